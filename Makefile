@@ -1,0 +1,49 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+# Another torch requirement, such as TORCH=torch==2.13.0, is installed first.
+TORCH ?=
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/octavo_api/v1/*.proto \
+	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy \
+	--plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc
+generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
+	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+
+.PHONY: serve test lint protos check-protos check-install
+
+serve: $(VENV)/.installed
+	$(BIN)/octavo serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev check-protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+
+protos: $(VENV)/.installed-dev
+	$(call generate,protos)
+
+check-protos: $(VENV)/.installed-dev
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call generate,$$fresh) && \
+	diff -r -x '*.proto' -x '__*' $$fresh/octavo_api/v1 protos/octavo_api/v1 || \
+	{ echo "The stubs are out of date: run 'make protos'."; exit 1; }
+
+check-install: $(VENV)/.installed-dev
+	TORCH='$(TORCH)' tests/check_install.sh $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(if $(TORCH),$(BIN)/pip install '$(TORCH)')
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ $(VENV)/.installed

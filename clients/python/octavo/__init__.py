@@ -1,0 +1,19 @@
+"""Octavo's Python client, launcher and command line."""
+
+from octavo.async_client import AsyncClient
+from octavo.client import Client
+from octavo.completion import Completion, Usage
+from octavo.launcher import LaunchError, LocalServer
+from octavo.multiplexer import Multiplexer
+from octavo_api.errors import OctavoError
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Completion",
+    "LaunchError",
+    "LocalServer",
+    "Multiplexer",
+    "OctavoError",
+    "Usage",
+]

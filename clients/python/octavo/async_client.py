@@ -1,0 +1,86 @@
+"""The asyncio client."""
+
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Self, Unpack, cast
+
+import grpc
+
+from octavo.completion import Completion
+from octavo.multiplexer import Multiplexer
+from octavo.request import (
+    DEFAULT_SERVER,
+    Options,
+    Prompt,
+    build_prompt,
+    build_request,
+    octavo_errors,
+)
+from octavo_api.transport import channel_options
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
+
+
+class AsyncClient:
+    """Make it inside the event loop that uses it. A failed call raises OctavoError."""
+
+    def __init__(self, server: str = DEFAULT_SERVER, *, tenant: str = "") -> None:
+        self._channel = grpc.aio.insecure_channel(server, channel_options())
+        self._stub = cast("ExecutorAsyncStub", ExecutorStub(self._channel))
+        self._tenant = tenant
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        request = build_request(prompt, options, self._tenant)
+        with octavo_errors():
+            return Completion.from_proto(await self._stub.Generate(request, timeout=timeout))
+
+    async def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Completion, None]:
+        """The request starts at the first `anext`. Closing the generator cancels it."""
+        request = build_request(prompt, options, self._tenant)
+        call = self._stub.GenerateStream(request, timeout=timeout)
+        try:
+            with octavo_errors():
+                async for response in call:
+                    yield Completion.from_proto(response)
+        finally:
+            call.cancel()
+
+    def multiplex(self) -> Multiplexer:
+        """One stream for many requests, which costs both ends far less than a call for each."""
+        return Multiplexer(self._stub.Multiplex(), self._tenant)
+
+    async def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
+        owner = self._tenant if tenant is None else tenant
+        with octavo_errors():
+            response = await self._stub.Cancel(
+                pb.CancelRequest(tenant=owner, request_id=request_id)
+            )
+        return response.cancelled
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        with octavo_errors():
+            response = await self._stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
+        return response.token_ids[:]
+
+    async def model_info(self) -> pb.GetModelInfoResponse:
+        with octavo_errors():
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+
+    async def status(self) -> pb.GetStatusResponse:
+        with octavo_errors():
+            return await self._stub.GetStatus(pb.GetStatusRequest())
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,59 @@
+"""`octavo generate`."""
+
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import typer
+
+from octavo.cli.flags import ServerFlag, with_settings
+from octavo.client import Client
+from octavo.launcher import LocalServer
+from octavo.request import DEFAULT_SERVER
+from octavo_api.settings import SettingsError, WorkerSettings
+
+_DEFAULT_MAX_TOKENS = 256
+
+
+@with_settings(WorkerSettings, starts_server=lambda arguments: bool(arguments["model"]))
+def generate(
+    prompt: str,
+    model: Annotated[str | None, typer.Option(help="Start this model for the one request.")] = None,
+    server: ServerFlag = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help=f"Default: {_DEFAULT_MAX_TOKENS}, or what the context holds.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: greedy.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="A stop string; repeatable.")] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text, without the chat template.")
+    ] = False,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Stream the answer to one prompt."""
+    if model and server:
+        raise SettingsError("give --model or --server (or OCTAVO_SERVER), not both")
+    with ExitStack() as stack:
+        if model:
+            server = stack.enter_context(LocalServer(model, **settings)).address
+        client = stack.enter_context(Client(server or DEFAULT_SERVER))
+        info = client.model_info()
+        is_chat = info.has_chat_template and not raw
+        request = [{"role": "user", "content": prompt}] if is_chat else prompt
+        if max_tokens is None:
+            room = info.max_model_len - len(client.tokenize(request))
+            max_tokens = max(min(_DEFAULT_MAX_TOKENS, room), 1)
+        for piece in client.stream(
+            request,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop or (),
+        ):
+            print(piece.text, end="", flush=True)
+        print()

@@ -1,0 +1,37 @@
+"""The entry point."""
+
+import signal
+import sys
+
+import typer
+
+from octavo.bench.driver import BenchError
+from octavo.cli import bench, generate, services, status
+from octavo.launcher import LaunchError
+from octavo_api.errors import OctavoError
+from octavo_api.settings import SettingsError
+
+app = typer.Typer(
+    help="Serve language models over gRPC.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    services.serve,
+    services.scheduler,
+    services.worker,
+    generate.generate,
+    status.status,
+    bench.bench,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # SystemExit unwinds the `with` blocks that stop child processes.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except (BenchError, LaunchError, OctavoError, SettingsError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,45 @@
+"""The commands that run services."""
+
+import os
+import sys
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from octavo.cli.flags import with_settings
+from octavo.launcher import LocalServer
+from octavo_api import process
+from octavo_api.settings import (
+    DEFAULT_PORT,
+    FleetSettings,
+    LaunchSettings,
+    ListenSettings,
+    SchedulerSettings,
+    WorkerSettings,
+)
+
+ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
+
+
+@with_settings(ListenSettings, LaunchSettings, WorkerSettings, SchedulerSettings)
+def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
+    """Start a scheduler and its workers on this machine."""
+    with LocalServer(model, **{"port": DEFAULT_PORT, **settings}) as server:
+        print(f"Serving {model} on {server.address}. Press Ctrl-C to stop.", flush=True)
+        server.watch()
+
+
+@with_settings(ListenSettings, FleetSettings, SchedulerSettings)
+def scheduler(*, settings: dict[str, Any]) -> None:
+    """Start a scheduler, which leases workers and serves their model."""
+    _become("scheduler_service", settings)
+
+
+@with_settings(ListenSettings, WorkerSettings)
+def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
+    """Start a worker, which loads a model and waits for a scheduler."""
+    _become("gpu_worker", {**settings, "model": model})
+
+
+def _become(package: str, values: dict[str, Any]) -> NoReturn:
+    os.execv(sys.executable, process.command(package, values, is_supervised=False))

@@ -1,0 +1,50 @@
+"""`octavo status`."""
+
+import json
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from rich.console import Console
+from rich.table import Table
+
+from octavo.cli.flags import JsonFlag, ServerFlag
+from octavo.client import Client
+from octavo.request import DEFAULT_SERVER
+from octavo_api.errors import OctavoError
+
+
+def status(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
+    """Show a running server's model, load and workers."""
+    with Client(server or DEFAULT_SERVER) as client:
+        state = client.status()
+        try:
+            info = client.model_info()
+        except OctavoError as error:
+            if error.code != grpc.StatusCode.UNAVAILABLE:
+                raise
+            info = None
+    if as_json:
+        print(json.dumps({"model": _plain(info), **_plain(state)}, indent=2))
+        return
+    if info:
+        print(f"{info.model} ({info.architecture}, {info.dtype}, context {info.max_model_len})")
+    else:
+        print("No worker is ready.")
+    print(f"Open requests: {state.num_open_requests}")
+    table = Table("Worker", "Device", "Running", "Waiting", "Free blocks", "Preemptions", box=None)
+    for worker in state.workers:
+        blocks = f"{worker.num_free_blocks}/{worker.num_blocks}"
+        load = (worker.num_running, worker.num_waiting, blocks, worker.num_preemptions)
+        cells = (worker.device_name, *load) if worker.is_live else ("not connected",)
+        table.add_row(worker.address, *map(str, cells))
+    Console(markup=False).print(table)
+
+
+def _plain(value: Any) -> Any:
+    """Like protobuf's JSON mapping, except that 64-bit counts stay numbers."""
+    if isinstance(value, Message):
+        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return [_plain(item) for item in value]

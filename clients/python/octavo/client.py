@@ -1,0 +1,75 @@
+"""The blocking client."""
+
+from collections.abc import Generator
+from typing import Self, Unpack
+
+import grpc
+
+from octavo.completion import Completion
+from octavo.request import (
+    DEFAULT_SERVER,
+    Options,
+    Prompt,
+    build_prompt,
+    build_request,
+    octavo_errors,
+)
+from octavo_api.transport import channel_options
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+
+
+class Client:
+    """Safe to share between threads. A failed call raises OctavoError."""
+
+    def __init__(self, server: str = DEFAULT_SERVER, *, tenant: str = "") -> None:
+        self._channel = grpc.insecure_channel(server, channel_options())
+        self._stub = ExecutorStub(self._channel)
+        self._tenant = tenant
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        request = build_request(prompt, options, self._tenant)
+        with octavo_errors():
+            return Completion.from_proto(self._stub.Generate(request, timeout=timeout))
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[Completion, None, None]:
+        """The request starts at the first `next`. Closing the generator cancels it."""
+        request = build_request(prompt, options, self._tenant)
+        call = self._stub.GenerateStream(request, timeout=timeout)
+        try:
+            with octavo_errors():
+                yield from map(Completion.from_proto, call)
+        finally:
+            call.cancel()
+
+    def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
+        owner = self._tenant if tenant is None else tenant
+        with octavo_errors():
+            return self._stub.Cancel(
+                pb.CancelRequest(tenant=owner, request_id=request_id)
+            ).cancelled
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        with octavo_errors():
+            return self._stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt))).token_ids[:]
+
+    def model_info(self) -> pb.GetModelInfoResponse:
+        with octavo_errors():
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest())
+
+    def status(self) -> pb.GetStatusResponse:
+        with octavo_errors():
+            return self._stub.GetStatus(pb.GetStatusRequest())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

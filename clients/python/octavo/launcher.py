@@ -1,0 +1,139 @@
+"""Starts the services as processes on this machine."""
+
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+
+import psutil
+
+from octavo_api import process
+from octavo_api.settings import LaunchSettings, gather, select
+
+_STOP_SECONDS = 5
+# A socket's path holds about 100 bytes.
+_MAX_TEMP_DIR_CHARS = 60
+
+
+class LaunchError(Exception):
+    """A service ended. It wrote its reason to standard error."""
+
+
+class ServiceProcess:
+    """A service in a fresh interpreter: a forked one would inherit gRPC without its threads."""
+
+    def __init__(
+        self,
+        package: str,
+        values: Mapping[str, Any],
+        changes: "queue.Queue[ServiceProcess] | None" = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """The process puts itself in `changes` when it becomes ready, and when it ends."""
+        self.package = package
+        self.address: str | None = None
+        self._changes = changes or queue.Queue()
+        self.process = subprocess.Popen(
+            process.command(package, values, is_supervised=True),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**(environment or {}), **os.environ},
+            text=True,
+            # Ctrl-C then reaches only the launcher, which stops the services in order.
+            start_new_session=True,
+        )
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def wait_until_ready(self) -> str:
+        while self.address is None:
+            self._changes.get().require_alive()
+        return self.address
+
+    def require_alive(self) -> None:
+        if (status := self.process.poll()) is not None:
+            raise LaunchError(f"{self.package} ended with status {status}")
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        assert self.process.stdin
+        self.process.stdin.close()
+
+    def _watch(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                if self.address is None and line.startswith(process.READY_PREFIX):
+                    self.address = line.removeprefix(process.READY_PREFIX).strip()
+                    self._changes.put(self)
+                else:
+                    sys.stderr.write(line)
+        self.process.wait()
+        self._changes.put(self)
+
+
+class LocalServer:
+    """A scheduler and its workers. The constructor returns when they are ready.
+
+    Settings are those of `octavo serve`, such as `kv_blocks=64`. The port defaults to a free one.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        values = {"port": 0, **gather(settings, {}, None)}
+        num_workers = select(LaunchSettings, values).workers
+        self._changes: queue.Queue[ServiceProcess] = queue.Queue()
+        with ExitStack() as stack:
+            is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR_CHARS
+            folder = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="octavo-", dir=None if is_short else "/tmp")
+            )
+            sockets = [f"unix:{folder}/worker-{index}" for index in range(num_workers)]
+            self.workers = []
+            for index, socket in enumerate(sockets):
+                own = {"model": os.fspath(model), "host": socket, "device_offset": index}
+                worker = ServiceProcess(
+                    "gpu_worker", values | own, self._changes, _thread_share(num_workers)
+                )
+                stack.callback(worker.stop)
+                self.workers.append(worker)
+            self.scheduler = ServiceProcess(
+                "scheduler_service", values | {"worker_address": sockets}, self._changes
+            )
+            stack.callback(self.scheduler.stop)
+            for worker in self.workers:
+                worker.wait_until_ready()
+            self.address = self.scheduler.wait_until_ready()
+            self._cleanup = stack.pop_all()
+
+    def watch(self) -> None:
+        """Blocks, and raises LaunchError once the scheduler or the last worker has ended."""
+        while True:
+            self.scheduler.require_alive()
+            if all(worker.process.poll() is not None for worker in self.workers):
+                self.workers[-1].require_alive()
+            self._changes.get()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _thread_share(num_workers: int) -> dict[str, str]:
+    """Workers that each spin a thread on every core slow one another many times over."""
+    if num_workers == 1:
+        return {}
+    return {"OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) // num_workers, 1))}

@@ -1,0 +1,40 @@
+"""A step as a model sees it, and the attention layer that uses it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from octavo_kernels.backend import Kernels
+from octavo_kernels.tensors import Attend, HeadNorm, StepInputs
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's share of its cache group, bound to a step."""
+
+    blocks: Tensor  # [blocks, 2, KV heads, tokens per block, head dim]
+    kv_places: Tensor  # [tokens]
+    attend: Attend
+
+
+@dataclass(frozen=True)
+class ForwardStep:
+    kernels: Kernels
+    inputs: StepInputs
+    caches: list[LayerCache]  # by layer
+    cos_sin: Tensor | None
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    layer: int
+    scale: float
+    head_norm: HeadNorm | None = None
+
+    def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
+        """From the fused projection, which it overwrites, to [tokens, heads * head dim]."""
+        cache = step.caches[self.layer]
+        queries = step.kernels.rope_and_write_kv(
+            qkv, step.inputs.positions, cache.kv_places, cache.blocks, step.cos_sin, self.head_norm
+        )
+        return cache.attend(queries, cache.blocks, self.scale).flatten(1)

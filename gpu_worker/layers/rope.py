@@ -1,0 +1,120 @@
+"""Rotary position embeddings and their scalings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpu_worker.loading.config import Config
+
+_COMMON_KEYS = {
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "original_max_position_embeddings",
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor  # float32 [head dim / 2], in radians a position
+    max_positions: int
+    amplitude: float = 1.0
+
+    def cos_sin(self, num_positions: int, device: torch.device) -> Tensor:
+        """float32 [positions, head dim]: cosines, then sines."""
+        positions = torch.arange(num_positions, dtype=torch.float32, device=device)
+        angles = torch.outer(positions, self.frequencies.to(device))
+        return torch.cat((angles.cos(), angles.sin()), dim=1) * self.amplitude
+
+
+def read_rope(config: Config, head_dim: int) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    declared = config.values.get(key) or {}
+    if not isinstance(declared, dict):
+        config.refuse(key, "expected an object")
+    max_positions = config.get("max_position_embeddings", int)
+    values = {
+        "rope_theta": config.get("rope_theta", float, 10000.0),
+        "original_max_position_embeddings": max_positions,
+        **declared,
+    }
+    if original := config.optional("original_max_position_embeddings", int):
+        values["original_max_position_embeddings"] = original
+    params = Config(values, f"{key}.")
+    config.require("partial_rotary_factor", 1.0)
+    params.require("partial_rotary_factor", 1.0)
+
+    kind = params.require("rope_type" if "rope_type" in values else "type", *_SCALINGS)
+    scale, own_keys = _SCALINGS[kind]
+    for unknown in sorted(values.keys() - _COMMON_KEYS - set(own_keys.split())):
+        params.refuse(unknown, f"not a parameter of {kind} RoPE")
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    return scale(Rope(1.0 / params.get("rope_theta", float) ** exponents, max_positions), params)
+
+
+def _unscaled(rope: Rope, params: Config) -> Rope:
+    return rope
+
+
+def _linear(rope: Rope, params: Config) -> Rope:
+    return Rope(rope.frequencies / params.get("factor", float), rope.max_positions)
+
+
+def _slowed(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
+    """Moves each frequency towards itself over `factor`, by its share from 0 to 1."""
+    share = share.clamp(0, 1)
+    return frequencies / factor * share + frequencies * (1 - share)
+
+
+def _llama3(rope: Rope, params: Config) -> Rope:
+    turns = rope.frequencies * params.get("original_max_position_embeddings", int) / math.tau
+    few, many = params.get("low_freq_factor", float), params.get("high_freq_factor", float)
+    if many <= few:
+        params.refuse("high_freq_factor", "it must exceed low_freq_factor")
+    share = (many - turns) / (many - few)
+    return Rope(_slowed(rope.frequencies, params.get("factor", float), share), rope.max_positions)
+
+
+def _yarn(rope: Rope, params: Config) -> Rope:
+    trained = params.get("original_max_position_embeddings", int)
+    factor = params.get("factor", float, rope.max_positions / trained)
+    num_pairs = len(rope.frequencies)
+
+    # The pairs that turn beta_fast and beta_slow times in the trained context bound the ramp.
+    first, last = (
+        num_pairs * math.log(trained / (math.tau * turns), params.get("rope_theta", float))
+        for turns in (params.get("beta_fast", float, 32.0), params.get("beta_slow", float, 1.0))
+    )
+    if params.get("truncate", bool, True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * num_pairs - 1)
+    share = (torch.arange(num_pairs) - first) / (last - first or 1e-3)
+
+    growth = 0.1 * math.log(max(factor, 1))
+    amplitude = 1 + growth
+    if params.values.get("mscale") and params.values.get("mscale_all_dim"):
+        own, overall = params.get("mscale", float), params.get("mscale_all_dim", float)
+        amplitude = (1 + growth * own) / (1 + growth * overall)
+    return Rope(
+        _slowed(rope.frequencies, factor, share),
+        max(rope.max_positions, int(trained * factor)),
+        params.get("attention_factor", float, amplitude),
+    )
+
+
+_SCALINGS: dict[str, tuple[Callable[[Rope, Config], Rope], str]] = {
+    "default": (_unscaled, ""),
+    "linear": (_linear, "factor"),
+    # Dynamic scaling only starts past max_position_embeddings, where our context ends.
+    "dynamic": (_unscaled, "factor"),
+    "llama3": (_llama3, "factor low_freq_factor high_freq_factor"),
+    "yarn": (
+        _yarn,
+        "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned",
+    ),
+}

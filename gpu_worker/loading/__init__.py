@@ -1,0 +1,1 @@
+"""Reading a Hugging Face model: its files, config and tensors."""

@@ -1,0 +1,103 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import hashlib
+import json
+import logging
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from octavo_api.process import StartupError
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+_DIGEST_CHUNK_BYTES = 64 << 20
+
+logger = logging.getLogger(__name__)
+
+
+class ModelFiles:
+    """Fetches the small files at once and the weights on demand, so a bad config fails early."""
+
+    def __init__(self, model: str, revision: str | None) -> None:
+        self._repo: str | None = None
+        self.folder = Path(model).expanduser()
+        if not self.folder.is_dir():
+            if model.startswith(("/", ".", "~")) or self.folder.exists():
+                raise StartupError(f"{model} is not a folder")
+            self._repo = model
+            small = ["config.json", "generation_config.json", _INDEX, *_TOKENIZER_FILES]
+            self.folder = _download(model, revision, small)
+        elif revision is not None:
+            raise StartupError(f"--revision is for models on the hub, and {model} is a folder")
+
+    def read_json(self, name: str, *, is_required: bool = True) -> dict[str, Any]:
+        path = self.folder / name
+        if not is_required and not path.exists():
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} does not hold a JSON object")
+        return content
+
+    def tokenizer_paths(self) -> list[Path]:
+        paths = [self.folder / name for name in _TOKENIZER_FILES if (self.folder / name).exists()]
+        # transformers takes the tokenizer's class from the model type where nothing else names it.
+        return [*paths, self.folder / "config.json"] if paths else []
+
+    def weight_paths(self) -> list[Path]:
+        names = [_SINGLE]
+        if (self.folder / _INDEX).exists() and not (self.folder / _SINGLE).exists():
+            weight_map = self.read_json(_INDEX).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise StartupError(f"{self.folder / _INDEX} has no weight_map")
+            names = sorted(set(weight_map.values()))
+        if self._repo and not all((self.folder / name).exists() for name in names):
+            logger.info("downloading the weights of %s", self._repo)
+            # A snapshot's folder is named after its commit, so a moving branch cannot mix files.
+            _download(self._repo, self.folder.name, names)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise StartupError(f"{self.folder} has no {name}; weights must be safetensors")
+        return [self.folder / name for name in names]
+
+
+def content_digest(paths: list[Path]) -> bytes:
+    """A digest of every byte of the files, hashed in chunks on all cores."""
+    digest = hashlib.sha256()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for path in paths:
+            with path.open("rb") as file:
+                view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            starts = range(0, len(view), _DIGEST_CHUNK_BYTES)
+            for part in pool.map(hashlib.sha256, (view[i:][:_DIGEST_CHUNK_BYTES] for i in starts)):
+                digest.update(part.digest())
+    return digest.digest()
+
+
+def _download(repo: str, revision: str | None, names: list[str]) -> Path:
+    # Imported late: a model in a folder need not wait for it.
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
+    except Exception as error:  # The hub's client raises the errors of several libraries.
+        raise StartupError(
+            f"{repo} is not a folder, and cannot be fetched from the hub: {error}\n"
+            "A gated or private model needs HF_TOKEN."
+        ) from None

@@ -1,0 +1,36 @@
+"""What the runner needs from a model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.rope import Rope
+from gpu_worker.loading.weights import Weights
+
+
+class Model(ABC):
+    head: Linear
+
+    @abstractmethod
+    def forward(self, step: ForwardStep) -> Tensor:
+        """Writes the step's KV, and returns the head's input for each row's last token."""
+
+
+@dataclass(frozen=True)
+class ModelSpec(ABC):
+    """A checked config. It exists before any weight is fetched."""
+
+    vocab_size: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    layer_windows: tuple[int, ...]  # by layer; 0 is full attention
+    rope: Rope | None
+
+    @abstractmethod
+    def load(self, weights: Weights) -> Model: ...

@@ -1,0 +1,98 @@
+"""GPT-2."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.linear import Linear
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import Weights
+from gpu_worker.models.base import Model, ModelSpec
+
+# By name in config.json: torch's name for the approximation.
+_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+
+
+@dataclass(frozen=True)
+class Gpt2Spec(ModelSpec):
+    mlp_size: int
+    norm_eps: float
+    is_tied: bool
+    gelu_approximation: str
+    attention_scales: tuple[float, ...]  # by layer
+
+    def load(self, weights: Weights) -> Model:
+        return Gpt2(self, weights)
+
+
+def read_spec(config: Config) -> Gpt2Spec:
+    config.require("add_cross_attention", False)
+    hidden_size, num_heads = config.get("n_embd", int), config.get("n_head", int)
+    if hidden_size % (2 * num_heads):
+        config.refuse("n_head", "it must divide n_embd into heads of even size")
+    head_dim, num_layers = hidden_size // num_heads, config.get("n_layer", int)
+    scale = head_dim**-0.5 if config.get("scale_attn_weights", bool, True) else 1.0
+    is_by_depth = config.get("scale_attn_by_inverse_layer_idx", bool, False)
+    return Gpt2Spec(
+        vocab_size=config.get("vocab_size", int),
+        hidden_size=hidden_size,
+        num_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_dim=head_dim,
+        max_positions=config.get("n_positions", int),
+        layer_windows=(0,) * num_layers,
+        rope=None,
+        mlp_size=config.get("n_inner", int, 4 * hidden_size),
+        norm_eps=config.get("layer_norm_epsilon", float, 1e-5),
+        is_tied=config.get("tie_word_embeddings", bool, True),
+        gelu_approximation=_GELUS[config.require("activation_function", *_GELUS)],
+        attention_scales=tuple(scale / (i + 1 if is_by_depth else 1) for i in range(num_layers)),
+    )
+
+
+class _LayerNorm:
+    def __init__(self, spec: Gpt2Spec, weights: Weights, name: str) -> None:
+        self._weight = weights.read(f"{name}.weight", spec.hidden_size)
+        self._bias = weights.read(f"{name}.bias", spec.hidden_size)
+        self._eps = spec.norm_eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+
+
+class _Layer:
+    def __init__(self, spec: Gpt2Spec, weights: Weights, root: str, index: int) -> None:
+        prefix, hidden = f"{root}h.{index}.", spec.hidden_size
+        linear = partial(Linear.load, weights, prefix, has_bias=True, is_transposed=True)
+        self.attention_norm = _LayerNorm(spec, weights, f"{prefix}ln_1")
+        self.qkv = linear(hidden, {"attn.c_attn": 3 * hidden})
+        self.attention = SelfAttention(index, spec.attention_scales[index])
+        self.output = linear(hidden, {"attn.c_proj": hidden})
+        self.mlp_norm = _LayerNorm(spec, weights, f"{prefix}ln_2")
+        self.up = linear(hidden, {"mlp.c_fc": spec.mlp_size})
+        self.down = linear(spec.mlp_size, {"mlp.c_proj": hidden})
+
+
+class Gpt2(Model):
+    def __init__(self, spec: Gpt2Spec, weights: Weights) -> None:
+        # The original checkpoints were saved without the head's wrapper.
+        root = "" if weights.has("wte.weight") else "transformer."
+        self._gelu_approximation = spec.gelu_approximation
+        self._embedding = weights.read(f"{root}wte.weight", spec.vocab_size, spec.hidden_size)
+        self._positions = weights.read(f"{root}wpe.weight", spec.max_positions, spec.hidden_size)
+        self._layers = [_Layer(spec, weights, root, i) for i in range(len(spec.layer_windows))]
+        self._norm = _LayerNorm(spec, weights, f"{root}ln_f")
+        self.head = Linear.load_head(weights, self._embedding, is_tied=spec.is_tied)
+
+    def forward(self, step: ForwardStep) -> Tensor:
+        x = F.embedding(step.inputs.token_ids, self._embedding)
+        x += F.embedding(step.inputs.positions, self._positions)
+        for layer in self._layers:
+            x += layer.output(layer.attention(layer.qkv(layer.attention_norm(x)), step))
+            x += layer.down(
+                F.gelu(layer.up(layer.mlp_norm(x)), approximate=self._gelu_approximation)
+            )
+        return self._norm(x.index_select(0, step.inputs.last_tokens))

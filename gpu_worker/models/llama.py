@@ -1,0 +1,132 @@
+"""The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.rope import read_rope
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import Weights
+from gpu_worker.models.base import Model, ModelSpec
+from octavo_kernels.tensors import HeadNorm
+
+
+@dataclass(frozen=True)
+class LlamaSpec(ModelSpec):
+    mlp_size: int
+    norm_eps: float
+    is_tied: bool
+    has_qkv_bias: bool
+    has_output_bias: bool
+    has_mlp_bias: bool
+    has_head_norm: bool
+
+    def load(self, weights: Weights) -> Model:
+        return Llama(self, weights)
+
+
+def read_spec(config: Config, family: str) -> LlamaSpec:
+    config.require("hidden_act", "silu", "swish")
+    hidden_size, num_heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
+    num_kv_heads = config.get("num_key_value_heads", int, num_heads)
+    if num_heads % num_kv_heads:
+        config.refuse("num_key_value_heads", "it must divide num_attention_heads")
+    head_dim = config.get("head_dim", int, 128 if family == "qwen3" else hidden_size // num_heads)
+    if head_dim % 2:
+        config.refuse("head_dim", "it must be even")
+    rope = read_rope(config, head_dim)
+    has_bias = family in ("llama", "qwen3") and config.get("attention_bias", bool, False)
+    return LlamaSpec(
+        vocab_size=config.get("vocab_size", int),
+        hidden_size=hidden_size,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        max_positions=rope.max_positions,
+        layer_windows=_layer_windows(config, family),
+        rope=rope,
+        mlp_size=config.get("intermediate_size", int),
+        norm_eps=config.get("rms_norm_eps", float, 1e-6),
+        is_tied=config.get("tie_word_embeddings", bool, False),
+        has_qkv_bias=has_bias or family == "qwen2",
+        has_output_bias=has_bias,
+        has_mlp_bias=family == "llama" and config.get("mlp_bias", bool, False),
+        has_head_norm=family == "qwen3",
+    )
+
+
+def _layer_windows(config: Config, family: str) -> tuple[int, ...]:
+    num_layers = config.get("num_hidden_layers", int)
+    is_qwen = family.startswith("qwen")
+    if family == "llama" or (is_qwen and not config.get("use_sliding_window", bool, False)):
+        window = 0
+    elif "sliding_window" in config.values:
+        window = config.optional("sliding_window", int) or 0
+    else:
+        window = 4096
+
+    kinds = config.values.get("layer_types")
+    if kinds is None:
+        first = config.values.get("max_window_layers", 28) if is_qwen and window else 0
+        if type(first) is not int:
+            config.refuse("max_window_layers", "expected int")
+        return tuple(window if layer >= first else 0 for layer in range(num_layers))
+    windows = {"full_attention": 0} | ({"sliding_attention": window} if window else {})
+    if len(kinds) != num_layers or any(kind not in windows for kind in kinds):
+        config.refuse("layer_types", f"expected {num_layers} of: {', '.join(windows)}")
+    return tuple(windows[kind] for kind in kinds)
+
+
+class _Layer:
+    def __init__(self, spec: LlamaSpec, weights: Weights, index: int) -> None:
+        prefix, hidden = f"model.layers.{index}.", spec.hidden_size
+        attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
+        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        gate_up = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
+        head_norm = None
+        if spec.has_head_norm:
+            head_norm = HeadNorm(
+                weights.read(f"{attn}q_norm.weight", spec.head_dim),
+                weights.read(f"{attn}k_norm.weight", spec.head_dim),
+                spec.norm_eps,
+            )
+        self.attention_norm = weights.read(f"{prefix}input_layernorm.weight", hidden)
+        self.qkv = Linear.load(weights, attn, hidden, qkv, has_bias=spec.has_qkv_bias)
+        self.attention = SelfAttention(index, spec.head_dim**-0.5, head_norm)
+        self.output = Linear.load(
+            weights, attn, q_size, {"o_proj": hidden}, has_bias=spec.has_output_bias
+        )
+        self.mlp_norm = weights.read(f"{prefix}post_attention_layernorm.weight", hidden)
+        self.gate_up = Linear.load(weights, mlp, hidden, gate_up, has_bias=spec.has_mlp_bias)
+        self.down = Linear.load(
+            weights, mlp, spec.mlp_size, {"down_proj": hidden}, has_bias=spec.has_mlp_bias
+        )
+
+
+class Llama(Model):
+    def __init__(self, spec: LlamaSpec, weights: Weights) -> None:
+        self._eps = spec.norm_eps
+        self._embedding = weights.read(
+            "model.embed_tokens.weight", spec.vocab_size, spec.hidden_size
+        )
+        self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
+        self._norm = weights.read("model.norm.weight", spec.hidden_size)
+        self.head = Linear.load_head(weights, self._embedding, is_tied=spec.is_tied)
+
+    def forward(self, step: ForwardStep) -> Tensor:
+        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
+        x = F.embedding(step.inputs.token_ids, self._embedding)
+        residual = None
+        for layer in self._layers:
+            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
+            x = layer.attention(layer.qkv(x), step)
+            if layer is self._layers[-1]:
+                # The other tokens' KV is written, and nobody needs their logits.
+                x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
+            x, residual = add_norm(layer.output(x), residual, layer.mlp_norm, self._eps)
+            x = layer.down(step.kernels.gated_silu(layer.gate_up(x)))
+        return add_norm(x, residual, self._norm, self._eps)[0]

@@ -1,0 +1,151 @@
+"""Start-up: from a model's name to a runner that is ready for steps."""
+
+import hashlib
+import json
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from gpu_worker.loading.config import Config, end_token_ids
+from gpu_worker.loading.files import ModelFiles, content_digest
+from gpu_worker.loading.weights import Checkpoint, RandomWeights
+from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.registry import read_spec
+from gpu_worker.runner.runner import Runner
+from gpu_worker.runner.sizing import choose_limits
+from octavo_api.process import StartupError
+from octavo_api.settings import WorkerSettings
+from octavo_api.transport import WORKER_PROTOCOL_VERSION
+from octavo_api.v1 import worker_pb2
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Replica:
+    runner: Runner
+    info: worker_pb2.GetInfoResponse
+    tokenizer_paths: list[Path]
+
+
+def start_replica(model_name: str, settings: WorkerSettings, device_offset: int = 0) -> Replica:
+    """Call it on the thread that will launch steps: the current device and stream are its own."""
+    started = time.monotonic()
+    device = _use_device(settings.device, device_offset)
+    files = ModelFiles(model_name, settings.revision)
+    config = Config(files.read_json("config.json"))
+    architecture, spec = read_spec(config)
+    if (settings.max_model_len or 0) > spec.max_positions:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
+        )
+    generation_config = files.read_json("generation_config.json", is_required=False)
+    end_ids = end_token_ids(config.values, generation_config)
+    dtype_name = _choose_dtype(settings.dtype, config, device)
+    dtype: torch.dtype = getattr(torch, dtype_name)
+    device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    paths = [] if settings.random_weights else files.weight_paths()
+
+    logger.info("loading %s (%s) on %s in %s", model_name, architecture, device_name, dtype_name)
+    try:
+        model, weights_digest = _load(spec, paths, dtype, device)
+        runner = _make_runner(settings, spec, model, dtype, device)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"{model_name} does not fit on {device_name}: {error}") from None
+    logger.info("ready after %.1f s", time.monotonic() - started)
+
+    limits = runner.limits
+    config_bytes = json.dumps(config.values, sort_keys=True).encode()
+    info = worker_pb2.GetInfoResponse(
+        protocol_version=WORKER_PROTOCOL_VERSION,
+        model=model_name,
+        architecture=architecture,
+        model_digest=hashlib.sha256(weights_digest + config_bytes).digest(),
+        dtype=dtype_name,
+        device_name=device_name,
+        vocab_size=spec.vocab_size,
+        end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
+        max_model_len=limits.max_model_len,
+        max_batch_size=limits.max_batch_size,
+        max_batch_tokens=limits.max_batch_tokens,
+        tokens_per_block=limits.tokens_per_block,
+    )
+    for group in runner.groups:
+        info.cache_groups.add(
+            num_layers=len(group.layers),
+            window_tokens=group.window_tokens,
+            num_blocks=limits.num_blocks,
+        )
+    return Replica(runner, info, files.tokenizer_paths())
+
+
+def _use_device(name: str, offset: int) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0) + offset
+    if index >= torch.cuda.device_count():
+        raise StartupError(
+            f"there is no cuda:{index}: torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} GPUs. Check --device and --workers."
+        )
+    torch.cuda.set_device(index)
+    # The default stream cannot be captured, and one stream for all keeps one cuBLAS workspace.
+    torch.cuda.set_stream(torch.cuda.Stream())
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type == "cpu":
+        return "float32"
+    stored = config.values.get("dtype") or config.values.get("torch_dtype")
+    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
+    return "bfloat16" if has_bfloat16 and stored != "float16" else "float16"
+
+
+def _load(
+    spec: ModelSpec, paths: list[Path], dtype: torch.dtype, device: torch.device
+) -> tuple[Model, bytes]:
+    if not paths:
+        # Each kind of device has its own generator.
+        return spec.load(RandomWeights(device, dtype)), f"random on {device.type}".encode()
+    checkpoint = Checkpoint(paths, device, dtype)
+    with ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(content_digest, paths)
+        return spec.load(checkpoint), digest.result()
+
+
+def _make_runner(
+    settings: WorkerSettings,
+    spec: ModelSpec,
+    model: Model,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Runner:
+    make = partial(Runner, spec, model, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return make(choose_limits(settings, spec, dtype, device, make))
+    logger.info("compiling kernels and measuring the largest step")
+    runner = make(choose_limits(settings, spec, dtype, device, make))
+    runner.rehearse()
+    if settings.cuda_graphs:
+        logger.info("capturing CUDA graphs")
+        logger.info("captured %d step shapes", runner.capture_graphs())
+    torch.cuda.synchronize()
+    _report_late_compiles()
+    return runner
+
+
+def _report_late_compiles() -> None:
+    import triton
+
+    def report(**details: object) -> None:
+        logger.warning("a kernel was compiled after start-up, stalling steps: %s", details["repr"])
+
+    triton.knobs.runtime.jit_post_compile_hook = report

@@ -1,0 +1,1 @@
+"""From a step message to kernel launches, and back to a result."""

@@ -1,0 +1,56 @@
+"""CUDA graphs of the two halves of a step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gpu_worker.runner.shapes import StepShape
+
+T = TypeVar("T")
+
+
+class _Graph(Generic[T]):
+    def __init__(self, run: Callable[[], T], pool: "torch.cuda._POOL_HANDLE") -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        # torch.cuda.graph would also collect garbage and empty the allocator, for every shape.
+        self._graph.capture_begin(pool, capture_error_mode="thread_local")
+        self._output = run()
+        self._graph.capture_end()
+        # The first replay uploads the graph, which a request should not wait for.
+        self._graph.replay()
+
+    def __call__(self) -> T:
+        self._graph.replay()
+        return self._output
+
+
+class StepGraphs:
+    """Forward and sampling are apart, so that host work on the logits can go between them.
+
+    The graphs share one memory pool: an output lasts only until the next replay.
+    """
+
+    def __init__(
+        self,
+        shapes: list[StepShape],
+        forward: Callable[[StepShape], None],
+        sample: Callable[[int], Tensor],
+    ) -> None:
+        self._shapes = shapes
+        self.forward: dict[StepShape, _Graph[None]] = {}
+        self.sample: dict[int, _Graph[Tensor]] = {}
+        pool = torch.cuda.graph_pool_handle()
+        # Largest first, so that the rest fit in the memory that it took.
+        for shape in sorted(shapes, reverse=True):
+            # cuBLAS may load or allocate for a new shape, which a capture forbids.
+            forward(shape)
+            self.forward[shape] = _Graph(partial(forward, shape), pool)
+            if shape.rows not in self.sample:
+                self.sample[shape.rows] = _Graph(partial(sample, shape.rows), pool)
+
+    def fit(self, needed: StepShape) -> StepShape | None:
+        fitting = (shape for shape in self._shapes if shape.tokens >= needed.tokens)
+        return next((shape for shape in fitting if shape.holds(needed)), None)

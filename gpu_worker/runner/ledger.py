@@ -1,0 +1,87 @@
+"""The host's record of each slot. It checks a step before any of it becomes a device index."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_worker.runner.limits import Limits
+from octavo_api.columns import unpack_ints
+from octavo_api.v1 import worker_pb2
+
+Ints = NDArray[np.int32]
+
+
+class BadStepError(Exception):
+    """The step breaks the protocol. The device is untouched, and the lease must end."""
+
+
+@dataclass(frozen=True)
+class HostRows:
+    slots: Ints
+    query_lens: Ints
+    context_lens: Ints  # upper bounds; the device has the true lengths
+    epochs: Ints
+
+
+class Ledger:
+    def __init__(self, limits: Limits, num_groups: int, vocab_size: int) -> None:
+        self._limits = limits
+        self._vocab_size = vocab_size
+        self._last_step = 0
+        self._epochs, self._num_known, self._num_granted = np.zeros(
+            (3, limits.max_batch_size), np.int32
+        )
+        self._num_blocks = np.zeros((num_groups, limits.max_batch_size), np.int32)
+
+    def record(self, step: worker_pb2.StepRequest) -> HostRows:
+        limits = self._limits
+        _require(step.step_number == self._last_step + 1, "step_number is out of order")
+        self._last_step += 1
+        for sequence in step.new_sequences:
+            self._record_sequence(sequence)
+        _require(len(step.block_appends) == len(self._num_blocks), "block_appends: one per group")
+        for counts, appends in zip(self._num_blocks, step.block_appends, strict=True):
+            slots = _column(appends.slots, "block_appends.slots", limits.max_batch_size)
+            indices = _column(appends.indices, "indices", limits.max_blocks_per_sequence)
+            block_ids = _column(appends.block_ids, "block_ids", limits.num_blocks)
+            _require(len(slots) == len(indices) == len(block_ids), "block_appends is ragged")
+            np.maximum.at(counts, slots, indices + 1)
+
+        slots = _column(step.slots, "slots", limits.max_batch_size)
+        query_lens = _column(step.num_tokens, "num_tokens", limits.max_batch_tokens + 1)
+        _require(len(np.unique(slots)) == len(slots) == len(query_lens), "slots: one per row")
+        _require(query_lens.all(), "num_tokens holds a 0")
+        _require(query_lens.sum() <= limits.max_batch_tokens, "num_tokens exceeds the step's limit")
+        context_lens = self._num_granted[slots] + query_lens
+        room = self._num_blocks[:, slots].min(axis=0) * limits.tokens_per_block
+        _require((context_lens <= room).all(), "num_tokens exceeds a sequence's blocks")
+        known = np.minimum(self._num_known[slots], limits.max_model_len)
+        _require((context_lens <= known).all(), "num_tokens exceeds a sequence's tokens")
+        self._num_granted[slots] = context_lens
+        self._num_known[slots] = np.maximum(known, context_lens + 1)
+        return HostRows(slots, query_lens, context_lens, self._epochs[slots])
+
+    def _record_sequence(self, sequence: worker_pb2.NewSequence) -> None:
+        slot = sequence.slot
+        num_tokens = len(_column(sequence.token_ids, "token_ids", self._vocab_size))
+        _require(0 <= slot < self._limits.max_batch_size, "slot is out of range")
+        _require(num_tokens <= self._limits.max_model_len, "token_ids exceeds max_model_len")
+        _require(0 <= sequence.num_computed_tokens < num_tokens, "num_computed_tokens is too high")
+        self._epochs[slot] = sequence.epoch
+        self._num_known[slot] = num_tokens
+        self._num_granted[slot] = sequence.num_computed_tokens
+        self._num_blocks[:, slot] = 0
+
+
+def _column(data: bytes, name: str, limit: int) -> Ints:
+    _require(len(data) % 4 == 0, f"{name} is not a column")
+    values = unpack_ints(data)
+    # As unsigned, a negative value is over any limit.
+    _require(not data or values.view(np.uint32).max() < limit, f"{name} must be below {limit}")
+    return values
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise BadStepError(problem)

@@ -1,0 +1,16 @@
+"""A worker's capacity."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_batch_tokens: int
+    max_model_len: int
+    tokens_per_block: int
+    num_blocks: int  # in each cache group
+
+    @property
+    def max_blocks_per_sequence(self) -> int:
+        return -(-self.max_model_len // self.tokens_per_block)

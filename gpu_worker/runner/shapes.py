@@ -1,0 +1,54 @@
+"""The fixed shapes that small steps are padded to, so that they can replay as CUDA graphs."""
+
+from typing import NamedTuple
+
+from gpu_worker.runner.limits import Limits
+from octavo_kernels.attention_tiles import TilePlanner
+
+# A larger step runs long enough to hide its own launches.
+_MAX_GRAPH_TOKENS = 2048
+# Idle prefill tiles are not free, so a graph has room for this many part-filled ones only.
+_SPARE_PREFILL_TILES = 12
+
+
+class StepShape(NamedTuple):
+    """Capacities: of tokens, of rows, and of each list of attention tiles."""
+
+    tokens: int
+    rows: int
+    prefill: int
+    decode: int
+    merges: int
+
+    def holds(self, other: "StepShape") -> bool:
+        return all(map(int.__ge__, self, other))
+
+
+def largest_shape(limits: Limits, tiles: TilePlanner) -> StepShape:
+    """Holds every admissible step."""
+    rows = min(limits.max_batch_size, limits.max_batch_tokens)
+    return _shape(limits.max_batch_tokens, rows, rows, tiles)
+
+
+def graph_shapes(limits: Limits, tiles: TilePlanner) -> list[StepShape]:
+    """In order of preference: the decode-only shapes, then the mixed, smallest first."""
+    max_rows = min(limits.max_batch_size, limits.max_batch_tokens)
+    max_tokens = min(limits.max_batch_tokens, _MAX_GRAPH_TOKENS)
+    decode_sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_tokens, 64))
+    mixed_sizes = (16, 32, *range(64, 1024, 64), *range(1024, max_tokens, 128))
+    return [
+        *(_shape(n, n, None, tiles) for n in _up_to(decode_sizes, min(max_rows, max_tokens))),
+        *(
+            _shape(n, min(n, max_rows), _SPARE_PREFILL_TILES, tiles)
+            for n in _up_to(mixed_sizes, max_tokens)
+        ),
+    ]
+
+
+def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
+    return [*(size for size in sizes if size < limit), limit]
+
+
+def _shape(tokens: int, rows: int, spare_tiles: int | None, tiles: TilePlanner) -> StepShape:
+    prefill = 0 if spare_tiles is None else tokens // tiles.queries_per_tile + spare_tiles
+    return StepShape(tokens, rows, prefill, rows + tiles.max_splits, min(rows, tiles.max_splits))

@@ -1,0 +1,95 @@
+"""Each sequence's state on the device, and the edits that a step makes to it."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from gpu_worker.runner.limits import Limits
+from gpu_worker.runner.transfer import staged
+from octavo_api.columns import unpack_ints
+from octavo_api.v1 import worker_pb2
+from octavo_kernels.tensors import SamplingTables, SequenceTables
+
+# Bounds the memory that one upload takes on the device.
+_MAX_EDITS = 1 << 20
+
+
+class DeviceTables:
+    """All tables are views of one int32 tensor, so a step's edits are one scatter."""
+
+    def __init__(self, limits: Limits, num_groups: int, device: torch.device) -> None:
+        slots = limits.max_batch_size
+        shapes = [
+            (slots, limits.max_model_len + 1),
+            (slots,),
+            (slots,),
+            (num_groups, slots, limits.max_blocks_per_sequence),
+            (slots,),
+            (slots,),
+            (slots,),
+            (slots, 2),
+            (1,),
+        ]
+        # Each starts on 16 bytes.
+        sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes]
+        self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        *sequences, temperature, top_k, top_p, seed, num_valid_ids = (
+            part[: math.prod(shape)].view(shape)
+            for part, shape in zip(self._words.split(sizes), shapes, strict=True)
+        )
+        self.sequences = SequenceTables(*sequences)
+        self.sampling = SamplingTables(
+            temperature.view(torch.float32), top_k, top_p.view(torch.float32), seed, num_valid_ids
+        )
+        self._places: list[NDArray[np.int64]] = []
+        self._values: list[NDArray[np.int32]] = []
+
+    def reset(self, num_valid_ids: int) -> None:
+        self._words.zero_()
+        self.sampling.num_valid_ids.fill_(num_valid_ids)
+
+    def apply(self, step: worker_pb2.StepRequest) -> None:
+        """Queues the step's new sequences and blocks on the device's stream."""
+        if step.new_sequences:
+            self._add_sequences(list(step.new_sequences))
+        for table, appends in zip(self.sequences.block_ids, step.block_appends, strict=True):
+            if appends.slots:
+                rows = unpack_ints(appends.slots).astype(np.int64) * table.stride(0)
+                self._edit(
+                    table, rows + unpack_ints(appends.indices), unpack_ints(appends.block_ids)
+                )
+        if not self._places:
+            return
+        edits = np.stack((np.concatenate(self._places), np.concatenate(self._values)), axis=1)
+        self._places, self._values = [], []
+        for start in range(0, len(edits), _MAX_EDITS):
+            upload = staged(edits[start : start + _MAX_EDITS], self._words.device)
+            places, values = upload.to(self._words.device, non_blocking=True).unbind(1)
+            self._words.scatter_(0, places, values.int())
+
+    def _add_sequences(self, new: list[worker_pb2.NewSequence]) -> None:
+        tables, sampling = self.sequences, self.sampling
+        slots = np.array([sequence.slot for sequence in new], np.int64)
+        token_ids = [unpack_ints(sequence.token_ids) for sequence in new]
+        for slot, ids in zip(slots, token_ids, strict=True):
+            self._edit(
+                tables.token_ids, slot * tables.token_ids.stride(0) + np.arange(len(ids)), ids
+            )
+        self._edit(tables.num_known, slots, [len(ids) for ids in token_ids])
+        self._edit(tables.num_computed, slots, [s.num_computed_tokens for s in new])
+        self._edit(sampling.top_k, slots, [s.top_k for s in new])
+        self._edit(sampling.temperature, slots, _bits([s.temperature for s in new], "<f4"))
+        self._edit(sampling.top_p, slots, _bits([s.top_p for s in new], "<f4"))
+        seed_words = (2 * slots[:, None] + (0, 1)).ravel()
+        self._edit(sampling.seed, seed_words, _bits([s.seed for s in new], "<u8"))
+
+    def _edit(self, table: Tensor, offsets: NDArray[np.int64], values: ArrayLike) -> None:
+        self._places.append(offsets + int(table.storage_offset()))
+        self._values.append(np.asarray(values, np.int32))
+
+
+def _bits(values: ArrayLike, dtype: str) -> NDArray[np.int32]:
+    return np.array(values, dtype).view("<i4")

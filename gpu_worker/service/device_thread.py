@@ -1,0 +1,50 @@
+"""The threads that keep device work off the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from gpu_worker.runner.ledger import BadStepError
+from gpu_worker.runner.runner import Runner
+from octavo_api.v1 import worker_pb2
+
+T = TypeVar("T")
+
+
+class DeviceThread:
+    """One thread launches in order of submission, and a second waits for results.
+
+    Step N+1 is thus queued on the device while step N runs.
+    """
+
+    def __init__(self) -> None:
+        self._launcher = ThreadPoolExecutor(1, "launch")
+        self._waiter = ThreadPoolExecutor(1, "wait")
+        self._loop = asyncio.get_running_loop()
+        self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
+
+    def call(self, function: Callable[[], T]) -> "asyncio.Future[T]":
+        return self._watch(self._launcher.submit(torch.inference_mode()(function)))
+
+    def run_step(
+        self, runner: Runner, step: worker_pb2.StepRequest
+    ) -> "asyncio.Future[worker_pb2.StepResponse]":
+        launched = self._launcher.submit(torch.inference_mode()(runner.launch), step)
+        return self._watch(self._waiter.submit(lambda: launched.result().result()))
+
+    async def failure(self) -> BaseException:
+        """The first error that leaves the device's state unknown, such as a CUDA error."""
+        return await self._failures.get()
+
+    def _watch(self, future: Future[T]) -> "asyncio.Future[T]":
+        def check(done: Future[T]) -> None:
+            error = done.exception()
+            if error is not None and not isinstance(error, BadStepError):
+                self._loop.call_soon_threadsafe(self._failures.put_nowait, error)
+
+        future.add_done_callback(check)
+        # Shielded, so that a failure is seen even if the stream that caused it has gone.
+        return asyncio.shield(asyncio.wrap_future(future))

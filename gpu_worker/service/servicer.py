@@ -1,0 +1,105 @@
+"""The RPCs of octavo_api.v1.Worker."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import grpc
+
+from gpu_worker.replica import Replica
+from gpu_worker.runner.ledger import BadStepError
+from gpu_worker.service.device_thread import DeviceThread
+from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
+from octavo_api.transport import MAX_PIPELINE_DEPTH
+from octavo_api.v1 import worker_pb2 as pb
+
+Context = grpc.aio.ServicerContext[Any, Any]
+# A result to wait for, the reason that the stream must end, or None at its normal end.
+_Pending = asyncio.Future[pb.StepResponse] | LeaseHeldError | None
+
+_FILE_CHUNK_BYTES = 1 << 20
+_FENCED = "fencing_token is not that of the current lease, or the lease has a stream already"
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerServicer:
+    def __init__(self, device: DeviceThread) -> None:
+        self.replica: Replica | None = None
+        self._device = device
+        self._leases = Leases()
+
+    async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
+        return (await self._ready(context)).info
+
+    async def ReadTokenizer(
+        self, request: pb.ReadTokenizerRequest, context: Context
+    ) -> AsyncIterator[pb.ReadTokenizerResponse]:
+        for path in (await self._ready(context)).tokenizer_paths:
+            data = await asyncio.to_thread(path.read_bytes)
+            for start in range(0, len(data) or 1, _FILE_CHUNK_BYTES):
+                chunk = data[start : start + _FILE_CHUNK_BYTES]
+                yield pb.ReadTokenizerResponse(name=path.name, data=chunk)
+
+    async def Lease(self, request: pb.LeaseRequest, context: Context) -> pb.LeaseResponse:
+        replica = await self._ready(context)
+        if not 0 < request.num_valid_token_ids <= replica.info.vocab_size:
+            problem = f"num_valid_token_ids must be from 1 to {replica.info.vocab_size}"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        try:
+            lease = self._leases.grant(request.holder[:200])
+        except LeaseHeldError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        # This runs after every step of the lease before, and no later one of those is let in.
+        await self._device.call(partial(replica.runner.reset, request.num_valid_token_ids))
+        lease.renew()
+        logger.info("leased to %s", lease.holder)
+        return pb.LeaseResponse(fencing_token=lease.fencing_token, ttl_seconds=TTL_SECONDS)
+
+    async def Step(self, steps: AsyncIterator[pb.StepRequest], context: Context) -> None:
+        replica = await self._ready(context)
+        steps = aiter(steps)
+        first = await anext(steps, None)
+        if first is None:
+            return
+        lease = self._leases.current
+        if lease is None or lease.has_stream or lease.fencing_token != first.fencing_token:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, _FENCED)
+        lease.has_stream = True
+        pending: asyncio.Queue[_Pending] = asyncio.Queue(MAX_PIPELINE_DEPTH)
+        reader = asyncio.create_task(self._read_steps(replica, lease, first, steps, pending))
+        try:
+            while (item := await pending.get()) is not None:
+                if isinstance(item, LeaseHeldError):
+                    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(item))
+                await context.write(await item)
+        except BadStepError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad step: {error}")
+        finally:
+            reader.cancel()
+            self._leases.release(lease)
+
+    async def _read_steps(
+        self,
+        replica: Replica,
+        lease: HeldLease,
+        step: pb.StepRequest | None,
+        steps: AsyncIterator[pb.StepRequest],
+        pending: asyncio.Queue[_Pending],
+    ) -> None:
+        while step is not None:
+            if self._leases.current is not lease or step.fencing_token != lease.fencing_token:
+                await pending.put(LeaseHeldError(_FENCED))
+                return
+            lease.renew()
+            if step.slots:
+                await pending.put(self._device.run_step(replica.runner, step))
+            step = await anext(steps, None)
+        await pending.put(None)
+
+    async def _ready(self, context: Context) -> Replica:
+        if self.replica is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is loading its model")
+        return self.replica

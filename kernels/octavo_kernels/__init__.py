@@ -1,0 +1,1 @@
+"""Triton kernels, one file for each operation, and their PyTorch versions in `reference`."""

@@ -1,0 +1,274 @@
+"""Paged attention with grouped queries: one kernel for prefill tiles and decode splits.
+
+A program takes one KV head and one tile, which packs that head's query heads over a run of
+tokens, and walks the context with an online softmax. Grids depend only on the capacity of
+the tile lists, so a CUDA graph can replay any step that fits them.
+"""
+
+import math
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.attention_tiles import tile_shapes
+from octavo_kernels.tensors import Attend, AttentionBatch
+
+_LN_2 = tl.constexpr(math.log(2))
+# Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
+_NO_SCORE = tl.constexpr(-1e30)
+_MERGE_SPLITS = 16
+
+
+@triton.jit
+def _walk(
+    acc: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    q: tl.tensor,
+    query_positions: tl.tensor,
+    head_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    scale: float,
+    IS_EDGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    VALUE_OFFSET: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Folds keys [start, end) into the softmax. Away from edges, all queries see all keys."""
+    dims = tl.arange(0, TILE_DIM)[None, :]
+    for first in range(start, end, TILE_KEYS):
+        keys = first + tl.arange(0, TILE_KEYS)
+        if IS_EDGE:
+            # Lanes past the end read the last key again: stale blocks may hold NaN.
+            read = tl.minimum(keys, end - 1)
+        else:
+            read = keys
+        blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK).to(tl.int64)
+        offsets = blocks * BLOCK_STRIDE + read % TOKENS_PER_BLOCK * HEAD_DIM
+        key_ptrs = head_ptr + offsets[:, None] + dims
+        if TILE_DIM == HEAD_DIM:
+            k = tl.load(key_ptrs)
+            v = tl.load(key_ptrs + VALUE_OFFSET)
+        else:
+            k = tl.load(key_ptrs, mask=dims < HEAD_DIM, other=0.0)
+            v = tl.load(key_ptrs + VALUE_OFFSET, mask=dims < HEAD_DIM, other=0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if IS_EDGE:
+            is_seen = keys[None, :] <= tl.minimum(query_positions, end - 1)[:, None]
+            if WINDOW > 0:
+                is_seen &= keys[None, :] > query_positions[:, None] - WINDOW
+            scores = tl.where(is_seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, axis=1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return acc, total, peak
+
+
+@triton.jit
+def _attention_kernel(
+    queries_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    partial_out_ptr: tl.tensor,  # float32 [tiles, heads, head dim], for decode only
+    partial_lse_ptr: tl.tensor,  # float32 [tiles, heads], in base 2
+    tiles_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    query_starts_ptr: tl.tensor,
+    context_lens_ptr: tl.tensor,
+    block_ids_ptr: tl.tensor,
+    scale: float,  # includes log2(e)
+    QUERY_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    HEAD_STRIDE: tl.constexpr = TOKENS_PER_BLOCK * HEAD_DIM
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    row = tl.load(tiles_ptr + tile * 4)
+    if row < 0:
+        return
+    first_query = tl.load(tiles_ptr + tile * 4 + 1)
+    query_start = tl.load(query_starts_ptr + row)
+    query_len = tl.load(query_starts_ptr + row + 1) - query_start
+    first_position = tl.load(context_lens_ptr + row) - query_len + first_query
+    num_queries = tl.minimum(query_len - first_query, TILE_ROWS // GROUP)
+
+    lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
+    is_live = lanes // GROUP < num_queries
+    inside = is_live[:, None] & (dims < HEAD_DIM)
+    tokens = (query_start + first_query + lanes // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + lanes % GROUP
+    q_offsets = tokens * QUERY_STRIDE + heads * HEAD_DIM
+    q = tl.load(queries_ptr + q_offsets[:, None] + dims, mask=inside, other=0.0)
+    positions = first_position + lanes // GROUP
+
+    start, end = 0, first_position + num_queries
+    if WINDOW > 0:
+        start = tl.maximum(first_position - WINDOW + 1, 0)
+    if partial_out_ptr is not None:
+        num_splits = tl.load(tiles_ptr + tile * 4 + 3)
+        split_keys = tl.cdiv(end - start, num_splits * TILE_KEYS) * TILE_KEYS
+        start += tl.load(tiles_ptr + tile * 4 + 2) * split_keys
+        end = tl.minimum(end, start + split_keys)
+
+    acc = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
+    total = tl.zeros((TILE_ROWS,), tl.float32)
+    peak = tl.full((TILE_ROWS,), _NO_SCORE, tl.float32)
+    head_ptr = cache_ptr + kv_head * HEAD_STRIDE
+    table_ptr = block_ids_ptr + tl.load(slots_ptr + row).to(tl.int64) * TABLE_STRIDE
+    if WINDOW == 0 and partial_out_ptr is None:
+        start = (first_position + 1) // TILE_KEYS * TILE_KEYS
+        acc, total, peak = _walk(
+            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, scale,
+            False, WINDOW, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
+            HEAD_DIM, TILE_DIM, TILE_KEYS,
+        )  # fmt: skip
+    acc, total, peak = _walk(
+        acc, total, peak, q, positions, head_ptr, table_ptr, start, end, scale,
+        True, WINDOW, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
+        HEAD_DIM, TILE_DIM, TILE_KEYS,
+    )  # fmt: skip
+
+    # A split with no keys keeps _NO_SCORE, and so weighs nothing in the merge.
+    total = tl.where(total == 0, 1.0, total)
+    out = acc / total[:, None]
+    lse = peak + tl.log2(total)
+    if partial_out_ptr is not None:
+        if num_splits > 1:
+            partials = tile * HEADS + heads
+            tl.store(partial_out_ptr + partials[:, None] * HEAD_DIM + dims, out, mask=inside)
+            tl.store(partial_lse_ptr + partials, lse, mask=is_live)
+            return
+    outputs = tokens * HEADS + heads
+    tl.store(out_ptr + outputs[:, None] * HEAD_DIM + dims, out, mask=inside)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + outputs, lse * _LN_2, mask=is_live)
+
+
+@triton.jit
+def _merge_kernel(
+    partial_out_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    merges_ptr: tl.tensor,
+    query_starts_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
+) -> None:
+    entry_ptr, head = merges_ptr + tl.program_id(1) * 4, tl.program_id(0)
+    row = tl.load(entry_ptr)
+    if row < 0:
+        return
+    first_tile, num_splits = tl.load(entry_ptr + 1), tl.load(entry_ptr + 3)
+    output = tl.load(query_starts_ptr + row).to(tl.int64) * HEADS + head
+    dims = tl.arange(0, TILE_DIM)
+    acc = tl.zeros((TILE_DIM,), tl.float32)
+    total = tl.zeros((), tl.float32)
+    peak = tl.full((), _NO_SCORE, tl.float32)
+    for first in range(0, num_splits, TILE_SPLITS):
+        splits = first + tl.arange(0, TILE_SPLITS)
+        is_split = splits < num_splits
+        partials = (first_tile + splits) * HEADS + head
+        lses = tl.load(partial_lse_ptr + partials, mask=is_split, other=float("-inf"))
+        outs = tl.load(
+            partial_out_ptr + partials[:, None] * HEAD_DIM + dims[None, :],
+            mask=is_split[:, None] & (dims < HEAD_DIM)[None, :],
+            other=0.0,
+        )
+        new_peak = tl.maximum(peak, tl.max(lses))
+        weights, decay = tl.exp2(lses - new_peak), tl.exp2(peak - new_peak)
+        acc = acc * decay + tl.sum(weights[:, None] * outs, axis=0)
+        total = total * decay + tl.sum(weights)
+        peak = new_peak
+    tl.store(out_ptr + output * HEAD_DIM + dims, acc / total, mask=dims < HEAD_DIM)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + output, (peak + tl.log2(total)) * _LN_2)
+
+
+def _attend(
+    batch: AttentionBatch, queries: Tensor, cache: Tensor, scale: float, lse: Tensor | None = None
+) -> Tensor:
+    _, num_heads, head_dim = queries.shape
+    _, _, num_kv_heads, tokens_per_block, _ = cache.shape
+    tile_dim = max(16, 1 << (head_dim - 1).bit_length())
+    prefill, decode = tile_shapes(num_heads // num_kv_heads, head_dim, cache.dtype, cache.device)
+    tiles = batch.tiles
+    out = queries.new_empty(queries.shape)
+    partial_lse = queries.new_empty(len(tiles.decode), num_heads, dtype=torch.float32)
+    partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
+    for entries, shape, partials in (
+        (tiles.prefill, prefill, (None, None)),
+        (tiles.decode, decode, (partial_out, partial_lse)),
+    ):
+        if not len(entries):
+            continue
+        _attention_kernel[(len(entries) * num_kv_heads,)](
+            queries,
+            cache,
+            out,
+            lse,
+            *partials,
+            entries,
+            batch.slots,
+            batch.query_starts,
+            batch.context_lens,
+            batch.block_ids,
+            scale / math.log(2),
+            queries.stride(0),
+            batch.block_ids.stride(0),
+            cache.stride(0),
+            num_heads,
+            num_kv_heads,
+            head_dim,
+            tokens_per_block,
+            batch.window_tokens,
+            tile_dim,
+            shape.query_rows,
+            shape.keys,
+            num_warps=shape.num_warps,
+            num_stages=shape.num_stages,
+        )
+    if len(tiles.merges):
+        _merge_kernel[(num_heads, len(tiles.merges))](
+            partial_out,
+            partial_lse,
+            out,
+            lse,
+            tiles.merges,
+            batch.query_starts,
+            num_heads,
+            head_dim,
+            tile_dim,
+            _MERGE_SPLITS,
+            num_stages=1,
+        )
+    return out
+
+
+def bind_attention(batch: AttentionBatch) -> Attend:
+    return partial(_attend, batch)

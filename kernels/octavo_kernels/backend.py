@@ -1,0 +1,65 @@
+"""Picks the Triton kernels or their PyTorch versions."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.reference import activation, attention, norm, rope_kv, sampling, sequences
+from octavo_kernels.tensors import (
+    Attend,
+    AttentionBatch,
+    HeadNorm,
+    SamplingTables,
+    SequenceTables,
+    StepInputs,
+    StepRows,
+)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    gather_inputs: Callable[[SequenceTables, StepRows, int], StepInputs]
+    add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+    rope_and_write_kv: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor | None, HeadNorm | None], Tensor
+    ]
+    bind_attention: Callable[[AttentionBatch], Attend]
+    gated_silu: Callable[[Tensor], Tensor]
+    sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], tuple[Tensor, Tensor]]
+    advance_sequences: Callable[[SequenceTables, StepRows, Tensor, Tensor], Tensor]
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+        return triton_kernels()
+    return torch_kernels()
+
+
+def torch_kernels() -> Kernels:
+    return Kernels(
+        sequences.gather_inputs,
+        norm.add_rms_norm,
+        rope_kv.rope_and_write_kv,
+        attention.bind_attention,
+        activation.gated_silu,
+        sampling.sample,
+        sequences.advance_sequences,
+    )
+
+
+def triton_kernels() -> Kernels:
+    # Imported late, because Triton exists only on Linux.
+    from octavo_kernels import activation, attention, norm, rope_kv, sampling, sequences
+
+    return Kernels(
+        sequences.gather_inputs,
+        norm.add_rms_norm,
+        rope_kv.rope_and_write_kv,
+        attention.bind_attention,
+        activation.gated_silu,
+        sampling.sample,
+        sequences.advance_sequences,
+    )

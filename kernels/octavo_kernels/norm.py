@@ -1,0 +1,42 @@
+"""The residual addition and the RMSNorm after it, in one pass."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _add_rms_norm_kernel(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(x_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + columns, mask=inside, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x += tl.load(residual_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
+        total = x.to(residual_ptr.dtype.element_ty)
+        tl.store(residual_ptr + offsets, total, mask=inside)
+        x = total.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    tl.store(out_ptr + offsets, x * inverse_rms * weight, mask=inside)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    num_tokens, width = x.shape
+    out = torch.empty_like(x)
+    block = 1 << (width - 1).bit_length()
+    _add_rms_norm_kernel[(num_tokens,)](
+        x, residual, weight, out, eps, width, block, num_warps=min(max(block // 512, 1), 16)
+    )
+    return out, x if residual is None else residual

@@ -1,0 +1,8 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    """SiLU of the first half of each row of [tokens, 2 * width], times the second half."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return F.silu(gate).mul_(up).to(gate_up.dtype)

@@ -1,0 +1,16 @@
+import torch
+from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """In float32, over the last dimension."""
+    x = x.float()
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True).add_(eps))).mul_(weight)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Adds x [tokens, width] to the residual in place; returns the sum's RMSNorm and the sum."""
+    total = x if residual is None else residual.add_(x)
+    return rms_norm(total, weight, eps).to(x.dtype), total

@@ -1,0 +1,39 @@
+import torch
+from torch import Tensor
+
+from octavo_kernels.reference.norm import rms_norm
+from octavo_kernels.tensors import HeadNorm
+
+
+def rope_and_write_kv(
+    qkv: Tensor,  # [tokens, (heads + 2 * KV heads) * head dim]
+    positions: Tensor,  # [tokens]
+    kv_places: Tensor,  # [tokens]
+    cache: Tensor,  # [blocks, 2, KV heads, tokens per block, head dim]
+    cos_sin: Tensor | None,  # float32 [positions, head dim]: cosines, then sines
+    head_norm: HeadNorm | None,
+) -> Tensor:
+    """Normalises and rotates queries and keys, and writes keys and values to the cache.
+
+    Returns the queries, [tokens, heads, head dim], as a view of qkv, which it overwrites.
+    """
+    _, _, num_kv_heads, tokens_per_block, head_dim = cache.shape
+    heads = qkv.view(qkv.shape[0], -1, head_dim)
+    num_heads = heads.shape[1] - 2 * num_kv_heads
+    queries_keys = heads[:, : num_heads + num_kv_heads]
+    x = queries_keys.float()
+    if head_norm is not None:
+        queries = rms_norm(x[:, :num_heads], head_norm.query_weight, head_norm.eps)
+        keys = rms_norm(x[:, num_heads:], head_norm.key_weight, head_norm.eps)
+        x = torch.cat((queries, keys), dim=1)
+    if cos_sin is not None:
+        cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+        low, high = x.chunk(2, dim=-1)
+        x = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+    queries_keys.copy_(x)
+
+    keys_values = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
+    is_live = kv_places >= 0
+    places = kv_places[is_live].long()
+    cache[places // tokens_per_block, :, :, places % tokens_per_block] = keys_values[is_live]
+    return heads[:, :num_heads]

@@ -1,0 +1,109 @@
+"""Head norms, rotary embedding and the KV write, in one pass over the fused projection."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.tensors import HeadNorm
+
+_HEADS_PER_PROGRAM = 16
+
+
+@triton.jit
+def _rope_kv_kernel(
+    qkv_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    kv_places_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    query_weight_ptr: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    eps: float,
+    BLOCK_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+) -> None:
+    # A program takes a run of one token's heads, whether they are queries, keys or values.
+    HALF: tl.constexpr = HEAD_DIM // 2
+    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    TILES: tl.constexpr = (ALL_HEADS + TILE_HEADS - 1) // TILE_HEADS
+    token = (tl.program_id(0) // TILES).to(tl.int64)
+    heads = (tl.program_id(0) % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    dims = tl.arange(0, TILE_HALF)[None, :]
+    in_half = dims < HALF
+    inside = (heads < ALL_HEADS) & in_half
+    is_query = heads < HEADS
+    is_value = heads >= HEADS + KV_HEADS
+
+    place = tl.load(kv_places_ptr + token)
+    head_ptrs = qkv_ptr + (token * ALL_HEADS + heads) * HEAD_DIM + dims
+    low = tl.load(head_ptrs, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(head_ptrs + HALF, mask=inside, other=0.0).to(tl.float32)
+
+    if query_weight_ptr is not None:
+        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / HEAD_DIM + eps)[:, None]
+        low_weight = tl.where(
+            is_query,
+            tl.load(query_weight_ptr + dims, mask=in_half, other=0.0),
+            tl.load(key_weight_ptr + dims, mask=in_half, other=0.0),
+        )
+        high_weight = tl.where(
+            is_query,
+            tl.load(query_weight_ptr + HALF + dims, mask=in_half, other=0.0),
+            tl.load(key_weight_ptr + HALF + dims, mask=in_half, other=0.0),
+        )
+        low = tl.where(is_value, low, low * inverse_rms * low_weight.to(tl.float32))
+        high = tl.where(is_value, high, high * inverse_rms * high_weight.to(tl.float32))
+
+    if cos_sin_ptr is not None:
+        angle_ptrs = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * HEAD_DIM + dims
+        cos = tl.load(angle_ptrs, mask=in_half, other=0.0)
+        sin = tl.load(angle_ptrs + HALF, mask=in_half, other=0.0)
+        turned_low = tl.where(is_value, low, low * cos - high * sin)
+        high = tl.where(is_value, high, high * cos + low * sin)
+        low = turned_low
+
+    tl.store(head_ptrs, low, mask=inside & is_query)
+    tl.store(head_ptrs + HALF, high, mask=inside & is_query)
+
+    # In a block the value heads follow the key heads, as they do in the projection.
+    block_ptr = cache_ptr + (place // TOKENS_PER_BLOCK).to(tl.int64) * BLOCK_STRIDE
+    rows = (heads - HEADS) * TOKENS_PER_BLOCK + place % TOKENS_PER_BLOCK
+    is_written = inside & (heads >= HEADS) & (place >= 0)
+    tl.store(block_ptr + rows * HEAD_DIM + dims, low, mask=is_written)
+    tl.store(block_ptr + rows * HEAD_DIM + HALF + dims, high, mask=is_written)
+
+
+def rope_and_write_kv(
+    qkv: Tensor,
+    positions: Tensor,
+    kv_places: Tensor,
+    cache: Tensor,
+    cos_sin: Tensor | None,
+    head_norm: HeadNorm | None,
+) -> Tensor:
+    _, _, num_kv_heads, tokens_per_block, head_dim = cache.shape
+    num_tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
+    num_heads = all_heads - 2 * num_kv_heads
+    _rope_kv_kernel[(num_tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
+        qkv,
+        positions,
+        kv_places,
+        cache,
+        cos_sin,
+        head_norm.query_weight if head_norm else None,
+        head_norm.key_weight if head_norm else None,
+        head_norm.eps if head_norm else 0.0,
+        cache.stride(0),
+        num_heads,
+        num_kv_heads,
+        head_dim,
+        tokens_per_block,
+        _HEADS_PER_PROGRAM,
+        1 << (head_dim // 2 - 1).bit_length(),
+    )
+    return qkv.view(num_tokens, all_heads, head_dim)[:, :num_heads]

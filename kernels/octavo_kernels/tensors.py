@@ -1,0 +1,92 @@
+"""The groups of tensors that kernels take. All are on the device, and int32 unless noted.
+
+A *slot* is a sequence's lasting place in the tables. A *row* is its place in one step.
+Steps are padded to fixed shapes, and kernels write nothing lasting for the padding.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class SequenceTables:
+    token_ids: Tensor  # [slots, max tokens]
+    num_known: Tensor  # [slots] tokens in token_ids
+    num_computed: Tensor  # [slots] tokens whose KV is written
+    block_ids: Tensor  # [cache groups, slots, max blocks]
+
+
+@dataclass(frozen=True)
+class SamplingTables:
+    temperature: Tensor  # [slots] float32; 0 is greedy
+    top_k: Tensor  # [slots]; 0 keeps all
+    top_p: Tensor  # [slots] float32; 1 keeps all
+    seed: Tensor  # [slots, 2] low and high words
+    num_valid_ids: Tensor  # [1] ids from here up are never picked
+
+
+@dataclass(frozen=True)
+class StepRows:
+    slots: Tensor  # [rows], or PADDING
+    query_starts: Tensor  # [rows + 1]; a padding row has no tokens
+    token_rows: Tensor  # [tokens] each token's row, or PADDING
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    kv_places: Tensor  # [cache groups, tokens] block id * tokens per block + offset, or PADDING
+    context_lens: Tensor  # [rows] tokens with KV once this step's is written
+    last_tokens: Tensor  # [rows] index of each row's last token in the step
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    """Work lists made by `TilePlanner`. An entry whose row is PADDING is passed over."""
+
+    prefill: Tensor  # [n, 4] row, first query, 0, 1
+    decode: Tensor  # [n, 4] row, 0, split, number of splits
+    merges: Tensor  # [n, 4] row, its first decode tile, 0, number of splits
+
+
+@dataclass(frozen=True)
+class AttentionBatch:
+    """Ragged queries over the paged KV of one cache group.
+
+    A row's queries are the last tokens of its context. Each sees itself and the tokens
+    before it, or only the last `window_tokens` of those if that is not 0.
+    """
+
+    slots: Tensor  # [rows]
+    query_starts: Tensor  # [rows + 1]
+    context_lens: Tensor  # [rows]
+    block_ids: Tensor  # [slots, max blocks]
+    tiles: AttentionTiles
+    window_tokens: int
+
+
+class Attend(Protocol):
+    def __call__(
+        self, queries: Tensor, cache: Tensor, scale: float, lse: Tensor | None = None
+    ) -> Tensor:
+        """One layer's attention, [tokens, heads, head dim] like the queries.
+
+        `cache` is [blocks, 2, KV heads, tokens per block, head dim], contiguous within a
+        block. Whatever it holds outside the contexts, NaN included, has no effect. If given,
+        `lse` (float32 [tokens, heads]) gets the log-sum-exp of the scaled scores. The
+        outputs of padding tokens are undefined.
+        """
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """RMSNorm of each query and key head before rotation, in the model's dtype."""
+
+    query_weight: Tensor  # [head dim]
+    key_weight: Tensor  # [head dim]
+    eps: float

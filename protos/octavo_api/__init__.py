@@ -1,0 +1,1 @@
+"""The wire: protos, their stubs, and what both ends of a connection must agree on."""

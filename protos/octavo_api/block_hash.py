@@ -1,0 +1,34 @@
+"""The names of KV blocks: a chain of 128-bit hashes that is the same in every process."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from octavo_api.columns import pack_ints
+
+HASH_BYTES = 16
+
+
+def root_hash(model_digest: bytes, kv_dtype: str, tokens_per_block: int) -> bytes:
+    """Covers all that changes a block's contents other than its tokens."""
+    layout = f"{kv_dtype}/{tokens_per_block}/".encode()
+    return _digest(b"octavo.root.1", layout + model_digest)
+
+
+def salt_hash(parent: bytes, salt: str) -> bytes:
+    """A parent whose descendants only holders of the salt can name."""
+    return _digest(b"octavo.salt.1", parent + salt.encode()) if salt else parent
+
+
+def block_hashes(parent: bytes, token_ids: Sequence[int], tokens_per_block: int) -> list[bytes]:
+    """One hash for each full block of the tokens, chained from the parent."""
+    packed = pack_ints(token_ids)
+    size = 4 * tokens_per_block
+    hashes = []
+    for end in range(size, len(packed) + 1, size):
+        parent = _digest(b"octavo.block.1", parent + packed[end - size : end])
+        hashes.append(parent)
+    return hashes
+
+
+def _digest(domain: bytes, data: bytes) -> bytes:
+    return blake2b(data, digest_size=HASH_BYTES, person=domain).digest()

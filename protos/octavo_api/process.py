@@ -1,0 +1,79 @@
+"""The contract between a launcher and a service process.
+
+The process gets its gathered settings as JSON in its one argument; a worker's also
+hold "model", and "device_offset" if it is one of several. It writes "ready ADDRESS"
+to standard output when it serves, and logs to standard error.
+A supervised process exits when its standard input closes, so it cannot outlive
+even a launcher that was killed.
+"""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, NoReturn
+
+import uvloop
+
+from octavo_api.transport import ListenError
+
+READY_PREFIX = "ready "
+
+Serve = Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]]
+
+
+class StartupError(Exception):
+    """The service cannot start, for a reason that its user can act on."""
+
+
+def command(package: str, values: Mapping[str, Any], *, is_supervised: bool) -> list[str]:
+    # -P keeps the working directory off the import path.
+    argument = json.dumps({"values": values, "is_supervised": is_supervised})
+    return [sys.executable, "-P", "-m", package, argument]
+
+
+def announce_ready(address: str) -> None:
+    # A full collection of the start-up heap would stall a step for tens of milliseconds.
+    gc.collect()
+    gc.freeze()
+    print(READY_PREFIX + address, flush=True)
+
+
+def run_service(package: str, role: str, serve: Serve) -> NoReturn:
+    """Runs `serve` until it fails or a signal cancels it."""
+    launch = json.loads(sys.argv[1])
+    logging.basicConfig(format=f"%(asctime)s {role}: %(message)s", datefmt="%H:%M:%S")
+    logger = logging.getLogger(package)
+    logger.setLevel(logging.INFO)
+    if launch["is_supervised"]:
+        threading.Thread(target=_follow_launcher, daemon=True).start()
+
+    async def main() -> None:
+        task = asyncio.create_task(serve(launch["values"]))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        status = 1
+        try:
+            await task
+        except asyncio.CancelledError:
+            status = 0
+        except (StartupError, ListenError) as error:
+            logger.error("error: %s", error)
+        except Exception:
+            logger.exception("fatal error")
+        # An orderly exit would wait for threads that are downloading or stuck on the device.
+        os._exit(status)
+
+    uvloop.run(main())
+    raise AssertionError("unreachable")
+
+
+def _follow_launcher() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,203 @@
+"""Every setting, defined once: `max_batch_size` is also `--max-batch-size` and
+`OCTAVO_MAX_BATCH_SIZE`. A flag beats a variable, which beats the TOML file."""
+
+import dataclasses
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from octavo_api.transport import MAX_PIPELINE_DEPTH
+
+ENV_PREFIX = "OCTAVO_"
+DEFAULT_PORT = 50051
+DEFAULT_WORKER_PORT = 50061
+# Read by the commands themselves.
+_OTHER_VARIABLES = ("config", "server")
+
+S = TypeVar("S")
+
+
+class SettingsError(Exception):
+    """A setting is unknown or has a bad value."""
+
+
+def _setting(default: Any, help: str, **rules: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True)
+class ListenSettings:
+    host: str = _setting("127.0.0.1", "Address to listen on, or unix:PATH.")
+    port: int | None = _setting(
+        None,
+        f"gRPC port; 0 picks a free one. Default: {DEFAULT_PORT}, "
+        f"or {DEFAULT_WORKER_PORT} for `octavo worker`.",
+        range=(0, 65535),
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    revision: str | None = _setting(None, "Branch, tag or commit of a model on the hub.")
+    device: str = _setting(
+        "auto", "auto, cpu, cuda or cuda:N.", pattern=r"auto|cpu|cuda|cuda:[0-9]+"
+    )
+    dtype: str = _setting(
+        "auto",
+        "auto, float32, float16 or bfloat16. auto is float32 on a CPU and 16 bits on a GPU.",
+        pattern="auto|float32|float16|bfloat16",
+    )
+    kv_blocks: int | None = _setting(
+        None, "KV blocks in each cache group. Default: from free memory.", range=(1, 1 << 22)
+    )
+    kv_memory_fraction: float | None = _setting(
+        None,
+        "Share of free memory that the KV pool takes. Default: 0.9 on a GPU, 0.25 on a CPU.",
+        range=(0.001, 1.0),
+    )
+    tokens_per_block: int = _setting(
+        16, "Tokens in a KV block: a power of two.", pattern="1|2|4|8|16|32|64|128|256"
+    )
+    max_batch_size: int = _setting(256, "Most sequences in a step.", range=(1, 4096))
+    max_batch_tokens: int | None = _setting(
+        None, "Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU.", range=(1, 1 << 17)
+    )
+    max_model_len: int | None = _setting(
+        None,
+        "Most tokens in a prompt and its output. Default: the model's limit, or what fits.",
+        range=(2, 1 << 24),
+    )
+    cuda_graphs: bool = _setting(True, "Replay small steps as CUDA graphs on a GPU.")
+    random_weights: bool = _setting(False, "Make random weights from config.json, for benchmarks.")
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    served_model_name: tuple[str, ...] = _setting((), "Another name for the model; repeatable.")
+    capacity_policy: str = _setting(
+        "max-utilization",
+        "When a request is admitted: max-utilization, guaranteed-no-evict or static-batch.",
+        pattern="max-utilization|guaranteed-no-evict|static-batch",
+    )
+    pipeline_depth: int = _setting(2, "Steps in flight at a worker.", range=(1, MAX_PIPELINE_DEPTH))
+    max_open_requests: int = _setting(
+        8192, "Most requests that are queued, running or unread.", range=(1, 1 << 20)
+    )
+    max_open_bytes: int = _setting(
+        256 << 20, "Most bytes that those requests' messages total.", range=(1, 1 << 40)
+    )
+
+
+@dataclass(frozen=True)
+class FleetSettings:
+    worker_address: tuple[str, ...] = _setting(
+        (f"127.0.0.1:{DEFAULT_WORKER_PORT}",), "HOST:PORT of a worker to lease; repeatable."
+    )
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    workers: int = _setting(1, "Model replicas to start, one on each GPU.", range=(1, 64))
+
+
+GROUPS = (ListenSettings, WorkerSettings, SchedulerSettings, FleetSettings, LaunchSettings)
+FIELDS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}
+
+
+def gather(
+    flags: Mapping[str, Any], environ: Mapping[str, str], config: Path | None
+) -> dict[str, Any]:
+    """Checks and merges the three sources. One file can serve every command."""
+    values = _read_toml(config) if config else {}
+    for variable, text in environ.items():
+        name = variable.removeprefix(ENV_PREFIX).lower()
+        if variable.startswith(ENV_PREFIX) and name not in _OTHER_VARIABLES:
+            _require_known(name, variable)
+            if text:
+                values[name] = _check(name, _parse(name, text), variable)
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        _require_known(name, flag)
+        if value is not None:
+            values[name] = _check(name, value, flag)
+    return values
+
+
+def select(group: type[S], values: Mapping[str, Any]) -> S:
+    """One group's settings out of gathered values."""
+    names = {field.name for field in dataclasses.fields(group)}  # type: ignore[arg-type]
+    chosen = {name: value for name, value in values.items() if name in names}
+    return group(**{n: tuple(v) if isinstance(v, list) else v for n, v in chosen.items()})
+
+
+def value_type(name: str) -> type:
+    """bool, int, float, str, or list for a list of strings."""
+    annotation: Any = FIELDS[name].type
+    if get_origin(annotation) is tuple:
+        return list
+    kind: type = (get_args(annotation) or (annotation,))[0]
+    return kind
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        table = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise SettingsError(f"cannot read {path}: {error}") from None
+    values = {}
+    for key, value in table.items():
+        name, source = key.replace("-", "_"), f"{key} in {path}"
+        _require_known(name, source)
+        if name in values:
+            raise SettingsError(f"{source} is set twice")
+        values[name] = _check(name, value, source)
+    return values
+
+
+def _require_known(name: str, source: str) -> None:
+    if name not in FIELDS:
+        raise SettingsError(f"{source} is not a setting{_suggestion(name, FIELDS)}")
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _parse(name: str, text: str) -> Any:
+    """Text that does not parse is returned as it is, for `_check` to refuse."""
+    kind = value_type(name)
+    if kind is list:
+        return [item.strip() for item in text.split(",")]
+    if kind is bool:
+        return {"1": True, "true": True, "0": False, "false": False}.get(text.lower(), text)
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def _check(name: str, value: Any, source: str) -> Any:
+    kind, rules = value_type(name), FIELDS[name].metadata
+    if kind is list and isinstance(value, str | tuple):
+        value = [value] if isinstance(value, str) else list(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind or (kind is list and any(type(v) is not str for v in value)):
+        expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+        raise SettingsError(
+            f"{source} must be {expected.get(kind, 'a list of text')}, not {value!r}"
+        )
+    if "range" in rules and not rules["range"][0] <= value <= rules["range"][1]:
+        low, high = rules["range"]
+        raise SettingsError(f"{source} must be from {low} to {high}, not {value}")
+    if "pattern" in rules and not re.fullmatch(rules["pattern"], str(value)):
+        choices = rules["pattern"].replace("[0-9]+", "N").replace("|", ", ")
+        raise SettingsError(f"{source} must be one of {choices}, not {value!r}")
+    return value

@@ -1,0 +1,1 @@
+"""The scheduler: it takes requests, decides every step, and never imports torch."""

@@ -1,0 +1,98 @@
+"""Many requests on one stream. A step's tokens for all of them go out in one message."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import executor_pb2 as pb
+from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.intake import Intake
+
+# These keep a message well under a default client's 4 MiB.
+_MAX_MESSAGE_TOKENS = 32_768
+_MAX_MESSAGE_RESPONSES = 1024
+# With this many refusals unread, the stream stops reading requests.
+_MAX_UNSENT_REFUSALS = 1024
+
+
+class MultiplexSession:
+    def __init__(self, intake: Intake) -> None:
+        self._intake = intake
+        self._open: dict[int, Generation] = {}
+        self._tags_with_news: dict[int, None] = {}
+        self._refusals: asyncio.Queue[pb.TaggedResponse] = asyncio.Queue(_MAX_UNSENT_REFUSALS)
+        self._changed = asyncio.Event()
+
+    async def run(
+        self,
+        messages: AsyncIterator[pb.MultiplexRequest],
+        send: Callable[[pb.MultiplexResponse], Awaitable[None]],
+    ) -> None:
+        reader = asyncio.create_task(self._read(messages))
+        reader.add_done_callback(lambda _: self._changed.set())
+        try:
+            while True:
+                self._changed.clear()
+                if self._tags_with_news or not self._refusals.empty():
+                    await send(self._take_message())
+                elif reader.done() and (reader.exception() or not self._open):
+                    return reader.result()
+                else:
+                    await self._changed.wait()
+        finally:
+            reader.cancel()
+            for generation in self._open.values():
+                self._intake.close(generation)
+
+    async def _read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
+        async for message in messages:
+            for start in message.starts:
+                if error := self._start(start):
+                    await self._refusals.put(pb.TaggedResponse(tag=start.tag, error=error))
+                    self._changed.set()
+                # A large batch must not keep the planner from its worker.
+                await asyncio.sleep(0)
+            for tag in self._open.keys() & message.cancel_tags:
+                self._open[tag].finish(pb.FINISH_REASON_CANCELLED)
+
+    def _start(self, start: pb.TaggedRequest) -> pb.RequestError | None:
+        if start.tag in self._open:
+            message = f"tag: {start.tag} belongs to an open request"
+            error = OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "tag").to_proto()
+            error.is_duplicate_tag = True
+            return error
+        # A part of a message keeps the whole alive, and only the part is counted as open.
+        request = pb.GenerateRequest()
+        request.CopyFrom(start.request)
+        try:
+            self._open[start.tag] = self._intake.open(request, partial(self._note, start.tag))
+        except OctavoError as refusal:
+            return refusal.to_proto()
+        return None
+
+    def _note(self, tag: int) -> None:
+        self._tags_with_news[tag] = None
+        self._changed.set()
+
+    def _take_message(self) -> pb.MultiplexResponse:
+        message = pb.MultiplexResponse()
+        while not self._refusals.empty():
+            message.responses.append(self._refusals.get_nowait())
+        num_tokens = 0
+        for tag in list(self._tags_with_news)[:_MAX_MESSAGE_RESPONSES]:
+            del self._tags_with_news[tag]
+            generation = self._open[tag]
+            if generation.has_response:
+                response = message.responses.add(tag=tag).response
+                generation.take_response(response)
+                num_tokens += len(response.token_ids)
+            if generation.error:
+                message.responses.add(tag=tag, error=generation.error.to_proto())
+            if generation.has_ended:
+                self._intake.close(self._open.pop(tag))
+            if num_tokens >= _MAX_MESSAGE_TOKENS:
+                break
+        return message

@@ -1,0 +1,61 @@
+"""One run of tokens, as the planner sees it."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from octavo_api.transport import MAX_PIPELINE_DEPTH
+from scheduler_service.kv.manager import SequenceBlocks
+
+NO_SLOT = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Fixed at admission, so that a resumed sequence draws the same tokens."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Starting and resuming are one thing: `token_ids` may already hold output."""
+
+    token_ids: "array[int]"
+    num_prompt_tokens: int
+    max_len: int  # of the prompt and output together
+    sampling: Sampling = field(default_factory=Sampling)
+    blocks: SequenceBlocks = field(default_factory=SequenceBlocks)
+    # The most tokens that one step computes, and so yields, once the known ones are done.
+    # It may not exceed a step's budget.
+    max_step_tokens: int = 1
+    max_steps_in_flight: int = MAX_PIPELINE_DEPTH
+
+    # The planner owns the rest.
+    arrival: int = 0
+    slot: int = NO_SLOT
+    # Changes whenever the sequence leaves its slot, which makes results in flight stale.
+    epoch: int = 0
+    num_computed: int = 0
+    num_tokens_in_flight: int = 0
+    num_steps_in_flight: int = 0
+    last_step: int = 0
+    num_cached_tokens: int | None = None  # at its first start
+
+    @property
+    def num_granted(self) -> int:
+        """An upper bound on the tokens computed once the steps in flight have finished."""
+        return self.num_computed + self.num_tokens_in_flight
+
+    def num_owed(self) -> int:
+        """The one scheduling rule: tokens known, or soon known, less tokens granted."""
+        if self.num_steps_in_flight >= self.max_steps_in_flight:
+            return 0
+        granted = self.num_computed + self.num_tokens_in_flight
+        owed = len(self.token_ids) - granted
+        if owed <= 0 or (owed == 1 and granted >= self.num_prompt_tokens):
+            owed = self.max_step_tokens
+        # The last token is never computed, so the length limit costs no surplus step.
+        return min(owed, self.max_len - 1 - granted)

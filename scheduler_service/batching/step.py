@@ -1,0 +1,44 @@
+"""What the planner hands out, and what it takes back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from scheduler_service.batching.sequence import Sequence
+
+
+@dataclass(slots=True)
+class BlockAppends:
+    slots: list[int] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
+    block_ids: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """A diff against the steps before. Read its sequences before the planner next runs."""
+
+    number: int
+    block_appends: list[BlockAppends]  # by cache group
+    new_sequences: list[Sequence] = field(default_factory=list)
+    grants: dict[Sequence, int] = field(default_factory=dict)  # tokens, in row order
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """The columns of a StepResponse."""
+
+    number: int
+    epochs: list[int]
+    num_computed_tokens: list[int]
+    num_new_tokens: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class Progress(NamedTuple):
+    """A sequence's news from one step. Its owner removes it once it has ended or failed."""
+
+    sequence: Sequence
+    token_ids: list[int]
+    logprobs: list[float]
+    has_failed: bool

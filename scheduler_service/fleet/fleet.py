@@ -1,0 +1,150 @@
+"""Keeps each configured worker leased, and routes requests among the live ones."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, cast
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.settings import SchedulerSettings
+from octavo_api.transport import WORKER_PROTOCOL_VERSION, channel_options
+from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.fleet.engine import Engine
+from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.served_model import ServedModel
+from scheduler_service.requests.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
+
+_RETRY_SECONDS = 0.1
+_CALL_TIMEOUT_SECONDS = 120
+
+logger = logging.getLogger(__name__)
+
+
+class _MismatchError(Exception):
+    """The worker cannot serve this scheduler's requests."""
+
+
+class Fleet:
+    """The first worker to answer fixes the model, and the others must match it."""
+
+    def __init__(
+        self,
+        addresses: tuple[str, ...],
+        settings: SchedulerSettings,
+        on_liveness: Callable[[bool], Awaitable[None]],
+    ) -> None:
+        self._addresses = list(dict.fromkeys(addresses))
+        self._settings = settings
+        self._on_liveness = on_liveness
+        self._engines: dict[str, Engine] = {}
+        self._model: ServedModel | None = None
+        self._model_lock = asyncio.Lock()
+
+    def model(self) -> ServedModel:
+        if self._model is None:
+            raise self._unavailable()
+        return self._model
+
+    def max_model_len(self) -> int:
+        return min(engine.info.max_model_len for engine in self._live())
+
+    def submit(self, generation: Generation, sequence: Sequence) -> None:
+        min(self._live(), key=lambda engine: engine.num_sequences).submit(generation, sequence)
+
+    def status(self) -> list[executor_pb2.WorkerStatus]:
+        statuses = []
+        for address in self._addresses:
+            engine = self._engines.get(address)
+            statuses.append(engine.status() if engine else executor_pb2.WorkerStatus())
+            statuses[-1].address = address
+        return statuses
+
+    async def run(self) -> None:
+        await asyncio.gather(*map(self._keep_leased, self._addresses))
+
+    def _live(self) -> list[Engine]:
+        if not self._engines:
+            raise self._unavailable()
+        return list(self._engines.values())
+
+    def _unavailable(self) -> OctavoError:
+        message = f"no worker is ready; waiting for {', '.join(self._addresses)}"
+        return OctavoError(grpc.StatusCode.UNAVAILABLE, message)
+
+    async def _keep_leased(self, address: str) -> None:
+        reported = ""
+        async with grpc.aio.insecure_channel(address, channel_options()) as channel:
+            stub = cast("WorkerAsyncStub", worker_pb2_grpc.WorkerStub(channel))
+            while True:
+                try:
+                    engine = await self._lease(stub)
+                except (grpc.RpcError, _MismatchError) as error:
+                    if (reason := _describe(error)) != reported:
+                        logger.info("waiting for worker %s: %s", address, reason)
+                        reported = reason
+                else:
+                    await self._drive(address, engine, stub)
+                    reported = ""
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _lease(self, stub: "WorkerAsyncStub") -> Engine:
+        info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_CALL_TIMEOUT_SECONDS)
+        if info.protocol_version != WORKER_PROTOCOL_VERSION:
+            raise _MismatchError(
+                f"it speaks protocol {info.protocol_version}, not {WORKER_PROTOCOL_VERSION}"
+            )
+        async with self._model_lock:
+            if self._model is None:
+                tokenizer = await _fetch_tokenizer(stub)
+                self._model = ServedModel.of(info, tokenizer, self._settings.served_model_name)
+        model = self._model
+        if (info.model_digest, info.dtype) != (model.digest, model.dtype):
+            raise _MismatchError(
+                f"its weights ({info.model} in {info.dtype}) are not those being served "
+                f"({model.name} in {model.dtype})"
+            )
+        request = worker_pb2.LeaseRequest(
+            holder=f"{socket.gethostname()} pid {os.getpid()}", num_valid_token_ids=model.vocab_size
+        )
+        return Engine(
+            info, await stub.Lease(request, timeout=_CALL_TIMEOUT_SECONDS), self._settings
+        )
+
+    async def _drive(self, address: str, engine: Engine, stub: "WorkerAsyncStub") -> None:
+        logger.info("leased worker %s (%s)", address, engine.info.device_name)
+        self._engines[address] = engine
+        reason = "the scheduler is shutting down"
+        try:
+            await self._on_liveness(True)
+            await engine.run(stub.Step())
+        except Exception as error:
+            reason = f"lost worker {address}: {_describe(error)}"
+            logger.error(reason, exc_info=not isinstance(error, grpc.RpcError | ConnectionError))
+        finally:
+            del self._engines[address]
+            engine.fail_all(OctavoError(grpc.StatusCode.UNAVAILABLE, reason))
+        await self._on_liveness(bool(self._engines))
+
+
+async def _fetch_tokenizer(stub: "WorkerAsyncStub") -> Tokenizer | None:
+    files: defaultdict[str, bytes] = defaultdict(bytes)
+    request = worker_pb2.ReadTokenizerRequest()
+    async for chunk in stub.ReadTokenizer(request, timeout=_CALL_TIMEOUT_SECONDS):
+        files[chunk.name] += chunk.data
+    return await asyncio.to_thread(Tokenizer, files) if files else None
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, grpc.RpcError):
+        return str(error)
+    details = error.details() or error.code().name
+    return "it is not listening" if details.startswith("failed to connect") else details

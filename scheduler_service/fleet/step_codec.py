@@ -1,0 +1,43 @@
+"""Between the planner's lists and the step stream's columns."""
+
+from octavo_api.columns import pack_ints, unpack_floats, unpack_ints
+from octavo_api.v1 import worker_pb2
+from scheduler_service.batching.step import StepPlan, StepResult
+
+
+def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
+    message = worker_pb2.StepRequest(
+        fencing_token=fencing_token,
+        step_number=step.number,
+        slots=pack_ints([sequence.slot for sequence in step.grants]),
+        num_tokens=pack_ints(list(step.grants.values())),
+    )
+    for sequence in step.new_sequences:
+        message.new_sequences.add(
+            slot=sequence.slot,
+            epoch=sequence.epoch,
+            token_ids=pack_ints(sequence.token_ids),
+            num_computed_tokens=sequence.num_computed,
+            temperature=sequence.sampling.temperature,
+            top_k=sequence.sampling.top_k,
+            top_p=sequence.sampling.top_p,
+            seed=sequence.sampling.seed,
+        )
+    for appends in step.block_appends:
+        message.block_appends.add(
+            slots=pack_ints(appends.slots),
+            indices=pack_ints(appends.indices),
+            block_ids=pack_ints(appends.block_ids),
+        )
+    return message
+
+
+def decode_result(message: worker_pb2.StepResponse) -> StepResult:
+    return StepResult(
+        message.step_number,
+        unpack_ints(message.epochs).tolist(),
+        unpack_ints(message.num_computed_tokens).tolist(),
+        unpack_ints(message.num_new_tokens).tolist(),
+        unpack_ints(message.token_ids).tolist(),
+        unpack_floats(message.logprobs).tolist(),
+    )

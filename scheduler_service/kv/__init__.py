@@ -1,0 +1,1 @@
+"""Block bookkeeping: who holds which KV block, and which prefixes are cached."""

@@ -1,0 +1,98 @@
+"""Sequences' blocks across all cache groups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from octavo_api.block_hash import block_hashes, salt_hash
+from scheduler_service.kv.block_pool import BlockPool
+
+
+@dataclass(slots=True)
+class SequenceBlocks:
+    """One sequence's block tables. The hashes outlast a preemption; the rest does not."""
+
+    salt: str = ""
+    hashes: list[bytes] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)  # by cache group
+    num_blocks: int = 0  # in each table
+    num_published: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixMatch:
+    """Holds only until the pools next change."""
+
+    tables: list[list[int]]
+    num_tokens: int
+
+
+class KvManager:
+    def __init__(self, root_hash: bytes, tokens_per_block: int, group_sizes: list[int]) -> None:
+        self.tokens_per_block = tokens_per_block
+        self.pools = [BlockPool(size) for size in group_sizes]
+        self._root_hash = root_hash
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.tokens_per_block)
+
+    @property
+    def num_free(self) -> int:
+        return min(pool.num_free for pool in self.pools)
+
+    @property
+    def num_free_soon(self) -> int:
+        """What will be free once the steps in flight have finished."""
+        return min(pool.num_free + pool.num_draining for pool in self.pools)
+
+    def match(self, blocks: SequenceBlocks, token_ids: Sequence[int]) -> PrefixMatch:
+        """The prefix that every group has. It leaves the last token, whose logits are needed."""
+        limit = (len(token_ids) - 1) // self.tokens_per_block
+        self._extend_hashes(blocks, token_ids, limit)
+        tables = [pool.match(blocks.hashes) for pool in self.pools]
+        length = min(limit, *map(len, tables))
+        return PrefixMatch([table[:length] for table in tables], length * self.tokens_per_block)
+
+    def can_start(self, match: PrefixMatch, num_tokens: int, num_spare_blocks: int) -> bool:
+        needed = self.blocks_for(num_tokens - match.num_tokens) + num_spare_blocks
+        return all(
+            needed + pool.num_free_among(hits) <= pool.num_free
+            for pool, hits in zip(self.pools, match.tables, strict=True)
+        )
+
+    def start(self, blocks: SequenceBlocks, match: PrefixMatch, num_tokens: int) -> None:
+        for pool, hits in zip(self.pools, match.tables, strict=True):
+            pool.share(hits)
+        blocks.tables = match.tables
+        blocks.num_blocks = blocks.num_published = len(match.tables[0])
+        self.grow(blocks, self.blocks_for(num_tokens) - blocks.num_blocks)
+
+    def grow(self, blocks: SequenceBlocks, count: int) -> None:
+        for pool, table in zip(self.pools, blocks.tables, strict=True):
+            table += pool.allocate(count)
+        blocks.num_blocks += count
+
+    def publish(self, blocks: SequenceBlocks, token_ids: Sequence[int], num_written: int) -> None:
+        """Offers for reuse the full blocks among the tokens whose KV the worker has written."""
+        num_full = num_written // self.tokens_per_block
+        if num_full <= blocks.num_published:
+            return
+        self._extend_hashes(blocks, token_ids, num_full)
+        for pool, table in zip(self.pools, blocks.tables, strict=True):
+            for index in range(blocks.num_published, num_full):
+                pool.publish(table[index], blocks.hashes[index])
+        blocks.num_published = num_full
+
+    def release(self, blocks: SequenceBlocks, last_step: int) -> None:
+        for pool, table in zip(self.pools, blocks.tables, strict=True):
+            pool.release(table, last_step)
+        blocks.tables, blocks.num_blocks, blocks.num_published = [], 0, 0
+
+    def finish_step(self, step_number: int) -> None:
+        for pool in self.pools:
+            pool.finish_step(step_number)
+
+    def _extend_hashes(self, blocks: SequenceBlocks, token_ids: Sequence[int], count: int) -> None:
+        hashes, size = blocks.hashes, self.tokens_per_block
+        if len(hashes) < count:
+            parent = hashes[-1] if hashes else salt_hash(self._root_hash, blocks.salt)
+            hashes += block_hashes(parent, token_ids[len(hashes) * size : count * size], size)

@@ -1,0 +1,147 @@
+"""Admits requests within the server's bounds, and keeps track of them until they are closed."""
+
+import asyncio
+import logging
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.settings import SchedulerSettings
+from octavo_api.v1 import executor_pb2 as pb
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.kv.manager import SequenceBlocks
+from scheduler_service.requests import validation
+from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.served_model import ServedModel
+
+_TOKENIZER_THREADS = 4
+
+logger = logging.getLogger(__name__)
+
+
+class Backend(Protocol):
+    """Each call raises UNAVAILABLE while no worker is live."""
+
+    def model(self) -> ServedModel: ...
+
+    def max_model_len(self) -> int: ...
+
+    def submit(self, generation: Generation, sequence: Sequence) -> None: ...
+
+
+class _Entry(NamedTuple):
+    name: tuple[str, str]  # tenant and request id
+    num_bytes: int
+
+
+class Intake:
+    def __init__(self, backend: Backend, settings: SchedulerSettings) -> None:
+        self._backend = backend
+        self._settings = settings
+        self._entries: dict[Generation, _Entry] = {}
+        self._by_name: dict[tuple[str, str], Generation] = {}
+        self.num_open = 0
+        self._num_open_bytes = 0
+        self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenize")
+
+    def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
+        """Starts a request, or raises. The caller must close what it gets."""
+        model = self._backend.model()
+        validation.check_request(request, model, self._backend.max_model_len())
+        entry = _Entry((request.tenant, request.request_id), request.ByteSize())
+        if entry.name in self._by_name:
+            message = f"request_id: the tenant has an open request {request.request_id!r}"
+            raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
+        self._reserve(entry.num_bytes)
+        generation = Generation(request, model, on_news)
+        self._entries[generation] = entry
+        if request.request_id:
+            self._by_name[entry.name] = generation
+
+        if request.prompt.HasField("token_ids"):
+            self._submit(generation, request, lambda: array("i", request.prompt.token_ids.ids))
+        else:
+            job = self._encode(request.prompt, model)
+            job.add_done_callback(lambda _: self._submit(generation, request, job.result))
+            generation.on_end = job.cancel
+        return generation
+
+    def close(self, generation: Generation) -> None:
+        """Stops the request if it still runs, and gives back its place."""
+        generation.finish(pb.FINISH_REASON_CANCELLED)
+        entry = self._entries.pop(generation)
+        self._by_name.pop(entry.name, None)
+        self._unreserve(entry.num_bytes)
+
+    def cancel(self, tenant: str, request_id: str) -> bool:
+        generation = self._by_name.get((tenant, request_id))
+        if generation is None or generation.has_ended:
+            return False
+        generation.finish(pb.FINISH_REASON_CANCELLED)
+        return True
+
+    async def tokenize(self, prompt: pb.Prompt) -> "array[int]":
+        model = self._backend.model()
+        validation.check_prompt(prompt, model, self._backend.max_model_len())
+        num_bytes = prompt.ByteSize()
+        self._reserve(num_bytes)
+        try:
+            token_ids = await self._encode(prompt, model)
+        finally:
+            self._unreserve(num_bytes)
+        validation.check_token_ids("prompt", token_ids, model)
+        return token_ids
+
+    def _encode(self, prompt: pb.Prompt, model: ServedModel) -> "asyncio.Future[array[int]]":
+        def encode() -> "array[int]":
+            if prompt.HasField("token_ids") or not model.tokenizer:
+                return array("i", prompt.token_ids.ids)
+            if prompt.HasField("chat"):
+                return array("i", model.tokenizer.encode_chat(prompt.chat))
+            return array("i", model.tokenizer.encode(prompt.text))
+
+        return asyncio.get_running_loop().run_in_executor(self._threads, encode)
+
+    def _submit(
+        self,
+        generation: Generation,
+        request: pb.GenerateRequest,
+        get_token_ids: Callable[[], "array[int]"],
+    ) -> None:
+        if generation.has_ended:
+            return
+        try:
+            model, token_ids = self._backend.model(), get_token_ids()
+            max_len = validation.total_length(
+                request, len(token_ids), self._backend.max_model_len()
+            )
+            validation.check_token_ids("prompt", token_ids, model)
+            sampling = validation.resolve_sampling(request.sampling, model)
+            blocks = SequenceBlocks(salt=request.tenant)
+            sequence = Sequence(token_ids, len(token_ids), max_len, sampling, blocks)
+            generation.begin(sequence)
+            self._backend.submit(generation, sequence)
+        except OctavoError as error:
+            generation.fail(error)
+        except Exception as error:  # Otherwise the client would wait for ever.
+            logger.exception("could not start a request")
+            generation.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
+
+    def _reserve(self, num_bytes: int) -> None:
+        for name, total in (
+            ("max_open_requests", self.num_open + 1),
+            ("max_open_bytes", self._num_open_bytes + num_bytes),
+        ):
+            if total > (limit := getattr(self._settings, name)):
+                message = f"the server is full: {name} is {limit}. Try again later."
+                raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self.num_open += 1
+        self._num_open_bytes += num_bytes
+
+    def _unreserve(self, num_bytes: int) -> None:
+        self.num_open -= 1
+        self._num_open_bytes -= num_bytes

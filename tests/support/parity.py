@@ -1,0 +1,66 @@
+"""The ways that a request can be scheduled, and transformers' answers to compare them with."""
+
+import torch
+
+from octavo import Client
+from tests.support.serving import generate_all, wait_until_idle, worker_status
+
+# 24 blocks hold any one of the prompts with its output, and far from all of them.
+SETTINGS = {"kv_blocks": 24, "tokens_per_block": 16, "max_batch_tokens": 64}
+PROMPT_LENGTHS = (5, 16, 17, 33, 47, 150)
+OPTIONS = {"max_tokens": 24, "ignore_eos": True, "logprobs": True}
+
+
+def run_cases(address, prompts):
+    """Yields (case, prompts, completions), after checking that the case really arose.
+
+    The server has SETTINGS. Each case has a tenant of its own, and so a cold cache.
+    """
+    short, long = prompts[:-1], prompts[-1]
+    with Client(address) as client:
+        alone = [client.generate(prompt, tenant="alone", **OPTIONS) for prompt in short[:3]]
+        yield "alone", short[:3], alone
+
+        before = worker_status(address)
+        batch = generate_all(address, short, tenant="batch", **OPTIONS)
+        assert worker_status(address).num_steps - before.num_steps < 2 * OPTIONS["max_tokens"]
+        yield "batch", short, batch
+
+        chunked = client.generate(long, tenant="long", **OPTIONS)
+        assert chunked.usage.num_cached_tokens == 0
+        assert worker_status(address).peak_step_tokens == SETTINGS["max_batch_tokens"] < len(long)
+        yield "chunked", [long], [chunked]
+
+        related = [long, long[:100] + short[2], long + chunked.token_ids]
+        cached = [client.generate(prompt, tenant="long", **OPTIONS) for prompt in related]
+        assert [c.usage.num_cached_tokens for c in cached] == [144, 96, 160]
+        yield "cached", related, cached
+
+    # Together these need 7 * 6 blocks, and they all start in the 24.
+    crowd = [long[i : i + 14] for i in range(0, 70, 10)]
+    before = worker_status(address)
+    preempted = generate_all(address, crowd, tenant="crowd", **OPTIONS | {"max_tokens": 70})
+    assert worker_status(address).num_preemptions > before.num_preemptions
+    yield "preempted", crowd, preempted
+    wait_until_idle(address)
+
+
+@torch.inference_mode()
+def teacher_forced(model, prompt, output):
+    """The model's log-probabilities for each output position, [output tokens, vocabulary]."""
+    ids = torch.tensor([prompt + output[:-1]], device=model.device)
+    logits = model(ids, logits_to_keep=len(output)).logits[0]
+    return logits.float().log_softmax(dim=-1).cpu()
+
+
+def chosen(logprobs, token_ids):
+    return logprobs[range(len(token_ids)), token_ids]
+
+
+def assert_greedy_match(model, prompt, completion, case=""):
+    """If every token is the argmax after those before it, the whole is the greedy output."""
+    expected = teacher_forced(model, prompt, completion.token_ids)
+    assert completion.token_ids == expected.argmax(dim=-1).tolist(), case
+    error = (torch.tensor(completion.logprobs) - chosen(expected, completion.token_ids)).abs().max()
+    assert error < 1e-3, case
+    return float(error)

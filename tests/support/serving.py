@@ -1,0 +1,50 @@
+"""Driving a real server from a test."""
+
+import asyncio
+import random
+import time
+
+from octavo import AsyncClient, Client
+
+
+def random_prompts(lengths, vocab_size, seed=0):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, vocab_size) for _ in range(length)] for length in lengths]
+
+
+def generate_all(address, prompts, **options):
+    """Sends the prompts at once, on one multiplexed stream."""
+
+    async def run():
+        async with AsyncClient(address) as client, client.multiplex() as multiplexer:
+            return await asyncio.gather(*(multiplexer.generate(p, **options) for p in prompts))
+
+    return asyncio.run(run())
+
+
+def worker_status(address):
+    with Client(address) as client:
+        return client.status().workers[0]
+
+
+def wait_for(condition, what, seconds=60):
+    """The limit only turns a hang into a failure: no test is timed."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def wait_until_idle(address):
+    """Fails unless every request closes and every block comes back."""
+    with Client(address) as client:
+
+        def is_idle():
+            status = client.status()
+            return not status.num_open_requests and all(
+                not w.num_running and not w.num_waiting and w.num_free_blocks == w.num_blocks
+                for w in status.workers
+            )
+
+        wait_for(is_idle, "the server to release everything")
