@@ -1,5 +1,17 @@
+import os
+from importlib.util import find_spec
+from unittest.mock import patch
+
 import pytest
 import torch
+
+from octavo_kernels.backend import triton_kernels
+
+if find_spec("triton") and not torch.cuda.is_available():
+    # Triton picks its interpreter when it is imported, which transformers may do at any time.
+    # The variable is then dropped, so that the servers that tests start take the CPU path.
+    with patch.dict(os.environ, TRITON_INTERPRET="1"):
+        triton_kernels()
 
 
 def pytest_collection_modifyitems(items):

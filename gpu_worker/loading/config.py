@@ -18,12 +18,12 @@ class Config:
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         """None if the key is absent or null. Numbers must be positive."""
-        value = self.values.get(key)
+        value: Any = self.values.get(key)
         if value is None:
             return None
         if type(value) is not kind and not (kind is float and type(value) is int):
             self.refuse(key, f"expected {kind.__name__}")
-        if kind in (int, float) and not value > 0:
+        if type(value) in (int, float) and not float(value) > 0:
             self.refuse(key, "expected a positive number")
         return kind(value)
 

@@ -63,7 +63,8 @@ class DeviceTables:
                 )
         if not self._places:
             return
-        edits = np.stack((np.concatenate(self._places), np.concatenate(self._values)), axis=1)
+        columns = (np.concatenate(self._places), np.concatenate(self._values))
+        edits = np.stack(columns, axis=1, dtype=np.int64)
         self._places, self._values = [], []
         for start in range(0, len(edits), _MAX_EDITS):
             upload = staged(edits[start : start + _MAX_EDITS], self._words.device)

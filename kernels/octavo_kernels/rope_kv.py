@@ -70,10 +70,12 @@ def _rope_kv_kernel(
     tl.store(head_ptrs, low, mask=inside & is_query)
     tl.store(head_ptrs + HALF, high, mask=inside & is_query)
 
+    if place < 0:
+        return
     # In a block the value heads follow the key heads, as they do in the projection.
     block_ptr = cache_ptr + (place // TOKENS_PER_BLOCK).to(tl.int64) * BLOCK_STRIDE
     rows = (heads - HEADS) * TOKENS_PER_BLOCK + place % TOKENS_PER_BLOCK
-    is_written = inside & (heads >= HEADS) & (place >= 0)
+    is_written = inside & (heads >= HEADS)
     tl.store(block_ptr + rows * HEAD_DIM + dims, low, mask=is_written)
     tl.store(block_ptr + rows * HEAD_DIM + HALF + dims, high, mask=is_written)
 

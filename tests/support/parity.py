@@ -10,6 +10,21 @@ SETTINGS = {"kv_blocks": 24, "tokens_per_block": 16, "max_batch_tokens": 64}
 PROMPT_LENGTHS = (5, 16, 17, 33, 47, 150)
 OPTIONS = {"max_tokens": 24, "ignore_eos": True, "logprobs": True}
 
+_TEXT = """An octavo is a book whose sheets were each printed with sixteen pages and then folded
+three times, to make eight leaves. Printers in Venice found that such a book could be carried in
+one hand, and sold at a price that a student could pay. Before that, most books had been large
+enough to need a desk. The compositor had to set the pages out of order, and half of them upside
+down, so that they would come out right once the sheet was folded. A letter at the foot of the
+first page told the binder where each gathering belonged. The folds were often left closed, and the
+first reader slit them with a knife, which is how we know that some famous books were bought far
+more often than they were read. Paper came in many sizes, so two octavos may differ by several
+inches, and a careful catalogue gives the height as well as the format."""
+
+
+def text_prompts(tokenizer):
+    token_ids = tokenizer.encode(_TEXT.replace("\n", " "))
+    return [token_ids[3 * i :][:length] for i, length in enumerate(PROMPT_LENGTHS)]
+
 
 def run_cases(address, prompts):
     """Yields (case, prompts, completions), after checking that the case really arose.

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from octavo_kernels.tensors import PADDING, HeadNorm
+
+
+def cloned(*values):
+    return [value.clone() if isinstance(value, torch.Tensor) else value for value in values]
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize("width", [576, 4096])
+def test_add_rms_norm(kernels, reference, device, dtype, width, has_residual):
+    x, residual = torch.randn(2, 5, width, device=device, dtype=dtype)
+    arguments = (x, residual if has_residual else None, torch.randn(width).to(x), 0.1)
+    torch.testing.assert_close(
+        kernels.add_rms_norm(*cloned(*arguments)), reference.add_rms_norm(*cloned(*arguments))
+    )
+
+
+def test_gated_silu(kernels, reference, device, dtype):
+    gate_up = 4 * torch.randn(5, 2 * 1536, device=device, dtype=dtype)
+    torch.testing.assert_close(kernels.gated_silu(gate_up), reference.gated_silu(gate_up))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "has_rope", "has_norm"),
+    [(32, 8, 128, True, False), (9, 3, 24, True, True), (4, 4, 64, False, False)],
+)
+def test_rope_and_write_kv_touches_only_its_places(
+    kernels, reference, device, dtype, heads, kv_heads, head_dim, has_rope, has_norm
+):
+    def ints(*values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    qkv = torch.randn(5, (heads + 2 * kv_heads) * head_dim, device=device, dtype=dtype)
+    pool = torch.randn(4, 3, 2, kv_heads, 16, head_dim).to(qkv)
+    angles = 6 * torch.rand(50, head_dim // 2, device=device)
+    cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1) if has_rope else None
+    norm = HeadNorm(*(torch.randn(head_dim).to(qkv) for _ in "qk"), 0.1) if has_norm else None
+    positions, places = ints(0, 49, 7, 0, 8), ints(0, 62, 17, PADDING, 40)
+    results = []
+    for implementation in (kernels, reference):
+        own_qkv, own_pool = cloned(qkv, pool)
+        arguments = (own_qkv, positions, places, own_pool[:, 1], cos_sin, norm)
+        results.append((implementation.rope_and_write_kv(*arguments), own_pool))
+    torch.testing.assert_close(*results)
+    changed = (results[0][1] != pool).any(dim=(2, 3, 5)).nonzero().tolist()
+    assert changed == [[0, 1, 0], [1, 1, 1], [2, 1, 8], [3, 1, 14]]

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from octavo_kernels.tensors import PADDING, SamplingTables
+
+VOCAB = 128_256 if torch.cuda.is_available() else 4500
+
+
+def sample(implementation, logits, settings, num_valid_ids=None, seeds=None, positions=None):
+    """One row for each (temperature, top_k, top_p), and a padding row after them."""
+    device, count = logits.device, len(settings)
+    temperature, top_k, top_p = torch.tensor(settings, device=device).T.contiguous()
+    own = torch.arange(count, dtype=torch.int32, device=device)
+    tables = SamplingTables(
+        temperature.clone(),
+        top_k.int(),
+        top_p.clone(),
+        torch.stack((own * 7919, -own), dim=1) if seeds is None else seeds.to(own),
+        own.new_tensor([num_valid_ids or logits.shape[1]]),
+    )
+    token_ids, logprobs = implementation.sample(
+        torch.cat((logits, logits[:1])),
+        torch.cat((own, own.new_tensor([PADDING]))),
+        own + 5 if positions is None else positions.to(own),
+        tables,
+    )
+    return token_ids[:count], logprobs[:count]
+
+
+def test_kernel_picks_what_pytorch_picks(kernels, reference, device, dtype):
+    settings = [
+        (0.0, 0, 1.0),
+        (1.0, 0, 1.0),
+        (1e-5, 0, 1.0),
+        (1000.0, 0, 1.0),
+        (2.0, 5, 1.0),
+        (1.5, 0, 0.3),
+        (3.0, 50, 0.6),
+        (1.0, 0, 1e-30),
+        (1.0, 10**6, 1.0),
+    ] * (20 if device.type == "cuda" else 1)
+    logits = 2 * torch.randn(len(settings), VOCAB, device=device, dtype=dtype)
+    # Some rows are wholly negative, as GPT-2's are.
+    logits[::2] -= 12
+    token_ids, logprobs = sample(kernels, logits, settings)
+    expected_ids, expected_logprobs = sample(reference, logits, settings)
+    assert token_ids.tolist() == expected_ids.tolist()
+    torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["kernels", "reference"])
+def test_padding_ids_are_never_picked_and_bad_logits_are_flagged(request, name, device, dtype):
+    logits = torch.randn(7, VOCAB, device=device, dtype=dtype)
+    logits[:, 4000:] += 20
+    logits[3, 17], logits[4, 99], logits[5], logits[6] = torch.nan, torch.inf, torch.nan, torch.nan
+    settings = [(0.0, 0, 1.0), (1.0, 0, 1.0), (1.0, 3, 0.9), *[(0.0, 0, 1.0)] * 3, (1.0, 3, 0.9)]
+    token_ids, logprobs = sample(request.getfixturevalue(name), logits, settings, 4000)
+    assert token_ids[0] == logits[0, :4000].argmax()
+    assert logits[2, token_ids[2]] >= logits[2, :4000].topk(3).values[-1]
+    assert token_ids.max() < 4000
+    assert logprobs.isnan().tolist() == [False] * 3 + [True] * 4
+    assert token_ids[3:].tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("varied", ["seed", "high word of the seed", "position"])
+@pytest.mark.parametrize("setting", [(1.0, 0, 1.0), (0.7, 8, 1.0), (1.3, 0, 0.8), (2.0, 12, 0.7)])
+def test_draws_follow_transformers_distribution(kernels, reference, device, setting, varied):
+    """The interpreter is too slow for this, so without a GPU it tests the PyTorch version."""
+    count, (temperature, top_k, top_p) = 40_000, setting
+    logits = torch.randn(1, 24)
+    scores = TemperatureLogitsWarper(temperature)(None, logits)
+    scores = TopKLogitsWarper(top_k or 24)(None, scores)
+    expected = count * TopPLogitsWarper(top_p)(None, scores).softmax(dim=1)[0]
+    keys = torch.zeros(count, 3)
+    keys[:, ["seed", "high word of the seed", "position"].index(varied)] = torch.arange(count)
+    token_ids, _ = sample(
+        kernels if device.type == "cuda" else reference,
+        logits.to(device).expand(count, -1),
+        [setting] * count,
+        seeds=keys[:, :2].contiguous(),
+        positions=keys[:, 2].contiguous(),
+    )
+    seen = token_ids.cpu().bincount(minlength=24)
+    is_kept = expected > 0
+    assert torch.equal(seen > 0, is_kept)
+    chi_square = ((seen - expected)[is_kept] ** 2 / expected[is_kept]).sum()
+    p_value = torch.special.gammaincc((is_kept.sum() - 1) / 2, chi_square / 2)
+    assert p_value > 1e-4

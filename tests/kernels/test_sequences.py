@@ -1,0 +1,36 @@
+from copy import deepcopy
+
+import torch
+
+from octavo_kernels.tensors import PADDING, SequenceTables, StepRows
+
+
+def test_a_padded_step_reads_and_advances_only_its_own_sequences(kernels, reference, device):
+    def ints(values):
+        return torch.as_tensor(values, dtype=torch.int32, device=device)
+
+    # Slot 3 decodes, slot 0 is in mid-prompt, slot 1 finishes its prompt, and slot 2 sits out.
+    tables = SequenceTables(
+        token_ids=ints(torch.randint(1, 1000, (4, 301))),
+        num_known=ints([300, 20, 9, 33]),
+        num_computed=ints([16, 15, 8, 32]),
+        block_ids=ints(torch.randperm(2 * 4 * 19).view(2, 4, 19)),
+    )
+    rows = StepRows(
+        slots=ints([3, 0, 1, PADDING, PADDING]),
+        query_starts=ints([0, 1, 141, 146, 146, 146]),
+        token_rows=ints([0] + [1] * 140 + [2] * 5 + [PADDING] * 4),
+    )
+    inputs = kernels.gather_inputs(tables, rows, 16)
+    torch.testing.assert_close(vars(inputs), vars(reference.gather_inputs(tables, rows, 16)))
+    assert inputs.positions.tolist() == [32, *range(16, 156), *range(15, 20), 0, 0, 0, 0]
+    assert inputs.context_lens.tolist() == [33, 156, 20, 0, 0]
+    assert (inputs.kv_places[:, 146:] == PADDING).all()
+
+    samples, logprobs = ints([7, 8, 9, 10, 11]), -torch.rand(5, device=device)
+    expected_tables = deepcopy(tables)
+    expected = reference.advance_sequences(expected_tables, rows, samples, logprobs)
+    torch.testing.assert_close(kernels.advance_sequences(tables, rows, samples, logprobs), expected)
+    torch.testing.assert_close(vars(tables), vars(expected_tables))
+    assert tables.num_known.tolist() == [300, 21, 9, 34]
+    assert tables.token_ids[[3, 1], [33, 20]].tolist() == [7, 9]
