@@ -27,7 +27,10 @@ class PlannerLimits:
 
 
 class Planner:
-    """Older sequences come first for tokens and blocks, so the oldest always advances."""
+    """Older sequences come first for tokens and blocks, so the oldest running one advances.
+
+    Only a long prompt that waits behind another is overtaken, and never once it is the oldest.
+    """
 
     def __init__(self, kv: KvManager, limits: PlannerLimits, policy: CapacityPolicy) -> None:
         self.kv = kv
@@ -126,6 +129,9 @@ class Planner:
 
     def _make_room(self, sequence: Sequence, num_blocks: int) -> bool:
         while self.kv.num_free_soon < num_blocks and self.running[-1] is not sequence:
+            # Waiting for one that is about to end takes no longer than for a victim to drain.
+            if any(other.is_fully_granted for other in self.running):
+                break
             youngest = self.running[-1]
             self._vacate(youngest)
             insort(self.waiting, youngest, key=_arrival)

@@ -49,6 +49,11 @@ class Sequence:
         """An upper bound on the tokens computed once the steps in flight have finished."""
         return self.num_computed + self.num_tokens_in_flight
 
+    @property
+    def is_fully_granted(self) -> bool:
+        """Whether the steps in flight reach its length limit."""
+        return self.num_granted >= self.max_len - 1
+
     def num_owed(self) -> int:
         """The one scheduling rule: tokens known, or soon known, less tokens granted."""
         if self.num_steps_in_flight >= self.max_steps_in_flight:
