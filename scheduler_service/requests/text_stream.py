@@ -1,12 +1,14 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from scheduler_service.requests.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"
 _MAX_CONTEXT_TOKENS = 8
-# No character takes this many tokens. The bound keeps a run of stray bytes from costing n squared.
+_MAX_CHARACTER_TOKENS = 4
+# Keeps a run of tokens that all end inside a character from costing n squared.
 _MAX_PENDING_TOKENS = 64
 
 
@@ -18,27 +20,43 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._pending: list[int] = []
         self._num_sent = 0  # characters of the pending tokens' text
-        tail = [i for i in preceding_ids[-_MAX_CONTEXT_TOKENS:] if i not in tokenizer.special_ids]
+        self._clean_ups = [_Replacer(old, new) for old, new in tokenizer.clean_ups]
+        ordinary = (i for i in reversed(preceding_ids) if i not in tokenizer.special_ids)
+        tail = list(islice(ordinary, _MAX_CONTEXT_TOKENS))[::-1]
         suffixes = (tail[-length:] for length in range(1, len(tail) + 1))
-        self._set_context(next((s for s in suffixes if _BROKEN not in tokenizer.decode(s)), []))
+        self._set_context(next((s for s in suffixes if _BROKEN not in tokenizer.decode(s)), tail))
 
     def push(self, token_id: int) -> str:
-        """The new text, short of a character whose bytes are still coming."""
+        """The new text, short of what later tokens may change."""
         if token_id in self._tokenizer.special_ids:
             return ""
-        self._pending.append(token_id)
-        text = self._pending_text()
-        if text.endswith(_BROKEN) and len(self._pending) < _MAX_PENDING_TOKENS:
-            new = text.rstrip(_BROKEN)[self._num_sent :]
-            self._num_sent += len(new)
-            return new
-        new = text[self._num_sent :]
-        self._set_context(self._pending)
-        self._pending, self._num_sent = [], 0
-        return new
+        text = self._decode_next(token_id)
+        for replacer in self._clean_ups:
+            text = replacer.push(text)
+        return text
 
     def flush(self) -> str:
-        return self._pending_text()[self._num_sent :] if self._pending else ""
+        text = self._pending_text()[self._num_sent :] if self._pending else ""
+        for replacer in self._clean_ups:
+            text = replacer.push(text) + replacer.held
+        return text
+
+    def _decode_next(self, token_id: int) -> str:
+        self._pending.append(token_id)
+        text = self._pending_text()
+        unsent = text[self._num_sent :]
+        if not text.endswith(_BROKEN):
+            self._set_context(self._pending)
+            self._pending, self._num_sent = [], 0
+            return unsent
+        num_held = len(unsent) - len(unsent.rstrip(_BROKEN))
+        if len(self._pending) >= _MAX_PENDING_TOKENS:
+            self._set_context([])
+            del self._pending[:-_MAX_CHARACTER_TOKENS]
+            text = self._pending_text()
+            num_held = min(num_held, len(text))
+        self._num_sent = len(text) - num_held
+        return unsent[: len(unsent) - num_held]
 
     def _set_context(self, token_ids: list[int]) -> None:
         self._context = token_ids
@@ -80,6 +98,21 @@ class TextStream:
         cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
+
+
+class _Replacer:
+    """`str.replace` on text that comes in pieces."""
+
+    def __init__(self, old: str, new: str) -> None:
+        self.held = ""
+        self._old = old
+        self._new = new
+
+    def push(self, text: str) -> str:
+        *parts, rest = (self.held + text).split(self._old)
+        cut = _partial_match(rest, self._old)
+        self.held = rest[cut:]
+        return self._new.join([*parts, rest[:cut]])
 
 
 def _partial_match(text: str, stop: str) -> int:

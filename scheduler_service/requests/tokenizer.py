@@ -9,6 +9,12 @@ from octavo_api.errors import OctavoError
 from octavo_api.process import StartupError
 from octavo_api.v1 import executor_pb2
 
+# What transformers' clean_up_tokenization_spaces replaces, in its order.
+_CLEAN_UPS = tuple(
+    (spaced, spaced.strip())
+    for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+)
+
 
 def import_transformers() -> Any:
     """Takes seconds, so the server starts it early, on a thread."""
@@ -38,6 +44,11 @@ class Tokenizer:
         self.num_ids: int = max(self._backend.get_vocab().values()) + 1
         self.eos_token_id: int | None = self._wrapper.eos_token_id
         self.has_chat_template = bool(self._wrapper.chat_template)
+        # BPE keeps the text's own spaces, so transformers ignores the setting there.
+        is_bpe = type(self._backend.model).__name__ == "BPE"
+        is_cleaned = self._wrapper.clean_up_tokenization_spaces and not is_bpe
+        # Replacements that `decode` leaves to its caller, because they span tokens.
+        self.clean_ups = _CLEAN_UPS if is_cleaned else ()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Unlike encode, the batch call lets other threads run.
