@@ -117,7 +117,8 @@ def gather(
         name = variable.removeprefix(ENV_PREFIX).lower()
         if variable.startswith(ENV_PREFIX) and name not in _OTHER_VARIABLES:
             _require_known(name, variable)
-            if text:
+            # An env file saved on Windows leaves a carriage return on each value.
+            if text := text.strip():
                 values[name] = _check(name, _parse(name, text), variable)
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
@@ -148,11 +149,15 @@ def _read_toml(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
         is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
         table = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+    except UnicodeError as error:
+        raise SettingsError(f"cannot read {path}: {error}; save it as UTF-8") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
         raise SettingsError(f"cannot read {path}: {error}") from None
     values = {}
     for key, value in table.items():
         name, source = key.replace("-", "_"), f"{key} in {path}"
+        if isinstance(value, dict):
+            raise SettingsError(f"{source} is a table, and settings go at the top level")
         _require_known(name, source)
         if name in values:
             raise SettingsError(f"{source} is set twice")
@@ -187,9 +192,8 @@ def _check(name: str, value: Any, source: str) -> Any:
     kind, rules = value_type(name), FIELDS[name].metadata
     if kind is list and isinstance(value, str | tuple):
         value = [value] if isinstance(value, str) else list(value)
-    if kind is float and type(value) is int:
-        value = float(value)
-    if type(value) is not kind or (kind is list and any(type(v) is not str for v in value)):
+    accepted = (int, float) if kind is float else (kind,)
+    if type(value) not in accepted or (kind is list and any(type(v) is not str for v in value)):
         expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
         raise SettingsError(
             f"{source} must be {expected.get(kind, 'a list of text')}, not {value!r}"
@@ -200,4 +204,6 @@ def _check(name: str, value: Any, source: str) -> Any:
     if "pattern" in rules and not re.fullmatch(rules["pattern"], str(value)):
         choices = rules["pattern"].replace("[0-9]+", "N").replace("|", ", ")
         raise SettingsError(f"{source} must be one of {choices}, not {value!r}")
-    return value
+    if kind in (str, list) and not all(map(str.strip, value if kind is list else [value])):
+        raise SettingsError(f"{source} must not be empty or have an empty item")
+    return float(value) if kind is float else value
