@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-import torch
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from gpu_worker.runner.ledger import BadStepError
-from gpu_worker.runner.runner import Runner
 from octavo_api.v1 import worker_pb2
+
+if TYPE_CHECKING:
+    from gpu_worker.runner.runner import Runner
 
 T = TypeVar("T")
 
@@ -27,12 +28,12 @@ class DeviceThread:
         self._failures: asyncio.Queue[BaseException] = asyncio.Queue()
 
     def call(self, function: Callable[[], T]) -> "asyncio.Future[T]":
-        return self._watch(self._launcher.submit(torch.inference_mode()(function)))
+        return self._watch(self._launcher.submit(_infer, function))
 
     def run_step(
-        self, runner: Runner, step: worker_pb2.StepRequest
+        self, runner: "Runner", step: worker_pb2.StepRequest
     ) -> "asyncio.Future[worker_pb2.StepResponse]":
-        launched = self._launcher.submit(torch.inference_mode()(runner.launch), step)
+        launched = self._launcher.submit(_infer, partial(runner.launch, step))
         return self._watch(self._waiter.submit(lambda: launched.result().result()))
 
     async def failure(self) -> BaseException:
@@ -48,3 +49,10 @@ class DeviceThread:
         future.add_done_callback(check)
         # Shielded, so that a failure is seen even if the stream that caused it has gone.
         return asyncio.shield(asyncio.wrap_future(future))
+
+
+def _infer(function: Callable[[], T]) -> T:
+    import torch
+
+    with torch.inference_mode():
+        return function()

@@ -1,16 +1,25 @@
-"""The worker process."""
+"""The worker process.
 
+Only the device thread imports torch. That takes seconds, and meanwhile the process answers
+health checks and Ctrl-C.
+"""
+
+import logging
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpu_worker.replica import start_replica
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
 from octavo_api.process import announce_ready
 from octavo_api.settings import DEFAULT_WORKER_PORT, ListenSettings, WorkerSettings, select
 from octavo_api.transport import MAX_STEP_BYTES, Listener
 from octavo_api.v1 import worker_pb2_grpc
+
+if TYPE_CHECKING:
+    from gpu_worker.replica import Replica
+
+logger = logging.getLogger(__name__)
 
 
 async def serve(values: Mapping[str, Any]) -> None:
@@ -22,11 +31,18 @@ async def serve(values: Mapping[str, Any]) -> None:
     servicer = WorkerServicer(device)
     worker_pb2_grpc.add_WorkerServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
+    if not listener.address.startswith("unix:"):
+        logger.info("listening on %s", listener.address)
 
-    settings = select(WorkerSettings, values)
-    start = partial(start_replica, values["model"], settings, values.get("device_offset", 0))
-    servicer.replica = await device.call(start)
+    servicer.replica = await device.call(partial(_start_replica, values))
     await listener.set_serving(True)
     announce_ready(listener.address)
     # After a CUDA error the context is lost. Exiting lets the scheduler fail the requests.
     raise await device.failure()
+
+
+def _start_replica(values: Mapping[str, Any]) -> "Replica":
+    from gpu_worker.replica import start_replica
+
+    settings = select(WorkerSettings, values)
+    return start_replica(values["model"], settings, values.get("device_offset", 0))

@@ -4,20 +4,24 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from gpu_worker.replica import Replica
 from gpu_worker.runner.ledger import BadStepError
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
+from octavo_api.errors import OctavoError
 from octavo_api.transport import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import worker_pb2 as pb
 
+if TYPE_CHECKING:
+    from gpu_worker.replica import Replica
+
 Context = grpc.aio.ServicerContext[Any, Any]
 # A result to wait for, the reason that the stream must end, or None at its normal end.
-_Pending = asyncio.Future[pb.StepResponse] | LeaseHeldError | None
+_Pending = asyncio.Future[pb.StepResponse] | OctavoError | None
 
 _FILE_CHUNK_BYTES = 1 << 20
 _FENCED = "fencing_token is not that of the current lease, or the lease has a stream already"
@@ -72,8 +76,8 @@ class WorkerServicer:
         reader = asyncio.create_task(self._read_steps(replica, lease, first, steps, pending))
         try:
             while (item := await pending.get()) is not None:
-                if isinstance(item, LeaseHeldError):
-                    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(item))
+                if isinstance(item, OctavoError):
+                    await item.abort(context)
                 await context.write(await item)
         except BadStepError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad step: {error}")
@@ -83,23 +87,30 @@ class WorkerServicer:
 
     async def _read_steps(
         self,
-        replica: Replica,
+        replica: "Replica",
         lease: HeldLease,
         step: pb.StepRequest | None,
         steps: AsyncIterator[pb.StepRequest],
         pending: asyncio.Queue[_Pending],
     ) -> None:
-        while step is not None:
-            if self._leases.current is not lease or step.fencing_token != lease.fencing_token:
-                await pending.put(LeaseHeldError(_FENCED))
-                return
-            lease.renew()
-            if step.slots:
-                await pending.put(self._device.run_step(replica.runner, step))
-            step = await anext(steps, None)
-        await pending.put(None)
+        ending = None
+        try:
+            while step is not None:
+                if self._leases.current is not lease or step.fencing_token != lease.fencing_token:
+                    raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, _FENCED)
+                lease.renew()
+                if step.slots:
+                    await pending.put(self._device.run_step(replica.runner, step))
+                elif step.new_sequences or step.block_appends or step.num_tokens:
+                    raise OctavoError.invalid("slots", "only a renewal may have no rows")
+                step = await anext(steps, None)
+        except OctavoError as error:
+            ending = error
+        except DecodeError as error:
+            ending = OctavoError(grpc.StatusCode.INVALID_ARGUMENT, f"bad step: {error}")
+        await pending.put(ending)
 
-    async def _ready(self, context: Context) -> Replica:
+    async def _ready(self, context: Context) -> "Replica":
         if self.replica is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is loading its model")
         return self.replica
