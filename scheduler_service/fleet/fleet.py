@@ -6,7 +6,7 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -83,7 +83,7 @@ class Fleet:
     async def _keep_leased(self, address: str) -> None:
         reported = ""
         async with grpc.aio.insecure_channel(address, channel_options()) as channel:
-            stub = cast("WorkerAsyncStub", worker_pb2_grpc.WorkerStub(channel))
+            stub = worker_pb2_grpc.WorkerStub(channel)
             while True:
                 try:
                     engine = await self._lease(stub)

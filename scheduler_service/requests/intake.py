@@ -132,6 +132,9 @@ class Intake:
             generation.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
 
     def _reserve(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self._settings.max_open_bytes):
+            message = f"the request has {num_bytes} bytes, and max_open_bytes is {limit}"
+            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         for name, total in (
             ("max_open_requests", self.num_open + 1),
             ("max_open_bytes", self._num_open_bytes + num_bytes),

@@ -18,6 +18,8 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_CHAT_MESSAGES = 4096
 MAX_TEMPERATURE = 1000
 GREEDY_BELOW_TEMPERATURE = 1e-5
+# It keeps only the likeliest token, as any smaller one would, and is not 0 in float32.
+_MIN_TOP_P = 1e-12
 # Text is refused untokenised past the larger of these, which bounds the tokeniser's work.
 MAX_TEXT_CHARS = 1 << 20
 MAX_TEXT_CHARS_PER_CONTEXT_TOKEN = 16
@@ -101,7 +103,7 @@ def resolve_sampling(config: pb.SamplingConfig, model: ServedModel) -> Sampling:
     return Sampling(
         temperature,
         config.top_k if config.top_k < model.vocab_size else 0,
-        config.top_p if config.HasField("top_p") else 1.0,
+        max(config.top_p, _MIN_TOP_P) if config.HasField("top_p") else 1.0,
         config.seed if config.HasField("seed") else secrets.randbits(64),
     )
 
