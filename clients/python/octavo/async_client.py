@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Self, Unpack, cast
+from typing import Self, Unpack
 
 import grpc
 
@@ -19,16 +19,13 @@ from octavo_api.transport import channel_options
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
-if TYPE_CHECKING:
-    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
-
 
 class AsyncClient:
     """Make it inside the event loop that uses it. A failed call raises OctavoError."""
 
     def __init__(self, server: str = DEFAULT_SERVER, *, tenant: str = "") -> None:
         self._channel = grpc.aio.insecure_channel(server, channel_options())
-        self._stub = cast("ExecutorAsyncStub", ExecutorStub(self._channel))
+        self._stub = ExecutorStub(self._channel)
         self._tenant = tenant
 
     async def generate(

@@ -2,19 +2,24 @@
 
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
 import psutil
 
+from octavo.client import Client
 from octavo_api import process
 from octavo_api.settings import LaunchSettings, gather, select
 
+_ROLES = {"gpu_worker": "worker", "scheduler_service": "scheduler"}
+_POLL_SECONDS = 0.02
 _STOP_SECONDS = 5
 # A socket's path holds about 100 bytes.
 _MAX_TEMP_DIR_CHARS = 60
@@ -56,7 +61,10 @@ class ServiceProcess:
 
     def require_alive(self) -> None:
         if (status := self.process.poll()) is not None:
-            raise LaunchError(f"{self.package} ended with status {status}")
+            ending = f"ended with status {status}"
+            if status < 0:
+                ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+            raise LaunchError(f"the {_ROLES[self.package]} {ending}")
 
     def stop(self) -> None:
         self.process.terminate()
@@ -112,6 +120,8 @@ class LocalServer:
             for worker in self.workers:
                 worker.wait_until_ready()
             self.address = self.scheduler.wait_until_ready()
+            if num_workers > 1:
+                self._wait_until_all_are_leased()
             self._cleanup = stack.pop_all()
 
     def watch(self) -> None:
@@ -130,6 +140,14 @@ class LocalServer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _wait_until_all_are_leased(self) -> None:
+        """The scheduler is ready as soon as it has one."""
+        with Client(self.address) as client:
+            while not all(worker.is_live for worker in client.status().workers):
+                for worker in self.workers:
+                    worker.require_alive()
+                time.sleep(_POLL_SECONDS)
 
 
 def _thread_share(num_workers: int) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Builds requests from Python values."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
@@ -11,6 +12,8 @@ from octavo_api.settings import DEFAULT_PORT
 from octavo_api.v1 import executor_pb2 as pb
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
+# The group is the address and the cause.
+_UNREACHABLE = re.compile(r"failed to connect to all addresses; last error: \w+: (?:ipv[46]:)?(.*)")
 
 # Text, token ids, or chat messages with a "role" and a "content".
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
@@ -67,7 +70,7 @@ def _field(name: str) -> Iterator[None]:
     """A value that the message cannot hold is refused as the server would refuse it."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise OctavoError.invalid(name, str(error)) from None
 
 
@@ -76,4 +79,11 @@ def octavo_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise OctavoError.from_rpc(error) from None
+        failure = OctavoError.from_rpc(error)
+        if unreachable := _UNREACHABLE.match(failure.message):
+            message = f"cannot reach a server at {unreachable[1]}. `octavo serve MODEL` starts one."
+            failure = OctavoError(failure.code, message)
+        elif failure.code == grpc.StatusCode.UNIMPLEMENTED:
+            message = "the server lacks this call; is the address a worker's, not a scheduler's?"
+            failure = OctavoError(failure.code, message)
+        raise failure from None

@@ -16,16 +16,16 @@ _DEFAULT_MAX_TOKENS = 256
 
 @with_settings(WorkerSettings, starts_server=lambda arguments: bool(arguments["model"]))
 def generate(
-    prompt: str,
+    prompt: Annotated[str, typer.Argument(help="What to ask, or with --raw to continue.")],
     model: Annotated[str | None, typer.Option(help="Start this model for the one request.")] = None,
     server: ServerFlag = None,
     max_tokens: Annotated[
         int | None, typer.Option(help=f"Default: {_DEFAULT_MAX_TOKENS}, or what the context holds.")
     ] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: greedy.")] = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much probability.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string; repeatable.")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text, without the chat template.")

@@ -16,6 +16,8 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    # Rich's tables cut the names of long flags short on an 80-column terminal.
+    rich_markup_mode=None,
 )
 for command in (
     services.serve,

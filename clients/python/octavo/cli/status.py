@@ -38,7 +38,8 @@ def status(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
         load = (worker.num_running, worker.num_waiting, blocks, worker.num_preemptions)
         cells = (worker.device_name, *load) if worker.is_live else ("not connected",)
         table.add_row(worker.address, *map(str, cells))
-    Console(markup=False).print(table)
+    # In a narrower console, rich would cut an address short.
+    Console(markup=False, width=1000).print(table)
 
 
 def _plain(value: Any) -> Any:
