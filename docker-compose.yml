@@ -1,0 +1,34 @@
+# A scheduler and a worker, on the CPU:
+#   MODEL=HuggingFaceTB/SmolLM2-135M-Instruct docker compose up
+# On a GPU:
+#   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up
+name: octavo
+
+services:
+  scheduler:
+    build: .
+    command: ["scheduler", "--worker-address", "worker:50061"]
+    ports:
+      # The API has no authentication, so only this machine may reach it.
+      - "127.0.0.1:50051:50051"
+    # The scheduler waits for the worker by itself, and leases it again after a restart.
+    depends_on: [worker]
+    init: true
+    restart: on-failure
+
+  worker:
+    build: .
+    command: ["worker", "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+    environment:
+      # Taken from the shell, if it is set there. Gated and private models need it.
+      HF_TOKEN:
+      # A variable and not a flag, because the image's health check reads it too.
+      OCTAVO_PORT: "50061"
+    volumes:
+      - model-cache:/cache
+    init: true
+    # A worker exits after a CUDA error.
+    restart: on-failure
+
+volumes:
+  model-cache:
