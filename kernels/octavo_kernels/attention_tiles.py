@@ -37,7 +37,7 @@ def tile_shapes(
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
     if is_hopper:
-        return TileShape(max(128, least_rows), 64, 8, 3), TileShape(least_rows, 64, 4, 3)
+        return TileShape(max(128, least_rows), 128, 8, 3), TileShape(least_rows, 64, 4, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
 
 

@@ -35,10 +35,10 @@ def address(tmp_path_factory):
 def test_a_full_pool_with_the_largest_steps_fits_in_memory(address):
     status = worker_status(address)
     # The prompts nearly fill the pool, and their outputs overfill it.
-    length = (status.num_blocks // 256 - 2) * status.tokens_per_block
-    options = {"max_tokens": 128, "ignore_eos": True, "top_k": 50, "top_p": 0.9}
+    length = (status.num_blocks // 256 - 8) * status.tokens_per_block
+    options = {"max_tokens": 256, "ignore_eos": True, "top_k": 50, "top_p": 0.9}
     completions = generate_all(address, random_prompts([length] * 256, VOCAB), **options)
-    assert [len(completion.token_ids) for completion in completions] == [128] * 256
+    assert [len(completion.token_ids) for completion in completions] == [256] * 256
     status = worker_status(address)
     assert status.peak_step_tokens == 8192
     assert status.num_preemptions > 0

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from octavo_api.v1 import adapter_pb2 as octavo__api_dot_v1_dot_adapter__pb2
 from octavo_api.v1 import executor_pb2 as octavo__api_dot_v1_dot_executor__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
@@ -71,6 +72,26 @@ class ExecutorStub:
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.AddAdapter = channel.stream_unary(
+                '/octavo_api.v1.Executor/AddAdapter',
+                request_serializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/octavo_api.v1.Executor/ListAdapters',
+                request_serializer=octavo__api_dot_v1_dot_adapter__pb2.ListAdaptersRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.ListAdaptersResponse.FromString,
+                _registered_method=True)
+        self.RemoveAdapter = channel.unary_unary(
+                '/octavo_api.v1.Executor/RemoveAdapter',
+                request_serializer=octavo__api_dot_v1_dot_adapter__pb2.RemoveAdapterRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.RemoveAdapterResponse.FromString,
+                _registered_method=True)
+        self.ResetAdapterDeviceCache = channel.unary_unary(
+                '/octavo_api.v1.Executor/ResetAdapterDeviceCache',
+                request_serializer=octavo__api_dot_v1_dot_adapter__pb2.ResetAdapterDeviceCacheRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.ResetAdapterDeviceCacheResponse.FromString,
+                _registered_method=True)
 
 
 class ExecutorServicer:
@@ -129,6 +150,35 @@ class ExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddAdapter(self, request_iterator, context):
+        """Stores an adapter durably and points a name at it. Requests that are already
+        open keep the weights that they started with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Lists adapters in order of name, with their pages and where they are cached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """Forgets a name. Open requests finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetAdapterDeviceCache(self, request, context):
+        """Drops from the device caches every adapter that no running request uses.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExecutorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -166,6 +216,26 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'AddAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.AddAdapter,
+                    request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.ListAdaptersRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_adapter__pb2.ListAdaptersResponse.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.RemoveAdapterRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_adapter__pb2.RemoveAdapterResponse.SerializeToString,
+            ),
+            'ResetAdapterDeviceCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetAdapterDeviceCache,
+                    request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.ResetAdapterDeviceCacheRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_adapter__pb2.ResetAdapterDeviceCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -359,6 +429,114 @@ class Executor:
             '/octavo_api.v1.Executor/GetStatus',
             octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
             octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/octavo_api.v1.Executor/AddAdapter',
+            octavo__api_dot_v1_dot_adapter__pb2.AddAdapterRequest.SerializeToString,
+            octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/ListAdapters',
+            octavo__api_dot_v1_dot_adapter__pb2.ListAdaptersRequest.SerializeToString,
+            octavo__api_dot_v1_dot_adapter__pb2.ListAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/RemoveAdapter',
+            octavo__api_dot_v1_dot_adapter__pb2.RemoveAdapterRequest.SerializeToString,
+            octavo__api_dot_v1_dot_adapter__pb2.RemoveAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetAdapterDeviceCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/ResetAdapterDeviceCache',
+            octavo__api_dot_v1_dot_adapter__pb2.ResetAdapterDeviceCacheRequest.SerializeToString,
+            octavo__api_dot_v1_dot_adapter__pb2.ResetAdapterDeviceCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from octavo_api.v1 import adapter_pb2 as _adapter_pb2
 from octavo_api.v1 import executor_pb2 as _executor_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -53,6 +54,16 @@ class ExecutorStub:
     """Describes the model and the server's limits."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]
     """Reports the load and the counters of each worker."""
+    AddAdapter: _grpc.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]
+    """Stores an adapter durably and points a name at it. Requests that are already
+    open keep the weights that they started with.
+    """
+    ListAdapters: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.ListAdaptersRequest, _adapter_pb2.ListAdaptersResponse]
+    """Lists adapters in order of name, with their pages and where they are cached."""
+    RemoveAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.RemoveAdapterRequest, _adapter_pb2.RemoveAdapterResponse]
+    """Forgets a name. Open requests finish."""
+    ResetAdapterDeviceCache: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.ResetAdapterDeviceCacheRequest, _adapter_pb2.ResetAdapterDeviceCacheResponse]
+    """Drops from the device caches every adapter that no running request uses."""
 
 @_typing.type_check_only
 class ExecutorAsyncStub(ExecutorStub):
@@ -79,6 +90,16 @@ class ExecutorAsyncStub(ExecutorStub):
     """Describes the model and the server's limits."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Reports the load and the counters of each worker."""
+    AddAdapter: _aio.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]  # type: ignore[assignment]
+    """Stores an adapter durably and points a name at it. Requests that are already
+    open keep the weights that they started with.
+    """
+    ListAdapters: _aio.UnaryUnaryMultiCallable[_adapter_pb2.ListAdaptersRequest, _adapter_pb2.ListAdaptersResponse]  # type: ignore[assignment]
+    """Lists adapters in order of name, with their pages and where they are cached."""
+    RemoveAdapter: _aio.UnaryUnaryMultiCallable[_adapter_pb2.RemoveAdapterRequest, _adapter_pb2.RemoveAdapterResponse]  # type: ignore[assignment]
+    """Forgets a name. Open requests finish."""
+    ResetAdapterDeviceCache: _aio.UnaryUnaryMultiCallable[_adapter_pb2.ResetAdapterDeviceCacheRequest, _adapter_pb2.ResetAdapterDeviceCacheResponse]  # type: ignore[assignment]
+    """Drops from the device caches every adapter that no running request uses."""
 
 class ExecutorServicer(metaclass=_abc_1.ABCMeta):
     """The public API, served by a scheduler. A refusal carries google.rpc.BadRequest
@@ -144,5 +165,39 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.GetStatusResponse, _abc.Awaitable[_executor_pb2.GetStatusResponse]]:
         """Reports the load and the counters of each worker."""
+
+    @_abc_1.abstractmethod
+    def AddAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[_adapter_pb2.AddAdapterRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_pb2.AddAdapterResponse, _abc.Awaitable[_adapter_pb2.AddAdapterResponse]]:
+        """Stores an adapter durably and points a name at it. Requests that are already
+        open keep the weights that they started with.
+        """
+
+    @_abc_1.abstractmethod
+    def ListAdapters(
+        self,
+        request: _adapter_pb2.ListAdaptersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_pb2.ListAdaptersResponse, _abc.Awaitable[_adapter_pb2.ListAdaptersResponse]]:
+        """Lists adapters in order of name, with their pages and where they are cached."""
+
+    @_abc_1.abstractmethod
+    def RemoveAdapter(
+        self,
+        request: _adapter_pb2.RemoveAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_pb2.RemoveAdapterResponse, _abc.Awaitable[_adapter_pb2.RemoveAdapterResponse]]:
+        """Forgets a name. Open requests finish."""
+
+    @_abc_1.abstractmethod
+    def ResetAdapterDeviceCache(
+        self,
+        request: _adapter_pb2.ResetAdapterDeviceCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_pb2.ResetAdapterDeviceCacheResponse, _abc.Awaitable[_adapter_pb2.ResetAdapterDeviceCacheResponse]]:
+        """Drops from the device caches every adapter that no running request uses."""
 
 def add_ExecutorServicer_to_server(servicer: ExecutorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -66,6 +66,96 @@ class CacheGroup(_message.Message):
 Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
+class AdapterModule(_message.Message):
+    """A module of the model that an adapter can change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    NUM_INPUTS_FIELD_NUMBER: _builtins.int
+    NUM_OUTPUTS_FIELD_NUMBER: _builtins.int
+    IS_EMBEDDING_FIELD_NUMBER: _builtins.int
+    IS_HEAD_FIELD_NUMBER: _builtins.int
+    WEIGHT_DIGEST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name in transformers, such as "model.layers.0.self_attn.q_proj"."""
+    num_inputs: _builtins.int
+    """The width of its input. For the embedding, the vocabulary's size."""
+    num_outputs: _builtins.int
+    """The width of its output."""
+    is_embedding: _builtins.bool
+    """Whether it is the token embedding."""
+    is_head: _builtins.bool
+    """Whether it is the output head."""
+    weight_digest: _builtins.bytes
+    """For those two, the SHA-256 of the [vocabulary, hidden] weight in the worker's dtype."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        num_inputs: _builtins.int = ...,
+        num_outputs: _builtins.int = ...,
+        is_embedding: _builtins.bool = ...,
+        is_head: _builtins.bool = ...,
+        weight_digest: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_embedding", b"is_embedding", "is_head", b"is_head", "name", b"name", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs", "weight_digest", b"weight_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterModule: _TypeAlias = AdapterModule  # noqa: Y015
+
+@_typing.final
+class AdapterCapacity(_message.Message):
+    """A worker's adapter caches. The scheduler decides what each page holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODULES_FIELD_NUMBER: _builtins.int
+    PAGE_ELEMENTS_FIELD_NUMBER: _builtins.int
+    NUM_HOST_PAGES_FIELD_NUMBER: _builtins.int
+    NUM_DEVICE_PAGES_FIELD_NUMBER: _builtins.int
+    NUM_DEVICE_SLOTS_FIELD_NUMBER: _builtins.int
+    MAX_RANK_FIELD_NUMBER: _builtins.int
+    NUM_PUT_WORKERS_FIELD_NUMBER: _builtins.int
+    page_elements: _builtins.int
+    """Values in a page."""
+    num_host_pages: _builtins.int
+    """Pages in host memory."""
+    num_device_pages: _builtins.int
+    """Pages on the device."""
+    num_device_slots: _builtins.int
+    """The most adapters on the device at once."""
+    max_rank: _builtins.int
+    """The highest rank."""
+    num_put_workers: _builtins.int
+    """How many PutAdapter calls it works on at once."""
+    @_builtins.property
+    def modules(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterModule]:
+        """What adapters can change."""
+
+    def __init__(
+        self,
+        *,
+        modules: _abc.Iterable[Global___AdapterModule] | None = ...,
+        page_elements: _builtins.int = ...,
+        num_host_pages: _builtins.int = ...,
+        num_device_pages: _builtins.int = ...,
+        num_device_slots: _builtins.int = ...,
+        max_rank: _builtins.int = ...,
+        num_put_workers: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_rank", b"max_rank", "modules", b"modules", "num_device_pages", b"num_device_pages", "num_device_slots", b"num_device_slots", "num_host_pages", b"num_host_pages", "num_put_workers", b"num_put_workers", "page_elements", b"page_elements"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterCapacity: _TypeAlias = AdapterCapacity  # noqa: Y015
+
+@_typing.final
 class GetInfoResponse(_message.Message):
     """A worker's model and capacity."""
 
@@ -84,6 +174,7 @@ class GetInfoResponse(_message.Message):
     MAX_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -114,6 +205,10 @@ class GetInfoResponse(_message.Message):
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
         """The cache groups."""
 
+    @_builtins.property
+    def adapters(self) -> Global___AdapterCapacity:
+        """Absent if adapters are off."""
+
     def __init__(
         self,
         *,
@@ -130,10 +225,11 @@ class GetInfoResponse(_message.Message):
         max_batch_tokens: _builtins.int = ...,
         tokens_per_block: _builtins.int = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        adapters: Global___AdapterCapacity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "model", b"model", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "model", b"model", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -248,6 +344,7 @@ class NewSequence(_message.Message):
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Its row in the worker's tables."""
     epoch: _builtins.int
@@ -264,6 +361,8 @@ class NewSequence(_message.Message):
     """1 keeps all tokens."""
     seed: _builtins.int
     """Keys the sampling noise, with the position."""
+    adapter_slot: _builtins.int
+    """The device slot of its adapter, if it has one."""
     def __init__(
         self,
         *,
@@ -275,12 +374,15 @@ class NewSequence(_message.Message):
         top_k: _builtins.int = ...,
         top_p: _builtins.float = ...,
         seed: _builtins.int = ...,
+        adapter_slot: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
+    _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adapter_slot) -> _WhichOneofReturnType__adapter_slot | None: ...
 
 Global___NewSequence: _TypeAlias = NewSequence  # noqa: Y015
 
@@ -407,3 +509,105 @@ class StepResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepResponse: _TypeAlias = StepResponse  # noqa: Y015
+
+@_typing.final
+class PutAdapterRequest(_message.Message):
+    """A piece of an adapter in the store's format. Only the first has fields 1 to 3."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_FIELD_NUMBER: _builtins.int
+    NUM_BYTES_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease."""
+    host_pages: _builtins.bytes
+    """Column: the host pages to fill, in order."""
+    num_bytes: _builtins.int
+    """The size of the whole file."""
+    data: _builtins.bytes
+    """The file's next bytes."""
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        host_pages: _builtins.bytes = ...,
+        num_bytes: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "fencing_token", b"fencing_token", "host_pages", b"host_pages", "num_bytes", b"num_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutAdapterRequest: _TypeAlias = PutAdapterRequest  # noqa: Y015
+
+@_typing.final
+class PutAdapterResponse(_message.Message):
+    """The adapter is in the host cache."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PutAdapterResponse: _TypeAlias = PutAdapterResponse  # noqa: Y015
+
+@_typing.final
+class EnsureAdapterRequest(_message.Message):
+    """Asks for a copy to the device. No step in flight may use the slot or the pages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    HOST_PAGES_FIELD_NUMBER: _builtins.int
+    DEVICE_PAGES_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease."""
+    host_pages: _builtins.bytes
+    """Column: the host pages that PutAdapter filled."""
+    device_pages: _builtins.bytes
+    """Column: as many device pages."""
+    slot: _builtins.int
+    """The slot that sequences will name the adapter by."""
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        host_pages: _builtins.bytes = ...,
+        device_pages: _builtins.bytes = ...,
+        slot: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_pages", b"device_pages", "fencing_token", b"fencing_token", "host_pages", b"host_pages", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EnsureAdapterRequest: _TypeAlias = EnsureAdapterRequest  # noqa: Y015
+
+@_typing.final
+class EnsureAdapterResponse(_message.Message):
+    """The adapter is on the device."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EnsureAdapterResponse: _TypeAlias = EnsureAdapterResponse  # noqa: Y015

@@ -56,6 +56,16 @@ class WorkerStub:
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.StepRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_worker__pb2.StepResponse.FromString,
                 _registered_method=True)
+        self.PutAdapter = channel.stream_unary(
+                '/octavo_api.v1.Worker/PutAdapter',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterResponse.FromString,
+                _registered_method=True)
+        self.EnsureAdapter = channel.unary_unary(
+                '/octavo_api.v1.Worker/EnsureAdapter',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.EnsureAdapterRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.EnsureAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -93,6 +103,21 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutAdapter(self, request_iterator, context):
+        """Writes an adapter into pages of the host cache, while steps go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EnsureAdapter(self, request, context):
+        """Copies an adapter from the host cache to the device's, while steps go on.
+        Steps sent after it returns may use the adapter's slot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -115,6 +140,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Step,
                     request_deserializer=octavo__api_dot_v1_dot_worker__pb2.StepRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_worker__pb2.StepResponse.SerializeToString,
+            ),
+            'PutAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutAdapter,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterResponse.SerializeToString,
+            ),
+            'EnsureAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.EnsureAdapter,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.EnsureAdapterRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.EnsureAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -227,6 +262,60 @@ class Worker:
             '/octavo_api.v1.Worker/Step',
             octavo__api_dot_v1_dot_worker__pb2.StepRequest.SerializeToString,
             octavo__api_dot_v1_dot_worker__pb2.StepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/octavo_api.v1.Worker/PutAdapter',
+            octavo__api_dot_v1_dot_worker__pb2.PutAdapterRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.PutAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EnsureAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Worker/EnsureAdapter',
+            octavo__api_dot_v1_dot_worker__pb2.EnsureAdapterRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.EnsureAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,12 @@ class WorkerStub:
     """Runs steps in order and answers each. Every message renews the lease, and the
     end of the stream releases it. A lease admits one stream.
     """
+    PutAdapter: _grpc.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]
+    """Writes an adapter into pages of the host cache, while steps go on."""
+    EnsureAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]
+    """Copies an adapter from the host cache to the device's, while steps go on.
+    Steps sent after it returns may use the adapter's slot.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -66,6 +72,12 @@ class WorkerAsyncStub(WorkerStub):
     Step: _aio.StreamStreamMultiCallable[_worker_pb2.StepRequest, _worker_pb2.StepResponse]  # type: ignore[assignment]
     """Runs steps in order and answers each. Every message renews the lease, and the
     end of the stream releases it. A lease admits one stream.
+    """
+    PutAdapter: _aio.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]  # type: ignore[assignment]
+    """Writes an adapter into pages of the host cache, while steps go on."""
+    EnsureAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]  # type: ignore[assignment]
+    """Copies an adapter from the host cache to the device's, while steps go on.
+    Steps sent after it returns may use the adapter's slot.
     """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
@@ -107,6 +119,24 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.StepResponse], _abc.AsyncIterator[_worker_pb2.StepResponse]]:
         """Runs steps in order and answers each. Every message renews the lease, and the
         end of the stream releases it. A lease admits one stream.
+        """
+
+    @_abc_1.abstractmethod
+    def PutAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.PutAdapterRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.PutAdapterResponse, _abc.Awaitable[_worker_pb2.PutAdapterResponse]]:
+        """Writes an adapter into pages of the host cache, while steps go on."""
+
+    @_abc_1.abstractmethod
+    def EnsureAdapter(
+        self,
+        request: _worker_pb2.EnsureAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.EnsureAdapterResponse, _abc.Awaitable[_worker_pb2.EnsureAdapterResponse]]:
+        """Copies an adapter from the host cache to the device's, while steps go on.
+        Steps sent after it returns may use the adapter's slot.
         """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,87 @@
+"""The one format in which adapters are stored and sent to workers.
+
+It is a safetensors file. Its metadata has the one key "octavo_adapter", whose value is JSON:
+
+    {"version": 1, "modules": {MODULE: {"scale": 2.0, "base_digests": {"float32": HEX, ...}}}}
+
+MODULE is a name in transformers. Its tensors, each F32, F16 or BF16, are either
+
+    MODULE.a          [rank, inputs]
+    MODULE.b          [outputs, rank]    the module's weight W becomes W + scale * b @ a
+    MODULE.magnitude  [outputs]          optional; DoRA: each row of that gets this norm
+    MODULE.gain       [outputs]          optional, instead; each row is multiplied by this
+
+or, for the embedding and the head only,
+
+    MODULE.weight     [vocabulary, hidden]    replaces W
+
+The embedding's inputs are the vocabulary. "base_digests" is optional: the SHA-256 of the
+W that the adapter was saved beside, cast to each of the three dtypes.
+"""
+
+import json
+from dataclasses import dataclass, field
+
+FORMAT_VERSION = 1
+METADATA_KEY = "octavo_adapter"
+LENGTH_BYTES = 8
+
+
+class AdapterFormatError(Exception):
+    """The file is damaged, or of a version that this release does not know."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # in bytes, from the start of the file
+    end: int
+
+
+@dataclass(frozen=True)
+class StoredModule:
+    scale: float
+    base_digests: dict[str, str]
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by the name's last part
+
+    @property
+    def rank(self) -> int:
+        """A whole weight is applied as a change of full rank."""
+        if "weight" in self.tensors:
+            return self.tensors["weight"].shape[1]
+        return self.tensors["a"].shape[0]
+
+    @property
+    def has_gain(self) -> bool:
+        return "magnitude" in self.tensors or "gain" in self.tensors
+
+
+def header_size(start: bytes | memoryview) -> int:
+    """From a file's first LENGTH_BYTES bytes, how many `read_modules` needs."""
+    return LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES], "little")
+
+
+def read_modules(start: bytes | memoryview) -> dict[str, StoredModule]:
+    size = header_size(start)
+    try:
+        header = json.loads(bytes(start[LENGTH_BYTES:size]))
+        manifest = json.loads(header.pop("__metadata__")[METADATA_KEY])
+        if manifest["version"] != FORMAT_VERSION:
+            raise AdapterFormatError(
+                f"the adapter has format version {manifest['version']}, "
+                f"and this release reads {FORMAT_VERSION}"
+            )
+        modules = {
+            name: StoredModule(entry.get("scale", 1.0), entry.get("base_digests", {}))
+            for name, entry in manifest["modules"].items()
+        }
+        for key, entry in header.items():
+            name, _, part = key.rpartition(".")
+            first, last = entry["data_offsets"]
+            modules[name].tensors[part] = StoredTensor(
+                entry["dtype"], tuple(entry["shape"]), size + first, size + last
+            )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise AdapterFormatError(f"the stored adapter is damaged: {error!r}") from None
+    return modules

@@ -1,0 +1,66 @@
+"""How an adapter lies in cache pages. The scheduler counts by it, and the worker packs by it.
+
+An adapter is a set of vectors: each row of A, each column of B, and DoRA's gains. A vector
+never straddles pages. Vectors of one padded length are numbered as if they alone filled
+the adapter's pages, so number v is in page `v // per_page` at `v % per_page * length`,
+where `per_page = page_elements // length`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from octavo_api.adapter_format import StoredModule
+from octavo_api.v1 import worker_pb2
+
+# Vectors start on a multiple of this, for wide loads.
+ALIGNMENT = 16
+NO_GAIN = -1
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The numbers of a module's first vectors. The others follow on."""
+
+    rank: int
+    first_a: int
+    first_b: int
+    gain: int
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    num_pages: int
+    placements: dict[str, Placement]
+
+
+def padded(length: int) -> int:
+    return -(-length // ALIGNMENT) * ALIGNMENT
+
+
+def lay_out(
+    stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapacity
+) -> PageLayout:
+    """The adapter's modules must be among the model's."""
+    runs = []
+    for module in capacity.modules:
+        if own := stored.get(module.name):
+            runs.append((padded(module.num_inputs), module.name, "a", own.rank))
+            runs.append((padded(module.num_outputs), module.name, "b", own.rank + own.has_gain))
+    firsts, page, offset = {}, 0, 0
+    # Runs of equal length lie together, which leaves no gaps between them.
+    for length, name, side, count in sorted(runs, reverse=True):
+        per_page = capacity.page_elements // length
+        first = page * per_page + min(-(-offset // length), per_page)
+        firsts[name, side] = first
+        page, index = divmod(first + count - 1, per_page)
+        offset = (index + 1) * length
+    placements = {
+        name: Placement(
+            own.rank,
+            firsts[name, "a"],
+            firsts[name, "b"],
+            firsts[name, "b"] + own.rank if own.has_gain else NO_GAIN,
+        )
+        for name, own in stored.items()
+    }
+    return PageLayout(page + 1, placements)

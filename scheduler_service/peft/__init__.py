@@ -1,0 +1,1 @@
+"""Adapters: their store, and which of them each worker caches."""
