@@ -85,6 +85,11 @@ class WorkerServicer:
             reader.cancel()
             self._leases.release(lease)
 
+    async def PutAdapter(self, request: object, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this worker has no adapter cache")
+
+    EnsureAdapter = PutAdapter
+
     async def _read_steps(
         self,
         replica: "Replica",

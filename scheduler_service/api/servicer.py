@@ -101,6 +101,11 @@ class ExecutorServicer:
             num_open_requests=self._intake.num_open, workers=self._fleet.status()
         )
 
+    async def AddAdapter(self, request: object, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this server has no adapter store")
+
+    ListAdapters = RemoveAdapter = ResetAdapterDeviceCache = AddAdapter
+
 
 @asynccontextmanager
 async def _statuses(context: Context) -> AsyncIterator[None]:

@@ -83,7 +83,7 @@ def octavo_errors() -> Iterator[None]:
         if unreachable := _UNREACHABLE.match(failure.message):
             message = f"cannot reach a server at {unreachable[1]}. `octavo serve MODEL` starts one."
             failure = OctavoError(failure.code, message)
-        elif failure.code == grpc.StatusCode.UNIMPLEMENTED:
+        elif failure.message == "Method not found!":
             message = "the server lacks this call; is the address a worker's, not a scheduler's?"
             failure = OctavoError(failure.code, message)
         raise failure from None
