@@ -1,0 +1,34 @@
+"""The real worker, except that files in a folder hold its steps back or break them."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+
+def main():
+    from gpu_worker.service import lease
+
+    values = json.loads(sys.argv[1])["values"]
+    # Before the servicer copies it.
+    lease.TTL_SECONDS = values["ttl_seconds"] or lease.TTL_SECONDS
+
+    from gpu_worker.runner.runner import Runner
+    from gpu_worker.service.server import serve
+    from octavo_api.process import run_service
+
+    folder, launch = Path(values["controls"]), Runner.launch
+
+    def rigged_launch(runner, step):
+        while any(step.step_number >= int(path.suffix[1:]) for path in folder.glob("hold.*")):
+            time.sleep(0.01)
+        if (folder / "fail").exists():
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return launch(runner, step)
+
+    Runner.launch = rigged_launch
+    run_service("gpu_worker", "worker", serve)
+
+
+if __name__ == "__main__":
+    main()
