@@ -1,0 +1,62 @@
+"""Matches a caller's regular expressions within bounds on time and memory."""
+
+import math
+import re
+import time
+from typing import Any
+
+import regex  # type: ignore[import-untyped]
+
+from scheduler_service.peft.refusals import refuse
+
+MAX_PATTERN_CHARS = 4096
+_MAX_REPEATS = 1000
+_MAX_MATCH_S = 1.0
+_MAX_TOTAL_S = 20.0
+_PLAIN = re.compile(r"[\w.]*")
+_COUNT = re.compile(r"\{(\d+)")
+# Verbose mode would let spaces and comments hide a count.
+_VERBOSE = re.compile(r"\(\?[\w-]*x")
+
+
+class Patterns:
+    """The patterns of one adapter, which share a time limit."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[tuple[str, str], Any] = {}
+        self._spent_s = 0.0
+
+    def match(self, field: str, pattern: str, name: str, frame: str = "(?:{})$") -> Any:
+        """Matches from the start of `name`, with `pattern` set in `frame`."""
+        started = time.thread_time()
+        try:
+            if self._spent_s > _MAX_TOTAL_S:
+                raise TimeoutError
+            if (pattern, frame) not in self._compiled:
+                self._compiled[pattern, frame] = _compile(field, pattern, frame)
+            compiled = self._compiled[pattern, frame]
+            if isinstance(compiled, re.Pattern):
+                return compiled.match(name)
+            return compiled.match(name, timeout=_MAX_MATCH_S, concurrent=True)
+        except (MemoryError, TimeoutError):
+            raise refuse(field, f"matching {pattern!r:.80} takes too long") from None
+        finally:
+            self._spent_s += time.thread_time() - started
+
+
+def _compile(field: str, pattern: str, frame: str) -> Any:
+    # Compiling has no timeout, and it unrolls counted repeats.
+    if (
+        len(pattern) > MAX_PATTERN_CHARS
+        or _VERBOSE.search(pattern)
+        or math.prod(int(count) or 1 for count in _COUNT.findall(pattern)) > _MAX_REPEATS
+    ):
+        raise refuse(field, f"{pattern!r:.80} is too long or too complex")
+    if _PLAIN.fullmatch(pattern):
+        # The usual case, in hundreds. It cannot backtrack far, and `re` is much faster.
+        return re.compile(frame.format(pattern))
+    try:
+        return regex.compile(frame.format(pattern), cache_pattern=False)
+    except Exception:
+        # Besides regex.error, the parser lets ValueError, KeyError and others out.
+        raise refuse(field, f"{pattern!r:.80} is not a regular expression") from None

@@ -1,0 +1,38 @@
+"""The errors with which an adapter is turned away."""
+
+import errno
+
+import grpc
+
+from octavo_api.errors import OctavoError
+
+_MAX_SUBJECT_CHARS = 160
+
+
+def refuse(subject: str, problem: str) -> OctavoError:
+    """`subject` is the file, config field or tensor at fault."""
+    # A caller chose it, so it may be huge, or not encodable as a status.
+    shown = subject[:_MAX_SUBJECT_CHARS].encode(errors="replace").decode()
+    return OctavoError(grpc.StatusCode.INVALID_ARGUMENT, f"{shown}: {problem}", "files")
+
+
+def never_fits(problem: str) -> OctavoError:
+    return OctavoError(
+        grpc.StatusCode.RESOURCE_EXHAUSTED, f"the adapter can never fit: {problem}", "lora"
+    )
+
+
+def unknown_name(name: str, field: str) -> OctavoError:
+    return OctavoError(
+        grpc.StatusCode.NOT_FOUND, f"no adapter is named {name[:_MAX_SUBJECT_CHARS]!r}", field
+    )
+
+
+def disk_failure(error: OSError) -> OctavoError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        code, state = grpc.StatusCode.RESOURCE_EXHAUSTED, "is full"
+    elif error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+        code, state = grpc.StatusCode.FAILED_PRECONDITION, "is read-only"
+    else:
+        code, state = grpc.StatusCode.INTERNAL, "failed"
+    return OctavoError(code, f"the adapter store's disk {state}: {error.strerror}")
