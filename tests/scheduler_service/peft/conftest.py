@@ -1,0 +1,50 @@
+import shutil
+
+import pytest
+
+from scheduler_service.peft.library import AdapterLibrary
+from tests.scheduler_service.peft.shelf import Shelf, capacity_of
+from tests.support.adapters import save_peft
+from tests.support.checkpoints import tiny_model
+
+
+@pytest.fixture(scope="session")
+def models():
+    return {
+        "llama": tiny_model(tie_word_embeddings=False),
+        "tied": tiny_model(tie_word_embeddings=True),
+        "gpt2": tiny_model("gpt2"),
+    }
+
+
+@pytest.fixture(scope="session")
+def samples(models, tmp_path_factory):
+    """Three adapters of one size. Not to be changed."""
+    folders = [tmp_path_factory.mktemp("sample") for _ in range(3)]
+    for seed, folder in enumerate(folders):
+        save_peft(folder, models["llama"], seed, target_modules=["q_proj", "v_proj"])
+    return folders
+
+
+@pytest.fixture
+def sample(samples, tmp_path):
+    return shutil.copytree(samples[0], tmp_path / "sample")
+
+
+@pytest.fixture
+def open_shelf(models, tmp_path):
+    opened = []
+
+    def open_one(model="llama", quota=1 << 30, state=tmp_path / "state", **options):
+        capacity = capacity_of(models[model], **options)
+        opened.append(AdapterLibrary(state, quota, lambda: capacity))
+        return Shelf(opened[-1], capacity, state and state / "adapters")
+
+    yield open_one
+    for library in opened:
+        library.close()
+
+
+@pytest.fixture
+def shelf(open_shelf):
+    return open_shelf()

@@ -1,0 +1,132 @@
+"""A library for a transformers model, and what the stored format says its adapters do."""
+
+import asyncio
+import copy
+import hashlib
+import json
+import time
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1.worker_pb2 import AdapterCapacity
+from scheduler_service.peft.library import AdapterLibrary
+from tests.support.adapters import pieces
+
+TOKENS = torch.arange(3, 300, 23)[None]
+
+
+def matrix(layer):
+    """A view of the weight as [outputs, inputs]."""
+    return layer.weight.T if isinstance(layer, Conv1D | torch.nn.Embedding) else layer.weight
+
+
+def capacity_of(model, dtype=torch.float32):
+    capacity = AdapterCapacity(
+        page_elements=4096, num_host_pages=64, num_device_pages=64, max_rank=16
+    )
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    for name, layer in model.named_modules():
+        if isinstance(layer, Conv1D | torch.nn.Linear) or layer is embedding:
+            outputs, inputs = matrix(layer).shape
+            module = capacity.modules.add(name=name, num_inputs=inputs, num_outputs=outputs)
+            module.is_embedding, module.is_head = layer is embedding, layer is head
+            if layer in (embedding, head):
+                data = layer.weight.detach().to(dtype).view(torch.uint8).numpy()
+                module.weight_digest = hashlib.sha256(data).digest()
+    return capacity
+
+
+@torch.no_grad()
+def logits_with(model, adapter):
+    model = copy.deepcopy(model)
+    with safe_open(adapter.path, "pt") as file:
+        manifest = json.loads(file.metadata()["octavo_adapter"])
+    tensors = {key: value.float() for key, value in load_file(adapter.path).items()}
+    for name, entry in manifest["modules"].items():
+        layer = model.get_submodule(name)
+        # A new parameter, so that a tied partner keeps the old one.
+        layer.weight = torch.nn.Parameter(tensors.pop(f"{name}.weight", layer.weight).clone())
+        weight = matrix(layer)
+        if f"{name}.a" in tensors:
+            weight += entry["scale"] * tensors.pop(f"{name}.b") @ tensors.pop(f"{name}.a")
+        if f"{name}.magnitude" in tensors:
+            weight *= (tensors.pop(f"{name}.magnitude") / weight.norm(dim=1))[:, None]
+        if f"{name}.gain" in tensors:
+            weight *= tensors.pop(f"{name}.gain")[:, None]
+    assert not tensors
+    return model(TOKENS).logits
+
+
+@torch.no_grad()
+def assert_same_logits(model, adapter, adapted):
+    expected = adapted(TOKENS).logits
+    assert (expected - model(TOKENS).logits).abs().max() > 0.01
+    torch.testing.assert_close(logits_with(model, adapter), expected, atol=2e-4, rtol=0)
+
+
+def edit_config(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "adapter_model.safetensors"
+    tensors = {key: value.clone() for key, value in load_file(path).items()}
+    save_file(edit(tensors), path)
+
+
+async def stream(messages):
+    for message in messages:
+        yield message
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def failure(call, *arguments):
+    with pytest.raises(OctavoError) as caught:
+        call(*arguments)
+    return caught.value
+
+
+@dataclass
+class Shelf:
+    """A library with blocking calls."""
+
+    library: AdapterLibrary
+    capacity: AdapterCapacity
+    root: object
+
+    def add(self, folder, name="a"):
+        """Leaves no hold."""
+        adapter = asyncio.run(self.library.add(name, stream(pieces(folder))))
+        self.library.release(adapter)
+        return adapter
+
+    def add_folder(self, folder):
+        return asyncio.run(self.library.add_folder(folder))
+
+    def acquire(self, name):
+        return asyncio.run(self.library.acquire(name))
+
+    def remove(self, name):
+        asyncio.run(self.library.remove(name))
+
+    def describe(self, after="", limit=500, name=""):
+        return asyncio.run(self.library.describe(after, limit, name))
+
+    def names(self):
+        return [info.name for info in self.describe()]
+
+    def files(self, folder):
+        return sorted((self.root / folder).glob("*"))
