@@ -10,7 +10,7 @@ import regex  # type: ignore[import-untyped]
 from scheduler_service.peft.refusals import refuse
 
 MAX_PATTERN_CHARS = 4096
-_MAX_REPEATS = 1000
+_MAX_UNROLLED_CHARS = 200_000
 _MAX_MATCH_S = 1.0
 _MAX_TOTAL_S = 20.0
 _PLAIN = re.compile(r"[\w.]*")
@@ -20,11 +20,12 @@ _VERBOSE = re.compile(r"\(\?[\w-]*x")
 
 
 class Patterns:
-    """The patterns of one adapter, which share a time limit."""
+    """The patterns of one adapter, which share the limits."""
 
     def __init__(self) -> None:
         self._compiled: dict[tuple[str, str], Any] = {}
         self._spent_s = 0.0
+        self._unrolled_chars = 0
 
     def match(self, field: str, pattern: str, name: str, frame: str = "(?:{})$") -> Any:
         """Matches from the start of `name`, with `pattern` set in `frame`."""
@@ -33,7 +34,7 @@ class Patterns:
             if self._spent_s > _MAX_TOTAL_S:
                 raise TimeoutError
             if (pattern, frame) not in self._compiled:
-                self._compiled[pattern, frame] = _compile(field, pattern, frame)
+                self._compiled[pattern, frame] = self._compile(field, pattern, frame)
             compiled = self._compiled[pattern, frame]
             if isinstance(compiled, re.Pattern):
                 return compiled.match(name)
@@ -43,20 +44,23 @@ class Patterns:
         finally:
             self._spent_s += time.thread_time() - started
 
+    def _compile(self, field: str, pattern: str, frame: str) -> Any:
+        if len(pattern) > MAX_PATTERN_CHARS:
+            raise refuse(field, f"a pattern is over the limit of {MAX_PATTERN_CHARS} characters")
+        if _PLAIN.fullmatch(pattern):
+            # The usual case, in hundreds. It cannot backtrack far, and `re` is much faster.
+            return re.compile(frame.format(pattern))
+        self._unrolled_chars += _unrolled_size(pattern)
+        if self._unrolled_chars > _MAX_UNROLLED_CHARS or _VERBOSE.search(pattern):
+            raise refuse(field, f"{pattern!r:.80} is too complex")
+        try:
+            return regex.compile(frame.format(pattern), cache_pattern=False)
+        except Exception:
+            # Besides regex.error, the parser lets ValueError, KeyError and others out.
+            raise refuse(field, f"{pattern!r:.80} is not a regular expression") from None
 
-def _compile(field: str, pattern: str, frame: str) -> Any:
-    # Compiling has no timeout, and it unrolls counted repeats.
-    if (
-        len(pattern) > MAX_PATTERN_CHARS
-        or _VERBOSE.search(pattern)
-        or math.prod(int(count) or 1 for count in _COUNT.findall(pattern)) > _MAX_REPEATS
-    ):
-        raise refuse(field, f"{pattern!r:.80} is too long or too complex")
-    if _PLAIN.fullmatch(pattern):
-        # The usual case, in hundreds. It cannot backtrack far, and `re` is much faster.
-        return re.compile(frame.format(pattern))
-    try:
-        return regex.compile(frame.format(pattern), cache_pattern=False)
-    except Exception:
-        # Besides regex.error, the parser lets ValueError, KeyError and others out.
-        raise refuse(field, f"{pattern!r:.80} is not a regular expression") from None
+
+def _unrolled_size(pattern: str) -> int:
+    """An upper bound. Compiling has no timeout, and it copies whatever must be repeated."""
+    copies = math.prod(int(count) + 1 for count in _COUNT.findall(pattern))
+    return len(pattern) * copies << pattern.count(")+")

@@ -48,6 +48,7 @@ def assert_refused(shelf, folder, naming):
         ("rank_pattern", {"(": 4}),
         ("rank_pattern", {"(a{60000}){60000}": 4}),
         ("alpha_pattern", {r"(.|.|.?)*(.|.|.?)*\2\3\4\d\d": 4}),
+        ("alpha_pattern", {"(" * 16 + "a" + ")+" * 16: 4}),
         ("alpha_pattern", ["q_proj"]),
         ("target_modules", ["q_proj"]),
         ("target_modules", "q_proj|v_proj"),
