@@ -20,10 +20,11 @@ RUN pip install --no-deps .
 
 # A new volume takes the owner of the folder that it is mounted on.
 RUN useradd --create-home --uid 1000 octavo \
-    && install --directory --owner octavo --group octavo /cache
+    && install --directory --owner octavo --group octavo /cache /state
 USER octavo
 WORKDIR /home/octavo
-ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton OCTAVO_HOST=0.0.0.0
+ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton OCTAVO_HOST=0.0.0.0 \
+    OCTAVO_STATE_DIR=/state
 
 EXPOSE 50051
 # The start period allows for the download of a large model.

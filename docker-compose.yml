@@ -13,6 +13,8 @@ services:
       - "127.0.0.1:50051:50051"
     # The scheduler waits for the worker by itself, and leases it again after a restart.
     depends_on: [worker]
+    volumes:
+      - state:/state
     init: true
     restart: on-failure
 
@@ -32,3 +34,4 @@ services:
 
 volumes:
   model-cache:
+  state:

@@ -14,6 +14,8 @@ import torch
 from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint, RandomWeights
+from gpu_worker.lora.caches import AdapterCaches
+from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.registry import read_spec
 from gpu_worker.runner.runner import Runner
@@ -31,6 +33,13 @@ class Replica:
     runner: Runner
     info: worker_pb2.GetInfoResponse
     tokenizer_paths: list[Path]
+    adapters: AdapterCaches | None
+
+    def reset(self, num_valid_ids: int) -> None:
+        """Voids all that the last lease left."""
+        self.runner.reset(num_valid_ids)
+        if self.adapters:
+            self.adapters.reset()
 
 
 def start_replica(model_name: str, settings: WorkerSettings, device_offset: int = 0) -> Replica:
@@ -57,6 +66,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         runner = _make_runner(settings, spec, model, dtype, device)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {device_name}: {error}") from None
+    adapters = AdapterCaches(runner.lora, settings) if runner.lora else None
     logger.info("ready after %.1f s", time.monotonic() - started)
 
     limits = runner.limits
@@ -74,6 +84,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         max_batch_size=limits.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
         tokens_per_block=limits.tokens_per_block,
+        adapters=adapters.capacity if adapters else None,
     )
     for group in runner.groups:
         info.cache_groups.add(
@@ -81,7 +92,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
             window_tokens=group.window_tokens,
             num_blocks=limits.num_blocks,
         )
-    return Replica(runner, info, files.tokenizer_paths())
+    return Replica(runner, info, files.tokenizer_paths(), adapters)
 
 
 def _use_device(name: str, offset: int) -> torch.device:
@@ -128,11 +139,13 @@ def _make_runner(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Runner:
+    targets = Targets(model, len(spec.layer_windows))
     make = partial(Runner, spec, model, dtype=dtype, device=device)
+    if device.type == "cuda":
+        logger.info("compiling kernels and measuring the largest step")
+    runner = make(choose_limits(settings, spec, targets, dtype, device, make))
     if device.type != "cuda":
-        return make(choose_limits(settings, spec, dtype, device, make))
-    logger.info("compiling kernels and measuring the largest step")
-    runner = make(choose_limits(settings, spec, dtype, device, make))
+        return runner
     runner.rehearse()
     if settings.cuda_graphs:
         logger.info("capturing CUDA graphs")

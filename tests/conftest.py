@@ -14,6 +14,13 @@ if find_spec("triton") and not torch.cuda.is_available():
         triton_kernels()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    """No test may touch the developer's own adapters."""
+    with patch.dict(os.environ, XDG_STATE_HOME=str(tmp_path_factory.mktemp("state"))):
+        yield
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from gpu_worker.layers.adaptable import Adapt
 from octavo_kernels.backend import Kernels
 from octavo_kernels.tensors import Attend, HeadNorm, StepInputs
 
@@ -23,6 +24,8 @@ class ForwardStep:
     inputs: StepInputs
     caches: list[LayerCache]  # by layer
     cos_sin: Tensor | None
+    adapt_tokens: Adapt  # for a matrix with all the step's tokens
+    adapt_rows: Adapt  # for one with each row's last token
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.loading.weights import Weights
 
 
-class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+class Linear(Adaptable):
+    def __init__(self, weight: Tensor, widths: dict[str, int], bias: Tensor | None = None) -> None:
         """`weight` is [outputs, inputs]."""
-        self._bias = bias
+        super().__init__(weight.shape[1], widths, bias)
         self._weight = weight.contiguous()
         if _packs_for_onednn(weight):
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, None)
@@ -40,25 +41,36 @@ class Linear:
             if has_bias:
                 biases.append(weights.read(f"{name}.bias", num_outputs))
         weight = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-        return cls(weight, torch.cat(biases) if biases else None)
+        widths = {prefix + part: width for part, width in parts.items()}
+        return cls(weight, widths, torch.cat(biases) if biases else None)
 
     @classmethod
     def load_head(cls, weights: Weights, embedding: Tensor, *, is_tied: bool) -> "Linear":
         """As in transformers, a stored head that differs from the embedding unties them."""
+        widths = {"lm_head": len(embedding)}
         if is_tied and not weights.has("lm_head.weight"):
-            return cls(embedding)
+            return cls(embedding, widths)
         head = weights.read("lm_head.weight", *embedding.shape)
-        return cls(embedding if is_tied and torch.equal(head, embedding) else head)
+        return cls(embedding if is_tied and torch.equal(head, embedding) else head, widths)
 
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def matrix(self) -> Tensor:
+        return self._weight.to_dense() if self._weight.is_mkldnn else self._weight
+
+    def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        y = self._product(x, out)
+        if adapt:
+            adapt(self, x, y)
+        return y
+
+    def _product(self, x: Tensor, out: Tensor | None) -> Tensor:
         if self._weight.is_mkldnn:
             y: Tensor = torch.ops.mkldnn._linear_pointwise(
-                x, self._weight, self._bias, "none", [], ""
+                x, self._weight, self.bias, "none", [], ""
             )
-        elif out is not None and self._bias is None:
+        elif out is not None and self.bias is None:
             return torch.mm(x, self._weight.T, out=out)
         else:
-            y = F.linear(x, self._weight, self._bias)
+            y = F.linear(x, self._weight, self.bias)
         return y if out is None else out.copy_(y)
 
 

@@ -42,9 +42,15 @@ class Checkpoint(Weights):
         return name in self._files
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._files:
+        # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
+        key = (
+            name
+            if name in self._files
+            else name.removeprefix("transformer.").removeprefix("model.")
+        )
+        if key not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        stored = self._files[name].get_slice(name)
+        stored = self._files[key].get_slice(key)
         if tuple(stored.get_shape()) != shape:
             raise StartupError(
                 f"tensor {name} has shape {stored.get_shape()}, "
@@ -52,7 +58,7 @@ class Checkpoint(Weights):
             )
         if stored.get_dtype() not in _PLAIN_DTYPES:
             raise StartupError(f"tensor {name} has the unsupported type {stored.get_dtype()}")
-        tensor: Tensor = self._files[name].get_tensor(name)
+        tensor: Tensor = self._files[key].get_tensor(key)
         # On the CPU the tensor maps the file, which may be overwritten while we serve.
         return tensor.to(self.dtype, copy=self.device.type == "cpu")
 

@@ -6,13 +6,19 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.rope import Rope
 from gpu_worker.loading.weights import Weights
 
 
 class Model(ABC):
+    embedding: Embedding
     head: Linear
+
+    @abstractmethod
+    def linears(self) -> list[Linear]:
+        """Those between the embedding and the head."""
 
     @abstractmethod
     def forward(self, step: ForwardStep) -> Tensor:

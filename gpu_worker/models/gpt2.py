@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
@@ -64,8 +65,8 @@ class _LayerNorm:
 
 
 class _Layer:
-    def __init__(self, spec: Gpt2Spec, weights: Weights, root: str, index: int) -> None:
-        prefix, hidden = f"{root}h.{index}.", spec.hidden_size
+    def __init__(self, spec: Gpt2Spec, weights: Weights, index: int) -> None:
+        prefix, hidden = f"transformer.h.{index}.", spec.hidden_size
         linear = partial(Linear.load, weights, prefix, has_bias=True, is_transposed=True)
         self.attention_norm = _LayerNorm(spec, weights, f"{prefix}ln_1")
         self.qkv = linear(hidden, {"attn.c_attn": 3 * hidden})
@@ -78,21 +79,24 @@ class _Layer:
 
 class Gpt2(Model):
     def __init__(self, spec: Gpt2Spec, weights: Weights) -> None:
-        # The original checkpoints were saved without the head's wrapper.
-        root = "" if weights.has("wte.weight") else "transformer."
+        hidden = spec.hidden_size
         self._gelu_approximation = spec.gelu_approximation
-        self._embedding = weights.read(f"{root}wte.weight", spec.vocab_size, spec.hidden_size)
-        self._positions = weights.read(f"{root}wpe.weight", spec.max_positions, spec.hidden_size)
-        self._layers = [_Layer(spec, weights, root, i) for i in range(len(spec.layer_windows))]
-        self._norm = _LayerNorm(spec, weights, f"{root}ln_f")
-        self.head = Linear.load_head(weights, self._embedding, is_tied=spec.is_tied)
+        self.embedding = Embedding(weights, "transformer.wte", spec.vocab_size, hidden)
+        self._positions = weights.read("transformer.wpe.weight", spec.max_positions, hidden)
+        self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
+        self._norm = _LayerNorm(spec, weights, "transformer.ln_f")
+        self.head = Linear.load_head(weights, self.embedding.weight, is_tied=spec.is_tied)
+
+    def linears(self) -> list[Linear]:
+        return [part for it in self._layers for part in (it.qkv, it.output, it.up, it.down)]
 
     def forward(self, step: ForwardStep) -> Tensor:
-        x = F.embedding(step.inputs.token_ids, self._embedding)
+        adapt = step.adapt_tokens
+        x = self.embedding(step.inputs.token_ids, adapt)
         x += F.embedding(step.inputs.positions, self._positions)
         for layer in self._layers:
-            x += layer.output(layer.attention(layer.qkv(layer.attention_norm(x)), step))
-            x += layer.down(
-                F.gelu(layer.up(layer.mlp_norm(x)), approximate=self._gelu_approximation)
-            )
+            attended = layer.attention(layer.qkv(layer.attention_norm(x), adapt), step)
+            x += layer.output(attended, adapt)
+            up = layer.up(layer.mlp_norm(x), adapt)
+            x += layer.down(F.gelu(up, approximate=self._gelu_approximation), adapt)
         return self._norm(x.index_select(0, step.inputs.last_tokens))

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.rope import read_rope
 from gpu_worker.loading.config import Config
@@ -110,23 +110,26 @@ class _Layer:
 class Llama(Model):
     def __init__(self, spec: LlamaSpec, weights: Weights) -> None:
         self._eps = spec.norm_eps
-        self._embedding = weights.read(
-            "model.embed_tokens.weight", spec.vocab_size, spec.hidden_size
-        )
+        self.embedding = Embedding(weights, "model.embed_tokens", spec.vocab_size, spec.hidden_size)
         self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
         self._norm = weights.read("model.norm.weight", spec.hidden_size)
-        self.head = Linear.load_head(weights, self._embedding, is_tied=spec.is_tied)
+        self.head = Linear.load_head(weights, self.embedding.weight, is_tied=spec.is_tied)
+
+    def linears(self) -> list[Linear]:
+        return [part for it in self._layers for part in (it.qkv, it.output, it.gate_up, it.down)]
 
     def forward(self, step: ForwardStep) -> Tensor:
         add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
-        x = F.embedding(step.inputs.token_ids, self._embedding)
+        adapt = step.adapt_tokens
+        x = self.embedding(step.inputs.token_ids, adapt)
         residual = None
         for layer in self._layers:
             x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
-            x = layer.attention(layer.qkv(x), step)
+            x = layer.attention(layer.qkv(x, adapt), step)
             if layer is self._layers[-1]:
                 # The other tokens' KV is written, and nobody needs their logits.
                 x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
-            x, residual = add_norm(layer.output(x), residual, layer.mlp_norm, self._eps)
-            x = layer.down(step.kernels.gated_silu(layer.gate_up(x)))
+                adapt = step.adapt_rows
+            x, residual = add_norm(layer.output(x, adapt), residual, layer.mlp_norm, self._eps)
+            x = layer.down(step.kernels.gated_silu(layer.gate_up(x, adapt)), adapt)
         return add_norm(x, residual, self._norm, self._eps)[0]

@@ -11,6 +11,8 @@ from octavo_api.v1 import worker_pb2
 
 Ints = NDArray[np.int32]
 
+NO_ADAPTER = -1
+
 
 class BadStepError(Exception):
     """The step breaks the protocol. The device is untouched, and the lease must end."""
@@ -22,6 +24,7 @@ class HostRows:
     query_lens: Ints
     context_lens: Ints  # upper bounds; the device has the true lengths
     epochs: Ints
+    adapter_slots: Ints  # NO_ADAPTER for the base model
 
 
 class Ledger:
@@ -32,6 +35,7 @@ class Ledger:
         self._epochs, self._num_known, self._num_granted = np.zeros(
             (3, limits.max_batch_size), np.int32
         )
+        self._adapter_slots = np.full(limits.max_batch_size, NO_ADAPTER, np.int32)
         self._num_blocks = np.zeros((num_groups, limits.max_batch_size), np.int32)
 
     def record(self, step: worker_pb2.StepRequest) -> HostRows:
@@ -60,7 +64,9 @@ class Ledger:
         _require((context_lens <= known).all(), "num_tokens exceeds a sequence's tokens")
         self._num_granted[slots] = context_lens
         self._num_known[slots] = np.maximum(known, context_lens + 1)
-        return HostRows(slots, query_lens, context_lens, self._epochs[slots])
+        return HostRows(
+            slots, query_lens, context_lens, self._epochs[slots], self._adapter_slots[slots]
+        )
 
     def _record_sequence(self, sequence: worker_pb2.NewSequence) -> None:
         slot = sequence.slot
@@ -68,6 +74,11 @@ class Ledger:
         _require(0 <= slot < self._limits.max_batch_size, "slot is out of range")
         _require(num_tokens <= self._limits.max_model_len, "token_ids exceeds max_model_len")
         _require(0 <= sequence.num_computed_tokens < num_tokens, "num_computed_tokens is too high")
+        self._adapter_slots[slot] = NO_ADAPTER
+        if sequence.HasField("adapter_slot"):
+            limit = self._limits.adapters.num_device_slots if self._limits.adapters else 0
+            _require(0 <= sequence.adapter_slot < limit, f"adapter_slot must be below {limit}")
+            self._adapter_slots[slot] = sequence.adapter_slot
         self._epochs[slot] = sequence.epoch
         self._num_known[slot] = num_tokens
         self._num_granted[slot] = sequence.num_computed_tokens

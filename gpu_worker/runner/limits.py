@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gpu_worker.lora.limits import AdapterLimits
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -10,6 +12,7 @@ class Limits:
     max_model_len: int
     tokens_per_block: int
     num_blocks: int  # in each cache group
+    adapters: AdapterLimits | None
 
     @property
     def max_blocks_per_sequence(self) -> int:

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, LayerCache
+from gpu_worker.lora.step import LoraStep
+from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.runner.graphs import StepGraphs
 from gpu_worker.runner.kv_cache import allocate_groups
-from gpu_worker.runner.ledger import Ledger
+from gpu_worker.runner.ledger import NO_ADAPTER, Ledger
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.results import LaunchedStep, Stamp
 from gpu_worker.runner.shapes import StepShape, graph_shapes, largest_shape
@@ -16,6 +18,7 @@ from gpu_worker.runner.tables import DeviceTables
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.attention_tiles import TilePlanner
 from octavo_kernels.backend import kernels_for
+from octavo_kernels.lora_tiles import LORA_TILE_SHAPES
 from octavo_kernels.tensors import AttentionBatch
 
 
@@ -45,6 +48,12 @@ class Runner:
         self._largest = largest_shape(limits, self._tile_planner)
         self._buffer = StepBuffer(self._largest, device)
         self._logits = torch.empty(self._largest.rows, spec.vocab_size, dtype=dtype, device=device)
+        self.lora = None
+        if limits.adapters:
+            targets = Targets(model, len(spec.layer_windows))
+            self.lora = LoraStep(
+                targets, limits.adapters, self._largest, self._kernels, dtype, device
+            )
         self._graphs: StepGraphs | None = None
         self.reset(spec.vocab_size)
 
@@ -55,25 +64,37 @@ class Runner:
 
     def rehearse(self) -> None:
         """Runs the largest step on padding: it compiles every kernel and takes the most memory."""
-        self._forward(self._largest)
-        self._sample(self._largest.rows)
+        largest = self._largest
+        self._forward(largest)
+        self._sample(largest.rows)
+        # Smaller steps have adapter kernels of their own.
+        for tile in LORA_TILE_SHAPES if self.lora else ():
+            if (size := tile.max_tokens) < largest.tokens:
+                self._forward(largest._replace(tokens=size, rows=min(size, largest.rows)))
 
     def capture_graphs(self) -> int:
         shapes = graph_shapes(self.limits, self._tile_planner)
-        shapes = [StepShape(*map(min, shape, self._largest)) for shape in shapes]
         self._graphs = StepGraphs(shapes, self._forward, self._sample)
         return len(shapes)
 
     def launch(self, step: worker_pb2.StepRequest) -> LaunchedStep:
         rows = self._ledger.record(step)
         tiles = self._tile_planner.plan(rows.query_lens, rows.context_lens)
-        counts = map(len, (rows.slots, tiles.prefill, tiles.decode, tiles.merges))
-        exact = StepShape(int(rows.query_lens.sum()), *counts)
+        exact = StepShape(
+            int(rows.query_lens.sum()),
+            len(rows.slots),
+            len(tiles.prefill),
+            len(tiles.decode),
+            len(tiles.merges),
+            bool((rows.adapter_slots != NO_ADAPTER).any()),
+        )
         padded = self._graphs.fit(exact) if self._graphs else None
 
         started = Stamp(self._device)
         self._tables.apply(step)
         self._buffer.write(padded or exact, rows, tiles)
+        if self.lora and exact.has_adapters:
+            self.lora.write(padded or exact, rows)
         if self._graphs and padded:
             self._graphs.forward[padded]()
             outcome = self._graphs.sample[padded.rows]()
@@ -102,8 +123,9 @@ class Runner:
             for layer, blocks in zip(group.layers, layer_blocks, strict=True):
                 caches[layer] = LayerCache(blocks, kv_places, attend)
         by_layer = [caches[layer] for layer in range(len(caches))]
-        hidden = self._model.forward(ForwardStep(self._kernels, inputs, by_layer, self._cos_sin))
-        self._model.head(hidden, out=self._logits[: shape.rows])
+        adapt = self.lora.bind() if self.lora and shape.has_adapters else (None, None)
+        step = ForwardStep(self._kernels, inputs, by_layer, self._cos_sin, *adapt)
+        self._model.head(self._model.forward(step), step.adapt_rows, out=self._logits[: shape.rows])
 
     def _sample(self, num_rows: int) -> Tensor:
         # A row in mid-prompt is sampled too, and not advanced: that checks its KV for NaN.

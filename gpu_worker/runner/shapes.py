@@ -19,6 +19,7 @@ class StepShape(NamedTuple):
     prefill: int
     decode: int
     merges: int
+    has_adapters: bool = False
 
     def holds(self, other: "StepShape") -> bool:
         return all(map(int.__ge__, self, other))
@@ -27,22 +28,31 @@ class StepShape(NamedTuple):
 def largest_shape(limits: Limits, tiles: TilePlanner) -> StepShape:
     """Holds every admissible step."""
     rows = min(limits.max_batch_size, limits.max_batch_tokens)
-    return _shape(limits.max_batch_tokens, rows, rows, tiles)
+    shape = _shape(limits.max_batch_tokens, rows, rows, tiles)
+    return shape._replace(has_adapters=limits.adapters is not None)
 
 
 def graph_shapes(limits: Limits, tiles: TilePlanner) -> list[StepShape]:
-    """In order of preference: the decode-only shapes, then the mixed, smallest first."""
+    """In order of preference: the decode-only shapes, then the mixed, smallest first.
+
+    Each comes again with the adapter kernels, so that a step with no adapter pays nothing.
+    """
     max_rows = min(limits.max_batch_size, limits.max_batch_tokens)
     max_tokens = min(limits.max_batch_tokens, _MAX_GRAPH_TOKENS)
     decode_sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_tokens, 64))
     mixed_sizes = (16, 32, *range(64, 1024, 64), *range(1024, max_tokens, 128))
-    return [
+    shapes = [
         *(_shape(n, n, None, tiles) for n in _up_to(decode_sizes, min(max_rows, max_tokens))),
         *(
             _shape(n, min(n, max_rows), _SPARE_PREFILL_TILES, tiles)
             for n in _up_to(mixed_sizes, max_tokens)
         ),
     ]
+    largest = largest_shape(limits, tiles)
+    shapes = [shape._replace(prefill=min(shape.prefill, largest.prefill)) for shape in shapes]
+    if limits.adapters:
+        shapes += [shape._replace(has_adapters=True) for shape in shapes]
+    return shapes
 
 
 def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:

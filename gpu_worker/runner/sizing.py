@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from gpu_worker.lora.limits import least_limits, sized_limits
+from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import ModelSpec
 from gpu_worker.runner.kv_cache import bytes_per_token
 from gpu_worker.runner.limits import Limits
@@ -29,6 +31,7 @@ logger = logging.getLogger(__name__)
 def choose_limits(
     settings: WorkerSettings,
     spec: ModelSpec,
+    targets: Targets,
     dtype: torch.dtype,
     device: torch.device,
     make_runner: Callable[[Limits], Runner],
@@ -40,8 +43,18 @@ def choose_limits(
         max_model_len=settings.max_model_len or spec.max_positions,
         tokens_per_block=settings.tokens_per_block,
         num_blocks=1,
+        adapters=least_limits(settings, targets) if settings.adapters else None,
     )
     free_bytes = _free_device_bytes(limits, make_runner) if is_cuda else _free_host_bytes()
+    if limits.adapters:
+        free_host_bytes = _free_host_bytes()
+        adapters = sized_limits(
+            settings, targets, dtype.itemsize, max(free_bytes, 0), free_host_bytes
+        )
+        limits = replace(limits, adapters=adapters)
+        table_bytes = 4 * adapters.num_device_slots
+        page_bytes = adapters.page_elements * dtype.itemsize
+        free_bytes -= adapters.num_device_pages * (page_bytes + table_bytes)
     block_bytes = bytes_per_token(spec, dtype) * limits.tokens_per_block
     num_free_blocks = min(free_bytes // block_bytes, _MAX_POOL_TOKENS // limits.tokens_per_block)
     fraction = settings.kv_memory_fraction or (0.9 if is_cuda else 0.25)
@@ -49,7 +62,8 @@ def choose_limits(
     if not 0 < num_blocks <= num_free_blocks:
         raise StartupError(
             f"the KV pool does not fit: {max(free_bytes, 0) / 2**30:.1f} GiB are free after the "
-            f"weights and the largest step, enough for {max(num_free_blocks, 0)} blocks. "
+            f"weights, the adapter cache and the largest step, "
+            f"enough for {max(num_free_blocks, 0)} blocks. "
             "Lower --kv-blocks, --max-batch-tokens or --max-batch-size."
         )
     pool_tokens = num_blocks * limits.tokens_per_block

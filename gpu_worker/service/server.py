@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
+from octavo_api.limits import MAX_STEP_BYTES
 from octavo_api.process import announce_ready
 from octavo_api.settings import DEFAULT_WORKER_PORT, ListenSettings, WorkerSettings, select
-from octavo_api.transport import MAX_STEP_BYTES, Listener
+from octavo_api.transport import Listener
 from octavo_api.v1 import worker_pb2_grpc
 
 if TYPE_CHECKING:

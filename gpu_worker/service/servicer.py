@@ -10,10 +10,11 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from gpu_worker.runner.ledger import BadStepError
+from gpu_worker.service.adapter_rpcs import AdapterRpcs
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
 from octavo_api.errors import OctavoError
-from octavo_api.transport import MAX_PIPELINE_DEPTH
+from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import worker_pb2 as pb
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _FENCED = "fencing_token is not that of the current lease, or the lease has a st
 logger = logging.getLogger(__name__)
 
 
-class WorkerServicer:
+class WorkerServicer(AdapterRpcs):
     def __init__(self, device: DeviceThread) -> None:
         self.replica: Replica | None = None
         self._device = device
@@ -57,7 +58,7 @@ class WorkerServicer:
         except LeaseHeldError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         # This runs after every step of the lease before, and no later one of those is let in.
-        await self._device.call(partial(replica.runner.reset, request.num_valid_token_ids))
+        await self._device.call(partial(replica.reset, request.num_valid_token_ids))
         lease.renew()
         logger.info("leased to %s", lease.holder)
         return pb.LeaseResponse(fencing_token=lease.fencing_token, ttl_seconds=TTL_SECONDS)
@@ -84,11 +85,6 @@ class WorkerServicer:
         finally:
             reader.cancel()
             self._leases.release(lease)
-
-    async def PutAdapter(self, request: object, context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this worker has no adapter cache")
-
-    EnsureAdapter = PutAdapter
 
     async def _read_steps(
         self,

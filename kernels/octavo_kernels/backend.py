@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo_kernels.reference import activation, attention, norm, rope_kv, sampling, sequences
+from octavo_kernels.reference import activation, attention, lora, norm, rope_kv, sampling, sequences
 from octavo_kernels.tensors import (
+    AddLora,
     Attend,
     AttentionBatch,
     HeadNorm,
+    LoraBatch,
     SamplingTables,
     SequenceTables,
     StepInputs,
@@ -28,6 +30,7 @@ class Kernels:
     ]
     bind_attention: Callable[[AttentionBatch], Attend]
     gated_silu: Callable[[Tensor], Tensor]
+    bind_lora: Callable[[LoraBatch], AddLora]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], tuple[Tensor, Tensor]]
     advance_sequences: Callable[[SequenceTables, StepRows, Tensor, Tensor], Tensor]
 
@@ -45,6 +48,7 @@ def torch_kernels() -> Kernels:
         rope_kv.rope_and_write_kv,
         attention.bind_attention,
         activation.gated_silu,
+        lora.bind_lora,
         sampling.sample,
         sequences.advance_sequences,
     )
@@ -52,7 +56,7 @@ def torch_kernels() -> Kernels:
 
 def triton_kernels() -> Kernels:
     # Imported late, because Triton exists only on Linux.
-    from octavo_kernels import activation, attention, norm, rope_kv, sampling, sequences
+    from octavo_kernels import activation, attention, lora, norm, rope_kv, sampling, sequences
 
     return Kernels(
         sequences.gather_inputs,
@@ -60,6 +64,7 @@ def triton_kernels() -> Kernels:
         rope_kv.rope_and_write_kv,
         attention.bind_attention,
         activation.gated_silu,
+        lora.bind_lora,
         sampling.sample,
         sequences.advance_sequences,
     )

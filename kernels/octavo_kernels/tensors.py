@@ -4,6 +4,7 @@ A *slot* is a sequence's lasting place in the tables. A *row* is its place in on
 Steps are padded to fixed shapes, and kernels write nothing lasting for the padding.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -90,3 +91,42 @@ class HeadNorm:
     query_weight: Tensor  # [head dim]
     key_weight: Tensor  # [head dim]
     eps: float
+
+
+@dataclass(frozen=True)
+class LoraPool:
+    """The device's adapter cache. An adapter is a set of vectors in its pages.
+
+    With `length` a vector's width rounded up to 16 and `per_page = page elements // length`,
+    vector v starts at `v % per_page * length` in the adapter's page `v // per_page`.
+    """
+
+    pages: Tensor  # [pages, page elements] in the model's dtype
+    page_tables: Tensor  # [adapter slots, max pages]
+    # [adapter slots, modules, 4]: the rank, which may be 0; the vectors of A's first row and of
+    # B's first column; and the vector of DoRA's gains less 1, or PADDING.
+    directory: Tensor
+
+
+@dataclass(frozen=True)
+class LoraBatch:
+    """The rows of a matrix that have an adapter, in tiles made by `plan_lora_tiles`."""
+
+    pool: LoraPool
+    num_tiles: Tensor  # [1]
+    tiles: Tensor  # [n, 4] adapter slot, first member, number of members, 0
+    members: Tensor  # [n] row numbers, grouped by adapter
+
+
+@dataclass(frozen=True)
+class LoraLayer:
+    """One to three consecutive modules that share an input, with their outputs side by side."""
+
+    first_module: int
+    num_inputs: int
+    widths: tuple[int, ...]
+    max_rank: int
+    bias: Tensor | None  # [sum of widths]
+
+
+AddLora = Callable[[LoraLayer, Tensor, Tensor], None]

@@ -14,6 +14,11 @@ def root_hash(model_digest: bytes, kv_dtype: str, tokens_per_block: int) -> byte
     return _digest(b"octavo.root.1", layout + model_digest)
 
 
+def adapter_hash(root: bytes, adapter_digest: str) -> bytes:
+    """The root for an adapter's blocks. It goes by the contents, which a name can change."""
+    return _digest(b"octavo.lora.1", root + adapter_digest.encode()) if adapter_digest else root
+
+
 def salt_hash(parent: bytes, salt: str) -> bytes:
     """A parent whose descendants only holders of the salt can name."""
     return _digest(b"octavo.salt.1", parent + salt.encode()) if salt else parent

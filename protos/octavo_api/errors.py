@@ -30,7 +30,7 @@ class OctavoError(Exception):
 
     @classmethod
     def from_proto(cls, error: executor_pb2.RequestError) -> "OctavoError":
-        return cls(_CODES[error.code], error.message, error.field)
+        return _typed(_CODES[error.code], error.message, error.field)
 
     @classmethod
     def from_rpc(cls, error: grpc.RpcError) -> "OctavoError":
@@ -38,7 +38,7 @@ class OctavoError(Exception):
         for key, value in tuple(error.trailing_metadata() or ()):  # type: ignore[misc]
             if key == _DETAILS_KEY:  # type: ignore[has-type]
                 field = _violated_field(status_pb2.Status.FromString(value))  # type: ignore[has-type]
-        return cls(error.code(), error.details() or error.code().name, field)
+        return _typed(error.code(), error.details() or error.code().name, field)
 
     def to_proto(self) -> executor_pb2.RequestError:
         return executor_pb2.RequestError(
@@ -56,6 +56,22 @@ class OctavoError(Exception):
             status.details.append(detail)
         wire = rpc_status.to_status(status)
         await context.abort(wire.code, wire.details, wire.trailing_metadata)
+
+
+class PeftTaskNotCachedException(OctavoError):
+    """No adapter is registered under the request's name or task id."""
+
+
+class LoraCacheFullException(OctavoError):
+    """The adapter can never fit the caches. A cache that is only busy makes a request wait."""
+
+
+def _typed(code: grpc.StatusCode, message: str, field: str) -> OctavoError:
+    kinds = {
+        (grpc.StatusCode.NOT_FOUND, "lora"): PeftTaskNotCachedException,
+        (grpc.StatusCode.RESOURCE_EXHAUSTED, "lora"): LoraCacheFullException,
+    }
+    return kinds.get((code, field), OctavoError)(code, message, field)
 
 
 def _violated_field(status: Any) -> str:

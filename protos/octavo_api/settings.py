@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-from octavo_api.transport import MAX_PIPELINE_DEPTH
+from octavo_api.limits import MAX_PIPELINE_DEPTH
 
 ENV_PREFIX = "OCTAVO_"
 DEFAULT_PORT = 50051
 DEFAULT_WORKER_PORT = 50061
 # Read by the commands themselves.
 _OTHER_VARIABLES = ("config", "server")
+
+_COUNT = (0, 1 << 32)
 
 S = TypeVar("S")
 
@@ -41,7 +43,42 @@ class ListenSettings:
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
+class AdapterSettings:
+    """A worker's adapter caches. The `peft_` names are those of TensorRT-LLM's PeftCacheConfig."""
+
+    adapters: bool = _setting(True, "Serve LoRA adapters. Off, they take no memory and no time.")
+    max_device_adapters: int = _setting(
+        1024, "Most adapters on the device at once.", range=(1, 1 << 14)
+    )
+    peft_max_adapter_size: int = _setting(256, "Highest rank.", range=(1, 1024))
+    peft_optimal_adapter_size: int = _setting(
+        8, "A page holds one layer of an adapter of this rank.", range=(1, 1024)
+    )
+    peft_device_cache_percent: float = _setting(
+        0.1, "Share of free device memory for adapters, from 0 to 1.", range=(1e-6, 0.99)
+    )
+    peft_host_cache_size: int | None = _setting(
+        None, "Host bytes for adapters. Default: a quarter of what is free.", range=(1, 1 << 44)
+    )
+    peft_num_device_module_layer: int = _setting(
+        0, "If not 0, the device cache's size in rank-1 units of the widest module.", range=_COUNT
+    )
+    peft_num_host_module_layer: int = _setting(
+        0, "If not 0, the host cache's size in those units.", range=_COUNT
+    )
+    peft_num_put_workers: int = _setting(4, "Threads that fill the host cache.", range=(1, 64))
+    peft_num_ensure_workers: int = _setting(1, "Threads that copy to the device.", range=(1, 64))
+    peft_num_copy_streams: int = _setting(1, "CUDA streams for those copies.", range=(1, 16))
+    peft_max_pages_per_block_host: int = _setting(
+        24, "Host pages allocated at a time.", range=(1, 1 << 16)
+    )
+    peft_max_pages_per_block_device: int = _setting(
+        8, "Most pages in one copy to the device.", range=(1, 1 << 16)
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(AdapterSettings):
     revision: str | None = _setting(None, "Branch, tag or commit of a model on the hub.")
     device: str = _setting(
         "auto", "auto, cpu, cuda or cuda:N.", pattern=r"auto|cpu|cuda|cuda:[0-9]+"
@@ -82,6 +119,13 @@ class SchedulerSettings:
         "max-utilization",
         "When a request is admitted: max-utilization, guaranteed-no-evict or static-batch.",
         pattern="max-utilization|guaranteed-no-evict|static-batch",
+    )
+    adapter_dir: str | None = _setting(None, "Registers each subfolder as an adapter at start-up.")
+    state_dir: str | None = _setting(
+        None, "Where registered adapters are kept. Default: ~/.local/state/octavo."
+    )
+    adapter_store_quota: int = _setting(
+        256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)
     )
     pipeline_depth: int = _setting(2, "Steps in flight at a worker.", range=(1, MAX_PIPELINE_DEPTH))
     max_open_requests: int = _setting(

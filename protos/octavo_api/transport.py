@@ -1,14 +1,12 @@
-"""gRPC limits and options. Both ends of a connection take theirs from here."""
+"""gRPC options. Both ends of a connection take theirs from here."""
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from octavo_api.limits import MAX_MESSAGE_BYTES
+
 WORKER_PROTOCOL_VERSION = 1
-MAX_MESSAGE_BYTES = 16 << 20
-# A step carries the whole prompt of every sequence that joins in it.
-MAX_STEP_BYTES = (1 << 31) - 1
-MAX_PIPELINE_DEPTH = 8
 
 
 def channel_options(max_message_bytes: int = MAX_MESSAGE_BYTES) -> list[tuple[str, int]]:

@@ -1,10 +1,16 @@
 """The scheduler process."""
 
+import asyncio
+import logging
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from octavo_api.process import announce_ready
+from octavo_api.errors import OctavoError
+from octavo_api.limits import MAX_MESSAGE_BYTES
+from octavo_api.process import StartupError, announce_ready
 from octavo_api.settings import (
     DEFAULT_PORT,
     FleetSettings,
@@ -12,36 +18,63 @@ from octavo_api.settings import (
     SchedulerSettings,
     select,
 )
-from octavo_api.transport import MAX_MESSAGE_BYTES, Listener
+from octavo_api.transport import Listener
 from octavo_api.v1 import executor_pb2_grpc
 from scheduler_service.api.servicer import ExecutorServicer
 from scheduler_service.fleet.fleet import Fleet
+from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests.intake import Intake
 from scheduler_service.requests.tokenizer import import_transformers
 
 # Long enough for open calls to send their errors.
 _SHUTDOWN_SECONDS = 1.0
 
+logger = logging.getLogger(__name__)
+
 
 async def serve(values: Mapping[str, Any]) -> None:
     listen, settings = select(ListenSettings, values), select(SchedulerSettings, values)
     port = DEFAULT_PORT if listen.port is None else listen.port
     listener = Listener("octavo_api.v1.Executor", listen.host, port, MAX_MESSAGE_BYTES)
-    has_announced = False
-
-    async def on_liveness(is_live: bool) -> None:
-        nonlocal has_announced
-        await listener.set_serving(is_live)
-        if is_live and not has_announced:
-            has_announced = True
-            announce_ready(listener.address)
-
-    fleet = Fleet(select(FleetSettings, values).worker_address, settings, on_liveness)
-    servicer = ExecutorServicer(fleet, Intake(fleet, settings))
+    if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():
+        raise StartupError(f"--adapter-dir {settings.adapter_dir} is not a folder")
+    fleet = Fleet(select(FleetSettings, values).worker_address, settings)
+    state_dir = Path(settings.state_dir).expanduser() if settings.state_dir else None
+    library = AdapterLibrary(state_dir, settings.adapter_store_quota, fleet.adapter_capacity)
+    intake = Intake(fleet, library, settings)
+    servicer = ExecutorServicer(fleet, intake, library)
     executor_pb2_grpc.add_ExecutorServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
     threading.Thread(target=import_transformers, daemon=True).start()
+
+    async def report_health() -> None:
+        while not fleet.is_live:
+            await fleet.changed.wait()
+            fleet.changed.clear()
+        if settings.adapter_dir:
+            await _register_folder(Path(settings.adapter_dir).expanduser(), library, fleet)
+        intake.adapters_known.set()
+        await listener.set_serving(fleet.is_live)
+        announce_ready(listener.address)
+        while await fleet.changed.wait():
+            fleet.changed.clear()
+            await listener.set_serving(fleet.is_live)
+
     try:
-        await fleet.run()
+        await asyncio.gather(fleet.run(), report_health())
     finally:
         await listener.server.stop(_SHUTDOWN_SECONDS)
+        library.close()
+
+
+async def _register_folder(folder: Path, library: AdapterLibrary, fleet: Fleet) -> None:
+    try:
+        names = await library.add_folder(folder)
+    except OctavoError as error:
+        raise StartupError(f"cannot use --adapter-dir: {error}") from None
+    logger.info("registered %d adapters from %s", len(names), folder)
+    for name in names:
+        with suppress(OctavoError):  # A caller may have removed it already.
+            adapter = await library.acquire(name)
+            fleet.prefetch(adapter)
+            library.release(adapter)

@@ -7,23 +7,21 @@ generator cancelled at its `yield` would be cleaned up only when it is collected
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
-
-import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
+from scheduler_service.api.adapter_rpcs import AdapterRpcs
 from scheduler_service.api.multiplex import MultiplexSession
+from scheduler_service.api.statuses import Context, statuses
 from scheduler_service.fleet.fleet import Fleet
+from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.intake import Intake
 
-Context = grpc.aio.ServicerContext[Any, Any]
 
-
-class ExecutorServicer:
-    def __init__(self, fleet: Fleet, intake: Intake) -> None:
+class ExecutorServicer(AdapterRpcs):
+    def __init__(self, fleet: Fleet, intake: Intake, library: AdapterLibrary) -> None:
+        self._library = library
         self._fleet = fleet
         self._intake = intake
 
@@ -35,7 +33,7 @@ class ExecutorServicer:
             if generation and generation.has_ended:
                 ended.set()
 
-        async with _statuses(context):
+        async with statuses(context):
             generation = self._intake.open(request, on_news)
             try:
                 if not generation.has_ended:
@@ -48,7 +46,7 @@ class ExecutorServicer:
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         news = asyncio.Event()
-        async with _statuses(context):
+        async with statuses(context):
             generation = self._intake.open(request, news.set)
             try:
                 is_last = False
@@ -74,13 +72,13 @@ class ExecutorServicer:
         return pb.CancelResponse(cancelled=self._intake.cancel(request.tenant, request.request_id))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _statuses(context):
+        async with statuses(context):
             return pb.TokenizeResponse(token_ids=await self._intake.tokenize(request.prompt))
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with _statuses(context):
+        async with statuses(context):
             model = self._fleet.model()
             return pb.GetModelInfoResponse(
                 model=model.name,
@@ -92,6 +90,7 @@ class ExecutorServicer:
                 end_token_ids=sorted(model.end_token_ids),
                 has_tokenizer=model.tokenizer is not None,
                 has_chat_template=bool(model.tokenizer and model.tokenizer.has_chat_template),
+                lora_modules=model.lora_modules,
             )
 
     async def GetStatus(
@@ -100,19 +99,6 @@ class ExecutorServicer:
         return pb.GetStatusResponse(
             num_open_requests=self._intake.num_open, workers=self._fleet.status()
         )
-
-    async def AddAdapter(self, request: object, context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this server has no adapter store")
-
-    ListAdapters = RemoveAdapter = ResetAdapterDeviceCache = AddAdapter
-
-
-@asynccontextmanager
-async def _statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except OctavoError as error:
-        await error.abort(context)
 
 
 def _take(generation: Generation) -> pb.GenerateResponse:

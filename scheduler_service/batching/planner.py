@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from octavo_api.columns import ROW_FAILED
 from scheduler_service.batching.budget import TokenBudget
+from scheduler_service.batching.gate import Gate
 from scheduler_service.batching.policies import CapacityPolicy
 from scheduler_service.batching.sequence import NO_SLOT, Sequence
 from scheduler_service.batching.step import BlockAppends, Progress, StepPlan, StepResult
@@ -29,10 +30,13 @@ class PlannerLimits:
 class Planner:
     """Older sequences come first for tokens and blocks, so the oldest running one advances.
 
-    Only a long prompt that waits behind another is overtaken, and never once it is the oldest.
+    A waiting one is overtaken only while the gate holds it, or if it is a long prompt behind
+    another.
     """
 
-    def __init__(self, kv: KvManager, limits: PlannerLimits, policy: CapacityPolicy) -> None:
+    def __init__(
+        self, kv: KvManager, limits: PlannerLimits, policy: CapacityPolicy, gate: Gate | None = None
+    ) -> None:
         self.kv = kv
         # Both oldest first.
         self.running: list[Sequence] = []
@@ -40,6 +44,7 @@ class Planner:
         self.num_preemptions = 0
         self._limits = limits
         self._policy = policy
+        self._gate = gate or Gate()
         self._free_slots = list(reversed(range(limits.max_batch_size)))
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
@@ -49,6 +54,7 @@ class Planner:
         """The caller has checked that it fits the pool alone."""
         sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
+        self._gate.on_add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, whether it ended, failed or was cancelled."""
@@ -56,6 +62,7 @@ class Planner:
             _delete(self.waiting, sequence)
         else:
             self._vacate(sequence)
+        self._gate.on_remove(sequence)
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is none until something changes."""
@@ -82,6 +89,7 @@ class Planner:
         if step.number != result.number:
             raise ValueError(f"expected the result of step {step.number}, got {result.number}")
         self.kv.finish_step(step.number)
+        self._gate.on_step_finished(step.number)
         news, end = [], 0
         for (sequence, num_granted), epoch, num_computed, num_new in zip(
             step.grants.items(),
@@ -139,9 +147,10 @@ class Planner:
         return self.kv.num_free >= num_blocks
 
     def _admit_waiting(self, step: StepPlan, budget: TokenBudget) -> None:
-        index = 0
-        while index < min(len(self.waiting), _MAX_PASSED_OVER) and self._free_slots:
-            sequence = self.waiting[index]
+        num_passed_over = 0
+        for sequence in self._gate.admissible(self.waiting):
+            if not self._free_slots or num_passed_over == _MAX_PASSED_OVER:
+                return
             num_spare = self._policy(sequence, self.running, self.kv)
             if num_spare is None or not budget.num_left:
                 return
@@ -150,11 +159,11 @@ class Planner:
             num_owed = len(sequence.token_ids) - match.num_tokens
             num_tokens = budget.offer(num_owed)
             if not num_tokens:
-                index += 1
+                num_passed_over += 1
                 continue
             if not self.kv.can_start(match, len(sequence.token_ids), num_spare):
                 return
-            del self.waiting[index]
+            _delete(self.waiting, sequence)
             self._start(step, sequence, match)
             step.grants[sequence] = num_tokens
             budget.spend(sequence, num_owed, num_tokens)
@@ -167,11 +176,13 @@ class Planner:
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = min(match.num_tokens, sequence.num_prompt_tokens)
         insort(self.running, sequence, key=_arrival)
+        self._gate.on_start(sequence)
         step.new_sequences.append(sequence)
         _announce_blocks(step, sequence, 0)
 
     def _vacate(self, sequence: Sequence) -> None:
         _delete(self.running, sequence)
+        self._gate.on_pause(sequence)
         self.kv.release(sequence.blocks, sequence.last_step)
         # The slot is free at once: the worker edits its tables in step order.
         self._free_slots.append(sequence.slot)

@@ -3,8 +3,9 @@
 from array import array
 from dataclasses import dataclass, field
 
-from octavo_api.transport import MAX_PIPELINE_DEPTH
+from octavo_api.limits import MAX_PIPELINE_DEPTH
 from scheduler_service.kv.manager import SequenceBlocks
+from scheduler_service.peft.adapter import Adapter
 
 NO_SLOT = -1
 
@@ -32,10 +33,12 @@ class Sequence:
     # It may not exceed a step's budget.
     max_step_tokens: int = 1
     max_steps_in_flight: int = MAX_PIPELINE_DEPTH
+    adapter: Adapter | None = None
 
     # The planner owns the rest.
     arrival: int = 0
     slot: int = NO_SLOT
+    adapter_slot: int | None = None  # holds while it has a slot
     # Changes whenever the sequence leaves its slot, which makes results in flight stale.
     epoch: int = 0
     num_computed: int = 0

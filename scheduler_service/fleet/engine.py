@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
@@ -13,9 +13,13 @@ from octavo_api.v1 import executor_pb2, worker_pb2
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.requests.generation import Generation
+
+if TYPE_CHECKING:
+    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
 
 StepStream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepResponse]
 
@@ -28,6 +32,7 @@ class Engine:
         info: worker_pb2.GetInfoResponse,
         lease: worker_pb2.LeaseResponse,
         settings: SchedulerSettings,
+        bulk_stub: "WorkerAsyncStub",
     ) -> None:
         self.info = info
         self._lease = lease
@@ -37,9 +42,15 @@ class Engine:
             [group.num_blocks for group in info.cache_groups],
         )
         limits = PlannerLimits(info.max_batch_size, info.max_batch_tokens, settings.pipeline_depth)
-        self._planner = Planner(kv, limits, POLICIES[settings.capacity_policy])
         self._generations: dict[Sequence, Generation] = {}
         self._changed = asyncio.Event()
+        self.adapters = None
+        if info.HasField("adapters"):
+            self.adapters = AdapterLoader(
+                bulk_stub, info.adapters, lease.fencing_token, self._changed.set, self._fail
+            )
+        gate = self.adapters.cache if self.adapters else None
+        self._planner = Planner(kv, limits, POLICIES[settings.capacity_policy], gate)
         self._is_renewal_due = True
         self._counters = executor_pb2.WorkerStatus()
 
@@ -65,6 +76,8 @@ class Engine:
             stream.cancel()
             for task in tasks:
                 task.cancel()
+            if self.adapters:
+                self.adapters.close()
         raise done.pop().exception() or ConnectionError("the worker ended the step stream")
 
     def fail_all(self, error: OctavoError) -> None:
@@ -85,7 +98,13 @@ class Engine:
             num_preemptions=self._planner.num_preemptions,
         )
         status.MergeFrom(self._counters)
+        if self.adapters:
+            status.adapter_cache.CopyFrom(self.adapters.cache.status())
+            status.adapter_cache.page_elements = self.info.adapters.page_elements
         return status
+
+    def _fail(self, sequence: Sequence, error: OctavoError) -> None:
+        self._generations[sequence].fail(error)
 
     def _remove(self, sequence: Sequence) -> None:
         del self._generations[sequence]
@@ -96,7 +115,10 @@ class Engine:
         token = self._lease.fencing_token
         while True:
             self._changed.clear()
-            if step := self._planner.plan():
+            step = self._planner.plan()
+            if self.adapters:
+                self.adapters.start_loads()
+            if step:
                 message = encode_step(step, token)
             elif self._is_renewal_due:
                 message = worker_pb2.StepRequest(fencing_token=token)
@@ -125,7 +147,7 @@ class Engine:
                 if has_failed:
                     problem = f"the model's logits for this request overflowed {self.info.dtype}"
                     error = OctavoError(grpc.StatusCode.INTERNAL, f"{problem} or were NaN")
-                    self._generations[sequence].fail(error)
+                    self._fail(sequence, error)
                 else:
                     self._generations[sequence].accept(token_ids, logprobs)
             counters, num_tokens = self._counters, sum(step.grants.values())

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import grpc
@@ -13,9 +13,11 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.settings import SchedulerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION, channel_options
-from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
+from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2, worker_pb2_grpc
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.engine import Engine
+from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.served_model import ServedModel
 from scheduler_service.requests.tokenizer import Tokenizer
@@ -40,14 +42,18 @@ class Fleet:
         self,
         addresses: tuple[str, ...],
         settings: SchedulerSettings,
-        on_liveness: Callable[[bool], Awaitable[None]],
     ) -> None:
         self._addresses = list(dict.fromkeys(addresses))
         self._settings = settings
-        self._on_liveness = on_liveness
+        self.changed = asyncio.Event()  # set when a worker comes or goes
         self._engines: dict[str, Engine] = {}
         self._model: ServedModel | None = None
         self._model_lock = asyncio.Lock()
+        self._adapter_capacity = worker_pb2.AdapterCapacity()
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self._engines)
 
     def model(self) -> ServedModel:
         if self._model is None:
@@ -58,7 +64,32 @@ class Fleet:
         return min(engine.info.max_model_len for engine in self._live())
 
     def submit(self, generation: Generation, sequence: Sequence) -> None:
+        adapter, capacity = sequence.adapter, self._adapter_capacity
+        if adapter and adapter.num_pages > min(capacity.num_host_pages, capacity.num_device_pages):
+            # A smaller worker has joined since the adapter was checked.
+            message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
+            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
         min(self._live(), key=lambda engine: engine.num_sequences).submit(generation, sequence)
+
+    def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
+        """What fits every live worker."""
+        if not self._live()[0].adapters:
+            message = "lora: adapters are off; the worker was started with --no-adapters"
+            raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, "lora")
+        return self._adapter_capacity
+
+    def prefetch(self, adapter: Adapter) -> None:
+        for loader in self._loaders().values():
+            loader.prefetch(adapter)
+
+    def residency(self, digest: str) -> Iterator[adapter_pb2.AdapterResidency]:
+        for address, loader in self._loaders().items():
+            if (residency := loader.cache.residency(digest)) is not None:
+                residency.worker = address
+                yield residency
+
+    def reset_adapter_devices(self) -> int:
+        return sum(loader.reset_device() for loader in self._loaders().values())
 
     def status(self) -> list[executor_pb2.WorkerStatus]:
         statuses = []
@@ -76,17 +107,33 @@ class Fleet:
             raise self._unavailable()
         return list(self._engines.values())
 
+    def _loaders(self) -> dict[str, AdapterLoader]:
+        return {address: e.adapters for address, e in self._engines.items() if e.adapters}
+
+    def _note_change(self) -> None:
+        self.changed.set()
+        if capacities := [engine.info.adapters for engine in self._engines.values()]:
+            self._adapter_capacity = least = worker_pb2.AdapterCapacity()
+            least.CopyFrom(capacities[0])
+            for name in ("num_host_pages", "num_device_pages", "max_rank"):
+                setattr(least, name, min(getattr(capacity, name) for capacity in capacities))
+
     def _unavailable(self) -> OctavoError:
         message = f"no worker is ready; waiting for {', '.join(self._addresses)}"
         return OctavoError(grpc.StatusCode.UNAVAILABLE, message)
 
     async def _keep_leased(self, address: str) -> None:
         reported = ""
-        async with grpc.aio.insecure_channel(address, channel_options()) as channel:
+        # gRPC would otherwise give both channels one connection.
+        bulk_options = [*channel_options(), ("grpc.use_local_subchannel_pool", 1)]
+        async with (
+            grpc.aio.insecure_channel(address, channel_options()) as channel,
+            grpc.aio.insecure_channel(address, bulk_options) as bulk_channel,
+        ):
             stub = worker_pb2_grpc.WorkerStub(channel)
             while True:
                 try:
-                    engine = await self._lease(stub)
+                    engine = await self._lease(stub, worker_pb2_grpc.WorkerStub(bulk_channel))
                 except (grpc.RpcError, _MismatchError) as error:
                     if (reason := _describe(error)) != reported:
                         logger.info("waiting for worker %s: %s", address, reason)
@@ -96,7 +143,7 @@ class Fleet:
                     reported = ""
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _lease(self, stub: "WorkerAsyncStub") -> Engine:
+    async def _lease(self, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub") -> Engine:
         info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_CALL_TIMEOUT_SECONDS)
         if info.protocol_version != WORKER_PROTOCOL_VERSION:
             raise _MismatchError(
@@ -112,27 +159,30 @@ class Fleet:
                 f"its weights ({info.model} in {info.dtype}) are not those being served "
                 f"({model.name} in {model.dtype})"
             )
+        if info.adapters.page_elements != model.adapter_page_elements:
+            raise _MismatchError(
+                "its --adapters or --peft-optimal-adapter-size is not that of the first worker"
+            )
         request = worker_pb2.LeaseRequest(
             holder=f"{socket.gethostname()} pid {os.getpid()}", num_valid_token_ids=model.vocab_size
         )
-        return Engine(
-            info, await stub.Lease(request, timeout=_CALL_TIMEOUT_SECONDS), self._settings
-        )
+        lease = await stub.Lease(request, timeout=_CALL_TIMEOUT_SECONDS)
+        return Engine(info, lease, self._settings, bulk_stub)
 
     async def _drive(self, address: str, engine: Engine, stub: "WorkerAsyncStub") -> None:
         logger.info("leased worker %s (%s)", address, engine.info.device_name)
         self._engines[address] = engine
+        self._note_change()
         reason = "the scheduler is shutting down"
         try:
-            await self._on_liveness(True)
             await engine.run(stub.Step())
         except Exception as error:
             reason = f"lost worker {address}: {_describe(error)}"
             logger.error(reason, exc_info=not isinstance(error, grpc.RpcError | ConnectionError))
         finally:
             del self._engines[address]
+            self._note_change()
             engine.fail_all(OctavoError(grpc.StatusCode.UNAVAILABLE, reason))
-        await self._on_liveness(bool(self._engines))
 
 
 async def _fetch_tokenizer(stub: "WorkerAsyncStub") -> Tokenizer | None:

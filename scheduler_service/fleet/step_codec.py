@@ -22,6 +22,7 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
             top_k=sequence.sampling.top_k,
             top_p=sequence.sampling.top_p,
             seed=sequence.sampling.seed,
+            adapter_slot=sequence.adapter_slot,
         )
     for appends in step.block_appends:
         message.block_appends.add(

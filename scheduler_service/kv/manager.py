@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from octavo_api.block_hash import block_hashes, salt_hash
+from octavo_api.block_hash import adapter_hash, block_hashes, salt_hash
 from scheduler_service.kv.block_pool import BlockPool
 
 
@@ -12,6 +12,7 @@ class SequenceBlocks:
     """One sequence's block tables. The hashes outlast a preemption; the rest does not."""
 
     salt: str = ""
+    adapter_digest: str = ""
     hashes: list[bytes] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)  # by cache group
     num_blocks: int = 0  # in each table
@@ -94,5 +95,8 @@ class KvManager:
     def _extend_hashes(self, blocks: SequenceBlocks, token_ids: Sequence[int], count: int) -> None:
         hashes, size = blocks.hashes, self.tokens_per_block
         if len(hashes) < count:
-            parent = hashes[-1] if hashes else salt_hash(self._root_hash, blocks.salt)
+            parent = hashes[-1] if hashes else self._first_parent(blocks)
             hashes += block_hashes(parent, token_ids[len(hashes) * size : count * size], size)
+
+    def _first_parent(self, blocks: SequenceBlocks) -> bytes:
+        return salt_hash(adapter_hash(self._root_hash, blocks.adapter_digest), blocks.salt)

@@ -3,17 +3,21 @@
 import asyncio
 import logging
 from array import array
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.settings import SchedulerSettings
+from octavo_api.v1 import adapter_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.kv.manager import SequenceBlocks
+from scheduler_service.peft.adapter import Adapter
+from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests import validation
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.served_model import ServedModel
@@ -33,13 +37,20 @@ class Backend(Protocol):
     def submit(self, generation: Generation, sequence: Sequence) -> None: ...
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     name: tuple[str, str]  # tenant and request id
     num_bytes: int
+    adapter: Adapter | None = None  # held until the request is closed
 
 
 class Intake:
-    def __init__(self, backend: Backend, settings: SchedulerSettings) -> None:
+    def __init__(
+        self, backend: Backend, library: AdapterLibrary, settings: SchedulerSettings
+    ) -> None:
+        # Set once the adapter folder is registered: until then no name is known to be unknown.
+        self.adapters_known = asyncio.Event()
+        self._library = library
         self._backend = backend
         self._settings = settings
         self._entries: dict[Generation, _Entry] = {}
@@ -62,10 +73,10 @@ class Intake:
         if request.request_id:
             self._by_name[entry.name] = generation
 
-        if request.prompt.HasField("token_ids"):
+        if request.prompt.HasField("token_ids") and not request.HasField("lora"):
             self._submit(generation, request, lambda: array("i", request.prompt.token_ids.ids))
         else:
-            job = self._encode(request.prompt, model)
+            job = asyncio.create_task(self._prepare(request, entry, model))
             job.add_done_callback(lambda _: self._submit(generation, request, job.result))
             generation.on_end = job.cancel
         return generation
@@ -76,6 +87,8 @@ class Intake:
         entry = self._entries.pop(generation)
         self._by_name.pop(entry.name, None)
         self._unreserve(entry.num_bytes)
+        if entry.adapter:
+            self._library.release(entry.adapter)
 
     def cancel(self, tenant: str, request_id: str) -> bool:
         generation = self._by_name.get((tenant, request_id))
@@ -95,6 +108,21 @@ class Intake:
             self._unreserve(num_bytes)
         validation.check_token_ids("prompt", token_ids, model)
         return token_ids
+
+    async def _prepare(
+        self, request: pb.GenerateRequest, entry: _Entry, model: ServedModel
+    ) -> "array[int]":
+        if request.HasField("lora"):
+            lora = request.lora
+            name = str(lora.task_id) if lora.HasField("task_id") else lora.name
+            await self.adapters_known.wait()
+            if lora.files:
+                entry.adapter = await self._library.add(name, _each_file(lora))
+            else:
+                entry.adapter = await self._library.acquire(name)
+        if request.prompt.HasField("token_ids"):
+            return array("i", request.prompt.token_ids.ids)
+        return await self._encode(request.prompt, model)
 
     def _encode(self, prompt: pb.Prompt, model: ServedModel) -> "asyncio.Future[array[int]]":
         def encode() -> "array[int]":
@@ -121,8 +149,13 @@ class Intake:
             )
             validation.check_token_ids("prompt", token_ids, model)
             sampling = validation.resolve_sampling(request.sampling, model)
-            blocks = SequenceBlocks(salt=request.tenant)
-            sequence = Sequence(token_ids, len(token_ids), max_len, sampling, blocks)
+            adapter = self._entries[generation].adapter
+            blocks = SequenceBlocks(
+                request.tenant, adapter_digest=adapter.digest if adapter else ""
+            )
+            sequence = Sequence(
+                token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter
+            )
             generation.begin(sequence)
             self._backend.submit(generation, sequence)
         except OctavoError as error:
@@ -148,3 +181,8 @@ class Intake:
     def _unreserve(self, num_bytes: int) -> None:
         self.num_open -= 1
         self._num_open_bytes -= num_bytes
+
+
+async def _each_file(lora: adapter_pb2.LoraConfig) -> AsyncIterator[adapter_pb2.AdapterFile]:
+    for file in lora.files:
+        yield file

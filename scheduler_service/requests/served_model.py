@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from octavo_api.v1 import worker_pb2
+from octavo_api.v1 import adapter_pb2, worker_pb2
 from scheduler_service.requests.tokenizer import Tokenizer
 
 
@@ -16,6 +16,9 @@ class ServedModel:
     vocab_size: int
     end_token_ids: frozenset[int]
     tokenizer: Tokenizer | None
+    # 0 if adapters are off. Workers must agree, because an adapter is measured in pages once.
+    adapter_page_elements: int = 0
+    lora_modules: tuple[adapter_pb2.LoraModule, ...] = ()
 
     @classmethod
     def of(
@@ -39,4 +42,12 @@ class ServedModel:
             vocab_size,
             frozenset(end_ids),
             tokenizer,
+            info.adapters.page_elements,
+            tuple(
+                adapter_pb2.LoraModule(
+                    name=m.name, num_inputs=m.num_inputs, num_outputs=m.num_outputs
+                )
+                for m in info.adapters.modules
+                if not (m.is_embedding or m.is_head)
+            ),
         )

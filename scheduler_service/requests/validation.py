@@ -32,11 +32,11 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, max_model_len
     if request.model and request.model not in (model.name, *model.served_names):
         message = f"model: this server serves {model.name}, not {request.model!r}"
         raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "model")
-    if request.HasField("lora"):
-        raise OctavoError.invalid("lora", "this server has no adapter store")
     check_prompt(request.prompt, model, max_model_len)
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise OctavoError.invalid("max_tokens", f"must be at least 1, not {request.max_tokens}")
+    if request.HasField("lora") and not request.lora.WhichOneof("key"):
+        raise OctavoError.invalid("lora", "one of name and task_id must be set")
     _check_sampling(request.sampling)
     _at_most("stop", len(request.stop), MAX_STOPS, "strings")
     for stop in request.stop:

@@ -21,21 +21,6 @@ LLAMA_3B = STANDARD_CONFIG | {
 }
 
 
-def assert_within_bound(models, case, prompts, completions):
-    ours, theirs = [], []
-    for prompt, completion in zip(prompts, completions, strict=True):
-        output = completion.token_ids
-        exact, rounded = (parity.teacher_forced(model, prompt, output) for model in models)
-        expected = parity.chosen(exact, output)
-        ours.append((torch.tensor(completion.logprobs) - expected).abs())
-        theirs.append((parity.chosen(rounded, output) - expected).abs())
-        # A greedy token may differ from float32's only where rounding can swap the two.
-        assert (exact.amax(dim=1) - expected).max() <= 2 * (rounded - exact).abs().max(), case
-    our_error, their_error = torch.cat(ours).mean(), torch.cat(theirs).mean()
-    print(f"{case}: mean error {our_error:.4f}, transformers' {their_error:.4f}")
-    assert our_error <= 2 * their_error, case
-
-
 def check_model(name, prompts, capfd):
     models = [
         AutoModelForCausalLM.from_pretrained(name, dtype=dtype).cuda()
@@ -53,7 +38,7 @@ def check_model(name, prompts, capfd):
     assert "compiled after start-up" not in log
     with capfd.disabled():
         for case in cases:
-            assert_within_bound(models, *case)
+            parity.assert_within_bound(models, *case)
 
 
 def test_random_weights_of_a_real_shape(tmp_path, capfd):

@@ -8,7 +8,8 @@ import pytest
 
 from octavo import AsyncClient, OctavoError
 from octavo.request import build_request
-from octavo_api.transport import MAX_MESSAGE_BYTES, channel_options
+from octavo_api.limits import MAX_MESSAGE_BYTES
+from octavo_api.transport import channel_options
 from octavo_api.v1 import executor_pb2 as pb
 from tests.support.neighbour import assert_same_output, healthy_neighbour
 

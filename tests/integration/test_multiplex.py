@@ -8,7 +8,7 @@ import pytest
 
 from octavo import Completion
 from octavo.request import build_request
-from octavo_api.transport import MAX_MESSAGE_BYTES
+from octavo_api.limits import MAX_MESSAGE_BYTES
 from octavo_api.v1 import executor_pb2 as pb
 from tests.support.neighbour import assert_same_output, healthy_neighbour
 from tests.support.serving import random_prompts, wait_until_idle

@@ -79,3 +79,19 @@ def assert_greedy_match(model, prompt, completion, case=""):
     error = (torch.tensor(completion.logprobs) - chosen(expected, completion.token_ids)).abs().max()
     assert error < 1e-3, case
     return float(error)
+
+
+def assert_within_bound(models, case, prompts, completions):
+    """`models` are transformers' in float32 and in bfloat16."""
+    ours, theirs = [], []
+    for prompt, completion in zip(prompts, completions, strict=True):
+        output = completion.token_ids
+        exact, rounded = (teacher_forced(model, prompt, output) for model in models)
+        expected = chosen(exact, output)
+        ours.append((torch.tensor(completion.logprobs) - expected).abs())
+        theirs.append((chosen(rounded, output) - expected).abs())
+        # A greedy token may differ from float32's only where rounding can swap the two.
+        assert (exact.amax(dim=1) - expected).max() <= 2 * (rounded - exact).abs().max(), case
+    our_error, their_error = torch.cat(ours).mean(), torch.cat(theirs).mean()
+    print(f"{case}: mean error {our_error:.4f}, transformers' {their_error:.4f}")
+    assert our_error <= 2 * their_error, case

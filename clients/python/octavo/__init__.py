@@ -5,7 +5,7 @@ from octavo.client import Client
 from octavo.completion import Completion, Usage
 from octavo.launcher import LaunchError, LocalServer
 from octavo.multiplexer import Multiplexer
-from octavo_api.errors import OctavoError
+from octavo_api.errors import LoraCacheFullException, OctavoError, PeftTaskNotCachedException
 
 __all__ = [
     "AsyncClient",
@@ -13,7 +13,9 @@ __all__ = [
     "Completion",
     "LaunchError",
     "LocalServer",
+    "LoraCacheFullException",
     "Multiplexer",
     "OctavoError",
+    "PeftTaskNotCachedException",
     "Usage",
 ]

@@ -1,10 +1,13 @@
 """The asyncio client."""
 
-from collections.abc import AsyncGenerator
-from typing import Self, Unpack
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from typing import Self, TypeVar, Unpack
 
 import grpc
 
+from octavo.adapter_files import AdapterSource
+from octavo.client import Client
 from octavo.completion import Completion
 from octavo.multiplexer import Multiplexer
 from octavo.request import (
@@ -16,8 +19,11 @@ from octavo.request import (
     octavo_errors,
 )
 from octavo_api.transport import channel_options
+from octavo_api.v1 import adapter_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+
+T = TypeVar("T")
 
 
 class AsyncClient:
@@ -26,6 +32,7 @@ class AsyncClient:
     def __init__(self, server: str = DEFAULT_SERVER, *, tenant: str = "") -> None:
         self._channel = grpc.aio.insecure_channel(server, channel_options())
         self._stub = ExecutorStub(self._channel)
+        self._server = server
         self._tenant = tenant
 
     async def generate(
@@ -72,6 +79,28 @@ class AsyncClient:
     async def status(self) -> pb.GetStatusResponse:
         with octavo_errors():
             return await self._stub.GetStatus(pb.GetStatusRequest())
+
+    async def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
+        """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
+        return await self._on_thread(lambda client: client.add_adapter(name, source))
+
+    async def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
+        return await self._on_thread(Client.list_adapters)
+
+    async def remove_adapter(self, name: str | int) -> None:
+        await self._on_thread(lambda client: client.remove_adapter(name))
+
+    async def reset_adapter_device_cache(self) -> int:
+        return await self._on_thread(Client.reset_adapter_device_cache)
+
+    async def _on_thread(self, call: Callable[[Client], T]) -> T:
+        """These calls are rare, and an upload reads files and may download or convert them."""
+
+        def run() -> T:
+            with Client(self._server) as client:
+                return call(client)
+
+        return await asyncio.to_thread(run)
 
     async def close(self) -> None:
         await self._channel.close()

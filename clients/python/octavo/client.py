@@ -5,6 +5,7 @@ from typing import Self, Unpack
 
 import grpc
 
+from octavo.adapter_files import AdapterSource, open_adapter, upload_messages
 from octavo.completion import Completion
 from octavo.request import (
     DEFAULT_SERVER,
@@ -15,6 +16,7 @@ from octavo.request import (
     octavo_errors,
 )
 from octavo_api.transport import channel_options
+from octavo_api.v1 import adapter_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
@@ -64,6 +66,31 @@ class Client:
     def status(self) -> pb.GetStatusResponse:
         with octavo_errors():
             return self._stub.GetStatus(pb.GetStatusRequest())
+
+    def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
+        """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
+        with open_adapter(source) as pieces, octavo_errors():
+            return self._stub.AddAdapter(upload_messages(str(name), pieces)).adapter
+
+    def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
+        adapters: list[adapter_pb2.AdapterInfo] = []
+        while True:
+            request = adapter_pb2.ListAdaptersRequest(after=adapters[-1].name if adapters else "")
+            with octavo_errors():
+                page = self._stub.ListAdapters(request)
+            adapters += page.adapters
+            if not page.has_more:
+                return adapters
+
+    def remove_adapter(self, name: str | int) -> None:
+        with octavo_errors():
+            self._stub.RemoveAdapter(adapter_pb2.RemoveAdapterRequest(name=str(name)))
+
+    def reset_adapter_device_cache(self) -> int:
+        """Drops the adapters that nothing runs on from the devices, and returns how many."""
+        request = adapter_pb2.ResetAdapterDeviceCacheRequest()
+        with octavo_errors():
+            return self._stub.ResetAdapterDeviceCache(request).num_dropped
 
     def close(self) -> None:
         self._channel.close()

@@ -92,7 +92,8 @@ class ServiceProcess:
 class LocalServer:
     """A scheduler and its workers. The constructor returns when they are ready.
 
-    Settings are those of `octavo serve`, such as `kv_blocks=64`. The port defaults to a free one.
+    Settings are those of `octavo serve`, such as `kv_blocks=64`. The port defaults to a free one,
+    and without `state_dir` the adapters are kept only until the server closes.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:

@@ -12,7 +12,7 @@ import grpc
 from octavo.completion import Completion
 from octavo.request import Options, Prompt, build_request, octavo_errors
 from octavo_api.errors import OctavoError
-from octavo_api.transport import MAX_MESSAGE_BYTES
+from octavo_api.limits import MAX_MESSAGE_BYTES
 from octavo_api.v1 import executor_pb2 as pb
 
 # Small, so that the server starts on a burst's first requests while the rest travel.

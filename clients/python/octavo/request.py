@@ -34,6 +34,9 @@ class Options(TypedDict, total=False):
     request_id: str
     tenant: str
     model: str
+    # A registered name or task id. With files, by name, they are registered under it first.
+    adapter: str | int | None
+    adapter_files: Mapping[str, bytes] | None
 
 
 def build_prompt(prompt: Prompt) -> pb.Prompt:
@@ -58,7 +61,12 @@ def build_request(prompt: Prompt, options: Options, tenant: str) -> pb.GenerateR
             continue
         is_sampling = name in pb.SamplingConfig.DESCRIPTOR.fields_by_name
         with _field(f"sampling.{name}" if is_sampling else name):
-            if name in ("stop", "stop_token_ids"):
+            if name == "adapter":
+                setattr(request.lora, "name" if isinstance(value, str) else "task_id", value)
+            elif name == "adapter_files":
+                for file_name, data in dict(value).items():
+                    request.lora.files.add(name=file_name, data=data)
+            elif name in ("stop", "stop_token_ids"):
                 getattr(request, name).extend([value] if isinstance(value, str) else value)
             else:
                 setattr(request.sampling if is_sampling else request, name, value)

@@ -418,12 +418,12 @@ class AdapterCacheStatus(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    PAGE_BYTES_FIELD_NUMBER: _builtins.int
+    PAGE_ELEMENTS_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     NUM_HELD_FIELD_NUMBER: _builtins.int
-    page_bytes: _builtins.int
-    """The size of a page."""
+    page_elements: _builtins.int
+    """Values in a page, in the model's dtype."""
     num_held: _builtins.int
     """Adapters that open requests use."""
     @_builtins.property
@@ -437,15 +437,45 @@ class AdapterCacheStatus(_message.Message):
     def __init__(
         self,
         *,
-        page_bytes: _builtins.int = ...,
+        page_elements: _builtins.int = ...,
         host: Global___AdapterTierStatus | None = ...,
         device: Global___AdapterTierStatus | None = ...,
         num_held: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host", "num_held", b"num_held", "page_bytes", b"page_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "host", b"host", "num_held", b"num_held", "page_elements", b"page_elements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AdapterCacheStatus: _TypeAlias = AdapterCacheStatus  # noqa: Y015
+
+@_typing.final
+class LoraModule(_message.Message):
+    """A projection inside the model's layers, which adapters can target."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    NUM_INPUTS_FIELD_NUMBER: _builtins.int
+    NUM_OUTPUTS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name in transformers, such as "model.layers.0.self_attn.q_proj"."""
+    num_inputs: _builtins.int
+    """The width of its input."""
+    num_outputs: _builtins.int
+    """The width of its output."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        num_inputs: _builtins.int = ...,
+        num_outputs: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraModule: _TypeAlias = LoraModule  # noqa: Y015

@@ -645,6 +645,7 @@ class GetModelInfoResponse(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HAS_TOKENIZER_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    LORA_MODULES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -667,6 +668,10 @@ class GetModelInfoResponse(_message.Message):
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Ids that end an output unless ignore_eos is set."""
 
+    @_builtins.property
+    def lora_modules(self) -> _containers.RepeatedCompositeFieldContainer[_adapter_pb2.LoraModule]:
+        """What adapters can target, besides the embedding and the head. Empty if they are off."""
+
     def __init__(
         self,
         *,
@@ -679,10 +684,11 @@ class GetModelInfoResponse(_message.Message):
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         has_tokenizer: _builtins.bool = ...,
         has_chat_template: _builtins.bool = ...,
+        lora_modules: _abc.Iterable[_adapter_pb2.LoraModule] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "max_model_len", b"max_model_len", "model", b"model", "served_names", b"served_names", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "lora_modules", b"lora_modules", "max_model_len", b"max_model_len", "model", b"model", "served_names", b"served_names", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

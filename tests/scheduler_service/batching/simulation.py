@@ -8,7 +8,7 @@ import grpc
 
 from octavo_api.block_hash import root_hash
 from octavo_api.errors import OctavoError
-from octavo_api.transport import MAX_PIPELINE_DEPTH
+from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import executor_pb2 as pb
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from octavo_api.transport import MAX_PIPELINE_DEPTH
+from octavo_api.limits import MAX_PIPELINE_DEPTH
 from tests.scheduler_service.batching.fake_worker import VOCAB_SIZE
 from tests.scheduler_service.batching.simulation import Simulation
 

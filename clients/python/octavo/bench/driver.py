@@ -34,7 +34,9 @@ async def time_run(server: str, jobs: list[Job]) -> Run:
 
 async def _follow(multiplexer: Multiplexer, job: Job, started: float, run: Run) -> None:
     num_tokens, last = 0, started
-    pieces = multiplexer.stream(job.prompt, max_tokens=job.num_output_tokens, ignore_eos=True)
+    pieces = multiplexer.stream(
+        job.prompt, max_tokens=job.num_output_tokens, ignore_eos=True, adapter=job.adapter
+    )
     async for piece in pieces:
         now, count = time.perf_counter(), len(piece.token_ids)
         if not num_tokens:

@@ -28,6 +28,8 @@ class Report:
     idle_share: float
     peer_rates: dict[str, float]
     ratios: dict[str, float]
+    # On an idle server, by where the adapter was.
+    adapter_first_token_ms: dict[str, float]
 
 
 def summarize(
@@ -37,6 +39,7 @@ def summarize(
     num_tokens: int,
     runs: list[Run],
     peer_rates: dict[str, float],
+    adapter_first_token_ms: dict[str, float],
 ) -> Report:
     best = min(runs, key=lambda run: run.seconds)
     rate = num_tokens / best.seconds
@@ -52,6 +55,7 @@ def summarize(
         idle_share=1 - best.busy_seconds / best.seconds,
         peer_rates=peer_rates,
         ratios={peer: rate / peer_rate for peer, peer_rate in peer_rates.items()},
+        adapter_first_token_ms=adapter_first_token_ms,
     )
 
 
@@ -77,3 +81,8 @@ def print_table(reports: list[Report]) -> None:
                     ", ".join(ratios) or "no figure for this card and model",
                 )
         console.print(f"{device}: {model}", table)
+    for report in reports:
+        for tier, ms in report.adapter_first_token_ms.items():
+            console.print(
+                f"{report.workload}: first token {ms:.1f} ms with the adapter on the {tier}"
+            )

@@ -1,4 +1,4 @@
-"""Starts each model once, and runs its workloads."""
+"""Starts each server once, and runs its workloads."""
 
 import json
 import sys
@@ -11,9 +11,10 @@ from typing import Any
 import uvloop
 
 from octavo.bench import workloads as standard
-from octavo.bench.driver import time_run
+from octavo.bench.adapters import first_token_ms, register_adapters
+from octavo.bench.driver import Run, time_run
 from octavo.bench.report import Report, summarize
-from octavo.bench.workloads import Job, Workload
+from octavo.bench.workloads import Workload
 from octavo.client import Client
 from octavo.launcher import LocalServer
 
@@ -28,16 +29,24 @@ def run_suite(
     num_runs: int,
     settings: dict[str, Any],
 ) -> list[Report]:
-    by_model: dict[str | None, list[Workload]] = {}
-    for workload in workloads:
-        by_model.setdefault(None if server else model or workload.model, []).append(workload)
-    reports = []
-    for name, chosen in by_model.items():
-        with _serving(name, server, settings) as address:
-            is_standard = not name and not server
-            for workload in chosen:
-                reports.append(_measure(workload, address, num_runs, settings, is_standard))
-    return reports
+    by_server: dict[object, list[Workload]] = {}
+    # `chat` goes first: others are compared with it, and it runs before any adapter is loaded.
+    for workload in sorted(workloads, key=lambda workload: workload.name != "chat"):
+        key = server or (model or workload.model, *workload.capacities.items())
+        by_server.setdefault(key, []).append(workload)
+    reports: list[Report] = []
+    for chosen in by_server.values():
+        name, own_settings = model or chosen[0].model, {**chosen[0].capacities, **settings}
+        with _serving(name, server, own_settings) as address, Client(address) as client:
+            bench = _Bench(client, address, num_runs, own_settings, not name and not server)
+            try:
+                for workload in chosen:
+                    reports.append(bench.measure(workload, reports))
+            finally:
+                for adapter in bench.adapters if server else ():
+                    client.remove_adapter(adapter)
+    order = [workload.name for workload in workloads]
+    return sorted(reports, key=lambda report: order.index(report.workload))
 
 
 @contextmanager
@@ -53,40 +62,65 @@ def _serving(model: str | None, server: str | None, settings: dict[str, Any]) ->
             yield local.address
 
 
-def _measure(
-    workload: Workload, address: str, num_runs: int, settings: dict[str, Any], is_standard: bool
-) -> Report:
-    with Client(address) as client:
-        info = client.model_info()
-        workers = [worker for worker in client.status().workers if worker.is_live]
-    card = workers[0].device_name
-    jobs = workload.jobs(info.vocab_size)
-    warm_up = [Job(job.prompt, _WARM_UP_TOKENS) for job in jobs[:_WARM_UP_REQUESTS]]
-    uvloop.run(time_run(address, warm_up))
-    baseline = None
-    if workload.is_compared_with_transformers:
-        # Imported late: it brings in torch.
-        from octavo.bench.baseline import TransformersBaseline
+class _Bench:
+    def __init__(
+        self,
+        client: Client,
+        address: str,
+        num_runs: int,
+        settings: dict[str, Any],
+        is_standard: bool,
+    ) -> None:
+        self.adapters: set[str] = set()
+        self._client = client
+        self._address = address
+        self._num_runs = num_runs
+        self._revision = settings.get("revision")
+        self._info = info = client.model_info()
+        self._card = next(w.device_name for w in client.status().workers if w.is_live)
+        self._model = f"{standard.STANDARD_NAME if is_standard else info.model} in {info.dtype}"
+        self._has_references = is_standard and info.dtype == standard.STANDARD_SETTINGS["dtype"]
 
-        device = "cpu" if card == "CPU" else "cuda"
-        baseline = TransformersBaseline(info.model, settings.get("revision"), info.dtype, device)
-        baseline.time_run(warm_up)
+    def measure(self, workload: Workload, earlier: list[Report]) -> Report:
+        if workload.adapter_ranks:
+            self.adapters.update(register_adapters(self._client, self._address, workload))
+        runs, baseline_seconds = self._time_runs(workload)
+        num_tokens = sum(
+            workload.prefix_tokens + own if workload.counts_prompt_tokens else num_output_tokens
+            for own, num_output_tokens in workload.lengths
+        )
+        reference = workload.references.get(self._card) if self._has_references else None
+        peers: dict[str, float] = dict(reference._asdict()) if reference else {}
+        if baseline_seconds:
+            peers["transformers"] = num_tokens / min(baseline_seconds)
+        if workload.is_compared_with_chat:
+            peers |= {r.workload: r.rate for r in earlier if r.workload == "chat"}
+        probes = {}
+        if workload.adapter_tier == "host":
+            probes = first_token_ms(self._client, self._address, workload)
+        return summarize(workload, self._model, self._card, num_tokens, runs, peers, probes)
 
-    runs, baseline_seconds = [], []
-    for index in range(num_runs):
-        jobs = workload.jobs(info.vocab_size)
-        runs.append(uvloop.run(time_run(address, jobs)))
-        print(f"{workload.name}: run {index + 1} took {runs[-1].seconds:.2f} s", file=sys.stderr)
-        if baseline:
-            baseline_seconds.append(baseline.time_run(jobs))
+    def _time_runs(self, workload: Workload) -> tuple[list[Run], list[float]]:
+        """Ours, and in turn with them the seconds that transformers takes for the same jobs."""
+        info = self._info
+        first_jobs = workload.jobs(info.vocab_size)[:_WARM_UP_REQUESTS]
+        warm_up = [job._replace(num_output_tokens=_WARM_UP_TOKENS) for job in first_jobs]
+        uvloop.run(time_run(self._address, warm_up))
+        baseline = None
+        if workload.is_compared_with_transformers:
+            # Imported late: it brings in torch.
+            from octavo.bench.baseline import TransformersBaseline
 
-    num_tokens = sum(
-        len(job.prompt) if workload.counts_prompt_tokens else job.num_output_tokens for job in jobs
-    )
-    is_comparable = is_standard and info.dtype == standard.STANDARD_SETTINGS["dtype"]
-    reference = workload.references.get(card) if is_comparable else None
-    peers: dict[str, float] = dict(reference._asdict()) if reference else {}
-    if baseline_seconds:
-        peers["transformers"] = num_tokens / min(baseline_seconds)
-    model = standard.STANDARD_NAME if is_standard else info.model
-    return summarize(workload, f"{model} in {info.dtype}", card, num_tokens, runs, peers)
+            device = "cpu" if self._card == "CPU" else "cuda"
+            baseline = TransformersBaseline(info.model, self._revision, info.dtype, device)
+            baseline.time_run(warm_up)
+        runs, baseline_seconds = [], []
+        for index in range(self._num_runs):
+            jobs = workload.jobs(info.vocab_size)
+            runs.append(uvloop.run(time_run(self._address, jobs)))
+            print(
+                f"{workload.name}: run {index + 1} took {runs[-1].seconds:.2f} s", file=sys.stderr
+            )
+            if baseline:
+                baseline_seconds.append(baseline.time_run(jobs))
+        return runs, baseline_seconds

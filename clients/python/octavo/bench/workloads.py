@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from random import Random
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,7 @@ class Reference(NamedTuple):
 class Job(NamedTuple):
     prompt: list[int]
     num_output_tokens: int
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,15 @@ class Workload:
     prefix_tokens: int = 0
     model: str | None = None  # if not the standard one
     is_compared_with_transformers: bool = False
+    adapter_ranks: tuple[int, ...] = ()  # of the adapters to register
+    adapter_choices: tuple[int, ...] = ()  # by request, if they use any
+    # Where every adapter must be before the clock starts.
+    adapter_tier: Literal["device", "host"] = "device"
+    is_compared_with_chat: bool = False
+    capacities: Mapping[str, int] = field(default_factory=dict)  # settings
+
+    def adapter_name(self, index: int) -> str:
+        return f"octavo-bench-{index}-rank-{self.adapter_ranks[index]}"
 
     def jobs(self, vocab_size: int) -> list[Job]:
         """Fresh tokens each time, so that no run gains from the one before."""
@@ -69,20 +80,32 @@ class Workload:
         prefixes = random.integers(
             vocab_size, size=(self.num_prefixes, self.prefix_tokens)
         ).tolist()
+        adapters = [self.adapter_name(choice) for choice in self.adapter_choices]
         return [
             Job(
                 prefixes[i % self.num_prefixes] + random.integers(vocab_size, size=own).tolist(),
-                out,
+                num_output_tokens,
+                adapters[i] if adapters else None,
             )
-            for i, (own, out) in enumerate(self.lengths)
+            for i, (own, num_output_tokens) in enumerate(self.lengths)
         ]
 
 
+def _zipf_choices(num_choices: int, num_adapters: int) -> tuple[int, ...]:
+    """Adapter k is chosen in proportion to 1 / (k + 1), by the same draws in every run."""
+    weights = [1 / (index + 1) for index in range(num_adapters)]
+    return tuple(Random(0).choices(range(num_adapters), weights, k=num_choices))
+
+
+_SINGLE = [(128, 512)]
+_CHAT = [(128 + 389 * i % 897, 64 + 211 * i % 449) for i in range(512)]
+_MIXED_RANKS = (8, 16, 32, 64) * 8
+
 _ALL = [
-    Workload("single", [(128, 512)], {H100: Reference(153, 200), H200: Reference(204, 283)}),
+    Workload("single", _SINGLE, {H100: Reference(153, 200), H200: Reference(204, 283)}),
     Workload(
         "chat",
-        [(128 + 389 * i % 897, 64 + 211 * i % 449) for i in range(512)],
+        _CHAT,
         {H100: Reference(7924, 10500), H200: Reference(8381, 11600)},
     ),
     Workload(
@@ -97,6 +120,31 @@ _ALL = [
         {H100: Reference(5629, 18300), H200: Reference(5679, 18600)},
         num_prefixes=8,
         prefix_tokens=4096,
+    ),
+    Workload(
+        "adapters",
+        _CHAT,
+        {H100: Reference(3645, 9900), H200: Reference(3854, 11000)},
+        adapter_ranks=_MIXED_RANKS,
+        adapter_choices=tuple(i % 32 for i in range(512)),
+        is_compared_with_chat=True,
+    ),
+    Workload(
+        "adapter-single",
+        _SINGLE,
+        {H100: Reference(98, 200), H200: Reference(117, 283)},
+        adapter_ranks=_MIXED_RANKS[:1],
+        adapter_choices=(0,),
+    ),
+    Workload("adapters-unused", _CHAT, adapter_ranks=_MIXED_RANKS, is_compared_with_chat=True),
+    Workload(
+        "churn",
+        _CHAT,
+        adapter_ranks=(16,) * 512,
+        adapter_choices=_zipf_choices(512, 512),
+        adapter_tier="host",
+        is_compared_with_chat=True,
+        capacities={"max_device_adapters": 64, "peft_host_cache_size": 42 << 30},
     ),
     Workload(
         "mixed",

@@ -19,6 +19,9 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="What to ask, or with --raw to continue.")],
     model: Annotated[str | None, typer.Option(help="Start this model for the one request.")] = None,
     server: ServerFlag = None,
+    adapter: Annotated[
+        str | None, typer.Option(help="A registered adapter; with --model, a folder or hub id.")
+    ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(help=f"Default: {_DEFAULT_MAX_TOKENS}, or what the context holds.")
     ] = None,
@@ -40,6 +43,8 @@ def generate(
         if model:
             server = stack.enter_context(LocalServer(model, **settings)).address
         client = stack.enter_context(Client(server or DEFAULT_SERVER))
+        if model and adapter:
+            adapter = client.add_adapter("adapter", adapter).name
         info = client.model_info()
         is_chat = info.has_chat_template and not raw
         request = [{"role": "user", "content": prompt}] if is_chat else prompt
@@ -54,6 +59,7 @@ def generate(
             top_p=top_p,
             seed=seed,
             stop=stop or (),
+            adapter=adapter,
         ):
             print(piece.text, end="", flush=True)
         print()

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from octavo.bench.driver import BenchError
-from octavo.cli import bench, generate, services, status
+from octavo.cli import adapter, bench, generate, services, status
 from octavo.launcher import LaunchError
 from octavo_api.errors import OctavoError
 from octavo_api.settings import SettingsError
@@ -28,6 +28,7 @@ for command in (
     bench.bench,
 ):
     app.command()(command)
+app.add_typer(adapter.app, name="adapter")
 
 
 def main() -> None:

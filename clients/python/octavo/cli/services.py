@@ -24,7 +24,7 @@ ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folde
 @with_settings(ListenSettings, LaunchSettings, WorkerSettings, SchedulerSettings)
 def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a scheduler and its workers on this machine."""
-    with LocalServer(model, **{"port": DEFAULT_PORT, **settings}) as server:
+    with LocalServer(model, **{"port": DEFAULT_PORT, **_durable(settings)}) as server:
         print(f"Serving {model} on {server.address}. Press Ctrl-C to stop.", flush=True)
         server.watch()
 
@@ -32,13 +32,19 @@ def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
 @with_settings(ListenSettings, FleetSettings, SchedulerSettings)
 def scheduler(*, settings: dict[str, Any]) -> None:
     """Start a scheduler, which leases workers and serves their model."""
-    _become("scheduler_service", settings)
+    _become("scheduler_service", _durable(settings))
 
 
 @with_settings(ListenSettings, WorkerSettings)
 def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a worker, which loads a model and waits for a scheduler."""
     _become("gpu_worker", {**settings, "model": model})
+
+
+def _durable(settings: dict[str, Any]) -> dict[str, Any]:
+    """With no state folder, a scheduler's adapters would last only as long as it does."""
+    home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return {"state_dir": os.path.join(home, "octavo"), **settings}
 
 
 def _become(package: str, values: dict[str, Any]) -> NoReturn:

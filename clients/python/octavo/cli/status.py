@@ -25,7 +25,7 @@ def status(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
                 raise
             info = None
     if as_json:
-        print(json.dumps({"model": _plain(info), **_plain(state)}, indent=2))
+        print(json.dumps({"model": plain(info), **plain(state)}, indent=2))
         return
     if info:
         print(f"{info.model} ({info.architecture}, {info.dtype}, context {info.max_model_len})")
@@ -42,10 +42,10 @@ def status(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
     Console(markup=False, width=1000).print(table)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Like protobuf's JSON mapping, except that 64-bit counts stay numbers."""
     if isinstance(value, Message):
-        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+        return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
     if value is None or isinstance(value, str | int | float):
         return value
-    return [_plain(item) for item in value]
+    return [plain(item) for item in value]

@@ -1,0 +1,85 @@
+"""Random adapters for the workloads that use them."""
+
+import json
+import math
+import statistics
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import uvloop
+from numpy.typing import NDArray
+
+from octavo.adapter_files import PEFT_CONFIG, PEFT_WEIGHTS, Piece
+from octavo.bench.driver import BenchError, time_run
+from octavo.bench.workloads import Job, Workload
+from octavo.client import Client
+from octavo_api.v1 import adapter_pb2
+
+_UPLOADS_AT_ONCE = 8
+_SPARE_VALUES = 1 << 22
+_NUM_PROBES = 16
+_PROBE_TOKENS = 128
+
+
+def register_adapters(client: Client, address: str, workload: Workload) -> list[str]:
+    """Registers those that are missing, and brings all to the workload's tier."""
+    modules = list(client.model_info().lora_modules)
+    if not modules:
+        raise BenchError(f"{workload.name} needs a server with adapters on")
+    ranks = {workload.adapter_name(i): rank for i, rank in enumerate(workload.adapter_ranks)}
+    missing = ranks.keys() - {adapter.name for adapter in client.list_adapters()}
+    print(f"{workload.name}: registering {len(missing)} adapters", file=sys.stderr)
+    widest = max(max(module.num_inputs, module.num_outputs) for module in modules)
+    normal = np.random.default_rng().normal(0, 0.02, widest * max(ranks.values()) + _SPARE_VALUES)
+    # A bfloat16 is the high half of a float32.
+    values = (normal.astype("<f4").view("<u4") >> 16).astype("<u2")
+
+    def register(name: str) -> None:
+        client.add_adapter(name, _peft_files(modules, ranks[name], values))
+
+    with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
+        list(threads.map(register, missing))
+    uvloop.run(time_run(address, [Job([0], 1, name) for name in ranks]))
+    for adapter in client.list_adapters():
+        is_there = (getattr(r, f"is_on_{workload.adapter_tier}") for r in adapter.residency)
+        if adapter.name in ranks and not any(is_there):
+            raise BenchError(f"the {workload.adapter_tier} cache cannot hold all the adapters")
+    return list(ranks)
+
+
+def first_token_ms(client: Client, address: str, workload: Workload) -> dict[str, float]:
+    """The median for a lone request whose adapter is on the host only, then on the device."""
+    client.reset_adapter_device_cache()
+    random, vocab_size = np.random.default_rng(), client.model_info().vocab_size
+    medians = {}
+    for tier in ("host", "device"):
+        seconds = []
+        for index in range(min(_NUM_PROBES, len(workload.adapter_ranks))):
+            prompt = random.integers(vocab_size, size=_PROBE_TOKENS).tolist()
+            job = Job(prompt, 1, workload.adapter_name(index))
+            seconds += uvloop.run(time_run(address, [job])).first_token_seconds
+        medians[tier] = 1000 * statistics.median(seconds)
+    return medians
+
+
+def _peft_files(
+    modules: list[adapter_pb2.LoraModule], rank: int, values: NDArray[np.uint16]
+) -> Iterator[Piece]:
+    """Each tensor is a random stretch of `values`, which is far quicker than drawing it."""
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": "all-linear"}
+    yield PEFT_CONFIG, json.dumps(config).encode()
+    shapes = {}
+    for module in modules:
+        shapes[f"base_model.model.{module.name}.lora_A.weight"] = (rank, module.num_inputs)
+        shapes[f"base_model.model.{module.name}.lora_B.weight"] = (module.num_outputs, rank)
+    entries, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": (start, end)}
+    header = json.dumps(entries).encode()
+    yield PEFT_WEIGHTS, len(header).to_bytes(8, "little") + header
+    starts = np.random.default_rng().integers(_SPARE_VALUES, size=len(shapes))
+    for first, shape in zip(starts, shapes.values(), strict=True):
+        yield PEFT_WEIGHTS, values[first:][: math.prod(shape)].tobytes()

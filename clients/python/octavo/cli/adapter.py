@@ -1,0 +1,68 @@
+"""`octavo adapter`."""
+
+import json
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from octavo.cli.flags import JsonFlag, ServerFlag
+from octavo.cli.status import plain
+from octavo.client import Client
+from octavo.request import DEFAULT_SERVER
+from octavo_api.v1 import adapter_pb2
+
+app = typer.Typer(
+    help="Manage a running server's LoRA adapters.", no_args_is_help=True, rich_markup_mode=None
+)
+
+NameArgument = Annotated[str, typer.Argument(help="The adapter's name, or a numeric task id.")]
+
+
+@app.command()
+def add(
+    name: NameArgument,
+    source: Annotated[
+        str, typer.Argument(help="A PEFT or TensorRT-LLM folder on this machine, or a hub id.")
+    ],
+    server: ServerFlag = None,
+) -> None:
+    """Upload an adapter. If the name is in use, new requests switch to these weights."""
+    with Client(server or DEFAULT_SERVER) as client:
+        adapter = client.add_adapter(name, source)
+    print(f"Added {name}: rank {adapter.max_rank}, {_size(adapter)}, digest {adapter.digest[:12]}")
+
+
+@app.command("list")
+def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
+    """List the adapters, and where each is cached."""
+    with Client(server or DEFAULT_SERVER) as client:
+        adapters = client.list_adapters()
+    if as_json:
+        print(json.dumps(plain(adapters), indent=2))
+        return
+    table = Table("Name", "Rank", "Size", "Pages", "Digest", "Where", box=None)
+    for a in adapters:
+        table.add_row(a.name, str(a.max_rank), _size(a), str(a.num_pages), a.digest[:12], _where(a))
+    Console(markup=False, width=1000).print(table if adapters else "No adapters are registered.")
+
+
+@app.command()
+def remove(name: NameArgument, server: ServerFlag = None) -> None:
+    """Forget an adapter. Requests that are using it finish."""
+    with Client(server or DEFAULT_SERVER) as client:
+        client.remove_adapter(name)
+    print(f"Removed {name}")
+
+
+def _size(adapter: adapter_pb2.AdapterInfo) -> str:
+    return f"{adapter.num_bytes / 2**20:.1f} MiB"
+
+
+def _where(adapter: adapter_pb2.AdapterInfo) -> str:
+    if adapter.problem:
+        return f"cannot be served: {adapter.problem}"
+    if any(worker.is_on_device for worker in adapter.residency):
+        return "device"
+    return "host" if any(worker.is_on_host for worker in adapter.residency) else "store"

@@ -1,0 +1,1 @@
+"""Adapters: their caches, and their part in a step. The scheduler decides what is cached."""

@@ -1,0 +1,156 @@
+"""Moves adapters into the host cache and on to the device, beside the steps."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpu_worker.lora.host_pages import HostPages
+from gpu_worker.lora.packing import pack
+from gpu_worker.lora.step import LoraStep
+from gpu_worker.lora.targets import Target, Targets
+from gpu_worker.runner.transfer import staged
+from octavo_api.adapter_format import AdapterFormatError, read_modules
+from octavo_api.adapter_pages import lay_out
+from octavo_api.settings import AdapterSettings
+from octavo_api.v1 import worker_pb2
+
+
+@dataclass(frozen=True)
+class _HostAdapter:
+    pages: list[int]
+    directory: NDArray[np.int32]
+
+
+class AdapterCaches:
+    """The scheduler owns the pages, so eviction is only the next adapter's write over them.
+
+    A job that is given bad pages or a bad file raises AdapterFormatError.
+    """
+
+    def __init__(self, step: LoraStep, settings: AdapterSettings) -> None:
+        pool, targets, limits = step.pool, step.targets, step.limits
+        self._pool = pool
+        self._targets = targets
+        self._settings = settings
+        is_cuda = pool.pages.is_cuda
+        pages_per_block = min(settings.peft_max_pages_per_block_host, limits.num_host_pages)
+        self._host = HostPages(
+            limits.page_elements, pages_per_block, pool.pages.dtype, is_pinned=is_cuda
+        )
+        self._by_first_page: dict[int, _HostAdapter] = {}
+        self._putters = ThreadPoolExecutor(settings.peft_num_put_workers, "put")
+        self._ensurers = ThreadPoolExecutor(settings.peft_num_ensure_workers, "ensure")
+        self._jobs: set[Future[None]] = set()
+        count = settings.peft_num_copy_streams
+        self._copy_streams = cycle([torch.cuda.Stream() if is_cuda else None for _ in range(count)])
+        self._put_stream = torch.cuda.Stream() if is_cuda else None
+        self.capacity = worker_pb2.AdapterCapacity(
+            modules=_describe_all(targets),
+            page_elements=limits.page_elements,
+            num_host_pages=limits.num_host_pages,
+            num_device_pages=limits.num_device_pages,
+            num_device_slots=limits.num_device_slots,
+            max_rank=limits.max_rank,
+            num_put_workers=settings.peft_num_put_workers,
+        )
+
+    @property
+    def max_file_bytes(self) -> int:
+        """The largest file whose float32 values could fit the caches, with room for its header."""
+        pages = min(self.capacity.num_host_pages, self.capacity.num_device_pages)
+        return 4 * pages * self.capacity.page_elements + (16 << 20)
+
+    def put(self, host_pages: list[int], data: memoryview) -> Future[None]:
+        return self._submit(self._putters, self._put_stream, lambda: self._put(host_pages, data))
+
+    def ensure(self, host_pages: list[int], device_pages: list[int], slot: int) -> Future[None]:
+        stream = next(self._copy_streams)
+        return self._submit(
+            self._ensurers, stream, lambda: self._ensure(host_pages, device_pages, slot)
+        )
+
+    def reset(self) -> None:
+        """Waits for the last lease's jobs, which could overwrite the next one's pages."""
+        wait(self._jobs.copy())
+        if self._pool.pages.is_cuda:
+            # And for its steps, which could still be reading pages that the next one loads.
+            torch.cuda.current_stream().synchronize()
+        self._by_first_page.clear()
+
+    def _submit(
+        self, threads: ThreadPoolExecutor, stream: torch.cuda.Stream | None, job: Callable[[], None]
+    ) -> Future[None]:
+        @torch.inference_mode()
+        def run() -> None:
+            if stream is None:
+                return job()
+            torch.cuda.set_device(stream.device)
+            with torch.cuda.stream(stream):
+                job()
+                # Steps are sent only after the answer, so they need no event to wait on.
+                return stream.synchronize()
+
+        future = threads.submit(run)
+        self._jobs.add(future)
+        future.add_done_callback(self._jobs.discard)
+        return future
+
+    def _put(self, pages: list[int], data: memoryview) -> None:
+        stored = read_modules(data)
+        targets = {target.name: target for target in self._targets.modules}
+        for name, module in stored.items():
+            if name not in targets:
+                raise AdapterFormatError(f"the model has no module {name}")
+            is_whole = "weight" in module.tensors and targets[name].is_vocabulary
+            if module.rank > self.capacity.max_rank and not is_whole:
+                raise AdapterFormatError(f"{name} exceeds rank {self.capacity.max_rank}")
+        layout = lay_out(stored, self.capacity)
+        _check_pages("host_pages", pages, layout.num_pages, self.capacity.num_host_pages)
+        views = [self._host.view(page)[0] for page in pages]
+        directory = pack(data, stored, layout, self._targets, views.__getitem__)
+        self._by_first_page[pages[0]] = _HostAdapter(pages, directory)
+
+    def _ensure(self, host_pages: list[int], device_pages: list[int], slot: int) -> None:
+        adapter = self._by_first_page.get(host_pages[0]) if host_pages else None
+        if adapter is None or adapter.pages != host_pages:
+            raise AdapterFormatError("host_pages do not hold an adapter")
+        _check_pages("device_pages", device_pages, len(host_pages), self.capacity.num_device_pages)
+        _check_pages("slot", [slot], 1, self.capacity.num_device_slots)
+        pool, device = self._pool, self._pool.pages.device
+        max_pages = self._settings.peft_max_pages_per_block_device
+        for source, first in self._host.runs(host_pages, device_pages, max_pages):
+            pool.pages[first : first + len(source)].copy_(source, non_blocking=True)
+        table = staged(np.array(device_pages, np.int32), device)
+        pool.page_tables[slot, : len(table)].copy_(table, non_blocking=True)
+        pool.directory[slot].copy_(staged(adapter.directory, device), non_blocking=True)
+
+
+def _check_pages(name: str, pages: list[int], count: int, limit: int) -> None:
+    if len(set(pages)) != count or len(pages) != count or min(pages) < 0 or max(pages) >= limit:
+        raise AdapterFormatError(f"{name} must be {count} different numbers below {limit}")
+
+
+def _describe_all(targets: Targets) -> list[worker_pb2.AdapterModule]:
+    # The two large digests are taken side by side.
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(_describe, targets.modules))
+
+
+def _describe(target: Target) -> worker_pb2.AdapterModule:
+    module = worker_pb2.AdapterModule(
+        name=target.name,
+        num_inputs=target.num_inputs,
+        num_outputs=target.num_outputs,
+        is_embedding=target.is_embedding,
+        is_head=target.is_head,
+    )
+    if target.is_vocabulary:
+        weight = target.matrix().T if target.is_embedding else target.matrix()
+        module.weight_digest = hashlib.sha256(weight.cpu().view(torch.uint8).numpy().data).digest()
+    return module

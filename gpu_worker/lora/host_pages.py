@@ -1,0 +1,59 @@
+"""The host cache's memory."""
+
+import mmap
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+class HostPages:
+    """Pages in blocks. A block is allocated, and pinned for a GPU, when it is first used."""
+
+    def __init__(
+        self, page_elements: int, pages_per_block: int, dtype: torch.dtype, *, is_pinned: bool
+    ) -> None:
+        self._page_elements = page_elements
+        self._pages_per_block = pages_per_block
+        self._dtype = dtype
+        self._is_pinned = is_pinned
+        self._blocks: dict[int, Tensor] = {}
+        self._lock = threading.Lock()
+
+    def view(self, first_page: int, count: int = 1) -> Tensor:
+        """[count, page elements], of consecutive pages within one block."""
+        number, index = divmod(first_page, self._pages_per_block)
+        if number not in self._blocks:
+            with self._lock:
+                if number not in self._blocks:
+                    self._blocks[number] = self._allocate()
+        return self._blocks[number][index : index + count]
+
+    def runs(
+        self, host_pages: list[int], device_pages: list[int], max_pages: int
+    ) -> Iterator[tuple[Tensor, int]]:
+        """Stretches that are consecutive in both caches: the source and its first device page."""
+        start = 0
+        for end in range(1, len(host_pages) + 1):
+            if (
+                end == len(host_pages)
+                or end - start == max_pages
+                or host_pages[end] != host_pages[end - 1] + 1
+                or device_pages[end] != device_pages[end - 1] + 1
+                or host_pages[end] % self._pages_per_block == 0
+            ):
+                yield self.view(host_pages[start], end - start), device_pages[start]
+                start = end
+
+    def _allocate(self) -> Tensor:
+        num_bytes = self._pages_per_block * self._page_elements * self._dtype.itemsize
+        memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+        block = torch.frombuffer(memory, dtype=self._dtype).view(self._pages_per_block, -1)
+        if self._is_pinned:
+            # Touched first, so that the driver does not hold up launches over page faults.
+            block.zero_()
+            # torch's pinned allocator would round the block up to a power of two.
+            status = torch.cuda.cudart().cudaHostRegister(block.data_ptr(), num_bytes, 0)
+            torch.cuda.check_error(int(status))
+        return block

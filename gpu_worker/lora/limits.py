@@ -1,0 +1,85 @@
+"""The sizes of the adapter caches."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from gpu_worker.lora.targets import Targets
+from octavo_api.adapter_pages import padded
+from octavo_api.process import StartupError
+from octavo_api.settings import AdapterSettings
+
+_DEFAULT_HOST_SHARE = 0.25
+# Each slot has a page table long enough for an adapter that fills the cache.
+_MAX_DEFAULT_PAGES = 1 << 15
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AdapterLimits:
+    max_rank: int
+    page_elements: int
+    num_device_slots: int
+    num_device_pages: int = 1
+    num_host_pages: int = 1
+
+
+def least_limits(settings: AdapterSettings, targets: Targets) -> AdapterLimits:
+    """A page holds one layer of an adapter of the optimal rank, and at least any one vector."""
+    longest = max(max(m.num_inputs, m.num_outputs) for m in targets.modules)
+    per_layer = sum(_rank_one_elements(targets)) // targets.num_layers
+    elements = padded(max(per_layer * settings.peft_optimal_adapter_size, longest))
+    return AdapterLimits(settings.peft_max_adapter_size, elements, settings.max_device_adapters)
+
+
+def sized_limits(
+    settings: AdapterSettings,
+    targets: Targets,
+    element_bytes: int,
+    free_device_bytes: int,
+    free_host_bytes: int,
+) -> AdapterLimits:
+    least = least_limits(settings, targets)
+    page_bytes = least.page_elements * element_bytes
+
+    def count_pages(tier: str, module_layers: int, num_bytes: float, free_bytes: int) -> int:
+        if module_layers:
+            num_bytes = module_layers * max(_rank_one_elements(targets)) * element_bytes
+        if num_bytes > free_bytes:
+            raise StartupError(
+                f"the adapter {tier} cache does not fit: it is set to {num_bytes / 2**30:.1f} GiB, "
+                f"and {max(free_bytes, 0) / 2**30:.1f} GiB are free"
+            )
+        return max(int(-(-num_bytes // page_bytes)), 1)
+
+    most_bytes = _MAX_DEFAULT_PAGES * page_bytes
+    device_bytes = min(settings.peft_device_cache_percent * free_device_bytes, most_bytes)
+    host_bytes = settings.peft_host_cache_size or min(
+        _DEFAULT_HOST_SHARE * free_host_bytes, 4 * most_bytes
+    )
+    device_pages = count_pages(
+        "device", settings.peft_num_device_module_layer, device_bytes, free_device_bytes
+    )
+    host_pages = count_pages(
+        "host", settings.peft_num_host_module_layer, host_bytes, free_host_bytes
+    )
+    logger.info(
+        "adapter caches: %.2f GiB on the device, up to %.2f GiB on the host",
+        device_pages * page_bytes / 2**30,
+        host_pages * page_bytes / 2**30,
+    )
+    return replace(
+        least,
+        num_device_slots=min(least.num_device_slots, device_pages),
+        num_device_pages=device_pages,
+        num_host_pages=host_pages,
+    )
+
+
+def _rank_one_elements(targets: Targets) -> list[int]:
+    """For each module inside the layers."""
+    return [
+        padded(module.num_inputs) + padded(module.num_outputs)
+        for module in targets.modules
+        if not module.is_vocabulary
+    ]

@@ -1,0 +1,92 @@
+"""From an adapter's stored file to its pages."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpu_worker.lora.targets import Target, Targets
+from octavo_api.adapter_format import AdapterFormatError, StoredModule, StoredTensor
+from octavo_api.adapter_pages import PageLayout, padded
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Bounds the device memory that work on a base weight takes beside the steps.
+_CHUNK_ELEMENTS = 1 << 23
+
+
+def pack(
+    data: memoryview,
+    stored: dict[str, StoredModule],
+    layout: PageLayout,
+    targets: Targets,
+    get_page: Callable[[int], Tensor],
+) -> NDArray[np.int32]:
+    """Fills the adapter's pages, and returns its row of the device's directory."""
+    # Modules that the adapter lacks get rank 0, which hides whatever the slot held before.
+    directory = np.zeros((len(targets.modules), 4), np.int32)
+    for index, target in enumerate(targets.modules):
+        if module := stored.get(target.name):
+            place = layout.placements[target.name]
+            directory[index] = (place.rank, place.first_a, place.first_b, place.gain)
+            tensors = {part: _view(data, tensor) for part, tensor in module.tensors.items()}
+            a, b = _factors(target, tensors, module.scale)
+            if (a.shape, b.shape) != (
+                (place.rank, target.num_inputs),
+                (target.num_outputs, place.rank),
+            ):
+                raise AdapterFormatError(f"{target.name} does not have the model's shape")
+            _write(get_page, place.first_a, a)
+            _write(get_page, place.first_b, b.T)
+            if module.has_gain:
+                # Gains are near 1, where a 16-bit float is coarse.
+                _write(get_page, place.gain, _gains(target, tensors, a, b)[None] - 1)
+    return directory
+
+
+def _view(data: memoryview, stored: StoredTensor) -> Tensor:
+    values = torch.frombuffer(data[stored.start : stored.end], dtype=_DTYPES[stored.dtype])
+    return values.view(stored.shape)
+
+
+def _factors(target: Target, tensors: dict[str, Tensor], scale: float) -> tuple[Tensor, Tensor]:
+    """A and B, with the scale folded into B."""
+    if "weight" not in tensors:
+        return tensors["a"], tensors["b"].float() * scale
+    base = target.matrix().T if target.is_embedding else target.matrix()
+    change = torch.empty(base.shape, dtype=base.dtype)
+    size = _chunk_rows(base)
+    for out, new, old in zip(
+        *(m.split(size) for m in (change, tensors["weight"], base)), strict=True
+    ):
+        out.copy_(new.to(old.device, torch.float32) - old)
+    identity = torch.eye(base.shape[1])
+    return (change.T, identity) if target.is_embedding else (identity, change)
+
+
+def _gains(target: Target, tensors: dict[str, Tensor], a: Tensor, b: Tensor) -> Tensor:
+    if "gain" in tensors:
+        return tensors["gain"].float()
+    base = target.matrix()
+    a, size = a.to(base.device, torch.float32), _chunk_rows(base)
+    norms = [
+        torch.addmm(rows.float(), own_b.to(base.device), a).norm(dim=1)
+        for rows, own_b in zip(base.split(size), b.split(size), strict=True)
+    ]
+    return tensors["magnitude"].float() / torch.cat(norms).cpu()
+
+
+def _chunk_rows(matrix: Tensor) -> int:
+    return max(_CHUNK_ELEMENTS // matrix.shape[1], 1)
+
+
+def _write(get_page: Callable[[int], Tensor], first: int, vectors: Tensor) -> None:
+    width = vectors.shape[1]
+    length = padded(width)
+    per_page = len(get_page(0)) // length
+    while len(vectors):
+        page, index = divmod(first, per_page)
+        run, vectors = vectors[: per_page - index], vectors[per_page - index :]
+        get_page(page)[index * length :][: len(run) * length].view(-1, length)[:, :width] = run
+        first += len(run)

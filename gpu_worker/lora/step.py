@@ -1,0 +1,83 @@
+"""The adapters' part in a step."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpu_worker.layers.adaptable import Adapt, Adaptable
+from gpu_worker.lora.limits import AdapterLimits
+from gpu_worker.lora.targets import Targets
+from gpu_worker.runner.ledger import HostRows
+from gpu_worker.runner.shapes import StepShape
+from gpu_worker.runner.transfer import staged
+from octavo_kernels.backend import Kernels
+from octavo_kernels.lora_tiles import LORA_TILE_SHAPES, plan_lora_tiles
+from octavo_kernels.tensors import LoraBatch, LoraLayer, LoraPool
+
+
+class _TileBuffer:
+    """A tile list on the device, at addresses that graphs can rely on."""
+
+    def __init__(self, pool: LoraPool, max_members: int, max_adapters: int) -> None:
+        max_tiles = max_members // LORA_TILE_SHAPES[0].tokens + max_adapters
+        self._members_start = 4 + 4 * max_tiles
+        self._words = pool.directory.new_zeros(self._members_start + max_members)
+        tiles = self._words[4 : self._members_start].view(max_tiles, 4)
+        self.batch = LoraBatch(pool, self._words[:1], tiles, self._words[self._members_start :])
+
+    def write(self, adapter_slots: NDArray[np.int32], num_padded: int) -> None:
+        tiles, members = plan_lora_tiles(adapter_slots, num_padded)
+        words = np.zeros(self._members_start + len(members), np.int32)
+        words[0] = len(tiles)
+        words[4 : 4 + tiles.size] = tiles.ravel()
+        words[self._members_start :] = members
+        self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
+
+
+class LoraStep:
+    """Owns the device cache's tensors, and tells the kernels which token has which adapter."""
+
+    def __init__(
+        self,
+        targets: Targets,
+        limits: AdapterLimits,
+        largest: StepShape,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.targets = targets
+        self.limits = limits
+        slots = limits.num_device_slots
+        # A multiple of 16, whatever the count: Triton would compile again for another stride.
+        table_width = -(-limits.num_device_pages // 16) * 16
+        self.pool = LoraPool(
+            torch.empty(limits.num_device_pages, limits.page_elements, dtype=dtype, device=device),
+            torch.empty(slots, table_width, dtype=torch.int32, device=device),
+            torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
+        )
+        self._kernels = kernels
+        self._by_token = _TileBuffer(self.pool, largest.tokens, largest.rows)
+        self._by_row = _TileBuffer(self.pool, largest.rows, largest.rows)
+        self._layers: dict[Adaptable, LoraLayer] = {}
+        for index, target in enumerate(targets.modules):
+            layer, max_rank = target.layer, limits.max_rank
+            if target.is_vocabulary:
+                # A replaced weight is a change of full rank.
+                max_rank = max(max_rank, min(target.num_inputs, target.num_outputs))
+            widths = tuple(layer.widths.values())
+            self._layers.setdefault(
+                layer, LoraLayer(index, layer.num_inputs, widths, max_rank, layer.bias)
+            )
+
+    def write(self, shape: StepShape, rows: HostRows) -> None:
+        self._by_token.write(rows.adapter_slots.repeat(rows.query_lens), shape.tokens)
+        self._by_row.write(rows.adapter_slots, shape.rows)
+
+    def bind(self) -> tuple[Adapt, Adapt]:
+        """For matrices that hold the step's tokens, and for those that hold its rows."""
+        return self._bind(self._by_token.batch), self._bind(self._by_row.batch)
+
+    def _bind(self, batch: LoraBatch) -> Adapt:
+        add = self._kernels.bind_lora(batch)
+        return lambda layer, x, y: add(self._layers[layer], x, y)

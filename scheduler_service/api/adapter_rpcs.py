@@ -1,0 +1,70 @@
+"""The Executor RPCs that manage adapters."""
+
+from collections.abc import AsyncIterator
+
+from octavo_api.v1 import adapter_pb2 as pb
+from scheduler_service.api.statuses import Context, statuses
+from scheduler_service.fleet.fleet import Fleet
+from scheduler_service.peft.adapter import Adapter
+from scheduler_service.peft.library import AdapterLibrary
+
+_PAGE_SIZE = 500
+
+
+class AdapterRpcs:
+    """Part of the servicer. No RPC takes a path: the server reads only what it is sent."""
+
+    _fleet: Fleet
+    _library: AdapterLibrary
+
+    async def AddAdapter(
+        self, messages: AsyncIterator[pb.AddAdapterRequest], context: Context
+    ) -> pb.AddAdapterResponse:
+        messages = aiter(messages)
+        first = await anext(messages, pb.AddAdapterRequest())
+
+        async def files() -> AsyncIterator[pb.AdapterFile]:
+            for file in first.files:
+                yield file
+            async for message in messages:
+                for file in message.files:
+                    yield file
+
+        async with statuses(context):
+            adapter = await self._library.add(first.name, files())
+        self._fleet.prefetch(adapter)
+        self._library.release(adapter)
+        return pb.AddAdapterResponse(adapter=_info(first.name, adapter))
+
+    async def ListAdapters(
+        self, request: pb.ListAdaptersRequest, context: Context
+    ) -> pb.ListAdaptersResponse:
+        async with statuses(context):
+            found = await self._library.describe(request.after, _PAGE_SIZE + 1, request.name)
+        for info in found:
+            info.residency.extend(self._fleet.residency(info.digest))
+        return pb.ListAdaptersResponse(
+            adapters=found[:_PAGE_SIZE], has_more=len(found) > _PAGE_SIZE
+        )
+
+    async def RemoveAdapter(
+        self, request: pb.RemoveAdapterRequest, context: Context
+    ) -> pb.RemoveAdapterResponse:
+        async with statuses(context):
+            await self._library.remove(request.name)
+        return pb.RemoveAdapterResponse()
+
+    async def ResetAdapterDeviceCache(
+        self, request: pb.ResetAdapterDeviceCacheRequest, context: Context
+    ) -> pb.ResetAdapterDeviceCacheResponse:
+        return pb.ResetAdapterDeviceCacheResponse(num_dropped=self._fleet.reset_adapter_devices())
+
+
+def _info(name: str, adapter: Adapter) -> pb.AdapterInfo:
+    return pb.AdapterInfo(
+        name=name,
+        digest=adapter.digest,
+        num_bytes=adapter.num_bytes,
+        max_rank=adapter.max_rank,
+        num_pages=adapter.num_pages,
+    )

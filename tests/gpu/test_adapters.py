@@ -1,0 +1,58 @@
+"""Every kind of adapter in one batch, within the base model's bfloat16 bound."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from octavo import Client, LocalServer
+from octavo.bench.workloads import STANDARD_CONFIG
+from tests.support import parity
+from tests.support.adapter_kinds import LLAMA_KINDS, generate_together, save_kinds
+from tests.support.serving import random_prompts
+
+pytestmark = pytest.mark.gpu
+
+# Llama 3.2 1B's layers, but few of them and a small vocabulary: peft copies the model for each.
+CONFIG = STANDARD_CONFIG | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 4,
+    "vocab_size": 16000,
+    "tie_word_embeddings": True,
+}
+
+
+def test_all_kinds_in_graphs_in_large_steps_and_under_eviction(tmp_path, capfd):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**CONFIG), dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype="float32").cuda()
+    references = {None: model, **dict(save_kinds(tmp_path / "adapters", model, LLAMA_KINDS))}
+
+    results = {kind: [] for kind in references}
+    settings = {"adapter_dir": str(tmp_path / "adapters"), "kv_blocks": 2048}
+    with (
+        LocalServer(tmp_path / "base", max_device_adapters=10, **settings) as server,
+        Client(server.address) as client,
+    ):
+        for lengths in ([5, 9], [70], [400, 600]):
+            prompts = random_prompts(lengths, CONFIG["vocab_size"])
+            requests = [(kind, prompt) for prompt in prompts for kind in references]
+            completions = generate_together(server.address, requests, **parity.OPTIONS)
+            for (kind, prompt), completion in zip(requests, completions, strict=True):
+                results[kind].append((prompt, completion))
+        status = client.status().workers[0]
+    assert status.adapter_cache.device.num_loads > len(LLAMA_KINDS)
+    assert status.peak_step_tokens > 2048
+    assert "compiled after start-up" not in capfd.readouterr().err
+
+    for kind, exact in references.items():
+        rounded = copy.deepcopy(exact)
+        # Buffers stay, as RoPE's frequencies do when transformers loads in bfloat16.
+        for parameter in rounded.parameters():
+            parameter.data = parameter.data.bfloat16()
+        with capfd.disabled():
+            parity.assert_within_bound((exact, rounded), kind, *zip(*results[kind], strict=True))
