@@ -17,14 +17,15 @@ class LoraTileShape:
     outputs: int
     # A small step has too few tiles to fill the GPU, so the shrink is also cut along its inputs.
     num_splits: int
-    shrink_warps: int = 4
-    expand_warps: int = 4
+    shrink_warps: int
+    expand_warps: int
 
 
+# Tuned on Hopper, and within 72 KiB of shared memory. The first has the fewest tokens.
 LORA_TILE_SHAPES = (
-    LoraTileShape(256, tokens=16, ranks=16, inputs=256, outputs=256, num_splits=8),
-    LoraTileShape(2048, tokens=32, ranks=16, inputs=256, outputs=256, num_splits=4),
-    LoraTileShape(1 << 31, tokens=64, ranks=32, inputs=128, outputs=128, num_splits=1),
+    LoraTileShape(64, 16, 16, 256, 128, num_splits=8, shrink_warps=4, expand_warps=2),
+    LoraTileShape(2048, 16, 16, 256, 128, num_splits=2, shrink_warps=2, expand_warps=2),
+    LoraTileShape(1 << 31, 64, 32, 128, 128, num_splits=1, shrink_warps=4, expand_warps=4),
 )
 
 
