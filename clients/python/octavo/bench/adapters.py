@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import uvloop
 from numpy.typing import NDArray
 
 from octavo.adapter_files import PEFT_CONFIG, PEFT_WEIGHTS, Piece
-from octavo.bench.driver import BenchError, time_run
+from octavo.bench.driver import BenchError, Driver
 from octavo.bench.workloads import Job, Workload
 from octavo.client import Client
 from octavo_api.v1 import adapter_pb2
@@ -23,7 +22,7 @@ _NUM_PROBES = 16
 _PROBE_TOKENS = 128
 
 
-def register_adapters(client: Client, address: str, workload: Workload) -> list[str]:
+def register_adapters(client: Client, driver: Driver, workload: Workload) -> list[str]:
     """Registers those that are missing, and brings all to the workload's tier."""
     modules = list(client.model_info().lora_modules)
     if not modules:
@@ -41,7 +40,7 @@ def register_adapters(client: Client, address: str, workload: Workload) -> list[
 
     with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
         list(threads.map(register, missing))
-    uvloop.run(time_run(address, [Job([0], 1, name) for name in ranks]))
+    driver.time_run([Job([0], 1, name) for name in ranks])
     for adapter in client.list_adapters():
         is_there = (getattr(r, f"is_on_{workload.adapter_tier}") for r in adapter.residency)
         if adapter.name in ranks and not any(is_there):
@@ -49,7 +48,7 @@ def register_adapters(client: Client, address: str, workload: Workload) -> list[
     return list(ranks)
 
 
-def first_token_ms(client: Client, address: str, workload: Workload) -> dict[str, float]:
+def first_token_ms(client: Client, driver: Driver, workload: Workload) -> dict[str, float]:
     """The median for a lone request whose adapter is on the host only, then on the device."""
     client.reset_adapter_device_cache()
     random, vocab_size = np.random.default_rng(), client.model_info().vocab_size
@@ -59,7 +58,7 @@ def first_token_ms(client: Client, address: str, workload: Workload) -> dict[str
         for index in range(min(_NUM_PROBES, len(workload.adapter_ranks))):
             prompt = random.integers(vocab_size, size=_PROBE_TOKENS).tolist()
             job = Job(prompt, 1, workload.adapter_name(index))
-            seconds += uvloop.run(time_run(address, [job])).first_token_seconds
+            seconds += driver.time_run([job]).first_token_seconds
         medians[tier] = 1000 * statistics.median(seconds)
     return medians
 

@@ -21,7 +21,18 @@ class Run:
     token_gap_seconds: list[float] = field(default_factory=list)
 
 
-async def time_run(server: str, jobs: list[Job]) -> Run:
+class Driver:
+    """All runs share one event loop: gRPC logs errors for a loop that closes under it."""
+
+    def __init__(self, runner: asyncio.Runner, server: str) -> None:
+        self._runner = runner
+        self._server = server
+
+    def time_run(self, jobs: list[Job]) -> Run:
+        return self._runner.run(_time_run(self._server, jobs))
+
+
+async def _time_run(server: str, jobs: list[Job]) -> Run:
     run = Run()
     async with AsyncClient(server) as client, client.multiplex() as multiplexer:
         busy_before = await _busy_seconds(client)

@@ -1,5 +1,6 @@
 """Starts each server once, and runs its workloads."""
 
+import asyncio
 import json
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import uvloop
 
 from octavo.bench import workloads as standard
 from octavo.bench.adapters import first_token_ms, register_adapters
-from octavo.bench.driver import Run, time_run
+from octavo.bench.driver import Driver, Run
 from octavo.bench.report import Report, summarize
 from octavo.bench.workloads import Workload
 from octavo.client import Client
@@ -35,16 +36,19 @@ def run_suite(
         key = server or (model or workload.model, *workload.capacities.items())
         by_server.setdefault(key, []).append(workload)
     reports: list[Report] = []
-    for chosen in by_server.values():
-        name, own_settings = model or chosen[0].model, {**chosen[0].capacities, **settings}
-        with _serving(name, server, own_settings) as address, Client(address) as client:
-            bench = _Bench(client, address, num_runs, own_settings, not name and not server)
-            try:
-                for workload in chosen:
-                    reports.append(bench.measure(workload, reports))
-            finally:
-                for adapter in bench.adapters if server else ():
-                    client.remove_adapter(adapter)
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        for chosen in by_server.values():
+            name, own_settings = model or chosen[0].model, {**chosen[0].capacities, **settings}
+            with _serving(name, server, own_settings) as address, Client(address) as client:
+                bench = _Bench(
+                    client, Driver(runner, address), num_runs, own_settings, not name and not server
+                )
+                try:
+                    for workload in chosen:
+                        reports.append(bench.measure(workload, reports))
+                finally:
+                    for adapter in bench.adapters if server else ():
+                        client.remove_adapter(adapter)
     order = [workload.name for workload in workloads]
     return sorted(reports, key=lambda report: order.index(report.workload))
 
@@ -66,14 +70,14 @@ class _Bench:
     def __init__(
         self,
         client: Client,
-        address: str,
+        driver: Driver,
         num_runs: int,
         settings: dict[str, Any],
         is_standard: bool,
     ) -> None:
         self.adapters: set[str] = set()
         self._client = client
-        self._address = address
+        self._driver = driver
         self._num_runs = num_runs
         self._revision = settings.get("revision")
         self._info = info = client.model_info()
@@ -83,7 +87,7 @@ class _Bench:
 
     def measure(self, workload: Workload, earlier: list[Report]) -> Report:
         if workload.adapter_ranks:
-            self.adapters.update(register_adapters(self._client, self._address, workload))
+            self.adapters.update(register_adapters(self._client, self._driver, workload))
         runs, baseline_seconds = self._time_runs(workload)
         num_tokens = sum(
             workload.prefix_tokens + own if workload.counts_prompt_tokens else num_output_tokens
@@ -97,7 +101,7 @@ class _Bench:
             peers |= {r.workload: r.rate for r in earlier if r.workload == "chat"}
         probes = {}
         if workload.adapter_tier == "host":
-            probes = first_token_ms(self._client, self._address, workload)
+            probes = first_token_ms(self._client, self._driver, workload)
         return summarize(workload, self._model, self._card, num_tokens, runs, peers, probes)
 
     def _time_runs(self, workload: Workload) -> tuple[list[Run], list[float]]:
@@ -105,7 +109,7 @@ class _Bench:
         info = self._info
         first_jobs = workload.jobs(info.vocab_size)[:_WARM_UP_REQUESTS]
         warm_up = [job._replace(num_output_tokens=_WARM_UP_TOKENS) for job in first_jobs]
-        uvloop.run(time_run(self._address, warm_up))
+        self._driver.time_run(warm_up)
         baseline = None
         if workload.is_compared_with_transformers:
             # Imported late: it brings in torch.
@@ -117,7 +121,7 @@ class _Bench:
         runs, baseline_seconds = [], []
         for index in range(self._num_runs):
             jobs = workload.jobs(info.vocab_size)
-            runs.append(uvloop.run(time_run(self._address, jobs)))
+            runs.append(self._driver.time_run(jobs))
             print(
                 f"{workload.name}: run {index + 1} took {runs[-1].seconds:.2f} s", file=sys.stderr
             )
