@@ -49,12 +49,29 @@ def read_rope(config: Config, head_dim: int) -> Rope:
     config.require("partial_rotary_factor", 1.0)
     params.require("partial_rotary_factor", 1.0)
 
-    kind = params.require("rope_type" if "rope_type" in values else "type", *_SCALINGS)
+    theta = params.get("rope_theta", float)
+    if theta <= 1:
+        params.refuse("rope_theta", "it must exceed 1")
+    if key == "rope_scaling":
+        _check_overridden(config, theta)
+
+    kind = params.require("type" if values.get("rope_type") is None else "rope_type", *_SCALINGS)
     scale, own_keys = _SCALINGS[kind]
     for unknown in sorted(values.keys() - _COMMON_KEYS - set(own_keys.split())):
         params.refuse(unknown, f"not a parameter of {kind} RoPE")
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-    return scale(Rope(1.0 / params.get("rope_theta", float) ** exponents, max_positions), params)
+    return scale(Rope(1.0 / theta**exponents, max_positions), params)
+
+
+def _check_overridden(config: Config, theta: float) -> None:
+    """Model cards say to add `rope_scaling` by hand. transformers then drops the model's theta."""
+    overridden = config.values.get("rope_parameters")
+    if isinstance(overridden, dict) and overridden.get("rope_theta", theta) != theta:
+        config.refuse(
+            "rope_scaling",
+            f"it would replace rope_parameters, and so change rope_theta from "
+            f"{overridden['rope_theta']} to {theta}; move its keys into rope_parameters",
+        )
 
 
 def _unscaled(rope: Rope, params: Config) -> Rope:

@@ -3,6 +3,7 @@
 It is read directly because importing transformers would add seconds to every start.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -10,11 +11,24 @@ from octavo_api.process import StartupError
 
 T = TypeVar("T", int, float, bool, str)
 
+_UNSET: tuple[object, ...] = (None, {})
+
 
 class Config:
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values = values
         self._prefix = prefix
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """They stand in for absent keys only: null has meanings of its own, such as no window."""
+        return Config({**defaults, **self.values}, self._prefix)
+
+    def names(self, key: str) -> list[str] | None:
+        value: list[str] | None = self.values.get(key)
+        is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        if value is not None and not is_list:
+            self.refuse(key, "expected a list of names")
+        return value
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         """None if the key is absent or null. Numbers must be positive."""
@@ -23,8 +37,8 @@ class Config:
             return None
         if type(value) is not kind and not (kind is float and type(value) is int):
             self.refuse(key, f"expected {kind.__name__}")
-        if type(value) in (int, float) and not float(value) > 0:
-            self.refuse(key, "expected a positive number")
+        if kind is not bool and isinstance(value, int | float) and not 0 < value <= sys.maxsize:
+            self.refuse(key, "expected a positive number below 2**63")
         return kind(value)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
@@ -39,7 +53,7 @@ class Config:
         """The value, which must be one of those supported. The first is the default."""
         value = self.values.get(key)
         if value is not None and value not in supported:
-            choices = ", ".join(str(choice) for choice in supported if choice is not None)
+            choices = ", ".join(str(choice) for choice in supported if choice not in _UNSET)
             self.refuse(key, f"supported: {choices}" if choices else "it must be absent")
         return supported[0] if value is None else value
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,6 +11,8 @@ from torch import Tensor
 from octavo_api.process import StartupError
 
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
+# Old checkpoints store these buffers, which follow from the config.
+_DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 class Weights(ABC):
@@ -18,6 +21,11 @@ class Weights(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self._twins: dict[str, str] = {}
+
+    def tie(self, name: str, twin: str) -> None:
+        """The two are one tensor, and a file may hold it under either name."""
+        self._twins[name] = twin
 
     @abstractmethod
     def has(self, name: str) -> bool:
@@ -30,34 +38,40 @@ class Weights(ABC):
 class Checkpoint(Weights):
     def __init__(self, paths: list[Path], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._files = {}
+        self._files: dict[str, Any] = {}
+        self._used: set[str] = set()
         for path in paths:
             try:
                 file = safe_open(path, framework="pt", device=str(device))
             except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from None
+                raise StartupError(
+                    f"cannot read {path}, which may be cut short or damaged: {error}"
+                ) from None
+            if doubled := self._files.keys() & file.keys():
+                raise StartupError(f"tensor {min(doubled)} is in both {path} and another shard")
             self._files.update(dict.fromkeys(file.keys(), file))
 
     def has(self, name: str) -> bool:
         return name in self._files
 
+    def unused(self) -> list[str]:
+        return sorted(key for key in self._files.keys() - self._used if not key.endswith(_DERIVED))
+
     def read(self, name: str, *shape: int) -> Tensor:
         # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
-        key = (
-            name
-            if name in self._files
-            else name.removeprefix("transformer.").removeprefix("model.")
-        )
-        if key not in self._files:
+        bare = name.removeprefix("transformer.").removeprefix("model.")
+        key = next(filter(self.has, (name, bare, self._twins.get(name, name))), None)
+        if key is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
+        self._used.add(key)
         stored = self._files[key].get_slice(key)
+        if stored.get_dtype() not in _PLAIN_DTYPES:
+            raise StartupError(f"tensor {name} has the unsupported type {stored.get_dtype()}")
         if tuple(stored.get_shape()) != shape:
             raise StartupError(
                 f"tensor {name} has shape {stored.get_shape()}, "
                 f"and config.json calls for {list(shape)}"
             )
-        if stored.get_dtype() not in _PLAIN_DTYPES:
-            raise StartupError(f"tensor {name} has the unsupported type {stored.get_dtype()}")
         tensor: Tensor = self._files[key].get_tensor(key)
         # On the CPU the tensor maps the file, which may be overwritten while we serve.
         return tensor.to(self.dtype, copy=self.device.type == "cpu")

@@ -15,6 +15,15 @@ from gpu_worker.models.base import Model, ModelSpec
 
 # By name in config.json: torch's name for the approximation.
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+# What transformers' config class gives a key that config.json omits.
+_DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
+# transformers also takes the other families' names for the sizes, and prefers them.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Gpt2Spec(ModelSpec):
 
 
 def read_spec(config: Config) -> Gpt2Spec:
+    aliased = {key: size for name, key in _ALIASES.items() if (size := config.optional(name, int))}
+    config = Config({**config.values, **aliased}).with_defaults(_DEFAULTS)
     config.require("add_cross_attention", False)
     hidden_size, num_heads = config.get("n_embd", int), config.get("n_head", int)
     if hidden_size % (2 * num_heads):
@@ -81,6 +92,8 @@ class Gpt2(Model):
     def __init__(self, spec: Gpt2Spec, weights: Weights) -> None:
         hidden = spec.hidden_size
         self._gelu_approximation = spec.gelu_approximation
+        if spec.is_tied:
+            weights.tie("transformer.wte.weight", "lm_head.weight")
         self.embedding = Embedding(weights, "transformer.wte", spec.vocab_size, hidden)
         self._positions = weights.read("transformer.wpe.weight", spec.max_positions, hidden)
         self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]

@@ -13,6 +13,31 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model, ModelSpec
 from octavo_kernels.tensors import HeadNorm
 
+# What transformers' config classes give a key that config.json omits.
+_SHARED = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_QWEN = _SHARED | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_DEFAULTS = {
+    "llama": _SHARED
+    | {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
+    "mistral": _SHARED
+    | {
+        "vocab_size": 32000,
+        "intermediate_size": 14336,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+
 
 @dataclass(frozen=True)
 class LlamaSpec(ModelSpec):
@@ -29,14 +54,16 @@ class LlamaSpec(ModelSpec):
 
 
 def read_spec(config: Config, family: str) -> LlamaSpec:
+    config = config.with_defaults(_DEFAULTS[family])
     config.require("hidden_act", "silu", "swish")
     hidden_size, num_heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
     num_kv_heads = config.get("num_key_value_heads", int, num_heads)
     if num_heads % num_kv_heads:
         config.refuse("num_key_value_heads", "it must divide num_attention_heads")
-    head_dim = config.get("head_dim", int, 128 if family == "qwen3" else hidden_size // num_heads)
-    if head_dim % 2:
-        config.refuse("head_dim", "it must be even")
+    head_dim = config.get("head_dim", int, hidden_size // num_heads)
+    if head_dim % 2 or not head_dim:
+        key = "head_dim" if config.values.get("head_dim") else "num_attention_heads"
+        config.refuse(key, f"RoPE needs heads of even size, not {head_dim}")
     rope = read_rope(config, head_dim)
     has_bias = family in ("llama", "qwen3") and config.get("attention_bias", bool, False)
     return LlamaSpec(
@@ -63,14 +90,12 @@ def _layer_windows(config: Config, family: str) -> tuple[int, ...]:
     is_qwen = family.startswith("qwen")
     if family == "llama" or (is_qwen and not config.get("use_sliding_window", bool, False)):
         window = 0
-    elif "sliding_window" in config.values:
-        window = config.optional("sliding_window", int) or 0
     else:
-        window = 4096
+        window = config.optional("sliding_window", int) or 0
 
-    kinds = config.values.get("layer_types")
+    kinds = config.names("layer_types")
     if kinds is None:
-        first = config.values.get("max_window_layers", 28) if is_qwen and window else 0
+        first = config.values["max_window_layers"] if is_qwen and window else 0
         if type(first) is not int:
             config.refuse("max_window_layers", "expected int")
         return tuple(window if layer >= first else 0 for layer in range(num_layers))
@@ -110,6 +135,8 @@ class _Layer:
 class Llama(Model):
     def __init__(self, spec: LlamaSpec, weights: Weights) -> None:
         self._eps = spec.norm_eps
+        if spec.is_tied:
+            weights.tie("model.embed_tokens.weight", "lm_head.weight")
         self.embedding = Embedding(weights, "model.embed_tokens", spec.vocab_size, spec.hidden_size)
         self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
         self._norm = weights.read("model.norm.weight", spec.hidden_size)

@@ -20,7 +20,7 @@ _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
 def read_spec(config: Config) -> tuple[str, ModelSpec]:
     """The architecture's name and its checked config."""
     supported = [architecture for architecture, _ in _FAMILIES.values()]
-    declared = config.values.get("architectures")
+    declared = config.names("architectures")
     if declared and not any(name in declared for name in supported):
         config.refuse("architectures", f"supported: {', '.join(supported)}")
     config.get("model_type", str)
@@ -28,4 +28,6 @@ def read_spec(config: Config) -> tuple[str, ModelSpec]:
     if declared and architecture not in declared:
         config.refuse("architectures", f"its model_type calls for {architecture}")
     config.require("quantization_config", None)
+    config.require("is_causal", True)
+    config.require("per_layer_config", None, {})
     return architecture, read(config)
