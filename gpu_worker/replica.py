@@ -25,6 +25,8 @@ from octavo_api.settings import WorkerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.v1 import worker_pb2
 
+_MAX_NAMES_LOGGED = 8
+
 logger = logging.getLogger(__name__)
 
 
@@ -58,7 +60,8 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     dtype_name = _choose_dtype(settings.dtype, config, device)
     dtype: torch.dtype = getattr(torch, dtype_name)
     device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    paths = [] if settings.random_weights else files.weight_paths()
+    tokenizer_paths = files.tokenizer_paths()
+    paths = None if settings.random_weights else files.weight_paths()
 
     logger.info("loading %s (%s) on %s in %s", model_name, architecture, device_name, dtype_name)
     try:
@@ -92,7 +95,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
             window_tokens=group.window_tokens,
             num_blocks=limits.num_blocks,
         )
-    return Replica(runner, info, files.tokenizer_paths(), adapters)
+    return Replica(runner, info, tokenizer_paths, adapters)
 
 
 def _use_device(name: str, offset: int) -> torch.device:
@@ -121,15 +124,23 @@ def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
 
 
 def _load(
-    spec: ModelSpec, paths: list[Path], dtype: torch.dtype, device: torch.device
+    spec: ModelSpec, paths: list[Path] | None, dtype: torch.dtype, device: torch.device
 ) -> tuple[Model, bytes]:
-    if not paths:
+    if paths is None:
         # Each kind of device has its own generator.
         return spec.load(RandomWeights(device, dtype)), f"random on {device.type}".encode()
     checkpoint = Checkpoint(paths, device, dtype)
     with ThreadPoolExecutor(1) as pool:
         digest = pool.submit(content_digest, paths)
-        return spec.load(checkpoint), digest.result()
+        model = spec.load(checkpoint)
+    if unused := checkpoint.unused():
+        logger.warning(
+            "warning: config.json has no use for %d of the checkpoint's tensors, "
+            "so answers may be wrong: %s",
+            len(unused),
+            ", ".join(unused[:_MAX_NAMES_LOGGED]),
+        )
+    return model, digest.result()
 
 
 def _make_runner(

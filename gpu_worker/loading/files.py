@@ -23,6 +23,7 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_LFS_POINTER = b"version https://git-lfs"
 _DIGEST_CHUNK_BYTES = 64 << 20
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class ModelFiles:
         path = self.folder / name
         if not is_required and not path.exists():
             return {}
+        _require_content(path)
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
@@ -57,6 +59,8 @@ class ModelFiles:
 
     def tokenizer_paths(self) -> list[Path]:
         paths = [self.folder / name for name in _TOKENIZER_FILES if (self.folder / name).exists()]
+        for path in paths:
+            _require_content(path)
         # transformers takes the tokenizer's class from the model type where nothing else names it.
         return [*paths, self.folder / "config.json"] if paths else []
 
@@ -64,17 +68,32 @@ class ModelFiles:
         names = [_SINGLE]
         if (self.folder / _INDEX).exists() and not (self.folder / _SINGLE).exists():
             weight_map = self.read_json(_INDEX).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise StartupError(f"{self.folder / _INDEX} has no weight_map")
-            names = sorted(set(weight_map.values()))
+            shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
+            if not shards or not all(isinstance(shard, str) for shard in shards):
+                raise StartupError(f"{self.folder / _INDEX} has no weight_map of file names")
+            names = sorted(set(shards))
         if self._repo and not all((self.folder / name).exists() for name in names):
             logger.info("downloading the weights of %s", self._repo)
             # A snapshot's folder is named after its commit, so a moving branch cannot mix files.
             _download(self._repo, self.folder.name, names)
+        if names == [_SINGLE] and not (self.folder / _SINGLE).exists():
+            raise StartupError(
+                f"{self._repo or self.folder} has neither {_SINGLE} nor {_INDEX}. Weights must be "
+                "safetensors; transformers' save_pretrained converts a pytorch_model.bin."
+            )
         for name in names:
-            if not (self.folder / name).is_file():
-                raise StartupError(f"{self.folder} has no {name}; weights must be safetensors")
+            _require_content(self.folder / name)
         return [self.folder / name for name in names]
+
+
+def _require_content(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    if start == _LFS_POINTER:
+        raise StartupError(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file")
 
 
 def content_digest(paths: list[Path]) -> bytes:
@@ -92,11 +111,25 @@ def content_digest(paths: list[Path]) -> bytes:
 
 def _download(repo: str, revision: str | None, names: list[str]) -> Path:
     # Imported late: a model in a folder need not wait for it.
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    is_offline = constants.HF_HUB_OFFLINE
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=names, local_files_only=is_offline
+            )
+        )
     except Exception as error:  # The hub's client raises the errors of several libraries.
+        # transformers caches only the files that it needs, and offline those must do for us too.
+        if (cached := getattr(error, "snapshot_path", None)) and "config.json" in names:
+            logger.warning("going on with the cached files of %s: %s", repo, error)
+            return Path(cached)
+        if is_offline:
+            raise StartupError(
+                f"{repo} is not a folder, HF_HUB_OFFLINE is set, and {constants.HF_HUB_CACHE} "
+                f"lacks it, or its weights, at revision {revision or 'main'}"
+            ) from None
         raise StartupError(
             f"{repo} is not a folder, and cannot be fetched from the hub: {error}\n"
             "A gated or private model needs HF_TOKEN."

@@ -32,6 +32,7 @@ class Ledger:
         self._limits = limits
         self._vocab_size = vocab_size
         self._last_step = 0
+        self._is_void = False
         self._epochs, self._num_known, self._num_granted = np.zeros(
             (3, limits.max_batch_size), np.int32
         )
@@ -39,6 +40,15 @@ class Ledger:
         self._num_blocks = np.zeros((num_groups, limits.max_batch_size), np.int32)
 
     def record(self, step: worker_pb2.StepRequest) -> HostRows:
+        # A bad step is part recorded and never reaches the device. The steps that were already
+        # queued behind it would be checked against lengths and blocks that the device lacks.
+        _require(not self._is_void, "an earlier step was bad")
+        self._is_void = True
+        rows = self._record(step)
+        self._is_void = False
+        return rows
+
+    def _record(self, step: worker_pb2.StepRequest) -> HostRows:
         limits = self._limits
         _require(step.step_number == self._last_step + 1, "step_number is out of order")
         self._last_step += 1

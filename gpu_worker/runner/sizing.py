@@ -78,6 +78,8 @@ def choose_limits(
 
 
 def _context_limit(settings: WorkerSettings, spec: ModelSpec, pool_tokens: int) -> int:
+    if pool_tokens < 2:
+        raise StartupError("the KV pool holds 1 token, too few for any request. Raise --kv-blocks.")
     if settings.max_model_len is None:
         limit = min(spec.max_positions, pool_tokens)
         source = "the model's own"

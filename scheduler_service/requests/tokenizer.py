@@ -41,7 +41,14 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
-        self.num_ids: int = max(self._backend.get_vocab().values()) + 1
+        ids = self._backend.get_vocab().values()
+        # Given only its settings, transformers builds a tokenizer that knows no words.
+        if all(i in added for i in ids):
+            raise StartupError(
+                f"cannot load the model's tokenizer: {', '.join(sorted(files))} hold no "
+                "vocabulary. The model needs its tokenizer.json."
+            )
+        self.num_ids: int = max(ids) + 1
         self.eos_token_id: int | None = self._wrapper.eos_token_id
         self.has_chat_template = bool(self._wrapper.chat_template)
         # BPE keeps the text's own spaces, so transformers ignores the setting there.
