@@ -1,7 +1,9 @@
 """Decides which adapters one worker's caches hold. Like the planner, it does no I/O."""
 
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from octavo_api.v1 import adapter_pb2
 from scheduler_service.batching.gate import LOOKAHEAD, Gate
@@ -12,6 +14,8 @@ from scheduler_service.peft.tier import Residence, Tier
 # For this many steps, requests for cached adapters may overtake one that is waiting for room.
 # Then they wait too, so that a busy adapter drains and cannot starve a cold one.
 PATIENCE_STEPS = 32
+
+_arrival = attrgetter("arrival")
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +54,7 @@ class AdapterCache(Gate):
         self.device = Tier(num_device_pages, num_device_slots)
         self._tasks: dict[str, _Task] = {}
         self._task_of: dict[Sequence, _Task] = {}
+        self._waiting_base: list[Sequence] = []  # those with no adapter, oldest first
         self._loads: list[Load] = []
         self._finished_step = 0
         # The oldest request that is waiting for room, and since which step.
@@ -84,6 +89,10 @@ class AdapterCache(Gate):
             if blocked is None and not (has_host_room and has_device_room):
                 blocked, is_draining = sequence, self._has_waited_long(sequence)
         self._blocked = blocked
+        if len(waiting) > LOOKAHEAD:
+            # However many requests wait for adapters, they must not hide those that need none.
+            first = bisect_left(self._waiting_base, waiting[LOOKAHEAD].arrival, key=_arrival)
+            ready += self._waiting_base[first : first + LOOKAHEAD - len(ready)]
         return ready
 
     def on_add(self, sequence: Sequence) -> None:
@@ -91,12 +100,16 @@ class AdapterCache(Gate):
             task = self._tasks.setdefault(adapter.digest, _Task(adapter))
             task.queued.add(sequence)
             self._task_of[sequence] = task
+        else:
+            self._waiting_base.append(sequence)
 
     def on_start(self, sequence: Sequence) -> None:
         if task := self._task_of.get(sequence):
             task.queued.discard(sequence)
             task.paused.discard(sequence)
             task.running.add(sequence)
+        else:
+            self._drop_base(sequence)
 
     def on_pause(self, sequence: Sequence) -> None:
         if task := self._task_of.get(sequence):
@@ -105,12 +118,16 @@ class AdapterCache(Gate):
             task.last_step = max(task.last_step, sequence.last_step)
             self.host.touch(task.adapter.digest)
             self.device.touch(task.adapter.digest)
+        else:
+            insort(self._waiting_base, sequence, key=_arrival)
 
     def on_remove(self, sequence: Sequence) -> None:
         if task := self._task_of.pop(sequence, None):
             task.queued.discard(sequence)
             task.paused.discard(sequence)
             self._forget_if_unused(task)
+        else:
+            self._drop_base(sequence)
 
     def on_step_finished(self, step_number: int) -> None:
         self._finished_step = step_number
@@ -167,6 +184,9 @@ class AdapterCache(Gate):
         )
         num_held = sum(not task.is_done for task in self._tasks.values())
         return adapter_pb2.AdapterCacheStatus(host=host, device=device, num_held=num_held)
+
+    def _drop_base(self, sequence: Sequence) -> None:
+        del self._waiting_base[bisect_left(self._waiting_base, sequence.arrival, key=_arrival)]
 
     def _has_waited_long(self, sequence: Sequence) -> bool:
         if sequence is not self._blocked:
