@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpu_worker.lora.host_pages import HostPages
-from gpu_worker.lora.packing import pack
+from gpu_worker.lora.packing import check_module, pack
 from gpu_worker.lora.step import LoraStep
 from gpu_worker.lora.targets import Target, Targets
 from gpu_worker.runner.transfer import staged
@@ -19,6 +19,9 @@ from octavo_api.adapter_format import AdapterFormatError, read_modules
 from octavo_api.adapter_pages import lay_out
 from octavo_api.settings import AdapterSettings
 from octavo_api.v1 import worker_pb2
+
+# The pages and slots that a job reads or writes, each as its kind and its number.
+_Places = set[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,17 @@ class AdapterCaches:
         self._targets = targets
         self._settings = settings
         is_cuda = pool.pages.is_cuda
-        pages_per_block = min(settings.peft_max_pages_per_block_host, limits.num_host_pages)
         self._host = HostPages(
-            limits.page_elements, pages_per_block, pool.pages.dtype, is_pinned=is_cuda
+            limits.num_host_pages,
+            limits.page_elements,
+            settings.peft_max_pages_per_block_host,
+            pool.pages.dtype,
+            is_pinned=is_cuda,
         )
-        self._by_first_page: dict[int, _HostAdapter] = {}
+        self._by_page: dict[int, _HostAdapter] = {}
         self._putters = ThreadPoolExecutor(settings.peft_num_put_workers, "put")
         self._ensurers = ThreadPoolExecutor(settings.peft_num_ensure_workers, "ensure")
-        self._jobs: set[Future[None]] = set()
+        self._jobs: dict[Future[None], _Places] = {}
         count = settings.peft_num_copy_streams
         self._copy_streams = cycle([torch.cuda.Stream() if is_cuda else None for _ in range(count)])
         self._put_stream = torch.cuda.Stream() if is_cuda else None
@@ -67,12 +73,17 @@ class AdapterCaches:
         return 4 * pages * self.capacity.page_elements + (16 << 20)
 
     def put(self, host_pages: list[int], data: memoryview) -> Future[None]:
-        return self._submit(self._putters, self._put_stream, lambda: self._put(host_pages, data))
+        places = {("host", page) for page in host_pages}
+        return self._submit(
+            self._putters, self._put_stream, places, lambda: self._put(host_pages, data)
+        )
 
     def ensure(self, host_pages: list[int], device_pages: list[int], slot: int) -> Future[None]:
         stream = next(self._copy_streams)
+        places = {("host", page) for page in host_pages} | {("slot", slot)}
+        places |= {("device", page) for page in device_pages}
         return self._submit(
-            self._ensurers, stream, lambda: self._ensure(host_pages, device_pages, slot)
+            self._ensurers, stream, places, lambda: self._ensure(host_pages, device_pages, slot)
         )
 
     def reset(self) -> None:
@@ -81,13 +92,21 @@ class AdapterCaches:
         if self._pool.pages.is_cuda:
             # And for its steps, which could still be reading pages that the next one loads.
             torch.cuda.current_stream().synchronize()
-        self._by_first_page.clear()
+        self._by_page.clear()
 
     def _submit(
-        self, threads: ThreadPoolExecutor, stream: torch.cuda.Stream | None, job: Callable[[], None]
+        self,
+        threads: ThreadPoolExecutor,
+        stream: torch.cuda.Stream | None,
+        places: _Places,
+        job: Callable[[], None],
     ) -> Future[None]:
+        # A job goes on when its call breaks, and the scheduler then gives its pages to another.
+        earlier = [other for other, own in self._jobs.copy().items() if not places.isdisjoint(own)]
+
         @torch.inference_mode()
         def run() -> None:
+            wait(earlier)
             if stream is None:
                 return job()
             torch.cuda.set_device(stream.device)
@@ -97,8 +116,8 @@ class AdapterCaches:
                 return stream.synchronize()
 
         future = threads.submit(run)
-        self._jobs.add(future)
-        future.add_done_callback(self._jobs.discard)
+        self._jobs[future] = places
+        future.add_done_callback(self._jobs.pop)
         return future
 
     def _put(self, pages: list[int], data: memoryview) -> None:
@@ -107,18 +126,21 @@ class AdapterCaches:
         for name, module in stored.items():
             if name not in targets:
                 raise AdapterFormatError(f"the model has no module {name}")
-            is_whole = "weight" in module.tensors and targets[name].is_vocabulary
-            if module.rank > self.capacity.max_rank and not is_whole:
+            check_module(targets[name], module, len(data))
+            if module.rank > self.capacity.max_rank and "weight" not in module.tensors:
                 raise AdapterFormatError(f"{name} exceeds rank {self.capacity.max_rank}")
         layout = lay_out(stored, self.capacity)
         _check_pages("host_pages", pages, layout.num_pages, self.capacity.num_host_pages)
+        for page in pages:
+            self._by_page.pop(page, None)
         views = [self._host.view(page)[0] for page in pages]
         directory = pack(data, stored, layout, self._targets, views.__getitem__)
-        self._by_first_page[pages[0]] = _HostAdapter(pages, directory)
+        self._by_page.update(dict.fromkeys(pages, _HostAdapter(pages, directory)))
 
     def _ensure(self, host_pages: list[int], device_pages: list[int], slot: int) -> None:
-        adapter = self._by_first_page.get(host_pages[0]) if host_pages else None
-        if adapter is None or adapter.pages != host_pages:
+        adapter = self._by_page.get(host_pages[0]) if host_pages else None
+        is_intact = all(self._by_page.get(page) is adapter for page in host_pages)
+        if adapter is None or adapter.pages != host_pages or not is_intact:
             raise AdapterFormatError("host_pages do not hold an adapter")
         _check_pages("device_pages", device_pages, len(host_pages), self.capacity.num_device_pages)
         _check_pages("slot", [slot], 1, self.capacity.num_device_slots)

@@ -12,8 +12,15 @@ class HostPages:
     """Pages in blocks. A block is allocated, and pinned for a GPU, when it is first used."""
 
     def __init__(
-        self, page_elements: int, pages_per_block: int, dtype: torch.dtype, *, is_pinned: bool
+        self,
+        num_pages: int,
+        page_elements: int,
+        pages_per_block: int,
+        dtype: torch.dtype,
+        *,
+        is_pinned: bool,
     ) -> None:
+        self._num_pages = num_pages
         self._page_elements = page_elements
         self._pages_per_block = pages_per_block
         self._dtype = dtype
@@ -27,7 +34,8 @@ class HostPages:
         if number not in self._blocks:
             with self._lock:
                 if number not in self._blocks:
-                    self._blocks[number] = self._allocate()
+                    num_left = self._num_pages - number * self._pages_per_block
+                    self._blocks[number] = self._allocate(min(self._pages_per_block, num_left))
         return self._blocks[number][index : index + count]
 
     def runs(
@@ -46,10 +54,10 @@ class HostPages:
                 yield self.view(host_pages[start], end - start), device_pages[start]
                 start = end
 
-    def _allocate(self) -> Tensor:
-        num_bytes = self._pages_per_block * self._page_elements * self._dtype.itemsize
+    def _allocate(self, num_pages: int) -> Tensor:
+        num_bytes = num_pages * self._page_elements * self._dtype.itemsize
         memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
-        block = torch.frombuffer(memory, dtype=self._dtype).view(self._pages_per_block, -1)
+        block = torch.frombuffer(memory, dtype=self._dtype).view(num_pages, -1)
         if self._is_pinned:
             # Touched first, so that the driver does not hold up launches over page faults.
             block.zero_()

@@ -1,5 +1,6 @@
 """From an adapter's stored file to its pages."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,28 @@ from octavo_api.adapter_pages import PageLayout, padded
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Bounds the device memory that work on a base weight takes beside the steps.
 _CHUNK_ELEMENTS = 1 << 23
+
+
+def check_module(target: Target, module: StoredModule, num_file_bytes: int) -> None:
+    """Raises AdapterFormatError unless `pack` can take it."""
+    inputs, outputs, parts = target.num_inputs, target.num_outputs, module.tensors
+    shapes: dict[str, tuple[int, ...]] = {}
+    if "weight" in parts and target.is_vocabulary:
+        shapes = {"weight": (inputs, outputs) if target.is_embedding else (outputs, inputs)}
+    elif "a" in parts and parts["a"].shape:
+        rank = parts["a"].shape[0]
+        shapes = {"a": (rank, inputs), "b": (outputs, rank)}
+        shapes |= dict.fromkeys(parts.keys() & {"gain", "magnitude"}, (outputs,))
+    if not shapes or shapes != {part: tensor.shape for part, tensor in parts.items()}:
+        raise AdapterFormatError(f"{target.name} does not have the model's shape")
+    for part, tensor in parts.items():
+        dtype = _DTYPES.get(tensor.dtype)
+        if (
+            dtype is None
+            or not 0 <= tensor.start < tensor.end <= num_file_bytes
+            or tensor.end - tensor.start != math.prod(tensor.shape) * dtype.itemsize
+        ):
+            raise AdapterFormatError(f"{target.name}.{part} is damaged")
 
 
 def pack(
@@ -32,11 +55,6 @@ def pack(
             directory[index] = (place.rank, place.first_a, place.first_b, place.gain)
             tensors = {part: _view(data, tensor) for part, tensor in module.tensors.items()}
             a, b = _factors(target, tensors, module.scale)
-            if (a.shape, b.shape) != (
-                (place.rank, target.num_inputs),
-                (target.num_outputs, place.rank),
-            ):
-                raise AdapterFormatError(f"{target.name} does not have the model's shape")
             _write(get_page, place.first_a, a)
             _write(get_page, place.first_b, b.T)
             if module.has_gain:
