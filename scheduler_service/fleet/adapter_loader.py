@@ -22,11 +22,22 @@ if TYPE_CHECKING:
 # Small enough that copying one does not hold up the planner.
 _CHUNK_BYTES = 1 << 20
 _MAX_PREFETCHES = 4096
+# A load that hangs would keep its pages, and its requests waiting, for ever.
+_LOAD_TIMEOUT_SECONDS = 600
 
 logger = logging.getLogger(__name__)
 
 
+class _StoredFileError(Exception):
+    """The stored file does not have its digest."""
+
+
 class AdapterLoader:
+    """Its calls wait for their connection, which may come back later than the step stream's.
+
+    If the worker is really lost, the step stream ends and the loader is closed.
+    """
+
     def __init__(
         self,
         stub: "WorkerAsyncStub",
@@ -88,11 +99,13 @@ class AdapterLoader:
                     device_pages=pack_ints(load.device.pages),
                     slot=load.device.slot,
                 )
-                await self._stub.EnsureAdapter(request)
+                await self._stub.EnsureAdapter(
+                    request, timeout=_LOAD_TIMEOUT_SECONDS, wait_for_ready=True
+                )
             else:
                 async with self._put_turns:
                     await self._put(load)
-        except (OSError, ValueError, grpc.RpcError) as cause:
+        except Exception as cause:  # Whatever it is, the requests must not wait for ever.
             error = _failure(load.adapter, cause)
             logger.error("%s", error)
             for sequence in self.cache.fail_load(load):
@@ -102,7 +115,7 @@ class AdapterLoader:
         self._on_change()
 
     async def _put(self, load: Load) -> None:
-        call = self._stub.PutAdapter()
+        call = self._stub.PutAdapter(timeout=_LOAD_TIMEOUT_SECONDS, wait_for_ready=True)
         header = worker_pb2.PutAdapterRequest(
             fencing_token=self._fencing_token,
             host_pages=pack_ints(load.host.pages),
@@ -135,13 +148,18 @@ async def _read_checked(adapter: Adapter) -> AsyncIterator[bytes]:
             chunk = await asyncio.to_thread(read)
             num_left = num_left - len(chunk) if chunk else 0
             if num_left <= 0 and digest.hexdigest() != adapter.digest:
-                raise ValueError("its stored file is damaged; register it again")
+                raise _StoredFileError("its stored file is damaged")
             yield chunk
 
 
 def _failure(adapter: Adapter, cause: Exception) -> OctavoError:
     code, reason = grpc.StatusCode.INTERNAL, str(cause)
-    if isinstance(cause, grpc.RpcError):
+    if isinstance(cause, OSError):
+        # Without the path, which is no business of a remote caller's.
+        reason = f"its stored file cannot be read ({cause.strerror})"
+    if isinstance(cause, FileNotFoundError | _StoredFileError):
+        code, reason = grpc.StatusCode.DATA_LOSS, f"{reason}; add it again"
+    elif isinstance(cause, grpc.RpcError):
         reason = cause.details() or cause.code().name
         if cause.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.FAILED_PRECONDITION):
             code = grpc.StatusCode.UNAVAILABLE
