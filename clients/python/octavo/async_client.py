@@ -95,12 +95,9 @@ class AsyncClient:
 
     async def _on_thread(self, call: Callable[[Client], T]) -> T:
         """These calls are rare, and an upload reads files and may download or convert them."""
-
-        def run() -> T:
-            with Client(self._server) as client:
-                return call(client)
-
-        return await asyncio.to_thread(run)
+        # A thread cannot be cancelled, but closing its channel ends its call.
+        with Client(self._server) as client:
+            return await asyncio.to_thread(call, client)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -1,11 +1,11 @@
 """The blocking client."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Self, Unpack
 
 import grpc
 
-from octavo.adapter_files import AdapterSource, open_adapter, upload_messages
+from octavo.adapter_files import AdapterSource, Piece, open_adapter, upload_messages
 from octavo.completion import Completion
 from octavo.request import (
     DEFAULT_SERVER,
@@ -69,8 +69,23 @@ class Client:
 
     def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
+        failures: list[Exception] = []
+
+        def messages(pieces: Iterable[Piece]) -> Iterator[adapter_pb2.AddAdapterRequest]:
+            try:
+                yield from upload_messages(str(name), pieces)
+            except Exception as error:
+                # gRPC ends the call, and would report only that its iterator failed.
+                failures.append(error)
+                raise
+
         with open_adapter(source) as pieces, octavo_errors():
-            return self._stub.AddAdapter(upload_messages(str(name), pieces)).adapter
+            try:
+                return self._stub.AddAdapter(messages(pieces)).adapter
+            except grpc.RpcError:
+                if failures:
+                    raise failures[0] from None
+                raise
 
     def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
         adapters: list[adapter_pb2.AdapterInfo] = []
