@@ -48,9 +48,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     threading.Thread(target=import_transformers, daemon=True).start()
 
     async def report_health() -> None:
-        while not fleet.is_live:
-            await fleet.changed.wait()
-            fleet.changed.clear()
+        await _wait_until_live(fleet)
         if settings.adapter_dir:
             await _register_folder(Path(settings.adapter_dir).expanduser(), library, fleet)
         intake.adapters_known.set()
@@ -67,11 +65,23 @@ async def serve(values: Mapping[str, Any]) -> None:
         library.close()
 
 
+async def _wait_until_live(fleet: Fleet) -> None:
+    fleet.changed.clear()
+    while not fleet.is_live:
+        await fleet.changed.wait()
+        fleet.changed.clear()
+
+
 async def _register_folder(folder: Path, library: AdapterLibrary, fleet: Fleet) -> None:
-    try:
-        names = await library.add_folder(folder)
-    except OctavoError as error:
-        raise StartupError(f"cannot use --adapter-dir: {error}") from None
+    while True:
+        try:
+            names = await library.add_folder(folder)
+        except OctavoError as error:
+            raise StartupError(f"cannot use --adapter-dir: {error}") from None
+        if not fleet.changed.is_set():
+            break
+        # Sound adapters were skipped if the worker was away. Stored ones are not converted again.
+        await _wait_until_live(fleet)
     logger.info("registered %d adapters from %s", len(names), folder)
     for name in names:
         with suppress(OctavoError):  # A caller may have removed it already.

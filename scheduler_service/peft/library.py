@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import grpc
+
 from octavo_api.errors import OctavoError
 from octavo_api.process import StartupError
 from octavo_api.v1 import adapter_pb2, worker_pb2
@@ -24,6 +26,8 @@ _NAME = re.compile(r"\w[\w.:@+=-]*(/\w[\w.:@+=-]*)*", re.ASCII)
 _NUM_THREADS = 4
 # Each keeps a file open. Others wait their turn.
 _MAX_REGISTRATIONS = 64
+# A client that has silently gone would keep its turn, and its share of the quota, for hours.
+MAX_UPLOAD_PAUSE_SECONDS = 300.0
 
 _T = TypeVar("_T")
 logger = logging.getLogger(__name__)
@@ -51,18 +55,18 @@ class AdapterLibrary:
         """Registers an upload, and takes a hold on it for the caller to release."""
 
         async def spool(registration: Registration) -> None:
-            async for piece in files:
+            while (piece := await _next_piece(files)) is not None:
                 await _run(self._short_work, registration.append, piece)
 
         return await self._register(name, spool)
 
     async def add_folder(self, folder: Path) -> list[str]:
         """Registers each subfolder under its name, skipping broken ones. Returns the names."""
+        verdicts = self._current_verdicts()
         try:
             subfolders = await asyncio.wrap_future(self._short_work.submit(_subfolders, folder))
         except OSError as error:
             raise StartupError(f"cannot read the adapter folder {folder}: {error}") from None
-        verdicts = self._current_verdicts()
         waiting, names = iter(subfolders), []
 
         async def work() -> None:
@@ -117,11 +121,11 @@ class AdapterLibrary:
         elif _is_valid(name):
             record = await _run(self._short_work, self._store.read_name, name)
             names = [name] if record else []
-        names = names[bisect.bisect_right(names, after) :][:limit]
+        names = names[bisect.bisect_right(names, after) :]
         if not names:
             return []
         threads = self._short_work if name else self._long_work
-        infos = await _run(threads, self._describe, names, self._current_verdicts())
+        infos = await _run(threads, self._describe, names, limit, self._current_verdicts())
         self._collect_soon()
         return infos
 
@@ -174,7 +178,7 @@ class AdapterLibrary:
             fingerprint = sources.fingerprint(files, verdicts.capacity)
             record = self._store.read_name(folder.name) if _is_valid(folder.name) else None
             is_same = record is not None and record.fingerprint == fingerprint
-            infos = self._describe([folder.name], verdicts) if is_same else []
+            infos = self._describe([folder.name], 1, verdicts) if is_same else []
             return files, fingerprint, any(not info.problem for info in infos)
 
         async def fill(registration: Registration) -> None:
@@ -190,9 +194,14 @@ class AdapterLibrary:
             self._verdicts = Verdicts(self._store, capacity)
         return self._verdicts
 
-    def _describe(self, names: list[str], verdicts: Verdicts) -> list[adapter_pb2.AdapterInfo]:
-        infos = []
+    def _describe(
+        self, names: list[str], limit: int, verdicts: Verdicts
+    ) -> list[adapter_pb2.AdapterInfo]:
+        """Names removed meanwhile do not count, or a short page would pass for the last."""
+        infos: list[adapter_pb2.AdapterInfo] = []
         for name in names:
+            if len(infos) == limit:
+                break
             if digest := self._store.hold(name):
                 try:
                     verdict = verdicts.judge(digest)
@@ -235,6 +244,17 @@ async def _run(threads: ThreadPoolExecutor, work: Callable[..., _T], *arguments:
     except OSError as error:
         logger.warning("The adapter store failed: %s", error)
         raise disk_failure(error) from error
+
+
+async def _next_piece(
+    files: AsyncIterator[adapter_pb2.AdapterFile],
+) -> adapter_pb2.AdapterFile | None:
+    try:
+        async with asyncio.timeout(MAX_UPLOAD_PAUSE_SECONDS):
+            return await anext(files, None)
+    except TimeoutError:
+        message = f"files: the upload sent nothing for {MAX_UPLOAD_PAUSE_SECONDS:.0f} s"
+        raise OctavoError(grpc.StatusCode.DEADLINE_EXCEEDED, message, "files") from None
 
 
 def _is_valid(name: str) -> bool:
