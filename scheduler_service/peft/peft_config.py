@@ -97,7 +97,8 @@ class PeftConfig:
     """Its methods take a module's name as the adapter's file spells it, as peft's rules do."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._values = {"peft_type": None, "r": 8, "lora_alpha": 8} | _parse(file)
+        defaults: dict[str, Any] = {"peft_type": None, "r": 8, "lora_alpha": 8}
+        self._values = defaults | _parse(file)
         for field, value in self._values.items():
             if field in _RULES:
                 is_valid, problem = _RULES[field]

@@ -134,7 +134,7 @@ def _fuse(rows: Mapping[int, _Row], module: AdapterModule, max_rank: int) -> dic
             f"q, k and v make up {module.name} with rank {rank}, over the limit {max_rank}"
         )
     width = module.num_outputs // len(_Q_K_V)
-    arrays = {
+    arrays: dict[str, np.ndarray[tuple[int, ...], np.dtype[np.float32]]] = {
         "a": np.zeros((rank, module.num_inputs), np.float32),
         "b": np.zeros((module.num_outputs, rank), np.float32),
     }
