@@ -13,7 +13,7 @@ generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 .PHONY: serve test lint protos check-protos check-install
 
 serve: $(VENV)/.installed
-	$(BIN)/octavo serve $(MODEL) $(ARGS)
+	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest $(ARGS)

@@ -3,6 +3,7 @@
 import mmap
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -57,6 +58,9 @@ class HostPages:
     def _allocate(self, num_pages: int) -> Tensor:
         num_bytes = num_pages * self._page_elements * self._dtype.itemsize
         memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+        # Huge pages fault in several times faster, where the system has them.
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
         block = torch.frombuffer(memory, dtype=self._dtype).view(num_pages, -1)
         if self._is_pinned:
             # Touched first, so that the driver does not hold up launches over page faults.

@@ -37,9 +37,7 @@ def padded(length: int) -> int:
     return -(-length // ALIGNMENT) * ALIGNMENT
 
 
-def lay_out(
-    stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapacity
-) -> PageLayout:
+def lay_out(stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapacity) -> PageLayout:
     """The adapter's modules must be among the model's."""
     runs = []
     for module in capacity.modules:

@@ -46,6 +46,9 @@ class Listener:
                 # A queued request is quiet for long. Its client may ping as it likes.
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.max_ping_strikes", 0),
+                # A client that vanishes without closing gives up its requests within two minutes.
+                ("grpc.keepalive_time_ms", 60_000),
+                ("grpc.keepalive_timeout_ms", 60_000),
                 # gRPC cancels calls in a burst of over 1000. Our own queue limit says why.
                 ("grpc.server.max_pending_requests", 20_000),
                 ("grpc.server.max_pending_requests_hard_limit", 30_000),

@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from octavo.torch_pickle import convert
@@ -41,15 +43,23 @@ def open_adapter(source: AdapterSource) -> Iterator[Iterable[Piece]]:
 
 def upload_messages(name: str, pieces: Iterable[Piece]) -> Iterator[adapter_pb2.AddAdapterRequest]:
     """Of about 1 MiB each, whatever the sizes of the pieces."""
-    message, size = adapter_pb2.AddAdapterRequest(name=name), 0
-    for file_name, data in pieces:
-        for start in range(0, len(data) or 1, _CHUNK_BYTES):
-            chunk = data[start : start + _CHUNK_BYTES]
-            message.files.add(name=file_name, data=chunk)
-            if (size := size + len(chunk)) >= _CHUNK_BYTES:
-                yield message
-                message, size = adapter_pb2.AddAdapterRequest(), 0
-    yield message
+    yield adapter_pb2.AddAdapterRequest(name=name)
+    for file_name, own_pieces in groupby(pieces, key=itemgetter(0)):
+        for chunk in _rechunked(data for _, data in own_pieces):
+            file = adapter_pb2.AdapterFile(name=file_name, data=chunk)
+            yield adapter_pb2.AddAdapterRequest(files=[file])
+
+
+def _rechunked(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Small parts are joined, because the server pays a thread switch and a write for each."""
+    pending = bytearray()
+    for part in parts:
+        for start in range(0, len(part), _CHUNK_BYTES):
+            pending += part[start : start + _CHUNK_BYTES]
+            if len(pending) >= _CHUNK_BYTES:
+                yield bytes(pending)
+                pending.clear()
+    yield bytes(pending)
 
 
 def _find_folder(source: str) -> Path:

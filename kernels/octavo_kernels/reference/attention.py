@@ -68,8 +68,8 @@ class _BoundAttention:
         first_keys = (query_positions[:, :1] - window + 1).clamp(min=0)
         num_keys = int((context_lens - first_keys).max())
         key_positions = first_keys + torch.arange(num_keys, device=device)
-        distances = query_positions[:, None, :, None] - key_positions[:, None, None, :]
-        is_hidden = (distances < 0) | (distances >= window)
+        latest, keys = query_positions[:, None, :, None], key_positions[:, None, None, :]
+        is_hidden = (keys > latest) | (keys <= latest - window)
         bias = None
         if is_hidden.any():
             bias = cache.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)

@@ -17,6 +17,7 @@ from octavo.client import Client
 from octavo_api.v1 import adapter_pb2
 
 _UPLOADS_AT_ONCE = 8
+_PROGRESS_EVERY = 64
 _SPARE_VALUES = 1 << 22
 _NUM_PROBES = 16
 _PROBE_TOKENS = 128
@@ -39,7 +40,9 @@ def register_adapters(client: Client, driver: Driver, workload: Workload) -> lis
         client.add_adapter(name, _peft_files(modules, ranks[name], values))
 
     with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
-        list(threads.map(register, missing))
+        for count, _ in enumerate(threads.map(register, missing), 1):
+            if count % _PROGRESS_EVERY == 0:
+                print(f"{workload.name}: registered {count}", file=sys.stderr)
     driver.time_run([Job([0], 1, name) for name in ranks])
     for adapter in client.list_adapters():
         is_there = (getattr(r, f"is_on_{workload.adapter_tier}") for r in adapter.residency)

@@ -29,28 +29,27 @@ def run_suite(
     server: str | None,
     num_runs: int,
     settings: dict[str, Any],
-) -> list[Report]:
-    by_server: dict[object, list[Workload]] = {}
+) -> Iterator[Report]:
+    # By model and settings.
+    by_server: dict[tuple[str | None, frozenset[tuple[str, Any]]], list[Workload]] = {}
     # `chat` goes first: others are compared with it, and it runs before any adapter is loaded.
     for workload in sorted(workloads, key=lambda workload: workload.name != "chat"):
-        key = server or (model or workload.model, *workload.capacities.items())
-        by_server.setdefault(key, []).append(workload)
+        own = {**workload.capacities, **settings}
+        hashable = frozenset((k, tuple(v) if isinstance(v, list) else v) for k, v in own.items())
+        by_server.setdefault((model or workload.model, hashable), []).append(workload)
     reports: list[Report] = []
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        for chosen in by_server.values():
-            name, own_settings = model or chosen[0].model, {**chosen[0].capacities, **settings}
-            with _serving(name, server, own_settings) as address, Client(address) as client:
-                bench = _Bench(
-                    client, Driver(runner, address), num_runs, own_settings, not name and not server
-                )
+        for (name, items), chosen in by_server.items():
+            with _serving(name, server, dict(items)) as address, Client(address) as client:
+                driver, is_standard = Driver(runner, address), not name and not server
+                bench = _Bench(client, driver, num_runs, settings, is_standard)
                 try:
                     for workload in chosen:
                         reports.append(bench.measure(workload, reports))
+                        yield reports[-1]
                 finally:
                     for adapter in bench.adapters if server else ():
                         client.remove_adapter(adapter)
-    order = [workload.name for workload in workloads]
-    return sorted(reports, key=lambda report: order.index(report.workload))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo.bench.report import print_table
+from octavo.bench.report import Report, print_table
 from octavo.bench.suite import run_suite
 from octavo.bench.workloads import WORKLOADS
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
@@ -33,8 +33,14 @@ def bench(
             raise SettingsError(f"{name!r} is not a workload; choose from {', '.join(WORKLOADS)}")
     if model and server:
         raise SettingsError("give --model or --server (or OCTAVO_SERVER), not both")
-    reports = run_suite([WORKLOADS[name] for name in workloads], model, server, runs, settings)
-    if as_json:
-        print(json.dumps([asdict(report) for report in reports], indent=2))
-    else:
-        print_table(reports)
+    chosen = [WORKLOADS[name] for name in dict.fromkeys(workloads)]
+    reports: list[Report] = []
+    try:
+        reports.extend(run_suite(chosen, model, server, runs, settings))
+    finally:
+        # An interrupted or failed suite still gives the figures that it has.
+        reports.sort(key=lambda report: workloads.index(report.workload))
+        if not as_json:
+            print_table(reports)
+        elif reports:
+            print(json.dumps([asdict(report) for report in reports], indent=2))
