@@ -5,7 +5,7 @@ import re
 import time
 from typing import Any
 
-import regex  # type: ignore[import-untyped]
+import regex
 
 from scheduler_service.peft.refusals import refuse
 
