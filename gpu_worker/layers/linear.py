@@ -1,5 +1,6 @@
 """The one linear layer. Every matrix product with a weight goes through it."""
 
+import os
 import platform
 from collections.abc import Mapping
 
@@ -9,6 +10,11 @@ from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.loading.weights import Weights
+
+# oneDNN and torch's wrapper of it each keep 1024 kernels, one for each batch size and weight
+# shape. Steps of every size would grow a CPU worker by a gigabyte, and rebuilding one is quick.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 class Linear(Adaptable):
