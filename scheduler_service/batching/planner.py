@@ -149,7 +149,7 @@ class Planner:
     def _admit_waiting(self, step: StepPlan, budget: TokenBudget) -> None:
         num_passed_over = 0
         for sequence in self._gate.admissible(self.waiting):
-            if not self._free_slots or num_passed_over == _MAX_PASSED_OVER:
+            if not self._free_slots or num_passed_over > _MAX_PASSED_OVER:
                 return
             num_spare = self._policy(sequence, self.running, self.kv)
             if num_spare is None or not budget.num_left:

@@ -54,7 +54,7 @@ def test_a_real_model(tmp_path):
 
 
 def test_the_triton_path_in_the_interpreter(tmp_path, monkeypatch):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     model = tiny_model(num_hidden_layers=1, attention_bias=True)
     model.save_pretrained(tmp_path / "base")

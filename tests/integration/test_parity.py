@@ -58,7 +58,7 @@ def test_tiny_sharded_checkpoints_match(tmp_path, family):
 
 
 def test_the_triton_path_matches_in_the_interpreter(tmp_path, monkeypatch):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     model = tiny_model("qwen3", use_sliding_window=True, sliding_window=9, max_window_layers=1)
     model.save_pretrained(tmp_path)

@@ -12,6 +12,7 @@ def device(monkeypatch):
     torch.manual_seed(0)
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
+    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     return torch.device("cpu")
 

@@ -17,6 +17,7 @@ from octavo_api.v1 import executor_pb2 as pb
 
 # Small, so that the server starts on a burst's first requests while the rest travel.
 _BATCH_BYTES = 256 << 10
+_CLOSE_SECONDS = 1.0
 
 
 class Multiplexer:
@@ -72,9 +73,15 @@ class Multiplexer:
     async def close(self) -> None:
         """Cancels the requests that are still open."""
         self._fail(OctavoError(grpc.StatusCode.CANCELLED, "the multiplexed stream was closed"))
-        self._call.cancel()
-        for task in self._tasks:
-            task.cancel()
+        try:
+            if not self._inboxes:
+                # gRPC finishes a cancelled call later, and logs errors if its loop has closed.
+                self._has_mail.set()
+                await asyncio.wait(self._tasks, timeout=_CLOSE_SECONDS)
+        finally:
+            self._call.cancel()
+            for task in self._tasks:
+                task.cancel()
         await asyncio.wait(self._tasks)
 
     async def __aenter__(self) -> Self:
@@ -90,7 +97,8 @@ class Multiplexer:
     async def _write(self) -> None:
         # If the call has failed, the reader gets the reason.
         with suppress(asyncio.InvalidStateError, grpc.RpcError):
-            while await self._has_mail.wait():
+            while self._outbox or not self._failure:
+                await self._has_mail.wait()
                 message, num_bytes = pb.MultiplexRequest(), 0
                 while self._outbox and num_bytes < _BATCH_BYTES:
                     item = self._outbox.popleft()
@@ -101,7 +109,9 @@ class Multiplexer:
                         num_bytes += item.ByteSize()
                 if not self._outbox:
                     self._has_mail.clear()
-                await self._call.write(message)
+                if message.starts or message.cancel_tags:
+                    await self._call.write(message)
+            await self._call.done_writing()
 
     async def _read(self) -> None:
         try:
