@@ -87,6 +87,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         max_batch_size=limits.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
         tokens_per_block=limits.tokens_per_block,
+        min_shared_tokens=limits.min_shared_tokens,
         adapters=adapters.capacity if adapters else None,
     )
     for group in runner.groups:

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from gpu_worker.runner.limits import Limits
 from octavo_api.columns import unpack_ints
+from octavo_api.limits import MAX_SHARED_SPANS_PER_ROW
 from octavo_api.v1 import worker_pb2
+from octavo_kernels.attention_tiles import SharedSpan
 
 Ints = NDArray[np.int32]
 
@@ -25,6 +27,7 @@ class HostRows:
     context_lens: Ints  # upper bounds; the device has the true lengths
     epochs: Ints
     adapter_slots: Ints  # NO_ADAPTER for the base model
+    shared_spans: list[SharedSpan]
 
 
 class Ledger:
@@ -74,9 +77,31 @@ class Ledger:
         _require((context_lens <= known).all(), "num_tokens exceeds a sequence's tokens")
         self._num_granted[slots] = context_lens
         self._num_known[slots] = np.maximum(known, context_lens + 1)
+        spans = self._shared_spans(step, query_lens, context_lens)
         return HostRows(
-            slots, query_lens, context_lens, self._epochs[slots], self._adapter_slots[slots]
+            slots, query_lens, context_lens, self._epochs[slots], self._adapter_slots[slots], spans
         )
+
+    def _shared_spans(
+        self, step: worker_pb2.StepRequest, query_lens: Ints, context_lens: Ints
+    ) -> list[SharedSpan]:
+        if not step.shared_spans:
+            return []
+        _require(self._limits.min_shared_tokens, "shared_spans: this worker takes none")
+        spans = []
+        ends, counts = np.zeros((2, len(query_lens)), np.int32)
+        for span in step.shared_spans:
+            rows = _column(span.rows, "shared_spans.rows", len(query_lens))
+            _require(0 < len(set(rows.tolist())) == len(rows), "shared_spans.rows must differ")
+            _require((ends[rows] == span.start).all(), "shared_spans must run on from 0")
+            _require(span.start < span.end, "shared_spans holds an empty span")
+            ends[rows] = span.end
+            counts[rows] += 1
+            spans.append(SharedSpan(span.start, span.end, rows))
+        _require((query_lens[counts > 0] == 1).all(), "shared_spans: a row has several tokens")
+        _require((ends < context_lens).all(), "shared_spans reach past a row's computed tokens")
+        _require(counts.max() <= MAX_SHARED_SPANS_PER_ROW, "shared_spans: a row has too many")
+        return spans
 
     def _record_sequence(self, sequence: worker_pb2.NewSequence) -> None:
         slot = sequence.slot

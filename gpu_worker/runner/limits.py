@@ -12,6 +12,7 @@ class Limits:
     max_model_len: int
     tokens_per_block: int
     num_blocks: int  # in each cache group
+    min_shared_tokens: int  # as in GetInfoResponse
     adapters: AdapterLimits | None
 
     @property

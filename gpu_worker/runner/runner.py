@@ -79,13 +79,14 @@ class Runner:
 
     def launch(self, step: worker_pb2.StepRequest) -> LaunchedStep:
         rows = self._ledger.record(step)
-        tiles = self._tile_planner.plan(rows.query_lens, rows.context_lens)
+        tiles = self._tile_planner.plan(rows.query_lens, rows.context_lens, rows.shared_spans)
         exact = StepShape(
             int(rows.query_lens.sum()),
             len(rows.slots),
             len(tiles.prefill),
             len(tiles.decode),
             len(tiles.merges),
+            int(tiles.shared[:, 1].sum()),
             bool((rows.adapter_slots != NO_ADAPTER).any()),
         )
         padded = self._graphs.fit(exact) if self._graphs else None
@@ -130,7 +131,9 @@ class Runner:
     def _sample(self, num_rows: int) -> Tensor:
         # A row in mid-prompt is sampled too, and not advanced: that checks its KV for NaN.
         tables, rows = self._tables.sequences, self._buffer.rows(num_rows, 0)
+        logits, sampling = self._logits[:num_rows], self._tables.sampling
+        cutoffs = self._kernels.find_cutoffs(logits, rows.slots, sampling)
         token_ids, logprobs = self._kernels.sample(
-            self._logits[:num_rows], rows.slots, tables.num_known, self._tables.sampling
+            logits, None, cutoffs, rows.slots, tables.num_known, sampling
         )
         return self._kernels.advance_sequences(tables, rows, token_ids, logprobs)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpu_worker.runner.limits import Limits
+from octavo_api.limits import MAX_SHARED_SPANS_PER_ROW
 from octavo_kernels.attention_tiles import TilePlanner
 
 # A larger step runs long enough to hide its own launches.
@@ -19,6 +20,7 @@ class StepShape(NamedTuple):
     prefill: int
     decode: int
     merges: int
+    shared: int  # partial results of shared spans
     has_adapters: bool = False
 
     def holds(self, other: "StepShape") -> bool:
@@ -28,13 +30,14 @@ class StepShape(NamedTuple):
 def largest_shape(limits: Limits, tiles: TilePlanner) -> StepShape:
     """Holds every admissible step."""
     rows = min(limits.max_batch_size, limits.max_batch_tokens)
-    shape = _shape(limits.max_batch_tokens, rows, rows, tiles)
+    shape = _shape(limits.max_batch_tokens, rows, rows, limits, tiles)
     return shape._replace(has_adapters=limits.adapters is not None)
 
 
 def graph_shapes(limits: Limits, tiles: TilePlanner) -> list[StepShape]:
     """In order of preference: the decode-only shapes, then the mixed, smallest first.
 
+    Only the mixed hold shared spans, so that plain decoding launches nothing for them.
     Each comes again with the adapter kernels, so that a step with no adapter pays nothing.
     """
     max_rows = min(limits.max_batch_size, limits.max_batch_tokens)
@@ -42,9 +45,12 @@ def graph_shapes(limits: Limits, tiles: TilePlanner) -> list[StepShape]:
     decode_sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_tokens, 64))
     mixed_sizes = (16, 32, *range(64, 1024, 64), *range(1024, max_tokens, 128))
     shapes = [
-        *(_shape(n, n, None, tiles) for n in _up_to(decode_sizes, min(max_rows, max_tokens))),
         *(
-            _shape(n, min(n, max_rows), _SPARE_PREFILL_TILES, tiles)
+            _shape(n, n, None, limits, tiles)
+            for n in _up_to(decode_sizes, min(max_rows, max_tokens))
+        ),
+        *(
+            _shape(n, min(n, max_rows), _SPARE_PREFILL_TILES, limits, tiles)
             for n in _up_to(mixed_sizes, max_tokens)
         ),
     ]
@@ -59,6 +65,14 @@ def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
     return [*(size for size in sizes if size < limit), limit]
 
 
-def _shape(tokens: int, rows: int, spare_tiles: int | None, tiles: TilePlanner) -> StepShape:
-    prefill = 0 if spare_tiles is None else tokens // tiles.queries_per_tile + spare_tiles
-    return StepShape(tokens, rows, prefill, rows + tiles.max_splits, min(rows, tiles.max_splits))
+def _shape(
+    tokens: int, rows: int, spare_tiles: int | None, limits: Limits, tiles: TilePlanner
+) -> StepShape:
+    shape = StepShape(tokens, rows, 0, rows + tiles.max_splits, min(rows, tiles.max_splits), 0)
+    if spare_tiles is None:
+        return shape
+    shape = shape._replace(prefill=tokens // tiles.queries_per_tile + spare_tiles)
+    if not limits.min_shared_tokens:
+        return shape
+    shared = tiles.max_shared_partials(MAX_SHARED_SPANS_PER_ROW * rows)
+    return shape._replace(merges=rows, shared=shared)

@@ -23,6 +23,9 @@ _DRIVER_RESERVE_BYTES = 768 << 20
 _MAX_POOL_TOKENS = (1 << 31) - 1
 # The scheduler keeps a record of each block, which matters for a tiny model's tiny blocks.
 _MAX_DEFAULT_BLOCKS = 1 << 20
+# The KV that a layer can read in about the time that sharing adds to it.
+_SHARED_BYTES_GPU = 32 << 20
+_SHARED_BYTES_CPU = 2 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 logger = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ def choose_limits(
         max_model_len=settings.max_model_len or spec.max_positions,
         tokens_per_block=settings.tokens_per_block,
         num_blocks=1,
+        min_shared_tokens=_min_shared_tokens(settings, spec, dtype, is_cuda),
         adapters=least_limits(settings, targets) if settings.adapters else None,
     )
     free_bytes = _free_device_bytes(limits, make_runner) if is_cuda else _free_host_bytes()
@@ -75,6 +79,17 @@ def choose_limits(
     )
     max_model_len = _context_limit(settings, spec, pool_tokens)
     return replace(limits, num_blocks=num_blocks, max_model_len=max_model_len)
+
+
+def _min_shared_tokens(
+    settings: WorkerSettings, spec: ModelSpec, dtype: torch.dtype, is_cuda: bool
+) -> int:
+    if settings.shared_prefix_attention == "never" or all(spec.layer_windows):
+        return 0
+    if settings.shared_prefix_attention == "always":
+        return 1
+    layer_bytes = bytes_per_token(spec, dtype) // len(spec.layer_windows)
+    return -(-(_SHARED_BYTES_GPU if is_cuda else _SHARED_BYTES_CPU) // layer_bytes)
 
 
 def _context_limit(settings: WorkerSettings, spec: ModelSpec, pool_tokens: int) -> int:

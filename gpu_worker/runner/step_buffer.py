@@ -8,7 +8,7 @@ from gpu_worker.runner.ledger import HostRows
 from gpu_worker.runner.shapes import StepShape
 from gpu_worker.runner.transfer import staged
 from octavo_kernels.attention_tiles import HostTiles
-from octavo_kernels.tensors import PADDING, AttentionTiles, StepRows
+from octavo_kernels.tensors import PADDING, TILE_WORDS, AttentionTiles, SharedTiles, StepRows
 
 
 class StepBuffer:
@@ -21,19 +21,27 @@ class StepBuffer:
         lengths = {
             "slots": largest.rows,
             "query_starts": largest.rows + 1,
-            "prefill": 4 * largest.prefill,
-            "decode": 4 * largest.decode,
-            "merges": 4 * largest.merges,
+            "prefill": TILE_WORDS * largest.prefill,
+            "decode": TILE_WORDS * largest.decode,
+            "merges": TILE_WORDS * largest.merges,
+            "num_shared": 1,
             "token_rows": largest.tokens,
+            # A step uploads as far as it needs to, and most stop before these.
+            "members": 2 * largest.shared,
+            "shared": TILE_WORDS * largest.shared,
         }
         self._starts, size = {}, 0
         for name, length in lengths.items():
             self._starts[name] = size
             size += -(-length // 4) * 4  # Each starts on 16 bytes.
         self._words = torch.full((size,), PADDING, dtype=torch.int32, device=device)
+        self._view("num_shared", 1).zero_()
 
     def write(self, shape: StepShape, rows: HostRows, tiles: HostTiles) -> None:
-        words = np.full(self._starts["token_rows"] + shape.tokens, PADDING, np.int32)
+        size = self._starts["token_rows"] + shape.tokens
+        if len(tiles.shared):
+            size = self._starts["shared"] + tiles.shared.size
+        words = np.full(size, PADDING, np.int32)
         query_starts = np.full(shape.rows + 1, rows.query_lens.sum())
         query_starts[: len(rows.slots)] = rows.query_lens.cumsum() - rows.query_lens
         for name, values in (
@@ -42,6 +50,9 @@ class StepBuffer:
             ("prefill", tiles.prefill),
             ("decode", tiles.decode),
             ("merges", tiles.merges),
+            ("num_shared", np.array(len(tiles.shared))),
+            ("members", tiles.members),
+            ("shared", tiles.shared),
             ("token_rows", np.arange(len(rows.slots)).repeat(rows.query_lens)),
         ):
             words[self._starts[name] :][: values.size] = values.ravel()
@@ -55,11 +66,23 @@ class StepBuffer:
         )
 
     def tiles(self, shape: StepShape) -> AttentionTiles:
+        shared = None
+        if shape.shared:
+            shared = SharedTiles(
+                self._view("num_shared", 1),
+                self._entries("shared", shape.shared),
+                self._entries("members", shape.shared, 2),
+                shape.shared,
+            )
         return AttentionTiles(
-            self._view("prefill", 4 * shape.prefill).view(shape.prefill, 4),
-            self._view("decode", 4 * shape.decode).view(shape.decode, 4),
-            self._view("merges", 4 * shape.merges).view(shape.merges, 4),
+            self._entries("prefill", shape.prefill),
+            self._entries("decode", shape.decode),
+            self._entries("merges", shape.merges),
+            shared,
         )
+
+    def _entries(self, name: str, count: int, width: int = TILE_WORDS) -> Tensor:
+        return self._view(name, count * width).view(count, width)
 
     def _view(self, name: str, length: int) -> Tensor:
         return self._words[self._starts[name] : self._starts[name] + length]

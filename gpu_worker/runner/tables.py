@@ -30,19 +30,25 @@ class DeviceTables:
             (slots,),
             (slots,),
             (slots,),
+            (slots,),
             (slots, 2),
             (1,),
         ]
         # Each starts on 16 bytes.
         sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        *sequences, temperature, top_k, top_p, seed, num_valid_ids = (
+        *sequences, temperature, top_k, top_p, min_p, seed, num_valid_ids = (
             part[: math.prod(shape)].view(shape)
             for part, shape in zip(self._words.split(sizes), shapes, strict=True)
         )
         self.sequences = SequenceTables(*sequences)
         self.sampling = SamplingTables(
-            temperature.view(torch.float32), top_k, top_p.view(torch.float32), seed, num_valid_ids
+            temperature.view(torch.float32),
+            top_k,
+            top_p.view(torch.float32),
+            min_p.view(torch.float32),
+            seed,
+            num_valid_ids,
         )
         self._places: list[NDArray[np.int64]] = []
         self._values: list[NDArray[np.int32]] = []

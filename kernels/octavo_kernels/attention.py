@@ -2,7 +2,8 @@
 
 A program takes one KV head and one tile, which packs that head's query heads over a run of
 tokens, and walks the context with an online softmax. Grids depend only on the capacity of
-the tile lists, so a CUDA graph can replay any step that fits them.
+the tile lists, so a CUDA graph can replay any step that fits them. A second kernel packs the
+queries of rows that share keys, and a third merges each row's partial results in float32.
 """
 
 import math
@@ -13,12 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.attention_tiles import tile_shapes
-from octavo_kernels.tensors import Attend, AttentionBatch
+from octavo_kernels.attention_tiles import count_sms, tile_shapes
+from octavo_kernels.tensors import TILE_WORDS, Attend, AttentionBatch
 
 _LN_2 = tl.constexpr(math.log(2))
 # Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
 _NO_SCORE = tl.constexpr(-1e30)
+_TILE_WORDS = tl.constexpr(TILE_WORDS)
 _MERGE_SPLITS = 16
 
 
@@ -83,8 +85,8 @@ def _attention_kernel(
     cache_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    partial_out_ptr: tl.tensor,  # float32 [tiles, heads, head dim], for decode only
-    partial_lse_ptr: tl.tensor,  # float32 [tiles, heads], in base 2
+    partial_out_ptr: tl.tensor,  # float32 [partials, heads, head dim], for decode only
+    partial_lse_ptr: tl.tensor,  # float32 [partials, heads], in base 2
     tiles_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
@@ -106,10 +108,13 @@ def _attention_kernel(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HEAD_STRIDE: tl.constexpr = TOKENS_PER_BLOCK * HEAD_DIM
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    row = tl.load(tiles_ptr + tile * 4)
+    entry_ptr = tiles_ptr + tile * _TILE_WORDS
+    row = tl.load(entry_ptr)
     if row < 0:
         return
-    first_query = tl.load(tiles_ptr + tile * 4 + 1)
+    first_query = 0
+    if partial_out_ptr is None:
+        first_query = tl.load(entry_ptr + 1)
     query_start = tl.load(query_starts_ptr + row)
     query_len = tl.load(query_starts_ptr + row + 1) - query_start
     first_position = tl.load(context_lens_ptr + row) - query_len + first_query
@@ -128,9 +133,12 @@ def _attention_kernel(
     if WINDOW > 0:
         start = tl.maximum(first_position - WINDOW + 1, 0)
     if partial_out_ptr is not None:
-        num_splits = tl.load(tiles_ptr + tile * 4 + 3)
+        if WINDOW == 0:
+            start = tl.load(entry_ptr + 1)
+        split, num_splits = tl.load(entry_ptr + 2), tl.load(entry_ptr + 3)
+        first_partial = tl.load(entry_ptr + 4)
         split_keys = tl.cdiv(end - start, num_splits * TILE_KEYS) * TILE_KEYS
-        start += tl.load(tiles_ptr + tile * 4 + 2) * split_keys
+        start += split * split_keys
         end = tl.minimum(end, start + split_keys)
 
     acc = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
@@ -156,8 +164,8 @@ def _attention_kernel(
     out = acc / total[:, None]
     lse = peak + tl.log2(total)
     if partial_out_ptr is not None:
-        if num_splits > 1:
-            partials = tile * HEADS + heads
+        if first_partial >= 0:
+            partials = (first_partial + split) * HEADS + heads
             tl.store(partial_out_ptr + partials[:, None] * HEAD_DIM + dims, out, mask=inside)
             tl.store(partial_lse_ptr + partials, lse, mask=is_live)
             return
@@ -165,6 +173,63 @@ def _attention_kernel(
     tl.store(out_ptr + outputs[:, None] * HEAD_DIM + dims, out, mask=inside)
     if lse_ptr is not None:
         tl.store(lse_ptr + outputs, lse * _LN_2, mask=is_live)
+
+
+@triton.jit
+def _shared_kernel(
+    queries_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    partial_out_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    num_tiles_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    members_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    query_starts_ptr: tl.tensor,
+    block_ids_ptr: tl.tensor,
+    scale: float,
+    QUERY_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    HEAD_STRIDE: tl.constexpr = TOKENS_PER_BLOCK * HEAD_DIM
+    lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
+    # One program for each SM takes tiles in turn, so a step with none costs one short wave.
+    for work in range(tl.program_id(0), tl.load(num_tiles_ptr) * KV_HEADS, tl.num_programs(0)):
+        entry_ptr, kv_head = tiles_ptr + work // KV_HEADS * _TILE_WORDS, work % KV_HEADS
+        first_ptr, num_members = members_ptr + 2 * tl.load(entry_ptr), tl.load(entry_ptr + 1)
+        start, end = tl.load(entry_ptr + 2), tl.load(entry_ptr + 3)
+        is_live = lanes // GROUP < num_members
+        inside = is_live[:, None] & (dims < HEAD_DIM)
+        member_ptrs = first_ptr + 2 * tl.minimum(lanes // GROUP, num_members - 1)
+        tokens = tl.load(query_starts_ptr + tl.load(member_ptrs)).to(tl.int64)
+        heads = kv_head * GROUP + lanes % GROUP
+        q_offsets = tokens * QUERY_STRIDE + heads * HEAD_DIM
+        q = tl.load(queries_ptr + q_offsets[:, None] + dims, mask=inside, other=0.0)
+
+        acc = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
+        total = tl.zeros((TILE_ROWS,), tl.float32)
+        peak = tl.full((TILE_ROWS,), _NO_SCORE, tl.float32)
+        positions = tl.zeros((TILE_ROWS,), tl.int32) + end
+        head_ptr = cache_ptr + kv_head * HEAD_STRIDE
+        slot = tl.load(slots_ptr + tl.load(first_ptr)).to(tl.int64)
+        acc, total, peak = _walk(
+            acc, total, peak, q, positions, head_ptr, block_ids_ptr + slot * TABLE_STRIDE,
+            start, end, scale, True, 0, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
+            HEAD_DIM, TILE_DIM, TILE_KEYS,
+        )  # fmt: skip
+        partials = (tl.load(member_ptrs + 1) + tl.load(entry_ptr + 4)) * HEADS + heads
+        out_ptrs = partial_out_ptr + partials[:, None] * HEAD_DIM + dims
+        tl.store(out_ptrs, acc / total[:, None], mask=inside)
+        tl.store(partial_lse_ptr + partials, peak + tl.log2(total), mask=is_live)
 
 
 @triton.jit
@@ -179,12 +244,13 @@ def _merge_kernel(
     HEAD_DIM: tl.constexpr,
     TILE_DIM: tl.constexpr,
     TILE_SPLITS: tl.constexpr,
+    HAS_WINDOW: tl.constexpr,
 ) -> None:
-    entry_ptr, head = merges_ptr + tl.program_id(1) * 4, tl.program_id(0)
+    entry_ptr, head = merges_ptr + tl.program_id(1) * _TILE_WORDS, tl.program_id(0)
     row = tl.load(entry_ptr)
     if row < 0:
         return
-    first_tile, num_splits = tl.load(entry_ptr + 1), tl.load(entry_ptr + 3)
+    first_partial, num_splits = tl.load(entry_ptr + 1), tl.load(entry_ptr + 3 - HAS_WINDOW)
     output = tl.load(query_starts_ptr + row).to(tl.int64) * HEADS + head
     dims = tl.arange(0, TILE_DIM)
     acc = tl.zeros((TILE_DIM,), tl.float32)
@@ -193,7 +259,7 @@ def _merge_kernel(
     for first in range(0, num_splits, TILE_SPLITS):
         splits = first + tl.arange(0, TILE_SPLITS)
         is_split = splits < num_splits
-        partials = (first_tile + splits) * HEADS + head
+        partials = (first_partial + splits) * HEADS + head
         lses = tl.load(partial_lse_ptr + partials, mask=is_split, other=float("-inf"))
         outs = tl.load(
             partial_out_ptr + partials[:, None] * HEAD_DIM + dims[None, :],
@@ -219,8 +285,33 @@ def _attend(
     prefill, decode = tile_shapes(num_heads // num_kv_heads, head_dim, cache.dtype, cache.device)
     tiles = batch.tiles
     out = queries.new_empty(queries.shape)
-    partial_lse = queries.new_empty(len(tiles.decode), num_heads, dtype=torch.float32)
+    num_partials = len(tiles.decode) + (tiles.shared.max_partials if tiles.shared else 0)
+    partial_lse = queries.new_empty(num_partials, num_heads, dtype=torch.float32)
     partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
+    strides = (queries.stride(0), batch.block_ids.stride(0), cache.stride(0))
+    sizes = (num_heads, num_kv_heads, head_dim, tokens_per_block)
+    # Under a window each row reads its own keys, whatever the plan says is shared.
+    if tiles.shared and not batch.window_tokens:
+        _shared_kernel[(count_sms(cache.device),)](
+            queries,
+            cache,
+            partial_out,
+            partial_lse,
+            tiles.shared.num_tiles,
+            tiles.shared.tiles,
+            tiles.shared.members,
+            batch.slots,
+            batch.query_starts,
+            batch.block_ids,
+            scale / math.log(2),
+            *strides,
+            *sizes,
+            tile_dim,
+            prefill.query_rows,
+            prefill.keys,
+            num_warps=prefill.num_warps,
+            num_stages=prefill.num_stages,
+        )
     for entries, shape, partials in (
         (tiles.prefill, prefill, (None, None)),
         (tiles.decode, decode, (partial_out, partial_lse)),
@@ -239,13 +330,8 @@ def _attend(
             batch.context_lens,
             batch.block_ids,
             scale / math.log(2),
-            queries.stride(0),
-            batch.block_ids.stride(0),
-            cache.stride(0),
-            num_heads,
-            num_kv_heads,
-            head_dim,
-            tokens_per_block,
+            *strides,
+            *sizes,
             batch.window_tokens,
             tile_dim,
             shape.query_rows,
@@ -265,6 +351,7 @@ def _attend(
             head_dim,
             tile_dim,
             _MERGE_SPLITS,
+            int(batch.window_tokens > 0),
             num_stages=1,
         )
     return out

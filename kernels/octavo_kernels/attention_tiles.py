@@ -1,17 +1,23 @@
 """Cuts a step's attention into tiles of work, on the host.
 
 A row with several queries is cut by query. A row with one is cut by context, so that a
-few long rows still fill the GPU. The cuts need only upper bounds on the context lengths.
+few long rows still fill the GPU, and keys that several such rows share are read once for all.
+Each piece of a row gives a *partial* result. The cuts need only upper bounds on the lengths.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo_kernels.tensors import PADDING, TILE_WORDS
+
 Ints = NDArray[np.int32]
+_Index = NDArray[np.intp]
 
 MAX_SPLITS = 128
 _MIN_SPLIT_TOKENS = 64
@@ -41,6 +47,21 @@ def tile_shapes(
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
 
 
+@cache
+def count_sms(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+class SharedSpan(NamedTuple):
+    """Positions whose KV is equal for some one-query rows. A row's spans run on from 0."""
+
+    start: int
+    end: int
+    rows: Ints
+
+
 @dataclass(frozen=True)
 class HostTiles:
     """The live entries of `AttentionTiles`."""
@@ -48,6 +69,8 @@ class HostTiles:
     prefill: Ints
     decode: Ints
     merges: Ints
+    shared: Ints
+    members: Ints
 
 
 class TilePlanner:
@@ -62,49 +85,88 @@ class TilePlanner:
         heads_per_kv_head = num_heads // num_kv_heads
         prefill, _ = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
         self.queries_per_tile = prefill.query_rows // heads_per_kv_head
-        num_sms = 1
-        if device.type == "cuda":
-            num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self._keys_per_tile = prefill.keys
+        num_sms = count_sms(device)
         # A step has at most this many decode tiles beyond one for each row.
         self.max_splits = min(max(num_sms * _DECODE_PROGRAMS_PER_SM // num_kv_heads, 4), MAX_SPLITS)
+        # Shared spans are cut until this many tiles of equal work fill the GPU once.
+        self._shared_wave = max(num_sms // num_kv_heads, 2)
 
-    def plan(self, query_lens: Ints, context_lens: Ints) -> HostTiles:
+    def max_shared_partials(self, num_members: int) -> int:
+        """For spans that have so many rows in all. It bounds their tiles and members too."""
+        return num_members + self._shared_wave * self.queries_per_tile
+
+    def plan(
+        self, query_lens: Ints, context_lens: Ints, spans: Sequence[SharedSpan] = ()
+    ) -> HostTiles:
+        first_keys, num_partials = np.zeros((2, len(query_lens)), np.int32)
+        span_cuts = self._cut_spans(spans)
+        for span, cuts in zip(spans, span_cuts, strict=True):
+            first_keys[span.rows] = span.end
+            num_partials[span.rows] += len(cuts)
         # The longest work goes first, so that the short fills the gaps at the end.
-        rows = np.argsort(-context_lens, kind="stable")
+        rows = np.argsort(first_keys - context_lens, kind="stable")
         is_decode = query_lens[rows] == 1
-        decode, merges = self._by_context(rows[is_decode], context_lens)
-        return HostTiles(self._by_query(rows[~is_decode], query_lens, context_lens), decode, merges)
+        prefill = self._by_query(rows[~is_decode], query_lens, context_lens)
 
-    def _by_query(self, rows: NDArray[np.intp], query_lens: Ints, context_lens: Ints) -> Ints:
-        counts = -(-query_lens[rows] // self.queries_per_tile)
-        tile_rows, indices, _ = _expand(rows, counts)
-        first_queries = indices * self.queries_per_tile
-        order = np.argsort((query_lens - context_lens)[tile_rows] - first_queries, kind="stable")
-        return _entries(tile_rows[order], first_queries[order], 0, 1)
-
-    def _by_context(self, rows: NDArray[np.intp], context_lens: Ints) -> tuple[Ints, Ints]:
-        lengths = context_lens[rows]
+        rows = rows[is_decode]
+        lengths = (context_lens - first_keys)[rows]
         split_tokens = max(-(-int(lengths.sum()) // self.max_splits), _MIN_SPLIT_TOKENS)
         counts = -(-lengths // split_tokens)
-        tile_rows, splits, first_tiles = _expand(rows, counts)
-        is_split = counts > 1
-        return (
-            _entries(tile_rows, 0, splits, counts.repeat(counts)),
-            _entries(rows[is_split], first_tiles[is_split], 0, counts[is_split]),
+        # A row's partials lie together: those of its own keys, and then those of its spans.
+        totals = counts + num_partials[rows]
+        is_merged = totals > 1
+        firsts = np.where(is_merged, (totals * is_merged).cumsum() - totals, PADDING)
+        tile_rows, splits = _expand(rows, counts)
+        decode = _entries(
+            tile_rows, first_keys[tile_rows], splits, counts.repeat(counts), firsts.repeat(counts)
         )
+        merges = _entries(rows, firsts, counts, totals)[is_merged]
+        next_partials = np.zeros(len(query_lens), np.int32)
+        next_partials[rows] = firsts + counts
+        return HostTiles(prefill, decode, merges, *self._by_span(spans, span_cuts, next_partials))
+
+    def _by_query(self, rows: _Index, query_lens: Ints, context_lens: Ints) -> Ints:
+        counts = -(-query_lens[rows] // self.queries_per_tile)
+        tile_rows, indices = _expand(rows, counts)
+        first_queries = indices * self.queries_per_tile
+        order = np.argsort((query_lens - context_lens)[tile_rows] - first_queries, kind="stable")
+        return _entries(tile_rows[order], first_queries[order])
+
+    def _cut_spans(self, spans: Sequence[SharedSpan]) -> list[range]:
+        """Where each span's splits start."""
+        size, keys = self.queries_per_tile, self._keys_per_tile
+        work = sum(-(-len(rows) // size) * (end - start) for start, end, rows in spans)
+        split_tokens = -(-work // (self._shared_wave * keys)) * keys
+        return [range(start, end, split_tokens) for start, end, _ in spans]
+
+    def _by_span(
+        self, spans: Sequence[SharedSpan], span_cuts: list[range], next_partials: Ints
+    ) -> tuple[Ints, Ints]:
+        tiles: list[tuple[int, ...]] = []
+        members = [np.empty((0, 2), np.int32)]
+        size, last = self.queries_per_tile, 0
+        for (_, end, rows), cuts in zip(spans, span_cuts, strict=True):
+            members.append(np.stack((rows, next_partials[rows]), axis=1))
+            next_partials[rows] += len(cuts)
+            first, last = last, last + len(rows)
+            tiles += (
+                (member, min(size, last - member), start, min(start + cuts.step, end), split)
+                for split, start in enumerate(cuts)
+                for member in range(first, last, size)
+            )
+        tiles.sort(key=lambda tile: tile[2] - tile[3])
+        return np.array(tiles, np.int32).reshape(-1, TILE_WORDS), np.concatenate(members)
 
 
-_Index = NDArray[np.intp]
-
-
-def _expand(rows: _Index, counts: Ints) -> tuple[_Index, _Index, _Index]:
-    """Each tile's row, each tile's index within its row, and each row's first tile."""
+def _expand(rows: _Index, counts: Ints) -> tuple[_Index, _Index]:
+    """Each tile's row, and its index within that row."""
     firsts = counts.cumsum() - counts
-    return rows.repeat(counts), np.arange(counts.sum()) - firsts.repeat(counts), firsts
+    return rows.repeat(counts), np.arange(counts.sum()) - firsts.repeat(counts)
 
 
-def _entries(rows: _Index, *columns: _Index | Ints | int) -> Ints:
-    entries = np.empty((len(rows), 4), np.int32)
-    for index, column in enumerate((rows, *columns)):
+def _entries(*columns: _Index | Ints) -> Ints:
+    entries = np.zeros((len(columns[0]), TILE_WORDS), np.int32)
+    for index, column in enumerate(columns):
         entries[:, index] = column
     return entries

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo_kernels.reference import activation, attention, lora, norm, rope_kv, sampling, sequences
+from octavo_kernels.reference import (
+    activation,
+    attention,
+    cutoffs,
+    lora,
+    norm,
+    rope_kv,
+    sampling,
+    sequences,
+)
 from octavo_kernels.tensors import (
     AddLora,
     Attend,
@@ -31,7 +40,10 @@ class Kernels:
     bind_attention: Callable[[AttentionBatch], Attend]
     gated_silu: Callable[[Tensor], Tensor]
     bind_lora: Callable[[LoraBatch], AddLora]
-    sample: Callable[[Tensor, Tensor, Tensor, SamplingTables], tuple[Tensor, Tensor]]
+    find_cutoffs: Callable[[Tensor, Tensor, SamplingTables], Tensor]
+    sample: Callable[
+        [Tensor, Tensor | None, Tensor, Tensor, Tensor, SamplingTables], tuple[Tensor, Tensor]
+    ]
     advance_sequences: Callable[[SequenceTables, StepRows, Tensor, Tensor], Tensor]
 
 
@@ -49,6 +61,7 @@ def torch_kernels() -> Kernels:
         attention.bind_attention,
         activation.gated_silu,
         lora.bind_lora,
+        cutoffs.find_cutoffs,
         sampling.sample,
         sequences.advance_sequences,
     )
@@ -56,7 +69,16 @@ def torch_kernels() -> Kernels:
 
 def triton_kernels() -> Kernels:
     # Imported late, because Triton exists only on Linux.
-    from octavo_kernels import activation, attention, lora, norm, rope_kv, sampling, sequences
+    from octavo_kernels import (
+        activation,
+        attention,
+        cutoffs,
+        lora,
+        norm,
+        rope_kv,
+        sampling,
+        sequences,
+    )
 
     return Kernels(
         sequences.gather_inputs,
@@ -65,6 +87,7 @@ def triton_kernels() -> Kernels:
         attention.bind_attention,
         activation.gated_silu,
         lora.bind_lora,
+        cutoffs.find_cutoffs,
         sampling.sample,
         sequences.advance_sequences,
     )

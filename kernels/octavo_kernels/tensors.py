@@ -11,6 +11,7 @@ from typing import Protocol
 from torch import Tensor
 
 PADDING = -1
+TILE_WORDS = 5
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class SamplingTables:
     temperature: Tensor  # [slots] float32; 0 is greedy
     top_k: Tensor  # [slots]; 0 keeps all
     top_p: Tensor  # [slots] float32; 1 keeps all
+    min_p: Tensor  # [slots] float32; 0 keeps all
     seed: Tensor  # [slots, 2] low and high words
     num_valid_ids: Tensor  # [1] ids from here up are never picked
 
@@ -47,12 +49,25 @@ class StepInputs:
 
 
 @dataclass(frozen=True)
-class AttentionTiles:
-    """Work lists made by `TilePlanner`. An entry whose row is PADDING is passed over."""
+class SharedTiles:
+    """Runs of keys, each read once for several rows, through the first one's block table."""
 
-    prefill: Tensor  # [n, 4] row, first query, 0, 1
-    decode: Tensor  # [n, 4] row, 0, split, number of splits
-    merges: Tensor  # [n, 4] row, its first decode tile, 0, number of splits
+    num_tiles: Tensor  # [1]
+    tiles: Tensor  # [n, TILE_WORDS] first member, number of members, first key, end, split
+    members: Tensor  # [n, 2] row, its partial for split 0
+    max_partials: int
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    """Work lists made by `TilePlanner`, [n, TILE_WORDS]. A row of PADDING is passed over."""
+
+    prefill: Tensor  # row, first query
+    # Row, its first key that is not shared, split, number of splits, and the partial for
+    # split 0, or PADDING if this tile is the row's only one.
+    decode: Tensor
+    merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
+    shared: SharedTiles | None
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,11 @@ class WorkerSettings(AdapterSettings):
         "Most tokens in a prompt and its output. Default: the model's limit, or what fits.",
         range=(2, 1 << 24),
     )
+    shared_prefix_attention: str = _setting(
+        "auto",
+        "Read a prefix once for all requests that share it: auto (when it pays), always or never.",
+        pattern="auto|always|never",
+    )
     cuda_graphs: bool = _setting(True, "Replay small steps as CUDA graphs on a GPU.")
     random_weights: bool = _setting(False, "Make random weights from config.json, for benchmarks.")
 
@@ -119,6 +124,12 @@ class SchedulerSettings:
         "max-utilization",
         "When a request is admitted: max-utilization, guaranteed-no-evict or static-batch.",
         pattern="max-utilization|guaranteed-no-evict|static-batch",
+    )
+    step_target_ms: float | None = _setting(
+        None,
+        "Prompts are cut so that running streams wait about this long for a token. "
+        "0 is no limit. Default: 40 on a GPU, 0 on a CPU.",
+        range=(0, 1e6),
     )
     adapter_dir: str | None = _setting(None, "Registers each subfolder as an adapter at start-up.")
     state_dir: str | None = _setting(

@@ -10,25 +10,35 @@ class TokenBudget:
     short request would wait for all of a 128k-token prompt.
     """
 
-    def __init__(self, max_tokens: int) -> None:
-        self.num_left = max_tokens
-        self._max_tokens = max_tokens
-        self._num_left_for_long = -(-max_tokens // 2)
+    def __init__(self, max_tokens: int, max_prompt_tokens: int) -> None:
+        self._num_left = max_tokens
+        self._max_prompt_tokens = self._num_left_for_prompts = max_prompt_tokens
+        self._num_left_for_long = -(-max_prompt_tokens // 2)
         self._long: list[Sequence] = []
 
-    def offer(self, num_owed: int) -> int:
-        if num_owed > self._max_tokens:
-            return min(self.num_left, self._num_left_for_long)
-        return min(self.num_left, num_owed)
+    @property
+    def num_left_for_prompts(self) -> int:
+        return min(self._num_left, self._num_left_for_prompts)
 
-    def spend(self, sequence: Sequence, num_owed: int, num_tokens: int) -> None:
-        self.num_left -= num_tokens
-        if num_owed > self._max_tokens:
+    def offer(self, num_owed: int, *, is_streaming: bool = False) -> int:
+        if is_streaming:
+            return min(self._num_left, num_owed)
+        if num_owed > self._max_prompt_tokens:
+            return min(self.num_left_for_prompts, self._num_left_for_long)
+        return min(self.num_left_for_prompts, num_owed)
+
+    def spend(
+        self, sequence: Sequence, num_owed: int, num_tokens: int, *, is_streaming: bool = False
+    ) -> None:
+        self._num_left -= num_tokens
+        if is_streaming:
+            return
+        self._num_left_for_prompts -= num_tokens
+        if num_owed > self._max_prompt_tokens:
             self._num_left_for_long -= num_tokens
             self._long.append(sequence)
 
     def spend_rest(self, grants: dict[Sequence, int]) -> None:
         """What nobody else wanted goes to the oldest long prompt."""
         if self._long:
-            grants[self._long[0]] += self.num_left
-            self.num_left = 0
+            grants[self._long[0]] += self.num_left_for_prompts

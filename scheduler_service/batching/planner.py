@@ -9,12 +9,14 @@ from operator import attrgetter
 from octavo_api.columns import ROW_FAILED
 from scheduler_service.batching.budget import TokenBudget
 from scheduler_service.batching.gate import Gate
-from scheduler_service.batching.policies import CapacityPolicy
+from scheduler_service.batching.pacer import Pacer
+from scheduler_service.batching.policies import CapacityPolicy, static_batch
 from scheduler_service.batching.sequence import NO_SLOT, Sequence
+from scheduler_service.batching.sharing import SpanFinder
 from scheduler_service.batching.step import BlockAppends, Progress, StepPlan, StepResult
 from scheduler_service.kv.manager import KvManager, PrefixMatch
 
-# How many waiting long prompts a step looks past for short ones.
+# How many waiting prompts a step looks past for one that can start.
 _MAX_PASSED_OVER = 32
 
 _arrival = attrgetter("arrival")
@@ -25,13 +27,15 @@ class PlannerLimits:
     max_batch_size: int
     max_batch_tokens: int
     pipeline_depth: int
+    step_target_seconds: float = 0.0
+    min_shared_tokens: int = 0
 
 
 class Planner:
     """Older sequences come first for tokens and blocks, so the oldest running one advances.
 
-    A waiting one is overtaken only while the gate holds it, or if it is a long prompt behind
-    another.
+    A waiting one is overtaken only while the gate holds it, while another computes its prefix,
+    or if it is a long prompt behind another.
     """
 
     def __init__(
@@ -45,6 +49,8 @@ class Planner:
         self._limits = limits
         self._policy = policy
         self._gate = gate or Gate()
+        self._pacer = Pacer(limits.max_batch_tokens, limits.step_target_seconds)
+        self._spans = SpanFinder(kv.tokens_per_block, limits.min_shared_tokens)
         self._free_slots = list(reversed(range(limits.max_batch_size)))
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
@@ -69,12 +75,14 @@ class Planner:
         if len(self._in_flight) >= self._limits.pipeline_depth:
             return None
         step = StepPlan(self._last_step + 1, [BlockAppends() for _ in self.kv.pools])
-        budget = TokenBudget(self._limits.max_batch_tokens)
+        budget = self._budget()
         if self._continue_running(step, budget):
             self._admit_waiting(step, budget)
         budget.spend_rest(step.grants)
         if not step.grants:
             return None
+        if self._limits.min_shared_tokens:
+            step.shared_spans = self._spans.find(step.grants)
         for sequence, num_tokens in step.grants.items():
             sequence.num_tokens_in_flight += num_tokens
             sequence.num_steps_in_flight += 1
@@ -90,6 +98,7 @@ class Planner:
             raise ValueError(f"expected the result of step {step.number}, got {result.number}")
         self.kv.finish_step(step.number)
         self._gate.on_step_finished(step.number)
+        self._pacer.observe(sum(step.grants.values()), result.busy_seconds)
         news, end = [], 0
         for (sequence, num_granted), epoch, num_computed, num_new in zip(
             step.grants.items(),
@@ -114,13 +123,20 @@ class Planner:
             self.kv.publish(sequence.blocks, sequence.token_ids, num_computed)
         return step, news
 
+    def _budget(self) -> TokenBudget:
+        kinds = [s.is_streaming for s in self.running if not s.is_fully_granted]
+        num_streams = sum(kinds)
+        num_prompts = len(kinds) - num_streams + min(len(self.waiting), len(self._free_slots))
+        prompt_tokens = self._pacer.prompt_tokens(num_streams, num_prompts)
+        return TokenBudget(self._limits.max_batch_tokens, prompt_tokens)
+
     def _continue_running(self, step: StepPlan, budget: TokenBudget) -> bool:
         """Returns False if a sequence is left waiting for blocks, which younger must not take."""
         has_room = True
         # Preemption shortens the list from its end, which the loop has not reached.
         for sequence in self.running:
-            num_owed = sequence.num_owed()
-            num_tokens = budget.offer(num_owed)
+            num_owed, is_streaming = sequence.num_owed(), sequence.is_streaming
+            num_tokens = budget.offer(num_owed, is_streaming=is_streaming)
             if not num_tokens:
                 continue
             blocks = sequence.blocks
@@ -132,7 +148,7 @@ class Planner:
                 self.kv.grow(blocks, num_missing)
                 _announce_blocks(step, sequence, blocks.num_blocks - num_missing)
             step.grants[sequence] = num_tokens
-            budget.spend(sequence, num_owed, num_tokens)
+            budget.spend(sequence, num_owed, num_tokens, is_streaming=is_streaming)
         return has_room
 
     def _make_room(self, sequence: Sequence, num_blocks: int) -> bool:
@@ -147,17 +163,23 @@ class Planner:
         return self.kv.num_free >= num_blocks
 
     def _admit_waiting(self, step: StepPlan, budget: TokenBudget) -> None:
-        num_passed_over = 0
+        num_passed_over = num_held_slots = 0
+        coming: set[bytes | None] | None = None
         for sequence in self._gate.admissible(self.waiting):
-            if not self._free_slots or num_passed_over > _MAX_PASSED_OVER:
+            if len(self._free_slots) <= num_held_slots or num_passed_over > _MAX_PASSED_OVER:
                 return
             num_spare = self._policy(sequence, self.running, self.kv)
-            if num_spare is None or not budget.num_left:
+            if num_spare is None or not budget.num_left_for_prompts:
                 return
             # Matched only now: an admission earlier in this step may have evicted blocks.
             match = self.kv.match(sequence.blocks, sequence.token_ids)
             num_owed = len(sequence.token_ids) - match.num_tokens
             num_tokens = budget.offer(num_owed)
+            if coming is None:
+                coming = {other.blocks.next_hash for other in self.running}
+            # A static batch starts together or not at all.
+            if match.next_hash and match.next_hash in coming and self._policy is not static_batch:
+                num_held_slots, num_tokens = num_held_slots + 1, 0
             if not num_tokens:
                 num_passed_over += 1
                 continue
@@ -165,6 +187,7 @@ class Planner:
                 return
             _delete(self.waiting, sequence)
             self._start(step, sequence, match)
+            coming.add(match.next_hash)
             step.grants[sequence] = num_tokens
             budget.spend(sequence, num_owed, num_tokens)
 

@@ -57,6 +57,12 @@ class Sequence:
         """Whether the steps in flight reach its length limit."""
         return self.num_granted >= self.max_len - 1
 
+    @property
+    def is_streaming(self) -> bool:
+        """Whether its prompt is done, and all that it is owed is its next tokens."""
+        granted = self.num_computed + self.num_tokens_in_flight
+        return granted >= self.num_prompt_tokens and granted >= len(self.token_ids) - 1
+
     def num_owed(self) -> int:
         """The one scheduling rule: tokens known, or soon known, less tokens granted."""
         if self.num_steps_in_flight >= self.max_steps_in_flight:

@@ -13,6 +13,18 @@ class BlockAppends:
     block_ids: list[int] = field(default_factory=list)
 
 
+class SharedSpan(NamedTuple):
+    """Positions whose KV is equal for some of a step's rows."""
+
+    start: int
+    end: int
+    rows: list[int]
+
+    @property
+    def num_saved(self) -> int:
+        return (len(self.rows) - 1) * (self.end - self.start)
+
+
 @dataclass(slots=True)
 class StepPlan:
     """A diff against the steps before. Read its sequences before the planner next runs."""
@@ -21,6 +33,7 @@ class StepPlan:
     block_appends: list[BlockAppends]  # by cache group
     new_sequences: list[Sequence] = field(default_factory=list)
     grants: dict[Sequence, int] = field(default_factory=dict)  # tokens, in row order
+    shared_spans: list[SharedSpan] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +46,7 @@ class StepResult:
     num_new_tokens: list[int]
     token_ids: list[int]
     logprobs: list[float]
+    busy_seconds: float = 0.0
 
 
 class Progress(NamedTuple):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 StepStream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepResponse]
 
 _RENEWALS_PER_TTL = 4
+_GPU_STEP_TARGET_MS = 40
 
 
 class Engine:
@@ -41,7 +42,16 @@ class Engine:
             info.tokens_per_block,
             [group.num_blocks for group in info.cache_groups],
         )
-        limits = PlannerLimits(info.max_batch_size, info.max_batch_tokens, settings.pipeline_depth)
+        target_ms = settings.step_target_ms
+        if target_ms is None:
+            target_ms = 0 if info.device_name == "CPU" else _GPU_STEP_TARGET_MS
+        limits = PlannerLimits(
+            info.max_batch_size,
+            info.max_batch_tokens,
+            settings.pipeline_depth,
+            target_ms / 1000,
+            info.min_shared_tokens,
+        )
         self._generations: dict[Sequence, Generation] = {}
         self._changed = asyncio.Event()
         self.adapters = None
@@ -154,4 +164,5 @@ class Engine:
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
             counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
+            counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
             counters.busy_seconds += message.busy_seconds

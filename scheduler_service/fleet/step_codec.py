@@ -30,6 +30,8 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
             indices=pack_ints(appends.indices),
             block_ids=pack_ints(appends.block_ids),
         )
+    for start, end, rows in step.shared_spans:
+        message.shared_spans.add(start=start, end=end, rows=pack_ints(rows))
     return message
 
 
@@ -41,4 +43,5 @@ def decode_result(message: worker_pb2.StepResponse) -> StepResult:
         unpack_ints(message.num_new_tokens).tolist(),
         unpack_ints(message.token_ids).tolist(),
         unpack_floats(message.logprobs).tolist(),
+        message.busy_seconds,
     )

@@ -18,6 +18,11 @@ class SequenceBlocks:
     num_blocks: int = 0  # in each table
     num_published: int = 0
 
+    @property
+    def next_hash(self) -> bytes | None:
+        """Of the block that it will publish next, if all of that block's tokens are known."""
+        return self.hashes[self.num_published] if self.num_published < len(self.hashes) else None
+
 
 @dataclass(frozen=True, slots=True)
 class PrefixMatch:
@@ -25,6 +30,7 @@ class PrefixMatch:
 
     tables: list[list[int]]
     num_tokens: int
+    next_hash: bytes | None  # of the first block that it could have used and did not find
 
 
 class KvManager:
@@ -51,7 +57,11 @@ class KvManager:
         self._extend_hashes(blocks, token_ids, limit)
         tables = [pool.match(blocks.hashes) for pool in self.pools]
         length = min(limit, *map(len, tables))
-        return PrefixMatch([table[:length] for table in tables], length * self.tokens_per_block)
+        return PrefixMatch(
+            [table[:length] for table in tables],
+            length * self.tokens_per_block,
+            blocks.hashes[length] if length < limit else None,
+        )
 
     def can_start(self, match: PrefixMatch, num_tokens: int, num_spare_blocks: int) -> bool:
         needed = self.blocks_for(num_tokens - match.num_tokens) + num_spare_blocks

@@ -8,7 +8,7 @@ from octavo import LocalServer
 from octavo.bench.workloads import STANDARD_CONFIG
 from tests.support import parity
 from tests.support.checkpoints import SMOL
-from tests.support.serving import generate_all, random_prompts
+from tests.support.serving import generate_all, random_prompts, worker_status
 
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +33,10 @@ def check_model(name, prompts, capfd):
     large = [(prompts[-1] * 21)[i:][:length] for i, length in enumerate(lengths)]
     with LocalServer(name, device="cuda", dtype="bfloat16", kv_blocks=2048) as server:
         cases.append(("large", large, generate_all(server.address, large, **parity.OPTIONS)))
+        # Two prefixes, each long enough and with enough readers for sharing to be chosen.
+        related = [large[i % 2][:1400] + large[2 + i % 20] for i in range(80)]
+        cases.append(("wide", related, generate_all(server.address, related, **parity.OPTIONS)))
+        assert worker_status(server.address).num_shared_tokens > 0
     log = capfd.readouterr().err
     assert log.count("step shapes") == 2
     assert "compiled after start-up" not in log

@@ -32,7 +32,8 @@ FAMILIES = {
 
 def assert_all_cases_match(name, model, prompts):
     with LocalServer(name, device="cpu", **parity.SETTINGS) as server:
-        for case, sent, completions in parity.run_cases(server.address, prompts):
+        is_all_windowed = model.config.model_type == "mistral"
+        for case, sent, completions in parity.run_cases(server.address, prompts, is_all_windowed):
             pairs = zip(sent, completions, strict=True)
             error = max(parity.assert_greedy_match(model, *pair, case) for pair in pairs)
             print(f"{name}, {case}: largest log-probability error {error:.1e}")

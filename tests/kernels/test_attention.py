@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_kernels.attention_tiles import TilePlanner
+from octavo_kernels.attention_tiles import SharedSpan, TilePlanner
 from tests.support.attention import paged_batch
 
 # (queries, context): prefills, chunks after a prefix, and decodes from one token to split ones.
@@ -12,13 +12,14 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 def fill_contexts(batch, cache):
     """Writes random KV for the contexts only, and returns each row's [2, KV heads, tokens, dim]."""
-    contexts, size = [], cache.shape[3]
+    places, size = [], cache.shape[3]
     for slot, length in zip(batch.slots, batch.context_lens.tolist(), strict=True):
         positions = torch.arange(length, device=cache.device)
-        values = torch.randn(length, *cache.shape[1:3], cache.shape[4]).to(cache)
-        cache[batch.block_ids[slot, positions // size], :, :, positions % size] = values
-        contexts.append(values.permute(1, 2, 0, 3))
-    return contexts
+        places.append(
+            (batch.block_ids[slot, positions // size], ..., positions % size, slice(None))
+        )
+        cache[places[-1]] = torch.randn(length, *cache.shape[1:3], cache.shape[4]).to(cache)
+    return [cache[place].permute(1, 2, 0, 3) for place in places]
 
 
 def by_formula(batch, queries, contexts, scale):
@@ -60,6 +61,35 @@ def test_attention_matches_the_formula_in_a_pool_of_nan(
     check((kernels, reference), paged_batch(ROWS, heads, cache, window), cache, heads)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"), [(16, 2, 64, 0), (3, 1, 24, 0), (2, 1, 16, 150)]
+)
+def test_shared_spans_change_no_result(
+    kernels, reference, device, dtype, heads, kv_heads, head_dim, window
+):
+    """Two trees, one nested and wider than a tile, beside a prompt and a lone row."""
+    rows = [(1, 161 + 9 * i) for i in range(11)] + [(20, 40), (1, 90), (1, 49), (1, 200)]
+    spans = [(0, 112, range(11)), (112, 160, [9, 0, 4]), (0, 48, [14, 13]), (112, 144, [1, 2])]
+    cache = torch.full((200, 2, kv_heads, 16, head_dim), torch.nan, dtype=dtype, device=device)
+    batch = paged_batch(rows, heads, cache, window, spans=spans)
+    check((kernels, reference), batch, cache, heads)
+
+
+def test_a_long_shared_span_is_split(kernels, reference, device):
+    cache = torch.full((80, 2, 1, 16, 16), torch.nan, device=device)
+    batch = paged_batch([(1, 401), (1, 430)], 2, cache, spans=[(0, 400, [0, 1])])
+    assert len(batch.tiles.shared.tiles) > 1
+    check((kernels, reference), batch, cache, 2)
+
+
+@pytest.mark.gpu
+def test_many_rows_over_long_shared_prefixes(kernels, device):
+    cache = torch.full((30_000, 2, 2, 16, 128), torch.nan, dtype=torch.bfloat16, device=device)
+    spans = [(0, 1024, range(100)), *((1024, 4096, range(g, 100, 3)) for g in range(3))]
+    batch = paged_batch([(1, 4097 + 3 * i) for i in range(100)], 8, cache, spans=spans)
+    check([kernels], batch, cache, 8)
+
+
 def test_splits_planned_from_an_upper_bound_may_be_empty(kernels, device):
     cache = torch.full((20, 2, 2, 16, 24), torch.nan, device=device)
     batch = paged_batch([(1, 3), (1, 40)], 2, cache, slack=200)
@@ -94,3 +124,16 @@ def test_decode_tiles_stay_within_a_graphs_capacity(device):
         tiles = planner.plan(np.ones_like(contexts), contexts)
         assert num_rows <= len(tiles.decode) <= num_rows + planner.max_splits
         assert len(tiles.merges) <= min(num_rows, planner.max_splits)
+
+
+def test_shared_tiles_stay_within_a_graphs_capacity(device):
+    planner = TilePlanner(8, 2, 64, torch.float16, device)
+    random = np.random.default_rng(0)
+    for num_rows in random.integers(2, 300, 200):
+        groups = np.array_split(np.arange(num_rows, dtype=np.int32), random.integers(1, num_rows))
+        spans = [SharedSpan(0, int(2 ** random.uniform(4, 16)), rows) for rows in groups]
+        ones = np.ones(num_rows, np.int32)
+        tiles = planner.plan(ones, ones << 17, spans)
+        num_partials = tiles.shared[:, 1].sum()
+        assert len(tiles.shared) <= num_partials <= planner.max_shared_partials(num_rows)
+        assert tiles.merges[:, 3].sum() == len(tiles.decode) + num_partials

@@ -3,14 +3,15 @@
 import numpy as np
 import torch
 
-from octavo_kernels.attention_tiles import TilePlanner
-from octavo_kernels.tensors import PADDING, AttentionBatch, AttentionTiles
+from octavo_kernels.attention_tiles import SharedSpan, TilePlanner
+from octavo_kernels.tensors import PADDING, TILE_WORDS, AttentionBatch, AttentionTiles, SharedTiles
 
 
-def paged_batch(rows, heads, cache, window=0, first_block=0, slack=0):
+def paged_batch(rows, heads, cache, window=0, first_block=0, slack=0, spans=()):
     """Gives each (queries, context) row scattered blocks from `first_block` up.
 
     The tiles are planned for contexts `slack` tokens longer, as they are from an upper bound.
+    The rows of each (start, end, rows) span get the same blocks for it.
     """
     _, _, kv_heads, tokens_per_block, head_dim = cache.shape
     query_lens, context_lens = np.array(rows, np.int32).T
@@ -20,20 +21,30 @@ def paged_batch(rows, heads, cache, window=0, first_block=0, slack=0):
     table = torch.zeros(len(rows), 1 << max(max(counts) - 1, 63).bit_length(), dtype=torch.int32)
     for slot, own in zip(slots, blocks.split(counts), strict=True):
         table[slot, : len(own)] = own
+    spans = [SharedSpan(start, end, np.array(members, np.int32)) for start, end, members in spans]
+    for start, end, members in spans:
+        columns = slice(start // tokens_per_block, end // tokens_per_block)
+        table[slots[members], columns] = table[slots[members[0]], columns].clone()
     planner = TilePlanner(heads, kv_heads, head_dim, cache.dtype, cache.device)
-    tiles = planner.plan(query_lens, context_lens + slack)
+    tiles = planner.plan(query_lens, context_lens + slack, spans)
 
     def on_device(values):
         return torch.as_tensor(values, dtype=torch.int32, device=cache.device).contiguous()
 
     def padded(entries):
-        return on_device(np.concatenate((entries, np.full((1 if len(entries) else 0, 4), PADDING))))
+        padding = np.full((1 if len(entries) else 0, TILE_WORDS), PADDING)
+        return on_device(np.concatenate((entries, padding)))
+
+    shared = None
+    if spans:
+        lists = map(on_device, ([len(tiles.shared)], tiles.shared, tiles.members))
+        shared = SharedTiles(*lists, int(tiles.shared[:, 1].sum()))
 
     return AttentionBatch(
         on_device(slots),
         on_device([0, *query_lens.cumsum()]),
         on_device(context_lens),
         on_device(table),
-        AttentionTiles(padded(tiles.prefill), padded(tiles.decode), padded(tiles.merges)),
+        AttentionTiles(padded(tiles.prefill), padded(tiles.decode), padded(tiles.merges), shared),
         window,
     )

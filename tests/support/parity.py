@@ -6,7 +6,12 @@ from octavo import Client
 from tests.support.serving import generate_all, wait_until_idle, worker_status
 
 # 24 blocks hold any one of the prompts with its output, and far from all of them.
-SETTINGS = {"kv_blocks": 24, "tokens_per_block": 16, "max_batch_tokens": 64}
+SETTINGS = {
+    "kv_blocks": 24,
+    "tokens_per_block": 16,
+    "max_batch_tokens": 64,
+    "shared_prefix_attention": "always",
+}
 PROMPT_LENGTHS = (5, 16, 17, 33, 47, 150)
 OPTIONS = {"max_tokens": 24, "ignore_eos": True, "logprobs": True}
 
@@ -26,7 +31,7 @@ def text_prompts(tokenizer):
     return [token_ids[3 * i :][:length] for i, length in enumerate(PROMPT_LENGTHS)]
 
 
-def run_cases(address, prompts):
+def run_cases(address, prompts, is_all_windowed=False):
     """Yields (case, prompts, completions), after checking that the case really arose.
 
     The server has SETTINGS. Each case has a tenant of its own, and so a cold cache.
@@ -51,8 +56,16 @@ def run_cases(address, prompts):
         assert [c.usage.num_cached_tokens for c in cached] == [144, 96, 160]
         yield "cached", related, cached
 
+    before = worker_status(address)
+    siblings = [long[:140] + prompt[:9] for prompt in short[:4]]
+    shared = generate_all(address, siblings, tenant="shared", **OPTIONS)
+    # All but one waited for the prefix, which was then read once for all.
+    assert sorted(c.usage.num_cached_tokens for c in shared) == [0, 128, 128, 128]
+    assert worker_status(address).num_shared_tokens > before.num_shared_tokens or is_all_windowed
+    yield "shared", siblings, shared
+
     # Together these need 7 * 6 blocks, and they all start in the 24.
-    crowd = [long[i : i + 14] for i in range(0, 70, 10)]
+    crowd = [long[i : i + 14] for i in range(1, 70, 10)]
     before = worker_status(address)
     preempted = generate_all(address, crowd, tenant="crowd", **OPTIONS | {"max_tokens": 70})
     assert worker_status(address).num_preemptions > before.num_preemptions
@@ -75,7 +88,8 @@ def chosen(logprobs, token_ids):
 def assert_greedy_match(model, prompt, completion, case=""):
     """If every token is the argmax after those before it, the whole is the greedy output."""
     expected = teacher_forced(model, prompt, completion.token_ids)
-    assert completion.token_ids == expected.argmax(dim=-1).tolist(), case
+    margin = float(expected.topk(2).values.diff().abs().min())
+    assert completion.token_ids == expected.argmax(dim=-1).tolist(), f"{case}, won by {margin:.0e}"
     error = (torch.tensor(completion.logprobs) - chosen(expected, completion.token_ids)).abs().max()
     assert error < 1e-3, case
     return float(error)

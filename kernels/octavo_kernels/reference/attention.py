@@ -17,7 +17,7 @@ _MAX_BATCH_KEYS = 2048
 class _Bucket:
     query_tokens: Tensor  # [rows, queries]; padding repeats the row's last query
     vectors: Tensor  # [2 * rows * KV heads * keys] head-dim vectors, from the layer's first
-    bias: Tensor | None  # [rows, 1, queries, keys]
+    bias: Tensor | None = None  # [rows, 1, queries, keys]
 
 
 class _BoundAttention:
@@ -26,37 +26,58 @@ class _BoundAttention:
     def __init__(self, batch: AttentionBatch) -> None:
         self._batch = batch
         self._buckets: list[_Bucket] | None = None
+        # Each as one row whose queries are those of its members.
+        self._shared: list[_Bucket] = []
+        self._first_keys = torch.zeros_like(batch.context_lens)
 
     def __call__(
         self, queries: Tensor, cache: Tensor, scale: float, lse: Tensor | None = None
     ) -> Tensor:
         if self._buckets is None:
-            self._buckets = [self._bucket(rows, cache) for rows in _like_rows(self._batch)]
+            self._find_shared(cache)
+            rows = _like_rows(self._batch, self._first_keys)
+            self._buckets = [self._bucket(like, cache) for like in rows]
         num_blocks, _, num_kv_heads, _, head_dim = cache.shape
         span = (num_blocks - 1) * cache.stride(0) + cache[0].numel()
         vectors = cache.as_strided((span // head_dim, head_dim), (head_dim, 1))
-        out = queries.new_zeros(queries.shape)
-        for bucket in self._buckets:
-            num_rows, num_queries = bucket.query_tokens.shape
+
+        def attend(bucket: _Bucket, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
             gathered = vectors.index_select(0, bucket.vectors)
-            keys, values = gathered.view(2, num_rows, num_kv_heads, -1, head_dim)
-            q = queries[bucket.query_tokens].transpose(1, 2)
-            # With one query a row, the heads that share keys stand in as its queries.
-            packed = q.reshape(num_rows, num_kv_heads, -1, head_dim) if num_queries == 1 else q
-            attended = F.scaled_dot_product_attention(
-                packed, keys, values, bucket.bias, scale=scale, enable_gqa=True
+            keys, values = gathered.view(2, len(bucket.query_tokens), num_kv_heads, -1, head_dim)
+            q = queries[bucket.query_tokens]
+            return (_by_formula if needs_lse else _by_library)(q, keys, values, bucket.bias, scale)
+
+        out = queries.new_zeros(queries.shape, dtype=torch.float32 if self._shared else None)
+        sums = lse if lse is not None else queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        for bucket in self._buckets:
+            is_merged = bool(self._shared) and bucket.query_tokens.shape[1] == 1
+            attended, part_sums = attend(bucket, is_merged or lse is not None)
+            out[bucket.query_tokens] = attended.to(out.dtype)
+            if part_sums is not None:
+                sums[bucket.query_tokens] = part_sums
+        for bucket in self._shared:
+            tokens = bucket.query_tokens
+            attended, part_sums = attend(bucket, True)
+            assert part_sums is not None
+            out[tokens] = out[tokens].lerp(
+                attended, (part_sums - sums[tokens]).sigmoid()[..., None]
             )
-            out[bucket.query_tokens] = attended.reshape(q.shape).transpose(1, 2)
-            if lse is not None:
-                keys = keys.repeat_interleave(q.shape[1] // num_kv_heads, dim=1)
-                scores = q.float() @ keys.float().mT * scale
-                scores = scores if bucket.bias is None else scores + bucket.bias
-                lse[bucket.query_tokens] = scores.logsumexp(dim=-1).transpose(1, 2)
-        return out
+            sums[tokens] = sums[tokens].logaddexp(part_sums)
+        return out.to(queries.dtype)
+
+    def _find_shared(self, cache: Tensor) -> None:
+        batch, shared = self._batch, self._batch.tiles.shared
+        if not shared or batch.window_tokens:
+            return
+        for first, count, start, end, _ in shared.tiles[: int(shared.num_tiles)].tolist():
+            rows = shared.members[first : first + count, 0]
+            self._first_keys[rows] = self._first_keys[rows].clamp(min=end)
+            positions = torch.arange(start, end, device=cache.device)[None]
+            vectors = self._vectors(rows[:1], positions, cache)
+            self._shared.append(_Bucket(batch.query_starts[rows][None].long(), vectors))
 
     def _bucket(self, row_list: list[int], cache: Tensor) -> _Bucket:
         batch, device = self._batch, cache.device
-        _, _, num_kv_heads, tokens_per_block, head_dim = cache.shape
         rows = torch.tensor(row_list, device=device)
         starts = batch.query_starts[rows, None].long()
         query_lens = batch.query_starts[rows + 1, None] - starts
@@ -65,7 +86,7 @@ class _BoundAttention:
         query_positions = context_lens - query_lens + offsets
 
         window = batch.window_tokens or int(context_lens.max())
-        first_keys = (query_positions[:, :1] - window + 1).clamp(min=0)
+        first_keys = (query_positions[:, :1] - window + 1).maximum(self._first_keys[rows, None])
         num_keys = int((context_lens - first_keys).max())
         key_positions = first_keys + torch.arange(num_keys, device=device)
         latest, keys = query_positions[:, None, :, None], key_positions[:, None, None, :]
@@ -75,16 +96,44 @@ class _BoundAttention:
             bias = cache.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
 
         # Padding reads the row's last key again: a masked NaN from a stale block would spread.
-        key_positions = key_positions.minimum(context_lens - 1)
-        blocks = batch.block_ids[batch.slots[rows, None], key_positions // tokens_per_block]
-        places = blocks.long() * (cache.stride(0) // head_dim) + key_positions % tokens_per_block
-        heads = torch.arange(2 * num_kv_heads, device=device).view(2, 1, -1, 1) * tokens_per_block
-        return _Bucket(starts + offsets, (places[:, None] + heads).flatten(), bias)
+        vectors = self._vectors(rows, key_positions.minimum(context_lens - 1), cache)
+        return _Bucket(starts + offsets, vectors, bias)
+
+    def _vectors(self, rows: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
+        batch, (_, _, num_kv_heads, size, head_dim) = self._batch, cache.shape
+        blocks = batch.block_ids[batch.slots[rows, None], positions // size]
+        places = blocks.long() * (cache.stride(0) // head_dim) + positions % size
+        heads = torch.arange(2 * num_kv_heads, device=cache.device).view(2, 1, -1, 1) * size
+        return (places[:, None] + heads).flatten()
 
 
-def _like_rows(batch: AttentionBatch) -> list[list[int]]:
+def _by_library(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, None]:
+    """Queries and the result are [rows, queries, heads, head dim]."""
+    q = queries.transpose(1, 2)
+    # With one query a row, the heads that share keys stand in as its queries.
+    packed = q.reshape(*keys.shape[:2], -1, q.shape[3]) if q.shape[2] == 1 else q
+    out = F.scaled_dot_product_attention(packed, keys, values, bias, scale=scale, enable_gqa=True)
+    return out.reshape(q.shape).transpose(1, 2), None
+
+
+def _by_formula(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """In float32, and with the log-sum-exp, which the library keeps to itself."""
+    q = queries.transpose(1, 2).float()
+    packed = q.reshape(*keys.shape[:2], -1, q.shape[3]) @ keys.float().mT * scale
+    scores = packed.view(*q.shape[:3], -1)
+    if bias is not None:
+        scores += bias
+    out = packed.softmax(dim=-1) @ values.float()
+    return out.view(q.shape).transpose(1, 2), scores.logsumexp(dim=-1).transpose(1, 2)
+
+
+def _like_rows(batch: AttentionBatch, first_keys: Tensor) -> list[list[int]]:
     """Groups rows whose query counts are within a factor of two, in order of context."""
-    context_lens: list[int] = batch.context_lens.tolist()
+    context_lens: list[int] = (batch.context_lens - first_keys).tolist()
     query_lens: list[int] = batch.query_starts.diff().tolist()
     by_size: defaultdict[int, list[list[int]]] = defaultdict(list)
     for row in sorted(range(len(query_lens)), key=context_lens.__getitem__):

@@ -10,49 +10,33 @@ MIX_SECOND = 0xC2B2AE35 - (1 << 32)
 
 def sample(
     logits: Tensor,  # [rows, vocabulary]
+    scores: Tensor | None,  # float32, to pick from in place of the logits
+    cutoffs: Tensor,  # [rows] from `find_cutoffs`
     slots: Tensor,  # [rows]
     positions: Tensor,  # [slots] the position that each slot's next token takes
     tables: SamplingTables,
 ) -> tuple[Tensor, Tensor]:
     """Picks a token for each row, and returns it with the model's log-probability of it.
 
-    A sampled row takes the argmax of its scaled logits plus Gumbel noise, which is a draw
-    from their softmax. A row whose logits hold NaN or +inf gets token 0 and a NaN.
-    The outputs of padding rows are undefined.
+    A sampled row takes the argmax of its scaled scores plus Gumbel noise, which is a draw
+    from their softmax. A row whose logits hold NaN or +inf gets token 0 and a NaN, and one
+    whose scores are all -inf gets token 0 and +inf. The outputs of padding rows are undefined.
     """
     logits = logits.float()
-    scores = logits[:, : int(tables.num_valid_ids)]
-    token_ids = scores.argmax(dim=1)
+    scores = (logits if scores is None else scores)[:, : int(tables.num_valid_ids)]
+    best, token_ids = scores.max(dim=1)
     drawn = ((tables.temperature[slots] > 0) & (slots >= 0)).nonzero()[:, 0]
     if len(drawn):
-        token_ids[drawn] = _draw(scores[drawn], slots[drawn], positions, tables)
-    logprobs = logits.gather(1, token_ids[:, None])[:, 0] - logits.logsumexp(dim=1)
-    is_finite = logprobs.isfinite()
-    return (token_ids * is_finite).int(), torch.where(is_finite, logprobs, torch.nan)
-
-
-def _draw(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:
-    temperature = tables.temperature[slots, None]
-    top_k, top_p = tables.top_k[slots, None], tables.top_p[slots, None]
-    if ((top_k > 0) | (top_p < 1)).any():
-        cutoffs = _cutoffs(logits, temperature, top_k, top_p)
-        logits = logits.masked_fill(logits < cutoffs, -torch.inf)
-    noise = _gumbel_noise(tables.seed[slots], positions[slots], logits.shape[1])
-    # Scaling the noise, not the logits, keeps a small temperature from overflowing.
-    return (logits + temperature * noise).argmax(dim=1)
-
-
-def _cutoffs(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The least logit that each row keeps, [rows, 1]."""
-    width = logits.shape[1]
-    num_kept = torch.where(top_k > 0, top_k, width).clamp(max=width).long()
-    ranked = logits.topk(int(num_kept.max()), dim=1).values
-    kth = ranked.gather(1, num_kept - 1)
-    # Ties with the k-th logit count towards the mass, and may lie beyond `ranked`.
-    total = (((logits - ranked[:, :1]) / temperature).exp() * (logits >= kth)).sum(1, keepdim=True)
-    mass = ((ranked - ranked[:, :1]) / temperature).exp().cumsum(dim=1)
-    last = (mass < top_p * total).sum(dim=1, keepdim=True).minimum(num_kept - 1)
-    return torch.where(top_p < 1, ranked.gather(1, last), kth)
+        slots, scores = slots[drawn], scores[drawn]
+        noise = _gumbel_noise(tables.seed[slots], positions[slots], scores.shape[1])
+        scores.masked_fill_(scores < cutoffs[drawn, None], -torch.inf)
+        # Scaling the noise, not the scores, keeps a small temperature from overflowing.
+        token_ids[drawn] = (scores + tables.temperature[slots, None] * noise).argmax(dim=1)
+    lse = logits.logsumexp(dim=1)
+    logprobs = logits.gather(1, token_ids[:, None])[:, 0] - lse
+    logprobs = torch.where(logprobs.isfinite(), logprobs, torch.nan)
+    logprobs = torch.where(best.isneginf() & lse.isfinite(), torch.inf, logprobs)
+    return (token_ids * logprobs.isfinite()).int(), logprobs
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -732,6 +732,7 @@ class WorkerStatus(_message.Message):
     NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     ADAPTER_CACHE_FIELD_NUMBER: _builtins.int
+    NUM_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -760,6 +761,8 @@ class WorkerStatus(_message.Message):
     """Times that a sequence gave up its blocks for an older one."""
     busy_seconds: _builtins.float
     """Time that the device spent inside steps."""
+    num_shared_tokens: _builtins.int
+    """Keys that were not read, because one read of a shared prefix served several requests."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -782,10 +785,11 @@ class WorkerStatus(_message.Message):
         num_preemptions: _builtins.int = ...,
         busy_seconds: _builtins.float = ...,
         adapter_cache: _adapter_pb2.AdapterCacheStatus | None = ...,
+        num_shared_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -175,6 +175,7 @@ class GetInfoResponse(_message.Message):
     TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    MIN_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -197,6 +198,8 @@ class GetInfoResponse(_message.Message):
     """The most tokens in a step."""
     tokens_per_block: _builtins.int
     """Tokens in a block."""
+    min_shared_tokens: _builtins.int
+    """Shared spans pay in a step where they save reading this many keys. 0 means never."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -226,10 +229,11 @@ class GetInfoResponse(_message.Message):
         tokens_per_block: _builtins.int = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         adapters: Global___AdapterCapacity | None = ...,
+        min_shared_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "model", b"model", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -417,6 +421,36 @@ class BlockAppends(_message.Message):
 Global___BlockAppends: _TypeAlias = BlockAppends  # noqa: Y015
 
 @_typing.final
+class SharedSpan(_message.Message):
+    """Positions whose KV is equal for several rows that compute one token each."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The first position: 0, or where the span before ends for each of these rows."""
+    end: _builtins.int
+    """The position after the last."""
+    rows: _builtins.bytes
+    """Column: row numbers. The KV is read from the blocks of any of them."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        rows: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "rows", b"rows", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedSpan: _TypeAlias = SharedSpan  # noqa: Y015
+
+@_typing.final
 class StepRequest(_message.Message):
     """One step, as a diff against the steps before. With no rows it only renews the
     lease, and gets no answer.
@@ -430,6 +464,7 @@ class StepRequest(_message.Message):
     BLOCK_APPENDS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    SHARED_SPANS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -446,6 +481,10 @@ class StepRequest(_message.Message):
     def block_appends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockAppends]:
         """One entry for each cache group."""
 
+    @_builtins.property
+    def shared_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedSpan]:
+        """At most 3 for any row."""
+
     def __init__(
         self,
         *,
@@ -455,10 +494,11 @@ class StepRequest(_message.Message):
         block_appends: _abc.Iterable[Global___BlockAppends] | None = ...,
         slots: _builtins.bytes = ...,
         num_tokens: _builtins.bytes = ...,
+        shared_spans: _abc.Iterable[Global___SharedSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_tokens", b"num_tokens", "slots", b"slots", "step_number", b"step_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_tokens", b"num_tokens", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,6 +13,7 @@ from octavo_api.columns import ROW_FAILED, pack_floats, pack_ints, unpack_ints
 from octavo_api.v1 import worker_pb2
 
 VOCAB_SIZE = 8
+STEP_SECONDS, TOKEN_SECONDS = 0.01, 0.0001
 _REJECTED_DRAFT = -1
 _NOT_A_NUMBER = -2
 
@@ -95,6 +96,11 @@ class FakeWorker:
 
         step = _Step()
         rows = [self._slots[slot] for slot in slots]
+        for span in message.shared_spans:
+            members = [rows[row] for row in _ints(span.rows)]
+            assert all(row.num_computed >= span.end for row in members), "a span is unwritten"
+            keys = {tuple(self._read(step, row)[span.start : span.end]) for row in members}
+            assert len(keys) == 1, "the rows of a span differ"
         outputs = [self._run_row(step, *row) for row in zip(rows, grants, strict=True)]
         pairs = [pair for output in outputs for pair in output or ()]
         step.response = worker_pb2.StepResponse(
@@ -104,6 +110,7 @@ class FakeWorker:
             num_new_tokens=pack_ints([ROW_FAILED if o is None else len(o) for o in outputs]),
             token_ids=pack_ints([token_id for token_id, _ in pairs]),
             logprobs=pack_floats([logprob for _, logprob in pairs]),
+            busy_seconds=STEP_SECONDS + TOKEN_SECONDS * sum(grants),
         )
         self.in_flight.append(step)
 

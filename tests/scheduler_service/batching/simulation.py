@@ -53,8 +53,9 @@ class Simulation:
         depth=2,
         policy="max-utilization",
         seed=0,
+        step_target_seconds=0.0,
     ):
-        self.limits = PlannerLimits(max_batch_size, max_batch_tokens, depth)
+        self.limits = PlannerLimits(max_batch_size, max_batch_tokens, depth, step_target_seconds, 1)
         self.policy = policy
         root = root_hash(_MODEL.digest, _MODEL.dtype, tokens_per_block)
         self.kv = KvManager(root, tokens_per_block, list(group_sizes))

@@ -1,0 +1,67 @@
+"""Finds the keys that a step's decoding rows have in common, so that they are read once."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from octavo_api.limits import MAX_SHARED_SPANS_PER_ROW
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.step import SharedSpan
+
+_MIN_SPAN_TOKENS = 128
+# A span gives each of its rows a partial result to write and merge, worth this many keys.
+_ROW_COST_TOKENS = 32
+# Bounds the search, which could otherwise go down the tree once for each row.
+_MAX_DEPTH = 8
+
+# A row's number, its hashes, and how many of those name written blocks.
+_Row = tuple[int, list[bytes], int]
+
+
+class SpanFinder:
+    """Rows are compared by hash: equal hashes mean equal KV, even in different blocks."""
+
+    def __init__(self, tokens_per_block: int, min_saved_tokens: int) -> None:
+        self._tokens_per_block = tokens_per_block
+        self._min_blocks = -(-_MIN_SPAN_TOKENS // tokens_per_block)
+        self._min_saved_tokens = min_saved_tokens
+
+    def find(self, grants: Mapping[Sequence, int]) -> list[SharedSpan]:
+        """Parents come before their children. A step that would save too little gets none."""
+        rows = [
+            (row, sequence.blocks.hashes, sequence.blocks.num_published)
+            for row, (sequence, num_tokens) in enumerate(grants.items())
+            if num_tokens == 1
+        ]
+        spans = [span for group in self._groups(rows, 0) for span in self._spans(group, 0, 0, 0)]
+        return spans if sum(span.num_saved for span in spans) >= self._min_saved_tokens else []
+
+    def _groups(self, rows: list[_Row], num_common: int) -> list[list[_Row]]:
+        """The sets of rows that agree for at least a span's length past their common blocks."""
+        index = num_common + self._min_blocks - 1
+        by_hash = defaultdict(list)
+        for row in rows:
+            if row[2] > index:
+                by_hash[row[1][index]].append(row)
+        return [group for group in by_hash.values() if len(group) > 1]
+
+    def _spans(
+        self, group: list[_Row], start: int, num_spans: int, depth: int
+    ) -> Iterator[SharedSpan]:
+        """The group's rows have `num_spans` spans so far, which cover `start` blocks."""
+        hashes, size = group[0][1], self._tokens_per_block
+        end = bisect_left(
+            range(min(row[2] for row in group)),
+            True,
+            lo=start,
+            key=lambda index: any(row[1][index] != hashes[index] for row in group),
+        )
+        children = self._groups(group, end) if depth < _MAX_DEPTH else []
+        # Without a span here, each child's span would start earlier and cover these blocks.
+        num_readers = len(group) - sum(len(child) - 1 for child in children)
+        if (num_readers - 1) * (end - start) * size >= len(group) * _ROW_COST_TOKENS:
+            yield SharedSpan(start * size, end * size, [row[0] for row in group])
+            start, num_spans = end, num_spans + 1
+        if num_spans < MAX_SHARED_SPANS_PER_ROW:
+            for child in children:
+                yield from self._spans(child, start, num_spans, depth + 1)
