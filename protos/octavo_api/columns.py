@@ -5,6 +5,8 @@ from numpy.typing import ArrayLike, NDArray
 
 # In StepResponse.num_new_tokens: the row's logits were not finite.
 ROW_FAILED = -1
+# Likewise: its options allowed no token.
+ROW_STUCK = -2
 
 
 def pack_ints(values: ArrayLike) -> bytes:

@@ -5,3 +5,9 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_STEP_BYTES = (1 << 31) - 1
 MAX_PIPELINE_DEPTH = 8
 MAX_SHARED_SPANS_PER_ROW = 3
+MAX_TOP_LOGPROBS = 20
+MAX_NGRAM_SIZE = 32
+MAX_WORD_TOKENS = 32
+MAX_CANDIDATES = 1024
+# Logits ride in a step's result, so this bounds how long they can delay the next result.
+MAX_STEP_LOGITS_BYTES = 8 << 20

@@ -113,6 +113,9 @@ class WorkerSettings(AdapterSettings):
         "Read a prefix once for all requests that share it: auto (when it pays), always or never.",
         pattern="auto|always|never",
     )
+    logits_processor: tuple[str, ...] = _setting(
+        (), "NAME=MODULE:ATTRIBUTE: a logits processor that requests may name; repeatable."
+    )
     cuda_graphs: bool = _setting(True, "Replay small steps as CUDA graphs on a GPU.")
     random_weights: bool = _setting(False, "Make random weights from config.json, for benchmarks.")
 
@@ -125,6 +128,12 @@ class SchedulerSettings:
         "When a request is admitted: max-utilization, guaranteed-no-evict or static-batch.",
         pattern="max-utilization|guaranteed-no-evict|static-batch",
     )
+    chunking_policy: str = _setting(
+        "first-come",
+        "How prompts share a step: first-come, equal-progress, or none, which cuts no prompt.",
+        pattern="first-come|equal-progress|none",
+    )
+    block_reuse: bool = _setting(True, "Let requests reuse each other's cached prefixes.")
     step_target_ms: float | None = _setting(
         None,
         "Prompts are cut so that running streams wait about this long for a token. "
@@ -139,6 +148,25 @@ class SchedulerSettings:
         256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)
     )
     pipeline_depth: int = _setting(2, "Steps in flight at a worker.", range=(1, MAX_PIPELINE_DEPTH))
+    max_beam_width: int = _setting(64, "Most beams of a request.", range=(1, 256))
+    max_sequence_idle_seconds: float = _setting(
+        180.0,
+        "A sequence that waits this long for its client gives up its slot.",
+        range=(0.01, 1e6),
+    )
+    max_callback_seconds: float = _setting(
+        30.0, "How long a client may take to answer a logits callback.", range=(0.01, 1e6)
+    )
+    max_compile_seconds: float = _setting(
+        20.0, "How long a request's guide may take to compile.", range=(0.001, 1e6)
+    )
+    max_unread_logits_bytes: int = _setting(
+        2 << 30, "Most bytes of logits that clients have yet to read.", range=(1, 1 << 44)
+    )
+    iter_stats_max_iterations: int = _setting(1000, "Steps kept for stats.", range=(0, 1 << 20))
+    request_stats_max_iterations: int = _setting(
+        0, "Steps kept with the stats of each request.", range=(0, 1 << 16)
+    )
     max_open_requests: int = _setting(
         8192, "Most requests that are queued, running or unread.", range=(1, 1 << 20)
     )

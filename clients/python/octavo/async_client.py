@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Self, TypeVar, Unpack
 
 import grpc
@@ -16,10 +17,11 @@ from octavo.request import (
     Prompt,
     build_prompt,
     build_request,
+    needs_stream,
     octavo_errors,
 )
 from octavo_api.transport import channel_options
-from octavo_api.v1 import adapter_pb2
+from octavo_api.v1 import adapter_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
@@ -39,8 +41,12 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion:
         request = build_request(prompt, options, self._tenant)
+        if needs_stream(request):
+            async with aclosing(self.stream(prompt, timeout=timeout, **options)) as pieces:
+                return Completion.join([piece async for piece in pieces])
         with octavo_errors():
-            return Completion.from_proto(await self._stub.Generate(request, timeout=timeout))
+            response = await self._stub.Generate(request, timeout=timeout)
+        return Completion.join(Completion.split(response))
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -51,7 +57,8 @@ class AsyncClient:
         try:
             with octavo_errors():
                 async for response in call:
-                    yield Completion.from_proto(response)
+                    for piece in Completion.split(response):
+                        yield piece
         finally:
             call.cancel()
 
@@ -80,6 +87,9 @@ class AsyncClient:
         with octavo_errors():
             return await self._stub.GetStatus(pb.GetStatusRequest())
 
+    async def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
+        return await self._on_thread(lambda client: client.stats(after_iteration))
+
     async def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
         return await self._on_thread(lambda client: client.add_adapter(name, source))
@@ -96,7 +106,7 @@ class AsyncClient:
     async def _on_thread(self, call: Callable[[Client], T]) -> T:
         """These calls are rare, and an upload reads files and may download or convert them."""
         # A thread cannot be cancelled, but closing its channel ends its call.
-        with Client(self._server) as client:
+        with Client(self._server, tenant=self._tenant) as client:
             return await asyncio.to_thread(call, client)
 
     async def close(self) -> None:

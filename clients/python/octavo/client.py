@@ -13,10 +13,11 @@ from octavo.request import (
     Prompt,
     build_prompt,
     build_request,
+    needs_stream,
     octavo_errors,
 )
 from octavo_api.transport import channel_options
-from octavo_api.v1 import adapter_pb2
+from octavo_api.v1 import adapter_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
@@ -34,7 +35,13 @@ class Client:
     ) -> Completion:
         request = build_request(prompt, options, self._tenant)
         with octavo_errors():
-            return Completion.from_proto(self._stub.Generate(request, timeout=timeout))
+            if needs_stream(request):
+                call = self._stub.GenerateStream(request, timeout=timeout)
+                try:
+                    return Completion.join([p for r in call for p in Completion.split(r)])
+                finally:
+                    call.cancel()
+            return Completion.join(Completion.split(self._stub.Generate(request, timeout=timeout)))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -44,7 +51,8 @@ class Client:
         call = self._stub.GenerateStream(request, timeout=timeout)
         try:
             with octavo_errors():
-                yield from map(Completion.from_proto, call)
+                for response in call:
+                    yield from Completion.split(response)
         finally:
             call.cancel()
 
@@ -66,6 +74,18 @@ class Client:
     def status(self) -> pb.GetStatusResponse:
         with octavo_errors():
             return self._stub.GetStatus(pb.GetStatusRequest())
+
+    def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
+        """The later steps that the server remembers, with this tenant's requests."""
+        steps: list[stats_pb2.IterationStats] = []
+        while True:
+            after = steps[-1].iteration if steps else after_iteration
+            request = stats_pb2.GetStatsRequest(after_iteration=after, tenant=self._tenant)
+            with octavo_errors():
+                page = self._stub.GetStats(request)
+            steps += page.iterations
+            if not page.has_more:
+                return steps
 
     def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""

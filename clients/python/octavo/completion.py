@@ -1,18 +1,25 @@
 """What a request returns."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from octavo_api.v1 import executor_pb2 as pb
+import numpy as np
+from numpy.typing import NDArray
 
-FinishReason = Literal["end_id", "stop", "length", "cancelled"]
+from octavo_api.v1 import response_pb2 as pb
+
+FinishReason = Literal["end_id", "stop", "length", "cancelled", "timed_out", "no_token_allowed"]
+Logits = NDArray[np.float32]
 
 _REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_END_ID: "end_id",
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
     pb.FINISH_REASON_CANCELLED: "cancelled",
+    pb.FINISH_REASON_TIMED_OUT: "timed_out",
+    pb.FINISH_REASON_NO_TOKEN_ALLOWED: "no_token_allowed",
 }
 
 
@@ -25,31 +32,114 @@ class Usage:
 
 @dataclass(slots=True)
 class Completion:
-    """A whole output, or a piece of a stream. Only the last piece has a reason and a usage."""
+    """A sequence's whole output, or a piece of it from a stream.
 
-    text: str
-    token_ids: list[int]
-    logprobs: list[float]
+    Only a sequence's last piece has a reason, and only the request's last has a usage. A piece
+    with a `beam_score` is the whole beam so far, and replaces the earlier ones of its index.
+    """
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    index: int = 0
+    # For each token, the likeliest ids and their log-probabilities, likeliest first.
+    top_logprobs: Sequence[dict[int, float]] = ()
+    cumulative_logprob: float = 0.0
+    beam_score: float | None = None
+    generation_logits: Logits | None = field(default=None, compare=False)  # [tokens, vocabulary]
+
+    # These belong to the request, and come with sequence 0.
+    prompt_token_ids: Sequence[int] = ()
+    prompt_logprobs: Sequence[float] = ()  # from the second token on
+    prompt_top_logprobs: Sequence[dict[int, float]] = ()
+    context_logits: Logits | None = field(default=None, compare=False)  # [tokens, vocabulary]
+    metrics: pb.RequestMetrics | None = None  # with the usage
+    client_id: int | None = None
+    # On a whole result: the sequences after this one.
+    others: Sequence["Completion"] = ()
+
+    @property
+    def sequences(self) -> list["Completion"]:
+        return [self, *self.others]
 
     @classmethod
-    def from_proto(cls, response: pb.GenerateResponse) -> "Completion":
-        piece = cls(response.text, response.token_ids[:], response.logprobs[:])
-        if response.finish_reason:
+    def split(cls, response: pb.GenerateResponse) -> list["Completion"]:
+        """A piece for each sequence that has news."""
+        pieces = {output.index: _piece(output) for output in response.outputs}
+        if response.prompt_token_ids or response.HasField("prompt_logprobs"):
+            first = pieces.setdefault(0, cls())
+            first.prompt_token_ids = response.prompt_token_ids[:]
+            first.prompt_logprobs = response.prompt_logprobs.values[:]
+            first.prompt_top_logprobs = _top_logprobs(response.prompt_logprobs)
+        for chunk in response.logits:
+            piece = pieces.setdefault(chunk.index, cls(index=chunk.index))
+            name = "generation_logits" if chunk.HasField("index") else "context_logits"
+            rows = np.frombuffer(chunk.data, "<f4").reshape(chunk.num_rows, -1)
+            setattr(piece, name, _stack([getattr(piece, name), rows]))
+        result = list(pieces.values()) or [cls()]
+        if response.HasField("usage"):
             usage = response.usage
-            piece.finish_reason = _REASONS[response.finish_reason]
-            piece.usage = Usage(
+            result[-1].usage = Usage(
                 usage.num_prompt_tokens, usage.num_cached_tokens, usage.num_output_tokens
             )
-        return piece
+            result[-1].metrics = response.metrics if response.HasField("metrics") else None
+        if response.HasField("client_id"):
+            for piece in result:
+                piece.client_id = response.client_id
+        return result
 
     @classmethod
     def join(cls, pieces: Sequence["Completion"]) -> "Completion":
-        return cls(
-            "".join(piece.text for piece in pieces),
-            [token_id for piece in pieces for token_id in piece.token_ids],
-            [logprob for piece in pieces for logprob in piece.logprobs],
-            pieces[-1].finish_reason,
-            pieces[-1].usage,
-        )
+        """The whole of sequence 0, with the rest in `others`."""
+        by_index = defaultdict(list)
+        for piece in pieces:
+            by_index[piece.index].append(piece)
+        first, *others = (_join_sequence(by_index[index]) for index in sorted(by_index))
+        first.usage, first.metrics, first.others = pieces[-1].usage, pieces[-1].metrics, others
+        return first
+
+
+def _piece(output: pb.SequenceOutput) -> Completion:
+    piece = Completion(output.text, output.token_ids[:], index=output.index)
+    piece.finish_reason = _REASONS.get(output.finish_reason)
+    if output.HasField("logprobs"):
+        piece.logprobs = output.logprobs.values[:]
+        piece.top_logprobs = _top_logprobs(output.logprobs)
+        piece.cumulative_logprob = output.cumulative_logprob
+    if output.HasField("beam_score"):
+        piece.beam_score = output.beam_score
+    return piece
+
+
+def _top_logprobs(logprobs: pb.Logprobs) -> list[dict[int, float]]:
+    if not logprobs.top_ids:
+        return []
+    pairs = list(zip(logprobs.top_ids[:], logprobs.top_values[:], strict=True))
+    width = len(pairs) // len(logprobs.values)
+    return [dict(pairs[start : start + width]) for start in range(0, len(pairs), width)]
+
+
+def _join_sequence(pieces: list[Completion]) -> Completion:
+    parts = [piece for piece in pieces if piece.beam_score is not None][-1:] or pieces
+    last = next((piece for piece in reversed(parts) if piece.finish_reason), parts[-1])
+    return replace(
+        last,
+        text="".join(piece.text for piece in parts),
+        token_ids=[token_id for piece in parts for token_id in piece.token_ids],
+        logprobs=[logprob for piece in parts for logprob in piece.logprobs],
+        top_logprobs=[top for piece in parts for top in piece.top_logprobs],
+        generation_logits=_stack([piece.generation_logits for piece in pieces]),
+        prompt_token_ids=[token_id for piece in pieces for token_id in piece.prompt_token_ids],
+        prompt_logprobs=[logprob for piece in pieces for logprob in piece.prompt_logprobs],
+        prompt_top_logprobs=[top for piece in pieces for top in piece.prompt_top_logprobs],
+        context_logits=_stack([piece.context_logits for piece in pieces]),
+        usage=None,
+        metrics=None,
+    )
+
+
+def _stack(parts: list[Logits | None]) -> Logits | None:
+    present = [part for part in parts if part is not None]
+    return np.concatenate(present) if present else None

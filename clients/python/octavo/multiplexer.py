@@ -63,7 +63,7 @@ class Multiplexer:
                 if isinstance(piece, OctavoError):
                     has_ended = True
                     raise piece
-                has_ended = piece.finish_reason is not None
+                has_ended = piece.usage is not None
                 yield piece
         finally:
             del self._inboxes[tag]
@@ -129,7 +129,8 @@ class Multiplexer:
         if inbox is not None and tagged.HasField("error"):
             inbox.put_nowait(OctavoError.from_proto(tagged.error))
         elif inbox is not None:
-            inbox.put_nowait(Completion.from_proto(tagged.response))
+            for piece in Completion.split(tagged.response):
+                inbox.put_nowait(piece)
 
     def _fail(self, error: OctavoError) -> None:
         if self._failure is None:

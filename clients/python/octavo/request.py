@@ -1,15 +1,18 @@
 """Builds requests from Python values."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import grpc
+import numpy as np
+from numpy.typing import ArrayLike
 
 from octavo_api.errors import OctavoError
 from octavo_api.settings import DEFAULT_PORT
-from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1 import request_pb2 as pb
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
 # The group is the address and the cause.
@@ -20,17 +23,57 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest and SamplingConfig, where executor.proto explains them."""
+    """The fields of GenerateRequest and its configs, where request.proto explains them."""
 
     max_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
     seed: int | None
+    min_p: float
+    top_p_decay: float | None
+    top_p_min: float | None
+    top_p_reset_id: int | None
+    min_tokens: int
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    no_repeat_ngram_size: int
+    logit_bias: Mapping[int, float] | None
+    bad_words: Sequence[Sequence[int]]
+    num_sequences: int | None
+    mode: Literal["top_k", "top_p", "top_k_top_p", "beam_search"] | None
+    beam_width: int | None
+    beam_widths: Sequence[int]
+    length_penalty: float
+    early_stopping: int | None
+    diversity_rate: float
+    stop_words: Sequence[Sequence[int]]
+    end_id: int | None
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     ignore_eos: bool
     logprobs: bool
+    top_logprobs: int
+    prompt_logprobs: bool
+    normalize_logprobs: bool
+    context_logits: bool
+    generation_logits: bool
+    prompt_token_ids: bool
+    metrics: bool
+    # At most one of these five.
+    any_json: bool
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    ebnf: str | None
+    choices: Sequence[str] | None
+    logits_processor_name: str | None
+    embedding_table: ArrayLike | None  # [virtual tokens, hidden size]
+    extra_ids: Sequence[int]
+    position_ids: Sequence[int]
+    priority: float | None
+    allotted_time_ms: int | None
+    client_id: int | None
     request_id: str
     tenant: str
     model: str
@@ -51,26 +94,66 @@ def build_prompt(prompt: Prompt) -> pb.Prompt:
         return pb.Prompt(token_ids=pb.TokenIds(ids=items))
 
 
+def _words(words: Sequence[Sequence[int]]) -> list[pb.TokenIds]:
+    return [pb.TokenIds(ids=word) for word in words]
+
+
+# From an option's value to its field's, where they differ.
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
+    "stop_words": _words,
+    "bad_words": _words,
+    "logit_bias": lambda bias: pb.LogitBias(token_ids=dict(bias), values=dict(bias).values()),
+    "mode": lambda mode: f"DECODING_MODE_{str(mode).upper()}",
+    "json_schema": lambda schema: schema if isinstance(schema, str) else json.dumps(schema),
+    "choices": lambda choices: pb.Choices(
+        values=[choices] if isinstance(choices, str) else choices
+    ),
+    "embedding_table": lambda table: np.asarray(table, "<f4").tobytes(),
+}
+# The part of a request that holds each option which is not at its top level.
+_PARTS = {
+    name: part
+    for part in ("sampling", "output", "guide", "prompt_tuning")
+    for name in getattr(pb.GenerateRequest(), part).DESCRIPTOR.fields_by_name
+}
+
+
 def build_request(prompt: Prompt, options: Options, tenant: str) -> pb.GenerateRequest:
     request = pb.GenerateRequest(prompt=build_prompt(prompt), tenant=tenant)
     values: Mapping[str, Any] = options
     for name, value in values.items():
         if name not in Options.__annotations__:
             raise TypeError(f"unknown option {name!r}")
-        if value is None:
+        if value is None or (name == "any_json" and value is False):
             continue
-        is_sampling = name in pb.SamplingConfig.DESCRIPTOR.fields_by_name
-        with _field(f"sampling.{name}" if is_sampling else name):
+        part = _PARTS.get(name)
+        if part == "guide" and request.HasField("guide"):
+            raise OctavoError.invalid("guide", f"{name} cannot join another guide")
+        with _field(f"{part}.{name}" if part else name):
             if name == "adapter":
                 setattr(request.lora, "name" if isinstance(value, str) else "task_id", value)
             elif name == "adapter_files":
                 for file_name, data in dict(value).items():
                     request.lora.files.add(name=file_name, data=data)
-            elif name in ("stop", "stop_token_ids"):
-                getattr(request, name).extend([value] if isinstance(value, str) else value)
+            elif name == "tenant":
+                request.tenant = value
             else:
-                setattr(request.sampling if is_sampling else request, name, value)
+                holder = getattr(request, part) if part else request
+                converted = _CONVERSIONS[name](value) if name in _CONVERSIONS else value
+                holder.MergeFrom(type(holder)(**{name: converted}))
     return request
+
+
+def needs_stream(request: pb.GenerateRequest) -> bool:
+    """Whether its result may be too large for one message."""
+    output = request.output
+    return bool(
+        output.context_logits
+        or output.generation_logits
+        or output.top_logprobs
+        or request.sampling.num_sequences
+    )
 
 
 @contextmanager

@@ -23,61 +23,54 @@ _sym_db = _symbol_database.Default()
 
 
 from octavo_api.v1 import adapter_pb2 as octavo__api_dot_v1_dot_adapter__pb2
+from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
+from octavo_api.v1 import response_pb2 as octavo__api_dot_v1_dot_response__pb2
+from octavo_api.v1 import stats_pb2 as octavo__api_dot_v1_dot_stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/executor.proto\x12\roctavo_api.v1\x1a\x1boctavo_api/v1/adapter.proto\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.octavo_api.v1.ChatMessage\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"s\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x13.octavo_api.v1.ChatH\x00\x12,\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x17.octavo_api.v1.TokenIdsH\x00\x42\x06\n\x04kind\"\x92\x01\n\x0eSamplingConfig\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x04H\x03\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seed\"\xb9\x02\n\x0fGenerateRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.octavo_api.v1.Prompt\x12\x17\n\nmax_tokens\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.octavo_api.v1.SamplingConfig\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x05 \x03(\x05\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x10\n\x08logprobs\x18\x07 \x01(\x08\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\r\n\x05model\x18\n \x01(\t\x12\'\n\x04lora\x18\x0b \x01(\x0b\x32\x19.octavo_api.v1.LoraConfigB\r\n\x0b_max_tokens\"X\n\x05Usage\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11num_output_tokens\x18\x03 \x01(\x05\"\x9e\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x32\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x1b.octavo_api.v1.FinishReason\x12#\n\x05usage\x18\x05 \x01(\x0b\x32\x14.octavo_api.v1.Usage\"M\n\rTaggedRequest\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12/\n\x07request\x18\x02 \x01(\x0b\x32\x1e.octavo_api.v1.GenerateRequest\"U\n\x10MultiplexRequest\x12,\n\x06starts\x18\x01 \x03(\x0b\x32\x1c.octavo_api.v1.TaggedRequest\x12\x13\n\x0b\x63\x61ncel_tags\x18\x02 \x03(\x04\"V\n\x0cRequestError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\x18\n\x10is_duplicate_tag\x18\x04 \x01(\x08\"\x8b\x01\n\x0eTaggedResponse\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32\x1f.octavo_api.v1.GenerateResponseH\x00\x12,\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x1b.octavo_api.v1.RequestErrorH\x00\x42\t\n\x07outcome\"E\n\x11MultiplexResponse\x12\x30\n\tresponses\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.TaggedResponse\"3\n\rCancelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"8\n\x0fTokenizeRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.octavo_api.v1.Prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x15\n\x13GetModelInfoRequest\"\x85\x02\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x15\n\rmax_model_len\x18\x06 \x01(\x05\x12\x15\n\rend_token_ids\x18\x07 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x08 \x01(\x08\x12\x19\n\x11has_chat_template\x18\t \x01(\x08\x12/\n\x0clora_modules\x18\n \x03(\x0b\x32\x19.octavo_api.v1.LoraModule\"\x12\n\x10GetStatusRequest\"\x9b\x03\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07is_live\x18\x02 \x01(\x08\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x13\n\x0bnum_running\x18\x04 \x01(\x05\x12\x13\n\x0bnum_waiting\x18\x05 \x01(\x05\x12\x12\n\nnum_blocks\x18\x06 \x01(\x03\x12\x17\n\x0fnum_free_blocks\x18\x07 \x01(\x03\x12\x19\n\x11num_cached_blocks\x18\x08 \x01(\x03\x12\x18\n\x10tokens_per_block\x18\t \x01(\x05\x12\x11\n\tnum_steps\x18\n \x01(\x03\x12\x17\n\x0fnum_step_tokens\x18\x0b \x01(\x03\x12\x18\n\x10peak_step_tokens\x18\x0c \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\r \x01(\x03\x12\x14\n\x0c\x62usy_seconds\x18\x0e \x01(\x01\x12\x38\n\radapter_cache\x18\x0f \x01(\x0b\x32!.octavo_api.v1.AdapterCacheStatus\x12\x19\n\x11num_shared_tokens\x18\x10 \x01(\x03\"\\\n\x11GetStatusResponse\x12\x19\n\x11num_open_requests\x18\x01 \x01(\x05\x12,\n\x07workers\x18\x02 \x03(\x0b\x32\x1b.octavo_api.v1.WorkerStatus*\x96\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_END_ID\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x04\x32\xc1\x07\n\x08\x45xecutor\x12K\n\x08Generate\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse0\x01\x12R\n\tMultiplex\x12\x1f.octavo_api.v1.MultiplexRequest\x1a .octavo_api.v1.MultiplexResponse(\x01\x30\x01\x12\x45\n\x06\x43\x61ncel\x12\x1c.octavo_api.v1.CancelRequest\x1a\x1d.octavo_api.v1.CancelResponse\x12K\n\x08Tokenize\x12\x1e.octavo_api.v1.TokenizeRequest\x1a\x1f.octavo_api.v1.TokenizeResponse\x12W\n\x0cGetModelInfo\x12\".octavo_api.v1.GetModelInfoRequest\x1a#.octavo_api.v1.GetModelInfoResponse\x12N\n\tGetStatus\x12\x1f.octavo_api.v1.GetStatusRequest\x1a .octavo_api.v1.GetStatusResponse\x12S\n\nAddAdapter\x12 .octavo_api.v1.AddAdapterRequest\x1a!.octavo_api.v1.AddAdapterResponse(\x01\x12W\n\x0cListAdapters\x12\".octavo_api.v1.ListAdaptersRequest\x1a#.octavo_api.v1.ListAdaptersResponse\x12Z\n\rRemoveAdapter\x12#.octavo_api.v1.RemoveAdapterRequest\x1a$.octavo_api.v1.RemoveAdapterResponse\x12x\n\x17ResetAdapterDeviceCache\x12-.octavo_api.v1.ResetAdapterDeviceCacheRequest\x1a..octavo_api.v1.ResetAdapterDeviceCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/executor.proto\x12\roctavo_api.v1\x1a\x1boctavo_api/v1/adapter.proto\x1a\x1boctavo_api/v1/request.proto\x1a\x1coctavo_api/v1/response.proto\x1a\x19octavo_api/v1/stats.proto\"M\n\rTaggedRequest\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12/\n\x07request\x18\x02 \x01(\x0b\x32\x1e.octavo_api.v1.GenerateRequest\"W\n\x0eLogitsCallback\x12\x13\n\x0b\x63\x61llback_id\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x0e\n\x06logits\x18\x04 \x01(\x0c\"f\n\x14LogitsCallbackResult\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x13\n\x0b\x63\x61llback_id\x18\x02 \x01(\x04\x12\x10\n\x06logits\x18\x03 \x01(\x0cH\x00\x12\x0f\n\x05\x65rror\x18\x04 \x01(\tH\x00\x42\t\n\x07outcome\"\x94\x01\n\x10MultiplexRequest\x12,\n\x06starts\x18\x01 \x03(\x0b\x32\x1c.octavo_api.v1.TaggedRequest\x12\x13\n\x0b\x63\x61ncel_tags\x18\x02 \x03(\x04\x12=\n\x10\x63\x61llback_results\x18\x03 \x03(\x0b\x32#.octavo_api.v1.LogitsCallbackResult\"V\n\x0cRequestError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\x18\n\x10is_duplicate_tag\x18\x04 \x01(\x08\"\xbe\x01\n\x0eTaggedResponse\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32\x1f.octavo_api.v1.GenerateResponseH\x00\x12,\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x1b.octavo_api.v1.RequestErrorH\x00\x12\x31\n\x08\x63\x61llback\x18\x04 \x01(\x0b\x32\x1d.octavo_api.v1.LogitsCallbackH\x00\x42\t\n\x07outcome\"E\n\x11MultiplexResponse\x12\x30\n\tresponses\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.TaggedResponse\"3\n\rCancelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"8\n\x0fTokenizeRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.octavo_api.v1.Prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x15\n\x13GetModelInfoRequest\"\xae\x01\n\x0bModelConfig\x12\x19\n\x11vocab_size_padded\x18\x01 \x01(\x05\x12\x1c\n\x14num_attention_layers\x18\x02 \x01(\x05\x12\x11\n\tnum_heads\x18\x03 \x01(\x05\x12\x14\n\x0cnum_kv_heads\x18\x04 \x01(\x05\x12\x11\n\thead_size\x18\x05 \x01(\x05\x12\x13\n\x0bhidden_size\x18\x06 \x01(\x05\x12\x15\n\rmax_positions\x18\x07 \x01(\x05\"[\n\x0bWorldConfig\x12\x1a\n\x12tensor_parallelism\x18\x01 \x01(\x05\x12\x1c\n\x14pipeline_parallelism\x18\x02 \x01(\x05\x12\x12\n\ndevice_ids\x18\x03 \x03(\x05\"\x83\x04\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x15\n\rmax_model_len\x18\x06 \x01(\x05\x12\x15\n\rend_token_ids\x18\x07 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x08 \x01(\x08\x12\x19\n\x11has_chat_template\x18\t \x01(\x08\x12/\n\x0clora_modules\x18\n \x03(\x0b\x32\x19.octavo_api.v1.LoraModule\x12\x30\n\x0cmodel_config\x18\x0b \x01(\x0b\x32\x1a.octavo_api.v1.ModelConfig\x12\x30\n\x0cworld_config\x18\x0c \x01(\x0b\x32\x1a.octavo_api.v1.WorldConfig\x12\x18\n\x10tokens_per_block\x18\r \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x0e \x01(\x05\x12\x18\n\x10max_batch_tokens\x18\x0f \x01(\x05\x12\x19\n\x11max_prompt_tokens\x18\x10 \x01(\x05\x12\x16\n\x0emax_beam_width\x18\x11 \x01(\x05\x12\x19\n\x11logits_processors\x18\x12 \x03(\t\"\x12\n\x10GetStatusRequest\"\xca\x03\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07is_live\x18\x02 \x01(\x08\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x13\n\x0bnum_running\x18\x04 \x01(\x05\x12\x13\n\x0bnum_waiting\x18\x05 \x01(\x05\x12\x12\n\nnum_blocks\x18\x06 \x01(\x03\x12\x17\n\x0fnum_free_blocks\x18\x07 \x01(\x03\x12\x19\n\x11num_cached_blocks\x18\x08 \x01(\x03\x12\x18\n\x10tokens_per_block\x18\t \x01(\x05\x12\x11\n\tnum_steps\x18\n \x01(\x03\x12\x17\n\x0fnum_step_tokens\x18\x0b \x01(\x03\x12\x18\n\x10peak_step_tokens\x18\x0c \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\r \x01(\x03\x12\x14\n\x0c\x62usy_seconds\x18\x0e \x01(\x01\x12\x38\n\radapter_cache\x18\x0f \x01(\x0b\x32!.octavo_api.v1.AdapterCacheStatus\x12\x19\n\x11num_shared_tokens\x18\x10 \x01(\x03\x12-\n\x06memory\x18\x11 \x01(\x0b\x32\x1d.octavo_api.v1.MemoryCounters\"\\\n\x11GetStatusResponse\x12\x19\n\x11num_open_requests\x18\x01 \x01(\x05\x12,\n\x07workers\x18\x02 \x03(\x0b\x32\x1b.octavo_api.v1.WorkerStatus2\x8e\x08\n\x08\x45xecutor\x12K\n\x08Generate\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse0\x01\x12R\n\tMultiplex\x12\x1f.octavo_api.v1.MultiplexRequest\x1a .octavo_api.v1.MultiplexResponse(\x01\x30\x01\x12\x45\n\x06\x43\x61ncel\x12\x1c.octavo_api.v1.CancelRequest\x1a\x1d.octavo_api.v1.CancelResponse\x12K\n\x08Tokenize\x12\x1e.octavo_api.v1.TokenizeRequest\x1a\x1f.octavo_api.v1.TokenizeResponse\x12W\n\x0cGetModelInfo\x12\".octavo_api.v1.GetModelInfoRequest\x1a#.octavo_api.v1.GetModelInfoResponse\x12N\n\tGetStatus\x12\x1f.octavo_api.v1.GetStatusRequest\x1a .octavo_api.v1.GetStatusResponse\x12K\n\x08GetStats\x12\x1e.octavo_api.v1.GetStatsRequest\x1a\x1f.octavo_api.v1.GetStatsResponse\x12S\n\nAddAdapter\x12 .octavo_api.v1.AddAdapterRequest\x1a!.octavo_api.v1.AddAdapterResponse(\x01\x12W\n\x0cListAdapters\x12\".octavo_api.v1.ListAdaptersRequest\x1a#.octavo_api.v1.ListAdaptersResponse\x12Z\n\rRemoveAdapter\x12#.octavo_api.v1.RemoveAdapterRequest\x1a$.octavo_api.v1.RemoveAdapterResponse\x12x\n\x17ResetAdapterDeviceCache\x12-.octavo_api.v1.ResetAdapterDeviceCacheRequest\x1a..octavo_api.v1.ResetAdapterDeviceCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.executor_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=2504
-  _globals['_FINISHREASON']._serialized_end=2654
-  _globals['_CHATMESSAGE']._serialized_start=76
-  _globals['_CHATMESSAGE']._serialized_end=120
-  _globals['_CHAT']._serialized_start=122
-  _globals['_CHAT']._serialized_end=174
-  _globals['_TOKENIDS']._serialized_start=176
-  _globals['_TOKENIDS']._serialized_end=199
-  _globals['_PROMPT']._serialized_start=201
-  _globals['_PROMPT']._serialized_end=316
-  _globals['_SAMPLINGCONFIG']._serialized_start=319
-  _globals['_SAMPLINGCONFIG']._serialized_end=465
-  _globals['_GENERATEREQUEST']._serialized_start=468
-  _globals['_GENERATEREQUEST']._serialized_end=781
-  _globals['_USAGE']._serialized_start=783
-  _globals['_USAGE']._serialized_end=871
-  _globals['_GENERATERESPONSE']._serialized_start=874
-  _globals['_GENERATERESPONSE']._serialized_end=1032
-  _globals['_TAGGEDREQUEST']._serialized_start=1034
-  _globals['_TAGGEDREQUEST']._serialized_end=1111
-  _globals['_MULTIPLEXREQUEST']._serialized_start=1113
-  _globals['_MULTIPLEXREQUEST']._serialized_end=1198
-  _globals['_REQUESTERROR']._serialized_start=1200
-  _globals['_REQUESTERROR']._serialized_end=1286
-  _globals['_TAGGEDRESPONSE']._serialized_start=1289
-  _globals['_TAGGEDRESPONSE']._serialized_end=1428
-  _globals['_MULTIPLEXRESPONSE']._serialized_start=1430
-  _globals['_MULTIPLEXRESPONSE']._serialized_end=1499
-  _globals['_CANCELREQUEST']._serialized_start=1501
-  _globals['_CANCELREQUEST']._serialized_end=1552
-  _globals['_CANCELRESPONSE']._serialized_start=1554
-  _globals['_CANCELRESPONSE']._serialized_end=1589
-  _globals['_TOKENIZEREQUEST']._serialized_start=1591
-  _globals['_TOKENIZEREQUEST']._serialized_end=1647
-  _globals['_TOKENIZERESPONSE']._serialized_start=1649
-  _globals['_TOKENIZERESPONSE']._serialized_end=1686
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1688
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1709
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1712
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1973
-  _globals['_GETSTATUSREQUEST']._serialized_start=1975
-  _globals['_GETSTATUSREQUEST']._serialized_end=1993
-  _globals['_WORKERSTATUS']._serialized_start=1996
-  _globals['_WORKERSTATUS']._serialized_end=2407
-  _globals['_GETSTATUSRESPONSE']._serialized_start=2409
-  _globals['_GETSTATUSRESPONSE']._serialized_end=2501
-  _globals['_EXECUTOR']._serialized_start=2657
-  _globals['_EXECUTOR']._serialized_end=3618
+  _globals['_TAGGEDREQUEST']._serialized_start=162
+  _globals['_TAGGEDREQUEST']._serialized_end=239
+  _globals['_LOGITSCALLBACK']._serialized_start=241
+  _globals['_LOGITSCALLBACK']._serialized_end=328
+  _globals['_LOGITSCALLBACKRESULT']._serialized_start=330
+  _globals['_LOGITSCALLBACKRESULT']._serialized_end=432
+  _globals['_MULTIPLEXREQUEST']._serialized_start=435
+  _globals['_MULTIPLEXREQUEST']._serialized_end=583
+  _globals['_REQUESTERROR']._serialized_start=585
+  _globals['_REQUESTERROR']._serialized_end=671
+  _globals['_TAGGEDRESPONSE']._serialized_start=674
+  _globals['_TAGGEDRESPONSE']._serialized_end=864
+  _globals['_MULTIPLEXRESPONSE']._serialized_start=866
+  _globals['_MULTIPLEXRESPONSE']._serialized_end=935
+  _globals['_CANCELREQUEST']._serialized_start=937
+  _globals['_CANCELREQUEST']._serialized_end=988
+  _globals['_CANCELRESPONSE']._serialized_start=990
+  _globals['_CANCELRESPONSE']._serialized_end=1025
+  _globals['_TOKENIZEREQUEST']._serialized_start=1027
+  _globals['_TOKENIZEREQUEST']._serialized_end=1083
+  _globals['_TOKENIZERESPONSE']._serialized_start=1085
+  _globals['_TOKENIZERESPONSE']._serialized_end=1122
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1124
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1145
+  _globals['_MODELCONFIG']._serialized_start=1148
+  _globals['_MODELCONFIG']._serialized_end=1322
+  _globals['_WORLDCONFIG']._serialized_start=1324
+  _globals['_WORLDCONFIG']._serialized_end=1415
+  _globals['_GETMODELINFORESPONSE']._serialized_start=1418
+  _globals['_GETMODELINFORESPONSE']._serialized_end=1933
+  _globals['_GETSTATUSREQUEST']._serialized_start=1935
+  _globals['_GETSTATUSREQUEST']._serialized_end=1953
+  _globals['_WORKERSTATUS']._serialized_start=1956
+  _globals['_WORKERSTATUS']._serialized_end=2414
+  _globals['_GETSTATUSRESPONSE']._serialized_start=2416
+  _globals['_GETSTATUSRESPONSE']._serialized_end=2508
+  _globals['_EXECUTOR']._serialized_start=2511
+  _globals['_EXECUTOR']._serialized_end=3549
 # @@protoc_insertion_point(module_scope)

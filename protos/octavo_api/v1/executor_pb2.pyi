@@ -7,8 +7,10 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from octavo_api.v1 import adapter_pb2 as _adapter_pb2
+from octavo_api.v1 import request_pb2 as _request_pb2
+from octavo_api.v1 import response_pb2 as _response_pb2
+from octavo_api.v1 import stats_pb2 as _stats_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,349 +21,6 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class _FinishReason:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """It has not ended."""
-    FINISH_REASON_END_ID: _FinishReason.ValueType  # 1
-    """The model produced one of its end ids."""
-    FINISH_REASON_STOP: _FinishReason.ValueType  # 2
-    """A stop string or a stop token id matched."""
-    FINISH_REASON_LENGTH: _FinishReason.ValueType  # 3
-    """It reached max_tokens."""
-    FINISH_REASON_CANCELLED: _FinishReason.ValueType  # 4
-    """It was cancelled."""
-
-class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
-    """Why a completion ended."""
-
-FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""It has not ended."""
-FINISH_REASON_END_ID: FinishReason.ValueType  # 1
-"""The model produced one of its end ids."""
-FINISH_REASON_STOP: FinishReason.ValueType  # 2
-"""A stop string or a stop token id matched."""
-FINISH_REASON_LENGTH: FinishReason.ValueType  # 3
-"""It reached max_tokens."""
-FINISH_REASON_CANCELLED: FinishReason.ValueType  # 4
-"""It was cancelled."""
-Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
-
-@_typing.final
-class ChatMessage(_message.Message):
-    """One turn of a conversation."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ROLE_FIELD_NUMBER: _builtins.int
-    CONTENT_FIELD_NUMBER: _builtins.int
-    role: _builtins.str
-    """A role that the model's chat template knows, such as "system" or "user"."""
-    content: _builtins.str
-    """What was said."""
-    def __init__(
-        self,
-        *,
-        role: _builtins.str = ...,
-        content: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
-
-@_typing.final
-class Chat(_message.Message):
-    """A conversation, to be continued by the assistant."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    MESSAGES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
-        """The turns so far, oldest first."""
-
-    def __init__(
-        self,
-        *,
-        messages: _abc.Iterable[Global___ChatMessage] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Chat: _TypeAlias = Chat  # noqa: Y015
-
-@_typing.final
-class TokenIds(_message.Message):
-    """A list of token ids."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    IDS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each at least 0 and below the model's vocabulary size."""
-
-    def __init__(
-        self,
-        *,
-        ids: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
-
-@_typing.final
-class Prompt(_message.Message):
-    """What the model is to continue. It must come to at least one token."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TEXT_FIELD_NUMBER: _builtins.int
-    CHAT_FIELD_NUMBER: _builtins.int
-    TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    text: _builtins.str
-    """Plain text. The tokenizer adds its special tokens, such as BOS."""
-    @_builtins.property
-    def chat(self) -> Global___Chat:
-        """Messages, rendered by the model's chat template."""
-
-    @_builtins.property
-    def token_ids(self) -> Global___TokenIds:
-        """Token ids, used as they are."""
-
-    def __init__(
-        self,
-        *,
-        text: _builtins.str = ...,
-        chat: Global___Chat | None = ...,
-        token_ids: Global___TokenIds | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "chat", "token_ids"]  # noqa: Y015
-    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
-
-Global___Prompt: _TypeAlias = Prompt  # noqa: Y015
-
-@_typing.final
-class SamplingConfig(_message.Message):
-    """How tokens are picked. With no temperature, top_k or top_p, decoding is greedy."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    TOP_K_FIELD_NUMBER: _builtins.int
-    TOP_P_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
-    temperature: _builtins.float
-    """From 0 to 1000. Below 1e-5 is greedy. Defaults to 1 if top_k or top_p is set."""
-    top_k: _builtins.int
-    """Keeps the k likeliest tokens, and those tied with the last. 0 keeps all."""
-    top_p: _builtins.float
-    """Keeps the fewest likeliest tokens whose probabilities reach p, after top_k,
-    and those tied with the last. Above 0 and at most 1.
-    """
-    seed: _builtins.int
-    """The draw for a token depends only on this and its position. Random if unset."""
-    def __init__(
-        self,
-        *,
-        temperature: _builtins.float | None = ...,
-        top_k: _builtins.int | None = ...,
-        top_p: _builtins.float | None = ...,
-        seed: _builtins.int | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
-    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
-    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
-    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
-    _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
-    _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
-    _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
-    _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_k) -> _WhichOneofReturnType__top_k | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
-
-Global___SamplingConfig: _TypeAlias = SamplingConfig  # noqa: Y015
-
-@_typing.final
-class GenerateRequest(_message.Message):
-    """A request for one completion."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    PROMPT_FIELD_NUMBER: _builtins.int
-    MAX_TOKENS_FIELD_NUMBER: _builtins.int
-    SAMPLING_FIELD_NUMBER: _builtins.int
-    STOP_FIELD_NUMBER: _builtins.int
-    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    IGNORE_EOS_FIELD_NUMBER: _builtins.int
-    LOGPROBS_FIELD_NUMBER: _builtins.int
-    TENANT_FIELD_NUMBER: _builtins.int
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
-    MODEL_FIELD_NUMBER: _builtins.int
-    LORA_FIELD_NUMBER: _builtins.int
-    max_tokens: _builtins.int
-    """The most tokens to generate, at least 1. Defaults to the rest of the context."""
-    ignore_eos: _builtins.bool
-    """Goes on past the model's end ids."""
-    logprobs: _builtins.bool
-    """Returns the log-probability of each generated token."""
-    tenant: _builtins.str
-    """Whose request this is. Tenants share no cached prefixes and no request ids."""
-    request_id: _builtins.str
-    """Names the request for Cancel. Unique among the tenant's open requests, or empty."""
-    model: _builtins.str
-    """The model's id or one of its served names. Empty means the served model."""
-    @_builtins.property
-    def prompt(self) -> Global___Prompt:
-        """What to continue."""
-
-    @_builtins.property
-    def sampling(self) -> Global___SamplingConfig:
-        """How tokens are picked."""
-
-    @_builtins.property
-    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Strings that end the output. The match is left out of the text."""
-
-    @_builtins.property
-    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Token ids that end the output, beside the model's end ids."""
-
-    @_builtins.property
-    def lora(self) -> _adapter_pb2.LoraConfig:
-        """The adapter to apply, if any."""
-
-    def __init__(
-        self,
-        *,
-        prompt: Global___Prompt | None = ...,
-        max_tokens: _builtins.int | None = ...,
-        sampling: Global___SamplingConfig | None = ...,
-        stop: _abc.Iterable[_builtins.str] | None = ...,
-        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        ignore_eos: _builtins.bool = ...,
-        logprobs: _builtins.bool = ...,
-        tenant: _builtins.str = ...,
-        request_id: _builtins.str = ...,
-        model: _builtins.str = ...,
-        lora: _adapter_pb2.LoraConfig | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "lora", b"lora", "max_tokens", b"max_tokens", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "tenant", b"tenant"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
-    _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
-
-Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
-
-@_typing.final
-class Usage(_message.Message):
-    """Token counts of a finished request."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
-    NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    NUM_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
-    num_prompt_tokens: _builtins.int
-    """Tokens in the prompt."""
-    num_cached_tokens: _builtins.int
-    """Prompt tokens that came from the prefix cache when the request first ran."""
-    num_output_tokens: _builtins.int
-    """Tokens generated."""
-    def __init__(
-        self,
-        *,
-        num_prompt_tokens: _builtins.int = ...,
-        num_cached_tokens: _builtins.int = ...,
-        num_output_tokens: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_tokens", b"num_cached_tokens", "num_output_tokens", b"num_output_tokens", "num_prompt_tokens", b"num_prompt_tokens"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Usage: _TypeAlias = Usage  # noqa: Y015
-
-@_typing.final
-class GenerateResponse(_message.Message):
-    """A completion, or in a stream the next piece of one."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    TEXT_FIELD_NUMBER: _builtins.int
-    LOGPROBS_FIELD_NUMBER: _builtins.int
-    FINISH_REASON_FIELD_NUMBER: _builtins.int
-    USAGE_FIELD_NUMBER: _builtins.int
-    text: _builtins.str
-    """Generated text, without special tokens, end ids or stop matches. It may lag
-    behind token_ids, and is empty if the model has no tokenizer.
-    """
-    finish_reason: Global___FinishReason.ValueType
-    """Set on the last response."""
-    @_builtins.property
-    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Generated ids. The id that ended the output is included."""
-
-    @_builtins.property
-    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """If asked for, one per token id: the model's own, before temperature and filters."""
-
-    @_builtins.property
-    def usage(self) -> Global___Usage:
-        """Set on the last response."""
-
-    def __init__(
-        self,
-        *,
-        token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        text: _builtins.str = ...,
-        logprobs: _abc.Iterable[_builtins.float] | None = ...,
-        finish_reason: Global___FinishReason.ValueType = ...,
-        usage: Global___Usage | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class TaggedRequest(_message.Message):
@@ -376,14 +35,14 @@ class TaggedRequest(_message.Message):
     requests: a duplicate is answered with an error marked is_duplicate_tag.
     """
     @_builtins.property
-    def request(self) -> Global___GenerateRequest:
+    def request(self) -> _request_pb2.GenerateRequest:
         """The request."""
 
     def __init__(
         self,
         *,
         tag: _builtins.int = ...,
-        request: Global___GenerateRequest | None = ...,
+        request: _request_pb2.GenerateRequest | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -394,6 +53,80 @@ class TaggedRequest(_message.Message):
 Global___TaggedRequest: _TypeAlias = TaggedRequest  # noqa: Y015
 
 @_typing.final
+class LogitsCallback(_message.Message):
+    """Asks the client to edit the logits of a sequence's next token. The sequence
+    waits, and no other does. Without an answer in time, its request fails.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLBACK_ID_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGITS_FIELD_NUMBER: _builtins.int
+    callback_id: _builtins.int
+    """Goes in the answer."""
+    index: _builtins.int
+    """The sequence's index, or the beam's rank."""
+    logits: _builtins.bytes
+    """vocab_size_padded little-endian float32 values."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The prompt and the output so far."""
+
+    def __init__(
+        self,
+        *,
+        callback_id: _builtins.int = ...,
+        index: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logits: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback_id", b"callback_id", "index", b"index", "logits", b"logits", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LogitsCallback: _TypeAlias = LogitsCallback  # noqa: Y015
+
+@_typing.final
+class LogitsCallbackResult(_message.Message):
+    """The answer to a LogitsCallback. One for a request that has ended is passed over."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAG_FIELD_NUMBER: _builtins.int
+    CALLBACK_ID_FIELD_NUMBER: _builtins.int
+    LOGITS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    tag: _builtins.int
+    """The request's tag."""
+    callback_id: _builtins.int
+    """From the callback."""
+    logits: _builtins.bytes
+    """The edited logits. NaN bans a token, as minus infinity does."""
+    error: _builtins.str
+    """Fails the request with this cause."""
+    def __init__(
+        self,
+        *,
+        tag: _builtins.int = ...,
+        callback_id: _builtins.int = ...,
+        logits: _builtins.bytes = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "logits", b"logits", "outcome", b"outcome"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback_id", b"callback_id", "error", b"error", "logits", b"logits", "outcome", b"outcome", "tag", b"tag"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["logits", "error"]  # noqa: Y015
+    _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
+
+Global___LogitsCallbackResult: _TypeAlias = LogitsCallbackResult  # noqa: Y015
+
+@_typing.final
 class MultiplexRequest(_message.Message):
     """What a client sends on a multiplexed stream."""
 
@@ -401,6 +134,7 @@ class MultiplexRequest(_message.Message):
 
     STARTS_FIELD_NUMBER: _builtins.int
     CANCEL_TAGS_FIELD_NUMBER: _builtins.int
+    CALLBACK_RESULTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaggedRequest]:
         """Requests to start, in order."""
@@ -409,15 +143,20 @@ class MultiplexRequest(_message.Message):
     def cancel_tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tags of requests to cancel. Unknown tags are passed over."""
 
+    @_builtins.property
+    def callback_results(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogitsCallbackResult]:
+        """Answers to callbacks."""
+
     def __init__(
         self,
         *,
         starts: _abc.Iterable[Global___TaggedRequest] | None = ...,
         cancel_tags: _abc.Iterable[_builtins.int] | None = ...,
+        callback_results: _abc.Iterable[Global___LogitsCallbackResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_tags", b"cancel_tags", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback_results", b"callback_results", "cancel_tags", b"cancel_tags", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -466,28 +205,34 @@ class TaggedResponse(_message.Message):
     TAG_FIELD_NUMBER: _builtins.int
     RESPONSE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    CALLBACK_FIELD_NUMBER: _builtins.int
     tag: _builtins.int
     """The request's tag."""
     @_builtins.property
-    def response(self) -> Global___GenerateResponse:
+    def response(self) -> _response_pb2.GenerateResponse:
         """The next piece of the completion."""
 
     @_builtins.property
     def error(self) -> Global___RequestError:
         """The request failed, and nothing more follows for it."""
 
+    @_builtins.property
+    def callback(self) -> Global___LogitsCallback:
+        """The request needs an answer to go on."""
+
     def __init__(
         self,
         *,
         tag: _builtins.int = ...,
-        response: Global___GenerateResponse | None = ...,
+        response: _response_pb2.GenerateResponse | None = ...,
         error: Global___RequestError | None = ...,
+        callback: Global___LogitsCallback | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "response", b"response"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "error", b"error", "outcome", b"outcome", "response", b"response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "response", b"response", "tag", b"tag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback", b"callback", "error", b"error", "outcome", b"outcome", "response", b"response", "tag", b"tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["response", "error"]  # noqa: Y015
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["response", "error", "callback"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 
@@ -573,13 +318,13 @@ class TokenizeRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def prompt(self) -> Global___Prompt:
+    def prompt(self) -> _request_pb2.Prompt:
         """The prompt. It may be empty, or longer than the context."""
 
     def __init__(
         self,
         *,
-        prompt: Global___Prompt | None = ...,
+        prompt: _request_pb2.Prompt | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -631,6 +376,84 @@ class GetModelInfoRequest(_message.Message):
 Global___GetModelInfoRequest: _TypeAlias = GetModelInfoRequest  # noqa: Y015
 
 @_typing.final
+class ModelConfig(_message.Message):
+    """The model's shape."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VOCAB_SIZE_PADDED_FIELD_NUMBER: _builtins.int
+    NUM_ATTENTION_LAYERS_FIELD_NUMBER: _builtins.int
+    NUM_HEADS_FIELD_NUMBER: _builtins.int
+    NUM_KV_HEADS_FIELD_NUMBER: _builtins.int
+    HEAD_SIZE_FIELD_NUMBER: _builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_POSITIONS_FIELD_NUMBER: _builtins.int
+    vocab_size_padded: _builtins.int
+    """Rows of the embedding, and the width of a row of logits."""
+    num_attention_layers: _builtins.int
+    """Layers with attention."""
+    num_heads: _builtins.int
+    """Query heads in a layer."""
+    num_kv_heads: _builtins.int
+    """Key and value heads in a layer."""
+    head_size: _builtins.int
+    """The width of a head."""
+    hidden_size: _builtins.int
+    """The width of an embedding."""
+    max_positions: _builtins.int
+    """Position ids are below this."""
+    def __init__(
+        self,
+        *,
+        vocab_size_padded: _builtins.int = ...,
+        num_attention_layers: _builtins.int = ...,
+        num_heads: _builtins.int = ...,
+        num_kv_heads: _builtins.int = ...,
+        head_size: _builtins.int = ...,
+        hidden_size: _builtins.int = ...,
+        max_positions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "hidden_size", b"hidden_size", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelConfig: _TypeAlias = ModelConfig  # noqa: Y015
+
+@_typing.final
+class WorldConfig(_message.Message):
+    """How the model lies over devices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENSOR_PARALLELISM_FIELD_NUMBER: _builtins.int
+    PIPELINE_PARALLELISM_FIELD_NUMBER: _builtins.int
+    DEVICE_IDS_FIELD_NUMBER: _builtins.int
+    tensor_parallelism: _builtins.int
+    """Ranks that share each layer."""
+    pipeline_parallelism: _builtins.int
+    """Ranks that hold consecutive layers."""
+    @_builtins.property
+    def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each rank's GPU, on the first live worker. Empty on a CPU."""
+
+    def __init__(
+        self,
+        *,
+        tensor_parallelism: _builtins.int = ...,
+        pipeline_parallelism: _builtins.int = ...,
+        device_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_ids", b"device_ids", "pipeline_parallelism", b"pipeline_parallelism", "tensor_parallelism", b"tensor_parallelism"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorldConfig: _TypeAlias = WorldConfig  # noqa: Y015
+
+@_typing.final
 class GetModelInfoResponse(_message.Message):
     """The model and the server's limits."""
 
@@ -646,6 +469,14 @@ class GetModelInfoResponse(_message.Message):
     HAS_TOKENIZER_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     LORA_MODULES_FIELD_NUMBER: _builtins.int
+    MODEL_CONFIG_FIELD_NUMBER: _builtins.int
+    WORLD_CONFIG_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_BEAM_WIDTH_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -660,6 +491,16 @@ class GetModelInfoResponse(_message.Message):
     """Whether text prompts and stop strings work."""
     has_chat_template: _builtins.bool
     """Whether chat prompts work."""
+    tokens_per_block: _builtins.int
+    """Tokens in a KV block."""
+    max_batch_size: _builtins.int
+    """The most sequences in a step."""
+    max_batch_tokens: _builtins.int
+    """The most tokens in a step."""
+    max_prompt_tokens: _builtins.int
+    """The most tokens in a prompt."""
+    max_beam_width: _builtins.int
+    """The most beams of a request."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that GenerateRequest.model accepts."""
@@ -671,6 +512,18 @@ class GetModelInfoResponse(_message.Message):
     @_builtins.property
     def lora_modules(self) -> _containers.RepeatedCompositeFieldContainer[_adapter_pb2.LoraModule]:
         """What adapters can target, besides the embedding and the head. Empty if they are off."""
+
+    @_builtins.property
+    def model_config(self) -> Global___ModelConfig:
+        """The model's shape."""
+
+    @_builtins.property
+    def world_config(self) -> Global___WorldConfig:
+        """Its devices."""
+
+    @_builtins.property
+    def logits_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that logits_processor_name accepts."""
 
     def __init__(
         self,
@@ -685,10 +538,18 @@ class GetModelInfoResponse(_message.Message):
         has_tokenizer: _builtins.bool = ...,
         has_chat_template: _builtins.bool = ...,
         lora_modules: _abc.Iterable[_adapter_pb2.LoraModule] | None = ...,
+        model_config: Global___ModelConfig | None = ...,
+        world_config: Global___WorldConfig | None = ...,
+        tokens_per_block: _builtins.int = ...,
+        max_batch_size: _builtins.int = ...,
+        max_batch_tokens: _builtins.int = ...,
+        max_prompt_tokens: _builtins.int = ...,
+        max_beam_width: _builtins.int = ...,
+        logits_processors: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "lora_modules", b"lora_modules", "max_model_len", b"max_model_len", "model", b"model", "served_names", b"served_names", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "served_names", b"served_names", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -733,6 +594,7 @@ class WorkerStatus(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     ADAPTER_CACHE_FIELD_NUMBER: _builtins.int
     NUM_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -767,6 +629,10 @@ class WorkerStatus(_message.Message):
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
 
+    @_builtins.property
+    def memory(self) -> _stats_pb2.MemoryCounters:
+        """The worker's memory."""
+
     def __init__(
         self,
         *,
@@ -786,10 +652,11 @@ class WorkerStatus(_message.Message):
         busy_seconds: _builtins.float = ...,
         adapter_cache: _adapter_pb2.AdapterCacheStatus | None = ...,
         num_shared_tokens: _builtins.int = ...,
+        memory: _stats_pb2.MemoryCounters | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,9 @@ import warnings
 
 from octavo_api.v1 import adapter_pb2 as octavo__api_dot_v1_dot_adapter__pb2
 from octavo_api.v1 import executor_pb2 as octavo__api_dot_v1_dot_executor__pb2
+from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
+from octavo_api.v1 import response_pb2 as octavo__api_dot_v1_dot_response__pb2
+from octavo_api.v1 import stats_pb2 as octavo__api_dot_v1_dot_stats__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
 GRPC_VERSION = grpc.__version__
@@ -39,13 +42,13 @@ class ExecutorStub:
         """
         self.Generate = channel.unary_unary(
                 '/octavo_api.v1.Executor/Generate',
-                request_serializer=octavo__api_dot_v1_dot_executor__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GenerateResponse.FromString,
+                request_serializer=octavo__api_dot_v1_dot_request__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_response__pb2.GenerateResponse.FromString,
                 _registered_method=True)
         self.GenerateStream = channel.unary_stream(
                 '/octavo_api.v1.Executor/GenerateStream',
-                request_serializer=octavo__api_dot_v1_dot_executor__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GenerateResponse.FromString,
+                request_serializer=octavo__api_dot_v1_dot_request__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_response__pb2.GenerateResponse.FromString,
                 _registered_method=True)
         self.Multiplex = channel.stream_stream(
                 '/octavo_api.v1.Executor/Multiplex',
@@ -71,6 +74,11 @@ class ExecutorStub:
                 '/octavo_api.v1.Executor/GetStatus',
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/octavo_api.v1.Executor/GetStats',
+                request_serializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
         self.AddAdapter = channel.stream_unary(
                 '/octavo_api.v1.Executor/AddAdapter',
@@ -150,6 +158,13 @@ class ExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStats(self, request, context):
+        """Describes recent steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AddAdapter(self, request_iterator, context):
         """Stores an adapter durably and points a name at it. Requests that are already
         open keep the weights that they started with.
@@ -184,13 +199,13 @@ def add_ExecutorServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Generate': grpc.unary_unary_rpc_method_handler(
                     servicer.Generate,
-                    request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GenerateRequest.FromString,
-                    response_serializer=octavo__api_dot_v1_dot_executor__pb2.GenerateResponse.SerializeToString,
+                    request_deserializer=octavo__api_dot_v1_dot_request__pb2.GenerateRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_response__pb2.GenerateResponse.SerializeToString,
             ),
             'GenerateStream': grpc.unary_stream_rpc_method_handler(
                     servicer.GenerateStream,
-                    request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GenerateRequest.FromString,
-                    response_serializer=octavo__api_dot_v1_dot_executor__pb2.GenerateResponse.SerializeToString,
+                    request_deserializer=octavo__api_dot_v1_dot_request__pb2.GenerateRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_response__pb2.GenerateResponse.SerializeToString,
             ),
             'Multiplex': grpc.stream_stream_rpc_method_handler(
                     servicer.Multiplex,
@@ -216,6 +231,11 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsResponse.SerializeToString,
             ),
             'AddAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.AddAdapter,
@@ -265,8 +285,8 @@ class Executor:
             request,
             target,
             '/octavo_api.v1.Executor/Generate',
-            octavo__api_dot_v1_dot_executor__pb2.GenerateRequest.SerializeToString,
-            octavo__api_dot_v1_dot_executor__pb2.GenerateResponse.FromString,
+            octavo__api_dot_v1_dot_request__pb2.GenerateRequest.SerializeToString,
+            octavo__api_dot_v1_dot_response__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -292,8 +312,8 @@ class Executor:
             request,
             target,
             '/octavo_api.v1.Executor/GenerateStream',
-            octavo__api_dot_v1_dot_executor__pb2.GenerateRequest.SerializeToString,
-            octavo__api_dot_v1_dot_executor__pb2.GenerateResponse.FromString,
+            octavo__api_dot_v1_dot_request__pb2.GenerateRequest.SerializeToString,
+            octavo__api_dot_v1_dot_response__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -429,6 +449,33 @@ class Executor:
             '/octavo_api.v1.Executor/GetStatus',
             octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
             octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/GetStats',
+            octavo__api_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
+            octavo__api_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

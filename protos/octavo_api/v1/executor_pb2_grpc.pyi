@@ -7,6 +7,9 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from octavo_api.v1 import adapter_pb2 as _adapter_pb2
 from octavo_api.v1 import executor_pb2 as _executor_pb2
+from octavo_api.v1 import request_pb2 as _request_pb2
+from octavo_api.v1 import response_pb2 as _response_pb2
+from octavo_api.v1 import stats_pb2 as _stats_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -36,9 +39,9 @@ class ExecutorStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ExecutorAsyncStub: ...
-    Generate: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GenerateRequest, _executor_pb2.GenerateResponse]
+    Generate: _grpc.UnaryUnaryMultiCallable[_request_pb2.GenerateRequest, _response_pb2.GenerateResponse]
     """Generates a completion and returns it whole."""
-    GenerateStream: _grpc.UnaryStreamMultiCallable[_executor_pb2.GenerateRequest, _executor_pb2.GenerateResponse]
+    GenerateStream: _grpc.UnaryStreamMultiCallable[_request_pb2.GenerateRequest, _response_pb2.GenerateResponse]
     """Generates a completion and streams it. Each response holds all that is new
     since the one before, so a slow reader gets fewer, larger responses.
     """
@@ -54,6 +57,8 @@ class ExecutorStub:
     """Describes the model and the server's limits."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]
     """Reports the load and the counters of each worker."""
+    GetStats: _grpc.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]
+    """Describes recent steps."""
     AddAdapter: _grpc.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
@@ -72,9 +77,9 @@ class ExecutorAsyncStub(ExecutorStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Generate: _aio.UnaryUnaryMultiCallable[_executor_pb2.GenerateRequest, _executor_pb2.GenerateResponse]  # type: ignore[assignment]
+    Generate: _aio.UnaryUnaryMultiCallable[_request_pb2.GenerateRequest, _response_pb2.GenerateResponse]  # type: ignore[assignment]
     """Generates a completion and returns it whole."""
-    GenerateStream: _aio.UnaryStreamMultiCallable[_executor_pb2.GenerateRequest, _executor_pb2.GenerateResponse]  # type: ignore[assignment]
+    GenerateStream: _aio.UnaryStreamMultiCallable[_request_pb2.GenerateRequest, _response_pb2.GenerateResponse]  # type: ignore[assignment]
     """Generates a completion and streams it. Each response holds all that is new
     since the one before, so a slow reader gets fewer, larger responses.
     """
@@ -90,6 +95,8 @@ class ExecutorAsyncStub(ExecutorStub):
     """Describes the model and the server's limits."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Reports the load and the counters of each worker."""
+    GetStats: _aio.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]  # type: ignore[assignment]
+    """Describes recent steps."""
     AddAdapter: _aio.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]  # type: ignore[assignment]
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
@@ -109,17 +116,17 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Generate(
         self,
-        request: _executor_pb2.GenerateRequest,
+        request: _request_pb2.GenerateRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_executor_pb2.GenerateResponse, _abc.Awaitable[_executor_pb2.GenerateResponse]]:
+    ) -> _typing.Union[_response_pb2.GenerateResponse, _abc.Awaitable[_response_pb2.GenerateResponse]]:
         """Generates a completion and returns it whole."""
 
     @_abc_1.abstractmethod
     def GenerateStream(
         self,
-        request: _executor_pb2.GenerateRequest,
+        request: _request_pb2.GenerateRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_executor_pb2.GenerateResponse], _abc.AsyncIterator[_executor_pb2.GenerateResponse]]:
+    ) -> _typing.Union[_abc.Iterator[_response_pb2.GenerateResponse], _abc.AsyncIterator[_response_pb2.GenerateResponse]]:
         """Generates a completion and streams it. Each response holds all that is new
         since the one before, so a slow reader gets fewer, larger responses.
         """
@@ -165,6 +172,14 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.GetStatusResponse, _abc.Awaitable[_executor_pb2.GetStatusResponse]]:
         """Reports the load and the counters of each worker."""
+
+    @_abc_1.abstractmethod
+    def GetStats(
+        self,
+        request: _stats_pb2.GetStatsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stats_pb2.GetStatsResponse, _abc.Awaitable[_stats_pb2.GetStatsResponse]]:
+        """Describes recent steps."""
 
     @_abc_1.abstractmethod
     def AddAdapter(

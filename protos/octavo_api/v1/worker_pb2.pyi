@@ -7,6 +7,9 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from octavo_api.v1 import executor_pb2 as _executor_pb2
+from octavo_api.v1 import request_pb2 as _request_pb2
+from octavo_api.v1 import stats_pb2 as _stats_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -176,6 +179,10 @@ class GetInfoResponse(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     MIN_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
+    MODEL_CONFIG_FIELD_NUMBER: _builtins.int
+    WORLD_CONFIG_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
+    MAX_SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -200,6 +207,8 @@ class GetInfoResponse(_message.Message):
     """Tokens in a block."""
     min_shared_tokens: _builtins.int
     """Shared spans pay in a step where they save reading this many keys. 0 means never."""
+    max_scored_tokens: _builtins.int
+    """The most tokens that the scoring rows of one step may total."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -211,6 +220,18 @@ class GetInfoResponse(_message.Message):
     @_builtins.property
     def adapters(self) -> Global___AdapterCapacity:
         """Absent if adapters are off."""
+
+    @_builtins.property
+    def model_config(self) -> _executor_pb2.ModelConfig:
+        """The model's shape."""
+
+    @_builtins.property
+    def world_config(self) -> _executor_pb2.WorldConfig:
+        """Its devices."""
+
+    @_builtins.property
+    def logits_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its logits processors, in order."""
 
     def __init__(
         self,
@@ -230,10 +251,14 @@ class GetInfoResponse(_message.Message):
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         adapters: Global___AdapterCapacity | None = ...,
         min_shared_tokens: _builtins.int = ...,
+        model_config: _executor_pb2.ModelConfig | None = ...,
+        world_config: _executor_pb2.WorldConfig | None = ...,
+        logits_processors: _abc.Iterable[_builtins.str] | None = ...,
+        max_scored_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -335,6 +360,184 @@ class LeaseResponse(_message.Message):
 Global___LeaseResponse: _TypeAlias = LeaseResponse  # noqa: Y015
 
 @_typing.final
+class AttachRequest(_message.Message):
+    """Inputs that a request's sequences share. Kept until a step releases them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
+    GUIDE_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    EMBEDDING_TABLE_FIELD_NUMBER: _builtins.int
+    POSITION_IDS_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease."""
+    attachment_id: _builtins.int
+    """Above 0, and new in this lease."""
+    embedding_table: _builtins.bytes
+    """As in the request."""
+    position_ids: _builtins.bytes
+    """Column: as in the request."""
+    @_builtins.property
+    def guide(self) -> _request_pb2.Guide:
+        """As in the request."""
+
+    @_builtins.property
+    def logit_bias(self) -> _request_pb2.LogitBias:
+        """As in the request."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[_request_pb2.TokenIds]:
+        """As in the request."""
+
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        attachment_id: _builtins.int = ...,
+        guide: _request_pb2.Guide | None = ...,
+        logit_bias: _request_pb2.LogitBias | None = ...,
+        bad_words: _abc.Iterable[_request_pb2.TokenIds] | None = ...,
+        embedding_table: _builtins.bytes = ...,
+        position_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "logit_bias", b"logit_bias"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "embedding_table", b"embedding_table", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "position_ids", b"position_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class AttachResponse(_message.Message):
+    """Sequences may name the attachment."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
+
+@_typing.final
+class SequenceOptions(_message.Message):
+    """All beyond plain sampling. A zero asks for nothing. request.proto has the meanings."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    END_IDS_FIELD_NUMBER: _builtins.int
+    TOP_P_DECAY_FIELD_NUMBER: _builtins.int
+    TOP_P_MIN_FIELD_NUMBER: _builtins.int
+    TOP_P_RESET_ID_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    NORMALIZE_LOGPROBS_FIELD_NUMBER: _builtins.int
+    NUM_CANDIDATES_FIELD_NUMBER: _builtins.int
+    RETURNS_LOGITS_FIELD_NUMBER: _builtins.int
+    SCORES_PROMPT_FIELD_NUMBER: _builtins.int
+    RETURNS_CONTEXT_LOGITS_FIELD_NUMBER: _builtins.int
+    LOGITS_PROCESSOR_FIELD_NUMBER: _builtins.int
+    REQUEST_NUMBER_FIELD_NUMBER: _builtins.int
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    num_prompt_tokens: _builtins.int
+    """Where its output starts."""
+    attachment_id: _builtins.int
+    """Names an attachment."""
+    repetition_penalty: _builtins.float
+    """As in SamplingConfig."""
+    presence_penalty: _builtins.float
+    """As in SamplingConfig."""
+    frequency_penalty: _builtins.float
+    """As in SamplingConfig."""
+    no_repeat_ngram_size: _builtins.int
+    """As in SamplingConfig."""
+    min_tokens: _builtins.int
+    """As in SamplingConfig."""
+    top_p_decay: _builtins.float
+    """As in SamplingConfig."""
+    top_p_min: _builtins.float
+    """As in SamplingConfig."""
+    top_p_reset_id: _builtins.int
+    """As in SamplingConfig."""
+    top_logprobs: _builtins.int
+    """As in OutputConfig."""
+    normalize_logprobs: _builtins.bool
+    """As in OutputConfig."""
+    num_candidates: _builtins.int
+    """For a beam: how many of its best next tokens to return."""
+    returns_logits: _builtins.bool
+    """Returns the logits of each pick."""
+    scores_prompt: _builtins.bool
+    """A row that has prompt tokens is scoring: it returns the log-probability of
+    the prompt token after each.
+    """
+    returns_context_logits: _builtins.bool
+    """A scoring row also returns those tokens' logits."""
+    logits_processor: _builtins.str
+    """The name of a logits processor."""
+    request_number: _builtins.int
+    """For the processor: a number that no other request of the lease has."""
+    client_id: _builtins.int
+    """For the processor."""
+    @_builtins.property
+    def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What min_tokens bans, and what a complete guide allows."""
+
+    def __init__(
+        self,
+        *,
+        num_prompt_tokens: _builtins.int = ...,
+        attachment_id: _builtins.int = ...,
+        repetition_penalty: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        no_repeat_ngram_size: _builtins.int = ...,
+        min_tokens: _builtins.int = ...,
+        end_ids: _abc.Iterable[_builtins.int] | None = ...,
+        top_p_decay: _builtins.float = ...,
+        top_p_min: _builtins.float = ...,
+        top_p_reset_id: _builtins.int | None = ...,
+        top_logprobs: _builtins.int = ...,
+        normalize_logprobs: _builtins.bool = ...,
+        num_candidates: _builtins.int = ...,
+        returns_logits: _builtins.bool = ...,
+        scores_prompt: _builtins.bool = ...,
+        returns_context_logits: _builtins.bool = ...,
+        logits_processor: _builtins.str = ...,
+        request_number: _builtins.int = ...,
+        client_id: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "client_id", b"client_id", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "attachment_id", b"attachment_id", "client_id", b"client_id", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
+    _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015
+    _WhichOneofReturnType__top_p_reset_id: _TypeAlias = _typing.Literal["top_p_reset_id"]  # noqa: Y015
+    _WhichOneofArgType__top_p_reset_id: _TypeAlias = _typing.Literal["_top_p_reset_id", b"_top_p_reset_id"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__client_id) -> _WhichOneofReturnType__client_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p_reset_id) -> _WhichOneofReturnType__top_p_reset_id | None: ...
+
+Global___SequenceOptions: _TypeAlias = SequenceOptions  # noqa: Y015
+
+@_typing.final
 class NewSequence(_message.Message):
     """A sequence that starts or resumes, replacing whatever its slot held."""
 
@@ -349,6 +552,9 @@ class NewSequence(_message.Message):
     TOP_P_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    EDITED_LOGITS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Its row in the worker's tables."""
     epoch: _builtins.int
@@ -367,6 +573,14 @@ class NewSequence(_message.Message):
     """Keys the sampling noise, with the position."""
     adapter_slot: _builtins.int
     """The device slot of its adapter, if it has one."""
+    min_p: _builtins.float
+    """0 keeps all tokens."""
+    edited_logits: _builtins.bytes
+    """Column of floats: if given, its next pick is from these and not from its logits."""
+    @_builtins.property
+    def options(self) -> Global___SequenceOptions:
+        """Absent for a plain sequence."""
+
     def __init__(
         self,
         *,
@@ -379,10 +593,13 @@ class NewSequence(_message.Message):
         top_p: _builtins.float = ...,
         seed: _builtins.int = ...,
         adapter_slot: _builtins.int | None = ...,
+        min_p: _builtins.float = ...,
+        options: Global___SequenceOptions | None = ...,
+        edited_logits: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "epoch", b"epoch", "num_computed_tokens", b"num_computed_tokens", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "epoch", b"epoch", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015
@@ -399,22 +616,26 @@ class BlockAppends(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     INDICES_FIELD_NUMBER: _builtins.int
     BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
     slots: _builtins.bytes
     """Column: the slot that gets each block."""
     indices: _builtins.bytes
     """Column: the block's place in that slot's table."""
     block_ids: _builtins.bytes
     """Column: the block's id."""
+    copies: _builtins.bytes
+    """Column: pairs of a block and another that gets a copy of it, before the step writes."""
     def __init__(
         self,
         *,
         slots: _builtins.bytes = ...,
         indices: _builtins.bytes = ...,
         block_ids: _builtins.bytes = ...,
+        copies: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "indices", b"indices", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "copies", b"copies", "indices", b"indices", "slots", b"slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -453,7 +674,7 @@ Global___SharedSpan: _TypeAlias = SharedSpan  # noqa: Y015
 @_typing.final
 class StepRequest(_message.Message):
     """One step, as a diff against the steps before. With no rows it only renews the
-    lease, and gets no answer.
+    lease and releases attachments, and gets no answer.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -465,6 +686,7 @@ class StepRequest(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     SHARED_SPANS_FIELD_NUMBER: _builtins.int
+    RELEASED_ATTACHMENTS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -485,6 +707,10 @@ class StepRequest(_message.Message):
     def shared_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedSpan]:
         """At most 3 for any row."""
 
+    @_builtins.property
+    def released_attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """No later sequence names these."""
+
     def __init__(
         self,
         *,
@@ -495,14 +721,111 @@ class StepRequest(_message.Message):
         slots: _builtins.bytes = ...,
         num_tokens: _builtins.bytes = ...,
         shared_spans: _abc.Iterable[Global___SharedSpan] | None = ...,
+        released_attachments: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_tokens", b"num_tokens", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepRequest: _TypeAlias = StepRequest  # noqa: Y015
+
+@_typing.final
+class TopTokens(_message.Message):
+    """The likeliest tokens of some rows of logits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WIDTH_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    width: _builtins.int
+    """How many each row has."""
+    token_ids: _builtins.bytes
+    """Column: row after row, likeliest first."""
+    logprobs: _builtins.bytes
+    """Column of floats: their log-probabilities."""
+    def __init__(
+        self,
+        *,
+        width: _builtins.int = ...,
+        token_ids: _builtins.bytes = ...,
+        logprobs: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "token_ids", b"token_ids", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TopTokens: _TypeAlias = TopTokens  # noqa: Y015
+
+@_typing.final
+class RowOutput(_message.Message):
+    """What one row's options asked for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROW_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    LOGITS_FIELD_NUMBER: _builtins.int
+    NORMALIZED_LOGPROB_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    CANDIDATE_SCORES_FIELD_NUMBER: _builtins.int
+    FIRST_SCORED_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOP_FIELD_NUMBER: _builtins.int
+    CONTEXT_LOGITS_FIELD_NUMBER: _builtins.int
+    row: _builtins.int
+    """The row's number."""
+    error: _builtins.str
+    """Its guide or logits processor failed, for this reason."""
+    logits: _builtins.bytes
+    """Column of floats: the logits of its pick."""
+    normalized_logprob: _builtins.float
+    """Of its pick."""
+    candidate_scores: _builtins.bytes
+    """Column of floats: the candidates' log-probabilities after the edits."""
+    first_scored: _builtins.int
+    """For a scoring row, the position of its first token."""
+    prompt_logprobs: _builtins.bytes
+    """Column of floats: for each of its prompt tokens but the prompt's last, the
+    log-probability of the next.
+    """
+    context_logits: _builtins.bytes
+    """Column of floats: the logits of each of its prompt tokens."""
+    @_builtins.property
+    def candidates(self) -> Global___TopTokens:
+        """A beam's best next tokens, in order of their scores."""
+
+    @_builtins.property
+    def prompt_top(self) -> Global___TopTokens:
+        """Likewise."""
+
+    def __init__(
+        self,
+        *,
+        row: _builtins.int = ...,
+        error: _builtins.str = ...,
+        logits: _builtins.bytes = ...,
+        normalized_logprob: _builtins.float = ...,
+        candidates: Global___TopTokens | None = ...,
+        candidate_scores: _builtins.bytes = ...,
+        first_scored: _builtins.int | None = ...,
+        prompt_logprobs: _builtins.bytes = ...,
+        prompt_top: Global___TopTokens | None = ...,
+        context_logits: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidates", b"candidates", "first_scored", b"first_scored", "prompt_top", b"prompt_top"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidate_scores", b"candidate_scores", "candidates", b"candidates", "context_logits", b"context_logits", "error", b"error", "first_scored", b"first_scored", "logits", b"logits", "normalized_logprob", b"normalized_logprob", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "row", b"row"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__first_scored: _TypeAlias = _typing.Literal["first_scored"]  # noqa: Y015
+    _WhichOneofArgType__first_scored: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_scored) -> _WhichOneofReturnType__first_scored | None: ...
+
+Global___RowOutput: _TypeAlias = RowOutput  # noqa: Y015
 
 @_typing.final
 class StepResponse(_message.Message):
@@ -517,6 +840,10 @@ class StepResponse(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
+    TOP_ROWS_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
+    ROW_OUTPUTS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     step_number: _builtins.int
     """The step's number."""
     epochs: _builtins.bytes
@@ -524,13 +851,29 @@ class StepResponse(_message.Message):
     num_computed_tokens: _builtins.bytes
     """Column: how many of each row's tokens now have their KV written."""
     num_new_tokens: _builtins.bytes
-    """Column: how many tokens each row yielded, or -1 if its logits were not finite."""
+    """Column: how many tokens each row yielded; or -1 if its logits were not finite,
+    or -2 if no token was allowed.
+    """
     token_ids: _builtins.bytes
     """Column: the tokens yielded, row after row."""
     logprobs: _builtins.bytes
     """Column of floats: their log-probabilities."""
     busy_seconds: _builtins.float
     """From the step's first work on the device to its last."""
+    top_rows: _builtins.bytes
+    """Column: the rows that yielded and have top_logprobs."""
+    @_builtins.property
+    def top(self) -> Global___TopTokens:
+        """Theirs, as wide as the widest asked for."""
+
+    @_builtins.property
+    def row_outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowOutput]:
+        """For rows with other options."""
+
+    @_builtins.property
+    def memory(self) -> _stats_pb2.MemoryCounters:
+        """Sent about once a second."""
+
     def __init__(
         self,
         *,
@@ -541,10 +884,14 @@ class StepResponse(_message.Message):
         token_ids: _builtins.bytes = ...,
         logprobs: _builtins.bytes = ...,
         busy_seconds: _builtins.float = ...,
+        top_rows: _builtins.bytes = ...,
+        top: Global___TopTokens | None = ...,
+        row_outputs: _abc.Iterable[Global___RowOutput] | None = ...,
+        memory: _stats_pb2.MemoryCounters | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "top", b"top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "epochs", b"epochs", "logprobs", b"logprobs", "num_computed_tokens", b"num_computed_tokens", "num_new_tokens", b"num_new_tokens", "step_number", b"step_number", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "epochs", b"epochs", "logprobs", b"logprobs", "memory", b"memory", "num_computed_tokens", b"num_computed_tokens", "num_new_tokens", b"num_new_tokens", "row_outputs", b"row_outputs", "step_number", b"step_number", "token_ids", b"token_ids", "top", b"top", "top_rows", b"top_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -56,6 +56,11 @@ class WorkerStub:
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.StepRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_worker__pb2.StepResponse.FromString,
                 _registered_method=True)
+        self.Attach = channel.unary_unary(
+                '/octavo_api.v1.Worker/Attach',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.AttachResponse.FromString,
+                _registered_method=True)
         self.PutAdapter = channel.stream_unary(
                 '/octavo_api.v1.Worker/PutAdapter',
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterRequest.SerializeToString,
@@ -103,6 +108,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Attach(self, request, context):
+        """Checks, compiles and keeps a request's bulky inputs, while steps go on.
+        INVALID_ARGUMENT names the request's field at fault.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutAdapter(self, request_iterator, context):
         """Writes an adapter into pages of the host cache, while steps go on.
         """
@@ -140,6 +153,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Step,
                     request_deserializer=octavo__api_dot_v1_dot_worker__pb2.StepRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_worker__pb2.StepResponse.SerializeToString,
+            ),
+            'Attach': grpc.unary_unary_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.AttachRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.AttachResponse.SerializeToString,
             ),
             'PutAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.PutAdapter,
@@ -262,6 +280,33 @@ class Worker:
             '/octavo_api.v1.Worker/Step',
             octavo__api_dot_v1_dot_worker__pb2.StepRequest.SerializeToString,
             octavo__api_dot_v1_dot_worker__pb2.StepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Worker/Attach',
+            octavo__api_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.AttachResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,10 @@ class WorkerStub:
     """Runs steps in order and answers each. Every message renews the lease, and the
     end of the stream releases it. A lease admits one stream.
     """
+    Attach: _grpc.UnaryUnaryMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]
+    """Checks, compiles and keeps a request's bulky inputs, while steps go on.
+    INVALID_ARGUMENT names the request's field at fault.
+    """
     PutAdapter: _grpc.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]
     """Writes an adapter into pages of the host cache, while steps go on."""
     EnsureAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]
@@ -72,6 +76,10 @@ class WorkerAsyncStub(WorkerStub):
     Step: _aio.StreamStreamMultiCallable[_worker_pb2.StepRequest, _worker_pb2.StepResponse]  # type: ignore[assignment]
     """Runs steps in order and answers each. Every message renews the lease, and the
     end of the stream releases it. A lease admits one stream.
+    """
+    Attach: _aio.UnaryUnaryMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]  # type: ignore[assignment]
+    """Checks, compiles and keeps a request's bulky inputs, while steps go on.
+    INVALID_ARGUMENT names the request's field at fault.
     """
     PutAdapter: _aio.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]  # type: ignore[assignment]
     """Writes an adapter into pages of the host cache, while steps go on."""
@@ -119,6 +127,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.StepResponse], _abc.AsyncIterator[_worker_pb2.StepResponse]]:
         """Runs steps in order and answers each. Every message renews the lease, and the
         end of the stream releases it. A lease admits one stream.
+        """
+
+    @_abc_1.abstractmethod
+    def Attach(
+        self,
+        request: _worker_pb2.AttachRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.AttachResponse, _abc.Awaitable[_worker_pb2.AttachResponse]]:
+        """Checks, compiles and keeps a request's bulky inputs, while steps go on.
+        INVALID_ARGUMENT names the request's field at fault.
         """
 
     @_abc_1.abstractmethod
