@@ -1,0 +1,73 @@
+"""The bytes of each token, and llguidance's tokenizer over them.
+
+Parsing a tokenizer holds the GIL throughout, so this file runs as a process to do that.
+"""
+
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from gpu_worker.guided.errors import GuideError, cause
+
+# llguidance's mark for a token that is not text. No UTF-8 has this byte.
+_SPECIAL = b"\xff"
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    """What TokenizerWrapper asks for."""
+
+    tokens: list[bytes]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        raise NotImplementedError("only grammars that force tokens encode text")
+
+
+def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> list[bytes]:
+    """One entry for each column of the logits. Padding has no bytes, and so is never allowed."""
+    if not tokenizer_paths:
+        raise GuideError("the model has no tokenizer")
+    command = [sys.executable, "-P", "-m", __name__, str(tokenizer_paths[0].parent)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise GuideError(f"guides cannot use the model's tokenizer: {cause(last_line)}")
+    tokens: list[bytes] = pickle.loads(done.stdout)
+    return tokens[:vocab_size] + [b""] * (vocab_size - len(tokens))
+
+
+def build_tokenizer(tokens: list[bytes]) -> LLTokenizer:
+    """Its EOS only signals that an output may end, so any id that is not text will do."""
+    for token_id, token in enumerate(tokens):
+        if not token or token.startswith(_SPECIAL):
+            return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, token_id)))
+    raise GuideError("guides cannot use the model's tokenizer: it has no special token")
+
+
+def _tokenizer_json(folder: Path) -> str:
+    if (path := folder / "tokenizer.json").exists():
+        return path.read_text(encoding="utf-8").lstrip()
+    # Imported late: it takes seconds.
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return str(tokenizer.backend_tokenizer.to_str())
+
+
+def _write_tokens(folder: Path) -> None:
+    tokenizer = LLTokenizer(_tokenizer_json(folder), slices=[])
+    tokens = [
+        _SPECIAL * tokenizer.is_special_token(token_id) + tokenizer.decode_bytes([token_id])
+        for token_id in range(tokenizer.vocab_size)
+    ]
+    pickle.dump(tokens, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    _write_tokens(Path(sys.argv[1]))
