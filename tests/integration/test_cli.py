@@ -68,7 +68,7 @@ def test_bench_prints_json(plain_model):
     (report,) = json.loads(printed)
     assert (report["workload"], report["device"]) == ("single", "CPU")
     assert report["rate"] > 0
-    assert report["first_token_ms"].keys() == report["per_token_ms"].keys() == {"p50", "p90", "p99"}
+    assert report["first_token_ms"].keys() == report["gap_ms"].keys() == {"p50", "p90", "p99"}
 
 
 def test_bench_compares_with_transformers(plain_model):

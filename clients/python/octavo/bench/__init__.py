@@ -1,1 +1,1 @@
-"""The benchmark. docs/performance.md gives its method."""
+"""The benchmark. docs/benchmarking.md gives its method."""

@@ -43,7 +43,7 @@ def register_adapters(client: Client, driver: Driver, workload: Workload) -> lis
         for count, _ in enumerate(threads.map(register, missing), 1):
             if count % _PROGRESS_EVERY == 0:
                 print(f"{workload.name}: registered {count}", file=sys.stderr)
-    driver.time_run([Job([0], 1, name) for name in ranks])
+    driver.time_run(workload, [Job([0], 1, name) for name in ranks])
     for adapter in client.list_adapters():
         is_there = (getattr(r, f"is_on_{workload.adapter_tier}") for r in adapter.residency)
         if adapter.name in ranks and not any(is_there):
@@ -61,7 +61,7 @@ def first_token_ms(client: Client, driver: Driver, workload: Workload) -> dict[s
         for index in range(min(_NUM_PROBES, len(workload.adapter_ranks))):
             prompt = random.integers(vocab_size, size=_PROBE_TOKENS).tolist()
             job = Job(prompt, 1, workload.adapter_name(index))
-            seconds += driver.time_run([job]).first_token_seconds
+            seconds += driver.time_run(workload, [job]).first_token_seconds
         medians[tier] = 1000 * statistics.median(seconds)
     return medians
 

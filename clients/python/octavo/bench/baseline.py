@@ -1,7 +1,7 @@
 """transformers' batched `generate`, as the baseline for a real model."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -18,10 +18,11 @@ class TransformersBaseline:
 
     def time_run(self, jobs: list[Job]) -> float:
         """One left-padded batch, which runs until its longest output is done."""
-        width = max(len(job.prompt) for job in jobs)
+        prompts = [cast(list[int], job.prompt) for job in jobs]
+        width = max(map(len, prompts))
         num_steps = max(job.num_output_tokens for job in jobs)
-        ids = [[0] * (width - len(job.prompt)) + job.prompt for job in jobs]
-        mask = [[0] * (width - len(job.prompt)) + [1] * len(job.prompt) for job in jobs]
+        ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         started = time.perf_counter()
         output = self._model.generate(
             torch.tensor(ids, device=self._model.device),

@@ -1,6 +1,7 @@
 """A workload's figures."""
 
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, field
 
 import numpy as np
 from rich.console import Console
@@ -15,47 +16,66 @@ _PEER_NAMES = {"vllm": "vLLM"}
 
 @dataclass(frozen=True)
 class Report:
-    """Of the best run, except for `rates`."""
+    """Of the best run, or with arrivals of all runs together. Lists are by run."""
 
     workload: str
     model: str
     device: str
+    num_requests: int
+    # Requests sent a second, unless all went at once, and the load that this came from.
+    arrival_rate: float | None
+    load: float | None
     unit: str
     rate: float
     rates: list[float]
+    request_rate: float
     first_token_ms: dict[str, float]
-    per_token_ms: dict[str, float]
+    gap_ms: dict[str, float]
+    mean_token_ms: float | None
     idle_share: float
-    peer_rates: dict[str, float]
-    ratios: dict[str, float]
+    num_prompt_tokens: int
+    num_output_tokens: int
+    num_cached_tokens: list[int]
+    peer_rates: dict[str, float] = field(default_factory=dict)
+    ratios: dict[str, float] = field(default_factory=dict)
     # On an idle server, by where the adapter was.
-    adapter_first_token_ms: dict[str, float]
+    adapter_first_token_ms: dict[str, float] = field(default_factory=dict)
 
 
 def summarize(
     workload: Workload,
     model: str,
     device: str,
-    num_tokens: int,
     runs: list[Run],
-    peer_rates: dict[str, float],
-    adapter_first_token_ms: dict[str, float],
+    arrival_rate: float | None = None,
+    load: float | None = None,
 ) -> Report:
-    best = min(runs, key=lambda run: run.seconds)
-    rate = num_tokens / best.seconds
+    # The arrivals set a run's length, so the shortest run is no better than the others.
+    counted = runs if arrival_rate else [min(runs, key=lambda run: run.seconds)]
+    seconds = statistics.fmean(run.seconds for run in counted)
+    first = runs[0]
+    is_prompt = workload.counts_prompt_tokens
+    num_tokens = first.num_prompt_tokens if is_prompt else first.num_output_tokens
+    gaps = [gap for run in counted for gap in run.gap_seconds]
+    num_tokens_after_gaps = sum(run.num_tokens_after_gaps for run in counted)
     return Report(
         workload=workload.name,
         model=model,
         device=device,
-        unit=f"{'prompt' if workload.counts_prompt_tokens else 'output'} tokens/s",
-        rate=rate,
+        num_requests=workload.num_requests,
+        arrival_rate=arrival_rate,
+        load=load,
+        unit=f"{'prompt' if is_prompt else 'output'} tokens/s",
+        rate=num_tokens / seconds,
         rates=[num_tokens / run.seconds for run in runs],
-        first_token_ms=_percentiles(best.first_token_seconds),
-        per_token_ms=_percentiles(best.token_gap_seconds),
-        idle_share=1 - best.busy_seconds / best.seconds,
-        peer_rates=peer_rates,
-        ratios={peer: rate / peer_rate for peer, peer_rate in peer_rates.items()},
-        adapter_first_token_ms=adapter_first_token_ms,
+        request_rate=workload.num_requests / seconds,
+        first_token_ms=_percentiles([s for run in counted for s in run.first_token_seconds]),
+        gap_ms=_percentiles(gaps),
+        mean_token_ms=1000 * sum(gaps) / num_tokens_after_gaps if gaps else None,
+        idle_share=1 - statistics.fmean(run.busy_seconds for run in counted) / seconds,
+        num_prompt_tokens=first.num_prompt_tokens,
+        num_output_tokens=first.num_output_tokens,
+        num_cached_tokens=[run.num_cached_tokens for run in runs],
     )
 
 
@@ -64,25 +84,32 @@ def _percentiles(seconds: list[float]) -> dict[str, float]:
 
 
 def print_table(reports: list[Report]) -> None:
-    console = Console(markup=False, highlight=False, width=160)
+    console = Console(markup=False, highlight=False, emoji=False, width=240)
     levels = "/".join(f"p{p}" for p in _PERCENTILES)
+    latencies = (f"First token ms {levels}", f"Gap ms {levels}", "Mean ms/token")
     for device, model in dict.fromkeys((report.device, report.model) for report in reports):
-        latencies = (f"First token ms {levels}", f"Per token ms {levels}")
-        table = Table("Workload", "Rate", *latencies, "Idle", "Ratio", box=None)
+        table = Table("Workload", "Requests", "Rate", *latencies, "Idle", "Ratio", box=None)
         for report in reports:
             if (report.device, report.model) == (device, model):
-                ratios = (f"{r:.2f} x {_PEER_NAMES.get(p, p)}" for p, r in report.ratios.items())
-                table.add_row(
-                    report.workload,
-                    f"{report.rate:,.1f} {report.unit}",
-                    " / ".join(f"{ms:,.0f}" for ms in report.first_token_ms.values()),
-                    " / ".join(f"{ms:,.1f}" for ms in report.per_token_ms.values()),
-                    f"{report.idle_share:.1%}",
-                    ", ".join(ratios) or "no figure for this card and model",
-                )
+                table.add_row(*_cells(report))
         console.print(f"{device}: {model}", table)
     for report in reports:
         for tier, ms in report.adapter_first_token_ms.items():
             console.print(
                 f"{report.workload}: first token {ms:.1f} ms with the adapter on the {tier}"
             )
+
+
+def _cells(report: Report) -> list[str]:
+    pace = f"{report.arrival_rate:.4g}/s" if report.arrival_rate else "once"
+    ratios = (f"{r:.2f} x {_PEER_NAMES.get(peer, peer)}" for peer, r in report.ratios.items())
+    return [
+        report.workload + (f"@{report.load:g}" if report.load else ""),
+        f"{report.num_requests} at {pace}",
+        f"{report.rate:,.1f} {report.unit}",
+        " / ".join(f"{ms:,.0f}" for ms in report.first_token_ms.values()),
+        " / ".join(f"{ms:,.1f}" for ms in report.gap_ms.values()) or "-",
+        "-" if report.mean_token_ms is None else f"{report.mean_token_ms:,.2f}",
+        f"{report.idle_share:.1%}",
+        ", ".join(ratios) or "-",
+    ]

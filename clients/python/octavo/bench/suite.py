@@ -6,18 +6,23 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
 from octavo.bench import workloads as standard
 from octavo.bench.adapters import first_token_ms, register_adapters
-from octavo.bench.driver import Driver, Run
+from octavo.bench.driver import BenchError, Driver, Run
+from octavo.bench.prompt_file import check_prompts
 from octavo.bench.report import Report, summarize
-from octavo.bench.workloads import Workload
+from octavo.bench.workloads import Job, Workload
 from octavo.client import Client
 from octavo.launcher import LocalServer
+
+if TYPE_CHECKING:
+    from octavo.bench.baseline import TransformersBaseline
 
 _WARM_UP_REQUESTS = 8
 _WARM_UP_TOKENS = 8
@@ -32,21 +37,25 @@ def run_suite(
 ) -> Iterator[Report]:
     # By model and settings.
     by_server: dict[tuple[str | None, frozenset[tuple[str, Any]]], list[Workload]] = {}
-    # `chat` goes first: others are compared with it, and it runs before any adapter is loaded.
-    for workload in sorted(workloads, key=lambda workload: workload.name != "chat"):
+    # `chat` goes first: others are compared with it. No adapter is loaded before it is needed.
+    for workload in sorted(workloads, key=lambda w: (w.name != "chat", bool(w.adapter_ranks))):
         own = {**workload.capacities, **settings}
         hashable = frozenset((k, tuple(v) if isinstance(v, list) else v) for k, v in own.items())
         by_server.setdefault((model or workload.model, hashable), []).append(workload)
-    reports: list[Report] = []
+    chat_rate = None
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         for (name, items), chosen in by_server.items():
             with _serving(name, server, dict(items)) as address, Client(address) as client:
                 driver, is_standard = Driver(runner, address), not name and not server
                 bench = _Bench(client, driver, num_runs, settings, is_standard)
+                for workload in chosen:
+                    bench.check(workload)
                 try:
                     for workload in chosen:
-                        reports.append(bench.measure(workload, reports))
-                        yield reports[-1]
+                        for report in bench.measure(workload, chat_rate):
+                            if workload.name == "chat" and not report.arrival_rate:
+                                chat_rate = report.rate
+                            yield report
                 finally:
                     for adapter in bench.adapters if server else ():
                         client.remove_adapter(adapter)
@@ -84,46 +93,73 @@ class _Bench:
         self._model = f"{standard.STANDARD_NAME if is_standard else info.model} in {info.dtype}"
         self._has_references = is_standard and info.dtype == standard.STANDARD_SETTINGS["dtype"]
 
-    def measure(self, workload: Workload, earlier: list[Report]) -> Report:
+    def check(self, workload: Workload) -> None:
+        """A workload that cannot run is better found before the others than after them."""
+        if workload.file_jobs:
+            check_prompts(self._client, workload.file_jobs)
+            return
+        length = workload.prefix_tokens + max(map(sum, workload.lengths))
+        if length > (limit := self._info.max_model_len):
+            raise BenchError(f"{workload.name} needs a context of {length}; the limit is {limit}")
+
+    def measure(self, workload: Workload, chat_rate: float | None) -> Iterator[Report]:
         if workload.adapter_ranks:
             self.adapters.update(register_adapters(self._client, self._driver, workload))
-        runs, baseline_seconds = self._time_runs(workload)
-        num_tokens = sum(
-            workload.prefix_tokens + own if workload.counts_prompt_tokens else num_output_tokens
-            for own, num_output_tokens in workload.lengths
-        )
-        reference = workload.references.get(self._card) if self._has_references else None
-        peers: dict[str, float] = dict(reference._asdict()) if reference else {}
-        if baseline_seconds:
-            peers["transformers"] = num_tokens / min(baseline_seconds)
-        if workload.is_compared_with_chat:
-            peers |= {r.workload: r.rate for r in earlier if r.workload == "chat"}
-        probes = {}
-        if workload.adapter_tier == "host":
-            probes = first_token_ms(self._client, self._driver, workload)
-        return summarize(workload, self._model, self._card, num_tokens, runs, peers, probes)
+        warm_up = _warm_up_jobs(workload, self._info.vocab_size)
+        self._driver.time_run(workload, warm_up)
+        arrivals: list[tuple[float, float | None]] = [(rate, None) for rate in workload.rates]
+        if workload.loads or not workload.rates:
+            report = self._measure_at_once(workload, warm_up, chat_rate)
+            yield report
+            arrivals += [(load * report.request_rate, load) for load in workload.loads]
+        for rate, load in sorted(arrivals, key=lambda arrival: arrival[0]):
+            runs = [self._time_run(workload, index, rate) for index in range(self._num_runs)]
+            yield summarize(workload, self._model, self._card, runs, rate, load)
 
-    def _time_runs(self, workload: Workload) -> tuple[list[Run], list[float]]:
-        """Ours, and in turn with them the seconds that transformers takes for the same jobs."""
-        info = self._info
-        first_jobs = workload.jobs(info.vocab_size)[:_WARM_UP_REQUESTS]
-        warm_up = [job._replace(num_output_tokens=_WARM_UP_TOKENS) for job in first_jobs]
-        self._driver.time_run(warm_up)
-        baseline = None
-        if workload.is_compared_with_transformers:
-            # Imported late: it brings in torch.
-            from octavo.bench.baseline import TransformersBaseline
-
-            device = "cpu" if self._card == "CPU" else "cuda"
-            baseline = TransformersBaseline(info.model, self._revision, info.dtype, device)
+    def _measure_at_once(
+        self, workload: Workload, warm_up: list[Job], chat_rate: float | None
+    ) -> Report:
+        baseline = self._baseline() if workload.is_compared_with_transformers else None
+        if baseline:
             baseline.time_run(warm_up)
         runs, baseline_seconds = [], []
         for index in range(self._num_runs):
-            jobs = workload.jobs(info.vocab_size)
-            runs.append(self._driver.time_run(jobs))
-            print(
-                f"{workload.name}: run {index + 1} took {runs[-1].seconds:.2f} s", file=sys.stderr
-            )
+            runs.append(self._time_run(workload, index, None))
             if baseline:
-                baseline_seconds.append(baseline.time_run(jobs))
-        return runs, baseline_seconds
+                baseline_seconds.append(baseline.time_run(workload.jobs(self._info.vocab_size)))
+        report = summarize(workload, self._model, self._card, runs)
+        reference = workload.references.get(self._card) if self._has_references else None
+        peers: dict[str, float] = dict(reference._asdict()) if reference else {}
+        if baseline_seconds:
+            peers["transformers"] = report.num_output_tokens / min(baseline_seconds)
+        if workload.is_compared_with_chat and chat_rate:
+            peers["chat"] = chat_rate
+        probes = {}
+        if workload.adapter_tier == "host":
+            probes = first_token_ms(self._client, self._driver, workload)
+        ratios = {peer: report.rate / peer_rate for peer, peer_rate in peers.items()}
+        return replace(report, peer_rates=peers, ratios=ratios, adapter_first_token_ms=probes)
+
+    def _time_run(self, workload: Workload, index: int, rate: float | None) -> Run:
+        run = self._driver.time_run(workload, workload.jobs(self._info.vocab_size), rate)
+        label = workload.name + (f" at {rate:.4g}/s" if rate else "")
+        print(f"{label}: run {index + 1} took {run.seconds:.2f} s", file=sys.stderr)
+        return run
+
+    def _baseline(self) -> "TransformersBaseline":
+        # Imported late: it brings in torch.
+        from octavo.bench.baseline import TransformersBaseline
+
+        device = "cpu" if self._card == "CPU" else "cuda"
+        return TransformersBaseline(self._info.model, self._revision, self._info.dtype, device)
+
+
+def _warm_up_jobs(workload: Workload, vocab_size: int) -> list[Job]:
+    """A few short requests, and one for each adapter that a file names, which loads it."""
+    jobs = workload.shortened(_WARM_UP_REQUESTS).jobs(vocab_size)
+    # Reversed, so that an error names the first line that has the adapter.
+    by_adapter = {job.adapter: job for job in reversed(workload.file_jobs)}
+    return [
+        job._replace(num_output_tokens=min(job.num_output_tokens, _WARM_UP_TOKENS))
+        for job in (*jobs, *(job for job in by_adapter.values() if job.adapter is not None))
+    ]

@@ -1,11 +1,15 @@
 """The workloads, and the figures that they are compared with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Literal, NamedTuple
 
 import numpy as np
+
+from octavo.request import Options, Prompt
+
+MAX_REQUESTS = 100_000
 
 # Llama 3.1 8B's shape. It runs on random weights, with no tokenizer.
 STANDARD_CONFIG = {
@@ -48,9 +52,10 @@ class Reference(NamedTuple):
 
 
 class Job(NamedTuple):
-    prompt: list[int]
+    prompt: Prompt
     num_output_tokens: int
-    adapter: str | None = None
+    adapter: str | int | None = None
+    source: str = ""  # its file and line, for errors
 
 
 @dataclass(frozen=True)
@@ -70,12 +75,35 @@ class Workload:
     adapter_tier: Literal["device", "host"] = "device"
     is_compared_with_chat: bool = False
     capacities: Mapping[str, int] = field(default_factory=dict)  # settings
+    options: Options = field(default_factory=Options)  # of every request
+    is_multiplexed: bool = True
+    file_jobs: list[Job] = field(default_factory=list)  # in place of `lengths`
+    # Poisson arrivals: in requests a second, and as shares of the rate with all sent at once.
+    rates: tuple[float, ...] = ()
+    loads: tuple[float, ...] = ()
+
+    @property
+    def num_requests(self) -> int:
+        return len(self.file_jobs or self.lengths)
+
+    def shortened(self, num_requests: int) -> "Workload":
+        """Its first requests. The references hold only for the whole."""
+        if num_requests >= self.num_requests:
+            return self
+        return replace(
+            self,
+            lengths=self.lengths[:num_requests],
+            file_jobs=self.file_jobs[:num_requests],
+            references={},
+        )
 
     def adapter_name(self, index: int) -> str:
         return f"octavo-bench-{index}-rank-{self.adapter_ranks[index]}"
 
     def jobs(self, vocab_size: int) -> list[Job]:
-        """Fresh tokens each time, so that no run gains from the one before."""
+        """Random prompts are fresh each time."""
+        if self.file_jobs:
+            return self.file_jobs
         random = np.random.default_rng()
         prefixes = random.integers(
             vocab_size, size=(self.num_prefixes, self.prefix_tokens)
@@ -107,6 +135,13 @@ _ALL = [
         "chat",
         _CHAT,
         {H100: Reference(7924, 10500), H200: Reference(8381, 11600)},
+    ),
+    Workload("chat-streams", _CHAT, is_multiplexed=False, is_compared_with_chat=True),
+    Workload(
+        "chat-sampled",
+        _CHAT,
+        options={"temperature": 0.8, "top_k": 50, "top_p": 0.95},
+        is_compared_with_chat=True,
     ),
     Workload(
         "prefill",

@@ -1,46 +1,156 @@
 """`octavo bench`."""
 
 import json
+import subprocess
+import sys
+from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from octavo.bench import selection
+from octavo.bench.driver import BenchError
+from octavo.bench.plot import check_plot, draw
 from octavo.bench.report import Report, print_table
 from octavo.bench.suite import run_suite
-from octavo.bench.workloads import WORKLOADS
+from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
-from octavo_api.settings import SchedulerSettings, SettingsError, WorkerSettings
+from octavo_api.settings import SchedulerSettings, WorkerSettings
+
+# Benchmarks of one part, which this package may not import: the module, and the options it takes.
+_PARTS = {
+    "kernels": ("octavo_kernels.bench", {"as_json", "only", "device", "config"}),
+    "planner": ("scheduler_service.bench", {"as_json", "only"}),
+}
+
+_Names = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[WORKLOAD]...",
+        help=f"Any of: {', '.join(WORKLOADS)}. NAME@0.8 gives one of them a --load of its own. "
+        f"Or, alone: {' or '.join(_PARTS)}.",
+    ),
+]
+_Model = Annotated[str | None, typer.Option(help="Run on this model, not each workload's own.")]
+_Runs = Annotated[int, typer.Option(min=1, help="Timed runs for each figure.")]
+_Rates = Annotated[
+    list[float] | None, typer.Option(help="Poisson arrivals, in requests a second; repeatable.")
+]
+_Loads = Annotated[
+    list[float] | None,
+    typer.Option(
+        help="Poisson arrivals, at this share of the request rate that the workload reaches "
+        "when sent all at once; repeatable."
+    ),
+]
+_InputTokens = Annotated[
+    int | None, typer.Option(min=1, help="Adds a workload of random prompts of this length.")
+]
+_OutputTokens = Annotated[
+    int | None, typer.Option(min=1, help="The output length for --input-tokens or --prompts.")
+]
+_Requests = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=MAX_REQUESTS,
+        help=f"Requests for --input-tokens (default: {selection.DEFAULT_REQUESTS}). "
+        "Other workloads are cut to this many.",
+    ),
+]
+_Prompts = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Adds a workload from a JSONL file of prompts.")
+]
+_Plot = Annotated[
+    Path | None, typer.Option(metavar="FILE.png", help="Draws latency against throughput.")
+]
+_Only = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="TEXT",
+        help="With kernels or planner: the rows whose names hold this text; repeatable.",
+    ),
+]
 
 
-@with_settings(
-    WorkerSettings, SchedulerSettings, starts_server=lambda arguments: not arguments["server"]
-)
+def _has_own_processes(arguments: dict[str, Any]) -> bool:
+    return not arguments["server"] or bool(_PARTS.keys() & set(arguments["names"] or ()))
+
+
+@with_settings(WorkerSettings, SchedulerSettings, starts_server=_has_own_processes)
 def bench(
-    workloads: Annotated[list[str], typer.Argument(help=f"Any of: {', '.join(WORKLOADS)}.")],
-    model: Annotated[
-        str | None, typer.Option(help="Run on this model, not each workload's own.")
-    ] = None,
+    context: typer.Context,
+    names: _Names = None,
+    model: _Model = None,
     server: ServerFlag = None,
-    runs: Annotated[int, typer.Option(min=1, help="Timed runs; the best is reported.")] = 2,
+    runs: _Runs = 2,
+    rate: _Rates = None,
+    load: _Loads = None,
+    input_tokens: _InputTokens = None,
+    output_tokens: _OutputTokens = None,
+    requests: _Requests = None,
+    prompts: _Prompts = None,
+    plot: _Plot = None,
+    only: _Only = None,
     as_json: JsonFlag = False,
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Time workloads through the real services."""
-    for name in workloads:
-        if name not in WORKLOADS:
-            raise SettingsError(f"{name!r} is not a workload; choose from {', '.join(WORKLOADS)}")
+    """Time workloads through the real services, or the kernels or the planner alone."""
+    names = names or []
+    if part := next((name for name in names if name in _PARTS), None):
+        _require_alone(part, context)
+        flags = [f"--only={text}" for text in only or ()] + ["--json"] * as_json
+        if part == "kernels" and "device" in settings:
+            flags.append(f"--device={settings['device']}")
+        raise typer.Exit(_run_part(part, flags))
+    if only:
+        raise BenchError("--only is for `octavo bench kernels` and `octavo bench planner`")
     if model and server:
-        raise SettingsError("give --model or --server (or OCTAVO_SERVER), not both")
-    chosen = [WORKLOADS[name] for name in dict.fromkeys(workloads)]
+        raise BenchError("give --model or --server (or OCTAVO_SERVER), not both")
+    chosen = selection.named_workloads(names)
+    chosen += selection.own_workloads(input_tokens, output_tokens, requests, prompts)
+    if not chosen:
+        raise BenchError("name a workload, or give --prompts or --input-tokens")
+    chosen = selection.add_arrivals(selection.shorten(chosen, requests), rate or [], load or [])
+    if not model and not server:
+        selection.require_tokenizer(chosen)
+    if plot:
+        check_plot(plot)
+    order = [workload.name for workload in chosen]
+    _show(run_suite(chosen, model, server, runs, settings), order, as_json, plot)
+
+
+def _show(suite: Iterator[Report], order: list[str], as_json: bool, plot: Path | None) -> None:
     reports: list[Report] = []
     try:
-        reports.extend(run_suite(chosen, model, server, runs, settings))
+        reports.extend(suite)
     finally:
         # An interrupted or failed suite still gives the figures that it has.
-        reports.sort(key=lambda report: workloads.index(report.workload))
+        reports.sort(key=lambda report: order.index(report.workload))
         if not as_json:
             print_table(reports)
         elif reports:
-            print(json.dumps([asdict(report) for report in reports], indent=2))
+            print(json.dumps([asdict(report) for report in reports], indent=2), flush=True)
+        if plot and reports:
+            draw(reports, plot)
+
+
+def _require_alone(part: str, context: typer.Context) -> None:
+    if len(set(context.params["names"])) > 1:
+        raise BenchError(f"{part} runs alone: give it a command of its own")
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE" and name not in {"names", *_PARTS[part][1]}:
+            raise BenchError(f"{parameter.opts[0]} has no effect on `octavo bench {part}`")
+
+
+def _run_part(part: str, flags: list[str]) -> int:
+    # -P keeps the working directory off the import path.
+    status = subprocess.run([sys.executable, "-P", "-m", _PARTS[part][0], *flags]).returncode
+    if status < 0:
+        raise BenchError(f"the {part} benchmark was ended by signal {-status}")
+    return status
