@@ -182,3 +182,15 @@ def test_the_planner_is_timed_with_a_full_batch_and_a_full_pool():
     assert rows[0]["num_rows"] > 240
     assert rows[0]["num_cached_blocks"] > 49_000
     assert rows[0]["step_us"] > 0
+
+
+def test_every_kernel_is_timed_against_a_ceiling():
+    report = figures("kernels", "--device", "cpu")
+    rows = report["kernels"]
+    assert report["device"] == "CPU"
+    kinds = ("uneven", "sharing on", "cached", "rope", "RMSNorm", "SiLU", "LoRA", "top-k", "head")
+    for kind in kinds:
+        assert any(kind in row["kernel"] for row in rows)
+    assert {row["ceiling"] for row in rows} <= {"copy", "matmul", "attention"}
+    for row in rows:
+        assert row["ceiling_share"] == pytest.approx(row["ceiling_us"] / row["call_us"])

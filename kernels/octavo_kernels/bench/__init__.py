@@ -1,0 +1,1 @@
+"""Times each kernel against its ceiling: `octavo bench kernels`."""

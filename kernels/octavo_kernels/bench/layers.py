@@ -1,0 +1,87 @@
+"""The cases of a layer's element-wise kernels and matrix products."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from octavo_kernels.bench.rig import TOKENS_PER_BLOCK, Call, Case, Rig, Work
+
+_WEIGHT_STD = 0.02
+
+
+def elementwise_cases(rig: Rig) -> list[Case]:
+    kinds = (
+        ("rope and KV write", _rope, 1),
+        ("add and RMSNorm", _add_norm, 2),
+        ("gated SiLU", _gated_silu, 1),
+    )
+    return [
+        Case(f"{name}, tokens={count}", partial(build, rig, count), each * rig.sizes.num_layers)
+        for name, build, each in kinds
+        for count in rig.sizes.token_counts
+    ]
+
+
+def product_cases(rig: Rig) -> list[Case]:
+    sizes, cases = rig.sizes, []
+    for count in sizes.token_counts:
+        for name, (inputs, widths) in sizes.linears.items():
+            build = partial(product, rig, count, inputs, sum(widths))
+            cases.append(Case(f"product {name}, tokens={count}", build, sizes.num_layers))
+        # The head sees one token of each row.
+        if count <= sizes.num_rows:
+            build = partial(product, rig, count, sizes.hidden, sizes.vocab)
+            cases.append(Case(f"product head, tokens={count}", build, 1))
+    return cases
+
+
+def product(rig: Rig, num_tokens: int, num_inputs: int, num_outputs: int) -> Work:
+    def calls() -> Iterator[Call]:
+        while True:
+            weight = rig.random(num_outputs, num_inputs, std=_WEIGHT_STD)
+            yield partial(F.linear, rig.random(num_tokens, num_inputs), weight)
+
+    num_values = num_inputs * num_outputs + num_tokens * (num_inputs + num_outputs)
+    return Work(calls(), num_values * rig.dtype.itemsize, 2 * num_tokens * num_inputs * num_outputs)
+
+
+def _rope(rig: Rig, num_tokens: int) -> Work:
+    sizes, indices = rig.sizes, np.arange(num_tokens)
+    # A batch of decodes writes to a block for each token, and a prompt fills its blocks.
+    per_block = 1 if num_tokens <= sizes.num_rows else TOKENS_PER_BLOCK
+    blocks = np.random.default_rng(0).permutation(-(-num_tokens // per_block))
+    places = rig.ints(blocks[indices // per_block] * TOKENS_PER_BLOCK + indices % per_block)
+    positions = rig.ints(indices)
+    angles = rig.random(num_tokens, sizes.head_dim // 2).float()
+    cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1)
+
+    def calls() -> Iterator[Call]:
+        for cache in rig.kv_layers(len(blocks)):
+            qkv = rig.random(num_tokens, sizes.qkv)
+            yield partial(
+                rig.kernels.rope_and_write_kv, qkv, positions, places, cache, cos_sin, None
+            )
+
+    return Work(calls(), 2 * num_tokens * sizes.qkv * rig.dtype.itemsize)
+
+
+def _add_norm(rig: Rig, num_tokens: int) -> Work:
+    hidden = rig.sizes.hidden
+
+    def calls() -> Iterator[Call]:
+        while True:
+            x, residual = rig.random(num_tokens, hidden), rig.random(num_tokens, hidden)
+            yield partial(rig.kernels.add_rms_norm, x, residual, rig.random(hidden), 1e-5)
+
+    return Work(calls(), (4 * num_tokens + 1) * hidden * rig.dtype.itemsize)
+
+
+def _gated_silu(rig: Rig, num_tokens: int) -> Work:
+    def calls() -> Iterator[Call]:
+        while True:
+            yield partial(rig.kernels.gated_silu, rig.random(num_tokens, 2 * rig.sizes.mlp))
+
+    return Work(calls(), 3 * num_tokens * rig.sizes.mlp * rig.dtype.itemsize)

@@ -1,0 +1,52 @@
+"""The cases of sampling. A call is all that lies between the logits and the tokens."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo_kernels.bench.rig import Call, Case, Rig, Work
+from octavo_kernels.tensors import SamplingTables
+
+# Temperature, top-k and top-p.
+_KINDS = {
+    "greedy": (0.0, 0, 1.0),
+    "top-k 50 and top-p 0.95": (0.8, 50, 0.95),
+    "top-p 0.95": (0.8, 0, 0.95),
+}
+_LOGIT_STD = 2.0
+
+
+def sampling_cases(rig: Rig) -> list[Case]:
+    return [
+        Case(f"sampling {name}, rows={num_rows}", partial(_sampling, rig, num_rows, *config), 1)
+        for name, config in _KINDS.items()
+        for num_rows in (1, rig.sizes.num_rows)
+    ]
+
+
+def _sampling(rig: Rig, num_rows: int, temperature: float, top_k: int, top_p: float) -> Work:
+    def floats(value: float) -> Tensor:
+        return torch.full((num_rows,), value, dtype=torch.float32, device=rig.device)
+
+    tables = SamplingTables(
+        temperature=floats(temperature),
+        top_k=rig.ints([top_k] * num_rows),
+        top_p=floats(top_p),
+        min_p=floats(0.0),
+        seed=rig.ints(np.arange(2 * num_rows).reshape(num_rows, 2)),
+        num_valid_ids=rig.ints([rig.sizes.vocab]),
+    )
+    slots, positions = rig.ints(np.arange(num_rows)), rig.ints([1] * num_rows)
+
+    def sample(logits: Tensor) -> tuple[Tensor, Tensor]:
+        cutoffs = rig.kernels.find_cutoffs(logits, slots, tables)
+        return rig.kernels.sample(logits, None, cutoffs, slots, positions, tables)
+
+    def calls() -> Iterator[Call]:
+        while True:
+            yield partial(sample, rig.random(num_rows, rig.sizes.vocab, std=_LOGIT_STD))
+
+    return Work(calls(), num_rows * rig.sizes.vocab * rig.dtype.itemsize)
