@@ -26,7 +26,16 @@ from scheduler_service.kv.manager import KvManager, SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.cache import AdapterCache
 
-_LIMITS = PlannerLimits(max_batch_size=256, max_batch_tokens=8192, pipeline_depth=2)
+# As on a GPU, where steps are paced and searched for shared prefixes.
+_LIMITS = PlannerLimits(
+    max_batch_size=256,
+    max_batch_tokens=8192,
+    pipeline_depth=2,
+    step_target_seconds=0.04,
+    min_shared_tokens=8192,
+)
+# The made-up worker's time for a step, which the pacer learns from.
+_SECONDS_PER_STEP, _SECONDS_PER_TOKEN = 7e-3, 22e-6
 _TOKENS_PER_BLOCK = 16
 _VOCAB_SIZE = 128256
 _ADAPTERS = [Adapter(f"{index:064x}", Path(), 0, 8, 32) for index in range(32)]
@@ -155,7 +164,9 @@ class _Rig:
             counts.append(int(lengths[-1] >= len(sequence.token_ids)))
         epochs = [sequence.epoch for sequence in step.grants]
         token_ids = self._tokens(sum(counts)).tolist()
-        return StepResult(step.number, epochs, lengths, counts, token_ids, [0.0] * len(token_ids))
+        logprobs = [0.0] * len(token_ids)
+        seconds = _SECONDS_PER_STEP + _SECONDS_PER_TOKEN * sum(step.grants.values())
+        return StepResult(step.number, epochs, lengths, counts, token_ids, logprobs, seconds)
 
     def _reconcile(self) -> None:
         result = self._results.popleft()

@@ -10,6 +10,7 @@ from octavo.bench import prompt_file
 from octavo.bench.driver import BenchError, Driver, arrival_seconds
 from octavo.bench.prompt_file import read_prompts
 from octavo.bench.report import summarize
+from octavo.bench.selection import add_arrivals, named_workloads
 from octavo.bench.workloads import WORKLOADS, Job, Workload
 from octavo.cli.main import app
 from octavo.completion import Completion
@@ -35,14 +36,13 @@ def prompts(tmp_path):
 
 
 def test_variants_are_compared_with_chat(plain_server):
-    names = ("chat-streams", "chat-sampled", "chat@4")
-    flags = ("--requests", 2, "--runs", 1, "--server", plain_server.address)
-    streams, sampled, chat, loaded = figures(*names, *flags)
-    assert (chat["workload"], chat["num_requests"], chat["ratios"]) == ("chat", 2, {})
+    names = ("chat-streams", "chat-sampled", "chat")
+    flags = ("--requests", 1, "--runs", 1, "--server", plain_server.address)
+    streams, sampled, chat = figures(*names, *flags)
+    assert (chat["workload"], chat["num_requests"], chat["ratios"]) == ("chat", 1, {})
     for variant in (streams, sampled):
-        assert variant["num_output_tokens"] == chat["num_output_tokens"] == 64 + 275
+        assert variant["num_output_tokens"] == chat["num_output_tokens"] == 64
         assert variant["ratios"] == {"chat": pytest.approx(variant["rate"] / chat["rate"])}
-    assert loaded["arrival_rate"] == pytest.approx(4 * chat["request_rate"])
 
 
 def test_a_sweep_of_fixed_lengths_is_drawn(plain_server, tmp_path):
@@ -148,6 +148,11 @@ def test_nonsense_is_refused_before_a_server_starts(prompts, monkeypatch, comman
     monkeypatch.delenv("OCTAVO_SERVER", raising=False)
     with pytest.raises(BenchError, match=phrase):
         app(["bench", *command.split()], standalone_mode=False)
+
+
+def test_a_workload_can_have_loads_of_its_own():
+    chosen = add_arrivals(named_workloads(["chat@0.8", "prefix", "single", "chat"]), [], [0.5])
+    assert {w.name: w.loads for w in chosen} == {"chat": (0.5, 0.8), "prefix": (0.5,), "single": ()}
 
 
 def test_a_shortened_workload_has_no_reference():

@@ -67,8 +67,8 @@ def _attention_rate(rig: Rig) -> tuple[float, str]:
     def calls() -> Iterator[Call]:
         while True:
             # A KV head for each query head, which every backend takes.
-            qkv = [rig.random(num_rows, sizes.num_heads, length, sizes.head_dim) for _ in range(3)]
-            yield partial(F.scaled_dot_product_attention, *qkv, is_causal=True)
+            q, k, v = rig.random(3, num_rows, sizes.num_heads, length, sizes.head_dim)
+            yield partial(F.scaled_dot_product_attention, q, k, v, is_causal=True)
 
     num_bytes = 4 * sizes.step_tokens * sizes.num_heads * sizes.head_dim * rig.dtype.itemsize
     rates = []
