@@ -16,14 +16,17 @@ from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint, RandomWeights
 from gpu_worker.lora.caches import AdapterCaches
 from gpu_worker.lora.targets import Targets
+from gpu_worker.memory import MemoryMeter
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.registry import read_spec
+from gpu_worker.options.attachments import AttachmentReader
+from gpu_worker.options.processors import Processors
 from gpu_worker.runner.runner import Runner
 from gpu_worker.runner.sizing import choose_limits
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION
-from octavo_api.v1 import worker_pb2
+from octavo_api.v1 import executor_pb2, worker_pb2
 
 _MAX_NAMES_LOGGED = 8
 
@@ -36,10 +39,13 @@ class Replica:
     info: worker_pb2.GetInfoResponse
     tokenizer_paths: list[Path]
     adapters: AdapterCaches | None
+    attachments: AttachmentReader
+    memory: MemoryMeter
 
     def reset(self, num_valid_ids: int) -> None:
         """Voids all that the last lease left."""
         self.runner.reset(num_valid_ids)
+        self.memory.restart()
         if self.adapters:
             self.adapters.reset()
 
@@ -48,6 +54,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     """Call it on the thread that will launch steps: the current device and stream are its own."""
     started = time.monotonic()
     device = _use_device(settings.device, device_offset)
+    processors = Processors(settings.logits_processor)
     files = ModelFiles(model_name, settings.revision)
     config = Config(files.read_json("config.json"))
     architecture, spec = read_spec(config)
@@ -66,13 +73,12 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     logger.info("loading %s (%s) on %s in %s", model_name, architecture, device_name, dtype_name)
     try:
         model, weights_digest = _load(spec, paths, dtype, device)
-        runner = _make_runner(settings, spec, model, dtype, device)
+        runner = _make_runner(settings, spec, model, processors, dtype, device)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {device_name}: {error}") from None
     adapters = AdapterCaches(runner.lora, settings) if runner.lora else None
     logger.info("ready after %.1f s", time.monotonic() - started)
 
-    limits = runner.limits
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
     info = worker_pb2.GetInfoResponse(
         protocol_version=WORKER_PROTOCOL_VERSION,
@@ -81,22 +87,49 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         model_digest=hashlib.sha256(weights_digest + config_bytes).digest(),
         dtype=dtype_name,
         device_name=device_name,
-        vocab_size=spec.vocab_size,
         end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
+        adapters=adapters.capacity if adapters else None,
+        logits_processors=processors.names,
+    )
+    info.MergeFrom(_sizes(spec, runner, device))
+    attachments = AttachmentReader(spec, info.max_model_len, tokenizer_paths, device)
+    memory = MemoryMeter(device, lambda: adapters.num_host_bytes if adapters else 0)
+    return Replica(runner, info, tokenizer_paths, adapters, attachments, memory)
+
+
+def _sizes(spec: ModelSpec, runner: Runner, device: torch.device) -> worker_pb2.GetInfoResponse:
+    limits = runner.limits
+    return worker_pb2.GetInfoResponse(
+        vocab_size=spec.vocab_size,
         max_model_len=limits.max_model_len,
         max_batch_size=limits.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
         tokens_per_block=limits.tokens_per_block,
         min_shared_tokens=limits.min_shared_tokens,
-        adapters=adapters.capacity if adapters else None,
+        max_scored_tokens=limits.max_scored_tokens,
+        cache_groups=[
+            worker_pb2.CacheGroup(
+                num_layers=len(group.layers),
+                window_tokens=group.window_tokens,
+                num_blocks=limits.num_blocks,
+            )
+            for group in runner.groups
+        ],
+        model_config=executor_pb2.ModelConfig(
+            vocab_size_padded=spec.vocab_size,
+            num_attention_layers=len(spec.layer_windows),
+            num_heads=spec.num_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_size=spec.head_dim,
+            hidden_size=spec.hidden_size,
+            max_positions=limits.max_model_len,
+        ),
+        world_config=executor_pb2.WorldConfig(
+            tensor_parallelism=1,
+            pipeline_parallelism=1,
+            device_ids=[device.index] if device.type == "cuda" else [],
+        ),
     )
-    for group in runner.groups:
-        info.cache_groups.add(
-            num_layers=len(group.layers),
-            window_tokens=group.window_tokens,
-            num_blocks=limits.num_blocks,
-        )
-    return Replica(runner, info, tokenizer_paths, adapters)
 
 
 def _use_device(name: str, offset: int) -> torch.device:
@@ -148,11 +181,12 @@ def _make_runner(
     settings: WorkerSettings,
     spec: ModelSpec,
     model: Model,
+    processors: Processors,
     dtype: torch.dtype,
     device: torch.device,
 ) -> Runner:
     targets = Targets(model, len(spec.layer_windows))
-    make = partial(Runner, spec, model, dtype=dtype, device=device)
+    make = partial(Runner, spec, model, processors=processors, dtype=dtype, device=device)
     if device.type == "cuda":
         logger.info("compiling kernels and measuring the largest step")
     runner = make(choose_limits(settings, spec, targets, dtype, device, make))

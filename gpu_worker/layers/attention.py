@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt
+from gpu_worker.layers.embedding import Embedding
 from octavo_kernels.backend import Kernels
 from octavo_kernels.tensors import Attend, HeadNorm, StepInputs
 
@@ -25,7 +26,15 @@ class ForwardStep:
     caches: list[LayerCache]  # by layer
     cos_sin: Tensor | None
     adapt_tokens: Adapt  # for a matrix with all the step's tokens
-    adapt_rows: Adapt  # for one with each row's last token
+    adapt_rows: Adapt  # for one with the tokens of `inputs.last_tokens`
+    virtual_tokens: tuple[Tensor, Tensor] | None  # places among the tokens, and embeddings
+
+    def embed(self, embedding: Embedding) -> Tensor:
+        x = embedding(self.inputs.token_ids, self.adapt_tokens)
+        if self.virtual_tokens:
+            places, rows = self.virtual_tokens
+            x.index_copy_(0, places, rows.to(x.dtype))
+        return x
 
 
 @dataclass(frozen=True)

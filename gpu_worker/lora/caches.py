@@ -86,6 +86,10 @@ class AdapterCaches:
             self._ensurers, stream, places, lambda: self._ensure(host_pages, device_pages, slot)
         )
 
+    @property
+    def num_host_bytes(self) -> int:
+        return self._host.num_bytes
+
     def reset(self) -> None:
         """Waits for the last lease's jobs, which could overwrite the next one's pages."""
         wait(self._jobs.copy())

@@ -29,6 +29,11 @@ class HostPages:
         self._blocks: dict[int, Tensor] = {}
         self._lock = threading.Lock()
 
+    @property
+    def num_bytes(self) -> int:
+        """Allocated so far."""
+        return sum(block.nbytes for block in list(self._blocks.values()))
+
     def view(self, first_page: int, count: int = 1) -> Tensor:
         """[count, page elements], of consecutive pages within one block."""
         number, index = divmod(first_page, self._pages_per_block)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.lora.limits import AdapterLimits
 from gpu_worker.lora.targets import Targets
+from gpu_worker.options.slot import OptionRow
 from gpu_worker.runner.ledger import HostRows
 from gpu_worker.runner.shapes import StepShape
 from gpu_worker.runner.transfer import staged
@@ -42,6 +43,7 @@ class LoraStep:
         targets: Targets,
         limits: AdapterLimits,
         largest: StepShape,
+        max_scored_tokens: int,
         kernels: Kernels,
         dtype: torch.dtype,
         device: torch.device,
@@ -58,7 +60,7 @@ class LoraStep:
         )
         self._kernels = kernels
         self._by_token = _TileBuffer(self.pool, largest.tokens, largest.rows)
-        self._by_row = _TileBuffer(self.pool, largest.rows, largest.rows)
+        self._by_row = _TileBuffer(self.pool, largest.rows + max_scored_tokens, largest.rows)
         self._layers: dict[Adaptable, LoraLayer] = {}
         for index, target in enumerate(targets.modules):
             layer, max_rank = target.layer, limits.max_rank
@@ -70,9 +72,12 @@ class LoraStep:
                 layer, LoraLayer(index, layer.num_inputs, widths, max_rank, layer.bias)
             )
 
-    def write(self, shape: StepShape, rows: HostRows) -> None:
+    def write(self, shape: StepShape, rows: HostRows, scoring_rows: list[OptionRow]) -> None:
+        """Scored tokens follow the rows, in a step that is not padded."""
         self._by_token.write(rows.adapter_slots.repeat(rows.query_lens), shape.tokens)
-        self._by_row.write(rows.adapter_slots, shape.rows)
+        scored = [row.row for row in scoring_rows for _ in row.prompt_part]
+        slots = np.concatenate((rows.adapter_slots, rows.adapter_slots[scored]))
+        self._by_row.write(slots, shape.rows + len(scored))
 
     def bind(self) -> tuple[Adapt, Adapt]:
         """For matrices that hold the step's tokens, and for those that hold its rows."""

@@ -22,7 +22,7 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, step: ForwardStep) -> Tensor:
-        """Writes the step's KV, and returns the head's input for each row's last token."""
+        """Writes the step's KV, and returns the head's input for `step.inputs.last_tokens`."""
 
 
 @dataclass(frozen=True)

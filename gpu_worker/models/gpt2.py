@@ -105,7 +105,7 @@ class Gpt2(Model):
 
     def forward(self, step: ForwardStep) -> Tensor:
         adapt = step.adapt_tokens
-        x = self.embedding(step.inputs.token_ids, adapt)
+        x = step.embed(self.embedding)
         x += F.embedding(step.inputs.positions, self._positions)
         for layer in self._layers:
             attended = layer.attention(layer.qkv(layer.attention_norm(x), adapt), step)

@@ -148,7 +148,7 @@ class Llama(Model):
     def forward(self, step: ForwardStep) -> Tensor:
         add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
         adapt = step.adapt_tokens
-        x = self.embedding(step.inputs.token_ids, adapt)
+        x = step.embed(self.embedding)
         residual = None
         for layer in self._layers:
             x, residual = add_norm(x, residual, layer.attention_norm, self._eps)

@@ -36,11 +36,11 @@ class StepGraphs:
     def __init__(
         self,
         shapes: list[StepShape],
-        forward: Callable[[StepShape], None],
+        forward: Callable[[StepShape], object],
         sample: Callable[[int], Tensor],
     ) -> None:
         self._shapes = shapes
-        self.forward: dict[StepShape, _Graph[None]] = {}
+        self.forward: dict[StepShape, _Graph[object]] = {}
         self.sample: dict[int, _Graph[Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
         # Largest first, so that the rest fit in the memory that it took.

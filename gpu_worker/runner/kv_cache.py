@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.models.base import ModelSpec
+from gpu_worker.runner.transfer import upload
+
+# Bounds the temporary memory of a copy.
+_MAX_COPY_BLOCKS = 32
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,11 @@ class CacheGroup:
     # [blocks, layers, 2, KV heads, tokens per block, head dim]. A block's layers lie
     # together, so that moving a block is one large copy.
     pool: Tensor
+
+    def copy_blocks(self, pairs: NDArray[np.int32]) -> None:
+        """From each pair's first block to its second. No block is on both sides."""
+        for some in upload(pairs.astype(np.int64), self.pool.device).split(_MAX_COPY_BLOCKS):
+            self.pool.index_copy_(0, some[:, 1], self.pool.index_select(0, some[:, 0]))
 
 
 def bytes_per_token(spec: ModelSpec, dtype: torch.dtype) -> int:

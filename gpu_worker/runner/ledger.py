@@ -5,19 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_worker.options.attachments import Attachment
+from gpu_worker.options.slot import OptionRow, SlotOptions
+from gpu_worker.runner.errors import BadStepError
 from gpu_worker.runner.limits import Limits
 from octavo_api.columns import unpack_ints
-from octavo_api.limits import MAX_SHARED_SPANS_PER_ROW
+from octavo_api.limits import MAX_NGRAM_SIZE, MAX_SHARED_SPANS_PER_ROW
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.attention_tiles import SharedSpan
 
 Ints = NDArray[np.int32]
 
 NO_ADAPTER = -1
-
-
-class BadStepError(Exception):
-    """The step breaks the protocol. The device is untouched, and the lease must end."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,23 @@ class HostRows:
     epochs: Ints
     adapter_slots: Ints  # NO_ADAPTER for the base model
     shared_spans: list[SharedSpan]
+    with_options: list[OptionRow]
 
 
 class Ledger:
-    def __init__(self, limits: Limits, num_groups: int, vocab_size: int) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        num_groups: int,
+        vocab_size: int,
+        num_valid_ids: int,
+        processor_names: list[str],
+    ) -> None:
+        self.attachments: dict[int, Attachment] = {}
+        self.position_offsets = np.zeros(limits.max_batch_size, np.int32)
+        self._options: dict[int, SlotOptions] = {}
+        self._num_valid_ids = num_valid_ids
+        self._processor_names = processor_names
         self._limits = limits
         self._vocab_size = vocab_size
         self._last_step = 0
@@ -64,6 +76,8 @@ class Ledger:
             block_ids = _column(appends.block_ids, "block_ids", limits.num_blocks)
             _require(len(slots) == len(indices) == len(block_ids), "block_appends is ragged")
             np.maximum.at(counts, slots, indices + 1)
+            copies = _column(appends.copies, "copies", limits.num_blocks)
+            _require(len(copies) % 2 == 0, "copies must come in pairs")
 
         slots = _column(step.slots, "slots", limits.max_batch_size)
         query_lens = _column(step.num_tokens, "num_tokens", limits.max_batch_tokens + 1)
@@ -75,12 +89,33 @@ class Ledger:
         _require((context_lens <= room).all(), "num_tokens exceeds a sequence's blocks")
         known = np.minimum(self._num_known[slots], limits.max_model_len)
         _require((context_lens <= known).all(), "num_tokens exceeds a sequence's tokens")
+        with_options = self._option_rows(slots, query_lens, context_lens)
         self._num_granted[slots] = context_lens
         self._num_known[slots] = np.maximum(known, context_lens + 1)
         spans = self._shared_spans(step, query_lens, context_lens)
-        return HostRows(
-            slots, query_lens, context_lens, self._epochs[slots], self._adapter_slots[slots], spans
+        epochs, adapter_slots = self._epochs[slots], self._adapter_slots[slots]
+        return HostRows(slots, query_lens, context_lens, epochs, adapter_slots, spans, with_options)
+
+    def _option_rows(self, slots: Ints, query_lens: Ints, context_lens: Ints) -> list[OptionRow]:
+        if not self._options or self._options.keys().isdisjoint(slots.tolist()):
+            return []
+        last_positions = context_lens + self.position_offsets[slots]
+        _require((last_positions <= self._limits.max_model_len).all(), "a position is too high")
+        columns = (
+            slots,
+            context_lens - query_lens,
+            context_lens,
+            query_lens.cumsum() - query_lens,
+            context_lens == self._num_known[slots],
         )
+        rows = [
+            OptionRow(row, options, *values)
+            for row, (slot, *values) in enumerate(zip(*(c.tolist() for c in columns), strict=True))
+            if (options := self._options.get(slot))
+        ]
+        num_scored = sum(len(row.prompt_part) for row in rows if row.options.asked.scores_prompt)
+        _require(num_scored <= self._limits.max_scored_tokens, "too many tokens are scored")
+        return rows
 
     def _shared_spans(
         self, step: worker_pb2.StepRequest, query_lens: Ints, context_lens: Ints
@@ -105,7 +140,12 @@ class Ledger:
 
     def _record_sequence(self, sequence: worker_pb2.NewSequence) -> None:
         slot = sequence.slot
-        num_tokens = len(_column(sequence.token_ids, "token_ids", self._vocab_size))
+        options = self._read_options(sequence) if sequence.HasField("options") else None
+        num_virtual = (
+            len(options.attachment.embedding_table) if options and options.attachment else 0
+        )
+        num_tokens = len(_column(sequence.token_ids, "token_ids", self._vocab_size + num_virtual))
+        _require(options or not sequence.edited_logits, "edited_logits needs options")
         _require(0 <= slot < self._limits.max_batch_size, "slot is out of range")
         _require(num_tokens <= self._limits.max_model_len, "token_ids exceeds max_model_len")
         _require(0 <= sequence.num_computed_tokens < num_tokens, "num_computed_tokens is too high")
@@ -118,6 +158,27 @@ class Ledger:
         self._num_known[slot] = num_tokens
         self._num_granted[slot] = sequence.num_computed_tokens
         self._num_blocks[:, slot] = 0
+        self.position_offsets[slot] = options.position_offset if options else 0
+        self._options.pop(slot, None)
+        if options:
+            self._options[slot] = options
+
+    def _read_options(self, sequence: worker_pb2.NewSequence) -> SlotOptions:
+        asked, vocab_size = sequence.options, self._vocab_size
+        attachment = self.attachments.get(asked.attachment_id)
+        _require(attachment or not asked.attachment_id, "attachment_id is unknown")
+        num_prompt_tokens, token_ids = asked.num_prompt_tokens, sequence.token_ids
+        _require(0 < 4 * num_prompt_tokens <= len(token_ids), "num_prompt_tokens is out of range")
+        _column(token_ids[4 * num_prompt_tokens :], "token_ids", vocab_size)
+        num_positions = len(attachment.position_ids) if attachment else 0
+        _require(num_positions in (0, num_prompt_tokens), "position_ids: one per prompt token")
+        _require(all(0 <= i < vocab_size for i in asked.end_ids), "end_ids is out of range")
+        _require(0 <= asked.top_logprobs <= self._num_valid_ids, "top_logprobs is out of range")
+        _require(asked.num_candidates >= 0, "num_candidates is negative")
+        _require(0 <= asked.no_repeat_ngram_size <= MAX_NGRAM_SIZE, "the n-gram is out of range")
+        _require(asked.logits_processor in ("", *self._processor_names), "no such logits_processor")
+        _require(len(sequence.edited_logits) in (0, 4 * vocab_size), "edited_logits is not a row")
+        return SlotOptions(sequence, attachment)
 
 
 def _column(data: bytes, name: str, limit: int) -> Ints:

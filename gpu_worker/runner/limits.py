@@ -12,7 +12,9 @@ class Limits:
     max_model_len: int
     tokens_per_block: int
     num_blocks: int  # in each cache group
-    min_shared_tokens: int  # as in GetInfoResponse
+    # These two are as in GetInfoResponse.
+    min_shared_tokens: int
+    max_scored_tokens: int
     adapters: AdapterLimits | None
 
     @property

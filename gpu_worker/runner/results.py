@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from octavo_api.columns import ROW_FAILED, pack_floats, pack_ints
+from gpu_worker.options.outputs import StepOutputs
+from octavo_api.columns import ROW_FAILED, ROW_STUCK, pack_floats, pack_ints
 from octavo_api.v1 import worker_pb2
 
 
@@ -31,21 +32,36 @@ class Stamp:
 
 class LaunchedStep:
     def __init__(
-        self, number: int, epochs: NDArray[np.int32], outcome: Tensor, started: Stamp
+        self,
+        number: int,
+        epochs: NDArray[np.int32],
+        outcome: Tensor,
+        started: Stamp,
+        outputs: StepOutputs | None,
     ) -> None:
         """`outcome` is what `advance_sequences` returned. It is copied before a step reuses it."""
         self._number = number
         self._epochs = epochs
         self._outcome = outcome[: len(epochs)].to("cpu", non_blocking=True)
+        self._outputs = outputs
+        self._token_ids: list[int] | None = None
         self._started = started
         self._ended = Stamp(outcome.device)
+
+    def token_id(self, row: int) -> int:
+        """Blocks until the step has finished."""
+        if self._token_ids is None:
+            self._ended.wait_since(self._started)
+            self._token_ids = self._outcome[:, 2].tolist()
+        return self._token_ids[row]
 
     def result(self) -> worker_pb2.StepResponse:
         busy_seconds = self._ended.wait_since(self._started)
         num_computed, num_new, token_ids, logprob_bits = self._outcome.numpy().T
         logprobs = logprob_bits.view(np.float32)
         num_new = np.where(np.isnan(logprobs), ROW_FAILED, num_new)
-        return worker_pb2.StepResponse(
+        num_new[logprobs == np.inf] = ROW_STUCK
+        response = worker_pb2.StepResponse(
             step_number=self._number,
             epochs=pack_ints(self._epochs),
             num_computed_tokens=pack_ints(num_computed),
@@ -54,3 +70,7 @@ class LaunchedStep:
             logprobs=pack_floats(logprobs[num_new > 0]),
             busy_seconds=busy_seconds,
         )
+        if self._outputs:
+            self._outputs.write(response)
+            self._outputs = None  # A slot may keep this step for its token.
+        return response

@@ -1,4 +1,7 @@
-"""Runs steps. Everything here happens on one thread, and none of it waits for the device."""
+"""Runs steps. Everything here happens on one thread, which keeps ahead of the device."""
+
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -7,6 +10,12 @@ from gpu_worker.layers.attention import ForwardStep, LayerCache
 from gpu_worker.lora.step import LoraStep
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.options.attachments import Attachment
+from gpu_worker.options.outputs import StepOutputs
+from gpu_worker.options.picker import Picker
+from gpu_worker.options.processors import Processors
+from gpu_worker.options.prompts import PromptWork
+from gpu_worker.options.slot import OptionRow
 from gpu_worker.runner.graphs import StepGraphs
 from gpu_worker.runner.kv_cache import allocate_groups
 from gpu_worker.runner.ledger import NO_ADAPTER, Ledger
@@ -15,6 +24,7 @@ from gpu_worker.runner.results import LaunchedStep, Stamp
 from gpu_worker.runner.shapes import StepShape, graph_shapes, largest_shape
 from gpu_worker.runner.step_buffer import StepBuffer
 from gpu_worker.runner.tables import DeviceTables
+from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.attention_tiles import TilePlanner
 from octavo_kernels.backend import kernels_for
@@ -28,6 +38,7 @@ class Runner:
         spec: ModelSpec,
         model: Model,
         limits: Limits,
+        processors: Processors,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
@@ -36,6 +47,7 @@ class Runner:
             spec, limits.num_blocks, limits.tokens_per_block, dtype, device
         )
         self._spec = spec
+        self._processors = processors
         self._model = model
         self._device = device
         self._kernels = kernels_for(device)
@@ -48,25 +60,44 @@ class Runner:
         self._largest = largest_shape(limits, self._tile_planner)
         self._buffer = StepBuffer(self._largest, device)
         self._logits = torch.empty(self._largest.rows, spec.vocab_size, dtype=dtype, device=device)
+        self._picker = Picker(self._kernels, self._tables, processors)
         self.lora = None
         if limits.adapters:
             targets = Targets(model, len(spec.layer_windows))
             self.lora = LoraStep(
-                targets, limits.adapters, self._largest, self._kernels, dtype, device
+                targets,
+                limits.adapters,
+                self._largest,
+                limits.max_scored_tokens,
+                self._kernels,
+                dtype,
+                device,
             )
         self._graphs: StepGraphs | None = None
         self.reset(spec.vocab_size)
 
     def reset(self, num_valid_ids: int) -> None:
-        """Forgets every sequence."""
-        self._ledger = Ledger(self.limits, len(self.groups), self._spec.vocab_size)
+        """Forgets every sequence and attachment."""
+        vocab_size, names = self._spec.vocab_size, self._processors.names
+        self._ledger = Ledger(self.limits, len(self.groups), vocab_size, num_valid_ids, names)
+        self._num_valid_ids = num_valid_ids
         self._tables.reset(num_valid_ids)
+
+    def attach(self, attachment_id: int, attachment: Attachment) -> None:
+        self._ledger.attachments[attachment_id] = attachment
+
+    def release(self, attachment_ids: Sequence[int]) -> None:
+        for attachment_id in attachment_ids:
+            self._ledger.attachments.pop(attachment_id, None)
 
     def rehearse(self) -> None:
         """Runs the largest step on padding: it compiles every kernel and takes the most memory."""
         largest = self._largest
         self._forward(largest)
         self._sample(largest.rows)
+        places = torch.zeros(self.limits.max_scored_tokens, dtype=torch.int64, device=self._device)
+        self._forward(largest, PromptWork([], places)).log_softmax(dim=1, dtype=torch.float32)
+        self._picker.rehearse(self._logits, self._buffer.rows(largest.rows, 0).slots)
         # Smaller steps have adapter kernels of their own.
         for tile in LORA_TILE_SHAPES if self.lora else ():
             if (size := tile.max_tokens) < largest.tokens:
@@ -89,25 +120,45 @@ class Runner:
             int(tiles.shared[:, 1].sum()),
             bool((rows.adapter_slots != NO_ADAPTER).any()),
         )
-        padded = self._graphs.fit(exact) if self._graphs else None
-
         started = Stamp(self._device)
-        self._tables.apply(step)
-        self._buffer.write(padded or exact, rows, tiles)
-        if self.lora and exact.has_adapters:
-            self.lora.write(padded or exact, rows)
-        if self._graphs and padded:
-            self._graphs.forward[padded]()
-            outcome = self._graphs.sample[padded.rows]()
-        else:
-            self._forward(exact)
-            outcome = self._sample(exact.rows)
-        return LaunchedStep(step.step_number, rows.epochs, outcome, started)
+        prompts = PromptWork.of(rows.with_options, self._spec.vocab_size, self._device)
+        graphs = None if prompts else self._graphs
+        padded = graphs.fit(exact) if graphs else None
+        shape = padded or exact
 
-    def _forward(self, shape: StepShape) -> None:
+        self._tables.apply(step, self._ledger.position_offsets)
+        for group, appends in zip(self.groups, step.block_appends, strict=True):
+            if appends.copies:
+                group.copy_blocks(unpack_ints(appends.copies).reshape(-1, 2))
+        self._buffer.write(shape, rows, tiles)
+        if self.lora and exact.has_adapters:
+            self.lora.write(shape, rows, prompts.scoring_rows if prompts else [])
+        outputs = StepOutputs(self._num_valid_ids) if rows.with_options else None
+        if graphs and padded:
+            graphs.forward[padded]()
+        else:
+            scored = self._forward(exact, prompts)
+            if outputs and prompts and prompts.scoring_rows:
+                outputs.add_prompt_scores(prompts.scoring_rows, scored, self._tables.sequences)
+
+        picking = [row for row in rows.with_options if row.yields]
+        if outputs and picking:
+            outcome = self._pick(exact.rows, picking, outputs)
+        else:
+            outcome = graphs.sample[shape.rows]() if graphs and padded else self._sample(exact.rows)
+        launched = LaunchedStep(step.step_number, rows.epochs, outcome, started, outputs)
+        for row in picking:
+            if row.options.follows_tokens:
+                row.options.read_newest = partial(launched.token_id, row.row)
+        return launched
+
+    def _forward(self, shape: StepShape, prompts: PromptWork | None = None) -> Tensor:
+        """Leaves each row's logits in their buffer, and returns those of the scored tokens."""
         tables, tiles = self._tables.sequences, self._buffer.tiles(shape)
         rows = self._buffer.rows(shape.rows, shape.tokens)
         inputs = self._kernels.gather_inputs(tables, rows, self.limits.tokens_per_block)
+        if prompts:
+            inputs = prompts.edit(inputs)
         caches = {}
         for group, layer_blocks, block_ids, kv_places in zip(
             self.groups, self._layer_blocks, tables.block_ids, inputs.kv_places, strict=True
@@ -125,8 +176,19 @@ class Runner:
                 caches[layer] = LayerCache(blocks, kv_places, attend)
         by_layer = [caches[layer] for layer in range(len(caches))]
         adapt = self.lora.bind() if self.lora and shape.has_adapters else (None, None)
-        step = ForwardStep(self._kernels, inputs, by_layer, self._cos_sin, *adapt)
-        self._model.head(self._model.forward(step), step.adapt_rows, out=self._logits[: shape.rows])
+        virtual_tokens = prompts.virtual_tokens if prompts else None
+        step = ForwardStep(self._kernels, inputs, by_layer, self._cos_sin, *adapt, virtual_tokens)
+        hidden, logits = self._model.forward(step), self._logits[: shape.rows]
+        if len(hidden) == shape.rows:
+            return self._model.head(hidden, step.adapt_rows, out=logits)[:0]
+        together = self._model.head(hidden, step.adapt_rows)
+        logits.copy_(together[: shape.rows])
+        return together[shape.rows :]
+
+    def _pick(self, num_rows: int, picking: list[OptionRow], outputs: StepOutputs) -> Tensor:
+        rows = self._buffer.rows(num_rows, 0)
+        picks = self._picker.pick(self._logits[:num_rows], rows.slots, picking, outputs)
+        return self._kernels.advance_sequences(self._tables.sequences, rows, *picks)
 
     def _sample(self, num_rows: int) -> Tensor:
         # A row in mid-prompt is sampled too, and not advanced: that checks its KV for NaN.

@@ -47,6 +47,7 @@ def choose_limits(
         tokens_per_block=settings.tokens_per_block,
         num_blocks=1,
         min_shared_tokens=_min_shared_tokens(settings, spec, dtype, is_cuda),
+        max_scored_tokens=512 if is_cuda else 128,
         adapters=least_limits(settings, targets) if settings.adapters else None,
     )
     free_bytes = _free_device_bytes(limits, make_runner) if is_cuda else _free_host_bytes()

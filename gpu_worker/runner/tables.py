@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from gpu_worker.runner.limits import Limits
-from gpu_worker.runner.transfer import staged
+from gpu_worker.runner.transfer import upload
 from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.tensors import SamplingTables, SequenceTables
@@ -27,6 +27,7 @@ class DeviceTables:
             (slots,),
             (slots,),
             (num_groups, slots, limits.max_blocks_per_sequence),
+            (slots,),
             (slots,),
             (slots,),
             (slots,),
@@ -57,10 +58,10 @@ class DeviceTables:
         self._words.zero_()
         self.sampling.num_valid_ids.fill_(num_valid_ids)
 
-    def apply(self, step: worker_pb2.StepRequest) -> None:
-        """Queues the step's new sequences and blocks on the device's stream."""
+    def apply(self, step: worker_pb2.StepRequest, position_offsets: NDArray[np.int32]) -> None:
+        """Queues the step's new sequences and blocks on the device. The offsets are by slot."""
         if step.new_sequences:
-            self._add_sequences(list(step.new_sequences))
+            self._add_sequences(list(step.new_sequences), position_offsets)
         for table, appends in zip(self.sequences.block_ids, step.block_appends, strict=True):
             if appends.slots:
                 rows = unpack_ints(appends.slots).astype(np.int64) * table.stride(0)
@@ -73,11 +74,12 @@ class DeviceTables:
         edits = np.stack(columns, axis=1, dtype=np.int64)
         self._places, self._values = [], []
         for start in range(0, len(edits), _MAX_EDITS):
-            upload = staged(edits[start : start + _MAX_EDITS], self._words.device)
-            places, values = upload.to(self._words.device, non_blocking=True).unbind(1)
+            places, values = upload(edits[start : start + _MAX_EDITS], self._words.device).unbind(1)
             self._words.scatter_(0, places, values.int())
 
-    def _add_sequences(self, new: list[worker_pb2.NewSequence]) -> None:
+    def _add_sequences(
+        self, new: list[worker_pb2.NewSequence], position_offsets: NDArray[np.int32]
+    ) -> None:
         tables, sampling = self.sequences, self.sampling
         slots = np.array([sequence.slot for sequence in new], np.int64)
         token_ids = [unpack_ints(sequence.token_ids) for sequence in new]
@@ -87,6 +89,8 @@ class DeviceTables:
             )
         self._edit(tables.num_known, slots, [len(ids) for ids in token_ids])
         self._edit(tables.num_computed, slots, [s.num_computed_tokens for s in new])
+        self._edit(tables.position_offsets, slots, position_offsets[slots])
+        self._edit(sampling.min_p, slots, _bits([s.min_p for s in new], "<f4"))
         self._edit(sampling.top_k, slots, [s.top_k for s in new])
         self._edit(sampling.temperature, slots, _bits([s.temperature for s in new], "<f4"))
         self._edit(sampling.top_p, slots, _bits([s.top_p for s in new], "<f4"))

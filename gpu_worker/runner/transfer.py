@@ -6,14 +6,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def staged(values: NDArray[np.integer], device: torch.device) -> Tensor:
+def staged(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """A host tensor that is safe to copy with `non_blocking`.
 
     torch keeps a pinned buffer from reuse until the copies from it have run.
     """
-    tensor = torch.from_numpy(values)
+    # torch warns of a read-only array, such as a view of a message.
+    tensor = torch.from_numpy(values if values.flags.writeable else values.copy())
     if device.type != "cuda":
         return tensor
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     pinned.numpy()[:] = values
     return pinned
+
+
+def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    return staged(values, device).to(device, non_blocking=True)

@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from gpu_worker.runner.ledger import BadStepError
+from gpu_worker.runner.errors import BadStepError
 from octavo_api.v1 import worker_pb2
 
 if TYPE_CHECKING:
-    from gpu_worker.runner.runner import Runner
+    from gpu_worker.replica import Replica
 
 T = TypeVar("T")
 
@@ -31,10 +31,17 @@ class DeviceThread:
         return self._watch(self._launcher.submit(_infer, function))
 
     def run_step(
-        self, runner: "Runner", step: worker_pb2.StepRequest
+        self, replica: "Replica", step: worker_pb2.StepRequest
     ) -> "asyncio.Future[worker_pb2.StepResponse]":
-        launched = self._launcher.submit(_infer, partial(runner.launch, step))
-        return self._watch(self._waiter.submit(lambda: launched.result().result()))
+        launched = self._launcher.submit(_infer, partial(replica.runner.launch, step))
+
+        def wait() -> worker_pb2.StepResponse:
+            response = launched.result().result()
+            if counters := replica.memory.read_if_due():
+                response.memory.CopyFrom(counters)
+            return response
+
+        return self._watch(self._waiter.submit(wait))
 
     async def failure(self) -> BaseException:
         """The first error that leaves the device's state unknown, such as a CUDA error."""

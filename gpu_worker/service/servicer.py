@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from gpu_worker.runner.ledger import BadStepError
+from gpu_worker.runner.errors import BadStepError
 from gpu_worker.service.adapter_rpcs import AdapterRpcs
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
@@ -25,6 +26,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _Pending = asyncio.Future[pb.StepResponse] | OctavoError | None
 
 _FILE_CHUNK_BYTES = 1 << 20
+_COMPILE_THREADS = 8
 _FENCED = "fencing_token is not that of the current lease, or the lease has a stream already"
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class WorkerServicer(AdapterRpcs):
         self.replica: Replica | None = None
         self._device = device
         self._leases = Leases()
+        self._compilers = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
 
     async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
         return (await self._ready(context)).info
@@ -62,6 +65,26 @@ class WorkerServicer(AdapterRpcs):
         lease.renew()
         logger.info("leased to %s", lease.holder)
         return pb.LeaseResponse(fencing_token=lease.fencing_token, ttl_seconds=TTL_SECONDS)
+
+    async def Attach(self, request: pb.AttachRequest, context: Context) -> pb.AttachResponse:
+        replica = await self._ready(context)
+        # Slow guides must not hold up the attachments that have none.
+        pool = self._compilers if request.HasField("guide") else None
+        try:
+            self._require_lease(request.fencing_token)
+            loop = asyncio.get_running_loop()
+            attachment = await loop.run_in_executor(pool, replica.attachments.read, request)
+            self._require_lease(request.fencing_token)
+        except OctavoError as error:
+            await error.abort(context)
+        # Queued ahead of every step that can know of it.
+        self._device.call(partial(replica.runner.attach, request.attachment_id, attachment))
+        return pb.AttachResponse()
+
+    def _require_lease(self, fencing_token: int) -> None:
+        if self._leases.current is None or self._leases.current.fencing_token != fencing_token:
+            problem = "fencing_token is not that of the current lease"
+            raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, problem)
 
     async def Step(self, steps: AsyncIterator[pb.StepRequest], context: Context) -> None:
         replica = await self._ready(context)
@@ -101,9 +124,11 @@ class WorkerServicer(AdapterRpcs):
                     raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, _FENCED)
                 lease.renew()
                 if step.slots:
-                    await pending.put(self._device.run_step(replica.runner, step))
+                    await pending.put(self._device.run_step(replica, step))
                 elif step.new_sequences or step.block_appends or step.num_tokens:
                     raise OctavoError.invalid("slots", "only a renewal may have no rows")
+                if released := list(step.released_attachments):
+                    self._device.call(partial(replica.runner.release, released))
                 step = await anext(steps, None)
         except OctavoError as error:
             ending = error

@@ -12,6 +12,7 @@ from octavo_kernels.reference import (
     attention,
     cutoffs,
     lora,
+    masks,
     norm,
     rope_kv,
     sampling,
@@ -40,6 +41,7 @@ class Kernels:
     bind_attention: Callable[[AttentionBatch], Attend]
     gated_silu: Callable[[Tensor], Tensor]
     bind_lora: Callable[[LoraBatch], AddLora]
+    apply_masks: Callable[[Tensor, Tensor, Tensor], None]
     find_cutoffs: Callable[[Tensor, Tensor, SamplingTables], Tensor]
     sample: Callable[
         [Tensor, Tensor | None, Tensor, Tensor, Tensor, SamplingTables], tuple[Tensor, Tensor]
@@ -61,6 +63,7 @@ def torch_kernels() -> Kernels:
         attention.bind_attention,
         activation.gated_silu,
         lora.bind_lora,
+        masks.apply_masks,
         cutoffs.find_cutoffs,
         sampling.sample,
         sequences.advance_sequences,
@@ -87,6 +90,7 @@ def triton_kernels() -> Kernels:
         attention.bind_attention,
         activation.gated_silu,
         lora.bind_lora,
+        masks.apply_masks,
         cutoffs.find_cutoffs,
         sampling.sample,
         sequences.advance_sequences,

@@ -18,6 +18,7 @@ def _gather_inputs_kernel(
     table_ids_ptr: tl.tensor,
     num_computed_ptr: tl.tensor,
     block_ids_ptr: tl.tensor,
+    position_offsets_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
     token_rows_ptr: tl.tensor,
@@ -47,7 +48,8 @@ def _gather_inputs_kernel(
     positions = tl.where(is_live, tl.load(num_computed_ptr + slots) + lanes - starts, 0)
     token_ids = tl.load(table_ids_ptr + slots * IDS_STRIDE + positions, mask=is_live, other=0)
     tl.store(token_ids_ptr + lanes, token_ids, mask=is_token)
-    tl.store(positions_ptr + lanes, positions, mask=is_token)
+    offsets = tl.load(position_offsets_ptr + slots, mask=is_live, other=0)
+    tl.store(positions_ptr + lanes, positions + offsets, mask=is_token)
     entry_ptrs = block_ids_ptr + slots * TABLE_STRIDE + positions // TOKENS_PER_BLOCK
     for group in tl.static_range(GROUPS):
         blocks = tl.load(entry_ptrs + group * GROUP_STRIDE, mask=is_live, other=0)
@@ -75,6 +77,7 @@ def gather_inputs(tables: SequenceTables, rows: StepRows, tokens_per_block: int)
         tables.token_ids,
         tables.num_computed,
         tables.block_ids,
+        tables.position_offsets,
         rows.slots,
         rows.query_starts,
         rows.token_rows,

@@ -20,6 +20,7 @@ class SequenceTables:
     num_known: Tensor  # [slots] tokens in token_ids
     num_computed: Tensor  # [slots] tokens whose KV is written
     block_ids: Tensor  # [cache groups, slots, max blocks]
+    position_offsets: Tensor  # [slots] from a token's place in token_ids to its position
 
 
 @dataclass(frozen=True)

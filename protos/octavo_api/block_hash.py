@@ -1,6 +1,6 @@
 """The names of KV blocks: a chain of 128-bit hashes that is the same in every process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
 from octavo_api.columns import pack_ints
@@ -24,13 +24,26 @@ def salt_hash(parent: bytes, salt: str) -> bytes:
     return _digest(b"octavo.salt.1", parent + salt.encode()) if salt else parent
 
 
-def block_hashes(parent: bytes, token_ids: Sequence[int], tokens_per_block: int) -> list[bytes]:
-    """One hash for each full block of the tokens, chained from the parent."""
+def block_hashes(
+    parent: bytes,
+    token_ids: Sequence[int],
+    tokens_per_block: int,
+    marks: Mapping[int, bytes] | None = None,
+    first_place: int = 0,
+) -> list[bytes]:
+    """One hash for each full block of the tokens, chained from the parent.
+
+    `marks` has, by place in the sequence, what else a token's KV depends on.
+    """
     packed = pack_ints(token_ids)
     size = 4 * tokens_per_block
     hashes = []
     for end in range(size, len(packed) + 1, size):
         parent = _digest(b"octavo.block.1", parent + packed[end - size : end])
+        if marks:
+            for place in range(first_place + (end - size) // 4, first_place + end // 4):
+                if mark := marks.get(place):
+                    parent = _digest(b"octavo.mark.1", parent + pack_ints([place]) + mark)
         hashes.append(parent)
     return hashes
 

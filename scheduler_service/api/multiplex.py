@@ -8,11 +8,11 @@ import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
-from scheduler_service.requests.generation import Generation
+from octavo_api.v1 import request_pb2, response_pb2
+from scheduler_service.requests.generation import RESPONSE_BYTES, Generation
 from scheduler_service.requests.intake import Intake
 
-# These keep a message well under a default client's 4 MiB.
-_MAX_MESSAGE_TOKENS = 32_768
+# With RESPONSE_BYTES, it keeps a message under a default client's 4 MiB.
 _MAX_MESSAGE_RESPONSES = 1024
 # With this many refusals unread, the stream stops reading requests.
 _MAX_UNSENT_REFUSALS = 1024
@@ -37,7 +37,8 @@ class MultiplexSession:
             while True:
                 self._changed.clear()
                 if self._tags_with_news or not self._refusals.empty():
-                    await send(self._take_message())
+                    if (message := self._take_message()).responses:
+                        await send(message)
                 elif reader.done() and (reader.exception() or not self._open):
                     return reader.result()
                 else:
@@ -56,7 +57,10 @@ class MultiplexSession:
                 # A large batch must not keep the planner from its worker.
                 await asyncio.sleep(0)
             for tag in self._open.keys() & message.cancel_tags:
-                self._open[tag].finish(pb.FINISH_REASON_CANCELLED)
+                self._open[tag].finish(response_pb2.FINISH_REASON_CANCELLED)
+            for result in message.callback_results:
+                if generation := self._open.get(result.tag):
+                    generation.answer(result)
 
     def _start(self, start: pb.TaggedRequest) -> pb.RequestError | None:
         if start.tag in self._open:
@@ -65,7 +69,7 @@ class MultiplexSession:
             error.is_duplicate_tag = True
             return error
         # A part of a message keeps the whole alive, and only the part is counted as open.
-        request = pb.GenerateRequest()
+        request = request_pb2.GenerateRequest()
         request.CopyFrom(start.request)
         try:
             self._open[start.tag] = self._intake.open(request, partial(self._note, start.tag))
@@ -81,18 +85,21 @@ class MultiplexSession:
         message = pb.MultiplexResponse()
         while not self._refusals.empty():
             message.responses.append(self._refusals.get_nowait())
-        num_tokens = 0
+        room = RESPONSE_BYTES
         for tag in list(self._tags_with_news)[:_MAX_MESSAGE_RESPONSES]:
             del self._tags_with_news[tag]
             generation = self._open[tag]
             if generation.has_response:
-                response = message.responses.add(tag=tag).response
-                generation.take_response(response)
-                num_tokens += len(response.token_ids)
-            if generation.error:
-                message.responses.add(tag=tag, error=generation.error.to_proto())
-            if generation.has_ended:
+                room -= generation.take_response(message.responses.add(tag=tag).response, room)
+            callbacks = generation.callbacks.unsent if generation.callbacks else None
+            while callbacks and room > 0:
+                room -= message.responses.add(tag=tag, callback=callbacks.popleft()).ByteSize()
+            if callbacks or generation.has_response:
+                self._tags_with_news[tag] = None
+            elif generation.has_ended:
+                if generation.error:
+                    message.responses.add(tag=tag, error=generation.error.to_proto())
                 self._intake.close(self._open.pop(tag))
-            if num_tokens >= _MAX_MESSAGE_TOKENS:
+            if room <= 0:
                 break
         return message

@@ -8,13 +8,20 @@ generator cancelled at its `yield` would be cleaned up only when it is collected
 import asyncio
 from collections.abc import AsyncIterator
 
+import grpc
+
 from octavo_api.errors import OctavoError
+from octavo_api.limits import MAX_MESSAGE_BYTES
 from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1 import stats_pb2
+from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.response_pb2 import GenerateResponse
 from scheduler_service.api.adapter_rpcs import AdapterRpcs
 from scheduler_service.api.multiplex import MultiplexSession
 from scheduler_service.api.statuses import Context, statuses
 from scheduler_service.fleet.fleet import Fleet
 from scheduler_service.peft.library import AdapterLibrary
+from scheduler_service.requests import bounds
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.intake import Intake
 
@@ -25,7 +32,7 @@ class ExecutorServicer(AdapterRpcs):
         self._fleet = fleet
         self._intake = intake
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+    async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         ended = asyncio.Event()
         generation: Generation | None = None
 
@@ -34,28 +41,41 @@ class ExecutorServicer(AdapterRpcs):
                 ended.set()
 
         async with statuses(context):
+            _refuse_callback(request)
+            of_streams = [
+                ("output.context_logits", request.output.context_logits),
+                ("output.generation_logits", request.output.generation_logits),
+            ]
+            bounds.refuse_any(of_streams, "logits come in chunks; use GenerateStream or Multiplex")
             generation = self._intake.open(request, on_news)
             try:
                 if not generation.has_ended:
                     await ended.wait()
                 if generation.error:
                     raise generation.error
-                return _take(generation)
+                response = GenerateResponse()
+                generation.take_response(response, MAX_MESSAGE_BYTES)
+                if generation.has_response:
+                    message = f"the result exceeds {MAX_MESSAGE_BYTES} bytes; use GenerateStream"
+                    raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+                return response
             finally:
                 self._intake.close(generation)
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
+    async def GenerateStream(self, request: GenerateRequest, context: Context) -> None:
         news = asyncio.Event()
         async with statuses(context):
+            _refuse_callback(request)
             generation = self._intake.open(request, news.set)
             try:
-                is_last = False
-                while not is_last:
-                    await news.wait()
+                while generation.has_response or not generation.has_ended:
                     news.clear()
-                    is_last = generation.has_ended
                     if generation.has_response:
-                        await context.write(_take(generation))
+                        response = GenerateResponse()
+                        generation.take_response(response)
+                        await context.write(response)
+                    else:
+                        await news.wait()
                 if generation.error:
                     raise generation.error
             finally:
@@ -79,18 +99,30 @@ class ExecutorServicer(AdapterRpcs):
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
         async with statuses(context):
-            model = self._fleet.model()
+            model, limits, infos = (
+                self._fleet.model(),
+                self._fleet.limits(),
+                self._fleet.worker_infos(),
+            )
             return pb.GetModelInfoResponse(
                 model=model.name,
                 served_names=model.served_names,
                 architecture=model.architecture,
                 dtype=model.dtype,
                 vocab_size=model.vocab_size,
-                max_model_len=self._fleet.max_model_len(),
+                max_model_len=limits.max_model_len,
                 end_token_ids=sorted(model.end_token_ids),
                 has_tokenizer=model.tokenizer is not None,
                 has_chat_template=bool(model.tokenizer and model.tokenizer.has_chat_template),
                 lora_modules=model.lora_modules,
+                model_config=min(infos, key=lambda info: info.max_model_len).model_config,
+                world_config=infos[0].world_config,
+                tokens_per_block=infos[0].tokens_per_block,
+                max_batch_size=min(info.max_batch_size for info in infos),
+                max_batch_tokens=min(info.max_batch_tokens for info in infos),
+                max_prompt_tokens=limits.max_prompt_tokens,
+                max_beam_width=limits.max_beam_width,
+                logits_processors=model.logits_processors,
             )
 
     async def GetStatus(
@@ -100,8 +132,12 @@ class ExecutorServicer(AdapterRpcs):
             num_open_requests=self._intake.num_open, workers=self._fleet.status()
         )
 
+    async def GetStats(
+        self, request: stats_pb2.GetStatsRequest, context: Context
+    ) -> stats_pb2.GetStatsResponse:
+        return self._fleet.stats.page(request)
 
-def _take(generation: Generation) -> pb.GenerateResponse:
-    response = pb.GenerateResponse()
-    generation.take_response(response)
-    return response
+
+def _refuse_callback(request: GenerateRequest) -> None:
+    if request.logits_callback:
+        raise OctavoError.invalid("logits_callback", "needs a Multiplex stream to answer on")

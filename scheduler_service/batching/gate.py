@@ -10,7 +10,7 @@ class Gate:
     """Lets every sequence through. The planner tells it of each change."""
 
     def admissible(self, waiting: list[Sequence]) -> list[Sequence]:
-        """Those that may start now, oldest first, in a list of its own."""
+        """Those that may start now, in order of rank, in a list of its own."""
         return waiting[:LOOKAHEAD]
 
     def on_add(self, sequence: Sequence) -> None:

@@ -4,10 +4,12 @@ from array import array
 from dataclasses import dataclass, field
 
 from octavo_api.limits import MAX_PIPELINE_DEPTH
+from octavo_api.v1 import worker_pb2
 from scheduler_service.kv.manager import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 
 NO_SLOT = -1
+DEFAULT_PRIORITY = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +19,20 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Tally:
+    """Shared by all of one request's sequences, and so also what tells whose a sequence is."""
+
+    # These three are of its first start.
+    num_cached_tokens: int | None = None
+    num_reused_blocks: int = 0
+    num_missed_blocks: int = 0
+    num_allocated_blocks: int = 0
+    num_preemptions: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -34,18 +49,30 @@ class Sequence:
     max_step_tokens: int = 1
     max_steps_in_flight: int = MAX_PIPELINE_DEPTH
     adapter: Adapter | None = None
+    priority: float = DEFAULT_PRIORITY
+    options: worker_pb2.SequenceOptions | None = None
+    tally: Tally = field(default_factory=Tally)
+    # Its owner chooses each token, with one step in flight. The planner holds it meanwhile.
+    is_steered: bool = False
+    # How many sequences it is about to become.
+    width: int = 1
+    # If its prompt is being scored, the tokens that are done. No later one may come from the cache.
+    num_scored: int | None = None
+    edited_logits: bytes = b""  # for its next pick
 
     # The planner owns the rest.
-    arrival: int = 0
+    rank: tuple[float, int, int] = (0, 0, 0)  # lowest first
     slot: int = NO_SLOT
     adapter_slot: int | None = None  # holds while it has a slot
     # Changes whenever the sequence leaves its slot, which makes results in flight stale.
     epoch: int = 0
+    is_announced: bool = False  # whether the worker has its tokens and blocks
+    num_holds: int = 0  # it gets no step while it has any
+    num_idle_ticks: int = 0
     num_computed: int = 0
     num_tokens_in_flight: int = 0
     num_steps_in_flight: int = 0
     last_step: int = 0
-    num_cached_tokens: int | None = None  # at its first start
 
     @property
     def num_granted(self) -> int:
@@ -55,7 +82,7 @@ class Sequence:
     @property
     def is_fully_granted(self) -> bool:
         """Whether the steps in flight reach its length limit."""
-        return self.num_granted >= self.max_len - 1
+        return self.num_granted >= self.max_len - 1 and not self.num_holds
 
     @property
     def is_streaming(self) -> bool:
@@ -63,9 +90,13 @@ class Sequence:
         granted = self.num_computed + self.num_tokens_in_flight
         return granted >= self.num_prompt_tokens and granted >= len(self.token_ids) - 1
 
+    @property
+    def is_beam(self) -> bool:
+        return bool(self.options and self.options.num_candidates)
+
     def num_owed(self) -> int:
         """The one scheduling rule: tokens known, or soon known, less tokens granted."""
-        if self.num_steps_in_flight >= self.max_steps_in_flight:
+        if self.num_holds or self.num_steps_in_flight >= self.max_steps_in_flight:
             return 0
         granted = self.num_computed + self.num_tokens_in_flight
         owed = len(self.token_ids) - granted

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from octavo_api.v1 import worker_pb2
 from scheduler_service.batching.sequence import Sequence
 
 
@@ -11,6 +12,7 @@ class BlockAppends:
     slots: list[int] = field(default_factory=list)
     indices: list[int] = field(default_factory=list)
     block_ids: list[int] = field(default_factory=list)
+    copies: list[int] = field(default_factory=list)  # from, to, from, to and so on
 
 
 class SharedSpan(NamedTuple):
@@ -33,7 +35,16 @@ class StepPlan:
     block_appends: list[BlockAppends]  # by cache group
     new_sequences: list[Sequence] = field(default_factory=list)
     grants: dict[Sequence, int] = field(default_factory=dict)  # tokens, in row order
+    context_rows: list[Sequence] = field(default_factory=list)  # those that are not streaming
     shared_spans: list[SharedSpan] = field(default_factory=list)
+
+
+class RowExtras(NamedTuple):
+    """What a row's options add to its result."""
+
+    output: worker_pb2.RowOutput
+    top_ids: list[int]
+    top_logprobs: list[float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +58,7 @@ class StepResult:
     token_ids: list[int]
     logprobs: list[float]
     busy_seconds: float = 0.0
+    extras: dict[int, RowExtras] = field(default_factory=dict)  # by row
 
 
 class Progress(NamedTuple):
@@ -55,4 +67,5 @@ class Progress(NamedTuple):
     sequence: Sequence
     token_ids: list[int]
     logprobs: list[float]
-    has_failed: bool
+    fault: int = 0  # or ROW_FAILED or ROW_STUCK, with no tokens
+    extras: RowExtras | None = None

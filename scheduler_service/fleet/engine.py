@@ -1,22 +1,29 @@
 """Drives one worker for the length of one lease."""
 
 import asyncio
-from functools import partial
+import time
+from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 
 from octavo_api.block_hash import root_hash
 from octavo_api.errors import OctavoError
+from octavo_api.limits import MAX_STEP_LOGITS_BYTES
 from octavo_api.settings import SchedulerSettings
-from octavo_api.v1 import executor_pb2, worker_pb2
+from octavo_api.v1 import executor_pb2, stats_pb2, worker_pb2
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
-from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.roster import IDLE_TICKS
+from scheduler_service.batching.sequence import Sequence, Tally
+from scheduler_service.batching.step import StepPlan, StepResult
 from scheduler_service.fleet.adapter_loader import AdapterLoader
+from scheduler_service.fleet.attachments import Attachments
+from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.fleet.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.order import Order
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
@@ -27,59 +34,91 @@ _RENEWALS_PER_TTL = 4
 _GPU_STEP_TARGET_MS = 40
 
 
+def _planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> PlannerLimits:
+    target_ms = settings.step_target_ms
+    if target_ms is None:
+        target_ms = 0 if info.device_name == "CPU" else _GPU_STEP_TARGET_MS
+    return PlannerLimits(
+        info.max_batch_size,
+        info.max_batch_tokens,
+        settings.pipeline_depth,
+        target_ms / 1000,
+        info.min_shared_tokens,
+        settings.chunking_policy,
+        info.max_scored_tokens,
+        max(MAX_STEP_LOGITS_BYTES // (4 * info.vocab_size), 2),
+    )
+
+
 class Engine:
     def __init__(
         self,
+        address: str,
         info: worker_pb2.GetInfoResponse,
         lease: worker_pb2.LeaseResponse,
         settings: SchedulerSettings,
         bulk_stub: "WorkerAsyncStub",
+        stats: StatsLog,
     ) -> None:
         self.info = info
+        self._address = address
         self._lease = lease
+        self._settings = settings
+        self._stats = stats
         kv = KvManager(
             root_hash(info.model_digest, info.dtype, info.tokens_per_block),
             info.tokens_per_block,
             [group.num_blocks for group in info.cache_groups],
         )
-        target_ms = settings.step_target_ms
-        if target_ms is None:
-            target_ms = 0 if info.device_name == "CPU" else _GPU_STEP_TARGET_MS
-        limits = PlannerLimits(
-            info.max_batch_size,
-            info.max_batch_tokens,
-            settings.pipeline_depth,
-            target_ms / 1000,
-            info.min_shared_tokens,
-        )
-        self._generations: dict[Sequence, Generation] = {}
-        self._changed = asyncio.Event()
+        self._generations: dict[Tally, Generation] = {}
+        self._request_numbers = count(1)
+        self._changed = changed = asyncio.Event()
+        token = lease.fencing_token
+        self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, changed.set)
         self.adapters = None
         if info.HasField("adapters"):
-            self.adapters = AdapterLoader(
-                bulk_stub, info.adapters, lease.fencing_token, self._changed.set, self._fail
-            )
+            self.adapters = AdapterLoader(bulk_stub, info.adapters, token, changed.set, self._fail)
         gate = self.adapters.cache if self.adapters else None
-        self._planner = Planner(kv, limits, POLICIES[settings.capacity_policy], gate)
+        policy = POLICIES[settings.capacity_policy]
+        self._planner = Planner(kv, _planner_limits(info, settings), policy, gate)
+        self._planner.on_change = changed.set
         self._is_renewal_due = True
         self._counters = executor_pb2.WorkerStatus()
 
     @property
-    def num_sequences(self) -> int:
+    def num_requests(self) -> int:
         return len(self._generations)
 
-    def submit(self, generation: Generation, sequence: Sequence) -> None:
-        self._planner.add(sequence)
-        self._generations[sequence] = generation
-        generation.on_end = partial(self._remove, sequence)
-        self._changed.set()
+    def submit(self, generation: Generation, order: Order) -> None:
+        (first, attachment), number = order, next(self._request_numbers)
+        self._generations[generation.tally] = generation
+
+        def start(error: OctavoError | None) -> None:
+            try:
+                if error:
+                    raise error
+                generation.start(first, self._planner)
+            except OctavoError as refusal:
+                generation.fail(refusal)
+
+        def forget() -> None:
+            del self._generations[generation.tally]
+            if attachment:
+                self._attachments.release(number)
+
+        generation.on_end = forget
+        if first.options:
+            first.options.request_number = number
+        if first.options and attachment:
+            first.options.attachment_id = attachment.attachment_id = number
+            self._attachments.send(attachment, start)
+        else:
+            start(None)
 
     async def run(self, stream: StepStream) -> NoReturn:
         """Raises when the stream breaks. The caller then fails what is left."""
-        tasks = [
-            asyncio.create_task(job)
-            for job in (self._send_steps(stream), self._read_results(stream), self._pace_renewals())
-        ]
+        jobs = (self._send_steps(stream), self._read_results(stream), self._renew(), self._tick())
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -100,26 +139,22 @@ class Engine:
             is_live=True,
             device_name=self.info.device_name,
             num_running=len(self._planner.running),
-            num_waiting=len(self._planner.waiting),
+            num_waiting=len(self._planner.waiting) + len(self._planner.parked),
             num_blocks=sum(pool.num_blocks for pool in pools),
             num_free_blocks=sum(pool.num_free for pool in pools),
             num_cached_blocks=sum(pool.num_cached for pool in pools),
             tokens_per_block=self.info.tokens_per_block,
-            num_preemptions=self._planner.num_preemptions,
         )
         status.MergeFrom(self._counters)
+        status.num_preemptions = self._planner.num_preemptions
         if self.adapters:
             status.adapter_cache.CopyFrom(self.adapters.cache.status())
             status.adapter_cache.page_elements = self.info.adapters.page_elements
         return status
 
     def _fail(self, sequence: Sequence, error: OctavoError) -> None:
-        self._generations[sequence].fail(error)
-
-    def _remove(self, sequence: Sequence) -> None:
-        del self._generations[sequence]
-        self._planner.remove(sequence)
-        self._changed.set()
+        if generation := self._generations.get(sequence.tally):
+            generation.fail(error)
 
     async def _send_steps(self, stream: StepStream) -> None:
         token = self._lease.fencing_token
@@ -128,21 +163,31 @@ class Engine:
             step = self._planner.plan()
             if self.adapters:
                 self.adapters.start_loads()
+            released = self._attachments.take_released()
             if step:
                 message = encode_step(step, token)
-            elif self._is_renewal_due:
+                for sequence in step.new_sequences:
+                    timeline = self._generations[sequence.tally].timeline
+                    timeline.first_scheduled_time = timeline.first_scheduled_time or time.time()
+            elif self._is_renewal_due or released:
                 message = worker_pb2.StepRequest(fencing_token=token)
             else:
                 await self._changed.wait()
                 continue
             self._is_renewal_due = False
+            message.released_attachments.extend(released)
             try:
                 await stream.write(message)
             except (asyncio.InvalidStateError, grpc.RpcError):
                 # The stream has ended, and the reader gets the reason.
                 await asyncio.Future()
 
-    async def _pace_renewals(self) -> None:
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.max_sequence_idle_seconds / IDLE_TICKS)
+            self._planner.tick()
+
+    async def _renew(self) -> None:
         while True:
             await asyncio.sleep(self._lease.ttl_seconds / _RENEWALS_PER_TTL)
             self._is_renewal_due = True
@@ -152,17 +197,51 @@ class Engine:
         async for message in stream:
             # Woken before the clients' handlers, so that the next step goes out ahead of responses.
             self._changed.set()
-            step, news = self._planner.reconcile(decode_result(message))
-            for sequence, token_ids, logprobs, has_failed in news:
-                if has_failed:
-                    problem = f"the model's logits for this request overflowed {self.info.dtype}"
-                    error = OctavoError(grpc.StatusCode.INTERNAL, f"{problem} or were NaN")
-                    self._fail(sequence, error)
-                else:
-                    self._generations[sequence].accept(token_ids, logprobs)
+            result, now = decode_result(message), time.time()
+            described = list(self._generations.values()) if self._stats.has_requests else []
+            step, news = self._planner.reconcile(result)
+            for progress in news:
+                if generation := self._generations.get(progress.sequence.tally):
+                    generation.accept(progress, step.number, now)
+            if message.HasField("memory"):
+                self._counters.memory.CopyFrom(message.memory)
+            if self._stats.is_on:
+                self._stats.record(self._describe(step, result, now), step, described)
             counters, num_tokens = self._counters, sum(step.grants.values())
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
             counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
             counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
+            counters.num_preemptions = self._planner.num_preemptions
             counters.busy_seconds += message.busy_seconds
+
+    def _describe(self, step: StepPlan, result: StepResult, now: float) -> stats_pb2.IterationStats:
+        planner, kv = self._planner, self._planner.kv
+        num_blocks = sum(pool.num_blocks for pool in kv.pools)
+        num_free = sum(pool.num_free for pool in kv.pools)
+        num_allocations = sum(pool.num_allocations for pool in kv.pools)
+        return stats_pb2.IterationStats(
+            time=now,
+            worker=self._address,
+            latency_ms=1000 * result.busy_seconds,
+            num_active=len(planner.running),
+            max_num_active=self.info.max_batch_size,
+            num_queued=len(planner.waiting) + len(planner.parked),
+            num_context_rows=len(step.context_rows),
+            num_context_tokens=sum(step.grants[sequence] for sequence in step.context_rows),
+            num_generation_rows=len(step.grants) - len(step.context_rows),
+            num_new_tokens=len(result.token_ids),
+            num_paused=planner.num_preemptions - self._counters.num_preemptions,
+            is_static_batch=self._settings.capacity_policy == "static-batch",
+            kv_cache=stats_pb2.KvCacheStats(
+                max_num_blocks=num_blocks,
+                free_num_blocks=num_free,
+                used_num_blocks=num_blocks - num_free,
+                tokens_per_block=kv.tokens_per_block,
+                alloc_total_blocks=num_allocations,
+                alloc_new_blocks=num_allocations - sum(pool.num_evictions for pool in kv.pools),
+                reused_blocks=kv.num_reused,
+                missed_blocks=kv.num_missed,
+            ),
+            memory=self._counters.memory,
+        )

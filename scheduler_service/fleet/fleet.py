@@ -14,12 +14,13 @@ from octavo_api.errors import OctavoError
 from octavo_api.settings import SchedulerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION, channel_options
 from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2, worker_pb2_grpc
-from scheduler_service.batching.sequence import Sequence
 from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.engine import Engine
+from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.served_model import ServedModel
+from scheduler_service.requests.order import Order
+from scheduler_service.requests.served_model import RequestLimits, ServedModel
 from scheduler_service.requests.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Fleet:
         self._addresses = list(dict.fromkeys(addresses))
         self._settings = settings
         self.changed = asyncio.Event()  # set when a worker comes or goes
+        self.stats = StatsLog(settings)
         self._engines: dict[str, Engine] = {}
         self._model: ServedModel | None = None
         self._model_lock = asyncio.Lock()
@@ -60,16 +62,24 @@ class Fleet:
             raise self._unavailable()
         return self._model
 
-    def max_model_len(self) -> int:
-        return min(engine.info.max_model_len for engine in self._live())
+    def limits(self) -> RequestLimits:
+        infos = self.worker_infos()
+        max_model_len = min(info.max_model_len for info in infos)
+        max_prompt_tokens = max_model_len - 1
+        if self._settings.chunking_policy == "none":
+            max_prompt_tokens = min(max_prompt_tokens, *(info.max_batch_tokens for info in infos))
+        return RequestLimits(max_model_len, max_prompt_tokens, self._settings.max_beam_width)
 
-    def submit(self, generation: Generation, sequence: Sequence) -> None:
-        adapter, capacity = sequence.adapter, self._adapter_capacity
+    def worker_infos(self) -> list[worker_pb2.GetInfoResponse]:
+        return [engine.info for engine in self._live()]
+
+    def submit(self, generation: Generation, order: Order) -> None:
+        adapter, capacity = order.first.adapter, self._adapter_capacity
         if adapter and adapter.num_pages > min(capacity.num_host_pages, capacity.num_device_pages):
             # A smaller worker has joined since the adapter was checked.
             message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
-        min(self._live(), key=lambda engine: engine.num_sequences).submit(generation, sequence)
+        min(self._live(), key=lambda engine: engine.num_requests).submit(generation, order)
 
     def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
         """What fits every live worker."""
@@ -133,7 +143,9 @@ class Fleet:
             stub = worker_pb2_grpc.WorkerStub(channel)
             while True:
                 try:
-                    engine = await self._lease(stub, worker_pb2_grpc.WorkerStub(bulk_channel))
+                    engine = await self._lease(
+                        address, stub, worker_pb2_grpc.WorkerStub(bulk_channel)
+                    )
                 except (grpc.RpcError, _MismatchError) as error:
                     if (reason := _describe(error)) != reported:
                         logger.info("waiting for worker %s: %s", address, reason)
@@ -143,7 +155,9 @@ class Fleet:
                     reported = ""
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _lease(self, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub") -> Engine:
+    async def _lease(
+        self, address: str, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"
+    ) -> Engine:
         info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_CALL_TIMEOUT_SECONDS)
         if info.protocol_version != WORKER_PROTOCOL_VERSION:
             raise _MismatchError(
@@ -163,11 +177,13 @@ class Fleet:
             raise _MismatchError(
                 "its --adapters or --peft-optimal-adapter-size is not that of the first worker"
             )
+        if tuple(info.logits_processors) != model.logits_processors:
+            raise _MismatchError("its logits processors are not those of the first worker")
         request = worker_pb2.LeaseRequest(
             holder=f"{socket.gethostname()} pid {os.getpid()}", num_valid_token_ids=model.vocab_size
         )
         lease = await stub.Lease(request, timeout=_CALL_TIMEOUT_SECONDS)
-        return Engine(info, lease, self._settings, bulk_stub)
+        return Engine(address, info, lease, self._settings, bulk_stub, self.stats)
 
     async def _drive(self, address: str, engine: Engine, stub: "WorkerAsyncStub") -> None:
         logger.info("leased worker %s (%s)", address, engine.info.device_name)

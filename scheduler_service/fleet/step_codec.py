@@ -2,7 +2,9 @@
 
 from octavo_api.columns import pack_ints, unpack_floats, unpack_ints
 from octavo_api.v1 import worker_pb2
-from scheduler_service.batching.step import StepPlan, StepResult
+from scheduler_service.batching.step import RowExtras, StepPlan, StepResult
+
+_NO_OUTPUT = worker_pb2.RowOutput()
 
 
 def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
@@ -21,14 +23,18 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
             temperature=sequence.sampling.temperature,
             top_k=sequence.sampling.top_k,
             top_p=sequence.sampling.top_p,
+            min_p=sequence.sampling.min_p,
             seed=sequence.sampling.seed,
             adapter_slot=sequence.adapter_slot,
+            options=sequence.options,
+            edited_logits=sequence.edited_logits,
         )
     for appends in step.block_appends:
         message.block_appends.add(
             slots=pack_ints(appends.slots),
             indices=pack_ints(appends.indices),
             block_ids=pack_ints(appends.block_ids),
+            copies=pack_ints(appends.copies),
         )
     for start, end, rows in step.shared_spans:
         message.shared_spans.add(start=start, end=end, rows=pack_ints(rows))
@@ -44,4 +50,20 @@ def decode_result(message: worker_pb2.StepResponse) -> StepResult:
         unpack_ints(message.token_ids).tolist(),
         unpack_floats(message.logprobs).tolist(),
         message.busy_seconds,
+        _extras(message),
     )
+
+
+def _extras(message: worker_pb2.StepResponse) -> dict[int, RowExtras]:
+    extras = {output.row: RowExtras(output, [], []) for output in message.row_outputs}
+    if message.top_rows:
+        top = message.top
+        for row, token_ids, logprobs in zip(
+            unpack_ints(message.top_rows).tolist(),
+            unpack_ints(top.token_ids).reshape(-1, top.width).tolist(),
+            unpack_floats(top.logprobs).reshape(-1, top.width).tolist(),
+            strict=True,
+        ):
+            output = extras[row].output if row in extras else _NO_OUTPUT
+            extras[row] = RowExtras(output, token_ids, logprobs)
+    return extras

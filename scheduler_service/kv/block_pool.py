@@ -17,6 +17,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.num_allocations = self.num_evictions = 0
         self._num_owners = [0] * num_blocks
         self._last_steps = [0] * num_blocks
         self._hashes: list[bytes | None] = [None] * num_blocks
@@ -52,6 +53,9 @@ class BlockPool:
     def num_free_among(self, cached_blocks: Iterable[int]) -> int:
         return sum(map(self._evictable.__contains__, cached_blocks))
 
+    def is_shared(self, block: int) -> bool:
+        return self._num_owners[block] > 1
+
     def share(self, cached_blocks: Iterable[int]) -> None:
         for block in cached_blocks:
             if not self._num_owners[block]:
@@ -63,6 +67,7 @@ class BlockPool:
         blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
         for block in blocks:
             self._num_owners[block] = 1
+        self.num_allocations += count
         return blocks
 
     def publish(self, block: int, block_hash: bytes) -> None:
@@ -110,6 +115,7 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
+        self.num_evictions += 1
         block_hash, self._hashes[block] = self._hashes[block], None
         assert block_hash is not None
         del self._by_hash[block_hash]

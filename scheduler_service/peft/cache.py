@@ -15,7 +15,7 @@ from scheduler_service.peft.tier import Residence, Tier
 # Then they wait too, so that a busy adapter drains and cannot starve a cold one.
 PATIENCE_STEPS = 32
 
-_arrival = attrgetter("arrival")
+_rank = attrgetter("rank")
 
 
 @dataclass(eq=False, slots=True)
@@ -43,7 +43,7 @@ class Load:
 
 
 class AdapterCache(Gate):
-    """Room goes to waiting requests in order of arrival, ahead of their turn to run.
+    """Room goes to waiting requests in order of rank, ahead of their turn to run.
 
     An adapter on the device is also on the host. It leaves neither while a request runs on it,
     a step in flight may read it, or it is loading, and a paused request keeps it on the host.
@@ -54,7 +54,7 @@ class AdapterCache(Gate):
         self.device = Tier(num_device_pages, num_device_slots)
         self._tasks: dict[str, _Task] = {}
         self._task_of: dict[Sequence, _Task] = {}
-        self._waiting_base: list[Sequence] = []  # those with no adapter, oldest first
+        self._waiting_base: list[Sequence] = []  # those with no adapter, in order of rank
         self._loads: list[Load] = []
         self._finished_step = 0
         # The oldest request that is waiting for room, and since which step.
@@ -91,7 +91,7 @@ class AdapterCache(Gate):
         self._blocked = blocked
         if len(waiting) > LOOKAHEAD:
             # However many requests wait for adapters, they must not hide those that need none.
-            first = bisect_left(self._waiting_base, waiting[LOOKAHEAD].arrival, key=_arrival)
+            first = bisect_left(self._waiting_base, waiting[LOOKAHEAD].rank, key=_rank)
             ready += self._waiting_base[first : first + LOOKAHEAD - len(ready)]
         return ready
 
@@ -101,7 +101,7 @@ class AdapterCache(Gate):
             task.queued.add(sequence)
             self._task_of[sequence] = task
         else:
-            self._waiting_base.append(sequence)
+            insort(self._waiting_base, sequence, key=_rank)
 
     def on_start(self, sequence: Sequence) -> None:
         if task := self._task_of.get(sequence):
@@ -119,7 +119,7 @@ class AdapterCache(Gate):
             self.host.touch(task.adapter.digest)
             self.device.touch(task.adapter.digest)
         else:
-            insort(self._waiting_base, sequence, key=_arrival)
+            insort(self._waiting_base, sequence, key=_rank)
 
     def on_remove(self, sequence: Sequence) -> None:
         if task := self._task_of.pop(sequence, None):
@@ -186,7 +186,7 @@ class AdapterCache(Gate):
         return adapter_pb2.AdapterCacheStatus(host=host, device=device, num_held=num_held)
 
     def _drop_base(self, sequence: Sequence) -> None:
-        del self._waiting_base[bisect_left(self._waiting_base, sequence.arrival, key=_arrival)]
+        del self._waiting_base[bisect_left(self._waiting_base, sequence.rank, key=_rank)]
 
     def _has_waited_long(self, sequence: Sequence) -> bool:
         if sequence is not self._blocked:

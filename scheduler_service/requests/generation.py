@@ -1,106 +1,211 @@
-"""One request's output, from the worker's tokens to the client's responses."""
+"""One request, from the worker's results to the client's responses."""
 
-from array import array
 from collections.abc import Callable
 
+import grpc
+
+from octavo_api.columns import ROW_FAILED
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2 as pb
-from scheduler_service.batching.sequence import Sequence
+from octavo_api.v1 import executor_pb2, request_pb2
+from octavo_api.v1 import response_pb2 as pb
+from scheduler_service.batching.roster import Roster
+from scheduler_service.batching.sequence import Sequence, Tally
+from scheduler_service.batching.step import Progress, RowExtras
+from scheduler_service.requests.beam_search import BeamSearch, beam_width
+from scheduler_service.requests.callbacks import Callbacks
+from scheduler_service.requests.decoding import Decoding, Samples
+from scheduler_service.requests.logits import Backlog, LogitsQueue
+from scheduler_service.requests.output import Output, bytes_per_token
+from scheduler_service.requests.prompt_scores import PromptScores
 from scheduler_service.requests.served_model import ServedModel
-from scheduler_service.requests.text_stream import Detokenizer, TextStream
+from scheduler_service.requests.timeline import Timeline
+
+# A response may go over by a beam or a chunk of logits, and stays under gRPC's default 4 MiB.
+RESPONSE_BYTES = 1 << 20
 
 
 class Generation:
-    """Output gathers here until the client's handler takes it, so no step waits for a reader.
+    """Tokens gather until the client's handler takes them, up to the request's own max_tokens.
 
-    What gathers is bounded by the request's own max_tokens.
+    Logits are too large for that, so a sequence waits while the client has some to take.
     """
 
     def __init__(
-        self, request: pb.GenerateRequest, model: ServedModel, on_news: Callable[[], None]
+        self,
+        request: request_pb2.GenerateRequest,
+        model: ServedModel,
+        on_news: Callable[[], None],
+        backlog: Backlog,
+        max_callback_seconds: float,
     ) -> None:
+        self.request = request
         self.has_ended = False
         self.error: OctavoError | None = None
         # Stops whatever is working on the request. Its setter may rely on one call at most.
         self.on_end: Callable[[], object] = lambda: None
+        self.tally = Tally()
+        self.timeline = Timeline()
+        self.callbacks = (
+            Callbacks(max_callback_seconds, self.fail) if request.logits_callback else None
+        )
+        self.num_prompt_tokens = 0
         self._on_news = on_news
         self._model = model
-        self._stops = tuple(request.stop)
-        self._stop_ids = frozenset(request.stop_token_ids)
-        self._end_ids = frozenset() if request.ignore_eos else model.end_token_ids
-        self._is_chat = request.prompt.HasField("chat")
-        self._wants_logprobs = request.logprobs
-        self._sequence: Sequence | None = None
-        self._text_stream: TextStream | None = None
-        self._max_tokens = 0
-        self._num_output_tokens = 0
-        self._finish_reason = pb.FINISH_REASON_UNSPECIFIED
-        self._unsent_ids = array("i")
-        self._unsent_logprobs = array("f")
-        self._unsent_text = ""
+        self._token_bytes = bytes_per_token(request.output)
+        self._has_client_id = request.HasField("client_id")
+        self._logits = LogitsQueue(backlog, model.config.vocab_size_padded)
+        self._awaiting_reader: list[Sequence] = []
+        self._prompt_scores: PromptScores | None = None
+        self._is_usage_due = False
+        self._roster: Roster
+        self._decoding: Decoding | None = None
 
-    def begin(self, sequence: Sequence) -> None:
-        self._sequence = sequence
-        self._max_tokens = sequence.max_len - sequence.num_prompt_tokens
-        if self._model.tokenizer:
-            # A reply is a text of its own, and a completion continues its prompt's.
-            preceding = () if self._is_chat else sequence.token_ids
-            self._text_stream = TextStream(
-                Detokenizer(self._model.tokenizer, preceding), self._stops
-            )
+    @property
+    def sequences(self) -> list[Sequence]:
+        return list(self._decoding.live) if self._decoding else []
 
-    def accept(self, token_ids: list[int], logprobs: list[float]) -> None:
-        """Takes one step's tokens. Those after an ending are dropped."""
-        for token_id, logprob in zip(token_ids, logprobs, strict=True):
-            self._unsent_ids.append(token_id)
-            if self._wants_logprobs:
-                self._unsent_logprobs.append(logprob)
-            self._num_output_tokens += 1
-            if token_id in self._end_ids:
-                return self.finish(pb.FINISH_REASON_END_ID)
-            if token_id in self._stop_ids:
-                return self.finish(pb.FINISH_REASON_STOP)
-            if self._text_stream:
-                self._unsent_text += self._text_stream.push(token_id)
-                if self._text_stream.has_stopped:
-                    return self.finish(pb.FINISH_REASON_STOP)
-            if self._num_output_tokens == self._max_tokens:
-                return self.finish(pb.FINISH_REASON_LENGTH)
+    @property
+    def num_generated(self) -> int:
+        outputs = self._decoding.outputs if self._decoding else []
+        return max((output.num_tokens for output in outputs), default=0)
+
+    def start(self, first: Sequence, roster: Roster) -> None:
+        """`first` holds the prompt."""
+        config, prompt = self.request.output, first.token_ids
+        self.num_prompt_tokens, self._roster, first.tally = len(prompt), roster, self.tally
+        max_tokens = first.max_len - len(prompt)
+        if config.prompt_token_ids or first.num_scored is not None:
+            self._prompt_scores = PromptScores(config, prompt, self._logits)
+        if config.generation_logits and (width := beam_width(self.request.sampling)):
+            # A beam's logits cannot be sent until it is known to have won.
+            self._logits.reserve(width * max_tokens * self._logits.row_bytes)
+        self._decoding = self._make_decoding(
+            Output(self.request, self._model, prompt, max_tokens), max_tokens
+        )
+        self._decoding.start(first, roster)
+
+    def accept(self, progress: Progress, step_number: int, now: float) -> None:
+        decoding, sequence = self._decoding, progress.sequence
+        # An earlier row of the step may have ended the request.
+        if decoding is None or sequence not in decoding.live:
+            return
+        try:
+            if progress.fault == ROW_FAILED:
+                problem = f"the model's logits for this request overflowed {self._model.dtype}"
+                raise OctavoError(grpc.StatusCode.INTERNAL, f"{problem} or were NaN")
+            if progress.extras:
+                self._accept_extras(sequence, progress.extras)
+            if not (progress.token_ids or progress.fault):
+                pass
+            elif self.callbacks and progress.extras and not sequence.edited_logits:
+                self.callbacks.ask(sequence, decoding.live[sequence], progress.extras.output.logits)
+            else:
+                if progress.token_ids:
+                    self.timeline.note_tokens(len(progress.token_ids), step_number, now)
+                decoding.accept(progress)
+        except OctavoError as error:
+            return self.fail(error)
+        if not decoding.live:
+            self._is_usage_due = True
+            return self._end()
+        if progress.extras and self._logits and sequence in decoding.live:
+            self._roster.hold(sequence)
+            self._awaiting_reader.append(sequence)
         return self._on_news()
+
+    def answer(self, result: executor_pb2.LogitsCallbackResult) -> None:
+        if self.has_ended:
+            return
+        try:
+            if not self.callbacks:
+                raise OctavoError.invalid("callback_results", "the request has no logits_callback")
+            self._roster.repick(self.callbacks.settle(result), result.logits)
+        except OctavoError as error:
+            self.fail(error)
 
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         if not self.has_ended:
-            self._finish_reason = reason
-            if self._text_stream:
-                self._unsent_text += self._text_stream.flush()
+            if self._decoding is None:
+                self._decoding = self._make_decoding(Output(self.request, self._model, (), 0), 0)
+            self._decoding.finish(reason)
+            self._is_usage_due = True
             self._end()
 
     def fail(self, error: OctavoError) -> None:
         if not self.has_ended:
+            if self._decoding:
+                self._decoding.abandon()
             self.error = error
             self._end()
 
+    def close(self) -> None:
+        self.finish(pb.FINISH_REASON_CANCELLED)
+        self._logits.close()
+
     @property
     def has_response(self) -> bool:
-        return bool(self._unsent_ids or self._finish_reason)
+        return self._is_usage_due or self._has_unsent()
 
-    def take_response(self, response: pb.GenerateResponse) -> None:
-        """Moves all unsent output into the response."""
-        response.token_ids.extend(self._unsent_ids)
-        del self._unsent_ids[:]
-        if self._unsent_text:
-            response.text, self._unsent_text = self._unsent_text, ""
-        if self._wants_logprobs:
-            response.logprobs.extend(self._unsent_logprobs)
-            del self._unsent_logprobs[:]
-        if self._finish_reason:
-            response.finish_reason = self._finish_reason
-            response.usage.num_output_tokens = self._num_output_tokens
-            if self._sequence:
-                response.usage.num_prompt_tokens = self._sequence.num_prompt_tokens
-                response.usage.num_cached_tokens = self._sequence.num_cached_tokens or 0
+    def take_response(self, response: pb.GenerateResponse, max_bytes: int = RESPONSE_BYTES) -> int:
+        """Moves unsent output into the response, the prompt's first. Returns about its size."""
+        max_tokens = num_left = max(max_bytes // self._token_bytes, 1)
+        if self._prompt_scores:
+            num_left -= self._prompt_scores.move(response, num_left)
+        decoding = self._decoding
+        while decoding and decoding.unsent and num_left > 0:
+            index = next(iter(decoding.unsent))
+            message = response.outputs.add(index=index)
+            decoding.move(index, message, num_left)
+            num_left -= len(message.token_ids) + 1
+        num_bytes = (max_tokens - num_left) * self._token_bytes
+        if self._logits and not (decoding and decoding.unsent):
+            num_bytes += self._logits.move(response, max_bytes - num_bytes)
+            if not self._logits:
+                self._release_for_reader()
+        if self._has_client_id:
+            response.client_id = self.request.client_id
+        if self._is_usage_due and not self._has_unsent():
+            self._is_usage_due = False
+            self._write_totals(response)
+        return num_bytes
+
+    def _make_decoding(self, output: Output, max_tokens: int) -> Decoding:
+        config = self.request.sampling
+        logits = self._logits if self.request.output.generation_logits else None
+        if beam_width(config):
+            return BeamSearch(output, config, max_tokens, logits)
+        return Samples(output, config.num_sequences or 1, logits)
+
+    def _accept_extras(self, sequence: Sequence, extras: RowExtras) -> None:
+        if extras.output.error:
+            raise OctavoError(grpc.StatusCode.ABORTED, extras.output.error)
+        if self._prompt_scores and extras.output.HasField("first_scored"):
+            self._prompt_scores.accept(sequence, extras.output)
+
+    def _has_unsent(self) -> bool:
+        return bool(
+            (self._decoding and self._decoding.unsent)
+            or self._logits
+            or (self._prompt_scores and self._prompt_scores.has_unsent)
+        )
+
+    def _release_for_reader(self) -> None:
+        held, self._awaiting_reader = self._awaiting_reader, []
+        for sequence in held:
+            if self._decoding and sequence in self._decoding.live:
+                self._roster.release(sequence)
+
+    def _write_totals(self, response: pb.GenerateResponse) -> None:
+        assert self._decoding
+        response.usage.num_output_tokens = sum(o.num_tokens for o in self._decoding.outputs)
+        response.usage.num_prompt_tokens = self.num_prompt_tokens
+        response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0
+        if self.request.output.metrics:
+            response.metrics.CopyFrom(self.timeline.metrics(self.tally))
 
     def _end(self) -> None:
         self.has_ended = True
+        if self.callbacks:
+            self.callbacks.close()
         self.on_end()
         self._on_news()

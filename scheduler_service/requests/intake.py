@@ -12,15 +12,16 @@ import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.settings import SchedulerSettings
-from octavo_api.v1 import adapter_pb2
-from octavo_api.v1 import executor_pb2 as pb
-from scheduler_service.batching.sequence import Sequence
-from scheduler_service.kv.manager import SequenceBlocks
+from octavo_api.v1 import adapter_pb2, response_pb2
+from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.library import AdapterLibrary
-from scheduler_service.requests import validation
+from scheduler_service.requests import bounds, validation
+from scheduler_service.requests.beam_search import beam_width
 from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.served_model import ServedModel
+from scheduler_service.requests.logits import Backlog
+from scheduler_service.requests.order import Order, make_order
+from scheduler_service.requests.served_model import RequestLimits, ServedModel
 
 _TOKENIZER_THREADS = 4
 
@@ -32,9 +33,9 @@ class Backend(Protocol):
 
     def model(self) -> ServedModel: ...
 
-    def max_model_len(self) -> int: ...
+    def limits(self) -> RequestLimits: ...
 
-    def submit(self, generation: Generation, sequence: Sequence) -> None: ...
+    def submit(self, generation: Generation, order: Order) -> None: ...
 
 
 @dataclass(slots=True)
@@ -42,6 +43,7 @@ class _Entry:
     name: tuple[str, str]  # tenant and request id
     num_bytes: int
     adapter: Adapter | None = None  # held until the request is closed
+    timer: asyncio.TimerHandle | None = None
 
 
 class Intake:
@@ -57,21 +59,33 @@ class Intake:
         self._by_name: dict[tuple[str, str], Generation] = {}
         self.num_open = 0
         self._num_open_bytes = 0
+        self._backlog = Backlog(settings.max_unread_logits_bytes)
         self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenize")
 
     def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
         """Starts a request, or raises. The caller must close what it gets."""
         model = self._backend.model()
-        validation.check_request(request, model, self._backend.max_model_len())
-        entry = _Entry((request.tenant, request.request_id), request.ByteSize())
+        validation.check_request(request, model, self._backend.limits())
+        # Each sequence has a copy of the prompt.
+        num_copies = max(beam_width(request.sampling), request.sampling.num_sequences, 1) - 1
+        num_bytes = request.ByteSize() + (num_copies and num_copies * request.prompt.ByteSize())
+        entry = _Entry((request.tenant, request.request_id), num_bytes)
         if entry.name in self._by_name:
             message = f"request_id: the tenant has an open request {request.request_id!r}"
             raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
         self._reserve(entry.num_bytes)
-        generation = Generation(request, model, on_news)
+        generation = Generation(
+            request, model, on_news, self._backlog, self._settings.max_callback_seconds
+        )
         self._entries[generation] = entry
         if request.request_id:
             self._by_name[entry.name] = generation
+        if request.HasField("allotted_time_ms"):
+            entry.timer = asyncio.get_running_loop().call_later(
+                request.allotted_time_ms / 1000,
+                generation.finish,
+                response_pb2.FINISH_REASON_TIMED_OUT,
+            )
 
         if request.prompt.HasField("token_ids") and not request.HasField("lora"):
             self._submit(generation, request, lambda: array("i", request.prompt.token_ids.ids))
@@ -83,8 +97,10 @@ class Intake:
 
     def close(self, generation: Generation) -> None:
         """Stops the request if it still runs, and gives back its place."""
-        generation.finish(pb.FINISH_REASON_CANCELLED)
+        generation.close()
         entry = self._entries.pop(generation)
+        if entry.timer:
+            entry.timer.cancel()
         self._by_name.pop(entry.name, None)
         self._unreserve(entry.num_bytes)
         if entry.adapter:
@@ -94,19 +110,19 @@ class Intake:
         generation = self._by_name.get((tenant, request_id))
         if generation is None or generation.has_ended:
             return False
-        generation.finish(pb.FINISH_REASON_CANCELLED)
+        generation.finish(response_pb2.FINISH_REASON_CANCELLED)
         return True
 
     async def tokenize(self, prompt: pb.Prompt) -> "array[int]":
         model = self._backend.model()
-        validation.check_prompt(prompt, model, self._backend.max_model_len())
+        validation.check_prompt(prompt, model, self._backend.limits().max_model_len)
         num_bytes = prompt.ByteSize()
         self._reserve(num_bytes)
         try:
             token_ids = await self._encode(prompt, model)
         finally:
             self._unreserve(num_bytes)
-        validation.check_token_ids("prompt", token_ids, model)
+        bounds.ids_below("prompt", token_ids, model.vocab_size)
         return token_ids
 
     async def _prepare(
@@ -144,20 +160,10 @@ class Intake:
             return
         try:
             model, token_ids = self._backend.model(), get_token_ids()
-            max_len = validation.total_length(
-                request, len(token_ids), self._backend.max_model_len()
-            )
-            validation.check_token_ids("prompt", token_ids, model)
-            sampling = validation.resolve_sampling(request.sampling, model)
-            adapter = self._entries[generation].adapter
-            blocks = SequenceBlocks(
-                request.tenant, adapter_digest=adapter.digest if adapter else ""
-            )
-            sequence = Sequence(
-                token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter
-            )
-            generation.begin(sequence)
-            self._backend.submit(generation, sequence)
+            max_len = validation.check_tokens(request, token_ids, model, self._backend.limits())
+            adapter, has_reuse = self._entries[generation].adapter, self._settings.block_reuse
+            order = make_order(request, token_ids, max_len, adapter, model, has_reuse)
+            self._backend.submit(generation, order)
         except OctavoError as error:
             generation.fail(error)
         except Exception as error:  # Otherwise the client would wait for ever.

@@ -1,8 +1,8 @@
 """The model, as requests are checked against it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from octavo_api.v1 import adapter_pb2, worker_pb2
+from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
 from scheduler_service.requests.tokenizer import Tokenizer
 
 
@@ -16,6 +16,8 @@ class ServedModel:
     vocab_size: int
     end_token_ids: frozenset[int]
     tokenizer: Tokenizer | None
+    config: executor_pb2.ModelConfig = field(default_factory=executor_pb2.ModelConfig)
+    logits_processors: tuple[str, ...] = ()
     # 0 if adapters are off. Workers must agree, because an adapter is measured in pages once.
     adapter_page_elements: int = 0
     lora_modules: tuple[adapter_pb2.LoraModule, ...] = ()
@@ -40,8 +42,10 @@ class ServedModel:
             info.model_digest,
             info.dtype,
             vocab_size,
-            frozenset(end_ids),
+            frozenset(i for i in end_ids if i < info.vocab_size),
             tokenizer,
+            info.model_config,
+            tuple(info.logits_processors),
             info.adapters.page_elements,
             tuple(
                 adapter_pb2.LoraModule(
@@ -51,3 +55,12 @@ class ServedModel:
                 if not (m.is_embedding or m.is_head)
             ),
         )
+
+
+@dataclass(frozen=True)
+class RequestLimits:
+    """What every live worker can take."""
+
+    max_model_len: int
+    max_prompt_tokens: int
+    max_beam_width: int

@@ -1,6 +1,7 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import islice
 
 from scheduler_service.requests.tokenizer import Tokenizer
@@ -21,10 +22,17 @@ class Detokenizer:
         self._pending: list[int] = []
         self._num_sent = 0  # characters of the pending tokens' text
         self._clean_ups = [_Replacer(old, new) for old, new in tokenizer.clean_ups]
-        ordinary = (i for i in reversed(preceding_ids) if i not in tokenizer.special_ids)
+        # Ids past the tokenizer's are virtual tokens.
+        known = (i for i in reversed(preceding_ids) if i < tokenizer.num_ids)
+        ordinary = (i for i in known if i not in tokenizer.special_ids)
         tail = list(islice(ordinary, _MAX_CONTEXT_TOKENS))[::-1]
         suffixes = (tail[-length:] for length in range(1, len(tail) + 1))
         self._set_context(next((s for s in suffixes if _BROKEN not in tokenizer.decode(s)), tail))
+
+    def copy(self) -> "Detokenizer":
+        twin = copy(self)
+        twin._pending, twin._clean_ups = self._pending[:], list(map(copy, self._clean_ups))
+        return twin
 
     def push(self, token_id: int) -> str:
         """The new text, short of what later tokens may change."""
@@ -78,6 +86,11 @@ class TextStream:
         self._detokenizer = detokenizer
         self._stops = stops
         self._held = ""
+
+    def copy(self) -> "TextStream":
+        twin = copy(self)
+        twin._detokenizer = self._detokenizer.copy()
+        return twin
 
     def push(self, token_id: int) -> str:
         text = self._detokenizer.push(token_id)

@@ -7,7 +7,7 @@ from typing import Any
 
 from octavo_api.errors import OctavoError
 from octavo_api.process import StartupError
-from octavo_api.v1 import executor_pb2
+from octavo_api.v1 import request_pb2
 
 # What transformers' clean_up_tokenization_spaces replaces, in its order.
 _CLEAN_UPS = tuple(
@@ -63,7 +63,7 @@ class Tokenizer:
         ids: list[int] = encodings[0].ids
         return ids
 
-    def encode_chat(self, chat: executor_pb2.Chat) -> list[int]:
+    def encode_chat(self, chat: request_pb2.Chat) -> list[int]:
         messages = [{"role": m.role, "content": m.content} for m in chat.messages]
         try:
             text = self._wrapper.apply_chat_template(

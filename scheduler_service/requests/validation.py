@@ -1,51 +1,110 @@
 """Every check that a request passes before it is queued."""
 
-import secrets
 from array import array
 
 import grpc
 import numpy as np
 
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2 as pb
-from scheduler_service.batching.sequence import Sampling
-from scheduler_service.requests.served_model import ServedModel
+from octavo_api.limits import MAX_TOP_LOGPROBS
+from octavo_api.v1 import request_pb2 as pb
+from scheduler_service.requests import bounds
+from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.output import bytes_per_token
+from scheduler_service.requests.sampling_rules import check_sampling
+from scheduler_service.requests.served_model import RequestLimits, ServedModel
 
 MAX_NAME_CHARS = 256
 MAX_STOPS = 32
 MAX_STOP_CHARS = 256
 MAX_STOP_TOKEN_IDS = 1024
 MAX_CHAT_MESSAGES = 4096
-MAX_TEMPERATURE = 1000
-GREEDY_BELOW_TEMPERATURE = 1e-5
-# It keeps only the likeliest token, as any smaller one would, and is not 0 in float32.
-_MIN_TOP_P = 1e-12
+MAX_GUIDE_BYTES = 1 << 20
+# A beam is sent whole.
+MAX_BEAM_BYTES = 2 << 20
 # Text is refused untokenised past the larger of these, which bounds the tokeniser's work.
 MAX_TEXT_CHARS = 1 << 20
 MAX_TEXT_CHARS_PER_CONTEXT_TOKEN = 16
 
 
-def check_request(request: pb.GenerateRequest, model: ServedModel, max_model_len: int) -> None:
+def check_request(request: pb.GenerateRequest, model: ServedModel, limits: RequestLimits) -> None:
     """All that can be checked without tokenising."""
     for field in ("tenant", "request_id"):
-        _at_most(field, len(getattr(request, field)), MAX_NAME_CHARS, "characters")
+        bounds.at_most(field, len(getattr(request, field)), MAX_NAME_CHARS, "characters")
     if request.model and request.model not in (model.name, *model.served_names):
         message = f"model: this server serves {model.name}, not {request.model!r}"
         raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "model")
-    check_prompt(request.prompt, model, max_model_len)
+    check_prompt(request.prompt, model, limits.max_model_len)
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise OctavoError.invalid("max_tokens", f"must be at least 1, not {request.max_tokens}")
     if request.HasField("lora") and not request.lora.WhichOneof("key"):
         raise OctavoError.invalid("lora", "one of name and task_id must be set")
-    _check_sampling(request.sampling)
-    _at_most("stop", len(request.stop), MAX_STOPS, "strings")
+    check_sampling(request.sampling, model.vocab_size, limits.max_beam_width)
+    _check_endings(request, model)
+    _check_output(request, model)
+    if request.HasField("guide"):
+        _check_guide(request.guide, model)
+    if request.HasField("prompt_tuning"):
+        _check_prompt_tuning(request, model)
+    name, known = request.logits_processor_name, model.logits_processors
+    if request.HasField("logits_processor_name") and name not in known:
+        message = f"logits_processor_name: {name!r} is not among the workers' {list(known)}"
+        raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "logits_processor_name")
+    bounds.within("priority", request.priority, 0, 1)
+
+
+def _check_endings(request: pb.GenerateRequest, model: ServedModel) -> None:
+    bounds.at_most("stop", len(request.stop), MAX_STOPS, "strings")
     for stop in request.stop:
         if not 0 < len(stop) <= MAX_STOP_CHARS:
             raise OctavoError.invalid("stop", f"each must have 1 to {MAX_STOP_CHARS} characters")
     if request.stop and not model.tokenizer:
         raise OctavoError.invalid("stop", "the model has no tokenizer; use stop_token_ids")
-    _at_most("stop_token_ids", len(request.stop_token_ids), MAX_STOP_TOKEN_IDS, "ids")
-    check_token_ids("stop_token_ids", array("i", request.stop_token_ids), model)
+    bounds.at_most("stop_token_ids", len(request.stop_token_ids), MAX_STOP_TOKEN_IDS, "ids")
+    if request.stop_token_ids:
+        bounds.ids_below("stop_token_ids", request.stop_token_ids, model.vocab_size)
+    if request.stop_words:
+        bounds.words("stop_words", request.stop_words, model.vocab_size)
+    if request.HasField("end_id"):
+        bounds.ids_below("end_id", [request.end_id], model.vocab_size)
+        if request.ignore_eos:
+            raise OctavoError.invalid("end_id", "cannot be used with ignore_eos")
+
+
+def _check_output(request: pb.GenerateRequest, model: ServedModel) -> None:
+    config = request.output
+    most = min(MAX_TOP_LOGPROBS, model.vocab_size)
+    bounds.within("output.top_logprobs", config.top_logprobs, 0, most)
+    if config.top_logprobs and not (config.logprobs or config.prompt_logprobs):
+        raise OctavoError.invalid("output.top_logprobs", "needs logprobs or prompt_logprobs")
+    if config.normalize_logprobs and not config.logprobs:
+        raise OctavoError.invalid("output.normalize_logprobs", "needs logprobs")
+    if config.normalize_logprobs and beam_width(request.sampling):
+        raise OctavoError.invalid("output.normalize_logprobs", "cannot be used with beam search")
+
+
+def _check_guide(guide: pb.Guide, model: ServedModel) -> None:
+    """The worker checks the rest, by compiling it."""
+    kind = guide.WhichOneof("kind")
+    if kind is None or (kind == "any_json" and not guide.any_json):
+        raise OctavoError.invalid("guide", "one of its kinds must be set")
+    if not model.tokenizer:
+        raise OctavoError.invalid(f"guide.{kind}", "the model has no tokenizer")
+    bounds.at_most(f"guide.{kind}", guide.ByteSize(), MAX_GUIDE_BYTES, "bytes")
+
+
+def _check_prompt_tuning(request: pb.GenerateRequest, model: ServedModel) -> None:
+    table, width = request.prompt_tuning.embedding_table, model.config.hidden_size
+    field = "prompt_tuning.embedding_table"
+    if len(table) % (4 * width):
+        raise OctavoError.invalid(field, f"must be rows of {width} float32 values")
+    if not np.isfinite(np.frombuffer(table, "<f4")).all():
+        raise OctavoError.invalid(field, "must be finite")
+    if table and not request.prompt.HasField("token_ids"):
+        raise OctavoError.invalid(field, "needs a prompt of token_ids")
+    if table and request.output.prompt_logprobs:
+        problem = "cannot be used with prompt_tuning: a virtual token has no probability"
+        raise OctavoError.invalid("output.prompt_logprobs", problem)
 
 
 def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> None:
@@ -67,15 +126,49 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
             raise OctavoError.invalid(field, "every message needs a role")
         num_chars = sum(len(m.role) + len(m.content) for m in prompt.chat.messages)
     limit = max(MAX_TEXT_CHARS, MAX_TEXT_CHARS_PER_CONTEXT_TOKEN * max_model_len)
-    _at_most(field, num_chars, limit, "characters")
+    bounds.at_most(field, num_chars, limit, "characters")
 
 
-def check_token_ids(field: str, token_ids: "array[int]", model: ServedModel) -> None:
+def check_tokens(
+    request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel, limits: RequestLimits
+) -> int:
+    """All that depends on the prompt's tokens. Returns `total_length`."""
+    count, config = len(token_ids), model.config
+    max_len = total_length(request, count, limits.max_model_len)
+    if count > limits.max_prompt_tokens:
+        problem = (
+            f"has {count} tokens, and without chunking the limit is {limits.max_prompt_tokens}"
+        )
+        raise OctavoError.invalid("prompt", problem)
     ids = np.frombuffer(token_ids, np.int32)
-    outside = ids[(ids < 0) | (ids >= model.vocab_size)]
-    if len(outside):
-        problem = f"ids must be from 0 to {model.vocab_size - 1}, not {outside[0]}"
-        raise OctavoError.invalid(field, problem)
+    if table := request.prompt_tuning.embedding_table:
+        num_virtual = len(table) // (4 * config.hidden_size)
+        bounds.ids_below("prompt", ids, config.vocab_size_padded + num_virtual)
+        ids = ids[ids < config.vocab_size_padded]
+    bounds.ids_below("prompt", ids, model.vocab_size)
+    for field, values in (
+        ("prompt_tuning.extra_ids", request.prompt_tuning.extra_ids),
+        ("position_ids", request.position_ids),
+    ):
+        if len(values) not in (0, count):
+            raise OctavoError.invalid(field, f"has {len(values)} entries for {count} prompt tokens")
+    if positions := request.position_ids:
+        bounds.ids_below("position_ids", positions, limits.max_model_len)
+        room = limits.max_model_len - positions[-1]
+        if request.max_tokens > room:
+            raise OctavoError.invalid(
+                "position_ids", f"the last leaves room for {room} tokens only"
+            )
+        max_len = min(max_len, count + room)
+    if request.sampling.min_tokens > max_len - count:
+        problem = (
+            f"{request.sampling.min_tokens} exceeds the {max_len - count} that may be generated"
+        )
+        raise OctavoError.invalid("sampling.min_tokens", problem)
+    if beam_width(request.sampling):
+        most = MAX_BEAM_BYTES // bytes_per_token(request.output)
+        bounds.at_most("max_tokens", max_len - count, most, "tokens a beam")
+    return max_len
 
 
 def total_length(request: pb.GenerateRequest, num_prompt_tokens: int, max_model_len: int) -> int:
@@ -95,33 +188,3 @@ def total_length(request: pb.GenerateRequest, num_prompt_tokens: int, max_model_
             f"limit of {max_model_len}",
         )
     return num_prompt_tokens + request.max_tokens
-
-
-def resolve_sampling(config: pb.SamplingConfig, model: ServedModel) -> Sampling:
-    is_filtered = config.top_k > 0 or config.HasField("top_p")
-    temperature = config.temperature if config.HasField("temperature") else float(is_filtered)
-    if temperature < GREEDY_BELOW_TEMPERATURE or config.top_k == 1:
-        return Sampling()
-    return Sampling(
-        temperature,
-        config.top_k if config.top_k < model.vocab_size else 0,
-        max(config.top_p, _MIN_TOP_P) if config.HasField("top_p") else 1.0,
-        config.seed if config.HasField("seed") else secrets.randbits(64),
-    )
-
-
-def _check_sampling(config: pb.SamplingConfig) -> None:
-    # Each test is of the range that passes, because NaN fails every comparison.
-    if not 0 <= config.temperature <= MAX_TEMPERATURE:
-        problem = f"must be from 0 to {MAX_TEMPERATURE}, not {config.temperature}"
-        raise OctavoError.invalid("sampling.temperature", problem)
-    if config.HasField("top_p") and not 0 < config.top_p <= 1:
-        problem = f"must be above 0 and at most 1, not {config.top_p}"
-        raise OctavoError.invalid("sampling.top_p", problem)
-    if config.top_k < 0:
-        raise OctavoError.invalid("sampling.top_k", f"must be at least 0, not {config.top_k}")
-
-
-def _at_most(field: str, count: int, limit: int, unit: str) -> None:
-    if count > limit:
-        raise OctavoError.invalid(field, f"has {count} {unit}, and the limit is {limit}")

@@ -11,6 +11,7 @@ from octavo.request import build_request
 from octavo_api.limits import MAX_MESSAGE_BYTES
 from octavo_api.transport import channel_options
 from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.request_pb2 import GenerateRequest
 from tests.support.neighbour import assert_same_output, healthy_neighbour
 
 VOCAB_SIZE = 49152
@@ -137,7 +138,7 @@ def test_a_refusal_that_quotes_a_huge_value_still_arrives(plain_server):
 
 def test_a_request_with_nothing_in_it_is_refused(plain_stub):
     for call, request, field in [
-        (plain_stub.Generate, pb.GenerateRequest(), "prompt"),
+        (plain_stub.Generate, GenerateRequest(), "prompt"),
         (plain_stub.Tokenize, pb.TokenizeRequest(), "prompt"),
         (plain_stub.Cancel, pb.CancelRequest(), "request_id"),
     ]:

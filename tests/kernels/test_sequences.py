@@ -15,6 +15,7 @@ def test_a_padded_step_reads_and_advances_only_its_own_sequences(kernels, refere
         num_known=ints([300, 20, 9, 33]),
         num_computed=ints([16, 15, 8, 32]),
         block_ids=ints(torch.randperm(2 * 4 * 19).view(2, 4, 19)),
+        position_offsets=ints([0, -7, 1, 40]),
     )
     rows = StepRows(
         slots=ints([3, 0, 1, PADDING, PADDING]),

@@ -17,7 +17,7 @@ def gather_inputs(tables: SequenceTables, rows: StepRows, tokens_per_block: int)
     is_live_row = rows.slots >= 0
     return StepInputs(
         token_ids=tables.token_ids[slots, positions] * is_live,
-        positions=positions,
+        positions=positions + tables.position_offsets[slots] * is_live,
         kv_places=torch.where(is_live, places, PADDING),
         context_lens=(tables.num_computed[rows.slots] + ends - starts) * is_live_row,
         last_tokens=(ends - 1) * is_live_row,

@@ -372,6 +372,7 @@ class AttachRequest(_message.Message):
     BAD_WORDS_FIELD_NUMBER: _builtins.int
     EMBEDDING_TABLE_FIELD_NUMBER: _builtins.int
     POSITION_IDS_FIELD_NUMBER: _builtins.int
+    MAX_COMPILE_SECONDS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     attachment_id: _builtins.int
@@ -380,6 +381,8 @@ class AttachRequest(_message.Message):
     """As in the request."""
     position_ids: _builtins.bytes
     """Column: as in the request."""
+    max_compile_seconds: _builtins.float
+    """How long the guide may take."""
     @_builtins.property
     def guide(self) -> _request_pb2.Guide:
         """As in the request."""
@@ -402,10 +405,11 @@ class AttachRequest(_message.Message):
         bad_words: _abc.Iterable[_request_pb2.TokenIds] | None = ...,
         embedding_table: _builtins.bytes = ...,
         position_ids: _builtins.bytes = ...,
+        max_compile_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "logit_bias", b"logit_bias"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "embedding_table", b"embedding_table", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "position_ids", b"position_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "embedding_table", b"embedding_table", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "position_ids", b"position_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

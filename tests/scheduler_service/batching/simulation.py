@@ -4,18 +4,18 @@ from array import array
 from collections import Counter, deque
 from dataclasses import dataclass
 
-import grpc
-
+from octavo import Completion
 from octavo_api.block_hash import root_hash
-from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_PIPELINE_DEPTH
-from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1 import response_pb2 as pb
+from octavo_api.v1.request_pb2 import GenerateRequest
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sampling, Sequence
 from scheduler_service.fleet.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager, SequenceBlocks
 from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.logits import Backlog
 from scheduler_service.requests.served_model import ServedModel
 from tests.scheduler_service.batching.fake_worker import (
     VOCAB_SIZE,
@@ -35,11 +35,16 @@ class Request:
     generation: Generation
     script: Script
     expected: list  # of (token, log-probability)
-    response: pb.GenerateResponse
+    pieces: list
+
+    @property
+    def result(self):
+        return Completion.join(self.pieces or [Completion()])
 
     @property
     def output(self):
-        return list(zip(self.response.token_ids, self.response.logprobs, strict=True))
+        result = self.result
+        return list(zip(result.token_ids, result.logprobs, strict=True))
 
 
 class Simulation:
@@ -86,12 +91,11 @@ class Simulation:
         if stops:
             del expected[stops[0] + 1 :]
 
-        message = pb.GenerateRequest(stop_token_ids=stop_ids, logprobs=True)
-        generation = Generation(message, _MODEL, lambda: self._take_news(request))
-        request = Request(sequence, generation, script, expected, pb.GenerateResponse())
-        generation.begin(sequence)
-        generation.on_end = lambda: self.planner.remove(self.live.pop(sequence).sequence)
-        self.planner.add(sequence)
+        message = GenerateRequest(stop_token_ids=stop_ids, output={"logprobs": True})
+        generation = Generation(message, _MODEL, lambda: self._take_news(request), Backlog(0), 1)
+        request = Request(sequence, generation, script, expected, [])
+        generation.on_end = lambda: self.live.pop(sequence)
+        generation.start(sequence, self.planner)
         self.live[sequence] = request
         self.requests.append(request)
         return request
@@ -133,19 +137,18 @@ class Simulation:
         stale = {sequence for sequence, (epoch, _) in rows.items() if sequence.epoch != epoch}
         self.events["stale result"] += len(stale)
         self.events["stale result after a resume"] += len(stale.intersection(self.planner.running))
-        _, news = self.planner.reconcile(decode_result(self.worker.answer()))
-        for sequence, token_ids, logprobs, has_failed in news:
+        step, news = self.planner.reconcile(decode_result(self.worker.answer()))
+        for progress in news:
+            sequence, token_ids, _, has_failed, _ = progress
             assert sequence not in stale, "a stale result was passed on"
             request = self.live[sequence]
             if has_failed:
                 assert request.script.fails_at is not None, "a healthy request failed"
                 self.events["failed row"] += 1
-                request.generation.fail(OctavoError(grpc.StatusCode.INTERNAL, "not finite"))
-                continue
-            num_wanted = len(request.expected) - len(request.response.token_ids)
+            num_wanted = len(request.expected) - request.generation.num_generated
             self.events["run of tokens"] += len(token_ids) > 1
             self.events["stop inside a run"] += len(token_ids) > num_wanted
-            request.generation.accept(token_ids, logprobs)
+            request.generation.accept(progress, step.number, 0)
             assert len(sequence.token_ids) <= sequence.max_len, "a row ran past its length limit"
         self._check_blocks()
 
@@ -204,10 +207,12 @@ class Simulation:
             self.events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
 
     def _take_news(self, request):
-        request.generation.take_response(request.response)
+        response = pb.GenerateResponse()
+        request.generation.take_response(response)
+        request.pieces += Completion.split(response) if response.ByteSize() else []
         output = request.output
         assert output == request.expected[: len(output)], "the output is not the undisturbed one"
-        if request.response.finish_reason in (pb.FINISH_REASON_LENGTH, pb.FINISH_REASON_STOP):
+        if request.result.finish_reason in ("length", "stop"):
             assert output == request.expected, "the output ended early"
 
     def _check_blocks(self):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo_api.v1 import executor_pb2 as pb
-from scheduler_service.batching.sequence import Sequence
-from scheduler_service.requests.generation import Generation
+from octavo_api.v1 import response_pb2 as pb
+from octavo_api.v1.request_pb2 import GenerateRequest
+from scheduler_service.requests.output import Output
 from scheduler_service.requests.served_model import ServedModel
 from scheduler_service.requests.text_stream import Detokenizer, TextStream
 from tests.scheduler_service.requests.tokenizer_pairs import BYTE_FALLBACK, NAMES, T5, load
@@ -36,19 +36,19 @@ def respond(name, text, *, max_tokens=100, stops=(), prompt="Say:", is_chat=Fals
     pair = load(name)
     ours, prompt_ids = pair.ours, array("i", pair.ours.encode(prompt))
     model = ServedModel(name, (), "", b"", "", ours.num_ids, frozenset([ours.eos_token_id]), ours)
-    request = pb.GenerateRequest(stop=stops, prompt={"chat": {}} if is_chat else {"text": prompt})
-    streamed, whole = (Generation(request, model, lambda: None) for _ in range(2))
-    for generation in (streamed, whole):
-        generation.begin(Sequence(prompt_ids, len(prompt_ids), len(prompt_ids) + max_tokens))
+    request = GenerateRequest(stop=stops, prompt={"chat": {}} if is_chat else {"text": prompt})
+    streamed, whole = (Output(request, model, prompt_ids, max_tokens) for _ in range(2))
 
     token_ids, chunks = [*pair.encode(text), ours.eos_token_id], []
-    while not streamed.has_ended:
-        streamed.accept([token_ids[len(chunks)]], [0.0])
-        chunks.append(pb.GenerateResponse())
-        streamed.take_response(chunks[-1])
-    response = pb.GenerateResponse()
-    whole.accept(token_ids, [0.0] * len(token_ids))
-    whole.take_response(response)
+    while not streamed.finish_reason:
+        for output in (streamed, whole):
+            output.push(token_ids[len(chunks)], 0.0, None)
+        # As a beam would be.
+        whole = whole.copy()
+        chunks.append(pb.SequenceOutput())
+        streamed.move(chunks[-1], max_tokens)
+    response = pb.SequenceOutput()
+    whole.move(response, max_tokens)
     assert "".join(chunk.text for chunk in chunks) == response.text
     assert chunks[-1].finish_reason == response.finish_reason
     return [chunk.text for chunk in chunks], response.finish_reason

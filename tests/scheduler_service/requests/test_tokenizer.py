@@ -4,7 +4,7 @@ from transformers import AutoTokenizer
 
 from octavo_api.errors import OctavoError
 from octavo_api.process import StartupError
-from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.requests.tokenizer import Tokenizer
 from tests.scheduler_service.requests.tokenizer_pairs import NAMES, load, ours_from
 from tests.support.checkpoints import SMOL

@@ -1,0 +1,34 @@
+"""A worker's memory counters."""
+
+import time
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from octavo_api.v1 import stats_pb2
+
+_PERIOD_SECONDS = 1.0
+
+
+class MemoryMeter:
+    def __init__(self, device: torch.device, adapter_host_bytes: Callable[[], int]) -> None:
+        self._device = device
+        self._adapter_host_bytes = adapter_host_bytes
+        self._process = psutil.Process()
+        self._due = 0.0
+
+    def restart(self) -> None:
+        self._due = 0.0
+
+    def read_if_due(self) -> stats_pb2.MemoryCounters | None:
+        """Reading takes long enough to matter in a short step."""
+        if time.monotonic() < self._due:
+            return None
+        self._due = time.monotonic() + _PERIOD_SECONDS
+        counters = stats_pb2.MemoryCounters(cpu_bytes=self._process.memory_info().rss)
+        if self._device.type == "cuda":
+            counters.gpu_bytes = torch.cuda.memory_reserved(self._device)
+            staging_bytes = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+            counters.pinned_bytes = staging_bytes + self._adapter_host_bytes()
+        return counters

@@ -1,0 +1,88 @@
+"""A request's bulky inputs, which arrive beside the step stream."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpu_worker.guided.grammars import Grammars, GuideError
+from gpu_worker.guided.matchers import Grammar
+from gpu_worker.models.base import ModelSpec
+from gpu_worker.runner.transfer import upload
+from octavo_api.columns import unpack_floats, unpack_ints
+from octavo_api.errors import OctavoError
+from octavo_api.limits import MAX_WORD_TOKENS
+from octavo_api.v1 import worker_pb2
+
+ANY_TOKEN = -1
+
+
+@dataclass
+class Attachment:
+    """On the host. What every step needs goes to the device at its first use."""
+
+    device: torch.device
+    grammar: Grammar | None
+    bias_ids: NDArray[np.int64]
+    bias_values: NDArray[np.float32]
+    bad_words: NDArray[np.int32]  # [words, MAX_WORD_TOKENS], padded on the left with ANY_TOKEN
+    embedding_table: NDArray[np.float32]  # [virtual tokens, hidden size]
+    position_ids: NDArray[np.int32]
+
+    @cached_property
+    def device_bias(self) -> tuple[Tensor, Tensor]:
+        return upload(self.bias_ids, self.device), upload(self.bias_values, self.device)
+
+    @cached_property
+    def device_bad_words(self) -> Tensor:
+        return upload(self.bad_words, self.device)
+
+
+class AttachmentReader:
+    def __init__(
+        self, spec: ModelSpec, max_model_len: int, tokenizer_paths: list[Path], device: torch.device
+    ) -> None:
+        self._spec = spec
+        self._max_model_len = max_model_len
+        self._grammars = Grammars(tokenizer_paths, spec.vocab_size)
+        self._device = device
+
+    def read(self, request: worker_pb2.AttachRequest) -> Attachment:
+        """Checks all that will become an index on the device. It may take seconds."""
+        vocab_size, hidden_size = self._spec.vocab_size, self._spec.hidden_size
+        bias_ids = np.array(request.logit_bias.token_ids, np.int64)
+        _require(len(bias_ids) == len(request.logit_bias.values), "logit_bias")
+        _require(((bias_ids >= 0) & (bias_ids < vocab_size)).all(), "logit_bias")
+        bad_words = np.full((len(request.bad_words), MAX_WORD_TOKENS), ANY_TOKEN, np.int32)
+        for row, word in zip(bad_words, request.bad_words, strict=True):
+            _require(0 < len(word.ids) <= len(row) and 0 <= word.ids[-1] < vocab_size, "bad_words")
+            row[-len(word.ids) :] = word.ids
+        _require(len(request.embedding_table) % (4 * hidden_size) == 0, "embedding_table")
+        _require(len(request.position_ids) % 4 == 0, "position_ids")
+        position_ids = unpack_ints(request.position_ids)
+        _require((position_ids.view(np.uint32) < self._max_model_len).all(), "position_ids")
+        grammar = None
+        if request.HasField("guide"):
+            try:
+                grammar = self._grammars.compile(request.guide, request.max_compile_seconds)
+            except GuideError as error:
+                field = f"guide.{request.guide.WhichOneof('kind')}"
+                raise OctavoError.invalid(field, str(error)) from None
+        return Attachment(
+            self._device,
+            grammar,
+            bias_ids,
+            np.array(request.logit_bias.values, np.float32),
+            bad_words,
+            unpack_floats(request.embedding_table).reshape(-1, hidden_size),
+            position_ids,
+        )
+
+
+def _require(condition: object, field: str) -> None:
+    if not condition:
+        raise OctavoError.invalid(field, "does not fit this worker's model")

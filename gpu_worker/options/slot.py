@@ -1,0 +1,95 @@
+"""One sequence's options, for as long as it has its slot."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_worker.guided.matchers import Matcher
+from gpu_worker.options.attachments import Attachment
+from octavo_api.columns import unpack_floats, unpack_ints
+from octavo_api.v1 import worker_pb2
+
+
+class SlotOptions:
+    """Nothing here outlasts a pause: all of it follows from the tokens and the request."""
+
+    def __init__(self, sequence: worker_pb2.NewSequence, attachment: Attachment | None) -> None:
+        # A copy, because a part of a message keeps the whole step alive.
+        self.asked = asked = worker_pb2.SequenceOptions()
+        asked.CopyFrom(sequence.options)
+        self.attachment = attachment
+        self.slot = sequence.slot
+        self.num_prompt_tokens = asked.num_prompt_tokens
+        self.end_ids = list(asked.end_ids)
+        self.first_top_p = sequence.top_p
+        self.first_token_ids = unpack_ints(sequence.token_ids)
+        self.edited_logits = unpack_floats(sequence.edited_logits)
+        self.penalties = (
+            asked.repetition_penalty or 1.0,
+            asked.presence_penalty,
+            asked.frequency_penalty,
+        )
+        self.has_penalties = self.penalties != (1, 0, 0)
+        self.edits_scores = bool(
+            self.has_penalties
+            or asked.no_repeat_ngram_size
+            or asked.num_candidates
+            or asked.logits_processor
+            or (attachment and (attachment.grammar or attachment.bias_ids.size))
+            or (attachment and attachment.bad_words.size)
+        )
+
+        self.matcher: Matcher | None = None
+        # Kept only for what needs them on the host. The newest comes through `read_newest`.
+        self.token_ids: list[int] = []
+        self.read_newest: Callable[[], int] | None = None
+        if attachment and attachment.grammar:
+            output = self.first_token_ids[asked.num_prompt_tokens :].tolist()
+            self.matcher = attachment.grammar.start(output)
+        if asked.logits_processor:
+            self.token_ids = self.first_token_ids.tolist()
+
+    @property
+    def follows_tokens(self) -> bool:
+        return bool(self.matcher or self.token_ids)
+
+    @property
+    def position_offset(self) -> int:
+        """From a generated token's place in the sequence to its position."""
+        if self.attachment is None or not len(given := self.attachment.position_ids):
+            return 0
+        return int(given[-1]) + 1 - len(given)
+
+    def catch_up(self) -> list[int]:
+        """The token of the step before, if it is new. Waits until the device has picked it."""
+        if self.read_newest is None:
+            return []
+        new_ids, self.read_newest = [self.read_newest()], None
+        if self.token_ids:
+            self.token_ids += new_ids
+        return new_ids
+
+
+class OptionRow(NamedTuple):
+    """A row of a step that has options."""
+
+    row: int
+    options: SlotOptions
+    start: int  # the tokens that it computes, by their places in the sequence
+    end: int
+    first_token: int  # its place among the step's tokens
+    yields: bool
+
+    @property
+    def prompt_part(self) -> range:
+        return range(self.start, min(self.end, self.options.num_prompt_tokens))
+
+    @property
+    def is_below_min_tokens(self) -> bool:
+        return self.end - self.options.num_prompt_tokens < self.options.asked.min_tokens
+
+    def step_places(self) -> NDArray[np.int64]:
+        """Of the tokens of `prompt_part`."""
+        return np.arange(len(self.prompt_part), dtype=np.int64) + self.first_token

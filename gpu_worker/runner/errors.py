@@ -1,0 +1,5 @@
+"""Apart from the ledger, so that the service can name this without importing torch."""
+
+
+class BadStepError(Exception):
+    """The step breaks the protocol. The device is untouched, and the lease must end."""

@@ -1,0 +1,149 @@
+"""Where each sequence is: in a slot, in the queue, or parked."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from operator import attrgetter
+
+from scheduler_service.batching.gate import Gate
+from scheduler_service.batching.sequence import NO_SLOT, Sequence
+from scheduler_service.kv.manager import KvManager, PrefixMatch
+
+# A held sequence gives up its slot at the tick after this many.
+IDLE_TICKS = 4
+
+_rank = attrgetter("rank")
+
+
+class Roster:
+    """The calls that a sequence's owner makes, and the moves that the planner makes."""
+
+    def __init__(self, kv: KvManager, num_slots: int, gate: Gate) -> None:
+        self.kv = kv
+        # Both in order of rank: by priority, and then by age.
+        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []
+        self.parked: set[Sequence] = set()  # held, and without a slot
+        self.num_preemptions = 0
+        self.on_change: Callable[[], None] = lambda: None
+        self._gate = gate
+        self._free_slots = list(reversed(range(num_slots)))
+        self._serials = count()
+
+    def add(self, sequence: Sequence) -> None:
+        """The caller has checked that it fits the pool alone."""
+        sequence.rank = (-sequence.priority, next(self._serials), 0)
+        insort(self.waiting, sequence, key=_rank)
+        self._gate.on_add(sequence)
+        self.on_change()
+
+    def remove(self, sequence: Sequence) -> None:
+        """The one way out, whether it ended, failed or was cancelled."""
+        if sequence.slot != NO_SLOT:
+            self._vacate(sequence)
+        elif sequence.num_holds:
+            self.parked.remove(sequence)
+        else:
+            _delete(self.waiting, sequence)
+        self._gate.on_remove(sequence)
+        self.on_change()
+
+    def hold(self, sequence: Sequence) -> None:
+        """It gets no further step until each hold is released."""
+        if sequence.slot == NO_SLOT and not sequence.num_holds:
+            _delete(self.waiting, sequence)
+            self.parked.add(sequence)
+        sequence.num_holds += 1
+
+    def release(self, sequence: Sequence) -> None:
+        sequence.num_holds -= 1
+        sequence.num_idle_ticks = 0
+        if sequence.slot == NO_SLOT and not sequence.num_holds:
+            self.parked.remove(sequence)
+            insort(self.waiting, sequence, key=_rank)
+        self.on_change()
+
+    def steer(self, sequence: Sequence, token_id: int) -> None:
+        """Gives a steered sequence, which is held for it, its next token."""
+        sequence.token_ids.append(token_id)
+        sequence.is_announced, sequence.width, sequence.edited_logits = False, 1, b""
+        self.release(sequence)
+
+    def repick(self, sequence: Sequence, edited_logits: bytes) -> None:
+        """Has a steered sequence compute its last token again, and pick from these logits."""
+        sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
+        sequence.is_announced, sequence.edited_logits = False, edited_logits
+        self.release(sequence)
+
+    def fork(self, parent: Sequence) -> Sequence:
+        """A twin of a steered sequence, held as it is. They share blocks until either writes."""
+        twin = replace(
+            parent,
+            token_ids=parent.token_ids[:],
+            blocks=parent.blocks.without_tables(),
+            rank=(*parent.rank[:2], next(self._serials)),
+            slot=NO_SLOT,
+            num_holds=1,
+            num_computed=0,
+        )
+        self._gate.on_add(twin)
+        if parent.slot != NO_SLOT and self._free_slots:
+            self.kv.share(parent.blocks, twin.blocks)
+            self._seat(twin, parent.num_computed)
+        else:
+            self.parked.add(twin)
+        return twin
+
+    def tick(self) -> None:
+        """Marks time for the sequences that are held in their slots."""
+        for sequence in [sequence for sequence in self.running if sequence.num_holds]:
+            sequence.num_idle_ticks += 1
+            if sequence.num_idle_ticks > IDLE_TICKS:
+                self._pause(sequence)
+                self.on_change()
+
+    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
+        _delete(self.waiting, sequence)
+        # All known tokens get their blocks now, so a half-computed prompt never waits for room.
+        num_new = self.kv.start(sequence.blocks, match, len(sequence.token_ids))
+        tally = sequence.tally
+        tally.num_allocated_blocks += num_new
+        if tally.num_cached_tokens is None:
+            tally.num_cached_tokens = min(match.num_tokens, sequence.num_prompt_tokens)
+            tally.num_reused_blocks, tally.num_missed_blocks = (
+                sequence.blocks.num_published,
+                num_new,
+            )
+        self._seat(sequence, match.num_tokens)
+
+    def _seat(self, sequence: Sequence, num_computed: int) -> None:
+        sequence.slot = self._free_slots.pop()
+        sequence.num_computed, sequence.is_announced = num_computed, False
+        insort(self.running, sequence, key=_rank)
+        self._gate.on_start(sequence)
+
+    def _pause(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        if sequence.num_holds:
+            self.parked.add(sequence)
+        else:
+            insort(self.waiting, sequence, key=_rank)
+        self.num_preemptions += 1
+        sequence.tally.num_preemptions += 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        _delete(self.running, sequence)
+        self._gate.on_pause(sequence)
+        self.kv.release(sequence.blocks, sequence.last_step)
+        # The slot is free at once: the worker edits its tables in step order.
+        self._free_slots.append(sequence.slot)
+        sequence.slot = NO_SLOT
+        sequence.epoch += 1
+        sequence.num_computed = sequence.num_tokens_in_flight = sequence.num_steps_in_flight = 0
+
+
+def _delete(sequences: list[Sequence], sequence: Sequence) -> None:
+    index = bisect_left(sequences, sequence.rank, key=_rank)
+    assert sequences[index] is sequence
+    del sequences[index]

@@ -1,0 +1,118 @@
+"""The seam between a request and its sequences, and the ordinary way across it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from octavo_api.columns import ROW_STUCK
+from octavo_api.v1 import response_pb2 as pb
+from octavo_api.v1 import worker_pb2
+from scheduler_service.batching.roster import Roster
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.step import Progress
+from scheduler_service.requests.logits import LogitsQueue
+from scheduler_service.requests.output import Details, Output
+
+
+class Decoding(ABC):
+    def __init__(self, logits: LogitsQueue | None) -> None:
+        """With `logits`, generation logits go there."""
+        self.live: dict[Sequence, int] = {}  # those in the roster, with their indices
+        self.outputs: list[Output] = []  # by index
+        self.unsent: dict[int, None] = {}  # the indices that have news
+        self._logits = logits
+        self._roster: Roster
+
+    def start(self, first: Sequence, roster: Roster) -> None:
+        self._roster = roster
+        self.live[first] = 0
+        roster.add(first)
+
+    @abstractmethod
+    def accept(self, progress: Progress) -> None:
+        """Takes a pick of a live sequence. The request has ended once none is live."""
+
+    @abstractmethod
+    def finish(self, reason: pb.FinishReason.ValueType) -> None:
+        """Ends all that has not ended."""
+
+    @abstractmethod
+    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
+        """Moves a sequence's news into the message."""
+
+    def abandon(self) -> None:
+        for sequence in list(self.live):
+            self._remove(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self.live[sequence]
+        self._roster.remove(sequence)
+
+
+class Samples(Decoding):
+    """Sequences that have nothing to do with each other. The prefix cache shares their prompt."""
+
+    def __init__(self, output: Output, count: int, logits: LogitsQueue | None) -> None:
+        super().__init__(logits)
+        self.outputs = [output, *(output.copy() for _ in range(count - 1))]
+
+    def start(self, first: Sequence, roster: Roster) -> None:
+        others = [
+            replace(
+                first,
+                token_ids=first.token_ids[:],
+                sampling=replace(first.sampling, seed=(first.sampling.seed + index) % 2**64),
+                blocks=first.blocks.without_tables(),
+            )
+            for index in range(1, len(self.outputs))
+        ]
+        super().start(first, roster)
+        for index, sequence in enumerate(others, 1):
+            stop_scoring(sequence)
+            self.live[sequence] = index
+            roster.add(sequence)
+
+    def accept(self, progress: Progress) -> None:
+        sequence, token_ids, logprobs, fault, extras = progress
+        index = self.live[sequence]
+        output, details = self.outputs[index], None
+        if extras:
+            row = extras.output
+            is_normalized = sequence.options and sequence.options.normalize_logprobs
+            normalized = row.normalized_logprob if is_normalized else None
+            details = Details(extras.top_ids, extras.top_logprobs, normalized)
+            if self._logits is not None and token_ids:
+                self._logits.reserve(len(row.logits))
+                self._logits.put(index, row.logits)
+        self.unsent[index] = None
+        if fault == ROW_STUCK:
+            output.finish(pb.FINISH_REASON_NO_TOKEN_ALLOWED)
+        for token_id, logprob in zip(token_ids, logprobs, strict=True):
+            # Tokens after an ending are dropped.
+            if not output.finish_reason:
+                output.push(token_id, logprob, details)
+        if output.finish_reason:
+            self._remove(sequence)
+        elif sequence.is_steered:
+            self._roster.steer(sequence, token_ids[0])
+
+    def finish(self, reason: pb.FinishReason.ValueType) -> None:
+        self.abandon()
+        for index, output in enumerate(self.outputs):
+            if not output.finish_reason:
+                output.finish(reason)
+                self.unsent[index] = None
+
+    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
+        output = self.outputs[index]
+        output.move(message, max_tokens)
+        if not output.num_unsent:
+            del self.unsent[index]
+
+
+def stop_scoring(sequence: Sequence) -> None:
+    """From its next start, the sequence may take its whole prompt from the cache."""
+    if sequence.options and sequence.options.scores_prompt:
+        options = worker_pb2.SequenceOptions()
+        options.CopyFrom(sequence.options)
+        options.scores_prompt = options.returns_context_logits = False
+        sequence.options, sequence.num_scored = options, None

@@ -1,0 +1,62 @@
+"""Logits on their way to a client."""
+
+from collections import deque
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import response_pb2 as pb
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Backlog:
+    """The bytes of logits that all requests keep."""
+
+    def __init__(self, limit: int) -> None:
+        self.num_bytes = 0
+        self.limit = limit
+
+
+class LogitsQueue:
+    def __init__(self, backlog: Backlog, width: int) -> None:
+        self.row_bytes = 4 * width
+        self._backlog = backlog
+        self._chunks: deque[tuple[int | None, memoryview]] = deque()
+        self._num_reserved = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._chunks)
+
+    def reserve(self, num_bytes: int) -> None:
+        backlog = self._backlog
+        if backlog.num_bytes + num_bytes > backlog.limit:
+            message = (
+                f"output: {num_bytes} more bytes of logits would exceed max_unread_logits_bytes, "
+                f"which is {backlog.limit}"
+            )
+            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "output")
+        self._adjust(num_bytes)
+
+    def put(self, index: int | None, rows: bytes) -> None:
+        """Of a sequence, or with no index of the prompt. The caller has reserved the room."""
+        size, view = max(_CHUNK_BYTES // self.row_bytes, 1) * self.row_bytes, memoryview(rows)
+        self._chunks += ((index, view[start : start + size]) for start in range(0, len(rows), size))
+
+    def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
+        """Moves one chunk, and more while they total under the limit. Returns their size."""
+        num_bytes = 0
+        while self._chunks and num_bytes < max_bytes:
+            index, data = self._chunks.popleft()
+            response.logits.add(index=index, data=bytes(data), num_rows=len(data) // self.row_bytes)
+            num_bytes += len(data)
+        self._adjust(-num_bytes)
+        return num_bytes
+
+    def close(self) -> None:
+        self._chunks.clear()
+        self._adjust(-self._num_reserved)
+
+    def _adjust(self, num_bytes: int) -> None:
+        self._num_reserved += num_bytes
+        self._backlog.num_bytes += num_bytes

@@ -1,0 +1,125 @@
+"""From a checked request to what the planner and the worker need for it."""
+
+import secrets
+from array import array
+from collections import defaultdict
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo_api.columns import pack_ints
+from octavo_api.limits import MAX_CANDIDATES
+from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1 import worker_pb2
+from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sequence
+from scheduler_service.kv.manager import SequenceBlocks
+from scheduler_service.peft.adapter import Adapter
+from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.output import end_ids_of
+from scheduler_service.requests.sampling_rules import DEFAULT_TOP_P_MIN, MIN_TOP_P, resolve_sampling
+from scheduler_service.requests.served_model import ServedModel
+
+
+class Order(NamedTuple):
+    first: Sequence
+    attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
+
+
+def make_order(
+    request: pb.GenerateRequest,
+    token_ids: "array[int]",
+    max_len: int,
+    adapter: Adapter | None,
+    model: ServedModel,
+    has_block_reuse: bool,
+) -> Order:
+    # Under a salt of its own, a request shares blocks only among its sequences and across pauses.
+    salt = request.tenant if has_block_reuse else secrets.token_hex()
+    blocks = SequenceBlocks(
+        salt, adapter.digest if adapter else "", _marks(request, token_ids, model)
+    )
+    sampling = resolve_sampling(request.sampling, model.vocab_size)
+    first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
+    first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
+    if request.logits_callback or beam_width(request.sampling):
+        first.is_steered, first.max_steps_in_flight = True, 1
+
+    attachment, options = _attachment(request), _options(request, model)
+    if attachment or options.ByteSize():
+        options.num_prompt_tokens = len(token_ids)
+        if request.sampling.min_tokens or request.HasField("guide"):
+            options.end_ids.extend(sorted(_enders(request, model)))
+        first.options = options
+        first.num_scored = 0 if options.scores_prompt else None
+    return Order(first, attachment)
+
+
+def _enders(request: pb.GenerateRequest, model: ServedModel) -> frozenset[int]:
+    return end_ids_of(request, model).union(request.stop_token_ids)
+
+
+def _options(request: pb.GenerateRequest, model: ServedModel) -> worker_pb2.SequenceOptions:
+    config, output = request.sampling, request.output
+    options = worker_pb2.SequenceOptions(
+        repetition_penalty=0 if config.repetition_penalty == 1 else config.repetition_penalty,
+        presence_penalty=config.presence_penalty,
+        frequency_penalty=config.frequency_penalty,
+        no_repeat_ngram_size=config.no_repeat_ngram_size,
+        min_tokens=config.min_tokens,
+        top_logprobs=output.top_logprobs,
+        normalize_logprobs=output.normalize_logprobs,
+        returns_logits=output.generation_logits or request.logits_callback,
+        scores_prompt=output.prompt_logprobs or output.context_logits,
+        returns_context_logits=output.context_logits,
+        logits_processor=request.logits_processor_name,
+    )
+    if 0 < config.top_p_decay < 1:
+        options.top_p_decay = max(config.top_p_decay, MIN_TOP_P)
+        options.top_p_min = max(config.top_p_min or DEFAULT_TOP_P_MIN, MIN_TOP_P)
+        if config.HasField("top_p_reset_id"):
+            options.top_p_reset_id = config.top_p_reset_id
+    if width := beam_width(config):
+        # As in transformers: enough that the beams can go on though every ending is among them.
+        per_beam = max(2, 1 + len(_enders(request, model)) + len(request.stop_words))
+        options.num_candidates = min(per_beam * width, MAX_CANDIDATES)
+    if request.logits_processor_name and request.HasField("client_id"):
+        options.client_id = request.client_id
+    return options
+
+
+def _attachment(request: pb.GenerateRequest) -> worker_pb2.AttachRequest | None:
+    config = request.sampling
+    attachment = worker_pb2.AttachRequest(
+        guide=request.guide if request.HasField("guide") else None,
+        logit_bias=config.logit_bias if config.logit_bias.token_ids else None,
+        bad_words=config.bad_words,
+        embedding_table=request.prompt_tuning.embedding_table,
+        position_ids=pack_ints(request.position_ids[:]),
+    )
+    return attachment if attachment.ByteSize() else None
+
+
+def _marks(
+    request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel
+) -> dict[int, bytes]:
+    """By place in the prompt, all besides a token's id that its KV and later KV depend on."""
+    marks: dict[int, bytes] = defaultdict(bytes)
+    tuning = request.prompt_tuning
+    if table := memoryview(tuning.embedding_table):
+        size = 4 * model.config.hidden_size
+        rows = np.frombuffer(token_ids, np.int32) - model.config.vocab_size_padded
+        digests = {
+            row: blake2b(table[row * size : (row + 1) * size], digest_size=16).digest()
+            for row in np.unique(rows[rows >= 0]).tolist()
+        }
+        for place in np.flatnonzero(rows >= 0).tolist():
+            marks[place] += b"e" + digests[int(rows[place])]
+    for place, extra_id in enumerate(tuning.extra_ids):
+        if extra_id:
+            marks[place] += b"x" + extra_id.to_bytes(8, "little")
+    # Only a jump is marked: the positions after it follow.
+    positions = np.array(request.position_ids, np.int32)
+    for place in np.flatnonzero(np.diff(positions, prepend=-1) != 1).tolist():
+        marks[place] += b"p" + pack_ints([positions[place]])
+    return dict(marks)
