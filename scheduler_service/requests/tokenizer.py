@@ -1,6 +1,7 @@
 """The model's tokenizer and chat template."""
 
 import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,14 @@ _CLEAN_UPS = tuple(
     (spaced, spaced.strip())
     for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 )
+# transformers replaces its own module as it loads, so a second thread would get a stale one.
+_IMPORTING = threading.Lock()
 
 
 def import_transformers() -> Any:
     """Takes seconds, so the server starts it early, on a thread."""
-    from transformers import AutoTokenizer
+    with _IMPORTING:
+        from transformers import AutoTokenizer
 
     return AutoTokenizer
 

@@ -6,6 +6,25 @@ import time
 from pathlib import Path
 
 
+def pad_steps():
+    """Steps take the shapes and the route of CUDA graphs, and each replay runs the code again."""
+    from functools import partial
+
+    from gpu_worker.runner.graphs import StepGraphs
+    from gpu_worker.runner.runner import Runner
+
+    def record(graphs, shapes, forward, sample):
+        graphs._shapes = shapes
+        graphs.forward = {shape: partial(forward, shape) for shape in shapes}
+        graphs.sample = {shape.rows: partial(sample, shape.rows) for shape in shapes}
+
+    def reset(runner, num_valid_ids, reset=Runner.reset):
+        reset(runner, num_valid_ids)
+        runner.capture_graphs()
+
+    StepGraphs.__init__, Runner.reset = record, reset
+
+
 def main():
     from gpu_worker.service import lease
 
@@ -27,6 +46,8 @@ def main():
         return launch(runner, step)
 
     Runner.launch = rigged_launch
+    if values.get("is_padded"):
+        pad_steps()
     run_service("gpu_worker", "worker", serve)
 
 

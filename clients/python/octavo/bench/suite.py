@@ -17,6 +17,7 @@ from octavo.bench.adapters import first_token_ms, register_adapters
 from octavo.bench.driver import BenchError, Driver, Run
 from octavo.bench.prompt_file import check_prompts
 from octavo.bench.report import Report, summarize
+from octavo.bench.vocabulary import write_tokenizer
 from octavo.bench.workloads import Job, Workload
 from octavo.client import Client
 from octavo.launcher import LocalServer
@@ -45,7 +46,11 @@ def run_suite(
     chat_rate = None
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         for (name, items), chosen in by_server.items():
-            with _serving(name, server, dict(items)) as address, Client(address) as client:
+            has_text = any(workload.needs_tokenizer for workload in chosen)
+            with (
+                _serving(name, server, dict(items), has_text) as address,
+                Client(address) as client,
+            ):
                 driver, is_standard = Driver(runner, address), not name and not server
                 bench = _Bench(client, driver, num_runs, settings, is_standard)
                 for workload in chosen:
@@ -62,13 +67,17 @@ def run_suite(
 
 
 @contextmanager
-def _serving(model: str | None, server: str | None, settings: dict[str, Any]) -> Iterator[str]:
+def _serving(
+    model: str | None, server: str | None, settings: dict[str, Any], has_text: bool
+) -> Iterator[str]:
     if server:
         yield server
         return
     with tempfile.TemporaryDirectory() as folder:
         if model is None:
             (Path(folder) / "config.json").write_text(json.dumps(standard.STANDARD_CONFIG))
+            if has_text:
+                write_tokenizer(Path(folder), standard.STANDARD_VOCAB_SIZE)
             settings = standard.STANDARD_SETTINGS | settings
         with LocalServer(model or folder, **settings) as local:
             yield local.address
@@ -98,6 +107,8 @@ class _Bench:
         if workload.file_jobs:
             check_prompts(self._client, workload.file_jobs)
             return
+        if workload.needs_tokenizer and not self._info.has_tokenizer:
+            raise BenchError(f"{workload.name} needs a model with a tokenizer")
         length = workload.prefix_tokens + max(map(sum, workload.lengths))
         if length > (limit := self._info.max_model_len):
             raise BenchError(f"{workload.name} needs a context of {length}; the limit is {limit}")

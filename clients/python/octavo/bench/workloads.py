@@ -10,8 +10,9 @@ import numpy as np
 from octavo.request import Options, Prompt
 
 MAX_REQUESTS = 100_000
+STANDARD_VOCAB_SIZE = 128256
 
-# Llama 3.1 8B's shape. It runs on random weights, with no tokenizer.
+# Llama 3.1 8B's shape. It runs on random weights, with a tokenizer only if one is needed.
 STANDARD_CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -20,7 +21,7 @@ STANDARD_CONFIG = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "vocab_size": 128256,
+    "vocab_size": STANDARD_VOCAB_SIZE,
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
     "rope_parameters": {
@@ -77,6 +78,7 @@ class Workload:
     capacities: Mapping[str, int] = field(default_factory=dict)  # settings
     options: Options = field(default_factory=Options)  # of every request
     is_multiplexed: bool = True
+    needs_tokenizer: bool = False
     file_jobs: list[Job] = field(default_factory=list)  # in place of `lengths`
     # Poisson arrivals: in requests a second, and as shares of the rate with all sent at once.
     rates: tuple[float, ...] = ()
@@ -128,6 +130,23 @@ def _zipf_choices(num_choices: int, num_adapters: int) -> tuple[int, ...]:
 _SINGLE = [(128, 512)]
 _CHAT = [(128 + 389 * i % 897, 64 + 211 * i % 449) for i in range(512)]
 _MIXED_RANKS = (8, 16, 32, 64) * 8
+# No output is long enough to finish it, so every request runs to its length.
+_RECORDS = {
+    "type": "array",
+    "minItems": 64,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 40},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "role": {"enum": ["author", "printer", "binder"]},
+            "tags": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+            "is_active": {"type": "boolean"},
+        },
+        "required": ["name", "age", "role", "tags", "is_active"],
+        "additionalProperties": False,
+    },
+}
 
 _ALL = [
     Workload("single", _SINGLE, {H100: Reference(153, 200), H200: Reference(204, 283)}),
@@ -141,6 +160,25 @@ _ALL = [
         "chat-sampled",
         _CHAT,
         options={"temperature": 0.8, "top_k": 50, "top_p": 0.95},
+        is_compared_with_chat=True,
+    ),
+    Workload(
+        "chat-penalties",
+        _CHAT,
+        options={
+            "repetition_penalty": 1.1,
+            "presence_penalty": 0.5,
+            "frequency_penalty": 0.5,
+            "logprobs": True,
+            "top_logprobs": 5,
+        },
+        is_compared_with_chat=True,
+    ),
+    Workload(
+        "chat-json",
+        _CHAT,
+        options={"json_schema": _RECORDS},
+        needs_tokenizer=True,
         is_compared_with_chat=True,
     ),
     Workload(
