@@ -1,8 +1,10 @@
 """Octavo's Python client, launcher and command line."""
 
+from octavo import executor
 from octavo.async_client import AsyncClient
 from octavo.client import Client
 from octavo.completion import Completion, Usage
+from octavo.executor import *  # noqa: F403
 from octavo.launcher import LaunchError, LocalServer
 from octavo.multiplexer import Multiplexer
 from octavo_api.errors import LoraCacheFullException, OctavoError, PeftTaskNotCachedException
@@ -19,3 +21,4 @@ __all__ = [
     "PeftTaskNotCachedException",
     "Usage",
 ]
+__all__ += executor.__all__

@@ -1,0 +1,162 @@
+"""Builds a request's Results out of the wire's responses.
+
+The wire cuts logits into chunks that travel apart from their tokens, and sends the id that ended
+an output. A Result has whole tensors that match its tokens, and no end id.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from octavo.completion import Completion, Logits
+from octavo.executor.enums import FinishReason
+from octavo.executor.request import Request
+from octavo.executor.result import RequestPerfMetrics, Result
+from octavo.executor.tensors import to_torch
+from octavo_api.v1.request_pb2 import DECODING_MODE_BEAM_SEARCH, GenerateRequest
+from octavo_api.v1.response_pb2 import GenerateResponse
+
+
+@dataclass(slots=True)
+class _Output:
+    """All that has come for one sequence or beam."""
+
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    cum_log_prob: float = 0.0
+    # The rows from token `first_row` on. Those that were streamed are let go.
+    rows: list[Logits] = field(default_factory=list)
+    first_row: int = 0
+    reason: FinishReason = FinishReason.NOT_FINISHED
+    num_reported: int = 0
+    is_closed: bool = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self.reason is not FinishReason.NOT_FINISHED
+
+    def add(self, piece: Completion) -> None:
+        if piece.beam_score is not None:
+            self.token_ids, self.log_probs = [], []
+        self.token_ids += piece.token_ids
+        self.log_probs += piece.logprobs
+        if piece.logprobs:
+            self.cum_log_prob = piece.cumulative_logprob
+        if piece.generation_logits is not None:
+            self.rows.extend(piece.generation_logits)
+        if reason := piece.finish_reason:
+            self.reason = FinishReason["STOP_WORDS" if reason == "stop" else reason.upper()]
+            if self.reason is FinishReason.END_ID:
+                del self.token_ids[-1:], self.log_probs[-1:]
+
+
+class Assembly:
+    def __init__(self, request: Request, message: GenerateRequest, vocab_size: int) -> None:
+        """Keeps no reference to `request`, which its owner may change and enqueue again."""
+        sampling = message.sampling
+        self._wanted = type(message.output)()
+        self._wanted.CopyFrom(message.output)
+        self._vocab_size = vocab_size
+        self._max_tokens = message.max_tokens
+        self._is_streaming = request.streaming
+        self._has_beams = (
+            max([sampling.beam_width, *sampling.beam_widths]) > 1
+            or sampling.mode == DECODING_MODE_BEAM_SEARCH
+        )
+        self._is_incremental = request.streaming and not (
+            self._has_beams or request.return_all_generated_tokens
+        )
+        self._num_sequences = 1 if self._has_beams else max(sampling.num_sequences, 1)
+        prompt = message.prompt.token_ids.ids
+        has_prompt = not (request.streaming or request.output_config.exclude_input_from_output)
+        self._prefix = prompt[:] if has_prompt else []
+        self._num_context_rows = len(prompt) if self._wanted.context_logits else 0
+        self._pad_id = next(id for id in (request.pad_id, request.end_id, -1) if id is not None)
+        self._context_chunks: list[Logits] = []
+        self._outputs: dict[int, _Output] = defaultdict(_Output)
+
+    def add(self, response: GenerateResponse) -> list[Result]:
+        """The results that this response completes."""
+        for piece in Completion.split(response):
+            self._outputs[piece.index].add(piece)
+            if piece.context_logits is not None:
+                self._context_chunks.append(piece.context_logits)
+        is_last = response.HasField("usage")
+        if not is_last and sum(map(len, self._context_chunks)) < self._num_context_rows:
+            return []
+        if self._has_beams:
+            results = self._beam_results(is_last, bool(response.outputs))
+        else:
+            results = self._sequence_results(is_last)
+        if is_last:
+            results[-1].is_final = True
+            if response.HasField("metrics"):
+                results[-1].request_perf_metrics = RequestPerfMetrics.from_proto(response.metrics)
+        return results
+
+    def _beam_results(self, is_last: bool, has_news: bool) -> list[Result]:
+        beams = [self._outputs[index] for index in sorted(self._outputs)]
+        ended = [beam for beam in beams if beam.has_ended]
+        if is_last:
+            # Under a shrinking width, an index may hold a beam that was dropped.
+            beams = ended or beams
+        elif ended or not (self._is_streaming and has_news):
+            return []
+        return [self._report(beams, max(len(beam.token_ids) for beam in beams), is_last)]
+
+    def _sequence_results(self, is_last: bool) -> list[Result]:
+        outputs = [self._outputs[index] for index in range(self._num_sequences)]
+        num_open = sum(not output.is_closed for output in outputs)
+        results = []
+        for index, output in enumerate(outputs):
+            if output.is_closed:
+                continue
+            end = len(output.token_ids)
+            if self._wanted.generation_logits and not is_last:
+                end = min(end, output.first_row + len(output.rows))
+            is_whole = output.has_ended and end == len(output.token_ids)
+            # The last sequence to close waits for the request's end, so that it can be final.
+            closes = is_last or (is_whole and num_open > 1)
+            if closes or (self._is_streaming and not is_whole and end > output.num_reported):
+                results.append(self._report([output], end, closes))
+                results[-1].sequence_index = index
+                num_open -= closes
+        return results
+
+    def _report(self, outputs: list[_Output], end: int, closes: bool) -> Result:
+        """The outputs' tokens up to `end`, which then count as reported."""
+        start = outputs[0].num_reported if self._is_incremental else 0
+        result = Result(
+            output_token_ids=[self._prefix + output.token_ids[start:end] for output in outputs],
+            finish_reasons=[o.reason if closes else FinishReason.NOT_FINISHED for o in outputs],
+            is_sequence_final=closes,
+            pad_id=self._pad_id,
+        )
+        if self._wanted.logprobs:
+            result.log_probs = [output.log_probs[start:end] for output in outputs]
+            result.cum_log_probs = [output.cum_log_prob for output in outputs]
+        if self._context_chunks and not outputs[0].num_reported:
+            if len(self._context_chunks) > 1:
+                self._context_chunks = [np.concatenate(self._context_chunks)]
+            result.context_logits = to_torch(self._context_chunks[0])
+        if self._wanted.generation_logits and (closes or not self._has_beams):
+            result.generation_logits = to_torch(self._take_logits(outputs, end - start))
+        for output in outputs:
+            output.num_reported, output.is_closed = end, closes
+        return result
+
+    def _take_logits(self, outputs: list[_Output], num_tokens: int) -> Logits:
+        if self._is_streaming:
+            logits = np.zeros((num_tokens, len(outputs), self._vocab_size), np.float32)
+        else:
+            logits = np.zeros((len(outputs), self._max_tokens, self._vocab_size), np.float32)
+        by_beam: Iterable[Logits] = logits.swapaxes(0, 1) if self._is_streaming else logits
+        for target, output in zip(by_beam, outputs, strict=True):
+            for step, row in enumerate(output.rows[: min(num_tokens, len(output.token_ids))]):
+                target[step] = row
+            if self._is_incremental:
+                del output.rows[:num_tokens]
+                output.first_row += num_tokens
+        return logits

@@ -1,0 +1,107 @@
+"""What an Executor is configured with. The defaults are the server's, not TensorRT-LLM's.
+
+The classes have slots, so that assigning an option which does not exist raises.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from octavo.executor.enums import (
+    BatchingType,
+    CapacitySchedulerPolicy,
+    CommunicationMode,
+    CommunicationType,
+    ContextChunkingPolicy,
+    DecodingMode,
+)
+from octavo_api.settings import AdapterSettings, SchedulerSettings
+
+# (request_id, logits [1, 1, V], [token_ids], stream, client_id); the last may be left out.
+# The batched one gets a list in place of each but the stream.
+PostProcessor = Callable[..., object]
+
+
+@dataclass(slots=True)
+class SchedulerConfig:
+    capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.MAX_UTILIZATION
+    context_chunking_policy: ContextChunkingPolicy | None = None
+
+
+@dataclass(slots=True)
+class KvCacheConfig:
+    enable_block_reuse: bool = SchedulerSettings.block_reuse
+    max_tokens: int | None = None
+    max_attention_window: int | Sequence[int] | None = None
+    sink_token_length: int | None = None
+    free_gpu_memory_fraction: float | None = None
+    host_cache_size: int | None = None
+    onboard_blocks: bool = True
+
+
+@dataclass(slots=True)
+class OrchestratorConfig:
+    is_orchestrator: bool = True
+    worker_executable_path: str = ""
+
+
+@dataclass(slots=True)
+class ParallelConfig:
+    communication_type: CommunicationType = CommunicationType.MPI
+    communication_mode: CommunicationMode = CommunicationMode.LEADER
+    device_ids: Sequence[int] | None = None
+    participant_ids: Sequence[int] | None = None
+    orchestrator_config: OrchestratorConfig | None = None
+
+
+@dataclass(slots=True)
+class PeftCacheConfig:
+    num_host_module_layer: int = AdapterSettings.peft_num_host_module_layer
+    num_device_module_layer: int = AdapterSettings.peft_num_device_module_layer
+    optimal_adapter_size: int = AdapterSettings.peft_optimal_adapter_size
+    max_adapter_size: int = AdapterSettings.peft_max_adapter_size
+    num_put_workers: int = AdapterSettings.peft_num_put_workers
+    num_ensure_workers: int = AdapterSettings.peft_num_ensure_workers
+    num_copy_streams: int = AdapterSettings.peft_num_copy_streams
+    max_pages_per_block_host: int = AdapterSettings.peft_max_pages_per_block_host
+    max_pages_per_block_device: int = AdapterSettings.peft_max_pages_per_block_device
+    device_cache_percent: float | None = None
+    host_cache_size: int | None = None
+    lora_prefetch_dir: str | None = None
+
+
+@dataclass(slots=True)
+class LookaheadDecodingConfig:
+    max_window_size: int
+    max_ngram_size: int
+    max_verification_set_size: int
+
+
+@dataclass(slots=True)
+class DecodingConfig:
+    decoding_mode: DecodingMode | None = None
+    lookahead_decoding_config: LookaheadDecodingConfig | None = None
+    medusa_choices: Sequence[Sequence[int]] | None = None
+
+
+@dataclass(slots=True)
+class ExecutorConfig:
+    max_beam_width: int = SchedulerSettings.max_beam_width
+    scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
+    kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)
+    enable_chunked_context: bool = True
+    normalize_log_probs: bool = False
+    iter_stats_max_iterations: int = SchedulerSettings.iter_stats_max_iterations
+    request_stats_max_iterations: int = SchedulerSettings.request_stats_max_iterations
+    batching_type: BatchingType = BatchingType.INFLIGHT
+    max_batch_size: int | None = None
+    parallel_config: ParallelConfig | None = None
+    peft_cache_config: PeftCacheConfig | None = field(default_factory=PeftCacheConfig)
+    logits_post_processor_map: Mapping[str, PostProcessor] | None = None
+    logits_post_processor_batched: PostProcessor | None = None
+    decoding_config: DecodingConfig | None = None
+    gpu_weights_percent: float = 1.0
+    # Later releases of TensorRT-LLM added these, and not at the end.
+    _: KW_ONLY
+    max_num_tokens: int | None = None
+    max_queue_size: int | None = None
+    max_seq_idle_microseconds: int | None = None

@@ -1,0 +1,159 @@
+"""Turns a Request into the wire's GenerateRequest."""
+
+import math
+import warnings
+from datetime import timedelta
+from typing import Any, cast
+
+import numpy as np
+
+from octavo.executor import tensors
+from octavo.executor.config import ExecutorConfig
+from octavo.executor.enums import GuideType
+from octavo.executor.errors import ExecutorError, refuse_unbuilt
+from octavo.executor.request import KvCacheRetentionConfig, Request, SamplingConfig
+from octavo.executor.settings import decoding_mode
+from octavo.multiplex_wire import check_size
+from octavo.request import Options, build_request
+from octavo_api.errors import OctavoError
+from octavo_api.v1.executor_pb2 import GetModelInfoResponse
+from octavo_api.v1.request_pb2 import GenerateRequest
+
+# From SamplingConfig's fields to the wire's.
+_SAMPLING = {
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "top_p_min": "top_p_min",
+    "top_p_reset_ids": "top_p_reset_id",
+    "top_p_decay": "top_p_decay",
+    "random_seed": "seed",
+    "temperature": "temperature",
+    "min_length": "min_tokens",
+    "beam_search_diversity_rate": "diversity_rate",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "length_penalty": "length_penalty",
+    "early_stopping": "early_stopping",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+    "min_p": "min_p",
+    "beam_width_array": "beam_widths",
+}
+# Scripts fill in every field. These values ask for nothing, but set, the server may refuse them.
+_NEUTRAL = {"top_k": 0, "top_p": 0, "top_p_decay": 1, "early_stopping": 1}
+_NEUTRAL_FOR_BEAMS = {"temperature": 1, "top_p": 1}
+_GUIDES = {
+    GuideType.JSON: "any_json",
+    GuideType.JSON_SCHEMA: "json_schema",
+    GuideType.REGEX: "regex",
+    GuideType.EBNF_GRAMMAR: "ebnf",
+}
+
+
+def encode(
+    request: Request, config: ExecutorConfig, info: GetModelInfoResponse, tenant: str
+) -> GenerateRequest:
+    """Leaves out the post-processor and the adapter's weights."""
+    _refuse_unbuilt(request)
+    prompt = tensors.to_list(request.input_token_ids)
+    options = {
+        **_sampling(request.sampling_config, config),
+        **_output(request, config),
+        **_ending(request),
+        **_prompt_tuning(request, info),
+        "max_tokens": _max_tokens(request.max_new_tokens, info.max_model_len - len(prompt)),
+        "num_sequences": _either(request, request.sampling_config, "num_return_sequences"),
+        "bad_words": tensors.word_list("bad_words", request.bad_words),
+        "position_ids": tensors.to_list(request.position_ids),
+        "priority": request.priority,
+        "client_id": request.client_id,
+        "adapter": request.lora_config.task_id if request.lora_config else None,
+    }
+    if request.embedding_bias is not None:
+        options["logit_bias"] = tensors.sparse_bias(request.embedding_bias, info) or None
+    if guided := request.guided_decoding_params:
+        options[_GUIDES[guided.guide_type]] = True if guided.guide is None else guided.guide
+    try:
+        message = build_request(prompt, cast(Options, options), tenant)
+        check_size(message)
+    except OctavoError as error:
+        raise ExecutorError(error.code, error.message, error.field) from None
+    return message
+
+
+def _refuse_unbuilt(request: Request) -> None:
+    guided, retention = request.guided_decoding_params, request.kv_cache_retention_config
+    refuse_unbuilt(
+        {
+            "external_draft_tokens_config": request.external_draft_tokens_config,
+            "lookahead_config": request.lookahead_config,
+            "encoder_input_token_ids": request.encoder_input_token_ids is not None,
+            "output_config.return_encoder_output": request.output_config.return_encoder_output,
+            "kv_cache_retention_config": retention not in (None, KvCacheRetentionConfig()),
+            "GuideType.STRUCTURAL_TAG": guided and guided.guide_type is GuideType.STRUCTURAL_TAG,
+        }
+    )
+
+
+def _sampling(sampling: SamplingConfig, config: ExecutorConfig) -> dict[str, Any]:
+    mode = decoding_mode(config)
+    has_beams = sampling.beam_width != 1 or mode.isBeamSearch()
+    options = {ours: getattr(sampling, theirs) for theirs, ours in _SAMPLING.items()}
+    for name, neutral in (*_NEUTRAL.items(), *(_NEUTRAL_FOR_BEAMS.items() if has_beams else ())):
+        if options[name] == neutral:
+            options[name] = None
+    if options["early_stopping"] is not None:
+        options["early_stopping"] = min(options["early_stopping"], 2)
+    options["beam_width"] = sampling.beam_width if has_beams else None
+    options["mode"] = None if mode.isAuto() else mode.name
+    return options
+
+
+def _output(request: Request, config: ExecutorConfig) -> dict[str, Any]:
+    output = request.output_config
+    return {
+        "logprobs": output.return_log_probs,
+        "normalize_logprobs": output.return_log_probs and config.normalize_log_probs,
+        "context_logits": output.return_context_logits,
+        "generation_logits": output.return_generation_logits,
+        "metrics": output.return_perf_metrics,
+    }
+
+
+def _ending(request: Request) -> dict[str, Any]:
+    end_id = None if request.end_id == -1 else request.end_id
+    allotted = request.allotted_time_ms
+    if isinstance(allotted, timedelta):
+        allotted = math.ceil(allotted / timedelta(milliseconds=1))
+    return {
+        "end_id": end_id,
+        # A guide needs some end id to finish with.
+        "ignore_eos": end_id is None and request.guided_decoding_params is None,
+        "stop_words": tensors.word_list("stop_words", request.stop_words),
+        "allotted_time_ms": allotted,
+    }
+
+
+def _prompt_tuning(request: Request, info: GetModelInfoResponse) -> dict[str, Any]:
+    tuning = request.prompt_tuning_config
+    return {
+        "embedding_table": tuning and tensors.embedding_table(tuning.embedding_table, info),
+        "extra_ids": _either(request, tuning, "input_token_extra_ids"),
+    }
+
+
+def _max_tokens(wanted: int, room: int) -> int:
+    """A prompt that leaves no room is the server's to refuse."""
+    if 0 < room < wanted:
+        message = f"max_new_tokens is cut from {wanted} to the {room} that fit the context"
+        warnings.warn(message, stacklevel=2)
+        return room
+    return wanted
+
+
+def _either(request: Request, part: object, name: str) -> Any:
+    """An option that TensorRT-LLM has had in two places."""
+    own, other = (getattr(holder, name, None) for holder in (request, part))
+    if own is not None and other is not None and not np.array_equal(own, other):
+        raise ExecutorError.invalid(name, f"differs from that of its {type(part).__name__}")
+    return other if own is None else own

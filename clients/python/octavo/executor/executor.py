@@ -1,0 +1,172 @@
+"""TensorRT-LLM's Executor, over a server."""
+
+import copy
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any, Self, overload
+
+from octavo.client import Client
+from octavo.executor.config import ExecutorConfig
+from octavo.executor.enums import ModelType
+from octavo.executor.errors import refuse_unbuilt
+from octavo.executor.model import ModelConfig, WorldConfig
+from octavo.executor.request import Request
+from octavo.executor.result import Response
+from octavo.executor.session import Session
+from octavo.executor.settings import launch_settings, require_no_settings
+from octavo.executor.stats import IterationStats, MemoryCounters, RequestStatsPerIteration
+from octavo.launcher import LocalServer
+from octavo_api.v1 import stats_pb2
+
+# A number is in seconds.
+Timeout = timedelta | float | None
+
+
+class Executor:
+    """Starts a server for a Hugging Face id or folder. Safe to share between threads.
+
+    `settings` are those of `octavo serve`, such as `device="cpu"`.
+    """
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str],
+        model_type: ModelType = ModelType.DECODER_ONLY,
+        executor_config: ExecutorConfig | None = None,
+        **settings: Any,
+    ) -> None:
+        refuse_unbuilt({"model_type": ModelType(model_type) is not ModelType.DECODER_ONLY})
+        config = executor_config or ExecutorConfig()
+        with ExitStack() as stack:
+            server = stack.enter_context(
+                LocalServer(model_path, **launch_settings(config, settings))
+            )
+            self._open(server.address, config, "", stack)
+
+    @classmethod
+    def connect(
+        cls, address: str, executor_config: ExecutorConfig | None = None, tenant: str = ""
+    ) -> Self:
+        """Uses a running server, whose settings the config cannot change."""
+        config = executor_config or ExecutorConfig()
+        require_no_settings(config)
+        executor = cls.__new__(cls)
+        with ExitStack() as stack:
+            executor._open(address, config, tenant, stack)
+        return executor
+
+    def _open(self, address: str, config: ExecutorConfig, tenant: str, stack: ExitStack) -> None:
+        self.address = address
+        self._client = stack.enter_context(Client(address, tenant=tenant))
+        self._session = Session(self._client, address, copy.copy(config), tenant)
+        stack.callback(self._session.close)
+        self._ledger = self._session.ledger
+        self.model_config = ModelConfig.from_info(self._session.info)
+        self.world_config = WorldConfig.from_info(self._session.info)
+        self._stats_lock = threading.Lock()
+        self._stats_cursors = {"iterations": 0, "requests": 0}
+        # Scripts for TensorRT-LLM rely on its destructor, and seldom shut down.
+        self._close = weakref.finalize(self, stack.pop_all().close)
+
+    def enqueue_request(self, request: Request) -> int:
+        return self._session.enqueue([request])[0]
+
+    def enqueue_requests(self, requests: Iterable[Request]) -> list[int]:
+        """If this raises, none was enqueued."""
+        return self._session.enqueue(list(requests))
+
+    @overload
+    def await_responses(
+        self, id: int | Timeout = None, timeout: Timeout = None
+    ) -> list[Response]: ...
+
+    @overload
+    def await_responses(
+        self, id: Iterable[int], timeout: Timeout = None
+    ) -> list[list[Response]]: ...
+
+    @overload
+    def await_responses(
+        self, *, ids: Iterable[int], timeout: Timeout = None
+    ) -> list[list[Response]]: ...
+
+    def await_responses(
+        self,
+        id: int | Iterable[int] | Timeout = None,
+        timeout: Timeout = None,
+        *,
+        ids: Iterable[int] | None = None,
+    ) -> list[Response] | list[list[Response]]:
+        """Waits for responses and takes them all: those of any request, of one, or of each of many.
+
+        A timeout gives an empty list. As the only argument, it must be a timedelta or a float.
+        """
+        target = id if ids is None else ids
+        if isinstance(target, timedelta | float):
+            target, timeout = None, target
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        seconds = seconds and min(seconds, threading.TIMEOUT_MAX / 2)
+        if target is None:
+            return self._ledger.take_all(seconds)
+        if not isinstance(target, Iterable):
+            return self._ledger.take(target, seconds)
+        start = time.monotonic()
+        return [
+            self._ledger.take(each, seconds and max(start + seconds - time.monotonic(), 0))
+            for each in target
+        ]
+
+    def get_num_responses_ready(self, id: int | None = None) -> int:
+        return self._ledger.count_ready(id)
+
+    def cancel_request(self, id: int) -> None:
+        """Returns at once. Unless it ends first, the request's last result is CANCELLED."""
+        self._session.cancel(id)
+
+    def can_enqueue_requests(self) -> bool:
+        """False after shutdown, or once the server is lost."""
+        return self._ledger.failure is None
+
+    def get_latest_iteration_stats(self) -> list[IterationStats]:
+        """The steps since the last call that the server still remembers."""
+        return [IterationStats.from_proto(step) for step in self._new_steps("iterations")]
+
+    def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
+        """Likewise, for the steps that describe requests of this Executor."""
+        prefix = self._session.name_prefix
+        steps = (
+            RequestStatsPerIteration.from_proto(s, prefix) for s in self._new_steps("requests")
+        )
+        return [step for step in steps if step.request_stats]
+
+    def get_memory_counters(self) -> MemoryCounters:
+        self._ledger.require_alive()
+        workers = [worker.memory for worker in self._client.status().workers]
+        return MemoryCounters(
+            gpu=sum(memory.gpu_bytes for memory in workers),
+            cpu=sum(memory.cpu_bytes for memory in workers),
+            pinned=sum(memory.pinned_bytes for memory in workers),
+        )
+
+    def shutdown(self) -> None:
+        """Open requests get an error. Responses can still be taken. Stops a server it started."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _new_steps(self, cursor: str) -> list[stats_pb2.IterationStats]:
+        self._ledger.require_alive()
+        with self._stats_lock:
+            steps = self._client.stats(self._stats_cursors[cursor])
+            if steps:
+                self._stats_cursors[cursor] = steps[-1].iteration
+            return steps

@@ -1,0 +1,111 @@
+"""Model info, under the names of TensorRT-LLM's ModelConfig and WorldConfig."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from octavo.executor.enums import DataType
+from octavo.multiplex_wire import MAX_REQUEST_BYTES
+from octavo_api.v1.executor_pb2 import GetModelInfoResponse
+
+_DATA_TYPES = {"float32": DataType.FLOAT, "float16": DataType.HALF, "bfloat16": DataType.BF16}
+
+
+@dataclass(frozen=True, slots=True)
+class ModelConfig:
+    # The embedding's rows, as in config.json. Virtual tokens start here.
+    vocab_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    hidden_size: int
+    data_type: DataType
+    tokens_per_block: int
+    max_batch_size: int
+    max_beam_width: int
+    max_input_len: int
+    max_seq_len: int
+    max_num_tokens: int
+    _num_layers: int = field(repr=False)
+
+    # An engine is built with or without each of these. A server always has them.
+    use_packed_input: ClassVar[bool] = True
+    use_paged_kv_cache: ClassVar[bool] = True
+    use_prompt_tuning: ClassVar[bool] = True
+    supports_inflight_batching: ClassVar[bool] = True
+    compute_context_logits: ClassVar[bool] = True
+    compute_generation_logits: ClassVar[bool] = True
+
+    @classmethod
+    def from_info(cls, info: GetModelInfoResponse) -> "ModelConfig":
+        shape = info.model_config
+        return cls(
+            vocab_size=shape.vocab_size_padded,
+            num_heads=shape.num_heads,
+            num_kv_heads=shape.num_kv_heads,
+            head_size=shape.head_size,
+            hidden_size=shape.hidden_size,
+            data_type=_DATA_TYPES[info.dtype],
+            tokens_per_block=info.tokens_per_block,
+            max_batch_size=info.max_batch_size,
+            max_beam_width=info.max_beam_width,
+            max_input_len=info.max_prompt_tokens,
+            max_seq_len=info.max_model_len,
+            max_num_tokens=info.max_batch_tokens,
+            _num_layers=shape.num_attention_layers,
+        )
+
+    @property
+    def size_per_head(self) -> int:
+        return self.head_size
+
+    @property
+    def max_prompt_embedding_table_size(self) -> int:
+        """The float32 rows that one request's message could hold."""
+        return MAX_REQUEST_BYTES // (4 * self.hidden_size)
+
+    def vocab_size_padded(self, world_size: int = 1) -> int:
+        return self.vocab_size + -self.vocab_size % world_size
+
+    def num_attention_layers(self, pipeline_parallelism: int = 1) -> int:
+        return self._num_layers // pipeline_parallelism
+
+    def num_rnn_layers(self, pipeline_parallelism: int = 1) -> int:
+        return 0
+
+
+@dataclass(frozen=True, slots=True)
+class WorldConfig:
+    """The first live worker, as its first rank sees it."""
+
+    tensor_parallelism: int
+    pipeline_parallelism: int
+    device_ids: tuple[int, ...]  # empty on a CPU
+
+    rank: ClassVar[int] = 0
+    tensor_parallel_rank: ClassVar[int] = 0
+    pipeline_parallel_rank: ClassVar[int] = 0
+
+    @classmethod
+    def from_info(cls, info: GetModelInfoResponse) -> "WorldConfig":
+        world = info.world_config
+        return cls(world.tensor_parallelism, world.pipeline_parallelism, tuple(world.device_ids))
+
+    @property
+    def size(self) -> int:
+        return self.tensor_parallelism * self.pipeline_parallelism
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        return self.tensor_parallelism > 1
+
+    @property
+    def is_pipeline_parallel(self) -> bool:
+        return self.pipeline_parallelism > 1
+
+    @property
+    def gpus_per_group(self) -> int:
+        return len(self.device_ids)
+
+    @property
+    def device(self) -> int | None:
+        return self.device_ids[0] if self.device_ids else None

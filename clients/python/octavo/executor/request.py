@@ -1,0 +1,193 @@
+"""What a request asks for, in TensorRT-LLM's names and argument order.
+
+Keyword-only fields come from its later releases, which did not add them at the end.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from octavo.executor.config import LookaheadDecodingConfig
+from octavo.executor.enums import GuideType
+from octavo.executor.errors import ExecutorError
+
+# A torch tensor, a NumPy array or nested lists.
+Tensor = Any
+T = TypeVar("T")
+
+# The server checks these again, with its own upper limits.
+_AT_LEAST_ZERO = (
+    *("top_k", "top_p", "top_p_reset_ids", "temperature", "min_length", "min_p"),
+    *("beam_search_diversity_rate", "early_stopping", "no_repeat_ngram_size"),
+)
+_ABOVE_ZERO = (
+    *("beam_width", "top_p_min", "top_p_decay", "repetition_penalty", "num_return_sequences"),
+)
+_AT_MOST_ONE = ("top_p", "top_p_min", "top_p_decay", "min_p")
+
+
+def _also_named(**aliases: str) -> Callable[[type[T]], type[T]]:
+    """Gives fields the names that later releases use, as keywords and as properties."""
+
+    def decorate(cls: Any) -> Any:
+        initialise = cls.__init__
+
+        @functools.wraps(initialise)
+        def with_aliases(self: object, *arguments: Any, **keywords: Any) -> None:
+            for alias, name in aliases.items():
+                if (value := keywords.pop(alias, None)) is not None:
+                    if keywords.get(name) is not None:
+                        raise TypeError(f"{alias} and {name} are one option, given twice")
+                    keywords[name] = value
+            initialise(self, *arguments, **keywords)
+
+        cls.__init__ = with_aliases
+        for alias, name in aliases.items():
+            slot = getattr(cls, name)
+            setattr(cls, alias, property(slot.__get__, slot.__set__))
+        return cls
+
+    return decorate
+
+
+@_also_named(seed="random_seed", min_tokens="min_length")
+@dataclass(slots=True)
+class SamplingConfig:
+    beam_width: int = 1
+    top_k: int | None = None
+    top_p: float | None = None
+    top_p_min: float | None = None
+    top_p_reset_ids: int | None = None
+    top_p_decay: float | None = None
+    random_seed: int | None = None
+    temperature: float | None = None
+    min_length: int | None = None
+    beam_search_diversity_rate: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    length_penalty: float | None = None
+    early_stopping: int | None = None
+    no_repeat_ngram_size: int | None = None
+    _: KW_ONLY
+    num_return_sequences: int | None = None
+    min_p: float | None = None
+    beam_width_array: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        self._require(_AT_LEAST_ZERO, lambda value: value >= 0, "at least 0")
+        self._require(_ABOVE_ZERO, lambda value: value > 0, "above 0")
+        self._require(_AT_MOST_ONE, lambda value: value <= 1, "at most 1")
+        self.beam_width = max([self.beam_width, *(self.beam_width_array or ())])
+
+    def _require(self, names: Sequence[str], holds: Callable[[float], bool], rule: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not holds(value):
+                raise ExecutorError.invalid(name, f"must be {rule}, not {value}")
+
+
+@dataclass(slots=True)
+class OutputConfig:
+    return_log_probs: bool = False
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+    exclude_input_from_output: bool = False
+    return_encoder_output: bool = False
+    return_perf_metrics: bool = False
+
+
+@dataclass(slots=True)
+class ExternalDraftTokensConfig:
+    tokens: Sequence[int]
+    logits: Tensor | None = None
+    acceptance_threshold: float | None = None
+
+
+@dataclass(slots=True)
+class PromptTuningConfig:
+    embedding_table: Tensor  # [virtual tokens, hidden size]
+    input_token_extra_ids: Sequence[int] | None = None
+
+
+@dataclass(slots=True)
+class LoraConfig:
+    task_id: int
+    weights: Tensor | None = None  # [rows, values]
+    config: Tensor | None = None  # [rows, 3 or 4]
+
+    def __post_init__(self) -> None:
+        if (self.weights is None) != (self.config is None):
+            raise ExecutorError.invalid("lora_config", "takes both weights and config, or neither")
+
+
+@dataclass(slots=True)
+class GuidedDecodingParams:
+    guide_type: GuideType
+    guide: str | None = None
+
+    GuideType: ClassVar = GuideType
+
+    def __post_init__(self) -> None:
+        if (self.guide is None) != (self.guide_type is GuideType.JSON):
+            raise ExecutorError.invalid("guide", "every type but JSON takes one, and JSON none")
+
+
+@dataclass(slots=True)
+class KvCacheRetentionConfig:
+    @dataclass(slots=True)
+    class TokenRangeRetentionConfig:
+        token_start: int
+        token_end: int | None = None
+        priority: int = 35
+        duration_ms: int | timedelta | None = None
+
+    token_range_retention_configs: Sequence[TokenRangeRetentionConfig] = ()
+    decode_retention_priority: int = 35
+    decode_duration_ms: int | timedelta | None = None
+
+
+@_also_named(max_tokens="max_new_tokens")
+@dataclass(slots=True)
+class Request:
+    BATCHED_POST_PROCESSOR_NAME: ClassVar[str] = "batched"
+
+    input_token_ids: Sequence[int]
+    max_new_tokens: int
+    streaming: bool = False
+    sampling_config: SamplingConfig = field(default_factory=SamplingConfig)
+    output_config: OutputConfig = field(default_factory=OutputConfig)
+    end_id: int | None = None
+    pad_id: int | None = None
+    # Lists of token ids, or a tensor [2, L] of the joined ids and each word's end.
+    bad_words: Sequence[Sequence[int]] | Tensor | None = None
+    stop_words: Sequence[Sequence[int]] | Tensor | None = None
+    embedding_bias: Tensor | None = None  # [vocabulary]
+    external_draft_tokens_config: ExternalDraftTokensConfig | None = None
+    prompt_tuning_config: PromptTuningConfig | None = None
+    lora_config: LoraConfig | None = None
+    logits_post_processor_name: str | None = None
+    encoder_input_token_ids: Sequence[int] | None = None
+    _: KW_ONLY
+    client_id: int | None = None
+    priority: float = 0.5
+    allotted_time_ms: int | timedelta | None = None
+    num_return_sequences: int | None = None
+    position_ids: Sequence[int] | None = None
+    input_token_extra_ids: Sequence[int] | None = None
+    guided_decoding_params: GuidedDecodingParams | None = None
+    return_all_generated_tokens: bool = False
+    lookahead_config: LookaheadDecodingConfig | None = None
+    kv_cache_retention_config: KvCacheRetentionConfig | None = None
+
+    def __post_init__(self) -> None:
+        if not len(self.input_token_ids):
+            raise ExecutorError.invalid("input_token_ids", "must not be empty")
+        if self.max_new_tokens < 1:
+            problem = f"must be at least 1, not {self.max_new_tokens}"
+            raise ExecutorError.invalid("max_new_tokens", problem)
+        if self.embedding_bias is not None and np.ndim(self.embedding_bias) != 1:
+            raise ExecutorError.invalid("embedding_bias", "must have one dimension")

@@ -1,0 +1,123 @@
+"""Carries an Executor's requests to a server, and their responses to its ledger."""
+
+import importlib
+import secrets
+from collections.abc import Sequence
+
+import grpc
+
+from octavo.client import Client
+from octavo.executor.assembly import Assembly
+from octavo.executor.config import ExecutorConfig
+from octavo.executor.encoding import encode
+from octavo.executor.errors import ExecutorError
+from octavo.executor.ledger import Entry, Ledger
+from octavo.executor.post_processors import Job, PostProcessors
+from octavo.executor.request import Request
+from octavo.executor.result import Response
+from octavo.executor.stream import Stream
+from octavo.executor.tensors import lora_files
+from octavo.multiplex_wire import LogitsEdit, Mail
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.request_pb2 import GenerateRequest
+
+
+class Session:
+    """Apart from the Executor, so that its threads do not keep an abandoned Executor alive."""
+
+    def __init__(self, client: Client, address: str, config: ExecutorConfig, tenant: str) -> None:
+        self.info = client.model_info()
+        self.ledger = Ledger(config.max_queue_size)
+        # A tenant's open requests need distinct names, and it may have other Executors.
+        self.name_prefix = f"{secrets.token_hex(8)}-"
+        self._client = client
+        self._config = config
+        self._tenant = tenant
+        self._post_processors = PostProcessors(config, lambda items: self._stream.post(items))
+        self._stream: Stream = Stream(address)
+        self._stream.listen(self._receive, self.ledger.fail)
+
+    def enqueue(self, requests: Sequence[Request]) -> list[int]:
+        """If this raises, none was enqueued."""
+        self.ledger.require_room(len(requests))
+        prepared = [self._prepare(request) for request in requests]
+        refusals = self._add_adapters(requests)
+        ids = self.ledger.open([entry for _, entry in prepared])
+        starts: list[Mail] = []
+        for request_id, (message, entry), refusal in zip(ids, prepared, refusals, strict=True):
+            if refusal:
+                self.ledger.deliver([Response.from_error(request_id, refusal, entry.client_id)])
+            else:
+                message.request_id = f"{self.name_prefix}{request_id}"
+                starts.append(pb.TaggedRequest(tag=request_id, request=message))
+        self._stream.post(starts)
+        return ids
+
+    def cancel(self, request_id: int) -> None:
+        if self.ledger.is_open(request_id):
+            self._stream.post([int(request_id)])
+
+    def close(self) -> None:
+        self.ledger.fail(OctavoError(grpc.StatusCode.CANCELLED, "the executor was shut down"))
+        self._stream.close()
+        self._post_processors.close()
+
+    def _prepare(self, request: Request) -> tuple[GenerateRequest, Entry]:
+        message = encode(request, self._config, self.info, self._tenant)
+        if (name := request.logits_post_processor_name) is not None:
+            if name in self._post_processors:
+                message.logits_callback = True
+            elif name in self.info.logits_processors:
+                message.logits_processor_name = name
+            else:
+                problem = f"{name!r} is neither in the ExecutorConfig nor on the server"
+                raise ExecutorError.invalid("logits_post_processor_name", problem)
+        output = message.output
+        if message.logits_callback or output.context_logits or output.generation_logits:
+            # Later, its seconds would hold up other responses or run down a callback's limit.
+            importlib.import_module("torch")
+        assembly = Assembly(request, message, self.info.model_config.vocab_size_padded)
+        return message, Entry(assembly, request.client_id, name)
+
+    def _add_adapters(self, requests: Sequence[Request]) -> list[OctavoError | None]:
+        """Uploads the requests' weights, and returns each request's refusal, if any.
+
+        Files inside a request are registered in the background, so the next request could not
+        rely on them and send the task id alone.
+        """
+        refusals: dict[int, OctavoError] = {}
+        loras = {id(request.lora_config): request.lora_config for request in requests}
+        for key, lora in loras.items():
+            if lora and lora.weights is not None:
+                try:
+                    self._client.add_adapter(lora.task_id, lora_files(lora))
+                except OctavoError as error:
+                    refusals[key] = error
+        return [refusals.get(id(request.lora_config)) for request in requests]
+
+    def _receive(self, message: pb.MultiplexResponse) -> None:
+        responses, jobs = [], []
+        for tagged in message.responses:
+            entry = self.ledger.hear_of(tagged.tag)
+            if entry and tagged.HasField("callback"):
+                edit = LogitsEdit(tagged.tag, tagged.callback)
+                jobs.append(Job(entry.post_processor_name or "", edit, entry.client_id))
+            elif entry:
+                responses += self._responses(tagged, entry)
+        self._post_processors.submit(jobs)
+        if responses:
+            self.ledger.deliver(responses)
+
+    def _responses(self, tagged: pb.TaggedResponse, entry: Entry) -> list[Response]:
+        if tagged.HasField("error"):
+            error = OctavoError.from_proto(tagged.error)
+        else:
+            try:
+                results = entry.assembly.add(tagged.response)
+                return [Response(tagged.tag, result, entry.client_id) for result in results]
+            except MemoryError as cause:
+                self.cancel(tagged.tag)
+                message = f"the result does not fit in memory: {cause}"
+                error = OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        return [Response.from_error(tagged.tag, error, entry.client_id)]

@@ -1,0 +1,145 @@
+"""Turns an ExecutorConfig into the server's settings, and refuses what has none."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+from octavo.executor.config import (
+    DecodingConfig,
+    ExecutorConfig,
+    KvCacheConfig,
+    ParallelConfig,
+    PeftCacheConfig,
+)
+from octavo.executor.enums import (
+    BatchingType,
+    CommunicationMode,
+    ContextChunkingPolicy,
+    DecodingMode,
+)
+from octavo.executor.errors import ExecutorError, refuse_unbuilt
+from octavo_api.settings import FIELDS, SettingsError, WorkerSettings, gather
+
+# An option's path in ExecutorConfig, the setting that it stands for, and that setting's value.
+_Choice = tuple[str, str, Any]
+
+_CHUNKING_POLICIES = {
+    None: None,
+    ContextChunkingPolicy.FIRST_COME_FIRST_SERVED: "first-come",
+    ContextChunkingPolicy.EQUAL_PROGRESS: "equal-progress",
+}
+
+
+def launch_settings(config: ExecutorConfig, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords, and the settings that the config changes."""
+    settings = dict(keywords)
+    tokens_per_block = keywords.get("tokens_per_block") or WorkerSettings.tokens_per_block
+    for option, name, value in _changes(config, tokens_per_block):
+        if settings.get(name) not in (None, value):
+            raise ExecutorError.invalid(option, f"contradicts {name}={settings[name]!r}")
+        try:
+            settings |= gather({name: value}, {}, None)
+        except SettingsError as error:
+            raise ExecutorError.invalid(option, str(error)) from None
+    if config.kv_cache_config.free_gpu_memory_fraction is not None and settings.get("kv_blocks"):
+        problem = "cannot join max_tokens or kv_blocks, which fix the pool's size"
+        raise ExecutorError.invalid("kv_cache_config.free_gpu_memory_fraction", problem)
+    return settings
+
+
+def require_no_settings(config: ExecutorConfig) -> None:
+    for option, name, _ in _changes(config, WorkerSettings.tokens_per_block):
+        flag = "--" + name.replace("_", "-")
+        raise ExecutorError.invalid(option, f"cannot change a running server; see its {flag}")
+
+
+def decoding_mode(config: ExecutorConfig) -> DecodingMode:
+    return (config.decoding_config or DecodingConfig()).decoding_mode or DecodingMode.Auto()
+
+
+def _changes(config: ExecutorConfig, tokens_per_block: int) -> list[_Choice]:
+    _refuse_unbuilt(config)
+    choices = (
+        *_batching(config),
+        *_kv_cache(config.kv_cache_config, tokens_per_block),
+        *_peft_cache(config.peft_cache_config or PeftCacheConfig()),
+    )
+    return [
+        (option, name, value)
+        for option, name, value in choices
+        if value not in (None, FIELDS[name].default)
+    ]
+
+
+def _refuse_unbuilt(config: ExecutorConfig) -> None:
+    kv, mode = config.kv_cache_config, decoding_mode(config)
+    parallel = config.parallel_config or ParallelConfig()
+    decoding = config.decoding_config or DecodingConfig()
+    refuse_unbuilt(
+        {
+            "kv_cache_config.max_attention_window": kv.max_attention_window is not None,
+            "kv_cache_config.sink_token_length": kv.sink_token_length,
+            "kv_cache_config.host_cache_size": kv.host_cache_size,
+            "parallel_config.communication_mode": (
+                parallel.communication_mode is not CommunicationMode.LEADER
+            ),
+            "parallel_config.device_ids": len(parallel.device_ids or ()) > 1,
+            "parallel_config.participant_ids": any(parallel.participant_ids or ()),
+            "parallel_config.orchestrator_config": parallel.orchestrator_config,
+            "decoding_config.decoding_mode": mode.isMedusa() or mode.isLookahead(),
+            "decoding_config.lookahead_decoding_config": decoding.lookahead_decoding_config,
+            "decoding_config.medusa_choices": decoding.medusa_choices,
+            "gpu_weights_percent": config.gpu_weights_percent != 1,
+        }
+    )
+
+
+def _batching(config: ExecutorConfig) -> Iterator[_Choice]:
+    for name in (
+        "max_beam_width",
+        "max_batch_size",
+        "iter_stats_max_iterations",
+        "request_stats_max_iterations",
+    ):
+        yield name, name, getattr(config, name)
+    yield "max_num_tokens", "max_batch_tokens", config.max_num_tokens
+    if config.max_seq_idle_microseconds is not None:
+        seconds = config.max_seq_idle_microseconds / 1e6
+        yield "max_seq_idle_microseconds", "max_sequence_idle_seconds", seconds
+    if config.parallel_config and (device_ids := config.parallel_config.device_ids):
+        yield "parallel_config.device_ids", "device", f"cuda:{device_ids[0]}"
+
+    scheduler = config.scheduler_config
+    if config.batching_type is BatchingType.STATIC:
+        yield "batching_type", "capacity_policy", "static-batch"
+    else:
+        policy = scheduler.capacity_scheduler_policy.name.lower().replace("_", "-")
+        yield "scheduler_config.capacity_scheduler_policy", "capacity_policy", policy
+
+    option = "scheduler_config.context_chunking_policy"
+    if config.enable_chunked_context:
+        yield option, "chunking_policy", _CHUNKING_POLICIES[scheduler.context_chunking_policy]
+    elif scheduler.context_chunking_policy is not None:
+        raise ExecutorError.invalid(option, "needs enable_chunked_context")
+    else:
+        yield "enable_chunked_context", "chunking_policy", "none"
+
+
+def _kv_cache(config: KvCacheConfig, tokens_per_block: int) -> Iterator[_Choice]:
+    yield "kv_cache_config.enable_block_reuse", "block_reuse", bool(config.enable_block_reuse)
+    fraction = config.free_gpu_memory_fraction
+    yield "kv_cache_config.free_gpu_memory_fraction", "kv_memory_fraction", fraction
+    if config.max_tokens is not None:
+        num_blocks = math.ceil(config.max_tokens / tokens_per_block)
+        yield "kv_cache_config.max_tokens", "kv_blocks", num_blocks
+
+
+def _peft_cache(config: PeftCacheConfig) -> Iterator[_Choice]:
+    for field in fields(config):
+        option, value = f"peft_cache_config.{field.name}", getattr(config, field.name)
+        if field.name == "lora_prefetch_dir":
+            yield option, "adapter_dir", value and os.fspath(value)
+        else:
+            yield option, f"peft_{field.name}", value
