@@ -33,6 +33,10 @@ class Executor:
     `settings` are those of `octavo serve`, such as `device="cpu"`.
     """
 
+    address: str
+    model_config: ModelConfig
+    world_config: WorldConfig
+
     def __init__(
         self,
         model_path: str | os.PathLike[str],
