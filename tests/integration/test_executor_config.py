@@ -37,6 +37,10 @@ if executor.can_enqueue_requests():
 assert "torch" not in sys.modules
 """
 PROMPT = [5, 6, 7]
+PROCESSOR = """
+def force(request_id, logits, token_ids, stream, client_id):
+    logits[..., client_id] = 1e9
+"""
 
 
 def test_a_script_for_tensorrt_llm_runs_and_leaves_nothing(plain_model, plain_client, tmp_path):
@@ -49,7 +53,7 @@ def test_a_script_for_tensorrt_llm_runs_and_leaves_nothing(plain_model, plain_cl
     assert list(tmp_path.glob("octavo-*")) == []
 
 
-def test_a_config_reaches_the_server_whose_loss_fails_open_requests(plain_model):
+def test_a_config_reaches_the_server_whose_loss_fails_open_requests(plain_model, tmp_path):
     config = trtllm.ExecutorConfig(
         max_beam_width=2,
         kv_cache_config=trtllm.KvCacheConfig(enable_block_reuse=False, max_tokens=30_001),
@@ -59,15 +63,20 @@ def test_a_config_reaches_the_server_whose_loss_fails_open_requests(plain_model)
         max_num_tokens=32,
     )
     others = set(psutil.Process().children())
-    with patch.dict(os.environ, ONE_THREAD):
-        executor = trtllm.Executor(plain_model, executor_config=config, device="cpu")
+    (tmp_path / "rules.py").write_text(PROCESSOR)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    settings = {"device": "cpu", "logits_processor": "force=rules:force"}
+    with patch.dict(os.environ, ONE_THREAD, PYTHONPATH=path):
+        executor = trtllm.Executor(plain_model, executor_config=config, **settings)
     services = set(psutil.Process().children()) - others
     with executor:
         model = executor.model_config
         assert (model.max_beam_width, model.max_batch_size, model.max_num_tokens) == (2, 4, 32)
+        request = trtllm.Request([5] * 40, 3, logits_post_processor_name="force", client_id=9)
         for _ in range(2):
-            request_id = executor.enqueue_request(trtllm.Request(list(range(40)), 3))
-            executor.await_responses(request_id)
+            request_id = executor.enqueue_request(request)
+            (response,) = executor.await_responses(request_id)
+            assert response.result.output_token_ids[0][40:] == [9, 9, 9]
         last = executor.get_latest_iteration_stats()[-1]
         assert (last.kv_cache_stats.max_num_blocks, last.kv_cache_stats.reused_blocks) == (1876, 0)
         assert last.static_batching_stats and not last.inflight_batching_stats

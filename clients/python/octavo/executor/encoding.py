@@ -21,6 +21,7 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 
 # From SamplingConfig's fields to the wire's.
 _SAMPLING = {
+    "beam_width": "beam_width",
     "top_k": "top_k",
     "top_p": "top_p",
     "top_p_min": "top_p_min",
@@ -39,9 +40,8 @@ _SAMPLING = {
     "min_p": "min_p",
     "beam_width_array": "beam_widths",
 }
-# Scripts fill in every field. These values ask for nothing, but set, the server may refuse them.
-_NEUTRAL = {"top_k": 0, "top_p": 0, "top_p_decay": 1, "early_stopping": 1}
-_NEUTRAL_FOR_BEAMS = {"temperature": 1, "top_p": 1}
+# To TensorRT-LLM these values mean "not set". To the server, either would be a filter.
+_UNSET = {"top_p": 0, "top_p_decay": 1}
 _GUIDES = {
     GuideType.JSON: "any_json",
     GuideType.JSON_SCHEMA: "json_schema",
@@ -97,14 +97,12 @@ def _refuse_unbuilt(request: Request) -> None:
 
 def _sampling(sampling: SamplingConfig, config: ExecutorConfig) -> dict[str, Any]:
     mode = decoding_mode(config)
-    has_beams = sampling.beam_width != 1 or mode.isBeamSearch()
     options = {ours: getattr(sampling, theirs) for theirs, ours in _SAMPLING.items()}
-    for name, neutral in (*_NEUTRAL.items(), *(_NEUTRAL_FOR_BEAMS.items() if has_beams else ())):
-        if options[name] == neutral:
+    for name, unset in _UNSET.items():
+        if options[name] == unset:
             options[name] = None
     if options["early_stopping"] is not None:
         options["early_stopping"] = min(options["early_stopping"], 2)
-    options["beam_width"] = sampling.beam_width if has_beams else None
     options["mode"] = None if mode.isAuto() else mode.name
     return options
 
