@@ -179,6 +179,13 @@ def test_fewer_beams_than_the_width_are_the_best(executor, model):
     assert ours.output_token_ids == [PROMPT + beam for beam in expected]
 
 
+def test_beams_that_are_dropped_leave_nothing_behind(executor):
+    sampling = SamplingConfig(beam_width_array=[4, 3, 2])
+    last = results(executor, Request(PROMPT, 30, True, sampling, EVERYTHING))[-1]
+    assert [len(beam) for beam in last.output_token_ids if beam] == [30, 30]
+    assert last.cum_log_probs == pytest.approx(list(map(sum, last.log_probs)), abs=1e-3)
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_each_return_sequence_takes_the_next_seed(executor, streaming):
     def sampling(seed):

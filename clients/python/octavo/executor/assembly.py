@@ -6,6 +6,7 @@ an output. A Result has whole tensors that match its tokens, and no end id.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,7 +40,7 @@ class _Output:
 
     def add(self, piece: Completion) -> None:
         if piece.beam_score is not None:
-            self.token_ids, self.log_probs = [], []
+            self.token_ids, self.log_probs, self.cum_log_prob = [], [], 0.0
         self.token_ids += piece.token_ids
         self.log_probs += piece.logprobs
         if piece.logprobs:
@@ -56,13 +57,13 @@ class Assembly:
     def __init__(self, request: Request, message: GenerateRequest, vocab_size: int) -> None:
         """Keeps no reference to `request`, which its owner may change and enqueue again."""
         sampling = message.sampling
-        self._wanted = type(message.output)()
-        self._wanted.CopyFrom(message.output)
+        self._wanted = copy(message.output)  # A part of a message keeps the whole alive.
         self._vocab_size = vocab_size
         self._max_tokens = message.max_tokens
         self._is_streaming = request.streaming
-        self._has_beams = (
-            max([sampling.beam_width, *sampling.beam_widths]) > 1
+        self._has_beams = bool(
+            sampling.beam_width > 1
+            or sampling.beam_widths
             or sampling.mode == DECODING_MODE_BEAM_SEARCH
         )
         self._is_incremental = request.streaming and not (
@@ -98,11 +99,9 @@ class Assembly:
 
     def _beam_results(self, is_last: bool, has_news: bool) -> list[Result]:
         beams = [self._outputs[index] for index in sorted(self._outputs)]
-        ended = [beam for beam in beams if beam.has_ended]
-        if is_last:
-            # Under a shrinking width, an index may hold a beam that was dropped.
-            beams = ended or beams
-        elif ended or not (self._is_streaming and has_news):
+        # Once a beam has ended they all have, and only their logits are still to come.
+        is_searching = not any(beam.has_ended for beam in beams)
+        if not (is_last or (self._is_streaming and has_news and is_searching)):
             return []
         return [self._report(beams, max(len(beam.token_ids) for beam in beams), is_last)]
 
