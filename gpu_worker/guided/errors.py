@@ -1,6 +1,10 @@
 """How a guide fails."""
 
+import re
+
 _MAX_CAUSE_CHARS = 400
+# What llguidance adds to a cause: the place of a one-line grammar's only item, then an excerpt.
+_DECORATION = re.compile(r"^at 1\(8\): |(\n +\d+ \| |<non-verbose/>|<backtrace>).*", re.DOTALL)
 
 
 class GuideError(Exception):
@@ -8,6 +12,9 @@ class GuideError(Exception):
 
 
 def cause(message: str) -> str:
-    """llguidance may quote a whole grammar, or add a backtrace, and a gRPC status is small."""
-    text = message.partition("<non-verbose/>")[0].partition("<backtrace>")[0].strip()
-    return text if len(text) <= _MAX_CAUSE_CHARS else text[:_MAX_CAUSE_CHARS] + "..."
+    """A message may quote a whole guide, and a gRPC status is small."""
+    if message.startswith("NoExtensionBias"):
+        return "the guide is not complete, yet no token can follow"
+    text = _DECORATION.sub("", message).strip()
+    half = _MAX_CAUSE_CHARS // 2
+    return text if len(text) <= _MAX_CAUSE_CHARS else f"{text[:half]} ... {text[-half:]}"

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,7 @@ MAX_CACHED_GUIDES = 64
 _MAX_CACHED_BUILD_SECONDS = 4.0
 # Not for ever, because the cause may have been a busy host.
 _REFUSAL_SECONDS = 60.0
+_WARM_UP_SECONDS = 10.0
 _QUICK_BUILD_SECONDS = 0.02
 _NUM_LANES = 16
 _REQUESTS_PER_LANE = 64
@@ -79,6 +81,11 @@ class Grammars:
         self._load_lock = threading.Lock()
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
         self._entries_lock = threading.Lock()
+
+    def warm_up(self) -> None:
+        """Does now what the first guide would: it holds the GIL for 0.5 s at 128k tokens."""
+        with suppress(GuideError):  # Requests with a guide will be told.
+            self.compile(request_pb2.Guide(any_json=True), _WARM_UP_SECONDS)
 
     def compile(self, guide: request_pb2.Guide, seconds: float) -> Grammar:
         """Blocks. Loading the tokenizer and waiting for a helper do not count as its time."""

@@ -5,13 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import GrammarParser, RuleNode, RuleRefNode, resolve
 
 from gpu_worker.guided.errors import GuideError, cause
+from gpu_worker.guided.schema import read_schema
 from octavo_api.v1 import request_pb2
-
-MAX_SCHEMA_DEPTH = 100
 
 # Forcing narrows a mask to the tokenizer's own spelling of fixed text. That spelling may be a
 # special token, or one that the request bans, and finding it has no bound on its time.
@@ -19,19 +18,20 @@ _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LARK_START = re.compile(r"^[ \t]*[?!]?start\b", re.MULTILINE)
-_LARK_TEMPERATURE = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\btemperature\b", re.MULTILINE)
+_LARK_QUOTED = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 def to_lark(guide: request_pb2.Guide) -> str:
     match guide.WhichOneof("kind"):
         case "any_json" if guide.any_json:
-            rules = _from_schema("{}")
+            rules = _from_schema({})
         case "json_schema":
-            rules = _from_schema(guide.json_schema)
+            rules = _from_schema(read_schema(guide.json_schema))
         case "regex":
-            rules = f"start: /{regex_to_lark(guide.regex, 'dw')}/" if guide.regex else 'start: ""'
+            rules = _from_regex(guide.regex)
         case "ebnf":
-            rules = _from_ebnf(guide.ebnf)
+            rules = (_from_gbnf if _GBNF_ROOT.search(guide.ebnf) else _from_lark)(guide.ebnf)
         case "choices" if guide.choices.values:
             rules = _from_choices(guide.choices.values)
         case _:
@@ -45,47 +45,47 @@ def _from_choices(choices: Sequence[str]) -> str:
     return "start: CHOICE\nCHOICE: " + " | ".join(literals).replace("\x7f", r"\u007f")
 
 
-def _from_ebnf(text: str) -> str:
-    if _GBNF_ROOT.search(text):
-        try:
-            return gbnf_to_lark(text)
-        except RecursionError:
-            raise GuideError("the grammar is nested too deeply") from None
-        except Exception as error:  # The converter raises plain Exceptions.
-            raise GuideError(f"the grammar is not valid GBNF: {cause(str(error))}") from None
-    # llguidance would read text that begins with a brace as a format of its own.
-    if not _LARK_START.search(text) or text.lstrip().startswith("{"):
-        raise GuideError("the grammar needs a rule `root ::=` (GBNF) or `start:` (Lark)")
-    if _LARK_TEMPERATURE.search(text):
-        raise GuideError("a rule cannot set a temperature")
-    # Without a tokenizer, llguidance stops at the first token that is named instead of spelt.
-    if "no tokenizer" in LLMatcher.validate_grammar(text):
-        raise GuideError("a grammar describes text, and cannot name tokens with <...>")
-    return text
-
-
-def _from_schema(text: str) -> str:
-    too_deep = GuideError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    try:
-        schema = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise GuideError(f"the schema is not JSON: {error}") from None
-    if _depth(schema) > MAX_SCHEMA_DEPTH:
-        raise too_deep
-    if isinstance(schema, bool):
-        schema = {"allOf": [schema]}
-    if not isinstance(schema, dict):
-        raise GuideError("the schema must be an object or a boolean")
-    if "x-guidance" in schema:
-        raise GuideError("the schema keyword x-guidance is not supported")
+def _from_schema(schema: dict[str, Any]) -> str:
     return "start: %json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while containers := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
-    return depth
+def _from_regex(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise GuideError("the regex ends in a lone backslash")
+    # As in JSON schemas, \d and \w are ASCII.
+    return f"start: /{regex_to_lark(regex, 'dw')}/" if regex else 'start: ""'
+
+
+def _from_gbnf(text: str) -> str:
+    try:
+        rules = GrammarParser().parse(_GBNF_ESCAPE.sub(_spell_out, text))
+        # The converter makes a terminal of each rule without recursion, except the root. One
+        # terminal is matched exactly and fast, while each of several takes all that it can.
+        rules["whole-output"] = RuleNode("whole-output", rules["root"].alternatives, "")
+        rules["root"].alternatives = RuleRefNode("whole-output")
+        resolve(rules)
+        return "\n".join(map(str, rules.values()))
+    except RecursionError:
+        raise GuideError("the grammar is nested too deeply") from None
+    except Exception as error:  # The converter raises plain Exceptions.
+        raise GuideError(f"the grammar is not valid GBNF: {cause(str(error))}") from None
+
+
+def _spell_out(escape: re.Match[str]) -> str:
+    """The converter drops the leading zeros of a Unicode escape, which Lark then refuses."""
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+
+
+def _from_lark(text: str) -> str:
+    # llguidance would read text that begins with a brace as a format of its own.
+    if not _LARK_START.search(text) or text.lstrip().startswith("{"):
+        raise GuideError("the grammar needs a rule `root ::=` (GBNF) or `start:` (Lark)")
+    syntax = _LARK_QUOTED.sub(" ", text)
+    if re.search(r"\btemperature\s*=", syntax):
+        raise GuideError("a rule cannot set a temperature")
+    if re.search(r"<[^<>\s]+>", syntax):
+        raise GuideError("a grammar describes text, and cannot name tokens with <...>")
+    return text

@@ -45,7 +45,7 @@ class Grammar:
         parser = self._snapshots.get(output) if output else self._root
         if parser is None:
             parser, num_taken = self._nearest(output)
-            _consume(parser, output[num_taken:])
+            _consume(parser, output[num_taken:], self._eos_id)
             if not parser.is_error():
                 self._remember(output, parser)
         return Matcher(parser.deep_copy(), id(self._root), self._eos_id)
@@ -102,7 +102,7 @@ def fill_masks(
             words[row] = 0
         elif matcher.parser.is_error():
             words[row] = 0
-            errors[row] = _explain(matcher.parser.get_error())
+            errors[row] = cause(matcher.parser.get_error())
         else:
             is_complete[row] = matcher.parser.is_accepting()
     _write_end_ids(words, end_ids, is_complete)
@@ -119,21 +119,22 @@ def _advance(
 ) -> None:
     singles = []
     for matcher, ids, ends in zip(matchers, new_ids, end_ids, strict=True):
-        if len(ids) == 1 and ids[0] >= 0 and ids[0] not in ends:
+        if len(ids) == 1 and 0 <= ids[0] != matcher.eos_id and ids[0] not in ends:
             singles.append((matcher.parser, ids[0]))
         elif any(token_id in ends for token_id in ids) and not matcher.parser.is_error():
             matcher.has_ended = True
             # A failed parser costs nothing in later steps, and signals its row.
             matcher.parser.consume_token(_NO_SUCH_ID)
         else:
-            _consume(matcher.parser, ids)
+            _consume(matcher.parser, ids, matcher.eos_id)
     if singles:
         _executor().consume_token_par(singles)
 
 
-def _consume(parser: LLMatcher, token_ids: Sequence[int]) -> None:
+def _consume(parser: LLMatcher, token_ids: Sequence[int], eos_id: int) -> None:
     if len(token_ids):
-        parser.consume_tokens(list(token_ids) if min(token_ids) >= 0 else [_NO_SUCH_ID])
+        may_be_text = min(token_ids) >= 0 and eos_id not in token_ids
+        parser.consume_tokens(list(token_ids) if may_be_text else [_NO_SUCH_ID])
 
 
 def _write_end_ids(
@@ -153,9 +154,3 @@ def _write_end_ids(
 def _num_shared(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _explain(error: str) -> str:
-    if error.startswith("NoExtensionBias"):
-        return "the guide has reached a point where no token can follow"
-    return f"the guide failed: {cause(error)}"

@@ -29,7 +29,8 @@ MAX_TRIAL_BYTES = 512 << 20
 _MAX_HELPERS = 4
 # Half of what llguidance's own threads have, so that what fits here fits everywhere.
 _STACK_BYTES = 1 << 20
-_LIMITS = LLParserLimits(verbose_errors=False)
+# The default of 50,000 items lets an ambiguous grammar spend most of a second on each mask.
+_LIMITS = LLParserLimits(step_max_items=20_000, verbose_errors=False)
 
 
 def build_parser(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
@@ -99,7 +100,7 @@ def _cause_of_death(status: int) -> str:
     causes: dict[int, str] = {
         signal.SIGALRM: "compiling the guide passed the time limit",
         signal.SIGABRT: f"compiling the guide takes over {MAX_TRIAL_BYTES >> 20} MiB of memory",
-        signal.SIGSEGV: "the guide is nested too deeply",
+        signal.SIGSEGV: "the guide is nested too deeply, or has too long a chain of parts",
     }
     return causes.get(-status, f"the guide's compiler exited with status {status}")
 

@@ -13,9 +13,6 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from gpu_worker.guided.errors import GuideError, cause
 
-# llguidance's mark for a token that is not text. No UTF-8 has this byte.
-_SPECIAL = b"\xff"
-
 
 @dataclass(frozen=True)
 class _Vocabulary:
@@ -30,7 +27,7 @@ class _Vocabulary:
 
 
 def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> list[bytes]:
-    """One entry for each column of the logits. Padding has no bytes, and so is never allowed."""
+    """One entry for each column of the logits. Padding and special tokens have no bytes."""
     if not tokenizer_paths:
         raise GuideError("the model has no tokenizer")
     command = [sys.executable, "-P", "-m", __name__, str(tokenizer_paths[0].parent)]
@@ -44,10 +41,9 @@ def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> list[bytes]:
 
 def build_tokenizer(tokens: list[bytes]) -> LLTokenizer:
     """Its EOS only signals that an output may end, so any id that is not text will do."""
-    for token_id, token in enumerate(tokens):
-        if not token or token.startswith(_SPECIAL):
-            return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, token_id)))
-    raise GuideError("guides cannot use the model's tokenizer: it has no special token")
+    if b"" not in tokens:
+        raise GuideError("guides cannot use the model's tokenizer: it has no special token")
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, tokens.index(b""))))
 
 
 def _tokenizer_json(folder: Path) -> str:
@@ -63,7 +59,7 @@ def _tokenizer_json(folder: Path) -> str:
 def _write_tokens(folder: Path) -> None:
     tokenizer = LLTokenizer(_tokenizer_json(folder), slices=[])
     tokens = [
-        _SPECIAL * tokenizer.is_special_token(token_id) + tokenizer.decode_bytes([token_id])
+        b"" if tokenizer.is_special_token(token_id) else tokenizer.decode_bytes([token_id])
         for token_id in range(tokenizer.vocab_size)
     ]
     pickle.dump(tokens, sys.stdout.buffer)
