@@ -1,0 +1,317 @@
+import json
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import jsonschema
+import numpy as np
+import psutil
+import pytest
+from llguidance import LLMatcher
+from transformers import AutoTokenizer
+
+from gpu_worker.guided import matchers
+from gpu_worker.guided.grammars import MAX_CACHED_GUIDES, Grammars, GuideError
+from gpu_worker.guided.matchers import fill_masks
+from gpu_worker.guided.trial import Trials
+from octavo_api.v1.request_pb2 import Choices, Guide
+from tests.support.checkpoints import SMOL
+from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, reference_chain
+
+# Wider than the tokenizer's 49,152, and not a whole number of words.
+VOCAB_SIZE = 49_300
+NUM_SPECIAL = 17
+END = 2
+SECONDS = 120
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture(scope="module")
+def paths(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenizer.save_pretrained(folder)
+    return list(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def grammars(paths):
+    grammars = Grammars(paths, VOCAB_SIZE)
+    grammars.warm_up()
+    return grammars
+
+
+@pytest.fixture
+def build(grammars):
+    def build(schema=None, seconds=SECONDS, **kind):
+        return grammars.compile(Guide(**kind or {"json_schema": json.dumps(schema)}), seconds)
+
+    return build
+
+
+@pytest.fixture
+def trials():
+    with patch.object(Trials, "run", autospec=True, side_effect=Trials.run) as run:
+        yield run
+
+
+def step(rows, new_ids, end_ids):
+    masks = np.full((len(rows), -(-VOCAB_SIZE // 32)), -1, np.int32)
+    errors = fill_masks(rows, new_ids, end_ids, masks)
+    bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
+    return [np.flatnonzero(row).tolist() for row in bits], errors
+
+
+def allowed(matcher, new_ids=(), end_ids=(END,)):
+    return step([matcher], [new_ids], [end_ids])[0][0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        ({"any_json": True}, ['{"a": [1, 2,null],"b":"c"}', "1.5"], ["[1,  2]", " 1", "1 ", "{"]),
+        ({"json_schema": "true"}, ["[]"], ["x"]),
+        ({"json_schema": '{"type": "null", "x-note": 1, "title": "t"}'}, ["null"], ["1"]),
+        (
+            {"json_schema": '{"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}'},
+            ["1"],
+            ["2"],
+        ),
+        ({"regex": r"a/\d+\n?"}, ["a/12", "a/1\n"], ["a/", "a/1x", "a/٣"]),
+        ({"regex": ""}, [""], ["a"]),
+        ({"choices": Choices(values=['"😀\\', "", "a|b\x7f"])}, ['"😀\\', "", "a|b\x7f"], ["a"]),
+        ({"ebnf": 'root ::= word "s"\nword ::= [a-z]+'}, ["cats", "sss"], ["cat"]),
+        ({"ebnf": r'root ::= "(" root ")" | "\u00e9" [\u0041-\u0043]'}, ["((éB))"], ["(éB"]),
+        ({"ebnf": 'start: "<b>" start "</b>" | /<x>/ // <c>'}, ["<b><x></b>"], ["<b><x>"]),
+    ],
+)
+def test_each_kind_takes_its_language(build, tokenizer, kind, good, bad):
+    grammar = build(**kind)
+    complete = [t for t in good + bad if END in allowed(grammar.start(tokenizer.encode(t)))]
+    assert complete == good
+
+
+def test_random_walks_in_one_batch_end_in_valid_json(build, tokenizer):
+    generator = random.Random(0)
+    live = [(schema, build(schema).start([]), []) for schema in SCHEMAS.values()]
+    for _ in range(200):
+        new_ids = [output[-1:] for *_, output in live]
+        rows, errors = step([matcher for _, matcher, _ in live], new_ids, [[END]] * len(live))
+        assert not errors
+        for (schema, _, output), row in zip(live, rows, strict=True):
+            output.append(generator.choice(row))
+            if output[-1] == END:
+                jsonschema.validate(json.loads(tokenizer.decode(output[:-1])), schema)
+        live = [walk for walk in live if walk[2][-1] != END]
+    assert not live
+
+
+def test_end_ids_are_allowed_just_where_the_output_is_complete(build, tokenizer):
+    a, b = tokenizer.convert_tokens_to_ids(["a", "b"])
+    grammar = build(regex="[ab]")
+    cases = [
+        ([], [END], [a, b]),
+        ([], [b], [a]),
+        ([a], [END], [END]),
+        ([a], [0, 31, b, b, VOCAB_SIZE - 1], [0, 31, b, VOCAB_SIZE - 1]),
+        ([a], [], []),
+    ]
+    new_ids, end_ids, expected = zip(*cases, strict=True)
+    assert step([grammar.start([]) for _ in cases], new_ids, end_ids) == (list(expected), {})
+
+
+@pytest.mark.parametrize(
+    "kind", [{"regex": "(?s:.*)"}, {"regex": r"<\|im_start\|>"}, {"ebnf": "start: A\nA: ~/x/"}]
+)
+def test_padding_and_special_tokens_are_not_text(build, tokenizer, kind):
+    row = allowed(build(**kind).start([]), end_ids=[])
+    assert NUM_SPECIAL <= row[0] <= row[-1] < len(tokenizer)
+
+
+def test_steps_after_the_end_are_quiet_and_spare_the_other_rows(build, tokenizer, capfd):
+    a, b = tokenizer.convert_tokens_to_ids(["a", "b"])
+    grammar = build(regex="a+")
+    last_ids = [a, END, b, 0, -1, VOCAB_SIZE - 1, VOCAB_SIZE]
+    rows = [grammar.start([a]) for _ in last_ids]
+    expected = [allowed(grammar.start([a]))] + [[]] * 6
+    for new_ids in ([[i] for i in last_ids], [[a]] * 7, [[]] * 7):
+        masks, errors = step(rows, new_ids, [[END]] * 7)
+        assert (masks, sorted(errors)) == (expected, [2, 3, 4, 5, 6])
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("output", [[-1], [1 << 30], [END, 90]])
+def test_a_bad_start_fails_in_its_mask(build, output):
+    masks, errors = step([build(regex="a+").start(output)], [[]], [[END]])
+    assert (masks, list(errors)) == ([[]], [0])
+
+
+@pytest.mark.parametrize(
+    "kind", [{"any_json": True}, {"ebnf": 'start: (a "b")*\na[stop=","]: /[a-z]*/'}]
+)
+def test_start_agrees_with_a_replay_whatever_came_before(build, kind):
+    generator, grammar, outputs = random.Random(0), build(**kind), [[]]
+    for _ in range(150):
+        output = generator.choice(outputs[-4:])
+        output = output[: len(output) - generator.choice([0, 0, 0, 0, 1, 3])]
+        replay = build(**kind).start(output)
+        for _ in range(generator.choice([1, 1, 3])):
+            # The lowest ids are single characters, which move a grammar on the most.
+            if choices := allowed(replay, end_ids=[])[:90]:
+                output = [*output, generator.choice(choices)]
+                allowed(replay, output[-1:])
+        assert allowed(grammar.start(output)) == allowed(replay) != []
+        outputs.append(output)
+
+
+def test_beams_take_only_their_newest_tokens(build, tokenizer):
+    grammar = build(regex="[a-d]*")
+    beams = [[i] * 50 for i in tokenizer.convert_tokens_to_ids(list("abcd"))]
+    for beam in beams:
+        grammar.start(beam)
+    with patch.object(matchers, "_consume", wraps=matchers._consume) as consume:
+        for _ in range(10):
+            beams = [[*beam, beam[0]] for beam in beams]
+            for beam in beams:
+                grammar.start(beam)
+        grammar.start(beams[-1][:-3] + beams[0][:1])
+    assert [len(call.args[1]) for call in consume.call_args_list] == [1] * 41
+
+
+@pytest.mark.parametrize(
+    "kind", [{"ebnf": "start: s\ns: s s | /[a-z ]/"}, {"regex": "hello[a-z ]*[a-m][a-z ]{40}"}]
+)
+def test_a_slow_mask_fails_its_own_row(build, tokenizer, kind):
+    rows = [build(**kind).start([]), build(regex="[a-z ]*").start([])]
+    for token_id in tokenizer.encode("hello world " * 200):
+        masks, errors = step(rows, [[token_id]] * 2, [[END]] * 2)
+        if errors:
+            break
+    assert list(errors) == [0] and "too many" in errors[0].lower()
+    assert not masks[0] and masks[1]
+    # The failure was in a lexer that later requests would have shared.
+    assert all(allowed(build(**kind).start([])) for _ in range(40))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "text"),
+    [
+        *BAD_GUIDES,
+        ("any_json", False, "empty"),
+        ("choices", Choices(), "empty"),
+        ("json_schema", "{", "not JSON"),
+        ("json_schema", '{"minimum": NaN}', "NaN"),
+        ("json_schema", "[]", "an object or a boolean"),
+        ("json_schema", "false", "Unsatisfiable"),
+        ("json_schema", '{"items": {"uniqueItems": true}}', "uniqueItems"),
+        ("json_schema", '{"anyOf": [{"maxlength": 3}]}', "maxlength"),
+        ("json_schema", '{"properties": {"a": {"type": "integer", "format": "int8"}}}', "int8"),
+        ("json_schema", '{"oneOf": [{}, {}]}', "oneOf"),
+        ("json_schema", '{"x-guidance": {"lenient": true}, "not": {}}', "x-guidance"),
+        ("json_schema", '{"enum": [[9007199254740993]]}', "9007199254740993"),
+        ("json_schema", '{"$ref": "#"}', "no token can follow"),
+        ("regex", "a\\", "backslash"),
+        ("regex", "(?=a)", "look-ahead"),
+        ("regex", "(.{0,50}){0,50}x", "too many"),
+        ("ebnf", 'top ::= "a"', "root"),
+        ("ebnf", "root ::= absent", "absent"),
+        ("ebnf", "start: absent", "absent"),
+        ("ebnf", "start: <[0-49299]>", "cannot name tokens"),
+        ("ebnf", "start: a\na[temperature=1]: /x/", "temperature"),
+        ("ebnf", 'start: %json {"x-guidance": {"lenient": true}, "contains": {}}', "contains"),
+    ],
+)
+def test_a_bad_guide_is_refused_with_its_cause(build, kind, value, text):
+    with pytest.raises(GuideError, match=text):
+        build(**{kind: value})
+
+
+def test_outside_references_are_never_fetched(build, tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"type": "null"}')
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for target in (path.as_uri(), f"http://127.0.0.1:{listener.getsockname()[1]}/"):
+            schema = json.dumps({"$ref": target})
+            with pytest.raises(GuideError, match="into the schema itself"):
+                build(json_schema=schema)
+            with pytest.raises(GuideError, match="does not fetch"):
+                build(ebnf=f"start: %json {schema}")
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_deep_nesting_is_refused(build):
+    assert allowed(build(json_schema='{"items":' * 99 + "{}" + "}" * 99).start([]))
+    groups = "(" * 50_000 + '"a"' + ")" * 50_000
+    for kind in (
+        {"json_schema": '{"items":' * 100 + "{}" + "}" * 100},
+        {"json_schema": "[" * 500_000},
+        {"json_schema": json.dumps(reference_chain(10_000, lambda link: {"items": link}))},
+        {"regex": groups},
+        {"ebnf": f"root ::= {groups}"},
+        {"ebnf": f"start: {groups}"},
+    ):
+        with pytest.raises(GuideError, match="nested") as refusal:
+            build(**kind)
+        assert len(str(refusal.value)) < 500
+
+
+def test_the_memory_limit_is_real(build):
+    with pytest.raises(GuideError, match="memory"):
+        build(regex=r"\p{L}" * 200_000)
+    assert allowed(build(regex="after memory").start([]))
+
+
+def test_a_late_guide_is_refused_once_and_may_have_more_time(build, tokenizer, trials):
+    for _ in range(3):
+        with pytest.raises(GuideError, match="time limit"):
+            build(HUGE_ENUM, seconds=0.002)
+    assert trials.call_count == 1
+    assert allowed(build(HUGE_ENUM).start(tokenizer.encode('"v7919"'))) == [END]
+
+
+def test_requests_that_arrive_together_share_one_compilation(build, trials):
+    with (
+        patch("gpu_worker.guided.trial.LLMatcher", wraps=LLMatcher) as parsers,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        built = list(pool.map(lambda _: build(regex="together"), range(512)))
+    assert len(set(built)) == 512
+    assert trials.call_count == 1 and parsers.call_count <= 16
+
+
+def test_the_cache_drops_the_least_recently_used(build, trials):
+    build(regex="dropped")
+    for i in range(MAX_CACHED_GUIDES):
+        build(regex="kept")
+        build(regex=f"filler {i}")
+    assert trials.call_count == MAX_CACHED_GUIDES + 2
+    build(regex="dropped")
+    assert trials.call_count == MAX_CACHED_GUIDES + 3
+
+
+def test_a_helper_that_died_while_idle_is_replaced(build, grammars):
+    build(regex="before")
+    for helper in grammars._load()[1]._idle:
+        helper.process.kill()
+        psutil.Process(helper.process.pid).wait()
+    assert allowed(build(regex="after").start([]))
+
+
+def test_a_tokenizer_without_its_json_goes_through_transformers(build, tokenizer, tmp_path):
+    tokenizer.backend_tokenizer.model.save(str(tmp_path))
+    config = {"tokenizer_class": "GPT2Tokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    grammar = Grammars(list(tmp_path.iterdir()), VOCAB_SIZE).compile(Guide(regex="a.*"), SECONDS)
+    assert allowed(grammar.start([])) == allowed(build(regex="a.*").start([]))
+
+
+def test_an_unusable_tokenizer_is_named(tmp_path):
+    (path := tmp_path / "tokenizer.json").write_text("{}")
+    for paths, text in (([], "has no tokenizer"), ([path], "cannot use the model's tokenizer")):
+        with pytest.raises(GuideError, match=text):
+            Grammars(paths, VOCAB_SIZE).compile(Guide(any_json=True), SECONDS)
