@@ -1,0 +1,211 @@
+import asyncio
+import json
+import re
+
+import grpc
+import jsonschema
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from octavo import AsyncClient, Client, OctavoError
+from tests.support.checkpoints import SMOL, tiny_model
+from tests.support.neighbour import healthy_neighbour
+from tests.support.programs import start_local_server
+from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, record, reference_chain
+from tests.support.serving import random_prompts, wait_until_idle, worker_status
+
+PROMPT = "Answer in the form that is asked for:"
+SAMPLED = {"temperature": 1.0, "max_tokens": 200}
+PERSON = SCHEMAS["two fields"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+def generate_each(address, requests, prompt=PROMPT):
+    """Sends them at once. Each is a dict of options."""
+
+    async def run():
+        async with AsyncClient(address) as client, client.multiplex() as multiplexer:
+            return await asyncio.gather(*(multiplexer.generate(prompt, **r) for r in requests))
+
+    return asyncio.run(run())
+
+
+def assert_valid(completion, schema):
+    assert completion.finish_reason == "end_id", completion.text
+    checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
+    jsonschema.validate(json.loads(completion.text), schema, format_checker=checker)
+
+
+def test_200_generations_under_20_schemas_all_validate(chat_server):
+    requests = [
+        {"json_schema": schema, "seed": seed, **SAMPLED}
+        for seed, schema in enumerate(10 * list(SCHEMAS.values()))
+    ]
+    completions = generate_each(chat_server.address, requests)
+    for request, completion in zip(requests, completions, strict=True):
+        assert_valid(completion, request["json_schema"])
+    assert len(completions) == 200 and len({c.text for c in completions}) > 150
+    wait_until_idle(chat_server.address)
+
+
+@pytest.mark.parametrize(
+    ("guide", "pattern"),
+    [
+        ({"regex": r"[A-Z][a-zé]{2,9} \d{1,3}(\.\d)?"}, r"[A-Z][a-zé]{2,9} [0-9]{1,3}(\.[0-9])?"),
+        ({"ebnf": 'root ::= word "s" (", " word)?\nword ::= [a-z]{1,6}'}, "[a-z]+s(, [a-z]+)?"),
+        ({"ebnf": 'start: "(" N ("+" N)~1..3 ")"\nN: /[0-9]{1,2}/'}, r"\(\d\d?(\+\d\d?){1,3}\)"),
+        ({"choices": ["yes", "yes, but", "no", "😀"]}, "yes|yes, but|no|😀"),
+    ],
+)
+def test_the_other_guides_give_their_language(chat_server, guide, pattern):
+    requests = [guide | SAMPLED | {"seed": seed} for seed in range(8)]
+    completions = generate_each(chat_server.address, requests)
+    for completion in completions:
+        assert completion.finish_reason == "end_id"
+        assert re.fullmatch(pattern, completion.text)
+    assert len({c.text for c in completions}) > 1
+
+
+def test_any_json(chat_server, tokenizer):
+    # Left alone, a random model hardly ever closes a string.
+    bias = dict.fromkeys(tokenizer.convert_tokens_to_ids(['"', "]", "}"]), 8.0)
+    requests = [{"any_json": True, "logit_bias": bias, "seed": s, **SAMPLED} for s in range(12)]
+    completions = generate_each(chat_server.address, requests)
+    assert {c.finish_reason for c in completions} == {"end_id"}
+    assert len({type(json.loads(c.text)) for c in completions}) > 1
+
+
+def test_f26_a_bad_guide_fails_alone(chat_server, chat_client):
+    overflow = json.dumps(reference_chain(10_000, lambda link: {"items": link}))
+    with healthy_neighbour(chat_server.address):
+        for kind, value, text in [*BAD_GUIDES, ("json_schema", overflow, "nested too deeply")]:
+            with pytest.raises(OctavoError, match=text) as refusal:
+                chat_client.generate(PROMPT, **{kind: value}, **SAMPLED)
+            assert refusal.value.code == grpc.StatusCode.INVALID_ARGUMENT
+            assert f"guide.{kind}" in str(refusal.value)
+        assert_valid(chat_client.generate(PROMPT, json_schema=HUGE_ENUM, **SAMPLED), HUGE_ENUM)
+
+
+def test_f26_a_guide_that_fails_midway_fails_alone(chat_server, chat_client):
+    regex = "123[a-z ]*[a-m][a-z ]{40}!"
+    with healthy_neighbour(chat_server.address), pytest.raises(OctavoError, match="too many"):
+        chat_client.generate(PROMPT, regex=regex, seed=0, **SAMPLED)
+
+
+def test_f24_padding_is_never_picked(tmp_path, tokenizer):
+    model = tiny_model(vocab_size=len(tokenizer) + 100, eos_token_id=tokenizer.eos_token_id)
+    with torch.no_grad():
+        model.lm_head.weight[len(tokenizer) :] *= 100
+        logits = model(torch.tensor([tokenizer.encode(PROMPT)])).logits
+    assert (logits.argmax(-1) >= len(tokenizer)).all()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    requests = [
+        {"temperature": temperature, "seed": 0, "top_logprobs": 5, "logprobs": True, **guide}
+        for temperature in (0.0, 1.0)
+        for guide in (
+            {"json_schema": PERSON, "max_tokens": 100},
+            {"regex": ".*", "max_tokens": 8},
+            {"max_tokens": 8},
+        )
+    ]
+    with start_local_server(tmp_path, kv_blocks=64) as server:
+        completions = generate_each(server.address, requests)
+    for completion in completions:
+        listed = [token_id for top in completion.top_logprobs for token_id in top]
+        assert listed and max(completion.token_ids + listed) < len(tokenizer)
+    for completion in completions[::3]:
+        assert_valid(completion, PERSON)
+
+
+@pytest.mark.parametrize("options", [{"min_tokens": 20}, {"ignore_eos": True}])
+@pytest.mark.parametrize("picking", [{}, {"temperature": 1.0}, {"beam_width": 2}])
+def test_a_complete_output_that_may_not_end_stops_cleanly(
+    chat_server, chat_client, tokenizer, options, picking
+):
+    result = chat_client.generate(PROMPT, choices=["yes"], max_tokens=30, **options, **picking)
+    for sequence in result.sequences:
+        assert sequence.finish_reason == "no_token_allowed"
+        assert sequence.text == tokenizer.decode(sequence.token_ids) == "yes"
+    wait_until_idle(chat_server.address)
+
+
+def test_min_tokens_holds_where_the_guide_can_go_on(chat_client, tokenizer):
+    eager = {tokenizer.eos_token_id: 100.0}
+    result = chat_client.generate(PROMPT, regex="[0-9]+", min_tokens=6, logit_bias=eager, **SAMPLED)
+    assert result.finish_reason == "end_id" and re.fullmatch("[0-9]{6}", result.text)
+
+
+def test_bans_that_leave_the_guide_nothing_stop_cleanly(chat_client, tokenizer):
+    result = chat_client.generate(PROMPT, regex="12", bad_words=[tokenizer.encode("2")], **SAMPLED)
+    assert (result.text, result.finish_reason) == ("1", "no_token_allowed")
+    assert result.usage.num_output_tokens == len(result.token_ids) == 1
+
+
+def test_a_requests_own_end_id_waits_for_the_guide(chat_client, tokenizer):
+    (nine,) = tokenizer.encode("9")
+    options = {"end_id": nine, "logit_bias": {nine: 100.0}}
+    result = chat_client.generate(PROMPT, regex="[0-9]{3,9}", **options, **SAMPLED)
+    assert re.fullmatch("[0-8]{3}", result.text)
+    assert (result.token_ids[-1], result.finish_reason) == (nine, "end_id")
+
+
+def test_each_of_several_sequences_follows_the_guide(chat_server, chat_client):
+    options = {"json_schema": PERSON, **SAMPLED}
+    sequences = chat_client.generate(PROMPT, num_sequences=4, seed=3, **options).sequences
+    alone = generate_each(chat_server.address, [options | {"seed": 3 + i} for i in range(4)])
+    assert [s.token_ids for s in sequences] == [c.token_ids for c in alone]
+    for sequence in sequences:
+        assert_valid(sequence, PERSON)
+
+
+def test_each_beam_follows_the_guide(chat_server, chat_client):
+    beams = chat_client.generate(PROMPT, json_schema=PERSON, beam_width=4, max_tokens=200).sequences
+    assert len({tuple(beam.token_ids) for beam in beams}) == 4
+    for beam in beams:
+        assert_valid(beam, PERSON)
+    # Fewer outputs exist than beams, and none may be made up.
+    few = chat_client.generate(PROMPT, choices=["1", "2"], beam_width=4, max_tokens=200).sequences
+    assert sorted((b.text, b.finish_reason) for b in few) == [("1", "end_id"), ("2", "end_id")]
+    wait_until_idle(chat_server.address)
+
+
+def test_f12_scheduling_changes_no_answer(chat_model, chat_server, chat_client):
+    text = {"type": "string", "minLength": 100, "maxLength": 120}
+    schema = record(name=text, story=text)
+    request = {
+        "json_schema": schema,
+        "seed": 7,
+        "frequency_penalty": 1.0,
+        "metrics": True,
+    } | SAMPLED
+    (prompt,) = random_prompts([66], 49_000)
+    # Each has a tenant of its own, so that none finds the prompt cached.
+    alone = chat_client.generate(prompt, tenant="f12 alone", **request)
+    assert_valid(alone, schema)
+
+    other = {"seed": 1, "ignore_eos": True, "metrics": True, **SAMPLED, "max_tokens": 80}
+    requests = [request | {"tenant": "f12 batch"}, other | {"regex": ".*"}, other]
+    batched, beside, _ = generate_each(chat_server.address, requests, prompt)
+    assert beside.metrics.first_step < batched.metrics.last_step
+    assert batched.metrics.first_step < beside.metrics.last_step
+
+    # Four prompts fit in the blocks, and fill them after about 15 tokens each.
+    settings = {"kv_blocks": 22, "tokens_per_block": 16, "max_batch_tokens": 48}
+    with start_local_server(chat_model, **settings) as server, Client(server.address) as client:
+        chunked = client.generate(prompt, **request)
+        assert worker_status(server.address).peak_step_tokens == 48 < len(prompt)
+        crowd = generate_each(server.address, [request | {"tenant": t} for t in "abcd"], prompt)
+        wait_until_idle(server.address)
+    # One was paused in the middle of its output: it took more steps than it has tokens.
+    assert any(
+        c.metrics.num_preemptions and c.metrics.last_step - c.metrics.first_step > len(c.token_ids)
+        for c in crowd
+    )
+    for completion in (batched, chunked, *crowd):
+        assert (completion.token_ids, completion.usage) == (alone.token_ids, alone.usage)
