@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from gpu_worker.guided.grammars import Grammars
 from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint, RandomWeights
@@ -68,6 +70,11 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     dtype: torch.dtype = getattr(torch, dtype_name)
     device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     tokenizer_paths = files.tokenizer_paths()
+    grammars = Grammars(tokenizer_paths, spec.vocab_size)
+    warm_up = threading.Thread(target=grammars.warm_up, daemon=True)
+    # Left to the first guide, it holds up a step for half a second: long, on a GPU.
+    if device.type == "cuda" and tokenizer_paths:
+        warm_up.start()
     paths = None if settings.random_weights else files.weight_paths()
 
     logger.info("loading %s (%s) on %s in %s", model_name, architecture, device_name, dtype_name)
@@ -77,6 +84,8 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {device_name}: {error}") from None
     adapters = AdapterCaches(runner.lora, settings) if runner.lora else None
+    if warm_up.is_alive():
+        warm_up.join()
     logger.info("ready after %.1f s", time.monotonic() - started)
 
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
@@ -92,7 +101,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         logits_processors=processors.names,
     )
     info.MergeFrom(_sizes(spec, runner, device))
-    attachments = AttachmentReader(spec, info.max_model_len, tokenizer_paths, device)
+    attachments = AttachmentReader(spec, info.max_model_len, grammars, device)
     memory = MemoryMeter(device, lambda: adapters.num_host_bytes if adapters else 0)
     return Replica(runner, info, tokenizer_paths, adapters, attachments, memory)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -44,11 +43,11 @@ class Attachment:
 
 class AttachmentReader:
     def __init__(
-        self, spec: ModelSpec, max_model_len: int, tokenizer_paths: list[Path], device: torch.device
+        self, spec: ModelSpec, max_model_len: int, grammars: Grammars, device: torch.device
     ) -> None:
         self._spec = spec
         self._max_model_len = max_model_len
-        self._grammars = Grammars(tokenizer_paths, spec.vocab_size)
+        self._grammars = grammars
         self._device = device
 
     def read(self, request: worker_pb2.AttachRequest) -> Attachment:

@@ -124,7 +124,8 @@ class Engine:
         finally:
             stream.cancel()
             for task in tasks:
-                task.cancel()
+                # One that failed as the scheduler was stopping would log its traceback.
+                _ = task.cancel() or task.cancelled() or task.exception()
             if self.adapters:
                 self.adapters.close()
         raise done.pop().exception() or ConnectionError("the worker ended the step stream")

@@ -1,6 +1,5 @@
 """Meta tensors hold no values, so whatever would make the host wait for a GPU fails here."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -34,7 +33,7 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
     copied = []
     monkeypatch.setattr(outputs, "_to_host", copied.append)
     spec = SimpleNamespace(vocab_size=VOCAB, hidden_size=8)
-    attachment = AttachmentReader(spec, 64, [Path()], META).read(
+    attachment = AttachmentReader(spec, 64, None, META).read(
         worker_pb2.AttachRequest(
             logit_bias={"token_ids": [3], "values": [1]}, bad_words=[{"ids": [1, 2]}]
         )

@@ -57,7 +57,7 @@ class Stream:
             if tagged.HasField("error"):
                 self.errors[tagged.tag].append(tagged.error)
             else:
-                self.pieces[tagged.tag].append(Completion.from_proto(tagged.response))
+                self.pieces[tagged.tag] += Completion.split(tagged.response)
 
 
 @pytest.fixture

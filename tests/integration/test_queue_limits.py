@@ -146,4 +146,4 @@ def test_a_client_may_ping_often_while_its_call_is_quiet(rig):
         with rig.hold():
             call = ExecutorStub(channel).Generate.future(build_request([5], SHORT, ""))
             time.sleep(7)
-        assert len(call.result(60).token_ids) == 2
+        assert len(call.result(60).outputs[0].token_ids) == 2

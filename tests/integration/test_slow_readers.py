@@ -39,7 +39,7 @@ def test_a_paused_reader_gets_every_token_and_the_others_finish(plain_server, pl
         wait_for(holds_no_block, "the unread requests to give up their blocks")
         wait_for(lambda: plain_client.status().num_open_requests == 2, "two unread requests")
 
-        pieces = [Completion.from_proto(response) for response in (first, *paused)]
+        pieces = [piece for response in (first, *paused) for piece in Completion.split(response)]
         assert_same_output(Completion.join(pieces), others[0])
         # What waited was kept as one response, and not as a queue of them.
         assert max(len(piece.token_ids) for piece in pieces) > 900

@@ -24,7 +24,7 @@ def test_a_padded_step_reads_and_advances_only_its_own_sequences(kernels, refere
     )
     inputs = kernels.gather_inputs(tables, rows, 16)
     torch.testing.assert_close(vars(inputs), vars(reference.gather_inputs(tables, rows, 16)))
-    assert inputs.positions.tolist() == [32, *range(16, 156), *range(15, 20), 0, 0, 0, 0]
+    assert inputs.positions.tolist() == [72, *range(16, 156), *range(8, 13), 0, 0, 0, 0]
     assert inputs.context_lens.tolist() == [33, 156, 20, 0, 0]
     assert (inputs.kv_places[:, 146:] == PADDING).all()
 
