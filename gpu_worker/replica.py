@@ -116,14 +116,7 @@ def _sizes(spec: ModelSpec, runner: Runner, device: torch.device) -> worker_pb2.
         tokens_per_block=limits.tokens_per_block,
         min_shared_tokens=limits.min_shared_tokens,
         max_scored_tokens=limits.max_scored_tokens,
-        cache_groups=[
-            worker_pb2.CacheGroup(
-                num_layers=len(group.layers),
-                window_tokens=group.window_tokens,
-                num_blocks=limits.num_blocks,
-            )
-            for group in runner.groups
-        ],
+        cache_groups=[group.describe() for group in runner.groups],
         model_config=executor_pb2.ModelConfig(
             vocab_size_padded=spec.vocab_size,
             num_attention_layers=len(spec.layer_windows),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpu_worker.models.base import ModelSpec
 from gpu_worker.runner.transfer import upload
+from octavo_api.v1 import kv_pb2
 
 # Bounds the temporary memory of a copy.
 _MAX_COPY_BLOCKS = 32
@@ -21,6 +22,14 @@ class CacheGroup:
     # [blocks, layers, 2, KV heads, tokens per block, head dim]. A block's layers lie
     # together, so that moving a block is one large copy.
     pool: Tensor
+
+    def describe(self) -> kv_pb2.CacheGroup:
+        return kv_pb2.CacheGroup(
+            layers=self.layers,
+            window_tokens=self.window_tokens,
+            num_blocks=len(self.pool),
+            block_bytes=self.pool[0].nbytes,
+        )
 
     def copy_blocks(self, pairs: NDArray[np.int32]) -> None:
         """From each pair's first block to its second. No block is on both sides."""

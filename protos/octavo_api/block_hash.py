@@ -4,13 +4,17 @@ from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
 from octavo_api.columns import pack_ints
+from octavo_api.v1.kv_pb2 import CacheGroup
 
 HASH_BYTES = 16
 
 
-def root_hash(model_digest: bytes, kv_dtype: str, tokens_per_block: int) -> bytes:
+def root_hash(
+    model_digest: bytes, kv_dtype: str, tokens_per_block: int, groups: Sequence[CacheGroup] = ()
+) -> bytes:
     """Covers all that changes a block's contents other than its tokens."""
-    layout = f"{kv_dtype}/{tokens_per_block}/".encode()
+    windows = "".join(f"{g.window_tokens}+{g.sink_tokens}@{g.layers[:]}" for g in groups)
+    layout = f"{kv_dtype}/{tokens_per_block}/{windows}/".encode()
     return _digest(b"octavo.root.1", layout + model_digest)
 
 
@@ -19,9 +23,12 @@ def adapter_hash(root: bytes, adapter_digest: str) -> bytes:
     return _digest(b"octavo.lora.1", root + adapter_digest.encode()) if adapter_digest else root
 
 
-def salt_hash(parent: bytes, salt: str) -> bytes:
-    """A parent whose descendants only holders of the salt can name."""
-    return _digest(b"octavo.salt.1", parent + salt.encode()) if salt else parent
+def salt_hash(parent: bytes, tenant: str, cache_salt: str = "") -> bytes:
+    """A parent whose descendants only that tenant, with that salt, can name."""
+    if not (tenant or cache_salt):
+        return parent
+    name = tenant.encode()
+    return _digest(b"octavo.salt.1", parent + pack_ints([len(name)]) + name + cache_salt.encode())
 
 
 def block_hashes(
@@ -46,6 +53,28 @@ def block_hashes(
                     parent = _digest(b"octavo.mark.1", parent + pack_ints([place]) + mark)
         hashes.append(parent)
     return hashes
+
+
+def short_block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    """For a sequence's last block, if that is not full."""
+    return _digest(b"octavo.block.1", parent + pack_ints(token_ids))
+
+
+def prompt_hashes(
+    root: bytes,
+    token_ids: Sequence[int],
+    tokens_per_block: int,
+    *,
+    tenant: str = "",
+    cache_salt: str = "",
+    adapter_digest: str = "",
+    num_public_blocks: int = 0,
+) -> list[bytes]:
+    """The hashes that KV events give a prompt's full blocks. Model info has the root."""
+    parent, cut = adapter_hash(root, adapter_digest), num_public_blocks * tokens_per_block
+    public = block_hashes(parent, token_ids[:cut], tokens_per_block)
+    parent = salt_hash(public[-1] if public else parent, tenant, cache_salt)
+    return public + block_hashes(parent, token_ids[cut:], tokens_per_block)
 
 
 def _digest(domain: bytes, data: bytes) -> bytes:

@@ -78,7 +78,47 @@ class AdapterSettings:
 
 
 @dataclass(frozen=True)
-class WorkerSettings(AdapterSettings):
+class KvPoolSettings:
+    """A worker's KV pools."""
+
+    kv_blocks: int | None = _setting(
+        None, "KV blocks in each cache group. Default: from free memory.", range=(1, 1 << 22)
+    )
+    kv_memory_fraction: float | None = _setting(
+        None,
+        "Share of free memory that the KV pools take. Default: 0.9 on a GPU, 0.25 on a CPU.",
+        range=(0.001, 1.0),
+    )
+    kv_max_tokens: int | None = _setting(
+        None, "Most tokens that a KV pool holds, if less than that share.", range=(1, 1 << 31)
+    )
+    tokens_per_block: int = _setting(
+        16, "Tokens in a KV block: a power of two.", pattern="1|2|4|8|16|32|64|128|256"
+    )
+    max_attention_window: str | None = _setting(
+        None,
+        "Narrows each layer's attention to this many tokens. A list such as 512,4096 repeats "
+        "over the layers.",
+        pattern="[0-9]+(,[0-9]+)*",
+        hint="a number, or numbers with commas between",
+    )
+    sink_tokens: int = _setting(
+        0, "First tokens that a windowed layer always sees too.", range=(0, 1 << 16)
+    )
+    kv_host_bytes: int | None = _setting(
+        None,
+        "Host memory for blocks that the device evicts. Default: none, or 1 GiB with a connector.",
+        range=(0, 1 << 44),
+    )
+    kv_store_dir: str | None = _setting(None, "A folder of KV blocks, which workers may share.")
+    kv_store_bytes: int = _setting(64 << 30, "Most bytes in that folder.", range=(1, 1 << 50))
+    kv_connector: str | None = _setting(
+        None, "MODULE:ATTRIBUTE of another KV connector, in place of the folder."
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(AdapterSettings, KvPoolSettings):
     revision: str | None = _setting(None, "Branch, tag or commit of a model on the hub.")
     device: str = _setting(
         "auto", "auto, cpu, cuda or cuda:N.", pattern=r"auto|cpu|cuda|cuda:[0-9]+"
@@ -87,17 +127,6 @@ class WorkerSettings(AdapterSettings):
         "auto",
         "auto, float32, float16 or bfloat16. auto is float32 on a CPU and 16 bits on a GPU.",
         pattern="auto|float32|float16|bfloat16",
-    )
-    kv_blocks: int | None = _setting(
-        None, "KV blocks in each cache group. Default: from free memory.", range=(1, 1 << 22)
-    )
-    kv_memory_fraction: float | None = _setting(
-        None,
-        "Share of free memory that the KV pool takes. Default: 0.9 on a GPU, 0.25 on a CPU.",
-        range=(0.001, 1.0),
-    )
-    tokens_per_block: int = _setting(
-        16, "Tokens in a KV block: a power of two.", pattern="1|2|4|8|16|32|64|128|256"
     )
     max_batch_size: int = _setting(256, "Most sequences in a step.", range=(1, 4096))
     max_batch_tokens: int | None = _setting(
@@ -121,7 +150,33 @@ class WorkerSettings(AdapterSettings):
 
 
 @dataclass(frozen=True)
-class SchedulerSettings:
+class KvCacheSettings:
+    """How a scheduler keeps and reports cached blocks."""
+
+    block_reuse: bool = _setting(True, "Let requests reuse each other's cached prefixes.")
+    partial_reuse: bool = _setting(True, "Reuse the matching start of a block too.")
+    copy_on_partial_reuse: bool = _setting(
+        True, "Copy such a block. Off, only an unused last block is reused, by taking it over."
+    )
+    kv_offload_min_priority: int = _setting(
+        30, "Blocks of a lower priority never go to the host.", range=(0, 100)
+    )
+    kv_pin_share: float = _setting(0.25, "Most of a pool that pins may hold.", range=(0, 0.9))
+    max_pin_seconds: float = _setting(3600.0, "Longest pin.", range=(0, 1e7))
+    public_prefix: tuple[str, ...] = _setting(
+        (),
+        "A file with a prompt's start that all tenants share, such as a system prompt; repeatable.",
+    )
+    kv_event_tokens: bool = _setting(False, "Put prompts' and outputs' token ids in KV events.")
+    redis: str | None = _setting(None, "redis:// or rediss:// URL to publish KV events to.")
+    redis_prefix: str = _setting("octavo", "What this deployment's Redis keys start with.")
+    redis_stream_bytes: int = _setting(
+        256 << 20, "About the most bytes of events kept for each worker.", range=(1 << 10, 1 << 40)
+    )
+
+
+@dataclass(frozen=True)
+class SchedulerSettings(KvCacheSettings):
     served_model_name: tuple[str, ...] = _setting((), "Another name for the model; repeatable.")
     capacity_policy: str = _setting(
         "max-utilization",
@@ -133,7 +188,6 @@ class SchedulerSettings:
         "How prompts share a step: first-come, equal-progress, or none, which cuts no prompt.",
         pattern="first-come|equal-progress|none",
     )
-    block_reuse: bool = _setting(True, "Let requests reuse each other's cached prefixes.")
     step_target_ms: float | None = _setting(
         None,
         "Prompts are cut so that running streams wait about this long for a token. "
@@ -286,7 +340,8 @@ def _check(name: str, value: Any, source: str) -> Any:
         raise SettingsError(f"{source} must be from {low} to {high}, not {value}")
     if "pattern" in rules and not re.fullmatch(rules["pattern"], str(value)):
         choices = rules["pattern"].replace("[0-9]+", "N").replace("|", ", ")
-        raise SettingsError(f"{source} must be one of {choices}, not {value!r}")
+        expected_text = rules.get("hint", f"one of {choices}")
+        raise SettingsError(f"{source} must be {expected_text}, not {value!r}")
     if kind in (str, list) and not all(map(str.strip, value if kind is list else [value])):
         raise SettingsError(f"{source} must not be empty or have an empty item")
     return float(value) if kind is float else value

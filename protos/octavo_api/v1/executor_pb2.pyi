@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from octavo_api.v1 import adapter_pb2 as _adapter_pb2
+from octavo_api.v1 import kv_pb2 as _kv_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import response_pb2 as _response_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
@@ -477,6 +478,8 @@ class GetModelInfoResponse(_message.Message):
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_BEAM_WIDTH_FIELD_NUMBER: _builtins.int
     LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    ROOT_HASH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -501,6 +504,8 @@ class GetModelInfoResponse(_message.Message):
     """The most tokens in a prompt."""
     max_beam_width: _builtins.int
     """The most beams of a request."""
+    root_hash: _builtins.bytes
+    """Where its block hashes start."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that GenerateRequest.model accepts."""
@@ -525,6 +530,10 @@ class GetModelInfoResponse(_message.Message):
     def logits_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that logits_processor_name accepts."""
 
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
+        """The first live worker's cache groups."""
+
     def __init__(
         self,
         *,
@@ -546,10 +555,12 @@ class GetModelInfoResponse(_message.Message):
         max_prompt_tokens: _builtins.int = ...,
         max_beam_width: _builtins.int = ...,
         logits_processors: _abc.Iterable[_builtins.str] | None = ...,
+        cache_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
+        root_hash: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "served_names", b"served_names", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "root_hash", b"root_hash", "served_names", b"served_names", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -595,6 +606,7 @@ class WorkerStatus(_message.Message):
     ADAPTER_CACHE_FIELD_NUMBER: _builtins.int
     NUM_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    KV_CACHE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -633,6 +645,10 @@ class WorkerStatus(_message.Message):
     def memory(self) -> _stats_pb2.MemoryCounters:
         """The worker's memory."""
 
+    @_builtins.property
+    def kv_cache(self) -> _stats_pb2.KvCacheStats:
+        """Its KV cache."""
+
     def __init__(
         self,
         *,
@@ -653,10 +669,11 @@ class WorkerStatus(_message.Message):
         adapter_cache: _adapter_pb2.AdapterCacheStatus | None = ...,
         num_shared_tokens: _builtins.int = ...,
         memory: _stats_pb2.MemoryCounters | None = ...,
+        kv_cache: _stats_pb2.KvCacheStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ import warnings
 
 from octavo_api.v1 import adapter_pb2 as octavo__api_dot_v1_dot_adapter__pb2
 from octavo_api.v1 import executor_pb2 as octavo__api_dot_v1_dot_executor__pb2
+from octavo_api.v1 import kv_pb2 as octavo__api_dot_v1_dot_kv__pb2
 from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
 from octavo_api.v1 import response_pb2 as octavo__api_dot_v1_dot_response__pb2
 from octavo_api.v1 import stats_pb2 as octavo__api_dot_v1_dot_stats__pb2
@@ -79,6 +80,21 @@ class ExecutorStub:
                 '/octavo_api.v1.Executor/GetStats',
                 request_serializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
+                _registered_method=True)
+        self.WatchKvEvents = channel.unary_stream(
+                '/octavo_api.v1.Executor/WatchKvEvents',
+                request_serializer=octavo__api_dot_v1_dot_kv__pb2.WatchKvEventsRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_kv__pb2.KvEventBatch.FromString,
+                _registered_method=True)
+        self.UnpinBlocks = channel.unary_unary(
+                '/octavo_api.v1.Executor/UnpinBlocks',
+                request_serializer=octavo__api_dot_v1_dot_kv__pb2.UnpinBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_kv__pb2.UnpinBlocksResponse.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/octavo_api.v1.Executor/ResetPrefixCache',
+                request_serializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheResponse.FromString,
                 _registered_method=True)
         self.AddAdapter = channel.stream_unary(
                 '/octavo_api.v1.Executor/AddAdapter',
@@ -165,6 +181,27 @@ class ExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchKvEvents(self, request, context):
+        """Streams the state of the workers' KV caches, and every change to them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnpinBlocks(self, request, context):
+        """Ends a pin before it expires.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Empties the prefix caches, on the devices and the hosts. A connector's store stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AddAdapter(self, request_iterator, context):
         """Stores an adapter durably and points a name at it. Requests that are already
         open keep the weights that they started with.
@@ -236,6 +273,21 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_stats__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'WatchKvEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchKvEvents,
+                    request_deserializer=octavo__api_dot_v1_dot_kv__pb2.WatchKvEventsRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_kv__pb2.KvEventBatch.SerializeToString,
+            ),
+            'UnpinBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnpinBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_kv__pb2.UnpinBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_kv__pb2.UnpinBlocksResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheResponse.SerializeToString,
             ),
             'AddAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.AddAdapter,
@@ -476,6 +528,87 @@ class Executor:
             '/octavo_api.v1.Executor/GetStats',
             octavo__api_dot_v1_dot_stats__pb2.GetStatsRequest.SerializeToString,
             octavo__api_dot_v1_dot_stats__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchKvEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo_api.v1.Executor/WatchKvEvents',
+            octavo__api_dot_v1_dot_kv__pb2.WatchKvEventsRequest.SerializeToString,
+            octavo__api_dot_v1_dot_kv__pb2.KvEventBatch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnpinBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/UnpinBlocks',
+            octavo__api_dot_v1_dot_kv__pb2.UnpinBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_kv__pb2.UnpinBlocksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/ResetPrefixCache',
+            octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheRequest.SerializeToString,
+            octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

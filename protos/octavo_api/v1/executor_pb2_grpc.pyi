@@ -7,6 +7,7 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from octavo_api.v1 import adapter_pb2 as _adapter_pb2
 from octavo_api.v1 import executor_pb2 as _executor_pb2
+from octavo_api.v1 import kv_pb2 as _kv_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import response_pb2 as _response_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
@@ -59,6 +60,12 @@ class ExecutorStub:
     """Reports the load and the counters of each worker."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]
     """Describes recent steps."""
+    WatchKvEvents: _grpc.UnaryStreamMultiCallable[_kv_pb2.WatchKvEventsRequest, _kv_pb2.KvEventBatch]
+    """Streams the state of the workers' KV caches, and every change to them."""
+    UnpinBlocks: _grpc.UnaryUnaryMultiCallable[_kv_pb2.UnpinBlocksRequest, _kv_pb2.UnpinBlocksResponse]
+    """Ends a pin before it expires."""
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_kv_pb2.ResetPrefixCacheRequest, _kv_pb2.ResetPrefixCacheResponse]
+    """Empties the prefix caches, on the devices and the hosts. A connector's store stays."""
     AddAdapter: _grpc.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
@@ -97,6 +104,12 @@ class ExecutorAsyncStub(ExecutorStub):
     """Reports the load and the counters of each worker."""
     GetStats: _aio.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Describes recent steps."""
+    WatchKvEvents: _aio.UnaryStreamMultiCallable[_kv_pb2.WatchKvEventsRequest, _kv_pb2.KvEventBatch]  # type: ignore[assignment]
+    """Streams the state of the workers' KV caches, and every change to them."""
+    UnpinBlocks: _aio.UnaryUnaryMultiCallable[_kv_pb2.UnpinBlocksRequest, _kv_pb2.UnpinBlocksResponse]  # type: ignore[assignment]
+    """Ends a pin before it expires."""
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_kv_pb2.ResetPrefixCacheRequest, _kv_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
+    """Empties the prefix caches, on the devices and the hosts. A connector's store stays."""
     AddAdapter: _aio.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]  # type: ignore[assignment]
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
@@ -180,6 +193,30 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_stats_pb2.GetStatsResponse, _abc.Awaitable[_stats_pb2.GetStatsResponse]]:
         """Describes recent steps."""
+
+    @_abc_1.abstractmethod
+    def WatchKvEvents(
+        self,
+        request: _kv_pb2.WatchKvEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_kv_pb2.KvEventBatch], _abc.AsyncIterator[_kv_pb2.KvEventBatch]]:
+        """Streams the state of the workers' KV caches, and every change to them."""
+
+    @_abc_1.abstractmethod
+    def UnpinBlocks(
+        self,
+        request: _kv_pb2.UnpinBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.UnpinBlocksResponse, _abc.Awaitable[_kv_pb2.UnpinBlocksResponse]]:
+        """Ends a pin before it expires."""
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _kv_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_kv_pb2.ResetPrefixCacheResponse]]:
+        """Empties the prefix caches, on the devices and the hosts. A connector's store stays."""
 
     @_abc_1.abstractmethod
     def AddAdapter(

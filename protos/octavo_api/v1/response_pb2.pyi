@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from octavo_api.v1 import kv_pb2 as _kv_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -230,6 +231,8 @@ class RequestMetrics(_message.Message):
     NUM_MISSED_BLOCKS_FIELD_NUMBER: _builtins.int
     NUM_PREEMPTIONS_FIELD_NUMBER: _builtins.int
     TOKENS_PER_STEP_FIELD_NUMBER: _builtins.int
+    NUM_ONBOARDED_BLOCKS_FIELD_NUMBER: _builtins.int
+    NUM_NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     arrival_time: _builtins.float
     """When the scheduler accepted it."""
     first_scheduled_time: _builtins.float
@@ -252,6 +255,10 @@ class RequestMetrics(_message.Message):
     """Times that one of its sequences gave up its blocks."""
     tokens_per_step: _builtins.float
     """Tokens that a sequence gained in a step, over the steps in which it gained any."""
+    num_onboarded_blocks: _builtins.int
+    """Of its reused blocks, those that came from the host."""
+    num_new_blocks: _builtins.int
+    """Of its allocated blocks, those that held no cached prefix."""
     def __init__(
         self,
         *,
@@ -266,10 +273,12 @@ class RequestMetrics(_message.Message):
         num_missed_blocks: _builtins.int = ...,
         num_preemptions: _builtins.int = ...,
         tokens_per_step: _builtins.float = ...,
+        num_onboarded_blocks: _builtins.int = ...,
+        num_new_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_time", b"arrival_time", "first_scheduled_time", b"first_scheduled_time", "first_step", b"first_step", "first_token_time", b"first_token_time", "last_step", b"last_step", "last_token_time", b"last_token_time", "num_allocated_blocks", b"num_allocated_blocks", "num_missed_blocks", b"num_missed_blocks", "num_preemptions", b"num_preemptions", "num_reused_blocks", b"num_reused_blocks", "tokens_per_step", b"tokens_per_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_time", b"arrival_time", "first_scheduled_time", b"first_scheduled_time", "first_step", b"first_step", "first_token_time", b"first_token_time", "last_step", b"last_step", "last_token_time", b"last_token_time", "num_allocated_blocks", b"num_allocated_blocks", "num_missed_blocks", b"num_missed_blocks", "num_new_blocks", b"num_new_blocks", "num_onboarded_blocks", b"num_onboarded_blocks", "num_preemptions", b"num_preemptions", "num_reused_blocks", b"num_reused_blocks", "tokens_per_step", b"tokens_per_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -288,6 +297,7 @@ class GenerateResponse(_message.Message):
     LOGITS_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     CLIENT_ID_FIELD_NUMBER: _builtins.int
+    KV_CACHE_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
     """The request's."""
     @_builtins.property
@@ -314,6 +324,10 @@ class GenerateResponse(_message.Message):
     def metrics(self) -> Global___RequestMetrics:
         """If asked for, on the last response."""
 
+    @_builtins.property
+    def kv_cache(self) -> _kv_pb2.KvCacheResult:
+        """On the last response, if a pin or block ids were asked for."""
+
     def __init__(
         self,
         *,
@@ -324,10 +338,11 @@ class GenerateResponse(_message.Message):
         logits: _abc.Iterable[Global___LogitsChunk] | None = ...,
         metrics: Global___RequestMetrics | None = ...,
         client_id: _builtins.int | None = ...,
+        kv_cache: _kv_pb2.KvCacheResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "metrics", b"metrics", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "metrics", b"metrics", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "logits", b"logits", "metrics", b"metrics", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015

@@ -24,25 +24,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19octavo_api/v1/stats.proto\x12\roctavo_api.v1\"L\n\x0eMemoryCounters\x12\x11\n\tgpu_bytes\x18\x01 \x01(\x03\x12\x11\n\tcpu_bytes\x18\x02 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x03 \x01(\x03\"\xd6\x01\n\x0cKvCacheStats\x12\x16\n\x0emax_num_blocks\x18\x01 \x01(\x03\x12\x17\n\x0f\x66ree_num_blocks\x18\x02 \x01(\x03\x12\x17\n\x0fused_num_blocks\x18\x03 \x01(\x03\x12\x18\n\x10tokens_per_block\x18\x04 \x01(\x05\x12\x1a\n\x12\x61lloc_total_blocks\x18\x05 \x01(\x03\x12\x18\n\x10\x61lloc_new_blocks\x18\x06 \x01(\x03\x12\x15\n\rreused_blocks\x18\x07 \x01(\x03\x12\x15\n\rmissed_blocks\x18\x08 \x01(\x03\"\xca\x01\n\x0cRequestStats\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x05stage\x18\x02 \x01(\x0e\x32\x1b.octavo_api.v1.RequestStage\x12 \n\x18\x63ontext_prefill_position\x18\x03 \x01(\x05\x12\x1c\n\x14num_generated_tokens\x18\x04 \x01(\x05\x12\x17\n\x0ftokens_per_step\x18\x05 \x01(\x01\x12\x11\n\tscheduled\x18\x06 \x01(\x08\x12\x0e\n\x06paused\x18\x07 \x01(\x08\"\xba\x03\n\x0eIterationStats\x12\x11\n\titeration\x18\x01 \x01(\x03\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0e\n\x06worker\x18\x03 \x01(\t\x12\x12\n\nlatency_ms\x18\x04 \x01(\x01\x12\x12\n\nnum_active\x18\x05 \x01(\x05\x12\x16\n\x0emax_num_active\x18\x06 \x01(\x05\x12\x12\n\nnum_queued\x18\x07 \x01(\x05\x12\x18\n\x10num_context_rows\x18\x08 \x01(\x05\x12\x1a\n\x12num_context_tokens\x18\t \x01(\x05\x12\x1b\n\x13num_generation_rows\x18\n \x01(\x05\x12\x16\n\x0enum_new_tokens\x18\x0b \x01(\x05\x12\x12\n\nnum_paused\x18\x0c \x01(\x05\x12\x17\n\x0fis_static_batch\x18\r \x01(\x08\x12-\n\x08kv_cache\x18\x0e \x01(\x0b\x32\x1b.octavo_api.v1.KvCacheStats\x12-\n\x06memory\x18\x0f \x01(\x0b\x32\x1d.octavo_api.v1.MemoryCounters\x12-\n\x08requests\x18\x10 \x03(\x0b\x32\x1b.octavo_api.v1.RequestStats\":\n\x0fGetStatsRequest\x12\x17\n\x0f\x61\x66ter_iteration\x18\x01 \x01(\x03\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"W\n\x10GetStatsResponse\x12\x31\n\niterations\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.IterationStats\x12\x10\n\x08has_more\x18\x02 \x01(\x08*\xbf\x01\n\x0cRequestStage\x12\x1d\n\x19REQUEST_STAGE_UNSPECIFIED\x10\x00\x12\x18\n\x14REQUEST_STAGE_QUEUED\x10\x01\x12%\n!REQUEST_STAGE_CONTEXT_IN_PROGRESS\x10\x02\x12(\n$REQUEST_STAGE_GENERATION_IN_PROGRESS\x10\x03\x12%\n!REQUEST_STAGE_GENERATION_COMPLETE\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19octavo_api/v1/stats.proto\x12\roctavo_api.v1\"L\n\x0eMemoryCounters\x12\x11\n\tgpu_bytes\x18\x01 \x01(\x03\x12\x11\n\tcpu_bytes\x18\x02 \x01(\x03\x12\x14\n\x0cpinned_bytes\x18\x03 \x01(\x03\"\xf6\x04\n\x0cKvCacheStats\x12\x16\n\x0emax_num_blocks\x18\x01 \x01(\x03\x12\x17\n\x0f\x66ree_num_blocks\x18\x02 \x01(\x03\x12\x17\n\x0fused_num_blocks\x18\x03 \x01(\x03\x12\x18\n\x10tokens_per_block\x18\x04 \x01(\x05\x12\x1a\n\x12\x61lloc_total_blocks\x18\x05 \x01(\x03\x12\x18\n\x10\x61lloc_new_blocks\x18\x06 \x01(\x03\x12\x15\n\rreused_blocks\x18\x07 \x01(\x03\x12\x15\n\rmissed_blocks\x18\x08 \x01(\x03\x12\x16\n\x0e\x63\x61\x63he_hit_rate\x18\t \x01(\x01\x12\x64\n\x1fnum_free_blocks_per_window_size\x18\n \x03(\x0b\x32;.octavo_api.v1.KvCacheStats.NumFreeBlocksPerWindowSizeEntry\x12\x17\n\x0f\x61llocated_bytes\x18\x0b \x01(\x03\x12\x15\n\rpinned_blocks\x18\x0c \x01(\x03\x12\x17\n\x0fmax_host_blocks\x18\r \x01(\x03\x12\x1a\n\x12\x63\x61\x63hed_host_blocks\x18\x0e \x01(\x03\x12\x18\n\x10offloaded_blocks\x18\x0f \x01(\x03\x12\x18\n\x10onboarded_blocks\x18\x10 \x01(\x03\x12\x15\n\rloaded_blocks\x18\x11 \x01(\x03\x12\x14\n\x0csaved_blocks\x18\x12 \x01(\x03\x12\x17\n\x0fonboard_seconds\x18\x13 \x01(\x01\x1a\x41\n\x1fNumFreeBlocksPerWindowSizeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xca\x01\n\x0cRequestStats\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12*\n\x05stage\x18\x02 \x01(\x0e\x32\x1b.octavo_api.v1.RequestStage\x12 \n\x18\x63ontext_prefill_position\x18\x03 \x01(\x05\x12\x1c\n\x14num_generated_tokens\x18\x04 \x01(\x05\x12\x17\n\x0ftokens_per_step\x18\x05 \x01(\x01\x12\x11\n\tscheduled\x18\x06 \x01(\x08\x12\x0e\n\x06paused\x18\x07 \x01(\x08\"\xba\x03\n\x0eIterationStats\x12\x11\n\titeration\x18\x01 \x01(\x03\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0e\n\x06worker\x18\x03 \x01(\t\x12\x12\n\nlatency_ms\x18\x04 \x01(\x01\x12\x12\n\nnum_active\x18\x05 \x01(\x05\x12\x16\n\x0emax_num_active\x18\x06 \x01(\x05\x12\x12\n\nnum_queued\x18\x07 \x01(\x05\x12\x18\n\x10num_context_rows\x18\x08 \x01(\x05\x12\x1a\n\x12num_context_tokens\x18\t \x01(\x05\x12\x1b\n\x13num_generation_rows\x18\n \x01(\x05\x12\x16\n\x0enum_new_tokens\x18\x0b \x01(\x05\x12\x12\n\nnum_paused\x18\x0c \x01(\x05\x12\x17\n\x0fis_static_batch\x18\r \x01(\x08\x12-\n\x08kv_cache\x18\x0e \x01(\x0b\x32\x1b.octavo_api.v1.KvCacheStats\x12-\n\x06memory\x18\x0f \x01(\x0b\x32\x1d.octavo_api.v1.MemoryCounters\x12-\n\x08requests\x18\x10 \x03(\x0b\x32\x1b.octavo_api.v1.RequestStats\":\n\x0fGetStatsRequest\x12\x17\n\x0f\x61\x66ter_iteration\x18\x01 \x01(\x03\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"W\n\x10GetStatsResponse\x12\x31\n\niterations\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.IterationStats\x12\x10\n\x08has_more\x18\x02 \x01(\x08*\xbf\x01\n\x0cRequestStage\x12\x1d\n\x19REQUEST_STAGE_UNSPECIFIED\x10\x00\x12\x18\n\x14REQUEST_STAGE_QUEUED\x10\x01\x12%\n!REQUEST_STAGE_CONTEXT_IN_PROGRESS\x10\x02\x12(\n$REQUEST_STAGE_GENERATION_IN_PROGRESS\x10\x03\x12%\n!REQUEST_STAGE_GENERATION_COMPLETE\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.stats_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REQUESTSTAGE']._serialized_start=1139
-  _globals['_REQUESTSTAGE']._serialized_end=1330
+  _globals['_KVCACHESTATS_NUMFREEBLOCKSPERWINDOWSIZEENTRY']._loaded_options = None
+  _globals['_KVCACHESTATS_NUMFREEBLOCKSPERWINDOWSIZEENTRY']._serialized_options = b'8\001'
+  _globals['_REQUESTSTAGE']._serialized_start=1555
+  _globals['_REQUESTSTAGE']._serialized_end=1746
   _globals['_MEMORYCOUNTERS']._serialized_start=44
   _globals['_MEMORYCOUNTERS']._serialized_end=120
   _globals['_KVCACHESTATS']._serialized_start=123
-  _globals['_KVCACHESTATS']._serialized_end=337
-  _globals['_REQUESTSTATS']._serialized_start=340
-  _globals['_REQUESTSTATS']._serialized_end=542
-  _globals['_ITERATIONSTATS']._serialized_start=545
-  _globals['_ITERATIONSTATS']._serialized_end=987
-  _globals['_GETSTATSREQUEST']._serialized_start=989
-  _globals['_GETSTATSREQUEST']._serialized_end=1047
-  _globals['_GETSTATSRESPONSE']._serialized_start=1049
-  _globals['_GETSTATSRESPONSE']._serialized_end=1136
+  _globals['_KVCACHESTATS']._serialized_end=753
+  _globals['_KVCACHESTATS_NUMFREEBLOCKSPERWINDOWSIZEENTRY']._serialized_start=688
+  _globals['_KVCACHESTATS_NUMFREEBLOCKSPERWINDOWSIZEENTRY']._serialized_end=753
+  _globals['_REQUESTSTATS']._serialized_start=756
+  _globals['_REQUESTSTATS']._serialized_end=958
+  _globals['_ITERATIONSTATS']._serialized_start=961
+  _globals['_ITERATIONSTATS']._serialized_end=1403
+  _globals['_GETSTATSREQUEST']._serialized_start=1405
+  _globals['_GETSTATSREQUEST']._serialized_end=1463
+  _globals['_GETSTATSRESPONSE']._serialized_start=1465
+  _globals['_GETSTATSRESPONSE']._serialized_end=1552
 # @@protoc_insertion_point(module_scope)

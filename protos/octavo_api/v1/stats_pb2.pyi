@@ -87,6 +87,26 @@ class KvCacheStats(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class NumFreeBlocksPerWindowSizeEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MAX_NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     FREE_NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     USED_NUM_BLOCKS_FIELD_NUMBER: _builtins.int
@@ -95,6 +115,17 @@ class KvCacheStats(_message.Message):
     ALLOC_NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     REUSED_BLOCKS_FIELD_NUMBER: _builtins.int
     MISSED_BLOCKS_FIELD_NUMBER: _builtins.int
+    CACHE_HIT_RATE_FIELD_NUMBER: _builtins.int
+    NUM_FREE_BLOCKS_PER_WINDOW_SIZE_FIELD_NUMBER: _builtins.int
+    ALLOCATED_BYTES_FIELD_NUMBER: _builtins.int
+    PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
+    MAX_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    CACHED_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    OFFLOADED_BLOCKS_FIELD_NUMBER: _builtins.int
+    ONBOARDED_BLOCKS_FIELD_NUMBER: _builtins.int
+    LOADED_BLOCKS_FIELD_NUMBER: _builtins.int
+    SAVED_BLOCKS_FIELD_NUMBER: _builtins.int
+    ONBOARD_SECONDS_FIELD_NUMBER: _builtins.int
     max_num_blocks: _builtins.int
     """Blocks in the pools."""
     free_num_blocks: _builtins.int
@@ -111,6 +142,30 @@ class KvCacheStats(_message.Message):
     """Total of blocks found in the cache when a sequence started."""
     missed_blocks: _builtins.int
     """Total of blocks not found then."""
+    cache_hit_rate: _builtins.float
+    """Reused over reused and missed, or 0."""
+    allocated_bytes: _builtins.int
+    """The size of the device's pools."""
+    pinned_blocks: _builtins.int
+    """Blocks that pins hold."""
+    max_host_blocks: _builtins.int
+    """Blocks in the host's pools."""
+    cached_host_blocks: _builtins.int
+    """Those that hold a prefix."""
+    offloaded_blocks: _builtins.int
+    """Total of blocks copied to the host."""
+    onboarded_blocks: _builtins.int
+    """Total of blocks copied back."""
+    loaded_blocks: _builtins.int
+    """Total of blocks that the connector loaded."""
+    saved_blocks: _builtins.int
+    """Total of blocks that it saved."""
+    onboard_seconds: _builtins.float
+    """Total of time that the copies back took."""
+    @_builtins.property
+    def num_free_blocks_per_window_size(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """Free blocks by window size, where 0 is no window."""
+
     def __init__(
         self,
         *,
@@ -122,10 +177,21 @@ class KvCacheStats(_message.Message):
         alloc_new_blocks: _builtins.int = ...,
         reused_blocks: _builtins.int = ...,
         missed_blocks: _builtins.int = ...,
+        cache_hit_rate: _builtins.float = ...,
+        num_free_blocks_per_window_size: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        allocated_bytes: _builtins.int = ...,
+        pinned_blocks: _builtins.int = ...,
+        max_host_blocks: _builtins.int = ...,
+        cached_host_blocks: _builtins.int = ...,
+        offloaded_blocks: _builtins.int = ...,
+        onboarded_blocks: _builtins.int = ...,
+        loaded_blocks: _builtins.int = ...,
+        saved_blocks: _builtins.int = ...,
+        onboard_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_new_blocks", b"alloc_new_blocks", "alloc_total_blocks", b"alloc_total_blocks", "free_num_blocks", b"free_num_blocks", "max_num_blocks", b"max_num_blocks", "missed_blocks", b"missed_blocks", "reused_blocks", b"reused_blocks", "tokens_per_block", b"tokens_per_block", "used_num_blocks", b"used_num_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_new_blocks", b"alloc_new_blocks", "alloc_total_blocks", b"alloc_total_blocks", "allocated_bytes", b"allocated_bytes", "cache_hit_rate", b"cache_hit_rate", "cached_host_blocks", b"cached_host_blocks", "free_num_blocks", b"free_num_blocks", "loaded_blocks", b"loaded_blocks", "max_host_blocks", b"max_host_blocks", "max_num_blocks", b"max_num_blocks", "missed_blocks", b"missed_blocks", "num_free_blocks_per_window_size", b"num_free_blocks_per_window_size", "offloaded_blocks", b"offloaded_blocks", "onboard_seconds", b"onboard_seconds", "onboarded_blocks", b"onboarded_blocks", "pinned_blocks", b"pinned_blocks", "reused_blocks", b"reused_blocks", "saved_blocks", b"saved_blocks", "tokens_per_block", b"tokens_per_block", "used_num_blocks", b"used_num_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

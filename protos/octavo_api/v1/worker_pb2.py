@@ -23,63 +23,72 @@ _sym_db = _symbol_database.Default()
 
 
 from octavo_api.v1 import executor_pb2 as octavo__api_dot_v1_dot_executor__pb2
+from octavo_api.v1 import kv_pb2 as octavo__api_dot_v1_dot_kv__pb2
 from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
 from octavo_api.v1 import stats_pb2 as octavo__api_dot_v1_dot_stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoctavo_api/v1/worker.proto\x12\roctavo_api.v1\x1a\x1coctavo_api/v1/executor.proto\x1a\x1boctavo_api/v1/request.proto\x1a\x19octavo_api/v1/stats.proto\"\x10\n\x0eGetInfoRequest\"K\n\nCacheGroup\x12\x12\n\nnum_layers\x18\x01 \x01(\x05\x12\x15\n\rwindow_tokens\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\"\x84\x01\n\rAdapterModule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nnum_inputs\x18\x02 \x01(\x05\x12\x13\n\x0bnum_outputs\x18\x03 \x01(\x05\x12\x14\n\x0cis_embedding\x18\x04 \x01(\x08\x12\x0f\n\x07is_head\x18\x05 \x01(\x08\x12\x15\n\rweight_digest\x18\x06 \x01(\x0c\"\xce\x01\n\x0f\x41\x64\x61pterCapacity\x12-\n\x07modules\x18\x01 \x03(\x0b\x32\x1c.octavo_api.v1.AdapterModule\x12\x15\n\rpage_elements\x18\x02 \x01(\x05\x12\x16\n\x0enum_host_pages\x18\x03 \x01(\x05\x12\x18\n\x10num_device_pages\x18\x04 \x01(\x05\x12\x18\n\x10num_device_slots\x18\x05 \x01(\x05\x12\x10\n\x08max_rank\x18\x06 \x01(\x05\x12\x17\n\x0fnum_put_workers\x18\x07 \x01(\x05\"\xb0\x04\n\x0fGetInfoResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\x05\x12\r\n\x05model\x18\x02 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x04 \x01(\x0c\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\x05\x12\x15\n\rend_token_ids\x18\x08 \x03(\x05\x12\x15\n\rmax_model_len\x18\t \x01(\x05\x12\x16\n\x0emax_batch_size\x18\n \x01(\x05\x12\x18\n\x10max_batch_tokens\x18\x0b \x01(\x05\x12\x18\n\x10tokens_per_block\x18\x0c \x01(\x05\x12/\n\x0c\x63\x61\x63he_groups\x18\r \x03(\x0b\x32\x19.octavo_api.v1.CacheGroup\x12\x30\n\x08\x61\x64\x61pters\x18\x0e \x01(\x0b\x32\x1e.octavo_api.v1.AdapterCapacity\x12\x19\n\x11min_shared_tokens\x18\x0f \x01(\x05\x12\x30\n\x0cmodel_config\x18\x10 \x01(\x0b\x32\x1a.octavo_api.v1.ModelConfig\x12\x30\n\x0cworld_config\x18\x11 \x01(\x0b\x32\x1a.octavo_api.v1.WorldConfig\x12\x19\n\x11logits_processors\x18\x12 \x03(\t\x12\x19\n\x11max_scored_tokens\x18\x13 \x01(\x05\"\x16\n\x14ReadTokenizerRequest\"3\n\x15ReadTokenizerResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\";\n\x0cLeaseRequest\x12\x0e\n\x06holder\x18\x01 \x01(\t\x12\x1b\n\x13num_valid_token_ids\x18\x02 \x01(\x05\";\n\rLeaseResponse\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x13\n\x0bttl_seconds\x18\x02 \x01(\x01\"\x88\x02\n\rAttachRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x15\n\rattachment_id\x18\x02 \x01(\x04\x12#\n\x05guide\x18\x03 \x01(\x0b\x32\x14.octavo_api.v1.Guide\x12,\n\nlogit_bias\x18\x04 \x01(\x0b\x32\x18.octavo_api.v1.LogitBias\x12*\n\tbad_words\x18\x05 \x03(\x0b\x32\x17.octavo_api.v1.TokenIds\x12\x17\n\x0f\x65mbedding_table\x18\x06 \x01(\x0c\x12\x14\n\x0cposition_ids\x18\x07 \x01(\x0c\x12\x1b\n\x13max_compile_seconds\x18\x08 \x01(\x01\"\x10\n\x0e\x41ttachResponse\"\xa0\x04\n\x0fSequenceOptions\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rattachment_id\x18\x02 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x03 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x02\x12\x1c\n\x14no_repeat_ngram_size\x18\x06 \x01(\x05\x12\x12\n\nmin_tokens\x18\x07 \x01(\x05\x12\x0f\n\x07\x65nd_ids\x18\x08 \x03(\x05\x12\x13\n\x0btop_p_decay\x18\t \x01(\x02\x12\x11\n\ttop_p_min\x18\n \x01(\x02\x12\x1b\n\x0etop_p_reset_id\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x0ctop_logprobs\x18\x0c \x01(\x05\x12\x1a\n\x12normalize_logprobs\x18\r \x01(\x08\x12\x16\n\x0enum_candidates\x18\x0e \x01(\x05\x12\x16\n\x0ereturns_logits\x18\x0f \x01(\x08\x12\x15\n\rscores_prompt\x18\x10 \x01(\x08\x12\x1e\n\x16returns_context_logits\x18\x11 \x01(\x08\x12\x18\n\x10logits_processor\x18\x12 \x01(\t\x12\x16\n\x0erequest_number\x18\x13 \x01(\x04\x12\x16\n\tclient_id\x18\x14 \x01(\x04H\x01\x88\x01\x01\x42\x11\n\x0f_top_p_reset_idB\x0c\n\n_client_id\"\x9e\x02\n\x0bNewSequence\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\r\n\x05\x65poch\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x01(\x0c\x12\x1b\n\x13num_computed_tokens\x18\x04 \x01(\x05\x12\x13\n\x0btemperature\x18\x05 \x01(\x02\x12\r\n\x05top_k\x18\x06 \x01(\x05\x12\r\n\x05top_p\x18\x07 \x01(\x02\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x19\n\x0c\x61\x64\x61pter_slot\x18\t \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\n \x01(\x02\x12/\n\x07options\x18\x0b \x01(\x0b\x32\x1e.octavo_api.v1.SequenceOptions\x12\x15\n\redited_logits\x18\x0c \x01(\x0c\x42\x0f\n\r_adapter_slot\"Q\n\x0c\x42lockAppends\x12\r\n\x05slots\x18\x01 \x01(\x0c\x12\x0f\n\x07indices\x18\x02 \x01(\x0c\x12\x11\n\tblock_ids\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63opies\x18\x04 \x01(\x0c\"6\n\nSharedSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\"\x92\x02\n\x0bStepRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x13\n\x0bstep_number\x18\x02 \x01(\x03\x12\x31\n\rnew_sequences\x18\x03 \x03(\x0b\x32\x1a.octavo_api.v1.NewSequence\x12\x32\n\rblock_appends\x18\x04 \x03(\x0b\x32\x1b.octavo_api.v1.BlockAppends\x12\r\n\x05slots\x18\x05 \x01(\x0c\x12\x12\n\nnum_tokens\x18\x06 \x01(\x0c\x12/\n\x0cshared_spans\x18\x07 \x03(\x0b\x32\x19.octavo_api.v1.SharedSpan\x12\x1c\n\x14released_attachments\x18\x08 \x03(\x04\"?\n\tTopTokens\x12\r\n\x05width\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x10\n\x08logprobs\x18\x03 \x01(\x0c\"\xa6\x02\n\tRowOutput\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x1a\n\x12normalized_logprob\x18\x04 \x01(\x02\x12,\n\ncandidates\x18\x05 \x01(\x0b\x32\x18.octavo_api.v1.TopTokens\x12\x18\n\x10\x63\x61ndidate_scores\x18\x06 \x01(\x0c\x12\x19\n\x0c\x66irst_scored\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\x0fprompt_logprobs\x18\x08 \x01(\x0c\x12,\n\nprompt_top\x18\t \x01(\x0b\x32\x18.octavo_api.v1.TopTokens\x12\x16\n\x0e\x63ontext_logits\x18\n \x01(\x0c\x42\x0f\n\r_first_scored\"\xba\x02\n\x0cStepResponse\x12\x13\n\x0bstep_number\x18\x01 \x01(\x03\x12\x0e\n\x06\x65pochs\x18\x02 \x01(\x0c\x12\x1b\n\x13num_computed_tokens\x18\x03 \x01(\x0c\x12\x16\n\x0enum_new_tokens\x18\x04 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x05 \x01(\x0c\x12\x10\n\x08logprobs\x18\x06 \x01(\x0c\x12\x14\n\x0c\x62usy_seconds\x18\x07 \x01(\x01\x12\x10\n\x08top_rows\x18\x08 \x01(\x0c\x12%\n\x03top\x18\t \x01(\x0b\x32\x18.octavo_api.v1.TopTokens\x12-\n\x0brow_outputs\x18\n \x03(\x0b\x32\x18.octavo_api.v1.RowOutput\x12-\n\x06memory\x18\x0b \x01(\x0b\x32\x1d.octavo_api.v1.MemoryCounters\"_\n\x11PutAdapterRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x12\n\nhost_pages\x18\x02 \x01(\x0c\x12\x11\n\tnum_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x14\n\x12PutAdapterResponse\"e\n\x14\x45nsureAdapterRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x12\n\nhost_pages\x18\x02 \x01(\x0c\x12\x14\n\x0c\x64\x65vice_pages\x18\x03 \x01(\x0c\x12\x0c\n\x04slot\x18\x04 \x01(\x05\"\x17\n\x15\x45nsureAdapterResponse2\xb1\x04\n\x06Worker\x12H\n\x07GetInfo\x12\x1d.octavo_api.v1.GetInfoRequest\x1a\x1e.octavo_api.v1.GetInfoResponse\x12\\\n\rReadTokenizer\x12#.octavo_api.v1.ReadTokenizerRequest\x1a$.octavo_api.v1.ReadTokenizerResponse0\x01\x12\x42\n\x05Lease\x12\x1b.octavo_api.v1.LeaseRequest\x1a\x1c.octavo_api.v1.LeaseResponse\x12\x43\n\x04Step\x12\x1a.octavo_api.v1.StepRequest\x1a\x1b.octavo_api.v1.StepResponse(\x01\x30\x01\x12\x45\n\x06\x41ttach\x12\x1c.octavo_api.v1.AttachRequest\x1a\x1d.octavo_api.v1.AttachResponse\x12S\n\nPutAdapter\x12 .octavo_api.v1.PutAdapterRequest\x1a!.octavo_api.v1.PutAdapterResponse(\x01\x12Z\n\rEnsureAdapter\x12#.octavo_api.v1.EnsureAdapterRequest\x1a$.octavo_api.v1.EnsureAdapterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoctavo_api/v1/worker.proto\x12\roctavo_api.v1\x1a\x1coctavo_api/v1/executor.proto\x1a\x16octavo_api/v1/kv.proto\x1a\x1boctavo_api/v1/request.proto\x1a\x19octavo_api/v1/stats.proto\"\x10\n\x0eGetInfoRequest\"\x84\x01\n\rAdapterModule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nnum_inputs\x18\x02 \x01(\x05\x12\x13\n\x0bnum_outputs\x18\x03 \x01(\x05\x12\x14\n\x0cis_embedding\x18\x04 \x01(\x08\x12\x0f\n\x07is_head\x18\x05 \x01(\x08\x12\x15\n\rweight_digest\x18\x06 \x01(\x0c\"\xce\x01\n\x0f\x41\x64\x61pterCapacity\x12-\n\x07modules\x18\x01 \x03(\x0b\x32\x1c.octavo_api.v1.AdapterModule\x12\x15\n\rpage_elements\x18\x02 \x01(\x05\x12\x16\n\x0enum_host_pages\x18\x03 \x01(\x05\x12\x18\n\x10num_device_pages\x18\x04 \x01(\x05\x12\x18\n\x10num_device_slots\x18\x05 \x01(\x05\x12\x10\n\x08max_rank\x18\x06 \x01(\x05\x12\x17\n\x0fnum_put_workers\x18\x07 \x01(\x05\"\xc7\x04\n\x0fGetInfoResponse\x12\x18\n\x10protocol_version\x18\x01 \x01(\x05\x12\r\n\x05model\x18\x02 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x04 \x01(\x0c\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x06 \x01(\t\x12\x12\n\nvocab_size\x18\x07 \x01(\x05\x12\x15\n\rend_token_ids\x18\x08 \x03(\x05\x12\x15\n\rmax_model_len\x18\t \x01(\x05\x12\x16\n\x0emax_batch_size\x18\n \x01(\x05\x12\x18\n\x10max_batch_tokens\x18\x0b \x01(\x05\x12\x18\n\x10tokens_per_block\x18\x0c \x01(\x05\x12/\n\x0c\x63\x61\x63he_groups\x18\r \x03(\x0b\x32\x19.octavo_api.v1.CacheGroup\x12\x30\n\x08\x61\x64\x61pters\x18\x0e \x01(\x0b\x32\x1e.octavo_api.v1.AdapterCapacity\x12\x19\n\x11min_shared_tokens\x18\x0f \x01(\x05\x12\x30\n\x0cmodel_config\x18\x10 \x01(\x0b\x32\x1a.octavo_api.v1.ModelConfig\x12\x30\n\x0cworld_config\x18\x11 \x01(\x0b\x32\x1a.octavo_api.v1.WorldConfig\x12\x19\n\x11logits_processors\x18\x12 \x03(\t\x12\x19\n\x11max_scored_tokens\x18\x13 \x01(\x05\x12\x15\n\rhas_connector\x18\x14 \x01(\x08\"\x16\n\x14ReadTokenizerRequest\"3\n\x15ReadTokenizerResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\";\n\x0cLeaseRequest\x12\x0e\n\x06holder\x18\x01 \x01(\t\x12\x1b\n\x13num_valid_token_ids\x18\x02 \x01(\x05\";\n\rLeaseResponse\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x13\n\x0bttl_seconds\x18\x02 \x01(\x01\"\x88\x02\n\rAttachRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x15\n\rattachment_id\x18\x02 \x01(\x04\x12#\n\x05guide\x18\x03 \x01(\x0b\x32\x14.octavo_api.v1.Guide\x12,\n\nlogit_bias\x18\x04 \x01(\x0b\x32\x18.octavo_api.v1.LogitBias\x12*\n\tbad_words\x18\x05 \x03(\x0b\x32\x17.octavo_api.v1.TokenIds\x12\x17\n\x0f\x65mbedding_table\x18\x06 \x01(\x0c\x12\x14\n\x0cposition_ids\x18\x07 \x01(\x0c\x12\x1b\n\x13max_compile_seconds\x18\x08 \x01(\x01\"\x10\n\x0e\x41ttachResponse\"\xa0\x04\n\x0fSequenceOptions\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rattachment_id\x18\x02 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x03 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x02\x12\x1c\n\x14no_repeat_ngram_size\x18\x06 \x01(\x05\x12\x12\n\nmin_tokens\x18\x07 \x01(\x05\x12\x0f\n\x07\x65nd_ids\x18\x08 \x03(\x05\x12\x13\n\x0btop_p_decay\x18\t \x01(\x02\x12\x11\n\ttop_p_min\x18\n \x01(\x02\x12\x1b\n\x0etop_p_reset_id\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x0ctop_logprobs\x18\x0c \x01(\x05\x12\x1a\n\x12normalize_logprobs\x18\r \x01(\x08\x12\x16\n\x0enum_candidates\x18\x0e \x01(\x05\x12\x16\n\x0ereturns_logits\x18\x0f \x01(\x08\x12\x15\n\rscores_prompt\x18\x10 \x01(\x08\x12\x1e\n\x16returns_context_logits\x18\x11 \x01(\x08\x12\x18\n\x10logits_processor\x18\x12 \x01(\t\x12\x16\n\x0erequest_number\x18\x13 \x01(\x04\x12\x16\n\tclient_id\x18\x14 \x01(\x04H\x01\x88\x01\x01\x42\x11\n\x0f_top_p_reset_idB\x0c\n\n_client_id\"\x9e\x02\n\x0bNewSequence\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\r\n\x05\x65poch\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x01(\x0c\x12\x1b\n\x13num_computed_tokens\x18\x04 \x01(\x05\x12\x13\n\x0btemperature\x18\x05 \x01(\x02\x12\r\n\x05top_k\x18\x06 \x01(\x05\x12\r\n\x05top_p\x18\x07 \x01(\x02\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\x19\n\x0c\x61\x64\x61pter_slot\x18\t \x01(\x05H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\n \x01(\x02\x12/\n\x07options\x18\x0b \x01(\x0b\x32\x1e.octavo_api.v1.SequenceOptions\x12\x15\n\redited_logits\x18\x0c \x01(\x0c\x42\x0f\n\r_adapter_slot\"Q\n\x0c\x42lockAppends\x12\r\n\x05slots\x18\x01 \x01(\x0c\x12\x0f\n\x07indices\x18\x02 \x01(\x0c\x12\x11\n\tblock_ids\x18\x03 \x01(\x0c\x12\x0e\n\x06\x63opies\x18\x04 \x01(\x0c\"6\n\nSharedSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x0c\n\x04rows\x18\x03 \x01(\x0c\"h\n\x08Transfer\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\r\n\x05group\x18\x02 \x01(\x05\x12\x12\n\nis_offload\x18\x03 \x01(\x08\x12\x11\n\tblock_ids\x18\x04 \x01(\x0c\x12\x16\n\x0ehost_block_ids\x18\x05 \x01(\x0c\"?\n\x16WaitForTransferRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x03\"2\n\x17WaitForTransferResponse\x12\x17\n\x0fonboard_seconds\x18\x01 \x01(\x01\"{\n\x13StoredBlocksRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\x05\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\x12\x16\n\x0ehost_block_ids\x18\x04 \x01(\x0c\x12\x16\n\x0e\x61\x66ter_transfer\x18\x05 \x01(\x03\")\n\x14StoredBlocksResponse\x12\x11\n\tsucceeded\x18\x01 \x03(\x08\"\xd6\x02\n\x0bStepRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x13\n\x0bstep_number\x18\x02 \x01(\x03\x12\x31\n\rnew_sequences\x18\x03 \x03(\x0b\x32\x1a.octavo_api.v1.NewSequence\x12\x32\n\rblock_appends\x18\x04 \x03(\x0b\x32\x1b.octavo_api.v1.BlockAppends\x12\r\n\x05slots\x18\x05 \x01(\x0c\x12\x12\n\nnum_tokens\x18\x06 \x01(\x0c\x12/\n\x0cshared_spans\x18\x07 \x03(\x0b\x32\x19.octavo_api.v1.SharedSpan\x12\x1c\n\x14released_attachments\x18\x08 \x03(\x04\x12*\n\ttransfers\x18\t \x03(\x0b\x32\x17.octavo_api.v1.Transfer\x12\x16\n\x0e\x61\x66ter_transfer\x18\n \x01(\x03\"?\n\tTopTokens\x12\r\n\x05width\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x10\n\x08logprobs\x18\x03 \x01(\x0c\"\xa6\x02\n\tRowOutput\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x1a\n\x12normalized_logprob\x18\x04 \x01(\x02\x12,\n\ncandidates\x18\x05 \x01(\x0b\x32\x18.octavo_api.v1.TopTokens\x12\x18\n\x10\x63\x61ndidate_scores\x18\x06 \x01(\x0c\x12\x19\n\x0c\x66irst_scored\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\x0fprompt_logprobs\x18\x08 \x01(\x0c\x12,\n\nprompt_top\x18\t \x01(\x0b\x32\x18.octavo_api.v1.TopTokens\x12\x16\n\x0e\x63ontext_logits\x18\n \x01(\x0c\x42\x0f\n\r_first_scored\"\xba\x02\n\x0cStepResponse\x12\x13\n\x0bstep_number\x18\x01 \x01(\x03\x12\x0e\n\x06\x65pochs\x18\x02 \x01(\x0c\x12\x1b\n\x13num_computed_tokens\x18\x03 \x01(\x0c\x12\x16\n\x0enum_new_tokens\x18\x04 \x01(\x0c\x12\x11\n\ttoken_ids\x18\x05 \x01(\x0c\x12\x10\n\x08logprobs\x18\x06 \x01(\x0c\x12\x14\n\x0c\x62usy_seconds\x18\x07 \x01(\x01\x12\x10\n\x08top_rows\x18\x08 \x01(\x0c\x12%\n\x03top\x18\t \x01(\x0b\x32\x18.octavo_api.v1.TopTokens\x12-\n\x0brow_outputs\x18\n \x03(\x0b\x32\x18.octavo_api.v1.RowOutput\x12-\n\x06memory\x18\x0b \x01(\x0b\x32\x1d.octavo_api.v1.MemoryCounters\"_\n\x11PutAdapterRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x12\n\nhost_pages\x18\x02 \x01(\x0c\x12\x11\n\tnum_bytes\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x14\n\x12PutAdapterResponse\"e\n\x14\x45nsureAdapterRequest\x12\x15\n\rfencing_token\x18\x01 \x01(\x04\x12\x12\n\nhost_pages\x18\x02 \x01(\x0c\x12\x14\n\x0c\x64\x65vice_pages\x18\x03 \x01(\x0c\x12\x0c\n\x04slot\x18\x04 \x01(\x05\"\x17\n\x15\x45nsureAdapterResponse2\x98\x07\n\x06Worker\x12H\n\x07GetInfo\x12\x1d.octavo_api.v1.GetInfoRequest\x1a\x1e.octavo_api.v1.GetInfoResponse\x12\\\n\rReadTokenizer\x12#.octavo_api.v1.ReadTokenizerRequest\x1a$.octavo_api.v1.ReadTokenizerResponse0\x01\x12\x42\n\x05Lease\x12\x1b.octavo_api.v1.LeaseRequest\x1a\x1c.octavo_api.v1.LeaseResponse\x12\x43\n\x04Step\x12\x1a.octavo_api.v1.StepRequest\x1a\x1b.octavo_api.v1.StepResponse(\x01\x30\x01\x12\x45\n\x06\x41ttach\x12\x1c.octavo_api.v1.AttachRequest\x1a\x1d.octavo_api.v1.AttachResponse\x12`\n\x0fWaitForTransfer\x12%.octavo_api.v1.WaitForTransferRequest\x1a&.octavo_api.v1.WaitForTransferResponse\x12U\n\nFindBlocks\x12\".octavo_api.v1.StoredBlocksRequest\x1a#.octavo_api.v1.StoredBlocksResponse\x12U\n\nLoadBlocks\x12\".octavo_api.v1.StoredBlocksRequest\x1a#.octavo_api.v1.StoredBlocksResponse\x12U\n\nSaveBlocks\x12\".octavo_api.v1.StoredBlocksRequest\x1a#.octavo_api.v1.StoredBlocksResponse\x12S\n\nPutAdapter\x12 .octavo_api.v1.PutAdapterRequest\x1a!.octavo_api.v1.PutAdapterResponse(\x01\x12Z\n\rEnsureAdapter\x12#.octavo_api.v1.EnsureAdapterRequest\x1a$.octavo_api.v1.EnsureAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_GETINFOREQUEST']._serialized_start=131
-  _globals['_GETINFOREQUEST']._serialized_end=147
-  _globals['_CACHEGROUP']._serialized_start=149
-  _globals['_CACHEGROUP']._serialized_end=224
-  _globals['_ADAPTERMODULE']._serialized_start=227
-  _globals['_ADAPTERMODULE']._serialized_end=359
-  _globals['_ADAPTERCAPACITY']._serialized_start=362
-  _globals['_ADAPTERCAPACITY']._serialized_end=568
-  _globals['_GETINFORESPONSE']._serialized_start=571
-  _globals['_GETINFORESPONSE']._serialized_end=1131
-  _globals['_READTOKENIZERREQUEST']._serialized_start=1133
-  _globals['_READTOKENIZERREQUEST']._serialized_end=1155
-  _globals['_READTOKENIZERRESPONSE']._serialized_start=1157
-  _globals['_READTOKENIZERRESPONSE']._serialized_end=1208
-  _globals['_LEASEREQUEST']._serialized_start=1210
-  _globals['_LEASEREQUEST']._serialized_end=1269
-  _globals['_LEASERESPONSE']._serialized_start=1271
-  _globals['_LEASERESPONSE']._serialized_end=1330
-  _globals['_ATTACHREQUEST']._serialized_start=1333
-  _globals['_ATTACHREQUEST']._serialized_end=1597
-  _globals['_ATTACHRESPONSE']._serialized_start=1599
-  _globals['_ATTACHRESPONSE']._serialized_end=1615
-  _globals['_SEQUENCEOPTIONS']._serialized_start=1618
-  _globals['_SEQUENCEOPTIONS']._serialized_end=2162
-  _globals['_NEWSEQUENCE']._serialized_start=2165
-  _globals['_NEWSEQUENCE']._serialized_end=2451
-  _globals['_BLOCKAPPENDS']._serialized_start=2453
-  _globals['_BLOCKAPPENDS']._serialized_end=2534
-  _globals['_SHAREDSPAN']._serialized_start=2536
-  _globals['_SHAREDSPAN']._serialized_end=2590
-  _globals['_STEPREQUEST']._serialized_start=2593
-  _globals['_STEPREQUEST']._serialized_end=2867
-  _globals['_TOPTOKENS']._serialized_start=2869
-  _globals['_TOPTOKENS']._serialized_end=2932
-  _globals['_ROWOUTPUT']._serialized_start=2935
-  _globals['_ROWOUTPUT']._serialized_end=3229
-  _globals['_STEPRESPONSE']._serialized_start=3232
-  _globals['_STEPRESPONSE']._serialized_end=3546
-  _globals['_PUTADAPTERREQUEST']._serialized_start=3548
-  _globals['_PUTADAPTERREQUEST']._serialized_end=3643
-  _globals['_PUTADAPTERRESPONSE']._serialized_start=3645
-  _globals['_PUTADAPTERRESPONSE']._serialized_end=3665
-  _globals['_ENSUREADAPTERREQUEST']._serialized_start=3667
-  _globals['_ENSUREADAPTERREQUEST']._serialized_end=3768
-  _globals['_ENSUREADAPTERRESPONSE']._serialized_start=3770
-  _globals['_ENSUREADAPTERRESPONSE']._serialized_end=3793
-  _globals['_WORKER']._serialized_start=3796
-  _globals['_WORKER']._serialized_end=4357
+  _globals['_GETINFOREQUEST']._serialized_start=155
+  _globals['_GETINFOREQUEST']._serialized_end=171
+  _globals['_ADAPTERMODULE']._serialized_start=174
+  _globals['_ADAPTERMODULE']._serialized_end=306
+  _globals['_ADAPTERCAPACITY']._serialized_start=309
+  _globals['_ADAPTERCAPACITY']._serialized_end=515
+  _globals['_GETINFORESPONSE']._serialized_start=518
+  _globals['_GETINFORESPONSE']._serialized_end=1101
+  _globals['_READTOKENIZERREQUEST']._serialized_start=1103
+  _globals['_READTOKENIZERREQUEST']._serialized_end=1125
+  _globals['_READTOKENIZERRESPONSE']._serialized_start=1127
+  _globals['_READTOKENIZERRESPONSE']._serialized_end=1178
+  _globals['_LEASEREQUEST']._serialized_start=1180
+  _globals['_LEASEREQUEST']._serialized_end=1239
+  _globals['_LEASERESPONSE']._serialized_start=1241
+  _globals['_LEASERESPONSE']._serialized_end=1300
+  _globals['_ATTACHREQUEST']._serialized_start=1303
+  _globals['_ATTACHREQUEST']._serialized_end=1567
+  _globals['_ATTACHRESPONSE']._serialized_start=1569
+  _globals['_ATTACHRESPONSE']._serialized_end=1585
+  _globals['_SEQUENCEOPTIONS']._serialized_start=1588
+  _globals['_SEQUENCEOPTIONS']._serialized_end=2132
+  _globals['_NEWSEQUENCE']._serialized_start=2135
+  _globals['_NEWSEQUENCE']._serialized_end=2421
+  _globals['_BLOCKAPPENDS']._serialized_start=2423
+  _globals['_BLOCKAPPENDS']._serialized_end=2504
+  _globals['_SHAREDSPAN']._serialized_start=2506
+  _globals['_SHAREDSPAN']._serialized_end=2560
+  _globals['_TRANSFER']._serialized_start=2562
+  _globals['_TRANSFER']._serialized_end=2666
+  _globals['_WAITFORTRANSFERREQUEST']._serialized_start=2668
+  _globals['_WAITFORTRANSFERREQUEST']._serialized_end=2731
+  _globals['_WAITFORTRANSFERRESPONSE']._serialized_start=2733
+  _globals['_WAITFORTRANSFERRESPONSE']._serialized_end=2783
+  _globals['_STOREDBLOCKSREQUEST']._serialized_start=2785
+  _globals['_STOREDBLOCKSREQUEST']._serialized_end=2908
+  _globals['_STOREDBLOCKSRESPONSE']._serialized_start=2910
+  _globals['_STOREDBLOCKSRESPONSE']._serialized_end=2951
+  _globals['_STEPREQUEST']._serialized_start=2954
+  _globals['_STEPREQUEST']._serialized_end=3296
+  _globals['_TOPTOKENS']._serialized_start=3298
+  _globals['_TOPTOKENS']._serialized_end=3361
+  _globals['_ROWOUTPUT']._serialized_start=3364
+  _globals['_ROWOUTPUT']._serialized_end=3658
+  _globals['_STEPRESPONSE']._serialized_start=3661
+  _globals['_STEPRESPONSE']._serialized_end=3975
+  _globals['_PUTADAPTERREQUEST']._serialized_start=3977
+  _globals['_PUTADAPTERREQUEST']._serialized_end=4072
+  _globals['_PUTADAPTERRESPONSE']._serialized_start=4074
+  _globals['_PUTADAPTERRESPONSE']._serialized_end=4094
+  _globals['_ENSUREADAPTERREQUEST']._serialized_start=4096
+  _globals['_ENSUREADAPTERREQUEST']._serialized_end=4197
+  _globals['_ENSUREADAPTERRESPONSE']._serialized_start=4199
+  _globals['_ENSUREADAPTERRESPONSE']._serialized_end=4222
+  _globals['_WORKER']._serialized_start=4225
+  _globals['_WORKER']._serialized_end=5145
 # @@protoc_insertion_point(module_scope)

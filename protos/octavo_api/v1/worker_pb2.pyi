@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from octavo_api.v1 import executor_pb2 as _executor_pb2
+from octavo_api.v1 import kv_pb2 as _kv_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
 import builtins as _builtins
@@ -37,36 +38,6 @@ class GetInfoRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetInfoRequest: _TypeAlias = GetInfoRequest  # noqa: Y015
-
-@_typing.final
-class CacheGroup(_message.Message):
-    """Layers of one kind, with a block pool and block tables of their own."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NUM_LAYERS_FIELD_NUMBER: _builtins.int
-    WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
-    NUM_BLOCKS_FIELD_NUMBER: _builtins.int
-    num_layers: _builtins.int
-    """Layers in the group."""
-    window_tokens: _builtins.int
-    """How many tokens a query sees, itself included. 0 means all."""
-    num_blocks: _builtins.int
-    """Blocks in the pool. Their ids start at 0."""
-    def __init__(
-        self,
-        *,
-        num_layers: _builtins.int = ...,
-        window_tokens: _builtins.int = ...,
-        num_blocks: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_blocks", b"num_blocks", "num_layers", b"num_layers", "window_tokens", b"window_tokens"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class AdapterModule(_message.Message):
@@ -183,6 +154,7 @@ class GetInfoResponse(_message.Message):
     WORLD_CONFIG_FIELD_NUMBER: _builtins.int
     LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
     MAX_SCORED_TOKENS_FIELD_NUMBER: _builtins.int
+    HAS_CONNECTOR_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -209,12 +181,14 @@ class GetInfoResponse(_message.Message):
     """Shared spans pay in a step where they save reading this many keys. 0 means never."""
     max_scored_tokens: _builtins.int
     """The most tokens that the scoring rows of one step may total."""
+    has_connector: _builtins.bool
+    """Whether it has a KV connector. If so, it has a host pool too."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
 
     @_builtins.property
-    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
         """The cache groups."""
 
     @_builtins.property
@@ -248,17 +222,18 @@ class GetInfoResponse(_message.Message):
         max_batch_size: _builtins.int = ...,
         max_batch_tokens: _builtins.int = ...,
         tokens_per_block: _builtins.int = ...,
-        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        cache_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
         adapters: Global___AdapterCapacity | None = ...,
         min_shared_tokens: _builtins.int = ...,
         model_config: _executor_pb2.ModelConfig | None = ...,
         world_config: _executor_pb2.WorldConfig | None = ...,
         logits_processors: _abc.Iterable[_builtins.str] | None = ...,
         max_scored_tokens: _builtins.int = ...,
+        has_connector: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -613,7 +588,9 @@ Global___NewSequence: _TypeAlias = NewSequence  # noqa: Y015
 
 @_typing.final
 class BlockAppends(_message.Message):
-    """Blocks added to the ends of one cache group's block tables."""
+    """Entries for one cache group's block tables. Those that are outside a sequence's
+    window, and hold no sink, are left unset or stale.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -676,9 +653,159 @@ class SharedSpan(_message.Message):
 Global___SharedSpan: _TypeAlias = SharedSpan  # noqa: Y015
 
 @_typing.final
+class Transfer(_message.Message):
+    """Copies of blocks between one cache group's pools, beside the steps. Transfers run
+    in order. No step in flight writes their blocks, or reads those that they write.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    IS_OFFLOAD_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    HOST_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """1 for the first of a lease, then consecutive."""
+    group: _builtins.int
+    """The group's index."""
+    is_offload: _builtins.bool
+    """From the device to the host, or else back."""
+    block_ids: _builtins.bytes
+    """Column: blocks of the device's pool."""
+    host_block_ids: _builtins.bytes
+    """Column: as many of the host's."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        group: _builtins.int = ...,
+        is_offload: _builtins.bool = ...,
+        block_ids: _builtins.bytes = ...,
+        host_block_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "group", b"group", "host_block_ids", b"host_block_ids", "is_offload", b"is_offload", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transfer: _TypeAlias = Transfer  # noqa: Y015
+
+@_typing.final
+class WaitForTransferRequest(_message.Message):
+    """Names a transfer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease."""
+    number: _builtins.int
+    """Its number."""
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fencing_token", b"fencing_token", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitForTransferRequest: _TypeAlias = WaitForTransferRequest  # noqa: Y015
+
+@_typing.final
+class WaitForTransferResponse(_message.Message):
+    """It is complete."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ONBOARD_SECONDS_FIELD_NUMBER: _builtins.int
+    onboard_seconds: _builtins.float
+    """The time that the lease's copies to the device have taken so far."""
+    def __init__(
+        self,
+        *,
+        onboard_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["onboard_seconds", b"onboard_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitForTransferResponse: _TypeAlias = WaitForTransferResponse  # noqa: Y015
+
+@_typing.final
+class StoredBlocksRequest(_message.Message):
+    """Some full blocks of one cache group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    HOST_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease."""
+    group: _builtins.int
+    """The group's index."""
+    hashes: _builtins.bytes
+    """Their 16-byte hashes, one after another."""
+    host_block_ids: _builtins.bytes
+    """Column, for a load or a save: their blocks in the host pool."""
+    after_transfer: _builtins.int
+    """A load or a save first waits for this transfer, if it is not 0."""
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        group: _builtins.int = ...,
+        hashes: _builtins.bytes = ...,
+        host_block_ids: _builtins.bytes = ...,
+        after_transfer: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "fencing_token", b"fencing_token", "group", b"group", "hashes", b"hashes", "host_block_ids", b"host_block_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredBlocksRequest: _TypeAlias = StoredBlocksRequest  # noqa: Y015
+
+@_typing.final
+class StoredBlocksResponse(_message.Message):
+    """The outcome for each block. One that fails does not fail the call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUCCEEDED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def succeeded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """In the request's order."""
+
+    def __init__(
+        self,
+        *,
+        succeeded: _abc.Iterable[_builtins.bool] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["succeeded", b"succeeded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredBlocksResponse: _TypeAlias = StoredBlocksResponse  # noqa: Y015
+
+@_typing.final
 class StepRequest(_message.Message):
     """One step, as a diff against the steps before. With no rows it only renews the
-    lease and releases attachments, and gets no answer.
+    lease, starts transfers and releases attachments, and gets no answer.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -691,6 +818,8 @@ class StepRequest(_message.Message):
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     SHARED_SPANS_FIELD_NUMBER: _builtins.int
     RELEASED_ATTACHMENTS_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
+    AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -699,6 +828,8 @@ class StepRequest(_message.Message):
     """Column: the slot of each row."""
     num_tokens: _builtins.bytes
     """Column: the most tokens that each row may compute."""
+    after_transfer: _builtins.int
+    """The step writes a block that this transfer touches, and so must wait for it. Or 0."""
     @_builtins.property
     def new_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewSequence]:
         """Sequences that join in this step."""
@@ -715,6 +846,10 @@ class StepRequest(_message.Message):
     def released_attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """No later sequence names these."""
 
+    @_builtins.property
+    def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Transfer]:
+        """Started before the step."""
+
     def __init__(
         self,
         *,
@@ -726,10 +861,12 @@ class StepRequest(_message.Message):
         num_tokens: _builtins.bytes = ...,
         shared_spans: _abc.Iterable[Global___SharedSpan] | None = ...,
         released_attachments: _abc.Iterable[_builtins.int] | None = ...,
+        transfers: _abc.Iterable[Global___Transfer] | None = ...,
+        after_transfer: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -61,6 +61,26 @@ class WorkerStub:
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_worker__pb2.AttachResponse.FromString,
                 _registered_method=True)
+        self.WaitForTransfer = channel.unary_unary(
+                '/octavo_api.v1.Worker/WaitForTransfer',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.WaitForTransferRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.WaitForTransferResponse.FromString,
+                _registered_method=True)
+        self.FindBlocks = channel.unary_unary(
+                '/octavo_api.v1.Worker/FindBlocks',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
+                _registered_method=True)
+        self.LoadBlocks = channel.unary_unary(
+                '/octavo_api.v1.Worker/LoadBlocks',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
+                _registered_method=True)
+        self.SaveBlocks = channel.unary_unary(
+                '/octavo_api.v1.Worker/SaveBlocks',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
+                _registered_method=True)
         self.PutAdapter = channel.stream_unary(
                 '/octavo_api.v1.Worker/PutAdapter',
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterRequest.SerializeToString,
@@ -116,6 +136,35 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WaitForTransfer(self, request, context):
+        """Returns once a transfer and all before it are complete. It may come before the
+        step message that holds the transfer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindBlocks(self, request, context):
+        """Says which blocks the connector has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadBlocks(self, request, context):
+        """Reads blocks from the connector into the host pool, and says which were sound.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveBlocks(self, request, context):
+        """Writes blocks from the host pool to the connector, and says which it now has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutAdapter(self, request_iterator, context):
         """Writes an adapter into pages of the host cache, while steps go on.
         """
@@ -158,6 +207,26 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=octavo__api_dot_v1_dot_worker__pb2.AttachRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_worker__pb2.AttachResponse.SerializeToString,
+            ),
+            'WaitForTransfer': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitForTransfer,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.WaitForTransferRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.WaitForTransferResponse.SerializeToString,
+            ),
+            'FindBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.SerializeToString,
+            ),
+            'LoadBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.SerializeToString,
+            ),
+            'SaveBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.SerializeToString,
             ),
             'PutAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.PutAdapter,
@@ -307,6 +376,114 @@ class Worker:
             '/octavo_api.v1.Worker/Attach',
             octavo__api_dot_v1_dot_worker__pb2.AttachRequest.SerializeToString,
             octavo__api_dot_v1_dot_worker__pb2.AttachResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitForTransfer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Worker/WaitForTransfer',
+            octavo__api_dot_v1_dot_worker__pb2.WaitForTransferRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.WaitForTransferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Worker/FindBlocks',
+            octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Worker/LoadBlocks',
+            octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Worker/SaveBlocks',
+            octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,16 @@ class WorkerStub:
     """Checks, compiles and keeps a request's bulky inputs, while steps go on.
     INVALID_ARGUMENT names the request's field at fault.
     """
+    WaitForTransfer: _grpc.UnaryUnaryMultiCallable[_worker_pb2.WaitForTransferRequest, _worker_pb2.WaitForTransferResponse]
+    """Returns once a transfer and all before it are complete. It may come before the
+    step message that holds the transfer.
+    """
+    FindBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
+    """Says which blocks the connector has."""
+    LoadBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
+    """Reads blocks from the connector into the host pool, and says which were sound."""
+    SaveBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
+    """Writes blocks from the host pool to the connector, and says which it now has."""
     PutAdapter: _grpc.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]
     """Writes an adapter into pages of the host cache, while steps go on."""
     EnsureAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]
@@ -81,6 +91,16 @@ class WorkerAsyncStub(WorkerStub):
     """Checks, compiles and keeps a request's bulky inputs, while steps go on.
     INVALID_ARGUMENT names the request's field at fault.
     """
+    WaitForTransfer: _aio.UnaryUnaryMultiCallable[_worker_pb2.WaitForTransferRequest, _worker_pb2.WaitForTransferResponse]  # type: ignore[assignment]
+    """Returns once a transfer and all before it are complete. It may come before the
+    step message that holds the transfer.
+    """
+    FindBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
+    """Says which blocks the connector has."""
+    LoadBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
+    """Reads blocks from the connector into the host pool, and says which were sound."""
+    SaveBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
+    """Writes blocks from the host pool to the connector, and says which it now has."""
     PutAdapter: _aio.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]  # type: ignore[assignment]
     """Writes an adapter into pages of the host cache, while steps go on."""
     EnsureAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]  # type: ignore[assignment]
@@ -138,6 +158,40 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """Checks, compiles and keeps a request's bulky inputs, while steps go on.
         INVALID_ARGUMENT names the request's field at fault.
         """
+
+    @_abc_1.abstractmethod
+    def WaitForTransfer(
+        self,
+        request: _worker_pb2.WaitForTransferRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.WaitForTransferResponse, _abc.Awaitable[_worker_pb2.WaitForTransferResponse]]:
+        """Returns once a transfer and all before it are complete. It may come before the
+        step message that holds the transfer.
+        """
+
+    @_abc_1.abstractmethod
+    def FindBlocks(
+        self,
+        request: _worker_pb2.StoredBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.StoredBlocksResponse, _abc.Awaitable[_worker_pb2.StoredBlocksResponse]]:
+        """Says which blocks the connector has."""
+
+    @_abc_1.abstractmethod
+    def LoadBlocks(
+        self,
+        request: _worker_pb2.StoredBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.StoredBlocksResponse, _abc.Awaitable[_worker_pb2.StoredBlocksResponse]]:
+        """Reads blocks from the connector into the host pool, and says which were sound."""
+
+    @_abc_1.abstractmethod
+    def SaveBlocks(
+        self,
+        request: _worker_pb2.StoredBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.StoredBlocksResponse, _abc.Awaitable[_worker_pb2.StoredBlocksResponse]]:
+        """Writes blocks from the host pool to the connector, and says which it now has."""
 
     @_abc_1.abstractmethod
     def PutAdapter(
