@@ -155,12 +155,11 @@ class Planner(Roster):
 
     def _extend(self, step: StepPlan, sequence: Sequence, num_missing: int) -> bool:
         """Gives it more blocks, and a copy of the one that it will write if a twin has that too."""
-        blocks, position = sequence.blocks, sequence.num_computed
-        needs_copy = not sequence.is_announced and self.kv.is_shared(blocks, position)
-        if num_missing + needs_copy and not self._make_room(sequence, num_missing + needs_copy):
+        blocks = sequence.blocks
+        if (num_missing or self._needs_copy(sequence)) and not self._make_room(sequence, num_missing):
             return False
-        if needs_copy:
-            pairs = self.kv.unshare(blocks, position, step.number)
+        if needs_copy := self._needs_copy(sequence):
+            pairs = self.kv.unshare(blocks, sequence.num_computed, step.number)
             for appends, pair in zip(step.block_appends, pairs, strict=True):
                 appends.copies += pair
         self.kv.grow(blocks, num_missing)
@@ -168,14 +167,21 @@ class Planner(Roster):
         _announce(step, sequence, blocks.num_blocks - num_missing)
         return True
 
-    def _make_room(self, sequence: Sequence, num_blocks: int) -> bool:
+    def _needs_copy(self, sequence: Sequence) -> bool:
+        blocks, position = sequence.blocks, sequence.num_computed
+        return not sequence.is_announced and self.kv.is_shared(blocks, position)
+
+    def _make_room(self, sequence: Sequence, num_missing: int) -> bool:
         if self._is_short_of_room:
             return False
+        num_blocks = num_missing + self._needs_copy(sequence)
         while self.kv.num_free_soon < num_blocks and self.running[-1] is not sequence:
             # Waiting for one that is about to end takes no longer than for a victim to drain.
             if any(other.is_fully_granted for other in self.running):
                 break
             self._pause(self.running[-1])
+            # The victim may have been its last twin.
+            num_blocks = num_missing + self._needs_copy(sequence)
         self._is_short_of_room = self.kv.num_free < num_blocks
         return not self._is_short_of_room
 
