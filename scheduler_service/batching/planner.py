@@ -57,10 +57,7 @@ class Planner(Roster):
         step = self._fill_step()
         while not step.grants:
             # Beams that wait for their siblings may hold the very room that those need.
-            held = [
-                sequence for sequence in self.running if sequence.num_holds and sequence.is_beam
-            ]
-            if self._in_flight or not (held and self._is_short_of_room):
+            if self._in_flight or not (self._is_short_of_room and (held := self._stalled_beams())):
                 return None
             self._pause(held[-1])
             step = self._fill_step()
@@ -106,6 +103,12 @@ class Planner(Roster):
                 sequence.token_ids.extend(token_ids)
             self.kv.publish(sequence.blocks, sequence.token_ids, num_computed)
         return step, news
+
+    def _stalled_beams(self) -> list[Sequence]:
+        """Those held in slots for a sibling that could run. The rest wait only for a client."""
+        held = [sequence for sequence in self.running if sequence.num_holds and sequence.is_beam]
+        due = {s.tally for s in (*self.running, *self.waiting) if not s.num_holds} if held else ()
+        return [sequence for sequence in held if sequence.tally in due]
 
     def _fill_step(self) -> StepPlan:
         step = StepPlan(self._last_step + 1, [BlockAppends() for _ in self.kv.pools])
