@@ -33,8 +33,8 @@ class PlannerLimits:
 class Planner(Roster):
     """Sequences come in order of rank for tokens and blocks, so the first running one advances.
 
-    A waiting one is overtaken only while the gate holds it, while another computes its prefix,
-    or while the step has no more tokens for prompts of its kind.
+    A waiting one is overtaken while the gate holds it. Those of its own priority also pass it
+    while another computes its prefix, or the step has no more tokens for prompts of its kind.
     """
 
     def __init__(
@@ -53,7 +53,8 @@ class Planner(Roster):
         """The next step, or None if there is none until something changes."""
         if len(self._in_flight) >= self._limits.pipeline_depth:
             return None
-        self._pause_for_priority()
+        if self._policy.pauses_for_priority and (first := self._first_to_outrank()):
+            self._pause_for(first)
         step = self._fill_step()
         while not step.grants:
             # Beams that wait for their siblings may hold the very room that those need.
@@ -113,7 +114,7 @@ class Planner(Roster):
     def _fill_step(self) -> StepPlan:
         step = StepPlan(self._last_step + 1, [BlockAppends() for _ in self.kv.pools])
         budget, self._is_short_of_room = self._budget(), False
-        top_priority = self.waiting[0].priority if self.waiting else 0.0
+        top_priority = first.priority if (first := self._first_to_outrank()) else 0.0
         outranked = []
         # Preemption shortens the list from its end, which the loop has not reached.
         for sequence in self.running:
@@ -123,7 +124,7 @@ class Planner(Roster):
                 self._continue(step, budget, sequence)
         # Blocks that a running sequence waits for must not go to a younger one.
         if not self._is_short_of_room:
-            self._admit_waiting(step, budget)
+            self._admit_waiting(step, budget, top_priority if outranked else 0.0)
         for sequence in outranked:
             self._continue(step, budget, sequence)
         budget.spend_rest(step.grants)
@@ -188,27 +189,33 @@ class Planner(Roster):
         self._is_short_of_room = self.kv.num_free < num_blocks
         return not self._is_short_of_room
 
-    def _pause_for_priority(self) -> None:
-        """Makes room for the first in the queue, from sequences of lower priority."""
-        if not (self._policy.pauses_for_priority and self.waiting and self.running):
-            return
-        if self.waiting[0].priority <= self.running[-1].priority:
-            return
-        for first in self._gate.admissible(self.waiting)[:1]:
-            while self.running and self.running[-1].priority < first.priority:
-                num_spare = self._policy.spare_blocks(first, self.running, self.kv) or 0
-                has_blocks = self.kv.can_start(
-                    self._match(first), len(first.token_ids), num_spare, counts_draining=True
-                )
-                if has_blocks and self._has_slots(first, 0):
-                    return
-                self._pause(self.running[-1])
+    def _first_to_outrank(self) -> Sequence | None:
+        """The first that the gate lets through. Asked only if it may outrank a running one."""
+        if self.waiting and self.running and self.waiting[0].priority > self.running[-1].priority:
+            return next(iter(self._gate.admissible(self.waiting)), None)
+        return None
 
-    def _admit_waiting(self, step: StepPlan, budget: TokenBudget) -> None:
+    def _pause_for(self, first: Sequence) -> None:
+        """Makes room for it, from sequences of lower priority."""
+        while self.running and self.running[-1].priority < first.priority:
+            match = self._match(first)
+            # How much room it needs is not known until its prefix is there.
+            if match.next_hash and match.next_hash in self._coming(first.priority):
+                return
+            num_spare = self._policy.spare_blocks(first, self.running, self.kv) or 0
+            num_tokens = len(first.token_ids)
+            has_blocks = self.kv.can_start(match, num_tokens, num_spare, counts_draining=True)
+            if has_blocks and self._has_slots(first, 0):
+                return
+            self._pause(self.running[-1])
+
+    def _admit_waiting(self, step: StepPlan, budget: TokenBudget, min_priority: float) -> None:
         num_passed_over = num_kept_slots = 0
-        coming: set[bytes | None] | None = None  # blocks that are being computed
+        coming: set[bytes | None] | None = None
         for sequence in self._gate.admissible(self.waiting):
             if num_passed_over > _MAX_PASSED_OVER or not budget.num_left_for_prompts:
+                return
+            if sequence.priority < min_priority:
                 return
             if sequence.num_holds:
                 continue
@@ -222,12 +229,13 @@ class Planner(Roster):
             match = self._match(sequence)
             num_owed = len(sequence.token_ids) - match.num_tokens
             if coming is None:
-                coming = {other.blocks.next_hash for other in self.running if not other.num_holds}
-            is_early = match.next_hash and match.next_hash in coming
-            if is_early and not self._policy.starts_together:
-                num_passed_over, num_kept_slots = num_passed_over + 1, num_kept_slots + 1
-            elif not (num_tokens := budget.offer(sequence, num_owed, False)):
-                num_passed_over += 1
+                coming = self._coming(min_priority)
+            is_coming = match.next_hash is not None and match.next_hash in coming
+            is_early = is_coming and not self._policy.starts_together
+            if is_early or not (num_tokens := budget.offer(sequence, num_owed, False)):
+                num_passed_over, num_kept_slots = num_passed_over + 1, num_kept_slots + is_early
+                # One of lower priority would take its room, only to be paused for it.
+                min_priority = sequence.priority
             elif self.kv.can_start(match, len(sequence.token_ids), num_spare):
                 self._start(sequence, match)
                 coming.add(sequence.blocks.next_hash)
@@ -238,6 +246,14 @@ class Planner(Roster):
             else:
                 self._is_short_of_room = True
                 return
+
+    def _coming(self, min_priority: float) -> set[bytes | None]:
+        """Blocks that are being computed. A lower priority might never get the tokens for one."""
+        return {
+            other.blocks.next_hash
+            for other in self.running
+            if other.priority >= min_priority and not other.num_holds
+        }
 
     def _has_slots(self, sequence: Sequence, num_kept: int) -> bool:
         """Beams that are yet to fork count too, except that the first to run always has room."""
