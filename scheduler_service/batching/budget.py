@@ -40,6 +40,9 @@ class TokenBudget(ABC):
             if options.scores_prompt and not is_streaming:
                 num_tokens = min(num_tokens, self._num_scored_left)
                 if options.returns_context_logits:
+                    if not num_logit_rows:
+                        # Were later ones to take the last row, it might never find two.
+                        self._num_logit_rows_left = 0
                     num_tokens = min(num_tokens, num_logit_rows)
         return num_tokens
 
