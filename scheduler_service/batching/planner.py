@@ -217,8 +217,6 @@ class Planner(Roster):
                 return
             if sequence.priority < min_priority:
                 return
-            if sequence.num_holds:
-                continue
             num_spare = None
             if self._has_slots(sequence, num_kept_slots):
                 num_spare = self._policy.spare_blocks(sequence, self.running, self.kv)

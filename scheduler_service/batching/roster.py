@@ -87,7 +87,7 @@ class Roster:
             num_holds=1,
             num_computed=0,
         )
-        self._gate.on_add(twin)
+        self._gate.on_fork(twin)
         if parent.slot != NO_SLOT and self._free_slots:
             self.kv.share(parent.blocks, twin.blocks)
             self._seat(twin, parent.num_computed)

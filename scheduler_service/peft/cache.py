@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from octavo_api.v1 import adapter_pb2
@@ -54,7 +55,8 @@ class AdapterCache(Gate):
         self.device = Tier(num_device_pages, num_device_slots)
         self._tasks: dict[str, _Task] = {}
         self._task_of: dict[Sequence, _Task] = {}
-        self._waiting_base: list[Sequence] = []  # those with no adapter, in order of rank
+        # Those with no slot that are paused or have no adapter, in order of rank.
+        self._never_hidden: list[Sequence] = []
         self._loads: list[Load] = []
         self._finished_step = 0
         # The oldest request that is waiting for room, and since which step.
@@ -69,7 +71,7 @@ class AdapterCache(Gate):
         has_host_room = has_device_room = True
         blocked = None
         is_draining = False
-        for sequence in waiting[:LOOKAHEAD]:
+        for sequence in self._in_view(waiting):
             task = self._task_of.get(sequence)
             if task is None:
                 ready.append(sequence)
@@ -89,10 +91,6 @@ class AdapterCache(Gate):
             if blocked is None and not (has_host_room and has_device_room):
                 blocked, is_draining = sequence, self._has_waited_long(sequence)
         self._blocked = blocked
-        if len(waiting) > LOOKAHEAD:
-            # However many requests wait for adapters, they must not hide those that need none.
-            first = bisect_left(self._waiting_base, waiting[LOOKAHEAD].rank, key=_rank)
-            ready += self._waiting_base[first : first + LOOKAHEAD - len(ready)]
         return ready
 
     def on_add(self, sequence: Sequence) -> None:
@@ -101,15 +99,18 @@ class AdapterCache(Gate):
             task.queued.add(sequence)
             self._task_of[sequence] = task
         else:
-            insort(self._waiting_base, sequence, key=_rank)
+            insort(self._never_hidden, sequence, key=_rank)
+
+    def on_fork(self, twin: Sequence) -> None:
+        if twin.adapter:
+            task = self._task_of[twin] = self._tasks[twin.adapter.digest]
+            task.paused.add(twin)
+        insort(self._never_hidden, twin, key=_rank)
 
     def on_start(self, sequence: Sequence) -> None:
+        self._stop_waiting(sequence)
         if task := self._task_of.get(sequence):
-            task.queued.discard(sequence)
-            task.paused.discard(sequence)
             task.running.add(sequence)
-        else:
-            self._drop_base(sequence)
 
     def on_pause(self, sequence: Sequence) -> None:
         if task := self._task_of.get(sequence):
@@ -118,16 +119,12 @@ class AdapterCache(Gate):
             task.last_step = max(task.last_step, sequence.last_step)
             self.host.touch(task.adapter.digest)
             self.device.touch(task.adapter.digest)
-        else:
-            insort(self._waiting_base, sequence, key=_rank)
+        insort(self._never_hidden, sequence, key=_rank)
 
     def on_remove(self, sequence: Sequence) -> None:
+        self._stop_waiting(sequence)
         if task := self._task_of.pop(sequence, None):
-            task.queued.discard(sequence)
-            task.paused.discard(sequence)
             self._forget_if_unused(task)
-        else:
-            self._drop_base(sequence)
 
     def on_step_finished(self, step_number: int) -> None:
         self._finished_step = step_number
@@ -185,8 +182,25 @@ class AdapterCache(Gate):
         num_held = sum(not task.is_done for task in self._tasks.values())
         return adapter_pb2.AdapterCacheStatus(host=host, device=device, num_held=num_held)
 
-    def _drop_base(self, sequence: Sequence) -> None:
-        del self._waiting_base[bisect_left(self._waiting_base, sequence.rank, key=_rank)]
+    def _in_view(self, waiting: list[Sequence]) -> list[Sequence]:
+        """However many wait for adapters, they must not hide those that need none.
+
+        Nor the paused, which may hold the very host pages that they wait for.
+        """
+        if len(waiting) <= LOOKAHEAD:
+            return waiting
+        first = bisect_left(self._never_hidden, waiting[LOOKAHEAD].rank, key=_rank)
+        later = (s for s in islice(self._never_hidden, first, None) if not s.num_holds)
+        return [*waiting[:LOOKAHEAD], *islice(later, LOOKAHEAD)]
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        task = self._task_of.get(sequence)
+        if task and sequence in task.queued:
+            task.queued.remove(sequence)
+            return
+        if task:
+            task.paused.remove(sequence)
+        del self._never_hidden[bisect_left(self._never_hidden, sequence.rank, key=_rank)]
 
     def _has_waited_long(self, sequence: Sequence) -> bool:
         if sequence is not self._blocked:
