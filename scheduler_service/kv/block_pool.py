@@ -1,7 +1,8 @@
 """The blocks of one cache group."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+
+from scheduler_service.kv.block_queue import BlockQueue
 
 
 class BlockPool:
@@ -21,16 +22,17 @@ class BlockPool:
         self._num_owners = [0] * num_blocks
         self._last_steps = [0] * num_blocks
         self._hashes: list[bytes | None] = [None] * num_blocks
-        self._by_hash: dict[bytes, int] = {}
+        # By a hash's first byte: one table would stall a step whenever Python rebuilt it.
+        self._by_hash: list[dict[bytes, int]] = [{} for _ in range(256)]
         self._empty = list(reversed(range(num_blocks)))
         # Both in order of release.
         self._draining: dict[int, None] = {}
-        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._evictable = BlockQueue(num_blocks)
         self._finished_step = 0
 
     @property
     def num_free(self) -> int:
-        return len(self._empty) + len(self._evictable)
+        return len(self._empty) + self._evictable.length
 
     @property
     def num_draining(self) -> int:
@@ -38,28 +40,30 @@ class BlockPool:
 
     @property
     def num_cached(self) -> int:
-        return len(self._by_hash)
+        return sum(map(len, self._by_hash))
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         blocks = []
         for block_hash in hashes:
-            block = self._by_hash.get(block_hash)
+            block = self._by_hash[block_hash[0]].get(block_hash)
             if block is None:
                 break
             blocks.append(block)
         return blocks
 
     def num_free_among(self, cached_blocks: Iterable[int]) -> int:
-        return sum(map(self._evictable.__contains__, cached_blocks))
+        return sum(not (self._num_owners[b] or b in self._draining) for b in cached_blocks)
 
     def is_shared(self, block: int) -> bool:
         return self._num_owners[block] > 1
 
     def share(self, cached_blocks: Iterable[int]) -> None:
         for block in cached_blocks:
-            if not self._num_owners[block]:
-                del (self._draining if block in self._draining else self._evictable)[block]
+            if block in self._draining:
+                del self._draining[block]
+            elif not self._num_owners[block]:
+                self._evictable.remove(block)
             self._num_owners[block] += 1
 
     def allocate(self, count: int) -> list[int]:
@@ -72,7 +76,7 @@ class BlockPool:
 
     def publish(self, block: int, block_hash: bytes) -> None:
         """Offers a written block for reuse, unless an equal one is on offer."""
-        if self._by_hash.setdefault(block_hash, block) == block:
+        if self._by_hash[block_hash[0]].setdefault(block_hash, block) == block:
             self._hashes[block] = block_hash
 
     def release(self, blocks: Sequence[int], last_step: int) -> None:
@@ -103,7 +107,9 @@ class BlockPool:
         assert counts == self._num_owners, "owner counts are wrong"
         unowned = sorted([*self._empty, *self._evictable, *self._draining])
         assert unowned == [b for b, n in enumerate(counts) if not n], "a block is lost or doubled"
-        assert self._by_hash == {h: b for b, h in enumerate(self._hashes) if h}, "stale hashes"
+        assert len(unowned) == self.num_free + self.num_draining, "free blocks are miscounted"
+        offered = {h: b for shard in filter(None, self._by_hash) for h, b in shard.items()}
+        assert offered == {h: b for b, h in enumerate(self._hashes) if h}, "stale hashes"
         assert all(self._hashes[b] for b in self._evictable), "an evictable block has no hash"
         assert not any(self._hashes[b] for b in self._empty), "an empty block has a hash"
 
@@ -111,12 +117,12 @@ class BlockPool:
         if self._hashes[block] is None:
             self._empty.append(block)
         else:
-            self._evictable[block] = None
+            self._evictable.append(block)
 
     def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
+        block = self._evictable.pop_first()
         self.num_evictions += 1
         block_hash, self._hashes[block] = self._hashes[block], None
         assert block_hash is not None
-        del self._by_hash[block_hash]
+        del self._by_hash[block_hash[0]][block_hash]
         return block
