@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
 from scheduler_service.batching.budget import CHUNKING, StepRoom, TokenBudget
@@ -16,6 +17,8 @@ from scheduler_service.kv.manager import KvManager, PrefixMatch
 
 # How many waiting prompts a step looks past for one that can start.
 _MAX_PASSED_OVER = 32
+
+_width = attrgetter("width")
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,8 @@ class Planner(Roster):
         columns = (result.epochs, result.num_computed_tokens, result.num_new_tokens)
         rows = zip(step.grants.items(), *columns, strict=True)
         for row, ((sequence, num_granted), epoch, num_computed, num_new) in enumerate(rows):
-            start, end = end, end + max(num_new, 0)
+            fault = num_new if num_new < 0 else 0
+            start, end = end, end + num_new - fault
             if epoch != sequence.epoch:
                 continue
             sequence.num_tokens_in_flight -= num_granted
@@ -92,7 +96,7 @@ class Planner(Roster):
             token_ids, extras = result.token_ids[start:end], result.extras.get(row)
             if num_new or extras:
                 logprobs = result.logprobs[start:end]
-                news.append(Progress(sequence, token_ids, logprobs, min(num_new, 0), extras))
+                news.append(Progress(sequence, token_ids, logprobs, fault, extras))
             if num_new == ROW_FAILED:
                 continue
             sequence.num_computed = num_computed
@@ -132,7 +136,11 @@ class Planner(Roster):
 
     def _budget(self) -> TokenBudget:
         limits = self._limits
-        kinds = [s.is_streaming for s in self.running if s.num_granted < s.max_len - 1]
+        kinds = [
+            s.is_streaming
+            for s in self.running
+            if s.num_computed + s.num_tokens_in_flight < s.max_len - 1
+        ]
         num_streams = sum(kinds)
         num_prompts = len(kinds) - num_streams + min(len(self.waiting), len(self._free_slots))
         room = StepRoom(
@@ -148,19 +156,21 @@ class Planner(Roster):
         num_owed, is_streaming = sequence.num_owed(), sequence.is_streaming
         if not (num_owed and (num_tokens := budget.offer(sequence, num_owed, is_streaming))):
             return
-        blocks = sequence.blocks
-        num_missing = self.kv.blocks_for(sequence.num_granted + num_tokens) - blocks.num_blocks
-        is_ready = num_missing <= 0 and sequence.is_announced
-        if is_ready or self._extend(step, sequence, max(num_missing, 0)):
+        # This runs for every row of every step, so the usual case makes no calls.
+        reach = sequence.num_computed + sequence.num_tokens_in_flight + num_tokens
+        has_blocks = reach <= sequence.blocks.num_blocks * self.kv.tokens_per_block
+        if (has_blocks and sequence.is_announced) or self._extend(step, sequence, reach):
             budget.spend(sequence, num_owed, num_tokens, is_streaming)
             step.grants[sequence] = num_tokens
             if not is_streaming:
                 step.context_rows.append(sequence)
 
-    def _extend(self, step: StepPlan, sequence: Sequence, num_missing: int) -> bool:
+    def _extend(self, step: StepPlan, sequence: Sequence, reach: int) -> bool:
         """Gives it more blocks, and a copy of the one that it will write if a twin has that too."""
         blocks = sequence.blocks
-        if (num_missing or self._needs_copy(sequence)) and not self._make_room(sequence, num_missing):
+        num_missing = max(self.kv.blocks_for(reach) - blocks.num_blocks, 0)
+        needs_room = num_missing or self._needs_copy(sequence)
+        if needs_room and not self._make_room(sequence, num_missing):
             return False
         if needs_copy := self._needs_copy(sequence):
             pairs = self.kv.unshare(blocks, sequence.num_computed, step.number)
@@ -250,7 +260,9 @@ class Planner(Roster):
         return {
             other.blocks.next_hash
             for other in self.running
-            if other.priority >= min_priority and not other.num_holds
+            if other.blocks.num_published < len(other.blocks.hashes)
+            and other.priority >= min_priority
+            and not other.num_holds
         }
 
     def _has_slots(self, sequence: Sequence, num_kept: int) -> bool:
@@ -258,7 +270,7 @@ class Planner(Roster):
         num_free = len(self._free_slots) - num_kept
         if num_free <= 0 or not self.running:
             return num_free > 0
-        return num_free >= sequence.width + sum(other.width - 1 for other in self.running)
+        return num_free >= sequence.width + sum(map(_width, self.running)) - len(self.running)
 
     def _match(self, sequence: Sequence) -> PrefixMatch:
         return self.kv.match(sequence.blocks, sequence.token_ids, sequence.num_scored)

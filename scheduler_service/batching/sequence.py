@@ -103,4 +103,5 @@ class Sequence:
         if owed <= 0 or (owed == 1 and granted >= self.num_prompt_tokens):
             owed = self.max_step_tokens
         # The last token is never computed, so the length limit costs no surplus step.
-        return min(owed, self.max_len - 1 - granted)
+        most = self.max_len - 1 - granted
+        return owed if owed < most else most
