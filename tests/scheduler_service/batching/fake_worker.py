@@ -1,56 +1,29 @@
-"""A worker that speaks the step protocol and keeps numbers in place of KV.
-
-A cell of a block is a hash of the salt and of every token up to its own, and a new token is a
-hash of all the cells that its row reads. So any wrong cell changes the output.
-"""
+"""A worker that speaks the step protocol, around the fake model."""
 
 import random
 from collections import deque
 from dataclasses import dataclass, field
-from zlib import crc32
 
-from octavo_api.columns import ROW_FAILED, pack_floats, pack_ints, unpack_ints
+from octavo_api.columns import (
+    ROW_FAILED,
+    ROW_STUCK,
+    pack_floats,
+    pack_ints,
+    unpack_floats,
+    unpack_ints,
+)
 from octavo_api.v1 import worker_pb2
+from tests.scheduler_service.batching.fake_model import (
+    VOCAB_SIZE,
+    Script,
+    logits_of,
+    next_cell,
+    ranked,
+)
 
-VOCAB_SIZE = 8
 STEP_SECONDS, TOKEN_SECONDS = 0.01, 0.0001
 _REJECTED_DRAFT = -1
 _NOT_A_NUMBER = -2
-
-
-@dataclass(frozen=True)
-class Script:
-    """What the model does for one request. The wire's seed says which script a slot follows."""
-
-    salt: str = ""
-    # Requests with equal prompts and variants give equal outputs.
-    variant: int = 0
-    max_step_tokens: int = 1
-    # Whether it may compute fewer tokens than it is granted, down to none.
-    falls_short: bool = False
-    # The first position whose KV is not finite.
-    fails_at: int | None = None
-
-
-def undisturbed_run(script, prompt, num_tokens):
-    """The (token, log-probability) pairs of a run with no blocks, batches or steps."""
-    token_ids, cells, output = list(prompt), [], []
-    while len(output) < num_tokens:
-        cells.append(_next_cell(script, cells, token_ids[len(cells)]))
-        if len(cells) == len(token_ids):
-            output.append(_sample(script, cells))
-            token_ids.append(output[-1][0])
-    return output
-
-
-def _next_cell(script, cells, token_id):
-    return hash((cells[-1] if cells else crc32(script.salt.encode()), token_id))
-
-
-def _sample(script, cells):
-    # The log-probability carries 20 more bits of the hash, which float32 holds exactly.
-    digest = hash((script.variant, *cells)) >> 8
-    return digest % VOCAB_SIZE, -float(digest // VOCAB_SIZE % 2**20)
 
 
 @dataclass
@@ -60,14 +33,19 @@ class _Slot:
     token_ids: list
     num_computed: int
     tables: list
+    options: worker_pb2.SequenceOptions
+    edited_logits: list
+    fault: int = 0
 
 
 @dataclass
 class _Step:
+    response: worker_pb2.StepResponse
     # Both of (group, block) pairs.
     touched: set = field(default_factory=set)
     written: set = field(default_factory=set)
-    response: worker_pb2.StepResponse | None = None
+    num_scored: int = 0
+    num_logit_rows: int = 0
 
 
 class FakeWorker:
@@ -92,26 +70,22 @@ class FakeWorker:
         assert all(0 <= slot < self._limits.max_batch_size for slot in slots), "no such slot"
         assert min(grants) > 0, "a row has no tokens"
         assert sum(grants) <= self._limits.max_batch_tokens, "the step is over its budget"
+        step = _Step(worker_pb2.StepResponse(step_number=message.step_number))
         self._edit_tables(message)
+        for group, appends in enumerate(message.block_appends):
+            self._copy_blocks(step, group, _ints(appends.copies))
 
-        step = _Step()
         rows = [self._slots[slot] for slot in slots]
         for span in message.shared_spans:
             members = [rows[row] for row in _ints(span.rows)]
             assert all(row.num_computed >= span.end for row in members), "a span is unwritten"
             keys = {tuple(self._read(step, row)[span.start : span.end]) for row in members}
             assert len(keys) == 1, "the rows of a span differ"
-        outputs = [self._run_row(step, *row) for row in zip(rows, grants, strict=True)]
-        pairs = [pair for output in outputs for pair in output or ()]
-        step.response = worker_pb2.StepResponse(
-            step_number=message.step_number,
-            epochs=pack_ints([row.epoch for row in rows]),
-            num_computed_tokens=pack_ints([row.num_computed for row in rows]),
-            num_new_tokens=pack_ints([ROW_FAILED if o is None else len(o) for o in outputs]),
-            token_ids=pack_ints([token_id for token_id, _ in pairs]),
-            logprobs=pack_floats([logprob for _, logprob in pairs]),
-            busy_seconds=STEP_SECONDS + TOKEN_SECONDS * sum(grants),
-        )
+        outputs = [self._run_row(step, i, rows[i], grant) for i, grant in enumerate(grants)]
+        assert step.num_scored <= self._limits.max_scored_tokens, "too many tokens are scored"
+        assert step.num_logit_rows <= self._limits.max_logit_rows, "too many rows of logits"
+        _fill_columns(step.response, rows, outputs)
+        step.response.busy_seconds = STEP_SECONDS + TOKEN_SECONDS * sum(grants)
         self.in_flight.append(step)
 
     def answer(self):
@@ -121,9 +95,14 @@ class FakeWorker:
         for new in message.new_sequences:
             token_ids = _ints(new.token_ids)
             assert new.num_computed_tokens < len(token_ids), "no token is left to give logits"
-            tables = [[] for _ in self._pools]
             self._slots[new.slot] = _Slot(
-                self.scripts[new.seed], new.epoch, token_ids, new.num_computed_tokens, tables
+                self.scripts[new.seed],
+                new.epoch,
+                token_ids,
+                new.num_computed_tokens,
+                [[] for _ in self._pools],
+                new.options,
+                unpack_floats(new.edited_logits).tolist(),
             )
         assert len(message.block_appends) == len(self._pools), "a cache group is missing"
         for group, appends in enumerate(message.block_appends):
@@ -134,37 +113,54 @@ class FakeWorker:
     def _append_block(self, row, group, index, block):
         assert index == len(row.tables[group]), "a block table has a gap"
         row.tables[group].append(block)
-        if index < row.num_computed // self._block_size:
+        if index * self._block_size < row.num_computed:
             is_busy = any((group, block) in step.written for step in self.in_flight)
             assert not is_busy, "a block is shared while a step in flight writes it"
         else:
-            is_busy = any((group, block) in step.touched for step in self.in_flight)
-            assert not is_busy, "a block is reused while a step in flight touches it"
-            self._pools[group][block] = [None] * self._block_size
+            self._overwrite(group, block, [None] * self._block_size)
 
-    def _run_row(self, step, row, num_granted):
-        """The row's new (token, log-probability) pairs, or None if it failed."""
+    def _copy_blocks(self, step, group, copies):
+        sources, targets = copies[::2], copies[1::2]
+        assert len(set(targets) - set(sources)) == len(targets), "the order of copies matters"
+        for source, target in zip(sources, targets, strict=True):
+            self._overwrite(group, target, self._pools[group][source][:])
+            step.touched.add((group, source))
+            step.written.add((group, target))
+
+    def _overwrite(self, group, block, cells):
+        is_busy = any((group, block) in step.touched for step in self.in_flight)
+        assert not is_busy, "a block is reused while a step in flight touches it"
+        self._pools[group][block] = cells
+
+    def _run_row(self, step, number, row, num_granted):
+        """The row's new (token, log-probability) pairs."""
         script, start = row.script, row.num_computed
         room = min(map(len, row.tables)) * self._block_size
         assert start + num_granted <= room, "a grant goes past the row's blocks"
-        num_tokens = num_granted
+        num_tokens = 0 if row.fault else num_granted
         if script.falls_short and self._random.random() < 0.5:
-            num_tokens = self._random.randrange(num_granted)
+            num_tokens = self._random.randrange(num_tokens or 1)
 
-        cells, output = self._read(step, row), []
+        cells, output, extras = self._read(step, row), [], worker_pb2.RowOutput()
         for position in range(start, start + num_tokens):
-            cells.append(_next_cell(script, cells, row.token_ids[position]))
+            cells.append(next_cell(script, cells, row.token_ids[position]))
             if script.fails_at is not None and position >= script.fails_at:
                 cells[-1] = _NOT_A_NUMBER
+            if row.options.scores_prompt and position < row.options.num_prompt_tokens:
+                _score(step, row, cells, extras)
             if len(cells) == len(row.token_ids):
-                output.append(_sample(script, cells))
-                row.token_ids.append(output[-1][0])
+                output += _pick(step, row, cells, extras)
         assert len(output) <= script.max_step_tokens, "a grant is over the row's own limit"
         row.num_computed = len(cells)
         self._write(
             step, row, start, cells[start:] + [_REJECTED_DRAFT] * (num_granted - num_tokens)
         )
-        return None if _NOT_A_NUMBER in cells else output
+        if extras.ByteSize():
+            extras.row = number
+            step.response.row_outputs.append(extras)
+        if _NOT_A_NUMBER in cells:
+            row.fault = ROW_FAILED
+        return [] if row.fault else output
 
     def _read(self, step, row):
         copies = []
@@ -183,6 +179,45 @@ class FakeWorker:
                 pool[table[index]][offset] = cell
                 step.written.add((group, table[index]))
         step.touched |= step.written
+
+
+def _score(step, row, cells, extras):
+    logits = logits_of(row.script, cells)
+    step.num_scored += 1
+    if not extras.HasField("first_scored"):
+        extras.first_scored = len(cells) - 1
+    if len(cells) < row.options.num_prompt_tokens:
+        extras.prompt_logprobs += pack_floats([logits[row.token_ids[len(cells)]]])
+    if row.options.returns_context_logits:
+        step.num_logit_rows += 1
+        extras.context_logits += pack_floats(logits)
+
+
+def _pick(step, row, cells, extras):
+    logits = logits_of(row.script, cells)
+    if row.options.returns_logits:
+        step.num_logit_rows += 1
+        extras.logits = pack_floats(logits)
+    if row.token_ids[-1] == row.script.dead_end:
+        row.fault = ROW_STUCK
+        return []
+    choices, row.edited_logits = ranked(row.edited_logits or logits), []
+    if count := min(row.options.num_candidates, VOCAB_SIZE):
+        token_ids, logprobs = zip(*choices[:count], strict=True)
+        extras.candidates.width, extras.candidates.token_ids = count, pack_ints(token_ids)
+        extras.candidate_scores = extras.candidates.logprobs = pack_floats(logprobs)
+    row.token_ids.append(choices[0][0])
+    return choices[:1]
+
+
+def _fill_columns(response, rows, outputs):
+    pairs = [pair for output in outputs for pair in output]
+    counts = [row.fault or len(output) for row, output in zip(rows, outputs, strict=True)]
+    response.epochs = pack_ints([row.epoch for row in rows])
+    response.num_computed_tokens = pack_ints([row.num_computed for row in rows])
+    response.num_new_tokens = pack_ints(counts)
+    response.token_ids = pack_ints([token_id for token_id, _ in pairs])
+    response.logprobs = pack_floats([logprob for _, logprob in pairs])
 
 
 def _ints(column):

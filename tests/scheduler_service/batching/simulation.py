@@ -1,50 +1,28 @@
 """The real planner, blocks and step codec around a fake worker, checked after every move."""
 
-from array import array
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import fields
+from operator import attrgetter
+from types import SimpleNamespace
 
-from octavo import Completion
+from gpu_worker.runner.ledger import Ledger
+from gpu_worker.runner.limits import Limits
 from octavo_api.block_hash import root_hash
-from octavo_api.limits import MAX_PIPELINE_DEPTH
-from octavo_api.v1 import response_pb2 as pb
-from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.columns import ROW_FAILED, ROW_STUCK
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
-from scheduler_service.batching.sequence import Sampling, Sequence
+from scheduler_service.batching.sequence import NO_SLOT
 from scheduler_service.fleet.step_codec import decode_result, encode_step
-from scheduler_service.kv.manager import KvManager, SequenceBlocks
-from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.logits import Backlog
-from scheduler_service.requests.served_model import ServedModel
-from tests.scheduler_service.batching.fake_worker import (
-    VOCAB_SIZE,
-    FakeWorker,
-    Script,
-    undisturbed_run,
-)
+from scheduler_service.kv.manager import KvManager
+from tests.scheduler_service.batching.fake_client import MODEL, Request, Wish
+from tests.scheduler_service.batching.fake_model import VOCAB_SIZE, Script
+from tests.scheduler_service.batching.fake_worker import FakeWorker
+from tests.scheduler_service.peft.cache_simulation import FakePages
 
-_MODEL = ServedModel("fake", (), "Fake", b"weights", "float32", VOCAB_SIZE, frozenset(), None)
 # Far more than any test's requests need, so reaching it means a livelock.
 _MAX_STEPS = 20_000
 
-
-@dataclass(eq=False)
-class Request:
-    sequence: Sequence
-    generation: Generation
-    script: Script
-    expected: list  # of (token, log-probability)
-    pieces: list
-
-    @property
-    def result(self):
-        return Completion.join(self.pieces or [Completion()])
-
-    @property
-    def output(self):
-        result = self.result
-        return list(zip(result.token_ids, result.logprobs, strict=True))
+_rank = attrgetter("rank")
 
 
 class Simulation:
@@ -58,120 +36,199 @@ class Simulation:
         depth=2,
         policy="max-utilization",
         seed=0,
-        step_target_seconds=0.0,
+        cache=None,
+        has_drafts=False,
+        **limits,
     ):
-        self.limits = PlannerLimits(max_batch_size, max_batch_tokens, depth, step_target_seconds, 1)
-        self.policy = policy
-        root = root_hash(_MODEL.digest, _MODEL.dtype, tokens_per_block)
+        """The real worker's ledger checks each step too, but it knows nothing of drafts."""
+        self.limits = PlannerLimits(
+            max_batch_size, max_batch_tokens, depth, min_shared_tokens=1, **limits
+        )
+        self.policy, self.cache, self.has_drafts = policy, cache, has_drafts
+        root = root_hash(MODEL.digest, MODEL.dtype, tokens_per_block)
         self.kv = KvManager(root, tokens_per_block, list(group_sizes))
-        self.planner = Planner(self.kv, self.limits, POLICIES[policy])
+        self.planner = Planner(self.kv, self.limits, POLICIES[policy], cache)
         self.worker = FakeWorker(self.limits, tokens_per_block, group_sizes, seed)
+        self.pages = FakePages()
         self.max_model_len = min(group_sizes) * tokens_per_block
         self.requests = []
-        self.live = {}  # by sequence, oldest first
+        self.live = {}  # by tally, oldest first
         self.steps = []
         self.events = Counter()
+        self._ledger = None if has_drafts else self._make_ledger(group_sizes)
         self._unanswered = deque()  # each step's {sequence: (epoch, grant)}
+        self._adapter_slots = {}  # by slot, as the wire told the worker
 
-    def add(self, prompt, max_tokens, *, stop_id=None, max_in_flight=MAX_PIPELINE_DEPTH, **script):
-        script = Script(**script)
-        sequence = Sequence(
-            array("i", prompt),
-            len(prompt),
-            len(prompt) + max_tokens,
-            Sampling(seed=len(self.worker.scripts)),
-            SequenceBlocks(salt=script.salt),
-            script.max_step_tokens,
-            max_in_flight,
-        )
-        self.worker.scripts.append(script)
-        expected = undisturbed_run(script, prompt, max_tokens)
-        stop_ids = [] if stop_id is None else [stop_id]
-        stops = [i for i, (token_id, _) in enumerate(expected) if token_id == stop_id]
-        if stops:
-            del expected[stops[0] + 1 :]
-
-        message = GenerateRequest(stop_token_ids=stop_ids, output={"logprobs": True})
-        generation = Generation(message, _MODEL, lambda: self._take_news(request), Backlog(0), 1)
-        request = Request(sequence, generation, script, expected, [])
-        generation.on_end = lambda: self.live.pop(sequence)
-        generation.start(sequence, self.planner)
-        self.live[sequence] = request
+    def add(self, prompt, max_tokens, **wishes):
+        """Takes the fields of a Wish and of its Script."""
+        script = Script(**{f.name: wishes.pop(f.name) for f in fields(Script) if f.name in wishes})
+        request = Request(prompt, max_tokens, Wish(script, **wishes), len(self.worker.scripts))
+        self.worker.scripts += request.scripts
+        generation = request.generation
+        generation.on_end = lambda: self.live.pop(generation.tally)
+        generation.start(request.sequence, self.planner)
+        self.live[generation.tally] = request
         self.requests.append(request)
         return request
 
     def cancel(self, request):
-        is_running = request.sequence in self.planner.running
-        self.events["cancel while running" if is_running else "cancel while waiting"] += 1
-        request.generation.finish(pb.FINISH_REASON_CANCELLED)
-        self._check_blocks()
+        for sequence in request.generation.sequences:
+            self.events[f"cancel while {self._place(sequence)}"] += 1
+        request.cancel()
+        self._check()
+
+    def answer(self, request, place=0):
+        sequences = [s for s in request.generation.sequences if not s.edited_logits]
+        request.answer(place)
+        for sequence in sequences:
+            self.events[f"repick while {self._place(sequence)}"] += bool(sequence.edited_logits)
+        self._check()
+
+    def tick(self):
+        unheld = [sequence for sequence in self.planner.running if not sequence.num_holds]
+        before = self.planner.num_preemptions
+        self.planner.tick()
+        assert set(unheld) <= set(self.planner.running), "a sequence expired that was not held"
+        self.events["idle expiry"] += self.planner.num_preemptions - before
+        self._check()
+
+    def end_load(self, load):
+        self.pages.end_load(load, is_written=True)
+        self.cache.finish_load(load)
+        self.events["adapter load"] += 1
 
     def plan(self):
         """Sends the next step to the worker, if there is one."""
-        epochs = {sequence: sequence.epoch for sequence in self.planner.running}
-        num_cached = self.kv.pools[0].num_cached
-        oldest = next(iter(self.live), None)
-        is_oldest_due = oldest in epochs and self._is_due(oldest)
-        num_held = oldest.blocks.num_blocks if oldest else 0
+        planner = self.planner
+        epochs = {sequence: sequence.epoch for sequence in planner.running}
+        first = min(planner.running[:1] + planner.waiting[:1], key=_rank, default=None)
+        is_first_due = first in epochs and self._is_due(first)
+        num_evictions = self.kv.pools[0].num_evictions
 
-        step = self.planner.plan()
+        step = planner.plan()
 
-        preempted = [sequence for sequence, epoch in epochs.items() if sequence.epoch != epoch]
-        assert oldest not in preempted, "the oldest was preempted"
-        assert not preempted or self.policy == "max-utilization", f"{self.policy} preempted"
-        assert step or self._unanswered or not self.live, "nothing runs and nothing will"
-        if is_oldest_due and not (step and oldest in step.grants):
-            self._check_waits_for_blocks(oldest, num_held, step)
+        self._start_loads()
+        paused = [sequence for sequence, epoch in epochs.items() if sequence.epoch != epoch]
+        assert first not in paused or first.num_holds, "the first in rank was paused"
+        self._check_pauses(paused)
+        if is_first_due and not (step and first in step.grants):
+            self._check_waits_for_blocks(first, step)
         if step:
-            if oldest not in epochs and step.new_sequences:
-                assert step.new_sequences[0] is oldest, "the oldest was passed over"
+            started = [s for s in step.new_sequences if epochs.get(s) != s.epoch]
+            assert epochs or self.cache or started[0] is first, "the first was passed over"
+            self._check_starts(started, paused)
             self._send(step)
-        self.events["preemption"] += len(preempted)
-        self.events["eviction"] += num_cached - self.kv.pools[0].num_cached
-        self._check_blocks()
+        elif self.live and not (self._unanswered or self.pages.loads):
+            assert any(request.is_awaited for request in self.live.values()), "a deadlock"
+            # The engine does not ask again until something changes.
+            assert not planner.plan(), "a step was there to be had"
+            self._start_loads()
+        self.events["eviction"] += self.kv.pools[0].num_evictions - num_evictions
+        self._check()
         return step
 
     def deliver(self):
         """Hands the planner the result of the oldest step in flight."""
-        rows = self._unanswered.popleft()
+        rows, events = self._unanswered.popleft(), self.events
+        self.pages.steps.popleft()
         stale = {sequence for sequence, (epoch, _) in rows.items() if sequence.epoch != epoch}
-        self.events["stale result"] += len(stale)
-        self.events["stale result after a resume"] += len(stale.intersection(self.planner.running))
+        events["stale result"] += len(stale)
+        events["stale result after a resume"] += len(stale.intersection(self.planner.running))
         step, news = self.planner.reconcile(decode_result(self.worker.answer()))
         for progress in news:
-            sequence, token_ids, _, has_failed, _ = progress
-            assert sequence not in stale, "a stale result was passed on"
-            request = self.live[sequence]
-            if has_failed:
-                assert request.script.fails_at is not None, "a healthy request failed"
-                self.events["failed row"] += 1
-            num_wanted = len(request.expected) - request.generation.num_generated
-            self.events["run of tokens"] += len(token_ids) > 1
-            self.events["stop inside a run"] += len(token_ids) > num_wanted
-            request.generation.accept(progress, step.number, 0)
-            assert len(sequence.token_ids) <= sequence.max_len, "a row ran past its length limit"
-        self._check_blocks()
+            assert progress.sequence not in stale, "a stale result was passed on"
+            if request := self.live.get(progress.sequence.tally):
+                self._accept(request, progress, step.number)
+        self._check()
 
-    def advance(self):
+    def advance(self, serves_clients=True):
         """Fills the pipeline and takes one result, as a scheduler that keeps up does."""
         while self.plan():
             pass
+        while self.pages.loads:
+            self.end_load(self.pages.loads[0])
         if self._unanswered:
             self.deliver()
+        for request in list(self.live.values()) if serves_clients else []:
+            request.read()
+            while request.questions:
+                self.answer(request)
 
-    def run_until(self, condition):
+    def run_until(self, condition, serves_clients=True):
         for _ in range(_MAX_STEPS):
             if condition():
                 return
-            self.advance()
+            self.advance(serves_clients)
         raise AssertionError("the requests make no progress")
 
     def finish(self):
         """Runs every request to its end. Nothing may then be held."""
-        self.run_until(lambda: not self.live and not self._unanswered)
-        assert not self.planner.running and not self.planner.waiting, "a sequence leaked"
+        self.run_until(lambda: not (self.live or self._unanswered or self.pages.loads))
+        self._check()
         assert all(pool.num_free == pool.num_blocks for pool in self.kv.pools), "a block leaked"
-        assert self.planner.num_preemptions == self.events["preemption"], "miscounted preemptions"
+        assert not (self.cache and self.cache.status().num_held), "an adapter is still held"
+        num_pauses = self.events["preemption"] + self.events["idle expiry"]
+        assert self.planner.num_preemptions == num_pauses, "miscounted preemptions"
+        for request in self.requests:
+            may_fail = request.wish.script.fails_at is not None
+            assert request.usage or (may_fail and request.generation.error), "a request has no end"
+
+    def _make_ledger(self, group_sizes):
+        limits = Limits(
+            max_batch_size=self.limits.max_batch_size,
+            max_batch_tokens=self.limits.max_batch_tokens,
+            max_model_len=self.max_model_len,
+            tokens_per_block=self.kv.tokens_per_block,
+            num_blocks=max(group_sizes),
+            min_shared_tokens=self.limits.min_shared_tokens,
+            max_scored_tokens=self.limits.max_scored_tokens,
+            adapters=self.cache and SimpleNamespace(num_device_slots=self.cache.device.num_pages),
+        )
+        return Ledger(limits, len(group_sizes), VOCAB_SIZE, VOCAB_SIZE, [])
+
+    def _place(self, sequence):
+        if sequence.slot == NO_SLOT:
+            return "parked" if sequence.num_holds else "waiting"
+        return "held" if sequence.num_holds else "running"
+
+    def _start_loads(self):
+        for load in self.cache.take_loads() if self.cache else []:
+            self.pages.start_load(load)
+
+    def _send(self, step):
+        message, events = encode_step(step, fencing_token=1), self.events
+        if self._ledger:
+            self._ledger.record(message)
+        self.worker.submit(message)
+        self.steps.append(step)
+        self._unanswered.append({s: (s.epoch, grant) for s, grant in step.grants.items()})
+        self._adapter_slots |= {new.slot: new.adapter_slot for new in message.new_sequences}
+        rows = [(s.adapter, self._adapter_slots[s.slot]) for s in step.grants if s.adapter]
+        self.pages.steps.append(set().union(*(self.pages.read(*row) for row in rows)))
+        for sequence in step.grants:
+            assert sequence.tally in self.live, "an ended request got a step"
+            assert not sequence.num_holds, "a held sequence got a step"
+            num_steps = len(self._grants_in_flight(sequence))
+            assert num_steps <= sequence.max_steps_in_flight, "a row has too many steps in flight"
+        sent = self.worker.in_flight[-1]
+        events["copy"] += len(step.block_appends[0].copies) // 2
+        events["shared span"] += len(step.shared_spans)
+        events["scored tokens at the limit"] += sent.num_scored == self.limits.max_scored_tokens
+        events["logit rows at the limit"] += sent.num_logit_rows == self.limits.max_logit_rows
+
+    def _accept(self, request, progress, step_number):
+        sequence, events, generation = progress.sequence, self.events, request.generation
+        before, num_new = generation.sequences, len(progress.token_ids)
+        events["failed row"] += progress.fault == ROW_FAILED
+        events["stuck row"] += progress.fault == ROW_STUCK
+        events["run of tokens"] += num_new > 1
+        events["stop inside a run"] += request.wish.stop_id in progress.token_ids[:-1]
+        generation.accept(progress, step_number, 0)
+        assert len(sequence.token_ids) <= sequence.max_len, "a row ran past its length limit"
+        for twin in set(generation.sequences).difference(before):
+            events["fork with no slot" if twin.slot == NO_SLOT else "fork"] += 1
+        if sequence.num_holds and not sequence.is_steered:
+            events["hold with a step in flight"] += sequence.num_steps_in_flight > 0
 
     def _grants_in_flight(self, sequence):
         rows = [rows[sequence] for rows in self._unanswered if sequence in rows]
@@ -181,45 +238,71 @@ class Simulation:
         """Whether the pipeline, its own limit and its length all allow it another step."""
         grants = self._grants_in_flight(sequence)
         return (
-            len(self._unanswered) < self.limits.pipeline_depth
+            not sequence.num_holds
+            and len(self._unanswered) < self.limits.pipeline_depth
             and len(grants) < sequence.max_steps_in_flight
             and sequence.num_computed + sum(grants) < sequence.max_len - 1
         )
 
-    def _check_waits_for_blocks(self, oldest, num_held, step):
-        """The oldest may miss a step only for blocks that steps in flight are about to free."""
-        self.events["oldest waits for blocks"] += 1
-        reach = oldest.num_granted + oldest.max_step_tokens
-        assert self.kv.blocks_for(reach) > num_held + self.kv.num_free, "the oldest was skipped"
-        assert self._unanswered, "the oldest waits for nothing"
-        assert not (step and step.block_appends[0].block_ids), "the oldest's blocks were taken"
+    def _check_waits_for_blocks(self, first, step):
+        """The first may miss a step only for blocks that steps in flight are about to free."""
+        self.events["first waits for blocks"] += 1
+        reach = self.kv.blocks_for(first.num_granted + first.max_step_tokens)
+        reach += self.kv.is_shared(first.blocks, first.num_computed)
+        assert reach > first.blocks.num_blocks + self.kv.num_free, "the first was skipped"
+        assert self._unanswered, "the first waits for nothing"
+        assert not (step and step.block_appends[0].copies), "the first's blocks were taken"
 
-    def _send(self, step):
-        self.worker.submit(encode_step(step, fencing_token=1))
-        self.steps.append(step)
-        self._unanswered.append({s: (s.epoch, grant) for s, grant in step.grants.items()})
-        for sequence in step.grants:
-            assert sequence in self.live, "an ended request got a step"
-            num_steps = len(self._grants_in_flight(sequence))
-            assert num_steps <= sequence.max_steps_in_flight, "a row has too many steps in flight"
-        for sequence in step.new_sequences:
-            self.events["prefix hit"] += sequence.num_computed > 0
-            self.events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
+    def _check_pauses(self, paused):
+        if paused and self.policy != "max-utilization":
+            assert not all(map(self._has_reserved, self.live.values())), f"{self.policy} paused"
+        head = self.planner.waiting[:1]
+        for sequence in paused:
+            self.events["preemption"] += 1
+            self.events["pause under a higher priority"] += any(
+                other.priority > sequence.priority for other in head
+            )
+            self.events["pause of a held beam"] += sequence.is_beam and sequence.num_holds > 0
 
-    def _take_news(self, request):
-        response = pb.GenerateResponse()
-        request.generation.take_response(response)
-        request.pieces += Completion.split(response) if response.ByteSize() else []
-        output = request.output
-        assert output == request.expected[: len(output)], "the output is not the undisturbed one"
-        if request.result.finish_reason in ("length", "stop"):
-            assert output == request.expected, "the output ended early"
+    def _has_reserved(self, request):
+        """Beams take turns if they never fitted together, or if they widen after a narrow round."""
+        if not (widths := request.wish.beam_widths):
+            return True
+        num_shared = len(request.prompt) // self.kv.tokens_per_block
+        num_own = self.kv.blocks_for(request.sequence.max_len - 1) - num_shared
+        return (
+            (num_shared + widths[0] * num_own) * self.kv.tokens_per_block <= self.max_model_len
+            and widths[0] <= self.limits.max_batch_size
+            and list(widths) == sorted(widths, reverse=True)
+            and not request.generation.tally.num_preemptions
+        )
 
-    def _check_blocks(self):
-        running, waiting = self.planner.running, self.planner.waiting
-        assert Counter([*running, *waiting]) == Counter(list(self.live)), "a sequence is lost"
+    def _check_starts(self, started, paused):
+        waiting, events = self.planner.waiting, self.events
+        for sequence in started:
+            if waiting and waiting[0].rank < sequence.rank:
+                events["overtaking"] += 1
+                is_fair = self.cache or waiting[0].priority == sequence.priority
+                assert is_fair, "a lower priority started first"
+            if sequence in paused and not sequence.is_beam:
+                assert started[0].priority > sequence.priority, "it was paused for nothing"
+            events["prefix hit"] += sequence.num_computed > 0
+            events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
+            events["resume of scoring"] += bool(sequence.num_scored)
+            events["resume with edited logits"] += bool(sequence.edited_logits)
+
+    def _check(self):
+        running, waiting, parked = self.planner.running, self.planner.waiting, self.planner.parked
+        live = [s for request in self.live.values() for s in request.generation.sequences]
+        assert sorted([*running, *waiting, *parked], key=_rank) == sorted(live, key=_rank)
+        assert all(s.num_holds for s in parked) and not any(s.num_holds for s in waiting)
         assert len({sequence.slot for sequence in running}) == len(running), "a slot is shared"
         for group, pool in enumerate(self.kv.pools):
             pool.check(block for sequence in running for block in sequence.blocks.tables[group])
             assert self._unanswered or not pool.num_draining, "a block drains for no step"
             self.events["draining block"] += pool.num_draining
+        for step in self.worker.in_flight:
+            for group, block in step.written:
+                pool = self.kv.pools[group]
+                assert not pool.is_shared(block), "a shared block is written"
+                assert not pool._hashes[block], "a block on offer is written"

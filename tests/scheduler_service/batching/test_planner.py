@@ -4,9 +4,10 @@ import pytest
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.requests.validation import total_length
-from tests.scheduler_service.batching.fake_worker import VOCAB_SIZE
+from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.scheduler_service.batching.simulation import Simulation
 
 each_depth = pytest.mark.parametrize("depth", [1, 2, 4])
@@ -25,7 +26,7 @@ def num_cached_when_sent(simulation, prompt, **options):
     request = simulation.add(prompt, 1, **options)
     simulation.finish()
     assert request.output == request.expected
-    return request.result.usage.num_cached_tokens
+    return request.usage.num_cached_tokens
 
 
 @each_depth
@@ -141,7 +142,7 @@ def test_the_younger_is_preempted_when_the_pool_is_full_and_then_resumes():
     simulation.finish()
     assert simulation.planner.num_preemptions == 1
     assert (first.output, second.output) == (first.expected, second.expected)
-    assert second.result.usage.num_cached_tokens == 0
+    assert second.usage.num_cached_tokens == 0
 
 
 def test_results_from_before_a_preemption_are_dropped_after_the_resume():
@@ -191,7 +192,7 @@ def test_the_length_limit_costs_no_surplus_step(depth, max_tokens):
     request = simulation.add(tokens(10, 0), max_tokens)
     simulation.finish()
     assert grants(simulation, request) == [10] + [1] * (max_tokens - 1)
-    assert request.result.finish_reason == "length"
+    assert request.finish_reason == FINISH_REASON_LENGTH
 
 
 @pytest.mark.parametrize(("max_in_flight", "num_steps"), [(1, 1), (2, 2), (8, 4)])

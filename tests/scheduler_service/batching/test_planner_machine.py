@@ -1,10 +1,14 @@
-"""Random traffic against the planner. The invariants are in Simulation and FakeWorker."""
+"""Random traffic against the planner. The invariants are in Simulation, FakeWorker and Request.
 
+To hunt for bugs, set PLANNER_EXAMPLES to some thousands. Each such run draws new examples.
+"""
+
+import os
 import sys
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -14,23 +18,58 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from octavo_api.limits import MAX_PIPELINE_DEPTH
-from tests.scheduler_service.batching.fake_worker import VOCAB_SIZE
-from tests.scheduler_service.batching.simulation import Simulation
+from scheduler_service.batching import roster, sharing
+from scheduler_service.batching.budget import CHUNKING
+from scheduler_service.peft import cache
+from tests.scheduler_service.batching import traffic
+from tests.scheduler_service.batching.fake_client import in_a_loop
+from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 
-NUM_EXAMPLES = {"max-utilization": 150, "guaranteed-no-evict": 50, "static-batch": 40}
+NUM_EXAMPLES = {"max-utilization": 160, "guaranteed-no-evict": 70, "static-batch": 70}
+NUM_HUNTING_EXAMPLES = int(os.environ.get("PLANNER_EXAMPLES", 0))
+SETTINGS = {
+    *(f"depth {depth}" for depth in range(1, 5)),
+    *(f"chunking {name}" for name in CHUNKING),
+    *("1 groups", "2 groups", "gate on", "gate off"),
+}
 EVENTS = {
+    "adapter load",
     "cancel while running",
     "cancel while waiting",
+    "copy",
     "draining block",
     "eviction",
     "failed row",
+    "flood",
+    "fork",
+    "fork with no slot",
+    "hold with a step in flight",
+    "idle expiry",
+    "logit rows at the limit",
+    "overtaking",
+    "pause of a held beam",
     "prefix hit",
+    "repick while running",
+    "repick while waiting",
+    "resume",
     "run of tokens",
+    "scored tokens at the limit",
+    "shared span",
     "stale result",
+    "stuck row",
+}
+# These need more examples than the other policies get, or never happen under them.
+RARE_EVENTS = {
+    "cancel while held",
+    "cancel while parked",
+    "first waits for blocks",
+    "pause under a higher priority",
+    "resume of scoring",
+    "resume with edited logits",
     "stop inside a run",
 }
-PREEMPTION_EVENTS = {"oldest waits for blocks", "preemption", "resume"}
+# More than can end while those that were there first run out.
+_MAX_OVERTAKERS = 150
 
 # Hypothesis favours small integers, and would seldom fill a pool with them. A seeded generator
 # draws each request's shape evenly.
@@ -38,54 +77,41 @@ generators = st.randoms(use_true_random=True)
 
 
 class PlannerMachine(RuleBasedStateMachine):
-    def __init__(self, policy, events):
+    def __init__(self, policy, events, monkeypatch):
         super().__init__()
         self.policy = policy
         self.events = events
+        self.monkeypatch = monkeypatch
         self.simulation = None
 
     @initialize(random=generators)
     def start(self, random):
-        depth, num_groups = random.randint(1, 4), random.randint(1, 2)
-        self.simulation = Simulation(
-            group_sizes=[random.randint(3, 16) for _ in range(num_groups)],
-            tokens_per_block=random.choice([1, 2, 4]),
-            max_batch_size=random.choice([1, 2, 4, 8, 8]),
-            max_batch_tokens=random.choice([1, 3, 4, 8, 16]),
-            depth=depth,
-            policy=self.policy,
-            seed=random.getrandbits(32),
-        )
-        self.events[f"depth {depth}"] += 1
-        self.events[f"{num_groups} groups"] += 1
+        # Small enough that these short runs reach each bound.
+        self.monkeypatch.setattr(cache, "PATIENCE_STEPS", random.choice([0, 2, 32]))
+        self.monkeypatch.setattr(cache, "LOOKAHEAD", random.choice([3, 512]))
+        self.monkeypatch.setattr(roster, "IDLE_TICKS", random.choice([0, 0, 1]))
+        self.monkeypatch.setattr(sharing, "_MIN_SPAN_TOKENS", 1)
+        self.monkeypatch.setattr(sharing, "_ROW_COST_TOKENS", 0.25)
+        self.simulation = simulation = traffic.random_simulation(random, self.policy)
+        self.random = random
+        self.events[f"depth {simulation.limits.pipeline_depth}"] += 1
+        self.events[f"chunking {simulation.limits.chunking_policy}"] += 1
+        self.events[f"{len(simulation.kv.pools)} groups"] += 1
+        self.events["gate on" if simulation.cache else "gate off"] += 1
         self.arrive(3, random)
 
-    @rule(count=st.integers(1, 4), random=generators)
+    @rule(count=st.integers(1, 3), random=generators)
     def arrive(self, count, random):
-        simulation = self.simulation
         for _ in range(count):
-            prompt = self._prompt(random)
-            room = simulation.max_model_len - len(prompt)
-            max_tokens = random.choice([room, random.randint(1, room)])
-            fails = random.random() < 0.15
-            simulation.add(
-                prompt,
-                max_tokens,
-                stop_id=random.choice([None, None, random.randrange(VOCAB_SIZE)]),
-                max_in_flight=random.choice([1, 2, MAX_PIPELINE_DEPTH, MAX_PIPELINE_DEPTH]),
-                salt=random.choice(["", "", "tenant"]),
-                variant=random.randrange(2),
-                max_step_tokens=min(
-                    random.choice([1, 1, 2, 4]), simulation.limits.max_batch_tokens
-                ),
-                falls_short=random.random() < 0.4,
-                fails_at=random.randrange(len(prompt) + max_tokens - 1) if fails else None,
-            )
+            traffic.add_random_request(random, self.simulation)
 
     @precondition(lambda self: self.simulation.live)
     @rule(random=generators)
     def cancel(self, random):
-        self.simulation.cancel(random.choice(list(self.simulation.live.values())))
+        planner = self.simulation.planner
+        parked = sorted(planner.parked, key=lambda sequence: sequence.rank)
+        sequences = random.choice([s for s in (planner.running, planner.waiting, parked) if s])
+        self.simulation.cancel(self.simulation.live[random.choice(sequences).tally])
 
     @rule()
     def plan(self):
@@ -96,43 +122,82 @@ class PlannerMachine(RuleBasedStateMachine):
     def deliver(self):
         self.simulation.deliver()
 
-    @rule(num_steps=st.integers(1, 8))
-    def keep_up(self, num_steps):
-        for _ in range(num_steps):
+    @rule(random=generators)
+    def keep_up(self, random):
+        for _ in range(random.randint(1, 8)):
             self.simulation.advance()
+
+    @rule(random=generators)
+    def stumble_on(self, random):
+        """Clients, loads and the clock each act or not, in any order."""
+        simulation = self.simulation
+        for _ in range(random.randint(1, 16)):
+            simulation.plan()
+            if simulation.worker.in_flight and random.random() < 0.6:
+                simulation.deliver()
+            if simulation.pages.loads and random.random() < 0.5:
+                simulation.end_load(random.choice(simulation.pages.loads))
+            if random.random() < 0.2:
+                simulation.tick()
+            if simulation.live and random.random() < 0.04:
+                self.cancel(random)
+            for request in list(simulation.live.values()):
+                if request.questions and random.random() < 0.3:
+                    simulation.answer(request, random.randrange(len(request.questions)))
+                if random.random() < 0.2:
+                    request.read()
 
     def teardown(self):
         # After a failure, a second one from here would hide the first.
         if self.simulation and not sys.exception():
+            if self.simulation.live and self.random.random() < 0.4:
+                self._flood(self.random)
             self.simulation.finish()
             self.events.update(self.simulation.events)
 
-    def _prompt(self, random):
-        """Often it begins as an earlier request does, and may run on into that one's output."""
-        longest = self.simulation.max_model_len - 1
-        length = random.randint(1, random.choice([longest, max(longest // 4, 1)]))
-        shared = []
-        if self.simulation.requests and random.random() < 0.7:
-            earlier = random.choice(self.simulation.requests).sequence.token_ids
-            shared = list(earlier[: random.choice([length, random.randint(0, length)])])
-        return shared + [random.randrange(VOCAB_SIZE) for _ in range(length - len(shared))]
+    def _flood(self, random):
+        """The first in rank ends, though the queue never runs out of requests of its priority."""
+        simulation = self.simulation
+        first = min(simulation.live.values(), key=lambda request: request.sequence.rank)
+        priority = first.wish.priority
+        for request in list(simulation.live.values()) if simulation.cache else []:
+            # It may hold the room for the first's adapter, and the flood may rightly starve it.
+            if request.wish.priority < priority:
+                simulation.cancel(request)
+        wishes = traffic.random_wishes(random, simulation) | {"priority": priority}
+        length = random.randint(1, min(simulation.max_model_len - 2, 6))
+        num_added = 0
+
+        def has_ended():
+            nonlocal num_added
+            while sum(s.priority == priority for s in simulation.planner.waiting) < 3:
+                simulation.add(random.choices(range(VOCAB_SIZE), k=length), 2, **wishes)
+                num_added += 1
+            if any(s.tally is first.generation.tally for s in simulation.planner.running):
+                num_added = 0
+            assert num_added < _MAX_OVERTAKERS, "a request starves"
+            return first.generation.has_ended
+
+        simulation.run_until(has_ended)
+        self.events["flood"] += 1
 
 
 @pytest.mark.parametrize("policy", NUM_EXAMPLES)
-def test_every_request_ends_with_its_undisturbed_output_and_no_block_leaks(policy):
+@in_a_loop
+def test_every_request_ends_with_its_undisturbed_output_and_nothing_leaks(policy, monkeypatch):
     events = Counter()
     run_state_machine_as_test(
-        lambda: PlannerMachine(policy, events),
+        lambda: PlannerMachine(policy, events, monkeypatch),
         settings=settings(
-            max_examples=NUM_EXAMPLES[policy],
-            stateful_step_count=25,
-            derandomize=True,
+            max_examples=NUM_HUNTING_EXAMPLES or NUM_EXAMPLES[policy],
+            stateful_step_count=20,
+            derandomize=not NUM_HUNTING_EXAMPLES,
+            # Shrinking a seed gives another example, not a smaller one.
+            phases=[Phase.generate],
             database=None,
             deadline=None,
             suppress_health_check=[HealthCheck.too_slow],
         ),
     )
-    expected = EVENTS | {"1 groups", "2 groups"} | {f"depth {depth}" for depth in range(1, 5)}
-    if policy == "max-utilization":
-        expected |= PREEMPTION_EVENTS
+    expected = SETTINGS | EVENTS | (RARE_EVENTS if policy == "max-utilization" else set())
     assert not expected - set(+events), "the traffic never caused these"

@@ -69,3 +69,13 @@ def test_a_prefix_counts_only_as_far_as_every_group_has_it():
     kv.grow(SequenceBlocks(tables=[[], []]), 2)
     assert [pool.num_cached for pool in kv.pools] == [3, 2]
     assert kv.match(SequenceBlocks(), token_ids).num_tokens == 4
+
+
+def test_a_block_that_is_reused_goes_to_the_back_of_the_eviction_order():
+    pool = BlockPool(3)
+    first, second, third = (cache(pool, [name])[0] for name in (b"a", b"b", b"c"))
+    pool.share([second])
+    assert pool.num_free_among([first, second, third]) == pool.num_free == 2
+    pool.release([second], last_step=0)
+    pool.check([])
+    assert pool.allocate(3) == [first, third, second]

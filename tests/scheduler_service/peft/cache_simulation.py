@@ -13,7 +13,8 @@ from scheduler_service.fleet.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager, SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.cache import AdapterCache
-from tests.scheduler_service.batching.fake_worker import FakeWorker, Script, undisturbed_run
+from tests.scheduler_service.batching.fake_model import Script, undisturbed_run
+from tests.scheduler_service.batching.fake_worker import FakeWorker
 
 TOKENS_PER_BLOCK = 2
 # Far more than any test's requests need, so reaching it means a livelock.
