@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
 from scheduler_service.batching.budget import CHUNKING, StepRoom, TokenBudget
@@ -16,6 +17,8 @@ from scheduler_service.kv.manager import KvManager, PrefixMatch
 
 # How many waiting prompts a step looks past for one that can start.
 _MAX_PASSED_OVER = 32
+
+_width = attrgetter("width")
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,8 @@ class PlannerLimits:
 class Planner(Roster):
     """Sequences come in order of rank for tokens and blocks, so the first running one advances.
 
-    A waiting one is overtaken only while the gate holds it, while another computes its prefix,
-    or while the step has no more tokens for prompts of its kind.
+    A waiting one is overtaken while the gate holds it. Those of its own priority also pass it
+    while another computes its prefix, or the step has no more tokens for prompts of its kind.
     """
 
     def __init__(
@@ -53,14 +56,12 @@ class Planner(Roster):
         """The next step, or None if there is none until something changes."""
         if len(self._in_flight) >= self._limits.pipeline_depth:
             return None
-        self._pause_for_priority()
+        if self._policy.pauses_for_priority and (first := self._first_to_outrank()):
+            self._pause_for(first)
         step = self._fill_step()
         while not step.grants:
             # Beams that wait for their siblings may hold the very room that those need.
-            held = [
-                sequence for sequence in self.running if sequence.num_holds and sequence.is_beam
-            ]
-            if self._in_flight or not (held and self._is_short_of_room):
+            if self._in_flight or not (self._is_short_of_room and (held := self._stalled_beams())):
                 return None
             self._pause(held[-1])
             step = self._fill_step()
@@ -86,7 +87,8 @@ class Planner(Roster):
         columns = (result.epochs, result.num_computed_tokens, result.num_new_tokens)
         rows = zip(step.grants.items(), *columns, strict=True)
         for row, ((sequence, num_granted), epoch, num_computed, num_new) in enumerate(rows):
-            start, end = end, end + max(num_new, 0)
+            fault = num_new if num_new < 0 else 0
+            start, end = end, end + num_new - fault
             if epoch != sequence.epoch:
                 continue
             sequence.num_tokens_in_flight -= num_granted
@@ -94,7 +96,7 @@ class Planner(Roster):
             token_ids, extras = result.token_ids[start:end], result.extras.get(row)
             if num_new or extras:
                 logprobs = result.logprobs[start:end]
-                news.append(Progress(sequence, token_ids, logprobs, min(num_new, 0), extras))
+                news.append(Progress(sequence, token_ids, logprobs, fault, extras))
             if num_new == ROW_FAILED:
                 continue
             sequence.num_computed = num_computed
@@ -107,10 +109,16 @@ class Planner(Roster):
             self.kv.publish(sequence.blocks, sequence.token_ids, num_computed)
         return step, news
 
+    def _stalled_beams(self) -> list[Sequence]:
+        """Those held in slots for a sibling that could run. The rest wait only for a client."""
+        held = [sequence for sequence in self.running if sequence.num_holds and sequence.is_beam]
+        due = {s.tally for s in (*self.running, *self.waiting) if not s.num_holds} if held else ()
+        return [sequence for sequence in held if sequence.tally in due]
+
     def _fill_step(self) -> StepPlan:
         step = StepPlan(self._last_step + 1, [BlockAppends() for _ in self.kv.pools])
         budget, self._is_short_of_room = self._budget(), False
-        top_priority = self.waiting[0].priority if self.waiting else 0.0
+        top_priority = first.priority if (first := self._first_to_outrank()) else 0.0
         outranked = []
         # Preemption shortens the list from its end, which the loop has not reached.
         for sequence in self.running:
@@ -120,7 +128,7 @@ class Planner(Roster):
                 self._continue(step, budget, sequence)
         # Blocks that a running sequence waits for must not go to a younger one.
         if not self._is_short_of_room:
-            self._admit_waiting(step, budget)
+            self._admit_waiting(step, budget, top_priority if outranked else 0.0)
         for sequence in outranked:
             self._continue(step, budget, sequence)
         budget.spend_rest(step.grants)
@@ -128,7 +136,11 @@ class Planner(Roster):
 
     def _budget(self) -> TokenBudget:
         limits = self._limits
-        kinds = [s.is_streaming for s in self.running if s.num_granted < s.max_len - 1]
+        kinds = [
+            s.is_streaming
+            for s in self.running
+            if s.num_computed + s.num_tokens_in_flight < s.max_len - 1
+        ]
         num_streams = sum(kinds)
         num_prompts = len(kinds) - num_streams + min(len(self.waiting), len(self._free_slots))
         room = StepRoom(
@@ -144,23 +156,24 @@ class Planner(Roster):
         num_owed, is_streaming = sequence.num_owed(), sequence.is_streaming
         if not (num_owed and (num_tokens := budget.offer(sequence, num_owed, is_streaming))):
             return
-        blocks = sequence.blocks
-        num_missing = self.kv.blocks_for(sequence.num_granted + num_tokens) - blocks.num_blocks
-        is_ready = num_missing <= 0 and sequence.is_announced
-        if is_ready or self._extend(step, sequence, max(num_missing, 0)):
+        # This runs for every row of every step, so the usual case makes no calls.
+        reach = sequence.num_computed + sequence.num_tokens_in_flight + num_tokens
+        has_blocks = reach <= sequence.blocks.num_blocks * self.kv.tokens_per_block
+        if (has_blocks and sequence.is_announced) or self._extend(step, sequence, reach):
             budget.spend(sequence, num_owed, num_tokens, is_streaming)
             step.grants[sequence] = num_tokens
             if not is_streaming:
                 step.context_rows.append(sequence)
 
-    def _extend(self, step: StepPlan, sequence: Sequence, num_missing: int) -> bool:
+    def _extend(self, step: StepPlan, sequence: Sequence, reach: int) -> bool:
         """Gives it more blocks, and a copy of the one that it will write if a twin has that too."""
-        blocks, position = sequence.blocks, sequence.num_computed
-        needs_copy = not sequence.is_announced and self.kv.is_shared(blocks, position)
-        if num_missing + needs_copy and not self._make_room(sequence, num_missing + needs_copy):
+        blocks = sequence.blocks
+        num_missing = max(self.kv.blocks_for(reach) - blocks.num_blocks, 0)
+        needs_room = num_missing or self._needs_copy(sequence)
+        if needs_room and not self._make_room(sequence, num_missing):
             return False
-        if needs_copy:
-            pairs = self.kv.unshare(blocks, position, step.number)
+        if needs_copy := self._needs_copy(sequence):
+            pairs = self.kv.unshare(blocks, sequence.num_computed, step.number)
             for appends, pair in zip(step.block_appends, pairs, strict=True):
                 appends.copies += pair
         self.kv.grow(blocks, num_missing)
@@ -168,41 +181,52 @@ class Planner(Roster):
         _announce(step, sequence, blocks.num_blocks - num_missing)
         return True
 
-    def _make_room(self, sequence: Sequence, num_blocks: int) -> bool:
+    def _needs_copy(self, sequence: Sequence) -> bool:
+        blocks, position = sequence.blocks, sequence.num_computed
+        return not sequence.is_announced and self.kv.is_shared(blocks, position)
+
+    def _make_room(self, sequence: Sequence, num_missing: int) -> bool:
         if self._is_short_of_room:
             return False
+        num_blocks = num_missing + self._needs_copy(sequence)
         while self.kv.num_free_soon < num_blocks and self.running[-1] is not sequence:
             # Waiting for one that is about to end takes no longer than for a victim to drain.
             if any(other.is_fully_granted for other in self.running):
                 break
             self._pause(self.running[-1])
+            # The victim may have been its last twin.
+            num_blocks = num_missing + self._needs_copy(sequence)
         self._is_short_of_room = self.kv.num_free < num_blocks
         return not self._is_short_of_room
 
-    def _pause_for_priority(self) -> None:
-        """Makes room for the first in the queue, from sequences of lower priority."""
-        if not (self._policy.pauses_for_priority and self.waiting and self.running):
-            return
-        if self.waiting[0].priority <= self.running[-1].priority:
-            return
-        for first in self._gate.admissible(self.waiting)[:1]:
-            while self.running and self.running[-1].priority < first.priority:
-                num_spare = self._policy.spare_blocks(first, self.running, self.kv) or 0
-                has_blocks = self.kv.can_start(
-                    self._match(first), len(first.token_ids), num_spare, counts_draining=True
-                )
-                if has_blocks and self._has_slots(first, 0):
-                    return
-                self._pause(self.running[-1])
+    def _first_to_outrank(self) -> Sequence | None:
+        """The first that the gate lets through. Asked only if it may outrank a running one."""
+        if self.waiting and self.running and self.waiting[0].priority > self.running[-1].priority:
+            return next(iter(self._gate.admissible(self.waiting)), None)
+        return None
 
-    def _admit_waiting(self, step: StepPlan, budget: TokenBudget) -> None:
+    def _pause_for(self, first: Sequence) -> None:
+        """Makes room for it, from sequences of lower priority."""
+        while self.running and self.running[-1].priority < first.priority:
+            match = self._match(first)
+            # How much room it needs is not known until its prefix is there.
+            if match.next_hash and match.next_hash in self._coming(first.priority):
+                return
+            num_spare = self._policy.spare_blocks(first, self.running, self.kv) or 0
+            num_tokens = len(first.token_ids)
+            has_blocks = self.kv.can_start(match, num_tokens, num_spare, counts_draining=True)
+            if has_blocks and self._has_slots(first, 0):
+                return
+            self._pause(self.running[-1])
+
+    def _admit_waiting(self, step: StepPlan, budget: TokenBudget, min_priority: float) -> None:
         num_passed_over = num_kept_slots = 0
-        coming: set[bytes | None] | None = None  # blocks that are being computed
+        coming: set[bytes | None] | None = None
         for sequence in self._gate.admissible(self.waiting):
             if num_passed_over > _MAX_PASSED_OVER or not budget.num_left_for_prompts:
                 return
-            if sequence.num_holds:
-                continue
+            if sequence.priority < min_priority:
+                return
             num_spare = None
             if self._has_slots(sequence, num_kept_slots):
                 num_spare = self._policy.spare_blocks(sequence, self.running, self.kv)
@@ -213,12 +237,13 @@ class Planner(Roster):
             match = self._match(sequence)
             num_owed = len(sequence.token_ids) - match.num_tokens
             if coming is None:
-                coming = {other.blocks.next_hash for other in self.running if not other.num_holds}
-            is_early = match.next_hash and match.next_hash in coming
-            if is_early and not self._policy.starts_together:
-                num_passed_over, num_kept_slots = num_passed_over + 1, num_kept_slots + 1
-            elif not (num_tokens := budget.offer(sequence, num_owed, False)):
-                num_passed_over += 1
+                coming = self._coming(min_priority)
+            is_coming = match.next_hash is not None and match.next_hash in coming
+            is_early = is_coming and not self._policy.starts_together
+            if is_early or not (num_tokens := budget.offer(sequence, num_owed, False)):
+                num_passed_over, num_kept_slots = num_passed_over + 1, num_kept_slots + is_early
+                # One of lower priority would take its room, only to be paused for it.
+                min_priority = sequence.priority
             elif self.kv.can_start(match, len(sequence.token_ids), num_spare):
                 self._start(sequence, match)
                 coming.add(sequence.blocks.next_hash)
@@ -230,12 +255,22 @@ class Planner(Roster):
                 self._is_short_of_room = True
                 return
 
+    def _coming(self, min_priority: float) -> set[bytes | None]:
+        """Blocks that are being computed. A lower priority might never get the tokens for one."""
+        return {
+            other.blocks.next_hash
+            for other in self.running
+            if other.blocks.num_published < len(other.blocks.hashes)
+            and other.priority >= min_priority
+            and not other.num_holds
+        }
+
     def _has_slots(self, sequence: Sequence, num_kept: int) -> bool:
         """Beams that are yet to fork count too, except that the first to run always has room."""
         num_free = len(self._free_slots) - num_kept
         if num_free <= 0 or not self.running:
             return num_free > 0
-        return num_free >= sequence.width + sum(other.width - 1 for other in self.running)
+        return num_free >= sequence.width + sum(map(_width, self.running)) - len(self.running)
 
     def _match(self, sequence: Sequence) -> PrefixMatch:
         return self.kv.match(sequence.blocks, sequence.token_ids, sequence.num_scored)
