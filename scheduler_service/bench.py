@@ -17,12 +17,15 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from octavo_api.settings import KvCacheSettings
+from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan, StepResult
 from scheduler_service.fleet.step_codec import encode_step
-from scheduler_service.kv.manager import KvManager, SequenceBlocks
+from scheduler_service.kv.manager import KvManager
+from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.cache import AdapterCache
 
@@ -80,7 +83,12 @@ class _Rig:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._random = np.random.default_rng(0)
-        self._kv = KvManager(bytes(16), _TOKENS_PER_BLOCK, [case.num_blocks])
+        self._kv = KvManager(
+            bytes(16),
+            _TOKENS_PER_BLOCK,
+            [CacheGroup(num_blocks=case.num_blocks)],
+            KvCacheSettings(),
+        )
         num_pages = sum(adapter.num_pages for adapter in _ADAPTERS)
         self._gate = AdapterCache(num_pages, num_pages, len(_ADAPTERS)) if case.has_gate else None
         self._planner = Planner(self._kv, _LIMITS, POLICIES["max-utilization"], self._gate)

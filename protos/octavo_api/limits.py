@@ -11,3 +11,4 @@ MAX_WORD_TOKENS = 32
 MAX_CANDIDATES = 1024
 # Logits ride in a step's result, so this bounds how long they can delay the next result.
 MAX_STEP_LOGITS_BYTES = 8 << 20
+KV_EVENT_FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_MESSAGE_BYTES
 from octavo_api.v1 import executor_pb2 as pb
-from octavo_api.v1 import stats_pb2
+from octavo_api.v1 import kv_pb2, stats_pb2
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
 from scheduler_service.api.adapter_rpcs import AdapterRpcs
@@ -24,6 +24,8 @@ from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests import bounds
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.intake import Intake
+
+_MAX_EVENT_READERS = 32
 
 
 class ExecutorServicer(AdapterRpcs):
@@ -123,6 +125,8 @@ class ExecutorServicer(AdapterRpcs):
                 max_prompt_tokens=limits.max_prompt_tokens,
                 max_beam_width=limits.max_beam_width,
                 logits_processors=model.logits_processors,
+                cache_groups=infos[0].cache_groups,
+                root_hash=self._fleet.root_hash(),
             )
 
     async def GetStatus(
@@ -136,6 +140,27 @@ class ExecutorServicer(AdapterRpcs):
         self, request: stats_pb2.GetStatsRequest, context: Context
     ) -> stats_pb2.GetStatsResponse:
         return self._fleet.stats.page(request)
+
+    async def WatchKvEvents(self, request: kv_pb2.WatchKvEventsRequest, context: Context) -> None:
+        if len(self._fleet.events.subscriptions) >= _MAX_EVENT_READERS:
+            message = f"the server has its limit of {_MAX_EVENT_READERS} readers of KV events"
+            await OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message).abort(context)
+        with self._fleet.events.subscribe() as subscription:
+            while True:
+                await context.write(await subscription.get())
+
+    async def UnpinBlocks(
+        self, request: kv_pb2.UnpinBlocksRequest, context: Context
+    ) -> kv_pb2.UnpinBlocksResponse:
+        return kv_pb2.UnpinBlocksResponse(
+            unpinned=self._fleet.unpin(request.tenant, request.pin_id)
+        )
+
+    async def ResetPrefixCache(
+        self, request: kv_pb2.ResetPrefixCacheRequest, context: Context
+    ) -> kv_pb2.ResetPrefixCacheResponse:
+        self._fleet.reset_prefix_caches()
+        return kv_pb2.ResetPrefixCacheResponse()
 
 
 def _refuse_callback(request: GenerateRequest) -> None:

@@ -1,5 +1,6 @@
 """Decides each step for one worker, several steps ahead of the results."""
 
+import sys
 from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
@@ -59,12 +60,11 @@ class Planner(Roster):
         if self._policy.pauses_for_priority and (first := self._first_to_outrank()):
             self._pause_for(first)
         step = self._fill_step()
-        while not step.grants:
-            # Beams that wait for their siblings may hold the very room that those need.
-            if self._in_flight or not (self._is_short_of_room and (held := self._stalled_beams())):
-                return None
-            self._pause(held[-1])
+        while not step.grants and self._is_short_of_room and self._break_deadlock():
             step = self._fill_step()
+        self.kv.cool()
+        if not step.grants:
+            return None
         if self._limits.min_shared_tokens:
             step.shared_spans = self._spans.find(step.grants)
         for sequence, num_tokens in step.grants.items():
@@ -109,6 +109,19 @@ class Planner(Roster):
             self.kv.publish(sequence.blocks, sequence.token_ids, num_computed)
         return step, news
 
+    def _break_deadlock(self) -> bool:
+        """Frees some room, if nothing else ever would."""
+        if self._in_flight or any(sequence.awaited_transfer for sequence in self.running):
+            return False
+        # Beams that wait for their siblings may hold the very room that those need.
+        if held := self._stalled_beams():
+            self._pause(held[-1])
+        elif self.kv.pins and not any(sequence.num_holds for sequence in self.running):
+            self.kv.pins.end_oldest()
+        else:
+            return False
+        return True
+
     def _stalled_beams(self) -> list[Sequence]:
         """Those held in slots for a sibling that could run. The rest wait only for a client."""
         held = [sequence for sequence in self.running if sequence.num_holds and sequence.is_beam]
@@ -130,8 +143,10 @@ class Planner(Roster):
         if not self._is_short_of_room:
             self._admit_waiting(step, budget, top_priority if outranked else 0.0)
         for sequence in outranked:
-            self._continue(step, budget, sequence)
+            self._continue(step, budget, sequence, may_pause=False)
         budget.spend_rest(step.grants)
+        for sequence in step.context_rows if self.kv.has_windows else ():
+            step.grants[sequence] = self._grow(step, sequence, 1, step.grants[sequence])
         return step
 
     def _budget(self) -> TokenBudget:
@@ -152,52 +167,75 @@ class Planner(Roster):
         )
         return CHUNKING[limits.chunking_policy](room)
 
-    def _continue(self, step: StepPlan, budget: TokenBudget, sequence: Sequence) -> None:
+    def _continue(
+        self, step: StepPlan, budget: TokenBudget, sequence: Sequence, may_pause: bool = True
+    ) -> None:
         num_owed, is_streaming = sequence.num_owed(), sequence.is_streaming
         if not (num_owed and (num_tokens := budget.offer(sequence, num_owed, is_streaming))):
             return
         # This runs for every row of every step, so the usual case makes no calls.
         reach = sequence.num_computed + sequence.num_tokens_in_flight + num_tokens
         has_blocks = reach <= sequence.blocks.num_blocks * self.kv.tokens_per_block
-        if (has_blocks and sequence.is_announced) or self._extend(step, sequence, reach):
-            budget.spend(sequence, num_owed, num_tokens, is_streaming)
-            step.grants[sequence] = num_tokens
-            if not is_streaming:
-                step.context_rows.append(sequence)
+        if not (has_blocks and sequence.is_announced):
+            # Only under a window can a prompt be short of blocks, and then its chunk shrinks.
+            least = num_tokens if is_streaming else 1
+            if not self._make_room(sequence, sequence.num_granted + least, may_pause):
+                return
+            num_tokens = self._grow(step, sequence, least, num_tokens)
+        budget.spend(sequence, num_owed, num_tokens, is_streaming)
+        step.grants[sequence] = num_tokens
+        if not is_streaming:
+            step.context_rows.append(sequence)
 
-    def _extend(self, step: StepPlan, sequence: Sequence, reach: int) -> bool:
-        """Gives it more blocks, and a copy of the one that it will write if a twin has that too."""
-        blocks = sequence.blocks
-        num_missing = max(self.kv.blocks_for(reach) - blocks.num_blocks, 0)
-        needs_room = num_missing or self._needs_copy(sequence)
-        if needs_room and not self._make_room(sequence, num_missing):
-            return False
-        if needs_copy := self._needs_copy(sequence):
-            pairs = self.kv.unshare(blocks, sequence.num_computed, step.number)
-            for appends, pair in zip(step.block_appends, pairs, strict=True):
-                appends.copies += pair
-        self.kv.grow(blocks, num_missing)
-        sequence.tally.num_allocated_blocks += num_missing + needs_copy
-        _announce(step, sequence, blocks.num_blocks - num_missing)
-        return True
+    def _grow(self, step: StepPlan, sequence: Sequence, least: int, most: int) -> int:
+        """Gives it blocks for as many more tokens as it may have, and returns that number.
+
+        It also gets a copy of the block that it will write, if a twin has that too.
+        """
+        kv, blocks, granted = self.kv, sequence.blocks, sequence.num_granted
+        with self._counting(sequence.tally):
+            if self._needs_copy(sequence):
+                step.add_copies(kv.unshare(blocks, sequence.num_computed, step.number))
+            if most > least:
+                num_kept = sys.maxsize if self._is_short_of_room else len(self.running) - 1
+                most = max(min(most, kv.reach(blocks, num_kept) - granted), least)
+            kv.grow(blocks, granted + most)
+        step.announce(sequence)
+        return most
 
     def _needs_copy(self, sequence: Sequence) -> bool:
         blocks, position = sequence.blocks, sequence.num_computed
         return not sequence.is_announced and self.kv.is_shared(blocks, position)
 
-    def _make_room(self, sequence: Sequence, num_missing: int) -> bool:
+    def _make_room(self, sequence: Sequence, reach: int, may_pause: bool) -> bool:
+        def has_room(counts_draining: bool) -> bool:
+            # Asked anew each time: a victim may have been its last twin.
+            num_copies = self._needs_copy(sequence)
+            return self.kv.has_room(
+                sequence.blocks, reach, num_copies, counts_draining=counts_draining
+            )
+
+        if self.kv.blocks_for(reach) <= sequence.blocks.num_blocks and not self._needs_copy(
+            sequence
+        ):
+            return True
         if self._is_short_of_room:
             return False
-        num_blocks = num_missing + self._needs_copy(sequence)
-        while self.kv.num_free_soon < num_blocks and self.running[-1] is not sequence:
-            # Waiting for one that is about to end takes no longer than for a victim to drain.
-            if any(other.is_fully_granted for other in self.running):
+        while may_pause and not has_room(True) and self.running[-1] is not sequence:
+            # Waiting for blocks that are about to come free takes no longer than for a victim's.
+            if any(map(self._frees_soon, self.running)):
                 break
             self._pause(self.running[-1])
-            # The victim may have been its last twin.
-            num_blocks = num_missing + self._needs_copy(sequence)
-        self._is_short_of_room = self.kv.num_free < num_blocks
+        self._is_short_of_room = not has_room(False)
         return not self._is_short_of_room
+
+    def _frees_soon(self, sequence: Sequence) -> bool:
+        if sequence.is_fully_granted and not sequence.awaited_transfer:
+            return True
+        return self.kv.has_windows and any(
+            group.first_live(sequence.num_granted) > group.first_live(sequence.num_computed)
+            for group in self.kv.groups
+        )
 
     def _first_to_outrank(self) -> Sequence | None:
         """The first that the gate lets through. Asked only if it may outrank a running one."""
@@ -212,9 +250,9 @@ class Planner(Roster):
             # How much room it needs is not known until its prefix is there.
             if match.next_hash and match.next_hash in self._coming(first.priority):
                 return
-            num_spare = self._policy.spare_blocks(first, self.running, self.kv) or 0
+            spare = self._policy.spare_blocks(first, self.running, self.kv) or []
             num_tokens = len(first.token_ids)
-            has_blocks = self.kv.can_start(match, num_tokens, num_spare, counts_draining=True)
+            has_blocks = self.kv.can_start(match, num_tokens, spare, counts_draining=True)
             if has_blocks and self._has_slots(first, 0):
                 return
             self._pause(self.running[-1])
@@ -227,10 +265,10 @@ class Planner(Roster):
                 return
             if sequence.priority < min_priority:
                 return
-            num_spare = None
+            spare = None
             if self._has_slots(sequence, num_kept_slots):
-                num_spare = self._policy.spare_blocks(sequence, self.running, self.kv)
-            if num_spare is None:
+                spare = self._policy.spare_blocks(sequence, self.running, self.kv)
+            if spare is None:
                 self._is_short_of_room = True
                 return
             # Matched only now: an admission earlier in this step may have evicted blocks.
@@ -244,13 +282,16 @@ class Planner(Roster):
                 num_passed_over, num_kept_slots = num_passed_over + 1, num_kept_slots + is_early
                 # One of lower priority would take its room, only to be paused for it.
                 min_priority = sequence.priority
-            elif self.kv.can_start(match, len(sequence.token_ids), num_spare):
-                self._start(sequence, match)
+            elif self.kv.can_start(match, len(sequence.token_ids), spare):
+                step.add_copies(self._start(sequence, match, step.number))
                 coming.add(sequence.blocks.next_hash)
-                _announce(step, sequence, 0)
-                budget.spend(sequence, num_owed, num_tokens, False)
-                step.grants[sequence] = num_tokens
-                step.context_rows.append(sequence)
+                if not sequence.awaited_transfer:
+                    # Part of a block may have been reused too.
+                    num_owed = len(sequence.token_ids) - sequence.num_computed
+                    num_tokens = self._grow(step, sequence, 1, min(num_tokens, num_owed))
+                    budget.spend(sequence, num_owed, num_tokens, False)
+                    step.grants[sequence] = num_tokens
+                    step.context_rows.append(sequence)
             else:
                 self._is_short_of_room = True
                 return
@@ -274,14 +315,3 @@ class Planner(Roster):
 
     def _match(self, sequence: Sequence) -> PrefixMatch:
         return self.kv.match(sequence.blocks, sequence.token_ids, sequence.num_scored)
-
-
-def _announce(step: StepPlan, sequence: Sequence, first_block: int) -> None:
-    """Tells the worker of the new blocks, or of the whole sequence if it lacks that."""
-    if not sequence.is_announced:
-        sequence.is_announced, first_block = True, 0
-        step.new_sequences.append(sequence)
-    for appends, table in zip(step.block_appends, sequence.blocks.tables, strict=True):
-        appends.slots += [sequence.slot] * (len(table) - first_block)
-        appends.indices += range(first_block, len(table))
-        appends.block_ids += table[first_block:]

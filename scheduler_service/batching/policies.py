@@ -5,37 +5,51 @@ from dataclasses import dataclass
 
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.kv.manager import KvManager
+from scheduler_service.kv.sequence_blocks import NO_BLOCK
 
 
 @dataclass(frozen=True)
 class CapacityPolicy:
-    # The blocks that must stay free beyond the candidate's known tokens, or None to admit nothing.
-    spare_blocks: Callable[[Sequence, list[Sequence], KvManager], int | None]
+    # By group, the blocks that must stay free after the candidate's start. None admits nothing.
+    spare_blocks: Callable[[Sequence, list[Sequence], KvManager], list[int] | None]
     pauses_for_priority: bool = False
     starts_together: bool = False
 
 
-def _headroom(candidate: Sequence, running: list[Sequence], kv: KvManager) -> int:
+def _headroom(candidate: Sequence, running: list[Sequence], kv: KvManager) -> list[int]:
     # Without a block of headroom each, the newcomer would be preempted within a few steps.
-    return len(running)
+    return [len(running)] * len(kv.groups)
 
 
-def _to_finish(candidate: Sequence, running: list[Sequence], kv: KvManager) -> int:
+def _to_finish(candidate: Sequence, running: list[Sequence], kv: KvManager) -> list[int]:
     if not running:
-        return 0  # One sequence always fits. Beams that do not fit together take turns.
+        # One sequence always fits. Beams that do not fit together take turns.
+        return [0] * len(kv.groups)
 
-    def demand(sequence: Sequence, num_held: int) -> int:
-        total = kv.blocks_for(sequence.max_len - 1)
-        if not sequence.is_beam:
-            return total - num_held
-        # A beam may come to share no more than the prompt's full blocks.
-        return sequence.width * (total - sequence.num_prompt_tokens // kv.tokens_per_block)
+    def demand(sequence: Sequence, index: int) -> int:
+        total, group = kv.blocks_for(sequence.max_len - 1), kv.groups[index]
+        if sequence.is_beam:
+            # A beam may come to share no more than the prompt's full blocks.
+            num_held = sequence.num_prompt_tokens // kv.tokens_per_block * (not group.window)
+        elif sequence is candidate:
+            num_held = kv.blocks_for(len(sequence.token_ids)) * (not group.window)
+        else:
+            num_held = len(sequence.blocks.tables[index])
+        if not group.window:
+            return sequence.width * (total - num_held)
+        # It needs a block for a step in flight before it gives up the one that left the window.
+        num_live = num_held - (num_held and sequence.blocks.tables[index].count(NO_BLOCK))
+        return sequence.width * max(
+            min(total - num_held, group.num_window_blocks + 1 - num_live), 0
+        )
 
-    own = demand(candidate, kv.blocks_for(len(candidate.token_ids)))
-    return own + sum(demand(sequence, sequence.blocks.num_blocks) for sequence in running)
+    everyone = (candidate, *running)
+    return [sum(demand(s, index) for s in everyone) for index in range(len(kv.groups))]
 
 
-def _before_any_output(candidate: Sequence, running: list[Sequence], kv: KvManager) -> int | None:
+def _before_any_output(
+    candidate: Sequence, running: list[Sequence], kv: KvManager
+) -> list[int] | None:
     def has_output(sequence: Sequence) -> bool:
         return len(sequence.token_ids) > sequence.num_prompt_tokens
 

@@ -1,14 +1,15 @@
 """Where each sequence is: in a slot, in the queue, or parked."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
 from scheduler_service.batching.gate import Gate
-from scheduler_service.batching.sequence import NO_SLOT, Sequence
-from scheduler_service.kv.manager import KvManager, PrefixMatch
+from scheduler_service.batching.sequence import NO_SLOT, Sequence, Tally
+from scheduler_service.kv.manager import Copies, KvManager, PrefixMatch
 
 # A held sequence gives up its slot at the tick after this many.
 IDLE_TICKS = 4
@@ -40,6 +41,13 @@ class Roster:
 
     def remove(self, sequence: Sequence) -> None:
         """The one way out, whether it ended, failed or was cancelled."""
+        if result := sequence.kv_result:
+            blocks = sequence.blocks
+            if sequence.pin_seconds:
+                pin = self.kv.pin(blocks, sequence.token_ids, sequence.pin_seconds)
+                result.pin_id, result.num_pinned_blocks = pin
+            for table in blocks.tables if sequence.returns_block_ids else ():
+                result.block_tables.add(block_ids=table)
         if sequence.slot != NO_SLOT:
             self._vacate(sequence)
         elif sequence.num_holds:
@@ -103,19 +111,36 @@ class Roster:
                 self._pause(sequence)
                 self.on_change()
 
-    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
+    def finish_transfer(self, number: int) -> None:
+        for sequence in self.running:
+            if 0 < sequence.awaited_transfer <= number:
+                sequence.awaited_transfer = 0
+                self.kv.publish(sequence.blocks, sequence.token_ids, sequence.num_computed)
+        self.on_change()
+
+    def _start(self, sequence: Sequence, match: PrefixMatch, step_number: int) -> Copies:
         _delete(self.waiting, sequence)
-        # All known tokens get their blocks now, so a half-computed prompt never waits for room.
-        num_new = self.kv.start(sequence.blocks, match, len(sequence.token_ids))
-        tally = sequence.tally
-        tally.num_allocated_blocks += num_new
+        kv, tally = self.kv, sequence.tally
+        num_reused, num_missed = kv.num_reused, kv.num_missed
+        with self._counting(tally):
+            start = kv.start(sequence.blocks, match, sequence.token_ids, step_number)
         if tally.num_cached_tokens is None:
-            tally.num_cached_tokens = min(match.num_tokens, sequence.num_prompt_tokens)
-            tally.num_reused_blocks, tally.num_missed_blocks = (
-                sequence.blocks.num_published,
-                num_new,
-            )
-        self._seat(sequence, match.num_tokens)
+            tally.num_cached_tokens = min(start.num_tokens, sequence.num_prompt_tokens)
+            tally.num_reused_blocks = kv.num_reused - num_reused
+            tally.num_missed_blocks = kv.num_missed - num_missed
+            tally.num_onboarded_blocks = sum(map(len, match.on_host))
+        self._seat(sequence, start.num_tokens)
+        sequence.awaited_transfer = start.transfer
+        return start.copies
+
+    @contextmanager
+    def _counting(self, tally: Tally) -> Iterator[None]:
+        """Charges it with the blocks that are allocated meanwhile."""
+        total, new = self.kv.num_allocations
+        yield
+        later_total, later_new = self.kv.num_allocations
+        tally.num_allocated_blocks += later_total - total
+        tally.num_new_blocks += later_new - new
 
     def _seat(self, sequence: Sequence, num_computed: int) -> None:
         sequence.slot = self._free_slots.pop()
@@ -135,11 +160,12 @@ class Roster:
     def _vacate(self, sequence: Sequence) -> None:
         _delete(self.running, sequence)
         self._gate.on_pause(sequence)
-        self.kv.release(sequence.blocks, sequence.last_step)
+        self.kv.release(sequence.blocks, sequence.token_ids, sequence.last_step)
         # The slot is free at once: the worker edits its tables in step order.
         self._free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT
         sequence.epoch += 1
+        sequence.awaited_transfer = 0
         sequence.num_computed = sequence.num_tokens_in_flight = sequence.num_steps_in_flight = 0
 
 

@@ -4,8 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 
 from octavo_api.limits import MAX_PIPELINE_DEPTH
-from octavo_api.v1 import worker_pb2
-from scheduler_service.kv.manager import SequenceBlocks
+from octavo_api.v1 import kv_pb2, worker_pb2
+from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 
 NO_SLOT = -1
@@ -27,11 +27,13 @@ class Sampling:
 class Tally:
     """Shared by all of one request's sequences, and so also what tells whose a sequence is."""
 
-    # These three are of its first start.
+    # These four are of its first start. Blocks are counted over all cache groups.
     num_cached_tokens: int | None = None
     num_reused_blocks: int = 0
     num_missed_blocks: int = 0
+    num_onboarded_blocks: int = 0
     num_allocated_blocks: int = 0
+    num_new_blocks: int = 0
     num_preemptions: int = 0
 
 
@@ -59,6 +61,10 @@ class Sequence:
     # If its prompt is being scored, the tokens that are done. No later one may come from the cache.
     num_scored: int | None = None
     edited_logits: bytes = b""  # for its next pick
+    pin_seconds: float = 0.0
+    # If given, it is told of the pin and the blocks as the sequence ends.
+    kv_result: kv_pb2.KvCacheResult | None = None
+    returns_block_ids: bool = False
 
     # The planner owns the rest.
     rank: tuple[float, int, int] = (0, 0, 0)  # lowest first
@@ -68,6 +74,7 @@ class Sequence:
     epoch: int = 0
     is_announced: bool = False  # whether the worker has its tokens and blocks
     num_holds: int = 0  # it gets no step while it has any
+    awaited_transfer: int = 0  # nor until this has brought its blocks from the host
     num_idle_ticks: int = 0
     num_computed: int = 0
     num_tokens_in_flight: int = 0
@@ -96,7 +103,11 @@ class Sequence:
 
     def num_owed(self) -> int:
         """The one scheduling rule: tokens known, or soon known, less tokens granted."""
-        if self.num_holds or self.num_steps_in_flight >= self.max_steps_in_flight:
+        if (
+            self.num_holds
+            or self.awaited_transfer
+            or self.num_steps_in_flight >= self.max_steps_in_flight
+        ):
             return 0
         granted = self.num_computed + self.num_tokens_in_flight
         owed = len(self.token_ids) - granted

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from octavo_api.v1 import worker_pb2
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.kv.manager import Copies
+from scheduler_service.kv.sequence_blocks import NO_BLOCK
 
 
 @dataclass(slots=True)
@@ -37,6 +39,27 @@ class StepPlan:
     grants: dict[Sequence, int] = field(default_factory=dict)  # tokens, in row order
     context_rows: list[Sequence] = field(default_factory=list)  # those that are not streaming
     shared_spans: list[SharedSpan] = field(default_factory=list)
+
+    def add_copies(self, copies: Copies) -> None:
+        for appends, pair in zip(self.block_appends, copies, strict=bool(copies)):
+            appends.copies += pair
+
+    def announce(self, sequence: Sequence) -> None:
+        """Tells the worker of the new blocks, or of the whole sequence if it lacks that."""
+        blocks = sequence.blocks
+        if not sequence.is_announced:
+            sequence.is_announced, blocks.num_announced = True, [0] * len(blocks.tables)
+            self.new_sequences.append(sequence)
+        for group, (appends, table) in enumerate(
+            zip(self.block_appends, blocks.tables, strict=True)
+        ):
+            indices = [
+                i for i in range(blocks.num_announced[group], len(table)) if table[i] != NO_BLOCK
+            ]
+            appends.slots += [sequence.slot] * len(indices)
+            appends.indices += indices
+            appends.block_ids += map(table.__getitem__, indices)
+            blocks.num_announced[group] = len(table)
 
 
 class RowExtras(NamedTuple):

@@ -19,6 +19,9 @@ from scheduler_service.batching.sequence import Sequence, Tally
 from scheduler_service.batching.step import StepPlan, StepResult
 from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.attachments import Attachments
+from scheduler_service.fleet.block_traffic import BlockTraffic
+from scheduler_service.fleet.event_feed import EventFeed
+from scheduler_service.fleet.kv_stats import kv_stats
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.fleet.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager
@@ -59,16 +62,21 @@ class Engine:
         settings: SchedulerSettings,
         bulk_stub: "WorkerAsyncStub",
         stats: StatsLog,
+        events: EventFeed,
     ) -> None:
         self.info = info
         self._address = address
         self._lease = lease
         self._settings = settings
         self._stats = stats
-        kv = KvManager(
-            root_hash(info.model_digest, info.dtype, info.tokens_per_block),
+        self._events = events
+        self.kv = kv = KvManager(
+            root_hash(info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups),
             info.tokens_per_block,
-            [group.num_blocks for group in info.cache_groups],
+            info.cache_groups,
+            settings,
+            max_step_tokens=info.max_batch_tokens,
+            has_connector=info.has_connector,
         )
         self._generations: dict[Tally, Generation] = {}
         self._request_numbers = count(1)
@@ -82,6 +90,7 @@ class Engine:
         policy = POLICIES[settings.capacity_policy]
         self._planner = Planner(kv, _planner_limits(info, settings), policy, gate)
         self._planner.on_change = changed.set
+        self._traffic = BlockTraffic(bulk_stub, token, self._planner)
         self._is_renewal_due = True
         self._counters = executor_pb2.WorkerStatus()
 
@@ -90,16 +99,26 @@ class Engine:
         return len(self._generations)
 
     def submit(self, generation: Generation, order: Order) -> None:
-        (first, attachment), number = order, next(self._request_numbers)
+        (first, attachment, num_public_tokens), number = order, next(self._request_numbers)
+        first.blocks.num_public_blocks = num_public_tokens // self.info.tokens_per_block
         self._generations[generation.tally] = generation
 
-        def start(error: OctavoError | None) -> None:
+        def start() -> None:
             try:
-                if error:
-                    raise error
-                generation.start(first, self._planner)
+                if not generation.has_ended:
+                    generation.start(first, self._planner)
             except OctavoError as refusal:
                 generation.fail(refusal)
+
+        def load(error: OctavoError | None) -> None:
+            if error:
+                generation.fail(error)
+            elif (
+                self.info.has_connector and self._settings.block_reuse and first.num_scored is None
+            ):
+                self._traffic.load(first, start)
+            else:
+                start()
 
         def forget() -> None:
             del self._generations[generation.tally]
@@ -111,18 +130,30 @@ class Engine:
             first.options.request_number = number
         if first.options and attachment:
             first.options.attachment_id = attachment.attachment_id = number
-            self._attachments.send(attachment, start)
+            self._attachments.send(attachment, load)
         else:
-            start(None)
+            load(None)
+
+    def unpin(self, tenant: str, pin_id: int) -> bool:
+        self._refresh()
+        self._changed.set()
+        return self.kv.pins.remove(tenant, pin_id)
+
+    def reset_prefix_cache(self) -> None:
+        self.kv.reset()
+        self._changed.set()
 
     async def run(self, stream: StepStream) -> NoReturn:
         """Raises when the stream breaks. The caller then fails what is left."""
         jobs = (self._send_steps(stream), self._read_results(stream), self._renew(), self._tick())
         tasks = [asyncio.create_task(job) for job in jobs]
+        self._events.open(self._address, self._lease.fencing_token, self.kv)
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             stream.cancel()
+            self._events.close(self._address)
+            self._traffic.close()
             for task in tasks:
                 # One that failed as the scheduler was stopping would log its traceback.
                 _ = task.cancel() or task.cancelled() or task.exception()
@@ -135,7 +166,7 @@ class Engine:
             generation.fail(error)
 
     def status(self) -> executor_pb2.WorkerStatus:
-        pools = self._planner.kv.pools
+        pools = self.kv.pools
         status = executor_pb2.WorkerStatus(
             is_live=True,
             device_name=self.info.device_name,
@@ -145,6 +176,7 @@ class Engine:
             num_free_blocks=sum(pool.num_free for pool in pools),
             num_cached_blocks=sum(pool.num_cached for pool in pools),
             tokens_per_block=self.info.tokens_per_block,
+            kv_cache=kv_stats(self.kv, self._traffic),
         )
         status.MergeFrom(self._counters)
         status.num_preemptions = self._planner.num_preemptions
@@ -152,6 +184,9 @@ class Engine:
             status.adapter_cache.CopyFrom(self.adapters.cache.status())
             status.adapter_cache.page_elements = self.info.adapters.page_elements
         return status
+
+    def _refresh(self) -> None:
+        self.kv.refresh(time.monotonic())
 
     def _fail(self, sequence: Sequence, error: OctavoError) -> None:
         if generation := self._generations.get(sequence.tally):
@@ -161,6 +196,7 @@ class Engine:
         token = self._lease.fencing_token
         while True:
             self._changed.clear()
+            self._refresh()
             step = self._planner.plan()
             if self.adapters:
                 self.adapters.start_loads()
@@ -170,18 +206,21 @@ class Engine:
                 for sequence in step.new_sequences:
                     timeline = self._generations[sequence.tally].timeline
                     timeline.first_scheduled_time = timeline.first_scheduled_time or time.time()
-            elif self._is_renewal_due or released:
+            elif self._is_renewal_due or released or self.kv.transfers.has_pending:
                 message = worker_pb2.StepRequest(fencing_token=token)
             else:
+                self._events.flush(self._address)
                 await self._changed.wait()
                 continue
             self._is_renewal_due = False
             message.released_attachments.extend(released)
+            self._traffic.add_transfers(message)
             try:
                 await stream.write(message)
             except (asyncio.InvalidStateError, grpc.RpcError):
                 # The stream has ended, and the reader gets the reason.
                 await asyncio.Future()
+            self._events.flush(self._address)
 
     async def _tick(self) -> None:
         while True:
@@ -200,6 +239,7 @@ class Engine:
             self._changed.set()
             result, now = decode_result(message), time.time()
             described = list(self._generations.values()) if self._stats.has_requests else []
+            self._refresh()
             step, news = self._planner.reconcile(result)
             for progress in news:
                 if generation := self._generations.get(progress.sequence.tally):
@@ -217,10 +257,7 @@ class Engine:
             counters.busy_seconds += message.busy_seconds
 
     def _describe(self, step: StepPlan, result: StepResult, now: float) -> stats_pb2.IterationStats:
-        planner, kv = self._planner, self._planner.kv
-        num_blocks = sum(pool.num_blocks for pool in kv.pools)
-        num_free = sum(pool.num_free for pool in kv.pools)
-        num_allocations = sum(pool.num_allocations for pool in kv.pools)
+        planner = self._planner
         return stats_pb2.IterationStats(
             time=now,
             worker=self._address,
@@ -234,15 +271,6 @@ class Engine:
             num_new_tokens=len(result.token_ids),
             num_paused=planner.num_preemptions - self._counters.num_preemptions,
             is_static_batch=self._settings.capacity_policy == "static-batch",
-            kv_cache=stats_pb2.KvCacheStats(
-                max_num_blocks=num_blocks,
-                free_num_blocks=num_free,
-                used_num_blocks=num_blocks - num_free,
-                tokens_per_block=kv.tokens_per_block,
-                alloc_total_blocks=num_allocations,
-                alloc_new_blocks=num_allocations - sum(pool.num_evictions for pool in kv.pools),
-                reused_blocks=kv.num_reused,
-                missed_blocks=kv.num_missed,
-            ),
+            kv_cache=kv_stats(self.kv, self._traffic),
             memory=self._counters.memory,
         )

@@ -16,11 +16,13 @@ from octavo_api.transport import WORKER_PROTOCOL_VERSION, channel_options
 from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2, worker_pb2_grpc
 from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.engine import Engine
+from scheduler_service.fleet.event_feed import EventFeed
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.order import Order
-from scheduler_service.requests.served_model import RequestLimits, ServedModel
+from scheduler_service.requests.public_prefixes import PublicPrefixes
+from scheduler_service.requests.served_model import RequestLimits, ServedModel, windows_of
 from scheduler_service.requests.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ class Fleet:
         self._addresses = list(dict.fromkeys(addresses))
         self._settings = settings
         self.changed = asyncio.Event()  # set when a worker comes or goes
+        self.events = EventFeed()
+        self.public_prefixes = PublicPrefixes(settings.public_prefix)
         self.stats = StatsLog(settings)
         self._engines: dict[str, Engine] = {}
         self._model: ServedModel | None = None
@@ -68,7 +72,14 @@ class Fleet:
         max_prompt_tokens = max_model_len - 1
         if self._settings.chunking_policy == "none":
             max_prompt_tokens = min(max_prompt_tokens, *(info.max_batch_tokens for info in infos))
-        return RequestLimits(max_model_len, max_prompt_tokens, self._settings.max_beam_width)
+        settings = self._settings
+        return RequestLimits(
+            max_model_len,
+            max_prompt_tokens,
+            settings.max_beam_width,
+            settings.max_pin_seconds,
+            settings.block_reuse,
+        )
 
     def worker_infos(self) -> list[worker_pb2.GetInfoResponse]:
         return [engine.info for engine in self._live()]
@@ -80,6 +91,16 @@ class Fleet:
             message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
         min(self._live(), key=lambda engine: engine.num_requests).submit(generation, order)
+
+    def root_hash(self) -> bytes:
+        return self._live()[0].kv.root_hash
+
+    def unpin(self, tenant: str, pin_id: int) -> bool:
+        return any(engine.unpin(tenant, pin_id) for engine in self._engines.values())
+
+    def reset_prefix_caches(self) -> None:
+        for engine in self._engines.values():
+            engine.reset_prefix_cache()
 
     def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
         """What fits every live worker."""
@@ -166,6 +187,7 @@ class Fleet:
         async with self._model_lock:
             if self._model is None:
                 tokenizer = await _fetch_tokenizer(stub)
+                await asyncio.to_thread(self.public_prefixes.tokenize, tokenizer)
                 self._model = ServedModel.of(info, tokenizer, self._settings.served_model_name)
         model = self._model
         if (info.model_digest, info.dtype) != (model.digest, model.dtype):
@@ -177,13 +199,15 @@ class Fleet:
             raise _MismatchError(
                 "its --adapters or --peft-optimal-adapter-size is not that of the first worker"
             )
+        if windows_of(info) != model.windows:
+            raise _MismatchError("its attention windows or sinks are not those of the first worker")
         if tuple(info.logits_processors) != model.logits_processors:
             raise _MismatchError("its logits processors are not those of the first worker")
         request = worker_pb2.LeaseRequest(
             holder=f"{socket.gethostname()} pid {os.getpid()}", num_valid_token_ids=model.vocab_size
         )
         lease = await stub.Lease(request, timeout=_CALL_TIMEOUT_SECONDS)
-        return Engine(address, info, lease, self._settings, bulk_stub, self.stats)
+        return Engine(address, info, lease, self._settings, bulk_stub, self.stats, self.events)
 
     async def _drive(self, address: str, engine: Engine, stub: "WorkerAsyncStub") -> None:
         logger.info("leased worker %s (%s)", address, engine.info.device_name)

@@ -1,38 +1,69 @@
-"""The blocks of one cache group."""
+"""The blocks of one cache group, on the device or on the host."""
 
+from array import array
 from collections.abc import Iterable, Sequence
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import NamedTuple, Protocol
 
-from scheduler_service.kv.block_queue import BlockQueue
+from scheduler_service.kv.eviction import DEFAULT_PRIORITY, EvictionOrder
+from scheduler_service.kv.offers import Contents, Offers
+
+
+class Retention(NamedTuple):
+    priority: int = DEFAULT_PRIORITY
+    seconds: float = inf  # unused, after which the priority goes back to the default
+
+
+class Watcher(Protocol):
+    def before_eviction(self, pool: "BlockPool", block: int) -> None:
+        """Its contents are about to go, and it was not cooled."""
+
+    def before_drop(self, pool: "BlockPool", block: int) -> None: ...
+
+    def after_offer(self, pool: "BlockPool", block: int) -> None: ...
+
+    def after_priority(self, pool: "BlockPool", block: int, old_priority: int) -> None: ...
 
 
 class BlockPool:
     """A block is in exactly one of four states:
 
-    - owned by one or more sequences;
+    - owned by one or more sequences or pins;
     - draining: unowned, but a step in flight may still touch it;
     - evictable: unowned, and holding a prefix that can be reused;
     - empty.
-
-    Each hash covers its parent's, so the map from hashes to blocks is the prefix tree.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, watcher: Watcher) -> None:
         self.num_blocks = num_blocks
         self.num_allocations = self.num_evictions = 0
+        self.offers = Offers(num_blocks)
+        self.order = EvictionOrder(num_blocks)
+        self.priorities = bytearray([DEFAULT_PRIORITY]) * num_blocks
+        self._watcher = watcher
         self._num_owners = [0] * num_blocks
         self._last_steps = [0] * num_blocks
-        self._hashes: list[bytes | None] = [None] * num_blocks
-        # By a hash's first byte: one table would stall a step whenever Python rebuilt it.
-        self._by_hash: list[dict[bytes, int]] = [{} for _ in range(256)]
         self._empty = list(reversed(range(num_blocks)))
-        # Both in order of release.
-        self._draining: dict[int, None] = {}
-        self._evictable = BlockQueue(num_blocks)
+        self._draining: dict[int, None] = {}  # in order of release
         self._finished_step = 0
+        self._now = 0.0
+        self._durations = array("d", [inf]) * num_blocks
+        # For unowned blocks: the rank for eviction, until when it holds, and the rank after.
+        self._ranks = bytearray(num_blocks)
+        self._floors = bytearray(num_blocks)
+        self._expiries = array("d", [inf]) * num_blocks
+        self._timers: list[tuple[float, int, int]] = []  # expiry, serial, block; some are stale
+        self._num_timers = 0
 
     @property
     def num_free(self) -> int:
-        return len(self._empty) + self._evictable.length
+        return len(self._empty) + self.order.length
+
+    @property
+    def num_ready(self) -> int:
+        """What can be allocated with no copy to the host first."""
+        return len(self._empty) + self.order.num_cooled
 
     @property
     def num_draining(self) -> int:
@@ -40,54 +71,80 @@ class BlockPool:
 
     @property
     def num_cached(self) -> int:
-        return sum(map(len, self._by_hash))
+        return self.offers.count
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
-        blocks = []
-        for block_hash in hashes:
-            block = self._by_hash[block_hash[0]].get(block_hash)
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
-
-    def num_free_among(self, cached_blocks: Iterable[int]) -> int:
-        return sum(not (self._num_owners[b] or b in self._draining) for b in cached_blocks)
+    def is_free(self, block: int) -> bool:
+        return not (self._num_owners[block] or block in self._draining)
 
     def is_shared(self, block: int) -> bool:
         return self._num_owners[block] > 1
 
-    def share(self, cached_blocks: Iterable[int]) -> None:
-        for block in cached_blocks:
-            if block in self._draining:
-                del self._draining[block]
-            elif not self._num_owners[block]:
-                self._evictable.remove(block)
+    def retention(self, block: int) -> Retention:
+        """With the time that is left."""
+        seconds = min(self._durations[block], self._expiries[block] - self._now)
+        return Retention(self.priorities[block], seconds if self._durations[block] < inf else inf)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if not self._num_owners[block]:
+                self._expiries[block] = inf
+                if block in self._draining:
+                    del self._draining[block]
+                else:
+                    self.order.remove(block)
             self._num_owners[block] += 1
 
     def allocate(self, count: int) -> list[int]:
-        """Takes empty blocks first, and then evicts the least recently released."""
+        """Takes empty blocks first, and then evicts."""
         blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
         for block in blocks:
             self._num_owners[block] = 1
         self.num_allocations += count
         return blocks
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Offers a written block for reuse, unless an equal one is on offer."""
-        if self._by_hash[block_hash[0]].setdefault(block_hash, block) == block:
-            self._hashes[block] = block_hash
+    def offer(
+        self, block: int, block_hash: bytes, contents: Contents, retention: Retention
+    ) -> None:
+        """Offers an owned, written block for reuse. No equal one may be on offer."""
+        self.priorities[block], self._durations[block] = retention
+        self.offers.add(block, block_hash, contents)
+        self._watcher.after_offer(self, block)
 
-    def release(self, blocks: Sequence[int], last_step: int) -> None:
-        """Gives up one sequence's blocks, which steps up to `last_step` may touch."""
-        # Tail first, so that leaves are evicted before their parents.
+    def retain(self, block: int, retention: Retention) -> None:
+        """For a block on offer. It counts as a use."""
+        self.share([block])
+        self._set_retention(block, retention)
+        self.release([block], 0)
+
+    def withdraw(self, block: int) -> None:
+        """Takes a block off offer, whatever its state."""
+        if self.is_free(block):
+            self.order.remove(block)
+            self._empty.append(block)
+        self._drop(block)
+
+    def release(self, blocks: Sequence[int], last_step: int, *, is_chain: bool = True) -> None:
+        """Gives up blocks that steps up to `last_step` may touch.
+
+        In a chain each block is useless without those before it. So the last are evicted first,
+        and each is ranked with the highest priority from itself on.
+        """
+        rank, duration, floor = -1, inf, 0
         for block in reversed(blocks):
+            if is_offered := bool(self.offers.hashes[block]):
+                own = (self.priorities[block], self._durations[block])
+                own_floor = own[0] if own[1] == inf else DEFAULT_PRIORITY
+                rank, duration = max(own, (rank, duration)) if is_chain else own
+                floor = max(floor, own_floor) if is_chain else own_floor
             self._num_owners[block] -= 1
             if last_step > self._last_steps[block]:
                 self._last_steps[block] = last_step
             if self._num_owners[block]:
                 continue
+            if is_offered:
+                self._ranks[block], self._floors[block] = rank, floor
+                if (seconds := own[1] if own[1] < inf else duration) < inf:
+                    self._start_timer(block, seconds)
             if self._last_steps[block] > self._finished_step:
                 self._draining[block] = None
             else:
@@ -99,30 +156,67 @@ class BlockPool:
             del self._draining[block]
             self._free(block)
 
+    def refresh(self, now: float) -> None:
+        """Tells the time, and ends the retentions that have run out."""
+        self._now = now
+        while self._timers and self._timers[0][0] <= now:
+            expiry, _, block = heappop(self._timers)
+            if self._expiries[block] != expiry:
+                continue
+            self._expiries[block] = inf
+            if self._durations[block] < inf:
+                self._set_retention(block, Retention())
+            self._ranks[block] = self._floors[block]
+            if self.is_free(block):
+                self.order.remove(block)
+                self._free(block)
+
     def check(self, owned: Iterable[int]) -> None:
-        """Asserts the invariants, given every sequence's blocks."""
-        counts = [0] * self.num_blocks
+        """Asserts the invariants, given every owner's blocks."""
+        counts, hashes = [0] * self.num_blocks, self.offers.hashes
         for block in owned:
             counts[block] += 1
         assert counts == self._num_owners, "owner counts are wrong"
-        unowned = sorted([*self._empty, *self._evictable, *self._draining])
+        unowned = sorted([*self._empty, *self.order, *self._draining])
         assert unowned == [b for b, n in enumerate(counts) if not n], "a block is lost or doubled"
         assert len(unowned) == self.num_free + self.num_draining, "free blocks are miscounted"
-        offered = {h: b for shard in filter(None, self._by_hash) for h, b in shard.items()}
-        assert offered == {h: b for b, h in enumerate(self._hashes) if h}, "stale hashes"
-        assert all(self._hashes[b] for b in self._evictable), "an evictable block has no hash"
-        assert not any(self._hashes[b] for b in self._empty), "an empty block has a hash"
+        assert all(hashes[block] for block in self.order), "an evictable block has no hash"
+        assert not any(hashes[block] for block in self._empty), "an empty block has a hash"
+        self.offers.check()
+
+    def _set_retention(self, block: int, retention: Retention) -> None:
+        old_priority = self.priorities[block]
+        self.priorities[block], self._durations[block] = retention
+        if old_priority != retention.priority:
+            self._watcher.after_priority(self, block, old_priority)
+
+    def _start_timer(self, block: int, seconds: float) -> None:
+        if len(self._timers) > 2 * self.num_blocks:
+            live = {
+                timer[2]: timer for timer in self._timers if self._expiries[timer[2]] == timer[0]
+            }
+            self._timers = list(live.values())
+            heapify(self._timers)
+        self._expiries[block] = expiry = self._now + seconds
+        self._num_timers += 1
+        heappush(self._timers, (expiry, self._num_timers, block))
 
     def _free(self, block: int) -> None:
-        if self._hashes[block] is None:
-            self._empty.append(block)
+        if self.offers.hashes[block]:
+            self.order.add(block, self._ranks[block])
         else:
-            self._evictable.append(block)
+            self._empty.append(block)
 
     def _evict(self) -> int:
-        block = self._evictable.pop_first()
+        block, is_cooled = self.order.first()
+        if not is_cooled:
+            self._watcher.before_eviction(self, block)
+        self.order.remove(block)
+        self._drop(block)
         self.num_evictions += 1
-        block_hash, self._hashes[block] = self._hashes[block], None
-        assert block_hash is not None
-        del self._by_hash[block_hash[0]][block_hash]
         return block
+
+    def _drop(self, block: int) -> None:
+        self._watcher.before_drop(self, block)
+        self.offers.remove(block)
+        self._expiries[block] = inf

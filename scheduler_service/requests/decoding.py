@@ -62,6 +62,7 @@ class Samples(Decoding):
                 token_ids=first.token_ids[:],
                 sampling=replace(first.sampling, seed=(first.sampling.seed + index) % 2**64),
                 blocks=first.blocks.without_tables(),
+                kv_result=None,
             )
             for index in range(1, len(self.outputs))
         ]

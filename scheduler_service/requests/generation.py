@@ -6,7 +6,7 @@ import grpc
 
 from octavo_api.columns import ROW_FAILED
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2, request_pb2
+from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
 from scheduler_service.batching.roster import Roster
 from scheduler_service.batching.sequence import Sequence, Tally
@@ -56,6 +56,7 @@ class Generation:
         self._logits = LogitsQueue(backlog, model.config.vocab_size_padded)
         self._awaiting_reader: list[Sequence] = []
         self._prompt_scores: PromptScores | None = None
+        self._kv_result: kv_pb2.KvCacheResult | None = None
         self._is_usage_due = False
         self._roster: Roster
         self._decoding: Decoding | None = None
@@ -73,6 +74,7 @@ class Generation:
         """`first` holds the prompt."""
         config, prompt = self.request.output, first.token_ids
         self.num_prompt_tokens, self._roster, first.tally = len(prompt), roster, self.tally
+        self._kv_result = first.kv_result
         max_tokens = first.max_len - len(prompt)
         if config.prompt_token_ids or first.num_scored is not None:
             self._prompt_scores = PromptScores(config, prompt, self._logits)
@@ -200,6 +202,8 @@ class Generation:
         response.usage.num_output_tokens = sum(o.num_tokens for o in self._decoding.outputs)
         response.usage.num_prompt_tokens = self.num_prompt_tokens
         response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0
+        if self._kv_result:
+            response.kv_cache.CopyFrom(self._kv_result)
         if self.request.output.metrics:
             response.metrics.CopyFrom(self.timeline.metrics(self.tally))
 

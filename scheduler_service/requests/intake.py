@@ -21,6 +21,7 @@ from scheduler_service.requests.beam_search import beam_width
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.logits import Backlog
 from scheduler_service.requests.order import Order, make_order
+from scheduler_service.requests.public_prefixes import PublicPrefixes
 from scheduler_service.requests.served_model import RequestLimits, ServedModel
 
 _TOKENIZER_THREADS = 4
@@ -30,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 class Backend(Protocol):
     """Each call raises UNAVAILABLE while no worker is live."""
+
+    public_prefixes: PublicPrefixes
 
     def model(self) -> ServedModel: ...
 
@@ -162,7 +165,8 @@ class Intake:
             model, token_ids = self._backend.model(), get_token_ids()
             max_len = validation.check_tokens(request, token_ids, model, self._backend.limits())
             adapter, has_reuse = self._entries[generation].adapter, self._settings.block_reuse
-            order = make_order(request, token_ids, max_len, adapter, model, has_reuse)
+            num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
+            order = make_order(request, token_ids, max_len, adapter, model, has_reuse, num_public)
             self._backend.submit(generation, order)
         except OctavoError as error:
             generation.fail(error)

@@ -10,12 +10,13 @@ import numpy as np
 
 from octavo_api.columns import pack_ints
 from octavo_api.limits import MAX_CANDIDATES
+from octavo_api.v1 import kv_pb2, worker_pb2
 from octavo_api.v1 import request_pb2 as pb
-from octavo_api.v1 import worker_pb2
 from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sequence
-from scheduler_service.kv.manager import SequenceBlocks
+from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.kv_rules import retention_ranges
 from scheduler_service.requests.output import end_ids_of
 from scheduler_service.requests.sampling_rules import DEFAULT_TOP_P_MIN, MIN_TOP_P, resolve_sampling
 from scheduler_service.requests.served_model import ServedModel
@@ -24,6 +25,7 @@ from scheduler_service.requests.served_model import ServedModel
 class Order(NamedTuple):
     first: Sequence
     attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
+    num_public_tokens: int
 
 
 def make_order(
@@ -33,15 +35,21 @@ def make_order(
     adapter: Adapter | None,
     model: ServedModel,
     has_block_reuse: bool,
+    num_public_tokens: int,
 ) -> Order:
+    marks, kv_options = _marks(request, token_ids, model), request.kv_cache
+    blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", marks)
     # Under a salt of its own, a request shares blocks only among its sequences and across pauses.
-    salt = request.tenant if has_block_reuse else secrets.token_hex()
-    blocks = SequenceBlocks(
-        salt, adapter.digest if adapter else "", _marks(request, token_ids, model)
-    )
+    blocks.cache_salt = kv_options.cache_salt if has_block_reuse else secrets.token_hex()
+    blocks.retention_ranges = retention_ranges(kv_options, len(token_ids))
+    # Marks are the tenant's own, whatever the tokens.
+    num_public_tokens = min([num_public_tokens * has_block_reuse, *marks])
     sampling = resolve_sampling(request.sampling, model.vocab_size)
     first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
     first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
+    if kv_options.pin_ms or kv_options.return_block_ids:
+        first.kv_result, first.pin_seconds = kv_pb2.KvCacheResult(), kv_options.pin_ms / 1000
+        first.returns_block_ids = kv_options.return_block_ids
     if request.logits_callback or beam_width(request.sampling):
         first.is_steered, first.max_steps_in_flight = True, 1
 
@@ -52,7 +60,7 @@ def make_order(
             options.end_ids.extend(sorted(_enders(request, model)))
         first.options = options
         first.num_scored = 0 if options.scores_prompt else None
-    return Order(first, attachment)
+    return Order(first, attachment, num_public_tokens)
 
 
 def _enders(request: pb.GenerateRequest, model: ServedModel) -> frozenset[int]:

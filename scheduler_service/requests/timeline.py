@@ -40,6 +40,8 @@ class Timeline:
             num_allocated_blocks=tally.num_allocated_blocks,
             num_reused_blocks=tally.num_reused_blocks,
             num_missed_blocks=tally.num_missed_blocks,
+            num_onboarded_blocks=tally.num_onboarded_blocks,
+            num_new_blocks=tally.num_new_blocks,
             num_preemptions=tally.num_preemptions,
             tokens_per_step=self.tokens_per_step,
         )

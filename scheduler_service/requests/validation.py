@@ -10,6 +10,7 @@ from octavo_api.limits import MAX_TOP_LOGPROBS
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.requests import bounds
 from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.kv_rules import check_kv_options
 from scheduler_service.requests.output import bytes_per_token
 from scheduler_service.requests.sampling_rules import check_sampling
 from scheduler_service.requests.served_model import RequestLimits, ServedModel
@@ -50,6 +51,8 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
     if request.HasField("logits_processor_name") and name not in known:
         message = f"logits_processor_name: {name!r} is not among the workers' {list(known)}"
         raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "logits_processor_name")
+    if request.HasField("kv_cache"):
+        check_kv_options(request, limits)
     bounds.within("priority", request.priority, 0, 1)
 
 

@@ -21,7 +21,7 @@ from octavo.request import (
     octavo_errors,
 )
 from octavo_api.transport import channel_options
-from octavo_api.v1 import adapter_pb2, stats_pb2
+from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
@@ -89,6 +89,21 @@ class AsyncClient:
 
     async def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
         return await self._on_thread(lambda client: client.stats(after_iteration))
+
+    async def kv_events(self) -> AsyncGenerator[kv_pb2.KvEventBatch, None]:
+        call = self._stub.WatchKvEvents(kv_pb2.WatchKvEventsRequest())
+        try:
+            with octavo_errors():
+                async for batch in call:
+                    yield batch
+        finally:
+            call.cancel()
+
+    async def unpin(self, pin_id: int, *, tenant: str | None = None) -> bool:
+        return await self._on_thread(lambda client: client.unpin(pin_id, tenant=tenant))
+
+    async def reset_prefix_cache(self) -> None:
+        await self._on_thread(Client.reset_prefix_cache)
 
     async def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""

@@ -17,7 +17,7 @@ from octavo.request import (
     octavo_errors,
 )
 from octavo_api.transport import channel_options
-from octavo_api.v1 import adapter_pb2, stats_pb2
+from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
@@ -86,6 +86,25 @@ class Client:
             steps += page.iterations
             if not page.has_more:
                 return steps
+
+    def kv_events(self) -> Generator[kv_pb2.KvEventBatch, None, None]:
+        """A snapshot of each worker's cache, and then every change, until it is closed."""
+        call = self._stub.WatchKvEvents(kv_pb2.WatchKvEventsRequest())
+        try:
+            with octavo_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def unpin(self, pin_id: int, *, tenant: str | None = None) -> bool:
+        owner = self._tenant if tenant is None else tenant
+        request = kv_pb2.UnpinBlocksRequest(tenant=owner, pin_id=pin_id)
+        with octavo_errors():
+            return self._stub.UnpinBlocks(request).unpinned
+
+    def reset_prefix_cache(self) -> None:
+        with octavo_errors():
+            self._stub.ResetPrefixCache(kv_pb2.ResetPrefixCacheRequest())
 
     def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo_api.v1 import kv_pb2
 from octavo_api.v1 import response_pb2 as pb
 
 FinishReason = Literal["end_id", "stop", "length", "cancelled", "timed_out", "no_token_allowed"]
@@ -56,6 +57,7 @@ class Completion:
     prompt_top_logprobs: Sequence[dict[int, float]] = ()
     context_logits: Logits | None = field(default=None, compare=False)  # [tokens, vocabulary]
     metrics: pb.RequestMetrics | None = None  # with the usage
+    kv_cache: kv_pb2.KvCacheResult | None = None  # likewise
     client_id: int | None = None
     # On a whole result: the sequences after this one.
     others: Sequence["Completion"] = ()
@@ -85,6 +87,7 @@ class Completion:
                 usage.num_prompt_tokens, usage.num_cached_tokens, usage.num_output_tokens
             )
             result[-1].metrics = response.metrics if response.HasField("metrics") else None
+            result[-1].kv_cache = response.kv_cache if response.HasField("kv_cache") else None
         if response.HasField("client_id"):
             for piece in result:
                 piece.client_id = response.client_id
@@ -98,6 +101,7 @@ class Completion:
             by_index[piece.index].append(piece)
         first, *others = (_join_sequence(by_index[index]) for index in sorted(by_index))
         first.usage, first.metrics, first.others = pieces[-1].usage, pieces[-1].metrics, others
+        first.kv_cache = pieces[-1].kv_cache
         return first
 
 
@@ -137,6 +141,7 @@ def _join_sequence(pieces: list[Completion]) -> Completion:
         context_logits=_stack([piece.context_logits for piece in pieces]),
         usage=None,
         metrics=None,
+        kv_cache=None,
     )
 
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from octavo_api.errors import OctavoError
 from octavo_api.settings import DEFAULT_PORT
+from octavo_api.v1 import kv_pb2
 from octavo_api.v1 import request_pb2 as pb
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
@@ -74,6 +75,12 @@ class Options(TypedDict, total=False):
     priority: float | None
     allotted_time_ms: int | None
     client_id: int | None
+    cache_salt: str
+    # Each is (start, end or None, priority, duration in ms or 0).
+    retention_ranges: Sequence[tuple[int, int | None, int, int]]
+    decode_retention: tuple[int, int] | None  # priority, and duration in ms or 0
+    pin_ms: int
+    return_block_ids: bool
     request_id: str
     tenant: str
     model: str
@@ -98,6 +105,10 @@ def _words(words: Sequence[Sequence[int]]) -> list[pb.TokenIds]:
     return [pb.TokenIds(ids=word) for word in words]
 
 
+def _retention(priority: int, duration_ms: int | None = None) -> kv_pb2.Retention:
+    return kv_pb2.Retention(priority=priority, duration_ms=duration_ms or 0)
+
+
 # From an option's value to its field's, where they differ.
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
@@ -109,12 +120,17 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "choices": lambda choices: pb.Choices(
         values=[choices] if isinstance(choices, str) else choices
     ),
+    "retention_ranges": lambda ranges: [
+        kv_pb2.RangeRetention(start=start, end=end, retention=_retention(*rest))
+        for start, end, *rest in ranges
+    ],
+    "decode_retention": lambda retention: _retention(*retention),
     "embedding_table": lambda table: np.asarray(table, "<f4").tobytes(),
 }
 # The part of a request that holds each option which is not at its top level.
 _PARTS = {
     name: part
-    for part in ("sampling", "output", "guide", "prompt_tuning")
+    for part in ("sampling", "output", "guide", "prompt_tuning", "kv_cache")
     for name in getattr(pb.GenerateRequest(), part).DESCRIPTOR.fields_by_name
 }
 

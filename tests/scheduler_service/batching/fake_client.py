@@ -85,7 +85,7 @@ class Request:
             for index in range(wish.num_sequences)
         ]
         message, max_len = wish.message(), len(prompt) + max_tokens
-        first = make_order(message, array("i", prompt), max_len, wish.adapter, MODEL, True).first
+        first = make_order(message, array("i", prompt), max_len, wish.adapter, MODEL, True, 0).first
         first.sampling, first.max_step_tokens = (
             Sampling(seed=first_seed),
             wish.script.max_step_tokens,

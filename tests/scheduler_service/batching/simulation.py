@@ -9,6 +9,8 @@ from gpu_worker.runner.ledger import Ledger
 from gpu_worker.runner.limits import Limits
 from octavo_api.block_hash import root_hash
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
+from octavo_api.settings import KvCacheSettings
+from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import NO_SLOT
@@ -46,7 +48,12 @@ class Simulation:
         )
         self.policy, self.cache, self.has_drafts = policy, cache, has_drafts
         root = root_hash(MODEL.digest, MODEL.dtype, tokens_per_block)
-        self.kv = KvManager(root, tokens_per_block, list(group_sizes))
+        self.kv = KvManager(
+            root,
+            tokens_per_block,
+            [CacheGroup(num_blocks=size) for size in group_sizes],
+            KvCacheSettings(partial_reuse=False),
+        )
         self.planner = Planner(self.kv, self.limits, POLICIES[policy], cache)
         self.worker = FakeWorker(self.limits, tokens_per_block, group_sizes, seed)
         self.pages = FakePages()
@@ -58,6 +65,10 @@ class Simulation:
         self._ledger = None if has_drafts else self._make_ledger(group_sizes)
         self._unanswered = deque()  # each step's {sequence: (epoch, grant)}
         self._adapter_slots = {}  # by slot, as the wire told the worker
+
+    @property
+    def num_free(self):
+        return min(pool.num_free for pool in self.kv.pools)
 
     def add(self, prompt, max_tokens, **wishes):
         """Takes the fields of a Wish and of its Script."""
@@ -249,7 +260,7 @@ class Simulation:
         self.events["first waits for blocks"] += 1
         reach = self.kv.blocks_for(first.num_granted + first.max_step_tokens)
         reach += self.kv.is_shared(first.blocks, first.num_computed)
-        assert reach > first.blocks.num_blocks + self.kv.num_free, "the first was skipped"
+        assert reach > first.blocks.num_blocks + self.num_free, "the first was skipped"
         assert self._unanswered, "the first waits for nothing"
         assert not (step and step.block_appends[0].copies), "the first's blocks were taken"
 
@@ -305,4 +316,4 @@ class Simulation:
             for group, block in step.written:
                 pool = self.kv.pools[group]
                 assert not pool.is_shared(block), "a shared block is written"
-                assert not pool._hashes[block], "a block on offer is written"
+                assert not pool.offers.hashes[block], "a block on offer is written"

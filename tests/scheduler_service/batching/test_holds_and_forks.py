@@ -52,7 +52,7 @@ def test_forks_share_full_blocks_and_copy_only_a_part_filled_one(num_prompt_toke
     assert tables(request) == [prompt_blocks] * 3
     assert list(simulation.plan().grants.values()) == [1, 1, 1]
     assert [table[:2] for table in tables(request)] == [prompt_blocks[:2]] * 3
-    assert (simulation.kv.num_free, simulation.events["copy"]) == (64 - 2 - 3, num_copies)
+    assert (simulation.num_free, simulation.events["copy"]) == (64 - 2 - 3, num_copies)
     simulation.finish()
 
 

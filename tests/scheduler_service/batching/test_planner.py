@@ -131,7 +131,7 @@ def crowded_pool(second_max_tokens=8):
     first = simulation.add(tokens(4, 0), 12)
     second = simulation.add(tokens(4, 1), second_max_tokens)
     simulation.run_until(lambda: len(first.output) == 4)
-    assert (simulation.kv.num_free, len(simulation.worker.in_flight)) == (0, 1)
+    assert (simulation.num_free, len(simulation.worker.in_flight)) == (0, 1)
     return simulation, first, second
 
 
@@ -163,7 +163,7 @@ def test_blocks_that_are_about_to_be_free_save_a_preemption():
     simulation.run_until(lambda: len(oldest.output) == 4)
     simulation.cancel(cancelled)
     # Both of the others need a block for their next step.
-    assert (simulation.kv.num_free, simulation.kv.num_free_soon) == (0, 2)
+    assert (simulation.num_free, simulation.kv.pools[0].num_draining) == (0, 2)
     simulation.finish()
     assert simulation.planner.num_preemptions == 0
     assert (oldest.output, youngest.output) == (oldest.expected, youngest.expected)

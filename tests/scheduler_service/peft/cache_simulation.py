@@ -10,7 +10,8 @@ from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sampling, Sequence
 from scheduler_service.fleet.step_codec import decode_result, encode_step
-from scheduler_service.kv.manager import KvManager, SequenceBlocks
+from scheduler_service.kv.manager import KvManager
+from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.cache import AdapterCache
 from tests.scheduler_service.batching.fake_model import Script, undisturbed_run
@@ -92,7 +93,9 @@ class CacheSimulation:
     ):
         limits = PlannerLimits(max_batch_size, max_batch_tokens, depth)
         root = root_hash(b"weights", "float32", TOKENS_PER_BLOCK)
-        self.kv = KvManager(root, TOKENS_PER_BLOCK, [num_blocks])
+        self.kv = KvManager(
+            root, TOKENS_PER_BLOCK, [CacheGroup(num_blocks=num_blocks)], KvCacheSettings()
+        )
         self.cache = AdapterCache(host_pages, device_pages, device_slots)
         self.planner = Planner(self.kv, limits, POLICIES[policy], self.cache)
         self.worker = FakeWorker(limits, TOKENS_PER_BLOCK, [num_blocks])
@@ -215,7 +218,7 @@ class CacheSimulation:
         """Runs every request to its end. Nothing may then be held."""
         self.run_until(lambda: not (self.live or self.pages.steps or self.pages.loads))
         assert not self.planner.running and not self.planner.waiting, "a sequence leaked"
-        assert self.kv.num_free == self.kv.pools[0].num_blocks, "a block leaked"
+        assert self.kv.pools[0].num_free == self.kv.pools[0].num_blocks, "a block leaked"
         self.cache.reset_device()
         status = self.cache.status()
         assert status.num_held == 0, "an adapter is still held"

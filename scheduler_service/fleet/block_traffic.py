@@ -1,0 +1,162 @@
+"""Follows one worker's transfers, and moves blocks between its host pool and its connector."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from octavo_api.columns import pack_ints
+from octavo_api.v1 import worker_pb2
+from scheduler_service.batching.planner import Planner
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.kv.block_pool import Retention
+from scheduler_service.kv.group import Group
+
+if TYPE_CHECKING:
+    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
+
+# A request waits no longer for the connector, and then computes what has not come.
+_MAX_LOAD_SECONDS = 10
+# More at once would evict each other's blocks from the host before their requests start.
+_MAX_LOADS = 4
+_RETRY_SECONDS = 0.1
+_QUARANTINE_SECONDS = 60
+
+logger = logging.getLogger(__name__)
+
+
+class BlockTraffic:
+    """Its calls wait for their connection. If the worker is really lost, it is closed."""
+
+    def __init__(self, stub: "WorkerAsyncStub", fencing_token: int, planner: Planner) -> None:
+        self.num_loaded = self.num_saved = 0
+        self.onboard_seconds = 0.0
+        self._stub = stub
+        self._fencing_token = fencing_token
+        self._planner = planner
+        self._kv = planner.kv
+        self._load_turns = asyncio.Semaphore(_MAX_LOADS)
+        self._saving: set[int] = set()  # groups
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def add_transfers(self, message: worker_pb2.StepRequest) -> None:
+        """Puts the transfers that are due in the message, and starts what follows from them."""
+        for transfer in self._kv.transfers.take():
+            message.transfers.add(
+                number=transfer.number,
+                group=transfer.group,
+                is_offload=transfer.is_offload,
+                block_ids=pack_ints(list(transfer.blocks.values())),
+                host_block_ids=pack_ints(list(transfer.blocks)),
+            )
+            if not transfer.is_offload:
+                self._spawn(self._follow(transfer.number))
+        if message.slots:
+            message.after_transfer = self._kv.transfers.awaited
+        for index, group in enumerate(self._kv.groups):
+            if group.unsaved and index not in self._saving:
+                self._saving.add(index)
+                self._spawn(self._save(index, group))
+
+    def load(self, sequence: Sequence, on_done: Callable[[], None]) -> None:
+        """Brings to the host what the connector has of the sequence's prompt."""
+
+        async def wait() -> None:
+            # The load goes on: its host blocks are not free until the worker is done with them.
+            deadline = asyncio.get_running_loop().time() + _MAX_LOAD_SECONDS
+            load = self._spawn(self._load(sequence, deadline))
+            await asyncio.wait([load], timeout=_MAX_LOAD_SECONDS)
+            on_done()
+
+        self._spawn(wait())
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _follow(self, number: int) -> None:
+        request = worker_pb2.WaitForTransferRequest(
+            fencing_token=self._fencing_token, number=number
+        )
+        while True:
+            try:
+                response = await self._stub.WaitForTransfer(request, wait_for_ready=True)
+            except grpc.RpcError:
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                self.onboard_seconds = max(self.onboard_seconds, response.onboard_seconds)
+                return self._planner.finish_transfer(number)
+
+    async def _save(self, index: int, group: Group) -> None:
+        while blocks := group.unsaved:
+            group.unsaved = []
+            # A reset may have taken some off offer.
+            offered = [block for block in blocks if group.host.offers.hashes[block]]
+            hashes = [group.host.offers.hashes[block] for block in offered]
+            self.num_saved += sum(await self._call(self._stub.SaveBlocks, index, hashes, offered))
+            group.host.release(blocks, 0)
+        self._saving.remove(index)
+
+    async def _load(self, sequence: Sequence, deadline: float) -> None:
+        kv, blocks, size = self._kv, sequence.blocks, self._kv.tokens_per_block
+        async with self._load_turns:
+            if asyncio.get_running_loop().time() > deadline:
+                return
+            limit = (sequence.num_prompt_tokens - 1) // size
+            blocks.extend_hashes(kv.root_hash, sequence.token_ids, limit, size)
+            hashes = blocks.hashes[:limit]
+            stored = [await self._find(i, group, hashes) for i, group in enumerate(kv.groups)]
+            length = kv.longest(hashes, limit, [own.__contains__ for own in stored])
+            for index, group in enumerate(kv.groups):
+                await self._load_group(index, group, sequence, length)
+
+    async def _find(self, index: int, group: Group, hashes: list[bytes]) -> set[bytes]:
+        """Those that any tier has."""
+        missing = [block_hash for block_hash in hashes if not group.has(block_hash)]
+        found = await self._call(self._stub.FindBlocks, index, missing, [])
+        return set(hashes) - {h for h, is_found in zip(missing, found, strict=True) if not is_found}
+
+    async def _load_group(self, index: int, group: Group, sequence: Sequence, length: int) -> None:
+        kv, blocks, size = self._kv, sequence.blocks, self._kv.tokens_per_block
+        places = [place for place in group.needed(length) if not group.has(blocks.hashes[place])]
+        del places[group.host.num_free :]
+        hashes, host_blocks = [blocks.hashes[p] for p in places], group.host.allocate(len(places))
+        loaded = await self._call(self._stub.LoadBlocks, index, hashes, host_blocks)
+        for place, block_hash, block, is_loaded in zip(
+            places, hashes, host_blocks, loaded, strict=True
+        ):
+            if is_loaded and group.host.offers.find(block_hash) is None:
+                token_ids = sequence.token_ids[place * size : (place + 1) * size]
+                contents = blocks.contents(kv.root_hash, place, token_ids, size)
+                group.host.offer(block, block_hash, contents, Retention())
+        group.host.release(host_blocks, 0)
+        self.num_loaded += sum(loaded)
+        self._planner.on_change()
+
+    async def _call(
+        self, method: Any, group: int, hashes: list[bytes], host_blocks: list[int]
+    ) -> list[bool]:
+        if not hashes:
+            return []
+        request = worker_pb2.StoredBlocksRequest(
+            fencing_token=self._fencing_token,
+            group=group,
+            hashes=b"".join(hashes),
+            host_block_ids=pack_ints(host_blocks),
+            after_transfer=self._kv.transfers.last_number if host_blocks else 0,
+        )
+        try:
+            return list((await method(request, wait_for_ready=True)).succeeded)
+        except grpc.RpcError as error:
+            logger.warning("a call to the KV connector failed: %s", error.details())
+            # The worker may not be done with the host blocks, which the caller will now reuse.
+            await asyncio.sleep(_QUARANTINE_SECONDS * bool(host_blocks))
+            return [False] * len(hashes)
