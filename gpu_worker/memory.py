@@ -12,9 +12,10 @@ _PERIOD_SECONDS = 1.0
 
 
 class MemoryMeter:
-    def __init__(self, device: torch.device, adapter_host_bytes: Callable[[], int]) -> None:
+    def __init__(self, device: torch.device, cache_bytes: Callable[[], int]) -> None:
+        """`cache_bytes` counts the host caches, which are pinned without torch's allocator."""
         self._device = device
-        self._adapter_host_bytes = adapter_host_bytes
+        self._cache_bytes = cache_bytes
         self._process = psutil.Process()
         self._due = 0.0
 
@@ -30,5 +31,5 @@ class MemoryMeter:
         if self._device.type == "cuda":
             counters.gpu_bytes = torch.cuda.memory_reserved(self._device)
             staging_bytes = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
-            counters.pinned_bytes = staging_bytes + self._adapter_host_bytes()
+            counters.pinned_bytes = staging_bytes + self._cache_bytes()
         return counters

@@ -13,6 +13,9 @@ from pathlib import Path
 import torch
 
 from gpu_worker.guided.grammars import Grammars
+from gpu_worker.kv.mover import Mover
+from gpu_worker.kv.stored_blocks import StoredBlocks
+from gpu_worker.kv.tiers import TierPlan
 from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint, RandomWeights
@@ -43,13 +46,16 @@ class Replica:
     adapters: AdapterCaches | None
     attachments: AttachmentReader
     memory: MemoryMeter
+    mover: Mover | None
+    stored_blocks: StoredBlocks | None
 
     def reset(self, num_valid_ids: int) -> None:
         """Voids all that the last lease left."""
         self.runner.reset(num_valid_ids)
         self.memory.restart()
-        if self.adapters:
-            self.adapters.reset()
+        for part in (self.adapters, self.mover, self.stored_blocks):
+            if part:
+                part.reset()
 
 
 def start_replica(model_name: str, settings: WorkerSettings, device_offset: int = 0) -> Replica:
@@ -57,6 +63,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     started = time.monotonic()
     device = _use_device(settings.device, device_offset)
     processors = Processors(settings.logits_processor)
+    tiers = TierPlan(settings)
     files = ModelFiles(model_name, settings.revision)
     config = Config(files.read_json("config.json"))
     architecture, spec = read_spec(config)
@@ -84,6 +91,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {device_name}: {error}") from None
     adapters = AdapterCaches(runner.lora, settings) if runner.lora else None
+    mover, stored_blocks = tiers.build([group.pool for group in runner.groups])
     if warm_up.is_alive():
         warm_up.join()
     logger.info("ready after %.1f s", time.monotonic() - started)
@@ -99,11 +107,16 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
         adapters=adapters.capacity if adapters else None,
         logits_processors=processors.names,
+        has_connector=stored_blocks is not None,
     )
     info.MergeFrom(_sizes(spec, runner, device))
+    for index, pool in enumerate(mover.pools if mover else ()):
+        info.cache_groups[index].num_host_blocks = pool.num_blocks
     attachments = AttachmentReader(spec, info.max_model_len, grammars, device)
-    memory = MemoryMeter(device, lambda: adapters.num_host_bytes if adapters else 0)
-    return Replica(runner, info, tokenizer_paths, adapters, attachments, memory)
+    memory = MemoryMeter(device, lambda: sum(c.num_host_bytes for c in (adapters, mover) if c))
+    return Replica(
+        runner, info, tokenizer_paths, adapters, attachments, memory, mover, stored_blocks
+    )
 
 
 def _sizes(spec: ModelSpec, runner: Runner, device: torch.device) -> worker_pb2.GetInfoResponse:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from gpu_worker.runner.errors import BadStepError
@@ -11,6 +10,7 @@ from octavo_api.v1 import worker_pb2
 
 if TYPE_CHECKING:
     from gpu_worker.replica import Replica
+    from gpu_worker.runner.results import LaunchedStep
 
 T = TypeVar("T")
 
@@ -31,9 +31,16 @@ class DeviceThread:
         return self._watch(self._launcher.submit(_infer, function))
 
     def run_step(
-        self, replica: "Replica", step: worker_pb2.StepRequest
+        self, replica: "Replica", step: worker_pb2.StepRequest, transfer: Future[float] | None
     ) -> "asyncio.Future[worker_pb2.StepResponse]":
-        launched = self._launcher.submit(_infer, partial(replica.runner.launch, step))
+        """The step is launched once the transfer is complete. Those before it go on meanwhile."""
+
+        def launch() -> "LaunchedStep":
+            if transfer:
+                transfer.result()
+            return replica.runner.launch(step)
+
+        launched = self._launcher.submit(_infer, launch)
 
         def wait() -> worker_pb2.StepResponse:
             response = launched.result().result()
@@ -47,13 +54,16 @@ class DeviceThread:
         """The first error that leaves the device's state unknown, such as a CUDA error."""
         return await self._failures.get()
 
-    def _watch(self, future: Future[T]) -> "asyncio.Future[T]":
+    def report_failure_of(self, future: Future[T]) -> None:
         def check(done: Future[T]) -> None:
             error = done.exception()
             if error is not None and not isinstance(error, BadStepError):
                 self._loop.call_soon_threadsafe(self._failures.put_nowait, error)
 
         future.add_done_callback(check)
+
+    def _watch(self, future: Future[T]) -> "asyncio.Future[T]":
+        self.report_failure_of(future)
         # Shielded, so that a failure is seen even if the stream that caused it has gone.
         return asyncio.shield(asyncio.wrap_future(future))
 

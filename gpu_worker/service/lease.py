@@ -3,6 +3,11 @@
 import time
 from dataclasses import dataclass, field
 
+import grpc
+
+from gpu_worker.service.transfers import TransferProgress
+from octavo_api.errors import OctavoError
+
 TTL_SECONDS = 10.0
 
 
@@ -11,6 +16,7 @@ class HeldLease:
     holder: str
     fencing_token: int
     has_stream: bool = False
+    transfers: TransferProgress = field(default_factory=TransferProgress)
     _renewed_at: float = field(default_factory=time.monotonic)
 
     def renew(self) -> None:
@@ -36,10 +42,19 @@ class Leases:
     def grant(self, holder: str) -> HeldLease:
         if self.current and not self.current.is_expired:
             raise LeaseHeldError(f"the worker is leased to {self.current.holder}")
+        if self.current:
+            self.release(self.current)
         self._last_token += 1
         self.current = HeldLease(holder, self._last_token)
         return self.current
 
+    def require(self, fencing_token: int) -> HeldLease:
+        if self.current is None or self.current.fencing_token != fencing_token:
+            problem = "fencing_token is not that of the current lease"
+            raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        return self.current
+
     def release(self, lease: HeldLease) -> None:
+        lease.transfers.close()
         if self.current is lease:
             self.current = None

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from gpu_worker.runner.errors import BadStepError
 from gpu_worker.service.adapter_rpcs import AdapterRpcs
 from gpu_worker.service.device_thread import DeviceThread
+from gpu_worker.service.kv_rpcs import KvRpcs
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_PIPELINE_DEPTH
@@ -32,7 +33,7 @@ _FENCED = "fencing_token is not that of the current lease, or the lease has a st
 logger = logging.getLogger(__name__)
 
 
-class WorkerServicer(AdapterRpcs):
+class WorkerServicer(AdapterRpcs, KvRpcs):
     def __init__(self, device: DeviceThread) -> None:
         self.replica: Replica | None = None
         self._device = device
@@ -71,20 +72,15 @@ class WorkerServicer(AdapterRpcs):
         # Slow guides must not hold up the attachments that have none.
         pool = self._compilers if request.HasField("guide") else None
         try:
-            self._require_lease(request.fencing_token)
+            self._leases.require(request.fencing_token)
             loop = asyncio.get_running_loop()
             attachment = await loop.run_in_executor(pool, replica.attachments.read, request)
-            self._require_lease(request.fencing_token)
+            self._leases.require(request.fencing_token)
         except OctavoError as error:
             await error.abort(context)
         # Queued ahead of every step that can know of it.
         self._device.call(partial(replica.runner.attach, request.attachment_id, attachment))
         return pb.AttachResponse()
-
-    def _require_lease(self, fencing_token: int) -> None:
-        if self._leases.current is None or self._leases.current.fencing_token != fencing_token:
-            problem = "fencing_token is not that of the current lease"
-            raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, problem)
 
     async def Step(self, steps: AsyncIterator[pb.StepRequest], context: Context) -> None:
         replica = await self._ready(context)
@@ -123,8 +119,11 @@ class WorkerServicer(AdapterRpcs):
                 if self._leases.current is not lease or step.fencing_token != lease.fencing_token:
                     raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, _FENCED)
                 lease.renew()
+                for transfer in step.transfers:
+                    self._start_transfer(lease, transfer)
+                awaited = lease.transfers.unfinished(step.after_transfer)
                 if step.slots:
-                    await pending.put(self._device.run_step(replica, step))
+                    await pending.put(self._device.run_step(replica, step, awaited))
                 elif step.new_sequences or step.block_appends or step.num_tokens:
                     raise OctavoError.invalid("slots", "only a renewal may have no rows")
                 if released := list(step.released_attachments):

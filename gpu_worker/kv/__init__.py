@@ -1,0 +1,1 @@
+"""The KV tiers below the device: the host pool and the connector."""

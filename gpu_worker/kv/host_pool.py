@@ -1,0 +1,75 @@
+"""The host's KV pools."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpu_worker.lora.host_pages import HostPages
+from octavo_api.process import StartupError
+
+# A step's own small copies share the copy engine, and cannot get ahead of a copy that has begun.
+_MAX_COPY_BYTES = 32 << 20
+# Pinned a GiB at a time: some kernels refuse to pin more than 2 in one call.
+_COPIES_PER_SLAB = 32
+
+
+class HostPool:
+    """One cache group's blocks in host memory, each laid out as on the device."""
+
+    def __init__(self, device_pool: Tensor, num_blocks: int) -> None:
+        assert device_pool.is_contiguous()
+        self.device_pool = device_pool
+        self.num_blocks = num_blocks
+        self.block_bytes = device_pool[0].nbytes
+        self._copy_blocks = max(_MAX_COPY_BYTES // self.block_bytes, 1)
+        self._slab_blocks = size = self._copy_blocks * _COPIES_PER_SLAB
+        pages = HostPages(
+            num_blocks, self.block_bytes, size, torch.uint8, is_pinned=device_pool.is_cuda
+        )
+        # Each is [blocks, bytes]. All are made now, since pinning would stall steps.
+        self._slabs = [pages.view(first, size).numpy() for first in range(0, num_blocks, size)]
+        self._slab_addresses = np.array([slab.ctypes.data for slab in self._slabs], np.int64)
+        self._device_address = device_pool.data_ptr()
+        self.num_device_blocks = len(device_pool)
+
+    def block(self, host_block_id: int) -> memoryview:
+        slab, index = divmod(host_block_id, self._slab_blocks)
+        view: memoryview = self._slabs[slab][index].data
+        return view
+
+    def copies(
+        self, block_ids: NDArray[np.int32], host_block_ids: NDArray[np.int32], is_offload: bool
+    ) -> list[list[int]]:
+        """[target address, source address, bytes] for each run of ids, which must be valid."""
+        # Stable, so that the last write to a block stays the last.
+        order = np.argsort(host_block_ids if is_offload else block_ids, kind="stable")
+        device, host = block_ids[order].astype(np.int64), host_block_ids[order].astype(np.int64)
+        is_start = host % self._copy_blocks == 0
+        is_start[:1] = True
+        is_start[1:] |= (np.diff(device) != 1) | (np.diff(host) != 1)
+        starts = np.flatnonzero(is_start)
+        slabs, indices = np.divmod(host[starts], self._slab_blocks)
+        on_host = self._slab_addresses[slabs] + indices * self.block_bytes
+        on_device = self._device_address + device[starts] * self.block_bytes
+        sizes = np.diff(starts, append=len(host)) * self.block_bytes
+        ends = (on_host, on_device) if is_offload else (on_device, on_host)
+        copies: list[list[int]] = np.stack([*ends, sizes], axis=1).tolist()
+        return copies
+
+
+def allocate_host_pools(device_pools: Sequence[Tensor], num_bytes: int) -> list[HostPool]:
+    """Each gets the share that it has of the device's bytes."""
+    total_bytes = sum(pool.nbytes for pool in device_pools)
+    counts = [num_bytes * len(pool) // total_bytes for pool in device_pools]
+    if not all(counts):
+        least = -(-total_bytes // min(map(len, device_pools)))
+        raise StartupError(
+            f"--kv-host-bytes {num_bytes} is too small: a block in each cache group needs {least}"
+        )
+    try:
+        return [HostPool(pool, count) for pool, count in zip(device_pools, counts, strict=True)]
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"cannot allocate --kv-host-bytes {num_bytes}: {error}") from None

@@ -1,0 +1,40 @@
+"""Moves blocks between the device's pools and the host's, beside the steps."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from gpu_worker.kv.copiers import make_copier
+from gpu_worker.kv.host_pool import HostPool
+from gpu_worker.kv.ids import pool_of, read_ids
+from octavo_api.v1 import worker_pb2
+
+
+class Mover:
+    """The scheduler keeps steps and transfers off each other's blocks, so no event joins them."""
+
+    def __init__(self, pools: Sequence[HostPool]) -> None:
+        self.pools = pools
+        self._device = pools[0].device_pool.device
+        self._thread = ThreadPoolExecutor(1, "move")
+        self._copy = self._thread.submit(make_copier, self._device).result()
+
+    @property
+    def num_host_bytes(self) -> int:
+        return sum(pool.num_blocks * pool.block_bytes for pool in self.pools)
+
+    def start(self, transfer: worker_pb2.Transfer) -> Future[float]:
+        """The result is the seconds that its copies took. A bad transfer raises OctavoError now."""
+        pool, count = pool_of(self.pools, transfer.group), len(transfer.block_ids) // 4
+        block_ids = read_ids("block_ids", transfer.block_ids, count, pool.num_device_blocks)
+        host_ids = read_ids("host_block_ids", transfer.host_block_ids, count, pool.num_blocks)
+        is_offload = transfer.is_offload
+        return self._thread.submit(lambda: self._copy(pool.copies(block_ids, host_ids, is_offload)))
+
+    def reset(self) -> None:
+        """Waits for the last lease's transfers. Call it on the launch thread."""
+        self._thread.submit(lambda: None).result()
+        if self._device.type == "cuda":
+            # And for its steps, which could still be writing blocks that the next one onboards.
+            torch.cuda.current_stream().synchronize()

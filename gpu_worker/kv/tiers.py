@@ -1,0 +1,68 @@
+"""Start-up: from the settings to the mover and the connector."""
+
+import logging
+import pkgutil
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gpu_worker.kv.connector import ConnectorFactory, GroupLayout, KvConnector, KvLayout
+from gpu_worker.kv.host_pool import allocate_host_pools
+from gpu_worker.kv.mover import Mover
+from gpu_worker.kv.stored_blocks import StoredBlocks
+from octavo_api.process import StartupError
+from octavo_api.settings import KvPoolSettings
+
+_CONNECTOR_HOST_BYTES = 1 << 30
+
+logger = logging.getLogger(__name__)
+
+
+class TierPlan:
+    """Made before the model loads, so that bad settings are refused at once."""
+
+    def __init__(self, settings: KvPoolSettings) -> None:
+        self._flag = "--kv-store-dir" if settings.kv_store_dir else "--kv-connector"
+        self._factory = _choose_factory(settings)
+        if self._factory and settings.kv_host_bytes == 0:
+            raise StartupError(f"{self._flag} needs a host pool, and --kv-host-bytes is 0")
+        self.host_bytes = settings.kv_host_bytes or (_CONNECTOR_HOST_BYTES if self._factory else 0)
+
+    def build(self, device_pools: Sequence[Tensor]) -> tuple[Mover | None, StoredBlocks | None]:
+        if not self.host_bytes:
+            return None, None
+        connector = self._connect(self._factory, device_pools) if self._factory else None
+        pools = allocate_host_pools(device_pools, self.host_bytes)
+        mover = Mover(pools)
+        num_blocks = sum(pool.num_blocks for pool in pools)
+        logger.info("KV host pool: %d blocks, %.2f GiB", num_blocks, mover.num_host_bytes / 2**30)
+        return mover, None if connector is None else StoredBlocks(connector, pools)
+
+    def _connect(self, factory: ConnectorFactory, device_pools: Sequence[Tensor]) -> KvConnector:
+        groups = tuple(GroupLayout(tuple(pool[0].shape), pool[0].nbytes) for pool in device_pools)
+        layout = KvLayout(str(device_pools[0].dtype).removeprefix("torch."), groups)
+        try:
+            connector = factory(layout)
+        except Exception as error:
+            raise StartupError(f"{self._flag} cannot be used: {error}") from None
+        if not isinstance(connector, KvConnector):
+            raise StartupError(f"{self._flag} must return an object with has, load and save")
+        return connector
+
+
+def _choose_factory(settings: KvPoolSettings) -> ConnectorFactory | None:
+    if settings.kv_store_dir and settings.kv_connector:
+        raise StartupError("give --kv-store-dir or --kv-connector, not both")
+    if settings.kv_store_bytes != KvPoolSettings.kv_store_bytes and not settings.kv_store_dir:
+        raise StartupError("--kv-store-bytes needs --kv-store-dir")
+    if not settings.kv_connector:
+        return None
+    try:
+        factory: ConnectorFactory = pkgutil.resolve_name(settings.kv_connector)
+    except Exception as error:
+        raise StartupError(
+            f"--kv-connector must be MODULE:ATTRIBUTE; {settings.kv_connector} gave {error!r}"
+        ) from None
+    if not callable(factory):
+        raise StartupError(f"--kv-connector {settings.kv_connector} is not callable")
+    return factory

@@ -1,0 +1,57 @@
+"""How far one lease's transfers have come."""
+
+import asyncio
+from concurrent.futures import Future
+from functools import partial
+
+import grpc
+
+from octavo_api.errors import OctavoError
+
+
+class TransferProgress:
+    """Used only on the event loop. Transfers complete in the order of their numbers."""
+
+    def __init__(self) -> None:
+        self.num_started = 0
+        self.onboard_seconds = 0.0
+        self._running: dict[int, Future[float]] = {}
+        self._num_complete = 0
+        self._is_closed = False
+        self._changed = asyncio.Event()
+
+    def add(self, job: Future[float], is_offload: bool) -> None:
+        self.num_started += 1
+        self._running[self.num_started] = job
+        complete = partial(self._complete, self.num_started, is_offload)
+        job.add_done_callback(partial(asyncio.get_running_loop().call_soon_threadsafe, complete))
+
+    def unfinished(self, number: int) -> Future[float] | None:
+        """For a step's `after_transfer`, which must have started."""
+        if not 0 <= number <= self.num_started:
+            raise OctavoError.invalid("after_transfer", f"must be from 0 to {self.num_started}")
+        return self._running.get(number)
+
+    async def wait_for(self, number: int) -> None:
+        """The transfer need not have started. If this returns, the lease is still held."""
+        while not self._is_closed:
+            if self._num_complete >= number:
+                return
+            await self._changed.wait()
+        raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, "the lease has ended")
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._changed.set()
+
+    def _complete(self, number: int, is_offload: bool, job: Future[float]) -> None:
+        if job.exception():
+            # The worker is about to exit. Until then nothing may count as complete.
+            self.close()
+            return
+        del self._running[number]
+        self._num_complete = max(self._num_complete, number)
+        if not is_offload:
+            self.onboard_seconds += job.result()
+        self._changed.set()
+        self._changed = asyncio.Event()
