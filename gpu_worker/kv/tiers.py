@@ -3,10 +3,13 @@
 import logging
 import pkgutil
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 from torch import Tensor
 
 from gpu_worker.kv.connector import ConnectorFactory, GroupLayout, KvConnector, KvLayout
+from gpu_worker.kv.folder_store import FolderStore
 from gpu_worker.kv.host_pool import allocate_host_pools
 from gpu_worker.kv.mover import Mover
 from gpu_worker.kv.stored_blocks import StoredBlocks
@@ -55,6 +58,9 @@ def _choose_factory(settings: KvPoolSettings) -> ConnectorFactory | None:
         raise StartupError("give --kv-store-dir or --kv-connector, not both")
     if settings.kv_store_bytes != KvPoolSettings.kv_store_bytes and not settings.kv_store_dir:
         raise StartupError("--kv-store-bytes needs --kv-store-dir")
+    if settings.kv_store_dir:
+        folder = Path(settings.kv_store_dir).expanduser()
+        return partial(FolderStore, folder, settings.kv_store_bytes)
     if not settings.kv_connector:
         return None
     try:
