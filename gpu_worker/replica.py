@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from gpu_worker.guided.grammars import Grammars
+from gpu_worker.kv.host_budget import HostBudget
 from gpu_worker.kv.mover import Mover
 from gpu_worker.kv.stored_blocks import StoredBlocks
 from gpu_worker.kv.tiers import TierPlan
@@ -58,19 +59,21 @@ class Replica:
                 part.reset()
 
 
-def start_replica(model_name: str, settings: WorkerSettings, device_offset: int = 0) -> Replica:
+def start_replica(
+    model_name: str, settings: WorkerSettings, device_offset: int = 0, num_workers: int = 1
+) -> Replica:
     """Call it on the thread that will launch steps: the current device and stream are its own."""
     started = time.monotonic()
     device = _use_device(settings.device, device_offset)
     processors = Processors(settings.logits_processor)
     tiers = TierPlan(settings)
+    # CPU workers' default pools are each a share of all free memory, which they seldom touch.
+    budget = HostBudget(settings, tiers.host_bytes, num_workers if device.type == "cuda" else 1)
+    budget.check_settings()
     files = ModelFiles(model_name, settings.revision)
     config = Config(files.read_json("config.json"))
     architecture, spec = read_spec(config)
-    if (settings.max_model_len or 0) > spec.max_positions:
-        raise StartupError(
-            f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
-        )
+    _check_context(settings, spec)
     generation_config = files.read_json("generation_config.json", is_required=False)
     end_ids = end_token_ids(config.values, generation_config)
     dtype_name = _choose_dtype(settings.dtype, config, device)
@@ -90,6 +93,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         runner = _make_runner(settings, spec, model, processors, dtype, device)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {device_name}: {error}") from None
+    budget.fit(runner)
     adapters = AdapterCaches(runner.lora, settings) if runner.lora else None
     mover, stored_blocks = tiers.build([group.pool for group in runner.groups])
     if warm_up.is_alive():
@@ -109,9 +113,7 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
         logits_processors=processors.names,
         has_connector=stored_blocks is not None,
     )
-    info.MergeFrom(_sizes(spec, runner, device))
-    for index, pool in enumerate(mover.pools if mover else ()):
-        info.cache_groups[index].num_host_blocks = pool.num_blocks
+    info.MergeFrom(_sizes(spec, runner, mover, device))
     attachments = AttachmentReader(spec, info.max_model_len, grammars, device)
     memory = MemoryMeter(device, lambda: sum(c.num_host_bytes for c in (adapters, mover) if c))
     return Replica(
@@ -119,8 +121,19 @@ def start_replica(model_name: str, settings: WorkerSettings, device_offset: int 
     )
 
 
-def _sizes(spec: ModelSpec, runner: Runner, device: torch.device) -> worker_pb2.GetInfoResponse:
-    limits = runner.limits
+def _check_context(settings: WorkerSettings, spec: ModelSpec) -> None:
+    if (settings.max_model_len or 0) > spec.max_positions:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
+        )
+
+
+def _sizes(
+    spec: ModelSpec, runner: Runner, mover: Mover | None, device: torch.device
+) -> worker_pb2.GetInfoResponse:
+    limits, groups = runner.limits, [group.describe() for group in runner.groups]
+    for index, pool in enumerate(mover.pools if mover else ()):
+        groups[index].num_host_blocks = pool.num_blocks
     return worker_pb2.GetInfoResponse(
         vocab_size=spec.vocab_size,
         max_model_len=limits.max_model_len,
@@ -129,7 +142,7 @@ def _sizes(spec: ModelSpec, runner: Runner, device: torch.device) -> worker_pb2.
         tokens_per_block=limits.tokens_per_block,
         min_shared_tokens=limits.min_shared_tokens,
         max_scored_tokens=limits.max_scored_tokens,
-        cache_groups=[group.describe() for group in runner.groups],
+        cache_groups=groups,
         model_config=executor_pb2.ModelConfig(
             vocab_size_padded=spec.vocab_size,
             num_attention_layers=len(spec.layer_windows),

@@ -13,7 +13,13 @@ from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
 from octavo_api.limits import MAX_STEP_BYTES
 from octavo_api.process import announce_ready
-from octavo_api.settings import DEFAULT_WORKER_PORT, ListenSettings, WorkerSettings, select
+from octavo_api.settings import (
+    DEFAULT_WORKER_PORT,
+    LaunchSettings,
+    ListenSettings,
+    WorkerSettings,
+    select,
+)
 from octavo_api.transport import Listener
 from octavo_api.v1 import worker_pb2_grpc
 
@@ -46,4 +52,6 @@ def _start_replica(values: Mapping[str, Any]) -> "Replica":
     from gpu_worker.replica import start_replica
 
     settings = select(WorkerSettings, values)
-    return start_replica(values["model"], settings, values.get("device_offset", 0))
+    # Only a launcher's workers are known to share a machine.
+    num_workers = select(LaunchSettings, values).workers if "device_offset" in values else 1
+    return start_replica(values["model"], settings, values.get("device_offset", 0), num_workers)
