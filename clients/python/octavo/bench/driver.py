@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class BenchError(Exception):
 
 @dataclass
 class Run:
+    tenant: str = ""
+    jobs: list[Job] = field(default_factory=list)
     seconds: float = 0.0
     busy_seconds: float = 0.0  # the mean over workers
     first_token_seconds: list[float] = field(default_factory=list)
@@ -40,17 +43,21 @@ class Driver:
 
     def __init__(self, runner: asyncio.Runner, server: str) -> None:
         self._runner = runner
-        self._server = server
+        self.server = server
 
-    def time_run(self, workload: Workload, jobs: list[Job], rate: float | None = None) -> Run:
+    def time_run(
+        self, workload: Workload, jobs: list[Job], rate: float | None = None, tenant: str = ""
+    ) -> Run:
         """Sends the jobs in the workload's way: `rate` a second, or else all at once."""
-        return self._runner.run(self._time_run(workload, jobs, rate))
-
-    async def _time_run(self, workload: Workload, jobs: list[Job], rate: float | None) -> Run:
-        run = Run()
         # Tenants share no cached prefixes, so no run gains from the one before.
-        tenant = f"octavo-bench-{secrets.token_hex(8)}"
-        async with AsyncClient(self._server, tenant=tenant) as client, AsyncExitStack() as stack:
+        tenant = tenant or f"octavo-bench-{secrets.token_hex(8)}"
+        return self._runner.run(self._time_run(workload, jobs, rate, tenant))
+
+    async def _time_run(
+        self, workload: Workload, jobs: list[Job], rate: float | None, tenant: str
+    ) -> Run:
+        run = Run(tenant, jobs)
+        async with AsyncClient(self.server, tenant=tenant) as client, AsyncExitStack() as stack:
             stream: _Stream = client.stream
             if workload.is_multiplexed:
                 stream = (await stack.enter_async_context(client.multiplex())).stream
@@ -75,14 +82,23 @@ async def _send_all(stream: _Stream, jobs: list[Job], rate: float | None, run: R
                 if (delay := started + offset - time.perf_counter()) > 0:
                     await asyncio.sleep(delay)
                 sent = time.perf_counter() if rate else started
-                tasks.create_task(_follow(stream, job, sent, run))
+                tasks.create_task(_converse(stream, job, sent, run))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     run.seconds = time.perf_counter() - started
 
 
-async def _follow(stream: _Stream, job: Job, sent: float, run: Run) -> None:
-    num_tokens, last = 0, sent
+async def _converse(stream: _Stream, job: Job, sent: float, run: Run) -> None:
+    """A next turn joins the back of the server's queue, so conversations go round-robin."""
+    output = await _follow(stream, job, sent, run)
+    for added in job.later_turns:
+        job = job._replace(prompt=cast(list[int], job.prompt) + output + added)
+        output = await _follow(stream, job, time.perf_counter(), run)
+
+
+async def _follow(stream: _Stream, job: Job, sent: float, run: Run) -> list[int]:
+    output: list[int] = []
+    last = sent
     pieces = stream(
         job.prompt, max_tokens=job.num_output_tokens, ignore_eos=True, adapter=job.adapter
     )
@@ -91,12 +107,13 @@ async def _follow(stream: _Stream, job: Job, sent: float, run: Run) -> None:
             async for piece in pieces:
                 if count := len(piece.token_ids):
                     now = time.perf_counter()
-                    if num_tokens:
+                    if output:
                         run.gap_seconds.append(now - last)
                         run.num_tokens_after_gaps += count
                     else:
                         run.first_token_seconds.append(now - last)
-                    num_tokens, last = num_tokens + count, now
+                    output += piece.token_ids
+                    last = now
                 if piece.usage:
                     run.num_prompt_tokens += piece.usage.num_prompt_tokens
                     run.num_cached_tokens += piece.usage.num_cached_tokens
@@ -104,9 +121,10 @@ async def _follow(stream: _Stream, job: Job, sent: float, run: Run) -> None:
         if job.source:
             raise BenchError(f"{job.source}: {error}") from None
         raise
-    if num_tokens != job.num_output_tokens:
-        raise BenchError(f"a request got {num_tokens} tokens, not {job.num_output_tokens}")
-    run.num_output_tokens += num_tokens
+    if len(output) != job.num_output_tokens:
+        raise BenchError(f"a request got {len(output)} tokens, not {job.num_output_tokens}")
+    run.num_output_tokens += len(output)
+    return output
 
 
 async def _busy_seconds(client: AsyncClient) -> float:

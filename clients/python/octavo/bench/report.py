@@ -40,6 +40,9 @@ class Report:
     ratios: dict[str, float] = field(default_factory=dict)
     # On an idle server, by where the adapter was.
     adapter_first_token_ms: dict[str, float] = field(default_factory=dict)
+    # Of a prefix that is only on the host, on an idle server.
+    onboarding: dict[str, float] = field(default_factory=dict)
+    num_kv_events: int | None = None
 
 
 def summarize(
@@ -98,6 +101,19 @@ def print_table(reports: list[Report]) -> None:
             console.print(
                 f"{report.workload}: first token {ms:.1f} ms with the adapter on the {tier}"
             )
+        if report.onboarding:
+            console.print(f"{report.workload}: {_describe_onboarding(report.onboarding)}")
+
+
+def _describe_onboarding(figures: dict[str, float]) -> str:
+    rate = figures["bytes_per_second"]
+    text = f"a prefix of {figures['prefix_tokens']} tokens onboards at {rate / 1e9:.1f} GB/s"
+    if copy_rate := figures.get("copy_bytes_per_second"):
+        text += f", {rate / copy_rate:.0%} of the copy rate of {copy_rate / 1e9:.1f} GB/s"
+    return (
+        f"{text}; first token {figures['first_token_ms']:.1f} ms, "
+        f"against {figures['computed_first_token_ms']:.1f} ms computed"
+    )
 
 
 def _cells(report: Report) -> list[str]:

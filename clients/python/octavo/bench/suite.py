@@ -15,8 +15,10 @@ import uvloop
 from octavo.bench import workloads as standard
 from octavo.bench.adapters import first_token_ms, register_adapters
 from octavo.bench.driver import BenchError, Driver, Run
+from octavo.bench.event_reader import EventReader
 from octavo.bench.prompt_file import check_prompts
 from octavo.bench.report import Report, summarize
+from octavo.bench.turns import Turns, pool_settings, without_host_pool
 from octavo.bench.vocabulary import write_tokenizer
 from octavo.bench.workloads import Job, Workload
 from octavo.client import Client
@@ -40,7 +42,8 @@ def run_suite(
     by_server: dict[tuple[str | None, frozenset[tuple[str, Any]]], list[Workload]] = {}
     # `chat` goes first: others are compared with it. No adapter is loaded before it is needed.
     for workload in sorted(workloads, key=lambda w: (w.name != "chat", bool(w.adapter_ranks))):
-        own = {**workload.capacities, **settings}
+        pools = pool_settings(workload, settings) if workload.num_later_turns else {}
+        own = {**workload.capacities, **pools, **settings}
         hashable = frozenset((k, tuple(v) if isinstance(v, list) else v) for k, v in own.items())
         by_server.setdefault((model or workload.model, hashable), []).append(workload)
     chat_rate = None
@@ -52,7 +55,7 @@ def run_suite(
                 Client(address) as client,
             ):
                 driver, is_standard = Driver(runner, address), not name and not server
-                bench = _Bench(client, driver, num_runs, settings, is_standard)
+                bench = _Bench(client, driver, num_runs, settings, is_standard, not server)
                 for workload in chosen:
                     bench.check(workload)
                 try:
@@ -91,11 +94,13 @@ class _Bench:
         num_runs: int,
         settings: dict[str, Any],
         is_standard: bool,
+        is_local: bool,
     ) -> None:
         self.adapters: set[str] = set()
         self._client = client
         self._driver = driver
         self._num_runs = num_runs
+        self._is_local = is_local
         self._revision = settings.get("revision")
         self._info = info = client.model_info()
         self._card = next(w.device_name for w in client.status().workers if w.is_live)
@@ -109,18 +114,32 @@ class _Bench:
             return
         if workload.needs_tokenizer and not self._info.has_tokenizer:
             raise BenchError(f"{workload.name} needs a model with a tokenizer")
-        length = workload.prefix_tokens + max(map(sum, workload.lengths))
-        if length > (limit := self._info.max_model_len):
+        if workload.num_later_turns:
+            Turns(self._client, self._driver, workload).check()
+        if (length := workload.max_length) > (limit := self._info.max_model_len):
             raise BenchError(f"{workload.name} needs a context of {length}; the limit is {limit}")
 
     def measure(self, workload: Workload, chat_rate: float | None) -> Iterator[Report]:
+        if not workload.has_event_reader:
+            yield from self._measure(workload, chat_rate)
+            return
+        with EventReader(self._driver.server) as reader:
+            reports = list(self._measure(workload, chat_rate))
+        yield from (replace(report, num_kv_events=reader.num_events) for report in reports)
+
+    def _measure(self, workload: Workload, chat_rate: float | None) -> Iterator[Report]:
         if workload.adapter_ranks:
             self.adapters.update(register_adapters(self._client, self._driver, workload))
         warm_up = _warm_up_jobs(workload, self._info.vocab_size)
-        self._driver.time_run(workload, warm_up)
+        # Blocks of a higher priority would crowd out those of the run without the host pool.
+        warming = without_host_pool(workload) if workload.num_later_turns else workload
+        self._driver.time_run(warming, warm_up)
         arrivals: list[tuple[float, float | None]] = [(rate, None) for rate in workload.rates]
         if workload.loads or not workload.rates:
-            report = self._measure_at_once(workload, warm_up, chat_rate)
+            if workload.num_later_turns:
+                report = self._measure_turns(workload)
+            else:
+                report = self._measure_at_once(workload, warm_up, chat_rate)
             yield report
             arrivals += [(load * report.request_rate, load) for load in workload.loads]
         for rate, load in sorted(arrivals, key=lambda arrival: arrival[0]):
@@ -151,6 +170,18 @@ class _Bench:
         ratios = {peer: report.rate / peer_rate for peer, peer_rate in peers.items()}
         return replace(report, peer_rates=peers, ratios=ratios, adapter_first_token_ms=probes)
 
+    def _measure_turns(self, workload: Workload) -> Report:
+        turns = Turns(self._client, self._driver, workload)
+        rate_without = turns.rate_without_host_pool()
+        runs = [self._time_run(workload, index, None) for index in range(self._num_runs)]
+        report = summarize(workload, self._model, self._card, runs)
+        return replace(
+            report,
+            peer_rates={"no host pool": rate_without},
+            ratios={"no host pool": report.rate / rate_without},
+            onboarding=turns.onboarding(runs[-1], self._is_local),
+        )
+
     def _time_run(self, workload: Workload, index: int, rate: float | None) -> Run:
         run = self._driver.time_run(workload, workload.jobs(self._info.vocab_size), rate)
         label = workload.name + (f" at {rate:.4g}/s" if rate else "")
@@ -171,6 +202,6 @@ def _warm_up_jobs(workload: Workload, vocab_size: int) -> list[Job]:
     # Reversed, so that an error names the first line that has the adapter.
     by_adapter = {job.adapter: job for job in reversed(workload.file_jobs)}
     return [
-        job._replace(num_output_tokens=min(job.num_output_tokens, _WARM_UP_TOKENS))
+        job._replace(num_output_tokens=min(job.num_output_tokens, _WARM_UP_TOKENS), later_turns=())
         for job in (*jobs, *(job for job in by_adapter.values() if job.adapter is not None))
     ]

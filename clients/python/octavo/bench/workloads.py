@@ -1,6 +1,6 @@
 """The workloads, and the figures that they are compared with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Literal, NamedTuple
@@ -33,6 +33,7 @@ STANDARD_CONFIG = {
         "original_max_position_embeddings": 8192,
     },
 }
+STANDARD_KV_BYTES_PER_TOKEN = 128 << 10
 STANDARD_NAME = "Llama 3.1 8B's shape"
 STANDARD_SETTINGS = {
     "random_weights": True,
@@ -57,6 +58,8 @@ class Job(NamedTuple):
     num_output_tokens: int
     adapter: str | int | None = None
     source: str = ""  # its file and line, for errors
+    # What each later turn adds to the prompt and the output of the turn before.
+    later_turns: Sequence[list[int]] = ()
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,10 @@ class Workload:
     options: Options = field(default_factory=Options)  # of every request
     is_multiplexed: bool = True
     needs_tokenizer: bool = False
+    has_event_reader: bool = False
+    # With later turns, a request is a conversation. Each has the first turn's output length.
+    num_later_turns: int = 0
+    turn_tokens: int = 0
     file_jobs: list[Job] = field(default_factory=list)  # in place of `lengths`
     # Poisson arrivals: in requests a second, and as shares of the rate with all sent at once.
     rates: tuple[float, ...] = ()
@@ -87,6 +94,13 @@ class Workload:
     @property
     def num_requests(self) -> int:
         return len(self.file_jobs or self.lengths)
+
+    @property
+    def max_length(self) -> int:
+        return self.prefix_tokens + max(
+            own + output + self.num_later_turns * (self.turn_tokens + output)
+            for own, output in self.lengths
+        )
 
     def shortened(self, num_requests: int) -> "Workload":
         """Its first requests. The references hold only for the whole."""
@@ -111,11 +125,13 @@ class Workload:
             vocab_size, size=(self.num_prefixes, self.prefix_tokens)
         ).tolist()
         adapters = [self.adapter_name(choice) for choice in self.adapter_choices]
+        turns_shape = (self.num_later_turns, self.turn_tokens)
         return [
             Job(
                 prefixes[i % self.num_prefixes] + random.integers(vocab_size, size=own).tolist(),
                 num_output_tokens,
                 adapters[i] if adapters else None,
+                later_turns=random.integers(vocab_size, size=turns_shape).tolist(),
             )
             for i, (own, num_output_tokens) in enumerate(self.lengths)
         ]
@@ -156,6 +172,7 @@ _ALL = [
         {H100: Reference(7924, 10500), H200: Reference(8381, 11600)},
     ),
     Workload("chat-streams", _CHAT, is_multiplexed=False, is_compared_with_chat=True),
+    Workload("chat-events", _CHAT, has_event_reader=True, is_compared_with_chat=True),
     Workload(
         "chat-sampled",
         _CHAT,
@@ -194,6 +211,7 @@ _ALL = [
         num_prefixes=8,
         prefix_tokens=4096,
     ),
+    Workload("turns", [(4096 + 64, 32)] * 64, num_later_turns=5, turn_tokens=64),
     Workload(
         "adapters",
         _CHAT,

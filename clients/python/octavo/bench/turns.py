@@ -1,0 +1,118 @@
+"""What `turns` needs and measures beyond its rate."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from octavo.bench.driver import BenchError, Driver, Run
+from octavo.bench.workloads import STANDARD_KV_BYTES_PER_TOKEN, Job, Workload
+from octavo.client import Client
+from octavo.request import Options
+from octavo_api.settings import KvPoolSettings
+
+_DEVICE_SHARE = 4
+# For the short blocks that each turn leaves behind.
+_HOST_SLACK = 1.05
+_MAX_PROBES = 5
+# Below kv_offload_min_priority, so these blocks are dropped as if there were no host pool.
+_NEVER_OFFLOADED: Options = {
+    "retention_ranges": [{"start": 0, "priority": 0}],
+    "decode_retention": {"priority": 0},
+}
+
+
+def pool_settings(workload: Workload, settings: Mapping[str, Any]) -> dict[str, int]:
+    """A device pool for a quarter of the conversations, and a host pool for all of them."""
+    tokens_per_block = settings.get("tokens_per_block", KvPoolSettings.tokens_per_block)
+    num_blocks = -(-workload.max_length // tokens_per_block)
+    all_tokens = workload.num_requests * num_blocks * tokens_per_block
+    own = {
+        "max_model_len": workload.max_length,
+        "kv_host_bytes": int(_HOST_SLACK * all_tokens * STANDARD_KV_BYTES_PER_TOKEN),
+    }
+    if not settings.keys() & {"kv_max_tokens", "kv_memory_fraction"}:
+        own["kv_blocks"] = max(workload.num_requests // _DEVICE_SHARE, 1) * num_blocks
+    return own
+
+
+def without_host_pool(workload: Workload) -> Workload:
+    return replace(workload, options=workload.options | _NEVER_OFFLOADED)
+
+
+class Turns:
+    def __init__(self, client: Client, driver: Driver, workload: Workload) -> None:
+        self._client = client
+        self._driver = driver
+        self._workload = workload
+        self._info = client.model_info()
+
+    def check(self) -> None:
+        caches = [worker.kv_cache for worker in self._client.status().workers if worker.is_live]
+        if not all(cache.max_host_blocks for cache in caches):
+            raise BenchError(f"{self._workload.name} needs a server with --kv-host-bytes")
+
+    def rate_without_host_pool(self) -> float:
+        """One run, since it is the slow one."""
+        workload, before = without_host_pool(self._workload), self._onboarded()
+        run = self._driver.time_run(workload, workload.jobs(self._info.vocab_size))
+        print(f"{workload.name} without the host pool took {run.seconds:.2f} s", file=sys.stderr)
+        if self._onboarded()[0] > before[0]:
+            raise BenchError("blocks of priority 0 were onboarded: raise --kv-offload-min-priority")
+        return run.num_output_tokens / run.seconds
+
+    def onboarding(self, last: Run, is_local: bool) -> dict[str, float]:
+        """Asks again for the first openings of the last run, which it left on the host."""
+        size = self._workload.lengths[0][0] - self._workload.turn_tokens
+        count = min(_MAX_PROBES, self._workload.num_requests // 2)
+        from_host, num_bytes, seconds = [], 0.0, 0.0
+        for job in last.jobs[:count]:
+            before = self._onboarded()
+            waited = self._first_token(self._workload, [*job.prompt[:size]], last.tenant)
+            more_bytes, more_seconds = np.subtract(self._onboarded(), before).tolist()
+            if more_seconds:
+                from_host.append(waited)
+                num_bytes, seconds = num_bytes + more_bytes, seconds + more_seconds
+        if not from_host:
+            return {}
+        cold = without_host_pool(self._workload)
+        computed = [self._first_token(cold, self._random(size), "") for _ in from_host]
+        figures = {
+            "prefix_tokens": size,
+            "first_token_ms": 1000 * statistics.median(from_host),
+            "computed_first_token_ms": 1000 * statistics.median(computed),
+            "bytes_per_second": num_bytes / seconds,
+        }
+        if is_local:
+            figures["copy_bytes_per_second"] = self._copy_rate()
+        return figures
+
+    def _first_token(self, workload: Workload, prefix: list[Any], tenant: str) -> float:
+        job = Job(prefix + self._random(1), 1)
+        return self._driver.time_run(workload, [job], tenant=tenant).first_token_seconds[0]
+
+    def _random(self, count: int) -> list[int]:
+        ids: list[int] = (
+            np.random.default_rng().integers(self._info.vocab_size, size=count).tolist()
+        )
+        return ids
+
+    def _onboarded(self) -> tuple[float, float]:
+        """Bytes and seconds so far. With several cache groups, a block counts as the mean one."""
+        caches = [worker.kv_cache for worker in self._client.status().workers if worker.is_live]
+        num_bytes = sum(c.onboarded_blocks * c.allocated_bytes / c.max_num_blocks for c in caches)
+        return num_bytes, sum(cache.onboard_seconds for cache in caches)
+
+    def _copy_rate(self) -> float:
+        """In a process of its own, whose CUDA context goes before the next server starts."""
+        device_ids = self._info.world_config.device_ids
+        device = f"cuda:{device_ids[0]}" if device_ids else "cpu"
+        command = [sys.executable, "-P", "-m", "octavo.bench.copy_rate", device]
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if result.returncode:
+            raise BenchError("the host-to-device copy rate could not be measured")
+        return float(result.stdout)
