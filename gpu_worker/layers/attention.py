@@ -24,7 +24,7 @@ class ForwardStep:
     kernels: Kernels
     inputs: StepInputs
     caches: list[LayerCache]  # by layer
-    cos_sin: Tensor | None
+    cos_sins: list[Tensor | None]  # by layer
     adapt_tokens: Adapt  # for a matrix with all the step's tokens
     adapt_rows: Adapt  # for one with the tokens of `inputs.last_tokens`
     virtual_tokens: tuple[Tensor, Tensor] | None  # places among the tokens, and embeddings
@@ -42,11 +42,12 @@ class SelfAttention:
     layer: int
     scale: float
     head_norm: HeadNorm | None = None
+    soft_cap: float = 0.0
 
     def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
         """From the fused projection, which it overwrites, to [tokens, heads * head dim]."""
-        cache = step.caches[self.layer]
+        cache, cos_sin = step.caches[self.layer], step.cos_sins[self.layer]
         queries = step.kernels.rope_and_write_kv(
-            qkv, step.inputs.positions, cache.kv_places, cache.blocks, step.cos_sin, self.head_norm
+            qkv, step.inputs.positions, cache.kv_places, cache.blocks, cos_sin, self.head_norm
         )
-        return cache.attend(queries, cache.blocks, self.scale).flatten(1)
+        return cache.attend(queries, cache.blocks, self.scale, soft_cap=self.soft_cap).flatten(1)

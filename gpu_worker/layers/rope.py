@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpu_worker.loading.attention_config import FULL
 from gpu_worker.loading.config import Config
 
 _COMMON_KEYS = {
@@ -18,7 +19,7 @@ _COMMON_KEYS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor  # float32 [head dim / 2], in radians a position
     max_positions: int
@@ -34,27 +35,50 @@ class Rope:
 def read_rope(config: Config, head_dim: int) -> Rope:
     """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    declared = config.values.get(key) or {}
-    if not isinstance(declared, dict):
-        config.refuse(key, "expected an object")
     max_positions = config.get("max_position_embeddings", int)
     values = {
         "rope_theta": config.get("rope_theta", float, 10000.0),
         "original_max_position_embeddings": max_positions,
-        **declared,
+        **config.section(key).values,
     }
     if original := config.optional("original_max_position_embeddings", int):
         values["original_max_position_embeddings"] = original
     params = Config(values, f"{key}.")
     config.require("partial_rotary_factor", 1.0)
-    params.require("partial_rotary_factor", 1.0)
+    if key == "rope_scaling":
+        _check_overridden(config, params.get("rope_theta", float))
+    return _make_rope(params, head_dim, max_positions)
 
-    theta = params.get("rope_theta", float)
+
+def read_ropes(config: Config, head_dim: int, thetas: dict[str, float]) -> dict[str, Rope]:
+    """One for each layer type in `thetas`, which has their defaults.
+
+    `rope_parameters` has an object for each. The older `rope_scaling` is for full attention.
+    """
+    declared = config.section("rope_parameters")
+    for unknown in sorted(declared.values.keys() - thetas.keys()):
+        declared.refuse(unknown, f"expected an object for each of: {', '.join(thetas)}")
+    config.require("partial_rotary_factor", 1.0)
+    max_positions = config.get("max_position_embeddings", int)
+    ropes = {}
+    for kind, theta in thetas.items():
+        prefix = f"rope_parameters.{kind}."
+        values = {
+            "rope_theta": theta,
+            "original_max_position_embeddings": max_positions,
+            **(declared.section(kind).values or {"rope_type": "default"}),
+        }
+        if kind == FULL and (scaling := config.section("rope_scaling").values):
+            prefix, values = "rope_scaling.", {**values, **scaling}
+        ropes[kind] = _make_rope(Config(values, prefix), head_dim, max_positions)
+    return ropes
+
+
+def _make_rope(params: Config, head_dim: int, max_positions: int) -> Rope:
+    params.require("partial_rotary_factor", 1.0)
+    values, theta = params.values, params.get("rope_theta", float)
     if theta <= 1:
         params.refuse("rope_theta", "it must exceed 1")
-    if key == "rope_scaling":
-        _check_overridden(config, theta)
-
     kind = params.require("type" if values.get("rope_type") is None else "rope_type", *_SCALINGS)
     scale, own_keys = _SCALINGS[kind]
     for unknown in sorted(values.keys() - _COMMON_KEYS - set(own_keys.split())):

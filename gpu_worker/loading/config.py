@@ -23,6 +23,13 @@ class Config:
         """They stand in for absent keys only: null has meanings of its own, such as no window."""
         return Config({**defaults, **self.values}, self._prefix)
 
+    def section(self, key: str) -> "Config":
+        """A nested object, which is empty if the key is absent or null."""
+        values = self.values.get(key) or {}
+        if not isinstance(values, dict):
+            self.refuse(key, "expected an object")
+        return Config(values, f"{self._prefix}{key}.")
+
     def names(self, key: str) -> list[str] | None:
         value: list[str] | None = self.values.get(key)
         is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)

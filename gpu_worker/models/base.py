@@ -24,6 +24,9 @@ class Model(ABC):
     def forward(self, step: ForwardStep) -> Tensor:
         """Writes the step's KV, and returns the head's input for `step.inputs.last_tokens`."""
 
+    def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
+        return self.head(hidden, step.adapt_rows, out)
+
 
 @dataclass(frozen=True)
 class ModelSpec(ABC):
@@ -32,11 +35,16 @@ class ModelSpec(ABC):
     vocab_size: int
     hidden_size: int
     num_heads: int
-    num_kv_heads: int
     head_dim: int
     max_positions: int
-    layer_windows: tuple[int, ...]  # by layer; 0 is full attention
-    rope: Rope | None
+    layer_kv_heads: tuple[int, ...]
+    layer_windows: tuple[int, ...]  # as trained; 0 is full attention
+    layer_ropes: tuple[Rope | None, ...]
+
+    @property
+    def num_kv_heads(self) -> int:
+        """The most in any layer."""
+        return max(self.layer_kv_heads)
 
     @abstractmethod
     def load(self, weights: Weights) -> Model: ...

@@ -42,6 +42,7 @@ def read_spec(config: Config) -> Gpt2Spec:
     aliased = {key: size for name, key in _ALIASES.items() if (size := config.optional(name, int))}
     config = Config({**config.values, **aliased}).with_defaults(_DEFAULTS)
     config.require("add_cross_attention", False)
+    config.require("per_layer_config", None, {})
     hidden_size, num_heads = config.get("n_embd", int), config.get("n_head", int)
     if hidden_size % (2 * num_heads):
         config.refuse("n_head", "it must divide n_embd into heads of even size")
@@ -52,11 +53,11 @@ def read_spec(config: Config) -> Gpt2Spec:
         vocab_size=config.get("vocab_size", int),
         hidden_size=hidden_size,
         num_heads=num_heads,
-        num_kv_heads=num_heads,
         head_dim=head_dim,
         max_positions=config.get("n_positions", int),
+        layer_kv_heads=(num_heads,) * num_layers,
         layer_windows=(0,) * num_layers,
-        rope=None,
+        layer_ropes=(None,) * num_layers,
         mlp_size=config.get("n_inner", int, 4 * hidden_size),
         norm_eps=config.get("layer_norm_epsilon", float, 1e-5),
         is_tied=config.get("tie_word_embeddings", bool, True),

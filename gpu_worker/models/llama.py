@@ -8,6 +8,11 @@ from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.rope import read_rope
+from gpu_worker.loading.attention_config import (
+    read_head_dim,
+    read_layer_kv_heads,
+    read_layer_windows,
+)
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model, ModelSpec
@@ -56,25 +61,18 @@ class LlamaSpec(ModelSpec):
 def read_spec(config: Config, family: str) -> LlamaSpec:
     config = config.with_defaults(_DEFAULTS[family])
     config.require("hidden_act", "silu", "swish")
-    hidden_size, num_heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
-    num_kv_heads = config.get("num_key_value_heads", int, num_heads)
-    if num_heads % num_kv_heads:
-        config.refuse("num_key_value_heads", "it must divide num_attention_heads")
-    head_dim = config.get("head_dim", int, hidden_size // num_heads)
-    if head_dim % 2 or not head_dim:
-        key = "head_dim" if config.values.get("head_dim") else "num_attention_heads"
-        config.refuse(key, f"RoPE needs heads of even size, not {head_dim}")
+    head_dim, layer_kv_heads = read_head_dim(config), read_layer_kv_heads(config)
     rope = read_rope(config, head_dim)
     has_bias = family in ("llama", "qwen3") and config.get("attention_bias", bool, False)
     return LlamaSpec(
         vocab_size=config.get("vocab_size", int),
-        hidden_size=hidden_size,
-        num_heads=num_heads,
-        num_kv_heads=num_kv_heads,
+        hidden_size=config.get("hidden_size", int),
+        num_heads=config.get("num_attention_heads", int),
         head_dim=head_dim,
         max_positions=rope.max_positions,
+        layer_kv_heads=layer_kv_heads,
         layer_windows=_layer_windows(config, family),
-        rope=rope,
+        layer_ropes=(rope,) * len(layer_kv_heads),
         mlp_size=config.get("intermediate_size", int),
         norm_eps=config.get("rms_norm_eps", float, 1e-6),
         is_tied=config.get("tie_word_embeddings", bool, False),
@@ -93,23 +91,19 @@ def _layer_windows(config: Config, family: str) -> tuple[int, ...]:
     else:
         window = config.optional("sliding_window", int) or 0
 
-    kinds = config.names("layer_types")
-    if kinds is None:
-        first = config.values["max_window_layers"] if is_qwen and window else 0
-        if type(first) is not int:
-            config.refuse("max_window_layers", "expected int")
-        return tuple(window if layer >= first else 0 for layer in range(num_layers))
-    windows = {"full_attention": 0} | ({"sliding_attention": window} if window else {})
-    if len(kinds) != num_layers or any(kind not in windows for kind in kinds):
-        config.refuse("layer_types", f"expected {num_layers} of: {', '.join(windows)}")
-    return tuple(windows[kind] for kind in kinds)
+    if declared := read_layer_windows(config, window):
+        return declared
+    first = config.values["max_window_layers"] if is_qwen and window else 0
+    if type(first) is not int:
+        config.refuse("max_window_layers", "expected int")
+    return tuple(window if layer >= first else 0 for layer in range(num_layers))
 
 
 class _Layer:
     def __init__(self, spec: LlamaSpec, weights: Weights, index: int) -> None:
         prefix, hidden = f"model.layers.{index}.", spec.hidden_size
         attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
-        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
         qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         gate_up = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
         head_norm = None

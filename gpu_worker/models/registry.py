@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from gpu_worker.loading.config import Config
-from gpu_worker.models import gpt2, llama
+from gpu_worker.models import gemma, gpt2, llama
 from gpu_worker.models.base import ModelSpec
 
 # By model type: the class that transformers generates with, and the config's reader.
 _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
+    "gemma2": ("Gemma2ForCausalLM", partial(gemma.read_spec, version=2)),
+    "gemma3_text": ("Gemma3ForCausalLM", partial(gemma.read_spec, version=3)),
     "gpt2": ("GPT2LMHeadModel", gpt2.read_spec),
     "llama": ("LlamaForCausalLM", partial(llama.read_spec, family="llama")),
     "mistral": ("MistralForCausalLM", partial(llama.read_spec, family="mistral")),
@@ -29,5 +31,4 @@ def read_spec(config: Config) -> tuple[str, ModelSpec]:
         config.refuse("architectures", f"its model_type calls for {architecture}")
     config.require("quantization_config", None)
     config.require("is_causal", True)
-    config.require("per_layer_config", None, {})
     return architecture, read(config)

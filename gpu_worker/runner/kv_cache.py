@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.models.base import ModelSpec
+from gpu_worker.runner.groups import GroupPlan
 from gpu_worker.runner.transfer import upload
 from octavo_api.v1 import kv_pb2
 
@@ -22,11 +22,13 @@ class CacheGroup:
     # [blocks, layers, 2, KV heads, tokens per block, head dim]. A block's layers lie
     # together, so that moving a block is one large copy.
     pool: Tensor
+    sink_tokens: int = 0
 
     def describe(self) -> kv_pb2.CacheGroup:
         return kv_pb2.CacheGroup(
             layers=self.layers,
             window_tokens=self.window_tokens,
+            sink_tokens=self.sink_tokens,
             num_blocks=len(self.pool),
             block_bytes=self.pool[0].nbytes,
         )
@@ -37,21 +39,10 @@ class CacheGroup:
             self.pool.index_copy_(0, some[:, 1], self.pool.index_select(0, some[:, 0]))
 
 
-def bytes_per_token(spec: ModelSpec, dtype: torch.dtype) -> int:
-    return len(spec.layer_windows) * 2 * spec.num_kv_heads * spec.head_dim * dtype.itemsize
-
-
-def allocate_groups(
-    spec: ModelSpec,
-    num_blocks: int,
-    tokens_per_block: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> list[CacheGroup]:
-    """One group for each window size. The pools are not cleared: nothing unwritten is read."""
-    groups = []
-    for window in sorted(set(spec.layer_windows)):
-        layers = tuple(i for i, size in enumerate(spec.layer_windows) if size == window)
-        shape = (num_blocks, len(layers), 2, spec.num_kv_heads, tokens_per_block, spec.head_dim)
-        groups.append(CacheGroup(window, layers, torch.empty(shape, dtype=dtype, device=device)))
-    return groups
+def allocate_group(
+    plan: GroupPlan, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> CacheGroup:
+    """The pool is not cleared: nothing unwritten is read."""
+    block = (len(plan.layers), 2, plan.num_kv_heads, plan.tokens_per_block, head_dim)
+    pool = torch.empty(plan.num_blocks, *block, dtype=dtype, device=device)
+    return CacheGroup(plan.window_tokens, plan.layers, pool, plan.sink_tokens)

@@ -34,7 +34,6 @@ class Ledger:
     def __init__(
         self,
         limits: Limits,
-        num_groups: int,
         vocab_size: int,
         num_valid_ids: int,
         processor_names: list[str],
@@ -52,7 +51,8 @@ class Ledger:
             (3, limits.max_batch_size), np.int32
         )
         self._adapter_slots = np.full(limits.max_batch_size, NO_ADAPTER, np.int32)
-        self._num_blocks = np.zeros((num_groups, limits.max_batch_size), np.int32)
+        # Where each table ends. Under a window, entries before that may never have been set.
+        self._num_blocks = np.zeros((len(limits.groups), limits.max_batch_size), np.int32)
 
     def record(self, step: worker_pb2.StepRequest) -> HostRows:
         # A bad step is part recorded and never reaches the device. The steps that were already
@@ -70,13 +70,15 @@ class Ledger:
         for sequence in step.new_sequences:
             self._record_sequence(sequence)
         _require(len(step.block_appends) == len(self._num_blocks), "block_appends: one per group")
-        for counts, appends in zip(self._num_blocks, step.block_appends, strict=True):
+        for group, counts, appends in zip(
+            limits.groups, self._num_blocks, step.block_appends, strict=True
+        ):
             slots = _column(appends.slots, "block_appends.slots", limits.max_batch_size)
             indices = _column(appends.indices, "indices", limits.max_blocks_per_sequence)
-            block_ids = _column(appends.block_ids, "block_ids", limits.num_blocks)
+            block_ids = _column(appends.block_ids, "block_ids", group.num_blocks)
             _require(len(slots) == len(indices) == len(block_ids), "block_appends is ragged")
             np.maximum.at(counts, slots, indices + 1)
-            copies = _column(appends.copies, "copies", limits.num_blocks)
+            copies = _column(appends.copies, "copies", group.num_blocks)
             _require(len(copies) % 2 == 0, "copies must come in pairs")
 
         slots = _column(step.slots, "slots", limits.max_batch_size)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_worker.lora.limits import AdapterLimits
+from gpu_worker.runner.groups import Groups
 
 
 @dataclass(frozen=True)
@@ -11,7 +12,7 @@ class Limits:
     max_batch_tokens: int
     max_model_len: int
     tokens_per_block: int
-    num_blocks: int  # in each cache group
+    groups: Groups
     # These two are as in GetInfoResponse.
     min_shared_tokens: int
     max_scored_tokens: int

@@ -17,7 +17,7 @@ from gpu_worker.options.processors import Processors
 from gpu_worker.options.prompts import PromptWork
 from gpu_worker.options.slot import OptionRow
 from gpu_worker.runner.graphs import StepGraphs
-from gpu_worker.runner.kv_cache import allocate_groups
+from gpu_worker.runner.kv_cache import allocate_group
 from gpu_worker.runner.ledger import NO_ADAPTER, Ledger
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.results import LaunchedStep, Stamp
@@ -43,22 +43,21 @@ class Runner:
         device: torch.device,
     ) -> None:
         self.limits = limits
-        self.groups = allocate_groups(
-            spec, limits.num_blocks, limits.tokens_per_block, dtype, device
-        )
+        self.groups = [allocate_group(it, spec.head_dim, dtype, device) for it in limits.groups]
         self._spec = spec
         self._processors = processors
         self._model = model
         self._device = device
         self._kernels = kernels_for(device)
         self._layer_blocks = [group.pool.unbind(1) for group in self.groups]
-        self._cos_sin = spec.rope.cos_sin(limits.max_model_len, device) if spec.rope else None
+        ropes = {it: it.cos_sin(limits.max_model_len, device) for it in {*spec.layer_ropes} if it}
+        self._cos_sins = [ropes[it] if it else None for it in spec.layer_ropes]
         self._tables = DeviceTables(limits, len(self.groups), device)
         self._tile_planner = TilePlanner(
-            spec.num_heads, spec.num_kv_heads, spec.head_dim, dtype, device
+            spec.num_heads, min(spec.layer_kv_heads), spec.head_dim, dtype, device
         )
         self._largest = largest_shape(limits, self._tile_planner)
-        self._buffer = StepBuffer(self._largest, device)
+        self._buffer = StepBuffer(self._largest, self._tile_planner.queries_per_tile, device)
         self._logits = torch.empty(self._largest.rows, spec.vocab_size, dtype=dtype, device=device)
         self._picker = Picker(self._kernels, self._tables, processors)
         self.lora = None
@@ -79,7 +78,7 @@ class Runner:
     def reset(self, num_valid_ids: int) -> None:
         """Forgets every sequence and attachment."""
         vocab_size, names = self._spec.vocab_size, self._processors.names
-        self._ledger = Ledger(self.limits, len(self.groups), vocab_size, num_valid_ids, names)
+        self._ledger = Ledger(self.limits, vocab_size, num_valid_ids, names)
         self._num_valid_ids = num_valid_ids
         self._tables.reset(num_valid_ids)
 
@@ -170,6 +169,7 @@ class Runner:
                 block_ids,
                 tiles,
                 group.window_tokens,
+                group.sink_tokens,
             )
             attend = self._kernels.bind_attention(batch)
             for layer, blocks in zip(group.layers, layer_blocks, strict=True):
@@ -177,11 +177,11 @@ class Runner:
         by_layer = [caches[layer] for layer in range(len(caches))]
         adapt = self.lora.bind() if self.lora and shape.has_adapters else (None, None)
         virtual_tokens = prompts.virtual_tokens if prompts else None
-        step = ForwardStep(self._kernels, inputs, by_layer, self._cos_sin, *adapt, virtual_tokens)
+        step = ForwardStep(self._kernels, inputs, by_layer, self._cos_sins, *adapt, virtual_tokens)
         hidden, logits = self._model.forward(step), self._logits[: shape.rows]
         if len(hidden) == shape.rows:
-            return self._model.head(hidden, step.adapt_rows, out=logits)[:0]
-        together = self._model.head(hidden, step.adapt_rows)
+            return self._model.logits(hidden, step, out=logits)[:0]
+        together = self._model.logits(hidden, step)
         logits.copy_(together[: shape.rows])
         return together[shape.rows :]
 

@@ -1,4 +1,4 @@
-"""Sizes the KV pool and the context from the memory that the weights leave."""
+"""Sizes the KV pools and the context from the memory that the weights leave."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 from gpu_worker.lora.limits import least_limits, sized_limits
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import ModelSpec
-from gpu_worker.runner.kv_cache import bytes_per_token
+from gpu_worker.runner.groups import Groups, group_layers, longest_context, pool_bytes, share_memory
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.runner import Runner
 from octavo_api.process import StartupError
@@ -40,13 +40,15 @@ def choose_limits(
     make_runner: Callable[[Limits], Runner],
 ) -> Limits:
     is_cuda = device.type == "cuda"
+    max_model_len = settings.max_model_len or spec.max_positions
+    groups = group_layers(settings, spec, max_model_len, dtype.itemsize)
     limits = Limits(
         max_batch_size=settings.max_batch_size,
         max_batch_tokens=settings.max_batch_tokens or (8192 if is_cuda else 512),
-        max_model_len=settings.max_model_len or spec.max_positions,
+        max_model_len=max_model_len,
         tokens_per_block=settings.tokens_per_block,
-        num_blocks=1,
-        min_shared_tokens=_min_shared_tokens(settings, spec, dtype, is_cuda),
+        groups=groups,
+        min_shared_tokens=_min_shared_tokens(settings, groups, is_cuda),
         max_scored_tokens=512 if is_cuda else 128,
         adapters=least_limits(settings, targets) if settings.adapters else None,
     )
@@ -60,59 +62,88 @@ def choose_limits(
         table_bytes = 4 * adapters.num_device_slots
         page_bytes = adapters.page_elements * dtype.itemsize
         free_bytes -= adapters.num_device_pages * (page_bytes + table_bytes)
-    block_bytes = bytes_per_token(spec, dtype) * limits.tokens_per_block
-    num_free_blocks = min(free_bytes // block_bytes, _MAX_POOL_TOKENS // limits.tokens_per_block)
-    fraction = settings.kv_memory_fraction or (0.9 if is_cuda else 0.25)
-    num_blocks = settings.kv_blocks or min(int(num_free_blocks * fraction), _MAX_DEFAULT_BLOCKS)
-    if not 0 < num_blocks <= num_free_blocks:
+    while True:
+        sized = _size_pools(settings, groups, limits, free_bytes, is_cuda)
+        max_model_len = _context_limit(settings, max_model_len, sized)
+        # A window that the pools have brought the context down to no longer narrows its layer.
+        previous, groups = groups, group_layers(settings, spec, max_model_len, dtype.itemsize)
+        if groups == previous:
+            break
+    limits = replace(limits, groups=sized, max_model_len=max_model_len)
+    _report(settings, spec, limits)
+    return replace(limits, min_shared_tokens=_min_shared_tokens(settings, groups, is_cuda))
+
+
+def _size_pools(
+    settings: WorkerSettings, groups: Groups, limits: Limits, free_bytes: int, is_cuda: bool
+) -> Groups:
+    max_blocks = _MAX_POOL_TOKENS // limits.tokens_per_block
+    num_free_blocks = min(free_bytes // pool_bytes(groups), max_blocks)
+    if settings.kv_blocks:
+        sized = tuple(replace(group, num_blocks=settings.kv_blocks) for group in groups)
+        does_fit = settings.kv_blocks <= num_free_blocks
+    else:
+        asked_blocks = -(-(settings.kv_max_tokens or 0) // limits.tokens_per_block)
+        sized = share_memory(
+            groups,
+            int(free_bytes * (settings.kv_memory_fraction or (0.9 if is_cuda else 0.25))),
+            min(asked_blocks or _MAX_DEFAULT_BLOCKS, max_blocks),
+            limits.max_batch_size,
+            limits.max_batch_tokens,
+        )
+        does_fit = sized[0].num_blocks > 0
+    if not does_fit:
         raise StartupError(
             f"the KV pool does not fit: {max(free_bytes, 0) / 2**30:.1f} GiB are free after the "
             f"weights, the adapter cache and the largest step, "
             f"enough for {max(num_free_blocks, 0)} blocks. "
             "Lower --kv-blocks, --max-batch-tokens or --max-batch-size."
         )
-    pool_tokens = num_blocks * limits.tokens_per_block
-    logger.info(
-        "KV pool: %d blocks, %d tokens, %.2f GiB",
-        num_blocks,
-        pool_tokens,
-        num_blocks * block_bytes / 2**30,
-    )
-    max_model_len = _context_limit(settings, spec, pool_tokens)
-    return replace(limits, num_blocks=num_blocks, max_model_len=max_model_len)
+    return sized
 
 
-def _min_shared_tokens(
-    settings: WorkerSettings, spec: ModelSpec, dtype: torch.dtype, is_cuda: bool
-) -> int:
-    if settings.shared_prefix_attention == "never" or all(spec.layer_windows):
+def _min_shared_tokens(settings: WorkerSettings, groups: Groups, is_cuda: bool) -> int:
+    full = [group for group in groups if not group.window_tokens]
+    if settings.shared_prefix_attention == "never" or not full:
         return 0
     if settings.shared_prefix_attention == "always":
         return 1
-    layer_bytes = bytes_per_token(spec, dtype) // len(spec.layer_windows)
+    token_bytes = sum(group.block_bytes for group in full) // settings.tokens_per_block
+    layer_bytes = token_bytes // sum(len(group.layers) for group in full)
     return -(-(_SHARED_BYTES_GPU if is_cuda else _SHARED_BYTES_CPU) // layer_bytes)
 
 
-def _context_limit(settings: WorkerSettings, spec: ModelSpec, pool_tokens: int) -> int:
+def _context_limit(settings: WorkerSettings, wanted: int, groups: Groups) -> int:
+    pool_tokens = longest_context(groups) or wanted
     if pool_tokens < 2:
         raise StartupError("the KV pool holds 1 token, too few for any request. Raise --kv-blocks.")
-    if settings.max_model_len is None:
-        limit = min(spec.max_positions, pool_tokens)
-        source = "the model's own"
-        if limit < spec.max_positions:
-            source = f"what fits the KV pool; the model's own is {spec.max_positions}"
-    elif settings.max_model_len > pool_tokens:
+    if (settings.max_model_len or 0) > pool_tokens:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the KV pool's {pool_tokens} tokens"
         )
-    else:
-        limit, source = settings.max_model_len, "set by --max-model-len"
-    logger.info("context limit: %d tokens (%s)", limit, source)
-    return limit
+    return min(wanted, pool_tokens)
+
+
+def _report(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> None:
+    if settings.kv_blocks and (settings.kv_max_tokens or settings.kv_memory_fraction):
+        logger.warning("warning: --kv-blocks overrides --kv-max-tokens and --kv-memory-fraction")
+    for group in limits.groups:
+        logger.info(
+            "KV pool: %d blocks, %d tokens, %.2f GiB, for %d layers with %s",
+            group.num_blocks,
+            group.num_blocks * group.tokens_per_block,
+            group.num_blocks * group.block_bytes / 2**30,
+            len(group.layers),
+            f"a window of {group.window_tokens}" if group.window_tokens else "full attention",
+        )
+    source = "set by --max-model-len" if settings.max_model_len else "the model's own"
+    if not settings.max_model_len and limits.max_model_len < spec.max_positions:
+        source = f"what fits the KV pool; the model's own is {spec.max_positions}"
+    logger.info("context limit: %d tokens (%s)", limits.max_model_len, source)
 
 
 def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) -> int:
-    """What is free while a runner with a one-block pool takes its largest step."""
+    """What is free while a runner with one-block pools takes its largest step."""
     torch.cuda.empty_cache()
     runner = make_runner(limits)
     at_rest = torch.cuda.memory_reserved()

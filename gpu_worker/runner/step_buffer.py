@@ -17,7 +17,8 @@ class StepBuffer:
     Until the first `write` it holds only padding, which warm-up and capture run on.
     """
 
-    def __init__(self, largest: StepShape, device: torch.device) -> None:
+    def __init__(self, largest: StepShape, queries_per_tile: int, device: torch.device) -> None:
+        self._queries_per_tile = queries_per_tile
         lengths = {
             "slots": largest.rows,
             "query_starts": largest.rows + 1,
@@ -79,6 +80,7 @@ class StepBuffer:
             self._entries("decode", shape.decode),
             self._entries("merges", shape.merges),
             shared,
+            self._queries_per_tile,
         )
 
     def _entries(self, name: str, count: int, width: int = TILE_WORDS) -> Tensor:

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.activation import tanh
 from octavo_kernels.attention_tiles import count_sms, tile_shapes
 from octavo_kernels.tensors import TILE_WORDS, Attend, AttentionBatch
 
@@ -35,9 +36,12 @@ def _walk(
     table_ptr: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
+    gap: tl.tensor,
     scale: float,
     IS_EDGE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SINKS: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     VALUE_OFFSET: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
@@ -45,7 +49,10 @@ def _walk(
     TILE_DIM: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Folds keys [start, end) into the softmax. Away from edges, all queries see all keys."""
+    """Folds keys [start, end) into the softmax. Away from edges, all queries see all keys.
+
+    Keys and queries are numbered as if the `gap` tokens after the sinks were not there.
+    """
     dims = tl.arange(0, TILE_DIM)[None, :]
     for first in range(start, end, TILE_KEYS):
         keys = first + tl.arange(0, TILE_KEYS)
@@ -54,6 +61,8 @@ def _walk(
             read = tl.minimum(keys, end - 1)
         else:
             read = keys
+        if SINKS > 0:
+            read = tl.where(read < SINKS, read, read + gap)
         blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK).to(tl.int64)
         offsets = blocks * BLOCK_STRIDE + read % TOKENS_PER_BLOCK * HEAD_DIM
         key_ptrs = head_ptr + offsets[:, None] + dims
@@ -65,10 +74,16 @@ def _walk(
             v = tl.load(key_ptrs + VALUE_OFFSET, mask=dims < HEAD_DIM, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SOFT_CAP > 0:
+            unscaled_cap = SOFT_CAP / _LN_2 / scale
+            scores = tanh(scores * (1 / unscaled_cap)) * unscaled_cap
         if IS_EDGE:
             is_seen = keys[None, :] <= tl.minimum(query_positions, end - 1)[:, None]
             if WINDOW > 0:
-                is_seen &= keys[None, :] > query_positions[:, None] - WINDOW
+                is_near = keys[None, :] > query_positions[:, None] - WINDOW
+                if SINKS > 0:
+                    is_near |= keys[None, :] < SINKS
+                is_seen &= is_near
             scores = tl.where(is_seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -100,7 +115,10 @@ def _attention_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    SINKS: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
     TILE_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -118,7 +136,7 @@ def _attention_kernel(
     query_start = tl.load(query_starts_ptr + row)
     query_len = tl.load(query_starts_ptr + row + 1) - query_start
     first_position = tl.load(context_lens_ptr + row) - query_len + first_query
-    num_queries = tl.minimum(query_len - first_query, TILE_ROWS // GROUP)
+    num_queries = tl.minimum(query_len - first_query, TILE_QUERIES)
 
     lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
     is_live = lanes // GROUP < num_queries
@@ -129,8 +147,12 @@ def _attention_kernel(
     q = tl.load(queries_ptr + q_offsets[:, None] + dims, mask=inside, other=0.0)
     positions = first_position + lanes // GROUP
 
-    start, end = 0, first_position + num_queries
-    if WINDOW > 0:
+    start, end, gap = 0, first_position + num_queries, 0
+    if SINKS > 0:
+        gap = tl.maximum(first_position - WINDOW + 1 - SINKS, 0)
+        positions -= gap
+        end -= gap
+    elif WINDOW > 0:
         start = tl.maximum(first_position - WINDOW + 1, 0)
     if partial_out_ptr is not None:
         if WINDOW == 0:
@@ -149,13 +171,13 @@ def _attention_kernel(
     if WINDOW == 0 and partial_out_ptr is None:
         start = (first_position + 1) // TILE_KEYS * TILE_KEYS
         acc, total, peak = _walk(
-            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, scale,
-            False, WINDOW, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
+            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, gap, scale,
+            False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
             HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
     acc, total, peak = _walk(
-        acc, total, peak, q, positions, head_ptr, table_ptr, start, end, scale,
-        True, WINDOW, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
+        acc, total, peak, q, positions, head_ptr, table_ptr, start, end, gap, scale,
+        True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
         HEAD_DIM, TILE_DIM, TILE_KEYS,
     )  # fmt: skip
 
@@ -195,6 +217,7 @@ def _shared_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     TILE_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -223,8 +246,8 @@ def _shared_kernel(
         slot = tl.load(slots_ptr + tl.load(first_ptr)).to(tl.int64)
         acc, total, peak = _walk(
             acc, total, peak, q, positions, head_ptr, block_ids_ptr + slot * TABLE_STRIDE,
-            start, end, scale, True, 0, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
-            HEAD_DIM, TILE_DIM, TILE_KEYS,
+            start, end, 0, scale, True, 0, 0, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
+            TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
         partials = (tl.load(member_ptrs + 1) + tl.load(entry_ptr + 4)) * HEADS + heads
         out_ptrs = partial_out_ptr + partials[:, None] * HEAD_DIM + dims
@@ -277,7 +300,12 @@ def _merge_kernel(
 
 
 def _attend(
-    batch: AttentionBatch, queries: Tensor, cache: Tensor, scale: float, lse: Tensor | None = None
+    batch: AttentionBatch,
+    queries: Tensor,
+    cache: Tensor,
+    scale: float,
+    lse: Tensor | None = None,
+    soft_cap: float = 0.0,
 ) -> Tensor:
     _, num_heads, head_dim = queries.shape
     _, _, num_kv_heads, tokens_per_block, _ = cache.shape
@@ -306,6 +334,7 @@ def _attend(
             scale / math.log(2),
             *strides,
             *sizes,
+            soft_cap,
             tile_dim,
             prefill.query_rows,
             prefill.keys,
@@ -332,7 +361,10 @@ def _attend(
             scale / math.log(2),
             *strides,
             *sizes,
+            soft_cap,
             batch.window_tokens,
+            batch.sink_tokens,
+            min(shape.query_rows // (num_heads // num_kv_heads), tiles.queries_per_tile),
             tile_dim,
             shape.query_rows,
             shape.keys,

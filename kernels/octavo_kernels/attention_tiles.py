@@ -74,6 +74,8 @@ class HostTiles:
 
 
 class TilePlanner:
+    """Its tiles also serve layers that have more KV heads, which fill them less."""
+
     def __init__(
         self,
         num_heads: int,

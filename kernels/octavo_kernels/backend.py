@@ -40,6 +40,8 @@ class Kernels:
     ]
     bind_attention: Callable[[AttentionBatch], Attend]
     gated_silu: Callable[[Tensor], Tensor]
+    gated_gelu: Callable[[Tensor], Tensor]
+    soft_cap: Callable[[Tensor, float], Tensor]
     bind_lora: Callable[[LoraBatch], AddLora]
     apply_masks: Callable[[Tensor, Tensor, Tensor], None]
     find_cutoffs: Callable[[Tensor, Tensor, SamplingTables], Tensor]
@@ -62,6 +64,8 @@ def torch_kernels() -> Kernels:
         rope_kv.rope_and_write_kv,
         attention.bind_attention,
         activation.gated_silu,
+        activation.gated_gelu,
+        activation.soft_cap,
         lora.bind_lora,
         masks.apply_masks,
         cutoffs.find_cutoffs,
@@ -89,6 +93,8 @@ def triton_kernels() -> Kernels:
         rope_kv.rope_and_write_kv,
         attention.bind_attention,
         activation.gated_silu,
+        activation.gated_gelu,
+        activation.soft_cap,
         lora.bind_lora,
         masks.apply_masks,
         cutoffs.find_cutoffs,

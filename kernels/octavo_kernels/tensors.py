@@ -69,6 +69,7 @@ class AttentionTiles:
     decode: Tensor
     merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
     shared: SharedTiles | None
+    queries_per_tile: int  # the most in a prefill tile
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class AttentionBatch:
     """Ragged queries over the paged KV of one cache group.
 
     A row's queries are the last tokens of its context. Each sees itself and the tokens
-    before it, or only the last `window_tokens` of those if that is not 0.
+    before it, or only the last `window_tokens` of those if that is not 0, and the first
+    `sink_tokens`. A table's entries for blocks that none of its queries see are never read.
     """
 
     slots: Tensor  # [rows]
@@ -85,24 +87,31 @@ class AttentionBatch:
     block_ids: Tensor  # [slots, max blocks]
     tiles: AttentionTiles
     window_tokens: int
+    sink_tokens: int = 0
 
 
 class Attend(Protocol):
     def __call__(
-        self, queries: Tensor, cache: Tensor, scale: float, lse: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        scale: float,
+        lse: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         """One layer's attention, [tokens, heads, head dim] like the queries.
 
         `cache` is [blocks, 2, KV heads, tokens per block, head dim], contiguous within a
         block. Whatever it holds outside the contexts, NaN included, has no effect. If given,
-        `lse` (float32 [tokens, heads]) gets the log-sum-exp of the scaled scores. The
-        outputs of padding tokens are undefined.
+        `lse` (float32 [tokens, heads]) gets the log-sum-exp of the scaled scores. A
+        `soft_cap` other than 0 turns each such score s into `soft_cap * tanh(s / soft_cap)`.
+        The outputs of padding tokens are undefined.
         """
 
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """RMSNorm of each query and key head before rotation, in the model's dtype."""
+    """RMSNorm of each query and key head before rotation."""
 
     query_weight: Tensor  # [head dim]
     key_weight: Tensor  # [head dim]

@@ -22,29 +22,45 @@ def fill_contexts(batch, cache):
     return [cache[place].permute(1, 2, 0, 3) for place in places]
 
 
-def by_formula(batch, queries, contexts, scale):
+def drop_unseen_blocks(batch, cache):
+    """Points the entries that a scheduler may release at a block of NaN. Returns how many."""
+    size, num_dropped = cache.shape[3], 0
+    nan_block = cache.flatten(1).isnan().all(dim=1).nonzero()[-1, 0]
+    first_positions = batch.context_lens - batch.query_starts.diff()
+    for slot, position in zip(batch.slots, first_positions.tolist(), strict=True):
+        first_seen = max(position - batch.window_tokens + 1, 0)
+        entries = batch.block_ids[slot, -(-batch.sink_tokens // size) : first_seen // size]
+        num_dropped += len(entries.fill_(nan_block))
+    return num_dropped
+
+
+def by_formula(batch, queries, contexts, scale, soft_cap):
     outs, lses = [], []
     for q, context in zip(queries.split(batch.query_starts.diff().tolist()), contexts, strict=True):
         keys, values = context.double().repeat_interleave(q.shape[1] // context.shape[1], dim=1)
         scores = q.double().transpose(0, 1) @ keys.mT * scale
+        if soft_cap:
+            scores = soft_cap * (scores / soft_cap).tanh()
         positions = torch.arange(keys.shape[1], device=q.device)
         behind = positions[-len(q) :, None] - positions
-        scores[:, (behind < 0) | (behind >= (batch.window_tokens or len(positions)))] = -torch.inf
+        is_near = behind < (batch.window_tokens or len(positions))
+        scores[:, (behind < 0) | ~(is_near | (positions < batch.sink_tokens))] = -torch.inf
         outs.append((scores.softmax(-1) @ values).transpose(0, 1))
         lses.append(scores.logsumexp(-1).T)
     return torch.cat(outs), torch.cat(lses)
 
 
-def check(implementations, batch, cache, heads):
+def check(implementations, batch, cache, heads, soft_cap=0.0):
     contexts = fill_contexts(batch, cache)
+    assert not batch.window_tokens or batch.tiles.shared or drop_unseen_blocks(batch, cache)
     num_tokens, head_dim = int(batch.query_starts[-1]), cache.shape[4]
     # A view of a wider projection, as in a model.
     queries = torch.randn(num_tokens, heads + 2, head_dim).to(cache)[:, :heads]
     scale, tolerance = head_dim**-0.5, TOLERANCE[cache.dtype]
-    expected, expected_lse = by_formula(batch, queries, contexts, scale)
+    expected, expected_lse = by_formula(batch, queries, contexts, scale, soft_cap)
     for implementation in implementations:
         lse = torch.full((num_tokens, heads), torch.nan, device=cache.device)
-        out = implementation.bind_attention(batch)(queries, cache, scale, lse)
+        out = implementation.bind_attention(batch)(queries, cache, scale, lse, soft_cap)
         torch.testing.assert_close(out.double(), expected, atol=tolerance, rtol=0)
         torch.testing.assert_close(lse.double(), expected_lse, atol=1e-4, rtol=0)
 
@@ -73,6 +89,35 @@ def test_shared_spans_change_no_result(
     cache = torch.full((200, 2, kv_heads, 16, head_dim), torch.nan, dtype=dtype, device=device)
     batch = paged_batch(rows, heads, cache, window, spans=spans)
     check((kernels, reference), batch, cache, heads)
+
+
+@pytest.mark.parametrize(
+    ("window", "sinks", "soft_cap"), [(17, 0, 0.0), (1, 1, 0.0), (20, 5, 1.5), (70, 24, 50.0)]
+)
+def test_a_window_reads_only_its_own_blocks_and_its_sinks(
+    kernels, reference, device, dtype, window, sinks, soft_cap
+):
+    """Rows end within the sinks, before the window leaves them, as it does, and long after."""
+    edge = window + sinks
+    rows = [(1, 1), (3, 3), (1, edge), (1, edge + 1), (edge + 9, edge + 9), (1, 200), (37, 160)]
+    cache = torch.full((100, 2, 1, 8, 16), torch.nan, dtype=dtype, device=device)
+    check(
+        (kernels, reference), paged_batch(rows, 2, cache, window, sinks=sinks), cache, 2, soft_cap
+    )
+
+
+def test_a_soft_cap_reaches_prompts_splits_and_shared_spans(kernels, reference, device, dtype):
+    cache = torch.full((40, 2, 1, 16, 16), torch.nan, dtype=dtype, device=device)
+    batch = paged_batch([(1, 70), (1, 200), (20, 90)], 2, cache, spans=[(0, 48, [0, 1])])
+    check((kernels, reference), batch, cache, 2, soft_cap=0.7)
+
+
+def test_tiles_planned_for_fewer_kv_heads(kernels, reference, device):
+    cache = torch.full((40, 2, 2, 16, 16), torch.nan, device=device)
+    rows, spans = [(1, 70), (1, 140), (20, 50)], [(0, 48, [0, 1])]
+    check(
+        (kernels, reference), paged_batch(rows, 4, cache, spans=spans, planned_kv_heads=1), cache, 4
+    )
 
 
 def test_a_long_shared_span_is_split(kernels, reference, device):

@@ -18,9 +18,21 @@ def test_add_rms_norm(kernels, reference, device, dtype, width, has_residual):
     )
 
 
-def test_gated_silu(kernels, reference, device, dtype):
+@pytest.mark.parametrize("name", ["gated_silu", "gated_gelu"])
+@pytest.mark.filterwarnings("ignore:overflow")  # the interpreter's exp; the sigmoid is then 0
+def test_gated_activations(kernels, reference, device, dtype, name):
     gate_up = 4 * torch.randn(5, 2 * 1536, device=device, dtype=dtype)
-    torch.testing.assert_close(kernels.gated_silu(gate_up), reference.gated_silu(gate_up))
+    torch.testing.assert_close(getattr(kernels, name)(gate_up), getattr(reference, name)(gate_up))
+
+
+def test_soft_cap_works_in_place_and_keeps_nan(kernels, reference, device, dtype):
+    logits = 40 * torch.randn(3, 1500, device=device, dtype=dtype)
+    logits[1, 7] = torch.nan
+    expected = (30 * (logits.double() / 30).tanh()).to(dtype)
+    for implementation in (kernels, reference):
+        own = logits.clone()
+        implementation.soft_cap(own, 30.0)
+        torch.testing.assert_close(own, expected, equal_nan=True)
 
 
 @pytest.mark.parametrize(

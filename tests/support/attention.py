@@ -7,7 +7,9 @@ from octavo_kernels.attention_tiles import SharedSpan, TilePlanner
 from octavo_kernels.tensors import PADDING, TILE_WORDS, AttentionBatch, AttentionTiles, SharedTiles
 
 
-def paged_batch(rows, heads, cache, window=0, first_block=0, slack=0, spans=()):
+def paged_batch(
+    rows, heads, cache, window=0, first_block=0, slack=0, spans=(), sinks=0, planned_kv_heads=None
+):
     """Gives each (queries, context) row scattered blocks from `first_block` up.
 
     The tiles are planned for contexts `slack` tokens longer, as they are from an upper bound.
@@ -25,7 +27,7 @@ def paged_batch(rows, heads, cache, window=0, first_block=0, slack=0, spans=()):
     for start, end, members in spans:
         columns = slice(start // tokens_per_block, end // tokens_per_block)
         table[slots[members], columns] = table[slots[members[0]], columns].clone()
-    planner = TilePlanner(heads, kv_heads, head_dim, cache.dtype, cache.device)
+    planner = TilePlanner(heads, planned_kv_heads or kv_heads, head_dim, cache.dtype, cache.device)
     tiles = planner.plan(query_lens, context_lens + slack, spans)
 
     def on_device(values):
@@ -40,11 +42,13 @@ def paged_batch(rows, heads, cache, window=0, first_block=0, slack=0, spans=()):
         lists = map(on_device, ([len(tiles.shared)], tiles.shared, tiles.members))
         shared = SharedTiles(*lists, int(tiles.shared[:, 1].sum()))
 
+    lists = map(padded, (tiles.prefill, tiles.decode, tiles.merges))
     return AttentionBatch(
         on_device(slots),
         on_device([0, *query_lens.cumsum()]),
         on_device(context_lens),
         on_device(table),
-        AttentionTiles(padded(tiles.prefill), padded(tiles.decode), padded(tiles.merges), shared),
+        AttentionTiles(*lists, shared, planner.queries_per_tile),
         window,
+        sinks,
     )

@@ -112,6 +112,5 @@ def _tiles(
             members=rig.ints(host.members),
             max_partials=int(host.shared[:, 1].sum()),
         )
-    return AttentionTiles(
-        rig.ints(host.prefill), rig.ints(host.decode), rig.ints(host.merges), shared
-    )
+    prefill, decode, merges = map(rig.ints, (host.prefill, host.decode, host.merges))
+    return AttentionTiles(prefill, decode, merges, shared, planner.queries_per_tile)

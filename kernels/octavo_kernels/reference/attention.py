@@ -31,7 +31,12 @@ class _BoundAttention:
         self._first_keys = torch.zeros_like(batch.context_lens)
 
     def __call__(
-        self, queries: Tensor, cache: Tensor, scale: float, lse: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        scale: float,
+        lse: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
         if self._buckets is None:
             self._find_shared(cache)
@@ -45,7 +50,9 @@ class _BoundAttention:
             gathered = vectors.index_select(0, bucket.vectors)
             keys, values = gathered.view(2, len(bucket.query_tokens), num_kv_heads, -1, head_dim)
             q = queries[bucket.query_tokens]
-            return (_by_formula if needs_lse else _by_library)(q, keys, values, bucket.bias, scale)
+            if needs_lse or soft_cap:
+                return _by_formula(q, keys, values, bucket.bias, scale, soft_cap)
+            return _by_library(q, keys, values, bucket.bias, scale), None
 
         out = queries.new_zeros(queries.shape, dtype=torch.float32 if self._shared else None)
         sums = lse if lse is not None else queries.new_empty(queries.shape[:2], dtype=torch.float32)
@@ -87,10 +94,12 @@ class _BoundAttention:
 
         window = batch.window_tokens or int(context_lens.max())
         first_keys = (query_positions[:, :1] - window + 1).maximum(self._first_keys[rows, None])
-        num_keys = int((context_lens - first_keys).max())
-        key_positions = first_keys + torch.arange(num_keys, device=device)
+        # The sinks that lie before a row's window come first, and then the window.
+        num_sinks = first_keys.clamp(max=batch.sink_tokens)
+        columns = torch.arange(int((num_sinks + context_lens - first_keys).max()), device=device)
+        key_positions = torch.where(columns < num_sinks, columns, columns - num_sinks + first_keys)
         latest, keys = query_positions[:, None, :, None], key_positions[:, None, None, :]
-        is_hidden = (keys > latest) | (keys <= latest - window)
+        is_hidden = (keys > latest) | ((keys <= latest - window) & (keys >= batch.sink_tokens))
         bias = None
         if is_hidden.any():
             bias = cache.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
@@ -109,21 +118,28 @@ class _BoundAttention:
 
 def _by_library(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
-) -> tuple[Tensor, None]:
+) -> Tensor:
     """Queries and the result are [rows, queries, heads, head dim]."""
     q = queries.transpose(1, 2)
     # With one query a row, the heads that share keys stand in as its queries.
     packed = q.reshape(*keys.shape[:2], -1, q.shape[3]) if q.shape[2] == 1 else q
     out = F.scaled_dot_product_attention(packed, keys, values, bias, scale=scale, enable_gqa=True)
-    return out.reshape(q.shape).transpose(1, 2), None
+    return out.reshape(q.shape).transpose(1, 2)
 
 
 def _by_formula(
-    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    soft_cap: float,
 ) -> tuple[Tensor, Tensor]:
-    """In float32, and with the log-sum-exp, which the library keeps to itself."""
+    """In float32. The library has no soft cap, and keeps the log-sum-exp to itself."""
     q = queries.transpose(1, 2).float()
     packed = q.reshape(*keys.shape[:2], -1, q.shape[3]) @ keys.float().mT * scale
+    if soft_cap:
+        packed.div_(soft_cap).tanh_().mul_(soft_cap)
     scores = packed.view(*q.shape[:3], -1)
     if bias is not None:
         scores += bias

@@ -1,0 +1,48 @@
+"""The keys that describe attention, which most families spell alike."""
+
+from gpu_worker.loading.config import Config
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def read_head_dim(config: Config) -> int:
+    hidden_size, num_heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
+    head_dim = config.get("head_dim", int, hidden_size // num_heads)
+    if head_dim % 2 or not head_dim:
+        key = "head_dim" if config.values.get("head_dim") else "num_attention_heads"
+        config.refuse(key, f"RoPE needs heads of even size, not {head_dim}")
+    return head_dim
+
+
+def read_layer_kv_heads(config: Config) -> tuple[int, ...]:
+    """`per_layer_config` may give a layer a count of its own, and nothing else."""
+    num_heads = config.get("num_attention_heads", int)
+    counts = [_kv_heads(config, num_heads, num_heads)] * config.get("num_hidden_layers", int)
+    layers = config.section("per_layer_config")
+    for key in layers.values:
+        if not key.isdecimal() or int(key) >= len(counts):
+            layers.refuse(key, f"expected a layer's number, below {len(counts)}")
+        own = layers.section(key)
+        for other in sorted(own.values.keys() - {"num_key_value_heads"}):
+            own.refuse(other, "only num_key_value_heads may differ by layer")
+        if own.values:
+            counts[int(key)] = _kv_heads(own, num_heads, None)
+    return tuple(counts)
+
+
+def _kv_heads(config: Config, num_heads: int, default: int | None) -> int:
+    count = config.get("num_key_value_heads", int, default)
+    if num_heads % count:
+        config.refuse("num_key_value_heads", "it must divide num_attention_heads")
+    return count
+
+
+def read_layer_windows(config: Config, window: int) -> tuple[int, ...] | None:
+    """From `layer_types`, if it is given. `window` is that of a sliding layer, or 0."""
+    kinds, num_layers = config.names("layer_types"), config.get("num_hidden_layers", int)
+    if kinds is None:
+        return None
+    windows = {FULL: 0} | ({SLIDING: window} if window else {})
+    if len(kinds) != num_layers or any(kind not in windows for kind in kinds):
+        config.refuse("layer_types", f"expected {num_layers} of: {', '.join(windows)}")
+    return tuple(windows[kind] for kind in kinds)

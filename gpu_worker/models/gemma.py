@@ -1,0 +1,179 @@
+"""Gemma 2, and Gemma 3's text models."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.embedding import Embedding
+from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.rope import Rope, read_rope, read_ropes
+from gpu_worker.loading.attention_config import (
+    FULL,
+    SLIDING,
+    read_head_dim,
+    read_layer_kv_heads,
+    read_layer_windows,
+)
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import Weights
+from gpu_worker.models.base import Model, ModelSpec
+from octavo_kernels.tensors import HeadNorm
+
+# What transformers' config classes give a key that config.json omits.
+_SHARED = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+}
+_DEFAULTS = {
+    2: _SHARED
+    | {
+        "vocab_size": 256000,
+        "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50,
+        "final_logit_softcapping": 30,
+    },
+    3: _SHARED | {"vocab_size": 262208, "max_position_embeddings": 131072},
+}
+
+
+@dataclass(frozen=True)
+class GemmaSpec(ModelSpec):
+    mlp_size: int
+    norm_eps: float
+    is_tied: bool
+    has_attention_bias: bool
+    has_head_norm: bool
+    attention_scale: float
+    # Soft caps; 0 is none.
+    attention_cap: float
+    logit_cap: float
+
+    def load(self, weights: Weights) -> Model:
+        return Gemma(self, weights)
+
+
+def read_spec(config: Config, version: int) -> GemmaSpec:
+    config = config.with_defaults(_DEFAULTS[version])
+    config.require("hidden_activation", "gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+    config.require("use_bidirectional_attention", False)
+    config.require("per_layer_config", None, {})
+    attention_cap = config.optional("attn_logit_softcapping", float) or 0.0
+    if attention_cap and version == 3:
+        config.refuse("attn_logit_softcapping", "transformers' Gemma 3 would not apply it")
+    head_dim, windows = read_head_dim(config), _layer_windows(config, version)
+    full, sliding = _ropes(config, version, head_dim)
+    return GemmaSpec(
+        vocab_size=config.get("vocab_size", int),
+        hidden_size=config.get("hidden_size", int),
+        num_heads=config.get("num_attention_heads", int),
+        head_dim=head_dim,
+        max_positions=full.max_positions,
+        layer_kv_heads=read_layer_kv_heads(config),
+        layer_windows=windows,
+        layer_ropes=tuple(sliding if window else full for window in windows),
+        mlp_size=config.get("intermediate_size", int),
+        norm_eps=config.get("rms_norm_eps", float, 1e-6),
+        is_tied=config.get("tie_word_embeddings", bool, True),
+        has_attention_bias=config.get("attention_bias", bool, False),
+        has_head_norm=version == 3,
+        attention_scale=config.get("query_pre_attn_scalar", float) ** -0.5,
+        attention_cap=attention_cap,
+        logit_cap=config.optional("final_logit_softcapping", float) or 0.0,
+    )
+
+
+def _layer_windows(config: Config, version: int) -> tuple[int, ...]:
+    if declared := read_layer_windows(config, config.optional("sliding_window", int) or 0):
+        return declared
+    period = config.get("sliding_window_pattern", int, 6) if version == 3 else 2
+    numbers = range(1, config.get("num_hidden_layers", int) + 1)
+    return tuple(config.get("sliding_window", int) if n % period else 0 for n in numbers)
+
+
+def _ropes(config: Config, version: int, head_dim: int) -> tuple[Rope, Rope]:
+    """For full layers, and for sliding ones."""
+    if version == 2:
+        rope = read_rope(config, head_dim)
+        return rope, rope
+    thetas = {
+        FULL: config.get("rope_theta", float, 1e6),
+        SLIDING: config.get("rope_local_base_freq", float, 1e4),
+    }
+    ropes = read_ropes(config, head_dim, thetas)
+    return ropes[FULL], ropes[SLIDING]
+
+
+def _read_norm(weights: Weights, name: str, width: int) -> Tensor:
+    """The scale is 1 more than what is stored, which in 16 bits would lose the low digits."""
+    return 1 + weights.read(f"{name}.weight", width).float()
+
+
+class _Layer:
+    def __init__(self, spec: GemmaSpec, weights: Weights, index: int) -> None:
+        prefix, hidden = f"model.layers.{index}.", spec.hidden_size
+        attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
+        norm = partial(_read_norm, weights)
+        projection = partial(Linear.load, weights, attn, has_bias=spec.has_attention_bias)
+        q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
+        gate_up = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
+        head_norm = None
+        if spec.has_head_norm:
+            query_norm, key_norm = (norm(f"{attn}{it}_norm", spec.head_dim) for it in "qk")
+            head_norm = HeadNorm(query_norm, key_norm, spec.norm_eps)
+        self.attention_norm = norm(f"{prefix}input_layernorm", hidden)
+        self.qkv = projection(hidden, {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size})
+        self.attention = SelfAttention(index, spec.attention_scale, head_norm, spec.attention_cap)
+        self.output = projection(q_size, {"o_proj": hidden})
+        self.output_norm = norm(f"{prefix}post_attention_layernorm", hidden)
+        self.mlp_norm = norm(f"{prefix}pre_feedforward_layernorm", hidden)
+        self.gate_up = Linear.load(weights, mlp, hidden, gate_up, has_bias=False)
+        self.down = Linear.load(weights, mlp, spec.mlp_size, {"down_proj": hidden}, has_bias=False)
+        self.down_norm = norm(f"{prefix}post_feedforward_layernorm", hidden)
+
+
+class Gemma(Model):
+    def __init__(self, spec: GemmaSpec, weights: Weights) -> None:
+        hidden = spec.hidden_size
+        self._eps = spec.norm_eps
+        self._logit_cap = spec.logit_cap
+        if spec.is_tied:
+            weights.tie("model.embed_tokens.weight", "lm_head.weight")
+        self.embedding = Embedding(
+            weights, "model.embed_tokens", spec.vocab_size, hidden, scale=hidden**0.5
+        )
+        self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
+        self._norm = _read_norm(weights, "model.norm", hidden)
+        self.head = Linear.load_head(weights, self.embedding.weight, is_tied=spec.is_tied)
+
+    def linears(self) -> list[Linear]:
+        return [part for it in self._layers for part in (it.qkv, it.output, it.gate_up, it.down)]
+
+    def forward(self, step: ForwardStep) -> Tensor:
+        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
+        adapt = step.adapt_tokens
+        x = step.embed(self.embedding)
+        residual = None
+        for layer in self._layers:
+            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
+            x = layer.attention(layer.qkv(x, adapt), step)
+            if layer is self._layers[-1]:
+                # The other tokens' KV is written, and nobody needs their logits.
+                x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
+                adapt = step.adapt_rows
+            x, _ = add_norm(layer.output(x, adapt), None, layer.output_norm, self._eps)
+            x, residual = add_norm(x, residual, layer.mlp_norm, self._eps)
+            x = layer.down(step.kernels.gated_gelu(layer.gate_up(x, adapt)), adapt)
+            x, _ = add_norm(x, None, layer.down_norm, self._eps)
+        return add_norm(x, residual, self._norm, self._eps)[0]
+
+    def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
+        logits = super().logits(hidden, step, out)
+        return step.kernels.soft_cap(logits, self._logit_cap) if self._logit_cap else logits
