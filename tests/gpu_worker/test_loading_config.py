@@ -5,6 +5,8 @@ import json
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RotaryEmbedding
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from gpu_worker.loading.config import Config, end_token_ids
@@ -112,6 +114,44 @@ CONFIGS = {
     ),
 }
 
+GEMMA3 = {"model_type": "gemma3_text"}
+GEMMAS = {
+    "bare Gemma 2": {"model_type": "gemma2"},
+    "bare Gemma 3": GEMMA3,
+    "Gemma 2 27B": sizes(
+        *("gemma2", 256000, 4608, 36864, 46, 32, 16, 8192),
+        head_dim=128,
+        query_pre_attn_scalar=144,
+        hidden_act="gelu",
+        sliding_window_size=4096,
+        rope_theta=10000.0,
+    ),
+    "Gemma 2 without caps": {
+        "model_type": "gemma2",
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+    },
+    "Gemma 3 1B": sizes(
+        *("gemma3_text", 262144, 1152, 6912, 26, 4, 1, 32768),
+        sliding_window=512,
+        sliding_window_pattern=6,
+        rope_theta=1000000,
+        rope_local_base_freq=10000,
+        rope_scaling=None,
+        attn_logit_softcapping=None,
+    ),
+    "Gemma 3 in the old spelling": GEMMA3
+    | {
+        "sliding_window_pattern": 3,
+        "rope_theta": 5e5,
+        "rope_local_base_freq": 2e4,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "final_logit_softcapping": 20.0,
+    },
+    "Gemma 3 with one RoPE given": GEMMA3
+    | {"rope_parameters": {"full_attention": {"rope_type": "yarn", **YARN}}},
+}
+
 
 def ours(values):
     return read_spec(Config(values))[1]
@@ -124,8 +164,8 @@ def theirs(folder, values):
 
 def assert_same_rope(spec, reference):
     rotary = LlamaRotaryEmbedding(reference)
-    torch.testing.assert_close(spec.rope.frequencies, rotary.inv_freq, rtol=2e-6, atol=0)
-    assert spec.rope.amplitude == pytest.approx(rotary.attention_scaling)
+    torch.testing.assert_close(spec.layer_ropes[0].frequencies, rotary.inv_freq, rtol=2e-6, atol=0)
+    assert spec.layer_ropes[0].amplitude == pytest.approx(rotary.attention_scaling)
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -176,6 +216,37 @@ def test_the_llama_family_has_transformers_values(tmp_path, name, is_saved_again
     assert_same_rope(spec, reference)
 
 
+@pytest.mark.parametrize("is_saved_again", [False, True])
+@pytest.mark.parametrize("name", GEMMAS)
+def test_gemma_has_transformers_values(tmp_path, name, is_saved_again):
+    reference = theirs(tmp_path, GEMMAS[name])
+    spec = ours(json.loads(reference.to_json_string()) if is_saved_again else GEMMAS[name])
+    kinds = reference.layer_types
+    expected = {
+        "vocab_size": reference.vocab_size,
+        "hidden_size": reference.hidden_size,
+        "mlp_size": reference.intermediate_size,
+        "num_heads": reference.num_attention_heads,
+        "num_kv_heads": reference.num_key_value_heads,
+        "head_dim": reference.head_dim,
+        "max_positions": reference.max_position_embeddings,
+        "norm_eps": reference.rms_norm_eps,
+        "is_tied": reference.tie_word_embeddings,
+        "attention_scale": reference.query_pre_attn_scalar**-0.5,
+        "attention_cap": reference.attn_logit_softcapping or 0,
+        "logit_cap": reference.final_logit_softcapping or 0,
+        "layer_windows": tuple(reference.sliding_window * (k != "full_attention") for k in kinds),
+    }
+    assert {key: getattr(spec, key) for key in expected} == expected
+    is_gemma2 = reference.model_type == "gemma2"
+    rotary = (Gemma2RotaryEmbedding if is_gemma2 else Gemma3RotaryEmbedding)(reference)
+    for kind, rope in zip(kinds, spec.layer_ropes, strict=True):
+        prefix = "" if is_gemma2 else f"{kind}_"
+        frequencies = getattr(rotary, f"{prefix}inv_freq")
+        torch.testing.assert_close(rope.frequencies, frequencies, rtol=2e-6, atol=0)
+        assert rope.amplitude == pytest.approx(getattr(rotary, f"{prefix}attention_scaling"))
+
+
 @pytest.mark.parametrize(
     "values",
     [
@@ -215,7 +286,19 @@ def test_gpt2_has_transformers_values(tmp_path, values):
         ({"model_type": "gpt2", "n_head": 7}, "n_head = 7"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config = .*awq"),
         ({"is_causal": False}, "is_causal = False"),
-        ({"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
+        ({"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config.1.sliding_window"),
+        ({"per_layer_config": {"32": {}}}, "per_layer_config.32"),
+        ({"per_layer_config": {"1": 4}}, "per_layer_config.1 = 4"),
+        ({"per_layer_config": {"01": {"num_key_value_heads": 5}}}, "01.num_key_value_heads = 5"),
+        ({"model_type": "gpt2", "per_layer_config": {"1": {"n_head": 2}}}, "per_layer_config"),
+        (GEMMA3 | {"per_layer_config": {"1": {"head_dim": 2}}}, "per_layer_config"),
+        (GEMMA3 | {"architectures": ["Gemma3ForConditionalGeneration"]}, "ConditionalGeneration"),
+        (GEMMA3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
+        (GEMMA3 | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
+        (GEMMA3 | {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
+        (GEMMA3 | {"rope_parameters": {"rope_theta": 1e4}}, "rope_parameters.rope_theta"),
+        (GEMMA3 | {"rope_scaling": {"type": "linear", "factor": 8}}, "rope_scaling.factor = 8"),
+        ({"model_type": "gemma2", "sliding_window": None}, "no sliding_window"),
         ({"hidden_size": "4096"}, "hidden_size = '4096'"),
         ({"hidden_size": None}, "no hidden_size"),
         ({"hidden_size": 16}, "num_attention_heads = 32"),

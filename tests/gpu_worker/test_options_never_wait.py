@@ -62,7 +62,7 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
         torch.empty(3, dtype=kind, device=META) for kind in (torch.int32, torch.float32)
     )
     kernels = SimpleNamespace(find_cutoffs=lambda *_: floats, sample=lambda *_: (ints, floats))
-    tables = DeviceTables(Limits(4, 64, 64, 16, 4, 0, 64, None), 1, META)
+    tables = DeviceTables(Limits(4, 64, 64, 16, (), 0, 64, None), 1, META)
     step = outputs.StepOutputs(VOCAB - 100)
     with OneDevice():
         Picker(kernels, tables, Processors([])).pick(logits, ints, rows, step)
