@@ -6,6 +6,8 @@ from pathlib import Path
 
 from octavo_api.block_hash import root_hash
 from octavo_api.columns import unpack_ints
+from octavo_api.settings import KvCacheSettings
+from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sampling, Sequence
