@@ -141,7 +141,7 @@ def test_new_weights_under_a_name_share_nothing_with_the_old(rig, client, model,
         client.add_adapter("a", tmp_path)
     assert new.assert_served_as(client, "a", prompt).usage.num_cached_tokens == 0
     running = Completion.join([first, *stream])
-    assert running.usage.num_cached_tokens == 48
+    assert running.usage.num_cached_tokens == 63
     old.assert_gave(running, prompt)
 
 

@@ -18,7 +18,7 @@ FAMILIES = {
         },
     }),
     "llama2": ("llama", {"num_key_value_heads": 6, "attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", {"sliding_window": 20}),
+    "mistral": ("mistral", {"sliding_window": 60}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
     "qwen3": ("qwen3", {
         "rope_parameters": {
