@@ -11,6 +11,7 @@ from octavo.bench.driver import BenchError, Driver, arrival_seconds
 from octavo.bench.prompt_file import read_prompts
 from octavo.bench.report import summarize
 from octavo.bench.selection import add_arrivals, named_workloads
+from octavo.bench.turns import pool_settings
 from octavo.bench.workloads import WORKLOADS, Job, Workload
 from octavo.cli.main import app
 from octavo.completion import Completion
@@ -36,13 +37,26 @@ def prompts(tmp_path):
 
 
 def test_variants_are_compared_with_chat(plain_server):
-    names = ("chat-streams", "chat-sampled", "chat")
+    names = ("chat-streams", "chat-sampled", "chat-events", "chat")
     flags = ("--requests", 1, "--runs", 1, "--server", plain_server.address)
-    streams, sampled, chat = figures(*names, *flags)
+    streams, sampled, events, chat = figures(*names, *flags)
     assert (chat["workload"], chat["num_requests"], chat["ratios"]) == ("chat", 1, {})
-    for variant in (streams, sampled):
+    assert events["num_kv_events"] > 0 and chat["num_kv_events"] is None
+    for variant in (streams, sampled, events):
         assert variant["num_output_tokens"] == chat["num_output_tokens"] == 64
         assert variant["ratios"] == {"chat": pytest.approx(variant["rate"] / chat["rate"])}
+
+
+def test_turns_needs_a_host_pool(plain_server):
+    with pytest.raises(BenchError, match="needs a server with --kv-host-bytes"):
+        app(["bench", "turns", "--server", plain_server.address], standalone_mode=False)
+
+
+def test_the_pools_of_turns_follow_its_conversations():
+    turns = WORKLOADS["turns"]
+    assert turns.max_length == 4096 + 6 * (64 + 32) == 292 * 16
+    assert pool_settings(turns, {})["kv_blocks"] == 16 * 292
+    assert pool_settings(turns.shortened(8), {"tokens_per_block": 64})["kv_blocks"] == 2 * 73
 
 
 def test_a_sweep_of_fixed_lengths_is_drawn(plain_server, tmp_path):

@@ -20,10 +20,7 @@ _DEVICE_SHARE = 4
 _HOST_SLACK = 1.05
 _MAX_PROBES = 5
 # Below kv_offload_min_priority, so these blocks are dropped as if there were no host pool.
-_NEVER_OFFLOADED: Options = {
-    "retention_ranges": [{"start": 0, "priority": 0}],
-    "decode_retention": {"priority": 0},
-}
+_NEVER_OFFLOADED: Options = {"retention_ranges": [(0, None, 0, 0)], "decode_retention": (0, 0)}
 
 
 def pool_settings(workload: Workload, settings: Mapping[str, Any]) -> dict[str, int]:
