@@ -72,13 +72,8 @@ def start_replica(
     budget.check_settings()
     files = ModelFiles(model_name, settings.revision)
     config = Config(files.read_json("config.json"))
-    architecture, spec = read_spec(config)
-    _check_context(settings, spec)
-    generation_config = files.read_json("generation_config.json", is_required=False)
-    end_ids = end_token_ids(config.values, generation_config)
-    dtype_name = _choose_dtype(settings.dtype, config, device)
-    dtype: torch.dtype = getattr(torch, dtype_name)
-    device_name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    spec, info = _read_model(model_name, settings, files, config, device)
+    dtype: torch.dtype = getattr(torch, info.dtype)
     tokenizer_paths = files.tokenizer_paths()
     grammars = Grammars(tokenizer_paths, spec.vocab_size)
     warm_up = threading.Thread(target=grammars.warm_up, daemon=True)
@@ -87,12 +82,13 @@ def start_replica(
         warm_up.start()
     paths = None if settings.random_weights else files.weight_paths()
 
-    logger.info("loading %s (%s) on %s in %s", model_name, architecture, device_name, dtype_name)
+    what = f"{model_name} ({info.architecture})"
+    logger.info("loading %s on %s in %s", what, info.device_name, info.dtype)
     try:
         model, weights_digest = _load(spec, paths, dtype, device)
         runner = _make_runner(settings, spec, model, processors, dtype, device)
     except torch.OutOfMemoryError as error:
-        raise StartupError(f"{model_name} does not fit on {device_name}: {error}") from None
+        raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
     budget.fit(runner)
     adapters = AdapterCaches(runner.lora, settings) if runner.lora else None
     mover, stored_blocks = tiers.build([group.pool for group in runner.groups])
@@ -101,19 +97,10 @@ def start_replica(
     logger.info("ready after %.1f s", time.monotonic() - started)
 
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
-    info = worker_pb2.GetInfoResponse(
-        protocol_version=WORKER_PROTOCOL_VERSION,
-        model=model_name,
-        architecture=architecture,
-        model_digest=hashlib.sha256(weights_digest + config_bytes).digest(),
-        dtype=dtype_name,
-        device_name=device_name,
-        end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
-        adapters=adapters.capacity if adapters else None,
-        logits_processors=processors.names,
-        has_connector=stored_blocks is not None,
-    )
-    info.MergeFrom(_sizes(spec, runner, mover, device))
+    info.model_digest = hashlib.sha256(weights_digest + config_bytes).digest()
+    info.logits_processors.extend(processors.names)
+    info.has_connector = stored_blocks is not None
+    info.MergeFrom(_sizes(spec, runner, adapters, mover, device))
     attachments = AttachmentReader(spec, info.max_model_len, grammars, device)
     memory = MemoryMeter(device, lambda: sum(c.num_host_bytes for c in (adapters, mover) if c))
     return Replica(
@@ -121,15 +108,33 @@ def start_replica(
     )
 
 
-def _check_context(settings: WorkerSettings, spec: ModelSpec) -> None:
+def _read_model(
+    name: str, settings: WorkerSettings, files: ModelFiles, config: Config, device: torch.device
+) -> tuple[ModelSpec, worker_pb2.GetInfoResponse]:
+    """What is known before the weights load."""
+    architecture, spec = read_spec(config)
     if (settings.max_model_len or 0) > spec.max_positions:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
         )
+    generation_config = files.read_json("generation_config.json", is_required=False)
+    end_ids = end_token_ids(config.values, generation_config)
+    return spec, worker_pb2.GetInfoResponse(
+        protocol_version=WORKER_PROTOCOL_VERSION,
+        model=name,
+        architecture=architecture,
+        dtype=_choose_dtype(settings.dtype, config, device),
+        device_name=torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
+    )
 
 
 def _sizes(
-    spec: ModelSpec, runner: Runner, mover: Mover | None, device: torch.device
+    spec: ModelSpec,
+    runner: Runner,
+    adapters: AdapterCaches | None,
+    mover: Mover | None,
+    device: torch.device,
 ) -> worker_pb2.GetInfoResponse:
     limits, groups = runner.limits, [group.describe() for group in runner.groups]
     for index, pool in enumerate(mover.pools if mover else ()):
@@ -143,6 +148,7 @@ def _sizes(
         min_shared_tokens=limits.min_shared_tokens,
         max_scored_tokens=limits.max_scored_tokens,
         cache_groups=groups,
+        adapters=adapters.capacity if adapters else None,
         model_config=executor_pb2.ModelConfig(
             vocab_size_padded=spec.vocab_size,
             num_attention_layers=len(spec.layer_windows),

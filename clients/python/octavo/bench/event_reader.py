@@ -51,7 +51,7 @@ def _drain(server: str) -> int:
         with suppress(grpc.RpcError):
             for batch in batches:
                 num_events += len(batch.events)
-        if not batches.cancelled():
+        if batches.code() != grpc.StatusCode.CANCELLED:
             sys.exit(f"WatchKvEvents ended: {batches.details()}")
         return num_events
 
