@@ -86,6 +86,10 @@ def _check_mode(config: pb.SamplingConfig, width: int) -> None:
         of_beams = [
             ("sampling.length_penalty", config.length_penalty),
             ("sampling.diversity_rate", config.diversity_rate),
+            (
+                "sampling.early_stopping",
+                config.HasField("early_stopping") and config.early_stopping != 1,
+            ),
         ]
         bounds.refuse_any(of_beams, "is for beam search; set beam_width")
     elif config.mode not in (pb.DECODING_MODE_UNSPECIFIED, pb.DECODING_MODE_BEAM_SEARCH):
