@@ -50,7 +50,8 @@ class StepOutputs:
 
     def add_errors(self, errors: dict[int, str]) -> None:
         for row, cause in errors.items():
-            self._row(row).error = cause
+            # It may quote a processor's exception, and a message refuses a lone surrogate.
+            self._row(row).error = cause.encode(errors="backslashreplace").decode()
 
     def add_logits(self, rows: list[OptionRow], logits: Tensor) -> None:
         for row in rows:
