@@ -73,7 +73,7 @@ class BeamSearch(Decoding):
         self._reports: dict[Sequence, Progress] = {}
 
     def start(self, first: Sequence, roster: Roster) -> None:
-        first.width = self._widths[0]
+        first.width = max(self._widths)
         super().start(first, roster)
 
     def accept(self, progress: Progress) -> None:
@@ -180,6 +180,8 @@ class BeamSearch(Decoding):
                 live[index] = sequence
         self.live = {live[index]: index for index in sorted(live)}
         self._beams = [beam for _, beam in chosen]
+        # The best beam keeps the room for those that later rounds will add.
+        live[0].width += max([len(live), *self._widths[self._num_rounds :]]) - len(live)
 
     def _show(self, beams: list[_Beam]) -> None:
         self._shown = beams[: self._num_returned]
