@@ -19,7 +19,7 @@ from tests.support.checkpoints import (
     tiny_model,
     tiny_uneven_llama,
 )
-from tests.support.serving import generate_all, random_prompts, wait_until_idle
+from tests.support.serving import generate_all, random_prompts, wait_until_idle, worker_status
 
 BLOCK_TOKENS, STEP_TOKENS, VOCAB = 8, 80, TINY["vocab_size"]
 OPTIONS = parity.OPTIONS | {"max_tokens": 10}
@@ -38,11 +38,11 @@ class Served:
 
 
 @contextmanager
-def serving(tmp_path_factory, model, kv_blocks=96, **settings):
+def serving(tmp_path_factory, model, **settings):
     folder = tmp_path_factory.mktemp("windowed")
     model.save_pretrained(folder)
     settings |= {"tokens_per_block": BLOCK_TOKENS, "max_batch_tokens": STEP_TOKENS}
-    settings |= {"kv_blocks": kv_blocks, "shared_prefix_attention": "always"}
+    settings |= {"shared_prefix_attention": "always"}
     with LocalServer(folder, device="cpu", **settings) as server, Client(server.address) as client:
         yield Served(model, server.address, client)
         wait_until_idle(server.address)
@@ -50,19 +50,22 @@ def serving(tmp_path_factory, model, kv_blocks=96, **settings):
 
 @pytest.fixture(scope="module")
 def gemma2(tmp_path_factory):
-    with serving(tmp_path_factory, tiny_model("gemma2", **TINY_GEMMA2)) as served:
+    with serving(tmp_path_factory, tiny_model("gemma2", **TINY_GEMMA2), kv_blocks=96) as served:
         yield served
 
 
 @pytest.fixture(scope="module")
 def gemma3(tmp_path_factory):
-    with serving(tmp_path_factory, tiny_model("gemma3_text", **TINY_GEMMA3)) as served:
+    """Its windowed pool is far smaller than its full one."""
+    model = tiny_model("gemma3_text", **TINY_GEMMA3)
+    with serving(tmp_path_factory, model, kv_max_tokens=2048, max_batch_size=5) as served:
         yield served
 
 
 @pytest.fixture(scope="module")
 def mistral(tmp_path_factory):
-    with serving(tmp_path_factory, tiny_model("mistral", sliding_window=WINDOW)) as served:
+    model = tiny_model("mistral", sliding_window=WINDOW)
+    with serving(tmp_path_factory, model, kv_blocks=40) as served:
         yield served
 
 
@@ -70,7 +73,7 @@ def mistral(tmp_path_factory):
 def narrowed(tmp_path_factory):
     """Four groups: two windows and two counts of KV heads. The sinks end within a block."""
     model = narrow_attention(tiny_uneven_llama([1, 6, 6, 1, 1]), [WINDOW, 0] * 2 + [WINDOW], 11)
-    settings = {"max_attention_window": f"{WINDOW},0", "sink_tokens": 11}
+    settings = {"max_attention_window": f"{WINDOW},0", "sink_tokens": 11, "kv_blocks": 96}
     with serving(tmp_path_factory, model, **settings) as served:
         yield served
 
@@ -95,6 +98,44 @@ def test_a_batch_that_shares_a_prefix_decodes_past_three_windows(served):
     completions = generate_all(served.address, prompts, **OPTIONS | {"max_tokens": 3 * WINDOW})
     for prompt, completion in zip(prompts, completions, strict=True):
         parity.assert_greedy_match(served.model, prompt, completion)
+
+
+def test_a_decoding_sequence_holds_only_what_its_window_needs(served):
+    wait_until_idle(served.address)
+    idle = worker_status(served.address).kv_cache
+    groups = [it for it in served.client.model_info().cache_groups if it.window_tokens]
+    before = served.client.stats()
+    [prompt] = random_prompts([3 * WINDOW], VOCAB, seed=4)
+    served.generate(prompt, max_tokens=3 * WINDOW)
+    steps = served.client.stats(before[-1].iteration if before else 0)
+    # The first decodes overlap the prompt's step, which holds all its blocks.
+    free = [it.kv_cache.num_free_blocks_per_window_size[WINDOW] for it in steps[2:]]
+    assert len(free) > 2 * WINDOW
+    # A window straddles one more block than it fills.
+    needed = sum(-(-it.sink_tokens // BLOCK_TOKENS) + WINDOW // BLOCK_TOKENS + 1 for it in groups)
+    assert idle.num_free_blocks_per_window_size[WINDOW] - min(free) == needed
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3"])
+def test_a_context_far_longer_than_the_pool_is_served_and_reused(request, name):
+    served = request.getfixturevalue(name)
+    wait_until_idle(served.address)
+    num_blocks = worker_status(served.address).kv_cache.num_free_blocks_per_window_size[WINDOW]
+    prompt, tail = random_prompts([3 * num_blocks * BLOCK_TOKENS, 5], VOCAB, seed=5)
+    turn = prompt + served.generate(prompt).token_ids
+    assert served.generate(turn + tail).usage.num_cached_tokens >= len(prompt) + BLOCK_TOKENS
+    # The blocks for a window that early are gone.
+    assert served.generate(prompt[:100] + tail).usage.num_cached_tokens == 0
+
+
+def test_the_least_pool_serves_a_crowd_of_long_contexts(tmp_path_factory):
+    model = narrow_attention(tiny_model(), [13, 13], sinks=3)
+    settings = {"max_attention_window": "13", "sink_tokens": 3, "kv_blocks": 2 + 1 + 3}
+    prompts = random_prompts([300, 5, 47, 120], VOCAB, seed=6)
+    with serving(tmp_path_factory, model, **settings) as served:
+        completions = generate_all(served.address, prompts, **OPTIONS | {"max_tokens": 40})
+    for prompt, completion in zip(prompts, completions, strict=True):
+        parity.assert_greedy_match(model, prompt, completion)
 
 
 def test_scored_prompt_tokens_match(served):
