@@ -5,14 +5,18 @@ from octavo.async_client import AsyncClient
 from octavo.client import Client
 from octavo.completion import Completion, Usage
 from octavo.executor import *  # noqa: F403
+from octavo.kv_index import KvEventError, KvIndex
 from octavo.launcher import LaunchError, LocalServer
 from octavo.multiplexer import Multiplexer
+from octavo_api.block_hash import prompt_hashes
 from octavo_api.errors import LoraCacheFullException, OctavoError, PeftTaskNotCachedException
 
 __all__ = [
     "AsyncClient",
     "Client",
     "Completion",
+    "KvEventError",
+    "KvIndex",
     "LaunchError",
     "LocalServer",
     "LoraCacheFullException",
@@ -20,5 +24,6 @@ __all__ = [
     "OctavoError",
     "PeftTaskNotCachedException",
     "Usage",
+    "prompt_hashes",
 ]
 __all__ += executor.__all__
