@@ -59,10 +59,18 @@ async def serve(values: Mapping[str, Any]) -> None:
             await listener.set_serving(fleet.is_live)
 
     try:
-        await asyncio.gather(fleet.run(), report_health())
+        await asyncio.gather(_publish_events(fleet, settings), fleet.run(), report_health())
     finally:
         await listener.server.stop(_SHUTDOWN_SECONDS)
         library.close()
+
+
+async def _publish_events(fleet: Fleet, settings: SchedulerSettings) -> None:
+    if settings.redis:
+        # redis-py is slow to import, and most schedulers do without it.
+        from scheduler_service.events.redis_publisher import publish
+
+        await publish(fleet.events, settings)
 
 
 async def _wait_until_live(fleet: Fleet) -> None:

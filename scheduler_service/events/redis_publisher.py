@@ -1,0 +1,78 @@
+"""Copies the event feed to Redis. Nothing waits for it, and no failure of Redis ends it."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import NoReturn
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from octavo_api.process import StartupError
+from octavo_api.redis_layout import RedisUrl
+from octavo_api.settings import KvCacheSettings, SettingsError
+from octavo_api.v1.kv_pb2 import KvEventBatch
+from scheduler_service.events.redis_streams import RedisStreams
+from scheduler_service.fleet.event_feed import EventFeed, Subscription
+
+_WRITE_INTERVAL_SECONDS = 0.25
+_WRITE_TIMEOUT_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
+_COLLECT_SECONDS = 0.005
+_MAX_WRITE_BYTES = 4 << 20
+
+logger = logging.getLogger(__name__)
+
+
+async def publish(feed: EventFeed, settings: KvCacheSettings) -> NoReturn:
+    """Raises StartupError at once if the URL is malformed."""
+    url, redis = _client(settings.redis or "")
+    streams = RedisStreams(redis, settings.redis_prefix, settings.redis_stream_bytes)
+    reported: type[Exception] | None = None
+    async with redis:
+        while True:
+            try:
+                # Until Redis takes a write, no snapshot is made and no event recorded for it.
+                await _write(streams, [])
+                with feed.subscribe() as subscription:
+                    await _forward(subscription, streams)
+                    logger.info("publishing KV events to %s", url)
+                    reported = None
+                    while True:
+                        await asyncio.sleep(_WRITE_INTERVAL_SECONDS)
+                        await _forward(subscription, streams)
+            except Exception as error:
+                if type(error) is not reported:
+                    logger.warning("cannot publish KV events to %s: %s", url, url.describe(error))
+                    reported = type(error)
+            streams.forget()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _client(text: str) -> tuple[RedisUrl, Redis]:
+    try:
+        url = RedisUrl(text)
+        # On Python 3.11, redis-py's own timeout can swallow a cancellation.
+        redis = Redis.from_url(text, socket_timeout=None)
+        redis.connection_pool.make_connection()  # Checks the URL's options, and does no I/O.
+    except (SettingsError, RedisError, TypeError, ValueError):
+        raise StartupError(str(RedisUrl.malformed())) from None
+    return url, redis
+
+
+async def _forward(subscription: Subscription, streams: RedisStreams) -> None:
+    """Writes even when there is no news, which is how a loss in Redis is noticed."""
+    batches: list[KvEventBatch] = []
+    num_bytes = 0
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_COLLECT_SECONDS):
+            while num_bytes < _MAX_WRITE_BYTES:
+                batches.append(await subscription.get())
+                num_bytes += batches[-1].ByteSize()
+    for worker in await _write(streams, batches):
+        subscription.resync(worker)
+
+
+async def _write(streams: RedisStreams, batches: list[KvEventBatch]) -> list[str]:
+    async with asyncio.timeout(_WRITE_TIMEOUT_SECONDS):
+        return await streams.write(batches)
