@@ -6,7 +6,7 @@ import sys
 import typer
 
 from octavo.bench.driver import BenchError
-from octavo.cli import adapter, bench, generate, services, status
+from octavo.cli import adapter, bench, events, generate, services, status
 from octavo.launcher import LaunchError
 from octavo_api.errors import OctavoError
 from octavo_api.settings import SettingsError
@@ -25,6 +25,7 @@ for command in (
     services.worker,
     generate.generate,
     status.status,
+    events.events,
     bench.bench,
 ):
     app.command()(command)
