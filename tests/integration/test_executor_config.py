@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import octavo.executor as trtllm
+from octavo.executor import KvCacheConfig
 from octavo.executor.settings import launch_settings
 from tests.support.programs import ONE_THREAD, clean_environment, has_ended
 from tests.support.serving import wait_for
@@ -109,7 +110,7 @@ def test_only_what_a_config_changes_becomes_a_setting():
         "tokens_per_block": 32,
         "capacity_policy": "guaranteed-no-evict",
         "chunking_policy": "equal-progress",
-        "kv_blocks": 3,
+        "kv_max_tokens": 65,
         "device": "cuda:3",
         "peft_max_adapter_size": 64,
         "adapter_dir": "a",
@@ -120,10 +121,10 @@ def test_only_what_a_config_changes_becomes_a_setting():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("max_attention_window", {"kv_cache_config": trtllm.KvCacheConfig(max_attention_window=8)}),
-        ("sink_token_length", {"kv_cache_config": trtllm.KvCacheConfig(sink_token_length=4)}),
-        ("host_cache_size", {"kv_cache_config": trtllm.KvCacheConfig(host_cache_size=1 << 20)}),
-        ("memory_fraction", {"kv_cache_config": trtllm.KvCacheConfig(True, 64, None, None, 0.5)}),
+        ("max_attention_window", {"kv_cache_config": KvCacheConfig(max_attention_window=[])}),
+        ("sink_token_length", {"kv_cache_config": KvCacheConfig(sink_token_length=-1)}),
+        ("onboard_blocks", {"kv_cache_config": KvCacheConfig(True, None, 8, 0, 0.5, 1024, False)}),
+        ("event_buffer_max_size", {"kv_cache_config": KvCacheConfig(event_buffer_max_size=-1)}),
         ("device_ids", {"parallel_config": trtllm.ParallelConfig(device_ids=[0, 1])}),
         ("medusa_choices", {"decoding_config": trtllm.DecodingConfig(medusa_choices=[[0]])}),
         ("decoding_mode", {"decoding_config": trtllm.DecodingConfig(trtllm.DecodingMode.Medusa())}),
@@ -154,7 +155,6 @@ def test_encoders_and_changes_to_a_running_server_are_refused(plain_model, plain
         ("lookahead_config", trtllm.LookaheadDecodingConfig(4, 3, 4)),
         ("encoder_input_token_ids", [4]),
         ("output_config", trtllm.OutputConfig(return_encoder_output=True)),
-        ("kv_cache_retention_config", trtllm.KvCacheRetentionConfig([], 80)),
         ("embedding_bias", torch.zeros(7)),
         ("bad_words", torch.zeros(3, 4)),
         ("prompt_tuning_config", trtllm.PromptTuningConfig(torch.zeros(2, 96))),
@@ -192,4 +192,4 @@ def test_later_names_are_the_same_options_and_unknown_ones_raise():
     with pytest.raises(TypeError):
         trtllm.Request(PROMPT, max_new_tokens=4, max_tokens=5)
     with pytest.raises(AttributeError):
-        trtllm.KvCacheConfig().enable_partial_reuse = True
+        trtllm.KvCacheConfig().use_uvm = True

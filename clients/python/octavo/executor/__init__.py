@@ -25,6 +25,19 @@ from octavo.executor.enums import (
 )
 from octavo.executor.errors import ExecutorError
 from octavo.executor.executor import Executor
+from octavo.executor.kv_event_manager import KVCacheEventManager
+from octavo.executor.kv_events import (
+    BlockKey,
+    BlockKeyHasher,
+    KVCacheCreatedData,
+    KVCacheEvent,
+    KVCacheEventDiff,
+    KVCacheRemovedData,
+    KVCacheStoredBlockData,
+    KVCacheStoredData,
+    KVCacheUpdatedData,
+    UniqueToken,
+)
 from octavo.executor.model import ModelConfig, WorldConfig
 from octavo.executor.request import (
     ExternalDraftTokensConfig,
@@ -55,6 +68,8 @@ from octavo.executor.stats import (
 
 __all__ = [
     "BatchingType",
+    "BlockKey",
+    "BlockKeyHasher",
     "CapacitySchedulerPolicy",
     "CommunicationMode",
     "CommunicationType",
@@ -71,6 +86,14 @@ __all__ = [
     "GuidedDecodingParams",
     "InflightBatchingStats",
     "IterationStats",
+    "KVCacheCreatedData",
+    "KVCacheEvent",
+    "KVCacheEventDiff",
+    "KVCacheEventManager",
+    "KVCacheRemovedData",
+    "KVCacheStoredBlockData",
+    "KVCacheStoredData",
+    "KVCacheUpdatedData",
     "KvCacheConfig",
     "KvCacheMetrics",
     "KvCacheRetentionConfig",
@@ -96,5 +119,6 @@ __all__ = [
     "SchedulerConfig",
     "StaticBatchingStats",
     "TimingMetrics",
+    "UniqueToken",
     "WorldConfig",
 ]

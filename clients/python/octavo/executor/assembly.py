@@ -95,6 +95,9 @@ class Assembly:
             results[-1].is_final = True
             if response.HasField("metrics"):
                 results[-1].request_perf_metrics = RequestPerfMetrics.from_proto(response.metrics)
+            results[-1].pin_id = response.kv_cache.pin_id or None
+            if tables := response.kv_cache.block_tables:
+                results[-1].cache_block_ids = [table.block_ids[:] for table in tables]
         return results
 
     def _beam_results(self, is_last: bool, has_news: bool) -> list[Result]:

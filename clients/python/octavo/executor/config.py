@@ -36,6 +36,11 @@ class KvCacheConfig:
     free_gpu_memory_fraction: float | None = None
     host_cache_size: int | None = None
     onboard_blocks: bool = True
+    _: KW_ONLY
+    secondary_offload_min_priority: int | None = None
+    event_buffer_max_size: int = 0
+    enable_partial_reuse: bool = SchedulerSettings.partial_reuse
+    copy_on_partial_reuse: bool = SchedulerSettings.copy_on_partial_reuse
 
 
 @dataclass(slots=True)

@@ -61,6 +61,7 @@ def encode(
         **_output(request, config),
         **_ending(request),
         **_prompt_tuning(request, info),
+        **_kv_cache(request),
         "max_tokens": _max_tokens(request.max_new_tokens, info.max_model_len - len(prompt)),
         "num_sequences": _either(request, request.sampling_config, "num_return_sequences"),
         "bad_words": tensors.word_list("bad_words", request.bad_words),
@@ -82,14 +83,13 @@ def encode(
 
 
 def _refuse_unbuilt(request: Request) -> None:
-    guided, retention = request.guided_decoding_params, request.kv_cache_retention_config
+    guided = request.guided_decoding_params
     refuse_unbuilt(
         {
             "external_draft_tokens_config": request.external_draft_tokens_config,
             "lookahead_config": request.lookahead_config,
             "encoder_input_token_ids": request.encoder_input_token_ids is not None,
             "output_config.return_encoder_output": request.output_config.return_encoder_output,
-            "kv_cache_retention_config": retention not in (None, KvCacheRetentionConfig()),
             "GuideType.STRUCTURAL_TAG": guided and guided.guide_type is GuideType.STRUCTURAL_TAG,
         }
     )
@@ -120,16 +120,37 @@ def _output(request: Request, config: ExecutorConfig) -> dict[str, Any]:
 
 def _ending(request: Request) -> dict[str, Any]:
     end_id = None if request.end_id == -1 else request.end_id
-    allotted = request.allotted_time_ms
-    if isinstance(allotted, timedelta):
-        allotted = math.ceil(allotted / timedelta(milliseconds=1))
     return {
         "end_id": end_id,
         # A guide needs some end id to finish with.
         "ignore_eos": end_id is None and request.guided_decoding_params is None,
         "stop_words": tensors.word_list("stop_words", request.stop_words),
-        "allotted_time_ms": allotted,
+        "allotted_time_ms": _milliseconds(request.allotted_time_ms),
     }
+
+
+def _kv_cache(request: Request) -> dict[str, Any]:
+    retention = request.kv_cache_retention_config or KvCacheRetentionConfig()
+    ranges = sorted(retention.token_range_retention_configs, key=lambda each: each.token_start)
+    decode = retention.decode_retention_priority, _milliseconds(retention.decode_duration_ms) or 0
+    is_default = decode == (KvCacheRetentionConfig().decode_retention_priority, 0)
+    return {
+        "retention_ranges": [
+            (each.token_start, each.token_end, each.priority, _milliseconds(each.duration_ms) or 0)
+            for each in ranges
+        ]
+        or None,
+        "decode_retention": None if is_default else decode,
+        "cache_salt": None if request.cache_salt is None else str(request.cache_salt),
+        "pin_ms": _milliseconds(request.pin_ms),
+        "return_block_ids": request.return_block_ids or None,
+    }
+
+
+def _milliseconds(duration: int | timedelta | None) -> int | None:
+    if isinstance(duration, timedelta):
+        return math.ceil(duration / timedelta(milliseconds=1))
+    return duration
 
 
 def _prompt_tuning(request: Request, info: GetModelInfoResponse) -> dict[str, Any]:

@@ -13,14 +13,22 @@ from typing import Any, Self, overload
 from octavo.client import Client
 from octavo.executor.config import ExecutorConfig
 from octavo.executor.enums import ModelType
-from octavo.executor.errors import refuse_unbuilt
+from octavo.executor.errors import ExecutorError, refuse_unbuilt
+from octavo.executor.kv_event_manager import KVCacheEventManager
+from octavo.executor.kv_events import KVCacheEvent
 from octavo.executor.model import ModelConfig, WorldConfig
 from octavo.executor.request import Request
 from octavo.executor.result import Response
 from octavo.executor.session import Session
 from octavo.executor.settings import launch_settings, require_no_settings
-from octavo.executor.stats import IterationStats, MemoryCounters, RequestStatsPerIteration
+from octavo.executor.stats import (
+    IterationStats,
+    KvCacheStats,
+    MemoryCounters,
+    RequestStatsPerIteration,
+)
 from octavo.launcher import LocalServer
+from octavo_api.block_hash import adapter_hash, salt_hash
 from octavo_api.v1 import stats_pb2
 
 # A number is in seconds.
@@ -72,6 +80,11 @@ class Executor:
         self._ledger = self._session.ledger
         self.model_config = ModelConfig.from_info(self._session.info)
         self.world_config = WorldConfig.from_info(self._session.info)
+        self._tenant = tenant
+        self._kv_events = None
+        if size := config.kv_cache_config.event_buffer_max_size:
+            batches = self._client.kv_events()
+            self._kv_events = KVCacheEventManager(batches, size, self.model_config.max_seq_len)
         self._stats_lock = threading.Lock()
         self._stats_cursors = {"iterations": 0, "requests": 0}
         # Scripts for TensorRT-LLM rely on its destructor, and seldom shut down.
@@ -138,7 +151,8 @@ class Executor:
 
     def get_latest_iteration_stats(self) -> list[IterationStats]:
         """The steps since the last call that the server still remembers."""
-        return [IterationStats.from_proto(step) for step in self._new_steps("iterations")]
+        steps = self._new_steps("iterations")
+        return [IterationStats.from_proto(step, self.model_config.max_seq_len) for step in steps]
 
     def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
         """Likewise, for the steps that describe requests of this Executor."""
@@ -156,6 +170,40 @@ class Executor:
             cpu=sum(memory.cpu_bytes for memory in workers),
             pinned=sum(memory.pinned_bytes for memory in workers),
         )
+
+    def get_kv_cache_stats(self) -> KvCacheStats:
+        """As of now, over all workers."""
+        self._ledger.require_alive()
+        workers = [worker.kv_cache for worker in self._client.status().workers]
+        return KvCacheStats.from_protos(workers, self.model_config.max_seq_len)
+
+    def get_kv_cache_event_manager(self) -> KVCacheEventManager | None:
+        """None unless the config has an `event_buffer_max_size`."""
+        return self._kv_events
+
+    def get_latest_kv_cache_events(self, timeout: Timeout = 0.0) -> list[KVCacheEvent]:
+        """The events since the last call. With a timeout, or None, it waits for the first."""
+        if self._kv_events is None:
+            option = "kv_cache_config.event_buffer_max_size"
+            raise ExecutorError.invalid(option, "must be above 0 for events to be kept")
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        return self._kv_events.get_latest_events(seconds and seconds * 1000)
+
+    def get_root_hash(self, cache_salt: str | int | None = None, adapter_digest: str = "") -> int:
+        """The parent to hash a prompt's first block with, unless that block is public."""
+        root = adapter_hash(self._session.info.root_hash, adapter_digest)
+        salt = "" if cache_salt is None else str(cache_salt)
+        return int.from_bytes(salt_hash(root, self._tenant, salt))
+
+    def unpin_blocks(self, pin_id: int) -> bool:
+        """False if the pin has already ended."""
+        self._ledger.require_alive()
+        return self._client.unpin(pin_id)
+
+    def reset_reuse_state(self) -> None:
+        """Empties the server's prefix caches and ends its pins, for all of its clients."""
+        self._ledger.require_alive()
+        self._client.reset_prefix_cache()
 
     def shutdown(self) -> None:
         """Open requests get an error. Responses can still be taken. Stops a server it started."""

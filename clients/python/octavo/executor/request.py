@@ -150,7 +150,7 @@ class KvCacheRetentionConfig:
     decode_duration_ms: int | timedelta | None = None
 
 
-@_also_named(max_tokens="max_new_tokens")
+@_also_named(max_tokens="max_new_tokens", cache_salt_id="cache_salt")
 @dataclass(slots=True)
 class Request:
     BATCHED_POST_PROCESSOR_NAME: ClassVar[str] = "batched"
@@ -182,6 +182,10 @@ class Request:
     return_all_generated_tokens: bool = False
     lookahead_config: LookaheadDecodingConfig | None = None
     kv_cache_retention_config: KvCacheRetentionConfig | None = None
+    cache_salt: str | int | None = None
+    # These two are ours. The final Result has what came of them.
+    pin_ms: int | timedelta | None = None
+    return_block_ids: bool = False
 
     def __post_init__(self) -> None:
         if not len(self.input_token_ids):

@@ -31,6 +31,8 @@ class KvCacheMetrics:
     num_total_allocated_blocks: int
     num_reused_blocks: int
     num_missed_blocks: int
+    num_new_allocated_blocks: int
+    num_onboarded_blocks: int
 
     @property
     def kv_cache_hit_rate(self) -> float:
@@ -57,7 +59,11 @@ class RequestPerfMetrics:
                 timedelta(seconds=metrics.last_token_time),
             ),
             KvCacheMetrics(
-                metrics.num_allocated_blocks, metrics.num_reused_blocks, metrics.num_missed_blocks
+                metrics.num_allocated_blocks,
+                metrics.num_reused_blocks,
+                metrics.num_missed_blocks,
+                metrics.num_new_blocks,
+                metrics.num_onboarded_blocks,
             ),
             first_iter=metrics.first_step,
             last_iter=metrics.last_step,
@@ -84,6 +90,8 @@ class Result:
     is_sequence_final: bool = False
     request_perf_metrics: RequestPerfMetrics | None = None
     pad_id: int = -1
+    pin_id: int | None = None  # None if nothing was pinned
+    cache_block_ids: list[list[int]] | None = None  # by cache group
 
     @property
     def output_ids(self) -> "torch.Tensor":

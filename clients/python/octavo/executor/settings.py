@@ -1,8 +1,7 @@
 """Turns an ExecutorConfig into the server's settings, and refuses what has none."""
 
-import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -20,7 +19,7 @@ from octavo.executor.enums import (
     DecodingMode,
 )
 from octavo.executor.errors import ExecutorError, refuse_unbuilt
-from octavo_api.settings import FIELDS, SettingsError, WorkerSettings, gather
+from octavo_api.settings import FIELDS, SettingsError, gather, value_type
 
 # An option's path in ExecutorConfig, the setting that it stands for, and that setting's value.
 _Choice = tuple[str, str, Any]
@@ -30,13 +29,22 @@ _CHUNKING_POLICIES = {
     ContextChunkingPolicy.FIRST_COME_FIRST_SERVED: "first-come",
     ContextChunkingPolicy.EQUAL_PROGRESS: "equal-progress",
 }
+_KV_SETTINGS = {
+    "enable_block_reuse": "block_reuse",
+    "max_tokens": "kv_max_tokens",
+    "sink_token_length": "sink_tokens",
+    "free_gpu_memory_fraction": "kv_memory_fraction",
+    "host_cache_size": "kv_host_bytes",
+    "secondary_offload_min_priority": "kv_offload_min_priority",
+    "enable_partial_reuse": "partial_reuse",
+    "copy_on_partial_reuse": "copy_on_partial_reuse",
+}
 
 
 def launch_settings(config: ExecutorConfig, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords, and the settings that the config changes."""
     settings = dict(keywords)
-    tokens_per_block = keywords.get("tokens_per_block") or WorkerSettings.tokens_per_block
-    for option, name, value in _changes(config, tokens_per_block):
+    for option, name, value in _changes(config):
         if settings.get(name) not in (None, value):
             raise ExecutorError.invalid(option, f"contradicts {name}={settings[name]!r}")
         try:
@@ -44,13 +52,13 @@ def launch_settings(config: ExecutorConfig, keywords: Mapping[str, Any]) -> dict
         except SettingsError as error:
             raise ExecutorError.invalid(option, str(error)) from None
     if config.kv_cache_config.free_gpu_memory_fraction is not None and settings.get("kv_blocks"):
-        problem = "cannot join max_tokens or kv_blocks, which fix the pool's size"
+        problem = "cannot join kv_blocks, which fixes the pool's size"
         raise ExecutorError.invalid("kv_cache_config.free_gpu_memory_fraction", problem)
     return settings
 
 
 def require_no_settings(config: ExecutorConfig) -> None:
-    for option, name, _ in _changes(config, WorkerSettings.tokens_per_block):
+    for option, name, _ in _changes(config):
         flag = "--" + name.replace("_", "-")
         raise ExecutorError.invalid(option, f"cannot change a running server; see its {flag}")
 
@@ -59,11 +67,11 @@ def decoding_mode(config: ExecutorConfig) -> DecodingMode:
     return (config.decoding_config or DecodingConfig()).decoding_mode or DecodingMode.Auto()
 
 
-def _changes(config: ExecutorConfig, tokens_per_block: int) -> list[_Choice]:
+def _changes(config: ExecutorConfig) -> list[_Choice]:
     _refuse_unbuilt(config)
     choices = (
         *_batching(config),
-        *_kv_cache(config.kv_cache_config, tokens_per_block),
+        *_kv_cache(config.kv_cache_config),
         *_peft_cache(config.peft_cache_config or PeftCacheConfig()),
     )
     return [
@@ -74,14 +82,11 @@ def _changes(config: ExecutorConfig, tokens_per_block: int) -> list[_Choice]:
 
 
 def _refuse_unbuilt(config: ExecutorConfig) -> None:
-    kv, mode = config.kv_cache_config, decoding_mode(config)
+    mode = decoding_mode(config)
     parallel = config.parallel_config or ParallelConfig()
     decoding = config.decoding_config or DecodingConfig()
     refuse_unbuilt(
         {
-            "kv_cache_config.max_attention_window": kv.max_attention_window is not None,
-            "kv_cache_config.sink_token_length": kv.sink_token_length,
-            "kv_cache_config.host_cache_size": kv.host_cache_size,
             "parallel_config.communication_mode": (
                 parallel.communication_mode is not CommunicationMode.LEADER
             ),
@@ -127,13 +132,20 @@ def _batching(config: ExecutorConfig) -> Iterator[_Choice]:
         yield "enable_chunked_context", "chunking_policy", "none"
 
 
-def _kv_cache(config: KvCacheConfig, tokens_per_block: int) -> Iterator[_Choice]:
-    yield "kv_cache_config.enable_block_reuse", "block_reuse", bool(config.enable_block_reuse)
-    fraction = config.free_gpu_memory_fraction
-    yield "kv_cache_config.free_gpu_memory_fraction", "kv_memory_fraction", fraction
-    if config.max_tokens is not None:
-        num_blocks = math.ceil(config.max_tokens / tokens_per_block)
-        yield "kv_cache_config.max_tokens", "kv_blocks", num_blocks
+def _kv_cache(config: KvCacheConfig) -> Iterator[_Choice]:
+    for option, name in _KV_SETTINGS.items():
+        value = getattr(config, option)
+        yield f"kv_cache_config.{option}", name, bool(value) if value_type(name) is bool else value
+    if (window := config.max_attention_window) is not None:
+        text = ",".join(map(str, window if isinstance(window, Iterable) else [window]))
+        yield "kv_cache_config.max_attention_window", "max_attention_window", text
+    if not config.onboard_blocks:
+        option = "kv_cache_config.onboard_blocks"
+        if config.host_cache_size:
+            raise ExecutorError.invalid(option, "False would leave host_cache_size unused")
+        yield option, "kv_host_bytes", 0
+    if config.event_buffer_max_size < 0:
+        raise ExecutorError.invalid("kv_cache_config.event_buffer_max_size", "must be at least 0")
 
 
 def _peft_cache(config: PeftCacheConfig) -> Iterator[_Choice]:

@@ -1,6 +1,8 @@
 """Stats of steps, requests and memory, with TensorRT-LLM's names and JSON."""
 
 import json
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import datetime
 from enum import Enum
@@ -53,20 +55,32 @@ class KvCacheStats(_Json):
     reused_blocks: int = 0
     missed_blocks: int = 0
     cache_hit_rate: float = 0.0
+    num_free_blocks_per_window_size: dict[int, int] = field(default_factory=dict)
+    allocated_bytes: int = 0
+    # The rest are ours.
+    pinned_blocks: int = 0
+    max_host_blocks: int = 0
+    cached_host_blocks: int = 0
+    offloaded_blocks: int = 0
+    onboarded_blocks: int = 0
+    loaded_blocks: int = 0
+    saved_blocks: int = 0
 
     @classmethod
-    def from_proto(cls, stats: pb.KvCacheStats) -> Self:
-        return cls(
-            stats.max_num_blocks,
-            stats.free_num_blocks,
-            stats.used_num_blocks,
-            stats.tokens_per_block,
-            stats.alloc_total_blocks,
-            stats.alloc_new_blocks,
-            stats.reused_blocks,
-            stats.missed_blocks,
-            stats.reused_blocks / max(stats.reused_blocks + stats.missed_blocks, 1),
-        )
+    def from_protos(cls, workers: Sequence[pb.KvCacheStats], max_seq_len: int) -> Self:
+        """The workers' sum. Layers without a window count under `max_seq_len`."""
+        counts = (item.name for item in fields(cls) if item.type is int)
+        sums = {name: sum(getattr(worker, name) for worker in workers) for name in counts}
+        total = cls(**sums)
+        total.tokens_per_block = max((worker.tokens_per_block for worker in workers), default=0)
+        num_sought = total.reused_blocks + total.missed_blocks
+        total.cache_hit_rate = total.reused_blocks / max(num_sought, 1)
+        num_free: Counter[int] = Counter()
+        for worker in workers:
+            for window, count in worker.num_free_blocks_per_window_size.items():
+                num_free[window or max_seq_len] += count
+        total.num_free_blocks_per_window_size = dict(num_free)
+        return total
 
 
 @dataclass(slots=True)
@@ -128,7 +142,7 @@ class IterationStats(_Json):
     inflight_batching_stats: InflightBatchingStats | None = None
 
     @classmethod
-    def from_proto(cls, step: pb.IterationStats) -> Self:
+    def from_proto(cls, step: pb.IterationStats, max_seq_len: int) -> Self:
         stats = cls(
             timestamp=datetime.fromtimestamp(step.time).strftime("%m-%d-%Y %H:%M:%S.%f"),
             iter=step.iteration,
@@ -139,7 +153,7 @@ class IterationStats(_Json):
             gpu_mem_usage=step.memory.gpu_bytes,
             cpu_mem_usage=step.memory.cpu_bytes,
             pinned_mem_usage=step.memory.pinned_bytes,
-            kv_cache_stats=KvCacheStats.from_proto(step.kv_cache),
+            kv_cache_stats=KvCacheStats.from_protos([step.kv_cache], max_seq_len),
         )
         if step.is_static_batch:
             stats.static_batching_stats = StaticBatchingStats.from_proto(step)
