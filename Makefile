@@ -10,13 +10,29 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/octavo_api/v1/*.pr
 generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: serve test lint protos check-protos check-install
+.PHONY: serve test redis lint protos check-protos check-install
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev redis
 	$(BIN)/pytest $(ARGS)
+
+# The tests find a redis-server in the venv or on the PATH. Only root gets the system's package.
+redis: | $(BIN)/python
+	@found() { test -x $(BIN)/redis-server || command -v redis-server >/dev/null; }; \
+	if ! found && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		echo "Installing the system's redis-server."; \
+		apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-server; \
+	fi; \
+	for conda in micromamba mamba conda; do \
+		if ! found && command -v $$conda >/dev/null; then \
+			echo "Installing conda-forge's redis-server in $(VENV)/redis."; \
+			$$conda create -y -q -p '$(abspath $(VENV))/redis' --override-channels -c conda-forge \
+				redis-server && ln -sf ../redis/bin/redis-server $(BIN)/redis-server; \
+		fi; \
+	done; \
+	found || echo "No redis-server: install your system's package, or the Redis tests need Docker."
 
 lint: $(VENV)/.installed-dev check-protos
 	$(BIN)/ruff check .

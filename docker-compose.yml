@@ -1,4 +1,4 @@
-# A scheduler and a worker, on the CPU:
+# A scheduler, a worker and Redis, on the CPU:
 #   MODEL=HuggingFaceTB/SmolLM2-135M-Instruct docker compose up
 # On a GPU:
 #   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up
@@ -7,12 +7,12 @@ name: octavo
 services:
   scheduler:
     build: .
-    command: ["scheduler", "--worker-address", "worker:50061"]
+    command: ["scheduler", "--worker-address", "worker:50061", "--redis", "redis://redis:6379"]
     ports:
       # The API has no authentication, so only this machine may reach it.
       - "127.0.0.1:50051:50051"
     # The scheduler waits for the worker by itself, and leases it again after a restart.
-    depends_on: [worker]
+    depends_on: [worker, redis]
     volumes:
       - state:/state
     init: true
@@ -30,6 +30,13 @@ services:
       - model-cache:/cache
     init: true
     # A worker exits after a CUDA error.
+    restart: on-failure
+
+  # It holds KV events, which a scheduler writes again after a loss, so nothing is saved.
+  # It has no password, and so no port outside this file's network.
+  redis:
+    image: redis:7-alpine
+    command: ["redis-server", "--save", "", "--appendonly", "no"]
     restart: on-failure
 
 volumes:
