@@ -18,8 +18,8 @@ from scheduler_service.fleet.event_feed import EventFeed, Subscription
 _WRITE_INTERVAL_SECONDS = 0.25
 _WRITE_TIMEOUT_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
-_COLLECT_SECONDS = 0.005
 _MAX_WRITE_BYTES = 4 << 20
+_MAX_MERGED_BYTES = 1 << 20
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,6 @@ async def publish(feed: EventFeed, settings: KvCacheSettings) -> NoReturn:
                     logger.info("publishing KV events to %s", url)
                     reported = None
                     while True:
-                        await asyncio.sleep(_WRITE_INTERVAL_SECONDS)
                         await _forward(subscription, streams)
             except Exception as error:
                 if type(error) is not reported:
@@ -54,7 +53,8 @@ def _client(text: str) -> tuple[RedisUrl, Redis]:
         url = RedisUrl(text)
         # On Python 3.11, redis-py's own timeout can swallow a cancellation.
         redis = Redis.from_url(text, socket_timeout=None)
-        redis.connection_pool.make_connection()  # Checks the URL's options, and does no I/O.
+        # This checks the URL's options, and does no I/O.
+        redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
     except (SettingsError, RedisError, TypeError, ValueError):
         raise StartupError(str(RedisUrl.malformed())) from None
     return url, redis
@@ -65,12 +65,31 @@ async def _forward(subscription: Subscription, streams: RedisStreams) -> None:
     batches: list[KvEventBatch] = []
     num_bytes = 0
     with suppress(TimeoutError):
-        async with asyncio.timeout(_COLLECT_SECONDS):
+        async with asyncio.timeout(_WRITE_INTERVAL_SECONDS):
             while num_bytes < _MAX_WRITE_BYTES:
                 batches.append(await subscription.get())
                 num_bytes += batches[-1].ByteSize()
-    for worker in await _write(streams, batches):
+            await asyncio.Future()  # for the rest of the interval
+    for worker in await _write(streams, _coalesce(batches)):
         subscription.resync(worker)
+
+
+def _coalesce(batches: list[KvEventBatch]) -> list[KvEventBatch]:
+    """Joins each worker's runs of changes, which come a step at a time."""
+    joined: list[KvEventBatch] = []
+    runs: dict[str, tuple[KvEventBatch, int]] = {}  # each with its bytes
+    for batch in batches:
+        run, num_bytes = runs.pop(batch.worker, (None, 0))
+        if batch.is_closed or batch.HasField("snapshot_part"):
+            joined.append(batch)
+            continue
+        size = batch.ByteSize()
+        if run is None or num_bytes + size > _MAX_MERGED_BYTES:
+            run, num_bytes = KvEventBatch(), 0
+            joined.append(run)
+        run.MergeFrom(batch)
+        runs[batch.worker] = run, num_bytes + size
+    return joined
 
 
 async def _write(streams: RedisStreams, batches: list[KvEventBatch]) -> list[str]:

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
+from octavo_api.limits import KV_EVENT_FORMAT_VERSION
 from octavo_api.v1 import kv_pb2 as pb
-
-FORMAT_VERSION = 1
 
 
 class KvEventError(Exception):
@@ -39,7 +38,7 @@ class KvIndex:
         if (known := known or self.workers.get(worker)) and batch.epoch < known.epoch:
             raise KvEventError(f"{worker}: epoch {batch.epoch} is older than {known.epoch}")
         try:
-            if batch.format_version != FORMAT_VERSION:
+            if batch.format_version != KV_EVENT_FORMAT_VERSION:
                 raise KvEventError(f"format version {batch.format_version} is unknown")
             if batch.is_closed:
                 self.forget(worker)

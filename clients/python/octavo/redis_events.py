@@ -7,8 +7,9 @@ import grpc
 from google.protobuf.message import DecodeError
 from redis import Redis, RedisError
 
-from octavo.kv_index import FORMAT_VERSION, KvEventError, KvIndex
+from octavo.kv_index import KvEventError, KvIndex
 from octavo_api.errors import OctavoError
+from octavo_api.limits import KV_EVENT_FORMAT_VERSION
 from octavo_api.redis_layout import BATCH_FIELD, RedisUrl, directory_key, stream_key
 from octavo_api.settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import KvEventBatch
@@ -91,7 +92,7 @@ class RedisEvents:
             if cache := self.index.workers.get(name):
                 batches.append(
                     KvEventBatch(
-                        format_version=FORMAT_VERSION,
+                        format_version=KV_EVENT_FORMAT_VERSION,
                         worker=name,
                         epoch=cache.epoch,
                         is_closed=True,

@@ -107,6 +107,14 @@ def test_a_deleted_entry_is_repaired_while_nothing_else_happens(redis, place):
         wait_until_read(early, "gh")
 
 
+def test_only_a_workers_consecutive_changes_are_joined():
+    a, b, c = (stored(letter, event_id) for event_id, letter in enumerate("abc", 1))
+    other, again = batch(a, worker="other"), snapshot(next_event_id=3)
+    batches = [batch(a), other, batch(b), again, batch(c)]
+    assert redis_publisher._coalesce(batches) == [batch(a, b), other, again, batch(c)]
+    assert batches[0] == batch(a)
+
+
 def test_a_full_stream_is_cut_back_to_a_snapshot(redis):
     with publishing(Feed("ab"), redis.url, redis_stream_bytes=1024, redis_prefix="mine") as feed:
         (key,) = wait_for(redis.stream_keys, "a stream")

@@ -26,23 +26,21 @@ class KVCacheEventManager:
         self._windows: dict[str, list[int]] = {}  # by worker and group
         self._changed = threading.Condition()
         self._failure: OctavoError | None = None
+        self._has_started = threading.Event()
         threading.Thread(target=self._read, args=(batches,), name="octavo-kv", daemon=True).start()
         # The first request's blocks then come as events of their own, and not in the snapshot.
-        self._wait(_START_SECONDS)
+        self._has_started.wait(_START_SECONDS)
 
     def get_latest_events(self, timeout_ms: float | None = None) -> list[KVCacheEvent]:
         """Waits for an event and takes them all. Raises once no more can come."""
-        self._wait(None if timeout_ms is None else min(timeout_ms / 1000, threading.TIMEOUT_MAX))
+        seconds = timeout_ms and min(timeout_ms / 1000, threading.TIMEOUT_MAX / 2)
         with self._changed:
+            self._changed.wait_for(lambda: self._events or self._failure, seconds)
             if self._failure and not self._events:
                 raise ExecutorError(self._failure.code, self._failure.message)
             events = list(self._events)
             self._events.clear()
             return events
-
-    def _wait(self, seconds: float | None) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._events or self._failure, seconds)
 
     def _read(self, batches: Iterable[KvEventBatch]) -> None:
         failure = OctavoError(grpc.StatusCode.UNAVAILABLE, "the KV events have ended")
@@ -61,9 +59,12 @@ class KVCacheEventManager:
                 with self._changed:
                     self._events.extend(events)
                     self._changed.notify_all()
+                if batch.ends_snapshot:
+                    self._has_started.set()
         except OctavoError as error:
             failure = OctavoError(error.code, f"the KV events have ended: {error}")
         finally:
+            self._has_started.set()
             with self._changed:
                 self._failure = failure
                 self._changed.notify_all()

@@ -70,8 +70,9 @@ class KvCacheStats(_Json):
     def from_protos(cls, workers: Sequence[pb.KvCacheStats], max_seq_len: int) -> Self:
         """The workers' sum. Layers without a window count under `max_seq_len`."""
         counts = (item.name for item in fields(cls) if item.type is int)
-        sums = {name: sum(getattr(worker, name) for worker in workers) for name in counts}
-        total = cls(**sums)
+        total = cls()
+        for name in counts:
+            setattr(total, name, sum(getattr(worker, name) for worker in workers))
         total.tokens_per_block = max((worker.tokens_per_block for worker in workers), default=0)
         num_sought = total.reused_blocks + total.missed_blocks
         total.cache_hit_rate = total.reused_blocks / max(num_sought, 1)
