@@ -284,7 +284,9 @@ class Simulation:
                 events["overtaking"] += 1
                 is_fair = self.cache or waiting[0].priority == sequence.priority
                 assert is_fair, "a lower priority started first"
-            if sequence in paused and not sequence.is_beam:
+            # It may fit again at once if it now shares blocks of which it had its own copies.
+            shares = any(map(self.kv.pools[0].is_shared, sequence.blocks.tables[0]))
+            if sequence in paused and not (sequence.is_beam or shares):
                 assert started[0].priority > sequence.priority, "it was paused for nothing"
             events["prefix hit"] += sequence.num_computed > 0
             events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
