@@ -5,6 +5,7 @@ from dataclasses import fields
 from operator import attrgetter
 from types import SimpleNamespace
 
+from gpu_worker.runner.groups import GroupPlan
 from gpu_worker.runner.ledger import Ledger
 from gpu_worker.runner.limits import Limits
 from octavo_api.block_hash import root_hash
@@ -190,12 +191,12 @@ class Simulation:
             max_batch_tokens=self.limits.max_batch_tokens,
             max_model_len=self.max_model_len,
             tokens_per_block=self.kv.tokens_per_block,
-            num_blocks=max(group_sizes),
+            groups=tuple(GroupPlan((), 0, 0, 1, 1, 1, size) for size in group_sizes),
             min_shared_tokens=self.limits.min_shared_tokens,
             max_scored_tokens=self.limits.max_scored_tokens,
             adapters=self.cache and SimpleNamespace(num_device_slots=self.cache.device.num_pages),
         )
-        return Ledger(limits, len(group_sizes), VOCAB_SIZE, VOCAB_SIZE, [])
+        return Ledger(limits, VOCAB_SIZE, VOCAB_SIZE, [])
 
     def _place(self, sequence):
         if sequence.slot == NO_SLOT:
