@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import torch
 
+from gpu_worker.kv.host_budget import memory_limit
 from gpu_worker.lora.limits import least_limits, sized_limits
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import ModelSpec
@@ -26,7 +26,6 @@ _MAX_DEFAULT_BLOCKS = 1 << 20
 # The KV that a layer can read in about the time that sharing adds to it.
 _SHARED_BYTES_GPU = 32 << 20
 _SHARED_BYTES_CPU = 2 << 20
-_CGROUP = Path("/sys/fs/cgroup")
 
 logger = logging.getLogger(__name__)
 
@@ -158,9 +157,5 @@ def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) 
 
 
 def _free_host_bytes() -> int:
-    free_bytes = psutil.virtual_memory().available
-    try:
-        container_bytes = int((_CGROUP / "memory.max").read_text())
-    except (OSError, ValueError):  # No container, or one with no limit.
-        return free_bytes
-    return min(free_bytes, container_bytes - psutil.Process().memory_info().rss)
+    unused_bytes = memory_limit()[0] - psutil.Process().memory_info().rss
+    return min(psutil.virtual_memory().available, unused_bytes)

@@ -51,7 +51,9 @@ class Planner(Roster):
         self._spans = SpanFinder(kv.tokens_per_block, limits.min_shared_tokens)
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
+        # Whether a running sequence lacks room in this step, and the waiting one that does.
         self._is_short_of_room = False
+        self._blocked: Sequence | None = None
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is none until something changes."""
@@ -60,8 +62,10 @@ class Planner(Roster):
         if self._policy.pauses_for_priority and (first := self._first_to_outrank()):
             self._pause_for(first)
         step = self._fill_step()
-        while not step.grants and self._is_short_of_room and self._break_deadlock():
+        while not step.grants and self._break_deadlock():
             step = self._fill_step()
+        if self._blocked and self._blocked.is_beam:
+            self._pass_turn(self._blocked)
         self.kv.cool()
         if not step.grants:
             return None
@@ -111,6 +115,8 @@ class Planner(Roster):
 
     def _break_deadlock(self) -> bool:
         """Frees some room, if nothing else ever would."""
+        if not (self._is_short_of_room or self._blocked):
+            return False
         if self._in_flight or any(sequence.awaited_transfer for sequence in self.running):
             return False
         # Beams that wait for their siblings may hold the very room that those need.
@@ -122,6 +128,12 @@ class Planner(Roster):
             return False
         return True
 
+    def _pass_turn(self, beam: Sequence) -> None:
+        """Once all that its siblings do is wait for it, it gets the room of one."""
+        siblings = [sequence for sequence in self.running if sequence.tally is beam.tally]
+        if siblings and all(sequence.num_holds for sequence in siblings):
+            self._pause(siblings[-1])
+
     def _stalled_beams(self) -> list[Sequence]:
         """Those held in slots for a sibling that could run. The rest wait only for a client."""
         held = [sequence for sequence in self.running if sequence.num_holds and sequence.is_beam]
@@ -130,7 +142,7 @@ class Planner(Roster):
 
     def _fill_step(self) -> StepPlan:
         step = StepPlan(self._last_step + 1, [BlockAppends() for _ in self.kv.pools])
-        budget, self._is_short_of_room = self._budget(), False
+        budget, self._is_short_of_room, self._blocked = self._budget(), False, None
         top_priority = first.priority if (first := self._first_to_outrank()) else 0.0
         outranked = []
         # Preemption shortens the list from its end, which the loop has not reached.
@@ -269,7 +281,7 @@ class Planner(Roster):
             if self._has_slots(sequence, num_kept_slots):
                 spare = self._policy.spare_blocks(sequence, self.running, self.kv)
             if spare is None:
-                self._is_short_of_room = True
+                self._blocked = sequence
                 return
             # Matched only now: an admission earlier in this step may have evicted blocks.
             match = self._match(sequence)
@@ -293,7 +305,7 @@ class Planner(Roster):
                     step.grants[sequence] = num_tokens
                     step.context_rows.append(sequence)
             else:
-                self._is_short_of_room = True
+                self._blocked = sequence
                 return
 
     def _coming(self, min_priority: float) -> set[bytes | None]:

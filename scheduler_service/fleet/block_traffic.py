@@ -127,6 +127,10 @@ class BlockTraffic:
     async def _load_group(self, index: int, group: Group, sequence: Sequence, length: int) -> None:
         kv, blocks, size = self._kv, sequence.blocks, self._kv.tokens_per_block
         places = [place for place in group.needed(length) if not group.has(blocks.hashes[place])]
+        # Room for the rest must not come from what the host already has of this prompt.
+        found = (group.host.offers.find(blocks.hashes[place]) for place in group.needed(length))
+        kept = [block for block in found if block is not None]
+        group.host.share(kept)
         del places[group.host.num_free :]
         hashes, host_blocks = [blocks.hashes[p] for p in places], group.host.allocate(len(places))
         loaded = await self._call(self._stub.LoadBlocks, index, hashes, host_blocks)
@@ -137,7 +141,7 @@ class BlockTraffic:
                 token_ids = sequence.token_ids[place * size : (place + 1) * size]
                 contents = blocks.contents(kv.root_hash, place, token_ids, size)
                 group.host.offer(block, block_hash, contents, Retention())
-        group.host.release(host_blocks, 0)
+        group.host.release([*kept, *host_blocks], 0)
         self.num_loaded += sum(loaded)
         self._planner.on_change()
 

@@ -325,8 +325,12 @@ class KvManager:
         """Offers the last block if it is part full, and returns its hash. Or b""."""
         size, root, index = self.tokens_per_block, self.root_hash, blocks.num_published
         own_ids = token_ids[index * size : blocks.num_written]
-        if not (own_ids and self._settings.partial_reuse) or self.is_shared(blocks, index * size):
+        if not (own_ids and self._settings.partial_reuse):
             return b""
+        # A twin may yet fill the block, or may have filled and offered it already.
+        for pool, table in zip(self.pools, blocks.tables, strict=True):
+            if pool.is_shared(table[index]) or pool.offers.hashes[table[index]]:
+                return b""
         if not (key := blocks.sibling_key(root, index, size)):
             return b""
         block_hash = short_block_hash(key, own_ids)

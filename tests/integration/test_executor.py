@@ -311,13 +311,13 @@ def test_metrics_and_iteration_stats(executor):
     result(executor, request)
     before = executor.get_latest_iteration_stats()
     metrics = result(executor, request).request_perf_metrics
-    assert metrics.kv_cache_metrics.num_reused_blocks == 2
+    assert metrics.kv_cache_metrics.num_reused_blocks == 3
     assert timedelta(0) < metrics.timing_metrics.arrival_time
     assert metrics.last_iter - metrics.first_iter == 4
 
     steps = executor.get_latest_iteration_stats()
     assert [step.iter - before[-1].iter for step in steps] == list(range(1, len(steps) + 1))
-    assert sum(step.inflight_batching_stats.num_ctx_tokens for step in steps) == 40 - 32
+    assert sum(step.inflight_batching_stats.num_ctx_tokens for step in steps) == 1
     last = json.loads(steps[-1].to_json_str())
     assert last["kvCacheStats"]["maxNumBlocks"] == 4096 and last["staticBatchingStats"] is None
     assert {"iterLatencyMS", "gpuMemUsage", "maxNumActiveRequests"} < last.keys()

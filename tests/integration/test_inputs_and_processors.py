@@ -150,13 +150,13 @@ def test_blocks_are_reused_only_for_equal_rows_and_extra_ids(roomy):
 def test_blocks_are_reused_only_for_equal_positions(roomy):
     cases = [
         ({}, 0),
-        ({"position_ids": list(range(50))}, 48),
+        ({"position_ids": list(range(50))}, 49),
         ({"position_ids": list(range(1, 51))}, 0),
         ({"position_ids": [*range(32), *range(40, 58)]}, 32),
         ({"position_ids": [*range(31), *range(39, 58)]}, 16),
         ({"position_ids": POSITIONS}, 0),
-        ({"position_ids": POSITIONS}, 48),
-        ({}, 48),
+        ({"position_ids": POSITIONS}, 49),
+        ({}, 49),
     ]
     _assert_reuse(roomy, LONG_PROMPT, cases, "positions")
 

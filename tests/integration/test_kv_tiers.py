@@ -28,6 +28,7 @@ POOLS = {"kv_blocks": 24, "kv_host_bytes": 256 * BLOCK_BYTES}
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
 # A prompt has 9 full blocks, and with its output 10.
 PROMPT_TOKENS, FULL_TOKENS = 150, 144
+PUBLIC_IDS = list(range(100, 140))
 # The real worker, except that its copies wait while a file exists.
 GATED_WORKER = """
 import os, sys, time
@@ -117,9 +118,12 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def store_client(model, store):
+def store_client(model, store, tmp_path_factory):
+    public = tmp_path_factory.mktemp("public") / "prefix.json"
+    public.write_text(json.dumps(PUBLIC_IDS))
+    settings = {"kv_store_dir": str(store), "public_prefix": [str(public)]}
     with (
-        start_local_server(model, kv_store_dir=str(store), **POOLS) as server,
+        start_local_server(model, **settings, **POOLS) as server,
         Client(server.address) as client,
     ):
         yield client
@@ -218,6 +222,23 @@ def test_no_tier_shows_anothers_prompt(store_client, tier):
         assert usage.num_cached_tokens == 32 * is_owner
         assert rise.onboarded == 2 * (is_owner and tier != "device")
         assert rise.loaded == 2 * (is_owner and tier == "store")
+
+
+@pytest.mark.parametrize("tier", ["device", "host", "store"])
+def test_tenants_share_a_public_prefix_and_nothing_after_it(store_client, reference, tier):
+    client, prompt = store_client, [*PUBLIC_IDS, *new_prompt(40)]
+    cold = generate_and_save(client, prompt, tenant="a")
+    if tier == "host":
+        flush_device(client)
+    elif tier == "store":
+        client.reset_prefix_cache()
+    other = generate_and_save(client, prompt, tenant="b", cache_salt="s")
+    # The third block is only half public.
+    assert other.usage.num_cached_tokens == 32
+    assert_same(other, cold)
+    assert_greedy_match(reference, prompt, other)
+    parting = [*PUBLIC_IDS[:20], *new_prompt(40)]
+    assert client.generate(parting, max_tokens=1, tenant="c").usage.num_cached_tokens == 16
 
 
 def test_a_damaged_file_falls_back_to_computing(store_client, store, reference):

@@ -84,7 +84,7 @@ def test_prompt_logprobs_are_the_same_cached_or_not(roomy, option_adapters, adap
     # The rivals' rows come first, so a row with the wrong adapter would show.
     rivals = [(PROMPT, SCORED | {"adapter": name}) for name in (None, *option_adapters)]
     cold = roomy.generate_each([*rivals, (LONG_PROMPT, options)])[-1]
-    assert roomy.generate(LONG_PROMPT, **BASE | own).usage.num_cached_tokens == 144
+    assert roomy.generate(LONG_PROMPT, **BASE | own).usage.num_cached_tokens == 149
     warm = roomy.generate(LONG_PROMPT, **options, prompt_token_ids=True)
     assert warm.prompt_token_ids == LONG_PROMPT
     for completion in (cold, warm):
@@ -219,7 +219,8 @@ def test_metrics_count_blocks_and_steps(roomy):
     counts = [
         (m.num_reused_blocks, m.num_missed_blocks, m.num_allocated_blocks) for m in (cold, warm)
     ]
-    assert counts == [(0, 3, 4), (2, 2, 3)]
+    # Half of the third block is reused, by a copy.
+    assert counts == [(0, 3, 4), (3, 1, 3)]
     assert (warm.first_step, warm.last_step) == (num_steps + 1, num_steps + 16)
     assert (warm.tokens_per_step, warm.num_preemptions) == (1, 0)
     times = [warm.arrival_time, warm.first_scheduled_time, warm.first_token_time]
@@ -299,7 +300,10 @@ def test_higher_priority_goes_first_and_ties_go_by_arrival(tight):
     with tight.hold():
         # Its chunks fill the steps in flight, and each of the others' prompts fills a step.
         first = tight.enqueue(LONG_PROMPT[:32], **options, priority=1, tenant="first")
-        pending = [tight.enqueue(PROMPT[:16], **options, priority=p) for p in priorities]
+        pending = [
+            tight.enqueue(PROMPT[:16], **options, priority=priority, tenant=f"queued {index}")
+            for index, priority in enumerate(priorities)
+        ]
     first.result()
     steps = [one.result().metrics.first_step for one in pending]
     assert [steps.index(step) for step in sorted(steps)] == [2, 5, 1, 3, 0, 4]

@@ -43,10 +43,12 @@ class Wish:
     outputs: tuple[str, ...] = ()  # flags of OutputConfig
     has_callback: bool = False  # its test must run `in_a_loop`
     is_slow_reader: bool = False
+    kv_cache: dict = field(default_factory=dict)  # fields of KvCacheOptions
 
     def message(self):
         message = GenerateRequest(
-            tenant=self.script.salt,
+            tenant=self.script.salt + self.script.secret,
+            kv_cache=self.kv_cache,
             priority=self.priority,
             stop_token_ids=[] if self.stop_id is None else [self.stop_id],
             logits_callback=self.has_callback,

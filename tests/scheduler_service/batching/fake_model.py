@@ -17,6 +17,9 @@ class Script:
     """What the model does for one sequence. The wire's seed says which script a slot follows."""
 
     salt: str = ""
+    # It enters the cells after the public ones.
+    secret: str = ""
+    num_public_tokens: int = 0
     # Sequences with equal prompts and variants give equal outputs.
     variant: int = 0
     max_step_tokens: int = 1
@@ -29,7 +32,17 @@ class Script:
 
 
 def next_cell(script, cells, token_id):
-    return hash((cells[-1] if cells else crc32(script.salt.encode()), token_id))
+    last = cells[-1] if cells else crc32(script.salt.encode())
+    if script.secret and len(cells) == script.num_public_tokens:
+        last = hash((last, crc32(script.secret.encode())))
+    return hash((last, token_id))
+
+
+def cells_of(script, token_ids):
+    cells = []
+    for token_id in token_ids:
+        cells.append(next_cell(script, cells, token_id))
+    return cells
 
 
 def logits_of(script, cells):
@@ -39,10 +52,7 @@ def logits_of(script, cells):
 
 
 def logits_after(script, token_ids):
-    cells = []
-    for token_id in token_ids:
-        cells.append(next_cell(script, cells, token_id))
-    return logits_of(script, cells)
+    return logits_of(script, cells_of(script, token_ids))
 
 
 def ranked(logits):

@@ -16,6 +16,7 @@ from octavo_api.v1 import worker_pb2
 from tests.scheduler_service.batching.fake_model import (
     VOCAB_SIZE,
     Script,
+    cells_of,
     logits_of,
     next_cell,
     ranked,
@@ -31,11 +32,15 @@ class _Slot:
     script: Script
     epoch: int
     token_ids: list
-    num_computed: int
-    tables: list
+    cells: list  # what its blocks should hold
+    tables: list  # by group, from a place to a block
     options: worker_pb2.SequenceOptions
     edited_logits: list
     fault: int = 0
+
+    @property
+    def num_computed(self):
+        return len(self.cells)
 
 
 @dataclass
@@ -51,12 +56,13 @@ class _Step:
 class FakeWorker:
     """Until a step is answered, it counts as still using its blocks."""
 
-    def __init__(self, limits, tokens_per_block, group_sizes, seed=0):
+    def __init__(self, limits, tokens_per_block, groups, seed=0):
         self.scripts = []
         self.in_flight = deque()
         self._limits = limits
         self._block_size = tokens_per_block
-        self._pools = [[[None] * tokens_per_block for _ in range(size)] for size in group_sizes]
+        self._groups = groups
+        self.pools = [[[None] * tokens_per_block for _ in range(g.num_blocks)] for g in groups]
         self._slots = {}
         self._last_step = 0
         self._random = random.Random(seed)
@@ -99,20 +105,19 @@ class FakeWorker:
                 self.scripts[new.seed],
                 new.epoch,
                 token_ids,
-                new.num_computed_tokens,
-                [[] for _ in self._pools],
+                cells_of(self.scripts[new.seed], token_ids[: new.num_computed_tokens]),
+                [{} for _ in self.pools],
                 new.options,
                 unpack_floats(new.edited_logits).tolist(),
             )
-        assert len(message.block_appends) == len(self._pools), "a cache group is missing"
+        assert len(message.block_appends) == len(self.pools), "a cache group is missing"
         for group, appends in enumerate(message.block_appends):
             columns = map(_ints, (appends.slots, appends.indices, appends.block_ids))
             for slot, index, block in zip(*columns, strict=True):
                 self._append_block(self._slots[slot], group, index, block)
 
     def _append_block(self, row, group, index, block):
-        assert index == len(row.tables[group]), "a block table has a gap"
-        row.tables[group].append(block)
+        row.tables[group][index] = block
         if index * self._block_size < row.num_computed:
             is_busy = any((group, block) in step.written for step in self.in_flight)
             assert not is_busy, "a block is shared while a step in flight writes it"
@@ -123,19 +128,19 @@ class FakeWorker:
         sources, targets = copies[::2], copies[1::2]
         assert len(set(targets) - set(sources)) == len(targets), "the order of copies matters"
         for source, target in zip(sources, targets, strict=True):
-            self._overwrite(group, target, self._pools[group][source][:])
+            self._overwrite(group, target, self.pools[group][source][:])
             step.touched.add((group, source))
             step.written.add((group, target))
 
     def _overwrite(self, group, block, cells):
         is_busy = any((group, block) in step.touched for step in self.in_flight)
         assert not is_busy, "a block is reused while a step in flight touches it"
-        self._pools[group][block] = cells
+        self.pools[group][block] = cells
 
     def _run_row(self, step, number, row, num_granted):
         """The row's new (token, log-probability) pairs."""
         script, start = row.script, row.num_computed
-        room = min(map(len, row.tables)) * self._block_size
+        room = (min(map(max, row.tables)) + 1) * self._block_size
         assert start + num_granted <= room, "a grant goes past the row's blocks"
         num_tokens = 0 if row.fault else num_granted
         if script.falls_short and self._random.random() < 0.5:
@@ -151,7 +156,7 @@ class FakeWorker:
             if len(cells) == len(row.token_ids):
                 output += _pick(step, row, cells, extras)
         assert len(output) <= script.max_step_tokens, "a grant is over the row's own limit"
-        row.num_computed = len(cells)
+        row.cells = cells
         self._write(
             step, row, start, cells[start:] + [_REJECTED_DRAFT] * (num_granted - num_tokens)
         )
@@ -163,17 +168,18 @@ class FakeWorker:
         return [] if row.fault else output
 
     def _read(self, step, row):
-        copies = []
-        for group, (pool, table) in enumerate(zip(self._pools, row.tables, strict=True)):
-            blocks = table[: -(-row.num_computed // self._block_size)]
-            step.touched.update((group, block) for block in blocks)
-            copies.append([cell for block in blocks for cell in pool[block]][: row.num_computed])
-        assert all(None not in copy for copy in copies), "a row reads an unwritten block"
-        assert all(copy == copies[0] for copy in copies), "the cache groups disagree"
-        return copies[0]
+        """Checks the cells that its next token sees, and returns them all."""
+        for group, (spec, table) in enumerate(zip(self._groups, row.tables, strict=True)):
+            first = row.num_computed - spec.window_tokens + 1 if spec.window_tokens else 0
+            for position, cell in enumerate(row.cells):
+                if position >= first or position < spec.sink_tokens:
+                    index, offset = divmod(position, self._block_size)
+                    step.touched.add((group, table[index]))
+                    assert self.pools[group][table[index]][offset] == cell, "a wrong cell is read"
+        return row.cells[:]
 
     def _write(self, step, row, start, cells):
-        for group, (pool, table) in enumerate(zip(self._pools, row.tables, strict=True)):
+        for group, (pool, table) in enumerate(zip(self.pools, row.tables, strict=True)):
             for position, cell in enumerate(cells, start):
                 index, offset = divmod(position, self._block_size)
                 pool[table[index]][offset] = cell

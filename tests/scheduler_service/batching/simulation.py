@@ -5,7 +5,7 @@ from dataclasses import fields
 from operator import attrgetter
 from types import SimpleNamespace
 
-from gpu_worker.runner.groups import GroupPlan
+from gpu_worker.runner.groups import GroupPlan, longest_context
 from gpu_worker.runner.ledger import Ledger
 from gpu_worker.runner.limits import Limits
 from octavo_api.block_hash import root_hash
@@ -17,6 +17,7 @@ from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import NO_SLOT
 from scheduler_service.fleet.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager
+from scheduler_service.kv.sequence_blocks import NO_BLOCK
 from tests.scheduler_service.batching.fake_client import MODEL, Request, Wish
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE, Script
 from tests.scheduler_service.batching.fake_worker import FakeWorker
@@ -24,6 +25,8 @@ from tests.scheduler_service.peft.cache_simulation import FakePages
 
 # Far more than any test's requests need, so reaching it means a livelock.
 _MAX_STEPS = 20_000
+# Where every group has a window, and no pool sets a bound.
+_LONGEST_CONTEXT = 48
 
 _rank = attrgetter("rank")
 
@@ -41,6 +44,7 @@ class Simulation:
         seed=0,
         cache=None,
         has_drafts=False,
+        kv=None,
         **limits,
     ):
         """The real worker's ledger checks each step too, but it knows nothing of drafts."""
@@ -48,28 +52,37 @@ class Simulation:
             max_batch_size, max_batch_tokens, depth, min_shared_tokens=1, **limits
         )
         self.policy, self.cache, self.has_drafts = policy, cache, has_drafts
-        root = root_hash(MODEL.digest, MODEL.dtype, tokens_per_block)
-        self.kv = KvManager(
-            root,
+        self.kv = kv or KvManager(
+            root_hash(MODEL.digest, MODEL.dtype, tokens_per_block),
             tokens_per_block,
             [CacheGroup(num_blocks=size) for size in group_sizes],
             KvCacheSettings(partial_reuse=False),
         )
+        specs, size = [group.spec for group in self.kv.groups], self.kv.tokens_per_block
+        groups = tuple(
+            GroupPlan((), spec.window_tokens, spec.sink_tokens, 1, size, 1, spec.num_blocks)
+            for spec in specs
+        )
         self.planner = Planner(self.kv, self.limits, POLICIES[policy], cache)
-        self.worker = FakeWorker(self.limits, tokens_per_block, group_sizes, seed)
+        self.worker = FakeWorker(self.limits, size, specs, seed)
         self.pages = FakePages()
-        self.max_model_len = min(group_sizes) * tokens_per_block
+        self.max_model_len = longest_context(groups) or _LONGEST_CONTEXT
         self.requests = []
         self.live = {}  # by tally, oldest first
         self.steps = []
         self.events = Counter()
-        self._ledger = None if has_drafts else self._make_ledger(group_sizes)
+        self._ledger = None if has_drafts else self._make_ledger(groups)
         self._unanswered = deque()  # each step's {sequence: (epoch, grant)}
         self._adapter_slots = {}  # by slot, as the wire told the worker
 
     @property
     def num_free(self):
         return min(pool.num_free for pool in self.kv.pools)
+
+    @property
+    def is_quiet(self):
+        """Whether the worker has nothing left to report."""
+        return not (self._unanswered or self.pages.loads)
 
     def add(self, prompt, max_tokens, **wishes):
         """Takes the fields of a Wish and of its Script."""
@@ -78,9 +91,9 @@ class Simulation:
         self.worker.scripts += request.scripts
         generation = request.generation
         generation.on_end = lambda: self.live.pop(generation.tally)
-        generation.start(request.sequence, self.planner)
         self.live[generation.tally] = request
         self.requests.append(request)
+        self._start(request)
         return request
 
     def cancel(self, request):
@@ -127,10 +140,11 @@ class Simulation:
             self._check_waits_for_blocks(first, step)
         if step:
             started = [s for s in step.new_sequences if epochs.get(s) != s.epoch]
-            assert epochs or self.cache or started[0] is first, "the first was passed over"
+            is_fair = epochs or self.cache or first.awaited_transfer or started[0] is first
+            assert is_fair, "the first was passed over"
             self._check_starts(started, paused)
             self._send(step)
-        elif self.live and not (self._unanswered or self.pages.loads):
+        elif self.live and self.is_quiet:
             assert any(request.is_awaited for request in self.live.values()), "a deadlock"
             # The engine does not ask again until something changes.
             assert not planner.plan(), "a step was there to be had"
@@ -175,7 +189,7 @@ class Simulation:
 
     def finish(self):
         """Runs every request to its end. Nothing may then be held."""
-        self.run_until(lambda: not (self.live or self._unanswered or self.pages.loads))
+        self.run_until(lambda: not self.live and self.is_quiet)
         self._check()
         assert all(pool.num_free == pool.num_blocks for pool in self.kv.pools), "a block leaked"
         assert not (self.cache and self.cache.status().num_held), "an adapter is still held"
@@ -185,18 +199,31 @@ class Simulation:
             may_fail = request.wish.script.fails_at is not None
             assert request.usage or (may_fail and request.generation.error), "a request has no end"
 
-    def _make_ledger(self, group_sizes):
+    def _start(self, request):
+        request.generation.start(request.sequence, self.planner)
+
+    def _submit(self, message):
+        self.worker.submit(message)
+
+    def _make_ledger(self, groups):
         limits = Limits(
             max_batch_size=self.limits.max_batch_size,
             max_batch_tokens=self.limits.max_batch_tokens,
             max_model_len=self.max_model_len,
             tokens_per_block=self.kv.tokens_per_block,
-            groups=tuple(GroupPlan((), 0, 0, 1, 1, 1, size) for size in group_sizes),
+            groups=groups,
             min_shared_tokens=self.limits.min_shared_tokens,
             max_scored_tokens=self.limits.max_scored_tokens,
             adapters=self.cache and SimpleNamespace(num_device_slots=self.cache.device.num_pages),
         )
         return Ledger(limits, VOCAB_SIZE, VOCAB_SIZE, [])
+
+    def _shares_any(self, sequence):
+        tables = zip(self.kv.pools, sequence.blocks.tables, strict=True)
+        return any(pool.is_shared(b) for pool, table in tables for b in table if b != NO_BLOCK)
+
+    def _is_short(self, pool, block):
+        return len(pool.offers.contents[block][2]) < 4 * self.kv.tokens_per_block
 
     def _place(self, sequence):
         if sequence.slot == NO_SLOT:
@@ -211,7 +238,7 @@ class Simulation:
         message, events = encode_step(step, fencing_token=1), self.events
         if self._ledger:
             self._ledger.record(message)
-        self.worker.submit(message)
+        self._submit(message)
         self.steps.append(step)
         self._unanswered.append({s: (s.epoch, grant) for s, grant in step.grants.items()})
         self._adapter_slots |= {new.slot: new.adapter_slot for new in message.new_sequences}
@@ -250,7 +277,7 @@ class Simulation:
         """Whether the pipeline, its own limit and its length all allow it another step."""
         grants = self._grants_in_flight(sequence)
         return (
-            not sequence.num_holds
+            not (sequence.num_holds or sequence.awaited_transfer)
             and len(self._unanswered) < self.limits.pipeline_depth
             and len(grants) < sequence.max_steps_in_flight
             and sequence.num_computed + sum(grants) < sequence.max_len - 1
@@ -297,9 +324,7 @@ class Simulation:
                 is_fair = self.cache or waiting[0].priority == sequence.priority
                 assert is_fair, "a lower priority started first"
             # It may fit again at once if it now shares blocks of which it had its own copies.
-            if sequence in paused and not (
-                sequence.is_beam or self.kv.is_shared(sequence.blocks, 0)
-            ):
+            if sequence in paused and not (sequence.is_beam or self._shares_any(sequence)):
                 assert started[0].priority > sequence.priority, "it was paused for nothing"
             events["prefix hit"] += sequence.num_computed > 0
             events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
@@ -312,12 +337,15 @@ class Simulation:
         assert sorted([*running, *waiting, *parked], key=_rank) == sorted(live, key=_rank)
         assert all(s.num_holds for s in parked) and not any(s.num_holds for s in waiting)
         assert len({sequence.slot for sequence in running}) == len(running), "a slot is shared"
-        for group, pool in enumerate(self.kv.pools):
-            pool.check(block for sequence in running for block in sequence.blocks.tables[group])
+        self.kv.check(sequence.blocks for sequence in running)
+        for pool in self.kv.pools:
             assert self._unanswered or not pool.num_draining, "a block drains for no step"
             self.events["draining block"] += pool.num_draining
         for step in self.worker.in_flight:
             for group, block in step.written:
                 pool = self.kv.pools[group]
+                # A stale step may write on past the tokens that a short block is offered for.
+                if pool.offers.hashes[block] and self._is_short(pool, block):
+                    continue
                 assert not pool.is_shared(block), "a shared block is written"
                 assert not pool.offers.hashes[block], "a block on offer is written"

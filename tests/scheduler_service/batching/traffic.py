@@ -73,6 +73,10 @@ def random_wishes(random, simulation):
 
 def add_random_request(random, simulation):
     prompt, wishes = random_prompt(random, simulation), random_wishes(random, simulation)
+    return add_request(random, simulation, prompt, wishes)
+
+
+def add_request(random, simulation, prompt, wishes):
     room = simulation.max_model_len - len(prompt)
     max_tokens = random.choice([room, random.randint(1, room), min(room, 4)])
     if "beam_widths" in wishes or wishes.get("has_callback"):

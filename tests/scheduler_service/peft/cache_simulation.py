@@ -100,7 +100,7 @@ class CacheSimulation:
         )
         self.cache = AdapterCache(host_pages, device_pages, device_slots)
         self.planner = Planner(self.kv, limits, POLICIES[policy], self.cache)
-        self.worker = FakeWorker(limits, TOKENS_PER_BLOCK, [num_blocks])
+        self.worker = FakeWorker(limits, TOKENS_PER_BLOCK, [CacheGroup(num_blocks=num_blocks)])
         self.pages = FakePages()
         self.max_model_len = num_blocks * TOKENS_PER_BLOCK
         self.live = {}  # each sequence's remaining (token, log-probability) pairs

@@ -236,7 +236,9 @@ def test_two_thousand_adapters_take_little_memory(open_shelf, sample):
     try:
         asyncio.run(list_and_acquire(open_shelf().library))
         gc.collect()
-        kept, _ = tracemalloc.get_traced_memory()
+        traces = tracemalloc.take_snapshot().traces
     finally:
         tracemalloc.stop()
+    # pathlib interns names, and so may happen to rebuild the whole process's table of those.
+    kept = sum(t.size for t in traces if t.size < 1 << 20 or "pathlib" not in str(t.traceback))
     assert kept < 2000 * 2048

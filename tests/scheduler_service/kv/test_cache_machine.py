@@ -1,0 +1,204 @@
+"""Random traffic against all of the KV cache. CacheSimulation and FakeTiers hold the invariants.
+
+To hunt for bugs, set CACHE_EXAMPLES to some thousands. Each such run draws new examples.
+"""
+
+import os
+import sys
+from collections import Counter
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from octavo_api.settings import KvCacheSettings
+from octavo_api.v1.kv_pb2 import CacheGroup
+from scheduler_service.batching.budget import CHUNKING
+from scheduler_service.batching.policies import POLICIES
+from tests.scheduler_service.batching import traffic
+from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
+from tests.scheduler_service.kv.cache_simulation import CacheSimulation
+
+NUM_EXAMPLES = 50
+NUM_HUNTING_EXAMPLES = int(os.environ.get("CACHE_EXAMPLES", 0))
+EVENTS = {
+    *("part of a block copied", "part of a block taken over", "public hit", "hit past a window"),
+    *("pin", "pin refused", "pin expired", "pin ended for room", "unpin", "reset"),
+    *("eviction", "offload", "onboarding", "host eviction", "save", "load"),
+    *("late reader", "gap", "preemption", "fork"),
+}
+
+generators = st.randoms(use_true_random=True)
+
+
+def random_group(random, size, has_host):
+    window = random.choice([0, 0, 1, size, random.randint(2, 3 * size)])
+    return CacheGroup(
+        num_blocks=random.randint(4, 16),
+        num_host_blocks=random.choice([2, 8, 32, 64]) * has_host,
+        window_tokens=window,
+        sink_tokens=random.choice([0, 0, 1, size + 1]) if window else 0,
+    )
+
+
+def random_simulation(random):
+    size, has_host = random.choice([1, 2, 4, 4]), random.random() < 0.7
+    return CacheSimulation(
+        [random_group(random, size, has_host) for _ in range(random.randint(1, 3))],
+        size,
+        KvCacheSettings(
+            partial_reuse=random.random() < 0.85,
+            copy_on_partial_reuse=random.random() < 0.6,
+            kv_pin_share=random.choice([0.25, 0.9]),
+            kv_event_tokens=True,
+        ),
+        has_connector=has_host and random.random() < 0.4,
+        public_ids=random.choices(range(VOCAB_SIZE), k=random.choice([0, 2 * size + 1])),
+        max_batch_size=random.choice([1, 2, 4, 8]),
+        max_batch_tokens=random.choice([1, 3, 8, 16]),
+        depth=random.randint(1, 4),
+        policy=random.choice([*POLICIES, "max-utilization"]),
+        seed=random.getrandbits(32),
+        has_drafts=random.random() < 0.2,
+        chunking_policy=random.choice(list(CHUNKING)),
+    )
+
+
+def random_retention(random):
+    priority = random.choice([0, 29, 35, 80, 100])
+    return {"priority": priority, "duration_ms": random.choice([0, 1000, 5000])}
+
+
+def add_random_request(random, simulation):
+    prompt = traffic.random_prompt(random, simulation)
+    wishes = traffic.random_wishes(random, simulation)
+    if random.random() < 0.3:
+        prompt = [*simulation.public_ids, *prompt][: len(prompt)]
+    options = wishes["kv_cache"] = {}
+    wishes["secret"] = wishes.pop("salt")
+    if simulation.requests and random.random() < 0.4:
+        earlier = random.choice(simulation.requests[-6:])
+        prompt, wishes["secret"] = earlier.prompt, earlier.wish.script.secret
+    if random.random() < 0.7:
+        # Scoring a prompt rules out reuse.
+        wishes.pop("outputs", None)
+    if random.random() < 0.3:
+        end = random.randint(1, len(prompt))
+        options["retention_ranges"] = [{"end": end, "retention": random_retention(random)}]
+    if random.random() < 0.2:
+        options["decode_retention"] = random_retention(random)
+    if random.random() < 0.3 and "beam_widths" not in wishes and wishes.get("num_sequences") == 1:
+        options["pin_ms"] = random.choice([1000, 5000])
+    traffic.add_request(random, simulation, prompt, wishes)
+
+
+class CacheMachine(RuleBasedStateMachine):
+    def __init__(self, events):
+        super().__init__()
+        self.events = events
+        self.simulation = None
+
+    @initialize(random=generators)
+    def start(self, random):
+        self.simulation = random_simulation(random)
+        if random.random() < 0.8:
+            self.simulation.join_reader()
+        self.arrive(3, random)
+
+    @rule(count=st.integers(1, 3), random=generators)
+    def arrive(self, count, random):
+        for _ in range(count):
+            add_random_request(random, self.simulation)
+
+    @rule(random=generators)
+    def take_turns(self, random):
+        """Prompts come back after others have pushed them out."""
+        for _ in range(random.randint(1, 3)):
+            add_random_request(random, self.simulation)
+            for _ in range(random.randint(1, 12)):
+                self.simulation.advance()
+
+    @rule(random=generators)
+    def stumble_on(self, random):
+        """The worker's steps, copies and calls each end or not, in any order."""
+        simulation, tiers = self.simulation, self.simulation.tiers
+        for _ in range(random.randint(1, 24)):
+            simulation.plan()
+            if simulation.worker.in_flight and random.random() < 0.6:
+                simulation.deliver()
+            if tiers.transfers and random.random() < 0.2:
+                tiers.run_transfer()
+            if tiers.due_calls and random.random() < 0.5:
+                simulation.answer_call(random.choice(tiers.due_calls))
+            if random.random() < 0.1:
+                self.disturb(random)
+            for request in list(simulation.live.values()):
+                if request.questions and random.random() < 0.3:
+                    simulation.answer(request)
+                request.read()
+
+    @rule(random=generators)
+    def disturb(self, random):
+        simulation, store = self.simulation, self.simulation.tiers.store
+        match random.choice(["cancel", "cancel", "time", "time", "tick", "lose", "add", "reset"]):
+            case "cancel" if simulation.live:
+                simulation.cancel(random.choice(list(simulation.live.values())))
+            case "time":
+                simulation.pass_time(random.choice([0.5, 1, 4]))
+            case "tick":
+                simulation.tick()
+            case "lose" if store:
+                del store[random.choice(list(store))]
+            case "add":
+                add_random_request(random, simulation)
+            case "reset" if random.random() < 0.5:
+                simulation.reset()
+
+    @precondition(lambda self: self.simulation.pins)
+    @rule(random=generators)
+    def unpin(self, random):
+        self.simulation.unpin(random.choice(list(self.simulation.pins)))
+
+    @rule(random=generators)
+    def change_readers(self, random):
+        readers = self.simulation.readers
+        if len(readers) < random.randint(1, 2):
+            self.simulation.join_reader()
+        elif random.random() < 0.5:
+            self.simulation.drop_reader()
+        else:
+            readers[-1].drops_next = True
+
+    def teardown(self):
+        if not self.simulation:
+            return
+        try:
+            # After a failure, a second one from here would hide the first.
+            if not sys.exception():
+                self.simulation.finish()
+                self.events.update(self.simulation.events)
+        finally:
+            self.simulation.close()
+
+
+def test_answers_never_change_and_a_reader_of_events_holds_the_exact_state():
+    events = Counter()
+    run_state_machine_as_test(
+        lambda: CacheMachine(events),
+        settings=settings(
+            max_examples=NUM_HUNTING_EXAMPLES or NUM_EXAMPLES,
+            stateful_step_count=16,
+            derandomize=not NUM_HUNTING_EXAMPLES,
+            phases=[Phase.generate],
+            database=None,
+            deadline=None,
+            suppress_health_check=[HealthCheck.too_slow],
+        ),
+    )
+    assert not EVENTS - set(+events), "the traffic never caused these"
