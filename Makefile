@@ -2,6 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 # Another torch requirement, such as TORCH=torch==2.13.0, is installed first.
 TORCH ?=
+# How many test files run at once. Each process starts its own servers.
+JOBS ?= 2
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/octavo_api/v1/*.proto \
@@ -16,7 +18,7 @@ serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
 
 test: $(VENV)/.installed-dev redis
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 # The tests find a redis-server in the venv or on the PATH. Only root gets the system's package.
 redis: | $(BIN)/python
