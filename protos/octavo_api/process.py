@@ -1,8 +1,9 @@
 """The contract between a launcher and a service process.
 
 The process gets its gathered settings as JSON in its one argument; a worker's also
-hold "model", and "device_offset" if it is one of several. It writes "ready ADDRESS"
-to standard output when it serves, and logs to standard error.
+hold "model", and "device_offset" if it is one of several. A gateway's hold "server",
+and a scheduler's may hold "socket", a second address to listen on. It writes
+"ready ADDRESS" to standard output when it serves, and logs to standard error.
 A supervised process exits when its standard input closes, so it cannot outlive
 even a launcher that was killed.
 """

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from octavo_api.limits import MAX_PIPELINE_DEPTH
+from octavo_api.text_files import read_text
 
 ENV_PREFIX = "OCTAVO_"
 DEFAULT_PORT = 50051
 DEFAULT_WORKER_PORT = 50061
+DEFAULT_HTTP_PORT = 8000
 # Read by the commands themselves.
-_OTHER_VARIABLES = ("config", "server")
+_OTHER_VARIABLES = ("config", "server", "url")
 
 _COUNT = (0, 1 << 32)
 
@@ -32,13 +34,58 @@ def _setting(default: Any, help: str, **rules: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class ListenSettings:
+class HostSettings:
     host: str = _setting("127.0.0.1", "Address to listen on, or unix:PATH.")
+
+
+@dataclass(frozen=True)
+class ListenSettings(HostSettings):
     port: int | None = _setting(
         None,
         f"gRPC port; 0 picks a free one. Default: {DEFAULT_PORT}, "
         f"or {DEFAULT_WORKER_PORT} for `octavo worker`.",
         range=(0, 65535),
+    )
+
+
+@dataclass(frozen=True)
+class TelemetrySettings:
+    log_format: str = _setting("text", "text, or json: an object a line.", pattern="text|json")
+    log_requests: bool = _setting(False, "Log a line as each request ends, without its text.")
+    otlp_endpoint: str | None = _setting(
+        None, "URL of an OpenTelemetry collector for traces. Default: OTEL_EXPORTER_OTLP_ENDPOINT."
+    )
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    http_port: int | None = _setting(
+        None,
+        f"HTTP port; 0 picks a free one. Default: {DEFAULT_HTTP_PORT}, or 0 with --port 0.",
+        range=(0, 65535),
+    )
+    tool_call_format: str = _setting(
+        "auto",
+        "How the model writes tool calls: hermes, llama, or auto to go by the chat template.",
+        pattern="auto|hermes|llama",
+    )
+    reasoning_format: str = _setting(
+        "auto",
+        "think, if the model reasons between <think> tags; none; or auto to go by the template.",
+        pattern="auto|think|none",
+    )
+    max_http_requests: int = _setting(
+        4096, "Most completions in progress. More get status 429.", range=(1, 1 << 20)
+    )
+    max_http_body_bytes: int = _setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
+    http_keep_alive_seconds: float = _setting(
+        15.0, "A stream that is quiet for this long gets a comment line.", range=(0.01, 1e6)
+    )
+    http_stall_seconds: float = _setting(
+        60.0, "A client that sends or reads nothing for this long is dropped.", range=(0.01, 1e6)
+    )
+    health_stall_seconds: float = _setting(
+        60.0, "A worker whose step takes this long no longer counts as healthy.", range=(0.01, 1e6)
     )
 
 
@@ -178,6 +225,10 @@ class KvCacheSettings:
 @dataclass(frozen=True)
 class SchedulerSettings(KvCacheSettings):
     served_model_name: tuple[str, ...] = _setting((), "Another name for the model; repeatable.")
+    chat_template: str | None = _setting(None, "A Jinja file to use in place of the model's own.")
+    metrics_port: int | None = _setting(
+        None, "Serves the scheduler's /metrics on this port, without a gateway.", range=(0, 65535)
+    )
     capacity_policy: str = _setting(
         "max-utilization",
         "When a request is admitted: max-utilization, guaranteed-no-evict or static-batch.",
@@ -239,9 +290,18 @@ class FleetSettings:
 @dataclass(frozen=True)
 class LaunchSettings:
     workers: int = _setting(1, "Model replicas to start, one on each GPU.", range=(1, 64))
+    gateway: bool = _setting(True, "Serve the OpenAI API over HTTP too.")
 
 
-GROUPS = (ListenSettings, WorkerSettings, SchedulerSettings, FleetSettings, LaunchSettings)
+GROUPS = (
+    ListenSettings,
+    TelemetrySettings,
+    GatewaySettings,
+    WorkerSettings,
+    SchedulerSettings,
+    FleetSettings,
+    LaunchSettings,
+)
 FIELDS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}
 
 
@@ -283,12 +343,8 @@ def value_type(name: str) -> type:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        table = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
-    except UnicodeError as error:
-        raise SettingsError(f"cannot read {path}: {error}; save it as UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+        table = tomllib.loads(read_text(path))
+    except (OSError, ValueError) as error:
         raise SettingsError(f"cannot read {path}: {error}") from None
     values = {}
     for key, value in table.items():

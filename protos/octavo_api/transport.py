@@ -68,6 +68,9 @@ class Listener:
                 "machine's. Choose another with --port or --host."
             ) from None
 
+    def add_socket(self, address: str) -> None:
+        self.server.add_insecure_port(address)
+
     async def start(self) -> None:
         await self.set_serving(False)
         await self.server.start()

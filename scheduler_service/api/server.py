@@ -36,6 +36,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     listen, settings = select(ListenSettings, values), select(SchedulerSettings, values)
     port = DEFAULT_PORT if listen.port is None else listen.port
     listener = Listener("octavo_api.v1.Executor", listen.host, port, MAX_MESSAGE_BYTES)
+    if "socket" in values:
+        listener.add_socket(values["socket"])
     if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():
         raise StartupError(f"--adapter-dir {settings.adapter_dir} is not a folder")
     fleet = Fleet(select(FleetSettings, values).worker_address, settings)

@@ -6,6 +6,7 @@ generator cancelled at its `yield` would be cleaned up only when it is collected
 """
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator
 
 import grpc
@@ -26,6 +27,7 @@ from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.intake import Intake
 
 _MAX_EVENT_READERS = 32
+_VOCABULARY_PAGE_TOKENS = 4096
 
 
 class ExecutorServicer(AdapterRpcs):
@@ -33,6 +35,7 @@ class ExecutorServicer(AdapterRpcs):
         self._library = library
         self._fleet = fleet
         self._intake = intake
+        self._instance_id = secrets.token_hex(8)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         ended = asyncio.Event()
@@ -97,6 +100,17 @@ class ExecutorServicer(AdapterRpcs):
         async with statuses(context):
             return pb.TokenizeResponse(token_ids=await self._intake.tokenize(request.prompt))
 
+    async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: Context) -> None:
+        async with statuses(context):
+            if not (tokenizer := self._fleet.model().tokenizer):
+                return
+            for first in range(0, tokenizer.num_ids, _VOCABULARY_PAGE_TOKENS):
+                ids = range(first, min(first + _VOCABULARY_PAGE_TOKENS, tokenizer.num_ids))
+                tokens = await asyncio.to_thread(tokenizer.token_bytes, ids)
+                special_ids = sorted(i for i in tokenizer.special_ids if i in ids)
+                page = pb.GetVocabularyResponse(tokens=tokens, special_ids=special_ids)
+                await context.write(page)
+
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
@@ -127,13 +141,16 @@ class ExecutorServicer(AdapterRpcs):
                 logits_processors=model.logits_processors,
                 cache_groups=infos[0].cache_groups,
                 root_hash=self._fleet.root_hash(),
+                chat_template=model.tokenizer.chat.source if model.tokenizer else "",
             )
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(
-            num_open_requests=self._intake.num_open, workers=self._fleet.status()
+            num_open_requests=self._intake.num_open,
+            workers=self._fleet.status(),
+            instance_id=self._instance_id,
         )
 
     async def GetStats(

@@ -19,6 +19,7 @@ from scheduler_service.fleet.engine import Engine
 from scheduler_service.fleet.event_feed import EventFeed
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.peft.adapter import Adapter
+from scheduler_service.requests.chat import read_template
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.order import Order
 from scheduler_service.requests.public_prefixes import PublicPrefixes
@@ -53,6 +54,7 @@ class Fleet:
         self.public_prefixes = PublicPrefixes(settings.public_prefix)
         self.stats = StatsLog(settings)
         self._engines: dict[str, Engine] = {}
+        self._chat_template = settings.chat_template and read_template(settings.chat_template)
         self._model: ServedModel | None = None
         self._model_lock = asyncio.Lock()
         self._adapter_capacity = worker_pb2.AdapterCapacity()
@@ -186,7 +188,7 @@ class Fleet:
             )
         async with self._model_lock:
             if self._model is None:
-                tokenizer = await _fetch_tokenizer(stub)
+                tokenizer = await _fetch_tokenizer(stub, self._chat_template)
                 await asyncio.to_thread(self.public_prefixes.tokenize, tokenizer)
                 self._model = ServedModel.of(info, tokenizer, self._settings.served_model_name)
         model = self._model
@@ -225,12 +227,12 @@ class Fleet:
             engine.fail_all(OctavoError(grpc.StatusCode.UNAVAILABLE, reason))
 
 
-async def _fetch_tokenizer(stub: "WorkerAsyncStub") -> Tokenizer | None:
+async def _fetch_tokenizer(stub: "WorkerAsyncStub", chat_template: str | None) -> Tokenizer | None:
     files: defaultdict[str, bytes] = defaultdict(bytes)
     request = worker_pb2.ReadTokenizerRequest()
     async for chunk in stub.ReadTokenizer(request, timeout=_CALL_TIMEOUT_SECONDS):
         files[chunk.name] += chunk.data
-    return await asyncio.to_thread(Tokenizer, files) if files else None
+    return await asyncio.to_thread(Tokenizer, files, chat_template) if files else None
 
 
 def _describe(error: Exception) -> str:

@@ -57,7 +57,7 @@ class Generation:
         self._awaiting_reader: list[Sequence] = []
         self._prompt_scores: PromptScores | None = None
         self._kv_result: kv_pb2.KvCacheResult | None = None
-        self._is_usage_due = False
+        self._is_usage_due = self._is_acknowledgement_due = False
         self._roster: Roster
         self._decoding: Decoding | None = None
 
@@ -85,6 +85,9 @@ class Generation:
             Output(self.request, self._model, prompt, max_tokens), max_tokens
         )
         self._decoding.start(first, roster)
+        if config.acknowledge:
+            self._is_acknowledgement_due = True
+            self._on_news()
 
     def accept(self, progress: Progress, step_number: int, now: float) -> None:
         decoding, sequence = self._decoding, progress.sequence
@@ -146,11 +149,12 @@ class Generation:
 
     @property
     def has_response(self) -> bool:
-        return self._is_usage_due or self._has_unsent()
+        return self._is_usage_due or self._is_acknowledgement_due or self._has_unsent()
 
     def take_response(self, response: pb.GenerateResponse, max_bytes: int = RESPONSE_BYTES) -> int:
         """Moves unsent output into the response, the prompt's first. Returns about its size."""
         max_tokens = num_left = max(max_bytes // self._token_bytes, 1)
+        self._is_acknowledgement_due = False
         if self._prompt_scores:
             num_left -= self._prompt_scores.move(response, num_left)
         decoding = self._decoding

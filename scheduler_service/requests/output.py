@@ -77,10 +77,10 @@ class Output:
         self._text_stream = None
         if model.tokenizer:
             # A reply is a text of its own, and a completion continues its prompt's.
-            preceding = () if request.prompt.HasField("chat") else prompt
-            self._text_stream = TextStream(
-                Detokenizer(model.tokenizer, preceding), tuple(request.stop)
-            )
+            is_reply = request.prompt.HasField("chat")
+            preceding = () if is_reply and not request.prompt.chat.continue_last_message else prompt
+            detokenizer = Detokenizer(model.tokenizer, preceding, request.output.shown_token_ids)
+            self._text_stream = TextStream(detokenizer, tuple(request.stop))
         self._unsent_ids = array("i")
         self._unsent_text = ""
         self._logprobs = None

@@ -10,10 +10,9 @@ from google.protobuf.json_format import ParseDict, ParseError
 
 from octavo_api.errors import OctavoError
 from octavo_api.process import StartupError
+from octavo_api.text_files import read_text
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.requests.tokenizer import Tokenizer
-
-_MAX_FILE_BYTES = 16 << 20
 
 
 class PublicPrefixes:
@@ -51,13 +50,7 @@ class PublicPrefixes:
 def _read(path: str) -> pb.Prompt:
     """A .json file lists token ids or chat messages. Any other is the text itself."""
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ValueError(f"it exceeds {_MAX_FILE_BYTES} bytes")
-        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
-        if not text.strip():
+        if not (text := read_text(path)).strip():
             raise ValueError("it is empty")
         if Path(path).suffix.lower() != ".json":
             return pb.Prompt(text=text)

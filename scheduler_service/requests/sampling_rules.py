@@ -84,7 +84,7 @@ def _check_mode(config: pb.SamplingConfig, width: int) -> None:
     ]
     if not width:
         of_beams = [
-            ("sampling.length_penalty", config.length_penalty),
+            ("sampling.length_penalty", config.length_penalty not in (0, 1)),
             ("sampling.diversity_rate", config.diversity_rate),
             (
                 "sampling.early_stopping",
@@ -108,7 +108,7 @@ def _check_mode(config: pb.SamplingConfig, width: int) -> None:
 
 def resolve_sampling(config: pb.SamplingConfig, vocab_size: int) -> Sampling:
     is_filtered = bool(
-        config.top_k or config.min_p or config.HasField("top_p") or config.HasField("top_p_decay")
+        config.top_k or config.min_p or config.HasField("top_p") or 0 < config.top_p_decay < 1
     )
     temperature = config.temperature if config.HasField("temperature") else float(is_filtered)
     if temperature < GREEDY_BELOW_TEMPERATURE or config.top_k == 1 or beam_width(config):

@@ -16,9 +16,12 @@ _MAX_PENDING_TOKENS = 64
 class Detokenizer:
     """A token's text depends on its neighbours, so each is decoded after the one before it."""
 
-    def __init__(self, tokenizer: Tokenizer, preceding_ids: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, preceding_ids: Sequence[int] = (), shown_ids: Sequence[int] = ()
+    ) -> None:
         """With `preceding_ids` the text continues theirs, and so keeps a leading space."""
         self._tokenizer = tokenizer
+        self._shown_ids = tuple(shown_ids)
         self._pending: list[int] = []
         self._num_sent = 0  # characters of the pending tokens' text
         self._clean_ups = [_Replacer(old, new) for old, new in tokenizer.clean_ups]
@@ -36,7 +39,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The new text, short of what later tokens may change."""
-        if token_id in self._tokenizer.special_ids:
+        if token_id in self._tokenizer.special_ids and token_id not in self._shown_ids:
             return ""
         text = self._decode_next(token_id)
         for replacer in self._clean_ups:

@@ -1,20 +1,25 @@
 """The model's tokenizer and chat template."""
 
+import re
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from octavo_api.errors import OctavoError
 from octavo_api.process import StartupError
 from octavo_api.v1 import request_pb2
+from scheduler_service.requests.chat import ChatTemplate
 
 # What transformers' clean_up_tokenization_spaces replaces, in its order.
 _CLEAN_UPS = tuple(
     (spaced, spaced.strip())
     for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 )
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+# Byte-level BPE spells a printable byte as itself, and the others as characters from 256 up.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_SPELT_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 # transformers replaces its own module as it loads, so a second thread would get a stale one.
 _IMPORTING = threading.Lock()
 
@@ -30,7 +35,7 @@ def import_transformers() -> Any:
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], chat_template: str | None = None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             for name, data in files.items():
                 (Path(folder) / Path(name).name).write_bytes(data)
@@ -54,7 +59,8 @@ class Tokenizer:
             )
         self.num_ids: int = max(ids) + 1
         self.eos_token_id: int | None = self._wrapper.eos_token_id
-        self.has_chat_template = bool(self._wrapper.chat_template)
+        self.chat = ChatTemplate(self._wrapper, chat_template)
+        self.has_chat_template = bool(self.chat.source)
         # BPE keeps the text's own spaces, so transformers ignores the setting there.
         is_bpe = type(self._backend.model).__name__ == "BPE"
         is_cleaned = self._wrapper.clean_up_tokenization_spaces and not is_bpe
@@ -68,16 +74,31 @@ class Tokenizer:
         return ids
 
     def encode_chat(self, chat: request_pb2.Chat) -> list[int]:
-        messages = [{"role": m.role, "content": m.content} for m in chat.messages]
-        try:
-            text = self._wrapper.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # A template can raise anything on messages it does not expect.
-            raise OctavoError.invalid("prompt.chat", f"the chat template says: {error}") from None
         # The template writes BOS itself if the model wants one.
-        return self.encode(text, add_special_tokens=False)
+        return self.encode(self.chat.render(chat), add_special_tokens=False)
 
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=False)
         return text
+
+    def token_bytes(self, token_ids: Sequence[int]) -> list[bytes]:
+        """Each is decoded after another token, since a text's first may lose its space."""
+        before = self.encode("a", add_special_tokens=False)
+        start = len(self.decode(before))
+        runs = [[*before, token_id] for token_id in token_ids]
+        texts = self._backend.decode_batch(runs, skip_special_tokens=False)
+        return [
+            self._broken_bytes(token_id, text[start:])
+            if "\ufffd" in text
+            else text[start:].encode()
+            for token_id, text in zip(token_ids, texts, strict=True)
+        ]
+
+    def _broken_bytes(self, token_id: int, text: str) -> bytes:
+        piece: str = self._backend.id_to_token(token_id)
+        if match := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        try:
+            return piece.translate(_SPELT_BYTES).encode("latin-1")
+        except UnicodeError:  # The token is the replacement character itself.
+            return text.encode()

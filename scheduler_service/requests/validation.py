@@ -1,9 +1,11 @@
 """Every check that a request passes before it is queued."""
 
 from array import array
+from typing import Any
 
 import grpc
 import numpy as np
+from google.protobuf.message import Message
 
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_TOP_LOGPROBS
@@ -20,6 +22,9 @@ MAX_STOPS = 32
 MAX_STOP_CHARS = 256
 MAX_STOP_TOKEN_IDS = 1024
 MAX_CHAT_MESSAGES = 4096
+MAX_TOOLS = 4096
+MAX_SHOWN_TOKEN_IDS = 16
+MAX_MARKER_BYTES = 64
 MAX_GUIDE_BYTES = 1 << 20
 # A beam is sent whole.
 MAX_BEAM_BYTES = 2 << 20
@@ -30,7 +35,7 @@ MAX_TEXT_CHARS_PER_CONTEXT_TOKEN = 16
 
 def check_request(request: pb.GenerateRequest, model: ServedModel, limits: RequestLimits) -> None:
     """All that can be checked without tokenising."""
-    for field in ("tenant", "request_id"):
+    for field in ("tenant", "request_id", "traceparent"):
         bounds.at_most(field, len(getattr(request, field)), MAX_NAME_CHARS, "characters")
     if request.model and request.model not in (model.name, *model.served_names):
         message = f"model: this server serves {model.name}, not {request.model!r}"
@@ -76,6 +81,9 @@ def _check_endings(request: pb.GenerateRequest, model: ServedModel) -> None:
 
 def _check_output(request: pb.GenerateRequest, model: ServedModel) -> None:
     config = request.output
+    if shown := config.shown_token_ids:
+        bounds.at_most("output.shown_token_ids", len(shown), MAX_SHOWN_TOKEN_IDS, "ids")
+        bounds.ids_below("output.shown_token_ids", shown, model.vocab_size)
     most = min(MAX_TOP_LOGPROBS, model.vocab_size)
     bounds.within("output.top_logprobs", config.top_logprobs, 0, most)
     if config.top_logprobs and not (config.logprobs or config.prompt_logprobs):
@@ -94,6 +102,11 @@ def _check_guide(guide: pb.Guide, model: ServedModel) -> None:
     if not model.tokenizer:
         raise OctavoError.invalid(f"guide.{kind}", "the model has no tokenizer")
     bounds.at_most(f"guide.{kind}", guide.ByteSize(), MAX_GUIDE_BYTES, "bytes")
+    if guide.HasField("preamble"):
+        if not guide.preamble.closing:
+            raise OctavoError.invalid("guide.preamble", "needs a closing")
+        for marker in (guide.preamble.opening, guide.preamble.closing):
+            bounds.at_most("guide.preamble", len(marker.encode()), MAX_MARKER_BYTES, "bytes")
 
 
 def _check_prompt_tuning(request: pb.GenerateRequest, model: ServedModel) -> None:
@@ -127,9 +140,19 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
             raise OctavoError.invalid(field, f"must have 1 to {MAX_CHAT_MESSAGES} messages")
         if not all(message.role for message in prompt.chat.messages):
             raise OctavoError.invalid(field, "every message needs a role")
-        num_chars = sum(len(m.role) + len(m.content) for m in prompt.chat.messages)
+        num_calls = sum(len(message.tool_calls) for message in prompt.chat.messages)
+        bounds.at_most(field, num_calls + len(prompt.chat.tools), MAX_TOOLS, "tools and calls")
+        num_chars = _num_chars(prompt.chat)
     limit = max(MAX_TEXT_CHARS, MAX_TEXT_CHARS_PER_CONTEXT_TOKEN * max_model_len)
     bounds.at_most(field, num_chars, limit, "characters")
+
+
+def _num_chars(value: Any) -> int:
+    if isinstance(value, Message):
+        return sum(_num_chars(inner) for _, inner in value.ListFields())
+    if isinstance(value, str | int):
+        return len(str(value))
+    return sum(map(_num_chars, value))
 
 
 def check_tokens(

@@ -360,6 +360,53 @@ class TokenizeResponse(_message.Message):
 Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
 
 @_typing.final
+class GetVocabularyRequest(_message.Message):
+    """Asks for the tokens. A model with no tokenizer has none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetVocabularyRequest: _TypeAlias = GetVocabularyRequest  # noqa: Y015
+
+@_typing.final
+class GetVocabularyResponse(_message.Message):
+    """The next tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SPECIAL_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """What each adds to a text, in UTF-8. It may be part of a character."""
+
+    @_builtins.property
+    def special_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ids of those among them that are special, and so left out of generated text."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.bytes] | None = ...,
+        special_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["special_ids", b"special_ids", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetVocabularyResponse: _TypeAlias = GetVocabularyResponse  # noqa: Y015
+
+@_typing.final
 class GetModelInfoRequest(_message.Message):
     """Asks for the model's description."""
 
@@ -480,6 +527,7 @@ class GetModelInfoResponse(_message.Message):
     LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     ROOT_HASH_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -506,6 +554,8 @@ class GetModelInfoResponse(_message.Message):
     """The most beams of a request."""
     root_hash: _builtins.bytes
     """Where its block hashes start."""
+    chat_template: _builtins.str
+    """The chat template's source, for conversations with tools. Or empty."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that GenerateRequest.model accepts."""
@@ -557,10 +607,11 @@ class GetModelInfoResponse(_message.Message):
         logits_processors: _abc.Iterable[_builtins.str] | None = ...,
         cache_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
         root_hash: _builtins.bytes = ...,
+        chat_template: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "root_hash", b"root_hash", "served_names", b"served_names", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "root_hash", b"root_hash", "served_names", b"served_names", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -607,6 +658,7 @@ class WorkerStatus(_message.Message):
     NUM_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     KV_CACHE_FIELD_NUMBER: _builtins.int
+    SECONDS_WITHOUT_PROGRESS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -637,6 +689,8 @@ class WorkerStatus(_message.Message):
     """Time that the device spent inside steps."""
     num_shared_tokens: _builtins.int
     """Keys that were not read, because one read of a shared prefix served several requests."""
+    seconds_without_progress: _builtins.float
+    """How long it has had steps in flight and finished none."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -670,10 +724,11 @@ class WorkerStatus(_message.Message):
         num_shared_tokens: _builtins.int = ...,
         memory: _stats_pb2.MemoryCounters | None = ...,
         kv_cache: _stats_pb2.KvCacheStats | None = ...,
+        seconds_without_progress: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -687,8 +742,11 @@ class GetStatusResponse(_message.Message):
 
     NUM_OPEN_REQUESTS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
     num_open_requests: _builtins.int
     """Requests accepted whose last response has not been sent."""
+    instance_id: _builtins.str
+    """Random, and different for each run of the scheduler."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """The workers, in the order configured."""
@@ -698,11 +756,51 @@ class GetStatusResponse(_message.Message):
         *,
         num_open_requests: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        instance_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_open_requests", b"num_open_requests", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "num_open_requests", b"num_open_requests", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class GetMetricsRequest(_message.Message):
+    """Asks for the metrics."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsRequest: _TypeAlias = GetMetricsRequest  # noqa: Y015
+
+@_typing.final
+class GetMetricsResponse(_message.Message):
+    """The metrics."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """In Prometheus's text format, version 0.0.4."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsResponse: _TypeAlias = GetMetricsResponse  # noqa: Y015

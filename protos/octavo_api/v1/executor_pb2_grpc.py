@@ -66,6 +66,11 @@ class ExecutorStub:
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.GetVocabulary = channel.unary_stream(
+                '/octavo_api.v1.Executor/GetVocabulary',
+                request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetVocabularyRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetVocabularyResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/octavo_api.v1.Executor/GetModelInfo',
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetModelInfoRequest.SerializeToString,
@@ -75,6 +80,11 @@ class ExecutorStub:
                 '/octavo_api.v1.Executor/GetStatus',
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/octavo_api.v1.Executor/GetMetrics',
+                request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsResponse.FromString,
                 _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/octavo_api.v1.Executor/GetStats',
@@ -160,6 +170,13 @@ class ExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVocabulary(self, request, context):
+        """Streams the bytes of every token, in order of id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the model and the server's limits.
         """
@@ -169,6 +186,13 @@ class ExecutorServicer:
 
     def GetStatus(self, request, context):
         """Reports the load and the counters of each worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetMetrics(self, request, context):
+        """Returns the scheduler's Prometheus metrics.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -259,6 +283,11 @@ def add_ExecutorServicer_to_server(servicer, server):
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeResponse.SerializeToString,
             ),
+            'GetVocabulary': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetVocabulary,
+                    request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetVocabularyRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_executor__pb2.GetVocabularyResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetModelInfoRequest.FromString,
@@ -268,6 +297,11 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsResponse.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -458,6 +492,33 @@ class Executor:
             _registered_method=True)
 
     @staticmethod
+    def GetVocabulary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo_api.v1.Executor/GetVocabulary',
+            octavo__api_dot_v1_dot_executor__pb2.GetVocabularyRequest.SerializeToString,
+            octavo__api_dot_v1_dot_executor__pb2.GetVocabularyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetModelInfo(request,
             target,
             options=(),
@@ -501,6 +562,33 @@ class Executor:
             '/octavo_api.v1.Executor/GetStatus',
             octavo__api_dot_v1_dot_executor__pb2.GetStatusRequest.SerializeToString,
             octavo__api_dot_v1_dot_executor__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/GetMetrics',
+            octavo__api_dot_v1_dot_executor__pb2.GetMetricsRequest.SerializeToString,
+            octavo__api_dot_v1_dot_executor__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

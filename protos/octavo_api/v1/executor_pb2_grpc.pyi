@@ -54,10 +54,14 @@ class ExecutorStub:
     """Ends a request by its id. Its last response has FINISH_REASON_CANCELLED."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]
     """Returns the token ids that Generate would use for a prompt."""
+    GetVocabulary: _grpc.UnaryStreamMultiCallable[_executor_pb2.GetVocabularyRequest, _executor_pb2.GetVocabularyResponse]
+    """Streams the bytes of every token, in order of id."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetModelInfoRequest, _executor_pb2.GetModelInfoResponse]
     """Describes the model and the server's limits."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]
     """Reports the load and the counters of each worker."""
+    GetMetrics: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetMetricsRequest, _executor_pb2.GetMetricsResponse]
+    """Returns the scheduler's Prometheus metrics."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]
     """Describes recent steps."""
     WatchKvEvents: _grpc.UnaryStreamMultiCallable[_kv_pb2.WatchKvEventsRequest, _kv_pb2.KvEventBatch]
@@ -98,10 +102,14 @@ class ExecutorAsyncStub(ExecutorStub):
     """Ends a request by its id. Its last response has FINISH_REASON_CANCELLED."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that Generate would use for a prompt."""
+    GetVocabulary: _aio.UnaryStreamMultiCallable[_executor_pb2.GetVocabularyRequest, _executor_pb2.GetVocabularyResponse]  # type: ignore[assignment]
+    """Streams the bytes of every token, in order of id."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetModelInfoRequest, _executor_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the model and the server's limits."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetStatusRequest, _executor_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Reports the load and the counters of each worker."""
+    GetMetrics: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetMetricsRequest, _executor_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    """Returns the scheduler's Prometheus metrics."""
     GetStats: _aio.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Describes recent steps."""
     WatchKvEvents: _aio.UnaryStreamMultiCallable[_kv_pb2.WatchKvEventsRequest, _kv_pb2.KvEventBatch]  # type: ignore[assignment]
@@ -171,6 +179,14 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         """Returns the token ids that Generate would use for a prompt."""
 
     @_abc_1.abstractmethod
+    def GetVocabulary(
+        self,
+        request: _executor_pb2.GetVocabularyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_executor_pb2.GetVocabularyResponse], _abc.AsyncIterator[_executor_pb2.GetVocabularyResponse]]:
+        """Streams the bytes of every token, in order of id."""
+
+    @_abc_1.abstractmethod
     def GetModelInfo(
         self,
         request: _executor_pb2.GetModelInfoRequest,
@@ -185,6 +201,14 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.GetStatusResponse, _abc.Awaitable[_executor_pb2.GetStatusResponse]]:
         """Reports the load and the counters of each worker."""
+
+    @_abc_1.abstractmethod
+    def GetMetrics(
+        self,
+        request: _executor_pb2.GetMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.GetMetricsResponse, _abc.Awaitable[_executor_pb2.GetMetricsResponse]]:
+        """Returns the scheduler's Prometheus metrics."""
 
     @_abc_1.abstractmethod
     def GetStats(

@@ -54,6 +54,36 @@ DECODING_MODE_BEAM_SEARCH: DecodingMode.ValueType  # 4
 Global___DecodingMode: _TypeAlias = DecodingMode  # noqa: Y015
 
 @_typing.final
+class ToolCall(_message.Message):
+    """A call that the assistant made in an earlier turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """What its result refers to it by."""
+    name: _builtins.str
+    """The function's name."""
+    arguments: _builtins.str
+    """JSON text. The template gets it parsed, if it is valid."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
+
+@_typing.final
 class ChatMessage(_message.Message):
     """One turn of a conversation."""
 
@@ -61,19 +91,37 @@ class ChatMessage(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """A role that the model's chat template knows, such as "system" or "user"."""
     content: _builtins.str
     """What was said."""
+    name: _builtins.str
+    """The speaker's or the tool's name, if any."""
+    tool_call_id: _builtins.str
+    """For the role "tool", the call that this answers."""
+    reasoning: _builtins.str
+    """What the assistant thought first. Many templates leave it out."""
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """The assistant's calls in this turn."""
+
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        name: _builtins.str = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        tool_call_id: _builtins.str = ...,
+        reasoning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -86,18 +134,34 @@ class Chat(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    TEMPLATE_VARIABLES_FIELD_NUMBER: _builtins.int
+    CONTINUE_LAST_MESSAGE_FIELD_NUMBER: _builtins.int
+    template_variables: _builtins.str
+    """A JSON object of variables for the template, or empty."""
+    continue_last_message: _builtins.bool
+    """The output continues the last message, and starts no new one."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The turns so far, oldest first."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each a JSON object in OpenAI's form: {"type": "function", "function": {...}}.
+        If the template has no place for tools, the system message describes them.
+        """
 
     def __init__(
         self,
         *,
         messages: _abc.Iterable[Global___ChatMessage] | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+        template_variables: _builtins.str = ...,
+        continue_last_message: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_last_message", b"continue_last_message", "messages", b"messages", "template_variables", b"template_variables", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -377,6 +441,8 @@ class OutputConfig(_message.Message):
     GENERATION_LOGITS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    SHOWN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bool
     """The log-probability of each generated token, and their sum."""
     top_logprobs: _builtins.int
@@ -395,6 +461,14 @@ class OutputConfig(_message.Message):
     """The prompt's token ids."""
     metrics: _builtins.bool
     """Timings and cache counts."""
+    acknowledge: _builtins.bool
+    """A stream's first response is sent once the request has passed every check, and
+    may be empty.
+    """
+    @_builtins.property
+    def shown_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Special tokens that stay in the text. At most 16."""
+
     def __init__(
         self,
         *,
@@ -406,10 +480,12 @@ class OutputConfig(_message.Message):
         generation_logits: _builtins.bool = ...,
         prompt_token_ids: _builtins.bool = ...,
         metrics: _builtins.bool = ...,
+        shown_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        acknowledge: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits", "generation_logits", b"generation_logits", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "generation_logits", b"generation_logits", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -440,6 +516,36 @@ class Choices(_message.Message):
 Global___Choices: _TypeAlias = Choices  # noqa: Y015
 
 @_typing.final
+class Preamble(_message.Message):
+    """Free text before the part that a guide constrains, such as a model's reasoning."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPENING_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    opening: _builtins.str
+    """The text that starts it. The output may then leave the preamble out. If empty,
+    the output starts inside the preamble.
+    """
+    closing: _builtins.str
+    """The text that ends it. White space may follow. Each has at most 64 bytes, and
+    may be a special token.
+    """
+    def __init__(
+        self,
+        *,
+        opening: _builtins.str = ...,
+        closing: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closing", b"closing", "opening", b"opening"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Preamble: _TypeAlias = Preamble  # noqa: Y015
+
+@_typing.final
 class Guide(_message.Message):
     """What the output's text must be. An end id is allowed only where it is complete."""
 
@@ -450,6 +556,7 @@ class Guide(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     EBNF_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    PREAMBLE_FIELD_NUMBER: _builtins.int
     any_json: _builtins.bool
     """Any JSON value. It must be true."""
     json_schema: _builtins.str
@@ -462,6 +569,10 @@ class Guide(_message.Message):
     def choices(self) -> Global___Choices:
         """A list of choices."""
 
+    @_builtins.property
+    def preamble(self) -> Global___Preamble:
+        """What may come first."""
+
     def __init__(
         self,
         *,
@@ -470,10 +581,11 @@ class Guide(_message.Message):
         regex: _builtins.str = ...,
         ebnf: _builtins.str = ...,
         choices: Global___Choices | None = ...,
+        preamble: Global___Preamble | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["any_json", "json_schema", "regex", "ebnf", "choices"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -539,6 +651,7 @@ class GenerateRequest(_message.Message):
     ALLOTTED_TIME_MS_FIELD_NUMBER: _builtins.int
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     KV_CACHE_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -563,6 +676,10 @@ class GenerateRequest(_message.Message):
     """From its arrival. It then ends with what it has, and FINISH_REASON_TIMED_OUT."""
     client_id: _builtins.int
     """Echoed in responses, and given to logits processors."""
+    traceparent: _builtins.str
+    """A W3C traceparent: the span that this request's spans belong under. A malformed
+    one starts a new trace.
+    """
     @_builtins.property
     def prompt(self) -> Global___Prompt:
         """What to continue."""
@@ -634,10 +751,11 @@ class GenerateRequest(_message.Message):
         allotted_time_ms: _builtins.int | None = ...,
         client_id: _builtins.int | None = ...,
         kv_cache: _kv_pb2.KvCacheOptions | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

@@ -15,13 +15,14 @@ from octavo_api.settings import (
     LaunchSettings,
     ListenSettings,
     SchedulerSettings,
+    TelemetrySettings,
     WorkerSettings,
 )
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
 
 
-@with_settings(ListenSettings, LaunchSettings, WorkerSettings, SchedulerSettings)
+@with_settings(ListenSettings, LaunchSettings, WorkerSettings, SchedulerSettings, TelemetrySettings)
 def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a scheduler and its workers on this machine."""
     with LocalServer(model, **{"port": DEFAULT_PORT, **_durable(settings)}) as server:
@@ -29,13 +30,13 @@ def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
         server.watch()
 
 
-@with_settings(ListenSettings, FleetSettings, SchedulerSettings)
+@with_settings(ListenSettings, FleetSettings, SchedulerSettings, TelemetrySettings)
 def scheduler(*, settings: dict[str, Any]) -> None:
     """Start a scheduler, which leases workers and serves their model."""
     _become("scheduler_service", _durable(settings))
 
 
-@with_settings(ListenSettings, WorkerSettings)
+@with_settings(ListenSettings, WorkerSettings, TelemetrySettings)
 def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a worker, which loads a model and waits for a scheduler."""
     _become("gpu_worker", {**settings, "model": model})

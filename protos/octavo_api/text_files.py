@@ -1,0 +1,18 @@
+"""Text files as people save them."""
+
+from pathlib import Path
+
+MAX_TEXT_FILE_BYTES = 16 << 20
+
+
+def read_text(path: str | Path) -> str:
+    """UTF-8 or UTF-16, with no byte-order mark and LF for CRLF. Raises OSError or ValueError."""
+    with Path(path).expanduser().open("rb") as file:
+        data = file.read(MAX_TEXT_FILE_BYTES + 1)
+    if len(data) > MAX_TEXT_FILE_BYTES:
+        raise ValueError(f"it exceeds {MAX_TEXT_FILE_BYTES} bytes")
+    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise ValueError(f"{error}; save it as UTF-8") from None

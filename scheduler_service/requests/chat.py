@@ -1,0 +1,144 @@
+"""Renders a conversation with the model's chat template."""
+
+import inspect
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from octavo_api.errors import OctavoError
+from octavo_api.process import StartupError
+from octavo_api.text_files import read_text
+from octavo_api.v1 import request_pb2 as pb
+
+Message = dict[str, Any]
+
+_USES_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
+# Arguments of the renderer behind apply_chat_template, and what it gives every template.
+_RENDERER_NAMES = frozenset({"messages", "conversations", "raise_exception", "strftime_now"})
+_TOOL_GUIDE = """You can call these functions:
+<tools>
+{tools}
+</tools>
+To call one, write a line like this for each call:
+<tool_call>{{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}</tool_call>"""
+
+
+def read_template(path: str) -> str:
+    try:
+        if not (source := read_text(path)).strip():
+            raise ValueError("it is empty")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot use --chat-template {path}: {error}") from None
+    return source
+
+
+class ChatTemplate:
+    """Safe to use from several threads."""
+
+    def __init__(self, wrapper: Any, override: str | None) -> None:
+        """`wrapper` is a transformers tokenizer."""
+        self._wrapper = wrapper
+        if override:
+            wrapper.chat_template = override
+            self._check_syntax()
+        own = wrapper.chat_template or ""
+        self.source: str = (
+            own.get("tool_use", own.get("default", "")) if isinstance(own, dict) else own
+        )
+        self._has_tools = bool(_USES_TOOLS.search(self.source))
+        # One of these is `chat_template`, through which a client could run a template of its own.
+        options = inspect.signature(wrapper.apply_chat_template).parameters
+        self._reserved = _RENDERER_NAMES.union(options) - {"documents"}
+
+    def render(self, chat: pb.Chat) -> str:
+        tools = [_read_object("prompt.chat.tools", tool) for tool in chat.tools]
+        field = "prompt.chat.template_variables"
+        variables = _read_object(field, chat.template_variables or "{}")
+        if reserved := sorted(self._reserved.intersection(variables)):
+            raise OctavoError.invalid(field, f"cannot set {reserved[0]!r}")
+        messages = [_as_dict(message) for message in chat.messages]
+        try:
+            if not self._has_tools:
+                messages, tools = _with_tools_as_text(messages, tools), []
+            text: str = self._wrapper.apply_chat_template(
+                messages,
+                tools=tools or None,
+                tokenize=False,
+                add_generation_prompt=not chat.continue_last_message,
+                continue_final_message=chat.continue_last_message,
+                **variables,
+            )
+            text.encode()  # JSON can spell half of a surrogate pair, which is no text.
+        except Exception as error:  # A template can raise anything on messages it does not expect.
+            raise OctavoError.invalid("prompt.chat", f"the chat template says: {error}") from None
+        return text
+
+    def _check_syntax(self) -> None:
+        from jinja2 import TemplateSyntaxError
+
+        try:
+            self._wrapper.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except TemplateSyntaxError as error:
+            problem = f"line {error.lineno}: {error.message}"
+            raise StartupError(f"cannot use --chat-template: {problem}") from None
+        except Exception:  # It compiled, and only wants other messages.
+            pass
+
+
+def _read_object(field: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OctavoError.invalid(field, f"is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise OctavoError.invalid(field, "must be a JSON object")
+    return value
+
+
+def _as_dict(message: pb.ChatMessage) -> Message:
+    """Templates test whether a key is there, so an empty field has none."""
+    optional = {
+        "name": message.name,
+        "tool_calls": [_call_as_dict(call) for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **given}
+
+
+def _call_as_dict(call: pb.ToolCall) -> Message:
+    arguments: Any = call.arguments or {}
+    # A call that was cut short may be in the history.
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(call.arguments)
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """For a template that would drop tools, calls and results. The tags are Hermes's."""
+    plain: list[Message] = []
+    follows_result = False
+    for message in messages:
+        text, is_result = message["content"], message["role"] == "tool"
+        if is_result:
+            text = f"<tool_response>{text}</tool_response>"
+        for call in message.pop("tool_calls", ()):
+            call_json = json.dumps(call["function"], ensure_ascii=False)
+            text += "\n" * bool(text) + f"<tool_call>{call_json}</tool_call>"
+        if is_result and follows_result:
+            # Some templates insist that the user and the assistant take turns.
+            plain[-1]["content"] += "\n" + text
+        else:
+            plain.append(message | {"content": text} | ({"role": "user"} if is_result else {}))
+        follows_result = is_result
+    if tools:
+        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        guide = _TOOL_GUIDE.format(tools=listing)
+        if plain[0]["role"] == "system":
+            plain[0]["content"] += "\n\n" + guide
+        else:
+            plain.insert(0, {"role": "system", "content": guide})
+    return plain
