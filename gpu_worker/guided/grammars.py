@@ -112,7 +112,7 @@ class Grammars:
         with self._load_lock:
             if self._loaded is None:
                 tokens = read_tokens(self._tokenizer_paths, self._vocab_size)
-                self._loaded = build_tokenizer(tokens), Trials(tokens)
+                self._loaded = build_tokenizer(tokens.texts), Trials(tokens)
             return self._loaded
 
     def _entry(self, key: bytes) -> _Entry:

@@ -14,7 +14,7 @@ from octavo_api.v1 import request_pb2
 
 # Forcing narrows a mask to the tokenizer's own spelling of fixed text. That spelling may be a
 # special token, or one that the request bans, and finding it has no bound on its time.
-_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LARK_START = re.compile(r"^[ \t]*[?!]?start\b", re.MULTILINE)
@@ -36,13 +36,16 @@ def to_lark(guide: request_pb2.Guide) -> str:
             rules = _from_choices(guide.choices.values)
         case _:
             raise GuideError("the guide is empty")
-    return rules + _OPTIONS
+    return rules + OPTIONS
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _from_choices(choices: Sequence[str]) -> str:
     # As one terminal, their number is not limited by the width of the parser's rows.
-    literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
-    return "start: CHOICE\nCHOICE: " + " | ".join(literals).replace("\x7f", r"\u007f")
+    return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
 
 
 def _from_schema(schema: dict[str, Any]) -> str:

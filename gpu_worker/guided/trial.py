@@ -22,7 +22,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from gpu_worker.guided.errors import GuideError, cause
 from gpu_worker.guided.lark import to_lark
-from gpu_worker.guided.vocabulary import build_tokenizer
+from gpu_worker.guided.preamble import with_preamble
+from gpu_worker.guided.vocabulary import Tokens, build_tokenizer
 from octavo_api.v1 import request_pb2
 
 MAX_TRIAL_BYTES = 512 << 20
@@ -51,7 +52,7 @@ def first_mask_error(parser: LLMatcher) -> str:
 class Trials:
     """Helpers start on demand, stay warm, and exit when the worker's end of their pipe closes."""
 
-    def __init__(self, tokens: list[bytes]) -> None:
+    def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._idle: list[_Helper] = []
         self._slots = threading.Semaphore(_MAX_HELPERS)
@@ -105,9 +106,14 @@ def _cause_of_death(status: int) -> str:
     return causes.get(-status, f"the guide's compiler exited with status {status}")
 
 
-def _try(tokenizer: LLTokenizer, guide: bytes) -> tuple[str, float] | GuideError:
+def _try(
+    tokenizer: LLTokenizer, special_ids: dict[str, int], data: bytes
+) -> tuple[str, float] | GuideError:
     try:
-        lark = to_lark(request_pb2.Guide.FromString(guide))
+        guide = request_pb2.Guide.FromString(data)
+        lark = to_lark(guide)
+        if guide.HasField("preamble"):
+            lark = with_preamble(lark, guide.preamble, special_ids)
         start = time.thread_time()
         build_parser(tokenizer, lark)
     except GuideError as error:
@@ -123,7 +129,8 @@ def _reply(message: object) -> None:
 
 
 def _serve() -> None:
-    tokenizer = build_tokenizer(pickle.load(sys.stdin.buffer))
+    texts, special_ids = pickle.load(sys.stdin.buffer)
+    tokenizer = build_tokenizer(texts)
     threading.stack_size(_STACK_BYTES)
     thread = ThreadPoolExecutor(1)
     # A thread reserves address space when it starts, which is not the guide's doing.
@@ -138,7 +145,7 @@ def _serve() -> None:
     while True:
         guide, seconds = pickle.load(sys.stdin.buffer)
         signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-6))
-        verdict = thread.submit(_try, tokenizer, guide).result()
+        verdict = thread.submit(_try, tokenizer, special_ids, guide).result()
         signal.setitimer(signal.ITIMER_REAL, 0)
         _reply(verdict)
 

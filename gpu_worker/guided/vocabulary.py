@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -26,8 +27,13 @@ class _Vocabulary:
         raise NotImplementedError("only grammars that force tokens encode text")
 
 
-def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> list[bytes]:
-    """One entry for each column of the logits. Padding and special tokens have no bytes."""
+class Tokens(NamedTuple):
+    # One entry for each column of the logits. Padding and special tokens have no bytes.
+    texts: list[bytes]
+    special_ids: dict[str, int]  # by name
+
+
+def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> Tokens:
     if not tokenizer_paths:
         raise GuideError("the model has no tokenizer")
     command = [sys.executable, "-P", "-m", __name__, str(tokenizer_paths[0].parent)]
@@ -35,8 +41,8 @@ def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> list[bytes]:
     if done.returncode:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise GuideError(f"guides cannot use the model's tokenizer: {cause(last_line)}")
-    tokens: list[bytes] = pickle.loads(done.stdout)
-    return tokens[:vocab_size] + [b""] * (vocab_size - len(tokens))
+    texts, special_ids = pickle.loads(done.stdout)
+    return Tokens(texts[:vocab_size] + [b""] * (vocab_size - len(texts)), special_ids)
 
 
 def build_tokenizer(tokens: list[bytes]) -> LLTokenizer:
@@ -58,11 +64,11 @@ def _tokenizer_json(folder: Path) -> str:
 
 def _write_tokens(folder: Path) -> None:
     tokenizer = LLTokenizer(_tokenizer_json(folder), slices=[])
-    tokens = [
-        b"" if tokenizer.is_special_token(token_id) else tokenizer.decode_bytes([token_id])
-        for token_id in range(tokenizer.vocab_size)
-    ]
-    pickle.dump(tokens, sys.stdout.buffer)
+    texts = [tokenizer.decode_bytes([token_id]) for token_id in range(tokenizer.vocab_size)]
+    special_ids = {}
+    for token_id in filter(tokenizer.is_special_token, range(len(texts))):
+        special_ids[texts[token_id].decode(errors="replace")], texts[token_id] = token_id, b""
+    pickle.dump((texts, special_ids), sys.stdout.buffer)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from gpu_worker.service.adapter_rpcs import AdapterRpcs
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.kv_rpcs import KvRpcs
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
+from gpu_worker.service.spans import SequenceSpans
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import worker_pb2 as pb
@@ -93,16 +94,19 @@ class WorkerServicer(AdapterRpcs, KvRpcs):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, _FENCED)
         lease.has_stream = True
         pending: asyncio.Queue[_Pending] = asyncio.Queue(MAX_PIPELINE_DEPTH)
-        reader = asyncio.create_task(self._read_steps(replica, lease, first, steps, pending))
+        spans = SequenceSpans()
+        reader = asyncio.create_task(self._read_steps(replica, lease, first, steps, pending, spans))
         try:
             while (item := await pending.get()) is not None:
                 if isinstance(item, OctavoError):
                     await item.abort(context)
-                await context.write(await item)
+                await context.write(response := await item)
+                spans.note_response(response)
         except BadStepError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad step: {error}")
         finally:
             reader.cancel()
+            spans.close()
             self._leases.release(lease)
 
     async def _read_steps(
@@ -112,6 +116,7 @@ class WorkerServicer(AdapterRpcs, KvRpcs):
         step: pb.StepRequest | None,
         steps: AsyncIterator[pb.StepRequest],
         pending: asyncio.Queue[_Pending],
+        spans: SequenceSpans,
     ) -> None:
         ending = None
         try:
@@ -119,6 +124,7 @@ class WorkerServicer(AdapterRpcs, KvRpcs):
                 if self._leases.current is not lease or step.fencing_token != lease.fencing_token:
                     raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, _FENCED)
                 lease.renew()
+                spans.note_request(step)
                 for transfer in step.transfers:
                     self._start_transfer(lease, transfer)
                 awaited = lease.transfers.unfinished(step.after_transfer)

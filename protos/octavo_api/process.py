@@ -21,6 +21,9 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from octavo_api.logs import start_logging
+from octavo_api.settings import TelemetrySettings, select
+from octavo_api.tracing import flush_spans, start_tracing
 from octavo_api.transport import ListenError
 
 READY_PREFIX = "ready "
@@ -48,14 +51,22 @@ def announce_ready(address: str) -> None:
 def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     """Runs `serve` until it fails or a signal cancels it."""
     launch = json.loads(sys.argv[1])
-    logging.basicConfig(format=f"%(asctime)s {role}: %(message)s", datefmt="%H:%M:%S")
+    telemetry = select(TelemetrySettings, launch["values"])
+    start_logging(role, telemetry.log_format)
     logger = logging.getLogger(package)
     logger.setLevel(logging.INFO)
     if launch["is_supervised"]:
         threading.Thread(target=_follow_launcher, daemon=True).start()
 
+    async def start() -> None:
+        try:
+            start_tracing(role, telemetry.otlp_endpoint)
+        except ValueError as error:
+            raise StartupError(error) from None
+        await serve(launch["values"])
+
     async def main() -> None:
-        task = asyncio.create_task(serve(launch["values"]))
+        task = asyncio.create_task(start())
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         status = 1
@@ -67,6 +78,7 @@ def run_service(package: str, role: str, serve: Serve) -> NoReturn:
             logger.error("error: %s", error)
         except Exception:
             logger.exception("fatal error")
+        flush_spans()
         # An orderly exit would wait for threads that are downloading or stuck on the device.
         os._exit(status)
 

@@ -51,10 +51,14 @@ class ListenSettings(HostSettings):
 @dataclass(frozen=True)
 class TelemetrySettings:
     log_format: str = _setting("text", "text, or json: an object a line.", pattern="text|json")
-    log_requests: bool = _setting(False, "Log a line as each request ends, without its text.")
     otlp_endpoint: str | None = _setting(
         None, "URL of an OpenTelemetry collector for traces. Default: OTEL_EXPORTER_OTLP_ENDPOINT."
     )
+
+
+@dataclass(frozen=True)
+class RequestLogSettings(TelemetrySettings):
+    log_requests: bool = _setting(False, "Log a line as each request ends, without its text.")
 
 
 @dataclass(frozen=True)
@@ -79,10 +83,10 @@ class GatewaySettings:
     )
     max_http_body_bytes: int = _setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
     http_keep_alive_seconds: float = _setting(
-        15.0, "A stream that is quiet for this long gets a comment line.", range=(0.01, 1e6)
+        15.0, "A stream is never quiet for longer: it gets a comment line.", range=(0.01, 1e6)
     )
     http_stall_seconds: float = _setting(
-        60.0, "A client that sends or reads nothing for this long is dropped.", range=(0.01, 1e6)
+        60.0, "A client that stops sending or reading for this long is dropped.", range=(0.01, 1e6)
     )
     health_stall_seconds: float = _setting(
         60.0, "A worker whose step takes this long no longer counts as healthy.", range=(0.01, 1e6)
@@ -295,7 +299,7 @@ class LaunchSettings:
 
 GROUPS = (
     ListenSettings,
-    TelemetrySettings,
+    RequestLogSettings,
     GatewaySettings,
     WorkerSettings,
     SchedulerSettings,

@@ -15,16 +15,19 @@ from octavo_api.settings import (
     DEFAULT_PORT,
     FleetSettings,
     ListenSettings,
+    RequestLogSettings,
     SchedulerSettings,
     select,
 )
-from octavo_api.transport import Listener
+from octavo_api.transport import Listener, join_address
 from octavo_api.v1 import executor_pb2_grpc
 from scheduler_service.api.servicer import ExecutorServicer
 from scheduler_service.fleet.fleet import Fleet
 from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests.intake import Intake
 from scheduler_service.requests.tokenizer import import_transformers
+from scheduler_service.telemetry.metrics import Metrics
+from scheduler_service.telemetry.requests import RequestTelemetry
 
 # Long enough for open calls to send their errors.
 _SHUTDOWN_SECONDS = 1.0
@@ -43,8 +46,13 @@ async def serve(values: Mapping[str, Any]) -> None:
     fleet = Fleet(select(FleetSettings, values).worker_address, settings)
     state_dir = Path(settings.state_dir).expanduser() if settings.state_dir else None
     library = AdapterLibrary(state_dir, settings.adapter_store_quota, fleet.adapter_capacity)
-    intake = Intake(fleet, library, settings)
-    servicer = ExecutorServicer(fleet, intake, library)
+    metrics = Metrics(fleet.status)
+    if settings.metrics_port is not None:
+        metrics_port = metrics.listen(listen.host, settings.metrics_port)
+        logger.info("metrics on http://%s/metrics", join_address(listen.host, metrics_port))
+    telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
+    intake = Intake(fleet, library, settings, telemetry)
+    servicer = ExecutorServicer(fleet, intake, library, metrics)
     executor_pb2_grpc.add_ExecutorServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
     threading.Thread(target=import_transformers, daemon=True).start()

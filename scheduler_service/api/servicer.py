@@ -6,7 +6,6 @@ generator cancelled at its `yield` would be cleaned up only when it is collected
 """
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator
 
 import grpc
@@ -25,17 +24,20 @@ from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests import bounds
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.intake import Intake
+from scheduler_service.telemetry.metrics import Metrics
 
 _MAX_EVENT_READERS = 32
 _VOCABULARY_PAGE_TOKENS = 4096
 
 
 class ExecutorServicer(AdapterRpcs):
-    def __init__(self, fleet: Fleet, intake: Intake, library: AdapterLibrary) -> None:
+    def __init__(
+        self, fleet: Fleet, intake: Intake, library: AdapterLibrary, metrics: Metrics
+    ) -> None:
         self._library = library
         self._fleet = fleet
         self._intake = intake
-        self._instance_id = secrets.token_hex(8)
+        self._metrics = metrics
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         ended = asyncio.Event()
@@ -148,10 +150,13 @@ class ExecutorServicer(AdapterRpcs):
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(
-            num_open_requests=self._intake.num_open,
-            workers=self._fleet.status(),
-            instance_id=self._instance_id,
+            num_open_requests=self._intake.num_open, workers=self._fleet.status()
         )
+
+    async def GetMetrics(
+        self, request: pb.GetMetricsRequest, context: Context
+    ) -> pb.GetMetricsResponse:
+        return pb.GetMetricsResponse(text=self._metrics.text())
 
     async def GetStats(
         self, request: stats_pb2.GetStatsRequest, context: Context

@@ -65,6 +65,7 @@ class Sequence:
     # If given, it is told of the pin and the blocks as the sequence ends.
     kv_result: kv_pb2.KvCacheResult | None = None
     returns_block_ids: bool = False
+    traceparent: str = ""
 
     # The planner owns the rest.
     rank: tuple[float, int, int] = (0, 0, 0)  # lowest first

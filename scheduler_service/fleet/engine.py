@@ -260,6 +260,7 @@ class Engine:
             counters, num_tokens = self._counters, sum(step.grants.values())
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
+            counters.num_new_tokens += sum(len(progress.token_ids) for progress in news)
             counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
             counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
             counters.num_preemptions = self._planner.num_preemptions

@@ -28,6 +28,7 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
             adapter_slot=sequence.adapter_slot,
             options=sequence.options,
             edited_logits=sequence.edited_logits,
+            traceparent=sequence.traceparent,
         )
     for appends in step.block_appends:
         message.block_appends.add(

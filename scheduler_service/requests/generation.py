@@ -43,6 +43,8 @@ class Generation:
         self.error: OctavoError | None = None
         # Stops whatever is working on the request. Its setter may rely on one call at most.
         self.on_end: Callable[[], object] = lambda: None
+        self.on_first_token: Callable[[Generation], None] = lambda _: None
+        self.traceparent = ""  # for the worker's spans
         self.tally = Tally()
         self.timeline = Timeline()
         self.callbacks = (
@@ -70,11 +72,21 @@ class Generation:
         outputs = self._decoding.outputs if self._decoding else []
         return max((output.num_tokens for output in outputs), default=0)
 
+    @property
+    def num_output_tokens(self) -> int:
+        return sum(output.num_tokens for output in self._decoding.outputs) if self._decoding else 0
+
+    @property
+    def finish_reason(self) -> pb.FinishReason.ValueType:
+        """Of its longest output, which is the last to end."""
+        assert self._decoding
+        return max(self._decoding.outputs, key=lambda output: output.num_tokens).finish_reason
+
     def start(self, first: Sequence, roster: Roster) -> None:
         """`first` holds the prompt."""
         config, prompt = self.request.output, first.token_ids
         self.num_prompt_tokens, self._roster, first.tally = len(prompt), roster, self.tally
-        self._kv_result = first.kv_result
+        self._kv_result, first.traceparent = first.kv_result, self.traceparent
         max_tokens = first.max_len - len(prompt)
         if config.prompt_token_ids or first.num_scored is not None:
             self._prompt_scores = PromptScores(config, prompt, self._logits)
@@ -107,6 +119,8 @@ class Generation:
             else:
                 if progress.token_ids:
                     self.timeline.note_tokens(len(progress.token_ids), step_number, now)
+                    if self.timeline.num_yields == 1:
+                        self.on_first_token(self)
                 decoding.accept(progress)
         except OctavoError as error:
             return self.fail(error)
@@ -202,8 +216,7 @@ class Generation:
                 self._roster.release(sequence)
 
     def _write_totals(self, response: pb.GenerateResponse) -> None:
-        assert self._decoding
-        response.usage.num_output_tokens = sum(o.num_tokens for o in self._decoding.outputs)
+        response.usage.num_output_tokens = self.num_output_tokens
         response.usage.num_prompt_tokens = self.num_prompt_tokens
         response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0
         if self._kv_result:

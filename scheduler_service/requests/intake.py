@@ -41,6 +41,14 @@ class Backend(Protocol):
     def submit(self, generation: Generation, order: Order) -> None: ...
 
 
+class Observer(Protocol):
+    def refused(self, request: pb.GenerateRequest, error: OctavoError) -> None: ...
+
+    def opened(self, generation: Generation) -> None: ...
+
+    def closed(self, generation: Generation) -> None: ...
+
+
 @dataclass(slots=True)
 class _Entry:
     name: tuple[str, str]  # tenant and request id
@@ -51,12 +59,17 @@ class _Entry:
 
 class Intake:
     def __init__(
-        self, backend: Backend, library: AdapterLibrary, settings: SchedulerSettings
+        self,
+        backend: Backend,
+        library: AdapterLibrary,
+        settings: SchedulerSettings,
+        observer: Observer,
     ) -> None:
         # Set once the adapter folder is registered: until then no name is known to be unknown.
         self.adapters_known = asyncio.Event()
         self._library = library
         self._backend = backend
+        self._observer = observer
         self._settings = settings
         self._entries: dict[Generation, _Entry] = {}
         self._by_name: dict[tuple[str, str], Generation] = {}
@@ -67,20 +80,16 @@ class Intake:
 
     def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
         """Starts a request, or raises. The caller must close what it gets."""
-        model = self._backend.model()
-        validation.check_request(request, model, self._backend.limits())
-        # Each sequence has a copy of the prompt.
-        num_copies = max(beam_width(request.sampling), request.sampling.num_sequences, 1) - 1
-        num_bytes = request.ByteSize() + (num_copies and num_copies * request.prompt.ByteSize())
-        entry = _Entry((request.tenant, request.request_id), num_bytes)
-        if entry.name in self._by_name:
-            message = f"request_id: the tenant has an open request {request.request_id!r}"
-            raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
-        self._reserve(entry.num_bytes)
+        try:
+            model, entry = self._backend.model(), self._admit(request)
+        except OctavoError as error:
+            self._observer.refused(request, error)
+            raise
         generation = Generation(
             request, model, on_news, self._backlog, self._settings.max_callback_seconds
         )
         self._entries[generation] = entry
+        self._observer.opened(generation)
         if request.request_id:
             self._by_name[entry.name] = generation
         if request.HasField("allotted_time_ms"):
@@ -101,6 +110,7 @@ class Intake:
     def close(self, generation: Generation) -> None:
         """Stops the request if it still runs, and gives back its place."""
         generation.close()
+        self._observer.closed(generation)
         entry = self._entries.pop(generation)
         if entry.timer:
             entry.timer.cancel()
@@ -127,6 +137,18 @@ class Intake:
             self._unreserve(num_bytes)
         bounds.ids_below("prompt", token_ids, model.vocab_size)
         return token_ids
+
+    def _admit(self, request: pb.GenerateRequest) -> _Entry:
+        validation.check_request(request, self._backend.model(), self._backend.limits())
+        # Each sequence has a copy of the prompt.
+        num_copies = max(beam_width(request.sampling), request.sampling.num_sequences, 1) - 1
+        num_bytes = request.ByteSize() + (num_copies and num_copies * request.prompt.ByteSize())
+        entry = _Entry((request.tenant, request.request_id), num_bytes)
+        if entry.name in self._by_name:
+            message = f"request_id: the tenant has an open request {request.request_id!r}"
+            raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
+        self._reserve(entry.num_bytes)
+        return entry
 
     async def _prepare(
         self, request: pb.GenerateRequest, entry: _Entry, model: ServedModel
@@ -177,7 +199,7 @@ class Intake:
     def _reserve(self, num_bytes: int) -> None:
         if num_bytes > (limit := self._settings.max_open_bytes):
             message = f"the request has {num_bytes} bytes, and max_open_bytes is {limit}"
-            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "prompt")
         for name, total in (
             ("max_open_requests", self.num_open + 1),
             ("max_open_bytes", self._num_open_bytes + num_bytes),

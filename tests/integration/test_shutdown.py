@@ -25,12 +25,12 @@ def serving(model):
 
         def services():
             children = psutil.Process(program.process.pid).children()
-            return children if len(children) == 2 else None
+            return children if len(children) == 3 else None
 
-        children = wait_for(services, "both services to start")
+        children = wait_for(services, "the services to start")
         yield program, children
         program.wait()
-        wait_for(lambda: all(map(has_ended, children)), "both services to end")
+        wait_for(lambda: all(map(has_ended, children)), "the services to end")
         assert "Traceback" not in program.output
 
 

@@ -10,15 +10,16 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import fields
 from typing import Any, Self
 
 import psutil
 
 from octavo.client import Client
 from octavo_api import process
-from octavo_api.settings import LaunchSettings, gather, select
+from octavo_api.settings import GatewaySettings, LaunchSettings, gather, select
 
-_ROLES = {"gpu_worker": "worker", "scheduler_service": "scheduler"}
+_ROLES = {"gpu_worker": "worker", "scheduler_service": "scheduler", "octavo.gateway": "gateway"}
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 5
 # A socket's path holds about 100 bytes.
@@ -93,7 +94,8 @@ class LocalServer:
     """A scheduler and its workers. The constructor returns when they are ready.
 
     Settings are those of `octavo serve`, such as `kv_blocks=64`. The port defaults to a free one,
-    and without `state_dir` the adapters are kept only until the server closes.
+    and without `state_dir` the adapters are kept only until the server closes. With
+    `gateway=True`, or any setting of the gateway's, there is a gateway too, at `url`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -114,21 +116,28 @@ class LocalServer:
                 )
                 stack.callback(worker.stop)
                 self.workers.append(worker)
-            self.scheduler = ServiceProcess(
-                "scheduler_service", values | {"worker_address": sockets}, self._changes
-            )
+            # The gateway starts at once, and so cannot wait to learn the scheduler's port.
+            own = {"worker_address": sockets, "socket": f"unix:{folder}/scheduler"}
+            self.scheduler = ServiceProcess("scheduler_service", values | own, self._changes)
             stack.callback(self.scheduler.stop)
+            self.gateway = None
+            if values.get("gateway", any(f.name in values for f in fields(GatewaySettings))):
+                own = _gateway_values(values) | {"server": own["socket"]}
+                self.gateway = ServiceProcess("octavo.gateway", own, self._changes)
+                stack.callback(self.gateway.stop)
             for worker in self.workers:
                 worker.wait_until_ready()
             self.address = self.scheduler.wait_until_ready()
+            self.url = self.gateway.wait_until_ready() if self.gateway else None
             if num_workers > 1:
                 self._wait_until_all_are_leased()
             self._cleanup = stack.pop_all()
 
     def watch(self) -> None:
-        """Blocks, and raises LaunchError once the scheduler or the last worker has ended."""
+        """Blocks, and raises LaunchError once the scheduler, gateway or last worker has ended."""
         while True:
-            self.scheduler.require_alive()
+            for service in filter(None, (self.scheduler, self.gateway)):
+                service.require_alive()
             if all(worker.process.poll() is not None for worker in self.workers):
                 self.workers[-1].require_alive()
             self._changes.get()
@@ -149,6 +158,14 @@ class LocalServer:
                 for worker in self.workers:
                     worker.require_alive()
                 time.sleep(_POLL_SECONDS)
+
+
+def _gateway_values(values: dict[str, Any]) -> dict[str, Any]:
+    own: dict[str, Any] = {"http_port": 0} if values["port"] == 0 else {}
+    own |= values
+    if own.get("host", "").startswith("unix:"):
+        own["host"] += ".http"
+    return own
 
 
 def _thread_share(num_workers: int) -> dict[str, str]:

@@ -534,6 +534,7 @@ class NewSequence(_message.Message):
     MIN_P_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     EDITED_LOGITS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Its row in the worker's tables."""
     epoch: _builtins.int
@@ -556,6 +557,8 @@ class NewSequence(_message.Message):
     """0 keeps all tokens."""
     edited_logits: _builtins.bytes
     """Column of floats: if given, its next pick is from these and not from its logits."""
+    traceparent: _builtins.str
+    """If it is traced, the span that the worker's belongs under."""
     @_builtins.property
     def options(self) -> Global___SequenceOptions:
         """Absent for a plain sequence."""
@@ -575,10 +578,11 @@ class NewSequence(_message.Message):
         min_p: _builtins.float = ...,
         options: Global___SequenceOptions | None = ...,
         edited_logits: _builtins.bytes = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "epoch", b"epoch", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "epoch", b"epoch", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015

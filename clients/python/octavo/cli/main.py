@@ -12,7 +12,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.settings import SettingsError
 
 app = typer.Typer(
-    help="Serve language models over gRPC.",
+    help="Serve language models over gRPC and HTTP.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,6 +23,7 @@ for command in (
     services.serve,
     services.scheduler,
     services.worker,
+    services.gateway,
     generate.generate,
     status.status,
     events.events,

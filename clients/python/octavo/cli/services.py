@@ -6,14 +6,18 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from octavo.cli.flags import with_settings
+from octavo.cli.flags import ServerFlag, with_settings
 from octavo.launcher import LocalServer
+from octavo.request import DEFAULT_SERVER
 from octavo_api import process
 from octavo_api.settings import (
     DEFAULT_PORT,
     FleetSettings,
+    GatewaySettings,
+    HostSettings,
     LaunchSettings,
     ListenSettings,
+    RequestLogSettings,
     SchedulerSettings,
     TelemetrySettings,
     WorkerSettings,
@@ -22,15 +26,25 @@ from octavo_api.settings import (
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
 
 
-@with_settings(ListenSettings, LaunchSettings, WorkerSettings, SchedulerSettings, TelemetrySettings)
+@with_settings(
+    ListenSettings,
+    LaunchSettings,
+    WorkerSettings,
+    SchedulerSettings,
+    GatewaySettings,
+    RequestLogSettings,
+)
 def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
-    """Start a scheduler and its workers on this machine."""
-    with LocalServer(model, **{"port": DEFAULT_PORT, **_durable(settings)}) as server:
+    """Start a scheduler, its workers and the HTTP gateway on this machine."""
+    defaults = {"port": DEFAULT_PORT, "gateway": True}
+    with LocalServer(model, **defaults | _durable(settings)) as server:
+        if server.url:
+            print(f"The OpenAI API is at {server.url}/v1")
         print(f"Serving {model} on {server.address}. Press Ctrl-C to stop.", flush=True)
         server.watch()
 
 
-@with_settings(ListenSettings, FleetSettings, SchedulerSettings, TelemetrySettings)
+@with_settings(ListenSettings, FleetSettings, SchedulerSettings, RequestLogSettings)
 def scheduler(*, settings: dict[str, Any]) -> None:
     """Start a scheduler, which leases workers and serves their model."""
     _become("scheduler_service", _durable(settings))
@@ -40,6 +54,12 @@ def scheduler(*, settings: dict[str, Any]) -> None:
 def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a worker, which loads a model and waits for a scheduler."""
     _become("gpu_worker", {**settings, "model": model})
+
+
+@with_settings(HostSettings, GatewaySettings, RequestLogSettings)
+def gateway(server: ServerFlag = None, *, settings: dict[str, Any]) -> None:
+    """Start a gateway, which serves the OpenAI API over HTTP for a scheduler."""
+    _become("octavo.gateway", {**settings, "server": server or DEFAULT_SERVER})
 
 
 def _durable(settings: dict[str, Any]) -> dict[str, Any]:

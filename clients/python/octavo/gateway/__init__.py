@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP gateway: a client of the gRPC API, in a process of its own."""

@@ -1,0 +1,74 @@
+"""Bounds on the requests in progress, and reading their bodies within them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic_core import from_json
+
+from octavo.gateway.errors import ApiError
+from octavo_api.settings import GatewaySettings
+
+# The bodies of all open requests may total this, or one largest body if that is more.
+_MAX_OPEN_BYTES = 256 << 20
+# The parser's own limit.
+MAX_DEPTH = 200
+
+
+class Admission:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.num_open = 0
+        self._num_open_bytes = 0
+        self._settings = settings
+
+    @asynccontextmanager
+    async def admit(self, request: web.Request) -> AsyncIterator[Any]:
+        """Yields the body's JSON. The request holds its place until the block ends."""
+        if request.headers.get("Content-Encoding", "identity") != "identity":
+            raise ApiError(415, "Content-Encoding: the body must not be compressed")
+        self._check_size(request.content_length or 0)
+        if self.num_open >= (limit := self._settings.max_http_requests):
+            raise ApiError.overloaded(f"the server is full: max_http_requests is {limit}")
+        self.num_open += 1
+        data, num_bytes = bytearray(), 0
+        try:
+            while chunk := await self._read(request):
+                data += chunk
+                num_bytes += len(chunk)
+                self._num_open_bytes += len(chunk)
+                self._check_size(num_bytes)
+                if self._num_open_bytes > max(_MAX_OPEN_BYTES, num_bytes):
+                    message = f"the server is full: open requests total {_MAX_OPEN_BYTES} bytes"
+                    raise ApiError.overloaded(message)
+            values = _parse(data)
+            del data
+            yield values
+        finally:
+            self.num_open -= 1
+            self._num_open_bytes -= num_bytes
+
+    async def _read(self, request: web.Request) -> bytes:
+        seconds = self._settings.http_stall_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                return await request.content.readany()
+        except TimeoutError:
+            raise ApiError(408, f"no more of the body came for {seconds:g} s") from None
+        except (HttpProcessingError, web.RequestPayloadError):
+            raise ApiError(400, "the body's chunks are malformed") from None
+
+    def _check_size(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self._settings.max_http_body_bytes):
+            raise ApiError(413, f"the body exceeds max_http_body_bytes, which is {limit}")
+
+
+def _parse(data: bytearray) -> Any:
+    try:
+        return from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise ApiError(400, f"the body is nested more than {MAX_DEPTH} levels deep") from None
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None

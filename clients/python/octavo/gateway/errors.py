@@ -1,0 +1,76 @@
+"""Failures, in OpenAI's shape and with its status codes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+
+from octavo_api.errors import OctavoError
+
+_Code = grpc.StatusCode
+_STATUSES = {
+    _Code.INVALID_ARGUMENT: 400,
+    _Code.FAILED_PRECONDITION: 400,
+    _Code.RESOURCE_EXHAUSTED: 400,
+    _Code.NOT_FOUND: 404,
+    _Code.UNAVAILABLE: 503,
+    _Code.DEADLINE_EXCEEDED: 504,
+}
+# By a gRPC field's first part, where its last part is not the HTTP field.
+_PARAMS = {"lora": "model", "prompt": "prompt"}
+_RENAMED = {"num_sequences": "n"}
+_MAX_MESSAGE_CHARS = 600
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        # It may quote the request.
+        self.message = message[:_MAX_MESSAGE_CHARS]
+
+    @classmethod
+    def invalid(cls, param: str, problem: str) -> "ApiError":
+        return cls(400, f"{param}: {problem}", param)
+
+    @classmethod
+    def overloaded(cls, message: str) -> "ApiError":
+        return cls(429, message, code="rate_limit_exceeded")
+
+    @classmethod
+    def no_model(cls, name: str) -> "ApiError":
+        message = f"model: {name!r} is neither the served model nor an adapter; see /v1/models"
+        return cls(404, message, "model", "model_not_found")
+
+    @classmethod
+    def from_grpc(cls, error: OctavoError, params: Mapping[str, str] | None = None) -> "ApiError":
+        """`params` has the request's own names, by the start of a gRPC field's."""
+        if error.code == _Code.RESOURCE_EXHAUSTED and not error.field:
+            return cls.overloaded(error.message)
+        status = _STATUSES.get(error.code, 500)
+        if not error.field:
+            return cls(status, error.message)
+        first, last = error.field.partition(".")[0], error.field.rpartition(".")[2]
+        names = _PARAMS | dict(params or {})
+        param = names.get(error.field) or names.get(first) or _RENAMED.get(last, last)
+        problem = error.message.removeprefix(f"{error.field}: ")
+        code = "context_length_exceeded" if "context limit" in problem else None
+        return cls(status, f"{param}: {problem}", param, code)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "error": {
+                "message": self.message,
+                "type": "rate_limit_error" if self.status == 429 else kind,
+                "param": self.param,
+                "code": self.code,
+            }
+        }

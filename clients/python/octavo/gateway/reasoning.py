@@ -1,0 +1,57 @@
+"""Tells a model's reasoning from its answer, as the text comes."""
+
+from enum import Enum
+
+OPENING, CLOSING = "<think>", "</think>"
+
+
+class Place(Enum):
+    BEFORE = "reasoning may open"
+    INSIDE = "reasoning is open"
+    AFTER = "the answer is next"
+    ANSWER = "the answer has begun"
+
+
+def place_after(prompt: str) -> Place:
+    """A template may open the reasoning itself, or close it to turn it off."""
+    if prompt.rstrip().endswith(OPENING):
+        return Place.INSIDE
+    return Place.ANSWER if prompt.rstrip().endswith(CLOSING) else Place.BEFORE
+
+
+class ReasoningSplitter:
+    """The white space around the reasoning belongs to neither part."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._held = ""
+        self._has_reasoned = False
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, str]:
+        """The new reasoning, and the new answer."""
+        text, self._held, reasoning = self._held + text, "", ""
+        if self._place is Place.BEFORE:
+            if text.lstrip().startswith(OPENING):
+                text, self._place = text.lstrip().removeprefix(OPENING), Place.INSIDE
+            elif OPENING.startswith(text.lstrip()) and not is_last:
+                text, self._held = "", text
+            else:
+                self._place = Place.ANSWER
+        if self._place is Place.INSIDE:
+            reasoning, text = self._reason(text if self._has_reasoned else text.lstrip(), is_last)
+        if self._place is Place.AFTER and (text := text.lstrip()):
+            self._place = Place.ANSWER
+        return reasoning, text
+
+    def _reason(self, text: str, is_last: bool) -> tuple[str, str]:
+        reasoning, is_closed, rest = text.partition(CLOSING)
+        if is_closed:
+            self._place = Place.AFTER
+        elif not is_last:
+            start = text.rfind("<")
+            if start >= 0 and CLOSING.startswith(text[start:]):
+                reasoning = text[:start]
+            self._held = text[len(reasoning.rstrip()) :]
+        reasoning = reasoning.rstrip()
+        self._has_reasoned |= bool(reasoning)
+        return reasoning, rest

@@ -1,0 +1,183 @@
+"""The HTTP routes."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import grpc
+from aiohttp import web
+
+from octavo.gateway.admission import Admission
+from octavo.gateway.chat import Chat
+from octavo.gateway.completions import Completions
+from octavo.gateway.endpoint import Endpoint
+from octavo.gateway.errors import ApiError
+from octavo.gateway.exchange import Exchange
+from octavo.gateway.link import Connection, Link
+from octavo.gateway.replies import Reply, StalledError
+from octavo.gateway.schemas import Json
+from octavo.gateway.served_model import ServedModel
+from octavo.gateway.telemetry import VISIT, Telemetry, Visit
+from octavo_api.errors import OctavoError
+from octavo_api.settings import GatewaySettings
+
+_TENANT_HEADER = "X-Octavo-Tenant"
+_Code = grpc.StatusCode
+# How a scheduler refuses a name that is no adapter's, or could be none, or when adapters are off.
+_NO_SUCH_ADAPTER = (_Code.NOT_FOUND, _Code.INVALID_ARGUMENT, _Code.FAILED_PRECONDITION)
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+logger = logging.getLogger(__name__)
+
+
+class Routes:
+    def __init__(self, link: Link, settings: GatewaySettings, logs_requests: bool) -> None:
+        self._link = link
+        self._settings = settings
+        self._admission = admission = Admission(settings)
+        self._telemetry = Telemetry(lambda: admission.num_open, logs_requests)
+        self._start_time = int(time.time())
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._observe])
+        app.on_response_prepare.append(_name_response)
+        app.router.add_post("/v1/completions", partial(self._complete, Completions))
+        app.router.add_post("/v1/chat/completions", partial(self._complete, Chat))
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{model:.+}", self._model)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/health/live", self._liveness)
+        app.router.add_get("/metrics", self._metrics)
+        return app
+
+    @web.middleware
+    async def _observe(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+        """A client that leaves cancels the handler, and nothing here may hide that from it."""
+        visit = request[VISIT] = Visit(request)
+        try:
+            response = await handler(request)
+            if not response.prepared:
+                visit.status = response.status
+        except Exception as error:
+            refusal = _as_refusal(request, error)
+            visit.status = refusal.status
+            response = web.json_response(refusal.body, status=visit.status, headers=refusal.headers)
+            if request.writer.output_size and request.transport:
+                # Part of another answer has gone out.
+                request.transport.abort()
+        finally:
+            self._telemetry.report(visit)
+        return response
+
+    async def _complete(
+        self, kind: Callable[[Any, ServedModel], Endpoint], request: web.Request
+    ) -> web.StreamResponse:
+        async with self._admission.admit(request) as values:
+            connection = self._link.connection()
+            endpoint = kind(values, connection.model)
+            # Parsed JSON is many times the size of its text.
+            values.clear()
+            try:
+                return await self._answer(request, endpoint, connection)
+            except OctavoError as error:
+                if error.field.startswith(("lora", "name")) and error.code in _NO_SUCH_ADAPTER:
+                    raise ApiError.no_model(endpoint.model_name) from None
+                raise ApiError.from_grpc(error, endpoint.params) from None
+
+    async def _answer(
+        self, request: web.Request, endpoint: Endpoint, connection: Connection
+    ) -> web.StreamResponse:
+        visit, tenant = request[VISIT], request.headers.get(_TENANT_HEADER, "")
+        if not tenant.isprintable():
+            raise ApiError.invalid(_TENANT_HEADER, "must be printable UTF-8 text")
+        visit.facts["request_id"] = endpoint.id
+        messages = await endpoint.prepare(self._link)
+        for index, message in enumerate(messages):
+            message.tenant, message.traceparent = tenant, visit.traceparent
+            message.request_id = f"{endpoint.id}-{index}" if len(messages) > 1 else endpoint.id
+        with Exchange(connection.stream, messages, endpoint.n) as exchange:
+            reply = Reply(request, endpoint, exchange, self._settings)
+            try:
+                await (reply.send_events() if endpoint.is_streamed else reply.send_whole())
+                visit.status = reply.late_error.status if reply.late_error else 200
+            except ConnectionError as error:
+                visit.status = 408 if isinstance(error, StalledError) else 499
+            visit.facts["output_tokens"] = exchange.num_output_tokens
+        return reply.response
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = self._link.connection().model
+        names = dict.fromkeys([*model.names, *await self._adapter_names(model)])
+        return web.json_response({"object": "list", "data": [self._card(model, n) for n in names]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        model, name = self._link.connection().model, request.match_info["model"]
+        is_known = name in model.names or (
+            name.isprintable() and await self._adapter_names(model, name)
+        )
+        if not is_known:
+            raise ApiError.no_model(name)
+        return web.json_response(self._card(model, name))
+
+    async def _adapter_names(self, model: ServedModel, only: str = "") -> list[str]:
+        try:
+            return await self._link.adapter_names(only) if model.info.lora_modules else []
+        except OctavoError as error:
+            if error.code in _NO_SUCH_ADAPTER:
+                return []
+            raise
+
+    def _card(self, model: ServedModel, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._start_time,
+            "owned_by": "octavo",
+            "parent": None if name in model.names else model.names[0],
+            "max_model_len": model.info.max_model_len,
+            "vocab_size": model.info.vocab_size,
+        }
+
+    async def _health(self, request: web.Request) -> web.Response:
+        self._link.connection()
+        try:
+            live = [worker for worker in (await self._link.status()).workers if worker.is_live]
+        except OctavoError as error:
+            raise ApiError(503, f"the scheduler does not answer: {error}") from None
+        limit = self._settings.health_stall_seconds
+        if not any(worker.seconds_without_progress < limit for worker in live):
+            problem = f"has finished a step for {limit:g} s" if live else "is live"
+            raise ApiError(503, f"no worker {problem}")
+        return web.json_response({"status": "ok"})
+
+    async def _liveness(self, request: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        of_scheduler = ""
+        with suppress(OctavoError):
+            of_scheduler = await self._link.metrics()
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=self._telemetry.text(of_scheduler).encode(), headers=headers)
+
+
+async def _name_response(request: web.Request, response: web.StreamResponse) -> None:
+    if visit := request.get(VISIT):
+        response.headers["X-Request-Id"] = visit.id
+
+
+def _as_refusal(request: web.Request, error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, OctavoError):
+        return ApiError.from_grpc(error)
+    if isinstance(error, web.HTTPException):
+        return ApiError(error.status, f"{error.reason}: {request.method} {request.path}")
+    if isinstance(error, ConnectionError):
+        return ApiError(499, "the client has gone")
+    logger.error("request %s failed", request[VISIT].id, exc_info=error)
+    return ApiError(500, "the gateway failed; its log has the cause")

@@ -1,0 +1,57 @@
+"""What the gateway knows of the model: its names, its tokens and how it writes."""
+
+from collections.abc import Iterable
+
+from octavo.gateway import reasoning, tool_calls
+from octavo_api.settings import GatewaySettings
+from octavo_api.v1 import executor_pb2 as pb
+
+
+class ServedModel:
+    def __init__(
+        self,
+        info: pb.GetModelInfoResponse,
+        pages: list[pb.GetVocabularyResponse],
+        settings: GatewaySettings,
+    ) -> None:
+        self.info = info
+        self.names = list(dict.fromkeys([*info.served_names, info.model]))
+        self._tokens = [token for page in pages for token in page.tokens]
+        self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
+        template = info.chat_template
+        self.reasons = settings.reasoning_format == "think" or (
+            settings.reasoning_format == "auto"
+            and (reasoning.OPENING in template or reasoning.CLOSING in template)
+        )
+        # Llama's templates give a tool's result the role ipython.
+        self.tags_calls = settings.tool_call_format == "hermes" or (
+            settings.tool_call_format == "auto"
+            and (tool_calls.OPENING in template or "ipython" not in template)
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._tokens[token_id] if self._tokens else b"token_id:%d" % token_id
+
+    def token_text(self, token_id: int) -> str:
+        """Part of a character is spelt as OpenAI spells it."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def text_bytes(self, token_id: int) -> bytes:
+        """What it adds to an output's text, in which special tokens do not show."""
+        data = self._tokens[token_id] if self._tokens else b""
+        return b"" if self._special_ids.get(data) == token_id else data
+
+    def text(self, token_ids: Iterable[int]) -> str:
+        return b"".join(map(self.text_bytes, token_ids)).decode(errors="replace")
+
+    def tail(self, token_ids: Iterable[int]) -> str:
+        """With special tokens."""
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+
+    def special_ids(self, markers: Iterable[str]) -> list[int]:
+        found = (self._special_ids.get(marker.encode()) for marker in markers)
+        return [token_id for token_id in found if token_id is not None]

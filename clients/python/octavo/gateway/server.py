@@ -1,0 +1,88 @@
+"""The gateway process."""
+
+import asyncio
+import logging
+import resource
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import web
+
+from octavo.gateway.link import Link
+from octavo.gateway.routes import Routes
+from octavo_api.process import announce_ready
+from octavo_api.settings import (
+    DEFAULT_HTTP_PORT,
+    GatewaySettings,
+    HostSettings,
+    RequestLogSettings,
+    select,
+)
+from octavo_api.transport import ListenError, join_address
+
+# Long enough for open requests to send their errors.
+_SHUTDOWN_SECONDS = 1.0
+# Longer than most balancers keep an idle connection, so that they close it first.
+_IDLE_SECONDS = 630
+_BACKLOG = 4096
+_MAX_FILES = 1 << 20
+
+logger = logging.getLogger(__name__)
+
+
+async def serve(values: Mapping[str, Any]) -> None:
+    settings, host = select(GatewaySettings, values), select(HostSettings, values).host
+    # Its messages quote malformed requests, and so prompts.
+    logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
+    _allow_more_files()
+    link = Link(values["server"], settings)
+    routes = Routes(link, settings, select(RequestLogSettings, values).log_requests)
+    runner = web.AppRunner(
+        routes.application(),
+        handler_cancellation=True,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+        keepalive_timeout=_IDLE_SECONDS,
+        access_log=None,
+        auto_decompress=False,
+    )
+    await runner.setup()
+    url = await _listen(runner, host, settings)
+    logger.info("listening on %s", url)
+
+    async def report_ready() -> None:
+        await link.was_connected.wait()
+        announce_ready(url)
+
+    try:
+        await asyncio.gather(link.run(), report_ready())
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, host: str, settings: GatewaySettings) -> str:
+    port = DEFAULT_HTTP_PORT if settings.http_port is None else settings.http_port
+    try:
+        if host.startswith("unix:"):
+            await web.UnixSite(runner, host.removeprefix("unix:"), backlog=_BACKLOG).start()
+            return host
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server(
+            (host.strip("[]"), port), family=family, dualstack_ipv6=family == socket.AF_INET6
+        )
+    except OSError as error:
+        raise ListenError(
+            f"cannot listen on {join_address(host, port)}: {error.strerror}. "
+            "Choose another with --http-port or --host."
+        ) from None
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    return f"http://{join_address(host, listener.getsockname()[1])}"
+
+
+def _allow_more_files() -> None:
+    """Each stream takes one, and the usual limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -1,0 +1,155 @@
+"""Finds tool calls in a model's text, as it comes. Whatever is no call stays text.
+
+Hermes's style has each call between tags, anywhere in the text. Llama's has bare JSON at the start:
+one object, or several in a list or between semicolons.
+"""
+
+import json
+import re
+from collections.abc import Collection, Generator
+from dataclasses import dataclass
+
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_FIRST_KEY = re.compile(rf"\{{\s*({_STRING})\s*:")
+_CALL_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
+# A call that starts so is sent on as it is written. Any other waits until it is whole.
+_HEAD = re.compile(
+    rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*({_STRING})\s*,'
+    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+_MAX_HEAD_CHARS = 2048
+
+# It is sent one character at a time.
+_Reading = Generator[None, str, bool]
+
+
+@dataclass(slots=True)
+class CallPiece:
+    index: int
+    name: str | None  # in a call's first piece
+    arguments: str
+
+
+class _Nesting:
+    """Follows JSON's brackets and strings."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.is_in_string = self._is_escaped = False
+
+    def push(self, char: str) -> None:
+        if self._is_escaped:
+            self._is_escaped = False
+        elif self.is_in_string:
+            self._is_escaped, self.is_in_string = char == "\\", char != '"'
+        else:
+            self.is_in_string = char == '"'
+            self.depth += (char in "{[") - (char in "}]")
+
+
+class CallFinder:
+    def __init__(self, names: Collection[str], is_tagged: bool) -> None:
+        self.num_calls = 0
+        self._names = names
+        self._is_tagged = is_tagged
+        self._held = ""  # it may yet be part of a call
+        self._text = ""
+        self._pieces: list[CallPiece] = []
+        self._reader = self._read_tagged() if is_tagged else self._read_bare()
+        next(self._reader)
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, list[CallPiece]]:
+        """The new text, and what is new of the calls."""
+        for char in text:
+            self._held += char
+            self._reader.send(char)
+        if is_last and not (self.num_calls and self._is_filler(self._held.strip())):
+            self._release()
+        found, self._text, self._pieces = (self._text, self._pieces), "", []
+        return found
+
+    def _is_filler(self, text: str) -> bool:
+        return CLOSING.startswith(text) if self._is_tagged else not text.strip("[],; \t\r\n")
+
+    def _release(self, num_kept: int = 0) -> None:
+        end = len(self._held) - num_kept
+        self._text, self._held = self._text + self._held[:end], self._held[end:]
+
+    def _read_tagged(self) -> _Reading:
+        while True:
+            char = yield
+            tag = self._held.lstrip()
+            if tag == OPENING:
+                while (char := (yield)).isspace():
+                    pass
+                if not (char == "{" and (yield from self._read_call())):
+                    self._release(char == "<")
+            elif tag == CLOSING and self.num_calls:
+                self._held = ""
+            elif not (OPENING.startswith(tag) or CLOSING.startswith(tag)):
+                self._release(char == "<" or char.isspace())
+
+    def _read_bare(self) -> _Reading:
+        while True:
+            char = yield
+            is_between = char.isspace() or char in ("[],;" if self.num_calls else "[")
+            if not (is_between or (char == "{" and (yield from self._read_call()))):
+                break
+        while True:
+            self._release()
+            yield
+
+    def _read_call(self) -> _Reading:
+        """From after its first brace. Returns whether it was a call."""
+        nesting, start = _Nesting(), len(self._held) - 1
+        nesting.push("{")
+        while nesting.depth:
+            nesting.push(char := (yield))
+            if nesting.is_in_string or len(self._held) - start > _MAX_HEAD_CHARS:
+                continue
+            if char == ":" and (key := _FIRST_KEY.fullmatch(self._held, start)):
+                if key[1] not in _CALL_KEYS:
+                    return False
+            elif char == "{" and (head := _HEAD.fullmatch(self._held, start)):
+                if not self._begin(_parse(head[1]), "{"):
+                    return False
+                return (yield from self._read_arguments(nesting))
+        call = _parse(self._held[start:])
+        if not isinstance(call, dict) or not call.keys() <= {key[1:-1] for key in _CALL_KEYS}:
+            return False
+        arguments = call.get("arguments", call.get("parameters")) or {}
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return self._begin(call.get("name"), arguments)
+
+    def _read_arguments(self, nesting: _Nesting) -> _Reading:
+        is_open = True
+        while nesting.depth:
+            nesting.push(char := (yield))
+            self._held = ""
+            if is_open:
+                if not self._pieces:
+                    self._pieces.append(CallPiece(self.num_calls - 1, None, ""))
+                self._pieces[-1].arguments += char
+                is_open = nesting.depth > 1
+        return True
+
+    def _begin(self, name: object, arguments: str) -> bool:
+        """Without tags, only a tool's name tells a call from other JSON."""
+        if not (isinstance(name, str) and name and (self._is_tagged or name in self._names)):
+            return False
+        self._pieces.append(CallPiece(self.num_calls, name, arguments))
+        self.num_calls += 1
+        self._held = ""
+        return True
+
+
+def _parse(text: str) -> object:
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False).encode()  # Half of a surrogate pair is no text.
+    except (ValueError, RecursionError):
+        return None
+    return value

@@ -1,0 +1,32 @@
+"""Lets free text, such as a model's reasoning, come before what a grammar describes."""
+
+import json
+from collections.abc import Mapping
+
+from gpu_worker.guided.lark import OPTIONS, literal
+from octavo_api.v1 import request_pb2
+
+# Bounded, so that a model cannot put off its answer for ever.
+_SPACE = r"/[ \t\r\n]{1,8}/"
+_TEXT = "/(?s:.)+/"
+
+
+def with_preamble(
+    grammar: str, preamble: request_pb2.Preamble, special_ids: Mapping[str, int]
+) -> str:
+    """In llguidance's format for several grammars, which keeps their rules' names apart."""
+
+    def marker(text: str) -> str:
+        return f"<[{special_ids[text]}]>" if text in special_ids else literal(text)
+
+    closing = marker(preamble.closing)
+    if preamble.closing in special_ids:
+        thought = f"thought: {_TEXT}? {closing}"
+    else:
+        # Lazy, so that the first closing ends it.
+        thought = f"thought[lazy]: {_TEXT}? {closing}"
+    first = f"thought {_SPACE}?"
+    if preamble.opening:
+        first = f"({marker(preamble.opening)} {first})?"
+    outer = {"lark_grammar": f"start: {first} @answer\n{thought}{OPTIONS}"}
+    return json.dumps({"grammars": [outer, {"name": "answer", "lark_grammar": grammar}]})

@@ -1,0 +1,1 @@
+"""What a scheduler reports of itself: metrics, spans and a log line for each request."""

@@ -1,0 +1,127 @@
+"""The scheduler's Prometheus metrics. No label's value comes from a client."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+    start_http_server,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from octavo_api.buckets import LATENCY_BUCKETS
+from octavo_api.transport import ListenError
+from octavo_api.v1.executor_pb2 import WorkerStatus
+
+_SCRAPE_SECONDS = 10
+
+# Name, meaning, and the field of WorkerStatus. A name that ends in _total is a counter.
+_WORKER_METRICS = (
+    ("worker_up", "1 while the worker is leased.", "is_live"),
+    ("sequences_running", "Sequences that hold KV blocks.", "num_running"),
+    ("sequences_waiting", "Sequences that wait for room.", "num_waiting"),
+    ("steps_total", "Steps finished.", "num_steps"),
+    ("step_tokens_total", "Tokens computed, of prompts and outputs.", "num_step_tokens"),
+    ("output_tokens_total", "Tokens generated.", "num_new_tokens"),
+    ("busy_seconds_total", "Time that the device spent in steps.", "busy_seconds"),
+    ("preemptions_total", "Times that a sequence gave up its blocks.", "num_preemptions"),
+    ("kv_blocks", "Blocks on the device.", "kv_cache.max_num_blocks"),
+    ("kv_used_blocks", "Blocks that a sequence, step or pin holds.", "kv_cache.used_num_blocks"),
+    ("kv_cached_blocks", "Blocks that can serve as a prefix.", "num_cached_blocks"),
+    ("kv_pinned_blocks", "Blocks that pins hold.", "kv_cache.pinned_blocks"),
+    ("kv_host_blocks", "Blocks on the host.", "kv_cache.max_host_blocks"),
+    ("kv_host_cached_blocks", "Host blocks that hold a prefix.", "kv_cache.cached_host_blocks"),
+    ("kv_offloaded_blocks_total", "Blocks copied to the host.", "kv_cache.offloaded_blocks"),
+    ("kv_onboarded_blocks_total", "Blocks copied back.", "kv_cache.onboarded_blocks"),
+    ("kv_loaded_blocks_total", "Blocks that the connector loaded.", "kv_cache.loaded_blocks"),
+    ("kv_saved_blocks_total", "Blocks that the connector saved.", "kv_cache.saved_blocks"),
+    ("adapters_in_use", "Adapters that open requests use.", "adapter_cache.num_held"),
+)
+# Likewise, of AdapterTierStatus.
+_TIER_METRICS = (
+    ("adapters_resident", "Adapters in a cache.", "num_adapters"),
+    ("adapter_pages", "Pages in a cache.", "num_pages"),
+    ("adapter_free_pages", "Pages that hold no adapter.", "num_free_pages"),
+    ("adapter_loads_total", "Adapters loaded into a cache.", "num_loads"),
+)
+
+
+class Metrics:
+    """Use it on the event loop only."""
+
+    def __init__(self, statuses: Callable[[], list[WorkerStatus]]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        registry.register(_Collecting(lambda: _of_workers(statuses())))
+        ProcessCollector("octavo_scheduler", registry=registry)
+        own: dict[str, Any] = {"namespace": "octavo", "registry": registry}
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"{name}_seconds", meaning, buckets=LATENCY_BUCKETS, **own)
+
+        self.queue = seconds("queue", "From a request's arrival to its first step.")
+        self.first_token = seconds("first_token", "From a request's arrival to its first token.")
+        self.per_token = seconds("per_token", "A request's mean time for each later token.")
+        self.request = seconds("request", "From a request's arrival to its last token.")
+        self.requests = Counter("requests", "Requests that ended.", ["outcome"], **own)
+        self.open_requests = Gauge("open_requests", "Queued, running or unread.", **own)
+        self.prompt_tokens = Counter("prompt_tokens", "Tokens in prompts.", **own)
+        self.cached_tokens = Counter("cached_tokens", "Prompt tokens that were cached.", **own)
+
+    def text(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    def listen(self, host: str, port: int) -> int:
+        """Serves them from threads of its own, and returns the port."""
+        loop = asyncio.get_running_loop()
+
+        async def collect() -> list[Metric]:
+            return list(self._registry.collect())
+
+        front = CollectorRegistry()
+        front.register(
+            _Collecting(
+                lambda: asyncio.run_coroutine_threadsafe(collect(), loop).result(_SCRAPE_SECONDS)
+            )
+        )
+        try:
+            return start_http_server(port, host.strip("[]"), front)[0].server_port
+        except OSError as error:
+            raise ListenError(f"cannot use --metrics-port {port} on {host}: {error}") from None
+
+
+class _Collecting(Collector):
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect = collect
+
+    def collect(self) -> Iterable[Metric]:
+        return self._collect()
+
+
+def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
+    whole = [([worker.address], worker) for worker in workers]
+    tiers = [
+        ([worker.address, tier], getattr(worker.adapter_cache, tier))
+        for worker in workers
+        for tier in ("host", "device")
+    ]
+    for table, labels, sources in (
+        (_WORKER_METRICS, ["worker"], whole),
+        (_TIER_METRICS, ["worker", "tier"], tiers),
+    ):
+        for name, meaning, field in table:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"octavo_{name}", meaning, labels=labels)
+            for values, source in sources:
+                family.add_metric(values, attrgetter(field)(source))
+            yield family

@@ -1,0 +1,105 @@
+"""Reports each request: in metrics, and if they are on, in spans and a log line."""
+
+import logging
+import time
+from itertools import pairwise
+
+from octavo_api.errors import OctavoError
+from octavo_api.logs import log_event
+from octavo_api.tracing import Span, start_span
+from octavo_api.v1 import request_pb2, response_pb2
+from scheduler_service.requests.generation import Generation
+from scheduler_service.telemetry.metrics import Metrics
+
+_STAGES = ("scheduler.queue", "scheduler.prefill", "scheduler.decode")
+_MAX_NAME_CHARS = 256
+
+logger = logging.getLogger(__name__)
+
+
+class RequestTelemetry:
+    """An error's message may quote its request, so only its code and field are reported."""
+
+    def __init__(self, metrics: Metrics, logs_requests: bool) -> None:
+        self._metrics = metrics
+        self._logs_requests = logs_requests
+        self._spans: dict[Generation, Span] = {}
+
+    def refused(self, request: request_pb2.GenerateRequest, error: OctavoError) -> None:
+        outcome = error.code.name.lower()
+        self._metrics.requests.labels(outcome).inc()
+        if self._logs_requests:
+            fields = {**_names(request), "outcome": outcome, "field": error.field}
+            log_event(logger, "request refused", fields)
+
+    def opened(self, generation: Generation) -> None:
+        self._metrics.open_requests.inc()
+        generation.on_first_token = self._note_first_token
+        parent, arrival_time = generation.request.traceparent, generation.timeline.arrival_time
+        if span := start_span("scheduler.generate", parent, arrival_time):
+            self._spans[generation] = span
+            generation.traceparent = span.traceparent if span.is_recorded else ""
+
+    def closed(self, generation: Generation) -> None:
+        metrics, times, outcome = self._metrics, generation.timeline, _outcome(generation)
+        metrics.open_requests.dec()
+        metrics.requests.labels(outcome).inc()
+        if times.num_yields and outcome != "cancelled" and not generation.error:
+            metrics.request.observe(times.last_token_time - times.arrival_time)
+        if (num_later := generation.num_generated - 1) > 0:
+            metrics.per_token.observe((times.last_token_time - times.first_token_time) / num_later)
+        span = self._spans.pop(generation, None)
+        if span or self._logs_requests:
+            self._describe(generation, outcome, span)
+
+    def _note_first_token(self, generation: Generation) -> None:
+        metrics, times = self._metrics, generation.timeline
+        metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
+        metrics.first_token.observe(times.first_token_time - times.arrival_time)
+        metrics.prompt_tokens.inc(generation.num_prompt_tokens)
+        metrics.cached_tokens.inc(generation.tally.num_cached_tokens or 0)
+
+    def _describe(self, generation: Generation, outcome: str, span: Span | None) -> None:
+        times, now = generation.timeline, time.time()
+        facts: dict[str, str | int] = {
+            **_names(generation.request),
+            "outcome": outcome,
+            "field": generation.error.field if generation.error else "",
+            "prompt_tokens": generation.num_prompt_tokens,
+            "cached_tokens": generation.tally.num_cached_tokens or 0,
+            "output_tokens": generation.num_output_tokens,
+            "preemptions": generation.tally.num_preemptions,
+        }
+        # A stage that was cut short lasts until now, and those after it never began.
+        marks = [times.first_scheduled_time, times.first_token_time, times.last_token_time]
+        stages = [
+            (name, start, end or now)
+            for name, (start, end) in zip(
+                _STAGES, pairwise([times.arrival_time, *marks]), strict=True
+            )
+            if start
+        ]
+        if span:
+            for name, start, end in stages:
+                if stage := start_span(name, span.traceparent, start, is_call=False):
+                    stage.end(end)
+            attributes = {f"octavo.{name}": value for name, value in facts.items() if value != ""}
+            span.end(now, attributes, outcome if generation.error else "")
+        if self._logs_requests:
+            spent = {f"{n.partition('.')[2]}_ms": round(1000 * (e - s), 1) for n, s, e in stages}
+            trace = {"trace_id": span and span.trace_id}
+            log_event(logger, "request ended", {**facts, **spent, **trace})
+
+
+def _names(request: request_pb2.GenerateRequest) -> dict[str, str]:
+    lora = request.lora
+    adapter = str(lora.task_id) if lora.HasField("task_id") else lora.name
+    names = {"request_id": request.request_id, "tenant": request.tenant, "adapter": adapter}
+    return {key: name[:_MAX_NAME_CHARS] for key, name in names.items()}
+
+
+def _outcome(generation: Generation) -> str:
+    if generation.error:
+        return generation.error.code.name.lower()
+    name = response_pb2.FinishReason.Name(generation.finish_reason)
+    return name.removeprefix("FINISH_REASON_").lower()
