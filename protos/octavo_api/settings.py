@@ -18,7 +18,7 @@ DEFAULT_PORT = 50051
 DEFAULT_WORKER_PORT = 50061
 DEFAULT_HTTP_PORT = 8000
 # Read by the commands themselves.
-_OTHER_VARIABLES = ("config", "server", "url")
+_OTHER_VARIABLES = ("config", "server", "url", "api_key")
 
 _COUNT = (0, 1 << 32)
 

@@ -43,9 +43,8 @@ class ChatTemplate:
             wrapper.chat_template = override
             self._check_syntax()
         own = wrapper.chat_template or ""
-        self.source: str = (
-            own.get("tool_use", own.get("default", "")) if isinstance(own, dict) else own
-        )
+        named = own if isinstance(own, dict) else {"default": own}
+        self.source: str = named.get("tool_use") or named.get("default") or ""
         self._has_tools = bool(_USES_TOOLS.search(self.source))
         # One of these is `chat_template`, through which a client could run a template of its own.
         options = inspect.signature(wrapper.apply_chat_template).parameters

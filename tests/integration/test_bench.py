@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from octavo.bench import prompt_file
-from octavo.bench.driver import BenchError, Driver, arrival_seconds
+from octavo.bench.driver import Driver, arrival_seconds
 from octavo.bench.prompt_file import read_prompts
 from octavo.bench.report import summarize
 from octavo.bench.selection import add_arrivals, named_workloads
 from octavo.bench.turns import pool_settings
-from octavo.bench.workloads import WORKLOADS, Job, Workload
+from octavo.bench.workloads import WORKLOADS, BenchError, Job, Workload
 from octavo.cli.main import app
 from octavo.completion import Completion
 from tests.support.programs import assert_clear_error, run_octavo

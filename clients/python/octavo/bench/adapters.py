@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.adapter_files import PEFT_CONFIG, PEFT_WEIGHTS, Piece
-from octavo.bench.driver import BenchError, Driver
-from octavo.bench.workloads import Job, Workload
+from octavo.bench.driver import Driver
+from octavo.bench.workloads import BenchError, Job, Workload
 from octavo.client import Client
 from octavo_api.v1 import adapter_pb2
 

@@ -6,8 +6,7 @@ from typing import Any, cast
 import torch
 from transformers import AutoModelForCausalLM
 
-from octavo.bench.driver import BenchError
-from octavo.bench.workloads import Job
+from octavo.bench.workloads import BenchError, Job
 
 
 class TransformersBaseline:

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
@@ -12,15 +12,11 @@ from typing import cast
 import numpy as np
 
 from octavo.async_client import AsyncClient
-from octavo.bench.workloads import Job, Workload
+from octavo.bench.workloads import BenchError, Job, Workload
 from octavo.completion import Completion
 from octavo_api.errors import OctavoError
 
-_Stream = Callable[..., AsyncGenerator[Completion, None]]
-
-
-class BenchError(Exception):
-    """A run cannot be made, or cannot be counted."""
+Stream = Callable[..., AsyncGenerator[Completion, None]]
 
 
 @dataclass
@@ -28,7 +24,7 @@ class Run:
     tenant: str = ""
     jobs: list[Job] = field(default_factory=list)
     seconds: float = 0.0
-    busy_seconds: float = 0.0  # the mean over workers
+    busy_seconds: float | None = None  # the mean over workers, if they can be asked
     first_token_seconds: list[float] = field(default_factory=list)
     # Between a request's pieces. Shared out over a piece's tokens, a stall would not show.
     gap_seconds: list[float] = field(default_factory=list)
@@ -36,6 +32,9 @@ class Run:
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     num_output_tokens: int = 0
+    # Under overload: how long each refusal took, and whether each probe found the server healthy.
+    refusal_seconds: list[float] = field(default_factory=list)
+    health_checks: list[bool] = field(default_factory=list)
 
 
 class Driver:
@@ -57,14 +56,22 @@ class Driver:
         self, workload: Workload, jobs: list[Job], rate: float | None, tenant: str
     ) -> Run:
         run = Run(tenant, jobs)
-        async with AsyncClient(self.server, tenant=tenant) as client, AsyncExitStack() as stack:
-            stream: _Stream = client.stream
+        async with AsyncExitStack() as stack:
+            stream = await stack.enter_async_context(self._connect(workload, run))
+            client = self.server and await stack.enter_async_context(AsyncClient(self.server))
+            busy_before = await _busy_seconds(client) if client else 0.0
+            await _send_all(stream, jobs, rate, run)
+            if client:
+                run.busy_seconds = await _busy_seconds(client) - busy_before
+        return run
+
+    @asynccontextmanager
+    async def _connect(self, workload: Workload, run: Run) -> AsyncIterator[Stream]:
+        async with AsyncClient(self.server, tenant=run.tenant) as client, AsyncExitStack() as stack:
+            stream: Stream = client.stream
             if workload.is_multiplexed:
                 stream = (await stack.enter_async_context(client.multiplex())).stream
-            busy_before = await _busy_seconds(client)
-            await _send_all(partial(stream, **workload.options), jobs, rate, run)
-            run.busy_seconds = await _busy_seconds(client) - busy_before
-        return run
+            yield partial(stream, **workload.options)
 
 
 def arrival_seconds(num_requests: int, rate: float) -> list[float]:
@@ -73,7 +80,7 @@ def arrival_seconds(num_requests: int, rate: float) -> list[float]:
     return [0.0, *(gaps.cumsum() / gaps.mean() / rate).tolist()]
 
 
-async def _send_all(stream: _Stream, jobs: list[Job], rate: float | None, run: Run) -> None:
+async def _send_all(stream: Stream, jobs: list[Job], rate: float | None, run: Run) -> None:
     offsets = arrival_seconds(len(jobs), rate) if rate else [0.0] * len(jobs)
     started = time.perf_counter()
     try:
@@ -88,7 +95,7 @@ async def _send_all(stream: _Stream, jobs: list[Job], rate: float | None, run: R
     run.seconds = time.perf_counter() - started
 
 
-async def _converse(stream: _Stream, job: Job, sent: float, run: Run) -> None:
+async def _converse(stream: Stream, job: Job, sent: float, run: Run) -> None:
     """A next turn joins the back of the server's queue, so conversations go round-robin."""
     output = await _follow(stream, job, sent, run)
     for added in job.later_turns:
@@ -96,9 +103,9 @@ async def _converse(stream: _Stream, job: Job, sent: float, run: Run) -> None:
         output = await _follow(stream, job, time.perf_counter(), run)
 
 
-async def _follow(stream: _Stream, job: Job, sent: float, run: Run) -> list[int]:
+async def _follow(stream: Stream, job: Job, sent: float, run: Run) -> list[int]:
     output: list[int] = []
-    last = sent
+    last, usage, num_first = sent, None, 0
     pieces = stream(
         job.prompt, max_tokens=job.num_output_tokens, ignore_eos=True, adapter=job.adapter
     )
@@ -109,21 +116,24 @@ async def _follow(stream: _Stream, job: Job, sent: float, run: Run) -> list[int]
                     now = time.perf_counter()
                     if output:
                         run.gap_seconds.append(now - last)
-                        run.num_tokens_after_gaps += count
                     else:
                         run.first_token_seconds.append(now - last)
+                        num_first = count
                     output += piece.token_ids
                     last = now
-                if piece.usage:
-                    run.num_prompt_tokens += piece.usage.num_prompt_tokens
-                    run.num_cached_tokens += piece.usage.num_cached_tokens
-    except OctavoError as error:
+                usage = piece.usage
+    except (BenchError, OctavoError) as error:
         if job.source:
             raise BenchError(f"{job.source}: {error}") from None
         raise
-    if len(output) != job.num_output_tokens:
-        raise BenchError(f"a request got {len(output)} tokens, not {job.num_output_tokens}")
-    run.num_output_tokens += len(output)
+    if usage is None:  # It was refused, and counted as that.
+        return output
+    if (count := usage.num_output_tokens) != job.num_output_tokens:
+        raise BenchError(f"a request got {count} tokens, not {job.num_output_tokens}")
+    run.num_prompt_tokens += usage.num_prompt_tokens
+    run.num_cached_tokens += usage.num_cached_tokens
+    run.num_output_tokens += count
+    run.num_tokens_after_gaps += count - num_first
     return output
 
 

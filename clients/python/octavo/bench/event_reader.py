@@ -8,7 +8,7 @@ from typing import Self
 
 import grpc
 
-from octavo.bench.driver import BenchError
+from octavo.bench.workloads import BenchError
 from octavo_api.transport import channel_options
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.kv_pb2 import WatchKvEventsRequest

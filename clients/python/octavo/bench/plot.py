@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from octavo.bench.driver import BenchError
 from octavo.bench.report import Report
+from octavo.bench.workloads import BenchError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

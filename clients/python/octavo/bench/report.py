@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 from rich.console import Console
@@ -32,7 +33,7 @@ class Report:
     first_token_ms: dict[str, float]
     gap_ms: dict[str, float]
     mean_token_ms: float | None
-    idle_share: float
+    idle_share: float | None
     num_prompt_tokens: int
     num_output_tokens: int
     num_cached_tokens: list[int]
@@ -43,6 +44,10 @@ class Report:
     # Of a prefix that is only on the host, on an idle server.
     onboarding: dict[str, float] = field(default_factory=dict)
     num_kv_events: int | None = None
+    # Under overload, over all runs.
+    num_refused: int = 0
+    refusal_ms: dict[str, float] = field(default_factory=dict)
+    healthy_share: float | None = None
 
 
 def summarize(
@@ -58,7 +63,10 @@ def summarize(
     seconds = statistics.fmean(run.seconds for run in counted)
     first = runs[0]
     is_prompt = workload.counts_prompt_tokens
-    num_tokens = first.num_prompt_tokens if is_prompt else first.num_output_tokens
+    num_tokens = attrgetter("num_prompt_tokens" if is_prompt else "num_output_tokens")
+    busy = [run.busy_seconds for run in counted if run.busy_seconds is not None]
+    refusals = [refusal for run in counted for refusal in run.refusal_seconds]
+    checks = [check for run in counted for check in run.health_checks]
     gaps = [gap for run in counted for gap in run.gap_seconds]
     num_tokens_after_gaps = sum(run.num_tokens_after_gaps for run in counted)
     return Report(
@@ -69,16 +77,19 @@ def summarize(
         arrival_rate=arrival_rate,
         load=load,
         unit=f"{'prompt' if is_prompt else 'output'} tokens/s",
-        rate=num_tokens / seconds,
-        rates=[num_tokens / run.seconds for run in runs],
-        request_rate=workload.num_requests / seconds,
+        rate=statistics.fmean(map(num_tokens, counted)) / seconds,
+        rates=[num_tokens(run) / run.seconds for run in runs],
+        request_rate=(workload.num_requests - len(refusals) / len(counted)) / seconds,
         first_token_ms=_percentiles([s for run in counted for s in run.first_token_seconds]),
         gap_ms=_percentiles(gaps),
-        mean_token_ms=1000 * sum(gaps) / num_tokens_after_gaps if gaps else None,
-        idle_share=1 - statistics.fmean(run.busy_seconds for run in counted) / seconds,
+        mean_token_ms=1000 * sum(gaps) / num_tokens_after_gaps if num_tokens_after_gaps else None,
+        idle_share=1 - statistics.fmean(busy) / seconds if busy else None,
         num_prompt_tokens=first.num_prompt_tokens,
         num_output_tokens=first.num_output_tokens,
         num_cached_tokens=[run.num_cached_tokens for run in runs],
+        num_refused=len(refusals),
+        refusal_ms=_percentiles(refusals),
+        healthy_share=statistics.fmean(checks) if checks else None,
     )
 
 
@@ -100,6 +111,13 @@ def print_table(reports: list[Report]) -> None:
         for tier, ms in report.adapter_first_token_ms.items():
             console.print(
                 f"{report.workload}: first token {ms:.1f} ms with the adapter on the {tier}"
+            )
+        if report.healthy_share is not None and report.load:
+            times = " / ".join(f"{ms:,.1f}" for ms in report.refusal_ms.values())
+            console.print(
+                f"{report.workload}@{report.load:g}: {report.num_refused} refused"
+                + f" in {times} ms" * bool(times)
+                + f"; {report.healthy_share:.0%} of health checks passed"
             )
         if report.onboarding:
             console.print(f"{report.workload}: {_describe_onboarding(report.onboarding)}")
@@ -126,6 +144,6 @@ def _cells(report: Report) -> list[str]:
         " / ".join(f"{ms:,.0f}" for ms in report.first_token_ms.values()),
         " / ".join(f"{ms:,.1f}" for ms in report.gap_ms.values()) or "-",
         "-" if report.mean_token_ms is None else f"{report.mean_token_ms:,.2f}",
-        f"{report.idle_share:.1%}",
+        "-" if report.idle_share is None else f"{report.idle_share:.1%}",
         ", ".join(ratios) or "-",
     ]

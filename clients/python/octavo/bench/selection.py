@@ -4,9 +4,8 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from octavo.bench.driver import BenchError
 from octavo.bench.prompt_file import read_prompts
-from octavo.bench.workloads import WORKLOADS, Workload
+from octavo.bench.workloads import WORKLOADS, BenchError, Workload
 
 DEFAULT_REQUESTS = 256
 # The client holds a run's prompts as Python integers.

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,21 +13,19 @@ import uvloop
 
 from octavo.bench import workloads as standard
 from octavo.bench.adapters import first_token_ms, register_adapters
-from octavo.bench.driver import BenchError, Driver, Run
+from octavo.bench.driver import Driver
 from octavo.bench.event_reader import EventReader
 from octavo.bench.prompt_file import check_prompts
-from octavo.bench.report import Report, summarize
+from octavo.bench.report import Report
+from octavo.bench.timing import Timer
 from octavo.bench.turns import Turns, pool_settings, without_host_pool
 from octavo.bench.vocabulary import write_tokenizer
-from octavo.bench.workloads import Job, Workload
+from octavo.bench.workloads import BenchError, Job, Workload
 from octavo.client import Client
 from octavo.launcher import LocalServer
 
 if TYPE_CHECKING:
     from octavo.bench.baseline import TransformersBaseline
-
-_WARM_UP_REQUESTS = 8
-_WARM_UP_TOKENS = 8
 
 
 def run_suite(
@@ -43,19 +40,27 @@ def run_suite(
     # `chat` goes first: others are compared with it. No adapter is loaded before it is needed.
     for workload in sorted(workloads, key=lambda w: (w.name != "chat", bool(w.adapter_ranks))):
         pools = pool_settings(workload, settings) if workload.num_later_turns else {}
-        own = {**workload.capacities, **pools, **settings}
+        if workload.is_over_http and server:
+            raise BenchError(f"{workload.name} needs a gateway: give --url, and not --server")
+        # The gateway then has room for the workload, and refuses more.
+        room = {"max_http_requests": workload.num_requests} if workload.overload else {}
+        own = {**workload.capacities, **pools, **room, **settings}
         hashable = frozenset((k, tuple(v) if isinstance(v, list) else v) for k, v in own.items())
         by_server.setdefault((model or workload.model, hashable), []).append(workload)
     chat_rate = None
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         for (name, items), chosen in by_server.items():
             has_text = any(workload.needs_tokenizer for workload in chosen)
+            own = {**dict(items), "gateway": any(workload.is_over_http for workload in chosen)}
             with (
-                _serving(name, server, dict(items), has_text) as address,
+                _serving(name, server, own, has_text) as (address, url),
                 Client(address) as client,
             ):
                 driver, is_standard = Driver(runner, address), not name and not server
-                bench = _Bench(client, driver, num_runs, settings, is_standard, not server)
+                over_http = _http_driver(runner, address, url) if url else driver
+                bench = _Bench(
+                    client, driver, over_http, num_runs, settings, is_standard, not server
+                )
                 for workload in chosen:
                     bench.check(workload)
                 try:
@@ -72,9 +77,9 @@ def run_suite(
 @contextmanager
 def _serving(
     model: str | None, server: str | None, settings: dict[str, Any], has_text: bool
-) -> Iterator[str]:
+) -> Iterator[tuple[str, str | None]]:
     if server:
-        yield server
+        yield server, None
         return
     with tempfile.TemporaryDirectory() as folder:
         if model is None:
@@ -83,7 +88,14 @@ def _serving(
                 write_tokenizer(Path(folder), standard.STANDARD_VOCAB_SIZE)
             settings = standard.STANDARD_SETTINGS | settings
         with LocalServer(model or folder, **settings) as local:
-            yield local.address
+            yield local.address, local.url
+
+
+def _http_driver(runner: asyncio.Runner, address: str, url: str) -> Driver:
+    # aiohttp would slow the start of every command.
+    from octavo.bench.over_http import HttpDriver
+
+    return HttpDriver(runner, address, url, None)
 
 
 class _Bench:
@@ -91,6 +103,7 @@ class _Bench:
         self,
         client: Client,
         driver: Driver,
+        over_http: Driver,
         num_runs: int,
         settings: dict[str, Any],
         is_standard: bool,
@@ -99,6 +112,7 @@ class _Bench:
         self.adapters: set[str] = set()
         self._client = client
         self._driver = driver
+        self._over_http = over_http
         self._num_runs = num_runs
         self._is_local = is_local
         self._revision = settings.get("revision")
@@ -116,8 +130,7 @@ class _Bench:
             raise BenchError(f"{workload.name} needs a model with a tokenizer")
         if workload.num_later_turns:
             Turns(self._client, self._driver, workload).check()
-        if (length := workload.max_length) > (limit := self._info.max_model_len):
-            raise BenchError(f"{workload.name} needs a context of {length}; the limit is {limit}")
+        workload.require_context(self._info.max_model_len)
 
     def measure(self, workload: Workload, chat_rate: float | None) -> Iterator[Report]:
         if not workload.has_event_reader:
@@ -130,34 +143,28 @@ class _Bench:
     def _measure(self, workload: Workload, chat_rate: float | None) -> Iterator[Report]:
         if workload.adapter_ranks:
             self.adapters.update(register_adapters(self._client, self._driver, workload))
-        warm_up = _warm_up_jobs(workload, self._info.vocab_size)
-        # Blocks of a higher priority would crowd out those of the run without the host pool.
-        warming = without_host_pool(workload) if workload.num_later_turns else workload
-        self._driver.time_run(warming, warm_up)
-        arrivals: list[tuple[float, float | None]] = [(rate, None) for rate in workload.rates]
-        if workload.loads or not workload.rates:
-            if workload.num_later_turns:
-                report = self._measure_turns(workload)
-            else:
-                report = self._measure_at_once(workload, warm_up, chat_rate)
-            yield report
-            arrivals += [(load * report.request_rate, load) for load in workload.loads]
-        for rate, load in sorted(arrivals, key=lambda arrival: arrival[0]):
-            runs = [self._time_run(workload, index, rate) for index in range(self._num_runs)]
-            yield summarize(workload, self._model, self._card, runs, rate, load)
+        driver = self._over_http if workload.is_over_http else self._driver
+        vocab_size = self._info.vocab_size
+        timer = Timer(driver, workload, vocab_size, self._num_runs, self._model, self._card)
+        if workload.num_later_turns:
+            # Blocks of a higher priority would crowd out those of the run without the host pool.
+            timer.warm_up(without_host_pool(workload))
+            yield from timer.reports(lambda: self._measure_turns(timer))
+        else:
+            warm_up = timer.warm_up(workload)
+            yield from timer.reports(lambda: self._measure_at_once(timer, warm_up, chat_rate))
 
-    def _measure_at_once(
-        self, workload: Workload, warm_up: list[Job], chat_rate: float | None
-    ) -> Report:
+    def _measure_at_once(self, timer: Timer, warm_up: list[Job], chat_rate: float | None) -> Report:
+        workload = timer.workload
         baseline = self._baseline() if workload.is_compared_with_transformers else None
         if baseline:
             baseline.time_run(warm_up)
         runs, baseline_seconds = [], []
         for index in range(self._num_runs):
-            runs.append(self._time_run(workload, index, None))
+            runs.append(timer.run(index))
             if baseline:
                 baseline_seconds.append(baseline.time_run(workload.jobs(self._info.vocab_size)))
-        report = summarize(workload, self._model, self._card, runs)
+        report = timer.summarize(runs)
         reference = workload.references.get(self._card) if self._has_references else None
         peers: dict[str, float] = dict(reference._asdict()) if reference else {}
         if baseline_seconds:
@@ -170,11 +177,11 @@ class _Bench:
         ratios = {peer: report.rate / peer_rate for peer, peer_rate in peers.items()}
         return replace(report, peer_rates=peers, ratios=ratios, adapter_first_token_ms=probes)
 
-    def _measure_turns(self, workload: Workload) -> Report:
-        turns = Turns(self._client, self._driver, workload)
+    def _measure_turns(self, timer: Timer) -> Report:
+        turns = Turns(self._client, self._driver, timer.workload)
         rate_without = turns.rate_without_host_pool()
-        runs = [self._time_run(workload, index, None) for index in range(self._num_runs)]
-        report = summarize(workload, self._model, self._card, runs)
+        runs = [timer.run(index) for index in range(self._num_runs)]
+        report = timer.summarize(runs)
         return replace(
             report,
             peer_rates={"no host pool": rate_without},
@@ -182,26 +189,9 @@ class _Bench:
             onboarding=turns.onboarding(runs[-1], self._is_local),
         )
 
-    def _time_run(self, workload: Workload, index: int, rate: float | None) -> Run:
-        run = self._driver.time_run(workload, workload.jobs(self._info.vocab_size), rate)
-        label = workload.name + (f" at {rate:.4g}/s" if rate else "")
-        print(f"{label}: run {index + 1} took {run.seconds:.2f} s", file=sys.stderr)
-        return run
-
     def _baseline(self) -> "TransformersBaseline":
         # Imported late: it brings in torch.
         from octavo.bench.baseline import TransformersBaseline
 
         device = "cpu" if self._card == "CPU" else "cuda"
         return TransformersBaseline(self._info.model, self._revision, self._info.dtype, device)
-
-
-def _warm_up_jobs(workload: Workload, vocab_size: int) -> list[Job]:
-    """A few short requests, and one for each adapter that a file names, which loads it."""
-    jobs = workload.shortened(_WARM_UP_REQUESTS).jobs(vocab_size)
-    # Reversed, so that an error names the first line that has the adapter.
-    by_adapter = {job.adapter: job for job in reversed(workload.file_jobs)}
-    return [
-        job._replace(num_output_tokens=min(job.num_output_tokens, _WARM_UP_TOKENS), later_turns=())
-        for job in (*jobs, *(job for job in by_adapter.values() if job.adapter is not None))
-    ]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from octavo.bench.driver import BenchError, Driver, Run
-from octavo.bench.workloads import STANDARD_KV_BYTES_PER_TOKEN, Job, Workload
+from octavo.bench.driver import Driver, Run
+from octavo.bench.workloads import STANDARD_KV_BYTES_PER_TOKEN, BenchError, Job, Workload
 from octavo.client import Client
 from octavo.request import Options
 from octavo_api.settings import KvPoolSettings

@@ -46,6 +46,10 @@ H100 = "NVIDIA H100 80GB HBM3"
 H200 = "NVIDIA H200"
 
 
+class BenchError(Exception):
+    """A run cannot be made, or cannot be counted."""
+
+
 class Reference(NamedTuple):
     """Tokens a second on the standard model."""
 
@@ -81,6 +85,9 @@ class Workload:
     capacities: Mapping[str, int] = field(default_factory=dict)  # settings
     options: Options = field(default_factory=Options)  # of every request
     is_multiplexed: bool = True
+    is_over_http: bool = False
+    # If not 0, it is run again at so many times its peak request rate, where 429 is no failure.
+    overload: int = 0
     needs_tokenizer: bool = False
     has_event_reader: bool = False
     # With later turns, a request is a conversation. Each has the first turn's output length.
@@ -101,6 +108,17 @@ class Workload:
             own + output + self.num_later_turns * (self.turn_tokens + output)
             for own, output in self.lengths
         )
+
+    @property
+    def needs_grpc(self) -> bool:
+        is_of_the_call = self.has_event_reader or not self.is_multiplexed
+        return bool(self.adapter_ranks or self.num_later_turns or is_of_the_call)
+
+    def require_context(self, limit: int | None) -> None:
+        if self.lengths and limit and self.max_length > limit:
+            raise BenchError(
+                f"{self.name} needs a context of {self.max_length}; the limit is {limit}"
+            )
 
     def shortened(self, num_requests: int) -> "Workload":
         """Its first requests. The references hold only for the whole."""
@@ -172,6 +190,8 @@ _ALL = [
         {H100: Reference(7924, 10500), H200: Reference(8381, 11600)},
     ),
     Workload("chat-streams", _CHAT, is_multiplexed=False, is_compared_with_chat=True),
+    Workload("chat-http", _CHAT, is_over_http=True, is_compared_with_chat=True),
+    Workload("overload", _CHAT, is_over_http=True, overload=5),
     Workload("chat-events", _CHAT, has_event_reader=True, is_compared_with_chat=True),
     Workload(
         "chat-sampled",

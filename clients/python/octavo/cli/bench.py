@@ -11,11 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from octavo.bench import selection
-from octavo.bench.driver import BenchError
 from octavo.bench.plot import check_plot, draw
 from octavo.bench.report import Report, print_table
 from octavo.bench.suite import run_suite
-from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS
+from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS, BenchError
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
 from octavo_api.settings import SchedulerSettings, WorkerSettings
 
@@ -33,7 +32,11 @@ _Names = Annotated[
         f"Or, alone: {' or '.join(_PARTS)}.",
     ),
 ]
-_Model = Annotated[str | None, typer.Option(help="Run on this model, not each workload's own.")]
+_Model = Annotated[
+    str | None,
+    typer.Option(help="Run on this model, not each workload's own. With --url, its name there."),
+]
+_Url = Annotated[str | None, typer.Option(help="A running server of OpenAI's API, of any make.")]
 _Runs = Annotated[int, typer.Option(min=1, help="Timed runs for each figure.")]
 _Rates = Annotated[
     list[float] | None, typer.Option(help="Poisson arrivals, in requests a second; repeatable.")
@@ -76,7 +79,8 @@ _Only = Annotated[
 
 
 def _has_own_processes(arguments: dict[str, Any]) -> bool:
-    return not arguments["server"] or bool(_PARTS.keys() & set(arguments["names"] or ()))
+    is_running = arguments["server"] or arguments["url"]
+    return not is_running or bool(_PARTS.keys() & set(arguments["names"] or ()))
 
 
 @with_settings(WorkerSettings, SchedulerSettings, starts_server=_has_own_processes)
@@ -85,6 +89,7 @@ def bench(
     names: _Names = None,
     model: _Model = None,
     server: ServerFlag = None,
+    url: _Url = None,
     runs: _Runs = 2,
     rate: _Rates = None,
     load: _Loads = None,
@@ -108,6 +113,8 @@ def bench(
         raise typer.Exit(_run_part(part, flags))
     if only:
         raise BenchError("--only is for `octavo bench kernels` and `octavo bench planner`")
+    if url and server:
+        raise BenchError("give --url or --server (or OCTAVO_SERVER), not both")
     if model and server:
         raise BenchError("give --model or --server (or OCTAVO_SERVER), not both")
     chosen = selection.named_workloads(names)
@@ -115,12 +122,20 @@ def bench(
     if not chosen:
         raise BenchError("name a workload, or give --prompts or --input-tokens")
     chosen = selection.add_arrivals(selection.shorten(chosen, requests), rate or [], load or [])
-    if not model and not server:
+    if not (model or server or url):
         selection.require_tokenizer(chosen)
     if plot:
         check_plot(plot)
     order = [workload.name for workload in chosen]
-    _show(run_suite(chosen, model, server, runs, settings), order, as_json, plot)
+    if url:
+        # aiohttp would slow the start of every command.
+        from octavo.bench.remote import run_remote
+        from octavo.openai_http import root_url
+
+        suite = run_remote(chosen, root_url(url), model, runs)
+    else:
+        suite = run_suite(chosen, model, server, runs, settings)
+    _show(suite, order, as_json, plot)
 
 
 def _show(suite: Iterator[Report], order: list[str], as_json: bool, plot: Path | None) -> None:

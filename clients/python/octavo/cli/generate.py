@@ -5,11 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
-from octavo.client import Client
-from octavo.launcher import LocalServer
-from octavo.request import DEFAULT_SERVER
-from octavo_api.settings import SettingsError, WorkerSettings
+from octavo_api.settings import WorkerSettings
 
 _DEFAULT_MAX_TOKENS = 256
 
@@ -37,14 +35,8 @@ def generate(
     settings: dict[str, Any],
 ) -> None:
     """Stream the answer to one prompt."""
-    if model and server:
-        raise SettingsError("give --model or --server (or OCTAVO_SERVER), not both")
     with ExitStack() as stack:
-        if model:
-            server = stack.enter_context(LocalServer(model, **settings)).address
-        client = stack.enter_context(Client(server or DEFAULT_SERVER))
-        if model and adapter:
-            adapter = client.add_adapter("adapter", adapter).name
+        client, adapter = connect(stack, model, server, adapter, settings)
         info = client.model_info()
         is_chat = info.has_chat_template and not raw
         request = [{"role": "user", "content": prompt}] if is_chat else prompt

@@ -5,8 +5,9 @@ import sys
 
 import typer
 
-from octavo.bench.driver import BenchError
-from octavo.cli import adapter, bench, events, generate, services, status
+from octavo.batch.rows import BatchError
+from octavo.bench.workloads import BenchError
+from octavo.cli import adapter, batch, bench, chat, events, generate, services, status
 from octavo.launcher import LaunchError
 from octavo_api.errors import OctavoError
 from octavo_api.settings import SettingsError
@@ -25,6 +26,8 @@ for command in (
     services.worker,
     services.gateway,
     generate.generate,
+    chat.chat,
+    batch.batch,
     status.status,
     events.events,
     bench.bench,
@@ -38,5 +41,5 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
-    except (BenchError, LaunchError, OctavoError, SettingsError) as error:
+    except (BatchError, BenchError, LaunchError, OctavoError, SettingsError) as error:
         sys.exit(f"error: {error}")

@@ -1,22 +1,36 @@
 """`octavo status`."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import grpc
+import typer
 from google.protobuf.message import Message
 from rich.console import Console
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
+from octavo.cli.watch import watch
 from octavo.client import Client
 from octavo.request import DEFAULT_SERVER
 from octavo_api.errors import OctavoError
+from octavo_api.settings import SettingsError
 
 
-def status(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
+def status(
+    server: ServerFlag = None,
+    as_json: JsonFlag = False,
+    is_watched: Annotated[
+        bool, typer.Option("--watch", help="Show rates and caches too, each second.")
+    ] = False,
+) -> None:
     """Show a running server's model, load and workers."""
+    if is_watched and as_json:
+        raise SettingsError("give --watch or --json, not both")
     with Client(server or DEFAULT_SERVER) as client:
+        if is_watched:
+            watch(client)
         state = client.status()
         try:
             info = client.model_info()
@@ -46,6 +60,10 @@ def plain(value: Any) -> Any:
     """Like protobuf's JSON mapping, except that 64-bit counts stay numbers."""
     if isinstance(value, Message):
         return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
     if value is None or isinstance(value, str | int | float):
         return value
     return [plain(item) for item in value]

@@ -78,6 +78,7 @@ class Exchange:
         self._stream = stream
         self._n = n
         self._pieces: dict[int, Piece] = {}
+        self._opened: set[int] = set()  # choices of which a piece was taken
         self._tags: list[int] = []
         # Otherwise its handler is woken only at the end.
         self._is_streamed = requests[0].output.acknowledge
@@ -118,6 +119,9 @@ class Exchange:
         for piece in pieces:
             del self._pieces[piece.index]
             self.num_unsent_values -= piece.tokens.size
+            if piece.index not in self._opened:
+                self._opened.add(piece.index)
+                self.num_unsent_values -= piece.prompt.tokens.size
         return pieces
 
     def _receive(self, number: int, news: executor_pb2.TaggedResponse | OctavoError) -> None:

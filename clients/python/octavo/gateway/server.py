@@ -2,16 +2,15 @@
 
 import asyncio
 import logging
-import resource
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 
 from octavo.gateway.link import Link
 from octavo.gateway.routes import Routes
+from octavo.openai_http import allow_more_files
 from octavo_api.process import announce_ready
 from octavo_api.settings import (
     DEFAULT_HTTP_PORT,
@@ -27,7 +26,6 @@ _SHUTDOWN_SECONDS = 1.0
 # Longer than most balancers keep an idle connection, so that they close it first.
 _IDLE_SECONDS = 630
 _BACKLOG = 4096
-_MAX_FILES = 1 << 20
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +34,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     settings, host = select(GatewaySettings, values), select(HostSettings, values).host
     # Its messages quote malformed requests, and so prompts.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
-    _allow_more_files()
+    allow_more_files()
     link = Link(values["server"], settings)
     routes = Routes(link, settings, select(RequestLogSettings, values).log_requests)
     runner = web.AppRunner(
@@ -78,11 +76,3 @@ async def _listen(runner: web.AppRunner, host: str, settings: GatewaySettings) -
         ) from None
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
     return f"http://{join_address(host, listener.getsockname()[1])}"
-
-
-def _allow_more_files() -> None:
-    """Each stream takes one, and the usual limit is 1024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -1,0 +1,1 @@
+"""`octavo batch`: files of requests in OpenAI's batch format."""

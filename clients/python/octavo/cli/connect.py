@@ -1,0 +1,27 @@
+"""A client for a command that takes --model or --server."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from octavo.client import Client
+from octavo.launcher import LocalServer
+from octavo.request import DEFAULT_SERVER
+from octavo_api.settings import SettingsError
+
+
+def connect(
+    stack: ExitStack,
+    model: str | None,
+    server: str | None,
+    adapter: str | None,
+    settings: dict[str, Any],
+) -> tuple[Client, str | None]:
+    """Also the adapter's name. For a model that starts here, it is registered first."""
+    if model and server:
+        raise SettingsError("give --model or --server (or OCTAVO_SERVER), not both")
+    if model:
+        server = stack.enter_context(LocalServer(model, **settings)).address
+    client = stack.enter_context(Client(server or DEFAULT_SERVER))
+    if model and adapter:
+        adapter = client.add_adapter("adapter", adapter).name
+    return client, adapter

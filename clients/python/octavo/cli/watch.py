@@ -1,0 +1,108 @@
+"""`octavo status --watch`."""
+
+import time
+from typing import NoReturn
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+
+from octavo.client import Client
+from octavo_api.errors import OctavoError
+from octavo_api.v1.executor_pb2 import WorkerStatus
+
+_PERIOD_SECONDS = 1.0
+_MAX_ADAPTERS = 8
+
+
+def watch(client: Client) -> NoReturn:
+    """Outside a terminal, each view is printed after the last."""
+    console, view = Console(markup=False, highlight=False, emoji=False), _View(client)
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            try:
+                shown = view.render()
+            except OctavoError as error:
+                shown = f"Waiting: {error}"
+            if console.is_terminal:
+                live.update(shown, refresh=True)
+            else:
+                console.print(shown, "")
+            time.sleep(_PERIOD_SECONDS)
+
+
+class _View:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._earlier: dict[str, WorkerStatus] = {}
+        self._earlier_time = 0.0
+
+    def render(self) -> RenderableType:
+        state, now = self._client.status(), time.monotonic()
+        load = _table("Worker", "Device", "Running", "Waiting", "Tokens/s", "Busy", "Preempted")
+        kv = _table("KV pools", "In use", "Cached", "On the host", "Hit rate")
+        caches = _table("Adapters", "In use", "Device", "Pages used", "Host", "Pages used", "Loads")
+        for index, worker in enumerate(state.workers):
+            name = str(index) if worker.address.startswith("unix:") else worker.address
+            if not worker.is_live:
+                load.add_row(name, "not connected")
+                continue
+            counts = map(str, (worker.num_running, worker.num_waiting))
+            rates = self._rates(worker, now - self._earlier_time)
+            load.add_row(name, worker.device_name, *counts, *rates, str(worker.num_preemptions))
+            kv.add_row(name, *_kv_cells(worker))
+            if worker.HasField("adapter_cache"):
+                caches.add_row(name, *_adapter_cells(worker))
+        self._earlier = {worker.address: worker for worker in state.workers}
+        self._earlier_time = now
+        model = self._client.model_info().model if kv.row_count else "No worker is ready"
+        parts: list[RenderableType] = [
+            f"{model}: {state.num_open_requests} open requests",
+            "",
+            load,
+        ]
+        busiest = self._busiest() if caches.row_count else Table()
+        return Group(
+            *parts, *(part for t in (kv, caches, busiest) if t.row_count for part in ("", t))
+        )
+
+    def _rates(self, worker: WorkerStatus, seconds: float) -> tuple[str, str]:
+        earlier = self._earlier.get(worker.address)
+        # Counters start again with each lease.
+        if not earlier or earlier.num_steps > worker.num_steps:
+            return "-", "-"
+        num_tokens = worker.num_new_tokens - earlier.num_new_tokens
+        busy_share = min((worker.busy_seconds - earlier.busy_seconds) / seconds, 1)
+        return f"{num_tokens / seconds:,.0f}", f"{busy_share:.0%}"
+
+    def _busiest(self) -> Table:
+        loads = [
+            (sum(own.num_running for own in info.residency), info.name, info.residency)
+            for info in self._client.list_adapters()
+        ]
+        table = _table(f"Busiest of {len(loads)}", "Running", "Waiting")
+        for running, name, residency in sorted(loads, key=lambda load: -load[0])[:_MAX_ADAPTERS]:
+            table.add_row(name, str(running), str(sum(own.num_waiting for own in residency)))
+        return table
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=None, pad_edge=False)
+
+
+def _kv_cells(worker: WorkerStatus) -> list[str]:
+    kv = worker.kv_cache
+    return [
+        f"{kv.used_num_blocks:,} of {kv.max_num_blocks:,}",
+        f"{worker.num_cached_blocks:,}",
+        f"{kv.cached_host_blocks:,} of {kv.max_host_blocks:,}" if kv.max_host_blocks else "-",
+        f"{kv.cache_hit_rate:.0%}",
+    ]
+
+
+def _adapter_cells(worker: WorkerStatus) -> list[str]:
+    cache = worker.adapter_cache
+    cells = [str(cache.num_held)]
+    for tier in (cache.device, cache.host):
+        cells += [str(tier.num_adapters), f"{1 - tier.num_free_pages / max(tier.num_pages, 1):.0%}"]
+    return [*cells, str(cache.device.num_loads)]

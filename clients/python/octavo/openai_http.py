@@ -1,0 +1,50 @@
+"""Calling a server that speaks OpenAI's API."""
+
+import json
+import os
+import resource
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from octavo_api.settings import SettingsError
+
+_CONNECT_SECONDS = 30
+_MAX_FILES = 1 << 20
+_MAX_QUOTED_CHARS = 400
+# A chunk with log-probabilities may be a long line.
+_READ_BUFFER_BYTES = 8 << 20
+
+
+def root_url(url: str) -> str:
+    """People give it with and without /v1."""
+    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).netloc:
+        raise SettingsError(f"--url must be like http://HOST:PORT, not {url!r}")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def open_session(headers: dict[str, str] | None = None) -> aiohttp.ClientSession:
+    """Not OPENAI_API_KEY, which would send a key that is meant for OpenAI to any server."""
+    allow_more_files()
+    key = os.environ.get("OCTAVO_API_KEY", "").strip()
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})},
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+        read_bufsize=_READ_BUFFER_BYTES,
+    )
+
+
+def error_message(body: bytes) -> str:
+    with suppress(ValueError, LookupError, TypeError):
+        return str(json.loads(body)["error"]["message"])
+    return body.decode(errors="replace")[:_MAX_QUOTED_CHARS].strip()
+
+
+def allow_more_files() -> None:
+    """Each stream takes one, and the usual limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
