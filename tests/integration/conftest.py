@@ -33,8 +33,8 @@ def chat_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chat_server(chat_model):
-    names = ["tiny", "little"]
-    with start_local_server(chat_model, kv_blocks=4096, served_model_name=names) as server:
+    settings = {"kv_blocks": 4096, "served_model_name": ["tiny", "little"], "gateway": True}
+    with start_local_server(chat_model, **settings) as server:
         yield server
 
 

@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pytest
 
-from octavo.bench import prompt_file
 from octavo.bench.driver import Driver, arrival_seconds
 from octavo.bench.prompt_file import read_prompts
 from octavo.bench.report import summarize
@@ -125,10 +124,10 @@ def test_a_bad_line_is_named(prompts, line, phrase):
         read_prompts(prompts)
 
 
-@pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_REQUESTS"])
+@pytest.mark.parametrize("limit", ["json_lines.MAX_FILE_BYTES", "bench.prompt_file.MAX_REQUESTS"])
 def test_a_file_over_a_limit_is_refused(prompts, monkeypatch, limit):
     prompts.write_text(TEXT, "utf-8")
-    monkeypatch.setattr(prompt_file, limit, 2)
+    monkeypatch.setattr(f"octavo.{limit}", 2)
     with pytest.raises(BenchError, match=r"larger than the limit|at most 2 prompts"):
         read_prompts(prompts)
 

@@ -28,7 +28,9 @@ def output_of(*arguments, **variables):
 def test_help_spells_out_every_command_and_setting():
     overview = output_of("--help")
     flags = set()
-    for command in ("serve", "scheduler", "worker", "generate", "status", "bench"):
+    for command in ("generate", "chat", "batch", "status", "bench"):
+        assert re.search(rf"^ +{command} ", overview, re.MULTILINE)
+    for command in ("serve", "scheduler", "worker", "gateway"):
         assert re.search(rf"^ +{command} ", overview, re.MULTILINE)
         text = output_of(command, "--help", COLUMNS="80")
         assert f"octavo {command} " in text

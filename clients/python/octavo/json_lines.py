@@ -13,7 +13,7 @@ _MAX_QUOTED_CHARS = 40
 # No decoder gives half of a surrogate pair, so that can mark the bytes that it could not read.
 _UNREADABLE = re.compile("[\udc80-\udcff]")
 
-codecs.register_error("octavo.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("octavo.mark", lambda error: ("\udcff", error.end))
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

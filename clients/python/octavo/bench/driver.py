@@ -58,7 +58,9 @@ class Driver:
         run = Run(tenant, jobs)
         async with AsyncExitStack() as stack:
             stream = await stack.enter_async_context(self._connect(workload, run))
-            client = self.server and await stack.enter_async_context(AsyncClient(self.server))
+            client = None
+            if self.server:
+                client = await stack.enter_async_context(AsyncClient(self.server))
             busy_before = await _busy_seconds(client) if client else 0.0
             await _send_all(stream, jobs, rate, run)
             if client:

@@ -9,10 +9,12 @@ from rich.table import Table
 
 from octavo.client import Client
 from octavo_api.errors import OctavoError
+from octavo_api.v1 import adapter_pb2
 from octavo_api.v1.executor_pb2 import WorkerStatus
 
 _PERIOD_SECONDS = 1.0
 _MAX_ADAPTERS = 8
+_STATES = {adapter_pb2.TASK_STATE_ACTIVE: "active", adapter_pb2.TASK_STATE_PAUSED: "paused"}
 
 
 def watch(client: Client) -> NoReturn:
@@ -61,9 +63,11 @@ class _View:
             "",
             load,
         ]
-        busiest = self._busiest() if caches.row_count else Table()
+        # Listing hundreds of adapters costs the scheduler time.
+        is_any_used = any(worker.adapter_cache.num_held for worker in state.workers)
+        in_use = self._in_use() if is_any_used else Table()
         return Group(
-            *parts, *(part for t in (kv, caches, busiest) if t.row_count for part in ("", t))
+            *parts, *(part for t in (kv, caches, in_use) if t.row_count for part in ("", t))
         )
 
     def _rates(self, worker: WorkerStatus, seconds: float) -> tuple[str, str]:
@@ -75,15 +79,24 @@ class _View:
         busy_share = min((worker.busy_seconds - earlier.busy_seconds) / seconds, 1)
         return f"{num_tokens / seconds:,.0f}", f"{busy_share:.0%}"
 
-    def _busiest(self) -> Table:
-        loads = [
-            (sum(own.num_running for own in info.residency), info.name, info.residency)
-            for info in self._client.list_adapters()
+    def _in_use(self) -> Table:
+        adapters = self._client.list_adapters()
+        rows = [
+            (info.name, _STATES[own.state], _place(own))
+            for info in adapters
+            for own in info.residency
+            if own.state in _STATES
         ]
-        table = _table(f"Busiest of {len(loads)}", "Running", "Waiting")
-        for running, name, residency in sorted(loads, key=lambda load: -load[0])[:_MAX_ADAPTERS]:
-            table.add_row(name, str(running), str(sum(own.num_waiting for own in residency)))
+        table = _table(f"In use, of {len(adapters):,}", "State", "Loaded on")
+        for row in rows[:_MAX_ADAPTERS]:
+            table.add_row(*row)
+        if len(rows) > _MAX_ADAPTERS:
+            table.add_row(f"and {len(rows) - _MAX_ADAPTERS} more")
         return table
+
+
+def _place(residency: adapter_pb2.AdapterResidency) -> str:
+    return "the device" if residency.is_on_device else "the host" if residency.is_on_host else "-"
 
 
 def _table(*headings: str) -> Table:
