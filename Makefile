@@ -12,12 +12,12 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/octavo_api/v1/*.pr
 generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: serve test redis lint protos check-protos check-install
+.PHONY: serve test redis clients lint protos check-protos check-install
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
 
-test: $(VENV)/.installed-dev redis
+test: $(VENV)/.installed-dev redis clients
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 # The tests find a redis-server in the venv or on the PATH. Only root gets the system's package.
@@ -35,6 +35,14 @@ redis: | $(BIN)/python
 		fi; \
 	done; \
 	found || echo "No redis-server: install your system's package, or the Redis tests need Docker."
+
+# The tests of the Node and C++ clients are skipped where these cannot be built.
+clients:
+	@if command -v npm >/dev/null; then \
+		test -d clients/node/node_modules || (cd clients/node && npm install --no-audit --no-fund); \
+	else echo "No npm, so no Node client."; fi
+	@if command -v grpc_cpp_plugin >/dev/null; then $(MAKE) -s -C clients/cpp; \
+	else echo "No C++ client: clients/cpp/Makefile names the packages that it needs."; fi
 
 lint: $(VENV)/.installed-dev check-protos
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import grpc
 import psutil
+import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from octavo import LocalServer
@@ -22,6 +23,10 @@ from tests.support.serving import wait_for
 OCTAVO = (sys.executable, "-m", "octavo")
 # A tiny model gains nothing from more, and on a busy machine their spinning slows it tenfold.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def clean_environment(**variables):

@@ -11,19 +11,14 @@ from pathlib import Path
 from urllib.parse import quote
 
 import docker
-import pytest
 import redis
 
 from octavo import OctavoError
-from tests.support.programs import bound_socket
+from tests.support.programs import bound_socket, skip_outside_ci
 from tests.support.serving import wait_for
 
 IMAGE = "redis:7-alpine"
 PASSWORD = "s3cret/p@ss"
-
-
-def skip(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @functools.cache
@@ -37,11 +32,11 @@ class _Process:
     def __init__(self, flags, port, folder):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         if not (program := shutil.which("redis-server", path=path)):
-            skip("needs Docker or redis-server, which `make test` obtains")
+            skip_outside_ci("needs Docker or redis-server, which `make test` obtains")
         if "--tls-port" in flags:
             trial = [program, "--port", "0", "--tls-port", "0"]
             if "Bad directive" in subprocess.run(trial, capture_output=True, text=True).stderr:
-                skip("this redis-server has no TLS")
+                skip_outside_ci("this redis-server has no TLS")
         self._process = subprocess.Popen([program, *flags, "--bind", "127.0.0.1"], cwd=folder)
         self.freeze = functools.partial(self._process.send_signal, signal.SIGSTOP)
         self.thaw = functools.partial(self._process.send_signal, signal.SIGCONT)
@@ -114,7 +109,7 @@ class RedisServer:
 def _self_signed(folder):
     certificate, key = str(folder / "certificate.pem"), str(folder / "key.pem")
     if not shutil.which("openssl"):
-        skip("needs openssl")
+        skip_outside_ci("needs openssl")
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     command = ["openssl", *request.split(), "-out", certificate, "-keyout", key]
     subprocess.run(command, check=True, capture_output=True)
