@@ -8,14 +8,12 @@ import sys
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
 from scheduler_service.batching import roster, sharing
@@ -24,6 +22,7 @@ from scheduler_service.peft import cache
 from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
+from tests.support.machines import run_machine
 
 NUM_EXAMPLES = {"max-utilization": 160, "guaranteed-no-evict": 70, "static-batch": 70}
 NUM_HUNTING_EXAMPLES = int(os.environ.get("PLANNER_EXAMPLES", 0))
@@ -186,18 +185,11 @@ class PlannerMachine(RuleBasedStateMachine):
 @in_a_loop
 def test_every_request_ends_with_its_undisturbed_output_and_nothing_leaks(policy, monkeypatch):
     events = Counter()
-    run_state_machine_as_test(
+    run_machine(
         lambda: PlannerMachine(policy, events, monkeypatch),
-        settings=settings(
-            max_examples=NUM_HUNTING_EXAMPLES or NUM_EXAMPLES[policy],
-            stateful_step_count=20,
-            derandomize=not NUM_HUNTING_EXAMPLES,
-            # Shrinking a seed gives another example, not a smaller one.
-            phases=[Phase.generate],
-            database=None,
-            deadline=None,
-            suppress_health_check=[HealthCheck.too_slow],
-        ),
+        events,
+        SETTINGS | EVENTS | (RARE_EVENTS if policy == "max-utilization" else set()),
+        num_examples=NUM_HUNTING_EXAMPLES or NUM_EXAMPLES[policy],
+        num_steps=20,
+        is_hunting=bool(NUM_HUNTING_EXAMPLES),
     )
-    expected = SETTINGS | EVENTS | (RARE_EVENTS if policy == "max-utilization" else set())
-    assert not expected - set(+events), "the traffic never caused these"

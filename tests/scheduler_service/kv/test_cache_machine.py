@@ -7,14 +7,12 @@ import os
 import sys
 from collections import Counter
 
-from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
 from octavo_api.settings import KvCacheSettings
@@ -24,6 +22,7 @@ from scheduler_service.batching.policies import POLICIES
 from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.scheduler_service.kv.cache_simulation import CacheSimulation
+from tests.support.machines import run_machine
 
 NUM_EXAMPLES = 50
 NUM_HUNTING_EXAMPLES = int(os.environ.get("CACHE_EXAMPLES", 0))
@@ -189,16 +188,5 @@ class CacheMachine(RuleBasedStateMachine):
 
 def test_answers_never_change_and_a_reader_of_events_holds_the_exact_state():
     events = Counter()
-    run_state_machine_as_test(
-        lambda: CacheMachine(events),
-        settings=settings(
-            max_examples=NUM_HUNTING_EXAMPLES or NUM_EXAMPLES,
-            stateful_step_count=16,
-            derandomize=not NUM_HUNTING_EXAMPLES,
-            phases=[Phase.generate],
-            database=None,
-            deadline=None,
-            suppress_health_check=[HealthCheck.too_slow],
-        ),
-    )
-    assert not EVENTS - set(+events), "the traffic never caused these"
+    num_examples, is_hunting = NUM_HUNTING_EXAMPLES or NUM_EXAMPLES, bool(NUM_HUNTING_EXAMPLES)
+    run_machine(lambda: CacheMachine(events), events, EVENTS, num_examples, 16, is_hunting)

@@ -4,18 +4,17 @@ import sys
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
 from scheduler_service.peft import cache
 from tests.scheduler_service.peft.cache_simulation import CacheSimulation, make_adapter
+from tests.support.machines import run_machine
 
 NUM_EXAMPLES = {"max-utilization": 80, "guaranteed-no-evict": 25, "static-batch": 25}
 EVENTS = {
@@ -125,18 +124,13 @@ class CacheMachine(RuleBasedStateMachine):
 @pytest.mark.parametrize("policy", NUM_EXAMPLES)
 def test_steps_read_their_own_pages_and_every_request_ends(policy, monkeypatch):
     events = Counter()
-    run_state_machine_as_test(
-        lambda: CacheMachine(policy, events, monkeypatch),
-        settings=settings(
-            max_examples=NUM_EXAMPLES[policy],
-            stateful_step_count=35,
-            derandomize=True,
-            database=None,
-            deadline=None,
-            suppress_health_check=[HealthCheck.too_slow],
-        ),
-    )
     expected = EVENTS | {f"depth {depth}" for depth in range(1, 5)}
     if policy == "max-utilization":
         expected |= PREEMPTION_EVENTS
-    assert not expected - set(+events), "the traffic never caused these"
+    run_machine(
+        lambda: CacheMachine(policy, events, monkeypatch),
+        events,
+        expected,
+        NUM_EXAMPLES[policy],
+        35,
+    )
