@@ -16,7 +16,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import uvloop
@@ -39,6 +40,17 @@ def command(package: str, values: Mapping[str, Any], *, is_supervised: bool) -> 
     # -P keeps the working directory off the import path.
     argument = json.dumps({"values": values, "is_supervised": is_supervised})
     return [sys.executable, "-P", "-m", package, argument]
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and little garbage, so collecting during them only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def announce_ready(address: str) -> None:

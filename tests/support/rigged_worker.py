@@ -26,15 +26,17 @@ def pad_steps():
 
 
 def main():
-    from gpu_worker.service import lease
+    from octavo_api.process import importing, run_service
+
+    with importing():
+        from gpu_worker.runner.runner import Runner
+        from gpu_worker.service import lease
 
     values = json.loads(sys.argv[1])["values"]
     # Before the servicer copies it.
     lease.TTL_SECONDS = values["ttl_seconds"] or lease.TTL_SECONDS
 
-    from gpu_worker.runner.runner import Runner
     from gpu_worker.service.server import serve
-    from octavo_api.process import run_service
 
     folder, launch = Path(values["controls"]), Runner.launch
 
