@@ -1,4 +1,4 @@
-# One image for the scheduler and the worker. PyPI's torch runs with or without a GPU.
+# One image for every service. PyPI's torch runs with or without a GPU.
 FROM python:3.12-slim
 
 # Triton compiles a C launcher for each kernel at run time.
@@ -26,7 +26,7 @@ WORKDIR /home/octavo
 ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton OCTAVO_HOST=0.0.0.0 \
     OCTAVO_STATE_DIR=/state
 
-EXPOSE 50051
+EXPOSE 8000 50051
 # The start period allows for the download of a large model.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m \
     CMD python /src/deploy/health_check.py "127.0.0.1:${OCTAVO_PORT:-50051}"

@@ -1,10 +1,23 @@
-# A scheduler, a worker and Redis, on the CPU:
+# A gateway, a scheduler, a worker and Redis, on the CPU:
 #   MODEL=HuggingFaceTB/SmolLM2-135M-Instruct docker compose up
 # On a GPU:
 #   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up
 name: octavo
 
 services:
+  gateway:
+    build: .
+    command: ["gateway", "--server", "scheduler:50051"]
+    ports:
+      - "127.0.0.1:8000:8000"
+    depends_on: [scheduler]
+    healthcheck:
+      test: ["CMD", "python", "-c", "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      start_period: 30m
+    init: true
+    restart: on-failure
+
   scheduler:
     build: .
     command: ["scheduler", "--worker-address", "worker:50061", "--redis", "redis://redis:6379"]

@@ -75,8 +75,9 @@ def test_our_own_names_exist():
     prose = re.sub(r"^\|.*$", "", TEXT, flags=re.M)
     spans = code_spans(" ".join([prose, *(ours for _, ours in ROWS)]))
     assert len(spans) > 100
-    # Those in brackets are shapes.
-    assert [span for span in spans if not span.startswith("[") and not exists(span)] == []
+    # Shapes are in brackets, and the gateway's tests check the metrics.
+    names = [span for span in spans if not re.match(r"\[|octavo_(?!api)", span)]
+    assert [name for name in names if not exists(name)] == []
 
 
 def test_links_lead_to_files():
