@@ -57,7 +57,7 @@ def random_simulation(random):
             kv_pin_share=random.choice([0.25, 0.9]),
             kv_event_tokens=True,
         ),
-        has_connector=has_host and random.random() < 0.4,
+        has_connector=has_host and random.random() < 0.6,
         public_ids=random.choices(range(VOCAB_SIZE), k=random.choice([0, 2 * size + 1])),
         max_batch_size=random.choice([1, 2, 4, 8]),
         max_batch_tokens=random.choice([1, 3, 8, 16]),
@@ -158,6 +158,16 @@ class CacheMachine(RuleBasedStateMachine):
                 add_random_request(random, simulation)
             case "reset" if random.random() < 0.5:
                 simulation.reset()
+
+    @precondition(lambda self: self.simulation.tiers.store)
+    @rule(random=generators)
+    def return_after_a_reset(self, random):
+        """Only the connector's store still has the blocks."""
+        simulation = self.simulation
+        simulation.reset()
+        for earlier in random.choices(simulation.requests, k=3):
+            secret = earlier.wish.script.secret
+            traffic.add_request(random, simulation, earlier.prompt, {"secret": secret})
 
     @precondition(lambda self: self.simulation.pins)
     @rule(random=generators)
