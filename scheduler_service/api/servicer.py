@@ -144,6 +144,8 @@ class ExecutorServicer(AdapterRpcs):
                 cache_groups=infos[0].cache_groups,
                 root_hash=self._fleet.root_hash(),
                 chat_template=model.tokenizer.chat.source if model.tokenizer else "",
+                max_open_requests=self._intake.settings.max_open_requests,
+                max_open_bytes=self._intake.settings.max_open_bytes,
             )
 
     async def GetStatus(

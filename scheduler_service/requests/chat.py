@@ -2,8 +2,10 @@
 
 import inspect
 import json
-import re
+from collections import defaultdict, deque
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from octavo_api.errors import OctavoError
@@ -12,8 +14,16 @@ from octavo_api.text_files import read_text
 from octavo_api.v1 import request_pb2 as pb
 
 Message = dict[str, Any]
+Tool = dict[str, Any]
 
-_USES_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
+# What a template can do is found by trying it.
+_PROBE_NAME = "octavo_probe"
+_PROBE_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": _PROBE_NAME, "description": "A", "parameters": _PROBE_PARAMETERS},
+}
+_QUESTION = {"role": "user", "content": "A"}
 # Arguments of the renderer behind apply_chat_template, and what it gives every template.
 _RENDERER_NAMES = frozenset({"messages", "conversations", "raise_exception", "strftime_now"})
 _TOOL_GUIDE = """You can call these functions:
@@ -45,7 +55,6 @@ class ChatTemplate:
         own = wrapper.chat_template or ""
         named = own if isinstance(own, dict) else {"default": own}
         self.source: str = named.get("tool_use") or named.get("default") or ""
-        self._has_tools = bool(_USES_TOOLS.search(self.source))
         # One of these is `chat_template`, through which a client could run a template of its own.
         options = inspect.signature(wrapper.apply_chat_template).parameters
         self._reserved = _RENDERER_NAMES.union(options) - {"documents"}
@@ -58,8 +67,8 @@ class ChatTemplate:
             raise OctavoError.invalid(field, f"cannot set {reserved[0]!r}")
         messages = [_as_dict(message) for message in chat.messages]
         try:
-            if not self._has_tools:
-                messages, tools = _with_tools_as_text(messages, tools), []
+            if tools or any("tool_calls" in own or own["role"] == "tool" for own in messages):
+                messages, tools = self._adapt(messages, tools)
             text: str = self._wrapper.apply_chat_template(
                 messages,
                 tools=tools or None,
@@ -72,6 +81,43 @@ class ChatTemplate:
         except Exception as error:  # A template can raise anything on messages it does not expect.
             raise OctavoError.invalid("prompt.chat", f"the chat template says: {error}") from None
         return text
+
+    def _adapt(
+        self, messages: list[Message], tools: list[Tool]
+    ) -> tuple[list[Message], list[Tool]]:
+        if self._shows_tools:
+            return messages if self._takes_parallel_calls else _with_single_calls(messages), tools
+        plain = _with_calls_as_text(messages)
+        if tools:
+            listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            guide = _TOOL_GUIDE.format(tools=listing)
+            if plain[0]["role"] == "system":
+                plain[0]["content"] += "\n\n" + guide
+            elif self._takes_system:
+                plain.insert(0, {"role": "system", "content": guide})
+            else:
+                plain[0]["content"] = guide + "\n\n" + plain[0]["content"]
+        return plain, []
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return _PROBE_NAME in self._try([_QUESTION], [_PROBE_TOOL])
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return _PROBE_NAME in self._try([{"role": "system", "content": _PROBE_NAME}, _QUESTION])
+
+    @cached_property
+    def _takes_parallel_calls(self) -> bool:
+        call = pb.ToolCall(id="123456789", name=_PROBE_NAME)
+        turn = _as_dict(pb.ChatMessage(role="assistant", tool_calls=[call, call]))
+        return bool(self._try([_QUESTION, turn], [_PROBE_TOOL]))
+
+    def _try(self, messages: list[Message], tools: list[Tool] | None = None) -> str:
+        try:
+            return str(self._wrapper.apply_chat_template(messages, tools=tools, tokenize=False))
+        except Exception:
+            return ""
 
     def _check_syntax(self) -> None:
         from jinja2 import TemplateSyntaxError
@@ -116,8 +162,8 @@ def _call_as_dict(call: pb.ToolCall) -> Message:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """For a template that would drop tools, calls and results. The tags are Hermes's."""
+def _with_calls_as_text(messages: list[Message]) -> list[Message]:
+    """For a template that would drop calls and results. The tags are Hermes's."""
     plain: list[Message] = []
     follows_result = False
     for message in messages:
@@ -133,11 +179,26 @@ def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) ->
         else:
             plain.append(message | {"content": text} | ({"role": "user"} if is_result else {}))
         follows_result = is_result
-    if tools:
-        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        guide = _TOOL_GUIDE.format(tools=listing)
-        if plain[0]["role"] == "system":
-            plain[0]["content"] += "\n\n" + guide
-        else:
-            plain.insert(0, {"role": "system", "content": guide})
     return plain
+
+
+def _with_single_calls(messages: list[Message]) -> list[Message]:
+    """Each call gets a turn of its own, and its result follows it."""
+    turns: list[Message] = []
+    index = 0
+    while index < len(messages):
+        message, index = messages[index], index + 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            turns.append(message)
+            continue
+        results: dict[str, deque[Message]] = defaultdict(deque)
+        while index < len(messages) and messages[index]["role"] == "tool":
+            results[messages[index].get("tool_call_id", "")].append(messages[index])
+            index += 1
+        for call in calls:
+            turns.append(message | {"tool_calls": [call]})
+            message = {"role": message["role"], "content": ""}
+            if own := results[call["id"]]:
+                turns.append(own.popleft())
+        turns += chain.from_iterable(results.values())
+    return turns

@@ -70,7 +70,7 @@ class Intake:
         self._library = library
         self._backend = backend
         self._observer = observer
-        self._settings = settings
+        self.settings = settings
         self._entries: dict[Generation, _Entry] = {}
         self._by_name: dict[tuple[str, str], Generation] = {}
         self.num_open = 0
@@ -86,7 +86,7 @@ class Intake:
             self._observer.refused(request, error)
             raise
         generation = Generation(
-            request, model, on_news, self._backlog, self._settings.max_callback_seconds
+            request, model, on_news, self._backlog, self.settings.max_callback_seconds
         )
         self._entries[generation] = entry
         self._observer.opened(generation)
@@ -186,7 +186,7 @@ class Intake:
         try:
             model, token_ids = self._backend.model(), get_token_ids()
             max_len = validation.check_tokens(request, token_ids, model, self._backend.limits())
-            adapter, has_reuse = self._entries[generation].adapter, self._settings.block_reuse
+            adapter, has_reuse = self._entries[generation].adapter, self.settings.block_reuse
             num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
             order = make_order(request, token_ids, max_len, adapter, model, has_reuse, num_public)
             self._backend.submit(generation, order)
@@ -197,14 +197,14 @@ class Intake:
             generation.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
 
     def _reserve(self, num_bytes: int) -> None:
-        if num_bytes > (limit := self._settings.max_open_bytes):
+        if num_bytes > (limit := self.settings.max_open_bytes):
             message = f"the request has {num_bytes} bytes, and max_open_bytes is {limit}"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "prompt")
         for name, total in (
             ("max_open_requests", self.num_open + 1),
             ("max_open_bytes", self._num_open_bytes + num_bytes),
         ):
-            if total > (limit := getattr(self._settings, name)):
+            if total > (limit := getattr(self.settings, name)):
                 message = f"the server is full: {name} is {limit}. Try again later."
                 raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self.num_open += 1

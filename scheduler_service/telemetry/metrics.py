@@ -109,10 +109,14 @@ class _Collecting(Collector):
 
 
 def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
-    whole = [([worker.address], worker) for worker in workers]
+    # The sockets of `octavo serve` have new paths at each start.
+    whole = [
+        ([str(index) if worker.address.startswith("unix:") else worker.address], worker)
+        for index, worker in enumerate(workers)
+    ]
     tiers = [
-        ([worker.address, tier], getattr(worker.adapter_cache, tier))
-        for worker in workers
+        ([*labels, tier], getattr(worker.adapter_cache, tier))
+        for labels, worker in whole
         for tier in ("host", "device")
     ]
     for table, labels, sources in (

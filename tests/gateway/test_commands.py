@@ -81,7 +81,7 @@ def test_a_batch_overwrites_no_other_file(stage, files):
     given.write_text(row("a"))
     output.write_text("My notes")
     result = run_octavo("batch", given, "-o", output, "--url", stage.url)
-    assert_clear_error(result, "answers no row of the input")
+    assert_clear_error(result, "answer no row of the input as it now is: 1.")
     assert output.read_text() == "My notes"
 
 

@@ -95,6 +95,22 @@ def test_a_stream_beyond_the_context_gets_no_headers_first(client, fields):
     assert error.code == "context_length_exceeded"
 
 
+def test_an_empty_prompt_is_not_too_long(client):
+    assert refusal(client.completions.create, model="actor", prompt="").code is None
+
+
+def test_a_batch_that_could_never_fit_is_not_told_to_retry(client):
+    error = refusal(client.completions.create, model="actor", prompt=["a" * 200_000] * 16, n=128)
+    assert "max_open_bytes" in error.message
+
+
+def test_brackets_count_only_outside_strings(client):
+    options = {"model": "actor", "prompt": "a", "max_tokens": 1}
+    assert client.completions.create(user='\\"[{\\' * 40_000, **options).choices
+    with pytest.raises(openai.BadRequestError, match="32768 objects and arrays"):
+        client.completions.create(extra_body={"metadata": ["\\", *[{}] * 40_000]}, **options)
+
+
 def test_without_max_tokens_an_answer_fills_the_context(stage, client):
     extra = {"ignore_eos": True}
     answer = client.completions.create(model="actor", prompt=[5] * 4070, extra_body=extra)

@@ -101,9 +101,17 @@ def test_arguments_are_sent_before_their_call_ends(stage, client):
     assert list(chunks)[-1].choices[0].finish_reason == "tool_calls"
 
 
-def test_a_call_that_is_cut_short_ends_for_its_length(client):
-    options = request("hermes", tools=TOOLS, max_tokens=18)
-    assert client.chat.completions.create(**options).choices[0].finish_reason == "length"
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"max_tokens": 3}, "length"),
+        ({"stop": "city"}, "stop"),
+    ],
+)
+def test_a_call_that_is_cut_short_says_so(client, options, reason):
+    options = request("plain", tools=TOOLS, tool_choice=WEATHER, seed=0, **options)
+    (choice,) = client.chat.completions.create(**options).choices
+    assert (choice.finish_reason, choice.message.content or "") == (reason, "")
 
 
 @pytest.mark.parametrize("tool_choice", ["required", WEATHER], ids=["required", "named"])

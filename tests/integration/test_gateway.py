@@ -111,7 +111,7 @@ def test_a_batch_of_prompts_in_any_form(client, model, tokenizer):
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_an_echo_scores_the_prompt_even_when_it_is_cached(client, model, tokenizer, max_tokens):
-    prompt = PROMPT * 6
+    prompt = f"{PROMPT}<|im_end|>" * 5
     for _ in range(2):
         answer = complete(client, prompt=prompt, echo=True, logprobs=2, max_tokens=max_tokens)
         (choice,) = answer.choices

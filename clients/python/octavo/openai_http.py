@@ -19,9 +19,10 @@ _READ_BUFFER_BYTES = 8 << 20
 
 def root_url(url: str) -> str:
     """People give it with and without /v1."""
-    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).netloc:
-        raise SettingsError(f"--url must be like http://HOST:PORT, not {url!r}")
-    return url.rstrip("/").removesuffix("/v1")
+    with suppress(ValueError):
+        if urlsplit(url).scheme in ("http", "https") and urlsplit(url).netloc:
+            return url.rstrip("/").removesuffix("/v1")
+    raise SettingsError(f"--url must be like http://HOST:PORT, not {url!r}")
 
 
 def open_session(headers: dict[str, str] | None = None) -> aiohttp.ClientSession:

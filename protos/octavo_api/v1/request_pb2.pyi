@@ -148,7 +148,7 @@ class Chat(_message.Message):
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each a JSON object in OpenAI's form: {"type": "function", "function": {...}}.
-        If the template has no place for tools, the system message describes them.
+        If the template has no place for tools, the first message describes them.
         """
 
     def __init__(

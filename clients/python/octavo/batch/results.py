@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from octavo.batch.rows import BatchError, Row
 
 _START = b'{"id": "batch_req_'
+_MAX_LISTED = 20
 
 
 class Results:
@@ -62,7 +63,7 @@ def _lock(file: BinaryIO, path: Path) -> None:
 
 
 def _copy_answers(old: BinaryIO, new: BinaryIO, path: Path, ids: set[str]) -> set[str]:
-    done_ids = set()
+    done_ids, strays = set(), []
     old.seek(0)
     for number, line in enumerate(old, 1):
         if not (text := line.removeprefix(b"\xef\xbb\xbf").strip()):
@@ -76,13 +77,16 @@ def _copy_answers(old: BinaryIO, new: BinaryIO, path: Path, ids: set[str]) -> se
                 continue
             is_error = is_known = False
         if not (is_known or (is_error and text.startswith(_START))):
-            raise BatchError(
-                f"line {number} of {path} answers no row of the input. "
-                "Remove that line, or choose another --output."
-            )
-        if not is_error:
+            strays.append(number)
+        elif not is_error:
             done_ids.add(entry["id"])
             new.write(text + b"\n")
+    if strays:
+        listing = ", ".join(map(str, strays[:_MAX_LISTED])) + ", ..." * (len(strays) > _MAX_LISTED)
+        raise BatchError(
+            f"{path} has lines that answer no row of the input as it now is: {listing}. "
+            "Remove them, or choose another --output."
+        )
     new.flush()
     os.fsync(new.fileno())
     return done_ids

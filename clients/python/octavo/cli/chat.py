@@ -70,9 +70,11 @@ def _questions() -> Iterator[str]:
         with suppress(ImportError):
             import_module("readline")
     with suppress(EOFError):
-        while (text := input("> " * is_typed)).strip() != "/quit":
+        while (text := input("> " * is_typed).lstrip("\ufeff")).strip() != "/quit":
             while text.endswith("\\"):
-                text = text[:-1] + "\n" + input("  " * is_typed)
+                text = text[:-1]
+                with suppress(EOFError):
+                    text += "\n" + input("  " * is_typed)
             if text.strip():
                 yield text
 

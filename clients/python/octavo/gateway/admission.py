@@ -16,6 +16,8 @@ from octavo_api.settings import GatewaySettings
 _MAX_OPEN_BYTES = 256 << 20
 # The parser's own limit.
 MAX_DEPTH = 200
+# Checking an object costs far more than its bytes do.
+MAX_CONTAINERS = 1 << 15
 
 
 class Admission:
@@ -65,7 +67,18 @@ class Admission:
             raise ApiError(413, f"the body exceeds max_http_body_bytes, which is {limit}")
 
 
+def _num_containers(data: bytes | bytearray) -> int:
+    return data.count(b"{") + data.count(b"[")
+
+
+def _without_strings(data: bytearray) -> bytes:
+    return b"".join(bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+
+
 def _parse(data: bytearray) -> Any:
+    is_suspect = _num_containers(data) > MAX_CONTAINERS
+    if is_suspect and _num_containers(_without_strings(data)) > MAX_CONTAINERS:
+        raise ApiError(400, f"the body has more than {MAX_CONTAINERS} objects and arrays")
     try:
         return from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import string
 from typing import Any
 
 from octavo.gateway import logprobs, reasoning, tool_calls
@@ -33,6 +34,7 @@ class Chat(Endpoint):
         }
         self._functions = _callable_functions(body)
         self._is_parallel = body.parallel_tool_calls and not body.tool_choice.function
+        self._requires_call = body.tool_choice.type in ("function", "required")
         self._has_logprobs, self._returns_ids = body.logprobs, body.return_token_ids
         self._tags_calls, self._place = model.tags_calls, Place.ANSWER
         self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
@@ -43,7 +45,7 @@ class Chat(Endpoint):
             request.max_tokens = body.max_completion_tokens
             self.params["max_tokens"] = "max_completion_tokens"
         if self._functions:
-            self._guide_calls(is_required=body.tool_choice.type != "auto")
+            self._guide_calls(self._requires_call)
 
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
         request, model = self._base, self._model
@@ -77,8 +79,11 @@ class Chat(Endpoint):
             text, calls = finder.feed(text, bool(reason))
             if calls := [call for call in calls if self._is_parallel or not call.index]:
                 said["tool_calls"] = list(map(self._call, calls))
-            if finder.num_calls and reason == "stop":
+            if finder.num_calls and reason == "stop" and not finder.is_in_arguments:
                 reason = "tool_calls"
+            if self._requires_call:
+                # It could only be the start of a call that was cut short.
+                text = ""
         if text:
             said["content"] = text
         elif is_first and "tool_calls" in said:
@@ -109,8 +114,13 @@ class Chat(Endpoint):
             call["index"] = piece.index
         if piece.name:
             call["function"]["name"] = piece.name
-            call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+            call |= {"id": _call_id(), "type": "function"}
         return call
+
+
+def _call_id() -> str:
+    """Mistral's templates take no other form."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def _callable_functions(body: ChatBody) -> list[Function]:

@@ -73,7 +73,7 @@ class Completions(Endpoint):
             return ""
         text = given.text or self._model.text(tokens.ids)
         if self._has_logprobs:
-            logprobs.extend(choice["logprobs"], tokens)
+            logprobs.extend(choice["logprobs"], tokens, given.text)
             logprobs.offset = len(text)
         return text
 

@@ -56,7 +56,8 @@ class ApiError(Exception):
         names = _PARAMS | dict(params or {})
         param = names.get(error.field) or names.get(first) or _RENAMED.get(last, last)
         problem = error.message.removeprefix(f"{error.field}: ")
-        code = "context_length_exceeded" if "context limit" in problem else None
+        is_too_long = "context limit" in problem and not problem.endswith(" 0")
+        code = "context_length_exceeded" if is_too_long else None
         return cls(status, f"{param}: {problem}", param, code)
 
     @property

@@ -33,12 +33,16 @@ class CompletionLogprobs:
         self._model = model
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def extend(self, columns: Json, tokens: Tokens) -> None:
+    def extend(self, columns: Json, tokens: Tokens, source: str = "") -> None:
+        """`source` is a prompt's text, in which special tokens may be spelt out."""
         text = self._model.token_text
         for token_id in tokens.ids:
             columns["tokens"].append(text(token_id))
             columns["text_offset"].append(self.offset)
-            self.offset += len(self._decoder.decode(self._model.text_bytes(token_id)))
+            data = self._model.text_bytes(token_id)
+            if not data and source.startswith(text(token_id), self.offset):
+                data = self._model.token_bytes(token_id)
+            self.offset += len(self._decoder.decode(data))
         # A prompt's first token has none.
         unscored = [None] * (len(tokens.ids) - len(tokens.logprobs))
         columns["token_logprobs"] += unscored

@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -23,8 +24,11 @@ from octavo.gateway.served_model import ServedModel
 from octavo.gateway.telemetry import VISIT, Telemetry, Visit
 from octavo_api.errors import OctavoError
 from octavo_api.settings import GatewaySettings
+from octavo_api.v1.request_pb2 import GenerateRequest
 
 _TENANT_HEADER = "X-Octavo-Tenant"
+# A larger body is checked on a thread, so that streams go on.
+_QUICK_BYTES = 64 << 10
 _Code = grpc.StatusCode
 # How a scheduler refuses a name that is no adapter's, or could be none, or when adapters are off.
 _NO_SUCH_ADAPTER = (_Code.NOT_FOUND, _Code.INVALID_ARGUMENT, _Code.FAILED_PRECONDITION)
@@ -78,7 +82,10 @@ class Routes:
     ) -> web.StreamResponse:
         async with self._admission.admit(request) as values:
             connection = self._link.connection()
-            endpoint = kind(values, connection.model)
+            if request.content.total_bytes > _QUICK_BYTES:
+                endpoint = await asyncio.to_thread(kind, values, connection.model)
+            else:
+                endpoint = kind(values, connection.model)
             # Parsed JSON is many times the size of its text.
             values.clear()
             try:
@@ -99,6 +106,7 @@ class Routes:
         for index, message in enumerate(messages):
             message.tenant, message.traceparent = tenant, visit.traceparent
             message.request_id = f"{endpoint.id}-{index}" if len(messages) > 1 else endpoint.id
+        _require_room(messages, endpoint.n, connection.model)
         with Exchange(connection.stream, messages, endpoint.n) as exchange:
             reply = Reply(request, endpoint, exchange, self._settings)
             try:
@@ -163,6 +171,16 @@ class Routes:
             of_scheduler = await self._link.metrics()
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=self._telemetry.text(of_scheduler).encode(), headers=headers)
+
+
+def _require_room(messages: list[GenerateRequest], n: int, model: ServedModel) -> None:
+    """A batch that would fill the scheduler by itself must not be told to try again."""
+    if len(messages) == 1:
+        return
+    num_bytes = sum(own.ByteSize() + (n - 1) * own.prompt.ByteSize() for own in messages)
+    for name, total in (("max_open_requests", len(messages)), ("max_open_bytes", num_bytes)):
+        if total > (limit := getattr(model.info, name)):
+            raise ApiError.invalid("prompt", f"the batch needs {total}, and {name} is {limit}")
 
 
 async def _name_response(request: web.Request, response: web.StreamResponse) -> None:

@@ -170,10 +170,14 @@ class Common(Body):
     skip_special_tokens: Literal[True] = True
 
 
+def _false_as_none(value: Any) -> Any:
+    return None if value is False else value
+
+
 class CompletionBody(Common):
     prompt: Any
     echo: bool = False
-    logprobs: Int32 | None = None
+    logprobs: Annotated[Int32 | None, BeforeValidator(_false_as_none)] = None
     best_of: int | None = None
     suffix: Literal[""] = ""
 

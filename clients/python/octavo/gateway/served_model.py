@@ -23,10 +23,11 @@ class ServedModel:
             settings.reasoning_format == "auto"
             and (reasoning.OPENING in template or reasoning.CLOSING in template)
         )
-        # Llama's templates give a tool's result the role ipython.
+        # Llama's templates give a tool's result the role ipython. Mistral's calls are bare too,
+        # after a special token.
+        is_bare = "ipython" in template or "[TOOL_CALLS]" in template
         self.tags_calls = settings.tool_call_format == "hermes" or (
-            settings.tool_call_format == "auto"
-            and (tool_calls.OPENING in template or "ipython" not in template)
+            settings.tool_call_format == "auto" and (tool_calls.OPENING in template or not is_bare)
         )
 
     def token_bytes(self, token_id: int) -> bytes:

@@ -38,6 +38,8 @@ class _Nesting:
     def __init__(self) -> None:
         self.depth = 0
         self.is_in_string = self._is_escaped = False
+        # By a tag outside a string, as when a model leaves out a closing brace.
+        self.is_broken = False
 
     def push(self, char: str) -> None:
         if self._is_escaped:
@@ -45,13 +47,14 @@ class _Nesting:
         elif self.is_in_string:
             self._is_escaped, self.is_in_string = char == "\\", char != '"'
         else:
-            self.is_in_string = char == '"'
+            self.is_in_string, self.is_broken = char == '"', char == "<"
             self.depth += (char in "{[") - (char in "}]")
 
 
 class CallFinder:
     def __init__(self, names: Collection[str], is_tagged: bool) -> None:
         self.num_calls = 0
+        self.is_in_arguments = False
         self._names = names
         self._is_tagged = is_tagged
         self._held = ""  # it may yet be part of a call
@@ -85,7 +88,7 @@ class CallFinder:
                 while (char := (yield)).isspace():
                     pass
                 if not (char == "{" and (yield from self._read_call())):
-                    self._release(char == "<")
+                    self._release(self._held.endswith("<"))
             elif tag == CLOSING and self.num_calls:
                 self._held = ""
             elif not (OPENING.startswith(tag) or CLOSING.startswith(tag)):
@@ -107,6 +110,8 @@ class CallFinder:
         nesting.push("{")
         while nesting.depth:
             nesting.push(char := (yield))
+            if nesting.is_broken:
+                return False
             if nesting.is_in_string or len(self._held) - start > _MAX_HEAD_CHARS:
                 continue
             if char == ":" and (key := _FIRST_KEY.fullmatch(self._held, start)):
@@ -119,21 +124,25 @@ class CallFinder:
         call = _parse(self._held[start:])
         if not isinstance(call, dict) or not call.keys() <= {key[1:-1] for key in _CALL_KEYS}:
             return False
+        if not (self._is_tagged or call.keys() & {"arguments", "parameters"}):
+            return False
         arguments = call.get("arguments", call.get("parameters")) or {}
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         return self._begin(call.get("name"), arguments)
 
     def _read_arguments(self, nesting: _Nesting) -> _Reading:
-        is_open = True
+        self.is_in_arguments = True
         while nesting.depth:
             nesting.push(char := (yield))
+            if nesting.is_broken:
+                break
             self._held = ""
-            if is_open:
+            if self.is_in_arguments:
                 if not self._pieces:
                     self._pieces.append(CallPiece(self.num_calls - 1, None, ""))
                 self._pieces[-1].arguments += char
-                is_open = nesting.depth > 1
+                self.is_in_arguments = nesting.depth > 1
         return True
 
     def _begin(self, name: object, arguments: str) -> bool:
