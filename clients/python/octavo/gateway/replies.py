@@ -13,6 +13,8 @@ from octavo_api.settings import GatewaySettings
 
 # A write is timed, so it is short enough that a slow reader is not taken for a stalled one.
 _WRITE_BYTES = 64 << 10
+# With no more than this unsent, a write cannot wait, and a timer would be a sixth of its cost.
+_UNTIMED_BYTES = 8 << 10
 # More values than this are encoded on a thread, so that other streams go on.
 _QUICK_VALUES = 10_000
 _STREAM_HEADERS = {
@@ -114,12 +116,15 @@ class Reply:
 
     async def _write(self, data: bytes) -> None:
         self._is_quiet = self._is_keep_alive_due = False
+        transport = self._request.transport
+        if transport and transport.get_write_buffer_size() + len(data) <= _UNTIMED_BYTES:
+            return await self.response.write(data)
         try:
             for start in range(0, len(data), _WRITE_BYTES):
                 async with asyncio.timeout(self._settings.http_stall_seconds):
                     await self.response.write(data[start : start + _WRITE_BYTES])
         except TimeoutError:
-            if transport := self._request.transport:
+            if transport:
                 transport.abort()
             raise StalledError from None
 
