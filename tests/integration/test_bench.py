@@ -13,7 +13,7 @@ from octavo.bench.selection import add_arrivals, named_workloads
 from octavo.bench.turns import pool_settings
 from octavo.bench.workloads import WORKLOADS, BenchError, Job, Workload
 from octavo.cli.main import app
-from octavo.completion import Completion
+from octavo.completion import Completion, Usage
 from tests.support.programs import assert_clear_error, run_octavo
 
 LINES = [
@@ -185,6 +185,7 @@ def test_a_coalesced_piece_counts_as_one_gap(plain_server, monkeypatch):
         assert options["top_k"] == 5
         for count in (1, 9):
             yield Completion("", [0] * count, [])
+        yield Completion(usage=Usage(1, 0, 10))
 
     monkeypatch.setattr("octavo.AsyncClient.stream", stream)
     workload = Workload("made up", [(1, 10)], options={"top_k": 5}, is_multiplexed=False)
