@@ -103,7 +103,9 @@ def test_the_model_answers_to_its_served_names_only(chat_client, chat_model):
     assert (caught.value.code, caught.value.field) == (grpc.StatusCode.NOT_FOUND, "model")
 
 
-def test_tenants_share_no_cached_prefix(plain_server):
+def test_tenants_share_no_cached_prefix(plain_server, plain_client):
+    # One of another test's prompts may start with the same token.
+    plain_client.reset_prefix_cache()
     prompt = list(range(200, 265))
     for tenant in ("first", "second", ""):
         with Client(plain_server.address, tenant=tenant) as client:
