@@ -1,6 +1,4 @@
-from octavo_api.process import importing, run_service
-
-with importing():
-    from gpu_worker.service.server import serve
+from gpu_worker.service.server import serve
+from octavo_api.process import run_service
 
 run_service("gpu_worker", "worker", serve)

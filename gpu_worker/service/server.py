@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
 from octavo_api.limits import MAX_STEP_BYTES
-from octavo_api.process import announce_ready
+from octavo_api.process import announce_ready, importing
 from octavo_api.settings import (
     DEFAULT_WORKER_PORT,
     LaunchSettings,
@@ -49,7 +49,8 @@ async def serve(values: Mapping[str, Any]) -> None:
 
 
 def _start_replica(values: Mapping[str, Any]) -> "Replica":
-    from gpu_worker.replica import start_replica
+    with importing():
+        from gpu_worker.replica import start_replica
 
     settings = select(WorkerSettings, values)
     # Only a launcher's workers are known to share a machine.
