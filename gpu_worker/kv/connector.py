@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
 LAYOUT_VERSION = 1
-HASH_BYTES = 16
 
 
 class BlockKey(NamedTuple):

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
-from gpu_worker.kv.connector import HASH_BYTES, BlockKey, KvConnector
+from gpu_worker.kv.connector import BlockKey, KvConnector
 from gpu_worker.kv.host_pool import HostPool
 from gpu_worker.kv.ids import pool_of, read_ids
+from octavo_api.block_hash import HASH_BYTES
 from octavo_api.errors import OctavoError
 from octavo_api.v1.worker_pb2 import StoredBlocksRequest
 

@@ -24,6 +24,11 @@ def channel_options(max_message_bytes: int = MAX_MESSAGE_BYTES) -> list[tuple[st
     ]
 
 
+def worker_name(index: int, address: str) -> str:
+    """The sockets of `octavo serve` have new paths at each start, so those go by number."""
+    return str(index) if address.startswith("unix:") else address
+
+
 def join_address(host: str, port: int) -> str:
     if host.startswith("unix:"):
         return host

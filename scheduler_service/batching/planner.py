@@ -55,6 +55,10 @@ class Planner(Roster):
         self._is_short_of_room = False
         self._blocked: Sequence | None = None
 
+    @property
+    def num_steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is none until something changes."""
         if len(self._in_flight) >= self._limits.pipeline_depth:

@@ -93,7 +93,6 @@ class Engine:
         self._traffic = BlockTraffic(bulk_stub, token, self._planner)
         self._is_renewal_due = True
         self._counters = executor_pb2.WorkerStatus()
-        self._num_unfinished_steps = 0
         self._progress_time = 0.0
 
     @property
@@ -181,7 +180,7 @@ class Engine:
             kv_cache=kv_stats(self.kv, self._traffic),
         )
         status.MergeFrom(self._counters)
-        if self._num_unfinished_steps:
+        if self._planner.num_steps_in_flight:
             status.seconds_without_progress = time.monotonic() - self._progress_time
         status.num_preemptions = self._planner.num_preemptions
         if self.adapters:
@@ -207,9 +206,8 @@ class Engine:
             released = self._attachments.take_released()
             if step:
                 message = encode_step(step, token)
-                if not self._num_unfinished_steps:
+                if self._planner.num_steps_in_flight == 1:
                     self._progress_time = time.monotonic()
-                self._num_unfinished_steps += 1
                 for sequence in step.new_sequences:
                     timeline = self._generations[sequence.tally].timeline
                     timeline.first_scheduled_time = timeline.first_scheduled_time or time.time()
@@ -245,7 +243,6 @@ class Engine:
             # Woken before the clients' handlers, so that the next step goes out ahead of responses.
             self._changed.set()
             result, now = decode_result(message), time.time()
-            self._num_unfinished_steps -= 1
             self._progress_time = time.monotonic()
             described = list(self._generations.values()) if self._stats.has_requests else []
             self._refresh()

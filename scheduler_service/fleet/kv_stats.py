@@ -16,14 +16,13 @@ def kv_stats(kv: KvManager, traffic: BlockTraffic) -> stats_pb2.KvCacheStats:
         saved_blocks=traffic.num_saved,
         onboard_seconds=traffic.onboard_seconds,
     )
+    stats.alloc_total_blocks, stats.alloc_new_blocks = kv.num_allocations
     for group in kv.groups:
         pool = group.device
         stats.max_num_blocks += pool.num_blocks
         stats.free_num_blocks += pool.num_free
         stats.used_num_blocks += pool.num_blocks - pool.num_free
         stats.num_free_blocks_per_window_size[group.window] += pool.num_free
-        stats.alloc_total_blocks += pool.num_allocations
-        stats.alloc_new_blocks += pool.num_allocations - pool.num_evictions
         stats.allocated_bytes += pool.num_blocks * group.spec.block_bytes
         stats.max_host_blocks += group.host.num_blocks
         stats.cached_host_blocks += group.host.num_cached

@@ -11,6 +11,7 @@ from typing import Protocol
 import grpc
 
 from octavo_api.errors import OctavoError
+from octavo_api.open_bytes import open_bytes
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import adapter_pb2, response_pb2
 from octavo_api.v1 import request_pb2 as pb
@@ -81,7 +82,8 @@ class Intake:
     def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
         """Starts a request, or raises. The caller must close what it gets."""
         try:
-            model, entry = self._backend.model(), self._admit(request)
+            model = self._backend.model()
+            entry = self._admit(request, model)
         except OctavoError as error:
             self._observer.refused(request, error)
             raise
@@ -138,12 +140,10 @@ class Intake:
         bounds.ids_below("prompt", token_ids, model.vocab_size)
         return token_ids
 
-    def _admit(self, request: pb.GenerateRequest) -> _Entry:
-        validation.check_request(request, self._backend.model(), self._backend.limits())
-        # Each sequence has a copy of the prompt.
-        num_copies = max(beam_width(request.sampling), request.sampling.num_sequences, 1) - 1
-        num_bytes = request.ByteSize() + (num_copies and num_copies * request.prompt.ByteSize())
-        entry = _Entry((request.tenant, request.request_id), num_bytes)
+    def _admit(self, request: pb.GenerateRequest, model: ServedModel) -> _Entry:
+        validation.check_request(request, model, self._backend.limits())
+        num_sequences = max(beam_width(request.sampling), request.sampling.num_sequences)
+        entry = _Entry((request.tenant, request.request_id), open_bytes(request, num_sequences))
         if entry.name in self._by_name:
             message = f"request_id: the tenant has an open request {request.request_id!r}"
             raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
@@ -169,9 +169,7 @@ class Intake:
         def encode() -> "array[int]":
             if prompt.HasField("token_ids") or not model.tokenizer:
                 return array("i", prompt.token_ids.ids)
-            if prompt.HasField("chat"):
-                return array("i", model.tokenizer.encode_chat(prompt.chat))
-            return array("i", model.tokenizer.encode(prompt.text))
+            return array("i", model.tokenizer.encode_prompt(prompt))
 
         return asyncio.get_running_loop().run_in_executor(self._threads, encode)
 

@@ -28,12 +28,7 @@ class PublicPrefixes:
                 if not prompt.HasField("token_ids"):
                     if tokenizer is None:
                         raise OctavoError.invalid("prompt", "the model has no tokenizer; list ids")
-                    is_chat = prompt.HasField("chat")
-                    token_ids = (
-                        tokenizer.encode_chat(prompt.chat)
-                        if is_chat
-                        else tokenizer.encode(prompt.text)
-                    )
+                    token_ids = tokenizer.encode_prompt(prompt)
             except OctavoError as error:
                 raise StartupError(f"cannot use --public-prefix {path}: {error}") from None
             self._token_ids.append(np.array(token_ids, np.int32))

@@ -77,6 +77,12 @@ class Tokenizer:
         # The template writes BOS itself if the model wants one.
         return self.encode(self.chat.render(chat), add_special_tokens=False)
 
+    def encode_prompt(self, prompt: request_pb2.Prompt) -> list[int]:
+        """Of a chat or a text."""
+        return (
+            self.encode_chat(prompt.chat) if prompt.HasField("chat") else self.encode(prompt.text)
+        )
+
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=False)
         return text

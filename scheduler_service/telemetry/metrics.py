@@ -20,7 +20,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from octavo_api.buckets import LATENCY_BUCKETS
-from octavo_api.transport import ListenError
+from octavo_api.transport import ListenError, worker_name
 from octavo_api.v1.executor_pb2 import WorkerStatus
 
 _SCRAPE_SECONDS = 10
@@ -109,11 +109,7 @@ class _Collecting(Collector):
 
 
 def _of_workers(workers: list[WorkerStatus]) -> Iterator[Metric]:
-    # The sockets of `octavo serve` have new paths at each start.
-    whole = [
-        ([str(index) if worker.address.startswith("unix:") else worker.address], worker)
-        for index, worker in enumerate(workers)
-    ]
+    whole = [([worker_name(index, worker.address)], worker) for index, worker in enumerate(workers)]
     tiers = [
         ([*labels, tier], getattr(worker.adapter_cache, tier))
         for labels, worker in whole

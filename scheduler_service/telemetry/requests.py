@@ -9,10 +9,10 @@ from octavo_api.logs import log_event
 from octavo_api.tracing import Span, start_span
 from octavo_api.v1 import request_pb2, response_pb2
 from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.validation import MAX_NAME_CHARS
 from scheduler_service.telemetry.metrics import Metrics
 
 _STAGES = ("scheduler.queue", "scheduler.prefill", "scheduler.decode")
-_MAX_NAME_CHARS = 256
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _names(request: request_pb2.GenerateRequest) -> dict[str, str]:
     lora = request.lora
     adapter = str(lora.task_id) if lora.HasField("task_id") else lora.name
     names = {"request_id": request.request_id, "tenant": request.tenant, "adapter": adapter}
-    return {key: name[:_MAX_NAME_CHARS] for key, name in names.items()}
+    return {key: name[:MAX_NAME_CHARS] for key, name in names.items()}
 
 
 def _outcome(generation: Generation) -> str:

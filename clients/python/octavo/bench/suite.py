@@ -180,7 +180,7 @@ class _Bench:
     def _measure_turns(self, timer: Timer) -> Report:
         turns = Turns(self._client, self._driver, timer.workload)
         rate_without = turns.rate_without_host_pool()
-        runs = [timer.run(index) for index in range(self._num_runs)]
+        runs = timer.runs()
         report = timer.summarize(runs)
         return replace(
             report,

@@ -44,10 +44,13 @@ class Timer:
             if workload.overload:
                 yield self._overloaded(peak)
         for rate, load in sorted(arrivals, key=lambda arrival: arrival[0]):
-            yield self.summarize([self.run(i, rate) for i in range(self.num_runs)], rate, load)
+            yield self.summarize(self.runs(rate), rate, load)
 
     def at_once(self) -> Report:
-        return self.summarize([self.run(index) for index in range(self.num_runs)])
+        return self.summarize(self.runs())
+
+    def runs(self, rate: float | None = None) -> list[Run]:
+        return [self.run(index, rate) for index in range(self.num_runs)]
 
     def run(self, index: int, rate: float | None = None) -> Run:
         workload = self.workload
@@ -68,7 +71,7 @@ class Timer:
             self, workload=replace(self.workload, lengths=self.workload.lengths * factor)
         )
         rate = factor * peak.request_rate
-        report = flood.summarize([flood.run(i, rate) for i in range(self.num_runs)], rate, factor)
+        report = flood.summarize(flood.runs(rate), rate, factor)
         return replace(
             report, peer_rates={"peak": peak.rate}, ratios={"peak": report.rate / peak.rate}
         )

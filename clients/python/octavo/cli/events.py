@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from google.protobuf.message import Message
 
 from octavo.cli.flags import JsonFlag, ServerFlag
+from octavo.cli.status import plain
 from octavo.client import Client
 from octavo.request import DEFAULT_SERVER
 from octavo_api.settings import KvCacheSettings, SettingsError
@@ -43,7 +43,7 @@ def events(
     else:
         batches = _from_server(server or DEFAULT_SERVER)
     for batch in batches:
-        for line in [json.dumps(_plain(batch))] if as_json else _lines(batch):
+        for line in [json.dumps(plain(batch, has_unset=False))] if as_json else _lines(batch):
             print(line, flush=True)
 
 
@@ -75,16 +75,3 @@ def _lines(batch: pb.KvEventBatch) -> Iterator[str]:
             )
     if batch.is_closed:
         yield f"{batch.worker} closed"
-
-
-def _plain(value: Any) -> Any:
-    """Unlike protobuf's JSON mapping, this has hashes in hex and counts as numbers."""
-    if isinstance(value, Message):
-        return {
-            field.name: _plain(getattr(value, field.name))
-            for field in value.DESCRIPTOR.fields
-            if not field.has_presence or value.HasField(field.name)
-        }
-    if isinstance(value, bytes):
-        return value.hex()
-    return value if isinstance(value, str | int) else [_plain(item) for item in value]

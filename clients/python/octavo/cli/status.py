@@ -56,14 +56,18 @@ def status(
     Console(markup=False, width=1000).print(table)
 
 
-def plain(value: Any) -> Any:
-    """Like protobuf's JSON mapping, except that 64-bit counts stay numbers."""
+def plain(value: Any, has_unset: bool = True) -> Any:
+    """Like protobuf's JSON mapping, except that 64-bit counts stay numbers and bytes are hex."""
     if isinstance(value, Message):
-        return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+        return {
+            field.name: plain(getattr(value, field.name), has_unset)
+            for field in value.DESCRIPTOR.fields
+            if has_unset or not field.has_presence or value.HasField(field.name)
+        }
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: plain(item, has_unset) for key, item in value.items()}
     if value is None or isinstance(value, str | int | float):
         return value
-    return [plain(item) for item in value]
+    return [plain(item, has_unset) for item in value]

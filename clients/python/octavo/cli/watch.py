@@ -9,6 +9,7 @@ from rich.table import Table
 
 from octavo.client import Client
 from octavo_api.errors import OctavoError
+from octavo_api.transport import worker_name
 from octavo_api.v1 import adapter_pb2
 from octavo_api.v1.executor_pb2 import WorkerStatus
 
@@ -45,7 +46,7 @@ class _View:
         kv = _table("KV pools", "In use", "Cached", "On the host", "Hit rate")
         caches = _table("Adapters", "In use", "Device", "Pages used", "Host", "Pages used", "Loads")
         for index, worker in enumerate(state.workers):
-            name = str(index) if worker.address.startswith("unix:") else worker.address
+            name = worker_name(index, worker.address)
             if not worker.is_live:
                 load.add_row(name, "not connected")
                 continue

@@ -34,7 +34,7 @@ class Chat(Endpoint):
         }
         self._functions = _callable_functions(body)
         self._is_parallel = body.parallel_tool_calls and not body.tool_choice.function
-        self._requires_call = body.tool_choice.type in ("function", "required")
+        self._requires_call = body.tool_choice.is_required
         self._has_logprobs, self._returns_ids = body.logprobs, body.return_token_ids
         self._tags_calls, self._place = model.tags_calls, Place.ANSWER
         self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
@@ -45,7 +45,7 @@ class Chat(Endpoint):
             request.max_tokens = body.max_completion_tokens
             self.params["max_tokens"] = "max_completion_tokens"
         if self._functions:
-            self._guide_calls(self._requires_call)
+            self._guide_calls()
 
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
         request, model = self._base, self._model
@@ -99,9 +99,9 @@ class Chat(Endpoint):
                 choice["prompt_token_ids"] = piece.prompt.tokens.ids.tolist()
         return choice if said or reason or self._has_logprobs or self._returns_ids else None
 
-    def _guide_calls(self, is_required: bool) -> None:
+    def _guide_calls(self) -> None:
         """Under any guide, calls are bare JSON: the guide could not let a tag through."""
-        request = self._base
+        request, is_required = self._base, self._requires_call
         if is_required or request.HasField("guide"):
             answer = None if is_required else request.guide
             request.guide.CopyFrom(calls_guide(self._functions, self._is_parallel, answer))
@@ -131,7 +131,7 @@ def _callable_functions(body: ChatBody) -> list[Function]:
         raise ApiError.invalid("tool_choice", "a function goes with the type function")
     if choice.function:
         functions = [function for function in functions if function.name == choice.function.name]
-    if choice.type in ("function", "required") and not functions:
+    if choice.is_required and not functions:
         raise ApiError.invalid("tool_choice", "it asks for a function that is not among the tools")
     return [] if choice.type == "none" else functions
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -100,14 +101,13 @@ class Exchange:
         return not self._num_open
 
     async def wait_until_accepted(self) -> None:
-        while not (self.error or all(prompt.is_accepted for prompt in self.prompts)):
-            self.changed.clear()
-            await self.changed.wait()
-        if self.error:
-            raise self.error
+        await self._wait_until(lambda: all(prompt.is_accepted for prompt in self.prompts))
 
     async def wait_until_ended(self) -> None:
-        while not (self.error or self.has_ended):
+        await self._wait_until(lambda: self.has_ended)
+
+    async def _wait_until(self, holds: Callable[[], bool]) -> None:
+        while not (self.error or holds()):
             self.changed.clear()
             await self.changed.wait()
         if self.error:

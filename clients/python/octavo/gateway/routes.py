@@ -23,6 +23,7 @@ from octavo.gateway.schemas import Json
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.telemetry import VISIT, Telemetry, Visit
 from octavo_api.errors import OctavoError
+from octavo_api.open_bytes import open_bytes
 from octavo_api.settings import GatewaySettings
 from octavo_api.v1.request_pb2 import GenerateRequest
 
@@ -177,7 +178,7 @@ def _require_room(messages: list[GenerateRequest], n: int, model: ServedModel) -
     """A batch that would fill the scheduler by itself must not be told to try again."""
     if len(messages) == 1:
         return
-    num_bytes = sum(own.ByteSize() + (n - 1) * own.prompt.ByteSize() for own in messages)
+    num_bytes = sum(open_bytes(own, n) for own in messages)
     for name, total in (("max_open_requests", len(messages)), ("max_open_bytes", num_bytes)):
         if total > (limit := getattr(model.info, name)):
             raise ApiError.invalid("prompt", f"the batch needs {total}, and {name} is {limit}")

@@ -106,6 +106,10 @@ class ToolChoice(Body):
     type: Literal["function", "none", "auto", "required"]
     function: Function | None = None
 
+    @property
+    def is_required(self) -> bool:
+        return self.type in ("function", "required")
+
 
 def _as_tool_choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
