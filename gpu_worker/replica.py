@@ -21,6 +21,7 @@ from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint, RandomWeights
 from gpu_worker.lora.caches import AdapterCaches
+from gpu_worker.lora.descriptions import start_describing
 from gpu_worker.lora.targets import Targets
 from gpu_worker.memory import MemoryMeter
 from gpu_worker.models.base import Model, ModelSpec
@@ -86,11 +87,14 @@ def start_replica(
     logger.info("loading %s on %s in %s", what, info.device_name, info.dtype)
     try:
         model, weights_digest = _load(spec, paths, dtype, device)
-        runner = _make_runner(settings, spec, model, processors, dtype, device)
+        targets = Targets(model, len(spec.layer_windows))
+        modules = start_describing(targets) if settings.adapters else []
+        runner = _make_runner(settings, spec, model, targets, processors, dtype, device)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
     budget.fit(runner)
-    adapters = AdapterCaches(runner.lora, settings) if runner.lora else None
+    described = [module.result() for module in modules]
+    adapters = AdapterCaches(runner.lora, settings, described) if runner.lora else None
     mover, stored_blocks = tiers.build([group.pool for group in runner.groups])
     if warm_up.is_alive():
         warm_up.join()
@@ -215,11 +219,11 @@ def _make_runner(
     settings: WorkerSettings,
     spec: ModelSpec,
     model: Model,
+    targets: Targets,
     processors: Processors,
     dtype: torch.dtype,
     device: torch.device,
 ) -> Runner:
-    targets = Targets(model, len(spec.layer_windows))
     make = partial(Runner, spec, model, processors=processors, dtype=dtype, device=device)
     if device.type == "cuda":
         logger.info("compiling kernels and measuring the largest step")

@@ -5,11 +5,11 @@ import platform
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.loading.weights import Weights
+from octavo_kernels.backend import kernels_for
 
 # oneDNN and torch's wrapper of it each keep 1024 kernels, one for each batch size and weight
 # shape. Steps of every size would grow a CPU worker by a gigabyte, and rebuilding one is quick.
@@ -22,6 +22,7 @@ class Linear(Adaptable):
         """`weight` is [outputs, inputs]."""
         super().__init__(weight.shape[1], widths, bias)
         self._weight = weight.contiguous()
+        self._linear = kernels_for(weight.device).linear
         if _packs_for_onednn(weight):
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, None)
 
@@ -69,14 +70,9 @@ class Linear(Adaptable):
         return y
 
     def _product(self, x: Tensor, out: Tensor | None) -> Tensor:
-        if self._weight.is_mkldnn:
-            y: Tensor = torch.ops.mkldnn._linear_pointwise(
-                x, self._weight, self.bias, "none", [], ""
-            )
-        elif out is not None and self.bias is None:
-            return torch.mm(x, self._weight.T, out=out)
-        else:
-            y = F.linear(x, self._weight, self.bias)
+        if not self._weight.is_mkldnn:
+            return self._linear(x, self._weight, self.bias, out)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self.bias, "none", [], "")
         return y if out is None else out.copy_(y)
 
 

@@ -1,6 +1,5 @@
 """Moves adapters into the host cache and on to the device, beside the steps."""
 
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from gpu_worker.lora.host_pages import HostPages
 from gpu_worker.lora.packing import check_module, pack
 from gpu_worker.lora.step import LoraStep
-from gpu_worker.lora.targets import Target, Targets
 from gpu_worker.runner.transfer import staged
 from octavo_api.adapter_format import AdapterFormatError, read_modules
 from octavo_api.adapter_pages import lay_out
@@ -36,7 +34,9 @@ class AdapterCaches:
     A job that is given bad pages or a bad file raises AdapterFormatError.
     """
 
-    def __init__(self, step: LoraStep, settings: AdapterSettings) -> None:
+    def __init__(
+        self, step: LoraStep, settings: AdapterSettings, modules: list[worker_pb2.AdapterModule]
+    ) -> None:
         pool, targets, limits = step.pool, step.targets, step.limits
         self._pool = pool
         self._targets = targets
@@ -57,7 +57,7 @@ class AdapterCaches:
         self._copy_streams = cycle([torch.cuda.Stream() if is_cuda else None for _ in range(count)])
         self._put_stream = torch.cuda.Stream() if is_cuda else None
         self.capacity = worker_pb2.AdapterCapacity(
-            modules=_describe_all(targets),
+            modules=modules,
             page_elements=limits.page_elements,
             num_host_pages=limits.num_host_pages,
             num_device_pages=limits.num_device_pages,
@@ -160,23 +160,3 @@ class AdapterCaches:
 def _check_pages(name: str, pages: list[int], count: int, limit: int) -> None:
     if len(set(pages)) != count or len(pages) != count or min(pages) < 0 or max(pages) >= limit:
         raise AdapterFormatError(f"{name} must be {count} different numbers below {limit}")
-
-
-def _describe_all(targets: Targets) -> list[worker_pb2.AdapterModule]:
-    # The two large digests are taken side by side.
-    with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(_describe, targets.modules))
-
-
-def _describe(target: Target) -> worker_pb2.AdapterModule:
-    module = worker_pb2.AdapterModule(
-        name=target.name,
-        num_inputs=target.num_inputs,
-        num_outputs=target.num_outputs,
-        is_embedding=target.is_embedding,
-        is_head=target.is_head,
-    )
-    if target.is_vocabulary:
-        weight = target.matrix().T if target.is_embedding else target.matrix()
-        module.weight_digest = hashlib.sha256(weight.cpu().view(torch.uint8).numpy().data).digest()
-    return module

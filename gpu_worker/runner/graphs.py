@@ -46,7 +46,8 @@ class StepGraphs:
         # Largest first, so that the rest fit in the memory that it took.
         for shape in sorted(shapes, reverse=True):
             # cuBLAS may load or allocate for a new shape, which a capture forbids.
-            forward(shape)
+            if shape.has_adapters or shape._replace(has_adapters=True) not in self.forward:
+                forward(shape)
             self.forward[shape] = _Graph(partial(forward, shape), pool)
             if shape.rows not in self.sample:
                 self.sample[shape.rows] = _Graph(partial(sample, shape.rows), pool)

@@ -28,6 +28,7 @@ from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.attention_tiles import TilePlanner
 from octavo_kernels.backend import kernels_for
+from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS
 from octavo_kernels.lora_tiles import LORA_TILE_SHAPES
 from octavo_kernels.tensors import AttentionBatch
 
@@ -97,9 +98,9 @@ class Runner:
         places = torch.zeros(self.limits.max_scored_tokens, dtype=torch.int64, device=self._device)
         self._forward(largest, PromptWork([], places)).log_softmax(dim=1, dtype=torch.float32)
         self._picker.rehearse(self._logits, self._buffer.rows(largest.rows, 0).slots)
-        # Smaller steps have adapter kernels of their own.
-        for tile in LORA_TILE_SHAPES if self.lora else ():
-            if (size := tile.max_tokens) < largest.tokens:
+        # Smaller steps have kernels of their own.
+        for size in (*MATVEC_TOKEN_COUNTS, *(tile.max_tokens for tile in LORA_TILE_SHAPES)):
+            if size < largest.tokens:
                 self._forward(largest._replace(tokens=size, rows=min(size, largest.rows)))
 
     def capture_graphs(self) -> int:

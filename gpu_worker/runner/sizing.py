@@ -143,8 +143,12 @@ def _report(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> None:
 
 def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) -> int:
     """What is free while a runner with one-block pools takes its largest step."""
-    torch.cuda.empty_cache()
+    # Imported late, because Triton exists only on Linux.
+    from octavo_kernels.precompile import precompile
+
     runner = make_runner(limits)
+    precompile(runner.rehearse, runner.groups[0].pool.device)
+    torch.cuda.empty_cache()
     at_rest = torch.cuda.memory_reserved()
     runner.rehearse()
     torch.cuda.synchronize()

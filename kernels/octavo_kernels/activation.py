@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.overlap import await_inputs, early_launch
+
 _BLOCK = 1024
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
@@ -29,6 +31,7 @@ def _gated_kernel(
     columns = tl.program_id(0) % BLOCKS_PER_TOKEN * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate_ptrs = gate_up_ptr + token * (2 * WIDTH) + columns
+    await_inputs()
     gate = tl.load(gate_ptrs, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_ptrs + WIDTH, mask=inside, other=0.0).to(tl.float32)
     logit = gate
@@ -54,7 +57,8 @@ def _soft_cap_kernel(
 def _gated(gate_up: Tensor, is_gelu: bool) -> Tensor:
     num_tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, width)
-    _gated_kernel[(num_tokens * -(-width // _BLOCK),)](gate_up, out, width, _BLOCK, is_gelu)
+    grid = (num_tokens * -(-width // _BLOCK),)
+    _gated_kernel[grid](gate_up, out, width, _BLOCK, is_gelu, **early_launch(out.device))
     return out
 
 

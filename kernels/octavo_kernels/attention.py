@@ -15,7 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.activation import tanh
-from octavo_kernels.attention_tiles import count_sms, tile_shapes
+from octavo_kernels.attention_tiles import SHARED_PROGRAMS_PER_SM, tile_shapes
+from octavo_kernels.hardware import count_sms
+from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.tensors import TILE_WORDS, Attend, AttentionBatch
 
 _LN_2 = tl.constexpr(math.log(2))
@@ -23,6 +25,25 @@ _LN_2 = tl.constexpr(math.log(2))
 _NO_SCORE = tl.constexpr(-1e30)
 _TILE_WORDS = tl.constexpr(TILE_WORDS)
 _MERGE_SPLITS = 16
+
+
+@triton.jit
+def _positions(
+    first: tl.tensor,
+    end: tl.tensor,
+    gap: tl.tensor,
+    IS_EDGE: tl.constexpr,
+    SINKS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Where in the sequence a tile's keys are read from, and whether the tile has any."""
+    read = first + tl.arange(0, TILE_KEYS)
+    if IS_EDGE:
+        # Lanes past the end read the last key again: stale blocks may hold NaN.
+        read = tl.minimum(read, end - 1)
+    if SINKS > 0:
+        read = tl.where(read < SINKS, read, read + gap)
+    return read.to(tl.uint32), first + tl.zeros_like(read) < end
 
 
 @triton.jit
@@ -54,17 +75,12 @@ def _walk(
     Keys and queries are numbered as if the `gap` tokens after the sinks were not there.
     """
     dims = tl.arange(0, TILE_DIM)[None, :]
+    read, is_due = _positions(start, end, gap, IS_EDGE, SINKS, TILE_KEYS)
+    blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
     for first in range(start, end, TILE_KEYS):
         keys = first + tl.arange(0, TILE_KEYS)
-        if IS_EDGE:
-            # Lanes past the end read the last key again: stale blocks may hold NaN.
-            read = tl.minimum(keys, end - 1)
-        else:
-            read = keys
-        if SINKS > 0:
-            read = tl.where(read < SINKS, read, read + gap)
-        blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK).to(tl.int64)
-        offsets = blocks * BLOCK_STRIDE + read % TOKENS_PER_BLOCK * HEAD_DIM
+        read, is_due = _positions(first, end, gap, IS_EDGE, SINKS, TILE_KEYS)
+        offsets = blocks.to(tl.int64) * BLOCK_STRIDE + read % TOKENS_PER_BLOCK * HEAD_DIM
         key_ptrs = head_ptr + offsets[:, None] + dims
         if TILE_DIM == HEAD_DIM:
             k = tl.load(key_ptrs)
@@ -72,6 +88,9 @@ def _walk(
         else:
             k = tl.load(key_ptrs, mask=dims < HEAD_DIM, other=0.0)
             v = tl.load(key_ptrs + VALUE_OFFSET, mask=dims < HEAD_DIM, other=0.0)
+        # Fetched a turn ahead, or Triton would spend a stage of its pipeline on the table.
+        read, is_due = _positions(first + TILE_KEYS, end, gap, IS_EDGE, SINKS, TILE_KEYS)
+        blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if SOFT_CAP > 0:
@@ -129,7 +148,9 @@ def _attention_kernel(
     entry_ptr = tiles_ptr + tile * _TILE_WORDS
     row = tl.load(entry_ptr)
     if row < 0:
+        await_in_first_program()
         return
+    await_inputs()
     first_query = 0
     if partial_out_ptr is None:
         first_query = tl.load(entry_ptr + 1)
@@ -225,7 +246,8 @@ def _shared_kernel(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HEAD_STRIDE: tl.constexpr = TOKENS_PER_BLOCK * HEAD_DIM
     lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
-    # One program for each SM takes tiles in turn, so a step with none costs one short wave.
+    await_inputs()
+    # One wave of programs takes tiles in turn, so a step with none costs little.
     for work in range(tl.program_id(0), tl.load(num_tiles_ptr) * KV_HEADS, tl.num_programs(0)):
         entry_ptr, kv_head = tiles_ptr + work // KV_HEADS * _TILE_WORDS, work % KV_HEADS
         first_ptr, num_members = members_ptr + 2 * tl.load(entry_ptr), tl.load(entry_ptr + 1)
@@ -272,7 +294,9 @@ def _merge_kernel(
     entry_ptr, head = merges_ptr + tl.program_id(1) * _TILE_WORDS, tl.program_id(0)
     row = tl.load(entry_ptr)
     if row < 0:
+        await_in_first_program()
         return
+    await_inputs()
     first_partial, num_splits = tl.load(entry_ptr + 1), tl.load(entry_ptr + 3 - HAS_WINDOW)
     output = tl.load(query_starts_ptr + row).to(tl.int64) * HEADS + head
     dims = tl.arange(0, TILE_DIM)
@@ -320,7 +344,7 @@ def _attend(
     sizes = (num_heads, num_kv_heads, head_dim, tokens_per_block)
     # Under a window each row reads its own keys, whatever the plan says is shared.
     if tiles.shared and not batch.window_tokens:
-        _shared_kernel[(count_sms(cache.device),)](
+        _shared_kernel[(count_sms(cache.device) * SHARED_PROGRAMS_PER_SM,)](
             queries,
             cache,
             partial_out,
@@ -340,6 +364,7 @@ def _attend(
             prefill.keys,
             num_warps=prefill.num_warps,
             num_stages=prefill.num_stages,
+            **early_launch(cache.device),
         )
     for entries, shape, partials in (
         (tiles.prefill, prefill, (None, None)),
@@ -370,6 +395,7 @@ def _attend(
             shape.keys,
             num_warps=shape.num_warps,
             num_stages=shape.num_stages,
+            **early_launch(cache.device),
         )
     if len(tiles.merges):
         _merge_kernel[(num_heads, len(tiles.merges))](
@@ -385,6 +411,7 @@ def _attend(
             _MERGE_SPLITS,
             int(batch.window_tokens > 0),
             num_stages=1,
+            **early_launch(cache.device),
         )
     return out
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo_kernels.hardware import count_sms, is_hopper
 from octavo_kernels.tensors import PADDING, TILE_WORDS
 
 Ints = NDArray[np.int32]
@@ -22,6 +23,8 @@ _Index = NDArray[np.intp]
 MAX_SPLITS = 128
 _MIN_SPLIT_TOKENS = 64
 _DECODE_PROGRAMS_PER_SM = 8
+# One's softmax runs while the other has the matrix units.
+SHARED_PROGRAMS_PER_SM = 2
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,12 @@ def tile_shapes(
 ) -> tuple[TileShape, TileShape]:
     """The prefill and decode shapes: tuned on Hopper, and within 64 KiB of shared memory else."""
     least_rows = max(16, 1 << (heads_per_kv_head - 1).bit_length())
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     head_bytes = head_dim * dtype.itemsize
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
-    if is_hopper:
-        return TileShape(max(128, least_rows), 128, 8, 3), TileShape(least_rows, 64, 4, 2)
+    if is_hopper(device):
+        return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, 32, 2, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
-
-
-@cache
-def count_sms(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 class SharedSpan(NamedTuple):
@@ -92,7 +87,7 @@ class TilePlanner:
         # A step has at most this many decode tiles beyond one for each row.
         self.max_splits = min(max(num_sms * _DECODE_PROGRAMS_PER_SM // num_kv_heads, 4), MAX_SPLITS)
         # Shared spans are cut until this many tiles of equal work fill the GPU once.
-        self._shared_wave = max(num_sms // num_kv_heads, 2)
+        self._shared_wave = max(num_sms * SHARED_PROGRAMS_PER_SM // num_kv_heads, 2)
 
     def max_shared_partials(self, num_members: int) -> int:
         """For spans that have so many rows in all. It bounds their tiles and members too."""

@@ -13,6 +13,7 @@ from octavo_kernels.reference import (
     cutoffs,
     lora,
     masks,
+    matvec,
     norm,
     rope_kv,
     sampling,
@@ -34,6 +35,7 @@ from octavo_kernels.tensors import (
 @dataclass(frozen=True)
 class Kernels:
     gather_inputs: Callable[[SequenceTables, StepRows, int], StepInputs]
+    linear: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
     rope_and_write_kv: Callable[
         [Tensor, Tensor, Tensor, Tensor, Tensor | None, HeadNorm | None], Tensor
@@ -60,6 +62,7 @@ def kernels_for(device: torch.device) -> Kernels:
 def torch_kernels() -> Kernels:
     return Kernels(
         sequences.gather_inputs,
+        matvec.linear,
         norm.add_rms_norm,
         rope_kv.rope_and_write_kv,
         attention.bind_attention,
@@ -75,12 +78,15 @@ def torch_kernels() -> Kernels:
 
 
 def triton_kernels() -> Kernels:
+    # Triton 3.9 warns that its default, which the kernels were tuned with, will change.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     # Imported late, because Triton exists only on Linux.
     from octavo_kernels import (
         activation,
         attention,
         cutoffs,
         lora,
+        matvec,
         norm,
         rope_kv,
         sampling,
@@ -89,6 +95,7 @@ def triton_kernels() -> Kernels:
 
     return Kernels(
         sequences.gather_inputs,
+        matvec.linear,
         norm.add_rms_norm,
         rope_kv.rope_and_write_kv,
         attention.bind_attention,

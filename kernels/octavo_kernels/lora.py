@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.lora_tiles import lora_tile_shape
+from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.tensors import AddLora, LoraBatch, LoraLayer
 
 # Beyond these counts, a program takes several tiles or runs of ranks in turn.
@@ -74,6 +75,7 @@ def _shrink_kernel(
             is_rank = ranks < rank
             a_rows = _vector_offsets(table_ptr, first_a + ranks, is_rank, num_inputs, PAGE_ELEMENTS)
             is_output = is_live[:, None] & is_rank[None, :]
+            await_inputs()
             if IS_LOOKUP:
                 token_ids = tl.load(x_ptr + rows)
                 a_ptrs = pages_ptr + a_rows[None, :] + token_ids[:, None]
@@ -92,6 +94,7 @@ def _shrink_kernel(
             # Whole runs of ranks are stored, with 0 past the last, for the expand to load wide.
             out_rows = ((rows * num_parts + part) * SPLITS + split) * rank_stride
             tl.store(shrunk_ptr + out_rows[:, None] + ranks[None, :], acc, mask=is_live[:, None])
+    await_in_first_program()
 
 
 @triton.jit(do_not_specialize=["first_module", "num_parts"])
@@ -141,6 +144,7 @@ def _expand_kernel(
             table_ptr = page_tables_ptr + slot * table_stride
             y_ptrs = y_ptr + rows[:, None] * y_stride + part_start + columns[None, :]
             is_output = is_live[:, None] & inside[None, :]
+            await_inputs()
             y = tl.load(y_ptrs, mask=is_output, other=0.0)
             acc = tl.zeros((TILE_TOKENS, TILE_OUTPUTS), tl.float32)
             shrunk_rows = (rows * num_parts + part) * SPLITS * rank_stride
@@ -165,6 +169,7 @@ def _expand_kernel(
                     unbiased = acc - bias.to(tl.float32)[None, :]
                 acc += unbiased * gains[None, :]
             tl.store(y_ptrs, acc, mask=is_output)
+    await_in_first_program()
 
 
 def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
@@ -197,6 +202,7 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         shape.num_splits,
         num_warps=shape.shrink_warps,
         num_stages=3,
+        **early_launch(y.device),
     )
     num_blocks = sum(-(-width // shape.outputs) for width in layer.widths)
     _expand_kernel[(num_blocks, min(tile_programs, -(-_MAX_EXPAND_PROGRAMS // num_blocks)))](
@@ -213,6 +219,7 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         shape.num_splits,
         num_warps=shape.expand_warps,
         num_stages=1,
+        **early_launch(y.device),
     )
 
 

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.overlap import await_inputs, early_launch
+
 
 @triton.jit
 def _add_rms_norm_kernel(
@@ -19,8 +21,9 @@ def _add_rms_norm_kernel(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(x_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + columns, mask=inside, other=0.0).to(tl.float32)
+    await_inputs()
+    x = tl.load(x_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
         total = x.to(residual_ptr.dtype.element_ty)
@@ -36,7 +39,6 @@ def add_rms_norm(
     num_tokens, width = x.shape
     out = torch.empty_like(x)
     block = 1 << (width - 1).bit_length()
-    _add_rms_norm_kernel[(num_tokens,)](
-        x, residual, weight, out, eps, width, block, num_warps=min(max(block // 512, 1), 16)
-    )
+    options = {"num_warps": min(max(block // 512, 1), 16), **early_launch(x.device)}
+    _add_rms_norm_kernel[(num_tokens,)](x, residual, weight, out, eps, width, block, **options)
     return out, x if residual is None else residual

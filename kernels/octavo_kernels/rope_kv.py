@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.overlap import await_inputs, early_launch
 from octavo_kernels.tensors import HeadNorm
 
 _HEADS_PER_PROGRAM = 16
@@ -39,6 +40,7 @@ def _rope_kv_kernel(
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
 
+    await_inputs()
     place = tl.load(kv_places_ptr + token)
     head_ptrs = qkv_ptr + (token * ALL_HEADS + heads) * HEAD_DIM + dims
     low = tl.load(head_ptrs, mask=inside, other=0.0).to(tl.float32)
@@ -107,5 +109,6 @@ def rope_and_write_kv(
         tokens_per_block,
         _HEADS_PER_PROGRAM,
         1 << (head_dim // 2 - 1).bit_length(),
+        **early_launch(qkv.device),
     )
     return qkv.view(num_tokens, all_heads, head_dim)[:, :num_heads]

@@ -66,6 +66,10 @@ def _gather_inputs_kernel(
     tl.store(last_tokens_ptr + lanes, tl.maximum(row_ends - 1, 0), mask=is_row)
 
 
+# PyTorch indexes with its results, so they must be valid even in a rehearsal.
+INDEXING_KERNEL = _gather_inputs_kernel
+
+
 def gather_inputs(tables: SequenceTables, rows: StepRows, tokens_per_block: int) -> StepInputs:
     num_tokens, num_rows = len(rows.token_rows), len(rows.slots)
     num_groups = len(tables.block_ids)

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from octavo_kernels.bench.rig import TOKENS_PER_BLOCK, Call, Case, Rig, Work
 
@@ -42,7 +41,9 @@ def product(rig: Rig, num_tokens: int, num_inputs: int, num_outputs: int) -> Wor
     def calls() -> Iterator[Call]:
         while True:
             weight = rig.random(num_outputs, num_inputs, std=_WEIGHT_STD)
-            yield partial(F.linear, rig.random(num_tokens, num_inputs), weight)
+            yield partial(
+                rig.kernels.linear, rig.random(num_tokens, num_inputs), weight, None, None
+            )
 
     num_values = num_inputs * num_outputs + num_tokens * (num_inputs + num_outputs)
     return Work(calls(), num_values * rig.dtype.itemsize, 2 * num_tokens * num_inputs * num_outputs)
