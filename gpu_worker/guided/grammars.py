@@ -24,8 +24,9 @@ _MAX_CACHED_BUILD_SECONDS = 4.0
 _REFUSAL_SECONDS = 60.0
 _WARM_UP_SECONDS = 10.0
 _QUICK_BUILD_SECONDS = 0.02
-_NUM_LANES = 16
-_REQUESTS_PER_LANE = 64
+# One mask in a hundred takes milliseconds, and the rest of its lane waits for it.
+_NUM_LANES = 64
+_REQUESTS_PER_LANE = 16
 
 
 class _Lanes:

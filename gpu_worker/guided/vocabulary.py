@@ -14,6 +14,15 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from gpu_worker.guided.errors import GuideError, cause
 
+# Where a grammar allows all the tokens of a slice, llguidance need not try them one by one.
+# Its own slices have only two lengths, which is slow near the end of a string with a maxLength.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[ \n\r\t]+",
+    *(f"{_IN_STRING}{{1,{length}}}" for length in (4, 6, 8, 10, 12, 16, 30)),
+    f"{_IN_STRING}+",
+]
+
 
 @dataclass(frozen=True)
 class _Vocabulary:
@@ -49,7 +58,7 @@ def build_tokenizer(tokens: list[bytes]) -> LLTokenizer:
     """Its EOS only signals that an output may end, so any id that is not text will do."""
     if b"" not in tokens:
         raise GuideError("guides cannot use the model's tokenizer: it has no special token")
-    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, tokens.index(b""))))
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, tokens.index(b""))), slices=_SLICES)
 
 
 def _tokenizer_json(folder: Path) -> str:

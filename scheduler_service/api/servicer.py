@@ -19,6 +19,7 @@ from octavo_api.v1.response_pb2 import GenerateResponse
 from scheduler_service.api.adapter_rpcs import AdapterRpcs
 from scheduler_service.api.multiplex import MultiplexSession
 from scheduler_service.api.statuses import Context, statuses
+from scheduler_service.api.turnstile import Turnstile
 from scheduler_service.fleet.fleet import Fleet
 from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests import bounds
@@ -38,6 +39,7 @@ class ExecutorServicer(AdapterRpcs):
         self._fleet = fleet
         self._intake = intake
         self._metrics = metrics
+        self._turnstile = Turnstile()
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         ended = asyncio.Event()
@@ -78,6 +80,9 @@ class ExecutorServicer(AdapterRpcs):
                 while generation.has_response or not generation.has_ended:
                     news.clear()
                     if generation.has_response:
+                        # A first token goes at once.
+                        if generation.num_generated > 1:
+                            await self._turnstile.wait()
                         response = GenerateResponse()
                         generation.take_response(response)
                         await context.write(response)

@@ -50,12 +50,11 @@ class SpanFinder:
     ) -> Iterator[SharedSpan]:
         """The group's rows have `num_spans` spans so far, which cover `start` blocks."""
         hashes, size = group[0][1], self._tokens_per_block
-        end = bisect_left(
-            range(min(row[2] for row in group)),
-            True,
-            lo=start,
-            key=lambda index: any(row[1][index] != hashes[index] for row in group),
-        )
+        # Hashes are chained, so a row that agrees on the last block agrees on all.
+        end = min(row[2] for row in group)
+        for _, own, _ in group:
+            if own[end - 1] != hashes[end - 1]:
+                end = bisect_left(range(end), True, lo=start, key=lambda i: own[i] != hashes[i])
         children = self._groups(group, end) if depth < _MAX_DEPTH else []
         # Without a span here, each child's span would start earlier and cover these blocks.
         num_readers = len(group) - sum(len(child) - 1 for child in children)

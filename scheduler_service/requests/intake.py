@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import grpc
+import numpy as np
 
 from octavo_api.errors import OctavoError
 from octavo_api.open_bytes import open_bytes
@@ -102,7 +103,7 @@ class Intake:
             )
 
         if request.prompt.HasField("token_ids") and not request.HasField("lora"):
-            self._submit(generation, request, lambda: array("i", request.prompt.token_ids.ids))
+            self._submit(generation, request, lambda: _given_ids(request.prompt))
         else:
             job = asyncio.create_task(self._prepare(request, entry, model))
             job.add_done_callback(lambda _: self._submit(generation, request, job.result))
@@ -162,13 +163,13 @@ class Intake:
             else:
                 entry.adapter = await self._library.acquire(name)
         if request.prompt.HasField("token_ids"):
-            return array("i", request.prompt.token_ids.ids)
+            return _given_ids(request.prompt)
         return await self._encode(request.prompt, model)
 
     def _encode(self, prompt: pb.Prompt, model: ServedModel) -> "asyncio.Future[array[int]]":
         def encode() -> "array[int]":
             if prompt.HasField("token_ids") or not model.tokenizer:
-                return array("i", prompt.token_ids.ids)
+                return _given_ids(prompt)
             return array("i", model.tokenizer.encode_prompt(prompt))
 
         return asyncio.get_running_loop().run_in_executor(self._threads, encode)
@@ -211,6 +212,11 @@ class Intake:
     def _unreserve(self, num_bytes: int) -> None:
         self.num_open -= 1
         self._num_open_bytes -= num_bytes
+
+
+def _given_ids(prompt: pb.Prompt) -> "array[int]":
+    # Through NumPy, protobuf makes no Python integers.
+    return array("i", np.asarray(prompt.token_ids.ids, np.int32).tobytes())
 
 
 async def _each_file(lora: adapter_pb2.LoraConfig) -> AsyncIterator[adapter_pb2.AdapterFile]:

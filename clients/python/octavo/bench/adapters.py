@@ -28,7 +28,7 @@ def register_adapters(client: Client, driver: Driver, workload: Workload) -> lis
     modules = list(client.model_info().lora_modules)
     if not modules:
         raise BenchError(f"{workload.name} needs a server with adapters on")
-    ranks = {workload.adapter_name(i): rank for i, rank in enumerate(workload.adapter_ranks)}
+    ranks = workload.adapters
     missing = ranks.keys() - {adapter.name for adapter in client.list_adapters()}
     print(f"{workload.name}: registering {len(missing)} adapters", file=sys.stderr)
     widest = max(max(module.num_inputs, module.num_outputs) for module in modules)
@@ -58,9 +58,9 @@ def first_token_ms(client: Client, driver: Driver, workload: Workload) -> dict[s
     medians = {}
     for tier in ("host", "device"):
         seconds = []
-        for index in range(min(_NUM_PROBES, len(workload.adapter_ranks))):
+        for name in list(workload.adapters)[:_NUM_PROBES]:
             prompt = random.integers(vocab_size, size=_PROBE_TOKENS).tolist()
-            job = Job(prompt, 1, workload.adapter_name(index))
+            job = Job(prompt, 1, name)
             seconds += driver.time_run(workload, [job]).first_token_seconds
         medians[tier] = 1000 * statistics.median(seconds)
     return medians

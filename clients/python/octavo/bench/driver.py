@@ -19,7 +19,8 @@ from octavo_api.errors import OctavoError
 Stream = Callable[..., AsyncGenerator[Completion, None]]
 
 
-@dataclass
+# asyncio takes the repr of a run's result, which would take seconds.
+@dataclass(repr=False)
 class Run:
     tenant: str = ""
     jobs: list[Job] = field(default_factory=list)

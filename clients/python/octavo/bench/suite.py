@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,6 +28,9 @@ from octavo.launcher import LocalServer
 
 if TYPE_CHECKING:
     from octavo.bench.baseline import TransformersBaseline
+
+_NUM_PROBES = 3
+_PROBE_TOKENS = 128
 
 
 def run_suite(
@@ -87,8 +92,23 @@ def _serving(
             if has_text:
                 write_tokenizer(Path(folder), standard.STANDARD_VOCAB_SIZE)
             settings = standard.STANDARD_SETTINGS | settings
+        started = time.perf_counter()
         with LocalServer(model or folder, **settings) as local:
+            _report_launch(local.address, time.perf_counter() - started)
             yield local.address, local.url
+
+
+def _report_launch(address: str, seconds: float) -> None:
+    times = []
+    with Client(address) as client:
+        length = min(_PROBE_TOKENS, client.model_info().max_model_len // 2)
+        for token_id in range(_NUM_PROBES):
+            started = time.perf_counter()
+            client.generate([token_id] * length, max_tokens=min(length, 8), ignore_eos=True)
+            times.append(f"{1000 * (time.perf_counter() - started):.0f}")
+    print(
+        f"ready in {seconds:.1f} s; the first requests took {', '.join(times)} ms", file=sys.stderr
+    )
 
 
 def _http_driver(runner: asyncio.Runner, address: str, url: str) -> Driver:

@@ -1,6 +1,6 @@
 """The workloads, and the figures that they are compared with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Literal, NamedTuple
@@ -71,6 +71,7 @@ class Workload:
     name: str
     lengths: list[tuple[int, int]]  # of each request's own prompt tokens, and of its output
     references: Mapping[str, Reference] = field(default_factory=dict)  # by card
+    is_shortened: bool = False
     counts_prompt_tokens: bool = False
     # Request i starts with shared prefix i mod num_prefixes.
     num_prefixes: int = 1
@@ -128,8 +129,18 @@ class Workload:
             self,
             lengths=self.lengths[:num_requests],
             file_jobs=self.file_jobs[:num_requests],
+            adapter_choices=self.adapter_choices[:num_requests],
             references={},
+            is_shortened=True,
         )
+
+    @property
+    def adapters(self) -> dict[str, int]:
+        """The ranks of those to register, by name. A shortened one needs only those it uses."""
+        indices: Iterable[int] = range(len(self.adapter_ranks))
+        if self.is_shortened and self.adapter_choices:
+            indices = sorted(set(self.adapter_choices))
+        return {self.adapter_name(index): self.adapter_ranks[index] for index in indices}
 
     def adapter_name(self, index: int) -> str:
         return f"octavo-bench-{index}-rank-{self.adapter_ranks[index]}"
