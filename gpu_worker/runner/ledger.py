@@ -83,7 +83,7 @@ class Ledger:
 
         slots = _column(step.slots, "slots", limits.max_batch_size)
         query_lens = _column(step.num_tokens, "num_tokens", limits.max_batch_tokens + 1)
-        _require(len(np.unique(slots)) == len(slots) == len(query_lens), "slots: one per row")
+        _require(len(set(slots.tolist())) == len(slots) == len(query_lens), "slots: one per row")
         _require(query_lens.all(), "num_tokens holds a 0")
         _require(query_lens.sum() <= limits.max_batch_tokens, "num_tokens exceeds the step's limit")
         context_lens = self._num_granted[slots] + query_lens

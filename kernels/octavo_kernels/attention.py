@@ -266,11 +266,14 @@ def _shared_kernel(
         positions = tl.zeros((TILE_ROWS,), tl.int32) + end
         head_ptr = cache_ptr + kv_head * HEAD_STRIDE
         slot = tl.load(slots_ptr + tl.load(first_ptr)).to(tl.int64)
-        acc, total, peak = _walk(
-            acc, total, peak, q, positions, head_ptr, block_ids_ptr + slot * TABLE_STRIDE,
-            start, end, 0, scale, True, 0, 0, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
-            TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
-        )  # fmt: skip
+        edge = end - (end - start) % TILE_KEYS
+        for IS_EDGE in tl.static_range(2):
+            acc, total, peak = _walk(
+                acc, total, peak, q, positions, head_ptr, block_ids_ptr + slot * TABLE_STRIDE,
+                edge if IS_EDGE else start, end if IS_EDGE else edge, 0, scale, IS_EDGE, 0, 0,
+                SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM,
+                TILE_DIM, TILE_KEYS,
+            )  # fmt: skip
         partials = (tl.load(member_ptrs + 1) + tl.load(entry_ptr + 4)) * HEADS + heads
         out_ptrs = partial_out_ptr + partials[:, None] * HEAD_DIM + dims
         tl.store(out_ptrs, acc / total[:, None], mask=inside)

@@ -86,6 +86,7 @@ def triton_kernels() -> Kernels:
         attention,
         cutoffs,
         lora,
+        masks,
         matvec,
         norm,
         rope_kv,

@@ -4,8 +4,8 @@ from functools import cache
 
 import torch
 
-# The sizes that the matrix-vector kernel is compiled for.
-MATVEC_TOKEN_COUNTS = (1, 2, 4)
+# The sizes that the matrix-vector kernel is compiled for. From 4 on, cuBLAS is faster.
+MATVEC_TOKEN_COUNTS = (1, 2)
 
 
 @cache

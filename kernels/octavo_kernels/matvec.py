@@ -1,4 +1,4 @@
-"""The product of a weight with a few tokens, which is bound by reading the weight.
+"""The product of a weight with one or two tokens, which is bound by reading the weight.
 
 cuBLAS runs these on the matrix units, in tiles too large to keep the memory busy from the first
 microsecond to the last. Here a program takes a few whole rows of the weight, and asks for their
@@ -14,28 +14,26 @@ from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS, is_hopper
 from octavo_kernels.overlap import await_inputs, early_launch
 from octavo_kernels.reference import matvec as reference
 
-_TILE_OUTPUTS = 4
-_TILE_INPUTS = 2048
-_MAX_WARPS = 8
+_TILE_OUTPUTS = 8
+_TILE_INPUTS = 1024
 # What a thread loads at once, and sums by itself.
 _RUN = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "num_outputs"])
+@triton.jit(do_not_specialize=["num_outputs"])
 def _matvec_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    num_tokens: int,
     num_outputs: int,
     INPUTS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
+    TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    # Lanes past the last token or output repeat it, and store the same values again.
-    tokens = tl.minimum(tl.arange(0, TILE_TOKENS), num_tokens - 1)
+    tokens = tl.arange(0, TOKENS)
+    # Lanes past the last output repeat it, and store the same values again.
     outputs = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     outputs = tl.minimum(outputs, num_outputs - 1).to(tl.int64)
     inputs = tl.arange(0, TILE_INPUTS)[None, None, :]
@@ -43,7 +41,7 @@ def _matvec_kernel(
     weight_ptrs = weight_ptr + outputs[None, :, None] * INPUTS + inputs
     ahead = tl.load(weight_ptrs, inputs < INPUTS, 0.0, eviction_policy="evict_first")
     await_inputs()
-    acc = tl.zeros((TILE_TOKENS, TILE_OUTPUTS, TILE_INPUTS // _RUN), tl.float32)
+    acc = tl.zeros((TOKENS, TILE_OUTPUTS, TILE_INPUTS // _RUN), tl.float32)
     for first in tl.static_range(0, INPUTS, TILE_INPUTS):
         x = tl.load(x_ptrs + first, inputs < INPUTS - first, 0.0)
         weight = ahead
@@ -53,7 +51,7 @@ def _matvec_kernel(
                 weight_ptrs + first + TILE_INPUTS, inside, 0.0, eviction_policy="evict_first"
             )
         products = weight.to(tl.float32) * x.to(tl.float32)
-        acc += tl.sum(products.reshape(TILE_TOKENS, TILE_OUTPUTS, TILE_INPUTS // _RUN, _RUN), 3)
+        acc += tl.sum(products.reshape(TOKENS, TILE_OUTPUTS, TILE_INPUTS // _RUN, _RUN), 3)
     y = tl.sum(acc, axis=2)
     if bias_ptr is not None:
         y += tl.load(bias_ptr + outputs).to(tl.float32)[None, :]
@@ -70,13 +68,12 @@ def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
         weight,
         bias,
         out,
-        num_tokens,
         num_outputs,
         num_inputs,
-        next(count for count in MATVEC_TOKEN_COUNTS if count >= num_tokens),
+        num_tokens,
         _TILE_OUTPUTS,
         tile_inputs,
-        num_warps=min(tile_inputs // 256, _MAX_WARPS),
+        num_warps=tile_inputs // 256,
         **early_launch(x.device),
     )
     return out
@@ -85,6 +82,6 @@ def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     """The kernel where it is known to be faster, and cuBLAS elsewhere."""
     is_faster = x.dtype != torch.float32 and is_hopper(x.device) and x.shape[1] % 16 == 0
-    if is_faster and 0 < len(x) <= MATVEC_TOKEN_COUNTS[-1]:
+    if is_faster and len(x) in MATVEC_TOKEN_COUNTS:
         return matvec(x, weight, bias, out)
     return reference.linear(x, weight, bias, out)

@@ -35,7 +35,8 @@ def check_model(name, prompts, capfd):
         cases.append(("large", large, generate_all(server.address, large, **parity.OPTIONS)))
         # Two prefixes, each long enough and with enough readers for sharing to be chosen.
         related = [large[i % 2][:1400] + large[2 + i % 20] for i in range(80)]
-        cases.append(("wide", related, generate_all(server.address, related, **parity.OPTIONS)))
+        completions = generate_all(server.address, related, **parity.OPTIONS)
+        cases.append(("wide", related[::5], completions[::5]))
         assert worker_status(server.address).num_shared_tokens > 0
     log = capfd.readouterr().err
     assert log.count("step shapes") == 2

@@ -4,7 +4,7 @@ import torch
 
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs", "has_bias"),
-    [(1, 4096, 12, False), (2, 576, 7, True), (3, 5120, 9, True), (4, 48, 1, False)],
+    [(1, 4096, 12, False), (2, 576, 7, True), (1, 5000, 9, True), (2, 48, 1, False)],
 )
 def test_matvec_matches_the_formula(device, dtype, tokens, inputs, outputs, has_bias):
     from octavo_kernels.matvec import matvec

@@ -16,6 +16,9 @@ from octavo_api.v1 import executor_pb2 as pb
 # Gets a sequence's prompt and output so far, and edits its next logits in place. It may be async.
 LogitsCallback = Callable[[list[int], Logits], object]
 
+# A burst's first requests go out while the rest are still being built.
+_MAX_BYTES_PER_TURN = 32 << 10
+
 
 class Multiplexer:
     """Runs any number of concurrent requests over one call. Use it with `async with`."""
@@ -23,6 +26,8 @@ class Multiplexer:
     def __init__(self, call: Call, tenant: str) -> None:
         self._stream = MultiplexStream(call)
         self._tenant = tenant
+        self._build_lock = asyncio.Lock()
+        self._num_built_bytes = 0
 
     async def generate(
         self,
@@ -43,7 +48,12 @@ class Multiplexer:
         **options: Unpack[Options],
     ) -> AsyncGenerator[Completion, None]:
         """The request starts at the first `anext`. Closing the generator cancels it."""
-        request = build_request(prompt, options, self._tenant)
+        async with self._build_lock:
+            if self._num_built_bytes > _MAX_BYTES_PER_TURN:
+                self._num_built_bytes = 0
+                await asyncio.sleep(0)
+            request = build_request(prompt, options, self._tenant)
+            self._num_built_bytes += request.ByteSize()
         if logits_callback is not None:
             if request.HasField("logits_processor_name"):
                 raise OctavoError.invalid("logits_callback", "cannot join logits_processor_name")
