@@ -28,6 +28,7 @@ from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.registry import read_spec
 from gpu_worker.options.attachments import AttachmentReader
 from gpu_worker.options.processors import Processors
+from gpu_worker.runner.first_steps import run_first_steps
 from gpu_worker.runner.runner import Runner
 from gpu_worker.runner.sizing import choose_limits
 from octavo_api.process import StartupError
@@ -234,7 +235,7 @@ def _make_runner(
     if settings.cuda_graphs:
         logger.info("capturing CUDA graphs")
         logger.info("captured %d step shapes", runner.capture_graphs())
-    torch.cuda.synchronize()
+    run_first_steps(runner, spec.vocab_size)
     _report_late_compiles()
     return runner
 

@@ -27,6 +27,7 @@ from octavo_api.settings import TelemetrySettings, select
 from octavo_api.tracing import flush_spans, start_tracing
 from octavo_api.transport import ListenError
 
+_GC_ALLOCATIONS = 10_000
 READY_PREFIX = "ready "
 
 Serve = Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]]
@@ -57,6 +58,8 @@ def announce_ready(address: str) -> None:
     # A full collection of the start-up heap would stall a step for tens of milliseconds.
     gc.collect()
     gc.freeze()
+    # A step makes thousands of objects that are freed within a step or two, with no cycles.
+    gc.set_threshold(_GC_ALLOCATIONS)
     print(READY_PREFIX + address, flush=True)
 
 

@@ -256,7 +256,11 @@ class SchedulerSettings(KvCacheSettings):
     adapter_store_quota: int = _setting(
         256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)
     )
-    pipeline_depth: int = _setting(2, "Steps in flight at a worker.", range=(1, MAX_PIPELINE_DEPTH))
+    pipeline_depth: int | None = _setting(
+        None,
+        "Steps in flight at a worker. Default: 2, and 3 on a GPU while a wide batch only decodes.",
+        range=(1, MAX_PIPELINE_DEPTH),
+    )
     max_beam_width: int = _setting(64, "Most beams of a request.", range=(1, 256))
     max_sequence_idle_seconds: float = _setting(
         180.0,

@@ -32,6 +32,8 @@ class PlannerLimits:
     chunking_policy: str = "first-come"
     max_scored_tokens: int = 128
     max_logit_rows: int = 16
+    # After a step of so many decodes and nothing else, one more step may be in flight.
+    wide_rows: int | None = None
 
 
 class Planner(Roster):
@@ -61,7 +63,7 @@ class Planner(Roster):
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is none until something changes."""
-        if len(self._in_flight) >= self._limits.pipeline_depth:
+        if len(self._in_flight) >= self._limits.pipeline_depth + self._is_wide():
             return None
         if self._policy.pauses_for_priority and (first := self._first_to_outrank()):
             self._pause_for(first)
@@ -116,6 +118,12 @@ class Planner(Roster):
                 sequence.token_ids.extend(token_ids)
             self.kv.publish(sequence.blocks, sequence.token_ids, num_computed)
         return step, news
+
+    def _is_wide(self) -> bool:
+        if not (self._in_flight and (least := self._limits.wide_rows)):
+            return False
+        newest = self._in_flight[-1]
+        return len(newest.grants) >= least and not newest.context_rows
 
     def _break_deadlock(self) -> bool:
         """Frees some room, if nothing else ever would."""

@@ -35,21 +35,25 @@ StepStream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepRe
 
 _RENEWALS_PER_TTL = 4
 _GPU_STEP_TARGET_MS = 40
+_PIPELINE_DEPTH = 2
+# From here on, a decode step can end before a slow host has turned the one before it around.
+_GPU_WIDE_ROWS = 96
 
 
 def _planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> PlannerLimits:
-    target_ms = settings.step_target_ms
+    target_ms, is_gpu = settings.step_target_ms, info.device_name != "CPU"
     if target_ms is None:
-        target_ms = 0 if info.device_name == "CPU" else _GPU_STEP_TARGET_MS
+        target_ms = _GPU_STEP_TARGET_MS if is_gpu else 0
     return PlannerLimits(
         info.max_batch_size,
         info.max_batch_tokens,
-        settings.pipeline_depth,
+        settings.pipeline_depth or _PIPELINE_DEPTH,
         target_ms / 1000,
         info.min_shared_tokens,
         settings.chunking_policy,
         info.max_scored_tokens,
         max(MAX_STEP_LOGITS_BYTES // (4 * info.vocab_size), 2),
+        _GPU_WIDE_ROWS if is_gpu and not settings.pipeline_depth else None,
     )
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from gpu_worker.replica import start_replica
+from gpu_worker.runner.first_steps import run_first_steps
 from octavo_api.columns import pack_ints, unpack_floats, unpack_ints
 from octavo_api.settings import WorkerSettings
 from octavo_api.v1 import worker_pb2
@@ -24,6 +25,7 @@ def shrinking_batch(folder, prompts, cuda_graphs):
     """Runs 8, 5 and 3 rows in a pool of NaN with every block live. Returns each row's output."""
     settings = WorkerSettings(dtype="float32", kv_blocks=16, cuda_graphs=cuda_graphs)
     runner = start_replica(str(folder), settings).runner
+    run_first_steps(runner, TINY["vocab_size"])
     pool = runner.groups[0].pool.fill_(torch.nan)
     step = worker_pb2.StepRequest()
     for slot, prompt in enumerate(prompts):

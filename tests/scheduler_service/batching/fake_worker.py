@@ -64,14 +64,17 @@ class FakeWorker:
         self._groups = groups
         self.pools = [[[None] * tokens_per_block for _ in range(g.num_blocks)] for g in groups]
         self._slots = {}
-        self._last_step = 0
+        self._last_step = self._num_last_rows = 0
         self._random = random.Random(seed)
 
     def submit(self, message):
         self._last_step += 1
         assert message.step_number == self._last_step, "steps are not consecutive"
-        assert len(self.in_flight) < self._limits.pipeline_depth, "the pipeline is too deep"
+        follows_wide = self._num_last_rows >= (self._limits.wide_rows or float("inf"))
+        depth = self._limits.pipeline_depth + follows_wide
+        assert len(self.in_flight) < depth, "the pipeline is too deep"
         slots, grants = _ints(message.slots), _ints(message.num_tokens)
+        self._num_last_rows = len(slots)
         assert len(set(slots)) == len(slots), "a slot has two rows"
         assert all(0 <= slot < self._limits.max_batch_size for slot in slots), "no such slot"
         assert min(grants) > 0, "a row has no tokens"

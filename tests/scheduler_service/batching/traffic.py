@@ -29,6 +29,7 @@ def random_simulation(random, policy):
         step_target_seconds=random.choice([0, 0, 0.0103]),
         max_scored_tokens=random.choice([1, 3, 128]),
         max_logit_rows=random.choice([2, 3, 16]),
+        wide_rows=random.choice([None, None, 2]),
     )
 
 
