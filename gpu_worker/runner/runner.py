@@ -105,7 +105,7 @@ class Runner:
 
     def capture_graphs(self) -> int:
         shapes = graph_shapes(self.limits, self._tile_planner)
-        self._graphs = StepGraphs(shapes, self._forward, self._sample)
+        self._graphs = StepGraphs(shapes, self._try_products, self._forward, self._sample)
         return len(shapes)
 
     def launch(self, step: worker_pb2.StepRequest) -> LaunchedStep:
@@ -151,6 +151,15 @@ class Runner:
             if row.options.follows_tokens:
                 row.options.read_newest = partial(launched.token_id, row.row)
         return launched
+
+    def _try_products(self, shape: StepShape) -> None:
+        """cuBLAS may load or allocate for a new size, which a capture forbids."""
+        head = self._model.head
+        kinds = {(it.num_inputs, *it.widths.values()): it for it in self._model.linears()}
+        for count in {shape.tokens, shape.rows}:
+            for linear in kinds.values():
+                linear(self._logits.new_zeros(count, linear.num_inputs), None)
+        head(self._logits.new_zeros(shape.rows, head.num_inputs), None, self._logits[: shape.rows])
 
     def _forward(self, shape: StepShape, prompts: PromptWork | None = None) -> Tensor:
         """Leaves each row's logits in their buffer, and returns those of the scored tokens."""

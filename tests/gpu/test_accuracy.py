@@ -22,6 +22,8 @@ LLAMA_3B = STANDARD_CONFIG | {
 
 
 def check_model(name, prompts, capfd):
+    # cuDNN would compile again for every length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     models = [
         AutoModelForCausalLM.from_pretrained(name, dtype=dtype).cuda()
         for dtype in ("float32", "bfloat16")

@@ -13,7 +13,8 @@ def pad_steps():
     from gpu_worker.runner.graphs import StepGraphs
     from gpu_worker.runner.runner import Runner
 
-    def record(graphs, shapes, forward, sample):
+    def record(graphs, shapes, prepare, forward, sample):
+        prepare(shapes[-1])
         graphs._shapes = shapes
         graphs.forward = {shape: partial(forward, shape) for shape in shapes}
         graphs.sample = {shape.rows: partial(sample, shape.rows) for shape in shapes}
