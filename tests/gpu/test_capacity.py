@@ -1,4 +1,4 @@
-"""The 8B shape with default settings, at the limits that it declares."""
+"""The 8B shape with default sizes, at the limits that it declares."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +28,8 @@ def address(tmp_path_factory):
         pytest.skip("needs 40 GiB of GPU memory")
     folder = tmp_path_factory.mktemp("8b")
     (folder / "config.json").write_text(json.dumps(STANDARD_CONFIG))
-    with LocalServer(folder, device="cuda", random_weights=True) as server:
+    # Paced, the first requests would end before the last had started, and so leave room.
+    with LocalServer(folder, device="cuda", random_weights=True, step_target_ms=0) as server:
         yield server.address
 
 
