@@ -39,8 +39,10 @@ def _describe(target: Target) -> worker_pb2.AdapterModule:
 
 def _digest(weight: Tensor) -> bytes:
     digest = hashlib.sha256()
+    if weight.is_cuda:
+        torch.cuda.set_device(weight.device)
     # A stream of its own keeps the copies out of any graph that is being captured.
-    with torch.cuda.stream(torch.cuda.Stream(weight.device) if weight.is_cuda else None):
+    with torch.cuda.stream(torch.cuda.Stream() if weight.is_cuda else None):
         for chunk in weight.view(torch.uint8).flatten().split(_CHUNK_BYTES):
             digest.update(chunk.cpu().numpy().data)
     return digest.digest()

@@ -16,7 +16,8 @@ from octavo_api.v1 import executor_pb2 as pb
 # Gets a sequence's prompt and output so far, and edits its next logits in place. It may be async.
 LogitsCallback = Callable[[list[int], Logits], object]
 
-# A burst's first requests go out while the rest are still being built.
+# After so many bytes, a burst's other requests are built one to a turn of the loop. Its first
+# then go out meanwhile.
 _MAX_BYTES_PER_TURN = 32 << 10
 
 
