@@ -55,6 +55,9 @@ class Replica:
     def reset(self, num_valid_ids: int) -> None:
         """Voids all that the last lease left."""
         self.runner.reset(num_valid_ids)
+        if self.runner.groups[0].pool.is_cuda:
+            # A kernel that has hung shows here, and not in the new lease's first step.
+            torch.cuda.current_stream().synchronize()
         self.memory.restart()
         for part in (self.adapters, self.mover, self.stored_blocks):
             if part:

@@ -30,6 +30,18 @@ class DeviceThread:
     def call(self, function: Callable[[], T]) -> "asyncio.Future[T]":
         return self._watch(self._launcher.submit(_infer, function))
 
+    def call_within(self, function: Callable[[], T], seconds: float) -> "asyncio.Future[T]":
+        """If it takes longer, the device has hung, which is a failure. 0 is no limit."""
+        future = self._launcher.submit(_infer, function)
+
+        def check() -> None:
+            if not future.done():
+                self._failures.put_nowait(TimeoutError(f"the device has hung for {seconds:g} s"))
+
+        if seconds:
+            self._loop.call_later(seconds, check)
+        return self._watch(future)
+
     def run_step(
         self, replica: "Replica", step: worker_pb2.StepRequest, transfer: Future[float] | None
     ) -> "asyncio.Future[worker_pb2.StepResponse]":

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
+from octavo_api.fleet_settings import DEFAULT_WORKER_PORT
 from octavo_api.limits import MAX_STEP_BYTES
-from octavo_api.process import announce_ready, importing
+from octavo_api.process import announce_ready, drain_on_sigterm, importing
 from octavo_api.settings import (
-    DEFAULT_WORKER_PORT,
     LaunchSettings,
     ListenSettings,
     WorkerSettings,
@@ -33,7 +33,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     listen = select(ListenSettings, values)
     port = DEFAULT_WORKER_PORT if listen.port is None else listen.port
     # Bound first, so that a port in use fails before a long download.
-    listener = Listener("octavo_api.v1.Worker", listen.host, port, MAX_STEP_BYTES)
+    listener = Listener("octavo_api.v1.Worker", listen.host, port, MAX_STEP_BYTES, values)
     device = DeviceThread()
     servicer = WorkerServicer(device)
     worker_pb2_grpc.add_WorkerServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
@@ -43,8 +43,14 @@ async def serve(values: Mapping[str, Any]) -> None:
 
     servicer.replica = await device.call(partial(_start_replica, values))
     await listener.set_serving(True)
+
+    async def drain() -> None:
+        await listener.set_serving(False)
+        await servicer.drain(listen.drain_seconds)
+
+    drain_on_sigterm(drain)
     announce_ready(listener.address)
-    # After a CUDA error the context is lost. Exiting lets the scheduler fail the requests.
+    # After a CUDA error the context is lost. Exiting lets the scheduler move the requests.
     raise await device.failure()
 
 

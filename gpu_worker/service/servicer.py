@@ -18,14 +18,15 @@ from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Lea
 from gpu_worker.service.spans import SequenceSpans
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_PIPELINE_DEPTH
+from octavo_api.process import wait_until
 from octavo_api.v1 import worker_pb2 as pb
 
 if TYPE_CHECKING:
     from gpu_worker.replica import Replica
 
 Context = grpc.aio.ServicerContext[Any, Any]
-# A result to wait for, the reason that the stream must end, or None at its normal end.
-_Pending = asyncio.Future[pb.StepResponse] | OctavoError | None
+# A result to wait for, a notice, the reason that the stream must end, or None at its normal end.
+_Pending = asyncio.Future[pb.StepResponse] | pb.StepResponse | OctavoError | None
 
 _FILE_CHUNK_BYTES = 1 << 20
 _COMPILE_THREADS = 8
@@ -39,7 +40,15 @@ class WorkerServicer(AdapterRpcs, KvRpcs):
         self.replica: Replica | None = None
         self._device = device
         self._leases = Leases()
+        self._leaving: asyncio.Future[float] = asyncio.Future()
         self._compilers = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
+
+    async def drain(self, seconds: float) -> None:
+        """The scheduler ends the stream once it has no more requests here."""
+        self._leaving.set_result(seconds)
+        await wait_until(
+            lambda: not (self._leases.current and self._leases.current.has_stream), seconds
+        )
 
     async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
         return (await self._ready(context)).info
@@ -58,12 +67,15 @@ class WorkerServicer(AdapterRpcs, KvRpcs):
         if not 0 < request.num_valid_token_ids <= replica.info.vocab_size:
             problem = f"num_valid_token_ids must be from 1 to {replica.info.vocab_size}"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        if self._leaving.done():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is shutting down")
         try:
             lease = self._leases.grant(request.holder[:200])
         except LeaseHeldError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         # This runs after every step of the lease before, and no later one of those is let in.
-        await self._device.call(partial(replica.reset, request.num_valid_token_ids))
+        reset = partial(replica.reset, request.num_valid_token_ids)
+        await self._device.call_within(reset, request.step_timeout_seconds)
         lease.renew()
         logger.info("leased to %s", lease.holder)
         return pb.LeaseResponse(fencing_token=lease.fencing_token, ttl_seconds=TTL_SECONDS)
@@ -96,8 +108,12 @@ class WorkerServicer(AdapterRpcs, KvRpcs):
         pending: asyncio.Queue[_Pending] = asyncio.Queue(MAX_PIPELINE_DEPTH)
         spans = SequenceSpans()
         reader = asyncio.create_task(self._read_steps(replica, lease, first, steps, pending, spans))
+        announcer = asyncio.create_task(self._announce_leaving(pending))
         try:
             while (item := await pending.get()) is not None:
+                if isinstance(item, pb.StepResponse):
+                    await context.write(item)
+                    continue
                 if isinstance(item, OctavoError):
                     await item.abort(context)
                 await context.write(response := await item)
@@ -106,8 +122,12 @@ class WorkerServicer(AdapterRpcs, KvRpcs):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad step: {error}")
         finally:
             reader.cancel()
+            announcer.cancel()
             spans.close()
             self._leases.release(lease)
+
+    async def _announce_leaving(self, pending: asyncio.Queue[_Pending]) -> None:
+        await pending.put(pb.StepResponse(leaves_in_seconds=await asyncio.shield(self._leaving)))
 
     async def _read_steps(
         self,

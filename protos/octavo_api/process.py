@@ -5,7 +5,7 @@ hold "model", and "device_offset" if it is one of several. A gateway's hold "ser
 and a scheduler's may hold "socket", a second address to listen on. It writes
 "ready ADDRESS" to standard output when it serves, and logs to standard error.
 A supervised process exits when its standard input closes, so it cannot outlive
-even a launcher that was killed.
+even a launcher that was killed. SIGINT stops it at once, and SIGTERM after it has drained.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -27,10 +28,14 @@ from octavo_api.settings import TelemetrySettings, select
 from octavo_api.tracing import flush_spans, start_tracing
 from octavo_api.transport import ListenError
 
+_POLL_SECONDS = 0.02
 _GC_ALLOCATIONS = 10_000
 READY_PREFIX = "ready "
 
 Serve = Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]]
+
+
+_drains: list[Callable[[], Coroutine[Any, Any, None]]] = []
 
 
 class StartupError(Exception):
@@ -63,6 +68,18 @@ def announce_ready(address: str) -> None:
     print(READY_PREFIX + address, flush=True)
 
 
+def drain_on_sigterm(drain: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """The service is stopped once this returns, or at a second signal."""
+    _drains.append(drain)
+
+
+async def wait_until(holds: Callable[[], object], seconds: float) -> None:
+    """Or until the time is up."""
+    deadline = time.monotonic() + seconds
+    while not holds() and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
+
+
 def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     """Runs `serve` until it fails or a signal cancels it."""
     launch = json.loads(sys.argv[1])
@@ -82,8 +99,17 @@ def run_service(package: str, role: str, serve: Serve) -> NoReturn:
 
     async def main() -> None:
         task = asyncio.create_task(start())
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        draining: list[asyncio.Task[None]] = []
+
+        def terminate() -> None:
+            if draining or not _drains:
+                task.cancel()
+            else:
+                draining.append(asyncio.create_task(_drains[0]()))
+                draining[0].add_done_callback(lambda _: task.cancel())
+
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
         status = 1
         try:
             await task
@@ -104,4 +130,7 @@ def run_service(package: str, role: str, serve: Serve) -> NoReturn:
 def _follow_launcher() -> None:
     while os.read(0, 1):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    # Twice, which skips the drain. SIGINT may be ignored until the loop has its handlers.
+    for _ in range(2):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_POLL_SECONDS)

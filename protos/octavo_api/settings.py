@@ -10,12 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
+from octavo_api.fleet_settings import (
+    DEFAULT_WORKER_PORT,
+    FleetSettings,
+    MemberSettings,
+    RedisSettings,
+)
 from octavo_api.limits import MAX_PIPELINE_DEPTH
+from octavo_api.setting import setting
 from octavo_api.text_files import read_text
 
 ENV_PREFIX = "OCTAVO_"
 DEFAULT_PORT = 50051
-DEFAULT_WORKER_PORT = 50061
 DEFAULT_HTTP_PORT = 8000
 # Read by the commands themselves.
 _OTHER_VARIABLES = ("config", "server", "url", "api_key")
@@ -29,18 +35,17 @@ class SettingsError(Exception):
     """A setting is unknown or has a bad value."""
 
 
-def _setting(default: Any, help: str, **rules: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, **rules})
-
-
 @dataclass(frozen=True)
 class HostSettings:
-    host: str = _setting("127.0.0.1", "Address to listen on, or unix:PATH.")
+    host: str = setting("127.0.0.1", "Address to listen on, or unix:PATH.")
+    drain_seconds: float = setting(
+        25.0, "After SIGTERM, how long open requests may take to finish here.", range=(0, 1e6)
+    )
 
 
 @dataclass(frozen=True)
 class ListenSettings(HostSettings):
-    port: int | None = _setting(
+    port: int | None = setting(
         None,
         f"gRPC port; 0 picks a free one. Default: {DEFAULT_PORT}, "
         f"or {DEFAULT_WORKER_PORT} for `octavo worker`.",
@@ -50,45 +55,48 @@ class ListenSettings(HostSettings):
 
 @dataclass(frozen=True)
 class TelemetrySettings:
-    log_format: str = _setting("text", "text, or json: an object a line.", pattern="text|json")
-    otlp_endpoint: str | None = _setting(
+    log_format: str = setting("text", "text, or json: an object a line.", pattern="text|json")
+    otlp_endpoint: str | None = setting(
         None, "URL of an OpenTelemetry collector for traces. Default: OTEL_EXPORTER_OTLP_ENDPOINT."
     )
 
 
 @dataclass(frozen=True)
 class RequestLogSettings(TelemetrySettings):
-    log_requests: bool = _setting(False, "Log a line as each request ends, without its text.")
+    log_requests: bool = setting(False, "Log a line as each request ends, without its text.")
 
 
 @dataclass(frozen=True)
 class GatewaySettings:
-    http_port: int | None = _setting(
+    http_port: int | None = setting(
         None,
         f"HTTP port; 0 picks a free one. Default: {DEFAULT_HTTP_PORT}, or 0 with --port 0.",
         range=(0, 65535),
     )
-    tool_call_format: str = _setting(
+    tool_call_format: str = setting(
         "auto",
         "How the model writes tool calls: hermes, llama, or auto to go by the chat template.",
         pattern="auto|hermes|llama",
     )
-    reasoning_format: str = _setting(
+    reasoning_format: str = setting(
         "auto",
         "think, if the model reasons between <think> tags; none; or auto to go by the template.",
         pattern="auto|think|none",
     )
-    max_http_requests: int = _setting(
+    resume_seconds: float = setting(
+        30.0, "How long a request whose scheduler is lost may look for another.", range=(0, 1e6)
+    )
+    max_http_requests: int = setting(
         4096, "Most completions in progress. More get status 429.", range=(1, 1 << 20)
     )
-    max_http_body_bytes: int = _setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
-    http_keep_alive_seconds: float = _setting(
+    max_http_body_bytes: int = setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
+    http_keep_alive_seconds: float = setting(
         15.0, "A stream is never quiet for longer: it gets a comment line.", range=(0.01, 1e6)
     )
-    http_stall_seconds: float = _setting(
+    http_stall_seconds: float = setting(
         60.0, "A client that stops sending or reading for this long is dropped.", range=(0.01, 1e6)
     )
-    health_stall_seconds: float = _setting(
+    health_stall_seconds: float = setting(
         60.0, "A worker whose step takes this long no longer counts as healthy.", range=(0.01, 1e6)
     )
 
@@ -97,33 +105,33 @@ class GatewaySettings:
 class AdapterSettings:
     """A worker's adapter caches. The `peft_` names are those of TensorRT-LLM's PeftCacheConfig."""
 
-    adapters: bool = _setting(True, "Serve LoRA adapters. Off, they take no memory and no time.")
-    max_device_adapters: int = _setting(
+    adapters: bool = setting(True, "Serve LoRA adapters. Off, they take no memory and no time.")
+    max_device_adapters: int = setting(
         1024, "Most adapters on the device at once.", range=(1, 1 << 14)
     )
-    peft_max_adapter_size: int = _setting(256, "Highest rank.", range=(1, 1024))
-    peft_optimal_adapter_size: int = _setting(
+    peft_max_adapter_size: int = setting(256, "Highest rank.", range=(1, 1024))
+    peft_optimal_adapter_size: int = setting(
         8, "A page holds one layer of an adapter of this rank.", range=(1, 1024)
     )
-    peft_device_cache_percent: float = _setting(
+    peft_device_cache_percent: float = setting(
         0.1, "Share of free device memory for adapters, from 0 to 1.", range=(1e-6, 0.99)
     )
-    peft_host_cache_size: int | None = _setting(
+    peft_host_cache_size: int | None = setting(
         None, "Host bytes for adapters. Default: a quarter of what is free.", range=(1, 1 << 44)
     )
-    peft_num_device_module_layer: int = _setting(
+    peft_num_device_module_layer: int = setting(
         0, "If not 0, the device cache's size in rank-1 units of the widest module.", range=_COUNT
     )
-    peft_num_host_module_layer: int = _setting(
+    peft_num_host_module_layer: int = setting(
         0, "If not 0, the host cache's size in those units.", range=_COUNT
     )
-    peft_num_put_workers: int = _setting(4, "Threads that fill the host cache.", range=(1, 64))
-    peft_num_ensure_workers: int = _setting(1, "Threads that copy to the device.", range=(1, 64))
-    peft_num_copy_streams: int = _setting(1, "CUDA streams for those copies.", range=(1, 16))
-    peft_max_pages_per_block_host: int = _setting(
+    peft_num_put_workers: int = setting(4, "Threads that fill the host cache.", range=(1, 64))
+    peft_num_ensure_workers: int = setting(1, "Threads that copy to the device.", range=(1, 64))
+    peft_num_copy_streams: int = setting(1, "CUDA streams for those copies.", range=(1, 16))
+    peft_max_pages_per_block_host: int = setting(
         24, "Host pages allocated at a time.", range=(1, 1 << 16)
     )
-    peft_max_pages_per_block_device: int = _setting(
+    peft_max_pages_per_block_device: int = setting(
         8, "Most pages in one copy to the device.", range=(1, 1 << 16)
     )
 
@@ -132,173 +140,173 @@ class AdapterSettings:
 class KvPoolSettings:
     """A worker's KV pools."""
 
-    kv_blocks: int | None = _setting(
+    kv_blocks: int | None = setting(
         None, "KV blocks in each cache group. Default: from free memory.", range=(1, 1 << 22)
     )
-    kv_memory_fraction: float | None = _setting(
+    kv_memory_fraction: float | None = setting(
         None,
         "Share of free memory that the KV pools take. Default: 0.9 on a GPU, 0.25 on a CPU.",
         range=(0.001, 1.0),
     )
-    kv_max_tokens: int | None = _setting(
+    kv_max_tokens: int | None = setting(
         None, "Most tokens that a KV pool holds, if less than that share.", range=(1, 1 << 31)
     )
-    tokens_per_block: int = _setting(
+    tokens_per_block: int = setting(
         16, "Tokens in a KV block: a power of two.", pattern="1|2|4|8|16|32|64|128|256"
     )
-    max_attention_window: str | None = _setting(
+    max_attention_window: str | None = setting(
         None,
         "Narrows each layer's attention to this many tokens. A list such as 512,4096 repeats "
         "over the layers.",
         pattern="[0-9]+(,[0-9]+)*",
         hint="a number, or numbers with commas between",
     )
-    sink_tokens: int = _setting(
+    sink_tokens: int = setting(
         0, "First tokens that a windowed layer always sees too.", range=(0, 1 << 16)
     )
-    kv_host_bytes: int | None = _setting(
+    kv_host_bytes: int | None = setting(
         None,
         "Host memory for blocks that the device evicts. Default: none, or 1 GiB with a connector.",
         range=(0, 1 << 44),
     )
-    kv_store_dir: str | None = _setting(None, "A folder of KV blocks, which workers may share.")
-    kv_store_bytes: int = _setting(64 << 30, "Most bytes in that folder.", range=(1, 1 << 50))
-    kv_connector: str | None = _setting(
+    kv_store_dir: str | None = setting(None, "A folder of KV blocks, which workers may share.")
+    kv_store_bytes: int = setting(64 << 30, "Most bytes in that folder.", range=(1, 1 << 50))
+    kv_connector: str | None = setting(
         None, "MODULE:ATTRIBUTE of another KV connector, in place of the folder."
     )
 
 
 @dataclass(frozen=True)
 class WorkerSettings(AdapterSettings, KvPoolSettings):
-    revision: str | None = _setting(None, "Branch, tag or commit of a model on the hub.")
-    device: str = _setting(
+    revision: str | None = setting(None, "Branch, tag or commit of a model on the hub.")
+    device: str = setting(
         "auto", "auto, cpu, cuda or cuda:N.", pattern=r"auto|cpu|cuda|cuda:[0-9]+"
     )
-    dtype: str = _setting(
+    dtype: str = setting(
         "auto",
         "auto, float32, float16 or bfloat16. auto is float32 on a CPU and 16 bits on a GPU.",
         pattern="auto|float32|float16|bfloat16",
     )
-    max_batch_size: int = _setting(256, "Most sequences in a step.", range=(1, 4096))
-    max_batch_tokens: int | None = _setting(
+    max_batch_size: int = setting(256, "Most sequences in a step.", range=(1, 4096))
+    max_batch_tokens: int | None = setting(
         None, "Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU.", range=(1, 1 << 17)
     )
-    max_model_len: int | None = _setting(
+    max_model_len: int | None = setting(
         None,
         "Most tokens in a prompt and its output. Default: the model's limit, or what fits.",
         range=(2, 1 << 24),
     )
-    shared_prefix_attention: str = _setting(
+    shared_prefix_attention: str = setting(
         "auto",
         "Read a prefix once for all requests that share it: auto (when it pays), always or never.",
         pattern="auto|always|never",
     )
-    logits_processor: tuple[str, ...] = _setting(
+    logits_processor: tuple[str, ...] = setting(
         (), "NAME=MODULE:ATTRIBUTE: a logits processor that requests may name; repeatable."
     )
-    cuda_graphs: bool = _setting(True, "Replay small steps as CUDA graphs on a GPU.")
-    random_weights: bool = _setting(False, "Make random weights from config.json, for benchmarks.")
+    cuda_graphs: bool = setting(True, "Replay small steps as CUDA graphs on a GPU.")
+    random_weights: bool = setting(False, "Make random weights from config.json, for benchmarks.")
 
 
 @dataclass(frozen=True)
-class KvCacheSettings:
+class KvCacheSettings(RedisSettings):
     """How a scheduler keeps and reports cached blocks."""
 
-    block_reuse: bool = _setting(True, "Let requests reuse each other's cached prefixes.")
-    partial_reuse: bool = _setting(True, "Reuse the matching start of a block too.")
-    copy_on_partial_reuse: bool = _setting(
+    block_reuse: bool = setting(True, "Let requests reuse each other's cached prefixes.")
+    partial_reuse: bool = setting(True, "Reuse the matching start of a block too.")
+    copy_on_partial_reuse: bool = setting(
         True, "Copy such a block. Off, only an unused last block is reused, by taking it over."
     )
-    kv_offload_min_priority: int = _setting(
+    kv_offload_min_priority: int = setting(
         30, "Blocks of a lower priority never go to the host.", range=(0, 100)
     )
-    kv_pin_share: float = _setting(0.25, "Most of a pool that pins may hold.", range=(0, 0.9))
-    max_pin_seconds: float = _setting(3600.0, "Longest pin.", range=(0, 1e7))
-    public_prefix: tuple[str, ...] = _setting(
+    kv_pin_share: float = setting(0.25, "Most of a pool that pins may hold.", range=(0, 0.9))
+    max_pin_seconds: float = setting(3600.0, "Longest pin.", range=(0, 1e7))
+    public_prefix: tuple[str, ...] = setting(
         (),
         "A file with a prompt's start that all tenants share, such as a system prompt; repeatable.",
     )
-    kv_event_tokens: bool = _setting(False, "Put prompts' and outputs' token ids in KV events.")
-    redis: str | None = _setting(None, "redis:// or rediss:// URL to publish KV events to.")
-    redis_prefix: str = _setting("octavo", "What this deployment's Redis keys start with.")
-    redis_stream_bytes: int = _setting(
+    kv_event_tokens: bool = setting(False, "Put prompts' and outputs' token ids in KV events.")
+    redis_stream_bytes: int = setting(
         256 << 20, "About the most bytes of events kept for each worker.", range=(1 << 10, 1 << 40)
     )
 
 
 @dataclass(frozen=True)
 class SchedulerSettings(KvCacheSettings):
-    served_model_name: tuple[str, ...] = _setting((), "Another name for the model; repeatable.")
-    chat_template: str | None = _setting(None, "A Jinja file to use in place of the model's own.")
-    metrics_port: int | None = _setting(
+    served_model_name: tuple[str, ...] = setting((), "Another name for the model; repeatable.")
+    chat_template: str | None = setting(None, "A Jinja file to use in place of the model's own.")
+    metrics_port: int | None = setting(
         None, "Serves the scheduler's /metrics on this port, without a gateway.", range=(0, 65535)
     )
-    capacity_policy: str = _setting(
+    capacity_policy: str = setting(
         "max-utilization",
         "When a request is admitted: max-utilization, guaranteed-no-evict or static-batch.",
         pattern="max-utilization|guaranteed-no-evict|static-batch",
     )
-    chunking_policy: str = _setting(
+    chunking_policy: str = setting(
         "first-come",
         "How prompts share a step: first-come, equal-progress, or none, which cuts no prompt.",
         pattern="first-come|equal-progress|none",
     )
-    step_target_ms: float | None = _setting(
+    step_target_ms: float | None = setting(
         None,
         "Prompts are cut so that running streams wait about this long for a token. "
         "0 is no limit. Default: 40 on a GPU, 0 on a CPU.",
         range=(0, 1e6),
     )
-    adapter_dir: str | None = _setting(None, "Registers each subfolder as an adapter at start-up.")
-    state_dir: str | None = _setting(
+    adapter_dir: str | None = setting(None, "Registers each subfolder as an adapter at start-up.")
+    state_dir: str | None = setting(
         None, "Where registered adapters are kept. Default: ~/.local/state/octavo."
     )
-    adapter_store_quota: int = _setting(
+    adapter_store_quota: int = setting(
         256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)
     )
-    pipeline_depth: int | None = _setting(
+    pipeline_depth: int | None = setting(
         None,
         "Steps in flight at a worker. Default: 2, and 3 on a GPU while a wide batch only decodes.",
         range=(1, MAX_PIPELINE_DEPTH),
     )
-    max_beam_width: int = _setting(64, "Most beams of a request.", range=(1, 256))
-    max_sequence_idle_seconds: float = _setting(
+    step_timeout_seconds: float | None = setting(
+        None,
+        "A worker with no step done in this time has hung. Default: 30 on a GPU, 600 on a CPU.",
+        range=(0.1, 1e6),
+    )
+    worker_wait_seconds: float = setting(
+        120.0, "How long a lost worker's requests wait for another.", range=(0, 1e6)
+    )
+    max_beam_width: int = setting(64, "Most beams of a request.", range=(1, 256))
+    max_sequence_idle_seconds: float = setting(
         180.0,
         "A sequence that waits this long for its client gives up its slot.",
         range=(0.01, 1e6),
     )
-    max_callback_seconds: float = _setting(
+    max_callback_seconds: float = setting(
         30.0, "How long a client may take to answer a logits callback.", range=(0.01, 1e6)
     )
-    max_compile_seconds: float = _setting(
+    max_compile_seconds: float = setting(
         20.0, "How long a request's guide may take to compile.", range=(0.001, 1e6)
     )
-    max_unread_logits_bytes: int = _setting(
+    max_unread_logits_bytes: int = setting(
         2 << 30, "Most bytes of logits that clients have yet to read.", range=(1, 1 << 44)
     )
-    iter_stats_max_iterations: int = _setting(1000, "Steps kept for stats.", range=(0, 1 << 20))
-    request_stats_max_iterations: int = _setting(
+    iter_stats_max_iterations: int = setting(1000, "Steps kept for stats.", range=(0, 1 << 20))
+    request_stats_max_iterations: int = setting(
         0, "Steps kept with the stats of each request.", range=(0, 1 << 16)
     )
-    max_open_requests: int = _setting(
+    max_open_requests: int = setting(
         8192, "Most requests that are queued, running or unread.", range=(1, 1 << 20)
     )
-    max_open_bytes: int = _setting(
+    max_open_bytes: int = setting(
         256 << 20, "Most bytes that those requests' messages total.", range=(1, 1 << 40)
     )
 
 
 @dataclass(frozen=True)
-class FleetSettings:
-    worker_address: tuple[str, ...] = _setting(
-        (f"127.0.0.1:{DEFAULT_WORKER_PORT}",), "HOST:PORT of a worker to lease; repeatable."
-    )
-
-
-@dataclass(frozen=True)
 class LaunchSettings:
-    workers: int = _setting(1, "Model replicas to start, one on each GPU.", range=(1, 64))
-    gateway: bool = _setting(True, "Serve the OpenAI API over HTTP too.")
+    workers: int = setting(1, "Model replicas to start, one on each GPU.", range=(1, 64))
+    restart_workers: bool = setting(True, "Start a worker again if it dies after it was ready.")
+    gateway: bool = setting(True, "Serve the OpenAI API over HTTP too.")
 
 
 GROUPS = (
@@ -308,6 +316,7 @@ GROUPS = (
     WorkerSettings,
     SchedulerSettings,
     FleetSettings,
+    MemberSettings,
     LaunchSettings,
 )
 FIELDS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}

@@ -1,5 +1,8 @@
 """gRPC options. Both ends of a connection take theirs from here."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -42,7 +45,9 @@ class ListenError(Exception):
 class Listener:
     """A bound server with the standard health and reflection services."""
 
-    def __init__(self, service: str, host: str, port: int, max_message_bytes: int) -> None:
+    def __init__(
+        self, service: str, host: str, port: int, max_message_bytes: int, values: Mapping[str, Any]
+    ) -> None:
         self.server = grpc.aio.server(
             options=[
                 ("grpc.max_receive_message_length", max_message_bytes),

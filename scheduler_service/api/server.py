@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from octavo_api.channels import Credentials
 from octavo_api.errors import OctavoError
+from octavo_api.fleet_settings import FleetSettings
 from octavo_api.limits import MAX_MESSAGE_BYTES
-from octavo_api.process import StartupError, announce_ready
+from octavo_api.process import StartupError, announce_ready, drain_on_sigterm, wait_until
 from octavo_api.settings import (
     DEFAULT_PORT,
-    FleetSettings,
     ListenSettings,
     RequestLogSettings,
     SchedulerSettings,
@@ -38,12 +39,14 @@ logger = logging.getLogger(__name__)
 async def serve(values: Mapping[str, Any]) -> None:
     listen, settings = select(ListenSettings, values), select(SchedulerSettings, values)
     port = DEFAULT_PORT if listen.port is None else listen.port
-    listener = Listener("octavo_api.v1.Executor", listen.host, port, MAX_MESSAGE_BYTES)
+    listener = Listener("octavo_api.v1.Executor", listen.host, port, MAX_MESSAGE_BYTES, values)
     if "socket" in values:
         listener.add_socket(values["socket"])
     if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():
         raise StartupError(f"--adapter-dir {settings.adapter_dir} is not a folder")
-    fleet = Fleet(select(FleetSettings, values).worker_address, settings)
+    fleet = Fleet(
+        select(FleetSettings, values), settings, listener.address, Credentials.of_service(values)
+    )
     state_dir = Path(settings.state_dir).expanduser() if settings.state_dir else None
     library = AdapterLibrary(state_dir, settings.adapter_store_quota, fleet.adapter_capacity)
     metrics = Metrics(fleet.status)
@@ -66,8 +69,15 @@ async def serve(values: Mapping[str, Any]) -> None:
         announce_ready(listener.address)
         while await fleet.changed.wait():
             fleet.changed.clear()
-            await listener.set_serving(fleet.is_live)
+            await listener.set_serving(fleet.is_live and not intake.is_draining)
 
+    async def drain() -> None:
+        intake.is_draining = fleet.is_draining = True
+        await listener.set_serving(False)
+        logger.info("draining %d requests", intake.num_open)
+        await wait_until(lambda: not intake.num_open, listen.drain_seconds)
+
+    drain_on_sigterm(drain)
     try:
         await asyncio.gather(_publish_events(fleet, settings), fleet.run(), report_health())
     finally:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from itertools import count
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -21,6 +21,7 @@ from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.attachments import Attachments
 from scheduler_service.fleet.block_traffic import BlockTraffic
 from scheduler_service.fleet.event_feed import EventFeed
+from scheduler_service.fleet.failover import Displaced
 from scheduler_service.fleet.kv_stats import kv_stats
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.fleet.step_codec import decode_result, encode_step
@@ -34,10 +35,22 @@ if TYPE_CHECKING:
 StepStream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepResponse]
 
 _RENEWALS_PER_TTL = 4
+_GPU_STEP_TIMEOUT_SECONDS = 30
+_CPU_STEP_TIMEOUT_SECONDS = 600
+_WATCH_SECONDS = 0.05
+# A side call can fail a moment before the step stream shows that the worker is lost.
+_LOSS_GRACE_SECONDS = 1.0
 _GPU_STEP_TARGET_MS = 40
 _PIPELINE_DEPTH = 2
 # From here on, a decode step can end before a slow host has turned the one before it around.
 _GPU_WIDE_ROWS = 96
+
+_request_numbers = count(1)
+
+
+def step_timeout(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> float:
+    default = _CPU_STEP_TIMEOUT_SECONDS if info.device_name == "CPU" else _GPU_STEP_TIMEOUT_SECONDS
+    return settings.step_timeout_seconds or default
 
 
 def _planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> PlannerLimits:
@@ -68,6 +81,8 @@ class Engine:
         stats: StatsLog,
         events: EventFeed,
     ) -> None:
+        # It gets no new requests, and `run` returns once it has none.
+        self.is_draining = False
         self.info = info
         self._address = address
         self._lease = lease
@@ -83,7 +98,7 @@ class Engine:
             has_connector=info.has_connector,
         )
         self._generations: dict[Tally, Generation] = {}
-        self._request_numbers = count(1)
+        self._orders: dict[Tally, Order] = {}
         self._changed = changed = asyncio.Event()
         token = lease.fencing_token
         self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, changed.set)
@@ -96,6 +111,7 @@ class Engine:
         self._planner.on_change = changed.set
         self._traffic = BlockTraffic(bulk_stub, token, self._planner)
         self._is_renewal_due = True
+        self._has_given_notice = False
         self._counters = executor_pb2.WorkerStatus()
         self._progress_time = 0.0
 
@@ -104,37 +120,48 @@ class Engine:
         return len(self._generations)
 
     def submit(self, generation: Generation, order: Order) -> None:
-        (first, attachment, num_public_tokens), number = order, next(self._request_numbers)
-        first.blocks.num_public_blocks = num_public_tokens // self.info.tokens_per_block
-        self._generations[generation.tally] = generation
+        """The request may have started on a worker that is now lost."""
+        first, attachment, num_public_tokens = order
+        if first.max_len > self.info.max_model_len:
+            message = f"the worker's context limit is {self.info.max_model_len}"
+            raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
+        number, tally = next(_request_numbers), generation.tally
+        self._generations[tally], self._orders[tally] = generation, order
 
         def start() -> None:
             try:
-                if not generation.has_ended:
+                if tally not in self._generations:
+                    return
+                if generation.has_started:
+                    generation.move_to(self._planner)
+                else:
                     generation.start(first, self._planner)
             except OctavoError as refusal:
                 generation.fail(refusal)
 
         def load(error: OctavoError | None) -> None:
+            can_load = self.info.has_connector and self._settings.block_reuse
             if error:
-                generation.fail(error)
-            elif (
-                self.info.has_connector and self._settings.block_reuse and first.num_scored is None
-            ):
+                self._fail_tally(tally, error)
+            elif can_load and first.num_scored is None and not generation.has_started:
                 self._traffic.load(first, start)
             else:
                 start()
 
         def forget() -> None:
-            del self._generations[generation.tally]
-            if attachment:
-                self._attachments.release(number)
+            if self._generations.pop(tally, None):
+                del self._orders[tally]
+                if attachment:
+                    self._attachments.release(number)
 
         generation.on_end = forget
-        if first.options:
-            first.options.request_number = number
-        if first.options and attachment:
-            first.options.attachment_id = attachment.attachment_id = number
+        for sequence in generation.sequences or [first]:
+            sequence.blocks.num_public_blocks = num_public_tokens // self.info.tokens_per_block
+            if sequence.options:
+                sequence.options.request_number = number
+                sequence.options.attachment_id = number if attachment else 0
+        if attachment:
+            attachment.attachment_id = number
             self._attachments.send(attachment, load)
         else:
             load(None)
@@ -148,9 +175,15 @@ class Engine:
         self.kv.reset()
         self._changed.set()
 
-    async def run(self, stream: StepStream) -> NoReturn:
-        """Raises when the stream breaks. The caller then fails what is left."""
-        jobs = (self._send_steps(stream), self._read_results(stream), self._renew(), self._tick())
+    async def run(self, stream: StepStream) -> None:
+        """Returns when it has drained, and raises when the worker is lost. Then call `evacuate`."""
+        jobs = (
+            self._send_steps(stream),
+            self._read_results(stream),
+            self._renew(),
+            self._tick(),
+            self._watch(),
+        )
         tasks = [asyncio.create_task(job) for job in jobs]
         self._events.open(self._address, self._lease.fencing_token, self.kv)
         try:
@@ -164,16 +197,23 @@ class Engine:
                 _ = task.cancel() or task.cancelled() or task.exception()
             if self.adapters:
                 self.adapters.close()
-        raise done.pop().exception() or ConnectionError("the worker ended the step stream")
+        done.pop().result()
 
-    def fail_all(self, error: OctavoError) -> None:
-        for generation in list(self._generations.values()):
-            generation.fail(error)
+    def evacuate(self) -> list[Displaced]:
+        """Gives up its requests, oldest first."""
+        # A worker that said it would leave was not killed by a request.
+        is_abrupt = not self._has_given_notice
+        busy = {s.tally for s in self._planner.running if s.num_steps_in_flight and is_abrupt}
+        generations, self._generations = self._generations, {}
+        return [
+            Displaced(it, self._orders[tally], tally in busy) for tally, it in generations.items()
+        ]
 
     def status(self) -> executor_pb2.WorkerStatus:
         pools = self.kv.pools
         status = executor_pb2.WorkerStatus(
             is_live=True,
+            is_draining=self.is_draining,
             device_name=self.info.device_name,
             num_running=len(self._planner.running),
             num_waiting=len(self._planner.waiting) + len(self._planner.parked),
@@ -196,8 +236,24 @@ class Engine:
         self.kv.refresh(time.monotonic())
 
     def _fail(self, sequence: Sequence, error: OctavoError) -> None:
-        if generation := self._generations.get(sequence.tally):
-            generation.fail(error)
+        self._fail_tally(sequence.tally, error)
+
+    def _fail_tally(self, tally: Tally, error: OctavoError) -> None:
+        def fail() -> None:
+            if generation := self._generations.get(tally):
+                generation.fail(error)
+
+        if error.code == grpc.StatusCode.UNAVAILABLE:
+            asyncio.get_running_loop().call_later(_LOSS_GRACE_SECONDS, fail)
+        else:
+            fail()
+
+    async def _watch(self) -> None:
+        limit = step_timeout(self.info, self._settings)
+        while self._generations or not self.is_draining:
+            if self._planner.num_steps_in_flight and time.monotonic() > self._progress_time + limit:
+                raise ConnectionError(f"it finished no step in step_timeout_seconds ({limit:g})")
+            await asyncio.sleep(_WATCH_SECONDS if self.is_draining else min(limit / 4, 0.5))
 
     async def _send_steps(self, stream: StepStream) -> None:
         token = self._lease.fencing_token
@@ -244,6 +300,9 @@ class Engine:
 
     async def _read_results(self, stream: StepStream) -> None:
         async for message in stream:
+            if message.HasField("leaves_in_seconds"):
+                self.is_draining = self._has_given_notice = True
+                continue
             # Woken before the clients' handlers, so that the next step goes out ahead of responses.
             self._changed.set()
             result, now = decode_result(message), time.time()
@@ -266,6 +325,7 @@ class Engine:
             counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
             counters.num_preemptions = self._planner.num_preemptions
             counters.busy_seconds += message.busy_seconds
+        raise ConnectionError("the worker ended the step stream")
 
     def _describe(self, step: StepPlan, result: StepResult, now: float) -> stats_pb2.IterationStats:
         planner = self._planner

@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from octavo_api.channels import OWN_CONNECTION, Credentials, open_async_channel
 from octavo_api.errors import OctavoError
+from octavo_api.fleet_settings import FleetSettings
 from octavo_api.settings import SchedulerSettings
-from octavo_api.transport import WORKER_PROTOCOL_VERSION, channel_options
+from octavo_api.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2, worker_pb2_grpc
 from scheduler_service.fleet.adapter_loader import AdapterLoader
-from scheduler_service.fleet.engine import Engine
+from scheduler_service.fleet.engine import Engine, step_timeout
 from scheduler_service.fleet.event_feed import EventFeed
+from scheduler_service.fleet.failover import Failover
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.chat import read_template
@@ -44,10 +47,16 @@ class Fleet:
 
     def __init__(
         self,
-        addresses: tuple[str, ...],
+        fleet_settings: FleetSettings,
         settings: SchedulerSettings,
+        own_address: str,
+        credentials: Credentials,
     ) -> None:
-        self._addresses = list(dict.fromkeys(addresses))
+        self.is_draining = False
+        self._addresses = list(dict.fromkeys(fleet_settings.worker_address))
+        self._own_address = own_address
+        self._credentials = credentials
+        self._failover = Failover(self.submit, lambda: self.is_live, settings.worker_wait_seconds)
         self._settings = settings
         self.changed = asyncio.Event()  # set when a worker comes or goes
         self.events = EventFeed()
@@ -61,7 +70,7 @@ class Fleet:
 
     @property
     def is_live(self) -> bool:
-        return bool(self._engines)
+        return any(not engine.is_draining for engine in self._engines.values())
 
     def model(self) -> ServedModel:
         if self._model is None:
@@ -92,7 +101,9 @@ class Fleet:
             # A smaller worker has joined since the adapter was checked.
             message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
-        min(self._live(), key=lambda engine: engine.num_requests).submit(generation, order)
+        if not self.is_live:
+            raise self._unavailable()
+        min(self._live(), key=lambda e: (e.is_draining, e.num_requests)).submit(generation, order)
 
     def root_hash(self) -> bytes:
         return self._live()[0].kv.root_hash
@@ -133,7 +144,7 @@ class Fleet:
         return statuses
 
     async def run(self) -> None:
-        await asyncio.gather(*map(self._keep_leased, self._addresses))
+        await asyncio.gather(self._failover.run(), *map(self._keep_leased, self._addresses))
 
     def _live(self) -> list[Engine]:
         if not self._engines:
@@ -157,11 +168,9 @@ class Fleet:
 
     async def _keep_leased(self, address: str) -> None:
         reported = ""
-        # gRPC would otherwise give both channels one connection.
-        bulk_options = [*channel_options(), ("grpc.use_local_subchannel_pool", 1)]
         async with (
-            grpc.aio.insecure_channel(address, channel_options()) as channel,
-            grpc.aio.insecure_channel(address, bulk_options) as bulk_channel,
+            open_async_channel(address, self._credentials) as channel,
+            open_async_channel(address, self._credentials, OWN_CONNECTION) as bulk_channel,
         ):
             stub = worker_pb2_grpc.WorkerStub(channel)
             while True:
@@ -206,7 +215,9 @@ class Fleet:
         if tuple(info.logits_processors) != model.logits_processors:
             raise _MismatchError("its logits processors are not those of the first worker")
         request = worker_pb2.LeaseRequest(
-            holder=f"{socket.gethostname()} pid {os.getpid()}", num_valid_token_ids=model.vocab_size
+            holder=f"{socket.gethostname()} pid {os.getpid()}",
+            num_valid_token_ids=model.vocab_size,
+            step_timeout_seconds=step_timeout(info, self._settings),
         )
         lease = await stub.Lease(request, timeout=_CALL_TIMEOUT_SECONDS)
         return Engine(address, info, lease, self._settings, bulk_stub, self.stats, self.events)
@@ -215,16 +226,20 @@ class Fleet:
         logger.info("leased worker %s (%s)", address, engine.info.device_name)
         self._engines[address] = engine
         self._note_change()
-        reason = "the scheduler is shutting down"
         try:
             await engine.run(stub.Step())
+            logger.info("worker %s has drained", address)
         except Exception as error:
             reason = f"lost worker {address}: {_describe(error)}"
             logger.error(reason, exc_info=not isinstance(error, grpc.RpcError | ConnectionError))
+            self._failover.take(engine.evacuate(), reason)
         finally:
             del self._engines[address]
             self._note_change()
-            engine.fail_all(OctavoError(grpc.StatusCode.UNAVAILABLE, reason))
+            for generation, *_ in engine.evacuate():
+                generation.fail(
+                    OctavoError(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
+                )
 
 
 async def _fetch_tokenizer(stub: "WorkerAsyncStub", chat_template: str | None) -> Tokenizer | None:

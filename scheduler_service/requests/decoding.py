@@ -6,6 +6,7 @@ from dataclasses import replace
 from octavo_api.columns import ROW_STUCK
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.v1 import worker_pb2
+from octavo_api.v1.request_pb2 import Resume
 from scheduler_service.batching.roster import Roster
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Progress
@@ -26,6 +27,12 @@ class Decoding(ABC):
         self._roster = roster
         self.live[first] = 0
         roster.add(first)
+
+    def move_to(self, roster: Roster) -> None:
+        """From a roster whose worker is lost."""
+        self._roster = roster
+        for sequence in self.live:
+            roster.adopt(sequence)
 
     @abstractmethod
     def accept(self, progress: Progress) -> None:
@@ -51,9 +58,17 @@ class Decoding(ABC):
 class Samples(Decoding):
     """Sequences that have nothing to do with each other. The prefix cache shares their prompt."""
 
-    def __init__(self, output: Output, count: int, logits: LogitsQueue | None) -> None:
+    def __init__(
+        self, output: Output, count: int, logits: LogitsQueue | None, resume: Resume | None
+    ) -> None:
         super().__init__(logits)
         self.outputs = [output, *(output.copy() for _ in range(count - 1))]
+        self._received = resume.sequences if resume else ()
+        for received in self._received:
+            own = self.outputs[received.index]
+            own.replay(received)
+            if own.has_news and not received.has_ended:
+                self.unsent[received.index] = None
 
     def start(self, first: Sequence, roster: Roster) -> None:
         others = [
@@ -66,11 +81,16 @@ class Samples(Decoding):
             )
             for index in range(1, len(self.outputs))
         ]
-        super().start(first, roster)
-        for index, sequence in enumerate(others, 1):
+        self._roster, sequences = roster, [first, *others]
+        for sequence in others:
             stop_scoring(sequence)
-            self.live[sequence] = index
-            roster.add(sequence)
+        for received in self._received:
+            sequences[received.index].token_ids.extend(received.token_ids)
+            stop_scoring(sequences[received.index])
+        for index, sequence in enumerate(sequences):
+            if not self.outputs[index].finish_reason:
+                self.live[sequence] = index
+                roster.add(sequence)
 
     def accept(self, progress: Progress) -> None:
         sequence, token_ids, logprobs, fault, extras = progress

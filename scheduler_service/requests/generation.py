@@ -60,8 +60,13 @@ class Generation:
         self._prompt_scores: PromptScores | None = None
         self._kv_result: kv_pb2.KvCacheResult | None = None
         self._is_usage_due = self._is_acknowledgement_due = False
+        self._origin: request_pb2.Origin | None = None  # until it is sent
         self._roster: Roster
         self._decoding: Decoding | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._decoding is not None
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -88,18 +93,35 @@ class Generation:
         self.num_prompt_tokens, self._roster, first.tally = len(prompt), roster, self.tally
         self._kv_result, first.traceparent = first.kv_result, self.traceparent
         max_tokens = first.max_len - len(prompt)
+        resume = self.request.resume if self.request.HasField("resume") else None
         if config.prompt_token_ids or first.num_scored is not None:
             self._prompt_scores = PromptScores(config, prompt, self._logits)
+            if resume:
+                self._prompt_scores.skip(first, resume)
         if config.generation_logits and (width := beam_width(self.request.sampling)):
             # A beam's logits cannot be sent until it is known to have won.
             self._logits.reserve(width * max_tokens * self._logits.row_bytes)
         self._decoding = self._make_decoding(
-            Output(self.request, self._model, prompt, max_tokens), max_tokens
+            Output(self.request, self._model, prompt, max_tokens), max_tokens, resume
+        )
+        self._origin = request_pb2.Origin(
+            seed=first.sampling.seed,
+            adapter_digest=first.adapter.digest if first.adapter else "",
+            model_digest=self._model.digest,
         )
         self._decoding.start(first, roster)
-        if config.acknowledge:
-            self._is_acknowledgement_due = True
+        self._is_acknowledgement_due = config.acknowledge
+        if not self._decoding.live:
+            self._is_usage_due = True
+            self._end()
+        elif self.has_response:
             self._on_news()
+
+    def move_to(self, roster: Roster) -> None:
+        """Goes on at another worker, after it has started."""
+        assert self._decoding
+        self._roster = roster
+        self._decoding.move_to(roster)
 
     def accept(self, progress: Progress, step_number: int, now: float) -> None:
         decoding, sequence = self._decoding, progress.sequence
@@ -169,6 +191,9 @@ class Generation:
         """Moves unsent output into the response, the prompt's first. Returns about its size."""
         max_tokens = num_left = max(max_bytes // self._token_bytes, 1)
         self._is_acknowledgement_due = False
+        if self._origin:
+            response.origin.CopyFrom(self._origin)
+            self._origin = None
         if self._prompt_scores:
             num_left -= self._prompt_scores.move(response, num_left)
         decoding = self._decoding
@@ -189,12 +214,14 @@ class Generation:
             self._write_totals(response)
         return num_bytes
 
-    def _make_decoding(self, output: Output, max_tokens: int) -> Decoding:
+    def _make_decoding(
+        self, output: Output, max_tokens: int, resume: request_pb2.Resume | None = None
+    ) -> Decoding:
         config = self.request.sampling
         logits = self._logits if self.request.output.generation_logits else None
         if beam_width(config):
             return BeamSearch(output, config, max_tokens, logits)
-        return Samples(output, config.num_sequences or 1, logits)
+        return Samples(output, config.num_sequences or 1, logits, resume)
 
     def _accept_extras(self, sequence: Sequence, extras: RowExtras) -> None:
         if extras.output.error:

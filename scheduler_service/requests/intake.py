@@ -69,6 +69,7 @@ class Intake:
     ) -> None:
         # Set once the adapter folder is registered: until then no name is known to be unknown.
         self.adapters_known = asyncio.Event()
+        self.is_draining = False
         self._library = library
         self._backend = backend
         self._observer = observer
@@ -117,7 +118,8 @@ class Intake:
         entry = self._entries.pop(generation)
         if entry.timer:
             entry.timer.cancel()
-        self._by_name.pop(entry.name, None)
+        if self._by_name.get(entry.name) is generation:
+            del self._by_name[entry.name]
         self._unreserve(entry.num_bytes)
         if entry.adapter:
             self._library.release(entry.adapter)
@@ -142,10 +144,15 @@ class Intake:
         return token_ids
 
     def _admit(self, request: pb.GenerateRequest, model: ServedModel) -> _Entry:
+        if self.is_draining:
+            raise OctavoError(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
         validation.check_request(request, model, self._backend.limits())
         num_sequences = max(beam_width(request.sampling), request.sampling.num_sequences)
         entry = _Entry((request.tenant, request.request_id), open_bytes(request, num_sequences))
-        if entry.name in self._by_name:
+        if request.HasField("resume"):
+            # The client may have noticed a broken connection before this end has.
+            self.cancel(*entry.name)
+        elif entry.name in self._by_name:
             message = f"request_id: the tenant has an open request {request.request_id!r}"
             raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
         self._reserve(entry.num_bytes)

@@ -3,6 +3,7 @@
 import secrets
 from array import array
 from collections import defaultdict
+from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ def make_order(
     # Marks are the tenant's own, whatever the tokens.
     num_public_tokens = min([num_public_tokens * has_block_reuse, *marks])
     sampling = resolve_sampling(request.sampling, model.vocab_size)
+    if request.resume.HasField("origin"):
+        sampling = replace(sampling, seed=request.resume.origin.seed)
     first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
     first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
     if kv_options.pin_ms or kv_options.return_block_ids:

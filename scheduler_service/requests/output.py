@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple
 
+from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_WORD_TOKENS
 from octavo_api.v1 import request_pb2
 from octavo_api.v1 import response_pb2 as pb
@@ -116,6 +117,22 @@ class Output:
             self.finish(pb.FINISH_REASON_LENGTH)
         return None
 
+    def replay(self, received: request_pb2.ResumedSequence) -> None:
+        """Takes up the state after what the client has, and keeps only what that lacks."""
+        for token_id in received.token_ids:
+            if self.finish_reason:
+                raise OctavoError.invalid("resume.sequences", "one has tokens past its end")
+            self.push(token_id, 0.0, None)
+        if received.has_ended:
+            self.finish(pb.FINISH_REASON_CANCELLED)
+        del self._unsent_ids[:]
+        self._logprobs = self._logprobs and LogprobQueue(self._logprobs.width)
+        self._cumulative_logprob = received.cumulative_logprob
+        text, count = self._unsent_text.encode(), received.num_text_bytes
+        self._unsent_text = text[count:].decode(errors="ignore")
+        if count + len(self._unsent_text.encode()) != len(text):
+            raise OctavoError.invalid("resume.sequences", "num_text_bytes does not fit token_ids")
+
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         if not self.finish_reason:
             self.finish_reason = reason
@@ -125,6 +142,10 @@ class Output:
     @property
     def num_unsent(self) -> int:
         return len(self._unsent_ids)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsent_ids or self._unsent_text or self.finish_reason)
 
     def move(self, message: pb.SequenceOutput, max_tokens: int) -> None:
         """The text, the sum and the reason go with the last of the unsent tokens."""

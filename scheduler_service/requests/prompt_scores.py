@@ -26,6 +26,14 @@ class PromptScores:
     def has_unsent(self) -> bool:
         return bool(self._unsent_ids or self._logprobs.values)
 
+    def skip(self, sequence: Sequence, resume: request_pb2.Resume) -> None:
+        """Leaves out what the client has."""
+        del self._unsent_ids[: resume.num_prompt_token_ids]
+        if sequence.num_scored is not None and resume.num_prompt_logprobs:
+            sequence.num_scored = resume.num_prompt_logprobs
+            if sequence.num_scored >= sequence.num_prompt_tokens - 1:
+                stop_scoring(sequence)
+
     def accept(self, sequence: Sequence, row: worker_pb2.RowOutput) -> None:
         if sequence.num_scored is None:
             return

@@ -9,19 +9,21 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import fields
+from functools import partial
 from typing import Any, Self
 
 import psutil
 
 from octavo.client import Client
 from octavo_api import process
-from octavo_api.settings import GatewaySettings, LaunchSettings, gather, select
+from octavo_api.settings import GatewaySettings, HostSettings, LaunchSettings, gather, select
 
 _ROLES = {"gpu_worker": "worker", "scheduler_service": "scheduler", "octavo.gateway": "gateway"}
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 5
+_RESTART_SECONDS = 0.2
 # A socket's path holds about 100 bytes.
 _MAX_TEMP_DIR_CHARS = 60
 
@@ -42,7 +44,9 @@ class ServiceProcess:
     ) -> None:
         """The process puts itself in `changes` when it becomes ready, and when it ends."""
         self.package = package
+        self.again = partial(ServiceProcess, package, values, changes, environment)
         self.address: str | None = None
+        self.has_ended = threading.Event()
         self._changes = changes or queue.Queue()
         self.process = subprocess.Popen(
             process.command(package, values, is_supervised=True),
@@ -68,14 +72,15 @@ class ServiceProcess:
             raise LaunchError(f"the {_ROLES[self.package]} {ending}")
 
     def stop(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        # Before the process watches its input, only a signal reaches it.
         self.process.terminate()
         try:
             self.process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        assert self.process.stdin
-        self.process.stdin.close()
 
     def _watch(self) -> None:
         assert self.process.stdout
@@ -87,6 +92,7 @@ class ServiceProcess:
                 else:
                     sys.stderr.write(line)
         self.process.wait()
+        self.has_ended.set()
         self._changes.put(self)
 
 
@@ -100,21 +106,26 @@ class LocalServer:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         values = {"port": 0, **gather(settings, {}, None)}
-        num_workers = select(LaunchSettings, values).workers
+        launch = select(LaunchSettings, values)
+        num_workers = launch.workers
+        self._drain_seconds = select(HostSettings, values).drain_seconds
         self._changes: queue.Queue[ServiceProcess] = queue.Queue()
+        self._closed = threading.Event()
+        self._restart_lock = threading.Lock()
+        self._restarts = launch.restart_workers
         with ExitStack() as stack:
             is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR_CHARS
             folder = stack.enter_context(
                 tempfile.TemporaryDirectory(prefix="octavo-", dir=None if is_short else "/tmp")
             )
             sockets = [f"unix:{folder}/worker-{index}" for index in range(num_workers)]
-            self.workers = []
+            self.workers: list[ServiceProcess] = []
+            stack.callback(self._stop_workers)
             for index, socket in enumerate(sockets):
                 own = {"model": os.fspath(model), "host": socket, "device_offset": index}
                 worker = ServiceProcess(
                     "gpu_worker", values | own, self._changes, _thread_share(num_workers)
                 )
-                stack.callback(worker.stop)
                 self.workers.append(worker)
             # The gateway starts at once, and so cannot wait to learn the scheduler's port.
             own = {"worker_address": sockets, "socket": f"unix:{folder}/scheduler"}
@@ -132,15 +143,29 @@ class LocalServer:
             if num_workers > 1:
                 self._wait_until_all_are_leased()
             self._cleanup = stack.pop_all()
+        for index in range(num_workers if self._restarts else 0):
+            threading.Thread(target=self._keep_running, args=(index,), daemon=True).start()
 
     def watch(self) -> None:
-        """Blocks, and raises LaunchError once the scheduler, gateway or last worker has ended."""
+        """Blocks, and raises LaunchError once the scheduler, gateway or last worker has ended.
+
+        A worker counts only once it will not be started again.
+        """
         while True:
             for service in filter(None, (self.scheduler, self.gateway)):
                 service.require_alive()
-            if all(worker.process.poll() is not None for worker in self.workers):
+            if all(map(self._is_gone, self.workers)):
                 self.workers[-1].require_alive()
             self._changes.get()
+
+    def drain(self) -> None:
+        """Refuses new requests, and gives the open ones `drain_seconds` to finish."""
+        services = [service for service in (self.gateway, self.scheduler) if service]
+        deadline = time.monotonic() + self._drain_seconds
+        for service in services:
+            service.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                service.process.wait(max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -150,6 +175,29 @@ class LocalServer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _is_gone(self, worker: ServiceProcess) -> bool:
+        # One that dies as it starts would only do so again.
+        return worker.process.poll() is not None and not (self._restarts and worker.address)
+
+    def _keep_running(self, index: int) -> None:
+        while True:
+            worker = self.workers[index]
+            worker.has_ended.wait()
+            if self._closed.wait(_RESTART_SECONDS) or self._is_gone(worker):
+                return
+            with self._restart_lock:
+                if self._closed.is_set():
+                    return
+                print(f"worker {index} has ended; starting it again", file=sys.stderr)
+                worker.stop()
+                self.workers[index] = worker.again()
+
+    def _stop_workers(self) -> None:
+        with self._restart_lock:
+            self._closed.set()
+        for worker in self.workers:
+            worker.stop()
 
     def _wait_until_all_are_leased(self) -> None:
         """The scheduler is ready as soon as it has one."""

@@ -668,6 +668,7 @@ class WorkerStatus(_message.Message):
     KV_CACHE_FIELD_NUMBER: _builtins.int
     SECONDS_WITHOUT_PROGRESS_FIELD_NUMBER: _builtins.int
     NUM_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_DRAINING_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -702,6 +703,8 @@ class WorkerStatus(_message.Message):
     """How long it has had steps in flight and finished none."""
     num_new_tokens: _builtins.int
     """Tokens that its steps generated."""
+    is_draining: _builtins.bool
+    """It is finishing its requests, and gets no more."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -737,10 +740,11 @@ class WorkerStatus(_message.Message):
         kv_cache: _stats_pb2.KvCacheStats | None = ...,
         seconds_without_progress: _builtins.float = ...,
         num_new_tokens: _builtins.int = ...,
+        is_draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

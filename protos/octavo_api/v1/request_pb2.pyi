@@ -624,6 +624,117 @@ class PromptTuningConfig(_message.Message):
 Global___PromptTuningConfig: _TypeAlias = PromptTuningConfig  # noqa: Y015
 
 @_typing.final
+class Origin(_message.Message):
+    """What a scheduler fixed as it admitted a request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEED_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
+    MODEL_DIGEST_FIELD_NUMBER: _builtins.int
+    seed: _builtins.int
+    """The request's own seed, or the one that was drawn for it."""
+    adapter_digest: _builtins.str
+    """The version of its adapter, if it has one."""
+    model_digest: _builtins.bytes
+    """Names the weights."""
+    def __init__(
+        self,
+        *,
+        seed: _builtins.int = ...,
+        adapter_digest: _builtins.str = ...,
+        model_digest: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "model_digest", b"model_digest", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Origin: _TypeAlias = Origin  # noqa: Y015
+
+@_typing.final
+class ResumedSequence(_message.Message):
+    """What a client has received of one sequence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    NUM_TEXT_BYTES_FIELD_NUMBER: _builtins.int
+    CUMULATIVE_LOGPROB_FIELD_NUMBER: _builtins.int
+    HAS_ENDED_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Which sequence."""
+    num_text_bytes: _builtins.int
+    """The length of its text so far, in UTF-8."""
+    cumulative_logprob: _builtins.float
+    """The last that came, if logprobs were asked for."""
+    has_ended: _builtins.bool
+    """Whether its finish_reason has come."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """All its ids so far."""
+
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        num_text_bytes: _builtins.int = ...,
+        cumulative_logprob: _builtins.float = ...,
+        has_ended: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cumulative_logprob", b"cumulative_logprob", "has_ended", b"has_ended", "index", b"index", "num_text_bytes", b"num_text_bytes", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumedSequence: _TypeAlias = ResumedSequence  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """Goes on with a stream that ended in UNAVAILABLE, on any scheduler of the same model.
+    The rest of the request is as before, and the responses are those yet to come. An open
+    request with the same request_id is cancelled. It is empty if no response had come.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    NUM_PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    NUM_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    num_prompt_token_ids: _builtins.int
+    """How many of GenerateResponse.prompt_token_ids have come."""
+    num_prompt_logprobs: _builtins.int
+    """How many values of GenerateResponse.prompt_logprobs have come."""
+    @_builtins.property
+    def origin(self) -> Global___Origin:
+        """From the first response."""
+
+    @_builtins.property
+    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumedSequence]:
+        """Those that have had outputs, with at most 131,072 ids in all. None for beams."""
+
+    def __init__(
+        self,
+        *,
+        origin: Global___Origin | None = ...,
+        sequences: _abc.Iterable[Global___ResumedSequence] | None = ...,
+        num_prompt_token_ids: _builtins.int = ...,
+        num_prompt_logprobs: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_prompt_logprobs", b"num_prompt_logprobs", "num_prompt_token_ids", b"num_prompt_token_ids", "origin", b"origin", "sequences", b"sequences"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
+
+@_typing.final
 class GenerateRequest(_message.Message):
     """A request for completions of one prompt."""
 
@@ -652,6 +763,7 @@ class GenerateRequest(_message.Message):
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     KV_CACHE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -726,6 +838,10 @@ class GenerateRequest(_message.Message):
     def kv_cache(self) -> _kv_pb2.KvCacheOptions:
         """Its cache salt, retention and pin."""
 
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Set when the request is sent again."""
+
     def __init__(
         self,
         *,
@@ -752,10 +868,11 @@ class GenerateRequest(_message.Message):
         client_id: _builtins.int | None = ...,
         kv_cache: _kv_pb2.KvCacheOptions | None = ...,
         traceparent: _builtins.str = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

@@ -23,27 +23,28 @@ _sym_db = _symbol_database.Default()
 
 
 from octavo_api.v1 import kv_pb2 as octavo__api_dot_v1_dot_kv__pb2
+from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/response.proto\x12\roctavo_api.v1\x1a\x16octavo_api/v1/kv.proto\"?\n\x08Logprobs\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x12\n\ntop_values\x18\x03 \x03(\x02\"\xe3\x01\n\x0eSequenceOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12)\n\x08logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12\x1a\n\x12\x63umulative_logprob\x18\x05 \x01(\x01\x12\x32\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1b.octavo_api.v1.FinishReason\x12\x17\n\nbeam_score\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_beam_score\"K\n\x0bLogitsChunk\x12\x12\n\x05index\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x10\n\x08num_rows\x18\x03 \x01(\x05\x42\x08\n\x06_index\"X\n\x05Usage\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11num_output_tokens\x18\x03 \x01(\x05\"\xda\x02\n\x0eRequestMetrics\x12\x14\n\x0c\x61rrival_time\x18\x01 \x01(\x01\x12\x1c\n\x14\x66irst_scheduled_time\x18\x02 \x01(\x01\x12\x18\n\x10\x66irst_token_time\x18\x03 \x01(\x01\x12\x17\n\x0flast_token_time\x18\x04 \x01(\x01\x12\x12\n\nfirst_step\x18\x05 \x01(\x03\x12\x11\n\tlast_step\x18\x06 \x01(\x03\x12\x1c\n\x14num_allocated_blocks\x18\x07 \x01(\x05\x12\x19\n\x11num_reused_blocks\x18\x08 \x01(\x05\x12\x19\n\x11num_missed_blocks\x18\t \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\n \x01(\x05\x12\x17\n\x0ftokens_per_step\x18\x0b \x01(\x01\x12\x1c\n\x14num_onboarded_blocks\x18\x0c \x01(\x05\x12\x16\n\x0enum_new_blocks\x18\r \x01(\x05\"\xe5\x02\n\x10GenerateResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.SequenceOutput\x12#\n\x05usage\x18\x02 \x01(\x0b\x32\x14.octavo_api.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12\x30\n\x0fprompt_logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12*\n\x06logits\x18\x05 \x03(\x0b\x32\x1a.octavo_api.v1.LogitsChunk\x12.\n\x07metrics\x18\x06 \x01(\x0b\x32\x1d.octavo_api.v1.RequestMetrics\x12\x16\n\tclient_id\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12.\n\x08kv_cache\x18\x08 \x01(\x0b\x32\x1c.octavo_api.v1.KvCacheResultB\x0c\n\n_client_id*\xd7\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_END_ID\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x04\x12\x1b\n\x17\x46INISH_REASON_TIMED_OUT\x10\x05\x12\"\n\x1e\x46INISH_REASON_NO_TOKEN_ALLOWED\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/response.proto\x12\roctavo_api.v1\x1a\x16octavo_api/v1/kv.proto\x1a\x1boctavo_api/v1/request.proto\"?\n\x08Logprobs\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x12\n\ntop_values\x18\x03 \x03(\x02\"\xe3\x01\n\x0eSequenceOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12)\n\x08logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12\x1a\n\x12\x63umulative_logprob\x18\x05 \x01(\x01\x12\x32\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1b.octavo_api.v1.FinishReason\x12\x17\n\nbeam_score\x18\x07 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_beam_score\"K\n\x0bLogitsChunk\x12\x12\n\x05index\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x10\n\x08num_rows\x18\x03 \x01(\x05\x42\x08\n\x06_index\"X\n\x05Usage\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11num_output_tokens\x18\x03 \x01(\x05\"\xda\x02\n\x0eRequestMetrics\x12\x14\n\x0c\x61rrival_time\x18\x01 \x01(\x01\x12\x1c\n\x14\x66irst_scheduled_time\x18\x02 \x01(\x01\x12\x18\n\x10\x66irst_token_time\x18\x03 \x01(\x01\x12\x17\n\x0flast_token_time\x18\x04 \x01(\x01\x12\x12\n\nfirst_step\x18\x05 \x01(\x03\x12\x11\n\tlast_step\x18\x06 \x01(\x03\x12\x1c\n\x14num_allocated_blocks\x18\x07 \x01(\x05\x12\x19\n\x11num_reused_blocks\x18\x08 \x01(\x05\x12\x19\n\x11num_missed_blocks\x18\t \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\n \x01(\x05\x12\x17\n\x0ftokens_per_step\x18\x0b \x01(\x01\x12\x1c\n\x14num_onboarded_blocks\x18\x0c \x01(\x05\x12\x16\n\x0enum_new_blocks\x18\r \x01(\x05\"\x8c\x03\n\x10GenerateResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.SequenceOutput\x12#\n\x05usage\x18\x02 \x01(\x0b\x32\x14.octavo_api.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12\x30\n\x0fprompt_logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12*\n\x06logits\x18\x05 \x03(\x0b\x32\x1a.octavo_api.v1.LogitsChunk\x12.\n\x07metrics\x18\x06 \x01(\x0b\x32\x1d.octavo_api.v1.RequestMetrics\x12\x16\n\tclient_id\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12.\n\x08kv_cache\x18\x08 \x01(\x0b\x32\x1c.octavo_api.v1.KvCacheResult\x12%\n\x06origin\x18\t \x01(\x0b\x32\x15.octavo_api.v1.OriginB\x0c\n\n_client_id*\xd7\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_END_ID\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x04\x12\x1b\n\x17\x46INISH_REASON_TIMED_OUT\x10\x05\x12\"\n\x1e\x46INISH_REASON_NO_TOKEN_ALLOWED\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.response_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1243
-  _globals['_FINISHREASON']._serialized_end=1458
-  _globals['_LOGPROBS']._serialized_start=71
-  _globals['_LOGPROBS']._serialized_end=134
-  _globals['_SEQUENCEOUTPUT']._serialized_start=137
-  _globals['_SEQUENCEOUTPUT']._serialized_end=364
-  _globals['_LOGITSCHUNK']._serialized_start=366
-  _globals['_LOGITSCHUNK']._serialized_end=441
-  _globals['_USAGE']._serialized_start=443
-  _globals['_USAGE']._serialized_end=531
-  _globals['_REQUESTMETRICS']._serialized_start=534
-  _globals['_REQUESTMETRICS']._serialized_end=880
-  _globals['_GENERATERESPONSE']._serialized_start=883
-  _globals['_GENERATERESPONSE']._serialized_end=1240
+  _globals['_FINISHREASON']._serialized_start=1311
+  _globals['_FINISHREASON']._serialized_end=1526
+  _globals['_LOGPROBS']._serialized_start=100
+  _globals['_LOGPROBS']._serialized_end=163
+  _globals['_SEQUENCEOUTPUT']._serialized_start=166
+  _globals['_SEQUENCEOUTPUT']._serialized_end=393
+  _globals['_LOGITSCHUNK']._serialized_start=395
+  _globals['_LOGITSCHUNK']._serialized_end=470
+  _globals['_USAGE']._serialized_start=472
+  _globals['_USAGE']._serialized_end=560
+  _globals['_REQUESTMETRICS']._serialized_start=563
+  _globals['_REQUESTMETRICS']._serialized_end=909
+  _globals['_GENERATERESPONSE']._serialized_start=912
+  _globals['_GENERATERESPONSE']._serialized_end=1308
 # @@protoc_insertion_point(module_scope)

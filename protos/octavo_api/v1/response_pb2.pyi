@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from octavo_api.v1 import kv_pb2 as _kv_pb2
+from octavo_api.v1 import request_pb2 as _request_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -298,6 +299,7 @@ class GenerateResponse(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     KV_CACHE_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
     """The request's."""
     @_builtins.property
@@ -328,6 +330,10 @@ class GenerateResponse(_message.Message):
     def kv_cache(self) -> _kv_pb2.KvCacheResult:
         """On the last response, if a pin or block ids were asked for."""
 
+    @_builtins.property
+    def origin(self) -> _request_pb2.Origin:
+        """On the first response. Resume needs it."""
+
     def __init__(
         self,
         *,
@@ -339,10 +345,11 @@ class GenerateResponse(_message.Message):
         metrics: Global___RequestMetrics | None = ...,
         client_id: _builtins.int | None = ...,
         kv_cache: _kv_pb2.KvCacheResult | None = ...,
+        origin: _request_pb2.Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "metrics", b"metrics", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015

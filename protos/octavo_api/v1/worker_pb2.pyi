@@ -290,19 +290,25 @@ class LeaseRequest(_message.Message):
 
     HOLDER_FIELD_NUMBER: _builtins.int
     NUM_VALID_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    STEP_TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     holder: _builtins.str
     """Names the scheduler in logs and refusals."""
     num_valid_token_ids: _builtins.int
     """Ids from this one up are padding and are never sampled."""
+    step_timeout_seconds: _builtins.float
+    """A worker that is still in the last lease's steps after so long has hung, and exits.
+    0 is no limit.
+    """
     def __init__(
         self,
         *,
         holder: _builtins.str = ...,
         num_valid_token_ids: _builtins.int = ...,
+        step_timeout_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "num_valid_token_ids", b"num_valid_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "num_valid_token_ids", b"num_valid_token_ids", "step_timeout_seconds", b"step_timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -989,6 +995,7 @@ class StepResponse(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     ROW_OUTPUTS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    LEAVES_IN_SECONDS_FIELD_NUMBER: _builtins.int
     step_number: _builtins.int
     """The step's number."""
     epochs: _builtins.bytes
@@ -1007,6 +1014,8 @@ class StepResponse(_message.Message):
     """From the step's first work on the device to its last."""
     top_rows: _builtins.bytes
     """Column: the rows that yielded and have top_logprobs."""
+    leaves_in_seconds: _builtins.float
+    """In a message of its own: the worker will exit within this time, and wants no new requests."""
     @_builtins.property
     def top(self) -> Global___TopTokens:
         """Theirs, as wide as the widest asked for."""
@@ -1033,12 +1042,15 @@ class StepResponse(_message.Message):
         top: Global___TopTokens | None = ...,
         row_outputs: _abc.Iterable[Global___RowOutput] | None = ...,
         memory: _stats_pb2.MemoryCounters | None = ...,
+        leaves_in_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "top", b"top"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "leaves_in_seconds", b"leaves_in_seconds", "memory", b"memory", "top", b"top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "epochs", b"epochs", "logprobs", b"logprobs", "memory", b"memory", "num_computed_tokens", b"num_computed_tokens", "num_new_tokens", b"num_new_tokens", "row_outputs", b"row_outputs", "step_number", b"step_number", "token_ids", b"token_ids", "top", b"top", "top_rows", b"top_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "busy_seconds", b"busy_seconds", "epochs", b"epochs", "leaves_in_seconds", b"leaves_in_seconds", "logprobs", b"logprobs", "memory", b"memory", "num_computed_tokens", b"num_computed_tokens", "num_new_tokens", b"num_new_tokens", "row_outputs", b"row_outputs", "step_number", b"step_number", "token_ids", b"token_ids", "top", b"top", "top_rows", b"top_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__leaves_in_seconds: _TypeAlias = _typing.Literal["leaves_in_seconds"]  # noqa: Y015
+    _WhichOneofArgType__leaves_in_seconds: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__leaves_in_seconds) -> _WhichOneofReturnType__leaves_in_seconds | None: ...
 
 Global___StepResponse: _TypeAlias = StepResponse  # noqa: Y015
 

@@ -10,9 +10,9 @@ from octavo.cli.flags import ServerFlag, with_settings
 from octavo.launcher import LocalServer
 from octavo.request import DEFAULT_SERVER
 from octavo_api import process
+from octavo_api.fleet_settings import FleetSettings, MemberSettings
 from octavo_api.settings import (
     DEFAULT_PORT,
-    FleetSettings,
     GatewaySettings,
     HostSettings,
     LaunchSettings,
@@ -41,7 +41,11 @@ def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
         if server.url:
             print(f"The OpenAI API is at {server.url}/v1")
         print(f"Serving {model} on {server.address}. Press Ctrl-C to stop.", flush=True)
-        server.watch()
+        try:
+            server.watch()
+        except SystemExit:  # SIGTERM
+            server.drain()
+            raise
 
 
 @with_settings(ListenSettings, FleetSettings, SchedulerSettings, RequestLogSettings)
@@ -50,7 +54,7 @@ def scheduler(*, settings: dict[str, Any]) -> None:
     _become("scheduler_service", _durable(settings))
 
 
-@with_settings(ListenSettings, WorkerSettings, TelemetrySettings)
+@with_settings(ListenSettings, WorkerSettings, MemberSettings, TelemetrySettings)
 def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a worker, which loads a model and waits for a scheduler."""
     _become("gpu_worker", {**settings, "model": model})

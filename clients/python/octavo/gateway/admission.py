@@ -23,12 +23,18 @@ MAX_CONTAINERS = 1 << 15
 class Admission:
     def __init__(self, settings: GatewaySettings) -> None:
         self.num_open = 0
+        self.is_draining = False
         self._num_open_bytes = 0
         self._settings = settings
+
+    def require_open(self) -> None:
+        if self.is_draining:
+            raise ApiError(503, "the gateway is shutting down")
 
     @asynccontextmanager
     async def admit(self, request: web.Request) -> AsyncIterator[Any]:
         """Yields the body's JSON. The request holds its place until the block ends."""
+        self.require_open()
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise ApiError(415, "Content-Encoding: the body must not be compressed")
         self._check_size(request.content_length or 0)

@@ -11,9 +11,9 @@ from octavo.gateway.errors import ApiError
 from octavo.gateway.served_model import ServedModel
 from octavo.multiplex_stream import MultiplexStream
 from octavo.request import octavo_errors
+from octavo_api.channels import Credentials, open_async_channel
 from octavo_api.errors import OctavoError
 from octavo_api.settings import GatewaySettings
-from octavo_api.transport import channel_options
 from octavo_api.v1 import adapter_pb2, request_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
@@ -35,11 +35,11 @@ class Connection(NamedTuple):
 class Link:
     """A call that fails raises OctavoError."""
 
-    def __init__(self, server: str, settings: GatewaySettings) -> None:
+    def __init__(self, server: str, settings: GatewaySettings, credentials: Credentials) -> None:
         self.was_connected = asyncio.Event()
         self._server = server
         self._settings = settings
-        self._stub = ExecutorStub(grpc.aio.insecure_channel(server, channel_options()))
+        self._stub = ExecutorStub(open_async_channel(server, credentials))
         self._connection: Connection | None = None
         self._problem = "connecting"
 

@@ -24,6 +24,7 @@ from octavo.gateway.served_model import ServedModel
 from octavo.gateway.telemetry import VISIT, Telemetry, Visit
 from octavo_api.errors import OctavoError
 from octavo_api.open_bytes import open_bytes
+from octavo_api.process import wait_until
 from octavo_api.settings import GatewaySettings
 from octavo_api.v1.request_pb2 import GenerateRequest
 
@@ -58,6 +59,10 @@ class Routes:
         app.router.add_get("/health/live", self._liveness)
         app.router.add_get("/metrics", self._metrics)
         return app
+
+    async def drain(self, seconds: float) -> None:
+        self._admission.is_draining = True
+        await wait_until(lambda: not self._admission.num_open, seconds)
 
     @web.middleware
     async def _observe(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
@@ -152,6 +157,7 @@ class Routes:
         }
 
     async def _health(self, request: web.Request) -> web.Response:
+        self._admission.require_open()
         self._link.connection()
         try:
             live = [worker for worker in (await self._link.status()).workers if worker.is_live]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -11,7 +12,8 @@ from aiohttp import web
 from octavo.gateway.link import Link
 from octavo.gateway.routes import Routes
 from octavo.openai_http import allow_more_files
-from octavo_api.process import announce_ready
+from octavo_api.channels import Credentials
+from octavo_api.process import announce_ready, drain_on_sigterm
 from octavo_api.settings import (
     DEFAULT_HTTP_PORT,
     GatewaySettings,
@@ -35,7 +37,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     # Its messages quote malformed requests, and so prompts.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
     allow_more_files()
-    link = Link(values["server"], settings)
+    link = Link(values["server"], settings, Credentials.of_service(values))
     routes = Routes(link, settings, select(RequestLogSettings, values).log_requests)
     runner = web.AppRunner(
         routes.application(),
@@ -48,6 +50,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     await runner.setup()
     url = await _listen(runner, host, settings)
     logger.info("listening on %s", url)
+
+    drain_on_sigterm(partial(routes.drain, select(HostSettings, values).drain_seconds))
 
     async def report_ready() -> None:
         await link.was_connected.wait()

@@ -1,0 +1,66 @@
+"""What a client keeps of a stream, so that another scheduler can go on from there."""
+
+import time
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1.request_pb2 import GenerateRequest, Resume, ResumedSequence
+from octavo_api.v1.response_pb2 import GenerateResponse
+
+
+def has_logits(request: GenerateRequest) -> bool:
+    """Logits travel apart from their tokens, so no count says which have been seen."""
+    output = request.output
+    return output.context_logits or output.generation_logits or request.logits_callback
+
+
+class Bookmark:
+    """Show it every response, in order."""
+
+    __slots__ = ("_request", "_resume", "_sequences", "_started", "has_begun")
+
+    def __init__(self, request: GenerateRequest) -> None:
+        self.has_begun = False
+        self._request = request
+        self._started = time.monotonic()
+        self._resume = Resume()
+        if request.HasField("resume"):
+            self._resume.CopyFrom(request.resume)
+        self._sequences = {sequence.index: sequence for sequence in self._resume.sequences}
+
+    def note(self, response: GenerateResponse) -> None:
+        resume, self.has_begun = self._resume, True
+        if response.HasField("origin"):
+            resume.origin.CopyFrom(response.origin)
+        if response.prompt_token_ids or response.HasField("prompt_logprobs"):
+            resume.num_prompt_token_ids += len(response.prompt_token_ids)
+            resume.num_prompt_logprobs += len(response.prompt_logprobs.values)
+        for output in response.outputs:
+            # A beam search starts again, and its outputs replace those that were seen.
+            if output.HasField("beam_score"):
+                continue
+            sequence: ResumedSequence | None = self._sequences.get(output.index)
+            if sequence is None:
+                sequence = self._sequences[output.index] = resume.sequences.add(index=output.index)
+            sequence.token_ids.extend(output.token_ids)
+            if text := output.text:
+                sequence.num_text_bytes += len(text.encode())
+            if logprob := output.cumulative_logprob:
+                sequence.cumulative_logprob = logprob
+            if reason := output.finish_reason:
+                sequence.has_ended = bool(reason)
+
+    def can_resume(self, error: OctavoError) -> bool:
+        is_lost = error.code == grpc.StatusCode.UNAVAILABLE
+        return is_lost and not (self.has_begun and has_logits(self._request))
+
+    def request(self) -> GenerateRequest:
+        """What to send next."""
+        request = GenerateRequest()
+        request.CopyFrom(self._request)
+        request.resume.CopyFrom(self._resume)
+        if request.allotted_time_ms:
+            spent_ms = int(1000 * (time.monotonic() - self._started))
+            request.allotted_time_ms = max(request.allotted_time_ms - spent_ms, 1)
+        return request
