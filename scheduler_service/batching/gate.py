@@ -16,8 +16,8 @@ class Gate:
     def on_add(self, sequence: Sequence) -> None:
         """It joins the queue."""
 
-    def on_fork(self, twin: Sequence) -> None:
-        """It joins as if it had been paused: its siblings cannot end without it."""
+    def on_add_paused(self, sequence: Sequence) -> None:
+        """It joins as if it had been paused: its request has begun, and cannot end without it."""
 
     def on_start(self, sequence: Sequence) -> None:
         """It starts or resumes."""

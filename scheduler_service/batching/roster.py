@@ -13,6 +13,8 @@ from scheduler_service.kv.manager import Copies, KvManager, PrefixMatch
 
 # A held sequence gives up its slot at the tick after this many.
 IDLE_TICKS = 4
+# More serials than a roster ever gives out.
+_HEAD_START = 1 << 60
 
 _rank = attrgetter("rank")
 
@@ -37,6 +39,30 @@ class Roster:
         sequence.rank = (-sequence.priority, next(self._serials), 0)
         insort(self.waiting, sequence, key=_rank)
         self._gate.on_add(sequence)
+        self.on_change()
+
+    def adopt(self, sequence: Sequence) -> None:
+        """Takes it from a roster that was thrown away, as if it had been paused here.
+
+        As for `add`, the caller has checked that it fits the pool alone, and has set
+        `blocks.num_public_blocks` for this worker's block size.
+        """
+        _unseat(sequence)
+        sequence.adapter_slot, sequence.is_announced = None, False
+        sequence.last_step = sequence.num_idle_ticks = 0
+        sequence.blocks.clear()
+        sequence.blocks.hashes = []
+        has_begun = sequence.tally.num_cached_tokens is not None
+        serial = next(self._serials) - _HEAD_START * (1 + has_begun)
+        sequence.rank = (-sequence.priority, serial, 0)
+        if sequence.num_holds:
+            self.parked.add(sequence)
+        else:
+            insort(self.waiting, sequence, key=_rank)
+        if has_begun:
+            self._gate.on_add_paused(sequence)
+        else:
+            self._gate.on_add(sequence)
         self.on_change()
 
     def remove(self, sequence: Sequence) -> None:
@@ -95,7 +121,7 @@ class Roster:
             num_holds=1,
             num_computed=0,
         )
-        self._gate.on_fork(twin)
+        self._gate.on_add_paused(twin)
         if parent.slot != NO_SLOT and self._free_slots:
             self.kv.share(parent.blocks, twin.blocks)
             self._seat(twin, parent.num_computed)
@@ -163,10 +189,14 @@ class Roster:
         self.kv.release(sequence.blocks, sequence.token_ids, sequence.last_step)
         # The slot is free at once: the worker edits its tables in step order.
         self._free_slots.append(sequence.slot)
-        sequence.slot = NO_SLOT
-        sequence.epoch += 1
-        sequence.awaited_transfer = 0
-        sequence.num_computed = sequence.num_tokens_in_flight = sequence.num_steps_in_flight = 0
+        _unseat(sequence)
+
+
+def _unseat(sequence: Sequence) -> None:
+    sequence.slot = NO_SLOT
+    sequence.epoch += 1
+    sequence.awaited_transfer = 0
+    sequence.num_computed = sequence.num_tokens_in_flight = sequence.num_steps_in_flight = 0
 
 
 def _delete(sequences: list[Sequence], sequence: Sequence) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import kv_pb2, worker_pb2
+from scheduler_service.batching.fairness import Share
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 
@@ -51,7 +52,8 @@ class Sequence:
     max_step_tokens: int = 1
     max_steps_in_flight: int = MAX_PIPELINE_DEPTH
     adapter: Adapter | None = None
-    priority: float = DEFAULT_PRIORITY
+    priority: float = DEFAULT_PRIORITY  # among its tenant's sequences
+    share: Share = field(default_factory=Share)  # fixed while it is in a roster
     options: worker_pb2.SequenceOptions | None = None
     tally: Tally = field(default_factory=Tally)
     # Its owner chooses each token, with one step in flight. The planner holds it meanwhile.

@@ -101,11 +101,12 @@ class AdapterCache(Gate):
         else:
             insort(self._never_hidden, sequence, key=_rank)
 
-    def on_fork(self, twin: Sequence) -> None:
-        if twin.adapter:
-            task = self._task_of[twin] = self._tasks[twin.adapter.digest]
-            task.paused.add(twin)
-        insort(self._never_hidden, twin, key=_rank)
+    def on_add_paused(self, sequence: Sequence) -> None:
+        if adapter := sequence.adapter:
+            task = self._tasks.setdefault(adapter.digest, _Task(adapter))
+            task.paused.add(sequence)
+            self._task_of[sequence] = task
+        insort(self._never_hidden, sequence, key=_rank)
 
     def on_start(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
