@@ -106,6 +106,7 @@ def start_replica(
 
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
     info.model_digest = hashlib.sha256(weights_digest + config_bytes).digest()
+    info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
     info.logits_processors.extend(processors.names)
     info.has_connector = stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, mover, device))
@@ -114,6 +115,11 @@ def start_replica(
     return Replica(
         runner, info, tokenizer_paths, adapters, attachments, memory, mover, stored_blocks
     )
+
+
+def _tokenizer_digest(paths: list[Path]) -> bytes:
+    parts = (p.name.encode() + hashlib.sha256(p.read_bytes()).digest() for p in sorted(paths))
+    return hashlib.sha256(b"".join(parts)).digest() if paths else b""
 
 
 def _read_model(

@@ -4,6 +4,7 @@ Only the device thread imports torch. That takes seconds, and meanwhile the proc
 health checks and Ctrl-C.
 """
 
+import asyncio
 import logging
 from collections.abc import Mapping
 from functools import partial
@@ -11,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
-from octavo_api.fleet_settings import DEFAULT_WORKER_PORT
+from octavo_api.fleet_settings import DEFAULT_WORKER_PORT, MemberSettings
 from octavo_api.limits import MAX_STEP_BYTES
-from octavo_api.process import announce_ready, drain_on_sigterm, importing
+from octavo_api.process import StartupError, announce_ready, drain_on_sigterm, importing
 from octavo_api.settings import (
     LaunchSettings,
     ListenSettings,
@@ -25,6 +26,7 @@ from octavo_api.v1 import worker_pb2_grpc
 
 if TYPE_CHECKING:
     from gpu_worker.replica import Replica
+    from gpu_worker.service.advertiser import Advertiser
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     port = DEFAULT_WORKER_PORT if listen.port is None else listen.port
     # Bound first, so that a port in use fails before a long download.
     listener = Listener("octavo_api.v1.Worker", listen.host, port, MAX_STEP_BYTES, values)
+    advertiser = _advertiser(select(MemberSettings, values), listener.address)
     device = DeviceThread()
     servicer = WorkerServicer(device)
     worker_pb2_grpc.add_WorkerServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
@@ -45,13 +48,33 @@ async def serve(values: Mapping[str, Any]) -> None:
     await listener.set_serving(True)
 
     async def drain() -> None:
+        if advertiser:
+            advertiser.advert.is_leaving = True
         await listener.set_serving(False)
         await servicer.drain(listen.drain_seconds)
 
     drain_on_sigterm(drain)
     announce_ready(listener.address)
-    # After a CUDA error the context is lost. Exiting lets the scheduler move the requests.
-    raise await device.failure()
+
+    async def watch_device() -> None:
+        # After a CUDA error the context is lost. Exiting lets the scheduler move the requests.
+        raise await device.failure()
+
+    await asyncio.gather(watch_device(), *([advertiser.run()] if advertiser else []))
+
+
+def _advertiser(settings: MemberSettings, listening: str) -> "Advertiser | None":
+    # A worker on a socket is that of `octavo serve`, whose Redis is for its scheduler.
+    if listening.startswith("unix:"):
+        return None
+    if not settings.redis:
+        if settings.advertise_address:
+            raise StartupError("--advertise-address needs --redis")
+        return None
+    # redis-py is slow to import, and most workers do without it.
+    from gpu_worker.service.advertiser import Advertiser
+
+    return Advertiser(settings, listening)
 
 
 def _start_replica(values: Mapping[str, Any]) -> "Replica":

@@ -1,4 +1,4 @@
-"""Where KV events lie in Redis, and the URLs that lead there. docs/events.md has the format."""
+"""Redis's keys, and the URLs that lead there. docs/events.md and docs/fleet.md have the formats."""
 
 import re
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -7,6 +7,7 @@ from octavo_api.settings import SettingsError
 
 BATCH_FIELD = b"batch"
 _VERSION = 1
+_FLEET_VERSION = 1
 
 
 def directory_key(prefix: str) -> str:
@@ -15,6 +16,10 @@ def directory_key(prefix: str) -> str:
 
 def stream_key(prefix: str, name: str) -> str:
     return f"{prefix}:kv:v{_VERSION}:events:{name}"
+
+
+def adverts_key(prefix: str, role: str) -> str:
+    return f"{prefix}:fleet:v{_FLEET_VERSION}:{role}"
 
 
 class RedisUrl:

@@ -75,7 +75,8 @@ async def serve(values: Mapping[str, Any]) -> None:
         intake.is_draining = fleet.is_draining = True
         await listener.set_serving(False)
         logger.info("draining %d requests", intake.num_open)
-        await wait_until(lambda: not intake.num_open, listen.drain_seconds)
+        idle = wait_until(lambda: not intake.num_open, listen.drain_seconds)
+        await asyncio.gather(fleet.say_goodbye(), idle)
 
     drain_on_sigterm(drain)
     try:
@@ -90,7 +91,7 @@ async def _publish_events(fleet: Fleet, settings: SchedulerSettings) -> None:
         # redis-py is slow to import, and most schedulers do without it.
         from scheduler_service.events.redis_publisher import publish
 
-        await publish(fleet.events, settings)
+        await publish(fleet.events, settings, fleet.name)
 
 
 async def _wait_until_live(fleet: Fleet) -> None:

@@ -157,7 +157,10 @@ class ExecutorServicer(AdapterRpcs):
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(
-            num_open_requests=self._intake.num_open, workers=self._fleet.status()
+            num_open_requests=self._intake.num_open,
+            workers=self._fleet.status(),
+            peers=self._fleet.peer_status(),
+            name=self._fleet.name,
         )
 
     async def GetMetrics(

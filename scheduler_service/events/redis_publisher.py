@@ -5,12 +5,8 @@ import logging
 from contextlib import suppress
 from typing import NoReturn
 
-from redis.asyncio import Redis
-from redis.exceptions import RedisError
-
-from octavo_api.process import StartupError
-from octavo_api.redis_layout import RedisUrl
-from octavo_api.settings import KvCacheSettings, SettingsError
+from octavo_api.adverts import open_redis
+from octavo_api.settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import KvEventBatch
 from scheduler_service.events.redis_streams import RedisStreams
 from scheduler_service.fleet.event_feed import EventFeed, Subscription
@@ -24,10 +20,10 @@ _MAX_MERGED_BYTES = 1 << 20
 logger = logging.getLogger(__name__)
 
 
-async def publish(feed: EventFeed, settings: KvCacheSettings) -> NoReturn:
+async def publish(feed: EventFeed, settings: KvCacheSettings, scheduler: str) -> NoReturn:
     """Raises StartupError at once if the URL is malformed."""
-    url, redis = _client(settings.redis or "")
-    streams = RedisStreams(redis, settings.redis_prefix, settings.redis_stream_bytes)
+    url, redis = open_redis(settings.redis or "")
+    streams = RedisStreams(redis, scheduler, settings.redis_prefix, settings.redis_stream_bytes)
     reported: type[Exception] | None = None
     async with redis:
         while True:
@@ -46,18 +42,6 @@ async def publish(feed: EventFeed, settings: KvCacheSettings) -> NoReturn:
                     reported = type(error)
             streams.forget()
             await asyncio.sleep(_RETRY_SECONDS)
-
-
-def _client(text: str) -> tuple[RedisUrl, Redis]:
-    try:
-        url = RedisUrl(text)
-        # On Python 3.11, redis-py's own timeout can swallow a cancellation.
-        redis = Redis.from_url(text, socket_timeout=None)
-        # This checks the URL's options, and does no I/O.
-        redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
-    except (SettingsError, RedisError, TypeError, ValueError):
-        raise StartupError(str(RedisUrl.malformed())) from None
-    return url, redis
 
 
 async def _forward(subscription: Subscription, streams: RedisStreams) -> None:

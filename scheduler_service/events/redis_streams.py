@@ -1,8 +1,6 @@
 """A scheduler's streams in Redis: one for each worker, of a snapshot and all that came after."""
 
 import itertools
-import secrets
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,11 +24,11 @@ class _Stream:
 
 
 class RedisStreams:
-    def __init__(self, redis: Redis, prefix: str, max_bytes: int) -> None:
+    def __init__(self, redis: Redis, scheduler: str, prefix: str, max_bytes: int) -> None:
         self._redis = redis
         self._prefix = prefix
         self._max_bytes = max_bytes
-        self._scheduler = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._scheduler = scheduler
         # Redis's own ids follow its clock, which may go back when another server takes over.
         self._ids = itertools.count(1)
         self._streams: dict[str, _Stream] = {}

@@ -119,6 +119,17 @@ class Engine:
     def num_requests(self) -> int:
         return len(self._generations)
 
+    @property
+    def max_batch_size(self) -> int:
+        return self.info.max_batch_size
+
+    def cached_tokens(self, hashes: list[bytes]) -> int:
+        has = [group.has for group in self.kv.groups]
+        return self.kv.longest(hashes, len(hashes), has) * self.kv.tokens_per_block
+
+    def has_adapter(self, digest: str) -> bool:
+        return bool(self.adapters and digest in self.adapters.cache.device.residents)
+
     def submit(self, generation: Generation, order: Order) -> None:
         """The request may have started on a worker that is now lost."""
         first, attachment, num_public_tokens = order
@@ -214,6 +225,7 @@ class Engine:
         status = executor_pb2.WorkerStatus(
             is_live=True,
             is_draining=self.is_draining,
+            num_requests=self.num_requests,
             device_name=self.info.device_name,
             num_running=len(self._planner.running),
             num_waiting=len(self._planner.waiting) + len(self._planner.parked),

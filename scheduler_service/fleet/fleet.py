@@ -1,50 +1,40 @@
-"""Keeps each configured worker leased, and routes requests among the live ones."""
+"""The workers and peers of one scheduler, as its requests see them."""
 
 import asyncio
 import logging
-import os
+import secrets
 import socket
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import grpc
 
-from octavo_api.channels import OWN_CONNECTION, Credentials, open_async_channel
+from octavo_api.channels import Credentials
 from octavo_api.errors import OctavoError
-from octavo_api.fleet_settings import FleetSettings
+from octavo_api.fleet_settings import DEFAULT_WORKER_ADDRESS, FleetSettings
+from octavo_api.process import StartupError
 from octavo_api.settings import SchedulerSettings
-from octavo_api.transport import WORKER_PROTOCOL_VERSION
-from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2, worker_pb2_grpc
+from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
 from scheduler_service.fleet.adapter_loader import AdapterLoader
-from scheduler_service.fleet.engine import Engine, step_timeout
+from scheduler_service.fleet.catalog import Catalog
+from scheduler_service.fleet.dispatcher import Dispatcher
+from scheduler_service.fleet.engine import Engine
 from scheduler_service.fleet.event_feed import EventFeed
-from scheduler_service.fleet.failover import Failover
+from scheduler_service.fleet.members import Member, Members, describe
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.peft.adapter import Adapter
-from scheduler_service.requests.chat import read_template
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.order import Order
-from scheduler_service.requests.public_prefixes import PublicPrefixes
-from scheduler_service.requests.served_model import RequestLimits, ServedModel, windows_of
-from scheduler_service.requests.tokenizer import Tokenizer
+from scheduler_service.requests.served_model import RequestLimits, ServedModel
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
-
-_RETRY_SECONDS = 0.1
-_CALL_TIMEOUT_SECONDS = 120
+    from scheduler_service.fleet.neighbourhood import Neighbourhood
 
 logger = logging.getLogger(__name__)
 
 
-class _MismatchError(Exception):
-    """The worker cannot serve this scheduler's requests."""
-
-
 class Fleet:
-    """The first worker to answer fixes the model, and the others must match it."""
-
     def __init__(
         self,
         fleet_settings: FleetSettings,
@@ -52,61 +42,69 @@ class Fleet:
         own_address: str,
         credentials: Credentials,
     ) -> None:
-        self.is_draining = False
-        self._addresses = list(dict.fromkeys(fleet_settings.worker_address))
-        self._own_address = own_address
-        self._credentials = credentials
-        self._failover = Failover(self.submit, lambda: self.is_live, settings.worker_wait_seconds)
-        self._settings = settings
+        self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self.changed = asyncio.Event()  # set when a worker comes or goes
         self.events = EventFeed()
-        self.public_prefixes = PublicPrefixes(settings.public_prefix)
         self.stats = StatsLog(settings)
+        self._settings = settings
+        self._catalog = catalog = Catalog(settings)
+        self.public_prefixes = catalog.public_prefixes
         self._engines: dict[str, Engine] = {}
-        self._chat_template = settings.chat_template and read_template(settings.chat_template)
-        self._model: ServedModel | None = None
-        self._model_lock = asyncio.Lock()
-        self._adapter_capacity = worker_pb2.AdapterCapacity()
+        self._dispatcher = Dispatcher(catalog, settings, fleet_settings.routing, self._unavailable)
+        addresses = fleet_settings.worker_address
+        if not (addresses or settings.redis):
+            addresses = (DEFAULT_WORKER_ADDRESS,)
+        self._members = Members(
+            addresses, catalog, settings, credentials, self._drive, self._note_change
+        )
+        self._neighbourhood: Neighbourhood | None = None
+        if settings.redis:
+            # redis-py is slow to import, and most schedulers do without it.
+            from scheduler_service.fleet import neighbourhood
+
+            self._neighbourhood = neighbourhood.Neighbourhood(
+                neighbourhood.own_advert(self.name, fleet_settings, own_address),
+                settings,
+                credentials,
+                self._members,
+                catalog,
+                self._dispatcher.router.remote,
+                self.changed.set,
+            )
+        elif fleet_settings.advertise_address:
+            raise StartupError("--advertise-address needs --redis")
 
     @property
     def is_live(self) -> bool:
-        return any(not engine.is_draining for engine in self._engines.values())
+        """Whether a worker takes requests, here or at a peer."""
+        return self._dispatcher.is_live
+
+    @property
+    def is_draining(self) -> bool:
+        return self._members.is_draining
+
+    @is_draining.setter
+    def is_draining(self, is_draining: bool) -> None:
+        self._members.is_draining = is_draining
+        for engine in self._engines.values():
+            engine.is_draining |= is_draining
 
     def model(self) -> ServedModel:
-        if self._model is None:
+        if self._catalog.model is None:
             raise self._unavailable()
-        return self._model
+        return self._catalog.model
 
     def limits(self) -> RequestLimits:
-        infos = self.worker_infos()
-        max_model_len = min(info.max_model_len for info in infos)
-        max_prompt_tokens = max_model_len - 1
-        if self._settings.chunking_policy == "none":
-            max_prompt_tokens = min(max_prompt_tokens, *(info.max_batch_tokens for info in infos))
-        settings = self._settings
-        return RequestLimits(
-            max_model_len,
-            max_prompt_tokens,
-            settings.max_beam_width,
-            settings.max_pin_seconds,
-            settings.block_reuse,
-        )
+        return self._served().limits
 
     def worker_infos(self) -> list[worker_pb2.GetInfoResponse]:
-        return [engine.info for engine in self._live()]
-
-    def submit(self, generation: Generation, order: Order) -> None:
-        adapter, capacity = order.first.adapter, self._adapter_capacity
-        if adapter and adapter.num_pages > min(capacity.num_host_pages, capacity.num_device_pages):
-            # A smaller worker has joined since the adapter was checked.
-            message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
-            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
-        if not self.is_live:
-            raise self._unavailable()
-        min(self._live(), key=lambda e: (e.is_draining, e.num_requests)).submit(generation, order)
+        return self._served().infos
 
     def root_hash(self) -> bytes:
-        return self._live()[0].kv.root_hash
+        return self._served().root_hash
+
+    def submit(self, generation: Generation, order: Order) -> None:
+        self._dispatcher.submit(generation, order)
 
     def unpin(self, tenant: str, pin_id: int) -> bool:
         return any(engine.unpin(tenant, pin_id) for engine in self._engines.values())
@@ -117,10 +115,10 @@ class Fleet:
 
     def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
         """What fits every live worker."""
-        if not self._live()[0].adapters:
+        if not self._served().infos[0].HasField("adapters"):
             message = "lora: adapters are off; the worker was started with --no-adapters"
             raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, "lora")
-        return self._adapter_capacity
+        return self._catalog.adapter_capacity
 
     def prefetch(self, adapter: Adapter) -> None:
         for loader in self._loaders().values():
@@ -136,122 +134,67 @@ class Fleet:
         return sum(loader.reset_device() for loader in self._loaders().values())
 
     def status(self) -> list[executor_pb2.WorkerStatus]:
-        statuses = []
-        for address in self._addresses:
-            engine = self._engines.get(address)
-            statuses.append(engine.status() if engine else executor_pb2.WorkerStatus())
-            statuses[-1].address = address
-        return statuses
+        return [member.status() for member in list(self._members.all.values())]
+
+    def peer_status(self) -> list[executor_pb2.PeerStatus]:
+        return self._neighbourhood.status() if self._neighbourhood else []
+
+    async def say_goodbye(self) -> None:
+        """Once it drains. Its peers then need not wait for its advert to expire."""
+        if self._neighbourhood:
+            await self._neighbourhood.directory.announce()
 
     async def run(self) -> None:
-        await asyncio.gather(self._failover.run(), *map(self._keep_leased, self._addresses))
+        jobs = [self._dispatcher.failover.run(), self._members.run()]
+        await asyncio.gather(*jobs, *([self._neighbourhood.run()] if self._neighbourhood else []))
 
-    def _live(self) -> list[Engine]:
-        if not self._engines:
+    def _served(self) -> Catalog:
+        if not (self._catalog.infos and (self._engines or self.is_live)):
             raise self._unavailable()
-        return list(self._engines.values())
+        return self._catalog
 
     def _loaders(self) -> dict[str, AdapterLoader]:
         return {address: e.adapters for address, e in self._engines.items() if e.adapters}
 
     def _note_change(self) -> None:
+        self._catalog.measure([m.info for m in self._members.all.values() if m.info])
         self.changed.set()
-        if capacities := [engine.info.adapters for engine in self._engines.values()]:
-            self._adapter_capacity = least = worker_pb2.AdapterCapacity()
-            least.CopyFrom(capacities[0])
-            for name in ("num_host_pages", "num_device_pages", "max_rank"):
-                setattr(least, name, min(getattr(capacity, name) for capacity in capacities))
 
     def _unavailable(self) -> OctavoError:
-        message = f"no worker is ready; waiting for {', '.join(self._addresses)}"
-        return OctavoError(grpc.StatusCode.UNAVAILABLE, message)
-
-    async def _keep_leased(self, address: str) -> None:
-        reported = ""
-        async with (
-            open_async_channel(address, self._credentials) as channel,
-            open_async_channel(address, self._credentials, OWN_CONNECTION) as bulk_channel,
-        ):
-            stub = worker_pb2_grpc.WorkerStub(channel)
-            while True:
-                try:
-                    engine = await self._lease(
-                        address, stub, worker_pb2_grpc.WorkerStub(bulk_channel)
-                    )
-                except (grpc.RpcError, _MismatchError) as error:
-                    if (reason := _describe(error)) != reported:
-                        logger.info("waiting for worker %s: %s", address, reason)
-                        reported = reason
-                else:
-                    await self._drive(address, engine, stub)
-                    reported = ""
-                await asyncio.sleep(_RETRY_SECONDS)
-
-    async def _lease(
-        self, address: str, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"
-    ) -> Engine:
-        info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_CALL_TIMEOUT_SECONDS)
-        if info.protocol_version != WORKER_PROTOCOL_VERSION:
-            raise _MismatchError(
-                f"it speaks protocol {info.protocol_version}, not {WORKER_PROTOCOL_VERSION}"
-            )
-        async with self._model_lock:
-            if self._model is None:
-                tokenizer = await _fetch_tokenizer(stub, self._chat_template)
-                await asyncio.to_thread(self.public_prefixes.tokenize, tokenizer)
-                self._model = ServedModel.of(info, tokenizer, self._settings.served_model_name)
-        model = self._model
-        if (info.model_digest, info.dtype) != (model.digest, model.dtype):
-            raise _MismatchError(
-                f"its weights ({info.model} in {info.dtype}) are not those being served "
-                f"({model.name} in {model.dtype})"
-            )
-        if info.adapters.page_elements != model.adapter_page_elements:
-            raise _MismatchError(
-                "its --adapters or --peft-optimal-adapter-size is not that of the first worker"
-            )
-        if windows_of(info) != model.windows:
-            raise _MismatchError("its attention windows or sinks are not those of the first worker")
-        if tuple(info.logits_processors) != model.logits_processors:
-            raise _MismatchError("its logits processors are not those of the first worker")
-        request = worker_pb2.LeaseRequest(
-            holder=f"{socket.gethostname()} pid {os.getpid()}",
-            num_valid_token_ids=model.vocab_size,
-            step_timeout_seconds=step_timeout(info, self._settings),
+        awaited = ", ".join(self._members.all) or "one to advertise in Redis"
+        return OctavoError(
+            grpc.StatusCode.UNAVAILABLE, f"no worker is ready; waiting for {awaited}"
         )
-        lease = await stub.Lease(request, timeout=_CALL_TIMEOUT_SECONDS)
-        return Engine(address, info, lease, self._settings, bulk_stub, self.stats, self.events)
 
-    async def _drive(self, address: str, engine: Engine, stub: "WorkerAsyncStub") -> None:
-        logger.info("leased worker %s (%s)", address, engine.info.device_name)
-        self._engines[address] = engine
+    async def _drive(
+        self,
+        member: Member,
+        lease: worker_pb2.LeaseResponse,
+        stub: "WorkerAsyncStub",
+        bulk_stub: "WorkerAsyncStub",
+    ) -> None:
+        address, info, pool = member.address, member.info, self._dispatcher.router.own
+        assert info
+        logger.info("leased worker %s (%s)", address, info.device_name)
+        engine = Engine(address, info, lease, self._settings, bulk_stub, self.stats, self.events)
+        engine.is_draining = self.is_draining
+        member.engine = self._engines[address] = engine
+        pool.add(engine)
         self._note_change()
         try:
             await engine.run(stub.Step())
             logger.info("worker %s has drained", address)
         except Exception as error:
-            reason = f"lost worker {address}: {_describe(error)}"
+            reason = f"lost worker {address}: {describe(error)}"
             logger.error(reason, exc_info=not isinstance(error, grpc.RpcError | ConnectionError))
-            self._failover.take(engine.evacuate(), reason)
+            engine.is_draining, member.info = True, None
+            self._dispatcher.displace(engine.evacuate(), reason)
         finally:
+            pool.remove(engine)
             del self._engines[address]
+            member.engine = None
             self._note_change()
             for generation, *_ in engine.evacuate():
                 generation.fail(
                     OctavoError(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
                 )
-
-
-async def _fetch_tokenizer(stub: "WorkerAsyncStub", chat_template: str | None) -> Tokenizer | None:
-    files: defaultdict[str, bytes] = defaultdict(bytes)
-    request = worker_pb2.ReadTokenizerRequest()
-    async for chunk in stub.ReadTokenizer(request, timeout=_CALL_TIMEOUT_SECONDS):
-        files[chunk.name] += chunk.data
-    return await asyncio.to_thread(Tokenizer, files, chat_template) if files else None
-
-
-def _describe(error: Exception) -> str:
-    if not isinstance(error, grpc.RpcError):
-        return str(error)
-    details = error.details() or error.code().name
-    return "it is not listening" if details.startswith("failed to connect") else details

@@ -6,12 +6,6 @@ from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
 from scheduler_service.requests.tokenizer import Tokenizer
 
 
-def windows_of(info: worker_pb2.GetInfoResponse) -> frozenset[tuple[int, int, int]]:
-    """Each layer, with its window and sinks. They change the answers."""
-    groups = info.cache_groups
-    return frozenset((layer, g.window_tokens, g.sink_tokens) for g in groups for layer in g.layers)
-
-
 @dataclass(frozen=True)
 class ServedModel:
     name: str
@@ -24,9 +18,6 @@ class ServedModel:
     tokenizer: Tokenizer | None
     config: executor_pb2.ModelConfig = field(default_factory=executor_pb2.ModelConfig)
     logits_processors: tuple[str, ...] = ()
-    windows: frozenset[tuple[int, int, int]] = frozenset()
-    # 0 if adapters are off. Workers must agree, because an adapter is measured in pages once.
-    adapter_page_elements: int = 0
     lora_modules: tuple[adapter_pb2.LoraModule, ...] = ()
 
     @classmethod
@@ -53,8 +44,6 @@ class ServedModel:
             tokenizer,
             info.model_config,
             tuple(info.logits_processors),
-            windows_of(info),
-            info.adapters.page_elements,
             tuple(
                 adapter_pb2.LoraModule(
                     name=m.name, num_inputs=m.num_inputs, num_outputs=m.num_outputs

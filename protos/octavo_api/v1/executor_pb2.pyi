@@ -669,6 +669,9 @@ class WorkerStatus(_message.Message):
     SECONDS_WITHOUT_PROGRESS_FIELD_NUMBER: _builtins.int
     NUM_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    NUM_REQUESTS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -705,6 +708,12 @@ class WorkerStatus(_message.Message):
     """Tokens that its steps generated."""
     is_draining: _builtins.bool
     """It is finishing its requests, and gets no more."""
+    holder: _builtins.str
+    """If it is not live here, the address of the scheduler that holds it, if one is known to."""
+    problem: _builtins.str
+    """Or else why it is not live, such as how it differs from the model being served."""
+    num_requests: _builtins.int
+    """Its requests, running or waiting."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -741,14 +750,51 @@ class WorkerStatus(_message.Message):
         seconds_without_progress: _builtins.float = ...,
         num_new_tokens: _builtins.int = ...,
         is_draining: _builtins.bool = ...,
+        holder: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        num_requests: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class PeerStatus(_message.Message):
+    """Another scheduler in the same Redis."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    NUM_WORKERS_FIELD_NUMBER: _builtins.int
+    NUM_RELAYED_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Where it listens."""
+    num_workers: _builtins.int
+    """Its workers that take requests."""
+    num_relayed: _builtins.int
+    """Requests that have been passed to it."""
+    problem: _builtins.str
+    """Why none is passed to it, such as how its model differs."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        num_workers: _builtins.int = ...,
+        num_relayed: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "num_relayed", b"num_relayed", "num_workers", b"num_workers", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PeerStatus: _TypeAlias = PeerStatus  # noqa: Y015
 
 @_typing.final
 class GetStatusResponse(_message.Message):
@@ -758,21 +804,31 @@ class GetStatusResponse(_message.Message):
 
     NUM_OPEN_REQUESTS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    PEERS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     num_open_requests: _builtins.int
     """Requests accepted whose last response has not been sent."""
+    name: _builtins.str
+    """Its name in Redis, which is new at each start."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
-        """The workers, in the order configured."""
+        """The workers in the order configured, and then those found through Redis."""
+
+    @_builtins.property
+    def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerStatus]:
+        """The other schedulers."""
 
     def __init__(
         self,
         *,
         num_open_requests: _builtins.int = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        peers: _abc.Iterable[Global___PeerStatus] | None = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_open_requests", b"num_open_requests", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "num_open_requests", b"num_open_requests", "peers", b"peers", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -155,6 +155,7 @@ class GetInfoResponse(_message.Message):
     LOGITS_PROCESSORS_FIELD_NUMBER: _builtins.int
     MAX_SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     HAS_CONNECTOR_FIELD_NUMBER: _builtins.int
+    TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -183,6 +184,8 @@ class GetInfoResponse(_message.Message):
     """The most tokens that the scoring rows of one step may total."""
     has_connector: _builtins.bool
     """Whether it has a KV connector. If so, it has a host pool too."""
+    tokenizer_digest: _builtins.bytes
+    """A digest of the tokenizer's files. Empty if it has none."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -230,10 +233,11 @@ class GetInfoResponse(_message.Message):
         logits_processors: _abc.Iterable[_builtins.str] | None = ...,
         max_scored_tokens: _builtins.int = ...,
         has_connector: _builtins.bool = ...,
+        tokenizer_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

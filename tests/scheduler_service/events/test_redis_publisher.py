@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import threading
 import traceback
 from collections import deque
@@ -58,7 +59,8 @@ class Feed:
 @contextmanager
 def publishing(feed, url, **settings):
     loop = asyncio.new_event_loop()
-    task = loop.create_task(redis_publisher.publish(feed, KvCacheSettings(redis=url, **settings)))
+    chosen, name = KvCacheSettings(redis=url, **settings), secrets.token_hex(4)
+    task = loop.create_task(redis_publisher.publish(feed, chosen, name))
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])])
     thread.start()
     try:

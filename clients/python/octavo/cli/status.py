@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
-from octavo.cli.watch import watch
+from octavo.cli.watch import absence, watch
 from octavo.client import Client
 from octavo.request import DEFAULT_SERVER
 from octavo_api.errors import OctavoError
@@ -50,10 +50,16 @@ def status(
     for worker in state.workers:
         blocks = f"{worker.num_free_blocks}/{worker.num_blocks}"
         load = (worker.num_running, worker.num_waiting, blocks, worker.num_preemptions)
-        cells = (worker.device_name, *load) if worker.is_live else ("not connected",)
+        cells = (worker.device_name, *load) if worker.is_live else (absence(worker),)
         table.add_row(worker.address, *map(str, cells))
     # In a narrower console, rich would cut an address short.
     Console(markup=False, width=1000).print(table)
+    for worker in state.workers:
+        if worker.problem or worker.is_draining:
+            print(f"Worker {worker.address}: {worker.problem or 'it is draining'}")
+    for peer in state.peers:
+        work = f"{peer.num_workers} workers, {peer.num_relayed} requests passed to it"
+        print(f"Scheduler {peer.address}: {peer.problem or work}")
 
 
 def plain(value: Any, has_unset: bool = True) -> Any:

@@ -48,7 +48,7 @@ class _View:
         for index, worker in enumerate(state.workers):
             name = worker_name(index, worker.address)
             if not worker.is_live:
-                load.add_row(name, "not connected")
+                load.add_row(name, absence(worker))
                 continue
             counts = map(str, (worker.num_running, worker.num_waiting))
             rates = self._rates(worker, now - self._earlier_time)
@@ -102,6 +102,10 @@ def _place(residency: adapter_pb2.AdapterResidency) -> str:
 
 def _table(*headings: str) -> Table:
     return Table(*headings, box=None, pad_edge=False)
+
+
+def absence(worker: WorkerStatus) -> str:
+    return f"with {worker.holder}" if worker.holder else "not connected"
 
 
 def _kv_cells(worker: WorkerStatus) -> list[str]:

@@ -1,0 +1,26 @@
+"""Tells schedulers where this worker is. Who holds it is the lease's business alone."""
+
+import asyncio
+import logging
+from typing import NoReturn
+
+from octavo_api.adverts import BEAT_SECONDS, Noticeboard, advertised_address
+from octavo_api.fleet_settings import MemberSettings
+from octavo_api.v1.fleet_pb2 import Advert
+
+logger = logging.getLogger(__name__)
+
+
+class Advertiser:
+    def __init__(self, settings: MemberSettings, listening: str) -> None:
+        self.advert = Advert(address=advertised_address(settings.advertise_address, listening))
+        self._board = Noticeboard(settings.redis or "", settings.redis_prefix, logger)
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                async with self._board.visit():
+                    await self._board.post("workers", self.advert)
+                await asyncio.sleep(BEAT_SECONDS)
+        finally:
+            await self._board.close()

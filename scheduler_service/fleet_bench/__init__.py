@@ -1,0 +1,1 @@
+"""Measures a scheduler over simulated workers: `octavo bench fleet`."""
