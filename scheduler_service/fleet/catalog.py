@@ -8,7 +8,7 @@ from octavo_api.block_hash import root_hash
 from octavo_api.settings import SchedulerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.v1 import worker_pb2
-from scheduler_service.fleet.traits import mismatch, traits_of
+from scheduler_service.fleet.traits import mismatch, template_trait, traits_of
 from scheduler_service.requests.chat import read_template
 from scheduler_service.requests.public_prefixes import PublicPrefixes
 from scheduler_service.requests.served_model import RequestLimits, ServedModel
@@ -30,6 +30,7 @@ class Catalog:
     def __init__(self, settings: SchedulerSettings) -> None:
         self.model: ServedModel | None = None
         self.traits: dict[str, str] = {}
+        self.peer_traits: dict[str, str] = {}
         self.root_hash = b""
         self.tokens_per_block = 0
         self.public_prefixes = PublicPrefixes(settings.public_prefix)
@@ -51,6 +52,7 @@ class Catalog:
                 await asyncio.to_thread(self.public_prefixes.tokenize, tokenizer)
                 self.model = ServedModel.of(info, tokenizer, self._settings.served_model_name)
                 self.traits, self.tokens_per_block = traits_of(info), info.tokens_per_block
+                self.peer_traits = self.traits | template_trait(self._chat_template)
                 self.root_hash = root_hash(
                     info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups
                 )

@@ -11,10 +11,10 @@ from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
 from scheduler_service.fleet.catalog import Catalog
 from scheduler_service.fleet.engine import Engine
 from scheduler_service.fleet.members import Members
+from scheduler_service.fleet.peer import ADAPTER_NAME_CHARS
 from scheduler_service.fleet.shares import share_out
 from scheduler_service.fleet.traits import mismatch
 
-ADAPTER_NAME_CHARS = 16
 _MAX_ADAPTERS = 256
 # Adverts lag, so a worker is given up only when this many rounds in a row call for it.
 _ROUNDS_TO_GIVE_UP = 3
@@ -59,7 +59,9 @@ class Directory:
             await self._board.post("schedulers", self._advert())
 
     def _advert(self) -> Advert:
-        advert = Advert(name=self._own.name, address=self._own.address, traits=self._catalog.traits)
+        advert = Advert(
+            name=self._own.name, address=self._own.address, traits=self._catalog.peer_traits
+        )
         advert.is_leaving = self._members.is_draining
         for address, member in () if advert.is_leaving else self._members.all.items():
             if member.info:
@@ -104,7 +106,7 @@ class Directory:
         self._take_share([peer for peer in peers if not peer.is_leaving], is_current)
 
     def _sort_out(self, others: list[Advert]) -> list[Advert]:
-        if not (traits := self._catalog.traits):
+        if not (traits := self._catalog.peer_traits):
             return []
         strangers = {a.address: problem for a in others if (problem := mismatch(a.traits, traits))}
         for address, problem in strangers.items() - self.strangers.items():

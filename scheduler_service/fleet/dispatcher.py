@@ -1,17 +1,26 @@
 """Sends each request where the router says, and again when that place is lost."""
 
 from collections.abc import Callable
+from weakref import WeakSet
 
 import grpc
 
 from octavo_api.errors import OctavoError
+from octavo_api.resume import has_logits
 from octavo_api.settings import SchedulerSettings
+from octavo_api.v1.request_pb2 import GenerateRequest
 from scheduler_service.fleet.catalog import Catalog
 from scheduler_service.fleet.engine import Engine
 from scheduler_service.fleet.failover import Displaced, Failover
+from scheduler_service.fleet.relay import MAX_RELAYED_BYTES
 from scheduler_service.fleet.router import Router, Target
 from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.order import Order
+from scheduler_service.requests.order import Order, make_order
+
+# The field of an error that says that the lost worker was at work on the request.
+_SUSPECT = "is_relayed"
+# The peer may be full, or lack an adapter that this scheduler has.
+_PEERS_OWN_REFUSALS = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)
 
 
 class Dispatcher:
@@ -27,6 +36,7 @@ class Dispatcher:
         self._catalog = catalog
         self._settings = settings
         self._unavailable = unavailable
+        self._refused: WeakSet[Generation] = WeakSet()  # by a peer
 
     @property
     def is_live(self) -> bool:
@@ -38,13 +48,60 @@ class Dispatcher:
             # A smaller worker has joined since the adapter was checked.
             message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
-        target = self._choose(order, False)
-        if not isinstance(target, Engine):
+        if self._settings.redis and not generation.request.is_relayed:
+            generation.keep_bookmark()
+        target = self._choose(order, self._may_relay(generation))
+        if target is None:
             raise self._unavailable()
+        if generation.was_relayed or (generation.has_started and not isinstance(target, Engine)):
+            generation.rewind()
+            order = self._renew(order, generation.request)
         target.submit(generation, order)
 
     def displace(self, requests: list[Displaced], reason: str) -> None:
-        self.failover.take(requests, reason)
+        """Takes the requests of a lost worker."""
+        if not self.router.own.is_live:
+            # The scheduler that passed one here can look further, and counts its losses.
+            for generation, _, is_suspect in requests:
+                if generation.request.is_relayed:
+                    field = _SUSPECT if is_suspect else ""
+                    generation.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, reason, field))
+        self.failover.take([it for it in requests if not it.generation.has_ended], reason)
+
+    def take_back(self, generation: Generation, order: Order, error: OctavoError) -> None:
+        """Takes a request that a peer did not finish."""
+        if not generation.can_rewind:
+            generation.fail(error)
+        elif error.code == grpc.StatusCode.UNAVAILABLE:
+            self.failover.take(
+                [Displaced(generation, order, error.field == _SUSPECT)], error.message
+            )
+        elif error.code in _PEERS_OWN_REFUSALS and self.router.own.is_live:
+            self._refused.add(generation)
+            self.failover.take([Displaced(generation, order, False)], error.message)
+        else:
+            generation.fail(error)
+
+    def _may_relay(self, generation: Generation) -> bool:
+        request = generation.request
+        if not (self.router.remote.targets and generation.can_rewind):
+            return False
+        if generation in self._refused or request.ByteSize() > MAX_RELAYED_BYTES:
+            return False
+        # A relay cannot slow a sequence for the reader of its logits, and a pin is ended here.
+        is_better_here = has_logits(request) or request.kv_cache.pin_ms or request.lora.files
+        return not ((is_better_here or generation.has_started) and self.router.own.is_live)
+
+    def _renew(self, order: Order, request: GenerateRequest) -> Order:
+        """For a request that starts again from what its client has seen."""
+        first, model, has_reuse = order.first, self._catalog.model, self._settings.block_reuse
+        assert model
+        prompt, num_public = first.token_ids[: first.num_prompt_tokens], order.num_public_tokens
+        new = make_order(
+            request, prompt, first.max_len, first.adapter, model, has_reuse, num_public
+        )
+        new.first.share = first.share
+        return new
 
     def _choose(self, order: Order, may_relay: bool) -> Target | None:
         if target := self.router.obvious_choice(may_relay):

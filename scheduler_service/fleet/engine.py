@@ -226,6 +226,7 @@ class Engine:
             is_live=True,
             is_draining=self.is_draining,
             num_requests=self.num_requests,
+            max_batch_size=self.max_batch_size,
             device_name=self.info.device_name,
             num_running=len(self._planner.running),
             num_waiting=len(self._planner.waiting) + len(self._planner.parked),

@@ -68,7 +68,7 @@ class Fleet:
                 credentials,
                 self._members,
                 catalog,
-                self._dispatcher.router.remote,
+                self._dispatcher,
                 self.changed.set,
             )
         elif fleet_settings.advertise_address:

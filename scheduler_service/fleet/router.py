@@ -10,6 +10,9 @@ from collections import OrderedDict
 from itertools import count
 from typing import Protocol
 
+from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.order import Order
+
 # Costs are in prompt tokens to compute.
 _REQUEST_TOKENS = 32  # for each request that a worker already has
 _ADAPTER_TOKENS = 256  # for an adapter that is not on the device
@@ -43,6 +46,8 @@ class Target(Protocol):
 
     def has_adapter(self, digest: str) -> bool: ...
 
+    def submit(self, generation: Generation, order: Order) -> None: ...
+
 
 def is_landmark(block_hash: bytes) -> bool:
     """One block in eight gets a hint: by its hash, since events do not give its place."""
@@ -61,6 +66,9 @@ class Pool:
         # From a hash or a digest to when it was last booked, and workers with the latest first.
         self._hints: OrderedDict[bytes | str, tuple[float, tuple[int, ...]]] = OrderedDict()
         self._turn = 0
+
+    def __contains__(self, target: Target) -> bool:
+        return target in self._numbers
 
     @property
     def is_live(self) -> bool:

@@ -28,6 +28,12 @@ def traits_of(info: worker_pb2.GetInfoResponse) -> dict[str, str]:
     }
 
 
+def template_trait(chat_template: str | None) -> dict[str, str]:
+    """A peer renders the chats that it is passed."""
+    digest = chat_template and sha256(chat_template.encode()).hexdigest()[:_DIGITS]
+    return {"--chat-template": digest or "none"}
+
+
 def mismatch(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
     """Empty if there is none."""
     differences = [

@@ -6,6 +6,7 @@ import grpc
 
 from octavo_api.columns import ROW_FAILED
 from octavo_api.errors import OctavoError
+from octavo_api.resume import Bookmark, has_logits
 from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
 from scheduler_service.batching.roster import Roster
@@ -17,6 +18,7 @@ from scheduler_service.requests.decoding import Decoding, Samples
 from scheduler_service.requests.logits import Backlog, LogitsQueue
 from scheduler_service.requests.output import Output, bytes_per_token
 from scheduler_service.requests.prompt_scores import PromptScores
+from scheduler_service.requests.relayed import Relayed, Uplink
 from scheduler_service.requests.served_model import ServedModel
 from scheduler_service.requests.timeline import Timeline
 
@@ -52,7 +54,7 @@ class Generation:
         )
         self.num_prompt_tokens = 0
         self._on_news = on_news
-        self._model = model
+        self.model = model
         self._token_bytes = bytes_per_token(request.output)
         self._has_client_id = request.HasField("client_id")
         self._logits = LogitsQueue(backlog, model.config.vocab_size_padded)
@@ -63,6 +65,17 @@ class Generation:
         self._origin: request_pb2.Origin | None = None  # until it is sent
         self._roster: Roster
         self._decoding: Decoding | None = None
+        self._relayed: Relayed | None = None  # in place of that, if a peer runs it
+        self._bookmark: Bookmark | None = None
+
+    @property
+    def was_relayed(self) -> bool:
+        return self._relayed is not None
+
+    @property
+    def can_rewind(self) -> bool:
+        has_begun = self.has_started or (self._relayed and self._relayed.has_heard)
+        return bool(self._bookmark) and not (has_begun and has_logits(self.request))
 
     @property
     def has_started(self) -> bool:
@@ -79,11 +92,15 @@ class Generation:
 
     @property
     def num_output_tokens(self) -> int:
+        if self._relayed:
+            return self._relayed.num_tokens
         return sum(output.num_tokens for output in self._decoding.outputs) if self._decoding else 0
 
     @property
     def finish_reason(self) -> pb.FinishReason.ValueType:
         """Of its longest output, which is the last to end."""
+        if self._relayed:
+            return self._relayed.finish_reason
         assert self._decoding
         return max(self._decoding.outputs, key=lambda output: output.num_tokens).finish_reason
 
@@ -102,12 +119,12 @@ class Generation:
             # A beam's logits cannot be sent until it is known to have won.
             self._logits.reserve(width * max_tokens * self._logits.row_bytes)
         self._decoding = self._make_decoding(
-            Output(self.request, self._model, prompt, max_tokens), max_tokens, resume
+            Output(self.request, self.model, prompt, max_tokens), max_tokens, resume
         )
         self._origin = request_pb2.Origin(
             seed=first.sampling.seed,
             adapter_digest=first.adapter.digest if first.adapter else "",
-            model_digest=self._model.digest,
+            model_digest=self.model.digest,
         )
         self._decoding.start(first, roster)
         self._is_acknowledgement_due = config.acknowledge
@@ -123,6 +140,43 @@ class Generation:
         self._roster = roster
         self._decoding.move_to(roster)
 
+    def keep_bookmark(self) -> None:
+        self._bookmark = self._bookmark or Bookmark(self.request)
+
+    def rewind(self) -> None:
+        """Drops what the client has not been sent. `request` then resumes from what it has."""
+        assert self._bookmark
+        self.request = self._bookmark.request()
+        self._decoding = self._relayed = self._prompt_scores = self._origin = None
+        self._is_acknowledgement_due = False
+
+    def start_relayed(self, uplink: Uplink, num_prompt_tokens: int) -> None:
+        self._relayed = Relayed(self.request, uplink, self._logits)
+        self.num_prompt_tokens = num_prompt_tokens
+
+    def accept_relayed(self, response: pb.GenerateResponse) -> None:
+        assert self._relayed
+        self.timeline.num_tokens += sum(len(output.token_ids) for output in response.outputs)
+        try:
+            self._relayed.put(response)
+        except OctavoError as error:
+            return self.fail(error)
+        self._is_usage_due = self._relayed.totals is not None
+        return self._end() if self._is_usage_due else self._on_news()
+
+    def accept_relayed_callback(self, callback: executor_pb2.LogitsCallback) -> None:
+        assert self._relayed and self.callbacks
+        self._relayed.has_heard = True
+        self.callbacks.unsent.append(callback)
+        self._on_news()
+
+    def lose_relay(self) -> None:
+        """Nothing more comes from the peer."""
+        assert self._relayed
+        self._relayed.uplink = None
+        if self._relayed.is_cancelled:
+            self.accept_relayed(self._relayed.last_words(self.num_prompt_tokens))
+
     def accept(self, progress: Progress, step_number: int, now: float) -> None:
         decoding, sequence = self._decoding, progress.sequence
         # An earlier row of the step may have ended the request.
@@ -130,7 +184,7 @@ class Generation:
             return
         try:
             if progress.fault == ROW_FAILED:
-                problem = f"the model's logits for this request overflowed {self._model.dtype}"
+                problem = f"the model's logits for this request overflowed {self.model.dtype}"
                 raise OctavoError(grpc.StatusCode.INTERNAL, f"{problem} or were NaN")
             if progress.extras:
                 self._accept_extras(sequence, progress.extras)
@@ -160,14 +214,23 @@ class Generation:
         try:
             if not self.callbacks:
                 raise OctavoError.invalid("callback_results", "the request has no logits_callback")
-            self._roster.repick(self.callbacks.settle(result), result.logits)
+            if self._relayed and self._relayed.uplink:
+                self._relayed.uplink.answer(result)
+            else:
+                sequence = self.callbacks.settle(result)
+                self._roster.repick(sequence, result.logits)
         except OctavoError as error:
             self.fail(error)
 
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
-        if not self.has_ended:
+        if not self.has_ended and (relayed := self._relayed):
+            # The peer may hold text back, so the request ends with its last response.
+            if not relayed.is_cancelled:
+                relayed.is_cancelled, relayed.cancel_reason = True, reason
+            (relayed.uplink.cancel if relayed.uplink else self.lose_relay)()
+        elif not self.has_ended:
             if self._decoding is None:
-                self._decoding = self._make_decoding(Output(self.request, self._model, (), 0), 0)
+                self._decoding = self._make_decoding(Output(self.request, self.model, (), 0), 0)
             self._decoding.finish(reason)
             self._is_usage_due = True
             self._end()
@@ -180,6 +243,8 @@ class Generation:
             self._end()
 
     def close(self) -> None:
+        if self._relayed:
+            self._relayed.uplink = None
         self.finish(pb.FINISH_REASON_CANCELLED)
         self._logits.close()
 
@@ -203,7 +268,11 @@ class Generation:
             decoding.move(index, message, num_left)
             num_left -= len(message.token_ids) + 1
         num_bytes = (max_tokens - num_left) * self._token_bytes
-        if self._logits and not (decoding and decoding.unsent):
+        if relayed := self._relayed:
+            num_bytes += relayed.move(response, max_bytes)
+        if self._logits and not (
+            (decoding and decoding.unsent) or (relayed and relayed.has_unsent)
+        ):
             num_bytes += self._logits.move(response, max_bytes - num_bytes)
             if not self._logits:
                 self._release_for_reader()
@@ -212,6 +281,8 @@ class Generation:
         if self._is_usage_due and not self._has_unsent():
             self._is_usage_due = False
             self._write_totals(response)
+        if self._bookmark:
+            self._bookmark.note(response)
         return num_bytes
 
     def _make_decoding(
@@ -232,6 +303,7 @@ class Generation:
     def _has_unsent(self) -> bool:
         return bool(
             (self._decoding and self._decoding.unsent)
+            or (self._relayed and self._relayed.has_unsent)
             or self._logits
             or (self._prompt_scores and self._prompt_scores.has_unsent)
         )
@@ -243,6 +315,9 @@ class Generation:
                 self._roster.release(sequence)
 
     def _write_totals(self, response: pb.GenerateResponse) -> None:
+        if self._relayed and self._relayed.totals:
+            response.MergeFrom(self._relayed.totals)
+            return
         response.usage.num_output_tokens = self.num_output_tokens
         response.usage.num_prompt_tokens = self.num_prompt_tokens
         response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0

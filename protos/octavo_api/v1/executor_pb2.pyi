@@ -672,6 +672,7 @@ class WorkerStatus(_message.Message):
     HOLDER_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     NUM_REQUESTS_FIELD_NUMBER: _builtins.int
+    MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -714,6 +715,8 @@ class WorkerStatus(_message.Message):
     """Or else why it is not live, such as how it differs from the model being served."""
     num_requests: _builtins.int
     """Its requests, running or waiting."""
+    max_batch_size: _builtins.int
+    """The most sequences in a step."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -753,10 +756,11 @@ class WorkerStatus(_message.Message):
         holder: _builtins.str = ...,
         problem: _builtins.str = ...,
         num_requests: _builtins.int = ...,
+        max_batch_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "max_batch_size", b"max_batch_size", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
