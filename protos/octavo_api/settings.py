@@ -83,8 +83,11 @@ class GatewaySettings:
         "think, if the model reasons between <think> tags; none; or auto to go by the template.",
         pattern="auto|think|none",
     )
-    resume_seconds: float = setting(
-        30.0, "How long a request whose scheduler is lost may look for another.", range=(0, 1e6)
+    resume_seconds: float | None = setting(
+        None,
+        "How long a request whose scheduler is lost may look for another. "
+        "Default: 30 if --server has several, and else 0.",
+        range=(0, 1e6),
     )
     max_http_requests: int = setting(
         4096, "Most completions in progress. More get status 429.", range=(1, 1 << 20)

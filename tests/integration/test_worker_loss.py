@@ -24,6 +24,7 @@ from tests.support.rig import start_rig
 from tests.support.serving import wait_for, worker_status
 
 SHORT = {"max_tokens": 8, "ignore_eos": True}
+NO_WAIT = ("--worker-wait-seconds", 0)
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_a_scheduler_outlives_its_worker_and_takes_back_only_the_same_weights(
     retrained.save_pretrained(tmp_path / "retrained")
     flags = ("--host", unix_socket, "--kv-blocks", 4096)
 
-    with start_scheduler(unix_socket) as scheduler, ExitStack() as stack:
+    with start_scheduler(unix_socket, *NO_WAIT) as scheduler, ExitStack() as stack:
         worker = stack.enter_context(start_worker(plain_model, *flags))
         address = scheduler.wait_until_ready()
         client = stack.enter_context(Client(address))
@@ -98,7 +99,7 @@ def test_a_worker_outlives_its_scheduler(plain_model):
     with start_worker(plain_model, "--kv-blocks", 4096) as worker:
         worker_address = worker.wait_until_ready()
         for ending in ("kill", "terminate"):
-            with start_scheduler(worker_address) as scheduler:
+            with start_scheduler(worker_address, "--drain-seconds", 0.2) as scheduler:
                 address = scheduler.wait_until_ready()
                 errors = errors_of_open_requests(address, getattr(scheduler.process, ending))
                 assert [error.code for error in errors] == [grpc.StatusCode.UNAVAILABLE] * 3
@@ -109,38 +110,57 @@ def test_a_worker_outlives_its_scheduler(plain_model):
 
 
 def test_an_error_on_the_device_ends_the_worker_and_fails_its_requests(plain_model):
-    with start_rig(plain_model, kv_blocks=4096) as rig:
+    with start_rig(plain_model, *NO_WAIT, kv_blocks=4096) as rig:
         errors = errors_of_open_requests(rig.address, rig.worker.break_device)
         assert [error.code for error in errors] == [grpc.StatusCode.UNAVAILABLE] * 3
         assert rig.worker.wait() == 1
         assert "illegal memory access" in rig.worker.output
 
 
-def test_two_workers_share_the_load_and_one_outlives_the_other(plain_model):
+def test_a_hung_worker_is_given_up_and_exits(plain_model):
+    flags = ("--step-timeout-seconds", 0.5, *NO_WAIT)
+    with start_rig(plain_model, *flags, kv_blocks=64) as rig, Client(rig.address) as client:
+        with rig.hold(after_steps=2), pytest.raises(OctavoError, match="step_timeout_seconds"):
+            try:
+                client.generate([5], **SHORT)
+            finally:
+                assert rig.worker.wait() == 1
+        assert "the device has hung" in rig.worker.output
+
+
+def test_streams_outlive_a_killed_worker_and_a_drained_one(plain_model):
+    settings = {"kv_blocks": 4096, "workers": 2, "drain_seconds": 0.3}
     with (
         ThreadPoolExecutor(1) as pool,
-        start_local_server(plain_model, kv_blocks=4096, workers=2) as server,
+        start_local_server(plain_model, **settings) as server,
         Client(server.address) as client,
     ):
-        watch = pool.submit(server.watch)
-        assert [worker.is_live for worker in client.status().workers] == [True, True]
-        doomed, spared = (client.stream([5], request_id=name, ignore_eos=True) for name in "ab")
-        next(doomed)
-        index = [worker.num_running for worker in client.status().workers].index(1)
-        first = next(spared)
-        assert [worker.num_running for worker in client.status().workers] == [1, 1]
 
+        def running():
+            return [worker.num_running for worker in client.status().workers]
+
+        watch = pool.submit(server.watch)
+        options = {"ignore_eos": True, "temperature": 1, "seed": 7}
+        stream = client.stream([5], request_id="a", **options)
+        pieces = [next(stream)]
+        index = running().index(1)
         server.workers[index].process.kill()
-        with pytest.raises(OctavoError, match="lost worker"):
-            list(doomed)
-        assert health(server.address) == "SERVING"
-        expected = client.generate([5], **SHORT).token_ids
-        assert client.cancel("b")
-        assert Completion.join([first, *spared]).token_ids[:8] == expected
+        wait_for(lambda: running()[1 - index] == 1, "the request to move")
+
+        # It then has to wait for the first to start again.
+        drained = server.workers[1 - index].process
+        drained.terminate()
+        assert drained.wait(60) == 0
+        wait_for(lambda: running()[index] == 1, "the request to move back")
+        steps = client.status().workers[index].num_steps
+        wait_for(lambda: client.status().workers[index].num_steps > steps + 3, "its tokens")
+        assert client.cancel("a")
+        token_ids = Completion.join([*pieces, *stream]).token_ids
+        assert token_ids == client.generate([5], max_tokens=len(token_ids), **options).token_ids
         assert not watch.done()
 
-        server.workers[1 - index].process.kill()
-        with pytest.raises(LaunchError, match="the worker was ended by signal 9"):
+        server.scheduler.process.kill()
+        with pytest.raises(LaunchError, match="the scheduler was ended by signal 9"):
             watch.result(60)
 
 

@@ -9,12 +9,14 @@ from octavo.kv_index import KvEventError, KvIndex
 from octavo.launcher import LaunchError, LocalServer
 from octavo.multiplexer import Multiplexer
 from octavo_api.block_hash import prompt_hashes
+from octavo_api.channels import Credentials
 from octavo_api.errors import LoraCacheFullException, OctavoError, PeftTaskNotCachedException
 
 __all__ = [
     "AsyncClient",
     "Client",
     "Completion",
+    "Credentials",
     "KvEventError",
     "KvIndex",
     "LaunchError",

@@ -1,11 +1,9 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Self, TypeVar, Unpack
-
-import grpc
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from octavo.adapter_files import AdapterSource
 from octavo.client import Client
@@ -20,10 +18,15 @@ from octavo.request import (
     needs_stream,
     octavo_errors,
 )
-from octavo_api.transport import channel_options
+from octavo.servers import Attempts, Servers
+from octavo_api.channels import Credentials, open_async_channel
+from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
 
 T = TypeVar("T")
 
@@ -31,67 +34,86 @@ T = TypeVar("T")
 class AsyncClient:
     """Make it inside the event loop that uses it. A failed call raises OctavoError."""
 
-    def __init__(self, server: str = DEFAULT_SERVER, *, tenant: str = "") -> None:
-        self._channel = grpc.aio.insecure_channel(server, channel_options())
-        self._stub = ExecutorStub(self._channel)
-        self._server = server
+    def __init__(
+        self,
+        server: str | Sequence[str] = DEFAULT_SERVER,
+        *,
+        tenant: str = "",
+        credentials: Credentials | None = None,
+        resume_seconds: float | None = None,
+    ) -> None:
+        """`server` is one address or several, in a list or with commas between.
+
+        A request whose scheduler is lost looks for another for `resume_seconds`: by default 30
+        with several addresses, and 0 with one.
+        """
+        self._servers = servers = Servers(server, credentials, resume_seconds)
+        self._channels = {
+            it: open_async_channel(it, servers.credentials) for it in servers.addresses
+        }
+        self._stubs = {it: ExecutorStub(channel) for it, channel in self._channels.items()}
         self._tenant = tenant
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion:
         request = build_request(prompt, options, self._tenant)
-        if needs_stream(request):
+        # A stream also keeps the work that a lost scheduler had done.
+        if needs_stream(request) or self._servers.resume_seconds:
             async with aclosing(self.stream(prompt, timeout=timeout, **options)) as pieces:
                 return Completion.join([piece async for piece in pieces])
-        with octavo_errors():
-            response = await self._stub.Generate(request, timeout=timeout)
+        response = await self._call(lambda stub: stub.Generate(request, timeout=timeout))
         return Completion.join(Completion.split(response))
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
         """The request starts at the first `anext`. Closing the generator cancels it."""
-        request = build_request(prompt, options, self._tenant)
-        call = self._stub.GenerateStream(request, timeout=timeout)
-        try:
-            with octavo_errors():
-                async for response in call:
-                    for piece in Completion.split(response):
-                        yield piece
-        finally:
-            call.cancel()
+        request, servers = build_request(prompt, options, self._tenant), self._servers
+        attempts = Attempts(request, servers.resume_seconds, timeout)
+        while True:
+            address, has_ended = servers.current, False
+            call = self._stubs[address].GenerateStream(attempts.request, timeout=attempts.timeout)
+            try:
+                with octavo_errors():
+                    async for response in call:
+                        attempts.note(response)
+                        has_ended = response.HasField("usage")
+                        for piece in Completion.split(response):
+                            yield piece
+                return
+            except OctavoError as error:
+                if has_ended:
+                    return
+                servers.is_lost(address, error)
+                await asyncio.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
 
     def multiplex(self) -> Multiplexer:
         """One stream for many requests, which costs both ends far less than a call for each."""
-        return Multiplexer(self._stub.Multiplex(), self._tenant)
+        return Multiplexer(self._servers, self._tenant)
 
     async def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
-        owner = self._tenant if tenant is None else tenant
-        with octavo_errors():
-            response = await self._stub.Cancel(
-                pb.CancelRequest(tenant=owner, request_id=request_id)
-            )
-        return response.cancelled
+        return await self._on_thread(lambda client: client.cancel(request_id, tenant=tenant))
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        with octavo_errors():
-            response = await self._stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
+        response = await self._call(
+            lambda stub: stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
+        )
         return response.token_ids[:]
 
     async def model_info(self) -> pb.GetModelInfoResponse:
-        with octavo_errors():
-            return await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        return await self._call(lambda stub: stub.GetModelInfo(pb.GetModelInfoRequest()))
 
     async def status(self) -> pb.GetStatusResponse:
-        with octavo_errors():
-            return await self._stub.GetStatus(pb.GetStatusRequest())
+        return await self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
 
     async def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
         return await self._on_thread(lambda client: client.stats(after_iteration))
 
     async def kv_events(self) -> AsyncGenerator[kv_pb2.KvEventBatch, None]:
-        call = self._stub.WatchKvEvents(kv_pb2.WatchKvEventsRequest())
+        call = self._stubs[self._servers.current].WatchKvEvents(kv_pb2.WatchKvEventsRequest())
         try:
             with octavo_errors():
                 async for batch in call:
@@ -121,11 +143,26 @@ class AsyncClient:
     async def _on_thread(self, call: Callable[[Client], T]) -> T:
         """These calls are rare, and an upload reads files and may download or convert them."""
         # A thread cannot be cancelled, but closing its channel ends its call.
-        with Client(self._server, tenant=self._tenant) as client:
+        addresses, credentials = self._servers.in_turn(), self._servers.credentials
+        with Client(addresses, tenant=self._tenant, credentials=credentials) as client:
             return await asyncio.to_thread(call, client)
 
+    async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
+        """On the first scheduler that answers."""
+        *others, last = self._servers.in_turn()
+        for address in others:
+            try:
+                with octavo_errors():
+                    return await call(self._stubs[address])
+            except OctavoError as error:
+                if not self._servers.is_lost(address, error):
+                    raise
+        with octavo_errors():
+            return await call(self._stubs[last])
+
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._channels.values():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

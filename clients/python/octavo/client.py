@@ -1,7 +1,9 @@
 """The blocking client."""
 
-from collections.abc import Generator, Iterable, Iterator
-from typing import Self, Unpack
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from operator import methodcaller
+from typing import Self, TypeVar, Unpack
 
 import grpc
 
@@ -16,64 +18,90 @@ from octavo.request import (
     needs_stream,
     octavo_errors,
 )
-from octavo_api.transport import channel_options
+from octavo.servers import Attempts, Servers
+from octavo_api.channels import Credentials, open_channel
+from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+
+T = TypeVar("T")
 
 
 class Client:
     """Safe to share between threads. A failed call raises OctavoError."""
 
-    def __init__(self, server: str = DEFAULT_SERVER, *, tenant: str = "") -> None:
-        self._channel = grpc.insecure_channel(server, channel_options())
-        self._stub = ExecutorStub(self._channel)
+    def __init__(
+        self,
+        server: str | Sequence[str] = DEFAULT_SERVER,
+        *,
+        tenant: str = "",
+        credentials: Credentials | None = None,
+        resume_seconds: float | None = None,
+    ) -> None:
+        """`server` is one address or several, in a list or with commas between.
+
+        A request whose scheduler is lost looks for another for `resume_seconds`: by default 30
+        with several addresses, and 0 with one.
+        """
+        self._servers = servers = Servers(server, credentials, resume_seconds)
+        self._channels = {it: open_channel(it, servers.credentials) for it in servers.addresses}
+        self._stubs = {it: ExecutorStub(channel) for it, channel in self._channels.items()}
         self._tenant = tenant
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion:
         request = build_request(prompt, options, self._tenant)
-        with octavo_errors():
-            if needs_stream(request):
-                call = self._stub.GenerateStream(request, timeout=timeout)
-                try:
-                    return Completion.join([p for r in call for p in Completion.split(r)])
-                finally:
-                    call.cancel()
-            return Completion.join(Completion.split(self._stub.Generate(request, timeout=timeout)))
+        # A stream also keeps the work that a lost scheduler had done.
+        if needs_stream(request) or self._servers.resume_seconds:
+            return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
+        response = self._call(lambda stub: stub.Generate(request, timeout=timeout))
+        return Completion.join(Completion.split(response))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
         """The request starts at the first `next`. Closing the generator cancels it."""
-        request = build_request(prompt, options, self._tenant)
-        call = self._stub.GenerateStream(request, timeout=timeout)
-        try:
-            with octavo_errors():
-                for response in call:
-                    yield from Completion.split(response)
-        finally:
-            call.cancel()
+        request, servers = build_request(prompt, options, self._tenant), self._servers
+        attempts = Attempts(request, servers.resume_seconds, timeout)
+        while True:
+            address, has_ended = servers.current, False
+            call = self._stubs[address].GenerateStream(attempts.request, timeout=attempts.timeout)
+            try:
+                with octavo_errors():
+                    for response in call:
+                        attempts.note(response)
+                        has_ended = response.HasField("usage")
+                        yield from Completion.split(response)
+                return
+            except OctavoError as error:
+                if has_ended:
+                    return
+                servers.is_lost(address, error)
+                time.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
+
+    def connection(self) -> tuple[str, Credentials]:
+        """The scheduler in use, and what a channel to it needs."""
+        return self._servers.current, self._servers.credentials
 
     def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
         owner = self._tenant if tenant is None else tenant
-        with octavo_errors():
-            return self._stub.Cancel(
-                pb.CancelRequest(tenant=owner, request_id=request_id)
-            ).cancelled
+        request = pb.CancelRequest(tenant=owner, request_id=request_id)
+        return self._ask_each(lambda stub: stub.Cancel(request).cancelled)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        with octavo_errors():
-            return self._stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt))).token_ids[:]
+        return self._call(
+            lambda stub: stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
+        ).token_ids[:]
 
     def model_info(self) -> pb.GetModelInfoResponse:
-        with octavo_errors():
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        return self._call(lambda stub: stub.GetModelInfo(pb.GetModelInfoRequest()))
 
     def status(self) -> pb.GetStatusResponse:
-        with octavo_errors():
-            return self._stub.GetStatus(pb.GetStatusRequest())
+        return self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
 
     def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
         """The later steps that the server remembers, with this tenant's requests."""
@@ -81,15 +109,14 @@ class Client:
         while True:
             after = steps[-1].iteration if steps else after_iteration
             request = stats_pb2.GetStatsRequest(after_iteration=after, tenant=self._tenant)
-            with octavo_errors():
-                page = self._stub.GetStats(request)
+            page = self._call(methodcaller("GetStats", request))
             steps += page.iterations
             if not page.has_more:
                 return steps
 
     def kv_events(self) -> Generator[kv_pb2.KvEventBatch, None, None]:
         """A snapshot of each worker's cache, and then every change, until it is closed."""
-        call = self._stub.WatchKvEvents(kv_pb2.WatchKvEventsRequest())
+        call = self._stubs[self._servers.current].WatchKvEvents(kv_pb2.WatchKvEventsRequest())
         try:
             with octavo_errors():
                 yield from call
@@ -99,12 +126,10 @@ class Client:
     def unpin(self, pin_id: int, *, tenant: str | None = None) -> bool:
         owner = self._tenant if tenant is None else tenant
         request = kv_pb2.UnpinBlocksRequest(tenant=owner, pin_id=pin_id)
-        with octavo_errors():
-            return self._stub.UnpinBlocks(request).unpinned
+        return self._ask_each(lambda stub: stub.UnpinBlocks(request).unpinned)
 
     def reset_prefix_cache(self) -> None:
-        with octavo_errors():
-            self._stub.ResetPrefixCache(kv_pb2.ResetPrefixCacheRequest())
+        self._call(lambda stub: stub.ResetPrefixCache(kv_pb2.ResetPrefixCacheRequest()))
 
     def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
@@ -118,9 +143,12 @@ class Client:
                 failures.append(error)
                 raise
 
+        if len(self._stubs) > 1:
+            # An upload cannot be sent twice, so this finds a scheduler that answers.
+            self.model_info()
         with open_adapter(source) as pieces, octavo_errors():
             try:
-                return self._stub.AddAdapter(messages(pieces)).adapter
+                return self._stubs[self._servers.current].AddAdapter(messages(pieces)).adapter
             except grpc.RpcError:
                 if failures:
                     raise failures[0] from None
@@ -130,24 +158,53 @@ class Client:
         adapters: list[adapter_pb2.AdapterInfo] = []
         while True:
             request = adapter_pb2.ListAdaptersRequest(after=adapters[-1].name if adapters else "")
-            with octavo_errors():
-                page = self._stub.ListAdapters(request)
+            page = self._call(methodcaller("ListAdapters", request))
             adapters += page.adapters
             if not page.has_more:
                 return adapters
 
     def remove_adapter(self, name: str | int) -> None:
-        with octavo_errors():
-            self._stub.RemoveAdapter(adapter_pb2.RemoveAdapterRequest(name=str(name)))
+        self._call(
+            lambda stub: stub.RemoveAdapter(adapter_pb2.RemoveAdapterRequest(name=str(name)))
+        )
 
     def reset_adapter_device_cache(self) -> int:
         """Drops the adapters that nothing runs on from the devices, and returns how many."""
         request = adapter_pb2.ResetAdapterDeviceCacheRequest()
+        return self._call(lambda stub: stub.ResetAdapterDeviceCache(request)).num_dropped
+
+    def _call(self, call: Callable[[ExecutorStub], T]) -> T:
+        """On the first scheduler that answers."""
+        *others, last = self._servers.in_turn()
+        for address in others:
+            try:
+                with octavo_errors():
+                    return call(self._stubs[address])
+            except OctavoError as error:
+                if not self._servers.is_lost(address, error):
+                    raise
         with octavo_errors():
-            return self._stub.ResetAdapterDeviceCache(request).num_dropped
+            return call(self._stubs[last])
+
+    def _ask_each(self, call: Callable[[ExecutorStub], bool]) -> bool:
+        """Whether any scheduler says yes. Lost ones are passed over, unless all are."""
+        failures = []
+        for address in self._servers.in_turn():
+            try:
+                with octavo_errors():
+                    if call(self._stubs[address]):
+                        return True
+            except OctavoError as error:
+                if not self._servers.is_lost(address, error):
+                    raise
+                failures.append(error)
+        if len(failures) == len(self._stubs):
+            raise failures[0]
+        return False
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels.values():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self

@@ -7,9 +7,10 @@ from contextlib import aclosing
 from typing import Self, Unpack
 
 from octavo.completion import Completion, Logits
-from octavo.multiplex_stream import Call, MultiplexStream
 from octavo.multiplex_wire import LogitsEdit
 from octavo.request import Options, Prompt, build_request
+from octavo.resuming_stream import ResumingStream
+from octavo.servers import Servers
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 
@@ -24,8 +25,8 @@ _MAX_BYTES_PER_TURN = 32 << 10
 class Multiplexer:
     """Runs any number of concurrent requests over one call. Use it with `async with`."""
 
-    def __init__(self, call: Call, tenant: str) -> None:
-        self._stream = MultiplexStream(call)
+    def __init__(self, servers: Servers, tenant: str) -> None:
+        self._stream = ResumingStream(servers)
         self._tenant = tenant
         self._build_lock = asyncio.Lock()
         self._num_built_bytes = 0
@@ -73,7 +74,7 @@ class Multiplexer:
 
         tag, editor = self._stream.start(request, receive), None
         if logits_callback is not None:
-            editor = asyncio.create_task(self._edit(edits, logits_callback))
+            editor = asyncio.create_task(self._edit(tag, edits, logits_callback))
         has_ended = False
         try:
             while not has_ended:
@@ -98,7 +99,9 @@ class Multiplexer:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _edit(self, edits: asyncio.Queue[LogitsEdit], callback: LogitsCallback) -> None:
+    async def _edit(
+        self, tag: int, edits: asyncio.Queue[LogitsEdit], callback: LogitsCallback
+    ) -> None:
         """A task of its own, so that the request goes on while its pieces are not being read."""
         while True:
             edit = await edits.get()
@@ -112,6 +115,6 @@ class Multiplexer:
                 if inspect.isawaitable(outcome):
                     await outcome
             except Exception as error:  # The caller's code may raise anything.
-                self._stream.post(edit.answer(error))
+                self._stream.answer(tag, edit.answer(error))
             else:
-                self._stream.post(edit.answer())
+                self._stream.answer(tag, edit.answer())

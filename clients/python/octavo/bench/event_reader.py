@@ -9,7 +9,7 @@ from typing import Self
 import grpc
 
 from octavo.bench.workloads import BenchError
-from octavo_api.transport import channel_options
+from octavo_api.channels import Credentials, open_channel
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.kv_pb2 import WatchKvEventsRequest
 
@@ -42,7 +42,7 @@ class EventReader:
 
 def _drain(server: str) -> int:
     """Until standard input closes."""
-    with grpc.insecure_channel(server, channel_options()) as channel:
+    with open_channel(server, Credentials.from_environment()) as channel:
         batches = ExecutorStub(channel).WatchKvEvents(WatchKvEventsRequest())
         next(batch for batch in batches if batch.ends_snapshot)
         print("reading", flush=True)

@@ -16,7 +16,11 @@ Command = Callable[..., None]
 
 ServerFlag = Annotated[
     str | None,
-    typer.Option(envvar="OCTAVO_SERVER", metavar="HOST:PORT", help="A running scheduler."),
+    typer.Option(
+        envvar="OCTAVO_SERVER",
+        metavar="HOST:PORT",
+        help="A running scheduler, or several with commas between.",
+    ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _ConfigFlag = Annotated[

@@ -29,6 +29,7 @@ from octavo.executor.stats import (
 )
 from octavo.launcher import LocalServer
 from octavo_api.block_hash import adapter_hash, salt_hash
+from octavo_api.channels import Credentials
 from octavo_api.v1 import stats_pb2
 
 # A number is in seconds.
@@ -62,20 +63,31 @@ class Executor:
 
     @classmethod
     def connect(
-        cls, address: str, executor_config: ExecutorConfig | None = None, tenant: str = ""
+        cls,
+        address: str,
+        executor_config: ExecutorConfig | None = None,
+        tenant: str = "",
+        credentials: Credentials | None = None,
     ) -> Self:
         """Uses a running server, whose settings the config cannot change."""
         config = executor_config or ExecutorConfig()
         require_no_settings(config)
         executor = cls.__new__(cls)
         with ExitStack() as stack:
-            executor._open(address, config, tenant, stack)
+            executor._open(address, config, tenant, stack, credentials)
         return executor
 
-    def _open(self, address: str, config: ExecutorConfig, tenant: str, stack: ExitStack) -> None:
+    def _open(
+        self,
+        address: str,
+        config: ExecutorConfig,
+        tenant: str,
+        stack: ExitStack,
+        credentials: Credentials | None = None,
+    ) -> None:
         self.address = address
-        self._client = stack.enter_context(Client(address, tenant=tenant))
-        self._session = Session(self._client, address, copy.copy(config), tenant)
+        self._client = stack.enter_context(Client(address, tenant=tenant, credentials=credentials))
+        self._session = Session(self._client, copy.copy(config), tenant)
         stack.callback(self._session.close)
         self._ledger = self._session.ledger
         self.model_config = ModelConfig.from_info(self._session.info)

@@ -26,7 +26,7 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 class Session:
     """Apart from the Executor, so that its threads do not keep an abandoned Executor alive."""
 
-    def __init__(self, client: Client, address: str, config: ExecutorConfig, tenant: str) -> None:
+    def __init__(self, client: Client, config: ExecutorConfig, tenant: str) -> None:
         self.info = client.model_info()
         self.ledger = Ledger(config.max_queue_size)
         # A tenant's open requests need distinct names, and it may have other Executors.
@@ -35,7 +35,7 @@ class Session:
         self._config = config
         self._tenant = tenant
         self._post_processors = PostProcessors(config, lambda items: self._stream.post(items))
-        self._stream: Stream = Stream(address)
+        self._stream: Stream = Stream(*client.connection())
         self._stream.listen(self._receive, self.ledger.fail)
 
     def enqueue(self, requests: Sequence[Request]) -> list[int]:

@@ -8,8 +8,8 @@ import grpc
 
 from octavo.multiplex_wire import Mail, take_message
 from octavo.request import octavo_errors
+from octavo_api.channels import Credentials, open_channel
 from octavo_api.errors import OctavoError
-from octavo_api.transport import channel_options
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
@@ -17,11 +17,11 @@ _CLOSE_SECONDS = 1.0
 
 
 class Stream:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, credentials: Credentials) -> None:
         self._outbox: deque[Mail] = deque()
         self._changed = threading.Condition()
         self._has_ended = False
-        self._channel = grpc.insecure_channel(address, channel_options())
+        self._channel = open_channel(address, credentials)
         self._call = ExecutorStub(self._channel).Multiplex(self._messages())
         self._reader: threading.Thread | None = None
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import grpc
 
-from octavo.multiplex_stream import MultiplexStream
+from octavo.resuming_stream import ResumingStream
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
@@ -69,7 +69,7 @@ class Exchange:
     """Leaving its `with` block stops whatever still runs."""
 
     def __init__(
-        self, stream: MultiplexStream, requests: list[request_pb2.GenerateRequest], n: int
+        self, stream: ResumingStream, requests: list[request_pb2.GenerateRequest], n: int
     ) -> None:
         self.prompts = [Prompt(request) for request in requests]
         self.changed = asyncio.Event()

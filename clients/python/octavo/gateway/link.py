@@ -1,22 +1,25 @@
-"""The gateway's connection to its scheduler, which it makes again after a loss."""
+"""The gateway's connection to a scheduler. After a loss it finds that one again, or another."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable
-from typing import NamedTuple, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
 import grpc
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.served_model import ServedModel
-from octavo.multiplex_stream import MultiplexStream
 from octavo.request import octavo_errors
-from octavo_api.channels import Credentials, open_async_channel
+from octavo.resuming_stream import ResumingStream
+from octavo.servers import Servers
+from octavo_api.channels import Credentials
 from octavo_api.errors import OctavoError
 from octavo_api.settings import GatewaySettings
 from octavo_api.v1 import adapter_pb2, request_pb2
 from octavo_api.v1 import executor_pb2 as pb
-from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
 
 _RETRY_SECONDS = 0.1
 _PROBE_SECONDS = 10
@@ -29,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 class Connection(NamedTuple):
     model: ServedModel
-    stream: MultiplexStream
+    stream: ResumingStream
 
 
 class Link:
@@ -37,9 +40,9 @@ class Link:
 
     def __init__(self, server: str, settings: GatewaySettings, credentials: Credentials) -> None:
         self.was_connected = asyncio.Event()
-        self._server = server
+        self._servers = Servers(server, credentials, settings.resume_seconds)
         self._settings = settings
-        self._stub = ExecutorStub(open_async_channel(server, credentials))
+        self._stream = ResumingStream(self._servers)
         self._connection: Connection | None = None
         self._problem = "connecting"
 
@@ -49,59 +52,78 @@ class Link:
         return self._connection
 
     async def run(self) -> NoReturn:
-        while True:
-            # Opened first: if the scheduler restarts, perhaps with another model, the stream ends.
-            stream = MultiplexStream(self._stub.Multiplex())
-            try:
-                self._connection = Connection(await self._describe(), stream)
-                self.was_connected.set()
-                logger.info("connected to scheduler %s", self._server)
-                await stream.has_failed.wait()
-                self._report("the connection was lost")
-            except OctavoError as error:
-                is_away = error.message.startswith("cannot reach")
-                self._report("it is not listening" if is_away else error.message)
-            finally:
-                self._connection = None
-                stream.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping"))
-                await stream.close()
-            await asyncio.sleep(_RETRY_SECONDS)
+        try:
+            while True:
+                await self._follow()
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self._connection = None
+            stopping = OctavoError(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping")
+            await self._stream.close(stopping)
 
     async def status(self) -> pb.GetStatusResponse:
-        return await _result(self._stub.GetStatus(pb.GetStatusRequest(), timeout=_PROBE_SECONDS))
+        return await self._call(
+            lambda s: s.GetStatus(pb.GetStatusRequest(), timeout=_PROBE_SECONDS)
+        )
 
     async def metrics(self) -> str:
-        call = self._stub.GetMetrics(pb.GetMetricsRequest(), timeout=_PROBE_SECONDS)
-        return str((await _result(call)).text)
+        request = pb.GetMetricsRequest()
+        return (await self._call(lambda s: s.GetMetrics(request, timeout=_PROBE_SECONDS))).text
 
     async def tokenize(self, prompt: request_pb2.Prompt) -> list[int]:
-        call = self._stub.Tokenize(pb.TokenizeRequest(prompt=prompt), timeout=_CALL_SECONDS)
-        return list((await _result(call)).token_ids)
+        request = pb.TokenizeRequest(prompt=prompt)
+        return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
 
     async def adapter_names(self, only: str = "") -> list[str]:
         """Of those that can be served."""
         names: list[str] = []
         request = adapter_pb2.ListAdaptersRequest(name=only)
         while True:
-            page = await _result(self._stub.ListAdapters(request, timeout=_CALL_SECONDS))
+            page = await self._call(lambda s: s.ListAdapters(request, timeout=_CALL_SECONDS))
             names += [adapter.name for adapter in page.adapters if not adapter.problem]
             if not page.has_more:
                 return names
             request.after = page.adapters[-1].name
 
-    async def _describe(self) -> ServedModel:
-        stub = self._stub
-        info = await _result(stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=_CALL_SECONDS))
-        with octavo_errors():
-            call = stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_SECONDS)
-            return ServedModel(info, [page async for page in call], self._settings)
+    async def _follow(self) -> None:
+        """Until its scheduler is lost. The next may serve another model."""
+        leg = self._stream.leg()
+        try:
+            with leg.held(), octavo_errors():
+                self._connection = Connection(await self._describe(leg.stub), self._stream)
+            self.was_connected.set()
+            logger.info("connected to scheduler %s", leg.address)
+            await leg.is_retired.wait()
+            self._report(leg.address, "the connection was lost")
+        except OctavoError as error:
+            is_away = error.message.startswith("cannot reach")
+            self._report(leg.address, "it is not listening" if is_away else error.message)
+            leg.retire()
+        # Otherwise new requests join the search for a scheduler.
+        if not self._servers.resume_seconds:
+            self._connection = None
 
-    def _report(self, problem: str) -> None:
+    async def _describe(self, stub: "ExecutorAsyncStub") -> ServedModel:
+        info = await stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=_CALL_SECONDS)
+        if self._connection and self._connection.model.info == info:
+            return self._connection.model
+        call = stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_SECONDS)
+        return ServedModel(info, [page async for page in call], self._settings)
+
+    async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
+        num_left = len(self._servers.addresses) - 1
+        while True:
+            leg = self._stream.leg()
+            try:
+                with leg.held(), octavo_errors():
+                    return await call(leg.stub)
+            except OctavoError as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE or not num_left:
+                    raise
+                num_left -= 1
+                leg.retire()
+
+    def _report(self, address: str, problem: str) -> None:
         if problem != self._problem:
-            logger.info("waiting for scheduler %s: %s", self._server, problem)
+            logger.info("waiting for scheduler %s: %s", address, problem)
         self._problem = problem
-
-
-async def _result(call: Awaitable[T]) -> T:
-    with octavo_errors():
-        return await call
