@@ -54,12 +54,13 @@ def services(tmp_path_factory):
 def mend(services):
     yield
     for proxy in (services.inner, services.outer):
-        proxy.max_bytes, proxy.poison, proxy.num_cuts = float("inf"), None, 0
+        proxy.mend()
     wait_for(lambda: worker_status(services.address).is_live, "the worker")
     wait_until_idle(services.address)
 
 
 def assert_same(ours, theirs):
+    assert isinstance(ours, Completion), ours
     for one, other in zip(ours.sequences, theirs.sequences, strict=True):
         assert (one.token_ids, one.text) == (other.token_ids, other.text)
         assert one.finish_reason == other.finish_reason
@@ -89,12 +90,12 @@ def test_every_kind_of_request_goes_on_when_its_worker_is_lost(services):
     ]
     requests = [(PROMPT, options) for options in KINDS + with_logits]
     expected = multiplexed(services.address, requests)
-    services.inner.max_bytes = 200_000
+    services.inner.max_bytes, services.inner.max_cuts = 150_000, 2
     for ours, theirs in zip(multiplexed(services.address, requests), expected, strict=True):
         assert_same(ours, theirs)
         if theirs.generation_logits is not None:
             assert ours.generation_logits == pytest.approx(theirs.generation_logits, abs=1e-3)
-    assert services.inner.num_cuts >= 2
+    assert services.inner.num_cuts == 2
 
 
 def test_a_request_that_keeps_killing_workers_fails_alone(services):
@@ -109,7 +110,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone(services):
 
 @pytest.mark.parametrize("kind", range(len(KINDS)))
 def test_a_stream_resumes_when_its_scheduler_is_lost(services, kind):
-    services.outer.max_bytes = 1000
+    services.outer.max_bytes, services.outer.max_cuts = 1000, 3
     with Client(services.outer.address, resume_seconds=30) as client:
         result = client.generate(PROMPT, request_id="again", **KINDS[kind])
     assert_same(result, services.expected[kind])

@@ -10,11 +10,14 @@ class Proxy:
 
     def __init__(self, target):
         host, port = target.rsplit(":", 1)
-        self.max_bytes, self.poison, self.num_cuts = float("inf"), None, 0
+        self.mend()
         self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def mend(self):
+        self.max_bytes, self.poison, self.num_cuts, self.max_cuts = None, None, 0, 1000
 
     def _accept(self):
         with suppress(OSError):
@@ -29,11 +32,13 @@ class Proxy:
         num_bytes = 0
         with source, suppress(OSError):
             try:
-                while data := source.recv(512 if is_back and self.max_bytes < 1e9 else 1 << 16):
-                    if num_bytes >= self.max_bytes or (self.poison and self.poison in data):
+                while data := source.recv(512 if is_back and self.max_bytes else 1 << 16):
+                    is_spent = self.max_bytes and num_bytes >= self.max_bytes
+                    is_due = is_spent or (self.poison and self.poison in data)
+                    if is_due and self.num_cuts < self.max_cuts:
                         self.num_cuts += 1
                         break
-                    num_bytes += len(data) * (is_back and self.max_bytes < 1e9)
+                    num_bytes = num_bytes + len(data) if is_back and self.max_bytes else 0
                     sink.sendall(data)
             finally:
                 sink.shutdown(socket.SHUT_RDWR)

@@ -74,7 +74,8 @@ class Attempts:
     def note(self, response: GenerateResponse) -> None:
         if self._bookmark:
             self._bookmark.note(response)
-            if self._give_up_at and response.outputs:
+            # A beam's output is no progress: the search starts again.
+            if self._give_up_at and any(not it.HasField("beam_score") for it in response.outputs):
                 self._give_up_at = 0.0
 
     def pause_after(self, error: OctavoError) -> float:
