@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 
+from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2 as pb
 from scheduler_service.api.statuses import Context, statuses
 from scheduler_service.fleet.fleet import Fleet
@@ -27,20 +28,26 @@ class AdapterRpcs:
             for file in first.files:
                 yield file
             async for message in messages:
+                if message.tenants and set(message.tenants) != set(first.tenants):
+                    # Ignoring them could leave the adapter public.
+                    raise OctavoError.invalid("tenants", "must be given in the first message")
                 for file in message.files:
                     yield file
 
         async with statuses(context):
-            adapter = await self._library.add(first.name, files())
+            adapter = await self._library.add(first.name, files(), first.tenants)
         self._fleet.prefetch(adapter)
         self._library.release(adapter)
-        return pb.AddAdapterResponse(adapter=_info(first.name, adapter))
+        return pb.AddAdapterResponse(adapter=_info(first, adapter))
 
     async def ListAdapters(
         self, request: pb.ListAdaptersRequest, context: Context
     ) -> pb.ListAdaptersResponse:
+        tenant = request.tenant if request.is_for_tenant else None
         async with statuses(context):
-            found = await self._library.describe(request.after, _PAGE_SIZE + 1, request.name)
+            found = await self._library.describe(
+                request.after, _PAGE_SIZE + 1, request.name, tenant
+            )
         for info in found:
             info.residency.extend(self._fleet.residency(info.digest))
         return pb.ListAdaptersResponse(
@@ -60,9 +67,10 @@ class AdapterRpcs:
         return pb.ResetAdapterDeviceCacheResponse(num_dropped=self._fleet.reset_adapter_devices())
 
 
-def _info(name: str, adapter: Adapter) -> pb.AdapterInfo:
+def _info(request: pb.AddAdapterRequest, adapter: Adapter) -> pb.AdapterInfo:
     return pb.AdapterInfo(
-        name=name,
+        name=request.name,
+        tenants=sorted(set(request.tenants)),
         digest=adapter.digest,
         num_bytes=adapter.num_bytes,
         max_rank=adapter.max_rank,

@@ -7,6 +7,7 @@ import grpc
 from octavo_api.errors import OctavoError
 
 _MAX_SUBJECT_CHARS = 160
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def refuse(subject: str, problem: str) -> OctavoError:
@@ -28,8 +29,24 @@ def unknown_name(name: str, field: str) -> OctavoError:
     )
 
 
+def unknown_version(name: str, digest: str) -> OctavoError:
+    """One message for every cause, so that it says nothing of other tenants' adapters."""
+    message = (
+        f"no adapter is named {name[:_MAX_SUBJECT_CHARS]!r} with digest {digest}. "
+        "A version that was replaced or removed is kept only for a while"
+    )
+    return OctavoError(grpc.StatusCode.NOT_FOUND, message, "lora")
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _FULL_DISK
+
+
 def disk_failure(error: OSError) -> OctavoError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if error.errno == errno.EBUSY:
+        message = f"the adapter store is busy: {error.strerror}"
+        return OctavoError(grpc.StatusCode.UNAVAILABLE, message)
+    if is_disk_full(error):
         code, state = grpc.StatusCode.RESOURCE_EXHAUSTED, "is full"
     elif error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
         code, state = grpc.StatusCode.FAILED_PRECONDITION, "is read-only"

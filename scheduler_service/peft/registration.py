@@ -15,19 +15,20 @@ from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.peft import sources
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.fit import count_pages
+from scheduler_service.peft.name_record import Pointer
 from scheduler_service.peft.peft_config import CONFIG_FILE, MAX_CONFIG_BYTES
 from scheduler_service.peft.peft_import import WEIGHTS_FILE
 from scheduler_service.peft.refusals import refuse
 from scheduler_service.peft.store import AdapterStore
-from scheduler_service.peft.store_folder import NameRecord
 
 
 class Registration:
     """Its share of the quota is the larger of the files received and the file it makes."""
 
-    def __init__(self, store: AdapterStore, name: str) -> None:
+    def __init__(self, store: AdapterStore, name: str, tenants: tuple[str, ...]) -> None:
         self._store = store
         self._name = name
+        self._tenants = tenants
         # A thread goes on after its caller is cancelled. This makes `abandon` wait for it.
         self._busy = threading.Lock()
         self._is_abandoned = False
@@ -44,7 +45,7 @@ class Registration:
         if self._sizes.get(CONFIG_FILE, 0) > MAX_CONFIG_BYTES:
             raise refuse(CONFIG_FILE, f"is over the limit of {MAX_CONFIG_BYTES} bytes")
         with self._scratch() as folder:
-            self._store.reserve(folder, sum(self._sizes.values()))
+            self._store.space.reserve(folder, sum(self._sizes.values()))
             self._files[piece.name] = folder / piece.name
             with self._files[piece.name].open("ab") as file:
                 file.write(data)
@@ -54,7 +55,7 @@ class Registration:
         self._files, self._fingerprint = dict(files), fingerprint
         if pickled := self._files.pop(sources.PICKLE_FILE, None):
             with self._scratch() as folder:
-                self._store.reserve(folder, pickled.stat().st_size)
+                self._store.space.reserve(folder, pickled.stat().st_size)
                 self._files[WEIGHTS_FILE] = folder / WEIGHTS_FILE
                 sources.unpickle(pickled, folder / WEIGHTS_FILE)
 
@@ -65,11 +66,11 @@ class Registration:
             with sources.converted(self._files, capacity) as stored:
                 modules = read_modules(stored.header)
                 num_pages = count_pages(modules, capacity)
-                self._store.reserve(folder, stored.num_bytes)
+                self._store.space.reserve(folder, stored.num_bytes)
                 digest = stored.write(finished)
             self._check_wanted()
-            record = NameRecord(self._name, digest, self._fingerprint)
-            self._store.publish(record, finished, stored.num_bytes)
+            pointer = Pointer(digest, self._tenants, self._fingerprint)
+            self._store.publish(self._name, pointer, finished, stored.num_bytes)
             self._held_digest = digest
             self._end_upload()
         max_rank = max(module.rank for module in modules.values())
@@ -84,7 +85,7 @@ class Registration:
         with self._busy:
             self._end_upload()
             if self._held_digest:
-                self._store.release(self._held_digest)
+                self._store.holds.release(self._held_digest)
                 self._held_digest = ""
 
     @contextmanager

@@ -1,217 +1,133 @@
-"""The adapter store's bookkeeping: names, holds, the quota and collection."""
+"""One scheduler's use of the adapter store. The folder is the only truth: no name is cached."""
 
+import errno
 import logging
+import math
 import shutil
 import tempfile
-import threading
-from collections import Counter
-from collections.abc import Mapping
+import time
+import uuid
 from pathlib import Path
 from typing import BinaryIO
 
-import grpc
-
-from octavo_api.errors import OctavoError
 from octavo_api.process import StartupError
-from scheduler_service.peft.store_folder import NameRecord, StoreFolder
+from scheduler_service.peft.holds import Holds
+from scheduler_service.peft.name_record import NameRecord, Pointer
+from scheduler_service.peft.refusals import is_disk_full
+from scheduler_service.peft.space import StoreSpace
+from scheduler_service.peft.store_folder import StoreFolder
 
 logger = logging.getLogger(__name__)
 
 
 class AdapterStore:
-    """Thread-safe. `hold`, `release`, `is_used` and `has_garbage` never wait for the disk.
+    """Thread-safe. All but `path` and `holds.release` may wait for the disk."""
 
-    The folder is the truth. The names in memory are a copy, so that a request resolves its
-    adapter at once.
-    """
-
-    def __init__(self, root: Path | None, quota_bytes: int) -> None:
-        self._folder = StoreFolder(root.absolute()) if root else None
+    def __init__(self, root: Path | None, quota_bytes: int, grace_seconds: float) -> None:
         self._is_temporary = root is None
+        root = root or Path(tempfile.gettempdir(), f"octavo-adapters-{uuid.uuid4().hex}")
+        self._folder = StoreFolder(root.absolute())
+        self._grace_seconds = grace_seconds
         self._is_created = False
-        self._quota_bytes = quota_bytes
-        # Taken first, and held over file work.
-        self._disk = threading.Lock()
-        # Guards what follows, and is never held over file work.
-        self._memory = threading.Lock()
-        self._names: dict[str, str] = {}
-        self._uses: Counter[str] = Counter()  # names and holds, by digest
-        self._sizes: dict[str, int] = {}
-        self._own_uploads: dict[Path, int] = {}
-        self._other_upload_bytes = 0
-        self.has_garbage = False
-        if self._folder:
-            self._open(self._folder)
-
-    def _open(self, folder: StoreFolder) -> None:
+        self.holds = Holds(self._folder.holds_path)
+        self.space = StoreSpace(self._folder, self.holds, quota_bytes)
         try:
-            if not folder.check_version():
-                return
-            self._adopt(folder.read_names())
-            self._sizes = folder.version_sizes()
+            self._folder.check_version()
         except OSError as error:
-            raise StartupError(f"cannot read the adapter store {folder.root}: {error}") from None
+            raise StartupError(f"cannot read the adapter store {root}: {error}") from None
         self.collect()
 
     def path(self, digest: str) -> Path:
-        assert self._folder is not None
         return self._folder.version_path(digest)
 
-    def hold(self, name: str) -> str | None:
-        """The name's digest, whose file now lasts until `release`."""
-        with self._memory:
-            digest = self._names.get(name)
-            if digest:
-                self._uses[digest] += 1
-            return digest
+    def find(self, name: str, tenant: str | None = None, digest: str = "") -> Pointer | None:
+        record = self._folder.read_name(name)
+        return record.find(tenant, digest, time.time()) if record else None
 
-    def release(self, digest: str) -> None:
-        with self._memory:
-            self._drop_use(digest)
+    def hold(self, name: str, tenant: str | None, digest: str = "") -> Pointer | None:
+        """Like `find`, but the version's file now lasts until the hold is released."""
+        pointer = self.find(name, tenant, digest)
+        while pointer:
+            is_held = self.holds.take(pointer.digest)
+            if is_held and self._folder.has_version(pointer.digest):
+                return pointer
+            if is_held:
+                self.holds.release(pointer.digest)
+            latest = self.find(name, tenant, digest)
+            if latest != pointer:
+                # It was replaced and collected between our two looks.
+                pointer = latest
+            elif pointer.kept_until:
+                # The quota needed its room.
+                return None
+            elif self.holds.take(pointer.digest):
+                # Lost, not collected. A worker may still have it, or its reader will say so.
+                return pointer
+            else:
+                raise OSError(errno.EBUSY, "the adapter's file is locked")
+        return None
 
-    def is_used(self, digest: str) -> bool:
-        return digest in self._uses
-
-    def read_name(self, name: str) -> NameRecord | None:
-        """Reads it from the folder, where another process may have changed it."""
-        with self._disk:
-            record = self._folder.read_name(name) if self._folder else None
-            self._point(name, record.digest if record else None)
-            return record
-
-    def read_names(self) -> list[str]:
-        with self._disk:
-            if self._folder:
-                self._adopt(self._folder.read_names())
-            return sorted(self._names)
+    def read_names(self, tenant: str | None) -> list[str]:
+        """Those that the tenant may use, sorted."""
+        records = self._folder.read_names()
+        return sorted(r.name for r in records if r.current and r.current.admits(tenant))
 
     def remove(self, name: str) -> bool:
-        with self._disk:
-            if not self._folder or not self._folder.read_name(name):
-                self._point(name, None)
+        if not self.find(name):
+            return False
+        with self._folder.lock():
+            if not self.find(name):
                 return False
-            with self._folder.lock():
-                try:
-                    self._folder.delete_name(name)
-                except FileNotFoundError:
-                    return False
+            try:
                 self._point(name, None)
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                # Removing is how a full disk is cured, so it goes ahead without the grace.
+                self._folder.delete_name(name)
                 self._folder.sync_names()
+                self.space.collect(math.inf)
             return True
 
     def begin_upload(self) -> tuple[Path, BinaryIO]:
-        with self._disk:
-            if self._folder is None:
-                self._folder = StoreFolder(Path(tempfile.mkdtemp(prefix="octavo-adapters-")))
-            if not self._is_created:
-                self._folder.create()
-                self._is_created = True
-            with self._folder.lock():
-                upload, lock = self._folder.begin_upload()
-            with self._memory:
-                self._own_uploads[upload] = 0
-            return upload, lock
-
-    def reserve(self, upload: Path, num_bytes: int) -> None:
-        """Raises the upload's share of the quota to `num_bytes`."""
-        if self._try_reserve(upload, num_bytes):
-            return
-        self.collect()
-        if not self._try_reserve(upload, num_bytes):
-            raise OctavoError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"the adapter store would exceed its quota of {self._quota_bytes} bytes. "
-                "Remove adapters, or raise the quota",
-            )
+        if not self._is_created:
+            self._folder.create(is_private=self._is_temporary)
+            self._is_created = True
+        with self._folder.lock():
+            return self._folder.begin_upload()
 
     def end_upload(self, upload: Path, lock: BinaryIO) -> None:
-        # What cannot be deleted now counts as abandoned once its lock is gone.
-        shutil.rmtree(upload, ignore_errors=True)
+        # Closed first, as NFS cannot delete a folder with an open file in it.
         lock.close()
-        with self._memory:
-            del self._own_uploads[upload]
+        # What cannot be deleted now is collected as abandoned.
+        shutil.rmtree(upload, ignore_errors=True)
+        self.space.end_upload(upload)
 
-    def publish(self, record: NameRecord, finished: Path, num_bytes: int) -> None:
+    def publish(self, name: str, pointer: Pointer, finished: Path, num_bytes: int) -> None:
         """Moves an upload's finished file into place, points the name, and takes a hold."""
-        folder = self._folder
-        assert folder is not None
-        staged = folder.stage_name(record, finished.parent)
-        with self._disk, folder.lock():
-            try:
-                folder.put_version(finished, record.digest)
-                with self._memory:
-                    self._sizes[record.digest] = num_bytes
-                    self._own_uploads[finished.parent] = 0
-                folder.put_name(staged, record.name)
-                self._point(record.name, record.digest)
-                folder.sync_names()
-            except OSError:
-                self.has_garbage = True
-                raise
-            self.hold(record.name)
+        with self._folder.lock():
+            self.space.put_version(finished, pointer.digest, num_bytes)
+            self._point(name, pointer)
+            # Only a collector could be in the way, and the folder's lock keeps those out.
+            if not self.holds.take(pointer.digest):
+                raise OSError(errno.EBUSY, "the adapter's file is locked")
 
-    def collect(self) -> None:
-        """Deletes abandoned uploads, and versions that have neither a name nor a hold."""
-        with self._disk:
-            self.has_garbage = False
-            if self._folder is None:
-                return
-            try:
-                with self._folder.lock():
-                    self._collect(self._folder)
-            except OSError as error:
-                logger.warning("Cannot clean up the adapter store %s: %s", self._folder.root, error)
+    def collect(self, *, keeps_retired: bool = True) -> None:
+        """Deletes what is no longer wanted, unless the store is busy: there is a next time."""
+        try:
+            if self._folder.check_version():
+                with self._folder.lock(may_wait=False):
+                    self.space.collect(-math.inf if keeps_retired else math.inf)
+        except (OSError, StartupError) as error:
+            is_expected = isinstance(error, OSError) and error.errno in (errno.EBUSY, errno.EROFS)
+            level = logging.DEBUG if is_expected else logging.WARNING
+            logger.log(level, "Cannot clean up the adapter store %s: %s", self._folder.root, error)
 
     def close(self) -> None:
-        if self._is_temporary and self._folder:
+        self.holds.close()
+        if self._is_temporary:
             shutil.rmtree(self._folder.root, ignore_errors=True)
 
-    def _collect(self, folder: StoreFolder) -> None:
-        uploads = folder.sweep_uploads()
-        self._adopt(folder.read_names())
-        sizes = folder.version_sizes()
-        with self._memory:
-            # A hold is only ever taken through a name, so these cannot come back into use.
-            unused = sizes.keys() - self._uses.keys()
-        if unused:
-            # A version must not go before the change that freed it is sure to last.
-            folder.sync_names()
-        for digest in unused:
-            folder.version_path(digest).unlink(missing_ok=True)
-            del sizes[digest]
-        with self._memory:
-            self._sizes = sizes
-            self._other_upload_bytes = sum(
-                size for upload, size in uploads.items() if upload not in self._own_uploads
-            )
-
-    def _try_reserve(self, upload: Path, num_bytes: int) -> bool:
-        with self._memory:
-            more = num_bytes - self._own_uploads[upload]
-            if more <= 0:
-                return True
-            uploading = sum(self._own_uploads.values()) + self._other_upload_bytes
-            if sum(self._sizes.values()) + uploading + more > self._quota_bytes:
-                return False
-            self._own_uploads[upload] = num_bytes
-            return True
-
-    def _adopt(self, names: Mapping[str, str]) -> None:
-        for name in self._names.keys() | names.keys():
-            if self._names.get(name) != names.get(name):
-                self._point(name, names.get(name))
-
-    def _point(self, name: str, digest: str | None) -> None:
-        with self._memory:
-            before = self._names.pop(name, None)
-            if digest:
-                self._names[name] = digest
-                self._uses[digest] += 1
-            if before:
-                self._drop_use(before)
-
-    def _drop_use(self, digest: str) -> None:
-        self._uses[digest] -= 1
-        if self._uses[digest] <= 0:
-            del self._uses[digest]
-            self.has_garbage = True
+    def _point(self, name: str, pointer: Pointer | None) -> None:
+        record = self._folder.read_name(name) or NameRecord(name)
+        self._folder.put_name(record.pointed_at(pointer, time.time(), self._grace_seconds))

@@ -59,7 +59,7 @@ class Verdicts:
         self._by_digest[digest] = verdict
         return verdict
 
-    def forget_unused(self) -> None:
+    def forget_deleted(self) -> None:
         for digest in self._by_digest.copy():
-            if not self._store.is_used(digest):
+            if not self._store.space.is_stored(digest):
                 self._by_digest.pop(digest, None)

@@ -44,6 +44,24 @@ def client(plain_client):
         plain_client.remove_adapter(name)
 
 
+def test_an_adapter_with_owners_is_theirs_alone(client, plain_server, samples):
+    added = client.add_adapter("a", samples[0].folder, tenants=["red", "blue"])
+    assert added.tenants == listed(client)["a"].tenants == ["blue", "red"]
+    samples[0].assert_served_as(client, "a", tenant="red")
+    with pytest.raises(PeftTaskNotCachedException):
+        client.generate(PROMPT, adapter="a", tenant="green", **OPTIONS)
+    with pytest.raises(OctavoError, match="must be a list"):
+        client.add_adapter("a", samples[0].folder, tenants="red")
+    with grpc.insecure_channel(plain_server.address) as channel:
+        stub = ExecutorStub(channel)
+        for tenant, owners in {"red": [["red"]], "green": [], "": []}.items():
+            request = adapter_pb2.ListAdaptersRequest(tenant=tenant, is_for_tenant=True)
+            assert [info.tenants for info in stub.ListAdapters(request).adapters] == owners
+        late = [adapter_pb2.AddAdapterRequest(name="b", tenants=given) for given in ([], ["red"])]
+        with pytest.raises(grpc.RpcError, match="first message"):
+            stub.AddAdapter(iter(late))
+
+
 @pytest.mark.parametrize("task_id", [0, 2**64 - 1])
 def test_a_task_id_is_the_name_that_spells_it(client, samples, task_id):
     assert client.add_adapter(task_id, samples[0].folder).name == str(task_id)

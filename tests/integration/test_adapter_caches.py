@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from octavo import AsyncClient, Client, Completion, LoraCacheFullException, OctavoError
 from octavo_api.v1 import adapter_pb2
+from scheduler_service.peft.holds import Holds
 from tests.support.adapter_kinds import generate_together
 from tests.support.checkpoints import TINY, tiny_model
 from tests.support.rig import start_rig
@@ -149,7 +150,7 @@ def test_new_weights_under_a_name_share_nothing_with_the_old(rig, client, model,
     ("num_steps", "num_tokens"), [(1, 0), (3, 2), (4, 3)], ids=["prefill", "decode", "last token"]
 )
 def test_a_cancel_releases_the_adapter(rig, client, samples, state_dir, num_steps, num_tokens):
-    # Weights that no other name points at, so that their file lasts only while it is held.
+    # Weights that no other name points at, so that only these requests hold their file.
     files = samples["large"].files
     config = files["adapter_config.json"].replace(b'"lora_alpha": 8', b'"lora_alpha": 9')
     added = client.add_adapter("doomed", (files | {"adapter_config.json": config}).items())
@@ -158,19 +159,23 @@ def test_a_cancel_releases_the_adapter(rig, client, samples, state_dir, num_step
     def send(request_id, adapter):
         return list(client.stream(PROMPT, adapter=adapter, request_id=request_id, **OPTIONS))
 
+    def is_held():
+        with Holds(state_dir / "adapters" / "holds").exclude(added.digest) as is_unheld:
+            return not is_unheld
+
     with ThreadPoolExecutor(2) as threads, rig.hold(num_steps):
         running = threads.submit(send, "running", "doomed")
         wait_for(lambda: worker_status(rig.address).num_steps == last_step, "the steps")
         queued = threads.submit(send, "queued", "rslora")
         wait_for(lambda: cache_status(client).num_held == 2, "a request to wait for room")
         client.remove_adapter("doomed")
-        assert stored_file(state_dir, added).exists()
+        assert is_held()
         for name, call, count in (("queued", queued, 0), ("running", running, num_tokens)):
             assert [client.cancel(name), client.cancel(name)] == [True, False]
             pieces = call.result(60)
             assert [p.finish_reason for p in pieces if p.finish_reason] == ["cancelled"]
             assert pieces[-1].usage.num_output_tokens == count
-    wait_for(lambda: not stored_file(state_dir, added).exists(), "the version to be collected")
+    wait_for(lambda: not is_held(), "the version to be released")
     samples["rslora"].assert_served_as(client, "rslora")
 
 

@@ -38,7 +38,9 @@ def test_add_generate_list_and_remove(chat_server, chat_client, sample):
     generate = ("generate", "Hello", "--adapter", "poet", "--max-tokens", 6, *server)
     adapted, base = (chat_client.generate(CHAT, max_tokens=6, adapter=a) for a in ("poet", None))
     assert output_of(*generate) == adapted.text + "\n" != base.text + "\n"
-    assert re.search(rf"poet +4 .* {digest[:12]} +device", output_of("adapter", "list", *server))
+    assert re.search(
+        rf"poet +4 .* {digest[:12]} +device +\(public\)", output_of("adapter", "list", *server)
+    )
     entries = json.loads(output_of("adapter", "list", "--json", *server))
     assert {entry["name"]: entry["digest"] for entry in entries}["poet"] == digest
 
@@ -57,9 +59,10 @@ def test_a_hub_id_is_found_in_the_local_cache(chat_server, chat_client, sample, 
         "HF_HUB_OFFLINE": "1",
     }
     add = ("adapter", "add", "--server", chat_server.address, "hub")
-    output_of(*add, "someone/poet", **offline)
+    output_of(*add, "someone/poet", "--tenant", "red", "--tenant", "blue", **offline)
+    assert listed(chat_client)["hub"].tenants == ["blue", "red"]
     assert_clear_error(run_octavo(*add, "someone/else", **offline), "someone/else is not a folder")
-    sample.assert_served_as(chat_client, "hub")
+    sample.assert_served_as(chat_client, "hub", tenant="red")
     chat_client.remove_adapter("hub")
 
 

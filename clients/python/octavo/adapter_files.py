@@ -41,9 +41,14 @@ def open_adapter(source: AdapterSource) -> Iterator[Iterable[Piece]]:
         yield _read(paths)
 
 
-def upload_messages(name: str, pieces: Iterable[Piece]) -> Iterator[adapter_pb2.AddAdapterRequest]:
+def upload_messages(
+    name: str, pieces: Iterable[Piece], tenants: Iterable[str] = ()
+) -> Iterator[adapter_pb2.AddAdapterRequest]:
     """Of about 1 MiB each, whatever the sizes of the pieces."""
-    yield adapter_pb2.AddAdapterRequest(name=name)
+    if isinstance(tenants, str):
+        # Each of its letters would become an owner.
+        raise OctavoError.invalid("tenants", f"must be a list of names, such as [{tenants!r}]")
+    yield adapter_pb2.AddAdapterRequest(name=name, tenants=tenants)
     for file_name, own_pieces in groupby(pieces, key=itemgetter(0)):
         for chunk in _rechunked(data for _, data in own_pieces):
             file = adapter_pb2.AdapterFile(name=file_name, data=chunk)

@@ -78,7 +78,9 @@ Global___AdapterFile: _TypeAlias = AdapterFile  # noqa: Y015
 
 @_typing.final
 class LoraConfig(_message.Message):
-    """The adapter of a request. An unknown one is NOT_FOUND."""
+    """The adapter of a request. An unknown one is NOT_FOUND, and so is one that
+    belongs to other tenants.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -120,21 +122,29 @@ class AddAdapterRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    TENANTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """In the first message: the name to register, or a task id in decimal."""
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterFile]:
         """Pieces of the adapter's files."""
 
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In the first message: the tenants that may use it, at most 64. With none,
+        it is public. They replace the owners that the name had.
+        """
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         files: _abc.Iterable[Global___AdapterFile] | None = ...,
+        tenants: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "name", b"name", "tenants", b"tenants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -211,6 +221,7 @@ class AdapterInfo(_message.Message):
     NUM_PAGES_FIELD_NUMBER: _builtins.int
     RESIDENCY_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    TENANTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name."""
     digest: _builtins.str
@@ -227,6 +238,12 @@ class AdapterInfo(_message.Message):
     def residency(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterResidency]:
         """One for each live worker that has it cached or has requests for it."""
 
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tenants that may use it, sorted. With none, it is public. A list made
+        for a tenant shows no other.
+        """
+
     def __init__(
         self,
         *,
@@ -237,10 +254,11 @@ class AdapterInfo(_message.Message):
         num_pages: _builtins.int = ...,
         residency: _abc.Iterable[Global___AdapterResidency] | None = ...,
         problem: _builtins.str = ...,
+        tenants: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "max_rank", b"max_rank", "name", b"name", "num_bytes", b"num_bytes", "num_pages", b"num_pages", "problem", b"problem", "residency", b"residency"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "max_rank", b"max_rank", "name", b"name", "num_bytes", b"num_bytes", "num_pages", b"num_pages", "problem", b"problem", "residency", b"residency", "tenants", b"tenants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -254,19 +272,29 @@ class ListAdaptersRequest(_message.Message):
 
     AFTER_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    IS_FOR_TENANT_FIELD_NUMBER: _builtins.int
     after: _builtins.str
     """Lists only names that sort after this one."""
     name: _builtins.str
     """If set, lists only this name."""
+    tenant: _builtins.str
+    """Whom the list is for, if is_for_tenant is set."""
+    is_for_tenant: _builtins.bool
+    """If set, lists only what that tenant may use. If not, lists everything, as
+    an administrator sees it.
+    """
     def __init__(
         self,
         *,
         after: _builtins.str = ...,
         name: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        is_for_tenant: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "is_for_tenant", b"is_for_tenant", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,3 +48,9 @@ def open_shelf(models, tmp_path):
 @pytest.fixture
 def shelf(open_shelf):
     return open_shelf()
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    """To be named before `shelf`. Then only names and holds keep a version."""
+    monkeypatch.setattr("scheduler_service.peft.library.GRACE_SECONDS", 0)

@@ -107,26 +107,31 @@ class Shelf:
     capacity: AdapterCapacity
     root: object
 
-    def add(self, folder, name="a"):
+    def add(self, folder, name="a", tenants=()):
         """Leaves no hold."""
-        adapter = asyncio.run(self.library.add(name, stream(pieces(folder))))
+        adapter = asyncio.run(self.library.add(name, stream(pieces(folder)), tenants))
         self.library.release(adapter)
         return adapter
 
     def add_folder(self, folder):
         return asyncio.run(self.library.add_folder(folder))
 
-    def acquire(self, name):
-        return asyncio.run(self.library.acquire(name))
+    def acquire(self, name, tenant="", digest=""):
+        return asyncio.run(self.library.acquire(name, tenant, digest))
 
     def remove(self, name):
         asyncio.run(self.library.remove(name))
 
-    def describe(self, after="", limit=500, name=""):
-        return asyncio.run(self.library.describe(after, limit, name))
+    def describe(self, after="", limit=500, name="", tenant=None):
+        return asyncio.run(self.library.describe(after, limit, name, tenant))
 
-    def names(self):
-        return [info.name for info in self.describe()]
+    def names(self, tenant=None):
+        return [info.name for info in self.describe(tenant=tenant)]
 
     def files(self, folder):
         return sorted((self.root / folder).glob("*"))
+
+    def collected(self):
+        """The versions that a collection leaves."""
+        self.library.collect()
+        return self.files("versions")

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import hashlib
 import json
+import os
 import shutil
 import threading
 import tracemalloc
@@ -27,7 +28,7 @@ def test_names_are_listed_in_pages_and_outlast_a_restart(open_shelf, samples):
     first = open_shelf()
     (adapter,) = {first.add(samples[0], name) for name in reversed(names)}
     shelf = open_shelf()
-    assert shelf.files("versions") == [adapter.path]
+    assert shelf.collected() == [adapter.path]
     assert shelf.acquire("org/name-v1.2") == adapter
     assert shelf.names() == names
     assert [info.name for info in shelf.describe(after="A", limit=2)] == names[2:4]
@@ -43,7 +44,7 @@ def test_unknown_names(shelf):
         assert (error.code, error.field) == (StatusCode.NOT_FOUND, field)
 
 
-def test_a_version_lasts_while_it_has_a_name_or_a_hold(shelf, samples):
+def test_a_version_lasts_while_it_has_a_name_or_a_hold(no_grace, shelf, samples):
     shelf.add(samples[0])
     old = shelf.acquire("a")
     new = shelf.add(samples[1])
@@ -51,18 +52,18 @@ def test_a_version_lasts_while_it_has_a_name_or_a_hold(shelf, samples):
     shelf.remove("b")
     shelf.add(samples[2], "c")
     shelf.remove("c")
-    assert shelf.files("versions") == sorted([old.path, new.path])
+    assert shelf.collected() == sorted([old.path, new.path])
     shelf.library.release(old)
-    wait_until(lambda: shelf.files("versions") == [new.path])
+    wait_until(lambda: shelf.collected() == [new.path])
     assert shelf.acquire("a") == new
 
 
-def test_a_refused_acquire_leaves_no_hold(shelf, sample):
+def test_a_refused_acquire_leaves_no_hold(no_grace, shelf, sample):
     shelf.add(sample)
     del shelf.capacity.modules[1]
     assert "q_proj" in failure(shelf.acquire, "a").message
     shelf.remove("a")
-    assert shelf.files("versions") == []
+    assert shelf.collected() == []
 
 
 def test_a_damaged_version_fails_alone_and_is_mended(open_shelf, samples):
@@ -98,7 +99,7 @@ def test_a_temporary_store_is_made_late_and_removed(open_shelf, sample, tmp_path
     assert list(tmp_path.iterdir()) == [sample]
 
 
-def test_concurrent_adds_of_one_name(shelf, samples):
+def test_concurrent_adds_of_one_name(no_grace, shelf, samples):
     async def race():
         uploads = [stream(pieces(folder, 1000)) for folder in samples * 4]
         return await asyncio.gather(*(shelf.library.add("a", upload) for upload in uploads))
@@ -109,7 +110,7 @@ def test_concurrent_adds_of_one_name(shelf, samples):
         assert hashlib.sha256(adapter.path.read_bytes()).hexdigest() == adapter.digest
         shelf.library.release(adapter)
     winner = shelf.acquire("a")
-    wait_until(lambda: shelf.files("versions") == [winner.path])
+    wait_until(lambda: shelf.collected() == [winner.path])
 
 
 def cancel_inside(monkeypatch, owner, function, call):
@@ -142,21 +143,23 @@ def cancel_inside(monkeypatch, owner, function, call):
     ("owner", "function"),
     [(AdapterStore, "begin_upload"), (StoredFile, "write"), (AdapterStore, "publish")],
 )
-def test_a_cancelled_add_leaves_nothing_behind(owner, function, shelf, sample, monkeypatch):
+def test_a_cancelled_add_leaves_nothing_behind(
+    no_grace, owner, function, shelf, sample, monkeypatch
+):
     cancel_inside(monkeypatch, owner, function, shelf.library.add("a", stream(pieces(sample))))
     wait_until(lambda: not shelf.files("uploads"))
     assert shelf.names() == (["a"] if function == "publish" else [])
     for name in shelf.names():
         shelf.remove(name)
-    wait_until(lambda: not shelf.files("versions"))
+    wait_until(lambda: not shelf.collected())
 
 
-def test_a_cancelled_acquire_leaves_no_hold(open_shelf, sample, monkeypatch):
+def test_a_cancelled_acquire_leaves_no_hold(no_grace, open_shelf, sample, monkeypatch):
     open_shelf().add(sample)
     shelf = open_shelf()
     cancel_inside(monkeypatch, verdicts, "read_stored", shelf.library.acquire("a"))
     shelf.remove("a")
-    assert shelf.files("versions") == []
+    wait_until(lambda: not shelf.collected())
 
 
 def test_a_folder_of_adapters(models, shelf, samples, tmp_path, caplog):
@@ -223,14 +226,17 @@ def test_two_thousand_adapters_take_little_memory(open_shelf, sample):
         digest = hashlib.sha256(own).hexdigest()
         (first.root / "versions" / f"{digest}.safetensors").write_bytes(own)
         record = first.root / "names" / hashlib.sha256(name.encode()).hexdigest()
-        record.write_text(json.dumps({"name": name, "digest": digest}))
+        current = {"digest": digest, "tenants": [], "fingerprint": "", "kept_until": 0}
+        record.write_text(json.dumps({"name": name, "current": current, "retired": []}))
 
     async def list_and_acquire(library):
         listed = [""]
         while page := await library.describe(listed[-1], 500):
             listed += [info.name for info in page if not info.problem]
         assert listed[1:] == names
+        num_open = len(os.listdir("/dev/fd"))
         assert len({(await library.acquire(name)).digest for name in names}) == 2000
+        assert len(os.listdir("/dev/fd")) <= num_open + 1
 
     tracemalloc.start()
     try:

@@ -26,8 +26,8 @@ def test_a_removal_during_a_listing_does_not_shorten_the_page(shelf, sample, mon
         shelf.add(sample, name)
     read_names = AdapterStore.read_names
 
-    def read_then_remove(store):
-        names = read_names(store)
+    def read_then_remove(store, tenant):
+        names = read_names(store, tenant)
         store.remove("a")
         return names
 

@@ -36,7 +36,8 @@ def test_a_kill_at_any_step_leaves_the_store_whole(is_new, open_shelf, samples, 
         shelf = open_shelf(state=state)
         digests = [info.digest for info in shelf.describe()]
         stored = [hashlib.sha256(path.read_bytes()).hexdigest() for path in shelf.files("versions")]
-        assert stored == digests
+        is_replaced = old and digests == [new]
+        assert set(stored) == {*digests, *([old] if is_replaced else [])}
         assert shelf.files("uploads") == []
         assert shelf.add(samples[1], "b").digest == new
         shelf.library.close()
@@ -62,7 +63,7 @@ def break_writes(patch, code, working=0):
         patch.setattr(os, name, failing(getattr(os, name)))
 
 
-def test_a_disk_that_fills_at_any_step_fails_only_that_registration(shelf, samples):
+def test_a_disk_that_fills_at_any_step_fails_only_that_registration(no_grace, shelf, samples):
     kept = shelf.add(samples[0], "kept")
     for working in itertools.count():
         with pytest.MonkeyPatch.context() as patch:
@@ -76,7 +77,7 @@ def test_a_disk_that_fills_at_any_step_fails_only_that_registration(shelf, sampl
     assert working > 8
     shelf.add(samples[2])
     shelf.remove("a")
-    wait_until(lambda: shelf.files("versions") == [kept.path])
+    wait_until(lambda: shelf.collected() == [kept.path])
     assert shelf.files("uploads") == []
 
 
@@ -143,10 +144,15 @@ def test_an_upload_in_progress_counts_and_is_not_collected(is_shared, open_shelf
     assert shelf.files("versions") == [adapter.path]
 
 
-def test_names_are_shared_through_the_folder(open_shelf, samples):
-    one, other = open_shelf(), open_shelf()
-    adapter = one.add(samples[0])
-    assert other.acquire("a") == adapter
-    one.add(samples[1], "b")
-    other.remove("a")
-    assert one.names() == other.names() == ["b"]
+def test_a_full_disk_ends_the_grace_and_still_lets_names_go(shelf, samples, monkeypatch):
+    shelf.add(samples[0])
+    current = shelf.add(samples[1])
+
+    def no_room(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "replace", no_room)
+    assert "disk is full" in failure(shelf.add, samples[2], "b").message
+    assert shelf.files("versions") == [current.path]
+    shelf.remove("a")
+    assert shelf.files("versions") == shelf.names() == []

@@ -26,11 +26,17 @@ def add(
     source: Annotated[
         str, typer.Argument(help="A PEFT or TensorRT-LLM folder on this machine, or a hub id.")
     ],
+    tenants: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--tenant", help="A tenant that may use it. Repeat for more. Without any, it is public."
+        ),
+    ] = None,
     server: ServerFlag = None,
 ) -> None:
     """Upload an adapter. If the name is in use, new requests switch to these weights."""
     with Client(server or DEFAULT_SERVER) as client:
-        adapter = client.add_adapter(name, source)
+        adapter = client.add_adapter(name, source, tenants=tenants or ())
     print(f"Added {name}: rank {adapter.max_rank}, {_size(adapter)}, digest {adapter.digest[:12]}")
 
 
@@ -42,9 +48,10 @@ def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
     if as_json:
         print(json.dumps(plain(adapters), indent=2))
         return
-    table = Table("Name", "Rank", "Size", "Pages", "Digest", "Where", box=None)
+    table = Table("Name", "Rank", "Size", "Pages", "Digest", "Where", "Tenants", box=None)
     for a in adapters:
-        table.add_row(a.name, str(a.max_rank), _size(a), str(a.num_pages), a.digest[:12], _where(a))
+        sizes = (str(a.max_rank), _size(a), str(a.num_pages))
+        table.add_row(a.name, *sizes, a.digest[:12], _where(a), ", ".join(a.tenants) or "(public)")
     Console(markup=False, width=1000).print(table if adapters else "No adapters are registered.")
 
 
