@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
@@ -127,9 +127,11 @@ class AsyncClient:
     async def reset_prefix_cache(self) -> None:
         await self._on_thread(Client.reset_prefix_cache)
 
-    async def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
+    async def add_adapter(
+        self, name: str | int, source: AdapterSource, tenants: Iterable[str] = ()
+    ) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
-        return await self._on_thread(lambda client: client.add_adapter(name, source))
+        return await self._on_thread(lambda client: client.add_adapter(name, source, tenants))
 
     async def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
         return await self._on_thread(Client.list_adapters)

@@ -131,13 +131,15 @@ class Client:
     def reset_prefix_cache(self) -> None:
         self._call(lambda stub: stub.ResetPrefixCache(kv_pb2.ResetPrefixCacheRequest()))
 
-    def add_adapter(self, name: str | int, source: AdapterSource) -> adapter_pb2.AdapterInfo:
+    def add_adapter(
+        self, name: str | int, source: AdapterSource, tenants: Iterable[str] = ()
+    ) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
         failures: list[Exception] = []
 
         def messages(pieces: Iterable[Piece]) -> Iterator[adapter_pb2.AddAdapterRequest]:
             try:
-                yield from upload_messages(str(name), pieces)
+                yield from upload_messages(str(name), pieces, tenants)
             except Exception as error:
                 # gRPC ends the call, and would report only that its iterator failed.
                 failures.append(error)
