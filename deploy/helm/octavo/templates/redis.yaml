@@ -1,0 +1,41 @@
+{{- if not .Values.secrets.redis }}
+{{- $role := list . "redis" }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "octavo.metadata" $role | nindent 2 }}
+spec:
+  replicas: 1
+  # Two at once would split the fleet.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "octavo.selector" $role | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "octavo.selector" $role | nindent 8 }}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 999, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: redis
+          image: {{ quote .Values.redis.image }}
+          # The services write everything again after a loss, so nothing is saved.
+          args: [redis-server, --save, "", --appendonly, "no", --requirepass, $(REDIS_PASSWORD)]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom: {secretKeyRef: {name: {{ include "octavo.internal" . }}, key: redis-password}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          ports: [{name: redis, containerPort: 6379}]
+          livenessProbe: {tcpSocket: {port: redis}}
+          readinessProbe: {tcpSocket: {port: redis}, periodSeconds: 2}
+          resources: {{ toJson .Values.redis.resources }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "octavo.metadata" $role | nindent 2 }}
+spec:
+  selector: {{- include "octavo.selector" $role | nindent 4 }}
+  ports: [{name: redis, port: 6379, targetPort: redis}]
+{{- end }}

@@ -1,0 +1,81 @@
+# A Hugging Face id, or a folder in the image or in worker.cache.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Build it from the repository's Dockerfile.
+image:
+  repository: octavo
+  tag: ""  # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# After SIGTERM, how long a pod finishes its requests before it hands the rest over.
+drainSeconds: 25
+
+# Names of Secrets that you make.
+secrets:
+  # With the key keys.toml. Either give this, or set allowUnauthenticated.
+  apiKeys: ""
+  # With the keys secret and redis-password, of letters and digits. Default: the chart makes one.
+  internal: ""
+  # With the keys tls.crt, tls.key and ca.crt. The certificate must bear tlsServerName.
+  tls: ""
+  # With the key token, for gated and private models.
+  huggingFace: ""
+  # With the key url, for a Redis of your own in place of the chart's.
+  redis: ""
+
+tlsServerName: octavo-service
+# Serves anyone who can reach the gateway.
+allowUnauthenticated: false
+
+# In each of these three, `settings` takes those of its command, such as max_batch_size: 128.
+gateway:
+  replicas: 2
+  settings: {}
+  serviceType: ClusterIP
+  resources:
+    requests: {cpu: 1, memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+scheduler:
+  replicas: 2
+  settings: {}
+  # The adapter store. All schedulers mount it.
+  store:
+    existingClaim: ""
+    storageClass: ""
+    accessMode: ReadWriteMany
+    size: 256Gi
+  resources:
+    requests: {cpu: 2, memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+
+worker:
+  replicas: 2
+  settings: {}
+  # 0 runs on the CPU.
+  gpus: 1
+  # How long a download and a first start may take.
+  startupSeconds: 1800
+  # Models and compiled kernels. Default: a folder that lasts as long as the pod.
+  cache:
+    existingClaim: ""
+  resources:
+    requests: {cpu: 4, memory: 16Gi}
+  nodeSelector: {}
+  tolerations: []
+  # Needs an adapter, such as prometheus-adapter, that offers the metric as an external one.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    metric: octavo_sequences_waiting
+    waitingPerWorker: 16
+    scaleDownSeconds: 600
+
+redis:
+  image: redis:7-alpine
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}

@@ -1,0 +1,82 @@
+"""No stream is lost, whatever dies. CHAOS_FAULTS=100 or SOAK_MINUTES=30 gives the long runs."""
+
+import itertools
+import os
+import time
+from collections import Counter
+from random import Random
+
+import psutil
+import pytest
+
+from octavo import Client
+from tests.support.chaos import Fleet, Load
+
+NUM_FAULTS = int(os.environ.get("CHAOS_FAULTS", len(Fleet.FAULTS)))
+SOAK_SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 0))
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        yield fleet.start()
+        assert not any("Traceback" in program.output for program in fleet.programs)
+
+
+@pytest.mark.timeout(120 * NUM_FAULTS)
+def test_every_answer_equals_an_undisturbed_one(fleet):
+    random = Random(0)
+    # A rolling restart is five faults' work.
+    more = random.choices(Fleet.FAULTS, (4, 4, 4, 3, 1), k=NUM_FAULTS - len(Fleet.FAULTS))
+    faults = [*Fleet.FAULTS, *more]
+    with Load(fleet.addresses) as load:
+        for fault in faults:
+            load.wait_for_more(3)
+            fault(fleet, random)
+            fleet.wait_until_whole()
+        load.wait_for_more(6)
+    assert not load.problems
+    print(load.num_done, "answers under", dict(Counter(fault.__name__ for fault in faults)))
+
+
+@pytest.mark.skipif(not SOAK_SECONDS, reason="needs SOAK_MINUTES")
+@pytest.mark.timeout(2 * SOAK_SECONDS + 300)
+def test_memory_descriptors_and_disk_stay_flat(fleet):
+    def measure():
+        processes = [psutil.Process(it.process.pid) for it in (*fleet.schedulers, *fleet.workers)]
+        files = [path for path in (fleet.folder / "state").rglob("*") if path.is_file()]
+        return {
+            "MiB": [process.memory_info().rss >> 20 for process in processes],
+            "descriptors": [process.num_fds() for process in processes],
+            "disk KiB": [sum(path.stat().st_size for path in files) >> 10],
+            "Redis KiB": [fleet.redis.client.info()["used_memory"] >> 10],
+        }
+
+    weights = fleet.folder / "adapter1" / "adapter_model.safetensors"
+    started, samples = time.monotonic(), []
+    with Load(fleet.addresses) as load, Client(fleet.addresses) as client:
+        for number in itertools.count():
+            # A new version each time, by its last value.
+            weights.write_bytes(
+                weights.read_bytes()[:-4] + (number + (1 << 29)).to_bytes(4, "little")
+            )
+            name = f"churned-{number % 20}"
+            client.add_adapter(name, weights.parent)
+            schema = {"properties": {f"field{number}": {"type": "string"}}, "type": "object"}
+            client.generate([5], adapter=name, json_schema=schema, max_tokens=8, tenant=str(number))
+            stream = client.stream([5], adapter=name, ignore_eos=True)
+            next(stream)
+            stream.close()
+            if number % 7 == 0:
+                client.remove_adapter(name)
+            assert not load.problems
+            if time.monotonic() - started > (len(samples) + 1) * SOAK_SECONDS / 6:
+                samples.append(measure())
+                print(f"{number} rounds, {load.num_done} answers: {samples[-1]}", flush=True)
+                if len(samples) == 6:
+                    break
+    # Caches fill in the first third.
+    slack = {"MiB": 16, "descriptors": 8, "disk KiB": 1024, "Redis KiB": 2048}
+    for kind, most in slack.items():
+        for early, late in zip(samples[1][kind], samples[-1][kind], strict=True):
+            assert late <= early + most, kind
