@@ -19,6 +19,7 @@ from rich.table import Table
 
 from octavo_api.settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
+from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sequence
@@ -53,14 +54,17 @@ class Case(NamedTuple):
     has_gate: bool
     num_queued: int
     num_blocks: int
+    num_tenants: int = 1
 
     @property
     def name(self) -> str:
         gate = "on" if self.has_gate else "off"
-        return f"gate {gate}, {self.num_queued} queued, {self.num_blocks // 1000}k blocks"
+        name = f"gate {gate}, {self.num_queued} queued, {self.num_blocks // 1000}k blocks"
+        return f"{name}, {self.num_tenants} tenants" if self.num_tenants > 1 else name
 
 
 CASES = [Case(*values) for values in product((False, True), (500, 5_000), (50_000, 500_000))]
+CASES += [Case(True, 5_000, 50_000, num_tenants) for num_tenants in (16, 2_000)]
 
 
 @dataclass(frozen=True)
@@ -204,6 +208,7 @@ class _Rig:
             num_prompt_tokens + num_output_tokens,
             blocks=SequenceBlocks(adapter_digest=adapter.digest if adapter else ""),
             adapter=adapter,
+            share=Share(str(index % self._case.num_tenants)),
         )
 
     def _tokens(self, count: int) -> "array[int]":

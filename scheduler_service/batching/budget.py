@@ -28,6 +28,10 @@ class TokenBudget(ABC):
         self._wanting: dict[Sequence, int] = {}
 
     @property
+    def num_left(self) -> int:
+        return self._num_left
+
+    @property
     def num_left_for_prompts(self) -> int:
         return max(min(self._num_left, self._num_left_for_prompts), 0)
 
@@ -59,9 +63,12 @@ class TokenBudget(ABC):
         elif num_tokens < num_owed:
             self._wanting[sequence] = num_owed - num_tokens
 
-    def spend_rest(self, grants: dict[Sequence, int]) -> None:
-        """What nobody else wanted goes to the first prompts that can take it."""
-        for sequence in self._wanting:
+    def spend_rest(self, grants: dict[Sequence, int], tenant: str | None = None) -> None:
+        """What nobody else wanted goes to the prompts that can take it, or to one tenant's."""
+        self._share_rest(grants, [s for s in self._wanting if tenant in (None, s.share.tenant)])
+
+    def _share_rest(self, grants: dict[Sequence, int], prompts: list[Sequence]) -> None:
+        for sequence in prompts:
             self._top_up(grants, sequence, self._wanting[sequence])
 
     @abstractmethod
@@ -105,9 +112,9 @@ class EqualProgress(TokenBudget):
     def _offer_prompt(self, num_owed: int) -> int:
         return min(self.num_left_for_prompts, num_owed, self._room.tokens_per_block)
 
-    def spend_rest(self, grants: dict[Sequence, int]) -> None:
+    def _share_rest(self, grants: dict[Sequence, int], prompts: list[Sequence]) -> None:
         unit = self._room.tokens_per_block
-        while self.num_left_for_prompts and (wanting := [s for s, n in self._wanting.items() if n]):
+        while self.num_left_for_prompts and (wanting := [s for s in prompts if self._wanting[s]]):
             num_rounds = max(self.num_left_for_prompts // (unit * len(wanting)), 1)
             for sequence in wanting:
                 self._top_up(grants, sequence, num_rounds * unit)

@@ -1,23 +1,25 @@
 """Decides each step for one worker, several steps ahead of the results."""
 
-import sys
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
+from scheduler_service.batching.accounts import Account
 from scheduler_service.batching.budget import CHUNKING, StepRoom, TokenBudget
 from scheduler_service.batching.gate import Gate
+from scheduler_service.batching.granter import Granter
 from scheduler_service.batching.pacer import Pacer
 from scheduler_service.batching.policies import CapacityPolicy
-from scheduler_service.batching.roster import Roster
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.sharing import SpanFinder
 from scheduler_service.batching.step import BlockAppends, Progress, StepPlan, StepResult
+from scheduler_service.batching.turns import Turns, by_tenant, take_turns
 from scheduler_service.kv.manager import KvManager, PrefixMatch
 
-# How many waiting prompts a step looks past for one that can start.
+# How many waiting prompts a step looks past for one that can start: of one tenant, and of all.
 _MAX_PASSED_OVER = 32
+_MAX_PASSED_OVER_IN_ALL = 128
 
 _width = attrgetter("width")
 
@@ -36,11 +38,23 @@ class PlannerLimits:
     wide_rows: int | None = None
 
 
-class Planner(Roster):
+@dataclass(slots=True)
+class _Intake:
+    """How far a step's admissions have come."""
+
+    blocked: Sequence | None = None  # the waiting one that lacks room
+    num_passed_over: int = 0
+    num_kept_slots: int = 0
+    coming: set[bytes | None] = field(default_factory=set)  # of those that it has started
+
+
+class Planner(Granter):
     """Sequences come in order of rank for tokens and blocks, so the first running one advances.
 
     A waiting one is overtaken while the gate holds it. Those of its own priority also pass it
     while another computes its prefix, or the step has no more tokens for prompts of its kind.
+
+    Rank holds within a tenant. Between tenants, the one with the least usage goes first.
     """
 
     def __init__(
@@ -53,9 +67,7 @@ class Planner(Roster):
         self._spans = SpanFinder(kv.tokens_per_block, limits.min_shared_tokens)
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
-        # Whether a running sequence lacks room in this step, and the waiting one that does.
-        self._is_short_of_room = False
-        self._blocked: Sequence | None = None
+        self._intake = _Intake()
 
     @property
     def num_steps_in_flight(self) -> int:
@@ -65,13 +77,14 @@ class Planner(Roster):
         """The next step, or None if there is none until something changes."""
         if len(self._in_flight) >= self._limits.pipeline_depth + self._is_wide():
             return None
+        self.accounts.line_up(len(self.running) > self._limits.max_batch_tokens)
         if self._policy.pauses_for_priority and (first := self._first_to_outrank()):
             self._pause_for(first)
         step = self._fill_step()
         while not step.grants and self._break_deadlock():
             step = self._fill_step()
-        if self._blocked and self._blocked.is_beam:
-            self._pass_turn(self._blocked)
+        if (blocked := self._intake.blocked) and blocked.is_beam:
+            self._pass_turn(blocked)
         self.kv.cool()
         if not step.grants:
             return None
@@ -81,6 +94,7 @@ class Planner(Roster):
             sequence.num_tokens_in_flight += num_tokens
             sequence.num_steps_in_flight += 1
             sequence.last_step = step.number
+        self.accounts.charge(step.grants)
         self._last_step = step.number
         self._in_flight.append(step)
         return step
@@ -127,7 +141,7 @@ class Planner(Roster):
 
     def _break_deadlock(self) -> bool:
         """Frees some room, if nothing else ever would."""
-        if not (self._is_short_of_room or self._blocked):
+        if not (self._is_short_of_room or self._intake.blocked):
             return False
         if self._in_flight or any(sequence.awaited_transfer for sequence in self.running):
             return False
@@ -154,24 +168,72 @@ class Planner(Roster):
 
     def _fill_step(self) -> StepPlan:
         step = StepPlan(self._last_step + 1, [BlockAppends() for _ in self.kv.pools])
-        budget, self._is_short_of_room, self._blocked = self._budget(), False, None
-        top_priority = first.priority if (first := self._first_to_outrank()) else 0.0
-        outranked = []
-        # Preemption shortens the list from its end, which the loop has not reached.
-        for sequence in self.running:
-            if sequence.priority < top_priority and not sequence.is_streaming:
-                outranked.append(sequence)
-            else:
-                self._continue(step, budget, sequence)
-        # Blocks that a running sequence waits for must not go to a younger one.
-        if not self._is_short_of_room:
-            self._admit_waiting(step, budget, top_priority if outranked else 0.0)
-        for sequence in outranked:
-            self._continue(step, budget, sequence, may_pause=False)
+        budget, self._is_short_of_room, self._intake = self._budget(), False, _Intake()
+        fill = self._fill_in_turns if len(self.accounts) > 1 else self._fill_by_rank
+        fill(step, budget)
         budget.spend_rest(step.grants)
         for sequence in step.context_rows if self.kv.has_windows else ():
             step.grants[sequence] = self._grow(step, sequence, 1, step.grants[sequence])
         return step
+
+    def _fill_by_rank(self, step: StepPlan, budget: TokenBudget) -> None:
+        top_priority = first.priority if (first := self._first_to_outrank()) else 0.0
+        outranked = []
+        self._claimants = self.running[:]
+        # Preemption shortens the list from its end, which the loop has not reached.
+        for sequence in self._claimants:
+            if sequence.priority < top_priority and not sequence.is_streaming:
+                outranked.append(sequence)
+            else:
+                self._continue(step, budget, sequence)
+        for _ in self._admit(step, budget, self._ready(), top_priority if outranked else 0.0):
+            pass
+        for sequence in outranked:
+            self._continue(step, budget, sequence, may_pause=False)
+
+    def _fill_in_turns(self, step: StepPlan, budget: TokenBudget) -> None:
+        """Every stream gets its token. Tenants take turns at the rest, and at the free room."""
+        deferred = []
+        self._claimants = self.accounts.by_claim_to_blocks()
+        for sequence in self._claimants:
+            # Only here can one be paused for another: later, it may be in the step already.
+            if sequence.is_streaming or self._may_run_short(sequence):
+                self._continue(step, budget, sequence)
+            else:
+                deferred.append(sequence)
+        prompts, ready = by_tenant(deferred), by_tenant(self._ready())
+
+        def turns_of(account: Account) -> Turns | None:
+            tenant = account.tenant
+            if tenant in prompts or (tenant in ready and self._is_admitting):
+                return self._turns(step, budget, tenant, prompts[tenant], ready[tenant])
+            return None
+
+        take_turns(self.accounts, budget, turns_of)
+
+    def _turns(
+        self,
+        step: StepPlan,
+        budget: TokenBudget,
+        tenant: str,
+        prompts: list[Sequence],
+        ready: list[Sequence],
+    ) -> Turns:
+        """One tenant's prompts, running and waiting, in the order that they have when alone."""
+        top_priority = ready[0].priority if ready else 0.0
+        outranked = [sequence for sequence in prompts if sequence.priority < top_priority]
+        for sequence in prompts[: len(prompts) - len(outranked)]:
+            self._continue(step, budget, sequence, may_pause=False)
+            yield False
+        yield from self._admit(step, budget, ready, top_priority if outranked else 0.0)
+        for sequence in outranked:
+            self._continue(step, budget, sequence, may_pause=False)
+            yield False
+        # It still has the least usage, so what its chunks left is not yet for other tenants.
+        budget.spend_rest(step.grants, tenant)
+
+    def _ready(self) -> list[Sequence]:
+        return [] if self._is_short_of_room else self._gate.admissible(self.accounts.queues())
 
     def _budget(self) -> TokenBudget:
         limits = self._limits
@@ -191,124 +253,64 @@ class Planner(Roster):
         )
         return CHUNKING[limits.chunking_policy](room)
 
-    def _continue(
-        self, step: StepPlan, budget: TokenBudget, sequence: Sequence, may_pause: bool = True
-    ) -> None:
-        num_owed, is_streaming = sequence.num_owed(), sequence.is_streaming
-        if not (num_owed and (num_tokens := budget.offer(sequence, num_owed, is_streaming))):
-            return
-        # This runs for every row of every step, so the usual case makes no calls.
-        reach = sequence.num_computed + sequence.num_tokens_in_flight + num_tokens
-        has_blocks = reach <= sequence.blocks.num_blocks * self.kv.tokens_per_block
-        if not (has_blocks and sequence.is_announced):
-            # Only under a window can a prompt be short of blocks, and then its chunk shrinks.
-            least = num_tokens if is_streaming else 1
-            if not self._make_room(sequence, sequence.num_granted + least, may_pause):
-                return
-            num_tokens = self._grow(step, sequence, least, num_tokens)
-        budget.spend(sequence, num_owed, num_tokens, is_streaming)
-        step.grants[sequence] = num_tokens
-        if not is_streaming:
-            step.context_rows.append(sequence)
-
-    def _grow(self, step: StepPlan, sequence: Sequence, least: int, most: int) -> int:
-        """Gives it blocks for as many more tokens as it may have, and returns that number.
-
-        It also gets a copy of the block that it will write, if a twin has that too.
-        """
-        kv, blocks, granted = self.kv, sequence.blocks, sequence.num_granted
-        with self._counting(sequence.tally):
-            if self._needs_copy(sequence):
-                step.add_copies(kv.unshare(blocks, sequence.num_computed, step.number))
-            if most > least:
-                num_kept = sys.maxsize if self._is_short_of_room else len(self.running) - 1
-                most = max(min(most, kv.reach(blocks, num_kept) - granted), least)
-            kv.grow(blocks, granted + most)
-        step.announce(sequence)
-        return most
-
-    def _needs_copy(self, sequence: Sequence) -> bool:
-        blocks, position = sequence.blocks, sequence.num_computed
-        return not sequence.is_announced and self.kv.is_shared(blocks, position)
-
-    def _make_room(self, sequence: Sequence, reach: int, may_pause: bool) -> bool:
-        def has_room(counts_draining: bool) -> bool:
-            # Asked anew each time: a victim may have been its last twin.
-            num_copies = self._needs_copy(sequence)
-            return self.kv.has_room(
-                sequence.blocks, reach, num_copies, counts_draining=counts_draining
-            )
-
-        if self.kv.blocks_for(reach) <= sequence.blocks.num_blocks and not self._needs_copy(
-            sequence
-        ):
-            return True
-        if self._is_short_of_room:
-            return False
-        while may_pause and not has_room(True) and self.running[-1] is not sequence:
-            # Waiting for blocks that are about to come free takes no longer than for a victim's.
-            if any(map(self._frees_soon, self.running)):
-                break
-            self._pause(self.running[-1])
-        self._is_short_of_room = not has_room(False)
-        return not self._is_short_of_room
-
-    def _frees_soon(self, sequence: Sequence) -> bool:
-        if sequence.is_fully_granted and not sequence.awaited_transfer:
-            return True
-        return self.kv.has_windows and any(
-            group.first_live(sequence.num_granted) > group.first_live(sequence.num_computed)
-            for group in self.kv.groups
-        )
-
     def _first_to_outrank(self) -> Sequence | None:
-        """The first that the gate lets through. Asked only if it may outrank a running one."""
-        if self.waiting and self.running and self.waiting[0].priority > self.running[-1].priority:
-            return next(iter(self._gate.admissible(self.waiting)), None)
-        return None
+        """The next to start. The gate is asked only if it may outrank one of its tenant's."""
+        accounts = self.accounts
+        if not any(account.running and account.is_outranked for account in accounts.line):
+            return None
+        # Room that another tenant made for its own would go to the one whose turn it is.
+        ready = by_tenant(self._gate.admissible(accounts.queues()))
+        return next((ready[a.tenant][0] for a in accounts.line if a.tenant in ready), None)
 
     def _pause_for(self, first: Sequence) -> None:
-        """Makes room for it, from sequences of lower priority."""
-        while self.running and self.running[-1].priority < first.priority:
+        """Makes room for it, from its tenant's sequences of lower priority."""
+        own = self.accounts.of(first).running
+        while own and own[-1].priority < first.priority:
             match = self._match(first)
             # How much room it needs is not known until its prefix is there.
-            if match.next_hash and match.next_hash in self._coming(first.priority):
+            if match.next_hash and match.next_hash in self._coming(first, first.priority):
                 return
             spare = self._policy.spare_blocks(first, self.running, self.kv) or []
             num_tokens = len(first.token_ids)
             has_blocks = self.kv.can_start(match, num_tokens, spare, counts_draining=True)
             if has_blocks and self._has_slots(first, 0):
                 return
-            self._pause(self.running[-1])
+            self._pause(own[-1])
 
-    def _admit_waiting(self, step: StepPlan, budget: TokenBudget, min_priority: float) -> None:
-        num_passed_over = num_kept_slots = 0
+    def _admit(
+        self, step: StepPlan, budget: TokenBudget, ready: list[Sequence], min_priority: float
+    ) -> Turns:
+        """Starts one tenant's sequences."""
         coming: set[bytes | None] | None = None
-        for sequence in self._gate.admissible(self.waiting):
-            if num_passed_over > _MAX_PASSED_OVER or not budget.num_left_for_prompts:
+        intake, num_passed_over = self._intake, 0
+        for sequence in ready:
+            if not (self._is_admitting and budget.num_left_for_prompts):
                 return
-            if sequence.priority < min_priority:
+            if num_passed_over > _MAX_PASSED_OVER or sequence.priority < min_priority:
                 return
             spare = None
-            if self._has_slots(sequence, num_kept_slots):
+            if self._has_slots(sequence, intake.num_kept_slots):
                 spare = self._policy.spare_blocks(sequence, self.running, self.kv)
             if spare is None:
-                self._blocked = sequence
+                intake.blocked = sequence
                 return
             # Matched only now: an admission earlier in this step may have evicted blocks.
             match = self._match(sequence)
             num_owed = len(sequence.token_ids) - match.num_tokens
             if coming is None:
-                coming = self._coming(min_priority)
-            is_coming = match.next_hash is not None and match.next_hash in coming
+                coming = self._coming(sequence, min_priority)
+            wanted = match.next_hash
+            is_coming = wanted is not None and (wanted in coming or wanted in intake.coming)
             is_early = is_coming and not self._policy.starts_together
             if is_early or not (num_tokens := budget.offer(sequence, num_owed, False)):
-                num_passed_over, num_kept_slots = num_passed_over + 1, num_kept_slots + is_early
+                num_passed_over += 1
+                intake.num_passed_over += 1
+                intake.num_kept_slots += is_early
                 # One of lower priority would take its room, only to be paused for it.
                 min_priority = sequence.priority
             elif self.kv.can_start(match, len(sequence.token_ids), spare):
                 step.add_copies(self._start(sequence, match, step.number))
-                coming.add(sequence.blocks.next_hash)
+                intake.coming.add(sequence.blocks.next_hash)
                 if not sequence.awaited_transfer:
                     # Part of a block may have been reused too.
                     num_owed = len(sequence.token_ids) - sequence.num_computed
@@ -316,18 +318,35 @@ class Planner(Roster):
                     budget.spend(sequence, num_owed, num_tokens, False)
                     step.grants[sequence] = num_tokens
                     step.context_rows.append(sequence)
+                yield True
             else:
-                self._blocked = sequence
+                intake.blocked = sequence
                 return
 
-    def _coming(self, min_priority: float) -> set[bytes | None]:
-        """Blocks that are being computed. A lower priority might never get the tokens for one."""
+    @property
+    def _is_admitting(self) -> bool:
+        """Room that one sequence waits for must not go to another, which has less claim to it."""
+        if self._is_short_of_room or self._intake.blocked:
+            return False
+        return self._intake.num_passed_over <= _MAX_PASSED_OVER_IN_ALL
+
+    def _coming(self, sequence: Sequence, min_priority: float) -> set[bytes | None]:
+        """Blocks that are being computed, and that it may wait for.
+
+        A lower priority might never get the tokens for one. Nor might another tenant's sequence,
+        which counts only while it advances.
+        """
+        tenant = sequence.share.tenant
         return {
             other.blocks.next_hash
             for other in self.running
             if other.blocks.num_published < len(other.blocks.hashes)
-            and other.priority >= min_priority
             and not other.num_holds
+            and (
+                other.priority >= min_priority
+                if other.share.tenant == tenant
+                else other.last_step == self._last_step
+            )
         }
 
     def _has_slots(self, sequence: Sequence, num_kept: int) -> bool:

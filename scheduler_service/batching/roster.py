@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 
+from scheduler_service.batching.accounts import Accounts
 from scheduler_service.batching.gate import Gate
 from scheduler_service.batching.sequence import NO_SLOT, Sequence, Tally
 from scheduler_service.kv.manager import Copies, KvManager, PrefixMatch
@@ -24,10 +25,11 @@ class Roster:
 
     def __init__(self, kv: KvManager, num_slots: int, gate: Gate) -> None:
         self.kv = kv
-        # Both in order of rank: by priority, and then by age.
+        # Both in order of rank: by priority, and then by age. Accounts have each tenant's part.
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.parked: set[Sequence] = set()  # held, and without a slot
+        self.accounts = Accounts()
         self.num_preemptions = 0
         self.on_change: Callable[[], None] = lambda: None
         self._gate = gate
@@ -37,7 +39,8 @@ class Roster:
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that it fits the pool alone."""
         sequence.rank = (-sequence.priority, next(self._serials), 0)
-        insort(self.waiting, sequence, key=_rank)
+        self.accounts.join(sequence)
+        self._enqueue(sequence)
         self._gate.on_add(sequence)
         self.on_change()
 
@@ -55,10 +58,8 @@ class Roster:
         has_begun = sequence.tally.num_cached_tokens is not None
         serial = next(self._serials) - _HEAD_START * (1 + has_begun)
         sequence.rank = (-sequence.priority, serial, 0)
-        if sequence.num_holds:
-            self.parked.add(sequence)
-        else:
-            insort(self.waiting, sequence, key=_rank)
+        self.accounts.join(sequence)
+        self._set_aside(sequence)
         if has_begun:
             self._gate.on_add_paused(sequence)
         else:
@@ -79,14 +80,15 @@ class Roster:
         elif sequence.num_holds:
             self.parked.remove(sequence)
         else:
-            _delete(self.waiting, sequence)
+            self._dequeue(sequence)
+        self.accounts.leave(sequence)
         self._gate.on_remove(sequence)
         self.on_change()
 
     def hold(self, sequence: Sequence) -> None:
         """It gets no further step until each hold is released."""
         if sequence.slot == NO_SLOT and not sequence.num_holds:
-            _delete(self.waiting, sequence)
+            self._dequeue(sequence)
             self.parked.add(sequence)
         sequence.num_holds += 1
 
@@ -95,7 +97,7 @@ class Roster:
         sequence.num_idle_ticks = 0
         if sequence.slot == NO_SLOT and not sequence.num_holds:
             self.parked.remove(sequence)
-            insort(self.waiting, sequence, key=_rank)
+            self._enqueue(sequence)
         self.on_change()
 
     def steer(self, sequence: Sequence, token_id: int) -> None:
@@ -121,6 +123,7 @@ class Roster:
             num_holds=1,
             num_computed=0,
         )
+        self.accounts.join(twin)
         self._gate.on_add_paused(twin)
         if parent.slot != NO_SLOT and self._free_slots:
             self.kv.share(parent.blocks, twin.blocks)
@@ -145,7 +148,7 @@ class Roster:
         self.on_change()
 
     def _start(self, sequence: Sequence, match: PrefixMatch, step_number: int) -> Copies:
-        _delete(self.waiting, sequence)
+        self._dequeue(sequence)
         kv, tally = self.kv, sequence.tally
         num_reused, num_missed = kv.num_reused, kv.num_missed
         with self._counting(tally):
@@ -172,19 +175,32 @@ class Roster:
         sequence.slot = self._free_slots.pop()
         sequence.num_computed, sequence.is_announced = num_computed, False
         insort(self.running, sequence, key=_rank)
+        insort(self.accounts.of(sequence).running, sequence, key=_rank)
         self._gate.on_start(sequence)
 
     def _pause(self, sequence: Sequence) -> None:
         self._vacate(sequence)
-        if sequence.num_holds:
-            self.parked.add(sequence)
-        else:
-            insort(self.waiting, sequence, key=_rank)
+        self._set_aside(sequence)
         self.num_preemptions += 1
         sequence.tally.num_preemptions += 1
 
+    def _set_aside(self, sequence: Sequence) -> None:
+        if sequence.num_holds:
+            self.parked.add(sequence)
+        else:
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_rank)
+        insort(self.accounts.of(sequence).waiting, sequence, key=_rank)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        _delete(self.waiting, sequence)
+        _delete(self.accounts.of(sequence).waiting, sequence)
+
     def _vacate(self, sequence: Sequence) -> None:
         _delete(self.running, sequence)
+        _delete(self.accounts.of(sequence).running, sequence)
         self._gate.on_pause(sequence)
         self.kv.release(sequence.blocks, sequence.token_ids, sequence.last_step)
         # The slot is free at once: the worker edits its tables in step order.

@@ -85,6 +85,11 @@ class Sequence:
     last_step: int = 0
 
     @property
+    def arrival(self) -> tuple[int, int]:
+        """Its rank without its priority, which means nothing to another tenant."""
+        return self.rank[1:]
+
+    @property
     def num_granted(self) -> int:
         """An upper bound on the tokens computed once the steps in flight have finished."""
         return self.num_computed + self.num_tokens_in_flight

@@ -3,11 +3,11 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from operator import attrgetter
 
 from octavo_api.v1 import adapter_pb2
-from scheduler_service.batching.gate import LOOKAHEAD, Gate
+from scheduler_service.batching.gate import LOOKAHEAD, Gate, heads
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.tier import Residence, Tier
@@ -44,7 +44,7 @@ class Load:
 
 
 class AdapterCache(Gate):
-    """Room goes to waiting requests in order of rank, ahead of their turn to run.
+    """Room goes to waiting requests ahead of their turn to run: by rank, and to tenants in turn.
 
     An adapter on the device is also on the host. It leaves neither while a request runs on it,
     a step in flight may read it, or it is loading, and a paused request keeps it on the host.
@@ -55,23 +55,25 @@ class AdapterCache(Gate):
         self.device = Tier(num_device_pages, num_device_slots)
         self._tasks: dict[str, _Task] = {}
         self._task_of: dict[Sequence, _Task] = {}
-        # Those with no slot that are paused or have no adapter, in order of rank.
-        self._never_hidden: list[Sequence] = []
+        # By tenant, those with no slot that are paused or have no adapter, in order of rank.
+        self._never_hidden: dict[str, list[Sequence]] = {}
+        # Each tenant's first request, in the order that they came to be first.
+        self._fronts: dict[Sequence, None] = {}
         self._loads: list[Load] = []
         self._finished_step = 0
         # The oldest request that is waiting for room, and since which step.
         self._blocked: Sequence | None = None
         self._blocked_since = 0
 
-    def admissible(self, waiting: list[Sequence]) -> list[Sequence]:
+    def admissible(self, queues: list[list[Sequence]]) -> list[Sequence]:
         if not self._task_of:
-            return waiting[:LOOKAHEAD]
+            return super().admissible(queues)
         ready = []
         wanted: set[str] = set()  # by older requests, so not to be evicted for younger
         has_host_room = has_device_room = True
         blocked = None
         is_draining = False
-        for sequence in self._in_view(waiting):
+        for sequence in self._in_view(queues):
             task = self._task_of.get(sequence)
             if task is None:
                 ready.append(sequence)
@@ -99,14 +101,14 @@ class AdapterCache(Gate):
             task.queued.add(sequence)
             self._task_of[sequence] = task
         else:
-            insort(self._never_hidden, sequence, key=_rank)
+            self._keep_in_view(sequence)
 
     def on_add_paused(self, sequence: Sequence) -> None:
         if adapter := sequence.adapter:
             task = self._tasks.setdefault(adapter.digest, _Task(adapter))
             task.paused.add(sequence)
             self._task_of[sequence] = task
-        insort(self._never_hidden, sequence, key=_rank)
+        self._keep_in_view(sequence)
 
     def on_start(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
@@ -120,7 +122,7 @@ class AdapterCache(Gate):
             task.last_step = max(task.last_step, sequence.last_step)
             self.host.touch(task.adapter.digest)
             self.device.touch(task.adapter.digest)
-        insort(self._never_hidden, sequence, key=_rank)
+        self._keep_in_view(sequence)
 
     def on_remove(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
@@ -183,25 +185,48 @@ class AdapterCache(Gate):
         num_held = sum(not task.is_done for task in self._tasks.values())
         return adapter_pb2.AdapterCacheStatus(host=host, device=device, num_held=num_held)
 
-    def _in_view(self, waiting: list[Sequence]) -> list[Sequence]:
+    def _in_view(self, queues: list[list[Sequence]]) -> list[Sequence]:
         """However many wait for adapters, they must not hide those that need none.
 
         Nor the paused, which may hold the very host pages that they wait for.
         """
-        if len(waiting) <= LOOKAHEAD:
-            return waiting
-        first = bisect_left(self._never_hidden, waiting[LOOKAHEAD].rank, key=_rank)
-        later = (s for s in islice(self._never_hidden, first, None) if not s.num_holds)
-        return [*waiting[:LOOKAHEAD], *islice(later, LOOKAHEAD)]
+        views = [
+            head + self._behind(queue, len(head)) if len(head) < len(queue) else head
+            for queue, head in zip(queues, heads(queues, LOOKAHEAD), strict=False)
+        ]
+        if len(queues) == 1:
+            return views[0]
+        # A tenant keeps its place until its first request starts. In an order that changed with
+        # usage, two would evict each other's adapters, and neither's patience would run out.
+        by_front = {view[0]: view for view in views}
+        self._fronts |= dict.fromkeys(by_front)
+        views = [by_front[front] for front in self._fronts if front in by_front]
+        self._fronts = dict.fromkeys(view[0] for view in views)
+        in_turns = filter(None, chain.from_iterable(zip_longest(*views)))
+        unseen = (q for q in queues[len(views) :] if q[0].share.tenant in self._never_hidden)
+        return [*in_turns, *(s for q in islice(unseen, LOOKAHEAD) for s in self._behind(q, 0))]
+
+    def _behind(self, queue: list[Sequence], depth: int) -> list[Sequence]:
+        own = self._never_hidden.get(queue[0].share.tenant, [])
+        first = bisect_left(own, queue[depth].rank, key=_rank)
+        later = (own[index] for index in range(first, len(own)) if not own[index].num_holds)
+        return list(islice(later, depth or 1))
+
+    def _keep_in_view(self, sequence: Sequence) -> None:
+        insort(self._never_hidden.setdefault(sequence.share.tenant, []), sequence, key=_rank)
 
     def _stop_waiting(self, sequence: Sequence) -> None:
+        self._fronts.pop(sequence, None)
         task = self._task_of.get(sequence)
         if task and sequence in task.queued:
             task.queued.remove(sequence)
             return
         if task:
             task.paused.remove(sequence)
-        del self._never_hidden[bisect_left(self._never_hidden, sequence.rank, key=_rank)]
+        own = self._never_hidden[sequence.share.tenant]
+        del own[bisect_left(own, sequence.rank, key=_rank)]
+        if not own:
+            del self._never_hidden[sequence.share.tenant]
 
     def _has_waited_long(self, sequence: Sequence) -> bool:
         if sequence is not self._blocked:

@@ -11,6 +11,7 @@ from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import executor_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
+from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sampling
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.generation import Generation
@@ -37,6 +38,7 @@ class Wish:
     stop_id: int | None = None
     max_in_flight: int = MAX_PIPELINE_DEPTH
     priority: float = DEFAULT_PRIORITY
+    share: Share = field(default_factory=Share)  # apart from the salt, so prefixes cross tenants
     adapter: Adapter | None = None
     num_sequences: int = 1
     beam_widths: tuple[int, ...] = ()
@@ -93,6 +95,7 @@ class Request:
             wish.script.max_step_tokens,
         )
         first.max_steps_in_flight = min(first.max_steps_in_flight, wish.max_in_flight)
+        first.share = wish.share
         self.sequence = first
         self.generation = Generation(message, MODEL, self._on_news, Backlog(1 << 30), 3600)
         self.all_expected = self._expected()

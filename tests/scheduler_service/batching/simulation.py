@@ -12,12 +12,14 @@ from octavo_api.block_hash import root_hash
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
 from octavo_api.settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
+from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import NO_SLOT
 from scheduler_service.fleet.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import NO_BLOCK
+from scheduler_service.peft.cache import AdapterCache
 from tests.scheduler_service.batching.fake_client import MODEL, Request, Wish
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE, Script
 from tests.scheduler_service.batching.fake_worker import FakeWorker
@@ -29,6 +31,29 @@ _MAX_STEPS = 20_000
 _LONGEST_CONTEXT = 48
 
 _rank = attrgetter("rank")
+
+
+def _make_kv(group_sizes, tokens_per_block):
+    return KvManager(
+        root_hash(MODEL.digest, MODEL.dtype, tokens_per_block),
+        tokens_per_block,
+        [CacheGroup(num_blocks=size) for size in group_sizes],
+        KvCacheSettings(partial_reuse=False),
+    )
+
+
+def _own(sequences, sequence):
+    return [other for other in sequences if other.share.tenant == sequence.share.tenant]
+
+
+class _CurrentRoster:
+    """What requests hold, so that they follow a failover."""
+
+    def __init__(self, simulation):
+        self._simulation = simulation
+
+    def __getattr__(self, name):
+        return getattr(self._simulation.planner, name)
 
 
 class Simulation:
@@ -45,33 +70,34 @@ class Simulation:
         cache=None,
         has_drafts=False,
         kv=None,
+        shares=None,
         **limits,
     ):
         """The real worker's ledger checks each step too, but it knows nothing of drafts."""
         self.limits = PlannerLimits(
             max_batch_size, max_batch_tokens, depth, min_shared_tokens=1, **limits
         )
-        self.policy, self.cache, self.has_drafts = policy, cache, has_drafts
-        self.kv = kv or KvManager(
-            root_hash(MODEL.digest, MODEL.dtype, tokens_per_block),
-            tokens_per_block,
-            [CacheGroup(num_blocks=size) for size in group_sizes],
-            KvCacheSettings(partial_reuse=False),
-        )
-        specs, size = [group.spec for group in self.kv.groups], self.kv.tokens_per_block
-        groups = tuple(
-            GroupPlan((), spec.window_tokens, spec.sink_tokens, 1, size, 1, spec.num_blocks)
-            for spec in specs
-        )
-        self.planner = Planner(self.kv, self.limits, POLICIES[policy], cache)
-        self.worker = FakeWorker(self.limits, size, specs, seed)
-        self.pages = FakePages()
-        self.max_model_len = longest_context(groups) or _LONGEST_CONTEXT
+        self.policy, self.has_drafts = policy, has_drafts
+        self.shares = shares or [Share()]  # for random traffic to draw from
         self.requests = []
         self.live = {}  # by tally, oldest first
         self.steps = []
         self.events = Counter()
-        self._ledger = None if has_drafts else self._make_ledger(groups)
+        self._adopted = set()  # tallies
+        self._set_up_worker(kv or _make_kv(group_sizes, tokens_per_block), cache, seed)
+
+    def _set_up_worker(self, kv, cache, seed):
+        self.kv, self.cache = kv, cache
+        specs, size = [group.spec for group in kv.groups], kv.tokens_per_block
+        groups = tuple(
+            GroupPlan((), spec.window_tokens, spec.sink_tokens, 1, size, 1, spec.num_blocks)
+            for spec in specs
+        )
+        self.planner = Planner(kv, self.limits, POLICIES[self.policy], cache)
+        self.worker = FakeWorker(self.limits, size, specs, seed)
+        self.pages = FakePages()
+        self.max_model_len = longest_context(groups) or _LONGEST_CONTEXT
+        self._ledger = None if self.has_drafts else self._make_ledger(groups)
         self._unanswered = deque()  # each step's {sequence: (epoch, grant)}
         self._adapter_slots = {}  # by slot, as the wire told the worker
 
@@ -109,6 +135,22 @@ class Simulation:
             self.events[f"repick while {self._place(sequence)}"] += bool(sequence.edited_logits)
         self._check()
 
+    def fail_over(self, tokens_per_block):
+        """The worker dies. One with as much room, in blocks that divide its own, takes over."""
+        old, scripts, cache = self.planner, self.worker.scripts, self.cache
+        ratio = old.kv.tokens_per_block // tokens_per_block
+        kv = _make_kv([pool.num_blocks * ratio for pool in old.kv.pools], tokens_per_block)
+        if cache:
+            cache = AdapterCache(cache.host.num_pages, *[cache.device.num_pages] * 2)
+        self._set_up_worker(kv, cache, seed=len(self.steps))
+        self.worker.scripts, self.planner.num_preemptions = scripts, old.num_preemptions
+        for request in self.live.values():
+            self._adopted.add(request.generation.tally)
+            for sequence in request.generation.sequences:
+                self.events[f"failover while {self._place(sequence)}"] += 1
+                self.planner.adopt(sequence)
+        self._check()
+
     def tick(self):
         unheld = [sequence for sequence in self.planner.running if not sequence.num_holds]
         before = self.planner.num_preemptions
@@ -126,8 +168,11 @@ class Simulation:
         """Sends the next step to the worker, if there is one."""
         planner = self.planner
         epochs = {sequence: sequence.epoch for sequence in planner.running}
-        first = min(planner.running[:1] + planner.waiting[:1], key=_rank, default=None)
+        is_contested = len({request.wish.share.tenant for request in self.live.values()}) > 1
+        first = self._first_in_line()
         is_first_due = first in epochs and self._is_due(first)
+        # Among tenants a prompt waits for its turn, and only a stream is sure of its token.
+        is_first_due = is_first_due and (first.is_streaming or not is_contested)
         num_evictions = self.kv.pools[0].num_evictions
 
         step = planner.plan()
@@ -141,8 +186,9 @@ class Simulation:
         if step:
             started = [s for s in step.new_sequences if epochs.get(s) != s.epoch]
             is_fair = epochs or self.cache or first.awaited_transfer or started[0] is first
-            assert is_fair, "the first was passed over"
+            assert is_fair or is_contested, "the first was passed over"
             self._check_starts(started, paused)
+            self.events["step of several tenants"] += len({s.share for s in step.grants}) > 1
             self._send(step)
         elif self.live and self.is_quiet:
             assert any(request.is_awaited for request in self.live.values()), "a deadlock"
@@ -199,8 +245,17 @@ class Simulation:
             may_fail = request.wish.script.fails_at is not None
             assert request.usage or (may_fail and request.generation.error), "a request has no end"
 
+    def _first_in_line(self):
+        """The oldest of the running tenants' firsts, unless one of its tenant's outranks it."""
+        running, waiting = self.planner.running, self.planner.waiting
+        if not running:
+            return next(iter(waiting), None)
+        firsts = {sequence.share.tenant: sequence for sequence in reversed(running)}
+        elder = min(firsts.values(), key=attrgetter("arrival"))
+        return min([elder, *_own(waiting, elder)[:1]], key=_rank)
+
     def _start(self, request):
-        request.generation.start(request.sequence, self.planner)
+        request.generation.start(request.sequence, _CurrentRoster(self))
 
     def _submit(self, message):
         self.worker.submit(message)
@@ -295,12 +350,14 @@ class Simulation:
     def _check_pauses(self, paused):
         if paused and self.policy != "max-utilization":
             assert not all(map(self._has_reserved, self.live.values())), f"{self.policy} paused"
-        head = self.planner.waiting[:1]
+        running = self.planner.running
         for sequence in paused:
             self.events["preemption"] += 1
             self.events["pause under a higher priority"] += any(
-                other.priority > sequence.priority for other in head
+                other.priority > sequence.priority
+                for other in _own(self.planner.waiting, sequence)[:1]
             )
+            self.events["pause among tenants"] += _own(running, sequence) != running
             self.events["pause of a held beam"] += sequence.is_beam and sequence.num_holds > 0
 
     def _has_reserved(self, request):
@@ -314,18 +371,21 @@ class Simulation:
             and widths[0] <= self.limits.max_batch_size
             and list(widths) == sorted(widths, reverse=True)
             and not request.generation.tally.num_preemptions
+            and request.generation.tally not in self._adopted
         )
 
     def _check_starts(self, started, paused):
-        waiting, events = self.planner.waiting, self.events
+        events = self.events
         for sequence in started:
+            waiting = _own(self.planner.waiting, sequence)
             if waiting and waiting[0].rank < sequence.rank:
                 events["overtaking"] += 1
                 is_fair = self.cache or waiting[0].priority == sequence.priority
                 assert is_fair, "a lower priority started first"
             # It may fit again at once if it now shares blocks of which it had its own copies.
             if sequence in paused and not (sequence.is_beam or self._shares_any(sequence)):
-                assert started[0].priority > sequence.priority, "it was paused for nothing"
+                is_outranked = _own(started, sequence)[0].priority > sequence.priority
+                assert is_outranked, "it was paused for nothing"
             events["prefix hit"] += sequence.num_computed > 0
             events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
             events["resume of scoring"] += bool(sequence.num_scored)
@@ -338,6 +398,7 @@ class Simulation:
         assert all(s.num_holds for s in parked) and not any(s.num_holds for s in waiting)
         assert len({sequence.slot for sequence in running}) == len(running), "a slot is shared"
         self.kv.check(sequence.blocks for sequence in running)
+        self.planner.accounts.check(running, waiting, parked)
         for pool in self.kv.pools:
             assert self._unanswered or not pool.num_draining, "a block drains for no step"
             self.events["draining block"] += pool.num_draining

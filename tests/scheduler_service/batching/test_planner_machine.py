@@ -18,6 +18,7 @@ from hypothesis.stateful import (
 
 from scheduler_service.batching import roster, sharing
 from scheduler_service.batching.budget import CHUNKING
+from scheduler_service.batching.fairness import Share
 from scheduler_service.peft import cache
 from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_client import in_a_loop
@@ -39,6 +40,9 @@ EVENTS = {
     "draining block",
     "eviction",
     "failed row",
+    "failover while held",
+    "failover while running",
+    "failover while waiting",
     "flood",
     "fork",
     "fork with no slot",
@@ -55,13 +59,16 @@ EVENTS = {
     "scored tokens at the limit",
     "shared span",
     "stale result",
+    "step of several tenants",
     "stuck row",
 }
 # These need more examples than the other policies get, or never happen under them.
 RARE_EVENTS = {
     "cancel while held",
     "cancel while parked",
+    "failover while parked",
     "first waits for blocks",
+    "pause among tenants",
     "pause under a higher priority",
     "resume of scoring",
     "resume with edited logits",
@@ -138,6 +145,8 @@ class PlannerMachine(RuleBasedStateMachine):
                 simulation.end_load(random.choice(simulation.pages.loads))
             if random.random() < 0.2:
                 simulation.tick()
+            if random.random() < 0.02:
+                simulation.fail_over(random.choice([1, simulation.kv.tokens_per_block]))
             if simulation.live and random.random() < 0.04:
                 self.cancel(random)
             for request in list(simulation.live.values()):
@@ -155,7 +164,10 @@ class PlannerMachine(RuleBasedStateMachine):
             self.events.update(self.simulation.events)
 
     def _flood(self, random):
-        """The first in rank ends, though the queue never runs out of requests of its priority."""
+        """The first in rank ends, though the queue never runs out.
+
+        The flood is of its own priority, or else another tenant's, of the highest.
+        """
         simulation = self.simulation
         first = min(simulation.live.values(), key=lambda request: request.sequence.rank)
         priority = first.wish.priority
@@ -163,13 +175,18 @@ class PlannerMachine(RuleBasedStateMachine):
             # It may hold the room for the first's adapter, and the flood may rightly starve it.
             if request.wish.priority < priority:
                 simulation.cancel(request)
-        wishes = traffic.random_wishes(random, simulation) | {"priority": priority}
+        wishes = traffic.random_wishes(random, simulation)
+        # So light that the first's tenant is soon owed a turn, whatever it has had.
+        is_foreign = len(simulation.shares) > 1 and random.random() < 0.5
+        share, priority = (Share("flood", 0.1), 1) if is_foreign else (first.wish.share, priority)
+        wishes |= {"priority": priority, "share": share}
         length = random.randint(1, min(simulation.max_model_len - 2, 6))
         num_added = 0
 
         def has_ended():
             nonlocal num_added
-            while sum(s.priority == priority for s in simulation.planner.waiting) < 3:
+            waiting = simulation.planner.waiting
+            while sum((s.share, s.priority) == (share, priority) for s in waiting) < 3:
                 simulation.add(random.choices(range(VOCAB_SIZE), k=length), 2, **wishes)
                 num_added += 1
             if any(s.tally is first.generation.tally for s in simulation.planner.running):

@@ -2,20 +2,27 @@
 
 from octavo_api.limits import MAX_PIPELINE_DEPTH
 from scheduler_service.batching.budget import CHUNKING
+from scheduler_service.batching.fairness import Share
 from scheduler_service.peft.cache import AdapterCache
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.peft.cache_simulation import make_adapter
 
 _ADAPTERS = [None, *map(make_adapter, "abc")]
+_SHARES = [Share(), Share("heavy", 3), Share("light", 0.5), Share("plain")]
 _OUTPUTS = ("prompt_logprobs", "context_logits", "generation_logits")
 _BEAM_WIDTHS = [(1,), (2,), (2,), (3,), (4,), (3, 2), (1, 2, 4)]
+
+
+def random_shares(random):
+    return _SHARES[: random.choice([1, 1, 2, 4])]
 
 
 def random_simulation(random, policy):
     has_gate, num_device_pages = random.random() < 0.4, random.randint(1, 2)
     cache = AdapterCache(random.randint(1, 3), num_device_pages, num_device_pages)
     return Simulation(
+        shares=random_shares(random),
         group_sizes=[random.randint(3, 14) for _ in range(random.randint(1, 2))],
         tokens_per_block=random.choice([1, 2, 4]),
         max_batch_size=random.choice([1, 2, 3, 4, 8, 8]),
@@ -49,6 +56,7 @@ def random_wishes(random, simulation):
         "stop_id": random.choice([None, None, random.randrange(VOCAB_SIZE)]),
         "max_in_flight": random.choice([1, 2, MAX_PIPELINE_DEPTH, MAX_PIPELINE_DEPTH]),
         "priority": random.choice([0.25, 0.5, 0.5, 0.5, 0.75]),
+        "share": random.choice(simulation.shares),
         "adapter": random.choice(_ADAPTERS) if simulation.cache else None,
         "salt": random.choice(["", "", "", "tenant"]),
         "variant": random.randrange(2),
