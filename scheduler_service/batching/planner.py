@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
-from scheduler_service.batching.accounts import Account
 from scheduler_service.batching.budget import CHUNKING, StepRoom, TokenBudget
 from scheduler_service.batching.gate import Gate
 from scheduler_service.batching.granter import Granter
@@ -203,13 +202,12 @@ class Planner(Granter):
                 deferred.append(sequence)
         prompts, ready = by_tenant(deferred), by_tenant(self._ready())
 
-        def turns_of(account: Account) -> Turns | None:
-            tenant = account.tenant
-            if tenant in prompts or (tenant in ready and self._is_admitting):
-                return self._turns(step, budget, tenant, prompts[tenant], ready[tenant])
-            return None
-
-        take_turns(self.accounts, budget, turns_of)
+        line = (
+            (account, self._turns(step, budget, tenant, prompts[tenant], ready[tenant]))
+            for account in self.accounts.line
+            if (tenant := account.tenant) in prompts or (tenant in ready and self._is_admitting)
+        )
+        self.accounts.advance_to(take_turns(line, budget))
 
     def _turns(
         self,

@@ -207,7 +207,8 @@ class AdapterCache(Gate):
         return [*in_turns, *(s for q in islice(unseen, LOOKAHEAD) for s in self._behind(q, 0))]
 
     def _behind(self, queue: list[Sequence], depth: int) -> list[Sequence]:
-        own = self._never_hidden.get(queue[0].share.tenant, [])
+        if not (own := self._never_hidden.get(queue[0].share.tenant)):
+            return []
         first = bisect_left(own, queue[depth].rank, key=_rank)
         later = (own[index] for index in range(first, len(own)) if not own[index].num_holds)
         return list(islice(later, depth or 1))

@@ -65,6 +65,7 @@ def random_simulation(random):
         policy=random.choice([*POLICIES, "max-utilization"]),
         seed=random.getrandbits(32),
         has_drafts=random.random() < 0.2,
+        shares=traffic.random_shares(random),
         chunking_policy=random.choice(list(CHUNKING)),
     )
 
