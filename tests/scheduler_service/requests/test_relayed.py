@@ -1,0 +1,43 @@
+"""What a relay keeps for a client that does not read."""
+
+import pytest
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.response_pb2 import GenerateResponse
+from scheduler_service.requests.logits import Backlog, LogitsQueue
+from scheduler_service.requests.relayed import Relayed
+
+
+@pytest.fixture
+def relayed():
+    return Relayed(GenerateRequest(), None, LogitsQueue(Backlog(100), width=10))
+
+
+def take(relayed, max_bytes=1 << 20):
+    relayed.move(response := GenerateResponse(), max_bytes)
+    return response
+
+
+def test_tokens_gather_and_leave_in_bounded_responses(relayed):
+    for token in range(3000):
+        relayed.put(GenerateResponse(outputs=[{"token_ids": [token], "text": "x" * 1000}]))
+    responses = []
+    while relayed.has_unsent:
+        responses.append(take(relayed))
+    assert all(len(it.outputs) == 1 and it.ByteSize() <= 1 << 20 for it in responses)
+    assert [token for it in responses for token in it.outputs[0].token_ids] == list(range(3000))
+    assert sum(len(it.outputs[0].text) for it in responses) == 3_000_000
+
+
+def test_only_the_newest_beams_are_kept(relayed):
+    for length in range(1, 1000):
+        beams = [{"index": n, "token_ids": [999] * length, "beam_score": -1} for n in range(2)]
+        relayed.put(GenerateResponse(outputs=beams))
+    assert take(relayed, 1 << 30) == GenerateResponse(outputs=beams)
+
+
+def test_unread_logits_count_against_the_limit(relayed):
+    relayed.put(GenerateResponse(logits=[{"data": bytes(80)}]))
+    with pytest.raises(OctavoError, match="max_unread_logits_bytes"):
+        relayed.put(GenerateResponse(logits=[{"data": bytes(40)}]))
