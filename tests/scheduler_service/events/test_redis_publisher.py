@@ -12,6 +12,7 @@ import pytest
 
 from octavo import OctavoError
 from octavo.redis_events import RedisEvents
+from octavo_api.adverts import open_redis
 from octavo_api.process import StartupError
 from octavo_api.settings import KvCacheSettings, SettingsError
 from scheduler_service.events import redis_publisher, redis_streams
@@ -200,7 +201,7 @@ def test_a_wrong_password_is_reported_and_not_shown(redis, caplog):
 )
 def test_a_malformed_url_is_refused_without_being_quoted(url):
     with pytest.raises(StartupError, match="--redis must be") as refusal:
-        redis_publisher._client(url)
+        open_redis(url)
     assert "s3cret" not in "".join(traceback.format_exception(refusal.value))
     with pytest.raises(SettingsError, match="--redis must be"):
         RedisEvents(url)
