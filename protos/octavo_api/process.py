@@ -1,8 +1,8 @@
 """The contract between a launcher and a service process.
 
-The process gets its gathered settings as JSON in its one argument; a worker's also
-hold "model", and "device_offset" if it is one of several. A gateway's hold "server",
-and a scheduler's may hold "socket", a second address to listen on. It writes
+The process gets its gathered settings as JSON in a variable, because any user can read its
+arguments. A worker's also hold "model", and "device_offset" if it is one of several. A gateway's
+hold "server", and a scheduler's may hold "socket", a second address to listen on. It writes
 "ready ADDRESS" to standard output when it serves, and logs to standard error.
 A supervised process exits when its standard input closes, so it cannot outlive
 even a launcher that was killed. SIGINT stops it at once, and SIGTERM after it has drained.
@@ -19,17 +19,19 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NoReturn
 
 import uvloop
 
 from octavo_api.logs import start_logging
-from octavo_api.settings import TelemetrySettings, select
+from octavo_api.settings import SettingsError, TelemetrySettings, select
 from octavo_api.tracing import flush_spans, start_tracing
 from octavo_api.transport import ListenError
 
 _POLL_SECONDS = 0.02
 _GC_ALLOCATIONS = 10_000
+_LAUNCH_VARIABLE = "_OCTAVO_LAUNCH"
 READY_PREFIX = "ready "
 
 Serve = Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]]
@@ -42,10 +44,22 @@ class StartupError(Exception):
     """The service cannot start, for a reason that its user can act on."""
 
 
-def command(package: str, values: Mapping[str, Any], *, is_supervised: bool) -> list[str]:
+def command(package: str) -> list[str]:
     # -P keeps the working directory off the import path.
-    argument = json.dumps({"values": values, "is_supervised": is_supervised})
-    return [sys.executable, "-P", "-m", package, argument]
+    return [sys.executable, "-P", "-m", package]
+
+
+def environment(values: Mapping[str, Any], *, is_supervised: bool) -> dict[str, str]:
+    """What to add to the environment of that command."""
+    return {_LAUNCH_VARIABLE: json.dumps({"values": values, "is_supervised": is_supervised})}
+
+
+@cache
+def take_launch() -> dict[str, Any]:
+    """Removes the variable, so that the service's own children do not inherit it."""
+    if _LAUNCH_VARIABLE not in os.environ:
+        sys.exit("error: start a service with the `octavo` command")
+    return dict(json.loads(os.environ.pop(_LAUNCH_VARIABLE)))
 
 
 @contextmanager
@@ -82,11 +96,12 @@ async def wait_until(holds: Callable[[], object], seconds: float) -> None:
 
 def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     """Runs `serve` until it fails or a signal cancels it."""
-    launch = json.loads(sys.argv[1])
+    launch = take_launch()
     telemetry = select(TelemetrySettings, launch["values"])
     start_logging(role, telemetry.log_format)
     logger = logging.getLogger(package)
     logger.setLevel(logging.INFO)
+    logging.getLogger("octavo_api").setLevel(logging.INFO)
     if launch["is_supervised"]:
         threading.Thread(target=_follow_launcher, daemon=True).start()
 
@@ -115,7 +130,7 @@ def run_service(package: str, role: str, serve: Serve) -> NoReturn:
             await task
         except asyncio.CancelledError:
             status = 0
-        except (StartupError, ListenError) as error:
+        except (StartupError, ListenError, SettingsError) as error:
             logger.error("error: %s", error)
         except Exception:
             logger.exception("fatal error")

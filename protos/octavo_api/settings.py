@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
+from octavo_api.access_settings import KeySettings, MutualTlsSettings, ServiceAccessSettings
 from octavo_api.fleet_settings import (
     DEFAULT_WORKER_PORT,
     FleetSettings,
@@ -318,6 +319,9 @@ GROUPS = (
     FleetSettings,
     MemberSettings,
     LaunchSettings,
+    ServiceAccessSettings,
+    MutualTlsSettings,
+    KeySettings,
 )
 FIELDS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}
 

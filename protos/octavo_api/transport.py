@@ -1,5 +1,6 @@
 """gRPC options. Both ends of a connection take theirs from here."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from octavo_api import tls
+from octavo_api.gate import Gate
+from octavo_api.guard import EXECUTOR, Guard
+from octavo_api.key_files import TenantRules
 from octavo_api.limits import MAX_MESSAGE_BYTES
 
 WORKER_PROTOCOL_VERSION = 1
@@ -43,12 +48,20 @@ class ListenError(Exception):
 
 
 class Listener:
-    """A bound server with the standard health and reflection services."""
+    """A bound server with the standard health and reflection services.
+
+    Once `values` name any credentials, it refuses every call but health that lacks them.
+    """
 
     def __init__(
         self, service: str, host: str, port: int, max_message_bytes: int, values: Mapping[str, Any]
     ) -> None:
+        self.gate = gate = Gate(values, takes_keys=service == EXECUTOR)
+        gate.check_grpc_host(host)
+        gate.warn_if_exposed(host)
+        self._tls = tls.grpc_server(gate.settings, gate.mutual_tls.tls_client_ca)
         self.server = grpc.aio.server(
+            interceptors=[] if gate.is_open else [Guard(gate)],
             options=[
                 ("grpc.max_receive_message_length", max_message_bytes),
                 # By default a second server on the port would silently take half the calls.
@@ -62,7 +75,7 @@ class Listener:
                 # gRPC cancels calls in a burst of over 1000. Our own queue limit says why.
                 ("grpc.server.max_pending_requests", 20_000),
                 ("grpc.server.max_pending_requests_hard_limit", 30_000),
-            ]
+            ],
         )
         self._service = service
         self._health = health.aio.HealthServicer()
@@ -71,19 +84,26 @@ class Listener:
         reflection.enable_server_reflection(names, self.server)
         address = join_address(host, port)
         try:
-            self.address = join_address(host, self.server.add_insecure_port(address))
+            self.address = join_address(host, self.add_socket(address))
         except RuntimeError:
             raise ListenError(
                 f"cannot listen on {address}: the port is in use, or the host is not this "
                 "machine's. Choose another with --port or --host."
             ) from None
 
-    def add_socket(self, address: str) -> None:
-        self.server.add_insecure_port(address)
+    def add_socket(self, address: str) -> int:
+        if self._tls and not address.startswith("unix:"):
+            return self.server.add_secure_port(address, self._tls)
+        return self.server.add_insecure_port(address)
+
+    def tenant(self, name: str) -> TenantRules:
+        """As the keys file has them now. A tenant that it does not name has the defaults."""
+        return self.gate.tenant(name)
 
     async def start(self) -> None:
         await self.set_serving(False)
         await self.server.start()
+        self._following = asyncio.create_task(self.gate.follow_keys())
 
     async def set_serving(self, is_serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse

@@ -1,6 +1,5 @@
 """The scheduler's Prometheus metrics. No label's value comes from a client."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -14,16 +13,14 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
-    start_http_server,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from octavo_api.buckets import LATENCY_BUCKETS
-from octavo_api.transport import ListenError, worker_name
+from octavo_api.gate import Gate
+from octavo_api.transport import worker_name
 from octavo_api.v1.executor_pb2 import WorkerStatus
-
-_SCRAPE_SECONDS = 10
 
 # Name, meaning, and the field of WorkerStatus. A name that ends in _total is a counter.
 _WORKER_METRICS = (
@@ -81,23 +78,12 @@ class Metrics:
     def text(self) -> str:
         return generate_latest(self._registry).decode()
 
-    def listen(self, host: str, port: int) -> int:
-        """Serves them from threads of its own, and returns the port."""
-        loop = asyncio.get_running_loop()
+    async def listen(self, host: str, port: int, gate: Gate) -> str:
+        """Serves them to the callers that may see them, and returns the URL."""
+        # aiohttp is slow to import, and most schedulers do without it.
+        from scheduler_service.telemetry.metrics_port import serve_metrics
 
-        async def collect() -> list[Metric]:
-            return list(self._registry.collect())
-
-        front = CollectorRegistry()
-        front.register(
-            _Collecting(
-                lambda: asyncio.run_coroutine_threadsafe(collect(), loop).result(_SCRAPE_SECONDS)
-            )
-        )
-        try:
-            return start_http_server(port, host.strip("[]"), front)[0].server_port
-        except OSError as error:
-            raise ListenError(f"cannot use --metrics-port {port} on {host}: {error}") from None
+        return await serve_metrics(self.text, host, port, gate)
 
 
 class _Collecting(Collector):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from octavo import Client, OctavoError
 from octavo.launcher import ServiceProcess
-from octavo_api.process import command
+from octavo_api.process import environment
 from tests.support.checkpoints import save_tiny
 
 pytestmark = pytest.mark.gpu
@@ -28,9 +29,9 @@ runpy.run_module("gpu_worker", run_name="__main__")
 
 def test_a_cuda_error_ends_the_worker_and_fails_its_requests(tmp_path):
     values = {"model": str(save_tiny(tmp_path)), "port": 0, "device": "cuda", "kv_blocks": 8}
-    argument = command("gpu_worker", values, is_supervised=True)[-1]
+    env = os.environ | environment(values, is_supervised=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", WORKER, argument], **pipes) as worker:
+    with subprocess.Popen([sys.executable, "-c", WORKER], env=env, **pipes) as worker:
         addresses = worker.stdout.readline().split()[1:]
         scheduler = ServiceProcess("scheduler_service", {"port": 0, "worker_address": addresses})
         try:

@@ -12,6 +12,7 @@ import pytest
 from octavo import Client, LocalServer
 from octavo.bench.suite import run_suite
 from octavo.bench.workloads import Workload
+from octavo_api.process import environment
 from tests.support.checkpoints import save_tiny, tiny_model
 from tests.support.parity import assert_greedy_match
 from tests.support.programs import Program, start_local_server, start_scheduler
@@ -37,7 +38,7 @@ from gpu_worker.service.server import serve
 from octavo_api.process import run_service
 
 def gated(copies, copy=copiers._copy_on_host):
-    while os.path.exists(sys.argv[2]):
+    while os.path.exists(sys.argv[1]):
         time.sleep(0.01)
     return copy(copies)
 
@@ -96,9 +97,9 @@ def model(tmp_path_factory):
 def host_server(model, tmp_path_factory):
     gate = tmp_path_factory.mktemp("controls") / "gate"
     values = {"model": str(model), "device": "cpu", "port": 0, **POOLS}
-    argument = json.dumps({"values": values, "is_supervised": False})
+    launch = environment(values, is_supervised=False)
     with (
-        Program(sys.executable, "-P", "-c", GATED_WORKER, argument, str(gate)) as worker,
+        Program(sys.executable, "-P", "-c", GATED_WORKER, str(gate), **launch) as worker,
         start_scheduler(worker.wait_until_ready()) as scheduler,
     ):
         yield SimpleNamespace(address=scheduler.wait_until_ready(), gate=gate)

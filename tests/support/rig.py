@@ -1,11 +1,11 @@
 """A server whose steps a test can hold back, so that no test has to win a race."""
 
-import json
 import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from octavo_api.process import environment
 from tests.support import rigged_worker
 from tests.support.programs import Program, start_scheduler
 from tests.support.serving import wait_until_idle, worker_status
@@ -17,8 +17,8 @@ class RiggedWorker(Program):
         self.controls = Path(self._controls.name)
         values = {"model": str(model), "device": "cpu", "port": 0, **settings}
         values |= {"controls": str(self.controls), "ttl_seconds": ttl_seconds}
-        argument = json.dumps({"values": values, "is_supervised": False})
-        super().__init__(sys.executable, "-P", rigged_worker.__file__, argument)
+        launch = environment(values, is_supervised=False)
+        super().__init__(sys.executable, "-P", rigged_worker.__file__, **launch)
 
     def break_device(self):
         (self.controls / "fail").touch()

@@ -1,7 +1,5 @@
 """The real worker, except that files in a folder hold its steps back or break them."""
 
-import json
-import sys
 import time
 from pathlib import Path
 
@@ -27,13 +25,13 @@ def pad_steps():
 
 
 def main():
-    from octavo_api.process import importing, run_service
+    from octavo_api.process import importing, run_service, take_launch
 
     with importing():
         from gpu_worker.runner.runner import Runner
         from gpu_worker.service import lease
 
-    values = json.loads(sys.argv[1])["values"]
+    values = take_launch()["values"]
     # Before the servicer copies it.
     lease.TTL_SECONDS = values["ttl_seconds"] or lease.TTL_SECONDS
 

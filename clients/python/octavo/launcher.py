@@ -2,6 +2,7 @@
 
 import os
 import queue
+import secrets
 import signal
 import subprocess
 import sys
@@ -12,13 +13,18 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
-from octavo.client import Client
-from octavo_api import process
+from octavo.request import octavo_errors
+from octavo_api import process, tls
+from octavo_api.channels import Credentials, open_channel
+from octavo_api.gate import Gate
 from octavo_api.settings import GatewaySettings, HostSettings, LaunchSettings, gather, select
+from octavo_api.v1.executor_pb2 import GetStatusRequest
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
 _ROLES = {"gpu_worker": "worker", "scheduler_service": "scheduler", "octavo.gateway": "gateway"}
 _POLL_SECONDS = 0.02
@@ -48,11 +54,12 @@ class ServiceProcess:
         self.address: str | None = None
         self.has_ended = threading.Event()
         self._changes = changes or queue.Queue()
+        launch = process.environment(values, is_supervised=True)
         self.process = subprocess.Popen(
-            process.command(package, values, is_supervised=True),
+            process.command(package),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**(environment or {}), **os.environ},
+            env={**(environment or {}), **os.environ, **launch},
             text=True,
             # Ctrl-C then reaches only the launcher, which stops the services in order.
             start_new_session=True,
@@ -102,11 +109,15 @@ class LocalServer:
     Settings are those of `octavo serve`, such as `kv_blocks=64`. The port defaults to a free one,
     and without `state_dir` the adapters are kept only until the server closes. With
     `gateway=True`, or any setting of the gateway's, there is a gateway too, at `url`.
+
+    Whatever keys and TLS guard `address`, its owner can call `socket` with `credentials`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         values = {"port": 0, **gather(settings, {}, None)}
         launch = select(LaunchSettings, values)
+        has_gateway = values.get("gateway", any(f.name in values for f in fields(GatewaySettings)))
+        gate = _checked_gate(values, has_gateway)
         num_workers = launch.workers
         self._drain_seconds = select(HostSettings, values).drain_seconds
         self._changes: queue.Queue[ServiceProcess] = queue.Queue()
@@ -118,6 +129,10 @@ class LocalServer:
             folder = stack.enter_context(
                 tempfile.TemporaryDirectory(prefix="octavo-", dir=None if is_short else "/tmp")
             )
+            if not (gate.is_open or gate.settings.service_secret_file):
+                values["service_secret_file"] = _make_secret(folder)
+            self.socket = f"unix:{folder}/scheduler"
+            self.credentials = Credentials(api_key=Credentials.of_service(values).api_key)
             sockets = [f"unix:{folder}/worker-{index}" for index in range(num_workers)]
             self.workers: list[ServiceProcess] = []
             stack.callback(self._stop_workers)
@@ -128,12 +143,12 @@ class LocalServer:
                 )
                 self.workers.append(worker)
             # The gateway starts at once, and so cannot wait to learn the scheduler's port.
-            own = {"worker_address": sockets, "socket": f"unix:{folder}/scheduler"}
+            own = {"worker_address": sockets, "socket": self.socket}
             self.scheduler = ServiceProcess("scheduler_service", values | own, self._changes)
             stack.callback(self.scheduler.stop)
             self.gateway = None
-            if values.get("gateway", any(f.name in values for f in fields(GatewaySettings))):
-                own = _gateway_values(values) | {"server": own["socket"]}
+            if has_gateway:
+                own = _gateway_values(values) | {"server": self.socket}
                 self.gateway = ServiceProcess("octavo.gateway", own, self._changes)
                 stack.callback(self.gateway.stop)
             for worker in self.workers:
@@ -201,11 +216,29 @@ class LocalServer:
 
     def _wait_until_all_are_leased(self) -> None:
         """The scheduler is ready as soon as it has one."""
-        with Client(self.address) as client:
-            while not all(worker.is_live for worker in client.status().workers):
+        with open_channel(self.socket, self.credentials) as channel, octavo_errors():
+            stub = ExecutorStub(channel)
+            while not all(worker.is_live for worker in stub.GetStatus(GetStatusRequest()).workers):
                 for worker in self.workers:
                     worker.require_alive()
                 time.sleep(_POLL_SECONDS)
+
+
+def _checked_gate(values: dict[str, Any], has_gateway: bool) -> Gate:
+    """The services check the same, but each would report it, and after a model began to load."""
+    gate, host = Gate(values), select(HostSettings, values).host
+    if has_gateway:
+        gate.check_http_host(host)
+    gate.check_grpc_host(host)
+    tls.grpc_server(gate.settings, gate.mutual_tls.tls_client_ca)
+    return gate
+
+
+def _make_secret(folder: str) -> str:
+    """Only this user can enter the folder."""
+    path = Path(folder, "secret")
+    path.write_text(secrets.token_urlsafe(32))
+    return str(path)
 
 
 def _gateway_values(values: dict[str, Any]) -> dict[str, Any]:

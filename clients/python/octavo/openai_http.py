@@ -1,13 +1,14 @@
 """Calling a server that speaks OpenAI's API."""
 
 import json
-import os
 import resource
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 import aiohttp
 
+from octavo_api import tls
+from octavo_api.channels import Credentials
 from octavo_api.settings import SettingsError
 
 _CONNECT_SECONDS = 30
@@ -28,9 +29,19 @@ def root_url(url: str) -> str:
 def open_session(headers: dict[str, str] | None = None) -> aiohttp.ClientSession:
     """Not OPENAI_API_KEY, which would send a key that is meant for OpenAI to any server."""
     allow_more_files()
-    key = os.environ.get("OCTAVO_API_KEY", "").strip()
+    credentials = Credentials.from_environment()
+    key = credentials.api_key
+
+    async def name_server(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        if request.is_ssl():
+            request.server_hostname = credentials.tls_server_name
+        return await send(request)
+
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, ssl=tls.http_client(credentials)),
+        middlewares=[name_server] if credentials.tls_server_name else [],
         headers={**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})},
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         read_bufsize=_READ_BUFFER_BYTES,

@@ -10,6 +10,7 @@ from octavo.cli.flags import ServerFlag, with_settings
 from octavo.launcher import LocalServer
 from octavo.request import DEFAULT_SERVER
 from octavo_api import process
+from octavo_api.access_settings import KeySettings, MutualTlsSettings, ServiceAccessSettings
 from octavo_api.fleet_settings import FleetSettings, MemberSettings
 from octavo_api.settings import (
     DEFAULT_PORT,
@@ -24,6 +25,7 @@ from octavo_api.settings import (
 )
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
+_GRPC_ACCESS = (ServiceAccessSettings, MutualTlsSettings)
 
 
 @with_settings(
@@ -33,6 +35,8 @@ ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folde
     SchedulerSettings,
     GatewaySettings,
     RequestLogSettings,
+    KeySettings,
+    *_GRPC_ACCESS,
 )
 def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a scheduler, its workers and the HTTP gateway on this machine."""
@@ -48,19 +52,23 @@ def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
             raise
 
 
-@with_settings(ListenSettings, FleetSettings, SchedulerSettings, RequestLogSettings)
+@with_settings(
+    ListenSettings, FleetSettings, SchedulerSettings, RequestLogSettings, KeySettings, *_GRPC_ACCESS
+)
 def scheduler(*, settings: dict[str, Any]) -> None:
     """Start a scheduler, which leases workers and serves their model."""
     _become("scheduler_service", _durable(settings))
 
 
-@with_settings(ListenSettings, WorkerSettings, MemberSettings, TelemetrySettings)
+@with_settings(ListenSettings, WorkerSettings, MemberSettings, TelemetrySettings, *_GRPC_ACCESS)
 def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a worker, which loads a model and waits for a scheduler."""
     _become("gpu_worker", {**settings, "model": model})
 
 
-@with_settings(HostSettings, GatewaySettings, RequestLogSettings)
+@with_settings(
+    HostSettings, GatewaySettings, RequestLogSettings, KeySettings, ServiceAccessSettings
+)
 def gateway(server: ServerFlag = None, *, settings: dict[str, Any]) -> None:
     """Start a gateway, which serves the OpenAI API over HTTP for a scheduler."""
     _become("octavo.gateway", {**settings, "server": server or DEFAULT_SERVER})
@@ -73,4 +81,5 @@ def _durable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _become(package: str, values: dict[str, Any]) -> NoReturn:
-    os.execv(sys.executable, process.command(package, values, is_supervised=False))
+    environment = os.environ | process.environment(values, is_supervised=False)
+    os.execve(sys.executable, process.command(package), environment)

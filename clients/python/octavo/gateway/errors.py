@@ -6,12 +6,14 @@ from typing import Any
 import grpc
 
 from octavo_api.errors import OctavoError
+from octavo_api.gate import CallerRefusedError
 
 _Code = grpc.StatusCode
 _STATUSES = {
     _Code.INVALID_ARGUMENT: 400,
     _Code.FAILED_PRECONDITION: 400,
     _Code.RESOURCE_EXHAUSTED: 400,
+    _Code.PERMISSION_DENIED: 403,
     _Code.NOT_FOUND: 404,
     _Code.UNAVAILABLE: 503,
     _Code.DEADLINE_EXCEEDED: 504,
@@ -49,6 +51,8 @@ class ApiError(Exception):
         """`params` has the request's own names, by the start of a gRPC field's."""
         if error.code == _Code.RESOURCE_EXHAUSTED and not error.field:
             return cls.overloaded(error.message)
+        if isinstance(error, CallerRefusedError):
+            return cls(401, error.message, code="invalid_api_key")
         status = _STATUSES.get(error.code, 500)
         if not error.field:
             return cls(status, error.message)
@@ -62,6 +66,8 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
         return {"Retry-After": "1"} if self.status in (429, 503) else {}
 
     @property

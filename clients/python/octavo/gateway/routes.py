@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 from aiohttp import web
 
+from octavo.gateway.access import Handler, key_check, tenant_of
 from octavo.gateway.admission import Admission
 from octavo.gateway.chat import Chat
 from octavo.gateway.completions import Completions
@@ -23,19 +24,17 @@ from octavo.gateway.schemas import Json
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.telemetry import VISIT, Telemetry, Visit
 from octavo_api.errors import OctavoError
+from octavo_api.gate import Gate
 from octavo_api.open_bytes import open_bytes
 from octavo_api.process import wait_until
 from octavo_api.settings import GatewaySettings
 from octavo_api.v1.request_pb2 import GenerateRequest
 
-_TENANT_HEADER = "X-Octavo-Tenant"
 # A larger body is checked on a thread, so that streams go on.
 _QUICK_BYTES = 64 << 10
 _Code = grpc.StatusCode
 # How a scheduler refuses a name that is no adapter's, or could be none, or when adapters are off.
 _NO_SUCH_ADAPTER = (_Code.NOT_FOUND, _Code.INVALID_ARGUMENT, _Code.FAILED_PRECONDITION)
-
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +47,10 @@ class Routes:
         self._telemetry = Telemetry(lambda: admission.num_open, logs_requests)
         self._start_time = int(time.time())
 
-    def application(self) -> web.Application:
+    def application(self, gate: Gate) -> web.Application:
         app = web.Application(middlewares=[self._observe])
+        if gate.has_keys:
+            app.middlewares.append(key_check(gate))
         app.on_response_prepare.append(_name_response)
         app.router.add_post("/v1/completions", partial(self._complete, Completions))
         app.router.add_post("/v1/chat/completions", partial(self._complete, Chat))
@@ -65,7 +66,7 @@ class Routes:
         await wait_until(lambda: not self._admission.num_open, seconds)
 
     @web.middleware
-    async def _observe(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def _observe(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """A client that leaves cancels the handler, and nothing here may hide that from it."""
         visit = request[VISIT] = Visit(request)
         try:
@@ -104,9 +105,7 @@ class Routes:
     async def _answer(
         self, request: web.Request, endpoint: Endpoint, connection: Connection
     ) -> web.StreamResponse:
-        visit, tenant = request[VISIT], request.headers.get(_TENANT_HEADER, "")
-        if not tenant.isprintable():
-            raise ApiError.invalid(_TENANT_HEADER, "must be printable UTF-8 text")
+        visit, tenant = request[VISIT], tenant_of(request)
         visit.facts["request_id"] = endpoint.id
         messages = await endpoint.prepare(self._link)
         for index, message in enumerate(messages):
@@ -125,21 +124,24 @@ class Routes:
 
     async def _models(self, request: web.Request) -> web.Response:
         model = self._link.connection().model
-        names = dict.fromkeys([*model.names, *await self._adapter_names(model)])
+        names = dict.fromkeys([*model.names, *await self._adapter_names(request, model)])
         return web.json_response({"object": "list", "data": [self._card(model, n) for n in names]})
 
     async def _model(self, request: web.Request) -> web.Response:
         model, name = self._link.connection().model, request.match_info["model"]
         is_known = name in model.names or (
-            name.isprintable() and await self._adapter_names(model, name)
+            name.isprintable() and await self._adapter_names(request, model, name)
         )
         if not is_known:
             raise ApiError.no_model(name)
         return web.json_response(self._card(model, name))
 
-    async def _adapter_names(self, model: ServedModel, only: str = "") -> list[str]:
+    async def _adapter_names(
+        self, request: web.Request, model: ServedModel, only: str = ""
+    ) -> list[str]:
+        tenant = tenant_of(request)
         try:
-            return await self._link.adapter_names(only) if model.info.lora_modules else []
+            return await self._link.adapter_names(only, tenant) if model.info.lora_modules else []
         except OctavoError as error:
             if error.code in _NO_SUCH_ADAPTER:
                 return []

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import ssl
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,7 +13,9 @@ from aiohttp import web
 from octavo.gateway.link import Link
 from octavo.gateway.routes import Routes
 from octavo.openai_http import allow_more_files
+from octavo_api import tls
 from octavo_api.channels import Credentials
+from octavo_api.gate import Gate
 from octavo_api.process import announce_ready, drain_on_sigterm
 from octavo_api.settings import (
     DEFAULT_HTTP_PORT,
@@ -37,10 +40,13 @@ async def serve(values: Mapping[str, Any]) -> None:
     # Its messages quote malformed requests, and so prompts.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
     allow_more_files()
+    gate = Gate(values)
+    gate.check_http_host(host)
+    gate.warn_if_exposed(host)
     link = Link(values["server"], settings, Credentials.of_service(values))
     routes = Routes(link, settings, select(RequestLogSettings, values).log_requests)
     runner = web.AppRunner(
-        routes.application(),
+        routes.application(gate),
         handler_cancellation=True,
         shutdown_timeout=_SHUTDOWN_SECONDS,
         keepalive_timeout=_IDLE_SECONDS,
@@ -48,7 +54,7 @@ async def serve(values: Mapping[str, Any]) -> None:
         auto_decompress=False,
     )
     await runner.setup()
-    url = await _listen(runner, host, settings)
+    url = await _listen(runner, host, settings, tls.http_server(gate.settings))
     logger.info("listening on %s", url)
 
     drain_on_sigterm(partial(routes.drain, select(HostSettings, values).drain_seconds))
@@ -58,12 +64,14 @@ async def serve(values: Mapping[str, Any]) -> None:
         announce_ready(url)
 
     try:
-        await asyncio.gather(link.run(), report_ready())
+        await asyncio.gather(link.run(), gate.follow_keys(), report_ready())
     finally:
         await runner.cleanup()
 
 
-async def _listen(runner: web.AppRunner, host: str, settings: GatewaySettings) -> str:
+async def _listen(
+    runner: web.AppRunner, host: str, settings: GatewaySettings, context: ssl.SSLContext | None
+) -> str:
     port = DEFAULT_HTTP_PORT if settings.http_port is None else settings.http_port
     try:
         if host.startswith("unix:"):
@@ -78,5 +86,6 @@ async def _listen(runner: web.AppRunner, host: str, settings: GatewaySettings) -
             f"cannot listen on {join_address(host, port)}: {error.strerror}. "
             "Choose another with --http-port or --host."
         ) from None
-    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-    return f"http://{join_address(host, listener.getsockname()[1])}"
+    await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=context).start()
+    scheme = "https" if context else "http"
+    return f"{scheme}://{join_address(host, listener.getsockname()[1])}"
