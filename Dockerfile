@@ -23,6 +23,7 @@ RUN useradd --create-home --uid 1000 octavo \
     && install --directory --owner octavo --group octavo /cache /state
 USER octavo
 WORKDIR /home/octavo
+# With this host, a service starts only with credentials or OCTAVO_ALLOW_UNAUTHENTICATED=true.
 ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton OCTAVO_HOST=0.0.0.0 \
     OCTAVO_STATE_DIR=/state
 

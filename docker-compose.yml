@@ -2,12 +2,19 @@
 #   MODEL=HuggingFaceTB/SmolLM2-135M-Instruct docker compose up
 # On a GPU:
 #   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up
+# With API keys:
+#   docker compose -f docker-compose.yml -f deploy/compose.keys.yml up
 name: octavo
+
+# A container listens on all its addresses. Only this machine and this file's network reach them.
+x-open: &open
+  OCTAVO_ALLOW_UNAUTHENTICATED: "true"
 
 services:
   gateway:
     build: .
     command: ["gateway", "--server", "scheduler:50051"]
+    environment: *open
     ports:
       - "127.0.0.1:8000:8000"
     depends_on: [scheduler]
@@ -21,8 +28,9 @@ services:
   scheduler:
     build: .
     command: ["scheduler", "--worker-address", "worker:50061", "--redis", "redis://redis:6379"]
+    environment: *open
     ports:
-      # The API has no authentication, so only this machine may reach it.
+      # With no keys set, only this machine may reach it.
       - "127.0.0.1:50051:50051"
     # The scheduler waits for the worker by itself, and leases it again after a restart.
     depends_on: [worker, redis]
@@ -35,6 +43,7 @@ services:
     build: .
     command: ["worker", "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
     environment:
+      <<: *open
       # Taken from the shell, if it is set there. Gated and private models need it.
       HF_TOKEN:
       # A variable and not a flag, because the image's health check reads it too.

@@ -86,7 +86,8 @@ class Gate:
             problem = f"only a certificate for {self.mutual_tls.tls_service_identity} is accepted"
         elif not hashed:
             problem = (
-                f"no {wanted} was given: send `Authorization: Bearer KEY`, or set OCTAVO_API_KEY"
+                f"no {wanted} was given: send `Authorization: Bearer KEY`, which clients take "
+                "from OCTAVO_API_KEY and services from --service-secret-file"
             )
         raise CallerRefusedError(problem)
 
