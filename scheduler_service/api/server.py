@@ -20,7 +20,7 @@ from octavo_api.settings import (
     SchedulerSettings,
     select,
 )
-from octavo_api.transport import Listener, join_address
+from octavo_api.transport import Listener
 from octavo_api.v1 import executor_pb2_grpc
 from scheduler_service.api.servicer import ExecutorServicer
 from scheduler_service.fleet.fleet import Fleet
@@ -51,8 +51,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     library = AdapterLibrary(state_dir, settings.adapter_store_quota, fleet.adapter_capacity)
     metrics = Metrics(fleet.status)
     if settings.metrics_port is not None:
-        metrics_port = metrics.listen(listen.host, settings.metrics_port)
-        logger.info("metrics on http://%s/metrics", join_address(listen.host, metrics_port))
+        url = await metrics.listen(listen.host, settings.metrics_port, listener.gate)
+        logger.info("metrics on %s", url)
     telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
     intake = Intake(fleet, library, settings, telemetry)
     servicer = ExecutorServicer(fleet, intake, library, metrics)

@@ -19,9 +19,11 @@ def connect(
     """Also the adapter's name. For a model that starts here, it is registered first."""
     if model and server:
         raise SettingsError("give --model or --server (or OCTAVO_SERVER), not both")
+    credentials = None
     if model:
-        server = stack.enter_context(LocalServer(model, **settings)).address
-    client = stack.enter_context(Client(server or DEFAULT_SERVER))
+        local = stack.enter_context(LocalServer(model, **settings))
+        server, credentials = local.socket, local.credentials
+    client = stack.enter_context(Client(server or DEFAULT_SERVER, credentials=credentials))
     if model and adapter:
         adapter = client.add_adapter("adapter", adapter).name
     return client, adapter

@@ -59,7 +59,8 @@ class Executor:
             server = stack.enter_context(
                 LocalServer(model_path, **launch_settings(config, settings))
             )
-            self._open(server.address, config, "", stack)
+            self._open(server.socket, config, "", stack, server.credentials)
+            self.address = server.address
 
     @classmethod
     def connect(

@@ -74,10 +74,12 @@ class Link:
         request = pb.TokenizeRequest(prompt=prompt)
         return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
 
-    async def adapter_names(self, only: str = "") -> list[str]:
+    async def adapter_names(self, only: str = "", tenant: str | None = None) -> list[str]:
         """Of those that can be served."""
         names: list[str] = []
-        request = adapter_pb2.ListAdaptersRequest(name=only)
+        request = adapter_pb2.ListAdaptersRequest(
+            name=only, tenant=tenant or "", is_for_tenant=tenant is not None
+        )
         while True:
             page = await self._call(lambda s: s.ListAdapters(request, timeout=_CALL_SECONDS))
             names += [adapter.name for adapter in page.adapters if not adapter.problem]
