@@ -54,7 +54,7 @@ async def serve(values: Mapping[str, Any]) -> None:
         url = await metrics.listen(listen.host, settings.metrics_port, listener.gate)
         logger.info("metrics on %s", url)
     telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
-    intake = Intake(fleet, library, settings, telemetry)
+    intake = Intake(fleet, library, settings, telemetry, listener.tenant)
     servicer = ExecutorServicer(fleet, intake, library, metrics)
     executor_pb2_grpc.add_ExecutorServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from array import array
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ import grpc
 import numpy as np
 
 from octavo_api.errors import OctavoError
+from octavo_api.key_files import TenantRules
 from octavo_api.open_bytes import open_bytes
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import adapter_pb2, response_pb2
 from octavo_api.v1 import request_pb2 as pb
+from scheduler_service.batching.fairness import Share
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests import bounds, validation
@@ -66,6 +69,7 @@ class Intake:
         library: AdapterLibrary,
         settings: SchedulerSettings,
         observer: Observer,
+        rules_of: Callable[[str], TenantRules],
     ) -> None:
         # Set once the adapter folder is registered: until then no name is known to be unknown.
         self.adapters_known = asyncio.Event()
@@ -73,6 +77,8 @@ class Intake:
         self._library = library
         self._backend = backend
         self._observer = observer
+        self._rules_of = rules_of
+        self._num_open_by_tenant: Counter[str] = Counter()
         self.settings = settings
         self._entries: dict[Generation, _Entry] = {}
         self._by_name: dict[tuple[str, str], Generation] = {}
@@ -121,6 +127,10 @@ class Intake:
         if self._by_name.get(entry.name) is generation:
             del self._by_name[entry.name]
         self._unreserve(entry.num_bytes)
+        tenant = entry.name[0]
+        self._num_open_by_tenant[tenant] -= 1
+        if not self._num_open_by_tenant[tenant]:
+            del self._num_open_by_tenant[tenant]
         if entry.adapter:
             self._library.release(entry.adapter)
 
@@ -155,7 +165,13 @@ class Intake:
         elif entry.name in self._by_name:
             message = f"request_id: the tenant has an open request {request.request_id!r}"
             raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
+        limit = self._rules_of(request.tenant).max_open_requests
+        # A relayed request was counted where it came in.
+        if limit and self._num_open_by_tenant[request.tenant] >= limit and not request.is_relayed:
+            message = f"the tenant is at its max_open_requests of {limit}. Try again later."
+            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self._reserve(entry.num_bytes)
+        self._num_open_by_tenant[request.tenant] += 1
         return entry
 
     async def _prepare(
@@ -165,10 +181,12 @@ class Intake:
             lora = request.lora
             name = str(lora.task_id) if lora.HasField("task_id") else lora.name
             await self.adapters_known.wait()
-            if lora.files:
+            digest = request.resume.origin.adapter_digest
+            # Added again, a resumed request's files could undo a later registration.
+            if lora.files and not digest:
                 entry.adapter = await self._library.add(name, _each_file(lora))
             else:
-                entry.adapter = await self._library.acquire(name)
+                entry.adapter = await self._library.acquire(name, request.tenant, digest)
         if request.prompt.HasField("token_ids"):
             return _given_ids(request.prompt)
         return await self._encode(request.prompt, model)
@@ -195,6 +213,7 @@ class Intake:
             adapter, has_reuse = self._entries[generation].adapter, self.settings.block_reuse
             num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
             order = make_order(request, token_ids, max_len, adapter, model, has_reuse, num_public)
+            order.first.share = Share(request.tenant, self._rules_of(request.tenant).weight)
             self._backend.submit(generation, order)
         except OctavoError as error:
             generation.fail(error)
