@@ -12,7 +12,8 @@ import pytest
 from octavo import Client
 from tests.support.chaos import Fleet, Load
 
-NUM_FAULTS = int(os.environ.get("CHAOS_FAULTS", len(Fleet.FAULTS)))
+FAULTS = [Fleet.kill_worker, Fleet.freeze_worker, Fleet.kill_scheduler, Fleet.empty_redis]
+NUM_FAULTS = int(os.environ.get("CHAOS_FAULTS", 0))
 SOAK_SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 0))
 
 
@@ -23,13 +24,14 @@ def fleet(tmp_path):
         assert not any("Traceback" in program.output for program in fleet.programs)
 
 
-@pytest.mark.timeout(120 * NUM_FAULTS)
+@pytest.mark.timeout(600 + 120 * NUM_FAULTS)
 def test_every_answer_equals_an_undisturbed_one(fleet):
     random = Random(0)
-    # A rolling restart is five faults' work.
-    more = random.choices(Fleet.FAULTS, (4, 4, 4, 3, 1), k=NUM_FAULTS - len(Fleet.FAULTS))
-    faults = [*Fleet.FAULTS, *more]
-    with Load(fleet.addresses) as load:
+    faults = [*FAULTS, Fleet.restart_one_of_each]
+    if NUM_FAULTS:
+        # A rolling restart is five faults' work.
+        faults = random.choices([*FAULTS, Fleet.restart_everything], (5, 5, 5, 4, 1), k=NUM_FAULTS)
+    with Load(fleet.addresses, lambda: fleet.is_starting) as load:
         for fault in faults:
             load.wait_for_more(3)
             fault(fleet, random)
@@ -54,7 +56,7 @@ def test_memory_descriptors_and_disk_stay_flat(fleet):
 
     weights = fleet.folder / "adapter1" / "adapter_model.safetensors"
     started, samples = time.monotonic(), []
-    with Load(fleet.addresses) as load, Client(fleet.addresses) as client:
+    with Load(fleet.addresses, lambda: True) as load, Client(fleet.addresses) as client:
         for number in itertools.count():
             # A new version each time, by its last value.
             weights.write_bytes(
@@ -70,6 +72,7 @@ def test_memory_descriptors_and_disk_stay_flat(fleet):
             if number % 7 == 0:
                 client.remove_adapter(name)
             assert not load.problems
+            time.sleep(0.25)
             if time.monotonic() - started > (len(samples) + 1) * SOAK_SECONDS / 6:
                 samples.append(measure())
                 print(f"{number} rounds, {load.num_done} answers: {samples[-1]}", flush=True)

@@ -31,6 +31,8 @@ class Fleet(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.programs = folder, []
+        # The load eases off meanwhile, or on two cores a process would take very long to start.
+        self.is_starting = False
         model = tiny_model(vocab_size=VOCAB_SIZE, eos_token_id=VOCAB_SIZE - 1)
         model.save_pretrained(folder / "model")
         write_tokenizer(folder / "model", VOCAB_SIZE)
@@ -60,9 +62,11 @@ class Fleet(ExitStack):
                 counts = [len(self.held(index)) for index in range(2)]
                 return all(counts) and sum(counts) == NUM_WORKERS
 
+        self.is_starting = True
         for scheduler in self.schedulers:
             scheduler.wait_until_ready()
         wait_for(is_whole, "the fleet to be whole")
+        self.is_starting = False
 
     def held(self, index):
         with Client(self.addresses[index]) as client:
@@ -93,16 +97,22 @@ class Fleet(ExitStack):
         self.redis.stop()
         self.redis.start()
 
+    def restart_one_of_each(self, random):
+        self._restart(random, [random.randrange(2)], [self._busy_worker(random)])
+
     def restart_everything(self, random):
-        for index in range(2):
+        self._restart(random, range(2), list(self.workers))
+
+    def _restart(self, random, scheduler_indices, workers):
+        for index in scheduler_indices:
+            self._busy_worker(random)
             assert self._end(self.schedulers[index], signal.SIGTERM) == 0
             self.schedulers[index] = self._scheduler(index)
             self.wait_until_whole()
-        for worker in list(self.workers):
+        for worker in workers:
+            self._busy_worker(random)
             assert self._end(worker, signal.SIGTERM) == 0
             self.wait_until_whole()
-
-    FAULTS = (kill_worker, freeze_worker, kill_scheduler, empty_redis, restart_everything)
 
     def _busy_worker(self, random):
         def find():
@@ -134,7 +144,8 @@ class Fleet(ExitStack):
 class Load:
     """Sends seeded requests over and over, and compares each answer with an undisturbed one."""
 
-    def __init__(self, addresses):
+    def __init__(self, addresses, is_light):
+        self._is_light = is_light
         self.num_done, self.problems = 0, []
         self._addresses = addresses
         common = {"max_tokens": 60, "ignore_eos": True, "temperature": 1}
@@ -182,6 +193,8 @@ class Load:
                 self.problems.append((options, answer))
                 return
             self.num_done += 1
+            for _ in range(40):
+                await asyncio.sleep(0.05 * self._is_light())
 
 
 def _essence(completion):

@@ -23,8 +23,8 @@ def expected_tokens(prompt, count, seed=0):
 
 class Scheduler:
     def __init__(self, stack, **values):
-        command = process.command("scheduler_service", {"port": 0, **values}, is_supervised=False)
-        self.program = stack.enter_context(Program(*command))
+        launch = process.environment({"port": 0, **values}, is_supervised=False)
+        self.program = stack.enter_context(Program(*process.command("scheduler_service"), **launch))
         self._stack, self._client = stack, None
 
     @property
