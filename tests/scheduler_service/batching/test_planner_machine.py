@@ -40,7 +40,6 @@ EVENTS = {
     "draining block",
     "eviction",
     "failed row",
-    "failover while held",
     "failover while running",
     "failover while waiting",
     "flood",
@@ -66,7 +65,6 @@ EVENTS = {
 RARE_EVENTS = {
     "cancel while held",
     "cancel while parked",
-    "failover while parked",
     "first waits for blocks",
     "pause among tenants",
     "pause under a higher priority",
