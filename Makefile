@@ -12,13 +12,13 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/octavo_api/v1/*.pr
 generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: serve test redis clients lint protos check-protos check-install
+.PHONY: serve test redis clients helm lint protos check-protos check-install
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
 
-test: $(VENV)/.installed-dev redis clients
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
+test: $(VENV)/.installed-dev redis clients helm
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The tests find a redis-server in the venv or on the PATH. Only root gets the system's package.
 redis: | $(BIN)/python
@@ -43,6 +43,12 @@ clients:
 	else echo "No npm, so no Node client."; fi
 	@if command -v grpc_cpp_plugin >/dev/null; then $(MAKE) -s -C clients/cpp; \
 	else echo "No C++ client: clients/cpp/Makefile names the packages that it needs."; fi
+
+# The chart's tests are skipped without it.
+helm:
+	@test -x .tools/bin/helm || command -v helm >/dev/null || \
+		micromamba create -y -q -p '$(abspath .tools)' --override-channels -c conda-forge \
+			kubernetes-helm || echo "No helm, and no micromamba to install it."
 
 lint: $(VENV)/.installed-dev check-protos
 	$(BIN)/ruff check .

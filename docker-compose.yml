@@ -1,5 +1,7 @@
 # A gateway, a scheduler, a worker and Redis, on the CPU:
 #   MODEL=HuggingFaceTB/SmolLM2-135M-Instruct docker compose up
+# With more workers:
+#   docker compose up --scale worker=3
 # On a GPU:
 #   docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up
 # With API keys:
@@ -23,25 +25,28 @@ services:
       interval: 10s
       start_period: 30m
     init: true
+    stop_grace_period: 30s
     restart: on-failure
 
   scheduler:
     build: .
-    command: ["scheduler", "--worker-address", "worker:50061", "--redis", "redis://redis:6379"]
+    command: ["scheduler", "--redis", "redis://redis:6379"]
     environment: *open
     ports:
       # With no keys set, only this machine may reach it.
       - "127.0.0.1:50051:50051"
-    # The scheduler waits for the worker by itself, and leases it again after a restart.
-    depends_on: [worker, redis]
+    # It finds the workers through Redis, however many there are.
+    depends_on: [redis]
     volumes:
       - state:/state
     init: true
+    stop_grace_period: 30s
     restart: on-failure
 
   worker:
     build: .
-    command: ["worker", "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+    command: ["worker", "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", "--redis", "redis://redis:6379"]
+    depends_on: [redis]
     environment:
       <<: *open
       # Taken from the shell, if it is set there. Gated and private models need it.
@@ -51,14 +56,18 @@ services:
     volumes:
       - model-cache:/cache
     init: true
+    stop_grace_period: 30s
     # A worker exits after a CUDA error.
     restart: on-failure
 
-  # It holds KV events, which a scheduler writes again after a loss, so nothing is saved.
+  # It holds adverts and KV events, which the services write again after a loss, so nothing is saved.
   # It has no password, and so no port outside this file's network.
   redis:
     image: redis:7-alpine
     command: ["redis-server", "--save", "", "--appendonly", "no"]
+    healthcheck:
+      test: ["CMD", "redis-cli", "ping"]
+      interval: 10s
     restart: on-failure
 
 volumes:

@@ -21,7 +21,12 @@ def private_state(tmp_path_factory):
         yield
 
 
+# They go first, so that no process is left alone with one at the end.
+_SLOWEST_FILES = ("test_parity.py", "test_chaos.py", "test_adapter_parity.py")
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in _SLOWEST_FILES)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

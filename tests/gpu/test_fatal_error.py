@@ -33,7 +33,8 @@ def test_a_cuda_error_ends_the_worker_and_fails_its_requests(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", WORKER], env=env, **pipes) as worker:
         addresses = worker.stdout.readline().split()[1:]
-        scheduler = ServiceProcess("scheduler_service", {"port": 0, "worker_address": addresses})
+        settings = {"port": 0, "worker_address": addresses, "worker_wait_seconds": 0.0}
+        scheduler = ServiceProcess("scheduler_service", settings)
         try:
             with Client(scheduler.wait_until_ready()) as client, pytest.raises(OctavoError) as lost:
                 client.generate([5, 6, 7], max_tokens=20, ignore_eos=True, timeout=60)

@@ -18,10 +18,10 @@ each_signal = pytest.mark.parametrize(
 
 
 @contextmanager
-def serving(model):
+def serving(model, *flags):
     """Yields the launcher and its services as soon as they exist."""
     command = ("serve", model, "--device", "cpu", "--kv-blocks", 4096, "--port", 0)
-    with Program(*OCTAVO, *command) as program:
+    with Program(*OCTAVO, *command, "--drain-seconds", 0.3, *flags) as program:
 
         def services():
             children = psutil.Process(program.process.pid).children()
@@ -61,7 +61,7 @@ def test_a_signal_during_start_up(plain_model, number, after):
 
 
 def test_the_death_of_the_only_worker(plain_model):
-    with serving(plain_model) as (program, children):
+    with serving(plain_model, "--no-restart-workers") as (program, children):
         address_of(program, plain_model)
         (worker,) = (child for child in children if "gpu_worker" in child.cmdline())
         worker.kill()

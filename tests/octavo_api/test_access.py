@@ -6,14 +6,13 @@ from pathlib import Path
 
 import grpc
 import pytest
-import yaml
 
 from octavo import LocalServer
 from octavo_api import process
 from octavo_api.channels import Credentials, open_channel
 from octavo_api.gate import Gate
 from octavo_api.key_files import Right, TenantRules
-from octavo_api.settings import SettingsError, gather
+from octavo_api.settings import SettingsError
 from octavo_api.transport import Listener
 from octavo_api.v1.executor_pb2 import CancelRequest
 from tests.support.access import make_certificate
@@ -208,12 +207,3 @@ def test_keys_do_not_let_a_worker_listen_wider(keys):
 def test_a_gateway_does_not_lend_its_secret_by_accident(secret):
     with pytest.raises(SettingsError, match="lend a service's rights"):
         LocalServer("unused", gateway=True, **secret)
-
-
-def test_the_compose_services_may_listen_as_their_image_does():
-    compose = yaml.safe_load((Path(__file__).parents[2] / "docker-compose.yml").read_text())
-    for name in ("gateway", "scheduler", "worker"):
-        variables = {
-            key: text or "" for key, text in compose["services"][name]["environment"].items()
-        }
-        assert gather({}, variables, None)["allow_unauthenticated"]

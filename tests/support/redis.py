@@ -22,7 +22,7 @@ PASSWORD = "s3cret/p@ss"
 
 
 @functools.cache
-def _has_docker():
+def has_docker():
     with suppress(docker.errors.DockerException, OSError), closing(docker.from_env(timeout=5)) as c:
         return c.ping()
     return False
@@ -75,7 +75,7 @@ class RedisServer:
         self.client = redis.Redis.from_url(self.url, socket_timeout=60)
 
     def start(self):
-        kind = _Container if _has_docker() else _Process
+        kind = _Container if has_docker() else _Process
         self._running = kind(self._flags, self._port, self._folder)
         wait_for(self._answers, "Redis to start")
         return self
