@@ -34,6 +34,7 @@ class Directory:
         members: Members,
         catalog: Catalog,
         on_peers: Callable[[list[Advert]], None],
+        can_serve: Callable[[], bool],
     ) -> None:
         self.strangers: dict[str, str] = {}  # schedulers of other models, with how they differ
         self._board = board
@@ -41,6 +42,7 @@ class Directory:
         self._members = members
         self._catalog = catalog
         self._on_peers = on_peers
+        self._can_serve = can_serve
         # Each is kept until it would have expired, so that an emptied Redis changes nothing.
         self._seen: dict[tuple[str, str], tuple[Advert, float]] = {}
         self._rounds_astray: dict[str, int] = {}
@@ -118,18 +120,20 @@ class Directory:
         peers = [_as_seen_from_here(peer) for peer in peers]
         owners = share_out([self._advert(), *peers]) if is_current else {}
         holders = {worker.address: peer.address for peer in peers for worker in peer.workers}
+        # With nowhere to send a request, it does not wait for a dead peer's advert to expire.
+        wants_all = not (is_current and peers and self._can_serve())
         astray, self._rounds_astray = self._rounds_astray, {}
         for address, member in self._members.all.items():
             member.holder = holders.get(address, "")
             is_ours = owners.get(address, self._own.name) == self._own.name
             # One that has yet to be checked may be another's share.
-            member.is_wanted = is_ours and (address in owners or not peers or not is_current)
+            member.is_wanted = wants_all or (is_ours and address in owners)
             engine = member.engine
             if is_ours or member.holder or (engine and engine.is_draining):
                 continue
             self._rounds_astray[address] = num_rounds = astray.get(address, 0) + 1
             if not engine:
-                member.is_wanted = num_rounds >= _ROUNDS_TO_CLAIM
+                member.is_wanted |= num_rounds >= _ROUNDS_TO_CLAIM
             elif num_rounds >= _ROUNDS_TO_GIVE_UP:
                 logger.info("giving worker %s to scheduler %s", address, owners[address])
                 engine.is_draining = True

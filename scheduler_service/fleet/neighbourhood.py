@@ -43,7 +43,9 @@ class Neighbourhood:
     ) -> None:
         url, prefix = settings.redis or "", settings.redis_prefix
         board = Noticeboard(url, prefix, logger)
-        self.directory = Directory(board, own, members, catalog, self._hear)
+        self.directory = Directory(
+            board, own, members, catalog, self._hear, lambda: dispatcher.is_live
+        )
         self._events = RedisEvents(url, prefix)
         self._credentials = credentials
         self._dispatcher = dispatcher

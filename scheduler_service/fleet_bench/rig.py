@@ -92,7 +92,8 @@ async def start_rig(
         values = {"port": 0, "routing": routing, "worker_address": [w.address for w in workers]}
         pipe = asyncio.subprocess.PIPE
         scheduler = await asyncio.create_subprocess_exec(
-            *process.command("scheduler_service", values, is_supervised=True),
+            *process.command("scheduler_service"),
+ env=os.environ | process.environment(values, is_supervised=True),
             stdin=pipe,
             stdout=pipe,
             stderr=asyncio.subprocess.STDOUT,

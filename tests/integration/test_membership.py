@@ -48,9 +48,7 @@ def test_schedulers_share_the_workers_and_outlive_redis_and_each_other(fleet):
 
 
 def test_strangers_are_named_and_never_used_and_a_worker_that_left_is_forgotten(fleet):
-    leaver = fleet.add_worker()
-    scheduler = fleet.add_scheduler()
-    wait_for(scheduler.held, "a worker")
+    stayer, leaver = fleet.add_worker(), fleet.add_worker()
     strangers = {
         "weights": fleet.add_worker(model_digest=b"other"),
         "tokenizer": fleet.add_worker(tokenizer_digest=b"other"),
@@ -58,14 +56,15 @@ def test_strangers_are_named_and_never_used_and_a_worker_that_left_is_forgotten(
         "block size 32, not 16": fleet.add_worker(tokens_per_block=32),
     }
     foreign = fleet.add_scheduler(worker_address=[strangers["weights"].address])
-    joiner = fleet.add_worker()
+    scheduler = fleet.add_scheduler(worker_address=[stayer.address])
+    wait_for(lambda: len(scheduler.held()) == 2, "the workers that match")
     fleet.stop_worker(leaver)
 
     for difference, worker in strangers.items():
         assert difference in scheduler.program.wait_for_line(f"worker {worker.address}: its ")
     assert "weights" in scheduler.program.wait_for_line(f"{foreign.address} is no peer")
     scheduler.program.wait_for_line(f"worker {leaver.address} has left")
-    assert scheduler.held() == {joiner.address}
+    assert scheduler.held() == {stayer.address}
     assert foreign.held() == {strangers["weights"].address}
     assert [worker.num_leases for worker in strangers.values()] == [1, 0, 0, 0]
     assert_serves(scheduler)

@@ -6,10 +6,12 @@ import signal
 import grpc
 import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM
 
 from octavo import AsyncClient, Completion, OctavoError
 from tests.support.fleets import SimulatedFleet, expected_tokens
 from tests.support.programs import start_worker
+from tests.support.served_adapters import OPTIONS, PROMPT, make_sample
 from tests.support.serving import random_prompts, wait_for, wait_until_idle
 
 SAMPLED = {"temperature": 1.0, "seed": 7, "ignore_eos": True}
@@ -23,7 +25,8 @@ def pair(chat_model, tmp_path_factory):
         fleet.enter_context(
             start_worker(chat_model, "--redis", fleet.redis.url, "--kv-blocks", 512)
         )
-        both = [fleet.add_scheduler(), fleet.add_scheduler()]
+        store = str(tmp_path_factory.mktemp("store"))
+        both = [fleet.add_scheduler(state_dir=store) for _ in range(2)]
         front, holder = sorted(both, key=lambda scheduler: len(scheduler.held()))
         front.wait_for_peer_workers(1)
         # The two must do without it from here on.
@@ -56,6 +59,15 @@ def test_a_relayed_answer_is_the_peers_own(pair, prompt, options):
     np.testing.assert_array_equal(streamed.generation_logits, expected.generation_logits)
     np.testing.assert_array_equal(streamed.context_logits, expected.context_logits)
     assert front.num_relayed() == before + 2
+
+
+def test_an_adapter_registered_where_there_is_no_worker_is_served(pair, chat_model, tmp_path):
+    front, holder = pair
+    sample = make_sample(tmp_path, AutoModelForCausalLM.from_pretrained(chat_model), 0)
+    front.client.add_adapter("tuned", sample.folder)
+    relayed = front.client.generate(PROMPT, adapter="tuned", **OPTIONS)
+    assert relayed.token_ids == holder.client.generate(PROMPT, adapter="tuned", **OPTIONS).token_ids
+    assert relayed.logprobs != front.client.generate(PROMPT, **OPTIONS).logprobs
 
 
 def test_callbacks_errors_and_endings_cross_a_relay(pair):
