@@ -93,7 +93,7 @@ async def start_rig(
         pipe = asyncio.subprocess.PIPE
         scheduler = await asyncio.create_subprocess_exec(
             *process.command("scheduler_service"),
- env=os.environ | process.environment(values, is_supervised=True),
+            env=os.environ | process.environment(values, is_supervised=True),
             stdin=pipe,
             stdout=pipe,
             stderr=asyncio.subprocess.STDOUT,
