@@ -2,8 +2,8 @@
 
 import pytest
 
+from octavo.cli.status import status
 from tests.support.fleets import SimulatedFleet, expected_tokens
-from tests.support.programs import run_octavo
 from tests.support.serving import wait_for
 
 
@@ -47,7 +47,7 @@ def test_schedulers_share_the_workers_and_outlive_redis_and_each_other(fleet):
     assert_serves(first)
 
 
-def test_strangers_are_named_and_never_used_and_a_worker_that_left_is_forgotten(fleet):
+def test_strangers_are_named_and_never_used_and_a_worker_that_left_is_forgotten(fleet, capsys):
     stayer, leaver = fleet.add_worker(), fleet.add_worker()
     strangers = {
         "weights": fleet.add_worker(model_digest=b"other"),
@@ -68,7 +68,8 @@ def test_strangers_are_named_and_never_used_and_a_worker_that_left_is_forgotten(
     assert foreign.held() == {strangers["weights"].address}
     assert [worker.num_leases for worker in strangers.values()] == [1, 0, 0, 0]
     assert_serves(scheduler)
-    shown = run_octavo("status", "--server", scheduler.address).stdout
+    status(server=scheduler.address)
+    shown = capsys.readouterr().out
     assert all(difference in shown for difference in strangers)
     assert f"Scheduler {foreign.address}: its model" in shown
     assert leaver.address not in shown
