@@ -22,6 +22,7 @@ from octavo_api.settings import SchedulerSettings, WorkerSettings
 _PARTS = {
     "kernels": ("octavo_kernels.bench", {"as_json", "only", "device", "config"}),
     "planner": ("scheduler_service.bench", {"as_json", "only"}),
+    "fleet": ("scheduler_service.fleet_bench", {"as_json", "only"}),
 }
 
 _Names = Annotated[
@@ -73,7 +74,7 @@ _Only = Annotated[
     list[str] | None,
     typer.Option(
         metavar="TEXT",
-        help="With kernels or planner: the rows whose names hold this text; repeatable.",
+        help="With kernels, planner or fleet: the rows whose names hold this text; repeatable.",
     ),
 ]
 
@@ -103,7 +104,7 @@ def bench(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Time workloads through the real services, or the kernels or the planner alone."""
+    """Time workloads through the real services, or the kernels, the planner or a scheduler alone."""
     names = names or []
     if part := next((name for name in names if name in _PARTS), None):
         _require_alone(part, context)
@@ -112,7 +113,7 @@ def bench(
             flags.append(f"--device={settings['device']}")
         raise typer.Exit(_run_part(part, flags))
     if only:
-        raise BenchError("--only is for `octavo bench kernels` and `octavo bench planner`")
+        raise BenchError("--only is for `octavo bench kernels`, `planner` and `fleet`")
     if url and server:
         raise BenchError("give --url or --server (or OCTAVO_SERVER), not both")
     if model and server:

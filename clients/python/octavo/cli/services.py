@@ -11,7 +11,7 @@ from octavo.launcher import LocalServer
 from octavo.request import DEFAULT_SERVER
 from octavo_api import process
 from octavo_api.access_settings import KeySettings, MutualTlsSettings, ServiceAccessSettings
-from octavo_api.fleet_settings import FleetSettings, MemberSettings
+from octavo_api.fleet_settings import FleetSettings, MemberSettings, RoutingSettings
 from octavo_api.settings import (
     DEFAULT_PORT,
     GatewaySettings,
@@ -33,6 +33,7 @@ _GRPC_ACCESS = (ServiceAccessSettings, MutualTlsSettings)
     LaunchSettings,
     WorkerSettings,
     SchedulerSettings,
+    RoutingSettings,
     GatewaySettings,
     RequestLogSettings,
     KeySettings,
