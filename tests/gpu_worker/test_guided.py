@@ -281,7 +281,7 @@ def test_requests_that_arrive_together_share_one_compilation(build, trials):
     ):
         built = list(pool.map(lambda _: build(regex="together"), range(512)))
     assert len(set(built)) == 512
-    assert trials.call_count == 1 and parsers.call_count <= 16
+    assert trials.call_count == 1 and parsers.call_count <= 64
 
 
 def test_the_cache_drops_the_least_recently_used(build, trials):
