@@ -38,6 +38,7 @@ KEYS = f"""
 keys = ["{ANN}"]
 [tenants.bob]
 keys = ["sha256:{hashlib.sha256(BOB.encode()).hexdigest()}"]
+max_open_requests = 1
 [tenants.ops]
 monitor_keys = ["{WATCHER}"]
 admin_keys = ["{ADMIN}"]
@@ -203,6 +204,24 @@ def test_a_key_fixes_the_tenant(server):
             assert (error.code, error.field) == (Code.PERMISSION_DENIED, "tenant")
             assert admin.cancel("mine", tenant="ann")
         assert not bob.cancel("mine", tenant="bob")
+
+
+def test_a_tenants_full_queue_refuses_only_that_tenant(server):
+    with server.client(ANN) as ann, server.client(BOB) as bob:
+        with closing(bob.stream([5], ignore_eos=True, request_id="only")) as stream:
+            next(stream)
+            error = refusal(lambda: bob.generate([5], max_tokens=1))
+            assert error.code == Code.RESOURCE_EXHAUSTED and "tenant" in error.message
+            assert server.status(BOB, "/v1/completions", COMPLETION) == 429
+            assert ann.generate([5], max_tokens=1).token_ids
+            assert bob.cancel("only") and list(stream)
+        assert bob.generate([5], max_tokens=1).token_ids
+
+
+def test_an_adapter_serves_only_its_tenants(server, adapter):
+    with server.client(ANN) as ann, server.client(BOB) as bob:
+        assert ann.generate([5], max_tokens=1, adapter="anns").token_ids
+        assert refusal(lambda: bob.generate([5], adapter="anns")).code == Code.NOT_FOUND
 
 
 def test_a_multiplexed_start_gets_the_keys_tenant(server):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import grpc
 import psutil
@@ -62,15 +62,12 @@ def test_each_of_two_workers_gets_the_weights_and_again_after_a_restart(
 
     def assert_both_serve(sample):
         first = sample.assert_served_as(client, "a")
-        # An endless request keeps that worker busy, so the next goes to the other.
-        with closing(client.stream([5], ignore_eos=True)) as endless:
-            next(endless)
-            second = sample.assert_served_as(client, "a")
+        second = sample.assert_served_as(client, "a")
         wait_until_idle(scheduler.wait_until_ready())
         assert [worker.is_on_device for worker in listed(client)["a"].residency] == [True, True]
-        return [first.usage.num_cached_tokens, second.usage.num_cached_tokens]
+        return sorted([first.usage.num_cached_tokens, second.usage.num_cached_tokens])
 
-    flags = ("--worker-address", f"127.0.0.1:{port}")
+    flags = ("--worker-address", f"127.0.0.1:{port}", "--routing", "round-robin")
     with serving(worker_address, tmp_path, *flags) as (scheduler, client):
         with start_worker(plain_model, "--kv-blocks", 4096, port=port):
             wait_for_workers(2)
@@ -81,7 +78,7 @@ def test_each_of_two_workers_gets_the_weights_and_again_after_a_restart(
         with start_worker(plain_model, "--kv-blocks", 4096, port=port):
             wait_for_workers(2)
             assert len(listed(client)["a"].residency) == 1
-            assert assert_both_serve(samples[1]) == [16, 0]
+            assert assert_both_serve(samples[1]) == [0, 16]
 
 
 def test_a_kill_during_a_registration_leaves_the_store_as_it_was(worker_address, samples, tmp_path):

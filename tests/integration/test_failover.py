@@ -13,7 +13,8 @@ from octavo.request import build_request
 from octavo_api.columns import pack_ints
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.request_pb2 import Resume, ResumedSequence
-from tests.support.checkpoints import save_tiny
+from tests.support.adapters import save_peft
+from tests.support.checkpoints import save_tiny, tiny_model
 from tests.support.http import openai_client
 from tests.support.programs import OCTAVO, Program, bound_socket, start_scheduler, start_worker
 from tests.support.proxy import Proxy
@@ -143,10 +144,31 @@ def test_the_gateway_resumes_its_streams(services):
         asked |= {"model": client.models.list().data[0].id, "extra_body": {"ignore_eos": True}}
         expected = [choice.text for choice in client.completions.create(**asked).choices]
         services.outer.max_bytes, texts = 2000, ["", ""]
-        for chunk in client.completions.create(**asked, stream=True):
+        chunks = client.completions.create(**asked, stream=True)
+        # It has to drain, too.
+        gateway.process.terminate()
+        for chunk in chunks:
             for choice in chunk.choices:
                 texts[choice.index] += choice.text
+        assert gateway.wait() == 0
     assert texts == expected and services.outer.num_cuts
+
+
+def test_a_stream_resumes_on_the_adapter_that_it_began_with(services, tmp_path):
+    model = tiny_model(vocab_size=1500)
+    for seed in range(2):
+        save_peft(tmp_path / str(seed), model, seed, target_modules="all-linear")
+    options = SAMPLED | {"adapter": "a", "max_tokens": 300}
+    services.client.add_adapter("a", tmp_path / "0")
+    expected = services.client.generate(PROMPT, **options)
+    with Client(services.outer.address, resume_seconds=30) as client:
+        services.outer.max_bytes, services.outer.max_cuts = 1000, 1
+        stream = client.stream(PROMPT, **options)
+        first = next(stream)
+        services.client.add_adapter("a", tmp_path / "1")
+        assert_same(Completion.join([first, *stream]), expected)
+    assert services.outer.num_cuts == 1
+    assert services.client.generate(PROMPT, **options).token_ids != expected.token_ids
 
 
 def resumed(services, request, **fields):

@@ -105,6 +105,18 @@ def test_a_worker_outlives_its_scheduler(plain_model):
                 assert [error.code for error in errors] == [grpc.StatusCode.UNAVAILABLE] * 3
                 assert scheduler.wait() == (0 if ending == "terminate" else -9)
                 assert "Traceback" not in scheduler.output
+
+        with start_scheduler(worker_address) as scheduler:
+            address = scheduler.wait_until_ready()
+            with Client(address) as client:
+                stream = client.stream([5], request_id="last", ignore_eos=True)
+                next(stream)
+                scheduler.process.terminate()
+                wait_for(lambda: health(address) == "NOT_SERVING", "the drain")
+                with pytest.raises(OctavoError, match="shutting down"):
+                    client.generate([5], **SHORT)
+                assert client.cancel("last") and list(stream)[-1].usage
+            assert scheduler.wait() == 0
         assert health(worker_address) == "SERVING"
         assert "Traceback" not in worker.output
 
