@@ -104,7 +104,7 @@ def bench(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Time workloads through the real services, or the kernels, the planner or a scheduler alone."""
+    """Time workloads through the real services, or the kernels, planner or scheduler alone."""
     names = names or []
     if part := next((name for name in names if name in _PARTS), None):
         _require_alone(part, context)
