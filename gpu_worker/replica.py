@@ -136,6 +136,7 @@ def _read_model(
     return spec, worker_pb2.GetInfoResponse(
         protocol_version=WORKER_PROTOCOL_VERSION,
         model=name,
+        role=settings.role,
         architecture=architecture,
         dtype=_choose_dtype(settings.dtype, config, device),
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "CPU",

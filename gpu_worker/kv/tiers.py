@@ -16,7 +16,7 @@ from gpu_worker.kv.stored_blocks import StoredBlocks
 from octavo_api.process import StartupError
 from octavo_api.settings import KvPoolSettings
 
-_CONNECTOR_HOST_BYTES = 1 << 30
+_DEFAULT_HOST_BYTES = 1 << 30
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +27,11 @@ class TierPlan:
     def __init__(self, settings: KvPoolSettings) -> None:
         self._flag = "--kv-store-dir" if settings.kv_store_dir else "--kv-connector"
         self._factory = _choose_factory(settings)
-        if self._factory and settings.kv_host_bytes == 0:
-            raise StartupError(f"{self._flag} needs a host pool, and --kv-host-bytes is 0")
-        self.host_bytes = settings.kv_host_bytes or (_CONNECTOR_HOST_BYTES if self._factory else 0)
+        needs_host = bool(self._factory) or settings.role != "both"
+        if needs_host and settings.kv_host_bytes == 0:
+            flag = self._flag if self._factory else f"--role {settings.role}"
+            raise StartupError(f"{flag} needs a host pool, and --kv-host-bytes is 0")
+        self.host_bytes = settings.kv_host_bytes or (_DEFAULT_HOST_BYTES if needs_host else 0)
 
     def build(self, device_pools: Sequence[Tensor]) -> tuple[Mover | None, StoredBlocks | None]:
         if not self.host_bytes:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
+from octavo_api.channels import Credentials
 from octavo_api.fleet_settings import DEFAULT_WORKER_PORT, MemberSettings
 from octavo_api.limits import MAX_STEP_BYTES
 from octavo_api.process import StartupError, announce_ready, drain_on_sigterm, importing
@@ -38,7 +39,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     listener = Listener("octavo_api.v1.Worker", listen.host, port, MAX_STEP_BYTES, values)
     advertiser = _advertiser(select(MemberSettings, values), listener.address)
     device = DeviceThread()
-    servicer = WorkerServicer(device)
+    servicer = WorkerServicer(device, Credentials.of_service(values))
     worker_pb2_grpc.add_WorkerServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
     if not listener.address.startswith("unix:"):

@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 from gpu_worker.runner.errors import BadStepError
 from gpu_worker.service.adapter_rpcs import AdapterRpcs
 from gpu_worker.service.device_thread import DeviceThread
-from gpu_worker.service.kv_rpcs import KvRpcs
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
+from gpu_worker.service.peer_rpcs import PeerRpcs
 from gpu_worker.service.spans import SequenceSpans
+from octavo_api.channels import Credentials
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.process import wait_until
@@ -35,10 +36,12 @@ _FENCED = "fencing_token is not that of the current lease, or the lease has a st
 logger = logging.getLogger(__name__)
 
 
-class WorkerServicer(AdapterRpcs, KvRpcs):
-    def __init__(self, device: DeviceThread) -> None:
+class WorkerServicer(AdapterRpcs, PeerRpcs):
+    def __init__(self, device: DeviceThread, credentials: Credentials | None = None) -> None:
+        """`credentials` are for calls to other workers."""
         self.replica: Replica | None = None
         self._device = device
+        self._credentials = credentials or Credentials()
         self._leases = Leases()
         self._leaving: asyncio.Future[float] = asyncio.Future()
         self._compilers = ThreadPoolExecutor(_COMPILE_THREADS, "compile")

@@ -144,6 +144,11 @@ class AdapterSettings:
 class KvPoolSettings:
     """A worker's KV pools."""
 
+    role: str = setting(
+        "both",
+        "What the worker is for: context (prompts), generation (what follows), or both.",
+        pattern="context|generation|both",
+    )
     kv_blocks: int | None = setting(
         None, "KV blocks in each cache group. Default: from free memory.", range=(1, 1 << 22)
     )
@@ -170,7 +175,8 @@ class KvPoolSettings:
     )
     kv_host_bytes: int | None = setting(
         None,
-        "Host memory for blocks that the device evicts. Default: none, or 1 GiB with a connector.",
+        "Host memory for blocks that the device evicts, or that go between workers. "
+        "Default: none, or 1 GiB with a connector or a role.",
         range=(0, 1 << 44),
     )
     kv_store_dir: str | None = setting(None, "A folder of KV blocks, which workers may share.")
@@ -226,6 +232,9 @@ class KvCacheSettings(RedisSettings):
     )
     kv_pin_share: float = setting(0.25, "Most of a pool that pins may hold.", range=(0, 0.9))
     max_pin_seconds: float = setting(3600.0, "Longest pin.", range=(0, 1e7))
+    context_hold_seconds: float = setting(
+        60.0, "How long a context phase's blocks wait to be claimed.", range=(0, 1e6)
+    )
     public_prefix: tuple[str, ...] = setting(
         (),
         "A file with a prompt's start that all tenants share, such as a system prompt; repeatable.",

@@ -1,28 +1,35 @@
-"""Follows one worker's transfers, and moves blocks between its host pool and its connector."""
+"""Follows one worker's transfers, and fills its host pool from its connector and its peers."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
 from octavo_api.columns import pack_ints
-from octavo_api.v1 import worker_pb2
+from octavo_api.v1 import executor_pb2, worker_pb2
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.fleet.exports import Claim, Exports
 from scheduler_service.kv.block_pool import Retention
 from scheduler_service.kv.group import Group
+from scheduler_service.kv.sequence_blocks import SequenceBlocks
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
 
-# A request waits no longer for the connector, and then computes what has not come.
+# A request waits no longer for its blocks, and then computes what has not come.
 _MAX_LOAD_SECONDS = 10
 # More at once would evict each other's blocks from the host before their requests start.
 _MAX_LOADS = 4
 _RETRY_SECONDS = 0.1
 _QUARANTINE_SECONDS = 60
+
+# Fills host blocks with the contents that some hashes name, and says which are sound.
+_Fetch = Callable[[list[bytes], list[int]], Awaitable[list[bool]]]
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +40,7 @@ class BlockTraffic:
     def __init__(self, stub: "WorkerAsyncStub", fencing_token: int, planner: Planner) -> None:
         self.num_loaded = self.num_saved = 0
         self.onboard_seconds = 0.0
+        self.pull_counters = executor_pb2.WorkerStatus()
         self._stub = stub
         self._fencing_token = fencing_token
         self._planner = planner
@@ -62,15 +70,12 @@ class BlockTraffic:
 
     def load(self, sequence: Sequence, on_done: Callable[[], None]) -> None:
         """Brings to the host what the connector has of the sequence's prompt."""
+        self._spawn(self._wait(partial(self._load, sequence), on_done))
 
-        async def wait() -> None:
-            # The load goes on: its host blocks are not free until the worker is done with them.
-            deadline = asyncio.get_running_loop().time() + _MAX_LOAD_SECONDS
-            load = self._spawn(self._load(sequence, deadline))
-            await asyncio.wait([load], timeout=_MAX_LOAD_SECONDS)
-            on_done()
-
-        self._spawn(wait())
+    def pull(self, sequence: Sequence, claim: Claim, on_done: Callable[[], None]) -> None:
+        """Likewise from another worker. It ends the claim."""
+        task = self._spawn(self._wait(partial(self._pull, sequence, claim.source), on_done))
+        task.add_done_callback(lambda _: claim.release())
 
     def close(self) -> None:
         for task in self._tasks:
@@ -81,6 +86,19 @@ class BlockTraffic:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    async def _wait(self, job: Callable[[], Awaitable[None]], on_done: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + _MAX_LOAD_SECONDS
+
+        async def run() -> None:
+            async with self._load_turns:
+                if loop.time() <= deadline:
+                    await job()
+
+        # The job goes on: its host blocks are not free until the worker is done with them.
+        await asyncio.wait([self._spawn(run())], timeout=_MAX_LOAD_SECONDS)
+        on_done()
 
     async def _follow(self, number: int) -> None:
         request = worker_pb2.WaitForTransferRequest(
@@ -105,18 +123,72 @@ class BlockTraffic:
             group.host.release(blocks, 0)
         self._saving.remove(index)
 
-    async def _load(self, sequence: Sequence, deadline: float) -> None:
-        kv, blocks, size = self._kv, sequence.blocks, self._kv.tokens_per_block
-        async with self._load_turns:
-            if asyncio.get_running_loop().time() > deadline:
-                return
-            limit = (sequence.num_prompt_tokens - 1) // size
-            blocks.extend_hashes(kv.root_hash, sequence.token_ids, limit, size)
-            hashes = blocks.hashes[:limit]
-            stored = [await self._find(i, group, hashes) for i, group in enumerate(kv.groups)]
-            length = kv.longest(hashes, limit, [own.__contains__ for own in stored])
+    def _name_blocks(self, sequence: Sequence, count: int) -> SequenceBlocks:
+        """A copy, since the sequence may start or move before its blocks have come."""
+        kv = self._kv
+        sequence.blocks.extend_hashes(kv.root_hash, sequence.token_ids, count, kv.tokens_per_block)
+        blocks = sequence.blocks.without_tables()
+        del blocks.hashes[count:]
+        return blocks
+
+    async def _load(self, sequence: Sequence) -> None:
+        kv = self._kv
+        blocks = self._name_blocks(
+            sequence, (sequence.num_prompt_tokens - 1) // kv.tokens_per_block
+        )
+        hashes = blocks.hashes
+        stored = [await self._find(i, group, hashes) for i, group in enumerate(kv.groups)]
+        length = kv.longest(hashes, len(hashes), [own.__contains__ for own in stored])
+        for index, group in enumerate(kv.groups):
+            fetch = partial(self._call, self._stub.LoadBlocks, index)
+            num_loaded = await self._fill(group, sequence, blocks, length, fetch)
+            self.num_loaded += num_loaded
+
+    async def _pull(self, sequence: Sequence, source: Exports) -> None:
+        kv = self._kv
+        blocks = self._name_blocks(sequence, sequence.num_prompt_tokens // kv.tokens_per_block)
+        hashes = blocks.hashes
+        with source.lend(hashes) as lent:
+            known = [
+                {*own, *filter(group.has, hashes)}
+                for own, group in zip(lent, kv.groups, strict=True)
+            ]
+            length = kv.longest(hashes, len(hashes), [own.__contains__ for own in known])
             for index, group in enumerate(kv.groups):
-                await self._load_group(index, group, sequence, length)
+                fetch = partial(self._pull_group, source, index, lent[index])
+                await self._fill(group, sequence, blocks, length, fetch)
+
+    async def _pull_group(
+        self,
+        source: Exports,
+        group: int,
+        lent: dict[bytes, int],
+        hashes: list[bytes],
+        host_blocks: list[int],
+    ) -> list[bool]:
+        # One that was here as the pull began may have been evicted since.
+        wanted = [lent[block_hash] for block_hash in takewhile(lent.__contains__, hashes)]
+        if not wanted:
+            return [False] * len(hashes)
+        request = worker_pb2.PullBlocksRequest(
+            fencing_token=self._fencing_token,
+            source_address=source.address,
+            source=source.read_request(group, wanted),
+            host_block_ids=pack_ints(host_blocks[: len(wanted)]),
+            after_transfer=self._kv.transfers.last_number,
+            timeout_seconds=_MAX_LOAD_SECONDS,
+        )
+        counters = self.pull_counters
+        try:
+            response = await self._stub.PullBlocks(request, wait_for_ready=True)
+        except grpc.RpcError as error:
+            logger.warning("a worker could not be told to fetch KV: %s", error.details())
+            response = worker_pb2.PullBlocksResponse()
+            await asyncio.sleep(_QUARANTINE_SECONDS)
+        counters.transfer_bytes += response.num_blocks * self._kv.groups[group].spec.block_bytes
+        counters.transfer_seconds += response.seconds
+        counters.num_failed_transfers += response.num_blocks < len(wanted)
+        return [place < response.num_blocks for place in range(len(hashes))]
 
     async def _find(self, index: int, group: Group, hashes: list[bytes]) -> set[bytes]:
         """Those that any tier has."""
@@ -124,8 +196,11 @@ class BlockTraffic:
         found = await self._call(self._stub.FindBlocks, index, missing, [])
         return set(hashes) - {h for h, is_found in zip(missing, found, strict=True) if not is_found}
 
-    async def _load_group(self, index: int, group: Group, sequence: Sequence, length: int) -> None:
-        kv, blocks, size = self._kv, sequence.blocks, self._kv.tokens_per_block
+    async def _fill(
+        self, group: Group, sequence: Sequence, blocks: SequenceBlocks, length: int, fetch: _Fetch
+    ) -> int:
+        """Fetches what the group lacks of a prefix. Returns how many blocks came."""
+        kv, size = self._kv, self._kv.tokens_per_block
         places = [place for place in group.needed(length) if not group.has(blocks.hashes[place])]
         # Room for the rest must not come from what the host already has of this prompt.
         found = (group.host.offers.find(blocks.hashes[place]) for place in group.needed(length))
@@ -133,7 +208,7 @@ class BlockTraffic:
         group.host.share(kept)
         del places[group.host.num_free :]
         hashes, host_blocks = [blocks.hashes[p] for p in places], group.host.allocate(len(places))
-        loaded = await self._call(self._stub.LoadBlocks, index, hashes, host_blocks)
+        loaded = await fetch(hashes, host_blocks)
         for place, block_hash, block, is_loaded in zip(
             places, hashes, host_blocks, loaded, strict=True
         ):
@@ -142,8 +217,8 @@ class BlockTraffic:
                 contents = blocks.contents(kv.root_hash, place, token_ids, size)
                 group.host.offer(block, block_hash, contents, Retention())
         group.host.release([*kept, *host_blocks], 0)
-        self.num_loaded += sum(loaded)
         self._planner.on_change()
+        return sum(loaded)
 
     async def _call(
         self, method: Any, group: int, hashes: list[bytes], host_blocks: list[int]

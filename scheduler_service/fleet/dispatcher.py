@@ -12,8 +12,10 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 from scheduler_service.fleet.catalog import Catalog
 from scheduler_service.fleet.engine import Engine
 from scheduler_service.fleet.failover import Displaced, Failover
+from scheduler_service.fleet.phases import Phases
 from scheduler_service.fleet.relay import MAX_RELAYED_BYTES
-from scheduler_service.fleet.router import Router, Target
+from scheduler_service.fleet.roles import RolePools
+from scheduler_service.fleet.router import Pool, Router, Target
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.order import Order, make_order
 
@@ -31,7 +33,9 @@ class Dispatcher:
         routing: str,
         unavailable: Callable[[], OctavoError],
     ) -> None:
-        self.router = Router(routing)
+        own = RolePools()
+        self.router = Router(routing, own)
+        self._phases = Phases(own, lambda order, among: self._choose(order, False, among))
         self.failover = Failover(self.submit, lambda: self.is_live, settings.worker_wait_seconds)
         self._catalog = catalog
         self._settings = settings
@@ -50,13 +54,19 @@ class Dispatcher:
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
         if self._settings.redis and not generation.request.is_relayed:
             generation.keep_bookmark()
-        target = self._choose(order, self._may_relay(generation))
+        among = None
+        if self._phases.applies_to(generation):
+            among = self._phases.pool_for(generation, order, self._catalog.tokens_per_block)
+        target = self._choose(order, self._may_relay(generation), among)
         if target is None:
             raise self._unavailable()
         if generation.was_relayed or (generation.has_started and not isinstance(target, Engine)):
             generation.rewind()
             order = self._renew(order, generation.request)
-        target.submit(generation, order)
+        if among and isinstance(target, Engine):
+            self._phases.submit(target, generation, order)
+        else:
+            target.submit(generation, order)
 
     def displace(self, requests: list[Displaced], reason: str) -> None:
         """Takes the requests of a lost worker."""
@@ -90,7 +100,9 @@ class Dispatcher:
             return False
         # A relay cannot slow a sequence for the reader of its logits, and a pin is ended here.
         is_better_here = has_logits(request) or request.kv_cache.pin_ms or request.lora.files
-        return not ((is_better_here or generation.has_started) and self.router.own.is_live)
+        # Only the scheduler that made a hold can claim it.
+        is_tied_here = request.request_type or generation.has_started
+        return not ((is_better_here or is_tied_here) and self.router.own.is_live)
 
     def _renew(self, order: Order, request: GenerateRequest) -> Order:
         """For a request that starts again from what its client has seen."""
@@ -103,12 +115,14 @@ class Dispatcher:
         new.first.share = first.share
         return new
 
-    def _choose(self, order: Order, may_relay: bool) -> Target | None:
-        if target := self.router.obvious_choice(may_relay):
+    def _choose(self, order: Order, may_relay: bool, among: Pool | None) -> Target | None:
+        if target := self.router.obvious_choice(may_relay, among):
             return target
         first, size = order.first, self._catalog.tokens_per_block
         # The sequence keeps these hashes, so the planner need not make them.
         blocks, count = first.blocks, (first.num_prompt_tokens - 1) // size
         blocks.num_public_blocks = order.num_public_tokens // size
         blocks.extend_hashes(self._catalog.root_hash, first.token_ids, count, size)
-        return self.router.choose(blocks.hashes[:count], size, blocks.adapter_digest, may_relay)
+        return self.router.choose(
+            blocks.hashes[:count], size, blocks.adapter_digest, may_relay, among
+        )

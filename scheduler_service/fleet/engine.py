@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -16,11 +17,12 @@ from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.roster import IDLE_TICKS
 from scheduler_service.batching.sequence import Sequence, Tally
-from scheduler_service.batching.step import StepPlan, StepResult
+from scheduler_service.batching.step import Progress, StepPlan, StepResult
 from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.attachments import Attachments
 from scheduler_service.fleet.block_traffic import BlockTraffic
 from scheduler_service.fleet.event_feed import EventFeed
+from scheduler_service.fleet.exports import Claim, Exports
 from scheduler_service.fleet.failover import Displaced
 from scheduler_service.fleet.kv_stats import kv_stats
 from scheduler_service.fleet.stats import StatsLog
@@ -110,6 +112,10 @@ class Engine:
         self._planner = Planner(kv, _planner_limits(info, settings), policy, gate)
         self._planner.on_change = changed.set
         self._traffic = BlockTraffic(bulk_stub, token, self._planner)
+        self.role = info.role or "both"
+        self.has_host_pool = all(group.num_host_blocks for group in info.cache_groups)
+        self.exports = Exports(address, token, kv, settings.context_hold_seconds, changed.set)
+        self._after_context: dict[Tally, Callable[[Progress], None]] = {}
         self._is_renewal_due = True
         self._has_given_notice = False
         self._counters = executor_pb2.WorkerStatus()
@@ -130,14 +136,26 @@ class Engine:
     def has_adapter(self, digest: str) -> bool:
         return bool(self.adapters and digest in self.adapters.cache.device.residents)
 
-    def submit(self, generation: Generation, order: Order) -> None:
-        """The request may have started on a worker that is now lost."""
+    def submit(
+        self,
+        generation: Generation,
+        order: Order,
+        claim: Claim | None = None,
+        after_context: Callable[[Progress], None] | None = None,
+    ) -> None:
+        """The request may have started on another worker.
+
+        It first fetches the blocks of the claim. `after_context` is told of its first token once
+        the request has accepted it, while all its prompt's blocks are still cached.
+        """
         first, attachment, num_public_tokens = order
         if first.max_len > self.info.max_model_len:
             message = f"the worker's context limit is {self.info.max_model_len}"
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
         number, tally = next(_request_numbers), generation.tally
         self._generations[tally], self._orders[tally] = generation, order
+        if after_context:
+            self._after_context[tally] = after_context
 
         def start() -> None:
             try:
@@ -154,6 +172,8 @@ class Engine:
             can_load = self.info.has_connector and self._settings.block_reuse
             if error:
                 self._fail_tally(tally, error)
+            elif claim:
+                self._traffic.pull(first, claim, start)
             elif can_load and first.num_scored is None and not generation.has_started:
                 self._traffic.load(first, start)
             else:
@@ -162,6 +182,9 @@ class Engine:
         def forget() -> None:
             if self._generations.pop(tally, None):
                 del self._orders[tally]
+                self._after_context.pop(tally, None)
+                if claim:
+                    claim.release()
                 if attachment:
                     self._attachments.release(number)
 
@@ -235,8 +258,11 @@ class Engine:
             num_cached_blocks=sum(pool.num_cached for pool in pools),
             tokens_per_block=self.info.tokens_per_block,
             kv_cache=kv_stats(self.kv, self._traffic),
+            role=self.role,
+            num_held_blocks=self.kv.holds.num_blocks,
         )
         status.MergeFrom(self._counters)
+        status.MergeFrom(self._traffic.pull_counters)
         if self._planner.num_steps_in_flight:
             status.seconds_without_progress = time.monotonic() - self._progress_time
         status.num_preemptions = self._planner.num_preemptions
@@ -263,7 +289,7 @@ class Engine:
 
     async def _watch(self) -> None:
         limit = step_timeout(self.info, self._settings)
-        while self._generations or not self.is_draining:
+        while self._generations or self.exports.num_readers or not self.is_draining:
             if self._planner.num_steps_in_flight and time.monotonic() > self._progress_time + limit:
                 raise ConnectionError(f"it finished no step in step_timeout_seconds ({limit:g})")
             await asyncio.sleep(_WATCH_SECONDS if self.is_draining else min(limit / 4, 0.5))
@@ -323,9 +349,13 @@ class Engine:
             described = list(self._generations.values()) if self._stats.has_requests else []
             self._refresh()
             step, news = self._planner.reconcile(result)
+            # Taken first: a request that ends with its first token is forgotten as it accepts it.
+            contexts = self._take_finished_contexts(news) if self._after_context else ()
             for progress in news:
                 if generation := self._generations.get(progress.sequence.tally):
                     generation.accept(progress, step.number, now)
+            for after_context, progress in contexts:
+                after_context(progress)
             if message.HasField("memory"):
                 self._counters.memory.CopyFrom(message.memory)
             if self._stats.is_on:
@@ -339,6 +369,16 @@ class Engine:
             counters.num_preemptions = self._planner.num_preemptions
             counters.busy_seconds += message.busy_seconds
         raise ConnectionError("the worker ended the step stream")
+
+    def _take_finished_contexts(
+        self, news: list[Progress]
+    ) -> list[tuple[Callable[[Progress], None], Progress]]:
+        return [
+            (after_context, progress)
+            for progress in news
+            if progress.token_ids
+            and (after_context := self._after_context.pop(progress.sequence.tally, None))
+        ]
 
     def _describe(self, step: StepPlan, result: StepResult, now: float) -> stats_pb2.IterationStats:
         planner = self._planner

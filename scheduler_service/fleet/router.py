@@ -122,25 +122,32 @@ class Pool:
 
 
 class Router:
-    def __init__(self, policy: str) -> None:
-        self.own, self.remote = Pool(), Pool()
+    """A choice may be confined to a pool of some of its own workers."""
+
+    def __init__(self, policy: str, own: Pool | None = None) -> None:
+        self.own, self.remote = own or Pool(), Pool()
         self._is_round_robin = policy == "round-robin"
 
-    def obvious_choice(self, may_relay: bool) -> Target | None:
+    def obvious_choice(self, may_relay: bool, among: Pool | None = None) -> Target | None:
         """Where no hashes are needed."""
-        may_relay = may_relay and bool(self.remote.targets)
-        if self._is_round_robin or (len(self.own.targets) == 1 and not may_relay):
-            return self.own.next_in_turn() or (self.remote.next_in_turn() if may_relay else None)
+        own, may_relay = among or self.own, may_relay and bool(self.remote.targets)
+        if self._is_round_robin or (len(own.targets) == 1 and not may_relay):
+            return own.next_in_turn() or (self.remote.next_in_turn() if may_relay else None)
         return None
 
     def choose(
-        self, hashes: list[bytes], tokens_per_block: int, adapter: str, may_relay: bool
+        self,
+        hashes: list[bytes],
+        tokens_per_block: int,
+        adapter: str,
+        may_relay: bool,
+        among: Pool | None = None,
     ) -> Target | None:
         """The choice is booked at once, since caches and reports lag."""
-        now = time.monotonic()
+        own, now = among or self.own, time.monotonic()
         options = [
             (target, pool, depth)
-            for pool in ((self.own, self.remote) if may_relay else (self.own,))
+            for pool in ((own, self.remote) if may_relay else (own,))
             for target, depth in pool.candidates(hashes, adapter, now).items()
         ]
         if not options:

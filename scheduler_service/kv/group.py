@@ -113,6 +113,23 @@ class Group:
         self.num_onboarded += len(blocks)
         return blocks
 
+    def stage(self, hashes: Sequence[bytes]) -> dict[bytes, int]:
+        """Host blocks that have those contents, or will after the transfers so far.
+
+        The caller owns them. What is not cached, or finds no room, is left out.
+        """
+        found = {block_hash: self.host.offers.find(block_hash) for block_hash in hashes}
+        # Room for the rest must not come from these.
+        self.host.share(block for block in found.values() if block is not None)
+        staged = {}
+        for block_hash, host_block in found.items():
+            block = self.device.offers.find(block_hash)
+            if host_block is not None:
+                staged[block_hash] = host_block
+            elif block is not None and self.host.num_free:
+                staged[block_hash] = self._copy_to_host(block)
+        return staged
+
     def cool(self) -> None:
         num_ahead = min(self._rules.num_ahead, self.device.num_blocks // 4) * self._has_host
         while self.device.num_ready < num_ahead and (block := self.device.order.cool()) is not None:
@@ -187,12 +204,18 @@ class Group:
         is_full = len(contents[2]) == 4 * self._size
         if not (is_full and host.num_free and retention.priority >= self._rules.min_priority):
             return
-        (host_block,) = host.allocate(1)
-        host.offer(host_block, block_hash, contents, retention)
-        self._last_transfers[block] = self._transfers.add(self._index, True, block, host_block)
-        self.num_offloaded += 1
+        host_block = self._copy_to_host(block)
         # A slow connector may hold half of the host pool, and then blocks go unsaved.
         if self._rules.saves_all and 2 * host.num_free >= host.num_blocks - 1:
             self.unsaved.append(host_block)
         else:
             host.release([host_block], 0)
+
+    def _copy_to_host(self, block: int) -> int:
+        """Returns a host block, which the caller owns."""
+        offers, (host_block,) = self.device.offers, self.host.allocate(1)
+        retention = self.device.retention(block)
+        self.host.offer(host_block, offers.hashes[block], offers.contents[block], retention)
+        self._last_transfers[block] = self._transfers.add(self._index, True, block, host_block)
+        self.num_offloaded += 1
+        return host_block

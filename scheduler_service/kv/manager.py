@@ -18,6 +18,9 @@ from scheduler_service.kv.transfers import TransferLog
 # By cache group: a block that a step must copy, and the block that gets the copy.
 Copies = list[tuple[int, int]]
 
+# Of a host pool. Blocks that nobody claims must leave room for those that are on their way.
+_HOLD_SHARE = 0.5
+
 
 @dataclass(frozen=True, slots=True)
 class PrefixMatch:
@@ -61,6 +64,8 @@ class KvManager:
         ]
         self.pools = [group.device for group in self.groups]
         self.pins = Pins(self.pools, settings.kv_pin_share)
+        # Prompts whose context phase is done, until another worker fetches them.
+        self.holds = Pins([group.host for group in self.groups], _HOLD_SHARE)
         self.has_windows = any(group.window for group in self.groups)
         # Totals of blocks, for sequences as they start.
         self.num_reused = self.num_missed = 0
@@ -268,10 +273,12 @@ class KvManager:
             group.device.refresh(now)
             group.host.refresh(now)
         self.pins.refresh(now)
+        self.holds.refresh(now)
 
     def reset(self) -> None:
-        while self.pins:
-            self.pins.end_oldest()
+        for pins in (self.pins, self.holds):
+            while pins:
+                pins.end_oldest()
         for group in self.groups:
             group.reset()
 

@@ -1,4 +1,4 @@
-"""Blocks that are kept on the device for a tenant, after their sequence has ended."""
+"""Blocks that are kept in their pools for a tenant, after their sequence has ended."""
 
 import secrets
 from collections import Counter
@@ -54,9 +54,11 @@ class Pins:
             heapify(self._timers)
         return pin_id
 
+    def has(self, tenant: str, pin_id: int) -> bool:
+        return pin_id in self._pins and self._pins[pin_id].tenant == tenant
+
     def remove(self, tenant: str, pin_id: int) -> bool:
-        is_own = pin_id in self._pins and self._pins[pin_id].tenant == tenant
-        if is_own:
+        if is_own := self.has(tenant, pin_id):
             self._end(pin_id)
         return is_own
 

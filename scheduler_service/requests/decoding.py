@@ -22,15 +22,22 @@ class Decoding(ABC):
         self.unsent: dict[int, None] = {}  # the indices that have news
         self._logits = logits
         self._roster: Roster
+        self._is_between_rosters = False
 
     def start(self, first: Sequence, roster: Roster) -> None:
         self._roster = roster
         self.live[first] = 0
         roster.add(first)
 
+    def leave(self) -> None:
+        """Gives up its place in the roster, and waits for `move_to`."""
+        for sequence in self.live:
+            self._roster.remove(sequence)
+        self._is_between_rosters = True
+
     def move_to(self, roster: Roster) -> None:
-        """From a roster whose worker is lost."""
-        self._roster = roster
+        """From a roster that it has left, or whose worker is lost."""
+        self._roster, self._is_between_rosters = roster, False
         for sequence in self.live:
             roster.adopt(sequence)
 
@@ -52,7 +59,8 @@ class Decoding(ABC):
 
     def _remove(self, sequence: Sequence) -> None:
         del self.live[sequence]
-        self._roster.remove(sequence)
+        if not self._is_between_rosters:
+            self._roster.remove(sequence)
 
 
 class Samples(Decoding):
@@ -69,6 +77,14 @@ class Samples(Decoding):
             own.replay(received)
             if own.has_news and not received.has_ended:
                 self.unsent[received.index] = None
+
+    def begin_with(self, first: Sequence, token_id: int, logprob: float) -> None:
+        """Before `start`, for a lone sequence whose first token was picked elsewhere."""
+        # A client that resumes may have it already.
+        if not (self.outputs[0].num_tokens or self.outputs[0].finish_reason):
+            first.token_ids.append(token_id)
+            self.outputs[0].push(token_id, logprob, None)
+            self.unsent[0] = None
 
     def start(self, first: Sequence, roster: Roster) -> None:
         others = [

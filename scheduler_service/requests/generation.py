@@ -47,6 +47,7 @@ class Generation:
         self.on_end: Callable[[], object] = lambda: None
         self.on_first_token: Callable[[Generation], None] = lambda _: None
         self.traceparent = ""  # for the worker's spans
+        self.context_phase_params: request_pb2.ContextPhaseParams | None = None  # to return
         self.tally = Tally()
         self.timeline = Timeline()
         self.callbacks = (
@@ -126,6 +127,10 @@ class Generation:
             adapter_digest=first.adapter.digest if first.adapter else "",
             model_digest=self.model.digest,
         )
+        if self.request.request_type == request_pb2.REQUEST_TYPE_GENERATION_ONLY:
+            assert isinstance(self._decoding, Samples)
+            params = self.request.context_phase_params
+            self._decoding.begin_with(first, params.first_token_id, params.first_logprob)
         self._decoding.start(first, roster)
         self._is_acknowledgement_due = config.acknowledge
         if not self._decoding.live:
@@ -133,6 +138,12 @@ class Generation:
             self._end()
         elif self.has_response:
             self._on_news()
+
+    def leave(self) -> None:
+        """Gives up all that it has at its worker, to go on at another."""
+        assert self._decoding
+        self._decoding.leave()
+        self.on_end()
 
     def move_to(self, roster: Roster) -> None:
         """Goes on at another worker, after it has started."""
@@ -323,6 +334,8 @@ class Generation:
         response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0
         if self._kv_result:
             response.kv_cache.CopyFrom(self._kv_result)
+        if self.context_phase_params is not None:
+            response.context_phase_params.CopyFrom(self.context_phase_params)
         if self.request.output.metrics:
             response.metrics.CopyFrom(self.timeline.metrics(self.tally))
 

@@ -71,7 +71,7 @@ class Relayed:
                 self._unfinished.discard(output.index)
         if response.HasField("usage"):
             self.num_tokens, self.totals = response.usage.num_output_tokens, pb.GenerateResponse()
-            for name in ("usage", "metrics", "kv_cache"):
+            for name in ("usage", "metrics", "kv_cache", "context_phase_params"):
                 if response.HasField(name):
                     getattr(self.totals, name).CopyFrom(getattr(response, name))
                     response.ClearField(name)

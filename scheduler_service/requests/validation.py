@@ -14,6 +14,7 @@ from scheduler_service.requests import bounds
 from scheduler_service.requests.beam_search import beam_width
 from scheduler_service.requests.kv_rules import check_kv_options
 from scheduler_service.requests.output import bytes_per_token
+from scheduler_service.requests.phase_rules import check_request_type
 from scheduler_service.requests.resume_rules import check_resume
 from scheduler_service.requests.sampling_rules import check_sampling
 from scheduler_service.requests.served_model import RequestLimits, ServedModel
@@ -61,6 +62,8 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
         check_kv_options(request, limits)
     if request.HasField("resume"):
         check_resume(request, model)
+    if request.request_type or request.HasField("context_phase_params"):
+        check_request_type(request, model, limits)
     bounds.within("priority", request.priority, 0, 1)
 
 

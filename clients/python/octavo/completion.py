@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo_api.v1 import kv_pb2
+from octavo_api.v1 import kv_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
 
 FinishReason = Literal["end_id", "stop", "length", "cancelled", "timed_out", "no_token_allowed"]
@@ -58,6 +58,7 @@ class Completion:
     context_logits: Logits | None = field(default=None, compare=False)  # [tokens, vocabulary]
     metrics: pb.RequestMetrics | None = None  # with the usage
     kv_cache: kv_pb2.KvCacheResult | None = None  # likewise
+    context_phase_params: request_pb2.ContextPhaseParams | None = None  # likewise
     client_id: int | None = None
     # On a whole result: the sequences after this one.
     others: Sequence["Completion"] = ()
@@ -88,6 +89,8 @@ class Completion:
             )
             result[-1].metrics = response.metrics if response.HasField("metrics") else None
             result[-1].kv_cache = response.kv_cache if response.HasField("kv_cache") else None
+            if response.HasField("context_phase_params"):
+                result[-1].context_phase_params = response.context_phase_params
         if response.HasField("client_id"):
             for piece in result:
                 piece.client_id = response.client_id
@@ -102,6 +105,7 @@ class Completion:
         first, *others = (_join_sequence(by_index[index]) for index in sorted(by_index))
         first.usage, first.metrics, first.others = pieces[-1].usage, pieces[-1].metrics, others
         first.kv_cache = pieces[-1].kv_cache
+        first.context_phase_params = pieces[-1].context_phase_params
         return first
 
 

@@ -81,6 +81,8 @@ class Options(TypedDict, total=False):
     decode_retention: tuple[int, int] | None  # priority, and duration in ms or 0
     pin_ms: int
     return_block_ids: bool
+    request_type: Literal["context_only", "generation_only"] | None
+    context_phase_params: pb.ContextPhaseParams | None  # from a context-only request's result
     request_id: str
     tenant: str
     model: str
@@ -116,6 +118,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "bad_words": _words,
     "logit_bias": lambda bias: pb.LogitBias(token_ids=dict(bias), values=dict(bias).values()),
     "mode": lambda mode: f"DECODING_MODE_{str(mode).upper()}",
+    "request_type": lambda kind: f"REQUEST_TYPE_{str(kind).upper()}",
     "json_schema": lambda schema: schema if isinstance(schema, str) else json.dumps(schema),
     "choices": lambda choices: pb.Choices(
         values=[choices] if isinstance(choices, str) else choices

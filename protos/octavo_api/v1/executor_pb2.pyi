@@ -673,6 +673,11 @@ class WorkerStatus(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     NUM_REQUESTS_FIELD_NUMBER: _builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    NUM_HELD_BLOCKS_FIELD_NUMBER: _builtins.int
+    TRANSFER_BYTES_FIELD_NUMBER: _builtins.int
+    TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
+    NUM_FAILED_TRANSFERS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -717,6 +722,16 @@ class WorkerStatus(_message.Message):
     """Its requests, running or waiting."""
     max_batch_size: _builtins.int
     """The most sequences in a step."""
+    role: _builtins.str
+    """"context", "generation" or "both"."""
+    num_held_blocks: _builtins.int
+    """Host blocks that it holds for another worker to fetch."""
+    transfer_bytes: _builtins.int
+    """Bytes of KV that it has fetched from other workers."""
+    transfer_seconds: _builtins.float
+    """The time that those fetches took, summed."""
+    num_failed_transfers: _builtins.int
+    """Fetches that ended early, and left tokens to compute again."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -757,10 +772,15 @@ class WorkerStatus(_message.Message):
         problem: _builtins.str = ...,
         num_requests: _builtins.int = ...,
         max_batch_size: _builtins.int = ...,
+        role: _builtins.str = ...,
+        num_held_blocks: _builtins.int = ...,
+        transfer_bytes: _builtins.int = ...,
+        transfer_seconds: _builtins.float = ...,
+        num_failed_transfers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "max_batch_size", b"max_batch_size", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_free_blocks", b"num_free_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "max_batch_size", b"max_batch_size", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_failed_transfers", b"num_failed_transfers", "num_free_blocks", b"num_free_blocks", "num_held_blocks", b"num_held_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "role", b"role", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block", "transfer_bytes", b"transfer_bytes", "transfer_seconds", b"transfer_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

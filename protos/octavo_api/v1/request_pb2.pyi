@@ -53,6 +53,30 @@ DECODING_MODE_BEAM_SEARCH: DecodingMode.ValueType  # 4
 """Beam search, even with a width of 1."""
 Global___DecodingMode: _TypeAlias = DecodingMode  # noqa: Y015
 
+class _RequestType:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RequestTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RequestType.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REQUEST_TYPE_UNSPECIFIED: _RequestType.ValueType  # 0
+    """All of it."""
+    REQUEST_TYPE_CONTEXT_ONLY: _RequestType.ValueType  # 1
+    """The prompt and the first token. Its last response has context_phase_params."""
+    REQUEST_TYPE_GENERATION_ONLY: _RequestType.ValueType  # 2
+    """The rest, given those. Its output starts with that first token."""
+
+class RequestType(_RequestType, metaclass=_RequestTypeEnumTypeWrapper):
+    """Which part of the work a request asks for. docs/disaggregation.md has the rules."""
+
+REQUEST_TYPE_UNSPECIFIED: RequestType.ValueType  # 0
+"""All of it."""
+REQUEST_TYPE_CONTEXT_ONLY: RequestType.ValueType  # 1
+"""The prompt and the first token. Its last response has context_phase_params."""
+REQUEST_TYPE_GENERATION_ONLY: RequestType.ValueType  # 2
+"""The rest, given those. Its output starts with that first token."""
+Global___RequestType: _TypeAlias = RequestType  # noqa: Y015
+
 @_typing.final
 class ToolCall(_message.Message):
     """A call that the assistant made in an earlier turn."""
@@ -735,6 +759,38 @@ class Resume(_message.Message):
 Global___Resume: _TypeAlias = Resume  # noqa: Y015
 
 @_typing.final
+class ContextPhaseParams(_message.Message):
+    """What a context-only request leaves for a generation-only one that is otherwise equal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    FIRST_LOGPROB_FIELD_NUMBER: _builtins.int
+    HOLD_ID_FIELD_NUMBER: _builtins.int
+    first_token_id: _builtins.int
+    """The first token of the output."""
+    first_logprob: _builtins.float
+    """Its log-probability."""
+    hold_id: _builtins.int
+    """Names the prompt's held blocks, for one claim by the same tenant. If it names none,
+    the prompt is computed again.
+    """
+    def __init__(
+        self,
+        *,
+        first_token_id: _builtins.int = ...,
+        first_logprob: _builtins.float = ...,
+        hold_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_logprob", b"first_logprob", "first_token_id", b"first_token_id", "hold_id", b"hold_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContextPhaseParams: _TypeAlias = ContextPhaseParams  # noqa: Y015
+
+@_typing.final
 class GenerateRequest(_message.Message):
     """A request for completions of one prompt."""
 
@@ -765,6 +821,8 @@ class GenerateRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     IS_RELAYED_FIELD_NUMBER: _builtins.int
+    REQUEST_TYPE_FIELD_NUMBER: _builtins.int
+    CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -795,6 +853,8 @@ class GenerateRequest(_message.Message):
     """
     is_relayed: _builtins.bool
     """Set by a scheduler that passes the request to another, which then passes it no further."""
+    request_type: Global___RequestType.ValueType
+    """Asks for only the context phase, or only what follows it."""
     @_builtins.property
     def prompt(self) -> Global___Prompt:
         """What to continue."""
@@ -845,6 +905,10 @@ class GenerateRequest(_message.Message):
     def resume(self) -> Global___Resume:
         """Set when the request is sent again."""
 
+    @_builtins.property
+    def context_phase_params(self) -> Global___ContextPhaseParams:
+        """Set just if it is generation-only."""
+
     def __init__(
         self,
         *,
@@ -873,10 +937,12 @@ class GenerateRequest(_message.Message):
         traceparent: _builtins.str = ...,
         resume: Global___Resume | None = ...,
         is_relayed: _builtins.bool = ...,
+        request_type: Global___RequestType.ValueType = ...,
+        context_phase_params: Global___ContextPhaseParams | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

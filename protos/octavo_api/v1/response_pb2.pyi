@@ -300,6 +300,7 @@ class GenerateResponse(_message.Message):
     CLIENT_ID_FIELD_NUMBER: _builtins.int
     KV_CACHE_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
     """The request's."""
     @_builtins.property
@@ -334,6 +335,10 @@ class GenerateResponse(_message.Message):
     def origin(self) -> _request_pb2.Origin:
         """On the first response. Resume needs it."""
 
+    @_builtins.property
+    def context_phase_params(self) -> _request_pb2.ContextPhaseParams:
+        """On a context-only request's last response, if it got as far as a token."""
+
     def __init__(
         self,
         *,
@@ -346,10 +351,11 @@ class GenerateResponse(_message.Message):
         client_id: _builtins.int | None = ...,
         kv_cache: _kv_pb2.KvCacheResult | None = ...,
         origin: _request_pb2.Origin | None = ...,
+        context_phase_params: _request_pb2.ContextPhaseParams | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015

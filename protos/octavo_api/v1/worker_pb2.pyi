@@ -156,6 +156,7 @@ class GetInfoResponse(_message.Message):
     MAX_SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     HAS_CONNECTOR_FIELD_NUMBER: _builtins.int
     TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -186,6 +187,8 @@ class GetInfoResponse(_message.Message):
     """Whether it has a KV connector. If so, it has a host pool too."""
     tokenizer_digest: _builtins.bytes
     """A digest of the tokenizer's files. Empty if it has none."""
+    role: _builtins.str
+    """"context" or "generation", which have a host pool, or "both". Empty is "both"."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -234,10 +237,11 @@ class GetInfoResponse(_message.Message):
         max_scored_tokens: _builtins.int = ...,
         has_connector: _builtins.bool = ...,
         tokenizer_digest: _builtins.bytes = ...,
+        role: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "role", b"role", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -815,6 +819,132 @@ class StoredBlocksResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StoredBlocksResponse: _TypeAlias = StoredBlocksResponse  # noqa: Y015
+
+@_typing.final
+class ReadBlocksRequest(_message.Message):
+    """Some blocks of one cache group's host pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    HOST_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease of the worker that has them."""
+    group: _builtins.int
+    """The group's index."""
+    host_block_ids: _builtins.bytes
+    """Column: the blocks."""
+    after_transfer: _builtins.int
+    """They are not read before this transfer is complete."""
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        group: _builtins.int = ...,
+        host_block_ids: _builtins.bytes = ...,
+        after_transfer: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "fencing_token", b"fencing_token", "group", b"group", "host_block_ids", b"host_block_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadBlocksRequest: _TypeAlias = ReadBlocksRequest  # noqa: Y015
+
+@_typing.final
+class ReadBlocksResponse(_message.Message):
+    """The blocks' bytes come in order, and are cut anywhere."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """At most 1 MiB."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadBlocksResponse: _TypeAlias = ReadBlocksResponse  # noqa: Y015
+
+@_typing.final
+class PullBlocksRequest(_message.Message):
+    """Asks for another worker's blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    HOST_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease."""
+    source_address: _builtins.str
+    """Where the scheduler reaches that worker."""
+    host_block_ids: _builtins.bytes
+    """Column: as many blocks of the same group's host pool here."""
+    after_transfer: _builtins.int
+    """They are not written before this transfer is complete."""
+    timeout_seconds: _builtins.float
+    """How long the other worker may take."""
+    @_builtins.property
+    def source(self) -> Global___ReadBlocksRequest:
+        """What to ask it for."""
+
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        source_address: _builtins.str = ...,
+        source: Global___ReadBlocksRequest | None = ...,
+        host_block_ids: _builtins.bytes = ...,
+        after_transfer: _builtins.int = ...,
+        timeout_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "fencing_token", b"fencing_token", "host_block_ids", b"host_block_ids", "source", b"source", "source_address", b"source_address", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullBlocksRequest: _TypeAlias = PullBlocksRequest  # noqa: Y015
+
+@_typing.final
+class PullBlocksResponse(_message.Message):
+    """The outcome of a pull. A source that fails does not fail the call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_BLOCKS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    num_blocks: _builtins.int
+    """So many of the first blocks came whole. The rest may hold junk."""
+    seconds: _builtins.float
+    """From dialling to the last byte."""
+    def __init__(
+        self,
+        *,
+        num_blocks: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_blocks", b"num_blocks", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullBlocksResponse: _TypeAlias = PullBlocksResponse  # noqa: Y015
 
 @_typing.final
 class StepRequest(_message.Message):

@@ -81,6 +81,16 @@ class WorkerStub:
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
                 _registered_method=True)
+        self.PullBlocks = channel.unary_unary(
+                '/octavo_api.v1.Worker/PullBlocks',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.PullBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.PullBlocksResponse.FromString,
+                _registered_method=True)
+        self.ReadBlocks = channel.unary_stream(
+                '/octavo_api.v1.Worker/ReadBlocks',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksResponse.FromString,
+                _registered_method=True)
         self.PutAdapter = channel.stream_unary(
                 '/octavo_api.v1.Worker/PutAdapter',
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterRequest.SerializeToString,
@@ -165,6 +175,20 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PullBlocks(self, request, context):
+        """Fetches blocks from another worker's host pool into this one's, while steps go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadBlocks(self, request, context):
+        """Streams blocks of the host pool to the worker that pulls them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutAdapter(self, request_iterator, context):
         """Writes an adapter into pages of the host cache, while steps go on.
         """
@@ -227,6 +251,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.SaveBlocks,
                     request_deserializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.SerializeToString,
+            ),
+            'PullBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.PullBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.PullBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.PullBlocksResponse.SerializeToString,
+            ),
+            'ReadBlocks': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksResponse.SerializeToString,
             ),
             'PutAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.PutAdapter,
@@ -484,6 +518,60 @@ class Worker:
             '/octavo_api.v1.Worker/SaveBlocks',
             octavo__api_dot_v1_dot_worker__pb2.StoredBlocksRequest.SerializeToString,
             octavo__api_dot_v1_dot_worker__pb2.StoredBlocksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Worker/PullBlocks',
+            octavo__api_dot_v1_dot_worker__pb2.PullBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.PullBlocksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo_api.v1.Worker/ReadBlocks',
+            octavo__api_dot_v1_dot_worker__pb2.ReadBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.ReadBlocksResponse.FromString,
             options,
             channel_credentials,
             insecure,

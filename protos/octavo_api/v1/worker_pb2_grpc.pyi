@@ -61,6 +61,10 @@ class WorkerStub:
     """Reads blocks from the connector into the host pool, and says which were sound."""
     SaveBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
     """Writes blocks from the host pool to the connector, and says which it now has."""
+    PullBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PullBlocksRequest, _worker_pb2.PullBlocksResponse]
+    """Fetches blocks from another worker's host pool into this one's, while steps go on."""
+    ReadBlocks: _grpc.UnaryStreamMultiCallable[_worker_pb2.ReadBlocksRequest, _worker_pb2.ReadBlocksResponse]
+    """Streams blocks of the host pool to the worker that pulls them."""
     PutAdapter: _grpc.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]
     """Writes an adapter into pages of the host cache, while steps go on."""
     EnsureAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]
@@ -101,6 +105,10 @@ class WorkerAsyncStub(WorkerStub):
     """Reads blocks from the connector into the host pool, and says which were sound."""
     SaveBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
     """Writes blocks from the host pool to the connector, and says which it now has."""
+    PullBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.PullBlocksRequest, _worker_pb2.PullBlocksResponse]  # type: ignore[assignment]
+    """Fetches blocks from another worker's host pool into this one's, while steps go on."""
+    ReadBlocks: _aio.UnaryStreamMultiCallable[_worker_pb2.ReadBlocksRequest, _worker_pb2.ReadBlocksResponse]  # type: ignore[assignment]
+    """Streams blocks of the host pool to the worker that pulls them."""
     PutAdapter: _aio.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]  # type: ignore[assignment]
     """Writes an adapter into pages of the host cache, while steps go on."""
     EnsureAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]  # type: ignore[assignment]
@@ -192,6 +200,22 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.StoredBlocksResponse, _abc.Awaitable[_worker_pb2.StoredBlocksResponse]]:
         """Writes blocks from the host pool to the connector, and says which it now has."""
+
+    @_abc_1.abstractmethod
+    def PullBlocks(
+        self,
+        request: _worker_pb2.PullBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.PullBlocksResponse, _abc.Awaitable[_worker_pb2.PullBlocksResponse]]:
+        """Fetches blocks from another worker's host pool into this one's, while steps go on."""
+
+    @_abc_1.abstractmethod
+    def ReadBlocks(
+        self,
+        request: _worker_pb2.ReadBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.ReadBlocksResponse], _abc.AsyncIterator[_worker_pb2.ReadBlocksResponse]]:
+        """Streams blocks of the host pool to the worker that pulls them."""
 
     @_abc_1.abstractmethod
     def PutAdapter(

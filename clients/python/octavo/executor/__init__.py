@@ -10,6 +10,7 @@ from octavo.executor.config import (
     PeftCacheConfig,
     SchedulerConfig,
 )
+from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import (
     BatchingType,
     CapacitySchedulerPolicy,
@@ -22,6 +23,7 @@ from octavo.executor.enums import (
     GuideType,
     ModelType,
     RequestStage,
+    RequestType,
 )
 from octavo.executor.errors import ExecutorError
 from octavo.executor.executor import Executor
@@ -74,6 +76,7 @@ __all__ = [
     "CommunicationMode",
     "CommunicationType",
     "ContextChunkingPolicy",
+    "ContextPhaseParams",
     "DataType",
     "DecodingConfig",
     "DecodingMode",
@@ -113,6 +116,7 @@ __all__ = [
     "RequestStage",
     "RequestStats",
     "RequestStatsPerIteration",
+    "RequestType",
     "Response",
     "Result",
     "SamplingConfig",

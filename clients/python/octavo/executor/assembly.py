@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from octavo.completion import Completion, Logits
+from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import FinishReason
 from octavo.executor.request import Request
 from octavo.executor.result import RequestPerfMetrics, Result
@@ -96,6 +97,9 @@ class Assembly:
             if response.HasField("metrics"):
                 results[-1].request_perf_metrics = RequestPerfMetrics.from_proto(response.metrics)
             results[-1].pin_id = response.kv_cache.pin_id or None
+            if response.HasField("context_phase_params"):
+                params = ContextPhaseParams.from_proto(response.context_phase_params)
+                results[-1].context_phase_params = params
             if tables := response.kv_cache.block_tables:
                 results[-1].cache_block_ids = [table.block_ids[:] for table in tables]
         return results

@@ -9,7 +9,7 @@ import numpy as np
 
 from octavo.executor import tensors
 from octavo.executor.config import ExecutorConfig
-from octavo.executor.enums import GuideType
+from octavo.executor.enums import GuideType, RequestType
 from octavo.executor.errors import ExecutorError, refuse_unbuilt
 from octavo.executor.request import KvCacheRetentionConfig, Request, SamplingConfig
 from octavo.executor.settings import decoding_mode
@@ -42,6 +42,11 @@ _SAMPLING = {
 }
 # To TensorRT-LLM these values mean "not set". To the server, either would be a filter.
 _UNSET = {"top_p": 0, "top_p_decay": 1}
+_REQUEST_TYPES = {
+    RequestType.REQUEST_TYPE_CONTEXT_AND_GENERATION: None,
+    RequestType.REQUEST_TYPE_CONTEXT_ONLY: "context_only",
+    RequestType.REQUEST_TYPE_GENERATION_ONLY: "generation_only",
+}
 _GUIDES = {
     GuideType.JSON: "any_json",
     GuideType.JSON_SCHEMA: "json_schema",
@@ -69,7 +74,10 @@ def encode(
         "priority": request.priority,
         "client_id": request.client_id,
         "adapter": request.lora_config.task_id if request.lora_config else None,
+        "request_type": _REQUEST_TYPES[request.request_type],
     }
+    if params := request.context_phase_params:
+        options["context_phase_params"] = params.to_proto()
     if request.embedding_bias is not None:
         options["logit_bias"] = tensors.sparse_bias(request.embedding_bias, info) or None
     if guided := request.guided_decoding_params:
@@ -83,10 +91,11 @@ def encode(
 
 
 def _refuse_unbuilt(request: Request) -> None:
-    guided = request.guided_decoding_params
+    guided, params = request.guided_decoding_params, request.context_phase_params
     refuse_unbuilt(
         {
             "external_draft_tokens_config": request.external_draft_tokens_config,
+            "context_phase_params.draft_tokens": params and params.draft_tokens,
             "lookahead_config": request.lookahead_config,
             "encoder_input_token_ids": request.encoder_input_token_ids is not None,
             "output_config.return_encoder_output": request.output_config.return_encoder_output,

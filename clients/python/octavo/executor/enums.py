@@ -36,6 +36,12 @@ class CommunicationMode(Enum):
     ORCHESTRATOR = 1
 
 
+class RequestType(Enum):
+    REQUEST_TYPE_CONTEXT_AND_GENERATION = 0
+    REQUEST_TYPE_CONTEXT_ONLY = 1
+    REQUEST_TYPE_GENERATION_ONLY = 2
+
+
 class RequestStage(Enum):
     QUEUED = 0
     ENCODER_IN_PROGRESS = 1

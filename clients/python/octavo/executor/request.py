@@ -12,7 +12,8 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from octavo.executor.config import LookaheadDecodingConfig
-from octavo.executor.enums import GuideType
+from octavo.executor.context_phase import ContextPhaseParams
+from octavo.executor.enums import GuideType, RequestType
 from octavo.executor.errors import ExecutorError
 
 # A torch tensor, a NumPy array or nested lists.
@@ -150,7 +151,7 @@ class KvCacheRetentionConfig:
     decode_duration_ms: int | timedelta | None = None
 
 
-@_also_named(max_tokens="max_new_tokens", cache_salt_id="cache_salt")
+@_also_named(max_tokens="max_new_tokens", type="request_type", cache_salt_id="cache_salt")
 @dataclass(slots=True)
 class Request:
     BATCHED_POST_PROCESSOR_NAME: ClassVar[str] = "batched"
@@ -183,6 +184,8 @@ class Request:
     lookahead_config: LookaheadDecodingConfig | None = None
     kv_cache_retention_config: KvCacheRetentionConfig | None = None
     cache_salt: str | int | None = None
+    request_type: RequestType = RequestType.REQUEST_TYPE_CONTEXT_AND_GENERATION
+    context_phase_params: ContextPhaseParams | None = None
     # These two are ours. The final Result has what came of them.
     pin_ms: int | timedelta | None = None
     return_block_ids: bool = False

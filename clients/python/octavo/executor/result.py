@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import FinishReason
 from octavo.executor.errors import ExecutorError
 from octavo.executor.tensors import to_torch
@@ -92,6 +93,7 @@ class Result:
     pad_id: int = -1
     pin_id: int | None = None  # None if nothing was pinned
     cache_block_ids: list[list[int]] | None = None  # by cache group
+    context_phase_params: ContextPhaseParams | None = None  # of a context-only request
 
     @property
     def output_ids(self) -> "torch.Tensor":
