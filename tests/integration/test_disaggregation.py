@@ -8,8 +8,12 @@ import grpc
 import pytest
 
 import octavo
+from gpu_worker.kv.tiers import TierPlan
 from octavo import Client, OctavoError, RequestType
-from octavo_api.process import READY_PREFIX
+from octavo_api.channels import Credentials, open_channel
+from octavo_api.process import READY_PREFIX, StartupError
+from octavo_api.settings import KvPoolSettings
+from octavo_api.v1 import worker_pb2, worker_pb2_grpc
 from octavo_api.v1.request_pb2 import ContextPhaseParams
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import TINY, save_tiny, tiny_model
@@ -19,7 +23,7 @@ from tests.support.serving import generate_all, random_prompts, wait_for, wait_u
 
 ROLES = ("context", "generation")
 BLOCK = 16
-SAMPLED = {"max_tokens": 12, "temperature": 1.0, "seed": 5, "ignore_eos": True, "logprobs": True}
+SAMPLED = {"max_tokens": 8, "temperature": 1.0, "seed": 5, "ignore_eos": True, "logprobs": True}
 
 _serials = count()
 
@@ -108,8 +112,7 @@ def growth(pair, role):
 @pytest.mark.parametrize(
     "options",
     [
-        {"temperature": 0},
-        {"top_logprobs": 2},
+        {"temperature": 0, "top_logprobs": 2},
         {"repetition_penalty": 1.5, "frequency_penalty": 1.0, "logit_bias": {7: 3.0}},
     ],
 )
@@ -259,6 +262,25 @@ def test_what_cannot_be_split_is_served_whole_or_refused_by_name(pair, options, 
 def test_bad_params_are_refused(pair, kind, params):
     with pytest.raises(OctavoError, match=r"^context_phase_params"):
         pair.client.generate(new_prompt(), request_type=kind, context_phase_params=params)
+
+
+def test_blocks_are_read_and_written_only_under_the_lease(pair):
+    with open_channel(pair.proxies["context"].address, Credentials()) as channel:
+        stub = worker_pb2_grpc.WorkerStub(channel)
+        read = worker_pb2.ReadBlocksRequest(fencing_token=1, host_block_ids=bytes(4))
+        pull = worker_pb2.PullBlocksRequest(
+            fencing_token=1, source_address=pair.proxies["generation"].address, source=read
+        )
+        for call in (lambda: list(stub.ReadBlocks(read)), lambda: stub.PullBlocks(pull)):
+            with pytest.raises(grpc.RpcError) as refusal:
+                call()
+            assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+
+
+def test_a_role_needs_a_host_pool():
+    assert TierPlan(KvPoolSettings(role="generation")).host_bytes > 0
+    with pytest.raises(StartupError, match="--role context needs a host pool"):
+        TierPlan(KvPoolSettings(role="context", kv_host_bytes=0))
 
 
 @pytest.mark.gpu
