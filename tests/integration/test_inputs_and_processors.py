@@ -101,7 +101,7 @@ def test_tables_and_positions_survive_chunks_and_a_pause(tight, num_steps):
     options = BASE | {"embedding_table": TABLE, "position_ids": POSITIONS, "max_tokens": 12}
     before = tight.worker().num_steps
     with tight.hold(num_steps):
-        pending = tight.enqueue(TUNED, **options, metrics=True, tenant=f"tuned {num_steps}")
+        pending = tight.enqueue(TUNED, **options, metrics=True, cache_salt=f"tuned {num_steps}")
         wait_for(lambda: tight.worker().num_steps == before + num_steps, "the first steps")
         urgent = tight.enqueue([num_steps] * 180, max_tokens=1, priority=1)
     completion = pending.result()

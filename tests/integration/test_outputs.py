@@ -105,7 +105,7 @@ def test_prompt_scores_survive_a_pause_between_chunks(tight, length, num_chunks)
     before = tight.worker()
     with tight.hold(num_chunks):
         with tight.hold(num_chunks - 1):
-            pending = tight.enqueue(prompt, **options, tenant=f"paused {length} {num_chunks}")
+            pending = tight.enqueue(prompt, **options, cache_salt=f"paused {length} {num_chunks}")
             # With 33 tokens it leaves the first chunk cached, and otherwise it evicts that.
             urgent = tight.enqueue([length] * (160 if length == 33 else 180), **BASE, priority=1)
         wait_for(lambda: tight.worker().num_preemptions > before.num_preemptions, "the pause")
@@ -299,9 +299,9 @@ def test_higher_priority_goes_first_and_ties_go_by_arrival(tight):
     priorities = [0.2, None, 0.9, 0.5, 0.0, 0.9]
     with tight.hold():
         # Its chunks fill the steps in flight, and each of the others' prompts fills a step.
-        first = tight.enqueue(LONG_PROMPT[:32], **options, priority=1, tenant="first")
+        first = tight.enqueue(LONG_PROMPT[:32], **options, priority=1, cache_salt="first")
         pending = [
-            tight.enqueue(PROMPT[:16], **options, priority=priority, tenant=f"queued {index}")
+            tight.enqueue(PROMPT[:16], **options, priority=priority, cache_salt=f"queued {index}")
             for index, priority in enumerate(priorities)
         ]
     first.result()

@@ -216,7 +216,7 @@ def test_a_seeded_request_is_the_same_alone_in_a_batch_chunked_and_preempted(roo
     assert sum(step.num_context_rows for step in steps) == 4
 
     with tight.hold(after_steps=4 + 5):
-        pending = tight.start(LONG_PROMPT, **options, tenant="preempted")
+        pending = tight.start(LONG_PROMPT, **options, cache_salt="preempted")
         pending.read()
         # It needs every block, so nothing of the other's stays cached.
         urgent = tight.enqueue([9] * 180, max_tokens=1, priority=1)
