@@ -36,7 +36,12 @@ class Dispatcher:
         own = RolePools()
         self.router = Router(routing, own)
         self._phases = Phases(own, lambda order, among: self._choose(order, False, among))
-        self.failover = Failover(self.submit, lambda: self.is_live, settings.worker_wait_seconds)
+        self.failover = Failover(
+            self.submit,
+            lambda: own.is_live,
+            lambda generation: self.router.remote.is_live and self._may_relay(generation),
+            settings.worker_wait_seconds,
+        )
         self._catalog = catalog
         self._settings = settings
         self._unavailable = unavailable
@@ -96,12 +101,12 @@ class Dispatcher:
         request = generation.request
         if not (self.router.remote.targets and generation.can_rewind):
             return False
-        if generation in self._refused or request.ByteSize() > MAX_RELAYED_BYTES:
+        if request.ByteSize() > MAX_RELAYED_BYTES:
             return False
         # A relay cannot slow a sequence for the reader of its logits, and a pin is ended here.
         is_better_here = has_logits(request) or request.kv_cache.pin_ms or request.lora.files
         # Only the scheduler that made a hold can claim it.
-        is_tied_here = request.request_type or generation.has_started
+        is_tied_here = request.request_type or generation.has_started or generation in self._refused
         return not ((is_better_here or is_tied_here) and self.router.own.is_live)
 
     def _renew(self, order: Order, request: GenerateRequest) -> Order:

@@ -1,6 +1,7 @@
 """One multiplexed stream to a peer, for all the requests that are passed to it."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -26,6 +27,8 @@ MAX_RELAYED_BYTES = MAX_MESSAGE_BYTES - 2 * _BATCH_BYTES
 _Stream = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
 # Is told of a request that the peer refused, failed or took with it.
 OnError = Callable[[Generation, Order, OctavoError], None]
+
+logger = logging.getLogger(__name__)
 
 
 class _Passenger:
@@ -64,6 +67,7 @@ class Relay:
         self._cancels: set[int] = set()
         self._answers: list[pb.LogitsCallbackResult] = []
         self._has_mail = asyncio.Event()
+        self._last_problem = ""
         self._task: asyncio.Task[None] | None = None
 
     def submit(self, generation: Generation, order: Order) -> None:
@@ -126,6 +130,9 @@ class Relay:
             stream.cancel()
             if self._task is asyncio.current_task():
                 self._task = None
+                if problem != self._last_problem:
+                    logger.warning("lost scheduler %s: %s", self._address, problem)
+                self._last_problem = problem
                 self._on_loss()
                 self.reset(problem)
 

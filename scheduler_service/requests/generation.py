@@ -242,6 +242,8 @@ class Generation:
         elif not self.has_ended:
             if self._decoding is None:
                 self._decoding = self._make_decoding(Output(self.request, self.model, (), 0), 0)
+                for received in self.request.resume.sequences:
+                    self._decoding.outputs[received.index].count_as_sent(received)
             self._decoding.finish(reason)
             self._is_usage_due = True
             self._end()

@@ -159,15 +159,16 @@ class Intake:
         validation.check_request(request, model, self._backend.limits())
         num_sequences = max(beam_width(request.sampling), request.sampling.num_sequences)
         entry = _Entry((request.tenant, request.request_id), open_bytes(request, num_sequences))
+        num_others = self._num_open_by_tenant[request.tenant]
         if request.HasField("resume"):
             # The client may have noticed a broken connection before this end has.
-            self.cancel(*entry.name)
+            num_others -= self.cancel(*entry.name)
         elif entry.name in self._by_name:
             message = f"request_id: the tenant has an open request {request.request_id!r}"
             raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
         limit = self._rules_of(request.tenant).max_open_requests
         # A relayed request was counted where it came in.
-        if limit and self._num_open_by_tenant[request.tenant] >= limit and not request.is_relayed:
+        if limit and num_others >= limit and not request.is_relayed:
             message = f"the tenant is at its max_open_requests of {limit}. Try again later."
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self._reserve(entry.num_bytes)

@@ -133,6 +133,13 @@ class Output:
         if count + len(self._unsent_text.encode()) != len(text):
             raise OctavoError.invalid("resume.sequences", "num_text_bytes does not fit token_ids")
 
+    def count_as_sent(self, received: request_pb2.ResumedSequence) -> None:
+        """In place of `replay`, for a request that ends before it has started again."""
+        self.num_tokens = len(received.token_ids)
+        self._cumulative_logprob = received.cumulative_logprob
+        if received.has_ended:
+            self.finish_reason = pb.FINISH_REASON_CANCELLED
+
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         if not self.finish_reason:
             self.finish_reason = reason

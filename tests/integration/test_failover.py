@@ -215,6 +215,21 @@ def test_a_bad_resume_is_refused(services, options, sequences, problem):
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
+def test_a_resumed_request_that_ends_before_it_starts_keeps_its_count(services):
+    guide = {"regex": "(ab|cd){999}[e-k]{1,999}"}
+    request = build_request(PROMPT, {"num_sequences": 2, "temperature": 1, **guide}, "")
+    with grpc.insecure_channel(services.address) as channel:
+        stub = ExecutorStub(channel)
+        origin = stub.Generate(build_request(PROMPT, {"max_tokens": 1}, "")).origin
+        ended = ResumedSequence(index=1, token_ids=[5, 6], has_ended=True)
+        request.resume.CopyFrom(Resume(origin=origin, sequences=[ended]))
+        # Less than its guide takes to compile.
+        request.allotted_time_ms = 1
+        response = stub.Generate(request)
+    assert [output.index for output in response.outputs] == [0]
+    assert response.usage.num_output_tokens == 2 + len(response.outputs[0].token_ids)
+
+
 def test_other_weights_and_logits_are_not_resumed(services):
     request = build_request(PROMPT, {"max_tokens": 4}, "")
     with pytest.raises(grpc.RpcError, match="other weights"):

@@ -55,8 +55,6 @@ class Servers:
 class Attempts:
     """One request's tries. Show it every response."""
 
-    __slots__ = ("_bookmark", "_deadline", "_give_up_at", "_seconds", "_tried_at", "request")
-
     def __init__(
         self, request: GenerateRequest, resume_seconds: float, timeout: float | None = None
     ) -> None:
@@ -66,6 +64,7 @@ class Attempts:
         self._tried_at = time.monotonic()
         self._deadline = None if timeout is None else self._tried_at + timeout
         self._give_up_at = 0.0
+        self._was_answered = False
 
     @property
     def timeout(self) -> float | None:
@@ -74,6 +73,7 @@ class Attempts:
     def note(self, response: GenerateResponse) -> None:
         if self._bookmark:
             self._bookmark.note(response)
+            self._was_answered = True
             # A beam's output is no progress: the search starts again.
             if self._give_up_at and any(not it.HasField("beam_score") for it in response.outputs):
                 self._give_up_at = 0.0
@@ -83,10 +83,11 @@ class Attempts:
         if not (self._bookmark and self._bookmark.can_resume(error)):
             raise error
         now, pause = time.monotonic(), _RETRY_SECONDS
-        # A try that lasted so long was accepted, and its loss is a new one.
-        if not self._give_up_at or now > self._tried_at + self._seconds:
+        # A try that was answered and lasted so long was accepted, and its loss is a new one.
+        if not self._give_up_at or (self._was_answered and now > self._tried_at + self._seconds):
             self._give_up_at, pause = now + self._seconds, 0.0
         elif now > self._give_up_at:
             raise error
+        self._was_answered = False
         self.request, self._tried_at = self._bookmark.request(), now + pause
         return pause

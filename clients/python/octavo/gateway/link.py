@@ -113,7 +113,8 @@ class Link:
         return ServedModel(info, [page async for page in call], self._settings)
 
     async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
-        num_left = len(self._servers.addresses) - 1
+        # One address may be a balancer's, with another scheduler behind it.
+        num_left = max(len(self._servers.addresses) - 1, 2 * bool(self._servers.resume_seconds))
         while True:
             leg = self._stream.leg()
             try:

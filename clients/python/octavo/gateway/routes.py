@@ -162,11 +162,13 @@ class Routes:
         self._admission.require_open()
         self._link.connection()
         try:
-            live = [worker for worker in (await self._link.status()).workers if worker.is_live]
+            status = await self._link.status()
         except OctavoError as error:
             raise ApiError(503, f"the scheduler does not answer: {error}") from None
         limit = self._settings.health_stall_seconds
-        if not any(worker.seconds_without_progress < limit for worker in live):
+        live = [worker for worker in status.workers if worker.is_live]
+        has_peer = any(peer.num_workers and not peer.problem for peer in status.peers)
+        if not (has_peer or any(worker.seconds_without_progress < limit for worker in live)):
             problem = f"has finished a step for {limit:g} s" if live else "is live"
             raise ApiError(503, f"no worker {problem}")
         return web.json_response({"status": "ok"})
