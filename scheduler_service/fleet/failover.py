@@ -35,7 +35,7 @@ class Displaced(NamedTuple):
 
 @dataclass(slots=True)
 class _Record:
-    deadline: float  # for a peer to get it going again
+    deadline: float | None = None  # for peers to get it going again
     num_losses: int = 0
     # The most that it ever had. A request that is rewound makes the same tokens again.
     num_tokens: int = 0
@@ -70,11 +70,11 @@ class Failover:
         now = time.monotonic()
         deadline = now + self._wait_seconds
         for generation, order, is_suspect in requests:
-            record = self._records.setdefault(generation, _Record(deadline))
+            record = self._records.setdefault(generation, _Record())
             if self._is_cleared(generation):
                 record.num_losses = 0
             record.num_losses += is_suspect
-            if (num_tokens := _progress(generation)) > record.num_tokens or self._has_own_worker():
+            if (num_tokens := _progress(generation)) > record.num_tokens or record.deadline is None:
                 record.deadline, record.num_tokens = deadline, max(record.num_tokens, num_tokens)
             if generation is self._on_trial:
                 self._on_trial = None
@@ -83,7 +83,7 @@ class Failover:
                 message = f"{record.num_losses} workers in a row were lost under this request"
                 logger.error("%s; failing it", message)
                 generation.fail(OctavoError(grpc.StatusCode.ABORTED, f"{message}; {reason}"))
-            elif now > record.deadline:
+            elif now > record.deadline and not self._has_own_worker():
                 # A peer that advertises may still refuse every call.
                 self._give_up(waiting)
             else:
@@ -117,6 +117,8 @@ class Failover:
             if tried and not (tried.has_ended or self._is_cleared(tried) or now > self._trial_end):
                 return False
             self._on_trial, self._trial_end = generation, now + _MAX_TRIAL_SECONDS
+        if self._has_own_worker():
+            self._records[generation].deadline = None
         try:
             self._submit(generation, waiting.order)
         except OctavoError as error:
