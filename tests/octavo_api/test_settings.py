@@ -79,7 +79,8 @@ def test_each_group_takes_its_own_settings_and_defaults_the_rest():
 
 
 def test_names_are_unique_and_every_default_passes_its_own_check():
-    assert len(FIELDS) == sum(len(dataclasses.fields(group)) for group in GROUPS)
+    # Two groups may inherit one field.
+    assert all(FIELDS[it.name] is it for group in GROUPS for it in dataclasses.fields(group))
     values = gather({name: field.default for name, field in FIELDS.items()}, {}, None)
     assert [select(group, values) for group in GROUPS] == [group() for group in GROUPS]
 
