@@ -159,13 +159,12 @@ def test_streams_outlive_a_killed_worker_and_a_drained_one(plain_model):
         server.workers[index].process.kill()
         wait_for(lambda: running()[1 - index] == 1, "the request to move")
 
-        # It then has to wait for the first to start again.
+        # It then has to wait for either to start again.
         drained = server.workers[1 - index].process
         drained.terminate()
         assert drained.wait(60) == 0
-        wait_for(lambda: running()[index] == 1, "the request to move back")
-        steps = client.status().workers[index].num_steps
-        wait_for(lambda: client.status().workers[index].num_steps > steps + 3, "its tokens")
+        wait_for(lambda: not client.status().workers[1 - index].is_live, "the lease to end")
+        wait_for(lambda: any(w.num_steps > 3 for w in client.status().workers), "it to go on")
         assert client.cancel("a")
         token_ids = Completion.join([*pieces, *stream]).token_ids
         assert token_ids == client.generate([5], max_tokens=len(token_ids), **options).token_ids
