@@ -52,9 +52,8 @@ class Dispatcher:
         return self.router.own.is_live or self.router.remote.is_live
 
     def submit(self, generation: Generation, order: Order) -> None:
-        adapter, capacity = order.first.adapter, self._catalog.adapter_capacity
-        if adapter and adapter.num_pages > min(capacity.num_host_pages, capacity.num_device_pages):
-            # A smaller worker has joined since the adapter was checked.
+        adapter = order.first.adapter
+        if adapter and not order.adapter_fits(self._catalog.adapter_capacity):
             message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
         if self._settings.redis and not generation.request.is_relayed:

@@ -91,7 +91,5 @@ def _hold_for_client(engine: Engine, generation: Generation, progress: Progress)
 
 def _fits(order: Order, engine: Engine) -> bool:
     """A smaller worker may have joined since the request was checked."""
-    adapter, capacity = order.first.adapter, engine.info.adapters
-    if adapter and adapter.num_pages > min(capacity.num_host_pages, capacity.num_device_pages):
-        return False
-    return order.first.max_len <= engine.info.max_model_len
+    info = engine.info
+    return order.adapter_fits(info.adapters) and order.first.max_len <= info.max_model_len

@@ -28,6 +28,12 @@ class Order(NamedTuple):
     attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
     num_public_tokens: int
 
+    def adapter_fits(self, capacity: worker_pb2.AdapterCapacity) -> bool:
+        """A smaller worker may have joined since the adapter was checked."""
+        adapter = self.first.adapter
+        most = min(capacity.num_host_pages, capacity.num_device_pages)
+        return not adapter or adapter.num_pages <= most
+
 
 def make_order(
     request: pb.GenerateRequest,
