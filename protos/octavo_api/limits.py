@@ -12,3 +12,5 @@ MAX_CANDIDATES = 1024
 # Logits ride in a step's result, so this bounds how long they can delay the next result.
 MAX_STEP_LOGITS_BYTES = 8 << 20
 KV_EVENT_FORMAT_VERSION = 1
+# For one sequence in a step. With the newest token, they make a tree of 128 nodes.
+MAX_DRAFT_TOKENS = 127

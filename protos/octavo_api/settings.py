@@ -3,6 +3,7 @@
 
 import dataclasses
 import difflib
+import json
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,7 @@ from octavo_api.fleet_settings import (
 )
 from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.setting import setting
+from octavo_api.speculation_settings import SpeculationSettings
 from octavo_api.text_files import read_text
 
 ENV_PREFIX = "OCTAVO_"
@@ -187,7 +189,7 @@ class KvPoolSettings:
 
 
 @dataclass(frozen=True)
-class WorkerSettings(AdapterSettings, KvPoolSettings):
+class WorkerSettings(SpeculationSettings, AdapterSettings, KvPoolSettings):
     revision: str | None = setting(None, "Branch, tag or commit of a model on the hub.")
     device: str = setting(
         "auto", "auto, cpu, cuda or cuda:N.", pattern=r"auto|cpu|cuda|cuda:[0-9]+"
@@ -267,6 +269,9 @@ class SchedulerSettings(KvCacheSettings):
         "Prompts are cut so that running streams wait about this long for a token. "
         "0 is no limit. Default: 40 on a GPU, 0 on a CPU.",
         range=(0, 1e6),
+    )
+    adaptive_speculation: bool = setting(
+        True, "Draft only as much as is being accepted and the batch leaves time for."
     )
     adapter_dir: str | None = setting(None, "Registers each subfolder as an adapter at start-up.")
     state_dir: str | None = setting(
@@ -418,6 +423,8 @@ def _check(name: str, value: Any, source: str) -> Any:
     kind, rules = value_type(name), FIELDS[name].metadata
     if kind is list and isinstance(value, str | tuple):
         value = [value] if isinstance(value, str) else list(value)
+    if rules.get("is_json") and isinstance(value, list):
+        value = json.dumps(value, default=str)
     accepted = (int, float) if kind is float else (kind,)
     if type(value) not in accepted or (kind is list and any(type(v) is not str for v in value)):
         expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -26,62 +26,63 @@ from octavo_api.v1 import adapter_pb2 as octavo__api_dot_v1_dot_adapter__pb2
 from octavo_api.v1 import kv_pb2 as octavo__api_dot_v1_dot_kv__pb2
 from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
 from octavo_api.v1 import response_pb2 as octavo__api_dot_v1_dot_response__pb2
+from octavo_api.v1 import speculation_pb2 as octavo__api_dot_v1_dot_speculation__pb2
 from octavo_api.v1 import stats_pb2 as octavo__api_dot_v1_dot_stats__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/executor.proto\x12\roctavo_api.v1\x1a\x1boctavo_api/v1/adapter.proto\x1a\x16octavo_api/v1/kv.proto\x1a\x1boctavo_api/v1/request.proto\x1a\x1coctavo_api/v1/response.proto\x1a\x19octavo_api/v1/stats.proto\"M\n\rTaggedRequest\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12/\n\x07request\x18\x02 \x01(\x0b\x32\x1e.octavo_api.v1.GenerateRequest\"W\n\x0eLogitsCallback\x12\x13\n\x0b\x63\x61llback_id\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x0e\n\x06logits\x18\x04 \x01(\x0c\"f\n\x14LogitsCallbackResult\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x13\n\x0b\x63\x61llback_id\x18\x02 \x01(\x04\x12\x10\n\x06logits\x18\x03 \x01(\x0cH\x00\x12\x0f\n\x05\x65rror\x18\x04 \x01(\tH\x00\x42\t\n\x07outcome\"\x94\x01\n\x10MultiplexRequest\x12,\n\x06starts\x18\x01 \x03(\x0b\x32\x1c.octavo_api.v1.TaggedRequest\x12\x13\n\x0b\x63\x61ncel_tags\x18\x02 \x03(\x04\x12=\n\x10\x63\x61llback_results\x18\x03 \x03(\x0b\x32#.octavo_api.v1.LogitsCallbackResult\"V\n\x0cRequestError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\x18\n\x10is_duplicate_tag\x18\x04 \x01(\x08\"\xbe\x01\n\x0eTaggedResponse\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32\x1f.octavo_api.v1.GenerateResponseH\x00\x12,\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x1b.octavo_api.v1.RequestErrorH\x00\x12\x31\n\x08\x63\x61llback\x18\x04 \x01(\x0b\x32\x1d.octavo_api.v1.LogitsCallbackH\x00\x42\t\n\x07outcome\"E\n\x11MultiplexResponse\x12\x30\n\tresponses\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.TaggedResponse\"3\n\rCancelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"8\n\x0fTokenizeRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.octavo_api.v1.Prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x16\n\x14GetVocabularyRequest\"<\n\x15GetVocabularyResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x02 \x03(\x05\"\x15\n\x13GetModelInfoRequest\"\xae\x01\n\x0bModelConfig\x12\x19\n\x11vocab_size_padded\x18\x01 \x01(\x05\x12\x1c\n\x14num_attention_layers\x18\x02 \x01(\x05\x12\x11\n\tnum_heads\x18\x03 \x01(\x05\x12\x14\n\x0cnum_kv_heads\x18\x04 \x01(\x05\x12\x11\n\thead_size\x18\x05 \x01(\x05\x12\x13\n\x0bhidden_size\x18\x06 \x01(\x05\x12\x15\n\rmax_positions\x18\x07 \x01(\x05\"[\n\x0bWorldConfig\x12\x1a\n\x12tensor_parallelism\x18\x01 \x01(\x05\x12\x1c\n\x14pipeline_parallelism\x18\x02 \x01(\x05\x12\x12\n\ndevice_ids\x18\x03 \x03(\x05\"\x91\x05\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x15\n\rmax_model_len\x18\x06 \x01(\x05\x12\x15\n\rend_token_ids\x18\x07 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x08 \x01(\x08\x12\x19\n\x11has_chat_template\x18\t \x01(\x08\x12/\n\x0clora_modules\x18\n \x03(\x0b\x32\x19.octavo_api.v1.LoraModule\x12\x30\n\x0cmodel_config\x18\x0b \x01(\x0b\x32\x1a.octavo_api.v1.ModelConfig\x12\x30\n\x0cworld_config\x18\x0c \x01(\x0b\x32\x1a.octavo_api.v1.WorldConfig\x12\x18\n\x10tokens_per_block\x18\r \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x0e \x01(\x05\x12\x18\n\x10max_batch_tokens\x18\x0f \x01(\x05\x12\x19\n\x11max_prompt_tokens\x18\x10 \x01(\x05\x12\x16\n\x0emax_beam_width\x18\x11 \x01(\x05\x12\x19\n\x11logits_processors\x18\x12 \x03(\t\x12/\n\x0c\x63\x61\x63he_groups\x18\x13 \x03(\x0b\x32\x19.octavo_api.v1.CacheGroup\x12\x11\n\troot_hash\x18\x14 \x01(\x0c\x12\x15\n\rchat_template\x18\x15 \x01(\t\x12\x19\n\x11max_open_requests\x18\x16 \x01(\x03\x12\x16\n\x0emax_open_bytes\x18\x17 \x01(\x03\"\x12\n\x10GetStatusRequest\"\x8e\x06\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07is_live\x18\x02 \x01(\x08\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x13\n\x0bnum_running\x18\x04 \x01(\x05\x12\x13\n\x0bnum_waiting\x18\x05 \x01(\x05\x12\x12\n\nnum_blocks\x18\x06 \x01(\x03\x12\x17\n\x0fnum_free_blocks\x18\x07 \x01(\x03\x12\x19\n\x11num_cached_blocks\x18\x08 \x01(\x03\x12\x18\n\x10tokens_per_block\x18\t \x01(\x05\x12\x11\n\tnum_steps\x18\n \x01(\x03\x12\x17\n\x0fnum_step_tokens\x18\x0b \x01(\x03\x12\x18\n\x10peak_step_tokens\x18\x0c \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\r \x01(\x03\x12\x14\n\x0c\x62usy_seconds\x18\x0e \x01(\x01\x12\x38\n\radapter_cache\x18\x0f \x01(\x0b\x32!.octavo_api.v1.AdapterCacheStatus\x12\x19\n\x11num_shared_tokens\x18\x10 \x01(\x03\x12-\n\x06memory\x18\x11 \x01(\x0b\x32\x1d.octavo_api.v1.MemoryCounters\x12-\n\x08kv_cache\x18\x12 \x01(\x0b\x32\x1b.octavo_api.v1.KvCacheStats\x12 \n\x18seconds_without_progress\x18\x13 \x01(\x01\x12\x16\n\x0enum_new_tokens\x18\x14 \x01(\x03\x12\x13\n\x0bis_draining\x18\x15 \x01(\x08\x12\x0e\n\x06holder\x18\x16 \x01(\t\x12\x0f\n\x07problem\x18\x17 \x01(\t\x12\x14\n\x0cnum_requests\x18\x18 \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x19 \x01(\x05\x12\x0c\n\x04role\x18\x1a \x01(\t\x12\x17\n\x0fnum_held_blocks\x18\x1b \x01(\x03\x12\x16\n\x0etransfer_bytes\x18\x1c \x01(\x03\x12\x18\n\x10transfer_seconds\x18\x1d \x01(\x01\x12\x1c\n\x14num_failed_transfers\x18\x1e \x01(\x03\"X\n\nPeerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bnum_workers\x18\x02 \x01(\x05\x12\x13\n\x0bnum_relayed\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\x94\x01\n\x11GetStatusResponse\x12\x19\n\x11num_open_requests\x18\x01 \x01(\x05\x12,\n\x07workers\x18\x02 \x03(\x0b\x32\x1b.octavo_api.v1.WorkerStatus\x12(\n\x05peers\x18\x03 \x03(\x0b\x32\x19.octavo_api.v1.PeerStatus\x12\x0c\n\x04name\x18\x04 \x01(\t\"\x13\n\x11GetMetricsRequest\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xcf\x0b\n\x08\x45xecutor\x12K\n\x08Generate\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse0\x01\x12R\n\tMultiplex\x12\x1f.octavo_api.v1.MultiplexRequest\x1a .octavo_api.v1.MultiplexResponse(\x01\x30\x01\x12\x45\n\x06\x43\x61ncel\x12\x1c.octavo_api.v1.CancelRequest\x1a\x1d.octavo_api.v1.CancelResponse\x12K\n\x08Tokenize\x12\x1e.octavo_api.v1.TokenizeRequest\x1a\x1f.octavo_api.v1.TokenizeResponse\x12\\\n\rGetVocabulary\x12#.octavo_api.v1.GetVocabularyRequest\x1a$.octavo_api.v1.GetVocabularyResponse0\x01\x12W\n\x0cGetModelInfo\x12\".octavo_api.v1.GetModelInfoRequest\x1a#.octavo_api.v1.GetModelInfoResponse\x12N\n\tGetStatus\x12\x1f.octavo_api.v1.GetStatusRequest\x1a .octavo_api.v1.GetStatusResponse\x12Q\n\nGetMetrics\x12 .octavo_api.v1.GetMetricsRequest\x1a!.octavo_api.v1.GetMetricsResponse\x12K\n\x08GetStats\x12\x1e.octavo_api.v1.GetStatsRequest\x1a\x1f.octavo_api.v1.GetStatsResponse\x12S\n\rWatchKvEvents\x12#.octavo_api.v1.WatchKvEventsRequest\x1a\x1b.octavo_api.v1.KvEventBatch0\x01\x12T\n\x0bUnpinBlocks\x12!.octavo_api.v1.UnpinBlocksRequest\x1a\".octavo_api.v1.UnpinBlocksResponse\x12\x63\n\x10ResetPrefixCache\x12&.octavo_api.v1.ResetPrefixCacheRequest\x1a\'.octavo_api.v1.ResetPrefixCacheResponse\x12S\n\nAddAdapter\x12 .octavo_api.v1.AddAdapterRequest\x1a!.octavo_api.v1.AddAdapterResponse(\x01\x12W\n\x0cListAdapters\x12\".octavo_api.v1.ListAdaptersRequest\x1a#.octavo_api.v1.ListAdaptersResponse\x12Z\n\rRemoveAdapter\x12#.octavo_api.v1.RemoveAdapterRequest\x1a$.octavo_api.v1.RemoveAdapterResponse\x12x\n\x17ResetAdapterDeviceCache\x12-.octavo_api.v1.ResetAdapterDeviceCacheRequest\x1a..octavo_api.v1.ResetAdapterDeviceCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/executor.proto\x12\roctavo_api.v1\x1a\x1boctavo_api/v1/adapter.proto\x1a\x16octavo_api/v1/kv.proto\x1a\x1boctavo_api/v1/request.proto\x1a\x1coctavo_api/v1/response.proto\x1a\x1foctavo_api/v1/speculation.proto\x1a\x19octavo_api/v1/stats.proto\"M\n\rTaggedRequest\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12/\n\x07request\x18\x02 \x01(\x0b\x32\x1e.octavo_api.v1.GenerateRequest\"W\n\x0eLogitsCallback\x12\x13\n\x0b\x63\x61llback_id\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x0e\n\x06logits\x18\x04 \x01(\x0c\"f\n\x14LogitsCallbackResult\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x13\n\x0b\x63\x61llback_id\x18\x02 \x01(\x04\x12\x10\n\x06logits\x18\x03 \x01(\x0cH\x00\x12\x0f\n\x05\x65rror\x18\x04 \x01(\tH\x00\x42\t\n\x07outcome\"\x94\x01\n\x10MultiplexRequest\x12,\n\x06starts\x18\x01 \x03(\x0b\x32\x1c.octavo_api.v1.TaggedRequest\x12\x13\n\x0b\x63\x61ncel_tags\x18\x02 \x03(\x04\x12=\n\x10\x63\x61llback_results\x18\x03 \x03(\x0b\x32#.octavo_api.v1.LogitsCallbackResult\"V\n\x0cRequestError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\x18\n\x10is_duplicate_tag\x18\x04 \x01(\x08\"\xbe\x01\n\x0eTaggedResponse\x12\x0b\n\x03tag\x18\x01 \x01(\x04\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32\x1f.octavo_api.v1.GenerateResponseH\x00\x12,\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x1b.octavo_api.v1.RequestErrorH\x00\x12\x31\n\x08\x63\x61llback\x18\x04 \x01(\x0b\x32\x1d.octavo_api.v1.LogitsCallbackH\x00\x42\t\n\x07outcome\"E\n\x11MultiplexResponse\x12\x30\n\tresponses\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.TaggedResponse\"3\n\rCancelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"8\n\x0fTokenizeRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.octavo_api.v1.Prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x16\n\x14GetVocabularyRequest\"<\n\x15GetVocabularyResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x02 \x03(\x05\"\x15\n\x13GetModelInfoRequest\"\xae\x01\n\x0bModelConfig\x12\x19\n\x11vocab_size_padded\x18\x01 \x01(\x05\x12\x1c\n\x14num_attention_layers\x18\x02 \x01(\x05\x12\x11\n\tnum_heads\x18\x03 \x01(\x05\x12\x14\n\x0cnum_kv_heads\x18\x04 \x01(\x05\x12\x11\n\thead_size\x18\x05 \x01(\x05\x12\x13\n\x0bhidden_size\x18\x06 \x01(\x05\x12\x15\n\rmax_positions\x18\x07 \x01(\x05\"[\n\x0bWorldConfig\x12\x1a\n\x12tensor_parallelism\x18\x01 \x01(\x05\x12\x1c\n\x14pipeline_parallelism\x18\x02 \x01(\x05\x12\x12\n\ndevice_ids\x18\x03 \x03(\x05\"\xc6\x05\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x15\n\rmax_model_len\x18\x06 \x01(\x05\x12\x15\n\rend_token_ids\x18\x07 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x08 \x01(\x08\x12\x19\n\x11has_chat_template\x18\t \x01(\x08\x12/\n\x0clora_modules\x18\n \x03(\x0b\x32\x19.octavo_api.v1.LoraModule\x12\x30\n\x0cmodel_config\x18\x0b \x01(\x0b\x32\x1a.octavo_api.v1.ModelConfig\x12\x30\n\x0cworld_config\x18\x0c \x01(\x0b\x32\x1a.octavo_api.v1.WorldConfig\x12\x18\n\x10tokens_per_block\x18\r \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x0e \x01(\x05\x12\x18\n\x10max_batch_tokens\x18\x0f \x01(\x05\x12\x19\n\x11max_prompt_tokens\x18\x10 \x01(\x05\x12\x16\n\x0emax_beam_width\x18\x11 \x01(\x05\x12\x19\n\x11logits_processors\x18\x12 \x03(\t\x12/\n\x0c\x63\x61\x63he_groups\x18\x13 \x03(\x0b\x32\x19.octavo_api.v1.CacheGroup\x12\x11\n\troot_hash\x18\x14 \x01(\x0c\x12\x15\n\rchat_template\x18\x15 \x01(\t\x12\x19\n\x11max_open_requests\x18\x16 \x01(\x03\x12\x16\n\x0emax_open_bytes\x18\x17 \x01(\x03\x12\x33\n\x0bspeculation\x18\x18 \x01(\x0b\x32\x1e.octavo_api.v1.SpeculationInfo\"\x12\n\x10GetStatusRequest\"\xcb\x06\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07is_live\x18\x02 \x01(\x08\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x13\n\x0bnum_running\x18\x04 \x01(\x05\x12\x13\n\x0bnum_waiting\x18\x05 \x01(\x05\x12\x12\n\nnum_blocks\x18\x06 \x01(\x03\x12\x17\n\x0fnum_free_blocks\x18\x07 \x01(\x03\x12\x19\n\x11num_cached_blocks\x18\x08 \x01(\x03\x12\x18\n\x10tokens_per_block\x18\t \x01(\x05\x12\x11\n\tnum_steps\x18\n \x01(\x03\x12\x17\n\x0fnum_step_tokens\x18\x0b \x01(\x03\x12\x18\n\x10peak_step_tokens\x18\x0c \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\r \x01(\x03\x12\x14\n\x0c\x62usy_seconds\x18\x0e \x01(\x01\x12\x38\n\radapter_cache\x18\x0f \x01(\x0b\x32!.octavo_api.v1.AdapterCacheStatus\x12\x19\n\x11num_shared_tokens\x18\x10 \x01(\x03\x12-\n\x06memory\x18\x11 \x01(\x0b\x32\x1d.octavo_api.v1.MemoryCounters\x12-\n\x08kv_cache\x18\x12 \x01(\x0b\x32\x1b.octavo_api.v1.KvCacheStats\x12 \n\x18seconds_without_progress\x18\x13 \x01(\x01\x12\x16\n\x0enum_new_tokens\x18\x14 \x01(\x03\x12\x13\n\x0bis_draining\x18\x15 \x01(\x08\x12\x0e\n\x06holder\x18\x16 \x01(\t\x12\x0f\n\x07problem\x18\x17 \x01(\t\x12\x14\n\x0cnum_requests\x18\x18 \x01(\x05\x12\x16\n\x0emax_batch_size\x18\x19 \x01(\x05\x12\x0c\n\x04role\x18\x1a \x01(\t\x12\x17\n\x0fnum_held_blocks\x18\x1b \x01(\x03\x12\x16\n\x0etransfer_bytes\x18\x1c \x01(\x03\x12\x18\n\x10transfer_seconds\x18\x1d \x01(\x01\x12\x1c\n\x14num_failed_transfers\x18\x1e \x01(\x03\x12\x18\n\x10num_draft_tokens\x18\x1f \x01(\x03\x12!\n\x19num_accepted_draft_tokens\x18  \x01(\x03\"X\n\nPeerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bnum_workers\x18\x02 \x01(\x05\x12\x13\n\x0bnum_relayed\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\x94\x01\n\x11GetStatusResponse\x12\x19\n\x11num_open_requests\x18\x01 \x01(\x05\x12,\n\x07workers\x18\x02 \x03(\x0b\x32\x1b.octavo_api.v1.WorkerStatus\x12(\n\x05peers\x18\x03 \x03(\x0b\x32\x19.octavo_api.v1.PeerStatus\x12\x0c\n\x04name\x18\x04 \x01(\t\"\x13\n\x11GetMetricsRequest\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xcf\x0b\n\x08\x45xecutor\x12K\n\x08Generate\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse\x12S\n\x0eGenerateStream\x12\x1e.octavo_api.v1.GenerateRequest\x1a\x1f.octavo_api.v1.GenerateResponse0\x01\x12R\n\tMultiplex\x12\x1f.octavo_api.v1.MultiplexRequest\x1a .octavo_api.v1.MultiplexResponse(\x01\x30\x01\x12\x45\n\x06\x43\x61ncel\x12\x1c.octavo_api.v1.CancelRequest\x1a\x1d.octavo_api.v1.CancelResponse\x12K\n\x08Tokenize\x12\x1e.octavo_api.v1.TokenizeRequest\x1a\x1f.octavo_api.v1.TokenizeResponse\x12\\\n\rGetVocabulary\x12#.octavo_api.v1.GetVocabularyRequest\x1a$.octavo_api.v1.GetVocabularyResponse0\x01\x12W\n\x0cGetModelInfo\x12\".octavo_api.v1.GetModelInfoRequest\x1a#.octavo_api.v1.GetModelInfoResponse\x12N\n\tGetStatus\x12\x1f.octavo_api.v1.GetStatusRequest\x1a .octavo_api.v1.GetStatusResponse\x12Q\n\nGetMetrics\x12 .octavo_api.v1.GetMetricsRequest\x1a!.octavo_api.v1.GetMetricsResponse\x12K\n\x08GetStats\x12\x1e.octavo_api.v1.GetStatsRequest\x1a\x1f.octavo_api.v1.GetStatsResponse\x12S\n\rWatchKvEvents\x12#.octavo_api.v1.WatchKvEventsRequest\x1a\x1b.octavo_api.v1.KvEventBatch0\x01\x12T\n\x0bUnpinBlocks\x12!.octavo_api.v1.UnpinBlocksRequest\x1a\".octavo_api.v1.UnpinBlocksResponse\x12\x63\n\x10ResetPrefixCache\x12&.octavo_api.v1.ResetPrefixCacheRequest\x1a\'.octavo_api.v1.ResetPrefixCacheResponse\x12S\n\nAddAdapter\x12 .octavo_api.v1.AddAdapterRequest\x1a!.octavo_api.v1.AddAdapterResponse(\x01\x12W\n\x0cListAdapters\x12\".octavo_api.v1.ListAdaptersRequest\x1a#.octavo_api.v1.ListAdaptersResponse\x12Z\n\rRemoveAdapter\x12#.octavo_api.v1.RemoveAdapterRequest\x1a$.octavo_api.v1.RemoveAdapterResponse\x12x\n\x17ResetAdapterDeviceCache\x12-.octavo_api.v1.ResetAdapterDeviceCacheRequest\x1a..octavo_api.v1.ResetAdapterDeviceCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.executor_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TAGGEDREQUEST']._serialized_start=186
-  _globals['_TAGGEDREQUEST']._serialized_end=263
-  _globals['_LOGITSCALLBACK']._serialized_start=265
-  _globals['_LOGITSCALLBACK']._serialized_end=352
-  _globals['_LOGITSCALLBACKRESULT']._serialized_start=354
-  _globals['_LOGITSCALLBACKRESULT']._serialized_end=456
-  _globals['_MULTIPLEXREQUEST']._serialized_start=459
-  _globals['_MULTIPLEXREQUEST']._serialized_end=607
-  _globals['_REQUESTERROR']._serialized_start=609
-  _globals['_REQUESTERROR']._serialized_end=695
-  _globals['_TAGGEDRESPONSE']._serialized_start=698
-  _globals['_TAGGEDRESPONSE']._serialized_end=888
-  _globals['_MULTIPLEXRESPONSE']._serialized_start=890
-  _globals['_MULTIPLEXRESPONSE']._serialized_end=959
-  _globals['_CANCELREQUEST']._serialized_start=961
-  _globals['_CANCELREQUEST']._serialized_end=1012
-  _globals['_CANCELRESPONSE']._serialized_start=1014
-  _globals['_CANCELRESPONSE']._serialized_end=1049
-  _globals['_TOKENIZEREQUEST']._serialized_start=1051
-  _globals['_TOKENIZEREQUEST']._serialized_end=1107
-  _globals['_TOKENIZERESPONSE']._serialized_start=1109
-  _globals['_TOKENIZERESPONSE']._serialized_end=1146
-  _globals['_GETVOCABULARYREQUEST']._serialized_start=1148
-  _globals['_GETVOCABULARYREQUEST']._serialized_end=1170
-  _globals['_GETVOCABULARYRESPONSE']._serialized_start=1172
-  _globals['_GETVOCABULARYRESPONSE']._serialized_end=1232
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1234
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1255
-  _globals['_MODELCONFIG']._serialized_start=1258
-  _globals['_MODELCONFIG']._serialized_end=1432
-  _globals['_WORLDCONFIG']._serialized_start=1434
-  _globals['_WORLDCONFIG']._serialized_end=1525
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1528
-  _globals['_GETMODELINFORESPONSE']._serialized_end=2185
-  _globals['_GETSTATUSREQUEST']._serialized_start=2187
-  _globals['_GETSTATUSREQUEST']._serialized_end=2205
-  _globals['_WORKERSTATUS']._serialized_start=2208
-  _globals['_WORKERSTATUS']._serialized_end=2990
-  _globals['_PEERSTATUS']._serialized_start=2992
-  _globals['_PEERSTATUS']._serialized_end=3080
-  _globals['_GETSTATUSRESPONSE']._serialized_start=3083
-  _globals['_GETSTATUSRESPONSE']._serialized_end=3231
-  _globals['_GETMETRICSREQUEST']._serialized_start=3233
-  _globals['_GETMETRICSREQUEST']._serialized_end=3252
-  _globals['_GETMETRICSRESPONSE']._serialized_start=3254
-  _globals['_GETMETRICSRESPONSE']._serialized_end=3288
-  _globals['_EXECUTOR']._serialized_start=3291
-  _globals['_EXECUTOR']._serialized_end=4778
+  _globals['_TAGGEDREQUEST']._serialized_start=219
+  _globals['_TAGGEDREQUEST']._serialized_end=296
+  _globals['_LOGITSCALLBACK']._serialized_start=298
+  _globals['_LOGITSCALLBACK']._serialized_end=385
+  _globals['_LOGITSCALLBACKRESULT']._serialized_start=387
+  _globals['_LOGITSCALLBACKRESULT']._serialized_end=489
+  _globals['_MULTIPLEXREQUEST']._serialized_start=492
+  _globals['_MULTIPLEXREQUEST']._serialized_end=640
+  _globals['_REQUESTERROR']._serialized_start=642
+  _globals['_REQUESTERROR']._serialized_end=728
+  _globals['_TAGGEDRESPONSE']._serialized_start=731
+  _globals['_TAGGEDRESPONSE']._serialized_end=921
+  _globals['_MULTIPLEXRESPONSE']._serialized_start=923
+  _globals['_MULTIPLEXRESPONSE']._serialized_end=992
+  _globals['_CANCELREQUEST']._serialized_start=994
+  _globals['_CANCELREQUEST']._serialized_end=1045
+  _globals['_CANCELRESPONSE']._serialized_start=1047
+  _globals['_CANCELRESPONSE']._serialized_end=1082
+  _globals['_TOKENIZEREQUEST']._serialized_start=1084
+  _globals['_TOKENIZEREQUEST']._serialized_end=1140
+  _globals['_TOKENIZERESPONSE']._serialized_start=1142
+  _globals['_TOKENIZERESPONSE']._serialized_end=1179
+  _globals['_GETVOCABULARYREQUEST']._serialized_start=1181
+  _globals['_GETVOCABULARYREQUEST']._serialized_end=1203
+  _globals['_GETVOCABULARYRESPONSE']._serialized_start=1205
+  _globals['_GETVOCABULARYRESPONSE']._serialized_end=1265
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1267
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1288
+  _globals['_MODELCONFIG']._serialized_start=1291
+  _globals['_MODELCONFIG']._serialized_end=1465
+  _globals['_WORLDCONFIG']._serialized_start=1467
+  _globals['_WORLDCONFIG']._serialized_end=1558
+  _globals['_GETMODELINFORESPONSE']._serialized_start=1561
+  _globals['_GETMODELINFORESPONSE']._serialized_end=2271
+  _globals['_GETSTATUSREQUEST']._serialized_start=2273
+  _globals['_GETSTATUSREQUEST']._serialized_end=2291
+  _globals['_WORKERSTATUS']._serialized_start=2294
+  _globals['_WORKERSTATUS']._serialized_end=3137
+  _globals['_PEERSTATUS']._serialized_start=3139
+  _globals['_PEERSTATUS']._serialized_end=3227
+  _globals['_GETSTATUSRESPONSE']._serialized_start=3230
+  _globals['_GETSTATUSRESPONSE']._serialized_end=3378
+  _globals['_GETMETRICSREQUEST']._serialized_start=3380
+  _globals['_GETMETRICSREQUEST']._serialized_end=3399
+  _globals['_GETMETRICSRESPONSE']._serialized_start=3401
+  _globals['_GETMETRICSRESPONSE']._serialized_end=3435
+  _globals['_EXECUTOR']._serialized_start=3438
+  _globals['_EXECUTOR']._serialized_end=4925
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,7 @@ from octavo_api.v1 import adapter_pb2 as _adapter_pb2
 from octavo_api.v1 import kv_pb2 as _kv_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import response_pb2 as _response_pb2
+from octavo_api.v1 import speculation_pb2 as _speculation_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
 import builtins as _builtins
 import sys
@@ -530,6 +531,7 @@ class GetModelInfoResponse(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     MAX_OPEN_REQUESTS_FIELD_NUMBER: _builtins.int
     MAX_OPEN_BYTES_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -590,6 +592,10 @@ class GetModelInfoResponse(_message.Message):
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
         """The first live worker's cache groups."""
 
+    @_builtins.property
+    def speculation(self) -> _speculation_pb2.SpeculationInfo:
+        """How the workers draft."""
+
     def __init__(
         self,
         *,
@@ -616,10 +622,11 @@ class GetModelInfoResponse(_message.Message):
         chat_template: _builtins.str = ...,
         max_open_requests: _builtins.int = ...,
         max_open_bytes: _builtins.int = ...,
+        speculation: _speculation_pb2.SpeculationInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "root_hash", b"root_hash", "served_names", b"served_names", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -678,6 +685,8 @@ class WorkerStatus(_message.Message):
     TRANSFER_BYTES_FIELD_NUMBER: _builtins.int
     TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
     NUM_FAILED_TRANSFERS_FIELD_NUMBER: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -732,6 +741,10 @@ class WorkerStatus(_message.Message):
     """The time that those fetches took, summed."""
     num_failed_transfers: _builtins.int
     """Fetches that ended early, and left tokens to compute again."""
+    num_draft_tokens: _builtins.int
+    """Drafts that its steps verified."""
+    num_accepted_draft_tokens: _builtins.int
+    """Those that were accepted. They count in num_new_tokens."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -777,10 +790,12 @@ class WorkerStatus(_message.Message):
         transfer_bytes: _builtins.int = ...,
         transfer_seconds: _builtins.float = ...,
         num_failed_transfers: _builtins.int = ...,
+        num_draft_tokens: _builtins.int = ...,
+        num_accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "max_batch_size", b"max_batch_size", "memory", b"memory", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_failed_transfers", b"num_failed_transfers", "num_free_blocks", b"num_free_blocks", "num_held_blocks", b"num_held_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "role", b"role", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block", "transfer_bytes", b"transfer_bytes", "transfer_seconds", b"transfer_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "max_batch_size", b"max_batch_size", "memory", b"memory", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_draft_tokens", b"num_draft_tokens", "num_failed_transfers", b"num_failed_transfers", "num_free_blocks", b"num_free_blocks", "num_held_blocks", b"num_held_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "role", b"role", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block", "transfer_bytes", b"transfer_bytes", "transfer_seconds", b"transfer_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -234,6 +234,8 @@ class RequestMetrics(_message.Message):
     TOKENS_PER_STEP_FIELD_NUMBER: _builtins.int
     NUM_ONBOARDED_BLOCKS_FIELD_NUMBER: _builtins.int
     NUM_NEW_BLOCKS_FIELD_NUMBER: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     arrival_time: _builtins.float
     """When the scheduler accepted it."""
     first_scheduled_time: _builtins.float
@@ -260,6 +262,10 @@ class RequestMetrics(_message.Message):
     """Of its reused blocks, those that came from the host."""
     num_new_blocks: _builtins.int
     """Of its allocated blocks, those that held no cached prefix."""
+    num_draft_tokens: _builtins.int
+    """Drafts that were verified for its sequences."""
+    num_accepted_draft_tokens: _builtins.int
+    """Those that were accepted."""
     def __init__(
         self,
         *,
@@ -276,10 +282,12 @@ class RequestMetrics(_message.Message):
         tokens_per_step: _builtins.float = ...,
         num_onboarded_blocks: _builtins.int = ...,
         num_new_blocks: _builtins.int = ...,
+        num_draft_tokens: _builtins.int = ...,
+        num_accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_time", b"arrival_time", "first_scheduled_time", b"first_scheduled_time", "first_step", b"first_step", "first_token_time", b"first_token_time", "last_step", b"last_step", "last_token_time", b"last_token_time", "num_allocated_blocks", b"num_allocated_blocks", "num_missed_blocks", b"num_missed_blocks", "num_new_blocks", b"num_new_blocks", "num_onboarded_blocks", b"num_onboarded_blocks", "num_preemptions", b"num_preemptions", "num_reused_blocks", b"num_reused_blocks", "tokens_per_step", b"tokens_per_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrival_time", b"arrival_time", "first_scheduled_time", b"first_scheduled_time", "first_step", b"first_step", "first_token_time", b"first_token_time", "last_step", b"last_step", "last_token_time", b"last_token_time", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_allocated_blocks", b"num_allocated_blocks", "num_draft_tokens", b"num_draft_tokens", "num_missed_blocks", b"num_missed_blocks", "num_new_blocks", b"num_new_blocks", "num_onboarded_blocks", b"num_onboarded_blocks", "num_preemptions", b"num_preemptions", "num_reused_blocks", b"num_reused_blocks", "tokens_per_step", b"tokens_per_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -210,6 +210,8 @@ class RequestStats(_message.Message):
     TOKENS_PER_STEP_FIELD_NUMBER: _builtins.int
     SCHEDULED_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The id that it was given, if any."""
     stage: Global___RequestStage.ValueType
@@ -224,6 +226,10 @@ class RequestStats(_message.Message):
     """Whether it was in the step."""
     paused: _builtins.bool
     """Whether it has started, and now holds no slot."""
+    num_draft_tokens: _builtins.int
+    """As in RequestMetrics."""
+    num_accepted_draft_tokens: _builtins.int
+    """As in RequestMetrics."""
     def __init__(
         self,
         *,
@@ -234,10 +240,12 @@ class RequestStats(_message.Message):
         tokens_per_step: _builtins.float = ...,
         scheduled: _builtins.bool = ...,
         paused: _builtins.bool = ...,
+        num_draft_tokens: _builtins.int = ...,
+        num_accepted_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_prefill_position", b"context_prefill_position", "num_generated_tokens", b"num_generated_tokens", "paused", b"paused", "request_id", b"request_id", "scheduled", b"scheduled", "stage", b"stage", "tokens_per_step", b"tokens_per_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_prefill_position", b"context_prefill_position", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_draft_tokens", b"num_draft_tokens", "num_generated_tokens", b"num_generated_tokens", "paused", b"paused", "request_id", b"request_id", "scheduled", b"scheduled", "stage", b"stage", "tokens_per_step", b"tokens_per_step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -265,6 +273,9 @@ class IterationStats(_message.Message):
     KV_CACHE_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_STEP_FIELD_NUMBER: _builtins.int
     iteration: _builtins.int
     """Counts the steps of all the scheduler's workers, from 1."""
     time: _builtins.float
@@ -291,6 +302,12 @@ class IterationStats(_message.Message):
     """Sequences paused since the step before."""
     is_static_batch: _builtins.bool
     """Whether the capacity policy is static-batch."""
+    num_draft_tokens: _builtins.int
+    """Drafts that it verified."""
+    num_accepted_draft_tokens: _builtins.int
+    """Those that were accepted."""
+    tokens_per_step: _builtins.float
+    """Tokens that a row yielded, over the rows that yielded any."""
     @_builtins.property
     def kv_cache(self) -> Global___KvCacheStats:
         """The KV blocks after it."""
@@ -322,10 +339,13 @@ class IterationStats(_message.Message):
         kv_cache: Global___KvCacheStats | None = ...,
         memory: Global___MemoryCounters | None = ...,
         requests: _abc.Iterable[Global___RequestStats] | None = ...,
+        num_draft_tokens: _builtins.int = ...,
+        num_accepted_draft_tokens: _builtins.int = ...,
+        tokens_per_step: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_static_batch", b"is_static_batch", "iteration", b"iteration", "kv_cache", b"kv_cache", "latency_ms", b"latency_ms", "max_num_active", b"max_num_active", "memory", b"memory", "num_active", b"num_active", "num_context_rows", b"num_context_rows", "num_context_tokens", b"num_context_tokens", "num_generation_rows", b"num_generation_rows", "num_new_tokens", b"num_new_tokens", "num_paused", b"num_paused", "num_queued", b"num_queued", "requests", b"requests", "time", b"time", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_static_batch", b"is_static_batch", "iteration", b"iteration", "kv_cache", b"kv_cache", "latency_ms", b"latency_ms", "max_num_active", b"max_num_active", "memory", b"memory", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_active", b"num_active", "num_context_rows", b"num_context_rows", "num_context_tokens", b"num_context_tokens", "num_draft_tokens", b"num_draft_tokens", "num_generation_rows", b"num_generation_rows", "num_new_tokens", b"num_new_tokens", "num_paused", b"num_paused", "num_queued", b"num_queued", "requests", b"requests", "time", b"time", "tokens_per_step", b"tokens_per_step", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

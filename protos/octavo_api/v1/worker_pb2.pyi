@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from octavo_api.v1 import executor_pb2 as _executor_pb2
 from octavo_api.v1 import kv_pb2 as _kv_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
+from octavo_api.v1 import speculation_pb2 as _speculation_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
 import builtins as _builtins
 import sys
@@ -157,6 +158,10 @@ class GetInfoResponse(_message.Message):
     HAS_CONNECTOR_FIELD_NUMBER: _builtins.int
     TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    MAX_STEP_PICKS_FIELD_NUMBER: _builtins.int
+    DRAFT_COST_FIELD_NUMBER: _builtins.int
+    CATCH_UP_COST_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -189,6 +194,14 @@ class GetInfoResponse(_message.Message):
     """A digest of the tokenizer's files. Empty if it has none."""
     role: _builtins.str
     """"context" or "generation", which have a host pool, or "both". Empty is "both"."""
+    max_step_picks: _builtins.int
+    """The most rows and drafts that a step may total."""
+    draft_cost: _builtins.float
+    """The time that making one draft takes, as a share of a small step's."""
+    catch_up_cost: _builtins.float
+    """The time that its drafter takes to read a token that it has missed, as a share of
+    the model's. 0 if it misses none.
+    """
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -212,6 +225,10 @@ class GetInfoResponse(_message.Message):
     @_builtins.property
     def logits_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of its logits processors, in order."""
+
+    @_builtins.property
+    def speculation(self) -> _speculation_pb2.SpeculationInfo:
+        """How it drafts."""
 
     def __init__(
         self,
@@ -238,10 +255,14 @@ class GetInfoResponse(_message.Message):
         has_connector: _builtins.bool = ...,
         tokenizer_digest: _builtins.bytes = ...,
         role: _builtins.str = ...,
+        speculation: _speculation_pb2.SpeculationInfo | None = ...,
+        max_step_picks: _builtins.int = ...,
+        draft_cost: _builtins.float = ...,
+        catch_up_cost: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_config", b"model_config", "world_config", b"world_config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "device_name", b"device_name", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "role", b"role", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,6 +383,7 @@ class AttachRequest(_message.Message):
     EMBEDDING_TABLE_FIELD_NUMBER: _builtins.int
     POSITION_IDS_FIELD_NUMBER: _builtins.int
     MAX_COMPILE_SECONDS_FIELD_NUMBER: _builtins.int
+    DRAFT_LOGITS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     attachment_id: _builtins.int
@@ -372,6 +394,8 @@ class AttachRequest(_message.Message):
     """Column: as in the request."""
     max_compile_seconds: _builtins.float
     """How long the guide may take."""
+    draft_logits: _builtins.bytes
+    """As in ExternalDrafts."""
     @_builtins.property
     def guide(self) -> _request_pb2.Guide:
         """As in the request."""
@@ -395,10 +419,11 @@ class AttachRequest(_message.Message):
         embedding_table: _builtins.bytes = ...,
         position_ids: _builtins.bytes = ...,
         max_compile_seconds: _builtins.float = ...,
+        draft_logits: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "logit_bias", b"logit_bias"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "embedding_table", b"embedding_table", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "position_ids", b"position_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "position_ids", b"position_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -447,6 +472,9 @@ class SequenceOptions(_message.Message):
     LOGITS_PROCESSOR_FIELD_NUMBER: _builtins.int
     REQUEST_NUMBER_FIELD_NUMBER: _builtins.int
     CLIENT_ID_FIELD_NUMBER: _builtins.int
+    POSTERIOR_THRESHOLD_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ACCEPTANCE_THRESHOLD_FIELD_NUMBER: _builtins.int
     num_prompt_tokens: _builtins.int
     """Where its output starts."""
     attachment_id: _builtins.int
@@ -487,9 +515,17 @@ class SequenceOptions(_message.Message):
     """For the processor: a number that no other request of the lease has."""
     client_id: _builtins.int
     """For the processor."""
+    posterior_threshold: _builtins.float
+    """As in SpeculationConfig."""
+    acceptance_threshold: _builtins.float
+    """As in ExternalDrafts."""
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """What min_tokens bans, and what a complete guide allows."""
+
+    @_builtins.property
+    def draft_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """External drafts, for the row that ends its prompt."""
 
     def __init__(
         self,
@@ -514,10 +550,13 @@ class SequenceOptions(_message.Message):
         logits_processor: _builtins.str = ...,
         request_number: _builtins.int = ...,
         client_id: _builtins.int | None = ...,
+        posterior_threshold: _builtins.float = ...,
+        draft_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        acceptance_threshold: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "client_id", b"client_id", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "attachment_id", b"attachment_id", "client_id", b"client_id", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "acceptance_threshold", b"acceptance_threshold", "attachment_id", b"attachment_id", "client_id", b"client_id", "draft_token_ids", b"draft_token_ids", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "posterior_threshold", b"posterior_threshold", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015
@@ -549,6 +588,7 @@ class NewSequence(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     EDITED_LOGITS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    LOOKAHEAD_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Its row in the worker's tables."""
     epoch: _builtins.int
@@ -577,6 +617,10 @@ class NewSequence(_message.Message):
     def options(self) -> Global___SequenceOptions:
         """Absent for a plain sequence."""
 
+    @_builtins.property
+    def lookahead(self) -> _speculation_pb2.LookaheadConfig:
+        """If it has a shape of its own."""
+
     def __init__(
         self,
         *,
@@ -593,10 +637,11 @@ class NewSequence(_message.Message):
         options: Global___SequenceOptions | None = ...,
         edited_logits: _builtins.bytes = ...,
         traceparent: _builtins.str = ...,
+        lookahead: _speculation_pb2.LookaheadConfig | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "options", b"options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "lookahead", b"lookahead", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "epoch", b"epoch", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "epoch", b"epoch", "lookahead", b"lookahead", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015
@@ -642,7 +687,7 @@ Global___BlockAppends: _TypeAlias = BlockAppends  # noqa: Y015
 
 @_typing.final
 class SharedSpan(_message.Message):
-    """Positions whose KV is equal for several rows that compute one token each."""
+    """Positions whose KV is equal for several rows that compute one known token each."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -964,6 +1009,7 @@ class StepRequest(_message.Message):
     RELEASED_ATTACHMENTS_FIELD_NUMBER: _builtins.int
     TRANSFERS_FIELD_NUMBER: _builtins.int
     AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
+    NUM_DRAFTS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -974,6 +1020,10 @@ class StepRequest(_message.Message):
     """Column: the most tokens that each row may compute."""
     after_transfer: _builtins.int
     """The step writes a block that this transfer touches, and so must wait for it. Or 0."""
+    num_drafts: _builtins.bytes
+    """Column, or empty for none: how many of each row's num_tokens are drafts, which
+    follow the last of its known tokens.
+    """
     @_builtins.property
     def new_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewSequence]:
         """Sequences that join in this step."""
@@ -1007,10 +1057,11 @@ class StepRequest(_message.Message):
         released_attachments: _abc.Iterable[_builtins.int] | None = ...,
         transfers: _abc.Iterable[Global___Transfer] | None = ...,
         after_transfer: _builtins.int = ...,
+        num_drafts: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1130,6 +1181,7 @@ class StepResponse(_message.Message):
     ROW_OUTPUTS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     LEAVES_IN_SECONDS_FIELD_NUMBER: _builtins.int
+    NUM_DRAFTS_FIELD_NUMBER: _builtins.int
     step_number: _builtins.int
     """The step's number."""
     epochs: _builtins.bytes
@@ -1147,9 +1199,13 @@ class StepResponse(_message.Message):
     busy_seconds: _builtins.float
     """From the step's first work on the device to its last."""
     top_rows: _builtins.bytes
-    """Column: the rows that yielded and have top_logprobs."""
+    """Column: the rows that have top_logprobs, once for each token that they yielded."""
     leaves_in_seconds: _builtins.float
     """In a message of its own: the worker will exit within this time, and wants no new requests."""
+    num_drafts: _builtins.bytes
+    """Column, if the step had drafts: how many each row verified. It may be fewer than
+    were granted. A row yields one token more than it accepts.
+    """
     @_builtins.property
     def top(self) -> Global___TopTokens:
         """Theirs, as wide as the widest asked for."""
@@ -1177,10 +1233,11 @@ class StepResponse(_message.Message):
         row_outputs: _abc.Iterable[Global___RowOutput] | None = ...,
         memory: _stats_pb2.MemoryCounters | None = ...,
         leaves_in_seconds: _builtins.float | None = ...,
+        num_drafts: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "leaves_in_seconds", b"leaves_in_seconds", "memory", b"memory", "top", b"top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "busy_seconds", b"busy_seconds", "epochs", b"epochs", "leaves_in_seconds", b"leaves_in_seconds", "logprobs", b"logprobs", "memory", b"memory", "num_computed_tokens", b"num_computed_tokens", "num_new_tokens", b"num_new_tokens", "row_outputs", b"row_outputs", "step_number", b"step_number", "token_ids", b"token_ids", "top", b"top", "top_rows", b"top_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "busy_seconds", b"busy_seconds", "epochs", b"epochs", "leaves_in_seconds", b"leaves_in_seconds", "logprobs", b"logprobs", "memory", b"memory", "num_computed_tokens", b"num_computed_tokens", "num_drafts", b"num_drafts", "num_new_tokens", b"num_new_tokens", "row_outputs", b"row_outputs", "step_number", b"step_number", "token_ids", b"token_ids", "top", b"top", "top_rows", b"top_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__leaves_in_seconds: _TypeAlias = _typing.Literal["leaves_in_seconds"]  # noqa: Y015
     _WhichOneofArgType__leaves_in_seconds: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds"]  # noqa: Y015
