@@ -31,6 +31,9 @@ from gpu_worker.options.processors import Processors
 from gpu_worker.runner.first_steps import run_first_steps
 from gpu_worker.runner.runner import Runner
 from gpu_worker.runner.sizing import choose_limits
+from gpu_worker.speculation.drafter import Method
+from gpu_worker.speculation.methods import check_speculation, load_method
+from octavo_api.limits import MAX_DRAFT_TOKENS
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION
@@ -72,6 +75,7 @@ def start_replica(
     device = _use_device(settings.device, device_offset)
     processors = Processors(settings.logits_processor)
     tiers = TierPlan(settings)
+    check_speculation(settings)
     # CPU workers' default pools are each a share of all free memory, which they seldom touch.
     budget = HostBudget(settings, tiers.host_bytes, num_workers if device.type == "cuda" else 1)
     budget.check_settings()
@@ -93,7 +97,8 @@ def start_replica(
         model, weights_digest = _load(spec, paths, dtype, device)
         targets = Targets(model, len(spec.layer_windows))
         modules = start_describing(targets) if settings.adapters else []
-        runner = _make_runner(settings, spec, model, targets, processors, dtype, device)
+        method = load_method(settings, spec, model, tokenizer_paths)
+        runner = _make_runner(settings, spec, model, method, targets, processors, dtype, device)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
     budget.fit(runner)
@@ -105,11 +110,14 @@ def start_replica(
     logger.info("ready after %.1f s", time.monotonic() - started)
 
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
-    info.model_digest = hashlib.sha256(weights_digest + config_bytes).digest()
+    info.model_digest = hashlib.sha256(weights_digest + config_bytes + method.digest).digest()
     info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
     info.logits_processors.extend(processors.names)
     info.has_connector = stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, mover, device))
+    info.speculation.CopyFrom(method.info)
+    info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
+    info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
     attachments = AttachmentReader(spec, info.max_model_len, grammars, device)
     memory = MemoryMeter(device, lambda: sum(c.num_host_bytes for c in (adapters, mover) if c))
     return Replica(
@@ -159,6 +167,7 @@ def _sizes(
         max_model_len=limits.max_model_len,
         max_batch_size=limits.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
+        max_step_picks=limits.max_step_picks,
         tokens_per_block=limits.tokens_per_block,
         min_shared_tokens=limits.min_shared_tokens,
         max_scored_tokens=limits.max_scored_tokens,
@@ -230,15 +239,16 @@ def _make_runner(
     settings: WorkerSettings,
     spec: ModelSpec,
     model: Model,
+    method: Method,
     targets: Targets,
     processors: Processors,
     dtype: torch.dtype,
     device: torch.device,
 ) -> Runner:
-    make = partial(Runner, spec, model, processors=processors, dtype=dtype, device=device)
+    make = partial(Runner, spec, model, method, processors=processors, dtype=dtype, device=device)
     if device.type == "cuda":
         logger.info("compiling kernels and measuring the largest step")
-    runner = make(choose_limits(settings, spec, targets, dtype, device, make))
+    runner = make(choose_limits(settings, spec, targets, method.kv, dtype, device, make))
     if device.type != "cuda":
         return runner
     runner.rehearse()

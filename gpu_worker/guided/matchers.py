@@ -29,6 +29,9 @@ class Matcher:
     eos_id: int
     has_ended: bool = False
 
+    def copy(self) -> "Matcher":
+        return Matcher(self.parser.deep_copy(), self.lane, self.eos_id, self.has_ended)
+
 
 class Grammar:
     """One request's guide. For one thread at a time."""

@@ -5,7 +5,9 @@ import json
 import logging
 import mmap
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +65,17 @@ class ModelFiles:
             _require_content(path)
         # transformers takes the tokenizer's class from the model type where nothing else names it.
         return [*paths, self.folder / "config.json"] if paths else []
+
+    def first_of(self, names: Sequence[str]) -> Path | None:
+        """The first of these large files that the model has."""
+        for name in names:
+            if self._repo and not (self.folder / name).exists():
+                with suppress(StartupError):
+                    _download(self._repo, self.folder.name, [name])
+            if (self.folder / name).exists():
+                _require_content(self.folder / name)
+                return self.folder / name
+        return None
 
     def weight_paths(self) -> list[Path]:
         names = [_SINGLE]

@@ -8,7 +8,7 @@ from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.lora.limits import AdapterLimits
 from gpu_worker.lora.targets import Targets
 from gpu_worker.options.slot import OptionRow
-from gpu_worker.runner.ledger import HostRows
+from gpu_worker.runner.rows import HostRows
 from gpu_worker.runner.shapes import StepShape
 from gpu_worker.runner.transfer import staged
 from octavo_kernels.backend import Kernels

@@ -31,6 +31,7 @@ class Attachment:
     bad_words: NDArray[np.int32]  # [words, MAX_WORD_TOKENS], padded on the left with ANY_TOKEN
     embedding_table: NDArray[np.float32]  # [virtual tokens, hidden size]
     position_ids: NDArray[np.int32]
+    draft_logits: NDArray[np.float32]  # [external drafts, vocabulary]
 
     @cached_property
     def device_bias(self) -> tuple[Tensor, Tensor]:
@@ -64,6 +65,7 @@ class AttachmentReader:
         _require(len(request.position_ids) % 4 == 0, "position_ids")
         position_ids = unpack_ints(request.position_ids)
         _require((position_ids.view(np.uint32) < self._max_model_len).all(), "position_ids")
+        _require(len(request.draft_logits) % (4 * vocab_size) == 0, "speculation.drafts.logits")
         grammar = None
         if request.HasField("guide"):
             try:
@@ -79,6 +81,7 @@ class AttachmentReader:
             bad_words,
             unpack_floats(request.embedding_table).reshape(-1, hidden_size),
             position_ids,
+            unpack_floats(request.draft_logits).reshape(-1, vocab_size),
         )
 
 

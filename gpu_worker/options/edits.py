@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from gpu_worker.options.attachments import ANY_TOKEN
+from gpu_worker.options.contexts import Contexts
 from gpu_worker.options.slot import OptionRow
 from gpu_worker.runner.transfer import upload
 from octavo_api.limits import MAX_WORD_TOKENS
-from octavo_kernels.tensors import SamplingTables, SequenceTables
+from octavo_kernels.tensors import SamplingTables
 
 # Bounds the temporary memory of a pass over some rows' tokens.
 _MAX_HISTORY_TOKENS = 1 << 21
@@ -35,27 +36,25 @@ class History(NamedTuple):
     is_output: Tensor  # [rows, length]
 
 
-def histories(rows: list[OptionRow], tables: SequenceTables) -> Iterator[History]:
+def histories(rows: list[OptionRow], contexts: Contexts) -> Iterator[History]:
     """Rows of like length come together, so that a long one costs the others nothing."""
     rows = sorted(rows, key=lambda row: -row.end)
-    device = tables.token_ids.device
+    device = contexts.device
     while rows:
         length = rows[0].end
         count = max(_MAX_HISTORY_TOKENS // length, 1)
         some, rows = rows[:count], rows[count:]
         columns = [(row.row, row.options.slot, row.options.num_prompt_tokens) for row in some]
-        numbers, slots, num_prompt_tokens = upload(np.array(columns, np.int64), device).unbind(1)
-        places, lengths = torch.arange(length, device=device), tables.num_known[slots][:, None]
+        numbers, slots, num_prompt_tokens = upload(np.array(columns, np.int64), device).split(1, 1)
+        places, lengths = torch.arange(length, device=device), contexts.lengths(numbers, slots)
         is_known = places < lengths
-        is_output = is_known & (places >= num_prompt_tokens[:, None])
-        token_ids = tables.token_ids[:, :length][slots]
-        yield History(
-            some, numbers[:, None], slots, token_ids, places, lengths, is_known, is_output
-        )
+        is_output = is_known & (places >= num_prompt_tokens)
+        token_ids = contexts.first(numbers, slots, places)
+        yield History(some, numbers, slots[:, 0], token_ids, places, lengths, is_known, is_output)
 
 
-def decay_top_p(rows: list[OptionRow], tables: SequenceTables, sampling: SamplingTables) -> None:
-    for history in histories([row for row in rows if row.options.asked.top_p_decay], tables):
+def decay_top_p(rows: list[OptionRow], contexts: Contexts, sampling: SamplingTables) -> None:
+    for history in histories([row for row in rows if row.options.asked.top_p_decay], contexts):
         device, asked = history.slots.device, [row.options.asked for row in history.rows]
         first_top_p = _column([row.options.first_top_p for row in history.rows], device)
         decay = _column([options.top_p_decay for options in asked], device)
@@ -71,8 +70,8 @@ def decay_top_p(rows: list[OptionRow], tables: SequenceTables, sampling: Samplin
 class Scores:
     """A float32 copy of a step's logits, and the edits to it."""
 
-    def __init__(self, logits: Tensor, tables: SequenceTables) -> None:
-        self._tables = tables
+    def __init__(self, logits: Tensor, contexts: Contexts) -> None:
+        self._contexts = contexts
         self._device = logits.device
         self._width = logits.shape[1]
         # Writes that are masked off go to the spare cell at the end: selecting would need a sync.
@@ -95,7 +94,9 @@ class Scores:
 
     def penalize(self, rows: list[OptionRow]) -> None:
         cells = self._cells
-        for history in histories([row for row in rows if row.options.has_penalties], self._tables):
+        for history in histories(
+            [row for row in rows if row.options.has_penalties], self._contexts
+        ):
             penalties = np.array([row.options.penalties for row in history.rows], np.float32)
             repetition, presence, frequency = upload(penalties, self._device).split(1, dim=1)
             if (penalties[:, 0] != 1).any():
@@ -114,7 +115,7 @@ class Scores:
 
     def ban_repeats(self, rows: list[OptionRow]) -> None:
         chosen = [row for row in rows if row.options.asked.no_repeat_ngram_size]
-        for history in histories(chosen, self._tables):
+        for history in histories(chosen, self._contexts):
             token_ids = history.token_ids
             own_sizes = [row.options.asked.no_repeat_ngram_size for row in history.rows]
             sizes = upload(np.array(own_sizes, np.int64), self._device)[:, None]
@@ -137,22 +138,38 @@ class Scores:
         counts, words = [len(words) for words in own_words], torch.cat(own_words)
         numbers, slots = self._repeat(own_numbers, counts), self._repeat(own_slots, counts)
         backs = torch.arange(1 - MAX_WORD_TOKENS, 0, device=self._device)
-        places = self._tables.num_known[slots][:, None] + backs
-        latest = self._tables.token_ids[slots[:, None], places.clamp(min=0)]
+        places = self._contexts.lengths(numbers[:, None], slots[:, None]) + backs
+        latest = self._contexts.at(numbers[:, None], slots[:, None], places)
         starts = words[:, :-1]
         is_due = ((starts == ANY_TOKEN) | ((starts == latest) & (places >= 0))).all(dim=1)
         banned = torch.where(is_due, numbers * self._width + words[:, -1], self._spare)
         self._cells.index_fill_(0, banned, -torch.inf)
 
     def ban_early_ends(self, rows: list[OptionRow]) -> None:
-        banned = [
-            row.row * self._width + token_id
+        bans = [
+            (row.row, own.slot, token_id, own.num_prompt_tokens + own.asked.min_tokens)
             for row in rows
-            if row.is_below_min_tokens
-            for token_id in row.options.end_ids
+            if row.may_be_below_min_tokens and (own := row.options)
+            for token_id in own.end_ids
         ]
-        if banned:
-            self._cells.index_fill_(0, upload(np.array(banned, np.int64), self._device), -torch.inf)
+        if bans:
+            numbers, slots, ids, least = upload(np.array(bans, np.int64), self._device).split(1, 1)
+            is_early = self._contexts.lengths(numbers, slots) < least
+            banned = torch.where(is_early, numbers * self._width + ids, self._spare)
+            self._cells.index_fill_(0, banned[:, 0], -torch.inf)
+
+    def keep_typical(self, rows: list[OptionRow], num_valid_ids: int) -> None:
+        """Typical acceptance. It narrows the distribution, whether there are drafts or not."""
+        if not (rows := [row for row in rows if row.options.asked.posterior_threshold]):
+            return
+        numbers = upload(np.array([row.row for row in rows], np.int64), self._device)
+        most = _column([row.options.asked.posterior_threshold for row in rows], self._device)
+        temperatures = _column([row.options.temperature for row in rows], self._device)
+        scores = self.matrix[numbers, :num_valid_ids]
+        p = ((scores - scores.amax(dim=1, keepdim=True)) / temperatures).softmax(dim=1)
+        entropy = torch.special.entr(p).sum(dim=1, keepdim=True)
+        least = most.minimum(most.sqrt() * (-entropy).exp()).minimum(p.amax(dim=1, keepdim=True))
+        self.matrix[numbers, :num_valid_ids] = scores.masked_fill(p < least, -torch.inf)
 
     def _cells_of(self, history: History, is_chosen: Tensor) -> Tensor:
         is_real = history.token_ids < self._width  # not a virtual token

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.options.slot import OptionRow
@@ -34,19 +35,27 @@ class StepOutputs:
     """Filled on the launch thread, and written out on another once the step has finished."""
 
     def __init__(self, num_valid_ids: int) -> None:
-        self._num_valid_ids = num_valid_ids
+        self.num_valid_ids = num_valid_ids
         self._rows: dict[int, worker_pb2.RowOutput] = {}
-        self._top_rows: list[int] = []
-        self._top = worker_pb2.TopTokens()
+        self._top: tuple[list[int], Tensor, Tensor] | None = None  # rows, ids, log-probabilities
         self._writers: list[Callable[[], None]] = []
 
-    def write(self, response: worker_pb2.StepResponse) -> None:
+    def write(
+        self, response: worker_pb2.StepResponse, owners: NDArray[np.intp], yields: NDArray[np.bool_]
+    ) -> None:
+        """By row, `owners` has its sequence's row in the response, and `yields` if it counts."""
         for writer in self._writers:
             writer()
+        for output in self._rows.values():
+            output.row = owners[output.row]
         response.row_outputs.extend(self._rows.values())
-        if self._top_rows:
-            response.top_rows = pack_ints(self._top_rows)
-            response.top.CopyFrom(self._top)
+        if self._top:
+            rows, token_ids, logprobs = self._top
+            is_kept = yields[rows]
+            response.top_rows = pack_ints(owners[rows][is_kept])
+            response.top.width = token_ids.shape[1]
+            response.top.token_ids = pack_ints(token_ids.numpy()[is_kept])
+            response.top.logprobs = pack_floats(logprobs.numpy()[is_kept])
 
     def add_errors(self, errors: dict[int, str]) -> None:
         for row, cause in errors.items():
@@ -64,19 +73,19 @@ class StepOutputs:
         widths = {row.row: width for row in rows if (width := row.options.asked.top_logprobs)}
         if not widths:
             return
-        self._top_rows = list(widths)
-        numbers = upload(np.array(self._top_rows, np.int64), logits.device)
+        numbers = upload(np.array(list(widths), np.int64), logits.device)
         # The sampler has summed each row's exponentials already.
         totals = logits[numbers, token_ids[numbers]].float() - logprobs[numbers]
         own = logits if len(widths) == len(logits) else logits.index_select(0, numbers)
-        values, ids = top_k(own[:, : self._num_valid_ids], max(widths.values()))
-        self._add_top(self._top, ids, values.float() - totals[:, None])
+        values, ids = top_k(own[:, : self.num_valid_ids], max(widths.values()))
+        values = (values.float() - totals[:, None]).clamp(min=_LEAST)
+        self._top = list(widths), _to_host(ids), _to_host(values)
 
     def add_candidates(self, rows: list[OptionRow], logits: Tensor, scores: Tensor) -> None:
         for row in rows:
-            if count := min(row.options.asked.num_candidates, self._num_valid_ids):
+            if count := min(row.options.asked.num_candidates, self.num_valid_ids):
                 output = self._row(row.row)
-                values, ids = scores[row.row, : self._num_valid_ids].topk(count)
+                values, ids = scores[row.row, : self.num_valid_ids].topk(count)
                 logprobs = logits[row.row].log_softmax(dim=0, dtype=torch.float32)[ids]
                 self._add_top(output.candidates, ids[None], logprobs[None])
                 self._add_floats(output, "candidate_scores", values)
@@ -93,7 +102,7 @@ class StepOutputs:
         if not chosen:
             return
         numbers, slots = upload(np.array(chosen, np.int64), scores.device).unbind(1)
-        kept = scores.index_select(0, numbers)[:, : self._num_valid_ids].float()
+        kept = scores.index_select(0, numbers)[:, : self.num_valid_ids].float()
         kept.masked_fill_(kept < cutoffs[numbers][:, None], -torch.inf)
         temperature = sampling.temperature[slots][:, None]
         scaled = (kept - kept.amax(dim=1, keepdim=True)) / temperature
@@ -126,7 +135,7 @@ class StepOutputs:
                 output, "prompt_logprobs", logprobs.gather(1, columns).clamp(min=_LEAST)
             )
             if asked.top_logprobs and len(next_ids):
-                values, ids = top_k(logprobs[:, : self._num_valid_ids], asked.top_logprobs)
+                values, ids = top_k(logprobs[:, : self.num_valid_ids], asked.top_logprobs)
                 self._add_top(output.prompt_top, ids, values)
 
     def _row(self, row: int) -> worker_pb2.RowOutput:

@@ -1,20 +1,29 @@
 """The sampling half of a step that has rows with options. The forward pass is running meanwhile."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.guided.matchers import fill_masks
+from gpu_worker.guided.tree_masks import Draft, fill_draft_masks
+from gpu_worker.options.contexts import Contexts
 from gpu_worker.options.edits import Scores, decay_top_p
 from gpu_worker.options.outputs import StepOutputs
 from gpu_worker.options.processors import Processors
+from gpu_worker.options.ratio_test import force_ratio_picks
 from gpu_worker.options.slot import OptionRow
 from gpu_worker.runner.tables import DeviceTables
 from gpu_worker.runner.transfer import upload
 from octavo_kernels.backend import Kernels
+from octavo_kernels.tensors import Branches
 
 # Far above any logit, and safe to divide by a repetition penalty.
 _MAX_SCORE = 1e30
+# Waits for the step's drafts. By row: its token, and its parent's node.
+ReadDrafts = Callable[[], list[list[int]]]
 
 
 class Picker:
@@ -25,24 +34,40 @@ class Picker:
 
     def rehearse(self, logits: Tensor, padding_slots: Tensor) -> None:
         """Compiles the kernels that `pick` adds, and takes the memory of its largest step."""
-        scores = Scores(logits, self._tables.sequences).matrix
+        scores = Scores(logits, Contexts(self._tables.sequences, None)).matrix
         masks = padding_slots.new_zeros(1, -(-scores.shape[1] // 32))
         self._kernels.apply_masks(scores, padding_slots.new_zeros(1), masks)
-        self._sample(logits, scores, padding_slots)
+        cutoffs = self._kernels.find_cutoffs(scores, padding_slots, self._tables.sampling)
+        for depths in (None, padding_slots):
+            self._sample(logits, scores, cutoffs, padding_slots, depths)
 
     def pick(
-        self, logits: Tensor, slots: Tensor, rows: list[OptionRow], outputs: StepOutputs
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        rows: list[OptionRow],
+        outputs: StepOutputs,
+        branches: Branches | None = None,
+        read_drafts: ReadDrafts | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """As `Kernels.sample`. `rows` are those with options that yield a token."""
-        sampling = self._tables.sampling
+        """As `Kernels.sample`. `rows` are those with options that may yield a token."""
+        sampling, contexts = self._tables.sampling, Contexts(self._tables.sequences, branches)
         edited = [
             row
             for row in rows
-            if row.options.edits_scores or row.options.edited_logits.size or row.is_below_min_tokens
+            if row.options.edits_scores
+            or row.options.edited_logits.size
+            or row.may_be_below_min_tokens
         ]
-        scores = self._edit(logits, edited, outputs) if edited else None
-        decay_top_p(rows, self._tables.sequences, sampling)
-        token_ids, logprobs, cutoffs = self._sample(logits, scores, slots)
+        scores = None
+        if edited:
+            scores = self._edit(Scores(logits, contexts), edited, outputs, read_drafts)
+        decay_top_p(rows, contexts, sampling)
+        cutoffs = self._kernels.find_cutoffs(logits if scores is None else scores, slots, sampling)
+        if branches and scores is not None:
+            force_ratio_picks(scores, cutoffs, edited, outputs.num_valid_ids)
+        depths = branches.depths if branches else None
+        token_ids, logprobs = self._sample(logits, scores, cutoffs, slots, depths)
         scores = logits if scores is None else scores
         outputs.add_logits(rows, logits)
         outputs.add_top_tokens(rows, logits, token_ids, logprobs)
@@ -51,14 +76,23 @@ class Picker:
         return token_ids, logprobs
 
     def _sample(
-        self, logits: Tensor, scores: Tensor | None, slots: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self,
+        logits: Tensor,
+        scores: Tensor | None,
+        cutoffs: Tensor,
+        slots: Tensor,
+        depths: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
         sampling, positions = self._tables.sampling, self._tables.sequences.num_known
-        cutoffs = self._kernels.find_cutoffs(logits if scores is None else scores, slots, sampling)
-        return *self._kernels.sample(logits, scores, cutoffs, slots, positions, sampling), cutoffs
+        return self._kernels.sample(logits, scores, cutoffs, slots, positions, sampling, depths)
 
-    def _edit(self, logits: Tensor, rows: list[OptionRow], outputs: StepOutputs) -> Tensor:
-        scores = Scores(logits, self._tables.sequences)
+    def _edit(
+        self,
+        scores: Scores,
+        rows: list[OptionRow],
+        outputs: StepOutputs,
+        read_drafts: ReadDrafts | None,
+    ) -> Tensor:
         matrix = scores.matrix
         # This waits for the step before, which the device finishes ahead of this one's forward.
         new_ids = {row.row: row.options.catch_up() for row in rows if row.options.follows_tokens}
@@ -79,16 +113,38 @@ class Picker:
         scores.ban_repeats(rows)
         scores.ban_words(rows)
         scores.ban_early_ends(rows)
-        if guided := {row.row: (m, row.options) for row in rows if (m := row.options.matcher)}:
-            numbers = list(guided)
-            masks = np.empty((len(guided), -(-matrix.shape[1] // 32)), np.int32)
-            errors = fill_masks(
-                [matcher for matcher, _ in guided.values()],
-                [new_ids[number] for number in numbers],
-                [options.end_ids for _, options in guided.values()],
-                masks,
-            )
-            outputs.add_errors({numbers[i]: f"guide: {cause}" for i, cause in errors.items()})
-            on_device = upload(np.array(numbers, np.int32), matrix.device)
-            self._kernels.apply_masks(matrix, on_device, upload(masks, matrix.device))
+        if guided := [row for row in rows if row.options.matcher]:
+            masks, errors = _guide_masks(guided, new_ids, read_drafts, matrix.shape[1])
+            outputs.add_errors(errors)
+            numbers = upload(np.array([row.row for row in guided], np.int32), matrix.device)
+            self._kernels.apply_masks(matrix, numbers, upload(masks, matrix.device))
+        scores.keep_typical(rows, outputs.num_valid_ids)
         return matrix
+
+
+def _guide_masks(
+    rows: list[OptionRow],
+    new_ids: dict[int, list[int]],
+    read_drafts: ReadDrafts | None,
+    vocab_size: int,
+) -> tuple[NDArray[np.int32], dict[int, str]]:
+    """A mask for each of the rows, and the cause for each row whose guide failed."""
+    roots = {i: m for i, row in enumerate(rows) if not row.node and (m := row.options.matcher)}
+    places = list(roots)
+    masks = np.empty((len(roots), -(-vocab_size // 32)), np.int32)
+    errors = fill_masks(
+        list(roots.values()),
+        [new_ids[rows[i].row] for i in places],
+        [rows[i].options.end_ids for i in places],
+        masks,
+    )
+    if read_drafts:
+        own, masks = masks, np.zeros((len(rows), masks.shape[1]), np.int32)
+        masks[places], trees = own, read_drafts()
+        drafts = [
+            Draft(i, i - row.node + trees[row.row][1], trees[row.row][0], row.options.end_ids)
+            for i, row in enumerate(rows)
+            if row.node
+        ]
+        fill_draft_masks(roots, drafts, masks)
+    return masks, {rows[places[i]].row: f"guide: {cause}" for i, cause in errors.items()}

@@ -24,6 +24,7 @@ class SlotOptions:
         self.num_prompt_tokens = asked.num_prompt_tokens
         self.end_ids = list(asked.end_ids)
         self.first_top_p = sequence.top_p
+        self.temperature, self.seed = sequence.temperature, sequence.seed
         self.first_token_ids = unpack_ints(sequence.token_ids)
         self.edited_logits = unpack_floats(sequence.edited_logits)
         self.penalties = (
@@ -32,8 +33,12 @@ class SlotOptions:
             asked.frequency_penalty,
         )
         self.has_penalties = self.penalties != (1, 0, 0)
+        # For a greedy sequence, the test comes to matching.
+        self.tests_ratios = bool(attachment and attachment.draft_logits.size and self.temperature)
         self.edits_scores = bool(
             self.has_penalties
+            or self.tests_ratios
+            or asked.posterior_threshold
             or asked.no_repeat_ngram_size
             or asked.num_candidates
             or asked.logits_processor
@@ -42,9 +47,9 @@ class SlotOptions:
         )
 
         self.matcher: Matcher | None = None
-        # Kept only for what needs them on the host. The newest comes through `read_newest`.
+        # Kept only for what needs them on the host. The newest come through `read_newest`.
         self.token_ids: list[int] = []
-        self.read_newest: Callable[[], int] | None = None
+        self.read_newest: Callable[[], list[int]] | None = None
         if attachment and attachment.grammar:
             output = self.first_token_ids[asked.num_prompt_tokens :].tolist()
             self.matcher = attachment.grammar.start(output)
@@ -63,10 +68,10 @@ class SlotOptions:
         return int(given[-1]) + 1 - len(given)
 
     def catch_up(self) -> list[int]:
-        """The token of the step before, if it is new. Waits until the device has picked it."""
+        """The tokens of the step before, if they are new. Waits until the device has them."""
         if self.read_newest is None:
             return []
-        new_ids, self.read_newest = [self.read_newest()], None
+        new_ids, self.read_newest = self.read_newest(), None
         if self.token_ids:
             self.token_ids += new_ids
         return new_ids
@@ -81,14 +86,17 @@ class OptionRow(NamedTuple):
     end: int
     first_token: int  # its place among the step's tokens
     yields: bool
+    num_unsure: int = 0  # by so many, `start` and `end` may be too high
+    node: int = 0  # if not 0, it is a draft of the row so many before it
 
     @property
     def prompt_part(self) -> range:
         return range(self.start, min(self.end, self.options.num_prompt_tokens))
 
     @property
-    def is_below_min_tokens(self) -> bool:
-        return self.end - self.options.num_prompt_tokens < self.options.asked.min_tokens
+    def may_be_below_min_tokens(self) -> bool:
+        least = self.end - self.num_unsure - self.options.num_prompt_tokens
+        return max(least, 0) < self.options.asked.min_tokens
 
     def step_places(self) -> NDArray[np.int64]:
         """Of the tokens of `prompt_part`."""

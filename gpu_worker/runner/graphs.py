@@ -1,16 +1,17 @@
-"""CUDA graphs of the two halves of a step."""
+"""CUDA graphs, and those of the two halves of a step."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from gpu_worker.runner.shapes import StepShape
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -33,39 +34,47 @@ class _Graph(Generic[T]):
         return self._output
 
 
-class StepGraphs:
-    """Forward and sampling are apart, so that host work on the logits can go between them.
+def capture(
+    functions: Mapping[K, Callable[[], T]], prepare: Callable[[K], None] = lambda _: None
+) -> dict[K, Callable[[], T]]:
+    """Give the largest first. The graphs share memory: an output lasts until the next replay."""
+    graphs: dict[K, Callable[[], T]] = {}
+    pool, device_index = torch.cuda.graph_pool_handle(), torch.cuda.current_device()
+    builds: deque[Future[_Graph[T]]] = deque()
+    with ThreadPoolExecutor(1, "graphs") as builder:
+        for key, function in functions.items():
+            prepare(key)
+            graphs[key] = graph = _Graph(function, pool)
+            builds.append(builder.submit(graph.build, device_index))
+            # The first replay uploads the graph, which a request should not wait for.
+            while builds and builds[0].done():
+                builds.popleft().result()()
+    for build in builds:
+        build.result()()
+    return graphs
 
-    The graphs share one memory pool: an output lasts only until the next replay.
-    """
+
+class StepGraphs:
+    """Forward and sampling are apart, so that host work on the logits can go between them."""
 
     def __init__(
         self,
         shapes: list[StepShape],
         prepare: Callable[[StepShape], None],
-        forward: Callable[[StepShape], object],
-        sample: Callable[[int], Tensor],
+        forward: Callable[[StepShape], Tensor],
+        sample: Callable[[int, bool], Tensor],
+        has_drafter: bool,
     ) -> None:
+        """`sample` takes a number of rows, and whether any are drafts."""
         self._shapes = shapes
-        self.forward: dict[StepShape, _Graph[object]] = {}
-        self.sample: dict[int, _Graph[Tensor]] = {}
-        pool = torch.cuda.graph_pool_handle()
-        device_index = torch.cuda.current_device()
-        builds: deque[Future[_Graph[Any]]] = deque()
-        with ThreadPoolExecutor(1, "graphs") as builder:
-            # Largest first, so that the rest fit in the memory that it took.
-            for shape in sorted(shapes, reverse=True):
-                prepare(shape)
-                self.forward[shape] = _Graph(partial(forward, shape), pool)
-                builds.append(builder.submit(self.forward[shape].build, device_index))
-                if shape.rows not in self.sample:
-                    self.sample[shape.rows] = _Graph(partial(sample, shape.rows), pool)
-                    builds.append(builder.submit(self.sample[shape.rows].build, device_index))
-                # The first replay uploads the graph, which a request should not wait for.
-                while builds and builds[0].done():
-                    builds.popleft().result()()
-        for build in builds:
-            build.result()()
+        functions: dict[StepShape | tuple[int, bool], Callable[[], Tensor]] = {}
+        for shape in sorted(shapes, reverse=True):
+            functions[shape] = partial(forward, shape)
+            for has_drafts in {False, has_drafter}:
+                functions[shape.rows, has_drafts] = partial(sample, shape.rows, has_drafts)
+        self.replay = capture(
+            functions, lambda key: prepare(key) if isinstance(key, StepShape) else None
+        )
 
     def fit(self, needed: StepShape) -> StepShape | None:
         fitting = (shape for shape in self._shapes if shape.tokens >= needed.tokens)

@@ -20,7 +20,7 @@ class GroupPlan:
     sink_tokens: int
     num_kv_heads: int
     tokens_per_block: int
-    block_bytes: int
+    block_bytes: int  # with what a drafter keeps beside the block
     num_blocks: int = 1
 
     @property
@@ -36,8 +36,22 @@ class GroupPlan:
 Groups = tuple[GroupPlan, ...]
 
 
+@dataclass(frozen=True)
+class DraftKv:
+    """What a drafter adds to each block."""
+
+    # Of a layer after the model's last, with that one's window, whose KV lies in the same pools.
+    layer_kv_heads: int = 0
+    # For each token of the first group, in a pool of the drafter's own.
+    num_values: int = 0
+
+
 def group_layers(
-    settings: WorkerSettings, spec: ModelSpec, max_model_len: int, value_bytes: int
+    settings: WorkerSettings,
+    spec: ModelSpec,
+    max_model_len: int,
+    value_bytes: int,
+    draft_kv: DraftKv = DraftKv(),
 ) -> Groups:
     """One for each window and count of KV heads, the full ones first. Each has one block."""
     windows = _narrowed(spec.layer_windows, settings.max_attention_window, max_model_len)
@@ -49,6 +63,9 @@ def group_layers(
     members = defaultdict(list)
     for layer, kind in enumerate(zip(windows, spec.layer_kv_heads, strict=True)):
         members[kind].append(layer)
+    if draft_kv.layer_kv_heads:
+        members[windows[-1], draft_kv.layer_kv_heads].append(len(windows))
+    beside_bytes = draft_kv.num_values * settings.tokens_per_block * value_bytes
     head_bytes = 2 * settings.tokens_per_block * spec.head_dim * value_bytes
     return tuple(
         GroupPlan(
@@ -57,9 +74,9 @@ def group_layers(
             sink_tokens=settings.sink_tokens if window else 0,
             num_kv_heads=num_kv_heads,
             tokens_per_block=settings.tokens_per_block,
-            block_bytes=len(layers) * num_kv_heads * head_bytes,
+            block_bytes=len(layers) * num_kv_heads * head_bytes + beside_bytes * (index == 0),
         )
-        for (window, num_kv_heads), layers in sorted(members.items())
+        for index, ((window, num_kv_heads), layers) in enumerate(sorted(members.items()))
     )
 
 

@@ -1,33 +1,20 @@
 """The host's record of each slot. It checks a step before any of it becomes a device index."""
 
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpu_worker.options.attachments import Attachment
 from gpu_worker.options.slot import OptionRow, SlotOptions
 from gpu_worker.runner.errors import BadStepError
 from gpu_worker.runner.limits import Limits
+from gpu_worker.runner.rows import NO_ADAPTER, HostRows, Ints, SequenceRows
 from octavo_api.columns import unpack_ints
-from octavo_api.limits import MAX_NGRAM_SIZE, MAX_SHARED_SPANS_PER_ROW
+from octavo_api.draft_rules import takes_drafts
+from octavo_api.limits import MAX_DRAFT_TOKENS, MAX_NGRAM_SIZE, MAX_SHARED_SPANS_PER_ROW
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.attention_tiles import SharedSpan
-
-Ints = NDArray[np.int32]
-
-NO_ADAPTER = -1
-
-
-@dataclass(frozen=True)
-class HostRows:
-    slots: Ints
-    query_lens: Ints
-    context_lens: Ints  # upper bounds; the device has the true lengths
-    epochs: Ints
-    adapter_slots: Ints  # NO_ADAPTER for the base model
-    shared_spans: list[SharedSpan]
-    with_options: list[OptionRow]
 
 
 class Ledger:
@@ -47,14 +34,18 @@ class Ledger:
         self._vocab_size = vocab_size
         self._last_step = 0
         self._is_void = False
-        self._epochs, self._num_known, self._num_granted = np.zeros(
-            (3, limits.max_batch_size), np.int32
+        # The two lengths count drafts in flight as accepted. The third is how many those are.
+        self._epochs, self._num_known, self._num_granted, self._num_unsure = np.zeros(
+            (4, limits.max_batch_size), np.int32
         )
+        self._first_steps = np.zeros(limits.max_batch_size, np.int64)  # of each slot's sequence
+        # Results, from another thread: a step, its slots, their drafts, and those accepted.
+        self._verdicts: deque[tuple[int, Ints, Ints, Ints]] = deque()
         self._adapter_slots = np.full(limits.max_batch_size, NO_ADAPTER, np.int32)
         # Where each table ends. Under a window, entries before that may never have been set.
         self._num_blocks = np.zeros((len(limits.groups), limits.max_batch_size), np.int32)
 
-    def record(self, step: worker_pb2.StepRequest) -> HostRows:
+    def record(self, step: worker_pb2.StepRequest) -> SequenceRows:
         # A bad step is part recorded and never reaches the device. The steps that were already
         # queued behind it would be checked against lengths and blocks that the device lacks.
         _require(not self._is_void, "an earlier step was bad")
@@ -63,10 +54,29 @@ class Ledger:
         self._is_void = False
         return rows
 
-    def _record(self, step: worker_pb2.StepRequest) -> HostRows:
+    def expect_drafts(self, slots: Ints, counts: Ints) -> Callable[[Ints], None]:
+        """For the step just recorded. Any thread may tell the result how many were accepted.
+
+        If it hears before the scheduler does, no bound here is above the scheduler's.
+        """
+        for column in (self._num_known, self._num_granted, self._num_unsure):
+            column[slots] += counts
+        number = self._last_step
+        return lambda num_accepted: self._verdicts.append((number, slots, counts, num_accepted))
+
+    def _settle(self) -> None:
+        while self._verdicts:
+            number, slots, counts, num_accepted = self._verdicts.popleft()
+            is_there = self._first_steps[slots] <= number
+            self._num_unsure[slots] -= counts * is_there
+            for column in (self._num_known, self._num_granted):
+                column[slots] -= (counts - num_accepted) * is_there
+
+    def _record(self, step: worker_pb2.StepRequest) -> SequenceRows:
         limits = self._limits
         _require(step.step_number == self._last_step + 1, "step_number is out of order")
         self._last_step += 1
+        self._settle()
         for sequence in step.new_sequences:
             self._record_sequence(sequence)
         _require(len(step.block_appends) == len(self._num_blocks), "block_appends: one per group")
@@ -81,27 +91,44 @@ class Ledger:
             copies = _column(appends.copies, "copies", group.num_blocks)
             _require(len(copies) % 2 == 0, "copies must come in pairs")
 
-        slots = _column(step.slots, "slots", limits.max_batch_size)
-        query_lens = _column(step.num_tokens, "num_tokens", limits.max_batch_tokens + 1)
-        _require(len(set(slots.tolist())) == len(slots) == len(query_lens), "slots: one per row")
-        _require(query_lens.all(), "num_tokens holds a 0")
-        _require(query_lens.sum() <= limits.max_batch_tokens, "num_tokens exceeds the step's limit")
-        context_lens = self._num_granted[slots] + query_lens
-        room = self._num_blocks[:, slots].min(axis=0) * limits.tokens_per_block
-        _require((context_lens <= room).all(), "num_tokens exceeds a sequence's blocks")
-        known = np.minimum(self._num_known[slots], limits.max_model_len)
-        _require((context_lens <= known).all(), "num_tokens exceeds a sequence's tokens")
-        with_options = self._option_rows(slots, query_lens, context_lens)
-        self._num_granted[slots] = context_lens
-        self._num_known[slots] = np.maximum(known, context_lens + 1)
-        spans = self._shared_spans(step, query_lens, context_lens)
-        epochs, adapter_slots = self._epochs[slots], self._adapter_slots[slots]
-        return HostRows(slots, query_lens, context_lens, epochs, adapter_slots, spans, with_options)
+        return self._record_rows(step)
 
-    def _option_rows(self, slots: Ints, query_lens: Ints, context_lens: Ints) -> list[OptionRow]:
+    def _record_rows(self, step: worker_pb2.StepRequest) -> SequenceRows:
+        limits = self._limits
+        slots = _column(step.slots, "slots", limits.max_batch_size)
+        grants = _column(step.num_tokens, "num_tokens", limits.max_batch_tokens + 1)
+        _require(len(set(slots.tolist())) == len(slots) == len(grants), "slots: one per row")
+        _require(grants.sum() <= limits.max_batch_tokens, "num_tokens exceeds the step's limit")
+        query_lens, num_drafts = grants, None
+        if step.num_drafts:
+            num_drafts = _column(step.num_drafts, "num_drafts", MAX_DRAFT_TOKENS + 1)
+            _require(len(num_drafts) == len(slots), "num_drafts: one per row")
+            _require(len(slots) + num_drafts.sum() <= limits.max_step_picks, "too many drafts")
+            query_lens = grants - num_drafts
+        _require((query_lens > 0).all(), "num_tokens holds a 0, or only drafts")
+        starts, known = self._num_granted[slots], self._num_known[slots]
+        room = self._num_blocks[:, slots].min(axis=0) * limits.tokens_per_block
+        _require((starts + grants <= room).all(), "num_tokens exceeds a sequence's blocks")
+        context_lens = starts + query_lens
+        is_known = (context_lens <= known) & (starts + grants <= limits.max_model_len)
+        _require(is_known.all(), "num_tokens exceeds a sequence's tokens")
+        yields = context_lens == known
+        _require((yields | (grants == query_lens)).all(), "drafts must follow all known tokens")
+        with_options = self._option_rows(slots, query_lens, context_lens, grants - query_lens)
+        self._num_granted[slots] = context_lens
+        self._num_known[slots] = known + yields
+        least_lens = context_lens - self._num_unsure[slots]
+        spans = self._shared_spans(step, query_lens, least_lens)
+        adapter_slots, nodes = self._adapter_slots[slots], np.zeros_like(slots)
+        rows = HostRows(slots, query_lens, context_lens, adapter_slots, nodes, spans, with_options)
+        return SequenceRows(rows, self._epochs[slots], least_lens, yields, num_drafts)
+
+    def _option_rows(
+        self, slots: Ints, query_lens: Ints, context_lens: Ints, num_drafts: Ints
+    ) -> list[OptionRow]:
         if not self._options or self._options.keys().isdisjoint(slots.tolist()):
             return []
-        last_positions = context_lens + self.position_offsets[slots]
+        last_positions = context_lens + num_drafts + self.position_offsets[slots]
         _require((last_positions <= self._limits.max_model_len).all(), "a position is too high")
         columns = (
             slots,
@@ -109,6 +136,7 @@ class Ledger:
             context_lens,
             query_lens.cumsum() - query_lens,
             context_lens == self._num_known[slots],
+            self._num_unsure[slots],
         )
         rows = [
             OptionRow(row, options, *values)
@@ -117,6 +145,9 @@ class Ledger:
         ]
         num_scored = sum(len(row.prompt_part) for row in rows if row.options.asked.scores_prompt)
         _require(num_scored <= self._limits.max_scored_tokens, "too many tokens are scored")
+        for row in rows if num_drafts.any() else ():
+            is_able = not num_drafts[row.row] or takes_drafts(row.options.asked)
+            _require(is_able, "a row's options allow no drafts")
         return rows
 
     def _shared_spans(
@@ -159,6 +190,7 @@ class Ledger:
         self._epochs[slot] = sequence.epoch
         self._num_known[slot] = num_tokens
         self._num_granted[slot] = sequence.num_computed_tokens
+        self._num_unsure[slot], self._first_steps[slot] = 0, self._last_step
         self._num_blocks[:, slot] = 0
         self.position_offsets[slot] = options.position_offset if options else 0
         self._options.pop(slot, None)
@@ -180,6 +212,13 @@ class Ledger:
         _require(0 <= asked.no_repeat_ngram_size <= MAX_NGRAM_SIZE, "the n-gram is out of range")
         _require(asked.logits_processor in ("", *self._processor_names), "no such logits_processor")
         _require(len(sequence.edited_logits) in (0, 4 * vocab_size), "edited_logits is not a row")
+        drafts, num_logits = (
+            asked.draft_token_ids,
+            len(attachment.draft_logits) if attachment else 0,
+        )
+        _require(len(drafts) <= MAX_DRAFT_TOKENS, "draft_token_ids: there are too many")
+        _require(all(0 <= i < self._num_valid_ids for i in drafts), "a draft is out of range")
+        _require(num_logits in (0, len(drafts)), "draft_logits: one row per draft")
         return SlotOptions(sequence, attachment)
 
 

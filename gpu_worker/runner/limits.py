@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpu_worker.lora.limits import AdapterLimits
 from gpu_worker.runner.groups import Groups
+from octavo_kernels.tensors import MAX_NODES
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Limits:
     min_shared_tokens: int
     max_scored_tokens: int
     adapters: AdapterLimits | None
+
+    @property
+    def max_step_picks(self) -> int:
+        """Sequences and their drafts, each of which is a row with logits."""
+        return min(max(self.max_batch_size, MAX_NODES), self.max_batch_tokens)
 
     @property
     def max_blocks_per_sequence(self) -> int:

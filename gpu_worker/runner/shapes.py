@@ -29,7 +29,7 @@ class StepShape(NamedTuple):
 
 def largest_shape(limits: Limits, tiles: TilePlanner) -> StepShape:
     """Holds every admissible step."""
-    rows = min(limits.max_batch_size, limits.max_batch_tokens)
+    rows = limits.max_step_picks
     shape = _shape(limits.max_batch_tokens, rows, rows, limits, tiles)
     return shape._replace(has_adapters=limits.adapters is not None)
 
@@ -40,15 +40,12 @@ def graph_shapes(limits: Limits, tiles: TilePlanner) -> list[StepShape]:
     Only the mixed hold shared spans, so that plain decoding launches nothing for them.
     Each comes again with the adapter kernels, so that a step with no adapter pays nothing.
     """
-    max_rows = min(limits.max_batch_size, limits.max_batch_tokens)
+    max_rows = limits.max_step_picks
     max_tokens = min(limits.max_batch_tokens, _MAX_GRAPH_TOKENS)
     decode_sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_tokens, 64))
     mixed_sizes = (16, 32, *range(64, 1024, 64), *range(1024, max_tokens, 128))
     shapes = [
-        *(
-            _shape(n, n, None, limits, tiles)
-            for n in _up_to(decode_sizes, min(max_rows, max_tokens))
-        ),
+        *(decode_shape(n, tiles) for n in _up_to(decode_sizes, min(max_rows, max_tokens))),
         *(
             _shape(n, min(n, max_rows), _SPARE_PREFILL_TILES, limits, tiles)
             for n in _up_to(mixed_sizes, max_tokens)
@@ -65,14 +62,17 @@ def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
     return [*(size for size in sizes if size < limit), limit]
 
 
+def decode_shape(rows: int, tiles: TilePlanner) -> StepShape:
+    return StepShape(rows, rows, 0, rows + tiles.max_splits, min(rows, tiles.max_splits), 0)
+
+
 def _shape(
-    tokens: int, rows: int, spare_tiles: int | None, limits: Limits, tiles: TilePlanner
+    tokens: int, rows: int, spare_tiles: int, limits: Limits, tiles: TilePlanner
 ) -> StepShape:
-    shape = StepShape(tokens, rows, 0, rows + tiles.max_splits, min(rows, tiles.max_splits), 0)
-    if spare_tiles is None:
-        return shape
-    shape = shape._replace(prefill=tokens // tiles.queries_per_tile + spare_tiles)
+    prefill = tokens // tiles.queries_per_tile + spare_tiles
+    shape = decode_shape(rows, tiles)._replace(tokens=tokens, prefill=prefill)
     if not limits.min_shared_tokens:
         return shape
-    shared = tiles.max_shared_partials(MAX_SHARED_SPANS_PER_ROW * rows)
+    # A row may also share a span with the rest of its tree.
+    shared = tiles.max_shared_partials((MAX_SHARED_SPANS_PER_ROW + 1) * rows)
     return shape._replace(merges=rows, shared=shared)

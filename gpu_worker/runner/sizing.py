@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import torch
@@ -11,7 +12,14 @@ from gpu_worker.kv.host_budget import memory_limit
 from gpu_worker.lora.limits import least_limits, sized_limits
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import ModelSpec
-from gpu_worker.runner.groups import Groups, group_layers, longest_context, pool_bytes, share_memory
+from gpu_worker.runner.groups import (
+    DraftKv,
+    Groups,
+    group_layers,
+    longest_context,
+    pool_bytes,
+    share_memory,
+)
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.runner import Runner
 from octavo_api.process import StartupError
@@ -34,13 +42,15 @@ def choose_limits(
     settings: WorkerSettings,
     spec: ModelSpec,
     targets: Targets,
+    draft_kv: DraftKv,
     dtype: torch.dtype,
     device: torch.device,
     make_runner: Callable[[Limits], Runner],
 ) -> Limits:
     is_cuda = device.type == "cuda"
     max_model_len = settings.max_model_len or spec.max_positions
-    groups = group_layers(settings, spec, max_model_len, dtype.itemsize)
+    group = partial(group_layers, settings, spec, value_bytes=dtype.itemsize, draft_kv=draft_kv)
+    groups = group(max_model_len)
     limits = Limits(
         max_batch_size=settings.max_batch_size,
         max_batch_tokens=settings.max_batch_tokens or (8192 if is_cuda else 512),
@@ -65,7 +75,7 @@ def choose_limits(
         sized = _size_pools(settings, groups, limits, free_bytes, is_cuda)
         max_model_len = _context_limit(settings, max_model_len, sized)
         # A window that the pools have brought the context down to no longer narrows its layer.
-        previous, groups = groups, group_layers(settings, spec, max_model_len, dtype.itemsize)
+        previous, groups = groups, group(max_model_len)
         if groups == previous:
             break
     limits = replace(limits, groups=sized, max_model_len=max_model_len)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.runner.ledger import HostRows
+from gpu_worker.runner.rows import HostRows
 from gpu_worker.runner.shapes import StepShape
 from gpu_worker.runner.transfer import staged
 from octavo_kernels.attention_tiles import HostTiles
@@ -21,6 +21,7 @@ class StepBuffer:
         self._queries_per_tile = queries_per_tile
         lengths = {
             "slots": largest.rows,
+            "nodes": largest.rows,
             "query_starts": largest.rows + 1,
             "prefill": TILE_WORDS * largest.prefill,
             "decode": TILE_WORDS * largest.decode,
@@ -47,6 +48,7 @@ class StepBuffer:
         query_starts[: len(rows.slots)] = rows.query_lens.cumsum() - rows.query_lens
         for name, values in (
             ("slots", rows.slots),
+            ("nodes", rows.nodes),
             ("query_starts", query_starts),
             ("prefill", tiles.prefill),
             ("decode", tiles.decode),
@@ -65,6 +67,9 @@ class StepBuffer:
             self._view("query_starts", num_rows + 1),
             self._view("token_rows", num_tokens),
         )
+
+    def nodes(self, num_rows: int) -> Tensor:
+        return self._view("nodes", num_rows)
 
     def tiles(self, shape: StepShape) -> AttentionTiles:
         shared = None

@@ -11,17 +11,18 @@ from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.transfer import upload
 from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
-from octavo_kernels.tensors import SamplingTables, SequenceTables
+from octavo_kernels.tensors import MAX_NODES, SamplingTables, SequenceTables, TreeTables
 
 # Bounds the memory that one upload takes on the device.
 _MAX_EDITS = 1 << 20
 
 
 class DeviceTables:
-    """All tables are views of one int32 tensor, so a step's edits are one scatter."""
+    """All that a step edits are views of one int32 tensor, so its edits are one scatter."""
 
     def __init__(self, limits: Limits, num_groups: int, device: torch.device) -> None:
-        slots = limits.max_batch_size
+        # The spare one is where PyTorch's indexing puts a slot of PADDING.
+        slots = limits.max_batch_size + 1
         shapes = [
             (slots, limits.max_model_len + 1),
             (slots,),
@@ -51,6 +52,9 @@ class DeviceTables:
             seed,
             num_valid_ids,
         )
+        self.trees = TreeTables(*self._words.new_zeros(3, slots, MAX_NODES))
+        # Chains, until a drafter makes something else.
+        self.trees.parents[:, 1:] = torch.arange(MAX_NODES - 1, device=device)
         self._places: list[NDArray[np.int64]] = []
         self._values: list[NDArray[np.int32]] = []
 

@@ -4,6 +4,9 @@ A program takes one KV head and one tile, which packs that head's query heads ov
 tokens, and walks the context with an online softmax. Grids depend only on the capacity of
 the tile lists, so a CUDA graph can replay any step that fits them. A second kernel packs the
 queries of rows that share keys, and a third merges each row's partial results in float32.
+
+A draft in a tree is a decode whose last keys are looked up among its ancestors. That needs no
+mask, so windows, sinks, splits and shared keys work for it as they do for any decode.
 """
 
 import math
@@ -18,12 +21,13 @@ from octavo_kernels.activation import tanh
 from octavo_kernels.attention_tiles import SHARED_PROGRAMS_PER_SM, tile_shapes
 from octavo_kernels.hardware import count_sms
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
-from octavo_kernels.tensors import TILE_WORDS, Attend, AttentionBatch
+from octavo_kernels.tensors import MAX_NODES, TILE_WORDS, Attend, AttentionBatch
 
 _LN_2 = tl.constexpr(math.log(2))
 # Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
 _NO_SCORE = tl.constexpr(-1e30)
 _TILE_WORDS = tl.constexpr(TILE_WORDS)
+_NODES = tl.constexpr(MAX_NODES)
 _MERGE_SPLITS = 16
 
 
@@ -32,6 +36,8 @@ def _positions(
     first: tl.tensor,
     end: tl.tensor,
     gap: tl.tensor,
+    root: tl.tensor,
+    branch_ptr: tl.tensor,
     IS_EDGE: tl.constexpr,
     SINKS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -43,7 +49,11 @@ def _positions(
         read = tl.minimum(read, end - 1)
     if SINKS > 0:
         read = tl.where(read < SINKS, read, read + gap)
-    return read.to(tl.uint32), first + tl.zeros_like(read) < end
+    is_due = first + tl.zeros_like(read) < end
+    if branch_ptr is not None:
+        nodes = tl.load(branch_ptr - read, mask=is_due & (read > root), other=0)
+        read = tl.where(read > root, root + nodes, read)
+    return read.to(tl.uint32), is_due
 
 
 @triton.jit
@@ -58,6 +68,8 @@ def _walk(
     start: tl.tensor,
     end: tl.tensor,
     gap: tl.tensor,
+    root: tl.tensor,
+    branch_ptr: tl.tensor,
     scale: float,
     IS_EDGE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -73,13 +85,14 @@ def _walk(
     """Folds keys [start, end) into the softmax. Away from edges, all queries see all keys.
 
     Keys and queries are numbered as if the `gap` tokens after the sinks were not there.
+    If `branch_ptr` is given, a position p past `root` is that of node `branch_ptr[-p]`.
     """
     dims = tl.arange(0, TILE_DIM)[None, :]
-    read, is_due = _positions(start, end, gap, IS_EDGE, SINKS, TILE_KEYS)
+    read, is_due = _positions(start, end, gap, root, branch_ptr, IS_EDGE, SINKS, TILE_KEYS)
     blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
     for first in range(start, end, TILE_KEYS):
         keys = first + tl.arange(0, TILE_KEYS)
-        read, is_due = _positions(first, end, gap, IS_EDGE, SINKS, TILE_KEYS)
+        read, is_due = _positions(first, end, gap, root, branch_ptr, IS_EDGE, SINKS, TILE_KEYS)
         offsets = blocks.to(tl.int64) * BLOCK_STRIDE + read % TOKENS_PER_BLOCK * HEAD_DIM
         key_ptrs = head_ptr + offsets[:, None] + dims
         if TILE_DIM == HEAD_DIM:
@@ -89,7 +102,9 @@ def _walk(
             k = tl.load(key_ptrs, mask=dims < HEAD_DIM, other=0.0)
             v = tl.load(key_ptrs + VALUE_OFFSET, mask=dims < HEAD_DIM, other=0.0)
         # Fetched a turn ahead, or Triton would spend a stage of its pipeline on the table.
-        read, is_due = _positions(first + TILE_KEYS, end, gap, IS_EDGE, SINKS, TILE_KEYS)
+        read, is_due = _positions(
+            first + TILE_KEYS, end, gap, root, branch_ptr, IS_EDGE, SINKS, TILE_KEYS
+        )
         blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -126,6 +141,8 @@ def _attention_kernel(
     query_starts_ptr: tl.tensor,
     context_lens_ptr: tl.tensor,
     block_ids_ptr: tl.tensor,
+    depths_ptr: tl.tensor,  # these two for decode only, if there may be trees
+    ancestors_ptr: tl.tensor,
     scale: float,  # includes log2(e)
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
@@ -192,15 +209,25 @@ def _attention_kernel(
     if WINDOW == 0 and partial_out_ptr is None:
         start = (first_position + 1) // TILE_KEYS * TILE_KEYS
         acc, total, peak = _walk(
-            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, gap, scale,
+            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, gap, 0, None, scale,
             False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
             HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
+    trunk_end = end
+    if ancestors_ptr is not None:
+        root = first_position - tl.load(depths_ptr + row)
+        trunk_end = tl.maximum(tl.minimum(end, root + 1 - gap), start)
     acc, total, peak = _walk(
-        acc, total, peak, q, positions, head_ptr, table_ptr, start, end, gap, scale,
+        acc, total, peak, q, positions, head_ptr, table_ptr, start, trunk_end, gap, 0, None, scale,
         True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
         HEAD_DIM, TILE_DIM, TILE_KEYS,
     )  # fmt: skip
+    if ancestors_ptr is not None:
+        acc, total, peak = _walk(
+            acc, total, peak, q, positions, head_ptr, table_ptr, trunk_end, end, gap, root,
+            ancestors_ptr + row * _NODES + first_position, scale, True, WINDOW, SINKS, SOFT_CAP,
+            BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
+        )  # fmt: skip
 
     # A split with no keys keeps _NO_SCORE, and so weighs nothing in the merge.
     total = tl.where(total == 0, 1.0, total)
@@ -270,8 +297,8 @@ def _shared_kernel(
         for IS_EDGE in tl.static_range(2):
             acc, total, peak = _walk(
                 acc, total, peak, q, positions, head_ptr, block_ids_ptr + slot * TABLE_STRIDE,
-                edge if IS_EDGE else start, end if IS_EDGE else edge, 0, scale, IS_EDGE, 0, 0,
-                SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM,
+                edge if IS_EDGE else start, end if IS_EDGE else edge, 0, 0, None, scale, IS_EDGE,
+                0, 0, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM,
                 TILE_DIM, TILE_KEYS,
             )  # fmt: skip
         partials = (tl.load(member_ptrs + 1) + tl.load(entry_ptr + 4)) * HEADS + heads
@@ -369,9 +396,12 @@ def _attend(
             num_stages=prefill.num_stages,
             **early_launch(cache.device),
         )
-    for entries, shape, partials in (
-        (tiles.prefill, prefill, (None, None)),
-        (tiles.decode, decode, (partial_out, partial_lse)),
+    branches: tuple[Tensor | None, ...] = (None, None)
+    if batch.branches and batch.branches.ancestors is not None:
+        branches = (batch.branches.depths, batch.branches.ancestors)
+    for entries, shape, partials, trees in (
+        (tiles.prefill, prefill, (None, None), (None, None)),
+        (tiles.decode, decode, (partial_out, partial_lse), branches),
     ):
         if not len(entries):
             continue
@@ -386,6 +416,7 @@ def _attend(
             batch.query_starts,
             batch.context_lens,
             batch.block_ids,
+            *trees,
             scale / math.log(2),
             *strides,
             *sizes,

@@ -14,27 +14,31 @@ from octavo_kernels.reference import (
     lora,
     masks,
     matvec,
+    ngrams,
     norm,
     rope_kv,
     sampling,
     sequences,
+    trees,
 )
 from octavo_kernels.tensors import (
     AddLora,
     Attend,
     AttentionBatch,
+    Branches,
     HeadNorm,
     LoraBatch,
     SamplingTables,
     SequenceTables,
     StepInputs,
     StepRows,
+    TreeTables,
 )
 
 
 @dataclass(frozen=True)
 class Kernels:
-    gather_inputs: Callable[[SequenceTables, StepRows, int], StepInputs]
+    gather_inputs: Callable[[SequenceTables, StepRows, Branches, int], StepInputs]
     linear: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
     rope_and_write_kv: Callable[
@@ -48,9 +52,14 @@ class Kernels:
     apply_masks: Callable[[Tensor, Tensor, Tensor], None]
     find_cutoffs: Callable[[Tensor, Tensor, SamplingTables], Tensor]
     sample: Callable[
-        [Tensor, Tensor | None, Tensor, Tensor, Tensor, SamplingTables], tuple[Tensor, Tensor]
+        [Tensor, Tensor | None, Tensor, Tensor, Tensor, SamplingTables, Tensor | None],
+        tuple[Tensor, Tensor],
     ]
     advance_sequences: Callable[[SequenceTables, StepRows, Tensor, Tensor], Tensor]
+    trace_branches: Callable[[TreeTables, Tensor, Tensor], Branches]
+    accept_drafts: Callable[[SequenceTables, StepRows, Branches, Tensor, Tensor], Tensor]
+    compact_kv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    continue_ngrams: Callable[[SequenceTables, Tensor], tuple[Tensor, Tensor]]
 
 
 def kernels_for(device: torch.device) -> Kernels:
@@ -74,6 +83,10 @@ def torch_kernels() -> Kernels:
         cutoffs.find_cutoffs,
         sampling.sample,
         sequences.advance_sequences,
+        trees.trace_branches,
+        trees.accept_drafts,
+        trees.compact_kv,
+        ngrams.continue_ngrams,
     )
 
 
@@ -88,10 +101,12 @@ def triton_kernels() -> Kernels:
         lora,
         masks,
         matvec,
+        ngrams,
         norm,
         rope_kv,
         sampling,
         sequences,
+        trees,
     )
 
     return Kernels(
@@ -108,4 +123,8 @@ def triton_kernels() -> Kernels:
         cutoffs.find_cutoffs,
         sampling.sample,
         sequences.advance_sequences,
+        trees.trace_branches,
+        trees.accept_drafts,
+        trees.compact_kv,
+        ngrams.continue_ngrams,
     )

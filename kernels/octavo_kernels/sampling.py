@@ -39,6 +39,7 @@ def _tile_kernel(
     scores_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     positions_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
     temperature_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     num_valid_ptr: tl.tensor,
@@ -60,7 +61,10 @@ def _tile_kernel(
     scores = tl.where(ids < tl.load(num_valid_ptr), scores, float("-inf"))
     temperature = tl.load(temperature_ptr + slot)
     if temperature > 0:
-        noise = _gumbel_noise(seed_ptr + 2 * slot, tl.load(positions_ptr + slot), ids)
+        position = tl.load(positions_ptr + slot)
+        if depths_ptr is not None:
+            position += tl.load(depths_ptr + row)
+        noise = _gumbel_noise(seed_ptr + 2 * slot, position, ids)
         is_kept = scores >= tl.load(cutoffs_ptr + row)
         scores = tl.where(is_kept, scores + temperature * noise, float("-inf"))
     best, index = tl.max(scores, axis=0, return_indices=True)
@@ -114,6 +118,7 @@ def sample(
     slots: Tensor,
     positions: Tensor,
     tables: SamplingTables,
+    depths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     num_rows, vocab = logits.shape
     tile = min(_TILE, 1 << (vocab - 1).bit_length())
@@ -126,6 +131,7 @@ def sample(
         scores,
         slots,
         positions,
+        depths,
         tables.temperature,
         tables.seed,
         tables.num_valid_ids,

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.tensors import SequenceTables, StepInputs, StepRows
+from octavo_kernels.tensors import MAX_NODES, Branches, SequenceTables, StepInputs, StepRows
 
 _BLOCK = 128
 
@@ -16,12 +16,16 @@ _BLOCK = 128
 @triton.jit(do_not_specialize=["num_tokens", "num_rows", "places_stride"])
 def _gather_inputs_kernel(
     table_ids_ptr: tl.tensor,
+    num_known_ptr: tl.tensor,
     num_computed_ptr: tl.tensor,
     block_ids_ptr: tl.tensor,
     position_offsets_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
     token_rows_ptr: tl.tensor,
+    drafts_ptr: tl.tensor,
+    nodes_ptr: tl.tensor,
+    depths_ptr: tl.tensor,
     token_ids_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     kv_places_ptr: tl.tensor,
@@ -35,6 +39,7 @@ def _gather_inputs_kernel(
     TABLE_STRIDE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
+    NODES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     # Lane i serves token i, and then row i.
@@ -45,15 +50,20 @@ def _gather_inputs_kernel(
     is_live = rows >= 0
     slots = tl.load(slots_ptr + rows, mask=is_live, other=0).to(tl.int64)
     starts = tl.load(query_starts_ptr + rows, mask=is_live, other=0)
-    positions = tl.where(is_live, tl.load(num_computed_ptr + slots) + lanes - starts, 0)
-    token_ids = tl.load(table_ids_ptr + slots * IDS_STRIDE + positions, mask=is_live, other=0)
+    indices = tl.where(is_live, tl.load(num_computed_ptr + slots) + lanes - starts, 0)
+    nodes = tl.load(nodes_ptr + rows, mask=is_live, other=0)
+    is_draft, roots = nodes > 0, tl.load(num_known_ptr + slots) - 1
+    token_ids = tl.load(table_ids_ptr + slots * IDS_STRIDE + indices, mask=is_live, other=0)
+    token_ids = tl.where(is_draft, tl.load(drafts_ptr + slots * NODES + nodes), token_ids)
+    positions = tl.where(is_draft, roots + tl.load(depths_ptr + rows, is_draft, 0), indices)
+    indices = tl.where(is_draft, roots + nodes, indices)
     tl.store(token_ids_ptr + lanes, token_ids, mask=is_token)
     offsets = tl.load(position_offsets_ptr + slots, mask=is_live, other=0)
     tl.store(positions_ptr + lanes, positions + offsets, mask=is_token)
-    entry_ptrs = block_ids_ptr + slots * TABLE_STRIDE + positions // TOKENS_PER_BLOCK
+    entry_ptrs = block_ids_ptr + slots * TABLE_STRIDE + indices // TOKENS_PER_BLOCK
     for group in tl.static_range(GROUPS):
         blocks = tl.load(entry_ptrs + group * GROUP_STRIDE, mask=is_live, other=0)
-        places = tl.where(is_live, blocks * TOKENS_PER_BLOCK + positions % TOKENS_PER_BLOCK, -1)
+        places = tl.where(is_live, blocks * TOKENS_PER_BLOCK + indices % TOKENS_PER_BLOCK, -1)
         tl.store(kv_places_ptr + group * places_stride + lanes, places, mask=is_token)
 
     is_row = lanes < num_rows
@@ -62,7 +72,11 @@ def _gather_inputs_kernel(
     row_starts = tl.load(query_starts_ptr + lanes, mask=is_live_row, other=0)
     row_ends = tl.load(query_starts_ptr + lanes + 1, mask=is_live_row, other=0)
     num_computed = tl.load(num_computed_ptr + row_slots, mask=is_live_row, other=0)
-    tl.store(context_lens_ptr + lanes, num_computed + row_ends - row_starts, mask=is_row)
+    row_depths = tl.load(depths_ptr + lanes, mask=is_live_row, other=0)
+    num_known = tl.load(num_known_ptr + row_slots, mask=is_live_row, other=0)
+    context_lens = num_computed + row_ends - row_starts
+    context_lens = tl.where(row_depths > 0, num_known + row_depths, context_lens)
+    tl.store(context_lens_ptr + lanes, context_lens, mask=is_row)
     tl.store(last_tokens_ptr + lanes, tl.maximum(row_ends - 1, 0), mask=is_row)
 
 
@@ -70,7 +84,9 @@ def _gather_inputs_kernel(
 INDEXING_KERNEL = _gather_inputs_kernel
 
 
-def gather_inputs(tables: SequenceTables, rows: StepRows, tokens_per_block: int) -> StepInputs:
+def gather_inputs(
+    tables: SequenceTables, rows: StepRows, branches: Branches, tokens_per_block: int
+) -> StepInputs:
     num_tokens, num_rows = len(rows.token_rows), len(rows.slots)
     num_groups = len(tables.block_ids)
     new = rows.slots.new_empty
@@ -79,12 +95,16 @@ def gather_inputs(tables: SequenceTables, rows: StepRows, tokens_per_block: int)
     inputs = StepInputs(new(num_tokens), new(num_tokens), places, new(num_rows), new(num_rows))
     _gather_inputs_kernel[(-(-max(num_tokens, num_rows) // _BLOCK),)](
         tables.token_ids,
+        tables.num_known,
         tables.num_computed,
         tables.block_ids,
         tables.position_offsets,
         rows.slots,
         rows.query_starts,
         rows.token_rows,
+        branches.trees.token_ids,
+        branches.nodes,
+        branches.depths,
         inputs.token_ids,
         inputs.positions,
         inputs.kv_places,
@@ -98,6 +118,7 @@ def gather_inputs(tables: SequenceTables, rows: StepRows, tokens_per_block: int)
         tables.block_ids.stride(1),
         num_groups,
         tokens_per_block,
+        MAX_NODES,
         _BLOCK,
     )
     return inputs

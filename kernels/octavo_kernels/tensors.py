@@ -12,6 +12,8 @@ from torch import Tensor
 
 PADDING = -1
 TILE_WORDS = 5
+# In a tree of drafts, with its root.
+MAX_NODES = 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,33 @@ class StepRows:
     slots: Tensor  # [rows], or PADDING
     query_starts: Tensor  # [rows + 1]; a padding row has no tokens
     token_rows: Tensor  # [tokens] each token's row, or PADDING
+
+
+@dataclass(frozen=True)
+class TreeTables:
+    """Each sequence's drafts, [slots, MAX_NODES]. Node 0 is its newest known token.
+
+    A node comes after its parent, so any number of first nodes make a tree.
+    """
+
+    token_ids: Tensor
+    parents: Tensor
+    picks: Tensor  # the model's token after each node, when the tree was last verified
+
+
+@dataclass(frozen=True)
+class Branches:
+    """Where a step's rows lie in their trees. A draft is a row of its own, with one token.
+
+    Node n's KV is written n places after the root's, and its position is its depth after.
+    """
+
+    trees: TreeTables
+    nodes: Tensor  # [rows] 0 for a row of known tokens, or PADDING
+    depths: Tensor  # [rows]
+    # [rows, MAX_NODES] a row's node, that node's parent, and so on to below the root. None if
+    # every tree is a chain.
+    ancestors: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +108,7 @@ class AttentionBatch:
     A row's queries are the last tokens of its context. Each sees itself and the tokens
     before it, or only the last `window_tokens` of those if that is not 0, and the first
     `sink_tokens`. A table's entries for blocks that none of its queries see are never read.
+    A draft's context is the known tokens and then its own branch.
     """
 
     slots: Tensor  # [rows]
@@ -88,6 +118,7 @@ class AttentionBatch:
     tiles: AttentionTiles
     window_tokens: int
     sink_tokens: int = 0
+    branches: Branches | None = None
 
 
 class Attend(Protocol):

@@ -151,6 +151,7 @@ class ExecutorServicer(AdapterRpcs):
                 chat_template=model.tokenizer.chat.source if model.tokenizer else "",
                 max_open_requests=self._intake.settings.max_open_requests,
                 max_open_bytes=self._intake.settings.max_open_bytes,
+                speculation=limits.speculation,
             )
 
     async def GetStatus(

@@ -29,14 +29,22 @@ class Granter(Roster):
         has_blocks = reach <= sequence.blocks.num_blocks * self.kv.tokens_per_block
         if not (has_blocks and sequence.is_announced):
             # Only under a window can a prompt be short of blocks, and then its chunk shrinks.
-            least = num_tokens if is_streaming else 1
-            if not self._make_room(sequence, sequence.num_granted + least, may_pause):
+            if not self._make_room(sequence, sequence.num_granted + 1, may_pause):
                 return
-            num_tokens = self._grow(step, sequence, least, num_tokens)
+            num_tokens = self._grow(step, sequence, 1, num_tokens)
         budget.spend(sequence, num_owed, num_tokens, is_streaming)
         step.grants[sequence] = num_tokens
         if not is_streaming:
             step.context_rows.append(sequence)
+
+    def _add_drafts(self, step: StepPlan, sequence: Sequence, count: int) -> None:
+        """As many as its length and the free blocks allow: nobody is paused for a draft."""
+        num_known, granted = step.grants[sequence], sequence.num_granted
+        num_tokens = min(num_known + count, sequence.max_len - 1 - granted)
+        if granted + num_tokens > sequence.blocks.num_blocks * self.kv.tokens_per_block:
+            num_tokens = self._grow(step, sequence, num_known, num_tokens)
+        if num_tokens > num_known:
+            step.grants[sequence], step.drafts[sequence] = num_tokens, num_tokens - num_known
 
     def _grow(self, step: StepPlan, sequence: Sequence, least: int, most: int) -> int:
         """Gives it blocks for as many more tokens as it may have, and returns that number.

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
 from scheduler_service.batching.budget import CHUNKING, StepRoom, TokenBudget
+from scheduler_service.batching.drafts import DraftLimits, DraftPolicy
 from scheduler_service.batching.gate import Gate
 from scheduler_service.batching.granter import Granter
 from scheduler_service.batching.pacer import Pacer
@@ -35,6 +36,7 @@ class PlannerLimits:
     max_logit_rows: int = 16
     # After a step of so many decodes and nothing else, one more step may be in flight.
     wide_rows: int | None = None
+    drafts: DraftLimits = field(default_factory=DraftLimits)
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class Planner(Granter):
         self._policy = policy
         self._pacer = Pacer(limits.max_batch_tokens, limits.step_target_seconds)
         self._spans = SpanFinder(kv.tokens_per_block, limits.min_shared_tokens)
+        self._drafts = DraftPolicy(limits.drafts)
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
         self._intake = _Intake()
@@ -84,11 +87,13 @@ class Planner(Granter):
             step = self._fill_step()
         if (blocked := self._intake.blocked) and blocked.is_beam:
             self._pass_turn(blocked)
+        if self._limits.min_shared_tokens:
+            step.shared_spans = self._spans.find(step.grants)
+        for sequence, count in self._drafts.choose(step, self._limits.max_batch_tokens):
+            self._add_drafts(step, sequence, count)
         self.kv.cool()
         if not step.grants:
             return None
-        if self._limits.min_shared_tokens:
-            step.shared_spans = self._spans.find(step.grants)
         for sequence, num_tokens in step.grants.items():
             sequence.num_tokens_in_flight += num_tokens
             sequence.num_steps_in_flight += 1
@@ -106,6 +111,8 @@ class Planner(Granter):
         self.kv.finish_step(step.number)
         self._gate.on_step_finished(step.number)
         self._pacer.observe(sum(step.grants.values()), result.busy_seconds)
+        if result.num_drafts:
+            self._drafts.observe(step, result)
         news, end = [], 0
         columns = (result.epochs, result.num_computed_tokens, result.num_new_tokens)
         rows = zip(step.grants.items(), *columns, strict=True)

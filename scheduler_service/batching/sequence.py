@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import kv_pb2, worker_pb2
+from octavo_api.v1.speculation_pb2 import LookaheadConfig
 from scheduler_service.batching.fairness import Share
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
@@ -36,6 +37,8 @@ class Tally:
     num_allocated_blocks: int = 0
     num_new_blocks: int = 0
     num_preemptions: int = 0
+    num_drafts: int = 0
+    num_accepted_drafts: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -47,9 +50,8 @@ class Sequence:
     max_len: int  # of the prompt and output together
     sampling: Sampling = field(default_factory=Sampling)
     blocks: SequenceBlocks = field(default_factory=SequenceBlocks)
-    # The most tokens that one step computes, and so yields, once the known ones are done.
-    # It may not exceed a step's budget.
-    max_step_tokens: int = 1
+    max_drafts: int = 0  # that the worker may make for it in a step
+    lookahead: LookaheadConfig | None = None
     max_steps_in_flight: int = MAX_PIPELINE_DEPTH
     adapter: Adapter | None = None
     priority: float = DEFAULT_PRIORITY  # among its tenant's sequences
@@ -83,6 +85,8 @@ class Sequence:
     num_tokens_in_flight: int = 0
     num_steps_in_flight: int = 0
     last_step: int = 0
+    draft_gain: float = 0.0  # a running mean of the drafts accepted in a step
+    last_drafted_step: int = 0
 
     @property
     def arrival(self) -> tuple[int, int]:
@@ -119,8 +123,8 @@ class Sequence:
             return 0
         granted = self.num_computed + self.num_tokens_in_flight
         owed = len(self.token_ids) - granted
-        if owed <= 0 or (owed == 1 and granted >= self.num_prompt_tokens):
-            owed = self.max_step_tokens
+        if owed <= 0:
+            owed = 1
         # The last token is never computed, so the length limit costs no surplus step.
         most = self.max_len - 1 - granted
         return owed if owed < most else most

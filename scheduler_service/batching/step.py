@@ -37,6 +37,7 @@ class StepPlan:
     block_appends: list[BlockAppends]  # by cache group
     new_sequences: list[Sequence] = field(default_factory=list)
     grants: dict[Sequence, int] = field(default_factory=dict)  # tokens, in row order
+    drafts: dict[Sequence, int] = field(default_factory=dict)  # how many of those are drafts
     context_rows: list[Sequence] = field(default_factory=list)  # those that are not streaming
     shared_spans: list[SharedSpan] = field(default_factory=list)
 
@@ -66,7 +67,7 @@ class RowExtras(NamedTuple):
     """What a row's options add to its result."""
 
     output: worker_pb2.RowOutput
-    top_ids: list[int]
+    top_ids: list[int]  # these two for each token in turn
     top_logprobs: list[float]
 
 
@@ -82,6 +83,11 @@ class StepResult:
     logprobs: list[float]
     busy_seconds: float = 0.0
     extras: dict[int, RowExtras] = field(default_factory=dict)  # by row
+    num_drafts: list[int] = field(default_factory=list)  # empty if there were none
+
+    @property
+    def num_accepted_drafts(self) -> int:
+        return sum(n - 1 for n in self.num_new_tokens if n > 1) if self.num_drafts else 0
 
 
 class Progress(NamedTuple):

@@ -8,6 +8,7 @@ from octavo_api.block_hash import root_hash
 from octavo_api.settings import SchedulerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.v1 import worker_pb2
+from octavo_api.v1.speculation_pb2 import SpeculationInfo
 from scheduler_service.fleet.traits import mismatch, template_trait, traits_of
 from scheduler_service.requests.chat import read_template
 from scheduler_service.requests.public_prefixes import PublicPrefixes
@@ -74,12 +75,21 @@ class Catalog:
             settings.max_beam_width,
             settings.max_pin_seconds,
             settings.block_reuse,
+            _speculation([info.speculation for info in infos]),
         )
         least = worker_pb2.AdapterCapacity()
         least.CopyFrom(infos[0].adapters)
         for name in ("num_host_pages", "num_device_pages", "max_rank"):
             setattr(least, name, min(getattr(info.adapters, name) for info in infos))
         self.adapter_capacity = least
+
+
+def _speculation(infos: list[SpeculationInfo]) -> SpeculationInfo:
+    """Workers may draft in different ways, or not at all, since no answer depends on it."""
+    merged = SpeculationInfo()
+    merged.CopyFrom(max(infos, key=lambda info: (bool(info.method), info.max_draft_tokens)))
+    merged.max_external_drafts = min(info.max_external_drafts for info in infos)
+    return merged
 
 
 async def _fetch_tokenizer(stub: "WorkerAsyncStub", chat_template: str | None) -> Tokenizer | None:

@@ -13,6 +13,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_STEP_LOGITS_BYTES
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import executor_pb2, stats_pb2, worker_pb2
+from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.roster import IDLE_TICKS
@@ -46,6 +47,8 @@ _GPU_STEP_TARGET_MS = 40
 _PIPELINE_DEPTH = 2
 # From here on, a decode step can end before a slow host has turned the one before it around.
 _GPU_WIDE_ROWS = 96
+_GPU_FREE_TOKENS = 128
+_CPU_FREE_TOKENS = 8
 
 _request_numbers = count(1)
 
@@ -69,6 +72,14 @@ def _planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSetting
         info.max_scored_tokens,
         max(MAX_STEP_LOGITS_BYTES // (4 * info.vocab_size), 2),
         _GPU_WIDE_ROWS if is_gpu and not settings.pipeline_depth else None,
+        DraftLimits(
+            info.speculation.max_draft_tokens,
+            info.max_step_picks,
+            settings.adaptive_speculation,
+            _GPU_FREE_TOKENS if is_gpu else _CPU_FREE_TOKENS,
+            info.draft_cost,
+            info.catch_up_cost,
+        ),
     )
 
 
@@ -364,6 +375,9 @@ class Engine:
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
             counters.num_new_tokens += sum(len(progress.token_ids) for progress in news)
+            if result.num_drafts:
+                counters.num_draft_tokens += sum(result.num_drafts)
+                counters.num_accepted_draft_tokens += result.num_accepted_drafts
             counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
             counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
             counters.num_preemptions = self._planner.num_preemptions
@@ -381,7 +395,7 @@ class Engine:
         ]
 
     def _describe(self, step: StepPlan, result: StepResult, now: float) -> stats_pb2.IterationStats:
-        planner = self._planner
+        planner, num_accepted = self._planner, result.num_accepted_drafts
         return stats_pb2.IterationStats(
             time=now,
             worker=self._address,
@@ -393,6 +407,9 @@ class Engine:
             num_context_tokens=sum(step.grants[sequence] for sequence in step.context_rows),
             num_generation_rows=len(step.grants) - len(step.context_rows),
             num_new_tokens=len(result.token_ids),
+            num_draft_tokens=sum(result.num_drafts),
+            num_accepted_draft_tokens=num_accepted,
+            tokens_per_step=len(result.token_ids) / max(len(result.token_ids) - num_accepted, 1),
             num_paused=planner.num_preemptions - self._counters.num_preemptions,
             is_static_batch=self._settings.capacity_policy == "static-batch",
             kv_cache=kv_stats(self.kv, self._traffic),

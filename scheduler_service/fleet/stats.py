@@ -70,6 +70,8 @@ def _describe(generation: Generation, scheduled: set[Tally]) -> pb.RequestStats:
         context_prefill_position=position,
         num_generated_tokens=num_generated,
         tokens_per_step=generation.timeline.tokens_per_step,
+        num_draft_tokens=generation.tally.num_drafts,
+        num_accepted_draft_tokens=generation.tally.num_accepted_drafts,
         scheduled=generation.tally in scheduled,
         paused=has_started and bool(sequences) and all(s.slot == NO_SLOT for s in sequences),
     )

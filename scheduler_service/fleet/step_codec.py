@@ -14,6 +14,8 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
         slots=pack_ints([sequence.slot for sequence in step.grants]),
         num_tokens=pack_ints(list(step.grants.values())),
     )
+    if step.drafts:
+        message.num_drafts = pack_ints([step.drafts.get(sequence, 0) for sequence in step.grants])
     for sequence in step.new_sequences:
         message.new_sequences.add(
             slot=sequence.slot,
@@ -29,6 +31,7 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
             options=sequence.options,
             edited_logits=sequence.edited_logits,
             traceparent=sequence.traceparent,
+            lookahead=sequence.lookahead,
         )
     for appends in step.block_appends:
         message.block_appends.add(
@@ -52,6 +55,7 @@ def decode_result(message: worker_pb2.StepResponse) -> StepResult:
         unpack_floats(message.logprobs).tolist(),
         message.busy_seconds,
         _extras(message),
+        unpack_ints(message.num_drafts).tolist(),
     )
 
 
@@ -65,6 +69,8 @@ def _extras(message: worker_pb2.StepResponse) -> dict[int, RowExtras]:
             unpack_floats(top.logprobs).reshape(-1, top.width).tolist(),
             strict=True,
         ):
-            output = extras[row].output if row in extras else _NO_OUTPUT
-            extras[row] = RowExtras(output, token_ids, logprobs)
+            if row not in extras:
+                extras[row] = RowExtras(_NO_OUTPUT, [], [])
+            extras[row].top_ids.extend(token_ids)
+            extras[row].top_logprobs.extend(logprobs)
     return extras

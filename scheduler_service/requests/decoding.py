@@ -9,7 +9,7 @@ from octavo_api.v1 import worker_pb2
 from octavo_api.v1.request_pb2 import Resume
 from scheduler_service.batching.roster import Roster
 from scheduler_service.batching.sequence import Sequence
-from scheduler_service.batching.step import Progress
+from scheduler_service.batching.step import Progress, RowExtras
 from scheduler_service.requests.logits import LogitsQueue
 from scheduler_service.requests.output import Details, Output
 
@@ -111,22 +111,19 @@ class Samples(Decoding):
     def accept(self, progress: Progress) -> None:
         sequence, token_ids, logprobs, fault, extras = progress
         index = self.live[sequence]
-        output, details = self.outputs[index], None
-        if extras:
-            row = extras.output
-            is_normalized = sequence.options and sequence.options.normalize_logprobs
-            normalized = row.normalized_logprob if is_normalized else None
-            details = Details(extras.top_ids, extras.top_logprobs, normalized)
-            if self._logits is not None and token_ids:
-                self._logits.reserve(len(row.logits))
-                self._logits.put(index, row.logits)
+        output, options = self.outputs[index], sequence.options
+        if extras and self._logits is not None and token_ids:
+            self._logits.reserve(len(extras.output.logits))
+            self._logits.put(index, extras.output.logits)
         self.unsent[index] = None
         if fault == ROW_STUCK:
             output.finish(pb.FINISH_REASON_NO_TOKEN_ALLOWED)
-        for token_id, logprob in zip(token_ids, logprobs, strict=True):
+        for place, token_id in enumerate(token_ids):
             # Tokens after an ending are dropped.
             if not output.finish_reason:
-                output.push(token_id, logprob, details)
+                output.push(token_id, logprobs[place], extras and _details(progress, extras, place))
+        if options and options.draft_token_ids and token_ids:
+            output.finish(pb.FINISH_REASON_LENGTH)
         if output.finish_reason:
             self._remove(sequence)
         elif sequence.is_steered:
@@ -144,6 +141,15 @@ class Samples(Decoding):
         output.move(message, max_tokens)
         if not output.num_unsent:
             del self.unsent[index]
+
+
+def _details(progress: Progress, extras: RowExtras, place: int) -> Details:
+    width, options = len(extras.top_ids) // len(progress.token_ids), progress.sequence.options
+    own = slice(place * width, (place + 1) * width)
+    normalized = (
+        extras.output.normalized_logprob if options and options.normalize_logprobs else None
+    )
+    return Details(extras.top_ids[own], extras.top_logprobs[own], normalized)
 
 
 def stop_scoring(sequence: Sequence) -> None:

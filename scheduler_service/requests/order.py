@@ -10,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo_api.columns import pack_ints
-from octavo_api.limits import MAX_CANDIDATES
+from octavo_api.draft_rules import takes_drafts
+from octavo_api.limits import MAX_CANDIDATES, MAX_DRAFT_TOKENS
+from octavo_api.lookahead import num_lookahead_drafts
 from octavo_api.v1 import kv_pb2, worker_pb2
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1.speculation_pb2 import SpeculationConfig
 from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sequence
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
@@ -71,7 +74,18 @@ def make_order(
             options.end_ids.extend(sorted(_enders(request, model)))
         first.options = options
         first.num_scored = 0 if options.scores_prompt else None
+    if takes_drafts(options) and not (first.is_steered or options.draft_token_ids):
+        first.max_drafts = _max_drafts(request.speculation)
+        if request.speculation.HasField("lookahead"):
+            first.lookahead = request.speculation.lookahead
     return Order(first, attachment, num_public_tokens)
+
+
+def _max_drafts(config: SpeculationConfig) -> int:
+    most = config.max_draft_tokens if config.HasField("max_draft_tokens") else MAX_DRAFT_TOKENS
+    return (
+        min(most, num_lookahead_drafts(config.lookahead)) if config.HasField("lookahead") else most
+    )
 
 
 def _enders(request: pb.GenerateRequest, model: ServedModel) -> frozenset[int]:
@@ -93,6 +107,11 @@ def _options(request: pb.GenerateRequest, model: ServedModel) -> worker_pb2.Sequ
         returns_context_logits=output.context_logits,
         logits_processor=request.logits_processor_name,
     )
+    if request.HasField("speculation"):
+        drafts = request.speculation.drafts
+        options.posterior_threshold = request.speculation.posterior_threshold
+        options.draft_token_ids.extend(drafts.token_ids)
+        options.acceptance_threshold = drafts.acceptance_threshold
     if 0 < config.top_p_decay < 1:
         options.top_p_decay = max(config.top_p_decay, MIN_TOP_P)
         options.top_p_min = max(config.top_p_min or DEFAULT_TOP_P_MIN, MIN_TOP_P)
@@ -115,6 +134,7 @@ def _attachment(request: pb.GenerateRequest) -> worker_pb2.AttachRequest | None:
         bad_words=config.bad_words,
         embedding_table=request.prompt_tuning.embedding_table,
         position_ids=pack_ints(request.position_ids[:]),
+        draft_logits=request.speculation.drafts.logits,
     )
     return attachment if attachment.ByteSize() else None
 

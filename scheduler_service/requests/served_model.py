@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
+from octavo_api.v1.speculation_pb2 import SpeculationInfo
 from scheduler_service.requests.tokenizer import Tokenizer
 
 
@@ -63,3 +64,4 @@ class RequestLimits:
     max_beam_width: int
     max_pin_seconds: float
     has_block_reuse: bool
+    speculation: SpeculationInfo = field(default_factory=SpeculationInfo)

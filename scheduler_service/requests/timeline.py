@@ -44,4 +44,6 @@ class Timeline:
             num_new_blocks=tally.num_new_blocks,
             num_preemptions=tally.num_preemptions,
             tokens_per_step=self.tokens_per_step,
+            num_draft_tokens=tally.num_drafts,
+            num_accepted_draft_tokens=tally.num_accepted_drafts,
         )

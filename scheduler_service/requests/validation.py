@@ -18,6 +18,7 @@ from scheduler_service.requests.phase_rules import check_request_type
 from scheduler_service.requests.resume_rules import check_resume
 from scheduler_service.requests.sampling_rules import check_sampling
 from scheduler_service.requests.served_model import RequestLimits, ServedModel
+from scheduler_service.requests.speculation_rules import check_speculation
 
 MAX_NAME_CHARS = 256
 MAX_STOPS = 32
@@ -64,6 +65,8 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
         check_resume(request, model)
     if request.request_type or request.HasField("context_phase_params"):
         check_request_type(request, model, limits)
+    if request.HasField("speculation"):
+        check_speculation(request, model, limits)
     bounds.within("priority", request.priority, 0, 1)
 
 

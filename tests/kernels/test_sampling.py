@@ -32,7 +32,9 @@ def sample(
     logits, scores = (x if x is None else torch.cat((x, x[:1])) for x in (logits, scores))
     cutoffs = implementation.find_cutoffs(logits if scores is None else scores, slots, tables)
     positions = own + 5 if positions is None else positions.to(own)
-    token_ids, logprobs = implementation.sample(logits, scores, cutoffs, slots, positions, tables)
+    token_ids, logprobs = implementation.sample(
+        logits, scores, cutoffs, slots, positions, tables, None
+    )
     return token_ids[:count], logprobs[:count]
 
 

@@ -43,7 +43,7 @@ def _sampling(rig: Rig, num_rows: int, temperature: float, top_k: int, top_p: fl
 
     def sample(logits: Tensor) -> tuple[Tensor, Tensor]:
         cutoffs = rig.kernels.find_cutoffs(logits, slots, tables)
-        return rig.kernels.sample(logits, None, cutoffs, slots, positions, tables)
+        return rig.kernels.sample(logits, None, cutoffs, slots, positions, tables, None)
 
     def calls() -> Iterator[Call]:
         while True:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo_kernels.tensors import Attend, AttentionBatch
+from octavo_kernels.tensors import MAX_NODES, Attend, AttentionBatch
 
 # Bounds the keys and values that one batch gathers, and so keeps them in the CPU's cache.
 _MAX_BATCH_KEYS = 2048
@@ -105,8 +105,12 @@ class _BoundAttention:
             bias = cache.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
 
         # Padding reads the row's last key again: a masked NaN from a stale block would spread.
-        vectors = self._vectors(rows, key_positions.minimum(context_lens - 1), cache)
-        return _Bucket(starts + offsets, vectors, bias)
+        places = key_positions.minimum(context_lens - 1)
+        if batch.branches and (ancestors := batch.branches.ancestors) is not None:
+            depths, backs = batch.branches.depths[rows, None], context_lens - 1 - places
+            nodes = ancestors[rows].gather(1, backs.clamp(max=MAX_NODES - 1))
+            places = torch.where(backs < depths, context_lens - 1 - depths + nodes, places)
+        return _Bucket(starts + offsets, self._vectors(rows, places, cache), bias)
 
     def _vectors(self, rows: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
         batch, (_, _, num_kv_heads, size, head_dim) = self._batch, cache.shape

@@ -15,6 +15,7 @@ def sample(
     slots: Tensor,  # [rows]
     positions: Tensor,  # [slots] the position that each slot's next token takes
     tables: SamplingTables,
+    depths: Tensor | None = None,  # [rows] how far past that position each row picks
 ) -> tuple[Tensor, Tensor]:
     """Picks a token for each row, and returns it with the model's log-probability of it.
 
@@ -28,7 +29,8 @@ def sample(
     drawn = ((tables.temperature[slots] > 0) & (slots >= 0)).nonzero()[:, 0]
     if len(drawn):
         slots, scores = slots[drawn], scores[drawn]
-        noise = _gumbel_noise(tables.seed[slots], positions[slots], scores.shape[1])
+        places = positions[slots] if depths is None else positions[slots] + depths[drawn]
+        noise = _gumbel_noise(tables.seed[slots], places, scores.shape[1])
         scores.masked_fill_(scores < cutoffs[drawn, None], -torch.inf)
         # Scaling the noise, not the scores, keeps a small temperature from overflowing.
         token_ids[drawn] = (scores + tables.temperature[slots, None] * noise).argmax(dim=1)

@@ -101,7 +101,7 @@ class SpeculationConfig(_message.Message):
     """The most tokens that the server drafts for it in a step. 0 is none."""
     posterior_threshold: _builtins.float
     """Typical acceptance: with this as e, tokens less likely than e and than
-    sqrt(e) * exp(-entropy) are never picked. Above 0 and below 1. Needs sampling.
+    sqrt(e) * exp(-entropy) are never picked. Above 0 and at most 1. Needs sampling.
     """
     @_builtins.property
     def drafts(self) -> Global___ExternalDrafts:

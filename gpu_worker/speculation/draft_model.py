@@ -1,0 +1,145 @@
+"""Drafts a chain with a smaller model, which samples with the sequence's own noise.
+
+Its KV lies in a pool of its own, under the block ids of the model's first cache group. It reads a
+sequence only once that is to get drafts, so it costs nothing while none is.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.runner.groups import DraftKv, GroupPlan
+from gpu_worker.runner.kv_cache import allocate_group
+from gpu_worker.runner.network import Network
+from gpu_worker.runner.rows import Ints, SequenceRows
+from gpu_worker.runner.transfer import upload
+from gpu_worker.speculation.backlog import Backlog
+from gpu_worker.speculation.drafter import Drafter, Method, Rig, Wanted, weight_bytes
+from gpu_worker.speculation.node_pass import NodePass, plain_rows
+from octavo_api.process import StartupError
+from octavo_api.v1 import worker_pb2
+from octavo_api.v1.speculation_pb2 import SpeculationInfo
+from octavo_kernels.tensors import StepInputs
+
+# The first stage reads so many last tokens: the model's own pick, and the draft before it, which
+# was made and never read if all were accepted.
+_NUM_REREAD = 2
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, rig: Rig, spec: ModelSpec, model: Model, depth: int) -> None:
+        super().__init__(rig)
+        self.stages = range(depth)
+        self._spec, self._model = spec, model
+        limits, first = rig.limits, rig.groups[0]
+        if 0 < first.window_tokens < limits.max_model_len:
+            raise StartupError(
+                "--speculation draft-model needs a model with a full-attention layer, or a "
+                f"--max-model-len within the window of {first.window_tokens}"
+            )
+        kinds = list(zip(spec.layer_windows, spec.layer_kv_heads, strict=True))
+        groups = [
+            allocate_group(
+                GroupPlan(
+                    tuple(layer for layer, own in enumerate(kinds) if own == (window, heads)),
+                    window,
+                    0,
+                    heads,
+                    limits.tokens_per_block,
+                    0,
+                    len(first.pool),
+                ),
+                spec.head_dim,
+                first.pool.dtype,
+                first.pool.device,
+            )
+            for window, heads in sorted(set(kinds))
+        ]
+        tables = rig.tables.sequences
+        block_ids = tables.block_ids[:1].expand(len(groups), -1, -1)
+        self._pass = NodePass(
+            rig, Network(spec, groups, limits, False), tables.token_ids, block_ids
+        )
+        self._backlog = Backlog(limits)
+
+    def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:
+        self._backlog.follow(step, rows)
+
+    def prepare(self, wanted: Wanted) -> Ints:
+        """Reads up to a step's worth of what the sequences have gained since it last did."""
+        fits = wanted.context_lens + wanted.counts <= self._spec.max_positions
+        slots = wanted.slots[fits]
+        behind = self._backlog.num_unread(slots)
+        owed = np.maximum(behind - _NUM_REREAD, 0)
+        room = self._rig.limits.max_batch_tokens - (owed.cumsum() - owed)
+        taken = np.clip(room, 0, owed).astype(np.int32)
+        if (reads := taken > 0).any():
+            self._read(slots[reads], behind[reads], taken[reads], wanted.context_lens[fits][reads])
+        self._backlog.note_read(slots, taken)
+        self._backlog.note_drafted(slots[taken == owed], _NUM_REREAD)
+        fits[fits] = taken == owed
+        return np.where(fits, wanted.counts, 0).astype(np.int32)
+
+    def stages_for(self, count: int) -> range:
+        return range(count)
+
+    def load_stage(self, stage: int, wanted: Wanted, num_rows: int) -> None:
+        self._pass.load(wanted, [stage + 1] if stage else [0, 1], num_rows)
+
+    def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
+        rig, own_ids = self._rig, self._pass.trees.token_ids
+        tables, sampling = rig.tables.sequences, rig.tables.sampling
+        width = 1 if stage else _NUM_REREAD
+        if not stage:
+            self._pass.rewind()
+            own_ids[slots, 1] = tables.token_ids[slots, tables.num_computed[slots]]
+
+        def edit(inputs: StepInputs) -> StepInputs:
+            return replace(self._clamp(inputs), last_tokens=inputs.last_tokens[width - 1 :: width])
+
+        step = self._pass.bind(len(slots) * width, edit)
+        logits = self._model.logits(self._model.forward(step), step)
+        cutoffs = rig.kernels.find_cutoffs(logits, slots, sampling)
+        depths = torch.full_like(slots, stage)
+        picks, _ = rig.kernels.sample(
+            logits, None, cutoffs, slots, tables.num_known, sampling, depths
+        )
+        # A padding row's pick is undefined, and goes to the spare slot.
+        rig.tables.trees.token_ids[slots, stage + 1] = picks
+        if stage + 1 < len(self.stages):
+            own_ids[slots, stage + 2] = picks
+
+    def rehearse(self) -> None:
+        network = self._pass.network
+        for shape in network.rehearsal_shapes():
+            step = network.bind(shape, self._pass.tables, self._pass.trees, self._clamp)
+            self._model.forward(step)
+
+    def _read(self, slots: Ints, behind: Ints, counts: Ints, context_lens: Ints) -> None:
+        network, own = self._pass.network, self._pass.tables
+        index, back = upload(np.stack((slots, behind)), own.num_known.device)
+        own.num_computed[index] = self._rig.tables.sequences.num_known[index] - back
+        rows = plain_rows(slots, counts, context_lens)
+        shape, tiles = network.plan(rows)
+        network.buffer.write(shape, rows, tiles)
+        self._model.forward(network.bind(shape, own, self._pass.trees, self._clamp))
+
+    def _clamp(self, inputs: StepInputs) -> StepInputs:
+        """Its embedding may have less padding than the model's, and has no virtual tokens."""
+        inputs.token_ids.clamp_(max=self._spec.vocab_size - 1)
+        return inputs
+
+
+def draft_model_method(info: SpeculationInfo, spec: ModelSpec, own: Model, model: Model) -> Method:
+    share = weight_bytes(own) / weight_bytes(model)
+    return Method(
+        info,
+        partial(ModelDrafter, spec=spec, model=own, depth=info.max_draft_tokens),
+        draft_cost=share,
+        catch_up_cost=share,
+        kv=DraftKv(num_values=2 * sum(spec.layer_kv_heads) * spec.head_dim),
+    )

@@ -1,0 +1,96 @@
+"""Gets a step's drafts into the tree tables, from the caller or from the drafter."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from gpu_worker.runner.graphs import capture
+from gpu_worker.runner.rows import Ints, SequenceRows
+from gpu_worker.runner.transfer import staged, upload
+from gpu_worker.speculation.drafter import Drafter, Rig, Wanted
+from octavo_api.v1 import worker_pb2
+from octavo_kernels.tensors import PADDING
+
+
+class Drafting:
+    def __init__(self, rig: Rig, drafter: Drafter | None, max_drafts: int) -> None:
+        self._rig = rig
+        self._drafter = drafter
+        self._max_drafts = max_drafts
+        self._device = rig.groups[0].pool.device
+        limits = rig.limits
+        self._max_rows = min(
+            drafter.max_rows if drafter else 0, limits.max_batch_size, limits.max_step_picks // 2
+        )
+        powers = (1 << bit for bit in range(self._max_rows.bit_length()))
+        self._sizes = sorted({*powers, self._max_rows} - {0})
+        # Slots, then counts. Each starts on 16 bytes.
+        self._wanted = rig.zeros(2, -(-self._max_rows // 4) * 4, dtype=torch.int32).fill_(PADDING)
+        self._graphs: dict[tuple[int, int], Callable[[], object]] = {}
+
+    def rehearse(self) -> None:
+        if self._drafter:
+            self._drafter.rehearse()
+        for stage in self._each_stage().values():
+            stage()
+
+    def capture_graphs(self) -> None:
+        """After `rehearse`, which has let cuBLAS load what it needs for these sizes."""
+        self._graphs = capture(self._each_stage())
+
+    def draft(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> Ints | None:
+        """Returns how many drafts each row has, which may be fewer than it was granted."""
+        if self._drafter:
+            self._drafter.follow(step, rows)
+        if rows.num_drafts is None:
+            return None
+        known, counts = rows.known, np.zeros_like(rows.num_drafts)
+        # A drafter starts from what the sequence's last step left.
+        is_own = (known.query_lens == 1) & (rows.least_lens > 1)
+        is_own &= ~np.isin(known.slots, [sequence.slot for sequence in step.new_sequences])
+        for row in known.with_options:
+            if given := row.options.asked.draft_token_ids:
+                is_own[row.row] = False
+                if row.end == row.options.num_prompt_tokens:
+                    counts[row.row] = min(rows.num_drafts[row.row], len(given))
+                    self._write_chain(row.options.slot, list(given))
+        own = np.flatnonzero(is_own & (rows.num_drafts > 0))[: self._max_rows]
+        if self._drafter and len(own):
+            granted = np.minimum(rows.num_drafts[own], self._max_drafts)
+            wanted = Wanted(known.slots[own], granted, known.context_lens[own])
+            counts[own] = self._drafter.prepare(wanted)
+            if len(own := own[counts[own] > 0]):
+                wanted = Wanted(known.slots[own], counts[own], known.context_lens[own])
+                self._run(self._drafter, wanted)
+        return counts
+
+    def _write_chain(self, slot: int, token_ids: list[int]) -> None:
+        trees, nodes = self._rig.tables.trees, slice(1, len(token_ids) + 1)
+        chain = upload(np.array([token_ids, range(len(token_ids))], np.int32), self._device)
+        trees.token_ids[slot, nodes], trees.parents[slot, nodes] = chain
+
+    def _run(self, drafter: Drafter, wanted: Wanted) -> None:
+        size = num_rows = len(wanted.slots)
+        if self._device.type == "cuda":
+            size = next(size for size in self._sizes if size >= num_rows)
+        columns = np.full(self._wanted.shape, PADDING, np.int32)
+        columns[:, :num_rows] = wanted.slots, wanted.counts
+        self._wanted.copy_(staged(columns, self._device), non_blocking=True)
+        for stage in drafter.stages_for(int(wanted.counts.max())):
+            drafter.load_stage(stage, wanted, size)
+            if graph := self._graphs.get((size, stage)):
+                graph()
+            else:
+                drafter.run_stage(stage, *self._wanted[:, :size])
+
+    def _each_stage(self) -> dict[tuple[int, int], Callable[[], object]]:
+        """Largest first, so that the rest fit in the memory that it took."""
+        if not (drafter := self._drafter):
+            return {}
+        return {
+            (size, stage): partial(drafter.run_stage, stage, *self._wanted[:, :size])
+            for size in reversed(self._sizes)
+            for stage in drafter.stages
+        }

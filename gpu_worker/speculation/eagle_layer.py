@@ -1,0 +1,53 @@
+"""EAGLE's one layer, from a checkpoint in the layout of EAGLE and EAGLE-2."""
+
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.linear import Linear
+from gpu_worker.loading.config import Config
+from gpu_worker.models import llama
+from gpu_worker.models.base import ModelSpec
+from gpu_worker.speculation.head_files import HeadFiles
+from octavo_api.process import StartupError
+
+EAGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class EagleLayer:
+    """A Llama layer with no norm before its attention. It borrows the embedding and the head."""
+
+    def __init__(self, files: HeadFiles, served: ModelSpec) -> None:
+        if any(name.startswith("midlayer.") for name in files.names):
+            raise StartupError("it is for EAGLE-3, and only EAGLE and EAGLE-2 are supported")
+        files.config.require("num_hidden_layers", 1)
+        # Its window is that of the cache group that it joins.
+        values = {"num_hidden_layers": 1, **files.config.values, "layer_types": None}
+        self.spec = spec = llama.read_spec(Config(values), "llama")
+        for name in ("hidden_size", "head_dim"):
+            if (own := getattr(spec, name)) != (wanted := getattr(served, name)):
+                raise StartupError(f"its {name} is {own}, and the served model's is {wanted}")
+
+        def load(prefix: str, num_inputs: int, parts: dict[str, int]) -> Linear:
+            has_bias = f"{prefix}{next(iter(parts))}.bias" in files.names
+            return Linear.load(files.weights, prefix, num_inputs, parts, has_bias=has_bias)
+
+        size, attn, mlp = spec.hidden_size, "layers.0.self_attn.", "layers.0.mlp."
+        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        # Takes a token's embedding, and then the hidden state before it.
+        self.mix = load("", 2 * size, {"fc": size})
+        self.qkv = load(attn, size, {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size})
+        self._attention = SelfAttention(0, spec.head_dim**-0.5)
+        self._output = load(attn, q_size, {"o_proj": size})
+        self._norm = files.weights.read("layers.0.post_attention_layernorm.weight", size)
+        self._gate_up = load(mlp, size, {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size})
+        self._down = load(mlp, spec.mlp_size, {"down_proj": size})
+
+    @property
+    def num_values(self) -> int:
+        layers = (self.mix, self.qkv, self._output, self._gate_up, self._down)
+        return sum(it.num_inputs * sum(it.widths.values()) for it in layers)
+
+    def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
+        attended = self._output(self._attention(self.qkv(x, None), step), None)
+        x, residual = step.kernels.add_rms_norm(attended, x, self._norm, self.spec.norm_eps)
+        return residual + self._down(step.kernels.gated_silu(self._gate_up(x, None)), None)

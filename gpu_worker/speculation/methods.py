@@ -1,0 +1,151 @@
+"""Start-up: from the settings to a way of drafting."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.files import ModelFiles
+from gpu_worker.loading.weights import Checkpoint, RandomWeights, Weights
+from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.registry import read_spec
+from gpu_worker.runner.groups import DraftKv
+from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, read_tree
+from gpu_worker.speculation.draft_model import draft_model_method
+from gpu_worker.speculation.drafter import Drafter, Method, Rig, weight_bytes
+from gpu_worker.speculation.eagle import DynamicEagle, StaticEagle
+from gpu_worker.speculation.eagle_layer import EAGLE_FILES, EagleLayer
+from gpu_worker.speculation.head_files import HeadFiles
+from gpu_worker.speculation.lookahead import lookahead_method
+from gpu_worker.speculation.medusa import medusa_method
+from gpu_worker.speculation.ngram import ngram_method
+from octavo_api.limits import MAX_DRAFT_TOKENS
+from octavo_api.lookahead import lookahead_problem, num_lookahead_drafts
+from octavo_api.process import StartupError
+from octavo_api.settings import WorkerSettings
+from octavo_api.speculation_settings import SpeculationSettings
+from octavo_api.v1.speculation_pb2 import LookaheadConfig, SpeculationInfo
+
+_CHAIN_DRAFTS = 4
+_LOOKAHEAD = (4, 3, 4)
+_EAGLE_TOP_K = 4
+_EAGLE_DEPTH = 5
+_MAX_EAGLE_DEPTH = 16
+_WITH_WEIGHTS = ("draft-model", "medusa", "eagle")
+
+
+def check_speculation(settings: SpeculationSettings) -> None:
+    """What can be refused before the model loads."""
+    method = settings.speculation
+    if method in _WITH_WEIGHTS and not settings.draft_model:
+        raise StartupError(f"--speculation {method} needs --draft-model")
+    for field in dataclasses.fields(SpeculationSettings):
+        name, owner = field.name, field.name.partition("_")[0]
+        if getattr(settings, name) == field.default or name == "speculation":
+            continue
+        flag = "--" + name.replace("_", "-")
+        if method == "off":
+            raise StartupError(f"{flag} needs --speculation")
+        is_foreign = owner in ("lookahead", "medusa", "eagle") and owner != method
+        if is_foreign or (name == "draft_model" and method not in _WITH_WEIGHTS):
+            raise StartupError(f"--speculation {method} has no use for {flag}")
+        if name.startswith("eagle_dynamic_tree_") and not settings.eagle_dynamic_tree:
+            raise StartupError(f"{flag} needs --eagle-dynamic-tree")
+    if settings.eagle_choices and settings.eagle_dynamic_tree:
+        raise StartupError("give --eagle-choices or --eagle-dynamic-tree, not both")
+    if method == "lookahead":
+        _lookahead_info(settings)
+    for name in ("medusa_choices", "eagle_choices"):
+        read_tree("--" + name.replace("_", "-"), getattr(settings, name), _MAX_EAGLE_DEPTH, None)
+
+
+def load_method(
+    settings: WorkerSettings, spec: ModelSpec, model: Model, tokenizer_paths: list[Path]
+) -> Method:
+    method, most = settings.speculation, settings.max_draft_tokens
+    chain = SpeculationInfo(method=method, max_draft_tokens=most or _CHAIN_DRAFTS)
+    loaders: dict[str, Callable[[], Method]] = {
+        "off": lambda: Method(SpeculationInfo()),
+        "ngram": lambda: ngram_method(chain),
+        "lookahead": lambda: lookahead_method(_lookahead_info(settings)),
+        "draft-model": lambda: _draft_model(settings, chain, model, tokenizer_paths),
+        "medusa": lambda: medusa_method(settings, spec, model),
+        "eagle": lambda: _eagle(settings, spec, model),
+    }
+    try:
+        return loaders[method]()
+    except StartupError as error:
+        raise StartupError(f"--draft-model {settings.draft_model}: {error}") from None
+
+
+def _lookahead_info(settings: SpeculationSettings) -> SpeculationInfo:
+    given = (
+        settings.lookahead_window_size,
+        settings.lookahead_ngram_size,
+        settings.lookahead_verification_set_size,
+    )
+    defaults = (1, 1, 0) if settings.lookahead_ngram_size == 1 else _LOOKAHEAD
+    window, ngram, verified = (b if a is None else a for a, b in zip(given, defaults, strict=True))
+    config = LookaheadConfig(window_size=window, ngram_size=ngram, verification_set_size=verified)
+    if problem := lookahead_problem(config, config):
+        raise StartupError(f"--speculation lookahead: {problem}")
+    if (count := num_lookahead_drafts(config)) > MAX_DRAFT_TOKENS:
+        raise StartupError(
+            f"--speculation lookahead: ({window}, {ngram}, {verified}) makes {count} drafts a "
+            f"step, and the limit is {MAX_DRAFT_TOKENS}"
+        )
+    count = min(count, settings.max_draft_tokens or count)
+    return SpeculationInfo(method="lookahead", max_draft_tokens=count, lookahead=config)
+
+
+def _draft_model(
+    settings: WorkerSettings, info: SpeculationInfo, model: Model, tokenizer_paths: list[Path]
+) -> Method:
+    assert settings.draft_model
+    files, like = ModelFiles(settings.draft_model, None), model.embedding.weight
+    _, spec = read_spec(Config(files.read_json("config.json")))
+    _check_vocabulary(tokenizer_paths, files.tokenizer_paths())
+    weights: Weights = RandomWeights(like.device, like.dtype)
+    if not settings.random_weights:
+        weights = Checkpoint(files.weight_paths(), like.device, like.dtype)
+    return draft_model_method(info, spec, spec.load(weights), model)
+
+
+def _check_vocabulary(*folders: list[Path]) -> None:
+    """With other ids its drafts would all be wrong. Added tokens may differ."""
+    texts = [p.read_bytes() for paths in folders for p in paths if p.name == "tokenizer.json"]
+    if len(texts) == len(folders) and len(set(texts)) > 1:
+        try:
+            served, own = (json.loads(text)["model"]["vocab"] for text in texts)
+        except (ValueError, KeyError, TypeError) as error:
+            raise StartupError(f"a tokenizer.json has no vocabulary: {error!r}") from None
+        if served != own:
+            raise StartupError("its tokenizer's vocabulary is not the served model's")
+
+
+def _eagle(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
+    files = HeadFiles(settings, EAGLE_FILES, model.embedding.weight)
+    layer, most = EagleLayer(files, spec), settings.max_draft_tokens
+    make: Callable[[Rig], Drafter]
+    if settings.eagle_dynamic_tree:
+        depth = settings.eagle_dynamic_tree_depth or _EAGLE_DEPTH
+        k = min(settings.eagle_dynamic_tree_max_top_k or _EAGLE_TOP_K, spec.vocab_size)
+        count = min(most or DEFAULT_TREE_DRAFTS, k + k * k * (depth - 1))
+        make = partial(DynamicEagle, layer=layer, k=k, depth=depth, num_drafts=count)
+    else:
+        limit = _MAX_EAGLE_DEPTH if settings.eagle_choices else _EAGLE_DEPTH
+        tree = read_tree("--eagle-choices", settings.eagle_choices, limit, most)
+        depth, count = tree.depth, len(tree.paths) - 1
+        make = partial(StaticEagle, layer=layer, tree=tree)
+    level_values = layer.num_values + spec.vocab_size * spec.hidden_size
+    level_share = level_values * model.embedding.weight.itemsize / weight_bytes(model)
+    return Method(
+        SpeculationInfo(method="eagle", max_draft_tokens=count),
+        make,
+        has_trees=True,
+        draft_cost=depth * level_share / count,
+        kv=DraftKv(layer_kv_heads=layer.spec.num_kv_heads),
+        digest=files.digest(),
+    )

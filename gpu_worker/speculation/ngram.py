@@ -1,0 +1,18 @@
+"""Drafts what followed the sequence's last tokens where they came before."""
+
+from torch import Tensor
+
+from gpu_worker.speculation.drafter import Drafter, Method
+from octavo_api.v1.speculation_pb2 import SpeculationInfo
+
+
+class NgramDrafter(Drafter):
+    def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
+        rig = self._rig
+        following, _ = rig.kernels.continue_ngrams(rig.tables.sequences, slots)
+        # A prompt may hold virtual tokens, which the embedding lacks.
+        rig.tables.trees.token_ids[slots, 1:] = following[:, :-1].clamp(max=rig.spec.vocab_size - 1)
+
+
+def ngram_method(info: SpeculationInfo) -> Method:
+    return Method(info, NgramDrafter)

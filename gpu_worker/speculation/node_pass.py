@@ -1,0 +1,55 @@
+"""Passes of a drafter's own layers, over some nodes of each sequence's tree."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.runner.network import Network
+from gpu_worker.runner.rows import NO_ADAPTER, HostRows, Ints
+from gpu_worker.runner.shapes import StepShape, decode_shape
+from gpu_worker.speculation.drafter import Rig, Wanted
+from octavo_kernels.tensors import SequenceTables, StepInputs, TreeTables
+
+
+class NodePass:
+    """A drafter's trees have their root at the last computed token, one before the model's.
+
+    So its node n takes the KV place of the model's node n - 1, for which there is a block.
+    """
+
+    def __init__(self, rig: Rig, network: Network, token_ids: Tensor, block_ids: Tensor) -> None:
+        self.network = network
+        self.trees = TreeTables(*(table.clone() for table in vars(rig.tables.trees).values()))
+        self._num_computed = rig.tables.sequences.num_computed
+        starts, no_offsets = (torch.zeros_like(self._num_computed) for _ in range(2))
+        self.tables = SequenceTables(token_ids, self._num_computed, starts, block_ids, no_offsets)
+
+    def load(self, wanted: Wanted, nodes: list[int], num_rows: int) -> None:
+        """Where a sequence has no block for a node, that row repeats the root."""
+        own = np.array(nodes, np.int32)
+        own = np.where(own <= wanted.counts[:, None] + 1, own, 0).ravel()
+        slots = wanted.slots.repeat(len(nodes))
+        context_lens = wanted.context_lens.repeat(len(nodes)) + own
+        rows = plain_rows(slots, np.ones_like(slots), context_lens)
+        rows = replace(rows, nodes=own)
+        _, tiles = self.network.plan(rows)
+        self.network.buffer.write(self._shape(num_rows * len(nodes)), rows, tiles)
+
+    def rewind(self) -> None:
+        """Before a step's first pass."""
+        torch.sub(self._num_computed, 1, out=self.tables.num_computed)
+
+    def bind(self, num_tokens: int, edit: Callable[[StepInputs], StepInputs]) -> ForwardStep:
+        return self.network.bind(self._shape(num_tokens), self.tables, self.trees, edit)
+
+    def _shape(self, num_tokens: int) -> StepShape:
+        return decode_shape(num_tokens, self.network.tile_planner)
+
+
+def plain_rows(slots: Ints, query_lens: Ints, context_lens: Ints) -> HostRows:
+    adapter_slots = np.full_like(slots, NO_ADAPTER)
+    return HostRows(slots, query_lens, context_lens, adapter_slots, np.zeros_like(slots))

@@ -1,0 +1,115 @@
+"""Decides who gets how many drafts, from what has been accepted and from what drafts cost.
+
+Costs and savings are shares of a step's time. A step of n tokens is taken to last in proportion to
+`free_tokens` + n, and a draft that is accepted saves its sequence one step.
+"""
+
+from dataclasses import dataclass
+from math import ceil
+from operator import attrgetter
+
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.step import StepPlan, StepResult
+
+# What having any drafts adds to a step.
+_FIXED_COST = 0.05
+# Sequences without drafts are tried again with this share of the time, and of what drafts save.
+_TRIAL_SHARE_OF_TIME = 0.01
+_TRIAL_SHARE_OF_SAVINGS = 0.1
+_MAX_CREDIT = 1.0
+# Trials come in rounds of about this cost, which then share the fixed one.
+_ROUND_COST = 0.3
+# The weight of a step in a sequence's running mean.
+_GAIN_WEIGHT = 0.2
+
+
+@dataclass(frozen=True)
+class DraftLimits:
+    """All but two are as in GetInfoResponse."""
+
+    max_drafts: int = 0
+    max_step_picks: int = 0
+    is_adaptive: bool = True
+    # Computing so many tokens takes about as long as reading the weights.
+    free_tokens: int = 128
+    draft_cost: float = 0.0
+    catch_up_cost: float = 0.0
+
+
+class DraftPolicy:
+    """Drafts take only what a step has left, and a caller's own come first."""
+
+    def __init__(self, limits: DraftLimits) -> None:
+        self._limits = limits
+        self._credit = _MAX_CREDIT  # for trials
+
+    def choose(self, step: StepPlan, max_tokens: int) -> list[tuple[Sequence, int]]:
+        limits = self._limits
+        room = min(limits.max_step_picks - len(step.grants), max_tokens - sum(step.grants.values()))
+        if room <= 0:
+            return []
+        chosen = []
+        for sequence in step.context_rows:
+            given = len(sequence.options.draft_token_ids) if sequence.options else 0
+            reach = sequence.num_granted + step.grants[sequence]
+            if given and room and reach == sequence.num_prompt_tokens:
+                chosen.append((sequence, min(given, room)))
+                room -= chosen[-1][1]
+        wishes = self._wishes(step) if limits.max_drafts else []
+        for index, (sequence, wish) in enumerate(wishes):
+            share = max(room // (len(wishes) - index), 1)
+            if count := min(wish, share, room, sequence.max_drafts, limits.max_drafts):
+                chosen.append((sequence, count))
+                sequence.last_drafted_step = step.number
+                room -= count
+        return chosen
+
+    def observe(self, step: StepPlan, result: StepResult) -> None:
+        rows = zip(
+            step.grants, result.epochs, result.num_drafts, result.num_new_tokens, strict=True
+        )
+        for sequence, epoch, count, num_new in rows:
+            if not count or epoch != sequence.epoch:
+                continue
+            num_accepted = max(num_new - 1, 0)
+            sequence.tally.num_drafts += count
+            sequence.tally.num_accepted_drafts += num_accepted
+            # A trial has one draft, and its success must be enough for more.
+            weight = 0.5 if count == 1 and sequence.draft_gain < num_accepted else _GAIN_WEIGHT
+            sequence.draft_gain += weight * (num_accepted - sequence.draft_gain)
+            self._credit += _TRIAL_SHARE_OF_SAVINGS * num_accepted / len(step.grants)
+
+    def _wishes(self, step: StepPlan) -> list[tuple[Sequence, int]]:
+        """The most promising first."""
+        limits, unable = self._limits, {*step.context_rows, *step.new_sequences}
+        able = [s for s in step.grants if s.max_drafts and s not in unable]
+        if not (limits.is_adaptive and able):
+            return [(sequence, limits.max_drafts) for sequence in able]
+        num_streams = len(step.grants) - len(step.context_rows)
+        token_cost = 1 / (limits.free_tokens + num_streams)
+        # What a draft must gain: if every stream had one, this is what the step would lose.
+        price = limits.draft_cost + num_streams * token_cost
+        gaining = [sequence for sequence in able if sequence.draft_gain > price]
+        least_cost = _FIXED_COST + limits.draft_cost
+        saving = sum(s.draft_gain / num_streams - token_cost for s in gaining)
+        if saving <= least_cost:
+            gaining = []
+        gaining.sort(key=attrgetter("draft_gain"), reverse=True)
+        # Each spends half of what it gains.
+        wishes = [(sequence, ceil(sequence.draft_gain / (2 * price))) for sequence in gaining]
+
+        self._credit = min(self._credit + _TRIAL_SHARE_OF_TIME, _MAX_CREDIT)
+        if self._credit <= 0 or price + _FIXED_COST >= 1:
+            return wishes
+        busy = set(gaining)
+        idle = sorted((s for s in able if s not in busy), key=attrgetter("last_drafted_step"))
+        cost = 0.0
+        for sequence in idle:
+            num_missed = len(sequence.token_ids)
+            if sequence.last_drafted_step:
+                num_missed = min(step.number - sequence.last_drafted_step, num_missed)
+            wishes.append((sequence, 1))
+            if (cost := cost + token_cost * (1 + limits.catch_up_cost * num_missed)) >= _ROUND_COST:
+                break
+        self._credit -= cost + least_cost * bool(idle and not gaining)
+        return wishes
