@@ -184,7 +184,7 @@ class BlockTraffic:
         except grpc.RpcError as error:
             logger.warning("a worker could not be told to fetch KV: %s", error.details())
             response = worker_pb2.PullBlocksResponse()
-            await asyncio.sleep(_QUARANTINE_SECONDS)
+            self._quarantine(group, host_blocks[: len(wanted)])
         counters.transfer_bytes += response.num_blocks * self._kv.groups[group].spec.block_bytes
         counters.transfer_seconds += response.seconds
         counters.num_failed_transfers += response.num_blocks < len(wanted)
@@ -236,6 +236,16 @@ class BlockTraffic:
             return list((await method(request, wait_for_ready=True)).succeeded)
         except grpc.RpcError as error:
             logger.warning("a call to the KV connector failed: %s", error.details())
-            # The worker may not be done with the host blocks, which the caller will now reuse.
-            await asyncio.sleep(_QUARANTINE_SECONDS * bool(host_blocks))
+            self._quarantine(group, host_blocks)
             return [False] * len(hashes)
+
+    def _quarantine(self, group: int, host_blocks: list[int]) -> None:
+        """After a call that broke off, the worker may not be done with its host blocks."""
+        host = self._kv.groups[group].host
+
+        async def release() -> None:
+            await asyncio.sleep(_QUARANTINE_SECONDS)
+            host.release(host_blocks, 0)
+
+        host.share(host_blocks)
+        self._spawn(release())

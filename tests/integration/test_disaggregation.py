@@ -213,6 +213,19 @@ def test_a_broken_transfer_falls_back_to_computing(pair):
     assert_same(result, pair.ordinary(prompt, **SAMPLED))
 
 
+def test_calls_to_fetch_that_fail_do_not_hold_up_later_transfers(pair):
+    # Only a call to fetch names the other worker, so the step stream lives on.
+    pair.proxies["generation"].poison = pair.proxies["context"].address.encode()
+    prompts = [new_prompt(20) for _ in range(5)]
+    with growth(pair, "generation") as generation:
+        results = generate_all(pair.address, prompts, **SAMPLED)
+        assert generation("num_failed_transfers") >= len(prompts)
+        pair.proxies["generation"].mend()
+        pair.client.generate(new_prompt(), **SAMPLED)
+        assert generation("transfer_bytes") > 0
+    assert_same(results[0], pair.ordinary(prompts[0], **SAMPLED))
+
+
 def test_a_request_can_end_between_its_workers(pair):
     stream = pair.client.stream(new_prompt(), request_id="short", max_tokens=1500, ignore_eos=True)
     next(stream)
