@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, cast
 
 import grpc
@@ -36,6 +36,11 @@ class Credentials(TlsSettings):
         if self.api_key and not re.fullmatch("[!-~]+", self.api_key):
             raise SettingsError("the API key must be ASCII, with no spaces")
 
+    @cached_property
+    def pems(self) -> tls.ClientPems | None:
+        """None without TLS. The files are read once."""
+        return tls.grpc_client(self)
+
     @classmethod
     def from_environment(cls) -> Self:
         variables = {ENV_PREFIX + setting.name.upper() for setting in fields(TlsSettings)}
@@ -46,7 +51,10 @@ class Credentials(TlsSettings):
     def of_service(cls, values: Mapping[str, Any]) -> Self:
         """For calls from one service to another."""
         secrets = read_secrets(select(ServiceAccessSettings, values).service_secret_file)
-        return cls(**asdict(select(TlsSettings, values)), api_key=secrets[0] if secrets else None)
+        own = cls(**asdict(select(TlsSettings, values)), api_key=secrets[0] if secrets else None)
+        # A service opens channels all its life, and by then the files may be changed or gone.
+        _ = own.pems
+        return own
 
 
 def open_channel(address: str, credentials: Credentials, options: _Options = ()) -> grpc.Channel:
@@ -61,10 +69,10 @@ def open_async_channel(
 
 def _open(api: Any, address: str, credentials: Credentials, options: _Options) -> object:
     all_options: list[tuple[str, int | str]] = [*channel_options(), *options]
-    if not address.startswith("unix:") and (secure := tls.grpc_client(credentials)):
+    if not address.startswith("unix:") and (pems := credentials.pems):
         if credentials.tls_server_name:
             all_options.append(("grpc.ssl_target_name_override", credentials.tls_server_name))
-        channel = api.secure_channel(address, secure, all_options)
+        channel = api.secure_channel(address, grpc.ssl_channel_credentials(*pems), all_options)
     else:
         channel = api.insecure_channel(address, all_options)
     if not credentials.api_key:

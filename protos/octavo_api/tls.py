@@ -2,12 +2,20 @@
 
 import ssl
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import grpc
 
 from octavo_api.access_settings import PUBLIC_CA, TlsSettings
 from octavo_api.settings import SettingsError
+
+
+class ClientPems(NamedTuple):
+    """The arguments of `grpc.ssl_channel_credentials`, whose own result cannot be pickled."""
+
+    roots: bytes | None
+    key: bytes | None
+    chain: bytes | None
 
 
 def grpc_server(settings: TlsSettings, client_ca: str | None) -> grpc.ServerCredentials | None:
@@ -20,11 +28,11 @@ def grpc_server(settings: TlsSettings, client_ca: str | None) -> grpc.ServerCred
     return grpc.ssl_server_credentials([(key, chain)], roots, require_client_auth=bool(roots))
 
 
-def grpc_client(settings: TlsSettings) -> grpc.ChannelCredentials | None:
+def grpc_client(settings: TlsSettings) -> ClientPems | None:
     key, chain = _identity(settings)
     if not (chain or settings.tls_ca):
         return None
-    return grpc.ssl_channel_credentials(_private_roots(settings), key, chain)
+    return ClientPems(_private_roots(settings), key, chain)
 
 
 def http_server(settings: TlsSettings) -> ssl.SSLContext | None:

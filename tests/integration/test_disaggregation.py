@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import grpc
 import pytest
@@ -15,6 +16,7 @@ from octavo_api.process import READY_PREFIX, StartupError
 from octavo_api.settings import KvPoolSettings
 from octavo_api.v1 import worker_pb2, worker_pb2_grpc
 from octavo_api.v1.request_pb2 import ContextPhaseParams
+from tests.support.access import make_certificate
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import TINY, save_tiny, tiny_model
 from tests.support.programs import OCTAVO, Program, start_scheduler
@@ -58,16 +60,17 @@ class Pair:
 
 
 @contextmanager
-def start_pair(model, *flags, is_proxied=True):
+def start_pair(model, *flags, is_proxied=True, access=()):
+    """`flags` are for the workers, and `access` for the scheduler too."""
     with ExitStack() as stack:
         command = (*OCTAVO, "worker", model, "--port", 0, "--dtype", "float32", *flags)
-        workers = [stack.enter_context(Program(*command, "--role", role)) for role in ROLES]
+        workers = [stack.enter_context(Program(*command, *access, "--role", r)) for r in ROLES]
         addresses = [worker.wait_for_line("listening on ") for worker in workers]
         proxies = [stack.enter_context(Proxy(address)) for address in addresses]
         for proxy, address in zip(proxies, addresses, strict=True):
             proxy.address = proxy.address if is_proxied else address
         first, second = (proxy.address for proxy in proxies)
-        scheduler = stack.enter_context(start_scheduler(first, "--worker-address", second))
+        scheduler = stack.enter_context(start_scheduler(first, "--worker-address", second, *access))
         # On a GPU they compile kernels first.
         wait_for(lambda: all(READY_PREFIX in w.output for w in workers), "the workers", 300)
         address = scheduler.wait_until_ready()
@@ -288,6 +291,26 @@ def test_blocks_are_read_and_written_only_under_the_lease(pair):
             with pytest.raises(grpc.RpcError) as refusal:
                 call()
             assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+
+
+def test_kv_moves_under_tls_with_the_files_that_were_read_at_start_up(tmp_path, monkeypatch):
+    ca, secret = make_certificate(tmp_path, "ca"), "hush-" + "a" * 16
+    (tmp_path / "secret").write_text(secret)
+    # The name is not a service's, so each call needs the certificate and the secret too.
+    own = make_certificate(tmp_path, "node", "DNS:node", ca)
+    trust = {"tls_ca": ca["tls_cert"], "tls_server_name": "node"}
+    for name, value in (make_certificate(tmp_path, "user", "DNS:user", ca) | trust).items():
+        monkeypatch.setenv(f"OCTAVO_{name.upper()}", value)
+    monkeypatch.setenv("OCTAVO_API_KEY", secret)
+    access = [f"--{name.replace('_', '-')}={value}" for name, value in (own | trust).items()]
+    access += ["--tls-client-ca", ca["tls_cert"], "--service-secret-file", tmp_path / "secret"]
+    flags = ("--device", "cpu", "--kv-blocks", 128, "--kv-host-bytes", 2 << 20)
+    with start_pair(save_tiny(tmp_path / "model"), *flags, access=access) as pair:
+        Path(own["tls_key"]).unlink()
+        prompt = new_prompt()
+        assert_same(pair.client.generate(prompt, **SAMPLED), pair.ordinary(prompt, **SAMPLED))
+        status = pair.status("generation")
+    assert status.transfer_bytes > 0 and not status.num_failed_transfers
 
 
 def test_a_role_needs_a_host_pool():
