@@ -118,7 +118,8 @@ class Directory:
 
     def _take_share(self, peers: list[Advert], is_current: bool) -> None:
         peers = [_as_seen_from_here(peer) for peer in peers]
-        owners = share_out([self._advert(), *peers]) if is_current else {}
+        roles = {a: m.info.role or "both" for a, m in self._members.all.items() if m.info}
+        owners = share_out([self._advert(), *peers], roles) if is_current else {}
         holders = {worker.address: peer.address for peer in peers for worker in peer.workers}
         # With nowhere to send a request, it does not wait for a dead peer's advert to expire.
         wants_all = not (is_current and peers and self._can_serve())

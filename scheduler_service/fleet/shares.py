@@ -1,15 +1,36 @@
 """Which scheduler should hold which worker. Each works it out alike, from the same adverts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from octavo_api.v1.fleet_pb2 import Advert
 
 
-def share_out(schedulers: Sequence[Advert]) -> dict[str, str]:
-    """From each worker's address to a scheduler's name. A move empties a cache, so few are made."""
+def share_out(schedulers: Sequence[Advert], roles: Mapping[str, str]) -> dict[str, str]:
+    """From each worker's address to a scheduler's name.
+
+    KV moves only among one scheduler's workers, so each role is shared out by itself. A worker
+    that `roles` lacks counts as "both".
+    """
     schedulers = sorted(schedulers, key=lambda advert: advert.name)
-    usable = {advert.name: set(advert.usable_workers) for advert in schedulers}
-    owners = {worker.address: advert.name for advert in schedulers for worker in advert.workers}
+    owners: dict[str, str] = {}
+    for role in {"both", *roles.values()}:
+        usable = {
+            advert.name: {a for a in advert.usable_workers if roles.get(a, "both") == role}
+            for advert in schedulers
+        }
+        held = {
+            worker.address: advert.name
+            for advert in schedulers
+            for worker in advert.workers
+            if roles.get(worker.address, "both") == role
+        }
+        owners |= _even_out(usable, held)
+    return owners
+
+
+def _even_out(usable: dict[str, set[str]], held: dict[str, str]) -> dict[str, str]:
+    """A move empties a cache, so few are made."""
+    owners = dict(held)
     counts = dict.fromkeys(usable, 0)
     for name in owners.values():
         counts[name] += 1

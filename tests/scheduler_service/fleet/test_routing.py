@@ -98,16 +98,27 @@ def test_shares_are_even_and_stay_put(seed):
         ]
 
     held = {address: rng.choice([*names, names[0], None]) for address in addresses}
-    owners = share_out(adverts(held))
+    owners = share_out(adverts(held), {})
     counts = [Counter(owners.values())[name] for name in names]
     assert sum(counts) == len(addresses) and max(counts) - min(counts) <= 1
-    assert share_out(adverts(held)) == share_out(adverts(owners)) == owners
+    assert share_out(adverts(held), {}) == share_out(adverts(owners), {}) == owners
 
 
 def test_no_worker_goes_to_a_scheduler_that_cannot_reach_it():
     rich = Advert(name="a", workers=[WorkerLoad(address=address) for address in "wxyz"])
-    owners = share_out([rich, Advert(name="b", usable_workers=["x"])])
+    owners = share_out([rich, Advert(name="b", usable_workers=["x"])], {})
     assert owners == {"w": "a", "x": "b", "y": "a", "z": "a"}
+
+
+@pytest.mark.parametrize("held", [("", ""), ("wy", "xz")])
+def test_each_scheduler_gets_workers_of_both_roles(held):
+    roles = {"w": "context", "x": "generation", "y": "context", "z": "generation"}
+    adverts = [
+        Advert(name=name, usable_workers=list(roles), workers=[WorkerLoad(address=a) for a in own])
+        for name, own in zip("ab", held, strict=True)
+    ]
+    owners = share_out(adverts, roles)
+    assert len({(owners[address], role) for address, role in roles.items()}) == 4
 
 
 def test_advertised_addresses():
