@@ -6,6 +6,7 @@ from weakref import WeakSet
 import grpc
 
 from octavo_api.errors import OctavoError
+from octavo_api.multiplex import MAX_REQUEST_BYTES
 from octavo_api.resume import has_logits
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1.request_pb2 import GenerateRequest
@@ -13,7 +14,6 @@ from scheduler_service.fleet.catalog import Catalog
 from scheduler_service.fleet.engine import Engine
 from scheduler_service.fleet.failover import Displaced, Failover
 from scheduler_service.fleet.phases import Phases
-from scheduler_service.fleet.relay import MAX_RELAYED_BYTES
 from scheduler_service.fleet.roles import RolePools
 from scheduler_service.fleet.router import Pool, Router, Target
 from scheduler_service.requests.generation import Generation
@@ -100,7 +100,7 @@ class Dispatcher:
         request = generation.request
         if not (self.router.remote.targets and generation.can_rewind):
             return False
-        if request.ByteSize() > MAX_RELAYED_BYTES:
+        if request.ByteSize() > MAX_REQUEST_BYTES:
             return False
         # A relay cannot slow a sequence for the reader of its logits, and a pin is ended here.
         is_better_here = has_logits(request) or request.kv_cache.pin_ms or request.lora.files

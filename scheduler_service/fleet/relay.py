@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING
@@ -10,19 +10,15 @@ from typing import TYPE_CHECKING
 import grpc
 
 from octavo_api.errors import OctavoError
-from octavo_api.limits import MAX_MESSAGE_BYTES
+from octavo_api.multiplex import Mail, fill_message
 from octavo_api.resume import has_logits
 from octavo_api.v1 import executor_pb2 as pb
-from octavo_api.v1.request_pb2 import GenerateRequest
 from scheduler_service.fleet.members import describe
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.order import Order
 
 if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
-
-_BATCH_BYTES = 256 << 10
-MAX_RELAYED_BYTES = MAX_MESSAGE_BYTES - 2 * _BATCH_BYTES
 
 _Stream = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
 # Is told of a request that the peer refused, failed or took with it.
@@ -63,7 +59,7 @@ class Relay:
         self._on_loss = on_loss
         self._tags = count(1)
         self._open: dict[int, _Passenger] = {}
-        self._starts: dict[int, GenerateRequest] = {}
+        self._starts: dict[int, pb.TaggedRequest] = {}
         self._cancels: set[int] = set()
         self._answers: list[pb.LogitsCallbackResult] = []
         self._has_mail = asyncio.Event()
@@ -72,8 +68,8 @@ class Relay:
 
     def submit(self, generation: Generation, order: Order) -> None:
         tag = next(self._tags)
-        self._starts[tag] = request = GenerateRequest()
-        request.CopyFrom(generation.request)
+        self._starts[tag] = pb.TaggedRequest(tag=tag, request=generation.request)
+        request = self._starts[tag].request
         request.traceparent = generation.traceparent or request.traceparent
         # Names were settled here, and may mean something else there.
         request.is_relayed, request.request_id, request.model = True, "", ""
@@ -140,19 +136,19 @@ class Relay:
         # If the stream has ended, the reader gets the reason.
         with suppress(asyncio.InvalidStateError, grpc.RpcError):
             while await self._has_mail.wait():
-                message, num_bytes = pb.MultiplexRequest(cancel_tags=self._cancels), 0
-                self._cancels = set()
-                while self._answers and num_bytes < _BATCH_BYTES:
-                    message.callback_results.append(self._answers.pop())
-                    num_bytes += message.callback_results[-1].ByteSize()
-                while self._starts and num_bytes < _BATCH_BYTES:
-                    tag = next(iter(self._starts))
-                    num_bytes += message.starts.add(
-                        tag=tag, request=self._starts.pop(tag)
-                    ).ByteSize()
+                message = fill_message(self._take_mail())
                 if not (self._answers or self._starts):
                     self._has_mail.clear()
                 await stream.write(message)
+
+    def _take_mail(self) -> Iterator[Mail]:
+        """Not one queue, since a start that is cancelled before it is sent must leave it."""
+        while self._cancels:
+            yield self._cancels.pop()
+        while self._answers:
+            yield self._answers.pop()
+        while self._starts:
+            yield self._starts.pop(next(iter(self._starts)))
 
     def _deliver(self, tagged: pb.TaggedResponse) -> None:
         if (passenger := self._open.get(tagged.tag)) is None:

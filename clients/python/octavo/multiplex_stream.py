@@ -8,9 +8,10 @@ from itertools import count
 
 import grpc
 
-from octavo.multiplex_wire import Mail, check_size, take_message
+from octavo.multiplex_wire import check_size
 from octavo.request import octavo_errors
 from octavo_api.errors import OctavoError
+from octavo_api.multiplex import Mail, take_message
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 

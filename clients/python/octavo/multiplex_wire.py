@@ -1,7 +1,5 @@
 """The messages of the multiplexed stream, for the asyncio client and the Executor alike."""
 
-from collections import deque
-
 import grpc
 import numpy as np
 
@@ -9,17 +7,11 @@ from octavo.completion import Logits
 from octavo_api.columns import pack_floats, unpack_floats
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_MESSAGE_BYTES
+from octavo_api.multiplex import MAX_REQUEST_BYTES
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 
-# Small, so that the server starts on a burst's first requests while the rest travel.
-_BATCH_BYTES = 256 << 10
 _MAX_CAUSE_CHARS = 400
-
-MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 2 * _BATCH_BYTES
-
-# A request to start, an answer to a callback, or a tag to cancel.
-Mail = pb.TaggedRequest | pb.LogitsCallbackResult | int
 
 
 def check_size(request: GenerateRequest) -> None:
@@ -27,21 +19,6 @@ def check_size(request: GenerateRequest) -> None:
     if request.ByteSize() > MAX_REQUEST_BYTES:
         message = f"prompt: the request exceeds the message limit of {MAX_MESSAGE_BYTES} bytes"
         raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "prompt")
-
-
-def take_message(outbox: deque[Mail]) -> pb.MultiplexRequest:
-    message, num_bytes = pb.MultiplexRequest(), 0
-    while outbox and num_bytes < _BATCH_BYTES:
-        item = outbox.popleft()
-        if isinstance(item, int):
-            message.cancel_tags.append(item)
-            continue
-        num_bytes += item.ByteSize()
-        if isinstance(item, pb.TaggedRequest):
-            message.starts.append(item)
-        else:
-            message.callback_results.append(item)
-    return message
 
 
 class LogitsEdit:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from octavo.executor.enums import DataType
-from octavo.multiplex_wire import MAX_REQUEST_BYTES
+from octavo_api.multiplex import MAX_REQUEST_BYTES
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 
 _DATA_TYPES = {"float32": DataType.FLOAT, "float16": DataType.HALF, "bfloat16": DataType.BF16}

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from octavo.executor.config import ExecutorConfig, PostProcessor
 from octavo.executor.request import Request
 from octavo.executor.tensors import to_torch
-from octavo.multiplex_wire import LogitsEdit, Mail
+from octavo.multiplex_wire import LogitsEdit
+from octavo_api.multiplex import Mail
 
 # A thread starts only when the others are busy.
 _MAX_THREADS = 256

@@ -17,8 +17,9 @@ from octavo.executor.request import Request
 from octavo.executor.result import Response
 from octavo.executor.stream import Stream
 from octavo.executor.tensors import lora_files
-from octavo.multiplex_wire import LogitsEdit, Mail
+from octavo.multiplex_wire import LogitsEdit
 from octavo_api.errors import OctavoError
+from octavo_api.multiplex import Mail
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import grpc
 
-from octavo.multiplex_wire import Mail, take_message
 from octavo.request import octavo_errors
 from octavo_api.channels import Credentials, open_channel
 from octavo_api.errors import OctavoError
+from octavo_api.multiplex import Mail, take_message
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
