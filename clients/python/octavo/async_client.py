@@ -85,7 +85,7 @@ class AsyncClient:
             except OctavoError as error:
                 if has_ended:
                     return
-                servers.is_lost(address, error)
+                servers.pass_over_if_lost(address, error)
                 await asyncio.sleep(attempts.pause_after(error))
             finally:
                 call.cancel()
@@ -157,7 +157,7 @@ class AsyncClient:
                 with octavo_errors():
                     return await call(self._stubs[address])
             except OctavoError as error:
-                if not self._servers.is_lost(address, error):
+                if not self._servers.pass_over_if_lost(address, error):
                     raise
         with octavo_errors():
             return await call(self._stubs[last])

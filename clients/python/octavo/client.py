@@ -78,7 +78,7 @@ class Client:
             except OctavoError as error:
                 if has_ended:
                     return
-                servers.is_lost(address, error)
+                servers.pass_over_if_lost(address, error)
                 time.sleep(attempts.pause_after(error))
             finally:
                 call.cancel()
@@ -183,7 +183,7 @@ class Client:
                 with octavo_errors():
                     return call(self._stubs[address])
             except OctavoError as error:
-                if not self._servers.is_lost(address, error):
+                if not self._servers.pass_over_if_lost(address, error):
                     raise
         with octavo_errors():
             return call(self._stubs[last])
@@ -197,7 +197,7 @@ class Client:
                     if call(self._stubs[address]):
                         return True
             except OctavoError as error:
-                if not self._servers.is_lost(address, error):
+                if not self._servers.pass_over_if_lost(address, error):
                     raise
                 failures.append(error)
         if len(failures) == len(self._stubs):

@@ -45,8 +45,8 @@ class Servers:
         first = self.addresses.index(self.current)
         return self.addresses[first:] + self.addresses[:first]
 
-    def is_lost(self, address: str, error: OctavoError) -> bool:
-        """If the error says so, it is passed over."""
+    def pass_over_if_lost(self, address: str, error: OctavoError) -> bool:
+        """Whether the error says that it is lost."""
         if is_lost := error.code == grpc.StatusCode.UNAVAILABLE:
             self.pass_over(address)
         return is_lost
