@@ -69,6 +69,14 @@ class Gate:
                 "--allow-unauthenticated if something else checks its callers"
             )
 
+    def check_peers(self) -> None:
+        """Raises SettingsError if schedulers that are set up like this would refuse each other."""
+        if self.has_keys and not (self._secrets or self.mutual_tls.tls_client_ca):
+            raise SettingsError(
+                "with --api-keys, the schedulers on one --redis would refuse each other: give "
+                "every service --service-secret-file, or mutual TLS with --tls-client-ca"
+            )
+
     def warn_if_exposed(self, host: str) -> None:
         if self.takes_tokens and not (_is_local(host) or self.settings.tls_cert):
             logger.warning("without --tls-cert, keys and prompts reach %s unencrypted", host)

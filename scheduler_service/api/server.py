@@ -40,6 +40,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     listen, settings = select(ListenSettings, values), select(SchedulerSettings, values)
     port = DEFAULT_PORT if listen.port is None else listen.port
     listener = Listener("octavo_api.v1.Executor", listen.host, port, MAX_MESSAGE_BYTES, values)
+    if settings.redis:
+        listener.gate.check_peers()
     if "socket" in values:
         listener.add_socket(values["socket"])
     if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():

@@ -16,6 +16,7 @@ from octavo_api.settings import SettingsError
 from octavo_api.transport import Listener
 from octavo_api.v1.executor_pb2 import CancelRequest
 from tests.support.access import make_certificate
+from tests.support.programs import run_octavo
 
 Code = grpc.StatusCode
 KEY, ADMIN, SECRET, OLD_SECRET = (f"hush-{letter * 16}" for letter in "abcd")
@@ -202,6 +203,17 @@ def test_listening_wider_needs_credentials_or_the_flag(host, keys, secret):
 def test_keys_do_not_let_a_worker_listen_wider(keys):
     with pytest.raises(SettingsError, match="--service-secret-file"):
         Listener(WORKER, "0.0.0.0", 0, 1 << 20, keys)
+
+
+def test_a_scheduler_with_keys_and_redis_needs_a_way_to_know_its_peers(
+    keys, secret, certificates, tmp_path
+):
+    flags = ("--api-keys", keys["api_keys"], "--redis", f"unix://{tmp_path}/redis")
+    result = run_octavo("scheduler", "--port", 0, *flags)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "would refuse each other" in result.stderr
+    for values in ({}, keys | secret, keys | {"tls_client_ca": certificates["ca"]}):
+        Gate(values).check_peers()
 
 
 def test_a_gateway_does_not_lend_its_secret_by_accident(secret):
