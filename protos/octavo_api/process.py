@@ -2,8 +2,9 @@
 
 The process gets its gathered settings as JSON in a variable, because any user can read its
 arguments. A worker's also hold "model", and "device_offset" if it is one of several. A gateway's
-hold "server", and a scheduler's may hold "socket", a second address to listen on. It writes
-"ready ADDRESS" to standard output when it serves, and logs to standard error.
+hold "server". A scheduler's may hold "socket", a second address to listen on, and the hint
+"expects_tokenizer". It writes "ready ADDRESS" to standard output when it serves, and logs to
+standard error.
 A supervised process exits when its standard input closes, so it cannot outlive
 even a launcher that was killed. SIGINT stops it at once, and SIGTERM after it has drained.
 """

@@ -60,7 +60,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     servicer = ExecutorServicer(fleet, intake, library, metrics)
     executor_pb2_grpc.add_ExecutorServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
-    threading.Thread(target=import_transformers, daemon=True).start()
+    if values.get("expects_tokenizer"):
+        threading.Thread(target=import_transformers, daemon=True).start()
 
     async def report_health() -> None:
         await _wait_until_live(fleet)

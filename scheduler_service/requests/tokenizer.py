@@ -25,7 +25,7 @@ _IMPORTING = threading.Lock()
 
 
 def import_transformers() -> Any:
-    """Takes seconds, so the server starts it early, on a thread."""
+    """Slow, so a server that expects a tokenizer starts it while its workers load."""
     with _IMPORTING:
         from transformers import AutoTokenizer
 

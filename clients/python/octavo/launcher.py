@@ -144,6 +144,7 @@ class LocalServer:
                 self.workers.append(worker)
             # The gateway starts at once, and so cannot wait to learn the scheduler's port.
             own = {"worker_address": sockets, "socket": self.socket}
+            own["expects_tokenizer"] = _may_have_tokenizer(Path(model).expanduser())
             self.scheduler = ServiceProcess("scheduler_service", values | own, self._changes)
             stack.callback(self.scheduler.stop)
             self.gateway = None
@@ -239,6 +240,11 @@ def _make_secret(folder: str) -> str:
     path = Path(folder, "secret")
     path.write_text(secrets.token_urlsafe(32))
     return str(path)
+
+
+def _may_have_tokenizer(model: Path) -> bool:
+    """A wrong guess costs only time."""
+    return not model.is_dir() or any(model.glob("tokenizer*"))
 
 
 def _gateway_values(values: dict[str, Any]) -> dict[str, Any]:
