@@ -40,6 +40,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     listen, settings = select(ListenSettings, values), select(SchedulerSettings, values)
     port = DEFAULT_PORT if listen.port is None else listen.port
     listener = Listener("octavo_api.v1.Executor", listen.host, port, MAX_MESSAGE_BYTES, values)
+    if settings.redis:
+        listener.gate.check_peers()
     if "socket" in values:
         listener.add_socket(values["socket"])
     if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():
@@ -58,7 +60,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     servicer = ExecutorServicer(fleet, intake, library, metrics)
     executor_pb2_grpc.add_ExecutorServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
-    threading.Thread(target=import_transformers, daemon=True).start()
+    if values.get("expects_tokenizer"):
+        threading.Thread(target=import_transformers, daemon=True).start()
 
     async def report_health() -> None:
         await _wait_until_live(fleet)
