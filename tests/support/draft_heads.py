@@ -5,8 +5,10 @@ Tests call `fit` on a tiny model, whose output the heads partly learn by heart. 
     python -m tests.support.draft_heads HuggingFaceTB/SmolLM2-135M-Instruct OUT
 """
 
+import argparse
 import copy
 import math
+import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -15,6 +17,7 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy, dropout, smooth_l1_loss
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer
 
 from tests.support.draft_modules import (
     EAGLE_FILES,
@@ -231,3 +234,57 @@ def fit(base_folder_or_id, out_folder, prompts, held_out=(), **options):
     save(medusa, Path(out_folder, "medusa"), recipe.medusa_file)
     save(eagle, Path(out_folder, "eagle"), recipe.eagle_file)
     return accuracies(base, medusa, eagle, chats[len(prompts) :] if held_out else taught)
+
+
+REQUESTS = (
+    "Tell me about {}.|Explain {} to a child.|Why do people care about {}?|List facts about {}.|"
+    "Write a short story about {}.|What is the history of {}?|How can I learn more about {}?|"
+    "Write an email to a friend about {}.|What are the pros and cons of {}?|Describe {} briefly.|"
+    "Give me some tips on {}.|What do people get wrong about {}?"
+)
+TOPICS = (
+    "music,the ocean,cooking,computers,ancient Rome,gardening,football,the moon,sleep,money,dogs,"
+    "painting,electricity,travel,democracy,forests,mathematics,coffee,the internet,trains,vaccines,"
+    "poetry,climate change,chess,running,Japan,programming,friendship,rivers,movies,farming,"
+    "gravity,schools,birds,cars,the brain,Africa,advertising,winter,languages,robots,bread,law,"
+    "cities,dancing,databases,stress,recycling,airplanes,philosophy"
+)
+OTHER_TOPICS = "volcanoes,photography,bees,libraries,tennis,Egypt,bridges,insurance"
+
+
+def chat_prompts(tokenizer, topics, count):
+    questions = [form.format(topic) for form in REQUESTS.split("|") for topic in topics.split(",")]
+    chats = [[{"role": "user", "content": q}] for q in random.Random(0).sample(questions, count)]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Fits small draft heads to a chat model.")
+    parser.add_argument("base", help="a folder or a hub id")
+    parser.add_argument("out", help="gets the folders medusa and eagle")
+    arguments = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(arguments.base)
+    scores = fit(
+        arguments.base,
+        arguments.out,
+        chat_prompts(tokenizer, TOPICS, 360),
+        chat_prompts(tokenizer, OTHER_TOPICS, 32),
+        new_tokens=64,
+        end_id=tokenizer.eos_token_id,
+        rate=0.002,
+        dropout=0.1,
+        temperature=0.7,
+        medusa_projection="copied",
+        medusa_epochs=4,
+        medusa_batch=128,
+        eagle_config={"intermediate_size": 512},
+        eagle_epochs=6,
+        eagle_batch=3,
+    )
+    for head, score in enumerate(scores["medusa"]):
+        print(f"Medusa head {head}: {score:.1%} top-1 on held-out topics")
+    print(f"EAGLE, first draft: {scores['eagle']:.1%} top-1 on held-out topics")
+
+
+if __name__ == "__main__":
+    main()
