@@ -90,9 +90,11 @@ def _accept_kernel(
     logprob_bits = tl.load(logprob_bits_ptr + rows, mask=is_own, other=0)
     query_len = tl.load(query_starts_ptr + root + 1) - tl.load(query_starts_ptr + root)
     num_computed = tl.load(num_computed_ptr + slot) + query_len
-    yields = num_computed == tl.load(num_known_ptr + slot)
+    num_known = tl.load(num_known_ptr + slot)
+    # By lane, because the interpreter cannot broadcast a lone boolean.
+    yields = is_own & (lanes * 0 + num_computed == num_known)
 
-    is_reached = is_own & yields & _is_finite(tl.load(logprob_bits_ptr + root))
+    is_reached = yields & _is_finite(tl.load(logprob_bits_ptr + root + lanes * 0))
     for back in range(tl.max(depths)):
         has_step = back < depths
         nodes = tl.load(ancestors_ptr + rows * _NODES + back, mask=has_step, other=0)
@@ -111,7 +113,7 @@ def _accept_kernel(
     tl.store(table_ids_ptr + slot * IDS_STRIDE + num_computed + depths, picks, mask=is_kept)
     tl.store(tree_picks_ptr + tree + lanes, picks, mask=is_own)
     tl.store(num_computed_ptr + slot, num_computed + num_accepted)
-    tl.store(num_known_ptr + slot, num_computed + num_accepted + 1, mask=yields)
+    tl.store(num_known_ptr + slot, tl.maximum(num_computed + num_accepted + 1, num_known))
     tl.store(out_ptr + rows * 4, num_computed + depths, mask=is_own)
     tl.store(out_ptr + rows * 4 + 1, is_kept.to(tl.int32), mask=is_own)
     tl.store(out_ptr + rows * 4 + 2, picks, mask=is_own)

@@ -44,9 +44,10 @@ class Roster:
         self._gate.on_add(sequence)
         self.on_change()
 
-    def adopt(self, sequence: Sequence) -> None:
-        """Takes it from a roster that was thrown away, as if it had been paused here.
+    def adopt(self, sequence: Sequence, goes_first: bool = True) -> None:
+        """Takes it from another roster: as if it had been paused here, or else as a newcomer.
 
+        A steady flow of sequences that go first would starve the rest, and their adapters.
         As for `add`, the caller has checked that it fits the pool alone, and has set
         `blocks.num_public_blocks` for this worker's block size.
         """
@@ -55,8 +56,8 @@ class Roster:
         sequence.last_step = sequence.num_idle_ticks = 0
         sequence.blocks.clear()
         sequence.blocks.hashes = []
-        has_begun = sequence.tally.num_cached_tokens is not None
-        serial = next(self._serials) - _HEAD_START * (1 + has_begun)
+        has_begun = goes_first and sequence.tally.num_cached_tokens is not None
+        serial = next(self._serials) - _HEAD_START * (goes_first + has_begun)
         sequence.rank = (-sequence.priority, serial, 0)
         self.accounts.join(sequence)
         self._set_aside(sequence)

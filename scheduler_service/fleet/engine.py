@@ -10,11 +10,9 @@ import grpc
 
 from octavo_api.block_hash import root_hash
 from octavo_api.errors import OctavoError
-from octavo_api.limits import MAX_STEP_LOGITS_BYTES
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import executor_pb2, stats_pb2, worker_pb2
-from scheduler_service.batching.drafts import DraftLimits
-from scheduler_service.batching.planner import Planner, PlannerLimits
+from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.roster import IDLE_TICKS
 from scheduler_service.batching.sequence import Sequence, Tally
@@ -22,6 +20,7 @@ from scheduler_service.batching.step import Progress, StepPlan, StepResult
 from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.attachments import Attachments
 from scheduler_service.fleet.block_traffic import BlockTraffic
+from scheduler_service.fleet.device_defaults import planner_limits, step_timeout
 from scheduler_service.fleet.event_feed import EventFeed
 from scheduler_service.fleet.exports import Claim, Exports
 from scheduler_service.fleet.failover import Displaced
@@ -38,49 +37,11 @@ if TYPE_CHECKING:
 StepStream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepResponse]
 
 _RENEWALS_PER_TTL = 4
-_GPU_STEP_TIMEOUT_SECONDS = 30
-_CPU_STEP_TIMEOUT_SECONDS = 600
 _WATCH_SECONDS = 0.05
 # A side call can fail a moment before the step stream shows that the worker is lost.
 _LOSS_GRACE_SECONDS = 1.0
-_GPU_STEP_TARGET_MS = 40
-_PIPELINE_DEPTH = 2
-# From here on, a decode step can end before a slow host has turned the one before it around.
-_GPU_WIDE_ROWS = 96
-_GPU_FREE_TOKENS = 128
-_CPU_FREE_TOKENS = 8
 
 _request_numbers = count(1)
-
-
-def step_timeout(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> float:
-    default = _CPU_STEP_TIMEOUT_SECONDS if info.device_name == "CPU" else _GPU_STEP_TIMEOUT_SECONDS
-    return settings.step_timeout_seconds or default
-
-
-def _planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> PlannerLimits:
-    target_ms, is_gpu = settings.step_target_ms, info.device_name != "CPU"
-    if target_ms is None:
-        target_ms = _GPU_STEP_TARGET_MS if is_gpu else 0
-    return PlannerLimits(
-        info.max_batch_size,
-        info.max_batch_tokens,
-        settings.pipeline_depth or _PIPELINE_DEPTH,
-        target_ms / 1000,
-        info.min_shared_tokens,
-        settings.chunking_policy,
-        info.max_scored_tokens,
-        max(MAX_STEP_LOGITS_BYTES // (4 * info.vocab_size), 2),
-        _GPU_WIDE_ROWS if is_gpu and not settings.pipeline_depth else None,
-        DraftLimits(
-            info.speculation.max_draft_tokens,
-            info.max_step_picks,
-            settings.adaptive_speculation,
-            _GPU_FREE_TOKENS if is_gpu else _CPU_FREE_TOKENS,
-            info.draft_cost,
-            info.catch_up_cost,
-        ),
-    )
 
 
 class Engine:
@@ -111,7 +72,7 @@ class Engine:
             has_connector=info.has_connector,
         )
         self._generations: dict[Tally, Generation] = {}
-        self._orders: dict[Tally, Order] = {}
+        self._orders: dict[Tally, tuple[Order, Claim | None]] = {}
         self._changed = changed = asyncio.Event()
         token = lease.fencing_token
         self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, changed.set)
@@ -120,7 +81,7 @@ class Engine:
             self.adapters = AdapterLoader(bulk_stub, info.adapters, token, changed.set, self._fail)
         gate = self.adapters.cache if self.adapters else None
         policy = POLICIES[settings.capacity_policy]
-        self._planner = Planner(kv, _planner_limits(info, settings), policy, gate)
+        self._planner = Planner(kv, planner_limits(info, settings), policy, gate)
         self._planner.on_change = changed.set
         self._traffic = BlockTraffic(bulk_stub, token, self._planner)
         self.role = info.role or "both"
@@ -164,7 +125,7 @@ class Engine:
             message = f"the worker's context limit is {self.info.max_model_len}"
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
         number, tally = next(_request_numbers), generation.tally
-        self._generations[tally], self._orders[tally] = generation, order
+        self._generations[tally], self._orders[tally] = generation, (order, claim)
         if after_context:
             self._after_context[tally] = after_context
 
@@ -250,8 +211,12 @@ class Engine:
         is_abrupt = not self._has_given_notice
         busy = {s.tally for s in self._planner.running if s.num_steps_in_flight and is_abrupt}
         generations, self._generations = self._generations, {}
+        for _, claim in self._orders.values():
+            if claim:
+                claim.release()
         return [
-            Displaced(it, self._orders[tally], tally in busy) for tally, it in generations.items()
+            Displaced(it, self._orders[tally][0], tally in busy)
+            for tally, it in generations.items()
         ]
 
     def status(self) -> executor_pb2.WorkerStatus:

@@ -14,7 +14,8 @@ from octavo_api.channels import OWN_CONNECTION, Credentials, open_async_channel
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
 from scheduler_service.fleet.catalog import Catalog, MismatchError
-from scheduler_service.fleet.engine import Engine, step_timeout
+from scheduler_service.fleet.device_defaults import step_timeout
+from scheduler_service.fleet.engine import Engine
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub

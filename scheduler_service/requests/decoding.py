@@ -37,9 +37,10 @@ class Decoding(ABC):
 
     def move_to(self, roster: Roster) -> None:
         """From a roster that it has left, or whose worker is lost."""
+        was_lost = not self._is_between_rosters
         self._roster, self._is_between_rosters = roster, False
         for sequence in self.live:
-            roster.adopt(sequence)
+            roster.adopt(sequence, goes_first=was_lost)
 
     @abstractmethod
     def accept(self, progress: Progress) -> None:

@@ -2,7 +2,14 @@ from copy import deepcopy
 
 import torch
 
-from octavo_kernels.tensors import PADDING, SequenceTables, StepRows
+from octavo_kernels.tensors import (
+    MAX_NODES,
+    PADDING,
+    Branches,
+    SequenceTables,
+    StepRows,
+    TreeTables,
+)
 
 
 def test_a_padded_step_reads_and_advances_only_its_own_sequences(kernels, reference, device):
@@ -22,8 +29,10 @@ def test_a_padded_step_reads_and_advances_only_its_own_sequences(kernels, refere
         query_starts=ints([0, 1, 141, 146, 146, 146]),
         token_rows=ints([0] + [1] * 140 + [2] * 5 + [PADDING] * 4),
     )
-    inputs = kernels.gather_inputs(tables, rows, 16)
-    torch.testing.assert_close(vars(inputs), vars(reference.gather_inputs(tables, rows, 16)))
+    nodes = rows.slots.clamp(max=0)
+    branches = Branches(TreeTables(*nodes.new_zeros(3, 4, MAX_NODES)), nodes, nodes, None)
+    inputs, expected = (it.gather_inputs(tables, rows, branches, 16) for it in (kernels, reference))
+    torch.testing.assert_close(vars(inputs), vars(expected))
     assert inputs.positions.tolist() == [72, *range(16, 156), *range(8, 13), 0, 0, 0, 0]
     assert inputs.context_lens.tolist() == [33, 156, 20, 0, 0]
     assert (inputs.kv_places[:, 146:] == PADDING).all()

@@ -90,10 +90,8 @@ class Request:
         ]
         message, max_len = wish.message(), len(prompt) + max_tokens
         first = make_order(message, array("i", prompt), max_len, wish.adapter, MODEL, True, 0).first
-        first.sampling, first.max_step_tokens = (
-            Sampling(seed=first_seed),
-            wish.script.max_step_tokens,
-        )
+        first.sampling = Sampling(seed=first_seed)
+        first.max_drafts = min(first.max_drafts, wish.script.max_drafts)
         first.max_steps_in_flight = min(first.max_steps_in_flight, wish.max_in_flight)
         first.share = wish.share
         self.sequence = first

@@ -22,8 +22,8 @@ class Script:
     num_public_tokens: int = 0
     # Sequences with equal prompts and variants give equal outputs.
     variant: int = 0
-    max_step_tokens: int = 1
-    # Whether it may compute fewer tokens than it is granted, down to none.
+    max_drafts: int = 0
+    # Whether some of its drafts are rejected.
     falls_short: bool = False
     # The first position whose KV is not finite.
     fails_at: int | None = None

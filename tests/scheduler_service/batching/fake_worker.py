@@ -90,7 +90,9 @@ class FakeWorker:
             assert all(row.num_computed >= span.end for row in members), "a span is unwritten"
             keys = {tuple(self._read(step, row)[span.start : span.end]) for row in members}
             assert len(keys) == 1, "the rows of a span differ"
-        outputs = [self._run_row(step, i, rows[i], grant) for i, grant in enumerate(grants)]
+        drafts = _ints(message.num_drafts) or [0] * len(rows)
+        outputs = [self._run_row(step, i, rows[i], grants[i], drafts[i]) for i in range(len(rows))]
+        step.response.num_drafts = message.num_drafts
         assert step.num_scored <= self._limits.max_scored_tokens, "too many tokens are scored"
         assert step.num_logit_rows <= self._limits.max_logit_rows, "too many rows of logits"
         _fill_columns(step.response, rows, outputs)
@@ -140,14 +142,15 @@ class FakeWorker:
         assert not is_busy, "a block is reused while a step in flight touches it"
         self.pools[group][block] = cells
 
-    def _run_row(self, step, number, row, num_granted):
+    def _run_row(self, step, number, row, num_granted, num_drafts):
         """The row's new (token, log-probability) pairs."""
         script, start = row.script, row.num_computed
         room = (min(map(max, row.tables)) + 1) * self._block_size
         assert start + num_granted <= room, "a grant goes past the row's blocks"
         num_tokens = 0 if row.fault else num_granted
-        if script.falls_short and self._random.random() < 0.5:
-            num_tokens = self._random.randrange(num_tokens or 1)
+        assert num_drafts <= script.max_drafts, "a grant is over the row's own limit"
+        if script.falls_short and num_tokens:
+            num_tokens -= self._random.randint(0, num_drafts)
 
         cells, output, extras = self._read(step, row), [], worker_pb2.RowOutput()
         for position in range(start, start + num_tokens):
@@ -158,7 +161,7 @@ class FakeWorker:
                 _score(step, row, cells, extras)
             if len(cells) == len(row.token_ids):
                 output += _pick(step, row, cells, extras)
-        assert len(output) <= script.max_step_tokens, "a grant is over the row's own limit"
+        assert len(output) <= 1 + num_drafts, "a grant goes past the known tokens"
         row.cells = cells
         self._write(
             step, row, start, cells[start:] + [_REJECTED_DRAFT] * (num_granted - num_tokens)

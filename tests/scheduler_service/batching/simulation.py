@@ -5,6 +5,8 @@ from dataclasses import fields
 from operator import attrgetter
 from types import SimpleNamespace
 
+import numpy as np
+
 from gpu_worker.runner.groups import GroupPlan, longest_context
 from gpu_worker.runner.ledger import Ledger
 from gpu_worker.runner.limits import Limits
@@ -12,6 +14,7 @@ from octavo_api.block_hash import root_hash
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
 from octavo_api.settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
+from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
@@ -73,9 +76,10 @@ class Simulation:
         shares=None,
         **limits,
     ):
-        """The real worker's ledger checks each step too, but it knows nothing of drafts."""
+        """The real worker's ledger checks each step too."""
+        drafts = DraftLimits(9 * has_drafts, min(max_batch_tokens, 128), is_adaptive=seed % 3 == 0)
         self.limits = PlannerLimits(
-            max_batch_size, max_batch_tokens, depth, min_shared_tokens=1, **limits
+            max_batch_size, max_batch_tokens, depth, min_shared_tokens=1, drafts=drafts, **limits
         )
         self.policy, self.has_drafts = policy, has_drafts
         self.shares = shares or [Share()]  # for random traffic to draw from
@@ -97,7 +101,8 @@ class Simulation:
         self.worker = FakeWorker(self.limits, size, specs, seed)
         self.pages = FakePages()
         self.max_model_len = longest_context(groups) or _LONGEST_CONTEXT
-        self._ledger = None if self.has_drafts else self._make_ledger(groups)
+        self._ledger = self._make_ledger(groups)
+        self._settlers = deque()
         self._unanswered = deque()  # each step's {sequence: (epoch, grant)}
         self._adapter_slots = {}  # by slot, as the wire told the worker
 
@@ -206,7 +211,10 @@ class Simulation:
         stale = {sequence for sequence, (epoch, _) in rows.items() if sequence.epoch != epoch}
         events["stale result"] += len(stale)
         events["stale result after a resume"] += len(stale.intersection(self.planner.running))
-        step, news = self.planner.reconcile(decode_result(self.worker.answer()))
+        result = decode_result(self.worker.answer())
+        if settle := self._settlers.popleft():
+            settle(np.maximum(np.array(result.num_new_tokens, np.int32) - 1, 0))
+        step, news = self.planner.reconcile(result)
         for progress in news:
             assert progress.sequence not in stale, "a stale result was passed on"
             if request := self.live.get(progress.sequence.tally):
@@ -291,8 +299,10 @@ class Simulation:
 
     def _send(self, step):
         message, events = encode_step(step, fencing_token=1), self.events
-        if self._ledger:
-            self._ledger.record(message)
+        rows = self._ledger.record(message)
+        self._settlers.append(
+            message.num_drafts and self._ledger.expect_drafts(rows.known.slots, rows.num_drafts)
+        )
         self._submit(message)
         self.steps.append(step)
         self._unanswered.append({s: (s.epoch, grant) for s, grant in step.grants.items()})
@@ -341,7 +351,7 @@ class Simulation:
     def _check_waits_for_blocks(self, first, step):
         """The first may miss a step only for blocks that steps in flight are about to free."""
         self.events["first waits for blocks"] += 1
-        reach = self.kv.blocks_for(first.num_granted + first.max_step_tokens)
+        reach = self.kv.blocks_for(first.num_granted + 1)
         reach += self.kv.is_shared(first.blocks, first.num_computed)
         assert reach > first.blocks.num_blocks + self.num_free, "the first was skipped"
         assert self._unanswered, "the first waits for nothing"

@@ -62,9 +62,8 @@ def random_wishes(random, simulation):
         "variant": random.randrange(2),
     }
     if simulation.has_drafts and random.random() < 0.6:
-        most = min(random.choice([1, 2, 4]), simulation.limits.max_batch_tokens)
         return wishes | {
-            "max_step_tokens": most,
+            "max_drafts": random.choice([1, 3, 9]),
             "falls_short": random.random() < 0.5,
             "stop_id": random.choice([None, *range(VOCAB_SIZE)]),
         }

@@ -109,3 +109,23 @@ def test_a_paused_task_leaves_the_device_and_keeps_the_host():
     simulation.finish()
     assert {paused, rival} <= simulation.completed
     assert simulation.cache.host.num_loads == 2
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_requests_from_a_context_worker_cannot_starve_a_cold_adapter(limit):
+    simulation = CacheSimulation(**{limit: 1})
+
+    def hand_over(adapter, max_tokens):
+        sequence = simulation.add(adapter, max_tokens)
+        simulation.planner.remove(sequence)
+        sequence.tally.num_cached_tokens = 0
+        simulation.planner.adopt(sequence, goes_first=False)
+        return sequence
+
+    start(simulation, A, max_tokens=6)
+    cold, first_step = hand_over(B, 2), simulation.num_steps
+    while cold not in simulation.completed:
+        assert simulation.num_steps - first_step < PATIENCE_STEPS + 16
+        hand_over(A, 6)
+        simulation.advance()
+    simulation.finish()
