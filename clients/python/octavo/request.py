@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from octavo_api.errors import OctavoError
 from octavo_api.settings import DEFAULT_PORT
-from octavo_api.v1 import kv_pb2
+from octavo_api.v1 import kv_pb2, speculation_pb2
 from octavo_api.v1 import request_pb2 as pb
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
@@ -24,7 +24,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest and its configs, where request.proto explains them."""
+    """The fields of GenerateRequest and its configs, where the protos explain them."""
 
     max_tokens: int | None
     temperature: float | None
@@ -83,6 +83,12 @@ class Options(TypedDict, total=False):
     return_block_ids: bool
     request_type: Literal["context_only", "generation_only"] | None
     context_phase_params: pb.ContextPhaseParams | None  # from a context-only request's result
+    draft_token_ids: Sequence[int] | None  # the request then ends after one round
+    draft_logits: ArrayLike | None  # [drafts, vocabulary]
+    acceptance_threshold: float | None
+    lookahead: tuple[int, int, int] | None  # window, n-gram and verification set sizes
+    max_draft_tokens: int | None
+    posterior_threshold: float | None
     request_id: str
     tenant: str
     model: str
@@ -111,6 +117,34 @@ def _retention(priority: int, duration_ms: int | None = None) -> kv_pb2.Retentio
     return kv_pb2.Retention(priority=priority, duration_ms=duration_ms or 0)
 
 
+def _lookahead(sizes: Sequence[int]) -> speculation_pb2.LookaheadConfig:
+    if len(sizes) != 3:
+        raise ValueError("must be (window size, n-gram size, verification set size)")
+    return speculation_pb2.LookaheadConfig(
+        window_size=sizes[0], ngram_size=sizes[1], verification_set_size=sizes[2]
+    )
+
+
+def _add_drafts(drafts: speculation_pb2.ExternalDrafts, options: Options) -> None:
+    if (token_ids := options.get("draft_token_ids")) is not None:
+        with _field("speculation.drafts.token_ids"):
+            # Present even if empty, so that the server refuses it and does not run on to the end.
+            drafts.SetInParent()
+            drafts.token_ids.extend(token_ids)
+    if (logits := options.get("draft_logits")) is not None:
+        with _field("speculation.drafts.logits"):
+            rows, num_drafts = np.asarray(logits, "<f4"), len(drafts.token_ids)
+            # The wire carries no shape, so logits of another would be read as other rows.
+            if rows.ndim != 2 or len(rows) != num_drafts or not rows.size:
+                problem = f"must have a row for each of the {num_drafts} draft_token_ids"
+                raise ValueError(f"{problem}, not the shape {list(rows.shape)}")
+            drafts.logits = rows.tobytes()
+    if (threshold := options.get("acceptance_threshold")) is not None:
+        with _field("speculation.drafts.acceptance_threshold"):
+            drafts.acceptance_threshold = threshold
+
+
+_DRAFT_OPTIONS = ("draft_token_ids", "draft_logits", "acceptance_threshold")
 # From an option's value to its field's, where they differ.
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
@@ -129,11 +163,12 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     ],
     "decode_retention": lambda retention: _retention(*retention),
     "embedding_table": lambda table: np.asarray(table, "<f4").tobytes(),
+    "lookahead": _lookahead,
 }
 # The part of a request that holds each option which is not at its top level.
 _PARTS = {
     name: part
-    for part in ("sampling", "output", "guide", "prompt_tuning", "kv_cache")
+    for part in ("sampling", "output", "guide", "prompt_tuning", "kv_cache", "speculation")
     for name in getattr(pb.GenerateRequest(), part).DESCRIPTOR.fields_by_name
 }
 
@@ -144,7 +179,7 @@ def build_request(prompt: Prompt, options: Options, tenant: str) -> pb.GenerateR
     for name, value in values.items():
         if name not in Options.__annotations__:
             raise TypeError(f"unknown option {name!r}")
-        if value is None or (name == "any_json" and value is False):
+        if value is None or name in _DRAFT_OPTIONS or (name == "any_json" and value is False):
             continue
         part = _PARTS.get(name)
         if part == "guide" and request.HasField("guide"):
@@ -161,6 +196,8 @@ def build_request(prompt: Prompt, options: Options, tenant: str) -> pb.GenerateR
                 holder = getattr(request, part) if part else request
                 converted = _CONVERSIONS[name](value) if name in _CONVERSIONS else value
                 holder.MergeFrom(type(holder)(**{name: converted}))
+    if any(values.get(name) is not None for name in _DRAFT_OPTIONS):
+        _add_drafts(request.speculation.drafts, options)
     return request
 
 
