@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 import octavo.executor as trtllm
-from octavo.executor import KvCacheConfig
+from octavo.executor import DecodingConfig, DecodingMode, KvCacheConfig
 from octavo.executor.settings import launch_settings
 from tests.support.programs import ONE_THREAD, clean_environment, has_ended
 from tests.support.serving import wait_for
@@ -38,6 +39,7 @@ if executor.can_enqueue_requests():
 assert "torch" not in sys.modules
 """
 PROMPT = [5, 6, 7]
+LOOKAHEAD = trtllm.LookaheadDecodingConfig()
 PROCESSOR = """
 def force(request_id, logits, token_ids, stream, client_id):
     logits[..., client_id] = 1e9
@@ -118,6 +120,17 @@ def test_only_what_a_config_changes_becomes_a_setting():
     }
 
 
+def test_a_decoding_config_chooses_how_the_server_drafts():
+    def settings(*arguments):
+        config = trtllm.ExecutorConfig(decoding_config=DecodingConfig(*arguments))
+        return launch_settings(config, {})
+
+    assert settings(DecodingMode.Lookahead()) == {"speculation": "lookahead"}
+    assert list(settings(None, LOOKAHEAD).values()) == ["lookahead", 4, 3, 4]
+    medusa = {"speculation": "medusa", "medusa_choices": "[[0], [0, 1]]"}
+    assert settings(None, None, ((0,), np.array([0, 1]))) == medusa
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -126,8 +139,9 @@ def test_only_what_a_config_changes_becomes_a_setting():
         ("onboard_blocks", {"kv_cache_config": KvCacheConfig(True, None, 8, 0, 0.5, 1024, False)}),
         ("event_buffer_max_size", {"kv_cache_config": KvCacheConfig(event_buffer_max_size=-1)}),
         ("device_ids", {"parallel_config": trtllm.ParallelConfig(device_ids=[0, 1])}),
-        ("medusa_choices", {"decoding_config": trtllm.DecodingConfig(medusa_choices=[[0]])}),
-        ("decoding_mode", {"decoding_config": trtllm.DecodingConfig(trtllm.DecodingMode.Medusa())}),
+        ("medusa_choices", {"decoding_config": DecodingConfig(medusa_choices=[0, 1])}),
+        ("medusa_choices", {"decoding_config": DecodingConfig(None, LOOKAHEAD, [[0]])}),
+        ("decoding_config", {"decoding_config": DecodingConfig(DecodingMode.TopK(), LOOKAHEAD)}),
         ("gpu_weights_percent", {"gpu_weights_percent": 0.5}),
         ("max_beam_width", {"max_beam_width": 0}),
         ("max_batch_size", {"max_batch_size": 4}),
@@ -151,8 +165,8 @@ def test_encoders_and_changes_to_a_running_server_are_refused(plain_model, plain
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("external_draft_tokens_config", trtllm.ExternalDraftTokensConfig([4])),
-        ("lookahead_config", trtllm.LookaheadDecodingConfig(4, 3, 4)),
+        ("external_draft_tokens_config", trtllm.ExternalDraftTokensConfig([4], torch.zeros(1, 7))),
+        ("context_phase_params", trtllm.ContextPhaseParams([4], 1, bytes(4), draft_tokens=[5])),
         ("encoder_input_token_ids", [4]),
         ("output_config", trtllm.OutputConfig(return_encoder_output=True)),
         ("embedding_bias", torch.zeros(7)),
@@ -177,6 +191,12 @@ def test_a_request_is_refused_by_name_as_it_is_enqueued(plain_server, name, valu
         lambda: trtllm.SamplingConfig(temperature=float("nan")),
         lambda: trtllm.LoraConfig(1, weights=torch.zeros(1, 8)),
         lambda: trtllm.GuidedDecodingParams(trtllm.GuideType.REGEX),
+        lambda: trtllm.ExternalDraftTokensConfig([]),
+        lambda: trtllm.ExternalDraftTokensConfig([4, 5], torch.zeros(1, 320)),
+        lambda: trtllm.ExternalDraftTokensConfig([4], torch.zeros(1, 320), 0),
+        lambda: trtllm.LookaheadDecodingConfig(0, 3, 4),
+        lambda: trtllm.LookaheadDecodingConfig(4, 1, 4),
+        lambda: trtllm.LookaheadDecodingConfig(4, 3, 1 << 40),
     ],
 )
 def test_bad_values_raise_on_construction(make):

@@ -56,6 +56,7 @@ from octavo.executor.result import (
     RequestPerfMetrics,
     Response,
     Result,
+    SpeculativeDecodingMetrics,
     TimingMetrics,
 )
 from octavo.executor.stats import (
@@ -65,6 +66,7 @@ from octavo.executor.stats import (
     MemoryCounters,
     RequestStats,
     RequestStatsPerIteration,
+    SpecDecodingStats,
     StaticBatchingStats,
 )
 
@@ -121,6 +123,8 @@ __all__ = [
     "Result",
     "SamplingConfig",
     "SchedulerConfig",
+    "SpecDecodingStats",
+    "SpeculativeDecodingMetrics",
     "StaticBatchingStats",
     "TimingMetrics",
     "UniqueToken",

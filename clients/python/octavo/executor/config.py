@@ -14,11 +14,21 @@ from octavo.executor.enums import (
     ContextChunkingPolicy,
     DecodingMode,
 )
+from octavo.executor.errors import ExecutorError
+from octavo_api.limits import MAX_DRAFT_TOKENS
+from octavo_api.lookahead import lookahead_problem
 from octavo_api.settings import AdapterSettings, SchedulerSettings
+from octavo_api.v1.speculation_pb2 import LookaheadConfig
 
 # (request_id, logits [1, 1, V], [token_ids], stream, client_id); the last may be left out.
 # The batched one gets a list in place of each but the stream.
 PostProcessor = Callable[..., object]
+
+_LARGEST_LOOKAHEAD = LookaheadConfig(
+    window_size=MAX_DRAFT_TOKENS,
+    ngram_size=MAX_DRAFT_TOKENS,
+    verification_set_size=MAX_DRAFT_TOKENS,
+)
 
 
 @dataclass(slots=True)
@@ -76,9 +86,24 @@ class PeftCacheConfig:
 
 @dataclass(slots=True)
 class LookaheadDecodingConfig:
-    max_window_size: int
-    max_ngram_size: int
-    max_verification_set_size: int
+    max_window_size: int = 4
+    max_ngram_size: int = 3
+    max_verification_set_size: int = 4
+
+    def __post_init__(self) -> None:
+        window, ngram, candidates = self.get()
+        try:
+            shape = LookaheadConfig(
+                window_size=window, ngram_size=ngram, verification_set_size=candidates
+            )
+            problem = lookahead_problem(shape, _LARGEST_LOOKAHEAD)
+        except (TypeError, ValueError):
+            problem = f"takes whole numbers up to {MAX_DRAFT_TOKENS}, not {self.get()}"
+        if problem:
+            raise ExecutorError.invalid("lookahead_decoding_config", problem)
+
+    def get(self) -> tuple[int, int, int]:
+        return self.max_window_size, self.max_ngram_size, self.max_verification_set_size
 
 
 @dataclass(slots=True)

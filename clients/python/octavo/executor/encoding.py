@@ -67,6 +67,7 @@ def encode(
         **_ending(request),
         **_prompt_tuning(request, info),
         **_kv_cache(request),
+        **_speculation(request, info),
         "max_tokens": _max_tokens(request.max_new_tokens, info.max_model_len - len(prompt)),
         "num_sequences": _either(request, request.sampling_config, "num_return_sequences"),
         "bad_words": tensors.word_list("bad_words", request.bad_words),
@@ -91,12 +92,9 @@ def encode(
 
 
 def _refuse_unbuilt(request: Request) -> None:
-    guided, params = request.guided_decoding_params, request.context_phase_params
+    guided = request.guided_decoding_params
     refuse_unbuilt(
         {
-            "external_draft_tokens_config": request.external_draft_tokens_config,
-            "context_phase_params.draft_tokens": params and params.draft_tokens,
-            "lookahead_config": request.lookahead_config,
             "encoder_input_token_ids": request.encoder_input_token_ids is not None,
             "output_config.return_encoder_output": request.output_config.return_encoder_output,
             "GuideType.STRUCTURAL_TAG": guided and guided.guide_type is GuideType.STRUCTURAL_TAG,
@@ -112,7 +110,8 @@ def _sampling(sampling: SamplingConfig, config: ExecutorConfig) -> dict[str, Any
             options[name] = None
     if options["early_stopping"] is not None:
         options["early_stopping"] = min(options["early_stopping"], 2)
-    options["mode"] = None if mode.isAuto() else mode.name
+    # Medusa and lookahead are how the server drafts, and limit no way of picking tokens.
+    options["mode"] = mode.name if mode.isTopKorTopP() or mode.isBeamSearch() else None
     return options
 
 
@@ -154,6 +153,23 @@ def _kv_cache(request: Request) -> dict[str, Any]:
         "pin_ms": _milliseconds(request.pin_ms),
         "return_block_ids": request.return_block_ids or None,
     }
+
+
+def _speculation(request: Request, info: GetModelInfoResponse) -> dict[str, Any]:
+    if (params := request.context_phase_params) and tensors.to_list(params.draft_tokens):
+        problem = "must be None, since the generation worker makes its own drafts"
+        raise ExecutorError.invalid("context_phase_params.draft_tokens", problem)
+    options: dict[str, Any] = {
+        "lookahead": request.lookahead_config and request.lookahead_config.get(),
+        "max_draft_tokens": request.max_draft_tokens,
+        "posterior_threshold": request.posterior_threshold,
+    }
+    if drafts := request.external_draft_tokens_config:
+        options["draft_token_ids"] = tensors.to_list(drafts.tokens)
+        options["acceptance_threshold"] = drafts.acceptance_threshold
+        if drafts.logits is not None:
+            options["draft_logits"] = tensors.draft_logits(drafts.logits, info)
+    return options
 
 
 def _milliseconds(duration: int | timedelta | None) -> int | None:

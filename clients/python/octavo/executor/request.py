@@ -104,8 +104,20 @@ class OutputConfig:
 @dataclass(slots=True)
 class ExternalDraftTokensConfig:
     tokens: Sequence[int]
-    logits: Tensor | None = None
+    logits: Tensor | None = None  # [tokens, vocabulary]
     acceptance_threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        if not len(self.tokens):
+            raise ExecutorError.invalid("tokens", "must not be empty")
+        if self.logits is not None and (
+            np.ndim(self.logits) != 2 or len(self.logits) != len(self.tokens)
+        ):
+            shape = f"[{len(self.tokens)}, vocabulary], not {list(np.shape(self.logits))}"
+            raise ExecutorError.invalid("logits", f"must have the shape {shape}")
+        if (threshold := self.acceptance_threshold) is not None and not 0 < threshold <= 1:
+            problem = f"must be above 0 and at most 1, not {threshold}"
+            raise ExecutorError.invalid("acceptance_threshold", problem)
 
 
 @dataclass(slots=True)
@@ -189,6 +201,9 @@ class Request:
     # These two are ours. The final Result has what came of them.
     pin_ms: int | timedelta | None = None
     return_block_ids: bool = False
+    # So are these. The second stands for an EagleConfig's, with greedy_sampling=False.
+    max_draft_tokens: int | None = None
+    posterior_threshold: float | None = None
 
     def __post_init__(self) -> None:
         if not len(self.input_token_ids):

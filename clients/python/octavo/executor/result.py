@@ -41,9 +41,20 @@ class KvCacheMetrics:
 
 
 @dataclass(slots=True)
+class SpeculativeDecodingMetrics:
+    total_draft_tokens: int
+    total_accepted_draft_tokens: int
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.total_accepted_draft_tokens / max(self.total_draft_tokens, 1)
+
+
+@dataclass(slots=True)
 class RequestPerfMetrics:
     timing_metrics: TimingMetrics
     kv_cache_metrics: KvCacheMetrics
+    speculative_decoding: SpeculativeDecodingMetrics
     first_iter: int
     last_iter: int
     iter: int
@@ -66,6 +77,7 @@ class RequestPerfMetrics:
                 metrics.num_new_blocks,
                 metrics.num_onboarded_blocks,
             ),
+            SpeculativeDecodingMetrics(metrics.num_draft_tokens, metrics.num_accepted_draft_tokens),
             first_iter=metrics.first_step,
             last_iter=metrics.last_step,
             iter=metrics.last_step,

@@ -19,6 +19,7 @@ from octavo.executor.enums import (
     DecodingMode,
 )
 from octavo.executor.errors import ExecutorError, refuse_unbuilt
+from octavo.executor.tensors import to_list
 from octavo_api.settings import FIELDS, SettingsError, gather, value_type
 
 # An option's path in ExecutorConfig, the setting that it stands for, and that setting's value.
@@ -28,6 +29,10 @@ _CHUNKING_POLICIES = {
     None: None,
     ContextChunkingPolicy.FIRST_COME_FIRST_SERVED: "first-come",
     ContextChunkingPolicy.EQUAL_PROGRESS: "equal-progress",
+}
+_IMPLIED_MODES = {
+    "lookahead_decoding_config": DecodingMode.Lookahead(),
+    "medusa_choices": DecodingMode.Medusa(),
 }
 _KV_SETTINGS = {
     "enable_block_reuse": "block_reuse",
@@ -64,7 +69,16 @@ def require_no_settings(config: ExecutorConfig) -> None:
 
 
 def decoding_mode(config: ExecutorConfig) -> DecodingMode:
-    return (config.decoding_config or DecodingConfig()).decoding_mode or DecodingMode.Auto()
+    """A lookahead config or Medusa's choices imply their mode."""
+    decoding = config.decoding_config or DecodingConfig()
+    mode = decoding.decoding_mode or DecodingMode.Auto()
+    for option, implied in _IMPLIED_MODES.items():
+        if getattr(decoding, option) is not None:
+            if not mode.isAuto() and mode != implied:
+                problem = f"is for the decoding mode {implied.name}, not {mode.name}"
+                raise ExecutorError.invalid(f"decoding_config.{option}", problem)
+            mode = implied
+    return mode
 
 
 def _changes(config: ExecutorConfig) -> list[_Choice]:
@@ -73,6 +87,7 @@ def _changes(config: ExecutorConfig) -> list[_Choice]:
         *_batching(config),
         *_kv_cache(config.kv_cache_config),
         *_peft_cache(config.peft_cache_config or PeftCacheConfig()),
+        *_speculation(config),
     )
     return [
         (option, name, value)
@@ -82,9 +97,7 @@ def _changes(config: ExecutorConfig) -> list[_Choice]:
 
 
 def _refuse_unbuilt(config: ExecutorConfig) -> None:
-    mode = decoding_mode(config)
     parallel = config.parallel_config or ParallelConfig()
-    decoding = config.decoding_config or DecodingConfig()
     refuse_unbuilt(
         {
             "parallel_config.communication_mode": (
@@ -93,9 +106,6 @@ def _refuse_unbuilt(config: ExecutorConfig) -> None:
             "parallel_config.device_ids": len(parallel.device_ids or ()) > 1,
             "parallel_config.participant_ids": any(parallel.participant_ids or ()),
             "parallel_config.orchestrator_config": parallel.orchestrator_config,
-            "decoding_config.decoding_mode": mode.isMedusa() or mode.isLookahead(),
-            "decoding_config.lookahead_decoding_config": decoding.lookahead_decoding_config,
-            "decoding_config.medusa_choices": decoding.medusa_choices,
             "gpu_weights_percent": config.gpu_weights_percent != 1,
         }
     )
@@ -146,6 +156,23 @@ def _kv_cache(config: KvCacheConfig) -> Iterator[_Choice]:
         yield option, "kv_host_bytes", 0
     if config.event_buffer_max_size < 0:
         raise ExecutorError.invalid("kv_cache_config.event_buffer_max_size", "must be at least 0")
+
+
+def _speculation(config: ExecutorConfig) -> Iterator[_Choice]:
+    mode, decoding = decoding_mode(config), config.decoding_config or DecodingConfig()
+    if mode.isMedusa() or mode.isLookahead():
+        yield "decoding_config.decoding_mode", "speculation", mode.name
+    if lookahead := decoding.lookahead_decoding_config:
+        for name in ("window_size", "ngram_size", "verification_set_size"):
+            option = f"decoding_config.lookahead_decoding_config.max_{name}"
+            yield option, f"lookahead_{name}", getattr(lookahead, f"max_{name}")
+    if decoding.medusa_choices is not None:
+        option = "decoding_config.medusa_choices"
+        try:
+            paths = [to_list(path) for path in decoding.medusa_choices]
+        except TypeError:
+            raise ExecutorError.invalid(option, "must be paths such as [[0], [0, 0]]") from None
+        yield option, "medusa_choices", paths
 
 
 def _peft_cache(config: PeftCacheConfig) -> Iterator[_Choice]:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from octavo.executor.enums import RequestStage
 from octavo_api.v1 import stats_pb2 as pb
 
-_IRREGULAR_KEYS = {"iter_latency_ms": "iterLatencyMS"}
+_IRREGULAR_KEYS = {"iter_latency_ms": "iterLatencyMS", "specdec_stats": "specDecodingStats"}
 
 
 class _Json:
@@ -123,8 +123,14 @@ class InflightBatchingStats(_Json):
             num_gen_requests=step.num_generation_rows,
             num_paused_requests=step.num_paused,
             num_ctx_tokens=step.num_context_tokens,
-            avg_num_decoded_tokens_per_iter=step.num_new_tokens / max(num_rows, 1),
+            avg_num_decoded_tokens_per_iter=step.tokens_per_step,
         )
+
+
+@dataclass(slots=True)
+class SpecDecodingStats(_Json):
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -141,6 +147,7 @@ class IterationStats(_Json):
     kv_cache_stats: KvCacheStats | None = None
     static_batching_stats: StaticBatchingStats | None = None
     inflight_batching_stats: InflightBatchingStats | None = None
+    specdec_stats: SpecDecodingStats | None = None  # None if the step had no drafts
 
     @classmethod
     def from_proto(cls, step: pb.IterationStats, max_seq_len: int) -> Self:
@@ -160,6 +167,8 @@ class IterationStats(_Json):
             stats.static_batching_stats = StaticBatchingStats.from_proto(step)
         else:
             stats.inflight_batching_stats = InflightBatchingStats.from_proto(step)
+        if num_drafts := step.num_draft_tokens:
+            stats.specdec_stats = SpecDecodingStats(num_drafts, step.num_accepted_draft_tokens)
         return stats
 
 
@@ -172,6 +181,9 @@ class RequestStats(_Json):
     avg_num_decoded_tokens_per_iter: float = 0.0
     scheduled: bool = False
     paused: bool = False
+    # These two are ours.
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -191,6 +203,8 @@ class RequestStatsPerIteration(_Json):
                 stats.tokens_per_step,
                 stats.scheduled,
                 stats.paused,
+                stats.num_draft_tokens,
+                stats.num_accepted_draft_tokens,
             )
             for stats in step.requests
             if stats.request_id.startswith(name_prefix)

@@ -77,6 +77,15 @@ def embedding_table(table: Tensor, info: GetModelInfoResponse) -> NDArray[Any]:
     return rows
 
 
+def draft_logits(logits: Tensor, info: GetModelInfoResponse) -> NDArray[np.float32]:
+    """A draft model may pad its vocabulary less than this one does."""
+    rows, width = to_array(logits).astype(np.float32), info.model_config.vocab_size_padded
+    if rows.ndim != 2 or not info.vocab_size <= rows.shape[1] <= width:
+        problem = f"must have the shape [tokens, {width}], not {list(rows.shape)}"
+        raise ExecutorError.invalid("external_draft_tokens_config.logits", problem)
+    return np.pad(rows, [(0, 0), (0, width - rows.shape[1])], constant_values=-np.inf)
+
+
 def lora_files(lora: LoraConfig) -> list[Piece]:
     files = []
     for name, tensor in (("config", lora.config), ("weights", lora.weights)):
