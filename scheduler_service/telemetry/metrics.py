@@ -30,6 +30,8 @@ _WORKER_METRICS = (
     ("steps_total", "Steps finished.", "num_steps"),
     ("step_tokens_total", "Tokens computed, of prompts and outputs.", "num_step_tokens"),
     ("output_tokens_total", "Tokens generated.", "num_new_tokens"),
+    ("draft_tokens_total", "Drafts verified.", "num_draft_tokens"),
+    ("accepted_draft_tokens_total", "Drafts accepted.", "num_accepted_draft_tokens"),
     ("busy_seconds_total", "Time that the device spent in steps.", "busy_seconds"),
     ("preemptions_total", "Times that a sequence gave up its blocks.", "num_preemptions"),
     ("kv_blocks", "Blocks on the device.", "kv_cache.max_num_blocks"),
@@ -51,6 +53,7 @@ _TIER_METRICS = (
     ("adapter_free_pages", "Pages that hold no adapter.", "num_free_pages"),
     ("adapter_loads_total", "Adapters loaded into a cache.", "num_loads"),
 )
+_TOKENS_PER_STEP_BUCKETS = (1, 1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 16)
 
 
 class Metrics:
@@ -70,6 +73,12 @@ class Metrics:
         self.first_token = seconds("first_token", "From a request's arrival to its first token.")
         self.per_token = seconds("per_token", "A request's mean time for each later token.")
         self.request = seconds("request", "From a request's arrival to its last token.")
+        self.tokens_per_step = Histogram(
+            "tokens_per_step",
+            "A request's mean tokens for a sequence in a step.",
+            buckets=_TOKENS_PER_STEP_BUCKETS,
+            **own,
+        )
         self.requests = Counter("requests", "Requests that ended.", ["outcome"], **own)
         self.open_requests = Gauge("open_requests", "Queued, running or unread.", **own)
         self.prompt_tokens = Counter("prompt_tokens", "Tokens in prompts.", **own)

@@ -46,6 +46,8 @@ class RequestTelemetry:
         metrics.requests.labels(outcome).inc()
         if times.num_yields and outcome != "cancelled" and not generation.error:
             metrics.request.observe(times.last_token_time - times.arrival_time)
+        if times.num_yields:
+            metrics.tokens_per_step.observe(times.tokens_per_step)
         if (num_later := generation.num_generated - 1) > 0:
             metrics.per_token.observe((times.last_token_time - times.first_token_time) / num_later)
         span = self._spans.pop(generation, None)

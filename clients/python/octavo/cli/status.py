@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
-from octavo.cli.watch import absence, watch
+from octavo.cli.watch import absence, draft_cells, watch
 from octavo.client import Client
 from octavo.request import DEFAULT_SERVER
 from octavo_api.errors import OctavoError
@@ -43,6 +43,8 @@ def status(
         return
     if info:
         print(f"{info.model} ({info.architecture}, {info.dtype}, context {info.max_model_len})")
+        if method := info.speculation.method:
+            print(f"Speculation: {method}, up to {info.speculation.max_draft_tokens} drafts a step")
     else:
         print("No worker is ready.")
     print(f"Open requests: {state.num_open_requests}")
@@ -55,6 +57,10 @@ def status(
     # In a narrower console, rich would cut an address short.
     Console(markup=False, width=1000).print(table)
     for worker in state.workers:
+        if worker.num_draft_tokens:
+            proposed, accepted, share, per_step = draft_cells(worker)
+            counts = f"{accepted} of {proposed} drafts accepted ({share})"
+            print(f"Worker {worker.address}: {counts}, {per_step} tokens a step")
         if worker.problem or worker.is_draining:
             print(f"Worker {worker.address}: {worker.problem or 'it is draining'}")
     for peer in state.peers:

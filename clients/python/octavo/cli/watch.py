@@ -44,6 +44,7 @@ class _View:
         state, now = self._client.status(), time.monotonic()
         load = _table("Worker", "Device", "Running", "Waiting", "Tokens/s", "Busy", "Preempted")
         kv = _table("KV pools", "In use", "Cached", "On the host", "Hit rate")
+        drafts = _table("Drafts", "Proposed", "Accepted", "Share", "Tokens/step")
         caches = _table("Adapters", "In use", "Device", "Pages used", "Host", "Pages used", "Loads")
         for index, worker in enumerate(state.workers):
             name = worker_name(index, worker.address)
@@ -54,6 +55,8 @@ class _View:
             rates = self._rates(worker, now - self._earlier_time)
             load.add_row(name, worker.device_name, *counts, *rates, str(worker.num_preemptions))
             kv.add_row(name, *_kv_cells(worker))
+            if worker.num_draft_tokens:
+                drafts.add_row(name, *draft_cells(worker))
             if worker.HasField("adapter_cache"):
                 caches.add_row(name, *_adapter_cells(worker))
         self._earlier = {worker.address: worker for worker in state.workers}
@@ -67,9 +70,8 @@ class _View:
         # Listing hundreds of adapters costs the scheduler time.
         is_any_used = any(worker.adapter_cache.num_held for worker in state.workers)
         in_use = self._in_use() if is_any_used else Table()
-        return Group(
-            *parts, *(part for t in (kv, caches, in_use) if t.row_count for part in ("", t))
-        )
+        tables = (table for table in (kv, drafts, caches, in_use) if table.row_count)
+        return Group(*parts, *(part for table in tables for part in ("", table)))
 
     def _rates(self, worker: WorkerStatus, seconds: float) -> tuple[str, str]:
         earlier = self._earlier.get(worker.address)
@@ -106,6 +108,14 @@ def _table(*headings: str) -> Table:
 
 def absence(worker: WorkerStatus) -> str:
     return f"with {worker.holder}" if worker.holder else "not connected"
+
+
+def draft_cells(worker: WorkerStatus) -> list[str]:
+    """Drafts proposed and accepted, the share accepted, and a sequence's tokens in a step."""
+    proposed, accepted = worker.num_draft_tokens, worker.num_accepted_draft_tokens
+    # Each step of a sequence yields one token that was no draft.
+    per_step = worker.num_new_tokens / max(worker.num_new_tokens - accepted, 1)
+    return [f"{proposed:,}", f"{accepted:,}", f"{accepted / proposed:.0%}", f"{per_step:.2f}"]
 
 
 def _kv_cells(worker: WorkerStatus) -> list[str]:
