@@ -153,6 +153,11 @@ def test_a_file_over_a_limit_is_refused(prompts, monkeypatch, limit):
         ("chat kernels", "kernels runs alone"),
         ("kernels --rate 1", "--rate has no effect"),
         ("planner --kv-blocks 8", "--kv-blocks has no effect"),
+        ("quote chat", "quote cannot join chat"),
+        ("quote@0.5", "takes no load"),
+        ("write --requests 1", "--requests has no effect"),
+        ("quote --speculation off", "needs a server that drafts"),
+        ("verify --adaptive-speculation", "needs --no-adaptive-speculation"),
     ],
 )
 def test_nonsense_is_refused_before_a_server_starts(prompts, monkeypatch, command, phrase):

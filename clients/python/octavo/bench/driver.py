@@ -33,6 +33,9 @@ class Run:
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     num_output_tokens: int = 0
+    # Of all the server's clients, if its workers can be asked.
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
     # Under overload: how long each refusal took, and whether each probe found the server healthy.
     refusal_seconds: list[float] = field(default_factory=list)
     health_checks: list[bool] = field(default_factory=list)
@@ -62,10 +65,13 @@ class Driver:
             client = None
             if self.server:
                 client = await stack.enter_async_context(AsyncClient(self.server))
-            busy_before = await _busy_seconds(client) if client else 0.0
+            before = await _counters(client) if client else (0.0, 0, 0)
             await _send_all(stream, jobs, rate, run)
             if client:
-                run.busy_seconds = await _busy_seconds(client) - busy_before
+                after = await _counters(client)
+                run.busy_seconds = after[0] - before[0]
+                run.num_draft_tokens = after[1] - before[1]
+                run.num_accepted_draft_tokens = after[2] - before[2]
         return run
 
     @asynccontextmanager
@@ -140,6 +146,11 @@ async def _follow(stream: Stream, job: Job, sent: float, run: Run) -> list[int]:
     return output
 
 
-async def _busy_seconds(client: AsyncClient) -> float:
+async def _counters(client: AsyncClient) -> tuple[float, int, int]:
+    """The workers' mean busy seconds, and their drafts proposed and accepted."""
     workers = [worker for worker in (await client.status()).workers if worker.is_live]
-    return sum(worker.busy_seconds for worker in workers) / max(len(workers), 1)
+    return (
+        sum(worker.busy_seconds for worker in workers) / max(len(workers), 1),
+        sum(worker.num_draft_tokens for worker in workers),
+        sum(worker.num_accepted_draft_tokens for worker in workers),
+    )

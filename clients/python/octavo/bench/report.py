@@ -13,6 +13,10 @@ from octavo.bench.workloads import Workload
 
 _PERCENTILES = (50, 90, 99)
 _PEER_NAMES = {"vllm": "vLLM"}
+NO_CLAIM = (
+    "Random weights and prompts make a model repeat itself, "
+    "so on those a rate with accepted drafts is no speed-up claim."
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,9 @@ class Report:
     num_prompt_tokens: int
     num_output_tokens: int
     num_cached_tokens: list[int]
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
+    caveat: str | None = None
     peer_rates: dict[str, float] = field(default_factory=dict)
     ratios: dict[str, float] = field(default_factory=dict)
     # On an idle server, by where the adapter was.
@@ -69,6 +76,7 @@ def summarize(
     checks = [check for run in counted for check in run.health_checks]
     gaps = [gap for run in counted for gap in run.gap_seconds]
     num_tokens_after_gaps = sum(run.num_tokens_after_gaps for run in counted)
+    num_accepted = sum(run.num_accepted_draft_tokens for run in counted)
     return Report(
         workload=workload.name,
         model=model,
@@ -87,6 +95,9 @@ def summarize(
         num_prompt_tokens=first.num_prompt_tokens,
         num_output_tokens=first.num_output_tokens,
         num_cached_tokens=[run.num_cached_tokens for run in runs],
+        num_draft_tokens=sum(run.num_draft_tokens for run in counted),
+        num_accepted_draft_tokens=num_accepted,
+        caveat=NO_CLAIM if num_accepted else None,
         num_refused=len(refusals),
         refusal_ms=_percentiles(refusals),
         healthy_share=statistics.fmean(checks) if checks else None,
@@ -97,8 +108,12 @@ def _percentiles(seconds: list[float]) -> dict[str, float]:
     return {f"p{p}": 1000 * float(np.percentile(seconds, p)) for p in _PERCENTILES if seconds}
 
 
+def wide_console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, width=240)
+
+
 def print_table(reports: list[Report]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, width=240)
+    console = wide_console()
     levels = "/".join(f"p{p}" for p in _PERCENTILES)
     latencies = (f"First token ms {levels}", f"Gap ms {levels}", "Mean ms/token")
     for device, model in dict.fromkeys((report.device, report.model) for report in reports):
@@ -121,6 +136,14 @@ def print_table(reports: list[Report]) -> None:
             )
         if report.onboarding:
             console.print(f"{report.workload}: {_describe_onboarding(report.onboarding)}")
+        if report.num_draft_tokens:
+            pace = f" at {report.arrival_rate:.4g}/s" if report.arrival_rate else ""
+            console.print(
+                f"{report.workload}{pace}: {report.num_draft_tokens:,} drafts proposed, "
+                f"{report.num_accepted_draft_tokens:,} accepted"
+            )
+    for caveat in {report.caveat for report in reports if report.caveat}:
+        console.print(caveat)
 
 
 def _describe_onboarding(figures: dict[str, float]) -> str:

@@ -4,10 +4,13 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from octavo.bench.chat_tasks import TASKS
 from octavo.bench.prompt_file import read_prompts
 from octavo.bench.workloads import WORKLOADS, BenchError, Workload
 
 DEFAULT_REQUESTS = 256
+# These compare drafting on with drafting off, and have runs and reports of their own.
+DRAFTING = (*TASKS, "verify")
 # The client holds a run's prompts as Python integers.
 _MAX_INPUT_TOKENS = 50_000_000
 
@@ -18,7 +21,10 @@ def named_workloads(names: list[str]) -> list[Workload]:
     for text in names:
         name, has_load, load = text.partition("@")
         if name not in WORKLOADS:
-            raise BenchError(f"{name!r} is not a workload; choose from {', '.join(WORKLOADS)}")
+            if name in DRAFTING:
+                raise BenchError(f"{text}: {name} sends one request at a time, and takes no load")
+            choices = ", ".join([*WORKLOADS, *DRAFTING])
+            raise BenchError(f"{name!r} is not a workload; choose from {choices}")
         workload = chosen.setdefault(name, WORKLOADS[name])
         if has_load:
             try:

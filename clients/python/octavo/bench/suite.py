@@ -58,7 +58,7 @@ def run_suite(
             has_text = any(workload.needs_tokenizer for workload in chosen)
             own = {**dict(items), "gateway": any(workload.is_over_http for workload in chosen)}
             with (
-                _serving(name, server, own, has_text) as (address, url),
+                serving(name, server, own, has_text) as (address, url),
                 Client(address) as client,
             ):
                 driver, is_standard = Driver(runner, address), not name and not server
@@ -80,7 +80,7 @@ def run_suite(
 
 
 @contextmanager
-def _serving(
+def serving(
     model: str | None, server: str | None, settings: dict[str, Any], has_text: bool
 ) -> Iterator[tuple[str, str | None]]:
     if server:

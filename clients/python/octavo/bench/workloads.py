@@ -41,6 +41,7 @@ STANDARD_SETTINGS = {
     "dtype": "bfloat16",
     "max_model_len": 8192,
 }
+SMALL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 H100 = "NVIDIA H100 80GB HBM3"
 H200 = "NVIDIA H200"
@@ -271,7 +272,7 @@ _ALL = [
     Workload(
         "mixed",
         [(16 + 389 * i % 113, 16 + 211 * i % 57) for i in range(32)],
-        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        model=SMALL_CHAT_MODEL,
         is_compared_with_transformers=True,
     ),
 ]

@@ -11,12 +11,16 @@ from typing import Annotated, Any
 import typer
 
 from octavo.bench import selection
+from octavo.bench.chat_tasks import TASKS
 from octavo.bench.plot import check_plot, draw
 from octavo.bench.report import Report, print_table
+from octavo.bench.selection import DRAFTING
+from octavo.bench.speed_up import SpeedUp, measure_speed_ups, print_speed_ups
+from octavo.bench.step_cost import StepCost, measure_step_cost, print_step_cost
 from octavo.bench.suite import run_suite
 from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS, BenchError
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
-from octavo_api.settings import SchedulerSettings, WorkerSettings
+from octavo_api.settings import FIELDS, SchedulerSettings, WorkerSettings
 
 # Benchmarks of one part, which this package may not import: the module, and the options it takes.
 _PARTS = {
@@ -24,12 +28,15 @@ _PARTS = {
     "planner": ("scheduler_service.bench", {"as_json", "only"}),
     "fleet": ("scheduler_service.fleet_bench", {"as_json", "only"}),
 }
+# What the benchmarks of speculation take, besides settings.
+_DRAFTING_OPTIONS = {"model", "server", "runs", "output_tokens", "as_json", "config"}
 
 _Names = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[WORKLOAD]...",
         help=f"Any of: {', '.join(WORKLOADS)}. NAME@0.8 gives one of them a --load of its own. "
+        f"Or, for speculation, any of: {', '.join(DRAFTING)}. "
         f"Or, alone: {' or '.join(_PARTS)}.",
     ),
 ]
@@ -53,7 +60,10 @@ _InputTokens = Annotated[
     int | None, typer.Option(min=1, help="Adds a workload of random prompts of this length.")
 ]
 _OutputTokens = Annotated[
-    int | None, typer.Option(min=1, help="The output length for --input-tokens or --prompts.")
+    int | None,
+    typer.Option(
+        min=1, help="The output length for --input-tokens, --prompts, quote, write or verify."
+    ),
 ]
 _Requests = Annotated[
     int | None,
@@ -118,6 +128,10 @@ def bench(
         raise BenchError("give --url or --server (or OCTAVO_SERVER), not both")
     if model and server:
         raise BenchError("give --model or --server (or OCTAVO_SERVER), not both")
+    if any(name in DRAFTING for name in names):
+        _require_only_drafting(names, context)
+        _compare_drafting(names, model, server, runs, output_tokens, as_json, settings)
+        return
     chosen = selection.named_workloads(names)
     chosen += selection.own_workloads(input_tokens, output_tokens, requests, prompts)
     if not chosen:
@@ -154,13 +168,50 @@ def _show(suite: Iterator[Report], order: list[str], as_json: bool, plot: Path |
             draw(reports, plot)
 
 
+def _compare_drafting(
+    names: list[str],
+    model: str | None,
+    server: str | None,
+    runs: int,
+    output_tokens: int | None,
+    as_json: bool,
+    settings: dict[str, Any],
+) -> None:
+    speed_ups: list[SpeedUp] = []
+    costs: list[StepCost] = []
+    try:
+        if "verify" in names:
+            costs.append(measure_step_cost(model, server, runs, output_tokens, settings))
+        if chats := [name for name in TASKS if name in names]:
+            speed_ups.extend(measure_speed_ups(chats, model, server, runs, output_tokens, settings))
+    finally:
+        if not as_json:
+            for cost in costs:
+                print_step_cost(cost)
+            if speed_ups:
+                print_speed_ups(speed_ups)
+        elif rows := [*map(asdict, costs), *map(asdict, speed_ups)]:
+            print(json.dumps(rows, indent=2), flush=True)
+
+
+def _require_only_drafting(names: list[str], context: typer.Context) -> None:
+    own = next(name for name in names if name in DRAFTING)
+    if other := next((name for name in names if name not in DRAFTING), None):
+        raise BenchError(f"{own} cannot join {other}: give it a command of its own")
+    _require_options(own, {*_DRAFTING_OPTIONS, *FIELDS}, context)
+
+
 def _require_alone(part: str, context: typer.Context) -> None:
     if len(set(context.params["names"])) > 1:
         raise BenchError(f"{part} runs alone: give it a command of its own")
+    _require_options(part, _PARTS[part][1], context)
+
+
+def _require_options(part: str, allowed: set[str], context: typer.Context) -> None:
     for parameter in context.command.params:
         name = parameter.name or ""
         source = context.get_parameter_source(name)
-        if source and source.name == "COMMANDLINE" and name not in {"names", *_PARTS[part][1]}:
+        if source and source.name == "COMMANDLINE" and name not in {"names", *allowed}:
             raise BenchError(f"{parameter.opts[0]} has no effect on `octavo bench {part}`")
 
 
