@@ -8,8 +8,8 @@ from octavo_kernels.reference.ngrams import MAX_MATCH_TOKENS
 from octavo_kernels.tensors import MAX_NODES, SequenceTables
 
 _TILE = 2048
-# A score is a match's length above these bits, and where its continuation starts in them.
-_START_BITS = tl.constexpr(25)
+# A score is a match's length in these units, plus where its continuation starts.
+_UNIT = tl.constexpr(1 << 25)
 
 
 @triton.jit
@@ -41,12 +41,12 @@ def _ngram_kernel(
             earlier = tl.load(ids_ptr + starts - back, mask=is_inside & (starts >= back), other=-1)
             is_equal &= earlier == latest
             lengths += is_equal.to(tl.int32)
-        scores = tl.maximum(scores, tl.where(is_inside, (lengths << _START_BITS) + starts, 0))
+        scores = tl.maximum(scores, tl.where(is_inside, lengths * _UNIT + starts, 0))
     best = tl.max(scores)
-    start = best & ((1 << _START_BITS) - 1)
+    start = best % _UNIT
     following = tl.load(ids_ptr + start + offsets % (num_known - start))
     tl.store(following_ptr + row * NODES + offsets, following)
-    tl.store(lengths_ptr + row, best >> _START_BITS)
+    tl.store(lengths_ptr + row, best // _UNIT)
 
 
 def continue_ngrams(tables: SequenceTables, slots: Tensor) -> tuple[Tensor, Tensor]:

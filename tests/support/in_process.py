@@ -1,0 +1,94 @@
+"""The real planner and the real runner in one process, for tests that look inside a step.
+
+A start takes a fraction of a second, where a server's takes several.
+"""
+
+from array import array
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import torch
+
+from gpu_worker.replica import start_replica
+from octavo import Completion
+from octavo.request import build_request
+from octavo_api.settings import SchedulerSettings, WorkerSettings, select
+from octavo_api.v1.response_pb2 import GenerateResponse
+from scheduler_service.batching.planner import Planner
+from scheduler_service.batching.policies import POLICIES
+from scheduler_service.fleet.device_defaults import planner_limits
+from scheduler_service.fleet.step_codec import decode_result, encode_step
+from scheduler_service.kv.manager import KvManager
+from scheduler_service.requests.generation import Generation
+from scheduler_service.requests.logits import Backlog
+from scheduler_service.requests.order import make_order
+from scheduler_service.requests.served_model import ServedModel
+
+
+class Engine:
+    def __init__(self, folder, **settings):
+        """Takes the settings of a worker and of a scheduler."""
+        settings = {"dtype": "float32", "adapters": False, "kv_blocks": 256} | settings
+        # A replica sets its thread's stream.
+        self._thread = ThreadPoolExecutor(1)
+        self._replica = self._call(start_replica, str(folder), select(WorkerSettings, settings))
+        self.runner, info = self._replica.runner, self._replica.info
+        own = select(SchedulerSettings, settings)
+        kv = KvManager(b"root", info.tokens_per_block, info.cache_groups, own)
+        self.planner = Planner(kv, planner_limits(info, own), POLICIES[own.capacity_policy])
+        self._model = ServedModel.of(info, None, ())
+        self._attachment_ids = count(1)
+
+    def generate(self, prompt, **options):
+        return self.generate_all([(prompt, options)])[0]
+
+    def generate_all(self, requests, after_launch=lambda step: None):
+        """Takes (prompt, options) pairs. A step's result is read only after the next's launch."""
+        return self._call(self._run, requests, after_launch)
+
+    def _call(self, function, *arguments):
+        return self._thread.submit(torch.inference_mode()(function), *arguments).result()
+
+    def _run(self, requests, after_launch):
+        generations = {it.tally: it for it in (self._start(*request) for request in requests)}
+        launched = deque()
+        while True:
+            while step := self.planner.plan():
+                launched.append(self.runner.launch(encode_step(step, 1)))
+                after_launch(step)
+            if not launched:
+                break
+            step, news = self.planner.reconcile(decode_result(launched.popleft().result()))
+            for progress in news:
+                generations[progress.sequence.tally].accept(progress, step.number, 0)
+        assert all(pool.num_free == pool.num_blocks for pool in self.planner.kv.pools)
+        return [_completion(generation) for generation in generations.values()]
+
+    def _start(self, prompt, options):
+        request = build_request(prompt, {"metrics": True, "logprobs": True} | options, "")
+        max_len = len(prompt) + request.max_tokens
+        first, attachment, _ = make_order(
+            request, array("i", prompt), max_len, None, self._model, True, 0
+        )
+        if attachment:
+            first.options.attachment_id, attachment.max_compile_seconds = (
+                next(self._attachment_ids),
+                60,
+            )
+            read = self._replica.attachments.read(attachment)
+            self.runner.attach(first.options.attachment_id, read)
+        generation = Generation(request, self._model, lambda: None, Backlog(1 << 30), 60)
+        generation.start(first, self.planner)
+        return generation
+
+
+def _completion(generation):
+    assert generation.has_ended
+    if generation.error:
+        raise generation.error
+    pieces = []
+    while generation.has_response:
+        generation.take_response(response := GenerateResponse())
+        pieces += Completion.split(response)
+    return Completion.join(pieces)
