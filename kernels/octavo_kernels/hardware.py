@@ -4,8 +4,13 @@ from functools import cache
 
 import torch
 
-# The sizes that the matrix-vector kernel is compiled for. From 4 on, cuBLAS is faster.
-MATVEC_TOKEN_COUNTS = (1, 2)
+# The matrix-vector kernel is compiled for each count up to this.
+MAX_MATVEC_TOKENS = 2
+# The thin product is compiled for these, and each serves the counts below it too. A variant for
+# 8 was no faster than the one for 16, and at 64 there is little to gain over cuBLAS.
+THIN_TOKEN_COUNTS = (16, 32)
+# A step at each of these sizes compiles every variant of both.
+MATVEC_TOKEN_COUNTS = (*range(1, MAX_MATVEC_TOKENS + 1), *THIN_TOKEN_COUNTS)
 
 
 @cache

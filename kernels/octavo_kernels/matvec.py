@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS, is_hopper
+from octavo_kernels.hardware import MAX_MATVEC_TOKENS, THIN_TOKEN_COUNTS, is_hopper
 from octavo_kernels.overlap import await_inputs, early_launch
 from octavo_kernels.reference import matvec as reference
+from octavo_kernels.thin_matmul import fills_device, thin_matmul
 
 _TILE_OUTPUTS = 8
 _TILE_INPUTS = 1024
@@ -80,8 +81,10 @@ def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    """The kernel where it is known to be faster, and cuBLAS elsewhere."""
+    """A kernel of ours where it is known to be faster, and cuBLAS elsewhere."""
     is_faster = x.dtype != torch.float32 and is_hopper(x.device) and x.shape[1] % 16 == 0
-    if is_faster and len(x) in MATVEC_TOKEN_COUNTS:
+    if is_faster and 0 < len(x) <= MAX_MATVEC_TOKENS:
         return matvec(x, weight, bias, out)
+    if is_faster and 0 < len(x) <= THIN_TOKEN_COUNTS[-1] and fills_device(weight):
+        return thin_matmul(x, weight, bias, out)
     return reference.linear(x, weight, bias, out)
