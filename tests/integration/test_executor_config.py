@@ -121,14 +121,14 @@ def test_only_what_a_config_changes_becomes_a_setting():
 
 
 def test_a_decoding_config_chooses_how_the_server_drafts():
-    def settings(*arguments):
+    def settings(*arguments, **keywords):
         config = trtllm.ExecutorConfig(decoding_config=DecodingConfig(*arguments))
-        return launch_settings(config, {})
+        return launch_settings(config, keywords)
 
     assert settings(DecodingMode.Lookahead()) == {"speculation": "lookahead"}
     assert list(settings(None, LOOKAHEAD).values()) == ["lookahead", 4, 3, 4]
-    medusa = {"speculation": "medusa", "medusa_choices": "[[0], [0, 1]]"}
-    assert settings(None, None, ((0,), np.array([0, 1]))) == medusa
+    medusa = {"speculation": "medusa", "medusa_choices": "[[0], [0, 1]]", "draft_model": "heads"}
+    assert settings(None, None, ((0,), np.array([0, 1])), draft_model="heads") == medusa
 
 
 @pytest.mark.parametrize(
@@ -142,6 +142,7 @@ def test_a_decoding_config_chooses_how_the_server_drafts():
         ("medusa_choices", {"decoding_config": DecodingConfig(medusa_choices=[0, 1])}),
         ("medusa_choices", {"decoding_config": DecodingConfig(None, LOOKAHEAD, [[0]])}),
         ("decoding_config", {"decoding_config": DecodingConfig(DecodingMode.TopK(), LOOKAHEAD)}),
+        ("decoding_mode", {"decoding_config": DecodingConfig(DecodingMode.Medusa())}),
         ("gpu_weights_percent", {"gpu_weights_percent": 0.5}),
         ("max_beam_width", {"max_beam_width": 0}),
         ("max_batch_size", {"max_batch_size": 4}),

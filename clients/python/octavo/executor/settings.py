@@ -59,6 +59,9 @@ def launch_settings(config: ExecutorConfig, keywords: Mapping[str, Any]) -> dict
     if config.kv_cache_config.free_gpu_memory_fraction is not None and settings.get("kv_blocks"):
         problem = "cannot join kv_blocks, which fixes the pool's size"
         raise ExecutorError.invalid("kv_cache_config.free_gpu_memory_fraction", problem)
+    if decoding_mode(config).isMedusa() and not settings.get("draft_model"):
+        problem = "Medusa needs the Executor's keyword draft_model, which names its heads"
+        raise ExecutorError.invalid("decoding_config.decoding_mode", problem)
     return settings
 
 
