@@ -13,7 +13,7 @@ import octavo as trtllm
 from octavo import AsyncClient, Client, OctavoError, Request
 from octavo import ExternalDraftTokensConfig as Drafts
 from octavo.bench.report import NO_CLAIM
-from octavo.bench.workloads import BenchError
+from octavo.bench.workloads import WORKLOADS, BenchError, Workload
 from octavo.cli.main import app
 from tests.support.http import metric
 from tests.support.programs import ONE_THREAD
@@ -178,10 +178,11 @@ def test_bench_prints_its_drafts(octavo):
     assert "A step with 7 drafts" in text and text.count("equal") == 4
 
 
-def test_an_ordinary_workload_makes_no_claim_for_accepted_drafts(octavo):
-    text = octavo("bench --input-tokens 8 --output-tokens 40 --requests 2 --runs 1")
-    assert "drafts proposed" in text
-    assert (NO_CLAIM in text) == (", 0 accepted" not in text)
+def test_an_ordinary_workload_makes_no_claim_for_accepted_drafts(octavo, monkeypatch):
+    workload = Workload("loop", [(8, 16)], options={"logit_bias": REPETITIVE["logit_bias"]})
+    monkeypatch.setitem(WORKLOADS, "loop", workload)
+    text = octavo("bench loop --runs 1")
+    assert "drafts proposed" in text and NO_CLAIM in text
 
 
 def test_bench_needs_a_server_that_drafts(plain_server):

@@ -39,7 +39,7 @@ class SpeedUp:
 class _Answer(NamedTuple):
     seconds: float
     token_ids: tuple[int, ...]
-    num_steps: float
+    num_steps: int
     num_drafts: int
     num_accepted: int
 
@@ -81,7 +81,7 @@ def _ask(target: DraftingServer, text: str, drafts: bool, max_tokens: int) -> _A
     return _Answer(
         seconds,
         tuple(result.token_ids),
-        len(result.token_ids) / metrics.tokens_per_step,
+        metrics.last_step - metrics.first_step + 1,
         metrics.num_draft_tokens,
         metrics.num_accepted_draft_tokens,
     )

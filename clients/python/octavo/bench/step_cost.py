@@ -13,7 +13,8 @@ from octavo_api.v1.stats_pb2 import IterationStats
 _PROMPT_TOKENS = 128
 _OUTPUT_TOKENS = 512
 _WARM_UP_TOKENS = 8
-# Every token is then about as likely, so a draft is right once in a vocabulary's worth of steps.
+# Every token is then about as likely, so no guess is right. A draft model is the exception: it
+# shares the request's random draws.
 _TEMPERATURE = 100.0
 
 
