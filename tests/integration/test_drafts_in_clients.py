@@ -17,6 +17,7 @@ from octavo.bench.workloads import WORKLOADS, BenchError, Workload
 from octavo.cli.main import app
 from tests.support.http import metric
 from tests.support.programs import ONE_THREAD
+from tests.support.serving import wait_until_idle
 
 PROMPT = [5, 6, 7, 8]
 VOCAB = 320
@@ -61,7 +62,7 @@ def test_external_drafts_end_a_request_after_one_round(plain_server, greedy):
     drafts = Drafts([*greedy[:2], (greedy[2] + 1) % VOCAB])
     with trtllm.Executor.connect(plain_server.address) as executor:
         found = result(executor, external_draft_tokens_config=drafts)
-        step = executor.get_latest_iteration_stats()[-1]
+        *_, step = (step for step in executor.get_latest_iteration_stats() if step.specdec_stats)
     assert found.output_token_ids == [greedy[:3]]
     assert found.finish_reasons == [trtllm.FinishReason.LENGTH]
     metrics = found.request_perf_metrics
@@ -156,6 +157,8 @@ def test_prometheus_counts_drafts(chat_server, chat_client):
 def test_status_shows_drafts(lookahead, octavo):
     with Client(lookahead.address) as client:
         client.generate(PROMPT, **REPETITIVE)
+        # A step that was planned ahead may still be running.
+        wait_until_idle(lookahead.address)
         (worker,) = client.status().workers
     text = octavo("status")
     assert "Speculation: lookahead, up to 7 drafts a step" in text

@@ -82,7 +82,10 @@ def _decode(target: DraftingServer, drafts: bool, num_tokens: int) -> list[Itera
     target.generate(
         prompt.tolist(), drafts, max_tokens=num_tokens, ignore_eos=True, temperature=_TEMPERATURE
     )
-    steps = [s for s in client.stats(last) if (s.num_context_rows, s.num_generation_rows) == (0, 1)]
+    # A step that was planned ahead for the request before can finish after that request has.
+    steps = client.stats(last)
+    start = next((index for index, step in enumerate(steps) if step.num_context_rows), 0)
+    steps = [s for s in steps[start:] if (s.num_context_rows, s.num_generation_rows) == (0, 1)]
     if not steps:
         raise BenchError("verify needs an idle server, with --iter-stats-max-iterations above 0")
     return steps
