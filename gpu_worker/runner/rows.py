@@ -13,6 +13,8 @@ Ints = NDArray[np.int32]
 NO_ADAPTER = -1
 # A shorter span would cost its rows more in partial results than it saves them.
 _MIN_TREE_SPAN_TOKENS = 64
+# A tree's rows run side by side on the same blocks, so most of their reads hit the device's cache.
+_CACHED_READS_PER_READ = 3
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def with_drafts(sequences: SequenceRows, num_drafts: Ints, min_shared_tokens: in
         if root + count - first > 1 and end - start >= _MIN_TREE_SPAN_TOKENS
     ]
     num_saved = sum((len(rows) - 1) * (end - start) for start, end, rows in trees)
-    if spans or 0 < min_shared_tokens <= num_saved:
+    if spans or 0 < min_shared_tokens <= num_saved // _CACHED_READS_PER_READ:
         spans += trees
     return HostRows(
         known.slots[owners],

@@ -48,6 +48,9 @@ class TokenBudget(ABC):
                         # Were later ones to take the last row, it might never find two.
                         self._num_logit_rows_left = 0
                     num_tokens = min(num_tokens, num_logit_rows)
+            # Its last token waits for the next step, unless its caller's drafts can follow it.
+            if 1 < num_tokens == num_owed > self._num_left - len(options.draft_token_ids):
+                num_tokens -= 1
         return num_tokens
 
     def spend(self, sequence: Sequence, num_owed: int, num_tokens: int, is_streaming: bool) -> None:
@@ -57,6 +60,11 @@ class TokenBudget(ABC):
         if is_streaming:
             return
         self._spend_prompt(num_owed, num_tokens)
+        if options and options.draft_token_ids:
+            if num_tokens == num_owed:
+                self._num_left = max(self._num_left - len(options.draft_token_ids), 0)
+            # No top-up may end its prompt, with no room kept for the drafts.
+            num_owed -= 1
         if options and options.scores_prompt:
             self._num_scored_left -= num_tokens
             self._num_logit_rows_left -= num_tokens * options.returns_context_logits

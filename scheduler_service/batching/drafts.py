@@ -40,6 +40,7 @@ class DraftPolicy:
     """Drafts take only what a step has left, and a caller's own come first."""
 
     def __init__(self, limits: DraftLimits) -> None:
+        self.num_verified = self.num_accepted = 0  # for sequences that were still there
         self._limits = limits
         self._credit = _MAX_CREDIT  # for trials
 
@@ -72,6 +73,8 @@ class DraftPolicy:
             if not count or epoch != sequence.epoch:
                 continue
             num_accepted = max(num_new - 1, 0)
+            self.num_verified += count
+            self.num_accepted += num_accepted
             sequence.tally.num_drafts += count
             sequence.tally.num_accepted_drafts += num_accepted
             # A trial has one draft, and its success must be enough for more.

@@ -66,7 +66,7 @@ class Planner(Granter):
         self._policy = policy
         self._pacer = Pacer(limits.max_batch_tokens, limits.step_target_seconds)
         self._spans = SpanFinder(kv.tokens_per_block, limits.min_shared_tokens)
-        self._drafts = DraftPolicy(limits.drafts)
+        self.drafts = DraftPolicy(limits.drafts)
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
         self._intake = _Intake()
@@ -89,7 +89,7 @@ class Planner(Granter):
             self._pass_turn(blocked)
         if self._limits.min_shared_tokens:
             step.shared_spans = self._spans.find(step.grants)
-        for sequence, count in self._drafts.choose(step, self._limits.max_batch_tokens):
+        for sequence, count in self.drafts.choose(step, self._limits.max_batch_tokens):
             self._add_drafts(step, sequence, count)
         self.kv.cool()
         if not step.grants:
@@ -112,7 +112,7 @@ class Planner(Granter):
         self._gate.on_step_finished(step.number)
         self._pacer.observe(sum(step.grants.values()), result.busy_seconds)
         if result.num_drafts:
-            self._drafts.observe(step, result)
+            self.drafts.observe(step, result)
         news, end = [], 0
         columns = (result.epochs, result.num_computed_tokens, result.num_new_tokens)
         rows = zip(step.grants.items(), *columns, strict=True)

@@ -235,6 +235,8 @@ class Engine:
             tokens_per_block=self.info.tokens_per_block,
             kv_cache=kv_stats(self.kv, self._traffic),
             role=self.role,
+            num_draft_tokens=self._planner.drafts.num_verified,
+            num_accepted_draft_tokens=self._planner.drafts.num_accepted,
             num_held_blocks=self.kv.holds.num_blocks,
         )
         status.MergeFrom(self._counters)
@@ -340,9 +342,6 @@ class Engine:
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
             counters.num_new_tokens += sum(len(progress.token_ids) for progress in news)
-            if result.num_drafts:
-                counters.num_draft_tokens += sum(result.num_drafts)
-                counters.num_accepted_draft_tokens += result.num_accepted_drafts
             counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
             counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
             counters.num_preemptions = self._planner.num_preemptions

@@ -59,6 +59,8 @@ def make_order(
         sampling = replace(sampling, seed=request.resume.origin.seed)
     if request.request_type == pb.REQUEST_TYPE_CONTEXT_ONLY:
         max_len = len(token_ids) + 1
+    if num_drafts := len(request.speculation.drafts.token_ids):
+        max_len = min(max_len, len(token_ids) + num_drafts + 1)
     first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
     first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
     if kv_options.pin_ms or kv_options.return_block_ids:

@@ -149,7 +149,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(drafters, monkeypatch):
     """So its own KV is whole: after reading in chunks, after a rest, and in a cached prefix."""
     settings = {"draft_model": str(drafters.base), "max_batch_tokens": 32, "tokens_per_block": 4}
     engine = Engine(drafters.base, **drafters.settings("draft-model") | settings)
-    policy, drafter, reads = engine.planner._drafts, engine.runner._drafter, []
+    policy, drafter, reads = engine.planner.drafts, engine.runner._drafter, []
     choose, read = policy.choose, drafter._read
     monkeypatch.setattr(policy, "choose", lambda s, n: choose(s, n) if s.number % 7 < 4 else [])
     monkeypatch.setattr(drafter, "_read", lambda *it: (reads.extend(it[2]), read(*it)))
