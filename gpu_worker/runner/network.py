@@ -24,7 +24,7 @@ class Network:
     def __init__(
         self, spec: ModelSpec, groups: list[CacheGroup], limits: Limits, has_trees: bool
     ) -> None:
-        """Without `has_trees`, all drafts lie in chains, and attention does not look them up."""
+        """Without `has_trees`, all drafts lie in chains, which need no mask."""
         pool = groups[0].pool
         self._kernels = kernels_for(pool.device)
         self._groups = groups
@@ -50,7 +50,8 @@ class Network:
 
     def plan(self, rows: HostRows) -> tuple[StepShape, HostTiles]:
         """The least shape that holds the rows, and their attention's tiles."""
-        tiles = self.tile_planner.plan(rows.query_lens, rows.context_lens, rows.shared_spans)
+        trees = rows.slots if self._has_trees and rows.nodes.any() else None
+        tiles = self.tile_planner.plan(rows.query_lens, rows.context_lens, rows.shared_spans, trees)
         shape = StepShape(
             int(rows.query_lens.sum()),
             len(rows.slots),
@@ -72,7 +73,7 @@ class Network:
         """The pass that is in the buffer, with no adapters."""
         kernels, tiles = self._kernels, self.buffer.tiles(shape)
         rows, nodes = self.buffer.rows(shape.rows, shape.tokens), self.buffer.nodes(shape.rows)
-        branches = Branches(trees, nodes, nodes, None)
+        branches = Branches(trees, nodes, nodes)
         if self._has_trees:
             branches = kernels.trace_branches(trees, rows.slots, nodes)
         inputs = kernels.gather_inputs(tables, rows, branches, self._tokens_per_block)

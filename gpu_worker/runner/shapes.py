@@ -70,9 +70,9 @@ def _shape(
     tokens: int, rows: int, spare_tiles: int, limits: Limits, tiles: TilePlanner
 ) -> StepShape:
     prefill = tokens // tiles.queries_per_tile + spare_tiles
-    shape = decode_shape(rows, tiles)._replace(tokens=tokens, prefill=prefill)
+    shape = decode_shape(rows, tiles)._replace(tokens=tokens, prefill=prefill, merges=rows)
     if not limits.min_shared_tokens:
         return shape
     # A row may also share a span with the rest of its tree.
     shared = tiles.max_shared_partials((MAX_SHARED_SPANS_PER_ROW + 1) * rows)
-    return shape._replace(merges=rows, shared=shared)
+    return shape._replace(shared=shared)

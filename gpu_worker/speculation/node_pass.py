@@ -47,7 +47,7 @@ class NodePass:
         return self.network.bind(self._shape(num_tokens), self.tables, self.trees, edit)
 
     def _shape(self, num_tokens: int) -> StepShape:
-        return decode_shape(num_tokens, self.network.tile_planner)
+        return decode_shape(num_tokens, self.network.tile_planner)._replace(merges=num_tokens)
 
 
 def plain_rows(slots: Ints, query_lens: Ints, context_lens: Ints) -> HostRows:

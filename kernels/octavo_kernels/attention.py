@@ -5,8 +5,8 @@ tokens, and walks the context with an online softmax. Grids depend only on the c
 the tile lists, so a CUDA graph can replay any step that fits them. A second kernel packs the
 queries of rows that share keys, and a third merges each row's partial results in float32.
 
-A draft in a tree is a decode whose last keys are looked up among its ancestors. That needs no
-mask, so windows, sinks, splits and shared keys work for it as they do for any decode.
+A draft is a decode. In a tree, a tile packs several drafts, which read the known tokens together
+and then the tree's own keys, under a mask of their ancestors.
 """
 
 import math
@@ -36,8 +36,6 @@ def _positions(
     first: tl.tensor,
     end: tl.tensor,
     gap: tl.tensor,
-    root: tl.tensor,
-    branch_ptr: tl.tensor,
     IS_EDGE: tl.constexpr,
     SINKS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -49,11 +47,7 @@ def _positions(
         read = tl.minimum(read, end - 1)
     if SINKS > 0:
         read = tl.where(read < SINKS, read, read + gap)
-    is_due = first + tl.zeros_like(read) < end
-    if branch_ptr is not None:
-        nodes = tl.load(branch_ptr - read, mask=is_due & (read > root), other=0)
-        read = tl.where(read > root, root + nodes, read)
-    return read.to(tl.uint32), is_due
+    return read.to(tl.uint32), first + tl.zeros_like(read) < end
 
 
 @triton.jit
@@ -68,8 +62,7 @@ def _walk(
     start: tl.tensor,
     end: tl.tensor,
     gap: tl.tensor,
-    root: tl.tensor,
-    branch_ptr: tl.tensor,
+    back_ptrs: tl.tensor,
     scale: float,
     IS_EDGE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -85,14 +78,14 @@ def _walk(
     """Folds keys [start, end) into the softmax. Away from edges, all queries see all keys.
 
     Keys and queries are numbered as if the `gap` tokens after the sinks were not there.
-    If `branch_ptr` is given, a position p past `root` is that of node `branch_ptr[-p]`.
+    For a tree's keys, `back_ptrs[query][key]` is how far up the query's branch it is, or -1.
     """
     dims = tl.arange(0, TILE_DIM)[None, :]
-    read, is_due = _positions(start, end, gap, root, branch_ptr, IS_EDGE, SINKS, TILE_KEYS)
+    read, is_due = _positions(start, end, gap, IS_EDGE, SINKS, TILE_KEYS)
     blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
     for first in range(start, end, TILE_KEYS):
         keys = first + tl.arange(0, TILE_KEYS)
-        read, is_due = _positions(first, end, gap, root, branch_ptr, IS_EDGE, SINKS, TILE_KEYS)
+        read, is_due = _positions(first, end, gap, IS_EDGE, SINKS, TILE_KEYS)
         offsets = blocks.to(tl.int64) * BLOCK_STRIDE + read % TOKENS_PER_BLOCK * HEAD_DIM
         key_ptrs = head_ptr + offsets[:, None] + dims
         if TILE_DIM == HEAD_DIM:
@@ -102,16 +95,22 @@ def _walk(
             k = tl.load(key_ptrs, mask=dims < HEAD_DIM, other=0.0)
             v = tl.load(key_ptrs + VALUE_OFFSET, mask=dims < HEAD_DIM, other=0.0)
         # Fetched a turn ahead, or Triton would spend a stage of its pipeline on the table.
-        read, is_due = _positions(
-            first + TILE_KEYS, end, gap, root, branch_ptr, IS_EDGE, SINKS, TILE_KEYS
-        )
+        read, is_due = _positions(first + TILE_KEYS, end, gap, IS_EDGE, SINKS, TILE_KEYS)
         blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if SOFT_CAP > 0:
             unscaled_cap = SOFT_CAP / _LN_2 / scale
             scores = tanh(scores * (1 / unscaled_cap)) * unscaled_cap
-        if IS_EDGE:
+        if back_ptrs is not None:
+            backs = tl.load(back_ptrs[:, None] + keys[None, :], mask=keys[None, :] < end, other=-1)
+            is_seen = backs >= 0
+            if WINDOW > 0:
+                is_seen &= (backs < WINDOW) | (query_positions[:, None] + gap - backs < SINKS)
+            scores = tl.where(is_seen, scores, float("-inf"))
+            # Another branch may have overflowed, and a weight of 0 would not hide that.
+            v = tl.where(tl.abs(v) < float("inf"), v, 0.0).to(v.dtype)
+        elif IS_EDGE:
             is_seen = keys[None, :] <= tl.minimum(query_positions, end - 1)[:, None]
             if WINDOW > 0:
                 is_near = keys[None, :] > query_positions[:, None] - WINDOW
@@ -141,8 +140,9 @@ def _attention_kernel(
     query_starts_ptr: tl.tensor,
     context_lens_ptr: tl.tensor,
     block_ids_ptr: tl.tensor,
-    depths_ptr: tl.tensor,  # these two for decode only, if there may be trees
-    ancestors_ptr: tl.tensor,
+    nodes_ptr: tl.tensor,  # these three for decode only, if there may be trees
+    depths_ptr: tl.tensor,
+    backs_ptr: tl.tensor,
     scale: float,  # includes log2(e)
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
@@ -175,6 +175,9 @@ def _attention_kernel(
     query_len = tl.load(query_starts_ptr + row + 1) - query_start
     first_position = tl.load(context_lens_ptr + row) - query_len + first_query
     num_queries = tl.minimum(query_len - first_query, TILE_QUERIES)
+    if backs_ptr is not None:
+        num_queries = tl.load(entry_ptr + 5)
+        first_position -= tl.load(depths_ptr + row)
 
     lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
     is_live = lanes // GROUP < num_queries
@@ -186,6 +189,10 @@ def _attention_kernel(
     positions = first_position + lanes // GROUP
 
     start, end, gap = 0, first_position + num_queries, 0
+    if backs_ptr is not None:
+        rows = row + tl.minimum(lanes // GROUP, num_queries - 1)
+        positions = first_position + tl.load(depths_ptr + rows)
+        end = first_position + 1 + tl.max(tl.load(nodes_ptr + rows))
     if SINKS > 0:
         gap = tl.maximum(first_position - WINDOW + 1 - SINKS, 0)
         positions -= gap
@@ -209,23 +216,22 @@ def _attention_kernel(
     if WINDOW == 0 and partial_out_ptr is None:
         start = (first_position + 1) // TILE_KEYS * TILE_KEYS
         acc, total, peak = _walk(
-            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, gap, 0, None, scale,
+            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, gap, None, scale,
             False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
             HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
     trunk_end = end
-    if ancestors_ptr is not None:
-        root = first_position - tl.load(depths_ptr + row)
-        trunk_end = tl.maximum(tl.minimum(end, root + 1 - gap), start)
+    if backs_ptr is not None:
+        trunk_end = tl.maximum(tl.minimum(end, first_position + 1 - gap), start)
     acc, total, peak = _walk(
-        acc, total, peak, q, positions, head_ptr, table_ptr, start, trunk_end, gap, 0, None, scale,
+        acc, total, peak, q, positions, head_ptr, table_ptr, start, trunk_end, gap, None, scale,
         True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
         HEAD_DIM, TILE_DIM, TILE_KEYS,
     )  # fmt: skip
-    if ancestors_ptr is not None:
+    if backs_ptr is not None:
         acc, total, peak = _walk(
-            acc, total, peak, q, positions, head_ptr, table_ptr, trunk_end, end, gap, root,
-            ancestors_ptr + row * _NODES + first_position, scale, True, WINDOW, SINKS, SOFT_CAP,
+            acc, total, peak, q, positions, head_ptr, table_ptr, trunk_end, end, gap,
+            backs_ptr + rows * _NODES + gap - first_position, scale, True, WINDOW, SINKS, SOFT_CAP,
             BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
 
@@ -236,6 +242,8 @@ def _attention_kernel(
     if partial_out_ptr is not None:
         if first_partial >= 0:
             partials = (first_partial + split) * HEADS + heads
+            if backs_ptr is not None:
+                partials += lanes // GROUP * tl.load(entry_ptr + 6) * HEADS
             tl.store(partial_out_ptr + partials[:, None] * HEAD_DIM + dims, out, mask=inside)
             tl.store(partial_lse_ptr + partials, lse, mask=is_live)
             return
@@ -297,7 +305,7 @@ def _shared_kernel(
         for IS_EDGE in tl.static_range(2):
             acc, total, peak = _walk(
                 acc, total, peak, q, positions, head_ptr, block_ids_ptr + slot * TABLE_STRIDE,
-                edge if IS_EDGE else start, end if IS_EDGE else edge, 0, 0, None, scale, IS_EDGE,
+                edge if IS_EDGE else start, end if IS_EDGE else edge, 0, None, scale, IS_EDGE,
                 0, 0, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM,
                 TILE_DIM, TILE_KEYS,
             )  # fmt: skip
@@ -367,7 +375,12 @@ def _attend(
     prefill, decode = tile_shapes(num_heads // num_kv_heads, head_dim, cache.dtype, cache.device)
     tiles = batch.tiles
     out = queries.new_empty(queries.shape)
-    num_partials = len(tiles.decode) + (tiles.shared.max_partials if tiles.shared else 0)
+    branches: tuple[Tensor | None, ...] = (None,) * 3
+    num_partials = len(tiles.decode)
+    if batch.branches and batch.branches.backs is not None:
+        branches = (batch.branches.nodes, batch.branches.depths, batch.branches.backs)
+        num_partials *= decode.query_rows // (num_heads // num_kv_heads)
+    num_partials += tiles.shared.max_partials if tiles.shared else 0
     partial_lse = queries.new_empty(num_partials, num_heads, dtype=torch.float32)
     partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
     strides = (queries.stride(0), batch.block_ids.stride(0), cache.stride(0))
@@ -396,11 +409,8 @@ def _attend(
             num_stages=prefill.num_stages,
             **early_launch(cache.device),
         )
-    branches: tuple[Tensor | None, ...] = (None, None)
-    if batch.branches and batch.branches.ancestors is not None:
-        branches = (batch.branches.depths, batch.branches.ancestors)
     for entries, shape, partials, trees in (
-        (tiles.prefill, prefill, (None, None), (None, None)),
+        (tiles.prefill, prefill, (None, None), (None,) * 3),
         (tiles.decode, decode, (partial_out, partial_lse), branches),
     ):
         if not len(entries):

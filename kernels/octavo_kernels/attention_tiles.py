@@ -80,8 +80,9 @@ class TilePlanner:
         device: torch.device,
     ) -> None:
         heads_per_kv_head = num_heads // num_kv_heads
-        prefill, _ = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
+        prefill, decode = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
         self.queries_per_tile = prefill.query_rows // heads_per_kv_head
+        self._rows_per_tile = decode.query_rows // heads_per_kv_head
         self._keys_per_tile = prefill.keys
         num_sms = count_sms(device)
         # A step has at most this many decode tiles beyond one for each row.
@@ -94,34 +95,55 @@ class TilePlanner:
         return num_members + self._shared_wave * self.queries_per_tile
 
     def plan(
-        self, query_lens: Ints, context_lens: Ints, spans: Sequence[SharedSpan] = ()
+        self,
+        query_lens: Ints,
+        context_lens: Ints,
+        spans: Sequence[SharedSpan] = (),
+        trees: Ints | None = None,
     ) -> HostTiles:
+        """`trees` is for a batch with branches: equal for the rows of a tree, which lie together."""
         first_keys, num_partials = np.zeros((2, len(query_lens)), np.int32)
         span_cuts = self._cut_spans(spans)
         for span, cuts in zip(spans, span_cuts, strict=True):
             first_keys[span.rows] = span.end
             num_partials[span.rows] += len(cuts)
+        lengths, sizes = context_lens - first_keys, np.ones_like(query_lens)
+        if trees is not None:
+            sizes, lengths = self._pack(trees, query_lens, lengths)
         # The longest work goes first, so that the short fills the gaps at the end.
-        rows = np.argsort(first_keys - context_lens, kind="stable")
+        rows = np.argsort(-lengths, kind="stable")
         is_decode = query_lens[rows] == 1
         prefill = self._by_query(rows[~is_decode], query_lens, context_lens)
 
         rows = rows[is_decode]
-        lengths = (context_lens - first_keys)[rows]
-        split_tokens = max(-(-int(lengths.sum()) // self.max_splits), _MIN_SPLIT_TOKENS)
-        counts = -(-lengths // split_tokens)
+        lengths, sizes = lengths[rows], sizes[rows]
+        work = int(lengths[sizes > 0].sum())
+        counts = -(-lengths // max(-(-work // self.max_splits), _MIN_SPLIT_TOKENS))
         # A row's partials lie together: those of its own keys, and then those of its spans.
         totals = counts + num_partials[rows]
         is_merged = totals > 1
         firsts = np.where(is_merged, (totals * is_merged).cumsum() - totals, PADDING)
-        tile_rows, splits = _expand(rows, counts)
-        decode = _entries(
-            tile_rows, first_keys[tile_rows], splits, counts.repeat(counts), firsts.repeat(counts)
-        )
+        by_row = _entries(rows, first_keys[rows], counts, counts, firsts, sizes, totals)
+        numbers, splits = _expand(np.arange(len(rows)), counts * (sizes > 0))
+        decode = by_row[numbers]
+        decode[:, 2] = splits
         merges = _entries(rows, firsts, counts, totals)[is_merged]
         next_partials = np.zeros(len(query_lens), np.int32)
         next_partials[rows] = firsts + counts
         return HostTiles(prefill, decode, merges, *self._by_span(spans, span_cuts, next_partials))
+
+    def _pack(self, trees: Ints, query_lens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """How many rows each row's tiles take, which may be 0, and its pack's longest length.
+
+        With equal lengths, a pack's rows stay together in a stable sort.
+        """
+        numbers, is_alone = np.arange(len(trees)), query_lens > 1
+        is_first = is_alone | np.roll(is_alone, 1) | (np.diff(trees, prepend=-1) != 0)
+        places = numbers - np.maximum.accumulate(numbers * is_first)
+        firsts = np.flatnonzero(places % self._rows_per_tile == 0)
+        sizes = np.zeros_like(lengths)
+        sizes[firsts] = np.diff(firsts, append=len(trees))
+        return sizes, np.maximum.reduceat(lengths, firsts).repeat(sizes[firsts])
 
     def _by_query(self, rows: _Index, query_lens: Ints, context_lens: Ints) -> Ints:
         counts = -(-query_lens[rows] // self.queries_per_tile)
@@ -153,7 +175,7 @@ class TilePlanner:
                 for member in range(first, last, size)
             )
         tiles.sort(key=lambda tile: tile[2] - tile[3])
-        return np.array(tiles, np.int32).reshape(-1, TILE_WORDS), np.concatenate(members)
+        return _entries(*np.array(tiles, np.int32).reshape(-1, 5).T), np.concatenate(members)
 
 
 def _expand(rows: _Index, counts: Ints) -> tuple[_Index, _Index]:

@@ -35,3 +35,17 @@ def await_in_first_program() -> None:
     """For a kernel whose programs may all find no work. The rest leave their places at once."""
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
         await_inputs()
+
+
+@triton.jit
+def launch_dependents_if(condition: tl.tensor) -> None:
+    """For a loop, which a branch would keep Triton from pipelining."""
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents;}",
+            "=r,r",
+            [condition.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

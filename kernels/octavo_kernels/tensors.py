@@ -11,7 +11,7 @@ from typing import Protocol
 from torch import Tensor
 
 PADDING = -1
-TILE_WORDS = 5
+TILE_WORDS = 7
 # In a tree of drafts, with its root.
 MAX_NODES = 128
 
@@ -64,9 +64,10 @@ class Branches:
     trees: TreeTables
     nodes: Tensor  # [rows] 0 for a row of known tokens, or PADDING
     depths: Tensor  # [rows]
-    # [rows, MAX_NODES] a row's node, that node's parent, and so on to below the root. None if
-    # every tree is a chain.
-    ancestors: Tensor | None
+    # Both [rows, MAX_NODES], or None if every tree is a chain. The first has a row's node, that
+    # node's parent, and so on to below the root. The second has each node's place there, or -1.
+    ancestors: Tensor | None = None
+    backs: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,9 @@ class AttentionTiles:
     """Work lists made by `TilePlanner`, [n, TILE_WORDS]. A row of PADDING is passed over."""
 
     prefill: Tensor  # row, first query
-    # Row, its first key that is not shared, split, number of splits, and the partial for
-    # split 0, or PADDING if this tile is the row's only one.
+    # Row; its first key that is not shared; split; number of splits; the partial for split 0, or
+    # PADDING if this tile is the row's only one; how many rows of one tree the tile takes from
+    # that one on; and how many partials each of them has.
     decode: Tensor
     merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
     shared: SharedTiles | None

@@ -15,7 +15,7 @@ from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_kernels.hardware import THIN_TOKEN_COUNTS, count_sms
-from octavo_kernels.overlap import early_launch
+from octavo_kernels.overlap import early_launch, launch_dependents_if
 
 
 class _Tile(NamedTuple):
@@ -27,6 +27,8 @@ class _Tile(NamedTuple):
 # Beyond that they are halved, so that one program streams while another starts or ends.
 _NARROW, _MEDIUM, _WIDE = _Tile(32, 512), _Tile(64, 256), _Tile(64, 128)
 _NUM_STAGES = 4
+# Later kernels may start once a program has about asked for its last tiles.
+_LEAD_TILES = tl.constexpr(_NUM_STAGES + 2)
 _MIN_SHARE_OF_SMS = 0.75
 
 
@@ -51,8 +53,7 @@ def _thin_matmul_kernel(
     for first in range(0, num_inputs, TILE_INPUTS):
         weight = weight_tiles.load([first_output, first])
         y = tl.dot(weight, x_tiles.load([0, first]).T, y)
-    if cuda_capability_geq(9):
-        cuda.gdc_launch_dependents()
+        launch_dependents_if(num_inputs - first <= _LEAD_TILES * TILE_INPUTS)
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
     tokens = tl.arange(0, TOKENS)[None, :]
     if bias_ptr is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo_kernels.tensors import MAX_NODES, Branches, SequenceTables, StepRows, TreeTables
 
 _NODES = tl.constexpr(MAX_NODES)
-_ROWS_PER_PROGRAM = 32
+_ROWS_PER_PROGRAM = 8
 _VECTORS_PER_PROGRAM = 32
 
 
@@ -19,6 +19,7 @@ def _trace_kernel(
     nodes_ptr: tl.tensor,
     depths_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
+    backs_ptr: tl.tensor,
     num_rows: int,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -26,9 +27,13 @@ def _trace_kernel(
     slots = tl.load(slots_ptr + rows, mask=rows < num_rows, other=0)
     nodes = tl.load(nodes_ptr + rows, mask=rows < num_rows, other=0)
     depths = tl.zeros_like(nodes)
+    back_ptrs = backs_ptr + rows * _NODES
+    tl.store(back_ptrs[:, None] + tl.arange(0, _NODES)[None, :], -1, mask=rows[:, None] < num_rows)
+    tl.debug_barrier()
     while tl.max(nodes) > 0:
         is_draft = nodes > 0
         tl.store(ancestors_ptr + rows * _NODES + depths, nodes, mask=is_draft)
+        tl.store(back_ptrs + nodes, depths, mask=is_draft)
         parents = tl.load(parents_ptr + slots * _NODES + nodes, mask=is_draft, other=0)
         # So the loop ends, whatever a drafter has written.
         nodes = tl.minimum(parents, nodes - 1)
@@ -38,11 +43,11 @@ def _trace_kernel(
 
 def trace_branches(trees: TreeTables, slots: Tensor, nodes: Tensor) -> Branches:
     num_rows = len(slots)
-    depths, ancestors = slots.new_empty(num_rows), slots.new_empty(num_rows, MAX_NODES)
+    traced = slots.new_empty(num_rows), *slots.new_empty(2, num_rows, MAX_NODES)
     _trace_kernel[(-(-num_rows // _ROWS_PER_PROGRAM),)](
-        trees.parents, slots, nodes, depths, ancestors, num_rows, _ROWS_PER_PROGRAM, num_warps=1
+        trees.parents, slots, nodes, *traced, num_rows, _ROWS_PER_PROGRAM, num_warps=1
     )
-    return Branches(trees, nodes, depths, ancestors)
+    return Branches(trees, nodes, *traced)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ def test_a_padded_step_reads_and_advances_only_its_own_sequences(kernels, refere
         token_rows=ints([0] + [1] * 140 + [2] * 5 + [PADDING] * 4),
     )
     nodes = rows.slots.clamp(max=0)
-    branches = Branches(TreeTables(*nodes.new_zeros(3, 4, MAX_NODES)), nodes, nodes, None)
+    branches = Branches(TreeTables(*nodes.new_zeros(3, 4, MAX_NODES)), nodes, nodes)
     inputs, expected = (it.gather_inputs(tables, rows, branches, 16) for it in (kernels, reference))
     torch.testing.assert_close(vars(inputs), vars(expected))
     assert inputs.positions.tolist() == [72, *range(16, 156), *range(8, 13), 0, 0, 0, 0]

@@ -4,6 +4,7 @@ import random
 from copy import deepcopy
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -99,13 +100,17 @@ def test_a_draft_attends_to_the_known_tokens_and_its_own_branch(
     cache = torch.full((200, 2, 1, 16, 16), torch.nan, dtype=dtype, device=device)
     spans = [(0, 144, range(len(paths)))] if is_shared else ()
     rows = [(1, known + len(paths))] * len(paths)
-    batch = paged_batch(rows, 2, cache, window, spans=spans, sinks=sinks)
+    batch = paged_batch(
+        rows, 2, cache, window, spans=spans, sinks=sinks, trees=np.zeros(len(rows), np.int32)
+    )
     batch.slots[:] = int(batch.slots[0])
     batch = replace(batch, context_lens=ints([known + len(path) for path in paths]))
     places = torch.arange(known - 1 + len(paths), device=device)
     index = (batch.block_ids[batch.slots[0], places // 16], ..., places % 16, slice(None))
     cache[index] = written = torch.randn(len(places), 2, 1, 16).to(cache)
     seen = [[*range(known), *(known - 1 + node for node in path)] for path in paths]
+    # The last node has overflowed, and no other has it for an ancestor.
+    cache[index[0][-1], ..., index[2][-1], :] = torch.nan
     queries = torch.randn(len(paths), 2, 16).to(cache)
     contexts = [written[own].permute(1, 2, 0, 3) for own in seen]
     expected, _ = by_formula(batch, queries, contexts, 0.25, 0)
@@ -113,7 +118,7 @@ def test_a_draft_attends_to_the_known_tokens_and_its_own_branch(
         trees = make_trees(ints, len(paths), parents)
         branches = each.trace_branches(trees, batch.slots, ints(range(len(paths))))
         out = each.bind_attention(replace(batch, branches=branches))(queries, cache, 0.25)
-        torch.testing.assert_close(out.double(), expected, atol=TOLERANCE[dtype], rtol=0)
+        torch.testing.assert_close(out[:-1].double(), expected[:-1], atol=TOLERANCE[dtype], rtol=0)
 
 
 def test_lookup_continues_the_longest_match_and_then_the_latest(kernels, reference, ints):

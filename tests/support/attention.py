@@ -8,7 +8,16 @@ from octavo_kernels.tensors import PADDING, TILE_WORDS, AttentionBatch, Attentio
 
 
 def paged_batch(
-    rows, heads, cache, window=0, first_block=0, slack=0, spans=(), sinks=0, planned_kv_heads=None
+    rows,
+    heads,
+    cache,
+    window=0,
+    first_block=0,
+    slack=0,
+    spans=(),
+    sinks=0,
+    planned_kv_heads=None,
+    trees=None,
 ):
     """Gives each (queries, context) row scattered blocks from `first_block` up.
 
@@ -28,7 +37,7 @@ def paged_batch(
         columns = slice(start // tokens_per_block, end // tokens_per_block)
         table[slots[members], columns] = table[slots[members[0]], columns].clone()
     planner = TilePlanner(heads, planned_kv_heads or kv_heads, head_dim, cache.dtype, cache.device)
-    tiles = planner.plan(query_lens, context_lens + slack, spans)
+    tiles = planner.plan(query_lens, context_lens + slack, spans, trees)
 
     def on_device(values):
         return torch.as_tensor(values, dtype=torch.int32, device=cache.device).contiguous()

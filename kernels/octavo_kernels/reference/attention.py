@@ -76,7 +76,7 @@ class _BoundAttention:
         batch, shared = self._batch, self._batch.tiles.shared
         if not shared or batch.window_tokens:
             return
-        for first, count, start, end, _ in shared.tiles[: int(shared.num_tiles)].tolist():
+        for first, count, start, end, *_ in shared.tiles[: int(shared.num_tiles)].tolist():
             rows = shared.members[first : first + count, 0]
             self._first_keys[rows] = self._first_keys[rows].clamp(min=end)
             positions = torch.arange(start, end, device=cache.device)[None]

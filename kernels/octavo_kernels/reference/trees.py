@@ -8,14 +8,15 @@ from octavo_kernels.tensors import MAX_NODES, Branches, SequenceTables, StepRows
 
 def trace_branches(trees: TreeTables, slots: Tensor, nodes: Tensor) -> Branches:
     depths, ancestors = torch.zeros_like(nodes), nodes.new_zeros(len(nodes), MAX_NODES)
-    above = nodes.clamp(min=0)
+    above, backs = nodes.clamp(min=0), torch.full_like(ancestors, -1)
     for back in range(MAX_NODES):
         if not (is_draft := above > 0).any():
             break
         ancestors[:, back] = above
+        backs[is_draft, above[is_draft]] = back
         depths += is_draft
         above = trees.parents[slots, above] * is_draft
-    return Branches(trees, nodes, depths, ancestors)
+    return Branches(trees, nodes, depths, ancestors, backs)
 
 
 def accept_drafts(
