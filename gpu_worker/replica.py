@@ -19,7 +19,9 @@ from gpu_worker.kv.stored_blocks import StoredBlocks
 from gpu_worker.kv.tiers import TierPlan
 from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
-from gpu_worker.loading.weights import Checkpoint, RandomWeights
+from gpu_worker.loading.open_weights import WeightPlan
+from gpu_worker.loading.streaming import WeightStream
+from gpu_worker.loading.weights import Weights
 from gpu_worker.lora.caches import AdapterCaches
 from gpu_worker.lora.descriptions import start_describing
 from gpu_worker.lora.targets import Targets
@@ -82,6 +84,7 @@ def start_replica(
     files = ModelFiles(model_name, settings.revision)
     config = Config(files.read_json("config.json"))
     spec, info = _read_model(model_name, settings, files, config, device)
+    plan = WeightPlan.of(config, settings)
     dtype: torch.dtype = getattr(torch, info.dtype)
     tokenizer_paths = files.tokenizer_paths()
     grammars = Grammars(tokenizer_paths, spec.vocab_size)
@@ -94,7 +97,7 @@ def start_replica(
     what = f"{model_name} ({info.architecture})"
     logger.info("loading %s on %s in %s", what, info.device_name, info.dtype)
     try:
-        model, weights_digest = _load(spec, paths, dtype, device)
+        model, weights_digest = _load(spec, plan.open(paths, device, dtype), paths, settings)
         targets = Targets(model, len(spec.layer_windows))
         modules = start_describing(targets) if settings.adapters else []
         method = load_method(settings, spec, model, tokenizer_paths)
@@ -110,7 +113,13 @@ def start_replica(
     logger.info("ready after %.1f s", time.monotonic() - started)
 
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
-    info.model_digest = hashlib.sha256(weights_digest + config_bytes + method.digest).digest()
+    kv_dtype = "" if settings.kv_dtype == "auto" else settings.kv_dtype
+    info.model_config.quantization, info.model_config.kv_dtype = plan.quantization, kv_dtype
+    # All that a block's contents depend on, beyond what the root hash adds.
+    rounding = (plan.quantization + kv_dtype).encode()
+    info.model_digest = hashlib.sha256(
+        weights_digest + config_bytes + method.digest + rounding
+    ).digest()
     info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
     info.logits_processors.extend(processors.names)
     info.has_connector = stored_blocks is not None
@@ -216,16 +225,17 @@ def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
 
 
 def _load(
-    spec: ModelSpec, paths: list[Path] | None, dtype: torch.dtype, device: torch.device
+    spec: ModelSpec, weights: Weights, paths: list[Path] | None, settings: WorkerSettings
 ) -> tuple[Model, bytes]:
+    stream = WeightStream(weights, settings.gpu_weights_percent)
+    with ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(content_digest, paths or [])
+        model = spec.load(weights)
+    stream.start()
     if paths is None:
         # Each kind of device has its own generator.
-        return spec.load(RandomWeights(device, dtype)), f"random on {device.type}".encode()
-    checkpoint = Checkpoint(paths, device, dtype)
-    with ThreadPoolExecutor(1) as pool:
-        digest = pool.submit(content_digest, paths)
-        model = spec.load(checkpoint)
-    if unused := checkpoint.unused():
+        return model, f"random on {weights.device.type}".encode()
+    if unused := weights.unused():
         logger.warning(
             "warning: config.json has no use for %d of the checkpoint's tensors, "
             "so answers may be wrong: %s",

@@ -1,18 +1,38 @@
 """Where a model's tensors come from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gpu_worker.layers.matrix import DenseMatrix, Matrix
 from octavo_api.process import StartupError
 
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 # Old checkpoints store these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+
+
+ALL = slice(None)
+
+
+class MatrixPart(NamedTuple):
+    module: str  # its name in transformers
+    num_outputs: int  # of the whole module
+    rows: slice = ALL  # the outputs that are wanted
+
+
+class MatrixSource(NamedTuple):
+    """Some modules that share an input, to be read as one matrix with their rows in order."""
+
+    parts: tuple[MatrixPart, ...]
+    num_inputs: int  # of the whole modules
+    columns: slice = ALL  # the inputs that are wanted
+    is_transposed: bool = False  # whether an unquantised one is stored as [inputs, outputs]
 
 
 class Weights(ABC):
@@ -21,6 +41,8 @@ class Weights(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        # Quantisation replaces this, and streaming wraps it. The head does not come this way.
+        self.read_matrix: Callable[[MatrixSource], Matrix] = self._read_plain
         self._twins: dict[str, str] = {}
 
     def tie(self, name: str, twin: str) -> None:
@@ -32,7 +54,28 @@ class Weights(ABC):
         """Whether a tensor that a model can do without is stored."""
 
     @abstractmethod
-    def read(self, name: str, *shape: int) -> Tensor: ...
+    def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
+        """`shape` is the whole tensor's. With `index`, only that part is read."""
+
+    def unused(self) -> list[str]:
+        return []
+
+    def read_dense(self, source: MatrixSource) -> Tensor:
+        """[outputs, inputs], from unquantised tensors."""
+        order, num_inputs = -1 if source.is_transposed else 1, source.num_inputs
+        parts = [
+            self.read(
+                f"{module}.weight",
+                *(num_outputs, num_inputs)[::order],
+                index=(rows, source.columns)[::order],
+            )
+            for module, num_outputs, rows in source.parts
+        ]
+        parts = [part.T if source.is_transposed else part for part in parts]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _read_plain(self, source: MatrixSource) -> Matrix:
+        return DenseMatrix.of(self.read_dense(source))
 
 
 class Checkpoint(Weights):
@@ -57,7 +100,7 @@ class Checkpoint(Weights):
     def unused(self) -> list[str]:
         return sorted(key for key in self._files.keys() - self._used if not key.endswith(_DERIVED))
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
         bare = name.removeprefix("transformer.").removeprefix("model.")
         key = next(filter(self.has, (name, bare, self._twins.get(name, name))), None)
@@ -72,7 +115,8 @@ class Checkpoint(Weights):
                 f"tensor {name} has shape {stored.get_shape()}, "
                 f"and config.json calls for {list(shape)}"
             )
-        tensor: Tensor = self._files[key].get_tensor(key)
+        is_whole = all(part == ALL for part in index)
+        tensor: Tensor = self._files[key].get_tensor(key) if is_whole else stored[index]
         # On the CPU the tensor maps the file, which may be overwritten while we serve.
         return tensor.to(self.dtype, copy=self.device.type == "cpu")
 
@@ -87,7 +131,8 @@ class RandomWeights(Weights):
     def has(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         is_norm_scale = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
-        return tensor.normal_(float(is_norm_scale), 0.02, generator=self._generator)
+        tensor.normal_(float(is_norm_scale), 0.02, generator=self._generator)
+        return tensor if all(part == ALL for part in index) else tensor[index].clone()

@@ -29,6 +29,5 @@ def read_spec(config: Config) -> tuple[str, ModelSpec]:
     architecture, read = _FAMILIES[config.require("model_type", *_FAMILIES)]
     if declared and architecture not in declared:
         config.refuse("architectures", f"its model_type calls for {architecture}")
-    config.require("quantization_config", None)
     config.require("is_causal", True)
     return architecture, read(config)

@@ -110,9 +110,7 @@ class Method:
 
 def weight_bytes(model: Model) -> int:
     """Those that a step reads."""
-    element_bytes = model.embedding.weight.element_size()
-    layers = (*model.linears(), model.head)
-    return element_bytes * sum(it.num_inputs * sum(it.widths.values()) for it in layers)
+    return sum(layer.stored.num_bytes for layer in (*model.linears(), model.head))
 
 
 def last_slots(rig: Rig, rows: StepRows, nodes: Tensor, outcome: Tensor) -> Tensor:

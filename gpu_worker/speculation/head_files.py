@@ -62,10 +62,10 @@ class _Pickled(Weights):
     def unused(self) -> list[str]:
         return sorted(self._tensors)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         tensor = self._tensors.get(name, self._tensors.get(name.removeprefix("model.")))
         if tensor is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
         if tensor.shape != shape:
             raise StartupError(f"tensor {name} has shape {list(tensor.shape)}, not {list(shape)}")
-        return tensor.detach().to(self.device, self.dtype)
+        return tensor.detach()[index].to(self.device, self.dtype)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
-from gpu_worker.loading.weights import Checkpoint, RandomWeights, Weights
+from gpu_worker.loading.open_weights import WeightPlan
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.registry import read_spec
 from gpu_worker.runner.groups import DraftKv
@@ -105,11 +105,13 @@ def _draft_model(
 ) -> Method:
     assert settings.draft_model
     files, like = ModelFiles(settings.draft_model, None), model.embedding.weight
-    _, spec = read_spec(Config(files.read_json("config.json")))
+    config = Config(files.read_json("config.json"))
+    # It may be a quantised checkpoint, but --quantization is for the served model.
+    plan = WeightPlan.of(config, dataclasses.replace(settings, quantization=None))
+    _, spec = read_spec(config)
     _check_vocabulary(tokenizer_paths, files.tokenizer_paths())
-    weights: Weights = RandomWeights(like.device, like.dtype)
-    if not settings.random_weights:
-        weights = Checkpoint(files.weight_paths(), like.device, like.dtype)
+    paths = None if settings.random_weights else files.weight_paths()
+    weights = plan.open(paths, like.device, like.dtype)
     return draft_model_method(info, spec, spec.load(weights), model)
 
 

@@ -101,7 +101,7 @@ class TilePlanner:
         spans: Sequence[SharedSpan] = (),
         trees: Ints | None = None,
     ) -> HostTiles:
-        """`trees` is for a batch with branches: equal for the rows of a tree, which lie together."""
+        """`trees` is for a batch with branches: equal for a tree's rows, which lie together."""
         first_keys, num_partials = np.zeros((2, len(query_lens)), np.int32)
         span_cuts = self._cut_spans(spans)
         for span, cuts in zip(spans, span_cuts, strict=True):

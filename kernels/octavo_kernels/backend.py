@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -68,6 +69,7 @@ def kernels_for(device: torch.device) -> Kernels:
     return torch_kernels()
 
 
+@cache
 def torch_kernels() -> Kernels:
     return Kernels(
         sequences.gather_inputs,
@@ -90,6 +92,7 @@ def torch_kernels() -> Kernels:
     )
 
 
+@cache
 def triton_kernels() -> Kernels:
     # Triton 3.9 warns that its default, which the kernels were tuned with, will change.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")

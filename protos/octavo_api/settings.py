@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from octavo_api.access_settings import KeySettings, MutualTlsSettings, ServiceAccessSettings
+from octavo_api.fitting_settings import FittingSettings
 from octavo_api.fleet_settings import (
     DEFAULT_WORKER_PORT,
     FleetSettings,
@@ -189,7 +190,7 @@ class KvPoolSettings:
 
 
 @dataclass(frozen=True)
-class WorkerSettings(SpeculationSettings, AdapterSettings, KvPoolSettings):
+class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPoolSettings):
     revision: str | None = setting(None, "Branch, tag or commit of a model on the hub.")
     device: str = setting(
         "auto", "auto, cpu, cuda or cuda:N.", pattern=r"auto|cpu|cuda|cuda:[0-9]+"

@@ -437,6 +437,8 @@ class ModelConfig(_message.Message):
     HEAD_SIZE_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_DTYPE_FIELD_NUMBER: _builtins.int
     vocab_size_padded: _builtins.int
     """Rows of the embedding, and the width of a row of logits."""
     num_attention_layers: _builtins.int
@@ -451,6 +453,12 @@ class ModelConfig(_message.Message):
     """The width of an embedding."""
     max_positions: _builtins.int
     """Position ids are below this."""
+    quantization: _builtins.str
+    """Empty, or TensorRT-LLM's name for how the layers compute: "FP8", "FP8_ROWWISE", "W8A16",
+    "W4A16", "W4A16_AWQ", "W4A16_GPTQ", or one that starts with "W8A8_SQ_".
+    """
+    kv_dtype: _builtins.str
+    """Empty if the KV cache has the model's dtype, or else "fp8" or "int8"."""
     def __init__(
         self,
         *,
@@ -461,10 +469,12 @@ class ModelConfig(_message.Message):
         head_size: _builtins.int = ...,
         hidden_size: _builtins.int = ...,
         max_positions: _builtins.int = ...,
+        quantization: _builtins.str = ...,
+        kv_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "hidden_size", b"hidden_size", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "hidden_size", b"hidden_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

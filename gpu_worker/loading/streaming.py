@@ -1,0 +1,133 @@
+"""Keeps a share of the layers' weights in host memory, and fetches each just before its use."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gpu_worker.layers.matrix import Matrix
+from gpu_worker.loading.weights import MatrixSource, Weights
+from gpu_worker.lora.host_pages import HostPages
+from octavo_api.process import StartupError
+
+# One is being read while the next is being filled.
+_NUM_BUFFERS = 2
+_ALIGNMENT_BYTES = 256
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class _Streamed(Matrix):
+    stream: "WeightStream"
+    number: int
+
+    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        return self.stream.product(self.number, x, bias, out)
+
+    def dense(self) -> Tensor:
+        return self.stream.borrow(self.number).dense()
+
+    @property
+    def num_bytes(self) -> int:
+        return self.stream.num_bytes(self.number)
+
+
+@dataclass(frozen=True)
+class _Parked:
+    shapes: Matrix  # its tensors hold no values
+    data: Tensor  # those tensors' bytes, each aligned
+
+    def within(self, data: Tensor) -> Matrix:
+        views, start = {}, 0
+        for name, like in self.shapes.tensors().items():
+            views[name] = data[start : start + like.nbytes].view(like.dtype).view(like.shape)
+            start += _aligned(like.nbytes)
+        return replace(self.shapes, **views)  # type: ignore[arg-type]
+
+
+class WeightStream:
+    """A model must read its matrices in the order in which its forward pass uses them.
+
+    The streamed ones are spread evenly among the rest, whose products then hide some copying.
+    Every copy starts and ends within one pass, so a CUDA graph can hold them all.
+    """
+
+    def __init__(self, weights: Weights, resident_share: float) -> None:
+        self._device = weights.device
+        self._resident_share = resident_share
+        self._parked: list[_Parked] = []
+        self._num_bytes = self._num_parked_bytes = 0
+        self._buffers: list[Tensor] = []
+        self._views: list[Matrix] = []
+        self._copier: torch.cuda.Stream | None = None
+        self._fetched = -1  # the matrix whose copy has been started for its turn
+        if resident_share < 1:
+            weights.read_matrix = partial(self._read, weights.read_matrix)
+
+    def start(self) -> None:
+        """Once the model has loaded."""
+        if not self._parked:
+            return
+        size = max(len(parked.data) for parked in self._parked)
+        self._buffers = [*torch.empty(_NUM_BUFFERS, size, dtype=torch.uint8, device=self._device)]
+        self._views = [it.within(self._buffer(n)) for n, it in enumerate(self._parked)]
+        self._copier = torch.cuda.Stream() if self._device.type == "cuda" else None
+        gib = (self._num_parked_bytes / 2**30, self._num_bytes / 2**30)
+        logger.info("streaming %.2f GiB of the layers' %.2f GiB from the host", *gib)
+
+    def product(self, number: int, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        if self._fetched != number:
+            self._fetch(number)
+        if self._copier:
+            torch.cuda.current_stream().wait_stream(self._copier)
+        self._fetched = -1
+        if number + 1 < len(self._parked):
+            self._fetch(number + 1)
+        return self._views[number].product(x, bias, out)
+
+    def borrow(self, number: int) -> Matrix:
+        """A copy on the device, for any thread."""
+        parked = self._parked[number]
+        return parked.within(parked.data.to(self._device))
+
+    def num_bytes(self, number: int) -> int:
+        return len(self._parked[number].data)
+
+    def _fetch(self, number: int) -> None:
+        if self._copier:
+            # The buffer's last reader has been launched, and nothing later need be waited for.
+            self._copier.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._copier):
+            self._buffer(number).copy_(self._parked[number].data, non_blocking=True)
+        self._fetched = number
+
+    def _buffer(self, number: int) -> Tensor:
+        return self._buffers[number % _NUM_BUFFERS][: len(self._parked[number].data)]
+
+    def _read(self, read: Callable[[MatrixSource], Matrix], source: MatrixSource) -> Matrix:
+        matrix = read(source)
+        self._num_bytes += matrix.num_bytes
+        owed = (1 - self._resident_share) * self._num_bytes - self._num_parked_bytes
+        if owed < matrix.num_bytes / 2:
+            return matrix
+        self._num_parked_bytes += matrix.num_bytes
+        tensors = {k: v.to_dense() if v.is_mkldnn else v for k, v in matrix.tensors().items()}
+        shapes = replace(matrix, **{k: v.to("meta") for k, v in tensors.items()})  # type: ignore[arg-type]
+        size = sum(_aligned(tensor.nbytes) for tensor in tensors.values())
+        try:
+            pages = HostPages(1, size, 1, torch.uint8, is_pinned=self._device.type == "cuda")
+            parked = _Parked(shapes, pages.view(0, 1)[0])
+        except (OSError, RuntimeError) as error:
+            raise StartupError(f"--gpu-weights-percent: cannot pin host memory: {error}") from None
+        for name, target in parked.within(parked.data).tensors().items():
+            target.copy_(tensors[name])
+        self._parked.append(parked)
+        return _Streamed(matrix.num_outputs, matrix.num_inputs, self, len(self._parked) - 1)
+
+
+def _aligned(num_bytes: int) -> int:
+    return -(-num_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES

@@ -1,0 +1,34 @@
+"""A quantised weight in the one form that checkpoints are read into and matrices are made from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["fp8", "int8", "int4"]
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The weight is (values - zeros) * scales. A group of inputs shares a scale and a zero."""
+
+    kind: Kind
+    values: Tensor  # [outputs, inputs]: float8_e4m3fn, int8, or uint8 from 0 to 15
+    scales: Tensor  # float32 [outputs, groups]; the groups are of equal size
+    zeros: Tensor | None = None  # float32 whole numbers like `scales`. None is 0, or 8 for int4.
+    # int64 [inputs], if groups are not runs of inputs: column j of `values` takes this input.
+    input_order: Tensor | None = None
+    # Whether inputs are quantised too, to the weight's kind. Never for int4, or several groups.
+    quantizes_inputs: bool = False
+    # float32 [1], their fixed scale. With None each token has its own, from its largest value.
+    input_scale: Tensor | None = None
+
+    def dequantize(self) -> Tensor:
+        """float32 [outputs, inputs], in the inputs' own order."""
+        groups = self.values.float().unflatten(1, (self.scales.shape[1], -1))
+        zeros = 8.0 * (self.kind == "int4") if self.zeros is None else self.zeros[:, :, None]
+        weight: Tensor = ((groups - zeros) * self.scales[:, :, None]).flatten(1)
+        if self.input_order is None:
+            return weight
+        return torch.empty_like(weight).index_copy_(1, self.input_order, weight)
