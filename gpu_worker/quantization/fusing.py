@@ -1,0 +1,93 @@
+"""Makes one matrix of modules that share an input, however each of them is stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gpu_worker.layers.matrix import DenseMatrix, Matrix
+from gpu_worker.quantization.codes import Codes
+from gpu_worker.quantization.matrices import make_matrix
+
+
+def fuse(parts: Sequence[Codes | Tensor], dtype: torch.dtype) -> Matrix:
+    """A tensor is an unquantised module's [outputs, inputs]."""
+    runs = [[parts[0]]]
+    for part in parts[1:]:
+        if _share_a_product(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    matrices = tuple(_matrix(run, dtype) for run in runs)
+    if len(matrices) == 1:
+        return matrices[0]
+    return StackedMatrix(sum(it.num_outputs for it in matrices), matrices[0].num_inputs, matrices)
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class StackedMatrix(Matrix):
+    """Modules that each need a product of their own: the rows of one lie above the next's."""
+
+    parts: tuple[Matrix, ...]
+
+    def __init__(
+        self, num_outputs: int, num_inputs: int, parts: tuple[Matrix, ...], **moved: Tensor
+    ) -> None:
+        """`moved` lets `dataclasses.replace` take the names of `tensors`, as for any matrix."""
+        super().__init__(num_outputs, num_inputs)
+        rebuilt = []
+        for index, part in enumerate(parts):
+            own = {name: moved.get(f"{name}_{index}", it) for name, it in part.tensors().items()}
+            rebuilt.append(replace(part, **own))  # type: ignore[arg-type]
+        object.__setattr__(self, "parts", tuple(rebuilt))
+
+    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        y = torch.cat([part.product(x, None, None) for part in self.parts], dim=1, out=out)
+        return y if bias is None else y.add_(bias)
+
+    def dense(self) -> Tensor:
+        return torch.cat([part.dense() for part in self.parts])
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}_{index}": tensor
+            for index, part in enumerate(self.parts)
+            for name, tensor in part.tensors().items()
+        }
+
+
+def _share_a_product(a: Codes | Tensor, b: Codes | Tensor) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor)
+    forms = [(it.kind, it.scales.shape[1], it.zeros is None, it.quantizes_inputs) for it in (a, b)]
+    return (
+        forms[0] == forms[1]
+        and _are_equal(a.input_order, b.input_order)
+        and _are_equal(a.input_scale, b.input_scale)
+    )
+
+
+def _are_equal(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)
+
+
+def _matrix(run: list[Codes | Tensor], dtype: torch.dtype) -> Matrix:
+    codes = [part for part in run if isinstance(part, Codes)]
+    if not codes:
+        return DenseMatrix.of(_rows([part for part in run if isinstance(part, Tensor)]))
+    zeros = [part.zeros for part in codes if part.zeros is not None]
+    joined = replace(
+        codes[0],
+        values=_rows([part.values for part in codes]),
+        scales=_rows([part.scales for part in codes]),
+        zeros=_rows(zeros) if zeros else None,
+    )
+    return make_matrix(joined, dtype)
+
+
+def _rows(parts: list[Tensor]) -> Tensor:
+    """A copy even of one: a view would keep a whole module alive, or the file that it maps."""
+    as_bytes = parts[0].dtype == torch.float8_e4m3fn
+    joined = torch.cat([part.view(torch.uint8) if as_bytes else part for part in parts])
+    return joined.view(parts[0].dtype).contiguous()

@@ -1,0 +1,79 @@
+"""`--quantization`: rounds each matrix as it is read, so the model never has to fit unquantised."""
+
+import torch
+from torch import Tensor
+
+from gpu_worker.layers.matrix import Matrix
+from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
+from gpu_worker.quantization.codes import Codes
+from gpu_worker.quantization.fusing import fuse
+from gpu_worker.quantization.schemes import MIN_GROUP_SIZE, WHOLE, Scheme
+from gpu_worker.quantization.shards import cut, groups_of
+from octavo_api.process import StartupError
+
+_GROUP_SIZES = (128, 64, 32, MIN_GROUP_SIZE)
+MODES = {
+    "fp8": Scheme("fp8", inputs="per-token"),
+    "fp8-per-tensor": Scheme("fp8", outputs_per_scale=WHOLE, inputs="per-token"),
+    "int8": Scheme("int8"),
+    "int4": Scheme("int4", inputs_per_scale=_GROUP_SIZES[0], has_zeros=True),
+    "w8a8": Scheme("int8", inputs="per-token"),
+}
+# Bounds the float32 copies that rounding makes.
+_CHUNK_ELEMENTS = 1 << 24
+
+
+def read_rounded(weights: Weights, scheme: Scheme, source: MatrixSource) -> Matrix:
+    read = _read_int4 if scheme.kind == "int4" else _read_8_bit
+    return fuse([read(weights, scheme, source, part) for part in source.parts], weights.dtype)
+
+
+def _read_8_bit(weights: Weights, scheme: Scheme, source: MatrixSource, part: MatrixPart) -> Codes:
+    # All that shares a scale is read, so that the codes do not depend on the number of ranks.
+    is_per_tensor = scheme.outputs_per_scale == WHOLE
+    needed = part._replace(rows=ALL) if is_per_tensor else part
+    weight = weights.read_dense(source._replace(parts=(needed,), columns=ALL))
+    peaks = torch.maximum(weight.amax(1, keepdim=True), -weight.amin(1, keepdim=True)).float()
+    if is_per_tensor:
+        peaks = peaks.max().expand_as(peaks)
+    dtype, limit = (torch.float8_e4m3fn, 448) if scheme.kind == "fp8" else (torch.int8, 127)
+    scales = _usable(peaks / limit)
+    values = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    for rows in _chunks(weight):
+        scaled = (weight[rows] / scales[rows]).clamp_(-limit, limit)
+        values[rows] = scaled if dtype.is_floating_point else scaled.round_()
+    codes = Codes(scheme.kind, values, scales, quantizes_inputs=scheme.inputs != "plain")
+    return cut(codes, part.rows if is_per_tensor else ALL, source.columns)
+
+
+def _read_int4(weights: Weights, scheme: Scheme, source: MatrixSource, part: MatrixPart) -> Codes:
+    size = next((size for size in _GROUP_SIZES if source.num_inputs % size == 0), None)
+    if size is None:
+        raise StartupError(
+            f"--quantization int4 needs a multiple of {MIN_GROUP_SIZE} inputs, "
+            f"and {part.module} has {source.num_inputs}"
+        )
+    wanted = groups_of(part.module, source.columns, source.num_inputs, source.num_inputs // size)
+    # A row's only group is read whole, as for a scale for each output.
+    before, after = (ALL, source.columns) if wanted == ALL else (source.columns, ALL)
+    weight = weights.read_dense(source._replace(parts=(part,), columns=before))
+    groups = weight.unflatten(1, (-1, size))  # [outputs, groups, inputs of a group]
+    low, high = (it.float() for it in groups.aminmax(dim=2, keepdim=True))
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    # Scales that the model's dtype holds exactly lose nothing when a matrix stores them so.
+    scales = _usable(((high - low) / 15).to(weight.dtype).float())
+    zeros = (-low / scales).round_().clamp_(0, 15)
+    values = torch.empty(groups.shape, dtype=torch.uint8, device=weight.device)
+    for rows in _chunks(weight):
+        values[rows] = (groups[rows] / scales[rows]).round_().add_(zeros[rows]).clamp_(0, 15)
+    return cut(Codes("int4", values.flatten(1), scales[:, :, 0], zeros[:, :, 0]), ALL, after)
+
+
+def _usable(scales: Tensor) -> Tensor:
+    """Weights that are all 0 may have any scale but 0."""
+    return scales.masked_fill(scales == 0, 1)
+
+
+def _chunks(weight: Tensor) -> list[slice]:
+    size = max(_CHUNK_ELEMENTS // weight.shape[1], 1)
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
