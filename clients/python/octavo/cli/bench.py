@@ -12,6 +12,7 @@ import typer
 
 from octavo.bench import selection
 from octavo.bench.chat_tasks import TASKS
+from octavo.bench.perplexity import measure_perplexity, print_perplexity
 from octavo.bench.plot import check_plot, draw
 from octavo.bench.report import Report, print_table
 from octavo.bench.selection import DRAFTING
@@ -30,6 +31,7 @@ _PARTS = {
 }
 # What the benchmarks of speculation take, besides settings.
 _DRAFTING_OPTIONS = {"model", "server", "runs", "output_tokens", "as_json", "config"}
+_PERPLEXITY_OPTIONS = {"model", "server", "text", "input_tokens", "requests", "as_json", "config"}
 
 _Names = Annotated[
     list[str] | None,
@@ -37,7 +39,7 @@ _Names = Annotated[
         metavar="[WORKLOAD]...",
         help=f"Any of: {', '.join(WORKLOADS)}. NAME@0.8 gives one of them a --load of its own. "
         f"Or, for speculation, any of: {', '.join(DRAFTING)}. "
-        f"Or, alone: {' or '.join(_PARTS)}.",
+        f"Or, alone: {', '.join(_PARTS)} or perplexity.",
     ),
 ]
 _Model = Annotated[
@@ -57,7 +59,10 @@ _Loads = Annotated[
     ),
 ]
 _InputTokens = Annotated[
-    int | None, typer.Option(min=1, help="Adds a workload of random prompts of this length.")
+    int | None,
+    typer.Option(
+        min=1, help="Adds a workload of random prompts of this length. With perplexity, a window's."
+    ),
 ]
 _OutputTokens = Annotated[
     int | None,
@@ -71,11 +76,14 @@ _Requests = Annotated[
         min=1,
         max=MAX_REQUESTS,
         help=f"Requests for --input-tokens (default: {selection.DEFAULT_REQUESTS}). "
-        "Other workloads are cut to this many.",
+        "Other workloads are cut to this many. With perplexity, the most windows.",
     ),
 ]
 _Prompts = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Adds a workload from a JSONL file of prompts.")
+]
+_Text = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="With perplexity: the UTF-8 text to score.")
 ]
 _Plot = Annotated[
     Path | None, typer.Option(metavar="FILE.png", help="Draws latency against throughput.")
@@ -108,6 +116,7 @@ def bench(
     output_tokens: _OutputTokens = None,
     requests: _Requests = None,
     prompts: _Prompts = None,
+    text: _Text = None,
     plot: _Plot = None,
     only: _Only = None,
     as_json: JsonFlag = False,
@@ -117,8 +126,8 @@ def bench(
     """Time workloads through the real services, or the kernels, planner or scheduler alone."""
     names = names or []
     if part := next((name for name in names if name in _PARTS), None):
-        _require_alone(part, context)
-        flags = [f"--only={text}" for text in only or ()] + ["--json"] * as_json
+        _require_alone(part, _PARTS[part][1], context)
+        flags = [f"--only={word}" for word in only or ()] + ["--json"] * as_json
         if part == "kernels" and "device" in settings:
             flags.append(f"--device={settings['device']}")
         raise typer.Exit(_run_part(part, flags))
@@ -128,6 +137,13 @@ def bench(
         raise BenchError("give --url or --server (or OCTAVO_SERVER), not both")
     if model and server:
         raise BenchError("give --model or --server (or OCTAVO_SERVER), not both")
+    if "perplexity" in names:
+        _require_alone("perplexity", {*_PERPLEXITY_OPTIONS, *FIELDS}, context)
+        result = measure_perplexity(model, server, text, input_tokens, requests, settings)
+        print_perplexity(result, as_json)
+        return
+    if text:
+        raise BenchError("--text is for `octavo bench perplexity`")
     if any(name in DRAFTING for name in names):
         _require_only_drafting(names, context)
         _compare_drafting(names, model, server, runs, output_tokens, as_json, settings)
@@ -201,10 +217,10 @@ def _require_only_drafting(names: list[str], context: typer.Context) -> None:
     _require_options(own, {*_DRAFTING_OPTIONS, *FIELDS}, context)
 
 
-def _require_alone(part: str, context: typer.Context) -> None:
+def _require_alone(part: str, allowed: set[str], context: typer.Context) -> None:
     if len(set(context.params["names"])) > 1:
         raise BenchError(f"{part} runs alone: give it a command of its own")
-    _require_options(part, _PARTS[part][1], context)
+    _require_options(part, allowed, context)
 
 
 def _require_options(part: str, allowed: set[str], context: typer.Context) -> None:
