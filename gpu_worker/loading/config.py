@@ -64,6 +64,12 @@ class Config:
             self.refuse(key, f"supported: {choices}" if choices else "it must be absent")
         return supported[0] if value is None else value
 
+    def forbid(self, *keys: str) -> None:
+        """Each must be absent, null, false or empty."""
+        for key in keys:
+            if self.values.get(key):
+                self.refuse(key, "it must be absent")
+
     def refuse(self, key: str, reason: str) -> NoReturn:
         value = repr(self.values.get(key))[:200]
         raise StartupError(

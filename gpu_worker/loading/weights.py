@@ -12,12 +12,21 @@ from torch import Tensor
 from gpu_worker.layers.matrix import DenseMatrix, Matrix
 from octavo_api.process import StartupError
 
-_PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
+PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 # Old checkpoints store these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
-
+# Calibrated for a KV cache with one scale a layer. Ours works out a scale for each vector.
+_KV_SCALES = (
+    *(f".{side}_{what}" for side in "kv" for what in ("scale", "zero_point", "proj.output_scale")),
+    ".kv_scale",
+)
 
 ALL = slice(None)
+
+
+class Header(NamedTuple):
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
 
 
 class MatrixPart(NamedTuple):
@@ -97,28 +106,58 @@ class Checkpoint(Weights):
     def has(self, name: str) -> bool:
         return name in self._files
 
-    def unused(self) -> list[str]:
-        return sorted(key for key in self._files.keys() - self._used if not key.endswith(_DERIVED))
+    def unused(self, module: str | None = None) -> list[str]:
+        """With `module`, only that module's."""
+        starts = tuple(f"{name}." for name in _spellings(module)) if module else ""
+        keys = (key for key in self._files if key.startswith(starts) and key not in self._used)
+        return sorted(key for key in keys if not key.endswith(_DERIVED + _KV_SCALES))
+
+    def excuse_if_zero(self, key: str) -> None:
+        """AutoGPTQ gave every module a bias, whether or not the model has one."""
+        if not self._files[key].get_tensor(key).any():
+            self._used.add(key)
+
+    def header(self, name: str) -> Header | None:
+        if (key := self._key(name)) is None:
+            return None
+        stored = self._files[key].get_slice(key)
+        return Header(stored.get_dtype(), tuple(stored.get_shape()))
 
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
-        # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
-        bare = name.removeprefix("transformer.").removeprefix("model.")
-        key = next(filter(self.has, (name, bare, self._twins.get(name, name))), None)
-        if key is None:
-            raise StartupError(f"the checkpoint has no tensor {name}")
-        self._used.add(key)
-        stored = self._files[key].get_slice(key)
-        if stored.get_dtype() not in _PLAIN_DTYPES:
-            raise StartupError(f"tensor {name} has the unsupported type {stored.get_dtype()}")
-        if tuple(stored.get_shape()) != shape:
-            raise StartupError(
-                f"tensor {name} has shape {stored.get_shape()}, "
-                f"and config.json calls for {list(shape)}"
-            )
-        is_whole = all(part == ALL for part in index)
-        tensor: Tensor = self._files[key].get_tensor(key) if is_whole else stored[index]
+        tensor = self.read_stored(name, PLAIN_DTYPES, shape, index)
         # On the CPU the tensor maps the file, which may be overwritten while we serve.
         return tensor.to(self.dtype, copy=self.device.type == "cpu")
+
+    def read_stored(
+        self,
+        name: str,
+        dtypes: tuple[str, ...],
+        shape: tuple[int, ...],
+        index: tuple[slice, ...] = (),
+    ) -> Tensor:
+        """In its own type, one of `dtypes`. It may map the file, so keep only a copy."""
+        key, header = self._key(name), self.header(name)
+        if key is None or header is None:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        self._used.add(key)
+        if header.dtype not in dtypes:
+            raise StartupError(f"tensor {name} has the unsupported type {header.dtype}")
+        if header.shape != shape:
+            raise StartupError(
+                f"tensor {name} has shape {list(header.shape)}, "
+                f"and config.json calls for {list(shape)}"
+            )
+        file, is_whole = self._files[key], all(part == ALL for part in index)
+        tensor: Tensor = file.get_tensor(key) if is_whole else file.get_slice(key)[index]
+        return tensor
+
+    def _key(self, name: str) -> str | None:
+        return next(filter(self.has, (*_spellings(name), self._twins.get(name, name))), None)
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
+    return name, name.removeprefix("transformer.").removeprefix("model.")
 
 
 class RandomWeights(Weights):

@@ -16,7 +16,7 @@ MODES = {
     "fp8": Scheme("fp8", inputs="per-token"),
     "fp8-per-tensor": Scheme("fp8", outputs_per_scale=WHOLE, inputs="per-token"),
     "int8": Scheme("int8"),
-    "int4": Scheme("int4", inputs_per_scale=_GROUP_SIZES[0], has_zeros=True),
+    "int4": Scheme("int4", inputs_per_scale=_GROUP_SIZES[0]),
     "w8a8": Scheme("int8", inputs="per-token"),
 }
 # Bounds the float32 copies that rounding makes.

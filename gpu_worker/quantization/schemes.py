@@ -21,7 +21,6 @@ class Scheme:
     outputs_per_scale: int = 1
     inputs_per_scale: int = WHOLE
     inputs: Inputs = "plain"
-    has_zeros: bool = False
 
     @property
     def name(self) -> str:

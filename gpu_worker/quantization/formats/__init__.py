@@ -1,0 +1,1 @@
+"""Reads published quantised checkpoints, a file for each family of formats."""

@@ -1,0 +1,60 @@
+"""Finds a checkpoint's format, and reads matrices in it."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from gpu_worker.layers.matrix import Matrix
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import Checkpoint, MatrixPart, MatrixSource
+from gpu_worker.quantization.codes import Codes
+from gpu_worker.quantization.formats.awq import Awq
+from gpu_worker.quantization.formats.compressed import CompressedTensors
+from gpu_worker.quantization.formats.fp8 import read_fbgemm, read_fp8, read_modelopt
+from gpu_worker.quantization.formats.gptq import Gptq
+from gpu_worker.quantization.formats.stored import Format, StoredModule
+from gpu_worker.quantization.fusing import fuse
+from octavo_api.process import StartupError
+
+_FORMATS: dict[str, Callable[[Config], Format]] = {
+    "fp8": read_fp8,
+    "fbgemm_fp8": read_fbgemm,
+    "modelopt": read_modelopt,
+    "awq": Awq,
+    "gptq": Gptq,
+    "compressed-tensors": CompressedTensors,
+}
+# The second is what early versions of compressed-tensors wrote.
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+def read_format(config: Config) -> Format | None:
+    for section in map(config.section, _CONFIG_KEYS):
+        if section.values:
+            section.get("quant_method", str)
+            return _FORMATS[section.require("quant_method", *_FORMATS)](section)
+    return None
+
+
+def require_plain_head(checkpoint: Checkpoint) -> None:
+    """Left unread, a quantised head would give way to the embedding that it is tied to."""
+    if extra := [name for name in checkpoint.unused("lm_head") if name != "lm_head.weight"]:
+        raise StartupError(f"tensor {extra[0]} is not supported: the head must be unquantised")
+
+
+def read_stored(checkpoint: Checkpoint, form: Format, source: MatrixSource) -> Matrix:
+    parts = [_read_part(checkpoint, form, source, part) for part in source.parts]
+    return fuse(parts, checkpoint.dtype)
+
+
+def _read_part(
+    checkpoint: Checkpoint, form: Format, source: MatrixSource, part: MatrixPart
+) -> Codes | Tensor:
+    module = StoredModule(checkpoint, source, part)
+    stored = form.read(module) or checkpoint.read_dense(source._replace(parts=(part,)))
+    for name in checkpoint.unused(part.module):
+        # Whatever else a module holds, such as a scale for its inputs, would change its product.
+        if not name.endswith(".bias"):
+            raise StartupError(f"tensor {name} is not supported with this quantization_config")
+        checkpoint.excuse_if_zero(name)
+    return stored
