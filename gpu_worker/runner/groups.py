@@ -8,6 +8,7 @@ from itertools import cycle
 from gpu_worker.models.base import ModelSpec
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
+from octavo_kernels.kv_layout import quantized_rows
 
 # Beyond its window and its sinks, what a sequence needs to move on.
 _SPARE_BLOCKS = 3
@@ -22,6 +23,7 @@ class GroupPlan:
     tokens_per_block: int
     block_bytes: int  # with what a drafter keeps beside the block
     num_blocks: int = 1
+    kv_dtype: str = "auto"
 
     @property
     def num_seen_blocks(self) -> int:
@@ -67,6 +69,10 @@ def group_layers(
         members[windows[-1], draft_kv.layer_kv_heads].append(len(windows))
     beside_bytes = draft_kv.num_values * settings.tokens_per_block * value_bytes
     head_bytes = 2 * settings.tokens_per_block * spec.head_dim * value_bytes
+    if settings.kv_dtype != "auto":
+        if spec.head_dim % 4:
+            raise StartupError("--kv-dtype needs a head size that is a multiple of 4")
+        head_bytes = 2 * quantized_rows(settings.tokens_per_block, spec.head_dim) * spec.head_dim
     return tuple(
         GroupPlan(
             layers=tuple(layers),
@@ -75,6 +81,7 @@ def group_layers(
             num_kv_heads=num_kv_heads,
             tokens_per_block=settings.tokens_per_block,
             block_bytes=len(layers) * num_kv_heads * head_bytes + beside_bytes * (index == 0),
+            kv_dtype=settings.kv_dtype,
         )
         for index, ((window, num_kv_heads), layers) in enumerate(sorted(members.items()))
     )

@@ -36,7 +36,7 @@ class Network:
         }
         self.cos_sins: list[Tensor | None] = [ropes[it] if it else None for it in spec.layer_ropes]
         self.tile_planner = TilePlanner(
-            spec.num_heads, min(spec.layer_kv_heads), spec.head_dim, pool.dtype, pool.device
+            spec.num_heads, min(spec.layer_kv_heads), spec.head_dim, groups[0].dtype, pool.device
         )
         self.largest = largest_shape(limits, self.tile_planner)
         self.buffer = StepBuffer(self.largest, self.tile_planner.queries_per_tile, pool.device)

@@ -54,7 +54,7 @@ class ModelDrafter(Drafter):
                     len(first.pool),
                 ),
                 spec.head_dim,
-                first.pool.dtype,
+                first.dtype,
                 first.pool.device,
             )
             for window, heads in sorted(set(kinds))

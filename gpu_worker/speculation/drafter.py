@@ -34,7 +34,7 @@ class Rig:
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """In the model's dtype, unless another is given."""
-        return self.groups[0].pool.new_zeros(shape, dtype=dtype)
+        return self.groups[0].pool.new_zeros(shape, dtype=dtype or self.groups[0].dtype)
 
     def indices(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.groups[0].pool.device)

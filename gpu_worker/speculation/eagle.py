@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.options.outputs import top_k
-from gpu_worker.runner.kv_cache import CacheGroup
 from gpu_worker.runner.network import Network
 from gpu_worker.speculation.choices import StaticTree
 from gpu_worker.speculation.drafter import Drafter, Rig, Wanted, last_slots
@@ -37,7 +36,7 @@ class _Eagle(Drafter):
         number, size = len(rig.spec.layer_windows), rig.spec.hidden_size
         index, group = next((i, it) for i, it in enumerate(rig.groups) if number in it.layers)
         pool = group.pool.narrow(1, group.layers.index(number), 1)
-        own = CacheGroup(group.window_tokens, (0,), pool, group.sink_tokens)
+        own = replace(group, layers=(0,), pool=pool)
         tables = rig.tables.sequences
         self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
         network = Network(layer.spec, [own], rig.limits, True)

@@ -17,13 +17,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.activation import tanh
 from octavo_kernels.attention_tiles import SHARED_PROGRAMS_PER_SM, tile_shapes
+from octavo_kernels.attention_walk import LN_2, load_queries, walk_keys
 from octavo_kernels.hardware import count_sms
+from octavo_kernels.kv_layout import LARGEST_CODES, as_floats, block_tokens
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.tensors import MAX_NODES, TILE_WORDS, Attend, AttentionBatch
 
-_LN_2 = tl.constexpr(math.log(2))
 # Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
 _NO_SCORE = tl.constexpr(-1e30)
 _TILE_WORDS = tl.constexpr(TILE_WORDS)
@@ -32,105 +32,10 @@ _MERGE_SPLITS = 16
 
 
 @triton.jit
-def _positions(
-    first: tl.tensor,
-    end: tl.tensor,
-    gap: tl.tensor,
-    IS_EDGE: tl.constexpr,
-    SINKS: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Where in the sequence a tile's keys are read from, and whether the tile has any."""
-    read = first + tl.arange(0, TILE_KEYS)
-    if IS_EDGE:
-        # Lanes past the end read the last key again: stale blocks may hold NaN.
-        read = tl.minimum(read, end - 1)
-    if SINKS > 0:
-        read = tl.where(read < SINKS, read, read + gap)
-    return read.to(tl.uint32), first + tl.zeros_like(read) < end
-
-
-@triton.jit
-def _walk(
-    acc: tl.tensor,
-    total: tl.tensor,
-    peak: tl.tensor,
-    q: tl.tensor,
-    query_positions: tl.tensor,
-    head_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    gap: tl.tensor,
-    back_ptrs: tl.tensor,
-    scale: float,
-    IS_EDGE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SINKS: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    VALUE_OFFSET: tl.constexpr,
-    TOKENS_PER_BLOCK: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    TILE_DIM: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Folds keys [start, end) into the softmax. Away from edges, all queries see all keys.
-
-    Keys and queries are numbered as if the `gap` tokens after the sinks were not there.
-    For a tree's keys, `back_ptrs[query][key]` is how far up the query's branch it is, or -1.
-    """
-    dims = tl.arange(0, TILE_DIM)[None, :]
-    read, is_due = _positions(start, end, gap, IS_EDGE, SINKS, TILE_KEYS)
-    blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
-    for first in range(start, end, TILE_KEYS):
-        keys = first + tl.arange(0, TILE_KEYS)
-        read, is_due = _positions(first, end, gap, IS_EDGE, SINKS, TILE_KEYS)
-        offsets = blocks.to(tl.int64) * BLOCK_STRIDE + read % TOKENS_PER_BLOCK * HEAD_DIM
-        key_ptrs = head_ptr + offsets[:, None] + dims
-        if TILE_DIM == HEAD_DIM:
-            k = tl.load(key_ptrs)
-            v = tl.load(key_ptrs + VALUE_OFFSET)
-        else:
-            k = tl.load(key_ptrs, mask=dims < HEAD_DIM, other=0.0)
-            v = tl.load(key_ptrs + VALUE_OFFSET, mask=dims < HEAD_DIM, other=0.0)
-        # Fetched a turn ahead, or Triton would spend a stage of its pipeline on the table.
-        read, is_due = _positions(first + TILE_KEYS, end, gap, IS_EDGE, SINKS, TILE_KEYS)
-        blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
-
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if SOFT_CAP > 0:
-            unscaled_cap = SOFT_CAP / _LN_2 / scale
-            scores = tanh(scores * (1 / unscaled_cap)) * unscaled_cap
-        if back_ptrs is not None:
-            backs = tl.load(back_ptrs[:, None] + keys[None, :], mask=keys[None, :] < end, other=-1)
-            is_seen = backs >= 0
-            if WINDOW > 0:
-                is_seen &= (backs < WINDOW) | (query_positions[:, None] + gap - backs < SINKS)
-            scores = tl.where(is_seen, scores, float("-inf"))
-            # Another branch may have overflowed, and a weight of 0 would not hide that.
-            v = tl.where(tl.abs(v) < float("inf"), v, 0.0).to(v.dtype)
-        elif IS_EDGE:
-            is_seen = keys[None, :] <= tl.minimum(query_positions, end - 1)[:, None]
-            if WINDOW > 0:
-                is_near = keys[None, :] > query_positions[:, None] - WINDOW
-                if SINKS > 0:
-                    is_near |= keys[None, :] < SINKS
-                is_seen &= is_near
-            scores = tl.where(is_seen, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, axis=1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return acc, total, peak
-
-
-@triton.jit
 def _attention_kernel(
     queries_ptr: tl.tensor,
     cache_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     partial_out_ptr: tl.tensor,  # float32 [partials, heads, head dim], for decode only
@@ -147,6 +52,8 @@ def _attention_kernel(
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    LARGEST_CODE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -160,7 +67,6 @@ def _attention_kernel(
     TILE_KEYS: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    HEAD_STRIDE: tl.constexpr = TOKENS_PER_BLOCK * HEAD_DIM
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     entry_ptr = tiles_ptr + tile * _TILE_WORDS
     row = tl.load(entry_ptr)
@@ -185,7 +91,7 @@ def _attention_kernel(
     tokens = (query_start + first_query + lanes // GROUP).to(tl.int64)
     heads = kv_head * GROUP + lanes % GROUP
     q_offsets = tokens * QUERY_STRIDE + heads * HEAD_DIM
-    q = tl.load(queries_ptr + q_offsets[:, None] + dims, mask=inside, other=0.0)
+    q = load_queries(queries_ptr + q_offsets[:, None] + dims, inside, cache_ptr)
     positions = first_position + lanes // GROUP
 
     start, end, gap = 0, first_position + num_queries, 0
@@ -211,33 +117,35 @@ def _attention_kernel(
     acc = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
     total = tl.zeros((TILE_ROWS,), tl.float32)
     peak = tl.full((TILE_ROWS,), _NO_SCORE, tl.float32)
-    head_ptr = cache_ptr + kv_head * HEAD_STRIDE
+    head_ptr, own_peaks_ptr = cache_ptr + kv_head * HEAD_STRIDE, peaks_ptr
+    if peaks_ptr is not None:
+        own_peaks_ptr += (kv_head * HEAD_STRIDE + TOKENS_PER_BLOCK * HEAD_DIM) // 4
     table_ptr = block_ids_ptr + tl.load(slots_ptr + row).to(tl.int64) * TABLE_STRIDE
     if WINDOW == 0 and partial_out_ptr is None:
         start = (first_position + 1) // TILE_KEYS * TILE_KEYS
-        acc, total, peak = _walk(
-            acc, total, peak, q, positions, head_ptr, table_ptr, 0, start, gap, None, scale,
-            False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
-            HEAD_DIM, TILE_DIM, TILE_KEYS,
+        acc, total, peak = walk_keys(
+            acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, 0, start, gap, None,
+            scale, False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
+            TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
     trunk_end = end
     if backs_ptr is not None:
         trunk_end = tl.maximum(tl.minimum(end, first_position + 1 - gap), start)
-    acc, total, peak = _walk(
-        acc, total, peak, q, positions, head_ptr, table_ptr, start, trunk_end, gap, None, scale,
-        True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK,
-        HEAD_DIM, TILE_DIM, TILE_KEYS,
+    acc, total, peak = walk_keys(
+        acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, start, trunk_end, gap,
+        None, scale, True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
+        TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
     )  # fmt: skip
     if backs_ptr is not None:
-        acc, total, peak = _walk(
-            acc, total, peak, q, positions, head_ptr, table_ptr, trunk_end, end, gap,
+        acc, total, peak = walk_keys(
+            acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, trunk_end, end, gap,
             backs_ptr + rows * _NODES + gap - first_position, scale, True, WINDOW, SINKS, SOFT_CAP,
             BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
 
     # A split with no keys keeps _NO_SCORE, and so weighs nothing in the merge.
     total = tl.where(total == 0, 1.0, total)
-    out = acc / total[:, None]
+    out = acc / (total * LARGEST_CODE)[:, None]
     lse = peak + tl.log2(total)
     if partial_out_ptr is not None:
         if first_partial >= 0:
@@ -250,13 +158,14 @@ def _attention_kernel(
     outputs = tokens * HEADS + heads
     tl.store(out_ptr + outputs[:, None] * HEAD_DIM + dims, out, mask=inside)
     if lse_ptr is not None:
-        tl.store(lse_ptr + outputs, lse * _LN_2, mask=is_live)
+        tl.store(lse_ptr + outputs, lse * LN_2, mask=is_live)
 
 
 @triton.jit
 def _shared_kernel(
     queries_ptr: tl.tensor,
     cache_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
     partial_out_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
     num_tiles_ptr: tl.tensor,
@@ -269,6 +178,8 @@ def _shared_kernel(
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    LARGEST_CODE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -279,7 +190,6 @@ def _shared_kernel(
     TILE_KEYS: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    HEAD_STRIDE: tl.constexpr = TOKENS_PER_BLOCK * HEAD_DIM
     lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
     await_inputs()
     # One wave of programs takes tiles in turn, so a step with none costs little.
@@ -293,25 +203,27 @@ def _shared_kernel(
         tokens = tl.load(query_starts_ptr + tl.load(member_ptrs)).to(tl.int64)
         heads = kv_head * GROUP + lanes % GROUP
         q_offsets = tokens * QUERY_STRIDE + heads * HEAD_DIM
-        q = tl.load(queries_ptr + q_offsets[:, None] + dims, mask=inside, other=0.0)
+        q = load_queries(queries_ptr + q_offsets[:, None] + dims, inside, cache_ptr)
 
         acc = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
         total = tl.zeros((TILE_ROWS,), tl.float32)
         peak = tl.full((TILE_ROWS,), _NO_SCORE, tl.float32)
         positions = tl.zeros((TILE_ROWS,), tl.int32) + end
-        head_ptr = cache_ptr + kv_head * HEAD_STRIDE
+        head_ptr, own_peaks_ptr = cache_ptr + kv_head * HEAD_STRIDE, peaks_ptr
+        if peaks_ptr is not None:
+            own_peaks_ptr += (kv_head * HEAD_STRIDE + TOKENS_PER_BLOCK * HEAD_DIM) // 4
         slot = tl.load(slots_ptr + tl.load(first_ptr)).to(tl.int64)
         edge = end - (end - start) % TILE_KEYS
         for IS_EDGE in tl.static_range(2):
-            acc, total, peak = _walk(
-                acc, total, peak, q, positions, head_ptr, block_ids_ptr + slot * TABLE_STRIDE,
-                edge if IS_EDGE else start, end if IS_EDGE else edge, 0, None, scale, IS_EDGE,
-                0, 0, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM,
-                TILE_DIM, TILE_KEYS,
+            acc, total, peak = walk_keys(
+                acc, total, peak, q, positions, head_ptr, own_peaks_ptr,
+                block_ids_ptr + slot * TABLE_STRIDE, edge if IS_EDGE else start,
+                end if IS_EDGE else edge, 0, None, scale, IS_EDGE, 0, 0, SOFT_CAP, BLOCK_STRIDE,
+                KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
             )  # fmt: skip
         partials = (tl.load(member_ptrs + 1) + tl.load(entry_ptr + 4)) * HEADS + heads
         out_ptrs = partial_out_ptr + partials[:, None] * HEAD_DIM + dims
-        tl.store(out_ptrs, acc / total[:, None], mask=inside)
+        tl.store(out_ptrs, acc / (total * LARGEST_CODE)[:, None], mask=inside)
         tl.store(partial_lse_ptr + partials, peak + tl.log2(total), mask=is_live)
 
 
@@ -358,7 +270,7 @@ def _merge_kernel(
         peak = new_peak
     tl.store(out_ptr + output * HEAD_DIM + dims, acc / total, mask=dims < HEAD_DIM)
     if lse_ptr is not None:
-        tl.store(lse_ptr + output, (peak + tl.log2(total)) * _LN_2)
+        tl.store(lse_ptr + output, (peak + tl.log2(total)) * LN_2)
 
 
 def _attend(
@@ -370,9 +282,15 @@ def _attend(
     soft_cap: float = 0.0,
 ) -> Tensor:
     _, num_heads, head_dim = queries.shape
-    _, _, num_kv_heads, tokens_per_block, _ = cache.shape
+    num_kv_heads, floats, largest = (
+        cache.shape[2],
+        as_floats(cache),
+        LARGEST_CODES.get(cache.dtype, 1.0),
+    )
     tile_dim = max(16, 1 << (head_dim - 1).bit_length())
-    prefill, decode = tile_shapes(num_heads // num_kv_heads, head_dim, cache.dtype, cache.device)
+    prefill, decode = tile_shapes(
+        num_heads // num_kv_heads, head_dim, queries.dtype, cache.device, floats is not None
+    )
     tiles = batch.tiles
     out = queries.new_empty(queries.shape)
     branches: tuple[Tensor | None, ...] = (None,) * 3
@@ -383,13 +301,14 @@ def _attend(
     num_partials += tiles.shared.max_partials if tiles.shared else 0
     partial_lse = queries.new_empty(num_partials, num_heads, dtype=torch.float32)
     partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
-    strides = (queries.stride(0), batch.block_ids.stride(0), cache.stride(0))
-    sizes = (num_heads, num_kv_heads, head_dim, tokens_per_block)
+    strides = (queries.stride(0), batch.block_ids.stride(0), cache.stride(0), cache.stride(2))
+    sizes = (largest, num_heads, num_kv_heads, head_dim, block_tokens(cache))
     # Under a window each row reads its own keys, whatever the plan says is shared.
     if tiles.shared and not batch.window_tokens:
         _shared_kernel[(count_sms(cache.device) * SHARED_PROGRAMS_PER_SM,)](
             queries,
             cache,
+            floats,
             partial_out,
             partial_lse,
             tiles.shared.num_tiles,
@@ -398,7 +317,7 @@ def _attend(
             batch.slots,
             batch.query_starts,
             batch.block_ids,
-            scale / math.log(2),
+            scale / math.log(2) / largest,
             *strides,
             *sizes,
             soft_cap,
@@ -418,6 +337,7 @@ def _attend(
         _attention_kernel[(len(entries) * num_kv_heads,)](
             queries,
             cache,
+            floats,
             out,
             lse,
             *partials,
@@ -427,7 +347,7 @@ def _attend(
             batch.context_lens,
             batch.block_ids,
             *trees,
-            scale / math.log(2),
+            scale / math.log(2) / largest,
             *strides,
             *sizes,
             soft_cap,

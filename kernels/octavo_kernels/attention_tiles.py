@@ -37,7 +37,11 @@ class TileShape:
 
 @cache
 def tile_shapes(
-    heads_per_kv_head: int, head_dim: int, dtype: torch.dtype, device: torch.device
+    heads_per_kv_head: int,
+    head_dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    has_codes: bool = False,
 ) -> tuple[TileShape, TileShape]:
     """The prefill and decode shapes: tuned on Hopper, and within 64 KiB of shared memory else."""
     least_rows = max(16, 1 << (heads_per_kv_head - 1).bit_length())
@@ -45,7 +49,8 @@ def tile_shapes(
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
     if is_hopper(device):
-        return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, 32, 2, 2)
+        decode = TileShape(least_rows, 64, 2, 2) if has_codes else TileShape(least_rows, 32, 2, 2)
+        return TileShape(max(64, least_rows), 64, 4, 3), decode
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.kv_layout import LARGEST_CODES, as_floats, block_tokens
 from octavo_kernels.overlap import await_inputs, early_launch
 from octavo_kernels.tensors import HeadNorm
 
@@ -16,6 +17,7 @@ def _rope_kv_kernel(
     positions_ptr: tl.tensor,
     kv_places_ptr: tl.tensor,
     cache_ptr: tl.tensor,
+    floats_ptr: tl.tensor,  # the cache again, if it is quantised
     cos_sin_ptr: tl.tensor,
     query_weight_ptr: tl.tensor,
     key_weight_ptr: tl.tensor,
@@ -25,6 +27,8 @@ def _rope_kv_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    LARGEST_CODE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
 ) -> None:
@@ -75,11 +79,19 @@ def _rope_kv_kernel(
     if place < 0:
         return
     # In a block the value heads follow the key heads, as they do in the projection.
-    block_ptr = cache_ptr + (place // TOKENS_PER_BLOCK).to(tl.int64) * BLOCK_STRIDE
-    rows = (heads - HEADS) * TOKENS_PER_BLOCK + place % TOKENS_PER_BLOCK
-    is_written = inside & (heads >= HEADS)
-    tl.store(block_ptr + rows * HEAD_DIM + dims, low, mask=is_written)
-    tl.store(block_ptr + rows * HEAD_DIM + HALF + dims, high, mask=is_written)
+    block, row = (place // TOKENS_PER_BLOCK).to(tl.int64), place % TOKENS_PER_BLOCK
+    starts, is_written = block * BLOCK_STRIDE + (heads - HEADS) * HEAD_STRIDE, heads >= HEADS
+    if floats_ptr is not None:
+        # The sum brings along any NaN, which a maximum would drop.
+        peaks = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), axis=1) + 0 * tl.sum(low + high, 1)
+        peak_ptrs = floats_ptr + (starts + TOKENS_PER_BLOCK * HEAD_DIM) // 4 + row
+        tl.store(peak_ptrs, peaks[:, None], mask=is_written & (heads < ALL_HEADS))
+        gains = LARGEST_CODE / tl.maximum(peaks, 1e-30)[:, None]
+        low, high = low * gains, high * gains
+        if cache_ptr.dtype.element_ty == tl.int8:
+            low, high = tl.floor(low + 0.5), tl.floor(high + 0.5)
+    tl.store(cache_ptr + starts + row * HEAD_DIM + dims, low, mask=inside & is_written)
+    tl.store(cache_ptr + starts + row * HEAD_DIM + HALF + dims, high, mask=inside & is_written)
 
 
 def rope_and_write_kv(
@@ -90,7 +102,7 @@ def rope_and_write_kv(
     cos_sin: Tensor | None,
     head_norm: HeadNorm | None,
 ) -> Tensor:
-    _, _, num_kv_heads, tokens_per_block, head_dim = cache.shape
+    _, _, num_kv_heads, _, head_dim = cache.shape
     num_tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
     num_heads = all_heads - 2 * num_kv_heads
     _rope_kv_kernel[(num_tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
@@ -98,6 +110,7 @@ def rope_and_write_kv(
         positions,
         kv_places,
         cache,
+        as_floats(cache),
         cos_sin,
         head_norm.query_weight if head_norm else None,
         head_norm.key_weight if head_norm else None,
@@ -106,7 +119,9 @@ def rope_and_write_kv(
         num_heads,
         num_kv_heads,
         head_dim,
-        tokens_per_block,
+        block_tokens(cache),
+        cache.stride(2),
+        LARGEST_CODES.get(cache.dtype, 1.0),
         _HEADS_PER_PROGRAM,
         1 << (head_dim // 2 - 1).bit_length(),
         **early_launch(qkv.device),

@@ -135,10 +135,10 @@ class Attend(Protocol):
         """One layer's attention, [tokens, heads, head dim] like the queries.
 
         `cache` is [blocks, 2, KV heads, tokens per block, head dim], contiguous within a
-        block. Whatever it holds outside the contexts, NaN included, has no effect. If given,
-        `lse` (float32 [tokens, heads]) gets the log-sum-exp of the scaled scores. A
-        `soft_cap` other than 0 turns each such score s into `soft_cap * tanh(s / soft_cap)`.
-        The outputs of padding tokens are undefined.
+        block, or quantised as in `kv_layout`. Whatever it holds outside the contexts, NaN
+        included, has no effect. If given, `lse` (float32 [tokens, heads]) gets the log-sum-exp
+        of the scaled scores. A `soft_cap` other than 0 turns each such score s into
+        `soft_cap * tanh(s / soft_cap)`. The outputs of padding tokens are undefined.
         """
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens, magnitudes
 from octavo_kernels.tensors import MAX_NODES, Branches, SequenceTables, StepRows, TreeTables
 
 _NODES = tl.constexpr(MAX_NODES)
@@ -162,11 +163,12 @@ def _compact_kernel(
     TABLE_STRIDE: tl.constexpr,
     VECTORS: tl.constexpr,  # of a token: layers * 2 * KV heads
     TOKENS_PER_BLOCK: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_VECTORS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ) -> None:
-    BLOCK_STRIDE: tl.constexpr = VECTORS * TOKENS_PER_BLOCK * HEAD_DIM
+    BLOCK_STRIDE: tl.constexpr = VECTORS * HEAD_STRIDE
     root = tl.program_id(0)
     if tl.load(nodes_ptr + root) != 0:
         return
@@ -179,7 +181,7 @@ def _compact_kernel(
     table_ptr = block_ids_ptr + tl.load(slots_ptr + root).to(tl.int64) * TABLE_STRIDE
     vectors = (tl.program_id(1) * TILE_VECTORS + tl.arange(0, TILE_VECTORS))[:, None]
     dims = tl.arange(0, TILE_DIM)[None, :]
-    ptrs = pool_ptr + vectors * TOKENS_PER_BLOCK * HEAD_DIM + dims
+    ptrs = pool_ptr + vectors * HEAD_STRIDE + dims
     inside = (vectors < VECTORS) & (dims < HEAD_DIM)
     # In order of depth: a node may move to where one above it was.
     node = tl.min(tl.where(is_moved, lanes, _NODES))
@@ -196,19 +198,22 @@ def _compact_kernel(
 def compact_kv(
     pool: Tensor, block_ids: Tensor, slots: Tensor, nodes: Tensor, outcome: Tensor
 ) -> None:
-    _, num_layers, _, num_kv_heads, tokens_per_block, head_dim = pool.shape
-    num_vectors = num_layers * 2 * num_kv_heads
-    _compact_kernel[(len(slots), -(-num_vectors // _VECTORS_PER_PROGRAM))](
-        pool,
-        block_ids,
-        slots,
-        nodes,
-        outcome,
-        len(slots),
-        block_ids.stride(0),
-        num_vectors,
-        tokens_per_block,
-        head_dim,
-        _VECTORS_PER_PROGRAM,
-        1 << (head_dim - 1).bit_length(),
-    )
+    num_vectors, parts = pool.shape[1:4].numel(), [pool]
+    if pool.dtype in LARGEST_CODES:
+        parts = [pool.view(torch.int8), magnitudes(pool)[..., None]]
+    for part in parts:
+        _compact_kernel[(len(slots), -(-num_vectors // _VECTORS_PER_PROGRAM))](
+            part,
+            block_ids,
+            slots,
+            nodes,
+            outcome,
+            len(slots),
+            block_ids.stride(0),
+            num_vectors,
+            block_tokens(pool),
+            part.stride(3),
+            part.shape[5],
+            _VECTORS_PER_PROGRAM,
+            1 << (part.shape[5] - 1).bit_length(),
+        )

@@ -15,6 +15,8 @@ def traits_of(info: worker_pb2.GetInfoResponse) -> dict[str, str]:
         "protocol version": str(info.protocol_version),
         "weights": info.model_digest.hex()[:_DIGITS],
         "dtype": info.dtype,
+        "quantization": info.model_config.quantization or "none",
+        "KV dtype": info.model_config.kv_dtype or info.dtype,
         "tokenizer": info.tokenizer_digest.hex()[:_DIGITS] or "none",
         "end tokens": str(sorted(info.end_token_ids)),
         # Block hashes are made once for a request, wherever it then runs.

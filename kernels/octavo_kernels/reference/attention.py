@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens
 from octavo_kernels.tensors import MAX_NODES, Attend, AttentionBatch
 
 # Bounds the keys and values that one batch gathers, and so keeps them in the CPU's cache.
@@ -41,13 +42,11 @@ class _BoundAttention:
         if self._buckets is None:
             self._find_shared(cache)
             rows = _like_rows(self._batch, self._first_keys)
-            self._buckets = [self._bucket(like, cache) for like in rows]
-        num_blocks, _, num_kv_heads, _, head_dim = cache.shape
-        span = (num_blocks - 1) * cache.stride(0) + cache[0].numel()
-        vectors = cache.as_strided((span // head_dim, head_dim), (head_dim, 1))
+            self._buckets = [self._bucket(like, cache, queries.dtype) for like in rows]
+        _, _, num_kv_heads, _, head_dim = cache.shape
 
         def attend(bucket: _Bucket, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
-            gathered = vectors.index_select(0, bucket.vectors)
+            gathered = _gather(cache, bucket.vectors, queries.dtype)
             keys, values = gathered.view(2, len(bucket.query_tokens), num_kv_heads, -1, head_dim)
             q = queries[bucket.query_tokens]
             if needs_lse or soft_cap:
@@ -83,7 +82,7 @@ class _BoundAttention:
             vectors = self._vectors(rows[:1], positions, cache)
             self._shared.append(_Bucket(batch.query_starts[rows][None].long(), vectors))
 
-    def _bucket(self, row_list: list[int], cache: Tensor) -> _Bucket:
+    def _bucket(self, row_list: list[int], cache: Tensor, dtype: torch.dtype) -> _Bucket:
         batch, device = self._batch, cache.device
         rows = torch.tensor(row_list, device=device)
         starts = batch.query_starts[rows, None].long()
@@ -102,7 +101,7 @@ class _BoundAttention:
         is_hidden = (keys > latest) | ((keys <= latest - window) & (keys >= batch.sink_tokens))
         bias = None
         if is_hidden.any():
-            bias = cache.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+            bias = cache.new_zeros(is_hidden.shape, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
 
         # Padding reads the row's last key again: a masked NaN from a stale block would spread.
         places = key_positions.minimum(context_lens - 1)
@@ -113,11 +112,25 @@ class _BoundAttention:
         return _Bucket(starts + offsets, self._vectors(rows, places, cache), bias)
 
     def _vectors(self, rows: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
-        batch, (_, _, num_kv_heads, size, head_dim) = self._batch, cache.shape
+        batch, (_, _, num_kv_heads, num_rows, head_dim) = self._batch, cache.shape
+        size = block_tokens(cache)
         blocks = batch.block_ids[batch.slots[rows, None], positions // size]
         places = blocks.long() * (cache.stride(0) // head_dim) + positions % size
-        heads = torch.arange(2 * num_kv_heads, device=cache.device).view(2, 1, -1, 1) * size
+        heads = torch.arange(2 * num_kv_heads, device=cache.device).view(2, 1, -1, 1) * num_rows
         return (places[:, None] + heads).flatten()
+
+
+def _gather(cache: Tensor, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    num_blocks, _, _, num_rows, head_dim = cache.shape
+    span = (num_blocks - 1) * cache.stride(0) + cache[0].numel()
+    vectors = cache.as_strided((span // head_dim, head_dim), (head_dim, 1))
+    if not (largest := LARGEST_CODES.get(cache.dtype)):
+        return vectors.index_select(0, numbers)
+    rows = numbers % num_rows
+    places = (numbers - rows + block_tokens(cache)) * (head_dim // 4) + rows
+    scales = vectors.view(torch.float32).flatten().index_select(0, places) / largest
+    codes = vectors.view(torch.int8).index_select(0, numbers).view(cache.dtype)
+    return (codes.float() * scales[:, None]).to(dtype)
 
 
 def _by_library(

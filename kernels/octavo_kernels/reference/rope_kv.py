@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens, magnitudes
 from octavo_kernels.reference.norm import rms_norm
 from octavo_kernels.tensors import HeadNorm
 
@@ -17,7 +18,7 @@ def rope_and_write_kv(
 
     Returns the queries, [tokens, heads, head dim], as a view of qkv, which it overwrites.
     """
-    _, _, num_kv_heads, tokens_per_block, head_dim = cache.shape
+    (_, _, num_kv_heads, _, head_dim), size = cache.shape, block_tokens(cache)
     heads = qkv.view(qkv.shape[0], -1, head_dim)
     num_heads = heads.shape[1] - 2 * num_kv_heads
     queries_keys = heads[:, : num_heads + num_kv_heads]
@@ -35,5 +36,12 @@ def rope_and_write_kv(
     keys_values = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
     is_live = kv_places >= 0
     places = kv_places[is_live].long()
-    cache[places // tokens_per_block, :, :, places % tokens_per_block] = keys_values[is_live]
+    index, written = (places // size, slice(None), slice(None), places % size), keys_values[is_live]
+    if largest := LARGEST_CODES.get(cache.dtype):
+        magnitudes(cache)[index] = peaks = written.float().abs().amax(dim=-1)
+        codes = written.float() * (largest / peaks.clamp(min=1e-30))[..., None]
+        codes = (codes + 0.5).floor() if cache.dtype == torch.int8 else codes
+        # PyTorch does not index float8 everywhere.
+        cache, written = cache.view(torch.int8), codes.to(cache.dtype).view(torch.int8)
+    cache[index] = written
     return heads[:, :num_heads]

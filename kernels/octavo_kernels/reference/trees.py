@@ -3,6 +3,7 @@ import math
 import torch
 from torch import Tensor
 
+from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens, magnitudes
 from octavo_kernels.tensors import MAX_NODES, Branches, SequenceTables, StepRows, TreeTables
 
 
@@ -65,7 +66,10 @@ def compact_kv(
     outcome: Tensor,  # from `accept_drafts`
 ) -> None:
     """Moves each accepted draft's KV from its node's place to its position."""
-    rows, size = ((nodes > 0) & (outcome[:, 1] > 0)).nonzero()[:, 0], pool.shape[4]
+    rows, size = ((nodes > 0) & (outcome[:, 1] > 0)).nonzero()[:, 0], block_tokens(pool)
     old, new = outcome[rows - nodes[rows], 0] - 1 + nodes[rows], outcome[rows, 0] - 1
-    moved = pool[block_ids[slots[rows], old // size], :, :, :, old % size]
-    pool[block_ids[slots[rows], new // size], :, :, :, new % size] = moved
+    for part in (
+        (pool.view(torch.int8), magnitudes(pool)) if pool.dtype in LARGEST_CODES else [pool]
+    ):
+        moved = part[block_ids[slots[rows], old // size], :, :, :, old % size]
+        part[block_ids[slots[rows], new // size], :, :, :, new % size] = moved
