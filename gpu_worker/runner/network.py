@@ -9,7 +9,7 @@ from gpu_worker.models.base import ModelSpec
 from gpu_worker.runner.kv_cache import CacheGroup
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.rows import NO_ADAPTER, HostRows
-from gpu_worker.runner.shapes import StepShape, largest_shape
+from gpu_worker.runner.shapes import StepShape, graph_shapes, largest_shape
 from gpu_worker.runner.step_buffer import StepBuffer
 from octavo_kernels.attention_tiles import HostTiles, TilePlanner
 from octavo_kernels.backend import kernels_for
@@ -38,7 +38,8 @@ class Network:
         self.tile_planner = TilePlanner(
             spec.num_heads, min(spec.layer_kv_heads), spec.head_dim, groups[0].dtype, pool.device
         )
-        self.largest = largest_shape(limits, self.tile_planner)
+        self.largest = largest_shape(limits, self.tile_planner)._replace(has_trees=has_trees)
+        self._limits = limits
         self.buffer = StepBuffer(self.largest, self.tile_planner.queries_per_tile, pool.device)
 
     def rehearsal_shapes(self) -> list[StepShape]:
@@ -46,7 +47,16 @@ class Network:
         largest = self.largest
         sizes = (*MATVEC_TOKEN_COUNTS, *(tile.max_tokens for tile in LORA_TILE_SHAPES))
         smaller = [size for size in sizes if size < largest.tokens]
-        return [largest, *(largest._replace(tokens=n, rows=min(n, largest.rows)) for n in smaller)]
+        shapes = [
+            largest,
+            *(largest._replace(tokens=n, rows=min(n, largest.rows)) for n in smaller),
+        ]
+        return shapes + [shape._replace(has_trees=False) for shape in shapes if self._has_trees]
+
+    def graph_shapes(self) -> list[StepShape]:
+        """Attention with a tree's mask is slower, so a step with no drafts has its own graph."""
+        shapes = graph_shapes(self._limits, self.tile_planner)
+        return shapes + [shape._replace(has_trees=True) for shape in shapes if self._has_trees]
 
     def plan(self, rows: HostRows) -> tuple[StepShape, HostTiles]:
         """The least shape that holds the rows, and their attention's tiles."""
@@ -60,6 +70,7 @@ class Network:
             len(tiles.merges),
             int(tiles.shared[:, 1].sum()),
             bool((rows.adapter_slots != NO_ADAPTER).any()),
+            trees is not None,
         )
         return shape, tiles
 
@@ -74,7 +85,7 @@ class Network:
         kernels, tiles = self._kernels, self.buffer.tiles(shape)
         rows, nodes = self.buffer.rows(shape.rows, shape.tokens), self.buffer.nodes(shape.rows)
         branches = Branches(trees, nodes, nodes)
-        if self._has_trees:
+        if shape.has_trees:
             branches = kernels.trace_branches(trees, rows.slots, nodes)
         inputs = kernels.gather_inputs(tables, rows, branches, self._tokens_per_block)
         if edit:

@@ -22,7 +22,7 @@ from gpu_worker.runner.network import Network
 from gpu_worker.runner.results import Drafted, LaunchedStep, Stamp
 from gpu_worker.runner.rows import HostRows, with_drafts
 from gpu_worker.runner.sampler import Sampler
-from gpu_worker.runner.shapes import StepShape, graph_shapes
+from gpu_worker.runner.shapes import StepShape
 from gpu_worker.runner.tables import DeviceTables
 from gpu_worker.speculation.drafter import Method, Rig
 from gpu_worker.speculation.drafting import Drafting
@@ -94,7 +94,7 @@ class Runner:
         self._sampler.rehearse(largest.rows)
 
     def capture_graphs(self) -> int:
-        shapes = graph_shapes(self.limits, self._network.tile_planner)
+        shapes = self._network.graph_shapes()
         self._graphs = StepGraphs(
             shapes, self._try_products, self._forward, self._sampler.sample, bool(self._drafter)
         )

@@ -22,6 +22,7 @@ class StepShape(NamedTuple):
     merges: int
     shared: int  # partial results of shared spans
     has_adapters: bool = False
+    has_trees: bool = False  # drafts that may not lie in chains
 
     def holds(self, other: "StepShape") -> bool:
         return all(map(int.__ge__, self, other))

@@ -72,9 +72,9 @@ class _Eagle(Drafter):
         stays = (places >= 0) & (own_rows >= 0)
         places = places * stays
         kv_places = self._block_ids[slots, places // size] * size + places % size
-        x = self._mix(self._pass.tables.token_ids[slots, places], hidden)
+        x = self._pair(self._pass.tables.token_ids[slots, places], hidden)
         rig.kernels.rope_and_write_kv(
-            self._layer.qkv(x, None),
+            self._layer.keys_values(x, None),
             places,
             torch.where(stays, kv_places, PADDING),
             self._blocks,
@@ -99,14 +99,14 @@ class _Eagle(Drafter):
             return inputs
 
         step = self._pass.bind(len(hidden), spare_the_root)
-        hidden = self._layer(self._mix(step.inputs.token_ids, hidden), step)
+        hidden = self._layer(self._pair(step.inputs.token_ids, hidden), step)
         outputs[:, nodes] = hidden.unflatten(0, (len(slots), -1))
         return self._rig.model.head(hidden, None)
 
-    def _mix(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
+    def _pair(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
         # A prompt may hold virtual tokens, which the embedding lacks.
         known = token_ids.clamp(0, self._rig.spec.vocab_size - 1)
-        return self._layer.mix(torch.cat((self._rig.model.embedding(known, None), hidden), 1), None)
+        return torch.cat((self._rig.model.embedding(known, None), hidden), dim=1)
 
 
 class StaticEagle(_Eagle):

@@ -1,9 +1,11 @@
 """EAGLE's one layer, from a checkpoint in the layout of EAGLE and EAGLE-2."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.matrix import DenseMatrix
 from gpu_worker.loading.config import Config
 from gpu_worker.models import llama
 from gpu_worker.models.base import ModelSpec
@@ -33,9 +35,9 @@ class EagleLayer:
 
         size, attn, mlp = spec.hidden_size, "layers.0.self_attn.", "layers.0.mlp."
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        # Takes a token's embedding, and then the hidden state before it.
-        self.mix = load("", 2 * size, {"fc": size})
-        self.qkv = load(attn, size, {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size})
+        self._mix = load("", 2 * size, {"fc": size})
+        self._qkv = load(attn, size, {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size})
+        self.keys_values = _fold(self._mix, self._qkv, q_size)
         self._attention = SelfAttention(0, spec.head_dim**-0.5)
         self._output = load(attn, q_size, {"o_proj": size})
         self._norm = files.weights.read("layers.0.post_attention_layernorm.weight", size)
@@ -44,10 +46,22 @@ class EagleLayer:
 
     @property
     def num_values(self) -> int:
-        layers = (self.mix, self.qkv, self._output, self._gate_up, self._down)
+        layers = (self._mix, self._qkv, self._output, self._gate_up, self._down)
         return sum(it.num_inputs * sum(it.widths.values()) for it in layers)
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
-        attended = self._output(self._attention(self.qkv(x, None), step), None)
+        """`x` has each token's embedding, and then the hidden state before it."""
+        x = self._mix(x, None)
+        attended = self._output(self._attention(self._qkv(x, None), step), None)
         x, residual = step.kernels.add_rms_norm(attended, x, self._norm, self.spec.norm_eps)
         return residual + self._down(step.kernels.gated_silu(self._gate_up(x, None)), None)
+
+
+def _fold(mix: Linear, qkv: Linear, q_size: int) -> Linear:
+    """From the input of `mix` straight to keys and values, which is all that a context needs."""
+    later = qkv.matrix()[q_size:]
+    weight = (later.float() @ mix.matrix().float()).to(later.dtype)
+    bias = None if qkv.bias is None else qkv.bias[q_size:].clone()
+    if mix.bias is not None:
+        bias = F.linear(mix.bias, later, bias)
+    return Linear(DenseMatrix.of(weight), {"keys_values": len(weight)}, bias)

@@ -47,7 +47,8 @@ class NodePass:
         return self.network.bind(self._shape(num_tokens), self.tables, self.trees, edit)
 
     def _shape(self, num_tokens: int) -> StepShape:
-        return decode_shape(num_tokens, self.network.tile_planner)._replace(merges=num_tokens)
+        shape = decode_shape(num_tokens, self.network.tile_planner)
+        return shape._replace(merges=num_tokens, has_trees=self.network.largest.has_trees)
 
 
 def plain_rows(slots: Ints, query_lens: Ints, context_lens: Ints) -> HostRows:

@@ -17,7 +17,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.attention_tiles import SHARED_PROGRAMS_PER_SM, tile_shapes
+from octavo_kernels.attention_tiles import (
+    SHARED_PROGRAMS_PER_SM,
+    decode_shape_for_codes,
+    tile_shapes,
+)
 from octavo_kernels.attention_walk import LN_2, load_queries, walk_keys
 from octavo_kernels.hardware import count_sms
 from octavo_kernels.kv_layout import LARGEST_CODES, as_floats, block_tokens
@@ -288,9 +292,9 @@ def _attend(
         LARGEST_CODES.get(cache.dtype, 1.0),
     )
     tile_dim = max(16, 1 << (head_dim - 1).bit_length())
-    prefill, decode = tile_shapes(
-        num_heads // num_kv_heads, head_dim, queries.dtype, cache.device, floats is not None
-    )
+    prefill, decode = tile_shapes(num_heads // num_kv_heads, head_dim, queries.dtype, cache.device)
+    if floats is not None:
+        decode = decode_shape_for_codes(decode, len(batch.slots))
     tiles = batch.tiles
     out = queries.new_empty(queries.shape)
     branches: tuple[Tensor | None, ...] = (None,) * 3

@@ -41,7 +41,6 @@ def tile_shapes(
     head_dim: int,
     dtype: torch.dtype,
     device: torch.device,
-    has_codes: bool = False,
 ) -> tuple[TileShape, TileShape]:
     """The prefill and decode shapes: tuned on Hopper, and within 64 KiB of shared memory else."""
     least_rows = max(16, 1 << (heads_per_kv_head - 1).bit_length())
@@ -49,9 +48,15 @@ def tile_shapes(
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
     if is_hopper(device):
-        decode = TileShape(least_rows, 64, 2, 2) if has_codes else TileShape(least_rows, 32, 2, 2)
-        return TileShape(max(64, least_rows), 64, 4, 3), decode
+        return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, 32, 2, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
+
+
+def decode_shape_for_codes(plain: TileShape, num_rows: int) -> TileShape:
+    """For a quantised cache. Only Hopper's is tuned, where one warp is best given work enough."""
+    if plain.num_warps != 2:
+        return plain
+    return TileShape(plain.query_rows, *((64, 2, 2) if num_rows <= 4 else (32, 1, 3)))
 
 
 class SharedSpan(NamedTuple):

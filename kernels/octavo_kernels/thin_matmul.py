@@ -27,8 +27,8 @@ class _Tile(NamedTuple):
 # Beyond that they are halved, so that one program streams while another starts or ends.
 _NARROW, _MEDIUM, _WIDE = _Tile(32, 512), _Tile(64, 256), _Tile(64, 128)
 _NUM_STAGES = 4
-# Later kernels may start once a program has about asked for its last tiles.
-_LEAD_TILES = tl.constexpr(_NUM_STAGES + 2)
+# With narrow tiles, later kernels may start once a program has about asked for its last ones.
+_LEAD_TILES = _NUM_STAGES + 2
 _MIN_SHARE_OF_SMS = 0.75
 
 
@@ -41,6 +41,7 @@ def _thin_matmul_kernel(
     num_tokens: int,
     num_outputs: int,
     num_inputs: int,
+    LEAD_TILES: tl.constexpr,
 ) -> None:
     TOKENS: tl.constexpr = x_tiles.block_shape[0]
     TILE_OUTPUTS: tl.constexpr = weight_tiles.block_shape[0]
@@ -53,7 +54,7 @@ def _thin_matmul_kernel(
     for first in range(0, num_inputs, TILE_INPUTS):
         weight = weight_tiles.load([first_output, first])
         y = tl.dot(weight, x_tiles.load([0, first]).T, y)
-        launch_dependents_if(num_inputs - first <= _LEAD_TILES * TILE_INPUTS)
+        launch_dependents_if(num_inputs - first <= LEAD_TILES * TILE_INPUTS)
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
     tokens = tl.arange(0, TOKENS)[None, :]
     if bias_ptr is not None:
@@ -83,6 +84,7 @@ def thin_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
         num_tokens,
         num_outputs,
         num_inputs,
+        _LEAD_TILES if tile is _NARROW else 1,
         num_stages=_NUM_STAGES,
         **early_launch(x.device),
     )
