@@ -104,7 +104,12 @@ def test_only_what_a_config_changes_becomes_a_setting():
             trtllm.ContextChunkingPolicy.EQUAL_PROGRESS,
         ),
         kv_cache_config=trtllm.KvCacheConfig(max_tokens=65, sink_token_length=0),
-        parallel_config=trtllm.ParallelConfig(device_ids=[3]),
+        parallel_config=trtllm.ParallelConfig(
+            communication_mode=trtllm.CommunicationMode.ORCHESTRATOR,
+            device_ids=[3, 1],
+            orchestrator_config=trtllm.OrchestratorConfig(),
+        ),
+        gpu_weights_percent=0.5,
         peft_cache_config=trtllm.PeftCacheConfig(max_adapter_size=64, lora_prefetch_dir=Path("a")),
         max_seq_idle_microseconds=2_000_000,
     )
@@ -113,11 +118,38 @@ def test_only_what_a_config_changes_becomes_a_setting():
         "capacity_policy": "guaranteed-no-evict",
         "chunking_policy": "equal-progress",
         "kv_max_tokens": 65,
-        "device": "cuda:3",
+        "device_ids": "3,1",
+        "gpu_weights_percent": 0.5,
         "peft_max_adapter_size": 64,
         "adapter_dir": "a",
         "max_sequence_idle_seconds": 2,
     }
+
+
+@pytest.mark.parametrize(
+    ("algorithms", "bits"),
+    [
+        ((), []),
+        (("W8A16", "INT8"), [1, 6]),
+        (("W4A16",), [0]),
+        (("W4A16_GPTQ", "FP8"), [0, 5, 7]),
+        (("W8A8_SQ_PER_TENSOR_PLUGIN",), [1, 2]),
+        (("W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN",), [1, 2, 3, 4]),
+        (("FP8",), [8]),
+        (("FP8_ROWWISE",), [3, 4, 9]),
+    ],
+)
+def test_a_quant_mode_has_tensorrt_llms_bits(algorithms, bits):
+    mode = trtllm.QuantMode.from_quant_algo(*algorithms)
+    assert mode.value == sum(1 << bit for bit in bits)
+    names = "int4_weights int8_weights activations per_channel_scaling per_token_scaling"
+    names += " per_group_scaling int8_kv_cache fp8_kv_cache fp8_qdq"
+    for bit, name in enumerate(names.split()):
+        flag = getattr(trtllm.QuantMode, name)()
+        assert getattr(mode, f"has_{name}") == mode.is_set(flag) == (bit in bits)
+        assert (mode + flag).value == mode.value | 1 << bit and not (mode - flag).is_set(flag)
+    with pytest.raises(ValueError, match="'W2A2' is not"):
+        trtllm.QuantMode.from_quant_algo("W2A2")
 
 
 def test_a_decoding_config_chooses_how_the_server_drafts():
@@ -138,12 +170,14 @@ def test_a_decoding_config_chooses_how_the_server_drafts():
         ("sink_token_length", {"kv_cache_config": KvCacheConfig(sink_token_length=-1)}),
         ("onboard_blocks", {"kv_cache_config": KvCacheConfig(True, None, 8, 0, 0.5, 1024, False)}),
         ("event_buffer_max_size", {"kv_cache_config": KvCacheConfig(event_buffer_max_size=-1)}),
-        ("device_ids", {"parallel_config": trtllm.ParallelConfig(device_ids=[0, 1])}),
+        ("device_ids", {"parallel_config": trtllm.ParallelConfig(device_ids=[0, -1])}),
+        ("participant_ids", {"parallel_config": trtllm.ParallelConfig(participant_ids=[0, 1])}),
+        ("participant_ids", {"parallel_config": trtllm.ParallelConfig(participant_ids=[1])}),
         ("medusa_choices", {"decoding_config": DecodingConfig(medusa_choices=[0, 1])}),
         ("medusa_choices", {"decoding_config": DecodingConfig(None, LOOKAHEAD, [[0]])}),
         ("decoding_config", {"decoding_config": DecodingConfig(DecodingMode.TopK(), LOOKAHEAD)}),
         ("decoding_mode", {"decoding_config": DecodingConfig(DecodingMode.Medusa())}),
-        ("gpu_weights_percent", {"gpu_weights_percent": 0.5}),
+        ("gpu_weights_percent", {"gpu_weights_percent": 1.5}),
         ("max_beam_width", {"max_beam_width": 0}),
         ("max_batch_size", {"max_batch_size": 4}),
     ],

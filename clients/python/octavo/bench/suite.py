@@ -61,11 +61,10 @@ def run_suite(
                 serving(name, server, own, has_text) as (address, url),
                 Client(address) as client,
             ):
-                driver, is_standard = Driver(runner, address), not name and not server
+                driver = Driver(runner, address)
+                shape = None if server else name or standard.STANDARD_NAME
                 over_http = _http_driver(runner, address, url) if url else driver
-                bench = _Bench(
-                    client, driver, over_http, num_runs, settings, is_standard, not server
-                )
+                bench = _Bench(client, driver, over_http, num_runs, settings, shape, not server)
                 for workload in chosen:
                     bench.check(workload)
                 try:
@@ -87,8 +86,9 @@ def serving(
         yield server, None
         return
     with tempfile.TemporaryDirectory() as folder:
-        if model is None:
-            (Path(folder) / "config.json").write_text(json.dumps(standard.STANDARD_CONFIG))
+        if shape := standard.SHAPES.get(model or standard.STANDARD_NAME):
+            model = folder
+            (Path(folder) / "config.json").write_text(json.dumps(shape))
             if has_text:
                 write_tokenizer(Path(folder), standard.STANDARD_VOCAB_SIZE)
             settings = standard.STANDARD_SETTINGS | settings
@@ -126,7 +126,7 @@ class _Bench:
         over_http: Driver,
         num_runs: int,
         settings: dict[str, Any],
-        is_standard: bool,
+        name: str | None,
         is_local: bool,
     ) -> None:
         self.adapters: set[str] = set()
@@ -138,7 +138,10 @@ class _Bench:
         self._revision = settings.get("revision")
         self._info = info = client.model_info()
         self._card = next(w.device_name for w in client.status().workers if w.is_live)
-        self._model = f"{standard.STANDARD_NAME if is_standard else info.model} in {info.dtype}"
+        weights, kv = info.model_config.quantization, info.model_config.kv_dtype
+        self._model = f"{name or info.model} in {info.dtype}"
+        self._model += f", {weights}" * bool(weights) + f", {kv} KV" * bool(kv)
+        is_standard = name == standard.STANDARD_NAME
         self._has_references = is_standard and info.dtype == standard.STANDARD_SETTINGS["dtype"]
 
     def check(self, workload: Workload) -> None:
@@ -185,8 +188,7 @@ class _Bench:
             if baseline:
                 baseline_seconds.append(baseline.time_run(workload.jobs(self._info.vocab_size)))
         report = timer.summarize(runs)
-        reference = workload.references.get(self._card) if self._has_references else None
-        peers: dict[str, float] = dict(reference._asdict()) if reference else {}
+        peers = self._references(workload)
         if baseline_seconds:
             peers["transformers"] = report.num_output_tokens / min(baseline_seconds)
         if workload.is_compared_with_chat and chat_rate:
@@ -196,6 +198,16 @@ class _Bench:
             probes = first_token_ms(self._client, self._driver, workload)
         ratios = {peer: report.rate / peer_rate for peer, peer_rate in peers.items()}
         return replace(report, peer_rates=peers, ratios=ratios, adapter_first_token_ms=probes)
+
+    def _references(self, workload: Workload) -> dict[str, float]:
+        """Only those that were measured with the same kind of quantisation."""
+        if not (self._has_references and (reference := workload.references.get(self._card))):
+            return {}
+        weights, kv = self._info.model_config.quantization, self._info.model_config.kv_dtype
+        if not (weights or kv):
+            return {"vllm": reference.vllm, "floor": reference.floor}
+        is_alike = weights.startswith("FP8") and kv == "fp8" and reference.vllm_fp8
+        return {"vllm": reference.vllm_fp8} if is_alike else {}
 
     def _measure_turns(self, timer: Timer) -> Report:
         turns = Turns(self._client, self._driver, timer.workload)

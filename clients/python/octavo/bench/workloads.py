@@ -35,6 +35,14 @@ STANDARD_CONFIG = {
 }
 STANDARD_KV_BYTES_PER_TOKEN = 128 << 10
 STANDARD_NAME = "Llama 3.1 8B's shape"
+_LARGE_NAME = "Llama 3.1 70B's shape"
+_LARGE_CONFIG = STANDARD_CONFIG | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+SHAPES = {STANDARD_NAME: STANDARD_CONFIG, _LARGE_NAME: _LARGE_CONFIG}
 STANDARD_SETTINGS = {
     "random_weights": True,
     "device": "cuda",
@@ -56,6 +64,7 @@ class Reference(NamedTuple):
 
     vllm: int
     floor: int
+    vllm_fp8: int = 0  # with FP8 weights and an FP8 KV cache
 
 
 class Job(NamedTuple):
@@ -84,7 +93,7 @@ class Workload:
     # Where every adapter must be before the clock starts.
     adapter_tier: Literal["device", "host"] = "device"
     is_compared_with_chat: bool = False
-    capacities: Mapping[str, int] = field(default_factory=dict)  # settings
+    capacities: Mapping[str, int | str] = field(default_factory=dict)  # settings
     options: Options = field(default_factory=Options)  # of every request
     is_multiplexed: bool = True
     is_over_http: bool = False
@@ -195,11 +204,11 @@ _RECORDS = {
 }
 
 _ALL = [
-    Workload("single", _SINGLE, {H100: Reference(153, 200), H200: Reference(204, 283)}),
+    Workload("single", _SINGLE, {H100: Reference(153, 200, 230), H200: Reference(204, 283, 279)}),
     Workload(
         "chat",
         _CHAT,
-        {H100: Reference(7924, 10500), H200: Reference(8381, 11600)},
+        {H100: Reference(7924, 10500, 10752), H200: Reference(8381, 11600, 11252)},
     ),
     Workload("chat-streams", _CHAT, is_multiplexed=False, is_compared_with_chat=True),
     Workload("chat-http", _CHAT, is_over_http=True, is_compared_with_chat=True),
@@ -269,6 +278,8 @@ _ALL = [
         is_compared_with_chat=True,
         capacities={"max_device_adapters": 64, "peft_host_cache_size": 42 << 30},
     ),
+    Workload("single-70b", _SINGLE, model=_LARGE_NAME, capacities={"quantization": "int4"}),
+    Workload("chat-70b", _CHAT[:64], model=_LARGE_NAME, capacities={"quantization": "int4"}),
     Workload(
         "mixed",
         [(16 + 389 * i % 113, 16 + 211 * i % 57) for i in range(32)],

@@ -41,6 +41,7 @@ from octavo.executor.kv_events import (
     UniqueToken,
 )
 from octavo.executor.model import ModelConfig, WorldConfig
+from octavo.executor.quant_mode import QuantMode
 from octavo.executor.request import (
     ExternalDraftTokensConfig,
     GuidedDecodingParams,
@@ -113,6 +114,7 @@ __all__ = [
     "ParallelConfig",
     "PeftCacheConfig",
     "PromptTuningConfig",
+    "QuantMode",
     "Request",
     "RequestPerfMetrics",
     "RequestStage",

@@ -70,10 +70,12 @@ class GuideType(Enum):
 
 
 class DataType(Enum):
-    """The types that a model can run in."""
+    """The types that a model can run in, and those of a quantised KV cache."""
 
     FLOAT = 0
     HALF = 1
+    INT8 = 2
+    FP8 = 6
     BF16 = 7
 
 

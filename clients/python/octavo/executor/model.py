@@ -4,10 +4,17 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from octavo.executor.enums import DataType
+from octavo.executor.quant_mode import QuantMode
 from octavo_api.multiplex import MAX_REQUEST_BYTES
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 
-_DATA_TYPES = {"float32": DataType.FLOAT, "float16": DataType.HALF, "bfloat16": DataType.BF16}
+_DATA_TYPES = {
+    "float32": DataType.FLOAT,
+    "float16": DataType.HALF,
+    "bfloat16": DataType.BF16,
+    "fp8": DataType.FP8,
+    "int8": DataType.INT8,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +32,8 @@ class ModelConfig:
     max_input_len: int
     max_seq_len: int
     max_num_tokens: int
+    quant_mode: QuantMode
+    kv_data_type: DataType
     _num_layers: int = field(repr=False)
 
     # An engine is built with or without each of these. A server always has them.
@@ -34,6 +43,7 @@ class ModelConfig:
     supports_inflight_batching: ClassVar[bool] = True
     compute_context_logits: ClassVar[bool] = True
     compute_generation_logits: ClassVar[bool] = True
+    use_custom_all_reduce: ClassVar[bool] = False
 
     @classmethod
     def from_info(cls, info: GetModelInfoResponse) -> "ModelConfig":
@@ -51,6 +61,10 @@ class ModelConfig:
             max_input_len=info.max_prompt_tokens,
             max_seq_len=info.max_model_len,
             max_num_tokens=info.max_batch_tokens,
+            quant_mode=QuantMode.from_quant_algo(
+                shape.quantization or None, shape.kv_dtype.upper() or None
+            ),
+            kv_data_type=_DATA_TYPES[shape.kv_dtype or info.dtype],
             _num_layers=shape.num_attention_layers,
         )
 
@@ -83,12 +97,16 @@ class WorldConfig:
 
     rank: ClassVar[int] = 0
     tensor_parallel_rank: ClassVar[int] = 0
-    pipeline_parallel_rank: ClassVar[int] = 0
 
     @classmethod
     def from_info(cls, info: GetModelInfoResponse) -> "WorldConfig":
         world = info.world_config
         return cls(world.tensor_parallelism, world.pipeline_parallelism, tuple(world.device_ids))
+
+    @property
+    def pipeline_parallel_rank(self) -> int:
+        """The rank in charge is on the last stage."""
+        return self.pipeline_parallelism - 1
 
     @property
     def size(self) -> int:

@@ -9,6 +9,7 @@ from octavo.executor.config import (
     DecodingConfig,
     ExecutorConfig,
     KvCacheConfig,
+    OrchestratorConfig,
     ParallelConfig,
     PeftCacheConfig,
 )
@@ -18,7 +19,7 @@ from octavo.executor.enums import (
     ContextChunkingPolicy,
     DecodingMode,
 )
-from octavo.executor.errors import ExecutorError, refuse_unbuilt
+from octavo.executor.errors import ExecutorError
 from octavo.executor.tensors import to_list
 from octavo_api.settings import FIELDS, SettingsError, gather, value_type
 
@@ -59,6 +60,10 @@ def launch_settings(config: ExecutorConfig, keywords: Mapping[str, Any]) -> dict
     if config.kv_cache_config.free_gpu_memory_fraction is not None and settings.get("kv_blocks"):
         problem = "cannot join kv_blocks, which fixes the pool's size"
         raise ExecutorError.invalid("kv_cache_config.free_gpu_memory_fraction", problem)
+    participants = config.parallel_config and config.parallel_config.participant_ids
+    if participants and len(participants) != (settings.get("tp") or 1) * (settings.get("pp") or 1):
+        problem = "must have one id for each rank, which the keywords tp and pp give"
+        raise ExecutorError.invalid("parallel_config.participant_ids", problem)
     if decoding_mode(config).isMedusa() and not settings.get("draft_model"):
         problem = "Medusa needs the Executor's keyword draft_model, which names its heads"
         raise ExecutorError.invalid("decoding_config.decoding_mode", problem)
@@ -85,12 +90,12 @@ def decoding_mode(config: ExecutorConfig) -> DecodingMode:
 
 
 def _changes(config: ExecutorConfig) -> list[_Choice]:
-    _refuse_unbuilt(config)
     choices = (
         *_batching(config),
         *_kv_cache(config.kv_cache_config),
         *_peft_cache(config.peft_cache_config or PeftCacheConfig()),
         *_speculation(config),
+        *_ranks(config.parallel_config or ParallelConfig()),
     )
     return [
         (option, name, value)
@@ -99,25 +104,27 @@ def _changes(config: ExecutorConfig) -> list[_Choice]:
     ]
 
 
-def _refuse_unbuilt(config: ExecutorConfig) -> None:
-    parallel = config.parallel_config or ParallelConfig()
-    refuse_unbuilt(
-        {
-            "parallel_config.communication_mode": (
-                parallel.communication_mode is not CommunicationMode.LEADER
-            ),
-            "parallel_config.device_ids": len(parallel.device_ids or ()) > 1,
-            "parallel_config.participant_ids": any(parallel.participant_ids or ()),
-            "parallel_config.orchestrator_config": parallel.orchestrator_config,
-            "gpu_weights_percent": config.gpu_weights_percent != 1,
-        }
-    )
+def _ranks(config: ParallelConfig) -> Iterator[_Choice]:
+    """The keywords `tp` and `pp` say how many there are. In either mode the worker spawns them."""
+    orchestrator = config.orchestrator_config
+    if orchestrator and config.communication_mode is not CommunicationMode.ORCHESTRATOR:
+        problem = "needs CommunicationMode.ORCHESTRATOR"
+        raise ExecutorError.invalid("parallel_config.orchestrator_config", problem)
+    if orchestrator and orchestrator != OrchestratorConfig():
+        problem = "must be the default: the Executor is the orchestrator, of this Python's workers"
+        raise ExecutorError.invalid("parallel_config.orchestrator_config", problem)
+    if list(config.participant_ids or ()) != list(range(len(config.participant_ids or ()))):
+        problem = "must be 0, 1, 2 and so on: all of a worker's ranks take part"
+        raise ExecutorError.invalid("parallel_config.participant_ids", problem)
+    if config.device_ids:
+        yield "parallel_config.device_ids", "device_ids", ",".join(map(str, config.device_ids))
 
 
 def _batching(config: ExecutorConfig) -> Iterator[_Choice]:
     for name in (
         "max_beam_width",
         "max_batch_size",
+        "gpu_weights_percent",
         "iter_stats_max_iterations",
         "request_stats_max_iterations",
     ):
@@ -126,8 +133,6 @@ def _batching(config: ExecutorConfig) -> Iterator[_Choice]:
     if config.max_seq_idle_microseconds is not None:
         seconds = config.max_seq_idle_microseconds / 1e6
         yield "max_seq_idle_microseconds", "max_sequence_idle_seconds", seconds
-    if config.parallel_config and (device_ids := config.parallel_config.device_ids):
-        yield "parallel_config.device_ids", "device", f"cuda:{device_ids[0]}"
 
     scheduler = config.scheduler_config
     if config.batching_type is BatchingType.STATIC:
