@@ -19,6 +19,8 @@ from gpu_worker.speculation.choices import StaticTree
 from gpu_worker.speculation.drafter import Drafter, Rig, Wanted, last_slots
 from gpu_worker.speculation.eagle_layer import EagleLayer
 from gpu_worker.speculation.node_pass import NodePass
+from octavo_api.limits import MAX_DRAFT_TOKENS
+from octavo_api.process import StartupError
 from octavo_kernels.tensors import PADDING, StepInputs, StepRows
 
 # Bounds a stage's logits.
@@ -30,14 +32,22 @@ class _Eagle(Drafter):
     def __init__(self, rig: Rig, layer: EagleLayer, levels: list[list[int]]) -> None:
         """`levels` has, for each stage, the nodes of its own tree that it extends."""
         super().__init__(rig)
-        most = min(_MAX_STAGE_ROWS, rig.limits.max_step_picks)
-        self.max_rows = min(self.max_rows, most // max(map(len, levels)))
+        most, width = min(_MAX_STAGE_ROWS, rig.limits.max_step_picks), max(map(len, levels))
+        if width > most:
+            raise StartupError(
+                f"--speculation eagle: its tree extends {width} nodes at once, which needs a "
+                f"--max-batch-tokens of at least that, not {rig.limits.max_batch_tokens}"
+            )
+        self.max_rows = min(self.max_rows, most // width)
         self._layer, self._levels = layer, levels
         self._nodes = [rig.indices(nodes) for nodes in levels]
         number, size = len(rig.spec.layer_windows), rig.spec.hidden_size
         index, group = next((i, it) for i, it in enumerate(rig.groups) if number in it.layers)
         pool = group.pool.narrow(1, group.layers.index(number), 1)
-        own = CacheGroup(group.window_tokens, (0,), pool, group.sink_tokens)
+        if group.window_tokens == 1:
+            raise StartupError("--speculation eagle needs a window of at least 2 tokens")
+        # Its root is one place back, from where a whole window would reach a block that is freed.
+        own = CacheGroup(max(group.window_tokens - 1, 0), (0,), pool, group.sink_tokens)
         tables = rig.tables.sequences
         self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
         network = Network(layer.spec, [own], rig.limits, True)
@@ -198,5 +208,8 @@ class DynamicEagle(_Eagle):
             trees.parents[slots[:, None], later] = (first + chosen // k).int()
 
     def _affordable(self, depth: int, count: int) -> range:
-        """A level needs the KV place of its likeliest node, among those of the step's drafts."""
-        return range(min(depth, count, 2 + count // self._k))
+        """A level needs the KV place of its likeliest node, among those of the step's drafts.
+
+        All k of its nodes need a place in the tree's tables.
+        """
+        return range(min(depth, count, 2 + count // self._k, 1 + MAX_DRAFT_TOKENS // self._k))

@@ -80,7 +80,7 @@ def test_an_ending_or_a_block_edge_may_fall_inside_an_accepted_run(engine_for, m
     assert later.token_ids == whole[37:] and later.usage.num_cached_tokens >= len(prompt) + 32
 
 
-def trees_of(engine, prompt):
+def trees_of(engine, prompt, max_tokens=60, after_drafting=lambda sequence: None):
     """Each step's known tokens, and its drafts as paths of tokens."""
     trees, tables = [], engine.runner._tables
 
@@ -93,8 +93,9 @@ def trees_of(engine, prompt):
             for node in range(1, count + 1):
                 paths.append((*paths[parents[node]], token_ids[node]))
             trees.append((sequence.token_ids.tolist(), paths[1:]))
+            after_drafting(sequence)
 
-    engine.generate_all([(prompt, {"max_tokens": 60, "ignore_eos": True})], note)
+    engine.generate_all([(prompt, {"max_tokens": max_tokens, "ignore_eos": True})], note)
     assert len(trees) > 5
     return trees
 
@@ -143,6 +144,26 @@ def test_a_dynamic_tree_is_the_likeliest_of_what_its_levels_extend(drafters):
             scores |= children
             level = sorted(children, key=children.get)[-2:]
         assert paths == sorted(scores, key=scores.get, reverse=True)[1:10]
+
+
+def test_a_wide_dynamic_tree_extends_no_more_nodes_than_a_tree_has(drafters):
+    sizes = {"eagle_dynamic_tree_max_top_k": 64, "max_draft_tokens": 64, "max_batch_tokens": 128}
+    engine = lockstep(drafters, "eagle-dynamic", **sizes)
+    start = engine.generate(PROMPTS[0], max_tokens=6, max_draft_tokens=0).token_ids
+    answer = engine.generate(PROMPTS[0], max_tokens=99, stop_words=[start])
+    assert answer.token_ids == start and answer.metrics.num_draft_tokens >= 64
+
+
+def test_eagle_reads_no_block_that_has_left_the_window(drafters):
+    """Such a block may be another tenant's by then."""
+    window, sizes = 4, {"tokens_per_block": 1, "block_reuse": False, "eagle_choices": "[[0],[1]]"}
+    engine = lockstep(drafters, "eagle", max_attention_window=str(window), **sizes)
+    tables, pool = engine.runner._tables.sequences, engine.runner.groups[0].pool
+
+    def spoil(sequence):
+        pool[tables.block_ids[0, sequence.slot, tables.num_computed[sequence.slot] - window]] = 1e3
+
+    assert trees_of(engine, PROMPTS[0], 16) == trees_of(engine, PROMPTS[0], 16, spoil)
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(drafters, monkeypatch):
@@ -257,6 +278,8 @@ def test_the_other_published_layouts_load(drafters, tmp_path, prefix):
         ("lookahead", {"lookahead_window_size": 70}, "makes 147 drafts"),
         ("lookahead", {"lookahead_ngram_size": 1, "lookahead_window_size": 2}, "window_size of 1"),
         ("draft-model", {"max_attention_window": "9"}, "needs a model with a full-attention"),
+        ("eagle", {"max_attention_window": "1"}, "needs a window of at least 2"),
+        ("eagle-dynamic", {"max_batch_tokens": 3}, "4 nodes at once"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(drafters, method, settings, problem):
