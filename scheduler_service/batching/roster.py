@@ -53,7 +53,7 @@ class Roster:
         """
         _unseat(sequence)
         sequence.adapter_slot, sequence.is_announced = None, False
-        sequence.last_step = sequence.num_idle_ticks = 0
+        sequence.last_step = sequence.last_drafted_step = sequence.num_idle_ticks = 0
         sequence.blocks.clear()
         sequence.blocks.hashes = []
         has_begun = goes_first and sequence.tally.num_cached_tokens is not None

@@ -9,6 +9,7 @@ import pytest
 from scheduler_service.batching.drafts import DraftLimits, DraftPolicy
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan, StepResult
+from tests.scheduler_service.batching.simulation import Simulation
 
 CHAIN = DraftLimits(max_drafts=8, max_step_picks=256)
 
@@ -68,3 +69,12 @@ def test_a_sequence_that_starts_to_quote_is_found_among_those_that_do_not():
 def test_without_adapting_every_sequence_gets_an_equal_share_of_the_room():
     history, _ = run(replace(CHAIN, is_adaptive=False), lambda _: [0] * 64, 3)
     assert history == [[3] * 64] * 3
+
+
+def test_a_sequence_from_an_older_worker_gets_its_turn_at_a_trial():
+    sequences = [Sequence(array("i", [0]), 1, 99, max_drafts=127) for _ in range(100)]
+    policy, moved = DraftPolicy(CHAIN), sequences[-1]
+    policy.choose(StepPlan(1 << 20, [], grants={moved: 1}), 8192)
+    Simulation().planner.adopt(moved)
+    steps = (StepPlan(number, [], grants=dict.fromkeys(sequences, 1)) for number in range(1, 200))
+    assert any(moved in dict(policy.choose(step, 8192)) for step in steps)
