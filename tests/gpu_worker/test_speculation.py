@@ -80,6 +80,25 @@ def test_an_ending_or_a_block_edge_may_fall_inside_an_accepted_run(engine_for, m
     assert later.token_ids == whole[37:] and later.usage.num_cached_tokens >= len(prompt) + 32
 
 
+@pytest.mark.parametrize("method", ["ngram", "lookahead"])
+def test_a_rejected_draft_that_overflows_spoils_no_answer_and_no_block(drafters, tmp_path, method):
+    """Lookahead drafts token 0 from the empty places of its pool."""
+    model = tiny_model(tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data[0] = torch.nan
+    model.save_pretrained(tmp_path)
+    engine, prompt = Engine(tmp_path, **drafters.settings(method), **SMALL), [40, 41, 42] * 3
+    options = {"max_tokens": 16, "logit_bias": FEW_TOKENS}
+    (plain,) = engine.generate_all(without_drafts([(prompt, options)]))
+    whole = plain.token_ids
+    assert (
+        engine.generate(prompt, **options, draft_token_ids=[*whole[:3], 0, 0]).token_ids
+        == whole[:4]
+    )
+    assert_same(engine.generate(prompt, **options), plain)
+    later = engine.generate(prompt + whole[:12], **options | {"max_tokens": 4})
+    assert later.token_ids == whole[12:] and later.usage.num_cached_tokens >= 20
+
+
 def trees_of(engine, prompt, max_tokens=60, after_drafting=lambda sequence: None):
     """Each step's known tokens, and its drafts as paths of tokens."""
     trees, tables = [], engine.runner._tables
