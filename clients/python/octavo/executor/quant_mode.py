@@ -7,11 +7,13 @@ _INT4, _INT8, _ACTIVATIONS, _PER_CHANNEL, _PER_TOKEN, _PER_GROUP = (1 << bit for
 _INT8_KV, _FP8_KV, _FP8_QDQ, _FP8_ROWWISE = (1 << bit for bit in range(6, 10))
 
 _SMOOTH_QUANT = "W8A8_SQ_"
-_ALGORITHMS = {
+_ALGORITHMS: dict[str | None, int] = {
     None: 0,
     "W8A16": _INT8,
     "W4A16": _INT4,
-    **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ", "W4A16_GPTQ"), _INT4 | _PER_GROUP),
+    "W4A16_AWQ": _INT4 | _PER_GROUP,
+    "W4A8_AWQ": _INT4 | _PER_GROUP,
+    "W4A16_GPTQ": _INT4 | _PER_GROUP,
     "FP8": _FP8_QDQ,
     "FP8_ROWWISE": _PER_CHANNEL | _PER_TOKEN | _FP8_ROWWISE,
 }
