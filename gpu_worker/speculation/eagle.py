@@ -43,14 +43,10 @@ class _Eagle(Drafter):
         number, size = len(rig.spec.layer_windows), rig.spec.hidden_size
         index, group = next((i, it) for i, it in enumerate(rig.groups) if number in it.layers)
         pool = group.pool.narrow(1, group.layers.index(number), 1)
-<<<<<<< HEAD
-        own = replace(group, layers=(0,), pool=pool)
-=======
         if group.window_tokens == 1:
             raise StartupError("--speculation eagle needs a window of at least 2 tokens")
         # Its root is one place back, from where a whole window would reach a block that is freed.
-        own = CacheGroup(max(group.window_tokens - 1, 0), (0,), pool, group.sink_tokens)
->>>>>>> review-spec
+        own = replace(group, window_tokens=max(group.window_tokens - 1, 0), layers=(0,), pool=pool)
         tables = rig.tables.sequences
         self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
         network = Network(layer.spec, [own], rig.limits, True)
