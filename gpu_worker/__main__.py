@@ -1,4 +1,6 @@
-from gpu_worker.service.server import serve
-from octavo_api.process import run_service
+from octavo_api.process import importing, run_service
+
+with importing():
+    from gpu_worker.service.server import serve
 
 run_service("gpu_worker", "worker", serve)

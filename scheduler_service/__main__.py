@@ -1,8 +1,10 @@
 import os
 import sys
 
-from octavo_api.process import run_service
-from scheduler_service.api.server import serve
+from octavo_api.process import importing, run_service
+
+with importing():
+    from scheduler_service.api.server import serve
 
 # transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
 sys.modules["torch"] = None  # type: ignore[assignment]

@@ -74,12 +74,15 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
+def collect_seldom() -> None:
+    """A step makes thousands of objects that are freed within a step or two, with no cycles."""
+    gc.set_threshold(_GC_ALLOCATIONS)
+
+
 def announce_ready(address: str) -> None:
     # A full collection of the start-up heap would stall a step for tens of milliseconds.
     gc.collect()
     gc.freeze()
-    # A step makes thousands of objects that are freed within a step or two, with no cycles.
-    gc.set_threshold(_GC_ALLOCATIONS)
     print(READY_PREFIX + address, flush=True)
 
 
@@ -97,6 +100,7 @@ async def wait_until(holds: Callable[[], object], seconds: float) -> None:
 
 def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     """Runs `serve` until it fails or a signal cancels it."""
+    collect_seldom()
     launch = take_launch()
     telemetry = select(TelemetrySettings, launch["values"])
     start_logging(role, telemetry.log_format)
