@@ -6,22 +6,20 @@ from pathlib import Path
 
 def pad_steps():
     """Steps take the shapes and the route of CUDA graphs, and each replay runs the code again."""
-    from functools import partial
-
-    from gpu_worker.runner.graphs import StepGraphs
+    from gpu_worker.runner import graphs
     from gpu_worker.runner.runner import Runner
+    from gpu_worker.speculation import drafting
 
-    def record(graphs, shapes, prepare, forward, sample):
-        prepare(shapes[-1])
-        graphs._shapes = shapes
-        graphs.forward = {shape: partial(forward, shape) for shape in shapes}
-        graphs.sample = {shape.rows: partial(sample, shape.rows) for shape in shapes}
+    def record(functions, prepare=lambda key: None):
+        for key in list(functions)[:1]:
+            prepare(key)
+        return dict(functions)
 
     def reset(runner, num_valid_ids, reset=Runner.reset):
         reset(runner, num_valid_ids)
         runner.capture_graphs()
 
-    StepGraphs.__init__, Runner.reset = record, reset
+    graphs.capture, drafting.capture, Runner.reset = record, record, reset
 
 
 def main():
