@@ -41,7 +41,7 @@ def save_peft(folder, model, seed=0, dtype=None, save=None, **options):
     options = {"r": 4, "lora_alpha": 8, "init_lora_weights": False} | options
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        adapted = get_peft_model(copy.deepcopy(model), LoraConfig(**options)).eval()
+        adapted = get_peft_model(_sharing_weights(model), LoraConfig(**options)).eval()
         own = {name: value for name, value in adapted.named_parameters() if value.requires_grad}
         for name, value in own.items():
             _perturb(name, value)
@@ -52,6 +52,12 @@ def save_peft(folder, model, seed=0, dtype=None, save=None, **options):
         for name, value in own.items():
             value.data = value.data.to(dtypes[name])
     return adapted
+
+
+def _sharing_weights(model):
+    """A copy of the modules alone: peft freezes the weights, and copies those that it trains."""
+    aliases = {id(weight): torch.nn.Parameter(weight.detach()) for weight in model.parameters()}
+    return copy.deepcopy(model, aliases)
 
 
 def _perturb(name, value):
