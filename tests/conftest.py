@@ -1,17 +1,36 @@
+import atexit
+import gc
 import os
 from importlib.util import find_spec
 from unittest.mock import patch
 
 import pytest
-import torch
 
-from octavo_kernels.backend import triton_kernels
+from octavo_api.process import collect_seldom, importing
+from tests.support.interpreter import trim_interpreter
 
-if find_spec("triton") and not torch.cuda.is_available():
-    # Triton picks its interpreter when it is imported, which transformers may do at any time.
-    # The variable is then dropped, so that the servers that tests start take the CPU path.
-    with patch.dict(os.environ, TRITON_INTERPRET="1"):
-        triton_kernels()
+with importing():
+    import torch
+
+    from octavo_kernels.backend import triton_kernels
+
+    if find_spec("triton") and not torch.cuda.is_available():
+        # Triton picks its interpreter when it is imported, which transformers may do at any time.
+        # The variable is then dropped, so that the servers that tests start take the CPU path.
+        with patch.dict(os.environ, TRITON_INTERPRET="1"):
+            triton_kernels()
+            trim_interpreter()
+
+# Triton's bindings report frozen objects as leaks.
+atexit.register(gc.unfreeze)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each full collection of garbage would otherwise walk all of torch and transformers."""
+    collect_seldom()
+    with importing():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

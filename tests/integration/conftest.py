@@ -1,3 +1,5 @@
+import os
+
 import grpc
 import pytest
 from tokenizers.processors import TemplateProcessing
@@ -6,6 +8,7 @@ from transformers import AutoTokenizer
 from octavo import Client
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from tests.support.checkpoints import SMOL, save_tiny
+from tests.support.interpreter import TRIM_IN_WORKERS
 from tests.support.programs import start_local_server
 
 # So long that a request with no max_tokens ends only when a test ends it.
@@ -42,6 +45,16 @@ def chat_server(chat_model):
 def plain_server(plain_model):
     with start_local_server(plain_model, kv_blocks=4096) as server:
         yield server
+
+
+@pytest.fixture
+def interpreting_workers(monkeypatch, tmp_path_factory):
+    """Workers that the test starts run the Triton kernels, in Triton's interpreter."""
+    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(TRIM_IN_WORKERS)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -53,9 +53,7 @@ def test_a_real_model(tmp_path):
     assert_kinds_match(SMOL, model, kinds, prompts, tmp_path)
 
 
-def test_the_triton_path_in_the_interpreter(tmp_path, monkeypatch):
-    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_the_triton_path_in_the_interpreter(tmp_path, interpreting_workers):
     model = tiny_model(num_hidden_layers=1, attention_bias=True)
     model.save_pretrained(tmp_path / "base")
     kinds = {kind: LLAMA_KINDS[kind] for kind in ("dora", "vocabulary")}

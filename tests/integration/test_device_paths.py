@@ -75,9 +75,9 @@ def expected(model):
         return run(server.address)
 
 
-def test_padded_steps_of_the_triton_kernels_in_the_interpreter(model, expected, monkeypatch):
-    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_padded_steps_of_the_triton_kernels_in_the_interpreter(
+    model, expected, interpreting_workers
+):
     with start_rig(model, is_padded=True, max_batch_size=16, **SETTINGS) as rig:
         assert_same(rig.address, expected)
 

@@ -30,10 +30,11 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def assert_all_cases_match(name, model, prompts):
+def assert_all_cases_match(name, model, prompts, **lengths):
     with LocalServer(name, device="cpu", **parity.SETTINGS) as server:
         is_all_windowed = model.config.model_type == "mistral"
-        for case, sent, completions in parity.run_cases(server.address, prompts, is_all_windowed):
+        cases = parity.run_cases(server.address, prompts, is_all_windowed, **lengths)
+        for case, sent, completions in cases:
             pairs = zip(sent, completions, strict=True)
             error = max(parity.assert_greedy_match(model, *pair, case) for pair in pairs)
             print(f"{name}, {case}: largest log-probability error {error:.1e}")
@@ -42,9 +43,9 @@ def assert_all_cases_match(name, model, prompts):
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_real_models_match(name):
     prompts = parity.text_prompts(AutoTokenizer.from_pretrained(name))
-    assert_all_cases_match(
-        name, AutoModelForCausalLM.from_pretrained(name, dtype="float32"), prompts
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    # Their steps are slow. At these lengths every case still arises and outputs cross blocks.
+    assert_all_cases_match(name, model, prompts, max_tokens=12, crowd_tokens=40)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -58,9 +59,7 @@ def test_tiny_sharded_checkpoints_match(tmp_path, family):
     )
 
 
-def test_the_triton_path_matches_in_the_interpreter(tmp_path, monkeypatch):
-    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_the_triton_path_matches_in_the_interpreter(tmp_path, interpreting_workers):
     model = tiny_model("qwen3", use_sliding_window=True, sliding_window=9, max_window_layers=1)
     model.save_pretrained(tmp_path)
     prompts = random_prompts([3, 70], TINY["vocab_size"])

@@ -31,43 +31,45 @@ def text_prompts(tokenizer):
     return [token_ids[3 * i :][:length] for i, length in enumerate(PROMPT_LENGTHS)]
 
 
-def run_cases(address, prompts, is_all_windowed=False):
+def run_cases(address, prompts, is_all_windowed=False, max_tokens=24, crowd_tokens=70):
     """Yields (case, prompts, completions), after checking that the case really arose.
 
     The server has SETTINGS. Each case has a tenant of its own, and so a cold cache.
     """
     short, long = prompts[:-1], prompts[-1]
+    options = OPTIONS | {"max_tokens": max_tokens}
     with Client(address) as client:
-        alone = [client.generate(prompt, tenant="alone", **OPTIONS) for prompt in short[:3]]
+        alone = [client.generate(prompt, tenant="alone", **options) for prompt in short[:3]]
         yield "alone", short[:3], alone
 
         before = worker_status(address)
-        batch = generate_all(address, short, tenant="batch", **OPTIONS)
-        assert worker_status(address).num_steps - before.num_steps < 2 * OPTIONS["max_tokens"]
+        batch = generate_all(address, short, tenant="batch", **options)
+        assert worker_status(address).num_steps - before.num_steps < 2 * max_tokens
         yield "batch", short, batch
 
-        chunked = client.generate(long, tenant="long", **OPTIONS)
+        chunked = client.generate(long, tenant="long", **options)
         assert chunked.usage.num_cached_tokens == 0
         assert worker_status(address).peak_step_tokens == SETTINGS["max_batch_tokens"] < len(long)
         yield "chunked", [long], [chunked]
 
         related = [long, long[:100] + short[2], long + chunked.token_ids]
-        cached = [client.generate(prompt, tenant="long", **OPTIONS) for prompt in related]
-        assert [c.usage.num_cached_tokens for c in cached] == [149, 100, 173]
+        cached = [client.generate(prompt, tenant="long", **options) for prompt in related]
+        assert [c.usage.num_cached_tokens for c in cached] == [149, 100, 149 + max_tokens]
         yield "cached", related, cached
 
     before = worker_status(address)
     siblings = [long[:140] + prompt[:9] for prompt in short[:4]]
-    shared = generate_all(address, siblings, tenant="shared", **OPTIONS)
+    shared = generate_all(address, siblings, tenant="shared", **options)
     # All but one waited for the prefix, which was then read once for all.
     assert sorted(c.usage.num_cached_tokens // 16 for c in shared) == [0, 8, 8, 8]
     assert worker_status(address).num_shared_tokens > before.num_shared_tokens or is_all_windowed
     yield "shared", siblings, shared
 
-    # Together these need 7 * 6 blocks, and they all start in the 24.
+    # These all start in the 24 blocks, and outgrow them at their 35th token.
+    options["max_tokens"] = crowd_tokens
     crowd = [long[i : i + 14] for i in range(1, 70, 10)]
     before = worker_status(address)
-    preempted = generate_all(address, crowd, tenant="crowd", **OPTIONS | {"max_tokens": 70})
+    preempted = generate_all(address, crowd, tenant="crowd", **options)
     assert worker_status(address).num_preemptions > before.num_preemptions
     yield "preempted", crowd, preempted
     wait_until_idle(address)
