@@ -13,12 +13,13 @@ from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.options.outputs import top_k
-from gpu_worker.runner.kv_cache import CacheGroup
 from gpu_worker.runner.network import Network
 from gpu_worker.speculation.choices import StaticTree
 from gpu_worker.speculation.drafter import Drafter, Rig, Wanted, last_slots
 from gpu_worker.speculation.eagle_layer import EagleLayer
 from gpu_worker.speculation.node_pass import NodePass
+from octavo_api.limits import MAX_DRAFT_TOKENS
+from octavo_api.process import StartupError
 from octavo_kernels.tensors import PADDING, StepInputs, StepRows
 
 # Bounds a stage's logits.
@@ -30,14 +31,22 @@ class _Eagle(Drafter):
     def __init__(self, rig: Rig, layer: EagleLayer, levels: list[list[int]]) -> None:
         """`levels` has, for each stage, the nodes of its own tree that it extends."""
         super().__init__(rig)
-        most = min(_MAX_STAGE_ROWS, rig.limits.max_step_picks)
-        self.max_rows = min(self.max_rows, most // max(map(len, levels)))
+        most, width = min(_MAX_STAGE_ROWS, rig.limits.max_step_picks), max(map(len, levels))
+        if width > most:
+            raise StartupError(
+                f"--speculation eagle: its tree extends {width} nodes at once, which needs a "
+                f"--max-batch-tokens of at least that, not {rig.limits.max_batch_tokens}"
+            )
+        self.max_rows = min(self.max_rows, most // width)
         self._layer, self._levels = layer, levels
         self._nodes = [rig.indices(nodes) for nodes in levels]
         number, size = len(rig.spec.layer_windows), rig.spec.hidden_size
         index, group = next((i, it) for i, it in enumerate(rig.groups) if number in it.layers)
         pool = group.pool.narrow(1, group.layers.index(number), 1)
-        own = CacheGroup(group.window_tokens, (0,), pool, group.sink_tokens)
+        if group.window_tokens == 1:
+            raise StartupError("--speculation eagle needs a window of at least 2 tokens")
+        # Its root is one place back, from where a whole window would reach a block that is freed.
+        own = replace(group, window_tokens=max(group.window_tokens - 1, 0), layers=(0,), pool=pool)
         tables = rig.tables.sequences
         self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
         network = Network(layer.spec, [own], rig.limits, True)
@@ -73,9 +82,9 @@ class _Eagle(Drafter):
         stays = (places >= 0) & (own_rows >= 0)
         places = places * stays
         kv_places = self._block_ids[slots, places // size] * size + places % size
-        x = self._mix(self._pass.tables.token_ids[slots, places], hidden)
+        x = self._pair(self._pass.tables.token_ids[slots, places], hidden)
         rig.kernels.rope_and_write_kv(
-            self._layer.qkv(x, None),
+            self._layer.keys_values(x, None),
             places,
             torch.where(stays, kv_places, PADDING),
             self._blocks,
@@ -100,14 +109,14 @@ class _Eagle(Drafter):
             return inputs
 
         step = self._pass.bind(len(hidden), spare_the_root)
-        hidden = self._layer(self._mix(step.inputs.token_ids, hidden), step)
+        hidden = self._layer(self._pair(step.inputs.token_ids, hidden), step)
         outputs[:, nodes] = hidden.unflatten(0, (len(slots), -1))
         return self._rig.model.head(hidden, None)
 
-    def _mix(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
+    def _pair(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
         # A prompt may hold virtual tokens, which the embedding lacks.
         known = token_ids.clamp(0, self._rig.spec.vocab_size - 1)
-        return self._layer.mix(torch.cat((self._rig.model.embedding(known, None), hidden), 1), None)
+        return torch.cat((self._rig.model.embedding(known, None), hidden), dim=1)
 
 
 class StaticEagle(_Eagle):
@@ -198,5 +207,8 @@ class DynamicEagle(_Eagle):
             trees.parents[slots[:, None], later] = (first + chosen // k).int()
 
     def _affordable(self, depth: int, count: int) -> range:
-        """A level needs the KV place of its likeliest node, among those of the step's drafts."""
-        return range(min(depth, count, 2 + count // self._k))
+        """A level needs the KV place of its likeliest node, among those of the step's drafts.
+
+        All k of its nodes need a place in the tree's tables.
+        """
+        return range(min(depth, count, 2 + count // self._k, 1 + MAX_DRAFT_TOKENS // self._k))
