@@ -7,52 +7,68 @@ from torch import Tensor
 
 from gpu_worker.layers.matrix import Matrix
 from gpu_worker.quantization.codes import Codes
-from octavo_kernels.quantized_weight import QuantizedWeight
-from octavo_kernels.reference.quantized import dequantize, quantized_linear
+from octavo_api.process import StartupError
+from octavo_kernels.backend import kernels_for
+from octavo_kernels.hardware import has_fp8
+from octavo_kernels.quantized_weight import QuantizedWeight, pack_groups, pack_values
+from octavo_kernels.reference.quantized import dequantize
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix(Matrix):
+    """`QuantizedWeight` and `Codes` describe the fields."""
+
     dtype: torch.dtype
     values: Tensor
     scales: Tensor
-    zeros: Tensor | None
+    groups: Tensor | None
     quantizes_inputs: bool
     input_scale: Tensor | None
     input_order: Tensor | None
 
+    @property
+    def weight(self) -> QuantizedWeight:
+        stored = self.values, self.scales, self.groups
+        return QuantizedWeight(self.num_inputs, *stored, self.quantizes_inputs, self.input_scale)
+
     def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         if self.input_order is not None:
             x = x.index_select(1, self.input_order)
-        return quantized_linear(x, self._weight(), bias, out)
+        return kernels_for(x.device).quantized_linear(x, self.weight, bias, out)
 
     def dense(self) -> Tensor:
-        weight = dequantize(self._weight(), self.dtype)
+        # Not the kernel, which may never have been compiled.
+        weight = dequantize(self.weight, self.dtype)
         if self.input_order is None:
             return weight
         return torch.empty_like(weight).index_copy_(1, self.input_order, weight)
 
-    def _weight(self) -> QuantizedWeight:
-        return QuantizedWeight(
-            self.values, self.scales, self.zeros, self.quantizes_inputs, self.input_scale
-        )
-
 
 def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
     """On the device of `codes`, for inputs of `dtype`."""
+    if codes.kind == "fp8" and not has_fp8(codes.values.device):
+        raise StartupError("FP8 weights need a GPU of compute capability 8.9 or more; try INT8")
     num_outputs, num_inputs = codes.values.shape
-    values, zeros = codes.values, codes.zeros
-    if codes.kind == "int4":
-        values = values[:, ::2] | values[:, 1::2] << 4
-        zeros = torch.full_like(codes.scales, 8) if zeros is None else zeros
+    scales, groups = _pack_scales(codes, dtype)
+    if codes.quantizes_inputs and groups is not None:
+        raise StartupError("quantised activations need 8-bit weights with no groups or zero points")
     return QuantizedMatrix(
         num_outputs,
         num_inputs,
         dtype,
-        values.contiguous(),
-        codes.scales.contiguous(),
-        None if zeros is None else zeros.contiguous(),
+        pack_values(codes.values),
+        scales,
+        groups,
         codes.quantizes_inputs,
         codes.input_scale,
         codes.input_order,
     )
+
+
+def _pack_scales(codes: Codes, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    zeros = codes.zeros
+    if zeros is None:
+        zeros = torch.full_like(codes.scales, 8 * (codes.kind == "int4"))
+    if codes.kind == "int4" or codes.scales.shape[1] > 1 or zeros.any():
+        return pack_groups(codes.scales, zeros, dtype)
+    return codes.scales[:, 0].clone(memory_format=torch.contiguous_format), None

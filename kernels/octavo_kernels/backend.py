@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from octavo_kernels.quantized_weight import QuantizedWeight
 from octavo_kernels.reference import (
     activation,
     attention,
@@ -17,6 +18,7 @@ from octavo_kernels.reference import (
     matvec,
     ngrams,
     norm,
+    quantized,
     rope_kv,
     sampling,
     sequences,
@@ -41,6 +43,7 @@ from octavo_kernels.tensors import (
 class Kernels:
     gather_inputs: Callable[[SequenceTables, StepRows, Branches, int], StepInputs]
     linear: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+    quantized_linear: Callable[[Tensor, QuantizedWeight, Tensor | None, Tensor | None], Tensor]
     add_rms_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
     rope_and_write_kv: Callable[
         [Tensor, Tensor, Tensor, Tensor, Tensor | None, HeadNorm | None], Tensor
@@ -74,6 +77,7 @@ def torch_kernels() -> Kernels:
     return Kernels(
         sequences.gather_inputs,
         matvec.linear,
+        quantized.quantized_linear,
         norm.add_rms_norm,
         rope_kv.rope_and_write_kv,
         attention.bind_attention,
@@ -106,6 +110,7 @@ def triton_kernels() -> Kernels:
         matvec,
         ngrams,
         norm,
+        quantized,
         rope_kv,
         sampling,
         sequences,
@@ -115,6 +120,7 @@ def triton_kernels() -> Kernels:
     return Kernels(
         sequences.gather_inputs,
         matvec.linear,
+        quantized.quantized_linear,
         norm.add_rms_norm,
         rope_kv.rope_and_write_kv,
         attention.bind_attention,

@@ -31,6 +31,13 @@ def await_inputs() -> None:
 
 
 @triton.jit
+def await_inputs_alone() -> None:
+    """For a long kernel, which the next would crowd. It calls `launch_dependents_if` later."""
+    if cuda_capability_geq(9):
+        cuda.gdc_wait()
+
+
+@triton.jit
 def await_in_first_program() -> None:
     """For a kernel whose programs may all find no work. The rest leave their places at once."""
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:

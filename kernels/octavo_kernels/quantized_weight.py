@@ -3,16 +3,65 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 LARGEST_CODES = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+# A token of zeros must not get a scale of zero.
+MIN_TOKEN_RANGE = 1e-12
+# Four-bit values lie in runs of eight int16 words. Nibble j of word i is value 8 j + i of its run,
+# so one shift and one mask turn neighbouring words into neighbouring values.
+RUN_INPUTS = 32
+# Rows are padded to whole units: the widest load, and what the copy engine and cuBLAS ask for.
+_UNIT_BYTES = 16
+# A multiple of every tile's width, and more than any row holds.
+_WHOLE_ROW = 1 << 30
 
 
 class QuantizedWeight(NamedTuple):
-    """The weight is (values - zeros) * scales, and a group of inputs shares a scale and a zero."""
+    """The weight is (value - its group's zero) * its group's scale * its row's scale."""
 
-    values: Tensor  # [outputs, inputs] of float8_e4m3fn or int8, or uint8 with two to a byte
-    scales: Tensor  # float32 [outputs, groups]
-    zeros: Tensor | None  # like `scales`
-    quantizes_inputs: bool
+    num_inputs: int
+    # [outputs, padded inputs] of float8_e4m3fn or int8, or int16 words of four values each
+    values: Tensor
+    scales: Tensor  # float32 [outputs]
+    groups: Tensor | None  # [groups, outputs, 2] in the model's dtype: a scale, then a zero
+    quantizes_inputs: bool  # never with `groups`
     input_scale: Tensor | None  # float32 [1]. With None each token has its own.
+
+    @property
+    def is_packed(self) -> bool:
+        return self.values.dtype == torch.int16
+
+    @property
+    def row_units(self) -> int:
+        return self.values.shape[1] * self.values.itemsize // _UNIT_BYTES
+
+    @property
+    def group_inputs(self) -> int:
+        if self.groups is None or len(self.groups) == 1:
+            return _WHOLE_ROW
+        return self.num_inputs // len(self.groups)
+
+
+def pack_values(values: Tensor) -> Tensor:
+    """`values` is [outputs, inputs], and uint8 stands for four bits."""
+    if values.dtype != torch.uint8:
+        return _padded(values.view(torch.uint8), _UNIT_BYTES).view(values.dtype)
+    nibbles = _padded(values, RUN_INPUTS).unflatten(1, (-1, 4, 8)).unbind(2)
+    low, high = nibbles[0] | nibbles[1] << 4, nibbles[2] | nibbles[3] << 4
+    return torch.stack((low, high), 3).flatten(1).view(torch.int16)
+
+
+def pack_groups(scales: Tensor, zeros: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """From float32 [outputs, groups], the `scales` and `groups` of a weight."""
+    # A power of two costs no precision, and keeps small scales inside float16's range.
+    exponents = scales.abs().amax(1).frexp().exponent.clamp(min=-126)
+    row_scales = ((exponents + 127) << 23).view(torch.float32)
+    groups = torch.stack((scales / row_scales[:, None], zeros), 2)
+    return row_scales, groups.transpose(0, 1).to(dtype).contiguous()
+
+
+def _padded(values: Tensor, multiple: int) -> Tensor:
+    missing = -values.shape[1] % multiple
+    return (F.pad(values, (0, missing)) if missing else values).contiguous()

@@ -10,12 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra import cuda
-from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_kernels.hardware import THIN_TOKEN_COUNTS, count_sms
-from octavo_kernels.overlap import early_launch, launch_dependents_if
+from octavo_kernels.overlap import await_inputs_alone, early_launch, launch_dependents_if
 
 
 class _Tile(NamedTuple):
@@ -46,9 +44,7 @@ def _thin_matmul_kernel(
     TILE_OUTPUTS: tl.constexpr = weight_tiles.block_shape[0]
     TILE_INPUTS: tl.constexpr = weight_tiles.block_shape[1]
     first_output = tl.program_id(0) * TILE_OUTPUTS
-    # The halves of `await_inputs` are apart: letting later kernels start this early is slower.
-    if cuda_capability_geq(9):
-        cuda.gdc_wait()
+    await_inputs_alone()
     y = tl.zeros((TILE_OUTPUTS, TOKENS), tl.float32)
     for first in range(0, num_inputs, TILE_INPUTS):
         weight = weight_tiles.load([first_output, first])

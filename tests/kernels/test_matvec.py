@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS, count_sms, is_hopper
+from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS, THIN_TOKEN_COUNTS, count_sms, is_hopper
 
 
 def check_product(product, device, dtype, tokens, inputs, outputs, has_bias):
@@ -76,7 +76,7 @@ def test_linear_compiles_nothing_after_a_rehearsal(device, half, monkeypatch):
     rehearse()
     compiles = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
-    for tokens in range(MATVEC_TOKEN_COUNTS[-1] + 2):
+    for tokens in range(THIN_TOKEN_COUNTS[-1] + 2):
         for outputs, inputs in shapes:
             check_product(linear, device, half, tokens, inputs, outputs, has_bias=False)
     assert not compiles

@@ -1,0 +1,230 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gpu_worker.quantization import matrices
+from gpu_worker.quantization.codes import Codes
+from gpu_worker.quantization.matrices import make_matrix
+from octavo_api.process import StartupError
+from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS
+from octavo_kernels.reference.quantized import quantize_tokens
+
+EIGHT_BITS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+# kind, inputs, inputs in a group, has zeros
+WEIGHT_ONLY = [
+    ("int4", 256, 128, False),
+    ("int4", 576, 64, True),
+    ("int4", 96, 32, True),
+    ("int4", 80, 80, False),
+    ("int4", 48, 16, True),
+    ("int8", 200, 200, False),
+    ("int8", 192, 64, True),
+    ("fp8", 80, 80, False),
+    ("fp8", 256, 128, False),
+]
+
+
+@pytest.fixture
+def half(device):
+    return torch.bfloat16 if device.type == "cuda" else torch.float16
+
+
+def random_codes(device, kind, outputs, inputs, group=None, has_zeros=False, **options):
+    if kind == "int4":
+        values = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=device)
+    else:
+        values = torch.randn(outputs, inputs, device=device) * 50
+        values = values.clamp(-128, 127).to(EIGHT_BITS[kind])
+    scales = torch.rand(outputs, inputs // (group or inputs), device=device) + 0.5
+    scales /= inputs**0.5 * (5 if kind == "int4" else 50)
+    zeros = torch.randint_like(scales, 16) if has_zeros else None
+    return Codes(kind, values, scales, zeros, **options)
+
+
+def exact_product(codes, x, bias):
+    # The kernels leave a lone 16-bit token unrounded before an FP8 weight.
+    if codes.quantizes_inputs and (len(x), x.itemsize, codes.kind) != (1, 2, "fp8"):
+        rounded, scales = quantize_tokens(x, codes.values.dtype, codes.input_scale)
+        x = rounded.float() * scales
+    return x.double() @ codes.dequantize().double().T + (0 if bias is None else bias.double())
+
+
+def assert_near(actual, expected, codes):
+    """Each token is within one rounding of its type: scale, weight and result take half each."""
+    limit = max(torch.finfo(actual.dtype).eps, 1e-5)
+    if actual.is_cuda and codes.kind == "fp8" and codes.quantizes_inputs:
+        limit = torch.finfo(torch.bfloat16).eps  # the FP8 units drop low bits as they add
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    assert (errors <= limit).all(), errors.max()
+
+
+def check_product(codes, dtype, tokens, has_bias=True):
+    matrix = make_matrix(codes, dtype)
+    x = torch.randn(tokens, matrix.num_inputs, dtype=dtype, device=codes.values.device)
+    bias = torch.randn(matrix.num_outputs).to(x) if has_bias else None
+    buffer = x.new_full((tokens + 1, matrix.num_outputs), torch.nan)
+    y = matrix.product(x, bias, buffer[:tokens])
+    assert y.data_ptr() == buffer.data_ptr() and buffer[tokens].isnan().all()
+    assert_near(y, exact_product(codes, x, bias), codes)
+
+
+@pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_weight_only_products(device, half, tokens, kind, inputs, group, has_zeros):
+    check_product(random_codes(device, kind, 20, inputs, group, has_zeros), half, tokens)
+
+
+@pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
+def test_products_in_float32(device, kind, inputs, group, has_zeros):
+    check_product(random_codes(device, kind, 37, inputs, group, has_zeros), torch.float32, 3)
+
+
+@pytest.mark.parametrize("tokens", [17, 65, 130, 257])
+def test_each_class_of_token_counts(device, half, tokens):
+    check_product(random_codes(device, "int4", 70, 192, 64, True), half, tokens, has_bias=False)
+
+
+@pytest.mark.parametrize(("kind", "group"), [("int4", 128), ("int8", None), ("fp8", None)])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_long_rows(device, half, tokens, kind, group):
+    """One token takes them in several turns, and more cut them among programs."""
+    check_product(random_codes(device, kind, 16, 4224, group), half, tokens)
+
+
+@pytest.mark.parametrize("kind", EIGHT_BITS)
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "input_scale"),
+    [(1, 576, 24, None), (7, 200, 70, None), (66, 48, 16, 0.005)],
+)
+def test_products_of_rounded_tokens(device, dtype, kind, tokens, inputs, outputs, input_scale):
+    scale = input_scale and torch.tensor([input_scale], device=device)
+    codes = random_codes(device, kind, outputs, inputs, quantizes_inputs=True, input_scale=scale)
+    check_product(codes, dtype, tokens)
+
+
+@pytest.mark.parametrize("kind", EIGHT_BITS)
+@pytest.mark.parametrize("input_scale", [None, 0.004])
+def test_tokens_are_rounded_as_on_the_cpu(device, dtype, kind, input_scale):
+    from octavo_kernels import quantize_tokens as kernel
+
+    scale = input_scale and torch.tensor([input_scale], device=device)
+    codes = random_codes(device, kind, 1, 960, quantizes_inputs=True, input_scale=scale)
+    x = (torch.randn(4, 960) ** 3).to(device, dtype)
+    x[1] = 0
+    actual = kernel.quantize_tokens(x, make_matrix(codes, dtype).weight)
+    for ours, theirs in zip(actual, quantize_tokens(x, EIGHT_BITS[kind], scale), strict=True):
+        assert torch.equal(ours.float(), theirs.float())
+
+
+def test_a_large_step_is_taken_in_bands(device, half):
+    from octavo_kernels.product_tiles import Tile
+    from octavo_kernels.scaled_matmul import scaled_matmul
+
+    codes = random_codes(device, "int8", 70, 48, quantizes_inputs=True)
+    x = torch.randn(2100, 48, device=device, dtype=half)
+    out = x.new_full((len(x), 70), torch.nan)
+    weight, tile = make_matrix(codes, half).weight, Tile(256, 64, 64, 4, 2)
+    scaled_matmul(*quantize_tokens(x, torch.int8, None), weight, None, out, tile)
+    assert_near(out, exact_product(codes, x, None), codes)
+
+
+@pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
+def test_the_pytorch_path(device, reference, kind, inputs, group, has_zeros):
+    codes = random_codes(device, kind, 7000, inputs, group, has_zeros)
+    matrix = make_matrix(codes, torch.float32)
+    x, bias = torch.randn(3, inputs, device=device), torch.randn(7000, device=device)
+    assert torch.equal(matrix.dense(), codes.dequantize())
+    y = reference.quantized_linear(x, matrix.weight, bias, None)
+    assert_near(y, exact_product(codes, x, bias), codes)
+    # Streaming moves each as plain bytes.
+    assert all(tensor.is_contiguous() for tensor in matrix.tensors().values())
+
+
+@pytest.mark.parametrize("kind", EIGHT_BITS)
+def test_the_pytorch_path_rounds_tokens(device, reference, kind):
+    codes = random_codes(device, kind, 24, 80, quantizes_inputs=True)
+    x = torch.randn(3, 80, device=device)
+    y = reference.quantized_linear(x, make_matrix(codes, x.dtype).weight, None, None)
+    assert_near(y, exact_product(codes, x, None), codes)
+
+
+def test_inputs_in_another_order(device, half):
+    order = torch.randperm(256, device=device)
+    codes = random_codes(device, "int4", 20, 256, 128, input_order=order)
+    check_product(codes, half, 5)
+    assert torch.equal(make_matrix(codes, torch.float32).dense(), codes.dequantize())
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_scales_below_the_range_of_float16(device, tokens):
+    codes = random_codes(device, "int4", 20, 256, 128)
+    codes = replace(codes, scales=codes.scales * 1e-5)
+    x = (torch.randn(tokens, 256, device=device) * 1e4).half()
+    y = make_matrix(codes, x.dtype).product(x, None, None)
+    assert_near(y, exact_product(codes, x, None), codes)
+
+
+def test_a_lone_token_with_outliers_zeros_or_a_nan(device, half):
+    codes = random_codes(device, "int4", 20, 256, 128)
+    matrix = make_matrix(codes, half)
+    x = torch.randn(1, 256, device=device, dtype=half)
+    x[0, 3], x[0, 200], x[0, 64:128] = 3000, -3000, 0
+    assert_near(matrix.product(x, None, None), exact_product(codes, x, None), codes)
+    x[0, 9] = torch.nan
+    assert matrix.product(x, None, None).isnan().all()
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_tokens_are_kept_apart(device, half, kind):
+    codes = random_codes(device, kind, 20, 80, quantizes_inputs=kind == "int8")
+    matrix, x = make_matrix(codes, half), torch.randn(5, 80, device=device, dtype=half)
+    first = matrix.product(x, None, None)
+    # A graph's padding may hold anything.
+    x[-1] = torch.nan
+    assert torch.equal(matrix.product(x, None, None)[:-1], first[:-1])
+    assert matrix.product(x[:0], None, None).shape == (0, 20)
+
+
+def test_what_cannot_be_computed_is_refused(device, half, monkeypatch):
+    with pytest.raises(StartupError, match="zero points"):
+        make_matrix(random_codes(device, "int8", 4, 32, 32, True, quantizes_inputs=True), half)
+    monkeypatch.setattr(matrices, "has_fp8", lambda device: False)
+    with pytest.raises(StartupError, match="compute capability"):
+        make_matrix(random_codes(device, "fp8", 4, 32), half)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("outputs", [4096, 14336])
+@pytest.mark.parametrize(
+    ("kind", "group", "quantizes_inputs"),
+    [("int4", 128, False), ("int8", None, False), ("int8", None, True), ("fp8", None, True)],
+)
+def test_large_products_replay_and_compile_nothing_late(
+    device, half, monkeypatch, outputs, kind, group, quantizes_inputs
+):
+    import triton
+
+    from octavo_kernels.precompile import precompile
+
+    codes = random_codes(device, kind, outputs, 4096, group, quantizes_inputs=quantizes_inputs)
+    matrix, x = make_matrix(codes, half), torch.randn(2500, 4096, device=device, dtype=half)
+    bias = torch.randn(outputs).to(x)
+
+    def rehearse():
+        for tokens in (len(x), *MATVEC_TOKEN_COUNTS):
+            matrix.product(x[:tokens], bias, None)
+
+    precompile(rehearse, device)
+    rehearse()
+    compiles = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
+    for tokens in (1, 2, 15, 17, 48, 65, 128, 129, 256, 257, 1001, 2049):
+        first = matrix.product(x[:tokens], bias, None)
+        assert_near(first, exact_product(codes, x[:tokens], bias), codes)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            repeats = [matrix.product(x[:tokens], bias, None) for _ in range(10)]
+        graph.replay()
+        assert all(torch.equal(repeat, first) for repeat in repeats)
+    assert not compiles
