@@ -284,7 +284,6 @@ def test_gpt2_has_transformers_values(tmp_path, values):
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function = 'relu'"),
         ({"model_type": "gpt2", "n_head": 7}, "n_head = 7"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config = .*awq"),
         ({"is_causal": False}, "is_causal = False"),
         ({"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config.1.sliding_window"),
         ({"per_layer_config": {"32": {}}}, "per_layer_config.32"),

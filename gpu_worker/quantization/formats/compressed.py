@@ -48,7 +48,9 @@ class CompressedTensors(Format):
         for section in map(sections.section, sections.values):
             group = _read_group(section, config)
             self._groups |= dict.fromkeys(self._read_targets(section, "targets"), group)
-        self.name = next((group.scheme.name for group in self._groups.values()), "")
+        # Of mixed groups, the one for all that no other names is likely the largest.
+        main = self._groups.get("Linear") or next(iter(self._groups.values()), None)
+        self.name = main.scheme.name if main else ""
 
     def read(self, module: StoredModule) -> Codes | None:
         targets = self._matches(module, list(self._groups))

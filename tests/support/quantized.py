@@ -1,0 +1,69 @@
+"""The tiny checkpoints that quantisation libraries wrote, and ways to look at loaded weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from gpu_worker.loading.files import ModelFiles
+from gpu_worker.loading.open_weights import WeightPlan, read_config
+from gpu_worker.lora.targets import Targets
+from gpu_worker.models.registry import read_spec
+from octavo_api.settings import WorkerSettings
+
+FOLDER = Path(__file__).parents[1] / "quantized_checkpoints"
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "tie_word_embeddings": True,
+}
+PROMPT = [1, 17, 4, 30, 9, 9, 22, 3, 28, 12, 7, 19]
+MODES = ("fp8", "fp8-per-tensor", "int8", "int4", "w8a8")
+
+
+def probe(num_inputs):
+    """Two vectors with no zeros, whose products with a weight stand in for the weight."""
+    return torch.arange(1.0, 2 * num_inputs + 1).square().sin().view(num_inputs, 2)
+
+
+def open_model(folder, dtype=torch.float32, **settings):
+    """Its spec, its plan, and its weights with none read yet."""
+    files = ModelFiles(str(folder), None)
+    config = read_config(files)
+    plan = WeightPlan.of(config, WorkerSettings(**settings))
+    paths = None if settings.get("random_weights") else files.weight_paths()
+    return read_spec(config)[1], plan, plan.open(paths, torch.device("cpu"), dtype)
+
+
+def load_modules(folder, **settings):
+    """The layers' modules, by their names in transformers. Every tensor must have been used."""
+    spec, _, weights = open_model(folder, **settings)
+    targets = Targets(spec.load(weights), len(spec.layer_windows))
+    assert weights.unused() == []
+    return {it.name: it for it in targets.modules if not it.is_vocabulary}
+
+
+def edited(name, folder, settings=None, tensors=None):
+    """A copy of a checkpoint with other settings and tensors.
+
+    The keys of `settings` are dotted paths in quantization_config. `tensors` edits a dict.
+    """
+    shutil.copytree(FOLDER / name, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    for path, value in (settings or {}).items():
+        *sections, key = ("quantization_config", *path.split("."))
+        holder = config
+        for section in sections:
+            holder = holder[section]
+        holder[key] = value
+    (folder / "config.json").write_text(json.dumps(config))
+    if tensors:
+        stored = load_file(FOLDER / name / "model.safetensors")
+        tensors(stored)
+        save_file(stored, folder / "model.safetensors")
+    return folder
