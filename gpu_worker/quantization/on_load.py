@@ -7,6 +7,7 @@ from gpu_worker.layers.matrix import Matrix
 from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.fusing import fuse
+from gpu_worker.quantization.rotation import RotatedMatrix, make_rotation, rotate
 from gpu_worker.quantization.schemes import MIN_GROUP_SIZE, WHOLE, Scheme
 from gpu_worker.quantization.shards import cut, groups_of
 from octavo_api.process import StartupError
@@ -24,15 +25,29 @@ _CHUNK_ELEMENTS = 1 << 24
 
 
 def read_rounded(weights: Weights, scheme: Scheme, source: MatrixSource) -> Matrix:
-    read = _read_int4 if scheme.kind == "int4" else _read_8_bit
-    return fuse([read(weights, scheme, source, part) for part in source.parts], weights.dtype)
+    if scheme.kind == "int4":
+        return fuse([_read_int4(weights, source, part) for part in source.parts], weights.dtype)
+    # FP8's steps shrink with its values, so large inputs do it no harm.
+    is_rotated = scheme.kind == "int8" and scheme.inputs != "plain"
+    rotation = make_rotation(source, weights.device, weights.dtype) if is_rotated else None
+    parts = [_read_8_bit(weights, scheme, source, part, rotation) for part in source.parts]
+    matrix = fuse(parts, weights.dtype)
+    return matrix if rotation is None else RotatedMatrix.of(matrix, rotation)
 
 
-def _read_8_bit(weights: Weights, scheme: Scheme, source: MatrixSource, part: MatrixPart) -> Codes:
-    # All that shares a scale is read, so that the codes do not depend on the number of ranks.
+def _read_8_bit(
+    weights: Weights,
+    scheme: Scheme,
+    source: MatrixSource,
+    part: MatrixPart,
+    rotation: Tensor | None,
+) -> Codes:
+    # All that shares a scale is read, so that the scales do not depend on the number of ranks.
     is_per_tensor = scheme.outputs_per_scale == WHOLE
     needed = part._replace(rows=ALL) if is_per_tensor else part
     weight = weights.read_dense(source._replace(parts=(needed,), columns=ALL))
+    if rotation is not None:
+        weight = rotate(weight, rotation)
     peaks = torch.maximum(weight.amax(1, keepdim=True), -weight.amin(1, keepdim=True)).float()
     if is_per_tensor:
         peaks = peaks.max().expand_as(peaks)
@@ -46,7 +61,7 @@ def _read_8_bit(weights: Weights, scheme: Scheme, source: MatrixSource, part: Ma
     return cut(codes, part.rows if is_per_tensor else ALL, source.columns)
 
 
-def _read_int4(weights: Weights, scheme: Scheme, source: MatrixSource, part: MatrixPart) -> Codes:
+def _read_int4(weights: Weights, source: MatrixSource, part: MatrixPart) -> Codes:
     size = next((size for size in _GROUP_SIZES if source.num_inputs % size == 0), None)
     if size is None:
         raise StartupError(
