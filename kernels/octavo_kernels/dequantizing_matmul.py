@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_kernels.dequantize import RUN, load_group
 from octavo_kernels.overlap import await_inputs_alone, early_launch, launch_dependents_if
@@ -15,7 +16,8 @@ from octavo_kernels.product_tiles import Tile, add_splits, room_for_sums, store_
 from octavo_kernels.quantized_weight import RUN_INPUTS, QuantizedWeight
 
 # One product takes four runs.
-_BLOCK = tl.constexpr(4 * RUN_INPUTS)
+_BLOCK_INPUTS = 4 * RUN_INPUTS
+_BLOCK = tl.constexpr(_BLOCK_INPUTS)
 # Later kernels may start once a program has about asked for its last inputs.
 _LEAD_INPUTS = tl.constexpr(768)
 
@@ -99,8 +101,8 @@ def _finish_products(y: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _dequantizing_matmul_kernel(
-    x_ptr: tl.tensor,
-    values_ptr: tl.tensor,
+    x_tiles: tl.tensor_descriptor,
+    value_tiles: tl.tensor_descriptor,
     groups_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -108,62 +110,54 @@ def _dequantizing_matmul_kernel(
     num_tokens: int,
     num_outputs: int,
     num_inputs: int,
-    row_units: int,
     split_inputs: int,
     GROUP: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
+    TILE_BLOCKS: tl.constexpr,
 ) -> None:
-    IS_PACKED: tl.constexpr = values_ptr.dtype.element_ty == tl.int16
-    PACKING: tl.constexpr = 4 if IS_PACKED else 1
-    # In units of 16 bytes, so that Triton knows the rows to be aligned.
-    row_size = row_units * (8 if IS_PACKED else 16)
-    tokens = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
-    outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+    TILE_TOKENS: tl.constexpr = x_tiles.block_shape[0]
+    TILE_OUTPUTS: tl.constexpr = value_tiles.block_shape[0]
+    COLUMNS: tl.constexpr = value_tiles.block_shape[1]
+    first_token, first_output = tl.program_id(0) * TILE_TOKENS, tl.program_id(1) * TILE_OUTPUTS
+    outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
     rows = tl.minimum(outputs, num_outputs - 1)
-    inputs, columns = tl.arange(0, _BLOCK)[None, :], tl.arange(0, _BLOCK // PACKING)[None, :]
-    value_ptrs = values_ptr + rows.to(tl.int64) * row_size + columns
-    x_ptrs = x_ptr + tokens[:, None] * num_inputs + inputs
-    start = tl.program_id(2) * split_inputs // _BLOCK
-    end = start + split_inputs // _BLOCK
+    split = tl.program_id(2)
+    start, end = split * split_inputs // _BLOCK, (split + 1) * split_inputs // _BLOCK
     await_inputs_alone()
     y = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
-    for first_block in range(start, end, TILE_INPUTS // _BLOCK):
-        for block in tl.static_range(TILE_INPUTS // _BLOCK):
+    for first_block in range(start, end, TILE_BLOCKS):
+        for block in tl.static_range(TILE_BLOCKS):
             first = (first_block + block) * _BLOCK
-            column = (first_block + block) * (_BLOCK // PACKING)
-            values = tl.load(value_ptrs + column, columns < row_size - column, 0.0)
+            values = value_tiles.load([first_output, (first_block + block) * COLUMNS])
             if groups_ptr is not None:
                 scales, zeros = _load_groups(
-                    groups_ptr, rows, first, num_outputs, num_inputs, GROUP, RUN // PACKING
+                    groups_ptr, rows, first, num_outputs, num_inputs, GROUP, COLUMNS // 4
                 )
-            if IS_PACKED:
+            if values.dtype == tl.int16:
                 values = _interleave([_unpack(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
             else:
                 if values.dtype != tl.int8:
                     values = values.to(tl.float32)  # the direct way to bfloat16 takes a slow unit
-                values = values.to(x_ptr.dtype.element_ty)
+                values = values.to(x_tiles.dtype)
                 if groups_ptr is not None:
                     values = (values - zeros) * scales
-            inside = (tokens[:, None] < num_tokens) & (inputs < num_inputs - first)
-            y = _finish_products(tl.dot(values, tl.load(x_ptrs + first, inside, 0.0).T, y))
+            y = _finish_products(tl.dot(values, x_tiles.load([first_token, first]).T, y))
         launch_dependents_if((end - first_block) * _BLOCK <= _LEAD_INPUTS)
     y *= tl.load(scales_ptr + rows)
-    split = tl.program_id(2)
-    store_sums(y, bias_ptr, sums_ptr, split, outputs, tokens[None, :], num_outputs, num_tokens)
+    tokens = first_token + tl.arange(0, TILE_TOKENS)[None, :]
+    store_sums(y, bias_ptr, sums_ptr, split, outputs, tokens, num_outputs, num_tokens)
 
 
 def dequantizing_matmul(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tile: Tile, splits: int
 ) -> None:
-    """Groups must hold whole runs."""
+    """Groups must hold whole runs, and the rows of `x` start at multiples of 16 bytes."""
     num_tokens, num_outputs = out.shape
     sums = room_for_sums(out, splits)
+    columns = _BLOCK_INPUTS // 4 if weight.is_packed else _BLOCK_INPUTS
     grid = -(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), splits
     _dequantizing_matmul_kernel[grid](
-        x,
-        weight.values,
+        TensorDescriptor.from_tensor(x, [tile.tokens, _BLOCK_INPUTS]),
+        TensorDescriptor.from_tensor(weight.values, [tile.outputs, columns]),
         weight.groups,
         weight.scales,
         bias,
@@ -171,12 +165,9 @@ def dequantizing_matmul(
         num_tokens,
         num_outputs,
         weight.num_inputs,
-        weight.row_units,
         -(-weight.num_inputs // (splits * tile.inputs)) * tile.inputs,
         weight.group_inputs,
-        tile.tokens,
-        tile.outputs,
-        tile.inputs,
+        tile.inputs // _BLOCK_INPUTS,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **early_launch(x.device),

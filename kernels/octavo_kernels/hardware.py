@@ -10,7 +10,7 @@ MAX_MATVEC_TOKENS = 2
 # 8 was no faster than the one for 16, and at 64 there is little to gain over cuBLAS.
 THIN_TOKEN_COUNTS = (16, 32)
 # Likewise the products of quantised weights.
-QUANTIZED_TOKEN_COUNTS = (16, 64, 128, 256)
+QUANTIZED_TOKEN_COUNTS = (16, 64, 128, 256, 512)
 # A step at each of these sizes, and the largest step, compile every variant of them all.
 MATVEC_TOKEN_COUNTS = tuple(
     sorted({*range(1, MAX_MATVEC_TOKENS + 1), *THIN_TOKEN_COUNTS, *QUANTIZED_TOKEN_COUNTS})

@@ -11,13 +11,13 @@ from octavo_kernels.quantized_weight import LARGEST_CODES, MIN_TOKEN_RANGE, Quan
 
 _MIN_RANGE = tl.constexpr(MIN_TOKEN_RANGE)
 # A float32 near this has no bits left for a fraction, so adding it rounds, with ties to even.
-ROUNDER = tl.constexpr(1.5 * 2**23)
+_ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
 def round_to_low_bits(x: tl.tensor) -> tl.tensor:
     """int32, whose low 22 bits are those of the nearest integer."""
-    return (x + ROUNDER).to(tl.int32, bitcast=True)
+    return (x + _ROUNDER).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _quantize_tokens_kernel(
     elif not cuda_capability_geq(8, 9):
         # Triton's interpreter misrounds to FP8, so it is left nothing to round.
         power = (codes.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        rounder = tl.maximum(power, 2.0**-6) * (ROUNDER / 8)
+        rounder = tl.maximum(power, 2.0**-6) * (_ROUNDER / 8)
         codes = codes + rounder - rounder
     tl.store(codes_ptr + token * ROW + inputs, codes.to(codes_ptr.dtype.element_ty), inputs < ROW)
     tl.store(scales_ptr + token, scale)

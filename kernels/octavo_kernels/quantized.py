@@ -20,10 +20,11 @@ from octavo_kernels.scaled_matmul import scaled_matmul
 _MODEST_TILE = Tile(64, 64, 128, 4, 3)
 # By class: the tile, and how many of its programs an SM should be given.
 _DEQUANTIZING_TILES = {
-    16: (Tile(16, 64, 128, 4, 4), 4),
-    64: (Tile(64, 64, 128, 4, 3), 3),
+    16: (Tile(16, 64, 256, 4, 3), 7),
+    64: (Tile(64, 128, 128, 4, 4), 2),
     128: (Tile(128, 64, 128, 4, 3), 2),
     256: (Tile(128, 64, 128, 4, 3), 2),
+    512: (Tile(128, 64, 128, 4, 3), 2),
 }
 _MAX_SPLITS = 8
 _MIN_SPLIT_INPUTS = 512
@@ -36,7 +37,11 @@ _LONE_TILES = (
     Tile(128, 128, 128, 8, 6),
 )
 # Beyond that, by class. One program streams while another starts or ends.
-_SHARING_TILES = {16: Tile(16, 64, 256, 4, 4), 64: Tile(64, 64, 256, 4, 3)}
+_SHARING_TILES = {
+    16: Tile(16, 64, 256, 4, 4),
+    64: Tile(64, 64, 256, 4, 3),
+    128: Tile(128, 128, 128, 4, 3),
+}
 _LARGE_TILE = Tile(256, 128, 128, 8, 4)
 
 
@@ -56,7 +61,7 @@ def quantized_linear(
         quantized_matvec(x, weight, bias, out)
     elif weight.quantizes_inputs:
         _eight_bit_product(x, weight, bias, out, tokens)
-    elif can_fuse and tokens:
+    elif can_fuse and tokens and x.shape[1] % 8 == 0:
         dequantizing_matmul(x, weight, bias, out, *_dequantizing_plan(weight, tokens))
     else:
         # Our own dense products would read the weight before it is written.
@@ -72,7 +77,8 @@ def _eight_bit_product(
     suits_torch = (
         codes.dtype == torch.float8_e4m3fn and x.dtype == torch.bfloat16 and out.shape[1] % 16 == 0
     )
-    if tile == _LARGE_TILE and suits_torch:
+    # Torch's product has no narrow tiles, but its wide ones are a little faster than ours.
+    if suits_torch and tile.outputs == _LARGE_TILE.outputs:
         operands = codes, weight.values.T, scales, weight.scales[None]
         torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
     else:
@@ -97,7 +103,7 @@ def _dequantizing_plan(weight: QuantizedWeight, tokens: int) -> tuple[Tile, int]
     """The tile, and the number of cuts along the inputs."""
     device = weight.values.device
     tile, programs_per_sm = _DEQUANTIZING_TILES[tokens]
-    if not is_hopper(device) and tile.tokens > _MODEST_TILE.tokens:
+    if not is_hopper(device) and tile.tokens >= _MODEST_TILE.tokens:
         tile = _MODEST_TILE
     room = programs_per_sm * count_sms(device) // _count_tiles(weight, tokens, tile)
     return tile, max(min(room, weight.num_inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS), 1)

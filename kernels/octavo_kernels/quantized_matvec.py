@@ -1,6 +1,6 @@
 """The product of a quantised weight with one 16-bit token, laid out like `matvec`.
 
-At four bits, converting each value to a float takes about as long as reading it. So a thread turns
+Converting each integer of a weight to a float takes about as long as reading it. So a thread turns
 its run of inputs into 16-bit integers instead, once for all its rows, and multiplies integers two
 to an instruction. Scales and zeros come in once for each run, which is 16 bytes of a row.
 """
@@ -14,11 +14,13 @@ from triton.language.target_info import cuda_capability_geq
 
 from octavo_kernels.dequantize import load_group
 from octavo_kernels.overlap import await_inputs, early_launch
-from octavo_kernels.quantize_tokens import ROUNDER, round_to_low_bits
+from octavo_kernels.quantize_tokens import round_to_low_bits
 from octavo_kernels.quantized_weight import QuantizedWeight
 
 _TILE_OUTPUTS = 8
 _MAX_WARPS = 4
+# Four programs then fit on an SM. For rows of several turns the compiler would take more.
+_MAX_REGISTERS = 128
 # The length of a run of inputs as integers. It leaves room for an inexact root.
 _RUN_NORM = tl.constexpr(32760.0)
 
@@ -32,100 +34,119 @@ def _load_eight(x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr) -> tl
 
 @triton.jit
 def _unbind_four(it: tl.tensor) -> tuple[tl.tensor, ...]:
-    even, odd = it.reshape(it.shape[0], it.shape[1], 2, 2).split()
+    even, odd = _split_alternate(it)
     first, third = even.split()
     second, fourth = odd.split()
     return first, second, third, fourth
 
 
 @triton.jit
-def _pair_up(low: tl.tensor, high: tl.tensor) -> tuple[tl.tuple, tl.tuple]:
-    """Rounds two [threads, 1, 8] into the halves of words: four even ones, and four odd."""
-    pairs = (round_to_low_bits(low) & 0xFFFF) | (round_to_low_bits(high) << 16)
-    even, odd = pairs.reshape(pairs.shape[0], 1, 4, 2).split()
-    return _unbind_four(even), _unbind_four(odd)
+def _round_run(x: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
+    """From a run's inputs in eights, integers in low bits, and what one of their units is worth."""
+    # The norm bounds every input, and unlike their maximum it passes a NaN on.
+    squares = tl.full(x[0].shape, 1e-36, tl.float32)
+    for i in tl.static_range(len(x)):
+        squares += x[i] * x[i]
+    total = tl.sum(squares, 2)
+    gain = tl.rsqrt(total)[:, :, None] * _RUN_NORM
+    return [round_to_low_bits(eight * gain) for eight in x], tl.sqrt(total) * (1 / _RUN_NORM)
 
 
 @triton.jit
-def _add_four(sums: tl.tensor, even: tl.tensor, odd: tl.tensor, word: tl.tensor) -> tl.tensor:
-    """Adds the products of the signed halves of `even` and `odd` with the bytes of `word`."""
+def _split_alternate(it: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    even, odd = it.reshape(it.shape[0], it.shape[1], it.shape[2] // 2, 2).split()
+    return even, odd
+
+
+@triton.jit
+def _pair_up(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (low & 0xFFFF) | (high << 16)
+
+
+@triton.jit
+def _add_four(sums: tl.tensor, first: tl.tensor, second: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """Adds the products of two pairs of int16 with the four int8 of `word`."""
     if cuda_capability_geq(7):
         sums = tl.inline_asm_elementwise(
-            "{.reg .b32 t; dp2a.lo.s32.u32 t, $1, $3, $4; dp2a.hi.s32.u32 $0, $2, $3, t;}",
+            "{.reg .b32 t; dp2a.lo.s32.s32 t, $1, $3, $4; dp2a.hi.s32.s32 $0, $2, $3, t;}",
             "=r,r,r,r,r",
-            [even, odd, word, sums],
+            [first, second, word, sums],
             tl.int32,
             is_pure=True,
             pack=1,
         )
     else:
-        sums += (even << 16 >> 16) * (word & 255) + (even >> 16) * (word >> 8 & 255)
-        sums += (odd << 16 >> 16) * (word >> 16 & 255) + (odd >> 16) * (word >> 24 & 255)
+        sums += (first << 16 >> 16) * (word << 24 >> 24) + (first >> 16) * (word << 16 >> 24)
+        sums += (second << 16 >> 16) * (word << 8 >> 24) + (second >> 16) * (word >> 24)
     return sums
 
 
 @triton.jit
-def _sum_nibbles(
-    values: tl.tensor, x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _sum_int4(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     """Each run's product with its inputs, and their sum. `values`: int32 [threads, outputs, 4]."""
-    x = [_load_eight(x_ptr, starts + first, INPUTS) for first in (0, 8, 16, 24)]
-    # The norm bounds every input, and unlike their maximum it passes a NaN on.
-    squares = tl.sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3], 2) + 1e-36
-    gain = tl.rsqrt(squares)[:, :, None] * _RUN_NORM
-    low_even, low_odd = _pair_up(x[0] * gain, x[2] * gain)
-    high_even, high_odd = _pair_up(x[1] * gain, x[3] * gain)
+    x, unit = _round_run(x)
     words = _unbind_four(values)
-    low, high = tl.zeros_like(words[0]), tl.zeros_like(words[0])
-    x_sums = tl.zeros(starts.shape, tl.int32)
-    for i in tl.static_range(4):
-        low = _add_four(low, low_even[i], low_odd[i], words[i] & 0x0F0F0F0F)
-        high = _add_four(high, high_even[i], high_odd[i], words[i] & ~0x0F0F0F0F)
-        x_sums = _add_four(x_sums, low_even[i], low_odd[i], 0x01010101)
-        x_sums = _add_four(x_sums, high_even[i], high_odd[i], 0x01010101)
-    unit = tl.sqrt(squares) * (1 / _RUN_NORM)
-    return (low + (high >> 4)).to(tl.float32) * unit, x_sums.to(tl.float32) * unit
+    sums, x_sums = tl.zeros_like(words[0]), tl.zeros(unit.shape, tl.int32)
+    ones = tl.full(unit.shape, 0x01010101, tl.int32)
+    for nibble in tl.static_range(2):
+        # A word's bytes hold these nibbles of two even inputs, and then of the two odd ones.
+        even, odd = _split_alternate(_pair_up(x[nibble], x[nibble + 2]))
+        evens, odds = _unbind_four(even), _unbind_four(odd)
+        for i in tl.static_range(4):
+            sums = _add_four(sums, evens[i], odds[i], words[i] >> 4 * nibble & 0x0F0F0F0F)
+            x_sums = _add_four(x_sums, evens[i], odds[i], ones)
+    return sums.to(tl.float32) * unit, x_sums.to(tl.float32) * unit
 
 
 @triton.jit
-def _sum_bytes(
-    values: tl.tensor, x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each run's product with its inputs, and their sum. `values`: [threads, outputs, 16]."""
-    if values.dtype == tl.int8:
-        # Rounding in reverse, since the unit that converts integers is too slow.
-        bits = values.to(tl.int32) + tl.cast(ROUNDER, tl.int32, bitcast=True)
-        values = bits.to(tl.float32, bitcast=True) - ROUNDER
+def _sum_int8(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    x, unit = _round_run(x)
+    words = _unbind_four(values)
+    sums, x_sums = tl.zeros_like(words[0]), tl.zeros(unit.shape, tl.int32)
+    ones = tl.full(unit.shape, 0x01010101, tl.int32)
+    for half in tl.static_range(2):
+        even, odd = _split_alternate(x[half])
+        pairs = _unbind_four(_pair_up(even, odd))
+        for i in tl.static_range(2):
+            sums = _add_four(sums, pairs[2 * i], pairs[2 * i + 1], words[2 * half + i])
+            x_sums = _add_four(x_sums, pairs[2 * i], pairs[2 * i + 1], ones)
+    return sums.to(tl.float32) * unit, x_sums.to(tl.float32) * unit
+
+
+@triton.jit
+def _sum_fp8(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """`values` is [threads, outputs, 16]."""
     halves = values.to(tl.float32).reshape(values.shape[0], values.shape[1], 2, 8)
     low, high = halves.permute(0, 1, 3, 2).split()
-    x_low, x_high = _load_eight(x_ptr, starts, INPUTS), _load_eight(x_ptr, starts + 8, INPUTS)
-    return tl.sum(low * x_low, 2) + tl.sum(high * x_high, 2), tl.sum(x_low + x_high, 2)
+    return tl.sum(low * x[0], 2) + tl.sum(high * x[1], 2), tl.sum(x[0] + x[1], 2)
 
 
 @triton.jit
 def _load_tile(
     value_ptrs: tl.tensor,
     groups_ptr: tl.tensor,
-    outputs: tl.tensor,
     runs: tl.tensor,
-    num_outputs: int,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     RUN_INPUTS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The runs' values, and their scales and zeros if they have any."""
-    starts = runs * RUN_INPUTS
+    OUTPUTS: tl.constexpr = value_ptrs.shape[1]
+    starts = runs[:, :, None] * RUN_INPUTS
     value_ptrs += runs[:, :, None] * value_ptrs.shape[2]
-    values = tl.load(value_ptrs, starts[:, :, None] < INPUTS, 0.0, eviction_policy="evict_first")
+    values = tl.load(value_ptrs, starts < INPUTS, 0.0, eviction_policy="evict_first")
     if groups_ptr is None:
         return (values,)
     else:
-        group = tl.minimum(starts, INPUTS - 1) // GROUP
-        scales, zeros = load_group(groups_ptr + 2 * group * num_outputs, outputs[None, :])
-        return values, scales, zeros
+        # In fours, one load each. Triton would deal a longer stretch out to several threads.
+        WIDTH: tl.constexpr = 4 if OUTPUTS >= 4 else 1
+        outputs = tl.arange(0, OUTPUTS // WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+        tiles = tl.minimum(starts, INPUTS - 1) // GROUP * tl.num_programs(0) + tl.program_id(0)
+        scales, zeros = load_group(groups_ptr, tiles * OUTPUTS + outputs[None, :, :])
+        return values, scales.reshape(values.shape[:2]), zeros.reshape(values.shape[:2])
 
 
-@triton.jit(do_not_specialize=["num_outputs"])
+@triton.jit
 def _quantized_matvec_kernel(
     x_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -133,43 +154,42 @@ def _quantized_matvec_kernel(
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    num_outputs: int,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     ROW_RUNS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    IS_PACKED: tl.constexpr = values_ptr.dtype.element_ty == tl.int16
-    RUN: tl.constexpr = 4 if IS_PACKED else 16
+    KIND: tl.constexpr = values_ptr.dtype.element_ty
+    IS_PACKED: tl.constexpr = KIND.is_int16()
+    RUN: tl.constexpr = 4 if KIND.is_int() else 16
     RUN_INPUTS: tl.constexpr = 32 if IS_PACKED else 16
-    first_output = tl.program_id(0) * TILE_OUTPUTS
-    if IS_PACKED:
+    if KIND.is_int():
         values_ptr = values_ptr.to(tl.pointer_type(tl.int32))
-    if groups_ptr is not None:
-        groups_ptr += 2 * first_output
-    # Told that outputs are neighbours, Triton would deal them out to different threads.
-    outputs = tl.max_contiguous(tl.arange(0, TILE_OUTPUTS), 1)
+    first_output = tl.program_id(0) * TILE_OUTPUTS
+    outputs = tl.arange(0, TILE_OUTPUTS)
     values_ptr += first_output.to(tl.int64) * (ROW_RUNS * RUN)
+    # Triton spreads the first axis over the threads, so each has a run of every row.
     value_ptrs = values_ptr + outputs[None, :, None] * (ROW_RUNS * RUN) + tl.arange(0, RUN)
     runs = tl.arange(0, THREADS)[:, None]
-    ahead = _load_tile(
-        value_ptrs, groups_ptr, outputs, runs, num_outputs, INPUTS, GROUP, RUN_INPUTS
-    )
+    ahead = _load_tile(value_ptrs, groups_ptr, runs, INPUTS, GROUP, RUN_INPUTS)
     row_scales = tl.load(scales_ptr + first_output + outputs)
     await_inputs()
     acc = tl.zeros((THREADS, TILE_OUTPUTS), tl.float32)
     for first in tl.static_range(0, ROW_RUNS, THREADS):
-        tile, starts = ahead, runs * RUN_INPUTS
+        x = ()
+        for offset in tl.static_range(0, RUN_INPUTS, 8):
+            x += (_load_eight(x_ptr, runs * RUN_INPUTS + offset, INPUTS),)
+        tile = ahead
         runs += THREADS
         if first + THREADS < ROW_RUNS:
-            ahead = _load_tile(
-                value_ptrs, groups_ptr, outputs, runs, num_outputs, INPUTS, GROUP, RUN_INPUTS
-            )
+            ahead = _load_tile(value_ptrs, groups_ptr, runs, INPUTS, GROUP, RUN_INPUTS)
         if IS_PACKED:
-            sums, x_sums = _sum_nibbles(tile[0], x_ptr, starts, INPUTS)
+            sums, x_sums = _sum_int4(tile[0], x)
+        elif KIND.is_int8():
+            sums, x_sums = _sum_int8(tile[0], x)
         else:
-            sums, x_sums = _sum_bytes(tile[0], x_ptr, starts, INPUTS)
+            sums, x_sums = _sum_fp8(tile[0], x)
         if groups_ptr is not None:
             sums = (sums - tile[2].to(tl.float32) * x_sums) * tile[1].to(tl.float32)
         acc += sums
@@ -191,12 +211,12 @@ def quantized_matvec(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ou
         weight.scales,
         bias,
         out,
-        num_outputs,
         weight.num_inputs,
         weight.group_inputs,
         row_runs,
         tile_outputs,
         32 * warps,
         num_warps=warps,
+        maxnreg=_MAX_REGISTERS if row_runs > 32 * warps else None,
         **early_launch(x.device),
     )
