@@ -26,10 +26,16 @@ _RUN_NORM = tl.constexpr(32760.0)
 
 
 @triton.jit
-def _load_eight(x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
-    """float32 [threads, 1, 8]."""
-    inputs = starts[:, :, None] + tl.arange(0, 8)[None, None, :]
-    return tl.load(x_ptr + inputs, inputs < INPUTS, 0.0).to(tl.float32)
+def _load_run(
+    x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr, IS_PACKED: tl.constexpr
+) -> tl.tuple:
+    """A run's inputs, in float32 tensors of [threads, 1, 8]."""
+    first = starts[:, :, None] + tl.arange(0, 8)[None, None, :]
+    if IS_PACKED:
+        eights = [first, first + 8, first + 16, first + 24]
+    else:
+        eights = [first, first + 8]
+    return [tl.load(x_ptr + inputs, inputs < INPUTS, 0.0).to(tl.float32) for inputs in eights]
 
 
 @triton.jit
@@ -177,9 +183,7 @@ def _quantized_matvec_kernel(
     await_inputs()
     acc = tl.zeros((THREADS, TILE_OUTPUTS), tl.float32)
     for first in tl.static_range(0, ROW_RUNS, THREADS):
-        x = ()
-        for offset in tl.static_range(0, RUN_INPUTS, 8):
-            x += (_load_eight(x_ptr, runs * RUN_INPUTS + offset, INPUTS),)
+        x = _load_run(x_ptr, runs * RUN_INPUTS, INPUTS, IS_PACKED)
         tile = ahead
         runs += THREADS
         if first + THREADS < ROW_RUNS:

@@ -61,4 +61,5 @@ def _unscaled(weight: QuantizedWeight, rows: slice) -> Tensor:
     if weight.groups is None:
         return values
     scales, zeros = weight.groups[:, rows].transpose(0, 1).split(1, 2)
-    return values.unflatten(1, (len(weight.groups), -1)).sub_(zeros).mul_(scales).flatten(1)
+    groups = values.reshape(len(values), len(weight.groups), -1)
+    return groups.sub_(zeros).mul_(scales).flatten(1)
