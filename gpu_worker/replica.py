@@ -19,7 +19,7 @@ from gpu_worker.kv.stored_blocks import StoredBlocks
 from gpu_worker.kv.tiers import TierPlan
 from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
-from gpu_worker.loading.open_weights import WeightPlan
+from gpu_worker.loading.open_weights import WeightPlan, read_config
 from gpu_worker.loading.streaming import WeightStream
 from gpu_worker.loading.weights import Weights
 from gpu_worker.lora.caches import AdapterCaches
@@ -82,7 +82,7 @@ def start_replica(
     budget = HostBudget(settings, tiers.host_bytes, num_workers if device.type == "cuda" else 1)
     budget.check_settings()
     files = ModelFiles(model_name, settings.revision)
-    config = Config(files.read_json("config.json"))
+    config = read_config(files)
     spec, info = _read_model(model_name, settings, files, config, device)
     plan = WeightPlan.of(config, settings)
     dtype: torch.dtype = getattr(torch, info.dtype)

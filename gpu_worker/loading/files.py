@@ -15,6 +15,7 @@ from octavo_api.process import StartupError
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -41,7 +42,7 @@ class ModelFiles:
             if model.startswith(("/", ".", "~")) or self.folder.exists():
                 raise StartupError(f"{model} is not a folder")
             self._repo = model
-            small = ["config.json", "generation_config.json", _INDEX, *_TOKENIZER_FILES]
+            small = [*_CONFIG_FILES, _INDEX, *_TOKENIZER_FILES]
             self.folder = _download(model, revision, small)
         elif revision is not None:
             raise StartupError(f"--revision is for models on the hub, and {model} is a folder")

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
-from gpu_worker.loading.open_weights import WeightPlan
+from gpu_worker.loading.open_weights import WeightPlan, read_config
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.registry import read_spec
 from gpu_worker.runner.groups import DraftKv
@@ -105,7 +104,7 @@ def _draft_model(
 ) -> Method:
     assert settings.draft_model
     files, like = ModelFiles(settings.draft_model, None), model.embedding.weight
-    config = Config(files.read_json("config.json"))
+    config = read_config(files)
     # It may be a quantised checkpoint, but --quantization is for the served model.
     plan = WeightPlan.of(config, dataclasses.replace(settings, quantization=None))
     _, spec = read_spec(config)
