@@ -83,6 +83,19 @@ def test_streamed_weights_give_the_same_tokens(tmp_path, model_type, overrides, 
         parity.assert_greedy_match(model, prompt, answer)
 
 
+@pytest.mark.parametrize("mode", ["fp8", "w8a8", "int4"])
+def test_quantised_weights_stream_and_verify_drafts_too(tmp_path, mode):
+    tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    drafting = {"speculation": "ngram", "adaptive_speculation": False}
+    streamed = Engine(tmp_path, **SMALL, **drafting, quantization=mode, gpu_weights_percent=0)
+    assert not resident_share(streamed)
+    options = LONG | {"logit_bias": FEW_TOKENS}
+    resident = Engine(tmp_path, **SMALL, **drafting, quantization=mode)
+    answer, expected = (engine.generate(PROMPTS[3], **options) for engine in (streamed, resident))
+    assert (answer.token_ids, answer.logprobs) == (expected.token_ids, expected.logprobs)
+    assert num_accepted(answer)
+
+
 @pytest.mark.gpu
 def test_streaming_half_of_a_real_shape_frees_that_memory(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(STANDARD_CONFIG))
