@@ -85,7 +85,7 @@ def test_streamed_weights_give_the_same_tokens(tmp_path, model_type, overrides, 
 
 @pytest.mark.parametrize("mode", ["fp8", "w8a8", "int4"])
 def test_quantised_weights_stream_and_verify_drafts_too(tmp_path, mode):
-    tiny_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    tiny_model(hidden_size=192, intermediate_size=128).save_pretrained(tmp_path)
     drafting = {"speculation": "ngram", "adaptive_speculation": False}
     streamed = Engine(tmp_path, **SMALL, **drafting, quantization=mode, gpu_weights_percent=0)
     assert not resident_share(streamed)
