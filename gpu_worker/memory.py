@@ -1,7 +1,7 @@
 """A worker's memory counters."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import psutil
 import torch
@@ -12,8 +12,17 @@ _PERIOD_SECONDS = 1.0
 
 
 class MemoryMeter:
-    def __init__(self, device: torch.device, cache_bytes: Callable[[], int]) -> None:
-        """`cache_bytes` counts the host caches, which are pinned without torch's allocator."""
+    def __init__(
+        self,
+        device: torch.device,
+        cache_bytes: Callable[[], int],
+        others: Mapping[int, stats_pb2.MemoryCounters],
+    ) -> None:
+        """`cache_bytes` counts the host caches, which are pinned without torch's allocator.
+
+        `others` are the other ranks' latest counters, which are added in.
+        """
+        self._others = others
         self._device = device
         self._cache_bytes = cache_bytes
         self._process = psutil.Process()
@@ -32,4 +41,8 @@ class MemoryMeter:
             counters.gpu_bytes = torch.cuda.memory_reserved(self._device)
             staging_bytes = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
             counters.pinned_bytes = staging_bytes + self._cache_bytes()
+        for other in list(self._others.values()):
+            counters.cpu_bytes += other.cpu_bytes
+            counters.gpu_bytes += other.gpu_bytes
+            counters.pinned_bytes += other.pinned_bytes
         return counters

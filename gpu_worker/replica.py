@@ -6,8 +6,7 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -30,7 +29,14 @@ from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.registry import read_spec
 from gpu_worker.options.attachments import AttachmentReader
 from gpu_worker.options.processors import Processors
+from gpu_worker.ranks import agreement
+from gpu_worker.ranks.followers import Followers
+from gpu_worker.ranks.layout import check_split
+from gpu_worker.ranks.runner import RankRunner
+from gpu_worker.ranks.whole_blocks import WholeBlocks
+from gpu_worker.ranks.world import World
 from gpu_worker.runner.first_steps import run_first_steps
+from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.runner import Runner
 from gpu_worker.runner.sizing import choose_limits
 from gpu_worker.speculation.drafter import Method
@@ -48,6 +54,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Replica:
+    """One rank's part of a worker."""
+
     runner: Runner
     info: worker_pb2.GetInfoResponse
     tokenizer_paths: list[Path]
@@ -55,7 +63,10 @@ class Replica:
     attachments: AttachmentReader
     memory: MemoryMeter
     mover: Mover | None
+    # Only rank 0 has these, and the last two only if there are other ranks.
     stored_blocks: StoredBlocks | None
+    followers: Followers | None
+    whole_blocks: WholeBlocks | None
 
     def reset(self, num_valid_ids: int) -> None:
         """Voids all that the last lease left."""
@@ -64,29 +75,34 @@ class Replica:
             # A kernel that has hung shows here, and not in the new lease's first step.
             torch.cuda.current_stream().synchronize()
         self.memory.restart()
-        for part in (self.adapters, self.mover, self.stored_blocks):
+        for part in (self.adapters, self.mover, self.stored_blocks, self.whole_blocks):
             if part:
                 part.reset()
+        if self.followers:
+            self.followers.calls.wait()
 
 
-def start_replica(
-    model_name: str, settings: WorkerSettings, device_offset: int = 0, num_workers: int = 1
-) -> Replica:
-    """Call it on the thread that will launch steps: the current device and stream are its own."""
-    started = time.monotonic()
-    device = _use_device(settings.device, device_offset)
+def start_replica(model_name: str, settings: WorkerSettings, world: World | None = None) -> Replica:
+    """Call it on the thread that will launch steps: the current device and stream are its own.
+
+    With several ranks, each calls it.
+    """
+    started, world = time.monotonic(), world or World(settings)
+    world.use_device()
+    device, place = world.device, world.place
     processors = Processors(settings.logits_processor)
     tiers = TierPlan(settings)
     check_speculation(settings)
     # CPU workers' default pools are each a share of all free memory, which they seldom touch.
-    budget = HostBudget(settings, tiers.host_bytes, num_workers if device.type == "cuda" else 1)
+    num_sharers = place.num_workers * place.num_local if device.type == "cuda" else 1
+    budget = HostBudget(settings, tiers.host_bytes // place.size, num_sharers)
     budget.check_settings()
     files = ModelFiles(model_name, settings.revision)
     config = Config(files.read_json("config.json"))
-    spec, info = _read_model(model_name, settings, files, config, device)
+    spec, info = _read_model(model_name, settings, files, config, world)
     plan = WeightPlan.of(config, settings)
     dtype: torch.dtype = getattr(torch, info.dtype)
-    tokenizer_paths = files.tokenizer_paths()
+    tokenizer_paths = [] if place.rank else files.tokenizer_paths()
     grammars = Grammars(tokenizer_paths, spec.vocab_size)
     warm_up = threading.Thread(target=grammars.warm_up, daemon=True)
     # Left to the first guide, it holds up a step for half a second: long, on a GPU.
@@ -97,20 +113,18 @@ def start_replica(
     what = f"{model_name} ({info.architecture})"
     logger.info("loading %s on %s in %s", what, info.device_name, info.dtype)
     try:
-        model, weights_digest = _load(spec, plan.open(paths, device, dtype), paths, settings)
-        targets = Targets(model, len(spec.layer_windows))
-        modules = start_describing(targets) if settings.adapters else []
+        model, weights_digest = _load(spec, plan.open(paths, device, dtype), paths, settings, world)
+        modules = start_describing(Targets(model), world) if settings.adapters else []
         method = load_method(settings, spec, model, tokenizer_paths)
-        runner = _make_runner(settings, spec, model, method, targets, processors, dtype, device)
+        runner = _make_runner(settings, spec, model, method, processors, dtype, world)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
     budget.fit(runner)
-    described = [module.result() for module in modules]
-    adapters = AdapterCaches(runner.lora, settings, described) if runner.lora else None
-    mover, stored_blocks = tiers.build([group.pool for group in runner.groups])
+    adapters = _make_adapter_caches(runner, settings, [it.result() for it in modules], world)
+    attachments = AttachmentReader(spec, runner.limits.max_model_len, grammars, device)
+    replica = _assemble(runner, info, tokenizer_paths, adapters, attachments, tiers, world)
     if warm_up.is_alive():
         warm_up.join()
-    logger.info("ready after %.1f s", time.monotonic() - started)
 
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
     kv_dtype = "" if settings.kv_dtype == "auto" else settings.kv_dtype
@@ -122,15 +136,64 @@ def start_replica(
     ).digest()
     info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
     info.logits_processors.extend(processors.names)
-    info.has_connector = stored_blocks is not None
-    info.MergeFrom(_sizes(spec, runner, adapters, mover, device))
+    info.has_connector = replica.stored_blocks is not None
+    info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
     info.speculation.CopyFrom(method.info)
-    info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
+    if place.size == 1:
+        info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
     info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
-    attachments = AttachmentReader(spec, info.max_model_len, grammars, device)
-    memory = MemoryMeter(device, lambda: sum(c.num_host_bytes for c in (adapters, mover) if c))
+    info.world_config.CopyFrom(agreement.describe_world(world))
+    logger.info("ready after %.1f s", time.monotonic() - started)
+    return replica
+
+
+def _make_adapter_caches(
+    runner: Runner, settings: WorkerSettings, own: list[worker_pb2.AdapterModule], world: World
+) -> AdapterCaches | None:
+    if not (lora := runner.lora):
+        return None
+    # Each rank has cut it to fit what that rank holds.
+    lora.limits = replace(lora.limits, num_host_pages=world.least(lora.limits.num_host_pages))
+    return AdapterCaches(lora, settings, agreement.all_modules(world, own), world)
+
+
+def _assemble(
+    runner: Runner,
+    info: worker_pb2.GetInfoResponse,
+    tokenizer_paths: list[Path],
+    adapters: AdapterCaches | None,
+    attachments: AttachmentReader,
+    tiers: TierPlan,
+    world: World,
+) -> Replica:
+    """Adds the KV tiers, and rank 0's ways to the other ranks."""
+    place, groups = world.place, runner.whole_groups()
+    whole_pools = [group.pool for group in groups]
+    connector = None if place.rank else tiers.connect(whole_pools)
+    mover = tiers.make_mover([group.pool for group in runner.groups], whole_pools)
+    followers = whole = None
+    if place.size > 1 and not place.rank:
+        followers = Followers(world, info.vocab_size)
+        whole = WholeBlocks(world, followers.calls, mover.pools, groups) if mover else None
+    stored = (
+        StoredBlocks(connector, mover.pools, whole) if connector is not None and mover else None
+    )
+    memory = MemoryMeter(
+        world.device,
+        lambda: sum(cache.num_host_bytes for cache in (adapters, mover) if cache),
+        followers.memory if followers else {},
+    )
     return Replica(
-        runner, info, tokenizer_paths, adapters, attachments, memory, mover, stored_blocks
+        runner,
+        info,
+        tokenizer_paths,
+        adapters,
+        attachments,
+        memory,
+        mover,
+        stored,
+        followers,
+        whole,
     )
 
 
@@ -140,17 +203,19 @@ def _tokenizer_digest(paths: list[Path]) -> bytes:
 
 
 def _read_model(
-    name: str, settings: WorkerSettings, files: ModelFiles, config: Config, device: torch.device
+    name: str, settings: WorkerSettings, files: ModelFiles, config: Config, world: World
 ) -> tuple[ModelSpec, worker_pb2.GetInfoResponse]:
     """What is known before the weights load."""
+    device = world.device
     architecture, spec = read_spec(config)
+    check_split(spec, world.shard)
     if (settings.max_model_len or 0) > spec.max_positions:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
         )
     generation_config = files.read_json("generation_config.json", is_required=False)
     end_ids = end_token_ids(config.values, generation_config)
-    return spec, worker_pb2.GetInfoResponse(
+    info = worker_pb2.GetInfoResponse(
         protocol_version=WORKER_PROTOCOL_VERSION,
         model=name,
         role=settings.role,
@@ -158,21 +223,19 @@ def _read_model(
         dtype=_choose_dtype(settings.dtype, config, device),
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
+        vocab_size=spec.vocab_size,
     )
+    agreement.require_same_model(world, settings, config, info)
+    return spec, info
 
 
 def _sizes(
-    spec: ModelSpec,
-    runner: Runner,
-    adapters: AdapterCaches | None,
-    mover: Mover | None,
-    device: torch.device,
+    spec: ModelSpec, runner: Runner, adapters: AdapterCaches | None, mover: Mover | None
 ) -> worker_pb2.GetInfoResponse:
-    limits, groups = runner.limits, [group.describe() for group in runner.groups]
+    limits, groups = runner.limits, [group.describe() for group in runner.whole_groups()]
     for index, pool in enumerate(mover.pools if mover else ()):
         groups[index].num_host_blocks = pool.num_blocks
     return worker_pb2.GetInfoResponse(
-        vocab_size=spec.vocab_size,
         max_model_len=limits.max_model_len,
         max_batch_size=limits.max_batch_size,
         max_batch_tokens=limits.max_batch_tokens,
@@ -191,27 +254,7 @@ def _sizes(
             hidden_size=spec.hidden_size,
             max_positions=limits.max_model_len,
         ),
-        world_config=executor_pb2.WorldConfig(
-            tensor_parallelism=1,
-            pipeline_parallelism=1,
-            device_ids=[device.index] if device.type == "cuda" else [],
-        ),
     )
-
-
-def _use_device(name: str, offset: int) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0) + offset
-    if index >= torch.cuda.device_count():
-        raise StartupError(
-            f"there is no cuda:{index}: torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} GPUs. Check --device and --workers."
-        )
-    torch.cuda.set_device(index)
-    # The default stream cannot be captured, and one stream for all keeps one cuBLAS workspace.
-    torch.cuda.set_stream(torch.cuda.Stream())
-    return torch.device("cuda", index)
 
 
 def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
@@ -225,17 +268,22 @@ def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
 
 
 def _load(
-    spec: ModelSpec, weights: Weights, paths: list[Path] | None, settings: WorkerSettings
+    spec: ModelSpec,
+    weights: Weights,
+    paths: list[Path] | None,
+    settings: WorkerSettings,
+    world: World,
 ) -> tuple[Model, bytes]:
     stream = WeightStream(weights, settings.gpu_weights_percent)
     with ThreadPoolExecutor(1) as pool:
-        digest = pool.submit(content_digest, paths or [])
-        model = spec.load(weights)
+        digest = pool.submit(content_digest, paths if paths and not world.place.rank else [])
+        model = spec.load(weights, world.shard)
     stream.start()
     if paths is None:
-        # Each kind of device has its own generator.
-        return model, f"random on {weights.device.type}".encode()
-    if unused := weights.unused():
+        # Each kind of device has its own generator, and each stage starts it afresh.
+        stages = f" in {settings.pp} stages" if settings.pp > 1 else ""
+        return model, f"random on {weights.device.type}{stages}".encode()
+    if unused := agreement.unused_by_all(world, weights.unused()):
         logger.warning(
             "warning: config.json has no use for %d of the checkpoint's tensors, "
             "so answers may be wrong: %s",
@@ -250,15 +298,21 @@ def _make_runner(
     spec: ModelSpec,
     model: Model,
     method: Method,
-    targets: Targets,
     processors: Processors,
     dtype: torch.dtype,
-    device: torch.device,
+    world: World,
 ) -> Runner:
-    make = partial(Runner, spec, model, method, processors=processors, dtype=dtype, device=device)
+    device = world.device
+
+    def make(limits: Limits) -> Runner:
+        if world.place.size > 1:
+            return RankRunner(spec, model, method, limits, processors, dtype, world)
+        return Runner(spec, model, method, limits, processors, dtype, device)
+
+    modules = agreement.all_modules(world, [target.whole() for target in Targets(model).modules])
     if device.type == "cuda":
         logger.info("compiling kernels and measuring the largest step")
-    runner = make(choose_limits(settings, spec, targets, method.kv, dtype, device, make))
+    runner = make(choose_limits(settings, spec, modules, method.kv, dtype, world, make))
     if device.type != "cuda":
         return runner
     runner.rehearse()

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 class HostBudget:
     def __init__(self, settings: AdapterSettings, kv_host_bytes: int, num_workers: int) -> None:
-        """`num_workers` share the limit equally."""
+        """`num_workers` share the limit equally. Each of a worker's ranks counts as one."""
         self._settings = settings
         self._kv_host_bytes = kv_host_bytes
         self._num_workers = num_workers

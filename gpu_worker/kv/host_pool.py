@@ -24,13 +24,15 @@ class HostPool:
         self.device_pool = device_pool
         self.num_blocks = num_blocks
         self.block_bytes = device_pool[0].nbytes
-        self._copy_blocks = max(_MAX_COPY_BYTES // self.block_bytes, 1)
+        self._copy_blocks = max(_MAX_COPY_BYTES // max(self.block_bytes, 1), 1)
         self._slab_blocks = size = self._copy_blocks * _COPIES_PER_SLAB
         pages = HostPages(
             num_blocks, self.block_bytes, size, torch.uint8, is_pinned=device_pool.is_cuda
         )
         # Each is [blocks, bytes]. All are made now, since pinning would stall steps.
-        self._slabs = [pages.view(first, size).numpy() for first in range(0, num_blocks, size)]
+        # A stage may have none of the group's layers, and then it has no slabs.
+        firsts = range(0, num_blocks if self.block_bytes else 0, size)
+        self._slabs = [pages.view(first, size).numpy() for first in firsts]
         self._slab_addresses = np.array([slab.ctypes.data for slab in self._slabs], np.int64)
         self._device_address = device_pool.data_ptr()
         self.num_device_blocks = len(device_pool)
@@ -44,6 +46,8 @@ class HostPool:
         self, block_ids: NDArray[np.int32], host_block_ids: NDArray[np.int32], is_offload: bool
     ) -> list[list[int]]:
         """[target address, source address, bytes] for each run of ids, which must be valid."""
+        if not self.block_bytes:
+            return []
         # Stable, so that the last write to a block stays the last.
         order = np.argsort(host_block_ids if is_offload else block_ids, kind="stable")
         device, host = block_ids[order].astype(np.int64), host_block_ids[order].astype(np.int64)
@@ -60,9 +64,14 @@ class HostPool:
         return copies
 
 
-def allocate_host_pools(device_pools: Sequence[Tensor], num_bytes: int) -> list[HostPool]:
-    """Each gets the share that it has of the device's bytes."""
-    total_bytes = sum(pool.nbytes for pool in device_pools)
+def allocate_host_pools(
+    device_pools: Sequence[Tensor], num_bytes: int, whole_pools: Sequence[Tensor] = ()
+) -> list[HostPool]:
+    """Each gets the share that it has of the device's bytes.
+
+    With `whole_pools`, which are shaped as one rank's would be, all ranks share `num_bytes`.
+    """
+    total_bytes = sum(pool.nbytes for pool in whole_pools or device_pools)
     counts = [num_bytes * len(pool) // total_bytes for pool in device_pools]
     if not all(counts):
         least = -(-total_bytes // min(map(len, device_pools)))

@@ -32,11 +32,11 @@ class Mover:
         is_offload = transfer.is_offload
         return self._thread.submit(lambda: self._copy(pool.copies(block_ids, host_ids, is_offload)))
 
-    def host_blocks(self, group: int, column: bytes, count: int) -> list[memoryview]:
+    def host_block_ids(self, group: int, column: bytes, count: int) -> list[int]:
         """Raises OctavoError unless the column names so many of the group's."""
         pool = pool_of(self.pools, group)
-        ids = read_ids("host_block_ids", column, count, pool.num_blocks)
-        return list(map(pool.block, ids.tolist()))
+        ids: list[int] = read_ids("host_block_ids", column, count, pool.num_blocks).tolist()
+        return ids
 
     def reset(self) -> None:
         """Waits for the last lease's transfers. Call it on the launch thread."""

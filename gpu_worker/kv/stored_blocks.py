@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
+import numpy as np
+
 from gpu_worker.kv.connector import BlockKey, KvConnector
 from gpu_worker.kv.host_pool import HostPool
 from gpu_worker.kv.ids import pool_of, read_ids
+from gpu_worker.ranks.whole_blocks import WholeBlocks
 from octavo_api.block_hash import HASH_BYTES
 from octavo_api.errors import OctavoError
 from octavo_api.v1.worker_pb2 import StoredBlocksRequest
@@ -25,7 +28,11 @@ logger = logging.getLogger(__name__)
 class StoredBlocks:
     """A bad request raises OctavoError before any of it runs."""
 
-    def __init__(self, connector: KvConnector, pools: Sequence[HostPool]) -> None:
+    def __init__(
+        self, connector: KvConnector, pools: Sequence[HostPool], whole: WholeBlocks | None
+    ) -> None:
+        """With `whole`, the pools hold only this rank's part of each block."""
+        self._whole = whole
         self._connector = connector
         self._pools = pools
         # Apart, so that no request waits behind saves.
@@ -41,12 +48,11 @@ class StoredBlocks:
         return self._submit(self._finders, calls)
 
     def load(self, request: StoredBlocksRequest) -> Jobs:
-        calls = [partial(self._connector.load, *block) for block in self._blocks(request)]
+        calls = [partial(self._load, *block) for block in self._blocks(request)]
         return self._submit(self._loaders, calls)
 
     def save(self, request: StoredBlocksRequest) -> Jobs:
-        blocks = self._blocks(request)
-        calls = [partial(self._connector.save, key, data.toreadonly()) for key, data in blocks]
+        calls = [partial(self._save, *block) for block in self._blocks(request)]
         return self._submit(self._savers, calls)
 
     def reset(self) -> None:
@@ -54,6 +60,21 @@ class StoredBlocks:
         self._is_resetting = True
         wait(self._jobs.copy())
         self._is_resetting = False
+
+    def _load(self, key: BlockKey, block_id: int) -> bool:
+        if not self._whole:
+            return self._connector.load(key, self._pools[key.group].block(block_id))
+        block = np.empty(self._whole.block_bytes[key.group], np.uint8)
+        if is_loaded := self._connector.load(key, block.data):
+            self._whole.write(key.group, [block_id], block)
+        return is_loaded
+
+    def _save(self, key: BlockKey, block_id: int) -> bool:
+        if self._whole:
+            block = self._whole.read(key.group, [block_id]).data
+        else:
+            block = self._pools[key.group].block(block_id)
+        return self._connector.save(key, block.toreadonly())
 
     def _keys(self, request: StoredBlocksRequest) -> list[BlockKey]:
         pool_of(self._pools, request.group)
@@ -63,10 +84,10 @@ class StoredBlocks:
         starts = range(0, len(hashes), HASH_BYTES)
         return [BlockKey(request.group, hashes[start : start + HASH_BYTES]) for start in starts]
 
-    def _blocks(self, request: StoredBlocksRequest) -> list[tuple[BlockKey, memoryview]]:
+    def _blocks(self, request: StoredBlocksRequest) -> list[tuple[BlockKey, int]]:
         keys, pool = self._keys(request), self._pools[request.group]
         ids = read_ids("host_block_ids", request.host_block_ids, len(keys), pool.num_blocks)
-        return list(zip(keys, map(pool.block, ids.tolist()), strict=True))
+        return list(zip(keys, ids.tolist(), strict=True))
 
     def _submit(self, threads: ThreadPoolExecutor, calls: Sequence[Callable[[], bool]]) -> Jobs:
         jobs = []

@@ -12,7 +12,6 @@ from gpu_worker.kv.connector import ConnectorFactory, GroupLayout, KvConnector, 
 from gpu_worker.kv.folder_store import FolderStore
 from gpu_worker.kv.host_pool import allocate_host_pools
 from gpu_worker.kv.mover import Mover
-from gpu_worker.kv.stored_blocks import StoredBlocks
 from octavo_api.process import StartupError
 from octavo_api.settings import KvPoolSettings
 
@@ -33,21 +32,25 @@ class TierPlan:
             raise StartupError(f"{flag} needs a host pool, and --kv-host-bytes is 0")
         self.host_bytes = settings.kv_host_bytes or (_DEFAULT_HOST_BYTES if needs_host else 0)
 
-    def build(self, device_pools: Sequence[Tensor]) -> tuple[Mover | None, StoredBlocks | None]:
+    def make_mover(
+        self, device_pools: Sequence[Tensor], whole_pools: Sequence[Tensor]
+    ) -> Mover | None:
+        """`whole_pools` are shaped as they would be with one rank."""
         if not self.host_bytes:
-            return None, None
-        connector = self._connect(self._factory, device_pools) if self._factory else None
-        pools = allocate_host_pools(device_pools, self.host_bytes)
+            return None
+        pools = allocate_host_pools(device_pools, self.host_bytes, whole_pools)
         mover = Mover(pools)
         num_blocks = sum(pool.num_blocks for pool in pools)
         logger.info("KV host pool: %d blocks, %.2f GiB", num_blocks, mover.num_host_bytes / 2**30)
-        return mover, None if connector is None else StoredBlocks(connector, pools)
+        return mover
 
-    def _connect(self, factory: ConnectorFactory, device_pools: Sequence[Tensor]) -> KvConnector:
-        groups = tuple(GroupLayout(tuple(pool[0].shape), pool[0].nbytes) for pool in device_pools)
-        layout = KvLayout(str(device_pools[0].dtype).removeprefix("torch."), groups)
+    def connect(self, whole_pools: Sequence[Tensor]) -> KvConnector | None:
+        if not self._factory:
+            return None
+        groups = tuple(GroupLayout(tuple(pool[0].shape), pool[0].nbytes) for pool in whole_pools)
+        layout = KvLayout(str(whole_pools[0].dtype).removeprefix("torch."), groups)
         try:
-            connector = factory(layout)
+            connector = self._factory(layout)
         except Exception as error:
             raise StartupError(f"{self._flag} cannot be used: {error}") from None
         if not isinstance(connector, KvConnector):

@@ -2,16 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
+
+from gpu_worker.loading.weights import ALL
+
+
+class Cut(NamedTuple):
+    """One of transformers' modules, and the part of it that this rank holds."""
+
+    num_inputs: int  # these two are the whole module's
+    num_outputs: int
+    columns: slice = ALL  # of its inputs
+    rows: tuple[slice, ...] = (ALL,)  # of its outputs, in the order that they are held
+
+    @property
+    def num_columns(self) -> int:
+        return len(range(self.num_inputs)[self.columns])
+
+    @property
+    def num_rows(self) -> int:
+        return sum(len(range(self.num_outputs)[rows]) for rows in self.rows)
 
 
 class Adaptable(ABC):
     """One or more of transformers' modules that share an input, fused into one matrix."""
 
-    def __init__(self, num_inputs: int, widths: dict[str, int], bias: Tensor | None = None) -> None:
-        self.num_inputs = num_inputs
-        self.widths = widths  # by module name, in the order of the outputs
+    def __init__(self, cuts: dict[str, Cut], bias: Tensor | None = None) -> None:
+        self.cuts = cuts  # by module name, in the order of the outputs
+        self.num_inputs = next(iter(cuts.values())).num_columns
+        self.widths = {name: cut.num_rows for name, cut in cuts.items()}
         self.bias = bias
 
     @abstractmethod

@@ -28,6 +28,7 @@ class ForwardStep:
     adapt_tokens: Adapt  # for a matrix with all the step's tokens
     adapt_rows: Adapt  # for one with the tokens of `inputs.last_tokens`
     virtual_tokens: tuple[Tensor, Tensor] | None  # places among the tokens, and embeddings
+    stage_input: Tensor | None = None  # the hidden states, if an earlier stage has computed them
 
     def embed(self, embedding: Embedding) -> Tensor:
         x = embedding(self.inputs.token_ids, self.adapt_tokens)

@@ -1,46 +1,97 @@
 """The one linear layer. Every matrix product with a weight goes through it."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from gpu_worker.layers.adaptable import Adapt, Adaptable
+from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
 from gpu_worker.layers.matrix import DenseMatrix, Matrix
-from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
+from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
+from gpu_worker.ranks.shard import WHOLE, Shard
+
+
+class ByOutputs(NamedTuple):
+    """Each rank takes the whole input, and computes some of the outputs."""
+
+    shard: Shard
+    unit: int = 1  # outputs that stay together, such as a head's
+    num_sections: int = 1  # equal runs of a module's outputs, each shared out like a module
+
+    def cut(self, num_inputs: int, num_outputs: int) -> Cut:
+        size = num_outputs // self.num_sections
+        own = self.shard.share(size // self.unit)
+        start, stop = own.start * self.unit, own.stop * self.unit
+        rows = (slice(first + start, first + stop) for first in range(0, num_outputs, size))
+        return Cut(num_inputs, num_outputs, rows=tuple(rows))
+
+
+class ByInputs(NamedTuple):
+    """Each rank takes the inputs that it computed, and all get the sum of their products."""
+
+    shard: Shard
+
+    def cut(self, num_inputs: int, num_outputs: int) -> Cut:
+        own = self.shard.share(num_inputs)
+        return Cut(num_inputs, num_outputs, slice(own.start, own.stop))
 
 
 class Linear(Adaptable):
-    def __init__(self, stored: Matrix, widths: dict[str, int], bias: Tensor | None = None) -> None:
-        super().__init__(stored.num_inputs, widths, bias)
+    def __init__(
+        self, stored: Matrix, cuts: dict[str, Cut], bias: Tensor | None = None, shard: Shard = WHOLE
+    ) -> None:
+        super().__init__(cuts, bias)
         self.stored = stored
+        self._shard = shard
 
-    @classmethod
+    @staticmethod
     def load(
-        cls,
         weights: Weights,
         prefix: str,
         num_inputs: int,
         parts: Mapping[str, int],
+        split: ByOutputs | ByInputs = ByOutputs(WHOLE),
         *,
         has_bias: bool,
         is_transposed: bool = False,
     ) -> "Linear":
-        """Fuses the modules under `prefix` that `parts` names, with their output widths."""
-        widths = {prefix + part: width for part, width in parts.items()}
-        own = tuple(MatrixPart(name, width) for name, width in widths.items())
-        stored = weights.read_matrix(MatrixSource(own, num_inputs, is_transposed=is_transposed))
-        biases = [weights.read(f"{name}.bias", n) for name, n in widths.items() if has_bias]
-        return cls(stored, widths, torch.cat(biases) if biases else None)
+        """Fuses the modules under `prefix` that `parts` names, with their whole output widths."""
+        shard = split.shard
+        make_cut = split.cut if shard.tp > 1 else Cut
+        cuts = {prefix + part: make_cut(num_inputs, width) for part, width in parts.items()}
+        own = tuple(
+            MatrixPart(name, cut.num_outputs, rows)
+            for name, cut in cuts.items()
+            for rows in cut.rows
+        )
+        columns = cuts[own[0].module].columns
+        stored = weights.read_matrix(MatrixSource(own, num_inputs, columns, is_transposed))
+        bias = None
+        if has_bias:
+            bias = torch.cat([weights.read(f"{it}.bias", n, index=(rows,)) for it, n, rows in own])
+        if columns == ALL:
+            return Linear(stored, cuts, bias)
+        # The sum must hold the bias once.
+        return _SummedLinear(stored, cuts, None if shard.tp_rank else bias, shard)
 
-    @classmethod
-    def load_head(cls, weights: Weights, embedding: Tensor, *, is_tied: bool) -> "Linear":
-        """As in transformers, a stored head that differs from the embedding unties them."""
-        head = embedding
-        if not is_tied or weights.has("lm_head.weight"):
-            head = weights.read("lm_head.weight", *embedding.shape)
-        stored = DenseMatrix.of(embedding if is_tied and torch.equal(head, embedding) else head)
-        return cls(stored, {"lm_head": len(embedding)})
+    @staticmethod
+    def load_head(
+        weights: Weights, shape: tuple[int, int], shard: Shard, twin: Tensor | str | None
+    ) -> "Linear":
+        """`twin` is the embedding that it is tied to, or its name if another stage holds that.
+
+        As in transformers, a stored head that differs from the embedding unties them.
+        """
+        rows = shard.vocabulary(shape[0]) if shard.tp > 1 else ALL
+        head = "lm_head.weight" if twin is None or weights.has("lm_head.weight") else twin
+        if isinstance(head, str):
+            head = weights.read(head, *shape, index=(rows,))
+            if isinstance(twin, Tensor) and torch.equal(head, twin):
+                head = twin
+        cuts = {"lm_head": Cut(shape[1], shape[0], rows=(rows,))}
+        return (_JoinedHead if shard.tp > 1 else Linear)(DenseMatrix.of(head), cuts, None, shard)
 
     def matrix(self) -> Tensor:
         return self.stored.dense()
@@ -50,3 +101,19 @@ class Linear(Adaptable):
         if adapt:
             adapt(self, x, y)
         return y
+
+
+class _SummedLinear(Linear):
+    """An adapter is linear in its input too, so its part joins the same sum."""
+
+    def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        return self._shard.add_up(super().__call__(x, adapt, out))
+
+
+class _JoinedHead(Linear):
+    def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        own, vocab_size = super().__call__(x, adapt), self.cuts["lm_head"].num_outputs
+        if num_missing := -(-vocab_size // self._shard.tp) - own.shape[1]:
+            own = F.pad(own, (0, num_missing))
+        logits = self._shard.join(own)[:, :vocab_size]
+        return logits.contiguous() if out is None else out.copy_(logits)

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import cycle
+from functools import partial
+from itertools import count, cycle
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from gpu_worker.lora.host_pages import HostPages
-from gpu_worker.lora.packing import check_module, pack
+from gpu_worker.lora.packing import check_module, pack, split_norms
 from gpu_worker.lora.step import LoraStep
+from gpu_worker.ranks.world import World
 from gpu_worker.runner.transfer import staged
-from octavo_api.adapter_format import AdapterFormatError, read_modules
+from octavo_api.adapter_format import AdapterFormatError, StoredModule, read_modules
 from octavo_api.adapter_pages import lay_out
 from octavo_api.settings import AdapterSettings
 from octavo_api.v1 import worker_pb2
@@ -25,6 +27,7 @@ _Places = set[tuple[str, int]]
 @dataclass(frozen=True)
 class _HostAdapter:
     pages: list[int]
+    num_used_pages: int  # fewer, if this rank holds only a part of it
     directory: NDArray[np.int32]
 
 
@@ -35,12 +38,19 @@ class AdapterCaches:
     """
 
     def __init__(
-        self, step: LoraStep, settings: AdapterSettings, modules: list[worker_pb2.AdapterModule]
+        self,
+        step: LoraStep,
+        settings: AdapterSettings,
+        modules: list[worker_pb2.AdapterModule],
+        world: World,
     ) -> None:
+        """`modules` are whole, and those of every stage."""
         pool, targets, limits = step.pool, step.targets, step.limits
         self._pool = pool
         self._targets = targets
         self._settings = settings
+        self._world = world
+        self._put_numbers = count()  # the same on every rank
         is_cuda = pool.pages.is_cuda
         self._host = HostPages(
             limits.num_host_pages,
@@ -53,8 +63,8 @@ class AdapterCaches:
         self._putters = ThreadPoolExecutor(settings.peft_num_put_workers, "put")
         self._ensurers = ThreadPoolExecutor(settings.peft_num_ensure_workers, "ensure")
         self._jobs: dict[Future[None], _Places] = {}
-        count = settings.peft_num_copy_streams
-        self._copy_streams = cycle([torch.cuda.Stream() if is_cuda else None for _ in range(count)])
+        streams = range(settings.peft_num_copy_streams)
+        self._copy_streams = cycle([torch.cuda.Stream() if is_cuda else None for _ in streams])
         self._put_stream = torch.cuda.Stream() if is_cuda else None
         self.capacity = worker_pb2.AdapterCapacity(
             modules=modules,
@@ -65,6 +75,11 @@ class AdapterCaches:
             max_rank=limits.max_rank,
             num_put_workers=settings.peft_num_put_workers,
         )
+        self._own_capacity = worker_pb2.AdapterCapacity(page_elements=limits.page_elements)
+        for it in targets.modules:
+            self._own_capacity.modules.add(
+                name=it.name, num_inputs=it.num_inputs, num_outputs=it.num_outputs
+            )
 
     @property
     def max_file_bytes(self) -> int:
@@ -74,9 +89,8 @@ class AdapterCaches:
 
     def put(self, host_pages: list[int], data: memoryview) -> Future[None]:
         places = {("host", page) for page in host_pages}
-        return self._submit(
-            self._putters, self._put_stream, places, lambda: self._put(host_pages, data)
-        )
+        job = partial(self._put, host_pages, data, next(self._put_numbers))
+        return self._submit(self._putters, self._put_stream, places, job)
 
     def ensure(self, host_pages: list[int], device_pages: list[int], slot: int) -> Future[None]:
         stream = next(self._copy_streams)
@@ -124,9 +138,23 @@ class AdapterCaches:
         future.add_done_callback(self._jobs.pop)
         return future
 
-    def _put(self, pages: list[int], data: memoryview) -> None:
+    def _put(self, pages: list[int], data: memoryview, number: int) -> None:
+        stored = self._read_checked(pages, data)
+        norms = split_norms(data, stored, self._targets, partial(self._world.add_up, number=number))
+        own = {it.name: stored[it.name] for it in self._targets.modules if it.name in stored}
+        layout = lay_out(own, self._own_capacity)
+        if layout.num_pages > len(pages):
+            raise AdapterFormatError("a rank's part takes more pages than the whole adapter")
+        for page in pages:
+            self._by_page.pop(page, None)
+        views = [self._host.view(page)[0] for page in pages[: layout.num_pages]]
+        directory = pack(data, own, layout, self._targets, norms, views.__getitem__)
+        self._by_page.update(dict.fromkeys(pages, _HostAdapter(pages, len(views), directory)))
+
+    def _read_checked(self, pages: list[int], data: memoryview) -> dict[str, StoredModule]:
+        """Against the whole model, so that all ranks refuse the same."""
         stored = read_modules(data)
-        targets = {target.name: target for target in self._targets.modules}
+        targets = {target.name: target for target in self.capacity.modules}
         for name, module in stored.items():
             if name not in targets:
                 raise AdapterFormatError(f"the model has no module {name}")
@@ -135,11 +163,7 @@ class AdapterCaches:
                 raise AdapterFormatError(f"{name} exceeds rank {self.capacity.max_rank}")
         layout = lay_out(stored, self.capacity)
         _check_pages("host_pages", pages, layout.num_pages, self.capacity.num_host_pages)
-        for page in pages:
-            self._by_page.pop(page, None)
-        views = [self._host.view(page)[0] for page in pages]
-        directory = pack(data, stored, layout, self._targets, views.__getitem__)
-        self._by_page.update(dict.fromkeys(pages, _HostAdapter(pages, directory)))
+        return stored
 
     def _ensure(self, host_pages: list[int], device_pages: list[int], slot: int) -> None:
         adapter = self._by_page.get(host_pages[0]) if host_pages else None
@@ -150,7 +174,8 @@ class AdapterCaches:
         _check_pages("slot", [slot], 1, self.capacity.num_device_slots)
         pool, device = self._pool, self._pool.pages.device
         max_pages = self._settings.peft_max_pages_per_block_device
-        for source, first in self._host.runs(host_pages, device_pages, max_pages):
+        used = host_pages[: adapter.num_used_pages]
+        for source, first in self._host.runs(used, device_pages, max_pages):
             pool.pages[first : first + len(source)].copy_(source, non_blocking=True)
         table = staged(np.array(device_pages, np.int32), device)
         pool.page_tables[slot, : len(table)].copy_(table, non_blocking=True)

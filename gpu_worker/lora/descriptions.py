@@ -4,45 +4,42 @@ import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
-from torch import Tensor
 
 from gpu_worker.lora.targets import Target, Targets
+from gpu_worker.ranks.world import World
 from octavo_api.v1 import worker_pb2
 
 _CHUNK_BYTES = 16 << 20
 
 
-def start_describing(targets: Targets) -> list[Future[worker_pb2.AdapterModule]]:
-    """In the background, since hashing the embedding and the head takes seconds."""
+def start_describing(targets: Targets, world: World) -> list[Future[worker_pb2.AdapterModule]]:
+    """In the background, since hashing the embedding and the head takes seconds.
+
+    Only the first rank of a stage gets their digests.
+    """
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     threads = ThreadPoolExecutor(2, "describe")
-    descriptions = [threads.submit(_describe, target) for target in targets.modules]
+    descriptions = [threads.submit(_describe, target, world) for target in targets.modules]
     threads.shutdown(wait=False)
     return descriptions
 
 
-def _describe(target: Target) -> worker_pb2.AdapterModule:
-    module = worker_pb2.AdapterModule(
-        name=target.name,
-        num_inputs=target.num_inputs,
-        num_outputs=target.num_outputs,
-        is_embedding=target.is_embedding,
-        is_head=target.is_head,
-    )
+def _describe(target: Target, world: World) -> worker_pb2.AdapterModule:
+    module = target.whole()
     if target.is_vocabulary:
-        module.weight_digest = _digest(
-            target.matrix().T if target.is_embedding else target.matrix()
-        )
+        module.weight_digest = _digest(target, world)
     return module
 
 
-def _digest(weight: Tensor) -> bytes:
+def _digest(target: Target, world: World) -> bytes:
+    weight = target.matrix().T if target.is_embedding else target.matrix()
     digest = hashlib.sha256()
     if weight.is_cuda:
         torch.cuda.set_device(weight.device)
     # A stream of its own keeps the copies out of any graph that is being captured.
     with torch.cuda.stream(torch.cuda.Stream() if weight.is_cuda else None):
-        for chunk in weight.view(torch.uint8).flatten().split(_CHUNK_BYTES):
-            digest.update(chunk.cpu().numpy().data)
+        own = (chunk.cpu() for chunk in weight.view(torch.uint8).flatten().split(_CHUNK_BYTES))
+        for chunk in world.chain(own, channel=target.is_head):
+            digest.update(chunk.numpy().data)
     return digest.digest()

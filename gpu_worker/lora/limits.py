@@ -1,12 +1,13 @@
 """The sizes of the adapter caches."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpu_worker.lora.targets import Targets
 from octavo_api.adapter_pages import padded
 from octavo_api.process import StartupError
 from octavo_api.settings import AdapterSettings
+from octavo_api.v1.worker_pb2 import AdapterModule
 
 _DEFAULT_HOST_SHARE = 0.25
 # Each slot has a page table long enough for an adapter that fills the cache.
@@ -24,27 +25,29 @@ class AdapterLimits:
     num_host_pages: int = 1
 
 
-def least_limits(settings: AdapterSettings, targets: Targets) -> AdapterLimits:
+def least_limits(
+    settings: AdapterSettings, modules: Sequence[AdapterModule], num_layers: int
+) -> AdapterLimits:
     """A page holds one layer of an adapter of the optimal rank, and at least any one vector."""
-    longest = max(max(m.num_inputs, m.num_outputs) for m in targets.modules)
-    per_layer = sum(_rank_one_elements(targets)) // targets.num_layers
+    longest = max(max(m.num_inputs, m.num_outputs) for m in modules)
+    per_layer = sum(_rank_one_elements(modules)) // num_layers
     elements = padded(max(per_layer * settings.peft_optimal_adapter_size, longest))
     return AdapterLimits(settings.peft_max_adapter_size, elements, settings.max_device_adapters)
 
 
 def sized_limits(
     settings: AdapterSettings,
-    targets: Targets,
+    modules: Sequence[AdapterModule],
+    least: AdapterLimits,
     element_bytes: int,
     free_device_bytes: int,
     free_host_bytes: int,
 ) -> AdapterLimits:
-    least = least_limits(settings, targets)
     page_bytes = least.page_elements * element_bytes
 
     def count_pages(tier: str, module_layers: int, num_bytes: float, free_bytes: int) -> int:
         if module_layers:
-            num_bytes = module_layers * max(_rank_one_elements(targets)) * element_bytes
+            num_bytes = module_layers * max(_rank_one_elements(modules)) * element_bytes
         if num_bytes > free_bytes:
             raise StartupError(
                 f"the adapter {tier} cache does not fit: it is set to {num_bytes / 2**30:.1f} GiB, "
@@ -76,10 +79,10 @@ def sized_limits(
     )
 
 
-def _rank_one_elements(targets: Targets) -> list[int]:
+def _rank_one_elements(modules: Sequence[AdapterModule]) -> list[int]:
     """For each module inside the layers."""
     return [
         padded(module.num_inputs) + padded(module.num_outputs)
-        for module in targets.modules
-        if not module.is_vocabulary
+        for module in modules
+        if not (module.is_embedding or module.is_head)
     ]

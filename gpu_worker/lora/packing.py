@@ -8,20 +8,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpu_worker.loading.weights import ALL
 from gpu_worker.lora.targets import Target, Targets
 from octavo_api.adapter_format import AdapterFormatError, StoredModule, StoredTensor
 from octavo_api.adapter_pages import PageLayout, padded
+from octavo_api.v1.worker_pb2 import AdapterModule
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Bounds the device memory that work on a base weight takes beside the steps.
 _CHUNK_ELEMENTS = 1 << 23
 
 
-def check_module(target: Target, module: StoredModule, num_file_bytes: int) -> None:
+def check_module(target: AdapterModule, module: StoredModule, num_file_bytes: int) -> None:
     """Raises AdapterFormatError unless `pack` can take it."""
     inputs, outputs, parts = target.num_inputs, target.num_outputs, module.tensors
     shapes: dict[str, tuple[int, ...]] = {}
-    if "weight" in parts and target.is_vocabulary:
+    if "weight" in parts and (target.is_embedding or target.is_head):
         shapes = {"weight": (inputs, outputs) if target.is_embedding else (outputs, inputs)}
     elif "a" in parts and parts["a"].shape:
         rank = parts["a"].shape[0]
@@ -39,28 +41,80 @@ def check_module(target: Target, module: StoredModule, num_file_bytes: int) -> N
             raise AdapterFormatError(f"{target.name}.{part} is damaged")
 
 
+def split_norms(
+    data: memoryview,
+    stored: dict[str, StoredModule],
+    targets: Targets,
+    add_up: Callable[[Tensor], Tensor],
+) -> dict[str, Tensor]:
+    """DoRA's norms, for the modules whose inputs the ranks of a stage share out."""
+    split = [
+        (target, module)
+        for target in targets.modules
+        if (module := stored.get(target.name))
+        and "magnitude" in module.tensors
+        and target.cut.columns != ALL
+    ]
+    if not split:
+        return {}
+    squares = torch.zeros(sum(target.num_outputs for target, _ in split))
+    parts = squares.split([target.num_outputs for target, _ in split])
+    try:
+        for part, (target, module) in zip(parts, split, strict=True):
+            factors = _factors(target, _own_tensors(data, target, module), module.scale)
+            part.copy_(_norms(target, *factors).square())
+    finally:
+        # The other ranks wait for this, even if it has failed here.
+        squares.copy_(add_up(squares).sqrt())
+    return {target.name: part for part, (target, _) in zip(parts, split, strict=True)}
+
+
 def pack(
     data: memoryview,
     stored: dict[str, StoredModule],
     layout: PageLayout,
     targets: Targets,
+    norms: dict[str, Tensor],
     get_page: Callable[[int], Tensor],
 ) -> NDArray[np.int32]:
-    """Fills the adapter's pages, and returns its row of the device's directory."""
+    """Fills the adapter's pages, and returns its row of the device's directory.
+
+    `norms` are from `split_norms`.
+    """
     # Modules that the adapter lacks get rank 0, which hides whatever the slot held before.
     directory = np.zeros((len(targets.modules), 4), np.int32)
     for index, target in enumerate(targets.modules):
         if module := stored.get(target.name):
             place = layout.placements[target.name]
             directory[index] = (place.rank, place.first_a, place.first_b, place.gain)
-            tensors = {part: _view(data, tensor) for part, tensor in module.tensors.items()}
+            tensors = _own_tensors(data, target, module)
             a, b = _factors(target, tensors, module.scale)
             _write(get_page, place.first_a, a)
             _write(get_page, place.first_b, b.T)
             if module.has_gain:
+                gains = tensors["gain" if "gain" in tensors else "magnitude"].float()
+                if "gain" not in tensors:
+                    gains = gains / (
+                        norms[target.name] if target.name in norms else _norms(target, a, b)
+                    )
                 # Gains are near 1, where a 16-bit float is coarse.
-                _write(get_page, place.gain, _gains(target, tensors, a, b)[None] - 1)
+                _write(get_page, place.gain, gains[None] - 1)
     return directory
+
+
+def _own_tensors(data: memoryview, target: Target, module: StoredModule) -> dict[str, Tensor]:
+    """The part of each that goes with this rank's part of the module."""
+    cut, tensors = target.cut, {}
+    for part, stored in module.tensors.items():
+        whole = _view(data, stored)
+        if part == "a":
+            tensors[part] = whole[:, cut.columns]
+        elif part == "weight" and target.is_embedding:
+            tensors[part] = whole[cut.columns]
+        else:
+            runs = [whole[rows] for rows in cut.rows]
+            tensors[part] = torch.cat(runs) if len(runs) > 1 else runs[0]
+    return tensors
 
 
 def _view(data: memoryview, stored: StoredTensor) -> Tensor:
@@ -83,16 +137,15 @@ def _factors(target: Target, tensors: dict[str, Tensor], scale: float) -> tuple[
     return (change.T, identity) if target.is_embedding else (identity, change)
 
 
-def _gains(target: Target, tensors: dict[str, Tensor], a: Tensor, b: Tensor) -> Tensor:
-    if "gain" in tensors:
-        return tensors["gain"].float()
+def _norms(target: Target, a: Tensor, b: Tensor) -> Tensor:
+    """Of the rows of the adapted weight."""
     base = target.matrix()
     a, size = a.to(base.device, torch.float32), _chunk_rows(base)
     norms = [
         torch.addmm(rows.float(), own_b.to(base.device), a).norm(dim=1)
         for rows, own_b in zip(base.split(size), b.split(size), strict=True)
     ]
-    return tensors["magnitude"].float() / torch.cat(norms).cpu()
+    return torch.cat(norms).cpu()
 
 
 def _chunk_rows(matrix: Tensor) -> int:

@@ -66,7 +66,7 @@ class LoraStep:
             layer, max_rank = target.layer, limits.max_rank
             if target.is_vocabulary:
                 # A replaced weight is a change of full rank.
-                max_rank = max(max_rank, min(target.num_inputs, target.num_outputs))
+                max_rank = max(max_rank, min(target.cut.num_inputs, target.cut.num_outputs))
             widths = tuple(layer.widths.values())
             self._layers.setdefault(
                 layer, LoraLayer(index, layer.num_inputs, widths, max_rank, layer.bias)

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gpu_worker.layers.adaptable import Adaptable
+from gpu_worker.layers.adaptable import Adaptable, Cut
 from gpu_worker.models.base import Model
+from octavo_api.v1 import worker_pb2
 
 
 @dataclass(frozen=True)
 class Target:
+    """Its sizes are those of the part that this rank holds."""
+
     name: str
     layer: Adaptable
     first_output: int  # within the fused layer
@@ -22,6 +25,10 @@ class Target:
         return self.layer.num_inputs
 
     @property
+    def cut(self) -> Cut:
+        return self.layer.cuts[self.name]
+
+    @property
     def is_vocabulary(self) -> bool:
         return self.is_embedding or self.is_head
 
@@ -29,14 +36,24 @@ class Target:
         """The base weight, [outputs, inputs]."""
         return self.layer.matrix()[self.first_output :][: self.num_outputs]
 
+    def whole(self) -> worker_pb2.AdapterModule:
+        return worker_pb2.AdapterModule(
+            name=self.name,
+            num_inputs=self.cut.num_inputs,
+            num_outputs=self.cut.num_outputs,
+            is_embedding=self.is_embedding,
+            is_head=self.is_head,
+        )
+
 
 class Targets:
-    def __init__(self, model: Model, num_layers: int) -> None:
-        self.num_layers = num_layers
+    def __init__(self, model: Model) -> None:
         self.modules: list[Target] = []
-        for layer in (model.embedding, *model.linears(), model.head):
+        embedding = model.embedding if model.shard.is_first else None
+        head = model.head if model.shard.is_last else None
+        for layer in filter(None, (embedding, *model.linears(), head)):
             first_output = 0
             for name, width in layer.widths.items():
-                is_embedding, is_head = layer is model.embedding, layer is model.head
+                is_embedding, is_head = layer is embedding, layer is head
                 self.modules.append(Target(name, layer, first_output, width, is_embedding, is_head))
                 first_output += width

@@ -10,11 +10,18 @@ from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.rope import Rope
 from gpu_worker.loading.weights import Weights
+from gpu_worker.ranks.shard import WHOLE, Shard
 
 
 class Model(ABC):
-    embedding: Embedding
-    head: Linear
+    """One rank's shard of it. Its layers' caches are numbered from its own first layer."""
+
+    embedding: Embedding  # only on the first stage
+    head: Linear  # only on the last
+
+    def __init__(self, spec: "ModelSpec", shard: Shard) -> None:
+        self.shard = shard
+        self._spec = spec
 
     @abstractmethod
     def linears(self) -> list[Linear]:
@@ -22,10 +29,27 @@ class Model(ABC):
 
     @abstractmethod
     def forward(self, step: ForwardStep) -> Tensor:
-        """Writes the step's KV, and returns the head's input for `step.inputs.last_tokens`."""
+        """Writes the step's KV, and returns the head's input for `step.inputs.last_tokens`.
+
+        An earlier stage returns the next one's `stage_input` instead.
+        """
 
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
         return self.head(hidden, step.adapt_rows, out)
+
+    def _load_embedding(self, weights: Weights, name: str, scale: float = 1.0) -> None:
+        spec = self._spec
+        if spec.is_tied:
+            weights.tie(f"{name}.weight", "lm_head.weight")
+        if self.shard.is_first:
+            shape = (spec.vocab_size, spec.hidden_size)
+            self.embedding = Embedding.load(weights, name, shape, self.shard, scale)
+
+    def _load_head(self, weights: Weights, embedding_name: str) -> None:
+        spec, shard = self._spec, self.shard
+        twin = self.embedding.weight if shard.is_first else f"{embedding_name}.weight"
+        shape = (spec.vocab_size, spec.hidden_size)
+        self.head = Linear.load_head(weights, shape, shard, twin if spec.is_tied else None)
 
 
 @dataclass(frozen=True)
@@ -36,7 +60,9 @@ class ModelSpec(ABC):
     hidden_size: int
     num_heads: int
     head_dim: int
+    mlp_size: int
     max_positions: int
+    is_tied: bool
     layer_kv_heads: tuple[int, ...]
     layer_windows: tuple[int, ...]  # as trained; 0 is full attention
     layer_ropes: tuple[Rope | None, ...]
@@ -47,4 +73,4 @@ class ModelSpec(ABC):
         return max(self.layer_kv_heads)
 
     @abstractmethod
-    def load(self, weights: Weights) -> Model: ...
+    def load(self, weights: Weights, shard: Shard = WHOLE) -> Model: ...

@@ -6,8 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
-from gpu_worker.layers.embedding import Embedding
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.layers.rope import Rope, read_rope, read_ropes
 from gpu_worker.loading.attention_config import (
     FULL,
@@ -19,8 +18,10 @@ from gpu_worker.loading.attention_config import (
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_kernels.tensors import HeadNorm
 
+_EMBEDDING = "model.embed_tokens"
 # What transformers' config classes give a key that config.json omits.
 _SHARED = {
     "hidden_size": 2304,
@@ -46,9 +47,7 @@ _DEFAULTS = {
 
 @dataclass(frozen=True)
 class GemmaSpec(ModelSpec):
-    mlp_size: int
     norm_eps: float
-    is_tied: bool
     has_attention_bias: bool
     has_head_norm: bool
     attention_scale: float
@@ -56,8 +55,8 @@ class GemmaSpec(ModelSpec):
     attention_cap: float
     logit_cap: float
 
-    def load(self, weights: Weights) -> Model:
-        return Gemma(self, weights)
+    def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
+        return Gemma(self, weights, shard)
 
 
 def read_spec(config: Config, version: int) -> GemmaSpec:
@@ -117,41 +116,47 @@ def _read_norm(weights: Weights, name: str, width: int) -> Tensor:
 
 
 class _Layer:
-    def __init__(self, spec: GemmaSpec, weights: Weights, index: int) -> None:
+    def __init__(self, spec: GemmaSpec, weights: Weights, shard: Shard, index: int) -> None:
+        own_index = shard.layers(len(spec.layer_windows)).index(index)
         prefix, hidden = f"model.layers.{index}.", spec.hidden_size
         attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
         norm = partial(_read_norm, weights)
         projection = partial(Linear.load, weights, attn, has_bias=spec.has_attention_bias)
+        linear = partial(Linear.load, weights, mlp, has_bias=False)
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
+        qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         gate_up = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
         head_norm = None
         if spec.has_head_norm:
             query_norm, key_norm = (norm(f"{attn}{it}_norm", spec.head_dim) for it in "qk")
             head_norm = HeadNorm(query_norm, key_norm, spec.norm_eps)
         self.attention_norm = norm(f"{prefix}input_layernorm", hidden)
-        self.qkv = projection(hidden, {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size})
-        self.attention = SelfAttention(index, spec.attention_scale, head_norm, spec.attention_cap)
-        self.output = projection(q_size, {"o_proj": hidden})
+        self.qkv = projection(hidden, qkv, ByOutputs(shard, spec.head_dim))
+        self.attention = SelfAttention(
+            own_index, spec.attention_scale, head_norm, spec.attention_cap
+        )
+        self.output = projection(q_size, {"o_proj": hidden}, ByInputs(shard))
         self.output_norm = norm(f"{prefix}post_attention_layernorm", hidden)
         self.mlp_norm = norm(f"{prefix}pre_feedforward_layernorm", hidden)
-        self.gate_up = Linear.load(weights, mlp, hidden, gate_up, has_bias=False)
-        self.down = Linear.load(weights, mlp, spec.mlp_size, {"down_proj": hidden}, has_bias=False)
+        self.gate_up = linear(hidden, gate_up, ByOutputs(shard))
+        self.down = linear(spec.mlp_size, {"down_proj": hidden}, ByInputs(shard))
         self.down_norm = norm(f"{prefix}post_feedforward_layernorm", hidden)
 
 
 class Gemma(Model):
-    def __init__(self, spec: GemmaSpec, weights: Weights) -> None:
+    def __init__(self, spec: GemmaSpec, weights: Weights, shard: Shard) -> None:
+        super().__init__(spec, shard)
         hidden = spec.hidden_size
         self._eps = spec.norm_eps
         self._logit_cap = spec.logit_cap
-        if spec.is_tied:
-            weights.tie("model.embed_tokens.weight", "lm_head.weight")
-        self.embedding = Embedding(
-            weights, "model.embed_tokens", spec.vocab_size, hidden, scale=hidden**0.5
-        )
-        self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
-        self._norm = _read_norm(weights, "model.norm", hidden)
-        self.head = Linear.load_head(weights, self.embedding.weight, is_tied=spec.is_tied)
+        self._load_embedding(weights, _EMBEDDING, scale=hidden**0.5)
+        self._layers = [
+            _Layer(spec, weights, shard, i) for i in shard.layers(len(spec.layer_windows))
+        ]
+        self._final_layer = self._layers[-1] if shard.is_last else None
+        if shard.is_last:
+            self._norm = _read_norm(weights, "model.norm", hidden)
+            self._load_head(weights, _EMBEDDING)
 
     def linears(self) -> list[Linear]:
         return [part for it in self._layers for part in (it.qkv, it.output, it.gate_up, it.down)]
@@ -159,12 +164,12 @@ class Gemma(Model):
     def forward(self, step: ForwardStep) -> Tensor:
         add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
         adapt = step.adapt_tokens
-        x = step.embed(self.embedding)
+        x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
         residual = None
         for layer in self._layers:
             x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
             x = layer.attention(layer.qkv(x, adapt), step)
-            if layer is self._layers[-1]:
+            if layer is self._final_layer:
                 # The other tokens' KV is written, and nobody needs their logits.
                 x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
                 adapt = step.adapt_rows
@@ -172,6 +177,8 @@ class Gemma(Model):
             x, residual = add_norm(x, residual, layer.mlp_norm, self._eps)
             x = layer.down(step.kernels.gated_gelu(layer.gate_up(x, adapt)), adapt)
             x, _ = add_norm(x, None, layer.down_norm, self._eps)
+        if self._final_layer is None:
+            return x if residual is None else x.add_(residual)
         return add_norm(x, residual, self._norm, self._eps)[0]
 
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:

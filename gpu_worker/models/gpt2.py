@@ -7,14 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
-from gpu_worker.layers.embedding import Embedding
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.ranks.shard import WHOLE, Shard
 
 # By name in config.json: torch's name for the approximation.
 _GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+_EMBEDDING = "transformer.wte"
 # What transformers' config class gives a key that config.json omits.
 _DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
 # transformers also takes the other families' names for the sizes, and prefers them.
@@ -28,14 +29,12 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Gpt2Spec(ModelSpec):
-    mlp_size: int
     norm_eps: float
-    is_tied: bool
     gelu_approximation: str
     attention_scales: tuple[float, ...]  # by layer
 
-    def load(self, weights: Weights) -> Model:
-        return Gpt2(self, weights)
+    def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
+        return Gpt2(self, weights, shard)
 
 
 def read_spec(config: Config) -> Gpt2Spec:
@@ -77,40 +76,45 @@ class _LayerNorm:
 
 
 class _Layer:
-    def __init__(self, spec: Gpt2Spec, weights: Weights, index: int) -> None:
+    def __init__(self, spec: Gpt2Spec, weights: Weights, shard: Shard, index: int) -> None:
+        own_index = shard.layers(len(spec.layer_windows)).index(index)
         prefix, hidden = f"transformer.h.{index}.", spec.hidden_size
         linear = partial(Linear.load, weights, prefix, has_bias=True, is_transposed=True)
         self.attention_norm = _LayerNorm(spec, weights, f"{prefix}ln_1")
-        self.qkv = linear(hidden, {"attn.c_attn": 3 * hidden})
-        self.attention = SelfAttention(index, spec.attention_scales[index])
-        self.output = linear(hidden, {"attn.c_proj": hidden})
+        self.qkv = linear(hidden, {"attn.c_attn": 3 * hidden}, ByOutputs(shard, spec.head_dim, 3))
+        self.attention = SelfAttention(own_index, spec.attention_scales[index])
+        self.output = linear(hidden, {"attn.c_proj": hidden}, ByInputs(shard))
         self.mlp_norm = _LayerNorm(spec, weights, f"{prefix}ln_2")
-        self.up = linear(hidden, {"mlp.c_fc": spec.mlp_size})
-        self.down = linear(spec.mlp_size, {"mlp.c_proj": hidden})
+        self.up = linear(hidden, {"mlp.c_fc": spec.mlp_size}, ByOutputs(shard))
+        self.down = linear(spec.mlp_size, {"mlp.c_proj": hidden}, ByInputs(shard))
 
 
 class Gpt2(Model):
-    def __init__(self, spec: Gpt2Spec, weights: Weights) -> None:
-        hidden = spec.hidden_size
+    def __init__(self, spec: Gpt2Spec, weights: Weights, shard: Shard) -> None:
+        super().__init__(spec, shard)
         self._gelu_approximation = spec.gelu_approximation
-        if spec.is_tied:
-            weights.tie("transformer.wte.weight", "lm_head.weight")
-        self.embedding = Embedding(weights, "transformer.wte", spec.vocab_size, hidden)
-        self._positions = weights.read("transformer.wpe.weight", spec.max_positions, hidden)
-        self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
-        self._norm = _LayerNorm(spec, weights, "transformer.ln_f")
-        self.head = Linear.load_head(weights, self.embedding.weight, is_tied=spec.is_tied)
+        self._load_embedding(weights, _EMBEDDING)
+        if shard.is_first:
+            shape = (spec.max_positions, spec.hidden_size)
+            self._positions = weights.read("transformer.wpe.weight", *shape)
+        self._layers = [
+            _Layer(spec, weights, shard, i) for i in shard.layers(len(spec.layer_windows))
+        ]
+        if shard.is_last:
+            self._norm = _LayerNorm(spec, weights, "transformer.ln_f")
+            self._load_head(weights, _EMBEDDING)
 
     def linears(self) -> list[Linear]:
         return [part for it in self._layers for part in (it.qkv, it.output, it.up, it.down)]
 
     def forward(self, step: ForwardStep) -> Tensor:
         adapt = step.adapt_tokens
-        x = step.embed(self.embedding)
-        x += F.embedding(step.inputs.positions, self._positions)
+        if (x := step.stage_input) is None:
+            x = step.embed(self.embedding)
+            x += F.embedding(step.inputs.positions, self._positions)
         for layer in self._layers:
             attended = layer.attention(layer.qkv(layer.attention_norm(x), adapt), step)
             x += layer.output(attended, adapt)
             up = layer.up(layer.mlp_norm(x), adapt)
             x += layer.down(F.gelu(up, approximate=self._gelu_approximation), adapt)
-        return self._norm(x.index_select(0, step.inputs.last_tokens))
+        return self._norm(x.index_select(0, step.inputs.last_tokens)) if self.shard.is_last else x

@@ -1,12 +1,12 @@
 """The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
-from gpu_worker.layers.embedding import Embedding
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.layers.rope import read_rope
 from gpu_worker.loading.attention_config import (
     read_head_dim,
@@ -16,8 +16,10 @@ from gpu_worker.loading.attention_config import (
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_kernels.tensors import HeadNorm
 
+_EMBEDDING = "model.embed_tokens"
 # What transformers' config classes give a key that config.json omits.
 _SHARED = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _QWEN = _SHARED | {
@@ -46,16 +48,14 @@ _DEFAULTS = {
 
 @dataclass(frozen=True)
 class LlamaSpec(ModelSpec):
-    mlp_size: int
     norm_eps: float
-    is_tied: bool
     has_qkv_bias: bool
     has_output_bias: bool
     has_mlp_bias: bool
     has_head_norm: bool
 
-    def load(self, weights: Weights) -> Model:
-        return Llama(self, weights)
+    def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
+        return Llama(self, weights, shard)
 
 
 def read_spec(config: Config, family: str) -> LlamaSpec:
@@ -100,12 +100,14 @@ def _layer_windows(config: Config, family: str) -> tuple[int, ...]:
 
 
 class _Layer:
-    def __init__(self, spec: LlamaSpec, weights: Weights, index: int) -> None:
+    def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> None:
+        own_index = shard.layers(len(spec.layer_windows)).index(index)
         prefix, hidden = f"model.layers.{index}.", spec.hidden_size
         attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
         qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         gate_up = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
+        linear, by_heads = partial(Linear.load, weights), ByOutputs(shard, spec.head_dim)
         head_norm = None
         if spec.has_head_norm:
             head_norm = HeadNorm(
@@ -114,27 +116,30 @@ class _Layer:
                 spec.norm_eps,
             )
         self.attention_norm = weights.read(f"{prefix}input_layernorm.weight", hidden)
-        self.qkv = Linear.load(weights, attn, hidden, qkv, has_bias=spec.has_qkv_bias)
-        self.attention = SelfAttention(index, spec.head_dim**-0.5, head_norm)
-        self.output = Linear.load(
-            weights, attn, q_size, {"o_proj": hidden}, has_bias=spec.has_output_bias
+        self.qkv = linear(attn, hidden, qkv, by_heads, has_bias=spec.has_qkv_bias)
+        self.attention = SelfAttention(own_index, spec.head_dim**-0.5, head_norm)
+        self.output = linear(
+            attn, q_size, {"o_proj": hidden}, ByInputs(shard), has_bias=spec.has_output_bias
         )
         self.mlp_norm = weights.read(f"{prefix}post_attention_layernorm.weight", hidden)
-        self.gate_up = Linear.load(weights, mlp, hidden, gate_up, has_bias=spec.has_mlp_bias)
-        self.down = Linear.load(
-            weights, mlp, spec.mlp_size, {"down_proj": hidden}, has_bias=spec.has_mlp_bias
+        self.gate_up = linear(mlp, hidden, gate_up, ByOutputs(shard), has_bias=spec.has_mlp_bias)
+        self.down = linear(
+            mlp, spec.mlp_size, {"down_proj": hidden}, ByInputs(shard), has_bias=spec.has_mlp_bias
         )
 
 
 class Llama(Model):
-    def __init__(self, spec: LlamaSpec, weights: Weights) -> None:
+    def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard) -> None:
+        super().__init__(spec, shard)
         self._eps = spec.norm_eps
-        if spec.is_tied:
-            weights.tie("model.embed_tokens.weight", "lm_head.weight")
-        self.embedding = Embedding(weights, "model.embed_tokens", spec.vocab_size, spec.hidden_size)
-        self._layers = [_Layer(spec, weights, i) for i in range(len(spec.layer_windows))]
-        self._norm = weights.read("model.norm.weight", spec.hidden_size)
-        self.head = Linear.load_head(weights, self.embedding.weight, is_tied=spec.is_tied)
+        self._load_embedding(weights, _EMBEDDING)
+        self._layers = [
+            _Layer(spec, weights, shard, i) for i in shard.layers(len(spec.layer_windows))
+        ]
+        self._final_layer = self._layers[-1] if shard.is_last else None
+        if shard.is_last:
+            self._norm = weights.read("model.norm.weight", spec.hidden_size)
+            self._load_head(weights, _EMBEDDING)
 
     def linears(self) -> list[Linear]:
         return [part for it in self._layers for part in (it.qkv, it.output, it.gate_up, it.down)]
@@ -142,15 +147,17 @@ class Llama(Model):
     def forward(self, step: ForwardStep) -> Tensor:
         add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
         adapt = step.adapt_tokens
-        x = step.embed(self.embedding)
+        x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
         residual = None
         for layer in self._layers:
             x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
             x = layer.attention(layer.qkv(x, adapt), step)
-            if layer is self._layers[-1]:
+            if layer is self._final_layer:
                 # The other tokens' KV is written, and nobody needs their logits.
                 x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
                 adapt = step.adapt_rows
             x, residual = add_norm(layer.output(x, adapt), residual, layer.mlp_norm, self._eps)
             x = layer.down(step.kernels.gated_silu(layer.gate_up(x, adapt)), adapt)
+        if self._final_layer is None:
+            return x if residual is None else x.add_(residual)
         return add_norm(x, residual, self._norm, self._eps)[0]

@@ -35,7 +35,9 @@ class _Graph(Generic[T]):
 
 
 def capture(
-    functions: Mapping[K, Callable[[], T]], prepare: Callable[[K], None] = lambda _: None
+    functions: Mapping[K, Callable[[], T]],
+    prepare: Callable[[K], None] = lambda _: None,
+    has_collectives: bool = False,
 ) -> dict[K, Callable[[], T]]:
     """Give the largest first. The graphs share memory: an output lasts until the next replay."""
     graphs: dict[K, Callable[[], T]] = {}
@@ -47,7 +49,8 @@ def capture(
             graphs[key] = graph = _Graph(function, pool)
             builds.append(builder.submit(graph.build, device_index))
             # The first replay uploads the graph, which a request should not wait for.
-            while builds and builds[0].done():
+            # One that needs other ranks is left to the end, when none of them is still capturing.
+            while builds and builds[0].done() and not has_collectives:
                 builds.popleft().result()()
     for build in builds:
         build.result()()
@@ -64,6 +67,7 @@ class StepGraphs:
         forward: Callable[[StepShape], Tensor],
         sample: Callable[[int, bool], Tensor],
         has_drafter: bool,
+        has_collectives: bool,
     ) -> None:
         """`sample` takes a number of rows, and whether any are drafts."""
         self._shapes = shapes
@@ -73,7 +77,9 @@ class StepGraphs:
             for has_drafts in {False, has_drafter}:
                 functions[shape.rows, has_drafts] = partial(sample, shape.rows, has_drafts)
         self.replay = capture(
-            functions, lambda key: prepare(key) if isinstance(key, StepShape) else None
+            functions,
+            lambda key: prepare(key) if isinstance(key, StepShape) else None,
+            has_collectives,
         )
 
     def fit(self, needed: StepShape) -> StepShape | None:

@@ -1,12 +1,13 @@
 """Runs steps. Everything here happens on one thread, which keeps ahead of the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.lora.step import LoraStep
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
@@ -15,7 +16,7 @@ from gpu_worker.options.outputs import StepOutputs
 from gpu_worker.options.processors import Processors
 from gpu_worker.options.prompts import PromptWork
 from gpu_worker.runner.graphs import StepGraphs
-from gpu_worker.runner.kv_cache import allocate_group
+from gpu_worker.runner.kv_cache import CacheGroup, allocate_group
 from gpu_worker.runner.ledger import Ledger
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.network import Network
@@ -29,6 +30,8 @@ from gpu_worker.speculation.drafting import Drafting
 from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.backend import kernels_for
+
+Replays = Mapping[StepShape | tuple[int, bool], Callable[[], Tensor]]
 
 
 class Runner:
@@ -61,9 +64,14 @@ class Runner:
         self._drafting = Drafting(rig, self._drafter, method.info.max_draft_tokens)
         self.lora = None
         if limits.adapters:
-            targets = Targets(model, len(spec.layer_windows))
             self.lora = LoraStep(
-                targets, limits.adapters, largest, limits.max_scored_tokens, kernels, dtype, device
+                Targets(model),
+                limits.adapters,
+                largest,
+                limits.max_scored_tokens,
+                kernels,
+                dtype,
+                device,
             )
         self._graphs: StepGraphs | None = None
         self.reset(spec.vocab_size)
@@ -74,6 +82,10 @@ class Runner:
         self._ledger = Ledger(self.limits, vocab_size, num_valid_ids, names)
         self._num_valid_ids = num_valid_ids
         self._tables.reset(num_valid_ids)
+
+    def whole_groups(self) -> list[CacheGroup]:
+        """Shaped as a worker of one rank would have them. Their pools may hold no values."""
+        return self.groups
 
     def attach(self, attachment_id: int, attachment: Attachment) -> None:
         self._ledger.attachments[attachment_id] = attachment
@@ -96,7 +108,12 @@ class Runner:
     def capture_graphs(self) -> int:
         shapes = graph_shapes(self.limits, self._network.tile_planner)
         self._graphs = StepGraphs(
-            shapes, self._try_products, self._forward, self._sampler.sample, bool(self._drafter)
+            shapes,
+            self._try_products,
+            self._forward,
+            self._sampler.sample,
+            bool(self._drafter),
+            self._model.shard.tp > 1,
         )
         self._drafting.capture_graphs()
         return len(shapes)
@@ -122,7 +139,8 @@ class Runner:
                 row.options.read_newest = partial(launched.token_ids, row.row)
         return launched
 
-    def _run(self, rows: HostRows, outputs: StepOutputs | None, has_drafts: bool) -> Tensor:
+    def _write(self, rows: HostRows) -> tuple[StepShape, StepShape, PromptWork | None, Replays]:
+        """Uploads the rows. Returns their shape, and the one that they are padded to."""
         exact, tiles = self._network.plan(rows)
         prompts = PromptWork.of(rows.with_options, self._spec.vocab_size, self._device)
         graphs = None if prompts else self._graphs
@@ -131,14 +149,15 @@ class Runner:
         self._buffer.write(shape, rows, tiles)
         if self.lora and exact.has_adapters:
             self.lora.write(shape, rows, prompts.scoring_rows if prompts else [])
+        return exact, shape, prompts, replay
+
+    def _run(self, rows: HostRows, outputs: StepOutputs | None, has_drafts: bool) -> Tensor:
+        exact, shape, prompts, replay = self._write(rows)
         picking = [row for row in rows.with_options if row.yields]
         read_drafts = self._sampler.fetch_drafts(exact.rows, picking)
-        if replay:
-            replay[shape]()
-        else:
-            scored = self._forward(exact, prompts)
-            if outputs and prompts and prompts.scoring_rows:
-                outputs.add_prompt_scores(prompts.scoring_rows, scored, self._tables.sequences)
+        scored = replay[shape]() if replay else self._forward(exact, prompts)
+        if outputs and prompts and prompts.scoring_rows:
+            outputs.add_prompt_scores(prompts.scoring_rows, scored, self._tables.sequences)
 
         if outputs and picking:
             outcome = self._sampler.pick(exact.rows, has_drafts, picking, outputs, read_drafts)
@@ -151,15 +170,19 @@ class Runner:
 
     def _try_products(self, shape: StepShape) -> None:
         """cuBLAS may load or allocate for a new size, which a capture forbids."""
-        head = self._model.head
         kinds = {(it.num_inputs, *it.widths.values()): it for it in self._model.linears()}
         for count in {shape.tokens, shape.rows}:
             for linear in kinds.values():
                 linear(self._logits.new_zeros(count, linear.num_inputs), None)
-        head(self._logits.new_zeros(shape.rows, head.num_inputs), None, self._logits[: shape.rows])
+        if self._model.shard.is_last:
+            head = self._model.head
+            head(
+                self._logits.new_zeros(shape.rows, head.num_inputs),
+                None,
+                self._logits[: shape.rows],
+            )
 
-    def _forward(self, shape: StepShape, prompts: PromptWork | None = None) -> Tensor:
-        """Leaves each row's logits in their buffer, and returns those of the scored tokens."""
+    def _bind(self, shape: StepShape, prompts: PromptWork | None) -> ForwardStep:
         tables, edit = self._tables, prompts.edit if prompts else None
         step = self._network.bind(shape, tables.sequences, tables.trees, edit)
         if self.lora and shape.has_adapters:
@@ -167,6 +190,11 @@ class Runner:
             step = replace(step, adapt_tokens=adapt_tokens, adapt_rows=adapt_rows)
         if prompts:
             step = replace(step, virtual_tokens=prompts.virtual_tokens)
+        return step
+
+    def _forward(self, shape: StepShape, prompts: PromptWork | None = None) -> Tensor:
+        """Leaves each row's logits in their buffer, and returns those of the scored tokens."""
+        step = self._bind(shape, prompts)
         hidden = self._drafter.run_model(step) if self._drafter else self._model.forward(step)
         logits = self._logits[: shape.rows]
         if len(hidden) == shape.rows:

@@ -48,6 +48,10 @@ class Sampler:
         picks = self._kernels.sample(logits, None, cutoffs, slots, positions, sampling, depths)
         return self._advance(branches, *picks)
 
+    def adopt(self, token_ids: Tensor) -> Tensor:
+        """As `sample`, for a rank that is told the picks."""
+        return self._advance(None, token_ids, torch.zeros_like(token_ids, dtype=torch.float32))
+
     def fetch_drafts(self, num_rows: int, rows: list[OptionRow]) -> ReadDrafts | None:
         """Ahead of the forward pass, so that the host follows grammars through them meanwhile."""
         if not any(row.node and row.options.matcher for row in rows):

@@ -1,17 +1,17 @@
 """Sizes the KV pools and the context from the memory that the weights leave."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import psutil
 import torch
 
 from gpu_worker.kv.host_budget import memory_limit
 from gpu_worker.lora.limits import least_limits, sized_limits
-from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import ModelSpec
+from gpu_worker.ranks.layout import at_most_cost
+from gpu_worker.ranks.world import World
 from gpu_worker.runner.groups import (
     DraftKv,
     Groups,
@@ -24,6 +24,7 @@ from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.runner import Runner
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
+from octavo_api.v1.worker_pb2 import AdapterModule
 
 # For what the driver takes outside torch's allocator: graphs, and kernels loaded on first use.
 _DRIVER_RESERVE_BYTES = 768 << 20
@@ -41,15 +42,20 @@ logger = logging.getLogger(__name__)
 def choose_limits(
     settings: WorkerSettings,
     spec: ModelSpec,
-    targets: Targets,
+    modules: Sequence[AdapterModule],
     draft_kv: DraftKv,
     dtype: torch.dtype,
-    device: torch.device,
+    world: World,
     make_runner: Callable[[Limits], Runner],
 ) -> Limits:
-    is_cuda = device.type == "cuda"
+    """The same on every rank. Its groups are the whole model's, at what they cost a rank."""
+    is_cuda, num_layers = world.device.type == "cuda", len(spec.layer_windows)
     max_model_len = settings.max_model_len or spec.max_positions
-    group = partial(group_layers, settings, spec, value_bytes=dtype.itemsize, draft_kv=draft_kv)
+
+    def group(max_len: int) -> Groups:
+        whole = group_layers(settings, spec, max_len, dtype.itemsize, draft_kv)
+        return at_most_cost(whole, world.shard, num_layers)
+
     groups = group(max_model_len)
     limits = Limits(
         max_batch_size=settings.max_batch_size,
@@ -59,13 +65,14 @@ def choose_limits(
         groups=groups,
         min_shared_tokens=_min_shared_tokens(settings, groups, is_cuda),
         max_scored_tokens=512 if is_cuda else 128,
-        adapters=least_limits(settings, targets) if settings.adapters else None,
+        adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
     )
-    free_bytes = _free_device_bytes(limits, make_runner) if is_cuda else _free_host_bytes()
+    free_bytes = _free_device_bytes(limits, make_runner) if is_cuda else _free_host_bytes(world)
+    free_bytes = world.least(free_bytes)
     if limits.adapters:
-        free_host_bytes = _free_host_bytes()
+        free_host_bytes = world.least(_free_host_bytes(world))
         adapters = sized_limits(
-            settings, targets, dtype.itemsize, max(free_bytes, 0), free_host_bytes
+            settings, modules, limits.adapters, dtype.itemsize, max(free_bytes, 0), free_host_bytes
         )
         limits = replace(limits, adapters=adapters)
         table_bytes = 4 * adapters.num_device_slots
@@ -118,7 +125,7 @@ def _min_shared_tokens(settings: WorkerSettings, groups: Groups, is_cuda: bool) 
     if settings.shared_prefix_attention == "always":
         return 1
     token_bytes = sum(group.block_bytes for group in full) // settings.tokens_per_block
-    layer_bytes = token_bytes // sum(len(group.layers) for group in full)
+    layer_bytes = token_bytes // -(-sum(len(group.layers) for group in full) // settings.pp)
     return -(-(_SHARED_BYTES_GPU if is_cuda else _SHARED_BYTES_CPU) // layer_bytes)
 
 
@@ -170,6 +177,7 @@ def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) 
     return free_bytes - step_bytes - _DRIVER_RESERVE_BYTES
 
 
-def _free_host_bytes() -> int:
+def _free_host_bytes(world: World) -> int:
+    """This rank's share of its machine's."""
     unused_bytes = memory_limit()[0] - psutil.Process().memory_info().rss
-    return min(psutil.virtual_memory().available, unused_bytes)
+    return min(psutil.virtual_memory().available, unused_bytes) // world.place.num_local

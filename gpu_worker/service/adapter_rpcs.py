@@ -46,14 +46,20 @@ class AdapterRpcs:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "data does not match num_bytes")
         # The lease may have changed hands while the data came.
         await self._fenced(first.fencing_token, context)
-        await _finish(caches.put(_pages(first.host_pages), data.data), context)
+        job = caches.put(read_pages(first.host_pages), data.data)
+        if self.replica and self.replica.followers:
+            job = self.replica.followers.put_adapter(first.host_pages, data, job)
+        await _finish(job, context)
         return pb.PutAdapterResponse()
 
     async def EnsureAdapter(
         self, request: pb.EnsureAdapterRequest, context: Context
     ) -> pb.EnsureAdapterResponse:
         caches = await self._fenced(request.fencing_token, context)
-        job = caches.ensure(_pages(request.host_pages), _pages(request.device_pages), request.slot)
+        pages = read_pages(request.host_pages), read_pages(request.device_pages)
+        job = caches.ensure(*pages, request.slot)
+        if self.replica and self.replica.followers:
+            job = self.replica.followers.ensure_adapter(request, job)
         await _finish(job, context)
         return pb.EnsureAdapterResponse()
 
@@ -67,7 +73,7 @@ class AdapterRpcs:
         return self.replica.adapters
 
 
-def _pages(column: bytes) -> list[int]:
+def read_pages(column: bytes) -> list[int]:
     pages: list[int] = unpack_ints(column).tolist() if len(column) % 4 == 0 else []
     return pages
 

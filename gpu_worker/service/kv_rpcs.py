@@ -79,6 +79,8 @@ class KvRpcs:
         if transfer.number != (expected := lease.transfers.num_started + 1):
             raise OctavoError.invalid("transfers", f"the next number is {expected}")
         job = mover.start(transfer)
+        if self.replica and self.replica.followers:
+            job = self.replica.followers.transfer(transfer, job)
         self._device.report_failure_of(job)
         lease.transfers.add(job, transfer.is_offload)
 

@@ -10,18 +10,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from gpu_worker.ranks.place import Place, find_place, spawn_ranks
 from gpu_worker.service.device_thread import DeviceThread
+from gpu_worker.service.following import follow
 from gpu_worker.service.servicer import WorkerServicer
 from octavo_api.channels import Credentials
 from octavo_api.fleet_settings import DEFAULT_WORKER_PORT, MemberSettings
 from octavo_api.limits import MAX_STEP_BYTES
 from octavo_api.process import StartupError, announce_ready, drain_on_sigterm, importing
-from octavo_api.settings import (
-    LaunchSettings,
-    ListenSettings,
-    WorkerSettings,
-    select,
-)
+from octavo_api.settings import ListenSettings, WorkerSettings, select
 from octavo_api.transport import Listener
 from octavo_api.v1 import worker_pb2_grpc
 
@@ -33,6 +30,9 @@ logger = logging.getLogger(__name__)
 
 
 async def serve(values: Mapping[str, Any]) -> None:
+    place = find_place(values)
+    if place.rank:
+        return await follow(values, place)
     listen = select(ListenSettings, values)
     port = DEFAULT_WORKER_PORT if listen.port is None else listen.port
     # Bound first, so that a port in use fails before a long download.
@@ -45,7 +45,9 @@ async def serve(values: Mapping[str, Any]) -> None:
     if not listener.address.startswith("unix:"):
         logger.info("listening on %s", listener.address)
 
-    servicer.replica = await device.call(partial(_start_replica, values))
+    servicer.replica = await device.call(
+        partial(_start_replica, values, spawn_ranks(place, values))
+    )
     await listener.set_serving(True)
 
     async def drain() -> None:
@@ -78,11 +80,10 @@ def _advertiser(settings: MemberSettings, listening: str) -> "Advertiser | None"
     return Advertiser(settings, listening)
 
 
-def _start_replica(values: Mapping[str, Any]) -> "Replica":
+def _start_replica(values: Mapping[str, Any], place: Place) -> "Replica":
     with importing():
+        from gpu_worker.ranks.world import World
         from gpu_worker.replica import start_replica
 
     settings = select(WorkerSettings, values)
-    # Only a launcher's workers are known to share a machine.
-    num_workers = select(LaunchSettings, values).workers if "device_offset" in values else 1
-    return start_replica(values["model"], settings, values.get("device_offset", 0), num_workers)
+    return start_replica(values["model"], settings, World(settings, place))

@@ -76,6 +76,8 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
             lease = self._leases.grant(request.holder[:200])
         except LeaseHeldError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        if replica.followers:
+            replica.followers.reset(request)
         # This runs after every step of the lease before, and no later one of those is let in.
         reset = partial(replica.reset, request.num_valid_token_ids)
         await self._device.call_within(reset, request.step_timeout_seconds)
@@ -94,6 +96,8 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
             self._leases.require(request.fencing_token)
         except OctavoError as error:
             await error.abort(context)
+        if replica.followers:
+            replica.followers.attach(request)
         # Queued ahead of every step that can know of it.
         self._device.call(partial(replica.runner.attach, request.attachment_id, attachment))
         return pb.AttachResponse()
@@ -152,10 +156,15 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
                     self._start_transfer(lease, transfer)
                 awaited = lease.transfers.unfinished(step.after_transfer)
                 if step.slots:
+                    # From here and not from the launch thread, so that earlier stages run ahead.
+                    if replica.followers:
+                        replica.followers.step(step)
                     await pending.put(self._device.run_step(replica, step, awaited))
                 elif step.new_sequences or step.block_appends or step.num_tokens:
                     raise OctavoError.invalid("slots", "only a renewal may have no rows")
                 if released := list(step.released_attachments):
+                    if replica.followers:
+                        replica.followers.release(released)
                     self._device.call(partial(replica.runner.release, released))
                 step = await anext(steps, None)
         except OctavoError as error:

@@ -1,10 +1,10 @@
 """The contract between a launcher and a service process.
 
 The process gets its gathered settings as JSON in a variable, because any user can read its
-arguments. A worker's also hold "model", and "device_offset" if it is one of several. A gateway's
-hold "server". A scheduler's may hold "socket", a second address to listen on, and the hint
-"expects_tokenizer". It writes "ready ADDRESS" to standard output when it serves, and logs to
-standard error.
+arguments. A worker's also hold "model", and "device_offset" if it is one of several. A rank that
+it spawns also gets "rank" and "rank_port". A gateway's hold "server". A scheduler's may hold
+"socket", a second address to listen on, and the hint "expects_tokenizer". It writes
+"ready ADDRESS" to standard output when it serves, and logs to standard error.
 A supervised process exits when its standard input closes, so it cannot outlive
 even a launcher that was killed. SIGINT stops it at once, and SIGTERM after it has drained.
 """
@@ -74,12 +74,16 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def announce_ready(address: str) -> None:
+def settle_heap() -> None:
     # A full collection of the start-up heap would stall a step for tens of milliseconds.
     gc.collect()
     gc.freeze()
     # A step makes thousands of objects that are freed within a step or two, with no cycles.
     gc.set_threshold(_GC_ALLOCATIONS)
+
+
+def announce_ready(address: str) -> None:
+    settle_heap()
     print(READY_PREFIX + address, flush=True)
 
 

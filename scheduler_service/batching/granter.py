@@ -6,6 +6,7 @@ from scheduler_service.batching.budget import TokenBudget
 from scheduler_service.batching.gate import Gate
 from scheduler_service.batching.roster import Roster
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.stages import StageSpread
 from scheduler_service.batching.step import StepPlan
 from scheduler_service.kv.manager import KvManager
 
@@ -17,12 +18,15 @@ class Granter(Roster):
         self._claimants: list[Sequence] = []
         # Whether a running sequence lacks room in this step.
         self._is_short_of_room = False
+        self._spread: StageSpread | None = None
 
     def _continue(
         self, step: StepPlan, budget: TokenBudget, sequence: Sequence, may_pause: bool = True
     ) -> None:
         num_owed, is_streaming = sequence.num_owed(), sequence.is_streaming
         if not (num_owed and (num_tokens := budget.offer(sequence, num_owed, is_streaming))):
+            return
+        if self._spread and is_streaming and not self._spread.takes(sequence, step.number):
             return
         # This runs for every row of every step, so the usual case makes no calls.
         reach = sequence.num_computed + sequence.num_tokens_in_flight + num_tokens

@@ -13,6 +13,7 @@ from scheduler_service.batching.pacer import Pacer
 from scheduler_service.batching.policies import CapacityPolicy
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.sharing import SpanFinder
+from scheduler_service.batching.stages import StageSpread
 from scheduler_service.batching.step import BlockAppends, Progress, StepPlan, StepResult
 from scheduler_service.batching.turns import Turns, by_tenant, take_turns
 from scheduler_service.kv.manager import KvManager, PrefixMatch
@@ -37,6 +38,7 @@ class PlannerLimits:
     # After a step of so many decodes and nothing else, one more step may be in flight.
     wide_rows: int | None = None
     drafts: DraftLimits = field(default_factory=DraftLimits)
+    num_stages: int = 1  # of the worker's pipeline
 
 
 @dataclass(slots=True)
@@ -69,6 +71,8 @@ class Planner(Granter):
         self.drafts = DraftPolicy(limits.drafts)
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
+        if limits.num_stages > 1:
+            self._spread = StageSpread(min(limits.num_stages, limits.pipeline_depth))
         self._intake = _Intake()
 
     @property
@@ -248,6 +252,8 @@ class Planner(Granter):
             if s.num_computed + s.num_tokens_in_flight < s.max_len - 1
         ]
         num_streams = sum(kinds)
+        if self._spread:
+            self._spread.begin_step(num_streams)
         num_prompts = len(kinds) - num_streams + min(len(self.waiting), len(self._free_slots))
         room = StepRoom(
             limits.max_batch_tokens,

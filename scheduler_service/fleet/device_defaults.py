@@ -1,6 +1,6 @@
 """The settings whose defaults depend on a worker's kind of device."""
 
-from octavo_api.limits import MAX_STEP_LOGITS_BYTES
+from octavo_api.limits import MAX_PIPELINE_DEPTH, MAX_STEP_LOGITS_BYTES
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import worker_pb2
 from scheduler_service.batching.drafts import DraftLimits
@@ -9,7 +9,6 @@ from scheduler_service.batching.planner import PlannerLimits
 _GPU_STEP_TIMEOUT_SECONDS = 30
 _CPU_STEP_TIMEOUT_SECONDS = 600
 _GPU_STEP_TARGET_MS = 40
-_PIPELINE_DEPTH = 2
 # From here on, a decode step can end before a slow host has turned the one before it around.
 _GPU_WIDE_ROWS = 96
 _GPU_FREE_TOKENS = 128
@@ -25,16 +24,19 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
     target_ms, is_gpu = settings.step_target_ms, info.device_name != "CPU"
     if target_ms is None:
         target_ms = _GPU_STEP_TARGET_MS if is_gpu else 0
+    num_stages = max(info.world_config.pipeline_parallelism, 1)
+    # One step for each stage, and one on its way.
+    depth = settings.pipeline_depth or min(num_stages + 1, MAX_PIPELINE_DEPTH)
     return PlannerLimits(
         info.max_batch_size,
         info.max_batch_tokens,
-        settings.pipeline_depth or _PIPELINE_DEPTH,
+        depth,
         target_ms / 1000,
         info.min_shared_tokens,
         settings.chunking_policy,
         info.max_scored_tokens,
         max(MAX_STEP_LOGITS_BYTES // (4 * info.vocab_size), 2),
-        _GPU_WIDE_ROWS if is_gpu and not settings.pipeline_depth else None,
+        _GPU_WIDE_ROWS if is_gpu and num_stages == 1 and not settings.pipeline_depth else None,
         DraftLimits(
             info.speculation.max_draft_tokens,
             info.max_step_picks,
@@ -43,4 +45,5 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
             info.draft_cost,
             info.catch_up_cost,
         ),
+        num_stages,
     )

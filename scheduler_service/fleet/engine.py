@@ -26,7 +26,7 @@ from scheduler_service.fleet.exports import Claim, Exports
 from scheduler_service.fleet.failover import Displaced
 from scheduler_service.fleet.kv_stats import kv_stats
 from scheduler_service.fleet.stats import StatsLog
-from scheduler_service.fleet.step_codec import decode_result, encode_step
+from scheduler_service.fleet.step_codec import decode_result, encode_step, newest_token_ids
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.order import Order
@@ -274,6 +274,7 @@ class Engine:
 
     async def _send_steps(self, stream: StepStream) -> None:
         token = self._lease.fencing_token
+        has_stages = self.info.world_config.pipeline_parallelism > 1
         while True:
             self._changed.clear()
             self._refresh()
@@ -283,6 +284,8 @@ class Engine:
             released = self._attachments.take_released()
             if step:
                 message = encode_step(step, token)
+                if has_stages:
+                    message.newest_token_ids = newest_token_ids(step)
                 if self._planner.num_steps_in_flight == 1:
                     self._progress_time = time.monotonic()
                 for sequence in step.new_sequences:

@@ -45,6 +45,12 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
     return message
 
 
+def newest_token_ids(step: StepPlan) -> bytes:
+    """The column for a worker with pipeline stages."""
+    starts = ((it, it.num_granted - num_tokens) for it, num_tokens in step.grants.items())
+    return pack_ints([it.token_ids[i] if i >= it.num_prompt_tokens else -1 for it, i in starts])
+
+
 def decode_result(message: worker_pb2.StepResponse) -> StepResult:
     return StepResult(
         message.step_number,

@@ -21,6 +21,7 @@ import psutil
 from octavo.request import octavo_errors
 from octavo_api import process, tls
 from octavo_api.channels import Credentials, open_channel
+from octavo_api.fitting_settings import FittingSettings
 from octavo_api.gate import Gate
 from octavo_api.settings import GatewaySettings, HostSettings, LaunchSettings, gather, select
 from octavo_api.v1.executor_pb2 import GetStatusRequest
@@ -118,7 +119,8 @@ class LocalServer:
         launch = select(LaunchSettings, values)
         has_gateway = values.get("gateway", any(f.name in values for f in fields(GatewaySettings)))
         gate = _checked_gate(values, has_gateway)
-        num_workers = launch.workers
+        num_workers, fitting = launch.workers, select(FittingSettings, values)
+        num_ranks = num_workers * fitting.tp * fitting.pp
         self._drain_seconds = select(HostSettings, values).drain_seconds
         self._changes: queue.Queue[ServiceProcess] = queue.Queue()
         self._closed = threading.Event()
@@ -139,7 +141,7 @@ class LocalServer:
             for index, socket in enumerate(sockets):
                 own = {"model": os.fspath(model), "host": socket, "device_offset": index}
                 worker = ServiceProcess(
-                    "gpu_worker", values | own, self._changes, _thread_share(num_workers)
+                    "gpu_worker", values | own, self._changes, _thread_share(num_ranks)
                 )
                 self.workers.append(worker)
             # The gateway starts at once, and so cannot wait to learn the scheduler's port.
@@ -255,8 +257,8 @@ def _gateway_values(values: dict[str, Any]) -> dict[str, Any]:
     return own
 
 
-def _thread_share(num_workers: int) -> dict[str, str]:
+def _thread_share(num_ranks: int) -> dict[str, str]:
     """Workers that each spin a thread on every core slow one another many times over."""
-    if num_workers == 1:
+    if num_ranks == 1:
         return {}
-    return {"OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) // num_workers, 1))}
+    return {"OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) // num_ranks, 1))}
