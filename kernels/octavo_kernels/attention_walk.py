@@ -106,11 +106,13 @@ def walk_keys(
             is_seen = backs >= 0
             if WINDOW > 0:
                 is_seen &= (backs < WINDOW) | (query_positions[:, None] + gap - backs < SINKS)
-            scores = tl.where(is_seen, scores, float("-inf"))
-            # Another branch may have overflowed, and a weight of 0 would not hide that.
+            # A weight of 0 would not hide another branch's overflow, so it moves to the scores.
+            flaws = 0 * tl.sum(v.to(tl.float32), axis=1)
             v = tl.where(tl.abs(v) < float("inf"), v, 0.0).to(v.dtype)
             if peaks_ptr is not None:
+                flaws += 0 * value_peaks
                 value_peaks = tl.where(value_peaks < float("inf"), value_peaks, 0.0)
+            scores = tl.where(is_seen, scores + flaws[None, :], float("-inf"))
         elif IS_EDGE:
             is_seen = keys[None, :] <= tl.minimum(query_positions, end - 1)[:, None]
             if WINDOW > 0:

@@ -109,8 +109,8 @@ def test_a_draft_attends_to_the_known_tokens_and_its_own_branch(
     index = (batch.block_ids[batch.slots[0], places // 16], ..., places % 16, slice(None))
     cache[index] = written = torch.randn(len(places), 2, 1, 16).to(cache)
     seen = [[*range(known), *(known - 1 + node for node in path)] for path in paths]
-    # The last node has overflowed, and no other has it for an ancestor.
-    cache[index[0][-1], ..., index[2][-1], :] = torch.nan
+    # The last node's value has overflowed, and no other has it for an ancestor.
+    cache[index[0][-1], 1, :, index[2][-1], 0] = torch.inf
     queries = torch.randn(len(paths), 2, 16).to(cache)
     contexts = [written[own].permute(1, 2, 0, 3) for own in seen]
     expected, _ = by_formula(batch, queries, contexts, 0.25, 0)
@@ -119,6 +119,7 @@ def test_a_draft_attends_to_the_known_tokens_and_its_own_branch(
         branches = each.trace_branches(trees, batch.slots, ints(range(len(paths))))
         out = each.bind_attention(replace(batch, branches=branches))(queries, cache, 0.25)
         torch.testing.assert_close(out[:-1].double(), expected[:-1], atol=TOLERANCE[dtype], rtol=0)
+        assert not out[-1].isfinite().all()
 
 
 def test_lookup_continues_the_longest_match_and_then_the_latest(kernels, reference, ints):
