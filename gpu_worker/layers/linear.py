@@ -38,6 +38,9 @@ class ByInputs(NamedTuple):
         return Cut(num_inputs, num_outputs, slice(own.start, own.stop))
 
 
+_UNSPLIT = ByOutputs(WHOLE)
+
+
 class Linear(Adaptable):
     def __init__(
         self, stored: Matrix, cuts: dict[str, Cut], bias: Tensor | None = None, shard: Shard = WHOLE
@@ -52,7 +55,7 @@ class Linear(Adaptable):
         prefix: str,
         num_inputs: int,
         parts: Mapping[str, int],
-        split: ByOutputs | ByInputs = ByOutputs(WHOLE),
+        split: ByOutputs | ByInputs = _UNSPLIT,
         *,
         has_bias: bool,
         is_transposed: bool = False,

@@ -45,6 +45,9 @@ class Place:
         return int(settings.device_ids.split(",")[position])
 
 
+ALONE = Place()
+
+
 def find_place(values: Mapping[str, Any]) -> Place:
     """Refuses settings that cannot work, before any rank is spawned."""
     settings = select(WorkerSettings, values)

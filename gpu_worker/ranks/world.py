@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpu_worker.ranks.link import Frame, Kind, Link
-from gpu_worker.ranks.place import LOOPBACK, Place, end_process
+from gpu_worker.ranks.place import ALONE, LOOPBACK, Place, end_process
 from gpu_worker.ranks.shard import Shard
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
@@ -30,7 +30,7 @@ class World:
 
     device: torch.device  # once `use_device` has returned
 
-    def __init__(self, settings: WorkerSettings, place: Place = Place()) -> None:
+    def __init__(self, settings: WorkerSettings, place: Place = ALONE) -> None:
         self.place = place
         self.shard = Shard(settings.tp, settings.pp, place.rank)
         self.on_frame: Callable[[int, Frame], None] = lambda rank, frame: None
