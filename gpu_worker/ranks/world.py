@@ -123,7 +123,7 @@ class World:
     def _connect(self) -> None:
         place, store = self.place, None
         if not place.is_torchrun:
-            store = dist.TCPStore(
+            store = dist.TCPStore(  # type: ignore[attr-defined]
                 LOOPBACK,
                 place.port,
                 place.size,

@@ -35,22 +35,21 @@ class _Graph(Generic[T]):
 
 
 def capture(
-    functions: Mapping[K, Callable[[], T]],
-    prepare: Callable[[K], None] = lambda _: None,
-    has_collectives: bool = False,
+    functions: Mapping[K, Callable[[], T]], prepare: Callable[[K], None] = lambda _: None
 ) -> dict[K, Callable[[], T]]:
     """Give the largest first. The graphs share memory: an output lasts until the next replay."""
     graphs: dict[K, Callable[[], T]] = {}
     pool, device_index = torch.cuda.graph_pool_handle(), torch.cuda.current_device()
     builds: deque[Future[_Graph[T]]] = deque()
+    # A replay waits for the other ranks, so it must not begin while they may wait in a capture.
+    is_alone = not torch.distributed.is_initialized()
     with ThreadPoolExecutor(1, "graphs") as builder:
         for key, function in functions.items():
             prepare(key)
             graphs[key] = graph = _Graph(function, pool)
             builds.append(builder.submit(graph.build, device_index))
             # The first replay uploads the graph, which a request should not wait for.
-            # One that needs other ranks is left to the end, when none of them is still capturing.
-            while builds and builds[0].done() and not has_collectives:
+            while is_alone and builds and builds[0].done():
                 builds.popleft().result()()
     for build in builds:
         build.result()()
@@ -67,7 +66,6 @@ class StepGraphs:
         forward: Callable[[StepShape], Tensor],
         sample: Callable[[int, bool], Tensor],
         has_drafter: bool,
-        has_collectives: bool,
     ) -> None:
         """`sample` takes a number of rows, and whether any are drafts."""
         self._shapes = shapes
@@ -77,9 +75,7 @@ class StepGraphs:
             for has_drafts in {False, has_drafter}:
                 functions[shape.rows, has_drafts] = partial(sample, shape.rows, has_drafts)
         self.replay = capture(
-            functions,
-            lambda key: prepare(key) if isinstance(key, StepShape) else None,
-            has_collectives,
+            functions, lambda key: prepare(key) if isinstance(key, StepShape) else None
         )
 
     def fit(self, needed: StepShape) -> StepShape | None:

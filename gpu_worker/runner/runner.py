@@ -108,12 +108,7 @@ class Runner:
     def capture_graphs(self) -> int:
         shapes = self._network.graph_shapes()
         self._graphs = StepGraphs(
-            shapes,
-            self._try_products,
-            self._forward,
-            self._sampler.sample,
-            bool(self._drafter),
-            self._model.shard.tp > 1,
+            shapes, self._try_products, self._forward, self._sampler.sample, bool(self._drafter)
         )
         self._drafting.capture_graphs()
         return len(shapes)

@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.layers.adaptable import Cut
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.matrix import DenseMatrix
@@ -64,4 +65,4 @@ def _fold(mix: Linear, qkv: Linear, q_size: int) -> Linear:
     bias = None if qkv.bias is None else qkv.bias[q_size:].clone()
     if mix.bias is not None:
         bias = F.linear(mix.bias, later, bias)
-    return Linear(DenseMatrix.of(weight), {"keys_values": len(weight)}, bias)
+    return Linear(DenseMatrix.of(weight), {"keys_values": Cut(mix.num_inputs, len(weight))}, bias)

@@ -1,0 +1,44 @@
+"""Every rank imports this as a logits processor, which lets a test see inside each.
+
+Steps then take the shapes and the route of CUDA graphs. Each forward pass is counted in a file
+of the folder in RANK_PROBE, and rank 0's waits while that folder has a file named "hold".
+"""
+
+import os
+import time
+from pathlib import Path
+
+from gpu_worker.ranks.runner import RankRunner
+from gpu_worker.runner import graphs
+from gpu_worker.runner.first_steps import run_first_steps
+from gpu_worker.speculation import drafting
+from tests.support.processors import nudge  # noqa: F401
+
+_FOLDER = Path(os.environ["RANK_PROBE"])
+
+
+def _start_as_on_a_gpu(runner, *arguments, init=RankRunner.__init__):
+    init(runner, *arguments)
+    runner.rehearse()
+    runner.capture_graphs()
+    run_first_steps(runner, runner._spec.vocab_size)
+
+
+def _capture(functions, prepare=None):
+    for key in list(functions)[:1]:
+        prepare(key)
+    return dict(functions)
+
+
+def _counted_forward(runner, *arguments, forward=RankRunner._forward):
+    rank = runner._shard.rank
+    while rank == 0 and (_FOLDER / "hold").exists():
+        time.sleep(0.01)
+    result = forward(runner, *arguments)
+    with (_FOLDER / str(rank)).open("a") as file:
+        file.write(".")
+    return result
+
+
+graphs.capture = drafting.capture = _capture
+RankRunner.__init__, RankRunner._forward = _start_as_on_a_gpu, _counted_forward
