@@ -26,7 +26,7 @@ class Granter(Roster):
         num_owed, is_streaming = sequence.num_owed(), sequence.is_streaming
         if not (num_owed and (num_tokens := budget.offer(sequence, num_owed, is_streaming))):
             return
-        if self._spread and is_streaming and not self._spread.takes(sequence, step.number):
+        if self._spread and is_streaming and not self._spread.takes(sequence, step):
             return
         # This runs for every row of every step, so the usual case makes no calls.
         reach = sequence.num_computed + sequence.num_tokens_in_flight + num_tokens

@@ -1,6 +1,7 @@
 """Shares streams out among consecutive steps, for a worker whose layers form a pipeline."""
 
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.step import StepPlan
 
 
 class StageSpread:
@@ -12,15 +13,14 @@ class StageSpread:
     def __init__(self, num_steps: int) -> None:
         """The streams are spread over `num_steps`."""
         self._num_steps = num_steps
-        self._num_left = 0
+        self._max_streams = 0
 
     def begin_step(self, num_streams: int) -> None:
-        self._num_left = -(-num_streams // self._num_steps)
+        self._max_streams = -(-num_streams // self._num_steps)
 
-    def takes(self, stream: Sequence, step_number: int) -> bool:
-        # Streams ask in order of rank, so a late one needs no place: it might never get one.
-        is_late = step_number - stream.last_step > 2 * self._num_steps
-        if stream.num_steps_in_flight or not (self._num_left > 0 or is_late):
+    def takes(self, stream: Sequence, step: StepPlan) -> bool:
+        if stream.num_steps_in_flight:
             return False
-        self._num_left -= 1
-        return True
+        # Streams ask in order of rank, so the last could otherwise be passed over for ever.
+        is_late = step.number - stream.last_step > 2 * self._num_steps
+        return is_late or len(step.grants) - len(step.context_rows) < self._max_streams

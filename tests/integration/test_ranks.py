@@ -19,10 +19,16 @@ from octavo_api.v1 import worker_pb2 as pb
 from octavo_api.v1.worker_pb2_grpc import WorkerStub
 from tests.support import parity
 from tests.support.adapter_kinds import GPT2_KINDS, LLAMA_KINDS
-from tests.support.checkpoints import TINY_GEMMA3, tiny_model
+from tests.support.checkpoints import TINY_GEMMA3, tiny_model, tiny_uneven_llama
 from tests.support.programs import bound_socket, has_ended
 from tests.support.ranks import OPTIONS, VOCAB, AnyLayout, serving, start_ranks
-from tests.support.serving import generate_all, random_prompts, wait_for, worker_status
+from tests.support.serving import (
+    generate_all,
+    random_prompts,
+    wait_for,
+    wait_until_idle,
+    worker_status,
+)
 
 KINDS = ("dora", "subset", "vocabulary-dora", "saved-head", "saved-embedding")
 
@@ -99,7 +105,10 @@ class TestStages(AnyLayout):
 
 
 class TestBoth(AnyLayout):
-    """Its head is tied to the embedding of another stage, and its steps are padded as on a GPU."""
+    """The head is tied to another stage's embedding, and steps are padded as on a GPU.
+
+    Ranks share out the KV heads of cache group 1, and repeat the one head of group 0.
+    """
 
     adapter_kinds, tp, pp = {kind: LLAMA_KINDS[kind] for kind in KINDS}, 2, 2
 
@@ -113,7 +122,8 @@ class TestBoth(AnyLayout):
     def both(cls, tmp_path_factory, probe):
         """With a worker of one rank, which has the same store."""
         overrides = {"tie_word_embeddings": True, "eos_token_id": VOCAB - 1}
-        model, folder = saved(tmp_path_factory, "qwen2", **overrides)
+        model = tiny_uneven_llama([2, 1, 2], vocab_size=VOCAB, attention_bias=True, **overrides)
+        model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
         write_tokenizer(folder, VOCAB)
         store = ("--kv-store-dir", tmp_path_factory.mktemp("store"))
         probed = {"processor": "nudge=tests.support.rank_probe:nudge", "RANK_PROBE": str(probe)}
@@ -134,31 +144,23 @@ class TestBoth(AnyLayout):
         ours, theirs = (it.client.generate([5, 6, 7], **options) for it in both)
         assert re.fullmatch(options["regex"], ours.text) and ours.token_ids == theirs.token_ids
 
-    def test_the_first_stage_runs_ahead_of_the_last(self, served, probe):
-        def lead():
-            return len((probe / "2").read_text()) - len((probe / "0").read_text())
-
-        @contextmanager
-        def holding():
-            (probe / "hold").touch()
-            try:
-                yield
-            finally:
-                (probe / "hold").unlink()
-
+    @pytest.mark.parametrize(
+        ("lengths", "num_before"), [([150], 0), ([3, 4], 8)], ids=["chunks", "decodes"]
+    )
+    def test_the_first_stage_runs_ahead_of_the_last(self, served, probe, lengths, num_before):
+        """While the last is held in one step, the first computes the next."""
+        num_passes = (probe / "0").stat().st_size + num_before
+        (hold := probe / f"hold.{num_passes}").touch()
+        prompts = random_prompts(lengths, VOCAB, 3)
         with ThreadPoolExecutor(1) as thread:
-            with holding():
-                prompt = random_prompts([150], VOCAB, 3)
-                chunked = thread.submit(generate_all, served.address, prompt, max_tokens=1)
-                wait_for(lambda: lead() == 2, "a prompt's second chunk")
-            chunked.result()
-        streams = [served.client.stream([5, i], max_tokens=300, ignore_eos=True) for i in (6, 7)]
-        for stream in streams:
-            next(stream)
-        with holding():
-            wait_for(lambda: lead() == 2, "the other stream's decode")
-        for stream in streams:
-            stream.close()
+            answers = thread.submit(generate_all, served.address, prompts, **parity.OPTIONS)
+            try:
+                wait_for(lambda: (probe / "2").stat().st_size == num_passes + 2, "the first stage")
+                assert (probe / "0").stat().st_size == num_passes
+            finally:
+                hold.unlink()
+            answers.result()
+        wait_until_idle(served.address)
 
     def test_a_block_stored_by_one_layout_is_loaded_by_another(self, both):
         for seed, (writer, reader) in enumerate((both, both[::-1]), 10):
@@ -186,7 +188,7 @@ class TestBoth(AnyLayout):
                 theirs = read_blocks(*alone, [0, 1])
                 assert np.allclose(read_blocks(*ranks, [0, 1]), theirs, atol=1e-4)
                 source = pb.ReadBlocksRequest(
-                    fencing_token=alone[1], host_block_ids=pack_ints([0, 1])
+                    fencing_token=alone[1], group=1, host_block_ids=pack_ints([0, 1])
                 )
                 pull = pb.PullBlocksRequest(
                     fencing_token=ranks[1],
@@ -225,7 +227,7 @@ def prefill(token):
         slots=pack_ints([0]),
         num_tokens=pack_ints([32]),
         new_sequences=[pb.NewSequence(token_ids=pack_ints(range(5, 37)), top_p=1)],
-        block_appends=[pb.BlockAppends(slots=pack_ints([0, 0]), indices=both, block_ids=both)],
+        block_appends=[pb.BlockAppends(slots=pack_ints([0, 0]), indices=both, block_ids=both)] * 2,
     )
 
 
@@ -235,7 +237,7 @@ def offloaded(stub, token):
     results = stub.Step(iter(steps.get, None))
     steps.put(prefill(token))
     next(results)
-    transfer = pb.Transfer(number=1, is_offload=True, block_ids=both, host_block_ids=both)
+    transfer = pb.Transfer(number=1, group=1, is_offload=True, block_ids=both, host_block_ids=both)
     steps.put(pb.StepRequest(fencing_token=token, transfers=[transfer]))
     try:
         yield
@@ -245,7 +247,7 @@ def offloaded(stub, token):
 
 def read_blocks(stub, token, block_ids):
     request = pb.ReadBlocksRequest(
-        fencing_token=token, host_block_ids=pack_ints(block_ids), after_transfer=1
+        fencing_token=token, group=1, host_block_ids=pack_ints(block_ids), after_transfer=1
     )
     return np.frombuffer(b"".join(piece.data for piece in stub.ReadBlocks(request)), np.float32)
 

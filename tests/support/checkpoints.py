@@ -66,9 +66,9 @@ def tiny_model(model_type="llama", **overrides):
     return model.eval()
 
 
-def tiny_uneven_llama(layer_kv_heads):
+def tiny_uneven_llama(layer_kv_heads, **overrides):
     """transformers writes `per_layer_config`, but its Llama must be put together from layers."""
-    sizes = {"num_hidden_layers": len(layer_kv_heads)}
+    sizes = {"num_hidden_layers": len(layer_kv_heads)} | overrides
     model = tiny_model(**sizes)
     for index, count in enumerate(layer_kv_heads):
         model.model.layers[index] = tiny_model(num_key_value_heads=count, **sizes).model.layers[

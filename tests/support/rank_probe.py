@@ -1,7 +1,7 @@
 """Every rank imports this as a logits processor, which lets a test see inside each.
 
-Steps then take the shapes and the route of CUDA graphs. Each forward pass is counted in a file
-of the folder in RANK_PROBE, and rank 0's waits while that folder has a file named "hold".
+Steps then take the shapes and the route of CUDA graphs. A rank's forward passes are counted in a
+file of the folder in RANK_PROBE. Rank 0 makes no more than N while there is a file "hold.N".
 """
 
 import os
@@ -32,10 +32,11 @@ def _capture(functions, prepare=None):
 
 def _counted_forward(runner, *arguments, forward=RankRunner._forward):
     rank = runner._shard.rank
-    while rank == 0 and (_FOLDER / "hold").exists():
+    path = _FOLDER / str(rank)
+    while rank == 0 and path.exists() and (_FOLDER / f"hold.{path.stat().st_size}").exists():
         time.sleep(0.01)
     result = forward(runner, *arguments)
-    with (_FOLDER / str(rank)).open("a") as file:
+    with path.open("a") as file:
         file.write(".")
     return result
 

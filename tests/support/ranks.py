@@ -103,9 +103,9 @@ class AnyLayout:
         done.append((long, client.generate(long, **OPTIONS)))
         assert [it.usage.num_cached_tokens for _, it in done] == [0, 100, 144]
         # They all start, and together outgrow the pool.
-        crowd = [long[i : i + 14] for i in range(20, 100, 10)]
+        crowd = [long[i : i + 45] for i in range(20, 90, 10)]
         requests = [(None, prompt) for prompt in crowd]
-        outputs = generate_together(served.address, requests, **OPTIONS | {"max_tokens": 44})
+        outputs = generate_together(served.address, requests, **OPTIONS | {"max_tokens": 28})
         for prompt, completion in (*done, *zip(crowd, outputs, strict=True)):
             parity.assert_greedy_match(served.model, prompt, completion)
         after = worker_status(served.address)

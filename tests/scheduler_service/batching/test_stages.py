@@ -1,0 +1,74 @@
+"""Planning for a worker whose first stage never sees the picks."""
+
+from collections import Counter
+
+import pytest
+
+from octavo_api.columns import unpack_ints
+from scheduler_service.fleet.step_codec import newest_token_ids
+from tests.scheduler_service.batching import traffic
+from tests.scheduler_service.batching.fake_client import in_a_loop
+from tests.scheduler_service.batching.simulation import Simulation
+from tests.scheduler_service.batching.test_planner_machine import PlannerMachine
+from tests.support.machines import run_machine
+
+
+class Staged(Simulation):
+    def __init__(self, num_stages=2, **settings):
+        super().__init__(**settings | {"has_drafts": False}, num_stages=num_stages)
+
+    def _send(self, step):
+        newest = unpack_ints(newest_token_ids(step)).tolist()
+        for (sequence, count), token_id in zip(step.grants.items(), newest, strict=True):
+            assert sequence.num_granted <= len(sequence.token_ids), "a token is not yet known"
+            assert token_id >= 0 or sequence.num_granted - count < sequence.num_prompt_tokens
+        super()._send(step)
+
+    def _is_due(self, sequence):
+        is_spread = sequence.is_streaming and (self._unanswered or len(self.live) > 1)
+        return super()._is_due(sequence) and not is_spread
+
+
+def fill(simulation):
+    while simulation.plan():
+        pass
+
+
+@pytest.mark.parametrize(("num_stages", "num_streams"), [(2, 8), (3, 7), (4, 4)])
+@in_a_loop
+def test_streams_are_spread_so_that_every_stage_has_a_step(num_stages, num_streams):
+    simulation = Staged(num_stages, depth=num_stages + 1)
+    for index in range(num_streams):
+        simulation.add([index] * 3, 30)
+    for turn in range(20):
+        fill(simulation)
+        if turn > 1:
+            in_flight = simulation.steps[-simulation.planner.num_steps_in_flight :]
+            sizes = [len(step.grants) for step in in_flight]
+            assert len(sizes) >= num_stages and sum(sizes) == num_streams
+            assert max(sizes) == -(-num_streams // num_stages)
+        simulation.deliver()
+    simulation.finish()
+
+
+@in_a_loop
+def test_no_stream_starves_when_each_result_is_back_before_the_next_step():
+    simulation = Staged(depth=3)
+    last = [simulation.add([index + 1] * 3, 60) for index in range(4)][-1]
+    for _ in range(40):
+        simulation.plan()
+        simulation.deliver()
+    assert last.generation.num_generated > 5
+
+
+@in_a_loop
+def test_random_traffic_ends_with_its_undisturbed_output(monkeypatch):
+    monkeypatch.setattr(traffic, "Simulation", Staged)
+    events = Counter()
+    run_machine(
+        lambda: PlannerMachine("max-utilization", events, monkeypatch),
+        events,
+        {"resume", "fork", "stale result"},
+        num_examples=25,
+        num_steps=20,
+    )
