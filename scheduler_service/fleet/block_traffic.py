@@ -119,7 +119,8 @@ class BlockTraffic:
             # A reset may have taken some off offer.
             offered = [block for block in blocks if group.host.offers.hashes[block]]
             hashes = [group.host.offers.hashes[block] for block in offered]
-            self.num_saved += sum(await self._call(self._stub.SaveBlocks, index, hashes, offered))
+            saved = await self._call(self._stub.SaveBlocks, index, hashes, offered)
+            self.num_saved += sum(saved)
             group.host.release(blocks, 0)
         self._saving.remove(index)
 
