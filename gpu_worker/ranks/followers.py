@@ -29,6 +29,7 @@ class Followers:
         self._links = world.links.values()
         self._bulk_links = world.bulk_links.values()
         self._vocab_size = vocab_size
+        self._has_stages = world.shard.pp > 1
         world.on_frame = self._hear
 
     def reset(self, request: pb.LeaseRequest) -> None:
@@ -49,11 +50,10 @@ class Followers:
         """Raises OctavoError, before any rank has the step, for what no ledger checks."""
         if step.num_drafts:
             raise OctavoError.invalid("num_drafts", "a worker with several ranks takes no drafts")
-        if newest := step.newest_token_ids:
-            is_column = len(newest) == len(step.slots) and len(newest) % 4 == 0
-            if not is_column or unpack_ints(newest).max() >= self._vocab_size:
-                problem = f"must have an id below {self._vocab_size} for each row"
-                raise OctavoError.invalid("newest_token_ids", problem)
+        newest, num_ids = step.newest_token_ids, len(step.slots) // 4 * self._has_stages
+        if len(newest) != 4 * num_ids or (unpack_ints(newest) >= self._vocab_size).any():
+            problem = f"must be a column of {num_ids} ids below {self._vocab_size}"
+            raise OctavoError.invalid("newest_token_ids", problem)
         self._tell(Kind.STEP, step)
 
     def transfer(self, transfer: pb.Transfer, own: Future[T]) -> Future[T]:

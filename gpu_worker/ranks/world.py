@@ -18,7 +18,7 @@ from octavo_api.settings import WorkerSettings
 # A rank may wait through another's download. The links find one that is lost.
 _PATIENCE = timedelta(days=30)
 # A machine that vanishes closes no connection, and is known only by its missing heartbeats.
-_MAX_SILENCE = timedelta(seconds=60)
+_MAX_SILENCE = timedelta(seconds=120)
 # Tags in the default group, whose threads must not take one another's messages.
 _BULK_TAG = 0
 _CHAIN_TAGS = (1, 2)

@@ -60,7 +60,7 @@ class TestTensorsUnderTorchrun(AnyLayout):
             port = holder.getsockname()[1]
         torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
         torchrun += ("--master-addr", "127.0.0.1", "--master-port", port, "--no-python")
-        with start_ranks(folder, "--tp", 2, launcher=torchrun) as worker:
+        with start_ranks(folder, "--tp", 2, launcher=torchrun, GLOO_SOCKET_IFNAME="lo") as worker:
             try:
                 with serving(model, folder, worker) as served:
                     yield served
@@ -226,6 +226,7 @@ def prefill(token):
         step_number=1,
         slots=pack_ints([0]),
         num_tokens=pack_ints([32]),
+        newest_token_ids=pack_ints([-1]),
         new_sequences=[pb.NewSequence(token_ids=pack_ints(range(5, 37)), top_p=1)],
         block_appends=[pb.BlockAppends(slots=pack_ints([0, 0]), indices=both, block_ids=both)] * 2,
     )
