@@ -92,11 +92,7 @@ def pack(
             _write(get_page, place.first_a, a)
             _write(get_page, place.first_b, b.T)
             if module.has_gain:
-                gains = tensors["gain" if "gain" in tensors else "magnitude"].float()
-                if "gain" not in tensors:
-                    gains = gains / (
-                        norms[target.name] if target.name in norms else _norms(target, a, b)
-                    )
+                gains = _gains(target, tensors, a, b, norms.get(target.name))
                 # Gains are near 1, where a 16-bit float is coarse.
                 _write(get_page, place.gain, gains[None] - 1)
     return directory
@@ -135,6 +131,14 @@ def _factors(target: Target, tensors: dict[str, Tensor], scale: float) -> tuple[
         out.copy_(new.to(old.device, torch.float32) - old)
     identity = torch.eye(base.shape[1])
     return (change.T, identity) if target.is_embedding else (identity, change)
+
+
+def _gains(
+    target: Target, tensors: dict[str, Tensor], a: Tensor, b: Tensor, norms: Tensor | None
+) -> Tensor:
+    if "gain" in tensors:
+        return tensors["gain"].float()
+    return tensors["magnitude"].float() / (_norms(target, a, b) if norms is None else norms)
 
 
 def _norms(target: Target, a: Tensor, b: Tensor) -> Tensor:

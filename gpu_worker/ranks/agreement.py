@@ -43,9 +43,10 @@ def unused_by_all(world: World, unused: Sequence[str]) -> list[str]:
 
 
 def describe_world(world: World) -> executor_pb2.WorldConfig:
-    is_cuda = world.device.type == "cuda"
+    """It returns once every rank has called it."""
+    indices = world.gather_json(world.device.index)
     return executor_pb2.WorldConfig(
         tensor_parallelism=world.shard.tp,
         pipeline_parallelism=world.shard.pp,
-        device_ids=world.gather_json(world.device.index) if is_cuda else [],
+        device_ids=indices if world.device.type == "cuda" else [],
     )

@@ -64,14 +64,9 @@ class Runner:
         self._drafting = Drafting(rig, self._drafter, method.info.max_draft_tokens)
         self.lora = None
         if limits.adapters:
+            targets = Targets(model)
             self.lora = LoraStep(
-                Targets(model),
-                limits.adapters,
-                largest,
-                limits.max_scored_tokens,
-                kernels,
-                dtype,
-                device,
+                targets, limits.adapters, largest, limits.max_scored_tokens, kernels, dtype, device
             )
         self._graphs: StepGraphs | None = None
         self.reset(spec.vocab_size)
@@ -170,12 +165,8 @@ class Runner:
             for linear in kinds.values():
                 linear(self._logits.new_zeros(count, linear.num_inputs), None)
         if self._model.shard.is_last:
-            head = self._model.head
-            head(
-                self._logits.new_zeros(shape.rows, head.num_inputs),
-                None,
-                self._logits[: shape.rows],
-            )
+            head, logits = self._model.head, self._logits[: shape.rows]
+            head(logits.new_zeros(shape.rows, head.num_inputs), None, logits)
 
     def _bind(self, shape: StepShape, prompts: PromptWork | None) -> ForwardStep:
         tables, edit = self._tables, prompts.edit if prompts else None

@@ -66,12 +66,9 @@ class TestTensorsUnderTorchrun(AnyLayout):
                     yield served
             finally:
                 # Its ranks would outlive a torchrun that was killed.
-                for rank in (
-                    psutil.Process(worker.process.pid).children()
-                    if worker.process.poll() is None
-                    else ()
-                ):
-                    rank.kill()
+                if worker.process.poll() is None:
+                    for rank in psutil.Process(worker.process.pid).children():
+                        rank.kill()
 
     def test_drafts_are_refused(self, served):
         with pytest.raises(OctavoError, match=r"speculation\.drafts.*--tp or --pp"):
@@ -183,22 +180,26 @@ class TestBoth(AnyLayout):
             step = prefill(token)
             step.slots = pack_ints([99])
             list(stub.Step(iter([step])))
-        with leased(both[0]) as ranks, leased(both[1]) as alone:
-            with offloaded(*ranks), offloaded(*alone):
-                theirs = read_blocks(*alone, [0, 1])
-                assert np.allclose(read_blocks(*ranks, [0, 1]), theirs, atol=1e-4)
-                source = pb.ReadBlocksRequest(
-                    fencing_token=alone[1], group=1, host_block_ids=pack_ints([0, 1])
-                )
-                pull = pb.PullBlocksRequest(
-                    fencing_token=ranks[1],
-                    source_address=both[1].worker_address,
-                    source=source,
-                    host_block_ids=pack_ints([7, 3]),
-                    timeout_seconds=60,
-                )
-                assert ranks[0].PullBlocks(pull).num_blocks == 2
-                assert np.array_equal(read_blocks(*ranks, [7, 3]), theirs)
+        with (
+            leased(both[0]) as ranks,
+            leased(both[1]) as alone,
+            offloaded(*ranks),
+            offloaded(*alone),
+        ):
+            theirs = read_blocks(*alone, [0, 1])
+            assert np.allclose(read_blocks(*ranks, [0, 1]), theirs, atol=1e-4)
+            source = pb.ReadBlocksRequest(
+                fencing_token=alone[1], group=1, host_block_ids=pack_ints([0, 1])
+            )
+            pull = pb.PullBlocksRequest(
+                fencing_token=ranks[1],
+                source_address=both[1].worker_address,
+                source=source,
+                host_block_ids=pack_ints([7, 3]),
+                timeout_seconds=60,
+            )
+            assert ranks[0].PullBlocks(pull).num_blocks == 2
+            assert np.array_equal(read_blocks(*ranks, [7, 3]), theirs)
 
     def test_a_killed_rank_ends_the_worker(self, served):
         assert_all_end(served, 3)

@@ -97,7 +97,7 @@ class AnyLayout:
     def test_tokens_are_transformers_with_reuse_preemption_and_offload(self, served):
         client, before = served.client, worker_status(served.address)
         long = random_prompts([150], VOCAB)[0]
-        related = [long, long[:100] + [5, 6, 7]]
+        related = [long, [*long[:100], 5, 6, 7]]
         done = [(prompt, client.generate(prompt, **OPTIONS)) for prompt in related]
         served.flush_device()
         done.append((long, client.generate(long, **OPTIONS)))
