@@ -67,10 +67,10 @@ def choose_limits(
         max_scored_tokens=512 if is_cuda else 128,
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
     )
-    free_bytes = _free_device_bytes(limits, make_runner) if is_cuda else _free_host_bytes(world)
-    free_bytes = world.least(free_bytes)
+    device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
+    free_host_bytes = world.least(_free_host_bytes() // world.place.num_local)
+    free_bytes = world.least(device_bytes) if is_cuda else free_host_bytes
     if limits.adapters:
-        free_host_bytes = world.least(_free_host_bytes(world))
         adapters = sized_limits(
             settings, modules, limits.adapters, dtype.itemsize, max(free_bytes, 0), free_host_bytes
         )
@@ -177,7 +177,6 @@ def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) 
     return free_bytes - step_bytes - _DRIVER_RESERVE_BYTES
 
 
-def _free_host_bytes(world: World) -> int:
-    """This rank's share of its machine's."""
+def _free_host_bytes() -> int:
     unused_bytes = memory_limit()[0] - psutil.Process().memory_info().rss
-    return min(psutil.virtual_memory().available, unused_bytes) // world.place.num_local
+    return min(psutil.virtual_memory().available, unused_bytes)
