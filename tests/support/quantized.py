@@ -43,7 +43,7 @@ def open_model(folder, dtype=torch.float32, **settings):
 def load_modules(folder, **settings):
     """The layers' modules, by their names in transformers. Every tensor must have been used."""
     spec, _, weights = open_model(folder, **settings)
-    targets = Targets(spec.load(weights), len(spec.layer_windows))
+    targets = Targets(spec.load(weights))
     assert weights.unused() == []
     return {it.name: it for it in targets.modules if not it.is_vocabulary}
 
