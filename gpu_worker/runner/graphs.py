@@ -41,13 +41,15 @@ def capture(
     graphs: dict[K, Callable[[], T]] = {}
     pool, device_index = torch.cuda.graph_pool_handle(), torch.cuda.current_device()
     builds: deque[Future[_Graph[T]]] = deque()
+    # A replay waits for the other ranks, so it must not begin while they may wait in a capture.
+    is_alone = not torch.distributed.is_initialized()
     with ThreadPoolExecutor(1, "graphs") as builder:
         for key, function in functions.items():
             prepare(key)
             graphs[key] = graph = _Graph(function, pool)
             builds.append(builder.submit(graph.build, device_index))
             # The first replay uploads the graph, which a request should not wait for.
-            while builds and builds[0].done():
+            while is_alone and builds and builds[0].done():
                 builds.popleft().result()()
     for build in builds:
         build.result()()
