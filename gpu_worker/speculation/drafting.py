@@ -28,6 +28,7 @@ class Drafting:
         self._sizes = sorted({*powers, self._max_rows} - {0})
         # Slots, then counts. Each starts on 16 bytes.
         self._wanted = rig.zeros(2, -(-self._max_rows // 4) * 4, dtype=torch.int32).fill_(PADDING)
+        self._last_wanted = b""
         self._graphs: dict[tuple[int, int], Callable[[], object]] = {}
 
     def rehearse(self) -> None:
@@ -77,7 +78,10 @@ class Drafting:
             size = next(size for size in self._sizes if size >= num_rows)
         columns = np.full(self._wanted.shape, PADDING, np.int32)
         columns[:, :num_rows] = wanted.slots, wanted.counts
-        self._wanted.copy_(staged(columns, self._device), non_blocking=True)
+        # Each upload holds the device up for several microseconds.
+        if (packed := columns.tobytes()) != self._last_wanted:
+            self._wanted.copy_(staged(columns, self._device), non_blocking=True)
+            self._last_wanted = packed
         for stage in drafter.stages_for(int(wanted.counts.max())):
             drafter.load_stage(stage, wanted, size)
             if graph := self._graphs.get((size, stage)):

@@ -56,3 +56,17 @@ def launch_dependents_if(condition: tl.tensor) -> None:
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def prefetch_lines(ptrs: tl.tensor) -> None:
+    """Asks for 128 bytes from each, which lie on 16, to come into the L2 cache."""
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], 128;",
+            "=r,l",
+            [ptrs],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

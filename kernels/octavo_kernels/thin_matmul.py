@@ -13,7 +13,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_kernels.hardware import THIN_TOKEN_COUNTS, count_sms
-from octavo_kernels.overlap import await_inputs_alone, early_launch, launch_dependents_if
+from octavo_kernels.overlap import (
+    await_inputs_alone,
+    early_launch,
+    launch_dependents_if,
+    prefetch_lines,
+)
 
 
 class _Tile(NamedTuple):
@@ -28,12 +33,15 @@ _NUM_STAGES = 4
 # With narrow tiles, later kernels may start once a program has about asked for its last ones.
 _LEAD_TILES = _NUM_STAGES + 2
 _MIN_SHARE_OF_SMS = 0.75
+# The values in a line of the cache.
+_LINE = tl.constexpr(64)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_outputs", "num_inputs"])
 def _thin_matmul_kernel(
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
+    weight_ptr: tl.tensor,  # to prefetch from, or None
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     num_tokens: int,
@@ -45,6 +53,11 @@ def _thin_matmul_kernel(
     TILE_OUTPUTS: tl.constexpr = weight_tiles.block_shape[0]
     TILE_INPUTS: tl.constexpr = weight_tiles.block_shape[1]
     first_output = tl.program_id(0) * TILE_OUTPUTS
+    if weight_ptr is not None:
+        # The first tile comes into the cache while the input is still being made.
+        lines = tl.arange(0, TILE_OUTPUTS * TILE_INPUTS // _LINE) * _LINE
+        rows = tl.minimum(first_output + lines // TILE_INPUTS, num_outputs - 1).to(tl.int64)
+        prefetch_lines(weight_ptr + rows * num_inputs + lines % TILE_INPUTS)
     await_inputs_alone()
     y = tl.zeros((TILE_OUTPUTS, TOKENS), tl.float32)
     for first in range(0, num_inputs, TILE_INPUTS):
@@ -75,6 +88,7 @@ def thin_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
     _thin_matmul_kernel[(-(-num_outputs // tile.outputs),)](
         TensorDescriptor.from_tensor(x.contiguous(), [tokens, tile.inputs]),
         TensorDescriptor.from_tensor(weight, [tile.outputs, tile.inputs]),
+        weight if tile is _WIDE and num_inputs >= tile.inputs else None,
         bias,
         out,
         num_tokens,

@@ -68,6 +68,8 @@ def test_attention_matches_the_formula_on_the_dequantised_cache(
     kernels, reference, device, dtype, kind, size, head_dim, soft_cap, has_trees
 ):
     cache, rows = stale_cache(kind, device, size, head_dim), [(1, 150), (1, 70), (19, 40), (1, 1)]
+    # A wider batch has tiles of another shape.
+    rows += [] if has_trees else [(1, 33)]
     like = cache.new_empty(len(cache), 2, 2, size, head_dim, dtype=dtype)
     batch = paged_batch(rows, 4, like, spans=[(0, 64, [0, 1])])
     positions = [torch.arange(length, device=device) for _, length in rows]
@@ -77,7 +79,7 @@ def test_attention_matches_the_formula_on_the_dequantised_cache(
     ]
     write(reference, cache, torch.cat(places).unique(), dtype)
     contexts = [read(cache, own, size).permute(1, 2, 0, 3) for own in places]
-    queries = torch.randn(22, 4, head_dim).to(device, dtype)
+    queries = torch.randn(18 + len(rows), 4, head_dim).to(device, dtype)
     expected, _ = by_formula(batch, queries, contexts, head_dim**-0.5, soft_cap)
     for each in (kernels, reference):
         own = batch
