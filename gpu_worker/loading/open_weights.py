@@ -61,9 +61,9 @@ class WeightPlan:
             RandomWeights(device, dtype) if paths is None else Checkpoint(paths, device, dtype)
         )
         if self.on_load:
-            weights.read_matrix = partial(read_rounded, weights, self.on_load)
+            weights.matrix_reader = partial(read_rounded, self.on_load)
         elif self.stored:
             assert isinstance(weights, Checkpoint)
             require_plain_head(weights)
-            weights.read_matrix = partial(read_stored, weights, self.stored)
+            weights.matrix_reader = partial(read_stored, self.stored)
         return weights

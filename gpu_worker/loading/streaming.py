@@ -1,7 +1,6 @@
 """Keeps a share of the layers' weights in host memory, and fetches each just before its use."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.layers.matrix import Matrix
-from gpu_worker.loading.weights import MatrixSource, Weights
+from gpu_worker.loading.weights import MatrixReader, MatrixSource, Weights
 from gpu_worker.lora.host_pages import HostPages
 from octavo_api.process import StartupError
 
@@ -66,7 +65,7 @@ class WeightStream:
         self._copier: torch.cuda.Stream | None = None
         self._fetched = -1  # the matrix whose copy has been started for its turn
         if resident_share < 1:
-            weights.read_matrix = partial(self._read, weights.read_matrix)
+            weights.matrix_reader = partial(self._read, weights.matrix_reader)
 
     def start(self) -> None:
         """Once the model has loaded."""
@@ -108,8 +107,8 @@ class WeightStream:
     def _buffer(self, number: int) -> Tensor:
         return self._buffers[number % _NUM_BUFFERS][: len(self._parked[number].data)]
 
-    def _read(self, read: Callable[[MatrixSource], Matrix], source: MatrixSource) -> Matrix:
-        matrix = read(source)
+    def _read(self, read: MatrixReader, weights: Weights, source: MatrixSource) -> Matrix:
+        matrix = read(weights, source)
         self._num_bytes += matrix.num_bytes
         owed = (1 - self._resident_share) * self._num_bytes - self._num_parked_bytes
         if owed < matrix.num_bytes / 2:

@@ -44,14 +44,18 @@ class MatrixSource(NamedTuple):
     is_transposed: bool = False  # whether an unquantised one is stored as [inputs, outputs]
 
 
+MatrixReader = Callable[["Weights", MatrixSource], Matrix]
+
+
 class Weights(ABC):
     """Hands out tensors by name, on the device and in the model's dtype."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        # Quantisation replaces this, and streaming wraps it. The head does not come this way.
-        self.read_matrix: Callable[[MatrixSource], Matrix] = self._read_plain
+        # Quantisation replaces this, and streaming wraps it. It must not refer to this object:
+        # the cycle would keep the files mapped, and they count against the host's memory.
+        self.matrix_reader: MatrixReader = _read_plain
         self._twins: dict[str, str] = {}
 
     def tie(self, name: str, twin: str) -> None:
@@ -83,8 +87,13 @@ class Weights(ABC):
         parts = [part.T if source.is_transposed else part for part in parts]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def _read_plain(self, source: MatrixSource) -> Matrix:
-        return DenseMatrix.of(self.read_dense(source))
+    def read_matrix(self, source: MatrixSource) -> Matrix:
+        """The head does not come this way."""
+        return self.matrix_reader(self, source)
+
+
+def _read_plain(weights: Weights, source: MatrixSource) -> Matrix:
+    return DenseMatrix.of(weights.read_dense(source))
 
 
 class Checkpoint(Weights):

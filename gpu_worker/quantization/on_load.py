@@ -24,7 +24,7 @@ MODES = {
 _CHUNK_ELEMENTS = 1 << 24
 
 
-def read_rounded(weights: Weights, scheme: Scheme, source: MatrixSource) -> Matrix:
+def read_rounded(scheme: Scheme, weights: Weights, source: MatrixSource) -> Matrix:
     if scheme.kind == "int4":
         return fuse([_read_int4(weights, source, part) for part in source.parts], weights.dtype)
     # FP8's steps shrink with its values, so large inputs do it no harm.

@@ -3,6 +3,7 @@
 import gc
 import json
 
+import psutil
 import pytest
 import torch
 from transformers import AttentionInterface
@@ -13,6 +14,7 @@ from tests.support import parity
 from tests.support.checkpoints import TINY_GEMMA2, tiny_model
 from tests.support.drafters import FEW_TOKENS, PROMPTS, num_accepted, without_drafts
 from tests.support.in_process import Engine
+from tests.support.quantized import edited
 
 LONG = {"max_tokens": 24, "ignore_eos": True}
 SMALL = {"tokens_per_block": 4, "kv_blocks": 50, "max_batch_tokens": 64, "max_batch_size": 6}
@@ -94,6 +96,20 @@ def test_quantised_weights_stream_and_verify_drafts_too(tmp_path, mode):
     answer, expected = (engine.generate(PROMPTS[3], **options) for engine in (streamed, resident))
     assert (answer.token_ids, answer.logprobs) == (expected.token_ids, expected.logprobs)
     assert num_accepted(answer)
+
+
+def test_a_loaded_checkpoint_does_not_count_against_the_hosts_memory(tmp_path):
+    """Its mapped pages would be in the resident size that the host's caches are fitted to."""
+    tiny_model().save_pretrained(plain := tmp_path / "plain")
+    drafting = {"speculation": "draft-model", "draft_model": str(edited("awq", tmp_path / "awq"))}
+    gc.disable()
+    try:
+        Engine(plain, quantization="int8", gpu_weights_percent=0.5)
+        Engine(plain, **drafting)
+        paths = [it.path for it in psutil.Process().memory_maps()]
+    finally:
+        gc.enable()
+    assert not [path for path in paths if path.startswith(str(tmp_path))]
 
 
 @pytest.mark.gpu

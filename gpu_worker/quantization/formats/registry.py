@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpu_worker.layers.matrix import Matrix
 from gpu_worker.loading.config import Config
-from gpu_worker.loading.weights import Checkpoint, MatrixPart, MatrixSource
+from gpu_worker.loading.weights import Checkpoint, MatrixPart, MatrixSource, Weights
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.formats.awq import Awq
 from gpu_worker.quantization.formats.compressed import CompressedTensors
@@ -42,7 +42,8 @@ def require_plain_head(checkpoint: Checkpoint) -> None:
         raise StartupError(f"tensor {extra[0]} is not supported: the head must be unquantised")
 
 
-def read_stored(checkpoint: Checkpoint, form: Format, source: MatrixSource) -> Matrix:
+def read_stored(form: Format, checkpoint: Weights, source: MatrixSource) -> Matrix:
+    assert isinstance(checkpoint, Checkpoint)
     parts = [_read_part(checkpoint, form, source, part) for part in source.parts]
     return fuse(parts, checkpoint.dtype)
 
