@@ -1,7 +1,7 @@
 """The seam at which adapters change a layer's output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -38,6 +38,10 @@ class Adaptable(ABC):
     @abstractmethod
     def matrix(self) -> Tensor:
         """The base weight, [outputs, inputs]."""
+
+    def matrix_chunks(self, rows: range, size: int) -> Iterator[Tensor]:
+        """Those of its outputs, `size` at a time."""
+        yield from self.matrix()[rows.start : rows.stop].split(size)
 
 
 # Given a layer, its input and its base output, changes the output in place. None is no adapters.

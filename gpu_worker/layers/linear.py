@@ -1,6 +1,6 @@
 """The one linear layer. Every matrix product with a weight goes through it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -98,6 +98,12 @@ class Linear(Adaptable):
 
     def matrix(self) -> Tensor:
         return self.stored.dense()
+
+    def matrix_chunks(self, rows: range, size: int) -> Iterator[Tensor]:
+        # Dequantised whole, a large model's matrix takes a gigabyte that nothing has set aside.
+        own = self.stored.select(rows)
+        for first in range(0, len(rows), size):
+            yield own.select(range(first, min(first + size, len(rows)))).dense()
 
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
         y = self.stored.product(x, self.bias, out)

@@ -31,6 +31,10 @@ class Matrix(ABC):
     def dense(self) -> Tensor:
         """[outputs, inputs], in the model's dtype."""
 
+    def select(self, rows: range) -> "Matrix":
+        """Those outputs alone, for `dense`. A quantised matrix stays quantised."""
+        return DenseMatrix(len(rows), self.num_inputs, self.dense()[rows.start : rows.stop])
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 

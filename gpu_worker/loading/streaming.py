@@ -30,6 +30,9 @@ class _Streamed(Matrix):
     def dense(self) -> Tensor:
         return self.stream.borrow(self.number).dense()
 
+    def select(self, rows: range) -> Matrix:
+        return self.stream.borrow(self.number).select(rows)
+
     @property
     def num_bytes(self) -> int:
         return self.stream.num_bytes(self.number)

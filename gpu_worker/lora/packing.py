@@ -124,7 +124,7 @@ def _factors(target: Target, tensors: dict[str, Tensor], scale: float) -> tuple[
         return tensors["a"], tensors["b"].float() * scale
     base = target.matrix().T if target.is_embedding else target.matrix()
     change = torch.empty(base.shape, dtype=base.dtype)
-    size = _chunk_rows(base)
+    size = _chunk_rows(base.shape[1])
     for out, new, old in zip(
         *(m.split(size) for m in (change, tensors["weight"], base)), strict=True
     ):
@@ -143,17 +143,15 @@ def _gains(
 
 def _norms(target: Target, a: Tensor, b: Tensor) -> Tensor:
     """Of the rows of the adapted weight."""
-    base = target.matrix()
-    a, size = a.to(base.device, torch.float32), _chunk_rows(base)
-    norms = [
-        torch.addmm(rows.float(), own_b.to(base.device), a).norm(dim=1)
-        for rows, own_b in zip(base.split(size), b.split(size), strict=True)
-    ]
+    size, norms = _chunk_rows(target.num_inputs), []
+    for rows, own_b in zip(target.matrix_chunks(size), b.split(size), strict=True):
+        a = a.to(rows.device, torch.float32)
+        norms.append(torch.addmm(rows.float(), own_b.to(rows.device), a).norm(dim=1))
     return torch.cat(norms).cpu()
 
 
-def _chunk_rows(matrix: Tensor) -> int:
-    return max(_CHUNK_ELEMENTS // matrix.shape[1], 1)
+def _chunk_rows(num_columns: int) -> int:
+    return max(_CHUNK_ELEMENTS // num_columns, 1)
 
 
 def _write(get_page: Callable[[int], Tensor], first: int, vectors: Tensor) -> None:

@@ -1,5 +1,6 @@
 """The modules that adapters can change, numbered as the device's directory numbers them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -35,6 +36,11 @@ class Target:
     def matrix(self) -> Tensor:
         """The base weight, [outputs, inputs]."""
         return self.layer.matrix()[self.first_output :][: self.num_outputs]
+
+    def matrix_chunks(self, size: int) -> Iterator[Tensor]:
+        """The same, `size` outputs at a time."""
+        rows = range(self.first_output, self.first_output + self.num_outputs)
+        return self.layer.matrix_chunks(rows, size)
 
     def whole(self) -> worker_pb2.AdapterModule:
         return worker_pb2.AdapterModule(

@@ -49,6 +49,14 @@ class StackedMatrix(Matrix):
     def dense(self) -> Tensor:
         return torch.cat([part.dense() for part in self.parts])
 
+    def select(self, rows: range) -> Matrix:
+        parts, first = [], 0
+        for part in self.parts:
+            if own := range(max(rows.start - first, 0), min(rows.stop - first, part.num_outputs)):
+                parts.append(part.select(own))
+            first += part.num_outputs
+        return StackedMatrix(len(rows), self.num_inputs, tuple(parts))
+
     def tensors(self) -> dict[str, Tensor]:
         return {
             f"{name}_{index}": tensor

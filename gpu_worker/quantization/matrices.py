@@ -1,6 +1,6 @@
 """Matrices that keep their weight quantised, and compute on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -42,6 +42,16 @@ class QuantizedMatrix(Matrix):
         if self.input_order is None:
             return weight
         return torch.empty_like(weight).index_copy_(1, self.input_order, weight)
+
+    def select(self, rows: range) -> Matrix:
+        own = slice(rows.start, rows.stop)
+        return replace(
+            self,
+            num_outputs=len(rows),
+            values=self.values[own],
+            scales=self.scales[own],
+            groups=None if self.groups is None else self.groups[:, own],
+        )
 
 
 def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:

@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gpu_worker.loading.weights import MatrixPart, MatrixSource
+from gpu_worker.lora import packing
+from gpu_worker.quantization import matrices
 from gpu_worker.quantization.rotation import RotatedMatrix, rotate
 from octavo_api.adapter_format import read_modules
 from octavo_api.adapter_pages import lay_out
@@ -138,13 +140,31 @@ def test_weights_of_zero_stay_zero(tmp_path, mode):
     assert not read(tmp_path, mode).any()
 
 
+@pytest.mark.parametrize("name", ["w8a8", "int4", "ct-mixed", "ct-act-order"])
+def test_doras_norms_dequantise_only_a_chunk_at_a_time(folder, monkeypatch, name):
+    base, settings = (folder, {"quantization": name}) if name in MODES else (FOLDER / name, {})
+    modules = load_modules(base, **settings).values()
+    expected, heights = [it.matrix() for it in modules], []
+
+    def dequantize(weight, dtype, real=matrices.dequantize):
+        heights.append(len(weight.values))
+        return real(weight, dtype)
+
+    monkeypatch.setattr(matrices, "dequantize", dequantize)
+    monkeypatch.setattr(packing, "_chunk_rows", lambda _: 7)
+    for target, whole in zip(modules, expected, strict=True):
+        a, b = torch.ones(1, target.num_inputs), torch.randn(target.num_outputs, 1)
+        torch.testing.assert_close(packing._norms(target, a, b), (whole + b @ a).norm(dim=1))
+    assert max(heights) == 7
+
+
 CHECKPOINTS = ("awq", "gptq-act-order", "fp8-block", "ct-fp8-static", "ct-smoothquant", "ct-mixed")
 
 
 @pytest.mark.parametrize("name", [*MODES, *CHECKPOINTS])
 def test_adapters_match_peft_on_the_dequantised_model(folder, tmp_path, monkeypatch, name):
     base, settings = (folder, {"quantization": name}) if name in MODES else (FOLDER / name, {})
-    engine = Engine(base, adapters=True, **settings)
+    engine = Engine(base, adapters=True, gpu_weights_percent=0.5, **settings)
     model, adapters = dequantized(base, **settings), engine._replica.adapters
     assert_computes_as(engine, model)
 
