@@ -18,7 +18,7 @@ class MemoryMeter:
         cache_bytes: Callable[[], int],
         others: Mapping[int, stats_pb2.MemoryCounters],
     ) -> None:
-        """`cache_bytes` counts the host caches, which are pinned without torch's allocator.
+        """`cache_bytes` counts the host caches and streamed weights, which torch did not pin.
 
         `others` are the other ranks' latest counters, which are added in.
         """

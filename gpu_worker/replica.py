@@ -20,7 +20,6 @@ from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.open_weights import WeightPlan, read_config
 from gpu_worker.loading.streaming import WeightStream
-from gpu_worker.loading.weights import Weights
 from gpu_worker.lora.caches import AdapterCaches
 from gpu_worker.lora.descriptions import start_describing
 from gpu_worker.lora.targets import Targets
@@ -113,7 +112,9 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     what = f"{model_name} ({info.architecture})"
     logger.info("loading %s on %s in %s", what, info.device_name, info.dtype)
     try:
-        model, weights_digest = _load(spec, plan.open(paths, device, dtype), paths, settings, world)
+        model, weights_digest, streamed_bytes = _load(
+            spec, plan, paths, dtype, settings, budget, world
+        )
         modules = start_describing(Targets(model), world) if settings.adapters else []
         method = load_method(settings, spec, model, tokenizer_paths)
         runner = _make_runner(settings, spec, model, method, processors, dtype, world)
@@ -122,7 +123,9 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     budget.fit(runner)
     adapters = _make_adapter_caches(runner, settings, [it.result() for it in modules], world)
     attachments = AttachmentReader(spec, runner.limits.max_model_len, grammars, device)
-    replica = _assemble(runner, info, tokenizer_paths, adapters, attachments, tiers, world)
+    replica = _assemble(
+        runner, info, tokenizer_paths, adapters, attachments, tiers, streamed_bytes, world
+    )
     if warm_up.is_alive():
         warm_up.join()
 
@@ -164,6 +167,7 @@ def _assemble(
     adapters: AdapterCaches | None,
     attachments: AttachmentReader,
     tiers: TierPlan,
+    streamed_bytes: int,
     world: World,
 ) -> Replica:
     """Adds the KV tiers, and rank 0's ways to the other ranks."""
@@ -180,7 +184,7 @@ def _assemble(
     )
     memory = MemoryMeter(
         world.device,
-        lambda: sum(cache.num_host_bytes for cache in (adapters, mover) if cache),
+        lambda: streamed_bytes + sum(it.num_host_bytes for it in (adapters, mover) if it),
         followers.memory if followers else {},
     )
     return Replica(
@@ -269,12 +273,16 @@ def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
 
 def _load(
     spec: ModelSpec,
-    weights: Weights,
+    plan: WeightPlan,
     paths: list[Path] | None,
+    dtype: torch.dtype,
     settings: WorkerSettings,
+    budget: HostBudget,
     world: World,
-) -> tuple[Model, bytes]:
-    stream = WeightStream(weights, settings.gpu_weights_percent)
+) -> tuple[Model, bytes, int]:
+    """The model, its weights' digest, and how many of their bytes stay on the host."""
+    weights = plan.open(paths, world.device, dtype)
+    stream = WeightStream(weights, settings.gpu_weights_percent, budget.check_streamed)
     with ThreadPoolExecutor(1) as pool:
         digest = pool.submit(content_digest, paths if paths and not world.place.rank else [])
         model = spec.load(weights, world.shard)
@@ -282,7 +290,7 @@ def _load(
     if paths is None:
         # Each kind of device has its own generator, and each stage starts it afresh.
         stages = f" in {settings.pp} stages" if settings.pp > 1 else ""
-        return model, f"random on {weights.device.type}{stages}".encode()
+        return model, f"random on {weights.device.type}{stages}".encode(), stream.num_host_bytes
     if unused := agreement.unused_by_all(world, weights.unused()):
         logger.warning(
             "warning: config.json has no use for %d of the checkpoint's tensors, "
@@ -290,7 +298,7 @@ def _load(
             len(unused),
             ", ".join(unused[:_MAX_NAMES_LOGGED]),
         )
-    return model, digest.result()
+    return model, digest.result(), stream.num_host_bytes
 
 
 def _make_runner(

@@ -13,6 +13,7 @@ from octavo_api.process import StartupError
 from octavo_api.settings import AdapterSettings
 
 _KV_HOST = "the KV host pool (--kv-host-bytes)"
+_STREAMED = "the streamed weights so far (--gpu-weights-percent)"
 _ADAPTER_HOST = "the adapter host cache (--peft-host-cache-size)"
 # Of what the other parts leave. The rest is for requests' buffers and for the scheduler.
 _MAX_DEFAULT_SHARE = 0.8
@@ -34,6 +35,10 @@ class HostBudget:
         adapter_bytes = self._settings.peft_host_cache_size or 0
         is_used = self._settings.adapters and not self._settings.peft_num_host_module_layer
         self._check(self._known_parts() | {_ADAPTER_HOST: adapter_bytes * is_used})
+
+    def check_streamed(self, num_bytes: int) -> None:
+        """While the model loads, when the resident size includes the files that it maps."""
+        self._check({_STREAMED: num_bytes, _KV_HOST: self._kv_host_bytes})
 
     def fit(self, runner: Runner) -> None:
         """Call it before any host cache is made. It may shrink a default adapter host cache."""

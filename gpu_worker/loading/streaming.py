@@ -1,6 +1,7 @@
 """Keeps a share of the layers' weights in host memory, and fetches each just before its use."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -58,8 +59,12 @@ class WeightStream:
     Every copy starts and ends within one pass, so a CUDA graph can hold them all.
     """
 
-    def __init__(self, weights: Weights, resident_share: float) -> None:
+    def __init__(
+        self, weights: Weights, resident_share: float, check_host_bytes: Callable[[int], None]
+    ) -> None:
+        """`check_host_bytes` raises if the host cannot hold so many."""
         self._device = weights.device
+        self._check_host_bytes = check_host_bytes
         self._resident_share = resident_share
         self._parked: list[_Parked] = []
         self._num_bytes = self._num_parked_bytes = 0
@@ -69,6 +74,10 @@ class WeightStream:
         self._fetched = -1  # the matrix whose copy has been started for its turn
         if resident_share < 1:
             weights.matrix_reader = partial(self._read, weights.matrix_reader)
+
+    @property
+    def num_host_bytes(self) -> int:
+        return self._num_parked_bytes
 
     def start(self) -> None:
         """Once the model has loaded."""
@@ -117,6 +126,8 @@ class WeightStream:
         if owed < matrix.num_bytes / 2:
             return matrix
         self._num_parked_bytes += matrix.num_bytes
+        # The system would grant the pages, and kill the process as they are filled.
+        self._check_host_bytes(self._num_parked_bytes)
         tensors = {k: v.to_dense() if v.is_mkldnn else v for k, v in matrix.tensors().items()}
         shapes = replace(matrix, **{k: v.to("meta") for k, v in tensors.items()})  # type: ignore[arg-type]
         size = sum(_aligned(tensor.nbytes) for tensor in tensors.values())

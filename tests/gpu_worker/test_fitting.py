@@ -9,7 +9,9 @@ import torch
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from gpu_worker.kv import host_budget
 from octavo.bench.workloads import STANDARD_CONFIG
+from octavo_api.process import StartupError
 from tests.support import parity
 from tests.support.checkpoints import TINY_GEMMA2, tiny_model
 from tests.support.drafters import FEW_TOKENS, PROMPTS, num_accepted, without_drafts
@@ -96,6 +98,18 @@ def test_quantised_weights_stream_and_verify_drafts_too(tmp_path, mode):
     answer, expected = (engine.generate(PROMPTS[3], **options) for engine in (streamed, resident))
     assert (answer.token_ids, answer.logprobs) == (expected.token_ids, expected.logprobs)
     assert num_accepted(answer)
+
+
+def test_streamed_weights_count_as_pinned_and_must_fit_the_host(tmp_path, monkeypatch):
+    tiny_model().save_pretrained(tmp_path)
+    engine = Engine(tmp_path, gpu_weights_percent=0)
+    num_bytes = engine._replica.memory._cache_bytes()
+    layer_bytes = sum(layer.stored.num_bytes for layer in engine.runner._model.linears())
+    assert num_bytes == pytest.approx(layer_bytes, rel=0.01)
+    monkeypatch.setattr(host_budget, "memory_limit", lambda: (num_bytes // 2, "container"))
+    monkeypatch.setattr(host_budget.HostBudget, "check_settings", lambda self: None)
+    with pytest.raises(StartupError, match=r"host memory is too small.*--gpu-weights-percent"):
+        Engine(tmp_path, gpu_weights_percent=0)
 
 
 def test_a_loaded_checkpoint_does_not_count_against_the_hosts_memory(tmp_path):
