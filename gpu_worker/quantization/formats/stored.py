@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import NoReturn
@@ -181,7 +182,7 @@ def read_group_size(config: Config, default: int | None = None) -> int:
     size = config.values.get("group_size", default)
     if size == -1:
         return WHOLE
-    if type(size) is not int or size <= 0 or size % MIN_GROUP_SIZE:
+    if type(size) is not int or not 0 < size <= sys.maxsize or size % MIN_GROUP_SIZE:
         config.refuse("group_size", f"expected -1 or a multiple of {MIN_GROUP_SIZE}")
     return size
 
@@ -192,13 +193,14 @@ def read_block_size(config: Config, key: str) -> tuple[int, int]:
     if isinstance(sides, str):
         sides = [int(side) if side.isdecimal() else None for side in sides.split("x")]
     match sides:
-        case [int(rows), int(columns)] if min(rows, columns) > 0 and not columns % MIN_GROUP_SIZE:
-            return rows, columns
+        case [int(rows), int(columns)] if not columns % MIN_GROUP_SIZE:
+            if min(rows, columns) > 0 and max(rows, columns) <= sys.maxsize:
+                return rows, columns
     config.refuse(key, f"expected two sizes, the second a multiple of {MIN_GROUP_SIZE}")
 
 
 def read_pattern(config: Config, key: str, text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         config.refuse(key, f"{text!r} is not a regular expression: {error}")
