@@ -11,7 +11,10 @@ LAYOUT_VERSION = 1
 
 
 class BlockKey(NamedTuple):
-    """The hash covers the tokens, model, dtype, block size, windows, adapter and tenant."""
+    """The hash covers the tokens, the model and its types, block size, windows, adapter and tenant.
+
+    Its types are --dtype, --quantization and --kv-dtype.
+    """
 
     group: int
     hash: bytes
@@ -20,6 +23,7 @@ class BlockKey(NamedTuple):
 @dataclass(frozen=True)
 class GroupLayout:
     # Row-major: [layers, 2 (keys, then values), KV heads, tokens per block, head dim].
+    # With --kv-dtype, rows of scales follow a head's tokens: see `octavo_kernels.kv_layout`.
     block_shape: tuple[int, ...]
     block_bytes: int
 

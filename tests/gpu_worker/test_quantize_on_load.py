@@ -98,8 +98,10 @@ def test_streamed_and_random_weights(folder, mode):
 
 
 def test_each_mode_has_a_digest_of_its_own(folder):
-    digests = {Engine(folder, quantization=m)._replica.info.model_digest for m in (None, *MODES)}
-    assert len(digests) == 1 + len(MODES)
+    """Both kinds of quantised cache have blocks of one size, so only this keeps them apart."""
+    modes = [{"quantization": it} for it in (None, *MODES)]
+    modes += [{"kv_dtype": it} for it in ("fp8", "int8")]
+    assert len({Engine(folder, **it)._replica.info.model_digest for it in modes}) == len(modes)
 
 
 def test_w8a8_bears_a_few_large_inputs(folder):
