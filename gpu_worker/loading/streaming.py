@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.layers.matrix import Matrix
-from gpu_worker.loading.weights import MatrixSource, Weights
+from gpu_worker.loading.weights import MatrixReader, MatrixSource, Weights
 from gpu_worker.lora.host_pages import HostPages
 from octavo_api.process import StartupError
 
@@ -30,6 +30,9 @@ class _Streamed(Matrix):
 
     def dense(self) -> Tensor:
         return self.stream.borrow(self.number).dense()
+
+    def select(self, rows: range) -> Matrix:
+        return self.stream.borrow(self.number).select(rows)
 
     @property
     def num_bytes(self) -> int:
@@ -56,8 +59,12 @@ class WeightStream:
     Every copy starts and ends within one pass, so a CUDA graph can hold them all.
     """
 
-    def __init__(self, weights: Weights, resident_share: float) -> None:
+    def __init__(
+        self, weights: Weights, resident_share: float, check_host_bytes: Callable[[int], None]
+    ) -> None:
+        """`check_host_bytes` raises if the host cannot hold so many."""
         self._device = weights.device
+        self._check_host_bytes = check_host_bytes
         self._resident_share = resident_share
         self._parked: list[_Parked] = []
         self._num_bytes = self._num_parked_bytes = 0
@@ -66,7 +73,11 @@ class WeightStream:
         self._copier: torch.cuda.Stream | None = None
         self._fetched = -1  # the matrix whose copy has been started for its turn
         if resident_share < 1:
-            weights.read_matrix = partial(self._read, weights.read_matrix)
+            weights.matrix_reader = partial(self._read, weights.matrix_reader)
+
+    @property
+    def num_host_bytes(self) -> int:
+        return self._num_parked_bytes
 
     def start(self) -> None:
         """Once the model has loaded."""
@@ -108,13 +119,15 @@ class WeightStream:
     def _buffer(self, number: int) -> Tensor:
         return self._buffers[number % _NUM_BUFFERS][: len(self._parked[number].data)]
 
-    def _read(self, read: Callable[[MatrixSource], Matrix], source: MatrixSource) -> Matrix:
-        matrix = read(source)
+    def _read(self, read: MatrixReader, weights: Weights, source: MatrixSource) -> Matrix:
+        matrix = read(weights, source)
         self._num_bytes += matrix.num_bytes
         owed = (1 - self._resident_share) * self._num_bytes - self._num_parked_bytes
         if owed < matrix.num_bytes / 2:
             return matrix
         self._num_parked_bytes += matrix.num_bytes
+        # The system would grant the pages, and kill the process as they are filled.
+        self._check_host_bytes(self._num_parked_bytes)
         tensors = {k: v.to_dense() if v.is_mkldnn else v for k, v in matrix.tensors().items()}
         shapes = replace(matrix, **{k: v.to("meta") for k, v in tensors.items()})  # type: ignore[arg-type]
         size = sum(_aligned(tensor.nbytes) for tensor in tensors.values())
