@@ -160,7 +160,10 @@ class Runner:
 
     def _try_products(self, shape: StepShape) -> None:
         """cuBLAS may load or allocate for a new size, which a capture forbids."""
-        kinds = {(it.num_inputs, *it.widths.values()): it for it in self._model.linears()}
+        kinds = {
+            (type(it.stored), it.stored.num_bytes, it.num_inputs, *it.widths.values()): it
+            for it in self._model.linears()
+        }
         for count in {shape.tokens, shape.rows}:
             for linear in kinds.values():
                 linear(self._logits.new_zeros(count, linear.num_inputs), None)

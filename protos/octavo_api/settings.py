@@ -283,7 +283,7 @@ class SchedulerSettings(KvCacheSettings):
     )
     pipeline_depth: int | None = setting(
         None,
-        "Steps in flight at a worker. Default: 2, and 3 on a GPU while a wide batch only decodes. "
+        "Steps in flight at a worker. Default: 2, and 3 on a GPU while decodes are many or brief. "
         "With --pp, one more than the stages.",
         range=(1, MAX_PIPELINE_DEPTH),
     )

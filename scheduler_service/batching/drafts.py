@@ -43,6 +43,9 @@ class DraftPolicy:
         self.num_verified = self.num_accepted = 0  # for sequences that were still there
         self._limits = limits
         self._credit = _MAX_CREDIT  # for trials
+        # For a drafter's first reading of a sequence. Were a long prompt's debt to hold up
+        # trials too, one wrong draft would waste all that had been read.
+        self._reading_credit = _MAX_CREDIT
 
     def choose(self, step: StepPlan, max_tokens: int) -> list[tuple[Sequence, int]]:
         limits = self._limits
@@ -80,7 +83,9 @@ class DraftPolicy:
             # A trial has one draft, and its success must be enough for more.
             weight = 0.5 if count == 1 and sequence.draft_gain < num_accepted else _GAIN_WEIGHT
             sequence.draft_gain += weight * (num_accepted - sequence.draft_gain)
-            self._credit += _TRIAL_SHARE_OF_SAVINGS * num_accepted / len(step.grants)
+            share = _TRIAL_SHARE_OF_SAVINGS * num_accepted / len(step.grants)
+            self._credit += share
+            self._reading_credit += share
 
     def _wishes(self, step: StepPlan) -> list[tuple[Sequence, int]]:
         """The most promising first."""
@@ -100,19 +105,33 @@ class DraftPolicy:
         gaining.sort(key=attrgetter("draft_gain"), reverse=True)
         # Each spends half of what it gains.
         wishes = [(sequence, ceil(sequence.draft_gain / (2 * price))) for sequence in gaining]
-
-        self._credit = min(self._credit + _TRIAL_SHARE_OF_TIME, _MAX_CREDIT)
-        if self._credit <= 0 or price + _FIXED_COST >= 1:
+        if price + _FIXED_COST >= 1:
             return wishes
-        busy = set(gaining)
-        idle = sorted((s for s in able if s not in busy), key=attrgetter("last_drafted_step"))
-        cost = 0.0
-        for sequence in idle:
-            num_missed = len(sequence.token_ids)
+        trials = self._choose_trials(step.number, able, set(gaining), token_cost)
+        self._credit -= least_cost * bool(trials and not gaining)
+        return wishes + [(sequence, 1) for sequence in trials]
+
+    def _choose_trials(
+        self, number: int, able: list[Sequence], busy: set[Sequence], token_cost: float
+    ) -> list[Sequence]:
+        """Those that have gone longest without drafts."""
+        self._credit = min(self._credit + _TRIAL_SHARE_OF_TIME, _MAX_CREDIT)
+        self._reading_credit = min(self._reading_credit + _TRIAL_SHARE_OF_TIME, _MAX_CREDIT)
+        if self._credit <= 0:
+            return []
+        trials, cost, read_cost = [], 0.0, token_cost * self._limits.catch_up_cost
+        for sequence in sorted(able, key=attrgetter("last_drafted_step")):
+            if sequence in busy or cost >= _ROUND_COST:
+                continue
             if sequence.last_drafted_step:
-                num_missed = min(step.number - sequence.last_drafted_step, num_missed)
-            wishes.append((sequence, 1))
-            if (cost := cost + token_cost * (1 + limits.catch_up_cost * num_missed)) >= _ROUND_COST:
-                break
-        self._credit -= cost + least_cost * bool(idle and not gaining)
-        return wishes
+                cost += read_cost * min(
+                    number - sequence.last_drafted_step, len(sequence.token_ids)
+                )
+            elif self._reading_credit > 0:
+                self._reading_credit -= read_cost * len(sequence.token_ids)
+            else:
+                continue
+            trials.append(sequence)
+            cost += token_cost
+        self._credit -= cost
+        return trials

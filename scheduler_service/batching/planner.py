@@ -37,6 +37,8 @@ class PlannerLimits:
     max_logit_rows: int = 16
     # After a step of so many decodes and nothing else, one more step may be in flight.
     wide_rows: int | None = None
+    # Likewise after any step of decodes alone, while steps take less than this.
+    brief_step_seconds: float = 0.0
     drafts: DraftLimits = field(default_factory=DraftLimits)
     num_stages: int = 1  # of the worker's pipeline
 
@@ -71,6 +73,7 @@ class Planner(Granter):
         self.drafts = DraftPolicy(limits.drafts)
         self._in_flight: deque[StepPlan] = deque()
         self._last_step = 0
+        self._was_brief = False
         if limits.num_stages > 1:
             self._spread = StageSpread(min(limits.num_stages, limits.pipeline_depth))
         self._intake = _Intake()
@@ -81,7 +84,7 @@ class Planner(Granter):
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if there is none until something changes."""
-        if len(self._in_flight) >= self._limits.pipeline_depth + self._is_wide():
+        if len(self._in_flight) >= self._limits.pipeline_depth + self._needs_spare_step():
             return None
         self.accounts.line_up(len(self.running) > self._limits.max_batch_tokens)
         if self._policy.pauses_for_priority and (first := self._first_to_outrank()):
@@ -115,6 +118,7 @@ class Planner(Granter):
         self.kv.finish_step(step.number)
         self._gate.on_step_finished(step.number)
         self._pacer.observe(sum(step.grants.values()), result.busy_seconds)
+        self._was_brief = result.busy_seconds < self._limits.brief_step_seconds
         if result.num_drafts:
             self.drafts.observe(step, result)
         news, end = [], 0
@@ -143,11 +147,12 @@ class Planner(Granter):
             self.kv.publish(sequence.blocks, sequence.token_ids, num_computed)
         return step, news
 
-    def _is_wide(self) -> bool:
-        if not (self._in_flight and (least := self._limits.wide_rows)):
+    def _needs_spare_step(self) -> bool:
+        """Whether the newest step could end before the one before it has been turned around."""
+        if not self._in_flight or (newest := self._in_flight[-1]).context_rows:
             return False
-        newest = self._in_flight[-1]
-        return len(newest.grants) >= least and not newest.context_rows
+        least = self._limits.wide_rows
+        return self._was_brief or bool(least and len(newest.grants) >= least)
 
     def _break_deadlock(self) -> bool:
         """Frees some room, if nothing else ever would."""

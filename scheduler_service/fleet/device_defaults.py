@@ -11,6 +11,8 @@ _CPU_STEP_TIMEOUT_SECONDS = 600
 _GPU_STEP_TARGET_MS = 40
 # From here on, a decode step can end before a slow host has turned the one before it around.
 _GPU_WIDE_ROWS = 96
+# So can one as brief as a small or quantised model's.
+_GPU_BRIEF_STEP_SECONDS = 0.0035
 _GPU_FREE_TOKENS = 128
 _CPU_FREE_TOKENS = 8
 
@@ -28,6 +30,7 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
     has_ranks = num_stages > 1 or info.world_config.tensor_parallelism > 1
     # One step for each stage, and one on its way.
     depth = settings.pipeline_depth or min(num_stages + 1, MAX_PIPELINE_DEPTH)
+    may_deepen = is_gpu and num_stages == 1 and not settings.pipeline_depth
     return PlannerLimits(
         info.max_batch_size,
         info.max_batch_tokens,
@@ -37,7 +40,8 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
         settings.chunking_policy,
         info.max_scored_tokens,
         max(MAX_STEP_LOGITS_BYTES // (4 * info.vocab_size), 2),
-        _GPU_WIDE_ROWS if is_gpu and num_stages == 1 and not settings.pipeline_depth else None,
+        _GPU_WIDE_ROWS if may_deepen else None,
+        _GPU_BRIEF_STEP_SECONDS * may_deepen,
         DraftLimits(
             info.speculation.max_draft_tokens,
             # A request with its own drafts may have moved here, and then goes without.

@@ -66,6 +66,14 @@ def test_a_sequence_that_starts_to_quote_is_found_among_those_that_do_not():
     assert max(max(counts[1:]) for counts in history) == 1
 
 
+def test_a_draft_model_reads_few_prompts_in_vain_and_makes_use_of_those_it_has_read():
+    limits = replace(CHAIN, draft_cost=0.1, catch_up_cost=1)
+    history, _ = run(limits, lambda _: [0] * 8)
+    assert sum(map(any, zip(*history, strict=True))) == 2
+    history, _ = run(limits, lambda step: [0.9 * (step > 1)])
+    assert all(map(any, history[:60]))
+
+
 def test_without_adapting_every_sequence_gets_an_equal_share_of_the_room():
     history, _ = run(replace(CHAIN, is_adaptive=False), lambda _: [0] * 64, 3)
     assert history == [[3] * 64] * 3
