@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo import LocalServer, OctavoError
+from octavo import Client, Completion, LocalServer, OctavoError
 from tests.support import parity
 from tests.support.drafters import (
     FEW_TOKENS,
@@ -24,9 +24,9 @@ from tests.support.drafters import (
     without_drafts,
 )
 from tests.support.option_servers import connect
-from tests.support.programs import ONE_THREAD
+from tests.support.programs import ONE_THREAD, start_scheduler, start_worker
 from tests.support.served_adapters import make_sample
-from tests.support.serving import wait_until_idle
+from tests.support.serving import wait_for, wait_until_idle
 
 METHODS = ("ngram", "draft-model", "lookahead", "medusa", "eagle")
 LONG = {"max_tokens": 40, "ignore_eos": True, "logprobs": True, "metrics": True}
@@ -124,6 +124,35 @@ def test_eagle_drafts_as_well_from_blocks_that_were_on_the_host(served_by):
     assert warm.metrics.num_onboarded_blocks > 15
     assert_same(warm, cold)
     assert num_accepted(warm) >= num_accepted(cold) - 2 > 10
+
+
+def test_a_stream_keeps_its_answer_across_workers_that_draft_in_different_ways(served, drafters):
+    """It is handed over after its prompt, and goes back when that worker is killed."""
+    options = LONG | {"max_tokens": 700, "logit_bias": FEW_TOKENS, "top_k": 2, "seed": 1}
+    flags = ("--kv-blocks", 64, "--speculation")
+    heads = ("draft-model", "--draft-model", drafters.folder / "draft-model")
+    with (
+        start_worker(drafters.base, "--role", "context", *flags, "lookahead") as context,
+        start_worker(drafters.base, "--role", "generation", *flags, *heads) as generation,
+        start_scheduler(
+            context.wait_until_ready(),
+            *("--worker-address", generation.wait_until_ready(), "--no-adaptive-speculation"),
+        ) as scheduler,
+        Client(scheduler.wait_until_ready()) as client,
+    ):
+
+        def worker(role):
+            return next((it for it in client.status().workers if it.role == role), None)
+
+        wait_for(lambda: worker("context") and worker("generation"), "both workers")
+        stream = client.stream(PROMPTS[5], **options)
+        pieces = [next(stream)]
+        wait_for(lambda: worker("generation").num_draft_tokens, "a verified draft")
+        assert worker("generation").transfer_bytes
+        generation.process.kill()
+        answer = Completion.join([*pieces, *stream])
+        assert worker("context").num_accepted_draft_tokens
+    assert_same(answer, served.generate(PROMPTS[5], **options, max_draft_tokens=0))
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 4, "frequency_penalty": 1}])
