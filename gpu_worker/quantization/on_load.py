@@ -11,6 +11,7 @@ from gpu_worker.quantization.rotation import RotatedMatrix, make_rotation, rotat
 from gpu_worker.quantization.schemes import MIN_GROUP_SIZE, WHOLE, Scheme
 from gpu_worker.quantization.shards import cut, groups_of
 from octavo_api.process import StartupError
+from octavo_kernels.tensors import LARGEST_CODES
 
 _GROUP_SIZES = (128, 64, 32, MIN_GROUP_SIZE)
 MODES = {
@@ -51,7 +52,8 @@ def _read_8_bit(
     peaks = torch.maximum(weight.amax(1, keepdim=True), -weight.amin(1, keepdim=True)).float()
     if is_per_tensor:
         peaks = peaks.max().expand_as(peaks)
-    dtype, limit = (torch.float8_e4m3fn, 448) if scheme.kind == "fp8" else (torch.int8, 127)
+    dtype = torch.float8_e4m3fn if scheme.kind == "fp8" else torch.int8
+    limit = LARGEST_CODES[dtype]
     scales = _usable(peaks / limit)
     values = torch.empty(weight.shape, dtype=dtype, device=weight.device)
     for rows in _chunks(weight):

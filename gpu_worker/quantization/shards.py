@@ -21,10 +21,11 @@ def groups_of(module: str, columns: slice, num_inputs: int, num_groups: int) -> 
     return slice(start // size, stop // size)
 
 
-def cut(codes: Codes, rows: slice, columns: slice, groups: slice = ALL) -> Codes:
+def cut(codes: Codes, rows: slice, columns: slice) -> Codes:
+    """Columns may be cut only where a row has one group."""
     return replace(
         codes,
         values=codes.values[rows, columns],
-        scales=codes.scales[rows, groups],
-        zeros=None if codes.zeros is None else codes.zeros[rows, groups],
+        scales=codes.scales[rows],
+        zeros=None if codes.zeros is None else codes.zeros[rows],
     )

@@ -11,6 +11,7 @@ from gpu_worker.runner.groups import GroupPlan
 from gpu_worker.runner.transfer import upload
 from octavo_api.process import StartupError
 from octavo_api.v1 import kv_pb2
+from octavo_kernels.hardware import has_fp8
 from octavo_kernels.kv_layout import KV_DTYPES, quantized_rows
 
 # Bounds the temporary memory of a copy.
@@ -51,8 +52,7 @@ def allocate_group(
     stored, num_rows = KV_DTYPES.get(plan.kv_dtype, dtype), plan.tokens_per_block
     if stored != dtype:
         num_rows = quantized_rows(num_rows, head_dim)
-    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
-    if plan.kv_dtype == "fp8" and is_old:
+    if plan.kv_dtype == "fp8" and not has_fp8(device):
         raise StartupError("--kv-dtype fp8 needs a GPU with FP8, from Ada on. int8 works on any.")
     block = (len(plan.layers), 2, plan.num_kv_heads, num_rows, head_dim)
     pool = torch.empty(plan.num_blocks, *block, dtype=stored, device=device)

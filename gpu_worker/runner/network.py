@@ -29,7 +29,6 @@ class Network:
         self._kernels = kernels_for(pool.device)
         self._groups = groups
         self._has_trees = has_trees
-        self._tokens_per_block = limits.tokens_per_block
         self._layer_blocks = [group.pool.unbind(1) for group in groups]
         ropes = {
             it: it.cos_sin(limits.max_model_len, pool.device) for it in {*spec.layer_ropes} if it
@@ -87,7 +86,7 @@ class Network:
         branches = Branches(trees, nodes, nodes)
         if shape.has_trees:
             branches = kernels.trace_branches(trees, rows.slots, nodes)
-        inputs = kernels.gather_inputs(tables, rows, branches, self._tokens_per_block)
+        inputs = kernels.gather_inputs(tables, rows, branches, self._limits.tokens_per_block)
         if edit:
             inputs = edit(inputs)
         caches = {}

@@ -12,7 +12,7 @@ from octavo_api.process import StartupError
 Path = tuple[int, ...]
 
 DEFAULT_TREE_DRAFTS = 31
-_MAX_DEPTH = 16
+MAX_DEPTH = 16
 _MAX_RANK = 64
 
 
@@ -54,7 +54,7 @@ def read_tree(flag: str, text: str | None, max_depth: int, max_drafts: int | Non
 
 def _parse(flag: str, text: str) -> list[Path]:
     def is_path(value: object) -> bool:
-        if not (isinstance(value, list) and 0 < len(value) <= _MAX_DEPTH):
+        if not (isinstance(value, list) and 0 < len(value) <= MAX_DEPTH):
             return False
         return all(type(rank) is int and 0 <= rank < _MAX_RANK for rank in value)
 
@@ -64,7 +64,7 @@ def _parse(flag: str, text: str) -> list[Path]:
         values = None
     if not (isinstance(values, list) and values and all(map(is_path, values))):
         raise StartupError(
-            f"{flag} must be a list of paths such as [[0],[0,0],[1]], each with 1 to {_MAX_DEPTH} "
+            f"{flag} must be a list of paths such as [[0],[0,0],[1]], each with 1 to {MAX_DEPTH} "
             f"ranks from 0 to {_MAX_RANK - 1}, not {text[:200]!r}"
         )
     return [tuple(path) for path in values]

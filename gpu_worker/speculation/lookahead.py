@@ -79,21 +79,20 @@ class LookaheadDrafter(Drafter):
         self._shapes = ints(3)
         self._num_verified = ints()  # drafts, in the sequence's last step with any
         self._levels, self._columns = rig.indices(range(levels)), rig.indices(range(width))
-        self._unseen: dict[int, LookaheadConfig] = {}
+        self._unseen: dict[int, Shape] = {}
         self._num_drafts = np.zeros(rig.limits.max_batch_size, np.int32)
 
     def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:
         for sequence in step.new_sequences:
-            config = LookaheadConfig()
             # A request was checked against another worker's limit, which may be higher.
             fits = not lookahead_problem(sequence.lookahead, self._limit)
-            config.CopyFrom(sequence.lookahead if fits else self._limit)
-            self._unseen[sequence.slot] = config
+            config = sequence.lookahead if fits else self._limit
+            self._unseen[sequence.slot] = Shape.of(config)
             self._num_drafts[sequence.slot] = num_lookahead_drafts(config)
 
     def prepare(self, wanted: Wanted) -> Ints:
         if slots := sorted(self._unseen.keys() & wanted.slots.tolist()):
-            self._start(slots, [Shape.of(self._unseen.pop(slot)) for slot in slots])
+            self._start(slots, [self._unseen.pop(slot) for slot in slots])
         return np.minimum(wanted.counts, self._num_drafts[wanted.slots])
 
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:

@@ -11,7 +11,7 @@ from gpu_worker.loading.open_weights import WeightPlan, read_config
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.registry import read_spec
 from gpu_worker.runner.groups import DraftKv
-from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, read_tree
+from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, MAX_DEPTH, read_tree
 from gpu_worker.speculation.draft_model import draft_model_method
 from gpu_worker.speculation.drafter import Drafter, Method, Rig, weight_bytes
 from gpu_worker.speculation.eagle import DynamicEagle, StaticEagle
@@ -31,7 +31,6 @@ _CHAIN_DRAFTS = 4
 _LOOKAHEAD = (4, 3, 4)
 _EAGLE_TOP_K = 4
 _EAGLE_DEPTH = 5
-_MAX_EAGLE_DEPTH = 16
 _WITH_WEIGHTS = ("draft-model", "medusa", "eagle")
 
 
@@ -57,7 +56,7 @@ def check_speculation(settings: SpeculationSettings) -> None:
     if method == "lookahead":
         _lookahead_info(settings)
     for name in ("medusa_choices", "eagle_choices"):
-        read_tree("--" + name.replace("_", "-"), getattr(settings, name), _MAX_EAGLE_DEPTH, None)
+        read_tree("--" + name.replace("_", "-"), getattr(settings, name), MAX_DEPTH, None)
 
 
 def load_method(
@@ -136,7 +135,7 @@ def _eagle(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
         count = min(most or DEFAULT_TREE_DRAFTS, k + k * k * (depth - 1))
         make = partial(DynamicEagle, layer=layer, k=k, depth=depth, num_drafts=count)
     else:
-        limit = _MAX_EAGLE_DEPTH if settings.eagle_choices else _EAGLE_DEPTH
+        limit = MAX_DEPTH if settings.eagle_choices else _EAGLE_DEPTH
         tree = read_tree("--eagle-choices", settings.eagle_choices, limit, most)
         depth, count = tree.depth, len(tree.paths) - 1
         make = partial(StaticEagle, layer=layer, tree=tree)

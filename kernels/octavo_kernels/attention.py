@@ -24,9 +24,9 @@ from octavo_kernels.attention_tiles import (
 )
 from octavo_kernels.attention_walk import LN_2, load_queries, walk_keys
 from octavo_kernels.hardware import count_sms
-from octavo_kernels.kv_layout import LARGEST_CODES, as_floats, block_tokens
+from octavo_kernels.kv_layout import as_floats, block_tokens
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
-from octavo_kernels.tensors import MAX_NODES, TILE_WORDS, Attend, AttentionBatch
+from octavo_kernels.tensors import LARGEST_CODES, MAX_NODES, TILE_WORDS, Attend, AttentionBatch
 
 # Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
 _NO_SCORE = tl.constexpr(-1e30)

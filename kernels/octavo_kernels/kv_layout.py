@@ -8,8 +8,9 @@ largest code stands for. So the cache needs no calibration, and a block moves as
 import torch
 from torch import Tensor
 
+from octavo_kernels.tensors import LARGEST_CODES
+
 KV_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-LARGEST_CODES = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 
 
 def quantized_rows(tokens_per_block: int, head_dim: int) -> int:

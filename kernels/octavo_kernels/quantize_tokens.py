@@ -7,7 +7,8 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from octavo_kernels.overlap import await_inputs, early_launch
-from octavo_kernels.quantized_weight import LARGEST_CODES, MIN_TOKEN_RANGE, QuantizedWeight
+from octavo_kernels.quantized_weight import MIN_TOKEN_RANGE, QuantizedWeight
+from octavo_kernels.tensors import LARGEST_CODES
 
 _MIN_RANGE = tl.constexpr(MIN_TOKEN_RANGE)
 # A float32 near this has no bits left for a fraction, so adding it rounds, with ties to even.

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LARGEST_CODES = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 # A token of zeros must not get a scale of zero.
 MIN_TOKEN_RANGE = 1e-12
 # Four-bit values lie in runs of eight int16 words. Nibble j of word i is value 8 j + i of its run,

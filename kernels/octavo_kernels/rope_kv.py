@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.kv_layout import LARGEST_CODES, as_floats, block_tokens
+from octavo_kernels.kv_layout import as_floats, block_tokens
 from octavo_kernels.overlap import await_inputs, early_launch
-from octavo_kernels.tensors import HeadNorm
+from octavo_kernels.tensors import LARGEST_CODES, HeadNorm
 
 _HEADS_PER_PROGRAM = 16
 

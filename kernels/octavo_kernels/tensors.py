@@ -8,12 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 PADDING = -1
 TILE_WORDS = 7
 # In a tree of drafts, with its root.
 MAX_NODES = 128
+# Of the 8-bit types, for weights, tokens and KV alike.
+LARGEST_CODES = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 
 
 @dataclass(frozen=True)

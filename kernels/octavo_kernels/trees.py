@@ -5,8 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens, magnitudes
-from octavo_kernels.tensors import MAX_NODES, Branches, SequenceTables, StepRows, TreeTables
+from octavo_kernels.kv_layout import block_tokens, magnitudes
+from octavo_kernels.tensors import (
+    LARGEST_CODES,
+    MAX_NODES,
+    Branches,
+    SequenceTables,
+    StepRows,
+    TreeTables,
+)
 
 _NODES = tl.constexpr(MAX_NODES)
 _ROWS_PER_PROGRAM = 8

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens
-from octavo_kernels.tensors import MAX_NODES, Attend, AttentionBatch
+from octavo_kernels.kv_layout import block_tokens
+from octavo_kernels.tensors import LARGEST_CODES, MAX_NODES, Attend, AttentionBatch
 
 # Bounds the keys and values that one batch gathers, and so keeps them in the CPU's cache.
 _MAX_BATCH_KEYS = 2048

@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
-from octavo_kernels.quantized_weight import (
-    LARGEST_CODES,
-    MIN_TOKEN_RANGE,
-    QuantizedWeight,
-)
+from octavo_kernels.quantized_weight import MIN_TOKEN_RANGE, QuantizedWeight
+from octavo_kernels.tensors import LARGEST_CODES
 
 # So many values are dequantised at a time, which then stay in the processor's cache.
 _SLICE_VALUES = 1 << 19

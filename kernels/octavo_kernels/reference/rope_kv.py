@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens, magnitudes
+from octavo_kernels.kv_layout import block_tokens, magnitudes
 from octavo_kernels.reference.norm import rms_norm
-from octavo_kernels.tensors import HeadNorm
+from octavo_kernels.tensors import LARGEST_CODES, HeadNorm
 
 
 def rope_and_write_kv(

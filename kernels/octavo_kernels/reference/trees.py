@@ -3,8 +3,15 @@ import math
 import torch
 from torch import Tensor
 
-from octavo_kernels.kv_layout import LARGEST_CODES, block_tokens, magnitudes
-from octavo_kernels.tensors import MAX_NODES, Branches, SequenceTables, StepRows, TreeTables
+from octavo_kernels.kv_layout import block_tokens, magnitudes
+from octavo_kernels.tensors import (
+    LARGEST_CODES,
+    MAX_NODES,
+    Branches,
+    SequenceTables,
+    StepRows,
+    TreeTables,
+)
 
 
 def trace_branches(trees: TreeTables, slots: Tensor, nodes: Tensor) -> Branches:
