@@ -25,6 +25,7 @@ from gpu_worker.lora.descriptions import start_describing
 from gpu_worker.lora.targets import Targets
 from gpu_worker.memory import MemoryMeter
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.features import Feature, check_features
 from gpu_worker.models.registry import read_spec
 from gpu_worker.options.attachments import AttachmentReader
 from gpu_worker.options.processors import Processors
@@ -44,7 +45,7 @@ from octavo_api.limits import MAX_DRAFT_TOKENS
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
 from octavo_api.transport import WORKER_PROTOCOL_VERSION
-from octavo_api.v1 import executor_pb2, worker_pb2
+from octavo_api.v1 import worker_pb2
 
 _MAX_NAMES_LOGGED = 8
 
@@ -142,7 +143,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.has_connector = replica.stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
     info.speculation.CopyFrom(method.info)
-    if place.size == 1:
+    if place.size == 1 and Feature.DRAFTS not in spec.lacking:
         info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
     info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
     info.world_config.CopyFrom(agreement.describe_world(world))
@@ -212,6 +213,9 @@ def _read_model(
     """What is known before the weights load."""
     device = world.device
     architecture, spec = read_spec(config)
+    spec = spec.with_files(files)
+    is_quantized = bool(settings.quantization or config.values.get("quantization_config"))
+    check_features(architecture, spec.lacking, settings, is_quantized)
     check_split(spec, world.shard)
     if (settings.max_model_len or 0) > spec.max_positions:
         raise StartupError(
@@ -239,6 +243,8 @@ def _sizes(
     limits, groups = runner.limits, [group.describe() for group in runner.whole_groups()]
     for index, pool in enumerate(mover.pools if mover else ()):
         groups[index].num_host_blocks = pool.num_blocks
+    config = spec.describe()
+    config.max_positions = limits.max_model_len
     return worker_pb2.GetInfoResponse(
         max_model_len=limits.max_model_len,
         max_batch_size=limits.max_batch_size,
@@ -249,15 +255,7 @@ def _sizes(
         max_scored_tokens=limits.max_scored_tokens,
         cache_groups=groups,
         adapters=adapters.capacity if adapters else None,
-        model_config=executor_pb2.ModelConfig(
-            vocab_size_padded=spec.vocab_size,
-            num_attention_layers=len(spec.layer_windows),
-            num_heads=spec.num_heads,
-            num_kv_heads=spec.num_kv_heads,
-            head_size=spec.head_dim,
-            hidden_size=spec.hidden_size,
-            max_positions=limits.max_model_len,
-        ),
+        model_config=config,
     )
 
 

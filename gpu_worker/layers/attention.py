@@ -7,21 +7,23 @@ from torch import Tensor
 from gpu_worker.layers.adaptable import Adapt
 from gpu_worker.layers.embedding import Embedding
 from octavo_kernels.backend import Kernels
-from octavo_kernels.tensors import Attend, HeadNorm, StepInputs
+from octavo_kernels.tensors import Attend, AttentionBatch, HeadNorm, StepInputs, StepRows
 
 
 @dataclass(frozen=True)
 class LayerCache:
     """One layer's share of its cache group, bound to a step."""
 
-    blocks: Tensor  # [blocks, 2, KV heads, tokens per block, head dim]
+    blocks: Tensor  # [blocks, KV factor, KV heads, tokens per block, head dim]
     kv_places: Tensor  # [tokens]
-    attend: Attend
+    batch: AttentionBatch
+    attend: Attend  # the plain kernel, bound to the batch
 
 
 @dataclass(frozen=True)
 class ForwardStep:
     kernels: Kernels
+    rows: StepRows
     inputs: StepInputs
     caches: list[LayerCache]  # by layer
     cos_sins: list[Tensor | None]  # by layer
@@ -29,6 +31,8 @@ class ForwardStep:
     adapt_rows: Adapt  # for one with the tokens of `inputs.last_tokens`
     virtual_tokens: tuple[Tensor, Tensor] | None  # places among the tokens, and embeddings
     stage_input: Tensor | None = None  # the hidden states, if an earlier stage has computed them
+    # Each [slots + 1, ...]. A slot's is junk while the row in it starts at position 0.
+    states: tuple[Tensor, ...] = ()
 
     def embed(self, embedding: Embedding) -> Tensor:
         x = embedding(self.inputs.token_ids, self.adapt_tokens)

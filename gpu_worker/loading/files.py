@@ -49,6 +49,8 @@ class ModelFiles:
 
     def read_json(self, name: str, *, is_required: bool = True) -> dict[str, Any]:
         path = self.folder / name
+        if self._repo and name not in _CONFIG_FILES:
+            self.first_of([name])
         if not is_required and not path.exists():
             return {}
         _require_content(path)

@@ -1,7 +1,9 @@
 """What the runner needs from a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -9,8 +11,12 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.rope import Rope
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
+from gpu_worker.models.features import Feature
 from gpu_worker.ranks.shard import WHOLE, Shard
+from octavo_api.v1.executor_pb2 import ModelConfig
 
 
 class Model(ABC):
@@ -52,9 +58,23 @@ class Model(ABC):
         self.head = Linear.load_head(weights, shape, shard, twin if spec.is_tied else None)
 
 
+class StateShape(NamedTuple):
+    """What each sequence keeps in its slot, for all the recurrent layers of one kind."""
+
+    sizes: tuple[int, ...]  # the layers first
+    is_float32: bool  # or else in the model's dtype
+
+
 @dataclass(frozen=True)
 class ModelSpec(ABC):
-    """A checked config. It exists before any weight is fetched."""
+    """A checked config. It exists before any weight is fetched.
+
+    The `layer_` fields describe the layers that attend, and may be empty.
+    """
+
+    lacking: ClassVar[frozenset[Feature]] = frozenset()
+    # Vectors that the cache has for each token and KV head: a key and a value, or a key alone.
+    kv_factor: ClassVar[int] = 2
 
     vocab_size: int
     hidden_size: int
@@ -70,7 +90,38 @@ class ModelSpec(ABC):
     @property
     def num_kv_heads(self) -> int:
         """The most in any layer."""
-        return max(self.layer_kv_heads)
+        return max(self.layer_kv_heads, default=0)
+
+    @property
+    def num_layers(self) -> int:
+        """Of every kind."""
+        return len(self.layer_windows)
+
+    @property
+    def states(self) -> tuple[StateShape, ...]:
+        return ()
+
+    def with_files(self, files: ModelFiles) -> Self:
+        """Adds what it needs from files other than config.json."""
+        return self
+
+    def describe(self) -> ModelConfig:
+        return ModelConfig(
+            vocab_size_padded=self.vocab_size,
+            num_attention_layers=len(self.layer_windows),
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_size=self.head_dim,
+            hidden_size=self.hidden_size,
+            has_key_only_cache=self.kv_factor == 1,
+        )
 
     @abstractmethod
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model: ...
+
+
+class Family(NamedTuple):
+    """A model file lists its own in FAMILIES, by model type."""
+
+    architectures: tuple[str, ...]  # transformers' classes. The first is the default.
+    read_spec: Callable[[Config], ModelSpec]

@@ -17,7 +17,7 @@ from gpu_worker.loading.attention_config import (
 )
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
-from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_kernels.tensors import HeadNorm
 
@@ -184,3 +184,9 @@ class Gemma(Model):
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
         logits = super().logits(hidden, step, out)
         return step.kernels.soft_cap(logits, self._logit_cap) if self._logit_cap else logits
+
+
+FAMILIES = {
+    "gemma2": Family(("Gemma2ForCausalLM",), partial(read_spec, version=2)),
+    "gemma3_text": Family(("Gemma3ForCausalLM",), partial(read_spec, version=3)),
+}

@@ -10,7 +10,7 @@ from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
-from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.ranks.shard import WHOLE, Shard
 
 # By name in config.json: torch's name for the approximation.
@@ -118,3 +118,6 @@ class Gpt2(Model):
             up = layer.up(layer.mlp_norm(x), adapt)
             x += layer.down(F.gelu(up, approximate=self._gelu_approximation), adapt)
         return self._norm(x.index_select(0, step.inputs.last_tokens)) if self.shard.is_last else x
+
+
+FAMILIES = {"gpt2": Family(("GPT2LMHeadModel",), read_spec)}

@@ -15,7 +15,7 @@ from gpu_worker.loading.attention_config import (
 )
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
-from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_kernels.tensors import HeadNorm
 
@@ -161,3 +161,9 @@ class Llama(Model):
         if self._final_layer is None:
             return x if residual is None else x.add_(residual)
         return add_norm(x, residual, self._norm, self._eps)[0]
+
+
+FAMILIES = {
+    family: Family((f"{family.capitalize()}ForCausalLM",), partial(read_spec, family=family))
+    for family in _DEFAULTS
+}

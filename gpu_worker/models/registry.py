@@ -1,33 +1,32 @@
-"""The architectures that can be served."""
+"""The architectures that can be served: those in the FAMILIES of each module in this folder."""
 
-from collections.abc import Callable
-from functools import partial
+import importlib
+import pkgutil
+from functools import cache
 
+from gpu_worker import models
 from gpu_worker.loading.config import Config
-from gpu_worker.models import gemma, gpt2, llama
-from gpu_worker.models.base import ModelSpec
+from gpu_worker.models.base import Family, ModelSpec
 
-# By model type: the class that transformers generates with, and the config's reader.
-_FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
-    "gemma2": ("Gemma2ForCausalLM", partial(gemma.read_spec, version=2)),
-    "gemma3_text": ("Gemma3ForCausalLM", partial(gemma.read_spec, version=3)),
-    "gpt2": ("GPT2LMHeadModel", gpt2.read_spec),
-    "llama": ("LlamaForCausalLM", partial(llama.read_spec, family="llama")),
-    "mistral": ("MistralForCausalLM", partial(llama.read_spec, family="mistral")),
-    "qwen2": ("Qwen2ForCausalLM", partial(llama.read_spec, family="qwen2")),
-    "qwen3": ("Qwen3ForCausalLM", partial(llama.read_spec, family="qwen3")),
-}
+
+@cache
+def families() -> dict[str, Family]:
+    """By model type."""
+    names = (f"{models.__name__}.{it.name}" for it in pkgutil.iter_modules(models.__path__))
+    found = (getattr(importlib.import_module(name), "FAMILIES", {}) for name in names)
+    return dict(sorted(item for own in found for item in own.items()))
 
 
 def read_spec(config: Config) -> tuple[str, ModelSpec]:
     """The architecture's name and its checked config."""
-    supported = [architecture for architecture, _ in _FAMILIES.values()]
+    supported = [name for family in families().values() for name in family.architectures]
     declared = config.names("architectures")
     if declared and not any(name in declared for name in supported):
         config.refuse("architectures", f"supported: {', '.join(supported)}")
     config.get("model_type", str)
-    architecture, read = _FAMILIES[config.require("model_type", *_FAMILIES)]
-    if declared and architecture not in declared:
-        config.refuse("architectures", f"its model_type calls for {architecture}")
+    own, read = families()[config.require("model_type", *families())]
+    architecture = next((name for name in own if not declared or name in declared), None)
+    if architecture is None:
+        config.refuse("architectures", f"its model_type calls for {' or '.join(own)}")
     config.require("is_causal", True)
     return architecture, read(config)

@@ -9,7 +9,7 @@ from octavo_api.process import StartupError
 
 
 def check_split(spec: ModelSpec, shard: Shard) -> None:
-    tp, num_layers = shard.tp, len(spec.layer_windows)
+    tp, num_layers = shard.tp, spec.num_layers
     if shard.pp > num_layers:
         raise StartupError(f"--pp {shard.pp} exceeds the model's {num_layers} layers")
     for count, what in ((spec.num_heads, "attention heads"), (spec.mlp_size, "MLP channels")):

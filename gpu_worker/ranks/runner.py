@@ -59,7 +59,8 @@ class RankRunner(Runner):
     def whole_groups(self) -> list[CacheGroup]:
         groups = []
         for group, plan in zip(self.groups, self._whole_plans, strict=True):
-            shape = (plan.num_blocks, len(plan.layers), 2, plan.num_kv_heads, *group.pool.shape[4:])
+            heads = (plan.kv_factor, plan.num_kv_heads)
+            shape = (plan.num_blocks, len(plan.layers), *heads, *group.pool.shape[4:])
             pool = group.pool.new_empty(shape, device="meta")
             groups.append(replace(group, layers=plan.layers, pool=pool))
         return groups

@@ -24,6 +24,7 @@ class GroupPlan:
     block_bytes: int  # with what a drafter keeps beside the block
     num_blocks: int = 1
     kv_dtype: str = "auto"
+    kv_factor: int = 2
 
     @property
     def num_seen_blocks(self) -> int:
@@ -55,7 +56,12 @@ def group_layers(
     value_bytes: int,
     draft_kv: DraftKv = DraftKv(),
 ) -> Groups:
-    """One for each window and count of KV heads, the full ones first. Each has one block."""
+    """One for each window and count of KV heads, the full ones first. Each has one block.
+
+    A model in which no layer attends gets an empty group, whose blocks only count its tokens.
+    """
+    if not spec.layer_windows:
+        return (GroupPlan((), 0, 0, 1, settings.tokens_per_block, block_bytes=1),)
     windows = _narrowed(spec.layer_windows, settings.max_attention_window, max_model_len)
     if settings.sink_tokens and not any(windows):
         raise StartupError(
@@ -68,7 +74,7 @@ def group_layers(
     if draft_kv.layer_kv_heads:
         members[windows[-1], draft_kv.layer_kv_heads].append(len(windows))
     beside_bytes = draft_kv.num_values * settings.tokens_per_block * value_bytes
-    head_bytes = 2 * settings.tokens_per_block * spec.head_dim * value_bytes
+    head_bytes = spec.kv_factor * settings.tokens_per_block * spec.head_dim * value_bytes
     if settings.kv_dtype != "auto":
         if spec.head_dim % 4:
             raise StartupError("--kv-dtype needs a head size that is a multiple of 4")
@@ -82,6 +88,7 @@ def group_layers(
             tokens_per_block=settings.tokens_per_block,
             block_bytes=len(layers) * num_kv_heads * head_bytes + beside_bytes * (index == 0),
             kv_dtype=settings.kv_dtype,
+            kv_factor=spec.kv_factor,
         )
         for index, ((window, num_kv_heads), layers) in enumerate(sorted(members.items()))
     )

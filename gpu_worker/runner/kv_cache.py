@@ -22,7 +22,7 @@ _MAX_COPY_BLOCKS = 32
 class CacheGroup:
     window_tokens: int
     layers: tuple[int, ...]
-    # [blocks, layers, 2, KV heads, tokens per block, head dim]. A block's layers lie
+    # [blocks, layers, KV factor, KV heads, tokens per block, head dim]. A block's layers lie
     # together, so that moving a block is one large copy. `kv_layout` has the quantised form.
     pool: Tensor
     sink_tokens: int
@@ -54,6 +54,6 @@ def allocate_group(
         num_rows = quantized_rows(num_rows, head_dim)
     if plan.kv_dtype == "fp8" and not has_fp8(device):
         raise StartupError("--kv-dtype fp8 needs a GPU with FP8, from Ada on. int8 works on any.")
-    block = (len(plan.layers), 2, plan.num_kv_heads, num_rows, head_dim)
+    block = (len(plan.layers), plan.kv_factor, plan.num_kv_heads, num_rows, head_dim)
     pool = torch.empty(plan.num_blocks, *block, dtype=stored, device=device)
     return CacheGroup(plan.window_tokens, plan.layers, pool, plan.sink_tokens, dtype)

@@ -90,6 +90,8 @@ class Ledger:
             np.maximum.at(counts, slots, indices + 1)
             copies = _column(appends.copies, "copies", group.num_blocks)
             _require(len(copies) % 2 == 0, "copies must come in pairs")
+        copies = _column(step.state_copies, "state_copies", limits.max_batch_size)
+        _require(len(copies) % 2 == 0, "state_copies must come in pairs")
 
         return self._record_rows(step)
 

@@ -1,4 +1,4 @@
-"""A model's KV pools, and what takes a pass of rows to them."""
+"""A model's KV pools and recurrent state, and what takes a pass of rows to them."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from gpu_worker.runner.kv_cache import CacheGroup
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.rows import NO_ADAPTER, HostRows
 from gpu_worker.runner.shapes import StepShape, graph_shapes, largest_shape
+from gpu_worker.runner.states import States
 from gpu_worker.runner.step_buffer import StepBuffer
 from octavo_kernels.attention_tiles import HostTiles, TilePlanner
 from octavo_kernels.backend import kernels_for
@@ -34,8 +35,10 @@ class Network:
             it: it.cos_sin(limits.max_model_len, pool.device) for it in {*spec.layer_ropes} if it
         }
         self.cos_sins: list[Tensor | None] = [ropes[it] if it else None for it in spec.layer_ropes]
+        dtype, num_kv_heads = groups[0].dtype, min(spec.layer_kv_heads, default=spec.num_heads)
+        self.states = States(spec.states, limits.max_batch_size, dtype, pool.device)
         self.tile_planner = TilePlanner(
-            spec.num_heads, min(spec.layer_kv_heads), spec.head_dim, groups[0].dtype, pool.device
+            spec.num_heads, num_kv_heads, spec.head_dim, dtype, pool.device
         )
         self.largest = largest_shape(limits, self.tile_planner)._replace(has_trees=has_trees)
         self._limits = limits
@@ -105,6 +108,17 @@ class Network:
             )
             attend = kernels.bind_attention(batch)
             for layer, blocks in zip(group.layers, layer_blocks, strict=True):
-                caches[layer] = LayerCache(blocks, kv_places, attend)
+                caches[layer] = LayerCache(blocks, kv_places, batch, attend)
         by_layer = [caches[layer] for layer in range(len(caches))]
-        return ForwardStep(kernels, inputs, by_layer, self.cos_sins, None, None, None)
+        return ForwardStep(
+            kernels,
+            rows,
+            inputs,
+            by_layer,
+            self.cos_sins,
+            None,
+            None,
+            None,
+            None,
+            self.states.pools,
+        )

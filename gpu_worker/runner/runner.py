@@ -115,6 +115,8 @@ class Runner:
         for group, appends in zip(self.groups, step.block_appends, strict=True):
             if appends.copies:
                 group.copy_blocks(unpack_ints(appends.copies).reshape(-1, 2))
+        if step.state_copies:
+            self._network.states.copy(unpack_ints(step.state_copies).reshape(-1, 2))
         rows, drafted = sequences.known, None
         counts = self._drafting.draft(step, sequences)
         if counts is not None and counts.any():

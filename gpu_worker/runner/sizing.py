@@ -10,6 +10,7 @@ import torch
 from gpu_worker.kv.host_budget import memory_limit
 from gpu_worker.lora.limits import least_limits, sized_limits
 from gpu_worker.models.base import ModelSpec
+from gpu_worker.models.features import Feature
 from gpu_worker.ranks.layout import at_most_cost
 from gpu_worker.ranks.world import World
 from gpu_worker.runner.groups import (
@@ -49,7 +50,7 @@ def choose_limits(
     make_runner: Callable[[Limits], Runner],
 ) -> Limits:
     """The same on every rank. Its groups are the whole model's, at what they cost a rank."""
-    is_cuda, num_layers = world.device.type == "cuda", len(spec.layer_windows)
+    is_cuda, num_layers = world.device.type == "cuda", spec.num_layers
     max_model_len = settings.max_model_len or spec.max_positions
 
     def group(max_len: int) -> Groups:
@@ -63,7 +64,7 @@ def choose_limits(
         max_model_len=max_model_len,
         tokens_per_block=settings.tokens_per_block,
         groups=groups,
-        min_shared_tokens=_min_shared_tokens(settings, groups, is_cuda),
+        min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda),
         max_scored_tokens=512 if is_cuda else 128,
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
     )
@@ -87,7 +88,7 @@ def choose_limits(
             break
     limits = replace(limits, groups=sized, max_model_len=max_model_len)
     _report(settings, spec, limits)
-    return replace(limits, min_shared_tokens=_min_shared_tokens(settings, groups, is_cuda))
+    return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))
 
 
 def _size_pools(
@@ -118,9 +119,15 @@ def _size_pools(
     return sized
 
 
-def _min_shared_tokens(settings: WorkerSettings, groups: Groups, is_cuda: bool) -> int:
+def _min_shared_tokens(
+    settings: WorkerSettings, spec: ModelSpec, groups: Groups, is_cuda: bool
+) -> int:
     full = [group for group in groups if not group.window_tokens]
-    if settings.shared_prefix_attention == "never" or not full:
+    if (
+        settings.shared_prefix_attention == "never"
+        or not full
+        or Feature.SHARED_SPANS in spec.lacking
+    ):
         return 0
     if settings.shared_prefix_attention == "always":
         return 1

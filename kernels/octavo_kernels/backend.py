@@ -1,13 +1,17 @@
 """Picks the Triton kernels or their PyTorch versions."""
 
 import os
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from octavo_kernels import reference
 from octavo_kernels.quantized_weight import QuantizedWeight
 from octavo_kernels.reference import (
     activation,
@@ -38,6 +42,8 @@ from octavo_kernels.tensors import (
     TreeTables,
 )
 
+F = TypeVar("F", bound=Callable[..., object])
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -64,6 +70,18 @@ class Kernels:
     accept_drafts: Callable[[SequenceTables, StepRows, Branches, Tensor, Tensor], Tensor]
     compact_kv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     continue_ngrams: Callable[[SequenceTables, Tensor], tuple[Tensor, Tensor]]
+    is_triton: bool = False
+
+    def pick(self, operation: F) -> F:
+        """For what only some models need. Takes the function in `reference`, and returns it or
+        the launcher that has its module's name and its own."""
+        return cast(F, _launcher(operation)) if self.is_triton else operation
+
+
+@cache
+def _launcher(operation: Callable[..., object]) -> object:
+    module = import_module(operation.__module__.replace(".reference.", "."))
+    return getattr(module, operation.__name__)
 
 
 def kernels_for(device: torch.device) -> Kernels:
@@ -117,6 +135,9 @@ def triton_kernels() -> Kernels:
         trees,
     )
 
+    # Triton decides whether to interpret a kernel as it is imported, so all are imported together.
+    for module in pkgutil.iter_modules(reference.__path__):
+        import_module(f"octavo_kernels.{module.name}")
     return Kernels(
         sequences.gather_inputs,
         matvec.linear,
@@ -136,4 +157,5 @@ def triton_kernels() -> Kernels:
         trees.accept_drafts,
         trees.compact_kv,
         ngrams.continue_ngrams,
+        is_triton=True,
     )

@@ -106,6 +106,8 @@ class Planner(Granter):
             sequence.num_steps_in_flight += 1
             sequence.last_step = step.number
         self.accounts.charge(step.grants)
+        if self._state_sources:
+            step.state_sources, self._state_sources = self._state_sources, {}
         self._last_step = step.number
         self._in_flight.append(step)
         return step

@@ -35,6 +35,8 @@ class Roster:
         self._gate = gate
         self._free_slots = list(reversed(range(num_slots)))
         self._serials = count()
+        # For the next step: by a twin's slot, the slot whose recurrent state it needs.
+        self._state_sources: dict[int, int] = {}
 
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that it fits the pool alone."""
@@ -129,6 +131,8 @@ class Roster:
         if parent.slot != NO_SLOT and self._free_slots:
             self.kv.share(parent.blocks, twin.blocks)
             self._seat(twin, parent.num_computed)
+            if self.kv.has_state:
+                self._state_sources[twin.slot] = parent.slot
         else:
             self.parked.add(twin)
         return twin

@@ -74,7 +74,7 @@ class Catalog:
             max_prompt_tokens,
             settings.max_beam_width,
             settings.max_pin_seconds,
-            settings.block_reuse,
+            settings.block_reuse and not infos[0].model_config.num_rnn_layers,
             _speculation([info.speculation for info in infos]),
         )
         least = worker_pb2.AdapterCapacity()

@@ -70,6 +70,7 @@ class Engine:
             settings,
             max_step_tokens=info.max_batch_tokens,
             has_connector=info.has_connector,
+            has_state=info.model_config.num_rnn_layers > 0,
         )
         self._generations: dict[Tally, Generation] = {}
         self._orders: dict[Tally, tuple[Order, Claim | None]] = {}

@@ -16,6 +16,8 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
     )
     if step.drafts:
         message.num_drafts = pack_ints([step.drafts.get(sequence, 0) for sequence in step.grants])
+    if step.state_sources:
+        message.state_copies = pack_ints([pair[::-1] for pair in step.state_sources.items()])
     for sequence in step.new_sequences:
         message.new_sequences.add(
             slot=sequence.slot,

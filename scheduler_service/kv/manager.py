@@ -49,7 +49,10 @@ class KvManager:
         *,
         max_step_tokens: int = 0,
         has_connector: bool = False,
+        has_state: bool = False,
     ) -> None:
+        # Recurrent state lies in slots, so blocks alone never make a prefix, and none is offered.
+        self.has_state = has_state
         self.root_hash = root_hash
         self.tokens_per_block = size = tokens_per_block
         self.transfers = TransferLog()
@@ -85,7 +88,7 @@ class KvManager:
         self, blocks: SequenceBlocks, token_ids: Sequence[int], max_tokens: int | None = None
     ) -> PrefixMatch:
         """The prefix that every group has. It leaves the last token, whose logits are needed."""
-        size, most = self.tokens_per_block, len(token_ids) - 1
+        size, most = self.tokens_per_block, 0 if self.has_state else len(token_ids) - 1
         blocks.extend_hashes(self.root_hash, token_ids, most // size, size)
         most = most if max_tokens is None else min(most, max_tokens)
         hashes, limit = blocks.hashes, most // size
@@ -219,7 +222,7 @@ class KvManager:
         """Offers the full blocks among the written tokens, and gives up those past their window."""
         size, root = self.tokens_per_block, self.root_hash
         blocks.num_written, num_full = num_written, num_written // size
-        if num_full > blocks.num_published:
+        if num_full > blocks.num_published and not self.has_state:
             blocks.extend_hashes(root, token_ids, num_full, size)
             for index in range(blocks.num_published, num_full):
                 own_ids = token_ids[index * size : (index + 1) * size]
@@ -332,7 +335,7 @@ class KvManager:
         """Offers the last block if it is part full, and returns its hash. Or b""."""
         size, root, index = self.tokens_per_block, self.root_hash, blocks.num_published
         own_ids = token_ids[index * size : blocks.num_written]
-        if not (own_ids and self._settings.partial_reuse):
+        if self.has_state or not (own_ids and self._settings.partial_reuse):
             return b""
         # A twin may yet fill the block, or may have filled and offered it already.
         for pool, table in zip(self.pools, blocks.tables, strict=True):

@@ -67,6 +67,9 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
         check_request_type(request, model, limits)
     if request.HasField("speculation"):
         check_speculation(request, model, limits)
+    if model.config.num_rnn_layers and request.logits_callback:
+        problem = "cannot be used with recurrent layers, which cannot compute a token twice"
+        raise OctavoError.invalid("logits_callback", problem)
     bounds.within("priority", request.priority, 0, 1)
 
 

@@ -90,7 +90,8 @@ def test_streamed_weights_give_the_same_tokens(tmp_path, model_type, overrides, 
 @pytest.mark.parametrize("mode", ["fp8", "w8a8", "int4"])
 def test_quantised_weights_stream_and_verify_drafts_too(tmp_path, mode):
     tiny_model(hidden_size=192, intermediate_size=128).save_pretrained(tmp_path)
-    drafting = {"speculation": "ngram", "adaptive_speculation": False}
+    # By default the depth goes by how long steps take, and the steps' sizes change the rounding.
+    drafting = {"speculation": "ngram", "adaptive_speculation": False, "pipeline_depth": 2}
     streamed = Engine(tmp_path, **SMALL, **drafting, quantization=mode, gpu_weights_percent=0)
     assert not resident_share(streamed)
     options = LONG | {"logit_bias": FEW_TOKENS}

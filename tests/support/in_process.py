@@ -35,7 +35,8 @@ class Engine:
         self._replica = self._call(start_replica, str(folder), select(WorkerSettings, settings))
         self.runner, info = self._replica.runner, self._replica.info
         own = select(SchedulerSettings, settings)
-        kv = KvManager(b"root", info.tokens_per_block, info.cache_groups, own)
+        has_state = info.model_config.num_rnn_layers > 0
+        kv = KvManager(b"root", info.tokens_per_block, info.cache_groups, own, has_state=has_state)
         self.planner = Planner(kv, planner_limits(info, own), POLICIES[own.capacity_policy])
         self._model = ServedModel.of(info, None, ())
         self._attachment_ids = count(1)

@@ -439,6 +439,9 @@ class ModelConfig(_message.Message):
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KV_DTYPE_FIELD_NUMBER: _builtins.int
+    NUM_RNN_LAYERS_FIELD_NUMBER: _builtins.int
+    HAS_KEY_ONLY_CACHE_FIELD_NUMBER: _builtins.int
+    INDEXER_HEAD_SIZE_FIELD_NUMBER: _builtins.int
     vocab_size_padded: _builtins.int
     """Rows of the embedding, and the width of a row of logits."""
     num_attention_layers: _builtins.int
@@ -459,6 +462,12 @@ class ModelConfig(_message.Message):
     """
     kv_dtype: _builtins.str
     """Empty if the KV cache has the model's dtype, or else "fp8" or "int8"."""
+    num_rnn_layers: _builtins.int
+    """Layers with recurrent state. If there are any, no prefix is reused."""
+    has_key_only_cache: _builtins.bool
+    """Whether the cache has one latent key for each token, and no values."""
+    indexer_head_size: _builtins.int
+    """If attention is sparse, the width of the indexer's key, which is cached beside that one."""
     def __init__(
         self,
         *,
@@ -471,10 +480,13 @@ class ModelConfig(_message.Message):
         max_positions: _builtins.int = ...,
         quantization: _builtins.str = ...,
         kv_dtype: _builtins.str = ...,
+        num_rnn_layers: _builtins.int = ...,
+        has_key_only_cache: _builtins.bool = ...,
+        indexer_head_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "hidden_size", b"hidden_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_key_only_cache", b"has_key_only_cache", "head_size", b"head_size", "hidden_size", b"hidden_size", "indexer_head_size", b"indexer_head_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1011,6 +1011,7 @@ class StepRequest(_message.Message):
     AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
     NEWEST_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    STATE_COPIES_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -1029,6 +1030,10 @@ class StepRequest(_message.Message):
     """Column, only for a worker with pipeline stages: the first token that each row
     computes, or -1 if that is in its prompt. The first stage never sees the picks, so
     no row may compute a token whose result has not been answered.
+    """
+    state_copies: _builtins.bytes
+    """Column: pairs of a slot and another that gets its recurrent state, before the step.
+    All are read before any is written.
     """
     @_builtins.property
     def new_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewSequence]:
@@ -1065,10 +1070,11 @@ class StepRequest(_message.Message):
         after_transfer: _builtins.int = ...,
         num_drafts: _builtins.bytes = ...,
         newest_token_ids: _builtins.bytes = ...,
+        state_copies: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "newest_token_ids", b"newest_token_ids", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "newest_token_ids", b"newest_token_ids", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
