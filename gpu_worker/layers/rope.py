@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,30 +10,39 @@ from torch import Tensor
 from gpu_worker.loading.attention_config import FULL
 from gpu_worker.loading.config import Config
 
+_SHARE = "partial_rotary_factor"
 _COMMON_KEYS = {
     "rope_type",
     "type",
     "rope_theta",
-    "partial_rotary_factor",
+    _SHARE,
     "original_max_position_embeddings",
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: Tensor  # float32 [head dim / 2], in radians a position
+    frequencies: Tensor  # float32 [pairs], in radians a position
     max_positions: int
     amplitude: float = 1.0
+    is_interleaved: bool = False  # a pair is two neighbours, or else one from each half
 
     def cos_sin(self, num_positions: int, device: torch.device) -> Tensor:
-        """float32 [positions, head dim]: cosines, then sines."""
+        """float32 [positions, 2 * pairs], cosines first; if interleaved, [positions, pairs, 2]."""
         positions = torch.arange(num_positions, dtype=torch.float32, device=device)
         angles = torch.outer(positions, self.frequencies.to(device))
-        return torch.cat((angles.cos(), angles.sin()), dim=1) * self.amplitude
+        both = (angles.cos(), angles.sin())
+        table = torch.stack(both, dim=2) if self.is_interleaved else torch.cat(both, dim=1)
+        return table * self.amplitude
 
 
-def read_rope(config: Config, head_dim: int) -> Rope:
-    """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
+def read_rope(
+    config: Config, head_dim: int, default_share: float | None = None, is_interleaved: bool = False
+) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`.
+
+    Only a family with a `default_share` may rotate a part of each head.
+    """
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     max_positions = config.get("max_position_embeddings", int)
     values = {
@@ -44,10 +53,10 @@ def read_rope(config: Config, head_dim: int) -> Rope:
     if original := config.optional("original_max_position_embeddings", int):
         values["original_max_position_embeddings"] = original
     params = Config(values, f"{key}.")
-    config.require("partial_rotary_factor", 1.0)
+    num_rotated = _rotated_dims(config, params, head_dim, default_share)
     if key == "rope_scaling":
         _check_overridden(config, params.get("rope_theta", float))
-    return _make_rope(params, head_dim, max_positions)
+    return replace(_make_rope(params, num_rotated, max_positions), is_interleaved=is_interleaved)
 
 
 def read_ropes(config: Config, head_dim: int, thetas: dict[str, float]) -> dict[str, Rope]:
@@ -58,7 +67,7 @@ def read_ropes(config: Config, head_dim: int, thetas: dict[str, float]) -> dict[
     declared = config.section("rope_parameters")
     for unknown in sorted(declared.values.keys() - thetas.keys()):
         declared.refuse(unknown, f"expected an object for each of: {', '.join(thetas)}")
-    config.require("partial_rotary_factor", 1.0)
+    config.require(_SHARE, 1.0)
     max_positions = config.get("max_position_embeddings", int)
     ropes = {}
     for kind, theta in thetas.items():
@@ -70,12 +79,27 @@ def read_ropes(config: Config, head_dim: int, thetas: dict[str, float]) -> dict[
         }
         if kind == FULL and (scaling := config.section("rope_scaling").values):
             prefix, values = "rope_scaling.", {**values, **scaling}
-        ropes[kind] = _make_rope(Config(values, prefix), head_dim, max_positions)
+        params = Config(values, prefix)
+        params.require(_SHARE, 1.0)
+        ropes[kind] = _make_rope(params, head_dim, max_positions)
     return ropes
 
 
-def _make_rope(params: Config, head_dim: int, max_positions: int) -> Rope:
-    params.require("partial_rotary_factor", 1.0)
+def _rotated_dims(
+    config: Config, params: Config, head_dim: int, default_share: float | None
+) -> int:
+    if default_share is None:
+        config.require(_SHARE, 1.0)
+        params.require(_SHARE, 1.0)
+        return head_dim
+    source = config if params.values.get(_SHARE) is None else params
+    count = int(head_dim * source.get(_SHARE, float, default_share))
+    if count % 2 or not 0 < count <= head_dim:
+        source.refuse(_SHARE, f"it must take an even number of a head's {head_dim} dimensions")
+    return count
+
+
+def _make_rope(params: Config, num_rotated: int, max_positions: int) -> Rope:
     values, theta = params.values, params.get("rope_theta", float)
     if theta <= 1:
         params.refuse("rope_theta", "it must exceed 1")
@@ -83,7 +107,7 @@ def _make_rope(params: Config, head_dim: int, max_positions: int) -> Rope:
     scale, own_keys = _SCALINGS[kind]
     for unknown in sorted(values.keys() - _COMMON_KEYS - set(own_keys.split())):
         params.refuse(unknown, f"not a parameter of {kind} RoPE")
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    exponents = torch.arange(0, num_rotated, 2, dtype=torch.float32) / num_rotated
     return scale(Rope(1.0 / theta**exponents, max_positions), params)
 
 

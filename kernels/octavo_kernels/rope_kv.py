@@ -31,6 +31,8 @@ def _rope_kv_kernel(
     LARGEST_CODE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
+    PAIRS: tl.constexpr,  # that turn
+    IS_INTERLEAVED: tl.constexpr,
 ) -> None:
     # A program takes a run of one token's heads, whether they are queries, keys or values.
     HALF: tl.constexpr = HEAD_DIM // 2
@@ -38,8 +40,16 @@ def _rope_kv_kernel(
     TILES: tl.constexpr = (ALL_HEADS + TILE_HEADS - 1) // TILE_HEADS
     token = (tl.program_id(0) // TILES).to(tl.int64)
     heads = (tl.program_id(0) % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
-    dims = tl.arange(0, TILE_HALF)[None, :]
-    in_half = dims < HALF
+    pairs = tl.arange(0, TILE_HALF)[None, :]
+    in_half = pairs < HALF
+    # A pair is at `dims` and `dims + gap`. What does not turn is paired too, at an angle of 0.
+    if IS_INTERLEAVED:
+        dims, gap = 2 * pairs, 1
+    elif PAIRS < HALF:
+        dims = tl.where(pairs < PAIRS, pairs, pairs + PAIRS)
+        gap = tl.where(pairs < PAIRS, PAIRS, HALF - PAIRS)
+    else:
+        dims, gap = pairs, HALF
     inside = (heads < ALL_HEADS) & in_half
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
@@ -48,7 +58,7 @@ def _rope_kv_kernel(
     place = tl.load(kv_places_ptr + token)
     head_ptrs = qkv_ptr + (token * ALL_HEADS + heads) * HEAD_DIM + dims
     low = tl.load(head_ptrs, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(head_ptrs + HALF, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(head_ptrs + gap, mask=inside, other=0.0).to(tl.float32)
 
     if query_weight_ptr is not None:
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / HEAD_DIM + eps)[:, None]
@@ -59,22 +69,22 @@ def _rope_kv_kernel(
         )
         high_weight = tl.where(
             is_query,
-            tl.load(query_weight_ptr + HALF + dims, mask=in_half, other=0.0),
-            tl.load(key_weight_ptr + HALF + dims, mask=in_half, other=0.0),
+            tl.load(query_weight_ptr + gap + dims, mask=in_half, other=0.0),
+            tl.load(key_weight_ptr + gap + dims, mask=in_half, other=0.0),
         )
         low = tl.where(is_value, low, low * inverse_rms * low_weight.to(tl.float32))
         high = tl.where(is_value, high, high * inverse_rms * high_weight.to(tl.float32))
 
     if cos_sin_ptr is not None:
-        angle_ptrs = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * HEAD_DIM + dims
-        cos = tl.load(angle_ptrs, mask=in_half, other=0.0)
-        sin = tl.load(angle_ptrs + HALF, mask=in_half, other=0.0)
+        angle_ptrs = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * (2 * PAIRS) + dims
+        cos = tl.load(angle_ptrs, mask=pairs < PAIRS, other=1.0 if PAIRS < HALF else 0.0)
+        sin = tl.load(angle_ptrs + gap, mask=pairs < PAIRS, other=0.0)
         turned_low = tl.where(is_value, low, low * cos - high * sin)
         high = tl.where(is_value, high, high * cos + low * sin)
         low = turned_low
 
     tl.store(head_ptrs, low, mask=inside & is_query)
-    tl.store(head_ptrs + HALF, high, mask=inside & is_query)
+    tl.store(head_ptrs + gap, high, mask=inside & is_query)
 
     if place < 0:
         return
@@ -91,7 +101,7 @@ def _rope_kv_kernel(
         if cache_ptr.dtype.element_ty == tl.int8:
             low, high = tl.floor(low + 0.5), tl.floor(high + 0.5)
     tl.store(cache_ptr + starts + row * HEAD_DIM + dims, low, mask=inside & is_written)
-    tl.store(cache_ptr + starts + row * HEAD_DIM + HALF + dims, high, mask=inside & is_written)
+    tl.store(cache_ptr + starts + row * HEAD_DIM + gap + dims, high, mask=inside & is_written)
 
 
 def rope_and_write_kv(
@@ -124,6 +134,8 @@ def rope_and_write_kv(
         LARGEST_CODES.get(cache.dtype, 1.0),
         _HEADS_PER_PROGRAM,
         1 << (head_dim // 2 - 1).bit_length(),
+        (head_dim if cos_sin is None else cos_sin.shape[1:].numel()) // 2,
+        cos_sin is not None and cos_sin.ndim == 3,
         **early_launch(qkv.device),
     )
     return qkv.view(num_tokens, all_heads, head_dim)[:, :num_heads]

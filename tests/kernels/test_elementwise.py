@@ -36,19 +36,25 @@ def test_soft_cap_works_in_place_and_keeps_nan(kernels, reference, device, dtype
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "has_rope", "has_norm"),
-    [(32, 8, 128, True, False), (9, 3, 24, True, True), (4, 4, 64, False, False)],
+    ("heads", "kv_heads", "head_dim", "table_shape", "has_norm"),
+    [
+        (32, 8, 128, (128,), False),
+        (9, 3, 24, (24,), True),
+        (4, 4, 64, None, False),
+        (9, 3, 24, (6,), True),
+        (4, 2, 128, (32, 2), False),
+        (4, 2, 24, (12, 2), True),
+    ],
 )
 def test_rope_and_write_kv_touches_only_its_places(
-    kernels, reference, device, dtype, heads, kv_heads, head_dim, has_rope, has_norm
+    kernels, reference, device, dtype, heads, kv_heads, head_dim, table_shape, has_norm
 ):
     def ints(*values):
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     qkv = torch.randn(5, (heads + 2 * kv_heads) * head_dim, device=device, dtype=dtype)
     pool = torch.randn(4, 3, 2, kv_heads, 16, head_dim).to(qkv)
-    angles = 6 * torch.rand(50, head_dim // 2, device=device)
-    cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1) if has_rope else None
+    cos_sin = table_shape and torch.randn(50, *table_shape, device=device).cos()
     norm = HeadNorm(*(torch.randn(head_dim).to(qkv) for _ in "qk"), 0.1) if has_norm else None
     positions, places = ints(0, 49, 7, 0, 8), ints(0, 62, 17, PADDING, 40)
     results = []

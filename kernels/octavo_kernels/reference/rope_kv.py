@@ -11,11 +11,13 @@ def rope_and_write_kv(
     positions: Tensor,  # [tokens]
     kv_places: Tensor,  # [tokens]
     cache: Tensor,  # [blocks, 2, KV heads, tokens per block, head dim]
-    cos_sin: Tensor | None,  # float32 [positions, head dim]: cosines, then sines
+    cos_sin: Tensor | None,  # float32 [positions, 2 * pairs] or [positions, pairs, 2]
     head_norm: HeadNorm | None,
 ) -> Tensor:
     """Normalises and rotates queries and keys, and writes keys and values to the cache.
 
+    Only a head's first 2 * pairs dimensions turn. They pair up as the table's cosines and sines
+    do: the first half with the second, or if it has three axes, each with its neighbour.
     Returns the queries, [tokens, heads, head dim], as a view of qkv, which it overwrites.
     """
     (_, _, num_kv_heads, _, head_dim), size = cache.shape, block_tokens(cache)
@@ -28,9 +30,10 @@ def rope_and_write_kv(
         keys = rms_norm(x[:, num_heads:], head_norm.key_weight, head_norm.eps)
         x = torch.cat((queries, keys), dim=1)
     if cos_sin is not None:
-        cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
-        low, high = x.chunk(2, dim=-1)
-        x = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+        angles = cos_sin.index_select(0, positions)[:, None]
+        turned = x[..., : cos_sin.shape[1:].numel()].unflatten(2, cos_sin.shape[1:])
+        (cos, sin), (low, high) = angles.chunk(2, dim=-1), turned.chunk(2, dim=-1)
+        turned.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
     queries_keys.copy_(x)
 
     keys_values = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
