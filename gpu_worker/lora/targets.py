@@ -55,8 +55,8 @@ class Target:
 class Targets:
     def __init__(self, model: Model) -> None:
         self.modules: list[Target] = []
-        embedding = model.embedding if model.shard.is_first else None
-        head = model.head if model.shard.is_last else None
+        # Another stage may hold them, and an encoder may have neither.
+        embedding, head = getattr(model, "embedding", None), getattr(model, "head", None)
         for layer in filter(None, (embedding, *model.linears(), head)):
             first_output = 0
             for name, width in layer.widths.items():

@@ -1,6 +1,6 @@
 """The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
@@ -19,7 +19,6 @@ from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_kernels.tensors import HeadNorm
 
-_EMBEDDING = "model.embed_tokens"
 # What transformers' config classes give a key that config.json omits.
 _SHARED = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _QWEN = _SHARED | {
@@ -53,6 +52,7 @@ class LlamaSpec(ModelSpec):
     has_output_bias: bool
     has_mlp_bias: bool
     has_head_norm: bool
+    prefix: str = field(default="model.", kw_only=True)  # of every tensor but the head
 
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         return Llama(self, weights, shard)
@@ -102,7 +102,7 @@ def _layer_windows(config: Config, family: str) -> tuple[int, ...]:
 class _Layer:
     def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> None:
         own_index = shard.layers(len(spec.layer_windows)).index(index)
-        prefix, hidden = f"model.layers.{index}.", spec.hidden_size
+        prefix, hidden = f"{spec.prefix}layers.{index}.", spec.hidden_size
         attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
         qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
@@ -132,14 +132,14 @@ class Llama(Model):
     def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         self._eps = spec.norm_eps
-        self._load_embedding(weights, _EMBEDDING)
+        self._load_embedding(weights, f"{spec.prefix}embed_tokens")
         self._layers = [
             _Layer(spec, weights, shard, i) for i in shard.layers(len(spec.layer_windows))
         ]
         self._final_layer = self._layers[-1] if shard.is_last else None
         if shard.is_last:
-            self._norm = weights.read("model.norm.weight", spec.hidden_size)
-            self._load_head(weights, _EMBEDDING)
+            self._norm = weights.read(f"{spec.prefix}norm.weight", spec.hidden_size)
+            self._load_head(weights, f"{spec.prefix}embed_tokens")
 
     def linears(self) -> list[Linear]:
         return [part for it in self._layers for part in (it.qkv, it.output, it.gate_up, it.down)]
