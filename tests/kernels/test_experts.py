@@ -1,0 +1,49 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from octavo_kernels.reference import experts
+from octavo_kernels.tensors import PADDING
+
+# Padding holds NaN, and the interpreter computes with NumPy.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.mark.parametrize(("count", "k", "is_normalized"), [(8, 2, True), (60, 7, False)])
+def test_the_choice_is_the_softmax_top_k(kernels, device, dtype, count, k, is_normalized):
+    logits = torch.randn(4, count, device=device, dtype=dtype)
+    logits[1], logits[3] = 0.5, torch.nan
+    ids, shares = kernels.pick(experts.choose_experts)(logits, k, is_normalized)
+    expected = experts.choose_experts(logits[:3], k, is_normalized)
+    torch.testing.assert_close((ids[:3], shares[:3]), expected)
+    assert ids[3].tolist() == [*range(k)] and shares[3].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "count", "k", "hidden", "width"),
+    [(1, 12, 3, 128, 64), (30, 12, 3, 40, 24), (300, 3, 2, 72, 136)],
+)
+def test_each_token_gets_its_own_experts_sum(
+    kernels, reference, device, dtype, num_tokens, count, k, hidden, width
+):
+    x = torch.randn(num_tokens, hidden, device=device, dtype=dtype)
+    gate_up = torch.randn(count, 2 * width, hidden).to(x) / hidden**0.5
+    down = torch.randn(count, hidden, width).to(x) / width**0.5
+    # The first expert is every token's, and the second is nobody's.
+    bias = torch.tensor([9, -9, *[0] * (count - 2)])
+    ids = (torch.randn(num_tokens, count) + bias).topk(k).indices.to(device)
+    shares = torch.rand(num_tokens, k, device=device)
+    gate, up = torch.einsum("ti,tkoi->tko", x.float(), gate_up.float()[ids]).chunk(2, dim=2)
+    expected = torch.einsum("tki,tkoi,tk->to", F.silu(gate) * up, down.float()[ids], shares)
+
+    owners = torch.zeros(num_tokens, dtype=torch.int32, device=device)
+    owners[5::7], x[5::7], shares[5::7], expected[5::7] = PADDING, torch.nan, torch.nan, 0
+    ids[9::11], expected[9::11] = torch.tensor([1 << 40, -3, count][:k], device=device), 0
+    x[3:4], expected[3:4] = torch.nan, torch.nan
+    for pick in (kernels.pick, reference.pick):
+        routing = pick(experts.group_by_expert)(ids, owners, count, dtype)
+        inner = pick(experts.expert_product)(x, gate_up, routing, True)
+        y = pick(experts.expert_product)(inner, down, routing, False)
+        mixed = pick(experts.mix_experts)(y, shares, routing)
+        bound = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+        torch.testing.assert_close(mixed.float(), expected, atol=bound, rtol=bound, equal_nan=True)
