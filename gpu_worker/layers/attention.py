@@ -31,7 +31,7 @@ class ForwardStep:
     adapt_rows: Adapt  # for one with the tokens of `inputs.last_tokens`
     virtual_tokens: tuple[Tensor, Tensor] | None  # places among the tokens, and embeddings
     stage_input: Tensor | None = None  # the hidden states, if an earlier stage has computed them
-    # Each [slots + 1, ...]. A slot's is junk while the row in it starts at position 0.
+    # Each [slots, ...]. A slot's is junk while the row in it starts at position 0.
     states: tuple[Tensor, ...] = ()
 
     def embed(self, embedding: Embedding) -> Tensor:

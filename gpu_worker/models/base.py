@@ -98,6 +98,11 @@ class ModelSpec(ABC):
         return len(self.layer_windows)
 
     @property
+    def default_context(self) -> int:
+        """Without --max-model-len."""
+        return self.max_positions
+
+    @property
     def states(self) -> tuple[StateShape, ...]:
         return ()
 

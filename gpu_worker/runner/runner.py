@@ -53,6 +53,7 @@ class Runner:
         self._device = device
         self._tables = DeviceTables(limits, len(self.groups), device)
         self._network = Network(spec, self.groups, limits, method.has_trees)
+        self.states = self._network.states
         self._buffer, largest = self._network.buffer, self._network.largest
         self._logits = torch.empty(largest.rows, spec.vocab_size, dtype=dtype, device=device)
         kernels, pools = kernels_for(device), [it.pool for it in self.groups if method.has_trees]
@@ -116,7 +117,7 @@ class Runner:
             if appends.copies:
                 group.copy_blocks(unpack_ints(appends.copies).reshape(-1, 2))
         if step.state_copies:
-            self._network.states.copy(unpack_ints(step.state_copies).reshape(-1, 2))
+            self.states.copy(unpack_ints(step.state_copies).reshape(-1, 2))
         rows, drafted = sequences.known, None
         counts = self._drafting.draft(step, sequences)
         if counts is not None and counts.any():

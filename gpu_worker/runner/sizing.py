@@ -23,6 +23,7 @@ from gpu_worker.runner.groups import (
 )
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.runner import Runner
+from gpu_worker.runner.states import state_bytes
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
@@ -51,7 +52,7 @@ def choose_limits(
 ) -> Limits:
     """The same on every rank. Its groups are the whole model's, at what they cost a rank."""
     is_cuda, num_layers = world.device.type == "cuda", spec.num_layers
-    max_model_len = settings.max_model_len or spec.max_positions
+    max_model_len = settings.max_model_len or spec.default_context
 
     def group(max_len: int) -> Groups:
         whole = group_layers(settings, spec, max_len, dtype.itemsize, draft_kv)
@@ -68,8 +69,10 @@ def choose_limits(
         max_scored_tokens=512 if is_cuda else 128,
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
     )
+    num_state_bytes = _fit_state(spec, limits.max_batch_size, dtype, world.device)
     device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
     free_host_bytes = world.least(_free_host_bytes() // world.place.num_local)
+    free_host_bytes -= 0 if is_cuda else num_state_bytes
     free_bytes = world.least(device_bytes) if is_cuda else free_host_bytes
     if limits.adapters:
         adapters = sized_limits(
@@ -89,6 +92,27 @@ def choose_limits(
     limits = replace(limits, groups=sized, max_model_len=max_model_len)
     _report(settings, spec, limits)
     return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))
+
+
+def _fit_state(spec: ModelSpec, num_slots: int, dtype: torch.dtype, device: torch.device) -> int:
+    """The bytes of recurrent state, which must fit."""
+    if not (slot_bytes := state_bytes(spec.states, 1, dtype)):
+        return 0
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free_bytes = torch.cuda.mem_get_info()[0] - _DRIVER_RESERVE_BYTES
+    else:
+        free_bytes = _free_host_bytes()
+    num_bytes = num_slots * slot_bytes
+    size = f"{num_slots} slots of {slot_bytes / 2**20:.2f} MiB, {num_bytes / 2**30:.2f} GiB"
+    if num_bytes > free_bytes:
+        raise StartupError(
+            f"the recurrent state does not fit: it is {size}, and "
+            f"{max(free_bytes, 0) / 2**30:.1f} GiB are free after the weights. "
+            f"Lower --max-batch-size to below {max(free_bytes // slot_bytes, 0) + 1}."
+        )
+    logger.info("recurrent state: %s", size)
+    return num_bytes
 
 
 def _size_pools(
@@ -150,7 +174,7 @@ def _context_limit(settings: WorkerSettings, wanted: int, groups: Groups) -> int
 def _report(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> None:
     if settings.kv_blocks and (settings.kv_max_tokens or settings.kv_memory_fraction):
         logger.warning("warning: --kv-blocks overrides --kv-max-tokens and --kv-memory-fraction")
-    for group in limits.groups:
+    for group in (group for group in limits.groups if group.layers):
         logger.info(
             "KV pool: %d blocks, %d tokens, %.2f GiB, for %d layers with %s",
             group.num_blocks,
@@ -160,8 +184,10 @@ def _report(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> None:
             f"a window of {group.window_tokens}" if group.window_tokens else "full attention",
         )
     source = "set by --max-model-len" if settings.max_model_len else "the model's own"
-    if not settings.max_model_len and limits.max_model_len < spec.max_positions:
+    if not settings.max_model_len and limits.max_model_len < spec.default_context:
         source = f"what fits the KV pool; the model's own is {spec.max_positions}"
+    elif not settings.max_model_len and spec.default_context < spec.max_positions:
+        source = f"the default; --max-model-len can go to {spec.max_positions}"
     logger.info("context limit: %d tokens (%s)", limits.max_model_len, source)
 
 
