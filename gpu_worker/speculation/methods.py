@@ -9,6 +9,7 @@ from pathlib import Path
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.open_weights import WeightPlan, read_config
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.features import Feature
 from gpu_worker.models.registry import read_spec
 from gpu_worker.runner.groups import DraftKv
 from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, MAX_DEPTH, read_tree
@@ -106,7 +107,9 @@ def _draft_model(
     config = read_config(files)
     # It may be a quantised checkpoint, but --quantization is for the served model.
     plan = WeightPlan.of(config, dataclasses.replace(settings, quantization=None))
-    _, spec = read_spec(config)
+    architecture, spec = read_spec(config)
+    if Feature.DRAFTS in spec.lacking:
+        raise StartupError(f"{architecture} cannot be a draft model")
     _check_vocabulary(tokenizer_paths, files.tokenizer_paths())
     paths = None if settings.random_weights else files.weight_paths()
     weights = plan.open(paths, like.device, like.dtype)
