@@ -52,6 +52,7 @@ class AdapterModule(_message.Message):
     IS_EMBEDDING_FIELD_NUMBER: _builtins.int
     IS_HEAD_FIELD_NUMBER: _builtins.int
     WEIGHT_DIGEST_FIELD_NUMBER: _builtins.int
+    NUM_EXPERTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in transformers, such as "model.layers.0.self_attn.q_proj"."""
     num_inputs: _builtins.int
@@ -64,6 +65,10 @@ class AdapterModule(_message.Message):
     """Whether it is the output head."""
     weight_digest: _builtins.bytes
     """For those two, the SHA-256 of the [vocabulary, hidden] weight in the worker's dtype."""
+    num_experts: _builtins.int
+    """If not 0, it stands for that projection of so many experts, and the widths are one expert's.
+    Its name is then like "model.layers.0.mlp.experts.up_proj".
+    """
     def __init__(
         self,
         *,
@@ -73,10 +78,11 @@ class AdapterModule(_message.Message):
         is_embedding: _builtins.bool = ...,
         is_head: _builtins.bool = ...,
         weight_digest: _builtins.bytes = ...,
+        num_experts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_embedding", b"is_embedding", "is_head", b"is_head", "name", b"name", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs", "weight_digest", b"weight_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_embedding", b"is_embedding", "is_head", b"is_head", "name", b"name", "num_experts", b"num_experts", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs", "weight_digest", b"weight_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
