@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt, Cut
@@ -13,6 +12,7 @@ from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.layers.matrix import DenseMatrix
 from gpu_worker.loading.weights import ALL, Weights
 from gpu_worker.ranks.shard import Shard
+from octavo_api.process import StartupError
 from octavo_kernels.reference.experts import expert_product, group_by_expert, mix_experts
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -58,6 +58,8 @@ class Experts:
         Its tensors lie under that or `stored_name`, either fused or each expert's apart.
         """
         _, hidden, width = sizes
+        if width % shard.tp:
+            raise StartupError(f"--tp {shard.tp} does not divide an expert's {width} channels")
         up = ByOutputs(shard).cut(hidden, width) if shard.tp > 1 else Cut(hidden, width)
         down = ByInputs(shard).cut(width, hidden) if shard.tp > 1 else Cut(width, hidden)
         stored_name = stored_name or name
@@ -82,9 +84,9 @@ class Experts:
         says that x has only the tokens of `step.inputs.last_tokens`.
         """
         pick, product = step.kernels.pick, step.kernels.pick(expert_product)
-        owners = step.rows.slots if by_row else step.rows.token_rows
-        if len(owners) < len(x):
-            owners = F.pad(owners, (0, len(x) - len(owners)))  # Scored tokens follow the rows.
+        owners = step.rows.token_rows
+        if by_row:
+            owners = owners.index_select(0, step.inputs.last_tokens)
         routing = pick(group_by_expert)(expert_ids, owners, len(self.down.weight), x.dtype)
         inner = product(x, self.gate_up.weight, routing, True)
         y = product(inner, self.down.weight, routing, False)
