@@ -25,6 +25,7 @@ from gpu_worker.lora.descriptions import start_describing
 from gpu_worker.lora.targets import Targets
 from gpu_worker.memory import MemoryMeter
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.encoders import EncoderSpec
 from gpu_worker.models.features import Feature, check_features
 from gpu_worker.models.registry import read_spec
 from gpu_worker.options.attachments import AttachmentReader
@@ -35,6 +36,7 @@ from gpu_worker.ranks.layout import check_split
 from gpu_worker.ranks.runner import RankRunner
 from gpu_worker.ranks.whole_blocks import WholeBlocks
 from gpu_worker.ranks.world import World
+from gpu_worker.runner.encoder_runner import EncoderDecoderRunner, EncoderOnlyRunner
 from gpu_worker.runner.first_steps import run_first_steps
 from gpu_worker.runner.limits import Limits
 from gpu_worker.runner.runner import Runner
@@ -245,6 +247,8 @@ def _sizes(
         groups[index].num_host_blocks = pool.num_blocks
     config = spec.describe()
     config.max_positions = limits.max_model_len
+    if limits.max_encoder_tokens:
+        config.encoder.max_tokens = limits.max_encoder_tokens
     return worker_pb2.GetInfoResponse(
         max_model_len=limits.max_model_len,
         max_batch_size=limits.max_batch_size,
@@ -254,6 +258,7 @@ def _sizes(
         min_shared_tokens=limits.min_shared_tokens,
         max_scored_tokens=limits.max_scored_tokens,
         cache_groups=groups,
+        cross_cache_group=runner.cross_group.describe() if runner.cross_group else None,
         adapters=adapters.capacity if adapters else None,
         model_config=config,
     )
@@ -313,7 +318,10 @@ def _make_runner(
     def make(limits: Limits) -> Runner:
         if world.place.size > 1:
             return RankRunner(spec, model, method, limits, processors, dtype, world)
-        return Runner(spec, model, method, limits, processors, dtype, device)
+        kind = Runner
+        if isinstance(spec, EncoderSpec):
+            kind = EncoderDecoderRunner if spec.encoder.has_decoder else EncoderOnlyRunner
+        return kind(spec, model, method, limits, processors, dtype, device)
 
     modules = agreement.all_modules(world, [target.whole() for target in Targets(model).modules])
     if device.type == "cuda":

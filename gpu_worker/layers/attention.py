@@ -7,7 +7,7 @@ from torch import Tensor
 from gpu_worker.layers.adaptable import Adapt
 from gpu_worker.layers.embedding import Embedding
 from octavo_kernels.backend import Kernels
-from octavo_kernels.tensors import Attend, AttentionBatch, HeadNorm, StepInputs, StepRows
+from octavo_kernels.tensors import Attend, AttentionBatch, HeadNorm, ScoreBias, StepInputs, StepRows
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,16 @@ class LayerCache:
     kv_places: Tensor  # [tokens]
     batch: AttentionBatch
     attend: Attend  # the plain kernel, bound to the batch
+
+
+@dataclass(frozen=True)
+class CrossStep:
+    """The encoder's keys and values, bound to a decoder's step."""
+
+    blocks: tuple[Tensor, ...]  # by layer
+    attend: Attend
+    mask: ScoreBias | None
+    skips: Tensor | None  # bool [tokens, 1]: those that leave out cross-attention
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class ForwardStep:
     stage_input: Tensor | None = None  # the hidden states, if an earlier stage has computed them
     # Each [slots, ...]. A slot's is junk while the row in it starts at position 0.
     states: tuple[Tensor, ...] = ()
+    cross: CrossStep | None = None
 
     def embed(self, embedding: Embedding) -> Tensor:
         x = embedding(self.inputs.token_ids, self.adapt_tokens)
@@ -48,6 +59,7 @@ class SelfAttention:
     scale: float
     head_norm: HeadNorm | None = None
     soft_cap: float = 0.0
+    bias: ScoreBias | None = None
 
     def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
         """From the fused projection, which it overwrites, to [tokens, heads * head dim]."""
@@ -55,4 +67,5 @@ class SelfAttention:
         queries = step.kernels.rope_and_write_kv(
             qkv, step.inputs.positions, cache.kv_places, cache.blocks, cos_sin, self.head_norm
         )
-        return cache.attend(queries, cache.blocks, self.scale, soft_cap=self.soft_cap).flatten(1)
+        attended = cache.attend(queries, cache.blocks, self.scale, None, self.soft_cap, self.bias)
+        return attended.flatten(1)

@@ -15,20 +15,23 @@ _UNSET: tuple[object, ...] = (None, {})
 
 
 class Config:
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", file: str = "config.json"
+    ) -> None:
+        self._file = file
         self.values = values
         self._prefix = prefix
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """They stand in for absent keys only: null has meanings of its own, such as no window."""
-        return Config({**defaults, **self.values}, self._prefix)
+        return Config({**defaults, **self.values}, self._prefix, self._file)
 
     def section(self, key: str) -> "Config":
         """A nested object, which is empty if the key is absent or null."""
         values = self.values.get(key) or {}
         if not isinstance(values, dict):
             self.refuse(key, "expected an object")
-        return Config(values, f"{self._prefix}{key}.")
+        return Config(values, f"{self._prefix}{key}.", self._file)
 
     def names(self, key: str) -> list[str] | None:
         value: list[str] | None = self.values.get(key)
@@ -53,7 +56,7 @@ class Config:
         if value is not None:
             return value
         if default is None:
-            raise StartupError(f"config.json has no {self._prefix}{key}")
+            raise StartupError(f"{self._file} has no {self._prefix}{key}")
         return default
 
     def require(self, key: str, *supported: Any) -> Any:
@@ -73,7 +76,7 @@ class Config:
     def refuse(self, key: str, reason: str) -> NoReturn:
         value = repr(self.values.get(key))[:200]
         raise StartupError(
-            f"config.json: {self._prefix}{key} = {value} is not supported ({reason})"
+            f"{self._file}: {self._prefix}{key} = {value} is not supported ({reason})"
         )
 
 

@@ -21,10 +21,12 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
     "merges.txt",
     "special_tokens_map.json",
+    "spiece.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
+    "vocab.txt",
 )
 _LFS_POINTER = b"version https://git-lfs"
 _DIGEST_CHUNK_BYTES = 64 << 20
@@ -48,19 +50,29 @@ class ModelFiles:
             raise StartupError(f"--revision is for models on the hub, and {model} is a folder")
 
     def read_json(self, name: str, *, is_required: bool = True) -> dict[str, Any]:
+        content = self._parse(name, is_required, {})
+        if not isinstance(content, dict):
+            raise StartupError(f"{self.folder / name} does not hold a JSON object")
+        return content
+
+    def read_json_list(self, name: str) -> list[dict[str, Any]]:
+        """Empty if there is no such file."""
+        content = self._parse(name, False, [])
+        if not (isinstance(content, list) and all(isinstance(it, dict) for it in content)):
+            raise StartupError(f"{self.folder / name} does not hold a list of JSON objects")
+        return content
+
+    def _parse(self, name: str, is_required: bool, default: object) -> Any:
         path = self.folder / name
         if self._repo and name not in _CONFIG_FILES:
             self.first_of([name])
         if not is_required and not path.exists():
-            return {}
+            return default
         _require_content(path)
         try:
-            content = json.loads(path.read_bytes())
+            return json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise StartupError(f"cannot read {path}: {error}") from None
-        if not isinstance(content, dict):
-            raise StartupError(f"{path} does not hold a JSON object")
-        return content
 
     def tokenizer_paths(self) -> list[Path]:
         paths = [self.folder / name for name in _TOKENIZER_FILES if (self.folder / name).exists()]

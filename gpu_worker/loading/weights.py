@@ -21,6 +21,8 @@ _KV_SCALES = (
     ".kv_scale",
 )
 
+_WRAPPERS = ("transformer", "model", "bert", "roberta")
+
 ALL = slice(None)
 
 
@@ -57,10 +59,15 @@ class Weights(ABC):
         # the cycle would keep the files mapped, and they count against the host's memory.
         self.matrix_reader: MatrixReader = _read_plain
         self._twins: dict[str, str] = {}
+        self._ignored: tuple[str, ...] = ()
 
     def tie(self, name: str, twin: str) -> None:
         """The two are one tensor, and a file may hold it under either name."""
         self._twins[name] = twin
+
+    def ignore(self, *starts: str) -> None:
+        """A file may hold tensors whose names start so, which change no answer."""
+        self._ignored += tuple(name for start in starts for name in _spellings(start))
 
     @abstractmethod
     def has(self, name: str) -> bool:
@@ -119,6 +126,7 @@ class Checkpoint(Weights):
         """With `module`, only that module's."""
         starts = tuple(f"{name}." for name in _spellings(module)) if module else ""
         keys = (key for key in self._files if key.startswith(starts) and key not in self._used)
+        keys = (key for key in keys if not key.startswith(self._ignored))
         return sorted(key for key in keys if not key.endswith(_DERIVED + _KV_SCALES))
 
     def excuse_if_zero(self, key: str) -> None:
@@ -161,12 +169,20 @@ class Checkpoint(Weights):
         return tensor
 
     def _key(self, name: str) -> str | None:
-        return next(filter(self.has, (*_spellings(name), self._twins.get(name, name))), None)
+        return next(
+            filter(self.has, (*_spellings(name), *_spellings(self._twins.get(name, name)))), None
+        )
 
 
-def _spellings(name: str) -> tuple[str, str]:
+def _spellings(name: str) -> tuple[str, ...]:
     # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
-    return name, name.removeprefix("transformer.").removeprefix("model.")
+    first, _, rest = name.partition(".")
+    names = (name, rest) if first in _WRAPPERS else (name,)
+    # BERT's oldest files have TensorFlow's names for a norm's tensors.
+    old = (
+        it.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta") for it in names
+    )
+    return tuple(dict.fromkeys((*names, *old)))
 
 
 class RandomWeights(Weights):

@@ -6,15 +6,15 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.layers.activations import Activation, read_activation
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
+from gpu_worker.layers.norm import LayerNorm
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.ranks.shard import WHOLE, Shard
 
-# By name in config.json: torch's name for the approximation.
-_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
 _EMBEDDING = "transformer.wte"
 # What transformers' config class gives a key that config.json omits.
 _DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
@@ -30,7 +30,7 @@ _ALIASES = {
 @dataclass(frozen=True)
 class Gpt2Spec(ModelSpec):
     norm_eps: float
-    gelu_approximation: str
+    activation: Activation
     attention_scales: tuple[float, ...]  # by layer
 
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
@@ -60,19 +60,9 @@ def read_spec(config: Config) -> Gpt2Spec:
         mlp_size=config.get("n_inner", int, 4 * hidden_size),
         norm_eps=config.get("layer_norm_epsilon", float, 1e-5),
         is_tied=config.get("tie_word_embeddings", bool, True),
-        gelu_approximation=_GELUS[config.require("activation_function", *_GELUS)],
+        activation=read_activation(config, "activation_function", "gelu_new"),
         attention_scales=tuple(scale / (i + 1 if is_by_depth else 1) for i in range(num_layers)),
     )
-
-
-class _LayerNorm:
-    def __init__(self, spec: Gpt2Spec, weights: Weights, name: str) -> None:
-        self._weight = weights.read(f"{name}.weight", spec.hidden_size)
-        self._bias = weights.read(f"{name}.bias", spec.hidden_size)
-        self._eps = spec.norm_eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
 
 
 class _Layer:
@@ -80,11 +70,11 @@ class _Layer:
         own_index = shard.layers(len(spec.layer_windows)).index(index)
         prefix, hidden = f"transformer.h.{index}.", spec.hidden_size
         linear = partial(Linear.load, weights, prefix, has_bias=True, is_transposed=True)
-        self.attention_norm = _LayerNorm(spec, weights, f"{prefix}ln_1")
+        self.attention_norm = LayerNorm(weights, f"{prefix}ln_1", spec.hidden_size, spec.norm_eps)
         self.qkv = linear(hidden, {"attn.c_attn": 3 * hidden}, ByOutputs(shard, spec.head_dim, 3))
         self.attention = SelfAttention(own_index, spec.attention_scales[index])
         self.output = linear(hidden, {"attn.c_proj": hidden}, ByInputs(shard))
-        self.mlp_norm = _LayerNorm(spec, weights, f"{prefix}ln_2")
+        self.mlp_norm = LayerNorm(weights, f"{prefix}ln_2", spec.hidden_size, spec.norm_eps)
         self.up = linear(hidden, {"mlp.c_fc": spec.mlp_size}, ByOutputs(shard))
         self.down = linear(spec.mlp_size, {"mlp.c_proj": hidden}, ByInputs(shard))
 
@@ -92,7 +82,7 @@ class _Layer:
 class Gpt2(Model):
     def __init__(self, spec: Gpt2Spec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
-        self._gelu_approximation = spec.gelu_approximation
+        self._activation = spec.activation
         self._load_embedding(weights, _EMBEDDING)
         if shard.is_first:
             shape = (spec.max_positions, spec.hidden_size)
@@ -101,7 +91,7 @@ class Gpt2(Model):
             _Layer(spec, weights, shard, i) for i in shard.layers(len(spec.layer_windows))
         ]
         if shard.is_last:
-            self._norm = _LayerNorm(spec, weights, "transformer.ln_f")
+            self._norm = LayerNorm(weights, "transformer.ln_f", spec.hidden_size, spec.norm_eps)
             self._load_head(weights, _EMBEDDING)
 
     def linears(self) -> list[Linear]:
@@ -116,7 +106,7 @@ class Gpt2(Model):
             attended = layer.attention(layer.qkv(layer.attention_norm(x), adapt), step)
             x += layer.output(attended, adapt)
             up = layer.up(layer.mlp_norm(x), adapt)
-            x += layer.down(F.gelu(up, approximate=self._gelu_approximation), adapt)
+            x += layer.down(self._activation(up), adapt)
         return self._norm(x.index_select(0, step.inputs.last_tokens)) if self.shard.is_last else x
 
 

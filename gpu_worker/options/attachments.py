@@ -32,6 +32,9 @@ class Attachment:
     embedding_table: NDArray[np.float32]  # [virtual tokens, hidden size]
     position_ids: NDArray[np.int32]
     draft_logits: NDArray[np.float32]  # [external drafts, vocabulary]
+    # These two are flat: the runner knows their widths.
+    encoder_features: NDArray[np.float32]
+    cross_attention_mask: NDArray[np.uint8]
 
     @cached_property
     def device_bias(self) -> tuple[Tensor, Tensor]:
@@ -66,6 +69,7 @@ class AttachmentReader:
         position_ids = unpack_ints(request.position_ids)
         _require((position_ids.view(np.uint32) < self._max_model_len).all(), "position_ids")
         _require(len(request.draft_logits) % (4 * vocab_size) == 0, "speculation.drafts.logits")
+        _require(len(request.encoder_features) % 4 == 0, "encoder.features")
         grammar = None
         if request.HasField("guide"):
             try:
@@ -82,6 +86,8 @@ class AttachmentReader:
             unpack_floats(request.embedding_table).reshape(-1, hidden_size),
             position_ids,
             unpack_floats(request.draft_logits).reshape(-1, vocab_size),
+            unpack_floats(request.encoder_features),
+            np.frombuffer(request.cross_attention_mask, np.uint8),
         )
 
 

@@ -1,6 +1,6 @@
 """The results that options add to a step. Each is copied to the host without waiting for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -137,6 +137,20 @@ class StepOutputs:
             if asked.top_logprobs and len(next_ids):
                 values, ids = top_k(logprobs[:, : self.num_valid_ids], asked.top_logprobs)
                 self._add_top(output.prompt_top, ids, values)
+
+    def add_encoded(self, field: str, rows: Sequence[int | None], values: Tensor) -> None:
+        """`values` has an entry for each of `rows`, where None is one that nobody asked for."""
+        host = _to_host(values.float())
+        outputs = [None if row is None else self._row(row) for row in rows]
+
+        def write() -> None:
+            for output, own in zip(outputs, host.numpy(), strict=True):
+                if output and np.isfinite(own).all():
+                    setattr(output, field, pack_floats(own))
+                elif output:
+                    output.error = "the encoder's output for this request overflowed or was NaN"
+
+        self._writers.append(write)
 
     def _row(self, row: int) -> worker_pb2.RowOutput:
         return self._rows.setdefault(row, worker_pb2.RowOutput(row=row))

@@ -3,3 +3,8 @@
 
 class BadStepError(Exception):
     """The step breaks the protocol. The device is untouched, and the lease must end."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise BadStepError(problem)

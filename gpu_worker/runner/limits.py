@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_worker.lora.limits import AdapterLimits
-from gpu_worker.runner.groups import Groups
+from gpu_worker.runner.groups import GroupPlan, Groups
 from octavo_kernels.tensors import MAX_NODES
 
 
@@ -18,6 +18,8 @@ class Limits:
     min_shared_tokens: int
     max_scored_tokens: int
     adapters: AdapterLimits | None
+    max_encoder_tokens: int = 0  # of one input
+    cross: GroupPlan | None = None
 
     @property
     def max_step_picks(self) -> int:
@@ -27,3 +29,7 @@ class Limits:
     @property
     def max_blocks_per_sequence(self) -> int:
         return -(-self.max_model_len // self.tokens_per_block)
+
+    @property
+    def max_blocks_per_input(self) -> int:
+        return -(-self.max_encoder_tokens // self.tokens_per_block)

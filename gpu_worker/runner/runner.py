@@ -15,6 +15,7 @@ from gpu_worker.options.attachments import Attachment
 from gpu_worker.options.outputs import StepOutputs
 from gpu_worker.options.processors import Processors
 from gpu_worker.options.prompts import PromptWork
+from gpu_worker.runner.errors import require
 from gpu_worker.runner.graphs import StepGraphs
 from gpu_worker.runner.kv_cache import CacheGroup, allocate_group
 from gpu_worker.runner.ledger import Ledger
@@ -47,6 +48,7 @@ class Runner:
     ) -> None:
         self.limits = limits
         self.groups = [allocate_group(it, spec.head_dim, dtype, device) for it in limits.groups]
+        self.cross_group: CacheGroup | None = None
         self._spec = spec
         self._processors = processors
         self._model = model
@@ -110,7 +112,7 @@ class Runner:
         return len(shapes)
 
     def launch(self, step: worker_pb2.StepRequest) -> LaunchedStep:
-        sequences = self._ledger.record(step)
+        sequences = self._ledger.record(step, self._check)
         started = Stamp(self._device)
         self._tables.apply(step, self._ledger.position_offsets)
         for group, appends in zip(self.groups, step.block_appends, strict=True):
@@ -132,11 +134,19 @@ class Runner:
                 row.options.read_newest = partial(launched.token_ids, row.row)
         return launched
 
+    def _check(self, step: worker_pb2.StepRequest) -> None:
+        require(
+            not any(it.HasField("encoding") for it in step.new_sequences), "there is no encoder"
+        )
+
+    def _can_replay(self) -> bool:
+        return True
+
     def _write(self, rows: HostRows) -> tuple[StepShape, StepShape, PromptWork | None, Replays]:
         """Uploads the rows. Returns their shape, and the one that they are padded to."""
         exact, tiles = self._network.plan(rows)
         prompts = PromptWork.of(rows.with_options, self._spec.vocab_size, self._device)
-        graphs = None if prompts else self._graphs
+        graphs = self._graphs if self._can_replay() and not prompts else None
         padded = graphs.fit(exact) if graphs else None
         shape, replay = padded or exact, graphs.replay if graphs and padded else {}
         self._buffer.write(shape, rows, tiles)

@@ -13,6 +13,7 @@ from gpu_worker.models.base import ModelSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.ranks.layout import at_most_cost
 from gpu_worker.ranks.world import World
+from gpu_worker.runner.encoder_sizing import cross_share, with_cross_pool, with_encoder
 from gpu_worker.runner.groups import (
     DraftKv,
     Groups,
@@ -69,6 +70,7 @@ def choose_limits(
         max_scored_tokens=512 if is_cuda else 128,
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
     )
+    limits = with_encoder(settings, spec, limits)
     num_state_bytes = _fit_state(spec, limits.max_batch_size, dtype, world.device)
     device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
     free_host_bytes = world.least(_free_host_bytes() // world.place.num_local)
@@ -82,6 +84,10 @@ def choose_limits(
         table_bytes = 4 * adapters.num_device_slots
         page_bytes = adapters.page_elements * dtype.itemsize
         free_bytes -= adapters.num_device_pages * (page_bytes + table_bytes)
+    if limits.cross:
+        cross_bytes = int(free_bytes * cross_share(settings, limits))
+        (cross,) = _size_pools(settings, (limits.cross,), limits, cross_bytes, is_cuda)
+        limits, free_bytes = with_cross_pool(spec, limits, cross), free_bytes - cross_bytes
     while True:
         sized = _size_pools(settings, groups, limits, free_bytes, is_cuda)
         max_model_len = _context_limit(settings, max_model_len, sized)

@@ -26,7 +26,14 @@ from octavo_kernels.attention_walk import LN_2, load_queries, walk_keys
 from octavo_kernels.hardware import count_sms
 from octavo_kernels.kv_layout import as_floats, block_tokens
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
-from octavo_kernels.tensors import LARGEST_CODES, MAX_NODES, TILE_WORDS, Attend, AttentionBatch
+from octavo_kernels.tensors import (
+    LARGEST_CODES,
+    MAX_NODES,
+    TILE_WORDS,
+    Attend,
+    AttentionBatch,
+    ScoreBias,
+)
 
 # Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
 _NO_SCORE = tl.constexpr(-1e30)
@@ -52,6 +59,7 @@ def _attention_kernel(
     nodes_ptr: tl.tensor,  # these three for decode only, if there may be trees
     depths_ptr: tl.tensor,
     backs_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     scale: float,  # includes log2(e)
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
@@ -65,6 +73,9 @@ def _attention_kernel(
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     SINKS: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
+    IS_BIAS_RELATIVE: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -98,7 +109,20 @@ def _attention_kernel(
     q = load_queries(queries_ptr + q_offsets[:, None] + dims, inside, cache_ptr)
     positions = first_position + lanes // GROUP
 
+    bias_ptrs = bias_ptr
+    if bias_ptr is not None:
+        live_queries = tl.minimum(lanes // GROUP, num_queries - 1)
+        if IS_BIAS_RELATIVE:
+            bias_ptrs += heads * BIAS_STRIDE + BIAS_STRIDE // 2 - first_position - live_queries
+        else:
+            bias_ptrs += (query_start + first_query + live_queries).to(tl.int64) * BIAS_STRIDE
+
     start, end, gap = 0, first_position + num_queries, 0
+    if not IS_CAUSAL:
+        # Every query then stands at the last key, or past it.
+        end = tl.load(context_lens_ptr + row)
+        first_position = end - 1
+        positions = first_position + lanes // GROUP
     if backs_ptr is not None:
         rows = row + tl.minimum(lanes // GROUP, num_queries - 1)
         positions = first_position + tl.load(depths_ptr + rows)
@@ -129,7 +153,7 @@ def _attention_kernel(
         start = (first_position + 1) // TILE_KEYS * TILE_KEYS
         acc, total, peak = walk_keys(
             acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, 0, start, gap, None,
-            scale, False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
+            bias_ptrs, scale, False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
             TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
     trunk_end = end
@@ -137,14 +161,15 @@ def _attention_kernel(
         trunk_end = tl.maximum(tl.minimum(end, first_position + 1 - gap), start)
     acc, total, peak = walk_keys(
         acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, start, trunk_end, gap,
-        None, scale, True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
+        None, bias_ptrs, scale, True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
         TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
     )  # fmt: skip
     if backs_ptr is not None:
         acc, total, peak = walk_keys(
             acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, trunk_end, end, gap,
-            backs_ptr + rows * _NODES + gap - first_position, scale, True, WINDOW, SINKS, SOFT_CAP,
-            BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
+            backs_ptr + rows * _NODES + gap - first_position, None, scale, True, WINDOW, SINKS,
+            SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM,
+            TILE_KEYS,
         )  # fmt: skip
 
     # A split with no keys keeps _NO_SCORE, and so weighs nothing in the merge.
@@ -222,8 +247,9 @@ def _shared_kernel(
             acc, total, peak = walk_keys(
                 acc, total, peak, q, positions, head_ptr, own_peaks_ptr,
                 block_ids_ptr + slot * TABLE_STRIDE, edge if IS_EDGE else start,
-                end if IS_EDGE else edge, 0, None, scale, IS_EDGE, 0, 0, SOFT_CAP, BLOCK_STRIDE,
-                KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
+                end if IS_EDGE else edge, 0, None, None, scale, IS_EDGE, 0, 0, SOFT_CAP,
+                BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM,
+                TILE_KEYS,
             )  # fmt: skip
         partials = (tl.load(member_ptrs + 1) + tl.load(entry_ptr + 4)) * HEADS + heads
         out_ptrs = partial_out_ptr + partials[:, None] * HEAD_DIM + dims
@@ -284,6 +310,7 @@ def _attend(
     scale: float,
     lse: Tensor | None = None,
     soft_cap: float = 0.0,
+    bias: ScoreBias | None = None,
 ) -> Tensor:
     _, num_heads, head_dim = queries.shape
     num_kv_heads, floats, largest = (
@@ -351,12 +378,16 @@ def _attend(
             batch.context_lens,
             batch.block_ids,
             *trees,
+            bias.values if bias else None,
             scale / math.log(2) / largest,
             *strides,
             *sizes,
             soft_cap,
             batch.window_tokens,
             batch.sink_tokens,
+            batch.is_causal,
+            bias.values.stride(0) if bias else 0,
+            bool(bias and bias.is_relative),
             min(shape.query_rows // (num_heads // num_kv_heads), tiles.queries_per_tile),
             tile_dim,
             shape.query_rows,

@@ -52,6 +52,7 @@ def walk_keys(
     end: tl.tensor,
     gap: tl.tensor,
     back_ptrs: tl.tensor,
+    bias_ptrs: tl.tensor,
     scale: float,
     IS_EDGE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -68,6 +69,7 @@ def walk_keys(
 
     Keys and queries are numbered as if the `gap` tokens after the sinks were not there.
     For a tree's keys, `back_ptrs[query][key]` is how far up the query's branch it is, or -1.
+    `bias_ptrs[query][key]` is added to the scaled score.
     `peaks_ptr` has the head's magnitudes, if it holds codes. The caller then divides the scale
     and the result by the largest code.
     """
@@ -101,6 +103,9 @@ def walk_keys(
         if SOFT_CAP > 0:
             unscaled_cap = SOFT_CAP / LN_2 / scale
             scores = tanh(scores * (1 / unscaled_cap)) * unscaled_cap
+        if bias_ptrs is not None:
+            biases = tl.load(bias_ptrs[:, None] + tl.minimum(keys, end - 1)[None, :])
+            scores += biases * (1 / LN_2 / scale)
         if back_ptrs is not None:
             backs = tl.load(back_ptrs[:, None] + keys[None, :], mask=keys[None, :] < end, other=-1)
             is_seen = backs >= 0

@@ -114,6 +114,9 @@ class AttentionBatch:
     before it, or only the last `window_tokens` of those if that is not 0, and the first
     `sink_tokens`. A table's entries for blocks that none of its queries see are never read.
     A draft's context is the known tokens and then its own branch.
+
+    If it is not causal, each query sees its row's whole context, which may be another sequence's
+    tokens, and there is no window, tree or shared span.
     """
 
     slots: Tensor  # [rows]
@@ -124,6 +127,17 @@ class AttentionBatch:
     window_tokens: int
     sink_tokens: int = 0
     branches: Branches | None = None
+    is_causal: bool = True
+
+
+@dataclass(frozen=True)
+class ScoreBias:
+    """Added to the scaled scores, in a batch that has no window, tree or shared span."""
+
+    # float32. Relative, [heads, 2 n - 1] for contexts of up to n, with a key that lies d places
+    # after its query at n - 1 + d. Otherwise [tokens, keys], for all heads.
+    values: Tensor
+    is_relative: bool
 
 
 class Attend(Protocol):
@@ -134,6 +148,7 @@ class Attend(Protocol):
         scale: float,
         lse: Tensor | None = None,
         soft_cap: float = 0.0,
+        bias: ScoreBias | None = None,
     ) -> Tensor:
         """One layer's attention, [tokens, heads, head dim] like the queries.
 

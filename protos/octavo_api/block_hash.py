@@ -60,6 +60,12 @@ def short_block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
     return _digest(b"octavo.block.1", parent + pack_ints(token_ids))
 
 
+def cross_hashes(parent: bytes, input_digest: bytes, num_blocks: int) -> list[bytes]:
+    """For the blocks that cross-attention reads. Each depends on the encoder's whole input."""
+    whole = parent + input_digest
+    return [_digest(b"octavo.cross.1", whole + i.to_bytes(4, "little")) for i in range(num_blocks)]
+
+
 def prompt_hashes(
     root: bytes,
     token_ids: Sequence[int],

@@ -10,9 +10,10 @@ from octavo_api.v1.response_pb2 import GenerateResponse
 
 
 def has_logits(request: GenerateRequest) -> bool:
-    """Logits travel apart from their tokens, so no count says which have been seen."""
+    """Logits and the encoder's output travel apart from tokens, so no count says what was seen."""
     output = request.output
-    return output.context_logits or output.generation_logits or request.logits_callback
+    has_rows = output.context_logits or output.generation_logits or output.encoder_output
+    return has_rows or request.logits_callback
 
 
 class Bookmark:

@@ -163,6 +163,12 @@ class KvPoolSettings:
     kv_max_tokens: int | None = setting(
         None, "Most tokens that a KV pool holds, if less than that share.", range=(1, 1 << 31)
     )
+    cross_kv_fraction: float | None = setting(
+        None,
+        "Share of that memory for an encoder-decoder's cross-attention. Default: by the longest "
+        "input and output.",
+        range=(0.001, 0.999),
+    )
     tokens_per_block: int = setting(
         16, "Tokens in a KV block: a power of two.", pattern="1|2|4|8|16|32|64|128|256"
     )
@@ -202,7 +208,9 @@ class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPo
     )
     max_batch_size: int = setting(256, "Most sequences in a step.", range=(1, 4096))
     max_batch_tokens: int | None = setting(
-        None, "Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU.", range=(1, 1 << 17)
+        None,
+        "Most tokens in a step. Default: 8192 on a GPU. On a CPU 512, or 2048 with an encoder.",
+        range=(1, 1 << 17),
     )
     max_model_len: int | None = setting(
         None,

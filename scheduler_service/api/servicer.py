@@ -54,6 +54,7 @@ class ExecutorServicer(AdapterRpcs):
             of_streams = [
                 ("output.context_logits", request.output.context_logits),
                 ("output.generation_logits", request.output.generation_logits),
+                ("output.encoder_output", request.output.encoder_output),
             ]
             bounds.refuse_any(of_streams, "logits come in chunks; use GenerateStream or Multiplex")
             generation = self._intake.open(request, on_news)

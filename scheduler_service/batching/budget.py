@@ -24,6 +24,7 @@ class TokenBudget(ABC):
         self._num_left_for_prompts = room.max_prompt_tokens
         self._num_scored_left = room.max_scored_tokens
         self._num_logit_rows_left = room.max_logit_rows
+        self._num_encoded = 0
         # What each prompt that could take more is still owed.
         self._wanting: dict[Sequence, int] = {}
 
@@ -70,6 +71,16 @@ class TokenBudget(ABC):
             self._num_logit_rows_left -= num_tokens * options.returns_context_logits
         elif num_tokens < num_owed:
             self._wanting[sequence] = num_owed - num_tokens
+
+    def can_encode(self, num_tokens: int) -> bool:
+        """The encoder's pass has as many tokens as prompts have. An input cannot be cut, so the
+        first always fits."""
+        return not (
+            num_tokens and 0 < self._num_encoded > self._room.max_prompt_tokens - num_tokens
+        )
+
+    def spend_on_encoder(self, num_tokens: int) -> None:
+        self._num_encoded += num_tokens
 
     def spend_rest(self, grants: dict[Sequence, int], tenant: str | None = None) -> None:
         """What nobody else wanted goes to the prompts that can take it, or to one tenant's."""

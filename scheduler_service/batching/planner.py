@@ -48,6 +48,7 @@ class _Intake:
     """How far a step's admissions have come."""
 
     blocked: Sequence | None = None  # the waiting one that lacks room
+    is_encoder_full: bool = False
     num_passed_over: int = 0
     num_kept_slots: int = 0
     coming: set[bytes | None] = field(default_factory=set)  # of those that it has started
@@ -106,6 +107,8 @@ class Planner(Granter):
             sequence.num_steps_in_flight += 1
             sequence.last_step = step.number
         self.accounts.charge(step.grants)
+        if step.encodings:
+            self.accounts.charge(step.encodings)
         if self._state_sources:
             step.state_sources, self._state_sources = self._state_sources, {}
         self._last_step = step.number
@@ -119,7 +122,8 @@ class Planner(Granter):
             raise ValueError(f"expected the result of step {step.number}, got {result.number}")
         self.kv.finish_step(step.number)
         self._gate.on_step_finished(step.number)
-        self._pacer.observe(sum(step.grants.values()), result.busy_seconds)
+        num_tokens = sum(step.grants.values()) + sum(step.encodings.values())
+        self._pacer.observe(num_tokens, result.busy_seconds)
         self._was_brief = result.busy_seconds < self._limits.brief_step_seconds
         if result.num_drafts:
             self.drafts.observe(step, result)
@@ -320,6 +324,10 @@ class Planner(Granter):
             wanted = match.next_hash
             is_coming = wanted is not None and (wanted in coming or wanted in intake.coming)
             is_early = is_coming and not self._policy.starts_together
+            num_encoded = 0 if match.cross_hits else sequence.blocks.num_encoder_tokens
+            if not (is_early or budget.can_encode(num_encoded)):
+                intake.is_encoder_full = True
+                return
             if is_early or not (num_tokens := budget.offer(sequence, num_owed, False)):
                 num_passed_over += 1
                 intake.num_passed_over += 1
@@ -329,6 +337,9 @@ class Planner(Granter):
             elif self.kv.can_start(match, len(sequence.token_ids), spare):
                 step.add_copies(self._start(sequence, match, step.number))
                 intake.coming.add(sequence.blocks.next_hash)
+                if num_encoded:
+                    budget.spend_on_encoder(num_encoded)
+                    step.encodings[sequence] = num_encoded
                 if not sequence.awaited_transfer:
                     # Part of a block may have been reused too.
                     num_owed = len(sequence.token_ids) - sequence.num_computed
@@ -344,7 +355,7 @@ class Planner(Granter):
     @property
     def _is_admitting(self) -> bool:
         """Room that one sequence waits for must not go to another, which has less claim to it."""
-        if self._is_short_of_room or self._intake.blocked:
+        if self._is_short_of_room or self._intake.blocked or self._intake.is_encoder_full:
             return False
         return self._intake.num_passed_over <= _MAX_PASSED_OVER_IN_ALL
 
@@ -358,7 +369,7 @@ class Planner(Granter):
         return {
             other.blocks.next_hash
             for other in self.running
-            if other.blocks.num_published < len(other.blocks.hashes)
+            if (other.blocks.num_published < len(other.blocks.hashes) or other.blocks.is_cross_due)
             and not other.num_holds
             and (
                 other.priority >= min_priority
@@ -375,4 +386,6 @@ class Planner(Granter):
         return num_free >= sequence.width + sum(map(_width, self.running)) - len(self.running)
 
     def _match(self, sequence: Sequence) -> PrefixMatch:
-        return self.kv.match(sequence.blocks, sequence.token_ids, sequence.num_scored)
+        return self.kv.match(
+            sequence.blocks, sequence.token_ids, sequence.num_scored, sequence.must_encode
+        )

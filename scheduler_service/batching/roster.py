@@ -163,6 +163,9 @@ class Roster:
             tally.num_reused_blocks = kv.num_reused - num_reused
             tally.num_missed_blocks = kv.num_missed - num_missed
             tally.num_onboarded_blocks = sum(map(len, match.on_host))
+            tally.num_cached_encoder_tokens = sequence.blocks.num_encoder_tokens * bool(
+                match.cross_hits
+            )
         self._seat(sequence, start.num_tokens)
         sequence.awaited_transfer = start.transfer
         return start.copies

@@ -29,11 +29,12 @@ class Sampling:
 class Tally:
     """Shared by all of one request's sequences, and so also what tells whose a sequence is."""
 
-    # These four are of its first start. Blocks are counted over all cache groups.
+    # These five are of its first start. Blocks are counted over all cache groups.
     num_cached_tokens: int | None = None
     num_reused_blocks: int = 0
     num_missed_blocks: int = 0
     num_onboarded_blocks: int = 0
+    num_cached_encoder_tokens: int = 0
     num_allocated_blocks: int = 0
     num_new_blocks: int = 0
     num_preemptions: int = 0
@@ -57,6 +58,7 @@ class Sequence:
     priority: float = DEFAULT_PRIORITY  # among its tenant's sequences
     share: Share = field(default_factory=Share)  # fixed while it is in a roster
     options: worker_pb2.SequenceOptions | None = None
+    encoding: worker_pb2.Encoding | None = None  # without its blocks
     tally: Tally = field(default_factory=Tally)
     # Its owner chooses each token, with one step in flight. The planner holds it meanwhile.
     is_steered: bool = False
@@ -112,6 +114,12 @@ class Sequence:
     @property
     def is_beam(self) -> bool:
         return bool(self.options and self.options.num_candidates)
+
+    @property
+    def must_encode(self) -> bool:
+        """Whether the encoder's output itself is wanted, which no cache has."""
+        options = self.options
+        return bool(options and (options.returns_encoder_output or options.returns_embedding))
 
     def num_owed(self) -> int:
         """The one scheduling rule: tokens known, or soon known, less tokens granted."""

@@ -76,6 +76,7 @@ class Catalog:
             settings.max_pin_seconds,
             settings.block_reuse and not infos[0].model_config.num_rnn_layers,
             _speculation([info.speculation for info in infos]),
+            min(info.model_config.encoder.max_tokens for info in infos),
         )
         least = worker_pb2.AdapterCapacity()
         least.CopyFrom(infos[0].adapters)

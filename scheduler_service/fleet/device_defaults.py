@@ -1,10 +1,12 @@
-"""The settings whose defaults depend on a worker's kind of device."""
+"""What a scheduler sets up for a worker, with defaults that go by its kind of device."""
 
+from octavo_api.block_hash import root_hash
 from octavo_api.limits import MAX_PIPELINE_DEPTH, MAX_STEP_LOGITS_BYTES
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import worker_pb2
 from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.planner import PlannerLimits
+from scheduler_service.kv.manager import KvManager
 
 _GPU_STEP_TIMEOUT_SECONDS = 30
 _CPU_STEP_TIMEOUT_SECONDS = 600
@@ -20,6 +22,19 @@ _CPU_FREE_TOKENS = 8
 def step_timeout(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> float:
     default = _CPU_STEP_TIMEOUT_SECONDS if info.device_name == "CPU" else _GPU_STEP_TIMEOUT_SECONDS
     return settings.step_timeout_seconds or default
+
+
+def kv_manager(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> KvManager:
+    return KvManager(
+        root_hash(info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups),
+        info.tokens_per_block,
+        info.cache_groups,
+        settings,
+        max_step_tokens=info.max_batch_tokens,
+        has_connector=info.has_connector,
+        has_state=info.model_config.num_rnn_layers > 0,
+        cross_spec=info.cross_cache_group if info.HasField("cross_cache_group") else None,
+    )
 
 
 def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> PlannerLimits:

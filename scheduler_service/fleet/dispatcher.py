@@ -114,7 +114,14 @@ class Dispatcher:
         assert model
         prompt, num_public = first.token_ids[: first.num_prompt_tokens], order.num_public_tokens
         new = make_order(
-            request, prompt, first.max_len, first.adapter, model, has_reuse, num_public
+            request,
+            prompt,
+            first.max_len,
+            first.adapter,
+            model,
+            has_reuse,
+            num_public,
+            first.encoding,
         )
         new.first.share = first.share
         return new

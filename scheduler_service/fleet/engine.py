@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from octavo_api.block_hash import root_hash
 from octavo_api.errors import OctavoError
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import executor_pb2, stats_pb2, worker_pb2
@@ -20,14 +19,13 @@ from scheduler_service.batching.step import Progress, StepPlan, StepResult
 from scheduler_service.fleet.adapter_loader import AdapterLoader
 from scheduler_service.fleet.attachments import Attachments
 from scheduler_service.fleet.block_traffic import BlockTraffic
-from scheduler_service.fleet.device_defaults import planner_limits, step_timeout
+from scheduler_service.fleet.device_defaults import kv_manager, planner_limits, step_timeout
 from scheduler_service.fleet.event_feed import EventFeed
 from scheduler_service.fleet.exports import Claim, Exports
 from scheduler_service.fleet.failover import Displaced
-from scheduler_service.fleet.kv_stats import kv_stats
+from scheduler_service.fleet.kv_stats import cross_stats, kv_stats
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.fleet.step_codec import decode_result, encode_step, newest_token_ids
-from scheduler_service.kv.manager import KvManager
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.order import Order
 
@@ -63,15 +61,7 @@ class Engine:
         self._settings = settings
         self._stats = stats
         self._events = events
-        self.kv = kv = KvManager(
-            root_hash(info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups),
-            info.tokens_per_block,
-            info.cache_groups,
-            settings,
-            max_step_tokens=info.max_batch_tokens,
-            has_connector=info.has_connector,
-            has_state=info.model_config.num_rnn_layers > 0,
-        )
+        self.kv = kv = kv_manager(info, settings)
         self._generations: dict[Tally, Generation] = {}
         self._orders: dict[Tally, tuple[Order, Claim | None]] = {}
         self._changed = changed = asyncio.Event()
@@ -125,6 +115,10 @@ class Engine:
         if first.max_len > self.info.max_model_len:
             message = f"the worker's context limit is {self.info.max_model_len}"
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
+        if first.blocks.num_encoder_tokens > (most := self.info.model_config.encoder.max_tokens):
+            raise OctavoError(
+                grpc.StatusCode.UNAVAILABLE, f"the worker's encoder takes {most} tokens"
+            )
         number, tally = next(_request_numbers), generation.tally
         self._generations[tally], self._orders[tally] = generation, (order, claim)
         if after_context:
@@ -221,7 +215,7 @@ class Engine:
         ]
 
     def status(self) -> executor_pb2.WorkerStatus:
-        pools = self.kv.pools
+        pools = self.kv.all_pools
         status = executor_pb2.WorkerStatus(
             is_live=True,
             is_draining=self.is_draining,
@@ -235,6 +229,7 @@ class Engine:
             num_cached_blocks=sum(pool.num_cached for pool in pools),
             tokens_per_block=self.info.tokens_per_block,
             kv_cache=kv_stats(self.kv, self._traffic),
+            cross_kv_cache=cross_stats(self.kv),
             role=self.role,
             num_draft_tokens=self._planner.drafts.num_verified,
             num_accepted_draft_tokens=self._planner.drafts.num_accepted,
@@ -345,6 +340,7 @@ class Engine:
             counters, num_tokens = self._counters, sum(step.grants.values())
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
+            counters.num_encoder_tokens += sum(step.encodings.values())
             counters.num_new_tokens += sum(len(progress.token_ids) for progress in news)
             counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
             counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
@@ -381,5 +377,6 @@ class Engine:
             num_paused=planner.num_preemptions - self._counters.num_preemptions,
             is_static_batch=self._settings.capacity_policy == "static-batch",
             kv_cache=kv_stats(self.kv, self._traffic),
+            cross_kv_cache=cross_stats(self.kv),
             memory=self._counters.memory,
         )

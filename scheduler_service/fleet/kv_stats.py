@@ -29,3 +29,21 @@ def kv_stats(kv: KvManager, traffic: BlockTraffic) -> stats_pb2.KvCacheStats:
         stats.offloaded_blocks += group.num_offloaded
         stats.onboarded_blocks += group.num_onboarded
     return stats
+
+
+def cross_stats(kv: KvManager) -> stats_pb2.KvCacheStats | None:
+    if not (cross := kv.cross):
+        return None
+    pool = cross.pool
+    return stats_pb2.KvCacheStats(
+        tokens_per_block=kv.tokens_per_block,
+        reused_blocks=cross.num_reused,
+        missed_blocks=cross.num_missed,
+        cache_hit_rate=cross.num_reused / max(cross.num_reused + cross.num_missed, 1),
+        alloc_total_blocks=pool.num_allocations,
+        alloc_new_blocks=pool.num_allocations - pool.num_evictions,
+        max_num_blocks=pool.num_blocks,
+        free_num_blocks=pool.num_free,
+        used_num_blocks=pool.num_blocks - pool.num_free,
+        allocated_bytes=pool.num_blocks * cross.group.spec.block_bytes,
+    )

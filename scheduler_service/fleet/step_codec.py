@@ -2,6 +2,7 @@
 
 from octavo_api.columns import pack_ints, unpack_floats, unpack_ints
 from octavo_api.v1 import worker_pb2
+from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import RowExtras, StepPlan, StepResult
 
 _NO_OUTPUT = worker_pb2.RowOutput()
@@ -34,6 +35,7 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
             edited_logits=sequence.edited_logits,
             traceparent=sequence.traceparent,
             lookahead=sequence.lookahead,
+            encoding=_encoding(sequence, sequence in step.encodings),
         )
     for appends in step.block_appends:
         message.block_appends.add(
@@ -45,6 +47,18 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
     for start, end, rows in step.shared_spans:
         message.shared_spans.add(start=start, end=end, rows=pack_ints(rows))
     return message
+
+
+def _encoding(sequence: Sequence, runs: bool) -> worker_pb2.Encoding | None:
+    if (own := sequence.encoding) is None:
+        return None
+    return worker_pb2.Encoding(
+        num_tokens=own.num_tokens,
+        block_ids=pack_ints(sequence.blocks.cross_table),
+        runs=runs,
+        token_ids=own.token_ids if runs else b"",
+        language=own.language,
+    )
 
 
 def newest_token_ids(step: StepPlan) -> bytes:

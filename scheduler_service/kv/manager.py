@@ -1,12 +1,13 @@
 """Sequences' blocks across all cache groups."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo_api.block_hash import short_block_hash
 from octavo_api.settings import KvCacheSettings
 from octavo_api.v1 import kv_pb2
+from scheduler_service.kv.cross import CrossCache
 from scheduler_service.kv.events import EventLog
 from scheduler_service.kv.eviction import MAX_PRIORITY
 from scheduler_service.kv.group import Group, OffloadRules
@@ -31,6 +32,8 @@ class PrefixMatch:
     num_tokens: int
     max_tokens: int  # that it was allowed
     next_hash: bytes | None  # of the first block that it could have used and did not find
+    cross_hits: list[int] = field(default_factory=list)
+    num_new_cross: int = 0  # blocks, if there are no hits
 
 
 class Start(NamedTuple):
@@ -50,6 +53,7 @@ class KvManager:
         max_step_tokens: int = 0,
         has_connector: bool = False,
         has_state: bool = False,
+        cross_spec: kv_pb2.CacheGroup | None = None,
     ) -> None:
         # Recurrent state lies in slots, so blocks alone never make a prefix, and none is offered.
         self.has_state = has_state
@@ -66,6 +70,8 @@ class KvManager:
             for index, spec in enumerate(specs)
         ]
         self.pools = [group.device for group in self.groups]
+        self.cross = CrossCache(root_hash, size, cross_spec) if cross_spec else None
+        self.all_pools = [*self.pools, self.cross.pool] if self.cross else self.pools
         self.pins = Pins(self.pools, settings.kv_pin_share)
         # Prompts whose context phase is done, until another worker fetches them.
         self.holds = Pins([group.host for group in self.groups], _HOLD_SHARE)
@@ -85,7 +91,11 @@ class KvManager:
         return -(-num_tokens // self.tokens_per_block)
 
     def match(
-        self, blocks: SequenceBlocks, token_ids: Sequence[int], max_tokens: int | None = None
+        self,
+        blocks: SequenceBlocks,
+        token_ids: Sequence[int],
+        max_tokens: int | None = None,
+        must_encode: bool = False,
     ) -> PrefixMatch:
         """The prefix that every group has. It leaves the last token, whose logits are needed."""
         size, most = self.tokens_per_block, 0 if self.has_state else len(token_ids) - 1
@@ -104,7 +114,15 @@ class KvManager:
             tables.append(table)
             on_host.append(host_blocks)
         next_hash = hashes[length] if length < limit else None
-        return PrefixMatch(tables, on_host, length * size, most, next_hash)
+        if not self.cross:
+            return PrefixMatch(tables, on_host, length * size, most, next_hash)
+        if (hits := self.cross.find(blocks)) and not must_encode:
+            return PrefixMatch(tables, on_host, length * size, most, next_hash, hits)
+        next_hash, num_new = (
+            None if must_encode else blocks.cross_hashes[0],
+            len(blocks.cross_hashes),
+        )
+        return PrefixMatch(tables, on_host, length * size, most, next_hash, [], num_new)
 
     def longest(
         self, hashes: Sequence[bytes], limit: int, has: Sequence[Callable[[bytes], bool]]
@@ -137,7 +155,8 @@ class KvManager:
             num_taken = num_new + len(on_host) + sum(map(pool.is_free, hits))
             if num_taken + num_spare > pool.num_free + counts_draining * pool.num_draining:
                 return False
-        return True
+        cross = self.cross
+        return not cross or cross.has_room(match.cross_hits, match.num_new_cross, counts_draining)
 
     def start(
         self, blocks: SequenceBlocks, match: PrefixMatch, token_ids: Sequence[int], step: int
@@ -166,6 +185,8 @@ class KvManager:
             if not group.window:
                 table += group.allocate(num_known - len(table))
         blocks.num_blocks = min(map(len, blocks.tables))
+        if self.cross:
+            self.cross.start(blocks, match.cross_hits, match.num_new_cross)
         return Start(num_tokens, copies, transfer)
 
     def has_room(
@@ -205,6 +226,8 @@ class KvManager:
         twin.tables = [table[:] for table in source.tables]
         twin.num_announced, twin.num_blocks = [0] * len(self.groups), source.num_blocks
         twin.num_published, twin.num_written = source.num_published, source.num_written
+        if self.cross:
+            self.cross.share(source, twin)
 
     def is_shared(self, blocks: SequenceBlocks, position: int) -> bool:
         index = position // self.tokens_per_block
@@ -222,6 +245,8 @@ class KvManager:
         """Offers the full blocks among the written tokens, and gives up those past their window."""
         size, root = self.tokens_per_block, self.root_hash
         blocks.num_written, num_full = num_written, num_written // size
+        if blocks.is_cross_due and self.cross:
+            self.cross.publish(blocks)
         if num_full > blocks.num_published and not self.has_state:
             blocks.extend_hashes(root, token_ids, num_full, size)
             for index in range(blocks.num_published, num_full):
@@ -258,10 +283,12 @@ class KvManager:
         self._publish_short(blocks, token_ids)
         for pool, table in zip(self.pools, blocks.tables, strict=True):
             pool.release(_live(table), last_step)
+        if self.cross:
+            self.cross.pool.release(blocks.cross_table, last_step)
         blocks.clear()
 
     def finish_step(self, step_number: int) -> None:
-        for pool in self.pools:
+        for pool in self.all_pools:
             pool.finish_step(step_number)
 
     def cool(self) -> None:
@@ -284,10 +311,15 @@ class KvManager:
                 pins.end_oldest()
         for group in self.groups:
             group.reset()
+        if self.cross:
+            self.cross.group.reset()
 
     def check(self, sequences: Iterable[SequenceBlocks]) -> None:
         """Asserts the device pools' invariants, given every sequence that has a slot."""
-        tables = [blocks.tables for blocks in sequences]
+        seated = list(sequences)
+        tables = [blocks.tables for blocks in seated]
+        if self.cross:
+            self.cross.pool.check(block for blocks in seated for block in blocks.cross_table)
         for index, pool in enumerate(self.pools):
             pool.check([*self.pins.held(index), *(b for own in tables for b in _live(own[index]))])
 

@@ -29,6 +29,9 @@ class SequenceBlocks:
     num_public_blocks: int = 0  # the salts enter after these
     retention_ranges: Sequence[RetentionRange] = ()
     hashes: list[bytes] = field(default_factory=list)
+    encoder_digest: bytes = b""
+    num_encoder_tokens: int = 0
+    cross_hashes: Sequence[bytes] = ()
 
     # By cache group. Under a window, a table is longer only by the steps in flight.
     tables: list[list[int]] = field(default_factory=list)
@@ -36,6 +39,8 @@ class SequenceBlocks:
     num_blocks: int = 0  # in the shortest table
     num_published: int = 0
     num_written: int = 0  # tokens
+    cross_table: Sequence[int] = ()
+    is_cross_due: bool = False  # the encoder has yet to be heard to have written those
 
     def without_tables(self) -> "SequenceBlocks":
         twin = replace(self, hashes=self.hashes[:])
@@ -45,10 +50,13 @@ class SequenceBlocks:
     def clear(self) -> None:
         self.tables, self.num_announced = [], []
         self.num_blocks = self.num_published = self.num_written = 0
+        self.cross_table, self.is_cross_due = (), False
 
     @property
     def next_hash(self) -> bytes | None:
         """Of the block that it will publish next, if all of that block's tokens are known."""
+        if self.is_cross_due:
+            return self.cross_hashes[0]
         return self.hashes[self.num_published] if self.num_published < len(self.hashes) else None
 
     def extend_hashes(self, root: bytes, token_ids: Sequence[int], count: int, size: int) -> None:

@@ -101,6 +101,7 @@ class Samples(Decoding):
         self._roster, sequences = roster, [first, *others]
         for sequence in others:
             stop_scoring(sequence)
+            stop_returning_encodings(sequence)
         for received in self._received:
             sequences[received.index].token_ids.extend(received.token_ids)
             stop_scoring(sequences[received.index])
@@ -160,3 +161,12 @@ def stop_scoring(sequence: Sequence) -> None:
         options.CopyFrom(sequence.options)
         options.scores_prompt = options.returns_context_logits = False
         sequence.options, sequence.num_scored = options, None
+
+
+def stop_returning_encodings(sequence: Sequence) -> None:
+    """From its next start, the sequence may take its cross-attention blocks from the cache."""
+    if sequence.options and sequence.must_encode:
+        options = worker_pb2.SequenceOptions()
+        options.CopyFrom(sequence.options)
+        options.returns_encoder_output = options.returns_embedding = False
+        sequence.options = options

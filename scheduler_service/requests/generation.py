@@ -15,6 +15,7 @@ from scheduler_service.batching.step import Progress, RowExtras
 from scheduler_service.requests.beam_search import BeamSearch, beam_width
 from scheduler_service.requests.callbacks import Callbacks
 from scheduler_service.requests.decoding import Decoding, Samples
+from scheduler_service.requests.encoder_results import EncoderResults
 from scheduler_service.requests.logits import Backlog, LogitsQueue
 from scheduler_service.requests.output import Output, bytes_per_token
 from scheduler_service.requests.prompt_scores import PromptScores
@@ -59,6 +60,8 @@ class Generation:
         self._token_bytes = bytes_per_token(request.output)
         self._has_client_id = request.HasField("client_id")
         self._logits = LogitsQueue(backlog, model.config.vocab_size_padded)
+        self._encoded = EncoderResults(backlog, model.config.hidden_size) if model.encoder else None
+        self._num_encoder_tokens = 0
         self._awaiting_reader: list[Sequence] = []
         self._prompt_scores: PromptScores | None = None
         self._kv_result: kv_pb2.KvCacheResult | None = None
@@ -110,6 +113,7 @@ class Generation:
         config, prompt = self.request.output, first.token_ids
         self.num_prompt_tokens, self._roster, first.tally = len(prompt), roster, self.tally
         self._kv_result, first.traceparent = first.kv_result, self.traceparent
+        self._num_encoder_tokens = first.blocks.num_encoder_tokens
         max_tokens = first.max_len - len(prompt)
         resume = self.request.resume if self.request.HasField("resume") else None
         if config.prompt_token_ids or first.num_scored is not None:
@@ -260,6 +264,8 @@ class Generation:
             self._relayed.uplink = None
         self.finish(pb.FINISH_REASON_CANCELLED)
         self._logits.close()
+        if self._encoded is not None:
+            self._encoded.close()
 
     @property
     def has_response(self) -> bool:
@@ -289,6 +295,8 @@ class Generation:
             num_bytes += self._logits.move(response, max_bytes - num_bytes)
             if not self._logits:
                 self._release_for_reader()
+        if self._encoded:
+            num_bytes += self._encoded.move(response, max_bytes - num_bytes)
         if self._has_client_id:
             response.client_id = self.request.client_id
         if self._is_usage_due and not self._has_unsent():
@@ -310,6 +318,10 @@ class Generation:
     def _accept_extras(self, sequence: Sequence, extras: RowExtras) -> None:
         if extras.output.error:
             raise OctavoError(grpc.StatusCode.ABORTED, extras.output.error)
+        if self._encoded is not None and (extras.output.encoder_output or extras.output.embedding):
+            self._encoded.accept(sequence, extras.output)
+            if self._decoding and not self.model.config.encoder.has_decoder:
+                self._decoding.finish(pb.FINISH_REASON_LENGTH)
         if self._prompt_scores and extras.output.HasField("first_scored"):
             self._prompt_scores.accept(sequence, extras.output)
 
@@ -318,6 +330,7 @@ class Generation:
             (self._decoding and self._decoding.unsent)
             or (self._relayed and self._relayed.has_unsent)
             or self._logits
+            or self._encoded
             or (self._prompt_scores and self._prompt_scores.has_unsent)
         )
 
@@ -334,6 +347,10 @@ class Generation:
         response.usage.num_output_tokens = self.num_output_tokens
         response.usage.num_prompt_tokens = self.num_prompt_tokens
         response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0
+        if encoder := self.model.encoder:
+            response.usage.num_prompt_tokens *= encoder.has_decoder
+            response.usage.num_encoder_tokens = self._num_encoder_tokens
+            response.usage.num_cached_encoder_tokens = self.tally.num_cached_encoder_tokens
         if self._kv_result:
             response.kv_cache.CopyFrom(self._kv_result)
         if self.context_phase_params is not None:

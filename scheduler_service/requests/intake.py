@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Protocol, TypeVar
 
 import grpc
-import numpy as np
 
 from octavo_api.errors import OctavoError
 from octavo_api.key_files import TenantRules
@@ -23,11 +23,15 @@ from scheduler_service.peft.adapter import Adapter
 from scheduler_service.peft.library import AdapterLibrary
 from scheduler_service.requests import bounds, validation
 from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.encoder_rules import make_encoding
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.logits import Backlog
 from scheduler_service.requests.order import Order, make_order
+from scheduler_service.requests.prompts import Prompts, is_tokenized, read_prompt, read_prompts
 from scheduler_service.requests.public_prefixes import PublicPrefixes
 from scheduler_service.requests.served_model import RequestLimits, ServedModel
+
+T = TypeVar("T")
 
 _TOKENIZER_THREADS = 4
 
@@ -109,8 +113,8 @@ class Intake:
                 response_pb2.FINISH_REASON_TIMED_OUT,
             )
 
-        if request.prompt.HasField("token_ids") and not request.HasField("lora"):
-            self._submit(generation, request, lambda: _given_ids(request.prompt))
+        if is_tokenized(request) and not request.HasField("lora"):
+            self._submit(generation, request, lambda: read_prompts(request, model))
         else:
             job = asyncio.create_task(self._prepare(request, entry, model))
             job.add_done_callback(lambda _: self._submit(generation, request, job.result))
@@ -147,7 +151,7 @@ class Intake:
         num_bytes = prompt.ByteSize()
         self._reserve(num_bytes)
         try:
-            token_ids = await self._encode(prompt, model)
+            token_ids = await self._in_thread(partial(read_prompt, prompt, model))
         finally:
             self._unreserve(num_bytes)
         bounds.ids_below("prompt", token_ids, model.vocab_size)
@@ -177,7 +181,7 @@ class Intake:
 
     async def _prepare(
         self, request: pb.GenerateRequest, entry: _Entry, model: ServedModel
-    ) -> "array[int]":
+    ) -> Prompts:
         if request.HasField("lora"):
             lora = request.lora
             name = str(lora.task_id) if lora.HasField("task_id") else lora.name
@@ -188,32 +192,32 @@ class Intake:
                 entry.adapter = await self._library.add(name, _each_file(lora))
             else:
                 entry.adapter = await self._library.acquire(name, request.tenant, digest)
-        if request.prompt.HasField("token_ids"):
-            return _given_ids(request.prompt)
-        return await self._encode(request.prompt, model)
+        if is_tokenized(request):
+            return read_prompts(request, model)
+        return await self._in_thread(partial(read_prompts, request, model))
 
-    def _encode(self, prompt: pb.Prompt, model: ServedModel) -> "asyncio.Future[array[int]]":
-        def encode() -> "array[int]":
-            if prompt.HasField("token_ids") or not model.tokenizer:
-                return _given_ids(prompt)
-            return array("i", model.tokenizer.encode_prompt(prompt))
-
-        return asyncio.get_running_loop().run_in_executor(self._threads, encode)
+    def _in_thread(self, function: Callable[[], T]) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(self._threads, function)
 
     def _submit(
         self,
         generation: Generation,
         request: pb.GenerateRequest,
-        get_token_ids: Callable[[], "array[int]"],
+        get_prompts: Callable[[], Prompts],
     ) -> None:
         if generation.has_ended:
             return
         try:
-            model, token_ids = self._backend.model(), get_token_ids()
-            max_len = validation.check_tokens(request, token_ids, model, self._backend.limits())
+            model, limits = self._backend.model(), self._backend.limits()
+            (token_ids, encoder_ids), encoding = get_prompts(), None
+            if model.encoder:
+                encoding = make_encoding(request, encoder_ids, model, limits.max_encoder_tokens)
+            max_len = validation.check_tokens(request, token_ids, model, limits)
             adapter, has_reuse = self._entries[generation].adapter, self.settings.block_reuse
             num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
-            order = make_order(request, token_ids, max_len, adapter, model, has_reuse, num_public)
+            order = make_order(
+                request, token_ids, max_len, adapter, model, has_reuse, num_public, encoding
+            )
             order.first.share = Share(request.tenant, self._rules_of(request.tenant).weight)
             self._backend.submit(generation, order)
         except OctavoError as error:
@@ -239,11 +243,6 @@ class Intake:
     def _unreserve(self, num_bytes: int) -> None:
         self.num_open -= 1
         self._num_open_bytes -= num_bytes
-
-
-def _given_ids(prompt: pb.Prompt) -> "array[int]":
-    # Through NumPy, protobuf makes no Python integers.
-    return array("i", np.asarray(prompt.token_ids.ids, np.int32).tobytes())
 
 
 async def _each_file(lora: adapter_pb2.LoraConfig) -> AsyncIterator[adapter_pb2.AdapterFile]:

@@ -19,7 +19,9 @@ class Backlog:
 
 
 class LogitsQueue:
-    def __init__(self, backlog: Backlog, width: int) -> None:
+    def __init__(self, backlog: Backlog, width: int, field: str = "logits") -> None:
+        """`field` is where in a response they go."""
+        self._field = field
         self.row_bytes = 4 * width
         self._backlog = backlog
         self._chunks: deque[tuple[int | None, memoryview]] = deque()
@@ -32,8 +34,8 @@ class LogitsQueue:
         backlog = self._backlog
         if backlog.num_bytes + num_bytes > backlog.limit:
             message = (
-                f"output: {num_bytes} more bytes of logits would exceed max_unread_logits_bytes, "
-                f"which is {backlog.limit}"
+                f"output: {num_bytes} more bytes of {self._field} would exceed "
+                f"max_unread_logits_bytes, which is {backlog.limit}"
             )
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "output")
         self._adjust(num_bytes)
@@ -48,7 +50,8 @@ class LogitsQueue:
         num_bytes = 0
         while self._chunks and num_bytes < max_bytes:
             index, data = self._chunks.popleft()
-            response.logits.add(index=index, data=bytes(data), num_rows=len(data) // self.row_bytes)
+            chunks = getattr(response, self._field)
+            chunks.add(index=index, data=bytes(data), num_rows=len(data) // self.row_bytes)
             num_bytes += len(data)
         self._adjust(-num_bytes)
         return num_bytes

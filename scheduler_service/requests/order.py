@@ -20,6 +20,7 @@ from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sequence
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.encoder_rules import encoder_digests
 from scheduler_service.requests.kv_rules import retention_ranges
 from scheduler_service.requests.output import end_ids_of
 from scheduler_service.requests.sampling_rules import DEFAULT_TOP_P_MIN, MIN_TOP_P, resolve_sampling
@@ -46,9 +47,14 @@ def make_order(
     model: ServedModel,
     has_block_reuse: bool,
     num_public_tokens: int,
+    encoding: worker_pb2.Encoding | None = None,
 ) -> Order:
     marks, kv_options = _marks(request, token_ids, model), request.kv_cache
     blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", marks)
+    if encoding:
+        blocks.encoder_digest, decoder_mark = encoder_digests(request.encoder, encoding)
+        blocks.num_encoder_tokens = encoding.num_tokens
+        marks[0] = marks.get(0, b"") + b"c" + decoder_mark
     # Under a salt of its own, a request shares blocks only among its sequences and across pauses.
     blocks.cache_salt = kv_options.cache_salt if has_block_reuse else secrets.token_hex()
     blocks.retention_ranges = retention_ranges(kv_options, len(token_ids))
@@ -62,6 +68,7 @@ def make_order(
     if num_drafts := len(request.speculation.drafts.token_ids):
         max_len = min(max_len, len(token_ids) + num_drafts + 1)
     first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
+    first.encoding = encoding
     first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
     if kv_options.pin_ms or kv_options.return_block_ids:
         first.kv_result, first.pin_seconds = kv_pb2.KvCacheResult(), kv_options.pin_ms / 1000
@@ -108,6 +115,9 @@ def _options(request: pb.GenerateRequest, model: ServedModel) -> worker_pb2.Sequ
         scores_prompt=output.prompt_logprobs or output.context_logits,
         returns_context_logits=output.context_logits,
         logits_processor=request.logits_processor_name,
+        skip_cross_attention=request.encoder.skip_cross_attention,
+        returns_encoder_output=output.encoder_output,
+        returns_embedding=output.embedding,
     )
     if request.HasField("speculation"):
         drafts = request.speculation.drafts
@@ -137,6 +147,8 @@ def _attachment(request: pb.GenerateRequest) -> worker_pb2.AttachRequest | None:
         embedding_table=request.prompt_tuning.embedding_table,
         position_ids=pack_ints(request.position_ids[:]),
         draft_logits=request.speculation.drafts.logits,
+        encoder_features=request.encoder.features,
+        cross_attention_mask=request.encoder.cross_attention_mask,
     )
     return attachment if attachment.ByteSize() else None
 

@@ -80,6 +80,8 @@ class Output:
             # A reply is a text of its own, and a completion continues its prompt's.
             is_reply = request.prompt.HasField("chat")
             preceding = () if is_reply and not request.prompt.chat.continue_last_message else prompt
+            if model.encoder and not request.encoder.WhichOneof("kind"):
+                preceding = ()
             detokenizer = Detokenizer(model.tokenizer, preceding, request.output.shown_token_ids)
             self._text_stream = TextStream(detokenizer, tuple(request.stop))
         self._unsent_ids = array("i")

@@ -1,6 +1,7 @@
 """The model, as requests are checked against it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
@@ -20,6 +21,10 @@ class ServedModel:
     config: executor_pb2.ModelConfig = field(default_factory=executor_pb2.ModelConfig)
     logits_processors: tuple[str, ...] = ()
     lora_modules: tuple[adapter_pb2.LoraModule, ...] = ()
+
+    @cached_property
+    def encoder(self) -> executor_pb2.EncoderConfig | None:
+        return self.config.encoder if self.config.HasField("encoder") else None
 
     @classmethod
     def of(
@@ -65,3 +70,4 @@ class RequestLimits:
     max_pin_seconds: float
     has_block_reuse: bool
     speculation: SpeculationInfo = field(default_factory=SpeculationInfo)
+    max_encoder_tokens: int = 0

@@ -12,6 +12,7 @@ from octavo_api.limits import MAX_TOP_LOGPROBS
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.requests import bounds
 from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.encoder_rules import check_encoder_request, split_prompts
 from scheduler_service.requests.kv_rules import check_kv_options
 from scheduler_service.requests.output import bytes_per_token
 from scheduler_service.requests.phase_rules import check_request_type
@@ -43,7 +44,10 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
     if request.model and request.model not in (model.name, *model.served_names):
         message = f"model: this server serves {model.name}, not {request.model!r}"
         raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "model")
-    check_prompt(request.prompt, model, limits.max_model_len)
+    check_encoder_request(request, model)
+    for prompt in split_prompts(request, model):
+        if prompt is not None:
+            check_prompt(prompt, model, limits.max_model_len)
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise OctavoError.invalid("max_tokens", f"must be at least 1, not {request.max_tokens}")
     if request.HasField("lora") and not request.lora.WhichOneof("key"):
@@ -67,9 +71,13 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
         check_request_type(request, model, limits)
     if request.HasField("speculation"):
         check_speculation(request, model, limits)
-    if model.config.num_rnn_layers and request.logits_callback:
-        problem = "cannot be used with recurrent layers, which cannot compute a token twice"
-        raise OctavoError.invalid("logits_callback", problem)
+    if model.config.num_rnn_layers:
+        # A callback has its token computed twice.
+        unable = [
+            ("logits_callback", request.logits_callback),
+            ("position_ids", request.position_ids),
+        ]
+        bounds.refuse_any(unable, "cannot be used with recurrent layers")
     bounds.within("priority", request.priority, 0, 1)
 
 
@@ -173,6 +181,8 @@ def check_tokens(
     """All that depends on the prompt's tokens. Returns `total_length`."""
     count, config = len(token_ids), model.config
     max_len = total_length(request, count, limits.max_model_len)
+    if model.encoder and not model.encoder.has_decoder:
+        return count + 1
     if count > limits.max_prompt_tokens:
         problem = (
             f"has {count} tokens, and without chunking the limit is {limits.max_prompt_tokens}"

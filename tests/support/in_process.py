@@ -3,7 +3,6 @@
 A start takes a fraction of a second, where a server's takes several.
 """
 
-from array import array
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -17,12 +16,13 @@ from octavo_api.settings import SchedulerSettings, WorkerSettings, select
 from octavo_api.v1.response_pb2 import GenerateResponse
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.policies import POLICIES
-from scheduler_service.fleet.device_defaults import planner_limits
+from scheduler_service.fleet.device_defaults import kv_manager, planner_limits
 from scheduler_service.fleet.step_codec import decode_result, encode_step
-from scheduler_service.kv.manager import KvManager
+from scheduler_service.requests.encoder_rules import make_encoding
 from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.logits import Backlog
 from scheduler_service.requests.order import make_order
+from scheduler_service.requests.prompts import read_prompts
 from scheduler_service.requests.served_model import ServedModel
 
 
@@ -35,8 +35,7 @@ class Engine:
         self._replica = self._call(start_replica, str(folder), select(WorkerSettings, settings))
         self.runner, info = self._replica.runner, self._replica.info
         own = select(SchedulerSettings, settings)
-        has_state = info.model_config.num_rnn_layers > 0
-        kv = KvManager(b"root", info.tokens_per_block, info.cache_groups, own, has_state=has_state)
+        kv = kv_manager(info, own)
         self.planner = Planner(kv, planner_limits(info, own), POLICIES[own.capacity_policy])
         self._model = ServedModel.of(info, None, ())
         self._attachment_ids = count(1)
@@ -44,9 +43,13 @@ class Engine:
     def generate(self, prompt, **options):
         return self.generate_all([(prompt, options)])[0]
 
-    def generate_all(self, requests, after_launch=lambda step: None):
+    def generate_all(self, requests, after_launch=lambda step: None, raises=True):
         """Takes (prompt, options) pairs. A step's result is read only after the next's launch."""
-        return self._call(self._run, requests, after_launch)
+        answers = self._call(self._run, requests, after_launch)
+        for answer in answers:
+            if raises and isinstance(answer, Exception):
+                raise answer
+        return answers
 
     def _call(self, function, *arguments):
         return self._thread.submit(torch.inference_mode()(function), *arguments).result()
@@ -63,14 +66,19 @@ class Engine:
             step, news = self.planner.reconcile(decode_result(launched.popleft().result()))
             for progress in news:
                 generations[progress.sequence.tally].accept(progress, step.number, 0)
-        assert all(pool.num_free == pool.num_blocks for pool in self.planner.kv.pools)
+        assert all(pool.num_free == pool.num_blocks for pool in self.planner.kv.all_pools)
         return [_completion(generation) for generation in generations.values()]
 
     def _start(self, prompt, options):
         request = build_request(prompt, {"metrics": True, "logprobs": True} | options, "")
-        max_len = len(prompt) + request.max_tokens
+        model = self._model
+        token_ids, encoder_ids = read_prompts(request, model)
+        encoding = model.encoder and make_encoding(
+            request, encoder_ids, model, model.encoder.max_tokens
+        )
+        max_len = len(token_ids) + (request.max_tokens or 1)
         first, attachment, _ = make_order(
-            request, array("i", prompt), max_len, None, self._model, True, 0
+            request, token_ids, max_len, None, model, True, 0, encoding
         )
         if attachment:
             first.options.attachment_id, attachment.max_compile_seconds = (
@@ -87,7 +95,7 @@ class Engine:
 def _completion(generation):
     assert generation.has_ended
     if generation.error:
-        raise generation.error
+        return generation.error
     pieces = []
     while generation.has_response:
         generation.take_response(response := GenerateResponse())

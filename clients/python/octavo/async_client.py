@@ -55,7 +55,7 @@ class AsyncClient:
         self._tenant = tenant
 
     async def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion:
         request = build_request(prompt, options, self._tenant)
         # A stream also keeps the work that a lost scheduler had done.
@@ -66,7 +66,7 @@ class AsyncClient:
         return Completion.join(Completion.split(response))
 
     async def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
         """The request starts at the first `anext`. Closing the generator cancels it."""
         request, servers = build_request(prompt, options, self._tenant), self._servers

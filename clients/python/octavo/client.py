@@ -50,7 +50,7 @@ class Client:
         self._tenant = tenant
 
     def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion:
         request = build_request(prompt, options, self._tenant)
         # A stream also keeps the work that a lost scheduler had done.
@@ -60,7 +60,7 @@ class Client:
         return Completion.join(Completion.split(response))
 
     def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
         """The request starts at the first `next`. Closing the generator cancels it."""
         request, servers = build_request(prompt, options, self._tenant), self._servers

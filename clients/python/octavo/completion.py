@@ -29,6 +29,8 @@ class Usage:
     num_prompt_tokens: int
     num_cached_tokens: int
     num_output_tokens: int
+    num_encoder_tokens: int = 0
+    num_cached_encoder_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -56,6 +58,8 @@ class Completion:
     prompt_logprobs: Sequence[float] = ()  # from the second token on
     prompt_top_logprobs: Sequence[dict[int, float]] = ()
     context_logits: Logits | None = field(default=None, compare=False)  # [tokens, vocabulary]
+    encoder_output: Logits | None = field(default=None, compare=False)  # [tokens, hidden size]
+    embedding: Logits | None = field(default=None, compare=False)  # a vector
     metrics: pb.RequestMetrics | None = None  # with the usage
     kv_cache: kv_pb2.KvCacheResult | None = None  # likewise
     context_phase_params: request_pb2.ContextPhaseParams | None = None  # likewise
@@ -81,11 +85,21 @@ class Completion:
             name = "generation_logits" if chunk.HasField("index") else "context_logits"
             rows = np.frombuffer(chunk.data, "<f4").reshape(chunk.num_rows, -1)
             setattr(piece, name, _stack([getattr(piece, name), rows]))
+        for chunk in response.encoder_output:
+            first = pieces.setdefault(0, cls())
+            rows = np.frombuffer(chunk.data, "<f4").reshape(chunk.num_rows, -1)
+            first.encoder_output = _stack([first.encoder_output, rows])
+        if response.embedding:
+            pieces.setdefault(0, cls()).embedding = np.frombuffer(response.embedding, "<f4").copy()
         result = list(pieces.values()) or [cls()]
         if response.HasField("usage"):
             usage = response.usage
             result[-1].usage = Usage(
-                usage.num_prompt_tokens, usage.num_cached_tokens, usage.num_output_tokens
+                usage.num_prompt_tokens,
+                usage.num_cached_tokens,
+                usage.num_output_tokens,
+                usage.num_encoder_tokens,
+                usage.num_cached_encoder_tokens,
             )
             result[-1].metrics = response.metrics if response.HasField("metrics") else None
             result[-1].kv_cache = response.kv_cache if response.HasField("kv_cache") else None
@@ -143,6 +157,8 @@ def _join_sequence(pieces: list[Completion]) -> Completion:
         prompt_logprobs=[logprob for piece in pieces for logprob in piece.prompt_logprobs],
         prompt_top_logprobs=[top for piece in pieces for top in piece.prompt_top_logprobs],
         context_logits=_stack([piece.context_logits for piece in pieces]),
+        encoder_output=_stack([piece.encoder_output for piece in pieces]),
+        embedding=next((piece.embedding for piece in pieces if piece.embedding is not None), None),
         usage=None,
         metrics=None,
         kv_cache=None,

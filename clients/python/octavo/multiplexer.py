@@ -33,7 +33,7 @@ class Multiplexer:
 
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | None,
         *,
         logits_callback: LogitsCallback | None = None,
         **options: Unpack[Options],
@@ -44,7 +44,7 @@ class Multiplexer:
 
     async def stream(
         self,
-        prompt: Prompt,
+        prompt: Prompt | None,
         *,
         logits_callback: LogitsCallback | None = None,
         **options: Unpack[Options],

@@ -89,6 +89,16 @@ class Options(TypedDict, total=False):
     lookahead: tuple[int, int, int] | None  # window, n-gram and verification set sizes
     max_draft_tokens: int | None
     posterior_threshold: float | None
+    # With either of these two, the prompt is the decoder's, and may be None.
+    encoder_prompt: Prompt | None
+    encoder_features: ArrayLike | None  # [frames, width]
+    encoder_output_len: int | None
+    cross_attention_mask: ArrayLike | None  # [decoder positions, encoder outputs] of bools
+    skip_cross_attention: bool
+    language_adapter: str | int | None  # its name or its place in the model's list
+    truncate: bool
+    encoder_output: bool
+    embedding: bool
     request_id: str
     tenant: str
     model: str
@@ -97,8 +107,10 @@ class Options(TypedDict, total=False):
     adapter_files: Mapping[str, bytes] | None
 
 
-def build_prompt(prompt: Prompt) -> pb.Prompt:
+def build_prompt(prompt: Prompt | None) -> pb.Prompt:
     with _field("prompt"):
+        if prompt is None:
+            return pb.Prompt()
         if isinstance(prompt, str):
             return pb.Prompt(text=prompt)
         if isinstance(prompt, bytes | Mapping):
@@ -144,6 +156,26 @@ def _add_drafts(drafts: speculation_pb2.ExternalDrafts, options: Options) -> Non
             drafts.acceptance_threshold = threshold
 
 
+def _rows(values: ArrayLike, dtype: str) -> bytes:
+    """The wire carries no shape, so a batch of matrices would be read as one."""
+    matrix = np.asarray(values, dtype)
+    if matrix.ndim != 2 or not matrix.size:
+        raise ValueError(f"must be a matrix, not of the shape {list(matrix.shape)}")
+    return matrix.tobytes()
+
+
+# By option, the fields of EncoderInput that it sets.
+_ENCODER_OPTIONS: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "encoder_prompt": lambda prompt: {"prompt": build_prompt(prompt)},
+    "encoder_features": lambda rows: {"features": _rows(rows, "<f4")},
+    "encoder_output_len": lambda count: {"output_len": count},
+    "cross_attention_mask": lambda rows: {"cross_attention_mask": _rows(rows, "?")},
+    "skip_cross_attention": lambda skips: {"skip_cross_attention": skips},
+    "truncate": lambda truncates: {"truncate": truncates},
+    "language_adapter": lambda key: {
+        "language_adapter" if isinstance(key, str) else "language_adapter_uid": key
+    },
+}
 _DRAFT_OPTIONS = ("draft_token_ids", "draft_logits", "acceptance_threshold")
 # From an option's value to its field's, where they differ.
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
@@ -173,7 +205,7 @@ _PARTS = {
 }
 
 
-def build_request(prompt: Prompt, options: Options, tenant: str) -> pb.GenerateRequest:
+def build_request(prompt: Prompt | None, options: Options, tenant: str) -> pb.GenerateRequest:
     request = pb.GenerateRequest(prompt=build_prompt(prompt), tenant=tenant)
     values: Mapping[str, Any] = options
     for name, value in values.items():
@@ -190,12 +222,16 @@ def build_request(prompt: Prompt, options: Options, tenant: str) -> pb.GenerateR
             elif name == "adapter_files":
                 for file_name, data in dict(value).items():
                     request.lora.files.add(name=file_name, data=data)
+            elif name in _ENCODER_OPTIONS:
+                request.encoder.MergeFrom(pb.EncoderInput(**_ENCODER_OPTIONS[name](value)))
             elif name == "tenant":
                 request.tenant = value
             else:
                 holder = getattr(request, part) if part else request
                 converted = _CONVERSIONS[name](value) if name in _CONVERSIONS else value
                 holder.MergeFrom(type(holder)(**{name: converted}))
+    if all(values.get(name) is not None for name in ("encoder_prompt", "encoder_features")):
+        raise OctavoError.invalid("encoder", "give encoder_prompt or encoder_features, not both")
     if any(values.get(name) is not None for name in _DRAFT_OPTIONS):
         _add_drafts(request.speculation.drafts, options)
     return request
@@ -207,6 +243,7 @@ def needs_stream(request: pb.GenerateRequest) -> bool:
     return bool(
         output.context_logits
         or output.generation_logits
+        or output.encoder_output
         or output.top_logprobs
         or request.sampling.num_sequences
     )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from octavo_kernels.kv_layout import block_tokens
-from octavo_kernels.tensors import LARGEST_CODES, MAX_NODES, Attend, AttentionBatch
+from octavo_kernels.tensors import LARGEST_CODES, MAX_NODES, Attend, AttentionBatch, ScoreBias
 
 # Bounds the keys and values that one batch gathers, and so keeps them in the CPU's cache.
 _MAX_BATCH_KEYS = 2048
@@ -19,6 +19,7 @@ class _Bucket:
     query_tokens: Tensor  # [rows, queries]; padding repeats the row's last query
     vectors: Tensor  # [2 * rows * KV heads * keys] head-dim vectors, from the layer's first
     bias: Tensor | None = None  # [rows, 1, queries, keys]
+    positions: tuple[Tensor, Tensor] | None = None  # [rows, queries] and [rows, keys]
 
 
 class _BoundAttention:
@@ -38,6 +39,7 @@ class _BoundAttention:
         scale: float,
         lse: Tensor | None = None,
         soft_cap: float = 0.0,
+        bias: ScoreBias | None = None,
     ) -> Tensor:
         if self._buckets is None:
             self._find_shared(cache)
@@ -49,9 +51,10 @@ class _BoundAttention:
             gathered = _gather(cache, bucket.vectors, queries.dtype)
             keys, values = gathered.view(2, len(bucket.query_tokens), num_kv_heads, -1, head_dim)
             q = queries[bucket.query_tokens]
+            added = _with_bias(bucket, bias).to(q.dtype) if bias else bucket.bias
             if needs_lse or soft_cap:
-                return _by_formula(q, keys, values, bucket.bias, scale, soft_cap)
-            return _by_library(q, keys, values, bucket.bias, scale), None
+                return _by_formula(q, keys, values, added, scale, soft_cap)
+            return _by_library(q, keys, values, added, scale), None
 
         out = queries.new_zeros(queries.shape, dtype=torch.float32 if self._shared else None)
         sums = lse if lse is not None else queries.new_empty(queries.shape[:2], dtype=torch.float32)
@@ -89,7 +92,8 @@ class _BoundAttention:
         query_lens = batch.query_starts[rows + 1, None] - starts
         context_lens = batch.context_lens[rows, None].long()
         offsets = torch.arange(int(query_lens.max()), device=device).minimum(query_lens - 1)
-        query_positions = context_lens - query_lens + offsets
+        own_positions = context_lens - query_lens + offsets
+        query_positions = own_positions if batch.is_causal else context_lens - 1
 
         window = batch.window_tokens or int(context_lens.max())
         first_keys = (query_positions[:, :1] - window + 1).maximum(self._first_keys[rows, None])
@@ -109,7 +113,9 @@ class _BoundAttention:
             depths, backs = batch.branches.depths[rows, None], context_lens - 1 - places
             nodes = ancestors[rows].gather(1, backs.clamp(max=MAX_NODES - 1))
             places = torch.where(backs < depths, context_lens - 1 - depths + nodes, places)
-        return _Bucket(starts + offsets, self._vectors(rows, places, cache), bias)
+        return _Bucket(
+            starts + offsets, self._vectors(rows, places, cache), bias, (own_positions, places)
+        )
 
     def _vectors(self, rows: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
         batch, (_, _, num_kv_heads, num_rows, head_dim) = self._batch, cache.shape
@@ -118,6 +124,16 @@ class _BoundAttention:
         places = blocks.long() * (cache.stride(0) // head_dim) + positions % size
         heads = torch.arange(2 * num_kv_heads, device=cache.device).view(2, 1, -1, 1) * num_rows
         return (places[:, None] + heads).flatten()
+
+
+def _with_bias(bucket: _Bucket, bias: ScoreBias) -> Tensor:
+    assert bucket.positions
+    queries, keys = bucket.positions[0][:, :, None], bucket.positions[1][:, None]
+    if bias.is_relative:
+        added = bias.values[:, bias.values.shape[1] // 2 + keys - queries].transpose(0, 1)
+    else:
+        added = bias.values[bucket.query_tokens[:, :, None], keys][:, None]
+    return added if bucket.bias is None else added + bucket.bias
 
 
 def _gather(cache: Tensor, numbers: Tensor, dtype: torch.dtype) -> Tensor:
@@ -140,6 +156,8 @@ def _by_library(
     q = queries.transpose(1, 2)
     # With one query a row, the heads that share keys stand in as its queries.
     packed = q.reshape(*keys.shape[:2], -1, q.shape[3]) if q.shape[2] == 1 else q
+    if bias is not None and bias.shape[1] > 1 and q.shape[2] == 1:
+        bias = bias.reshape(*packed.shape[:3], -1)
     out = F.scaled_dot_product_attention(packed, keys, values, bias, scale=scale, enable_gqa=True)
     return out.reshape(q.shape).transpose(1, 2)
 

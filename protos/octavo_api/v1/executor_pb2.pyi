@@ -442,6 +442,7 @@ class ModelConfig(_message.Message):
     NUM_RNN_LAYERS_FIELD_NUMBER: _builtins.int
     HAS_KEY_ONLY_CACHE_FIELD_NUMBER: _builtins.int
     INDEXER_HEAD_SIZE_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
     vocab_size_padded: _builtins.int
     """Rows of the embedding, and the width of a row of logits."""
     num_attention_layers: _builtins.int
@@ -468,6 +469,10 @@ class ModelConfig(_message.Message):
     """Whether the cache has one latent key for each token, and no values."""
     indexer_head_size: _builtins.int
     """If attention is sparse, the width of the indexer's key, which is cached beside that one."""
+    @_builtins.property
+    def encoder(self) -> Global___EncoderConfig:
+        """Absent for a decoder-only model."""
+
     def __init__(
         self,
         *,
@@ -483,14 +488,79 @@ class ModelConfig(_message.Message):
         num_rnn_layers: _builtins.int = ...,
         has_key_only_cache: _builtins.bool = ...,
         indexer_head_size: _builtins.int = ...,
+        encoder: Global___EncoderConfig | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_key_only_cache", b"has_key_only_cache", "head_size", b"head_size", "hidden_size", b"hidden_size", "indexer_head_size", b"indexer_head_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "has_key_only_cache", b"has_key_only_cache", "head_size", b"head_size", "hidden_size", b"hidden_size", "indexer_head_size", b"indexer_head_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelConfig: _TypeAlias = ModelConfig  # noqa: Y015
+
+@_typing.final
+class EncoderConfig(_message.Message):
+    """A model's encoder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HAS_DECODER_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    FEATURE_SIZE_FIELD_NUMBER: _builtins.int
+    NUM_FRAMES_FIELD_NUMBER: _builtins.int
+    AUDIO_SETTINGS_FIELD_NUMBER: _builtins.int
+    DECODER_START_IDS_FIELD_NUMBER: _builtins.int
+    EMBEDDING_SIZE_FIELD_NUMBER: _builtins.int
+    LANGUAGES_FIELD_NUMBER: _builtins.int
+    DEFAULT_LANGUAGE_FIELD_NUMBER: _builtins.int
+    LOWERCASES_FIELD_NUMBER: _builtins.int
+    has_decoder: _builtins.bool
+    """If not, the model generates nothing."""
+    max_tokens: _builtins.int
+    """The longest output, under the server's settings."""
+    feature_size: _builtins.int
+    """For an encoder of audio, the width of a frame of its features. Otherwise 0."""
+    num_frames: _builtins.int
+    """How many frames it takes."""
+    audio_settings: _builtins.str
+    """A JSON object: "features" has the model's preprocessor_config.json, and
+    "generation" its generation_config.json.
+    """
+    embedding_size: _builtins.int
+    """For an encoder-only model, the width of an embedding."""
+    default_language: _builtins.str
+    """One of them, or empty."""
+    lowercases: _builtins.bool
+    """Whether text is put in lower case before it is tokenised."""
+    @_builtins.property
+    def decoder_start_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The decoder's prompt, if a request has none. A text follows these."""
+
+    @_builtins.property
+    def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its language adapters."""
+
+    def __init__(
+        self,
+        *,
+        has_decoder: _builtins.bool = ...,
+        max_tokens: _builtins.int = ...,
+        feature_size: _builtins.int = ...,
+        num_frames: _builtins.int = ...,
+        audio_settings: _builtins.str = ...,
+        decoder_start_ids: _abc.Iterable[_builtins.int] | None = ...,
+        embedding_size: _builtins.int = ...,
+        languages: _abc.Iterable[_builtins.str] | None = ...,
+        default_language: _builtins.str = ...,
+        lowercases: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_settings", b"audio_settings", "decoder_start_ids", b"decoder_start_ids", "default_language", b"default_language", "embedding_size", b"embedding_size", "feature_size", b"feature_size", "has_decoder", b"has_decoder", "languages", b"languages", "lowercases", b"lowercases", "max_tokens", b"max_tokens", "num_frames", b"num_frames"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderConfig: _TypeAlias = EncoderConfig  # noqa: Y015
 
 @_typing.final
 class WorldConfig(_message.Message):
@@ -709,6 +779,8 @@ class WorkerStatus(_message.Message):
     NUM_FAILED_TRANSFERS_FIELD_NUMBER: _builtins.int
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    CROSS_KV_CACHE_FIELD_NUMBER: _builtins.int
+    NUM_ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where it listens."""
     is_live: _builtins.bool
@@ -767,6 +839,8 @@ class WorkerStatus(_message.Message):
     """Drafts that its steps verified."""
     num_accepted_draft_tokens: _builtins.int
     """Those that were accepted. They count in num_new_tokens."""
+    num_encoder_tokens: _builtins.int
+    """Tokens that its encoder has put out. They do not count in num_step_tokens."""
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
@@ -778,6 +852,10 @@ class WorkerStatus(_message.Message):
     @_builtins.property
     def kv_cache(self) -> _stats_pb2.KvCacheStats:
         """Its KV cache."""
+
+    @_builtins.property
+    def cross_kv_cache(self) -> _stats_pb2.KvCacheStats:
+        """Its cross-attention cache, if it has one. It counts in num_blocks, and not in kv_cache."""
 
     def __init__(
         self,
@@ -814,10 +892,12 @@ class WorkerStatus(_message.Message):
         num_failed_transfers: _builtins.int = ...,
         num_draft_tokens: _builtins.int = ...,
         num_accepted_draft_tokens: _builtins.int = ...,
+        cross_kv_cache: _stats_pb2.KvCacheStats | None = ...,
+        num_encoder_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "cross_kv_cache", b"cross_kv_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "max_batch_size", b"max_batch_size", "memory", b"memory", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_draft_tokens", b"num_draft_tokens", "num_failed_transfers", b"num_failed_transfers", "num_free_blocks", b"num_free_blocks", "num_held_blocks", b"num_held_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "role", b"role", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block", "transfer_bytes", b"transfer_bytes", "transfer_seconds", b"transfer_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "address", b"address", "busy_seconds", b"busy_seconds", "cross_kv_cache", b"cross_kv_cache", "device_name", b"device_name", "holder", b"holder", "is_draining", b"is_draining", "is_live", b"is_live", "kv_cache", b"kv_cache", "max_batch_size", b"max_batch_size", "memory", b"memory", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_blocks", b"num_blocks", "num_cached_blocks", b"num_cached_blocks", "num_draft_tokens", b"num_draft_tokens", "num_encoder_tokens", b"num_encoder_tokens", "num_failed_transfers", b"num_failed_transfers", "num_free_blocks", b"num_free_blocks", "num_held_blocks", b"num_held_blocks", "num_new_tokens", b"num_new_tokens", "num_preemptions", b"num_preemptions", "num_requests", b"num_requests", "num_running", b"num_running", "num_shared_tokens", b"num_shared_tokens", "num_step_tokens", b"num_step_tokens", "num_steps", b"num_steps", "num_waiting", b"num_waiting", "peak_step_tokens", b"peak_step_tokens", "problem", b"problem", "role", b"role", "seconds_without_progress", b"seconds_without_progress", "tokens_per_block", b"tokens_per_block", "transfer_bytes", b"transfer_bytes", "transfer_seconds", b"transfer_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -468,6 +468,8 @@ class OutputConfig(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     SHOWN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
+    ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
+    EMBEDDING_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bool
     """The log-probability of each generated token, and their sum."""
     top_logprobs: _builtins.int
@@ -490,6 +492,10 @@ class OutputConfig(_message.Message):
     """A stream's first response is sent once the request has passed every check, and
     may be empty.
     """
+    encoder_output: _builtins.bool
+    """The encoder's last hidden states. Streams only."""
+    embedding: _builtins.bool
+    """Those of an encoder-only model, pooled into one vector."""
     @_builtins.property
     def shown_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Special tokens that stay in the text. At most 16."""
@@ -507,10 +513,12 @@ class OutputConfig(_message.Message):
         metrics: _builtins.bool = ...,
         shown_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         acknowledge: _builtins.bool = ...,
+        encoder_output: _builtins.bool = ...,
+        embedding: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "generation_logits", b"generation_logits", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "generation_logits", b"generation_logits", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -647,6 +655,73 @@ class PromptTuningConfig(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PromptTuningConfig: _TypeAlias = PromptTuningConfig  # noqa: Y015
+
+@_typing.final
+class EncoderInput(_message.Message):
+    """For a model with an encoder. docs/models.md has the rules."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    OUTPUT_LEN_FIELD_NUMBER: _builtins.int
+    CROSS_ATTENTION_MASK_FIELD_NUMBER: _builtins.int
+    SKIP_CROSS_ATTENTION_FIELD_NUMBER: _builtins.int
+    LANGUAGE_ADAPTER_FIELD_NUMBER: _builtins.int
+    LANGUAGE_ADAPTER_UID_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    features: _builtins.bytes
+    """Rows of finite little-endian float32 values. An encoder of audio takes num_frames
+    rows of feature_size. For another, rows of hidden_size stand in for its output.
+    """
+    output_len: _builtins.int
+    """If set, it must be the length of the encoder's output."""
+    cross_attention_mask: _builtins.bytes
+    """For each decoder position, a row with a byte for each of the encoder's outputs:
+    0 hides it. The last row serves all later positions.
+    """
+    skip_cross_attention: _builtins.bool
+    """The decoder leaves out its cross-attention blocks."""
+    language_adapter: _builtins.str
+    """Its name."""
+    language_adapter_uid: _builtins.int
+    """Its place in the model's list."""
+    truncate: _builtins.bool
+    """A text that is too long for the encoder is cut, and not refused."""
+    @_builtins.property
+    def prompt(self) -> Global___Prompt:
+        """For an encoder of tokens."""
+
+    def __init__(
+        self,
+        *,
+        prompt: Global___Prompt | None = ...,
+        features: _builtins.bytes = ...,
+        output_len: _builtins.int | None = ...,
+        cross_attention_mask: _builtins.bytes = ...,
+        skip_cross_attention: _builtins.bool = ...,
+        language_adapter: _builtins.str = ...,
+        language_adapter_uid: _builtins.int = ...,
+        truncate: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_len", b"_output_len", "features", b"features", "kind", b"kind", "language", b"language", "language_adapter", b"language_adapter", "language_adapter_uid", b"language_adapter_uid", "output_len", b"output_len", "prompt", b"prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_len", b"_output_len", "cross_attention_mask", b"cross_attention_mask", "features", b"features", "kind", b"kind", "language", b"language", "language_adapter", b"language_adapter", "language_adapter_uid", b"language_adapter_uid", "output_len", b"output_len", "prompt", b"prompt", "skip_cross_attention", b"skip_cross_attention", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__output_len: _TypeAlias = _typing.Literal["output_len"]  # noqa: Y015
+    _WhichOneofArgType__output_len: _TypeAlias = _typing.Literal["_output_len", b"_output_len"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prompt", "features"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    _WhichOneofReturnType_language: _TypeAlias = _typing.Literal["language_adapter", "language_adapter_uid"]  # noqa: Y015
+    _WhichOneofArgType_language: _TypeAlias = _typing.Literal["language", b"language"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__output_len) -> _WhichOneofReturnType__output_len | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_language) -> _WhichOneofReturnType_language | None: ...
+
+Global___EncoderInput: _TypeAlias = EncoderInput  # noqa: Y015
 
 @_typing.final
 class Origin(_message.Message):
@@ -825,6 +900,7 @@ class GenerateRequest(_message.Message):
     REQUEST_TYPE_FIELD_NUMBER: _builtins.int
     CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -915,6 +991,10 @@ class GenerateRequest(_message.Message):
     def speculation(self) -> _speculation_pb2.SpeculationConfig:
         """Its own drafts, and its use of the server's."""
 
+    @_builtins.property
+    def encoder(self) -> Global___EncoderInput:
+        """For the model's encoder."""
+
     def __init__(
         self,
         *,
@@ -946,10 +1026,11 @@ class GenerateRequest(_message.Message):
         request_type: Global___RequestType.ValueType = ...,
         context_phase_params: Global___ContextPhaseParams | None = ...,
         speculation: _speculation_pb2.SpeculationConfig | None = ...,
+        encoder: Global___EncoderInput | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

@@ -34,7 +34,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     FINISH_REASON_STOP: _FinishReason.ValueType  # 2
     """A stop string, stop word or stop token id matched."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 3
-    """It reached max_tokens."""
+    """It reached max_tokens, or the model has no decoder."""
     FINISH_REASON_CANCELLED: _FinishReason.ValueType  # 4
     """It was cancelled."""
     FINISH_REASON_TIMED_OUT: _FinishReason.ValueType  # 5
@@ -52,7 +52,7 @@ FINISH_REASON_END_ID: FinishReason.ValueType  # 1
 FINISH_REASON_STOP: FinishReason.ValueType  # 2
 """A stop string, stop word or stop token id matched."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 3
-"""It reached max_tokens."""
+"""It reached max_tokens, or the model has no decoder."""
 FINISH_REASON_CANCELLED: FinishReason.ValueType  # 4
 """It was cancelled."""
 FINISH_REASON_TIMED_OUT: FinishReason.ValueType  # 5
@@ -194,22 +194,30 @@ class Usage(_message.Message):
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_CACHED_ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
     num_prompt_tokens: _builtins.int
     """Tokens in the prompt."""
     num_cached_tokens: _builtins.int
     """Prompt tokens that came from the prefix cache when the request first ran."""
     num_output_tokens: _builtins.int
     """Tokens in the sequences returned."""
+    num_encoder_tokens: _builtins.int
+    """The length of the encoder's output. It does not count in num_prompt_tokens."""
+    num_cached_encoder_tokens: _builtins.int
+    """The same if its cross-attention blocks were cached when the request first ran, or 0."""
     def __init__(
         self,
         *,
         num_prompt_tokens: _builtins.int = ...,
         num_cached_tokens: _builtins.int = ...,
         num_output_tokens: _builtins.int = ...,
+        num_encoder_tokens: _builtins.int = ...,
+        num_cached_encoder_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_tokens", b"num_cached_tokens", "num_output_tokens", b"num_output_tokens", "num_prompt_tokens", b"num_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_encoder_tokens", b"num_cached_encoder_tokens", "num_cached_tokens", b"num_cached_tokens", "num_encoder_tokens", b"num_encoder_tokens", "num_output_tokens", b"num_output_tokens", "num_prompt_tokens", b"num_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -309,8 +317,12 @@ class GenerateResponse(_message.Message):
     KV_CACHE_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _builtins.int
+    ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
+    EMBEDDING_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
     """The request's."""
+    embedding: _builtins.bytes
+    """If asked for, on one response: little-endian float32 values."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceOutput]:
         """One for each sequence that has news."""
@@ -347,6 +359,10 @@ class GenerateResponse(_message.Message):
     def context_phase_params(self) -> _request_pb2.ContextPhaseParams:
         """On a context-only request's last response, if it got as far as a token."""
 
+    @_builtins.property
+    def encoder_output(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogitsChunk]:
+        """If asked for, the next rows of it. They have hidden_size values, and no index."""
+
     def __init__(
         self,
         *,
@@ -360,10 +376,12 @@ class GenerateResponse(_message.Message):
         kv_cache: _kv_pb2.KvCacheResult | None = ...,
         origin: _request_pb2.Origin | None = ...,
         context_phase_params: _request_pb2.ContextPhaseParams | None = ...,
+        encoder_output: _abc.Iterable[Global___LogitsChunk] | None = ...,
+        embedding: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "embedding", b"embedding", "encoder_output", b"encoder_output", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015

@@ -276,6 +276,7 @@ class IterationStats(_message.Message):
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     TOKENS_PER_STEP_FIELD_NUMBER: _builtins.int
+    CROSS_KV_CACHE_FIELD_NUMBER: _builtins.int
     iteration: _builtins.int
     """Counts the steps of all the scheduler's workers, from 1."""
     time: _builtins.float
@@ -320,6 +321,10 @@ class IterationStats(_message.Message):
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStats]:
         """The tenant's requests, in the last request_stats_max_iterations steps only."""
 
+    @_builtins.property
+    def cross_kv_cache(self) -> Global___KvCacheStats:
+        """The cross-attention blocks after it, if the model has any."""
+
     def __init__(
         self,
         *,
@@ -342,10 +347,11 @@ class IterationStats(_message.Message):
         num_draft_tokens: _builtins.int = ...,
         num_accepted_draft_tokens: _builtins.int = ...,
         tokens_per_step: _builtins.float = ...,
+        cross_kv_cache: Global___KvCacheStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cross_kv_cache", b"cross_kv_cache", "kv_cache", b"kv_cache", "memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_static_batch", b"is_static_batch", "iteration", b"iteration", "kv_cache", b"kv_cache", "latency_ms", b"latency_ms", "max_num_active", b"max_num_active", "memory", b"memory", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_active", b"num_active", "num_context_rows", b"num_context_rows", "num_context_tokens", b"num_context_tokens", "num_draft_tokens", b"num_draft_tokens", "num_generation_rows", b"num_generation_rows", "num_new_tokens", b"num_new_tokens", "num_paused", b"num_paused", "num_queued", b"num_queued", "requests", b"requests", "time", b"time", "tokens_per_step", b"tokens_per_step", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cross_kv_cache", b"cross_kv_cache", "is_static_batch", b"is_static_batch", "iteration", b"iteration", "kv_cache", b"kv_cache", "latency_ms", b"latency_ms", "max_num_active", b"max_num_active", "memory", b"memory", "num_accepted_draft_tokens", b"num_accepted_draft_tokens", "num_active", b"num_active", "num_context_rows", b"num_context_rows", "num_context_tokens", b"num_context_tokens", "num_draft_tokens", b"num_draft_tokens", "num_generation_rows", b"num_generation_rows", "num_new_tokens", b"num_new_tokens", "num_paused", b"num_paused", "num_queued", b"num_queued", "requests", b"requests", "time", b"time", "tokens_per_step", b"tokens_per_step", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -168,6 +168,7 @@ class GetInfoResponse(_message.Message):
     MAX_STEP_PICKS_FIELD_NUMBER: _builtins.int
     DRAFT_COST_FIELD_NUMBER: _builtins.int
     CATCH_UP_COST_FIELD_NUMBER: _builtins.int
+    CROSS_CACHE_GROUP_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -236,6 +237,10 @@ class GetInfoResponse(_message.Message):
     def speculation(self) -> _speculation_pb2.SpeculationInfo:
         """How it drafts."""
 
+    @_builtins.property
+    def cross_cache_group(self) -> _kv_pb2.CacheGroup:
+        """The pool that cross-attention reads, if the model has any."""
+
     def __init__(
         self,
         *,
@@ -265,10 +270,11 @@ class GetInfoResponse(_message.Message):
         max_step_picks: _builtins.int = ...,
         draft_cost: _builtins.float = ...,
         catch_up_cost: _builtins.float = ...,
+        cross_cache_group: _kv_pb2.CacheGroup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "cross_cache_group", b"cross_cache_group", "model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -390,6 +396,8 @@ class AttachRequest(_message.Message):
     POSITION_IDS_FIELD_NUMBER: _builtins.int
     MAX_COMPILE_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFT_LOGITS_FIELD_NUMBER: _builtins.int
+    ENCODER_FEATURES_FIELD_NUMBER: _builtins.int
+    CROSS_ATTENTION_MASK_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     attachment_id: _builtins.int
@@ -402,6 +410,10 @@ class AttachRequest(_message.Message):
     """How long the guide may take."""
     draft_logits: _builtins.bytes
     """As in ExternalDrafts."""
+    encoder_features: _builtins.bytes
+    """As in EncoderInput."""
+    cross_attention_mask: _builtins.bytes
+    """As in EncoderInput."""
     @_builtins.property
     def guide(self) -> _request_pb2.Guide:
         """As in the request."""
@@ -426,10 +438,12 @@ class AttachRequest(_message.Message):
         position_ids: _builtins.bytes = ...,
         max_compile_seconds: _builtins.float = ...,
         draft_logits: _builtins.bytes = ...,
+        encoder_features: _builtins.bytes = ...,
+        cross_attention_mask: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "logit_bias", b"logit_bias"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "position_ids", b"position_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "cross_attention_mask", b"cross_attention_mask", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "encoder_features", b"encoder_features", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "position_ids", b"position_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,6 +495,9 @@ class SequenceOptions(_message.Message):
     POSTERIOR_THRESHOLD_FIELD_NUMBER: _builtins.int
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_THRESHOLD_FIELD_NUMBER: _builtins.int
+    SKIP_CROSS_ATTENTION_FIELD_NUMBER: _builtins.int
+    RETURNS_ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
+    RETURNS_EMBEDDING_FIELD_NUMBER: _builtins.int
     num_prompt_tokens: _builtins.int
     """Where its output starts."""
     attachment_id: _builtins.int
@@ -525,6 +542,12 @@ class SequenceOptions(_message.Message):
     """As in SpeculationConfig."""
     acceptance_threshold: _builtins.float
     """As in ExternalDrafts."""
+    skip_cross_attention: _builtins.bool
+    """As in EncoderInput."""
+    returns_encoder_output: _builtins.bool
+    """The step in which its encoder runs returns the output."""
+    returns_embedding: _builtins.bool
+    """Likewise, pooled."""
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """What min_tokens bans, and what a complete guide allows."""
@@ -559,10 +582,13 @@ class SequenceOptions(_message.Message):
         posterior_threshold: _builtins.float = ...,
         draft_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         acceptance_threshold: _builtins.float = ...,
+        skip_cross_attention: _builtins.bool = ...,
+        returns_encoder_output: _builtins.bool = ...,
+        returns_embedding: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "client_id", b"client_id", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "acceptance_threshold", b"acceptance_threshold", "attachment_id", b"attachment_id", "client_id", b"client_id", "draft_token_ids", b"draft_token_ids", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "posterior_threshold", b"posterior_threshold", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "acceptance_threshold", b"acceptance_threshold", "attachment_id", b"attachment_id", "client_id", b"client_id", "draft_token_ids", b"draft_token_ids", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "posterior_threshold", b"posterior_threshold", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_embedding", b"returns_embedding", "returns_encoder_output", b"returns_encoder_output", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "skip_cross_attention", b"skip_cross_attention", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015
@@ -574,6 +600,44 @@ class SequenceOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p_reset_id) -> _WhichOneofReturnType__top_p_reset_id | None: ...
 
 Global___SequenceOptions: _TypeAlias = SequenceOptions  # noqa: Y015
+
+@_typing.final
+class Encoding(_message.Message):
+    """A sequence's encoder input, and where its cross-attention's keys and values lie."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    num_tokens: _builtins.int
+    """The length of the encoder's output."""
+    block_ids: _builtins.bytes
+    """Column: blocks of the cross pool. None for an encoder-only model."""
+    runs: _builtins.bool
+    """The encoder runs, whole, before the rest of this step, and writes those blocks."""
+    token_ids: _builtins.bytes
+    """Column, if it runs and the attachment has no features."""
+    language: _builtins.int
+    """Its language adapter's place in the model's list."""
+    def __init__(
+        self,
+        *,
+        num_tokens: _builtins.int = ...,
+        block_ids: _builtins.bytes = ...,
+        runs: _builtins.bool = ...,
+        token_ids: _builtins.bytes = ...,
+        language: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "language", b"language", "num_tokens", b"num_tokens", "runs", b"runs", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Encoding: _TypeAlias = Encoding  # noqa: Y015
 
 @_typing.final
 class NewSequence(_message.Message):
@@ -595,6 +659,7 @@ class NewSequence(_message.Message):
     EDITED_LOGITS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Its row in the worker's tables."""
     epoch: _builtins.int
@@ -627,6 +692,12 @@ class NewSequence(_message.Message):
     def lookahead(self) -> _speculation_pb2.LookaheadConfig:
         """If it has a shape of its own."""
 
+    @_builtins.property
+    def encoding(self) -> Global___Encoding:
+        """Set just if the model has an encoder. With no decoder, token_ids is one token, which
+        stands for the encoder's pass.
+        """
+
     def __init__(
         self,
         *,
@@ -644,10 +715,11 @@ class NewSequence(_message.Message):
         edited_logits: _builtins.bytes = ...,
         traceparent: _builtins.str = ...,
         lookahead: _speculation_pb2.LookaheadConfig | None = ...,
+        encoding: Global___Encoding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "lookahead", b"lookahead", "options", b"options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "encoding", b"encoding", "lookahead", b"lookahead", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "epoch", b"epoch", "lookahead", b"lookahead", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "encoding", b"encoding", "epoch", b"epoch", "lookahead", b"lookahead", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015
@@ -1132,6 +1204,8 @@ class RowOutput(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_TOP_FIELD_NUMBER: _builtins.int
     CONTEXT_LOGITS_FIELD_NUMBER: _builtins.int
+    ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
+    EMBEDDING_FIELD_NUMBER: _builtins.int
     row: _builtins.int
     """The row's number."""
     error: _builtins.str
@@ -1150,6 +1224,10 @@ class RowOutput(_message.Message):
     """
     context_logits: _builtins.bytes
     """Column of floats: the logits of each of its prompt tokens."""
+    encoder_output: _builtins.bytes
+    """Column of floats: a row for each of the encoder's outputs."""
+    embedding: _builtins.bytes
+    """Column of floats: those, pooled."""
     @_builtins.property
     def candidates(self) -> Global___TopTokens:
         """A beam's best next tokens, in order of their scores."""
@@ -1171,10 +1249,12 @@ class RowOutput(_message.Message):
         prompt_logprobs: _builtins.bytes = ...,
         prompt_top: Global___TopTokens | None = ...,
         context_logits: _builtins.bytes = ...,
+        encoder_output: _builtins.bytes = ...,
+        embedding: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidates", b"candidates", "first_scored", b"first_scored", "prompt_top", b"prompt_top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidate_scores", b"candidate_scores", "candidates", b"candidates", "context_logits", b"context_logits", "error", b"error", "first_scored", b"first_scored", "logits", b"logits", "normalized_logprob", b"normalized_logprob", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "row", b"row"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidate_scores", b"candidate_scores", "candidates", b"candidates", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "error", b"error", "first_scored", b"first_scored", "logits", b"logits", "normalized_logprob", b"normalized_logprob", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "row", b"row"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_scored: _TypeAlias = _typing.Literal["first_scored"]  # noqa: Y015
     _WhichOneofArgType__first_scored: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored"]  # noqa: Y015

@@ -1,0 +1,73 @@
+"""What the runner needs from a model that has an encoder."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.cross_attention import CrossAttention
+from gpu_worker.loading.config import Config
+from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.features import Feature
+from octavo_api.v1.executor_pb2 import EncoderConfig, ModelConfig
+
+
+class EncoderInputs(NamedTuple):
+    """What an encoder may need beside its step, whose rows are whole inputs."""
+
+    features: Tensor | None  # [rows, frames, feature size]
+    by_language: dict[int, Tensor]  # the places of each one's tokens
+
+
+class WithEncoder(Model):
+    cross_attentions: list[CrossAttention]  # one for each of the decoder's layers
+
+    @abstractmethod
+    def encode(self, step: ForwardStep, inputs: EncoderInputs) -> Tensor:
+        """[tokens, hidden size]. Every layer uses the step's one cache, and sees all its row."""
+
+    def pool(self, hidden: Tensor, step: ForwardStep) -> Tensor:
+        """float32 [rows, embedding size], if the encoder's config has such a size."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class EncoderSpec(ModelSpec):
+    """The `layer_` fields describe the decoder, if there is one."""
+
+    lacking: ClassVar[frozenset[Feature]] = frozenset(Feature) - {
+        Feature.QUANTIZATION,
+        Feature.QUANTIZED_KV,
+    }
+
+    encoder: EncoderConfig
+    num_encoder_layers: int
+    num_encoder_heads: int
+    encoder_head_dim: int
+
+    @property
+    def num_layers(self) -> int:
+        return self.num_encoder_layers + len(self.layer_windows)
+
+    def describe(self) -> ModelConfig:
+        config = super().describe()
+        config.encoder.CopyFrom(self.encoder)
+        return config
+
+
+def read_id(config: Config, key: str, limit: int) -> int | None:
+    """A token's id, which unlike a size may be 0. None if it is absent or null."""
+    value = config.values.get(key)
+    if value is not None and not (type(value) is int and 0 <= value < limit):
+        config.refuse(key, f"expected an id below {limit}")
+    return value
+
+
+def read_heads(config: Config, key: str, hidden_size: int) -> tuple[int, int]:
+    """Their number and their size."""
+    num_heads = config.get(key, int)
+    if hidden_size % (2 * num_heads):
+        config.refuse(key, "it must divide the hidden size into heads of even size")
+    return num_heads, hidden_size // num_heads

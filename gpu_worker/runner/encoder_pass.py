@@ -1,0 +1,130 @@
+"""Runs an encoder over some whole inputs, with the decoder's kernels and a scratch KV pool."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep, LayerCache
+from gpu_worker.lora.step import LoraStep
+from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder
+from gpu_worker.runner.limits import Limits
+from gpu_worker.runner.rows import NO_ADAPTER, HostRows, Ints
+from gpu_worker.runner.shapes import StepShape, largest_shape
+from gpu_worker.runner.step_buffer import StepBuffer
+from gpu_worker.runner.transfer import upload
+from octavo_kernels.attention_tiles import TilePlanner
+from octavo_kernels.backend import kernels_for
+from octavo_kernels.tensors import PADDING, AttentionBatch, StepInputs
+
+
+class Input(NamedTuple):
+    token_ids: Ints  # zeros, if it has features
+    features: NDArray[np.float32] | None  # [frames, width]
+    block_ids: Ints  # of the cross pool. With none, nothing is written.
+    adapter_slot: int = NO_ADAPTER
+    language: int = 0
+
+
+class EncoderPass:
+    def __init__(
+        self,
+        spec: EncoderSpec,
+        model: WithEncoder,
+        limits: Limits,
+        cross_pool: Tensor | None,
+        lora: LoraStep | None,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._spec, self._model, self._lora = spec, model, lora
+        self._size = size = limits.tokens_per_block
+        self._cross_blocks = () if cross_pool is None else cross_pool.unbind(1)
+        self._kernels = kernels_for(device)
+        heads, head_dim = spec.num_encoder_heads, spec.encoder_head_dim
+        self._tiles = TilePlanner(heads, heads, head_dim, dtype, device)
+        self._buffer = StepBuffer(
+            largest_shape(limits, self._tiles), self._tiles.queries_per_tile, device
+        )
+        # One layer's keys and values, which the next layer overwrites.
+        num_blocks = limits.max_batch_tokens // size + limits.max_batch_size
+        self._scratch = torch.empty(
+            num_blocks, 2, heads, size, head_dim, dtype=dtype, device=device
+        )
+        self._steps = torch.arange(limits.max_blocks_per_input, dtype=torch.int32, device=device)
+
+    def run(
+        self, inputs: Sequence[Input], is_rehearsal: bool = False
+    ) -> tuple[Tensor, ForwardStep]:
+        """Writes their cross blocks, and returns the output. All have features, or none."""
+        lengths = np.array([len(it.token_ids) for it in inputs], np.int32)
+        positions = np.concatenate([np.arange(n, dtype=np.int32) for n in lengths])
+        step, features = self._bind(inputs, lengths, positions, is_rehearsal), None
+        if parts := [self._upload(it.features) for it in inputs if it.features is not None]:
+            features = torch.cat(parts).to(self._scratch.dtype)
+        config = self._spec.encoder
+        if features is not None and not config.feature_size:
+            hidden = features
+        else:
+            frames = None if features is None else features.unflatten(0, (len(inputs), -1))
+            languages = np.repeat([it.language for it in inputs], lengths)
+            present = {it.language for it in inputs if config.languages}
+            by_language = {it: self._upload(np.flatnonzero(languages == it)) for it in present}
+            hidden = self._model.encode(step, EncoderInputs(frames, by_language))
+        if self._cross_blocks:
+            places = self._upload(np.concatenate([self._cross_places(it) for it in inputs]))
+            for layer, blocks in zip(self._model.cross_attentions, self._cross_blocks, strict=True):
+                layer.write(hidden, step, blocks, places)
+        return hidden, step
+
+    def _bind(
+        self, inputs: Sequence[Input], lengths: Ints, positions: Ints, is_rehearsal: bool
+    ) -> ForwardStep:
+        numbers = np.arange(len(inputs), dtype=np.int32)
+        adapter_slots = np.array([it.adapter_slot for it in inputs], np.int32)
+        rows = HostRows(numbers, lengths, lengths, adapter_slots, np.zeros_like(numbers))
+        tiles = self._tiles.plan(lengths, lengths)
+        # An idle tile of each kind has its kernel compiled.
+        lists = (tiles.prefill, tiles.decode, tiles.merges)
+        prefill, decode, merges = (max(len(it), int(is_rehearsal)) for it in lists)
+        shape = StepShape(len(positions), len(inputs), prefill, decode, merges, 0)
+        self._buffer.write(shape, rows, tiles)
+
+        num_blocks = -(-lengths // self._size)
+        first_blocks = (num_blocks.cumsum() - num_blocks).astype(np.int32)
+        kv_places = self._upload(first_blocks.repeat(lengths) * self._size + positions)
+        step_rows, context_lens = self._buffer.rows(shape.rows, shape.tokens), self._upload(lengths)
+        table = self._upload(first_blocks)[:, None] + self._steps
+        batch = AttentionBatch(
+            step_rows.slots,
+            step_rows.query_starts,
+            context_lens,
+            table,
+            self._buffer.tiles(shape),
+            window_tokens=0,
+            is_causal=False,
+        )
+        cache = LayerCache(self._scratch, kv_places, batch, self._kernels.bind_attention(batch))
+        token_ids = self._upload(np.concatenate([it.token_ids for it in inputs]))
+        last_tokens = step_rows.query_starts[1:] - 1
+        own = StepInputs(
+            token_ids, self._upload(positions), kv_places[None], context_lens, last_tokens
+        )
+        step = ForwardStep(self._kernels, step_rows, own, [cache], [None], None, None, None)
+        if self._lora and (is_rehearsal or (adapter_slots != NO_ADAPTER).any()):
+            self._lora.write(shape, rows, [])
+            step = replace(step, adapt_tokens=self._lora.bind()[0])
+        return step
+
+    def _cross_places(self, one: Input) -> Ints:
+        if not len(one.block_ids):
+            return np.full_like(one.token_ids, PADDING)
+        places = one.block_ids[:, None] * self._size + np.arange(self._size, dtype=np.int32)
+        return places.ravel()[: len(one.token_ids)].astype(np.int32)
+
+    def _upload(self, values: NDArray[np.generic]) -> Tensor:
+        return upload(values, self._scratch.device)
