@@ -49,7 +49,9 @@ class Ledger:
         return self.attachments.get(sequence.options.attachment_id)
 
     def record(
-        self, step: worker_pb2.StepRequest, check: Callable[[worker_pb2.StepRequest], None]
+        self,
+        step: worker_pb2.StepRequest,
+        check: Callable[[worker_pb2.StepRequest], None] | None = None,
     ) -> SequenceRows:
         """`check` is for the parts that only some runners read."""
         # A bad step is part recorded and never reaches the device. The steps that were already
@@ -57,7 +59,8 @@ class Ledger:
         require(not self._is_void, "an earlier step was bad")
         self._is_void = True
         rows = self._record(step)
-        check(step)
+        if check:
+            check(step)
         self._is_void = False
         return rows
 

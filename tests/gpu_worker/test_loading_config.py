@@ -282,7 +282,7 @@ def test_gpt2_has_transformers_values(tmp_path, values):
         ({"model_type": "mamba"}, "model_type = 'mamba'"),
         ({"model_type": None}, "no model_type"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
-        ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function = 'relu'"),
+        ({"model_type": "gpt2", "activation_function": "mish"}, "activation_function = 'mish'"),
         ({"model_type": "gpt2", "n_head": 7}, "n_head = 7"),
         ({"is_causal": False}, "is_causal = False"),
         ({"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config.1.sliding_window"),

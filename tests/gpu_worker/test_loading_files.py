@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpu_worker.replica import start_replica
-from gpu_worker.runner.ledger import BadStepError
+from gpu_worker.runner.errors import BadStepError
 from octavo_api.columns import pack_ints, unpack_floats, unpack_ints
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
