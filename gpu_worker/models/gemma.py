@@ -110,7 +110,7 @@ def _ropes(config: Config, version: int, head_dim: int) -> tuple[Rope, Rope]:
     return ropes[FULL], ropes[SLIDING]
 
 
-def _read_norm(weights: Weights, name: str, width: int) -> Tensor:
+def read_norm(weights: Weights, name: str, width: int) -> Tensor:
     """The scale is 1 more than what is stored, which in 16 bits would lose the low digits."""
     return 1 + weights.read(f"{name}.weight", width).float()
 
@@ -120,7 +120,7 @@ class _Layer:
         own_index = shard.layers(len(spec.layer_windows)).index(index)
         prefix, hidden = f"model.layers.{index}.", spec.hidden_size
         attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
-        norm = partial(_read_norm, weights)
+        norm = partial(read_norm, weights)
         projection = partial(Linear.load, weights, attn, has_bias=spec.has_attention_bias)
         linear = partial(Linear.load, weights, mlp, has_bias=False)
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
@@ -155,7 +155,7 @@ class Gemma(Model):
         ]
         self._final_layer = self._layers[-1] if shard.is_last else None
         if shard.is_last:
-            self._norm = _read_norm(weights, "model.norm", hidden)
+            self._norm = read_norm(weights, "model.norm", hidden)
             self._load_head(weights, _EMBEDDING)
 
     def linears(self) -> list[Linear]:

@@ -1,0 +1,102 @@
+"""What models with recurrent layers share."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import Weights
+from gpu_worker.models.base import ModelSpec, StateShape
+from gpu_worker.models.features import Feature
+from octavo_api.v1.executor_pb2 import ModelConfig
+from octavo_kernels.recurrent_tensors import RecurrentBatch
+from octavo_kernels.reference.causal_conv import causal_conv
+
+# No position is too far for these models, but the worker has a table of slots by tokens.
+MAX_POSITIONS = 1 << 20
+_DEFAULT_CONTEXT = 1 << 15
+
+
+@dataclass(frozen=True)
+class RecurrentSpec(ModelSpec):
+    """Each recurrent layer is a convolution and then a scan, and both keep state."""
+
+    # State cannot go back past a rejected draft, and it is not in the blocks that tiers move.
+    lacking: ClassVar[frozenset[Feature]] = frozenset(
+        {
+            Feature.TENSOR_PARALLELISM,
+            Feature.PIPELINE_PARALLELISM,
+            Feature.KV_TIERS,
+            Feature.DRAFTS,
+            Feature.SHARED_SPANS,
+        }
+    )
+
+    num_rnn_layers: int
+    num_channels: int
+    num_taps: int
+
+    @property
+    @abstractmethod
+    def scan_state_sizes(self) -> tuple[int, ...]:
+        """Of one layer."""
+
+    @property
+    def num_layers(self) -> int:
+        return self.num_rnn_layers + len(self.layer_windows)
+
+    @property
+    def default_context(self) -> int:
+        return min(_DEFAULT_CONTEXT, self.max_positions)
+
+    @property
+    def states(self) -> tuple[StateShape, ...]:
+        return (
+            StateShape((self.num_rnn_layers, self.num_taps - 1, self.num_channels), False),
+            StateShape((self.num_rnn_layers, *self.scan_state_sizes), True),
+        )
+
+    def describe(self) -> ModelConfig:
+        config = super().describe()
+        config.num_rnn_layers = self.num_rnn_layers
+        if not self.layer_windows:
+            config.num_heads = 0
+        return config
+
+
+def read_num_taps(config: Config, key: str) -> int:
+    if (count := config.get(key, int, 4)) < 2:
+        config.refuse(key, "it must be at least 2")
+    return count
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """One recurrent layer's share of every slot, bound to a step."""
+
+    batch: RecurrentBatch
+    conv: Tensor
+    scan: Tensor
+
+    @classmethod
+    def of_layers(cls, step: ForwardStep) -> list[Self]:
+        batch = RecurrentBatch.of(step.rows, step.inputs.context_lens)
+        conv, scan = (pool.unbind(1) for pool in step.states)
+        return [cls(batch, *own) for own in zip(conv, scan, strict=True)]
+
+
+class CausalConv:
+    def __init__(
+        self, spec: RecurrentSpec, weights: Weights, name: str, *, has_bias: bool, has_silu: bool
+    ) -> None:
+        stored = weights.read(f"{name}.weight", spec.num_channels, 1, spec.num_taps)
+        self._weight = stored[:, 0].T.contiguous()
+        self._bias = weights.read(f"{name}.bias", spec.num_channels) if has_bias else None
+        self._has_silu = has_silu
+
+    def __call__(self, x: Tensor, state: LayerState, step: ForwardStep) -> Tensor:
+        convolve = step.kernels.pick(causal_conv)
+        return convolve(x, self._weight, self._bias, state.conv, state.batch, self._has_silu)
