@@ -13,7 +13,7 @@ from octavo_kernels.recurrence import load_row
 from octavo_kernels.recurrent_tensors import RecurrentBatch
 
 _TILE_TOKENS = 8
-_TILE_CHANNELS = 512
+_TILE_CHANNELS = 256
 
 
 @triton.jit
@@ -22,14 +22,24 @@ def _load_inputs(
     state_ptrs: tl.tensor,
     places: tl.tensor,
     mask: tl.tensor,
-    has_state: tl.tensor,
+    num_earlier: tl.tensor,
     X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Places count from a row's first token, and the negative ones back from its state's end."""
     new = tl.load(x_ptrs + places * X_STRIDE, mask & (places >= 0), 0.0)
-    old = tl.load(state_ptrs + places * WIDTH, mask & (places < 0) & has_state, 0.0)
+    is_old = mask & (places < 0) & (places >= -num_earlier)
+    old = tl.load(state_ptrs + places * WIDTH, is_old, 0.0)
     return tl.where(places >= 0, new, old)
+
+
+@triton.jit
+def _load_channels(
+    ptr: tl.tensor, channels: tl.tensor, like: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Loaded for every token, it is laid out as they are, and need not cross shared memory."""
+    channels = tl.broadcast_to(channels, like.shape)
+    return tl.load(ptr + channels, channels < WIDTH, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -37,11 +47,11 @@ def _finish(
     total: tl.tensor,
     bias_ptr: tl.tensor,
     channels: tl.tensor,
-    inside: tl.tensor,
+    WIDTH: tl.constexpr,
     HAS_SILU: tl.constexpr,
 ) -> tl.tensor:
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + channels, inside, 0.0).to(tl.float32)
+        total += _load_channels(bias_ptr, channels, total, WIDTH)
     if HAS_SILU:
         total *= tl.sigmoid(total)
     return total
@@ -71,7 +81,7 @@ def _causal_conv_kernel(
     inside = channels < WIDTH
     await_inputs()
     if tl.program_id(0) < num_rows:
-        slot, start, count, has_state = load_row(rows_ptr, tl.program_id(0))
+        slot, start, count, num_earlier = load_row(rows_ptr, tl.program_id(0))
         if count > 0:
             places = tl.arange(0, KEPT_BLOCK)[:, None]
             is_kept = inside & (places < KEPT)
@@ -80,15 +90,14 @@ def _causal_conv_kernel(
             state_ptrs = states_ptr + slot * SLOT_STRIDE + KEPT * WIDTH + channels
             opening = tl.zeros((KEPT_BLOCK, TILE_CHANNELS), tl.float32)
             for tap in tl.static_range(KEPT + 1):
+                back = places + tap - KEPT
                 seen = _load_inputs(
-                    x_ptrs, state_ptrs, places + tap - KEPT, is_opening, has_state, X_STRIDE, WIDTH
+                    x_ptrs, state_ptrs, back, is_opening, num_earlier, X_STRIDE, WIDTH
                 )
-                opening += seen * tl.load(weight_ptr + tap * WIDTH + channels, inside, 0.0).to(
-                    tl.float32
-                )
+                opening += seen * _load_channels(weight_ptr + tap * WIDTH, channels, seen, WIDTH)
             newest = (places + count - KEPT).to(tl.int64)
-            kept = _load_inputs(x_ptrs, state_ptrs, newest, is_kept, has_state, X_STRIDE, WIDTH)
-            opening = _finish(opening, bias_ptr, channels, inside, HAS_SILU)
+            kept = _load_inputs(x_ptrs, state_ptrs, newest, is_kept, num_earlier, X_STRIDE, WIDTH)
+            opening = _finish(opening, bias_ptr, channels, WIDTH, HAS_SILU)
             tl.store(out_ptr + (start + places) * WIDTH + channels, opening, is_opening)
             # One thread overwrites what another has read.
             tl.debug_barrier()
@@ -102,8 +111,8 @@ def _causal_conv_kernel(
         total = tl.zeros((TILE_TOKENS, TILE_CHANNELS), tl.float32)
         for tap in tl.static_range(KEPT + 1):
             x = tl.load(x_ptr + (tokens + tap - KEPT) * X_STRIDE + channels, is_later & inside, 0.0)
-            total += x * tl.load(weight_ptr + tap * WIDTH + channels, inside, 0.0).to(tl.float32)
-        total = _finish(total, bias_ptr, channels, inside, HAS_SILU)
+            total += x * _load_channels(weight_ptr + tap * WIDTH, channels, x, WIDTH)
+        total = _finish(total, bias_ptr, channels, WIDTH, HAS_SILU)
         tl.store(out_ptr + tokens * WIDTH + channels, total, is_later & inside)
 
 

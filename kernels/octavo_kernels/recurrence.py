@@ -26,10 +26,10 @@ def plan_scan(
 
 @triton.jit
 def load_row(rows_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
-    """Its slot, first token and number of tokens, and whether its slot holds its state."""
+    """Its slot, its first token, and how many tokens it has in this step and before it."""
     words = rows_ptr + row * _ROW_WORDS
     slot, start = tl.load(words).to(tl.int64), tl.load(words + 1).to(tl.int64)
-    return slot, start, tl.load(words + 2), tl.load(words + 3) > 0
+    return slot, start, tl.load(words + 2), tl.load(words + 3)
 
 
 @triton.jit

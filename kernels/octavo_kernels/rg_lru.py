@@ -31,11 +31,12 @@ def _scan_row(
 ) -> None:
     x_ptr, gate_ptr, logits_ptr, out_ptr = token_ptrs
     biases_ptr, log_decay_ptr = weight_ptrs
-    slot, start, count, has_state = row
+    slot, start, count, num_earlier = row
     channels = block * CHANNELS + tl.arange(0, CHANNELS)
     pairs = (2 * block * CHANNELS + tl.arange(0, 2 * CHANNELS))[None, :]
     inside, is_pair = channels < WIDTH, pairs < 2 * WIDTH
-    state = tl.load(states_ptr + slot * SLOT_STRIDE + channels, inside & has_state, 0.0)
+    state = tl.load(states_ptr + slot * SLOT_STRIDE + channels, inside, 0.0)
+    state = tl.where(num_earlier > 0, state, 0.0)
     biases = tl.load(biases_ptr + pairs, is_pair, 0.0)
     log_decay = tl.load(log_decay_ptr + channels, inside, 0.0)[None, :]
     places = tl.arange(0, TOKENS)[:, None]
@@ -43,17 +44,16 @@ def _scan_row(
         tokens, is_token = start + first + places, first + places < count
         offsets, mask = tokens * WIDTH + channels[None, :], is_token & inside[None, :]
         x = tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32)
-        gate = tl.load(gate_ptr + tokens * GATE_STRIDE + channels[None, :], mask, 0.0).to(
-            tl.float32
-        )
+        gate_ptrs = gate_ptr + tokens * GATE_STRIDE + channels[None, :]
+        gate = tl.load(gate_ptrs, mask, 0.0).to(tl.float32)
         logits = tl.load(logits_ptr + tokens * (2 * WIDTH) + pairs, is_token & is_pair, 0.0)
         i, r = tl.sigmoid(logits.to(tl.float32) + biases).reshape(TOKENS, CHANNELS, 2).split()
-        decays = tl.where(has_state | (first + places > 0), tl.exp(r * log_decay), 0.0)
+        decays = tl.where(num_earlier + first + places > 0, tl.exp(r * log_decay), 0.0)
         decays = tl.where(is_token, decays, 1.0)
         # The hardware's exponential of a tiny negative number is not promised to stay below 1.
         drives = tl.sqrt(tl.maximum(1 - decays * decays, 0.0)) * i * x
         history, state = scan_tile(state, decays, drives, places)
-        gelu = gate * tl.sigmoid(_GELU_SLOPE * (gate + 0.044715 * gate * gate * gate))
+        gelu = gate * tl.sigmoid((gate + 0.044715 * gate * gate * gate) * _GELU_SLOPE)
         tl.store(out_ptr + offsets, history * gelu, mask)
     tl.store(states_ptr + slot * SLOT_STRIDE + channels, state, inside)
 

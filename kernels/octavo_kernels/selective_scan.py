@@ -36,11 +36,12 @@ def _scan_row(
 ) -> None:
     x_ptr, gate_ptr, time_steps_ptr, b_c_ptr, out_ptr = token_ptrs
     a_ptr, d_ptr, bias_ptr = weight_ptrs
-    slot, start, count, has_state = row
+    slot, start, count, num_earlier = row
     channels, entries = block * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, SIZE_BLOCK)
     inside, is_entry = (channels < WIDTH)[None, :], entries < SIZE
     cells, is_cell = entries[:, None] * WIDTH + channels[None, :], is_entry[:, None] & inside
-    state = tl.load(states_ptr + slot * SLOT_STRIDE + cells, is_cell & has_state, 0.0)
+    state = tl.load(states_ptr + slot * SLOT_STRIDE + cells, is_cell, 0.0)
+    state = tl.where(num_earlier > 0, state, 0.0)
     a = tl.load(a_ptr + cells, is_cell, 0.0) * _LOG2_E
     d = tl.load(d_ptr + channels[None, :], inside, 0.0)
     bias = tl.load(bias_ptr + channels[None, :], inside, 0.0)
@@ -48,15 +49,12 @@ def _scan_row(
     for first in tl.range(0, count if TOKENS > 1 else 1, TOKENS, num_stages=3):
         tokens, is_token = start + first + places, first + places < count
         offsets, mask = tokens * WIDTH + channels[None, :], is_token & inside
-        b_ptrs, b_mask = (
-            b_c_ptr + tokens * B_C_STRIDE + entries[None, :],
-            is_token & is_entry[None, :],
-        )
+        b_ptrs = b_c_ptr + tokens * B_C_STRIDE + entries[None, :]
+        b_mask = is_token & is_entry[None, :]
         x = tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32)
         dt = tl.load(time_steps_ptr + offsets, mask, 0.0).to(tl.float32) + bias
-        gate = tl.load(gate_ptr + tokens * GATE_STRIDE + channels[None, :], mask, 0.0).to(
-            tl.float32
-        )
+        gate_ptrs = gate_ptr + tokens * GATE_STRIDE + channels[None, :]
+        gate = tl.load(gate_ptrs, mask, 0.0).to(tl.float32)
         b = tl.load(b_ptrs, b_mask, 0.0).to(tl.float32)
         c = tl.load(b_ptrs + SIZE, b_mask, 0.0).to(tl.float32)
         dt = tl.where(is_token, tl.where(dt > 20, dt, tl.log(1 + tl.exp(tl.minimum(dt, 20)))), 0.0)

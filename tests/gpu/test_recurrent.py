@@ -1,0 +1,99 @@
+"""Mamba and RecurrentGemma in bfloat16 with graphs on, at the real models' widths."""
+
+import copy
+
+import pytest
+import torch
+
+from octavo import Client, LocalServer
+from tests.support import parity
+from tests.support.recurrent import recurrent_model
+from tests.support.served_adapters import make_sample
+from tests.support.serving import generate_all, random_prompts, worker_status
+
+pytestmark = pytest.mark.gpu
+
+DEVICE, VOCAB_SIZE = "cuda", 2048
+SIZES = {
+    "mamba": {"hidden_size": 2560, "state_size": 16, "num_hidden_layers": 2},
+    "recurrent_gemma": {
+        "hidden_size": 2560,
+        "lru_width": 2560,
+        "intermediate_size": 4096,
+        "num_attention_heads": 10,
+        "num_hidden_layers": 4,
+        "attention_window_size": 256,
+        "logits_soft_cap": 30.0,
+    },
+}
+SETTINGS = {
+    "kv_blocks": 200,
+    "max_batch_size": 32,
+    "max_batch_tokens": 2304,
+    "peft_device_cache_percent": 0.002,
+    "peft_host_cache_size": 1 << 28,
+}
+
+
+def run_cases(address, adapter_folder):
+    """Yields (case, prompts, completions). transformers scans slowly, so few are compared."""
+    options = parity.OPTIONS | {"max_tokens": 40}
+    short = random_prompts([1, 2, 3, 70], VOCAB_SIZE)
+    yield "alone", short[:1], generate_all(address, short[:1], **options)
+    yield "batch", short, generate_all(address, short, **options)
+    # Its first chunk is too large for a graph.
+    long = random_prompts([2400], VOCAB_SIZE)
+    yield "chunked", long, generate_all(address, long, **options)
+    assert 2048 < worker_status(address).peak_step_tokens < 2400
+
+    crowd = random_prompts(range(60, 100), VOCAB_SIZE)
+    completions = generate_all(address, crowd, **options | {"max_tokens": 120})
+    assert worker_status(address).num_preemptions > 0
+    yield "crowd", crowd[::6], completions[::6]
+
+    with Client(address) as client:
+        beams = client.generate(short[-1], beam_width=4, **options).sequences
+        client.add_adapter("lora", adapter_folder)
+    yield "beams", short[-1:] * 4, beams
+    yield "adapter", short, generate_all(address, short, adapter="lora", **options)
+
+
+def in_both_dtypes(model):
+    """Buffers keep their types, as they do in `from_pretrained`."""
+    exact, rounded = (copy.deepcopy(model).to(DEVICE) for _ in range(2))
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return exact, rounded
+
+
+@pytest.mark.parametrize("model_type", SIZES)
+def test_the_error_is_within_twice_transformers(tmp_path, model_type, capfd):
+    # cuDNN would compile again for every length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    model = recurrent_model(model_type, vocab_size=VOCAB_SIZE, **SIZES[model_type])
+    model.save_pretrained(tmp_path / "model")
+    targets = ["in_proj", "x_proj", "linear_x", "linear_out", "q_proj"]
+    adapted = make_sample(tmp_path / "lora", model, target_modules=targets).model
+    with LocalServer(tmp_path / "model", device=DEVICE, dtype="bfloat16", **SETTINGS) as server:
+        *cases, with_adapter = run_cases(server.address, tmp_path / "lora")
+    log = capfd.readouterr().err
+    assert "step shapes" in log
+    assert "compiled after start-up" not in log
+    models = in_both_dtypes(model)
+    with capfd.disabled():
+        for case, prompts, completions in cases:
+            assert_near = assert_beams_near if case == "beams" else parity.assert_within_bound
+            assert_near(models, case, prompts, completions)
+        parity.assert_within_bound(in_both_dtypes(adapted), *with_adapter)
+
+
+def assert_beams_near(models, case, prompts, beams):
+    """A beam's tokens are not each the likeliest, which `assert_within_bound` asks."""
+    errors = torch.zeros(2)
+    for prompt, beam in zip(prompts, beams, strict=True):
+        exact, rounded = (
+            parity.chosen(parity.teacher_forced(model, prompt, beam.token_ids), beam.token_ids)
+            for model in models
+        )
+        errors += (torch.stack((torch.tensor(beam.logprobs), rounded)) - exact).abs().mean(1)
+    assert errors[0] <= 2 * errors[1], case
