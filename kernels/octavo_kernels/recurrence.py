@@ -51,5 +51,4 @@ def scan_tile(
     history = tl.where(places == 0, decays * state[None] + drives, drives)
     if TOKENS > 1:
         _, history = tl.associative_scan((decays, history), 0, _follow)
-    # Adding -0.0 changes nothing, so the compiler drops it.
-    return history, tl.sum(tl.where(places == TOKENS - 1, history, -0.0), 0)
+    return history, tl.sum(tl.where(places == TOKENS - 1, history, 0.0), 0)
