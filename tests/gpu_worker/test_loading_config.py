@@ -275,11 +275,11 @@ def test_gpt2_has_transformers_values(tmp_path, values):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"architectures": ["RwkvForCausalLM"]}, "RwkvForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ["Qwen2ForCausalLM"]}, "calls for LlamaForCausalLM"),
         ({"architectures": 5}, "architectures = 5"),
-        ({"model_type": "mamba"}, "model_type = 'mamba'"),
+        ({"model_type": "rwkv"}, "model_type = 'rwkv'"),
         ({"model_type": None}, "no model_type"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ({"model_type": "gpt2", "activation_function": "mish"}, "activation_function = 'mish'"),

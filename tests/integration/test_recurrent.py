@@ -89,6 +89,7 @@ def test_nothing_is_cached_or_announced(served):
         ({"draft_token_ids": [5, 6]}, "speculation.drafts"),
         ({"max_draft_tokens": 2}, "speculation.max_draft_tokens"),
         ({"logits_callback": print}, "logits_callback"),
+        ({"position_ids": [0, 2, 4]}, "position_ids"),
         ({"pin_ms": 1000}, "kv_cache.pin_ms"),
         ({"retention_ranges": [(0, 16, 80, 0)]}, "kv_cache.retention_ranges"),
         ({"request_type": "context_only"}, "request_type"),

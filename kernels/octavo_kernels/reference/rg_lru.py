@@ -28,7 +28,7 @@ def rg_lru(
     decays = (r * weights.log_decay).exp_()
     _, starts, counts, num_earlier = batch.rows.unbind(1)
     decays[starts[(counts > 0) & (num_earlier == 0)]] = 0
-    history = torch.sqrt(1 - decays.square()) * i * x
+    history: Tensor = torch.sqrt(1 - decays.square()) * i * x
     for tokens, state in batch.with_states(states):
         last = state
         for decay, drive in zip(decays[tokens], history[tokens], strict=True):
