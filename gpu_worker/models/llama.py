@@ -1,13 +1,14 @@
-"""The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3."""
+"""The Llama family: Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3. Others borrow its wiring."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
-from gpu_worker.layers.rope import read_rope
+from gpu_worker.layers.mlp import GatedMlp, Mlp
+from gpu_worker.layers.rope import Rope, read_rope
 from gpu_worker.loading.attention_config import (
     read_head_dim,
     read_layer_kv_heads,
@@ -52,34 +53,50 @@ class LlamaSpec(ModelSpec):
     has_output_bias: bool
     has_mlp_bias: bool
     has_head_norm: bool
+    has_output_norms: bool = field(default=False, kw_only=True)  # after attention and the MLP
     prefix: str = field(default="model.", kw_only=True)  # of every tensor but the head
 
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         return Llama(self, weights, shard)
 
+    def load_mlp(self, weights: Weights, shard: Shard, index: int) -> Mlp:
+        prefix, sizes = f"{self.prefix}layers.{index}.mlp.", (self.hidden_size, self.mlp_size)
+        return GatedMlp.load(weights, prefix, sizes, shard, has_bias=self.has_mlp_bias)
+
 
 def read_spec(config: Config, family: str) -> LlamaSpec:
     config = config.with_defaults(_DEFAULTS[family])
-    config.require("hidden_act", "silu", "swish")
-    head_dim, layer_kv_heads = read_head_dim(config), read_layer_kv_heads(config)
-    rope = read_rope(config, head_dim)
     has_bias = family in ("llama", "qwen3") and config.get("attention_bias", bool, False)
-    return LlamaSpec(
-        vocab_size=config.get("vocab_size", int),
-        hidden_size=config.get("hidden_size", int),
-        num_heads=config.get("num_attention_heads", int),
-        head_dim=head_dim,
-        max_positions=rope.max_positions,
-        layer_kv_heads=layer_kv_heads,
+    return replace(
+        read_plain_spec(config, read_rope(config, read_head_dim(config))),
         layer_windows=_layer_windows(config, family),
-        layer_ropes=(rope,) * len(layer_kv_heads),
-        mlp_size=config.get("intermediate_size", int),
-        norm_eps=config.get("rms_norm_eps", float, 1e-6),
-        is_tied=config.get("tie_word_embeddings", bool, False),
         has_qkv_bias=has_bias or family == "qwen2",
         has_output_bias=has_bias,
         has_mlp_bias=family == "llama" and config.get("mlp_bias", bool, False),
         has_head_norm=family == "qwen3",
+    )
+
+
+def read_plain_spec(config: Config, rope: Rope, window: int = 0) -> LlamaSpec:
+    """With no biases and no head norms, and with all layers alike."""
+    config.require("hidden_act", "silu", "swish")
+    layer_kv_heads = read_layer_kv_heads(config)
+    return LlamaSpec(
+        vocab_size=config.get("vocab_size", int),
+        hidden_size=config.get("hidden_size", int),
+        num_heads=config.get("num_attention_heads", int),
+        head_dim=read_head_dim(config),
+        max_positions=rope.max_positions,
+        layer_kv_heads=layer_kv_heads,
+        layer_windows=(window,) * len(layer_kv_heads),
+        layer_ropes=(rope,) * len(layer_kv_heads),
+        mlp_size=config.get("intermediate_size", int),
+        norm_eps=config.get("rms_norm_eps", float, 1e-6),
+        is_tied=config.get("tie_word_embeddings", bool, False),
+        has_qkv_bias=False,
+        has_output_bias=False,
+        has_mlp_bias=False,
+        has_head_norm=False,
     )
 
 
@@ -103,10 +120,9 @@ class _Layer:
     def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> None:
         own_index = shard.layers(len(spec.layer_windows)).index(index)
         prefix, hidden = f"{spec.prefix}layers.{index}.", spec.hidden_size
-        attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
+        attn = f"{prefix}self_attn."
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
         qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        gate_up = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
         linear, by_heads = partial(Linear.load, weights), ByOutputs(shard, spec.head_dim)
         head_norm = None
         if spec.has_head_norm:
@@ -122,10 +138,12 @@ class _Layer:
             attn, q_size, {"o_proj": hidden}, ByInputs(shard), has_bias=spec.has_output_bias
         )
         self.mlp_norm = weights.read(f"{prefix}post_attention_layernorm.weight", hidden)
-        self.gate_up = linear(mlp, hidden, gate_up, ByOutputs(shard), has_bias=spec.has_mlp_bias)
-        self.down = linear(
-            mlp, spec.mlp_size, {"down_proj": hidden}, ByInputs(shard), has_bias=spec.has_mlp_bias
-        )
+        self.mlp = spec.load_mlp(weights, shard, index)
+        self.output_norms = [
+            weights.read(f"{prefix}post_{block}_layernorm.weight", hidden)
+            for block in ("self_attn", "mlp")
+            if spec.has_output_norms
+        ]
 
 
 class Llama(Model):
@@ -142,7 +160,7 @@ class Llama(Model):
             self._load_head(weights, f"{spec.prefix}embed_tokens")
 
     def linears(self) -> list[Linear]:
-        return [part for it in self._layers for part in (it.qkv, it.output, it.gate_up, it.down)]
+        return [part for it in self._layers for part in (it.qkv, it.output, *it.mlp.linears())]
 
     def forward(self, step: ForwardStep) -> Tensor:
         add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
@@ -156,8 +174,13 @@ class Llama(Model):
                 # The other tokens' KV is written, and nobody needs their logits.
                 x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
                 adapt = step.adapt_rows
-            x, residual = add_norm(layer.output(x, adapt), residual, layer.mlp_norm, self._eps)
-            x = layer.down(step.kernels.gated_silu(layer.gate_up(x, adapt)), adapt)
+            x = layer.output(x, adapt)
+            if layer.output_norms:
+                x = add_norm(x, None, layer.output_norms[0], self._eps)[0]
+            x, residual = add_norm(x, residual, layer.mlp_norm, self._eps)
+            x = layer.mlp(x, step, layer is self._final_layer)
+            if layer.output_norms:
+                x = add_norm(x, None, layer.output_norms[1], self._eps)[0]
         if self._final_layer is None:
             return x if residual is None else x.add_(residual)
         return add_norm(x, residual, self._norm, self._eps)[0]

@@ -1,0 +1,130 @@
+"""Mixtral and Qwen3-MoE: Llamas in which a softmax router chooses among experts."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from gpu_worker.layers.adaptable import Cut
+from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.experts import Experts, ExpertSizes
+from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.mlp import Mlp
+from gpu_worker.layers.rope import read_rope
+from gpu_worker.loading.attention_config import read_head_dim, read_layer_windows
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
+from gpu_worker.models.base import Family
+from gpu_worker.models.features import Feature
+from gpu_worker.models.llama import LlamaSpec, read_plain_spec
+from gpu_worker.ranks.shard import Shard
+from octavo_kernels.reference.experts import choose_experts
+
+# What transformers' config classes give a key that config.json omits.
+_MIXTRAL_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_experts_per_tok": 2,
+}
+_QWEN_DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "num_experts_per_tok": 8,
+}
+
+
+@dataclass(frozen=True)
+class MixtralSpec(LlamaSpec):
+    lacking = frozenset({Feature.QUANTIZATION, Feature.STREAMING})
+
+    expert_sizes: ExpertSizes
+    experts_per_token: int
+    normalizes_shares: bool = True
+    dense_layers: frozenset[int] = frozenset()
+
+    def load_mlp(self, weights: Weights, shard: Shard, index: int) -> Mlp:
+        if index in self.dense_layers:
+            return super().load_mlp(weights, shard, index)
+        return _RoutedMlp(self, weights, shard, f"{self.prefix}layers.{index}.")
+
+
+class _RoutedMlp:
+    def __init__(self, spec: MixtralSpec, weights: Weights, shard: Shard, prefix: str) -> None:
+        self._k = spec.experts_per_token
+        self._is_normalized = spec.normalizes_shares
+        # Mixtral's files mostly keep a name that transformers has dropped.
+        name, stored = f"{prefix}mlp", f"{prefix}block_sparse_moe"
+        stored = stored if weights.has(f"{stored}.gate.weight") else name
+        sizes = spec.expert_sizes
+        source = MatrixSource((MatrixPart(f"{stored}.gate", sizes.num_experts),), sizes.hidden_size)
+        cuts = {f"{name}.gate": Cut(sizes.hidden_size, sizes.num_experts)}
+        self._router = Linear(weights.read_matrix(source), cuts)
+        self._experts = Experts.load(weights, f"{name}.experts", sizes, shard, f"{stored}.experts")
+
+    def linears(self) -> list[Linear]:
+        return [self._router, *self._experts.linears()]
+
+    def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
+        logits = self._router(x, step.adapt_rows if by_row else step.adapt_tokens)
+        ids, shares = step.kernels.pick(choose_experts)(logits, self._k, self._is_normalized)
+        return self._experts(x, ids, shares, step, by_row)
+
+
+def _read_mixtral(config: Config) -> MixtralSpec:
+    config = config.with_defaults(_MIXTRAL_DEFAULTS)
+    return _read_shared(config, 8, "intermediate_size", has_window=True)
+
+
+def _read_qwen(config: Config) -> MixtralSpec:
+    config = config.with_defaults(_QWEN_DEFAULTS)
+    # Unlike Qwen3's, its window is on every layer, whatever max_window_layers says.
+    has_window = config.get("use_sliding_window", bool, False)
+    spec = _read_shared(config, 128, "moe_intermediate_size", has_window)
+    layers, stride = range(spec.num_layers), config.get("decoder_sparse_step", int, 1)
+    listed = config.values.get("mlp_only_layers") or []
+    if not isinstance(listed, list) or any(type(n) is not int or n not in layers for n in listed):
+        config.refuse("mlp_only_layers", f"expected a list of numbers below {len(layers)}")
+    has_bias = config.get("attention_bias", bool, False)
+    return replace(
+        spec,
+        has_qkv_bias=has_bias,
+        has_output_bias=has_bias,
+        has_head_norm=True,
+        normalizes_shares=config.get("norm_topk_prob", bool, False),
+        dense_layers=frozenset(n for n in layers if n in listed or (n + 1) % stride),
+    )
+
+
+def _read_shared(config: Config, num_experts: int, size_key: str, has_window: bool) -> MixtralSpec:
+    """`num_experts` is the default. transformers takes the count under either of two names."""
+    window = (config.optional("sliding_window", int) or 0) if has_window else 0
+    plain = read_plain_spec(config, read_rope(config, read_head_dim(config)), window)
+    if read_layer_windows(config, window) not in (None, plain.layer_windows):
+        config.refuse("layer_types", "sliding_window is for all the layers or for none")
+    count = config.get("num_experts", int, config.get("num_local_experts", int, num_experts))
+    if config.get("num_local_experts", int, count) != count:
+        config.refuse("num_local_experts", f"num_experts is {count}")
+    k = config.get("num_experts_per_tok", int)
+    if k > count:
+        config.refuse("num_experts_per_tok", f"there are only {count} experts")
+    sizes = ExpertSizes(count, plain.hidden_size, config.get(size_key, int))
+    return MixtralSpec(**vars(plain), expert_sizes=sizes, experts_per_token=k)
+
+
+FAMILIES = {
+    "mixtral": Family(("MixtralForCausalLM",), _read_mixtral),
+    "qwen3_moe": Family(("Qwen3MoeForCausalLM",), _read_qwen),
+}
