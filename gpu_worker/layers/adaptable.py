@@ -1,12 +1,13 @@
 """The seam at which adapters change a layer's output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from gpu_worker.loading.weights import ALL
+from octavo_kernels.expert_tiles import Routing
 
 
 class Cut(NamedTuple):
@@ -29,6 +30,8 @@ class Cut(NamedTuple):
 class Adaptable(ABC):
     """One or more of transformers' modules that share an input, fused into one matrix."""
 
+    num_experts = 0  # if not 0, each of so many experts has such a matrix
+
     def __init__(self, cuts: dict[str, Cut], bias: Tensor | None = None) -> None:
         self.cuts = cuts  # by module name, in the order of the outputs
         self.num_inputs = next(iter(cuts.values())).num_columns
@@ -44,5 +47,14 @@ class Adaptable(ABC):
         yield from self.matrix()[rows.start : rows.stop].split(size)
 
 
-# Given a layer, its input and its base output, changes the output in place. None is no adapters.
-Adapt = Callable[[Adaptable, Tensor, Tensor], None] | None
+class Adapters(Protocol):
+    """Those of a matrix's rows."""
+
+    def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
+        """Given a layer's input and its base output, changes the output in place."""
+
+    def routed(self, routing: Routing) -> "Adapters":
+        """For the layers of experts, whose outputs have a row for each pair."""
+
+
+Adapt = Adapters | None

@@ -31,6 +31,7 @@ class _Stack(Linear):
     def __init__(self, weight: Tensor, cuts: dict[str, Cut]) -> None:
         rows = weight.flatten(0, 1)
         super().__init__(DenseMatrix(rows.shape[0], rows.shape[1], rows), cuts)
+        self.num_experts = len(weight)
         self.weight = weight  # [experts, outputs, inputs]
 
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
@@ -84,12 +85,19 @@ class Experts:
         says that x has only the tokens of `step.inputs.last_tokens`.
         """
         pick, product = step.kernels.pick, step.kernels.pick(expert_product)
-        owners = step.rows.token_rows
+        owners, adapt = step.rows.token_rows, step.adapt_tokens
         if by_row:
-            owners = owners.index_select(0, step.inputs.last_tokens)
-        routing = pick(group_by_expert)(expert_ids, owners, len(self.down.weight), x.dtype)
-        inner = product(x, self.gate_up.weight, routing, True)
+            owners, adapt = owners.index_select(0, step.inputs.last_tokens), step.adapt_rows
+        routing = pick(group_by_expert)(expert_ids, owners, self.down.num_experts, x.dtype)
+        adapt = adapt and adapt.routed(routing)
+        # An adapter comes between the product and the activation, which are otherwise one kernel.
+        inner = product(x, self.gate_up.weight, routing, adapt is None)
+        if adapt:
+            adapt(self.gate_up, x, inner)
+            inner = step.kernels.gated_silu(inner)
         y = product(inner, self.down.weight, routing, False)
+        if adapt:
+            adapt(self.down, inner, y)
         mixed = pick(mix_experts)(y, shares, routing)
         return self.shard.add_up(mixed) if self.shard.tp > 1 else mixed
 

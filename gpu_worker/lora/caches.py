@@ -78,7 +78,10 @@ class AdapterCaches:
         self._own_capacity = worker_pb2.AdapterCapacity(page_elements=limits.page_elements)
         for it in targets.modules:
             self._own_capacity.modules.add(
-                name=it.name, num_inputs=it.num_inputs, num_outputs=it.num_outputs
+                name=it.name,
+                num_inputs=it.num_inputs,
+                num_outputs=it.num_outputs,
+                num_experts=it.layer.num_experts,
             )
 
     @property

@@ -28,9 +28,12 @@ class AdapterLimits:
 def least_limits(
     settings: AdapterSettings, modules: Sequence[AdapterModule], num_layers: int
 ) -> AdapterLimits:
-    """A page holds one layer of an adapter of the optimal rank, and at least any one vector."""
+    """A page holds one layer of an adapter of the optimal rank, and at least any one vector.
+
+    That counts one expert, or else an adapter that has none would leave most of its page empty.
+    """
     longest = max(max(m.num_inputs, m.num_outputs) for m in modules)
-    per_layer = sum(_rank_one_elements(modules)) // num_layers
+    per_layer = sum(map(_rank_one_elements, _in_layers(modules))) // num_layers
     elements = padded(max(per_layer * settings.peft_optimal_adapter_size, longest))
     return AdapterLimits(settings.peft_max_adapter_size, elements, settings.max_device_adapters)
 
@@ -47,7 +50,8 @@ def sized_limits(
 
     def count_pages(tier: str, module_layers: int, num_bytes: float, free_bytes: int) -> int:
         if module_layers:
-            num_bytes = module_layers * max(_rank_one_elements(modules)) * element_bytes
+            sizes = (_rank_one_elements(m) * (m.num_experts or 1) for m in _in_layers(modules))
+            num_bytes = module_layers * max(sizes) * element_bytes
         if num_bytes > free_bytes:
             raise StartupError(
                 f"the adapter {tier} cache does not fit: it is set to {num_bytes / 2**30:.1f} GiB, "
@@ -79,10 +83,9 @@ def sized_limits(
     )
 
 
-def _rank_one_elements(modules: Sequence[AdapterModule]) -> list[int]:
-    """For each module inside the layers."""
-    return [
-        padded(module.num_inputs) + padded(module.num_outputs)
-        for module in modules
-        if not (module.is_embedding or module.is_head)
-    ]
+def _in_layers(modules: Sequence[AdapterModule]) -> list[AdapterModule]:
+    return [module for module in modules if not (module.is_embedding or module.is_head)]
+
+
+def _rank_one_elements(module: AdapterModule) -> int:
+    return padded(module.num_inputs) + padded(module.num_outputs)

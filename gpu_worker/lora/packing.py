@@ -26,9 +26,10 @@ def check_module(target: AdapterModule, module: StoredModule, num_file_bytes: in
     if "weight" in parts and (target.is_embedding or target.is_head):
         shapes = {"weight": (inputs, outputs) if target.is_embedding else (outputs, inputs)}
     elif "a" in parts and parts["a"].shape:
-        rank = parts["a"].shape[0]
-        shapes = {"a": (rank, inputs), "b": (outputs, rank)}
-        shapes |= dict.fromkeys(parts.keys() & {"gain", "magnitude"}, (outputs,))
+        experts = (target.num_experts,) if target.num_experts else ()
+        shapes = {"a": (*experts, module.rank, inputs), "b": (*experts, outputs, module.rank)}
+        if not experts:
+            shapes |= dict.fromkeys(parts.keys() & {"gain", "magnitude"}, (outputs,))
     if not shapes or shapes != {part: tensor.shape for part, tensor in parts.items()}:
         raise AdapterFormatError(f"{target.name} does not have the model's shape")
     for part, tensor in parts.items():
@@ -89,8 +90,8 @@ def pack(
             directory[index] = (place.rank, place.first_a, place.first_b, place.gain)
             tensors = _own_tensors(data, target, module)
             a, b = _factors(target, tensors, module.scale)
-            _write(get_page, place.first_a, a)
-            _write(get_page, place.first_b, b.T)
+            _write(get_page, place.first_a, a.flatten(0, -2))
+            _write(get_page, place.first_b, b.mT.flatten(0, -2))
             if module.has_gain:
                 gains = _gains(target, tensors, a, b, norms.get(target.name))
                 # Gains are near 1, where a 16-bit float is coarse.
@@ -104,9 +105,11 @@ def _own_tensors(data: memoryview, target: Target, module: StoredModule) -> dict
     for part, stored in module.tensors.items():
         whole = _view(data, stored)
         if part == "a":
-            tensors[part] = whole[:, cut.columns]
+            tensors[part] = whole[..., cut.columns]
         elif part == "weight" and target.is_embedding:
             tensors[part] = whole[cut.columns]
+        elif target.layer.num_experts:
+            tensors[part] = torch.cat([whole[:, rows] for rows in cut.rows], dim=1)
         else:
             runs = [whole[rows] for rows in cut.rows]
             tensors[part] = torch.cat(runs) if len(runs) > 1 else runs[0]

@@ -1,8 +1,11 @@
 """The adapters' part in a step."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.lora.limits import AdapterLimits
@@ -12,19 +15,25 @@ from gpu_worker.runner.rows import HostRows
 from gpu_worker.runner.shapes import StepShape
 from gpu_worker.runner.transfer import staged
 from octavo_kernels.backend import Kernels
+from octavo_kernels.expert_tiles import Routing
 from octavo_kernels.lora_tiles import LORA_TILE_SHAPES, plan_lora_tiles
-from octavo_kernels.tensors import LoraBatch, LoraLayer, LoraPool
+from octavo_kernels.reference.lora_routes import route_lora
+from octavo_kernels.tensors import PADDING, LoraBatch, LoraLayer, LoraPool
 
 
 class _TileBuffer:
     """A tile list on the device, at addresses that graphs can rely on."""
 
-    def __init__(self, pool: LoraPool, max_members: int, max_adapters: int) -> None:
+    def __init__(
+        self, pool: LoraPool, max_members: int, max_adapters: int, has_experts: bool
+    ) -> None:
         max_tiles = max_members // LORA_TILE_SHAPES[0].tokens + max_adapters
         self._members_start = 4 + 4 * max_tiles
         self._words = pool.directory.new_zeros(self._members_start + max_members)
         tiles = self._words[4 : self._members_start].view(max_tiles, 4)
         self.batch = LoraBatch(pool, self._words[:1], tiles, self._words[self._members_start :])
+        # Each row's. Only the device knows a token's experts, so it makes their tiles from these.
+        self.adapter_slots = self._words.new_full((max_members if has_experts else 0,), PADDING)
 
     def write(self, adapter_slots: NDArray[np.int32], num_padded: int) -> None:
         tiles, members = plan_lora_tiles(adapter_slots, num_padded)
@@ -33,6 +42,33 @@ class _TileBuffer:
         words[4 : 4 + tiles.size] = tiles.ravel()
         words[self._members_start :] = members
         self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
+        if len(self.adapter_slots):
+            words = np.full(num_padded, PADDING, np.int32)
+            words[: len(adapter_slots)] = adapter_slots
+            padded = staged(words, self._words.device)
+            self.adapter_slots[:num_padded].copy_(padded, non_blocking=True)
+
+
+class _BoundAdapters:
+    def __init__(
+        self,
+        kernels: Kernels,
+        layers: Mapping[Adaptable, LoraLayer],
+        batch: LoraBatch,
+        adapter_slots: Tensor,
+    ) -> None:
+        self._kernels = kernels
+        self._layers = layers
+        self._pool = batch.pool
+        self._adapter_slots = adapter_slots
+        self._add = kernels.bind_lora(batch)
+
+    def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
+        self._add(self._layers[layer], x, y)
+
+    def routed(self, routing: Routing) -> "_BoundAdapters":
+        batch = self._kernels.pick(route_lora)(self._pool, self._adapter_slots, routing)
+        return _BoundAdapters(self._kernels, self._layers, batch, self._adapter_slots)
 
 
 class LoraStep:
@@ -59,8 +95,11 @@ class LoraStep:
             torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
         )
         self._kernels = kernels
-        self._by_token = _TileBuffer(self.pool, largest.tokens, largest.rows)
-        self._by_row = _TileBuffer(self.pool, largest.rows + max_scored_tokens, largest.rows)
+        has_experts = any(target.layer.num_experts for target in targets.modules)
+        self._by_token, self._by_row = (
+            _TileBuffer(self.pool, max_members, largest.rows, has_experts)
+            for max_members in (largest.tokens, largest.rows + max_scored_tokens)
+        )
         self._layers: dict[Adaptable, LoraLayer] = {}
         for index, target in enumerate(targets.modules):
             layer, max_rank = target.layer, limits.max_rank
@@ -81,8 +120,7 @@ class LoraStep:
 
     def bind(self) -> tuple[Adapt, Adapt]:
         """For matrices that hold the step's tokens, and for those that hold its rows."""
-        return self._bind(self._by_token.batch), self._bind(self._by_row.batch)
+        return self._bind(self._by_token), self._bind(self._by_row)
 
-    def _bind(self, batch: LoraBatch) -> Adapt:
-        add = self._kernels.bind_lora(batch)
-        return lambda layer, x, y: add(self._layers[layer], x, y)
+    def _bind(self, buffer: _TileBuffer) -> Adapt:
+        return _BoundAdapters(self._kernels, self._layers, buffer.batch, buffer.adapter_slots)

@@ -49,6 +49,7 @@ class Target:
             num_outputs=self.cut.num_outputs,
             is_embedding=self.is_embedding,
             is_head=self.is_head,
+            num_experts=self.layer.num_experts,
         )
 
 

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.lora_tiles import lora_tile_shape
+from octavo_kernels.lora_tiles import RoutedLoraBatch, lora_tile_shape
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.tensors import AddLora, LoraBatch, LoraLayer
 
 # Beyond these counts, a program takes several tiles or runs of ranks in turn.
 _SPARE_TILE_PROGRAMS = 32
+_SPARE_ROUTED_PROGRAMS = 256
 _MAX_EXPAND_PROGRAMS = 8192
 _PARALLEL_RANKS = 64
 
@@ -53,6 +54,8 @@ def _shrink_kernel(
     MODULES: tl.constexpr,
     PAGE_ELEMENTS: tl.constexpr,
     IS_LOOKUP: tl.constexpr,
+    IS_ROUTED: tl.constexpr,
+    ROWS_PER_INPUT: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_RANKS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -69,6 +72,10 @@ def _shrink_kernel(
         rows = tl.load(members_ptr + members, mask=is_live, other=0).to(tl.int64)
         entry_ptr = directory_ptr + (slot * MODULES + first_module + part) * 4
         rank, first_a = tl.load(entry_ptr), tl.load(entry_ptr + 1)
+        x_rows = rows
+        if IS_ROUTED:
+            first_a += tl.load(tiles_ptr + tile * 4 + 3) * rank
+            x_rows = rows // ROWS_PER_INPUT
         table_ptr = page_tables_ptr + slot * table_stride
         for first in range(tl.program_id(0) * TILE_RANKS, rank, tl.num_programs(0) * TILE_RANKS):
             ranks = first + tl.arange(0, TILE_RANKS)
@@ -86,7 +93,7 @@ def _shrink_kernel(
                 for start in range(split * split_inputs, end, TILE_INPUTS):
                     inputs = start + tl.arange(0, TILE_INPUTS)[None, :]
                     inside = inputs < num_inputs
-                    x_ptrs = x_ptr + rows[:, None] * num_inputs + inputs
+                    x_ptrs = x_ptr + x_rows[:, None] * num_inputs + inputs
                     x = tl.load(x_ptrs, mask=is_live[:, None] & inside, other=0.0)
                     a_ptrs = pages_ptr + a_rows[:, None] + inputs
                     a = tl.load(a_ptrs, mask=is_rank[:, None] & inside, other=0.0)
@@ -117,6 +124,7 @@ def _expand_kernel(
     table_stride: int,
     MODULES: tl.constexpr,
     PAGE_ELEMENTS: tl.constexpr,
+    IS_ROUTED: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_RANKS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -140,6 +148,8 @@ def _expand_kernel(
         rows = tl.load(members_ptr + members, mask=is_live, other=0).to(tl.int64)
         entry_ptr = directory_ptr + (slot * MODULES + first_module + part) * 4
         rank, first_b, gain = tl.load(entry_ptr), tl.load(entry_ptr + 2), tl.load(entry_ptr + 3)
+        if IS_ROUTED:
+            first_b += tl.load(tiles_ptr + tile * 4 + 3) * rank
         if rank > 0:
             table_ptr = page_tables_ptr + slot * table_stride
             y_ptrs = y_ptr + rows[:, None] * y_stride + part_start + columns[None, :]
@@ -185,7 +195,9 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         pool.directory.shape[1],
         pool.pages.stride(0),
     )
-    tile_programs = min(num_rows, num_rows // shape.tokens + _SPARE_TILE_PROGRAMS)
+    is_routed = isinstance(batch, RoutedLoraBatch)
+    num_spare = _SPARE_ROUTED_PROGRAMS if is_routed else _SPARE_TILE_PROGRAMS
+    tile_programs = min(num_rows, num_rows // shape.tokens + num_spare)
     rank_programs = -(-min(rank_stride, _PARALLEL_RANKS) // shape.ranks)
     _shrink_kernel[(rank_programs, num_parts * shape.num_splits, tile_programs)](
         x,
@@ -195,6 +207,8 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         layer.num_inputs,
         *strides,
         x.ndim == 1,
+        is_routed,
+        num_rows // len(x),
         shape.tokens,
         shape.ranks,
         # float32 takes twice the shared memory.
@@ -202,7 +216,8 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         shape.num_splits,
         num_warps=shape.shrink_warps,
         num_stages=3,
-        **early_launch(y.device),
+        # Both kernels read the tiles before they wait, and routed ones have only just been made.
+        **({} if is_routed else early_launch(y.device)),
     )
     num_blocks = sum(-(-width // shape.outputs) for width in layer.widths)
     _expand_kernel[(num_blocks, min(tile_programs, -(-_MAX_EXPAND_PROGRAMS // num_blocks)))](
@@ -213,6 +228,7 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         *work,
         *(*layer.widths, 0, 0)[:3],
         *strides,
+        is_routed,
         shape.tokens,
         shape.ranks,
         shape.outputs,

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo_kernels.tensors import LoraBatch
+
 Ints = NDArray[np.int32]
+
+
+class RoutedLoraBatch(LoraBatch):
+    """Made on the device. Its members are pairs, and a tile's last word is their expert.
+
+    A module's vectors for expert e start `e * rank` after those that the directory gives.
+    """
 
 
 @dataclass(frozen=True)

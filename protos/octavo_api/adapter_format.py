@@ -17,12 +17,16 @@ or, for the embedding and the head only,
 
 The embedding's inputs are the vocabulary. "base_digests" is optional: the SHA-256 of the
 W that the adapter was saved beside, cast to each of the three dtypes.
+
+Version 2 adds modules such as "model.layers.0.mlp.experts.up_proj", which stand for that projection
+of all a layer's experts. They have only `a` [experts, rank, inputs] and `b` [experts, outputs,
+rank]. A file with none of them says version 1, so that its digest is what it always was.
 """
 
 import json
 from dataclasses import dataclass, field
 
-FORMAT_VERSION = 1
+PLAIN_VERSION, EXPERTS_VERSION = 1, 2
 METADATA_KEY = "octavo_adapter"
 LENGTH_BYTES = 8
 
@@ -50,7 +54,8 @@ class StoredModule:
         """A whole weight is applied as a change of full rank."""
         if "weight" in self.tensors:
             return self.tensors["weight"].shape[1]
-        return self.tensors["a"].shape[0]
+        shape = self.tensors["a"].shape
+        return shape[1] if len(shape) == 3 else shape[0]
 
     @property
     def has_gain(self) -> bool:
@@ -67,10 +72,10 @@ def read_modules(start: bytes | memoryview) -> dict[str, StoredModule]:
     try:
         header = json.loads(bytes(start[LENGTH_BYTES:size]))
         manifest = json.loads(header.pop("__metadata__")[METADATA_KEY])
-        if manifest["version"] != FORMAT_VERSION:
+        if manifest["version"] not in (PLAIN_VERSION, EXPERTS_VERSION):
             raise AdapterFormatError(
                 f"the adapter has format version {manifest['version']}, "
-                f"and this release reads {FORMAT_VERSION}"
+                f"and this release reads up to {EXPERTS_VERSION}"
             )
         modules = {
             name: StoredModule(entry.get("scale", 1.0), entry.get("base_digests", {}))

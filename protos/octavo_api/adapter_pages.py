@@ -3,7 +3,7 @@
 An adapter is a set of vectors: each row of A, each column of B, and DoRA's gains. A vector
 never straddles pages. Vectors of one padded length are numbered as if they alone filled
 the adapter's pages, so number v is in page `v // per_page` at `v % per_page * length`,
-where `per_page = page_elements // length`.
+where `per_page = page_elements // length`. Each expert's vectors follow the one before's.
 """
 
 from collections.abc import Mapping
@@ -42,8 +42,9 @@ def lay_out(stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapa
     runs = []
     for module in capacity.modules:
         if own := stored.get(module.name):
-            runs.append((padded(module.num_inputs), module.name, "a", own.rank))
-            runs.append((padded(module.num_outputs), module.name, "b", own.rank + own.has_gain))
+            count = own.rank * (module.num_experts or 1)
+            runs.append((padded(module.num_inputs), module.name, "a", count))
+            runs.append((padded(module.num_outputs), module.name, "b", count + own.has_gain))
     firsts, page, offset = {}, 0, 0
     # Runs of equal length lie together, which leaves no gaps between them.
     for length, name, side, count in sorted(runs, reverse=True):

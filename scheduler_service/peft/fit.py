@@ -35,7 +35,8 @@ def expected_shape(module: AdapterModule, part: str, rank: int) -> tuple[int, ..
     inputs, outputs = module.num_inputs, module.num_outputs
     if part == "weight":
         return (inputs, outputs) if module.is_embedding else (outputs, inputs)
-    return {"a": (rank, inputs), "b": (outputs, rank)}.get(part, (outputs,))
+    shape = {"a": (rank, inputs), "b": (outputs, rank)}.get(part, (outputs,))
+    return (module.num_experts, *shape) if module.num_experts else shape
 
 
 def check_base(label: str, digests: Mapping[str, str], module: AdapterModule) -> None:

@@ -16,7 +16,6 @@ _WITHOUT_EFFECT = {
     # Descriptions. A task's own head shows up as tensors, which are judged themselves.
     "auto_mapping",
     "base_model_name_or_path",
-    "peft_version",
     "revision",
     "task_type",
     # Training and loading only.
@@ -67,7 +66,12 @@ def _keeps_the_base(value: Any) -> bool:
 _Rule = tuple[Callable[[Any], bool], str]
 _FLAG: _Rule = (lambda value: value in (None, True, False), "must be true or false")
 _NAMES: _Rule = (_one_or_more(str), "must be a string or a list of strings")
+_LIST: _Rule = (
+    lambda value: value is None or _is_list_of(str, value),
+    "must be a list of strings",
+)
 _RULES: dict[str, _Rule] = {
+    "peft_version": (lambda value: value is None or type(value) is str, "must be a string"),
     "peft_type": (lambda value: value == "LORA", 'only "LORA" is supported'),
     "r": (_is_rank, "must be a positive integer"),
     "lora_alpha": (_is_alpha, "must be a finite number"),
@@ -80,10 +84,8 @@ _RULES: dict[str, _Rule] = {
     "exclude_modules": _NAMES,
     "layers_pattern": _NAMES,
     "layers_to_transform": (_one_or_more(int), "must be an integer or a list of integers"),
-    "modules_to_save": (
-        lambda value: value is None or _is_list_of(str, value),
-        "must be a list of strings",
-    ),
+    "modules_to_save": _LIST,
+    "target_parameters": _LIST,
     "bias": (lambda value: value in (None, "none"), 'only "none" is supported'),
     "init_lora_weights": (
         _keeps_the_base,
@@ -109,6 +111,9 @@ class PeftConfig:
         self._patterns = Patterns()
         self.uses_dora = bool(self._values.get("use_dora"))
         self.ties_weights = bool(self._values.get("ensure_weight_tying"))
+        self.has_target_parameters = bool(self._values.get("target_parameters"))
+        # That release, the first to record itself, took experts for [experts, inputs, outputs].
+        self.transposes_experts = (self._values.get("peft_version") or "").startswith("0.18.")
 
     def rank(self, name: str) -> int:
         return int(self._by_pattern("rank_pattern", name, self._values["r"]))
@@ -119,6 +124,10 @@ class PeftConfig:
 
     def saves(self, name: str) -> bool:
         return name.endswith(tuple(self._values.get("modules_to_save") or ()))
+
+    def targets_parameter(self, name: str) -> bool:
+        """peft applies neither exclude_modules nor layers_to_transform to these."""
+        return self._selects("target_parameters", name)
 
     def field_that_omits(self, name: str) -> str | None:
         """The field, if any, for which peft would leave this module's A and B unused."""

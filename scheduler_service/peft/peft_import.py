@@ -8,14 +8,16 @@ import numpy as np
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.peft.fit import check_base, expected_shape
 from scheduler_service.peft.peft_config import PeftConfig
+from scheduler_service.peft.peft_experts import take_experts
 from scheduler_service.peft.refusals import refuse
+from scheduler_service.peft.spellings import WRAPPER, find_module
 from scheduler_service.peft.stored_file import ImportedModule
-from scheduler_service.peft.tensors import Tensor, read_safetensors
+from scheduler_service.peft.tensors import MAX_HEADER_BYTES, Tensor, read_safetensors
 
 WEIGHTS_FILE = "adapter_model.safetensors"
-_WRAPPER = "base_model.model."
-# An adapter trained on the bare model lacks the name under which the full model holds it.
-_PREFIXES = ("", "model.", "transformer.")
+# For an A and a B. A file may have those for each projection of each of thousands of experts.
+_HEADER_BYTES_PER_EXPERT = 512
+_ROUTER = ".mlp.gate"
 _LINEAR_ROLES = {"lora_A.weight": "a", "lora_B.weight": "b"}
 _EMBEDDING_ROLES = {"lora_embedding_A": "a", "lora_embedding_B": "b"}
 _DORA_ROLES = {"lora_magnitude_vector": "magnitude", "lora_magnitude_vector.weight": "magnitude"}
@@ -34,16 +36,21 @@ def import_peft(
     config_file: BinaryIO, weights_file: BinaryIO, capacity: AdapterCapacity
 ) -> dict[str, ImportedModule]:
     config = PeftConfig(config_file)
-    served = {module.name: module for module in capacity.modules}
+    served = {module.name: module for module in capacity.modules if not module.num_experts}
+    experts = {module.name: module for module in capacity.modules if module.num_experts}
+    if config.has_target_parameters and not experts:
+        raise refuse("target_parameters", "is supported only for experts and their routers")
+    expert_bytes = _HEADER_BYTES_PER_EXPERT * sum(it.num_experts for it in experts.values())
+    tensors = read_safetensors(weights_file, WEIGHTS_FILE, MAX_HEADER_BYTES + expert_bytes)
+    imported = take_experts(tensors, experts, config)
     spellings: dict[str, str] = {}
     groups: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in read_safetensors(weights_file, WEIGHTS_FILE).items():
+    for key, tensor in tensors.items():
         spelling, module, role = _identify(key, served, config)
         group = groups.setdefault(module.name, {})
         if role in group or spellings.setdefault(module.name, spelling) != spelling:
             raise refuse(key, f"{module.name} is given twice")
         group[role] = tensor
-    imported = {}
     for name, group in groups.items():
         own = _import_module(spellings[name], served[name], group, config)
         if own.tensors:
@@ -61,8 +68,8 @@ def _identify(
     ending = next((ending for ending in _ENDINGS if key.endswith(f".{ending}")), None)
     if ending is None:
         raise refuse(key, "is not a LoRA tensor, so it would go unused")
-    spelling = key.removeprefix(_WRAPPER).removesuffix(f".{ending}")
-    module = next((served[p + spelling] for p in _PREFIXES if p + spelling in served), None)
+    spelling = key.removeprefix(WRAPPER).removesuffix(f".{ending}")
+    module = find_module(spelling, served)
     if ending in _WHOLE_ROLES:
         if module is None or not (module.is_embedding or module.is_head):
             raise refuse(key, "modules_to_save is supported only for the embedding and the head")
@@ -90,6 +97,10 @@ def _import_module(
     spelling: str, module: AdapterModule, group: dict[str, Tensor], config: PeftConfig
 ) -> ImportedModule:
     is_low_rank = bool(group.keys() & {"a", "b", "magnitude"})
+    if is_low_rank and config.targets_parameter(f"{spelling}.weight"):
+        if not module.name.endswith(_ROUTER):
+            raise refuse("target_parameters", f"names {spelling}, which is no router or expert")
+        spelling += ".weight"
     rank = config.rank(spelling) if is_low_rank else 0
     if is_low_rank:
         _check_low_rank(spelling, module, group, config)
@@ -119,7 +130,7 @@ def _check_low_rank(
         raise refuse(label, "the module needs both its A and its B")
     if "weight" in group:
         raise refuse(group["weight"].label, "the module also has an A and a B")
-    field = config.field_that_omits(spelling)
+    field = None if config.targets_parameter(spelling) else config.field_that_omits(spelling)
     if field and not (module.is_head and config.ties_weights):
         raise refuse(label, f"would go unused, as {field} leaves the module out")
     if config.uses_dora and "magnitude" not in group:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from octavo_api.adapter_format import FORMAT_VERSION, LENGTH_BYTES, METADATA_KEY
+from octavo_api.adapter_format import EXPERTS_VERSION, LENGTH_BYTES, METADATA_KEY, PLAIN_VERSION
 from scheduler_service.peft.tensors import ITEM_BYTES, Tensor
 
 _DATA_ALIGNMENT = 64
@@ -67,7 +67,9 @@ def _manifest(modules: Mapping[str, ImportedModule]) -> str:
         entries[name] = {"scale": module.scale}
         if module.base_digests:
             entries[name]["base_digests"] = module.base_digests
-    return _canonical({"version": FORMAT_VERSION, "modules": entries})
+    has_experts = any(len(it.shape) == 3 for own in modules.values() for it in own.tensors.values())
+    version = EXPERTS_VERSION if has_experts else PLAIN_VERSION
+    return _canonical({"version": version, "modules": entries})
 
 
 def _canonical(value: Any) -> str:

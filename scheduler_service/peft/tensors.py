@@ -4,8 +4,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -20,13 +20,15 @@ _CHUNK_BYTES = 2 << 20
 # With its sign cleared, a value is infinite or NaN if its bits are at least these.
 _INFINITY_BITS = {"F32": 0x7F80_0000, "F16": 0x7C00, "BF16": 0x7F80}
 
+Floats = NDArray[np.float32]
+
 
 @dataclass(frozen=True)
 class Tensor:
     label: str  # what its user calls it
     dtype: str
     shape: tuple[int, ...]
-    source: BinaryIO | bytes
+    source: BinaryIO | bytes = b""
     start: int = 0
 
     @property
@@ -49,7 +51,7 @@ class Tensor:
                 raise refuse(self.label, "holds NaN or infinite values")
             yield data
 
-    def values(self) -> NDArray[np.float32]:
+    def values(self) -> Floats:
         return _widen(b"".join(self.chunks()), self.stored_dtype).reshape(self.shape)
 
     def digests(self) -> dict[str, str]:
@@ -77,31 +79,50 @@ class Tensor:
         return data
 
 
+@dataclass(frozen=True)
+class ComputedTensor(Tensor):
+    """Made from others only when it is read, a piece at a time."""
+
+    make: Callable[[], Iterator[Floats]] = field(kw_only=True)
+
+    def chunks(self) -> Iterator[bytes]:
+        for values in self.make():
+            if self.dtype == "BF16":
+                data = _round_to_bfloat16(values).tobytes()
+            else:
+                data = values.astype(f"<f{ITEM_BYTES[self.dtype]}").tobytes()
+            if not _is_finite(data, self.dtype):
+                raise refuse(self.label, "holds NaN or infinite values")
+            yield data
+
+
 def _is_finite(data: bytes, dtype: str) -> bool:
     size = ITEM_BYTES[dtype]
     unsigned = np.frombuffer(data, f"<u{size}") & ((1 << 8 * size - 1) - 1)
     return int(unsigned.max()) < _INFINITY_BITS[dtype]
 
 
-def _widen(data: bytes, dtype: str) -> NDArray[np.float32]:
+def _widen(data: bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(data, f"<f{ITEM_BYTES[dtype]}").astype(np.float32, copy=False)
 
 
-def _round_to_bfloat16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+def _round_to_bfloat16(values: Floats) -> NDArray[np.uint16]:
     """To nearest, ties to even, as torch does."""
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
 
 
-def read_safetensors(file: BinaryIO, label: str) -> dict[str, Tensor]:
+def read_safetensors(
+    file: BinaryIO, label: str, max_header_bytes: int = MAX_HEADER_BYTES
+) -> dict[str, Tensor]:
     file_size = os.fstat(file.fileno()).st_size
     size = header_size(file.read(LENGTH_BYTES))
     if size > file_size:
         raise refuse(label, "is cut short, or is not a safetensors file")
-    if size > MAX_HEADER_BYTES:
-        raise refuse(label, f"its header is over the limit of {MAX_HEADER_BYTES} bytes")
+    if size > max_header_bytes:
+        raise refuse(label, f"its header is over the limit of {max_header_bytes} bytes")
     try:
         header = json.loads(file.read(size - LENGTH_BYTES))
         header.pop("__metadata__", None)

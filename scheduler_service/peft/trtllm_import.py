@@ -2,6 +2,7 @@
 
 Each config row is a module id, a layer, a rank and perhaps is_dora. The weights' row of the
 same number is A, then B with its scale already in it, then DoRA's gains, then zeros.
+For routed experts it is every expert's A, and then every expert's B.
 """
 
 import math
@@ -17,7 +18,7 @@ from numpy.lib import format as npy
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.peft.refusals import never_fits, refuse
 from scheduler_service.peft.stored_file import ImportedModule
-from scheduler_service.peft.tensors import ITEM_BYTES, Tensor
+from scheduler_service.peft.tensors import ITEM_BYTES, ComputedTensor, Tensor
 
 CONFIG_FILE = "model.lora_config.npy"
 WEIGHTS_FILE = "model.lora_weights.npy"
@@ -31,6 +32,8 @@ _ID_NAMES = (
 )
 _QKV = 0
 _Q_K_V = (1, 2, 3)
+_FUSED = {_QKV: _Q_K_V, 8: (9, 10, 11)}
+_GATE_UP = "mlp.gate_up_proj"
 # Despite their names, mlp_h_to_4h (5) is the gate, and mlp_gate (7) the up projection.
 _IDS = {
     "attn.c_attn": _QKV,
@@ -44,8 +47,26 @@ _IDS = {
     "mlp.down_proj": 6,
     "mlp.c_proj": 6,
     "mlp.up_proj": 7,
+    _GATE_UP: 5,
+    "mlp.experts.gate_proj": 13,
+    "mlp.experts.down_proj": 14,
+    "mlp.experts.up_proj": 15,
+    "mlp.gate": 16,
+    # BART and Whisper
+    "self_attn.out_proj": 4,
+    **{f"encoder_attn.{name}_proj": 9 + n for n, name in enumerate(("q", "k", "v", "out"))},
+    "fc1": 5,
+    "fc2": 6,
+    # T5
+    **{f"layer.0.SelfAttention.{name}": 1 + n for n, name in enumerate("qkvo")},
+    **{f"layer.1.EncDecAttention.{name}": 9 + n for n, name in enumerate("qkvo")},
+    "layer.2.DenseReluDense.wi": 5,
+    "layer.2.DenseReluDense.wi_0": 5,
+    "layer.2.DenseReluDense.wo": 6,
+    "layer.2.DenseReluDense.wi_1": 7,
 }
-_IN_LAYER = re.compile(r".*?\.(\d+)\.(.*)")
+# A row has only a layer's number, which always means the decoder's.
+_IN_LAYER = re.compile(r"(?:(?!encoder|vision|visual)\D)*\.(\d+)\.(.*)")
 _DTYPES = {"<f8": "F64", "<f4": "F32", "<f2": "F16", "|V2": "BF16"}
 
 _Served = Mapping[tuple[int, int], AdapterModule]  # by layer and id
@@ -63,10 +84,13 @@ class _Row:
         offset = self.weights.start + start * ITEM_BYTES[self.weights.dtype]
         return replace(self.weights, shape=shape, start=offset)
 
-    def split(self, inputs: int, widths: list[int]) -> list[dict[str, Tensor]]:
-        """The tensors of modules that share this row's A and divide its outputs."""
-        b_start = self.rank * inputs
-        gain_start = b_start + self.rank * sum(widths)
+    def split(self, inputs: int, widths: list[int], *experts: int) -> list[dict[str, Tensor]]:
+        """The tensors of modules that share this row's A and divide its outputs.
+
+        `experts` is their count, for one module that has them.
+        """
+        b_start = math.prod(experts) * self.rank * inputs
+        gain_start = b_start + math.prod(experts) * self.rank * sum(widths)
         end = gain_start + self.is_dora * sum(widths)
         (length,) = self.weights.shape
         label = self.weights.label
@@ -78,8 +102,8 @@ class _Row:
         parts, first = [], 0
         for width in widths:
             tensors = {
-                "a": self.cut(0, self.rank, inputs),
-                "b": self.cut(b_start + first * self.rank, width, self.rank),
+                "a": self.cut(0, *experts, self.rank, inputs),
+                "b": self.cut(b_start + first * self.rank, *experts, width, self.rank),
             }
             if self.is_dora:
                 tensors["gain"] = self.cut(gain_start + first, width)
@@ -99,7 +123,7 @@ def import_trtllm(
     thirds: dict[int, dict[int, _Row]] = {}
     taken: set[tuple[int, int]] = set()
     for row in _read_rows(config_file, weights_file):
-        claims = {(row.layer, kind) for kind in (_Q_K_V if row.kind == _QKV else [row.kind])}
+        claims = {(row.layer, kind) for kind in _FUSED.get(row.kind, [row.kind])}
         if claims & taken:
             raise refuse(row.weights.label, "an earlier row has the same module")
         taken |= claims
@@ -107,8 +131,7 @@ def import_trtllm(
             thirds.setdefault(row.layer, {})[row.kind] = row
             continue
         modules = _modules_of(row, served)
-        parts = row.split(modules[0].num_inputs, [module.num_outputs for module in modules])
-        for module, tensors in zip(modules, parts, strict=True):
+        for module, tensors in zip(modules, _tensors_of(row, modules), strict=True):
             imported[module.name] = ImportedModule(tensors)
     for layer, rows in thirds.items():
         module = served[layer, _QKV]
@@ -117,13 +140,29 @@ def import_trtllm(
 
 
 def _modules_of(row: _Row, served: _Served) -> list[AdapterModule]:
-    is_split = row.kind == _QKV and (row.layer, _QKV) not in served
-    keys = [(row.layer, kind) for kind in (_Q_K_V if is_split else [row.kind])]
-    if row.kind not in _IDS.values():
+    is_split = row.kind in _FUSED and (row.layer, row.kind) not in served
+    keys = [(row.layer, kind) for kind in (_FUSED[row.kind] if is_split else [row.kind])]
+    if row.kind not in (*_IDS.values(), *_FUSED):
         raise refuse(row.weights.label, "this module id is not supported")
     if not all(key in served for key in keys):
         raise refuse(row.weights.label, "the served model has no such module")
     return [served[key] for key in keys]
+
+
+def _tensors_of(row: _Row, modules: list[AdapterModule]) -> list[dict[str, Tensor]]:
+    first = modules[0]
+    is_gate_up = first.name.endswith(_GATE_UP)
+    if row.is_dora and (first.num_experts or is_gate_up):
+        raise refuse(row.weights.label, f"is_dora is not supported for {first.name}")
+    experts = [first.num_experts] if first.num_experts else []
+    parts = row.split(first.num_inputs, [module.num_outputs for module in modules], *experts)
+    if is_gate_up:
+        # TensorRT-LLM's converter puts the up projection's half of B first.
+        b = parts[0]["b"]
+        parts[0]["b"] = ComputedTensor(
+            b.label, b.stored_dtype, b.shape, make=lambda: reversed(np.split(b.values(), 2))
+        )
+    return parts
 
 
 def _fuse(rows: Mapping[int, _Row], module: AdapterModule, max_rank: int) -> dict[str, Tensor]:
