@@ -3,7 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from octavo_kernels.reference import experts
-from octavo_kernels.tensors import PADDING
+from octavo_kernels.reference.lora_routes import route_lora
+from octavo_kernels.tensors import PADDING, LoraLayer
+from tests.support.lora import fill_pool
 
 # Padding holds NaN, and the interpreter computes with NumPy.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -47,3 +49,51 @@ def test_each_token_gets_its_own_experts_sum(
         mixed = pick(experts.mix_experts)(y, shares, routing)
         bound = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
         torch.testing.assert_close(mixed.float(), expected, atol=bound, rtol=bound, equal_nan=True)
+
+
+@pytest.mark.parametrize(("num_tokens", "is_by_token"), [(4, False), (60, True)])
+def test_each_pair_gets_its_adapters_change_to_its_expert(
+    kernels, reference, device, dtype, num_tokens, is_by_token
+):
+    count, k, inputs, widths, ranks = 3, 2, 48, (24, 40), [(2, 19), (0, 5)]
+    pages = torch.full((20, 1024), torch.nan, dtype=dtype, device=device)
+    stacked = [[count * rank for rank in own] for own in ranks]
+    pool, weights = fill_pool(pages, [(inputs, width) for width in widths], stacked)
+    pool.directory[..., 0] //= count
+    ids = torch.rand(num_tokens, count, device=device).topk(k).indices
+    slots = torch.tensor([1, -1, 0, 1, *[0] * 53, 1, -1, 0][:num_tokens], device=device).int()
+    owners = torch.zeros_like(slots)
+    owners[3] = PADDING
+    x = torch.randn(num_tokens * (1 if is_by_token else k), inputs).to(pages)
+    y = torch.randn(num_tokens * k, sum(widths)).to(pages)
+
+    expected = y.double()
+    for (slot, module), (a, b, _) in weights.items():
+        changes = torch.einsum(
+            "oer,eri->eoi", b.unflatten(1, (count, -1)), a.view(count, -1, inputs)
+        )
+        pairs = ((slots == slot) & (owners >= 0)).repeat_interleave(k).nonzero()[:, 0]
+        own_x = x[pairs // k if is_by_token else pairs].double()
+        change = torch.einsum("poi,pi->po", changes[ids.flatten()[pairs]], own_x)
+        expected.split(widths, dim=1)[module][pairs] += change
+
+    for each in (kernels, reference):
+        routing = each.pick(experts.group_by_expert)(ids, owners, count, dtype)
+        out, batch = y.clone(), each.pick(route_lora)(pool, slots, routing)
+        each.bind_lora(batch)(LoraLayer(0, inputs, widths, 32, None), x, out)
+        errors = (out - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [2, 200, 3000])
+def test_many_experts_past_32_bit_offsets(kernels, reference, device, num_tokens):
+    weight = torch.empty(256, 4352, 2048, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
+    x = torch.randn(num_tokens, 2048).to(weight)
+    ids = (torch.rand(num_tokens, 256) + (torch.arange(256) == 255)).topk(8).indices.to(device)
+    owners, results = torch.zeros(num_tokens, dtype=torch.int32, device=device), []
+    for pick in (kernels.pick, kernels.pick, reference.pick):
+        routing = pick(experts.group_by_expert)(ids, owners, 256, x.dtype)
+        results.append(pick(experts.expert_product)(x, weight, routing, True).float())
+    assert torch.equal(results[0], results[1])
+    assert ((results[0] - results[2]).norm(dim=1) / results[2].norm(dim=1)).max() < 1e-2

@@ -3,9 +3,11 @@ import pytest
 import torch
 from grpc import StatusCode
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
-from tests.scheduler_service.peft.shelf import assert_same_logits, failure
+from tests.scheduler_service.peft.shelf import assert_same_logits, capacity_of, failure
 from tests.support.adapters import save_peft, save_trtllm, trtllm_rows
+from tests.support.checkpoints import tiny_model
 
 CONFIG, WEIGHTS = "model.lora_config.npy", "model.lora_weights.npy"
 
@@ -73,6 +75,7 @@ def setting(column, value):
     ("file", "edit", "naming"),
     [
         (CONFIG, setting(0, 13), "moe_h_to_4h"),
+        (CONFIG, setting(0, 17), "mlp_router, id 17, layer 1): this module id is not supported"),
         (CONFIG, setting(0, 18), "mlp_gate_up"),
         (CONFIG, setting(0, 19), "module id 19"),
         (CONFIG, setting(0, -1), "module id -1"),
@@ -106,3 +109,60 @@ def test_truncated_files(file, length, rows, shelf, tmp_path):
     path = save_trtllm(tmp_path, rows) / file
     path.write_bytes(path.read_bytes()[:length])
     assert failure(shelf.add, tmp_path).message.startswith(file)
+
+
+def test_a_fused_gate_and_up_has_its_halves_exchanged(shelf, tmp_path):
+    model = tiny_model("glm", pad_token_id=0)
+    shelf.capacity.CopyFrom(capacity_of(model))
+    adapted = save_peft(tmp_path, model, target_modules=["layers.1.mlp.gate_up_proj"])
+    layer = adapted.get_base_model().model.layers[1].mlp.gate_up_proj
+    a, b = (it["default"].weight.detach() for it in (layer.lora_A, layer.lora_B))
+    row = (5, 1, a, b.roll(len(b) // 2, 0) * layer.scaling["default"])
+    assert_same_logits(model, shelf.add(save_trtllm(tmp_path / "npy", [(*row, None)])), adapted)
+    dora = save_trtllm(tmp_path / "npy", [(*row, torch.ones(len(b)))])
+    assert "is_dora" in failure(shelf.add, dora).message
+
+
+_T5 = {"d_model": 8, "d_kv": 4, "num_heads": 2, "d_ff": 12, "num_layers": 1}
+_T5_NAMES = [
+    *(f"layer.0.SelfAttention.{name}" for name in "qkvo"),
+    *(f"layer.1.EncDecAttention.{name}" for name in "qkvo"),
+]
+_BART = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+_BART_NAMES = [f"{a}_attn.{b}_proj" for a in ("self", "encoder") for b in ("q", "k", "v", "out")]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "layer", "names"),
+    [
+        ("t5", _T5, "decoder.block.0", [*_T5_NAMES, "wi", "wo"]),
+        (
+            "t5",
+            _T5 | {"feed_forward_proj": "gated-gelu"},
+            "decoder.block.0",
+            [*_T5_NAMES, "wi_0", "wo", "wi_1"],
+        ),
+        ("bart", _BART, "model.decoder.layers.0", [*_BART_NAMES, "fc1", "fc2"]),
+    ],
+)
+def test_rows_are_for_the_decoder_alone(shelf, tmp_path, model_type, sizes, layer, names):
+    model = AutoModelForSeq2SeqLM.from_config(
+        AutoConfig.for_model(model_type, vocab_size=8, **sizes)
+    )
+    modules = capacity_of(model).modules
+    names = [f"{layer}.{'layer.2.DenseReluDense.' * name.startswith('w')}{name}" for name in names]
+    rows, expected = [], {}
+    for kind, name in zip((1, 2, 3, 4, 9, 10, 11, 12, 5, 6, 7), names, strict=False):
+        outputs, inputs = model.get_submodule(name).weight.shape
+        a, b = torch.randn(2, inputs), torch.randn(outputs, 2)
+        rows.append((kind, 0, a, b, None))
+        expected |= {f"{name}.a": a, f"{name}.b": b}
+    for order in (modules, reversed(modules)):
+        del shelf.capacity.modules[:]
+        shelf.capacity.modules.extend(order)
+        torch.testing.assert_close(load_file(shelf.add(save_trtllm(tmp_path, rows)).path), expected)
+
+    fused = (8, 0, rows[4][2], torch.cat([row[3] for row in rows[4:7]]), None)
+    stored = load_file(shelf.add(save_trtllm(tmp_path, [fused])).path)
+    assert len(stored) == 6 and all(stored[f"{n}.b"].equal(expected[f"{n}.b"]) for n in names[4:7])
+    assert "same module" in failure(shelf.add, save_trtllm(tmp_path, [fused, rows[5]])).message

@@ -1,0 +1,103 @@
+"""Mixtral, Qwen3-MoE and GLM in bfloat16 with graphs on, with adapters beside the base model."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from octavo import LocalServer
+from tests.support import parity
+from tests.support.adapter_kinds import generate_together
+from tests.support.adapters import save_peft
+from tests.support.experts import PARAMETER_KINDS, save_arrays
+from tests.support.serving import random_prompts, worker_status
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+SHARED = {
+    "vocab_size": 4000,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 4096,
+    "pad_token_id": 0,
+    "eos_token_id": 2,
+}
+CONFIGS = {
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 384},
+    "glm": {},
+    "glm4": {},
+}
+
+
+@torch.no_grad()
+def make_routing_decisive(model):
+    """Rounding would swap near ties, at other tokens for us than for transformers.
+
+    So each token's embedding has k large values, which the routers read in orders of their own.
+    """
+    count, k = model.config.num_experts, model.config.num_experts_per_tok
+    embedding = model.model.embed_tokens.weight.normal_(0, 0.5)
+    places = torch.rand(len(embedding), count, device=DEVICE).topk(k).indices
+    embedding.scatter_(1, places, torch.empty(places.shape).uniform_(11, 12).to(embedding))
+    for layer in model.model.layers:
+        layer.mlp.gate.weight[torch.randperm(count), torch.arange(count)] += 1
+        layer.mlp.experts.down_proj *= 4  # to be heard beside those values
+
+
+def save_all(folder, model_type):
+    """Returns by adapter the float32 model to compare with."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SHARED, **CONFIGS[model_type])
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if has_experts := bool(CONFIGS[model_type]):
+        make_routing_decisive(model)
+    model.save_pretrained(folder / "base")
+    options = {"experts_implementation": "eager"} if has_experts else {}
+    model = AutoModelForCausalLM.from_pretrained(folder / "base", dtype="float32", **options)
+    models, root = {None: model.to(DEVICE)}, folder / "adapters"
+    if has_experts:
+        models["arrays"] = save_arrays(root / "arrays", model)
+    options = PARAMETER_KINDS["parameters"] if has_experts else {"target_modules": "all-linear"}
+    return models | {"peft": save_peft(root / "peft", model, **options)}
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_within_the_bfloat16_bound(tmp_path, capfd, model_type):
+    # cuDNN would compile again for every length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    models = save_all(tmp_path, model_type)
+    results = {kind: [] for kind in models}
+    settings = {"kv_blocks": 1024, "max_batch_size": 16, "max_batch_tokens": 3072}
+    settings |= {"adapter_dir": str(tmp_path / "adapters"), "peft_device_cache_percent": 0.01}
+    settings |= {"step_target_ms": 0}
+    # Each size of the experts' tiles, in graphs and out of them, without adapters and with.
+    rounds = [([None], [5]), ([None], [100, 9, 30]), ([None], [2500])]
+    rounds += [(models, [4, 11]), (models, [70]), (models, [900, 20])]
+    with LocalServer(tmp_path / "base", device=DEVICE, dtype="bfloat16", **settings) as server:
+        for seed, (kinds, lengths) in enumerate(rounds):
+            prompts = random_prompts(lengths, SHARED["vocab_size"], seed)
+            requests = [(kind, prompt) for prompt in prompts for kind in kinds]
+            completions = generate_together(server.address, requests, **parity.OPTIONS)
+            for (kind, prompt), completion in zip(requests, completions, strict=True):
+                results[kind].append((prompt, completion))
+        assert worker_status(server.address).peak_step_tokens > 2048
+
+    log = capfd.readouterr().err
+    for kind, exact in models.items():
+        rounded = copy.deepcopy(exact)
+        # Buffers stay, as RoPE's frequencies do when transformers loads in bfloat16.
+        for parameter in rounded.parameters():
+            parameter.data = parameter.data.bfloat16()
+        with capfd.disabled():
+            case = f"{model_type}, {kind or 'base'}"
+            parity.assert_within_bound((exact, rounded), case, *zip(*results[kind], strict=True))
+    assert "compiled after start-up" not in log
+    assert "step shapes" in log
