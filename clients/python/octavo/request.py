@@ -10,6 +10,7 @@ import grpc
 import numpy as np
 from numpy.typing import ArrayLike
 
+from octavo.media import MULTIMODAL_OPTIONS, chat_message, multimodal_input
 from octavo_api.errors import OctavoError
 from octavo_api.settings import DEFAULT_PORT
 from octavo_api.v1 import kv_pb2, speculation_pb2
@@ -19,8 +20,8 @@ DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
 # The group is the address and the cause.
 _UNREACHABLE = re.compile(r"failed to connect to all addresses; last error: \w+: (?:ipv[46]:)?(.*)")
 
-# Text, token ids, or chat messages with a "role" and a "content".
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+# Text, token ids, or chat messages with a "role" and a "content": a text or a list of parts.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
@@ -72,6 +73,12 @@ class Options(TypedDict, total=False):
     embedding_table: ArrayLike | None  # [virtual tokens, hidden size]
     extra_ids: Sequence[int]
     position_ids: Sequence[int]
+    multimodal_embedding: ArrayLike | None  # [tokens of all the items, hidden size]
+    multimodal_positions: Sequence[int] | None
+    multimodal_lengths: Sequence[int] | None
+    multimodal_hashes: Sequence[Sequence[int] | bytes] | None  # each is 8 int32 or 32 bytes
+    mrope_rotary_cos_sin: ArrayLike | None  # [positions, head size / 2, 2], or flattened
+    mrope_position_deltas: int | None
     priority: float | None
     allotted_time_ms: int | None
     client_id: int | None
@@ -117,7 +124,7 @@ def build_prompt(prompt: Prompt | None) -> pb.Prompt:
             raise TypeError("expected text, a list of token ids or a list of messages")
         items: Any = prompt
         if len(items) and isinstance(items[0], Mapping):
-            return pb.Prompt(chat=pb.Chat(messages=[pb.ChatMessage(**item) for item in items]))
+            return pb.Prompt(chat=pb.Chat(messages=map(chat_message, items)))
         return pb.Prompt(token_ids=pb.TokenIds(ids=items))
 
 
@@ -224,6 +231,8 @@ def build_request(prompt: Prompt | None, options: Options, tenant: str) -> pb.Ge
                     request.lora.files.add(name=file_name, data=data)
             elif name in _ENCODER_OPTIONS:
                 request.encoder.MergeFrom(pb.EncoderInput(**_ENCODER_OPTIONS[name](value)))
+            elif name in MULTIMODAL_OPTIONS:
+                request.multimodal.MergeFrom(multimodal_input(name, value, request.prompt))
             elif name == "tenant":
                 request.tenant = value
             else:

@@ -443,6 +443,8 @@ class ModelConfig(_message.Message):
     HAS_KEY_ONLY_CACHE_FIELD_NUMBER: _builtins.int
     INDEXER_HEAD_SIZE_FIELD_NUMBER: _builtins.int
     ENCODER_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    HAS_MROPE_FIELD_NUMBER: _builtins.int
     vocab_size_padded: _builtins.int
     """Rows of the embedding, and the width of a row of logits."""
     num_attention_layers: _builtins.int
@@ -469,9 +471,15 @@ class ModelConfig(_message.Message):
     """Whether the cache has one latent key for each token, and no values."""
     indexer_head_size: _builtins.int
     """If attention is sparse, the width of the indexer's key, which is cached beside that one."""
+    has_mrope: _builtins.bool
+    """Whether a prompt token's rotation can follow a time, a row and a column."""
     @_builtins.property
     def encoder(self) -> Global___EncoderConfig:
         """Absent for a decoder-only model."""
+
+    @_builtins.property
+    def images(self) -> Global___ImageConfig:
+        """Absent if it takes no images."""
 
     def __init__(
         self,
@@ -489,14 +497,82 @@ class ModelConfig(_message.Message):
         has_key_only_cache: _builtins.bool = ...,
         indexer_head_size: _builtins.int = ...,
         encoder: Global___EncoderConfig | None = ...,
+        images: Global___ImageConfig | None = ...,
+        has_mrope: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "images", b"images"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "has_key_only_cache", b"has_key_only_cache", "head_size", b"head_size", "hidden_size", b"hidden_size", "indexer_head_size", b"indexer_head_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "has_key_only_cache", b"has_key_only_cache", "has_mrope", b"has_mrope", "head_size", b"head_size", "hidden_size", b"hidden_size", "images", b"images", "indexer_head_size", b"indexer_head_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelConfig: _TypeAlias = ModelConfig  # noqa: Y015
+
+@_typing.final
+class ImageConfig(_message.Message):
+    """How an image becomes tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_ID_FIELD_NUMBER: _builtins.int
+    PATCH_SIZE_FIELD_NUMBER: _builtins.int
+    MERGE_SIZE_FIELD_NUMBER: _builtins.int
+    TILE_SIZE_FIELD_NUMBER: _builtins.int
+    LONGEST_EDGE_FIELD_NUMBER: _builtins.int
+    SPLITS_FIELD_NUMBER: _builtins.int
+    MIN_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    RESAMPLE_FIELD_NUMBER: _builtins.int
+    GAINS_FIELD_NUMBER: _builtins.int
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    token_id: _builtins.int
+    """The id that stands for each of an image's embeddings."""
+    patch_size: _builtins.int
+    """The side of a patch, in pixels."""
+    merge_size: _builtins.int
+    """The side of a token, in patches."""
+    tile_size: _builtins.int
+    """The side of a tile, in pixels. If 0, an image stays whole and keeps its shape."""
+    longest_edge: _builtins.int
+    """With tiles: an image's longer side is first scaled to this, unless it is 0."""
+    splits: _builtins.bool
+    """With tiles: a grid of them comes before the one that shows the whole image."""
+    min_pixels: _builtins.int
+    """Without tiles: a smaller image is scaled up."""
+    max_pixels: _builtins.int
+    """Without tiles: a larger image is scaled down."""
+    resample: _builtins.int
+    """The filter that scales, as Pillow numbers them."""
+    @_builtins.property
+    def gains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For red, green and blue: the tower reads a byte times its gain, plus its offset."""
+
+    @_builtins.property
+    def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Those offsets."""
+
+    def __init__(
+        self,
+        *,
+        token_id: _builtins.int = ...,
+        patch_size: _builtins.int = ...,
+        merge_size: _builtins.int = ...,
+        tile_size: _builtins.int = ...,
+        longest_edge: _builtins.int = ...,
+        splits: _builtins.bool = ...,
+        min_pixels: _builtins.int = ...,
+        max_pixels: _builtins.int = ...,
+        resample: _builtins.int = ...,
+        gains: _abc.Iterable[_builtins.float] | None = ...,
+        offsets: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gains", b"gains", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "merge_size", b"merge_size", "min_pixels", b"min_pixels", "offsets", b"offsets", "patch_size", b"patch_size", "resample", b"resample", "splits", b"splits", "tile_size", b"tile_size", "token_id", b"token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageConfig: _TypeAlias = ImageConfig  # noqa: Y015
 
 @_typing.final
 class EncoderConfig(_message.Message):

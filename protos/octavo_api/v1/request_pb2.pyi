@@ -109,6 +109,34 @@ class ToolCall(_message.Message):
 Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
+class ContentPart(_message.Message):
+    """Part of what was said."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """It is joined to its neighbours with nothing between."""
+    image: _builtins.bytes
+    """A PNG, JPEG, WebP or GIF file. docs/multimodal.md has the limits."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ContentPart: _TypeAlias = ContentPart  # noqa: Y015
+
+@_typing.final
 class ChatMessage(_message.Message):
     """One turn of a conversation."""
 
@@ -120,6 +148,7 @@ class ChatMessage(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """A role that the model's chat template knows, such as "system" or "user"."""
     content: _builtins.str
@@ -134,6 +163,10 @@ class ChatMessage(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The assistant's calls in this turn."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
+        """In place of content."""
+
     def __init__(
         self,
         *,
@@ -143,10 +176,11 @@ class ChatMessage(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str = ...,
         reasoning: _builtins.str = ...,
+        parts: _abc.Iterable[Global___ContentPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -657,6 +691,60 @@ class PromptTuningConfig(_message.Message):
 Global___PromptTuningConfig: _TypeAlias = PromptTuningConfig  # noqa: Y015
 
 @_typing.final
+class MultimodalInput(_message.Message):
+    """What the caller's own vision or audio model has made. docs/multimodal.md has the rules."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EMBEDDING_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    MROPE_ROTARY_COS_SIN_FIELD_NUMBER: _builtins.int
+    MROPE_POSITION_DELTAS_FIELD_NUMBER: _builtins.int
+    embedding: _builtins.bytes
+    """Rows of hidden_size finite little-endian float32 values: one for each token of each item."""
+    mrope_rotary_cos_sin: _builtins.bytes
+    """For a model with multimodal RoPE: for each prompt token, head_size / 2 pairs of a cosine and
+    a sine, in little-endian float32. What follows the prompt's last is not read.
+    """
+    mrope_position_deltas: _builtins.int
+    """Set just if that is. A generated token's position is its place in the sequence plus this."""
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where each item starts in the prompt, in rising order. Its tokens' ids are not read.
+        With none, each run of ids from vocab_size_padded up is an item.
+        """
+
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many tokens each has. Items may not overlap."""
+
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """None, or 32 bytes for each. Cached KV is reused only where these and the rows are equal."""
+
+    def __init__(
+        self,
+        *,
+        embedding: _builtins.bytes = ...,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        mrope_rotary_cos_sin: _builtins.bytes = ...,
+        mrope_position_deltas: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mrope_position_deltas", b"_mrope_position_deltas", "mrope_position_deltas", b"mrope_position_deltas"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mrope_position_deltas", b"_mrope_position_deltas", "embedding", b"embedding", "hashes", b"hashes", "lengths", b"lengths", "mrope_position_deltas", b"mrope_position_deltas", "mrope_rotary_cos_sin", b"mrope_rotary_cos_sin", "positions", b"positions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__mrope_position_deltas: _TypeAlias = _typing.Literal["mrope_position_deltas"]  # noqa: Y015
+    _WhichOneofArgType__mrope_position_deltas: _TypeAlias = _typing.Literal["_mrope_position_deltas", b"_mrope_position_deltas"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mrope_position_deltas) -> _WhichOneofReturnType__mrope_position_deltas | None: ...
+
+Global___MultimodalInput: _TypeAlias = MultimodalInput  # noqa: Y015
+
+@_typing.final
 class EncoderInput(_message.Message):
     """For a model with an encoder. docs/models.md has the rules."""
 
@@ -901,6 +989,7 @@ class GenerateRequest(_message.Message):
     CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     ENCODER_FIELD_NUMBER: _builtins.int
+    MULTIMODAL_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -995,6 +1084,10 @@ class GenerateRequest(_message.Message):
     def encoder(self) -> Global___EncoderInput:
         """For the model's encoder."""
 
+    @_builtins.property
+    def multimodal(self) -> Global___MultimodalInput:
+        """Embeddings and rotations for some of the prompt's tokens."""
+
     def __init__(
         self,
         *,
@@ -1027,10 +1120,11 @@ class GenerateRequest(_message.Message):
         context_phase_params: Global___ContextPhaseParams | None = ...,
         speculation: _speculation_pb2.SpeculationConfig | None = ...,
         encoder: Global___EncoderInput | None = ...,
+        multimodal: Global___MultimodalInput | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "multimodal", b"multimodal", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

@@ -398,6 +398,10 @@ class AttachRequest(_message.Message):
     DRAFT_LOGITS_FIELD_NUMBER: _builtins.int
     ENCODER_FEATURES_FIELD_NUMBER: _builtins.int
     CROSS_ATTENTION_MASK_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    PIECE_STARTS_FIELD_NUMBER: _builtins.int
+    MROPE_ROTARY_COS_SIN_FIELD_NUMBER: _builtins.int
+    MROPE_POSITION_DELTAS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     attachment_id: _builtins.int
@@ -414,6 +418,10 @@ class AttachRequest(_message.Message):
     """As in EncoderInput."""
     cross_attention_mask: _builtins.bytes
     """As in EncoderInput."""
+    mrope_rotary_cos_sin: _builtins.bytes
+    """As in MultimodalInput, and no longer than the prompt."""
+    mrope_position_deltas: _builtins.int
+    """As in MultimodalInput."""
     @_builtins.property
     def guide(self) -> _request_pb2.Guide:
         """As in the request."""
@@ -425,6 +433,14 @@ class AttachRequest(_message.Message):
     @_builtins.property
     def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[_request_pb2.TokenIds]:
         """As in the request."""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The chat's image files, in order."""
+
+    @_builtins.property
+    def piece_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where each of their pieces starts in the prompt. A piece is a tile, or a whole image."""
 
     def __init__(
         self,
@@ -440,10 +456,14 @@ class AttachRequest(_message.Message):
         draft_logits: _builtins.bytes = ...,
         encoder_features: _builtins.bytes = ...,
         cross_attention_mask: _builtins.bytes = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
+        piece_starts: _abc.Iterable[_builtins.int] | None = ...,
+        mrope_rotary_cos_sin: _builtins.bytes = ...,
+        mrope_position_deltas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "logit_bias", b"logit_bias"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "cross_attention_mask", b"cross_attention_mask", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "encoder_features", b"encoder_features", "fencing_token", b"fencing_token", "guide", b"guide", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "position_ids", b"position_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "cross_attention_mask", b"cross_attention_mask", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "encoder_features", b"encoder_features", "fencing_token", b"fencing_token", "guide", b"guide", "images", b"images", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "mrope_position_deltas", b"mrope_position_deltas", "mrope_rotary_cos_sin", b"mrope_rotary_cos_sin", "piece_starts", b"piece_starts", "position_ids", b"position_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -498,6 +518,7 @@ class SequenceOptions(_message.Message):
     SKIP_CROSS_ATTENTION_FIELD_NUMBER: _builtins.int
     RETURNS_ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
     RETURNS_EMBEDDING_FIELD_NUMBER: _builtins.int
+    IMAGE_PIECES_FIELD_NUMBER: _builtins.int
     num_prompt_tokens: _builtins.int
     """Where its output starts."""
     attachment_id: _builtins.int
@@ -548,6 +569,10 @@ class SequenceOptions(_message.Message):
     """The step in which its encoder runs returns the output."""
     returns_embedding: _builtins.bool
     """Likewise, pooled."""
+    image_pieces: _builtins.bytes
+    """Column: where each piece of its images starts in the prompt, and its number of patches.
+    Only the planner reads it.
+    """
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """What min_tokens bans, and what a complete guide allows."""
@@ -585,10 +610,11 @@ class SequenceOptions(_message.Message):
         skip_cross_attention: _builtins.bool = ...,
         returns_encoder_output: _builtins.bool = ...,
         returns_embedding: _builtins.bool = ...,
+        image_pieces: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "client_id", b"client_id", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "acceptance_threshold", b"acceptance_threshold", "attachment_id", b"attachment_id", "client_id", b"client_id", "draft_token_ids", b"draft_token_ids", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "posterior_threshold", b"posterior_threshold", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_embedding", b"returns_embedding", "returns_encoder_output", b"returns_encoder_output", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "skip_cross_attention", b"skip_cross_attention", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "acceptance_threshold", b"acceptance_threshold", "attachment_id", b"attachment_id", "client_id", b"client_id", "draft_token_ids", b"draft_token_ids", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "image_pieces", b"image_pieces", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "posterior_threshold", b"posterior_threshold", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_embedding", b"returns_embedding", "returns_encoder_output", b"returns_encoder_output", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "skip_cross_attention", b"skip_cross_attention", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015
