@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -10,11 +10,13 @@ from llguidance.gbnf_to_lark import GrammarParser, RuleNode, RuleRefNode, resolv
 
 from gpu_worker.guided.errors import GuideError, cause
 from gpu_worker.guided.schema import read_schema
+from gpu_worker.guided.structural_tag import Structure, read_structural_tag
 from octavo_api.v1 import request_pb2
 
 # Forcing narrows a mask to the tokenizer's own spelling of fixed text. That spelling may be a
 # special token, or one that the request bans, and finding it has no bound on its time.
 OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+TEXT = "/(?s:.)+/"
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LARK_START = re.compile(r"^[ \t]*[?!]?start\b", re.MULTILINE)
@@ -22,18 +24,20 @@ _LARK_QUOTED = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
-def to_lark(guide: request_pb2.Guide) -> str:
+def to_lark(guide: request_pb2.Guide, special_ids: Mapping[str, int]) -> str:
     match guide.WhichOneof("kind"):
         case "any_json" if guide.any_json:
-            rules = _from_schema({})
+            rules = f"start: {_json({})}"
         case "json_schema":
-            rules = _from_schema(read_schema(guide.json_schema))
+            rules = f"start: {_json(read_schema(guide.json_schema))}"
         case "regex":
             rules = _from_regex(guide.regex)
         case "ebnf":
             rules = (_from_gbnf if _GBNF_ROOT.search(guide.ebnf) else _from_lark)(guide.ebnf)
         case "choices" if guide.choices.values:
             rules = _from_choices(guide.choices.values)
+        case "structural_tag":
+            rules = _from_structures(read_structural_tag(guide.structural_tag), special_ids)
         case _:
             raise GuideError("the guide is empty")
     return rules + OPTIONS
@@ -48,8 +52,34 @@ def _from_choices(choices: Sequence[str]) -> str:
     return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
 
 
-def _from_schema(schema: dict[str, Any]) -> str:
-    return "start: %json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
+def _json(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
+
+
+def _from_structures(structures: Sequence[Structure], special_ids: Mapping[str, int]) -> str:
+    """A trigger that is a special token also fires when spelt out, for the text looks the same."""
+    names = sorted(filter(None, special_ids), key=len, reverse=True)
+    special = re.compile(f"({'|'.join(map(re.escape, names))})" if names else "(?!)")
+
+    def marker(text: str) -> str:
+        parts = filter(None, special.split(text))
+        return " ".join(f"<[{special_ids[p]}]>" if p in special_ids else literal(p) for p in parts)
+
+    numbers = {trigger: i for i, trigger in enumerate({it.trigger: 0 for it in structures})}
+    # Lazy, so that free text ends at the first trigger.
+    rules = [f"trigger{i}[lazy]: {TEXT}? {literal(trigger)}" for trigger, i in numbers.items()]
+    for i, (trigger, begin, schema, end) in enumerate(structures):
+        heads = [f"trigger{numbers[trigger]} {marker(begin.removeprefix(trigger))}"]
+        if special.match(begin):
+            heads.append(f"{TEXT}? {marker(begin)}")
+        elif special.search(trigger):
+            raise GuideError(
+                cause(f"a trigger with a special token must start with one: {trigger!r}")
+            )
+        rules.append(f"tag{i}: ({' | '.join(heads)}) body{i} {marker(end)}")
+        rules.append(f"body{i}: {_json(schema)}")
+    tags = " | ".join(f"tag{i}" for i in range(len(structures)))
+    return "\n".join([f"start: ({tags})* {TEXT}?", *rules])
 
 
 def _from_regex(regex: str) -> str:

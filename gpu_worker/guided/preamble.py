@@ -3,12 +3,11 @@
 import json
 from collections.abc import Mapping
 
-from gpu_worker.guided.lark import OPTIONS, literal
+from gpu_worker.guided.lark import OPTIONS, TEXT, literal
 from octavo_api.v1 import request_pb2
 
 # Bounded, so that a model cannot put off its answer for ever.
 _SPACE = r"/[ \t\r\n]{1,8}/"
-_TEXT = "/(?s:.)+/"
 
 
 def with_preamble(
@@ -21,10 +20,10 @@ def with_preamble(
 
     closing = marker(preamble.closing)
     if preamble.closing in special_ids:
-        thought = f"thought: {_TEXT}? {closing}"
+        thought = f"thought: {TEXT}? {closing}"
     else:
         # Lazy, so that the first closing ends it.
-        thought = f"thought[lazy]: {_TEXT}? {closing}"
+        thought = f"thought[lazy]: {TEXT}? {closing}"
     first = f"thought {_SPACE}?"
     if preamble.opening:
         first = f"({marker(preamble.opening)} {first})?"

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from gpu_worker.guided.errors import GuideError, cause
 
 MAX_SCHEMA_DEPTH = 100
+_TOO_DEEP = f"is nested more than {MAX_SCHEMA_DEPTH} levels deep"
 # llguidance holds numbers as doubles.
 _MAX_EXACT_INTEGER = 1 << 53
 
@@ -31,15 +32,21 @@ _FORMATS = (
 
 
 def read_schema(text: str) -> dict[str, Any]:
-    too_deep = GuideError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+    return checked_schema(read_json(text, "the schema"))
+
+
+def read_json(text: str, name: str) -> Any:
     try:
-        schema = json.loads(text, parse_constant=_refuse_constant)
+        return json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
-        raise too_deep from None
+        raise GuideError(f"{name} {_TOO_DEEP}") from None
     except ValueError as error:
-        raise GuideError(f"the schema is not JSON: {error}") from None
+        raise GuideError(f"{name} is not JSON: {error}") from None
+
+
+def checked_schema(schema: Any) -> dict[str, Any]:
     if sum(1 for _ in _levels(schema)) > MAX_SCHEMA_DEPTH:
-        raise too_deep
+        raise GuideError(f"the schema {_TOO_DEEP}")
     if isinstance(schema, bool):
         return {"allOf": [schema]}
     if not isinstance(schema, dict):

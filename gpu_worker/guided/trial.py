@@ -111,7 +111,7 @@ def _try(
 ) -> tuple[str, float] | GuideError:
     try:
         guide = request_pb2.Guide.FromString(data)
-        lark = to_lark(guide)
+        lark = to_lark(guide, special_ids)
         if guide.HasField("preamble"):
             lark = with_preamble(lark, guide.preamble, special_ids)
         start = time.thread_time()
@@ -131,6 +131,8 @@ def _reply(message: object) -> None:
 def _serve() -> None:
     texts, special_ids = pickle.load(sys.stdin.buffer)
     tokenizer = build_tokenizer(texts)
+    # That one is the parser's signal, so a grammar can only spell it out.
+    special_ids = {name: i for name, i in special_ids.items() if i != tokenizer.eos_token}
     threading.stack_size(_STACK_BYTES)
     thread = ThreadPoolExecutor(1)
     # A thread reserves address space when it starts, which is not the guide's doing.

@@ -15,7 +15,7 @@ from gpu_worker.guided import matchers
 from gpu_worker.guided.grammars import MAX_CACHED_GUIDES, Grammars, GuideError
 from gpu_worker.guided.matchers import fill_masks
 from gpu_worker.guided.trial import Trials
-from octavo_api.v1.request_pb2 import Choices, Guide
+from octavo_api.v1.request_pb2 import Choices, Guide, Preamble
 from tests.support.checkpoints import SMOL
 from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, reference_chain
 
@@ -93,6 +93,98 @@ def test_each_kind_takes_its_language(build, tokenizer, kind, good, bad):
     grammar = build(**kind)
     complete = [t for t in good + bad if END in allowed(grammar.start(tokenizer.encode(t)))]
     assert complete == good
+
+
+def structural_tag(*structures, triggers=("<f",), **more):
+    structures = [dict(zip(("begin", "schema", "end"), it, strict=True)) for it in structures]
+    return json.dumps({"structures": structures, "triggers": triggers, **more})
+
+
+NUMBER = ("<f=n>", {"$defs": {"n": {"type": "integer"}}, "$ref": "#/$defs/n"}, "</f>")
+FLAGS = ("<f=flags>", {"type": "array", "items": {"type": "boolean"}}, "")
+# These three are special tokens.
+REPO, FILE, STARS = "<reponame>", "<filename>", "<gh_stars>"
+
+
+@pytest.mark.parametrize(
+    ("tag", "good", "bad"),
+    [
+        (
+            structural_tag(NUMBER, FLAGS, type="structural_tag"),
+            ["", "é <\n< f", "<f=n>12</f>", "a<<f=n>1</f><f=flags>[true] b <f=n>2</f> <"],
+            ["<f", "a <fx", "<f=n>true</f>", "<f=n>1", "<f=n>1</f> <f=", "<f=flags>[1]", REPO],
+        ),
+        (
+            structural_tag(NUMBER, ('"é\\/', None, "\n"), triggers=["<f=n>", '"é']),
+            ["<f=x>", 'a "é\\/{"<f=n>": null}\n<f=n>1</f>'],
+            ['"éa', "<f=n>a", '"é\\/1'],
+        ),
+        (
+            structural_tag(NUMBER, (f"{REPO}a{STARS}", True, f"!{FILE}"), triggers=["<f=", REPO]),
+            [f"{REPO}a{STARS}1!{FILE}", f"x <f=n>1</f>y{REPO}a{STARS}[]!{FILE}z"],
+            [f"x{REPO}", f"{REPO}b{STARS}1!{FILE}", f"{REPO}a{STARS}1!", FILE, f"<f= {REPO}"],
+        ),
+        (
+            structural_tag((f"{REPO}\n", {"const": 1}, "."), triggers=["<repo"]),
+            [f"a{REPO}\n1."],
+            [f"a{REPO}1", "<repository>"],
+        ),
+    ],
+    ids=["one-trigger", "two-triggers", "special-tokens", "part-of-a-special-token"],
+)
+def test_a_structural_tag_holds_what_follows_a_trigger(build, tokenizer, tag, good, bad):
+    grammar = build(structural_tag=tag)
+    assert [t for t in good + bad if is_taken(grammar, tokenizer.encode(t))] == good
+
+
+def is_taken(grammar, token_ids):
+    """Whether each mask allows the next token, and the last one the end."""
+    matcher, last = grammar.start([]), []
+    for token_id in [*token_ids, END]:
+        if token_id not in allowed(matcher, last):
+            return False
+        last = [token_id]
+    return True
+
+
+def test_a_special_trigger_also_fires_when_spelt_out(build, tokenizer):
+    grammar = build(structural_tag=structural_tag((REPO, {"const": 1}, ""), triggers=[REPO]))
+    spelt = tokenizer.encode("a <repo") + tokenizer.encode("name>")
+    assert tokenizer.convert_ids_to_tokens(allowed(grammar.start(spelt))) == ["1"]
+
+
+@pytest.mark.parametrize(("opening", "closing"), [(REPO, FILE), ("", "</think>")])
+def test_triggers_do_not_fire_in_a_preamble(build, tokenizer, opening, closing):
+    preamble = Preamble(opening=opening, closing=closing)
+    grammar = build(structural_tag=structural_tag(NUMBER), preamble=preamble)
+    thought = f"{opening}is <fine{closing}"
+    assert is_taken(grammar, tokenizer.encode(f"{thought}\n\nSo <f=n>1</f>."))
+    assert not is_taken(grammar, tokenizer.encode(f"{thought}\n\nSo <fine"))
+
+
+@pytest.mark.parametrize(
+    ("tag", "text"),
+    [
+        ("{", "the structural tag is not JSON"),
+        ("[]", "must be an object"),
+        ('{"type": "structural_tag", "format": {}}', "not 'format'"),
+        (structural_tag(NUMBER, type="json"), "type must be"),
+        (structural_tag(), "structures must be a list"),
+        (structural_tag(NUMBER, triggers="<f"), "triggers must be a list"),
+        (structural_tag(NUMBER, triggers=[""]), "cannot be empty"),
+        (structural_tag(NUMBER, triggers=["<g"]), "no trigger starts the begin '<f=n>'"),
+        (structural_tag(NUMBER, triggers=["<f", "<g"]), "begins with the trigger '<g'"),
+        (structural_tag(NUMBER, triggers=["<f=", "f"]), "holds the trigger 'f'"),
+        (structural_tag(("<f", {}, None)), "end must be Unicode text"),
+        (structural_tag(("<f\ud800", {}, "")), "begin must be Unicode text"),
+        (structural_tag(("<f", {"not": {}}, "")), "'not' is not supported"),
+        (structural_tag(("<f", {"$ref": "other.json"}, "")), "into the schema itself"),
+        (structural_tag((f"a{REPO}", {}, ""), triggers=[f"a{REPO}"]), "must start with one"),
+    ],
+)
+def test_a_bad_structural_tag_is_refused_with_its_cause(build, tag, text):
+    with pytest.raises(GuideError, match=text):
+        build(structural_tag=tag)
 
 
 def test_random_walks_in_one_batch_end_in_valid_json(build, tokenizer):

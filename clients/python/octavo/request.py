@@ -62,13 +62,15 @@ class Options(TypedDict, total=False):
     context_logits: bool
     generation_logits: bool
     prompt_token_ids: bool
+    shown_token_ids: Sequence[int]
     metrics: bool
-    # At most one of these five.
+    # At most one of these six.
     any_json: bool
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     ebnf: str | None
     choices: Sequence[str] | None
+    structural_tag: str | Mapping[str, Any] | None
     logits_processor_name: str | None
     embedding_table: ArrayLike | None  # [virtual tokens, hidden size]
     extra_ids: Sequence[int]
@@ -132,6 +134,10 @@ def _words(words: Sequence[Sequence[int]]) -> list[pb.TokenIds]:
     return [pb.TokenIds(ids=word) for word in words]
 
 
+def _json_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def _retention(priority: int, duration_ms: int | None = None) -> kv_pb2.Retention:
     return kv_pb2.Retention(priority=priority, duration_ms=duration_ms or 0)
 
@@ -192,7 +198,8 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "logit_bias": lambda bias: pb.LogitBias(token_ids=dict(bias), values=dict(bias).values()),
     "mode": lambda mode: f"DECODING_MODE_{str(mode).upper()}",
     "request_type": lambda kind: f"REQUEST_TYPE_{str(kind).upper()}",
-    "json_schema": lambda schema: schema if isinstance(schema, str) else json.dumps(schema),
+    "json_schema": _json_text,
+    "structural_tag": _json_text,
     "choices": lambda choices: pb.Choices(
         values=[choices] if isinstance(choices, str) else choices
     ),

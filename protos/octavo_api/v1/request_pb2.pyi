@@ -623,6 +623,7 @@ class Guide(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     EBNF_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    STRUCTURAL_TAG_FIELD_NUMBER: _builtins.int
     PREAMBLE_FIELD_NUMBER: _builtins.int
     any_json: _builtins.bool
     """Any JSON value. It must be true."""
@@ -632,6 +633,10 @@ class Guide(_message.Message):
     """A regular expression that matches the whole output."""
     ebnf: _builtins.str
     """A grammar in GBNF, whose first rule is root, or in Lark, whose first is start."""
+    structural_tag: _builtins.str
+    """Free text in which a trigger starts a structure, as JSON text:
+    {"structures": [{"begin": ..., "schema": ..., "end": ...}], "triggers": [...]}.
+    """
     @_builtins.property
     def choices(self) -> Global___Choices:
         """A list of choices."""
@@ -648,13 +653,14 @@ class Guide(_message.Message):
         regex: _builtins.str = ...,
         ebnf: _builtins.str = ...,
         choices: Global___Choices | None = ...,
+        structural_tag: _builtins.str = ...,
         preamble: Global___Preamble | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex", "structural_tag", b"structural_tag"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex", "structural_tag", b"structural_tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["any_json", "json_schema", "regex", "ebnf", "choices"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["any_json", "json_schema", "regex", "ebnf", "choices", "structural_tag"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
