@@ -3,6 +3,7 @@
 Parsing a tokenizer holds the GIL throughout, so this file runs as a process to do that.
 """
 
+import json
 import pickle
 import subprocess
 import sys
@@ -71,8 +72,18 @@ def _tokenizer_json(folder: Path) -> str:
     return str(tokenizer.backend_tokenizer.to_str())
 
 
+def _with_known_decoder(text: str) -> str:
+    """llguidance knows SentencePiece's mark for a space only as Llama's files spell it."""
+    values = json.loads(text)
+    if (decoder := values.get("decoder") or {}).get("type") != "Metaspace":
+        return text
+    spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+    steps = [spaces, {"type": "ByteFallback"}]
+    return json.dumps(values | {"decoder": {"type": "Sequence", "decoders": steps}})
+
+
 def _write_tokens(folder: Path) -> None:
-    tokenizer = LLTokenizer(_tokenizer_json(folder), slices=[])
+    tokenizer = LLTokenizer(_with_known_decoder(_tokenizer_json(folder)), slices=[])
     texts = [tokenizer.decode_bytes([token_id]) for token_id in range(tokenizer.vocab_size)]
     special_ids = {}
     for token_id in filter(tokenizer.is_special_token, range(len(texts))):

@@ -6,7 +6,7 @@ from octavo_api.v1.worker_pb2 import AdapterModule
 
 WRAPPER = "base_model.model."
 # An adapter trained on the bare model lacks the name under which the full model holds it.
-_PREFIXES = ("", "model.", "transformer.")
+_PREFIXES = ("", "model.", "transformer.", "bert.", "roberta.")
 
 
 def find_module(spelling: str, served: Mapping[str, AdapterModule]) -> AdapterModule | None:

@@ -13,6 +13,7 @@ from scheduler_service.requests.served_model import RequestLimits
 
 MAX_RANGES = 64
 MAX_SALT_CHARS = 256
+NO_REUSE = "cannot be used while block_reuse is off, as it is for recurrent layers"
 _NO_END = 1 << 31
 
 
@@ -42,7 +43,7 @@ def check_kv_options(request: request_pb2.GenerateRequest, limits: RequestLimits
             (field, options.retention_ranges),
             ("kv_cache.decode_retention", options.HasField("decode_retention")),
         ]
-        bounds.refuse_any(of_reuse, "cannot be used while block_reuse is off")
+        bounds.refuse_any(of_reuse, NO_REUSE)
 
 
 def retention_ranges(

@@ -6,6 +6,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.requests import bounds
 from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.kv_rules import NO_REUSE
 from scheduler_service.requests.served_model import RequestLimits, ServedModel
 
 
@@ -27,7 +28,7 @@ def check_request_type(
     if not isfinite(params.first_logprob):
         raise OctavoError.invalid(f"{field}.first_logprob", "must be finite")
     if not limits.has_block_reuse:
-        raise OctavoError.invalid("request_type", "cannot be used while block_reuse is off")
+        raise OctavoError.invalid("request_type", NO_REUSE)
     not_in_params = [
         ("output.top_logprobs", request.output.top_logprobs),
         ("output.normalize_logprobs", request.output.normalize_logprobs),

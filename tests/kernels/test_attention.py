@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from octavo_kernels.attention_tiles import SharedSpan, TilePlanner
+from octavo_kernels.tensors import ScoreBias
 from tests.support.attention import paged_batch
 
 # (queries, context): prefills, chunks after a prefix, and decodes from one token to split ones.
@@ -182,3 +185,36 @@ def test_shared_tiles_stay_within_a_graphs_capacity(device):
         num_partials = tiles.shared[:, 1].sum()
         assert len(tiles.shared) <= num_partials <= planner.max_shared_partials(num_rows)
         assert tiles.merges[:, 3].sum() == len(tiles.decode) + num_partials
+
+
+@pytest.mark.parametrize(
+    ("is_causal", "kind"), [(False, None), (False, "mask"), (False, "relative"), (True, "relative")]
+)
+def test_attention_to_a_whole_context_and_with_a_bias(
+    kernels, reference, device, dtype, is_causal, kind
+):
+    # Cross-attention may have more queries than keys.
+    rows = [(1, 1), (17, 17), (1, 150), (45, 70), *[(40, 3)] * (kind != "relative")]
+    cache = torch.full((24, 2, 2, 16, 32), torch.nan, dtype=dtype, device=device)
+    batch = replace(paged_batch(rows, 4, cache, slack=70), is_causal=is_causal)
+    contexts, num_tokens = fill_contexts(batch, cache), int(batch.query_starts[-1])
+    queries = torch.randn(num_tokens, 4, 32).to(cache)
+    table, mask = torch.randn(4, 2 * 150 - 1, device=device), torch.zeros(num_tokens, 160)
+    # Whole tiles and splits of keys are hidden from some queries.
+    mask[:, 1:][torch.rand(num_tokens, 159) < 0.5] = mask[::3, 1:140] = -torch.inf
+    mask, expected, first = mask.to(device), [], 0
+    for (count, length), context in zip(rows, contexts, strict=True):
+        keys, values = context.double().repeat_interleave(2, dim=1)
+        scores = queries[first : first + count].double().transpose(0, 1) @ keys.mT * 0.2
+        ahead = (torch.arange(length) - torch.arange(length - count, length)[:, None]).to(device)
+        if kind:
+            scores += (
+                mask[first : first + count, :length] if kind == "mask" else table[:, 149 + ahead]
+            )
+        scores[:, (ahead > 0) & is_causal] = -torch.inf
+        expected.append((scores.softmax(-1) @ values).transpose(0, 1))
+        first += count
+    bias = kind and ScoreBias(mask if kind == "mask" else table, is_relative=kind != "mask")
+    for implementation in (kernels, reference):
+        out = implementation.bind_attention(batch)(queries, cache, 0.2, bias=bias)
+        torch.testing.assert_close(out.double(), torch.cat(expected), atol=TOLERANCE[dtype], rtol=0)

@@ -97,12 +97,12 @@ def assert_greedy_match(model, prompt, completion, case=""):
     return float(error)
 
 
-def assert_within_bound(models, case, prompts, completions):
+def assert_within_bound(models, case, prompts, completions, score=teacher_forced):
     """`models` are transformers' in float32 and in bfloat16."""
     ours, theirs = [], []
     for prompt, completion in zip(prompts, completions, strict=True):
         output = completion.token_ids
-        exact, rounded = (teacher_forced(model, prompt, output) for model in models)
+        exact, rounded = (score(model, prompt, output) for model in models)
         expected = chosen(exact, output)
         ours.append((torch.tensor(completion.logprobs) - expected).abs())
         theirs.append((chosen(rounded, output) - expected).abs())

@@ -13,11 +13,15 @@ def random_prompts(lengths, vocab_size, seed=0):
 
 
 def generate_all(address, prompts, **options):
-    """Sends the prompts at once, on one multiplexed stream."""
+    return generate_each(address, [(prompt, options) for prompt in prompts])
+
+
+def generate_each(address, requests):
+    """Sends (prompt, options) pairs at once, on one multiplexed stream."""
 
     async def run():
         async with AsyncClient(address) as client, client.multiplex() as multiplexer:
-            return await asyncio.gather(*(multiplexer.generate(p, **options) for p in prompts))
+            return await asyncio.gather(*(multiplexer.generate(p, **own) for p, own in requests))
 
     return asyncio.run(run())
 
