@@ -1,0 +1,140 @@
+"""Latent attention, whose cache has one row for each token, and the indexer that makes it sparse.
+
+A head's key and value are linear in the token's latent. So those two matrices, which are stored
+as kv_b_proj, are absorbed: the first is applied to the query, and the second to the result.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.linear import ByOutputs, Linear
+from gpu_worker.loading.weights import Weights
+from gpu_worker.ranks.shard import Shard
+from octavo_kernels.reference.head_products import multiply_heads
+from octavo_kernels.reference.indexer import select_keys
+from octavo_kernels.reference.latent_attention import attend_latents
+from octavo_kernels.reference.latent_rows import rotate_heads, write_index_key, write_latent
+
+# These norms do not follow rms_norm_eps.
+_EPS = 1e-6
+
+
+class IndexerShape(NamedTuple):
+    num_heads: int
+    head_dim: int
+    num_selected: int  # the most keys that a query attends to
+
+
+class LatentShape(NamedTuple):
+    hidden_size: int
+    num_heads: int
+    query_rank: int | None  # None if queries come straight from the hidden state
+    latent_size: int
+    plain_dim: int  # a head's query and key have these values, and then the rotary ones
+    rotary_dim: int
+    value_dim: int
+    has_bias: bool
+    is_interleaved: bool
+    scale: float
+    indexer: IndexerShape | None
+
+    @property
+    def key_size(self) -> int:
+        return self.latent_size + self.rotary_dim
+
+    @property
+    def row_size(self) -> int:
+        return self.key_size + (self.indexer.head_dim if self.indexer else 0)
+
+
+class _Indexer:
+    """Every rank has all of it, since all must select alike."""
+
+    def __init__(self, weights: Weights, prefix: str, shape: LatentShape, layer: int) -> None:
+        assert shape.indexer and shape.query_rank
+        self._shape, self._layer = shape.indexer, layer
+        num_heads, head_dim, _ = shape.indexer
+        linear = partial(Linear.load, weights, prefix, has_bias=False)
+        self._queries = linear(shape.query_rank, {"wq_b": num_heads * head_dim})
+        self._keys = linear(shape.hidden_size, {"wk": head_dim})
+        self._head_weights = linear(shape.hidden_size, {"weights_proj": num_heads})
+        self._norm_weight = weights.read(f"{prefix}k_norm.weight", head_dim)
+        self._norm_bias = weights.read(f"{prefix}k_norm.bias", head_dim)
+
+    def linears(self) -> list[Linear]:
+        return [self._queries, self._keys, self._head_weights]
+
+    def __call__(self, x: Tensor, query_latent: Tensor, step: ForwardStep) -> Tensor:
+        """Its scores leave out their constant factors, which change no choice."""
+        pick, adapt, positions = step.kernels.pick, step.adapt_tokens, step.inputs.positions
+        cache, cos_sin = step.caches[self._layer], step.cos_sins[self._layer]
+        assert cos_sin is not None
+        num_heads, head_dim, num_selected = self._shape
+        rows, norm = cache.blocks[:, 0, 0, :, -head_dim:], (self._norm_weight, self._norm_bias)
+        queries = self._queries(query_latent, adapt).view(len(x), num_heads, head_dim)
+        queries = pick(rotate_heads)(queries, positions, cos_sin, False)
+        keys = self._keys(x, adapt)
+        pick(write_index_key)(keys, *norm, _EPS, positions, cos_sin, cache.kv_places, rows)
+        head_weights, token_rows = self._head_weights(x, adapt), step.rows.token_rows
+        return pick(select_keys)(queries, head_weights, rows, cache.batch, token_rows, num_selected)
+
+
+class LatentAttention:
+    """Each rank has some of the heads, and the whole of each row."""
+
+    def __init__(
+        self, weights: Weights, prefix: str, shape: LatentShape, shard: Shard, layer: int
+    ) -> None:
+        """`layer` is its number among the rank's own."""
+        self._shape, self._layer = shape, layer
+        linear, hidden = partial(Linear.load, weights, prefix), shape.hidden_size
+        self._compress_query: tuple[Linear, Tensor] | None = None
+        if rank := shape.query_rank:
+            self._compress_query = (
+                linear(hidden, {"q_a_proj": rank}, has_bias=shape.has_bias),
+                weights.read(f"{prefix}q_a_layernorm.weight", rank),
+            )
+        head_dim = shape.plain_dim + shape.rotary_dim
+        queries = {"q_b_proj" if rank else "q_proj": shape.num_heads * head_dim}
+        self._queries = linear(rank or hidden, queries, ByOutputs(shard, head_dim), has_bias=False)
+        compressed = {"kv_a_proj_with_mqa": shape.key_size}
+        self._compress = linear(hidden, compressed, has_bias=shape.has_bias)
+        self._norm = weights.read(f"{prefix}kv_a_layernorm.weight", shape.latent_size)
+        self._indexer = shape.indexer and _Indexer(weights, f"{prefix}indexer.", shape, layer)
+
+        width = shape.plain_dim + shape.value_dim
+        sizes = (shape.num_heads * width, shape.latent_size)
+        own = ByOutputs(shard, width).cut(*sizes[::-1]).rows
+        heads = weights.read(f"{prefix}kv_b_proj.weight", *sizes, index=own).unflatten(
+            0, (-1, width)
+        )
+        self._absorb = heads[:, : shape.plain_dim].mT.contiguous()
+        self._expand = heads[:, shape.plain_dim :].contiguous()
+
+    def linears(self) -> list[Linear]:
+        """Adapters cannot change kv_b_proj, which no token's latent goes through."""
+        first = [self._compress_query[0]] if self._compress_query else []
+        last = self._indexer.linears() if self._indexer else []
+        return [*first, self._queries, self._compress, *last]
+
+    def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
+        """From the hidden states to [tokens, heads * value dim]."""
+        shape, pick, adapt = self._shape, step.kernels.pick, step.adapt_tokens
+        cache, cos_sin = step.caches[self._layer], step.cos_sins[self._layer]
+        assert cos_sin is not None
+        rows = cache.blocks[:, 0, 0, :, : shape.key_size]
+        rope = (step.inputs.positions, cos_sin, shape.is_interleaved)
+        source = x
+        if self._compress_query:
+            compress, norm = self._compress_query
+            source, _ = step.kernels.add_rms_norm(compress(x, adapt), None, norm, _EPS)
+        queries = self._queries(source, adapt).view(len(x), len(self._absorb), -1)
+        rotary = pick(rotate_heads)(queries[..., shape.plain_dim :], *rope)
+        pick(write_latent)(self._compress(x, adapt), self._norm, _EPS, *rope, cache.kv_places, rows)
+        selected = self._indexer(x, source, step) if self._indexer else None
+        absorbed = pick(multiply_heads)(queries[..., : shape.plain_dim], self._absorb, x.dtype)
+        latents = pick(attend_latents)(absorbed, rotary, rows, cache.batch, shape.scale, selected)
+        return pick(multiply_heads)(latents, self._expand, x.dtype).flatten(1)

@@ -1,0 +1,341 @@
+"""DeepSeek V2, V3 and V3.2: latent attention, and routed experts beside shared ones."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.experts import Experts, ExpertSizes
+from gpu_worker.layers.latent_attention import IndexerShape, LatentAttention, LatentShape
+from gpu_worker.layers.linear import ByInputs, Linear
+from gpu_worker.layers.mlp import GatedMlp, Mlp
+from gpu_worker.layers.rope import read_rope
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import PLAIN_DTYPES, Checkpoint, Weights
+from gpu_worker.models.base import Family, Model, ModelSpec
+from gpu_worker.models.features import Feature
+from gpu_worker.ranks.shard import WHOLE, Shard
+from octavo_api.v1.executor_pb2 import ModelConfig
+from octavo_kernels.reference.expert_groups import GroupRule, choose_in_groups
+from octavo_kernels.reference.head_products import multiply_heads
+
+_EMBEDDING = "model.embed_tokens"
+_V2, _V3, _V32 = "deepseek_v2", "deepseek_v3", "deepseek_v32"
+# What transformers' config classes give a key that config.json omits.
+_SHARED = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+_V3_DEFAULTS = _SHARED | {
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "max_position_embeddings": 4096,
+    "first_k_dense_replace": 3,
+    "n_shared_experts": 1,
+    "n_routed_experts": 256,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+_DEFAULTS: dict[str, Mapping[str, object]] = {
+    _V2: _SHARED
+    | {
+        "vocab_size": 102400,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "moe_intermediate_size": 1407,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+        "n_shared_experts": 2,
+        "n_routed_experts": 64,
+    },
+    _V3: _V3_DEFAULTS,
+    _V32: _V3_DEFAULTS
+    | {
+        "max_position_embeddings": 163840,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+    },
+}
+# A router has few outputs, so its sums are cut into parts that run side by side.
+_ROUTER_PARTS = 8
+
+
+@dataclass(frozen=True)
+class DeepseekSpec(ModelSpec):
+    """Its `head_dim` is the width of a cached row."""
+
+    kv_factor = 1
+    lacking = frozenset(
+        {
+            Feature.QUANTIZATION,
+            Feature.QUANTIZED_KV,
+            Feature.STREAMING,
+            Feature.WINDOWS,
+            Feature.TREES,
+            Feature.SHARED_SPANS,
+        }
+    )
+
+    attention: LatentShape
+    norm_eps: float
+    has_mlp_bias: bool
+    layer_has_experts: tuple[bool, ...]
+    experts: ExpertSizes
+    num_shared_experts: int
+    rule: GroupRule
+    has_choice_bias: bool
+    num_prediction_layers: int  # stored after the last layer, to predict further tokens
+
+    def describe(self) -> ModelConfig:
+        config = super().describe()
+        config.head_size = self.attention.key_size
+        config.indexer_head_size = self.head_dim - self.attention.key_size
+        return config
+
+    def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
+        return Deepseek(self, weights, shard)
+
+
+def read_spec(config: Config, family: str) -> DeepseekSpec:
+    config = config.with_defaults(_DEFAULTS[family])
+    config.require("hidden_act", "silu", "swish")
+    attention, num_layers = _read_attention(config, family), config.get("num_hidden_layers", int)
+    rope = read_rope(config, attention.rotary_dim)
+    num_experts = config.get("n_routed_experts", int)
+    for alias in ("num_experts", "num_local_experts"):
+        config.require(alias, num_experts)
+    if family != _V2:
+        config.forbid("mlp_bias")
+    expert_size = config.get("moe_intermediate_size", int)
+    return DeepseekSpec(
+        vocab_size=config.get("vocab_size", int),
+        hidden_size=attention.hidden_size,
+        num_heads=attention.num_heads,
+        head_dim=attention.row_size,
+        mlp_size=config.get("intermediate_size", int),
+        max_positions=rope.max_positions,
+        is_tied=config.get("tie_word_embeddings", bool, False),
+        layer_kv_heads=(1,) * num_layers,
+        layer_windows=(0,) * num_layers,
+        layer_ropes=(rope,) * num_layers,
+        attention=attention,
+        norm_eps=config.get("rms_norm_eps", float, 1e-6),
+        has_mlp_bias=config.get("mlp_bias", bool, False),
+        layer_has_experts=_layer_has_experts(config, family, num_layers),
+        experts=ExpertSizes(num_experts, attention.hidden_size, expert_size),
+        num_shared_experts=config.get("n_shared_experts", int),
+        rule=_read_rule(config, family, num_experts),
+        has_choice_bias=family != _V2,
+        num_prediction_layers=_count(config, "num_nextn_predict_layers"),
+    )
+
+
+def _count(config: Config, key: str) -> int:
+    return config.get(key, int) if config.values.get(key) else 0
+
+
+def _read_attention(config: Config, family: str) -> LatentShape:
+    num_heads = config.get("num_attention_heads", int)
+    config.require("num_key_value_heads", num_heads)
+    plain_dim, rotary_dim = config.get("qk_nope_head_dim", int), config.get("qk_rope_head_dim", int)
+    if rotary_dim % 2:
+        config.refuse("qk_rope_head_dim", "RoPE needs an even size")
+    config.require("head_dim", rotary_dim)
+    if family != _V3:
+        config.require("rope_interleave", True)
+    return LatentShape(
+        hidden_size=config.get("hidden_size", int),
+        num_heads=num_heads,
+        query_rank=config.optional("q_lora_rank", int),
+        latent_size=config.get("kv_lora_rank", int),
+        plain_dim=plain_dim,
+        rotary_dim=rotary_dim,
+        value_dim=config.get("v_head_dim", int),
+        has_bias=config.get("attention_bias", bool, False),
+        is_interleaved=config.get("rope_interleave", bool, "rope_interleave" not in config.values),
+        scale=(plain_dim + rotary_dim) ** -0.5 * _yarn_gain(config) ** 2,
+        indexer=_read_indexer(config, rotary_dim) if family == _V32 else None,
+    )
+
+
+def _yarn_gain(config: Config) -> float:
+    """Of whole queries and keys. Their rotary parts have a further one, in the Rope."""
+    rope = config.section(
+        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    )
+    if not rope.values.get("mscale_all_dim"):
+        return 1.0
+    growth = 0.1 * math.log(max(rope.get("factor", float), 1))
+    return 1 + growth * rope.get("mscale_all_dim", float)
+
+
+def _read_indexer(config: Config, rotary_dim: int) -> IndexerShape:
+    if not config.values["q_lora_rank"]:
+        config.refuse("q_lora_rank", "the indexer's queries come from that latent")
+    if set(config.names("layer_types") or ()) - {"indexed_attention", "deepseek_sparse_attention"}:
+        config.refuse("layer_types", "every layer must be indexed_attention")
+    keys = ("index_n_heads", "index_head_dim", "index_topk")
+    shape = IndexerShape(*(config.get(key, int) for key in keys))
+    if shape.head_dim < rotary_dim:
+        config.refuse("index_head_dim", "it must be at least qk_rope_head_dim")
+    return shape
+
+
+def _layer_has_experts(config: Config, family: str, num_layers: int) -> tuple[bool, ...]:
+    config.require("moe_layer_freq", 1)
+    kinds = config.names("mlp_layer_types")
+    if kinds is None:
+        return tuple(i >= _count(config, "first_k_dense_replace") for i in range(num_layers))
+    if family != _V32:
+        config.refuse("mlp_layer_types", "this model follows first_k_dense_replace")
+    if len(kinds) != num_layers or set(kinds) - {"dense", "sparse"}:
+        config.refuse("mlp_layer_types", f"expected {num_layers} of: dense, sparse")
+    return tuple(kind == "sparse" for kind in kinds)
+
+
+def _read_rule(config: Config, family: str, num_experts: int) -> GroupRule:
+    is_v2 = family == _V2
+    config.require("scoring_func", "softmax" if is_v2 else "sigmoid")
+    methods = ("greedy", "group_limited_greedy") if is_v2 else ("noaux_tc",)
+    num_groups = num_kept = 1
+    if config.require("topk_method", *methods) != "greedy":
+        num_groups, num_kept = config.get("n_group", int), config.get("topk_group", int)
+    if num_experts % num_groups or (num_experts == num_groups and not is_v2):
+        config.refuse("n_group", "it must divide n_routed_experts, and V3 needs two in a group")
+    if num_kept > num_groups:
+        config.refuse("topk_group", "it exceeds n_group")
+    num_chosen = config.get("num_experts_per_tok", int)
+    if num_chosen > num_experts // num_groups * num_kept:
+        config.refuse("num_experts_per_tok", "a token has fewer experts to choose from")
+    if is_v2:
+        # DeepSeek's own code and transformers disagree on what it would mean.
+        config.require("norm_topk_prob", False)
+    is_normalized = config.get("norm_topk_prob", bool, False)
+    scale = config.get("routed_scaling_factor", float, 1.0)
+    return GroupRule(num_groups, num_kept, num_chosen, is_normalized, scale)
+
+
+class _Mixture:
+    def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard, prefix: str) -> None:
+        count, hidden, width = spec.experts
+        self._gate = Linear.load(weights, prefix, hidden, {"gate": count}, has_bias=False)
+        parts = self._gate.matrix().view(count, math.gcd(hidden, _ROUTER_PARTS), -1)
+        self._gate_parts, self._rule = parts.transpose(0, 1).contiguous(), spec.rule
+        self._bias = None
+        if spec.has_choice_bias:
+            self._bias = _read_float32(weights, f"{prefix}gate.e_score_correction_bias", count)
+        self._routed = Experts.load(weights, f"{prefix}experts", spec.experts, shard)
+        sizes = (hidden, width * spec.num_shared_experts)
+        self._shared = GatedMlp.load(
+            weights, f"{prefix}shared_experts.", sizes, shard, has_bias=spec.has_mlp_bias
+        )
+
+    def linears(self) -> list[Linear]:
+        return [self._gate, *self._routed.linears(), *self._shared.linears()]
+
+    def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
+        pick, parts = step.kernels.pick, x.view(len(x), len(self._gate_parts), -1)
+        logits = pick(multiply_heads)(parts, self._gate_parts, torch.float32)
+        if adapt := step.adapt_rows if by_row else step.adapt_tokens:
+            # Adapters work in the model's dtype, so only their change is taken from them.
+            rounded = logits.sum(dim=1).to(x.dtype)
+            adapt(self._gate, x, adapted := rounded.clone())
+            logits[:, 0] += adapted - rounded
+        ids, shares = pick(choose_in_groups)(logits, self._bias, self._rule)
+        return self._routed(x, ids, shares, step, by_row).add_(self._shared(x, step, by_row))
+
+
+def _read_float32(weights: Weights, name: str, size: int) -> Tensor:
+    if isinstance(weights, Checkpoint):
+        return weights.read_stored(name, PLAIN_DTYPES, (size,)).to(torch.float32, copy=True)
+    return weights.read(name, size).float()
+
+
+def _pass_over(weights: Weights, module: str) -> None:
+    """Reads next to nothing of each of its tensors, so that none is reported as unused."""
+    if isinstance(weights, Checkpoint):
+        for name in weights.unused(module):
+            if header := weights.header(name):
+                corner = (slice(1),) * len(header.shape)
+                weights.read_stored(name, (header.dtype,), header.shape, corner)
+
+
+class _Layer:
+    def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> None:
+        own_index = shard.layers(spec.num_layers).index(index)
+        prefix, hidden, shape = f"model.layers.{index}.", spec.hidden_size, spec.attention
+        attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
+        self.attention_norm = weights.read(f"{prefix}input_layernorm.weight", hidden)
+        self.attention = LatentAttention(weights, attn, shape, shard, own_index)
+        values = shape.num_heads * shape.value_dim
+        self.output = Linear.load(
+            weights, attn, values, {"o_proj": hidden}, ByInputs(shard), has_bias=shape.has_bias
+        )
+        self.mlp_norm = weights.read(f"{prefix}post_attention_layernorm.weight", hidden)
+        self.mlp: Mlp
+        if spec.layer_has_experts[index]:
+            self.mlp = _Mixture(spec, weights, shard, mlp)
+        else:
+            sizes = (hidden, spec.mlp_size)
+            self.mlp = GatedMlp.load(weights, mlp, sizes, shard, has_bias=spec.has_mlp_bias)
+
+    def linears(self) -> list[Linear]:
+        return [*self.attention.linears(), self.output, *self.mlp.linears()]
+
+
+class Deepseek(Model):
+    def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard) -> None:
+        super().__init__(spec, shard)
+        self._eps = spec.norm_eps
+        self._load_embedding(weights, _EMBEDDING)
+        self._layers = [_Layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
+        self._final_layer = self._layers[-1] if shard.is_last else None
+        if shard.is_last:
+            self._norm = weights.read("model.norm.weight", spec.hidden_size)
+            self._load_head(weights, _EMBEDDING)
+        for index in range(spec.num_prediction_layers):
+            _pass_over(weights, f"model.layers.{spec.num_layers + index}")
+
+    def linears(self) -> list[Linear]:
+        return [linear for layer in self._layers for linear in layer.linears()]
+
+    def forward(self, step: ForwardStep) -> Tensor:
+        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
+        adapt = step.adapt_tokens
+        x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
+        residual = None
+        for layer in self._layers:
+            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
+            x = layer.attention(x, step)
+            if is_final := layer is self._final_layer:
+                # The other tokens' rows are written, and nobody needs their logits.
+                x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
+                adapt = step.adapt_rows
+            x, residual = add_norm(layer.output(x, adapt), residual, layer.mlp_norm, self._eps)
+            x = layer.mlp(x, step, is_final)
+        if self._final_layer is None:
+            return x if residual is None else x.add_(residual)
+        return add_norm(x, residual, self._norm, self._eps)[0]
+
+
+FAMILIES = {
+    family: Family((f"Deepseek{version}ForCausalLM",), partial(read_spec, family=family))
+    for family, version in ((_V2, "V2"), (_V3, "V3"), (_V32, "V32"))
+}

@@ -1,0 +1,37 @@
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class GroupRule(NamedTuple):
+    """The experts lie in equal groups, and a token's come from its best few groups."""
+
+    num_groups: int
+    num_kept_groups: int
+    num_chosen: int
+    is_normalized: bool  # whether the shares are made to add up to 1 before they are scaled
+    scale: float
+
+
+def choose_in_groups(
+    partial_logits: Tensor,  # float32 [tokens, parts, experts], to be added up
+    bias: Tensor | None,  # float32 [experts]
+    rule: GroupRule,
+) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their float32 shares, [tokens, chosen]. Of equals the first wins.
+
+    With no bias, shares are a softmax, and a group is as good as its best expert. With one they
+    are sigmoids, the bias sways only the choice, and a group is as good as its best two.
+    """
+    logits = partial_logits.sum(dim=1)
+    shares = logits.softmax(dim=1) if bias is None else logits.sigmoid()
+    merits = (shares if bias is None else shares + bias).unflatten(1, (rule.num_groups, -1))
+    group_merits = merits.topk(1 if bias is None else 2).values.sum(dim=2)
+    group_ranks = group_merits.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    merits = merits.masked_fill(group_ranks[..., None] >= rule.num_kept_groups, -torch.inf)
+    ids = merits.flatten(1).argsort(dim=1, descending=True, stable=True)[:, : rule.num_chosen]
+    shares = shares.gather(1, ids)
+    if rule.is_normalized:
+        shares /= shares.sum(dim=1, keepdim=True) + 1e-20
+    return ids.int(), shares * rule.scale

@@ -1,0 +1,10 @@
+import torch
+from torch import Tensor
+
+
+def multiply_heads(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """[tokens, heads, inputs] times each head's own matrix, [heads, outputs, inputs].
+
+    The result is contiguous. `dtype` is that of the two, or float32.
+    """
+    return torch.einsum("thi,hoi->tho", x.to(dtype), weight.to(dtype)).contiguous()

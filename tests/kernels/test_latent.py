@@ -1,0 +1,159 @@
+"""The kernels of latent attention, its indexer and its router, against their PyTorch versions."""
+
+import pytest
+import torch
+
+from octavo_kernels.reference.expert_groups import GroupRule, choose_in_groups
+from octavo_kernels.reference.head_products import multiply_heads
+from octavo_kernels.reference.indexer import select_keys
+from octavo_kernels.reference.latent_attention import attend_latents, query_runs
+from octavo_kernels.reference.latent_rows import rotate_heads, write_index_key, write_latent
+from tests.support.attention import paged_batch
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# (queries, context): prefills, a chunk after a prefix, and decodes from one token to a split one.
+ROWS = [(1, 1), (5, 5), (1, 200), (3, 42), (1, 16)]
+NUM_PADDING = 2
+
+
+def close(ours, expected, dtype):
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def stale_pool(width, dtype, device, num_blocks=40):
+    """The second of two layers, with NaN in every row."""
+    return torch.full((num_blocks, 2, 1, 1, 16, width), torch.nan, dtype=dtype, device=device)[:, 1]
+
+
+def filled_batch(rows, heads, pool, make=torch.randn):
+    """Also returns each token's row, and then some padding."""
+    batch = paged_batch(rows, heads, pool, slack=3)
+    for _, places in query_runs(batch, 16):
+        pool[places // 16, 0, 0, places % 16] = make(len(places), pool.shape[-1]).to(pool)
+    token_rows = [row for row, (count, _) in enumerate(rows) for _ in range(count)]
+    return batch, batch.slots.new_tensor(token_rows + [-1] * NUM_PADDING)
+
+
+def small_integers(*shape):
+    """Their products are exact, so every order of summing gives the same scores, and many tie."""
+    return torch.randint(-2, 3, shape).float()
+
+
+@pytest.mark.parametrize(
+    ("latent", "rotary", "index", "is_interleaved"), [(512, 64, 128, True), (24, 6, 10, False)]
+)
+def test_rows_are_rotated_and_written(
+    kernels, device, dtype, latent, rotary, index, is_interleaved
+):
+    def random(*shape):
+        return torch.randn(shape).to(device, dtype)
+
+    positions, places = torch.tensor([[7, 0, 3, 8], [37, -1, 0, 15]], device=device).int()
+    cos_sin = torch.randn(9, rotary, device=device)
+    compressed, norm, keys = random(4, latent + rotary), random(latent), random(4, index)
+    key_norm, queries = (random(index), random(index)), random(4, 18, index + 4)[..., 4:]
+    results = []
+    for pick in (kernels.pick, lambda it: it):
+        rows = stale_pool(latent + rotary + index, dtype, device, 3)[:, 0, 0]
+        rope = (positions, cos_sin, is_interleaved)
+        pick(write_latent)(compressed, norm, 1e-2, *rope, places, rows[..., :-index])
+        pick(write_index_key)(keys, *key_norm, 1e-2, *rope[:2], places, rows[..., -index:])
+        assert rows.isfinite().sum() == 3 * rows.shape[2]
+        results.append((rows, pick(rotate_heads)(queries, *rope)))
+    close(*results, dtype)
+
+
+def test_each_head_has_its_own_product(kernels, device, dtype):
+    x = torch.randn(70, 3, 90).to(device, dtype)[..., :72]
+    weight = (torch.randn(3, 66, 72) / 8).to(device, dtype)
+    for out_dtype in {dtype, torch.float32}:
+        expected = multiply_heads(x, weight, out_dtype)
+        close(kernels.pick(multiply_heads)(x, weight, out_dtype), expected, out_dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "rotary", "count"),
+    [(16, 512, 64, None), (16, 512, 64, 40), (6, 24, 6, None), (20, 24, 6, 4)],
+)
+def test_attention(kernels, device, dtype, heads, latent, rotary, count):
+    check_attention(kernels, device, dtype, ROWS, heads, latent, rotary, count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [None, 2048])
+@pytest.mark.parametrize("heads", [16, 128])
+def test_attention_at_real_sizes(kernels, device, dtype, heads, count):
+    rows = [*ROWS, (1, 9000), (131, 2100)]
+    check_attention(kernels, device, dtype, rows, heads, 512, 64, count)
+
+
+def check_attention(kernels, device, dtype, rows, heads, latent, rotary, count):
+    pool = stale_pool(latent + rotary + 16, dtype, device, sum(n // 16 + 2 for _, n in rows))
+    batch, token_rows = filled_batch(rows, heads, pool)
+    assert len(batch.tiles.merges)
+    absorbed, turned, index_queries = (
+        torch.randn(len(token_rows), heads, size).to(pool) for size in (latent, rotary, 16)
+    )
+    absorbed[-NUM_PADDING:] = torch.nan
+    cache, index_cache = pool[:, 0, 0].split((latent + rotary, 16), dim=2)
+    selected = count and select_keys(
+        index_queries, index_queries[..., 0], index_cache, batch, token_rows, count
+    )
+    arguments = (absorbed, turned, cache, batch, latent**-0.5, selected)
+    expected = attend_latents(*arguments)[:-NUM_PADDING]
+    assert expected.isfinite().all()
+    close(kernels.pick(attend_latents)(*arguments)[:-NUM_PADDING], expected, dtype)
+
+
+@pytest.mark.parametrize(("heads", "width", "count"), [(64, 128, 40), (3, 10, 4)])
+def test_selection(kernels, device, dtype, monkeypatch, heads, width, count):
+    # The tokens take turns at the scores, and a context takes several tiles.
+    monkeypatch.setattr("octavo_kernels.indexer.MAX_SCORE_BYTES", 5 * 4 * 1024)
+    monkeypatch.setattr("octavo_kernels.indexer._TILE_SCORES", 128)
+    check_selection(kernels, device, dtype, ROWS, heads, width, count)
+
+
+@pytest.mark.gpu
+def test_selection_at_real_sizes(kernels, device, dtype):
+    check_selection(kernels, device, dtype, [*ROWS, (1, 160_000), (600, 2400)], 64, 128, 2048)
+
+
+def check_selection(kernels, device, dtype, rows, heads, width, count):
+    pool = stale_pool(16 + width, dtype, device, sum(n // 16 + 2 for _, n in rows))
+    batch, token_rows = filled_batch(rows, heads, pool, small_integers)
+    queries = small_integers(len(token_rows), heads, width).to(pool)
+    weights = small_integers(len(token_rows), heads).to(pool)
+    weights[6], weights[7] = 0, -weights[7].abs()
+    arguments = (queries, weights, pool[:, 0, 0, :, 16:], batch, token_rows, count)
+    ours, expected = kernels.pick(select_keys)(*arguments), select_keys(*arguments)
+    seen = [n for size, end in rows for n in range(end - size + 1, end + 1)] + [0] * NUM_PADDING
+    is_defined = (torch.arange(count) < torch.tensor(seen)[:, None]).to(device)
+    assert torch.equal(ours[is_defined], expected[is_defined])
+
+
+def test_a_token_of_nan_selects_keys_of_its_own(kernels, device):
+    pool = stale_pool(16, torch.float32, device)
+    batch, token_rows = filled_batch([(1, 50)], 2, pool)
+    queries, weights = torch.randn(3, 2, 16).to(pool), pool.new_full((3, 2), torch.nan)
+    selected = kernels.pick(select_keys)(queries, weights, pool[:, 0, 0], batch, token_rows, 9)
+    ((_, places),) = query_runs(batch, 16)
+    assert len(set(selected[0].tolist()) & set(places.tolist())) == 9
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "has_bias", "rule"),
+    [
+        (64, False, GroupRule(1, 1, 6, False, 1.0)),
+        (160, False, GroupRule(8, 3, 6, False, 16.0)),
+        (256, True, GroupRule(8, 4, 8, True, 2.5)),
+        (9, True, GroupRule(3, 2, 5, False, 1.0)),
+    ],
+)
+def test_experts_are_chosen_in_groups(kernels, device, num_experts, has_bias, rule):
+    logits = torch.randn(8, 2, num_experts, device=device)
+    bias = torch.randn(num_experts, device=device) - 1 if has_bias else None
+    logits[0], logits[1] = torch.nan, 0
+    ids, shares = kernels.pick(choose_in_groups)(logits, bias, rule)
+    close((ids[1:], shares[1:]), choose_in_groups(logits[1:], bias, rule), torch.float32)
+    assert set(ids[0].tolist()) <= set(range(num_experts)) and shares[0].isnan().all()
