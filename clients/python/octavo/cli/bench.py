@@ -23,11 +23,12 @@ from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS, BenchError
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
 from octavo_api.settings import FIELDS, SchedulerSettings, WorkerSettings
 
-# Benchmarks of one part, which this package may not import: the module, and the options it takes.
+# Benchmarks that run as a process of their own: the module, and the options it takes.
 _PARTS = {
     "kernels": ("octavo_kernels.bench", {"as_json", "only", "device", "config"}),
     "planner": ("scheduler_service.bench", {"as_json", "only"}),
     "fleet": ("scheduler_service.fleet_bench", {"as_json", "only"}),
+    "kinds": ("octavo.bench.kinds", {"as_json", "only"}),
 }
 # What the benchmarks of speculation take, besides settings.
 _DRAFTING_OPTIONS = {"model", "server", "runs", "output_tokens", "as_json", "config"}
@@ -92,7 +93,7 @@ _Only = Annotated[
     list[str] | None,
     typer.Option(
         metavar="TEXT",
-        help="With kernels, planner or fleet: the rows whose names hold this text; repeatable.",
+        help="With kernels, planner, fleet or kinds: rows whose names hold this; repeatable.",
     ),
 ]
 
@@ -132,7 +133,7 @@ def bench(
             flags.append(f"--device={settings['device']}")
         raise typer.Exit(_run_part(part, flags))
     if only:
-        raise BenchError("--only is for `octavo bench kernels`, `planner` and `fleet`")
+        raise BenchError("--only is for `octavo bench kernels`, `planner`, `fleet` and `kinds`")
     if url and server:
         raise BenchError("give --url or --server (or OCTAVO_SERVER), not both")
     if model and server:

@@ -1,0 +1,1 @@
+"""Each generating kind of model, at a real shape, against transformers' `generate`."""
