@@ -59,6 +59,10 @@ def refusal(create, **options):
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
         ({"response_format": with_schema({"type": "nothing"})}, "response_format"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format"),
+        ({"response_format": {"type": "structural_tag", "format": {}}}, "response_format.format"),
+        ({"response_format": {"type": "text", "triggers": ["a"]}}, "response_format"),
+        ({"structured_outputs": {"structural_tag": "{"}}, "structured_outputs.structural_tag"),
     ],
     ids=lambda value: str(value)[:40],
 )

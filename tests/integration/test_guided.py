@@ -88,6 +88,25 @@ def test_the_other_guides_give_their_language(chat_server, guide, pattern):
     assert len({c.text for c in completions}) > 1
 
 
+def test_a_structural_tag_takes_over_where_the_model_is_made_to_trigger_it(chat_server, tokenizer):
+    begin, end = "<reponame>", "<filename>"  # special tokens
+    tag = {
+        "structures": [{"begin": f"{begin}a", "schema": PERSON, "end": end}],
+        "triggers": [begin],
+    }
+    ids = tokenizer.convert_tokens_to_ids([begin, end])
+    options = SAMPLED | {"structural_tag": tag, "shown_token_ids": ids, "seed": 0}
+    free, triggered = generate_each(
+        chat_server.address, [options | {"max_tokens": 8}, options | {"logit_bias": {ids[0]: 99.0}}]
+    )
+    assert len(free.token_ids) == 8 and begin not in free.text
+    *calls, _ = triggered.text.split(end)
+    assert len(calls) > 1
+    for call in calls:
+        assert call.startswith(f"{begin}a")
+        jsonschema.validate(json.loads(call.removeprefix(f"{begin}a")), PERSON)
+
+
 def test_any_json(chat_server, tokenizer):
     # Left alone, a random model opens a string and hardly ever closes it.
     pushes = {'"': 8.0, "[": 8.0, "{": 8.0, "]": 9.0, "}": 9.0}

@@ -1,11 +1,15 @@
 """From `response_format`, `structured_outputs` and tools to a guide."""
 
 import json
+import re
 from typing import Any
 
 from octavo.gateway.errors import ApiError
-from octavo.gateway.schemas import Common, Function, Json
+from octavo.gateway.schemas import Common, Function, Json, ResponseFormat, StructuralTag
 from octavo_api.v1 import request_pb2 as pb
+
+# How special tokens are named. JSON can spell a surrogate, which no token holds.
+_TOKEN_NAME = re.compile(r"<[^<>\ud800-\udfff]+>|\[[^\[\]\ud800-\udfff]+\]")
 
 
 def format_guide(body: Common) -> pb.Guide | None:
@@ -17,6 +21,16 @@ def format_guide(body: Common) -> pb.Guide | None:
 
 def guide_param(body: Common) -> str:
     return "structured_outputs" if body.structured_outputs else "response_format"
+
+
+def tag_markers(body: Common) -> list[str]:
+    """What may be special tokens in a structural tag. The text must show them, to be parsed."""
+    tags = (
+        body.response_format,
+        body.structured_outputs and body.structured_outputs.structural_tag,
+    )
+    texts = (it.begin + it.end for tag in tags if tag for it in tag.structures)
+    return list(dict.fromkeys(name for text in texts for name in _TOKEN_NAME.findall(text)))
 
 
 def calls_guide(functions: list[Function], is_parallel: bool, answer: pb.Guide | None) -> pb.Guide:
@@ -49,6 +63,11 @@ def _of_response_format(body: Common) -> list[pb.Guide]:
     wanted = body.response_format
     if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise ApiError.invalid("response_format.json_schema", "goes with the type json_schema")
+    if wanted and wanted.type == "structural_tag":
+        return [pb.Guide(structural_tag=_tag_text(wanted))]
+    if wanted and (wanted.structures or wanted.triggers):
+        problem = "structures and triggers go with the type structural_tag"
+        raise ApiError.invalid("response_format", problem)
     if not wanted or wanted.type == "text":
         return []
     schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
@@ -65,8 +84,16 @@ def _of_structured_outputs(body: Common) -> list[pb.Guide]:
         ("regex", wanted.regex),
         ("ebnf", wanted.grammar),
         ("choices", None if wanted.choice is None else pb.Choices(values=wanted.choice)),
+        ("structural_tag", wanted.structural_tag and _tag_text(wanted.structural_tag)),
     ]
     return [pb.Guide(**{kind: value}) for kind, value in kinds if value is not None]
+
+
+def _tag_text(tag: ResponseFormat | StructuralTag) -> str:
+    structures = [
+        {"begin": it.begin, "schema": it.definition, "end": it.end} for it in tag.structures
+    ]
+    return json.dumps({"structures": structures, "triggers": tag.triggers})
 
 
 def _parameters(function: Function) -> Json:
@@ -75,6 +102,8 @@ def _parameters(function: Function) -> Json:
 
 
 def _schema_of(guide: pb.Guide) -> Any:
+    if guide.HasField("structural_tag"):
+        raise ApiError.invalid("tools", "cannot join a structural tag")
     if not guide.HasField("json_schema"):
         raise ApiError.invalid("structured_outputs", "beside tools, it must be a JSON schema")
     try:

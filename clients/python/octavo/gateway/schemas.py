@@ -1,5 +1,6 @@
 """The bodies of requests. The scheduler checks the ranges of their values."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
@@ -122,8 +123,29 @@ class JsonSchema(Body):
     definition: Json = Field({}, alias="schema")
 
 
+class Structure(Body):
+    begin: str
+    definition: Json | bool = Field({}, alias="schema")
+    end: str
+
+
+class StructuralTag(Body):
+    type: Literal["structural_tag"] = "structural_tag"
+    structures: Items[Structure] = []
+    triggers: Items[str] = []
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not JSON: {error}") from None
+
+
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    structures: Items[Structure] = []
+    triggers: Items[str] = []
     json_schema: JsonSchema | None = None
 
 
@@ -133,6 +155,7 @@ class StructuredOutputs(Body):
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     grammar: str | None = None
     json_object: bool = False
+    structural_tag: Annotated[StructuralTag | None, BeforeValidator(_parsed)] = None
 
 
 class StreamOptions(Body):
