@@ -186,6 +186,33 @@ def test_the_package_parses_a_streamed_call(client):
     assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Verdict)
 
 
+def tag_of(begin, end, trigger):
+    structure = {"begin": begin, "schema": {"const": 7}, "end": end}
+    return {"type": "structural_tag", "structures": [structure], "triggers": [trigger]}
+
+
+@pytest.mark.parametrize("field", ["response_format", "structured_outputs"])
+def test_a_structural_tag_leaves_text_free_until_its_trigger(ask, client, field):
+    tag = tag_of("there,=", ";", "there,")
+    extra = {field: tag if field == "response_format" else {"structural_tag": json.dumps(tag)}}
+    choice = ask(client, request("plain", extra, temperature=0, max_tokens=30))
+    assert choice.message.content.startswith("Hello there,=7;")
+
+
+def test_a_structural_tags_special_tokens_stay_in_the_text(client):
+    extra = {"response_format": tag_of("<think>", "</think>", "<think>")}
+    answer = client.completions.create(
+        model="actor", prompt="<|special|>", temperature=0, extra_body=extra
+    )
+    assert answer.choices[0].text == "<think>7</think>Surely not."
+
+
+def test_a_structural_tag_cannot_join_tools(client):
+    options = request("plain", {"response_format": tag_of("a", "b", "a")}, tools=TOOLS)
+    with pytest.raises(openai.BadRequestError, match="tools: cannot join a structural tag"):
+        client.chat.completions.create(**options)
+
+
 def test_beside_tools_a_format_lets_an_answer_through(ask, client):
     wanted = {"type": "json_object"}
     choice = ask(client, request("json", tools=TOOLS, response_format=wanted))

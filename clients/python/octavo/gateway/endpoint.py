@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.exchange import Exchange, Piece
-from octavo.gateway.guides import format_guide, guide_param
+from octavo.gateway.guides import format_guide, guide_param, tag_markers
 from octavo.gateway.link import Link
 from octavo.gateway.schemas import Common, Json, StreamOptions
 from octavo.gateway.served_model import ServedModel
@@ -97,6 +97,7 @@ def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:
         # As in vLLM, lower goes first. Every whole number has its place between 0 and 1.
         priority=0.5 - body.priority / (2 + 2 * abs(body.priority)),
     )
+    request.output.shown_token_ids.extend(model.special_ids(tag_markers(body)))
     if body.cache_salt:
         request.kv_cache.cache_salt = body.cache_salt
     if body.model and body.model not in model.names:
