@@ -257,6 +257,17 @@ def test_a_guide_shapes_the_output_and_wide_logits_come_whole(chat_server, chat_
     )
 
 
+def test_a_structural_tag_holds_what_follows_a_forced_trigger(chat_server, chat_model):
+    tokenizer = AutoTokenizer.from_pretrained(chat_model)
+    tag = {"structures": [{"begin": "@f", "schema": {"const": 1}, "end": ";"}], "triggers": ["@"]}
+    guide = trtllm.GuidedDecodingParams(trtllm.GuideType.STRUCTURAL_TAG, json.dumps(tag))
+    bias = torch.zeros(len(tokenizer))
+    bias[tokenizer.convert_tokens_to_ids(["@", "f", "1", ";"])] = torch.tensor([200.0, 99, 99, 99])
+    with trtllm.Executor.connect(chat_server.address) as executor:
+        ours = output(executor, PROMPT, 8, guided_decoding_params=guide, embedding_bias=bias)
+    assert tokenizer.decode(ours) == "@f1;@f1;"
+
+
 def test_waiting_cancelling_and_allotted_time(executor, plain_server):
     assert executor.await_responses(timedelta(milliseconds=1)) == []
     assert executor.await_responses(0.001) == executor.await_responses(timeout=0) == []

@@ -189,9 +189,9 @@ def test_a_config_is_refused_by_name_before_anything_starts(plain_model, name, o
     assert refusal.value.field.endswith(name)
 
 
-def test_encoders_and_changes_to_a_running_server_are_refused(plain_model, plain_server):
-    with pytest.raises(trtllm.ExecutorError, match="model_type: not built yet"):
-        trtllm.Executor(plain_model, trtllm.ModelType.ENCODER_ONLY)
+def test_a_wrong_model_type_and_changes_to_a_running_server_are_refused(plain_model, plain_server):
+    with pytest.raises(trtllm.ExecutorError, match="model_type: this model's is DECODER_ONLY"):
+        trtllm.Executor(plain_model, trtllm.ModelType.ENCODER_ONLY, device="cpu", kv_blocks=16)
     with pytest.raises(trtllm.ExecutorError, match="enable_chunked_context: cannot change"):
         config = trtllm.ExecutorConfig(enable_chunked_context=False)
         trtllm.Executor.connect(plain_server.address, config)

@@ -1,6 +1,6 @@
 """Builds a request's Results out of the wire's responses.
 
-The wire cuts logits into chunks that travel apart from their tokens, and sends the id that ended
+The wire cuts tensors into chunks that travel apart from their tokens, and sends the id that ended
 an output. A Result has whole tensors that match its tokens, and no end id.
 """
 
@@ -8,17 +8,40 @@ from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from octavo.completion import Completion, Logits
 from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import FinishReason
+from octavo.executor.inputs import encoder_length
 from octavo.executor.request import Request
 from octavo.executor.result import RequestPerfMetrics, Result
 from octavo.executor.tensors import to_torch
+from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 from octavo_api.v1.request_pb2 import DECODING_MODE_BEAM_SEARCH, GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(slots=True)
+class _Matrix:
+    """One that belongs to the whole request."""
+
+    num_rows: int
+    chunks: list[Logits] = field(default_factory=list)
+
+    @property
+    def is_whole(self) -> bool:
+        return sum(map(len, self.chunks)) >= self.num_rows
+
+    def tensor(self) -> "torch.Tensor | None":
+        if len(self.chunks) > 1:
+            self.chunks = [np.concatenate(self.chunks)]
+        return to_torch(self.chunks[0]) if self.chunks else None
 
 
 @dataclass(slots=True)
@@ -55,11 +78,13 @@ class _Output:
 
 
 class Assembly:
-    def __init__(self, request: Request, message: GenerateRequest, vocab_size: int) -> None:
+    def __init__(
+        self, request: Request, message: GenerateRequest, info: GetModelInfoResponse
+    ) -> None:
         """Keeps no reference to `request`, which its owner may change and enqueue again."""
         sampling = message.sampling
         self._wanted = copy(message.output)  # A part of a message keeps the whole alive.
-        self._vocab_size = vocab_size
+        self._vocab_size = info.model_config.vocab_size_padded
         self._max_tokens = message.max_tokens
         self._is_streaming = request.streaming
         self._has_beams = bool(
@@ -74,9 +99,9 @@ class Assembly:
         prompt = message.prompt.token_ids.ids
         has_prompt = not (request.streaming or request.output_config.exclude_input_from_output)
         self._prefix = prompt[:] if has_prompt else []
-        self._num_context_rows = len(prompt) if self._wanted.context_logits else 0
+        self._context = _Matrix(len(prompt) if self._wanted.context_logits else 0)
+        self._encoded = _Matrix(encoder_length(request, info) if self._wanted.encoder_output else 0)
         self._pad_id = next(id for id in (request.pad_id, request.end_id, -1) if id is not None)
-        self._context_chunks: list[Logits] = []
         self._outputs: dict[int, _Output] = defaultdict(_Output)
 
     def add(self, response: GenerateResponse) -> list[Result]:
@@ -84,9 +109,11 @@ class Assembly:
         for piece in Completion.split(response):
             self._outputs[piece.index].add(piece)
             if piece.context_logits is not None:
-                self._context_chunks.append(piece.context_logits)
+                self._context.chunks.append(piece.context_logits)
+            if piece.encoder_output is not None:
+                self._encoded.chunks.append(piece.encoder_output)
         is_last = response.HasField("usage")
-        if not is_last and sum(map(len, self._context_chunks)) < self._num_context_rows:
+        if not is_last and not (self._context.is_whole and self._encoded.is_whole):
             return []
         if self._has_beams:
             results = self._beam_results(is_last, bool(response.outputs))
@@ -143,10 +170,9 @@ class Assembly:
         if self._wanted.logprobs:
             result.log_probs = [output.log_probs[start:end] for output in outputs]
             result.cum_log_probs = [output.cum_log_prob for output in outputs]
-        if self._context_chunks and not outputs[0].num_reported:
-            if len(self._context_chunks) > 1:
-                self._context_chunks = [np.concatenate(self._context_chunks)]
-            result.context_logits = to_torch(self._context_chunks[0])
+        if not outputs[0].num_reported:
+            result.context_logits = self._context.tensor()
+            result.encoder_output = self._encoded.tensor()
         if self._wanted.generation_logits and (closes or not self._has_beams):
             result.generation_logits = to_torch(self._take_logits(outputs, end - start))
         for output in outputs:

@@ -47,6 +47,7 @@ class KvCacheConfig:
     host_cache_size: int | None = None
     onboard_blocks: bool = True
     _: KW_ONLY
+    cross_kv_cache_fraction: float | None = None
     secondary_offload_min_priority: int | None = None
     event_buffer_max_size: int = 0
     enable_partial_reuse: bool = SchedulerSettings.partial_reuse

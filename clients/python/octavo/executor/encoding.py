@@ -9,8 +9,10 @@ import numpy as np
 
 from octavo.executor import tensors
 from octavo.executor.config import ExecutorConfig
-from octavo.executor.enums import GuideType, RequestType
-from octavo.executor.errors import ExecutorError, refuse_unbuilt
+from octavo.executor.enums import GuideType, ModelType, RequestType
+from octavo.executor.errors import ExecutorError
+from octavo.executor.inputs import encoder_options, multimodal_options
+from octavo.executor.model import model_type_of
 from octavo.executor.request import KvCacheRetentionConfig, Request, SamplingConfig
 from octavo.executor.settings import decoding_mode
 from octavo.multiplex_wire import check_size
@@ -52,6 +54,7 @@ _GUIDES = {
     GuideType.JSON_SCHEMA: "json_schema",
     GuideType.REGEX: "regex",
     GuideType.EBNF_GRAMMAR: "ebnf",
+    GuideType.STRUCTURAL_TAG: "structural_tag",
 }
 
 
@@ -59,7 +62,6 @@ def encode(
     request: Request, config: ExecutorConfig, info: GetModelInfoResponse, tenant: str
 ) -> GenerateRequest:
     """Leaves out the post-processor and the adapter's weights."""
-    _refuse_unbuilt(request)
     prompt = tensors.to_list(request.input_token_ids)
     options = {
         **_sampling(request.sampling_config, config),
@@ -68,7 +70,8 @@ def encode(
         **_prompt_tuning(request, info),
         **_kv_cache(request),
         **_speculation(request, info),
-        "max_tokens": _max_tokens(request.max_new_tokens, info.max_model_len - len(prompt)),
+        **encoder_options(request, info),
+        **multimodal_options(request, info),
         "num_sequences": _either(request, request.sampling_config, "num_return_sequences"),
         "bad_words": tensors.word_list("bad_words", request.bad_words),
         "position_ids": tensors.to_list(request.position_ids),
@@ -83,23 +86,21 @@ def encode(
         options["logit_bias"] = tensors.sparse_bias(request.embedding_bias, info) or None
     if guided := request.guided_decoding_params:
         options[_GUIDES[guided.guide_type]] = True if guided.guide is None else guided.guide
+    has_decoder = model_type_of(info) is not ModelType.ENCODER_ONLY
+    if has_decoder:
+        room = info.max_model_len - len(prompt)
+        options["max_tokens"] = _max_tokens(request.max_new_tokens, room)
+    else:
+        # A Request cannot leave these out. The server refuses any other option for generating.
+        del options["ignore_eos"]
+        if options["beam_width"] == 1:
+            del options["beam_width"]
     try:
-        message = build_request(prompt, cast(Options, options), tenant)
+        message = build_request(prompt if has_decoder else None, cast(Options, options), tenant)
         check_size(message)
     except OctavoError as error:
         raise ExecutorError(error.code, error.message, error.field) from None
     return message
-
-
-def _refuse_unbuilt(request: Request) -> None:
-    guided = request.guided_decoding_params
-    refuse_unbuilt(
-        {
-            "encoder_input_token_ids": request.encoder_input_token_ids is not None,
-            "output_config.return_encoder_output": request.output_config.return_encoder_output,
-            "GuideType.STRUCTURAL_TAG": guided and guided.guide_type is GuideType.STRUCTURAL_TAG,
-        }
-    )
 
 
 def _sampling(sampling: SamplingConfig, config: ExecutorConfig) -> dict[str, Any]:
@@ -122,6 +123,7 @@ def _output(request: Request, config: ExecutorConfig) -> dict[str, Any]:
         "normalize_logprobs": output.return_log_probs and config.normalize_log_probs,
         "context_logits": output.return_context_logits,
         "generation_logits": output.return_generation_logits,
+        "encoder_output": output.return_encoder_output,
         "metrics": output.return_perf_metrics,
     }
 
@@ -179,9 +181,10 @@ def _milliseconds(duration: int | timedelta | None) -> int | None:
 
 
 def _prompt_tuning(request: Request, info: GetModelInfoResponse) -> dict[str, Any]:
-    tuning = request.prompt_tuning_config
+    tuning, name = request.prompt_tuning_config, "prompt_tuning_config.embedding_table"
+    width = info.model_config.hidden_size
     return {
-        "embedding_table": tuning and tensors.embedding_table(tuning.embedding_table, info),
+        "embedding_table": tuning and tensors.matrix(name, tuning.embedding_table, width),
         "extra_ids": _either(request, tuning, "input_token_extra_ids"),
     }
 

@@ -11,6 +11,13 @@ class ModelType(Enum):
     ENCODER_DECODER = 2
 
 
+class GptModelVariant(Enum):
+    GPT = 0
+    GLM = 1
+    MAMBA = 2
+    RECURRENTGEMMA = 3
+
+
 class BatchingType(Enum):
     STATIC = 0
     INFLIGHT = 1
@@ -44,6 +51,7 @@ class RequestType(Enum):
 
 class RequestStage(Enum):
     QUEUED = 0
+    # No stats show it: they follow a step, and the encoder runs in a request's first.
     ENCODER_IN_PROGRESS = 1
     CONTEXT_IN_PROGRESS = 2
     GENERATION_IN_PROGRESS = 3

@@ -13,10 +13,10 @@ from typing import Any, Self, overload
 from octavo.client import Client
 from octavo.executor.config import ExecutorConfig
 from octavo.executor.enums import ModelType
-from octavo.executor.errors import ExecutorError, refuse_unbuilt
+from octavo.executor.errors import ExecutorError
 from octavo.executor.kv_event_manager import KVCacheEventManager
 from octavo.executor.kv_events import KVCacheEvent
-from octavo.executor.model import ModelConfig, WorldConfig
+from octavo.executor.model import ModelConfig, WorldConfig, model_type_of
 from octavo.executor.request import Request
 from octavo.executor.result import Response
 from octavo.executor.session import Session
@@ -39,21 +39,23 @@ Timeout = timedelta | float | None
 class Executor:
     """Starts a server for a Hugging Face id or folder. Safe to share between threads.
 
-    `settings` are those of `octavo serve`, such as `device="cpu"`.
+    `settings` are those of `octavo serve`, such as `device="cpu"`. A `model_type` must be the
+    model's.
     """
 
     address: str
+    model_type: ModelType
     model_config: ModelConfig
     world_config: WorldConfig
 
     def __init__(
         self,
         model_path: str | os.PathLike[str],
-        model_type: ModelType = ModelType.DECODER_ONLY,
+        model_type: ModelType | None = None,
         executor_config: ExecutorConfig | None = None,
         **settings: Any,
     ) -> None:
-        refuse_unbuilt({"model_type": ModelType(model_type) is not ModelType.DECODER_ONLY})
+        wanted = None if model_type is None else ModelType(model_type)
         config = executor_config or ExecutorConfig()
         with ExitStack() as stack:
             server = stack.enter_context(
@@ -61,6 +63,9 @@ class Executor:
             )
             self._open(server.socket, config, "", stack, server.credentials)
             self.address = server.address
+        if wanted not in (None, self.model_type):
+            self.shutdown()
+            raise ExecutorError.invalid("model_type", f"this model's is {self.model_type.name}")
 
     @classmethod
     def connect(
@@ -91,6 +96,7 @@ class Executor:
         self._session = Session(self._client, copy.copy(config), tenant)
         stack.callback(self._session.close)
         self._ledger = self._session.ledger
+        self.model_type = model_type_of(self._session.info)
         self.model_config = ModelConfig.from_info(self._session.info)
         self.world_config = WorldConfig.from_info(self._session.info)
         self._tenant = tenant

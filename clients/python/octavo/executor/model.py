@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from octavo.executor.enums import DataType
+from octavo.executor.enums import DataType, GptModelVariant, ModelType
 from octavo.executor.quant_mode import QuantMode
 from octavo_api.multiplex import MAX_REQUEST_BYTES
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
@@ -15,6 +15,22 @@ _DATA_TYPES = {
     "fp8": DataType.FP8,
     "int8": DataType.INT8,
 }
+
+
+def model_type_of(info: GetModelInfoResponse) -> ModelType:
+    shape = info.model_config
+    if not shape.HasField("encoder"):
+        return ModelType.DECODER_ONLY
+    return ModelType.ENCODER_DECODER if shape.encoder.has_decoder else ModelType.ENCODER_ONLY
+
+
+def _variant(info: GetModelInfoResponse) -> GptModelVariant:
+    shape = info.model_config
+    if shape.num_rnn_layers:
+        return (
+            GptModelVariant.RECURRENTGEMMA if shape.num_attention_layers else GptModelVariant.MAMBA
+        )
+    return GptModelVariant.GLM if info.architecture.startswith("Glm") else GptModelVariant.GPT
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +50,13 @@ class ModelConfig:
     max_num_tokens: int
     quant_mode: QuantMode
     kv_data_type: DataType
+    model_variant: GptModelVariant
+    max_encoder_len: int  # 0 without an encoder
+    # These two are ours, and stand for a KVCacheManager's cache type and indexer.
+    has_key_only_cache: bool
+    indexer_head_size: int  # 0 without an indexer
     _num_layers: int = field(repr=False)
+    _num_rnn_layers: int = field(repr=False)
 
     # An engine is built with or without each of these. A server always has them.
     use_packed_input: ClassVar[bool] = True
@@ -65,7 +87,12 @@ class ModelConfig:
                 shape.quantization or None, shape.kv_dtype.upper() or None
             ),
             kv_data_type=_DATA_TYPES[shape.kv_dtype or info.dtype],
+            model_variant=_variant(info),
+            max_encoder_len=shape.encoder.max_tokens,
+            has_key_only_cache=shape.has_key_only_cache,
+            indexer_head_size=shape.indexer_head_size,
             _num_layers=shape.num_attention_layers,
+            _num_rnn_layers=shape.num_rnn_layers,
         )
 
     @property
@@ -84,7 +111,7 @@ class ModelConfig:
         return self._num_layers // pipeline_parallelism
 
     def num_rnn_layers(self, pipeline_parallelism: int = 1) -> int:
-        return 0
+        return self._num_rnn_layers // pipeline_parallelism
 
 
 @dataclass(frozen=True, slots=True)

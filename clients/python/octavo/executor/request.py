@@ -127,6 +127,21 @@ class PromptTuningConfig:
 
 
 @dataclass(slots=True)
+class MultimodalInput:
+    """Where in the prompt the rows of a Request's `multimodal_embedding` go, item by item."""
+
+    multimodal_hashes: Sequence[Sequence[int]]  # eight int32 each
+    multimodal_positions: Sequence[int]
+    multimodal_lengths: Sequence[int]
+
+
+@dataclass(slots=True)
+class MropeConfig:
+    mrope_rotary_cos_sin: Tensor  # [positions, head size / 2, 2], or flattened
+    mrope_position_deltas: int
+
+
+@dataclass(slots=True)
 class LoraConfig:
     task_id: int
     weights: Tensor | None = None  # [rows, values]
@@ -198,6 +213,14 @@ class Request:
     cache_salt: str | int | None = None
     request_type: RequestType = RequestType.REQUEST_TYPE_CONTEXT_AND_GENERATION
     context_phase_params: ContextPhaseParams | None = None
+    encoder_input_features: Tensor | None = None  # [frames, width]
+    encoder_output_length: int | None = None
+    cross_attention_mask: Tensor | None = None  # [decoder's positions, encoder's tokens]
+    skip_cross_attn_blocks: bool | Tensor | None = None
+    language_adapter_uid: int | None = None
+    multimodal_input: MultimodalInput | None = None
+    multimodal_embedding: Tensor | None = None  # [tokens of all the items, hidden size]
+    mrope_config: MropeConfig | None = None
     # These two are ours. The final Result has what came of them.
     pin_ms: int | timedelta | None = None
     return_block_ids: bool = False

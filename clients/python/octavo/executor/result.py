@@ -97,7 +97,7 @@ class Result:
     context_logits: "torch.Tensor | None" = None  # [prompt, vocabulary]
     # [beams, max_new_tokens, vocabulary], or if streaming [tokens, beams, vocabulary]
     generation_logits: "torch.Tensor | None" = None
-    encoder_output: "torch.Tensor | None" = None
+    encoder_output: "torch.Tensor | None" = None  # [encoder's tokens, hidden size]
     finish_reasons: list[FinishReason] = field(default_factory=list)
     sequence_index: int = 0
     is_sequence_final: bool = False

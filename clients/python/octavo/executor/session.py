@@ -75,10 +75,11 @@ class Session:
                 problem = f"{name!r} is neither in the ExecutorConfig nor on the server"
                 raise ExecutorError.invalid("logits_post_processor_name", problem)
         output = message.output
-        if message.logits_callback or output.context_logits or output.generation_logits:
+        has_tensors = output.context_logits or output.generation_logits or output.encoder_output
+        if message.logits_callback or has_tensors:
             # Later, its seconds would hold up other responses or run down a callback's limit.
             importlib.import_module("torch")
-        assembly = Assembly(request, message, self.info.model_config.vocab_size_padded)
+        assembly = Assembly(request, message, self.info)
         return message, Entry(assembly, request.client_id, name)
 
     def _add_adapters(self, requests: Sequence[Request]) -> list[OctavoError | None]:

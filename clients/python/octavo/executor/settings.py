@@ -40,6 +40,7 @@ _KV_SETTINGS = {
     "max_tokens": "kv_max_tokens",
     "sink_token_length": "sink_tokens",
     "free_gpu_memory_fraction": "kv_memory_fraction",
+    "cross_kv_cache_fraction": "cross_kv_fraction",
     "host_cache_size": "kv_host_bytes",
     "secondary_offload_min_priority": "kv_offload_min_priority",
     "enable_partial_reuse": "partial_reuse",
@@ -57,9 +58,10 @@ def launch_settings(config: ExecutorConfig, keywords: Mapping[str, Any]) -> dict
             settings |= gather({name: value}, {}, None)
         except SettingsError as error:
             raise ExecutorError.invalid(option, str(error)) from None
-    if config.kv_cache_config.free_gpu_memory_fraction is not None and settings.get("kv_blocks"):
-        problem = "cannot join kv_blocks, which fixes the pool's size"
-        raise ExecutorError.invalid("kv_cache_config.free_gpu_memory_fraction", problem)
+    for option in ("free_gpu_memory_fraction", "cross_kv_cache_fraction"):
+        if getattr(config.kv_cache_config, option) is not None and settings.get("kv_blocks"):
+            problem = "cannot join kv_blocks, which fixes the pool's size"
+            raise ExecutorError.invalid(f"kv_cache_config.{option}", problem)
     participants = config.parallel_config and config.parallel_config.participant_ids
     if participants and len(participants) != (settings.get("tp") or 1) * (settings.get("pp") or 1):
         problem = "must have one id for each rank, which the keywords tp and pp give"

@@ -145,6 +145,7 @@ class IterationStats(_Json):
     cpu_mem_usage: int = 0
     pinned_mem_usage: int = 0
     kv_cache_stats: KvCacheStats | None = None
+    cross_kv_cache_stats: KvCacheStats | None = None  # of an encoder-decoder
     static_batching_stats: StaticBatchingStats | None = None
     inflight_batching_stats: InflightBatchingStats | None = None
     specdec_stats: SpecDecodingStats | None = None  # None if the step had no drafts
@@ -163,6 +164,10 @@ class IterationStats(_Json):
             pinned_mem_usage=step.memory.pinned_bytes,
             kv_cache_stats=KvCacheStats.from_protos([step.kv_cache], max_seq_len),
         )
+        if step.HasField("cross_kv_cache"):
+            stats.cross_kv_cache_stats = KvCacheStats.from_protos(
+                [step.cross_kv_cache], max_seq_len
+            )
         if step.is_static_batch:
             stats.static_batching_stats = StaticBatchingStats.from_proto(step)
         else:

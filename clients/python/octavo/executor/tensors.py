@@ -68,12 +68,12 @@ def sparse_bias(bias: Tensor, info: GetModelInfoResponse) -> dict[int, float]:
     return dict(zip(token_ids.tolist(), values.tolist(), strict=True))
 
 
-def embedding_table(table: Tensor, info: GetModelInfoResponse) -> NDArray[Any]:
-    """The wire carries no shape, so a table of another width would be read as other rows."""
-    rows, width = to_array(table), info.model_config.hidden_size
+def matrix(name: str, tensor: Tensor, width: int) -> NDArray[Any]:
+    """The wire carries no shape, so a matrix of another width would be read as other rows."""
+    rows = to_array(tensor)
     if rows.ndim != 2 or rows.shape[1] != width:
         problem = f"must have the shape [rows, {width}], not {list(rows.shape)}"
-        raise ExecutorError.invalid("prompt_tuning_config.embedding_table", problem)
+        raise ExecutorError.invalid(name, problem)
     return rows
 
 
