@@ -19,6 +19,7 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json"
 _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "merges.txt",
     "special_tokens_map.json",
     "spiece.model",

@@ -11,7 +11,10 @@ from torch import Tensor
 from gpu_worker.guided.grammars import Grammars, GuideError
 from gpu_worker.guided.matchers import Grammar
 from gpu_worker.models.base import ModelSpec
+from gpu_worker.models.vision import VisionSpec
 from gpu_worker.runner.transfer import upload
+from gpu_worker.vision.mrope import Rotations
+from gpu_worker.vision.pieces import Piece, read_pieces
 from octavo_api.columns import unpack_floats, unpack_ints
 from octavo_api.errors import OctavoError
 from octavo_api.limits import MAX_WORD_TOKENS
@@ -35,6 +38,8 @@ class Attachment:
     # These two are flat: the runner knows their widths.
     encoder_features: NDArray[np.float32]
     cross_attention_mask: NDArray[np.uint8]
+    pieces: list[Piece]
+    rotations: Rotations | None
 
     @cached_property
     def device_bias(self) -> tuple[Tensor, Tensor]:
@@ -88,7 +93,25 @@ class AttachmentReader:
             unpack_floats(request.draft_logits).reshape(-1, vocab_size),
             unpack_floats(request.encoder_features),
             np.frombuffer(request.cross_attention_mask, np.uint8),
+            *self._read_media(request),
         )
+
+    def _read_media(
+        self, request: worker_pb2.AttachRequest
+    ) -> tuple[list[Piece], Rotations | None]:
+        spec, table = self._spec, request.mrope_rotary_cos_sin
+        if not (request.images or table):
+            return [], None
+        _require(isinstance(spec, VisionSpec) and not (request.images and table), "multimodal")
+        assert isinstance(spec, VisionSpec)
+        if table:
+            _require(spec.mrope_sections and len(table) % (4 * spec.head_dim) == 0, "multimodal")
+            pairs = unpack_floats(table).reshape(-1, spec.head_dim // 2, 2)
+            return [], Rotations.given(pairs, request.mrope_position_deltas)
+        pieces = read_pieces(request.images, request.piece_starts, spec.images, self._max_model_len)
+        if spec.mrope_sections and (rope := spec.layer_ropes[0]):
+            return pieces, Rotations.of(pieces, rope, spec.mrope_sections)
+        return pieces, None
 
 
 def _require(condition: object, field: str) -> None:

@@ -11,6 +11,9 @@ from gpu_worker.options.attachments import Attachment
 from octavo_api.columns import unpack_floats, unpack_ints
 from octavo_api.v1 import worker_pb2
 
+# These ask nothing of a step that only generates.
+_PROMPT_FIELDS = {"num_prompt_tokens", "attachment_id", "request_number", "image_pieces"}
+
 
 class SlotOptions:
     """Nothing here outlasts a pause: all of it follows from the tokens and the request."""
@@ -46,6 +49,14 @@ class SlotOptions:
             or (attachment and attachment.bad_words.size)
         )
 
+        # If so, the sequence is a plain one after its prompt, and its picks replay a graph.
+        self.ends_with_prompt = not (
+            self.edits_scores
+            or sequence.edited_logits
+            or self.position_offset > 0
+            or (attachment and attachment.cross_attention_mask.size)
+        ) and all(field.name in _PROMPT_FIELDS for field, _ in asked.ListFields())
+
         self.matcher: Matcher | None = None
         # Kept only for what needs them on the host. The newest come through `read_newest`.
         self.token_ids: list[int] = []
@@ -63,6 +74,8 @@ class SlotOptions:
     @property
     def position_offset(self) -> int:
         """From a generated token's place in the sequence to its position."""
+        if self.attachment and self.attachment.rotations:
+            return self.attachment.rotations.delta
         if self.attachment is None or not len(given := self.attachment.position_ids):
             return 0
         return int(given[-1]) + 1 - len(given)

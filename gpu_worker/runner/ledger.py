@@ -160,6 +160,9 @@ class Ledger:
         for row in rows if num_drafts.any() else ():
             is_able = not num_drafts[row.row] or takes_drafts(row.options.asked)
             require(is_able, "a row's options allow no drafts")
+        for row in rows:
+            if row.options.ends_with_prompt and row.end >= row.options.num_prompt_tokens:
+                del self._options[row.options.slot]
         return rows
 
     def _shared_spans(
@@ -220,6 +223,9 @@ class Ledger:
         read_column(token_ids[4 * num_prompt_tokens :], "token_ids", vocab_size)
         num_positions = len(attachment.position_ids) if attachment else 0
         require(num_positions in (0, num_prompt_tokens), "position_ids: one per prompt token")
+        if attachment and attachment.rotations:
+            count, delta = len(attachment.rotations.cos_sin), attachment.rotations.delta
+            require(-delta <= count <= num_prompt_tokens, "rotations do not fit")
         require(all(0 <= i < vocab_size for i in asked.end_ids), "end_ids is out of range")
         require(0 <= asked.top_logprobs <= self._num_valid_ids, "top_logprobs is out of range")
         require(asked.num_candidates >= 0, "num_candidates is negative")

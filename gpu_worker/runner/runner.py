@@ -28,6 +28,7 @@ from gpu_worker.runner.shapes import StepShape
 from gpu_worker.runner.tables import DeviceTables
 from gpu_worker.speculation.drafter import Method, Rig
 from gpu_worker.speculation.drafting import Drafting
+from gpu_worker.vision.embedder import ImageEmbedder
 from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.backend import kernels_for
@@ -65,6 +66,7 @@ class Runner:
         rig = Rig(spec, model, limits, self.groups, self._tables, kernels)
         self._drafter = method.make(rig) if method.make else None
         self._drafting = Drafting(rig, self._drafter, method.info.max_draft_tokens)
+        self._images = ImageEmbedder(model.tower, spec.hidden_size, limits) if model.tower else None
         self.lora = None
         if limits.adapters:
             targets = Targets(model)
@@ -90,11 +92,15 @@ class Runner:
 
     def release(self, attachment_ids: Sequence[int]) -> None:
         for attachment_id in attachment_ids:
-            self._ledger.attachments.pop(attachment_id, None)
+            if attachment := self._ledger.attachments.pop(attachment_id, None):
+                # An idle slot may still name it.
+                attachment.pieces.clear()
 
     def rehearse(self) -> None:
         """Runs the largest step on padding: it compiles every kernel and takes the most memory."""
         self._drafting.rehearse()
+        if self._images:
+            self._images.rehearse()
         for shape in self._network.rehearsal_shapes():
             self._forward(shape)
             self._observe(shape, self._sampler.sample(shape.rows, False))
@@ -145,7 +151,9 @@ class Runner:
     def _write(self, rows: HostRows) -> tuple[StepShape, StepShape, PromptWork | None, Replays]:
         """Uploads the rows. Returns their shape, and the one that they are padded to."""
         exact, tiles = self._network.plan(rows)
-        prompts = PromptWork.of(rows.with_options, self._spec.vocab_size, self._device)
+        prompts = PromptWork.of(
+            rows.with_options, self._spec.vocab_size, self._images, self._device
+        )
         graphs = self._graphs if self._can_replay() and not prompts else None
         padded = graphs.fit(exact) if graphs else None
         shape, replay = padded or exact, graphs.replay if graphs and padded else {}
@@ -190,9 +198,7 @@ class Runner:
         if self.lora and shape.has_adapters:
             adapt_tokens, adapt_rows = self.lora.bind()
             step = replace(step, adapt_tokens=adapt_tokens, adapt_rows=adapt_rows)
-        if prompts:
-            step = replace(step, virtual_tokens=prompts.virtual_tokens)
-        return step
+        return prompts.apply(step) if prompts else step
 
     def _forward(self, shape: StepShape, prompts: PromptWork | None = None) -> Tensor:
         """Leaves each row's logits in their buffer, and returns those of the scored tokens."""

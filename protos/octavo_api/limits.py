@@ -14,3 +14,5 @@ MAX_STEP_LOGITS_BYTES = 8 << 20
 KV_EVENT_FORMAT_VERSION = 1
 # For one sequence in a step. With the newest token, they make a tree of 128 nodes.
 MAX_DRAFT_TOKENS = 127
+# A step's vision tower reads so many patches for each prompt token that the step may hold.
+TOWER_PATCHES_PER_TOKEN = 4

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.tower_budget import TowerBudget
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,7 @@ class TokenBudget(ABC):
         self._num_scored_left = room.max_scored_tokens
         self._num_logit_rows_left = room.max_logit_rows
         self._num_encoded = 0
+        self._tower = TowerBudget(room.max_prompt_tokens)
         # What each prompt that could take more is still owed.
         self._wanting: dict[Sequence, int] = {}
 
@@ -42,6 +44,8 @@ class TokenBudget(ABC):
             num_logit_rows = self._num_logit_rows_left - options.returns_logits
             if num_logit_rows < 0:
                 return 0
+            if not is_streaming and options.image_pieces:
+                num_tokens = self._tower.offer(sequence, num_owed, num_tokens)
             if options.scores_prompt and not is_streaming:
                 num_tokens = min(num_tokens, self._num_scored_left)
                 if options.returns_context_logits:
@@ -61,6 +65,8 @@ class TokenBudget(ABC):
         if is_streaming:
             return
         self._spend_prompt(num_owed, num_tokens)
+        if options and options.image_pieces:
+            self._tower.spend(sequence, num_owed, num_tokens)
         if options and options.draft_token_ids:
             if num_tokens == num_owed:
                 self._num_left = max(self._num_left - len(options.draft_token_ids), 0)
@@ -98,6 +104,10 @@ class TokenBudget(ABC):
 
     def _top_up(self, grants: dict[Sequence, int], sequence: Sequence, most: int) -> None:
         num_tokens = min(most, self._wanting[sequence], self.num_left_for_prompts)
+        if sequence.options and sequence.options.image_pieces:
+            num_tokens = self._tower.top_up(sequence, num_tokens)
+            if not num_tokens:
+                self._wanting[sequence] = 0
         grants[sequence] += num_tokens
         self._wanting[sequence] -= num_tokens
         self._num_left -= num_tokens

@@ -122,6 +122,7 @@ class Dispatcher:
             has_reuse,
             num_public,
             first.encoding,
+            order.media,
         )
         new.first.share = first.share
         return new

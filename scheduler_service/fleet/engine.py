@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from scheduler_service.fleet.event_feed import EventFeed
 from scheduler_service.fleet.exports import Claim, Exports
 from scheduler_service.fleet.failover import Displaced
 from scheduler_service.fleet.kv_stats import cross_stats, kv_stats
+from scheduler_service.fleet.pixel_room import PixelRoom
 from scheduler_service.fleet.stats import StatsLog
 from scheduler_service.fleet.step_codec import decode_result, encode_step, newest_token_ids
 from scheduler_service.requests.generation import Generation
@@ -67,6 +69,7 @@ class Engine:
         self._changed = changed = asyncio.Event()
         token = lease.fencing_token
         self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, changed.set)
+        self._pixels = PixelRoom()
         self.adapters = None
         if info.HasField("adapters"):
             self.adapters = AdapterLoader(bulk_stub, info.adapters, token, changed.set, self._fail)
@@ -111,7 +114,7 @@ class Engine:
         It first fetches the blocks of the claim. `after_context` is told of its first token once
         the request has accepted it, while all its prompt's blocks are still cached.
         """
-        first, attachment, num_public_tokens = order
+        first, attachment, num_public_tokens, media = order
         if first.max_len > self.info.max_model_len:
             message = f"the worker's context limit is {self.info.max_model_len}"
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
@@ -152,7 +155,7 @@ class Engine:
                 self._after_context.pop(tally, None)
                 if claim:
                     claim.release()
-                if attachment:
+                if attachment and self._pixels.leave(number):
                     self._attachments.release(number)
 
         generation.on_end = forget
@@ -163,7 +166,8 @@ class Engine:
                 sequence.options.attachment_id = number if attachment else 0
         if attachment:
             attachment.attachment_id = number
-            self._attachments.send(attachment, load)
+            send = partial(self._attachments.send, attachment, load)
+            self._pixels.enter(number, media.num_pixel_bytes if media else 0, send)
         else:
             load(None)
 

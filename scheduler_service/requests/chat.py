@@ -59,16 +59,19 @@ class ChatTemplate:
         options = inspect.signature(wrapper.apply_chat_template).parameters
         self._reserved = _RENDERER_NAMES.union(options) - {"documents"}
 
-    def render(self, chat: pb.Chat) -> str:
+    def render(self, chat: pb.Chat, image_token: str = "") -> str:
+        """`image_token` is what the template writes for an image, if the chat has any."""
         tools = [_read_object("prompt.chat.tools", tool) for tool in chat.tools]
         field = "prompt.chat.template_variables"
         variables = _read_object(field, chat.template_variables or "{}")
         if reserved := sorted(self._reserved.intersection(variables)):
             raise OctavoError.invalid(field, f"cannot set {reserved[0]!r}")
-        messages = [_as_dict(message) for message in chat.messages]
+        messages = [_as_dict(message, image_token) for message in chat.messages]
         try:
             if tools or any("tool_calls" in own or own["role"] == "tool" for own in messages):
                 messages, tools = self._adapt(messages, tools)
+            if (image_token or not self._takes_text) and self._takes_parts:
+                messages = [_with_parts(message, image_token) for message in messages]
             text: str = self._wrapper.apply_chat_template(
                 messages,
                 tools=tools or None,
@@ -102,6 +105,15 @@ class ChatTemplate:
     @cached_property
     def _shows_tools(self) -> bool:
         return _PROBE_NAME in self._try([_QUESTION], [_PROBE_TOOL])
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        return _PROBE_NAME in self._try([{"role": "user", "content": _PROBE_NAME}])
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        text = self._try([_with_parts({"role": "user", "content": _PROBE_NAME}, "")])
+        return _PROBE_NAME in text and repr(_PROBE_NAME) not in text
 
     @cached_property
     def _takes_system(self) -> bool:
@@ -141,7 +153,7 @@ def _read_object(field: str, text: str) -> dict[str, Any]:
     return value
 
 
-def _as_dict(message: pb.ChatMessage) -> Message:
+def _as_dict(message: pb.ChatMessage, image_token: str = "") -> Message:
     """Templates test whether a key is there, so an empty field has none."""
     optional = {
         "name": message.name,
@@ -150,7 +162,21 @@ def _as_dict(message: pb.ChatMessage) -> Message:
         "reasoning_content": message.reasoning,
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    texts = [message.content, *(part.text for part in message.parts)]
+    if image_token and any(image_token in text for text in texts):
+        problem = f"a text holds {image_token}, which stands for an image in a chat that has any"
+        raise OctavoError.invalid("prompt.chat", problem)
+    parts = (image_token if part.HasField("image") else part.text for part in message.parts)
+    return {"role": message.role, "content": message.content + "".join(parts), **given}
+
+
+def _with_parts(message: Message, image_token: str) -> Message:
+    """As the templates of vision models take it. Some would drop a plain text."""
+    first, *rest = message["content"].split(image_token) if image_token else [message["content"]]
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": text}][: 1 + bool(text)]
+    return message | {"content": parts}
 
 
 def _call_as_dict(call: pb.ToolCall) -> Message:

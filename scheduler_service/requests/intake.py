@@ -209,14 +209,14 @@ class Intake:
             return
         try:
             model, limits = self._backend.model(), self._backend.limits()
-            (token_ids, encoder_ids), encoding = get_prompts(), None
+            (token_ids, encoder_ids, media), encoding = get_prompts(), None
             if model.encoder:
                 encoding = make_encoding(request, encoder_ids, model, limits.max_encoder_tokens)
             max_len = validation.check_tokens(request, token_ids, model, limits)
             adapter, has_reuse = self._entries[generation].adapter, self.settings.block_reuse
             num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
             order = make_order(
-                request, token_ids, max_len, adapter, model, has_reuse, num_public, encoding
+                request, token_ids, max_len, adapter, model, has_reuse, num_public, encoding, media
             )
             order.first.share = Share(request.tenant, self._rules_of(request.tenant).weight)
             self._backend.submit(generation, order)

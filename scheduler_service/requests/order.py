@@ -22,6 +22,7 @@ from scheduler_service.peft.adapter import Adapter
 from scheduler_service.requests.beam_search import beam_width
 from scheduler_service.requests.encoder_rules import encoder_digests
 from scheduler_service.requests.kv_rules import retention_ranges
+from scheduler_service.requests.media import Media
 from scheduler_service.requests.output import end_ids_of
 from scheduler_service.requests.sampling_rules import DEFAULT_TOP_P_MIN, MIN_TOP_P, resolve_sampling
 from scheduler_service.requests.served_model import ServedModel
@@ -31,6 +32,7 @@ class Order(NamedTuple):
     first: Sequence
     attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
     num_public_tokens: int
+    media: Media | None = None
 
     def adapter_fits(self, capacity: worker_pb2.AdapterCapacity) -> bool:
         """A smaller worker may have joined since the adapter was checked."""
@@ -48,8 +50,11 @@ def make_order(
     has_block_reuse: bool,
     num_public_tokens: int,
     encoding: worker_pb2.Encoding | None = None,
+    media: Media | None = None,
 ) -> Order:
     marks, kv_options = _marks(request, token_ids, model), request.kv_cache
+    if media:
+        marks = media.marks | {at: media.marks.get(at, b"") + own for at, own in marks.items()}
     blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", marks)
     if encoding:
         blocks.encoder_digest, decoder_mark = encoder_digests(request.encoder, encoding)
@@ -76,9 +81,10 @@ def make_order(
     if request.logits_callback or beam_width(request.sampling):
         first.is_steered, first.max_steps_in_flight = True, 1
 
-    attachment, options = _attachment(request), _options(request, model)
+    attachment, options = _attachment(request, media), _options(request, model)
     if attachment or options.ByteSize():
         options.num_prompt_tokens = len(token_ids)
+        options.image_pieces = media.image_pieces if media else b""
         if request.sampling.min_tokens or request.HasField("guide"):
             options.end_ids.extend(sorted(_enders(request, model)))
         first.options = options
@@ -87,7 +93,7 @@ def make_order(
         first.max_drafts = _max_drafts(request.speculation)
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead
-    return Order(first, attachment, num_public_tokens)
+    return Order(first, attachment, num_public_tokens, media)
 
 
 def _max_drafts(config: SpeculationConfig) -> int:
@@ -138,7 +144,9 @@ def _options(request: pb.GenerateRequest, model: ServedModel) -> worker_pb2.Sequ
     return options
 
 
-def _attachment(request: pb.GenerateRequest) -> worker_pb2.AttachRequest | None:
+def _attachment(
+    request: pb.GenerateRequest, media: Media | None
+) -> worker_pb2.AttachRequest | None:
     config = request.sampling
     attachment = worker_pb2.AttachRequest(
         guide=request.guide if request.HasField("guide") else None,
@@ -150,6 +158,8 @@ def _attachment(request: pb.GenerateRequest) -> worker_pb2.AttachRequest | None:
         encoder_features=request.encoder.features,
         cross_attention_mask=request.encoder.cross_attention_mask,
     )
+    if media:
+        attachment.MergeFrom(media.attachment)
     return attachment if attachment.ByteSize() else None
 
 

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template."""
 
+import json
 import re
 import tempfile
 import threading
@@ -44,6 +45,10 @@ class Tokenizer:
                     folder, trust_remote_code=False
                 )
                 self._backend = self._wrapper.backend_tokenizer
+                # A vision model's processor has its own, which the tokenizer does not read.
+                if "chat_template.json" in files and "chat_template.jinja" not in files:
+                    own = json.loads(files["chat_template.json"])
+                    self._wrapper.chat_template = own["chat_template"]
             except Exception as error:  # Each tokenizer format fails in its own way.
                 raise StartupError(f"cannot load the model's tokenizer: {error}") from None
         self._backend.no_truncation()

@@ -12,8 +12,10 @@ from octavo_api.limits import MAX_TOP_LOGPROBS
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.requests import bounds
 from scheduler_service.requests.beam_search import beam_width
+from scheduler_service.requests.chat_images import check_parts
 from scheduler_service.requests.encoder_rules import check_encoder_request, split_prompts
 from scheduler_service.requests.kv_rules import check_kv_options
+from scheduler_service.requests.multimodal_rules import check_multimodal, length_under_delta
 from scheduler_service.requests.output import bytes_per_token
 from scheduler_service.requests.phase_rules import check_request_type
 from scheduler_service.requests.resume_rules import check_resume
@@ -59,6 +61,7 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
         _check_guide(request.guide, model)
     if request.HasField("prompt_tuning"):
         _check_prompt_tuning(request, model)
+    check_multimodal(request, model)
     name, known = request.logits_processor_name, model.logits_processors
     if request.HasField("logits_processor_name") and name not in known:
         message = f"logits_processor_name: {name!r} is not among the workers' {list(known)}"
@@ -162,6 +165,7 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
             raise OctavoError.invalid(field, "every message needs a role")
         num_calls = sum(len(message.tool_calls) for message in prompt.chat.messages)
         bounds.at_most(field, num_calls + len(prompt.chat.tools), MAX_TOOLS, "tools and calls")
+        check_parts(prompt.chat, model)
         num_chars = _num_chars(prompt.chat)
     limit = max(MAX_TEXT_CHARS, MAX_TEXT_CHARS_PER_CONTEXT_TOKEN * max_model_len)
     bounds.at_most(field, num_chars, limit, "characters")
@@ -172,7 +176,7 @@ def _num_chars(value: Any) -> int:
         return sum(_num_chars(inner) for _, inner in value.ListFields())
     if isinstance(value, str | int):
         return len(str(value))
-    return sum(map(_num_chars, value))
+    return 0 if isinstance(value, bytes) else sum(map(_num_chars, value))
 
 
 def check_tokens(
@@ -189,7 +193,7 @@ def check_tokens(
         )
         raise OctavoError.invalid("prompt", problem)
     ids = np.frombuffer(token_ids, np.int32)
-    if table := request.prompt_tuning.embedding_table:
+    if table := request.prompt_tuning.embedding_table or request.multimodal.embedding:
         num_virtual = len(table) // (4 * config.hidden_size)
         bounds.ids_below("prompt", ids, config.vocab_size_padded + num_virtual)
         ids = ids[ids < config.vocab_size_padded]
@@ -208,6 +212,8 @@ def check_tokens(
                 "position_ids", f"the last leaves room for {room} tokens only"
             )
         max_len = min(max_len, count + room)
+    if request.multimodal.mrope_position_deltas:
+        max_len = min(max_len, length_under_delta(request, count, limits.max_model_len))
     if request.sampling.min_tokens > max_len - count:
         problem = (
             f"{request.sampling.min_tokens} exceeds the {max_len - count} that may be generated"

@@ -24,10 +24,11 @@ from scheduler_service.requests.logits import Backlog
 from scheduler_service.requests.order import make_order
 from scheduler_service.requests.prompts import read_prompts
 from scheduler_service.requests.served_model import ServedModel
+from scheduler_service.requests.tokenizer import Tokenizer
 
 
 class Engine:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, has_tokenizer=False, **settings):
         """Takes the settings of a worker and of a scheduler."""
         settings = {"dtype": "float32", "adapters": False, "kv_blocks": 256} | settings
         # A replica sets its thread's stream.
@@ -37,7 +38,9 @@ class Engine:
         own = select(SchedulerSettings, settings)
         kv = kv_manager(info, own)
         self.planner = Planner(kv, planner_limits(info, own), POLICIES[own.capacity_policy])
-        self._model = ServedModel.of(info, None, ())
+        paths = self._replica.tokenizer_paths if has_tokenizer else []
+        tokenizer = Tokenizer({path.name: path.read_bytes() for path in paths}) if paths else None
+        self._model = ServedModel.of(info, tokenizer, ())
         self._attachment_ids = count(1)
 
     def generate(self, prompt, **options):
@@ -72,13 +75,13 @@ class Engine:
     def _start(self, prompt, options):
         request = build_request(prompt, {"metrics": True, "logprobs": True} | options, "")
         model = self._model
-        token_ids, encoder_ids = read_prompts(request, model)
+        token_ids, encoder_ids, media = read_prompts(request, model)
         encoding = model.encoder and make_encoding(
             request, encoder_ids, model, model.encoder.max_tokens
         )
         max_len = len(token_ids) + (request.max_tokens or 1)
-        first, attachment, _ = make_order(
-            request, token_ids, max_len, None, model, True, 0, encoding
+        first, attachment, *_ = make_order(
+            request, token_ids, max_len, None, model, True, 0, encoding, media
         )
         if attachment:
             first.options.attachment_id, attachment.max_compile_seconds = (

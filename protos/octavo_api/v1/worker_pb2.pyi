@@ -570,7 +570,7 @@ class SequenceOptions(_message.Message):
     returns_embedding: _builtins.bool
     """Likewise, pooled."""
     image_pieces: _builtins.bytes
-    """Column: where each piece of its images starts in the prompt, and its number of patches.
+    """Column: where each piece of its images starts and ends in the prompt, and its patches.
     Only the planner reads it.
     """
     @_builtins.property

@@ -15,6 +15,7 @@ from octavo.gateway.reasoning import Place, ReasoningSplitter
 from octavo.gateway.schemas import ChatBody, Function, Json, Message, validate
 from octavo.gateway.served_model import ServedModel
 from octavo.gateway.tool_calls import CallFinder, CallPiece
+from octavo.media import content_fields, read_data_url
 from octavo_api.v1 import request_pb2 as pb
 
 # Enough of a prompt's end to hold a marker and the white space after it.
@@ -145,17 +146,21 @@ def _conversation(body: ChatBody) -> pb.Chat:
         variables = {"reasoning_effort": body.reasoning_effort, **is_off, **variables}
     tools = [] if body.tool_choice.type == "none" else body.tools
     return pb.Chat(
-        messages=map(_message, body.messages),
+        messages=[_message(message, index) for index, message in enumerate(body.messages)],
         tools=[tool.model_dump_json(exclude_none=True) for tool in tools],
         template_variables=json.dumps(variables) if variables else "",
         continue_last_message=body.continue_final_message,
     )
 
 
-def _message(message: Message) -> pb.ChatMessage:
+def _message(message: Message, index: int) -> pb.ChatMessage:
+    try:
+        parts = [read_data_url(p.image_url.url) if p.image_url else p.text for p in message.content]
+    except ValueError as error:
+        raise ApiError.invalid(f"messages[{index}].content", f"an image's url {error}") from None
     return pb.ChatMessage(
         role="system" if message.role == "developer" else message.role,
-        content="\n".join(part.text for part in message.content),
+        **content_fields(parts),
         name=message.name,
         tool_calls=[
             pb.ToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments)

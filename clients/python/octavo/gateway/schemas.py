@@ -41,11 +41,23 @@ class _UnknownField(ValueError):
     pass
 
 
-class TextPart(Body):
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto"] = "auto"
+
+
+class Part(Body):
     passed_over = frozenset({"cache_control"})
 
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> "Part":
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of type {self.type!r} takes just the field {self.type}")
+        return self
 
 
 def _as_parts(content: Any) -> Any:
@@ -54,8 +66,8 @@ def _as_parts(content: Any) -> Any:
     if not isinstance(content, list):
         raise ValueError("must be a string or a list of parts")
     for part in content:
-        if isinstance(part, dict) and part.get("type", "text") != "text":
-            raise ValueError(f"the model takes parts of type 'text' only, not {part['type']!r}")
+        if isinstance(part, dict) and part.get("type", "text") not in ("text", "image_url"):
+            raise ValueError(f"parts must be of type 'text' or 'image_url', not {part['type']!r}")
     return content
 
 
@@ -83,7 +95,7 @@ class Message(Body):
     passed_over = frozenset({"annotations", "parsed", "refusal"})
 
     role: str
-    content: Annotated[Items[TextPart], BeforeValidator(_as_parts)] = []
+    content: Annotated[Items[Part], BeforeValidator(_as_parts)] = []
     name: str = ""
     tool_calls: Items[ToolCall] = []
     tool_call_id: str = ""

@@ -1,0 +1,1 @@
+"""Images: their pixels, the towers that read them, and their rotary positions."""

@@ -1,0 +1,95 @@
+"""Runs the tower for the image tokens of a step, in passes of a bounded size."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.runner.limits import Limits
+from gpu_worker.vision.pieces import Piece
+from gpu_worker.vision.tower import Tower
+from octavo_api.limits import TOWER_PATCHES_PER_TOKEN
+
+# Attention's memory does not depend on how patches fall into pieces, and its time does.
+_REHEARSAL_GRID = (16, 16)
+
+
+class Need(NamedTuple):
+    """Some tokens of a piece, by their places in the prompt."""
+
+    piece: Piece
+    start: int
+    end: int
+    num_prompt_tokens: int
+
+
+class ImageEmbedder:
+    def __init__(self, tower: Tower, hidden_size: int, limits: Limits) -> None:
+        self._tower = tower
+        self._hidden_size = hidden_size
+        self._limits = limits
+        self._max_patches = TOWER_PATCHES_PER_TOKEN * limits.max_batch_tokens
+
+    def embed(self, needs: Sequence[Need]) -> Tensor:
+        """A row for each token needed, in order."""
+        counts, tower = [need.end - need.start for need in needs], self._tower
+        rows = torch.empty(sum(counts), self._hidden_size, dtype=tower.dtype, device=tower.device)
+        parts = rows.split(counts)
+        by_piece: dict[Piece, list[int]] = defaultdict(list)
+        for index, need in enumerate(needs):
+            by_piece[need.piece].append(index)
+        kept, due = [], []
+        for piece, indices in by_piece.items():
+            count = piece.end - min(needs[index].start for index in indices)
+            if piece.last_embeddings is not None and len(piece.last_embeddings) >= count:
+                kept.append((piece, piece.last_embeddings))
+            else:
+                due.append(piece)
+        for piece, embeddings in chain(kept, self._run(due)):
+            for index in by_piece[piece]:
+                own = embeddings[needs[index].start - piece.end :][: counts[index]]
+                parts[index].copy_(own, non_blocking=True)
+            self._keep(piece, embeddings, [needs[index] for index in by_piece[piece]])
+        return rows
+
+    def _keep(self, piece: Piece, embeddings: Tensor, needs: list[Need]) -> None:
+        """For later chunks, and for the prompt's last block, which each sample computes again."""
+        last_block = needs[0].num_prompt_tokens - self._limits.tokens_per_block
+        count = piece.end - min(last_block, *(need.end for need in needs))
+        if count <= 0:
+            piece.last_embeddings = None
+        elif embeddings is not piece.last_embeddings:
+            # On the device, they would have no bound. Only this stream touches the copy.
+            piece.last_embeddings = embeddings[-count:].to("cpu", non_blocking=True, copy=True)
+
+    def rehearse(self) -> None:
+        """The largest pass, which may be one image, with the largest step's rows beside it."""
+        config = self._tower.config
+        unit, per_token = config.patch_size * config.merge_size, config.merge_size**2
+        largest = min(config.max_pixels // unit**2, self._limits.max_model_len)
+        grid = (config.tile_size // unit,) * 2 if config.tile_size else _REHEARSAL_GRID
+        count = -(-max(self._max_patches // per_token, largest) // (grid[0] * grid[1]))
+        grids = [grid] * count + [(1, 1)] * (not config.tile_size)
+        shapes = ((columns * rows * per_token, 3 * config.patch_size**2) for columns, rows in grids)
+        pieces = [
+            Piece(0, it, np.zeros(shape, np.uint8)) for it, shape in zip(grids, shapes, strict=True)
+        ]
+        held = torch.empty(
+            self._limits.max_batch_tokens, self._hidden_size, device=self._tower.device
+        )
+        self._tower(pieces)
+        del held
+
+    def _run(self, pieces: list[Piece]) -> Iterator[tuple[Piece, Tensor]]:
+        due = sorted(pieces, key=lambda it: len(it.patches))
+        while due:
+            totals = np.cumsum([len(it.patches) for it in due])
+            count = max(int((totals <= self._max_patches).sum()), 1)
+            now, due = due[:count], due[count:]
+            yield from zip(
+                now, self._tower(now).split([it.end - it.start for it in now]), strict=True
+            )

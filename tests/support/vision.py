@@ -1,0 +1,194 @@
+"""Tiny vision models, images for them, and what transformers makes of both."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    Idefics3Processor,
+    PreTrainedTokenizerFast,
+)
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tests.support import parity
+
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": True, "prompt_token_ids": True}
+
+_SPECIAL = ["<end>", "<start>", "<stop>", "<image>", "<fake_token_around_image>", "<global-img>"]
+IMAGE_ID = _SPECIAL.index("<image>")
+# Like SmolVLM's first, it drops a content that is not a list of parts.
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{% for part in m.content %}"
+    "{% if part.type == 'image' %}IMAGE{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% endfor %}\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+_TEXT = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+_QWEN_TOWER = {"depth": 2, "embed_dim": 32, "num_heads": 2, "mlp_ratio": 2, "patch_size": 4}
+# A tile's side is not whole patches, as in the 2B model.
+_SIGLIP = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 26,
+    "patch_size": 4,
+}
+
+
+def picture(width, height, seed=0):
+    """Smooth, with detail at every scale that a tower sees."""
+    coarse = np.random.default_rng(seed).integers(256, size=(7, 7, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def file_of(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def png(width, height, seed=0):
+    return file_of(picture(width, height, seed))
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def chat(*parts):
+    """One user's turn, of texts and image files."""
+    content = [
+        {"type": "text", "text": it} if isinstance(it, str) else {"type": "image", "image": it}
+        for it in parts
+    ]
+    return [{"role": "user", "content": content}]
+
+
+def _tokenizer(image_text):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    names = [*_SPECIAL, *alphabet]
+    names += [
+        f"<row_{1 + i // 7}_col_{1 + i % 7}>" for i in range(_TEXT["vocab_size"] - len(names))
+    ]
+    backend = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([name for name in names if len(name) > 1])
+    template = _TEMPLATE.replace("IMAGE", image_text)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=template
+    )
+
+
+def tiny_vision_model(model_type, text=None, tower=None, scale=0.2, **values):
+    """`text` and `tower` override those parts of the config."""
+    text = _TEXT | (text or {})
+    if model_type == "qwen2_vl":
+        text = {"rope_parameters": dict(_MROPE)} | text
+        tower = _QWEN_TOWER | {"hidden_size": text["hidden_size"]} | (tower or {})
+        values |= {"vision_start_token_id": 1, "vision_end_token_id": 2, "video_token_id": 319}
+        bounds = {"shortest_edge": 4 * (2 * tower["patch_size"]) ** 2}
+        bounds["longest_edge"] = values.pop("max_tokens", 100) * (2 * tower["patch_size"]) ** 2
+        images = Qwen2VLImageProcessorPil(size=bounds, patch_size=tower["patch_size"])
+        tokenizer = _tokenizer("<start><image><stop>")
+    else:
+        text, tower = text | {"model_type": "llama"}, _SIGLIP | (tower or {})
+        side = tower["image_size"]
+        images = Idefics3ImageProcessorPil(
+            size={"longest_edge": 3 * side}, max_image_size={"longest_edge": side}
+        )
+        values["pad_token_id"], tokenizer = 2, _tokenizer("<image>")
+    config = AutoConfig.for_model(
+        model_type, text_config=text, vision_config=tower, image_token_id=IMAGE_ID, **values
+    )
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(float(parameter.ndim == 1 and name.endswith("weight")), scale)
+        # transformers would look for an image behind either of these in an output.
+        model.lm_head.weight[[IMAGE_ID, 319]] = 0
+    return Reference(model, tokenizer, images)
+
+
+class Reference:
+    """Called as a language model, it adds the images of the prompt that it last read."""
+
+    def __init__(self, model, tokenizer, images):
+        self.model, self.tokenizer, self.images = model, tokenizer, images
+        self._inputs = {}
+
+    @property
+    def device(self):
+        return self.model.device
+
+    def save(self, folder, **options):
+        self.model.save_pretrained(folder, **options)
+        self.tokenizer.save_pretrained(folder)
+        self.images.save_pretrained(folder)
+        return folder
+
+    def with_model(self, model):
+        twin = Reference(model, self.tokenizer, self.images)
+        twin._inputs = self._inputs
+        return twin
+
+    def read(self, messages):
+        """The prompt's ids."""
+        parts = [part for message in messages for part in message["content"]]
+        files = [part["image"] for part in parts if part["type"] == "image"]
+        pictures = [ImageOps.exif_transpose(Image.open(io.BytesIO(data))) for data in files]
+        text = self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True
+        )
+        config, inputs = self.model.config, {}
+        if pictures and config.model_type == "qwen2_vl":
+            # Its processor needs torchvision, for videos.
+            inputs = dict(self.images(pictures, return_tensors="pt"))
+            counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
+            first, *rest = text.split("<image>")
+            text = first + "".join("<image>" * n + it for n, it in zip(counts, rest, strict=True))
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        if pictures and not inputs:
+            side = config.vision_config.image_size // config.vision_config.patch_size
+            count = (side // config.scale_factor) ** 2
+            processor = Idefics3Processor(self.images, self.tokenizer, image_seq_len=count)
+            made = processor(text=text, images=[pictures], return_tensors="pt")
+            ids, inputs = made["input_ids"][0].tolist(), {"pixel_values": made["pixel_values"]}
+        self._inputs[tuple(ids)] = inputs
+        return ids
+
+    def inputs_for(self, ids):
+        known = (it for it in self._inputs if it == tuple(ids[0, : len(it)].tolist()))
+        inputs = {k: v.to(ids.device) for k, v in self._inputs[max(known, key=len)].items()}
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (ids == IMAGE_ID).int()
+        return inputs
+
+    def __call__(self, ids, logits_to_keep):
+        # Qwen2-VL would give a prompt with no image the offset of the one before.
+        self.model.model.rope_deltas = None
+        return self.model(ids, logits_to_keep=logits_to_keep, **self.inputs_for(ids))
+
+    def assert_match(self, messages, completion, case=""):
+        ids = self.read(messages)
+        assert completion.prompt_token_ids == ids, case
+        parity.assert_greedy_match(self, ids, completion, case)
