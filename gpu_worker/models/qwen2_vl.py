@@ -65,7 +65,7 @@ class Qwen2VlSpec(VisionSpec):
         if self.prefix != _PREFIX or weights.has(f"{_PREFIX}norm.weight"):
             return super().load(weights, shard)
         model = replace(self, prefix=_STORED_PREFIX).load(weights, shard)
-        for layer in [model.embedding] * shard.is_first + model.linears():
+        for layer in (*([model.embedding] if shard.is_first else []), *model.linears()):
             names = [_PREFIX + name.removeprefix(_STORED_PREFIX) for name in layer.cuts]
             layer.cuts = dict(zip(names, layer.cuts.values(), strict=True))
             layer.widths = dict(zip(names, layer.widths.values(), strict=True))

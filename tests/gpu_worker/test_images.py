@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +11,14 @@ from PIL import Image
 from gpu_worker.options.prompts import PromptWork
 from gpu_worker.runner.sampler import Sampler
 from gpu_worker.vision.tower import Tower
+from octavo.request import build_request
 from octavo_api.errors import OctavoError
 from octavo_api.limits import TOWER_PATCHES_PER_TOKEN
 from octavo_api.process import StartupError
+from octavo_api.settings import SchedulerSettings
+from scheduler_service.fleet.dispatcher import Dispatcher
+from scheduler_service.requests.order import make_order
+from scheduler_service.requests.prompts import read_prompts
 from tests.support import parity
 from tests.support.in_process import Engine
 from tests.support.vision import IMAGE_ID, OPTIONS, chat, file_of, picture, png, tiny_vision_model
@@ -103,6 +109,18 @@ def test_only_the_same_image_shares_kv(saved, passes):
     assert other.logprobs != first.logprobs
 
 
+def test_a_request_that_starts_again_keeps_its_images(saved):
+    """As when a peer that had it is lost."""
+    model, request = start(saved[1])._model, build_request(CHATS[3], {}, "")
+    ids, _, media = read_prompts(request, model)
+    order = make_order(request, ids, len(ids) + 1, None, model, True, 0, None, media)
+    dispatcher = Dispatcher(SimpleNamespace(model=model), SchedulerSettings(), "cache-aware", None)
+    again = dispatcher._renew(order, request)
+    assert (len(again.attachment.images), len(again.first.blocks.marks)) == (3, 3)
+    assert (again.attachment, again.first.options) == (order.attachment, order.first.options)
+    assert again.first.blocks.marks == order.first.blocks.marks
+
+
 def test_samples_and_beams_share_one_pass(saved, passes):
     reference, folder = saved
     engine, messages = start(folder), CHATS[0]
@@ -134,6 +152,16 @@ def test_with_drafts(saved):
     engine = start(folder, speculation="lookahead", adaptive_speculation=False)
     assert_all_match(reference, engine, CHATS[:2], max_tokens=30)
     assert engine.planner.drafts.num_verified > 0
+
+
+def test_quantised_and_streamed_weights_leave_the_tower_alone(saved):
+    reference, folder = saved
+    assert_all_match(reference, start(folder, gpu_weights_percent=0.5), CHATS[:1])
+    engine = start(folder, quantization="int8", kv_dtype="int8")
+    completion, ids = engine.generate(CHATS[0], **OPTIONS), reference.read(CHATS[0])
+    expected = parity.teacher_forced(reference, ids, completion.token_ids)
+    errors = torch.tensor(completion.logprobs) - parity.chosen(expected, completion.token_ids)
+    assert 1e-4 < errors.abs().mean() < 0.1
 
 
 def test_the_prompt_is_scored(saved):
@@ -172,6 +200,15 @@ def test_a_plain_text_reaches_a_template_that_wants_parts(saved):
     reference.assert_match(chat("Hi"), completion)
 
 
+def test_the_processors_template_comes_before_the_tokenizers(saved, tmp_path):
+    reference, folder = saved
+    edited(folder, tmp_path, "tokenizer_config.json", lambda it: it.update(chat_template="No"))
+    source = {"chat_template": (tmp_path / "chat_template.jinja").read_text()}
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps(source))
+    assert_all_match(reference, start(tmp_path), CHATS[:1], max_tokens=1)
+
+
 def test_what_cannot_be_read_is_refused(saved):
     engine = start(saved[1])
     for messages, problem in [
@@ -183,11 +220,9 @@ def test_what_cannot_be_read_is_refused(saved):
 
 
 def test_random_weights_need_only_the_config(saved, tmp_path):
-    config = json.loads((saved[1] / "config.json").read_text())
     for path in saved[1].iterdir():
-        if "token" in path.name or path.suffix == ".jinja":
+        if path.name.startswith(("config", "tokenizer", "chat_template")):
             shutil.copy(path, tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(config))
     engine = start(tmp_path, random_weights=True, max_batch_tokens=64)
     engine._call(engine.runner.rehearse)
     first, second = (engine.generate(chat(png(40, 40, seed)), **OPTIONS) for seed in (1, 2))

@@ -188,6 +188,26 @@ class Reference:
         self.model.model.rope_deltas = None
         return self.model(ids, logits_to_keep=logits_to_keep, **self.inputs_for(ids))
 
+    @torch.inference_mode()
+    def own_inputs(self, messages):
+        """Qwen2-VL's ids, and the options of a caller who runs its tower and makes its RoPE."""
+        ids = torch.tensor([self.read(messages)])
+        inputs, inner = self.inputs_for(ids), self.model.model
+        pixels = inputs.pop("pixel_values")
+        rows = inner.get_image_features(pixels, inputs["image_grid_thw"]).pooler_output
+        positions, delta = inner.get_rope_index(ids, **inputs)
+        rope = self.model.config.text_config.rope_parameters
+        axes = torch.arange(3).repeat_interleave(torch.tensor(rope["mrope_section"]))
+        angles = positions[axes, 0].T * inner.language_model.rotary_emb.inv_freq
+        is_image = (ids[0] == IMAGE_ID).int()
+        return ids[0].tolist(), {
+            "multimodal_embedding": torch.cat(rows).numpy(),
+            "multimodal_positions": ((is_image.diff() == 1).nonzero()[:, 0] + 1).tolist(),
+            "multimodal_lengths": [len(it) for it in rows],
+            "mrope_rotary_cos_sin": torch.stack((angles.cos(), angles.sin()), 2).numpy(),
+            "mrope_position_deltas": int(delta),
+        }
+
     def assert_match(self, messages, completion, case=""):
         ids = self.read(messages)
         assert completion.prompt_token_ids == ids, case
