@@ -26,10 +26,13 @@ def precompile(rehearse: Callable[[], object], device: torch.device) -> None:
         functions[compile["specialization_data"]] = fn.jit_function
         return True
 
-    def load(variant: str) -> object:
+    def build(variant: str) -> Any:
         torch.cuda.set_device(device)
-        # Asking for the launcher builds it, which takes a C compiler in older Tritons.
-        return functions[variant].preload(variant).run
+        kernel = functions[variant].preload(variant)
+        # This caches its launcher, which takes a C compiler in older Tritons. They load all
+        # launchers under one module's name, so a thread may get another's, and must not keep it.
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+        return kernel
 
     triton.knobs.runtime.jit_cache_hook = put_off
     try:
@@ -37,4 +40,6 @@ def precompile(rehearse: Callable[[], object], device: torch.device) -> None:
     finally:
         triton.knobs.runtime.jit_cache_hook = None
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "compile") as threads:
-        list(threads.map(load, functions))
+        kernels = list(threads.map(build, functions))
+    for kernel in kernels:
+        _ = kernel.run  # Loads it.

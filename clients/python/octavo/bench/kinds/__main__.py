@@ -20,6 +20,8 @@ from octavo.launcher import LocalServer
 from octavo.request import Options, Prompt
 
 _WARM_UP_STEPS = 4
+# No request has an adapter, and without their kernels a server starts in half the time.
+_SETTINGS = {"random_weights": True, "dtype": "bfloat16", "adapters": False}
 
 
 class Figures(NamedTuple):
@@ -60,7 +62,7 @@ def measure(name: str, device: str, runner: asyncio.Runner) -> Figures:
         config, processor = save_model_files(shape, Path(folder))
         warm_up, asks = (make_asks(config, bool(processor), seed) for seed in (0, 1))
         warm_up = [ask._replace(num_output_tokens=_WARM_UP_STEPS) for ask in warm_up]
-        with LocalServer(folder, random_weights=True, device=device, dtype="bfloat16") as server:
+        with LocalServer(folder, device=device, **_SETTINGS) as server:
             our_seconds = runner.run(_time_ours(server.address, [warm_up, asks], processor))
     theirs = Theirs(shape, config, processor, device)
     theirs.time_run(warm_up, _WARM_UP_STEPS)
