@@ -61,7 +61,7 @@ class Generation:
         self._has_client_id = request.HasField("client_id")
         self._logits = LogitsQueue(backlog, model.config.vocab_size_padded)
         self._encoded = EncoderResults(backlog, model.config.hidden_size) if model.encoder else None
-        self._num_encoder_tokens = 0
+        self.num_encoder_tokens = 0
         self._awaiting_reader: list[Sequence] = []
         self._prompt_scores: PromptScores | None = None
         self._kv_result: kv_pb2.KvCacheResult | None = None
@@ -113,7 +113,7 @@ class Generation:
         config, prompt = self.request.output, first.token_ids
         self.num_prompt_tokens, self._roster, first.tally = len(prompt), roster, self.tally
         self._kv_result, first.traceparent = first.kv_result, self.traceparent
-        self._num_encoder_tokens = first.blocks.num_encoder_tokens
+        self.num_encoder_tokens = first.blocks.num_encoder_tokens
         max_tokens = first.max_len - len(prompt)
         resume = self.request.resume if self.request.HasField("resume") else None
         if config.prompt_token_ids or first.num_scored is not None:
@@ -349,7 +349,7 @@ class Generation:
         response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0
         if encoder := self.model.encoder:
             response.usage.num_prompt_tokens *= encoder.has_decoder
-            response.usage.num_encoder_tokens = self._num_encoder_tokens
+            response.usage.num_encoder_tokens = self.num_encoder_tokens
             response.usage.num_cached_encoder_tokens = self.tally.num_cached_encoder_tokens
         if self._kv_result:
             response.kv_cache.CopyFrom(self._kv_result)
