@@ -29,6 +29,7 @@ _WORKER_METRICS = (
     ("sequences_waiting", "Sequences that wait for room.", "num_waiting"),
     ("steps_total", "Steps finished.", "num_steps"),
     ("step_tokens_total", "Tokens computed, of prompts and outputs.", "num_step_tokens"),
+    ("step_encoder_tokens_total", "Tokens that the encoder computed.", "num_encoder_tokens"),
     ("output_tokens_total", "Tokens generated.", "num_new_tokens"),
     ("draft_tokens_total", "Drafts verified.", "num_draft_tokens"),
     ("accepted_draft_tokens_total", "Drafts accepted.", "num_accepted_draft_tokens"),
@@ -44,6 +45,8 @@ _WORKER_METRICS = (
     ("kv_onboarded_blocks_total", "Blocks copied back.", "kv_cache.onboarded_blocks"),
     ("kv_loaded_blocks_total", "Blocks that the connector loaded.", "kv_cache.loaded_blocks"),
     ("kv_saved_blocks_total", "Blocks that the connector saved.", "kv_cache.saved_blocks"),
+    ("cross_kv_blocks", "Blocks for cross-attention.", "cross_kv_cache.max_num_blocks"),
+    ("cross_kv_used_blocks", "Those that are held.", "cross_kv_cache.used_num_blocks"),
     ("adapters_in_use", "Adapters that open requests use.", "adapter_cache.num_held"),
 )
 # Likewise, of AdapterTierStatus.
@@ -83,6 +86,10 @@ class Metrics:
         self.open_requests = Gauge("open_requests", "Queued, running or unread.", **own)
         self.prompt_tokens = Counter("prompt_tokens", "Tokens in prompts.", **own)
         self.cached_tokens = Counter("cached_tokens", "Prompt tokens that were cached.", **own)
+        self.encoder_tokens = Counter("encoder_tokens", "Tokens in encoders' inputs.", **own)
+        self.cached_encoder_tokens = Counter(
+            "cached_encoder_tokens", "Those whose cross-attention blocks were cached.", **own
+        )
 
     def text(self) -> str:
         return generate_latest(self._registry).decode()

@@ -50,6 +50,8 @@ class RequestTelemetry:
             metrics.tokens_per_step.observe(times.tokens_per_step)
         if (num_later := generation.num_generated - 1) > 0:
             metrics.per_token.observe((times.last_token_time - times.first_token_time) / num_later)
+        if generation.model.encoder and times.first_scheduled_time:
+            self._note_encoding(generation, outcome)
         span = self._spans.pop(generation, None)
         if span or self._logs_requests:
             self._describe(generation, outcome, span)
@@ -60,6 +62,15 @@ class RequestTelemetry:
         metrics.first_token.observe(times.first_token_time - times.arrival_time)
         metrics.prompt_tokens.inc(generation.num_prompt_tokens)
         metrics.cached_tokens.inc(generation.tally.num_cached_tokens or 0)
+
+    def _note_encoding(self, generation: Generation, outcome: str) -> None:
+        metrics, times = self._metrics, generation.timeline
+        metrics.encoder_tokens.inc(generation.num_encoder_tokens)
+        metrics.cached_encoder_tokens.inc(generation.tally.num_cached_encoder_tokens)
+        # With no decoder, it has no token to be timed by.
+        if not generation.model.config.encoder.has_decoder and outcome == "length":
+            metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
+            metrics.request.observe(time.time() - times.arrival_time)
 
     def _describe(self, generation: Generation, outcome: str, span: Span | None) -> None:
         times, now = generation.timeline, time.time()
@@ -72,6 +83,10 @@ class RequestTelemetry:
             "output_tokens": generation.num_output_tokens,
             "preemptions": generation.tally.num_preemptions,
         }
+        if encoder := generation.model.encoder:
+            facts["prompt_tokens"] = generation.num_prompt_tokens * encoder.has_decoder
+            facts["encoder_tokens"] = generation.num_encoder_tokens
+            facts["cached_encoder_tokens"] = generation.tally.num_cached_encoder_tokens
         # A stage that was cut short lasts until now, and those after it never began.
         marks = [times.first_scheduled_time, times.first_token_time, times.last_token_time]
         stages = [

@@ -2,6 +2,7 @@
 
 from octavo import executor
 from octavo.async_client import AsyncClient
+from octavo.audio.transcription import Segment, Transcript
 from octavo.client import Client
 from octavo.completion import Completion, Usage
 from octavo.executor import *  # noqa: F403
@@ -25,6 +26,8 @@ __all__ = [
     "Multiplexer",
     "OctavoError",
     "PeftTaskNotCachedException",
+    "Segment",
+    "Transcript",
     "Usage",
     "prompt_hashes",
 ]

@@ -3,11 +3,15 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
+from operator import methodcaller
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from octavo.adapter_files import AdapterSource
-from octavo.client import Client
-from octavo.completion import Completion
+from octavo.audio.decoding import Audio
+from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
+from octavo.client import MAX_OPEN_REQUESTS, Client
+from octavo.completion import Completion, Logits
+from octavo.embedding import Inputs, embedding_requests, embeddings_of
 from octavo.multiplexer import Multiplexer
 from octavo.request import (
     DEFAULT_SERVER,
@@ -24,6 +28,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.v1.request_pb2 import GenerateRequest
 
 if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
@@ -90,6 +95,24 @@ class AsyncClient:
             finally:
                 call.cancel()
 
+    async def embed(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Logits:
+        """A vector for one prompt, or a row for each of a list. `timeout` is for each."""
+        requests = embedding_requests(inputs, options, self._tenant)
+        return embeddings_of(inputs, await self._generate_all(requests, timeout))
+
+    async def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
+    ) -> Transcript:
+        """Of a file's path or its bytes. `timeout` is for each window."""
+        job = await asyncio.to_thread(Transcription, await self.model_info(), options, self._tenant)
+        previous_ids = await self.tokenize(job.previous_text) if job.previous_text else []
+        await asyncio.to_thread(job.read, audio, previous_ids)
+        if detection := job.detection():
+            job.set_language((await self._generate_all([detection], timeout))[0].token_ids)
+        return job.result(await self._generate_all(job.requests, timeout))
+
     def multiplex(self) -> Multiplexer:
         """One stream for many requests, which costs both ends far less than a call for each."""
         return Multiplexer(self._servers, self._tenant)
@@ -141,6 +164,26 @@ class AsyncClient:
 
     async def reset_adapter_device_cache(self) -> int:
         return await self._on_thread(Client.reset_adapter_device_cache)
+
+    async def _generate_all(
+        self, requests: list[GenerateRequest], timeout: float | None
+    ) -> list[Completion]:
+        """Side by side. The first failure cancels the rest."""
+        results: dict[int, Completion] = {}
+        queue = enumerate(requests)
+
+        async def work() -> None:
+            for index, request in queue:
+                response = await self._call(methodcaller("Generate", request, timeout=timeout))
+                results[index] = Completion.join(Completion.split(response))
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in requests[:MAX_OPEN_REQUESTS]:
+                    tasks.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [results[index] for index in range(len(requests))]
 
     async def _on_thread(self, call: Callable[[Client], T]) -> T:
         """These calls are rare, and an upload reads files and may download or convert them."""

@@ -1,6 +1,7 @@
 """The blocking client."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from operator import methodcaller
 from typing import Self, TypeVar, Unpack
@@ -8,7 +9,10 @@ from typing import Self, TypeVar, Unpack
 import grpc
 
 from octavo.adapter_files import AdapterSource, Piece, open_adapter, upload_messages
-from octavo.completion import Completion
+from octavo.audio.decoding import Audio
+from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
+from octavo.completion import Completion, Logits
+from octavo.embedding import Inputs, embedding_requests, embeddings_of
 from octavo.request import (
     DEFAULT_SERVER,
     Options,
@@ -24,8 +28,13 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.response_pb2 import GenerateResponse
 
 T = TypeVar("T")
+
+# Of the requests behind one call of `embed` or `transcribe`.
+MAX_OPEN_REQUESTS = 128
 
 
 class Client:
@@ -82,6 +91,23 @@ class Client:
                 time.sleep(attempts.pause_after(error))
             finally:
                 call.cancel()
+
+    def embed(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Logits:
+        """A vector for one prompt, or a row for each of a list. `timeout` is for each."""
+        requests = embedding_requests(inputs, options, self._tenant)
+        return embeddings_of(inputs, self._generate_all(requests, timeout))
+
+    def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
+    ) -> Transcript:
+        """Of a file's path or its bytes. `timeout` is for each window."""
+        job = Transcription(self.model_info(), options, self._tenant)
+        job.read(audio, self.tokenize(job.previous_text) if job.previous_text else ())
+        if detection := job.detection():
+            job.set_language(self._generate_all([detection], timeout)[0].token_ids)
+        return job.result(self._generate_all(job.requests, timeout))
 
     def connection(self) -> tuple[str, Credentials]:
         """The scheduler in use, and what a channel to it needs."""
@@ -174,6 +200,27 @@ class Client:
         """Drops the adapters that nothing runs on from the devices, and returns how many."""
         request = adapter_pb2.ResetAdapterDeviceCacheRequest()
         return self._call(lambda stub: stub.ResetAdapterDeviceCache(request)).num_dropped
+
+    def _generate_all(
+        self, requests: list[GenerateRequest], timeout: float | None
+    ) -> list[Completion]:
+        """Side by side. The first failure cancels the rest."""
+        results: list[Completion] = []
+
+        def run(stub: ExecutorStub) -> None:
+            calls: deque[grpc.Future[GenerateResponse]] = deque()
+            try:
+                while len(results) < len(requests):
+                    unsent = requests[len(results) + len(calls) : len(results) + MAX_OPEN_REQUESTS]
+                    calls.extend(stub.Generate.future(it, timeout=timeout) for it in unsent)
+                    results.append(Completion.join(Completion.split(calls[0].result())))
+                    calls.popleft()
+            finally:
+                for call in calls:
+                    call.cancel()
+
+        self._call(run)
+        return results
 
     def _call(self, call: Callable[[ExecutorStub], T]) -> T:
         """On the first scheduler that answers."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from octavo.json_lines import parse_line, quote, read_lines, require_known
 
-ROUTES = ("/v1/chat/completions", "/v1/completions")
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _KEYS = ("custom_id", "method", "url", "body")
 
 

@@ -7,7 +7,7 @@ import typer
 
 from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
-from octavo_api.settings import WorkerSettings
+from octavo_api.settings import SettingsError, WorkerSettings
 
 _DEFAULT_MAX_TOKENS = 256
 
@@ -38,10 +38,21 @@ def generate(
     with ExitStack() as stack:
         client, adapter = connect(stack, model, server, adapter, settings)
         info = client.model_info()
+        has_encoder, encoder = info.model_config.HasField("encoder"), info.model_config.encoder
+        if has_encoder and not encoder.has_decoder:
+            raise SettingsError(
+                f"{info.model} generates nothing; use /v1/embeddings, or Client.embed"
+            )
+        if encoder.feature_size:
+            raise SettingsError(
+                f"{info.model} takes audio; use /v1/audio/transcriptions, or Client.transcribe"
+            )
         is_chat = info.has_chat_template and not raw
         request = [{"role": "user", "content": prompt}] if is_chat else prompt
         if max_tokens is None:
-            room = info.max_model_len - len(client.tokenize(request))
+            # The prompt is the encoder's, if there is one, and then takes none of the context.
+            taken = encoder.decoder_start_ids if has_encoder else client.tokenize(request)
+            room = info.max_model_len - len(taken)
             max_tokens = max(min(_DEFAULT_MAX_TOKENS, room), 1)
         for piece in client.stream(
             request,

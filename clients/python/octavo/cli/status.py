@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
-from octavo.cli.watch import absence, draft_cells, watch
+from octavo.cli.watch import absence, draft_cells, encoder_cells, watch
 from octavo.client import Client
 from octavo.request import DEFAULT_SERVER
 from octavo_api.errors import OctavoError
@@ -43,6 +43,8 @@ def status(
         return
     if info:
         print(f"{info.model} ({info.architecture}, {info.dtype}, context {info.max_model_len})")
+        if num_tokens := info.model_config.encoder.max_tokens:
+            print(f"Encoder: up to {num_tokens} tokens")
         if method := info.speculation.method:
             print(f"Speculation: {method}, up to {info.speculation.max_draft_tokens} drafts a step")
     else:
@@ -61,6 +63,10 @@ def status(
             proposed, accepted, share, per_step = draft_cells(worker)
             counts = f"{accepted} of {proposed} drafts accepted ({share})"
             print(f"Worker {worker.address}: {counts}, {per_step} tokens a step")
+        if worker.num_encoder_tokens or worker.HasField("cross_kv_cache"):
+            encoded, used, hit_rate = encoder_cells(worker)
+            pool = f"; {used} cross-attention blocks in use, hit rate {hit_rate}"
+            print(f"Worker {worker.address}: {encoded} tokens encoded{pool * (used != '-')}")
         if worker.problem or worker.is_draining:
             print(f"Worker {worker.address}: {worker.problem or 'it is draining'}")
     for peer in state.peers:

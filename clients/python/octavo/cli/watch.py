@@ -44,6 +44,7 @@ class _View:
         state, now = self._client.status(), time.monotonic()
         load = _table("Worker", "Device", "Running", "Waiting", "Tokens/s", "Busy", "Preempted")
         kv = _table("KV pools", "In use", "Cached", "On the host", "Hit rate")
+        encoders = _table("Encoder", "Tokens", "Cross blocks in use", "Hit rate")
         drafts = _table("Drafts", "Proposed", "Accepted", "Share", "Tokens/step")
         caches = _table("Adapters", "In use", "Device", "Pages used", "Host", "Pages used", "Loads")
         for index, worker in enumerate(state.workers):
@@ -55,6 +56,8 @@ class _View:
             rates = self._rates(worker, now - self._earlier_time)
             load.add_row(name, worker.device_name, *counts, *rates, str(worker.num_preemptions))
             kv.add_row(name, *_kv_cells(worker))
+            if worker.num_encoder_tokens or worker.HasField("cross_kv_cache"):
+                encoders.add_row(name, *encoder_cells(worker))
             if worker.num_draft_tokens:
                 drafts.add_row(name, *draft_cells(worker))
             if worker.HasField("adapter_cache"):
@@ -70,7 +73,7 @@ class _View:
         # Listing hundreds of adapters costs the scheduler time.
         is_any_used = any(worker.adapter_cache.num_held for worker in state.workers)
         in_use = self._in_use() if is_any_used else Table()
-        tables = (table for table in (kv, drafts, caches, in_use) if table.row_count)
+        tables = (table for table in (kv, encoders, drafts, caches, in_use) if table.row_count)
         return Group(*parts, *(part for table in tables for part in ("", table)))
 
     def _rates(self, worker: WorkerStatus, seconds: float) -> tuple[str, str]:
@@ -116,6 +119,15 @@ def draft_cells(worker: WorkerStatus) -> list[str]:
     # Each step of a sequence yields one token that was no draft.
     per_step = worker.num_new_tokens / max(worker.num_new_tokens - accepted, 1)
     return [f"{proposed:,}", f"{accepted:,}", f"{accepted / proposed:.0%}", f"{per_step:.2f}"]
+
+
+def encoder_cells(worker: WorkerStatus) -> list[str]:
+    """Tokens encoded, and the cross-attention pool's blocks in use and hit rate."""
+    pool, encoded = worker.cross_kv_cache, f"{worker.num_encoder_tokens:,}"
+    if not pool.max_num_blocks:
+        return [encoded, "-", "-"]
+    used = f"{pool.used_num_blocks:,} of {pool.max_num_blocks:,}"
+    return [encoded, used, f"{pool.cache_hit_rate:.0%}"]
 
 
 def _kv_cells(worker: WorkerStatus) -> list[str]:

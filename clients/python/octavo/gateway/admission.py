@@ -1,8 +1,8 @@
 """Bounds on the requests in progress, and reading their bodies within them."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from aiohttp import web
@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 from pydantic_core import from_json
 
 from octavo.gateway.errors import ApiError
+from octavo.gateway.forms import parse_form
 from octavo_api.settings import GatewaySettings
 
 # The bodies of all open requests may total this, or one largest body if that is more.
@@ -32,8 +33,8 @@ class Admission:
             raise ApiError(503, "the gateway is shutting down")
 
     @asynccontextmanager
-    async def admit(self, request: web.Request) -> AsyncIterator[Any]:
-        """Yields the body's JSON. The request holds its place until the block ends."""
+    async def admit(self, request: web.Request, is_form: bool) -> AsyncIterator[Any]:
+        """Yields the body's values. The request holds its place until the block ends."""
         self.require_open()
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise ApiError(415, "Content-Encoding: the body must not be compressed")
@@ -48,15 +49,30 @@ class Admission:
                 num_bytes += len(chunk)
                 self._num_open_bytes += len(chunk)
                 self._check_size(num_bytes)
-                if self._num_open_bytes > max(_MAX_OPEN_BYTES, num_bytes):
-                    message = f"the server is full: open requests total {_MAX_OPEN_BYTES} bytes"
-                    raise ApiError.overloaded(message)
-            values = _parse(data)
+                self._check_total(num_bytes)
+            content_type = request.headers.get("Content-Type", "")
+            values = parse_form(content_type, data) if is_form else _parse(data)
             del data
             yield values
         finally:
             self.num_open -= 1
             self._num_open_bytes -= num_bytes
+
+    @contextmanager
+    def holding(self, request: web.Request, num_bytes: int) -> Iterator[None]:
+        """Counts what an admitted request has made of its body, if that can be far larger."""
+        self._num_open_bytes += num_bytes
+        try:
+            if num_bytes:
+                self._check_total(request.content.total_bytes + num_bytes)
+            yield
+        finally:
+            self._num_open_bytes -= num_bytes
+
+    def _check_total(self, num_own_bytes: int) -> None:
+        if self._num_open_bytes > max(_MAX_OPEN_BYTES, num_own_bytes):
+            message = f"the server is full: open requests total {_MAX_OPEN_BYTES} bytes"
+            raise ApiError.overloaded(message)
 
     async def _read(self, request: web.Request) -> bytes:
         seconds = self._settings.http_stall_seconds

@@ -24,8 +24,10 @@ class Completions(Endpoint):
         super().__init__(body, model)
         if body.best_of not in (None, body.n):
             raise ApiError.invalid("best_of", "must equal n")
+        if body.echo and model.has_encoder:
+            raise ApiError.invalid("echo", "the prompt is the encoder's, which scores no tokens")
         self.params["output"] = "logprobs"
-        self._prompts = _read_prompts(body.prompt, MAX_CHOICES // body.n)
+        self._prompts = read_prompts(body.prompt, "prompt", body.n)
         self._echoes, self._returns_ids = body.echo, body.return_token_ids
         self._has_logprobs = body.logprobs is not None
         # The scheduler always generates, so its one token is dropped.
@@ -57,7 +59,9 @@ class Completions(Endpoint):
         if piece.index not in self._started:
             text = self._open(piece, choice) + text
         if self._has_logprobs:
-            self._started[piece.index].extend(choice["logprobs"], tokens)
+            # A decoder's text starts afresh, where some tokenizers drop the first space.
+            is_trimmed = self._model.has_encoder and not text.startswith(" ")
+            self._started[piece.index].extend(choice["logprobs"], tokens, is_trimmed=is_trimmed)
         if self._returns_ids:
             choice["token_ids"] = tokens.ids.tolist()
         choice["text"] = text
@@ -81,15 +85,16 @@ class Completions(Endpoint):
         return 0 if self._is_silent else exchange.num_output_tokens
 
 
-def _read_prompts(value: Any, limit: int) -> list[pb.Prompt]:
+def read_prompts(value: Any, param: str, n: int = 1) -> list[pb.Prompt]:
     is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
-    if is_batch and len(value) > limit:
-        raise ApiError.invalid("prompt", f"the batch's size times n exceeds {MAX_CHOICES}")
+    if is_batch and len(value) * n > MAX_CHOICES:
+        size = "size times n" if n > 1 else "size"
+        raise ApiError.invalid(param, f"the batch's {size} exceeds {MAX_CHOICES}")
     try:
         return list(map(_read_prompt, value if is_batch else [value]))
     except (TypeError, ValueError, OverflowError):
         problem = "must be a string, a list of token ids, or a list of either"
-        raise ApiError.invalid("prompt", problem) from None
+        raise ApiError.invalid(param, problem) from None
 
 
 def _read_prompt(value: Any) -> pb.Prompt:

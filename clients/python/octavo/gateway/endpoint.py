@@ -1,53 +1,72 @@
 """What completions and chats have in common, on the way in and on the way out."""
 
-import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import ClassVar
+
+from pydantic_core import to_json
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.exchange import Exchange, Piece
 from octavo.gateway.guides import format_guide, guide_param, tag_markers
 from octavo.gateway.link import Link
+from octavo.gateway.operation import Operation
 from octavo.gateway.schemas import Common, Json, StreamOptions
-from octavo.gateway.served_model import ServedModel
+from octavo.gateway.served_model import ServedModel, Skill
 from octavo_api.v1 import request_pb2 as pb
 
 _MAX_BIASES = 1 << 16
 
 
-class Endpoint(ABC):
-    """One request. Making it, and `prepare`, raise ApiError for a bad one."""
-
-    id_prefix: ClassVar[str]
+class Endpoint(Operation):
+    skill = Skill.TEXT
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
     def __init__(self, body: Common, model: ServedModel) -> None:
         if body.stream_options and not body.stream:
             raise ApiError.invalid("stream_options", "needs stream")
-        self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        super().__init__(body.model, model)
         self.n, self.is_streamed = body.n, body.stream
-        self.model_name = body.model or model.names[0]
         self.stream_options = body.stream_options or StreamOptions()
-        # For errors, as ApiError.from_grpc takes them.
-        self.params = {"guide": guide_param(body)}
-        self._model = model
+        self.params["guide"] = guide_param(body)
         self._created = int(time.time())
         self._base = _base_request(body, model)
         self._base.output.prompt_token_ids = (
             body.return_token_ids or self.stream_options.continuous_usage_stats
         )
 
-    @abstractmethod
-    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
-        """One for each prompt."""
+    async def settle(self, requests: list[pb.GenerateRequest], link: Link) -> None:
+        if self._model.has_encoder and self._base.output.prompt_token_ids:
+            # The scheduler would report the decoder's, so the exchange goes by these.
+            for request in requests:
+                if not request.prompt.HasField("token_ids"):
+                    token_ids = await link.tokenize(request.prompt)
+                    request.prompt.token_ids.CopyFrom(pb.TokenIds(ids=token_ids))
 
     @abstractmethod
     def choice(self, piece: Piece) -> Json | None:
         """Unless streamed, a choice has one piece. None is a piece with nothing to show."""
 
-    def envelope(self, choices: list[Json]) -> Json:
+    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+        answer = self._envelope(list(filter(None, map(self.choice, pieces))))
+        return to_json(answer | {"usage": self._usage(exchange)})
+
+    def events(self, pieces: list[Piece], exchange: Exchange) -> list[Json]:
+        chunks = [self._envelope([choice]) for choice in map(self.choice, pieces) if choice]
+        for chunk in chunks:
+            if self.stream_options.continuous_usage_stats:
+                chunk["usage"] = self._usage(exchange)
+            elif self.stream_options.include_usage:
+                chunk["usage"] = None
+        return chunks
+
+    def last_event(self, exchange: Exchange) -> Json | None:
+        if not self.stream_options.include_usage:
+            return None
+        return self._envelope([]) | {"usage": self._usage(exchange)}
+
+    def _envelope(self, choices: list[Json]) -> Json:
         return {
             "id": self.id,
             "object": self.chunk_kind if self.is_streamed else self.whole_kind,
@@ -56,7 +75,7 @@ class Endpoint(ABC):
             "choices": choices,
         }
 
-    def usage(self, exchange: Exchange) -> Json:
+    def _usage(self, exchange: Exchange) -> Json:
         counts = [prompt.usage or (len(prompt.tokens.ids), 0) for prompt in exchange.prompts]
         num_prompt, num_cached = map(sum, zip(*counts, strict=True))
         num_output = self._num_output_tokens(exchange)
@@ -69,6 +88,11 @@ class Endpoint(ABC):
 
     def _num_output_tokens(self, exchange: Exchange) -> int:
         return exchange.num_output_tokens
+
+
+def priority_of(rank: int) -> float:
+    """As in vLLM, lower goes first. Every whole number has its place between 0 and 1."""
+    return 0.5 - rank / (2 + 2 * abs(rank))
 
 
 def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:
@@ -94,14 +118,13 @@ def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:
         ignore_eos=body.ignore_eos,
         output=pb.OutputConfig(acknowledge=body.stream),
         guide=format_guide(body),
-        # As in vLLM, lower goes first. Every whole number has its place between 0 and 1.
-        priority=0.5 - body.priority / (2 + 2 * abs(body.priority)),
+        priority=priority_of(body.priority),
     )
     request.output.shown_token_ids.extend(model.special_ids(tag_markers(body)))
     if body.cache_salt:
         request.kv_cache.cache_salt = body.cache_salt
-    if body.model and body.model not in model.names:
-        request.lora.name = body.model
+    if adapter := model.adapter(body.model):
+        request.lora.name = adapter
     return request
 
 

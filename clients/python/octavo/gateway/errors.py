@@ -60,7 +60,8 @@ class ApiError(Exception):
         names = _PARAMS | dict(params or {})
         param = names.get(error.field) or names.get(first) or _RENAMED.get(last, last)
         problem = error.message.removeprefix(f"{error.field}: ")
-        is_too_long = "context limit" in problem and not problem.endswith(" 0")
+        is_of_length = "context limit" in problem or "tokens for the encoder" in problem
+        is_too_long = is_of_length and not problem.endswith(" 0")
         code = "context_length_exceeded" if is_too_long else None
         return cls(status, f"{param}: {problem}", param, code)
 

@@ -46,6 +46,7 @@ class Prompt:
     tokens: Tokens = field(default_factory=Tokens)  # as far as they were asked for
     is_accepted: bool = False
     usage: tuple[int, int] | None = None  # its tokens and the cached ones, once it has ended
+    embedding: bytes = b""
 
     @property
     def is_scored(self) -> bool:
@@ -69,12 +70,19 @@ class Exchange:
     """Leaving its `with` block stops whatever still runs."""
 
     def __init__(
-        self, stream: ResumingStream, requests: list[request_pb2.GenerateRequest], n: int
+        self,
+        stream: ResumingStream,
+        requests: list[request_pb2.GenerateRequest],
+        n: int,
+        has_encoder: bool,
     ) -> None:
+        """With an encoder, a prompt's ids and counts are those of the encoder's input."""
         self.prompts = [Prompt(request) for request in requests]
         self.changed = asyncio.Event()
         self.error: OctavoError | None = None
-        self.num_output_tokens = self.num_unsent_values = 0
+        self.failed_index: int | None = None  # of the prompt that it came for
+        self.num_output_tokens = self.num_unsent_values = self.num_embedded_values = 0
+        self._has_encoder = has_encoder
         self._num_open = len(requests)
         self._stream = stream
         self._n = n
@@ -129,7 +137,7 @@ class Exchange:
         if self.error or prompt.usage:
             return
         if isinstance(news, OctavoError):
-            self.error = news
+            self.error, self.failed_index = news, number
         else:
             self._gather(number, prompt, news.response)
         if self._is_streamed or self.error or self.has_ended:
@@ -138,10 +146,16 @@ class Exchange:
     def _gather(self, number: int, prompt: Prompt, response: pb.GenerateResponse) -> None:
         prompt.is_accepted = True
         if response.prompt_token_ids or response.HasField("prompt_logprobs"):
-            prompt.tokens.ids.extend(response.prompt_token_ids)
+            ids = response.prompt_token_ids[:]
+            if self._has_encoder:
+                ids = prompt.request.prompt.token_ids.ids[len(prompt.tokens.ids) :]
+            prompt.tokens.ids.extend(ids)
             size = prompt.tokens.add_logprobs(response.prompt_logprobs)
             # Each of its choices repeats them.
-            self.num_unsent_values += self._n * (size + len(response.prompt_token_ids))
+            self.num_unsent_values += self._n * (size + len(ids))
+        if self._has_encoder and (embedding := response.embedding):
+            prompt.embedding = embedding
+            self.num_embedded_values += len(embedding) // 4
         for output in response.outputs:
             index, token_ids = number * self._n + output.index, output.token_ids
             if not (piece := self._pieces.get(index)):
@@ -155,7 +169,10 @@ class Exchange:
             if output.finish_reason:
                 piece.finish_reason = _FINISH_REASONS.get(output.finish_reason, "stop")
         if response.HasField("usage"):
-            prompt.usage = response.usage.num_prompt_tokens, response.usage.num_cached_tokens
+            usage = response.usage
+            prompt.usage = usage.num_prompt_tokens, usage.num_cached_tokens
+            if self._has_encoder:
+                prompt.usage = usage.num_encoder_tokens, usage.num_cached_encoder_tokens
             self._num_open -= 1
         if self.num_unsent_values > MAX_UNSENT_VALUES:
             problem = f"over {MAX_UNSENT_VALUES} tokens and log-probabilities are unsent"

@@ -31,9 +31,12 @@ class CompletionLogprobs:
     def __init__(self, model: ServedModel) -> None:
         self.offset = 0
         self._model = model
+        self._has_text = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def extend(self, columns: Json, tokens: Tokens, source: str = "") -> None:
+    def extend(
+        self, columns: Json, tokens: Tokens, source: str = "", is_trimmed: bool = False
+    ) -> None:
         """`source` is a prompt's text, in which special tokens may be spelt out."""
         text = self._model.token_text
         for token_id in tokens.ids:
@@ -42,6 +45,8 @@ class CompletionLogprobs:
             data = self._model.text_bytes(token_id)
             if not data and source.startswith(text(token_id), self.offset):
                 data = self._model.token_bytes(token_id)
+            if data and not self._has_text:
+                data, self._has_text = data.removeprefix(b" " * is_trimmed), True
             self.offset += len(self._decoder.decode(data))
         # A prompt's first token has none.
         unscored = [None] * (len(tokens.ids) - len(tokens.logprobs))

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from aiohttp import web
 from pydantic_core import to_json
 
-from octavo.gateway.endpoint import Endpoint
 from octavo.gateway.errors import ApiError
 from octavo.gateway.exchange import Exchange, Piece
+from octavo.gateway.operation import Operation
 from octavo_api.settings import GatewaySettings
 
 # A write is timed, so it is short enough that a slow reader is not taken for a stalled one.
@@ -34,7 +34,7 @@ class Reply:
     def __init__(
         self,
         request: web.Request,
-        endpoint: Endpoint,
+        operation: Operation,
         exchange: Exchange,
         settings: GatewaySettings,
     ) -> None:
@@ -42,7 +42,7 @@ class Reply:
         # One that came after the headers, and so was sent as an event.
         self.late_error: ApiError | None = None
         self._request = request
-        self._endpoint = endpoint
+        self._operation = operation
         self._exchange = exchange
         self._settings = settings
         self._is_quiet = self._is_keep_alive_due = False
@@ -50,13 +50,14 @@ class Reply:
     async def send_whole(self) -> None:
         await self._exchange.wait_until_ended()
         data = await self._encode(self._whole)
-        self.response.content_type, self.response.content_length = "application/json", len(data)
+        self.response.headers["Content-Type"] = self._operation.content_type
+        self.response.content_length = len(data)
         await self.response.prepare(self._request)
         await self._write(data)
 
     async def send_events(self) -> None:
         """No header goes out until every check has passed, so a refusal has its status code."""
-        exchange, endpoint = self._exchange, self._endpoint
+        exchange, operation = self._exchange, self._operation
         await exchange.wait_until_accepted()
         self.response.headers.update(_STREAM_HEADERS)
         await self.response.prepare(self._request)
@@ -76,34 +77,23 @@ class Reply:
             ticker.cancel()
         ending = b""
         if exchange.error:
-            self.late_error = ApiError.from_grpc(exchange.error, endpoint.params)
+            self.late_error = ApiError.from_grpc(exchange.error, operation.params)
             ending = _event(self.late_error.body)
-        elif endpoint.stream_options.include_usage:
-            ending = _event(endpoint.envelope([]) | {"usage": endpoint.usage(exchange)})
+        elif last := operation.last_event(exchange):
+            ending = _event(last)
         await self._write(ending + b"data: [DONE]\n\n")
 
     async def _encode(self, encode: Callable[[list[Piece]], bytes]) -> bytes:
         num_values, pieces = self._exchange.num_unsent_values, self._exchange.take()
-        if pieces and num_values > _QUICK_VALUES:
+        if pieces and num_values + self._exchange.num_embedded_values > _QUICK_VALUES:
             return await asyncio.to_thread(encode, pieces)
         return encode(pieces)
 
     def _whole(self, pieces: list[Piece]) -> bytes:
-        endpoint = self._endpoint
-        choices = map(endpoint.choice, sorted(pieces, key=lambda piece: piece.index))
-        answer = endpoint.envelope(list(filter(None, choices)))
-        return to_json(answer | {"usage": endpoint.usage(self._exchange)})
+        return self._operation.whole(sorted(pieces, key=lambda it: it.index), self._exchange)
 
     def _events(self, pieces: list[Piece]) -> bytes:
-        endpoint, events = self._endpoint, []
-        for choice in filter(None, map(endpoint.choice, pieces)):
-            chunk = endpoint.envelope([choice])
-            if endpoint.stream_options.continuous_usage_stats:
-                chunk["usage"] = endpoint.usage(self._exchange)
-            elif endpoint.stream_options.include_usage:
-                chunk["usage"] = None
-            events.append(_event(chunk))
-        return b"".join(events)
+        return b"".join(map(_event, self._operation.events(pieces, self._exchange)))
 
     async def _tick(self) -> None:
         """One timer for the stream costs less than one for each token."""

@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import grpc
 from aiohttp import web
@@ -15,13 +13,15 @@ from octavo.gateway.access import Handler, key_check, tenant_of
 from octavo.gateway.admission import Admission
 from octavo.gateway.chat import Chat
 from octavo.gateway.completions import Completions
-from octavo.gateway.endpoint import Endpoint
+from octavo.gateway.embeddings import Embeddings
 from octavo.gateway.errors import ApiError
 from octavo.gateway.exchange import Exchange
 from octavo.gateway.link import Connection, Link
+from octavo.gateway.operation import Operation
 from octavo.gateway.replies import Reply, StalledError
 from octavo.gateway.schemas import Json
 from octavo.gateway.served_model import ServedModel
+from octavo.gateway.speech import Transcriptions, Translations
 from octavo.gateway.telemetry import VISIT, Telemetry, Visit
 from octavo_api.errors import OctavoError
 from octavo_api.gate import Gate
@@ -30,6 +30,13 @@ from octavo_api.process import wait_until
 from octavo_api.settings import GatewaySettings
 from octavo_api.v1.request_pb2 import GenerateRequest
 
+_OPERATIONS: dict[str, type[Operation]] = {
+    "/v1/completions": Completions,
+    "/v1/chat/completions": Chat,
+    "/v1/embeddings": Embeddings,
+    "/v1/audio/transcriptions": Transcriptions,
+    "/v1/audio/translations": Translations,
+}
 # A larger body is checked on a thread, so that streams go on.
 _QUICK_BYTES = 64 << 10
 _Code = grpc.StatusCode
@@ -52,8 +59,8 @@ class Routes:
         if gate.has_keys:
             app.middlewares.append(key_check(gate))
         app.on_response_prepare.append(_name_response)
-        app.router.add_post("/v1/completions", partial(self._complete, Completions))
-        app.router.add_post("/v1/chat/completions", partial(self._complete, Chat))
+        for route, kind in _OPERATIONS.items():
+            app.router.add_post(route, partial(self._operate, kind))
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{model:.+}", self._model)
         app.router.add_get("/health", self._health)
@@ -84,41 +91,57 @@ class Routes:
             self._telemetry.report(visit)
         return response
 
-    async def _complete(
-        self, kind: Callable[[Any, ServedModel], Endpoint], request: web.Request
-    ) -> web.StreamResponse:
-        async with self._admission.admit(request) as values:
+    async def _operate(self, kind: type[Operation], request: web.Request) -> web.StreamResponse:
+        async with self._admission.admit(request, kind.takes_form) as values:
             connection = self._link.connection()
+            connection.model.require(kind.skill)
             if request.content.total_bytes > _QUICK_BYTES:
-                endpoint = await asyncio.to_thread(kind, values, connection.model)
+                operation = await asyncio.to_thread(kind, values, connection.model)
             else:
-                endpoint = kind(values, connection.model)
+                operation = kind(values, connection.model)
             # Parsed JSON is many times the size of its text.
             values.clear()
             try:
-                return await self._answer(request, endpoint, connection)
+                messages = await self._prepare(request, operation, connection.model)
+                with self._admission.holding(request, operation.num_made_bytes):
+                    await operation.settle(messages, self._link)
+                    return await self._answer(request, operation, messages, connection)
             except OctavoError as error:
                 if error.field.startswith(("lora", "name")) and error.code in _NO_SUCH_ADAPTER:
-                    raise ApiError.no_model(endpoint.model_name) from None
-                raise ApiError.from_grpc(error, endpoint.params) from None
+                    raise ApiError.no_model(operation.model_name) from None
+                raise ApiError.from_grpc(error, operation.params) from None
 
-    async def _answer(
-        self, request: web.Request, endpoint: Endpoint, connection: Connection
-    ) -> web.StreamResponse:
+    async def _prepare(
+        self, request: web.Request, operation: Operation, model: ServedModel
+    ) -> list[GenerateRequest]:
         visit, tenant = request[VISIT], tenant_of(request)
-        visit.facts["request_id"] = endpoint.id
-        messages = await endpoint.prepare(self._link)
+        visit.facts["request_id"] = operation.id
+        messages = await operation.prepare(self._link)
         for index, message in enumerate(messages):
             message.tenant, message.traceparent = tenant, visit.traceparent
-            message.request_id = f"{endpoint.id}-{index}" if len(messages) > 1 else endpoint.id
-        _require_room(messages, endpoint.n, connection.model)
-        with Exchange(connection.stream, messages, endpoint.n) as exchange:
-            reply = Reply(request, endpoint, exchange, self._settings)
+            message.request_id = f"{operation.id}-{index}" if len(messages) > 1 else operation.id
+        _require_room(messages, operation, model)
+        return messages
+
+    async def _answer(
+        self,
+        request: web.Request,
+        operation: Operation,
+        messages: list[GenerateRequest],
+        connection: Connection,
+    ) -> web.StreamResponse:
+        visit, has_encoder = request[VISIT], connection.model.has_encoder
+        with Exchange(connection.stream, messages, operation.n, has_encoder) as exchange:
+            reply = Reply(request, operation, exchange, self._settings)
             try:
-                await (reply.send_events() if endpoint.is_streamed else reply.send_whole())
+                await (reply.send_events() if operation.is_streamed else reply.send_whole())
                 visit.status = reply.late_error.status if reply.late_error else 200
             except ConnectionError as error:
                 visit.status = 408 if isinstance(error, StalledError) else 499
+            except OctavoError:
+                if exchange.failed_index is not None and len(messages) > 1:
+                    operation.blame(exchange.failed_index)
+                raise
             visit.facts["output_tokens"] = exchange.num_output_tokens
         return reply.response
 
@@ -148,6 +171,7 @@ class Routes:
             raise
 
     def _card(self, model: ServedModel, name: str) -> Json:
+        encoder = model.info.model_config.encoder
         return {
             "id": name,
             "object": "model",
@@ -156,6 +180,7 @@ class Routes:
             "parent": None if name in model.names else model.names[0],
             "max_model_len": model.info.max_model_len,
             "vocab_size": model.info.vocab_size,
+            **({"max_encoder_tokens": encoder.max_tokens} if model.has_encoder else {}),
         }
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -184,14 +209,17 @@ class Routes:
         return web.Response(body=self._telemetry.text(of_scheduler).encode(), headers=headers)
 
 
-def _require_room(messages: list[GenerateRequest], n: int, model: ServedModel) -> None:
+def _require_room(
+    messages: list[GenerateRequest], operation: Operation, model: ServedModel
+) -> None:
     """A batch that would fill the scheduler by itself must not be told to try again."""
     if len(messages) == 1:
         return
-    num_bytes = sum(open_bytes(own, n) for own in messages)
+    num_bytes = sum(open_bytes(own, operation.n) for own in messages)
     for name, total in (("max_open_requests", len(messages)), ("max_open_bytes", num_bytes)):
         if total > (limit := getattr(model.info, name)):
-            raise ApiError.invalid("prompt", f"the batch needs {total}, and {name} is {limit}")
+            problem = f"the batch needs {total}, and {name} is {limit}"
+            raise ApiError.invalid(operation.batch_param, problem)
 
 
 async def _name_response(request: web.Request, response: web.StreamResponse) -> None:

@@ -1,10 +1,20 @@
 """What the gateway knows of the model: its names, its tokens and how it writes."""
 
 from collections.abc import Iterable
+from enum import Enum
 
 from octavo.gateway import reasoning, tool_calls
+from octavo.gateway.errors import ApiError
 from octavo_api.settings import GatewaySettings
 from octavo_api.v1 import executor_pb2 as pb
+
+
+class Skill(Enum):
+    """What a model does. The value says so, to whoever asks it for something else."""
+
+    TEXT = "generates text from text; use /v1/completions or /v1/chat/completions"
+    EMBEDDINGS = "gives embeddings, and generates nothing; use /v1/embeddings"
+    SPEECH = "takes audio; use /v1/audio/transcriptions"
 
 
 class ServedModel:
@@ -16,6 +26,10 @@ class ServedModel:
     ) -> None:
         self.info = info
         self.names = list(dict.fromkeys([*info.served_names, info.model]))
+        self.has_encoder, encoder = info.model_config.HasField("encoder"), info.model_config.encoder
+        self._skill = Skill.SPEECH if encoder.feature_size else Skill.TEXT
+        if self.has_encoder and not encoder.has_decoder:
+            self._skill = Skill.EMBEDDINGS
         self._tokens = [token for page in pages for token in page.tokens]
         self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
         template = info.chat_template
@@ -29,6 +43,14 @@ class ServedModel:
         self.tags_calls = settings.tool_call_format == "hermes" or (
             settings.tool_call_format == "auto" and (tool_calls.OPENING in template or not is_bare)
         )
+
+    def require(self, skill: Skill) -> None:
+        if skill is not self._skill:
+            raise ApiError.invalid("model", f"{self.names[0]} {self._skill.value}")
+
+    def adapter(self, name: str) -> str | None:
+        """What a request's `model` names, unless that is the model itself."""
+        return name if name and name not in self.names else None
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._tokens[token_id] if self._tokens else b"token_id:%d" % token_id

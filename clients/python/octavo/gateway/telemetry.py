@@ -69,7 +69,7 @@ class Telemetry:
             registry=registry,
         )
         self._is_up = Gauge("octavo_scheduler_up", "1 if it gave its metrics.", registry=registry)
-        in_progress = Gauge("octavo_http_open_requests", "Completions.", registry=registry)
+        in_progress = Gauge("octavo_http_open_requests", "In progress.", registry=registry)
         in_progress.set_function(count_open)
 
     def text(self, of_scheduler: str) -> str:

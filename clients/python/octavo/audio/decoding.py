@@ -1,0 +1,84 @@
+"""Reads an audio file as one channel at a given rate, a block at a time."""
+
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo_api.errors import OctavoError
+
+# A file's path, or its contents.
+Audio = str | os.PathLike[str] | bytes
+Samples = NDArray[np.float32]
+
+MAX_BYTES = 512 << 20
+MAX_SECONDS = 1800
+MAX_CHANNELS = 8
+MIN_RATE, MAX_RATE = 4_000, 192_000
+_BLOCK_FRAMES = 1 << 16
+# libsndfile's count for a file that does not state its length.
+_UNKNOWN_FRAMES = (1 << 63) - 1
+
+
+def read_blocks(audio: Audio, rate: int) -> Iterator[Samples]:
+    # Hosts that serve no audio may lack these two.
+    import soundfile
+    import soxr
+
+    try:
+        with soundfile.SoundFile(io.BytesIO(_contents(audio))) as file:
+            _check_header(file)
+            # Or it seeks after each read, which garbles MP3, and fails if no length is stated.
+            file.seekable = lambda: False
+            resampler = soxr.ResampleStream(file.samplerate, rate, 1)
+            for block in _mixed_blocks(file):
+                yield block if file.samplerate == rate else resampler.resample_chunk(block)
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    except soundfile.LibsndfileError as error:
+        cause = error.error_string.removeprefix("Error : ").rstrip(".")
+        raise _refusal(f"cannot be read as WAV, FLAC, Ogg, MP3 or AIFF ({cause})") from None
+
+
+def _contents(audio: Audio) -> bytes:
+    if isinstance(audio, str | os.PathLike):
+        try:
+            with open(audio, "rb") as file:
+                audio = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise _refusal(f"cannot read {audio!s}: {error.strerror}") from None
+    elif not isinstance(audio, bytes | bytearray):
+        raise _refusal(f"must be a path or a file's bytes, not {type(audio).__name__}")
+    if not 0 < len(audio) <= MAX_BYTES:
+        raise _refusal(f"must have 1 to {MAX_BYTES} bytes")
+    return audio
+
+
+def _check_header(file: Any) -> None:
+    if file.channels > MAX_CHANNELS:
+        raise _refusal(f"has {file.channels} channels, and the limit is {MAX_CHANNELS}")
+    if not MIN_RATE <= file.samplerate <= MAX_RATE:
+        raise _refusal(f"its rate must be {MIN_RATE} to {MAX_RATE} Hz, not {file.samplerate}")
+    if file.frames != _UNKNOWN_FRAMES and file.frames > MAX_SECONDS * file.samplerate:
+        seconds = file.frames / file.samplerate
+        raise _refusal(f"lasts {seconds:.1f} s, and the limit is {MAX_SECONDS}")
+
+
+def _mixed_blocks(file: Any) -> Iterator[Samples]:
+    num_frames = 0
+    while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
+        num_frames += len(block)
+        if num_frames > MAX_SECONDS * file.samplerate:
+            raise _refusal(f"lasts longer than the limit of {MAX_SECONDS} s")
+        # Full scale is 1. NaN fails this too.
+        if not np.abs(block).max() <= 1e6:
+            raise _refusal("has samples that are NaN, or far beyond full scale")
+        yield block.mean(axis=1)
+    if not num_frames:
+        raise _refusal("holds no samples")
+
+
+def _refusal(problem: str) -> OctavoError:
+    return OctavoError.invalid("audio", problem)

@@ -1,0 +1,111 @@
+"""Reading audio files, cutting them into windows, and the prompts of other kinds of Whisper."""
+
+import json
+
+import numpy as np
+import pytest
+from transformers import WhisperFeatureExtractor
+
+from octavo import Completion, OctavoError
+from octavo.audio import decoding
+from octavo.audio.features import FrontEnd
+from octavo.audio.transcription import Transcription
+from octavo_api.v1.executor_pb2 import EncoderConfig, GetModelInfoResponse, ModelConfig
+from tests.support.speech import ENGLISH, RATE, as_file, samples_of
+
+SIZES = {"feature_size": 80, "num_frames": 3000}
+# As in whisper-tiny.en.
+ENGLISH_ONLY = {"is_multilingual": False, "no_timestamps_token_id": 50362}
+ENGLISH_ONLY |= {"prev_sot_token_id": 50360, "begin_suppress_tokens": [220, 50256]}
+
+
+def decode(data):
+    return np.concatenate(list(decoding.read_blocks(data, RATE)))
+
+
+@pytest.mark.parametrize("num_bins", [80, 128])
+def test_features_are_transformers(num_bins):
+    front_end = FrontEnd(EncoderConfig(feature_size=num_bins, num_frames=3000), {})
+    extractor, clip = WhisperFeatureExtractor(num_bins), samples_of(ENGLISH)
+    for samples in (clip, np.resize(clip, 30 * RATE), clip[:1]):
+        expected = extractor(samples, sampling_rate=RATE).input_features[0].T
+        np.testing.assert_allclose(front_end.features(samples), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rate", "format", "subtype", "most_error"),
+    [
+        (44100, "WAV", "PCM_24", 0.02),
+        (48000, "FLAC", None, 0.02),
+        (22050, "AIFF", None, 0.02),
+        (44100, "MP3", None, 0.1),
+        (48000, "OGG", "OPUS", 0.2),
+    ],
+)
+def test_other_formats_and_rates_give_the_same_sound(rate, format, subtype, most_error):
+    clip, louder = samples_of(ENGLISH)[: 2 * RATE], samples_of(ENGLISH, rate)[: 2 * rate]
+    stereo = np.stack([0.75 * louder, 0.25 * louder], axis=1)
+    error = 2 * decode(as_file(stereo, rate, format, subtype)) - clip
+    assert error.std() < most_error * clip.std()
+
+
+def test_a_file_that_states_no_length_is_read_up_to_the_limit(monkeypatch):
+    data = bytearray(as_file(clip := samples_of(ENGLISH), format="FLAC"))
+    data[22:26] = bytes(4)  # as an encoder leaves it that writes to a pipe
+    assert len(decode(data)) == len(clip)
+    monkeypatch.setattr(decoding, "MAX_SECONDS", 5)
+    with pytest.raises(OctavoError, match="longer than the limit of 5 s"):
+        decode(data)
+
+
+@pytest.mark.parametrize(("seconds", "num_windows"), [(30, 1), (30.1, 2), (58, 3), (100, 4)])
+def test_windows_are_cut_in_pauses_and_lose_nothing(seconds, num_windows):
+    samples = np.ones(int(seconds * RATE), np.float32)
+    samples[np.arange(len(samples)) % (3 * RATE) < RATE // 4] = 0
+    front_end = FrontEnd(EncoderConfig(**SIZES), {})
+    windows = list(front_end.windows(np.array_split(samples, 7)))
+    assert len(windows) == num_windows and np.array_equal(np.concatenate(windows), samples)
+    assert all(5 * RATE <= len(window) <= 30 * RATE for window in windows)
+    assert not any(window[:100].any() for window in windows)
+
+
+def transcription(rules, features=None, **options):
+    settings = json.dumps({"features": features or {}, "generation": rules})
+    encoder = EncoderConfig(**SIZES, audio_settings=settings, decoder_start_ids=[50257])
+    info = GetModelInfoResponse(
+        model="en",
+        has_tokenizer=True,
+        max_model_len=448,
+        end_token_ids=[50256],
+        model_config=ModelConfig(encoder=encoder),
+    )
+    return Transcription(info, options, "")
+
+
+def test_an_english_only_model_has_no_language_or_task_in_its_prompt():
+    job = transcription(ENGLISH_ONLY, language="English")
+    job.read(ENGLISH, [50257, 50362, *range(300), 50256])
+    assert job.detection() is None
+    (request,) = job.requests
+    assert request.prompt.token_ids.ids == [50360, *range(77, 300), 50257, 50362]
+    assert [word.ids for word in request.sampling.bad_words] == [
+        [50257, 50362, 220],
+        [50257, 50362, 50256],
+    ]
+    result = job.result([Completion(" Hello<|1.20|>.")])
+    assert (result.text, result.language) == ("Hello.", "en")
+
+
+@pytest.mark.parametrize(
+    ("rules", "options", "message"),
+    [
+        (ENGLISH_ONLY, {"language": "de"}, "language: must be one of: en"),
+        (ENGLISH_ONLY, {"task": "translate"}, "task: en cannot translate"),
+        (ENGLISH_ONLY, {"features": {"dither": 0.1}}, "dither"),
+        (ENGLISH_ONLY | {"is_multilingual": True}, {}, "lacks lang_to_id"),
+        ({}, {}, "lacks no_timestamps_token_id"),
+    ],
+)
+def test_what_a_model_cannot_do_is_refused(rules, options, message):
+    with pytest.raises(OctavoError, match=message):
+        transcription(rules, **options)
