@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpu_worker.layers.adaptable import Adapt, Cut
+from gpu_worker.layers.adaptable import Cut
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.layers.matrix import DenseMatrix
@@ -33,10 +33,6 @@ class _Stack(Linear):
         super().__init__(DenseMatrix(rows.shape[0], rows.shape[1], rows), cuts)
         self.num_experts = len(weight)
         self.weight = weight  # [experts, outputs, inputs]
-
-    def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
-        """Start-up tries every layer with no routing. All tokens then go to the first expert."""
-        return torch.mm(x, self.weight[0].T, out=out)
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,10 @@ class Weights(ABC):
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         """`shape` is the whole tensor's. With `index`, only that part is read."""
 
+    def read_float32(self, name: str, *shape: int) -> Tensor:
+        """For a tensor that the model's dtype would spoil."""
+        return self.read(name, *shape).float()
+
     def unused(self) -> list[str]:
         return []
 
@@ -144,6 +148,9 @@ class Checkpoint(Weights):
         tensor = self.read_stored(name, PLAIN_DTYPES, shape, index)
         # On the CPU the tensor maps the file, which may be overwritten while we serve.
         return tensor.to(self.dtype, copy=self.device.type == "cpu")
+
+    def read_float32(self, name: str, *shape: int) -> Tensor:
+        return self.read_stored(name, PLAIN_DTYPES, shape).to(torch.float32, copy=True)
 
     def read_stored(
         self,

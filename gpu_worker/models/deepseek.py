@@ -15,7 +15,7 @@ from gpu_worker.layers.linear import ByInputs, Linear
 from gpu_worker.layers.mlp import GatedMlp, Mlp
 from gpu_worker.layers.rope import read_rope
 from gpu_worker.loading.config import Config
-from gpu_worker.loading.weights import PLAIN_DTYPES, Checkpoint, Weights
+from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.ranks.shard import WHOLE, Shard
@@ -240,7 +240,7 @@ class _Mixture:
         self._gate_parts, self._rule = parts.transpose(0, 1).contiguous(), spec.rule
         self._bias = None
         if spec.has_choice_bias:
-            self._bias = _read_float32(weights, f"{prefix}gate.e_score_correction_bias", count)
+            self._bias = weights.read_float32(f"{prefix}gate.e_score_correction_bias", count)
         self._routed = Experts.load(weights, f"{prefix}experts", spec.experts, shard)
         sizes = (hidden, width * spec.num_shared_experts)
         self._shared = GatedMlp.load(
@@ -260,21 +260,6 @@ class _Mixture:
             logits[:, 0] += adapted - rounded
         ids, shares = pick(choose_in_groups)(logits, self._bias, self._rule)
         return self._routed(x, ids, shares, step, by_row).add_(self._shared(x, step, by_row))
-
-
-def _read_float32(weights: Weights, name: str, size: int) -> Tensor:
-    if isinstance(weights, Checkpoint):
-        return weights.read_stored(name, PLAIN_DTYPES, (size,)).to(torch.float32, copy=True)
-    return weights.read(name, size).float()
-
-
-def _pass_over(weights: Weights, module: str) -> None:
-    """Reads next to nothing of each of its tensors, so that none is reported as unused."""
-    if isinstance(weights, Checkpoint):
-        for name in weights.unused(module):
-            if header := weights.header(name):
-                corner = (slice(1),) * len(header.shape)
-                weights.read_stored(name, (header.dtype,), header.shape, corner)
 
 
 class _Layer:
@@ -311,7 +296,7 @@ class Deepseek(Model):
             self._norm = weights.read("model.norm.weight", spec.hidden_size)
             self._load_head(weights, _EMBEDDING)
         for index in range(spec.num_prediction_layers):
-            _pass_over(weights, f"model.layers.{spec.num_layers + index}")
+            weights.ignore(f"model.layers.{spec.num_layers + index}.")
 
     def linears(self) -> list[Linear]:
         return [linear for layer in self._layers for linear in layer.linears()]

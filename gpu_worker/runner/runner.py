@@ -184,6 +184,7 @@ class Runner:
         kinds = {
             (type(it.stored), it.stored.num_bytes, it.num_inputs, *it.widths.values()): it
             for it in self._model.linears()
+            if not it.num_experts
         }
         for count in {shape.tokens, shape.rows}:
             for linear in kinds.values():

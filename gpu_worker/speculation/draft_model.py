@@ -52,6 +52,7 @@ class ModelDrafter(Drafter):
                     limits.tokens_per_block,
                     0,
                     len(first.pool),
+                    kv_factor=spec.kv_factor,
                 ),
                 spec.head_dim,
                 first.dtype,
@@ -141,5 +142,5 @@ def draft_model_method(info: SpeculationInfo, spec: ModelSpec, own: Model, model
         partial(ModelDrafter, spec=spec, model=own, depth=info.max_draft_tokens),
         draft_cost=share,
         catch_up_cost=share,
-        kv=DraftKv(num_values=2 * sum(spec.layer_kv_heads) * spec.head_dim),
+        kv=DraftKv(num_values=spec.kv_factor * sum(spec.layer_kv_heads) * spec.head_dim),
     )

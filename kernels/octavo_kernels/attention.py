@@ -3,7 +3,7 @@
 A program takes one KV head and one tile, which packs that head's query heads over a run of
 tokens, and walks the context with an online softmax. Grids depend only on the capacity of
 the tile lists, so a CUDA graph can replay any step that fits them. A second kernel packs the
-queries of rows that share keys, and a third merges each row's partial results in float32.
+queries of rows that share keys.
 
 A draft is a decode. In a tree, a tile packs several drafts, which read the known tokens together
 and then the tree's own keys, under a mask of their ancestors.
@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.attention_merge import ENTRY_WORDS, NO_SCORE, merge_partials
 from octavo_kernels.attention_tiles import (
     SHARED_PROGRAMS_PER_SM,
     decode_shape_for_codes,
@@ -29,17 +30,12 @@ from octavo_kernels.overlap import await_in_first_program, await_inputs, early_l
 from octavo_kernels.tensors import (
     LARGEST_CODES,
     MAX_NODES,
-    TILE_WORDS,
     Attend,
     AttentionBatch,
     ScoreBias,
 )
 
-# Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
-_NO_SCORE = tl.constexpr(-1e30)
-_TILE_WORDS = tl.constexpr(TILE_WORDS)
 _NODES = tl.constexpr(MAX_NODES)
-_MERGE_SPLITS = 16
 
 
 @triton.jit
@@ -83,7 +79,7 @@ def _attention_kernel(
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    entry_ptr = tiles_ptr + tile * _TILE_WORDS
+    entry_ptr = tiles_ptr + tile * ENTRY_WORDS
     row = tl.load(entry_ptr)
     if row < 0:
         await_in_first_program()
@@ -144,7 +140,7 @@ def _attention_kernel(
 
     acc = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
     total = tl.zeros((TILE_ROWS,), tl.float32)
-    peak = tl.full((TILE_ROWS,), _NO_SCORE, tl.float32)
+    peak = tl.full((TILE_ROWS,), NO_SCORE, tl.float32)
     head_ptr, own_peaks_ptr = cache_ptr + kv_head * HEAD_STRIDE, peaks_ptr
     if peaks_ptr is not None:
         own_peaks_ptr += (kv_head * HEAD_STRIDE + TOKENS_PER_BLOCK * HEAD_DIM) // 4
@@ -172,7 +168,7 @@ def _attention_kernel(
             TILE_KEYS,
         )  # fmt: skip
 
-    # A split with no keys keeps _NO_SCORE, and so weighs nothing in the merge.
+    # A split with no keys keeps NO_SCORE, and so weighs nothing in the merge.
     total = tl.where(total == 0, 1.0, total)
     out = acc / (total * LARGEST_CODE)[:, None]
     lse = peak + tl.log2(total)
@@ -223,7 +219,7 @@ def _shared_kernel(
     await_inputs()
     # One wave of programs takes tiles in turn, so a step with none costs little.
     for work in range(tl.program_id(0), tl.load(num_tiles_ptr) * KV_HEADS, tl.num_programs(0)):
-        entry_ptr, kv_head = tiles_ptr + work // KV_HEADS * _TILE_WORDS, work % KV_HEADS
+        entry_ptr, kv_head = tiles_ptr + work // KV_HEADS * ENTRY_WORDS, work % KV_HEADS
         first_ptr, num_members = members_ptr + 2 * tl.load(entry_ptr), tl.load(entry_ptr + 1)
         start, end = tl.load(entry_ptr + 2), tl.load(entry_ptr + 3)
         is_live = lanes // GROUP < num_members
@@ -236,7 +232,7 @@ def _shared_kernel(
 
         acc = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)
         total = tl.zeros((TILE_ROWS,), tl.float32)
-        peak = tl.full((TILE_ROWS,), _NO_SCORE, tl.float32)
+        peak = tl.full((TILE_ROWS,), NO_SCORE, tl.float32)
         positions = tl.zeros((TILE_ROWS,), tl.int32) + end
         head_ptr, own_peaks_ptr = cache_ptr + kv_head * HEAD_STRIDE, peaks_ptr
         if peaks_ptr is not None:
@@ -255,52 +251,6 @@ def _shared_kernel(
         out_ptrs = partial_out_ptr + partials[:, None] * HEAD_DIM + dims
         tl.store(out_ptrs, acc / (total * LARGEST_CODE)[:, None], mask=inside)
         tl.store(partial_lse_ptr + partials, peak + tl.log2(total), mask=is_live)
-
-
-@triton.jit
-def _merge_kernel(
-    partial_out_ptr: tl.tensor,
-    partial_lse_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    merges_ptr: tl.tensor,
-    query_starts_ptr: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    TILE_DIM: tl.constexpr,
-    TILE_SPLITS: tl.constexpr,
-    HAS_WINDOW: tl.constexpr,
-) -> None:
-    entry_ptr, head = merges_ptr + tl.program_id(1) * _TILE_WORDS, tl.program_id(0)
-    row = tl.load(entry_ptr)
-    if row < 0:
-        await_in_first_program()
-        return
-    await_inputs()
-    first_partial, num_splits = tl.load(entry_ptr + 1), tl.load(entry_ptr + 3 - HAS_WINDOW)
-    output = tl.load(query_starts_ptr + row).to(tl.int64) * HEADS + head
-    dims = tl.arange(0, TILE_DIM)
-    acc = tl.zeros((TILE_DIM,), tl.float32)
-    total = tl.zeros((), tl.float32)
-    peak = tl.full((), _NO_SCORE, tl.float32)
-    for first in range(0, num_splits, TILE_SPLITS):
-        splits = first + tl.arange(0, TILE_SPLITS)
-        is_split = splits < num_splits
-        partials = (first_partial + splits) * HEADS + head
-        lses = tl.load(partial_lse_ptr + partials, mask=is_split, other=float("-inf"))
-        outs = tl.load(
-            partial_out_ptr + partials[:, None] * HEAD_DIM + dims[None, :],
-            mask=is_split[:, None] & (dims < HEAD_DIM)[None, :],
-            other=0.0,
-        )
-        new_peak = tl.maximum(peak, tl.max(lses))
-        weights, decay = tl.exp2(lses - new_peak), tl.exp2(peak - new_peak)
-        acc = acc * decay + tl.sum(weights[:, None] * outs, axis=0)
-        total = total * decay + tl.sum(weights)
-        peak = new_peak
-    tl.store(out_ptr + output * HEAD_DIM + dims, acc / total, mask=dims < HEAD_DIM)
-    if lse_ptr is not None:
-        tl.store(lse_ptr + output, (peak + tl.log2(total)) * LN_2)
 
 
 def _attend(
@@ -396,22 +346,7 @@ def _attend(
             num_stages=shape.num_stages,
             **early_launch(cache.device),
         )
-    if len(tiles.merges):
-        _merge_kernel[(num_heads, len(tiles.merges))](
-            partial_out,
-            partial_lse,
-            out,
-            lse,
-            tiles.merges,
-            batch.query_starts,
-            num_heads,
-            head_dim,
-            tile_dim,
-            _MERGE_SPLITS,
-            int(batch.window_tokens > 0),
-            num_stages=1,
-            **early_launch(cache.device),
-        )
+    merge_partials(batch, partial_out, partial_lse, out, lse)
     return out
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.attention import _MERGE_SPLITS, _NO_SCORE, _TILE_WORDS, _merge_kernel
+from octavo_kernels.attention_merge import ENTRY_WORDS, NO_SCORE, merge_partials
 from octavo_kernels.attention_tiles import TileShape
 from octavo_kernels.hardware import is_hopper
 from octavo_kernels.latent_rows import paging, row_offsets, tile_width
@@ -60,7 +60,7 @@ def _latent_attention_kernel(
     PART_LANES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
-    entry_ptr = tiles_ptr + tl.program_id(0) // PARTS * _TILE_WORDS
+    entry_ptr = tiles_ptr + tl.program_id(0) // PARTS * ENTRY_WORDS
     row = tl.load(entry_ptr)
     if row < 0:
         await_in_first_program()
@@ -96,7 +96,7 @@ def _latent_attention_kernel(
 
     acc = tl.zeros((PART_LANES, TILE_LATENT), tl.float32)
     total = tl.zeros((PART_LANES,), tl.float32)
-    peak = tl.full((PART_LANES,), _NO_SCORE, tl.float32)
+    peak = tl.full((PART_LANES,), NO_SCORE, tl.float32)
     steps = tl.arange(0, TILE_KEYS)
     entries = tl.load(table_ptr + tl.minimum(start + steps, end - 1) // KEYS_PER_ENTRY)
     for first in range(start, end, TILE_KEYS):
@@ -119,7 +119,7 @@ def _latent_attention_kernel(
         acc = tl.dot(weights.to(latents.dtype), latents, acc, input_precision="ieee")
         peak = new_peak
 
-    # A split with no keys keeps _NO_SCORE, and so weighs nothing in the merge.
+    # A split with no keys keeps NO_SCORE, and so weighs nothing in the merge.
     total = tl.where(total == 0, 1.0, total)
     out, dims = acc / total[:, None], tl.arange(0, TILE_LATENT)[None, :]
     inside = is_live[:, None] & (dims < LATENT)
@@ -173,10 +173,5 @@ def attend_latents(
             shape.query_rows, shape.keys, num_warps=shape.num_warps, num_stages=shape.num_stages,
             **early_launch(out.device),
         )  # fmt: skip
-    if len(tiles.merges):
-        _merge_kernel[(num_heads, len(tiles.merges))](
-            partial_out, partial_lse, out, None, tiles.merges, batch.query_starts, num_heads,
-            latent_size, tile_width(latent_size), _MERGE_SPLITS, 0, num_stages=1,
-            **early_launch(out.device),
-        )  # fmt: skip
+    merge_partials(batch, partial_out, partial_lse, out, None)
     return out
