@@ -3,14 +3,19 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from unittest.mock import Mock
 
 import numpy as np
 import openai
 import pytest
 import torch
+from aiohttp.test_utils import make_mocked_request
 from transformers import AutoTokenizer, WhisperForConditionalGeneration, WhisperProcessor
 
 from octavo import AsyncClient, Client, OctavoError
+from octavo.gateway.admission import Admission
+from octavo.gateway.errors import ApiError
+from octavo_api.settings import GatewaySettings
 from tests.support.http import fetch, metric, openai_client, sent, strict_json
 from tests.support.parity import text_prompts
 from tests.support.programs import assert_clear_error, run_octavo, start_local_server
@@ -198,3 +203,14 @@ def test_the_clients_transcribe_a_path_or_bytes(server, tmp_path):
             assert (result.text, result.language) == (SAID, "de")
         with pytest.raises(OctavoError, match="No such file"):
             client.transcribe(tmp_path / "absent.wav")
+
+
+def test_features_count_against_the_bytes_of_open_requests():
+    admission = Admission(GatewaySettings())
+    request = make_mocked_request("POST", ROUTE, payload=Mock(total_bytes=0))
+    for _ in range(2):
+        with admission.holding(request, 200 << 20):
+            with admission.holding(request, 50 << 20):
+                pass
+            with pytest.raises(ApiError, match="is full"), admission.holding(request, 60 << 20):
+                pass
