@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -100,6 +100,12 @@ def read_spec(config: Config) -> BartSpec:
     return BartSpec(**sizes, max_positions=limit, embedding_scale=scale)
 
 
+class _Block(NamedTuple):
+    run: Callable[[Tensor, ForwardStep], Tensor]
+    norm: LayerNorm
+    is_cross: bool = False
+
+
 class _Layer:
     def __init__(self, spec: BartSpec, weights: Weights, stack: str, index: int) -> None:
         self._spec, self._weights = spec, weights
@@ -138,22 +144,18 @@ class _Layer:
         linear.bias = torch.cat(biases)
         return linear
 
-    def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
-        adapt, activate = step.adapt_tokens, self._spec.activation
+    def blocks(self) -> list[_Block]:
+        crossing = [_Block(self.cross, self._cross_norm, True)] if self.cross else []
+        attending = _Block(self._attend, self._attention_norm)
+        return [attending, *crossing, _Block(self._mlp, self._mlp_norm)]
 
-        def attend(x: Tensor) -> Tensor:
-            return self._output(self._attention(self._qkv(x, adapt), step), adapt)
+    def _attend(self, x: Tensor, step: ForwardStep) -> Tensor:
+        adapt = step.adapt_tokens
+        return self._output(self._attention(self._qkv(x, adapt), step), adapt)
 
-        x = self._add(x, attend, self._attention_norm)
-        if self.cross:
-            crossed = self._add(x, partial(self.cross, step=step), self._cross_norm)
-            x = unless_skipped(step, crossed, x)
-        return self._add(
-            x, lambda x: self._down(activate(self._up(x, adapt)), adapt), self._mlp_norm
-        )
-
-    def _add(self, x: Tensor, block: Callable[[Tensor], Tensor], norm: LayerNorm) -> Tensor:
-        return block(norm(x)).add_(x) if self._spec.is_pre_norm else norm(block(x).add_(x))
+    def _mlp(self, x: Tensor, step: ForwardStep) -> Tensor:
+        adapt = step.adapt_tokens
+        return self._down(self._spec.activation(self._up(x, adapt)), adapt)
 
 
 class Stack:
@@ -165,19 +167,31 @@ class Stack:
         shape = (first_position + num_positions, spec.hidden_size)
         self._positions = weights.read(f"{prefix}embed_positions.weight", *shape)[first_position:]
         count = len(spec.layer_windows) if is_decoder else spec.num_encoder_layers
-        self._layers = [_Layer(spec, weights, name, index) for index in range(count)]
+        layers = [_Layer(spec, weights, name, index) for index in range(count)]
+        self._blocks = [block for layer in layers for block in layer.blocks()]
         norm = "layer_norm" if spec.is_pre_norm else "layernorm_embedding"
         self._norm = LayerNorm(weights, prefix + norm, spec.hidden_size, NORM_EPS)
         self._is_pre_norm = spec.is_pre_norm
-        self.linears = [part for layer in self._layers for part in layer.linears]
-        self.cross_attentions = [layer.cross for layer in self._layers if layer.cross]
+        self.linears = [part for layer in layers for part in layer.linears]
+        self.cross_attentions = [layer.cross for layer in layers if layer.cross]
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
         x = x + F.embedding(step.inputs.positions, self._positions)
-        x = x if self._is_pre_norm else self._norm(x)
-        for layer in self._layers:
-            x = layer(x, step)
-        return self._norm(x) if self._is_pre_norm else x
+        return self._norms_first(x, step) if self._is_pre_norm else self._norms_last(x, step)
+
+    def _norms_first(self, x: Tensor, step: ForwardStep) -> Tensor:
+        residual = None
+        for run, norm, is_cross in self._blocks:
+            x, residual = norm.add(x, residual, step.kernels)
+            x = unless_skipped(step, run(x, step), 0.0) if is_cross else run(x, step)
+        return self._norm.add(x, residual, step.kernels)[0]
+
+    def _norms_last(self, x: Tensor, step: ForwardStep) -> Tensor:
+        x = self._norm(x)
+        for run, norm, is_cross in self._blocks:
+            after = norm.add(x, run(x, step), step.kernels)[0]
+            x = unless_skipped(step, after, x) if is_cross else after
+        return x
 
 
 class TwoStacks(WithEncoder):

@@ -27,6 +27,7 @@ class Follower:
         self._link, self._bulk_link = world.links[0], world.bulk_links[0]
         self._copier = ThreadPoolExecutor(1, "parts")
         self._transfers: dict[int, Future[float]] = {}  # those that may be unfinished, by number
+        self._num_leases = 0
         self._handlers: dict[Kind, Callable[[Frame], None]] = {
             Kind.RESET: self._reset,
             Kind.ATTACH: self._attach,
@@ -47,12 +48,21 @@ class Follower:
     def _reset(self, frame: Frame) -> None:
         num_valid_ids = pb.LeaseRequest.FromString(frame.message).num_valid_token_ids
         self._transfers.clear()
+        self._num_leases += 1
         _answer(self._link, frame, self._device.call(partial(self._replica.reset, num_valid_ids)))
 
     def _attach(self, frame: Frame) -> None:
         request = pb.AttachRequest.FromString(frame.message)
-        attachment = self._replica.attachments.read(request)
-        self._device.call(partial(self._replica.runner.attach, request.attachment_id, attachment))
+        lease = self._num_leases
+
+        async def attach() -> None:
+            attachment = await asyncio.to_thread(self._replica.attachments.read, request)
+            # Queued before the answer, and so ahead of every step that can know of it.
+            if lease == self._num_leases:
+                runner = self._replica.runner
+                self._device.call(partial(runner.attach, request.attachment_id, attachment))
+
+        _answer(self._link, frame, asyncio.ensure_future(attach()))
 
     def _release(self, frame: Frame) -> None:
         released = list(pb.StepRequest.FromString(frame.message).released_attachments)

@@ -36,12 +36,12 @@ class Followers:
         """`calls.wait` waits for it."""
         self._call(self._links, Kind.RESET, request)
 
-    def attach(self, request: pb.AttachRequest) -> None:
+    def attach(self, request: pb.AttachRequest) -> list[Future[Bytes]]:
         # Only rank 0 samples, so only it needs to compile the guide.
         plain = pb.AttachRequest()
         plain.CopyFrom(request)
         plain.ClearField("guide")
-        self._tell(Kind.ATTACH, plain)
+        return self._call(self._links, Kind.ATTACH, plain)
 
     def release(self, attachment_ids: list[int]) -> None:
         self._tell(Kind.RELEASE, pb.StepRequest(released_attachments=attachment_ids))

@@ -131,6 +131,12 @@ def _size_pools(
         does_fit = settings.kv_blocks <= num_free_blocks
     else:
         asked_blocks = -(-(settings.kv_max_tokens or 0) // limits.tokens_per_block)
+        if not groups[0].layers:
+            # Such blocks only count tokens, and twice what the slots can hold never run short.
+            needed = min(
+                2 * limits.max_batch_size * limits.max_blocks_per_sequence, _MAX_DEFAULT_BLOCKS
+            )
+            asked_blocks = asked_blocks or needed
         sized = share_memory(
             groups,
             int(free_bytes * (settings.kv_memory_fraction or (0.9 if is_cuda else 0.25))),

@@ -94,10 +94,11 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
             loop = asyncio.get_running_loop()
             attachment = await loop.run_in_executor(pool, replica.attachments.read, request)
             self._leases.require(request.fencing_token)
+            if replica.followers:
+                await asyncio.gather(*map(asyncio.wrap_future, replica.followers.attach(request)))
+                self._leases.require(request.fencing_token)
         except OctavoError as error:
             await error.abort(context)
-        if replica.followers:
-            replica.followers.attach(request)
         # Queued ahead of every step that can know of it.
         self._device.call(partial(replica.runner.attach, request.attachment_id, attachment))
         return pb.AttachResponse()

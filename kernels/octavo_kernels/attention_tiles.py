@@ -48,7 +48,9 @@ def tile_shapes(
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
     if is_hopper(device):
-        return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, 32, 2, 2)
+        # A decode must keep as many bytes on their way, however small its heads.
+        decode_keys = 64 if head_bytes <= 128 else 32
+        return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, decode_keys, 2, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
 
 

@@ -1,4 +1,4 @@
-"""The residual addition and the RMSNorm after it, in one pass."""
+"""The residual addition and the RMSNorm or LayerNorm after it, in one pass."""
 
 import torch
 import triton
@@ -9,10 +9,11 @@ from octavo_kernels.overlap import await_inputs, early_launch
 
 
 @triton.jit
-def _add_rms_norm_kernel(
+def _add_norm_kernel(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,  # only for LayerNorm
     out_ptr: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
@@ -29,16 +30,26 @@ def _add_rms_norm_kernel(
         total = x.to(residual_ptr.dtype.element_ty)
         tl.store(residual_ptr + offsets, total, mask=inside)
         x = total.to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    tl.store(out_ptr + offsets, x * inverse_rms * weight, mask=inside)
+    if bias_ptr is not None:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    out = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+    if bias_ptr is not None:
+        out += tl.load(bias_ptr + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out_ptr + offsets, out, mask=inside)
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    return add_layer_norm(x, residual, weight, None, eps)
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
     num_tokens, width = x.shape
     out = torch.empty_like(x)
     block = 1 << (width - 1).bit_length()
     options = {"num_warps": min(max(block // 512, 1), 16), **early_launch(x.device)}
-    _add_rms_norm_kernel[(num_tokens,)](x, residual, weight, out, eps, width, block, **options)
+    _add_norm_kernel[(num_tokens,)](x, residual, weight, bias, out, eps, width, block, **options)
     return out, x if residual is None else residual

@@ -94,7 +94,7 @@ class GatewaySettings:
         range=(0, 1e6),
     )
     max_http_requests: int = setting(
-        4096, "Most completions in progress. More get status 429.", range=(1, 1 << 20)
+        4096, "Most requests in progress. More get status 429.", range=(1, 1 << 20)
     )
     max_http_body_bytes: int = setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
     http_keep_alive_seconds: float = setting(

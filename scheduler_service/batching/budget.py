@@ -26,7 +26,7 @@ class TokenBudget(ABC):
         self._num_scored_left = room.max_scored_tokens
         self._num_logit_rows_left = room.max_logit_rows
         self._num_encoded = 0
-        self._tower = TowerBudget(room.max_prompt_tokens)
+        self.tower = TowerBudget(room.max_prompt_tokens)
         # What each prompt that could take more is still owed.
         self._wanting: dict[Sequence, int] = {}
 
@@ -45,7 +45,7 @@ class TokenBudget(ABC):
             if num_logit_rows < 0:
                 return 0
             if not is_streaming and options.image_pieces:
-                num_tokens = self._tower.offer(sequence, num_owed, num_tokens)
+                num_tokens = self.tower.offer(sequence, num_owed, num_tokens)
             if options.scores_prompt and not is_streaming:
                 num_tokens = min(num_tokens, self._num_scored_left)
                 if options.returns_context_logits:
@@ -66,7 +66,7 @@ class TokenBudget(ABC):
             return
         self._spend_prompt(num_owed, num_tokens)
         if options and options.image_pieces:
-            self._tower.spend(sequence, num_owed, num_tokens)
+            self.tower.spend(sequence, num_owed, num_tokens)
         if options and options.draft_token_ids:
             if num_tokens == num_owed:
                 self._num_left = max(self._num_left - len(options.draft_token_ids), 0)
@@ -105,7 +105,7 @@ class TokenBudget(ABC):
     def _top_up(self, grants: dict[Sequence, int], sequence: Sequence, most: int) -> None:
         num_tokens = min(most, self._wanting[sequence], self.num_left_for_prompts)
         if sequence.options and sequence.options.image_pieces:
-            num_tokens = self._tower.top_up(sequence, num_tokens)
+            num_tokens = self.tower.top_up(sequence, num_tokens)
             if not num_tokens:
                 self._wanting[sequence] = 0
         grants[sequence] += num_tokens

@@ -193,6 +193,7 @@ class Planner(Granter):
         fill = self._fill_in_turns if len(self.accounts) > 1 else self._fill_by_rank
         fill(step, budget)
         budget.spend_rest(step.grants)
+        step.encodings |= budget.tower.spent()
         for sequence in step.context_rows if self.kv.has_windows else ():
             step.grants[sequence] = self._grow(step, sequence, 1, step.grants[sequence])
         return step

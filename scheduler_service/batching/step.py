@@ -40,7 +40,7 @@ class StepPlan:
     drafts: dict[Sequence, int] = field(default_factory=dict)  # how many of those are drafts
     context_rows: list[Sequence] = field(default_factory=list)  # those that are not streaming
     shared_spans: list[SharedSpan] = field(default_factory=list)
-    encodings: dict[Sequence, int] = field(default_factory=dict)  # tokens for the encoder's pass
+    encodings: dict[Sequence, int] = field(default_factory=dict)  # for an encoder or a tower
     state_sources: dict[int, int] = field(default_factory=dict)  # by the slot that gets a copy
 
     def add_copies(self, copies: Copies) -> None:

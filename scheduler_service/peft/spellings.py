@@ -12,4 +12,6 @@ _PREFIXES = ("", "model.", "transformer.", "bert.", "roberta.")
 def find_module(spelling: str, served: Mapping[str, AdapterModule]) -> AdapterModule | None:
     # Mixtral's MLP had a name of its own until transformers 5.
     name = spelling.replace(".block_sparse_moe.", ".mlp.")
-    return next((served[p + name] for p in _PREFIXES if p + name in served), None)
+    # And Qwen2-VL's language model had none.
+    names = [*(p + name for p in _PREFIXES), name.replace("model.", "model.language_model.", 1)]
+    return next((served[it] for it in names if it in served), None)

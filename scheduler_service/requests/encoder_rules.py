@@ -1,7 +1,7 @@
 """What a request may ask of a model's encoder, and what that comes to."""
 
 from array import array
-from hashlib import blake2b
+from hashlib import sha256
 
 import numpy as np
 
@@ -144,6 +144,7 @@ def make_encoding(
 def encoder_digests(own: pb.EncoderInput, encoding: worker_pb2.Encoding) -> tuple[bytes, bytes]:
     """Of all that the encoder's output depends on, and of all that the decoder's KV does."""
     sizes = pack_ints([encoding.num_tokens, len(encoding.token_ids), encoding.language])
-    digest = blake2b(sizes + encoding.token_ids + own.features, digest_size=32).digest()
+    # Features are a megabyte, and most processors have instructions for this hash.
+    digest = sha256(sizes + encoding.token_ids + sha256(own.features).digest()).digest()
     use = bytes([own.skip_cross_attention]) + own.cross_attention_mask
-    return digest, blake2b(digest + use, digest_size=32).digest()
+    return digest, sha256(digest + use).digest()

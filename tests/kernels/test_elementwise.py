@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from octavo_kernels.reference.norm import add_layer_norm
 from octavo_kernels.tensors import PADDING, HeadNorm
 
 
@@ -15,6 +16,14 @@ def test_add_rms_norm(kernels, reference, device, dtype, width, has_residual):
     arguments = (x, residual if has_residual else None, torch.randn(width).to(x), 0.1)
     torch.testing.assert_close(
         kernels.add_rms_norm(*cloned(*arguments)), reference.add_rms_norm(*cloned(*arguments))
+    )
+
+
+def test_add_layer_norm(kernels, device, dtype):
+    x, residual = 3 + torch.randn(2, 5, 576, device=device, dtype=dtype)
+    arguments = (x, residual, *torch.randn(2, 576).to(x), 0.1)
+    torch.testing.assert_close(
+        kernels.pick(add_layer_norm)(*cloned(*arguments)), add_layer_norm(*cloned(*arguments))
     )
 
 

@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -14,3 +15,11 @@ def add_rms_norm(
     """Adds x [tokens, width] to the residual in place; returns the sum's RMSNorm and the sum."""
     total = x if residual is None else residual.add_(x)
     return rms_norm(total, weight, eps).to(x.dtype), total
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Likewise, with LayerNorm."""
+    total = x if residual is None else residual.add_(x)
+    return F.layer_norm(total, weight.shape, weight, bias, eps), total

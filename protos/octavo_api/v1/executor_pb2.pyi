@@ -916,7 +916,9 @@ class WorkerStatus(_message.Message):
     num_accepted_draft_tokens: _builtins.int
     """Those that were accepted. They count in num_new_tokens."""
     num_encoder_tokens: _builtins.int
-    """Tokens that its encoder has put out. They do not count in num_step_tokens."""
+    """Tokens that its encoder has put out, or a quarter of its vision tower's patches.
+    They do not count in num_step_tokens.
+    """
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
         """Absent if adapters are off."""
