@@ -68,7 +68,8 @@ def open_async_channel(
 
 
 def _open(api: Any, address: str, credentials: Credentials, options: _Options) -> object:
-    all_options: list[tuple[str, int | str]] = [*channel_options(), *options]
+    # gRPC would keep the first of two values.
+    all_options = list(dict[str, int | str]([*channel_options(), *options]).items())
     if not address.startswith("unix:") and (pems := credentials.pems):
         if credentials.tls_server_name:
             all_options.append(("grpc.ssl_target_name_override", credentials.tls_server_name))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from octavo_api.channels import OWN_CONNECTION, Credentials, open_async_channel
+from octavo_api.limits import MAX_STEP_BYTES
 from octavo_api.settings import SchedulerSettings
 from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
 from scheduler_service.fleet.catalog import Catalog, MismatchError
@@ -25,6 +26,7 @@ _MAX_TRIES_PER_SECOND = 100  # over all workers
 _INFO_TIMEOUT_SECONDS = 20
 _LEASE_TIMEOUT_SECONDS = 120
 _MAX_MEMBERS = 4096
+_FOR_STEPS = [("grpc.max_receive_message_length", MAX_STEP_BYTES)]
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +97,7 @@ class Members:
 
     async def _keep(self, member: Member) -> None:
         async with (
-            open_async_channel(member.address, self._credentials) as channel,
+            open_async_channel(member.address, self._credentials, _FOR_STEPS) as channel,
             open_async_channel(member.address, self._credentials, OWN_CONNECTION) as bulk_channel,
         ):
             stub, bulk_stub = map(worker_pb2_grpc.WorkerStub, (channel, bulk_channel))

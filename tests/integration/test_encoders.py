@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from octavo import Client, Completion, OctavoError
+from octavo_api.limits import MAX_MESSAGE_BYTES
 from tests.support.adapters import save_peft
 from tests.support.encoders import (
     as_option,
@@ -144,6 +145,16 @@ def test_a_model_with_no_encoder_refuses_its_fields(plain_client):
 def test_a_long_text_is_cut_only_if_asked(t5):
     _, _, client = t5
     assert client.generate("fold " * 300, truncate=True, **LONG).usage.num_encoder_tokens == 256
+
+
+def test_an_encoders_output_may_be_larger_than_a_clients_message(tmp_path):
+    sizes = {"d_model": 4096, "d_kv": 2, "d_ff": 2, "num_heads": 1, "num_decoder_layers": 1}
+    tiny_encoder_model("t5", vocab_size=8, num_layers=1, **sizes).save_pretrained(tmp_path)
+    settings = {"kv_blocks": 128, "max_batch_size": 1, "adapters": False}
+    with start_local_server(tmp_path, **settings) as server, Client(server.address) as client:
+        answer = Completion.join(list(client.stream([5] * 1100, encoder_output=True, max_tokens=1)))
+    assert answer.encoder_output.shape == (1100, 4096)
+    assert answer.encoder_output.nbytes > MAX_MESSAGE_BYTES
 
 
 def test_a_stream_outlives_its_worker(t5):
