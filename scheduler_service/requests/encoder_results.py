@@ -22,8 +22,16 @@ class EncoderResults:
         self._embedding = row.embedding
         stop_returning_encodings(sequence)
 
+    def take_relayed(self, response: pb.GenerateResponse) -> None:
+        """Takes the rows out of a peer's response. Raises if they do not fit."""
+        for chunk in response.encoder_output:
+            self._rows.reserve(len(chunk.data))
+            self._rows.put(None, chunk.data)
+        response.ClearField("encoder_output")
+
     def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
-        response.embedding, self._embedding = self._embedding, b""
+        if self._embedding:
+            response.embedding, self._embedding = self._embedding, b""
         return len(response.embedding) + self._rows.move(response, max_bytes)
 
     def close(self) -> None:

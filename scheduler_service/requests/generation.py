@@ -173,6 +173,8 @@ class Generation:
         assert self._relayed
         self.timeline.num_tokens += sum(len(output.token_ids) for output in response.outputs)
         try:
+            if self._encoded is not None:
+                self._encoded.take_relayed(response)
             self._relayed.put(response)
         except OctavoError as error:
             return self.fail(error)

@@ -5,8 +5,11 @@ import pytest
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
+from octavo_api.v1.worker_pb2 import GetInfoResponse
+from scheduler_service.requests.generation import Generation
 from scheduler_service.requests.logits import Backlog, LogitsQueue
 from scheduler_service.requests.relayed import Relayed
+from scheduler_service.requests.served_model import ServedModel
 
 
 @pytest.fixture
@@ -41,3 +44,19 @@ def test_unread_logits_count_against_the_limit(relayed):
     relayed.put(GenerateResponse(logits=[{"data": bytes(80)}]))
     with pytest.raises(OctavoError, match="max_unread_logits_bytes"):
         relayed.put(GenerateResponse(logits=[{"data": bytes(40)}]))
+
+
+def test_an_unread_encoders_output_counts_against_the_limit():
+    info = GetInfoResponse(model_config={"hidden_size": 10, "encoder": {"max_tokens": 8}})
+    model, backlog = ServedModel.of(info, None, ()), Backlog(100)
+    generation = Generation(GenerateRequest(), model, lambda: None, backlog, 1)
+    generation.start_relayed(None, 1)
+    rows = {"encoder_output": [{"data": bytes(80), "num_rows": 2}], "embedding": bytes(4)}
+    generation.accept_relayed(GenerateResponse(**rows))
+    generation.take_response(response := GenerateResponse())
+    assert response == GenerateResponse(**rows) and not backlog.num_bytes
+    for _ in range(2):
+        generation.accept_relayed(GenerateResponse(**rows))
+    assert "max_unread_logits_bytes" in generation.error.message
+    generation.close()
+    assert not backlog.num_bytes
