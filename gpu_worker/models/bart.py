@@ -51,7 +51,9 @@ class BartSpec(EncoderSpec):
 
     def with_files(self, files: ModelFiles) -> Self:
         """A token that must be generated first joins the decoder's prompt."""
-        settings = Config(files.read_json("generation_config.json", is_required=False))
+        own = files.read_json("generation_config.json", is_required=False)
+        # Older folders keep such settings with the model's.
+        settings = Config(own or files.read_json("config.json"))
         if (forced := read_id(settings, "forced_bos_token_id", self.vocab_size)) is None:
             return self
         encoder = EncoderConfig()

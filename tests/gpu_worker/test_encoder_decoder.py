@@ -1,5 +1,6 @@
 """T5, BART and Whisper against transformers, with the real planner and runner."""
 
+import json
 from functools import cache
 from itertools import product
 
@@ -120,6 +121,14 @@ def test_the_encoders_output_is_returned_even_if_its_blocks_are_cached(load, kin
     for answer in engine.generate_all([(None, options)] * 2):
         np.testing.assert_allclose(answer.encoder_output, expected, atol=1e-4)
         assert_decoder_match(model, source, start_of(model), answer)
+
+
+def test_a_forced_first_token_is_read_from_an_older_folders_config(tmp_path):
+    model, path = tiny_encoder_model("bart"), tmp_path / "config.json"
+    model.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"forced_bos_token_id": 0}))
+    assert_decoder_match(model, [5, 6], [2, 0], Engine(tmp_path).generate([5, 6], **LONG))
 
 
 def test_features_stand_in_for_a_text_encoders_output(load):
