@@ -137,9 +137,8 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.model_config.quantization, info.model_config.kv_dtype = plan.quantization, kv_dtype
     # All that a block's contents depend on, beyond what the root hash adds.
     rounding = (plan.quantization + kv_dtype).encode()
-    images = spec.describe().images.SerializeToString()
     info.model_digest = hashlib.sha256(
-        weights_digest + config_bytes + method.digest + rounding + images
+        weights_digest + config_bytes + method.digest + rounding + spec.from_other_files()
     ).digest()
     info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
     info.logits_processors.extend(processors.names)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.loading.config import Config
-from gpu_worker.loading.files import ModelFiles
+from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint
 from octavo_api.process import StartupError
 
@@ -46,6 +46,10 @@ class PoolingPlan:
     stages: tuple[_Dense | None, ...] = ()  # None normalises
     max_tokens: int | None = None
     lowercases: bool = False
+
+    def digest(self) -> bytes:
+        steps = [self.modes, *(it and it.activation for it in self.stages)]
+        return repr(steps).encode() + content_digest([it.path for it in self.stages if it])
 
 
 def read_pooling(files: ModelFiles, hidden_size: int) -> PoolingPlan:

@@ -112,6 +112,11 @@ class ModelSpec(ABC):
         """Adds what it needs from files other than config.json."""
         return self
 
+    def from_other_files(self) -> bytes:
+        """What `with_files` added. Workers that differ in it give other answers."""
+        config = self.describe()
+        return config.images.SerializeToString() + config.encoder.SerializeToString()
+
     def describe(self) -> ModelConfig:
         return ModelConfig(
             vocab_size_padded=self.vocab_size,

@@ -67,6 +67,9 @@ class BertSpec(EncoderSpec):
         encoder.max_tokens = min(encoder.max_tokens, plan.max_tokens or encoder.max_tokens)
         return replace(self, encoder=encoder, pooling=plan, max_positions=encoder.max_tokens)
 
+    def from_other_files(self) -> bytes:
+        return super().from_other_files() + self.pooling.digest()
+
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         return Bert(self, weights, shard)
 

@@ -25,8 +25,8 @@ COLUMNS = (
 )
 # Where transformers' defaults make no model.
 MENDS = {
-    "idefics3": {"image_token_id": 5},
-    "smolvlm": {"image_token_id": 5},
+    "idefics3": {"image_token_id": 5, "scale_factor": 1},
+    "smolvlm": {"image_token_id": 5, "scale_factor": 1},
     "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
     "deepseek_v2": {"num_experts_per_tok": 6},
 }

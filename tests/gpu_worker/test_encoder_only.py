@@ -1,6 +1,7 @@
 """BERT and its kin against transformers and sentence-transformers."""
 
 import json
+import shutil
 from itertools import cycle
 
 import numpy as np
@@ -89,6 +90,15 @@ def test_a_folders_own_pooling_matches_sentence_transformers(folder):
     )
     np.testing.assert_allclose([it.embedding for it in answers], library.encode(texts), atol=1e-5)
     assert engine.runner.limits.max_encoder_tokens == 100
+
+
+def test_other_pooling_makes_another_model(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    listed = json.loads((folder / "modules.json").read_text())
+    same = Engine(tmp_path)._replica.info.model_digest
+    (tmp_path / "modules.json").write_text(json.dumps(listed[:-1]))
+    assert Engine(folder)._replica.info.model_digest == same
+    assert Engine(tmp_path)._replica.info.model_digest != same
 
 
 @pytest.mark.parametrize(
