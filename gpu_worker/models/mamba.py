@@ -88,13 +88,11 @@ class _Layer:
         # calling its module, and peft's change to it would have no effect there.
         time_step = weights.read(f"{mixer}dt_proj.weight", channels, rank)
         self._time_step = time_step.T.contiguous()[None]
+        log_rates = weights.read_float32(f"{mixer}A_log", channels, spec.state_size)
         self._scan = ScanWeights(
-            a=-weights.read(f"{mixer}A_log", channels, spec.state_size)
-            .float()
-            .exp()
-            .T.contiguous(),
-            d=weights.read(f"{mixer}D", channels).float(),
-            time_step_bias=weights.read(f"{mixer}dt_proj.bias", channels).float(),
+            a=-log_rates.exp().T.contiguous(),
+            d=weights.read_float32(f"{mixer}D", channels),
+            time_step_bias=weights.read_float32(f"{mixer}dt_proj.bias", channels),
         )
         self.output = linear(channels, {"out_proj": hidden}, has_bias=spec.has_bias)
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from gpu_worker.kv import host_budget
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import Checkpoint
 from gpu_worker.models.base import StateShape
 from gpu_worker.models.registry import read_spec
 from gpu_worker.runner import sizing, states
@@ -152,6 +153,15 @@ def test_a_copy_reads_every_slot_before_it_writes_any(monkeypatch):
 def test_config_keys_are_honoured(tmp_path, model_type, overrides, caplog):
     save(tmp_path, model_type, **overrides).check(spoiled(tmp_path), PROMPTS[4:5])
     assert "no use for" not in caplog.text
+
+
+def test_mambas_rates_keep_their_precision_in_bfloat16(both):
+    folder, mixer = both["mamba"].folder, both["mamba"].model.backbone.layers[0].mixer
+    weights = Checkpoint([folder / "model.safetensors"], torch.device("cpu"), torch.bfloat16)
+    spec = read_spec(Config(json.loads((folder / "config.json").read_text())))[1]
+    scan = spec.load(weights)._layers[0]._scan
+    assert torch.equal(scan.a, -mixer.A_log.exp().T)
+    assert torch.equal(scan.d, mixer.D) and torch.equal(scan.time_step_bias, mixer.dt_proj.bias)
 
 
 def test_mambas_embedding_may_have_its_authors_name(tmp_path):
