@@ -9,11 +9,17 @@ from tests.support.adapter_kinds import generate_together
 from tests.support.adapters import save_peft
 from tests.support.deepseek import tiny_deepseek
 from tests.support.programs import start_local_server
-from tests.support.serving import generate_all, random_prompts, wait_until_idle, worker_status
+from tests.support.serving import (
+    generate_all,
+    random_prompts,
+    wait_for,
+    wait_until_idle,
+    worker_status,
+)
 
 SETTINGS = {"kv_blocks": 24, "kv_host_bytes": 4 << 20, "max_batch_tokens": 64}
 OPTIONS = parity.OPTIONS | {"max_tokens": 8}
-SHORT, LONG, FILLER = random_prompts([21, 150, 24 * 16 - 1], 320)
+SHORT, LONG, FILLER, STORED, UNSEEN = random_prompts([21, 150, 24 * 16 - 1, 40, 90], 320)
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +34,13 @@ def folder(model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
-    with start_local_server(folder, **SETTINGS) as server:
+def settings(tmp_path_factory):
+    return SETTINGS | {"kv_store_dir": str(tmp_path_factory.mktemp("store"))}
+
+
+@pytest.fixture(scope="module")
+def server(folder, settings):
+    with start_local_server(folder, **settings) as server:
         yield server
 
 
@@ -89,8 +100,15 @@ def test_adapters_change_every_projection_but_the_absorbed_one(model, server, cl
         client.add_adapter("absorbed", tmp_path / "absorbed")
 
 
-def test_two_stages_of_two_ranks(model, folder):
-    with start_local_server(folder, tp=2, pp=2, adapters=False, **SETTINGS) as server:
-        completions = generate_all(server.address, [SHORT, LONG], **OPTIONS)
-    for prompt, completion in zip((SHORT, LONG), completions, strict=True):
+def test_two_stages_of_two_ranks_take_up_what_one_rank_stored(model, folder, settings, client):
+    def stats():
+        return client.status().workers[0].kv_cache
+
+    least = stats().offloaded_blocks + 2
+    client.generate(STORED, max_tokens=1)
+    wait_for(lambda: (now := stats()).saved_blocks == now.offloaded_blocks >= least, "the saves")
+    with start_local_server(folder, tp=2, pp=2, adapters=False, **settings) as server:
+        completions = generate_all(server.address, [STORED, UNSEEN], **OPTIONS)
+    assert [it.usage.num_cached_tokens for it in completions] == [32, 0]
+    for prompt, completion in zip((STORED, UNSEEN), completions, strict=True):
         parity.assert_greedy_match(model, prompt, completion)

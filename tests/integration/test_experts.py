@@ -85,14 +85,14 @@ def mixtral(tmp_path_factory):
     return model, folder
 
 
-@pytest.mark.parametrize("method", ["draft-model", "eagle"])
+@pytest.mark.parametrize("method", ["draft-model", "eagle", "lookahead"])
 def test_drafts_change_no_answer(mixtral, method, tmp_path):
     """EAGLE asks the last layer for every token's output."""
     model, folder = mixtral
     if method == "eagle":
         fit(folder, tmp_path, PROMPTS[:2], eagle_epochs=1, medusa_epochs=1, new_tokens=8)
-    drafter = folder if method == "draft-model" else tmp_path / method
-    settings = {"speculation": method, "draft_model": str(drafter), "adaptive_speculation": False}
+    drafter = {"draft-model": str(folder), "eagle": str(tmp_path / method)}.get(method)
+    settings = {"speculation": method, "draft_model": drafter, "adaptive_speculation": False}
     completions = Engine(folder, device="cpu", **settings).generate_all(
         [(prompt, OPTIONS) for prompt in PROMPTS[:3]]
     )
