@@ -1,5 +1,7 @@
 """A request's bulky inputs, which arrive beside the step stream."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,6 +23,9 @@ from octavo_api.limits import MAX_WORD_TOKENS
 from octavo_api.v1 import worker_pb2
 
 ANY_TOKEN = -1
+_COMPILE_THREADS = _IMAGE_THREADS = 8
+
+_Media = tuple[list[Piece], Rotations | None]
 
 
 @dataclass
@@ -58,8 +63,17 @@ class AttachmentReader:
         self._max_model_len = max_model_len
         self._grammars = grammars
         self._device = device
+        self._compilers = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
+        self._decoders = ThreadPoolExecutor(_IMAGE_THREADS, "image")
 
-    def read(self, request: worker_pb2.AttachRequest) -> Attachment:
+    async def read_on_threads(self, request: worker_pb2.AttachRequest) -> Attachment:
+        """Guides and images are slow, and neither holds up an attachment that has none."""
+        run = asyncio.get_running_loop().run_in_executor
+        media = await run(self._decoders, self._read_media, request) if request.images else None
+        pool = self._compilers if request.HasField("guide") else None
+        return await run(pool, self.read, request, media)
+
+    def read(self, request: worker_pb2.AttachRequest, media: _Media | None = None) -> Attachment:
         """Checks all that will become an index on the device. It may take seconds."""
         vocab_size, hidden_size = self._spec.vocab_size, self._spec.hidden_size
         bias_ids = np.array(request.logit_bias.token_ids, np.int64)
@@ -93,12 +107,10 @@ class AttachmentReader:
             unpack_floats(request.draft_logits).reshape(-1, vocab_size),
             unpack_floats(request.encoder_features),
             np.frombuffer(request.cross_attention_mask, np.uint8),
-            *self._read_media(request),
+            *(media or self._read_media(request)),
         )
 
-    def _read_media(
-        self, request: worker_pb2.AttachRequest
-    ) -> tuple[list[Piece], Rotations | None]:
+    def _read_media(self, request: worker_pb2.AttachRequest) -> _Media:
         spec, table = self._spec, request.mrope_rotary_cos_sin
         if not (request.images or table):
             return [], None

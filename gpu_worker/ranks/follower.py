@@ -56,7 +56,7 @@ class Follower:
         lease = self._num_leases
 
         async def attach() -> None:
-            attachment = await asyncio.to_thread(self._replica.attachments.read, request)
+            attachment = await self._replica.attachments.read_on_threads(request)
             # Queued before the answer, and so ahead of every step that can know of it.
             if lease == self._num_leases:
                 runner = self._replica.runner

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +29,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _Pending = asyncio.Future[pb.StepResponse] | pb.StepResponse | OctavoError | None
 
 _FILE_CHUNK_BYTES = 1 << 20
-_COMPILE_THREADS = 8
 _FENCED = "fencing_token is not that of the current lease, or the lease has a stream already"
 
 logger = logging.getLogger(__name__)
@@ -44,7 +42,6 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
         self._credentials = credentials or Credentials()
         self._leases = Leases()
         self._leaving: asyncio.Future[float] = asyncio.Future()
-        self._compilers = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
 
     async def drain(self, seconds: float) -> None:
         """The scheduler ends the stream once it has no more requests here."""
@@ -87,12 +84,9 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
 
     async def Attach(self, request: pb.AttachRequest, context: Context) -> pb.AttachResponse:
         replica = await self._ready(context)
-        # Slow guides must not hold up the attachments that have none.
-        pool = self._compilers if request.HasField("guide") else None
         try:
             self._leases.require(request.fencing_token)
-            loop = asyncio.get_running_loop()
-            attachment = await loop.run_in_executor(pool, replica.attachments.read, request)
+            attachment = await replica.attachments.read_on_threads(request)
             self._leases.require(request.fencing_token)
             if replica.followers:
                 await asyncio.gather(*map(asyncio.wrap_future, replica.followers.attach(request)))
