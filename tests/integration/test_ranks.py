@@ -71,7 +71,7 @@ class TestTensorsUnderTorchrun(AnyLayout):
                         rank.kill()
 
     def test_drafts_are_refused(self, served):
-        with pytest.raises(OctavoError, match=r"speculation\.drafts.*--tp or --pp"):
+        with pytest.raises(OctavoError, match=r"speculation\.drafts.*--tp, --pp"):
             served.client.generate([5, 6], draft_token_ids=[7], max_tokens=2)
 
     def test_a_killed_rank_ends_the_worker(self, served):
