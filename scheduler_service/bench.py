@@ -17,7 +17,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from octavo_api.settings import KvCacheSettings
+from octavo_api.kv_settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.planner import Planner, PlannerLimits

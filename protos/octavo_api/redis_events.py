@@ -10,9 +10,9 @@ from redis import Redis, RedisError
 
 from octavo_api.errors import OctavoError
 from octavo_api.kv_index import KvEventError, KvIndex
+from octavo_api.kv_settings import KvCacheSettings
 from octavo_api.limits import KV_EVENT_FORMAT_VERSION
 from octavo_api.redis_layout import BATCH_FIELD, RedisUrl, directory_key, stream_key
-from octavo_api.settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import KvEventBatch
 
 _WAIT_SECONDS = 0.25

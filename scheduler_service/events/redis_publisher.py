@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from octavo_api.adverts import open_redis
-from octavo_api.settings import KvCacheSettings
+from octavo_api.kv_settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import KvEventBatch
 from scheduler_service.events.redis_streams import RedisStreams
 from scheduler_service.fleet.event_feed import EventFeed, Subscription

@@ -12,8 +12,8 @@ import octavo
 from gpu_worker.kv.tiers import TierPlan
 from octavo import Client, OctavoError, RequestType
 from octavo_api.channels import Credentials, open_channel
+from octavo_api.kv_settings import KvPoolSettings
 from octavo_api.process import READY_PREFIX, StartupError
-from octavo_api.settings import KvPoolSettings
 from octavo_api.v1 import worker_pb2, worker_pb2_grpc
 from octavo_api.v1.request_pb2 import ContextPhaseParams
 from tests.support.access import make_certificate

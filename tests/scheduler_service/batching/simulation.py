@@ -12,7 +12,7 @@ from gpu_worker.runner.ledger import Ledger
 from gpu_worker.runner.limits import Limits
 from octavo_api.block_hash import root_hash
 from octavo_api.columns import ROW_FAILED, ROW_STUCK
-from octavo_api.settings import KvCacheSettings
+from octavo_api.kv_settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.fairness import Share

@@ -1,7 +1,7 @@
 import time
 from array import array
 
-from octavo_api.settings import KvCacheSettings
+from octavo_api.kv_settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.fleet.exports import Exports

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from octavo_api.block_hash import root_hash
 from octavo_api.columns import unpack_ints
-from octavo_api.settings import KvCacheSettings
+from octavo_api.kv_settings import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
