@@ -24,7 +24,7 @@ from octavo_kernels.attention_tiles import (
     tile_shapes,
 )
 from octavo_kernels.attention_walk import LN_2, load_queries, walk_keys
-from octavo_kernels.hardware import count_sms
+from octavo_kernels.hardware import count_sms, tile_width
 from octavo_kernels.kv_layout import as_floats, block_tokens
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.tensors import (
@@ -263,12 +263,9 @@ def _attend(
     bias: ScoreBias | None = None,
 ) -> Tensor:
     _, num_heads, head_dim = queries.shape
-    num_kv_heads, floats, largest = (
-        cache.shape[2],
-        as_floats(cache),
-        LARGEST_CODES.get(cache.dtype, 1.0),
-    )
-    tile_dim = max(16, 1 << (head_dim - 1).bit_length())
+    num_kv_heads = cache.shape[2]
+    floats, largest = as_floats(cache), LARGEST_CODES.get(cache.dtype, 1.0)
+    tile_dim = tile_width(head_dim)
     prefill, decode = tile_shapes(num_heads // num_kv_heads, head_dim, queries.dtype, cache.device)
     if floats is not None:
         decode = decode_shape_for_codes(decode, len(batch.slots))

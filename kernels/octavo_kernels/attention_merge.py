@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.attention_walk import LN_2
+from octavo_kernels.hardware import tile_width
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.tensors import TILE_WORDS, AttentionBatch
 
@@ -76,7 +77,7 @@ def merge_partials(
         batch.query_starts,
         num_heads,
         head_dim,
-        max(16, 1 << (head_dim - 1).bit_length()),
+        tile_width(head_dim),
         _MERGE_SPLITS,
         int(batch.window_tokens > 0),
         num_stages=1,

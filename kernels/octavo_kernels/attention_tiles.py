@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from octavo_kernels.hardware import count_sms, is_hopper
+from octavo_kernels.hardware import count_sms, is_hopper, tile_width
 from octavo_kernels.tensors import PADDING, TILE_WORDS
 
 Ints = NDArray[np.int32]
@@ -43,7 +43,7 @@ def tile_shapes(
     device: torch.device,
 ) -> tuple[TileShape, TileShape]:
     """The prefill and decode shapes: tuned on Hopper, and within 64 KiB of shared memory else."""
-    least_rows = max(16, 1 << (heads_per_kv_head - 1).bit_length())
+    least_rows = tile_width(heads_per_kv_head)
     head_bytes = head_dim * dtype.itemsize
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)

@@ -31,3 +31,8 @@ def count_sms(device: torch.device) -> int:
 
 def has_fp8(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def tile_width(size: int) -> int:
+    """The least that holds so many values, and that the matrix units take."""
+    return max(16, 1 << (size - 1).bit_length())

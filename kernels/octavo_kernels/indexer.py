@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.hardware import count_sms
+from octavo_kernels.hardware import count_sms, tile_width
 from octavo_kernels.latent_attention import load_rows
-from octavo_kernels.latent_rows import paging, row_offsets, tile_width
+from octavo_kernels.latent_rows import paging, row_offsets
 from octavo_kernels.overlap import await_inputs, early_launch
 from octavo_kernels.tensors import AttentionBatch
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from octavo_kernels.attention_merge import ENTRY_WORDS, NO_SCORE, merge_partials
 from octavo_kernels.attention_tiles import TileShape
-from octavo_kernels.hardware import is_hopper
-from octavo_kernels.latent_rows import paging, row_offsets, tile_width
+from octavo_kernels.hardware import is_hopper, tile_width
+from octavo_kernels.latent_rows import paging, row_offsets
 from octavo_kernels.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.tensors import AttentionBatch
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.hardware import tile_width
 from octavo_kernels.overlap import await_inputs, early_launch
 
 _HEADS_PER_PROGRAM = 16
@@ -160,11 +161,6 @@ def _write_index_key_kernel(
 def paging(cache: Tensor) -> tuple[int, int, int]:
     """What `row_offsets` takes."""
     return cache.stride(0), cache.stride(1), cache.shape[1]
-
-
-def tile_width(size: int) -> int:
-    """The least that holds so many values, and that the matrix units take."""
-    return max(16, 1 << (size - 1).bit_length())
 
 
 def rotate_heads(x: Tensor, positions: Tensor, cos_sin: Tensor, is_interleaved: bool) -> Tensor:
