@@ -26,8 +26,8 @@ class BlockFiller:
         self.num_full = 0
         self._unfilled = deque(blocks)
 
-    def write(self, chunk: bytes) -> None:
-        """Raises ValueError if the blocks have no room for it."""
+    async def write(self, chunk: bytes) -> None:
+        """Raises ValueError if the blocks have no room for it. Unlike a Scatterer, never waits."""
         data = memoryview(chunk)
         while data:
             if not self._unfilled:

@@ -21,7 +21,7 @@ class PeerRpcs(KvRpcs):
     """Part of the servicer.
 
     A new lease gives host blocks other contents. So the lease is checked at every chunk, and
-    nothing is awaited between that check and the copy.
+    nothing waits between that check and the copy.
     """
 
     _credentials: Credentials
@@ -70,10 +70,7 @@ class PeerRpcs(KvRpcs):
             try:
                 async for message in call:
                     self._leases.require(request.fencing_token)
-                    if isinstance(filler, Scatterer):
-                        await filler.write(message.data)
-                    else:
-                        filler.write(message.data)
+                    await filler.write(message.data)
             except grpc.RpcError as error:
                 logger.warning("warning: cannot fetch KV from %s: %s", address, error.details())
             except ValueError as error:

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from gpu_worker.service.block_stream import BlockFiller, chunks
@@ -10,9 +12,9 @@ def test_a_block_counts_only_once_it_is_whole(chunk_bytes):
     filler, num_bytes = BlockFiller(map(memoryview, targets)), 0
     for chunk in chunks(map(memoryview, sources), chunk_bytes):
         assert len(chunk) <= chunk_bytes
-        filler.write(chunk)
+        asyncio.run(filler.write(chunk))
         num_bytes += len(chunk)
         assert filler.num_full == num_bytes // 5
     assert targets == sources
     with pytest.raises(ValueError, match="more bytes"):
-        filler.write(b"x")
+        asyncio.run(filler.write(b"x"))
