@@ -113,7 +113,12 @@ def weight_bytes(model: Model) -> int:
     return sum(layer.stored.num_bytes for layer in (*model.linears(), model.head))
 
 
-def last_slots(rig: Rig, rows: StepRows, nodes: Tensor, outcome: Tensor) -> Tensor:
+def kept_rows(nodes: Tensor, outcome: Tensor) -> Tensor:
+    """Whether each row's tokens stay in its sequence, as those of a rejected draft do not."""
+    return (nodes == 0) | (outcome[:, 1] > 0)
+
+
+def last_slots(rig: Rig, rows: StepRows, is_kept: Tensor, outcome: Tensor) -> Tensor:
     """Each row's slot if it holds its sequence's last computed token, or else the spare one."""
     is_last = outcome[:, 0] == rig.tables.sequences.num_computed[rows.slots]
-    return torch.where(is_last & ((nodes == 0) | (outcome[:, 1] > 0)), rows.slots, -1)
+    return torch.where(is_last & is_kept, rows.slots, -1)

@@ -15,7 +15,7 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.options.outputs import top_k
 from gpu_worker.runner.network import Network
 from gpu_worker.speculation.choices import StaticTree
-from gpu_worker.speculation.drafter import Drafter, Rig, Wanted, last_slots
+from gpu_worker.speculation.drafter import Drafter, Rig, Wanted, kept_rows, last_slots
 from gpu_worker.speculation.eagle_layer import EagleLayer
 from gpu_worker.speculation.node_pass import NodePass
 from octavo_api.limits import MAX_DRAFT_TOKENS
@@ -73,10 +73,10 @@ class _Eagle(Drafter):
         """Writes its KV for the tokens that stay, now that each one's next is known."""
         rig, own_rows = self._rig, rows.token_rows
         hidden, size = self._by_token[: len(own_rows)], rig.limits.tokens_per_block
-        ends = rows.query_starts[1:]
-        self._by_slot[last_slots(rig, rows, nodes, outcome)] = hidden[(ends - 1).clamp(min=0)]
+        ends, is_kept = rows.query_starts[1:], kept_rows(nodes, outcome)
+        self._by_slot[last_slots(rig, rows, is_kept, outcome)] = hidden[(ends - 1).clamp(min=0)]
 
-        offsets = torch.where((nodes == 0) | (outcome[:, 1] > 0), outcome[:, 0] - ends, -(1 << 30))
+        offsets = torch.where(is_kept, outcome[:, 0] - ends, -(1 << 30))
         numbers = torch.arange(len(own_rows), dtype=torch.int32, device=own_rows.device)
         places, slots = offsets[own_rows] + numbers, rows.slots[own_rows]
         stays = (places >= 0) & (own_rows >= 0)

@@ -11,7 +11,7 @@ from gpu_worker.layers.linear import Linear
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.options.outputs import top_k
 from gpu_worker.speculation.choices import StaticTree, read_tree
-from gpu_worker.speculation.drafter import Drafter, Method, Rig, last_slots, weight_bytes
+from gpu_worker.speculation.drafter import Drafter, Method, Rig, kept_rows, last_slots, weight_bytes
 from gpu_worker.speculation.head_files import HeadFiles
 from octavo_api.process import StartupError
 from octavo_api.settings import WorkerSettings
@@ -65,7 +65,8 @@ class MedusaDrafter(Drafter):
         return hidden
 
     def observe(self, rows: StepRows, nodes: Tensor, outcome: Tensor) -> None:
-        self._by_slot[last_slots(self._rig, rows, nodes, outcome)] = self._by_row[: len(nodes)]
+        slots = last_slots(self._rig, rows, kept_rows(nodes, outcome), outcome)
+        self._by_slot[slots] = self._by_row[: len(nodes)]
 
 
 def medusa_method(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
