@@ -50,10 +50,8 @@ class WholeBlocks:
 
     def read(self, group: int, block_ids: Sequence[int]) -> Bytes:
         """Their bytes, one block after another."""
-        indices, whole = (
-            self._indices[group],
-            np.empty(len(block_ids) * self.block_bytes[group], np.uint8),
-        )
+        indices = self._indices[group]
+        whole = np.empty(len(block_ids) * self.block_bytes[group], np.uint8)
         # Of ranks that repeat a head, one is enough.
         holders = {(it[1].start, it[3].start): rank for rank, it in reversed(indices.items())}
         frame = Frame(Kind.READ_BLOCKS, _request(group, block_ids))
