@@ -14,6 +14,7 @@ from octavo_api.adapter_format import (
 from octavo_api.adapter_pages import lay_out, padded
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.peft.refusals import never_fits, refuse
+from scheduler_service.peft.tensors import Tensor
 
 
 def read_stored(path: Path) -> tuple[dict[str, StoredModule], int]:
@@ -37,6 +38,16 @@ def expected_shape(module: AdapterModule, part: str, rank: int) -> tuple[int, ..
         return (inputs, outputs) if module.is_embedding else (outputs, inputs)
     shape = {"a": (rank, inputs), "b": (outputs, rank)}.get(part, (outputs,))
     return (module.num_experts, *shape) if module.num_experts else shape
+
+
+def check_shape(tensor: Tensor, shape: tuple[int, ...], rank: int | None) -> None:
+    """`rank` is the one in peft's config, if the shape depends on it."""
+    if tensor.shape != shape:
+        basis = "" if rank is None else f" with rank {rank} (from r or rank_pattern)"
+        raise refuse(
+            tensor.label,
+            f"has shape {list(tensor.shape)}, but the served model{basis} needs {list(shape)}",
+        )
 
 
 def check_base(label: str, digests: Mapping[str, str], module: AdapterModule) -> None:

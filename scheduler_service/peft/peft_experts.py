@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo_api.v1.worker_pb2 import AdapterModule
+from scheduler_service.peft.fit import check_shape
 from scheduler_service.peft.peft_config import PeftConfig
 from scheduler_service.peft.refusals import refuse
 from scheduler_service.peft.spellings import WRAPPER, find_module
@@ -72,16 +73,6 @@ def _module(spelling: str, tensor: Tensor, served: _Served) -> AdapterModule:
     raise refuse(tensor.label, "the served model has no such experts")
 
 
-def _check_shapes(group: Mapping[str, Tensor], rank: int, **shapes: tuple[int, int]) -> None:
-    for role, shape in shapes.items():
-        if group[role].shape != shape:
-            raise refuse(
-                group[role].label,
-                f"has shape {list(group[role].shape)}, but the served model with rank {rank} "
-                f"(from r or rank_pattern) needs {list(shape)}",
-            )
-
-
 def _common_dtype(tensors: Iterable[Tensor]) -> str:
     dtypes = {tensor.stored_dtype for tensor in tensors}
     return dtypes.pop() if len(dtypes) == 1 else "F32"
@@ -98,7 +89,8 @@ def _read_one(
     if field := config.field_that_omits(spelling):
         raise refuse(a.label, f"would go unused, as {field} leaves the module out")
     rank = config.rank(spelling)
-    _check_shapes(group, rank, A=(rank, module.num_inputs), B=(module.num_outputs, rank))
+    check_shape(a, (rank, module.num_inputs), rank)
+    check_shape(group["B"], (module.num_outputs, rank), rank)
     return module.name, int(number), _Factors(a, group["B"], rank, config.scale(spelling, rank))
 
 
@@ -143,7 +135,8 @@ def _import_fused(
     rank = config.rank(f"{experts}.{parameter}")
     is_transposed, sides = config.transposes_experts, (inputs, width * len(modules))
     a_side, b_side = sides[::-1] if is_transposed else sides
-    _check_shapes(group, rank, A=(count * rank, a_side), B=(b_side, rank * count))
+    check_shape(group["A"], (count * rank, a_side), rank)
+    check_shape(group["B"], (b_side, rank * count), rank)
 
     def matrices(part: str, outputs: slice) -> Iterator[Floats]:
         # A's rows go expert by expert, and B's columns rank by rank.

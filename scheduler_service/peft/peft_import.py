@@ -6,7 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
-from scheduler_service.peft.fit import check_base, expected_shape
+from scheduler_service.peft.fit import check_base, check_shape, expected_shape
 from scheduler_service.peft.peft_config import PeftConfig
 from scheduler_service.peft.peft_experts import take_experts
 from scheduler_service.peft.refusals import refuse
@@ -106,12 +106,7 @@ def _import_module(
         _check_low_rank(spelling, module, group, config)
     for role, tensor in group.items():
         shape = expected_shape(module, "weight" if role in ("base", "duplicate") else role, rank)
-        if tensor.shape != shape:
-            basis = f" with rank {rank} (from r or rank_pattern)" if role in ("a", "b") else ""
-            raise refuse(
-                tensor.label,
-                f"has shape {list(tensor.shape)}, but the served model{basis} needs {list(shape)}",
-            )
+        check_shape(tensor, shape, rank if role in ("a", "b") else None)
     duplicate = group.pop("duplicate", None)
     if duplicate and not ("weight" in group and duplicate.digests() == group["weight"].digests()):
         raise refuse(duplicate.label, f"is not the same as {spelling}.weight")

@@ -41,12 +41,7 @@ class Tensor:
 
     def chunks(self) -> Iterator[bytes]:
         """Its values in `stored_dtype`. Refuses NaN and infinity."""
-        end = self.start + math.prod(self.shape) * ITEM_BYTES[self.dtype]
-        for offset in range(self.start, end, _CHUNK_BYTES):
-            data = self._read(offset, min(_CHUNK_BYTES, end - offset))
-            if self.dtype == "F64":
-                with np.errstate(all="ignore"):
-                    data = np.frombuffer(data, "<f8").astype("<f4").tobytes()
+        for data in self._unchecked_chunks():
             if not _is_finite(data, self.stored_dtype):
                 raise refuse(self.label, "holds NaN or infinite values")
             yield data
@@ -69,6 +64,15 @@ class Tensor:
             "bfloat16": brain.hexdigest(),
         }
 
+    def _unchecked_chunks(self) -> Iterator[bytes]:
+        end = self.start + math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        for offset in range(self.start, end, _CHUNK_BYTES):
+            data = self._read(offset, min(_CHUNK_BYTES, end - offset))
+            if self.dtype == "F64":
+                with np.errstate(all="ignore"):
+                    data = np.frombuffer(data, "<f8").astype("<f4").tobytes()
+            yield data
+
     def _read(self, offset: int, count: int) -> bytes:
         if isinstance(self.source, bytes):
             return self.source[offset : offset + count]
@@ -85,15 +89,12 @@ class ComputedTensor(Tensor):
 
     make: Callable[[], Iterator[Floats]] = field(kw_only=True)
 
-    def chunks(self) -> Iterator[bytes]:
+    def _unchecked_chunks(self) -> Iterator[bytes]:
         for values in self.make():
             if self.dtype == "BF16":
-                data = _round_to_bfloat16(values).tobytes()
+                yield _round_to_bfloat16(values).tobytes()
             else:
-                data = values.astype(f"<f{ITEM_BYTES[self.dtype]}").tobytes()
-            if not _is_finite(data, self.dtype):
-                raise refuse(self.label, "holds NaN or infinite values")
-            yield data
+                yield values.astype(f"<f{ITEM_BYTES[self.dtype]}").tobytes()
 
 
 def _is_finite(data: bytes, dtype: str) -> bool:
