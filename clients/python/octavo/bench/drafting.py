@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from octavo.bench.suite import serving
+from octavo.bench.suite import device_name, serving
 from octavo.bench.workloads import STANDARD_NAME, BenchError
 from octavo.client import Client
 from octavo.completion import Completion
@@ -45,6 +45,6 @@ def drafting_server(
         info = client.model_info()
         if not info.speculation.method:
             raise refusal
-        device = next(worker.device_name for worker in client.status().workers if worker.is_live)
+        device = device_name(client)
         label = f"{info.model if model or server else STANDARD_NAME} in {info.dtype}"
         yield DraftingServer(client, label, device, info.speculation.method)

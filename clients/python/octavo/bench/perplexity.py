@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from octavo.bench.suite import serving
+from octavo.bench.suite import device_name, serving
 from octavo.bench.workloads import BenchError
 from octavo.client import Client
 
@@ -58,7 +58,7 @@ def measure_perplexity(
         if not windows:
             raise BenchError(f"{path} in windows of {size} tokens leaves no token to predict")
         logprobs = [logprob for window in windows for logprob in _score(client, window)]
-        device = next(worker.device_name for worker in client.status().workers if worker.is_live)
+        device = device_name(client)
     return Perplexity(
         workload="perplexity",
         model=info.model,

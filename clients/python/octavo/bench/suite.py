@@ -62,9 +62,9 @@ def run_suite(
                 Client(address) as client,
             ):
                 driver = Driver(runner, address)
-                shape = None if server else name or standard.STANDARD_NAME
+                launched = None if server else name or standard.STANDARD_NAME
                 over_http = _http_driver(runner, address, url) if url else driver
-                bench = _Bench(client, driver, over_http, num_runs, settings, shape, not server)
+                bench = _Bench(client, driver, over_http, num_runs, settings, launched)
                 for workload in chosen:
                     bench.check(workload)
                 try:
@@ -85,17 +85,22 @@ def serving(
     if server:
         yield server, None
         return
+    model = model or standard.STANDARD_NAME
     with tempfile.TemporaryDirectory() as folder:
-        if shape := standard.SHAPES.get(model or standard.STANDARD_NAME):
+        if shape := standard.SHAPES.get(model):
             model = folder
             (Path(folder) / "config.json").write_text(json.dumps(shape))
             if has_text:
                 write_tokenizer(Path(folder), standard.STANDARD_VOCAB_SIZE)
             settings = standard.STANDARD_SETTINGS | settings
         started = time.perf_counter()
-        with LocalServer(model or folder, **settings) as local:
+        with LocalServer(model, **settings) as local:
             _report_launch(local.address, time.perf_counter() - started)
             yield local.address, local.url
+
+
+def device_name(client: Client) -> str:
+    return next(worker.device_name for worker in client.status().workers if worker.is_live)
 
 
 def _report_launch(address: str, seconds: float) -> None:
@@ -126,22 +131,22 @@ class _Bench:
         over_http: Driver,
         num_runs: int,
         settings: dict[str, Any],
-        name: str | None,
-        is_local: bool,
+        launched: str | None,
     ) -> None:
+        """`launched` names the model, unless the server is someone else's."""
         self.adapters: set[str] = set()
         self._client = client
         self._driver = driver
         self._over_http = over_http
         self._num_runs = num_runs
-        self._is_local = is_local
+        self._is_local = launched is not None
         self._revision = settings.get("revision")
         self._info = info = client.model_info()
-        self._card = next(w.device_name for w in client.status().workers if w.is_live)
+        self._card = device_name(client)
         weights, kv = info.model_config.quantization, info.model_config.kv_dtype
-        self._model = f"{name or info.model} in {info.dtype}"
+        self._model = f"{launched or info.model} in {info.dtype}"
         self._model += f", {weights}" * bool(weights) + f", {kv} KV" * bool(kv)
-        is_standard = name == standard.STANDARD_NAME
+        is_standard = launched == standard.STANDARD_NAME
         self._has_references = is_standard and info.dtype == standard.STANDARD_SETTINGS["dtype"]
 
     def check(self, workload: Workload) -> None:
