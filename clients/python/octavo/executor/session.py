@@ -20,6 +20,7 @@ from octavo.executor.tensors import lora_files
 from octavo.multiplex_wire import LogitsEdit
 from octavo_api.errors import OctavoError
 from octavo_api.multiplex import Mail
+from octavo_api.resume import has_logits
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 
@@ -74,9 +75,7 @@ class Session:
             else:
                 problem = f"{name!r} is neither in the ExecutorConfig nor on the server"
                 raise ExecutorError.invalid("logits_post_processor_name", problem)
-        output = message.output
-        has_tensors = output.context_logits or output.generation_logits or output.encoder_output
-        if message.logits_callback or has_tensors:
+        if has_logits(message):
             # Later, its seconds would hold up other responses or run down a callback's limit.
             importlib.import_module("torch")
         assembly = Assembly(request, message, self.info)
