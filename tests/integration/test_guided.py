@@ -1,4 +1,3 @@
-import asyncio
 import json
 import re
 import shutil
@@ -9,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from octavo import AsyncClient, Client, OctavoError
+from octavo import Client, OctavoError
+from tests.support import serving
 from tests.support.checkpoints import SMOL
 from tests.support.neighbour import healthy_neighbour
 from tests.support.programs import start_local_server
@@ -44,12 +44,7 @@ def small_server(chat_model, tokenizer, tmp_path_factory):
 
 def generate_each(address, requests, prompt=PROMPT):
     """Sends them at once. Each is a dict of options."""
-
-    async def run():
-        async with AsyncClient(address) as client, client.multiplex() as multiplexer:
-            return await asyncio.gather(*(multiplexer.generate(prompt, **r) for r in requests))
-
-    return asyncio.run(run())
+    return serving.generate_each(address, [(prompt, options) for options in requests])
 
 
 def assert_valid(completion, schema):

@@ -1,12 +1,11 @@
 """One adapter of every kind that people save, and one batch that uses them all."""
 
-import asyncio
 import copy
 
 import torch
 
-from octavo import AsyncClient
 from tests.support.adapters import save_peft, save_trtllm, trtllm_rows
+from tests.support.serving import generate_each
 
 _ALL = {"target_modules": "all-linear"}
 LLAMA_KINDS = {
@@ -47,11 +46,4 @@ def save_kinds(root, model, kinds):
 
 def generate_together(address, requests, **options):
     """Sends (adapter, prompt) pairs at once. An adapter of None is the base model."""
-
-    async def run():
-        async with AsyncClient(address) as client, client.multiplex() as multiplexer:
-            return await asyncio.gather(
-                *(multiplexer.generate(p, adapter=adapter, **options) for adapter, p in requests)
-            )
-
-    return asyncio.run(run())
+    return generate_each(address, [(p, {"adapter": adapter, **options}) for adapter, p in requests])

@@ -1,6 +1,5 @@
 """A worker of several ranks under a scheduler, and what every layout of ranks must do."""
 
-import asyncio
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +9,12 @@ import psutil
 import pytest
 import torch
 
-from octavo import AsyncClient, Client
+from octavo import Client
 from tests.support import parity
 from tests.support.adapter_kinds import generate_together, save_kinds
 from tests.support.in_process import Engine
 from tests.support.programs import OCTAVO, Program, start_scheduler
-from tests.support.serving import random_prompts, wait_until_idle, worker_status
+from tests.support.serving import generate_each, random_prompts, wait_until_idle, worker_status
 
 # It divides by no count of ranks.
 VOCAB = 321
@@ -129,13 +128,9 @@ class AnyLayout:
 
     def test_options_give_the_answers_of_one_rank(self, served):
         requests = _requests_with_options(served.model.config.hidden_size)
-
-        async def send():
-            async with AsyncClient(served.address) as client, client.multiplex() as stream:
-                return await asyncio.gather(*(stream.generate(p, **o) for p, o in requests))
-
         alone = Engine(served.folder, device="cpu", logits_processor=[_NUDGE])
-        for result, expected in zip(asyncio.run(send()), alone.generate_all(requests), strict=True):
+        results = generate_each(served.address, requests)
+        for result, expected in zip(results, alone.generate_all(requests), strict=True):
             for ours, theirs in zip(result.sequences, expected.sequences, strict=True):
                 assert ours.token_ids == theirs.token_ids
                 assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)
