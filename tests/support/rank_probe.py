@@ -13,6 +13,7 @@ from gpu_worker.runner import graphs
 from gpu_worker.runner.first_steps import run_first_steps
 from gpu_worker.speculation import drafting
 from tests.support.processors import nudge  # noqa: F401
+from tests.support.rigged_worker import record
 
 _FOLDER = Path(os.environ["RANK_PROBE"])
 
@@ -22,12 +23,6 @@ def _start_as_on_a_gpu(runner, *arguments, init=RankRunner.__init__):
     runner.rehearse()
     runner.capture_graphs()
     run_first_steps(runner, runner._spec.vocab_size)
-
-
-def _capture(functions, prepare=None):
-    for key in list(functions)[:1]:
-        prepare(key)
-    return dict(functions)
 
 
 def _counted_forward(runner, *arguments, forward=RankRunner._forward):
@@ -41,5 +36,5 @@ def _counted_forward(runner, *arguments, forward=RankRunner._forward):
     return result
 
 
-graphs.capture = drafting.capture = _capture
+graphs.capture = drafting.capture = record
 RankRunner.__init__, RankRunner._forward = _start_as_on_a_gpu, _counted_forward

@@ -4,16 +4,18 @@ import time
 from pathlib import Path
 
 
+def record(functions, prepare=lambda key: None):
+    """Stands in for `graphs.capture`."""
+    for key in list(functions)[:1]:
+        prepare(key)
+    return dict(functions)
+
+
 def pad_steps():
     """Steps take the shapes and the route of CUDA graphs, and each replay runs the code again."""
     from gpu_worker.runner import graphs
     from gpu_worker.runner.runner import Runner
     from gpu_worker.speculation import drafting
-
-    def record(functions, prepare=lambda key: None):
-        for key in list(functions)[:1]:
-            prepare(key)
-        return dict(functions)
 
     def reset(runner, num_valid_ids, reset=Runner.reset):
         reset(runner, num_valid_ids)
