@@ -20,7 +20,7 @@ from octavo_api.process import StartupError
 from tests.support import formulas, parity
 from tests.support.checkpoints import WINDOW, save_tiny
 from tests.support.in_process import Engine
-from tests.support.recurrent import TINY_RECURRENT, VOCAB_SIZE, recurrent_model, their_beams
+from tests.support.recurrent import TINY_RECURRENT, VOCAB_SIZE, recurrent_model
 from tests.support.serving import random_prompts
 
 PROMPTS = random_prompts([1, 2, 3, 17, 33, 70], VOCAB_SIZE)
@@ -106,8 +106,9 @@ def test_prompt_scores_across_chunks_and_virtual_tokens(saved):
 
 def test_beams_are_transformers_with_slots_or_blocks_to_spare_or_not(saved):
     prompts = [PROMPTS[3], PROMPTS[2], PROMPTS[3][:13]]
-    expected = [their_beams(saved.model, prompt, 4, 8) for prompt in prompts]
-    requests = [(it, {"beam_width": 4, "max_tokens": 8, "min_tokens": 8}) for it in prompts]
+    options = {"beam_width": 4, "max_tokens": 8, "min_tokens": 8}
+    expected = [formulas.their_beams(saved.model, it, options, use_cache=False) for it in prompts]
+    requests = [(it, options) for it in prompts]
 
     def search(**settings):
         engine, steps = spoiled(saved.folder, **settings), []

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from octavo import Completion
 from tests.support import formulas, parity
 from tests.support.checkpoints import GPT2
-from tests.support.formulas import assert_beams, assert_close, search
+from tests.support.formulas import assert_beams, assert_close, search, their_beams
 from tests.support.option_servers import END_ID, NUM_GPT2_IDS, VOCAB_SIZE, connect
 from tests.support.programs import start_local_server
 from tests.support.serving import random_prompts, wait_for, wait_until_idle
@@ -26,34 +26,6 @@ PROMPT, LONG_PROMPT = random_prompts([27, 75], VOCAB_SIZE, seed=1)
 BASE = {"beam_width": 4, "max_tokens": 10}
 ENDING = BASE | {"logit_bias": {END_ID: 2.5}}
 STREAM = {"max_tokens": 60, "ignore_eos": True, "metrics": True}
-
-
-def _theirs(model, prompt, options, **arguments):
-    options, end_id = dict(options), options.get("end_id", model.config.eos_token_id)
-    options.pop("adapter", None)
-    if bias := options.pop("logit_bias", None):
-        arguments["sequence_bias"] = [[[token_id], value] for token_id, value in bias.items()]
-    arguments["early_stopping"] = (False, True, "never")[options.pop("early_stopping", 1)]
-    names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-    names |= {"end_id": "eos_token_id", "bad_words": "bad_words_ids", "beam_width": "num_beams"}
-    arguments |= {"length_penalty": 0.0} | {names.get(k, k): v for k, v in options.items()}
-    result = model.generate(
-        input_ids=torch.tensor([prompt]),
-        attention_mask=torch.ones(1, len(prompt)),
-        **arguments,
-        num_return_sequences=options["beam_width"],
-        pad_token_id=end_id,
-        output_scores=True,
-        return_dict_in_generate=True,
-    )
-    beams = []
-    for row, score in zip(result.sequences.tolist(), result.sequences_scores.tolist(), strict=True):
-        output = row[len(prompt) :]
-        if end_id in output:
-            beams.append((output[: output.index(end_id) + 1], score, "end_id"))
-        else:
-            beams.append((output, score, "length"))
-    return beams
 
 
 def _tokens(beams):
@@ -91,7 +63,7 @@ def test_gpt2_beams_and_scores_are_transformers(gpt2_tokenizer):
         completions = served.generate_each([(prompt, options) for options in cases])
         wait_until_idle(server.address)
     with _remembering(model, prompt):
-        expected = [_theirs(model, prompt, options, use_cache=False) for options in cases]
+        expected = [their_beams(model, prompt, options, use_cache=False) for options in cases]
     for completion, beams in zip(completions, expected, strict=True):
         assert_beams(completion, beams)
         for beam in completion.sequences:
@@ -106,7 +78,7 @@ def test_early_stopping_and_length_penalty_are_transformers(roomy):
         ENDING | {"length_penalty": power, "early_stopping": mode}
         for power, mode in product((1.0, 0.0, 2.0, -1.0), (0, 1, 2))
     ]
-    expected = [_theirs(roomy.model, PROMPT, options) for options in cases]
+    expected = [their_beams(roomy.model, PROMPT, options) for options in cases]
     assert len({_tokens(beams) for beams in expected[:3]}) == 3
     completions = roomy.generate_each([(PROMPT, options) for options in cases])
     for completion, beams in zip(completions, expected, strict=True):
@@ -133,13 +105,13 @@ def test_beams_with_another_option_are_transformers(roomy, option_adapters, case
     base, change = CHANGES[case]
     without, completion = roomy.generate_each([(PROMPT, base), (PROMPT, base | change)])
     model = option_adapters[change["adapter"]].model if "adapter" in change else roomy.model
-    assert_beams(completion, _theirs(model, PROMPT, base | change))
+    assert_beams(completion, their_beams(model, PROMPT, base | change))
     assert [b.token_ids for b in completion.sequences] != [b.token_ids for b in without.sequences]
 
 
 def test_the_direct_search_is_transformers(option_model):
     options = ENDING | {"length_penalty": 1.0, "early_stopping": 0, "repetition_penalty": 1.5}
-    ours, theirs = search(option_model, PROMPT, options), _theirs(option_model, PROMPT, options)
+    ours, theirs = search(option_model, PROMPT, options), their_beams(option_model, PROMPT, options)
     assert _tokens(ours) == _tokens(theirs)
     assert_close([score for _, score, _ in ours], [score for _, score, _ in theirs])
 
@@ -198,7 +170,7 @@ def test_a_stream_shows_whole_beams_as_they_stand(roomy):
     shown = Completion.join(Completion.split(response))
     assert_beams(shown, [(output, score, None) for output, score, _ in so_far])
     completion = pending.result()
-    assert_beams(completion, _theirs(roomy.model, PROMPT, BASE))
+    assert_beams(completion, their_beams(roomy.model, PROMPT, BASE))
     assert [r.HasField("usage") for r in pending.responses].count(True) == 1
     assert completion.usage.num_output_tokens == 4 * 10
 
@@ -210,7 +182,7 @@ def test_each_beam_has_its_own_logprobs_and_logits(request, server):
     outputs = {"logprobs": True, "top_logprobs": 3, "generation_logits": True}
     outputs |= {"prompt_logprobs": True, "context_logits": True}
     completion = served.generate(PROMPT, **options | outputs)
-    assert_beams(completion, _theirs(served.model, PROMPT, options))
+    assert_beams(completion, their_beams(served.model, PROMPT, options))
     assert len({len(beam.token_ids) for beam in completion.sequences}) > 1
     formulas.assert_prompt_scores(served.model, PROMPT, completion, outputs)
     for beam in completion.sequences:
@@ -226,7 +198,7 @@ def test_different_widths_share_a_batch_with_plain_requests(roomy):
     # More than any one search has, with the plain request.
     assert max(step.num_generation_rows for step in steps) > 9 + 1
     for (prompt, options), completion in zip(searches, completions, strict=True):
-        assert_beams(completion, _theirs(roomy.model, prompt, options))
+        assert_beams(completion, their_beams(roomy.model, prompt, options))
     formulas.assert_follows(roomy.model, PROMPT, neighbour, plain)
 
 
@@ -251,7 +223,7 @@ def test_beams_that_do_not_fit_at_once_give_the_same_answer(tight, option_adapte
     completions = tight.generate_each([(p, o | {"metrics": True}) for p, o in searches])
     for (prompt, options), completion in zip(searches, completions, strict=True):
         model = option_adapters["layers"].model if "adapter" in options else tight.model
-        assert_beams(completion, _theirs(model, prompt, options))
+        assert_beams(completion, their_beams(model, prompt, options))
     if len(searches) == 1:
         assert completions[0].metrics.num_preemptions
     wait_until_idle(tight.address)
@@ -273,7 +245,7 @@ def test_beams_take_turns_while_another_request_runs(tight):
         wait_for(lambda: tight.worker().num_running == 4, "the beams to take every slot")
         pending.append(tight.enqueue([5], **STREAM, priority=1))
     searched, plain = (one.result() for one in pending)
-    assert_beams(searched, _theirs(tight.model, PROMPT[:5], options))
+    assert_beams(searched, their_beams(tight.model, PROMPT[:5], options))
     assert searched.metrics.num_preemptions
     assert searched.metrics.last_step < plain.metrics.last_step
 

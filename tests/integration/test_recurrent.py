@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from octavo_api.errors import OctavoError
 from tests.support import formulas, parity
 from tests.support.option_servers import serve
-from tests.support.recurrent import TINY_RECURRENT, VOCAB_SIZE, recurrent_model, their_beams
+from tests.support.recurrent import TINY_RECURRENT, VOCAB_SIZE, recurrent_model
 from tests.support.served_adapters import make_sample
 from tests.support.serving import random_prompts, wait_until_idle
 
@@ -58,8 +58,9 @@ def test_a_state_that_overflows_hurts_no_neighbour_and_no_heir_to_its_slot(serve
 
 
 def test_beams_are_transformers(served):
-    completion = served.generate(PROMPTS[2], beam_width=3, max_tokens=6, min_tokens=6)
-    formulas.assert_beams(completion, their_beams(served.model, PROMPTS[2], 3, 6))
+    options = {"beam_width": 3, "max_tokens": 6, "min_tokens": 6}
+    expected = formulas.their_beams(served.model, PROMPTS[2], options, use_cache=False)
+    formulas.assert_beams(served.generate(PROMPTS[2], **options), expected)
 
 
 def test_nothing_is_cached_or_announced(served):

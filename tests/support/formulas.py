@@ -197,6 +197,35 @@ def search(model, prompt, options, process=None, num_valid_ids=None, is_stopped=
     return finished[: options.get("num_sequences", most)]
 
 
+def their_beams(model, prompt, options, **arguments):
+    """From transformers' `generate`, as `assert_beams` takes them."""
+    options, end_id = dict(options), options.get("end_id", model.config.eos_token_id)
+    options.pop("adapter", None)
+    if bias := options.pop("logit_bias", None):
+        arguments["sequence_bias"] = [[[token_id], value] for token_id, value in bias.items()]
+    arguments["early_stopping"] = (False, True, "never")[options.pop("early_stopping", 1)]
+    names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+    names |= {"end_id": "eos_token_id", "bad_words": "bad_words_ids", "beam_width": "num_beams"}
+    arguments |= {"length_penalty": 0.0} | {names.get(k, k): v for k, v in options.items()}
+    result = model.generate(
+        input_ids=torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt)),
+        **arguments,
+        num_return_sequences=options["beam_width"],
+        pad_token_id=end_id,
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    beams = []
+    for row, score in zip(result.sequences.tolist(), result.sequences_scores.tolist(), strict=True):
+        output = row[len(prompt) :]
+        if end_id in output:
+            beams.append((output[: output.index(end_id) + 1], score, "end_id"))
+        else:
+            beams.append((output, score, "length"))
+    return beams
+
+
 def assert_beams(completion, expected):
     beams = completion.sequences
     assert [beam.token_ids for beam in beams] == [output for output, *_ in expected]

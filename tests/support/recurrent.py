@@ -1,4 +1,4 @@
-"""Tiny recurrent models, and transformers' answers from them with no cache."""
+"""Tiny recurrent models, which transformers runs with no cache."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -40,20 +40,3 @@ def recurrent_model(model_type, **overrides):
             elif parameter.ndim > 1:
                 parameter.normal_(0, 1.4 * parameter.shape[-1] ** -0.5)
     return model.eval()
-
-
-def their_beams(model, prompt, beam_width, max_tokens):
-    """As `formulas.assert_beams` takes them. No beam ends early."""
-    result = model.generate(
-        input_ids=torch.tensor([prompt]),
-        num_beams=beam_width,
-        num_return_sequences=beam_width,
-        max_new_tokens=max_tokens,
-        min_new_tokens=max_tokens,
-        length_penalty=0.0,
-        use_cache=False,
-        output_scores=True,
-        return_dict_in_generate=True,
-    )
-    outputs, scores = result.sequences[:, len(prompt) :].tolist(), result.sequences_scores.tolist()
-    return [(output, score, "length") for output, score in zip(outputs, scores, strict=True)]
