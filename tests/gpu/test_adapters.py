@@ -1,7 +1,5 @@
 """Every kind of adapter in one batch, within the base model's bfloat16 bound."""
 
-import copy
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -50,9 +48,6 @@ def test_all_kinds_in_graphs_in_large_steps_and_under_eviction(tmp_path, capfd):
     assert "compiled after start-up" not in capfd.readouterr().err
 
     for kind, exact in references.items():
-        rounded = copy.deepcopy(exact)
-        # Buffers stay, as RoPE's frequencies do when transformers loads in bfloat16.
-        for parameter in rounded.parameters():
-            parameter.data = parameter.data.bfloat16()
+        pair = parity.with_bfloat16_copy(exact)
         with capfd.disabled():
-            parity.assert_within_bound((exact, rounded), kind, *zip(*results[kind], strict=True))
+            parity.assert_within_bound(pair, kind, *zip(*results[kind], strict=True))

@@ -1,7 +1,5 @@
 """Mixtral, Qwen3-MoE and GLM in bfloat16 with graphs on, with adapters beside the base model."""
 
-import copy
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -92,12 +90,9 @@ def test_within_the_bfloat16_bound(tmp_path, capfd, model_type):
 
     log = capfd.readouterr().err
     for kind, exact in models.items():
-        rounded = copy.deepcopy(exact)
-        # Buffers stay, as RoPE's frequencies do when transformers loads in bfloat16.
-        for parameter in rounded.parameters():
-            parameter.data = parameter.data.bfloat16()
+        pair = parity.with_bfloat16_copy(exact)
         with capfd.disabled():
             case = f"{model_type}, {kind or 'base'}"
-            parity.assert_within_bound((exact, rounded), case, *zip(*results[kind], strict=True))
+            parity.assert_within_bound(pair, case, *zip(*results[kind], strict=True))
     assert "compiled after start-up" not in log
     assert "step shapes" in log

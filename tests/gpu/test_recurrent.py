@@ -59,11 +59,7 @@ def run_cases(address, adapter_folder):
 
 
 def in_both_dtypes(model):
-    """Buffers keep their types, as they do in `from_pretrained`."""
-    exact, rounded = (copy.deepcopy(model).to(DEVICE) for _ in range(2))
-    for parameter in rounded.parameters():
-        parameter.data = parameter.data.bfloat16()
-    return exact, rounded
+    return parity.with_bfloat16_copy(copy.deepcopy(model).to(DEVICE))
 
 
 @pytest.mark.parametrize("model_type", SIZES)

@@ -51,10 +51,7 @@ def saved(request, tmp_path_factory):
 
 
 def in_both_dtypes(reference):
-    """Buffers keep their types, as they do in `from_pretrained`."""
-    exact, rounded = (copy.deepcopy(reference.model).to(DEVICE) for _ in range(2))
-    for parameter in rounded.parameters():
-        parameter.data = parameter.data.bfloat16()
+    exact, rounded = parity.with_bfloat16_copy(copy.deepcopy(reference.model).to(DEVICE))
     return reference.with_model(exact), reference.with_model(rounded)
 
 

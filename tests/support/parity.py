@@ -1,5 +1,7 @@
 """The ways that a request can be scheduled, and transformers' answers to compare them with."""
 
+import copy
+
 import torch
 
 from octavo import Client
@@ -95,6 +97,14 @@ def assert_greedy_match(model, prompt, completion, case=""):
     error = (torch.tensor(completion.logprobs) - chosen(expected, completion.token_ids)).abs().max()
     assert error < 1e-3, case
     return float(error)
+
+
+def with_bfloat16_copy(exact):
+    """Buffers keep their types, as RoPE's frequencies do when transformers loads in bfloat16."""
+    rounded = copy.deepcopy(exact)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return exact, rounded
 
 
 def assert_within_bound(models, case, prompts, completions, score=teacher_forced):
