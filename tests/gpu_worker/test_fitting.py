@@ -59,11 +59,10 @@ def test_a_quantised_cache_is_smaller_and_changes_only_the_rounding(tmp_path, kv
     def median_error(reference):
         """A value that lies on the edge between two codes may go either way."""
         errors = [
-            torch.tensor(it.logprobs)
-            - parity.chosen(parity.teacher_forced(reference, prompt, it.token_ids), it.token_ids)
+            parity.logprob_errors(reference, prompt, it)
             for prompt, it in zip([*PROMPTS, PROMPTS[-1]], [*answers, again[1]], strict=True)
         ]
-        return torch.cat(errors).abs().median()
+        return torch.cat(errors).median()
 
     assert median_error(with_rounded_kv(kv_dtype)) < 1e-3 < median_error(model)
 

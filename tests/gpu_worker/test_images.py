@@ -160,9 +160,7 @@ def test_samples_and_beams_share_one_pass(saved, passes):
         assert len({tuple(it.token_ids) for it in completion.sequences}) == 3
         assert len(passes) == 1
         for own in completion.sequences:
-            expected = parity.teacher_forced(reference, ids, own.token_ids)
-            error = torch.tensor(own.logprobs) - parity.chosen(expected, own.token_ids)
-            assert error.abs().max() < 1e-3
+            assert parity.logprob_errors(reference, ids, own).max() < 1e-3
 
 
 def test_decoding_is_as_plain_as_without_images(saved, monkeypatch):
@@ -188,9 +186,7 @@ def test_quantised_and_streamed_weights_leave_the_tower_alone(saved):
     assert_all_match(reference, start(folder, gpu_weights_percent=0.5), CHATS[:1])
     engine = start(folder, quantization="int8", kv_dtype="int8")
     completion, ids = engine.generate(CHATS[0], **OPTIONS), reference.read(CHATS[0])
-    expected = parity.teacher_forced(reference, ids, completion.token_ids)
-    errors = torch.tensor(completion.logprobs) - parity.chosen(expected, completion.token_ids)
-    assert 1e-4 < errors.abs().mean() < 0.1
+    assert 1e-4 < parity.logprob_errors(reference, ids, completion).mean() < 0.1
 
 
 def test_the_prompt_is_scored(saved):

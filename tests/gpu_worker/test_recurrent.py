@@ -221,9 +221,7 @@ def test_streamed_weights_give_the_same_answers(saved):
 def test_rounded_answers_are_near(both, model_type, settings):
     saved = both[model_type]
     completion = spoiled(saved.folder, **settings).generate(PROMPTS[4], **OPTIONS)
-    expected = parity.teacher_forced(saved.model, PROMPTS[4], completion.token_ids)
-    errors = parity.chosen(expected, completion.token_ids) - torch.tensor(completion.logprobs)
-    assert 1e-4 < errors.abs().mean() < 0.05
+    assert 1e-4 < parity.logprob_errors(saved.model, PROMPTS[4], completion).mean() < 0.05
 
 
 @pytest.mark.parametrize(

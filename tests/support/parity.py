@@ -89,6 +89,12 @@ def chosen(logprobs, token_ids):
     return logprobs[range(len(token_ids)), token_ids]
 
 
+def logprob_errors(model, prompt, completion):
+    """How far each of the completion's log-probabilities is from the model's."""
+    expected = teacher_forced(model, prompt, completion.token_ids)
+    return (torch.tensor(completion.logprobs) - chosen(expected, completion.token_ids)).abs()
+
+
 def assert_greedy_match(model, prompt, completion, case=""):
     """If every token is the argmax after those before it, the whole is the greedy output."""
     expected = teacher_forced(model, prompt, completion.token_ids)
