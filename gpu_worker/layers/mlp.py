@@ -1,4 +1,4 @@
-"""What comes after attention in a Llama's layer."""
+"""What comes after attention in a decoder's layer."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,6 +22,7 @@ class Mlp(Protocol):
 class GatedMlp:
     gate_up: Linear
     down: Linear
+    is_gelu: bool  # or else SiLU
 
     @staticmethod
     def load(
@@ -32,6 +33,7 @@ class GatedMlp:
         *,
         has_bias: bool = False,
         is_fused: bool = False,
+        is_gelu: bool = False,
     ) -> "GatedMlp":
         """`sizes` are the hidden size and its own. If `is_fused`, gate and up are one module."""
         hidden, width = sizes
@@ -41,6 +43,7 @@ class GatedMlp:
         return GatedMlp(
             Linear.load(weights, prefix, hidden, parts, split, has_bias=has_bias),
             Linear.load(weights, prefix, width, down, ByInputs(shard), has_bias=has_bias),
+            is_gelu,
         )
 
     def linears(self) -> list[Linear]:
@@ -48,4 +51,5 @@ class GatedMlp:
 
     def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
         adapt = step.adapt_rows if by_row else step.adapt_tokens
-        return self.down(step.kernels.gated_silu(self.gate_up(x, adapt)), adapt)
+        activate = step.kernels.gated_gelu if self.is_gelu else step.kernels.gated_silu
+        return self.down(activate(self.gate_up(x, adapt)), adapt)

@@ -17,6 +17,7 @@ from gpu_worker.layers.rope import read_rope
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
+from gpu_worker.models.decoder import Decoder, Layer
 from gpu_worker.models.features import Feature
 from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_api.v1.executor_pb2 import ModelConfig
@@ -262,62 +263,39 @@ class _Mixture:
         return self._routed(x, ids, shares, step, by_row).add_(self._shared(x, step, by_row))
 
 
-class _Layer:
-    def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> None:
-        own_index = shard.layers(spec.num_layers).index(index)
-        prefix, hidden, shape = f"model.layers.{index}.", spec.hidden_size, spec.attention
-        attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
-        self.attention_norm = weights.read(f"{prefix}input_layernorm.weight", hidden)
-        self.attention = LatentAttention(weights, attn, shape, shard, own_index)
-        values = shape.num_heads * shape.value_dim
-        self.output = Linear.load(
+def _load_mlp(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> Mlp:
+    prefix, sizes = f"model.layers.{index}.mlp.", (spec.hidden_size, spec.mlp_size)
+    if spec.layer_has_experts[index]:
+        return _Mixture(spec, weights, shard, prefix)
+    return GatedMlp.load(weights, prefix, sizes, shard, has_bias=spec.has_mlp_bias)
+
+
+def _load_layer(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> Layer:
+    own_index = shard.layers(spec.num_layers).index(index)
+    prefix, hidden, shape = f"model.layers.{index}.", spec.hidden_size, spec.attention
+    attn, values = f"{prefix}self_attn.", shape.num_heads * shape.value_dim
+    return Layer(
+        attention_norm=weights.read(f"{prefix}input_layernorm.weight", hidden),
+        attention=LatentAttention(weights, attn, shape, shard, own_index),
+        output=Linear.load(
             weights, attn, values, {"o_proj": hidden}, ByInputs(shard), has_bias=shape.has_bias
-        )
-        self.mlp_norm = weights.read(f"{prefix}post_attention_layernorm.weight", hidden)
-        self.mlp: Mlp
-        if spec.layer_has_experts[index]:
-            self.mlp = _Mixture(spec, weights, shard, mlp)
-        else:
-            sizes = (hidden, spec.mlp_size)
-            self.mlp = GatedMlp.load(weights, mlp, sizes, shard, has_bias=spec.has_mlp_bias)
-
-    def linears(self) -> list[Linear]:
-        return [*self.attention.linears(), self.output, *self.mlp.linears()]
+        ),
+        mlp_norm=weights.read(f"{prefix}post_attention_layernorm.weight", hidden),
+        mlp=_load_mlp(spec, weights, shard, index),
+    )
 
 
-class Deepseek(Model):
+class Deepseek(Decoder):
     def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         self._eps = spec.norm_eps
         self._load_embedding(weights, _EMBEDDING)
-        self._layers = [_Layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
-        self._final_layer = self._layers[-1] if shard.is_last else None
+        self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
         if shard.is_last:
             self._norm = weights.read("model.norm.weight", spec.hidden_size)
             self._load_head(weights, _EMBEDDING)
         for index in range(spec.num_prediction_layers):
             weights.ignore(f"model.layers.{spec.num_layers + index}.")
-
-    def linears(self) -> list[Linear]:
-        return [linear for layer in self._layers for linear in layer.linears()]
-
-    def forward(self, step: ForwardStep) -> Tensor:
-        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
-        adapt = step.adapt_tokens
-        x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
-        residual = None
-        for layer in self._layers:
-            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
-            x = layer.attention(x, step)
-            if is_final := layer is self._final_layer:
-                # The other tokens' rows are written, and nobody needs their logits.
-                x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
-                adapt = step.adapt_rows
-            x, residual = add_norm(layer.output(x, adapt), residual, layer.mlp_norm, self._eps)
-            x = layer.mlp(x, step, is_final)
-        if self._final_layer is None:
-            return x if residual is None else x.add_(residual)
-        return add_norm(x, residual, self._norm, self._eps)[0]
 
 
 FAMILIES = {

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
+from gpu_worker.layers.mlp import GatedMlp
 from gpu_worker.layers.rope import Rope, read_rope, read_ropes
 from gpu_worker.loading.attention_config import (
     FULL,
@@ -18,6 +19,7 @@ from gpu_worker.loading.attention_config import (
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
+from gpu_worker.models.decoder import Decoder, Layer, ProjectedAttention
 from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_kernels.tensors import HeadNorm
 
@@ -115,71 +117,41 @@ def read_norm(weights: Weights, name: str, width: int) -> Tensor:
     return 1 + weights.read(f"{name}.weight", width).float()
 
 
-class _Layer:
-    def __init__(self, spec: GemmaSpec, weights: Weights, shard: Shard, index: int) -> None:
-        own_index = shard.layers(len(spec.layer_windows)).index(index)
-        prefix, hidden = f"model.layers.{index}.", spec.hidden_size
-        attn, mlp = f"{prefix}self_attn.", f"{prefix}mlp."
-        norm = partial(read_norm, weights)
-        projection = partial(Linear.load, weights, attn, has_bias=spec.has_attention_bias)
-        linear = partial(Linear.load, weights, mlp, has_bias=False)
-        q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
-        qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        gate_up = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
-        head_norm = None
-        if spec.has_head_norm:
-            query_norm, key_norm = (norm(f"{attn}{it}_norm", spec.head_dim) for it in "qk")
-            head_norm = HeadNorm(query_norm, key_norm, spec.norm_eps)
-        self.attention_norm = norm(f"{prefix}input_layernorm", hidden)
-        self.qkv = projection(hidden, qkv, ByOutputs(shard, spec.head_dim))
-        self.attention = SelfAttention(
-            own_index, spec.attention_scale, head_norm, spec.attention_cap
-        )
-        self.output = projection(q_size, {"o_proj": hidden}, ByInputs(shard))
-        self.output_norm = norm(f"{prefix}post_attention_layernorm", hidden)
-        self.mlp_norm = norm(f"{prefix}pre_feedforward_layernorm", hidden)
-        self.gate_up = linear(hidden, gate_up, ByOutputs(shard))
-        self.down = linear(spec.mlp_size, {"down_proj": hidden}, ByInputs(shard))
-        self.down_norm = norm(f"{prefix}post_feedforward_layernorm", hidden)
+def _load_layer(spec: GemmaSpec, weights: Weights, shard: Shard, index: int) -> Layer:
+    own_index = shard.layers(spec.num_layers).index(index)
+    prefix, hidden = f"model.layers.{index}.", spec.hidden_size
+    attn, norm = f"{prefix}self_attn.", partial(read_norm, weights)
+    projection = partial(Linear.load, weights, attn, has_bias=spec.has_attention_bias)
+    q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
+    qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+    head_norm = None
+    if spec.has_head_norm:
+        query_norm, key_norm = (norm(f"{attn}{it}_norm", spec.head_dim) for it in "qk")
+        head_norm = HeadNorm(query_norm, key_norm, spec.norm_eps)
+    attention_norm = norm(f"{prefix}input_layernorm", hidden)
+    attention = ProjectedAttention(
+        projection(hidden, qkv, ByOutputs(shard, spec.head_dim)),
+        SelfAttention(own_index, spec.attention_scale, head_norm, spec.attention_cap),
+    )
+    output = projection(q_size, {"o_proj": hidden}, ByInputs(shard))
+    output_norm = norm(f"{prefix}post_attention_layernorm", hidden)
+    mlp_norm = norm(f"{prefix}pre_feedforward_layernorm", hidden)
+    mlp = GatedMlp.load(weights, f"{prefix}mlp.", (hidden, spec.mlp_size), shard, is_gelu=True)
+    down_norm = norm(f"{prefix}post_feedforward_layernorm", hidden)
+    return Layer(attention_norm, attention, output, mlp_norm, mlp, (output_norm, down_norm))
 
 
-class Gemma(Model):
+class Gemma(Decoder):
     def __init__(self, spec: GemmaSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         hidden = spec.hidden_size
         self._eps = spec.norm_eps
         self._logit_cap = spec.logit_cap
         self._load_embedding(weights, _EMBEDDING, scale=hidden**0.5)
-        self._layers = [
-            _Layer(spec, weights, shard, i) for i in shard.layers(len(spec.layer_windows))
-        ]
-        self._final_layer = self._layers[-1] if shard.is_last else None
+        self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
         if shard.is_last:
             self._norm = read_norm(weights, "model.norm", hidden)
             self._load_head(weights, _EMBEDDING)
-
-    def linears(self) -> list[Linear]:
-        return [part for it in self._layers for part in (it.qkv, it.output, it.gate_up, it.down)]
-
-    def forward(self, step: ForwardStep) -> Tensor:
-        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
-        adapt = step.adapt_tokens
-        x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
-        residual = None
-        for layer in self._layers:
-            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
-            x = layer.attention(layer.qkv(x, adapt), step)
-            if layer is self._final_layer:
-                # The other tokens' KV is written, and nobody needs their logits.
-                x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
-                adapt = step.adapt_rows
-            x, _ = add_norm(layer.output(x, adapt), None, layer.output_norm, self._eps)
-            x, residual = add_norm(x, residual, layer.mlp_norm, self._eps)
-            x = layer.down(step.kernels.gated_gelu(layer.gate_up(x, adapt)), adapt)
-            x, _ = add_norm(x, None, layer.down_norm, self._eps)
-        if self._final_layer is None:
-            return x if residual is None else x.add_(residual)
-        return add_norm(x, residual, self._norm, self._eps)[0]
 
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
         logits = super().logits(hidden, step, out)

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from torch import Tensor
-
-from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.attention import SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.layers.mlp import GatedMlp, Mlp
 from gpu_worker.layers.rope import Rope, read_rope
@@ -17,6 +15,7 @@ from gpu_worker.loading.attention_config import (
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
+from gpu_worker.models.decoder import Decoder, Layer, ProjectedAttention
 from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_kernels.tensors import HeadNorm
 
@@ -116,74 +115,48 @@ def _layer_windows(config: Config, family: str) -> tuple[int, ...]:
     return tuple(window if layer >= first else 0 for layer in range(num_layers))
 
 
-class _Layer:
-    def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> None:
-        own_index = shard.layers(len(spec.layer_windows)).index(index)
-        prefix, hidden = f"{spec.prefix}layers.{index}.", spec.hidden_size
-        attn = f"{prefix}self_attn."
-        q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
-        qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        linear, by_heads = partial(Linear.load, weights), ByOutputs(shard, spec.head_dim)
-        head_norm = None
-        if spec.has_head_norm:
-            head_norm = HeadNorm(
-                weights.read(f"{attn}q_norm.weight", spec.head_dim),
-                weights.read(f"{attn}k_norm.weight", spec.head_dim),
-                spec.norm_eps,
-            )
-        self.attention_norm = weights.read(f"{prefix}input_layernorm.weight", hidden)
-        self.qkv = linear(attn, hidden, qkv, by_heads, has_bias=spec.has_qkv_bias)
-        self.attention = SelfAttention(own_index, spec.head_dim**-0.5, head_norm)
-        self.output = linear(
-            attn, q_size, {"o_proj": hidden}, ByInputs(shard), has_bias=spec.has_output_bias
+def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> Layer:
+    own_index = shard.layers(spec.num_layers).index(index)
+    prefix, hidden = f"{spec.prefix}layers.{index}.", spec.hidden_size
+    attn = f"{prefix}self_attn."
+    q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
+    qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+    linear, by_heads = partial(Linear.load, weights), ByOutputs(shard, spec.head_dim)
+    head_norm = None
+    if spec.has_head_norm:
+        head_norm = HeadNorm(
+            weights.read(f"{attn}q_norm.weight", spec.head_dim),
+            weights.read(f"{attn}k_norm.weight", spec.head_dim),
+            spec.norm_eps,
         )
-        self.mlp_norm = weights.read(f"{prefix}post_attention_layernorm.weight", hidden)
-        self.mlp = spec.load_mlp(weights, shard, index)
-        self.output_norms = [
+    return Layer(
+        attention_norm=weights.read(f"{prefix}input_layernorm.weight", hidden),
+        attention=ProjectedAttention(
+            linear(attn, hidden, qkv, by_heads, has_bias=spec.has_qkv_bias),
+            SelfAttention(own_index, spec.head_dim**-0.5, head_norm),
+        ),
+        output=linear(
+            attn, q_size, {"o_proj": hidden}, ByInputs(shard), has_bias=spec.has_output_bias
+        ),
+        mlp_norm=weights.read(f"{prefix}post_attention_layernorm.weight", hidden),
+        mlp=spec.load_mlp(weights, shard, index),
+        output_norms=[
             weights.read(f"{prefix}post_{block}_layernorm.weight", hidden)
             for block in ("self_attn", "mlp")
             if spec.has_output_norms
-        ]
+        ],
+    )
 
 
-class Llama(Model):
+class Llama(Decoder):
     def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         self._eps = spec.norm_eps
         self._load_embedding(weights, f"{spec.prefix}embed_tokens")
-        self._layers = [
-            _Layer(spec, weights, shard, i) for i in shard.layers(len(spec.layer_windows))
-        ]
-        self._final_layer = self._layers[-1] if shard.is_last else None
+        self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
         if shard.is_last:
             self._norm = weights.read(f"{spec.prefix}norm.weight", spec.hidden_size)
             self._load_head(weights, f"{spec.prefix}embed_tokens")
-
-    def linears(self) -> list[Linear]:
-        return [part for it in self._layers for part in (it.qkv, it.output, *it.mlp.linears())]
-
-    def forward(self, step: ForwardStep) -> Tensor:
-        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
-        adapt = step.adapt_tokens
-        x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
-        residual = None
-        for layer in self._layers:
-            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
-            x = layer.attention(layer.qkv(x, adapt), step)
-            if layer is self._final_layer:
-                # The other tokens' KV is written, and nobody needs their logits.
-                x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
-                adapt = step.adapt_rows
-            x = layer.output(x, adapt)
-            if layer.output_norms:
-                x = add_norm(x, None, layer.output_norms[0], self._eps)[0]
-            x, residual = add_norm(x, residual, layer.mlp_norm, self._eps)
-            x = layer.mlp(x, step, layer is self._final_layer)
-            if layer.output_norms:
-                x = add_norm(x, None, layer.output_norms[1], self._eps)[0]
-        if self._final_layer is None:
-            return x if residual is None else x.add_(residual)
-        return add_norm(x, residual, self._norm, self._eps)[0]
 
 
 FAMILIES = {

@@ -1,0 +1,77 @@
+"""The wiring that Llama, Gemma and DeepSeek share: an RMS norm before attention and the MLP."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.mlp import Mlp
+from gpu_worker.models.base import Model
+
+
+class Attention(Protocol):
+    def linears(self) -> list[Linear]: ...
+
+    def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
+        """From the normed hidden states to the output projection's input."""
+
+
+class ProjectedAttention(NamedTuple):
+    qkv: Linear
+    attention: SelfAttention
+
+    def linears(self) -> list[Linear]:
+        return [self.qkv]
+
+    def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
+        return self.attention(self.qkv(x, step.adapt_tokens), step)
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    attention: Attention
+    output: Linear
+    mlp_norm: Tensor
+    mlp: Mlp
+    output_norms: Sequence[Tensor] = ()  # after attention and after the MLP, or none
+
+
+class Decoder(Model):
+    """A subclass loads these, the embedding and the head."""
+
+    _eps: float
+    _layers: list[Layer]
+    _norm: Tensor  # only on the last stage
+
+    def linears(self) -> list[Linear]:
+        return [
+            part
+            for it in self._layers
+            for part in (*it.attention.linears(), it.output, *it.mlp.linears())
+        ]
+
+    def forward(self, step: ForwardStep) -> Tensor:
+        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
+        final_layer = self._layers[-1] if self.shard.is_last else None
+        adapt = step.adapt_tokens
+        x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
+        residual = None
+        for layer in self._layers:
+            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
+            x = layer.attention(x, step)
+            if layer is final_layer:
+                # The other tokens' KV is written, and nobody needs their logits.
+                x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
+                adapt = step.adapt_rows
+            x = layer.output(x, adapt)
+            if layer.output_norms:
+                x = add_norm(x, None, layer.output_norms[0], self._eps)[0]
+            x, residual = add_norm(x, residual, layer.mlp_norm, self._eps)
+            x = layer.mlp(x, step, layer is final_layer)
+            if layer.output_norms:
+                x = add_norm(x, None, layer.output_norms[1], self._eps)[0]
+        if final_layer is None:
+            return x if residual is None else x.add_(residual)
+        return add_norm(x, residual, self._norm, self._eps)[0]
