@@ -36,6 +36,11 @@ class Rope:
         return table * self.amplitude
 
 
+def rope_key(config: Config) -> str:
+    """Of the section that counts: the older one wins, as in transformers."""
+    return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+
+
 def read_rope(
     config: Config, head_dim: int, default_share: float | None = None, is_interleaved: bool = False
 ) -> Rope:
@@ -43,7 +48,7 @@ def read_rope(
 
     Only a family with a `default_share` may rotate a part of each head.
     """
-    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    key = rope_key(config)
     max_positions = config.get("max_position_embeddings", int)
     values = {
         "rope_theta": config.get("rope_theta", float, 10000.0),

@@ -13,7 +13,7 @@ from gpu_worker.layers.experts import Experts, ExpertSizes
 from gpu_worker.layers.latent_attention import IndexerShape, LatentAttention, LatentShape
 from gpu_worker.layers.linear import ByInputs, Linear
 from gpu_worker.layers.mlp import GatedMlp, Mlp
-from gpu_worker.layers.rope import read_rope
+from gpu_worker.layers.rope import read_rope, rope_key
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
@@ -178,9 +178,7 @@ def _read_attention(config: Config, family: str) -> LatentShape:
 
 def _yarn_gain(config: Config) -> float:
     """Of whole queries and keys. Their rotary parts have a further one, in the Rope."""
-    rope = config.section(
-        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    )
+    rope = config.section(rope_key(config))
     if not rope.values.get("mscale_all_dim"):
         return 1.0
     growth = 0.1 * math.log(max(rope.get("factor", float), 1))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpu_worker.layers.activations import ACTIVATIONS
 from gpu_worker.layers.norm import LayerNorm
+from gpu_worker.layers.rope import rope_key
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
@@ -108,7 +109,7 @@ def _read_text(config: Config) -> tuple[llama.LlamaSpec, tuple[int, ...]]:
     """Older files have its keys at the top level."""
     is_nested = bool(config.values.get("text_config"))
     text = config.section("text_config") if is_nested else config
-    key = "rope_scaling" if text.values.get("rope_scaling") else "rope_parameters"
+    key = rope_key(text)
     rope = text.section(key)
     plain = {name: "default" if value == "mrope" else value for name, value in rope.values.items()}
     sections: Any = plain.pop("mrope_section", [16, 24, 24])
