@@ -108,21 +108,36 @@ class _Block(NamedTuple):
     is_cross: bool = False
 
 
+def _load_projection(spec: BartSpec, weights: Weights, prefix: str, *names: str) -> Linear:
+    size = spec.hidden_size
+    parts = {f"{name}_proj": size for name in names}
+    linear = Linear.load(weights, prefix, size, parts, has_bias=False)
+    biases = [
+        weights.read(f"{prefix}{part}.bias", size)
+        if part != "k_proj" or spec.has_key_bias
+        else torch.zeros(size, dtype=weights.dtype, device=weights.device)
+        for part in parts
+    ]
+    linear.bias = torch.cat(biases)
+    return linear
+
+
 class _Layer:
     def __init__(self, spec: BartSpec, weights: Weights, stack: str, index: int) -> None:
-        self._spec, self._weights = spec, weights
+        self._activation = spec.activation
         prefix, hidden = f"model.{stack}.layers.{index}.", spec.hidden_size
         is_decoder = stack == "decoder"
         scale = (spec.head_dim if is_decoder else spec.encoder_head_dim) ** -0.5
         norm = partial(LayerNorm, weights, size=hidden, eps=NORM_EPS)
-        self._qkv = self._project(f"{prefix}self_attn.", "q", "k", "v")
+        project = partial(_load_projection, spec, weights)
+        self._qkv = project(f"{prefix}self_attn.", "q", "k", "v")
         self._attention = SelfAttention(index * is_decoder, scale)
-        self._output = self._project(f"{prefix}self_attn.", "out")
+        self._output = project(f"{prefix}self_attn.", "out")
         self._attention_norm = norm(f"{prefix}self_attn_layer_norm")
         self.linears, self.cross = [self._qkv, self._output], None
         if is_decoder:
             own = f"{prefix}encoder_attn."
-            parts = [self._project(own, *names) for names in (["q"], ["k", "v"], ["out"])]
+            parts = [project(own, *names) for names in (["q"], ["k", "v"], ["out"])]
             self.cross = CrossAttention(index, scale, *parts)
             self._cross_norm = norm(f"{prefix}encoder_attn_layer_norm")
             self.linears += parts
@@ -131,20 +146,6 @@ class _Layer:
         self._down = Linear.load(weights, prefix, size, {"fc2": hidden}, has_bias=True)
         self._mlp_norm = norm(f"{prefix}final_layer_norm")
         self.linears += (self._up, self._down)
-        del self._weights  # It keeps the files mapped.
-
-    def _project(self, prefix: str, *names: str) -> Linear:
-        weights, size = self._weights, self._spec.hidden_size
-        parts = {f"{name}_proj": size for name in names}
-        linear = Linear.load(weights, prefix, size, parts, has_bias=False)
-        biases = [
-            weights.read(f"{prefix}{part}.bias", size)
-            if part != "k_proj" or self._spec.has_key_bias
-            else torch.zeros(size, dtype=weights.dtype, device=weights.device)
-            for part in parts
-        ]
-        linear.bias = torch.cat(biases)
-        return linear
 
     def blocks(self) -> list[_Block]:
         crossing = [_Block(self.cross, self._cross_norm, True)] if self.cross else []
@@ -157,7 +158,7 @@ class _Layer:
 
     def _mlp(self, x: Tensor, step: ForwardStep) -> Tensor:
         adapt = step.adapt_tokens
-        return self._down(self._spec.activation(self._up(x, adapt)), adapt)
+        return self._down(self._activation(self._up(x, adapt)), adapt)
 
 
 class Stack:
