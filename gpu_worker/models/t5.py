@@ -154,8 +154,7 @@ class T5(WithEncoder):
     def __init__(self, spec: T5Spec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         shape = (spec.vocab_size, spec.hidden_size)
-        for copy in ("encoder.embed_tokens", "decoder.embed_tokens"):
-            weights.tie(f"{copy}.weight", "shared.weight")
+        weights.tie("decoder.embed_tokens.weight", "shared.weight")
         weights.ignore("shared.weight", f"decoder.{_BIAS.format('1.EncDec')}")
         self.embedding = Embedding.load(weights, "decoder.embed_tokens", shape, shard)
         self._encoder_embedding = self.embedding
