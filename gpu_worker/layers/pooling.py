@@ -111,7 +111,8 @@ class Pooling:
         self._stages = [_load_dense(it, device) if it else F.normalize for it in plan.stages]
 
     def __call__(self, hidden: Tensor, step: ForwardStep) -> Tensor:
-        x = torch.cat([_pool(mode, hidden.float(), step) for mode in self._modes], dim=1)
+        hidden = hidden.float()
+        x = torch.cat([_pool(mode, hidden, step) for mode in self._modes], dim=1)
         for stage in self._stages:
             x = stage(x)
         return x
