@@ -35,6 +35,13 @@ def ids_below(field: str, token_ids: ArrayLike, limit: int) -> None:
         raise OctavoError.invalid(field, f"ids must be from 0 to {limit - 1}, not {outside[0]}")
 
 
+def finite_rows(field: str, data: bytes, width: int) -> None:
+    if len(data) % (4 * width):
+        raise OctavoError.invalid(field, f"must be rows of {width} float32 values")
+    if not np.isfinite(np.frombuffer(data, "<f4")).all():
+        raise OctavoError.invalid(field, "must be finite")
+
+
 def words(field: str, values: Sequence[pb.TokenIds], vocab_size: int) -> None:
     at_most(field, len(values), MAX_WORDS, "words")
     if not all(0 < len(word.ids) <= MAX_WORD_TOKENS for word in values):

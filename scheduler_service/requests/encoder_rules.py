@@ -87,10 +87,7 @@ def _check_features(data: bytes, config: EncoderConfig, model: ServedModel) -> N
     if config.feature_size and len(data) != 4 * width * config.num_frames:
         problem = f"must be {config.num_frames} rows of {width} float32 values"
         raise OctavoError.invalid(field, f"{problem}, and has {len(data)} bytes")
-    if len(data) % (4 * width):
-        raise OctavoError.invalid(field, f"must be rows of {width} float32 values")
-    if not np.isfinite(np.frombuffer(data, "<f4")).all():
-        raise OctavoError.invalid(field, "must be finite")
+    bounds.finite_rows(field, data, width)
 
 
 def _language(own: pb.EncoderInput, config: EncoderConfig) -> int:

@@ -111,8 +111,7 @@ def _rotations(own: pb.MultimodalInput, num_tokens: int, head_size: int) -> byte
 
 
 def _row_digests(field: str, table: bytes, width: int) -> list[bytes]:
-    if not np.isfinite(np.frombuffer(table, "<f4")).all():
-        raise OctavoError.invalid(field, "must be finite")
+    bounds.finite_rows(field, table, width)
     view, size = memoryview(table), 4 * width
     return [blake2b(view[i : i + size], digest_size=16).digest() for i in range(0, len(view), size)]
 

@@ -135,10 +135,7 @@ def _check_guide(guide: pb.Guide, model: ServedModel) -> None:
 def _check_prompt_tuning(request: pb.GenerateRequest, model: ServedModel) -> None:
     table, width = request.prompt_tuning.embedding_table, model.config.hidden_size
     field = "prompt_tuning.embedding_table"
-    if len(table) % (4 * width):
-        raise OctavoError.invalid(field, f"must be rows of {width} float32 values")
-    if not np.isfinite(np.frombuffer(table, "<f4")).all():
-        raise OctavoError.invalid(field, "must be finite")
+    bounds.finite_rows(field, table, width)
     if table and not request.prompt.HasField("token_ids"):
         raise OctavoError.invalid(field, "needs a prompt of token_ids")
     if table and request.output.prompt_logprobs:
