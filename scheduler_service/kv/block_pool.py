@@ -76,6 +76,11 @@ class BlockPool:
     def is_free(self, block: int) -> bool:
         return not (self._num_owners[block] or block in self._draining)
 
+    def can_take(self, hits: Iterable[int], num_new: int, counts_draining: bool) -> bool:
+        """A hit that nobody owns is one of the free blocks."""
+        num_taken = num_new + sum(map(self.is_free, hits))
+        return num_taken <= self.num_free + counts_draining * self.num_draining
+
     def is_shared(self, block: int) -> bool:
         return self._num_owners[block] > 1
 

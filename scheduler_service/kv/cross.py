@@ -37,11 +37,6 @@ class CrossCache:
         found = [b for it in blocks.cross_hashes if (b := self.pool.offers.find(it)) is not None]
         return found if len(found) == len(blocks.cross_hashes) else []
 
-    def has_room(self, hits: list[int], num_new: int, counts_draining: bool) -> bool:
-        pool = self.pool
-        num_taken = num_new + sum(map(pool.is_free, hits))
-        return num_taken <= pool.num_free + counts_draining * pool.num_draining
-
     def start(self, blocks: SequenceBlocks, hits: list[int], num_new: int) -> None:
         self.pool.share(hits)
         blocks.cross_table = hits or self.pool.allocate(num_new)

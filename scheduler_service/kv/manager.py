@@ -114,15 +114,16 @@ class KvManager:
             tables.append(table)
             on_host.append(host_blocks)
         next_hash = hashes[length] if length < limit else None
-        if not self.cross:
-            return PrefixMatch(tables, on_host, length * size, most, next_hash)
-        if (hits := self.cross.find(blocks)) and not must_encode:
-            return PrefixMatch(tables, on_host, length * size, most, next_hash, hits)
-        next_hash, num_new = (
-            None if must_encode else blocks.cross_hashes[0],
-            len(blocks.cross_hashes),
+        cross_hits: list[int] = []
+        num_new_cross = 0
+        if self.cross:
+            cross_hits = self.cross.find(blocks)
+            if must_encode or not cross_hits:
+                cross_hits, num_new_cross = [], len(blocks.cross_hashes)
+                next_hash = None if must_encode else blocks.cross_hashes[0]
+        return PrefixMatch(
+            tables, on_host, length * size, most, next_hash, cross_hits, num_new_cross
         )
-        return PrefixMatch(tables, on_host, length * size, most, next_hash, [], num_new)
 
     def longest(
         self, hashes: Sequence[bytes], limit: int, has: Sequence[Callable[[bytes], bool]]
@@ -148,15 +149,15 @@ class KvManager:
         for group, table, on_host, num_spare in zip(
             self.groups, match.tables, match.on_host, spare, strict=True
         ):
-            pool, hits = group.device, _live(table)
+            hits = _live(table)
             num_new = self.blocks_for(num_tokens) - len(table)
             if group.window:
                 num_new = min(num_new, max(group.num_window_blocks - len(hits) - len(on_host), 1))
-            num_taken = num_new + len(on_host) + sum(map(pool.is_free, hits))
-            if num_taken + num_spare > pool.num_free + counts_draining * pool.num_draining:
+            if not group.device.can_take(hits, num_new + len(on_host) + num_spare, counts_draining):
                 return False
-        cross = self.cross
-        return not cross or cross.has_room(match.cross_hits, match.num_new_cross, counts_draining)
+        return not self.cross or self.cross.pool.can_take(
+            match.cross_hits, match.num_new_cross, counts_draining
+        )
 
     def start(
         self, blocks: SequenceBlocks, match: PrefixMatch, token_ids: Sequence[int], step: int
