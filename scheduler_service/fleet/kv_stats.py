@@ -2,28 +2,17 @@
 
 from octavo_api.v1 import stats_pb2
 from scheduler_service.fleet.block_traffic import BlockTraffic
+from scheduler_service.kv.group import Group
 from scheduler_service.kv.manager import KvManager
 
 
 def kv_stats(kv: KvManager, traffic: BlockTraffic) -> stats_pb2.KvCacheStats:
-    stats = stats_pb2.KvCacheStats(
-        tokens_per_block=kv.tokens_per_block,
-        reused_blocks=kv.num_reused,
-        missed_blocks=kv.num_missed,
-        cache_hit_rate=kv.num_reused / max(kv.num_reused + kv.num_missed, 1),
-        pinned_blocks=kv.pins.num_blocks,
-        loaded_blocks=traffic.num_loaded,
-        saved_blocks=traffic.num_saved,
-        onboard_seconds=traffic.onboard_seconds,
-    )
-    stats.alloc_total_blocks, stats.alloc_new_blocks = kv.num_allocations
+    stats = _device_stats(kv.groups, kv.tokens_per_block, kv.num_reused, kv.num_missed)
+    stats.pinned_blocks = kv.pins.num_blocks
+    stats.loaded_blocks, stats.saved_blocks = traffic.num_loaded, traffic.num_saved
+    stats.onboard_seconds = traffic.onboard_seconds
     for group in kv.groups:
-        pool = group.device
-        stats.max_num_blocks += pool.num_blocks
-        stats.free_num_blocks += pool.num_free
-        stats.used_num_blocks += pool.num_blocks - pool.num_free
-        stats.num_free_blocks_per_window_size[group.window] += pool.num_free
-        stats.allocated_bytes += pool.num_blocks * group.spec.block_bytes
+        stats.num_free_blocks_per_window_size[group.window] += group.device.num_free
         stats.max_host_blocks += group.host.num_blocks
         stats.cached_host_blocks += group.host.num_cached
         stats.offloaded_blocks += group.num_offloaded
@@ -34,16 +23,24 @@ def kv_stats(kv: KvManager, traffic: BlockTraffic) -> stats_pb2.KvCacheStats:
 def cross_stats(kv: KvManager) -> stats_pb2.KvCacheStats | None:
     if not (cross := kv.cross):
         return None
-    pool = cross.pool
-    return stats_pb2.KvCacheStats(
-        tokens_per_block=kv.tokens_per_block,
-        reused_blocks=cross.num_reused,
-        missed_blocks=cross.num_missed,
-        cache_hit_rate=cross.num_reused / max(cross.num_reused + cross.num_missed, 1),
-        alloc_total_blocks=pool.num_allocations,
-        alloc_new_blocks=pool.num_allocations - pool.num_evictions,
-        max_num_blocks=pool.num_blocks,
-        free_num_blocks=pool.num_free,
-        used_num_blocks=pool.num_blocks - pool.num_free,
-        allocated_bytes=pool.num_blocks * cross.group.spec.block_bytes,
+    return _device_stats([cross.group], kv.tokens_per_block, cross.num_reused, cross.num_missed)
+
+
+def _device_stats(
+    groups: list[Group], tokens_per_block: int, num_reused: int, num_missed: int
+) -> stats_pb2.KvCacheStats:
+    stats = stats_pb2.KvCacheStats(
+        tokens_per_block=tokens_per_block,
+        reused_blocks=num_reused,
+        missed_blocks=num_missed,
+        cache_hit_rate=num_reused / max(num_reused + num_missed, 1),
     )
+    for group in groups:
+        pool = group.device
+        stats.alloc_total_blocks += pool.num_allocations
+        stats.alloc_new_blocks += pool.num_allocations - pool.num_evictions
+        stats.max_num_blocks += pool.num_blocks
+        stats.free_num_blocks += pool.num_free
+        stats.used_num_blocks += pool.num_blocks - pool.num_free
+        stats.allocated_bytes += pool.num_blocks * group.spec.block_bytes
+    return stats
