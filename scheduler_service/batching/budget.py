@@ -81,9 +81,9 @@ class TokenBudget(ABC):
     def can_encode(self, num_tokens: int) -> bool:
         """The encoder's pass has as many tokens as prompts have. An input cannot be cut, so the
         first always fits."""
-        return not (
-            num_tokens and 0 < self._num_encoded > self._room.max_prompt_tokens - num_tokens
-        )
+        if not (num_tokens and self._num_encoded):
+            return True
+        return self._num_encoded + num_tokens <= self._room.max_prompt_tokens
 
     def spend_on_encoder(self, num_tokens: int) -> None:
         self._num_encoded += num_tokens
