@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 Kind = Literal["fp8", "int8", "int4"]
@@ -23,12 +22,3 @@ class Codes:
     quantizes_inputs: bool = False
     # float32 [1], their fixed scale. With None each token has its own, from its largest value.
     input_scale: Tensor | None = None
-
-    def dequantize(self) -> Tensor:
-        """float32 [outputs, inputs], in the inputs' own order."""
-        groups = self.values.float().unflatten(1, (self.scales.shape[1], -1))
-        zeros = 8.0 * (self.kind == "int4") if self.zeros is None else self.zeros[:, :, None]
-        weight: Tensor = ((groups - zeros) * self.scales[:, :, None]).flatten(1)
-        if self.input_order is None:
-            return weight
-        return torch.empty_like(weight).index_copy_(1, self.input_order, weight)

@@ -42,12 +42,22 @@ def random_codes(device, kind, outputs, inputs, group=None, has_zeros=False, **o
     return Codes(kind, values, scales, zeros, **options)
 
 
+def exact_weight(codes):
+    """float32 [outputs, inputs], in the inputs' own order."""
+    groups = codes.values.float().unflatten(1, (codes.scales.shape[1], -1))
+    zeros = 8.0 * (codes.kind == "int4") if codes.zeros is None else codes.zeros[:, :, None]
+    weight = ((groups - zeros) * codes.scales[:, :, None]).flatten(1)
+    if codes.input_order is None:
+        return weight
+    return torch.empty_like(weight).index_copy_(1, codes.input_order, weight)
+
+
 def exact_product(codes, x, bias):
     # The kernels leave a lone 16-bit token unrounded before an FP8 weight.
     if codes.quantizes_inputs and (len(x), x.itemsize, codes.kind) != (1, 2, "fp8"):
         rounded, scales = quantize_tokens(x, codes.values.dtype, codes.input_scale)
         x = rounded.float() * scales
-    return x.double() @ codes.dequantize().double().T + (0 if bias is None else bias.double())
+    return x.double() @ exact_weight(codes).double().T + (0 if bias is None else bias.double())
 
 
 def assert_near(actual, expected, codes):
@@ -134,7 +144,7 @@ def test_the_pytorch_path(device, reference, kind, inputs, group, has_zeros):
     codes = random_codes(device, kind, 7000, inputs, group, has_zeros)
     matrix = make_matrix(codes, torch.float32)
     x, bias = torch.randn(3, inputs, device=device), torch.randn(7000, device=device)
-    assert torch.equal(matrix.dense(), codes.dequantize())
+    assert torch.equal(matrix.dense(), exact_weight(codes))
     y = reference.quantized_linear(x, matrix.weight, bias, None)
     assert_near(y, exact_product(codes, x, bias), codes)
     # Streaming moves each as plain bytes.
@@ -153,7 +163,7 @@ def test_inputs_in_another_order(device, half):
     order = torch.randperm(256, device=device)
     codes = random_codes(device, "int4", 20, 256, 128, input_order=order)
     check_product(codes, half, 5)
-    assert torch.equal(make_matrix(codes, torch.float32).dense(), codes.dequantize())
+    assert torch.equal(make_matrix(codes, torch.float32).dense(), exact_weight(codes))
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
