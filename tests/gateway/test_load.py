@@ -1,7 +1,6 @@
 """Many streams, too many streams, and clients that misbehave. No test is timed."""
 
 import asyncio
-import json
 from contextlib import ExitStack
 
 import aiohttp
@@ -134,17 +133,17 @@ def test_a_stalled_reader_is_dropped_and_its_blocks_are_freed(stage):
 
 
 def test_a_lower_priority_number_goes_first(stage):
-    """The first fills a step's tokens twice over, so the others queue behind it."""
-    with ExitStack() as stack, Client(stage.rig.address) as client:
-        before = worker_status(stage.rig.address).num_steps
-        with stage.rig.hold():
-            waiting = []
-            for letter, length, priority in (("a", 1024, 0), ("b", 512, 5), ("c", 512, -5)):
-                body = {"prompt": letter * length, "max_tokens": 1, "priority": priority}
-                waiting.append(stack.enter_context(sent(stage.url, ROUTE, body)))
-                wait_for(lambda: client.status().num_open_requests == len(waiting), "it to queue")
-        ids = [json.load(connection.getresponse())["id"] for connection in waiting]
-        assert worker_status(stage.rig.address).num_steps > before
+    """The first fills two steps, so the others queue behind it. Only one gets the third step."""
+    with ExitStack() as stack:
+        with stage.rig.hold(after_steps=3):
+            with stage.rig.hold():
+                waiting = []
+                for letter, length, priority in (("a", 1024, 0), ("b", 512, 5), ("c", 512, -5)):
+                    body = {"prompt": letter * length, "max_tokens": 1, "priority": priority}
+                    waiting.append(stack.enter_context(sent(stage.url, ROUTE, body)))
+                    # A request is open before it is tokenised, and can be overtaken until then.
+                    wait_for(lambda: num_sequences(stage) == len(waiting), "it to queue")
+            assert waiting[2].getresponse().status == 200
+            assert num_sequences(stage) == 1
+        assert waiting[1].getresponse().status == 200
     wait_until_idle(stage.rig.address)
-    log = stage.scheduler.output
-    assert log.index(ids[2]) < log.index(ids[1])
