@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+import threading
 
 import numpy as np
+import psutil
 import pytest
 
+from octavo import Client
 from octavo.bench.driver import Driver, arrival_seconds
+from octavo.bench.event_reader import EventReader
 from octavo.bench.prompt_file import read_prompts
 from octavo.bench.report import summarize
 from octavo.bench.selection import add_arrivals, named_workloads
@@ -15,6 +19,7 @@ from octavo.bench.workloads import WORKLOADS, BenchError, Job, Workload
 from octavo.cli.main import app
 from octavo.completion import Completion, Usage
 from tests.support.programs import assert_clear_error, run_octavo
+from tests.support.serving import wait_until_idle
 
 LINES = [
     {"prompt": "Café\u2028au lait. " * 12, "max_tokens": 3},
@@ -44,6 +49,21 @@ def test_variants_are_compared_with_chat(plain_server):
     for variant in (streams, sampled, events):
         assert variant["num_output_tokens"] == chat["num_output_tokens"] == 64
         assert variant["ratios"] == {"chat": pytest.approx(variant["rate"] / chat["rate"])}
+
+
+def test_a_reader_that_lags_counts_every_event(plain_server):
+    address = plain_server.address
+    wait_until_idle(address)
+    with Client(address) as client, EventReader(address) as timely, EventReader(address) as late:
+        process = psutil.Process(late._process.pid)
+        process.suspend()
+        try:
+            client.generate([5], max_tokens=200, ignore_eos=True, tenant="lagging")
+            wait_until_idle(address)
+        finally:
+            # It wakes to find that it has been told to stop.
+            threading.Timer(0.1, process.resume).start()
+    assert late.num_events == timely.num_events >= 200 // 16
 
 
 def test_turns_needs_a_host_pool(plain_server):
@@ -76,7 +96,8 @@ def test_no_run_of_a_file_gains_from_the_one_before(chat_server, chat_client, pr
     (report,) = figures("--prompts", prompts, "--server", chat_server.address)
     lengths = [len(chat_client.tokenize(line.get("prompt") or line["messages"])) for line in LINES]
     assert (report["num_prompt_tokens"], report["num_output_tokens"]) == (sum(lengths), 6)
-    assert report["num_cached_tokens"] == [0, 0]
+    # The text and the chat begin with the same token, which the later of them may find cached.
+    assert [count <= 1 for count in report["num_cached_tokens"]] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -10,10 +11,14 @@ import grpc
 
 from octavo.bench.workloads import BenchError
 from octavo_api.channels import Credentials, open_channel
+from octavo_api.v1.executor_pb2 import GetStatusRequest
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
-from octavo_api.v1.kv_pb2 import WatchKvEventsRequest
+from octavo_api.v1.kv_pb2 import KvEventBatch, WatchKvEventsRequest
 
 _FAILED = "the reader of KV events failed"
+_CATCH_UP_SECONDS = 30
+
+_Position = tuple[int, int]  # in a worker's events: the epoch, and the id of the next
 
 
 class EventReader:
@@ -40,17 +45,49 @@ class EventReader:
             raise BenchError(_FAILED)
 
 
+def _position(batch: KvEventBatch) -> _Position:
+    return batch.epoch, batch.next_event_id
+
+
+def _read_snapshots(stub: ExecutorStub, batches: Iterator[KvEventBatch]) -> dict[str, _Position]:
+    """Those of all the live workers, with which the batches begin."""
+    live = {w.address for w in stub.GetStatus(GetStatusRequest()).workers if w.is_live}
+    positions: dict[str, _Position] = {}
+    while live - positions.keys():
+        if (batch := next(batches)).ends_snapshot:
+            positions[batch.worker] = _position(batch)
+    return positions
+
+
 def _drain(server: str) -> int:
-    """Until standard input closes."""
+    """Until standard input closes, and all events from before then have been read."""
     with open_channel(server, Credentials.from_environment()) as channel:
-        batches = ExecutorStub(channel).WatchKvEvents(WatchKvEventsRequest())
-        next(batch for batch in batches if batch.ends_snapshot)
+        stub = ExecutorStub(channel)
+        batches = stub.WatchKvEvents(WatchKvEventsRequest())
+        reached, advanced = _read_snapshots(stub, batches), threading.Condition()
         print("reading", flush=True)
-        threading.Thread(target=lambda: (sys.stdin.read(), batches.cancel()), daemon=True).start()
+
+        def stop_at_the_end() -> None:
+            sys.stdin.read()
+            try:
+                anew = stub.WatchKvEvents(WatchKvEventsRequest(), timeout=_CATCH_UP_SECONDS)
+                ends = _read_snapshots(stub, anew).items()
+                with advanced:
+                    advanced.wait_for(
+                        lambda: all(reached.get(worker, (0, 0)) >= end for worker, end in ends),
+                        _CATCH_UP_SECONDS,
+                    )
+            finally:
+                batches.cancel()
+
+        threading.Thread(target=stop_at_the_end, daemon=True).start()
         num_events = 0
         with suppress(grpc.RpcError):
             for batch in batches:
                 num_events += len(batch.events)
+                with advanced:
+                    reached[batch.worker] = _position(batch)
+                    advanced.notify()
         if batches.code() != grpc.StatusCode.CANCELLED:
             sys.exit(f"WatchKvEvents ended: {batches.details()}")
         return num_events
