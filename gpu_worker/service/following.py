@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpu_worker.ranks.world import World
 
 # Rank 0 ends as soon as it hears of a failure, and this process with it.
-_REPORT_SECONDS = 1.0
+_REPORT_SECONDS = 5.0
 
 
 async def follow(values: Mapping[str, Any], place: Place) -> None:
