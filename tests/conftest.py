@@ -40,6 +40,12 @@ def private_state(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def same_random_numbers():
+    """Otherwise they would depend on the tests that this process ran before."""
+    torch.default_generator.manual_seed(0)
+
+
 # They go first, so that no process is left alone with one at the end.
 _SLOWEST_FILES = ("test_parity.py", "test_chaos.py", "test_adapter_parity.py")
 

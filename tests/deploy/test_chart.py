@@ -14,7 +14,7 @@ from octavo.cli.main import app
 from octavo_api.settings import gather
 from octavo_api.v1.executor_pb2 import WorkerStatus
 from scheduler_service.telemetry.metrics import Metrics
-from tests.support.programs import Program, bound_socket, skip_outside_ci
+from tests.support.programs import Program, free_port, skip_outside_ci
 from tests.support.serving import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -84,8 +84,7 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     subprocess.run(["openssl", "genrsa", "-out", folder / "key"], check=True)
     (folder / "tokens").write_text("token,admin,1,system:masters\n")
-    with bound_socket() as one, bound_socket() as two, bound_socket() as three:
-        store, peer, port = (holder.getsockname()[1] for holder in (one, two, three))
+    store, peer, port = free_port(), free_port(), free_port()
     with ExitStack() as stack:
         urls = {"listen-client": store, "advertise-client": store, "listen-peer": peer}
         flags = [f"--{name}-urls=http://127.0.0.1:{number}" for name, number in urls.items()]

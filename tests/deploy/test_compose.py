@@ -13,7 +13,7 @@ import yaml
 from octavo import Client
 from tests.support.checkpoints import save_tiny
 from tests.support.http import openai_client
-from tests.support.programs import OCTAVO, Program, bound_socket, clean_environment
+from tests.support.programs import OCTAVO, Program, clean_environment, free_port
 from tests.support.redis import RedisServer, has_docker
 from tests.support.serving import wait_for
 
@@ -44,8 +44,7 @@ def test_the_services_as_local_processes_with_the_worker_scaled(tmp_path):
     model = save_tiny(tmp_path / "model")
     with ExitStack() as stack:
         redis = stack.enter_context(RedisServer(tmp_path)).start()
-        with bound_socket() as holder:
-            port = holder.getsockname()[1]
+        port = free_port()
         address = f"127.0.0.1:{port}"
         names = {"redis://redis:6379": redis.url, "scheduler:50051": address}
 

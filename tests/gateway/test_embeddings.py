@@ -13,7 +13,7 @@ from octavo import AsyncClient, Client, OctavoError
 from tests.support.adapters import save_peft
 from tests.support.http import fetch, metric, openai_client, strict_json
 from tests.support.programs import assert_clear_error, run_octavo, start_local_server
-from tests.support.serving import wait_until_idle, worker_status
+from tests.support.serving import gathering, wait_until_idle, worker_status
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["a", " An Octavo has eight leaves.\r\n", "Grüße, 書 🦊", "folded three times " * 20]
@@ -60,7 +60,8 @@ def test_a_batch_matches_and_is_counted(server, client, library, expected):
     names += ("queue_seconds_count", "prompt_tokens_total", "output_tokens_total")
     before = np.array([metric(server.url, f"octavo_{name}") for name in names])
     num_steps = worker_status(server.address).num_steps
-    answer = client.embeddings.create(model=MINILM, input=TEXTS)
+    with gathering(server, len(TEXTS)):
+        answer = client.embeddings.create(model=MINILM, input=TEXTS)
     assert worker_status(server.address).num_steps - num_steps < len(TEXTS) / 2
     assert_close([item.embedding for item in answer.data], expected)
     count = sum(map(len, library.tokenizer(TEXTS).input_ids))

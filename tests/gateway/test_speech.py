@@ -19,7 +19,7 @@ from octavo_api.settings import GatewaySettings
 from tests.support.http import fetch, metric, openai_client, sent, strict_json
 from tests.support.parity import text_prompts
 from tests.support.programs import assert_clear_error, run_octavo, start_local_server
-from tests.support.serving import wait_for, wait_until_idle, worker_status
+from tests.support.serving import gathering, wait_for, wait_until_idle, worker_status
 from tests.support.speech import ENGLISH, GERMAN, RATE, WHISPER, as_file, samples_of
 
 ROUTE = "/v1/audio/transcriptions"
@@ -100,7 +100,7 @@ def test_windows_match_in_a_batch_under_preemption(server, client, reference):
     prompts = [tokenizer.decode(words[:end], skip_special_tokens=True) for end in range(241, 248)]
     send = partial(transcribe, client, as_file(samples, subtype="FLOAT"), language="en")
     before = worker_status(server.address).num_preemptions
-    with ThreadPoolExecutor(len(prompts)) as threads:
+    with gathering(server, 2 * len(prompts)), ThreadPoolExecutor(len(prompts)) as threads:
         answers = [threads.submit(send, prompt=p, response_format="verbose_json") for p in prompts]
     assert worker_status(server.address).num_preemptions > before
     for prompt, answer in zip(prompts, (it.result() for it in answers), strict=True):

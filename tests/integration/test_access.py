@@ -271,8 +271,12 @@ def test_the_gateway_acts_for_the_keys_tenant(server, adapter):
 
 
 def test_the_file_is_followed_and_a_removed_key_loses_its_open_streams(server):
-    path = server.folder / "keys.toml"
-    path.write_text(f'{KEYS}[tenants.brief]\nkeys = ["{BRIEF}"]\n')
+    def save(text):
+        """At once, since a file that is caught empty is another error."""
+        (draft := server.folder / "draft.toml").write_text(text)
+        draft.replace(server.folder / "keys.toml")
+
+    save(f'{KEYS}[tenants.brief]\nkeys = ["{BRIEF}"]\n')
     wait_for(lambda: server.status(BRIEF, "/v1/models") == 200, "the gateway to take the key")
     server.program.wait_for_line("scheduler: reloaded 5 API keys")
     outbox, endless = queue.Queue(), {"max_tokens": 60_000, "ignore_eos": True, "stream": True}
@@ -281,7 +285,7 @@ def test_the_file_is_followed_and_a_removed_key_loses_its_open_streams(server):
         outbox.put(start(max_tokens=1))
         assert next(idle).responses[0].response.HasField("usage")
 
-        path.write_text(f'{KEYS}[tenants.brief]\nkeys = ["{BRIEF}"')
+        save(f'{KEYS}[tenants.brief]\nkeys = ["{BRIEF}"')
         for service in ("scheduler", "gateway"):
             assert "not valid TOML" in server.program.wait_for_line(f"{service}: keeping the old")
         busy = ExecutorStub(channel).GenerateStream(request(ignore_eos=True), timeout=60)
@@ -289,7 +293,7 @@ def test_the_file_is_followed_and_a_removed_key_loses_its_open_streams(server):
         next(busy), next(kept)
         with server.response(BRIEF, "/v1/completions", COMPLETION | endless) as events:
             assert events.status == 200
-            path.write_text(KEYS)
+            save(KEYS)
             with pytest.raises((http.client.IncompleteRead, OSError)):
                 events.read()
         for call in (idle, busy):

@@ -7,7 +7,7 @@ from octavo import Client, LocalServer
 from tests.support import parity
 from tests.support.adapter_kinds import GPT2_KINDS, LLAMA_KINDS, generate_together, save_kinds
 from tests.support.checkpoints import SMOL, TINY, tiny_model
-from tests.support.serving import random_prompts, wait_until_idle
+from tests.support.serving import gathering, random_prompts, wait_until_idle
 
 
 def assert_kinds_match(name, model, kinds, prompts, folder, max_tokens=8):
@@ -20,7 +20,8 @@ def assert_kinds_match(name, model, kinds, prompts, folder, max_tokens=8):
         generate_together(server.address, [(kind, [5]) for kind in kinds], max_tokens=1)
         before = client.status().workers[0].num_steps
         options = parity.OPTIONS | {"max_tokens": max_tokens}
-        completions = generate_together(server.address, requests, **options)
+        with gathering(server, len(requests)):
+            completions = generate_together(server.address, requests, **options)
         assert client.status().workers[0].num_steps - before < 2 * max_tokens + 8
         wait_until_idle(server.address)
     for (kind, prompt), completion in zip(requests, completions, strict=True):

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from octavo import Client, OctavoError
 from tests.support.adapters import save_trtllm, trtllm_rows
 from tests.support.checkpoints import tiny_model
-from tests.support.programs import bound_socket, start_scheduler, start_worker
+from tests.support.programs import free_port, start_scheduler, start_worker
 from tests.support.served_adapters import cache_status, listed, make_sample
 from tests.support.serving import wait_for, wait_until_idle
 
@@ -45,11 +45,6 @@ def serving(worker_address, state_dir, *flags):
         Client(scheduler.wait_until_ready()) as client,
     ):
         yield scheduler, client
-
-
-def free_port():
-    with bound_socket() as holder:
-        return holder.getsockname()[1]
 
 
 def test_each_of_two_workers_gets_the_weights_and_again_after_a_restart(

@@ -194,7 +194,10 @@ def test_different_widths_share_a_batch_with_plain_requests(roomy):
     searches = [(PROMPT[:n], BASE | {"beam_width": w}) for n, w in ((1, 2), (16, 3), (17, 9))]
     plain = {"max_tokens": 30, "logprobs": True}
     with roomy.recording() as steps:
-        *completions, neighbour = roomy.generate_together([*searches, (PROMPT, plain)])
+        # A search runs every other step, so the order of arrival decides which ones meet.
+        with roomy.hold():
+            pending = [roomy.enqueue(prompt, **own) for prompt, own in [*searches, (PROMPT, plain)]]
+        *completions, neighbour = [one.result() for one in pending]
     # More than any one search has, with the plain request.
     assert max(step.num_generation_rows for step in steps) > 9 + 1
     for (prompt, options), completion in zip(searches, completions, strict=True):

@@ -101,7 +101,7 @@ def test_a_block_is_offloaded_onboarded_and_removed(executor):
     def all_are_removed(data):
         removed = {each for item in data for each in getattr(item, "block_hashes", ())}
         is_emptied = isinstance(data[-1], trtllm.KVCacheCreatedData) and len(data) > 1
-        return is_emptied or removed == {block.block_hash for block in stored_blocks(data)}
+        return is_emptied or (removed and removed == {it.block_hash for it in stored_blocks(data)})
 
     events = read_until(executor, all_are_removed)
     moves = [e.data.cache_level for e in events if isinstance(e.data, trtllm.KVCacheUpdatedData)]

@@ -21,13 +21,14 @@ from tests.support.experts import (
     save_every_kind,
 )
 from tests.support.in_process import Engine
-from tests.support.serving import random_prompts, wait_until_idle
+from tests.support.serving import gathering, random_prompts, wait_until_idle
 
 PROMPTS = random_prompts(parity.PROMPT_LENGTHS, TINY["vocab_size"])
 OPTIONS = parity.OPTIONS | {"max_tokens": 6}
 
 
-def assert_adapters_match(address, model, folder, prompts, max_tokens=6):
+def assert_adapters_match(server, model, folder, prompts):
+    address, max_tokens = server.address, OPTIONS["max_tokens"]
     references = {None: model, **save_every_kind(folder, model)}
     requests = [(kind, prompt) for prompt in prompts for kind in references]
     with Client(address) as client:
@@ -36,7 +37,8 @@ def assert_adapters_match(address, model, folder, prompts, max_tokens=6):
         # Loaded beforehand, so that they all start together.
         generate_together(address, [(kind, [5]) for kind in references], max_tokens=1)
         before = client.status().workers[0].num_steps
-        completions = generate_together(address, requests, **OPTIONS | {"max_tokens": max_tokens})
+        with gathering(server, len(requests)):
+            completions = generate_together(address, requests, **OPTIONS)
         assert client.status().workers[0].num_steps - before < len(requests) * max_tokens / 2
         scored = client.generate(prompts[0], adapter="apart", prompt_logprobs=True, max_tokens=1)
     for (kind, prompt), completion in zip(requests, completions, strict=True):
@@ -55,14 +57,14 @@ def test_mixtral_however_it_is_scheduled_and_with_adapters(tmp_path):
         for case, prompts, completions in parity.run_cases(server.address, PROMPTS):
             for prompt, completion in zip(prompts, completions, strict=True):
                 parity.assert_greedy_match(model, prompt, completion, case)
-        assert_adapters_match(server.address, model, tmp_path, PROMPTS[:2])
+        assert_adapters_match(server, model, tmp_path, PROMPTS[:2])
 
 
 def test_qwen3_on_ranks_with_adapters(tmp_path):
     model = tiny_model("qwen3_moe", **TINY_QWEN3_MOE)
     model.save_pretrained(tmp_path / "base", save_original_format=False)
     with LocalServer(tmp_path / "base", device="cpu", tp=2, pp=2, kv_blocks=64) as server:
-        assert_adapters_match(server.address, model, tmp_path, PROMPTS[3:4])
+        assert_adapters_match(server, model, tmp_path, PROMPTS[3:4])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import parity
 from tests.support.http import events, fetch, openai_client, sent, strict_json
-from tests.support.programs import OCTAVO, Program, bound_socket, start_worker
+from tests.support.programs import OCTAVO, Program, free_port, start_worker
 from tests.support.served_adapters import make_sample
 from tests.support.serving import wait_for
 
@@ -223,8 +223,7 @@ def test_names_and_adapters_are_models(client, chat_client, chat_model, model, t
 
 
 def test_a_gateway_outlives_its_scheduler(plain_model):
-    with bound_socket() as holder:
-        port = holder.getsockname()[1]
+    port = free_port()
     endless = {"prompt": [5], "ignore_eos": True, "stream": True}
     with (
         start_worker(plain_model, "--kv-blocks", 4096) as worker,

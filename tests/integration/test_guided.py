@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from octavo import Client, OctavoError
+from octavo import Completion, OctavoError
 from tests.support import serving
 from tests.support.checkpoints import SMOL
 from tests.support.neighbour import healthy_neighbour
-from tests.support.programs import start_local_server
+from tests.support.option_servers import serve
 from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, record, reference_chain
 from tests.support.serving import random_prompts, wait_until_idle, worker_status
 
@@ -35,11 +35,11 @@ def small_server(chat_model, tokenizer, tmp_path_factory):
         model.lm_head.weight[len(tokenizer) :].normal_(0, 20, generator=torch.manual_seed(0))
         logits = model(torch.tensor([tokenizer.encode(PROMPT)])).logits
     assert (logits.argmax(-1) >= len(tokenizer)).all()
-    folder = shutil.copytree(chat_model, tmp_path_factory.mktemp("padded") / "model")
-    model.save_pretrained(folder)
+    folder = tmp_path_factory.mktemp("padded")
+    shutil.copytree(chat_model, folder / "model")
     settings = {"kv_blocks": 16, "tokens_per_block": 16, "max_batch_tokens": 48}
-    with start_local_server(folder, **settings) as server:
-        yield server
+    with serve(folder, model, **settings) as served:
+        yield served
 
 
 def generate_each(address, requests, prompt=PROMPT):
@@ -213,17 +213,23 @@ def test_f12_scheduling_changes_no_answer(chat_server, chat_client, small_server
     alone = chat_client.generate(prompt, tenant="f12 alone", **request)
     assert_valid(alone, schema)
 
-    other = {"seed": 1, "ignore_eos": True, "metrics": True, **SAMPLED, "max_tokens": 30}
-    requests = [request | {"tenant": "f12 batch"}, other | {"regex": ".*"}, other]
-    batched, beside, _ = generate_each(chat_server.address, requests, prompt)
-    assert beside.metrics.first_step < batched.metrics.last_step
-    assert batched.metrics.first_step < beside.metrics.last_step
+    endless = {"seed": 1, "temperature": 1.0, "ignore_eos": True, "metrics": True}
+    guides = {"guided": {"regex": ".*"}, "free": {}}
+    streams = {
+        name: chat_client.stream(prompt, request_id=name, **endless, **guide)
+        for name, guide in guides.items()
+    }
+    firsts = {name: next(stream) for name, stream in streams.items()}
+    batched = chat_client.generate(prompt, tenant="f12 batch", **request)
+    for name, stream in streams.items():
+        chat_client.cancel(name)
+        beside = Completion.join([firsts[name], *stream])
+        assert beside.metrics.first_step < batched.metrics.first_step < beside.metrics.last_step
 
-    with Client(small_server.address) as client:
-        chunked = client.generate(prompt, **request)
+    chunked = small_server.generate(prompt, **request)
     assert worker_status(small_server.address).peak_step_tokens == 48 < len(prompt)
     # Four prompts fit in the blocks, and outgrow them after ten tokens each.
-    crowd = generate_each(small_server.address, [request | {"tenant": t} for t in "abcd"], prompt)
+    crowd = small_server.generate_together([(prompt, request | {"tenant": t}) for t in "abcd"])
     wait_until_idle(small_server.address)
     # One was paused in the middle of its output: it took more steps than it has tokens.
     assert any(

@@ -20,7 +20,7 @@ from octavo_api.v1.worker_pb2_grpc import WorkerStub
 from tests.support import parity
 from tests.support.adapter_kinds import GPT2_KINDS, LLAMA_KINDS
 from tests.support.checkpoints import TINY_GEMMA3, tiny_model, tiny_uneven_llama
-from tests.support.programs import bound_socket, has_ended
+from tests.support.programs import free_port, has_ended
 from tests.support.ranks import OPTIONS, VOCAB, AnyLayout, serving, start_ranks
 from tests.support.serving import (
     generate_all,
@@ -56,8 +56,7 @@ class TestTensorsUnderTorchrun(AnyLayout):
     @classmethod
     def served(cls, tmp_path_factory):
         model, folder = saved(tmp_path_factory, "gpt2", n_head=4)
-        with bound_socket() as holder:
-            port = holder.getsockname()[1]
+        port = free_port()
         torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
         torchrun += ("--master-addr", "127.0.0.1", "--master-port", port, "--no-python")
         with start_ranks(folder, "--tp", 2, launcher=torchrun, GLOO_SOCKET_IFNAME="lo") as worker:

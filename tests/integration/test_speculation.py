@@ -25,6 +25,7 @@ from tests.support.drafters import (
 )
 from tests.support.option_servers import connect
 from tests.support.programs import ONE_THREAD, start_scheduler, start_worker
+from tests.support.rig import RiggedWorker
 from tests.support.served_adapters import make_sample
 from tests.support.serving import wait_for, wait_until_idle
 
@@ -129,11 +130,11 @@ def test_eagle_drafts_as_well_from_blocks_that_were_on_the_host(served_by):
 def test_a_stream_keeps_its_answer_across_workers_that_draft_in_different_ways(served, drafters):
     """It is handed over after its prompt, and goes back when that worker is killed."""
     options = LONG | {"max_tokens": 700, "logit_bias": FEW_TOKENS, "top_k": 2, "seed": 1}
-    flags = ("--kv-blocks", 64, "--speculation")
-    heads = ("draft-model", "--draft-model", drafters.folder / "draft-model")
+    flags = ("--role", "context", "--kv-blocks", 64, "--speculation", "lookahead")
+    drafting = {"speculation": "draft-model", "draft_model": str(drafters.folder / "draft-model")}
     with (
-        start_worker(drafters.base, "--role", "context", *flags, "lookahead") as context,
-        start_worker(drafters.base, "--role", "generation", *flags, *heads) as generation,
+        start_worker(drafters.base, *flags) as context,
+        RiggedWorker(drafters.base, role="generation", kv_blocks=64, **drafting) as generation,
         start_scheduler(
             context.wait_until_ready(),
             *("--worker-address", generation.wait_until_ready(), "--no-adaptive-speculation"),
@@ -145,6 +146,7 @@ def test_a_stream_keeps_its_answer_across_workers_that_draft_in_different_ways(s
             return next((it for it in client.status().workers if it.role == role), None)
 
         wait_for(lambda: worker("context") and worker("generation"), "both workers")
+        (generation.controls / "hold.20").touch()
         stream = client.stream(PROMPTS[5], **options)
         pieces = [next(stream)]
         wait_for(lambda: worker("generation").num_draft_tokens, "a verified draft")

@@ -12,7 +12,13 @@ from octavo import Client
 from tests.support import parity
 from tests.support.encoders import assert_decoder_match
 from tests.support.programs import start_local_server
-from tests.support.serving import generate_all, generate_each, wait_until_idle, worker_status
+from tests.support.serving import (
+    gathering,
+    generate_all,
+    generate_each,
+    wait_until_idle,
+    worker_status,
+)
 
 T5 = "google-t5/t5-small"
 GREETING = "translate English to German: Good morning, my friend."
@@ -23,15 +29,16 @@ def load(name):
     return model, AutoTokenizer.from_pretrained(name)
 
 
-def check_parity(address, model, tokenizer, start_ids):
+def check_parity(server, model, tokenizer, start_ids):
     """Each input is short enough for all to start together, and their outputs then do not fit."""
-    token_ids = parity.text_prompts(tokenizer)[-1]
+    address, token_ids = server.address, parity.text_prompts(tokenizer)[-1]
     texts = [
         f"summarize: {tokenizer.decode(token_ids[i:][:n])}" for i, n in enumerate(range(2, 18, 2))
     ]
     before = worker_status(address)
     options = {"max_tokens": 30, "ignore_eos": True, "logprobs": True}
-    answers = generate_all(address, texts, **options)
+    with gathering(server, len(texts)):
+        answers = generate_all(address, texts, **options)
     after = worker_status(address)
     assert after.num_preemptions > before.num_preemptions
     assert after.num_steps - before.num_steps < 3 * 30
@@ -54,7 +61,7 @@ def server():
 
 
 def test_t5_batched_and_preempted(server, t5):
-    check_parity(server.address, *t5, [0])
+    check_parity(server, *t5, [0])
 
 
 @pytest.mark.parametrize(
@@ -70,7 +77,7 @@ def test_t5_batched_and_preempted(server, t5):
 )
 def test_other_weights_batched_and_preempted(name, start_ids, capfd):
     with start_local_server(name, kv_blocks=48, tokens_per_block=4, adapters=False) as server:
-        check_parity(server.address, *load(name), start_ids)
+        check_parity(server, *load(name), start_ids)
     assert "no use for" not in capfd.readouterr().err
 
 

@@ -10,7 +10,7 @@ from octavo import AsyncClient, Client, Completion, OctavoError
 from octavo.bench.vocabulary import write_tokenizer
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import tiny_model
-from tests.support.programs import OCTAVO, Program, bound_socket, start_worker
+from tests.support.programs import OCTAVO, Program, free_port, start_worker
 from tests.support.redis import RedisServer
 from tests.support.serving import random_prompts, wait_for
 
@@ -41,8 +41,7 @@ class Fleet(ExitStack):
 
     def start(self):
         self.redis = self.enter_context(RedisServer(self.folder)).start()
-        with bound_socket() as one, bound_socket() as other:
-            self._ports = [holder.getsockname()[1] for holder in (one, other)]
+        self._ports = [free_port(), free_port()]
         self.addresses = [f"127.0.0.1:{port}" for port in self._ports]
         self.workers = [self._worker() for _ in range(NUM_WORKERS)]
         self.schedulers = [self._scheduler(index) for index in range(2)]

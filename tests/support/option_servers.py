@@ -211,7 +211,7 @@ def wide(gpt2_tokenizer, tmp_path_factory):
     with torch.no_grad():
         model.transformer.wte.weight[NUM_GPT2_IDS:] *= 3
     gpt2_tokenizer.save_pretrained(folder / "model")
-    flags = ["--max-sequence-idle-seconds", 0.2, "--max-callback-seconds", 0.2]
+    flags = ["--max-sequence-idle-seconds", 0.2, "--max-callback-seconds", 1]
     flags += ["--max-unread-logits-bytes", MAX_UNREAD_LOGITS_BYTES]
     with serve(folder, model, *flags, kv_blocks=128, max_batch_size=4) as served:
         yield served

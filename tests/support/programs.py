@@ -1,6 +1,7 @@
 """Running the `octavo` command, and the services, as a user does."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from tests.support.serving import wait_for
 OCTAVO = (sys.executable, "-m", "octavo")
 # A tiny model gains nothing from more, and on a busy machine their spinning slows it tenfold.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+_BELOW_EPHEMERAL_PORTS = range(10_000, 32_768)
 
 
 def skip_outside_ci(reason):
@@ -141,6 +143,15 @@ def bound_socket():
     holder = socket.socket()
     holder.bind(("127.0.0.1", 0))
     return holder
+
+
+def free_port():
+    """For a server that binds later, or again: the system hands these to nobody meanwhile."""
+    while True:
+        port = random.SystemRandom().choice(_BELOW_EPHEMERAL_PORTS)
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(("127.0.0.1", port))
+            return port
 
 
 def health(address, service=""):

@@ -14,7 +14,7 @@ import docker
 import redis
 
 from octavo import OctavoError
-from tests.support.programs import bound_socket, skip_outside_ci
+from tests.support.programs import free_port, skip_outside_ci
 from tests.support.serving import wait_for
 
 IMAGE = "redis:7-alpine"
@@ -62,8 +62,7 @@ class RedisServer:
     """It has a password, keeps nothing on disk, and keeps its port across restarts."""
 
     def __init__(self, folder, *, tls=False):
-        with bound_socket() as holder:
-            self._port = port = holder.getsockname()[1]
+        self._port = port = free_port()
         self._folder, self._running = folder, None
         self._flags = ["--save", "", "--requirepass", PASSWORD, "--port", str(0 if tls else port)]
         self.url = f"redis://:{quote(PASSWORD, safe='')}@127.0.0.1:{port}"

@@ -2,7 +2,10 @@
 
 import asyncio
 import random
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from octavo import AsyncClient, Client
 
@@ -38,6 +41,25 @@ def wait_for(condition, what, seconds=60):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return result
+
+
+@contextmanager
+def gathering(server, num_requests):
+    """A LocalServer's worker stands still until the block has sent it so many requests."""
+    process = server.workers[0].process
+
+    def resume():
+        try:
+            wait_for(lambda: worker_status(server.address).num_requests == num_requests, "them all")
+        finally:
+            process.send_signal(signal.SIGCONT)
+
+    wait_until_idle(server.address)
+    process.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        resumed = pool.submit(resume)
+        yield
+    resumed.result()
 
 
 def wait_until_idle(address):
