@@ -192,7 +192,9 @@ class Simulation:
             started = [s for s in step.new_sequences if epochs.get(s) != s.epoch]
             is_fair = epochs or self.cache or first.awaited_transfer or started[0] is first
             assert is_fair or is_contested, "the first was passed over"
-            self._check_starts(started, paused)
+            # One that waits for a transfer has a seat, but is not yet in a step.
+            seated = [s for s in planner.running if epochs.get(s) != s.epoch]
+            self._check_starts(started, seated, paused)
             self.events["step of several tenants"] += len({s.share for s in step.grants}) > 1
             self._send(step)
         elif self.live and self.is_quiet:
@@ -384,7 +386,7 @@ class Simulation:
             and request.generation.tally not in self._adopted
         )
 
-    def _check_starts(self, started, paused):
+    def _check_starts(self, started, seated, paused):
         events = self.events
         for sequence in started:
             waiting = _own(self.planner.waiting, sequence)
@@ -394,7 +396,7 @@ class Simulation:
                 assert is_fair, "a lower priority started first"
             # It may fit again at once if it now shares blocks of which it had its own copies.
             if sequence in paused and not (sequence.is_beam or self._shares_any(sequence)):
-                is_outranked = _own(started, sequence)[0].priority > sequence.priority
+                is_outranked = _own(seated, sequence)[0].priority > sequence.priority
                 assert is_outranked, "it was paused for nothing"
             events["prefix hit"] += sequence.num_computed > 0
             events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
