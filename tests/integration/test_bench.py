@@ -26,7 +26,8 @@ LINES = [
     {"prompt": list(range(40)), "max_tokens": 2, "adapter": None},
     {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1},
 ]
-TEXT = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
+ROWS = [json.dumps(line, ensure_ascii=False) + "\n" for line in LINES]
+TEXT = "".join(ROWS)
 
 
 def figures(*arguments):
@@ -91,13 +92,16 @@ def test_a_sweep_of_fixed_lengths_is_drawn(plain_server, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-def test_no_run_of_a_file_gains_from_the_one_before(chat_server, chat_client, prompts):
-    prompts.write_text(TEXT, "utf-16", newline="\r\n")
+@pytest.mark.parametrize(("part", "num_outputs"), [(slice(2), 5), (slice(1, None), 3)])
+def test_no_run_of_a_file_gains_from_the_one_before(
+    chat_server, chat_client, prompts, part, num_outputs
+):
+    """The text and the chat go apart: within a run, one could reuse the other's first token."""
+    prompts.write_text("".join(ROWS[part]), "utf-16", newline="\r\n")
     (report,) = figures("--prompts", prompts, "--server", chat_server.address)
-    lengths = [len(chat_client.tokenize(line.get("prompt") or line["messages"])) for line in LINES]
-    assert (report["num_prompt_tokens"], report["num_output_tokens"]) == (sum(lengths), 6)
-    # The text and the chat begin with the same token, which the later of them may find cached.
-    assert [count <= 1 for count in report["num_cached_tokens"]] == [True, True]
+    lengths = [len(chat_client.tokenize(it.get("prompt") or it["messages"])) for it in LINES[part]]
+    assert (report["num_prompt_tokens"], report["num_output_tokens"]) == (sum(lengths), num_outputs)
+    assert report["num_cached_tokens"] == [0, 0]
 
 
 @pytest.mark.parametrize(

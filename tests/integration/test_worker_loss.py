@@ -132,7 +132,7 @@ def test_an_error_on_the_device_ends_the_worker_and_fails_its_requests(plain_mod
 def test_a_hung_worker_is_given_up_and_exits(plain_model):
     flags = ("--step-timeout-seconds", 2, *NO_WAIT)
     with start_rig(plain_model, *flags, kv_blocks=64) as rig, Client(rig.address) as client:
-        with rig.hold(), pytest.raises(OctavoError, match="step_timeout_seconds"):
+        with rig.hold(after_steps=2), pytest.raises(OctavoError, match="step_timeout_seconds"):
             try:
                 client.generate([5], **SHORT)
             finally:
