@@ -102,6 +102,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     files = ModelFiles(model_name, settings.revision)
     config = read_config(files)
     spec, info = _read_model(model_name, settings, files, config, world)
+    processors.add_defaults(spec.processors())
     plan = WeightPlan.of(config, settings)
     dtype: torch.dtype = getattr(torch, info.dtype)
     tokenizer_paths = [] if place.rank else files.tokenizer_paths()

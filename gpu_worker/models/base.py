@@ -117,6 +117,10 @@ class ModelSpec(ABC):
         config = self.describe()
         return config.images.SerializeToString() + config.encoder.SerializeToString()
 
+    def processors(self) -> dict[str, Callable[..., object]]:
+        """Logits processors that come with the model, by name. Call it after `with_files`."""
+        return {}
+
     def describe(self) -> ModelConfig:
         return ModelConfig(
             vocab_size_padded=self.vocab_size,

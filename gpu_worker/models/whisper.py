@@ -1,6 +1,7 @@
 """Whisper: BART's layers with the norms first, after two convolutions of a mel spectrogram."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -15,7 +16,9 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.bart import BartSpec, TwoStacks, read_sizes
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.encoders import EncoderInputs
+from gpu_worker.options.timestamps import Timestamps
 from gpu_worker.ranks.shard import WHOLE, Shard
+from octavo_api.speech import TIMESTAMP_PROCESSOR
 from octavo_api.v1.executor_pb2 import EncoderConfig
 
 _TAPS = 3
@@ -54,6 +57,14 @@ class WhisperSpec(BartSpec):
         encoder = EncoderConfig(audio_settings=json.dumps(settings))
         encoder.MergeFrom(self.encoder)
         return replace(self, encoder=encoder)
+
+    def processors(self) -> dict[str, Callable[..., object]]:
+        values = json.loads(self.encoder.audio_settings)["generation"]
+        generation = Config(values, file="generation_config.json")
+        last_special_id = generation.get("no_timestamps_token_id", int, self.vocab_size)
+        if last_special_id + 1 >= self.vocab_size:
+            return {}
+        return {TIMESTAMP_PROCESSOR: Timestamps(generation, self.vocab_size)}
 
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         return Whisper(self, weights, shard)

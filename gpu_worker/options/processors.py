@@ -1,9 +1,9 @@
-"""Logits processors: the operator's own code, which requests choose by name."""
+"""Logits processors: the operator's or the model's own code, which requests choose by name."""
 
 import logging
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -35,7 +35,13 @@ class Processors:
                 raise StartupError(f"--logits-processor {setting} must be NAME=MODULE:ATTRIBUTE")
             paths[name.strip()] = path.strip()
         self._by_name = {name: _load(name, path) for name, path in paths.items()}
-        self.names = sorted(self._by_name)
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._by_name)
+
+    def add_defaults(self, by_name: Mapping[str, Callable[..., object]]) -> None:
+        self._by_name = {**by_name, **self._by_name}
 
     def run(self, scores: Tensor, rows: list[OptionRow]) -> dict[int, str]:
         """Returns the cause for each row whose processor failed."""

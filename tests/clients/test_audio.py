@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import psutil
 import pytest
 from transformers import WhisperFeatureExtractor
 
@@ -11,7 +12,7 @@ from octavo.audio import decoding
 from octavo.audio.features import FrontEnd
 from octavo.audio.transcription import Transcription
 from octavo_api.v1.executor_pb2 import EncoderConfig, GetModelInfoResponse, ModelConfig
-from tests.support.speech import ENGLISH, RATE, as_file, samples_of
+from tests.support.speech import ENGLISH, RATE, as_container, as_file, samples_of
 
 SIZES = {"feature_size": 80, "num_frames": 3000}
 # As in whisper-tiny.en.
@@ -43,10 +44,66 @@ def test_features_are_transformers(num_bins):
     ],
 )
 def test_other_formats_and_rates_give_the_same_sound(rate, format, subtype, most_error):
-    clip, louder = samples_of(ENGLISH)[: 2 * RATE], samples_of(ENGLISH, rate)[: 2 * rate]
-    stereo = np.stack([0.75 * louder, 0.25 * louder], axis=1)
-    error = 2 * decode(as_file(stereo, rate, format, subtype)) - clip
+    clip = samples_of(ENGLISH)[: 2 * RATE]
+    error = 2 * decode(as_file(stereo_clip(rate), rate, format, subtype)) - clip
     assert error.std() < most_error * clip.std()
+
+
+def stereo_clip(rate):
+    louder = samples_of(ENGLISH, rate)[: 2 * rate]
+    return np.stack([0.75 * louder, 0.25 * louder], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("rate", "format", "codec", "options", "most_error"),
+    [
+        (44100, "ipod", "aac", {}, 0.2),
+        (44100, "mp4", "alac", {"has_video": True}, 0.02),
+        # As a browser records it, with no length or index.
+        (48000, "webm", "libopus", {"live": "1"}, 0.2),
+    ],
+)
+def test_mp4_and_webm_give_the_same_sound(rate, format, codec, options, most_error):
+    clip = samples_of(ENGLISH)[: 2 * RATE]
+    samples = decode(as_container(stereo_clip(rate), rate, format, codec, **options))
+    # A codec may fill its last frame with silence.
+    assert 0 <= len(samples) - len(clip) < 0.03 * RATE
+    assert (2 * samples[: len(clip)] - clip).std() < most_error * clip.std()
+
+
+def test_a_bad_container_is_refused_with_its_cause_and_leaves_no_process(monkeypatch, tmp_path):
+    clip = stereo_clip(RATE)
+    whole, others = as_container(clip, RATE, "mp4", "aac"), psutil.Process().children()
+    # Its tables claim 80 million samples, whose index would take gigabytes.
+    bloated, count = bytearray(whole), (80_000_000).to_bytes(4)
+    for table, place, value in (
+        (b"stsz", 8, b"\0\0\0\1" + count),
+        (b"stts", 12, count),
+        (b"stsc", 16, count),
+    ):
+        start = whole.rfind(table) + place
+        bloated[start : start + len(value)] = value
+    for data, message in [
+        (bloated, "MP4 or WebM"),
+        (whole[: len(whole) // 2], r"MP4 or WebM \(Invalid data"),
+        (as_container(clip, RATE, "mp4", None, has_video=True), "no sound track"),
+        (as_container(clip, RATE, "matroska", "mp2"), "its codec, mp2"),
+        (as_container(clip, 2000, "matroska", "pcm_s16le"), "rate must be"),
+    ]:
+        with pytest.raises(OctavoError, match=message):
+            decode(data)
+    monkeypatch.setattr(decoding, "MAX_SECONDS", 5)
+    with pytest.raises(OctavoError, match="longer than the limit of 5 s"):
+        decode(as_container(np.tile(clip, (9, 1)), RATE, "matroska", "flac"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for code, message in (
+        ("raise ImportError", "`media` extra"),
+        ("import os; os.abort()", "crashed"),
+    ):
+        (tmp_path / "av.py").write_text(code)
+        with pytest.raises(OctavoError, match=message):
+            decode(whole)
+    assert set(psutil.Process().children()) <= set(others)
 
 
 def test_a_file_that_states_no_length_is_read_up_to_the_limit(monkeypatch):
@@ -92,7 +149,8 @@ def test_an_english_only_model_has_no_language_or_task_in_its_prompt():
         [50257, 50362, 220],
         [50257, 50362, 50256],
     ]
-    result = job.result([Completion(" Hello<|1.20|>.")])
+    job.take([Completion(" Hello<|1.20|>.")])
+    result = job.result()
     assert (result.text, result.language) == ("Hello.", "en")
 
 
@@ -103,6 +161,7 @@ def test_an_english_only_model_has_no_language_or_task_in_its_prompt():
         (ENGLISH_ONLY, {"task": "translate"}, "task: en cannot translate"),
         (ENGLISH_ONLY, {"features": {"dither": 0.1}}, "dither"),
         (ENGLISH_ONLY | {"is_multilingual": True}, {}, "lacks lang_to_id"),
+        (ENGLISH_ONLY, {"timestamps": True}, "has no tokens for times"),
         ({}, {}, "lacks no_timestamps_token_id"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from unittest.mock import Mock
 
 import numpy as np
@@ -20,7 +20,7 @@ from tests.support.http import fetch, metric, openai_client, sent, strict_json
 from tests.support.parity import text_prompts
 from tests.support.programs import assert_clear_error, run_octavo, start_local_server
 from tests.support.serving import gathering, wait_for, wait_until_idle, worker_status
-from tests.support.speech import ENGLISH, GERMAN, RATE, WHISPER, as_file, samples_of
+from tests.support.speech import ENGLISH, GERMAN, RATE, WHISPER, as_container, as_file, samples_of
 
 ROUTE = "/v1/audio/transcriptions"
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
@@ -53,10 +53,23 @@ def reference():
         inputs = processor(np.frombuffer(data, np.float32), sampling_rate=RATE, return_tensors="pt")
         return model.get_encoder()(inputs.input_features)
 
+    def timed(part, duration):
+        """It leaves the time that opens an unfinished segment in the one before."""
+        ids = part["tokens"].tolist()
+        ids = ids[:-1] if ids[-2] > model.generation_config.no_timestamps_token_id else ids
+        times = [min(float(part[key]), duration) for key in ("start", "end")]
+        return pytest.approx(times), ids, processor.decode(ids, skip_special_tokens=True)
+
     def generate(samples, prompt="", task="transcribe", **options):
         if prompt:
             first, *rest = processor.get_prompt_ids(prompt).tolist()
             options["prompt_ids"] = torch.tensor([first, *rest[-223:]])
+        if options.get("return_timestamps"):
+            inputs = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+            (parts,) = model.generate(inputs, task=task, return_segments=True, **options)[
+                "segments"
+            ]
+            return [timed(part, len(samples) / RATE) for part in parts]
         encoded = encode(samples.tobytes())
         (ids,) = model.generate(encoder_outputs=encoded, task=task, **options).tolist()
         return ids, processor.decode(ids, skip_special_tokens=True)
@@ -66,6 +79,10 @@ def reference():
 
 def transcribe(client, file, **options):
     return client.audio.transcriptions.create(model=WHISPER, file=file, **options)
+
+
+def rows(answer):
+    return [([it.start, it.end], it.tokens, it.text) for it in answer.segments]
 
 
 def form(**fields):
@@ -79,9 +96,29 @@ def test_the_language_is_detected_and_the_encoder_runs_once(server, client, refe
     answer = transcribe(client, GERMAN, **own)
     assert worker_status(server.address).num_encoder_tokens - before == 1500
     (segment,), samples = answer.segments, samples_of(GERMAN)
-    assert (segment.tokens, segment.text) == reference(samples)
+    assert rows(answer) == reference(samples, return_timestamps=True)
     assert (answer.text, answer.language) == (SAID, "german")
-    assert answer.duration == segment.end == len(samples) / RATE and -1 < segment.avg_logprob < 0
+    assert answer.duration == len(samples) / RATE and -1 < segment.avg_logprob < 0
+
+
+def test_timestamps_match_and_a_sentence_that_the_window_cuts_is_not_lost(client, reference):
+    samples, clip = np.zeros(30 * RATE, np.float32), samples_of(GERMAN)
+    samples[: len(clip)], samples[27 * RATE :] = clip, clip[: 3 * RATE]
+    own = {"response_format": "verbose_json", "timestamp_granularities": ["segment"]}
+    answer = transcribe(client, as_file(samples, subtype="FLOAT"), language="de", **own)
+    assert rows(answer) == reference(samples, language="de", return_timestamps=True)
+    assert [it.seek for it in answer.segments] == [0, round(100 * answer.segments[0].end)]
+    assert answer.text.count("meine Damen und Herren") == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "head"), [("srt", "1\n00:00:00,"), ("vtt", "WEBVTT\n\n00:00:00.")]
+)
+def test_a_browsers_recording_gets_subtitles(client, kind, head):
+    clip = samples_of(GERMAN, 48000)
+    webm = as_container(np.stack([clip, clip], axis=1), 48000, "webm", "libopus", live="1")
+    text = transcribe(client, webm, language="de", response_format=kind)
+    assert text.startswith(head) and " --> 00:00:0" in text and "heute keine Zeit" in text
 
 
 def test_a_translation_matches(client, reference):
@@ -98,18 +135,21 @@ def test_windows_match_in_a_batch_under_preemption(server, client, reference):
     words = text_prompts(tokenizer)[-1] * 2
     # Each is cut to the limit. Thirteen such windows start in the pool, and soon outgrow it.
     prompts = [tokenizer.decode(words[:end], skip_special_tokens=True) for end in range(241, 248)]
-    send = partial(transcribe, client, as_file(samples, subtype="FLOAT"), language="en")
-    before = worker_status(server.address).num_preemptions
-    with gathering(server, 2 * len(prompts)), ThreadPoolExecutor(len(prompts)) as threads:
-        answers = [threads.submit(send, prompt=p, response_format="verbose_json") for p in prompts]
+    file, before = as_file(samples, subtype="FLOAT"), worker_status(server.address).num_preemptions
+    with (
+        Client(server.address) as own,
+        ThreadPoolExecutor(len(prompts)) as threads,
+        gathering(server, 2 * len(prompts)),
+    ):
+        answers = [threads.submit(own.transcribe, file, prompt=p, language="en") for p in prompts]
     assert worker_status(server.address).num_preemptions > before
     for prompt, answer in zip(prompts, (it.result() for it in answers), strict=True):
         assert [round(it.end) for it in answer.segments] == [23, 33]
         for segment in answer.segments:
             window = samples[round(segment.start * RATE) : round(segment.end * RATE)]
-            assert (segment.tokens, segment.text) == reference(window, prompt, language="en")
+            assert (segment.token_ids, segment.text) == reference(window, prompt, language="en")
         assert answer.text == "".join(it.text for it in answer.segments).strip()
-    *deltas, done = send(prompt=prompt, stream=True)
+    *deltas, done = transcribe(client, file, prompt=prompt, language="en", stream=True)
     assert len(deltas) > 1 and "".join(it.delta for it in deltas) == done.text == answer.text
 
 
@@ -139,8 +179,13 @@ def test_broken_files_fail_beside_a_stereo_one_at_another_rate(client):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"response_format": "srt"}, "response_format"),
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"timestamp_granularities": ["segment"]}, "timestamp_granularities"),
+        (
+            {"timestamp_granularities": ["segment", "word"], "response_format": "verbose_json"},
+            "timestamp_granularities",
+        ),
+        ({"include": ["logprobs"]}, "include"),
         ({"chunking_strategy": "auto"}, "chunking_strategy"),
         ({"stream": True, "response_format": "verbose_json"}, "stream"),
         ({"language": "klingon"}, "language"),
@@ -196,7 +241,7 @@ def test_a_client_that_leaves_stops_its_windows(server):
 def test_the_clients_transcribe_a_path_or_bytes(server, tmp_path):
     async def run():
         async with AsyncClient(server.address) as client:
-            return await client.transcribe(GERMAN.read_bytes(), prompt="Hallo.")
+            return await client.transcribe(GERMAN.read_bytes(), prompt="Hallo.", timestamps=True)
 
     with Client(server.address) as client:
         for result in (client.transcribe(GERMAN, prompt="Hallo."), asyncio.run(run())):

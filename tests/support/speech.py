@@ -31,3 +31,19 @@ def samples_of(path, rate=RATE):
 def as_file(samples, rate=RATE, format="WAV", subtype=None):
     soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=format)
     return file.getvalue()
+
+
+def as_container(samples, rate, format, codec, *, has_video=False, **options):
+    """`samples` are [frames, 2]."""
+    av = pytest.importorskip("av")
+    with av.open(file := io.BytesIO(), "w", format, options) as container:
+        if has_video:
+            video = container.add_stream("mpeg4", width=16, height=16)
+        if codec:
+            track = container.add_stream(codec, rate, layout="stereo")
+            frame = av.AudioFrame.from_ndarray(samples.T.copy(), "fltp", "stereo")
+            frame.sample_rate, frame.pts = rate, 0
+            container.mux(track.encode(frame) + track.encode())
+        if has_video:
+            container.mux(video.encode(av.VideoFrame(16, 16)) + video.encode())
+    return file.getvalue()

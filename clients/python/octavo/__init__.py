@@ -2,7 +2,8 @@
 
 from octavo import executor
 from octavo.async_client import AsyncClient
-from octavo.audio.transcription import Segment, Transcript
+from octavo.audio.segments import Segment
+from octavo.audio.transcription import Transcript
 from octavo.client import Client
 from octavo.completion import Completion, Usage
 from octavo.executor import *  # noqa: F403

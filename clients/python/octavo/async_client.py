@@ -111,7 +111,9 @@ class AsyncClient:
         await asyncio.to_thread(job.read, audio, previous_ids)
         if detection := job.detection():
             job.set_language((await self._generate_all([detection], timeout))[0].token_ids)
-        return job.result(await self._generate_all(job.requests, timeout))
+        while job.requests:
+            job.take(await self._generate_all(job.requests, timeout))
+        return job.result()
 
     def multiplex(self) -> Multiplexer:
         """One stream for many requests, which costs both ends far less than a call for each."""

@@ -107,7 +107,9 @@ class Client:
         job.read(audio, self.tokenize(job.previous_text) if job.previous_text else ())
         if detection := job.detection():
             job.set_language(self._generate_all([detection], timeout)[0].token_ids)
-        return job.result(self._generate_all(job.requests, timeout))
+        while job.requests:
+            job.take(self._generate_all(job.requests, timeout))
+        return job.result()
 
     def connection(self) -> tuple[str, Credentials]:
         """The scheduler in use, and what a channel to it needs."""

@@ -3,11 +3,13 @@
 import io
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.audio.containers import demuxer_for, unpacked
 from octavo_api.errors import OctavoError
 
 # A file's path, or its contents.
@@ -19,8 +21,8 @@ MAX_SECONDS = 1800
 MAX_CHANNELS = 8
 MIN_RATE, MAX_RATE = 4_000, 192_000
 _BLOCK_FRAMES = 1 << 16
-# libsndfile's count for a file that does not state its length.
-_UNKNOWN_FRAMES = (1 << 63) - 1
+# libsndfile's count is above this for a pipe, or a file that does not state its length.
+_UNKNOWN_FRAMES = 1 << 48
 
 
 def read_blocks(audio: Audio, rate: int) -> Iterator[Samples]:
@@ -28,8 +30,10 @@ def read_blocks(audio: Audio, rate: int) -> Iterator[Samples]:
     import soundfile
     import soxr
 
+    demuxer = demuxer_for(data := _contents(audio))
+    opening = unpacked(data, demuxer) if demuxer else nullcontext(io.BytesIO(data))
     try:
-        with soundfile.SoundFile(io.BytesIO(_contents(audio))) as file:
+        with opening as source, soundfile.SoundFile(source, closefd=False) as file:
             _check_header(file)
             # Or it seeks after each read, which garbles MP3, and fails if no length is stated.
             file.seekable = lambda: False
@@ -39,7 +43,9 @@ def read_blocks(audio: Audio, rate: int) -> Iterator[Samples]:
             yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
     except soundfile.LibsndfileError as error:
         cause = error.error_string.removeprefix("Error : ").rstrip(".")
-        raise _refusal(f"cannot be read as WAV, FLAC, Ogg, MP3 or AIFF ({cause})") from None
+        raise _refusal(
+            f"cannot be read as WAV, FLAC, Ogg, MP3, AIFF, MP4 or WebM ({cause})"
+        ) from None
 
 
 def _contents(audio: Audio) -> bytes:
@@ -61,7 +67,7 @@ def _check_header(file: Any) -> None:
         raise _refusal(f"has {file.channels} channels, and the limit is {MAX_CHANNELS}")
     if not MIN_RATE <= file.samplerate <= MAX_RATE:
         raise _refusal(f"its rate must be {MIN_RATE} to {MAX_RATE} Hz, not {file.samplerate}")
-    if file.frames != _UNKNOWN_FRAMES and file.frames > MAX_SECONDS * file.samplerate:
+    if MAX_SECONDS * file.samplerate < file.frames < _UNKNOWN_FRAMES:
         seconds = file.frames / file.samplerate
         raise _refusal(f"lasts {seconds:.1f} s, and the limit is {MAX_SECONDS}")
 

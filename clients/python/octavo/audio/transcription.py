@@ -1,7 +1,6 @@
 """The requests that transcribe one file, as transformers' Whisper would, and their result."""
 
 import json
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,16 +11,17 @@ import grpc
 
 from octavo.audio.decoding import Audio, read_blocks
 from octavo.audio.features import FrontEnd
+from octavo.audio.segments import Clock, Segment, Window
+from octavo.audio.subtitles import as_srt, as_vtt
 from octavo.completion import Completion
 from octavo.request import Options, build_request
 from octavo_api.errors import OctavoError
+from octavo_api.speech import TIMESTAMP_PROCESSOR
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 
 # It puts every language above every other token, and rounds their logits by only 2e-5.
 _LANGUAGE_BIAS = 256.0
-# The model is asked for none, and may still write one.
-_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 # transformers replaces its own module as it loads, so a second thread would get a stale one.
 _IMPORTING = threading.Lock()
 
@@ -30,6 +30,7 @@ class SpeechOptions(TypedDict, total=False):
     language: str | None  # a code or an English name; by default it is detected
     task: Literal["transcribe", "translate"]
     prompt: str  # text that the speech is taken to follow
+    timestamps: bool  # has the model cut each window into timed segments
     # As in Options, for each window.
     max_tokens: int | None
     temperature: float | None
@@ -41,26 +42,24 @@ class SpeechOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Segment:
-    """One window of the audio. Times are in seconds."""
-
-    start: float
-    end: float
-    text: str
-    token_ids: list[int]  # without the end id
-    mean_logprob: float
-
-
-@dataclass(frozen=True, slots=True)
 class Transcript:
     text: str
     language: str  # the code of the one that is spoken
     duration: float
     segments: list[Segment]
 
+    def srt(self) -> str:
+        return as_srt(self.segments)
+
+    def vtt(self) -> str:
+        return as_vtt(self.segments)
+
 
 class Transcription:
-    """Make it and `read` off any event loop. Then run `detection`, if any, and then `requests`."""
+    """Make it and `read` off any event loop. Then run `detection`, if any.
+
+    Then run `requests` and `take` their outputs, until none is left.
+    """
 
     def __init__(self, info: GetModelInfoResponse, options: SpeechOptions, tenant: str) -> None:
         if unknown := options.keys() - SpeechOptions.__annotations__.keys():
@@ -71,16 +70,18 @@ class Transcription:
             from transformers.models.whisper import tokenization_whisper as tables
         self.requests: list[pb.GenerateRequest] = []
         self._info, self._names = info, tables.LANGUAGES
-        self._bounds = [0]  # of the windows, in samples
+        self._windows: list[Window] = []
+        self._unfinished: list[Window] = []  # those that `requests` are for
         tokens = self._rules.get("lang_to_id") if self._rules.get("is_multilingual", True) else None
         self._language_ids = {name.strip("<|>"): i for name, i in (tokens or {}).items()}
         own: dict[str, Any] = dict(options)
         self.language = self._choose_language(own.pop("language", None), tables.TO_LANGUAGE_CODE)
+        self._clock = self._make_clock() if own.pop("timestamps", False) else None
         self._task_ids = self._choose_task(own.pop("task", "transcribe"))
         text = (own.pop("prompt", None) or "").strip()
         # For the caller to have tokenised.
         self.previous_text = text and f" {text}"
-        self._base = build_request(None, cast(Options, own) | self._bans(), tenant)
+        self._base = build_request(None, cast(Options, own) | self._constraints(), tenant)
         self._base.output.logprobs = True
         self._previous_ids: list[int] = []
 
@@ -91,11 +92,15 @@ class Transcription:
     def read(self, audio: Audio, previous_ids: Sequence[int]) -> None:
         """`previous_ids` are those of `previous_text`, as Tokenize gives them."""
         self._previous_ids, front_end = self._read_previous(previous_ids), self.front_end
-        for window in front_end.windows(read_blocks(audio, front_end.rate)):
+        start = 0
+        for samples in front_end.windows(read_blocks(audio, front_end.rate)):
             self.requests.append(request := pb.GenerateRequest())
             request.CopyFrom(self._base)
-            request.encoder.features = front_end.features(window).astype("<f4").tobytes()
-            self._bounds.append(self._bounds[-1] + len(window))
+            request.encoder.features = front_end.features(samples).astype("<f4").tobytes()
+            end = start + len(samples)
+            self._windows.append(Window(request, start / front_end.rate, end / front_end.rate))
+            start = end
+        self._unfinished = self._windows
         if self.language:
             self._write_prompts()
 
@@ -106,6 +111,7 @@ class Transcription:
         request, ids = pb.GenerateRequest(), self._language_ids.values()
         request.CopyFrom(self.requests[0])
         request.ClearField("output")
+        request.ClearField("logits_processor")
         request.max_tokens = 1
         request.request_id += "-language" * bool(request.request_id)
         bias = pb.LogitBias(token_ids=ids, values=[_LANGUAGE_BIAS] * len(ids))
@@ -119,23 +125,36 @@ class Transcription:
         self.language = codes[0]
         self._write_prompts()
 
-    def result(self, outputs: Sequence[Completion]) -> Transcript:
-        """From one for each request."""
+    def take(self, outputs: Sequence[Completion]) -> None:
+        """One for each of `requests`, which then become those that are still needed."""
         if any(output.finish_reason == "cancelled" for output in outputs):
             raise OctavoError(grpc.StatusCode.ABORTED, "a window of the audio was cancelled")
-        times = [bound / self.front_end.rate for bound in self._bounds]
-        segments = [
-            Segment(
-                start,
-                end,
-                spoken(output.text),
-                [i for i in output.token_ids if i not in self._info.end_token_ids],
-                sum(output.logprobs) / max(len(output.logprobs), 1),
-            )
-            for start, end, output in zip(times[:-1], times[1:], outputs, strict=True)
-        ]
+        windows, self._unfinished, self.requests = self._unfinished, [], []
+        for window, output in zip(windows, outputs, strict=True):
+            ids = [i for i in output.token_ids if i not in self._info.end_token_ids]
+            if self._clock is None:
+                window.take_whole(output, ids)
+            elif rest := window.take_timed(output, ids, self._clock):
+                self._unfinished.append(window)
+                self.requests.append(rest)
+
+    def result(self) -> Transcript:
+        segments = [segment for window in self._windows for segment in window.segments]
         text = "".join(segment.text for segment in segments).strip()
-        return Transcript(text, self.language, times[-1], segments)
+        return Transcript(text, self.language, self._windows[-1].end, segments)
+
+    def _make_clock(self) -> Clock:
+        first_id, encoder = (
+            self._rules["no_timestamps_token_id"] + 1,
+            self._info.model_config.encoder,
+        )
+        if (
+            TIMESTAMP_PROCESSOR not in self._info.logits_processors
+            or first_id >= self._info.vocab_size
+        ):
+            raise _unable("it or its tokenizer has no tokens for times", "timestamps")
+        tick_samples = encoder.num_frames // encoder.max_tokens * self.front_end.hop
+        return Clock(first_id, tick_samples / self.front_end.rate, encoder)
 
     def _choose_language(self, asked: str | None, codes: Mapping[str, str]) -> str:
         """Empty if it is to be detected."""
@@ -151,9 +170,13 @@ class Transcription:
         ids = self._rules.get("task_to_id", {}) if self._language_ids else {}
         if task not in ("transcribe", *ids):
             raise OctavoError.invalid("task", f"{self._info.model} cannot {task}")
-        return [*([ids[task]] if task in ids else []), self._rules["no_timestamps_token_id"]]
+        untimed = [] if self._clock else [self._rules["no_timestamps_token_id"]]
+        return [ids[task], *untimed] if task in ids else untimed
 
-    def _bans(self) -> Options:
+    def _constraints(self) -> Options:
+        if self._clock:
+            # It applies the model's bans too.
+            return Options(logits_processor_name=TIMESTAMP_PROCESSOR)
         banned, ending = self._rules.get("suppress_tokens") or (), self._start_ids + self._task_ids
         # Only the output's first token follows the prompt's last two.
         first = self._rules.get("begin_suppress_tokens") or ()
@@ -184,10 +207,6 @@ class Transcription:
         ids = self._previous_ids + self._start_ids + language + self._task_ids
         for request in self.requests:
             request.prompt.token_ids.ids[:] = ids
-
-
-def spoken(text: str) -> str:
-    return _TIMESTAMP.sub("", text)
 
 
 def _read_settings(info: GetModelInfoResponse) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -38,13 +38,17 @@ class Operation(ABC):
         """The last edits to them, once they have their tenant and are known to fit."""
         return
 
+    async def follow_up(self, exchange: Exchange, link: Link) -> None:
+        """Runs what more an unstreamed answer needs, once its first requests have ended."""
+        return
+
     def blame(self, index: int) -> None:
         """Learns which of several requests has failed, before `params` is read."""
         return
 
     @abstractmethod
     def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
-        """The answer, from one piece for each choice, in order."""
+        """The answer, from one piece for each choice, in order, unless `follow_up` took them."""
 
     def events(self, pieces: list[Piece], exchange: Exchange) -> list[Json]:
         return []

@@ -48,7 +48,7 @@ class Reply:
         self._is_quiet = self._is_keep_alive_due = False
 
     async def send_whole(self) -> None:
-        await self._exchange.wait_until_ended()
+        """Of an exchange that has ended."""
         data = await self._encode(self._whole)
         self.response.headers["Content-Type"] = self._operation.content_type
         self.response.content_length = len(data)

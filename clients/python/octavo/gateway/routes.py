@@ -134,7 +134,12 @@ class Routes:
         with Exchange(connection.stream, messages, operation.n, has_encoder) as exchange:
             reply = Reply(request, operation, exchange, self._settings)
             try:
-                await (reply.send_events() if operation.is_streamed else reply.send_whole())
+                if operation.is_streamed:
+                    await reply.send_events()
+                else:
+                    await exchange.wait_until_ended()
+                    await operation.follow_up(exchange, self._link)
+                    await reply.send_whole()
                 visit.status = reply.late_error.status if reply.late_error else 200
             except ConnectionError as error:
                 visit.status = 408 if isinstance(error, StalledError) else 499

@@ -10,7 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
-from octavo.audio.transcription import Segment, SpeechOptions, Transcript, Transcription, spoken
+from octavo.audio.segments import Segment, spoken
+from octavo.audio.transcription import SpeechOptions, Transcription
 from octavo.completion import Completion
 from octavo.gateway.endpoint import priority_of
 from octavo.gateway.errors import ApiError
@@ -23,6 +24,8 @@ from octavo_api.v1 import request_pb2 as pb
 
 # Few, since a small file can hold much audio, whose features are counted only once they are made.
 _READERS = ThreadPoolExecutor(2, "audio")
+_TIMED_FORMATS = ("verbose_json", "srt", "vtt")
+_PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
 class SpeechForm(Body):
@@ -31,7 +34,8 @@ class SpeechForm(Body):
     language: str | None = None
     prompt: str = ""
     temperature: float = 0.0
-    response_format: Literal["json", "text", "verbose_json"] = "json"
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[str] | str = ""
     stream: bool = False
 
     seed: Annotated[int, Field(ge=0, lt=1 << 64)] | None = None
@@ -45,12 +49,18 @@ class Transcriptions(Operation):
     def __init__(self, values: Any, model: ServedModel) -> None:
         self._form = form = validate(SpeechForm, values)
         super().__init__(form.model, model)
-        if form.stream and form.response_format == "verbose_json":
-            raise ApiError.invalid("stream", "cannot be used with verbose_json")
-        if form.response_format == "text":
-            self.content_type = "text/plain; charset=utf-8"
+        kind = form.response_format
+        if form.stream and kind in _TIMED_FORMATS:
+            raise ApiError.invalid("stream", f"cannot be used with {kind}")
+        if units := form.timestamp_granularities:
+            if set([units] if isinstance(units, str) else units) != {"segment"}:
+                raise ApiError.invalid("timestamp_granularities", "only segment is supported")
+            if kind not in _TIMED_FORMATS:
+                raise ApiError.invalid("timestamp_granularities", f"{kind} has no timestamps")
+        if kind in _PLAIN_TYPES:
+            self.content_type = f"{_PLAIN_TYPES[kind]}; charset=utf-8"
         self.is_streamed = form.stream
-        self.params |= {"audio": "file", "task": "model"}
+        self.params |= {"audio": "file", "task": "model", "timestamps": "response_format"}
         self._job: Transcription
         self._outputs: dict[int, Completion] = defaultdict(Completion)
         self._num_told_chars = 0
@@ -61,6 +71,7 @@ class Transcriptions(Operation):
             language=form.language,
             task=self.task,
             prompt=form.prompt,
+            timestamps=form.response_format in _TIMED_FORMATS,
             temperature=form.temperature,
             seed=form.seed,
             priority=priority_of(form.priority),
@@ -81,11 +92,21 @@ class Transcriptions(Operation):
         for request in requests:
             request.output.acknowledge = self.is_streamed
 
+    async def follow_up(self, exchange: Exchange, link: Link) -> None:
+        self._gather(exchange.take())
+        # It may copy a megabyte for each window.
+        while requests := await asyncio.to_thread(self._hand_over):
+            with Exchange(link.connection().stream, requests, 1, True) as further:
+                await further.wait_until_ended()
+            exchange.num_output_tokens += further.num_output_tokens
+            self._gather(further.take())
+
     def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
-        self._gather(pieces)
-        result, kind = self._result(), self._form.response_format
+        result, kind = self._job.result(), self._form.response_format
         if kind == "text":
             return f"{result.text}\n".encode()
+        if kind in ("srt", "vtt"):
+            return (result.srt() if kind == "srt" else result.vtt()).encode()
         answer = {"text": result.text, "usage": {"type": "duration", "seconds": result.duration}}
         if kind == "json":
             return to_json(answer)
@@ -110,7 +131,8 @@ class Transcriptions(Operation):
         return [{"type": "transcript.text.delta", "delta": delta}] if delta else []
 
     def last_event(self, exchange: Exchange) -> Json | None:
-        return {"type": "transcript.text.done", "text": self._result().text}
+        self._hand_over()
+        return {"type": "transcript.text.done", "text": self._job.result().text}
 
     def _gather(self, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -121,14 +143,16 @@ class Transcriptions(Operation):
             if piece.finish_reason:
                 output.finish_reason = "cancelled" if piece.finish_reason == "abort" else "stop"
 
-    def _result(self) -> Transcript:
-        return self._job.result([self._outputs[i] for i in range(len(self._job.requests))])
+    def _hand_over(self) -> list[pb.GenerateRequest]:
+        """Gives the job the outputs of its requests, and returns its next ones."""
+        self._job.take([self._outputs.pop(i) for i in range(len(self._job.requests))])
+        return self._job.requests
 
     def _segment(self, index: int, segment: Segment) -> Json:
         data, front_end = segment.text.strip().encode(), self._job.front_end
         return {
             "id": index,
-            "seek": round(segment.start * front_end.rate / front_end.hop),
+            "seek": round(segment.offset * front_end.rate / front_end.hop),
             "start": segment.start,
             "end": segment.end,
             "text": segment.text,
