@@ -8,12 +8,14 @@ if (question === undefined) {
   process.exit(2);
 }
 
-const client = connect(address);
 const request = {
   prompt: { chat: { messages: [{ role: "user", content: question }] } },
   maxTokens: Number(maxTokens),
 };
+let client;
 try {
+  const { OCTAVO_API_KEY: apiKey, OCTAVO_TLS_CA: tlsCa } = process.env;
+  client = connect(address, { apiKey, tlsCa });
   for await (const { outputs, usage } of client.generateStream(request)) {
     for (const output of outputs) process.stdout.write(output.text);
     if (usage) console.log(`\n(${usage.numOutputTokens} tokens)`);
@@ -22,5 +24,5 @@ try {
   console.error(`error: ${error.details ?? error.message}`);
   process.exitCode = 1;
 } finally {
-  client.close();
+  client?.close();
 }

@@ -28,6 +28,7 @@ from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from tests.support.access import REFLECTION, make_certificate, outcome
 from tests.support.adapters import pieces, save_peft
 from tests.support.checkpoints import tiny_model
+from tests.support.examples import LANGUAGES, run_example
 from tests.support.programs import OCTAVO, Program, health
 from tests.support.serving import wait_for
 
@@ -319,6 +320,20 @@ def test_clients_take_their_credentials_from_the_environment(server, monkeypatch
             return len(result.token_ids), response.status
 
     assert asyncio.run(use()) == (2, 200)
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_the_examples_take_a_key_and_an_authority(server, monkeypatch, language):
+    """Only a caller that is let in learns that this model has no tokenizer."""
+    for key, authority, message in (
+        (ANN, server.ca, b"tokenizer"),
+        ("wrong", server.ca, b"key"),
+        (ANN, "absent.pem", b"absent.pem"),
+    ):
+        monkeypatch.setenv("OCTAVO_API_KEY", key)
+        monkeypatch.setenv("OCTAVO_TLS_CA", authority)
+        result = run_example(language, server.address, "Hello")
+        assert result.returncode == 1 and message in result.stderr
 
 
 def test_only_tls_is_served_and_health_needs_no_key(server):
