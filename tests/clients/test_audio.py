@@ -1,6 +1,8 @@
 """Reading audio files, cutting them into windows, and the prompts of other kinds of Whisper."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -59,6 +61,8 @@ def stereo_clip(rate):
     [
         (44100, "ipod", "aac", {}, 0.2),
         (44100, "mp4", "alac", {"has_video": True}, 0.02),
+        (44100, "mov", "pcm_s16be", {}, 0.02),
+        (48000, "matroska", "pcm_s24le", {}, 0.02),
         # As a browser records it, with no length or index.
         (48000, "webm", "libopus", {"live": "1"}, 0.2),
     ],
@@ -69,6 +73,22 @@ def test_mp4_and_webm_give_the_same_sound(rate, format, codec, options, most_err
     # A codec may fill its last frame with silence.
     assert 0 <= len(samples) - len(clip) < 0.03 * RATE
     assert (2 * samples[: len(clip)] - clip).std() < most_error * clip.std()
+
+
+def test_a_late_start_and_a_gap_become_silence_up_to_the_limit():
+    clip, form = stereo_clip(RATE), (RATE, "matroska", "pcm_f32le")
+    samples = decode(as_container(clip, *form, has_video=True, starts=(1, 13)))
+    sound = clip.mean(axis=1)
+    expected = np.concatenate([np.zeros(RATE), sound, np.zeros(10 * RATE), sound])
+    np.testing.assert_array_equal(samples, expected)
+    with pytest.raises(OctavoError, match="longer than the limit"):
+        decode(as_container(clip, *form, starts=(0, 10**9)))
+
+
+def test_the_client_imports_without_the_modules_of_unix():
+    # psutil needs them on Linux alone.
+    code = "import psutil, sys; sys.modules.update(resource=None, fcntl=None); import octavo"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_bad_container_is_refused_with_its_cause_and_leaves_no_process(monkeypatch, tmp_path):
@@ -99,6 +119,7 @@ def test_a_bad_container_is_refused_with_its_cause_and_leaves_no_process(monkeyp
     for code, message in (
         ("raise ImportError", "`media` extra"),
         ("import os; os.abort()", "crashed"),
+        ("bytes(2 << 30)", "MemoryError"),
     ):
         (tmp_path / "av.py").write_text(code)
         with pytest.raises(OctavoError, match=message):

@@ -36,7 +36,6 @@ def spans(window):
         ([1, "a"], [(101, 120, "a")]),
         ([0, "a", 25], [(100, 120, "a")]),
         ([0, "a", 20, 20, "b"], [(100, 120, "a"), (120, 120, "b")]),
-        ([0, "a", 5, 22], [(100, 105, "a")]),
         ([0], []),
     ],
 )
@@ -53,6 +52,18 @@ def test_an_open_segment_is_heard_again_until_the_passes_run_out():
     assert hear(window, 0, "a", 2, 3, "b") is None
     closed = [(100 + 2 * n, 102 + 2 * n, "a") for n in range(MAX_PASSES)]
     assert spans(window) == [*closed, (101 + 2 * MAX_PASSES, 130, "b")]
+
+
+def test_the_rest_is_heard_again_though_the_open_segment_starts_past_the_end():
+    rest = hear(window := window_of(20), 0, "a", 5, 22)
+    assert spans(window) == [(100, 105, "a")]
+    assert rest.encoder.features == bytes(range(5, 30)) + bytes(5)
+
+
+def test_words_of_no_length_are_still_shown():
+    rows = [(1, 1, " a"), (2, 3, " b"), (4, 4, " c")]
+    cues = Transcript("", "en", 4, [Segment(*row, [], 0, 0) for row in rows]).vtt().split("\n\n")
+    assert cues[1:-1] == ["00:00:00.000 --> 00:00:01.000\na", "00:00:02.000 --> 00:00:04.000\nb c"]
 
 
 def test_a_tokenizer_that_hides_times_is_named():

@@ -33,17 +33,19 @@ def as_file(samples, rate=RATE, format="WAV", subtype=None):
     return file.getvalue()
 
 
-def as_container(samples, rate, format, codec, *, has_video=False, **options):
-    """`samples` are [frames, 2]."""
+def as_container(samples, rate, format, codec, *, has_video=False, starts=(0,), **options):
+    """`samples` are [frames, 2]. They play at each of `starts`, in seconds."""
     av = pytest.importorskip("av")
     with av.open(file := io.BytesIO(), "w", format, options) as container:
         if has_video:
             video = container.add_stream("mpeg4", width=16, height=16)
         if codec:
             track = container.add_stream(codec, rate, layout="stereo")
-            frame = av.AudioFrame.from_ndarray(samples.T.copy(), "fltp", "stereo")
-            frame.sample_rate, frame.pts = rate, 0
-            container.mux(track.encode(frame) + track.encode())
+            for start in starts:
+                frame = av.AudioFrame.from_ndarray(samples.T.copy(), "fltp", "stereo")
+                frame.sample_rate, frame.pts = rate, start * rate
+                container.mux(track.encode(frame))
+            container.mux(track.encode())
         if has_video:
             container.mux(video.encode(av.VideoFrame(16, 16)) + video.encode())
     return file.getvalue()

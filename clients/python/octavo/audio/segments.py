@@ -65,7 +65,8 @@ class Window:
         for ids in _split(token_ids, clock.first_id):
             ticks = [i - clock.first_id for i in ids if i >= clock.first_id]
             start, *closing = (min(offset + it * clock.tick_seconds, self.end) for it in ticks)
-            can_repeat = self._num_passes < MAX_PASSES and self.end - start >= _LEAST_SECONDS
+            unheard = self.end - offset - last_tick * clock.tick_seconds
+            can_repeat = self._num_passes < MAX_PASSES and unheard >= _LEAST_SECONDS
             if last_tick and not closing and can_repeat:
                 self._num_heard_ticks += last_tick
                 return self._rest(clock.encoder)

@@ -18,10 +18,18 @@ def as_vtt(segments: Sequence[Segment]) -> str:
 
 
 def _cues(segments: Sequence[Segment], point: str) -> Iterator[tuple[str, str]]:
+    cues: list[tuple[float, float, str]] = []
     for segment in segments:
+        if not segment.text.strip():
+            continue
+        start, text = segment.start, ""
+        # Players skip a cue of no length, so its words join the one before.
+        if _time(segment.end, point) == _time(start, point):
+            start, _, text = cues.pop() if cues else (0, 0, "")
+        cues.append((start, segment.end, text + segment.text))
+    for start, end, text in cues:
         # An empty line would end the cue.
-        if text := " ".join(segment.text.split()):
-            yield f"{_time(segment.start, point)} --> {_time(segment.end, point)}", text
+        yield f"{_time(start, point)} --> {_time(end, point)}", " ".join(text.split())
 
 
 def _time(seconds: float, point: str) -> str:

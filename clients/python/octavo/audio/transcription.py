@@ -31,7 +31,7 @@ class SpeechOptions(TypedDict, total=False):
     task: Literal["transcribe", "translate"]
     prompt: str  # text that the speech is taken to follow
     timestamps: bool  # has the model cut each window into timed segments
-    # As in Options, for each window.
+    # As in Options, for each pass over a window.
     max_tokens: int | None
     temperature: float | None
     seed: int | None

@@ -4,7 +4,6 @@ It is run by its path, since importing the package would take longer than most f
 """
 
 import io
-import resource
 import signal
 import struct
 import sys
@@ -13,8 +12,12 @@ from contextlib import suppress
 MAX_CPU_SECONDS = 60
 # Beside the file. A few bytes of MP4 can ask for an index of gigabytes.
 MAX_MEMORY_BYTES = 1 << 30
-_DECODERS = ("aac", "alac", "flac", "mp3float", "opus", "vorbis", "pcm_s16le", "pcm_f32le")
+_DECODERS: tuple[str, ...] = ("aac", "alac", "flac", "mp3float", "opus", "vorbis")
+_DECODERS += tuple(f"pcm_{kind}{end}e" for kind in ("s16", "s24", "s32", "f32") for end in "lb")
 _AU_FLOAT32 = 6
+# Below this, a late frame is taken for a recorder's jitter.
+_LEAST_GAP_SECONDS = 0.1
+_BLOCK_BYTES = 1 << 16
 
 
 def unpack(data: bytes, demuxer: str) -> None:
@@ -34,6 +37,7 @@ def unpack(data: bytes, demuxer: str) -> None:
         if (codec := getattr(track.codec_context, "name", "unknown")) not in _DECODERS:
             sys.exit(f"its codec, {codec}, is not AAC, ALAC, FLAC, MP3, Opus, Vorbis or plain PCM")
         interleaver, first_form = av.AudioResampler("flt"), None
+        start, num_written = (file.start_time or 0) / av.time_base, 0
         for frame in file.decode(track):
             # The container's own figures can be wrong, as they are for HE-AAC.
             form = (frame.sample_rate, frame.layout.nb_channels)
@@ -42,13 +46,27 @@ def unpack(data: bytes, demuxer: str) -> None:
                 out.write(struct.pack("<4sIiIII", b"dns.", 24, -1, _AU_FLOAT32, *form))
             elif form != first_form:
                 sys.exit("its rate or its channels change part-way")
+            gap = round(((frame.time or 0) - start) * frame.sample_rate) - num_written
+            if gap > _LEAST_GAP_SECONDS * frame.sample_rate:
+                _write_silence(4 * gap * form[1])
+                num_written += gap
+            num_written += frame.samples
             for block in interleaver.resample(frame):
                 out.write(memoryview(block.planes[0])[: 4 * block.samples * form[1]])
         if first_form is None:
             sys.exit("it holds no samples")
 
 
+def _write_silence(num_bytes: int) -> None:
+    """In blocks, since a file may claim a gap of any length. The reader stops at its limit."""
+    for done in range(0, num_bytes, _BLOCK_BYTES):
+        sys.stdout.buffer.write(bytes(min(_BLOCK_BYTES, num_bytes - done)))
+
+
 def main() -> None:
+    # Windows lacks it, and the client imports this module.
+    import resource
+
     # That is how it learns that the reader has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     data = sys.stdin.buffer.read()
