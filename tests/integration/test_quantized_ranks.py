@@ -27,7 +27,7 @@ def errors(folder, **settings):
 
 
 def test_two_ranks_give_the_tokens_of_one(tmp_path):
-    assert max(errors(tmp_path)) < 1e-3
+    assert np.max(errors(tmp_path)) < 1e-3
 
 
 def test_two_ranks_round_the_cache_as_one_does(tmp_path):
@@ -35,5 +35,5 @@ def test_two_ranks_round_the_cache_as_one_does(tmp_path):
 
     That moves all that follows it in its sequence, and which sequences have one depends on the CPU.
     """
-    ordered = sorted(errors(tmp_path, kv_dtype="int8"))
+    ordered = np.sort(errors(tmp_path, kv_dtype="int8"))
     assert ordered[-4] < 1e-3 and ordered[-1] < 1e-2
