@@ -8,7 +8,7 @@ import sys
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from octavo_api.channels import Credentials, open_channel
+from octavo_api.rpc.channels import Credentials, open_channel
 
 with open_channel(sys.argv[1], Credentials.from_environment()) as channel:
     try:

@@ -1,4 +1,4 @@
-from octavo_api.process import importing, run_service
+from octavo_api.runtime.process import importing, run_service
 
 with importing():
     from gpu_worker.service.server import serve

@@ -1,7 +1,7 @@
 import os
 import sys
 
-from octavo_api.process import importing, run_service
+from octavo_api.runtime.process import importing, run_service
 
 with importing():
     from scheduler_service.api.server import serve

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from octavo_api.process import collect_seldom, importing
+from octavo_api.runtime.process import collect_seldom, importing
 from tests.support.interpreter import trim_interpreter
 
 with importing():

@@ -23,7 +23,7 @@ class BlockKey(NamedTuple):
 @dataclass(frozen=True)
 class GroupLayout:
     # Row-major: [layers, 2 (keys, then values), KV heads, tokens per block, head dim].
-    # With --kv-dtype, rows of scales follow a head's tokens: see `octavo_kernels.kv_layout`.
+    # With --kv-dtype, rows of scales follow a head's tokens: see the kernels' `kv_layout`.
     block_shape: tuple[int, ...]
     block_bytes: int
 

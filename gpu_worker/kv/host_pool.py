@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.lora.host_pages import HostPages
-from octavo_api.process import StartupError
+from gpu_worker.device.host_pages import HostPages
+from octavo_api.runtime.process import StartupError
 
 # A step's own small copies share the copy engine, and cannot get ahead of a copy that has begun.
 _MAX_COPY_BYTES = 32 << 20

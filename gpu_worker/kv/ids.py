@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_worker.kv.host_pool import HostPool
-from octavo_api.columns import unpack_ints
 from octavo_api.errors import OctavoError
+from octavo_api.wire.columns import unpack_ints
 
 
 def pool_of(pools: Sequence[HostPool], group: int) -> HostPool:

@@ -11,7 +11,7 @@ import numpy as np
 from gpu_worker.kv.connector import BlockKey, KvConnector
 from gpu_worker.kv.host_pool import HostPool
 from gpu_worker.kv.ids import pool_of, read_ids
-from gpu_worker.ranks.whole_blocks import WholeBlocks
+from gpu_worker.kv.whole_blocks import WholeBlocks
 from octavo_api.block_hash import HASH_BYTES
 from octavo_api.errors import OctavoError
 from octavo_api.v1.worker_pb2 import StoredBlocksRequest

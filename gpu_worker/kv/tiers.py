@@ -12,8 +12,8 @@ from gpu_worker.kv.connector import ConnectorFactory, GroupLayout, KvConnector, 
 from gpu_worker.kv.folder_store import FolderStore
 from gpu_worker.kv.host_pool import allocate_host_pools
 from gpu_worker.kv.mover import Mover
-from octavo_api.kv_settings import KvPoolSettings
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.kv import KvPoolSettings
 
 _DEFAULT_HOST_BYTES = 1 << 30
 

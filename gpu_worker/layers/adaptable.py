@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from gpu_worker.loading.weights import ALL
-from octavo_kernels.expert_tiles import Routing
+from octavo_kernels.moe.tiles import Routing
 
 
 class Cut(NamedTuple):

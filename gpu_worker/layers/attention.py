@@ -7,7 +7,14 @@ from torch import Tensor
 from gpu_worker.layers.adaptable import Adapt
 from gpu_worker.layers.embedding import Embedding
 from octavo_kernels.backend import Kernels
-from octavo_kernels.tensors import Attend, AttentionBatch, HeadNorm, ScoreBias, StepInputs, StepRows
+from octavo_kernels.runtime.tensors import (
+    Attend,
+    AttentionBatch,
+    HeadNorm,
+    ScoreBias,
+    StepInputs,
+    StepRows,
+)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
 from gpu_worker.loading.weights import ALL, Weights
-from gpu_worker.ranks.shard import Shard
 
 
 class Embedding(Adaptable):

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Cut
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
-from gpu_worker.layers.matrix import DenseMatrix
+from gpu_worker.loading.matrix import DenseMatrix
 from gpu_worker.loading.weights import ALL, Weights
-from gpu_worker.ranks.shard import Shard
-from octavo_api.process import StartupError
-from octavo_kernels.reference.experts import expert_product, group_by_expert, mix_experts
+from octavo_api.runtime.process import StartupError
+from octavo_kernels.moe.reference.experts import expert_product, group_by_expert, mix_experts
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import ByOutputs, Linear
 from gpu_worker.loading.weights import Weights
-from gpu_worker.ranks.shard import Shard
-from octavo_kernels.reference.head_products import multiply_heads
-from octavo_kernels.reference.indexer import select_keys
-from octavo_kernels.reference.latent_attention import attend_latents
-from octavo_kernels.reference.latent_rows import rotate_heads, write_index_key, write_latent
+from octavo_kernels.mla.reference.head_products import multiply_heads
+from octavo_kernels.mla.reference.indexer import select_keys
+from octavo_kernels.mla.reference.latent_attention import attend_latents
+from octavo_kernels.mla.reference.latent_rows import rotate_heads, write_index_key, write_latent
 
 # These norms do not follow rms_norm_eps.
 _EPS = 1e-6

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
-from gpu_worker.layers.matrix import DenseMatrix, Matrix
+from gpu_worker.loading.matrix import DenseMatrix, Matrix
 from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
-from gpu_worker.ranks.shard import WHOLE, Shard
 
 
 class ByOutputs(NamedTuple):

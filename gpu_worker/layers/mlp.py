@@ -5,10 +5,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.loading.weights import Weights
-from gpu_worker.ranks.shard import Shard
 
 
 class Mlp(Protocol):

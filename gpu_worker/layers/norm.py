@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gpu_worker.loading.weights import Weights
 from octavo_kernels.backend import Kernels
-from octavo_kernels.reference.norm import add_layer_norm
+from octavo_kernels.elementwise.reference.norm import add_layer_norm
 
 
 class LayerNorm:

@@ -13,7 +13,7 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 # By the older files' flag, in the order that their vectors are joined.
 _MODES = {

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 T = TypeVar("T", int, float, bool, str)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gpu_worker.layers.matrix import Matrix
+from gpu_worker.device.host_pages import HostPages
+from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import MatrixReader, MatrixSource, Weights
-from gpu_worker.lora.host_pages import HostPages
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 # One is being read while the next is being filled.
 _NUM_BUFFERS = 2

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gpu_worker.layers.matrix import DenseMatrix, Matrix
-from octavo_api.process import StartupError
+from gpu_worker.loading.matrix import DenseMatrix, Matrix
+from octavo_api.runtime.process import StartupError
 
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 # Old checkpoints store these buffers, which follow from the config.

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpu_worker.lora.host_pages import HostPages
+from gpu_worker.device.host_pages import HostPages
+from gpu_worker.device.transfer import staged
+from gpu_worker.distributed.world import World
 from gpu_worker.lora.packing import check_module, pack, split_norms
 from gpu_worker.lora.step import LoraStep
-from gpu_worker.ranks.world import World
-from gpu_worker.runner.transfer import staged
 from octavo_api.adapter_format import AdapterFormatError, StoredModule, read_modules
 from octavo_api.adapter_pages import lay_out
-from octavo_api.settings import AdapterSettings
+from octavo_api.settings.core import AdapterSettings
 from octavo_api.v1 import worker_pb2
 
 # The pages and slots that a job reads or writes, each as its kind and its number.

@@ -5,8 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from gpu_worker.distributed.world import World
 from gpu_worker.lora.targets import Target, Targets
-from gpu_worker.ranks.world import World
 from octavo_api.v1 import worker_pb2
 
 _CHUNK_BYTES = 16 << 20

@@ -7,18 +7,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpu_worker.batch.lora_limits import AdapterLimits
+from gpu_worker.batch.rows import HostRows
+from gpu_worker.batch.shapes import StepShape
+from gpu_worker.batch.slot_options import OptionRow
+from gpu_worker.device.transfer import staged
 from gpu_worker.layers.adaptable import Adapt, Adaptable
-from gpu_worker.lora.limits import AdapterLimits
 from gpu_worker.lora.targets import Targets
-from gpu_worker.options.slot import OptionRow
-from gpu_worker.runner.rows import HostRows
-from gpu_worker.runner.shapes import StepShape
-from gpu_worker.runner.transfer import staged
 from octavo_kernels.backend import Kernels
-from octavo_kernels.expert_tiles import Routing
-from octavo_kernels.lora_tiles import LORA_TILE_SHAPES, plan_lora_tiles
-from octavo_kernels.reference.lora_routes import route_lora
-from octavo_kernels.tensors import PADDING, LoraBatch, LoraLayer, LoraPool
+from octavo_kernels.lora.tiles import LORA_TILE_SHAPES, plan_lora_tiles
+from octavo_kernels.moe.reference.lora_routes import route_lora
+from octavo_kernels.moe.tiles import Routing
+from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer, LoraPool
 
 
 class _TileBuffer:

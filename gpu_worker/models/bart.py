@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import Activation, read_activation
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.cross_attention import CrossAttention, unless_skipped
@@ -20,7 +21,6 @@ from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder, read_heads, read_id
-from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_api.v1.executor_pb2 import EncoderConfig
 
 NORM_EPS = 1e-5

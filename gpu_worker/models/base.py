@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
@@ -15,7 +16,6 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.features import Feature
-from gpu_worker.ranks.shard import WHOLE, Shard
 from gpu_worker.vision.tower import Tower
 from octavo_api.v1.executor_pb2 import ModelConfig
 

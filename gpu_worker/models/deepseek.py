@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.experts import Experts, ExpertSizes
 from gpu_worker.layers.latent_attention import IndexerShape, LatentAttention, LatentShape
@@ -19,10 +20,9 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer
 from gpu_worker.models.features import Feature
-from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_api.v1.executor_pb2 import ModelConfig
-from octavo_kernels.reference.expert_groups import GroupRule, choose_in_groups
-from octavo_kernels.reference.head_products import multiply_heads
+from octavo_kernels.mla.reference.head_products import multiply_heads
+from octavo_kernels.moe.reference.expert_groups import GroupRule, choose_in_groups
 
 _EMBEDDING = "model.embed_tokens"
 _V2, _V3, _V32 = "deepseek_v2", "deepseek_v3", "deepseek_v32"

@@ -2,8 +2,8 @@
 
 from enum import Enum
 
-from octavo_api.process import StartupError
-from octavo_api.settings import WorkerSettings
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
 
 
 class Feature(Enum):

@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.layers.mlp import GatedMlp
@@ -20,8 +21,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer, ProjectedAttention
-from gpu_worker.ranks.shard import WHOLE, Shard
-from octavo_kernels.tensors import HeadNorm
+from octavo_kernels.runtime.tensors import HeadNorm
 
 _EMBEDDING = "model.embed_tokens"
 # What transformers' config classes give a key that config.json omits.

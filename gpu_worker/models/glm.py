@@ -6,6 +6,7 @@ Model type glm4 also normalises the outputs of attention and of the MLP.
 from dataclasses import dataclass, replace
 from functools import partial
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.mlp import GatedMlp, Mlp
 from gpu_worker.layers.rope import read_rope
 from gpu_worker.loading.attention_config import read_head_dim
@@ -13,7 +14,6 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
-from gpu_worker.ranks.shard import Shard
 
 # What transformers' config classes give a key that config.json omits.
 _DEFAULTS = {

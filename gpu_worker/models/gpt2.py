@@ -6,6 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import Activation, read_activation
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
@@ -13,7 +14,6 @@ from gpu_worker.layers.norm import LayerNorm
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
-from gpu_worker.ranks.shard import WHOLE, Shard
 
 _EMBEDDING = "transformer.wte"
 # What transformers' config class gives a key that config.json omits.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import SelfAttention
 from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
 from gpu_worker.layers.mlp import GatedMlp, Mlp
@@ -16,8 +17,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer, ProjectedAttention
-from gpu_worker.ranks.shard import WHOLE, Shard
-from octavo_kernels.tensors import HeadNorm
+from octavo_kernels.runtime.tensors import HeadNorm
 
 # What transformers' config classes give a key that config.json omits.
 _SHARED = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}

@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import Linear
 from gpu_worker.loading.config import Config
@@ -18,10 +19,9 @@ from gpu_worker.models.recurrent import (
     RecurrentSpec,
     read_num_taps,
 )
-from gpu_worker.ranks.shard import WHOLE, Shard
-from octavo_kernels.recurrent_tensors import ScanWeights
-from octavo_kernels.reference.block_product import block_product
-from octavo_kernels.reference.selective_scan import selective_scan
+from octavo_kernels.gemm.reference.block_product import block_product
+from octavo_kernels.recurrent.reference.selective_scan import selective_scan
+from octavo_kernels.recurrent.tensors import ScanWeights
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Cut
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.experts import Experts, ExpertSizes
@@ -16,8 +17,7 @@ from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
 from gpu_worker.models.base import Family
 from gpu_worker.models.features import Feature
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
-from gpu_worker.ranks.shard import Shard
-from octavo_kernels.reference.experts import choose_experts
+from octavo_kernels.moe.reference.experts import choose_experts
 
 # What transformers' config classes give a key that config.json omits.
 _MIXTRAL_DEFAULTS = {

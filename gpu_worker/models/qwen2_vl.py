@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.device.transfer import upload
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import ACTIVATIONS
 from gpu_worker.layers.norm import LayerNorm
 from gpu_worker.layers.rope import rope_key
@@ -18,8 +20,6 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models import llama
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.vision import VisionSpec, read_preprocessor, read_token_id, with_colours
-from gpu_worker.ranks.shard import WHOLE, Shard
-from gpu_worker.runner.transfer import upload
 from gpu_worker.vision.pieces import Piece, token_order
 from gpu_worker.vision.tower import Block, Dense, Tower, TowerShape
 from octavo_api.v1.executor_pb2 import ImageConfig

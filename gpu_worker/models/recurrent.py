@@ -12,8 +12,8 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import ModelSpec, StateShape
 from gpu_worker.models.features import Feature
 from octavo_api.v1.executor_pb2 import ModelConfig
-from octavo_kernels.recurrent_tensors import RecurrentBatch
-from octavo_kernels.reference.causal_conv import causal_conv
+from octavo_kernels.recurrent.reference.causal_conv import causal_conv
+from octavo_kernels.recurrent.tensors import RecurrentBatch
 
 # No position is too far for these models, but the worker has a table of slots by tokens.
 MAX_POSITIONS = 1 << 20

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.rope import read_rope
@@ -23,10 +24,9 @@ from gpu_worker.models.recurrent import (
     RecurrentSpec,
     read_num_taps,
 )
-from gpu_worker.ranks.shard import WHOLE, Shard
-from octavo_kernels.recurrent_tensors import LruWeights
-from octavo_kernels.reference.block_product import block_product
-from octavo_kernels.reference.rg_lru import rg_lru
+from octavo_kernels.gemm.reference.block_product import block_product
+from octavo_kernels.recurrent.reference.rg_lru import rg_lru
+from octavo_kernels.recurrent.tensors import LruWeights
 
 _EMBEDDING = "model.embed_tokens"
 _RECURRENT, _ATTENTION = "recurrent", "attention"

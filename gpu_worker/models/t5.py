@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import ACTIVATIONS
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.cross_attention import CrossAttention, unless_skipped
@@ -16,9 +17,8 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder, read_id
-from gpu_worker.ranks.shard import WHOLE, Shard
 from octavo_api.v1.executor_pb2 import EncoderConfig
-from octavo_kernels.tensors import ScoreBias
+from octavo_kernels.runtime.tensors import ScoreBias
 
 # Its positions are relative, so it has no limit of its own.
 _MAX_POSITIONS = 8192

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model
 from gpu_worker.models.llama import LlamaSpec
-from gpu_worker.ranks.shard import WHOLE, Shard
 from gpu_worker.vision.tower import Tower, TowerShape
 from octavo_api.v1.executor_pb2 import ImageConfig, ModelConfig
 

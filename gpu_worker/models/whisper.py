@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import Linear
 from gpu_worker.loading.config import Config
@@ -16,9 +17,8 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.bart import BartSpec, TwoStacks, read_sizes
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.encoders import EncoderInputs
-from gpu_worker.options.timestamps import Timestamps
-from gpu_worker.ranks.shard import WHOLE, Shard
-from octavo_api.speech import TIMESTAMP_PROCESSOR
+from gpu_worker.models.whisper_timestamps import Timestamps
+from octavo_api.media.speech import TIMESTAMP_PROCESSOR
 from octavo_api.v1.executor_pb2 import EncoderConfig
 
 _TAPS = 3

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpu_worker.layers.matrix import DenseMatrix, Matrix
+from gpu_worker.loading.matrix import DenseMatrix, Matrix
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
 

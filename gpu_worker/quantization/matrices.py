@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpu_worker.layers.matrix import Matrix
+from gpu_worker.loading.matrix import Matrix
 from gpu_worker.quantization.codes import Codes
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 from octavo_kernels.backend import kernels_for
-from octavo_kernels.hardware import has_fp8
-from octavo_kernels.quantized_weight import QuantizedWeight, pack_groups, pack_values
-from octavo_kernels.reference.quantized import dequantize
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight, pack_groups, pack_values
+from octavo_kernels.gemm.reference.quantized import dequantize
+from octavo_kernels.runtime.hardware import has_fp8
 
 
 @dataclass(frozen=True, eq=False)

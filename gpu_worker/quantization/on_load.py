@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from gpu_worker.layers.matrix import Matrix
+from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.fusing import fuse
 from gpu_worker.quantization.rotation import RotatedMatrix, make_rotation, rotate
 from gpu_worker.quantization.schemes import MIN_GROUP_SIZE, WHOLE, Scheme
 from gpu_worker.quantization.shards import cut, groups_of
-from octavo_api.process import StartupError
-from octavo_kernels.tensors import LARGEST_CODES
+from octavo_api.runtime.process import StartupError
+from octavo_kernels.runtime.tensors import LARGEST_CODES
 
 _GROUP_SIZES = (128, 64, 32, MIN_GROUP_SIZE)
 MODES = {

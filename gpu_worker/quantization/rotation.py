@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpu_worker.layers.matrix import Matrix
+from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import MatrixSource
 from gpu_worker.quantization.matrices import QuantizedMatrix
 

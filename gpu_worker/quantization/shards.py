@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpu_worker.loading.weights import ALL
 from gpu_worker.quantization.codes import Codes
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 
 def groups_of(module: str, columns: slice, num_inputs: int, num_groups: int) -> slice:

@@ -9,17 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.rows import NO_ADAPTER, HostRows, Ints
+from gpu_worker.batch.shapes import StepShape, largest_shape
+from gpu_worker.batch.step_buffer import StepBuffer
+from gpu_worker.device.transfer import upload
 from gpu_worker.layers.attention import ForwardStep, LayerCache
 from gpu_worker.lora.step import LoraStep
 from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder
-from gpu_worker.runner.limits import Limits
-from gpu_worker.runner.rows import NO_ADAPTER, HostRows, Ints
-from gpu_worker.runner.shapes import StepShape, largest_shape
-from gpu_worker.runner.step_buffer import StepBuffer
-from gpu_worker.runner.transfer import upload
-from octavo_kernels.attention_tiles import TilePlanner
+from octavo_kernels.attention.tiles import TilePlanner
 from octavo_kernels.backend import kernels_for
-from octavo_kernels.tensors import PADDING, AttentionBatch, StepInputs
+from octavo_kernels.runtime.tensors import PADDING, AttentionBatch, StepInputs
 
 
 class Input(NamedTuple):

@@ -8,25 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.cross_tables import CrossTables
+from gpu_worker.batch.errors import require
+from gpu_worker.batch.kv_cache import allocate_group
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.persistent_batch import read_column
+from gpu_worker.batch.rows import HostRows
+from gpu_worker.batch.shapes import StepShape
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.encoders import EncoderSpec, WithEncoder
-from gpu_worker.options.outputs import StepOutputs
-from gpu_worker.options.processors import Processors
-from gpu_worker.options.prompts import PromptWork
-from gpu_worker.runner.cross_tables import CrossTables
 from gpu_worker.runner.encoder_pass import EncoderPass, Input
-from gpu_worker.runner.errors import require
-from gpu_worker.runner.kv_cache import allocate_group
-from gpu_worker.runner.ledger import read_column
-from gpu_worker.runner.limits import Limits
-from gpu_worker.runner.results import LaunchedStep
-from gpu_worker.runner.rows import HostRows
 from gpu_worker.runner.runner import Runner
-from gpu_worker.runner.shapes import StepShape
+from gpu_worker.sampling.outputs import StepOutputs
+from gpu_worker.sampling.processors import Processors
+from gpu_worker.sampling.prompts import PromptWork
+from gpu_worker.sampling.results import LaunchedStep
 from gpu_worker.speculation.drafter import Method
-from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import unpack_ints
 
 
 class _EncoderRunner(Runner):

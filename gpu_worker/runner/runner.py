@@ -7,30 +7,30 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.attachments import Attachment
+from gpu_worker.batch.errors import require
+from gpu_worker.batch.graphs import StepGraphs
+from gpu_worker.batch.kv_cache import CacheGroup, allocate_group
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.network import Network
+from gpu_worker.batch.persistent_batch import Ledger
+from gpu_worker.batch.rows import HostRows, with_drafts
+from gpu_worker.batch.shapes import StepShape
+from gpu_worker.batch.tables import DeviceTables
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.lora.step import LoraStep
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.options.attachments import Attachment
-from gpu_worker.options.outputs import StepOutputs
-from gpu_worker.options.processors import Processors
-from gpu_worker.options.prompts import PromptWork
-from gpu_worker.runner.errors import require
-from gpu_worker.runner.graphs import StepGraphs
-from gpu_worker.runner.kv_cache import CacheGroup, allocate_group
-from gpu_worker.runner.ledger import Ledger
-from gpu_worker.runner.limits import Limits
-from gpu_worker.runner.network import Network
-from gpu_worker.runner.results import Drafted, LaunchedStep, Stamp
-from gpu_worker.runner.rows import HostRows, with_drafts
-from gpu_worker.runner.sampler import Sampler
-from gpu_worker.runner.shapes import StepShape
-from gpu_worker.runner.tables import DeviceTables
+from gpu_worker.sampling.outputs import StepOutputs
+from gpu_worker.sampling.processors import Processors
+from gpu_worker.sampling.prompts import PromptWork
+from gpu_worker.sampling.results import Drafted, LaunchedStep, Stamp
+from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.speculation.drafter import Method, Rig
 from gpu_worker.speculation.drafting import Drafting
 from gpu_worker.vision.embedder import ImageEmbedder
-from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import unpack_ints
 from octavo_kernels.backend import kernels_for
 
 Replays = Mapping[StepShape | tuple[int, bool], Callable[[], Tensor]]
@@ -66,7 +66,17 @@ class Runner:
         rig = Rig(spec, model, limits, self.groups, self._tables, kernels)
         self._drafter = method.make(rig) if method.make else None
         self._drafting = Drafting(rig, self._drafter, method.info.max_draft_tokens)
-        self._images = ImageEmbedder(model.tower, spec.hidden_size, limits) if model.tower else None
+        self._images = (
+            ImageEmbedder(
+                model.tower,
+                spec.hidden_size,
+                limits.max_batch_tokens,
+                limits.max_model_len,
+                limits.tokens_per_block,
+            )
+            if model.tower
+            else None
+        )
         self.lora = None
         if limits.adapters:
             targets = Targets(model)

@@ -10,12 +10,12 @@ import numpy as np
 
 from gpu_worker.service.lease import Leases
 from octavo_api.adapter_format import AdapterFormatError
-from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2 as pb
+from octavo_api.wire.columns import unpack_ints
 
 if TYPE_CHECKING:
     from gpu_worker.lora.caches import AdapterCaches
-    from gpu_worker.replica import Replica
+    from gpu_worker.startup.replica import Replica
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

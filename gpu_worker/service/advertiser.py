@@ -4,8 +4,8 @@ import asyncio
 import logging
 from typing import NoReturn
 
-from octavo_api.adverts import BEAT_SECONDS, Noticeboard, advertised_address
-from octavo_api.fleet_settings import MemberSettings
+from octavo_api.discovery.adverts import BEAT_SECONDS, Noticeboard, advertised_address
+from octavo_api.settings.fleet import MemberSettings
 from octavo_api.v1.fleet_pb2 import Advert
 
 logger = logging.getLogger(__name__)

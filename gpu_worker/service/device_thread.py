@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
-from gpu_worker.runner.errors import BadStepError
+from gpu_worker.batch.errors import BadStepError
 from octavo_api.v1 import worker_pb2
 
 if TYPE_CHECKING:
-    from gpu_worker.replica import Replica
-    from gpu_worker.runner.results import LaunchedStep
+    from gpu_worker.sampling.results import LaunchedStep
+    from gpu_worker.startup.replica import Replica
 
 T = TypeVar("T")
 

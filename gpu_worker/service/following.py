@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gpu_worker.ranks.place import Place
+from gpu_worker.distributed.place import Place
 from gpu_worker.service.device_thread import DeviceThread
-from octavo_api.process import StartupError, drain_on_sigterm, importing, settle_heap
-from octavo_api.settings import WorkerSettings, select
+from octavo_api.runtime.process import StartupError, drain_on_sigterm, importing, settle_heap
+from octavo_api.settings.core import WorkerSettings, select
 
 if TYPE_CHECKING:
-    from gpu_worker.ranks.world import World
+    from gpu_worker.distributed.world import World
 
 # Rank 0 ends as soon as it hears of a failure, and this process with it.
 _REPORT_SECONDS = 5.0
@@ -24,9 +24,9 @@ async def follow(values: Mapping[str, Any], place: Place) -> None:
     logging.getLogger("gpu_worker").setLevel(logging.ERROR)
     device, settings = DeviceThread(), select(WorkerSettings, values)
     world = await device.call(partial(_join, settings, place))
-    from gpu_worker.ranks.follower import Follower
-    from gpu_worker.ranks.link import Frame, Kind
-    from gpu_worker.replica import start_replica
+    from gpu_worker.distributed.link import Frame, Kind
+    from gpu_worker.service.follower import Follower
+    from gpu_worker.startup.replica import start_replica
 
     frames: asyncio.Queue[Frame] = asyncio.Queue()
     loop = asyncio.get_running_loop()
@@ -53,7 +53,7 @@ async def follow(values: Mapping[str, Any], place: Place) -> None:
 
 def _join(settings: WorkerSettings, place: Place) -> "World":
     with importing():
-        import gpu_worker.ranks.follower  # noqa: F401
-        from gpu_worker.ranks.world import World
+        import gpu_worker.service.follower  # noqa: F401
+        from gpu_worker.distributed.world import World
 
     return World(settings, place)

@@ -14,7 +14,7 @@ from octavo_api.v1 import worker_pb2 as pb
 if TYPE_CHECKING:
     from gpu_worker.kv.mover import Mover
     from gpu_worker.kv.stored_blocks import Jobs, StoredBlocks
-    from gpu_worker.replica import Replica
+    from gpu_worker.startup.replica import Replica
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

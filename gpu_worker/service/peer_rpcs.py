@@ -9,8 +9,8 @@ import grpc
 from gpu_worker.service.block_stream import BlockFiller, chunks
 from gpu_worker.service.kv_rpcs import Context, KvRpcs
 from gpu_worker.service.whole_stream import Scatterer, gathered_chunks
-from octavo_api.channels import OWN_CONNECTION, Credentials, open_async_channel
 from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import OWN_CONNECTION, Credentials, open_async_channel
 from octavo_api.v1 import worker_pb2 as pb
 from octavo_api.v1 import worker_pb2_grpc
 

@@ -10,21 +10,21 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gpu_worker.ranks.place import Place, find_place, spawn_ranks
+from gpu_worker.distributed.place import Place, find_place, spawn_ranks
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.following import follow
 from gpu_worker.service.servicer import WorkerServicer
-from octavo_api.channels import Credentials
-from octavo_api.fleet_settings import DEFAULT_WORKER_PORT, MemberSettings
-from octavo_api.limits import MAX_STEP_BYTES
-from octavo_api.process import StartupError, announce_ready, drain_on_sigterm, importing
-from octavo_api.settings import ListenSettings, WorkerSettings, select
-from octavo_api.transport import Listener
+from octavo_api.rpc.channels import Credentials
+from octavo_api.rpc.transport import Listener
+from octavo_api.runtime.process import StartupError, announce_ready, drain_on_sigterm, importing
+from octavo_api.settings.core import ListenSettings, WorkerSettings, select
+from octavo_api.settings.fleet import DEFAULT_WORKER_PORT, MemberSettings
 from octavo_api.v1 import worker_pb2_grpc
+from octavo_api.wire.limits import MAX_STEP_BYTES
 
 if TYPE_CHECKING:
-    from gpu_worker.replica import Replica
     from gpu_worker.service.advertiser import Advertiser
+    from gpu_worker.startup.replica import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +82,8 @@ def _advertiser(settings: MemberSettings, listening: str) -> "Advertiser | None"
 
 def _start_replica(values: Mapping[str, Any], place: Place) -> "Replica":
     with importing():
-        from gpu_worker.ranks.world import World
-        from gpu_worker.replica import start_replica
+        from gpu_worker.distributed.world import World
+        from gpu_worker.startup.replica import start_replica
 
     settings = select(WorkerSettings, values)
     return start_replica(values["model"], settings, World(settings, place))

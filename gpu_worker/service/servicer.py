@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from gpu_worker.runner.errors import BadStepError
+from gpu_worker.batch.errors import BadStepError
 from gpu_worker.service.adapter_rpcs import AdapterRpcs
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
 from gpu_worker.service.peer_rpcs import PeerRpcs
 from gpu_worker.service.spans import SequenceSpans
-from octavo_api.channels import Credentials
 from octavo_api.errors import OctavoError
-from octavo_api.limits import MAX_PIPELINE_DEPTH
-from octavo_api.process import wait_until
+from octavo_api.rpc.channels import Credentials
+from octavo_api.runtime.process import wait_until
 from octavo_api.v1 import worker_pb2 as pb
+from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 
 if TYPE_CHECKING:
-    from gpu_worker.replica import Replica
+    from gpu_worker.startup.replica import Replica
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # A result to wait for, a notice, the reason that the stream must end, or None at its normal end.

@@ -4,9 +4,9 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from octavo_api.columns import unpack_ints
-from octavo_api.tracing import Span, start_span
+from octavo_api.runtime.tracing import Span, start_span
 from octavo_api.v1 import worker_pb2 as pb
+from octavo_api.wire.columns import unpack_ints
 
 # No message says that a sequence has ended, so its span ends once no step has named it for a while.
 _IDLE_SECONDS = 1.0

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_worker.service.block_stream import CHUNK_BYTES, chunks
 
 if TYPE_CHECKING:
-    from gpu_worker.ranks.whole_blocks import WholeBlocks
+    from gpu_worker.kv.whole_blocks import WholeBlocks
 
 # Enough to spread the cost of asking the ranks.
 _BATCH_BYTES = 8 * CHUNK_BYTES

@@ -8,10 +8,10 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_worker.runner.limits import Limits
-from gpu_worker.runner.rows import Ints, SequenceRows
-from octavo_api.columns import unpack_ints
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.rows import Ints, SequenceRows
 from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import unpack_ints
 
 _NO_TAG = -1
 

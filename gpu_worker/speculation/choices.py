@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from itertools import accumulate
 
-from octavo_api.limits import MAX_DRAFT_TOKENS
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
+from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 
 Path = tuple[int, ...]
 

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.groups import DraftKv, GroupPlan
+from gpu_worker.batch.kv_cache import allocate_group
+from gpu_worker.batch.network import Network
+from gpu_worker.batch.rows import Ints, SequenceRows
+from gpu_worker.device.transfer import upload
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.runner.groups import DraftKv, GroupPlan
-from gpu_worker.runner.kv_cache import allocate_group
-from gpu_worker.runner.network import Network
-from gpu_worker.runner.rows import Ints, SequenceRows
-from gpu_worker.runner.transfer import upload
 from gpu_worker.speculation.backlog import Backlog
 from gpu_worker.speculation.drafter import Drafter, Method, Rig, Wanted, weight_bytes
 from gpu_worker.speculation.node_pass import NodePass, plain_rows
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
-from octavo_kernels.tensors import StepInputs
+from octavo_kernels.runtime.tensors import StepInputs
 
 # The first stage reads so many last tokens: the model's own pick, and the draft before it, which
 # was made and never read if all were accepted.

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.groups import DraftKv
+from gpu_worker.batch.kv_cache import CacheGroup
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.rows import Ints, SequenceRows
+from gpu_worker.batch.tables import DeviceTables
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.runner.groups import DraftKv
-from gpu_worker.runner.kv_cache import CacheGroup
-from gpu_worker.runner.limits import Limits
-from gpu_worker.runner.rows import Ints, SequenceRows
-from gpu_worker.runner.tables import DeviceTables
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
 from octavo_kernels.backend import Kernels
-from octavo_kernels.tensors import StepRows
+from octavo_kernels.runtime.tensors import StepRows
 
 
 @dataclass(frozen=True)

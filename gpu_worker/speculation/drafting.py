@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from gpu_worker.runner.graphs import capture
-from gpu_worker.runner.rows import Ints, SequenceRows
-from gpu_worker.runner.transfer import staged, upload
+from gpu_worker.batch.graphs import capture
+from gpu_worker.batch.rows import Ints, SequenceRows
+from gpu_worker.device.transfer import staged, upload
 from gpu_worker.speculation.drafter import Drafter, Rig, Wanted
 from octavo_api.v1 import worker_pb2
-from octavo_kernels.tensors import PADDING
+from octavo_kernels.runtime.tensors import PADDING
 
 
 class Drafting:

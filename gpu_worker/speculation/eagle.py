@@ -11,16 +11,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.network import Network
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.options.outputs import top_k
-from gpu_worker.runner.network import Network
+from gpu_worker.sampling.outputs import top_k
 from gpu_worker.speculation.choices import StaticTree
 from gpu_worker.speculation.drafter import Drafter, Rig, Wanted, kept_rows, last_slots
 from gpu_worker.speculation.eagle_layer import EagleLayer
 from gpu_worker.speculation.node_pass import NodePass
-from octavo_api.limits import MAX_DRAFT_TOKENS
-from octavo_api.process import StartupError
-from octavo_kernels.tensors import PADDING, StepInputs, StepRows
+from octavo_api.runtime.process import StartupError
+from octavo_api.wire.limits import MAX_DRAFT_TOKENS
+from octavo_kernels.runtime.tensors import PADDING, StepInputs, StepRows
 
 # Bounds a stage's logits.
 _MAX_STAGE_ROWS = 256

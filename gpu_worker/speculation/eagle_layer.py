@@ -6,12 +6,12 @@ from torch import Tensor
 from gpu_worker.layers.adaptable import Cut
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import Linear
-from gpu_worker.layers.matrix import DenseMatrix
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.matrix import DenseMatrix
 from gpu_worker.models import llama
 from gpu_worker.models.base import ModelSpec
 from gpu_worker.speculation.head_files import HeadFiles
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 EAGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 

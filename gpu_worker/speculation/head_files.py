@@ -9,8 +9,8 @@ from torch import Tensor
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint, RandomWeights, Weights
-from octavo_api.process import StartupError
-from octavo_api.settings import WorkerSettings
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
 
 
 class HeadFiles:

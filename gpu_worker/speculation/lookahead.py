@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.runner.rows import Ints, SequenceRows
-from gpu_worker.runner.transfer import upload
+from gpu_worker.batch.rows import Ints, SequenceRows
+from gpu_worker.device.transfer import upload
 from gpu_worker.speculation.drafter import Drafter, Method, Rig, Wanted
-from octavo_api.lookahead import lookahead_problem, num_lookahead_drafts
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import LookaheadConfig, SpeculationInfo
-from octavo_kernels.tensors import MAX_NODES
+from octavo_api.wire.lookahead import lookahead_problem, num_lookahead_drafts
+from octavo_kernels.runtime.tensors import MAX_NODES
 
 # A sequence's pool has this many places for each of G n-grams. A newcomer replaces what was there.
 _POOL_KEYS = 509

@@ -9,14 +9,14 @@ from torch import Tensor
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import Linear
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.options.outputs import top_k
+from gpu_worker.sampling.outputs import top_k
 from gpu_worker.speculation.choices import StaticTree, read_tree
 from gpu_worker.speculation.drafter import Drafter, Method, Rig, kept_rows, last_slots, weight_bytes
 from gpu_worker.speculation.head_files import HeadFiles
-from octavo_api.process import StartupError
-from octavo_api.settings import WorkerSettings
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
-from octavo_kernels.tensors import StepRows
+from octavo_kernels.runtime.tensors import StepRows
 
 _FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _BLOCK = re.compile(r"(medusa_heads?\.|)(\d+)\.(\d+)\.linear\.weight")

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from gpu_worker.batch.groups import DraftKv
 from gpu_worker.loading.files import ModelFiles
-from gpu_worker.loading.open_weights import WeightPlan, read_config
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.models.registry import read_spec
-from gpu_worker.runner.groups import DraftKv
+from gpu_worker.quantization.open_weights import WeightPlan, read_config
 from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, MAX_DEPTH, read_tree
 from gpu_worker.speculation.draft_model import draft_model_method
 from gpu_worker.speculation.drafter import Drafter, Method, Rig, weight_bytes
@@ -21,12 +21,12 @@ from gpu_worker.speculation.head_files import HeadFiles
 from gpu_worker.speculation.lookahead import lookahead_method
 from gpu_worker.speculation.medusa import medusa_method
 from gpu_worker.speculation.ngram import ngram_method
-from octavo_api.limits import MAX_DRAFT_TOKENS
-from octavo_api.lookahead import lookahead_problem, num_lookahead_drafts
-from octavo_api.process import StartupError
-from octavo_api.settings import WorkerSettings
-from octavo_api.speculation_settings import SpeculationSettings
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
+from octavo_api.settings.speculation import SpeculationSettings
 from octavo_api.v1.speculation_pb2 import LookaheadConfig, SpeculationInfo
+from octavo_api.wire.limits import MAX_DRAFT_TOKENS
+from octavo_api.wire.lookahead import lookahead_problem, num_lookahead_drafts
 
 _CHAIN_DRAFTS = 4
 _LOOKAHEAD = (4, 3, 4)

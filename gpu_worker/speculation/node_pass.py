@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.network import Network
+from gpu_worker.batch.rows import NO_ADAPTER, HostRows, Ints
+from gpu_worker.batch.shapes import StepShape, decode_shape
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.runner.network import Network
-from gpu_worker.runner.rows import NO_ADAPTER, HostRows, Ints
-from gpu_worker.runner.shapes import StepShape, decode_shape
 from gpu_worker.speculation.drafter import Rig, Wanted
-from octavo_kernels.tensors import SequenceTables, StepInputs, TreeTables
+from octavo_kernels.runtime.tensors import SequenceTables, StepInputs, TreeTables
 
 
 class NodePass:

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.runner.limits import Limits
 from gpu_worker.vision.pieces import Piece
 from gpu_worker.vision.tower import Tower
-from octavo_api.limits import TOWER_PATCHES_PER_TOKEN
+from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
 
 # Attention's memory does not depend on how patches fall into pieces, and its time does.
 _REHEARSAL_GRID = (16, 16)
@@ -28,11 +27,20 @@ class Need(NamedTuple):
 
 
 class ImageEmbedder:
-    def __init__(self, tower: Tower, hidden_size: int, limits: Limits) -> None:
+    def __init__(
+        self,
+        tower: Tower,
+        hidden_size: int,
+        max_batch_tokens: int,
+        max_model_len: int,
+        tokens_per_block: int,
+    ) -> None:
         self._tower = tower
         self._hidden_size = hidden_size
-        self._limits = limits
-        self._max_patches = TOWER_PATCHES_PER_TOKEN * limits.max_batch_tokens
+        self._max_batch_tokens = max_batch_tokens
+        self._max_model_len = max_model_len
+        self._tokens_per_block = tokens_per_block
+        self._max_patches = TOWER_PATCHES_PER_TOKEN * max_batch_tokens
 
     def embed(self, needs: Sequence[Need]) -> Tensor:
         """A row for each token needed, in order."""
@@ -58,7 +66,7 @@ class ImageEmbedder:
 
     def _keep(self, piece: Piece, embeddings: Tensor, needs: list[Need]) -> None:
         """For later chunks, and for the prompt's last block, which each sample computes again."""
-        last_block = needs[0].num_prompt_tokens - self._limits.tokens_per_block
+        last_block = needs[0].num_prompt_tokens - self._tokens_per_block
         count = piece.end - min(last_block, *(need.end for need in needs))
         if count <= 0:
             piece.last_embeddings = None
@@ -70,7 +78,7 @@ class ImageEmbedder:
         """The largest pass, which may be one image, with the largest step's rows beside it."""
         config = self._tower.config
         unit, per_token = config.patch_size * config.merge_size, config.merge_size**2
-        largest = min(config.max_pixels // unit**2, self._limits.max_model_len)
+        largest = min(config.max_pixels // unit**2, self._max_model_len)
         grid = (config.tile_size // unit,) * 2 if config.tile_size else _REHEARSAL_GRID
         count = -(-max(self._max_patches // per_token, largest) // (grid[0] * grid[1]))
         grids = [grid] * count + [(1, 1)] * (not config.tile_size)
@@ -78,9 +86,7 @@ class ImageEmbedder:
         pieces = [
             Piece(0, it, np.zeros(shape, np.uint8)) for it, shape in zip(grids, shapes, strict=True)
         ]
-        held = torch.empty(
-            self._limits.max_batch_tokens, self._hidden_size, device=self._tower.device
-        )
+        held = torch.empty(self._max_batch_tokens, self._hidden_size, device=self._tower.device)
         self._tower(pieces)
         del held
 

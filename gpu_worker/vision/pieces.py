@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_api.errors import OctavoError
-from octavo_api.image_files import ImageFile
-from octavo_api.image_layout import Layout, Size, layout_of
+from octavo_api.media.image_files import ImageFile
+from octavo_api.media.image_layout import Layout, Size, layout_of
 from octavo_api.v1.executor_pb2 import ImageConfig
 
 

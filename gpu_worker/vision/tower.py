@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gpu_worker.device.transfer import upload
 from gpu_worker.layers.activations import Activation
 from gpu_worker.layers.norm import LayerNorm
 from gpu_worker.loading.weights import Weights
-from gpu_worker.runner.transfer import upload
 from gpu_worker.vision.pieces import Piece
 from octavo_api.v1.executor_pb2 import ImageConfig
 

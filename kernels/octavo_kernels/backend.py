@@ -11,24 +11,15 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from octavo_kernels import reference
-from octavo_kernels.quantized_weight import QuantizedWeight
-from octavo_kernels.reference import (
-    activation,
-    attention,
-    cutoffs,
-    lora,
-    masks,
-    matvec,
-    ngrams,
-    norm,
-    quantized,
-    rope_kv,
-    sampling,
-    sequences,
-    trees,
-)
-from octavo_kernels.tensors import (
+import octavo_kernels
+from octavo_kernels.attention.reference import paged as attention
+from octavo_kernels.attention.reference import rope_kv
+from octavo_kernels.elementwise.reference import activation, norm
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight
+from octavo_kernels.gemm.reference import matvec, quantized
+from octavo_kernels.lora.reference import lora
+from octavo_kernels.runtime.reference import sequences
+from octavo_kernels.runtime.tensors import (
     AddLora,
     Attend,
     AttentionBatch,
@@ -41,6 +32,8 @@ from octavo_kernels.tensors import (
     StepRows,
     TreeTables,
 )
+from octavo_kernels.sampling.reference import cutoffs, masks, sampling
+from octavo_kernels.speculation.reference import ngrams, trees
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -119,25 +112,19 @@ def triton_kernels() -> Kernels:
     # Triton 3.9 warns that its default, which the kernels were tuned with, will change.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     # Imported late, because Triton exists only on Linux.
-    from octavo_kernels import (
-        activation,
-        attention,
-        cutoffs,
-        lora,
-        masks,
-        matvec,
-        ngrams,
-        norm,
-        quantized,
-        rope_kv,
-        sampling,
-        sequences,
-        trees,
-    )
+    from octavo_kernels.attention import paged as attention
+    from octavo_kernels.attention import rope_kv
+    from octavo_kernels.elementwise import activation, norm
+    from octavo_kernels.gemm import matvec, quantized
+    from octavo_kernels.lora import lora
+    from octavo_kernels.runtime import sequences
+    from octavo_kernels.sampling import cutoffs, masks, sampling
+    from octavo_kernels.speculation import ngrams, trees
 
     # Triton decides whether to interpret a kernel as it is imported, so all are imported together.
-    for module in pkgutil.iter_modules(reference.__path__):
-        import_module(f"octavo_kernels.{module.name}")
+    for module in pkgutil.walk_packages(octavo_kernels.__path__, "octavo_kernels."):
+        if ".reference." in module.name:
+            import_module(module.name.replace(".reference.", "."))
     return Kernels(
         sequences.gather_inputs,
         matvec.linear,

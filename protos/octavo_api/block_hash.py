@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
-from octavo_api.columns import pack_ints
 from octavo_api.v1.kv_pb2 import CacheGroup
+from octavo_api.wire.columns import pack_ints
 
 HASH_BYTES = 16
 

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2 as pb
+from scheduler_service.adapter import Adapter
 from scheduler_service.api.statuses import Context, statuses
-from scheduler_service.fleet.fleet import Fleet
-from scheduler_service.peft.adapter import Adapter
-from scheduler_service.peft.library import AdapterLibrary
+from scheduler_service.cluster.fleet import Fleet
+from scheduler_service.peft.store.library import AdapterLibrary
 
 _PAGE_SIZE = 500
 

@@ -9,8 +9,8 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1 import request_pb2, response_pb2
-from scheduler_service.requests.generation import RESPONSE_BYTES, Generation
-from scheduler_service.requests.intake import Intake
+from scheduler_service.admission.input_processor import Intake
+from scheduler_service.output.request_state import RESPONSE_BYTES, Generation
 
 # With RESPONSE_BYTES, it keeps a message under a default client's 4 MiB.
 _MAX_MESSAGE_RESPONSES = 1024

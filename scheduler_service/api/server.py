@@ -8,25 +8,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from octavo_api.channels import Credentials
 from octavo_api.errors import OctavoError
-from octavo_api.fleet_settings import FleetSettings
-from octavo_api.limits import MAX_MESSAGE_BYTES
-from octavo_api.process import StartupError, announce_ready, drain_on_sigterm, wait_until
-from octavo_api.settings import (
+from octavo_api.rpc.channels import Credentials
+from octavo_api.rpc.transport import Listener
+from octavo_api.runtime.process import StartupError, announce_ready, drain_on_sigterm, wait_until
+from octavo_api.settings.core import (
     DEFAULT_PORT,
     ListenSettings,
     RequestLogSettings,
     SchedulerSettings,
     select,
 )
-from octavo_api.transport import Listener
+from octavo_api.settings.fleet import FleetSettings
 from octavo_api.v1 import executor_pb2_grpc
+from octavo_api.wire.limits import MAX_MESSAGE_BYTES
+from scheduler_service.admission.input_processor import Intake
 from scheduler_service.api.servicer import ExecutorServicer
-from scheduler_service.fleet.fleet import Fleet
-from scheduler_service.peft.library import AdapterLibrary
-from scheduler_service.requests.intake import Intake
-from scheduler_service.requests.tokenizer import import_transformers
+from scheduler_service.cluster.fleet import Fleet
+from scheduler_service.model.tokenizer import import_transformers
+from scheduler_service.peft.store.library import AdapterLibrary
 from scheduler_service.telemetry.metrics import Metrics
 from scheduler_service.telemetry.requests import RequestTelemetry
 

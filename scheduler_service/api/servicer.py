@@ -11,20 +11,20 @@ from collections.abc import AsyncIterator
 import grpc
 
 from octavo_api.errors import OctavoError
-from octavo_api.limits import MAX_MESSAGE_BYTES
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1 import kv_pb2, stats_pb2
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
+from octavo_api.wire.limits import MAX_MESSAGE_BYTES
+from scheduler_service.admission import bounds
+from scheduler_service.admission.input_processor import Intake
 from scheduler_service.api.adapter_rpcs import AdapterRpcs
 from scheduler_service.api.multiplex import MultiplexSession
 from scheduler_service.api.statuses import Context, statuses
-from scheduler_service.api.turnstile import Turnstile
-from scheduler_service.fleet.fleet import Fleet
-from scheduler_service.peft.library import AdapterLibrary
-from scheduler_service.requests import bounds
-from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.intake import Intake
+from scheduler_service.api.write_throttle import Turnstile
+from scheduler_service.cluster.fleet import Fleet
+from scheduler_service.output.request_state import Generation
+from scheduler_service.peft.store.library import AdapterLibrary
 from scheduler_service.telemetry.metrics import Metrics
 
 _MAX_EVENT_READERS = 32

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from octavo_api.columns import ROW_FAILED, ROW_STUCK
+from octavo_api.wire.columns import ROW_FAILED, ROW_STUCK
 from scheduler_service.batching.budget import CHUNKING, StepRoom, TokenBudget
 from scheduler_service.batching.drafts import DraftLimits, DraftPolicy
 from scheduler_service.batching.gate import Gate

@@ -3,12 +3,12 @@
 from array import array
 from dataclasses import dataclass, field
 
-from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import kv_pb2, worker_pb2
 from octavo_api.v1.speculation_pb2 import LookaheadConfig
+from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
+from scheduler_service.adapter import Adapter
 from scheduler_service.batching.fairness import Share
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
-from scheduler_service.peft.adapter import Adapter
 
 NO_SLOT = -1
 DEFAULT_PRIORITY = 0.5

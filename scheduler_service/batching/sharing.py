@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from octavo_api.limits import MAX_SHARED_SPANS_PER_ROW
+from octavo_api.wire.limits import MAX_SHARED_SPANS_PER_ROW
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import SharedSpan
 

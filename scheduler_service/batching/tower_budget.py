@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from octavo_api.columns import unpack_ints
-from octavo_api.limits import TOWER_PATCHES_PER_TOKEN
+from octavo_api.wire.columns import unpack_ints
+from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
 from scheduler_service.batching.sequence import Sequence
 
 

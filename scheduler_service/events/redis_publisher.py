@@ -5,11 +5,11 @@ import logging
 from contextlib import suppress
 from typing import NoReturn
 
-from octavo_api.adverts import open_redis
-from octavo_api.kv_settings import KvCacheSettings
+from octavo_api.discovery.adverts import open_redis
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import KvEventBatch
+from scheduler_service.events.feed import EventFeed, Subscription
 from scheduler_service.events.redis_streams import RedisStreams
-from scheduler_service.fleet.event_feed import EventFeed, Subscription
 
 _WRITE_INTERVAL_SECONDS = 0.25
 _WRITE_TIMEOUT_SECONDS = 5.0

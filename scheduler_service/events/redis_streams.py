@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
 
-from octavo_api.redis_layout import BATCH_FIELD, directory_key, stream_key
+from octavo_api.discovery.redis_layout import BATCH_FIELD, directory_key, stream_key
 from octavo_api.v1.kv_pb2 import KvEventBatch
 
 EXPIRY_SECONDS = 15

@@ -1,7 +1,7 @@
 """The keys and values that cross-attention reads, which come from an encoder's output."""
 
 from octavo_api.block_hash import adapter_hash, cross_hashes, salt_hash
-from octavo_api.kv_settings import KvCacheSettings
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2
 from scheduler_service.kv.block_pool import Retention
 from scheduler_service.kv.events import EventLog

@@ -5,8 +5,8 @@ from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
-from octavo_api.columns import unpack_ints
 from octavo_api.v1 import kv_pb2 as pb
+from octavo_api.wire.columns import unpack_ints
 from scheduler_service.kv.offers import Contents
 
 # A block's hash, contents, cache level and priority.

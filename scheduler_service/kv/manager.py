@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo_api.block_hash import short_block_hash
-from octavo_api.kv_settings import KvCacheSettings
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2
 from scheduler_service.kv.cross import CrossCache
 from scheduler_service.kv.events import EventLog

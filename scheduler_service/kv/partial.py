@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from octavo_api.columns import unpack_ints
+from octavo_api.wire.columns import unpack_ints
 from scheduler_service.kv.block_pool import BlockPool
 
 # A popular prefix has too many children to compare with, so only the newest are.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from octavo_api.block_hash import adapter_hash, block_hashes, salt_hash
-from octavo_api.columns import pack_ints
+from octavo_api.wire.columns import pack_ints
 from scheduler_service.kv.block_pool import Retention
 from scheduler_service.kv.offers import Contents
 

@@ -17,9 +17,9 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from octavo_api.buckets import LATENCY_BUCKETS
-from octavo_api.gate import Gate
-from octavo_api.transport import worker_name
+from octavo_api.auth.authenticator import Gate
+from octavo_api.rpc.transport import worker_name
+from octavo_api.runtime.buckets import LATENCY_BUCKETS
 from octavo_api.v1.executor_pb2 import WorkerStatus
 
 # Name, meaning, and the field of WorkerStatus. A name that ends in _total is a counter.

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from octavo_api import tls
+from octavo_api.auth import tls
+from octavo_api.auth.authenticator import CallerRefusedError, Gate, require
+from octavo_api.auth.key_files import Right
 from octavo_api.errors import OctavoError
-from octavo_api.gate import CallerRefusedError, Gate, require
-from octavo_api.key_files import Right
-from octavo_api.transport import ListenError, join_address
+from octavo_api.rpc.transport import ListenError, join_address
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

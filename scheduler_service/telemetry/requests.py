@@ -5,11 +5,11 @@ import time
 from itertools import pairwise
 
 from octavo_api.errors import OctavoError
-from octavo_api.logs import log_event
-from octavo_api.tracing import Span, start_span
+from octavo_api.runtime.logs import log_event
+from octavo_api.runtime.tracing import Span, start_span
 from octavo_api.v1 import request_pb2, response_pb2
-from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.validation import MAX_NAME_CHARS
+from scheduler_service.admission.validation import MAX_NAME_CHARS
+from scheduler_service.output.request_state import Generation
 from scheduler_service.telemetry.metrics import Metrics
 
 _STAGES = ("scheduler.queue", "scheduler.prefill", "scheduler.decode")

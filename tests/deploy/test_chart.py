@@ -11,7 +11,7 @@ import yaml
 from typer.main import get_command
 
 from octavo.cli.main import app
-from octavo_api.settings import gather
+from octavo_api.settings.core import gather
 from octavo_api.v1.executor_pb2 import WorkerStatus
 from scheduler_service.telemetry.metrics import Metrics
 from tests.support.programs import Program, free_port, skip_outside_ci

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import octavo
-from octavo_api.settings import FIELDS, value_type
+from octavo_api.settings.core import FIELDS, value_type
 from octavo_api.v1 import adapter_pb2, executor_pb2, request_pb2, response_pb2, stats_pb2
 
 DOC = Path(__file__).parents[2] / "docs" / "migrating.md"

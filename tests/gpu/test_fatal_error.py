@@ -7,7 +7,7 @@ import pytest
 
 from octavo import Client, OctavoError
 from octavo.launcher import ServiceProcess
-from octavo_api.process import environment
+from octavo_api.runtime.process import environment
 from tests.support.checkpoints import save_tiny
 
 pytestmark = pytest.mark.gpu

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from gpu_worker.loading.files import ModelFiles
-from gpu_worker.loading.open_weights import read_config
 from gpu_worker.loading.weights import RandomWeights
 from gpu_worker.models.registry import read_spec
-from gpu_worker.runner.limits import Limits
+from gpu_worker.quantization.open_weights import read_config
 from gpu_worker.vision.embedder import ImageEmbedder, Need
 from gpu_worker.vision.pieces import Piece
 from octavo import LocalServer
@@ -99,7 +98,7 @@ def test_the_tower_never_makes_the_host_wait(saved):
     files = ModelFiles(str(saved[1]), None)
     spec = read_spec(read_config(files))[1].with_files(files)
     tower = spec.load_tower(RandomWeights(torch.device(DEVICE), torch.bfloat16))
-    images = ImageEmbedder(tower, spec.hidden_size, Limits(4, 512, 2048, 16, (), 0, 0, None))
+    images = ImageEmbedder(tower, spec.hidden_size, 512, 2048, 16)
     images.rehearse()
     shape = (64 * spec.images.merge_size**2, 3 * spec.images.patch_size**2)
     pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)

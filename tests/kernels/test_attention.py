@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_kernels.attention_tiles import SharedSpan, TilePlanner
-from octavo_kernels.tensors import ScoreBias
+from octavo_kernels.attention.tiles import SharedSpan, TilePlanner
+from octavo_kernels.runtime.tensors import ScoreBias
 from tests.support.attention import paged_batch
 
 # (queries, context): prefills, chunks after a prefix, and decodes from one token to split ones.

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from octavo_kernels.reference.norm import add_layer_norm
-from octavo_kernels.tensors import PADDING, HeadNorm
+from octavo_kernels.elementwise.reference.norm import add_layer_norm
+from octavo_kernels.runtime.tensors import PADDING, HeadNorm
 
 
 def cloned(*values):

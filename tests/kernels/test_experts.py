@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from octavo_kernels.reference import experts
-from octavo_kernels.reference.lora_routes import route_lora
-from octavo_kernels.tensors import PADDING, LoraLayer
+from octavo_kernels.moe.reference import experts
+from octavo_kernels.moe.reference.lora_routes import route_lora
+from octavo_kernels.runtime.tensors import PADDING, LoraLayer
 from tests.support.lora import fill_pool
 
 # Padding holds NaN, and the interpreter computes with NumPy.

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from octavo_kernels.reference.expert_groups import GroupRule, choose_in_groups
-from octavo_kernels.reference.head_products import multiply_heads
-from octavo_kernels.reference.indexer import select_keys
-from octavo_kernels.reference.latent_attention import attend_latents, query_runs
-from octavo_kernels.reference.latent_rows import rotate_heads, write_index_key, write_latent
+from octavo_kernels.mla.reference.head_products import multiply_heads
+from octavo_kernels.mla.reference.indexer import select_keys
+from octavo_kernels.mla.reference.latent_attention import attend_latents, query_runs
+from octavo_kernels.mla.reference.latent_rows import rotate_heads, write_index_key, write_latent
+from octavo_kernels.moe.reference.expert_groups import GroupRule, choose_in_groups
 from tests.support.attention import paged_batch
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -109,8 +109,8 @@ def check_attention(kernels, device, dtype, rows, heads, latent, rotary, count):
 @pytest.mark.parametrize(("heads", "width", "count"), [(64, 128, 40), (3, 10, 4)])
 def test_selection(kernels, device, dtype, monkeypatch, heads, width, count):
     # The tokens take turns at the scores, and a context takes several tiles.
-    monkeypatch.setattr("octavo_kernels.indexer.MAX_SCORE_BYTES", 5 * 4 * 1024)
-    monkeypatch.setattr("octavo_kernels.indexer._TILE_SCORES", 128)
+    monkeypatch.setattr("octavo_kernels.mla.indexer.MAX_SCORE_BYTES", 5 * 4 * 1024)
+    monkeypatch.setattr("octavo_kernels.mla.indexer._TILE_SCORES", 128)
     check_selection(kernels, device, dtype, ROWS, heads, width, count)
 
 

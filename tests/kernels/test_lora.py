@@ -3,7 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from octavo_kernels.tensors import LoraLayer
+from octavo_kernels.runtime.tensors import LoraLayer
 from tests.support.lora import fill_pool, lora_batch
 
 INPUTS, WIDTHS = 600, (304, 40, 24)

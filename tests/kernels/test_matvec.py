@@ -1,7 +1,12 @@
 import pytest
 import torch
 
-from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS, THIN_TOKEN_COUNTS, count_sms, is_hopper
+from octavo_kernels.runtime.hardware import (
+    MATVEC_TOKEN_COUNTS,
+    THIN_TOKEN_COUNTS,
+    count_sms,
+    is_hopper,
+)
 
 
 def check_product(product, device, dtype, tokens, inputs, outputs, has_bias):
@@ -28,7 +33,7 @@ def half(device):
     [(1, 4096, 12, False), (2, 576, 7, True), (1, 5000, 9, True), (2, 48, 1, False)],
 )
 def test_matvec_matches_the_formula(device, dtype, tokens, inputs, outputs, has_bias):
-    from octavo_kernels.matvec import matvec
+    from octavo_kernels.gemm.matvec import matvec
 
     check_product(matvec, device, dtype, tokens, inputs, outputs, has_bias)
 
@@ -39,7 +44,7 @@ def test_matvec_matches_the_formula(device, dtype, tokens, inputs, outputs, has_
     [(4096, 32, False), (48, 1, True), (2576, 45, True), (576, 131, False)],
 )
 def test_thin_matmul_matches_the_formula(device, half, tokens, inputs, outputs_per_sm, has_bias):
-    from octavo_kernels.thin_matmul import thin_matmul
+    from octavo_kernels.gemm.thin_matmul import thin_matmul
 
     outputs = outputs_per_sm * count_sms(device)
     check_product(thin_matmul, device, half, tokens, inputs, outputs, has_bias)
@@ -47,7 +52,7 @@ def test_thin_matmul_matches_the_formula(device, half, tokens, inputs, outputs_p
 
 @pytest.mark.parametrize("tokens", [5, 12, 27])
 def test_thin_matmul_keeps_tokens_apart_and_repeats(device, half, tokens):
-    from octavo_kernels.thin_matmul import thin_matmul
+    from octavo_kernels.gemm.thin_matmul import thin_matmul
 
     x = torch.randn(tokens, 1104, device=device, dtype=half)
     weight = torch.randn(70, 1104).to(x)
@@ -61,8 +66,8 @@ def test_thin_matmul_keeps_tokens_apart_and_repeats(device, half, tokens):
 def test_linear_compiles_nothing_after_a_rehearsal(device, half, monkeypatch):
     import triton
 
-    from octavo_kernels.matvec import linear
-    from octavo_kernels.precompile import precompile
+    from octavo_kernels.gemm.matvec import linear
+    from octavo_kernels.runtime.precompile import precompile
 
     shapes = [(outputs, 272) for outputs in (100, 4000, 6000, 20000)]
     weights = [torch.randn(shape, device=device, dtype=half) for shape in shapes]

@@ -6,9 +6,9 @@ import torch
 from gpu_worker.quantization import matrices
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
-from octavo_api.process import StartupError
-from octavo_kernels.hardware import MATVEC_TOKEN_COUNTS
-from octavo_kernels.reference.quantized import quantize_tokens
+from octavo_api.runtime.process import StartupError
+from octavo_kernels.gemm.reference.quantized import quantize_tokens
+from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
 
 EIGHT_BITS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 # kind, inputs, inputs in a group, has zeros
@@ -116,7 +116,7 @@ def test_products_of_rounded_tokens(device, dtype, kind, tokens, inputs, outputs
 @pytest.mark.parametrize("kind", EIGHT_BITS)
 @pytest.mark.parametrize("input_scale", [None, 0.004])
 def test_tokens_are_rounded_as_on_the_cpu(device, dtype, kind, input_scale):
-    from octavo_kernels import quantize_tokens as kernel
+    from octavo_kernels.gemm import quantize_tokens as kernel
 
     scale = input_scale and torch.tensor([input_scale], device=device)
     codes = random_codes(device, kind, 1, 960, quantizes_inputs=True, input_scale=scale)
@@ -128,8 +128,8 @@ def test_tokens_are_rounded_as_on_the_cpu(device, dtype, kind, input_scale):
 
 
 def test_a_large_step_is_taken_in_bands(device, half):
-    from octavo_kernels.product_tiles import Tile
-    from octavo_kernels.scaled_matmul import scaled_matmul
+    from octavo_kernels.gemm.scaled_matmul import scaled_matmul
+    from octavo_kernels.gemm.tiles import Tile
 
     codes = random_codes(device, "int8", 70, 48, quantizes_inputs=True)
     x = torch.randn(2100, 48, device=device, dtype=half)
@@ -215,7 +215,7 @@ def test_large_products_replay_and_compile_nothing_late(
 ):
     import triton
 
-    from octavo_kernels.precompile import precompile
+    from octavo_kernels.runtime.precompile import precompile
 
     codes = random_codes(device, kind, outputs, 4096, group, quantizes_inputs=quantizes_inputs)
     matrix, x = make_matrix(codes, half), torch.randn(2500, 4096, device=device, dtype=half)

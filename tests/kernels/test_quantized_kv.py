@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_kernels.kv_layout import KV_DTYPES, magnitudes, quantized_rows
-from octavo_kernels.tensors import LARGEST_CODES, MAX_NODES, TreeTables
+from octavo_kernels.attention.kv_layout import KV_DTYPES, magnitudes, quantized_rows
+from octavo_kernels.runtime.tensors import LARGEST_CODES, MAX_NODES, TreeTables
 from tests.kernels.test_attention import TOLERANCE, by_formula
 from tests.support.attention import paged_batch
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from octavo_kernels.recurrent_tensors import LruWeights, RecurrentBatch, ScanWeights
-from octavo_kernels.reference.block_product import block_product
-from octavo_kernels.reference.causal_conv import causal_conv
-from octavo_kernels.reference.rg_lru import rg_lru
-from octavo_kernels.reference.selective_scan import selective_scan
-from octavo_kernels.tensors import PADDING, StepRows
+from octavo_kernels.gemm.reference.block_product import block_product
+from octavo_kernels.recurrent.reference.causal_conv import causal_conv
+from octavo_kernels.recurrent.reference.rg_lru import rg_lru
+from octavo_kernels.recurrent.reference.selective_scan import selective_scan
+from octavo_kernels.recurrent.tensors import LruWeights, RecurrentBatch, ScanWeights
+from octavo_kernels.runtime.tensors import PADDING, StepRows
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
 
@@ -90,7 +90,7 @@ def test_block_product(kernels, device, dtype, blocks, inputs, outputs):
 @pytest.fixture
 def few_lanes(monkeypatch):
     """So that lanes take several rows each, as they do for a real model."""
-    monkeypatch.setattr("octavo_kernels.recurrence._LANE_PROGRAMS", 3)
+    monkeypatch.setattr("octavo_kernels.recurrent.recurrence._LANE_PROGRAMS", 3)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from octavo_kernels.tensors import PADDING, SamplingTables
+from octavo_kernels.runtime.tensors import PADDING, SamplingTables
 
 VOCAB = 128_256 if torch.cuda.is_available() else 4500
 

@@ -2,7 +2,7 @@ from copy import deepcopy
 
 import torch
 
-from octavo_kernels.tensors import (
+from octavo_kernels.runtime.tensors import (
     MAX_NODES,
     PADDING,
     Branches,

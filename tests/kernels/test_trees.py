@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_kernels.tensors import MAX_NODES, PADDING, SequenceTables, StepRows, TreeTables
+from octavo_kernels.runtime.tensors import MAX_NODES, PADDING, SequenceTables, StepRows, TreeTables
 from tests.kernels.test_attention import TOLERANCE, by_formula
 from tests.support.attention import paged_batch
 

@@ -8,12 +8,12 @@ import grpc
 import pytest
 
 from octavo import LocalServer
-from octavo_api import process
-from octavo_api.channels import Credentials, open_channel
-from octavo_api.gate import Gate
-from octavo_api.key_files import Right, TenantRules
-from octavo_api.settings import SettingsError
-from octavo_api.transport import Listener
+from octavo_api.auth.authenticator import Gate
+from octavo_api.auth.key_files import Right, TenantRules
+from octavo_api.rpc.channels import Credentials, open_channel
+from octavo_api.rpc.transport import Listener
+from octavo_api.runtime import process
+from octavo_api.settings.core import SettingsError
 from octavo_api.v1.executor_pb2 import CancelRequest
 from tests.support.access import make_certificate
 from tests.support.programs import run_octavo

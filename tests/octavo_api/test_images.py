@@ -13,8 +13,8 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from octavo_api.errors import OctavoError
-from octavo_api.image_files import MAX_IMAGE_BYTES, ImageFile
-from octavo_api.image_layout import layout_of
+from octavo_api.media.image_files import MAX_IMAGE_BYTES, ImageFile
+from octavo_api.media.image_layout import layout_of
 from octavo_api.v1.executor_pb2 import ImageConfig
 from tests.support.vision import file_of, picture, png
 

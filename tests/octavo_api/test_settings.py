@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 
-from octavo_api.settings import (
+from octavo_api.settings.core import (
     FIELDS,
     GROUPS,
     SchedulerSettings,

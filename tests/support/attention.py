@@ -3,8 +3,14 @@
 import numpy as np
 import torch
 
-from octavo_kernels.attention_tiles import SharedSpan, TilePlanner
-from octavo_kernels.tensors import PADDING, TILE_WORDS, AttentionBatch, AttentionTiles, SharedTiles
+from octavo_kernels.attention.tiles import SharedSpan, TilePlanner
+from octavo_kernels.runtime.tensors import (
+    PADDING,
+    TILE_WORDS,
+    AttentionBatch,
+    AttentionTiles,
+    SharedTiles,
+)
 
 
 def paged_batch(

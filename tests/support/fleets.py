@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 from gpu_worker.service.advertiser import Advertiser
 from octavo import Client
-from octavo_api import process
-from octavo_api.fleet_settings import MemberSettings
-from scheduler_service.fleet_bench.worker import VOCAB_SIZE, SimulatedWorker, describe, next_token
+from octavo_api.runtime import process
+from octavo_api.settings.fleet import MemberSettings
+from scheduler_service.bench.fleet.worker import VOCAB_SIZE, SimulatedWorker, describe, next_token
 from tests.support.programs import Program
 from tests.support.redis import RedisServer
 from tests.support.serving import wait_for

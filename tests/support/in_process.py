@@ -9,22 +9,22 @@ from itertools import count
 
 import torch
 
-from gpu_worker.replica import start_replica
+from gpu_worker.startup.replica import start_replica
 from octavo import Completion
-from octavo.request import build_request
-from octavo_api.settings import SchedulerSettings, WorkerSettings, select
+from octavo.client.request import build_request
+from octavo_api.settings.core import SchedulerSettings, WorkerSettings, select
 from octavo_api.v1.response_pb2 import GenerateResponse
+from scheduler_service.admission.encoder_rules import make_encoding
+from scheduler_service.admission.engine_request import make_order
+from scheduler_service.admission.prompts import read_prompts
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.policies import POLICIES
-from scheduler_service.fleet.device_defaults import kv_manager, planner_limits
-from scheduler_service.fleet.step_codec import decode_result, encode_step
-from scheduler_service.requests.encoder_rules import make_encoding
-from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.logits import Backlog
-from scheduler_service.requests.order import make_order
-from scheduler_service.requests.prompts import read_prompts
-from scheduler_service.requests.served_model import ServedModel
-from scheduler_service.requests.tokenizer import Tokenizer
+from scheduler_service.engine.device_defaults import kv_manager, planner_limits
+from scheduler_service.engine.step_codec import decode_result, encode_step
+from scheduler_service.model.served_model import ServedModel
+from scheduler_service.model.tokenizer import Tokenizer
+from scheduler_service.output.logits import Backlog
+from scheduler_service.output.request_state import Generation
 
 
 class Engine:

@@ -6,8 +6,8 @@ import torch
 from octavo_api.adapter_format import StoredModule, StoredTensor
 from octavo_api.adapter_pages import lay_out, padded
 from octavo_api.v1 import worker_pb2
-from octavo_kernels.lora_tiles import plan_lora_tiles
-from octavo_kernels.tensors import LoraBatch, LoraPool
+from octavo_kernels.lora.tiles import plan_lora_tiles
+from octavo_kernels.runtime.tensors import LoraBatch, LoraPool
 
 
 def fill_pool(pages, shapes, ranks, has_gains=(), first_page=0):

@@ -17,8 +17,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from octavo import LocalServer
-from octavo_api.process import READY_PREFIX
-from octavo_api.transport import channel_options
+from octavo_api.rpc.transport import channel_options
+from octavo_api.runtime.process import READY_PREFIX
 from tests.support.serving import wait_for
 
 OCTAVO = (sys.executable, "-m", "octavo")

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gpu_worker.loading.files import ModelFiles
-from gpu_worker.loading.open_weights import WeightPlan, read_config
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.registry import read_spec
-from octavo_api.settings import WorkerSettings
+from gpu_worker.quantization.open_weights import WeightPlan, read_config
+from octavo_api.settings.core import WorkerSettings
 
 FOLDER = Path(__file__).parents[1] / "quantized_checkpoints"
 SIZES = {

@@ -8,10 +8,10 @@ import os
 import time
 from pathlib import Path
 
-from gpu_worker.ranks.runner import RankRunner
-from gpu_worker.runner import graphs
-from gpu_worker.runner.first_steps import run_first_steps
+from gpu_worker.batch import graphs
+from gpu_worker.runner.rank_runner import RankRunner
 from gpu_worker.speculation import drafting
+from gpu_worker.startup.first_steps import run_first_steps
 from tests.support.processors import nudge  # noqa: F401
 from tests.support.rigged_worker import record
 

@@ -5,7 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from octavo_api.process import environment
+from octavo_api.runtime.process import environment
 from tests.support import rigged_worker
 from tests.support.programs import Program, start_scheduler
 from tests.support.serving import wait_until_idle, worker_status

@@ -13,7 +13,7 @@ def record(functions, prepare=lambda key: None):
 
 def pad_steps():
     """Steps take the shapes and the route of CUDA graphs, and each replay runs the code again."""
-    from gpu_worker.runner import graphs
+    from gpu_worker.batch import graphs
     from gpu_worker.runner.runner import Runner
     from gpu_worker.speculation import drafting
 
@@ -25,7 +25,7 @@ def pad_steps():
 
 
 def main():
-    from octavo_api.process import importing, run_service, take_launch
+    from octavo_api.runtime.process import importing, run_service, take_launch
 
     with importing():
         from gpu_worker.runner.runner import Runner

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from scheduler_service.peft import sources
+from scheduler_service.peft.formats import sources
 from tests.support import parity
 from tests.support.adapters import pieces, save_peft
 

@@ -18,12 +18,13 @@ from typing import Any, Self
 
 import psutil
 
-from octavo.request import octavo_errors
-from octavo_api import process, tls
-from octavo_api.channels import Credentials, open_channel
-from octavo_api.fitting_settings import FittingSettings
-from octavo_api.gate import Gate
-from octavo_api.settings import GatewaySettings, HostSettings, LaunchSettings, gather, select
+from octavo.client.request import octavo_errors
+from octavo_api.auth import tls
+from octavo_api.auth.authenticator import Gate
+from octavo_api.rpc.channels import Credentials, open_channel
+from octavo_api.runtime import process
+from octavo_api.settings.core import GatewaySettings, HostSettings, LaunchSettings, gather, select
+from octavo_api.settings.fitting import FittingSettings
 from octavo_api.v1.executor_pb2 import GetStatusRequest
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from octavo_api import tls
-from octavo_api.channels import Credentials
-from octavo_api.settings import SettingsError
+from octavo_api.auth import tls
+from octavo_api.rpc.channels import Credentials
+from octavo_api.settings.core import SettingsError
 
 _CONNECT_SECONDS = 30
 _MAX_FILES = 1 << 20

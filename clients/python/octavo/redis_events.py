@@ -1,5 +1,5 @@
 """Follows the KV events that schedulers publish to Redis."""
 
-from octavo_api.redis_events import RedisEvents
+from octavo_api.discovery.redis_events import RedisEvents
 
 __all__ = ["RedisEvents"]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gpu_worker.layers.matrix import Matrix
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import Checkpoint, MatrixPart, MatrixSource, Weights
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.formats.awq import Awq
@@ -14,7 +14,7 @@ from gpu_worker.quantization.formats.fp8 import read_fbgemm, read_fp8, read_mode
 from gpu_worker.quantization.formats.gptq import Gptq
 from gpu_worker.quantization.formats.stored import Format, StoredModule
 from gpu_worker.quantization.fusing import fuse
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 _FORMATS: dict[str, Callable[[Config], Format]] = {
     "fp8": read_fp8,

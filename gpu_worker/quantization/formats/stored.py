@@ -22,7 +22,7 @@ from gpu_worker.loading.weights import (
 from gpu_worker.quantization.codes import Codes, Kind
 from gpu_worker.quantization.schemes import MIN_GROUP_SIZE, WHOLE, Scheme
 from gpu_worker.quantization.shards import groups_of
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 
 _SCALE_DTYPES = (*PLAIN_DTYPES, "F8_E8M0")
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo_kernels.attention_tiles import Ints, SharedSpan, TilePlanner
+from octavo_kernels.attention.tiles import Ints, SharedSpan, TilePlanner
 from octavo_kernels.bench.rig import TOKENS_PER_BLOCK, Call, Case, Rig, Sizes, Work
-from octavo_kernels.tensors import AttentionBatch, AttentionTiles, SharedTiles
+from octavo_kernels.runtime.tensors import AttentionBatch, AttentionTiles, SharedTiles
 
 _NUM_GROUPS = 8
 _NUM_LONG_ROWS = 4

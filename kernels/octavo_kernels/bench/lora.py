@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from octavo_kernels.bench.rig import Call, Case, Rig, Work
-from octavo_kernels.lora_tiles import plan_lora_tiles
-from octavo_kernels.tensors import PADDING, AddLora, LoraBatch, LoraLayer, LoraPool
+from octavo_kernels.lora.tiles import plan_lora_tiles
+from octavo_kernels.runtime.tensors import PADDING, AddLora, LoraBatch, LoraLayer, LoraPool
 
 # As in the `adapters` workload, on a worker with default settings.
 _RANKS = (8, 16, 32, 64)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.bench.rig import Call, Case, Rig, Work
-from octavo_kernels.tensors import SamplingTables
+from octavo_kernels.runtime.tensors import SamplingTables
 
 # Temperature, top-k and top-p.
 _KINDS = {

@@ -6,18 +6,18 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import wraps
 
-from octavo_api.columns import pack_floats, unpack_floats
-from octavo_api.limits import MAX_PIPELINE_DEPTH
 from octavo_api.v1 import executor_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.wire.columns import pack_floats, unpack_floats
+from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
+from scheduler_service.adapter import Adapter
+from scheduler_service.admission.engine_request import make_order
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sampling
-from scheduler_service.peft.adapter import Adapter
-from scheduler_service.requests.generation import Generation
-from scheduler_service.requests.logits import Backlog
-from scheduler_service.requests.order import make_order
-from scheduler_service.requests.served_model import ServedModel
+from scheduler_service.model.served_model import ServedModel
+from scheduler_service.output.logits import Backlog
+from scheduler_service.output.request_state import Generation
 from tests.scheduler_service.batching.fake_model import (
     VOCAB_SIZE,
     Script,

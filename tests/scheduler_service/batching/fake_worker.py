@@ -4,7 +4,8 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from octavo_api.columns import (
+from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import (
     ROW_FAILED,
     ROW_STUCK,
     pack_floats,
@@ -12,7 +13,6 @@ from octavo_api.columns import (
     unpack_floats,
     unpack_ints,
 )
-from octavo_api.v1 import worker_pb2
 from tests.scheduler_service.batching.fake_model import (
     VOCAB_SIZE,
     Script,

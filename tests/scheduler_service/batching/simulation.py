@@ -7,22 +7,22 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gpu_worker.runner.groups import GroupPlan, longest_context
-from gpu_worker.runner.ledger import Ledger
-from gpu_worker.runner.limits import Limits
+from gpu_worker.batch.groups import GroupPlan, longest_context
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.persistent_batch import Ledger
 from octavo_api.block_hash import root_hash
-from octavo_api.columns import ROW_FAILED, ROW_STUCK
-from octavo_api.kv_settings import KvCacheSettings
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
+from octavo_api.wire.columns import ROW_FAILED, ROW_STUCK
 from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import NO_SLOT
-from scheduler_service.fleet.step_codec import decode_result, encode_step
+from scheduler_service.engine.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import NO_BLOCK
-from scheduler_service.peft.cache import AdapterCache
+from scheduler_service.peft.cache.cache import AdapterCache
 from tests.scheduler_service.batching.fake_client import MODEL, Request, Wish
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE, Script
 from tests.scheduler_service.batching.fake_worker import FakeWorker

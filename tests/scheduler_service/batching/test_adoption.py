@@ -1,6 +1,6 @@
 import pytest
 
-from scheduler_service.peft.cache import AdapterCache
+from scheduler_service.peft.cache.cache import AdapterCache
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.batching.test_planner import each_policy, tokens
 from tests.scheduler_service.peft.cache_simulation import make_adapter

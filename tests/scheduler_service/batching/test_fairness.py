@@ -6,8 +6,8 @@ import pytest
 from scheduler_service.batching import accounts, gate
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.fairness import Share
-from scheduler_service.peft import cache
-from scheduler_service.peft.cache import AdapterCache
+from scheduler_service.peft.cache import cache
+from scheduler_service.peft.cache.cache import AdapterCache
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.batching.test_planner import each_policy, grants, tokens
 from tests.scheduler_service.peft.cache_simulation import make_adapter

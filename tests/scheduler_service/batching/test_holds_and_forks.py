@@ -1,7 +1,7 @@
 import pytest
 
 from scheduler_service.batching.roster import IDLE_TICKS
-from scheduler_service.peft import cache
+from scheduler_service.peft.cache import cache
 from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.batching.test_planner import each_policy, tokens

@@ -5,8 +5,8 @@ import pytest
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
+from scheduler_service.admission.validation import total_length
 from scheduler_service.batching.policies import POLICIES
-from scheduler_service.requests.validation import total_length
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.scheduler_service.batching.simulation import Simulation
 

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 from scheduler_service.batching import roster, sharing
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.fairness import Share
-from scheduler_service.peft import cache
+from scheduler_service.peft.cache import cache
 from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE

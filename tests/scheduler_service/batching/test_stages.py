@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from octavo_api.columns import unpack_ints
-from scheduler_service.fleet.step_codec import newest_token_ids
+from octavo_api.wire.columns import unpack_ints
+from scheduler_service.engine.step_codec import newest_token_ids
 from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.simulation import Simulation

@@ -1,9 +1,9 @@
 """Random settings and requests, small enough that every limit is soon reached."""
 
-from octavo_api.limits import MAX_PIPELINE_DEPTH
+from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.fairness import Share
-from scheduler_service.peft.cache import AdapterCache
+from scheduler_service.peft.cache.cache import AdapterCache
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.peft.cache_simulation import make_adapter

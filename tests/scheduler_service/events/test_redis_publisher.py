@@ -12,10 +12,10 @@ import pytest
 
 from octavo import OctavoError
 from octavo.redis_events import RedisEvents
-from octavo_api.adverts import open_redis
-from octavo_api.kv_settings import KvCacheSettings
-from octavo_api.process import StartupError
-from octavo_api.settings import SettingsError
+from octavo_api.discovery.adverts import open_redis
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import SettingsError
+from octavo_api.settings.kv import KvCacheSettings
 from scheduler_service.events import redis_publisher, redis_streams
 from tests.support.kv_batches import batch, letters, removed, snapshot, stored
 from tests.support.redis import PASSWORD, RedisServer, poll_until

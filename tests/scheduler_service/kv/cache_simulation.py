@@ -4,12 +4,12 @@ import asyncio
 from functools import wraps
 
 from octavo import KvIndex
-from octavo.kv_index import KvEventError
 from octavo_api.block_hash import root_hash
-from octavo_api.columns import pack_ints
+from octavo_api.discovery.kv_index import KvEventError
 from octavo_api.v1 import worker_pb2
-from scheduler_service.fleet.block_traffic import BlockTraffic
-from scheduler_service.fleet.event_feed import EventFeed
+from octavo_api.wire.columns import pack_ints
+from scheduler_service.engine.block_traffic import BlockTraffic
+from scheduler_service.events.feed import EventFeed
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import NO_BLOCK
 from tests.scheduler_service.batching.fake_client import MODEL

@@ -4,8 +4,8 @@ import asyncio
 from collections import deque
 from functools import partial
 
-from octavo_api.columns import unpack_ints
 from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import unpack_ints
 
 _HASH_BYTES = 16
 

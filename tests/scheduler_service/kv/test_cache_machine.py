@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     rule,
 )
 
-from octavo_api.kv_settings import KvCacheSettings
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.policies import POLICIES

@@ -1,10 +1,10 @@
 import time
 from array import array
 
-from octavo_api.kv_settings import KvCacheSettings
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.sequence import Sequence
-from scheduler_service.fleet.exports import Exports
+from scheduler_service.engine.exports import Exports
 from scheduler_service.kv.manager import KvManager
 
 BLOCK, HOST_BLOCKS, HOLD_SECONDS = 4, 8, 1000

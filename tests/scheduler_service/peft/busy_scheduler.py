@@ -9,7 +9,7 @@ from pathlib import Path
 
 from octavo_api.v1.adapter_pb2 import AdapterFile
 from octavo_api.v1.worker_pb2 import AdapterCapacity
-from scheduler_service.peft.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary
 
 
 async def main(state, capacity_file):

@@ -5,17 +5,17 @@ from collections import Counter, deque
 from pathlib import Path
 
 from octavo_api.block_hash import root_hash
-from octavo_api.columns import unpack_ints
-from octavo_api.kv_settings import KvCacheSettings
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
+from octavo_api.wire.columns import unpack_ints
+from scheduler_service.adapter import Adapter
 from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sampling, Sequence
-from scheduler_service.fleet.step_codec import decode_result, encode_step
+from scheduler_service.engine.step_codec import decode_result, encode_step
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
-from scheduler_service.peft.adapter import Adapter
-from scheduler_service.peft.cache import AdapterCache
+from scheduler_service.peft.cache.cache import AdapterCache
 from tests.scheduler_service.batching.fake_model import Script, undisturbed_run
 from tests.scheduler_service.batching.fake_worker import FakeWorker
 

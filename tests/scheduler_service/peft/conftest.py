@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from scheduler_service.peft.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary
 from tests.scheduler_service.peft.shelf import Shelf, capacity_of
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import tiny_model
@@ -53,4 +53,4 @@ def shelf(open_shelf):
 @pytest.fixture
 def no_grace(monkeypatch):
     """To be named before `shelf`. Then only names and holds keep a version."""
-    monkeypatch.setattr("scheduler_service.peft.library.GRACE_SECONDS", 0)
+    monkeypatch.setattr("scheduler_service.peft.store.library.GRACE_SECONDS", 0)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from octavo_api.v1.adapter_pb2 import AdapterFile
 from octavo_api.v1.worker_pb2 import AdapterCapacity
-from scheduler_service.peft.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "fcntl.flock"}
 

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1.worker_pb2 import AdapterCapacity
-from scheduler_service.peft.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary
 from tests.support.adapters import pieces
 
 TOKENS = torch.arange(3, 300, 23)[None]

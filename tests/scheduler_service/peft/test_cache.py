@@ -4,7 +4,7 @@ import pytest
 
 from octavo_api.v1 import adapter_pb2
 from scheduler_service.batching.gate import LOOKAHEAD
-from scheduler_service.peft.cache import PATIENCE_STEPS
+from scheduler_service.peft.cache.cache import PATIENCE_STEPS
 from tests.scheduler_service.peft.cache_simulation import CacheSimulation, make_adapter
 
 A, B, C, D = map(make_adapter, "abcd")

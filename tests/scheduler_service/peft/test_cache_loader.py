@@ -5,11 +5,11 @@ import hashlib
 
 import grpc
 
-from octavo_api.transport import channel_options
+from octavo_api.rpc.transport import channel_options
 from octavo_api.v1 import worker_pb2 as pb
 from octavo_api.v1 import worker_pb2_grpc
-from scheduler_service.fleet.adapter_loader import AdapterLoader
-from scheduler_service.peft.adapter import Adapter
+from scheduler_service.adapter import Adapter
+from scheduler_service.engine.adapter_loader import AdapterLoader
 from tests.support.programs import bound_socket
 
 

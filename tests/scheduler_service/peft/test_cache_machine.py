@@ -12,7 +12,7 @@ from hypothesis.stateful import (
     rule,
 )
 
-from scheduler_service.peft import cache
+from scheduler_service.peft.cache import cache
 from tests.scheduler_service.peft.cache_simulation import CacheSimulation, make_adapter
 from tests.support.machines import run_machine
 

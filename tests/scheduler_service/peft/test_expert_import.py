@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from octavo_api.adapter_format import AdapterFormatError, read_modules
-from scheduler_service.peft.tensors import MAX_HEADER_BYTES
+from scheduler_service.peft.formats.tensors import MAX_HEADER_BYTES
 from tests.scheduler_service.peft.shelf import capacity_of, edit_config, edit_tensors, failure
 from tests.support.adapters import save_trtllm
 from tests.support.checkpoints import tiny_model

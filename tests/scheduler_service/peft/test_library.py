@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from octavo import torch_pickle
 from octavo_api.errors import OctavoError
-from octavo_api.process import StartupError
-from scheduler_service.peft import verdicts
-from scheduler_service.peft.library import AdapterLibrary
-from scheduler_service.peft.store import AdapterStore
-from scheduler_service.peft.stored_file import StoredFile
+from octavo_api.runtime.process import StartupError
+from scheduler_service.peft.formats.stored_file import StoredFile
+from scheduler_service.peft.store import verdicts
+from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.store import AdapterStore
 from tests.scheduler_service.peft.shelf import edit_config, failure, stream, wait_until
 from tests.support.adapters import pieces, save_peft, save_trtllm, trtllm_rows
 

@@ -4,8 +4,8 @@ import asyncio
 
 import grpc
 
-from scheduler_service.peft import library
-from scheduler_service.peft.store import AdapterStore
+from scheduler_service.peft.store import library
+from scheduler_service.peft.store.store import AdapterStore
 from tests.scheduler_service.peft.shelf import failure
 from tests.support.adapters import pieces
 

@@ -6,7 +6,7 @@ import time
 import pytest
 from grpc import StatusCode
 
-from scheduler_service.peft import library, name_record
+from scheduler_service.peft.store import library, name_record
 from tests.scheduler_service.peft.shelf import failure
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from scheduler_service.peft import library, store_folder
-from scheduler_service.peft.holds import Holds
-from scheduler_service.peft.stored_file import StoredFile
+from scheduler_service.peft.formats.stored_file import StoredFile
+from scheduler_service.peft.store import folder as store_folder
+from scheduler_service.peft.store import library
+from scheduler_service.peft.store.holds import Holds
 from tests.scheduler_service.peft.shelf import failure, wait_until
 from tests.support.adapters import pieces
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from grpc import StatusCode
 
-from octavo_api.process import StartupError
+from octavo_api.runtime.process import StartupError
 from octavo_api.v1.adapter_pb2 import AdapterFile
 from tests.scheduler_service.peft.shelf import failure, wait_until
 from tests.support.adapters import pieces

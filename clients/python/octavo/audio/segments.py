@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import grpc
 
-from octavo.completion import Completion
+from octavo.client.completion import Completion
 from octavo_api.errors import OctavoError
 from octavo_api.v1.executor_pb2 import EncoderConfig
 from octavo_api.v1.request_pb2 import GenerateRequest

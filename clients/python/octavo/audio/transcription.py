@@ -13,10 +13,10 @@ from octavo.audio.decoding import Audio, read_blocks
 from octavo.audio.features import FrontEnd
 from octavo.audio.segments import Clock, Segment, Window
 from octavo.audio.subtitles import as_srt, as_vtt
-from octavo.completion import Completion
-from octavo.request import Options, build_request
+from octavo.client.completion import Completion
+from octavo.client.request import Options, build_request
 from octavo_api.errors import OctavoError
-from octavo_api.speech import TIMESTAMP_PROCESSOR
+from octavo_api.media.speech import TIMESTAMP_PROCESSOR
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.adapter_files import PEFT_CONFIG, PEFT_WEIGHTS, Piece
 from octavo.bench.driver import Driver
 from octavo.bench.workloads import BenchError, Job, Workload
-from octavo.client import Client
+from octavo.client.adapter_files import PEFT_CONFIG, PEFT_WEIGHTS, Piece
+from octavo.client.sync_client import Client
 from octavo_api.v1 import adapter_pb2
 
 _UPLOADS_AT_ONCE = 8

@@ -8,9 +8,9 @@ from typing import Any, Unpack
 
 from octavo.bench.suite import device_name, serving
 from octavo.bench.workloads import STANDARD_NAME, BenchError
-from octavo.client import Client
-from octavo.completion import Completion
-from octavo.request import Options, Prompt
+from octavo.client.completion import Completion
+from octavo.client.request import Options, Prompt
+from octavo.client.sync_client import Client
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import cast
 
 import numpy as np
 
-from octavo.async_client import AsyncClient
 from octavo.bench.workloads import BenchError, Job, Workload
-from octavo.completion import Completion
+from octavo.client.async_client import AsyncClient
+from octavo.client.completion import Completion
 from octavo_api.errors import OctavoError
 
 Stream = Callable[..., AsyncGenerator[Completion, None]]

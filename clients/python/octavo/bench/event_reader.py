@@ -10,7 +10,7 @@ from typing import Self
 import grpc
 
 from octavo.bench.workloads import BenchError
-from octavo_api.channels import Credentials, open_channel
+from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1.executor_pb2 import GetStatusRequest
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.kv_pb2 import KvEventBatch, WatchKvEventsRequest

@@ -23,7 +23,7 @@ from octavo.bench.timing import Timer
 from octavo.bench.turns import Turns, pool_settings, without_host_pool
 from octavo.bench.vocabulary import write_tokenizer
 from octavo.bench.workloads import BenchError, Job, Workload
-from octavo.client import Client
+from octavo.client.sync_client import Client
 from octavo.launcher import LocalServer
 
 if TYPE_CHECKING:

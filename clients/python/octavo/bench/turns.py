@@ -11,9 +11,9 @@ import numpy as np
 
 from octavo.bench.driver import Driver, Run
 from octavo.bench.workloads import STANDARD_KV_BYTES_PER_TOKEN, BenchError, Job, Workload
-from octavo.client import Client
-from octavo.request import Options
-from octavo_api.kv_settings import KvPoolSettings
+from octavo.client.request import Options
+from octavo.client.sync_client import Client
+from octavo_api.settings.kv import KvPoolSettings
 
 _DEVICE_SHARE = 4
 # For the short blocks that each turn leaves behind.

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from octavo.request import Options, Prompt
+from octavo.client.request import Options, Prompt
 
 MAX_REQUESTS = 100_000
 STANDARD_VOCAB_SIZE = 128256

@@ -9,8 +9,8 @@ from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.status import plain
-from octavo.client import Client
-from octavo.request import DEFAULT_SERVER
+from octavo.client.request import DEFAULT_SERVER
+from octavo.client.sync_client import Client
 from octavo_api.v1 import adapter_pb2
 
 app = typer.Typer(

@@ -13,7 +13,7 @@ from octavo.batch.results import open_results
 from octavo.batch.rows import BatchError, Row, read_rows
 from octavo.cli.flags import with_settings
 from octavo.launcher import LocalServer
-from octavo_api.settings import (
+from octavo_api.settings.core import (
     DEFAULT_HTTP_PORT,
     SchedulerSettings,
     SettingsError,

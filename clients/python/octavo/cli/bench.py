@@ -21,13 +21,13 @@ from octavo.bench.step_cost import StepCost, measure_step_cost, print_step_cost
 from octavo.bench.suite import run_suite
 from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS, BenchError
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
-from octavo_api.settings import FIELDS, SchedulerSettings, WorkerSettings
+from octavo_api.settings.core import FIELDS, SchedulerSettings, WorkerSettings
 
 # Benchmarks that run as a process of their own: the module, and the options it takes.
 _PARTS = {
     "kernels": ("octavo_kernels.bench", {"as_json", "only", "device", "config"}),
-    "planner": ("scheduler_service.bench", {"as_json", "only"}),
-    "fleet": ("scheduler_service.fleet_bench", {"as_json", "only"}),
+    "planner": ("scheduler_service.bench.planner", {"as_json", "only"}),
+    "fleet": ("scheduler_service.bench.fleet", {"as_json", "only"}),
     "kinds": ("octavo.bench.kinds", {"as_json", "only"}),
 }
 # What the benchmarks of speculation take, besides settings.

@@ -10,10 +10,10 @@ import typer
 
 from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
-from octavo.client import Client
-from octavo.request import Options
+from octavo.client.request import Options
+from octavo.client.sync_client import Client
 from octavo_api.errors import OctavoError
-from octavo_api.settings import SettingsError, WorkerSettings
+from octavo_api.settings.core import SettingsError, WorkerSettings
 
 _HELP = "/new starts again, and /quit or Ctrl-D leaves. End a line with \\ to add another."
 # Old turns are dropped to leave an answer this much of the context, unless it has a limit.

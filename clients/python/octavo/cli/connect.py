@@ -3,10 +3,10 @@
 from contextlib import ExitStack
 from typing import Any
 
-from octavo.client import Client
+from octavo.client.request import DEFAULT_SERVER
+from octavo.client.sync_client import Client
 from octavo.launcher import LocalServer
-from octavo.request import DEFAULT_SERVER
-from octavo_api.settings import SettingsError
+from octavo_api.settings.core import SettingsError
 
 
 def connect(

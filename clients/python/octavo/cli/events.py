@@ -8,10 +8,10 @@ import typer
 
 from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.status import plain
-from octavo.client import Client
-from octavo.request import DEFAULT_SERVER
-from octavo_api.kv_settings import KvCacheSettings
-from octavo_api.settings import SettingsError
+from octavo.client.request import DEFAULT_SERVER
+from octavo.client.sync_client import Client
+from octavo_api.settings.core import SettingsError
+from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2 as pb
 
 _RedisFlag = Annotated[

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo_api.settings import SettingsError, gather, value_type
+from octavo_api.settings.core import SettingsError, gather, value_type
 
 Command = Callable[..., None]
 

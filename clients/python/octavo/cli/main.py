@@ -11,7 +11,7 @@ from octavo.bench.workloads import BenchError
 from octavo.cli import adapter, batch, bench, chat, events, generate, services, status
 from octavo.launcher import LaunchError
 from octavo_api.errors import OctavoError
-from octavo_api.settings import SettingsError
+from octavo_api.settings.core import SettingsError
 
 app = typer.Typer(
     help="Serve language models over gRPC and HTTP.",

@@ -7,12 +7,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from octavo.cli.flags import ServerFlag, with_settings
+from octavo.client.request import DEFAULT_SERVER
 from octavo.launcher import LocalServer
-from octavo.request import DEFAULT_SERVER
-from octavo_api import process
-from octavo_api.access_settings import KeySettings, MutualTlsSettings, ServiceAccessSettings
-from octavo_api.fleet_settings import FleetSettings, MemberSettings, RoutingSettings
-from octavo_api.settings import (
+from octavo_api.runtime import process
+from octavo_api.settings.access import KeySettings, MutualTlsSettings, ServiceAccessSettings
+from octavo_api.settings.core import (
     DEFAULT_PORT,
     GatewaySettings,
     HostSettings,
@@ -23,6 +22,7 @@ from octavo_api.settings import (
     TelemetrySettings,
     WorkerSettings,
 )
+from octavo_api.settings.fleet import FleetSettings, MemberSettings, RoutingSettings
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
 _GRPC_ACCESS = (ServiceAccessSettings, MutualTlsSettings)

@@ -12,10 +12,10 @@ from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.watch import absence, draft_cells, encoder_cells, watch
-from octavo.client import Client
-from octavo.request import DEFAULT_SERVER
+from octavo.client.request import DEFAULT_SERVER
+from octavo.client.sync_client import Client
 from octavo_api.errors import OctavoError
-from octavo_api.settings import SettingsError
+from octavo_api.settings.core import SettingsError
 
 
 def status(

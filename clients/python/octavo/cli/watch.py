@@ -7,9 +7,9 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
-from octavo.client import Client
+from octavo.client.sync_client import Client
 from octavo_api.errors import OctavoError
-from octavo_api.transport import worker_name
+from octavo_api.rpc.transport import worker_name
 from octavo_api.v1 import adapter_pb2
 from octavo_api.v1.executor_pb2 import WorkerStatus
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from octavo.completion import Completion, Logits
+from octavo.client.completion import Completion, Logits
 from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import FinishReason
 from octavo.executor.inputs import encoder_length

@@ -15,10 +15,10 @@ from octavo.executor.enums import (
     DecodingMode,
 )
 from octavo.executor.errors import ExecutorError
-from octavo_api.limits import MAX_DRAFT_TOKENS
-from octavo_api.lookahead import lookahead_problem
-from octavo_api.settings import AdapterSettings, SchedulerSettings
+from octavo_api.settings.core import AdapterSettings, SchedulerSettings
 from octavo_api.v1.speculation_pb2 import LookaheadConfig
+from octavo_api.wire.limits import MAX_DRAFT_TOKENS
+from octavo_api.wire.lookahead import lookahead_problem
 
 # (request_id, logits [1, 1, V], [token_ids], stream, client_id); the last may be left out.
 # The batched one gets a list in place of each but the stream.

@@ -7,6 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from octavo.client.request import Options, build_request
+from octavo.client.transport.multiplex_wire import check_size
 from octavo.executor import tensors
 from octavo.executor.config import ExecutorConfig
 from octavo.executor.enums import GuideType, ModelType, RequestType
@@ -15,8 +17,6 @@ from octavo.executor.inputs import encoder_options, multimodal_options
 from octavo.executor.model import model_type_of
 from octavo.executor.request import KvCacheRetentionConfig, Request, SamplingConfig
 from octavo.executor.settings import decoding_mode
-from octavo.multiplex_wire import check_size
-from octavo.request import Options, build_request
 from octavo_api.errors import OctavoError
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 from octavo_api.v1.request_pb2 import GenerateRequest

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, Self, overload
 
-from octavo.client import Client
+from octavo.client.sync_client import Client
 from octavo.executor.config import ExecutorConfig
 from octavo.executor.enums import ModelType
 from octavo.executor.errors import ExecutorError
@@ -29,7 +29,7 @@ from octavo.executor.stats import (
 )
 from octavo.launcher import LocalServer
 from octavo_api.block_hash import adapter_hash, salt_hash
-from octavo_api.channels import Credentials
+from octavo_api.rpc.channels import Credentials
 from octavo_api.v1 import stats_pb2
 
 # A number is in seconds.

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from octavo.executor.enums import DataType, GptModelVariant, ModelType
 from octavo.executor.quant_mode import QuantMode
-from octavo_api.multiplex import MAX_REQUEST_BYTES
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
+from octavo_api.wire.multiplex import MAX_REQUEST_BYTES
 
 _DATA_TYPES = {
     "float32": DataType.FLOAT,

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from octavo.client.transport.multiplex_wire import LogitsEdit
 from octavo.executor.config import ExecutorConfig, PostProcessor
 from octavo.executor.request import Request
 from octavo.executor.tensors import to_torch
-from octavo.multiplex_wire import LogitsEdit
-from octavo_api.multiplex import Mail
+from octavo_api.wire.multiplex import Mail
 
 # A thread starts only when the others are busy.
 _MAX_THREADS = 256

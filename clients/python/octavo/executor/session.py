@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import grpc
 
-from octavo.client import Client
+from octavo.client.sync_client import Client
+from octavo.client.transport.multiplex_wire import LogitsEdit
 from octavo.executor.assembly import Assembly
 from octavo.executor.config import ExecutorConfig
 from octavo.executor.encoding import encode
@@ -17,12 +18,11 @@ from octavo.executor.request import Request
 from octavo.executor.result import Response
 from octavo.executor.stream import Stream
 from octavo.executor.tensors import lora_files
-from octavo.multiplex_wire import LogitsEdit
 from octavo_api.errors import OctavoError
-from octavo_api.multiplex import Mail
-from octavo_api.resume import has_logits
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.wire.multiplex import Mail
+from octavo_api.wire.resume import has_logits
 
 
 class Session:

@@ -21,7 +21,7 @@ from octavo.executor.enums import (
 )
 from octavo.executor.errors import ExecutorError
 from octavo.executor.tensors import to_list
-from octavo_api.settings import FIELDS, SettingsError, gather, value_type
+from octavo_api.settings.core import FIELDS, SettingsError, gather, value_type
 
 # An option's path in ExecutorConfig, the setting that it stands for, and that setting's value.
 _Choice = tuple[str, str, Any]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import grpc
 
-from octavo.request import octavo_errors
-from octavo_api.channels import Credentials, open_channel
+from octavo.client.request import octavo_errors
 from octavo_api.errors import OctavoError
-from octavo_api.multiplex import Mail, take_message
+from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.wire.multiplex import Mail, take_message
 
 _CLOSE_SECONDS = 1.0
 

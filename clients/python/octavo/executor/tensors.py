@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.adapter_files import Piece
+from octavo.client.adapter_files import Piece
 from octavo.executor.errors import ExecutorError
 from octavo.executor.request import LoraConfig, Tensor
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse

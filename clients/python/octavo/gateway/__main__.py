@@ -1,4 +1,4 @@
 from octavo.gateway.server import serve
-from octavo_api.process import run_service
+from octavo_api.runtime.process import run_service
 
 run_service("octavo.gateway", "gateway", serve)

@@ -5,8 +5,8 @@ from typing import Any
 
 import grpc
 
+from octavo_api.auth.authenticator import CallerRefusedError
 from octavo_api.errors import OctavoError
-from octavo_api.gate import CallerRefusedError
 
 _Code = grpc.StatusCode
 _STATUSES = {

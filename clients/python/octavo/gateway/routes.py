@@ -9,26 +9,26 @@ from functools import partial
 import grpc
 from aiohttp import web
 
-from octavo.gateway.access import Handler, key_check, tenant_of
-from octavo.gateway.admission import Admission
-from octavo.gateway.chat import Chat
-from octavo.gateway.completions import Completions
-from octavo.gateway.embeddings import Embeddings
+from octavo.gateway.backend.exchange import Exchange
+from octavo.gateway.backend.link import Connection, Link
+from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.exchange import Exchange
-from octavo.gateway.link import Connection, Link
-from octavo.gateway.operation import Operation
-from octavo.gateway.replies import Reply, StalledError
-from octavo.gateway.schemas import Json
-from octavo.gateway.served_model import ServedModel
-from octavo.gateway.speech import Transcriptions, Translations
-from octavo.gateway.telemetry import VISIT, Telemetry, Visit
+from octavo.gateway.http.access import Handler, key_check, tenant_of
+from octavo.gateway.http.admission import Admission
+from octavo.gateway.http.telemetry import VISIT, Telemetry, Visit
+from octavo.gateway.protocols.chat import Chat
+from octavo.gateway.protocols.completions import Completions
+from octavo.gateway.protocols.embeddings import Embeddings
+from octavo.gateway.protocols.operation import Operation
+from octavo.gateway.protocols.replies import Reply, StalledError
+from octavo.gateway.protocols.schemas import Json
+from octavo.gateway.protocols.speech import Transcriptions, Translations
+from octavo_api.auth.authenticator import Gate
 from octavo_api.errors import OctavoError
-from octavo_api.gate import Gate
-from octavo_api.open_bytes import open_bytes
-from octavo_api.process import wait_until
-from octavo_api.settings import GatewaySettings
+from octavo_api.runtime.process import wait_until
+from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.wire.open_bytes import open_bytes
 
 _OPERATIONS: dict[str, type[Operation]] = {
     "/v1/completions": Completions,

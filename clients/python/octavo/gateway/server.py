@@ -10,21 +10,21 @@ from typing import Any
 
 from aiohttp import web
 
-from octavo.gateway.link import Link
+from octavo.gateway.backend.link import Link
 from octavo.gateway.routes import Routes
 from octavo.openai_http import allow_more_files
-from octavo_api import tls
-from octavo_api.channels import Credentials
-from octavo_api.gate import Gate
-from octavo_api.process import announce_ready, drain_on_sigterm
-from octavo_api.settings import (
+from octavo_api.auth import tls
+from octavo_api.auth.authenticator import Gate
+from octavo_api.rpc.channels import Credentials
+from octavo_api.rpc.transport import ListenError, join_address
+from octavo_api.runtime.process import announce_ready, drain_on_sigterm
+from octavo_api.settings.core import (
     DEFAULT_HTTP_PORT,
     GatewaySettings,
     HostSettings,
     RequestLogSettings,
     select,
 )
-from octavo_api.transport import ListenError, join_address
 
 # Long enough for open requests to send their errors.
 _SHUTDOWN_SECONDS = 1.0

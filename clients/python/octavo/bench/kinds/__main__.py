@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from octavo.async_client import AsyncClient
 from octavo.bench.kinds.shapes import SHAPES, Ask, make_asks
 from octavo.bench.kinds.theirs import Theirs, as_chat, save_model_files
 from octavo.bench.workloads import BenchError
+from octavo.client.async_client import AsyncClient
+from octavo.client.request import Options, Prompt
 from octavo.launcher import LocalServer
-from octavo.request import Options, Prompt
 
 _WARM_UP_STEPS = 4
 # No request has an adapter, and without their kernels a server starts in half the time.

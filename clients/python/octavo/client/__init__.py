@@ -1,0 +1,1 @@
+"""The blocking and asyncio clients, their requests and their results."""

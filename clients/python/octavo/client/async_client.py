@@ -1,0 +1,218 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from contextlib import aclosing
+from operator import methodcaller
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+
+from octavo.audio.decoding import Audio
+from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
+from octavo.client.adapter_files import AdapterSource
+from octavo.client.completion import Completion, Logits
+from octavo.client.embedding import Inputs, embedding_requests, embeddings_of
+from octavo.client.request import (
+    DEFAULT_SERVER,
+    Options,
+    Prompt,
+    build_prompt,
+    build_request,
+    needs_stream,
+    octavo_errors,
+)
+from octavo.client.sync_client import MAX_OPEN_REQUESTS, Client
+from octavo.client.transport.multiplexer import Multiplexer
+from octavo.client.transport.servers import Attempts, Servers
+from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import Credentials, open_async_channel
+from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.v1.request_pb2 import GenerateRequest
+
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """Make it inside the event loop that uses it. A failed call raises OctavoError."""
+
+    def __init__(
+        self,
+        server: str | Sequence[str] = DEFAULT_SERVER,
+        *,
+        tenant: str = "",
+        credentials: Credentials | None = None,
+        resume_seconds: float | None = None,
+    ) -> None:
+        """`server` is one address or several, in a list or with commas between.
+
+        A request whose scheduler is lost looks for another for `resume_seconds`: by default 30
+        with several addresses, and 0 with one.
+        """
+        self._servers = servers = Servers(server, credentials, resume_seconds)
+        self._channels = {
+            it: open_async_channel(it, servers.credentials) for it in servers.addresses
+        }
+        self._stubs = {it: ExecutorStub(channel) for it, channel in self._channels.items()}
+        self._tenant = tenant
+
+    async def generate(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        request = build_request(prompt, options, self._tenant)
+        # A stream also keeps the work that a lost scheduler had done.
+        if needs_stream(request) or self._servers.resume_seconds:
+            async with aclosing(self.stream(prompt, timeout=timeout, **options)) as pieces:
+                return Completion.join([piece async for piece in pieces])
+        response = await self._call(lambda stub: stub.Generate(request, timeout=timeout))
+        return Completion.join(Completion.split(response))
+
+    async def stream(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Completion, None]:
+        """The request starts at the first `anext`. Closing the generator cancels it."""
+        request, servers = build_request(prompt, options, self._tenant), self._servers
+        attempts = Attempts(request, servers.resume_seconds, timeout)
+        while True:
+            address, has_ended = servers.current, False
+            call = self._stubs[address].GenerateStream(attempts.request, timeout=attempts.timeout)
+            try:
+                with octavo_errors():
+                    async for response in call:
+                        attempts.note(response)
+                        has_ended = response.HasField("usage")
+                        for piece in Completion.split(response):
+                            yield piece
+                return
+            except OctavoError as error:
+                if has_ended:
+                    return
+                servers.pass_over_if_lost(address, error)
+                await asyncio.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
+
+    async def embed(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Logits:
+        """A vector for one prompt, or a row for each of a list. `timeout` is for each."""
+        requests = embedding_requests(inputs, options, self._tenant)
+        return embeddings_of(inputs, await self._generate_all(requests, timeout))
+
+    async def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
+    ) -> Transcript:
+        """Of a file's path or its bytes. `timeout` is for each window."""
+        job = await asyncio.to_thread(Transcription, await self.model_info(), options, self._tenant)
+        previous_ids = await self.tokenize(job.previous_text) if job.previous_text else []
+        await asyncio.to_thread(job.read, audio, previous_ids)
+        if detection := job.detection():
+            job.set_language((await self._generate_all([detection], timeout))[0].token_ids)
+        while job.requests:
+            job.take(await self._generate_all(job.requests, timeout))
+        return job.result()
+
+    def multiplex(self) -> Multiplexer:
+        """One stream for many requests, which costs both ends far less than a call for each."""
+        return Multiplexer(self._servers, self._tenant)
+
+    async def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
+        return await self._on_thread(lambda client: client.cancel(request_id, tenant=tenant))
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        response = await self._call(
+            lambda stub: stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
+        )
+        return response.token_ids[:]
+
+    async def model_info(self) -> pb.GetModelInfoResponse:
+        return await self._call(lambda stub: stub.GetModelInfo(pb.GetModelInfoRequest()))
+
+    async def status(self) -> pb.GetStatusResponse:
+        return await self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
+
+    async def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
+        return await self._on_thread(lambda client: client.stats(after_iteration))
+
+    async def kv_events(self) -> AsyncGenerator[kv_pb2.KvEventBatch, None]:
+        call = self._stubs[self._servers.current].WatchKvEvents(kv_pb2.WatchKvEventsRequest())
+        try:
+            with octavo_errors():
+                async for batch in call:
+                    yield batch
+        finally:
+            call.cancel()
+
+    async def unpin(self, pin_id: int, *, tenant: str | None = None) -> bool:
+        return await self._on_thread(lambda client: client.unpin(pin_id, tenant=tenant))
+
+    async def reset_prefix_cache(self) -> None:
+        await self._on_thread(Client.reset_prefix_cache)
+
+    async def add_adapter(
+        self, name: str | int, source: AdapterSource, tenants: Iterable[str] = ()
+    ) -> adapter_pb2.AdapterInfo:
+        """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
+        return await self._on_thread(lambda client: client.add_adapter(name, source, tenants))
+
+    async def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
+        return await self._on_thread(Client.list_adapters)
+
+    async def remove_adapter(self, name: str | int) -> None:
+        await self._on_thread(lambda client: client.remove_adapter(name))
+
+    async def reset_adapter_device_cache(self) -> int:
+        return await self._on_thread(Client.reset_adapter_device_cache)
+
+    async def _generate_all(
+        self, requests: list[GenerateRequest], timeout: float | None
+    ) -> list[Completion]:
+        """Side by side. The first failure cancels the rest."""
+        results: dict[int, Completion] = {}
+        queue = enumerate(requests)
+
+        async def work() -> None:
+            for index, request in queue:
+                response = await self._call(methodcaller("Generate", request, timeout=timeout))
+                results[index] = Completion.join(Completion.split(response))
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in requests[:MAX_OPEN_REQUESTS]:
+                    tasks.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [results[index] for index in range(len(requests))]
+
+    async def _on_thread(self, call: Callable[[Client], T]) -> T:
+        """These calls are rare, and an upload reads files and may download or convert them."""
+        # A thread cannot be cancelled, but closing its channel ends its call.
+        addresses, credentials = self._servers.in_turn(), self._servers.credentials
+        with Client(addresses, tenant=self._tenant, credentials=credentials) as client:
+            return await asyncio.to_thread(call, client)
+
+    async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
+        """On the first scheduler that answers."""
+        *others, last = self._servers.in_turn()
+        for address in others:
+            try:
+                with octavo_errors():
+                    return await call(self._stubs[address])
+            except OctavoError as error:
+                if not self._servers.pass_over_if_lost(address, error):
+                    raise
+        with octavo_errors():
+            return await call(self._stubs[last])
+
+    async def close(self) -> None:
+        for channel in self._channels.values():
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,264 @@
+"""The blocking client."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from operator import methodcaller
+from typing import Self, TypeVar, Unpack
+
+import grpc
+
+from octavo.audio.decoding import Audio
+from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
+from octavo.client.adapter_files import AdapterSource, Piece, open_adapter, upload_messages
+from octavo.client.completion import Completion, Logits
+from octavo.client.embedding import Inputs, embedding_requests, embeddings_of
+from octavo.client.request import (
+    DEFAULT_SERVER,
+    Options,
+    Prompt,
+    build_prompt,
+    build_request,
+    needs_stream,
+    octavo_errors,
+)
+from octavo.client.transport.servers import Attempts, Servers
+from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import Credentials, open_channel
+from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.response_pb2 import GenerateResponse
+
+T = TypeVar("T")
+
+# Of the requests behind one call of `embed` or `transcribe`.
+MAX_OPEN_REQUESTS = 128
+
+
+class Client:
+    """Safe to share between threads. A failed call raises OctavoError."""
+
+    def __init__(
+        self,
+        server: str | Sequence[str] = DEFAULT_SERVER,
+        *,
+        tenant: str = "",
+        credentials: Credentials | None = None,
+        resume_seconds: float | None = None,
+    ) -> None:
+        """`server` is one address or several, in a list or with commas between.
+
+        A request whose scheduler is lost looks for another for `resume_seconds`: by default 30
+        with several addresses, and 0 with one.
+        """
+        self._servers = servers = Servers(server, credentials, resume_seconds)
+        self._channels = {it: open_channel(it, servers.credentials) for it in servers.addresses}
+        self._stubs = {it: ExecutorStub(channel) for it, channel in self._channels.items()}
+        self._tenant = tenant
+
+    def generate(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        request = build_request(prompt, options, self._tenant)
+        # A stream also keeps the work that a lost scheduler had done.
+        if needs_stream(request) or self._servers.resume_seconds:
+            return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
+        response = self._call(lambda stub: stub.Generate(request, timeout=timeout))
+        return Completion.join(Completion.split(response))
+
+    def stream(
+        self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[Completion, None, None]:
+        """The request starts at the first `next`. Closing the generator cancels it."""
+        request, servers = build_request(prompt, options, self._tenant), self._servers
+        attempts = Attempts(request, servers.resume_seconds, timeout)
+        while True:
+            address, has_ended = servers.current, False
+            call = self._stubs[address].GenerateStream(attempts.request, timeout=attempts.timeout)
+            try:
+                with octavo_errors():
+                    for response in call:
+                        attempts.note(response)
+                        has_ended = response.HasField("usage")
+                        yield from Completion.split(response)
+                return
+            except OctavoError as error:
+                if has_ended:
+                    return
+                servers.pass_over_if_lost(address, error)
+                time.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
+
+    def embed(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Logits:
+        """A vector for one prompt, or a row for each of a list. `timeout` is for each."""
+        requests = embedding_requests(inputs, options, self._tenant)
+        return embeddings_of(inputs, self._generate_all(requests, timeout))
+
+    def transcribe(
+        self, audio: Audio, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
+    ) -> Transcript:
+        """Of a file's path or its bytes. `timeout` is for each window."""
+        job = Transcription(self.model_info(), options, self._tenant)
+        job.read(audio, self.tokenize(job.previous_text) if job.previous_text else ())
+        if detection := job.detection():
+            job.set_language(self._generate_all([detection], timeout)[0].token_ids)
+        while job.requests:
+            job.take(self._generate_all(job.requests, timeout))
+        return job.result()
+
+    def connection(self) -> tuple[str, Credentials]:
+        """The scheduler in use, and what a channel to it needs."""
+        return self._servers.current, self._servers.credentials
+
+    def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
+        owner = self._tenant if tenant is None else tenant
+        request = pb.CancelRequest(tenant=owner, request_id=request_id)
+        return self._ask_each(lambda stub: stub.Cancel(request).cancelled)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return self._call(
+            lambda stub: stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
+        ).token_ids[:]
+
+    def model_info(self) -> pb.GetModelInfoResponse:
+        return self._call(lambda stub: stub.GetModelInfo(pb.GetModelInfoRequest()))
+
+    def status(self) -> pb.GetStatusResponse:
+        return self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
+
+    def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
+        """The later steps that the server remembers, with this tenant's requests."""
+        steps: list[stats_pb2.IterationStats] = []
+        while True:
+            after = steps[-1].iteration if steps else after_iteration
+            request = stats_pb2.GetStatsRequest(after_iteration=after, tenant=self._tenant)
+            page = self._call(methodcaller("GetStats", request))
+            steps += page.iterations
+            if not page.has_more:
+                return steps
+
+    def kv_events(self) -> Generator[kv_pb2.KvEventBatch, None, None]:
+        """A snapshot of each worker's cache, and then every change, until it is closed."""
+        call = self._stubs[self._servers.current].WatchKvEvents(kv_pb2.WatchKvEventsRequest())
+        try:
+            with octavo_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def unpin(self, pin_id: int, *, tenant: str | None = None) -> bool:
+        owner = self._tenant if tenant is None else tenant
+        request = kv_pb2.UnpinBlocksRequest(tenant=owner, pin_id=pin_id)
+        return self._ask_each(lambda stub: stub.UnpinBlocks(request).unpinned)
+
+    def reset_prefix_cache(self) -> None:
+        self._call(lambda stub: stub.ResetPrefixCache(kv_pb2.ResetPrefixCacheRequest()))
+
+    def add_adapter(
+        self, name: str | int, source: AdapterSource, tenants: Iterable[str] = ()
+    ) -> adapter_pb2.AdapterInfo:
+        """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
+        failures: list[Exception] = []
+
+        def messages(pieces: Iterable[Piece]) -> Iterator[adapter_pb2.AddAdapterRequest]:
+            try:
+                yield from upload_messages(str(name), pieces, tenants)
+            except Exception as error:
+                # gRPC ends the call, and would report only that its iterator failed.
+                failures.append(error)
+                raise
+
+        if len(self._stubs) > 1:
+            # An upload cannot be sent twice, so this finds a scheduler that answers.
+            self.model_info()
+        with open_adapter(source) as pieces, octavo_errors():
+            try:
+                return self._stubs[self._servers.current].AddAdapter(messages(pieces)).adapter
+            except grpc.RpcError:
+                if failures:
+                    raise failures[0] from None
+                raise
+
+    def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
+        adapters: list[adapter_pb2.AdapterInfo] = []
+        while True:
+            request = adapter_pb2.ListAdaptersRequest(after=adapters[-1].name if adapters else "")
+            page = self._call(methodcaller("ListAdapters", request))
+            adapters += page.adapters
+            if not page.has_more:
+                return adapters
+
+    def remove_adapter(self, name: str | int) -> None:
+        self._call(
+            lambda stub: stub.RemoveAdapter(adapter_pb2.RemoveAdapterRequest(name=str(name)))
+        )
+
+    def reset_adapter_device_cache(self) -> int:
+        """Drops the adapters that nothing runs on from the devices, and returns how many."""
+        request = adapter_pb2.ResetAdapterDeviceCacheRequest()
+        return self._call(lambda stub: stub.ResetAdapterDeviceCache(request)).num_dropped
+
+    def _generate_all(
+        self, requests: list[GenerateRequest], timeout: float | None
+    ) -> list[Completion]:
+        """Side by side. The first failure cancels the rest."""
+        results: list[Completion] = []
+
+        def run(stub: ExecutorStub) -> None:
+            calls: deque[grpc.Future[GenerateResponse]] = deque()
+            try:
+                while len(results) < len(requests):
+                    unsent = requests[len(results) + len(calls) : len(results) + MAX_OPEN_REQUESTS]
+                    calls.extend(stub.Generate.future(it, timeout=timeout) for it in unsent)
+                    results.append(Completion.join(Completion.split(calls[0].result())))
+                    calls.popleft()
+            finally:
+                for call in calls:
+                    call.cancel()
+
+        self._call(run)
+        return results
+
+    def _call(self, call: Callable[[ExecutorStub], T]) -> T:
+        """On the first scheduler that answers."""
+        *others, last = self._servers.in_turn()
+        for address in others:
+            try:
+                with octavo_errors():
+                    return call(self._stubs[address])
+            except OctavoError as error:
+                if not self._servers.pass_over_if_lost(address, error):
+                    raise
+        with octavo_errors():
+            return call(self._stubs[last])
+
+    def _ask_each(self, call: Callable[[ExecutorStub], bool]) -> bool:
+        """Whether any scheduler says yes. Lost ones are passed over, unless all are."""
+        failures = []
+        for address in self._servers.in_turn():
+            try:
+                with octavo_errors():
+                    if call(self._stubs[address]):
+                        return True
+            except OctavoError as error:
+                if not self._servers.pass_over_if_lost(address, error):
+                    raise
+                failures.append(error)
+        if len(failures) == len(self._stubs):
+            raise failures[0]
+        return False
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

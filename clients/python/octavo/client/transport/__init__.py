@@ -1,0 +1,1 @@
+"""Multiplexed streams to the schedulers, which resume after a failure."""

@@ -1,0 +1,100 @@
+"""One multiplexed call, for asyncio: it sends requests and hands each its messages."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+
+import grpc
+
+from octavo.client.request import octavo_errors
+from octavo.client.transport.multiplex_wire import check_size
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.wire.multiplex import Mail, take_message
+
+_CLOSE_SECONDS = 1.0
+
+Call = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
+# It must not keep the message: that would keep every other request's part alive too.
+Receiver = Callable[[pb.TaggedResponse | OctavoError], None]
+
+
+class MultiplexStream:
+    def __init__(self, call: Call) -> None:
+        self.has_failed = asyncio.Event()
+        self._call = call
+        self._tags = count()
+        self._receivers: dict[int, Receiver] = {}
+        self._outbox: deque[Mail] = deque()
+        self._has_mail = asyncio.Event()
+        self._failure: OctavoError | None = None
+        self._tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read())]
+
+    def start(self, request: GenerateRequest, receiver: Receiver) -> int:
+        """Returns the tag, which the caller must end."""
+        if self._failure:
+            raise self._failure
+        check_size(request)
+        tag = next(self._tags)
+        self._receivers[tag] = receiver
+        self.post(pb.TaggedRequest(tag=tag, request=request))
+        return tag
+
+    def end(self, tag: int, *, cancels: bool) -> None:
+        del self._receivers[tag]
+        if cancels:
+            self.post(tag)
+
+    def post(self, item: Mail) -> None:
+        self._outbox.append(item)
+        self._has_mail.set()
+
+    def fail(self, error: OctavoError) -> None:
+        """Every request, open or later, gets the error."""
+        if self._failure is None:
+            self._failure = error
+            self.has_failed.set()
+            for receiver in list(self._receivers.values()):
+                receiver(error)
+
+    async def close(self) -> None:
+        """Cancels the requests that are still open."""
+        self.fail(OctavoError(grpc.StatusCode.CANCELLED, "the multiplexed stream was closed"))
+        try:
+            if not self._receivers:
+                # gRPC finishes a cancelled call later, and logs errors if its loop has closed.
+                self._has_mail.set()
+                await asyncio.wait(self._tasks, timeout=_CLOSE_SECONDS)
+        finally:
+            self._call.cancel()
+            for task in self._tasks:
+                task.cancel()
+        await asyncio.wait(self._tasks)
+
+    async def _write(self) -> None:
+        # If the call has failed, the reader gets the reason.
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):
+            while self._outbox or not self._failure:
+                await self._has_mail.wait()
+                message = take_message(self._outbox)
+                if not self._outbox:
+                    self._has_mail.clear()
+                if message.starts or message.cancel_tags or message.callback_results:
+                    await self._call.write(message)
+            await self._call.done_writing()
+
+    async def _read(self) -> None:
+        try:
+            with octavo_errors():
+                async for message in self._call:
+                    for tagged in message.responses:
+                        if receiver := self._receivers.get(tagged.tag):
+                            is_error = tagged.HasField("error")
+                            receiver(OctavoError.from_proto(tagged.error) if is_error else tagged)
+        except OctavoError as error:
+            self.fail(error)
+        finally:
+            self.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, "the multiplexed stream ended"))

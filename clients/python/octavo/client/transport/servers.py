@@ -1,0 +1,93 @@
+"""Schedulers that can stand in for each other, and the search for one that answers."""
+
+import time
+from collections.abc import Sequence
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import Credentials
+from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.response_pb2 import GenerateResponse
+from octavo_api.wire.resume import Bookmark
+
+DEFAULT_RESUME_SECONDS = 30.0
+_RETRY_SECONDS = 0.1
+
+
+class Servers:
+    """Calls go to one until it fails, and then to the next."""
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str],
+        credentials: Credentials | None,
+        resume_seconds: float | None,
+    ) -> None:
+        if isinstance(addresses, str):
+            # gRPC's own lists have commas too.
+            is_one = addresses.startswith(("ipv4:", "ipv6:"))
+            addresses = [addresses] if is_one else addresses.split(",")
+        self.addresses = list(dict.fromkeys(address.strip() for address in addresses))
+        if not (self.addresses and all(self.addresses)):
+            raise OctavoError.invalid("server", "needs one or more addresses, none of them empty")
+        self.credentials = credentials or Credentials.from_environment()
+        if resume_seconds is None:
+            resume_seconds = DEFAULT_RESUME_SECONDS * (len(self.addresses) > 1)
+        self.resume_seconds = resume_seconds
+        self.current = self.addresses[0]
+
+    def pass_over(self, address: str) -> None:
+        if address == self.current:
+            self.current = self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
+
+    def in_turn(self) -> list[str]:
+        first = self.addresses.index(self.current)
+        return self.addresses[first:] + self.addresses[:first]
+
+    def pass_over_if_lost(self, address: str, error: OctavoError) -> bool:
+        """Whether the error says that it is lost."""
+        if is_lost := error.code == grpc.StatusCode.UNAVAILABLE:
+            self.pass_over(address)
+        return is_lost
+
+
+class Attempts:
+    """One request's tries. Show it every response."""
+
+    def __init__(
+        self, request: GenerateRequest, resume_seconds: float, timeout: float | None = None
+    ) -> None:
+        self.request = request  # what to send now
+        self._seconds = resume_seconds
+        self._bookmark = Bookmark(request) if resume_seconds else None
+        self._tried_at = time.monotonic()
+        self._deadline = None if timeout is None else self._tried_at + timeout
+        self._give_up_at = 0.0
+        self._was_answered = False
+
+    @property
+    def timeout(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    def note(self, response: GenerateResponse) -> None:
+        if self._bookmark:
+            self._bookmark.note(response)
+            self._was_answered = True
+            # A beam's output is no progress: the search starts again.
+            if self._give_up_at and any(not it.HasField("beam_score") for it in response.outputs):
+                self._give_up_at = 0.0
+
+    def pause_after(self, error: OctavoError) -> float:
+        """The seconds to wait before the next try. Raises the error if there is to be none."""
+        if not (self._bookmark and self._bookmark.can_resume(error)):
+            raise error
+        now, pause = time.monotonic(), _RETRY_SECONDS
+        # A try that was answered and lasted so long was accepted, and its loss is a new one.
+        if not self._give_up_at or (self._was_answered and now > self._tried_at + self._seconds):
+            self._give_up_at, pause = now + self._seconds, 0.0
+        elif now > self._give_up_at:
+            raise error
+        self._was_answered = False
+        self.request, self._tried_at = self._bookmark.request(), now + pause
+        return pause

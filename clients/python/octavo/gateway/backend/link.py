@@ -1,0 +1,132 @@
+"""The gateway's connection to a scheduler. After a loss it finds that one again, or another."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
+
+import grpc
+
+from octavo.client.request import octavo_errors
+from octavo.client.transport.resuming_stream import ResumingStream
+from octavo.client.transport.servers import Servers
+from octavo.gateway.backend.served_model import ServedModel
+from octavo.gateway.errors import ApiError
+from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import Credentials
+from octavo_api.settings.core import GatewaySettings
+from octavo_api.v1 import adapter_pb2, request_pb2
+from octavo_api.v1 import executor_pb2 as pb
+
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
+
+_RETRY_SECONDS = 0.1
+_PROBE_SECONDS = 10
+_CALL_SECONDS = 120
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class Connection(NamedTuple):
+    model: ServedModel
+    stream: ResumingStream
+
+
+class Link:
+    """A call that fails raises OctavoError."""
+
+    def __init__(self, server: str, settings: GatewaySettings, credentials: Credentials) -> None:
+        self.was_connected = asyncio.Event()
+        self._servers = Servers(server, credentials, settings.resume_seconds)
+        self._settings = settings
+        self._stream = ResumingStream(self._servers)
+        self._connection: Connection | None = None
+        self._problem = "connecting"
+
+    def connection(self) -> Connection:
+        if not self._connection:
+            raise ApiError(503, f"the scheduler is not ready: {self._problem}")
+        return self._connection
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                await self._follow()
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self._connection = None
+            stopping = OctavoError(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping")
+            await self._stream.close(stopping)
+
+    async def status(self) -> pb.GetStatusResponse:
+        return await self._call(
+            lambda s: s.GetStatus(pb.GetStatusRequest(), timeout=_PROBE_SECONDS)
+        )
+
+    async def metrics(self) -> str:
+        request = pb.GetMetricsRequest()
+        return (await self._call(lambda s: s.GetMetrics(request, timeout=_PROBE_SECONDS))).text
+
+    async def tokenize(self, prompt: request_pb2.Prompt) -> list[int]:
+        request = pb.TokenizeRequest(prompt=prompt)
+        return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
+
+    async def adapter_names(self, only: str = "", tenant: str | None = None) -> list[str]:
+        """Of those that can be served."""
+        names: list[str] = []
+        request = adapter_pb2.ListAdaptersRequest(
+            name=only, tenant=tenant or "", is_for_tenant=tenant is not None
+        )
+        while True:
+            page = await self._call(lambda s: s.ListAdapters(request, timeout=_CALL_SECONDS))
+            names += [adapter.name for adapter in page.adapters if not adapter.problem]
+            if not page.has_more:
+                return names
+            request.after = page.adapters[-1].name
+
+    async def _follow(self) -> None:
+        """Until its scheduler is lost. The next may serve another model."""
+        leg = self._stream.leg()
+        try:
+            with leg.held(), octavo_errors():
+                self._connection = Connection(await self._describe(leg.stub), self._stream)
+            self.was_connected.set()
+            logger.info("connected to scheduler %s", leg.address)
+            await leg.is_retired.wait()
+            self._report(leg.address, "the connection was lost")
+        except OctavoError as error:
+            is_away = error.message.startswith("cannot reach")
+            self._report(leg.address, "it is not listening" if is_away else error.message)
+            leg.retire()
+        # Otherwise new requests join the search for a scheduler.
+        if not self._servers.resume_seconds:
+            self._connection = None
+
+    async def _describe(self, stub: "ExecutorAsyncStub") -> ServedModel:
+        info = await stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=_CALL_SECONDS)
+        if self._connection and self._connection.model.info == info:
+            return self._connection.model
+        call = stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_SECONDS)
+        return ServedModel(info, [page async for page in call], self._settings)
+
+    async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
+        # One address may be a balancer's, with another scheduler behind it.
+        num_left = max(len(self._servers.addresses) - 1, 2 * bool(self._servers.resume_seconds))
+        while True:
+            leg = self._stream.leg()
+            try:
+                with leg.held(), octavo_errors():
+                    return await call(leg.stub)
+            except OctavoError as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE or not num_left:
+                    raise
+                num_left -= 1
+                leg.retire()
+
+    def _report(self, address: str, problem: str) -> None:
+        if problem != self._problem:
+            logger.info("waiting for scheduler %s: %s", address, problem)
+        self._problem = problem

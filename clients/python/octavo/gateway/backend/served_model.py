@@ -1,0 +1,80 @@
+"""What the gateway knows of the model: its names, its tokens and how it writes."""
+
+from collections.abc import Iterable
+from enum import Enum
+
+from octavo.gateway.errors import ApiError
+from octavo.gateway.parsers import reasoning, tool_calls
+from octavo_api.settings.core import GatewaySettings
+from octavo_api.v1 import executor_pb2 as pb
+
+
+class Skill(Enum):
+    """What a model does. The value says so, to whoever asks it for something else."""
+
+    TEXT = "generates text from text; use /v1/completions or /v1/chat/completions"
+    EMBEDDINGS = "gives embeddings, and generates nothing; use /v1/embeddings"
+    SPEECH = "takes audio; use /v1/audio/transcriptions"
+
+
+class ServedModel:
+    def __init__(
+        self,
+        info: pb.GetModelInfoResponse,
+        pages: list[pb.GetVocabularyResponse],
+        settings: GatewaySettings,
+    ) -> None:
+        self.info = info
+        self.names = list(dict.fromkeys([*info.served_names, info.model]))
+        self.has_encoder, encoder = info.model_config.HasField("encoder"), info.model_config.encoder
+        self._skill = Skill.SPEECH if encoder.feature_size else Skill.TEXT
+        if self.has_encoder and not encoder.has_decoder:
+            self._skill = Skill.EMBEDDINGS
+        self._tokens = [token for page in pages for token in page.tokens]
+        self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
+        template = info.chat_template
+        self.reasons = settings.reasoning_format == "think" or (
+            settings.reasoning_format == "auto"
+            and (reasoning.OPENING in template or reasoning.CLOSING in template)
+        )
+        # Llama's templates give a tool's result the role ipython. Mistral's calls are bare too,
+        # after a special token.
+        is_bare = "ipython" in template or "[TOOL_CALLS]" in template
+        self.tags_calls = settings.tool_call_format == "hermes" or (
+            settings.tool_call_format == "auto" and (tool_calls.OPENING in template or not is_bare)
+        )
+
+    def require(self, skill: Skill) -> None:
+        if skill is not self._skill:
+            raise ApiError.invalid("model", f"{self.names[0]} {self._skill.value}")
+
+    def adapter(self, name: str) -> str | None:
+        """What a request's `model` names, unless that is the model itself."""
+        return name if name and name not in self.names else None
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._tokens[token_id] if self._tokens else b"token_id:%d" % token_id
+
+    def token_text(self, token_id: int) -> str:
+        """Part of a character is spelt as OpenAI spells it."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def text_bytes(self, token_id: int) -> bytes:
+        """What it adds to an output's text, in which special tokens do not show."""
+        data = self._tokens[token_id] if self._tokens else b""
+        return b"" if self._special_ids.get(data) == token_id else data
+
+    def text(self, token_ids: Iterable[int]) -> str:
+        return b"".join(map(self.text_bytes, token_ids)).decode(errors="replace")
+
+    def tail(self, token_ids: Iterable[int]) -> str:
+        """With special tokens."""
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+
+    def special_ids(self, markers: Iterable[str]) -> list[int]:
+        found = (self._special_ids.get(marker.encode()) for marker in markers)
+        return [token_id for token_id in found if token_id is not None]

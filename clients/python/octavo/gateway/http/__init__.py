@@ -1,0 +1,1 @@
+"""What every HTTP request passes through: keys, limits and metrics."""

@@ -1,0 +1,95 @@
+"""Reports each HTTP request: in metrics, and if they are on, in a span and a log line."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from octavo_api.runtime.buckets import LATENCY_BUCKETS
+from octavo_api.runtime.logs import log_event
+from octavo_api.runtime.tracing import start_span
+
+_MAX_ID_CHARS = 128
+
+logger = logging.getLogger(__name__)
+
+
+class Visit:
+    """What is reported of one request. Its handler adds to it."""
+
+    def __init__(self, request: web.Request) -> None:
+        resource = request.match_info.route.resource
+        # A route's pattern and never a path, which a client could vary without bound.
+        self.route = resource.canonical if resource else "unknown"
+        given = request.headers.get("X-Request-Id", "")
+        is_usable = given.isascii() and given.isprintable() and 0 < len(given) <= _MAX_ID_CHARS
+        self.id = given if is_usable else f"req-{secrets.token_hex(12)}"
+        self.start_time = time.time()
+        # As nginx has it: the client left before the end.
+        self.status = 499
+        self.facts: dict[str, str | int] = {"http_request_id": self.id}
+        self.is_probe = not self.route.startswith("/v1/")
+        parent = request.headers.get("traceparent", "")
+        name = f"{request.method} {self.route}"
+        self.span = None if self.is_probe else start_span(name, parent, self.start_time)
+        # With no span of its own, the gateway passes on its client's.
+        self.traceparent = parent if parent.isascii() and len(parent) <= _MAX_ID_CHARS else ""
+        if self.span:
+            self.traceparent = self.span.traceparent
+
+
+VISIT = web.RequestKey("visit", Visit)
+
+
+class Telemetry:
+    def __init__(self, count_open: Callable[[], float], logs_requests: bool) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._logs_requests = logs_requests
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector("octavo_gateway", registry=registry)
+        self._requests = Counter(
+            "octavo_http_requests", "Requests that ended.", ["route", "status"], registry=registry
+        )
+        self._seconds = Histogram(
+            "octavo_http_request_seconds",
+            "From a request's headers to the end of its answer.",
+            ["route"],
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self._is_up = Gauge("octavo_scheduler_up", "1 if it gave its metrics.", registry=registry)
+        in_progress = Gauge("octavo_http_open_requests", "In progress.", registry=registry)
+        in_progress.set_function(count_open)
+
+    def text(self, of_scheduler: str) -> str:
+        self._is_up.set(bool(of_scheduler))
+        return generate_latest(self._registry).decode() + of_scheduler
+
+    def report(self, visit: Visit) -> None:
+        now, span = time.time(), visit.span
+        self._requests.labels(visit.route, visit.status).inc()
+        self._seconds.labels(visit.route).observe(now - visit.start_time)
+        if span:
+            attributes = {f"octavo.{name}": value for name, value in visit.facts.items()}
+            attributes |= {"http.route": visit.route, "http.response.status_code": visit.status}
+            span.end(now, attributes, str(visit.status) if visit.status >= 500 else "")
+        if self._logs_requests and not visit.is_probe:
+            fields = {
+                **visit.facts,
+                "route": visit.route,
+                "status": visit.status,
+                "total_ms": round(1000 * (now - visit.start_time), 1),
+                "trace_id": span and span.trace_id,
+            }
+            log_event(logger, "request ended", fields)

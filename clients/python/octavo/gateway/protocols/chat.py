@@ -1,0 +1,172 @@
+"""/v1/chat/completions."""
+
+import json
+import secrets
+import string
+from typing import Any
+
+from octavo.client.media import content_fields, read_data_url
+from octavo.gateway.backend.exchange import Piece
+from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.served_model import ServedModel
+from octavo.gateway.errors import ApiError
+from octavo.gateway.parsers import reasoning, tool_calls
+from octavo.gateway.parsers.reasoning import Place, ReasoningSplitter
+from octavo.gateway.parsers.tool_calls import CallFinder, CallPiece
+from octavo.gateway.protocols import logprobs
+from octavo.gateway.protocols.endpoint import Endpoint
+from octavo.gateway.protocols.guides import calls_guide
+from octavo.gateway.protocols.schemas import ChatBody, Function, Json, Message, validate
+from octavo_api.v1 import request_pb2 as pb
+
+# Enough of a prompt's end to hold a marker and the white space after it.
+_TAIL_TOKENS = 16
+
+
+class Chat(Endpoint):
+    id_prefix = "chatcmpl"
+    whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, values: Any, model: ServedModel) -> None:
+        body = validate(ChatBody, values)
+        super().__init__(body, model)
+        self.params |= {
+            "prompt": "messages",
+            "prompt.chat.template_variables": "chat_template_kwargs",
+        }
+        self._functions = _callable_functions(body)
+        self._is_parallel = body.parallel_tool_calls and not body.tool_choice.function
+        self._requires_call = body.tool_choice.is_required
+        self._has_logprobs, self._returns_ids = body.logprobs, body.return_token_ids
+        self._tags_calls, self._place = model.tags_calls, Place.ANSWER
+        self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
+        request = self._base
+        request.prompt.chat.CopyFrom(_conversation(body))
+        request.output.logprobs, request.output.top_logprobs = body.logprobs, body.top_logprobs
+        if body.max_completion_tokens is not None:
+            request.max_tokens = body.max_completion_tokens
+            self.params["max_tokens"] = "max_completion_tokens"
+        if self._functions:
+            self._guide_calls()
+
+    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+        request, model = self._base, self._model
+        markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._functions else []
+        if model.reasons:
+            tail = model.tail((await link.tokenize(request.prompt))[-_TAIL_TOKENS:])
+            self._place = reasoning.place_after(tail)
+            if self._place is Place.BEFORE and request.prompt.chat.continue_last_message:
+                self._place = Place.ANSWER
+        if self._place is not Place.ANSWER:
+            markers += [reasoning.OPENING, reasoning.CLOSING]
+            if request.HasField("guide"):
+                request.guide.preamble.closing = reasoning.CLOSING
+                request.guide.preamble.opening = reasoning.OPENING * (self._place is Place.BEFORE)
+        request.output.shown_token_ids.extend(model.special_ids(markers))
+        return [request]
+
+    def choice(self, piece: Piece) -> Json | None:
+        is_first, reason = piece.index not in self._readers, piece.finish_reason
+        if is_first:
+            names = {function.name for function in self._functions}
+            finder = CallFinder(names, self._tags_calls) if names else None
+            self._readers[piece.index] = ReasoningSplitter(self._place), finder
+        splitter, finder = self._readers[piece.index]
+        thought, text = splitter.feed(piece.text, bool(reason))
+        said: Json = {"role": "assistant", "content": ""} if is_first else {}
+        if thought:
+            # Clients know it by one name or the other.
+            said["reasoning"] = said["reasoning_content"] = thought
+        if finder:
+            text, calls = finder.feed(text, bool(reason))
+            if calls := [call for call in calls if self._is_parallel or not call.index]:
+                said["tool_calls"] = list(map(self._call, calls))
+            if finder.num_calls and reason == "stop" and not finder.is_in_arguments:
+                reason = "tool_calls"
+            if self._requires_call:
+                # It could only be the start of a call that was cut short.
+                text = ""
+        if text:
+            said["content"] = text
+        elif is_first and "tool_calls" in said:
+            said["content"] = None
+
+        key = "delta" if self.is_streamed else "message"
+        choice: Json = {"index": piece.index, key: said, "logprobs": None, "finish_reason": reason}
+        if self._has_logprobs:
+            choice["logprobs"] = logprobs.for_chat(self._model, piece.tokens)
+        if self._returns_ids:
+            choice["token_ids"] = piece.tokens.ids.tolist()
+            if is_first:
+                choice["prompt_token_ids"] = piece.prompt.tokens.ids.tolist()
+        return choice if said or reason or self._has_logprobs or self._returns_ids else None
+
+    def _guide_calls(self) -> None:
+        """Under any guide, calls are bare JSON: the guide could not let a tag through."""
+        request, is_required = self._base, self._requires_call
+        if is_required or request.HasField("guide"):
+            answer = None if is_required else request.guide
+            request.guide.CopyFrom(calls_guide(self._functions, self._is_parallel, answer))
+            self._tags_calls = False
+            self.params["guide"] = "tools" if is_required else f"tools or {self.params['guide']}"
+
+    def _call(self, piece: CallPiece) -> Json:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if self.is_streamed:
+            call["index"] = piece.index
+        if piece.name:
+            call["function"]["name"] = piece.name
+            call |= {"id": _call_id(), "type": "function"}
+        return call
+
+
+def _call_id() -> str:
+    """Mistral's templates take no other form."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def _callable_functions(body: ChatBody) -> list[Function]:
+    choice, functions = body.tool_choice, [tool.function for tool in body.tools]
+    if len({function.name for function in functions}) < len(functions):
+        raise ApiError.invalid("tools", "two have the same name")
+    if (choice.type == "function") != (choice.function is not None):
+        raise ApiError.invalid("tool_choice", "a function goes with the type function")
+    if choice.function:
+        functions = [function for function in functions if function.name == choice.function.name]
+    if choice.is_required and not functions:
+        raise ApiError.invalid("tool_choice", "it asks for a function that is not among the tools")
+    return [] if choice.type == "none" else functions
+
+
+def _conversation(body: ChatBody) -> pb.Chat:
+    if body.add_generation_prompt == body.continue_final_message:
+        raise ApiError.invalid("add_generation_prompt", "must differ from continue_final_message")
+    variables = body.chat_template_kwargs
+    if body.reasoning_effort:
+        is_off = {"enable_thinking": False} if body.reasoning_effort == "none" else {}
+        variables = {"reasoning_effort": body.reasoning_effort, **is_off, **variables}
+    tools = [] if body.tool_choice.type == "none" else body.tools
+    return pb.Chat(
+        messages=[_message(message, index) for index, message in enumerate(body.messages)],
+        tools=[tool.model_dump_json(exclude_none=True) for tool in tools],
+        template_variables=json.dumps(variables) if variables else "",
+        continue_last_message=body.continue_final_message,
+    )
+
+
+def _message(message: Message, index: int) -> pb.ChatMessage:
+    try:
+        parts = [read_data_url(p.image_url.url) if p.image_url else p.text for p in message.content]
+    except ValueError as error:
+        raise ApiError.invalid(f"messages[{index}].content", f"an image's url {error}") from None
+    return pb.ChatMessage(
+        role="system" if message.role == "developer" else message.role,
+        **content_fields(parts),
+        name=message.name,
+        tool_calls=[
+            pb.ToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments)
+            for call in message.tool_calls
+        ],
+        tool_call_id=message.tool_call_id,
+        reasoning=message.reasoning or message.reasoning_content,
+    )

@@ -1,0 +1,105 @@
+"""/v1/completions."""
+
+from typing import Any
+
+from octavo.gateway.backend.exchange import Exchange, Piece, Tokens
+from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.served_model import ServedModel
+from octavo.gateway.errors import ApiError
+from octavo.gateway.protocols.endpoint import Endpoint
+from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns
+from octavo.gateway.protocols.schemas import MAX_CHOICES, CompletionBody, Json, validate
+from octavo_api.v1 import request_pb2 as pb
+
+# Each prompt of a batch carries a copy of the options, which may hold a large guide.
+_MAX_COPIED_BYTES = 64 << 20
+
+
+class Completions(Endpoint):
+    id_prefix = "cmpl"
+    whole_kind = chunk_kind = "text_completion"
+
+    def __init__(self, values: Any, model: ServedModel) -> None:
+        body = validate(CompletionBody, values)
+        super().__init__(body, model)
+        if body.best_of not in (None, body.n):
+            raise ApiError.invalid("best_of", "must equal n")
+        if body.echo and model.has_encoder:
+            raise ApiError.invalid("echo", "the prompt is the encoder's, which scores no tokens")
+        self.params["output"] = "logprobs"
+        self._prompts = read_prompts(body.prompt, "prompt", body.n)
+        self._echoes, self._returns_ids = body.echo, body.return_token_ids
+        self._has_logprobs = body.logprobs is not None
+        # The scheduler always generates, so its one token is dropped.
+        self._is_silent = body.max_tokens == 0
+        self._started: dict[int, CompletionLogprobs] = {}
+        output = self._base.output
+        output.logprobs, output.top_logprobs = self._has_logprobs, body.logprobs or 0
+        output.prompt_logprobs = body.echo and self._has_logprobs
+        output.prompt_token_ids |= body.echo
+        if self._is_silent:
+            self._base.max_tokens = 1
+
+    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+        if self._base.ByteSize() * len(self._prompts) > _MAX_COPIED_BYTES:
+            problem = f"the batch's options, once for each, exceed {_MAX_COPIED_BYTES} bytes"
+            raise ApiError.invalid("prompt", problem)
+        requests = [pb.GenerateRequest(prompt=prompt) for prompt in self._prompts]
+        for request in requests:
+            request.MergeFrom(self._base)
+        return requests
+
+    def choice(self, piece: Piece) -> Json | None:
+        text, tokens, reason = piece.text, piece.tokens, piece.finish_reason
+        if self._is_silent:
+            text, tokens, reason = "", Tokens(), "length"
+        choice: Json = {"index": piece.index, "logprobs": None, "finish_reason": reason}
+        if self._has_logprobs:
+            choice["logprobs"] = empty_columns()
+        if piece.index not in self._started:
+            text = self._open(piece, choice) + text
+        if self._has_logprobs:
+            # A decoder's text starts afresh, where some tokenizers drop the first space.
+            is_trimmed = self._model.has_encoder and not text.startswith(" ")
+            self._started[piece.index].extend(choice["logprobs"], tokens, is_trimmed=is_trimmed)
+        if self._returns_ids:
+            choice["token_ids"] = tokens.ids.tolist()
+        choice["text"] = text
+        return choice
+
+    def _open(self, piece: Piece, choice: Json) -> str:
+        """Adds what a choice says of its prompt, and returns the text to echo."""
+        logprobs = self._started[piece.index] = CompletionLogprobs(self._model)
+        given, tokens = piece.prompt.request.prompt, piece.prompt.tokens
+        if self._returns_ids:
+            choice["prompt_token_ids"] = tokens.ids.tolist()
+        if not self._echoes:
+            return ""
+        text = given.text or self._model.text(tokens.ids)
+        if self._has_logprobs:
+            logprobs.extend(choice["logprobs"], tokens, given.text)
+            logprobs.offset = len(text)
+        return text
+
+    def _num_output_tokens(self, exchange: Exchange) -> int:
+        return 0 if self._is_silent else exchange.num_output_tokens
+
+
+def read_prompts(value: Any, param: str, n: int = 1) -> list[pb.Prompt]:
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    if is_batch and len(value) * n > MAX_CHOICES:
+        size = "size times n" if n > 1 else "size"
+        raise ApiError.invalid(param, f"the batch's {size} exceeds {MAX_CHOICES}")
+    try:
+        return list(map(_read_prompt, value if is_batch else [value]))
+    except (TypeError, ValueError, OverflowError):
+        problem = "must be a string, a list of token ids, or a list of either"
+        raise ApiError.invalid(param, problem) from None
+
+
+def _read_prompt(value: Any) -> pb.Prompt:
+    if isinstance(value, str):
+        return pb.Prompt(text=value)
+    if not isinstance(value, list):
+        raise TypeError
+    return pb.Prompt(token_ids=pb.TokenIds(ids=value))

@@ -1,0 +1,95 @@
+"""/v1/embeddings."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+from pydantic_core import to_json
+
+from octavo.client.embedding import UNFINISHED
+from octavo.client.request import Options, build_request
+from octavo.gateway.backend.exchange import Exchange, Piece
+from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.served_model import ServedModel, Skill
+from octavo.gateway.errors import ApiError
+from octavo.gateway.protocols.completions import read_prompts
+from octavo.gateway.protocols.endpoint import priority_of
+from octavo.gateway.protocols.operation import Operation
+from octavo.gateway.protocols.schemas import Body, Int32, validate
+from octavo_api.v1 import request_pb2 as pb
+
+# Each request of a batch has a copy.
+_Name = Annotated[str, Field(max_length=256)]
+
+
+class EmbeddingsBody(Body):
+    passed_over = frozenset({"user"})
+
+    model: _Name = ""
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+    truncate: bool = False
+    truncate_prompt_tokens: int | None = None
+    language_adapter: _Name | None = None
+    priority: Int32 = 0
+
+
+class Embeddings(Operation):
+    skill, id_prefix, batch_param = Skill.EMBEDDINGS, "embd", "input"
+
+    def __init__(self, values: Any, model: ServedModel) -> None:
+        body, config = validate(EmbeddingsBody, values), model.info.model_config.encoder
+        super().__init__(body.model, model)
+        self.params["prompt"] = "input"
+        if body.dimensions is not None and not 0 < body.dimensions <= config.embedding_size:
+            raise ApiError.invalid("dimensions", f"must be from 1 to {config.embedding_size}")
+        if body.truncate_prompt_tokens is not None:
+            self.params["encoder.truncate"] = "truncate_prompt_tokens"
+            if body.truncate_prompt_tokens not in (-1, config.max_tokens):
+                problem = f"must be -1 or {config.max_tokens}: a text is cut only to fit the model"
+                raise ApiError.invalid("truncate_prompt_tokens", problem)
+        self._prompts = read_prompts(body.input, "input")
+        for index, prompt in enumerate(self._prompts):
+            if not (prompt.text or prompt.token_ids.ids):
+                param = f"input[{index}]" if len(self._prompts) > 1 else "input"
+                raise ApiError.invalid(param, "must not be empty")
+        self._size, self._is_base64 = body.dimensions, body.encoding_format == "base64"
+        options = Options(
+            embedding=True,
+            truncate=body.truncate or body.truncate_prompt_tokens is not None,
+            language_adapter=body.language_adapter,
+            priority=priority_of(body.priority),
+            adapter=model.adapter(body.model),
+        )
+        self._base = build_request(None, options, "")
+
+    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+        requests = [pb.GenerateRequest(prompt=prompt) for prompt in self._prompts]
+        for request in requests:
+            request.MergeFrom(self._base)
+        return requests
+
+    def blame(self, index: int) -> None:
+        self.params["prompt"] = f"input[{index}]"
+
+    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._encode(prompt.embedding)}
+            for index, prompt in enumerate(exchange.prompts)
+        ]
+        count = sum(prompt.usage[0] for prompt in exchange.prompts if prompt.usage)
+        usage = {"prompt_tokens": count, "total_tokens": count}
+        answer = {"id": self.id, "object": "list", "model": self.model_name}
+        return to_json(answer | {"data": data, "usage": usage})
+
+    def _encode(self, data: bytes) -> Any:
+        if not data:
+            raise ApiError(500, UNFINISHED)
+        vector = np.frombuffer(data, "<f4")
+        if self._size and self._size < len(vector):
+            vector = vector[: self._size]
+            vector = (vector / (np.linalg.norm(vector) or 1)).astype("<f4")
+        return base64.b64encode(vector.tobytes()).decode() if self._is_base64 else vector.tolist()

@@ -1,0 +1,138 @@
+"""What completions and chats have in common, on the way in and on the way out."""
+
+import time
+from abc import abstractmethod
+from typing import ClassVar
+
+from pydantic_core import to_json
+
+from octavo.gateway.backend.exchange import Exchange, Piece
+from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.served_model import ServedModel, Skill
+from octavo.gateway.errors import ApiError
+from octavo.gateway.protocols.guides import format_guide, guide_param, tag_markers
+from octavo.gateway.protocols.operation import Operation
+from octavo.gateway.protocols.schemas import Common, Json, StreamOptions
+from octavo_api.v1 import request_pb2 as pb
+
+_MAX_BIASES = 1 << 16
+
+
+class Endpoint(Operation):
+    skill = Skill.TEXT
+    whole_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    def __init__(self, body: Common, model: ServedModel) -> None:
+        if body.stream_options and not body.stream:
+            raise ApiError.invalid("stream_options", "needs stream")
+        super().__init__(body.model, model)
+        self.n, self.is_streamed = body.n, body.stream
+        self.stream_options = body.stream_options or StreamOptions()
+        self.params["guide"] = guide_param(body)
+        self._created = int(time.time())
+        self._base = _base_request(body, model)
+        self._base.output.prompt_token_ids = (
+            body.return_token_ids or self.stream_options.continuous_usage_stats
+        )
+
+    async def settle(self, requests: list[pb.GenerateRequest], link: Link) -> None:
+        if self._model.has_encoder and self._base.output.prompt_token_ids:
+            # The scheduler would report the decoder's, so the exchange goes by these.
+            for request in requests:
+                if not request.prompt.HasField("token_ids"):
+                    token_ids = await link.tokenize(request.prompt)
+                    request.prompt.token_ids.CopyFrom(pb.TokenIds(ids=token_ids))
+
+    @abstractmethod
+    def choice(self, piece: Piece) -> Json | None:
+        """Unless streamed, a choice has one piece. None is a piece with nothing to show."""
+
+    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+        answer = self._envelope(list(filter(None, map(self.choice, pieces))))
+        return to_json(answer | {"usage": self._usage(exchange)})
+
+    def events(self, pieces: list[Piece], exchange: Exchange) -> list[Json]:
+        chunks = [self._envelope([choice]) for choice in map(self.choice, pieces) if choice]
+        for chunk in chunks:
+            if self.stream_options.continuous_usage_stats:
+                chunk["usage"] = self._usage(exchange)
+            elif self.stream_options.include_usage:
+                chunk["usage"] = None
+        return chunks
+
+    def last_event(self, exchange: Exchange) -> Json | None:
+        if not self.stream_options.include_usage:
+            return None
+        return self._envelope([]) | {"usage": self._usage(exchange)}
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": self.chunk_kind if self.is_streamed else self.whole_kind,
+            "created": self._created,
+            "model": self.model_name,
+            "choices": choices,
+        }
+
+    def _usage(self, exchange: Exchange) -> Json:
+        counts = [prompt.usage or (len(prompt.tokens.ids), 0) for prompt in exchange.prompts]
+        num_prompt, num_cached = map(sum, zip(*counts, strict=True))
+        num_output = self._num_output_tokens(exchange)
+        return {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_output,
+            "total_tokens": num_prompt + num_output,
+            "prompt_tokens_details": {"cached_tokens": num_cached},
+        }
+
+    def _num_output_tokens(self, exchange: Exchange) -> int:
+        return exchange.num_output_tokens
+
+
+def priority_of(rank: int) -> float:
+    """As in vLLM, lower goes first. Every whole number has its place between 0 and 1."""
+    return 0.5 - rank / (2 + 2 * abs(rank))
+
+
+def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:
+    sampling = pb.SamplingConfig(
+        temperature=body.temperature,
+        # OpenAI takes 0, which keeps the likeliest token alone.
+        top_k=1 if body.top_p == 0 else 0 if body.top_k == -1 else body.top_k,
+        top_p=body.top_p or 1,
+        min_p=body.min_p,
+        seed=None if body.seed is None else body.seed % (1 << 64),
+        min_tokens=body.min_tokens,
+        repetition_penalty=body.repetition_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=_logit_bias(body.logit_bias),
+        num_sequences=body.n,
+    )
+    request = pb.GenerateRequest(
+        max_tokens=body.max_tokens,
+        sampling=sampling,
+        stop=[stop for stop in body.stop if stop],
+        stop_token_ids=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        output=pb.OutputConfig(acknowledge=body.stream),
+        guide=format_guide(body),
+        priority=priority_of(body.priority),
+    )
+    request.output.shown_token_ids.extend(model.special_ids(tag_markers(body)))
+    if body.cache_salt:
+        request.kv_cache.cache_salt = body.cache_salt
+    if adapter := model.adapter(body.model):
+        request.lora.name = adapter
+    return request
+
+
+def _logit_bias(biases: Json) -> pb.LogitBias | None:
+    if len(biases) > _MAX_BIASES:
+        raise ApiError.invalid("logit_bias", f"has over {_MAX_BIASES} entries")
+    try:
+        message = pb.LogitBias(token_ids=map(int, biases), values=biases.values())
+    except (TypeError, ValueError, OverflowError):
+        raise ApiError.invalid("logit_bias", "must map token ids to numbers") from None
+    return message if biases else None

@@ -1,0 +1,126 @@
+"""From `response_format`, `structured_outputs` and tools to a guide."""
+
+import json
+import re
+from typing import Any
+
+from octavo.gateway.errors import ApiError
+from octavo.gateway.protocols.schemas import Common, Function, Json, ResponseFormat, StructuralTag
+from octavo_api.v1 import request_pb2 as pb
+
+# How special tokens are named. JSON can spell a surrogate, which no token holds.
+_TOKEN_NAME = re.compile(r"<[^<>\ud800-\udfff]+>|\[[^\[\]\ud800-\udfff]+\]")
+
+
+def format_guide(body: Common) -> pb.Guide | None:
+    guides = [*_of_response_format(body), *_of_structured_outputs(body)]
+    if len(guides) > 1:
+        raise ApiError.invalid("structured_outputs", "give one constraint, or a response_format")
+    return guides[0] if guides else None
+
+
+def guide_param(body: Common) -> str:
+    return "structured_outputs" if body.structured_outputs else "response_format"
+
+
+def tag_markers(body: Common) -> list[str]:
+    """What may be special tokens in a structural tag. The text must show them, to be parsed."""
+    tags = (
+        body.response_format,
+        body.structured_outputs and body.structured_outputs.structural_tag,
+    )
+    texts = (it.begin + it.end for tag in tags if tag for it in tag.structures)
+    return list(dict.fromkeys(name for text in texts for name in _TOKEN_NAME.findall(text)))
+
+
+def calls_guide(functions: list[Function], is_parallel: bool, answer: pb.Guide | None) -> pb.Guide:
+    """Calls as bare JSON, which `answer` may take the place of."""
+    schemas = {f"tool{i}": _parameters(function) for i, function in enumerate(functions)}
+    calls = [
+        {
+            "type": "object",
+            "properties": {
+                "name": {"const": function.name},
+                "arguments": {"$ref": f"#/$defs/{key}"},
+            },
+            "required": ["name", "arguments"],
+            "additionalProperties": False,
+        }
+        for function, key in zip(functions, schemas, strict=True)
+    ]
+    forms: list[Json] = [{"$ref": "#/$defs/call"}]
+    if is_parallel:
+        forms.append({"type": "array", "items": forms[0], "minItems": 1})
+    if answer:
+        schemas["answer"] = _schema_of(answer)
+        forms.append({"$ref": "#/$defs/answer"})
+    moved = {key: _moved(schema, f"#/$defs/{key}") for key, schema in schemas.items()}
+    whole = {"anyOf": forms, "$defs": {"call": {"anyOf": calls}, **moved}}
+    return pb.Guide(json_schema=json.dumps(whole))
+
+
+def _of_response_format(body: Common) -> list[pb.Guide]:
+    wanted = body.response_format
+    if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        raise ApiError.invalid("response_format.json_schema", "goes with the type json_schema")
+    if wanted and wanted.type == "structural_tag":
+        return [pb.Guide(structural_tag=_tag_text(wanted))]
+    if wanted and (wanted.structures or wanted.triggers):
+        problem = "structures and triggers go with the type structural_tag"
+        raise ApiError.invalid("response_format", problem)
+    if not wanted or wanted.type == "text":
+        return []
+    schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+    return [pb.Guide(json_schema=json.dumps(schema))]
+
+
+def _of_structured_outputs(body: Common) -> list[pb.Guide]:
+    if not (wanted := body.structured_outputs):
+        return []
+    schema = wanted.json_schema
+    kinds: list[tuple[str, Any]] = [
+        ("json_schema", json.dumps(schema) if isinstance(schema, dict) else schema),
+        ("json_schema", '{"type": "object"}' if wanted.json_object else None),
+        ("regex", wanted.regex),
+        ("ebnf", wanted.grammar),
+        ("choices", None if wanted.choice is None else pb.Choices(values=wanted.choice)),
+        ("structural_tag", wanted.structural_tag and _tag_text(wanted.structural_tag)),
+    ]
+    return [pb.Guide(**{kind: value}) for kind, value in kinds if value is not None]
+
+
+def _tag_text(tag: ResponseFormat | StructuralTag) -> str:
+    structures = [
+        {"begin": it.begin, "schema": it.definition, "end": it.end} for it in tag.structures
+    ]
+    return json.dumps({"structures": structures, "triggers": tag.triggers})
+
+
+def _parameters(function: Function) -> Json:
+    """No parameters means none, and arguments are always an object."""
+    return {"type": "object", **(function.parameters or {"additionalProperties": False})}
+
+
+def _schema_of(guide: pb.Guide) -> Any:
+    if guide.HasField("structural_tag"):
+        raise ApiError.invalid("tools", "cannot join a structural tag")
+    if not guide.HasField("json_schema"):
+        raise ApiError.invalid("structured_outputs", "beside tools, it must be a JSON schema")
+    try:
+        return json.loads(guide.json_schema)
+    except (ValueError, RecursionError) as error:
+        raise ApiError.invalid("structured_outputs.json", f"is not JSON: {error}") from None
+
+
+def _moved(schema: Any, root: str, depth: int = 0) -> Any:
+    """Its references, for its new place. The worker refuses one too deep to be followed here."""
+    if isinstance(schema, list) and depth < 200:
+        return [_moved(item, root, depth + 1) for item in schema]
+    if not isinstance(schema, dict) or depth >= 200:
+        return schema
+    moved = {key: _moved(value, root, depth + 1) for key, value in schema.items()}
+    if isinstance(target := moved.get("$ref"), str) and (target == "#" or target[:2] == "#/"):
+        moved["$ref"] = root + target[1:]
+    if not depth:
+        moved.pop("$id", None)
+    return moved

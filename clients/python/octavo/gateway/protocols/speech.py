@@ -1,0 +1,167 @@
+"""/v1/audio/transcriptions and /v1/audio/translations."""
+
+import asyncio
+import zlib
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from octavo.audio.segments import Segment, spoken
+from octavo.audio.transcription import SpeechOptions, Transcription
+from octavo.client.completion import Completion
+from octavo.gateway.backend.exchange import Exchange, Piece
+from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.served_model import ServedModel, Skill
+from octavo.gateway.errors import ApiError
+from octavo.gateway.protocols.endpoint import priority_of
+from octavo.gateway.protocols.operation import Operation
+from octavo.gateway.protocols.schemas import Body, Int32, Json, validate
+from octavo_api.v1 import request_pb2 as pb
+
+# Few, since a small file can hold much audio, whose features are counted only once they are made.
+_READERS = ThreadPoolExecutor(2, "audio")
+_TIMED_FORMATS = ("verbose_json", "srt", "vtt")
+_PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+
+
+class SpeechForm(Body):
+    file: bytes
+    model: Annotated[str, Field(max_length=256)] = ""
+    language: str | None = None
+    prompt: str = ""
+    temperature: float = 0.0
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[str] | str = ""
+    stream: bool = False
+
+    seed: Annotated[int, Field(ge=0, lt=1 << 64)] | None = None
+    priority: Int32 = 0
+
+
+class Transcriptions(Operation):
+    skill, id_prefix, batch_param, takes_form = Skill.SPEECH, "trsc", "file", True
+    task: ClassVar[Literal["transcribe", "translate"]] = "transcribe"
+
+    def __init__(self, values: Any, model: ServedModel) -> None:
+        self._form = form = validate(SpeechForm, values)
+        super().__init__(form.model, model)
+        kind = form.response_format
+        if form.stream and kind in _TIMED_FORMATS:
+            raise ApiError.invalid("stream", f"cannot be used with {kind}")
+        if units := form.timestamp_granularities:
+            if set([units] if isinstance(units, str) else units) != {"segment"}:
+                raise ApiError.invalid("timestamp_granularities", "only segment is supported")
+            if kind not in _TIMED_FORMATS:
+                raise ApiError.invalid("timestamp_granularities", f"{kind} has no timestamps")
+        if kind in _PLAIN_TYPES:
+            self.content_type = f"{_PLAIN_TYPES[kind]}; charset=utf-8"
+        self.is_streamed = form.stream
+        self.params |= {"audio": "file", "task": "model", "timestamps": "response_format"}
+        self._job: Transcription
+        self._outputs: dict[int, Completion] = defaultdict(Completion)
+        self._num_told_chars = 0
+
+    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+        form, model = self._form, self._model
+        options = SpeechOptions(
+            language=form.language,
+            task=self.task,
+            prompt=form.prompt,
+            timestamps=form.response_format in _TIMED_FORMATS,
+            temperature=form.temperature,
+            seed=form.seed,
+            priority=priority_of(form.priority),
+            adapter=model.adapter(form.model),
+        )
+        run = partial(asyncio.get_running_loop().run_in_executor, _READERS)
+        self._job = job = await run(Transcription, model.info, options, "")
+        text = job.previous_text
+        await run(job.read, form.file, await link.tokenize(pb.Prompt(text=text)) if text else [])
+        self.num_made_bytes = sum(request.ByteSize() for request in job.requests)
+        return job.requests
+
+    async def settle(self, requests: list[pb.GenerateRequest], link: Link) -> None:
+        if detection := self._job.detection():
+            with Exchange(link.connection().stream, [detection], 1, True) as exchange:
+                await exchange.wait_until_ended()
+            self._job.set_language(exchange.take()[0].tokens.ids)
+        for request in requests:
+            request.output.acknowledge = self.is_streamed
+
+    async def follow_up(self, exchange: Exchange, link: Link) -> None:
+        self._gather(exchange.take())
+        # It may copy a megabyte for each window.
+        while requests := await asyncio.to_thread(self._hand_over):
+            with Exchange(link.connection().stream, requests, 1, True) as further:
+                await further.wait_until_ended()
+            exchange.num_output_tokens += further.num_output_tokens
+            self._gather(further.take())
+
+    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+        result, kind = self._job.result(), self._form.response_format
+        if kind == "text":
+            return f"{result.text}\n".encode()
+        if kind in ("srt", "vtt"):
+            return (result.srt() if kind == "srt" else result.vtt()).encode()
+        answer = {"text": result.text, "usage": {"type": "duration", "seconds": result.duration}}
+        if kind == "json":
+            return to_json(answer)
+        details = {
+            "task": self.task,
+            "language": "english" if self.task == "translate" else self._job.language_name,
+            "duration": result.duration,
+            "segments": [self._segment(*numbered) for numbered in enumerate(result.segments)],
+        }
+        return to_json(details | answer)
+
+    def events(self, pieces: list[Piece], exchange: Exchange) -> list[Json]:
+        """The windows run side by side, and a window's text waits until those before have ended."""
+        self._gather(pieces)
+        text = ""
+        for index in range(len(exchange.prompts)):
+            text += spoken(self._outputs[index].text)
+            if not self._outputs[index].finish_reason:
+                break
+        text = text.strip()
+        delta, self._num_told_chars = text[self._num_told_chars :], len(text)
+        return [{"type": "transcript.text.delta", "delta": delta}] if delta else []
+
+    def last_event(self, exchange: Exchange) -> Json | None:
+        self._hand_over()
+        return {"type": "transcript.text.done", "text": self._job.result().text}
+
+    def _gather(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            output = self._outputs[piece.index]
+            output.text += piece.text
+            output.token_ids += piece.tokens.ids
+            output.logprobs += piece.tokens.logprobs
+            if piece.finish_reason:
+                output.finish_reason = "cancelled" if piece.finish_reason == "abort" else "stop"
+
+    def _hand_over(self) -> list[pb.GenerateRequest]:
+        """Gives the job the outputs of its requests, and returns its next ones."""
+        self._job.take([self._outputs.pop(i) for i in range(len(self._job.requests))])
+        return self._job.requests
+
+    def _segment(self, index: int, segment: Segment) -> Json:
+        data, front_end = segment.text.strip().encode(), self._job.front_end
+        return {
+            "id": index,
+            "seek": round(segment.offset * front_end.rate / front_end.hop),
+            "start": segment.start,
+            "end": segment.end,
+            "text": segment.text,
+            "tokens": segment.token_ids,
+            "temperature": self._form.temperature,
+            "avg_logprob": segment.mean_logprob,
+            "compression_ratio": len(data) / len(zlib.compress(data)),
+        }
+
+
+class Translations(Transcriptions):
+    task = "translate"

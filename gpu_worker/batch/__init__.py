@@ -1,0 +1,1 @@
+"""The persistent batch, its block tables and KV pools, and attention metadata."""

@@ -1,0 +1,59 @@
+"""The paged KV pools."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpu_worker.batch.groups import GroupPlan
+from gpu_worker.device.transfer import upload
+from octavo_api.runtime.process import StartupError
+from octavo_api.v1 import kv_pb2
+from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
+from octavo_kernels.runtime.hardware import has_fp8
+
+# Bounds the temporary memory of a copy.
+_MAX_COPY_BLOCKS = 32
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    window_tokens: int
+    layers: tuple[int, ...]
+    # [blocks, layers, KV factor, KV heads, tokens per block, head dim]. A block's layers lie
+    # together, so that moving a block is one large copy. `kv_layout` has the quantised form.
+    pool: Tensor
+    sink_tokens: int
+    dtype: torch.dtype  # the model's, which the pool may lack
+
+    def describe(self) -> kv_pb2.CacheGroup:
+        return kv_pb2.CacheGroup(
+            layers=self.layers,
+            window_tokens=self.window_tokens,
+            sink_tokens=self.sink_tokens,
+            num_blocks=len(self.pool),
+            block_bytes=self.pool[0].nbytes,
+        )
+
+    def copy_blocks(self, pairs: NDArray[np.int32]) -> None:
+        """From each pair's first block to its second. No block is on both sides."""
+        # PyTorch does not index float8 everywhere.
+        pool = self.pool.view(torch.int8) if self.pool.itemsize == 1 else self.pool
+        for some in upload(pairs.astype(np.int64), pool.device).split(_MAX_COPY_BLOCKS):
+            pool.index_copy_(0, some[:, 1], pool.index_select(0, some[:, 0]))
+
+
+def allocate_group(
+    plan: GroupPlan, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> CacheGroup:
+    """The pool is not cleared: nothing unwritten is read."""
+    stored, num_rows = KV_DTYPES.get(plan.kv_dtype, dtype), plan.tokens_per_block
+    if stored != dtype:
+        num_rows = quantized_rows(num_rows, head_dim)
+    if plan.kv_dtype == "fp8" and not has_fp8(device):
+        raise StartupError("--kv-dtype fp8 needs a GPU with FP8, from Ada on. int8 works on any.")
+    block = (len(plan.layers), plan.kv_factor, plan.num_kv_heads, num_rows, head_dim)
+    pool = torch.empty(plan.num_blocks, *block, dtype=stored, device=device)
+    return CacheGroup(plan.window_tokens, plan.layers, pool, plan.sink_tokens, dtype)

@@ -1,0 +1,35 @@
+"""A worker's capacity."""
+
+from dataclasses import dataclass
+
+from gpu_worker.batch.groups import GroupPlan, Groups
+from gpu_worker.batch.lora_limits import AdapterLimits
+from octavo_kernels.runtime.tensors import MAX_NODES
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_batch_tokens: int
+    max_model_len: int
+    tokens_per_block: int
+    groups: Groups
+    # These two are as in GetInfoResponse.
+    min_shared_tokens: int
+    max_scored_tokens: int
+    adapters: AdapterLimits | None
+    max_encoder_tokens: int = 0  # of one input
+    cross: GroupPlan | None = None
+
+    @property
+    def max_step_picks(self) -> int:
+        """Sequences and their drafts, each of which is a row with logits."""
+        return min(max(self.max_batch_size, MAX_NODES), self.max_batch_tokens)
+
+    @property
+    def max_blocks_per_sequence(self) -> int:
+        return -(-self.max_model_len // self.tokens_per_block)
+
+    @property
+    def max_blocks_per_input(self) -> int:
+        return -(-self.max_encoder_tokens // self.tokens_per_block)

@@ -1,0 +1,97 @@
+"""A step's rows on the host, and how drafts become rows of their own."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_worker.batch.slot_options import OptionRow
+from octavo_kernels.attention.tiles import SharedSpan
+
+Ints = NDArray[np.int32]
+
+NO_ADAPTER = -1
+# A shorter span would cost its rows more in partial results than it saves them.
+_MIN_TREE_SPAN_TOKENS = 64
+# A tree's rows run side by side on the same blocks, so most of their reads hit the device's cache.
+_CACHED_READS_PER_READ = 3
+
+
+@dataclass(frozen=True)
+class HostRows:
+    slots: Ints
+    query_lens: Ints
+    context_lens: Ints  # upper bounds; the device has the true lengths
+    adapter_slots: Ints  # NO_ADAPTER for the base model
+    nodes: Ints  # 0 for a row of known tokens
+    shared_spans: list[SharedSpan] = field(default_factory=list)
+    with_options: list[OptionRow] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class SequenceRows:
+    """A step as the scheduler sent it: one row for each sequence."""
+
+    known: HostRows  # without the drafts
+    epochs: Ints
+    least_lens: Ints  # lower bounds on `known.context_lens`
+    yields: NDArray[np.bool_]
+    num_drafts: Ints | None  # granted; None if the step has none
+
+
+def with_drafts(sequences: SequenceRows, num_drafts: Ints, min_shared_tokens: int) -> HostRows:
+    """Each sequence's row is followed by one for each of its drafts."""
+    known, counts = sequences.known, num_drafts + 1
+    roots, owners = counts.cumsum() - counts, np.arange(len(counts)).repeat(counts)
+    nodes = (np.arange(len(owners)) - roots[owners]).astype(np.int32)
+    query_lens = np.where(nodes > 0, 1, known.query_lens[owners]).astype(np.int32)
+    first_tokens = (query_lens.cumsum() - query_lens).tolist()
+
+    with_options = []
+    for row in known.with_options:
+        root = int(roots[row.row])
+        with_options.append(row._replace(row=root, first_token=first_tokens[root]))
+        with_options += (
+            OptionRow(
+                root + node,
+                row.options,
+                row.end + node,
+                row.end + node,
+                first_tokens[root + node],
+                True,
+                row.num_unsure + node,
+                node,
+            )
+            for node in range(1, counts[row.row])
+        )
+
+    spans, ends = [], np.zeros(len(counts), np.int32)
+    for start, end, rows in known.shared_spans:
+        ends[rows] = end
+        spans.append(SharedSpan(start, end, np.flatnonzero(np.isin(owners, rows)).astype(np.int32)))
+    # A tree's rows all read the known tokens, so they can read them together.
+    is_single = known.query_lens == 1
+    trees = [
+        SharedSpan(start, end, np.arange(first, root + count, dtype=np.int32))
+        for start, end, first, root, count in zip(
+            ends.tolist(),
+            (sequences.least_lens - 1).tolist(),
+            (roots + ~is_single).tolist(),
+            roots.tolist(),
+            counts.tolist(),
+            strict=True,
+        )
+        if root + count - first > 1 and end - start >= _MIN_TREE_SPAN_TOKENS
+    ]
+    num_saved = sum((len(rows) - 1) * (end - start) for start, end, rows in trees)
+    if spans or 0 < min_shared_tokens <= num_saved // _CACHED_READS_PER_READ:
+        spans += trees
+    return HostRows(
+        known.slots[owners],
+        query_lens,
+        known.context_lens[owners] + nodes,
+        known.adapter_slots[owners],
+        nodes,
+        spans,
+        with_options,
+    )

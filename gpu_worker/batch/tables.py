@@ -1,0 +1,110 @@
+"""Each sequence's state on the device, and the edits that a step makes to it."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from gpu_worker.batch.limits import Limits
+from gpu_worker.device.transfer import upload
+from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import unpack_ints
+from octavo_kernels.runtime.tensors import MAX_NODES, SamplingTables, SequenceTables, TreeTables
+
+# Bounds the memory that one upload takes on the device.
+_MAX_EDITS = 1 << 20
+
+
+class DeviceTables:
+    """All that a step edits are views of one int32 tensor, so its edits are one scatter."""
+
+    def __init__(self, limits: Limits, num_groups: int, device: torch.device) -> None:
+        # The spare one is where PyTorch's indexing puts a slot of PADDING.
+        slots = limits.max_batch_size + 1
+        shapes = [
+            (slots, limits.max_model_len + 1),
+            (slots,),
+            (slots,),
+            (num_groups, slots, limits.max_blocks_per_sequence),
+            (slots,),
+            (slots,),
+            (slots,),
+            (slots,),
+            (slots,),
+            (slots, 2),
+            (1,),
+        ]
+        # Each starts on 16 bytes.
+        sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes]
+        self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        *sequences, temperature, top_k, top_p, min_p, seed, num_valid_ids = (
+            part[: math.prod(shape)].view(shape)
+            for part, shape in zip(self._words.split(sizes), shapes, strict=True)
+        )
+        self.sequences = SequenceTables(*sequences)
+        self.sampling = SamplingTables(
+            temperature.view(torch.float32),
+            top_k,
+            top_p.view(torch.float32),
+            min_p.view(torch.float32),
+            seed,
+            num_valid_ids,
+        )
+        self.trees = TreeTables(*self._words.new_zeros(3, slots, MAX_NODES))
+        # Chains, until a drafter makes something else.
+        self.trees.parents[:, 1:] = torch.arange(MAX_NODES - 1, device=device)
+        self._places: list[NDArray[np.int64]] = []
+        self._values: list[NDArray[np.int32]] = []
+
+    def reset(self, num_valid_ids: int) -> None:
+        self._words.zero_()
+        self.sampling.num_valid_ids.fill_(num_valid_ids)
+
+    def apply(self, step: worker_pb2.StepRequest, position_offsets: NDArray[np.int32]) -> None:
+        """Queues the step's new sequences and blocks on the device. The offsets are by slot."""
+        if step.new_sequences:
+            self._add_sequences(list(step.new_sequences), position_offsets)
+        for table, appends in zip(self.sequences.block_ids, step.block_appends, strict=True):
+            if appends.slots:
+                rows = unpack_ints(appends.slots).astype(np.int64) * table.stride(0)
+                self._edit(
+                    table, rows + unpack_ints(appends.indices), unpack_ints(appends.block_ids)
+                )
+        if not self._places:
+            return
+        columns = (np.concatenate(self._places), np.concatenate(self._values))
+        edits = np.stack(columns, axis=1, dtype=np.int64)
+        self._places, self._values = [], []
+        for start in range(0, len(edits), _MAX_EDITS):
+            places, values = upload(edits[start : start + _MAX_EDITS], self._words.device).unbind(1)
+            self._words.scatter_(0, places, values.int())
+
+    def _add_sequences(
+        self, new: list[worker_pb2.NewSequence], position_offsets: NDArray[np.int32]
+    ) -> None:
+        tables, sampling = self.sequences, self.sampling
+        slots = np.array([sequence.slot for sequence in new], np.int64)
+        token_ids = [unpack_ints(sequence.token_ids) for sequence in new]
+        for slot, ids in zip(slots, token_ids, strict=True):
+            self._edit(
+                tables.token_ids, slot * tables.token_ids.stride(0) + np.arange(len(ids)), ids
+            )
+        self._edit(tables.num_known, slots, [len(ids) for ids in token_ids])
+        self._edit(tables.num_computed, slots, [s.num_computed_tokens for s in new])
+        self._edit(tables.position_offsets, slots, position_offsets[slots])
+        self._edit(sampling.min_p, slots, _bits([s.min_p for s in new], "<f4"))
+        self._edit(sampling.top_k, slots, [s.top_k for s in new])
+        self._edit(sampling.temperature, slots, _bits([s.temperature for s in new], "<f4"))
+        self._edit(sampling.top_p, slots, _bits([s.top_p for s in new], "<f4"))
+        seed_words = (2 * slots[:, None] + (0, 1)).ravel()
+        self._edit(sampling.seed, seed_words, _bits([s.seed for s in new], "<u8"))
+
+    def _edit(self, table: Tensor, offsets: NDArray[np.int64], values: ArrayLike) -> None:
+        self._places.append(offsets + int(table.storage_offset()))
+        self._values.append(np.asarray(values, np.int32))
+
+
+def _bits(values: ArrayLike, dtype: str) -> NDArray[np.int32]:
+    return np.array(values, dtype).view("<i4")

@@ -1,0 +1,1 @@
+"""Device and pinned host memory, and copies between them."""

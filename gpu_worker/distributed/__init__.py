@@ -1,0 +1,1 @@
+"""The processes of tensor and pipeline parallelism, and their connections."""

@@ -1,0 +1,84 @@
+"""Rank 0's side: it passes on what its scheduler asks, at once and in the order asked."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from gpu_worker.distributed.calls import Calls, together
+from gpu_worker.distributed.link import NO_DATA, Bytes, Frame, Kind, Link
+from gpu_worker.distributed.world import World
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import stats_pb2
+from octavo_api.v1 import worker_pb2 as pb
+from octavo_api.wire.columns import unpack_ints
+
+T = TypeVar("T")
+
+
+class Followers:
+    """Call it on the event loop, right beside the same call to rank 0's own parts.
+
+    Where that gave a job, the job that is returned here ends once every rank's has.
+    """
+
+    def __init__(self, world: World, vocab_size: int) -> None:
+        self.calls = Calls()
+        self.memory: dict[int, stats_pb2.MemoryCounters] = {}  # by rank, as last reported
+        self._links = world.links.values()
+        self._bulk_links = world.bulk_links.values()
+        self._vocab_size = vocab_size
+        self._has_stages = world.shard.pp > 1
+        world.on_frame = self._hear
+
+    def reset(self, request: pb.LeaseRequest) -> None:
+        """`calls.wait` waits for it."""
+        self._call(self._links, Kind.RESET, request)
+
+    def attach(self, request: pb.AttachRequest) -> list[Future[Bytes]]:
+        # Only rank 0 samples, so only it needs to compile the guide.
+        plain = pb.AttachRequest()
+        plain.CopyFrom(request)
+        plain.ClearField("guide")
+        return self._call(self._links, Kind.ATTACH, plain)
+
+    def release(self, attachment_ids: list[int]) -> None:
+        self._tell(Kind.RELEASE, pb.StepRequest(released_attachments=attachment_ids))
+
+    def step(self, step: pb.StepRequest) -> None:
+        """Raises OctavoError, before any rank has the step, for what no ledger checks."""
+        if step.num_drafts:
+            raise OctavoError.invalid("num_drafts", "a worker with several ranks takes no drafts")
+        newest, num_ids = step.newest_token_ids, len(step.slots) // 4 * self._has_stages
+        if len(newest) != 4 * num_ids or (unpack_ints(newest) >= self._vocab_size).any():
+            problem = f"must be a column of {num_ids} ids below {self._vocab_size}"
+            raise OctavoError.invalid("newest_token_ids", problem)
+        self._tell(Kind.STEP, step)
+
+    def transfer(self, transfer: pb.Transfer, own: Future[T]) -> Future[T]:
+        return together(own, self._call(self._links, Kind.TRANSFER, transfer))
+
+    def put_adapter(self, host_pages: bytes, data: Bytes, own: Future[T]) -> Future[T]:
+        request = pb.PutAdapterRequest(host_pages=host_pages)
+        return together(own, self._call(self._bulk_links, Kind.PUT_ADAPTER, request, data))
+
+    def ensure_adapter(self, request: pb.EnsureAdapterRequest, own: Future[T]) -> Future[T]:
+        return together(own, self._call(self._bulk_links, Kind.ENSURE_ADAPTER, request))
+
+    def _tell(self, kind: Kind, message: Message) -> None:
+        frame = Frame(kind, message.SerializeToString())
+        for link in self._links:
+            link.send(frame)
+
+    def _call(
+        self, links: Iterable[Link], kind: Kind, message: Message, data: Bytes = NO_DATA
+    ) -> list[Future[Bytes]]:
+        frame = Frame(kind, message.SerializeToString(), data)
+        return [self.calls.start(link, frame) for link in links]
+
+    def _hear(self, rank: int, frame: Frame) -> None:
+        if frame.kind == Kind.MEMORY:
+            self.memory[rank] = stats_pb2.MemoryCounters.FromString(frame.message)
+        else:
+            self.calls.finish(rank, frame)

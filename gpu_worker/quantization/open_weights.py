@@ -1,0 +1,69 @@
+"""Start-up: from a model's files and the settings to the source of its tensors."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from gpu_worker.loading.config import Config
+from gpu_worker.loading.files import ModelFiles
+from gpu_worker.loading.weights import Checkpoint, RandomWeights, Weights
+from gpu_worker.quantization.formats.registry import read_format, read_stored, require_plain_head
+from gpu_worker.quantization.formats.stored import Format
+from gpu_worker.quantization.on_load import MODES, read_rounded
+from gpu_worker.quantization.schemes import Scheme
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
+
+
+def read_config(files: ModelFiles) -> Config:
+    """config.json, with the quantisation that Model Optimizer may have put in a file beside it."""
+    config = Config(files.read_json("config.json"))
+    beside = Config(files.read_json("hf_quant_config.json", is_required=False))
+    if not beside.values or config.values.get("quantization_config"):
+        return config
+    section = {**beside.section("quantization").values, "quant_method": "modelopt"}
+    return Config({**config.values, "quantization_config": section})
+
+
+@dataclass(frozen=True)
+class WeightPlan:
+    """Made before any weight is fetched, so that what cannot work is refused at once."""
+
+    on_load: Scheme | None
+    stored: Format | None
+
+    @classmethod
+    def of(cls, config: Config, settings: WorkerSettings) -> "WeightPlan":
+        stored = read_format(config)
+        if stored and settings.quantization:
+            raise StartupError(
+                f"--quantization {settings.quantization} is for unquantised models, and this one "
+                "has a quantization_config; without the flag it loads as it is"
+            )
+        if stored and settings.random_weights:
+            raise StartupError(
+                "--random-weights cannot follow a quantization_config; "
+                "give it the unquantised model and --quantization"
+            )
+        return cls(MODES[settings.quantization] if settings.quantization else None, stored)
+
+    @property
+    def quantization(self) -> str:
+        """As in ModelConfig."""
+        form = self.stored or self.on_load
+        return form.name if form else ""
+
+    def open(self, paths: list[Path] | None, device: torch.device, dtype: torch.dtype) -> Weights:
+        """With no paths, the weights are random."""
+        weights = (
+            RandomWeights(device, dtype) if paths is None else Checkpoint(paths, device, dtype)
+        )
+        if self.on_load:
+            weights.matrix_reader = partial(read_rounded, self.on_load)
+        elif self.stored:
+            assert isinstance(weights, Checkpoint)
+            require_plain_head(weights)
+            weights.matrix_reader = partial(read_stored, self.stored)
+        return weights

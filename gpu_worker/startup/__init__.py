@@ -1,0 +1,1 @@
+"""Loads a model, sizes its pools and warms it up."""

@@ -1,0 +1,348 @@
+"""Start-up: from a model's name to a runner that is ready for steps."""
+
+import hashlib
+import json
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from gpu_worker.batch.attachments import AttachmentReader
+from gpu_worker.batch.layout import check_split
+from gpu_worker.batch.limits import Limits
+from gpu_worker.device.memory import MemoryMeter
+from gpu_worker.distributed.followers import Followers
+from gpu_worker.distributed.world import World
+from gpu_worker.guided.grammars import Grammars
+from gpu_worker.kv.mover import Mover
+from gpu_worker.kv.stored_blocks import StoredBlocks
+from gpu_worker.kv.tiers import TierPlan
+from gpu_worker.kv.whole_blocks import WholeBlocks
+from gpu_worker.loading.config import Config, end_token_ids
+from gpu_worker.loading.files import ModelFiles, content_digest
+from gpu_worker.loading.streaming import WeightStream
+from gpu_worker.lora.caches import AdapterCaches
+from gpu_worker.lora.descriptions import start_describing
+from gpu_worker.lora.targets import Targets
+from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.models.encoders import EncoderSpec
+from gpu_worker.models.features import Feature, check_features
+from gpu_worker.models.registry import read_spec
+from gpu_worker.quantization.open_weights import WeightPlan, read_config
+from gpu_worker.runner.encoder_runner import EncoderDecoderRunner, EncoderOnlyRunner
+from gpu_worker.runner.rank_runner import RankRunner
+from gpu_worker.runner.runner import Runner
+from gpu_worker.sampling.processors import Processors
+from gpu_worker.speculation.drafter import Method
+from gpu_worker.speculation.methods import check_speculation, load_method
+from gpu_worker.startup import agreement
+from gpu_worker.startup.first_steps import run_first_steps
+from gpu_worker.startup.host_budget import HostBudget
+from gpu_worker.startup.sizing import choose_limits
+from octavo_api.rpc.transport import WORKER_PROTOCOL_VERSION
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
+from octavo_api.v1 import worker_pb2
+from octavo_api.wire.limits import MAX_DRAFT_TOKENS
+
+_MAX_NAMES_LOGGED = 8
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One rank's part of a worker."""
+
+    runner: Runner
+    info: worker_pb2.GetInfoResponse
+    tokenizer_paths: list[Path]
+    adapters: AdapterCaches | None
+    attachments: AttachmentReader
+    memory: MemoryMeter
+    mover: Mover | None
+    # Only rank 0 has these, and the last two only if there are other ranks.
+    stored_blocks: StoredBlocks | None
+    followers: Followers | None
+    whole_blocks: WholeBlocks | None
+
+    def reset(self, num_valid_ids: int) -> None:
+        """Voids all that the last lease left."""
+        self.runner.reset(num_valid_ids)
+        if self.runner.groups[0].pool.is_cuda:
+            # A kernel that has hung shows here, and not in the new lease's first step.
+            torch.cuda.current_stream().synchronize()
+        self.memory.restart()
+        for part in (self.adapters, self.mover, self.stored_blocks, self.whole_blocks):
+            if part:
+                part.reset()
+        if self.followers:
+            self.followers.calls.wait()
+
+
+def start_replica(model_name: str, settings: WorkerSettings, world: World | None = None) -> Replica:
+    """Call it on the thread that will launch steps: the current device and stream are its own.
+
+    With several ranks, each calls it.
+    """
+    started, world = time.monotonic(), world or World(settings)
+    world.use_device()
+    device, place = world.device, world.place
+    processors = Processors(settings.logits_processor)
+    tiers = TierPlan(settings)
+    check_speculation(settings)
+    # CPU workers' default pools are each a share of all free memory, which they seldom touch.
+    num_sharers = place.num_workers * place.num_local if device.type == "cuda" else 1
+    budget = HostBudget(settings, tiers.host_bytes // place.size, num_sharers)
+    budget.check_settings()
+    files = ModelFiles(model_name, settings.revision)
+    config = read_config(files)
+    spec, info = _read_model(model_name, settings, files, config, world)
+    processors.add_defaults(spec.processors())
+    plan = WeightPlan.of(config, settings)
+    dtype: torch.dtype = getattr(torch, info.dtype)
+    tokenizer_paths = [] if place.rank else files.tokenizer_paths()
+    grammars = Grammars(tokenizer_paths, spec.vocab_size)
+    warm_up = threading.Thread(target=grammars.warm_up, daemon=True)
+    # Left to the first guide, it holds up a step for half a second: long, on a GPU.
+    if device.type == "cuda" and tokenizer_paths:
+        warm_up.start()
+    paths = None if settings.random_weights else files.weight_paths()
+
+    what = f"{model_name} ({info.architecture})"
+    logger.info("loading %s on %s in %s", what, info.device_name, info.dtype)
+    try:
+        model, weights_digest, streamed_bytes = _load(
+            spec, plan, paths, dtype, settings, budget, world
+        )
+        modules = start_describing(Targets(model), world) if settings.adapters else []
+        method = load_method(settings, spec, model, tokenizer_paths)
+        runner = _make_runner(settings, spec, model, method, processors, dtype, world)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
+    budget.fit(runner)
+    adapters = _make_adapter_caches(runner, settings, [it.result() for it in modules], world)
+    attachments = AttachmentReader(spec, runner.limits.max_model_len, grammars, device)
+    replica = _assemble(
+        runner, info, tokenizer_paths, adapters, attachments, tiers, streamed_bytes, world
+    )
+    if warm_up.is_alive():
+        warm_up.join()
+
+    config_bytes = json.dumps(config.values, sort_keys=True).encode()
+    kv_dtype = "" if settings.kv_dtype == "auto" else settings.kv_dtype
+    info.model_config.quantization, info.model_config.kv_dtype = plan.quantization, kv_dtype
+    # All that a block's contents depend on, beyond what the root hash adds.
+    rounding = (plan.quantization + kv_dtype).encode()
+    info.model_digest = hashlib.sha256(
+        weights_digest + config_bytes + method.digest + rounding + spec.from_other_files()
+    ).digest()
+    info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
+    info.logits_processors.extend(processors.names)
+    info.has_connector = replica.stored_blocks is not None
+    info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
+    info.speculation.CopyFrom(method.info)
+    if place.size == 1 and Feature.DRAFTS not in spec.lacking:
+        info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
+    info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
+    info.world_config.CopyFrom(agreement.describe_world(world))
+    logger.info("ready after %.1f s", time.monotonic() - started)
+    return replica
+
+
+def _make_adapter_caches(
+    runner: Runner, settings: WorkerSettings, own: list[worker_pb2.AdapterModule], world: World
+) -> AdapterCaches | None:
+    if not (lora := runner.lora):
+        return None
+    # Each rank has cut it to fit what that rank holds.
+    lora.limits = replace(lora.limits, num_host_pages=world.least(lora.limits.num_host_pages))
+    return AdapterCaches(lora, settings, agreement.all_modules(world, own), world)
+
+
+def _assemble(
+    runner: Runner,
+    info: worker_pb2.GetInfoResponse,
+    tokenizer_paths: list[Path],
+    adapters: AdapterCaches | None,
+    attachments: AttachmentReader,
+    tiers: TierPlan,
+    streamed_bytes: int,
+    world: World,
+) -> Replica:
+    """Adds the KV tiers, and rank 0's ways to the other ranks."""
+    place, groups = world.place, runner.whole_groups()
+    whole_pools = [group.pool for group in groups]
+    connector = None if place.rank else tiers.connect(whole_pools)
+    mover = tiers.make_mover([group.pool for group in runner.groups], whole_pools)
+    followers = whole = None
+    if place.size > 1 and not place.rank:
+        followers = Followers(world, info.vocab_size)
+        whole = WholeBlocks(world, followers.calls, mover.pools, groups) if mover else None
+    stored = (
+        StoredBlocks(connector, mover.pools, whole) if connector is not None and mover else None
+    )
+    memory = MemoryMeter(
+        world.device,
+        lambda: streamed_bytes + sum(it.num_host_bytes for it in (adapters, mover) if it),
+        followers.memory if followers else {},
+    )
+    return Replica(
+        runner,
+        info,
+        tokenizer_paths,
+        adapters,
+        attachments,
+        memory,
+        mover,
+        stored,
+        followers,
+        whole,
+    )
+
+
+def _tokenizer_digest(paths: list[Path]) -> bytes:
+    parts = (p.name.encode() + hashlib.sha256(p.read_bytes()).digest() for p in sorted(paths))
+    return hashlib.sha256(b"".join(parts)).digest() if paths else b""
+
+
+def _read_model(
+    name: str, settings: WorkerSettings, files: ModelFiles, config: Config, world: World
+) -> tuple[ModelSpec, worker_pb2.GetInfoResponse]:
+    """What is known before the weights load."""
+    device = world.device
+    architecture, spec = read_spec(config)
+    spec = spec.with_files(files)
+    is_quantized = bool(settings.quantization or config.values.get("quantization_config"))
+    check_features(architecture, spec.lacking, settings, is_quantized)
+    check_split(spec, world.shard)
+    if (settings.max_model_len or 0) > spec.max_positions:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
+        )
+    generation_config = files.read_json("generation_config.json", is_required=False)
+    end_ids = end_token_ids(config.values, generation_config)
+    info = worker_pb2.GetInfoResponse(
+        protocol_version=WORKER_PROTOCOL_VERSION,
+        model=name,
+        role=settings.role,
+        architecture=architecture,
+        dtype=_choose_dtype(settings.dtype, config, device),
+        device_name=torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
+        vocab_size=spec.vocab_size,
+    )
+    agreement.require_same_model(world, settings, config, info)
+    return spec, info
+
+
+def _sizes(
+    spec: ModelSpec, runner: Runner, adapters: AdapterCaches | None, mover: Mover | None
+) -> worker_pb2.GetInfoResponse:
+    limits, groups = runner.limits, [group.describe() for group in runner.whole_groups()]
+    for index, pool in enumerate(mover.pools if mover else ()):
+        groups[index].num_host_blocks = pool.num_blocks
+    config = spec.describe()
+    config.max_positions = limits.max_model_len
+    if limits.max_encoder_tokens:
+        config.encoder.max_tokens = limits.max_encoder_tokens
+    return worker_pb2.GetInfoResponse(
+        max_model_len=limits.max_model_len,
+        max_batch_size=limits.max_batch_size,
+        max_batch_tokens=limits.max_batch_tokens,
+        max_step_picks=limits.max_step_picks,
+        tokens_per_block=limits.tokens_per_block,
+        min_shared_tokens=limits.min_shared_tokens,
+        max_scored_tokens=limits.max_scored_tokens,
+        cache_groups=groups,
+        cross_cache_group=runner.cross_group.describe() if runner.cross_group else None,
+        adapters=adapters.capacity if adapters else None,
+        model_config=config,
+    )
+
+
+def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type == "cpu":
+        return "float32"
+    stored = config.values.get("dtype") or config.values.get("torch_dtype")
+    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
+    return "bfloat16" if has_bfloat16 and stored != "float16" else "float16"
+
+
+def _load(
+    spec: ModelSpec,
+    plan: WeightPlan,
+    paths: list[Path] | None,
+    dtype: torch.dtype,
+    settings: WorkerSettings,
+    budget: HostBudget,
+    world: World,
+) -> tuple[Model, bytes, int]:
+    """The model, its weights' digest, and how many of their bytes stay on the host."""
+    weights = plan.open(paths, world.device, dtype)
+    stream = WeightStream(weights, settings.gpu_weights_percent, budget.check_streamed)
+    with ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(content_digest, paths if paths and not world.place.rank else [])
+        model = spec.load(weights, world.shard)
+    stream.start()
+    if paths is None:
+        # Each kind of device has its own generator, and each stage starts it afresh.
+        stages = f" in {settings.pp} stages" if settings.pp > 1 else ""
+        return model, f"random on {weights.device.type}{stages}".encode(), stream.num_host_bytes
+    if unused := agreement.unused_by_all(world, weights.unused()):
+        logger.warning(
+            "warning: config.json has no use for %d of the checkpoint's tensors, "
+            "so answers may be wrong: %s",
+            len(unused),
+            ", ".join(unused[:_MAX_NAMES_LOGGED]),
+        )
+    return model, digest.result(), stream.num_host_bytes
+
+
+def _make_runner(
+    settings: WorkerSettings,
+    spec: ModelSpec,
+    model: Model,
+    method: Method,
+    processors: Processors,
+    dtype: torch.dtype,
+    world: World,
+) -> Runner:
+    device = world.device
+
+    def make(limits: Limits) -> Runner:
+        if world.place.size > 1:
+            return RankRunner(spec, model, method, limits, processors, dtype, world)
+        kind = Runner
+        if isinstance(spec, EncoderSpec):
+            kind = EncoderDecoderRunner if spec.encoder.has_decoder else EncoderOnlyRunner
+        return kind(spec, model, method, limits, processors, dtype, device)
+
+    modules = agreement.all_modules(world, [target.whole() for target in Targets(model).modules])
+    if device.type == "cuda":
+        logger.info("compiling kernels and measuring the largest step")
+    runner = make(choose_limits(settings, spec, modules, method.kv, dtype, world, make))
+    if device.type != "cuda":
+        return runner
+    runner.rehearse()
+    if settings.cuda_graphs:
+        logger.info("capturing CUDA graphs")
+        logger.info("captured %d step shapes", runner.capture_graphs())
+    run_first_steps(runner, spec.vocab_size)
+    _report_late_compiles()
+    return runner
+
+
+def _report_late_compiles() -> None:
+    import triton
+
+    def report(**details: object) -> None:
+        logger.warning("a kernel was compiled after start-up, stalling steps: %s", details["repr"])
+
+    triton.knobs.runtime.jit_post_compile_hook = report

@@ -1,0 +1,227 @@
+"""Sizes the KV pools and the context from the memory that the weights leave."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import psutil
+import torch
+
+from gpu_worker.batch.groups import (
+    DraftKv,
+    Groups,
+    group_layers,
+    longest_context,
+    pool_bytes,
+    share_memory,
+)
+from gpu_worker.batch.layout import at_most_cost
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.lora_limits import least_limits, sized_limits
+from gpu_worker.batch.states import state_bytes
+from gpu_worker.distributed.world import World
+from gpu_worker.models.base import ModelSpec
+from gpu_worker.models.features import Feature
+from gpu_worker.runner.runner import Runner
+from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
+from gpu_worker.startup.host_budget import memory_limit
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
+from octavo_api.v1.worker_pb2 import AdapterModule
+
+# For what the driver takes outside torch's allocator: graphs, and kernels loaded on first use.
+_DRIVER_RESERVE_BYTES = 768 << 20
+# A token's place in the pool is an int32.
+_MAX_POOL_TOKENS = (1 << 31) - 1
+# The scheduler keeps a record of each block, which matters for a tiny model's tiny blocks.
+_MAX_DEFAULT_BLOCKS = 1 << 20
+# The KV that a layer can read in about the time that sharing adds to it.
+_SHARED_BYTES_GPU = 32 << 20
+_SHARED_BYTES_CPU = 2 << 20
+
+logger = logging.getLogger(__name__)
+
+
+def choose_limits(
+    settings: WorkerSettings,
+    spec: ModelSpec,
+    modules: Sequence[AdapterModule],
+    draft_kv: DraftKv,
+    dtype: torch.dtype,
+    world: World,
+    make_runner: Callable[[Limits], Runner],
+) -> Limits:
+    """The same on every rank. Its groups are the whole model's, at what they cost a rank."""
+    is_cuda, num_layers = world.device.type == "cuda", spec.num_layers
+    max_model_len = settings.max_model_len or spec.default_context
+
+    def group(max_len: int) -> Groups:
+        whole = group_layers(settings, spec, max_len, dtype.itemsize, draft_kv)
+        return at_most_cost(whole, world.shard, num_layers)
+
+    groups = group(max_model_len)
+    limits = Limits(
+        max_batch_size=settings.max_batch_size,
+        max_batch_tokens=settings.max_batch_tokens or (8192 if is_cuda else 512),
+        max_model_len=max_model_len,
+        tokens_per_block=settings.tokens_per_block,
+        groups=groups,
+        min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda),
+        max_scored_tokens=512 if is_cuda else 128,
+        adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
+    )
+    limits = with_encoder(settings, spec, limits)
+    num_state_bytes = _fit_state(spec, limits.max_batch_size, dtype, world.device)
+    device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
+    free_host_bytes = world.least(_free_host_bytes() // world.place.num_local)
+    free_host_bytes -= 0 if is_cuda else num_state_bytes
+    free_bytes = world.least(device_bytes) if is_cuda else free_host_bytes
+    if limits.adapters:
+        adapters = sized_limits(
+            settings, modules, limits.adapters, dtype.itemsize, max(free_bytes, 0), free_host_bytes
+        )
+        limits = replace(limits, adapters=adapters)
+        table_bytes = 4 * adapters.num_device_slots
+        page_bytes = adapters.page_elements * dtype.itemsize
+        free_bytes -= adapters.num_device_pages * (page_bytes + table_bytes)
+    if limits.cross:
+        cross_bytes = int(free_bytes * cross_share(settings, limits))
+        (cross,) = _size_pools(settings, (limits.cross,), limits, cross_bytes, is_cuda)
+        limits, free_bytes = with_cross_pool(spec, limits, cross), free_bytes - cross_bytes
+    while True:
+        sized = _size_pools(settings, groups, limits, free_bytes, is_cuda)
+        max_model_len = _context_limit(settings, max_model_len, sized)
+        # A window that the pools have brought the context down to no longer narrows its layer.
+        previous, groups = groups, group(max_model_len)
+        if groups == previous:
+            break
+    limits = replace(limits, groups=sized, max_model_len=max_model_len)
+    _report(settings, spec, limits)
+    return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))
+
+
+def _fit_state(spec: ModelSpec, num_slots: int, dtype: torch.dtype, device: torch.device) -> int:
+    """The bytes of recurrent state, which must fit."""
+    if not (slot_bytes := state_bytes(spec.states, 1, dtype)):
+        return 0
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free_bytes = torch.cuda.mem_get_info()[0] - _DRIVER_RESERVE_BYTES
+    else:
+        free_bytes = _free_host_bytes()
+    num_bytes = num_slots * slot_bytes
+    size = f"{num_slots} slots of {slot_bytes / 2**20:.2f} MiB, {num_bytes / 2**30:.2f} GiB"
+    if num_bytes > free_bytes:
+        raise StartupError(
+            f"the recurrent state does not fit: it is {size}, and "
+            f"{max(free_bytes, 0) / 2**30:.1f} GiB are free after the weights. "
+            f"Lower --max-batch-size to below {max(free_bytes // slot_bytes, 0) + 1}."
+        )
+    logger.info("recurrent state: %s", size)
+    return num_bytes
+
+
+def _size_pools(
+    settings: WorkerSettings, groups: Groups, limits: Limits, free_bytes: int, is_cuda: bool
+) -> Groups:
+    max_blocks = _MAX_POOL_TOKENS // limits.tokens_per_block
+    num_free_blocks = min(free_bytes // pool_bytes(groups), max_blocks)
+    if settings.kv_blocks:
+        sized = tuple(replace(group, num_blocks=settings.kv_blocks) for group in groups)
+        does_fit = settings.kv_blocks <= num_free_blocks
+    else:
+        asked_blocks = -(-(settings.kv_max_tokens or 0) // limits.tokens_per_block)
+        if not groups[0].layers:
+            # Such blocks only count tokens, and twice what the slots can hold never run short.
+            needed = min(
+                2 * limits.max_batch_size * limits.max_blocks_per_sequence, _MAX_DEFAULT_BLOCKS
+            )
+            asked_blocks = asked_blocks or needed
+        sized = share_memory(
+            groups,
+            int(free_bytes * (settings.kv_memory_fraction or (0.9 if is_cuda else 0.25))),
+            min(asked_blocks or _MAX_DEFAULT_BLOCKS, max_blocks),
+            limits.max_batch_size,
+            limits.max_batch_tokens,
+        )
+        does_fit = sized[0].num_blocks > 0
+    if not does_fit:
+        raise StartupError(
+            f"the KV pool does not fit: {max(free_bytes, 0) / 2**30:.1f} GiB are free after the "
+            f"weights, the adapter cache and the largest step, "
+            f"enough for {max(num_free_blocks, 0)} blocks. "
+            "Lower --kv-blocks, --max-batch-tokens or --max-batch-size."
+        )
+    return sized
+
+
+def _min_shared_tokens(
+    settings: WorkerSettings, spec: ModelSpec, groups: Groups, is_cuda: bool
+) -> int:
+    full = [group for group in groups if not group.window_tokens]
+    if (
+        settings.shared_prefix_attention == "never"
+        or not full
+        or Feature.SHARED_SPANS in spec.lacking
+    ):
+        return 0
+    if settings.shared_prefix_attention == "always":
+        return 1
+    token_bytes = sum(group.block_bytes for group in full) // settings.tokens_per_block
+    layer_bytes = token_bytes // -(-sum(len(group.layers) for group in full) // settings.pp)
+    return -(-(_SHARED_BYTES_GPU if is_cuda else _SHARED_BYTES_CPU) // layer_bytes)
+
+
+def _context_limit(settings: WorkerSettings, wanted: int, groups: Groups) -> int:
+    pool_tokens = longest_context(groups) or wanted
+    if pool_tokens < 2:
+        raise StartupError("the KV pool holds 1 token, too few for any request. Raise --kv-blocks.")
+    if (settings.max_model_len or 0) > pool_tokens:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} exceeds the KV pool's {pool_tokens} tokens"
+        )
+    return min(wanted, pool_tokens)
+
+
+def _report(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> None:
+    if settings.kv_blocks and (settings.kv_max_tokens or settings.kv_memory_fraction):
+        logger.warning("warning: --kv-blocks overrides --kv-max-tokens and --kv-memory-fraction")
+    for group in (group for group in limits.groups if group.layers):
+        logger.info(
+            "KV pool: %d blocks, %d tokens, %.2f GiB, for %d layers with %s",
+            group.num_blocks,
+            group.num_blocks * group.tokens_per_block,
+            group.num_blocks * group.block_bytes / 2**30,
+            len(group.layers),
+            f"a window of {group.window_tokens}" if group.window_tokens else "full attention",
+        )
+    source = "set by --max-model-len" if settings.max_model_len else "the model's own"
+    if not settings.max_model_len and limits.max_model_len < spec.default_context:
+        source = f"what fits the KV pool; the model's own is {spec.max_positions}"
+    elif not settings.max_model_len and spec.default_context < spec.max_positions:
+        source = f"the default; --max-model-len can go to {spec.max_positions}"
+    logger.info("context limit: %d tokens (%s)", limits.max_model_len, source)
+
+
+def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) -> int:
+    """What is free while a runner with one-block pools takes its largest step."""
+    # Imported late, because Triton exists only on Linux.
+    from octavo_kernels.runtime.precompile import precompile
+
+    runner = make_runner(limits)
+    precompile(runner.rehearse, runner.groups[0].pool.device)
+    torch.cuda.empty_cache()
+    at_rest = torch.cuda.memory_reserved()
+    runner.rehearse()
+    torch.cuda.synchronize()
+    step_bytes = torch.cuda.memory_reserved() - at_rest
+    free_bytes = torch.cuda.mem_get_info()[0]
+    del runner
+    torch.cuda.empty_cache()
+    # The graphs keep activations in a pool of their own, at most as large as that step's.
+    return free_bytes - step_bytes - _DRIVER_RESERVE_BYTES
+
+
+def _free_host_bytes() -> int:
+    unused_bytes = memory_limit()[0] - psutil.Process().memory_info().rss
+    return min(psutil.virtual_memory().available, unused_bytes)

@@ -1,0 +1,85 @@
+"""Merges each row's partial results of attention by their log-sum-exps, in float32."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.attention.walk import LN_2
+from octavo_kernels.runtime.hardware import tile_width
+from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
+from octavo_kernels.runtime.tensors import TILE_WORDS, AttentionBatch
+
+# Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
+NO_SCORE = tl.constexpr(-1e30)
+ENTRY_WORDS = tl.constexpr(TILE_WORDS)
+_MERGE_SPLITS = 16
+
+
+@triton.jit
+def _merge_kernel(
+    partial_out_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    merges_ptr: tl.tensor,
+    query_starts_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+    TILE_SPLITS: tl.constexpr,
+    HAS_WINDOW: tl.constexpr,
+) -> None:
+    entry_ptr, head = merges_ptr + tl.program_id(1) * ENTRY_WORDS, tl.program_id(0)
+    row = tl.load(entry_ptr)
+    if row < 0:
+        await_in_first_program()
+        return
+    await_inputs()
+    first_partial, num_splits = tl.load(entry_ptr + 1), tl.load(entry_ptr + 3 - HAS_WINDOW)
+    output = tl.load(query_starts_ptr + row).to(tl.int64) * HEADS + head
+    dims = tl.arange(0, TILE_DIM)
+    acc = tl.zeros((TILE_DIM,), tl.float32)
+    total = tl.zeros((), tl.float32)
+    peak = tl.full((), NO_SCORE, tl.float32)
+    for first in range(0, num_splits, TILE_SPLITS):
+        splits = first + tl.arange(0, TILE_SPLITS)
+        is_split = splits < num_splits
+        partials = (first_partial + splits) * HEADS + head
+        lses = tl.load(partial_lse_ptr + partials, mask=is_split, other=float("-inf"))
+        outs = tl.load(
+            partial_out_ptr + partials[:, None] * HEAD_DIM + dims[None, :],
+            mask=is_split[:, None] & (dims < HEAD_DIM)[None, :],
+            other=0.0,
+        )
+        new_peak = tl.maximum(peak, tl.max(lses))
+        weights, decay = tl.exp2(lses - new_peak), tl.exp2(peak - new_peak)
+        acc = acc * decay + tl.sum(weights[:, None] * outs, axis=0)
+        total = total * decay + tl.sum(weights)
+        peak = new_peak
+    tl.store(out_ptr + output * HEAD_DIM + dims, acc / total, mask=dims < HEAD_DIM)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + output, (peak + tl.log2(total)) * LN_2)
+
+
+def merge_partials(
+    batch: AttentionBatch, partial_out: Tensor, partial_lse: Tensor, out: Tensor, lse: Tensor | None
+) -> None:
+    """The partials are [partials, heads, head dim] and, in base 2, [partials, heads]."""
+    if not len(merges := batch.tiles.merges):
+        return
+    _, num_heads, head_dim = partial_out.shape
+    _merge_kernel[(num_heads, len(merges))](
+        partial_out,
+        partial_lse,
+        out,
+        lse,
+        merges,
+        batch.query_starts,
+        num_heads,
+        head_dim,
+        tile_width(head_dim),
+        _MERGE_SPLITS,
+        int(batch.window_tokens > 0),
+        num_stages=1,
+        **early_launch(out.device),
+    )

@@ -1,0 +1,50 @@
+import torch
+from torch import Tensor
+
+from octavo_kernels.attention.kv_layout import block_tokens, magnitudes
+from octavo_kernels.elementwise.reference.norm import rms_norm
+from octavo_kernels.runtime.tensors import LARGEST_CODES, HeadNorm
+
+
+def rope_and_write_kv(
+    qkv: Tensor,  # [tokens, (heads + 2 * KV heads) * head dim]
+    positions: Tensor,  # [tokens]
+    kv_places: Tensor,  # [tokens]
+    cache: Tensor,  # [blocks, 2, KV heads, tokens per block, head dim]
+    cos_sin: Tensor | None,  # float32 [positions, 2 * pairs] or [positions, pairs, 2]
+    head_norm: HeadNorm | None,
+) -> Tensor:
+    """Normalises and rotates queries and keys, and writes keys and values to the cache.
+
+    Only a head's first 2 * pairs dimensions turn. They pair up as the table's cosines and sines
+    do: the first half with the second, or if it has three axes, each with its neighbour.
+    Returns the queries, [tokens, heads, head dim], as a view of qkv, which it overwrites.
+    """
+    (_, _, num_kv_heads, _, head_dim), size = cache.shape, block_tokens(cache)
+    heads = qkv.view(qkv.shape[0], -1, head_dim)
+    num_heads = heads.shape[1] - 2 * num_kv_heads
+    queries_keys = heads[:, : num_heads + num_kv_heads]
+    x = queries_keys.float()
+    if head_norm is not None:
+        queries = rms_norm(x[:, :num_heads], head_norm.query_weight, head_norm.eps)
+        keys = rms_norm(x[:, num_heads:], head_norm.key_weight, head_norm.eps)
+        x = torch.cat((queries, keys), dim=1)
+    if cos_sin is not None:
+        angles = cos_sin.index_select(0, positions)[:, None]
+        turned = x[..., : cos_sin.shape[1:].numel()].unflatten(2, cos_sin.shape[1:])
+        (cos, sin), (low, high) = angles.chunk(2, dim=-1), turned.chunk(2, dim=-1)
+        turned.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
+    queries_keys.copy_(x)
+
+    keys_values = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
+    is_live = kv_places >= 0
+    places = kv_places[is_live].long()
+    index, written = (places // size, slice(None), slice(None), places % size), keys_values[is_live]
+    if largest := LARGEST_CODES.get(cache.dtype):
+        magnitudes(cache)[index] = peaks = written.float().abs().amax(dim=-1)
+        codes = written.float() * (largest / peaks.clamp(min=1e-30))[..., None]
+        codes = (codes + 0.5).floor() if cache.dtype == torch.int8 else codes
+        # PyTorch does not index float8 everywhere.
+        cache, written = cache.view(torch.int8), codes.to(cache.dtype).view(torch.int8)
+    cache[index] = written
+    return heads[:, :num_heads]

@@ -1,0 +1,203 @@
+"""Cuts a step's attention into tiles of work, on the host.
+
+A row with several queries is cut by query. A row with one is cut by context, so that a
+few long rows still fill the GPU, and keys that several such rows share are read once for all.
+Each piece of a row gives a *partial* result. The cuts need only upper bounds on the lengths.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from octavo_kernels.runtime.hardware import count_sms, is_hopper, tile_width
+from octavo_kernels.runtime.tensors import PADDING, TILE_WORDS
+
+Ints = NDArray[np.int32]
+_Index = NDArray[np.intp]
+
+MAX_SPLITS = 128
+_MIN_SPLIT_TOKENS = 64
+_DECODE_PROGRAMS_PER_SM = 8
+# One's softmax runs while the other has the matrix units.
+SHARED_PROGRAMS_PER_SM = 2
+
+
+@dataclass(frozen=True)
+class TileShape:
+    query_rows: int  # queries times the heads that share a KV head
+    keys: int
+    num_warps: int
+    num_stages: int
+
+
+@cache
+def tile_shapes(
+    heads_per_kv_head: int,
+    head_dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[TileShape, TileShape]:
+    """The prefill and decode shapes: tuned on Hopper, and within 64 KiB of shared memory else."""
+    least_rows = tile_width(heads_per_kv_head)
+    head_bytes = head_dim * dtype.itemsize
+    if dtype == torch.float32 or head_bytes > 256:
+        return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
+    if is_hopper(device):
+        # A decode must keep as many bytes on their way, however small its heads.
+        decode_keys = 64 if head_bytes <= 128 else 32
+        return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, decode_keys, 2, 2)
+    return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
+
+
+def decode_shape_for_codes(plain: TileShape, num_rows: int) -> TileShape:
+    """For a quantised cache. Only Hopper's is tuned, where one warp is best given work enough."""
+    if plain.num_warps != 2:
+        return plain
+    return TileShape(plain.query_rows, *((64, 2, 2) if num_rows <= 4 else (32, 1, 3)))
+
+
+class SharedSpan(NamedTuple):
+    """Positions whose KV is equal for some one-query rows. A row's spans run on from 0."""
+
+    start: int
+    end: int
+    rows: Ints
+
+
+@dataclass(frozen=True)
+class HostTiles:
+    """The live entries of `AttentionTiles`."""
+
+    prefill: Ints
+    decode: Ints
+    merges: Ints
+    shared: Ints
+    members: Ints
+
+
+class TilePlanner:
+    """Its tiles also serve layers that have more KV heads, which fill them less."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        heads_per_kv_head = num_heads // num_kv_heads
+        prefill, decode = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
+        self.queries_per_tile = prefill.query_rows // heads_per_kv_head
+        self._rows_per_tile = decode.query_rows // heads_per_kv_head
+        self._keys_per_tile = prefill.keys
+        num_sms = count_sms(device)
+        # A step has at most this many decode tiles beyond one for each row.
+        self.max_splits = min(max(num_sms * _DECODE_PROGRAMS_PER_SM // num_kv_heads, 4), MAX_SPLITS)
+        # Shared spans are cut until this many tiles of equal work fill the GPU once.
+        self._shared_wave = max(num_sms * SHARED_PROGRAMS_PER_SM // num_kv_heads, 2)
+
+    def max_shared_partials(self, num_members: int) -> int:
+        """For spans that have so many rows in all. It bounds their tiles and members too."""
+        return num_members + self._shared_wave * self.queries_per_tile
+
+    def plan(
+        self,
+        query_lens: Ints,
+        context_lens: Ints,
+        spans: Sequence[SharedSpan] = (),
+        trees: Ints | None = None,
+    ) -> HostTiles:
+        """`trees` is for a batch with branches: equal for a tree's rows, which lie together."""
+        first_keys, num_partials = np.zeros((2, len(query_lens)), np.int32)
+        span_cuts = self._cut_spans(spans)
+        for span, cuts in zip(spans, span_cuts, strict=True):
+            first_keys[span.rows] = span.end
+            num_partials[span.rows] += len(cuts)
+        lengths, sizes = context_lens - first_keys, np.ones_like(query_lens)
+        if trees is not None:
+            sizes, lengths = self._pack(trees, query_lens, lengths)
+        # The longest work goes first, so that the short fills the gaps at the end.
+        rows = np.argsort(-lengths, kind="stable")
+        is_decode = query_lens[rows] == 1
+        prefill = self._by_query(rows[~is_decode], query_lens, context_lens)
+
+        rows = rows[is_decode]
+        lengths, sizes = lengths[rows], sizes[rows]
+        work = int(lengths[sizes > 0].sum())
+        counts = -(-lengths // max(-(-work // self.max_splits), _MIN_SPLIT_TOKENS))
+        # A row's partials lie together: those of its own keys, and then those of its spans.
+        totals = counts + num_partials[rows]
+        is_merged = totals > 1
+        firsts = np.where(is_merged, (totals * is_merged).cumsum() - totals, PADDING)
+        by_row = _entries(rows, first_keys[rows], counts, counts, firsts, sizes, totals)
+        numbers, splits = _expand(np.arange(len(rows)), counts * (sizes > 0))
+        decode = by_row[numbers]
+        decode[:, 2] = splits
+        merges = _entries(rows, firsts, counts, totals)[is_merged]
+        next_partials = np.zeros(len(query_lens), np.int32)
+        next_partials[rows] = firsts + counts
+        return HostTiles(prefill, decode, merges, *self._by_span(spans, span_cuts, next_partials))
+
+    def _pack(self, trees: Ints, query_lens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """How many rows each row's tiles take, which may be 0, and its pack's longest length.
+
+        With equal lengths, a pack's rows stay together in a stable sort.
+        """
+        numbers, is_alone = np.arange(len(trees)), query_lens > 1
+        is_first = is_alone | np.roll(is_alone, 1) | (np.diff(trees, prepend=-1) != 0)
+        places = numbers - np.maximum.accumulate(numbers * is_first)
+        firsts = np.flatnonzero(places % self._rows_per_tile == 0)
+        sizes = np.zeros_like(lengths)
+        sizes[firsts] = np.diff(firsts, append=len(trees))
+        return sizes, np.maximum.reduceat(lengths, firsts).repeat(sizes[firsts])
+
+    def _by_query(self, rows: _Index, query_lens: Ints, context_lens: Ints) -> Ints:
+        counts = -(-query_lens[rows] // self.queries_per_tile)
+        tile_rows, indices = _expand(rows, counts)
+        first_queries = indices * self.queries_per_tile
+        order = np.argsort((query_lens - context_lens)[tile_rows] - first_queries, kind="stable")
+        return _entries(tile_rows[order], first_queries[order])
+
+    def _cut_spans(self, spans: Sequence[SharedSpan]) -> list[range]:
+        """Where each span's splits start."""
+        size, keys = self.queries_per_tile, self._keys_per_tile
+        work = sum(-(-len(rows) // size) * (end - start) for start, end, rows in spans)
+        split_tokens = -(-work // (self._shared_wave * keys)) * keys
+        return [range(start, end, split_tokens) for start, end, _ in spans]
+
+    def _by_span(
+        self, spans: Sequence[SharedSpan], span_cuts: list[range], next_partials: Ints
+    ) -> tuple[Ints, Ints]:
+        tiles: list[tuple[int, ...]] = []
+        members = [np.empty((0, 2), np.int32)]
+        size, last = self.queries_per_tile, 0
+        for (_, end, rows), cuts in zip(spans, span_cuts, strict=True):
+            members.append(np.stack((rows, next_partials[rows]), axis=1))
+            next_partials[rows] += len(cuts)
+            first, last = last, last + len(rows)
+            tiles += (
+                (member, min(size, last - member), start, min(start + cuts.step, end), split)
+                for split, start in enumerate(cuts)
+                for member in range(first, last, size)
+            )
+        tiles.sort(key=lambda tile: tile[2] - tile[3])
+        return _entries(*np.array(tiles, np.int32).reshape(-1, 5).T), np.concatenate(members)
+
+
+def _expand(rows: _Index, counts: Ints) -> tuple[_Index, _Index]:
+    """Each tile's row, and its index within that row."""
+    firsts = counts.cumsum() - counts
+    return rows.repeat(counts), np.arange(counts.sum()) - firsts.repeat(counts)
+
+
+def _entries(*columns: _Index | Ints) -> Ints:
+    entries = np.zeros((len(columns[0]), TILE_WORDS), np.int32)
+    for index, column in enumerate(columns):
+        entries[:, index] = column
+    return entries

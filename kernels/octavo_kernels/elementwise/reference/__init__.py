@@ -1,0 +1,1 @@
+"""The same operations in plain PyTorch, for CPUs and for testing the kernels."""

@@ -1,0 +1,75 @@
+"""Writes a quantised weight out in full, for steps so large that cuBLAS makes up for the cost."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
+
+RUN = tl.constexpr(RUN_INPUTS)
+_TILE_OUTPUTS = 32
+_TILE_INPUTS = 128
+
+
+@triton.jit
+def load_group(groups_ptr: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scales and zeros at `places`, each of which is group * outputs + output."""
+    dtype: tl.constexpr = groups_ptr.dtype.element_ty
+    if dtype == tl.float32:
+        scales, zeros = tl.load(groups_ptr + 2 * places), tl.load(groups_ptr + 2 * places + 1)
+    else:
+        # Four bytes are the least that a loop can fetch ahead.
+        pairs = tl.load(groups_ptr.to(tl.pointer_type(tl.int32)) + places)
+        scales = pairs.to(tl.int16).to(dtype, bitcast=True)
+        zeros = (pairs >> 16).to(tl.int16).to(dtype, bitcast=True)
+    return scales, zeros
+
+
+@triton.jit
+def _dequantize_kernel(
+    values_ptr: tl.tensor,
+    groups_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    dense_ptr: tl.tensor,
+    num_outputs: int,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROW: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None]
+    outputs = tl.minimum(outputs, num_outputs - 1)
+    rows = outputs.to(tl.int64)
+    inputs = tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :]
+    if values_ptr.dtype.element_ty == tl.int16:
+        columns = inputs // RUN * 8 + inputs % 8
+        words = tl.load(values_ptr + rows * ROW + columns, columns < ROW, 0)
+        values = (words >> inputs % RUN // 8 * 4 & 15).to(tl.float32)
+    else:
+        values = tl.load(values_ptr + rows * ROW + inputs, inputs < ROW, 0.0).to(tl.float32)
+    if groups_ptr is not None:
+        group = tl.minimum(inputs // GROUP, (INPUTS - 1) // GROUP)
+        scales, zeros = load_group(groups_ptr, group * num_outputs + outputs)
+        values = (values - zeros.to(tl.float32)) * scales.to(tl.float32)
+    values *= tl.load(scales_ptr + outputs)
+    tl.store(dense_ptr + rows * INPUTS + inputs, values, inputs < INPUTS)
+
+
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    num_outputs, row = weight.values.shape
+    dense = weight.scales.new_empty(num_outputs, weight.num_inputs, dtype=dtype)
+    _dequantize_kernel[-(-weight.num_inputs // _TILE_INPUTS), -(-num_outputs // _TILE_OUTPUTS)](
+        weight.values,
+        weight.groups,
+        weight.scales,
+        dense,
+        num_outputs,
+        weight.num_inputs,
+        weight.group_inputs,
+        row,
+        _TILE_OUTPUTS,
+        _TILE_INPUTS,
+    )
+    return dense

@@ -1,0 +1,175 @@
+"""The product of a quantised weight with up to a few hundred 16-bit tokens, on the matrix units.
+
+The weight is their left operand, which they take from registers: it is dequantised on its way
+there from shared memory, and never written out.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from octavo_kernels.gemm.dequantize import RUN, load_group
+from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
+from octavo_kernels.gemm.tiles import Tile, add_splits, room_for_sums, store_sums
+from octavo_kernels.runtime.overlap import await_inputs_alone, early_launch, launch_dependents_if
+
+# One product takes four runs.
+_BLOCK_INPUTS = 4 * RUN_INPUTS
+_BLOCK = tl.constexpr(_BLOCK_INPUTS)
+# Later kernels may start once a program has about asked for its last inputs.
+_LEAD_INPUTS = tl.constexpr(768)
+
+
+@triton.constexpr_function
+def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
+    """Two values at once. Set in the low bits of 128 or 1024, a nibble adds itself to that."""
+    kind, base, one = ("bf16x2", "4300", "3f80") if is_bfloat16 else ("f16x2", "6400", "3c00")
+    return f"""{{
+        .reg .b32 pair, one, zero;
+        mov.b32 one, 0x{one}{one};
+        mov.b32 zero, 0x80008000;
+        shr.b32 pair, $1, {4 * nibble};
+        lop3.b32 pair, pair, 0x000f000f, 0x{base}{base}, 0xea;
+        fma.rn.{kind} pair, pair, one, $2;
+        fma.rn.{kind} $0, pair, $3, zero;
+    }}"""
+
+
+@triton.jit
+def _unpack(
+    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr
+) -> tl.tensor:
+    if cuda_capability_geq(8):
+        IS_BFLOAT16: tl.constexpr = scales.dtype == tl.bfloat16
+        offsets = ((-128.0 if IS_BFLOAT16 else -1024.0) - zeros).to(scales.dtype)
+        values = tl.inline_asm_elementwise(
+            _unpacking_ptx(NIBBLE, IS_BFLOAT16),
+            "=r,r,r,r",
+            [words, offsets, scales],
+            scales.dtype,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        values = ((words >> 4 * NIBBLE & 15).to(scales.dtype) - zeros) * scales
+    return values
+
+
+@triton.jit
+def _interleave(parts: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    """Takes `WIDTH` columns from each of four tiles in turn. From 8 up, no data changes threads."""
+    ROWS: tl.constexpr = parts[0].shape[0]
+    COLUMNS: tl.constexpr = parts[0].shape[1]
+    joined = tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
+    joined = joined.reshape(ROWS, COLUMNS // WIDTH, WIDTH, 4)
+    return joined.permute(0, 1, 3, 2).reshape(ROWS, 4 * COLUMNS)
+
+
+@triton.jit
+def _load_groups(
+    groups_ptr: tl.tensor,
+    rows: tl.tensor,
+    first: int,
+    num_outputs: int,
+    num_inputs: int,
+    GROUP: tl.constexpr,
+    RUN_COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block's scales and zeros, to go with its values as they are stored."""
+    if GROUP % _BLOCK.value == 0:
+        group = tl.minimum(first, num_inputs - 1) // GROUP
+        scales, zeros = load_group(groups_ptr, group * num_outputs + rows)
+    else:
+        groups = [tl.minimum(first + run * RUN, num_inputs - 1) // GROUP for run in (0, 1, 2, 3)]
+        pairs = [load_group(groups_ptr, group * num_outputs + rows) for group in groups]
+        SHAPE: tl.constexpr = (rows.shape[0], RUN_COLUMNS)
+        scales = _interleave([pair[0].broadcast_to(SHAPE) for pair in pairs], RUN_COLUMNS)
+        zeros = _interleave([pair[1].broadcast_to(SHAPE) for pair in pairs], RUN_COLUMNS)
+    return scales, zeros
+
+
+@triton.jit
+def _finish_products(y: tl.tensor) -> tl.tensor:
+    """Triton 3.6 would let products run on into the next turn, which overwrites the registers that
+    they read. It waits for them if anything else uses their result."""
+    if cuda_capability_geq(9):
+        y = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], y.dtype, is_pure=True, pack=1)
+    return y
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _dequantizing_matmul_kernel(
+    x_tiles: tl.tensor_descriptor,
+    value_tiles: tl.tensor_descriptor,
+    groups_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    num_tokens: int,
+    num_outputs: int,
+    num_inputs: int,
+    split_inputs: int,
+    GROUP: tl.constexpr,
+    TILE_BLOCKS: tl.constexpr,
+) -> None:
+    TILE_TOKENS: tl.constexpr = x_tiles.block_shape[0]
+    TILE_OUTPUTS: tl.constexpr = value_tiles.block_shape[0]
+    COLUMNS: tl.constexpr = value_tiles.block_shape[1]
+    first_token, first_output = tl.program_id(0) * TILE_TOKENS, tl.program_id(1) * TILE_OUTPUTS
+    outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
+    rows = tl.minimum(outputs, num_outputs - 1)
+    split = tl.program_id(2)
+    start, end = split * split_inputs // _BLOCK, (split + 1) * split_inputs // _BLOCK
+    await_inputs_alone()
+    y = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
+    for first_block in range(start, end, TILE_BLOCKS):
+        for block in tl.static_range(TILE_BLOCKS):
+            first = (first_block + block) * _BLOCK
+            values = value_tiles.load([first_output, (first_block + block) * COLUMNS])
+            if groups_ptr is not None:
+                scales, zeros = _load_groups(
+                    groups_ptr, rows, first, num_outputs, num_inputs, GROUP, COLUMNS // 4
+                )
+            if values.dtype == tl.int16:
+                values = _interleave([_unpack(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
+            else:
+                if values.dtype != tl.int8:
+                    values = values.to(tl.float32)  # the direct way to bfloat16 takes a slow unit
+                values = values.to(x_tiles.dtype)
+                if groups_ptr is not None:
+                    values = (values - zeros) * scales
+            y = _finish_products(tl.dot(values, x_tiles.load([first_token, first]).T, y))
+        launch_dependents_if((end - first_block) * _BLOCK <= _LEAD_INPUTS)
+    y *= tl.load(scales_ptr + rows)
+    tokens = first_token + tl.arange(0, TILE_TOKENS)[None, :]
+    store_sums(y, bias_ptr, sums_ptr, split, outputs, tokens, num_outputs, num_tokens)
+
+
+def dequantizing_matmul(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tile: Tile, splits: int
+) -> None:
+    """Groups must hold whole runs, and the rows of `x` start at multiples of 16 bytes."""
+    num_tokens, num_outputs = out.shape
+    sums = room_for_sums(out, splits)
+    columns = _BLOCK_INPUTS // 4 if weight.is_packed else _BLOCK_INPUTS
+    grid = -(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), splits
+    _dequantizing_matmul_kernel[grid](
+        TensorDescriptor.from_tensor(x, [tile.tokens, _BLOCK_INPUTS]),
+        TensorDescriptor.from_tensor(weight.values, [tile.outputs, columns]),
+        weight.groups,
+        weight.scales,
+        bias,
+        sums,
+        num_tokens,
+        num_outputs,
+        weight.num_inputs,
+        -(-weight.num_inputs // (splits * tile.inputs)) * tile.inputs,
+        weight.group_inputs,
+        tile.inputs // _BLOCK_INPUTS,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **early_launch(x.device),
+    )
+    add_splits(sums, out)

@@ -1,0 +1,113 @@
+"""Picks the product for a quantised weight, by its shape and the step's class of token counts.
+
+Nothing here may depend on the count within its class: a rehearsal meets each class but once.
+"""
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.gemm.dequantize import dequantize
+from octavo_kernels.gemm.dequantizing_matmul import dequantizing_matmul
+from octavo_kernels.gemm.quantize_tokens import quantize_tokens
+from octavo_kernels.gemm.quantized_matvec import quantized_matvec
+from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
+from octavo_kernels.gemm.reference.matvec import linear
+from octavo_kernels.gemm.scaled_matmul import scaled_matmul
+from octavo_kernels.gemm.tiles import Tile
+from octavo_kernels.runtime.hardware import QUANTIZED_TOKEN_COUNTS, count_sms, is_hopper
+
+# Other cards have less shared memory than Hopper's tiles take, and none has been measured.
+_MODEST_TILE = Tile(64, 64, 128, 4, 3)
+# By class: the tile, and how many of its programs an SM should be given.
+_DEQUANTIZING_TILES = {
+    16: (Tile(16, 64, 256, 4, 3), 7),
+    64: (Tile(64, 128, 128, 4, 4), 2),
+    128: (Tile(128, 64, 128, 4, 3), 2),
+    256: (Tile(128, 64, 128, 4, 3), 2),
+    512: (Tile(128, 64, 128, 4, 3), 2),
+}
+_MAX_SPLITS = 8
+_MIN_SPLIT_INPUTS = 512
+# While each program can have an SM to itself, the smallest tile is the fastest, and its stages
+# fill that SM's shared memory.
+_LONE_TILES = (
+    Tile(16, 64, 512, 4, 4),
+    Tile(64, 64, 256, 4, 6),
+    Tile(128, 64, 256, 4, 4),
+    Tile(128, 128, 128, 8, 6),
+)
+# Beyond that, by class. One program streams while another starts or ends.
+_SHARING_TILES = {
+    16: Tile(16, 64, 256, 4, 4),
+    64: Tile(64, 64, 256, 4, 3),
+    128: Tile(128, 128, 128, 4, 3),
+}
+_LARGE_TILE = Tile(256, 128, 128, 8, 4)
+
+
+def quantized_linear(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
+) -> Tensor:
+    x = x.contiguous()
+    if out is None:
+        out = x.new_empty(len(x), len(weight.values))
+    if not len(x):
+        return out
+    tokens = next((count for count in QUANTIZED_TOKEN_COUNTS if len(x) <= count), None)
+    can_fuse = x.dtype != torch.float32 and weight.group_inputs % RUN_INPUTS == 0
+    # A lone token is faster, and nearer the truth, if it is not rounded to FP8.
+    is_int8_product = weight.quantizes_inputs and weight.values.dtype == torch.int8
+    if can_fuse and len(x) == 1 and not is_int8_product:
+        quantized_matvec(x, weight, bias, out)
+    elif weight.quantizes_inputs:
+        _eight_bit_product(x, weight, bias, out, tokens)
+    elif can_fuse and tokens and x.shape[1] % 8 == 0:
+        dequantizing_matmul(x, weight, bias, out, *_dequantizing_plan(weight, tokens))
+    else:
+        # Our own dense products would read the weight before it is written.
+        linear(x, dequantize(weight, x.dtype), bias, out)
+    return out
+
+
+def _eight_bit_product(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tokens: int | None
+) -> None:
+    codes, scales = quantize_tokens(x, weight)
+    tile = _scaled_tile(weight, tokens)
+    suits_torch = (
+        codes.dtype == torch.float8_e4m3fn and x.dtype == torch.bfloat16 and out.shape[1] % 16 == 0
+    )
+    # Torch's product has no narrow tiles, but its wide ones are a little faster than ours.
+    if suits_torch and tile.outputs == _LARGE_TILE.outputs:
+        operands = codes, weight.values.T, scales, weight.scales[None]
+        torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
+    else:
+        scaled_matmul(codes, scales, weight, bias, out, tile)
+
+
+def _scaled_tile(weight: QuantizedWeight, tokens: int | None) -> Tile:
+    device = weight.values.device
+    if not is_hopper(device):
+        return _MODEST_TILE
+    if tokens is None:
+        return _LARGE_TILE
+    for tile in _LONE_TILES:
+        # The thinnest tile would read the weight too often for more tokens than its own.
+        is_apt = tile.tokens == tokens or 64 <= tile.tokens <= tokens
+        if is_apt and _count_tiles(weight, tokens, tile) <= count_sms(device):
+            return tile
+    return _SHARING_TILES.get(tokens, _LARGE_TILE)
+
+
+def _dequantizing_plan(weight: QuantizedWeight, tokens: int) -> tuple[Tile, int]:
+    """The tile, and the number of cuts along the inputs."""
+    device = weight.values.device
+    tile, programs_per_sm = _DEQUANTIZING_TILES[tokens]
+    if not is_hopper(device) and tile.tokens >= _MODEST_TILE.tokens:
+        tile = _MODEST_TILE
+    room = programs_per_sm * count_sms(device) // _count_tiles(weight, tokens, tile)
+    return tile, max(min(room, weight.num_inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS), 1)
+
+
+def _count_tiles(weight: QuantizedWeight, tokens: int, tile: Tile) -> int:
+    return -(-tokens // tile.tokens) * -(-len(weight.values) // tile.outputs)

@@ -1,0 +1,226 @@
+"""The product of a quantised weight with one 16-bit token, laid out like `matvec`.
+
+Converting each integer of a weight to a float takes about as long as reading it. So a thread turns
+its run of inputs into 16-bit integers instead, once for all its rows, and multiplies integers two
+to an instruction. Scales and zeros come in once for each run, which is 16 bytes of a row.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
+
+from octavo_kernels.gemm.dequantize import load_group
+from octavo_kernels.gemm.quantize_tokens import round_to_low_bits
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight
+from octavo_kernels.runtime.overlap import await_inputs, early_launch
+
+_TILE_OUTPUTS = 8
+_MAX_WARPS = 4
+# Four programs then fit on an SM. For rows of several turns the compiler would take more.
+_MAX_REGISTERS = 128
+# The length of a run of inputs as integers. It leaves room for an inexact root.
+_RUN_NORM = tl.constexpr(32760.0)
+
+
+@triton.jit
+def _load_run(
+    x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr, IS_PACKED: tl.constexpr
+) -> tl.tuple:
+    """A run's inputs, in float32 tensors of [threads, 1, 8]."""
+    first = starts[:, :, None] + tl.arange(0, 8)[None, None, :]
+    if IS_PACKED:
+        eights = [first, first + 8, first + 16, first + 24]
+    else:
+        eights = [first, first + 8]
+    return [tl.load(x_ptr + inputs, inputs < INPUTS, 0.0).to(tl.float32) for inputs in eights]
+
+
+@triton.jit
+def _unbind_four(it: tl.tensor) -> tuple[tl.tensor, ...]:
+    even, odd = _split_alternate(it)
+    first, third = even.split()
+    second, fourth = odd.split()
+    return first, second, third, fourth
+
+
+@triton.jit
+def _round_run(x: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
+    """From a run's inputs in eights, integers in low bits, and what one of their units is worth."""
+    # The norm bounds every input, and unlike their maximum it passes a NaN on.
+    squares = tl.full(x[0].shape, 1e-36, tl.float32)
+    for i in tl.static_range(len(x)):
+        squares += x[i] * x[i]
+    total = tl.sum(squares, 2)
+    gain = tl.rsqrt(total)[:, :, None] * _RUN_NORM
+    return [round_to_low_bits(eight * gain) for eight in x], tl.sqrt(total) * (1 / _RUN_NORM)
+
+
+@triton.jit
+def _split_alternate(it: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    even, odd = it.reshape(it.shape[0], it.shape[1], it.shape[2] // 2, 2).split()
+    return even, odd
+
+
+@triton.jit
+def _pair_up(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (low & 0xFFFF) | (high << 16)
+
+
+@triton.jit
+def _add_four(sums: tl.tensor, first: tl.tensor, second: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """Adds the products of two pairs of int16 with the four int8 of `word`."""
+    if cuda_capability_geq(7):
+        sums = tl.inline_asm_elementwise(
+            "{.reg .b32 t; dp2a.lo.s32.s32 t, $1, $3, $4; dp2a.hi.s32.s32 $0, $2, $3, t;}",
+            "=r,r,r,r,r",
+            [first, second, word, sums],
+            tl.int32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        sums += (first << 16 >> 16) * (word << 24 >> 24) + (first >> 16) * (word << 16 >> 24)
+        sums += (second << 16 >> 16) * (word << 8 >> 24) + (second >> 16) * (word >> 24)
+    return sums
+
+
+@triton.jit
+def _sum_int4(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """Each run's product with its inputs, and their sum. `values`: int32 [threads, outputs, 4]."""
+    x, unit = _round_run(x)
+    words = _unbind_four(values)
+    sums, x_sums = tl.zeros_like(words[0]), tl.zeros(unit.shape, tl.int32)
+    ones = tl.full(unit.shape, 0x01010101, tl.int32)
+    for nibble in tl.static_range(2):
+        # A word's bytes hold these nibbles of two even inputs, and then of the two odd ones.
+        even, odd = _split_alternate(_pair_up(x[nibble], x[nibble + 2]))
+        evens, odds = _unbind_four(even), _unbind_four(odd)
+        for i in tl.static_range(4):
+            sums = _add_four(sums, evens[i], odds[i], words[i] >> 4 * nibble & 0x0F0F0F0F)
+            x_sums = _add_four(x_sums, evens[i], odds[i], ones)
+    return sums.to(tl.float32) * unit, x_sums.to(tl.float32) * unit
+
+
+@triton.jit
+def _sum_int8(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    x, unit = _round_run(x)
+    words = _unbind_four(values)
+    sums, x_sums = tl.zeros_like(words[0]), tl.zeros(unit.shape, tl.int32)
+    ones = tl.full(unit.shape, 0x01010101, tl.int32)
+    for half in tl.static_range(2):
+        even, odd = _split_alternate(x[half])
+        pairs = _unbind_four(_pair_up(even, odd))
+        for i in tl.static_range(2):
+            sums = _add_four(sums, pairs[2 * i], pairs[2 * i + 1], words[2 * half + i])
+            x_sums = _add_four(x_sums, pairs[2 * i], pairs[2 * i + 1], ones)
+    return sums.to(tl.float32) * unit, x_sums.to(tl.float32) * unit
+
+
+@triton.jit
+def _sum_fp8(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """`values` is [threads, outputs, 16]."""
+    halves = values.to(tl.float32).reshape(values.shape[0], values.shape[1], 2, 8)
+    low, high = halves.permute(0, 1, 3, 2).split()
+    return tl.sum(low * x[0], 2) + tl.sum(high * x[1], 2), tl.sum(x[0] + x[1], 2)
+
+
+@triton.jit
+def _load_tile(
+    value_ptrs: tl.tensor,
+    groups_ptr: tl.tensor,
+    runs: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN_INPUTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The runs' values, and their scales and zeros if they have any."""
+    OUTPUTS: tl.constexpr = value_ptrs.shape[1]
+    starts = runs[:, :, None] * RUN_INPUTS
+    value_ptrs += runs[:, :, None] * value_ptrs.shape[2]
+    values = tl.load(value_ptrs, starts < INPUTS, 0.0, eviction_policy="evict_first")
+    if groups_ptr is None:
+        return (values,)
+    else:
+        # In fours, one load each. Triton would deal a longer stretch out to several threads.
+        WIDTH: tl.constexpr = 4 if OUTPUTS >= 4 else 1
+        outputs = tl.arange(0, OUTPUTS // WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+        tiles = tl.minimum(starts, INPUTS - 1) // GROUP * tl.num_programs(0) + tl.program_id(0)
+        scales, zeros = load_group(groups_ptr, tiles * OUTPUTS + outputs[None, :, :])
+        return values, scales.reshape(values.shape[:2]), zeros.reshape(values.shape[:2])
+
+
+@triton.jit
+def _quantized_matvec_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    groups_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROW_RUNS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    KIND: tl.constexpr = values_ptr.dtype.element_ty
+    IS_PACKED: tl.constexpr = KIND.is_int16()
+    RUN: tl.constexpr = 4 if KIND.is_int() else 16
+    RUN_INPUTS: tl.constexpr = 32 if IS_PACKED else 16
+    if KIND.is_int():
+        values_ptr = values_ptr.to(tl.pointer_type(tl.int32))
+    first_output = tl.program_id(0) * TILE_OUTPUTS
+    outputs = tl.arange(0, TILE_OUTPUTS)
+    values_ptr += first_output.to(tl.int64) * (ROW_RUNS * RUN)
+    # Triton spreads the first axis over the threads, so each has a run of every row.
+    value_ptrs = values_ptr + outputs[None, :, None] * (ROW_RUNS * RUN) + tl.arange(0, RUN)
+    runs = tl.arange(0, THREADS)[:, None]
+    ahead = _load_tile(value_ptrs, groups_ptr, runs, INPUTS, GROUP, RUN_INPUTS)
+    row_scales = tl.load(scales_ptr + first_output + outputs)
+    await_inputs()
+    acc = tl.zeros((THREADS, TILE_OUTPUTS), tl.float32)
+    for first in tl.static_range(0, ROW_RUNS, THREADS):
+        x = _load_run(x_ptr, runs * RUN_INPUTS, INPUTS, IS_PACKED)
+        tile = ahead
+        runs += THREADS
+        if first + THREADS < ROW_RUNS:
+            ahead = _load_tile(value_ptrs, groups_ptr, runs, INPUTS, GROUP, RUN_INPUTS)
+        if IS_PACKED:
+            sums, x_sums = _sum_int4(tile[0], x)
+        elif KIND.is_int8():
+            sums, x_sums = _sum_int8(tile[0], x)
+        else:
+            sums, x_sums = _sum_fp8(tile[0], x)
+        if groups_ptr is not None:
+            sums = (sums - tile[2].to(tl.float32) * x_sums) * tile[1].to(tl.float32)
+        acc += sums
+    y = tl.sum(acc, 0) * row_scales
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + first_output + outputs).to(tl.float32)
+    tl.store(out_ptr + first_output + outputs, y)
+
+
+def quantized_matvec(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor) -> None:
+    """Groups must hold whole runs."""
+    num_outputs, row_runs = len(weight.values), weight.row_units
+    tile_outputs = math.gcd(num_outputs, _TILE_OUTPUTS)
+    warps = min(1 << ((row_runs - 1) // 32).bit_length(), _MAX_WARPS)
+    _quantized_matvec_kernel[(num_outputs // tile_outputs,)](
+        x,
+        weight.values,
+        weight.groups,
+        weight.scales,
+        bias,
+        out,
+        weight.num_inputs,
+        weight.group_inputs,
+        row_runs,
+        tile_outputs,
+        32 * warps,
+        num_warps=warps,
+        maxnreg=_MAX_REGISTERS if row_runs > 32 * warps else None,
+        **early_launch(x.device),
+    )

@@ -1,0 +1,62 @@
+"""The product of a quantised weight with any number of tokens."""
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.gemm.quantized_weight import MIN_TOKEN_RANGE, QuantizedWeight
+from octavo_kernels.runtime.tensors import LARGEST_CODES
+
+# So many values are dequantised at a time, which then stay in the processor's cache.
+_SLICE_VALUES = 1 << 19
+
+
+def quantize_tokens(x: Tensor, kind: torch.dtype, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Codes like `x`, and float32 scales [tokens, 1]."""
+    x, largest = x.float(), LARGEST_CODES[kind]
+    if scale is None:
+        scale = x.abs().amax(1, keepdim=True).clamp(min=MIN_TOKEN_RANGE) * (1 / largest)
+    codes = (x * scale.reciprocal()).clamp(-largest, largest)
+    return (codes.round() if kind == torch.int8 else codes).to(kind), scale.expand(len(x), 1)
+
+
+def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """[outputs, inputs]."""
+    dense = weight.scales.new_empty(len(weight.values), weight.num_inputs, dtype=dtype)
+    for rows in _slices(weight):
+        dense[rows] = _unscaled(weight, rows).mul_(weight.scales[rows, None])
+    return dense
+
+
+def quantized_linear(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
+) -> Tensor:
+    inputs, token_scales = x, None
+    if weight.quantizes_inputs:
+        inputs, token_scales = quantize_tokens(x, weight.values.dtype, weight.input_scale)
+    inputs = inputs.float()
+    y = torch.cat([inputs @ _unscaled(weight, rows).T for rows in _slices(weight)], 1)
+    y *= weight.scales
+    if token_scales is not None:
+        y *= token_scales
+    if bias is not None:
+        y += bias
+    return y.to(x.dtype) if out is None else out.copy_(y)
+
+
+def _slices(weight: QuantizedWeight) -> list[slice]:
+    step = -(-_SLICE_VALUES // weight.num_inputs)
+    return [slice(first, first + step) for first in range(0, len(weight.values), step)]
+
+
+def _unscaled(weight: QuantizedWeight, rows: slice) -> Tensor:
+    """float32 [rows, inputs], short of the rows' own scales."""
+    values = weight.values[rows]
+    if weight.is_packed:
+        words = values.unflatten(1, (-1, 8))
+        values = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], 2).flatten(1)
+    values = values[:, : weight.num_inputs].float()
+    if weight.groups is None:
+        return values
+    scales, zeros = weight.groups[:, rows].transpose(0, 1).split(1, 2)
+    groups = values.reshape(len(values), len(weight.groups), -1)
+    return groups.sub_(zeros).mul_(scales).flatten(1)

@@ -1,0 +1,75 @@
+"""The product of an 8-bit weight with tokens of the same kind, laid out like `thin_matmul`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight
+from octavo_kernels.gemm.tiles import Tile, store_sums
+from octavo_kernels.runtime.overlap import await_inputs_alone, early_launch, launch_dependents_if
+
+# Later kernels may start once a program has about asked for its last tiles.
+_LEAD_TILES = tl.constexpr(6)
+# So many tokens pass over the whole weight together, and stay in the cache meanwhile.
+_BAND_TOKENS = 2048
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _scaled_matmul_kernel(
+    code_tiles: tl.tensor_descriptor,
+    value_tiles: tl.tensor_descriptor,
+    token_scales_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_tokens: int,
+    num_outputs: int,
+    num_inputs: int,
+) -> None:
+    TILE_TOKENS: tl.constexpr = code_tiles.block_shape[0]
+    TILE_OUTPUTS: tl.constexpr = value_tiles.block_shape[0]
+    TILE_INPUTS: tl.constexpr = value_tiles.block_shape[1]
+    SUM: tl.constexpr = tl.int32 if value_tiles.dtype == tl.int8 else tl.float32
+    first_token = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * TILE_TOKENS
+    first_output = tl.program_id(1) * TILE_OUTPUTS
+    if first_token >= num_tokens:
+        return
+    await_inputs_alone()
+    acc = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), SUM)
+    for first in range(0, num_inputs, TILE_INPUTS):
+        values = value_tiles.load([first_output, first])
+        acc = tl.dot(values, code_tiles.load([first_token, first]).T, acc, out_dtype=SUM)
+        launch_dependents_if(num_inputs - first <= _LEAD_TILES * TILE_INPUTS)
+    outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
+    tokens = first_token + tl.arange(0, TILE_TOKENS)[None, :]
+    y = acc.to(tl.float32) * tl.load(scales_ptr + outputs, outputs < num_outputs, 0.0)
+    y *= tl.load(token_scales_ptr + tokens, tokens < num_tokens, 0.0)
+    store_sums(y, bias_ptr, out_ptr, 0, outputs, tokens, num_outputs, num_tokens)
+
+
+def scaled_matmul(
+    codes: Tensor,
+    token_scales: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    out: Tensor,
+    tile: Tile,
+) -> None:
+    num_tokens, (num_outputs, row_size) = len(codes), weight.values.shape
+    band_tiles = -(-min(num_tokens, _BAND_TOKENS) // tile.tokens)
+    grid = band_tiles, -(-num_outputs // tile.outputs), -(-num_tokens // _BAND_TOKENS)
+    _scaled_matmul_kernel[grid](
+        TensorDescriptor.from_tensor(codes, [tile.tokens, tile.inputs]),
+        TensorDescriptor.from_tensor(weight.values, [tile.outputs, tile.inputs]),
+        token_scales,
+        weight.scales,
+        bias,
+        out,
+        num_tokens,
+        num_outputs,
+        row_size,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **early_launch(codes.device),
+    )

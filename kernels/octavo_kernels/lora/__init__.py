@@ -1,0 +1,1 @@
+"""Batched LoRA over paged adapter weights."""

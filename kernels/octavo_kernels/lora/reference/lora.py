@@ -1,0 +1,71 @@
+from collections import defaultdict
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer, LoraPool
+
+
+class _Adapter:
+    def __init__(self, pool: LoraPool, slot: int, rows: dict[int, list[int]]) -> None:
+        """`rows` are by expert, which is 0 in a layer that has none."""
+        self._pages = pool.pages
+        self._page_table = pool.page_tables[slot]
+        self._directory: list[list[int]] = pool.directory[slot].tolist()
+        self._rows = {it: torch.tensor(own, device=pool.pages.device) for it, own in rows.items()}
+
+    def add(self, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
+        for expert, rows in self._rows.items():
+            self._add_rows(layer, expert, rows, x, y)
+
+    def _add_rows(self, layer: LoraLayer, expert: int, rows: Tensor, x: Tensor, y: Tensor) -> None:
+        own_x = None
+        ends = accumulate(layer.widths)
+        for part, (width, end) in enumerate(zip(layer.widths, ends, strict=True)):
+            rank, first_a, first_b, gain = self._directory[layer.first_module + part]
+            if not rank:
+                continue
+            own_x = x[rows // (len(y) // len(x))] if own_x is None else own_x
+            a = self._vectors(first_a + expert * rank, rank, layer.num_inputs)
+            shrunk = a[:, own_x].T if x.ndim == 1 else own_x @ a.T
+            columns = y[:, end - width : end]
+            b = self._vectors(first_b + expert * rank, rank, width)
+            out = columns[rows] + shrunk.float() @ b.float()
+            if gain >= 0:
+                unbiased = out if layer.bias is None else out - layer.bias[end - width : end]
+                out += unbiased * self._vectors(gain, 1, width)
+            columns[rows] = out.to(y.dtype)
+
+    def _vectors(self, first: int, count: int, width: int) -> Tensor:
+        length = -(-width // 16) * 16
+        per_page = self._pages.shape[1] // length
+        pieces = []
+        while count:
+            page, index = divmod(first, per_page)
+            run = min(count, per_page - index)
+            values = self._pages[int(self._page_table[page]), index * length :][: run * length]
+            pieces.append(values.view(run, length)[:, :width])
+            first, count = first + run, count - run
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def bind_lora(batch: LoraBatch) -> AddLora:
+    """A function of (layer, x, y) that turns the base model's y into each row's adapter's.
+
+    x is [rows, inputs], or for an embedding [rows] of token ids; y is [rows, sum of widths].
+    A module's y gains B A x, and then under DoRA is scaled by its gains, bias aside. Rows with
+    no adapter are left alone, and whatever else the pages hold has no effect. If the batch is
+    routed, the rows are pairs, and x may have one for each token instead.
+    """
+    members: list[int] = batch.members.tolist()
+    rows_by_slot: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
+    for slot, first, count, expert in batch.tiles[: int(batch.num_tiles)].tolist():
+        rows_by_slot[slot].setdefault(expert, []).extend(members[first : first + count])
+    adapters = [_Adapter(batch.pool, slot, rows) for slot, rows in rows_by_slot.items()]
+
+    def add(layer: LoraLayer, x: Tensor, y: Tensor) -> None:
+        for adapter in adapters:
+            adapter.add(layer, x, y)
+
+    return add

@@ -1,0 +1,55 @@
+"""Groups a step's tokens by adapter and cuts the groups into tiles, on the host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo_kernels.runtime.tensors import LoraBatch
+
+Ints = NDArray[np.int32]
+
+
+class RoutedLoraBatch(LoraBatch):
+    """Made on the device. Its members are pairs, and a tile's last word is their expert.
+
+    A module's vectors for expert e start `e * rank` after those that the directory gives.
+    """
+
+
+@dataclass(frozen=True)
+class LoraTileShape:
+    max_tokens: int  # of the matrices that it is for
+    tokens: int
+    ranks: int
+    inputs: int
+    outputs: int
+    # A small step has too few tiles to fill the GPU, so the shrink is also cut along its inputs.
+    num_splits: int
+    shrink_warps: int
+    expand_warps: int
+
+
+# Tuned on Hopper, and within 72 KiB of shared memory. The first has the fewest tokens.
+LORA_TILE_SHAPES = (
+    LoraTileShape(64, 16, 16, 256, 128, num_splits=8, shrink_warps=4, expand_warps=2),
+    LoraTileShape(2048, 16, 16, 256, 128, num_splits=2, shrink_warps=2, expand_warps=2),
+    LoraTileShape(1 << 31, 64, 32, 128, 128, num_splits=1, shrink_warps=4, expand_warps=4),
+)
+
+
+def lora_tile_shape(num_tokens: int) -> LoraTileShape:
+    return next(shape for shape in LORA_TILE_SHAPES if num_tokens <= shape.max_tokens)
+
+
+def plan_lora_tiles(adapter_slots: Ints, num_padded: int) -> tuple[Ints, Ints]:
+    """The tiles and members for a matrix of `num_padded` rows. A negative slot is no adapter."""
+    size = lora_tile_shape(num_padded).tokens
+    members = np.argsort(adapter_slots, kind="stable")[np.count_nonzero(adapter_slots < 0) :]
+    slots = adapter_slots[members]
+    ranks_in_group = np.arange(len(slots)) - slots.searchsorted(slots)
+    firsts = np.flatnonzero(ranks_in_group % size == 0)
+    tiles = np.zeros((len(firsts), 4), np.int32)
+    tiles[:, 0], tiles[:, 1] = slots[firsts], firsts
+    tiles[:, 2] = np.diff(firsts, append=len(slots))
+    return tiles, members.astype(np.int32)

@@ -1,0 +1,1 @@
+"""Multi-head latent attention (MLA) and its sparse indexer."""

@@ -1,0 +1,52 @@
+"""Attention in which every head reads one cached row as its key, and its latent as its value."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.runtime.tensors import AttentionBatch
+
+# Bounds the scores, and the selected rows, that exist at once.
+_QUERIES_AT_ONCE = 32
+
+
+def query_runs(batch: AttentionBatch, tokens_per_block: int) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of one row's tokens, each with the places of the context that it ends."""
+    starts, context_lens = batch.query_starts.tolist(), batch.context_lens.tolist()
+    for row, slot in enumerate(batch.slots.tolist()):
+        end = starts[row + 1]
+        for first in range(starts[row], end, _QUERIES_AT_ONCE):
+            stop = min(first + _QUERIES_AT_ONCE, end)
+            keys = torch.arange(context_lens[row] - (end - stop), device=batch.slots.device)
+            blocks = batch.block_ids[slot, keys // tokens_per_block]
+            yield slice(first, stop), blocks * tokens_per_block + keys % tokens_per_block
+
+
+def is_ahead(num_queries: int, places: Tensor) -> Tensor:
+    """[queries, keys]: whether the key comes after the query."""
+    keys = torch.arange(len(places), device=places.device)
+    return keys > keys[-num_queries:, None]
+
+
+def attend_latents(
+    absorbed: Tensor,  # [tokens, heads, latent], contiguous
+    rotary: Tensor,  # [tokens, heads, rotary], contiguous
+    cache: Tensor,  # [blocks, tokens per block, latent + rotary], a part of the rows
+    batch: AttentionBatch,  # with no window, shared spans or trees
+    scale: float,
+    selected: Tensor | None,  # [tokens, most keys] places, from `select_keys`
+) -> Tensor:
+    """Each head's mean of latents, like `absorbed`. Those of padding tokens are undefined."""
+    out, size = torch.zeros_like(absorbed), cache.shape[1]
+    queries = torch.cat((absorbed, rotary), dim=2).float() * scale
+    for tokens, places in query_runs(batch, size):
+        is_hidden = is_ahead(tokens.stop - tokens.start, places)
+        if selected is not None and len(places) > selected.shape[1]:
+            # A query with too few keys has them all first, and junk after.
+            is_hidden = is_hidden[:, : selected.shape[1]]
+            places = torch.where(is_hidden, places[0], selected[tokens])
+        rows = cache[places // size, places % size].float()
+        scores = (queries[tokens] @ rows.mT).masked_fill_(is_hidden[:, None], -torch.inf)
+        out[tokens] = scores.softmax(dim=2) @ rows[..., : absorbed.shape[2]]
+    return out

@@ -1,0 +1,59 @@
+"""A token's row in a key-only cache: its latent, its rotary key, and any indexer's key."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo_kernels.elementwise.reference.norm import rms_norm
+
+
+def rotate_heads(x: Tensor, positions: Tensor, cos_sin: Tensor, is_interleaved: bool) -> Tensor:
+    """Turns as many first values of each head in [tokens, heads, width] as `cos_sin` is wide.
+
+    The result is contiguous. It has the pairs' first values, their second, and then the rest.
+    """
+    size = cos_sin.shape[1]
+    cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+    pairs = x[..., :size].float()
+    low, high = (pairs[..., ::2], pairs[..., 1::2]) if is_interleaved else pairs.chunk(2, dim=-1)
+    turned = (low * cos - high * sin, high * cos + low * sin, x[..., size:].float())
+    return torch.cat(turned, dim=-1).to(x.dtype)
+
+
+def write_latent(
+    compressed: Tensor,  # [tokens, latent + rotary]
+    norm_weight: Tensor,  # [latent]
+    eps: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    is_interleaved: bool,
+    kv_places: Tensor,
+    cache: Tensor,  # [blocks, tokens per block, latent + rotary], a part of the rows
+) -> None:
+    """The latent gets an RMSNorm, and the key is rotated."""
+    size = len(norm_weight)
+    latent = rms_norm(compressed[:, :size], norm_weight, eps).to(cache.dtype)
+    key = rotate_heads(compressed[:, None, size:], positions, cos_sin, is_interleaved)[:, 0]
+    _write(torch.cat((latent, key), dim=1), kv_places, cache)
+
+
+def write_index_key(
+    keys: Tensor,  # [tokens, width]
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    eps: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    kv_places: Tensor,
+    cache: Tensor,  # [blocks, tokens per block, width], a part of the rows
+) -> None:
+    """The key gets a LayerNorm, and then its first values are rotated in halves."""
+    normed = F.layer_norm(keys.float(), keys.shape[1:], norm_weight.float(), norm_bias.float(), eps)
+    turned = rotate_heads(normed[:, None], positions, cos_sin, False)[:, 0]
+    _write(turned.to(cache.dtype), kv_places, cache)
+
+
+def _write(rows: Tensor, kv_places: Tensor, cache: Tensor) -> None:
+    is_live = kv_places >= 0
+    places = kv_places[is_live]
+    cache[places // cache.shape[1], places % cache.shape[1]] = rows[is_live]

@@ -1,0 +1,1 @@
+"""Routing and grouped matmuls for a mixture of experts (MoE)."""

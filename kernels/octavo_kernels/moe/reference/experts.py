@@ -1,0 +1,63 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from octavo_kernels.elementwise.reference.activation import gated_silu
+from octavo_kernels.moe.tiles import Routing, expert_tile_shape
+from octavo_kernels.runtime.tensors import PADDING
+
+
+def choose_experts(logits: Tensor, k: int, is_normalized: bool) -> tuple[Tensor, Tensor]:
+    """Each token's k likeliest experts, and their float32 shares of the softmax, [tokens, k].
+
+    If `is_normalized`, the k shares are scaled to add up to 1. Of equals the first is chosen.
+    """
+    ids = logits.argsort(dim=1, descending=True, stable=True)[:, :k]
+    shares = logits.float().softmax(dim=1).gather(1, ids)
+    return ids.int(), shares / shares.sum(dim=1, keepdim=True) if is_normalized else shares
+
+
+def group_by_expert(
+    expert_ids: Tensor,  # int32 or int64 [tokens, k]
+    owners: Tensor,  # [tokens] negative for padding
+    num_experts: int,
+    dtype: torch.dtype,  # of the products that are to come
+) -> Routing:
+    """A padding token goes nowhere, and neither does a pair whose id is no expert's."""
+    is_routed = (owners[:, None] >= 0) & (expert_ids >= 0) & (expert_ids < num_experts)
+    keys = expert_ids.where(is_routed, num_experts).flatten()
+    shape = expert_tile_shape(expert_ids, num_experts, dtype)
+    tiles, start = [], 0
+    for expert, count in enumerate(keys.bincount().tolist()[:num_experts]):
+        end = start + count
+        tiles += [(expert, n, min(end - n, shape.pairs), 0) for n in range(start, end, shape.pairs)]
+        start = end
+    return Routing(
+        expert_ids.where(is_routed, PADDING).int(),
+        keys.argsort(stable=True).int(),
+        torch.tensor(tiles, dtype=torch.int32, device=keys.device).view(-1, 4),
+        shape,
+    )
+
+
+def expert_product(
+    x: Tensor,  # [tokens, inputs] or [pairs, inputs]
+    weight: Tensor,  # [experts, outputs, inputs]
+    routing: Routing,
+    is_gated: bool,
+) -> Tensor:
+    """Each pair's input times its expert's matrix, [pairs, outputs], or `gated_silu` of that.
+
+    The rows of pairs that go nowhere are undefined.
+    """
+    y = x.new_zeros(len(routing.members), weight.shape[1])
+    for expert, first, count, _ in routing.tiles.tolist():
+        pairs = routing.members[first : first + count]
+        y[pairs] = F.linear(x[pairs // (len(y) // len(x))], weight[expert])
+    return gated_silu(y) if is_gated else y
+
+
+def mix_experts(y: Tensor, shares: Tensor, routing: Routing) -> Tensor:
+    """From [pairs, outputs] to each token's sum, weighted by `shares` [tokens, k]. Padding is 0."""
+    weighted: Tensor = y.float().unflatten(0, shares.shape) * shares.float()[..., None]
+    return weighted.where(routing.experts[..., None] >= 0, 0).sum(dim=1).to(y.dtype)

@@ -1,0 +1,1 @@
+"""Convolutions and scans with recurrent state."""

@@ -1,0 +1,54 @@
+"""What the kernels with recurrent state share.
+
+A scan is one launch with programs of two kinds. The first ones are in *lanes*, which take turns
+at the rows with several tokens: each has few channels, so that one long prompt fills the GPU, and
+walks its row in tiles. The others have many channels of a row with one token.
+"""
+
+import triton
+import triton.language as tl
+
+from octavo_kernels.recurrent.tensors import ROW_WORDS, RecurrentBatch
+
+_ROW_WORDS = tl.constexpr(ROW_WORDS)
+# About as many as run at once. In a step of decodes alone they are all idle.
+_LANE_PROGRAMS = 512
+
+
+def plan_scan(
+    batch: RecurrentBatch, width: int, long_channels: int, single_channels: int
+) -> tuple[int, int]:
+    """The number of lanes, and that of all programs."""
+    num_rows, lane_programs = len(batch.rows), -(-width // long_channels)
+    num_lanes = min(-(-_LANE_PROGRAMS // lane_programs), num_rows)
+    return num_lanes, num_lanes * lane_programs + num_rows * -(-width // single_channels)
+
+
+@triton.jit
+def load_row(rows_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
+    """Its slot, its first token, and how many tokens it has in this step and before it."""
+    words = rows_ptr + row * _ROW_WORDS
+    slot, start = tl.load(words).to(tl.int64), tl.load(words + 1).to(tl.int64)
+    return slot, start, tl.load(words + 2), tl.load(words + 3)
+
+
+@triton.jit
+def _follow(
+    decay: tl.tensor, drive: tl.tensor, next_decay: tl.tensor, next_drive: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return decay * next_decay, drive * next_decay + next_drive
+
+
+@triton.jit
+def scan_tile(
+    state: tl.tensor, decays: tl.tensor, drives: tl.tensor, places: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each token's `decay * state + drive` along the first axis, and the last one's.
+
+    `places` numbers that axis. Past a row's end the decay must be 1 and the drive 0.
+    """
+    TOKENS: tl.constexpr = decays.shape[0]
+    history = tl.where(places == 0, decays * state[None] + drives, drives)
+    if TOKENS > 1:
+        _, history = tl.associative_scan((decays, history), 0, _follow)
+    return history, tl.sum(tl.where(places == TOKENS - 1, history, 0.0), 0)

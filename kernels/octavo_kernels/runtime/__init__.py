@@ -1,0 +1,1 @@
+"""What all kernels share: tensor groups, the card's features and launching."""

@@ -1,0 +1,1 @@
+"""Token masks, top-k and top-p thresholds, and sampling."""

@@ -1,0 +1,66 @@
+"""Finds where a sequence's last tokens came before, and what followed them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.runtime.tensors import MAX_NODES, SequenceTables
+from octavo_kernels.speculation.reference.ngrams import MAX_MATCH_TOKENS
+
+_TILE = 2048
+# A score is a match's length in these units, plus where its continuation starts.
+_UNIT = tl.constexpr(1 << 25)
+
+
+@triton.jit
+def _ngram_kernel(
+    table_ids_ptr: tl.tensor,
+    num_known_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    following_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    IDS_STRIDE: tl.constexpr,
+    MAX_MATCH: tl.constexpr,
+    NODES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, offsets = tl.program_id(0), tl.arange(0, NODES)
+    slot = tl.load(slots_ptr + row).to(tl.int64)
+    if slot < 0:
+        tl.store(following_ptr + row * NODES + offsets, 0)
+        tl.store(lengths_ptr + row, 0)
+        return
+    ids_ptr, num_known = table_ids_ptr + slot * IDS_STRIDE, tl.load(num_known_ptr + slot)
+    scores = tl.zeros((TILE,), tl.int32)
+    for first in range(0, num_known, TILE):
+        starts = first + tl.arange(0, TILE)
+        is_inside = starts < num_known
+        is_equal, lengths = is_inside, tl.zeros_like(starts)
+        for back in tl.static_range(1, MAX_MATCH + 1):
+            latest = tl.load(ids_ptr + tl.maximum(num_known - back, 0))
+            earlier = tl.load(ids_ptr + starts - back, mask=is_inside & (starts >= back), other=-1)
+            is_equal &= earlier == latest
+            lengths += is_equal.to(tl.int32)
+        scores = tl.maximum(scores, tl.where(is_inside, lengths * _UNIT + starts, 0))
+    best = tl.max(scores)
+    start = best % _UNIT
+    following = tl.load(ids_ptr + start + offsets % (num_known - start))
+    tl.store(following_ptr + row * NODES + offsets, following)
+    tl.store(lengths_ptr + row, best // _UNIT)
+
+
+def continue_ngrams(tables: SequenceTables, slots: Tensor) -> tuple[Tensor, Tensor]:
+    following, lengths = slots.new_empty(len(slots), MAX_NODES), slots.new_empty(len(slots))
+    _ngram_kernel[(len(slots),)](
+        tables.token_ids,
+        tables.num_known,
+        slots,
+        following,
+        lengths,
+        tables.token_ids.stride(0),
+        MAX_MATCH_TOKENS,
+        MAX_NODES,
+        _TILE,
+        num_warps=8,
+    )
+    return following, lengths

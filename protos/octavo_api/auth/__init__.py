@@ -1,0 +1,1 @@
+"""API keys, service secrets and TLS."""

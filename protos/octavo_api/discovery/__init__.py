@@ -1,0 +1,1 @@
+"""Finds services and their cached KV blocks through Redis."""

@@ -1,0 +1,61 @@
+"""Redis's keys, and the URLs that lead there. docs/events.md and docs/fleet.md have the formats."""
+
+import re
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from octavo_api.settings.core import SettingsError
+
+BATCH_FIELD = b"batch"
+_VERSION = 1
+_FLEET_VERSION = 1
+
+
+def directory_key(prefix: str) -> str:
+    return f"{prefix}:kv:v{_VERSION}:workers"
+
+
+def stream_key(prefix: str, name: str) -> str:
+    return f"{prefix}:kv:v{_VERSION}:events:{name}"
+
+
+def adverts_key(prefix: str, role: str) -> str:
+    return f"{prefix}:fleet:v{_FLEET_VERSION}:{role}"
+
+
+class RedisUrl:
+    """Prints without its password."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            parts = urlsplit(text)
+            has_server = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+        except ValueError:
+            has_server = False
+        # A password with a bare /, ? or # spills into the other parts, so none is quoted.
+        if not has_server or "#" in text or "@" in parts.query:
+            raise self.malformed()
+        if not re.fullmatch("/?[0-9]*", parts.path):
+            raise self.malformed()
+        self.text = text
+        self._server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._passwords = [
+            unquote(parts.password or ""),
+            *parse_qs(parts.query).get("password", ()),
+        ]
+
+    def __str__(self) -> str:
+        return self._server
+
+    @staticmethod
+    def malformed() -> SettingsError:
+        return SettingsError(
+            "--redis must be redis[s]://[[USER]:PASSWORD@]HOST[:PORT][/DB][?OPTION=VALUE], "
+            "with the password percent-encoded, and only options that redis-py knows"
+        )
+
+    def describe(self, error: Exception) -> str:
+        """Redis quotes a command that it does not know, and that may be the one that logs in."""
+        text = str(error) or type(error).__name__
+        for password in filter(None, self._passwords):
+            text = text.replace(password, "***")
+        return text

@@ -1,0 +1,1 @@
+"""Opens gRPC channels and servers."""

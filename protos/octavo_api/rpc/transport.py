@@ -1,0 +1,111 @@
+"""gRPC options. Both ends of a connection take theirs from here."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from octavo_api.auth import tls
+from octavo_api.auth.authenticator import Gate
+from octavo_api.auth.interceptor import EXECUTOR, Guard
+from octavo_api.auth.key_files import TenantRules
+from octavo_api.wire.limits import MAX_MESSAGE_BYTES
+
+WORKER_PROTOCOL_VERSION = 1
+
+
+def channel_options(max_message_bytes: int = MAX_MESSAGE_BYTES) -> list[tuple[str, int]]:
+    return [
+        # A server that is frozen or unplugged is noticed within 30 s.
+        ("grpc.keepalive_time_ms", 10_000),
+        ("grpc.keepalive_timeout_ms", 20_000),
+        ("grpc.http2.ping_timeout_ms", 20_000),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.max_receive_message_length", max_message_bytes),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # http_proxy is usually set for the model hub, and such a proxy rarely carries gRPC.
+        ("grpc.enable_http_proxy", 0),
+    ]
+
+
+def worker_name(index: int, address: str) -> str:
+    """The sockets of `octavo serve` have new paths at each start, so those go by number."""
+    return str(index) if address.startswith("unix:") else address
+
+
+def join_address(host: str, port: int) -> str:
+    if host.startswith("unix:"):
+        return host
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class ListenError(Exception):
+    """The address could not be bound."""
+
+
+class Listener:
+    """A bound server with the standard health and reflection services.
+
+    Once `values` name any credentials, it refuses every call but health that lacks them.
+    """
+
+    def __init__(
+        self, service: str, host: str, port: int, max_message_bytes: int, values: Mapping[str, Any]
+    ) -> None:
+        self.gate = gate = Gate(values, takes_keys=service == EXECUTOR)
+        gate.check_grpc_host(host)
+        gate.warn_if_exposed(host)
+        self._tls = tls.grpc_server(gate.settings, gate.mutual_tls.tls_client_ca)
+        self.server = grpc.aio.server(
+            interceptors=[] if gate.is_open else [Guard(gate)],
+            options=[
+                ("grpc.max_receive_message_length", max_message_bytes),
+                # By default a second server on the port would silently take half the calls.
+                ("grpc.so_reuseport", 0),
+                # A queued request is quiet for long. Its client may ping as it likes.
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.max_ping_strikes", 0),
+                # A client that vanishes without closing gives up its requests within two minutes.
+                ("grpc.keepalive_time_ms", 60_000),
+                ("grpc.keepalive_timeout_ms", 60_000),
+                # gRPC cancels calls in a burst of over 1000. Our own queue limit says why.
+                ("grpc.server.max_pending_requests", 20_000),
+                ("grpc.server.max_pending_requests_hard_limit", 30_000),
+            ],
+        )
+        self._service = service
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        names = (service, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self.server)
+        address = join_address(host, port)
+        try:
+            self.address = join_address(host, self.add_socket(address))
+        except RuntimeError:
+            raise ListenError(
+                f"cannot listen on {address}: the port is in use, or the host is not this "
+                "machine's. Choose another with --port or --host."
+            ) from None
+
+    def add_socket(self, address: str) -> int:
+        if self._tls and not address.startswith("unix:"):
+            return self.server.add_secure_port(address, self._tls)
+        return self.server.add_insecure_port(address)
+
+    def tenant(self, name: str) -> TenantRules:
+        """As the keys file has them now. A tenant that it does not name has the defaults."""
+        return self.gate.tenant(name)
+
+    async def start(self) -> None:
+        await self.set_serving(False)
+        await self.server.start()
+        self._following = asyncio.create_task(self.gate.follow_keys())
+
+    async def set_serving(self, is_serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", self._service):
+            await self._health.set(name, statuses.SERVING if is_serving else statuses.NOT_SERVING)

@@ -1,0 +1,160 @@
+"""The contract between a launcher and a service process.
+
+The process gets its gathered settings as JSON in a variable, because any user can read its
+arguments. A worker's also hold "model", and "device_offset" if it is one of several. A rank that
+it spawns also gets "rank" and "rank_port". A gateway's hold "server". A scheduler's may hold
+"socket", a second address to listen on, and the hint "expects_tokenizer". It writes
+"ready ADDRESS" to standard output when it serves, and logs to standard error.
+A supervised process exits when its standard input closes, so it cannot outlive
+even a launcher that was killed. SIGINT stops it at once, and SIGTERM after it has drained.
+"""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NoReturn
+
+import uvloop
+
+from octavo_api.rpc.transport import ListenError
+from octavo_api.runtime.logs import start_logging
+from octavo_api.runtime.tracing import flush_spans, start_tracing
+from octavo_api.settings.core import SettingsError, TelemetrySettings, select
+
+_POLL_SECONDS = 0.02
+_GC_ALLOCATIONS = 10_000
+_LAUNCH_VARIABLE = "_OCTAVO_LAUNCH"
+READY_PREFIX = "ready "
+
+Serve = Callable[[Mapping[str, Any]], Coroutine[Any, Any, None]]
+
+
+_drains: list[Callable[[], Coroutine[Any, Any, None]]] = []
+
+
+class StartupError(Exception):
+    """The service cannot start, for a reason that its user can act on."""
+
+
+def command(package: str) -> list[str]:
+    # -P keeps the working directory off the import path.
+    return [sys.executable, "-P", "-m", package]
+
+
+def environment(values: Mapping[str, Any], *, is_supervised: bool) -> dict[str, str]:
+    """What to add to the environment of that command."""
+    return {_LAUNCH_VARIABLE: json.dumps({"values": values, "is_supervised": is_supervised})}
+
+
+@cache
+def take_launch() -> dict[str, Any]:
+    """Removes the variable, so that the service's own children do not inherit it."""
+    if _LAUNCH_VARIABLE not in os.environ:
+        sys.exit("error: start a service with the `octavo` command")
+    return dict(json.loads(os.environ.pop(_LAUNCH_VARIABLE)))
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and little garbage, so collecting during them only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def collect_seldom() -> None:
+    """A step makes thousands of objects that are freed within a step or two, with no cycles."""
+    gc.set_threshold(_GC_ALLOCATIONS)
+
+
+def settle_heap() -> None:
+    """A full collection of the start-up heap would stall a step for tens of milliseconds."""
+    gc.collect()
+    gc.freeze()
+
+
+def announce_ready(address: str) -> None:
+    settle_heap()
+    print(READY_PREFIX + address, flush=True)
+
+
+def drain_on_sigterm(drain: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """The service is stopped once this returns, or at a second signal."""
+    _drains.append(drain)
+
+
+async def wait_until(holds: Callable[[], object], seconds: float) -> None:
+    """Or until the time is up."""
+    deadline = time.monotonic() + seconds
+    while not holds() and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def run_service(package: str, role: str, serve: Serve) -> NoReturn:
+    """Runs `serve` until it fails or a signal cancels it."""
+    collect_seldom()
+    launch = take_launch()
+    telemetry = select(TelemetrySettings, launch["values"])
+    start_logging(role, telemetry.log_format)
+    logger = logging.getLogger(package)
+    logger.setLevel(logging.INFO)
+    logging.getLogger("octavo_api").setLevel(logging.INFO)
+    if launch["is_supervised"]:
+        threading.Thread(target=_follow_launcher, daemon=True).start()
+
+    async def start() -> None:
+        try:
+            start_tracing(role, telemetry.otlp_endpoint)
+        except ValueError as error:
+            raise StartupError(error) from None
+        await serve(launch["values"])
+
+    async def main() -> None:
+        task = asyncio.create_task(start())
+        draining: list[asyncio.Task[None]] = []
+
+        def terminate() -> None:
+            if draining or not _drains:
+                task.cancel()
+            else:
+                draining.append(asyncio.create_task(_drains[0]()))
+                draining[0].add_done_callback(lambda _: task.cancel())
+
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate)
+        status = 1
+        try:
+            await task
+        except asyncio.CancelledError:
+            status = 0
+        except (StartupError, ListenError, SettingsError) as error:
+            logger.error("error: %s", error)
+        except Exception:
+            logger.exception("fatal error")
+        flush_spans()
+        # An orderly exit would wait for threads that are downloading or stuck on the device.
+        os._exit(status)
+
+    uvloop.run(main())
+    raise AssertionError("unreachable")
+
+
+def _follow_launcher() -> None:
+    while os.read(0, 1):
+        pass
+    # Twice, which skips the drain. SIGINT may be ignored until the loop has its handlers.
+    for _ in range(2):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,1 @@
+"""Every setting, and how flags, variables and files give it a value."""

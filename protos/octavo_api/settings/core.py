@@ -1,0 +1,374 @@
+"""Every setting, defined once: `max_batch_size` is also `--max-batch-size` and
+`OCTAVO_MAX_BATCH_SIZE`. A flag beats a variable, which beats the TOML file."""
+
+import dataclasses
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from octavo_api.settings.access import KeySettings, MutualTlsSettings, ServiceAccessSettings
+from octavo_api.settings.fitting import FittingSettings
+from octavo_api.settings.fleet import (
+    DEFAULT_WORKER_PORT,
+    FleetSettings,
+    MemberSettings,
+)
+from octavo_api.settings.kv import KvCacheSettings, KvPoolSettings
+from octavo_api.settings.setting import setting
+from octavo_api.settings.speculation import SpeculationSettings
+from octavo_api.settings.text_files import read_text
+from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
+
+ENV_PREFIX = "OCTAVO_"
+DEFAULT_PORT = 50051
+DEFAULT_HTTP_PORT = 8000
+# Read by the commands themselves.
+_OTHER_VARIABLES = ("config", "server", "url", "api_key")
+
+_COUNT = (0, 1 << 32)
+
+S = TypeVar("S")
+
+
+class SettingsError(Exception):
+    """A setting is unknown or has a bad value."""
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    host: str = setting("127.0.0.1", "Address to listen on, or unix:PATH.")
+    drain_seconds: float = setting(
+        25.0, "After SIGTERM, how long open requests may take to finish here.", range=(0, 1e6)
+    )
+
+
+@dataclass(frozen=True)
+class ListenSettings(HostSettings):
+    port: int | None = setting(
+        None,
+        f"gRPC port; 0 picks a free one. Default: {DEFAULT_PORT}, "
+        f"or {DEFAULT_WORKER_PORT} for `octavo worker`.",
+        range=(0, 65535),
+    )
+
+
+@dataclass(frozen=True)
+class TelemetrySettings:
+    log_format: str = setting("text", "text, or json: an object a line.", pattern="text|json")
+    otlp_endpoint: str | None = setting(
+        None, "URL of an OpenTelemetry collector for traces. Default: OTEL_EXPORTER_OTLP_ENDPOINT."
+    )
+
+
+@dataclass(frozen=True)
+class RequestLogSettings(TelemetrySettings):
+    log_requests: bool = setting(False, "Log a line as each request ends, without its text.")
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    http_port: int | None = setting(
+        None,
+        f"HTTP port; 0 picks a free one. Default: {DEFAULT_HTTP_PORT}, or 0 with --port 0.",
+        range=(0, 65535),
+    )
+    tool_call_format: str = setting(
+        "auto",
+        "How the model writes tool calls: hermes, llama, or auto to go by the chat template.",
+        pattern="auto|hermes|llama",
+    )
+    reasoning_format: str = setting(
+        "auto",
+        "think, if the model reasons between <think> tags; none; or auto to go by the template.",
+        pattern="auto|think|none",
+    )
+    resume_seconds: float | None = setting(
+        None,
+        "How long a request whose scheduler is lost may look for another. "
+        "Default: 30 if --server has several, and else 0.",
+        range=(0, 1e6),
+    )
+    max_http_requests: int = setting(
+        4096, "Most requests in progress. More get status 429.", range=(1, 1 << 20)
+    )
+    max_http_body_bytes: int = setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
+    http_keep_alive_seconds: float = setting(
+        15.0, "A stream is never quiet for longer: it gets a comment line.", range=(0.01, 1e6)
+    )
+    http_stall_seconds: float = setting(
+        60.0, "A client that stops sending or reading for this long is dropped.", range=(0.01, 1e6)
+    )
+    health_stall_seconds: float = setting(
+        60.0, "A worker whose step takes this long no longer counts as healthy.", range=(0.01, 1e6)
+    )
+
+
+@dataclass(frozen=True)
+class AdapterSettings:
+    """A worker's adapter caches. The `peft_` names are those of TensorRT-LLM's PeftCacheConfig."""
+
+    adapters: bool = setting(True, "Serve LoRA adapters. Off, they take no memory and no time.")
+    max_device_adapters: int = setting(
+        1024, "Most adapters on the device at once.", range=(1, 1 << 14)
+    )
+    peft_max_adapter_size: int = setting(256, "Highest rank.", range=(1, 1024))
+    peft_optimal_adapter_size: int = setting(
+        8, "A page holds one layer of an adapter of this rank.", range=(1, 1024)
+    )
+    peft_device_cache_percent: float = setting(
+        0.1, "Share of free device memory for adapters, from 0 to 1.", range=(1e-6, 0.99)
+    )
+    peft_host_cache_size: int | None = setting(
+        None, "Host bytes for adapters. Default: a quarter of what is free.", range=(1, 1 << 44)
+    )
+    peft_num_device_module_layer: int = setting(
+        0, "If not 0, the device cache's size in rank-1 units of the widest module.", range=_COUNT
+    )
+    peft_num_host_module_layer: int = setting(
+        0, "If not 0, the host cache's size in those units.", range=_COUNT
+    )
+    peft_num_put_workers: int = setting(4, "Threads that fill the host cache.", range=(1, 64))
+    peft_num_ensure_workers: int = setting(1, "Threads that copy to the device.", range=(1, 64))
+    peft_num_copy_streams: int = setting(1, "CUDA streams for those copies.", range=(1, 16))
+    peft_max_pages_per_block_host: int = setting(
+        24, "Host pages allocated at a time.", range=(1, 1 << 16)
+    )
+    peft_max_pages_per_block_device: int = setting(
+        8, "Most pages in one copy to the device.", range=(1, 1 << 16)
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPoolSettings):
+    revision: str | None = setting(None, "Branch, tag or commit of a model on the hub.")
+    device: str = setting(
+        "auto", "auto, cpu, cuda or cuda:N.", pattern=r"auto|cpu|cuda|cuda:[0-9]+"
+    )
+    dtype: str = setting(
+        "auto",
+        "auto, float32, float16 or bfloat16. auto is float32 on a CPU and 16 bits on a GPU.",
+        pattern="auto|float32|float16|bfloat16",
+    )
+    max_batch_size: int = setting(256, "Most sequences in a step.", range=(1, 4096))
+    max_batch_tokens: int | None = setting(
+        None,
+        "Most tokens in a step. Default: 8192 on a GPU. On a CPU 512, or 2048 with an encoder.",
+        range=(1, 1 << 17),
+    )
+    max_model_len: int | None = setting(
+        None,
+        "Most tokens in a prompt and its output. Default: the model's limit, or what fits.",
+        range=(2, 1 << 24),
+    )
+    shared_prefix_attention: str = setting(
+        "auto",
+        "Read a prefix once for all requests that share it: auto (when it pays), always or never.",
+        pattern="auto|always|never",
+    )
+    logits_processor: tuple[str, ...] = setting(
+        (), "NAME=MODULE:ATTRIBUTE: a logits processor that requests may name; repeatable."
+    )
+    cuda_graphs: bool = setting(True, "Replay small steps as CUDA graphs on a GPU.")
+    random_weights: bool = setting(False, "Make random weights from config.json, for benchmarks.")
+
+
+@dataclass(frozen=True)
+class SchedulerSettings(KvCacheSettings):
+    served_model_name: tuple[str, ...] = setting((), "Another name for the model; repeatable.")
+    chat_template: str | None = setting(None, "A Jinja file to use in place of the model's own.")
+    metrics_port: int | None = setting(
+        None, "Serves the scheduler's /metrics on this port, without a gateway.", range=(0, 65535)
+    )
+    capacity_policy: str = setting(
+        "max-utilization",
+        "When a request is admitted: max-utilization, guaranteed-no-evict or static-batch.",
+        pattern="max-utilization|guaranteed-no-evict|static-batch",
+    )
+    chunking_policy: str = setting(
+        "first-come",
+        "How prompts share a step: first-come, equal-progress, or none, which cuts no prompt.",
+        pattern="first-come|equal-progress|none",
+    )
+    step_target_ms: float | None = setting(
+        None,
+        "Prompts are cut so that running streams wait about this long for a token. "
+        "0 is no limit. Default: 40 on a GPU, 0 on a CPU.",
+        range=(0, 1e6),
+    )
+    adaptive_speculation: bool = setting(
+        True, "Draft only as much as is being accepted and the batch leaves time for."
+    )
+    adapter_dir: str | None = setting(None, "Registers each subfolder as an adapter at start-up.")
+    state_dir: str | None = setting(
+        None, "Where registered adapters are kept. Default: ~/.local/state/octavo."
+    )
+    adapter_store_quota: int = setting(
+        256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)
+    )
+    pipeline_depth: int | None = setting(
+        None,
+        "Steps in flight at a worker. Default: 2, and 3 on a GPU while decodes are many or brief. "
+        "With --pp, one more than the stages.",
+        range=(1, MAX_PIPELINE_DEPTH),
+    )
+    step_timeout_seconds: float | None = setting(
+        None,
+        "A worker with no step done in this time has hung. Default: 30 on a GPU, 600 on a CPU.",
+        range=(0.1, 1e6),
+    )
+    worker_wait_seconds: float = setting(
+        120.0, "How long a lost worker's requests wait for another.", range=(0, 1e6)
+    )
+    max_beam_width: int = setting(64, "Most beams of a request.", range=(1, 256))
+    max_sequence_idle_seconds: float = setting(
+        180.0,
+        "A sequence that waits this long for its client gives up its slot.",
+        range=(0.01, 1e6),
+    )
+    max_callback_seconds: float = setting(
+        30.0, "How long a client may take to answer a logits callback.", range=(0.01, 1e6)
+    )
+    max_compile_seconds: float = setting(
+        20.0, "How long a request's guide may take to compile.", range=(0.001, 1e6)
+    )
+    max_unread_logits_bytes: int = setting(
+        2 << 30, "Most bytes of logits that clients have yet to read.", range=(1, 1 << 44)
+    )
+    iter_stats_max_iterations: int = setting(1000, "Steps kept for stats.", range=(0, 1 << 20))
+    request_stats_max_iterations: int = setting(
+        0, "Steps kept with the stats of each request.", range=(0, 1 << 16)
+    )
+    max_open_requests: int = setting(
+        8192, "Most requests that are queued, running or unread.", range=(1, 1 << 20)
+    )
+    max_open_bytes: int = setting(
+        256 << 20, "Most bytes that those requests' messages total.", range=(1, 1 << 40)
+    )
+
+
+@dataclass(frozen=True)
+class LaunchSettings:
+    workers: int = setting(1, "Model replicas to start, one on each GPU.", range=(1, 64))
+    restart_workers: bool = setting(True, "Start a worker again if it dies after it was ready.")
+    gateway: bool = setting(True, "Serve the OpenAI API over HTTP too.")
+
+
+GROUPS = (
+    ListenSettings,
+    RequestLogSettings,
+    GatewaySettings,
+    WorkerSettings,
+    SchedulerSettings,
+    FleetSettings,
+    MemberSettings,
+    LaunchSettings,
+    ServiceAccessSettings,
+    MutualTlsSettings,
+    KeySettings,
+)
+FIELDS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}
+
+
+def gather(
+    flags: Mapping[str, Any], environ: Mapping[str, str], config: Path | None
+) -> dict[str, Any]:
+    """Checks and merges the three sources. One file can serve every command."""
+    values = _read_toml(config) if config else {}
+    for variable, text in environ.items():
+        name = variable.removeprefix(ENV_PREFIX).lower()
+        if variable.startswith(ENV_PREFIX) and name not in _OTHER_VARIABLES:
+            _require_known(name, variable)
+            # An env file saved on Windows leaves a carriage return on each value.
+            if text := text.strip():
+                values[name] = _check(name, _parse(name, text), variable)
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        _require_known(name, flag)
+        if value is not None:
+            values[name] = _check(name, value, flag)
+    return values
+
+
+def select(group: type[S], values: Mapping[str, Any]) -> S:
+    """One group's settings out of gathered values."""
+    names = {field.name for field in dataclasses.fields(group)}  # type: ignore[arg-type]
+    chosen = {name: value for name, value in values.items() if name in names}
+    return group(**{n: tuple(v) if isinstance(v, list) else v for n, v in chosen.items()})
+
+
+def value_type(name: str) -> type:
+    """bool, int, float, str, or list for a list of strings."""
+    annotation: Any = FIELDS[name].type
+    if get_origin(annotation) is tuple:
+        return list
+    kind: type = (get_args(annotation) or (annotation,))[0]
+    return kind
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path))
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"cannot read {path}: {error}") from None
+    values = {}
+    for key, value in table.items():
+        name, source = key.replace("-", "_"), f"{key} in {path}"
+        if isinstance(value, dict):
+            raise SettingsError(f"{source} is a table, and settings go at the top level")
+        _require_known(name, source)
+        if name in values:
+            raise SettingsError(f"{source} is set twice")
+        values[name] = _check(name, value, source)
+    return values
+
+
+def _require_known(name: str, source: str) -> None:
+    if name not in FIELDS:
+        raise SettingsError(f"{source} is not a setting{_suggestion(name, FIELDS)}")
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _parse(name: str, text: str) -> Any:
+    """Text that does not parse is returned as it is, for `_check` to refuse."""
+    kind = value_type(name)
+    if kind is list:
+        return [item.strip() for item in text.split(",")]
+    if kind is bool:
+        return {"1": True, "true": True, "0": False, "false": False}.get(text.lower(), text)
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def _check(name: str, value: Any, source: str) -> Any:
+    kind, rules = value_type(name), FIELDS[name].metadata
+    if kind is list and isinstance(value, str | tuple):
+        value = [value] if isinstance(value, str) else list(value)
+    if rules.get("is_json") and isinstance(value, list):
+        value = json.dumps(value, default=str)
+    accepted = (int, float) if kind is float else (kind,)
+    if type(value) not in accepted or (kind is list and any(type(v) is not str for v in value)):
+        expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+        raise SettingsError(
+            f"{source} must be {expected.get(kind, 'a list of text')}, not {value!r}"
+        )
+    if "range" in rules and not rules["range"][0] <= value <= rules["range"][1]:
+        low, high = rules["range"]
+        raise SettingsError(f"{source} must be from {low} to {high}, not {value}")
+    if "pattern" in rules and not re.fullmatch(rules["pattern"], str(value)):
+        choices = rules["pattern"].replace("[0-9]+", "N").replace("|", ", ")
+        expected_text = rules.get("hint", f"one of {choices}")
+        raise SettingsError(f"{source} must be {expected_text}, not {value!r}")
+    if kind in (str, list) and not all(map(str.strip, value if kind is list else [value])):
+        raise SettingsError(f"{source} must not be empty or have an empty item")
+    return float(value) if kind is float else value

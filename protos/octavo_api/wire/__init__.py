@@ -1,0 +1,1 @@
+"""Encodings and limits that both ends of a connection rely on."""

@@ -1,0 +1,36 @@
+"""Packs what a caller sends on the multiplexed stream, for clients and for a peer's relay."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.wire.limits import MAX_MESSAGE_BYTES
+
+# Small, so that the server starts on a burst's first requests while the rest travel.
+_BATCH_BYTES = 256 << 10
+
+MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 2 * _BATCH_BYTES
+
+# A request to start, an answer to a callback, or a tag to cancel.
+Mail = pb.TaggedRequest | pb.LogitsCallbackResult | int
+
+
+def take_message(outbox: deque[Mail]) -> pb.MultiplexRequest:
+    return fill_message(outbox.popleft() for _ in range(len(outbox)))
+
+
+def fill_message(mail: Iterator[Mail]) -> pb.MultiplexRequest:
+    """It draws only what it packs."""
+    message, num_bytes = pb.MultiplexRequest(), 0
+    for item in mail:
+        if isinstance(item, int):
+            message.cancel_tags.append(item)
+            continue
+        if isinstance(item, pb.TaggedRequest):
+            message.starts.append(item)
+        else:
+            message.callback_results.append(item)
+        num_bytes += item.ByteSize()
+        if num_bytes >= _BATCH_BYTES:
+            break
+    return message

@@ -1,0 +1,1 @@
+"""Checks and tokenises each request before it is queued."""

@@ -1,0 +1,91 @@
+"""From a chat with images to tokens. It reads only the files' headers: the worker decodes them."""
+
+import math
+from array import array
+from hashlib import blake2b
+
+import numpy as np
+
+from octavo_api.errors import OctavoError
+from octavo_api.media.image_files import ImageFile
+from octavo_api.media.image_layout import Layout, layout_of
+from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import pack_ints
+from scheduler_service.admission import bounds
+from scheduler_service.admission.media import Media
+from scheduler_service.model.served_model import ServedModel
+
+MAX_IMAGES = 64
+MAX_PARTS = 8192
+
+_FIELD = "prompt.chat"
+# What Idefics3 and SmolVLM have around an image's tiles.
+_BORDER, _OVERVIEW = "<fake_token_around_image>", "<global-img>"
+
+
+def count_images(chat: pb.Chat) -> int:
+    return sum(part.HasField("image") for message in chat.messages for part in message.parts)
+
+
+def check_parts(chat: pb.Chat, model: ServedModel) -> None:
+    bounds.at_most(_FIELD, sum(len(it.parts) for it in chat.messages), MAX_PARTS, "parts")
+    for message in chat.messages:
+        if message.parts and message.content:
+            raise OctavoError.invalid(_FIELD, "a message has both content and parts")
+        if not all(part.WhichOneof("kind") for part in message.parts):
+            raise OctavoError.invalid(_FIELD, "every part needs a text or an image")
+    if (count := count_images(chat)) and not model.config.HasField("images"):
+        raise OctavoError.invalid(_FIELD, f"{model.architecture} takes no images")
+    bounds.at_most(_FIELD, count, MAX_IMAGES, "images")
+
+
+def read_chat_with_images(chat: pb.Chat, model: ServedModel) -> tuple["array[int]", Media]:
+    config = model.config.images
+    files = [it.image for message in chat.messages for it in message.parts if it.HasField("image")]
+    layouts = [layout_of(ImageFile(data, n), config) for n, data in enumerate(files, 1)]
+    brief = np.array(_encode(chat, layouts, model), np.int32)
+    sizes = np.repeat([it.piece_tokens for it in layouts], [it.num_pieces for it in layouts])
+    counts, is_piece = np.ones(len(brief), np.int64), brief == config.token_id
+    if is_piece.sum() != len(sizes):
+        raise OctavoError.invalid(_FIELD, "the model's tokenizer does not keep its image token")
+    counts[is_piece] = sizes
+    starts = (counts.cumsum() - counts)[is_piece]
+    firsts = starts[np.cumsum([0, *(it.num_pieces for it in layouts[:-1])])].tolist()
+    # One mark is enough, since each block's name follows from those before. An image's last
+    # block then has none, so a part of it can be reused, and the tower need not run for that.
+    marks = {
+        place: b"i" + blake2b(data, digest_size=32).digest()
+        for place, data in zip(firsts, files, strict=True)
+    }
+    media = Media(
+        marks,
+        worker_pb2.AttachRequest(images=files, piece_starts=starts.tolist()),
+        pack_ints(np.stack((starts, starts + sizes, sizes * config.merge_size**2), axis=1)),
+        sum(3 * it.num_pieces * math.prod(it.piece) for it in layouts),
+    )
+    return array("i", brief.repeat(counts).tobytes()), media
+
+
+def _encode(chat: pb.Chat, layouts: list[Layout], model: ServedModel) -> list[int]:
+    """With one image token for each piece."""
+    tokenizer, config = model.tokenizer, model.config.images
+    assert tokenizer
+    if not (token := tokenizer.decode([config.token_id])):
+        raise OctavoError.invalid(_FIELD, "the model's tokenizer lacks its image token")
+    first, *texts = tokenizer.chat.render(chat, token).split(token)
+    if len(texts) != len(layouts):
+        problem = (
+            f"has {len(layouts)} images, and the chat template wrote {token} {len(texts)} times"
+        )
+        raise OctavoError.invalid(_FIELD, problem)
+    spelt = (_spell_tiles(it, token) if config.tile_size else token for it in layouts)
+    text = first + "".join(image + after for image, after in zip(spelt, texts, strict=True))
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _spell_tiles(layout: Layout, token: str) -> str:
+    columns, rows = (range(1, count + 1) for count in layout.tiles)
+    lines = ["".join(f"{_BORDER}<row_{r}_col_{c}>{token}" for c in columns) for r in rows]
+    whole = _BORDER + _OVERVIEW + token + _BORDER
+    return "\n".join([*lines, "", whole]) if lines else whole

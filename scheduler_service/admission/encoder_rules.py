@@ -1,0 +1,147 @@
+"""What a request may ask of a model's encoder, and what that comes to."""
+
+from array import array
+from hashlib import sha256
+
+import numpy as np
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1 import worker_pb2
+from octavo_api.v1.executor_pb2 import EncoderConfig
+from octavo_api.wire.columns import pack_ints
+from scheduler_service.admission import bounds
+from scheduler_service.model.served_model import ServedModel
+
+# All that means anything to a model that generates nothing.
+_ENCODER_ONLY_FIELDS = {
+    *("prompt", "encoder", "output", "tenant", "request_id", "model", "lora", "priority"),
+    *("allotted_time_ms", "client_id", "traceparent", "resume", "is_relayed"),
+}
+_ENCODER_ONLY_OUTPUTS = {"encoder_output", "embedding", "metrics", "acknowledge"}
+
+
+def split_prompts(
+    request: pb.GenerateRequest, model: ServedModel
+) -> tuple[pb.Prompt | None, pb.Prompt | None]:
+    """The encoder's and the decoder's. A lone prompt is the encoder's, if there is one."""
+    if not model.encoder:
+        return None, request.prompt
+    if not request.encoder.WhichOneof("kind"):
+        return request.prompt, None
+    own = request.encoder.prompt if request.encoder.HasField("prompt") else None
+    return own, request.prompt if request.prompt.WhichOneof("kind") else None
+
+
+def check_encoder_request(request: pb.GenerateRequest, model: ServedModel) -> None:
+    """All that can be checked without tokenising."""
+    own, output, config = request.encoder, request.output, model.encoder
+    if config is None:
+        asked = [
+            ("encoder", own.ByteSize()),
+            ("output.encoder_output", output.encoder_output),
+            ("output.embedding", output.embedding),
+        ]
+        return bounds.refuse_any(asked, f"{model.architecture} has no encoder")
+    if not config.has_decoder:
+        _check_encoder_only(request, model)
+    elif output.embedding:
+        raise OctavoError.invalid("output.embedding", "needs an encoder-only model")
+    unable = [("position_ids", request.position_ids), ("request_type", request.request_type)]
+    bounds.refuse_any(unable, "cannot be used with an encoder")
+    if own.HasField("features"):
+        _check_features(own.features, config, model)
+    elif config.feature_size:
+        raise OctavoError.invalid("encoder.features", "must be set: this encoder takes no tokens")
+    if own.truncate and not (split_prompts(request, model)[0] or pb.Prompt()).HasField("text"):
+        raise OctavoError.invalid("encoder.truncate", "needs the encoder's input as text")
+    _language(own, config)
+    return None
+
+
+def _check_encoder_only(request: pb.GenerateRequest, model: ServedModel) -> None:
+    own, output = request.encoder, request.output
+    unused: list[tuple[str, object]] = [
+        *(
+            (field.name, not field.message_type or field.is_repeated or value.ByteSize())
+            for field, value in request.ListFields()
+            if field.name not in _ENCODER_ONLY_FIELDS
+        ),
+        *(
+            (f"output.{field.name}", field.name not in _ENCODER_ONLY_OUTPUTS)
+            for field, _ in output.ListFields()
+        ),
+        ("prompt", own.WhichOneof("kind") and request.prompt.WhichOneof("kind")),
+        ("encoder.features", own.HasField("features")),
+        ("encoder.cross_attention_mask", own.cross_attention_mask),
+        ("encoder.skip_cross_attention", own.skip_cross_attention),
+    ]
+    if not (output.encoder_output or output.embedding):
+        problem = f"{model.architecture} generates nothing; ask for an embedding or encoder_output"
+        raise OctavoError.invalid("output", problem)
+    bounds.refuse_any(unused, f"has no use, since {model.architecture} has no decoder")
+
+
+def _check_features(data: bytes, config: EncoderConfig, model: ServedModel) -> None:
+    field, width = "encoder.features", config.feature_size or model.config.hidden_size
+    if config.feature_size and len(data) != 4 * width * config.num_frames:
+        problem = f"must be {config.num_frames} rows of {width} float32 values"
+        raise OctavoError.invalid(field, f"{problem}, and has {len(data)} bytes")
+    bounds.finite_rows(field, data, width)
+
+
+def _language(own: pb.EncoderInput, config: EncoderConfig) -> int:
+    kind, names = own.WhichOneof("language"), config.languages[:]
+    field = f"encoder.{kind or 'language_adapter'}"
+    if not names:
+        bounds.refuse_any([(field, kind)], "the model has no language adapters")
+        return 0
+    if kind == "language_adapter_uid":
+        bounds.ids_below(field, [own.language_adapter_uid], len(names))
+        return own.language_adapter_uid
+    if (name := own.language_adapter or config.default_language) not in names:
+        raise OctavoError.invalid(field, f"must be one of: {', '.join(names)}")
+    return names.index(name)
+
+
+def make_encoding(
+    request: pb.GenerateRequest, token_ids: "array[int] | None", model: ServedModel, limit: int
+) -> worker_pb2.Encoding:
+    """Checks all that depends on the input's length. `token_ids` is None if it is features."""
+    own, config = request.encoder, model.encoder
+    assert config
+    field = f"encoder.{kind}" if (kind := own.WhichOneof("kind")) else "prompt"
+    if token_ids is not None:
+        if own.truncate and len(token_ids) > limit:
+            # The last is the tokenizer's closing token.
+            token_ids = token_ids[: limit - 1] + token_ids[-1:]
+        bounds.ids_below(field, token_ids, model.vocab_size)
+        length = len(token_ids)
+    elif config.feature_size:
+        length = config.max_tokens
+    else:
+        length = len(own.features) // (4 * model.config.hidden_size)
+    if not 0 < length <= limit:
+        problem = f"must have 1 to {limit} tokens for the encoder, and has {length}"
+        raise OctavoError.invalid(field, problem)
+    if own.HasField("output_len") and own.output_len != length:
+        raise OctavoError.invalid("encoder.output_len", f"this input's is {length}")
+    if mask := own.cross_attention_mask:
+        field = "encoder.cross_attention_mask"
+        if len(mask) % length:
+            raise OctavoError.invalid(field, f"must be rows of {length} bytes")
+        if not np.frombuffer(mask, np.uint8).reshape(-1, length).any(axis=1).all():
+            raise OctavoError.invalid(field, "each row must attend to something")
+        bounds.refuse_any([(field, own.skip_cross_attention)], "cannot join skip_cross_attention")
+    return worker_pb2.Encoding(
+        num_tokens=length, token_ids=pack_ints(token_ids or ()), language=_language(own, config)
+    )
+
+
+def encoder_digests(own: pb.EncoderInput, encoding: worker_pb2.Encoding) -> tuple[bytes, bytes]:
+    """Of all that the encoder's output depends on, and of all that the decoder's KV does."""
+    sizes = pack_ints([encoding.num_tokens, len(encoding.token_ids), encoding.language])
+    # Features are a megabyte, and most processors have instructions for this hash.
+    digest = sha256(sizes + encoding.token_ids + sha256(own.features).digest()).digest()
+    use = bytes([own.skip_cross_attention]) + own.cross_attention_mask
+    return digest, sha256(digest + use).digest()

@@ -1,0 +1,192 @@
+"""From a checked request to what the planner and the worker need for it."""
+
+import secrets
+from array import array
+from collections import defaultdict
+from dataclasses import replace
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo_api.v1 import kv_pb2, worker_pb2
+from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1.speculation_pb2 import SpeculationConfig
+from octavo_api.wire.columns import pack_ints
+from octavo_api.wire.draft_rules import takes_drafts
+from octavo_api.wire.limits import MAX_CANDIDATES, MAX_DRAFT_TOKENS
+from octavo_api.wire.lookahead import num_lookahead_drafts
+from scheduler_service.adapter import Adapter
+from scheduler_service.admission.encoder_rules import encoder_digests
+from scheduler_service.admission.kv_rules import retention_ranges
+from scheduler_service.admission.media import Media
+from scheduler_service.admission.sampling_rules import (
+    DEFAULT_TOP_P_MIN,
+    MIN_TOP_P,
+    resolve_sampling,
+)
+from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sequence
+from scheduler_service.kv.sequence_blocks import SequenceBlocks
+from scheduler_service.model.served_model import ServedModel
+from scheduler_service.output.beam_search import beam_width
+from scheduler_service.output.sequence_output import end_ids_of
+
+
+class Order(NamedTuple):
+    first: Sequence
+    attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
+    num_public_tokens: int
+    media: Media | None = None
+
+    def adapter_fits(self, capacity: worker_pb2.AdapterCapacity) -> bool:
+        """A smaller worker may have joined since the adapter was checked."""
+        adapter = self.first.adapter
+        most = min(capacity.num_host_pages, capacity.num_device_pages)
+        return not adapter or adapter.num_pages <= most
+
+
+def make_order(
+    request: pb.GenerateRequest,
+    token_ids: "array[int]",
+    max_len: int,
+    adapter: Adapter | None,
+    model: ServedModel,
+    has_block_reuse: bool,
+    num_public_tokens: int,
+    encoding: worker_pb2.Encoding | None = None,
+    media: Media | None = None,
+) -> Order:
+    marks, kv_options = _marks(request, token_ids, model), request.kv_cache
+    if media:
+        marks = media.marks | {at: media.marks.get(at, b"") + own for at, own in marks.items()}
+    blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", marks)
+    if encoding:
+        blocks.encoder_digest, decoder_mark = encoder_digests(request.encoder, encoding)
+        blocks.num_encoder_tokens = encoding.num_tokens
+        marks[0] = marks.get(0, b"") + b"c" + decoder_mark
+    # Under a salt of its own, a request shares blocks only among its sequences and across pauses.
+    blocks.cache_salt = kv_options.cache_salt if has_block_reuse else secrets.token_hex()
+    blocks.retention_ranges = retention_ranges(kv_options, len(token_ids))
+    # Marks are the tenant's own, whatever the tokens.
+    num_public_tokens = min([num_public_tokens * has_block_reuse, *marks])
+    sampling = resolve_sampling(request.sampling, model.vocab_size)
+    if request.resume.HasField("origin"):
+        sampling = replace(sampling, seed=request.resume.origin.seed)
+    if request.request_type == pb.REQUEST_TYPE_CONTEXT_ONLY:
+        max_len = len(token_ids) + 1
+    if num_drafts := len(request.speculation.drafts.token_ids):
+        max_len = min(max_len, len(token_ids) + num_drafts + 1)
+    first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
+    first.encoding = encoding
+    first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
+    if kv_options.pin_ms or kv_options.return_block_ids:
+        first.kv_result, first.pin_seconds = kv_pb2.KvCacheResult(), kv_options.pin_ms / 1000
+        first.returns_block_ids = kv_options.return_block_ids
+    if request.logits_callback or beam_width(request.sampling):
+        first.is_steered, first.max_steps_in_flight = True, 1
+
+    attachment, options = _attachment(request, media), _options(request, model)
+    if attachment or options.ByteSize():
+        options.num_prompt_tokens = len(token_ids)
+        options.image_pieces = media.image_pieces if media else b""
+        if request.sampling.min_tokens or request.HasField("guide"):
+            options.end_ids.extend(sorted(_enders(request, model)))
+        first.options = options
+        first.num_scored = 0 if options.scores_prompt else None
+    if takes_drafts(options) and not (first.is_steered or options.draft_token_ids):
+        first.max_drafts = _max_drafts(request.speculation)
+        if request.speculation.HasField("lookahead"):
+            first.lookahead = request.speculation.lookahead
+    return Order(first, attachment, num_public_tokens, media)
+
+
+def _max_drafts(config: SpeculationConfig) -> int:
+    most = config.max_draft_tokens if config.HasField("max_draft_tokens") else MAX_DRAFT_TOKENS
+    return (
+        min(most, num_lookahead_drafts(config.lookahead)) if config.HasField("lookahead") else most
+    )
+
+
+def _enders(request: pb.GenerateRequest, model: ServedModel) -> frozenset[int]:
+    return end_ids_of(request, model).union(request.stop_token_ids)
+
+
+def _options(request: pb.GenerateRequest, model: ServedModel) -> worker_pb2.SequenceOptions:
+    config, output = request.sampling, request.output
+    options = worker_pb2.SequenceOptions(
+        repetition_penalty=0 if config.repetition_penalty == 1 else config.repetition_penalty,
+        presence_penalty=config.presence_penalty,
+        frequency_penalty=config.frequency_penalty,
+        no_repeat_ngram_size=config.no_repeat_ngram_size,
+        min_tokens=config.min_tokens,
+        top_logprobs=output.top_logprobs,
+        normalize_logprobs=output.normalize_logprobs,
+        returns_logits=output.generation_logits or request.logits_callback,
+        scores_prompt=output.prompt_logprobs or output.context_logits,
+        returns_context_logits=output.context_logits,
+        logits_processor=request.logits_processor_name,
+        skip_cross_attention=request.encoder.skip_cross_attention,
+        returns_encoder_output=output.encoder_output,
+        returns_embedding=output.embedding,
+    )
+    if request.HasField("speculation"):
+        drafts = request.speculation.drafts
+        options.posterior_threshold = request.speculation.posterior_threshold
+        options.draft_token_ids.extend(drafts.token_ids)
+        options.acceptance_threshold = drafts.acceptance_threshold
+    if 0 < config.top_p_decay < 1:
+        options.top_p_decay = max(config.top_p_decay, MIN_TOP_P)
+        options.top_p_min = max(config.top_p_min or DEFAULT_TOP_P_MIN, MIN_TOP_P)
+        if config.HasField("top_p_reset_id"):
+            options.top_p_reset_id = config.top_p_reset_id
+    if width := beam_width(config):
+        # As in transformers: enough that the beams can go on though every ending is among them.
+        per_beam = max(2, 1 + len(_enders(request, model)) + len(request.stop_words))
+        options.num_candidates = min(per_beam * width, MAX_CANDIDATES)
+    if request.logits_processor_name and request.HasField("client_id"):
+        options.client_id = request.client_id
+    return options
+
+
+def _attachment(
+    request: pb.GenerateRequest, media: Media | None
+) -> worker_pb2.AttachRequest | None:
+    config = request.sampling
+    attachment = worker_pb2.AttachRequest(
+        guide=request.guide if request.HasField("guide") else None,
+        logit_bias=config.logit_bias if config.logit_bias.token_ids else None,
+        bad_words=config.bad_words,
+        embedding_table=request.prompt_tuning.embedding_table,
+        position_ids=pack_ints(request.position_ids[:]),
+        draft_logits=request.speculation.drafts.logits,
+        encoder_features=request.encoder.features,
+        cross_attention_mask=request.encoder.cross_attention_mask,
+    )
+    if media:
+        attachment.MergeFrom(media.attachment)
+    return attachment if attachment.ByteSize() else None
+
+
+def _marks(
+    request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel
+) -> dict[int, bytes]:
+    """By place in the prompt, all besides a token's id that its KV and later KV depend on."""
+    marks: dict[int, bytes] = defaultdict(bytes)
+    tuning = request.prompt_tuning
+    if table := memoryview(tuning.embedding_table):
+        size = 4 * model.config.hidden_size
+        rows = np.frombuffer(token_ids, np.int32) - model.config.vocab_size_padded
+        digests = {
+            row: blake2b(table[row * size : (row + 1) * size], digest_size=16).digest()
+            for row in np.unique(rows[rows >= 0]).tolist()
+        }
+        for place in np.flatnonzero(rows >= 0).tolist():
+            marks[place] += b"e" + digests[int(rows[place])]
+    for place, extra_id in enumerate(tuning.extra_ids):
+        if extra_id:
+            marks[place] += b"x" + extra_id.to_bytes(8, "little")
+    # Only a jump is marked: the positions after it follow.
+    positions = np.array(request.position_ids, np.int32)
+    for place in np.flatnonzero(np.diff(positions, prepend=-1) != 1).tolist():
+        marks[place] += b"p" + pack_ints([positions[place]])
+    return dict(marks)

@@ -1,0 +1,250 @@
+"""Admits requests within the server's bounds, and keeps track of them until they are closed."""
+
+import asyncio
+import logging
+from array import array
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol, TypeVar
+
+import grpc
+
+from octavo_api.auth.key_files import TenantRules
+from octavo_api.errors import OctavoError
+from octavo_api.settings.core import SchedulerSettings
+from octavo_api.v1 import adapter_pb2, response_pb2
+from octavo_api.v1 import request_pb2 as pb
+from octavo_api.wire.open_bytes import open_bytes
+from scheduler_service.adapter import Adapter
+from scheduler_service.admission import bounds, validation
+from scheduler_service.admission.encoder_rules import make_encoding
+from scheduler_service.admission.engine_request import Order, make_order
+from scheduler_service.admission.prompts import Prompts, is_tokenized, read_prompt, read_prompts
+from scheduler_service.batching.fairness import Share
+from scheduler_service.model.public_prefixes import PublicPrefixes
+from scheduler_service.model.served_model import RequestLimits, ServedModel
+from scheduler_service.output.beam_search import beam_width
+from scheduler_service.output.logits import Backlog
+from scheduler_service.output.request_state import Generation
+from scheduler_service.peft.store.library import AdapterLibrary
+
+T = TypeVar("T")
+
+_TOKENIZER_THREADS = 4
+
+logger = logging.getLogger(__name__)
+
+
+class Backend(Protocol):
+    """Each call raises UNAVAILABLE while no worker is live."""
+
+    public_prefixes: PublicPrefixes
+
+    def model(self) -> ServedModel: ...
+
+    def limits(self) -> RequestLimits: ...
+
+    def submit(self, generation: Generation, order: Order) -> None: ...
+
+
+class Observer(Protocol):
+    def refused(self, request: pb.GenerateRequest, error: OctavoError) -> None: ...
+
+    def opened(self, generation: Generation) -> None: ...
+
+    def closed(self, generation: Generation) -> None: ...
+
+
+@dataclass(slots=True)
+class _Entry:
+    name: tuple[str, str]  # tenant and request id
+    num_bytes: int
+    adapter: Adapter | None = None  # held until the request is closed
+    timer: asyncio.TimerHandle | None = None
+
+
+class Intake:
+    def __init__(
+        self,
+        backend: Backend,
+        library: AdapterLibrary,
+        settings: SchedulerSettings,
+        observer: Observer,
+        rules_of: Callable[[str], TenantRules],
+    ) -> None:
+        # Set once the adapter folder is registered: until then no name is known to be unknown.
+        self.adapters_known = asyncio.Event()
+        self.is_draining = False
+        self._library = library
+        self._backend = backend
+        self._observer = observer
+        self._rules_of = rules_of
+        self._num_open_by_tenant: Counter[str] = Counter()
+        self.settings = settings
+        self._entries: dict[Generation, _Entry] = {}
+        self._by_name: dict[tuple[str, str], Generation] = {}
+        self.num_open = 0
+        self._num_open_bytes = 0
+        self._backlog = Backlog(settings.max_unread_logits_bytes)
+        self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenize")
+
+    def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
+        """Starts a request, or raises. The caller must close what it gets."""
+        try:
+            model = self._backend.model()
+            entry = self._admit(request, model)
+        except OctavoError as error:
+            self._observer.refused(request, error)
+            raise
+        generation = Generation(
+            request, model, on_news, self._backlog, self.settings.max_callback_seconds
+        )
+        self._entries[generation] = entry
+        self._observer.opened(generation)
+        if request.request_id:
+            self._by_name[entry.name] = generation
+        if request.HasField("allotted_time_ms"):
+            entry.timer = asyncio.get_running_loop().call_later(
+                request.allotted_time_ms / 1000,
+                generation.finish,
+                response_pb2.FINISH_REASON_TIMED_OUT,
+            )
+
+        if is_tokenized(request) and not request.HasField("lora"):
+            self._submit(generation, request, lambda: read_prompts(request, model))
+        else:
+            job = asyncio.create_task(self._prepare(request, entry, model))
+            job.add_done_callback(lambda _: self._submit(generation, request, job.result))
+            generation.on_end = job.cancel
+        return generation
+
+    def close(self, generation: Generation) -> None:
+        """Stops the request if it still runs, and gives back its place."""
+        generation.close()
+        self._observer.closed(generation)
+        entry = self._entries.pop(generation)
+        if entry.timer:
+            entry.timer.cancel()
+        if self._by_name.get(entry.name) is generation:
+            del self._by_name[entry.name]
+        self._unreserve(entry.num_bytes)
+        tenant = entry.name[0]
+        self._num_open_by_tenant[tenant] -= 1
+        if not self._num_open_by_tenant[tenant]:
+            del self._num_open_by_tenant[tenant]
+        if entry.adapter:
+            self._library.release(entry.adapter)
+
+    def cancel(self, tenant: str, request_id: str) -> bool:
+        generation = self._by_name.get((tenant, request_id))
+        if generation is None or generation.has_ended:
+            return False
+        generation.finish(response_pb2.FINISH_REASON_CANCELLED)
+        return True
+
+    async def tokenize(self, prompt: pb.Prompt) -> "array[int]":
+        model = self._backend.model()
+        validation.check_prompt(prompt, model, self._backend.limits().max_model_len)
+        num_bytes = prompt.ByteSize()
+        self._reserve(num_bytes)
+        try:
+            token_ids = await self._in_thread(partial(read_prompt, prompt, model))
+        finally:
+            self._unreserve(num_bytes)
+        bounds.ids_below("prompt", token_ids, model.vocab_size)
+        return token_ids
+
+    def _admit(self, request: pb.GenerateRequest, model: ServedModel) -> _Entry:
+        if self.is_draining:
+            raise OctavoError(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
+        validation.check_request(request, model, self._backend.limits())
+        num_sequences = max(beam_width(request.sampling), request.sampling.num_sequences)
+        entry = _Entry((request.tenant, request.request_id), open_bytes(request, num_sequences))
+        num_others = self._num_open_by_tenant[request.tenant]
+        if request.HasField("resume"):
+            # The client may have noticed a broken connection before this end has.
+            num_others -= self.cancel(*entry.name)
+        elif entry.name in self._by_name:
+            message = f"request_id: the tenant has an open request {request.request_id!r}"
+            raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "request_id")
+        limit = self._rules_of(request.tenant).max_open_requests
+        # A relayed request was counted where it came in.
+        if limit and num_others >= limit and not request.is_relayed:
+            message = f"the tenant is at its max_open_requests of {limit}. Try again later."
+            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self._reserve(entry.num_bytes)
+        self._num_open_by_tenant[request.tenant] += 1
+        return entry
+
+    async def _prepare(
+        self, request: pb.GenerateRequest, entry: _Entry, model: ServedModel
+    ) -> Prompts:
+        if request.HasField("lora"):
+            lora = request.lora
+            name = str(lora.task_id) if lora.HasField("task_id") else lora.name
+            await self.adapters_known.wait()
+            digest = request.resume.origin.adapter_digest
+            # Added again, a resumed request's files could undo a later registration.
+            if lora.files and not digest:
+                entry.adapter = await self._library.add(name, _each_file(lora))
+            else:
+                entry.adapter = await self._library.acquire(name, request.tenant, digest)
+        if is_tokenized(request):
+            return read_prompts(request, model)
+        return await self._in_thread(partial(read_prompts, request, model))
+
+    def _in_thread(self, function: Callable[[], T]) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(self._threads, function)
+
+    def _submit(
+        self,
+        generation: Generation,
+        request: pb.GenerateRequest,
+        get_prompts: Callable[[], Prompts],
+    ) -> None:
+        if generation.has_ended:
+            return
+        try:
+            model, limits = self._backend.model(), self._backend.limits()
+            (token_ids, encoder_ids, media), encoding = get_prompts(), None
+            if model.encoder:
+                encoding = make_encoding(request, encoder_ids, model, limits.max_encoder_tokens)
+            max_len = validation.check_tokens(request, token_ids, model, limits)
+            adapter, has_reuse = self._entries[generation].adapter, self.settings.block_reuse
+            num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
+            order = make_order(
+                request, token_ids, max_len, adapter, model, has_reuse, num_public, encoding, media
+            )
+            order.first.share = Share(request.tenant, self._rules_of(request.tenant).weight)
+            self._backend.submit(generation, order)
+        except OctavoError as error:
+            generation.fail(error)
+        except Exception as error:  # Otherwise the client would wait for ever.
+            logger.exception("could not start a request")
+            generation.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
+
+    def _reserve(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self.settings.max_open_bytes):
+            message = f"the request has {num_bytes} bytes, and max_open_bytes is {limit}"
+            raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "prompt")
+        for name, total in (
+            ("max_open_requests", self.num_open + 1),
+            ("max_open_bytes", self._num_open_bytes + num_bytes),
+        ):
+            if total > (limit := getattr(self.settings, name)):
+                message = f"the server is full: {name} is {limit}. Try again later."
+                raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self.num_open += 1
+        self._num_open_bytes += num_bytes
+
+    def _unreserve(self, num_bytes: int) -> None:
+        self.num_open -= 1
+        self._num_open_bytes -= num_bytes
+
+
+async def _each_file(lora: adapter_pb2.LoraConfig) -> AsyncIterator[adapter_pb2.AdapterFile]:
+    for file in lora.files:
+        yield file

@@ -1,0 +1,241 @@
+"""Every check that a request passes before it is queued."""
+
+from array import array
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import Message
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import request_pb2 as pb
+from octavo_api.wire.limits import MAX_TOP_LOGPROBS
+from scheduler_service.admission import bounds
+from scheduler_service.admission.chat_images import check_parts
+from scheduler_service.admission.encoder_rules import check_encoder_request, split_prompts
+from scheduler_service.admission.kv_rules import check_kv_options
+from scheduler_service.admission.multimodal_rules import check_multimodal, length_under_delta
+from scheduler_service.admission.phase_rules import check_request_type
+from scheduler_service.admission.resume_rules import check_resume
+from scheduler_service.admission.sampling_rules import check_sampling
+from scheduler_service.admission.speculation_rules import check_speculation
+from scheduler_service.model.served_model import RequestLimits, ServedModel
+from scheduler_service.output.beam_search import beam_width
+from scheduler_service.output.sequence_output import bytes_per_token
+
+MAX_NAME_CHARS = 256
+MAX_STOPS = 32
+MAX_STOP_CHARS = 256
+MAX_STOP_TOKEN_IDS = 1024
+MAX_CHAT_MESSAGES = 4096
+MAX_TOOLS = 4096
+MAX_SHOWN_TOKEN_IDS = 16
+MAX_MARKER_BYTES = 64
+MAX_GUIDE_BYTES = 1 << 20
+# A beam is sent whole.
+MAX_BEAM_BYTES = 2 << 20
+# Text is refused untokenised past the larger of these, which bounds the tokeniser's work.
+MAX_TEXT_CHARS = 1 << 20
+MAX_TEXT_CHARS_PER_CONTEXT_TOKEN = 16
+
+
+def check_request(request: pb.GenerateRequest, model: ServedModel, limits: RequestLimits) -> None:
+    """All that can be checked without tokenising."""
+    for field in ("tenant", "request_id", "traceparent"):
+        bounds.at_most(field, len(getattr(request, field)), MAX_NAME_CHARS, "characters")
+    if request.model and request.model not in (model.name, *model.served_names):
+        message = f"model: this server serves {model.name}, not {request.model!r}"
+        raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "model")
+    check_encoder_request(request, model)
+    for prompt in split_prompts(request, model):
+        if prompt is not None:
+            check_prompt(prompt, model, limits.max_model_len)
+    if request.HasField("max_tokens") and request.max_tokens < 1:
+        raise OctavoError.invalid("max_tokens", f"must be at least 1, not {request.max_tokens}")
+    if request.HasField("lora") and not request.lora.WhichOneof("key"):
+        raise OctavoError.invalid("lora", "one of name and task_id must be set")
+    check_sampling(request.sampling, model.vocab_size, limits.max_beam_width)
+    _check_endings(request, model)
+    _check_output(request, model)
+    if request.HasField("guide"):
+        _check_guide(request.guide, model)
+    if request.HasField("prompt_tuning"):
+        _check_prompt_tuning(request, model)
+    check_multimodal(request, model)
+    name, known = request.logits_processor_name, model.logits_processors
+    if request.HasField("logits_processor_name") and name not in known:
+        message = f"logits_processor_name: {name!r} is not among the workers' {list(known)}"
+        raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "logits_processor_name")
+    if request.HasField("kv_cache"):
+        check_kv_options(request, limits)
+    if request.HasField("resume"):
+        check_resume(request, model)
+    if request.request_type or request.HasField("context_phase_params"):
+        check_request_type(request, model, limits)
+    if request.HasField("speculation"):
+        check_speculation(request, model, limits)
+    if model.config.num_rnn_layers:
+        # A callback has its token computed twice.
+        unable = [
+            ("logits_callback", request.logits_callback),
+            ("position_ids", request.position_ids),
+        ]
+        bounds.refuse_any(unable, "cannot be used with recurrent layers")
+    bounds.within("priority", request.priority, 0, 1)
+
+
+def _check_endings(request: pb.GenerateRequest, model: ServedModel) -> None:
+    bounds.at_most("stop", len(request.stop), MAX_STOPS, "strings")
+    for stop in request.stop:
+        if not 0 < len(stop) <= MAX_STOP_CHARS:
+            raise OctavoError.invalid("stop", f"each must have 1 to {MAX_STOP_CHARS} characters")
+    if request.stop and not model.tokenizer:
+        raise OctavoError.invalid("stop", "the model has no tokenizer; use stop_token_ids")
+    bounds.at_most("stop_token_ids", len(request.stop_token_ids), MAX_STOP_TOKEN_IDS, "ids")
+    if request.stop_token_ids:
+        bounds.ids_below("stop_token_ids", request.stop_token_ids, model.vocab_size)
+    if request.stop_words:
+        bounds.words("stop_words", request.stop_words, model.vocab_size)
+    if request.HasField("end_id"):
+        bounds.ids_below("end_id", [request.end_id], model.vocab_size)
+        if request.ignore_eos:
+            raise OctavoError.invalid("end_id", "cannot be used with ignore_eos")
+
+
+def _check_output(request: pb.GenerateRequest, model: ServedModel) -> None:
+    config = request.output
+    if shown := config.shown_token_ids:
+        bounds.at_most("output.shown_token_ids", len(shown), MAX_SHOWN_TOKEN_IDS, "ids")
+        bounds.ids_below("output.shown_token_ids", shown, model.vocab_size)
+    most = min(MAX_TOP_LOGPROBS, model.vocab_size)
+    bounds.within("output.top_logprobs", config.top_logprobs, 0, most)
+    if config.top_logprobs and not (config.logprobs or config.prompt_logprobs):
+        raise OctavoError.invalid("output.top_logprobs", "needs logprobs or prompt_logprobs")
+    if config.normalize_logprobs and not config.logprobs:
+        raise OctavoError.invalid("output.normalize_logprobs", "needs logprobs")
+    if config.normalize_logprobs and beam_width(request.sampling):
+        raise OctavoError.invalid("output.normalize_logprobs", "cannot be used with beam search")
+
+
+def _check_guide(guide: pb.Guide, model: ServedModel) -> None:
+    """The worker checks the rest, by compiling it."""
+    kind = guide.WhichOneof("kind")
+    if kind is None or (kind == "any_json" and not guide.any_json):
+        raise OctavoError.invalid("guide", "one of its kinds must be set")
+    if not model.tokenizer:
+        raise OctavoError.invalid(f"guide.{kind}", "the model has no tokenizer")
+    bounds.at_most(f"guide.{kind}", guide.ByteSize(), MAX_GUIDE_BYTES, "bytes")
+    if guide.HasField("preamble"):
+        if not guide.preamble.closing:
+            raise OctavoError.invalid("guide.preamble", "needs a closing")
+        for marker in (guide.preamble.opening, guide.preamble.closing):
+            bounds.at_most("guide.preamble", len(marker.encode()), MAX_MARKER_BYTES, "bytes")
+
+
+def _check_prompt_tuning(request: pb.GenerateRequest, model: ServedModel) -> None:
+    table, width = request.prompt_tuning.embedding_table, model.config.hidden_size
+    field = "prompt_tuning.embedding_table"
+    bounds.finite_rows(field, table, width)
+    if table and not request.prompt.HasField("token_ids"):
+        raise OctavoError.invalid(field, "needs a prompt of token_ids")
+    if table and request.output.prompt_logprobs:
+        problem = "cannot be used with prompt_tuning: a virtual token has no probability"
+        raise OctavoError.invalid("output.prompt_logprobs", problem)
+
+
+def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> None:
+    kind = prompt.WhichOneof("kind")
+    if kind is None:
+        raise OctavoError.invalid("prompt", "one of text, chat and token_ids must be set")
+    if kind == "token_ids":
+        return
+    field = f"prompt.{kind}"
+    if not model.tokenizer:
+        raise OctavoError.invalid(field, "the model has no tokenizer; send token_ids")
+    num_chars = len(prompt.text)
+    if kind == "chat":
+        if not model.tokenizer.has_chat_template:
+            raise OctavoError.invalid(field, "the model has no chat template; send text")
+        if not 0 < len(prompt.chat.messages) <= MAX_CHAT_MESSAGES:
+            raise OctavoError.invalid(field, f"must have 1 to {MAX_CHAT_MESSAGES} messages")
+        if not all(message.role for message in prompt.chat.messages):
+            raise OctavoError.invalid(field, "every message needs a role")
+        num_calls = sum(len(message.tool_calls) for message in prompt.chat.messages)
+        bounds.at_most(field, num_calls + len(prompt.chat.tools), MAX_TOOLS, "tools and calls")
+        check_parts(prompt.chat, model)
+        num_chars = _num_chars(prompt.chat)
+    limit = max(MAX_TEXT_CHARS, MAX_TEXT_CHARS_PER_CONTEXT_TOKEN * max_model_len)
+    bounds.at_most(field, num_chars, limit, "characters")
+
+
+def _num_chars(value: Any) -> int:
+    if isinstance(value, Message):
+        return sum(_num_chars(inner) for _, inner in value.ListFields())
+    if isinstance(value, str | int):
+        return len(str(value))
+    return 0 if isinstance(value, bytes) else sum(map(_num_chars, value))
+
+
+def check_tokens(
+    request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel, limits: RequestLimits
+) -> int:
+    """All that depends on the prompt's tokens. Returns `total_length`."""
+    count, config = len(token_ids), model.config
+    max_len = total_length(request, count, limits.max_model_len)
+    if model.encoder and not model.encoder.has_decoder:
+        return count + 1
+    if count > limits.max_prompt_tokens:
+        problem = (
+            f"has {count} tokens, and without chunking the limit is {limits.max_prompt_tokens}"
+        )
+        raise OctavoError.invalid("prompt", problem)
+    ids = np.frombuffer(token_ids, np.int32)
+    if table := request.prompt_tuning.embedding_table or request.multimodal.embedding:
+        num_virtual = len(table) // (4 * config.hidden_size)
+        bounds.ids_below("prompt", ids, config.vocab_size_padded + num_virtual)
+        ids = ids[ids < config.vocab_size_padded]
+    bounds.ids_below("prompt", ids, model.vocab_size)
+    for field, values in (
+        ("prompt_tuning.extra_ids", request.prompt_tuning.extra_ids),
+        ("position_ids", request.position_ids),
+    ):
+        if len(values) not in (0, count):
+            raise OctavoError.invalid(field, f"has {len(values)} entries for {count} prompt tokens")
+    if positions := request.position_ids:
+        bounds.ids_below("position_ids", positions, limits.max_model_len)
+        room = limits.max_model_len - positions[-1]
+        if request.max_tokens > room:
+            raise OctavoError.invalid(
+                "position_ids", f"the last leaves room for {room} tokens only"
+            )
+        max_len = min(max_len, count + room)
+    if request.multimodal.mrope_position_deltas:
+        max_len = min(max_len, length_under_delta(request, count, limits.max_model_len))
+    if request.sampling.min_tokens > max_len - count:
+        problem = (
+            f"{request.sampling.min_tokens} exceeds the {max_len - count} that may be generated"
+        )
+        raise OctavoError.invalid("sampling.min_tokens", problem)
+    if beam_width(request.sampling):
+        most = MAX_BEAM_BYTES // bytes_per_token(request.output)
+        bounds.at_most("max_tokens", max_len - count, most, "tokens a beam")
+    return max_len
+
+
+def total_length(request: pb.GenerateRequest, num_prompt_tokens: int, max_model_len: int) -> int:
+    """The most tokens that the prompt and output may total. The pool holds any such length."""
+    if not 0 < num_prompt_tokens < max_model_len:
+        raise OctavoError.invalid(
+            "prompt",
+            f"must have 1 to {max_model_len - 1} tokens under the context limit of "
+            f"{max_model_len}, and has {num_prompt_tokens}",
+        )
+    if not request.HasField("max_tokens"):
+        return max_model_len
+    if num_prompt_tokens + request.max_tokens > max_model_len:
+        raise OctavoError.invalid(
+            "max_tokens",
+            f"{request.max_tokens} after a prompt of {num_prompt_tokens} exceeds the context "
+            f"limit of {max_model_len}",
+        )
+    return num_prompt_tokens + request.max_tokens

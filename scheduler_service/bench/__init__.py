@@ -1,0 +1,1 @@
+"""Benchmarks of the scheduler that need no model."""

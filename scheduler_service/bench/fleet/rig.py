@@ -1,0 +1,116 @@
+"""A real scheduler in its own process, with its workers and its client in this one."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import Credentials, open_async_channel
+from octavo_api.runtime import process
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1 import executor_pb2_grpc
+from octavo_api.v1.request_pb2 import GenerateRequest
+from scheduler_service.bench.fleet.worker import SimulatedWorker, describe
+
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
+
+
+@dataclass
+class Totals:
+    seconds: float
+    cpu_seconds: float  # the scheduler's
+    num_steps: int
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    tokens_by_worker: list[int]
+
+
+class Rig:
+    def __init__(self, stub: "ExecutorAsyncStub", pid: int) -> None:
+        self._stub = stub
+        self._pid = pid
+
+    async def workers(self) -> list[pb.WorkerStatus]:
+        return list((await self._stub.GetStatus(pb.GetStatusRequest())).workers)
+
+    async def run(self, requests: Iterator[GenerateRequest], concurrency: int) -> Totals:
+        """Keeps so many open, on one multiplexed stream."""
+        before, started, cpu = await self.workers(), time.monotonic(), self._cpu_seconds()
+        stream, tagged = self._stub.Multiplex(), enumerate(requests)
+        num_open = num_prompt_tokens = num_cached_tokens = 0
+        while True:
+            more = islice(tagged, concurrency - num_open)
+            if starts := [pb.TaggedRequest(tag=tag, request=request) for tag, request in more]:
+                num_open += len(starts)
+                await stream.write(pb.MultiplexRequest(starts=starts))
+            if not num_open:
+                break
+            message = await stream.read()
+            assert isinstance(message, pb.MultiplexResponse)
+            for news in message.responses:
+                if news.HasField("error"):
+                    raise OctavoError.from_proto(news.error)
+                if news.response.HasField("usage"):
+                    num_open -= 1
+                    num_prompt_tokens += news.response.usage.num_prompt_tokens
+                    num_cached_tokens += news.response.usage.num_cached_tokens
+        stream.cancel()
+        seconds, cpu = time.monotonic() - started, self._cpu_seconds() - cpu
+        pairs = list(zip(before, await self.workers(), strict=True))
+        num_steps = sum(new.num_steps - old.num_steps for old, new in pairs)
+        tokens = [new.num_new_tokens - old.num_new_tokens for old, new in pairs]
+        return Totals(seconds, cpu, num_steps, num_prompt_tokens, num_cached_tokens, tokens)
+
+    async def wait_until_idle(self) -> None:
+        """A scheduler goes on importing after it is ready."""
+        last = -1.0
+        while (now := self._cpu_seconds()) - last > 0.05:
+            last = now
+            await asyncio.sleep(0.5)
+
+    def _cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+@asynccontextmanager
+async def start_rig(
+    num_workers: int, num_blocks: int, routing: str = "cache-aware"
+) -> AsyncIterator[Rig]:
+    async with AsyncExitStack() as stack:
+        workers = [SimulatedWorker(describe(num_blocks)) for _ in range(num_workers)]
+        for worker in workers:
+            await worker.start()
+            stack.push_async_callback(worker.stop)
+        values = {"port": 0, "routing": routing, "worker_address": [w.address for w in workers]}
+        pipe = asyncio.subprocess.PIPE
+        scheduler = await asyncio.create_subprocess_exec(
+            *process.command("scheduler_service"),
+            env=os.environ | process.environment(values, is_supervised=True),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        assert scheduler.stdin and scheduler.stdout
+        stack.push_async_callback(scheduler.communicate)
+        stack.callback(scheduler.stdin.close)
+        log = ""
+        while not (line := (await scheduler.stdout.readline()).decode()).startswith(
+            process.READY_PREFIX
+        ):
+            if not line:
+                raise process.StartupError(f"the scheduler did not start:\n{log}")
+            log += line
+        address = line.removeprefix(process.READY_PREFIX).strip()
+        channel = await stack.enter_async_context(open_async_channel(address, Credentials()))
+        rig = Rig(executor_pb2_grpc.ExecutorStub(channel), scheduler.pid)
+        while not all(worker.is_live for worker in await rig.workers()):
+            await asyncio.sleep(0.05)
+        yield rig

@@ -1,0 +1,1 @@
+"""Keeps track of the workers and of the other schedulers."""

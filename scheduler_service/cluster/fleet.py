@@ -1,0 +1,200 @@
+"""The workers and peers of one scheduler, as its requests see them."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import Credentials
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import SchedulerSettings
+from octavo_api.settings.fleet import DEFAULT_WORKER_ADDRESS, FleetSettings
+from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
+from scheduler_service.adapter import Adapter
+from scheduler_service.admission.engine_request import Order
+from scheduler_service.cluster.worker_pool import Member, Members, describe
+from scheduler_service.engine.adapter_loader import AdapterLoader
+from scheduler_service.engine.driver import Engine
+from scheduler_service.engine.stats import StatsLog
+from scheduler_service.events.feed import EventFeed
+from scheduler_service.model.model_info import Catalog
+from scheduler_service.model.served_model import RequestLimits, ServedModel
+from scheduler_service.output.request_state import Generation
+from scheduler_service.routing.dispatcher import Dispatcher
+
+if TYPE_CHECKING:
+    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
+    from scheduler_service.cluster.peer_registry import Neighbourhood
+
+logger = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(
+        self,
+        fleet_settings: FleetSettings,
+        settings: SchedulerSettings,
+        own_address: str,
+        credentials: Credentials,
+    ) -> None:
+        self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self.changed = asyncio.Event()  # set when a worker comes or goes
+        self.events = EventFeed()
+        self.stats = StatsLog(settings)
+        self._settings = settings
+        self._catalog = catalog = Catalog(settings)
+        self.public_prefixes = catalog.public_prefixes
+        self._engines: dict[str, Engine] = {}
+        self._dispatcher = Dispatcher(catalog, settings, fleet_settings.routing, self._unavailable)
+        addresses = fleet_settings.worker_address
+        if not (addresses or settings.redis):
+            addresses = (DEFAULT_WORKER_ADDRESS,)
+        self._members = Members(
+            addresses, catalog, settings, credentials, self._drive, self._note_change
+        )
+        self._neighbourhood: Neighbourhood | None = None
+        if settings.redis:
+            # redis-py is slow to import, and most schedulers do without it.
+            from scheduler_service.cluster import peer_registry
+
+            self._neighbourhood = peer_registry.Neighbourhood(
+                peer_registry.own_advert(self.name, fleet_settings, own_address),
+                settings,
+                credentials,
+                self._members,
+                catalog,
+                self._dispatcher,
+                self.changed.set,
+            )
+        elif fleet_settings.advertise_address:
+            raise StartupError("--advertise-address needs --redis")
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a worker takes requests, here or at a peer."""
+        return self._dispatcher.is_live
+
+    @property
+    def is_draining(self) -> bool:
+        return self._members.is_draining
+
+    @is_draining.setter
+    def is_draining(self, is_draining: bool) -> None:
+        self._members.is_draining = is_draining
+        for engine in self._engines.values():
+            engine.is_draining |= is_draining
+
+    def model(self) -> ServedModel:
+        if self._catalog.model is None:
+            raise self._unavailable()
+        return self._catalog.model
+
+    def limits(self) -> RequestLimits:
+        return self._served().limits
+
+    def worker_infos(self) -> list[worker_pb2.GetInfoResponse]:
+        return self._served().infos
+
+    def root_hash(self) -> bytes:
+        return self._served().root_hash
+
+    def submit(self, generation: Generation, order: Order) -> None:
+        self._dispatcher.submit(generation, order)
+
+    def unpin(self, tenant: str, pin_id: int) -> bool:
+        return any(engine.unpin(tenant, pin_id) for engine in self._engines.values())
+
+    def reset_prefix_caches(self) -> None:
+        for engine in self._engines.values():
+            engine.reset_prefix_cache()
+
+    def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
+        """What fits every live worker."""
+        if not self._served().infos[0].HasField("adapters"):
+            message = "lora: adapters are off; the worker was started with --no-adapters"
+            raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, "lora")
+        return self._catalog.adapter_capacity
+
+    def prefetch(self, adapter: Adapter) -> None:
+        for loader in self._loaders().values():
+            loader.prefetch(adapter)
+
+    def residency(self, digest: str) -> Iterator[adapter_pb2.AdapterResidency]:
+        for address, loader in self._loaders().items():
+            if (residency := loader.cache.residency(digest)) is not None:
+                residency.worker = address
+                yield residency
+
+    def reset_adapter_devices(self) -> int:
+        return sum(loader.reset_device() for loader in self._loaders().values())
+
+    def status(self) -> list[executor_pb2.WorkerStatus]:
+        return [member.status() for member in list(self._members.all.values())]
+
+    def peer_status(self) -> list[executor_pb2.PeerStatus]:
+        return self._neighbourhood.status() if self._neighbourhood else []
+
+    async def say_goodbye(self) -> None:
+        """Once it drains. Its peers then need not wait for its advert to expire."""
+        if self._neighbourhood:
+            await self._neighbourhood.directory.announce()
+
+    async def run(self) -> None:
+        jobs = [self._dispatcher.failover.run(), self._members.run()]
+        await asyncio.gather(*jobs, *([self._neighbourhood.run()] if self._neighbourhood else []))
+
+    def _served(self) -> Catalog:
+        if not (self._catalog.infos and (self._engines or self.is_live)):
+            raise self._unavailable()
+        return self._catalog
+
+    def _loaders(self) -> dict[str, AdapterLoader]:
+        return {address: e.adapters for address, e in self._engines.items() if e.adapters}
+
+    def _note_change(self) -> None:
+        self._catalog.measure([m.info for m in self._members.all.values() if m.info])
+        self.changed.set()
+
+    def _unavailable(self) -> OctavoError:
+        awaited = ", ".join(self._members.all) or "one to advertise in Redis"
+        return OctavoError(
+            grpc.StatusCode.UNAVAILABLE, f"no worker is ready; waiting for {awaited}"
+        )
+
+    async def _drive(
+        self,
+        member: Member,
+        lease: worker_pb2.LeaseResponse,
+        stub: "WorkerAsyncStub",
+        bulk_stub: "WorkerAsyncStub",
+    ) -> None:
+        address, info, pool = member.address, member.info, self._dispatcher.router.own
+        assert info
+        logger.info("leased worker %s (%s)", address, info.device_name)
+        engine = Engine(address, info, lease, self._settings, bulk_stub, self.stats, self.events)
+        engine.is_draining = self.is_draining
+        member.engine = self._engines[address] = engine
+        pool.add(engine)
+        self._note_change()
+        try:
+            await engine.run(stub.Step())
+            logger.info("worker %s has drained", address)
+        except Exception as error:
+            reason = f"lost worker {address}: {describe(error)}"
+            logger.error(reason, exc_info=not isinstance(error, grpc.RpcError | ConnectionError))
+            engine.is_draining, member.info = True, None
+            self._dispatcher.displace(engine.evacuate(), reason)
+        finally:
+            pool.remove(engine)
+            del self._engines[address]
+            member.engine = None
+            self._note_change()
+            for generation, *_ in engine.evacuate():
+                generation.fail(
+                    OctavoError(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
+                )

@@ -1,0 +1,121 @@
+"""Keeps track of the peers, and of what their workers have cached."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from typing import NoReturn
+
+from octavo_api.discovery.adverts import Noticeboard, advertised_address
+from octavo_api.discovery.redis_events import RedisEvents
+from octavo_api.errors import OctavoError
+from octavo_api.rpc.channels import Credentials
+from octavo_api.settings.core import SchedulerSettings
+from octavo_api.settings.fleet import FleetSettings
+from octavo_api.v1.executor_pb2 import PeerStatus
+from octavo_api.v1.fleet_pb2 import Advert
+from scheduler_service.cluster.directory import Directory
+from scheduler_service.cluster.peer import Peer, RemoteWorker
+from scheduler_service.cluster.worker_pool import Members
+from scheduler_service.model.model_info import Catalog
+from scheduler_service.routing.dispatcher import Dispatcher
+from scheduler_service.routing.router import is_landmark
+
+_RETRY_SECONDS = 0.5
+_HINTS_PER_TURN = 512
+
+logger = logging.getLogger(__name__)
+
+
+def own_advert(name: str, settings: FleetSettings, listening: str) -> Advert:
+    return Advert(name=name, address=advertised_address(settings.advertise_address, listening))
+
+
+class Neighbourhood:
+    def __init__(
+        self,
+        own: Advert,
+        settings: SchedulerSettings,
+        credentials: Credentials,
+        members: Members,
+        catalog: Catalog,
+        dispatcher: Dispatcher,
+        on_change: Callable[[], None],
+    ) -> None:
+        url, prefix = settings.redis or "", settings.redis_prefix
+        board = Noticeboard(url, prefix, logger)
+        self.directory = Directory(
+            board, own, members, catalog, self._hear, lambda: dispatcher.is_live
+        )
+        self._events = RedisEvents(url, prefix)
+        self._credentials = credentials
+        self._dispatcher = dispatcher
+        self._pool = dispatcher.router.remote
+        self._on_change = on_change
+        self._was_live = False
+        self._peers: dict[str, Peer] = {}  # by name
+        self._tasks = asyncio.TaskGroup()
+
+    def status(self) -> list[PeerStatus]:
+        strangers = self.directory.strangers.items()
+        return [
+            # Of those at one address, the latest.
+            *{peer.advert.address: peer.status() for peer in self._peers.values()}.values(),
+            *(PeerStatus(address=address, problem=problem) for address, problem in strangers),
+        ]
+
+    async def run(self) -> None:
+        async with self._tasks:
+            self._tasks.create_task(self._follow_events())
+            await self.directory.run()
+
+    def _hear(self, adverts: list[Advert]) -> None:
+        by_name = {advert.name: advert for advert in adverts}
+        for name, peer in self._peers.items():
+            peer.hear(by_name.pop(name, None))
+        for name, advert in by_name.items():
+            logger.info("scheduler %s is a peer", advert.address)
+            self._peers[name] = Peer(
+                advert,
+                self._credentials,
+                self._pool,
+                self._events.index,
+                self._dispatcher.take_back,
+            )
+            self._tasks.create_task(self._keep(name))
+        if self._was_live != self._pool.is_live:
+            self._was_live = not self._was_live
+            self._on_change()
+
+    async def _keep(self, name: str) -> None:
+        await self._peers[name].run()
+        logger.info("scheduler %s has left", self._peers.pop(name).advert.address)
+
+    def _workers(self) -> dict[str, RemoteWorker]:
+        return {w.name: w for peer in self._peers.values() for w in peer.workers.values()}
+
+    async def _follow_events(self) -> NoReturn:
+        while True:
+            workers = self._workers()
+            if not (workers or self._events.index.workers):
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            try:
+                # A snapshot takes long to apply, and must not keep the planner from its workers.
+                hints = await asyncio.to_thread(self._read_hints, workers.keys())
+            except OctavoError:  # The directory logs that Redis is away.
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            for count, (name, block_hash) in enumerate(hints, 1):
+                if workers[name] in self._pool:
+                    self._pool.hint(block_hash, workers[name])
+                if count % _HINTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+
+    def _read_hints(self, names: Collection[str]) -> list[tuple[str, bytes]]:
+        return [
+            (batch.worker, block.hash)
+            for batch in self._events.poll(names)
+            for event in batch.events
+            for block in event.stored.blocks
+            if is_landmark(block.hash) or not block.parent_hash
+        ]

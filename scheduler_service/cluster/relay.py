@@ -1,0 +1,174 @@
+"""One multiplexed stream to a peer, for all the requests that are passed to it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import count
+from typing import TYPE_CHECKING
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.wire.multiplex import Mail, fill_message
+from octavo_api.wire.resume import has_logits
+from scheduler_service.admission.engine_request import Order
+from scheduler_service.cluster.worker_pool import describe
+from scheduler_service.output.request_state import Generation
+
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
+
+_Stream = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
+# Is told of a request that the peer refused, failed or took with it.
+OnError = Callable[[Generation, Order, OctavoError], None]
+
+logger = logging.getLogger(__name__)
+
+
+class _Passenger:
+    def __init__(self, relay: "Relay", tag: int, generation: Generation, order: Order) -> None:
+        self.generation, self.order = generation, order
+        self.open_callbacks: set[int] = set()
+        self._relay, self._tag = relay, tag
+
+    def cancel(self) -> None:
+        self._relay.cancel(self._tag)
+
+    def answer(self, result: pb.LogitsCallbackResult) -> None:
+        if result.callback_id not in self.open_callbacks:
+            raise OctavoError.invalid("callback_id", f"{result.callback_id} awaits no answer")
+        self.open_callbacks.remove(result.callback_id)
+        self._relay.answer(self._tag, result)
+
+
+class Relay:
+    """What waits to be sent is bounded by the open requests and their callbacks."""
+
+    def __init__(
+        self,
+        address: str,
+        stub: "ExecutorAsyncStub",
+        on_error: OnError,
+        on_loss: Callable[[], None],
+    ) -> None:
+        self._address = address
+        self._stub = stub
+        self._on_error = on_error
+        self._on_loss = on_loss
+        self._tags = count(1)
+        self._open: dict[int, _Passenger] = {}
+        self._starts: dict[int, pb.TaggedRequest] = {}
+        self._cancels: set[int] = set()
+        self._answers: list[pb.LogitsCallbackResult] = []
+        self._has_mail = asyncio.Event()
+        self._last_problem = ""
+        self._task: asyncio.Task[None] | None = None
+
+    def submit(self, generation: Generation, order: Order) -> None:
+        tag = next(self._tags)
+        self._starts[tag] = pb.TaggedRequest(tag=tag, request=generation.request)
+        request = self._starts[tag].request
+        request.traceparent = generation.traceparent or request.traceparent
+        # Names were settled here, and may mean something else there.
+        request.is_relayed, request.request_id, request.model = True, "", ""
+        adapter, origin = order.first.adapter, request.resume.origin
+        if adapter and not (has_logits(request) or request.lora.files or origin.adapter_digest):
+            origin.seed, origin.adapter_digest = order.first.sampling.seed, adapter.digest
+            origin.model_digest = generation.model.digest
+        self._open[tag] = passenger = _Passenger(self, tag, generation, order)
+
+        def forget() -> None:
+            if self._open.pop(tag, None) and self._starts.pop(tag, None) is None:
+                self._cancels.add(tag)
+                self._has_mail.set()
+
+        generation.on_end = forget
+        generation.start_relayed(passenger, order.first.num_prompt_tokens)
+        self._has_mail.set()
+        self._task = self._task or asyncio.create_task(self._run())
+
+    def cancel(self, tag: int) -> None:
+        if tag in self._starts:
+            self._open[tag].generation.lose_relay()
+        else:
+            self._cancels.add(tag)
+            self._has_mail.set()
+
+    def answer(self, tag: int, result: pb.LogitsCallbackResult) -> None:
+        self._answers.append(own := pb.LogitsCallbackResult())
+        own.CopyFrom(result)
+        own.tag = tag
+        self._has_mail.set()
+
+    def reset(self, problem: str) -> None:
+        """Ends the stream and hands back its requests. The next one opens another."""
+        if self._task:
+            self._task.cancel()
+        passengers, self._open, self._task = self._open, {}, None
+        self._starts, self._cancels, self._answers = {}, set(), []
+        message = f"lost scheduler {self._address}: {problem}"
+        for passenger in passengers.values():
+            self._hand_back(passenger, OctavoError(grpc.StatusCode.UNAVAILABLE, message))
+
+    async def _run(self) -> None:
+        stream = self._stub.Multiplex()
+        writer, problem = asyncio.create_task(self._write(stream)), "it ended the stream"
+        try:
+            async for message in stream:
+                for tagged in message.responses:
+                    self._deliver(tagged)
+        except grpc.RpcError as error:
+            problem = describe(error)
+        finally:
+            writer.cancel()
+            stream.cancel()
+            if self._task is asyncio.current_task():
+                self._task = None
+                if problem != self._last_problem:
+                    logger.warning("lost scheduler %s: %s", self._address, problem)
+                self._last_problem = problem
+                self._on_loss()
+                self.reset(problem)
+
+    async def _write(self, stream: _Stream) -> None:
+        # If the stream has ended, the reader gets the reason.
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):
+            while await self._has_mail.wait():
+                message = fill_message(self._take_mail())
+                if not (self._answers or self._starts):
+                    self._has_mail.clear()
+                await stream.write(message)
+
+    def _take_mail(self) -> Iterator[Mail]:
+        """Not one queue, since a start that is cancelled before it is sent must leave it."""
+        while self._cancels:
+            yield self._cancels.pop()
+        while self._answers:
+            yield self._answers.pop()
+        while self._starts:
+            yield self._starts.pop(next(iter(self._starts)))
+
+    def _deliver(self, tagged: pb.TaggedResponse) -> None:
+        if (passenger := self._open.get(tagged.tag)) is None:
+            return
+        generation = passenger.generation
+        if tagged.HasField("response"):
+            if tagged.response.HasField("usage"):
+                del self._open[tagged.tag]
+            generation.accept_relayed(tagged.response)
+        elif tagged.HasField("callback"):
+            passenger.open_callbacks.add(tagged.callback.callback_id)
+            generation.accept_relayed_callback(tagged.callback)
+        else:
+            del self._open[tagged.tag]
+            error = OctavoError.from_proto(tagged.error)
+            if error.code == grpc.StatusCode.UNAVAILABLE:
+                self._on_loss()
+            self._hand_back(passenger, error)
+
+    def _hand_back(self, passenger: _Passenger, error: OctavoError) -> None:
+        passenger.generation.lose_relay()
+        if not passenger.generation.has_ended:
+            self._on_error(passenger.generation, passenger.order, error)

@@ -1,0 +1,155 @@
+"""The workers that this scheduler knows of. It checks each, and leases those that it wants."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import grpc
+
+from octavo_api.rpc.channels import OWN_CONNECTION, Credentials, open_async_channel
+from octavo_api.settings.core import SchedulerSettings
+from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
+from octavo_api.wire.limits import MAX_STEP_BYTES
+from scheduler_service.engine.device_defaults import step_timeout
+from scheduler_service.engine.driver import Engine
+from scheduler_service.model.model_info import Catalog, MismatchError
+
+if TYPE_CHECKING:
+    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
+
+_RETRY_SECONDS = 0.1
+_MAX_TRIES_PER_SECOND = 100  # over all workers
+_INFO_TIMEOUT_SECONDS = 20
+_LEASE_TIMEOUT_SECONDS = 120
+_MAX_MEMBERS = 4096
+_FOR_STEPS = [("grpc.max_receive_message_length", MAX_STEP_BYTES)]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Member:
+    address: str
+    is_static: bool
+    is_listed: bool = True  # in the settings or in Redis
+    is_wanted: bool = True
+    info: worker_pb2.GetInfoResponse | None = None  # while it answers, and matches
+    engine: Engine | None = None
+    holder: str = ""  # the address of the peer that says it has it
+    problem: str = ""
+
+    def status(self) -> executor_pb2.WorkerStatus:
+        status = self.engine.status() if self.engine else executor_pb2.WorkerStatus()
+        status.address = self.address
+        if not self.engine:
+            status.holder, status.problem = self.holder, "" if self.holder else self.problem
+        return status
+
+
+# Runs a lease to its end. The stubs are for steps and for bulk data.
+Drive = Callable[
+    [Member, worker_pb2.LeaseResponse, "WorkerAsyncStub", "WorkerAsyncStub"], Awaitable[None]
+]
+
+
+class Members:
+    def __init__(
+        self,
+        addresses: Collection[str],
+        catalog: Catalog,
+        settings: SchedulerSettings,
+        credentials: Credentials,
+        drive: Drive,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.all = {address: Member(address, is_static=True) for address in addresses}
+        self.is_draining = False
+        self._has_static = bool(addresses)
+        self._catalog = catalog
+        self._settings = settings
+        self._credentials = credentials
+        self._drive = drive
+        self._on_change = on_change
+        self._tasks = asyncio.TaskGroup()
+
+    async def run(self) -> None:
+        try:
+            async with self._tasks:
+                for member in self.all.values():
+                    self._tasks.create_task(self._keep(member))
+                await asyncio.Future()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def list_advertised(self, addresses: set[str]) -> None:
+        """One that is no longer listed stays for as long as it answers."""
+        if self._has_static and not self._catalog.model:
+            return  # The model is that of the workers that were asked for by address.
+        for member in self.all.values():
+            member.is_listed = member.is_static or member.address in addresses
+        for address in sorted(addresses - self.all.keys())[: _MAX_MEMBERS - len(self.all)]:
+            self.all[address] = member = Member(address, is_static=False, is_wanted=False)
+            self._tasks.create_task(self._keep(member))
+
+    async def _keep(self, member: Member) -> None:
+        async with (
+            open_async_channel(member.address, self._credentials, _FOR_STEPS) as channel,
+            open_async_channel(member.address, self._credentials, OWN_CONNECTION) as bulk_channel,
+        ):
+            stub, bulk_stub = map(worker_pb2_grpc.WorkerStub, (channel, bulk_channel))
+            while not self.is_draining:
+                try:
+                    await self._try(member, stub, bulk_stub)
+                except (grpc.RpcError, MismatchError) as error:
+                    code = error.code() if isinstance(error, grpc.RpcError) else None
+                    if code != grpc.StatusCode.FAILED_PRECONDITION:  # which is another's lease
+                        self._set_info(member, None)
+                        if code and not member.is_listed:
+                            logger.info("worker %s has left", member.address)
+                            del self.all[member.address]
+                            return
+                    if (problem := describe(error)) != member.problem:
+                        level = logging.INFO if code else logging.WARNING
+                        logger.log(level, "waiting for worker %s: %s", member.address, problem)
+                        member.problem = problem
+                await asyncio.sleep(max(_RETRY_SECONDS, len(self.all) / _MAX_TRIES_PER_SECOND))
+                while member.info and member.is_listed and not member.is_wanted:
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _try(
+        self, member: Member, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"
+    ) -> None:
+        info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_INFO_TIMEOUT_SECONDS)
+        model = await self._catalog.check(info, stub)
+        if self.is_draining or not member.is_wanted:
+            member.problem = ""
+            return self._set_info(member, info)
+        request = worker_pb2.LeaseRequest(
+            holder=f"{socket.gethostname()} pid {os.getpid()}",
+            num_valid_token_ids=model.vocab_size,
+            step_timeout_seconds=step_timeout(info, self._settings),
+        )
+        try:
+            lease = await stub.Lease(request, timeout=_LEASE_TIMEOUT_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                self._set_info(member, info)
+            raise
+        member.info, member.problem = info, ""
+        return await self._drive(member, lease, stub, bulk_stub)
+
+    def _set_info(self, member: Member, info: worker_pb2.GetInfoResponse | None) -> None:
+        if info != member.info:
+            member.info = info
+            self._on_change()
+
+
+def describe(error: Exception) -> str:
+    if not isinstance(error, grpc.RpcError):
+        return str(error)
+    details = error.details() or error.code().name
+    return "it is not listening" if details.startswith("failed to connect") else details

@@ -1,0 +1,1 @@
+"""Runs one worker: its steps, adapter loads and KV transfers."""

@@ -1,0 +1,252 @@
+"""Follows one worker's transfers, and fills its host pool from its connector and its peers."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from octavo_api.v1 import executor_pb2, worker_pb2
+from octavo_api.wire.columns import pack_ints
+from scheduler_service.batching.planner import Planner
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.engine.exports import Claim, Exports
+from scheduler_service.kv.block_pool import Retention
+from scheduler_service.kv.group import Group
+from scheduler_service.kv.sequence_blocks import SequenceBlocks
+
+if TYPE_CHECKING:
+    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
+
+# A request waits no longer for its blocks, and then computes what has not come.
+_MAX_LOAD_SECONDS = 10
+# More at once would evict each other's blocks from the host before their requests start.
+_MAX_LOADS = 4
+_RETRY_SECONDS = 0.1
+_QUARANTINE_SECONDS = 60
+
+# Fills host blocks with the contents that some hashes name, and says which are sound.
+_Fetch = Callable[[list[bytes], list[int]], Awaitable[list[bool]]]
+
+logger = logging.getLogger(__name__)
+
+
+class BlockTraffic:
+    """Its calls wait for their connection. If the worker is really lost, it is closed."""
+
+    def __init__(self, stub: "WorkerAsyncStub", fencing_token: int, planner: Planner) -> None:
+        self.num_loaded = self.num_saved = 0
+        self.onboard_seconds = 0.0
+        self.pull_counters = executor_pb2.WorkerStatus()
+        self._stub = stub
+        self._fencing_token = fencing_token
+        self._planner = planner
+        self._kv = planner.kv
+        self._load_turns = asyncio.Semaphore(_MAX_LOADS)
+        self._saving: set[int] = set()  # groups
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def add_transfers(self, message: worker_pb2.StepRequest) -> None:
+        """Puts the transfers that are due in the message, and starts what follows from them."""
+        for transfer in self._kv.transfers.take():
+            message.transfers.add(
+                number=transfer.number,
+                group=transfer.group,
+                is_offload=transfer.is_offload,
+                block_ids=pack_ints(list(transfer.blocks.values())),
+                host_block_ids=pack_ints(list(transfer.blocks)),
+            )
+            if not transfer.is_offload:
+                self._spawn(self._follow(transfer.number))
+        if message.slots:
+            message.after_transfer = self._kv.transfers.awaited
+        for index, group in enumerate(self._kv.groups):
+            if group.unsaved and index not in self._saving:
+                self._saving.add(index)
+                self._spawn(self._save(index, group))
+
+    def load(self, sequence: Sequence, on_done: Callable[[], None]) -> None:
+        """Brings to the host what the connector has of the sequence's prompt."""
+        self._spawn(self._wait(partial(self._load, sequence), on_done))
+
+    def pull(self, sequence: Sequence, claim: Claim, on_done: Callable[[], None]) -> None:
+        """Likewise from another worker. It ends the claim."""
+        task = self._spawn(self._wait(partial(self._pull, sequence, claim.source), on_done))
+        task.add_done_callback(lambda _: claim.release())
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _wait(self, job: Callable[[], Awaitable[None]], on_done: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + _MAX_LOAD_SECONDS
+
+        async def run() -> None:
+            async with self._load_turns:
+                if loop.time() <= deadline:
+                    await job()
+
+        # The job goes on: its host blocks are not free until the worker is done with them.
+        await asyncio.wait([self._spawn(run())], timeout=_MAX_LOAD_SECONDS)
+        on_done()
+
+    async def _follow(self, number: int) -> None:
+        request = worker_pb2.WaitForTransferRequest(
+            fencing_token=self._fencing_token, number=number
+        )
+        while True:
+            try:
+                response = await self._stub.WaitForTransfer(request, wait_for_ready=True)
+            except grpc.RpcError:
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                self.onboard_seconds = max(self.onboard_seconds, response.onboard_seconds)
+                return self._planner.finish_transfer(number)
+
+    async def _save(self, index: int, group: Group) -> None:
+        while blocks := group.unsaved:
+            group.unsaved = []
+            # A reset may have taken some off offer.
+            offered = [block for block in blocks if group.host.offers.hashes[block]]
+            hashes = [group.host.offers.hashes[block] for block in offered]
+            saved = await self._call(self._stub.SaveBlocks, index, hashes, offered)
+            self.num_saved += sum(saved)
+            group.host.release(blocks, 0)
+        self._saving.remove(index)
+
+    def _name_blocks(self, sequence: Sequence, count: int) -> SequenceBlocks:
+        """A copy, since the sequence may start or move before its blocks have come."""
+        kv = self._kv
+        sequence.blocks.extend_hashes(kv.root_hash, sequence.token_ids, count, kv.tokens_per_block)
+        blocks = sequence.blocks.without_tables()
+        del blocks.hashes[count:]
+        return blocks
+
+    async def _load(self, sequence: Sequence) -> None:
+        kv = self._kv
+        blocks = self._name_blocks(
+            sequence, (sequence.num_prompt_tokens - 1) // kv.tokens_per_block
+        )
+        hashes = blocks.hashes
+        stored = [await self._find(i, group, hashes) for i, group in enumerate(kv.groups)]
+        length = kv.longest(hashes, len(hashes), [own.__contains__ for own in stored])
+        for index, group in enumerate(kv.groups):
+            fetch = partial(self._call, self._stub.LoadBlocks, index)
+            num_loaded = await self._fill(group, sequence, blocks, length, fetch)
+            self.num_loaded += num_loaded
+
+    async def _pull(self, sequence: Sequence, source: Exports) -> None:
+        kv = self._kv
+        blocks = self._name_blocks(sequence, sequence.num_prompt_tokens // kv.tokens_per_block)
+        hashes = blocks.hashes
+        with source.lend(hashes) as lent:
+            known = [
+                {*own, *filter(group.has, hashes)}
+                for own, group in zip(lent, kv.groups, strict=True)
+            ]
+            length = kv.longest(hashes, len(hashes), [own.__contains__ for own in known])
+            for index, group in enumerate(kv.groups):
+                fetch = partial(self._pull_group, source, index, lent[index])
+                await self._fill(group, sequence, blocks, length, fetch)
+
+    async def _pull_group(
+        self,
+        source: Exports,
+        group: int,
+        lent: dict[bytes, int],
+        hashes: list[bytes],
+        host_blocks: list[int],
+    ) -> list[bool]:
+        # One that was here as the pull began may have been evicted since.
+        wanted = [lent[block_hash] for block_hash in takewhile(lent.__contains__, hashes)]
+        if not wanted:
+            return [False] * len(hashes)
+        request = worker_pb2.PullBlocksRequest(
+            fencing_token=self._fencing_token,
+            source_address=source.address,
+            source=source.read_request(group, wanted),
+            host_block_ids=pack_ints(host_blocks[: len(wanted)]),
+            after_transfer=self._kv.transfers.last_number,
+            timeout_seconds=_MAX_LOAD_SECONDS,
+        )
+        counters = self.pull_counters
+        try:
+            response = await self._stub.PullBlocks(request, wait_for_ready=True)
+        except grpc.RpcError as error:
+            logger.warning("a worker could not be told to fetch KV: %s", error.details())
+            response = worker_pb2.PullBlocksResponse()
+            self._quarantine(group, host_blocks[: len(wanted)])
+        counters.transfer_bytes += response.num_blocks * self._kv.groups[group].spec.block_bytes
+        counters.transfer_seconds += response.seconds
+        counters.num_failed_transfers += response.num_blocks < len(wanted)
+        return [place < response.num_blocks for place in range(len(hashes))]
+
+    async def _find(self, index: int, group: Group, hashes: list[bytes]) -> set[bytes]:
+        """Those that any tier has."""
+        missing = [block_hash for block_hash in hashes if not group.has(block_hash)]
+        found = await self._call(self._stub.FindBlocks, index, missing, [])
+        return set(hashes) - {h for h, is_found in zip(missing, found, strict=True) if not is_found}
+
+    async def _fill(
+        self, group: Group, sequence: Sequence, blocks: SequenceBlocks, length: int, fetch: _Fetch
+    ) -> int:
+        """Fetches what the group lacks of a prefix. Returns how many blocks came."""
+        kv, size = self._kv, self._kv.tokens_per_block
+        places = [place for place in group.needed(length) if not group.has(blocks.hashes[place])]
+        # Room for the rest must not come from what the host already has of this prompt.
+        found = (group.host.offers.find(blocks.hashes[place]) for place in group.needed(length))
+        kept = [block for block in found if block is not None]
+        group.host.share(kept)
+        del places[group.host.num_free :]
+        hashes, host_blocks = [blocks.hashes[p] for p in places], group.host.allocate(len(places))
+        loaded = await fetch(hashes, host_blocks)
+        for place, block_hash, block, is_loaded in zip(
+            places, hashes, host_blocks, loaded, strict=True
+        ):
+            if is_loaded and group.host.offers.find(block_hash) is None:
+                token_ids = sequence.token_ids[place * size : (place + 1) * size]
+                contents = blocks.contents(kv.root_hash, place, token_ids, size)
+                group.host.offer(block, block_hash, contents, Retention())
+        group.host.release([*kept, *host_blocks], 0)
+        self._planner.on_change()
+        return sum(loaded)
+
+    async def _call(
+        self, method: Any, group: int, hashes: list[bytes], host_blocks: list[int]
+    ) -> list[bool]:
+        if not hashes:
+            return []
+        request = worker_pb2.StoredBlocksRequest(
+            fencing_token=self._fencing_token,
+            group=group,
+            hashes=b"".join(hashes),
+            host_block_ids=pack_ints(host_blocks),
+            after_transfer=self._kv.transfers.last_number if host_blocks else 0,
+        )
+        try:
+            return list((await method(request, wait_for_ready=True)).succeeded)
+        except grpc.RpcError as error:
+            logger.warning("a call to the KV connector failed: %s", error.details())
+            self._quarantine(group, host_blocks)
+            return [False] * len(hashes)
+
+    def _quarantine(self, group: int, host_blocks: list[int]) -> None:
+        """After a call that broke off, the worker may not be done with its host blocks."""
+        host = self._kv.groups[group].host
+
+        async def release() -> None:
+            await asyncio.sleep(_QUARANTINE_SECONDS)
+            host.release(host_blocks, 0)
+
+        host.share(host_blocks)
+        self._spawn(release())

@@ -1,0 +1,70 @@
+"""What a scheduler sets up for a worker, with defaults that go by its kind of device."""
+
+from octavo_api.block_hash import root_hash
+from octavo_api.settings.core import SchedulerSettings
+from octavo_api.v1 import worker_pb2
+from octavo_api.wire.limits import MAX_PIPELINE_DEPTH, MAX_STEP_LOGITS_BYTES
+from scheduler_service.batching.drafts import DraftLimits
+from scheduler_service.batching.planner import PlannerLimits
+from scheduler_service.kv.manager import KvManager
+
+_GPU_STEP_TIMEOUT_SECONDS = 30
+_CPU_STEP_TIMEOUT_SECONDS = 600
+_GPU_STEP_TARGET_MS = 40
+# From here on, a decode step can end before a slow host has turned the one before it around.
+_GPU_WIDE_ROWS = 96
+# So can one as brief as a small or quantised model's.
+_GPU_BRIEF_STEP_SECONDS = 0.0035
+_GPU_FREE_TOKENS = 128
+_CPU_FREE_TOKENS = 8
+
+
+def step_timeout(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> float:
+    default = _CPU_STEP_TIMEOUT_SECONDS if info.device_name == "CPU" else _GPU_STEP_TIMEOUT_SECONDS
+    return settings.step_timeout_seconds or default
+
+
+def kv_manager(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> KvManager:
+    return KvManager(
+        root_hash(info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups),
+        info.tokens_per_block,
+        info.cache_groups,
+        settings,
+        max_step_tokens=info.max_batch_tokens,
+        has_connector=info.has_connector,
+        has_state=info.model_config.num_rnn_layers > 0,
+        cross_spec=info.cross_cache_group if info.HasField("cross_cache_group") else None,
+    )
+
+
+def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> PlannerLimits:
+    target_ms, is_gpu = settings.step_target_ms, info.device_name != "CPU"
+    if target_ms is None:
+        target_ms = _GPU_STEP_TARGET_MS if is_gpu else 0
+    num_stages = max(info.world_config.pipeline_parallelism, 1)
+    has_ranks = num_stages > 1 or info.world_config.tensor_parallelism > 1
+    # One step for each stage, and one on its way.
+    depth = settings.pipeline_depth or min(num_stages + 1, MAX_PIPELINE_DEPTH)
+    may_deepen = is_gpu and num_stages == 1 and not settings.pipeline_depth
+    return PlannerLimits(
+        info.max_batch_size,
+        info.max_batch_tokens,
+        depth,
+        target_ms / 1000,
+        info.min_shared_tokens,
+        settings.chunking_policy,
+        info.max_scored_tokens,
+        max(MAX_STEP_LOGITS_BYTES // (4 * info.vocab_size), 2),
+        _GPU_WIDE_ROWS if may_deepen else None,
+        _GPU_BRIEF_STEP_SECONDS * may_deepen,
+        DraftLimits(
+            info.speculation.max_draft_tokens,
+            # A request with its own drafts may have moved here, and then goes without.
+            0 if has_ranks else info.max_step_picks,
+            settings.adaptive_speculation,
+            _GPU_FREE_TOKENS if is_gpu else _CPU_FREE_TOKENS,
+            info.draft_cost,
+            info.catch_up_cost,
+        ),
+        num_stages,
+    )

@@ -1,1 +1,0 @@
-"""The workers: leases, step streams and routing."""

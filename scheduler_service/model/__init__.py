@@ -1,0 +1,1 @@
+"""The served model, its tokenizer and its chat templates."""

@@ -1,0 +1,172 @@
+"""The seam between a request and its sequences, and the ordinary way across it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from octavo_api.v1 import response_pb2 as pb
+from octavo_api.v1 import worker_pb2
+from octavo_api.v1.request_pb2 import Resume
+from octavo_api.wire.columns import ROW_STUCK
+from scheduler_service.batching.roster import Roster
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.step import Progress, RowExtras
+from scheduler_service.output.logits import LogitsQueue
+from scheduler_service.output.sequence_output import Details, Output
+
+
+class Decoding(ABC):
+    def __init__(self, logits: LogitsQueue | None) -> None:
+        """With `logits`, generation logits go there."""
+        self.live: dict[Sequence, int] = {}  # those in the roster, with their indices
+        self.outputs: list[Output] = []  # by index
+        self.unsent: dict[int, None] = {}  # the indices that have news
+        self._logits = logits
+        self._roster: Roster
+        self._is_between_rosters = False
+
+    def start(self, first: Sequence, roster: Roster) -> None:
+        self._roster = roster
+        self.live[first] = 0
+        roster.add(first)
+
+    def leave(self) -> None:
+        """Gives up its place in the roster, and waits for `move_to`."""
+        for sequence in self.live:
+            self._roster.remove(sequence)
+        self._is_between_rosters = True
+
+    def move_to(self, roster: Roster) -> None:
+        """From a roster that it has left, or whose worker is lost."""
+        was_lost = not self._is_between_rosters
+        self._roster, self._is_between_rosters = roster, False
+        for sequence in self.live:
+            roster.adopt(sequence, goes_first=was_lost)
+
+    @abstractmethod
+    def accept(self, progress: Progress) -> None:
+        """Takes a pick of a live sequence. The request has ended once none is live."""
+
+    @abstractmethod
+    def finish(self, reason: pb.FinishReason.ValueType) -> None:
+        """Ends all that has not ended."""
+
+    @abstractmethod
+    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
+        """Moves a sequence's news into the message."""
+
+    def abandon(self) -> None:
+        for sequence in list(self.live):
+            self._remove(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self.live[sequence]
+        if not self._is_between_rosters:
+            self._roster.remove(sequence)
+
+
+class Samples(Decoding):
+    """Sequences that have nothing to do with each other. The prefix cache shares their prompt."""
+
+    def __init__(
+        self, output: Output, count: int, logits: LogitsQueue | None, resume: Resume | None
+    ) -> None:
+        super().__init__(logits)
+        self.outputs = [output, *(output.copy() for _ in range(count - 1))]
+        self._received = resume.sequences if resume else ()
+        for received in self._received:
+            own = self.outputs[received.index]
+            own.replay(received)
+            if own.has_news and not received.has_ended:
+                self.unsent[received.index] = None
+
+    def begin_with(self, first: Sequence, token_id: int, logprob: float) -> None:
+        """Before `start`, for a lone sequence whose first token was picked elsewhere."""
+        # A client that resumes may have it already.
+        if not (self.outputs[0].num_tokens or self.outputs[0].finish_reason):
+            first.token_ids.append(token_id)
+            self.outputs[0].push(token_id, logprob, None)
+            self.unsent[0] = None
+
+    def start(self, first: Sequence, roster: Roster) -> None:
+        others = [
+            replace(
+                first,
+                token_ids=first.token_ids[:],
+                sampling=replace(first.sampling, seed=(first.sampling.seed + index) % 2**64),
+                blocks=first.blocks.without_tables(),
+                kv_result=None,
+            )
+            for index in range(1, len(self.outputs))
+        ]
+        self._roster, sequences = roster, [first, *others]
+        for sequence in others:
+            stop_scoring(sequence)
+            stop_returning_encodings(sequence)
+        for received in self._received:
+            sequences[received.index].token_ids.extend(received.token_ids)
+            stop_scoring(sequences[received.index])
+        for index, sequence in enumerate(sequences):
+            if not self.outputs[index].finish_reason:
+                self.live[sequence] = index
+                roster.add(sequence)
+
+    def accept(self, progress: Progress) -> None:
+        sequence, token_ids, logprobs, fault, extras = progress
+        index = self.live[sequence]
+        output, options = self.outputs[index], sequence.options
+        if extras and self._logits is not None and token_ids:
+            self._logits.reserve(len(extras.output.logits))
+            self._logits.put(index, extras.output.logits)
+        self.unsent[index] = None
+        if fault == ROW_STUCK:
+            output.finish(pb.FINISH_REASON_NO_TOKEN_ALLOWED)
+        for place, token_id in enumerate(token_ids):
+            # Tokens after an ending are dropped.
+            if not output.finish_reason:
+                output.push(token_id, logprobs[place], extras and _details(progress, extras, place))
+        if options and options.draft_token_ids and token_ids:
+            output.finish(pb.FINISH_REASON_LENGTH)
+        if output.finish_reason:
+            self._remove(sequence)
+        elif sequence.is_steered:
+            self._roster.steer(sequence, token_ids[0])
+
+    def finish(self, reason: pb.FinishReason.ValueType) -> None:
+        self.abandon()
+        for index, output in enumerate(self.outputs):
+            if not output.finish_reason:
+                output.finish(reason)
+                self.unsent[index] = None
+
+    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
+        output = self.outputs[index]
+        output.move(message, max_tokens)
+        if not output.num_unsent:
+            del self.unsent[index]
+
+
+def _details(progress: Progress, extras: RowExtras, place: int) -> Details:
+    width, options = len(extras.top_ids) // len(progress.token_ids), progress.sequence.options
+    own = slice(place * width, (place + 1) * width)
+    normalized = (
+        extras.output.normalized_logprob if options and options.normalize_logprobs else None
+    )
+    return Details(extras.top_ids[own], extras.top_logprobs[own], normalized)
+
+
+def stop_scoring(sequence: Sequence) -> None:
+    """From its next start, the sequence may take its whole prompt from the cache."""
+    if sequence.options and sequence.options.scores_prompt:
+        options = worker_pb2.SequenceOptions()
+        options.CopyFrom(sequence.options)
+        options.scores_prompt = options.returns_context_logits = False
+        sequence.options, sequence.num_scored = options, None
+
+
+def stop_returning_encodings(sequence: Sequence) -> None:
+    """From its next start, the sequence may take its cross-attention blocks from the cache."""
+    if sequence.options and sequence.must_encode:
+        options = worker_pb2.SequenceOptions()
+        options.CopyFrom(sequence.options)
+        options.returns_encoder_output = options.returns_embedding = False
+        sequence.options = options

@@ -1,0 +1,178 @@
+"""One sequence's output: its tokens and text, and what ends it."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import copy
+from typing import NamedTuple
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import request_pb2
+from octavo_api.v1 import response_pb2 as pb
+from octavo_api.wire.limits import MAX_WORD_TOKENS
+from scheduler_service.model.served_model import ServedModel
+from scheduler_service.output.text_stream import Detokenizer, TextStream
+
+
+class Details(NamedTuple):
+    """What a request may ask to know of a token, beyond its log-probability."""
+
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+    normalized_logprob: float | None = None
+
+
+def end_ids_of(request: request_pb2.GenerateRequest, model: ServedModel) -> frozenset[int]:
+    if request.HasField("end_id"):
+        return frozenset([request.end_id])
+    return frozenset() if request.ignore_eos else model.end_token_ids
+
+
+def bytes_per_token(config: request_pb2.OutputConfig) -> int:
+    """About what a token adds to a response."""
+    return 16 + 8 * config.top_logprobs
+
+
+class LogprobQueue:
+    """Log-probabilities that are yet to be sent."""
+
+    def __init__(self, width: int) -> None:
+        self.values, self.top_ids, self.top_values = array("f"), array("i"), array("f")
+        self.width = width
+
+    def copy(self) -> "LogprobQueue":
+        twin = LogprobQueue(self.width)
+        twin.values, twin.top_ids = self.values[:], self.top_ids[:]
+        twin.top_values = self.top_values[:]
+        return twin
+
+    def move(self, count: int, message: pb.Logprobs) -> None:
+        message.SetInParent()
+        message.values.extend(self.values[:count])
+        del self.values[:count]
+        if count := count * self.width:
+            message.top_ids.extend(self.top_ids[:count])
+            message.top_values.extend(self.top_values[:count])
+            del self.top_ids[:count], self.top_values[:count]
+
+
+class Output:
+    """It gathers until the client's handler takes it, so no step waits for a reader."""
+
+    def __init__(
+        self,
+        request: request_pb2.GenerateRequest,
+        model: ServedModel,
+        prompt: Sequence[int],
+        max_tokens: int,
+    ) -> None:
+        self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
+        self.num_tokens = 0
+        self._max_tokens = max_tokens
+        self._end_ids = end_ids_of(request, model)
+        self._stop_ids = frozenset(request.stop_token_ids)
+        self._stop_words: dict[int, list[tuple[int, ...]]] = defaultdict(list)  # by last token
+        for word in request.stop_words:
+            self._stop_words[word.ids[-1]].append(tuple(word.ids))
+        self._latest = tuple(prompt[-MAX_WORD_TOKENS:]) if self._stop_words else ()
+        self._text_stream = None
+        if model.tokenizer:
+            # A reply is a text of its own, and a completion continues its prompt's.
+            is_reply = request.prompt.HasField("chat")
+            preceding = () if is_reply and not request.prompt.chat.continue_last_message else prompt
+            if model.encoder and not request.encoder.WhichOneof("kind"):
+                preceding = ()
+            detokenizer = Detokenizer(model.tokenizer, preceding, request.output.shown_token_ids)
+            self._text_stream = TextStream(detokenizer, tuple(request.stop))
+        self._unsent_ids = array("i")
+        self._unsent_text = ""
+        self._logprobs = None
+        if request.output.logprobs:
+            self._logprobs = LogprobQueue(request.output.top_logprobs)
+        self._cumulative_logprob = 0.0
+
+    def copy(self) -> "Output":
+        twin = copy(self)
+        twin._unsent_ids = self._unsent_ids[:]
+        twin._logprobs = self._logprobs and self._logprobs.copy()
+        twin._text_stream = self._text_stream and self._text_stream.copy()
+        return twin
+
+    def push(self, token_id: int, logprob: float, details: Details | None) -> None:
+        self._unsent_ids.append(token_id)
+        self.num_tokens += 1
+        if self._logprobs:
+            self._push_logprob(self._logprobs, logprob, details or Details())
+        if token_id in self._end_ids:
+            return self.finish(pb.FINISH_REASON_END_ID)
+        if token_id in self._stop_ids:
+            return self.finish(pb.FINISH_REASON_STOP)
+        if self._text_stream:
+            self._unsent_text += self._text_stream.push(token_id)
+            if self._text_stream.has_stopped:
+                return self.finish(pb.FINISH_REASON_STOP)
+        if self._stop_words:
+            self._latest = latest = (*self._latest[1 - MAX_WORD_TOKENS :], token_id)
+            if any(latest[-len(word) :] == word for word in self._stop_words.get(token_id, ())):
+                return self.finish(pb.FINISH_REASON_STOP)
+        if self.num_tokens == self._max_tokens:
+            self.finish(pb.FINISH_REASON_LENGTH)
+        return None
+
+    def replay(self, received: request_pb2.ResumedSequence) -> None:
+        """Takes up the state after what the client has, and keeps only what that lacks."""
+        for token_id in received.token_ids:
+            if self.finish_reason:
+                raise OctavoError.invalid("resume.sequences", "one has tokens past its end")
+            self.push(token_id, 0.0, None)
+        if received.has_ended:
+            self.finish(pb.FINISH_REASON_CANCELLED)
+        del self._unsent_ids[:]
+        self._logprobs = self._logprobs and LogprobQueue(self._logprobs.width)
+        self._cumulative_logprob = received.cumulative_logprob
+        text, count = self._unsent_text.encode(), received.num_text_bytes
+        self._unsent_text = text[count:].decode(errors="ignore")
+        if count + len(self._unsent_text.encode()) != len(text):
+            raise OctavoError.invalid("resume.sequences", "num_text_bytes does not fit token_ids")
+
+    def count_as_sent(self, received: request_pb2.ResumedSequence) -> None:
+        """In place of `replay`, for a request that ends before it has started again."""
+        self.num_tokens = len(received.token_ids)
+        self._cumulative_logprob = received.cumulative_logprob
+        if received.has_ended:
+            self.finish_reason = pb.FINISH_REASON_CANCELLED
+
+    def finish(self, reason: pb.FinishReason.ValueType) -> None:
+        if not self.finish_reason:
+            self.finish_reason = reason
+            if self._text_stream:
+                self._unsent_text += self._text_stream.flush()
+
+    @property
+    def num_unsent(self) -> int:
+        return len(self._unsent_ids)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unsent_ids or self._unsent_text or self.finish_reason)
+
+    def move(self, message: pb.SequenceOutput, max_tokens: int) -> None:
+        """The text, the sum and the reason go with the last of the unsent tokens."""
+        message.token_ids.extend(self._unsent_ids[:max_tokens])
+        del self._unsent_ids[:max_tokens]
+        if self._logprobs:
+            self._logprobs.move(max_tokens, message.logprobs)
+            message.cumulative_logprob = self._cumulative_logprob
+        if self._unsent_ids:
+            return
+        if self._unsent_text:
+            message.text, self._unsent_text = self._unsent_text, ""
+        if self.finish_reason:
+            message.finish_reason = self.finish_reason
+
+    def _push_logprob(self, queue: LogprobQueue, logprob: float, details: Details) -> None:
+        self._cumulative_logprob += logprob
+        normalized = details.normalized_logprob
+        queue.values.append(logprob if normalized is None else normalized)
+        queue.top_ids.extend(details.top_ids[: queue.width])
+        queue.top_values.extend(details.top_logprobs[: queue.width])

@@ -1,0 +1,1 @@
+"""Decides which adapters each worker's caches hold."""

@@ -1,0 +1,282 @@
+"""Decides which adapters one worker's caches hold. Like the planner, it does no I/O."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
+from operator import attrgetter
+
+from octavo_api.v1 import adapter_pb2
+from scheduler_service.adapter import Adapter
+from scheduler_service.batching.gate import LOOKAHEAD, Gate, heads
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.peft.cache.tier import Residence, Tier
+
+# For this many steps, requests for cached adapters may overtake one that is waiting for room.
+# Then they wait too, so that a busy adapter drains and cannot starve a cold one.
+PATIENCE_STEPS = 32
+
+_rank = attrgetter("rank")
+
+
+@dataclass(eq=False, slots=True)
+class _Task:
+    """An adapter that has requests or is cached, and its requests by state."""
+
+    adapter: Adapter
+    queued: set[Sequence] = field(default_factory=set)
+    running: set[Sequence] = field(default_factory=set)
+    paused: set[Sequence] = field(default_factory=set)
+    last_step: int = 0
+
+    @property
+    def is_done(self) -> bool:
+        return not (self.queued or self.running or self.paused)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """From the store to the host, or with `device` from the host to the device."""
+
+    adapter: Adapter
+    host: Residence
+    device: Residence | None = None
+
+
+class AdapterCache(Gate):
+    """Room goes to waiting requests ahead of their turn to run: by rank, and to tenants in turn.
+
+    An adapter on the device is also on the host. It leaves neither while a request runs on it,
+    a step in flight may read it, or it is loading, and a paused request keeps it on the host.
+    """
+
+    def __init__(self, num_host_pages: int, num_device_pages: int, num_device_slots: int) -> None:
+        self.host = Tier(num_host_pages, num_host_pages)
+        self.device = Tier(num_device_pages, num_device_slots)
+        self._tasks: dict[str, _Task] = {}
+        self._task_of: dict[Sequence, _Task] = {}
+        # By tenant, those with no slot that are paused or have no adapter, in order of rank.
+        self._never_hidden: dict[str, list[Sequence]] = {}
+        # Each tenant's first request, in the order that they came to be first.
+        self._fronts: dict[Sequence, None] = {}
+        self._loads: list[Load] = []
+        self._finished_step = 0
+        # The oldest request that is waiting for room, and since which step.
+        self._blocked: Sequence | None = None
+        self._blocked_since = 0
+
+    def admissible(self, queues: list[list[Sequence]]) -> list[Sequence]:
+        if not self._task_of:
+            return super().admissible(queues)
+        ready = []
+        wanted: set[str] = set()  # by older requests, so not to be evicted for younger
+        has_host_room = has_device_room = True
+        blocked = None
+        is_draining = False
+        for sequence in self._in_view(queues):
+            task = self._task_of.get(sequence)
+            if task is None:
+                ready.append(sequence)
+                continue
+            # A paused request holds host pages, which only its finishing gives back.
+            if is_draining and sequence not in task.paused:
+                continue
+            digest = task.adapter.digest
+            wanted.add(digest)
+            if digest not in self.host.residents:
+                has_host_room = has_host_room and self._claim(self.host, task, wanted)
+            elif self.device.has_loaded(digest):
+                sequence.adapter_slot = self.device.residents[digest].slot
+                ready.append(sequence)
+            elif self.host.has_loaded(digest) and digest not in self.device.residents:
+                has_device_room = has_device_room and self._claim(self.device, task, wanted)
+            if blocked is None and not (has_host_room and has_device_room):
+                blocked, is_draining = sequence, self._has_waited_long(sequence)
+        self._blocked = blocked
+        return ready
+
+    def on_add(self, sequence: Sequence) -> None:
+        if adapter := sequence.adapter:
+            task = self._tasks.setdefault(adapter.digest, _Task(adapter))
+            task.queued.add(sequence)
+            self._task_of[sequence] = task
+        else:
+            self._keep_in_view(sequence)
+
+    def on_add_paused(self, sequence: Sequence) -> None:
+        if adapter := sequence.adapter:
+            task = self._tasks.setdefault(adapter.digest, _Task(adapter))
+            task.paused.add(sequence)
+            self._task_of[sequence] = task
+        self._keep_in_view(sequence)
+
+    def on_start(self, sequence: Sequence) -> None:
+        self._stop_waiting(sequence)
+        if task := self._task_of.get(sequence):
+            task.running.add(sequence)
+
+    def on_pause(self, sequence: Sequence) -> None:
+        if task := self._task_of.get(sequence):
+            task.running.remove(sequence)
+            task.paused.add(sequence)
+            task.last_step = max(task.last_step, sequence.last_step)
+            self.host.touch(task.adapter.digest)
+            self.device.touch(task.adapter.digest)
+        self._keep_in_view(sequence)
+
+    def on_remove(self, sequence: Sequence) -> None:
+        self._stop_waiting(sequence)
+        if task := self._task_of.pop(sequence, None):
+            self._forget_if_unused(task)
+
+    def on_step_finished(self, step_number: int) -> None:
+        self._finished_step = step_number
+
+    def take_loads(self) -> list[Load]:
+        """The loads to start. Each must end in `finish_load` or `fail_load`."""
+        loads, self._loads = self._loads, []
+        return loads
+
+    def prefetch(self, adapter: Adapter) -> Load | None:
+        """A load into spare host pages, if there are enough."""
+        if adapter.digest in self.host.residents or adapter.num_pages > self.host.num_free_pages:
+            return None
+        self._tasks.setdefault(adapter.digest, _Task(adapter))
+        return Load(adapter, self.host.claim(adapter.digest, adapter.num_pages))
+
+    def finish_load(self, load: Load) -> None:
+        (load.device or load.host).is_loaded = True
+        (self.device if load.device else self.host).num_loads += 1
+
+    def fail_load(self, load: Load) -> list[Sequence]:
+        """Returns the sequences that waited for it, which their owner must remove."""
+        task = self._tasks[load.adapter.digest]
+        self._evict(self.host, load.adapter.digest)
+        return [*task.queued, *task.paused]
+
+    def reset_device(self) -> int:
+        """Drops what nothing runs on, and returns how many."""
+        idle = [digest for digest in self.device.residents if self._is_idle(digest)]
+        for digest in idle:
+            self.device.evict(digest)
+        return len(idle)
+
+    def residency(self, digest: str) -> adapter_pb2.AdapterResidency | None:
+        task = self._tasks.get(digest)
+        if task is None:
+            return None
+        state = adapter_pb2.TASK_STATE_PAUSED if task.paused else adapter_pb2.TASK_STATE_DONE
+        return adapter_pb2.AdapterResidency(
+            state=adapter_pb2.TASK_STATE_ACTIVE if task.running or task.queued else state,
+            is_on_host=self.host.has_loaded(digest),
+            is_on_device=self.device.has_loaded(digest),
+        )
+
+    def status(self) -> adapter_pb2.AdapterCacheStatus:
+        host, device = (
+            adapter_pb2.AdapterTierStatus(
+                num_pages=tier.num_pages,
+                num_free_pages=tier.num_free_pages,
+                num_adapters=len(tier.residents),
+                num_loads=tier.num_loads,
+            )
+            for tier in (self.host, self.device)
+        )
+        num_held = sum(not task.is_done for task in self._tasks.values())
+        return adapter_pb2.AdapterCacheStatus(host=host, device=device, num_held=num_held)
+
+    def _in_view(self, queues: list[list[Sequence]]) -> list[Sequence]:
+        """However many wait for adapters, they must not hide those that need none.
+
+        Nor the paused, which may hold the very host pages that they wait for.
+        """
+        views = [
+            head + self._behind(queue, len(head)) if len(head) < len(queue) else head
+            for queue, head in zip(queues, heads(queues, LOOKAHEAD), strict=False)
+        ]
+        if len(queues) == 1:
+            return views[0]
+        # A tenant keeps its place until its first request starts. In an order that changed with
+        # usage, two would evict each other's adapters, and neither's patience would run out.
+        by_front = {view[0]: view for view in views}
+        self._fronts |= dict.fromkeys(by_front)
+        views = [by_front[front] for front in self._fronts if front in by_front]
+        self._fronts = dict.fromkeys(view[0] for view in views)
+        in_turns = filter(None, chain.from_iterable(zip_longest(*views)))
+        unseen = (q for q in queues[len(views) :] if q[0].share.tenant in self._never_hidden)
+        return [*in_turns, *(s for q in islice(unseen, LOOKAHEAD) for s in self._behind(q, 0))]
+
+    def _behind(self, queue: list[Sequence], depth: int) -> list[Sequence]:
+        if not (own := self._never_hidden.get(queue[0].share.tenant)):
+            return []
+        first = bisect_left(own, queue[depth].rank, key=_rank)
+        later = (own[index] for index in range(first, len(own)) if not own[index].num_holds)
+        return list(islice(later, depth or 1))
+
+    def _keep_in_view(self, sequence: Sequence) -> None:
+        insort(self._never_hidden.setdefault(sequence.share.tenant, []), sequence, key=_rank)
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self._fronts.pop(sequence, None)
+        task = self._task_of.get(sequence)
+        if task and sequence in task.queued:
+            task.queued.remove(sequence)
+            return
+        if task:
+            task.paused.remove(sequence)
+        own = self._never_hidden[sequence.share.tenant]
+        del own[bisect_left(own, sequence.rank, key=_rank)]
+        if not own:
+            del self._never_hidden[sequence.share.tenant]
+
+    def _has_waited_long(self, sequence: Sequence) -> bool:
+        if sequence is not self._blocked:
+            self._blocked_since = self._finished_step
+        return self._finished_step - self._blocked_since >= PATIENCE_STEPS
+
+    def _claim(self, tier: Tier, task: _Task, wanted: set[str]) -> bool:
+        adapter = task.adapter
+        victims = tier.victims(adapter.num_pages, self._evictable(tier, wanted))
+        if victims is None:
+            return False
+        for digest in victims:
+            self._evict(tier, digest)
+        residence = tier.claim(adapter.digest, adapter.num_pages)
+        on_device = residence if tier is self.device else None
+        self._loads.append(Load(adapter, self.host.residents[adapter.digest], on_device))
+        return True
+
+    def _evictable(self, tier: Tier, wanted: set[str]) -> Iterator[str]:
+        """Done tasks, least recently used first.
+
+        Then those that only younger requests wait for: were they safe, those requests and the
+        older one could each wait for the other.
+        """
+        for is_done in (True, False):
+            for digest in tier.residents:
+                task = self._tasks[digest]
+                if (
+                    task.is_done == is_done
+                    and digest not in wanted
+                    and not (task.paused and tier is self.host)
+                    and self._is_idle(digest)
+                ):
+                    yield digest
+
+    def _is_idle(self, digest: str) -> bool:
+        task, on_device = self._tasks[digest], self.device.residents.get(digest)
+        return (
+            not task.running
+            and task.last_step <= self._finished_step
+            and self.host.has_loaded(digest)
+            and (on_device is None or on_device.is_loaded)
+        )
+
+    def _evict(self, tier: Tier, digest: str) -> None:
+        self.device.evict(digest)
+        tier.evict(digest)
+        self._forget_if_unused(self._tasks[digest])
+
+    def _forget_if_unused(self, task: _Task) -> None:
+        if task.is_done and task.adapter.digest not in self.host.residents:
+            del self._tasks[task.adapter.digest]

@@ -1,0 +1,1 @@
+"""The registered adapters, on disk."""

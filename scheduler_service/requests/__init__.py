@@ -1,1 +1,0 @@
-"""A request from its arrival to its last response: checks, tokens and text."""

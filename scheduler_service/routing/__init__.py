@@ -1,0 +1,1 @@
+"""Chooses each request's worker, also for failover and disaggregated serving."""

@@ -1,0 +1,135 @@
+"""Moves a lost worker's requests to the others, and stops those that keep killing workers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
+from scheduler_service.admission.engine_request import Order
+from scheduler_service.engine.driver import Displaced
+from scheduler_service.output.request_state import Generation
+
+# A whole batch is lost with the request that killed it. So after this many losses in a row,
+# suspects go on one at a time, and only one that then loses its worker again is failed.
+_LOSSES_BEFORE_TRIAL = 2
+# Fewer could be the results that were lost with the last worker.
+_TOKENS_TO_CLEAR = MAX_PIPELINE_DEPTH + 1
+_POLL_SECONDS = 0.02
+# A suspect whose client has stopped reading would otherwise keep the rest waiting.
+_MAX_TRIAL_SECONDS = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Record:
+    deadline: float | None = None  # for peers to get it going again
+    num_losses: int = 0
+    # The most that it ever had. A request that is rewound makes the same tokens again.
+    num_tokens: int = 0
+
+
+class _Waiting(NamedTuple):
+    generation: Generation
+    order: Order
+    reason: str
+    deadline: float
+
+
+class Failover:
+    def __init__(
+        self,
+        submit: Callable[[Generation, Order], None],
+        has_own_worker: Callable[[], bool],
+        can_relay: Callable[[Generation], bool],
+        wait_seconds: float,
+    ) -> None:
+        self._submit = submit
+        self._has_own_worker = has_own_worker
+        self._can_relay = can_relay
+        self._wait_seconds = wait_seconds
+        self._records: WeakKeyDictionary[Generation, _Record] = WeakKeyDictionary()
+        self._waiting: list[_Waiting] = []
+        self._on_trial: Generation | None = None
+        self._trial_end = 0.0
+        self._has_work = asyncio.Event()
+
+    def take(self, requests: Iterable[Displaced], reason: str) -> None:
+        now = time.monotonic()
+        deadline = now + self._wait_seconds
+        for generation, order, is_suspect in requests:
+            record = self._records.setdefault(generation, _Record())
+            if self._is_cleared(generation):
+                record.num_losses = 0
+            record.num_losses += is_suspect
+            if (num_tokens := _progress(generation)) > record.num_tokens or record.deadline is None:
+                record.deadline, record.num_tokens = deadline, max(record.num_tokens, num_tokens)
+            if generation is self._on_trial:
+                self._on_trial = None
+            waiting = _Waiting(generation, order, reason, deadline)
+            if record.num_losses > _LOSSES_BEFORE_TRIAL:
+                message = f"{record.num_losses} workers in a row were lost under this request"
+                logger.error("%s; failing it", message)
+                generation.fail(OctavoError(grpc.StatusCode.ABORTED, f"{message}; {reason}"))
+            elif now > record.deadline and not self._has_own_worker():
+                # A peer that advertises may still refuse every call.
+                self._give_up(waiting)
+            else:
+                self._waiting.append(waiting)
+        self._has_work.set()
+
+    async def run(self) -> None:
+        try:
+            while await self._has_work.wait():
+                while self._waiting:
+                    due, self._waiting = self._waiting, []
+                    self._waiting[:0] = [it for it in due if not self._settle(it)]
+                    await asyncio.sleep(_POLL_SECONDS)
+                self._has_work.clear()
+        finally:
+            for generation, _, reason, _ in self._waiting:
+                message = f"{reason}; the scheduler is shutting down"
+                generation.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, message))
+
+    def _settle(self, waiting: _Waiting) -> bool:
+        """Whether its wait is over."""
+        generation, now = waiting.generation, time.monotonic()
+        if generation.has_ended:
+            return True
+        if not (self._has_own_worker() or self._can_relay(generation)):
+            if is_late := now >= waiting.deadline:
+                self._give_up(waiting)
+            return is_late
+        if self._records[generation].num_losses == _LOSSES_BEFORE_TRIAL:
+            tried = self._on_trial
+            if tried and not (tried.has_ended or self._is_cleared(tried) or now > self._trial_end):
+                return False
+            self._on_trial, self._trial_end = generation, now + _MAX_TRIAL_SECONDS
+        if self._has_own_worker():
+            self._records[generation].deadline = None
+        try:
+            self._submit(generation, waiting.order)
+        except OctavoError as error:
+            generation.fail(error)
+        return True
+
+    def _is_cleared(self, generation: Generation) -> bool:
+        return _progress(generation) - self._records[generation].num_tokens >= _TOKENS_TO_CLEAR
+
+    def _give_up(self, waiting: _Waiting) -> None:
+        problem = f"no other took it in worker_wait_seconds ({self._wait_seconds:g})"
+        error = OctavoError(grpc.StatusCode.UNAVAILABLE, f"{waiting.reason}; {problem}")
+        waiting.generation.fail(error)
+
+
+def _progress(generation: Generation) -> int:
+    """A beam's tokens are not output until it has won."""
+    lengths = (len(it.token_ids) - it.num_prompt_tokens for it in generation.sequences)
+    return max([generation.num_output_tokens, *lengths])

@@ -1,0 +1,95 @@
+"""Runs a request's context phase on one worker, and the rest on another."""
+
+from collections.abc import Callable
+from functools import partial
+
+from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
+from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.phase_rules import can_split
+from scheduler_service.batching.step import Progress
+from scheduler_service.engine.driver import Engine
+from scheduler_service.output.request_state import Generation
+from scheduler_service.routing.roles import RolePools
+from scheduler_service.routing.router import Pool, Target
+
+
+class Phases:
+    def __init__(self, pools: RolePools, choose: Callable[[Order, Pool], Target | None]) -> None:
+        self._pools = pools
+        self._choose = choose
+
+    def applies_to(self, generation: Generation) -> bool:
+        return bool(self._pools.num_with_roles or generation.request.request_type)
+
+    def pool_for(self, generation: Generation, order: Order, tokens_per_block: int) -> Pool:
+        """The workers that suit it next, or all if none of those is left."""
+        pools, kind = self._pools, generation.request.request_type
+        if not pools.num_with_roles:
+            return pools
+        if kind == pb.REQUEST_TYPE_CONTEXT_ONLY:
+            wanted = [pools.for_context]
+        elif kind == pb.REQUEST_TYPE_GENERATION_ONLY:
+            wanted = [pools.receivers, pools.for_generation]
+        elif self._is_to_split(generation, order, tokens_per_block):
+            wanted = [pools.for_context]
+        else:
+            wanted = [pools.for_generation]
+        return next((pool for pool in wanted if pool.is_live), pools)
+
+    def submit(self, engine: Engine, generation: Generation, order: Order) -> None:
+        request = generation.request
+        claim = after_context = None
+        if request.request_type == pb.REQUEST_TYPE_CONTEXT_ONLY:
+            after_context = partial(_hold_for_client, engine, generation)
+        elif request.request_type == pb.REQUEST_TYPE_GENERATION_ONLY:
+            claim = self._pools.find_claim(request.tenant, request.context_phase_params.hold_id)
+            if claim and (claim.source is engine.exports or not engine.has_host_pool):
+                claim.release()
+                claim = None
+        elif (
+            engine.role != "generation"
+            and engine.has_host_pool
+            and self._is_to_split(generation, order, engine.kv.tokens_per_block)
+        ):
+            after_context = partial(self._hand_over, engine, generation, order)
+        engine.submit(generation, order, claim, after_context)
+
+    def _is_to_split(self, generation: Generation, order: Order, tokens_per_block: int) -> bool:
+        request = generation.request
+        if request.request_type or generation.num_generated or request.resume.sequences:
+            return False
+        # Only full blocks move.
+        has_blocks = order.first.num_prompt_tokens >= tokens_per_block
+        return has_blocks and self._pools.receivers.is_live and can_split(request)
+
+    def _hand_over(
+        self, source: Engine, generation: Generation, order: Order, progress: Progress
+    ) -> None:
+        """With no other worker to take it, the request goes on where it is."""
+        if generation.has_ended:
+            return
+        target = self._choose(order, self._pools.receivers)
+        if isinstance(target, Engine) and target is not source and _fits(order, target):
+            claim = source.exports.hold(progress.sequence)
+            generation.leave()
+            target.submit(generation, order, claim)
+
+
+def _hold_for_client(engine: Engine, generation: Generation, progress: Progress) -> None:
+    """The request has ended, and its handler has yet to wake and take the response."""
+    if generation.error:
+        return
+    params = pb.ContextPhaseParams(
+        first_token_id=progress.token_ids[0], first_logprob=progress.logprobs[0]
+    )
+    # After any other ending, there is nothing left to generate.
+    if generation.finish_reason == FINISH_REASON_LENGTH:
+        params.hold_id = engine.exports.hold(progress.sequence).hold_id
+    generation.context_phase_params = params
+
+
+def _fits(order: Order, engine: Engine) -> bool:
+    """A smaller worker may have joined since the request was checked."""
+    info = engine.info
+    return order.adapter_fits(info.adapters) and order.first.max_len <= info.max_model_len

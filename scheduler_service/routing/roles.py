@@ -1,0 +1,43 @@
+"""A scheduler's own workers, by what each is for."""
+
+from scheduler_service.engine.driver import Engine
+from scheduler_service.engine.exports import Claim
+from scheduler_service.routing.router import Pool, Target
+
+
+class RolePools(Pool):
+    """All of them. A worker whose role is "both" is in each pool that it is able to serve."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.for_context, self.for_generation = Pool(), Pool()
+        # Those for generation that have a host pool, and so can fetch blocks.
+        self.receivers = Pool()
+        self.num_with_roles = 0
+
+    def add(self, target: Target) -> None:
+        assert isinstance(target, Engine)
+        super().add(target)
+        self.num_with_roles += target.role != "both"
+        for pool in self._pools_of(target):
+            pool.add(target)
+
+    def remove(self, target: Target) -> None:
+        assert isinstance(target, Engine)
+        super().remove(target)
+        self.num_with_roles -= target.role != "both"
+        for pool in self._pools_of(target):
+            pool.remove(target)
+
+    def find_claim(self, tenant: str, hold_id: int) -> Claim | None:
+        """A client names a hold and never a worker, so only a leased worker is ever dialled."""
+        for target in self.targets:
+            if isinstance(target, Engine) and target.exports.has(tenant, hold_id):
+                return Claim(target.exports, tenant, hold_id)
+        return None
+
+    def _pools_of(self, engine: Engine) -> list[Pool]:
+        pools = [] if engine.role == "generation" else [self.for_context]
+        if engine.role != "context":
+            pools += [self.for_generation, *[self.receivers] * engine.has_host_pool]
+        return pools

@@ -1,0 +1,187 @@
+"""`--quantization`, and adapters on top of quantised weights."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from gpu_worker.loading.weights import MatrixPart, MatrixSource
+from gpu_worker.lora import packing
+from gpu_worker.quantization import matrices
+from gpu_worker.quantization.rotation import RotatedMatrix, rotate
+from octavo_api.adapter_format import read_modules
+from octavo_api.adapter_pages import lay_out
+from octavo_api.runtime.process import StartupError
+from octavo_kernels.gemm.reference.quantized import quantize_tokens
+from tests.support import in_process, parity
+from tests.support.checkpoints import save_tiny
+from tests.support.in_process import Engine
+from tests.support.quantized import FOLDER, MODES, PROMPT, load_modules, open_model
+from tests.support.served_adapters import make_sample
+
+SIZES = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1}
+DOWN = "model.layers.0.mlp.down_proj"
+NAMES = ("FP8_ROWWISE", "FP8", "W8A16", "W4A16", "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN")
+# Of a matrix of normal values: the root-mean-square error, over the values'.
+ERRORS = {"fp8": 0.03, "fp8-per-tensor": 0.03, "int8": 0.008, "int4": 0.11, "w8a8": 0.008}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("model"), "qwen2", **SIZES)
+
+
+def round_inputs(stored, layer, arguments):
+    rotated = isinstance(stored, RotatedMatrix)
+    mix = partial(rotate, rotation=stored.rotation) if rotated else lambda x: x
+    codes, scales = quantize_tokens(mix(arguments[0][0]), stored.values.dtype, stored.input_scale)
+    return mix(codes.float() * scales)[None]
+
+
+@torch.no_grad()
+def dequantized(folder, **settings):
+    """transformers' model with our rounded weights, which rounds its inputs where we do."""
+    config = AutoConfig.from_pretrained(folder)
+    vars(config).pop("quantization_config", None)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    tensors, modules = load_file(folder / "model.safetensors"), load_modules(folder, **settings)
+    for name, target in modules.items():
+        weight, stored = target.matrix(), target.layer.stored
+        tensors[f"{name}.weight"] = weight.T if config.model_type == "gpt2" else weight
+        if getattr(stored, "quantizes_inputs", False):
+            model.get_submodule(name).register_forward_pre_hook(partial(round_inputs, stored))
+    model.load_state_dict(tensors, strict=False)
+    return model
+
+
+def errors(engine, model):
+    """Of each position's log-probabilities."""
+    logits = engine.generate(PROMPT, max_tokens=1, context_logits=True).context_logits
+    expected = parity.teacher_forced(model, PROMPT[:1], [*PROMPT[1:], 0])
+    return (torch.tensor(logits).log_softmax(1) - expected).abs().amax(1).numpy()
+
+
+def assert_computes_as(engine, model):
+    # On another CPU an input may round the other way, which moves its position.
+    assert np.median(errors(engine, model)) < 1e-3
+
+
+@pytest.mark.parametrize(("mode", "name"), list(zip(MODES, NAMES, strict=True)))
+def test_weights_are_rounded_and_small(folder, mode, name):
+    assert open_model(folder, quantization=mode)[1].quantization == name
+    plain, rounded = load_modules(folder), load_modules(folder, quantization=mode)
+    for module, target in plain.items():
+        error = (rounded[module].matrix() - target.matrix()).norm() / target.matrix().norm()
+        assert ERRORS[mode] / 2 < error < ERRORS[mode], module
+    assert rounded[DOWN].layer.stored.values.nbytes == 64 * 256 // (2 if mode == "int4" else 1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_gpt2_whose_weights_are_transposed(tmp_path, mode):
+    save_tiny(tmp_path, "gpt2", n_layer=1)
+    assert_computes_as(
+        Engine(tmp_path, quantization=mode), dequantized(tmp_path, quantization=mode)
+    )
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_streamed_and_random_weights(folder, mode):
+    engines = (
+        Engine(folder, quantization=mode, random_weights=True, dtype="bfloat16", **own)
+        for own in ({}, {"gpu_weights_percent": 0.0})
+    )
+    resident, streamed = (engine.generate(PROMPT, max_tokens=2) for engine in engines)
+    assert np.isfinite(resident.logprobs).all() and resident.logprobs == streamed.logprobs
+
+
+def test_each_mode_has_a_digest_of_its_own(folder):
+    """Both kinds of quantised cache have blocks of one size, so only this keeps them apart."""
+    modes = [{"quantization": it} for it in (None, *MODES)]
+    modes += [{"kv_dtype": it} for it in ("fp8", "int8")]
+    assert len({Engine(folder, **it)._replica.info.model_digest for it in modes}) == len(modes)
+
+
+def test_w8a8_bears_a_few_large_inputs(folder):
+    layer = load_modules(folder, quantization="w8a8")[DOWN].layer
+    x = torch.randn(8, 256, generator=torch.Generator().manual_seed(0))
+    x[:, 7] = 100
+    codes, scales = quantize_tokens(x, torch.int8, None)
+    unmixed_error = ((codes * scales - x) @ layer.matrix().T).norm()
+    assert (layer(x, None) - x @ layer.matrix().T).norm() < unmixed_error / 4
+
+
+def read(folder, mode, rows=slice(None), columns=slice(None), module=DOWN, shape=(64, 256)):
+    source = MatrixSource((MatrixPart(module, shape[0], rows),), shape[1], columns)
+    return open_model(folder, quantization=mode)[2].read_matrix(source).dense()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_shard_is_a_part_of_the_whole(folder, mode):
+    rows, columns, whole = slice(16, 48), slice(128, 256), read(folder, mode)
+    torch.testing.assert_close(read(folder, mode, rows), whole[rows])
+    torch.testing.assert_close(read(folder, mode, columns=columns), whole[:, columns])
+
+
+def test_int4_groups(folder, tmp_path):
+    with pytest.raises(StartupError, match=r"inputs 64 to 128 of .*down_proj.* groups of 128"):
+        read(folder, "int4", columns=slice(64, 128))
+    lone = partial(read, folder, "int4", module="model.layers.0.mlp.up_proj", shape=(256, 64))
+    assert torch.equal(lone(columns=slice(32, 64)), lone()[:, 32:])
+    with pytest.raises(StartupError, match=r"multiple of 16 inputs, and .*down_proj has 72"):
+        load_modules(save_tiny(tmp_path, intermediate_size=72), quantization="int4")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_weights_of_zero_stay_zero(tmp_path, mode):
+    save_tiny(tmp_path, "qwen2", **SIZES)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file(tensors | {f"{DOWN}.weight": torch.zeros(64, 256)}, tmp_path / "model.safetensors")
+    assert not read(tmp_path, mode).any()
+
+
+@pytest.mark.parametrize("name", ["w8a8", "int4", "ct-mixed", "ct-act-order"])
+def test_doras_norms_dequantise_only_a_chunk_at_a_time(folder, monkeypatch, name):
+    base, settings = (folder, {"quantization": name}) if name in MODES else (FOLDER / name, {})
+    modules = load_modules(base, **settings).values()
+    expected, heights = [it.matrix() for it in modules], []
+
+    def dequantize(weight, dtype, real=matrices.dequantize):
+        heights.append(len(weight.values))
+        return real(weight, dtype)
+
+    monkeypatch.setattr(matrices, "dequantize", dequantize)
+    monkeypatch.setattr(packing, "_chunk_rows", lambda _: 7)
+    for target, whole in zip(modules, expected, strict=True):
+        a, b = torch.ones(1, target.num_inputs), torch.randn(target.num_outputs, 1)
+        torch.testing.assert_close(packing._norms(target, a, b), (whole + b @ a).norm(dim=1))
+    assert max(heights) == 7
+
+
+CHECKPOINTS = ("awq", "gptq-act-order", "fp8-block", "ct-fp8-static", "ct-smoothquant", "ct-mixed")
+
+
+@pytest.mark.parametrize("name", [*MODES, *CHECKPOINTS])
+def test_adapters_match_peft_on_the_dequantised_model(folder, tmp_path, monkeypatch, name):
+    base, settings = (folder, {"quantization": name}) if name in MODES else (FOLDER / name, {})
+    engine = Engine(base, adapters=True, gpu_weights_percent=0.5, **settings)
+    model, adapters = dequantized(base, **settings), engine._replica.adapters
+    assert_computes_as(engine, model)
+
+    def with_adapter(*arguments, encode=in_process.encode_step):
+        step = encode(*arguments)
+        for sequence in step.new_sequences:
+            sequence.adapter_slot = 0
+        return step
+
+    monkeypatch.setattr(in_process, "encode_step", with_adapter)
+    for kind in ("lora", "dora"):
+        sample = make_sample(tmp_path / kind, model, use_dora=kind == "dora")
+        data = memoryview(bytearray(sample.stored(adapters.capacity)))
+        pages = list(range(lay_out(read_modules(data), adapters.capacity).num_pages))
+        adapters.put(pages, data).result()
+        adapters.ensure(pages, pages, 0).result()
+        assert_computes_as(engine, sample.model)
+        assert errors(engine, model).min() > 0.05
