@@ -17,7 +17,7 @@ from octavo_api.wire.limits import MAX_DRAFT_TOKENS, MAX_NGRAM_SIZE, MAX_SHARED_
 from octavo_kernels.attention.tiles import SharedSpan
 
 
-class Ledger:
+class PersistentBatch:
     def __init__(
         self,
         limits: Limits,

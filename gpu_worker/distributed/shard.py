@@ -50,12 +50,12 @@ class Shard:
         size = -(-vocab_size // self.tp)
         return slice(self.tp_rank * size, min((self.tp_rank + 1) * size, vocab_size))
 
-    def add_up(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """In place, over the ranks of its stage."""
         dist.all_reduce(part, group=self.peers)
         return part
 
-    def join(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """From each of those ranks' [rows, columns] to [rows, tp * columns]."""
         parts = part.new_empty(self.tp, *part.shape)
         dist.all_gather(list(parts), part, group=self.peers)

@@ -85,7 +85,7 @@ class World:
                         f"and rank {rank} has {theirs.get(name)}"
                     )
 
-    def add_up(self, values: Tensor, number: int) -> Tensor:
+    def all_reduce(self, values: Tensor, number: int) -> Tensor:
         """On the host, over the ranks of a stage, from any thread. `number` names the sum."""
         tag, ranks = _SUM_TAGS[number % len(_SUM_TAGS)], self._stage_ranks()
         others = [rank for rank in ranks if rank != self.place.rank]
@@ -152,7 +152,7 @@ class World:
             stages = [list(range(first, first + tp)) for first in range(0, tp * pp, tp)]
             peers = [dist.new_group(ranks, **options) for ranks in stages][rank // tp]
             self.shard = Shard(tp, pp, rank, peers)
-            self.shard.add_up(probe)
+            self.shard.all_reduce(probe)
         if pp > 1:
             lanes = [list(range(lane, tp * pp, tp)) for lane in range(tp)]
             self.pipeline = [dist.new_group(ranks, **options) for ranks in lanes][rank % tp]

@@ -22,7 +22,7 @@ class LayerCache:
     """One layer's share of its cache group, bound to a step."""
 
     blocks: Tensor  # [blocks, KV factor, KV heads, tokens per block, head dim]
-    kv_places: Tensor  # [tokens]
+    slot_mapping: Tensor  # [tokens]
     batch: AttentionBatch
     attend: Attend  # the plain kernel, bound to the batch
 
@@ -72,7 +72,7 @@ class SelfAttention:
         """From the fused projection, which it overwrites, to [tokens, heads * head dim]."""
         cache, cos_sin = step.caches[self.layer], step.cos_sins[self.layer]
         queries = step.kernels.rope_and_write_kv(
-            qkv, step.inputs.positions, cache.kv_places, cache.blocks, cos_sin, self.head_norm
+            qkv, step.inputs.positions, cache.slot_mapping, cache.blocks, cos_sin, self.head_norm
         )
         attended = cache.attend(queries, cache.blocks, self.scale, None, self.soft_cap, self.bias)
         return attended.flatten(1)

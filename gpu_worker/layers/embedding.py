@@ -49,4 +49,4 @@ class _SummedEmbedding(Embedding):
         shifted = token_ids - cut.columns.start
         own = shifted.clamp(0, self.num_inputs - 1)
         y = super().__call__(own, adapt)
-        return self._shard.add_up(y.masked_fill_((own != shifted)[:, None], 0))
+        return self._shard.all_reduce(y.masked_fill_((own != shifted)[:, None], 0))

@@ -95,7 +95,7 @@ class Experts:
         if adapt:
             adapt(self.down, inner, y)
         mixed = pick(mix_experts)(y, shares, routing)
-        return self.shard.add_up(mixed) if self.shard.tp > 1 else mixed
+        return self.shard.all_reduce(mixed) if self.shard.tp > 1 else mixed
 
 
 def _read_fused(

@@ -77,7 +77,7 @@ class _Indexer:
         queries = self._queries(query_latent, adapt).view(len(x), num_heads, head_dim)
         queries = pick(rotate_heads)(queries, positions, cos_sin, False)
         keys = self._keys(x, adapt)
-        pick(write_index_key)(keys, *norm, _EPS, positions, cos_sin, cache.kv_places, rows)
+        pick(write_index_key)(keys, *norm, _EPS, positions, cos_sin, cache.slot_mapping, rows)
         head_weights, token_rows = self._head_weights(x, adapt), step.rows.token_rows
         return pick(select_keys)(queries, head_weights, rows, cache.batch, token_rows, num_selected)
 
@@ -133,7 +133,9 @@ class LatentAttention:
             source, _ = step.kernels.add_rms_norm(compress(x, adapt), None, norm, _EPS)
         queries = self._queries(source, adapt).view(len(x), len(self._absorb), -1)
         rotary = pick(rotate_heads)(queries[..., shape.plain_dim :], *rope)
-        pick(write_latent)(self._compress(x, adapt), self._norm, _EPS, *rope, cache.kv_places, rows)
+        pick(write_latent)(
+            self._compress(x, adapt), self._norm, _EPS, *rope, cache.slot_mapping, rows
+        )
         selected = self._indexer(x, source, step) if self._indexer else None
         absorbed = pick(multiply_heads)(queries[..., : shape.plain_dim], self._absorb, x.dtype)
         latents = pick(attend_latents)(absorbed, rotary, rows, cache.batch, shape.scale, selected)

@@ -116,7 +116,7 @@ class _SummedLinear(Linear):
     """An adapter is linear in its input too, so its part joins the same sum."""
 
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
-        return self._shard.add_up(super().__call__(x, adapt, out))
+        return self._shard.all_reduce(super().__call__(x, adapt, out))
 
 
 class _JoinedHead(Linear):
@@ -124,5 +124,5 @@ class _JoinedHead(Linear):
         own, vocab_size = super().__call__(x, adapt), self.cuts["lm_head"].num_outputs
         if num_missing := -(-vocab_size // self._shard.tp) - own.shape[1]:
             own = F.pad(own, (0, num_missing))
-        logits = self._shard.join(own)[:, :vocab_size]
+        logits = self._shard.all_gather(own)[:, :vocab_size]
         return logits.contiguous() if out is None else out.copy_(logits)

@@ -143,7 +143,9 @@ class AdapterCaches:
 
     def _put(self, pages: list[int], data: memoryview, number: int) -> None:
         stored = self._read_checked(pages, data)
-        norms = split_norms(data, stored, self._targets, partial(self._world.add_up, number=number))
+        norms = split_norms(
+            data, stored, self._targets, partial(self._world.all_reduce, number=number)
+        )
         own = {it.name: stored[it.name] for it in self._targets.modules if it.name in stored}
         layout = lay_out(own, self._own_capacity)
         if layout.num_pages > len(pages):

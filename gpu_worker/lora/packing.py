@@ -46,7 +46,7 @@ def split_norms(
     data: memoryview,
     stored: dict[str, StoredModule],
     targets: Targets,
-    add_up: Callable[[Tensor], Tensor],
+    all_reduce: Callable[[Tensor], Tensor],
 ) -> dict[str, Tensor]:
     """DoRA's norms, for the modules whose inputs the ranks of a stage share out."""
     split = [
@@ -66,7 +66,7 @@ def split_norms(
             part.copy_(_norms(target, *factors).square())
     finally:
         # The other ranks wait for this, even if it has failed here.
-        squares.copy_(add_up(squares).sqrt())
+        squares.copy_(all_reduce(squares).sqrt())
     return {target.name: part for part, (target, _) in zip(parts, split, strict=True)}
 
 

@@ -16,7 +16,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.features import Feature
-from gpu_worker.vision.tower import Tower
+from gpu_worker.vision.encoder import VisionEncoder
 from octavo_api.v1.executor_pb2 import ModelConfig
 
 
@@ -25,7 +25,7 @@ class Model(ABC):
 
     embedding: Embedding  # only on the first stage
     head: Linear  # only on the last
-    tower: Tower | None = None  # only on the first
+    vision_encoder: VisionEncoder | None = None  # only on the first
 
     def __init__(self, spec: "ModelSpec", shard: Shard) -> None:
         self.shard = shard

@@ -1,4 +1,4 @@
-"""Qwen2-VL: Qwen2 with multimodal RoPE, after a tower that reads an image whole."""
+"""Qwen2-VL: Qwen2 with multimodal RoPE, after a vision encoder that reads an image whole."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,13 +20,13 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models import llama
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.vision import VisionSpec, read_preprocessor, read_token_id, with_colours
+from gpu_worker.vision.encoder import Block, Dense, VisionEncoder, VisionShape
 from gpu_worker.vision.pieces import Piece, token_order
-from gpu_worker.vision.tower import Block, Dense, Tower, TowerShape
 from octavo_api.v1.executor_pb2 import ImageConfig
 
 # The language model's place in transformers and so in adapters, and in most checkpoints.
 _PREFIX, _STORED_PREFIX = "model.language_model.", "model."
-_TOWER_PREFIX, _TOWER_EPS = "model.visual.", 1e-6
+_VISION_PREFIX, _VISION_EPS = "model.visual.", 1e-6
 _TEXT_DEFAULTS = {
     "vocab_size": 152064,
     "hidden_size": 8192,
@@ -49,7 +49,7 @@ _ACTIVATIONS = {"quick_gelu": lambda x: x.mul_(x.mul(1.702).sigmoid_()), **ACTIV
 @dataclass(frozen=True)
 class Qwen2VlSpec(VisionSpec):
     num_frames: int  # of a patch; an image is that many equal frames
-    tower_theta: float
+    vision_theta: float
 
     def with_files(self, files: ModelFiles) -> Self:
         config = read_preprocessor(files, _PREPROCESSOR_DEFAULTS)
@@ -72,8 +72,8 @@ class Qwen2VlSpec(VisionSpec):
             layer.widths = dict(zip(names, layer.widths.values(), strict=True))
         return model
 
-    def load_tower(self, weights: Weights) -> Tower:
-        return _Tower(self, weights)
+    def load_vision_encoder(self, weights: Weights) -> VisionEncoder:
+        return _Encoder(self, weights)
 
 
 def read_spec(config: Config) -> Qwen2VlSpec:
@@ -92,7 +92,7 @@ def read_spec(config: Config) -> Qwen2VlSpec:
             patch_size=vision.get("patch_size", int, 14),
             merge_size=vision.get("spatial_merge_size", int, 2),
         ),
-        tower=TowerShape(
+        vision=VisionShape(
             width,
             int(width * vision.get("mlp_ratio", float, 4.0)),
             vision.get("depth", int, 32),
@@ -101,7 +101,7 @@ def read_spec(config: Config) -> Qwen2VlSpec:
         ),
         mrope_sections=sections,
         num_frames=vision.get("temporal_patch_size", int, 2),
-        tower_theta=vision.section("rope_parameters").get("rope_theta", float, 10000.0),
+        vision_theta=vision.section("rope_parameters").get("rope_theta", float, 10000.0),
     )
 
 
@@ -122,18 +122,20 @@ def _read_text(config: Config) -> tuple[llama.LlamaSpec, tuple[int, ...]]:
     return replace(own, prefix=_PREFIX, is_tied=is_tied), tuple(sections)
 
 
-class _Tower(Tower):
+class _Encoder(VisionEncoder):
     def __init__(self, spec: Qwen2VlSpec, weights: Weights) -> None:
-        super().__init__(spec.images, spec.tower, weights)
-        width, side, name = spec.tower.width, spec.images.patch_size, _TOWER_PREFIX
+        super().__init__(spec.images, spec.vision, weights)
+        width, side, name = spec.vision.width, spec.images.patch_size, _VISION_PREFIX
         sizes = (width, 3, spec.num_frames, side, side)
         filters = weights.read(f"{name}patch_embed.proj.weight", *sizes).sum(2)
         self._patch = Dense(filters.permute(0, 2, 3, 1).flatten(1), None)
-        count = width // spec.tower.num_heads // 4
-        self._frequencies = spec.tower_theta ** -(torch.arange(count, device=self.device) / count)
-        self.blocks = [_block(spec.tower, weights, index) for index in range(spec.tower.num_layers)]
+        count = width // spec.vision.num_heads // 4
+        self._frequencies = spec.vision_theta ** -(torch.arange(count, device=self.device) / count)
+        self.blocks = [
+            _block(spec.vision, weights, index) for index in range(spec.vision.num_layers)
+        ]
         merged = width * spec.images.merge_size**2
-        self._norm = LayerNorm(weights, f"{name}merger.ln_q", width, _TOWER_EPS)
+        self._norm = LayerNorm(weights, f"{name}merger.ln_q", width, _VISION_EPS)
         self._up = Dense.load(weights, f"{name}merger.mlp.0", merged, merged)
         self._down = Dense.load(weights, f"{name}merger.mlp.2", merged, spec.hidden_size)
 
@@ -150,8 +152,8 @@ class _Tower(Tower):
         return self._down(F.gelu(self._up(self._norm(x).view(-1, len(self._up.weight)))))
 
 
-def _block(shape: TowerShape, weights: Weights, index: int) -> Block:
-    name, width = f"{_TOWER_PREFIX}blocks.{index}.", shape.width
+def _block(shape: VisionShape, weights: Weights, index: int) -> Block:
+    name, width = f"{_VISION_PREFIX}blocks.{index}.", shape.width
 
     def paired(tensor: Tensor) -> Tensor:
         """In a head of queries or keys, the two that turn together become neighbours."""
@@ -160,13 +162,13 @@ def _block(shape: TowerShape, weights: Weights, index: int) -> Block:
         return torch.cat((halves.transpose(1, 2).flatten(0, 2), values))
 
     return Block(
-        LayerNorm(weights, f"{name}norm1", width, _TOWER_EPS),
+        LayerNorm(weights, f"{name}norm1", width, _VISION_EPS),
         Dense(
             paired(weights.read(f"{name}attn.qkv.weight", 3 * width, width)),
             paired(weights.read(f"{name}attn.qkv.bias", 3 * width)),
         ),
         Dense.load(weights, f"{name}attn.proj", width, width),
-        LayerNorm(weights, f"{name}norm2", width, _TOWER_EPS),
+        LayerNorm(weights, f"{name}norm2", width, _VISION_EPS),
         Dense.load(weights, f"{name}mlp.fc1", width, shape.mlp_size),
         Dense.load(weights, f"{name}mlp.fc2", shape.mlp_size, width),
     )

@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a Llama, after a SigLIP tower that reads an image in square tiles."""
+"""SmolVLM and Idefics3: a Llama after a SigLIP vision encoder, which reads square tiles."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,8 +14,8 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models import llama
 from gpu_worker.models.base import Family
 from gpu_worker.models.vision import VisionSpec, read_preprocessor, read_token_id, with_colours
+from gpu_worker.vision.encoder import Block, Dense, VisionEncoder, VisionShape
 from gpu_worker.vision.pieces import token_order
-from gpu_worker.vision.tower import Block, Dense, Tower, TowerShape
 from octavo_api.v1.executor_pb2 import ImageConfig
 
 _PREFIX = "model.vision_model."
@@ -24,7 +24,7 @@ _PREPROCESSOR_DEFAULTS = {"resample": 1, "image_mean": 0.5, "image_std": 0.5}
 
 @dataclass(frozen=True)
 class SmolVlmSpec(VisionSpec):
-    tower_eps: float
+    vision_eps: float
 
     def with_files(self, files: ModelFiles) -> Self:
         config, side = read_preprocessor(files, _PREPROCESSOR_DEFAULTS), self.images.tile_size
@@ -36,8 +36,8 @@ class SmolVlmSpec(VisionSpec):
         images.splits = config.get("do_image_splitting", bool, True)
         return replace(self, images=images)
 
-    def load_tower(self, weights: Weights) -> Tower:
-        return _Tower(self, weights)
+    def load_vision_encoder(self, weights: Weights) -> VisionEncoder:
+        return _Encoder(self, weights)
 
 
 def read_spec(config: Config) -> SmolVlmSpec:
@@ -54,7 +54,7 @@ def read_spec(config: Config) -> SmolVlmSpec:
     )
     if not (count := images.tile_size // images.patch_size) or count % images.merge_size:
         config.refuse("scale_factor", f"it must divide the {count} patches of a tile's side")
-    shape = TowerShape(
+    shape = VisionShape(
         vision.get("hidden_size", int, 1152),
         vision.get("intermediate_size", int, 3072),
         vision.get("num_hidden_layers", int, 12),
@@ -64,13 +64,13 @@ def read_spec(config: Config) -> SmolVlmSpec:
     if shape.width % shape.num_heads:
         vision.refuse("num_attention_heads", "it must divide hidden_size")
     eps = vision.get("layer_norm_eps", float, 1e-6)
-    return SmolVlmSpec(**vars(own), images=images, tower=shape, tower_eps=eps)
+    return SmolVlmSpec(**vars(own), images=images, vision=shape, vision_eps=eps)
 
 
-class _Tower(Tower):
+class _Encoder(VisionEncoder):
     def __init__(self, spec: SmolVlmSpec, weights: Weights) -> None:
-        super().__init__(spec.images, spec.tower, weights)
-        width, side, merge = spec.tower.width, spec.images.patch_size, spec.images.merge_size
+        super().__init__(spec.images, spec.vision, weights)
+        width, side, merge = spec.vision.width, spec.images.patch_size, spec.images.merge_size
         name, count = f"{_PREFIX}embeddings.", spec.images.tile_size // side
         filters = weights.read(f"{name}patch_embedding.weight", width, 3, side, side)
         bias = weights.read(f"{name}patch_embedding.bias", width)
@@ -78,8 +78,8 @@ class _Tower(Tower):
         positions = weights.read(f"{name}position_embedding.weight", count**2, width)
         order = token_order((count // merge,) * 2, merge) @ (count, 1)
         self._positions = positions[torch.from_numpy(order)]
-        self.blocks = [_block(spec, weights, index) for index in range(spec.tower.num_layers)]
-        self._norm = LayerNorm(weights, f"{_PREFIX}post_layernorm", width, spec.tower_eps)
+        self.blocks = [_block(spec, weights, index) for index in range(spec.vision.num_layers)]
+        self._norm = LayerNorm(weights, f"{_PREFIX}post_layernorm", width, spec.vision_eps)
         name = "model.connector.modality_projection.proj.weight"
         self._projection = Dense(weights.read(name, spec.hidden_size, width * merge**2), None)
 
@@ -93,7 +93,7 @@ class _Tower(Tower):
 
 
 def _block(spec: SmolVlmSpec, weights: Weights, index: int) -> Block:
-    name, width, eps = f"{_PREFIX}encoder.layers.{index}.", spec.tower.width, spec.tower_eps
+    name, width, eps = f"{_PREFIX}encoder.layers.{index}.", spec.vision.width, spec.vision_eps
     parts = [f"{name}self_attn.{part}_proj" for part in "qkv"]
     return Block(
         LayerNorm(weights, f"{name}layer_norm1", width, eps),
@@ -103,8 +103,8 @@ def _block(spec: SmolVlmSpec, weights: Weights, index: int) -> Block:
         ),
         Dense.load(weights, f"{name}self_attn.out_proj", width, width),
         LayerNorm(weights, f"{name}layer_norm2", width, eps),
-        Dense.load(weights, f"{name}mlp.fc1", width, spec.tower.mlp_size),
-        Dense.load(weights, f"{name}mlp.fc2", spec.tower.mlp_size, width),
+        Dense.load(weights, f"{name}mlp.fc1", width, spec.vision.mlp_size),
+        Dense.load(weights, f"{name}mlp.fc2", spec.vision.mlp_size, width),
     )
 
 

@@ -1,4 +1,4 @@
-"""What the models share that put a vision tower before a Llama."""
+"""What the models share that put a vision encoder before a Llama."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model
 from gpu_worker.models.llama import LlamaSpec
-from gpu_worker.vision.tower import Tower, TowerShape
+from gpu_worker.vision.encoder import VisionEncoder, VisionShape
 from octavo_api.v1.executor_pb2 import ImageConfig, ModelConfig
 
 _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
@@ -20,7 +20,7 @@ _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 @dataclass(frozen=True)
 class VisionSpec(LlamaSpec):
     images: ImageConfig  # whole only after `with_files`
-    tower: TowerShape
+    vision: VisionShape
     # How many of a head's pairs turn with the time, the row and the column. Empty for plain RoPE.
     mrope_sections: tuple[int, ...] = field(default=(), kw_only=True)
 
@@ -33,11 +33,11 @@ class VisionSpec(LlamaSpec):
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         model = super().load(weights, shard)
         if shard.is_first:
-            model.tower = self.load_tower(weights)
+            model.vision_encoder = self.load_vision_encoder(weights)
         return model
 
     @abstractmethod
-    def load_tower(self, weights: Weights) -> Tower: ...
+    def load_vision_encoder(self, weights: Weights) -> VisionEncoder: ...
 
 
 def read_preprocessor(files: ModelFiles, defaults: Mapping[str, Any]) -> Config:

@@ -57,13 +57,11 @@ class EncoderPass:
         )
         self._steps = torch.arange(limits.max_blocks_per_input, dtype=torch.int32, device=device)
 
-    def run(
-        self, inputs: Sequence[Input], is_rehearsal: bool = False
-    ) -> tuple[Tensor, ForwardStep]:
+    def run(self, inputs: Sequence[Input], is_warm_up: bool = False) -> tuple[Tensor, ForwardStep]:
         """Writes their cross blocks, and returns the output. All have features, or none."""
         lengths = np.array([len(it.token_ids) for it in inputs], np.int32)
         positions = np.concatenate([np.arange(n, dtype=np.int32) for n in lengths])
-        step, features = self._bind(inputs, lengths, positions, is_rehearsal), None
+        step, features = self._bind(inputs, lengths, positions, is_warm_up), None
         if parts := [self._upload(it.features) for it in inputs if it.features is not None]:
             features = torch.cat(parts).to(self._scratch.dtype)
         config = self._spec.encoder
@@ -82,7 +80,7 @@ class EncoderPass:
         return hidden, step
 
     def _bind(
-        self, inputs: Sequence[Input], lengths: Ints, positions: Ints, is_rehearsal: bool
+        self, inputs: Sequence[Input], lengths: Ints, positions: Ints, is_warm_up: bool
     ) -> ForwardStep:
         numbers = np.arange(len(inputs), dtype=np.int32)
         adapter_slots = np.array([it.adapter_slot for it in inputs], np.int32)
@@ -90,13 +88,13 @@ class EncoderPass:
         tiles = self._tiles.plan(lengths, lengths)
         # An idle tile of each kind has its kernel compiled.
         lists = (tiles.prefill, tiles.decode, tiles.merges)
-        prefill, decode, merges = (max(len(it), int(is_rehearsal)) for it in lists)
+        prefill, decode, merges = (max(len(it), int(is_warm_up)) for it in lists)
         shape = StepShape(len(positions), len(inputs), prefill, decode, merges, 0)
         self._buffer.write(shape, rows, tiles)
 
         num_blocks = -(-lengths // self._size)
         first_blocks = (num_blocks.cumsum() - num_blocks).astype(np.int32)
-        kv_places = self._upload(first_blocks.repeat(lengths) * self._size + positions)
+        slot_mapping = self._upload(first_blocks.repeat(lengths) * self._size + positions)
         step_rows, context_lens = self._buffer.rows(shape.rows, shape.tokens), self._upload(lengths)
         table = self._upload(first_blocks)[:, None] + self._steps
         batch = AttentionBatch(
@@ -108,14 +106,14 @@ class EncoderPass:
             window_tokens=0,
             is_causal=False,
         )
-        cache = LayerCache(self._scratch, kv_places, batch, self._kernels.bind_attention(batch))
+        cache = LayerCache(self._scratch, slot_mapping, batch, self._kernels.bind_attention(batch))
         token_ids = self._upload(np.concatenate([it.token_ids for it in inputs]))
         last_tokens = step_rows.query_starts[1:] - 1
         own = StepInputs(
-            token_ids, self._upload(positions), kv_places[None], context_lens, last_tokens
+            token_ids, self._upload(positions), slot_mapping[None], context_lens, last_tokens
         )
         step = ForwardStep(self._kernels, step_rows, own, [cache], [None], None, None, None)
-        if self._lora and (is_rehearsal or (adapter_slots != NO_ADAPTER).any()):
+        if self._lora and (is_warm_up or (adapter_slots != NO_ADAPTER).any()):
             self._lora.write(shape, rows, [])
             step = replace(step, adapt_tokens=self._lora.bind()[0])
         return step

@@ -57,7 +57,7 @@ class _EncoderRunner(Runner):
         limits, config, slots = self.limits, self._config, set(unpack_ints(step.slots).tolist())
         num_blocks = limits.cross.num_blocks if limits.cross else 0
         for sequence in step.new_sequences:
-            own, attachment = sequence.encoding, self._ledger.attachment_of(sequence)
+            own, attachment = sequence.encoding, self._batch.attachment_of(sequence)
             require(0 < own.num_tokens <= limits.max_encoder_tokens, "encoding.num_tokens is wrong")
             count = len(read_column(own.block_ids, "encoding.block_ids", num_blocks))
             needed = -(-own.num_tokens // limits.tokens_per_block) * bool(num_blocks)
@@ -100,7 +100,7 @@ class _EncoderRunner(Runner):
                 outputs.add_encoded("embedding", wanting, self._with_encoder.pool(hidden, step))
 
     def _input(self, sequence: worker_pb2.NewSequence, adapter_slot: int) -> Input:
-        own, attachment = sequence.encoding, self._ledger.attachment_of(sequence)
+        own, attachment = sequence.encoding, self._batch.attachment_of(sequence)
         token_ids, features = unpack_ints(own.token_ids), None
         if attachment and attachment.encoder_features.size:
             width = self._config.feature_size or self._spec.hidden_size
@@ -108,16 +108,16 @@ class _EncoderRunner(Runner):
             token_ids = np.zeros(own.num_tokens, np.int32)
         return Input(token_ids, features, unpack_ints(own.block_ids), adapter_slot, own.language)
 
-    def _rehearse_encoder(self) -> None:
+    def _warm_up_encoder(self) -> None:
         for inputs in self._made_up_inputs():
-            hidden, step = self._pass.run(inputs, is_rehearsal=True)
+            hidden, step = self._pass.run(inputs, is_warm_up=True)
             if self._config.embedding_size:
                 self._with_encoder.pool(hidden, step)
 
     def _made_up_inputs(self) -> Iterator[list[Input]]:
         """For each size of step that has kernels of its own."""
         config, longest = self._config, self.limits.max_encoder_tokens
-        for shape in self._network.rehearsal_shapes():
+        for shape in self._inputs.warm_up_shapes():
             count, rest = divmod(shape.tokens, longest)
             lengths = [longest] * count + [rest] * bool(rest and not config.feature_size)
             features = np.zeros((config.num_frames, config.feature_size), np.float32)
@@ -136,8 +136,8 @@ class _EncoderRunner(Runner):
 class EncoderOnlyRunner(_EncoderRunner):
     """A sequence has one token, which yields nothing and only carries the results."""
 
-    def rehearse(self) -> None:
-        self._rehearse_encoder()
+    def warm_up(self) -> None:
+        self._warm_up_encoder()
 
     def capture_graphs(self) -> int:
         return 0
@@ -155,12 +155,12 @@ class EncoderDecoderRunner(_EncoderRunner):
         assert self.cross_group
         return CrossTables(self.limits, self.cross_group.pool)
 
-    def rehearse(self) -> None:
-        super().rehearse()
+    def warm_up(self) -> None:
+        super().warm_up()
         self._cross.has_mask = True
-        self._forward(self._network.largest)
+        self._forward(self._inputs.largest)
         self._cross.has_mask = False
-        self._rehearse_encoder()
+        self._warm_up_encoder()
 
     def _run(self, rows: HostRows, outputs: StepOutputs | None, has_drafts: bool) -> Tensor:
         self._encode(rows, outputs)

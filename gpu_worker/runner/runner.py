@@ -10,10 +10,10 @@ from torch import Tensor
 from gpu_worker.batch.attachments import Attachment
 from gpu_worker.batch.errors import require
 from gpu_worker.batch.graphs import StepGraphs
+from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.batch.kv_cache import CacheGroup, allocate_group
 from gpu_worker.batch.limits import Limits
-from gpu_worker.batch.network import Network
-from gpu_worker.batch.persistent_batch import Ledger
+from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows, with_drafts
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.batch.tables import DeviceTables
@@ -26,7 +26,7 @@ from gpu_worker.sampling.processors import Processors
 from gpu_worker.sampling.prompts import PromptWork
 from gpu_worker.sampling.results import Drafted, LaunchedStep, Stamp
 from gpu_worker.sampling.sampler import Sampler
-from gpu_worker.speculation.drafter import Method, Rig
+from gpu_worker.speculation.drafter import DraftContext, Method
 from gpu_worker.speculation.drafting import Drafting
 from gpu_worker.vision.embedder import ImageEmbedder
 from octavo_api.v1 import worker_pb2
@@ -55,26 +55,26 @@ class Runner:
         self._model = model
         self._device = device
         self._tables = DeviceTables(limits, len(self.groups), device)
-        self._network = Network(spec, self.groups, limits, method.has_trees)
-        self.states = self._network.states
-        self._buffer, largest = self._network.buffer, self._network.largest
+        self._inputs = InputBuilder(spec, self.groups, limits, method.has_trees)
+        self.states = self._inputs.states
+        self._buffer, largest = self._inputs.buffer, self._inputs.largest
         self._logits = torch.empty(largest.rows, spec.vocab_size, dtype=dtype, device=device)
         kernels, pools = kernels_for(device), [it.pool for it in self.groups if method.has_trees]
         self._sampler = Sampler(
             kernels, self._tables, self._buffer, self._logits, processors, pools
         )
-        rig = Rig(spec, model, limits, self.groups, self._tables, kernels)
-        self._drafter = method.make(rig) if method.make else None
-        self._drafting = Drafting(rig, self._drafter, method.info.max_draft_tokens)
+        context = DraftContext(spec, model, limits, self.groups, self._tables, kernels)
+        self._drafter = method.make(context) if method.make else None
+        self._drafting = Drafting(context, self._drafter, method.info.max_draft_tokens)
         self._images = (
             ImageEmbedder(
-                model.tower,
+                model.vision_encoder,
                 spec.hidden_size,
                 limits.max_batch_tokens,
                 limits.max_model_len,
                 limits.tokens_per_block,
             )
-            if model.tower
+            if model.vision_encoder
             else None
         )
         self.lora = None
@@ -89,7 +89,7 @@ class Runner:
     def reset(self, num_valid_ids: int) -> None:
         """Forgets every sequence and attachment."""
         vocab_size, names = self._spec.vocab_size, self._processors.names
-        self._ledger = Ledger(self.limits, vocab_size, num_valid_ids, names)
+        self._batch = PersistentBatch(self.limits, vocab_size, num_valid_ids, names)
         self._num_valid_ids = num_valid_ids
         self._tables.reset(num_valid_ids)
 
@@ -98,29 +98,29 @@ class Runner:
         return self.groups
 
     def attach(self, attachment_id: int, attachment: Attachment) -> None:
-        self._ledger.attachments[attachment_id] = attachment
+        self._batch.attachments[attachment_id] = attachment
 
     def release(self, attachment_ids: Sequence[int]) -> None:
         for attachment_id in attachment_ids:
-            if attachment := self._ledger.attachments.pop(attachment_id, None):
+            if attachment := self._batch.attachments.pop(attachment_id, None):
                 # An idle slot may still name it.
                 attachment.pieces.clear()
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Runs the largest step on padding: it compiles every kernel and takes the most memory."""
-        self._drafting.rehearse()
+        self._drafting.warm_up()
         if self._images:
-            self._images.rehearse()
-        for shape in self._network.rehearsal_shapes():
+            self._images.warm_up()
+        for shape in self._inputs.warm_up_shapes():
             self._forward(shape)
             self._observe(shape, self._sampler.sample(shape.rows, False))
-        largest = self._network.largest
+        largest = self._inputs.largest
         places = torch.zeros(self.limits.max_scored_tokens, dtype=torch.int64, device=self._device)
         self._forward(largest, PromptWork([], places)).log_softmax(dim=1, dtype=torch.float32)
-        self._sampler.rehearse(largest.rows)
+        self._sampler.warm_up(largest.rows)
 
     def capture_graphs(self) -> int:
-        shapes = self._network.graph_shapes()
+        shapes = self._inputs.graph_shapes()
         self._graphs = StepGraphs(
             shapes, self._try_products, self._forward, self._sampler.sample, bool(self._drafter)
         )
@@ -128,9 +128,9 @@ class Runner:
         return len(shapes)
 
     def launch(self, step: worker_pb2.StepRequest) -> LaunchedStep:
-        sequences = self._ledger.record(step, self._check)
+        sequences = self._batch.record(step, self._check)
         started = Stamp(self._device)
-        self._tables.apply(step, self._ledger.position_offsets)
+        self._tables.apply(step, self._batch.position_offsets)
         for group, appends in zip(self.groups, step.block_appends, strict=True):
             if appends.copies:
                 group.copy_blocks(unpack_ints(appends.copies).reshape(-1, 2))
@@ -139,7 +139,7 @@ class Runner:
         rows, drafted = sequences.known, None
         counts = self._drafting.draft(step, sequences)
         if counts is not None and counts.any():
-            drafted = Drafted(counts, self._ledger.expect_drafts(rows.slots, counts))
+            drafted = Drafted(counts, self._batch.expect_drafts(rows.slots, counts))
             rows = with_drafts(sequences, counts, self.limits.min_shared_tokens)
         outputs = StepOutputs(self._num_valid_ids) if rows.with_options else None
         outcome = self._run(rows, outputs, bool(drafted))
@@ -160,7 +160,7 @@ class Runner:
 
     def _write(self, rows: HostRows) -> tuple[StepShape, StepShape, PromptWork | None, Replays]:
         """Uploads the rows. Returns their shape, and the one that they are padded to."""
-        exact, tiles = self._network.plan(rows)
+        exact, tiles = self._inputs.plan(rows)
         prompts = PromptWork.of(
             rows.with_options, self._spec.vocab_size, self._images, self._device
         )
@@ -205,7 +205,7 @@ class Runner:
 
     def _bind(self, shape: StepShape, prompts: PromptWork | None) -> ForwardStep:
         tables, edit = self._tables, prompts.edit if prompts else None
-        step = self._network.bind(shape, tables.sequences, tables.trees, edit)
+        step = self._inputs.bind(shape, tables.sequences, tables.trees, edit)
         if self.lora and shape.has_adapters:
             adapt_tokens, adapt_rows = self.lora.bind()
             step = replace(step, adapt_tokens=adapt_tokens, adapt_rows=adapt_rows)

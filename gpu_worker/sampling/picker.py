@@ -32,7 +32,7 @@ class Picker:
         self._tables = tables
         self._processors = processors
 
-    def rehearse(self, logits: Tensor, padding_slots: Tensor) -> None:
+    def warm_up(self, logits: Tensor, padding_slots: Tensor) -> None:
         """Compiles the kernels that `pick` adds, and takes the memory of its largest step."""
         scores = Scores(logits, Contexts(self._tables.sequences, None)).matrix
         masks = padding_slots.new_zeros(1, -(-scores.shape[1] // 32))

@@ -34,9 +34,9 @@ class Sampler:
         self._pools = pools
         self._picker = Picker(kernels, tables, processors)
 
-    def rehearse(self, num_rows: int) -> None:
+    def warm_up(self, num_rows: int) -> None:
         self.sample(num_rows, True)
-        self._picker.rehearse(self._logits, self._buffer.rows(num_rows, 0).slots)
+        self._picker.warm_up(self._logits, self._buffer.rows(num_rows, 0).slots)
 
     def sample(self, num_rows: int, has_drafts: bool) -> Tensor:
         """Returns as `Kernels.accept_drafts` does."""

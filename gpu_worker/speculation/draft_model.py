@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.groups import DraftKv, GroupPlan
+from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.batch.kv_cache import allocate_group
-from gpu_worker.batch.network import Network
 from gpu_worker.batch.rows import Ints, SequenceRows
 from gpu_worker.device.transfer import upload
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.speculation.backlog import Backlog
-from gpu_worker.speculation.drafter import Drafter, Method, Rig, Wanted, weight_bytes
+from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, Wanted, weight_bytes
 from gpu_worker.speculation.node_pass import NodePass, plain_rows
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import worker_pb2
@@ -31,11 +31,11 @@ _NUM_REREAD = 2
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, rig: Rig, spec: ModelSpec, model: Model, depth: int) -> None:
-        super().__init__(rig)
+    def __init__(self, context: DraftContext, spec: ModelSpec, model: Model, depth: int) -> None:
+        super().__init__(context)
         self.stages = range(depth)
         self._spec, self._model = spec, model
-        limits, first = rig.limits, rig.groups[0]
+        limits, first = context.limits, context.groups[0]
         if 0 < first.window_tokens < limits.max_model_len:
             raise StartupError(
                 "--speculation draft-model needs a model with a full-attention layer, or a "
@@ -60,10 +60,10 @@ class ModelDrafter(Drafter):
             )
             for window, heads in sorted(set(kinds))
         ]
-        tables = rig.tables.sequences
+        tables = context.tables.sequences
         block_ids = tables.block_ids[:1].expand(len(groups), -1, -1)
         self._pass = NodePass(
-            rig, Network(spec, groups, limits, False), tables.token_ids, block_ids
+            context, InputBuilder(spec, groups, limits, False), tables.token_ids, block_ids
         )
         self._backlog = Backlog(limits)
 
@@ -76,7 +76,7 @@ class ModelDrafter(Drafter):
         slots = wanted.slots[fits]
         behind = self._backlog.num_unread(slots)
         owed = np.maximum(behind - _NUM_REREAD, 0)
-        room = self._rig.limits.max_batch_tokens - (owed.cumsum() - owed)
+        room = self._context.limits.max_batch_tokens - (owed.cumsum() - owed)
         taken = np.clip(room, 0, owed).astype(np.int32)
         if (reads := taken > 0).any():
             self._read(slots[reads], behind[reads], taken[reads], wanted.context_lens[fits][reads])
@@ -92,8 +92,8 @@ class ModelDrafter(Drafter):
         self._pass.load(wanted, [stage + 1] if stage else [0, 1], num_rows)
 
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
-        rig, own_ids = self._rig, self._pass.trees.token_ids
-        tables, sampling = rig.tables.sequences, rig.tables.sampling
+        context, own_ids = self._context, self._pass.trees.token_ids
+        tables, sampling = context.tables.sequences, context.tables.sampling
         width = 1 if stage else _NUM_REREAD
         if not stage:
             self._pass.rewind()
@@ -104,30 +104,30 @@ class ModelDrafter(Drafter):
 
         step = self._pass.bind(len(slots) * width, edit)
         logits = self._model.logits(self._model.forward(step), step)
-        cutoffs = rig.kernels.find_cutoffs(logits, slots, sampling)
+        cutoffs = context.kernels.find_cutoffs(logits, slots, sampling)
         depths = torch.full_like(slots, stage)
-        picks, _ = rig.kernels.sample(
+        picks, _ = context.kernels.sample(
             logits, None, cutoffs, slots, tables.num_known, sampling, depths
         )
         # A padding row's pick is undefined, and goes to the spare slot.
-        rig.tables.trees.token_ids[slots, stage + 1] = picks
+        context.tables.trees.token_ids[slots, stage + 1] = picks
         if stage + 1 < len(self.stages):
             own_ids[slots, stage + 2] = picks
 
-    def rehearse(self) -> None:
-        network = self._pass.network
-        for shape in network.rehearsal_shapes():
-            step = network.bind(shape, self._pass.tables, self._pass.trees, self._clamp)
+    def warm_up(self) -> None:
+        builder = self._pass.builder
+        for shape in builder.warm_up_shapes():
+            step = builder.bind(shape, self._pass.tables, self._pass.trees, self._clamp)
             self._model.forward(step)
 
     def _read(self, slots: Ints, behind: Ints, counts: Ints, context_lens: Ints) -> None:
-        network, own = self._pass.network, self._pass.tables
+        builder, own = self._pass.builder, self._pass.tables
         index, back = upload(np.stack((slots, behind)), own.num_known.device)
-        own.num_computed[index] = self._rig.tables.sequences.num_known[index] - back
+        own.num_computed[index] = self._context.tables.sequences.num_known[index] - back
         rows = plain_rows(slots, counts, context_lens)
-        shape, tiles = network.plan(rows)
-        network.buffer.write(shape, rows, tiles)
-        self._model.forward(network.bind(shape, own, self._pass.trees, self._clamp))
+        shape, tiles = builder.plan(rows)
+        builder.buffer.write(shape, rows, tiles)
+        self._model.forward(builder.bind(shape, own, self._pass.trees, self._clamp))
 
     def _clamp(self, inputs: StepInputs) -> StepInputs:
         """Its embedding may have less padding than the model's, and has no virtual tokens."""

@@ -22,7 +22,7 @@ from octavo_kernels.runtime.tensors import StepRows
 
 
 @dataclass(frozen=True)
-class Rig:
+class DraftContext:
     """What a runner lends its drafter."""
 
     spec: ModelSpec
@@ -63,8 +63,8 @@ class Drafter(ABC):
     stages: Sequence[int] = (0,)
     max_rows = 128
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
+    def __init__(self, context: DraftContext) -> None:
+        self._context = context
 
     def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:  # noqa: B027
         """Hears of every step, before any drafting for it."""
@@ -83,12 +83,12 @@ class Drafter(ABC):
     @abstractmethod
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None: ...
 
-    def rehearse(self) -> None:  # noqa: B027
+    def warm_up(self) -> None:  # noqa: B027
         """Launches, on padding, any kernels that it uses outside its stages."""
 
     def run_model(self, step: ForwardStep) -> Tensor:
         """The served model's forward pass, for a drafter that reads its hidden states."""
-        return self._rig.model.forward(step)
+        return self._context.model.forward(step)
 
     def observe(self, rows: StepRows, nodes: Tensor, outcome: Tensor) -> None:  # noqa: B027
         """Runs after every step, once the sequences have advanced."""
@@ -99,7 +99,7 @@ class Method:
     """A drafter whose weights are loaded, and what the runner and the scheduler must know of it."""
 
     info: SpeculationInfo
-    make: Callable[[Rig], Drafter] | None = None
+    make: Callable[[DraftContext], Drafter] | None = None
     has_trees: bool = False
     # These two are as in GetInfoResponse.
     draft_cost: float = 0.0
@@ -118,7 +118,7 @@ def kept_rows(nodes: Tensor, outcome: Tensor) -> Tensor:
     return (nodes == 0) | (outcome[:, 1] > 0)
 
 
-def last_slots(rig: Rig, rows: StepRows, is_kept: Tensor, outcome: Tensor) -> Tensor:
+def last_slots(context: DraftContext, rows: StepRows, is_kept: Tensor, outcome: Tensor) -> Tensor:
     """Each row's slot if it holds its sequence's last computed token, or else the spare one."""
-    is_last = outcome[:, 0] == rig.tables.sequences.num_computed[rows.slots]
+    is_last = outcome[:, 0] == context.tables.sequences.num_computed[rows.slots]
     return torch.where(is_last & is_kept, rows.slots, -1)

@@ -9,36 +9,38 @@ import torch
 from gpu_worker.batch.graphs import capture
 from gpu_worker.batch.rows import Ints, SequenceRows
 from gpu_worker.device.transfer import staged, upload
-from gpu_worker.speculation.drafter import Drafter, Rig, Wanted
+from gpu_worker.speculation.drafter import DraftContext, Drafter, Wanted
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.runtime.tensors import PADDING
 
 
 class Drafting:
-    def __init__(self, rig: Rig, drafter: Drafter | None, max_drafts: int) -> None:
-        self._rig = rig
+    def __init__(self, context: DraftContext, drafter: Drafter | None, max_drafts: int) -> None:
+        self._context = context
         self._drafter = drafter
         self._max_drafts = max_drafts
-        self._device = rig.groups[0].pool.device
-        limits = rig.limits
+        self._device = context.groups[0].pool.device
+        limits = context.limits
         self._max_rows = min(
             drafter.max_rows if drafter else 0, limits.max_batch_size, limits.max_step_picks // 2
         )
         powers = (1 << bit for bit in range(self._max_rows.bit_length()))
         self._sizes = sorted({*powers, self._max_rows} - {0})
         # Slots, then counts. Each starts on 16 bytes.
-        self._wanted = rig.zeros(2, -(-self._max_rows // 4) * 4, dtype=torch.int32).fill_(PADDING)
+        self._wanted = context.zeros(2, -(-self._max_rows // 4) * 4, dtype=torch.int32).fill_(
+            PADDING
+        )
         self._last_wanted = b""
         self._graphs: dict[tuple[int, int], Callable[[], object]] = {}
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         if self._drafter:
-            self._drafter.rehearse()
+            self._drafter.warm_up()
         for stage in self._each_stage().values():
             stage()
 
     def capture_graphs(self) -> None:
-        """After `rehearse`, which has let cuBLAS load what it needs for these sizes."""
+        """After `warm_up`, which has let cuBLAS load what it needs for these sizes."""
         self._graphs = capture(self._each_stage())
 
     def draft(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> Ints | None:
@@ -68,7 +70,7 @@ class Drafting:
         return counts
 
     def _write_chain(self, slot: int, token_ids: list[int]) -> None:
-        trees, nodes = self._rig.tables.trees, slice(1, len(token_ids) + 1)
+        trees, nodes = self._context.tables.trees, slice(1, len(token_ids) + 1)
         chain = upload(np.array([token_ids, range(len(token_ids))], np.int32), self._device)
         trees.token_ids[slot, nodes], trees.parents[slot, nodes] = chain
 

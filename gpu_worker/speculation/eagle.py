@@ -11,11 +11,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.network import Network
+from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.sampling.outputs import top_k
 from gpu_worker.speculation.choices import StaticTree
-from gpu_worker.speculation.drafter import Drafter, Rig, Wanted, kept_rows, last_slots
+from gpu_worker.speculation.drafter import DraftContext, Drafter, Wanted, kept_rows, last_slots
 from gpu_worker.speculation.eagle_layer import EagleLayer
 from gpu_worker.speculation.node_pass import NodePass
 from octavo_api.runtime.process import StartupError
@@ -28,33 +28,33 @@ _SELECT = -1
 
 
 class _Eagle(Drafter):
-    def __init__(self, rig: Rig, layer: EagleLayer, levels: list[list[int]]) -> None:
+    def __init__(self, context: DraftContext, layer: EagleLayer, levels: list[list[int]]) -> None:
         """`levels` has, for each stage, the nodes of its own tree that it extends."""
-        super().__init__(rig)
-        most, width = min(_MAX_STAGE_ROWS, rig.limits.max_step_picks), max(map(len, levels))
+        super().__init__(context)
+        most, width = min(_MAX_STAGE_ROWS, context.limits.max_step_picks), max(map(len, levels))
         if width > most:
             raise StartupError(
                 f"--speculation eagle: its tree extends {width} nodes at once, which needs a "
-                f"--max-batch-tokens of at least that, not {rig.limits.max_batch_tokens}"
+                f"--max-batch-tokens of at least that, not {context.limits.max_batch_tokens}"
             )
         self.max_rows = min(self.max_rows, most // width)
         self._layer, self._levels = layer, levels
-        self._nodes = [rig.indices(nodes) for nodes in levels]
-        number, size = len(rig.spec.layer_windows), rig.spec.hidden_size
-        index, group = next((i, it) for i, it in enumerate(rig.groups) if number in it.layers)
+        self._nodes = [context.indices(nodes) for nodes in levels]
+        number, size = len(context.spec.layer_windows), context.spec.hidden_size
+        index, group = next((i, it) for i, it in enumerate(context.groups) if number in it.layers)
         pool = group.pool.narrow(1, group.layers.index(number), 1)
         if group.window_tokens == 1:
             raise StartupError("--speculation eagle needs a window of at least 2 tokens")
         # Its root is one place back, from where a whole window would reach a block that is freed.
         own = replace(group, window_tokens=max(group.window_tokens - 1, 0), layers=(0,), pool=pool)
-        tables = rig.tables.sequences
+        tables = context.tables.sequences
         self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
-        network = Network(layer.spec, [own], rig.limits, True)
-        self._pass = NodePass(rig, network, tables.token_ids[:, 1:], self._block_ids[None])
-        self._by_token = rig.zeros(rig.limits.max_batch_tokens, size)
-        self._by_slot = rig.zeros(rig.num_slots, size)
+        builder = InputBuilder(layer.spec, [own], context.limits, True)
+        self._pass = NodePass(context, builder, tables.token_ids[:, 1:], self._block_ids[None])
+        self._by_token = context.zeros(context.limits.max_batch_tokens, size)
+        self._by_slot = context.zeros(context.num_slots, size)
         # The layer's output for each row, at each node that it has extended.
-        self._by_node = rig.zeros(self.max_rows, 1 + max(map(max, levels)), size)
+        self._by_node = context.zeros(self.max_rows, 1 + max(map(max, levels)), size)
 
     def load_stage(self, stage: int, wanted: Wanted, num_rows: int) -> None:
         if stage != _SELECT:
@@ -71,24 +71,24 @@ class _Eagle(Drafter):
 
     def observe(self, rows: StepRows, nodes: Tensor, outcome: Tensor) -> None:
         """Writes its KV for the tokens that stay, now that each one's next is known."""
-        rig, own_rows = self._rig, rows.token_rows
-        hidden, size = self._by_token[: len(own_rows)], rig.limits.tokens_per_block
+        context, own_rows = self._context, rows.token_rows
+        hidden, size = self._by_token[: len(own_rows)], context.limits.tokens_per_block
         ends, is_kept = rows.query_starts[1:], kept_rows(nodes, outcome)
-        self._by_slot[last_slots(rig, rows, is_kept, outcome)] = hidden[(ends - 1).clamp(min=0)]
+        self._by_slot[last_slots(context, rows, is_kept, outcome)] = hidden[(ends - 1).clamp(min=0)]
 
         offsets = torch.where(is_kept, outcome[:, 0] - ends, -(1 << 30))
         numbers = torch.arange(len(own_rows), dtype=torch.int32, device=own_rows.device)
         places, slots = offsets[own_rows] + numbers, rows.slots[own_rows]
         stays = (places >= 0) & (own_rows >= 0)
         places = places * stays
-        kv_places = self._block_ids[slots, places // size] * size + places % size
+        slot_mapping = self._block_ids[slots, places // size] * size + places % size
         x = self._pair(self._pass.tables.token_ids[slots, places], hidden)
-        rig.kernels.rope_and_write_kv(
+        context.kernels.rope_and_write_kv(
             self._layer.keys_values(x, None),
             places,
-            torch.where(stays, kv_places, PADDING),
+            torch.where(stays, slot_mapping, PADDING),
             self._blocks,
-            self._pass.network.cos_sins[0],
+            self._pass.builder.cos_sins[0],
             None,
         )
 
@@ -103,46 +103,46 @@ class _Eagle(Drafter):
             hidden = self._by_slot[slots]
 
         def spare_the_root(inputs: StepInputs) -> StepInputs:
-            inputs.kv_places.masked_fill_(
-                self._pass.network.buffer.nodes(len(hidden)) == 0, PADDING
+            inputs.slot_mapping.masked_fill_(
+                self._pass.builder.buffer.nodes(len(hidden)) == 0, PADDING
             )
             return inputs
 
         step = self._pass.bind(len(hidden), spare_the_root)
         hidden = self._layer(self._pair(step.inputs.token_ids, hidden), step)
         outputs[:, nodes] = hidden.unflatten(0, (len(slots), -1))
-        return self._rig.model.head(hidden, None)
+        return self._context.model.head(hidden, None)
 
     def _pair(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
         # A prompt may hold virtual tokens, which the embedding lacks.
-        known = token_ids.clamp(0, self._rig.spec.vocab_size - 1)
-        return torch.cat((self._rig.model.embedding(known, None), hidden), dim=1)
+        known = token_ids.clamp(0, self._context.spec.vocab_size - 1)
+        return torch.cat((self._context.model.embedding(known, None), hidden), dim=1)
 
 
 class StaticEagle(_Eagle):
     """Its own tree is the one that is verified."""
 
-    def __init__(self, rig: Rig, layer: EagleLayer, tree: StaticTree) -> None:
+    def __init__(self, context: DraftContext, layer: EagleLayer, tree: StaticTree) -> None:
         self.stages, parents = range(tree.depth), tree.parents
         children = [tree.level(depth + 1) for depth in self.stages]
-        super().__init__(rig, layer, [sorted({parents[n] for n in it}) for it in children])
+        super().__init__(context, layer, [sorted({parents[n] for n in it}) for it in children])
         self._depths_needed = tree.depths_needed
-        self._parents = rig.indices(parents).int()
+        self._parents = context.indices(parents).int()
         self._pass.trees.parents[:, : len(parents)] = self._parents
         self._children = []
         for nodes, level in zip(children, self._levels, strict=True):
-            ranks = [min(tree.paths[node][-1], rig.spec.vocab_size - 1) for node in nodes]
+            ranks = [min(tree.paths[node][-1], context.spec.vocab_size - 1) for node in nodes]
             width = max(ranks) + 1
             places = [
                 level.index(parents[n]) * width + r for n, r in zip(nodes, ranks, strict=True)
             ]
-            self._children.append((rig.indices(nodes), rig.indices(places), width))
+            self._children.append((context.indices(nodes), context.indices(places), width))
 
     def stages_for(self, count: int) -> range:
         return range(self._depths_needed[count])
 
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
-        trees, (nodes, places, width) = self._rig.tables.trees, self._children[stage]
+        trees, (nodes, places, width) = self._context.tables.trees, self._children[stage]
         if not stage:
             trees.parents[slots, : len(self._parents)] = self._parents
         _, best = top_k(self._extend(stage, slots), width)
@@ -154,18 +154,20 @@ class StaticEagle(_Eagle):
 class DynamicEagle(_Eagle):
     """EAGLE-2: each level extends its likeliest k candidates, and the likeliest of all are kept."""
 
-    def __init__(self, rig: Rig, layer: EagleLayer, k: int, depth: int, num_drafts: int) -> None:
+    def __init__(
+        self, context: DraftContext, layer: EagleLayer, k: int, depth: int, num_drafts: int
+    ) -> None:
         self._k, self._num_drafts = k, num_drafts
         self.stages = [*range(len(self._affordable(depth, num_drafts))), _SELECT]
         later = [list(range(1 + k * i, 1 + k * (i + 1))) for i in range(len(self.stages) - 2)]
-        super().__init__(rig, layer, [[0], *later])
+        super().__init__(context, layer, [[0], *later])
         # Candidate 0 is the root, and each extended node has the next k, in the order of nodes.
         num_nodes = self._by_node.shape[1]
         size = max(1 + k * num_nodes, 1 + num_drafts)
-        self._scores = rig.zeros(self.max_rows, size, dtype=torch.float32)
-        self._token_ids, self._parents = rig.zeros(2, self.max_rows, size, dtype=torch.int64)
-        self._candidates = rig.zeros(self.max_rows, num_nodes, dtype=torch.int64)  # by node
-        self._numbers = rig.indices(range(size))
+        self._scores = context.zeros(self.max_rows, size, dtype=torch.float32)
+        self._token_ids, self._parents = context.zeros(2, self.max_rows, size, dtype=torch.int64)
+        self._candidates = context.zeros(self.max_rows, num_nodes, dtype=torch.int64)  # by node
+        self._numbers = context.indices(range(size))
 
     def stages_for(self, count: int) -> list[int]:
         return [*self._affordable(len(self._levels), count), _SELECT]
@@ -181,7 +183,7 @@ class DynamicEagle(_Eagle):
             # No child beats its parent, and in a tie the stable sort keeps the parent first.
             order = scores.argsort(dim=1, descending=True, stable=True)
             ranks = torch.empty_like(order).scatter_(1, order, self._numbers.expand_as(order))
-            kept, trees = order[:, : 1 + self._num_drafts], self._rig.tables.trees
+            kept, trees = order[:, : 1 + self._num_drafts], self._context.tables.trees
             trees.token_ids[slots, : kept.shape[1]] = token_ids.gather(1, kept).int()
             trees.parents[slots, : kept.shape[1]] = ranks.gather(1, parents.gather(1, kept)).int()
             return

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpu_worker.batch.rows import Ints, SequenceRows
 from gpu_worker.device.transfer import upload
-from gpu_worker.speculation.drafter import Drafter, Method, Rig, Wanted
+from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, Wanted
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import LookaheadConfig, SpeculationInfo
 from octavo_api.wire.lookahead import lookahead_problem, num_lookahead_drafts
@@ -67,20 +67,20 @@ def lay_out(own: Shape, most: Shape) -> Ints:
 
 
 class LookaheadDrafter(Drafter):
-    def __init__(self, rig: Rig, limit: LookaheadConfig) -> None:
-        super().__init__(rig)
+    def __init__(self, context: DraftContext, limit: LookaheadConfig) -> None:
+        super().__init__(context)
         self._limit, self._most = limit, Shape.of(limit)
         width, levels, ways = limit.window_size, limit.ngram_size - 1, limit.verification_set_size
-        ints = partial(rig.zeros, rig.num_slots, dtype=torch.int32)
+        ints = partial(context.zeros, context.num_slots, dtype=torch.int32)
         self._windows = ints(levels, width)
         # What followed each first token. The last key takes the writes that are masked off.
         self._pools = ints(_POOL_KEYS + 1, ways, levels)
         self._layouts = ints(3, MAX_NODES)
         self._shapes = ints(3)
         self._num_verified = ints()  # drafts, in the sequence's last step with any
-        self._levels, self._columns = rig.indices(range(levels)), rig.indices(range(width))
+        self._levels, self._columns = context.indices(range(levels)), context.indices(range(width))
         self._unseen: dict[int, Shape] = {}
-        self._num_drafts = np.zeros(rig.limits.max_batch_size, np.int32)
+        self._num_drafts = np.zeros(context.limits.max_batch_size, np.int32)
 
     def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:
         for sequence in step.new_sequences:
@@ -96,7 +96,11 @@ class LookaheadDrafter(Drafter):
         return np.minimum(wanted.counts, self._num_drafts[wanted.slots])
 
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
-        rig, trees, tables = self._rig, self._rig.tables.trees, self._rig.tables.sequences
+        context, trees, tables = (
+            self._context,
+            self._context.tables.trees,
+            self._context.tables.sequences,
+        )
         parents, places, feet = self._layouts[slots].unbind(1)
         windows = self._advance(slots, feet[:, : self._most.window].long())
         newest = tables.token_ids[slots, tables.num_computed[slots]]
@@ -105,16 +109,18 @@ class LookaheadDrafter(Drafter):
 
         candidates = self._pools[slots, newest % _POOL_KEYS]
         # The prompt and the output feed the first, by their longest match.
-        following, lengths = rig.kernels.continue_ngrams(tables, slots)
+        following, lengths = context.kernels.continue_ngrams(tables, slots)
         following = following[:, None, : len(self._levels)]
         candidates[:, :1] = torch.where(lengths[:, None, None] > 0, following, candidates[:, :1])
         tokens = torch.cat((windows.flatten(1), candidates.flatten(1)), dim=1)
         # A prompt may hold virtual tokens, which the embedding lacks.
-        trees.token_ids[slots] = tokens.gather(1, places.long()).clamp(0, rig.spec.vocab_size - 1)
+        trees.token_ids[slots] = tokens.gather(1, places.long()).clamp(
+            0, context.spec.vocab_size - 1
+        )
         trees.parents[slots] = parents
 
     def _start(self, slots: list[int], shapes: list[Shape]) -> None:
-        tables, device = self._rig.tables.sequences, self._windows.device
+        tables, device = self._context.tables.sequences, self._windows.device
         index = upload(np.array(slots, np.int64), device)
         self._layouts[index] = upload(np.stack([lay_out(it, self._most) for it in shapes]), device)
         self._shapes[index] = upload(np.array(shapes, np.int32), device)
@@ -129,7 +135,7 @@ class LookaheadDrafter(Drafter):
         """Takes up the picks of each sequence's last step with drafts. Returns the windows."""
         windows = self._windows[slots]
         width, ngram, ways = self._shapes[slots].T[:, :, None]
-        picks = self._rig.tables.trees.picks[slots[:, None], feet]
+        picks = self._context.tables.trees.picks[slots[:, None], feet]
         # [rows, levels, columns]: each column, less its first token and with its pick.
         is_above = (self._levels < ngram - 2)[:, :, None]
         later = torch.where(is_above, windows.roll(-1, 1), picks[:, None])

@@ -11,7 +11,14 @@ from gpu_worker.layers.linear import Linear
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.sampling.outputs import top_k
 from gpu_worker.speculation.choices import StaticTree, read_tree
-from gpu_worker.speculation.drafter import Drafter, Method, Rig, kept_rows, last_slots, weight_bytes
+from gpu_worker.speculation.drafter import (
+    DraftContext,
+    Drafter,
+    Method,
+    kept_rows,
+    last_slots,
+    weight_bytes,
+)
 from gpu_worker.speculation.head_files import HeadFiles
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
@@ -34,26 +41,26 @@ class _Head:
 
 
 class MedusaDrafter(Drafter):
-    def __init__(self, rig: Rig, heads: list[_Head], tree: StaticTree) -> None:
-        super().__init__(rig)
+    def __init__(self, context: DraftContext, heads: list[_Head], tree: StaticTree) -> None:
+        super().__init__(context)
         self.stages = range(tree.depth)
         self._heads = heads
         self._depths_needed = tree.depths_needed
-        self._parents = rig.indices(tree.parents).int()
+        self._parents = context.indices(tree.parents).int()
         levels = [tree.level(depth + 1) for depth in self.stages]
-        ranks = [[min(tree.paths[n][-1], rig.spec.vocab_size - 1) for n in it] for it in levels]
+        ranks = [[min(tree.paths[n][-1], context.spec.vocab_size - 1) for n in it] for it in levels]
         self._levels = [
-            (rig.indices(nodes), rig.indices(own), max(own) + 1)
+            (context.indices(nodes), context.indices(own), max(own) + 1)
             for nodes, own in zip(levels, ranks, strict=True)
         ]
-        self._by_row = rig.zeros(rig.limits.max_step_picks, rig.spec.hidden_size)
-        self._by_slot = rig.zeros(rig.num_slots, rig.spec.hidden_size)
+        self._by_row = context.zeros(context.limits.max_step_picks, context.spec.hidden_size)
+        self._by_slot = context.zeros(context.num_slots, context.spec.hidden_size)
 
     def stages_for(self, count: int) -> range:
         return range(self._depths_needed[count])
 
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
-        trees, (nodes, ranks, width) = self._rig.tables.trees, self._levels[stage]
+        trees, (nodes, ranks, width) = self._context.tables.trees, self._levels[stage]
         if not stage:
             trees.parents[slots, : len(self._parents)] = self._parents
         _, token_ids = top_k(self._heads[stage](self._by_slot[slots]), width)
@@ -65,7 +72,7 @@ class MedusaDrafter(Drafter):
         return hidden
 
     def observe(self, rows: StepRows, nodes: Tensor, outcome: Tensor) -> None:
-        slots = last_slots(self._rig, rows, kept_rows(nodes, outcome), outcome)
+        slots = last_slots(self._context, rows, kept_rows(nodes, outcome), outcome)
         self._by_slot[slots] = self._by_row[: len(nodes)]
 
 

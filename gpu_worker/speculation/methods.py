@@ -14,7 +14,7 @@ from gpu_worker.models.registry import read_spec
 from gpu_worker.quantization.open_weights import WeightPlan, read_config
 from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, MAX_DEPTH, read_tree
 from gpu_worker.speculation.draft_model import draft_model_method
-from gpu_worker.speculation.drafter import Drafter, Method, Rig, weight_bytes
+from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, weight_bytes
 from gpu_worker.speculation.eagle import DynamicEagle, StaticEagle
 from gpu_worker.speculation.eagle_layer import EAGLE_FILES, EagleLayer
 from gpu_worker.speculation.head_files import HeadFiles
@@ -131,7 +131,7 @@ def _check_vocabulary(*folders: list[Path]) -> None:
 def _eagle(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
     files = HeadFiles(settings, EAGLE_FILES, model.embedding.weight)
     layer, most = EagleLayer(files, spec), settings.max_draft_tokens
-    make: Callable[[Rig], Drafter]
+    make: Callable[[DraftContext], Drafter]
     if settings.eagle_dynamic_tree:
         depth = settings.eagle_dynamic_tree_depth or _EAGLE_DEPTH
         k = min(settings.eagle_dynamic_tree_max_top_k or _EAGLE_TOP_K, spec.vocab_size)

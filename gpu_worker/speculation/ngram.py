@@ -8,10 +8,12 @@ from octavo_api.v1.speculation_pb2 import SpeculationInfo
 
 class NgramDrafter(Drafter):
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
-        rig = self._rig
-        following, _ = rig.kernels.continue_ngrams(rig.tables.sequences, slots)
+        context = self._context
+        following, _ = context.kernels.continue_ngrams(context.tables.sequences, slots)
         # A prompt may hold virtual tokens, which the embedding lacks.
-        rig.tables.trees.token_ids[slots, 1:] = following[:, :-1].clamp(max=rig.spec.vocab_size - 1)
+        context.tables.trees.token_ids[slots, 1:] = following[:, :-1].clamp(
+            max=context.spec.vocab_size - 1
+        )
 
 
 def ngram_method(info: SpeculationInfo) -> Method:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.network import Network
+from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.batch.rows import NO_ADAPTER, HostRows, Ints
 from gpu_worker.batch.shapes import StepShape, decode_shape
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.speculation.drafter import Rig, Wanted
+from gpu_worker.speculation.drafter import DraftContext, Wanted
 from octavo_kernels.runtime.tensors import SequenceTables, StepInputs, TreeTables
 
 
@@ -21,10 +21,12 @@ class NodePass:
     So its node n takes the KV place of the model's node n - 1, for which there is a block.
     """
 
-    def __init__(self, rig: Rig, network: Network, token_ids: Tensor, block_ids: Tensor) -> None:
-        self.network = network
-        self.trees = TreeTables(*(table.clone() for table in vars(rig.tables.trees).values()))
-        self._num_computed = rig.tables.sequences.num_computed
+    def __init__(
+        self, context: DraftContext, builder: InputBuilder, token_ids: Tensor, block_ids: Tensor
+    ) -> None:
+        self.builder = builder
+        self.trees = TreeTables(*(table.clone() for table in vars(context.tables.trees).values()))
+        self._num_computed = context.tables.sequences.num_computed
         starts, no_offsets = (torch.zeros_like(self._num_computed) for _ in range(2))
         self.tables = SequenceTables(token_ids, self._num_computed, starts, block_ids, no_offsets)
 
@@ -36,19 +38,19 @@ class NodePass:
         context_lens = wanted.context_lens.repeat(len(nodes)) + own
         rows = plain_rows(slots, np.ones_like(slots), context_lens)
         rows = replace(rows, nodes=own)
-        _, tiles = self.network.plan(rows)
-        self.network.buffer.write(self._shape(num_rows * len(nodes)), rows, tiles)
+        _, tiles = self.builder.plan(rows)
+        self.builder.buffer.write(self._shape(num_rows * len(nodes)), rows, tiles)
 
     def rewind(self) -> None:
         """Before a step's first pass."""
         torch.sub(self._num_computed, 1, out=self.tables.num_computed)
 
     def bind(self, num_tokens: int, edit: Callable[[StepInputs], StepInputs]) -> ForwardStep:
-        return self.network.bind(self._shape(num_tokens), self.tables, self.trees, edit)
+        return self.builder.bind(self._shape(num_tokens), self.tables, self.trees, edit)
 
     def _shape(self, num_tokens: int) -> StepShape:
-        shape = decode_shape(num_tokens, self.network.tile_planner)
-        return shape._replace(merges=num_tokens, has_trees=self.network.largest.has_trees)
+        shape = decode_shape(num_tokens, self.builder.tile_planner)
+        return shape._replace(merges=num_tokens, has_trees=self.builder.largest.has_trees)
 
 
 def plain_rows(slots: Ints, query_lens: Ints, context_lens: Ints) -> HostRows:

@@ -330,7 +330,7 @@ def _make_runner(
     runner = make(choose_limits(settings, spec, modules, method.kv, dtype, world, make))
     if device.type != "cuda":
         return runner
-    runner.rehearse()
+    runner.warm_up()
     if settings.cuda_graphs:
         logger.info("capturing CUDA graphs")
         logger.info("captured %d step shapes", runner.capture_graphs())

@@ -209,10 +209,10 @@ def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) 
     from octavo_kernels.runtime.precompile import precompile
 
     runner = make_runner(limits)
-    precompile(runner.rehearse, runner.groups[0].pool.device)
+    precompile(runner.warm_up, runner.groups[0].pool.device)
     torch.cuda.empty_cache()
     at_rest = torch.cuda.memory_reserved()
-    runner.rehearse()
+    runner.warm_up()
     torch.cuda.synchronize()
     step_bytes = torch.cuda.memory_reserved() - at_rest
     free_bytes = torch.cuda.mem_get_info()[0]

@@ -1,1 +1,1 @@
-"""Images: their pixels, the towers that read them, and their rotary positions."""
+"""Images: their pixels, the vision encoders that read them, and their rotary positions."""

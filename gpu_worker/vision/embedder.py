@@ -1,4 +1,4 @@
-"""Runs the tower for the image tokens of a step, in passes of a bounded size."""
+"""Runs the encoder for the image tokens of a step, in passes of a bounded size."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_worker.vision.encoder import VisionEncoder
 from gpu_worker.vision.pieces import Piece
-from gpu_worker.vision.tower import Tower
 from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
 
 # Attention's memory does not depend on how patches fall into pieces, and its time does.
-_REHEARSAL_GRID = (16, 16)
+_WARM_UP_GRID = (16, 16)
 
 
 class Need(NamedTuple):
@@ -29,13 +29,13 @@ class Need(NamedTuple):
 class ImageEmbedder:
     def __init__(
         self,
-        tower: Tower,
+        encoder: VisionEncoder,
         hidden_size: int,
         max_batch_tokens: int,
         max_model_len: int,
         tokens_per_block: int,
     ) -> None:
-        self._tower = tower
+        self._encoder = encoder
         self._hidden_size = hidden_size
         self._max_batch_tokens = max_batch_tokens
         self._max_model_len = max_model_len
@@ -44,8 +44,10 @@ class ImageEmbedder:
 
     def embed(self, needs: Sequence[Need]) -> Tensor:
         """A row for each token needed, in order."""
-        counts, tower = [need.end - need.start for need in needs], self._tower
-        rows = torch.empty(sum(counts), self._hidden_size, dtype=tower.dtype, device=tower.device)
+        counts, encoder = [need.end - need.start for need in needs], self._encoder
+        rows = torch.empty(
+            sum(counts), self._hidden_size, dtype=encoder.dtype, device=encoder.device
+        )
         parts = rows.split(counts)
         by_piece: dict[Piece, list[int]] = defaultdict(list)
         for index, need in enumerate(needs):
@@ -74,20 +76,20 @@ class ImageEmbedder:
             # On the device, they would have no bound. Only this stream touches the copy.
             piece.last_embeddings = embeddings[-count:].to("cpu", non_blocking=True, copy=True)
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """The largest pass, which may be one image, with the largest step's rows beside it."""
-        config = self._tower.config
+        config = self._encoder.config
         unit, per_token = config.patch_size * config.merge_size, config.merge_size**2
         largest = min(config.max_pixels // unit**2, self._max_model_len)
-        grid = (config.tile_size // unit,) * 2 if config.tile_size else _REHEARSAL_GRID
+        grid = (config.tile_size // unit,) * 2 if config.tile_size else _WARM_UP_GRID
         count = -(-max(self._max_patches // per_token, largest) // (grid[0] * grid[1]))
         grids = [grid] * count + [(1, 1)] * (not config.tile_size)
         shapes = ((columns * rows * per_token, 3 * config.patch_size**2) for columns, rows in grids)
         pieces = [
             Piece(0, it, np.zeros(shape, np.uint8)) for it, shape in zip(grids, shapes, strict=True)
         ]
-        held = torch.empty(self._max_batch_tokens, self._hidden_size, device=self._tower.device)
-        self._tower(pieces)
+        held = torch.empty(self._max_batch_tokens, self._hidden_size, device=self._encoder.device)
+        self._encoder(pieces)
         del held
 
     def _run(self, pieces: list[Piece]) -> Iterator[tuple[Piece, Tensor]]:
@@ -97,5 +99,5 @@ class ImageEmbedder:
             count = max(int((totals <= self._max_patches).sum()), 1)
             now, due = due[:count], due[count:]
             yield from zip(
-                now, self._tower(now).split([it.end - it.start for it in now]), strict=True
+                now, self._encoder(now).split([it.end - it.start for it in now]), strict=True
             )

@@ -97,9 +97,9 @@ def test_the_error_is_within_twice_transformers(saved, capfd, monkeypatch):
 def test_the_tower_never_makes_the_host_wait(saved):
     files = ModelFiles(str(saved[1]), None)
     spec = read_spec(read_config(files))[1].with_files(files)
-    tower = spec.load_tower(RandomWeights(torch.device(DEVICE), torch.bfloat16))
+    tower = spec.load_vision_encoder(RandomWeights(torch.device(DEVICE), torch.bfloat16))
     images = ImageEmbedder(tower, spec.hidden_size, 512, 2048, 16)
-    images.rehearse()
+    images.warm_up()
     shape = (64 * spec.images.merge_size**2, 3 * spec.images.patch_size**2)
     pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     whole, cut = Piece(0, (8, 8), pixels), Piece(0, (8, 8), pixels)

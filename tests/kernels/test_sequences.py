@@ -35,7 +35,7 @@ def test_a_padded_step_reads_and_advances_only_its_own_sequences(kernels, refere
     torch.testing.assert_close(vars(inputs), vars(expected))
     assert inputs.positions.tolist() == [72, *range(16, 156), *range(8, 13), 0, 0, 0, 0]
     assert inputs.context_lens.tolist() == [33, 156, 20, 0, 0]
-    assert (inputs.kv_places[:, 146:] == PADDING).all()
+    assert (inputs.slot_mapping[:, 146:] == PADDING).all()
 
     samples, logprobs = ints([7, 8, 9, 10, 11]), -torch.rand(5, device=device)
     expected_tables = deepcopy(tables)

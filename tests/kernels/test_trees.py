@@ -78,7 +78,7 @@ def test_a_step_keeps_the_longest_right_branch_and_closes_up_its_kv(
         assert tables.num_known.tolist() == [10, 30, 15 + len(path), 0]
         assert tables.token_ids[2, 14 : 15 + len(path)].tolist() == [picks[n] for n in (0, *path)]
         assert trees.picks[2, :9].tolist() == picks
-        expected, places = filled.clone(), inputs.kv_places[0, 4:13].tolist()
+        expected, places = filled.clone(), inputs.slot_mapping[0, 4:13].tolist()
         for depth, node in enumerate(path, 1):
             old, new = divmod(places[node], 4), divmod(places[depth], 4)
             expected[new[0], ..., new[1], :] = filled[old[0], ..., old[1], :]

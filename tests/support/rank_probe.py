@@ -20,7 +20,7 @@ _FOLDER = Path(os.environ["RANK_PROBE"])
 
 def _start_as_on_a_gpu(runner, *arguments, init=RankRunner.__init__):
     init(runner, *arguments)
-    runner.rehearse()
+    runner.warm_up()
     runner.capture_graphs()
     run_first_steps(runner, runner._spec.vocab_size)
 

@@ -13,8 +13,8 @@ from octavo_kernels.runtime.sequences import INDEXING_KERNEL
 _MAX_THREADS = 16
 
 
-def precompile(rehearse: Callable[[], object], device: torch.device) -> None:
-    """Compiles and loads all that `rehearse` launches. It must run on padding alone.
+def precompile(warm_up: Callable[[], object], device: torch.device) -> None:
+    """Compiles and loads all that `warm_up` launches. It must run on padding alone.
 
     Launches that need a compile are left out, so what it computes is garbage.
     """
@@ -36,7 +36,7 @@ def precompile(rehearse: Callable[[], object], device: torch.device) -> None:
 
     triton.knobs.runtime.jit_cache_hook = put_off
     try:
-        rehearse()
+        warm_up()
     finally:
         triton.knobs.runtime.jit_cache_hook = None
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "compile") as threads:

@@ -28,7 +28,7 @@ def _gather_inputs_kernel(
     depths_ptr: tl.tensor,
     token_ids_ptr: tl.tensor,
     positions_ptr: tl.tensor,
-    kv_places_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor,
     context_lens_ptr: tl.tensor,
     last_tokens_ptr: tl.tensor,
     num_tokens: int,
@@ -64,7 +64,7 @@ def _gather_inputs_kernel(
     for group in tl.static_range(GROUPS):
         blocks = tl.load(entry_ptrs + group * GROUP_STRIDE, mask=is_live, other=0)
         places = tl.where(is_live, blocks * TOKENS_PER_BLOCK + indices % TOKENS_PER_BLOCK, -1)
-        tl.store(kv_places_ptr + group * places_stride + lanes, places, mask=is_token)
+        tl.store(slot_mapping_ptr + group * places_stride + lanes, places, mask=is_token)
 
     is_row = lanes < num_rows
     row_slots = tl.load(slots_ptr + lanes, mask=is_row, other=-1)
@@ -107,7 +107,7 @@ def gather_inputs(
         branches.depths,
         inputs.token_ids,
         inputs.positions,
-        inputs.kv_places,
+        inputs.slot_mapping,
         inputs.context_lens,
         inputs.last_tokens,
         num_tokens,

@@ -77,7 +77,7 @@ class Branches:
 class StepInputs:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    kv_places: Tensor  # [cache groups, tokens] block id * tokens per block + offset, or PADDING
+    slot_mapping: Tensor  # [cache groups, tokens] block id * tokens per block + offset, or PADDING
     context_lens: Tensor  # [rows] tokens with KV once this step's is written
     last_tokens: Tensor  # [rows] index of each row's last token in the step
 

@@ -13,7 +13,7 @@ from PIL import Image
 from gpu_worker.batch.attachments import AttachmentReader
 from gpu_worker.sampling.prompts import PromptWork
 from gpu_worker.sampling.sampler import Sampler
-from gpu_worker.vision.tower import Tower
+from gpu_worker.vision.encoder import VisionEncoder
 from octavo.client.request import build_request
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
@@ -46,8 +46,8 @@ def saved(request, tmp_path_factory):
 @pytest.fixture
 def passes(monkeypatch):
     """The pieces of each pass of a tower."""
-    seen, run = [], Tower.__call__
-    monkeypatch.setattr(Tower, "__call__", lambda own, it: seen.append(it) or run(own, it))
+    seen, run = [], VisionEncoder.__call__
+    monkeypatch.setattr(VisionEncoder, "__call__", lambda own, it: seen.append(it) or run(own, it))
     return seen
 
 
@@ -249,7 +249,7 @@ def test_random_weights_need_only_the_config(saved, tmp_path):
         if path.name.startswith(("config", "tokenizer", "chat_template")):
             shutil.copy(path, tmp_path)
     engine = start(tmp_path, random_weights=True, max_batch_tokens=64)
-    engine._call(engine.runner.rehearse)
+    engine._call(engine.runner.warm_up)
     first, second = (engine.generate(chat(png(40, 40, seed)), **OPTIONS) for seed in (1, 2))
     assert first.logprobs != second.logprobs
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_worker.batch.groups import GroupPlan, longest_context
 from gpu_worker.batch.limits import Limits
-from gpu_worker.batch.persistent_batch import Ledger
+from gpu_worker.batch.persistent_batch import PersistentBatch
 from octavo_api.block_hash import root_hash
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
@@ -281,7 +281,7 @@ class Simulation:
             max_scored_tokens=self.limits.max_scored_tokens,
             adapters=self.cache and SimpleNamespace(num_device_slots=self.cache.device.num_pages),
         )
-        return Ledger(limits, VOCAB_SIZE, VOCAB_SIZE, [])
+        return PersistentBatch(limits, VOCAB_SIZE, VOCAB_SIZE, [])
 
     def _shares_any(self, sequence):
         tables = zip(self.kv.pools, sequence.blocks.tables, strict=True)

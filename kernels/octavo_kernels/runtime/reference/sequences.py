@@ -30,7 +30,7 @@ def gather_inputs(
     return StepInputs(
         token_ids=token_ids * is_live,
         positions=positions + tables.position_offsets[slots] * is_live,
-        kv_places=torch.where(is_live, places, PADDING),
+        slot_mapping=torch.where(is_live, places, PADDING),
         context_lens=context_lens * is_live_row,
         last_tokens=(ends - 1) * is_live_row,
     )

@@ -23,7 +23,7 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 @dataclass(frozen=True)
-class TowerShape:
+class VisionShape:
     width: int
     mlp_size: int
     num_layers: int
@@ -55,10 +55,10 @@ class Block(NamedTuple):
     down: Dense
 
 
-class Tower(ABC):
+class VisionEncoder(ABC):
     blocks: list[Block]
 
-    def __init__(self, config: ImageConfig, shape: TowerShape, weights: Weights) -> None:
+    def __init__(self, config: ImageConfig, shape: VisionShape, weights: Weights) -> None:
         self.config, self.device, self.dtype = config, weights.device, weights.dtype
         self._shape = shape
         self._gains, self._offsets = (

@@ -25,7 +25,7 @@ from octavo_kernels.runtime.tensors import (
 )
 
 
-class Network:
+class InputBuilder:
     """The served model has one, and so has a drafter that attends."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Network:
         self._limits = limits
         self.buffer = StepBuffer(self.largest, self.tile_planner.queries_per_tile, pool.device)
 
-    def rehearsal_shapes(self) -> list[StepShape]:
+    def warm_up_shapes(self) -> list[StepShape]:
         """The largest, and those smaller ones that have kernels of their own."""
         largest = self.largest
         sizes = (*MATVEC_TOKEN_COUNTS, *(tile.max_tokens for tile in LORA_TILE_SHAPES))
@@ -99,8 +99,8 @@ class Network:
         if edit:
             inputs = edit(inputs)
         caches = {}
-        for group, layer_blocks, block_ids, kv_places in zip(
-            self._groups, self._layer_blocks, tables.block_ids, inputs.kv_places, strict=True
+        for group, layer_blocks, block_ids, slot_mapping in zip(
+            self._groups, self._layer_blocks, tables.block_ids, inputs.slot_mapping, strict=True
         ):
             batch = AttentionBatch(
                 rows.slots,
@@ -114,7 +114,7 @@ class Network:
             )
             attend = kernels.bind_attention(batch)
             for layer, blocks in zip(group.layers, layer_blocks, strict=True):
-                caches[layer] = LayerCache(blocks, kv_places, batch, attend)
+                caches[layer] = LayerCache(blocks, slot_mapping, batch, attend)
         by_layer = [caches[layer] for layer in range(len(caches))]
         return ForwardStep(
             kernels,
