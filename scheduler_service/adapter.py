@@ -1,15 +1,22 @@
 """One version of an adapter."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """Checked against the served model. Its file lasts as long as the library's hold on it."""
+    """An adapter that fits the served model. Its file is kept until the library releases it."""
 
     digest: str
     path: Path
     num_bytes: int
     max_rank: int
     num_pages: int
+    # The Jinja source of each chat template that was saved with the adapter, by name. "default"
+    # is the unnamed one. If there is none, the base model's template applies.
+    chat_templates: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    # What the adapter's own tokenizer sets the templates' variables to, such as `eos_token`.
+    # These take the place of the base model's values.
+    special_tokens: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)

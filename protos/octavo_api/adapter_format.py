@@ -20,13 +20,24 @@ W that the adapter was saved beside, cast to each of the three dtypes.
 
 Version 2 adds modules such as "model.layers.0.mlp.experts.up_proj", which stand for that projection
 of all a layer's experts. They have only `a` [experts, rank, inputs] and `b` [experts, outputs,
-rank]. A file with none of them says version 1, so that its digest is what it always was.
+rank].
+
+Version 3 adds the adapter's own chat templates, and the special tokens that they read:
+
+    {"version": 3, "modules": {...},
+     "chat_templates": {"default": JINJA, ...}, "special_tokens": {"eos_token": TEXT, ...}}
+
+A file states the lowest version that can hold it, so a newer format changes no adapter's digest.
 """
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
-PLAIN_VERSION, EXPERTS_VERSION = 1, 2
+PLAIN_VERSION, EXPERTS_VERSION, CHAT_VERSION = 1, 2, 3
 METADATA_KEY = "octavo_adapter"
 LENGTH_BYTES = 8
 
@@ -62,31 +73,56 @@ class StoredModule:
         return "magnitude" in self.tensors or "gain" in self.tensors
 
 
+@dataclass(frozen=True)
+class ChatFormat:
+    """An adapter's own chat templates by name, and the special tokens that they read."""
+
+    templates: dict[str, str] = field(default_factory=dict)
+    special_tokens: dict[str, str] = field(default_factory=dict)
+
+
 def header_size(start: bytes | memoryview) -> int:
-    """From a file's first LENGTH_BYTES bytes, how many `read_modules` needs."""
+    """Returns the size of a file's whole header, given at least its first LENGTH_BYTES bytes."""
     return LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES], "little")
 
 
 def read_modules(start: bytes | memoryview) -> dict[str, StoredModule]:
     size = header_size(start)
-    try:
-        header = json.loads(bytes(start[LENGTH_BYTES:size]))
-        manifest = json.loads(header.pop("__metadata__")[METADATA_KEY])
-        if manifest["version"] not in (PLAIN_VERSION, EXPERTS_VERSION):
-            raise AdapterFormatError(
-                f"the adapter has format version {manifest['version']}, "
-                f"and this release reads up to {EXPERTS_VERSION}"
-            )
+    with _parsed_header(start) as (manifest, entries):
         modules = {
             name: StoredModule(entry.get("scale", 1.0), entry.get("base_digests", {}))
             for name, entry in manifest["modules"].items()
         }
-        for key, entry in header.items():
+        for key, entry in entries.items():
             name, _, part = key.rpartition(".")
             first, last = entry["data_offsets"]
             modules[name].tensors[part] = StoredTensor(
                 entry["dtype"], tuple(entry["shape"]), size + first, size + last
             )
+    return modules
+
+
+def read_stored_chat_format(start: bytes | memoryview) -> ChatFormat:
+    with _parsed_header(start) as (manifest, _):
+        # Most adapters carry a copy of the same template, and interning keeps only one in memory.
+        templates = manifest.get("chat_templates", {})
+        return ChatFormat(
+            {name: sys.intern(source) for name, source in templates.items()},
+            manifest.get("special_tokens", {}),
+        )
+
+
+@contextmanager
+def _parsed_header(start: bytes | memoryview) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Yields the manifest and the tensors' entries. A missing field is reported as damage."""
+    try:
+        entries = json.loads(bytes(start[LENGTH_BYTES : header_size(start)]))
+        manifest = json.loads(entries.pop("__metadata__")[METADATA_KEY])
+        if manifest["version"] not in (PLAIN_VERSION, EXPERTS_VERSION, CHAT_VERSION):
+            raise AdapterFormatError(
+                f"the adapter has format version {manifest['version']}, "
+                f"and this release reads up to {CHAT_VERSION}"
+            )
+        yield manifest, entries
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise AdapterFormatError(f"the stored adapter is damaged: {error!r}") from None
-    return modules

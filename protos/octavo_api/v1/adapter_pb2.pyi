@@ -59,7 +59,10 @@ class AdapterFile(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """One of those four names."""
+    """One of those four names, or a file that may hold the adapter's own chat
+    template: chat_template.jinja, additional_chat_templates/NAME.jinja,
+    tokenizer_config.json, chat_template.json or processor_config.json.
+    """
     data: _builtins.bytes
     """Added to what came before under that name."""
     def __init__(

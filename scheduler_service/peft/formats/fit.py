@@ -10,26 +10,38 @@ from octavo_api.adapter_format import (
     StoredModule,
     header_size,
     read_modules,
+    read_stored_chat_format,
 )
 from octavo_api.adapter_pages import lay_out, padded
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
+from scheduler_service.adapter import Adapter
 from scheduler_service.peft.formats.tensors import Tensor
 from scheduler_service.peft.refusals import never_fits, refuse
 
 
-def read_stored(path: Path) -> tuple[dict[str, StoredModule], int]:
-    """A stored file's modules and size."""
+def read_stored(path: Path) -> tuple[bytes, int]:
+    """Returns a stored file's header and size, having checked that they agree."""
     with path.open("rb") as file:
         num_bytes = os.fstat(file.fileno()).st_size
         start = file.read(LENGTH_BYTES)
         if header_size(start) > num_bytes:
             raise AdapterFormatError("the stored adapter is cut short")
-        modules = read_modules(start + file.read(header_size(start) - LENGTH_BYTES))
+        header = start + file.read(header_size(start) - LENGTH_BYTES)
+    modules = read_modules(header)
     ends = [tensor.end for module in modules.values() for tensor in module.tensors.values()]
     is_complete = all({"a", "weight"} & module.tensors.keys() for module in modules.values())
     if not is_complete or max(ends, default=0) != num_bytes:
         raise AdapterFormatError("the stored adapter does not match its header")
-    return modules, num_bytes
+    return header, num_bytes
+
+
+def describe_stored(path: Path, header: bytes, num_bytes: int, num_pages: int) -> Adapter:
+    """Builds the scheduler's view of a stored file, which is named after its digest."""
+    max_rank = max(module.rank for module in read_modules(header).values())
+    chat = read_stored_chat_format(header)
+    return Adapter(
+        path.stem, path, num_bytes, max_rank, num_pages, chat.templates, chat.special_tokens
+    )
 
 
 def expected_shape(module: AdapterModule, part: str, rank: int) -> tuple[int, ...]:

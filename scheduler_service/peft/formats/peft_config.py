@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from octavo_api.adapter_folder import PEFT_CONFIG
 from scheduler_service.peft.formats.patterns import Patterns
 from scheduler_service.peft.refusals import refuse
 
-CONFIG_FILE = "adapter_config.json"
 MAX_CONFIG_BYTES = 1 << 20
 _MAX_NUMBER = 1e9
 
@@ -107,7 +107,7 @@ class PeftConfig:
                 if not is_valid(value):
                     raise refuse(field, f"is {json.dumps(value):.60}; {problem}")
             elif value and field not in _WITHOUT_EFFECT:
-                raise refuse(field, f"this field of {CONFIG_FILE} is not supported")
+                raise refuse(field, f"this field of {PEFT_CONFIG} is not supported")
         self._patterns = Patterns()
         self.uses_dora = bool(self._values.get("use_dora"))
         self.ties_weights = bool(self._values.get("ensure_weight_tying"))
@@ -174,12 +174,12 @@ class PeftConfig:
 def _parse(file: BinaryIO) -> dict[str, Any]:
     data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
-        raise refuse(CONFIG_FILE, f"is over the limit of {MAX_CONFIG_BYTES} bytes")
+        raise refuse(PEFT_CONFIG, f"is over the limit of {MAX_CONFIG_BYTES} bytes")
     try:
         # Given bytes, json works out the encoding and skips a byte order mark.
         values = json.loads(data)
     except (RecursionError, ValueError) as error:
-        raise refuse(CONFIG_FILE, f"is not valid JSON: {error}") from None
+        raise refuse(PEFT_CONFIG, f"is not valid JSON: {error}") from None
     if not isinstance(values, dict):
-        raise refuse(CONFIG_FILE, "must hold a JSON object")
+        raise refuse(PEFT_CONFIG, "must hold a JSON object")
     return values

@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from octavo_api.adapter_folder import PEFT_WEIGHTS
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.peft.formats.fit import check_base, check_shape, expected_shape
 from scheduler_service.peft.formats.peft_config import PeftConfig
@@ -14,7 +15,6 @@ from scheduler_service.peft.formats.stored_file import ImportedModule
 from scheduler_service.peft.formats.tensors import MAX_HEADER_BYTES, Tensor, read_safetensors
 from scheduler_service.peft.refusals import refuse
 
-WEIGHTS_FILE = "adapter_model.safetensors"
 # For an A and a B. A file may have those for each projection of each of thousands of experts.
 _HEADER_BYTES_PER_EXPERT = 512
 _ROUTER = ".mlp.gate"
@@ -41,7 +41,7 @@ def import_peft(
     if config.has_target_parameters and not experts:
         raise refuse("target_parameters", "is supported only for experts and their routers")
     expert_bytes = _HEADER_BYTES_PER_EXPERT * sum(it.num_experts for it in experts.values())
-    tensors = read_safetensors(weights_file, WEIGHTS_FILE, MAX_HEADER_BYTES + expert_bytes)
+    tensors = read_safetensors(weights_file, PEFT_WEIGHTS, MAX_HEADER_BYTES + expert_bytes)
     imported = take_experts(tensors, experts, config)
     spellings: dict[str, str] = {}
     groups: dict[str, dict[str, Tensor]] = {}
@@ -56,7 +56,7 @@ def import_peft(
         if own.tensors:
             imported[name] = own
     if not imported:
-        raise refuse(WEIGHTS_FILE, "holds no adapter weights")
+        raise refuse(PEFT_WEIGHTS, "holds no adapter weights")
     _check_ends(imported, capacity, config)
     return imported
 

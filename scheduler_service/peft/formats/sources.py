@@ -1,81 +1,85 @@
-"""Which files make up an adapter, in an upload or in a folder."""
+"""Checks which files an adapter may have, and converts them with the importer of their format."""
 
-import hashlib
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from octavo_api.adapter_folder import (
+    EXPECTED_FILES,
+    MLX_PROBLEM,
+    MLX_WEIGHTS,
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    TRTLLM_CONFIG,
+    TRTLLM_WEIGHTS,
+)
+from octavo_api.settings.text_files import MAX_TEXT_FILE_BYTES
 from octavo_api.v1.worker_pb2 import AdapterCapacity
-from scheduler_service.peft.formats import peft_config, peft_import, trtllm_import
+from scheduler_service.peft.formats.chat_templates import (
+    MAX_TEMPLATES,
+    is_template_file,
+    read_chat_format,
+)
+from scheduler_service.peft.formats.peft_config import MAX_CONFIG_BYTES
+from scheduler_service.peft.formats.peft_import import import_peft
 from scheduler_service.peft.formats.stored_file import StoredFile
+from scheduler_service.peft.formats.trtllm_import import import_trtllm
 from scheduler_service.peft.refusals import refuse
 
-PICKLE_FILE = "adapter_model.bin"
-_PEFT = (peft_config.CONFIG_FILE, peft_import.WEIGHTS_FILE)
-_PICKLED_PEFT = (peft_config.CONFIG_FILE, PICKLE_FILE)
-_TRTLLM = (trtllm_import.CONFIG_FILE, trtllm_import.WEIGHTS_FILE)
-_IMPORTERS = {_PEFT: peft_import.import_peft, _TRTLLM: trtllm_import.import_trtllm}
-_EXPECTED = f"an adapter is {' and '.join(_PEFT)}, or {' and '.join(_TRTLLM)}"
-_UNPICKLE_TIMEOUT_S = 600
-# Raise this when an importer's output changes, so that folders are converted again.
-_IMPORTER_VERSION = 1
+# Raise this when an importer's output changes, so that --adapter-dir is converted again.
+IMPORTER_VERSION = 1
+_IMPORTERS = {
+    (PEFT_CONFIG, PEFT_WEIGHTS): import_peft,
+    (TRTLLM_CONFIG, TRTLLM_WEIGHTS): import_trtllm,
+}
+_MAX_FILES = 2 * MAX_TEMPLATES
+_UNPICKLE_TIMEOUT_SECONDS = 600
 
 
-def check_file_name(name: str) -> None:
-    """Only known names pass, so none can lead out of the upload's folder."""
+def check_upload(name: str, num_bytes: int, num_files: int) -> None:
+    """Refuses an upload as soon as it has an unknown file, too large a one, or too many."""
     if name.endswith(".bin"):
         raise refuse(
             name,
             "pickles are not accepted. Convert it to safetensors, as `octavo adapter add` does",
         )
-    if name not in (*_PEFT, *_TRTLLM):
-        raise refuse(repr(name), f"is not a known file; {_EXPECTED}")
+    if name in MLX_WEIGHTS:
+        raise refuse(name, MLX_PROBLEM)
+    if not (is_template_file(name) or any(name in names for names in _IMPORTERS)):
+        raise refuse(repr(name), f"is not a known file; {EXPECTED_FILES}")
+    limit = MAX_CONFIG_BYTES if name == PEFT_CONFIG else MAX_TEXT_FILE_BYTES
+    if name.endswith((".json", ".jinja")) and num_bytes > limit:
+        raise refuse(name, f"is over the limit of {limit} bytes")
+    if num_files > _MAX_FILES:
+        raise refuse("files", f"there are more than {_MAX_FILES}")
 
 
 @contextmanager
 def converted(files: Mapping[str, Path], capacity: AdapterCapacity) -> Iterator[StoredFile]:
+    """The result reads its tensors from the source files, so it is valid only in the block."""
+    given = {name for name in files if not is_template_file(name)}
     for names, importer in _IMPORTERS.items():
-        if files.keys() == set(names):
+        if given == set(names):
             with files[names[0]].open("rb") as config, files[names[1]].open("rb") as weights:
-                yield StoredFile(importer(config, weights, capacity))
+                yield StoredFile(importer(config, weights, capacity), read_chat_format(files))
             return
-    raise refuse("files", f"got {', '.join(sorted(files)) or 'none'}, but {_EXPECTED}")
-
-
-def find_files(folder: Path) -> dict[str, Path]:
-    for names in (_PEFT, _PICKLED_PEFT, _TRTLLM):
-        files = {name: folder / name for name in names}
-        if all(path.is_file() for path in files.values()):
-            for path in files.values():
-                # Found out later, a lack of permission would be blamed on the store's disk.
-                path.open("rb").close()
-            return files
-    raise refuse(folder.name, f"files are missing; {_EXPECTED}")
-
-
-def fingerprint(files: Mapping[str, Path], capacity: AdapterCapacity) -> str:
-    """Changes whenever converting the files might give another result."""
-    digest = hashlib.sha256(str(_IMPORTER_VERSION).encode())
-    for name, path in sorted(files.items()):
-        status = path.stat()
-        # Copying tools restore the modification time, but they cannot set the change time.
-        digest.update(repr((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    for module in capacity.modules:
-        digest.update(module.SerializeToString(deterministic=True))
-    return digest.hexdigest()
+    raise refuse("files", f"got {', '.join(sorted(given)) or 'none'}, but {EXPECTED_FILES}")
 
 
 def unpickle(source: Path, target: Path) -> None:
-    """In another process, as the scheduler neither imports torch nor unpickles."""
+    """Converts a .bin in a subprocess, because the scheduler never imports torch or unpickles."""
     command = [sys.executable, "-P", "-m", "octavo.torch_pickle", str(source), str(target)]
     try:
         result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_UNPICKLE_TIMEOUT_S
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_UNPICKLE_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise refuse(source.name, f"was not converted in {_UNPICKLE_TIMEOUT_S} s") from None
+        raise refuse(source.name, f"was not converted in {_UNPICKLE_TIMEOUT_SECONDS} s") from None
     if result.returncode:
         reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise refuse(source.name, f"cannot be converted: {reason or result.returncode}")

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from octavo_api.adapter_format import EXPERTS_VERSION, LENGTH_BYTES, METADATA_KEY, PLAIN_VERSION
+from octavo_api.adapter_format import (
+    CHAT_VERSION,
+    EXPERTS_VERSION,
+    LENGTH_BYTES,
+    METADATA_KEY,
+    PLAIN_VERSION,
+    ChatFormat,
+)
 from scheduler_service.peft.formats.tensors import ITEM_BYTES, Tensor
 
 _DATA_ALIGNMENT = 64
@@ -24,7 +31,7 @@ class ImportedModule:
 class StoredFile:
     """Its header and size are known before any weight is read, so refusals come cheaply."""
 
-    def __init__(self, modules: Mapping[str, ImportedModule]) -> None:
+    def __init__(self, modules: Mapping[str, ImportedModule], chat: ChatFormat) -> None:
         named = {
             f"{name}.{part}": tensor
             for name, module in modules.items()
@@ -33,7 +40,7 @@ class StoredFile:
         # Wide types first, so that every tensor is aligned without gaps.
         order = sorted(named, key=lambda key: (-ITEM_BYTES[named[key].stored_dtype], key))
         self._tensors = [named[key] for key in order]
-        entries: dict[str, Any] = {"__metadata__": {METADATA_KEY: _manifest(modules)}}
+        entries: dict[str, Any] = {"__metadata__": {METADATA_KEY: _manifest(modules, chat)}}
         end = 0
         for key, tensor in zip(order, self._tensors, strict=True):
             start, end = end, end + tensor.num_stored_bytes
@@ -61,12 +68,15 @@ class StoredFile:
         return digest.hexdigest()
 
 
-def _manifest(modules: Mapping[str, ImportedModule]) -> str:
+def _manifest(modules: Mapping[str, ImportedModule], chat: ChatFormat) -> str:
     entries: dict[str, dict[str, Any]] = {}
     for name, module in modules.items():
         entries[name] = {"scale": module.scale}
         if module.base_digests:
             entries[name]["base_digests"] = module.base_digests
+    if chat.templates:
+        own = {"chat_templates": chat.templates, "special_tokens": chat.special_tokens}
+        return _canonical({"version": CHAT_VERSION, "modules": entries, **own})
     has_experts = any(len(it.shape) == 3 for own in modules.values() for it in own.tensors.values())
     version = EXPERTS_VERSION if has_experts else PLAIN_VERSION
     return _canonical({"version": version, "modules": entries})

@@ -15,13 +15,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+from octavo_api.adapter_folder import TRTLLM_CONFIG, TRTLLM_WEIGHTS
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.peft.formats.stored_file import ImportedModule
 from scheduler_service.peft.formats.tensors import ITEM_BYTES, ComputedTensor, Tensor
 from scheduler_service.peft.refusals import never_fits, refuse
 
-CONFIG_FILE = "model.lora_config.npy"
-WEIGHTS_FILE = "model.lora_weights.npy"
 MAX_ROWS = 1 << 14
 
 _ID_NAMES = (
@@ -197,20 +196,20 @@ def _fuse(rows: Mapping[int, _Row], module: AdapterModule, max_rank: int) -> dic
 
 def _read_rows(config_file: BinaryIO, weights_file: BinaryIO) -> list[_Row]:
     table = _read_config(config_file)
-    num_rows, length, dtype = _read_header(weights_file, WEIGHTS_FILE)
+    num_rows, length, dtype = _read_header(weights_file, TRTLLM_WEIGHTS)
     if dtype.str not in _DTYPES:
-        raise refuse(WEIGHTS_FILE, f"has type {dtype.str}, not a little-endian float type")
+        raise refuse(TRTLLM_WEIGHTS, f"has type {dtype.str}, not a little-endian float type")
     if num_rows != len(table):
-        raise refuse(WEIGHTS_FILE, f"has {num_rows} rows, but {CONFIG_FILE} has {len(table)}")
+        raise refuse(TRTLLM_WEIGHTS, f"has {num_rows} rows, but {TRTLLM_CONFIG} has {len(table)}")
     rows, start = [], weights_file.tell()
     for index, (kind, layer, rank, *rest) in enumerate(table):
         if not 0 <= kind < len(_ID_NAMES):
-            raise refuse(CONFIG_FILE, f"row {index} has the unknown module id {kind}")
+            raise refuse(TRTLLM_CONFIG, f"row {index} has the unknown module id {kind}")
         if rank <= 0:
-            raise refuse(CONFIG_FILE, f"row {index} has rank {rank}")
+            raise refuse(TRTLLM_CONFIG, f"row {index} has rank {rank}")
         if rest not in ([], [0], [1]):
-            raise refuse(CONFIG_FILE, f"row {index} has is_dora {rest[0]}, not 0 or 1")
-        label = f"{WEIGHTS_FILE} row {index} ({_ID_NAMES[kind]}, id {kind}, layer {layer})"
+            raise refuse(TRTLLM_CONFIG, f"row {index} has is_dora {rest[0]}, not 0 or 1")
+        label = f"{TRTLLM_WEIGHTS} row {index} ({_ID_NAMES[kind]}, id {kind}, layer {layer})"
         offset = start + index * length * dtype.itemsize
         weights = Tensor(label, _DTYPES[dtype.str], (length,), weights_file, offset)
         rows.append(_Row(kind, layer, rank, rest == [1], weights))
@@ -218,9 +217,9 @@ def _read_rows(config_file: BinaryIO, weights_file: BinaryIO) -> list[_Row]:
 
 
 def _read_config(file: BinaryIO) -> list[list[int]]:
-    num_rows, columns, dtype = _read_header(file, CONFIG_FILE)
+    num_rows, columns, dtype = _read_header(file, TRTLLM_CONFIG)
     if dtype.kind not in "iu" or columns not in (3, 4) or num_rows > MAX_ROWS:
-        raise refuse(CONFIG_FILE, f"must hold at most {MAX_ROWS} rows of 3 or 4 integers")
+        raise refuse(TRTLLM_CONFIG, f"must hold at most {MAX_ROWS} rows of 3 or 4 integers")
     file.seek(0)
     table: list[list[int]] = np.load(file, allow_pickle=False).reshape(num_rows, columns).tolist()
     return table
@@ -240,7 +239,7 @@ def _read_header(file: BinaryIO, label: str) -> tuple[int, int, np.dtype[Any]]:
         raise refuse(label, "holds pickled objects")
     if len(shape) < 2 or shape[:-2] not in ((), (1,)) or min(shape) <= 0:
         raise refuse(label, f"has shape {list(shape)}, not [1, rows, columns] or [rows, columns]")
-    if is_fortran and label == WEIGHTS_FILE:
+    if is_fortran and label == TRTLLM_WEIGHTS:
         raise refuse(label, "is in Fortran order; save it through numpy.ascontiguousarray")
     size, needed = os.fstat(file.fileno()).st_size, file.tell() + math.prod(shape) * dtype.itemsize
     if size != needed:

@@ -12,17 +12,18 @@ from typing import Any, TypeVar
 
 import grpc
 
+from octavo_api.adapter_folder import find_files
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import adapter_pb2, worker_pb2
 from scheduler_service.adapter import Adapter
-from scheduler_service.peft.formats import sources
 from scheduler_service.peft.refusals import (
     disk_failure,
     is_disk_full,
     unknown_name,
     unknown_version,
 )
+from scheduler_service.peft.store import adapter_dir
 from scheduler_service.peft.store.name_record import (
     DIGEST,
     check_name,
@@ -99,7 +100,7 @@ class AdapterLibrary:
                 try:
                     await self._add_subfolder(subfolder, verdicts)
                     names.append(subfolder.name)
-                except (OctavoError, OSError) as error:
+                except (OctavoError, OSError, ValueError) as error:
                     logger.warning("Skipping the adapter in %s: %s", subfolder, error)
 
         async with asyncio.TaskGroup() as group:
@@ -220,8 +221,8 @@ class AdapterLibrary:
 
     async def _add_subfolder(self, folder: Path, verdicts: Verdicts) -> None:
         def survey() -> tuple[dict[str, Path], str, tuple[str, ...], bool]:
-            files = sources.find_files(folder)
-            fingerprint = sources.fingerprint(files, verdicts.capacity)
+            files = find_files(folder)
+            fingerprint = adapter_dir.fingerprint(files, verdicts.capacity)
             old = self._store.find(folder.name) if is_valid_name(folder.name) else None
             is_same = old is not None and old.fingerprint == fingerprint
             infos = self._describe([folder.name], 1, None, verdicts) if is_same else []

@@ -8,16 +8,14 @@ from typing import BinaryIO
 
 import grpc
 
+from octavo_api.adapter_folder import PEFT_PICKLE, PEFT_WEIGHTS
 from octavo_api.adapter_format import read_modules
 from octavo_api.errors import OctavoError
 from octavo_api.v1.adapter_pb2 import AdapterFile
 from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.adapter import Adapter
 from scheduler_service.peft.formats import sources
-from scheduler_service.peft.formats.fit import count_pages
-from scheduler_service.peft.formats.peft_config import CONFIG_FILE, MAX_CONFIG_BYTES
-from scheduler_service.peft.formats.peft_import import WEIGHTS_FILE
-from scheduler_service.peft.refusals import refuse
+from scheduler_service.peft.formats.fit import count_pages, describe_stored
 from scheduler_service.peft.store.name_record import Pointer
 from scheduler_service.peft.store.store import AdapterStore
 
@@ -39,33 +37,31 @@ class Registration:
         self._held_digest = ""
 
     def append(self, piece: AdapterFile) -> None:
-        sources.check_file_name(piece.name)
-        data = piece.data
-        self._sizes[piece.name] = self._sizes.get(piece.name, 0) + len(data)
-        if self._sizes.get(CONFIG_FILE, 0) > MAX_CONFIG_BYTES:
-            raise refuse(CONFIG_FILE, f"is over the limit of {MAX_CONFIG_BYTES} bytes")
+        name, data = piece.name, piece.data
+        self._sizes[name] = self._sizes.get(name, 0) + len(data)
+        sources.check_upload(name, self._sizes[name], len(self._sizes))
         with self._scratch() as folder:
             self._store.space.reserve(folder, sum(self._sizes.values()))
-            self._files[piece.name] = folder / piece.name
-            with self._files[piece.name].open("ab") as file:
+            # The caller's name for a file never becomes a path.
+            spooled = self._files.setdefault(name, folder / f"received-{len(self._files)}")
+            with spooled.open("ab") as file:
                 file.write(data)
 
     def use_files(self, files: Mapping[str, Path], fingerprint: str) -> None:
         """Takes files that are on this machine, to be read where they lie."""
         self._files, self._fingerprint = dict(files), fingerprint
-        if pickled := self._files.pop(sources.PICKLE_FILE, None):
+        if pickled := self._files.pop(PEFT_PICKLE, None):
             with self._scratch() as folder:
                 self._store.space.reserve(folder, pickled.stat().st_size)
-                self._files[WEIGHTS_FILE] = folder / WEIGHTS_FILE
-                sources.unpickle(pickled, folder / WEIGHTS_FILE)
+                self._files[PEFT_WEIGHTS] = folder / PEFT_WEIGHTS
+                sources.unpickle(pickled, folder / PEFT_WEIGHTS)
 
     def finish(self, capacity: AdapterCapacity) -> Adapter:
         """Takes a hold, which is the caller's unless it goes on to `abandon`."""
         with self._scratch() as folder:
             finished = folder / "finished"
             with sources.converted(self._files, capacity) as stored:
-                modules = read_modules(stored.header)
-                num_pages = count_pages(modules, capacity)
+                num_pages = count_pages(read_modules(stored.header), capacity)
                 self._store.space.reserve(folder, stored.num_bytes)
                 digest = stored.write(finished)
             self._check_wanted()
@@ -73,8 +69,7 @@ class Registration:
             self._store.publish(self._name, pointer, finished, stored.num_bytes)
             self._held_digest = digest
             self._end_upload()
-        max_rank = max(module.rank for module in modules.values())
-        return Adapter(digest, self._store.path(digest), stored.num_bytes, max_rank, num_pages)
+        return describe_stored(self._store.path(digest), stored.header, stored.num_bytes, num_pages)
 
     def cancel(self) -> None:
         """Keeps the name from being pointed, unless that has begun. Does not block."""

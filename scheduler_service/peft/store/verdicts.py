@@ -1,14 +1,14 @@
 """Remembers which stored versions can be served, so that each header is read once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import grpc
 
-from octavo_api.adapter_format import AdapterFormatError
+from octavo_api.adapter_format import AdapterFormatError, read_modules
 from octavo_api.errors import OctavoError
 from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.adapter import Adapter
-from scheduler_service.peft.formats.fit import count_pages, read_stored
+from scheduler_service.peft.formats.fit import count_pages, describe_stored, read_stored
 from scheduler_service.peft.store.store import AdapterStore
 
 
@@ -43,18 +43,16 @@ class Verdicts:
             return verdict
         path = self._store.path(digest)
         try:
-            modules, num_bytes = read_stored(path)
+            header, num_bytes = read_stored(path)
+            modules, adapter = read_modules(header), describe_stored(path, header, num_bytes, 0)
         except (AdapterFormatError, OSError) as error:
             # Not remembered, as the disk may recover.
             reason = error.strerror if isinstance(error, OSError) else error
             problem = f"the adapter cannot be read ({reason}); add it again"
             return Verdict(Adapter(digest, path, 0, 0, 0), problem, grpc.StatusCode.DATA_LOSS)
-        max_rank = max(module.rank for module in modules.values())
         try:
-            num_pages = count_pages(modules, self.capacity)
-            verdict = Verdict(Adapter(digest, path, num_bytes, max_rank, num_pages))
+            verdict = Verdict(replace(adapter, num_pages=count_pages(modules, self.capacity)))
         except OctavoError as error:
-            adapter = Adapter(digest, path, num_bytes, max_rank, 0)
             verdict = Verdict(adapter, error.message, error.code)
         self._by_digest[digest] = verdict
         return verdict

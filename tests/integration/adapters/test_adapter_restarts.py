@@ -88,7 +88,7 @@ def test_a_kill_during_a_registration_leaves_the_store_as_it_was(worker_address,
         client.remove_adapter("c")
         samples[0].assert_served_as(client, "a")
         upload = thread.submit(client.add_adapter, "a", stalling())
-        wait_for(lambda: list(uploads.glob("*/*.safetensors")), "the upload to reach the disk")
+        wait_for(lambda: list(uploads.glob("*/received-*")), "the upload to reach the disk")
         scheduler.process.kill()
         assert upload.exception(60).code == grpc.StatusCode.UNAVAILABLE
         is_killed.set()

@@ -13,7 +13,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
+from octavo.client.adapter_files import open_adapter
 from octavo_api.errors import OctavoError
+from octavo_api.v1.adapter_pb2 import AdapterFile
 from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.peft.store.library import AdapterLibrary
 from tests.support.adapters import pieces
@@ -110,6 +112,14 @@ class Shelf:
     def add(self, folder, name="a", tenants=()):
         """Leaves no hold."""
         adapter = asyncio.run(self.library.add(name, stream(pieces(folder)), tenants))
+        self.library.release(adapter)
+        return adapter
+
+    def upload(self, folder, name="a"):
+        """Adds what the client would send of the folder."""
+        with open_adapter(folder) as parts:
+            files = [AdapterFile(name=file_name, data=data) for file_name, data in parts]
+        adapter = asyncio.run(self.library.add(name, stream(files)))
         self.library.release(adapter)
         return adapter
 

@@ -10,13 +10,27 @@ from operator import itemgetter
 from pathlib import Path
 
 from octavo.torch_pickle import convert
+from octavo_api.adapter_folder import (
+    PEFT_CONFIG,
+    PEFT_PICKLE,
+    PEFT_WEIGHTS,
+    TEMPLATE_PATTERNS,
+    TRTLLM_CONFIG,
+    TRTLLM_WEIGHTS,
+    find_files,
+)
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2
 
-PEFT_CONFIG = "adapter_config.json"
-PEFT_WEIGHTS = "adapter_model.safetensors"
-_PEFT_PICKLE = "adapter_model.bin"
-_TRTLLM_FILES = ("model.lora_config.npy", "model.lora_weights.npy")
+# The configs in subfolders are fetched so that a repository of checkpoints can be recognised.
+_HUB_PATTERNS = (
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
+    TRTLLM_CONFIG,
+    TRTLLM_WEIGHTS,
+    *TEMPLATE_PATTERNS,
+    f"*/{PEFT_CONFIG}",
+)
 _CHUNK_BYTES = 1 << 20
 
 # A file's name, and its next bytes.
@@ -33,12 +47,10 @@ def open_adapter(source: AdapterSource) -> Iterator[Iterable[Piece]]:
     folder = _find_folder(os.fspath(source))
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            paths = _choose_files(folder, Path(scratch))
-            for path in paths:
-                path.open("rb").close()
+            files = _files_to_send(folder, Path(scratch))
         except (OSError, ValueError) as error:
             raise OctavoError.invalid("files", str(error)) from None
-        yield _read(paths)
+        yield _read(files)
 
 
 def upload_messages(
@@ -77,32 +89,27 @@ def _find_folder(source: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(
-            snapshot_download(source, allow_patterns=[PEFT_CONFIG, PEFT_WEIGHTS, *_TRTLLM_FILES])
-        )
+        folder = Path(snapshot_download(source, allow_patterns=list(_HUB_PATTERNS)))
         if (folder / PEFT_CONFIG).exists() and not (folder / PEFT_WEIGHTS).exists():
-            snapshot_download(source, revision=folder.name, allow_patterns=[_PEFT_PICKLE])
+            snapshot_download(source, revision=folder.name, allow_patterns=[PEFT_PICKLE])
     except Exception as error:  # The hub's client raises the errors of several libraries.
         problem = f"{source} is not a folder, and cannot be fetched from the hub: {error}"
         raise OctavoError.invalid("files", problem) from None
     return folder
 
 
-def _choose_files(folder: Path, scratch: Path) -> list[Path]:
-    if not (folder / PEFT_CONFIG).exists():
-        if not any((folder / name).exists() for name in _TRTLLM_FILES):
-            raise ValueError(f"{folder} has neither {PEFT_CONFIG} nor {_TRTLLM_FILES[0]}")
-        return [folder / name for name in _TRTLLM_FILES]
-    if (folder / _PEFT_PICKLE).exists() and not (folder / PEFT_WEIGHTS).exists():
-        # Converted here, so that the server is sent only tensors.
-        convert(folder / _PEFT_PICKLE, scratch / PEFT_WEIGHTS)
-        return [folder / PEFT_CONFIG, scratch / PEFT_WEIGHTS]
-    return [folder / PEFT_CONFIG, folder / PEFT_WEIGHTS]
+def _files_to_send(folder: Path, scratch: Path) -> dict[str, Path]:
+    files = find_files(folder)
+    if pickled := files.pop(PEFT_PICKLE, None):
+        # The pickle is converted here, so that the server is sent only tensors.
+        files[PEFT_WEIGHTS] = scratch / PEFT_WEIGHTS
+        convert(pickled, files[PEFT_WEIGHTS])
+    return files
 
 
-def _read(paths: list[Path]) -> Iterator[Piece]:
-    for path in paths:
+def _read(files: dict[str, Path]) -> Iterator[Piece]:
+    for name, path in files.items():
         with path.open("rb") as file:
-            yield path.name, file.read(_CHUNK_BYTES)
+            yield name, file.read(_CHUNK_BYTES)
             for chunk in iter(partial(file.read, _CHUNK_BYTES), b""):
-                yield path.name, chunk
+                yield name, chunk
