@@ -12,13 +12,13 @@ from tests.support.interpreter import trim_interpreter
 with importing():
     import torch
 
-    from octavo_kernels.backend import triton_kernels
+    from tests.support.kernels import launchers
 
     if find_spec("triton") and not torch.cuda.is_available():
         # Triton picks its interpreter when it is imported, which transformers may do at any time.
         # The variable is then dropped, so that the servers that tests start take the CPU path.
         with patch.dict(os.environ, TRITON_INTERPRET="1"):
-            triton_kernels()
+            launchers()
             trim_interpreter()
 
 # Triton's bindings report frozen objects as leaks.

@@ -13,6 +13,7 @@ from gpu_worker.device.transfer import upload
 from gpu_worker.layers.attention import CrossStep, ForwardStep
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
+from octavo_kernels.attention import bind_attention
 from octavo_kernels.runtime.tensors import ScoreBias
 
 # A slot's words are the length of its encoder's output, and from 16 bytes on its blocks.
@@ -64,7 +65,7 @@ class CrossTables:
         num_tokens = len(step.inputs.token_ids)
         mask = self._mask(num_tokens) if self.has_mask else None
         skips = self._skips(num_tokens) if self._skipping else None
-        return CrossStep(self._blocks, step.kernels.bind_attention(batch), mask, skips)
+        return CrossStep(self._blocks, bind_attention(batch), mask, skips)
 
     def _mask(self, num_tokens: int) -> ScoreBias:
         values = torch.zeros(num_tokens, self._mask_width, device=self._words.device)

@@ -12,9 +12,10 @@ from gpu_worker.batch.states import States
 from gpu_worker.batch.step_buffer import StepBuffer
 from gpu_worker.layers.attention import ForwardStep, LayerCache
 from gpu_worker.models.base import ModelSpec
+from octavo_kernels.attention import bind_attention
 from octavo_kernels.attention.tiles import HostTiles, TilePlanner
-from octavo_kernels.backend import kernels_for
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
+from octavo_kernels.runtime import gather_inputs
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
 from octavo_kernels.runtime.tensors import (
     AttentionBatch,
@@ -23,6 +24,7 @@ from octavo_kernels.runtime.tensors import (
     StepInputs,
     TreeTables,
 )
+from octavo_kernels.speculation import trace_branches
 
 
 class InputBuilder:
@@ -33,7 +35,6 @@ class InputBuilder:
     ) -> None:
         """Without `has_trees`, all drafts lie in chains, which need no mask."""
         pool = groups[0].pool
-        self._kernels = kernels_for(pool.device)
         self._groups = groups
         self._has_trees = has_trees
         self._layer_blocks = [group.pool.unbind(1) for group in groups]
@@ -90,12 +91,12 @@ class InputBuilder:
         edit: Callable[[StepInputs], StepInputs] | None = None,
     ) -> ForwardStep:
         """The pass that is in the buffer, with no adapters."""
-        kernels, tiles = self._kernels, self.buffer.tiles(shape)
+        tiles = self.buffer.tiles(shape)
         rows, nodes = self.buffer.rows(shape.rows, shape.tokens), self.buffer.nodes(shape.rows)
         branches = Branches(trees, nodes, nodes)
         if shape.has_trees:
-            branches = kernels.trace_branches(trees, rows.slots, nodes)
-        inputs = kernels.gather_inputs(tables, rows, branches, self._limits.tokens_per_block)
+            branches = trace_branches(trees, rows.slots, nodes)
+        inputs = gather_inputs(tables, rows, branches, self._limits.tokens_per_block)
         if edit:
             inputs = edit(inputs)
         caches = {}
@@ -112,12 +113,11 @@ class InputBuilder:
                 group.sink_tokens,
                 branches,
             )
-            attend = kernels.bind_attention(batch)
+            attend = bind_attention(batch)
             for layer, blocks in zip(group.layers, layer_blocks, strict=True):
                 caches[layer] = LayerCache(blocks, slot_mapping, batch, attend)
         by_layer = [caches[layer] for layer in range(len(caches))]
         return ForwardStep(
-            kernels,
             rows,
             inputs,
             by_layer,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt
 from gpu_worker.layers.embedding import Embedding
-from octavo_kernels.backend import Kernels
+from octavo_kernels.attention import rope_and_write_kv
 from octavo_kernels.runtime.tensors import (
     Attend,
     AttentionBatch,
@@ -39,7 +39,6 @@ class CrossStep:
 
 @dataclass(frozen=True)
 class ForwardStep:
-    kernels: Kernels
     rows: StepRows
     inputs: StepInputs
     caches: list[LayerCache]  # by layer
@@ -71,7 +70,7 @@ class SelfAttention:
     def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
         """From the fused projection, which it overwrites, to [tokens, heads * head dim]."""
         cache, cos_sin = step.caches[self.layer], step.cos_sins[self.layer]
-        queries = step.kernels.rope_and_write_kv(
+        queries = rope_and_write_kv(
             qkv, step.inputs.positions, cache.slot_mapping, cache.blocks, cos_sin, self.head_norm
         )
         attended = cache.attend(queries, cache.blocks, self.scale, None, self.soft_cap, self.bias)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import Linear
+from octavo_kernels.attention import rope_and_write_kv
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class CrossAttention:
     def write(self, encoded: Tensor, step: ForwardStep, blocks: Tensor, places: Tensor) -> None:
         """In the encoder's pass. The fused projection has no query heads."""
         key_value = self.key_value(encoded, step.adapt_tokens)
-        step.kernels.rope_and_write_kv(key_value, step.inputs.positions, places, blocks, None, None)
+        rope_and_write_kv(key_value, step.inputs.positions, places, blocks, None, None)
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
         assert step.cross

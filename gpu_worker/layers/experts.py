@@ -9,11 +9,12 @@ from torch import Tensor
 from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Cut
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.loading.matrix import DenseMatrix
 from gpu_worker.loading.weights import ALL, Weights
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.moe.reference.experts import expert_product, group_by_expert, mix_experts
+from octavo_kernels.elementwise import gated_silu
+from octavo_kernels.moe import group_by_expert, grouped_matmul, mix_experts
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
@@ -57,8 +58,8 @@ class Experts:
         _, hidden, width = sizes
         if width % shard.tp:
             raise StartupError(f"--tp {shard.tp} does not divide an expert's {width} channels")
-        up = ByOutputs(shard).cut(hidden, width) if shard.tp > 1 else Cut(hidden, width)
-        down = ByInputs(shard).cut(width, hidden) if shard.tp > 1 else Cut(width, hidden)
+        up = ColumnParallel(shard).cut(hidden, width) if shard.tp > 1 else Cut(hidden, width)
+        down = RowParallel(shard).cut(width, hidden) if shard.tp > 1 else Cut(width, hidden)
         stored_name = stored_name or name
         read = _read_fused if weights.has(f"{stored_name}.gate_up_proj") else _read_apart
         gate_up_weight, down_weight = read(weights, stored_name, sizes, down.columns)
@@ -80,21 +81,20 @@ class Experts:
         `expert_ids` and `shares` are [tokens, k], and may hold anything for padding. `by_row`
         says that x has only the tokens of `step.inputs.last_tokens`.
         """
-        pick, product = step.kernels.pick, step.kernels.pick(expert_product)
         owners, adapt = step.rows.token_rows, step.adapt_tokens
         if by_row:
             owners, adapt = owners.index_select(0, step.inputs.last_tokens), step.adapt_rows
-        routing = pick(group_by_expert)(expert_ids, owners, self.down.num_experts, x.dtype)
+        routing = group_by_expert(expert_ids, owners, self.down.num_experts, x.dtype)
         adapt = adapt and adapt.routed(routing)
         # An adapter comes between the product and the activation, which are otherwise one kernel.
-        inner = product(x, self.gate_up.weight, routing, adapt is None)
+        inner = grouped_matmul(x, self.gate_up.weight, routing, adapt is None)
         if adapt:
             adapt(self.gate_up, x, inner)
-            inner = step.kernels.gated_silu(inner)
-        y = product(inner, self.down.weight, routing, False)
+            inner = gated_silu(inner)
+        y = grouped_matmul(inner, self.down.weight, routing, False)
         if adapt:
             adapt(self.down, inner, y)
-        mixed = pick(mix_experts)(y, shares, routing)
+        mixed = mix_experts(y, shares, routing)
         return self.shard.all_reduce(mixed) if self.shard.tp > 1 else mixed
 
 

@@ -11,12 +11,17 @@ from torch import Tensor
 
 from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.layers.linear import ByOutputs, Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear
 from gpu_worker.loading.weights import Weights
-from octavo_kernels.mla.reference.head_products import multiply_heads
-from octavo_kernels.mla.reference.indexer import select_keys
-from octavo_kernels.mla.reference.latent_attention import attend_latents
-from octavo_kernels.mla.reference.latent_rows import rotate_heads, write_index_key, write_latent
+from octavo_kernels.elementwise import add_rms_norm
+from octavo_kernels.mla import (
+    attend_latents,
+    per_head_matmul,
+    rotate_heads,
+    select_keys,
+    write_index_key,
+    write_latent,
+)
 
 # These norms do not follow rms_norm_eps.
 _EPS = 1e-6
@@ -69,17 +74,17 @@ class _Indexer:
 
     def __call__(self, x: Tensor, query_latent: Tensor, step: ForwardStep) -> Tensor:
         """Its scores leave out their constant factors, which change no choice."""
-        pick, adapt, positions = step.kernels.pick, step.adapt_tokens, step.inputs.positions
+        adapt, positions = step.adapt_tokens, step.inputs.positions
         cache, cos_sin = step.caches[self._layer], step.cos_sins[self._layer]
         assert cos_sin is not None
         num_heads, head_dim, num_selected = self._shape
         rows, norm = cache.blocks[:, 0, 0, :, -head_dim:], (self._norm_weight, self._norm_bias)
         queries = self._queries(query_latent, adapt).view(len(x), num_heads, head_dim)
-        queries = pick(rotate_heads)(queries, positions, cos_sin, False)
+        queries = rotate_heads(queries, positions, cos_sin, False)
         keys = self._keys(x, adapt)
-        pick(write_index_key)(keys, *norm, _EPS, positions, cos_sin, cache.slot_mapping, rows)
+        write_index_key(keys, *norm, _EPS, positions, cos_sin, cache.slot_mapping, rows)
         head_weights, token_rows = self._head_weights(x, adapt), step.rows.token_rows
-        return pick(select_keys)(queries, head_weights, rows, cache.batch, token_rows, num_selected)
+        return select_keys(queries, head_weights, rows, cache.batch, token_rows, num_selected)
 
 
 class LatentAttention:
@@ -99,7 +104,9 @@ class LatentAttention:
             )
         head_dim = shape.plain_dim + shape.rotary_dim
         queries = {"q_b_proj" if rank else "q_proj": shape.num_heads * head_dim}
-        self._queries = linear(rank or hidden, queries, ByOutputs(shard, head_dim), has_bias=False)
+        self._queries = linear(
+            rank or hidden, queries, ColumnParallel(shard, head_dim), has_bias=False
+        )
         compressed = {"kv_a_proj_with_mqa": shape.key_size}
         self._compress = linear(hidden, compressed, has_bias=shape.has_bias)
         self._norm = weights.read(f"{prefix}kv_a_layernorm.weight", shape.latent_size)
@@ -107,7 +114,7 @@ class LatentAttention:
 
         width = shape.plain_dim + shape.value_dim
         sizes = (shape.num_heads * width, shape.latent_size)
-        own = ByOutputs(shard, width).cut(*sizes[::-1]).rows
+        own = ColumnParallel(shard, width).cut(*sizes[::-1]).rows
         heads = weights.read(f"{prefix}kv_b_proj.weight", *sizes, index=own).unflatten(
             0, (-1, width)
         )
@@ -122,7 +129,7 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
         """From the hidden states to [tokens, heads * value dim]."""
-        shape, pick, adapt = self._shape, step.kernels.pick, step.adapt_tokens
+        shape, adapt = self._shape, step.adapt_tokens
         cache, cos_sin = step.caches[self._layer], step.cos_sins[self._layer]
         assert cos_sin is not None
         rows = cache.blocks[:, 0, 0, :, : shape.key_size]
@@ -130,13 +137,11 @@ class LatentAttention:
         source = x
         if self._compress_query:
             compress, norm = self._compress_query
-            source, _ = step.kernels.add_rms_norm(compress(x, adapt), None, norm, _EPS)
+            source, _ = add_rms_norm(compress(x, adapt), None, norm, _EPS)
         queries = self._queries(source, adapt).view(len(x), len(self._absorb), -1)
-        rotary = pick(rotate_heads)(queries[..., shape.plain_dim :], *rope)
-        pick(write_latent)(
-            self._compress(x, adapt), self._norm, _EPS, *rope, cache.slot_mapping, rows
-        )
+        rotary = rotate_heads(queries[..., shape.plain_dim :], *rope)
+        write_latent(self._compress(x, adapt), self._norm, _EPS, *rope, cache.slot_mapping, rows)
         selected = self._indexer(x, source, step) if self._indexer else None
-        absorbed = pick(multiply_heads)(queries[..., : shape.plain_dim], self._absorb, x.dtype)
-        latents = pick(attend_latents)(absorbed, rotary, rows, cache.batch, shape.scale, selected)
-        return pick(multiply_heads)(latents, self._expand, x.dtype).flatten(1)
+        absorbed = per_head_matmul(queries[..., : shape.plain_dim], self._absorb, x.dtype)
+        latents = attend_latents(absorbed, rotary, rows, cache.batch, shape.scale, selected)
+        return per_head_matmul(latents, self._expand, x.dtype).flatten(1)

@@ -13,7 +13,7 @@ from gpu_worker.loading.matrix import DenseMatrix, Matrix
 from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
 
 
-class ByOutputs(NamedTuple):
+class ColumnParallel(NamedTuple):
     """Each rank takes the whole input, and computes some of the outputs."""
 
     shard: Shard
@@ -28,7 +28,7 @@ class ByOutputs(NamedTuple):
         return Cut(num_inputs, num_outputs, rows=tuple(rows))
 
 
-class ByInputs(NamedTuple):
+class RowParallel(NamedTuple):
     """Each rank takes the inputs that it computed, and all get the sum of their products."""
 
     shard: Shard
@@ -38,7 +38,7 @@ class ByInputs(NamedTuple):
         return Cut(num_inputs, num_outputs, slice(own.start, own.stop))
 
 
-_UNSPLIT = ByOutputs(WHOLE)
+_UNSPLIT = ColumnParallel(WHOLE)
 
 
 class Linear(Adaptable):
@@ -55,7 +55,7 @@ class Linear(Adaptable):
         prefix: str,
         num_inputs: int,
         parts: Mapping[str, int],
-        split: ByOutputs | ByInputs = _UNSPLIT,
+        split: ColumnParallel | RowParallel = _UNSPLIT,
         *,
         has_bias: bool,
         is_transposed: bool = False,
@@ -106,7 +106,7 @@ class Linear(Adaptable):
             yield own.select(range(first, min(first + size, len(rows)))).dense()
 
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
-        y = self.stored.product(x, self.bias, out)
+        y = self.stored.matmul(x, self.bias, out)
         if adapt:
             adapt(self, x, y)
         return y

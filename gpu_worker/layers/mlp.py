@@ -7,8 +7,9 @@ from torch import Tensor
 
 from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.loading.weights import Weights
+from octavo_kernels.elementwise import gated_gelu, gated_silu
 
 
 class Mlp(Protocol):
@@ -38,11 +39,11 @@ class GatedMlp:
         """`sizes` are the hidden size and its own. If `is_fused`, gate and up are one module."""
         hidden, width = sizes
         parts = {"gate_up_proj": 2 * width} if is_fused else {"gate_proj": width, "up_proj": width}
-        split = ByOutputs(shard, num_sections=2 if is_fused else 1)
+        split = ColumnParallel(shard, num_sections=2 if is_fused else 1)
         down = {"down_proj": hidden}
         return GatedMlp(
             Linear.load(weights, prefix, hidden, parts, split, has_bias=has_bias),
-            Linear.load(weights, prefix, width, down, ByInputs(shard), has_bias=has_bias),
+            Linear.load(weights, prefix, width, down, RowParallel(shard), has_bias=has_bias),
             is_gelu,
         )
 
@@ -51,5 +52,5 @@ class GatedMlp:
 
     def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
         adapt = step.adapt_rows if by_row else step.adapt_tokens
-        activate = step.kernels.gated_gelu if self.is_gelu else step.kernels.gated_silu
+        activate = gated_gelu if self.is_gelu else gated_silu
         return self.down(activate(self.gate_up(x, adapt)), adapt)

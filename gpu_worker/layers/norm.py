@@ -4,8 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.loading.weights import Weights
-from octavo_kernels.backend import Kernels
-from octavo_kernels.elementwise.reference.norm import add_layer_norm
+from octavo_kernels.elementwise import add_layer_norm
 
 
 class LayerNorm:
@@ -17,6 +16,6 @@ class LayerNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
 
-    def add(self, x: Tensor, residual: Tensor | None, kernels: Kernels) -> tuple[Tensor, Tensor]:
+    def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds x to the residual in place, and returns the sum's norm and the sum."""
-        return kernels.pick(add_layer_norm)(x, residual, self._weight, self._bias, self._eps)
+        return add_layer_norm(x, residual, self._weight, self._bias, self._eps)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo_kernels.backend import kernels_for
+from octavo_kernels.gemm import linear
 
 # oneDNN and torch's wrapper of it each keep 1024 kernels, one for each batch size and weight
 # shape. Steps of every size would grow a CPU worker by a gigabyte, and rebuilding one is quick.
@@ -24,7 +24,7 @@ class Matrix(ABC):
     num_inputs: int
 
     @abstractmethod
-    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         """[tokens, outputs] in the dtype of `x`, which it leaves as it is."""
 
     @abstractmethod
@@ -55,9 +55,9 @@ class DenseMatrix(Matrix):
             stored = torch.ops.mkldnn._reorder_linear_weight(stored, None)
         return cls(weight.shape[0], weight.shape[1], stored)
 
-    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         if not self.weight.is_mkldnn:
-            return kernels_for(x.device).linear(x, self.weight, bias, out)
+            return linear(x, self.weight, bias, out)
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, bias, "none", [], "")
         return y if out is None else out.copy_(y)
 

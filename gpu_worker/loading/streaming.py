@@ -25,8 +25,8 @@ class _Streamed(Matrix):
     stream: "WeightStream"
     number: int
 
-    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        return self.stream.product(self.number, x, bias, out)
+    def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        return self.stream.matmul(self.number, x, bias, out)
 
     def dense(self) -> Tensor:
         return self.stream.borrow(self.number).dense()
@@ -90,7 +90,7 @@ class WeightStream:
         gib = (self._num_parked_bytes / 2**30, self._num_bytes / 2**30)
         logger.info("streaming %.2f GiB of the layers' %.2f GiB from the host", *gib)
 
-    def product(self, number: int, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def matmul(self, number: int, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         if self._fetched != number:
             self._fetch(number)
         if self._copier:
@@ -98,7 +98,7 @@ class WeightStream:
         self._fetched = -1
         if number + 1 < len(self._parked):
             self._fetch(number + 1)
-        return self._views[number].product(x, bias, out)
+        return self._views[number].matmul(x, bias, out)
 
     def borrow(self, number: int) -> Matrix:
         """A copy on the device, for any thread."""

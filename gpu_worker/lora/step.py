@@ -14,9 +14,9 @@ from gpu_worker.batch.slot_options import OptionRow
 from gpu_worker.device.transfer import staged
 from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.lora.targets import Targets
-from octavo_kernels.backend import Kernels
+from octavo_kernels.lora import bind_lora
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES, plan_lora_tiles
-from octavo_kernels.moe.reference.lora_routes import route_lora
+from octavo_kernels.moe import route_lora
 from octavo_kernels.moe.tiles import Routing
 from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer, LoraPool
 
@@ -52,23 +52,21 @@ class _TileBuffer:
 class _BoundAdapters:
     def __init__(
         self,
-        kernels: Kernels,
         layers: Mapping[Adaptable, LoraLayer],
         batch: LoraBatch,
         adapter_slots: Tensor,
     ) -> None:
-        self._kernels = kernels
         self._layers = layers
         self._pool = batch.pool
         self._adapter_slots = adapter_slots
-        self._add = kernels.bind_lora(batch)
+        self._add = bind_lora(batch)
 
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         self._add(self._layers[layer], x, y)
 
     def routed(self, routing: Routing) -> "_BoundAdapters":
-        batch = self._kernels.pick(route_lora)(self._pool, self._adapter_slots, routing)
-        return _BoundAdapters(self._kernels, self._layers, batch, self._adapter_slots)
+        batch = route_lora(self._pool, self._adapter_slots, routing)
+        return _BoundAdapters(self._layers, batch, self._adapter_slots)
 
 
 class LoraStep:
@@ -80,7 +78,6 @@ class LoraStep:
         limits: AdapterLimits,
         largest: StepShape,
         max_scored_tokens: int,
-        kernels: Kernels,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
@@ -94,7 +91,6 @@ class LoraStep:
             torch.empty(slots, table_width, dtype=torch.int32, device=device),
             torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
         )
-        self._kernels = kernels
         has_experts = any(target.layer.num_experts for target in targets.modules)
         self._by_token, self._by_row = (
             _TileBuffer(self.pool, max_members, largest.rows, has_experts)
@@ -123,4 +119,4 @@ class LoraStep:
         return self._bind(self._by_token), self._bind(self._by_row)
 
     def _bind(self, buffer: _TileBuffer) -> Adapt:
-        return _BoundAdapters(self._kernels, self._layers, buffer.batch, buffer.adapter_slots)
+        return _BoundAdapters(self._layers, buffer.batch, buffer.adapter_slots)

@@ -185,14 +185,14 @@ class Stack:
     def _norms_first(self, x: Tensor, step: ForwardStep) -> Tensor:
         residual = None
         for run, norm, is_cross in self._blocks:
-            x, residual = norm.add(x, residual, step.kernels)
+            x, residual = norm.add(x, residual)
             x = unless_skipped(step, run(x, step), 0.0) if is_cross else run(x, step)
-        return self._norm.add(x, residual, step.kernels)[0]
+        return self._norm.add(x, residual)[0]
 
     def _norms_last(self, x: Tensor, step: ForwardStep) -> Tensor:
         x = self._norm(x)
         for run, norm, is_cross in self._blocks:
-            after = norm.add(x, run(x, step), step.kernels)[0]
+            after = norm.add(x, run(x, step))[0]
             x = unless_skipped(step, after, x) if is_cross else after
         return x
 

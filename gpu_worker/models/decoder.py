@@ -9,6 +9,7 @@ from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.mlp import Mlp
 from gpu_worker.models.base import Model
+from octavo_kernels.elementwise import add_rms_norm
 
 
 class Attention(Protocol):
@@ -53,13 +54,13 @@ class Decoder(Model):
         ]
 
     def forward(self, step: ForwardStep) -> Tensor:
-        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
+        last_tokens = step.inputs.last_tokens
         final_layer = self._layers[-1] if self.shard.is_last else None
         adapt = step.adapt_tokens
         x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
         residual = None
         for layer in self._layers:
-            x, residual = add_norm(x, residual, layer.attention_norm, self._eps)
+            x, residual = add_rms_norm(x, residual, layer.attention_norm, self._eps)
             x = layer.attention(x, step)
             if layer is final_layer:
                 # The other tokens' KV is written, and nobody needs their logits.
@@ -67,11 +68,11 @@ class Decoder(Model):
                 adapt = step.adapt_rows
             x = layer.output(x, adapt)
             if layer.output_norms:
-                x = add_norm(x, None, layer.output_norms[0], self._eps)[0]
-            x, residual = add_norm(x, residual, layer.mlp_norm, self._eps)
+                x = add_rms_norm(x, None, layer.output_norms[0], self._eps)[0]
+            x, residual = add_rms_norm(x, residual, layer.mlp_norm, self._eps)
             x = layer.mlp(x, step, layer is final_layer)
             if layer.output_norms:
-                x = add_norm(x, None, layer.output_norms[1], self._eps)[0]
+                x = add_rms_norm(x, None, layer.output_norms[1], self._eps)[0]
         if final_layer is None:
             return x if residual is None else x.add_(residual)
-        return add_norm(x, residual, self._norm, self._eps)[0]
+        return add_rms_norm(x, residual, self._norm, self._eps)[0]

@@ -12,7 +12,7 @@ from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.experts import Experts, ExpertSizes
 from gpu_worker.layers.latent_attention import IndexerShape, LatentAttention, LatentShape
-from gpu_worker.layers.linear import ByInputs, Linear
+from gpu_worker.layers.linear import Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp, Mlp
 from gpu_worker.layers.rope import read_rope, rope_key
 from gpu_worker.loading.config import Config
@@ -21,8 +21,9 @@ from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer
 from gpu_worker.models.features import Feature
 from octavo_api.v1.executor_pb2 import ModelConfig
-from octavo_kernels.mla.reference.head_products import multiply_heads
-from octavo_kernels.moe.reference.expert_groups import GroupRule, choose_in_groups
+from octavo_kernels.mla import per_head_matmul
+from octavo_kernels.moe import choose_in_groups
+from octavo_kernels.moe.tiles import GroupRule
 
 _EMBEDDING = "model.embed_tokens"
 _V2, _V3, _V32 = "deepseek_v2", "deepseek_v3", "deepseek_v32"
@@ -250,14 +251,14 @@ class _Mixture:
         return [self._gate, *self._routed.linears(), *self._shared.linears()]
 
     def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
-        pick, parts = step.kernels.pick, x.view(len(x), len(self._gate_parts), -1)
-        logits = pick(multiply_heads)(parts, self._gate_parts, torch.float32)
+        parts = x.view(len(x), len(self._gate_parts), -1)
+        logits = per_head_matmul(parts, self._gate_parts, torch.float32)
         if adapt := step.adapt_rows if by_row else step.adapt_tokens:
             # Adapters work in the model's dtype, so only their change is taken from them.
             rounded = logits.sum(dim=1).to(x.dtype)
             adapt(self._gate, x, adapted := rounded.clone())
             logits[:, 0] += adapted - rounded
-        ids, shares = pick(choose_in_groups)(logits, self._bias, self._rule)
+        ids, shares = choose_in_groups(logits, self._bias, self._rule)
         return self._routed(x, ids, shares, step, by_row).add_(self._shared(x, step, by_row))
 
 
@@ -276,7 +277,7 @@ def _load_layer(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) 
         attention_norm=weights.read(f"{prefix}input_layernorm.weight", hidden),
         attention=LatentAttention(weights, attn, shape, shard, own_index),
         output=Linear.load(
-            weights, attn, values, {"o_proj": hidden}, ByInputs(shard), has_bias=shape.has_bias
+            weights, attn, values, {"o_proj": hidden}, RowParallel(shard), has_bias=shape.has_bias
         ),
         mlp_norm=weights.read(f"{prefix}post_attention_layernorm.weight", hidden),
         mlp=_load_mlp(spec, weights, shard, index),

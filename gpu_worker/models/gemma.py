@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
-from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp
 from gpu_worker.layers.rope import Rope, read_rope, read_ropes
 from gpu_worker.loading.attention_config import (
@@ -21,6 +21,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer, ProjectedAttention
+from octavo_kernels.elementwise import soft_cap
 from octavo_kernels.runtime.tensors import HeadNorm
 
 _EMBEDDING = "model.embed_tokens"
@@ -130,10 +131,10 @@ def _load_layer(spec: GemmaSpec, weights: Weights, shard: Shard, index: int) -> 
         head_norm = HeadNorm(query_norm, key_norm, spec.norm_eps)
     attention_norm = norm(f"{prefix}input_layernorm", hidden)
     attention = ProjectedAttention(
-        projection(hidden, qkv, ByOutputs(shard, spec.head_dim)),
+        projection(hidden, qkv, ColumnParallel(shard, spec.head_dim)),
         SelfAttention(own_index, spec.attention_scale, head_norm, spec.attention_cap),
     )
-    output = projection(q_size, {"o_proj": hidden}, ByInputs(shard))
+    output = projection(q_size, {"o_proj": hidden}, RowParallel(shard))
     output_norm = norm(f"{prefix}post_attention_layernorm", hidden)
     mlp_norm = norm(f"{prefix}pre_feedforward_layernorm", hidden)
     mlp = GatedMlp.load(weights, f"{prefix}mlp.", (hidden, spec.mlp_size), shard, is_gelu=True)
@@ -155,7 +156,7 @@ class Gemma(Decoder):
 
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
         logits = super().logits(hidden, step, out)
-        return step.kernels.soft_cap(logits, self._logit_cap) if self._logit_cap else logits
+        return soft_cap(logits, self._logit_cap) if self._logit_cap else logits
 
 
 FAMILIES = {

@@ -9,7 +9,7 @@ from torch import Tensor
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import Activation, read_activation
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
-from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.norm import LayerNorm
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
@@ -71,12 +71,14 @@ class _Layer:
         prefix, hidden = f"transformer.h.{index}.", spec.hidden_size
         linear = partial(Linear.load, weights, prefix, has_bias=True, is_transposed=True)
         self.attention_norm = LayerNorm(weights, f"{prefix}ln_1", spec.hidden_size, spec.norm_eps)
-        self.qkv = linear(hidden, {"attn.c_attn": 3 * hidden}, ByOutputs(shard, spec.head_dim, 3))
+        self.qkv = linear(
+            hidden, {"attn.c_attn": 3 * hidden}, ColumnParallel(shard, spec.head_dim, 3)
+        )
         self.attention = SelfAttention(own_index, spec.attention_scales[index])
-        self.output = linear(hidden, {"attn.c_proj": hidden}, ByInputs(shard))
+        self.output = linear(hidden, {"attn.c_proj": hidden}, RowParallel(shard))
         self.mlp_norm = LayerNorm(weights, f"{prefix}ln_2", spec.hidden_size, spec.norm_eps)
-        self.up = linear(hidden, {"mlp.c_fc": spec.mlp_size}, ByOutputs(shard))
-        self.down = linear(spec.mlp_size, {"mlp.c_proj": hidden}, ByInputs(shard))
+        self.up = linear(hidden, {"mlp.c_fc": spec.mlp_size}, ColumnParallel(shard))
+        self.down = linear(spec.mlp_size, {"mlp.c_proj": hidden}, RowParallel(shard))
 
 
 class Gpt2(Model):

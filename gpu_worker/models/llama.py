@@ -5,7 +5,7 @@ from functools import partial
 
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import SelfAttention
-from gpu_worker.layers.linear import ByInputs, ByOutputs, Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp, Mlp
 from gpu_worker.layers.rope import Rope, read_rope
 from gpu_worker.loading.attention_config import (
@@ -121,7 +121,7 @@ def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> 
     attn = f"{prefix}self_attn."
     q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
     qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-    linear, by_heads = partial(Linear.load, weights), ByOutputs(shard, spec.head_dim)
+    linear, by_heads = partial(Linear.load, weights), ColumnParallel(shard, spec.head_dim)
     head_norm = None
     if spec.has_head_norm:
         head_norm = HeadNorm(
@@ -136,7 +136,7 @@ def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> 
             SelfAttention(own_index, spec.head_dim**-0.5, head_norm),
         ),
         output=linear(
-            attn, q_size, {"o_proj": hidden}, ByInputs(shard), has_bias=spec.has_output_bias
+            attn, q_size, {"o_proj": hidden}, RowParallel(shard), has_bias=spec.has_output_bias
         ),
         mlp_norm=weights.read(f"{prefix}post_attention_layernorm.weight", hidden),
         mlp=spec.load_mlp(weights, shard, index),

@@ -19,8 +19,9 @@ from gpu_worker.models.recurrent import (
     RecurrentSpec,
     read_num_taps,
 )
-from octavo_kernels.gemm.reference.block_product import block_product
-from octavo_kernels.recurrent.reference.selective_scan import selective_scan
+from octavo_kernels.elementwise import add_rms_norm
+from octavo_kernels.gemm import block_diagonal_matmul
+from octavo_kernels.recurrent import selective_scan
 from octavo_kernels.recurrent.tensors import ScanWeights
 
 
@@ -98,15 +99,15 @@ class _Layer:
 
     def mix(self, x: Tensor, state: LayerState, step: ForwardStep) -> Tensor:
         """Up to the output projection."""
-        pick, adapt, rank = step.kernels.pick, step.adapt_tokens, self._time_step.shape[1]
+        adapt, rank = step.adapt_tokens, self._time_step.shape[1]
         x, gate = self.input(x, adapt).chunk(2, dim=1)
-        x = self._conv(x, state, step)
+        x = self._conv(x, state)
         selected = self.selection(x, adapt)
         time_steps, b_c = (
-            pick(block_product)(selected[:, :rank], self._time_step),
+            block_diagonal_matmul(selected[:, :rank], self._time_step),
             selected[:, rank:],
         )
-        return pick(selective_scan)(x, gate, time_steps, b_c, self._scan, state.scan, state.batch)
+        return selective_scan(x, gate, time_steps, b_c, self._scan, state.scan, state.batch)
 
 
 class Mamba(Model):
@@ -125,10 +126,10 @@ class Mamba(Model):
         return [part for it in self._layers for part in (it.input, it.selection, it.output)]
 
     def forward(self, step: ForwardStep) -> Tensor:
-        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
+        last_tokens = step.inputs.last_tokens
         x, residual, adapt = step.embed(self.embedding), None, step.adapt_tokens
         for layer, state in zip(self._layers, LayerState.of_layers(step), strict=True):
-            x, residual = add_norm(x, residual, layer.norm, self._eps)
+            x, residual = add_rms_norm(x, residual, layer.norm, self._eps)
             if self._has_float32_residual:
                 residual = residual.float()
             x = layer.mix(x, state, step)
@@ -137,7 +138,7 @@ class Mamba(Model):
                 x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
                 adapt = step.adapt_rows
             x = layer.output(x, adapt)
-        return add_norm(x, residual, self._norm, self._eps)[0]
+        return add_rms_norm(x, residual, self._norm, self._eps)[0]
 
 
 FAMILIES = {"mamba": Family(("MambaForCausalLM",), read_spec)}

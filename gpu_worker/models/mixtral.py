@@ -17,7 +17,7 @@ from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
 from gpu_worker.models.base import Family
 from gpu_worker.models.features import Feature
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
-from octavo_kernels.moe.reference.experts import choose_experts
+from octavo_kernels.moe import choose_experts
 
 # What transformers' config classes give a key that config.json omits.
 _MIXTRAL_DEFAULTS = {
@@ -79,7 +79,7 @@ class _RoutedMlp:
 
     def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
         logits = self._router(x, step.adapt_rows if by_row else step.adapt_tokens)
-        ids, shares = step.kernels.pick(choose_experts)(logits, self._k, self._is_normalized)
+        ids, shares = choose_experts(logits, self._k, self._is_normalized)
         return self._experts(x, ids, shares, step, by_row)
 
 

@@ -12,7 +12,7 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import ModelSpec, StateShape
 from gpu_worker.models.features import Feature
 from octavo_api.v1.executor_pb2 import ModelConfig
-from octavo_kernels.recurrent.reference.causal_conv import causal_conv
+from octavo_kernels.recurrent import causal_conv
 from octavo_kernels.recurrent.tensors import RecurrentBatch
 
 # No position is too far for these models, but the worker has a table of slots by tokens.
@@ -97,6 +97,5 @@ class CausalConv:
         self._bias = weights.read(f"{name}.bias", spec.num_channels) if has_bias else None
         self._has_silu = has_silu
 
-    def __call__(self, x: Tensor, state: LayerState, step: ForwardStep) -> Tensor:
-        convolve = step.kernels.pick(causal_conv)
-        return convolve(x, self._weight, self._bias, state.conv, state.batch, self._has_silu)
+    def __call__(self, x: Tensor, state: LayerState) -> Tensor:
+        return causal_conv(x, self._weight, self._bias, state.conv, state.batch, self._has_silu)

@@ -24,8 +24,9 @@ from gpu_worker.models.recurrent import (
     RecurrentSpec,
     read_num_taps,
 )
-from octavo_kernels.gemm.reference.block_product import block_product
-from octavo_kernels.recurrent.reference.rg_lru import rg_lru
+from octavo_kernels.elementwise import add_rms_norm, gated_gelu, soft_cap
+from octavo_kernels.gemm import block_diagonal_matmul
+from octavo_kernels.recurrent import rg_lru
 from octavo_kernels.recurrent.tensors import LruWeights
 
 _EMBEDDING = "model.embed_tokens"
@@ -138,11 +139,11 @@ class _Recurrence:
         self.output = linear(channels, {"linear_out": hidden})
 
     def mix(self, projected: Tensor, states: list[LayerState], step: ForwardStep) -> Tensor:
-        pick, state = step.kernels.pick, states[self._index]
+        state = states[self._index]
         x, gate = projected.chunk(2, dim=1)
-        x = self._conv(x, state, step)
-        logits = pick(block_product)(x, self._gates)
-        return pick(rg_lru)(x, gate, logits, self._lru, state.scan, state.batch)
+        x = self._conv(x, state)
+        logits = block_diagonal_matmul(x, self._gates)
+        return rg_lru(x, gate, logits, self._lru, state.scan, state.batch)
 
 
 class _Layer:
@@ -179,24 +180,24 @@ class RecurrentGemma(Model):
         ]
 
     def forward(self, step: ForwardStep) -> Tensor:
-        add_norm, last_tokens = step.kernels.add_rms_norm, step.inputs.last_tokens
+        last_tokens = step.inputs.last_tokens
         states, adapt = LayerState.of_layers(step), step.adapt_tokens
         x, residual = step.embed(self.embedding).mul_(self._input_scale), None
         for layer in self._layers:
-            x, residual = add_norm(x, residual, layer.mixer_norm, self._eps)
+            x, residual = add_rms_norm(x, residual, layer.mixer_norm, self._eps)
             x = layer.mixer.mix(layer.mixer.input(x, adapt), states, step)
             if layer is self._layers[-1]:
                 # The other tokens are in the state or the cache, and nobody needs their logits.
                 x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
                 adapt = step.adapt_rows
-            x, residual = add_norm(
+            x, residual = add_rms_norm(
                 layer.mixer.output(x, adapt), residual, layer.mlp_norm, self._eps
             )
-            x = layer.down(step.kernels.gated_gelu(layer.gate_up(x, adapt)), adapt)
-        return add_norm(x, residual, self._norm, self._eps)[0]
+            x = layer.down(gated_gelu(layer.gate_up(x, adapt)), adapt)
+        return add_rms_norm(x, residual, self._norm, self._eps)[0]
 
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
-        return step.kernels.soft_cap(super().logits(hidden, step, out), self._logit_cap)
+        return soft_cap(super().logits(hidden, step, out), self._logit_cap)
 
 
 FAMILIES = {"recurrent_gemma": Family(("RecurrentGemmaForCausalLM",), read_spec)}

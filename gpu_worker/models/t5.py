@@ -18,6 +18,7 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder, read_id
 from octavo_api.v1.executor_pb2 import EncoderConfig
+from octavo_kernels.elementwise import add_rms_norm, gated_gelu, gated_silu
 from octavo_kernels.runtime.tensors import ScoreBias
 
 # Its positions are relative, so it has no limit of its own.
@@ -181,20 +182,20 @@ class T5(WithEncoder):
         return x.mul_(self._spec.hidden_size**-0.5) if self._spec.scales_output else x
 
     def _run(self, stack: str, x: Tensor, step: ForwardStep) -> Tensor:
-        spec, kernels, adapt = self._spec, step.kernels, step.adapt_tokens
-        add_norm, eps, residual = kernels.add_rms_norm, spec.norm_eps, None
+        spec, adapt = self._spec, step.adapt_tokens
+        eps, residual = spec.norm_eps, None
         activate = ACTIVATIONS[spec.activation]
         if spec.is_gated:
-            activate = kernels.gated_silu if spec.activation == "silu" else kernels.gated_gelu
+            activate = gated_silu if spec.activation == "silu" else gated_gelu
         for layer in self._layers[stack]:
-            x, residual = add_norm(x, residual, layer.norms[0], eps)
+            x, residual = add_rms_norm(x, residual, layer.norms[0], eps)
             x = layer.output(layer.attention(layer.qkv(x, adapt), step), adapt)
             if layer.cross:
-                x, residual = add_norm(x, residual, layer.norms[1], eps)
+                x, residual = add_rms_norm(x, residual, layer.norms[1], eps)
                 x = unless_skipped(step, layer.cross(x, step), 0.0)
-            x, residual = add_norm(x, residual, layer.norms[-1], eps)
+            x, residual = add_rms_norm(x, residual, layer.norms[-1], eps)
             x = layer.down(activate(layer.up(x, adapt)), adapt)
-        return add_norm(x, residual, self._norms[stack], eps)[0]
+        return add_rms_norm(x, residual, self._norms[stack], eps)[0]
 
 
 FAMILIES = {"t5": Family(("T5ForConditionalGeneration",), read_spec)}

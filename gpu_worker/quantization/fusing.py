@@ -42,8 +42,8 @@ class StackedMatrix(Matrix):
             rebuilt.append(replace(part, **own))  # type: ignore[arg-type]
         object.__setattr__(self, "parts", tuple(rebuilt))
 
-    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        y = torch.cat([part.product(x, None, None) for part in self.parts], dim=1, out=out)
+    def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        y = torch.cat([part.matmul(x, None, None) for part in self.parts], dim=1, out=out)
         return y if bias is None else y.add_(bias)
 
     def dense(self) -> Tensor:

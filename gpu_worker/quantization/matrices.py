@@ -8,7 +8,7 @@ from torch import Tensor
 from gpu_worker.loading.matrix import Matrix
 from gpu_worker.quantization.codes import Codes
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.backend import kernels_for
+from octavo_kernels.gemm import quantized_linear
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight, pack_groups, pack_values
 from octavo_kernels.gemm.reference.quantized import dequantize
 from octavo_kernels.runtime.hardware import has_fp8
@@ -31,10 +31,10 @@ class QuantizedMatrix(Matrix):
         stored = self.values, self.scales, self.groups
         return QuantizedWeight(self.num_inputs, *stored, self.quantizes_inputs, self.input_scale)
 
-    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         if self.input_order is not None:
             x = x.index_select(1, self.input_order)
-        return kernels_for(x.device).quantized_linear(x, self.weight, bias, out)
+        return quantized_linear(x, self.weight, bias, out)
 
     def dense(self) -> Tensor:
         # Not the kernel, which may never have been compiled.

@@ -29,8 +29,8 @@ class RotatedMatrix(QuantizedMatrix):
         assert isinstance(matrix, QuantizedMatrix)
         return cls(**vars(matrix), rotation=rotation)
 
-    def product(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        return super().product(rotate(x, self.rotation), bias, out)
+    def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        return super().matmul(rotate(x, self.rotation), bias, out)
 
     def dense(self) -> Tensor:
         return rotate(super().dense(), self.rotation)

@@ -17,8 +17,8 @@ from gpu_worker.device.transfer import upload
 from gpu_worker.layers.attention import ForwardStep, LayerCache
 from gpu_worker.lora.step import LoraStep
 from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder
+from octavo_kernels.attention import bind_attention
 from octavo_kernels.attention.tiles import TilePlanner
-from octavo_kernels.backend import kernels_for
 from octavo_kernels.runtime.tensors import PADDING, AttentionBatch, StepInputs
 
 
@@ -44,7 +44,6 @@ class EncoderPass:
         self._spec, self._model, self._lora = spec, model, lora
         self._size = size = limits.tokens_per_block
         self._cross_blocks = () if cross_pool is None else cross_pool.unbind(1)
-        self._kernels = kernels_for(device)
         heads, head_dim = spec.num_encoder_heads, spec.encoder_head_dim
         self._tiles = TilePlanner(heads, heads, head_dim, dtype, device)
         self._buffer = StepBuffer(
@@ -106,13 +105,13 @@ class EncoderPass:
             window_tokens=0,
             is_causal=False,
         )
-        cache = LayerCache(self._scratch, slot_mapping, batch, self._kernels.bind_attention(batch))
+        cache = LayerCache(self._scratch, slot_mapping, batch, bind_attention(batch))
         token_ids = self._upload(np.concatenate([it.token_ids for it in inputs]))
         last_tokens = step_rows.query_starts[1:] - 1
         own = StepInputs(
             token_ids, self._upload(positions), slot_mapping[None], context_lens, last_tokens
         )
-        step = ForwardStep(self._kernels, step_rows, own, [cache], [None], None, None, None)
+        step = ForwardStep(step_rows, own, [cache], [None], None, None, None)
         if self._lora and (is_warm_up or (adapter_slots != NO_ADAPTER).any()):
             self._lora.write(shape, rows, [])
             step = replace(step, adapt_tokens=self._lora.bind()[0])

@@ -31,7 +31,6 @@ from gpu_worker.speculation.drafting import Drafting
 from gpu_worker.vision.embedder import ImageEmbedder
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
-from octavo_kernels.backend import kernels_for
 
 Replays = Mapping[StepShape | tuple[int, bool], Callable[[], Tensor]]
 
@@ -59,11 +58,9 @@ class Runner:
         self.states = self._inputs.states
         self._buffer, largest = self._inputs.buffer, self._inputs.largest
         self._logits = torch.empty(largest.rows, spec.vocab_size, dtype=dtype, device=device)
-        kernels, pools = kernels_for(device), [it.pool for it in self.groups if method.has_trees]
-        self._sampler = Sampler(
-            kernels, self._tables, self._buffer, self._logits, processors, pools
-        )
-        context = DraftContext(spec, model, limits, self.groups, self._tables, kernels)
+        pools = [it.pool for it in self.groups if method.has_trees]
+        self._sampler = Sampler(self._tables, self._buffer, self._logits, processors, pools)
+        context = DraftContext(spec, model, limits, self.groups, self._tables)
         self._drafter = method.make(context) if method.make else None
         self._drafting = Drafting(context, self._drafter, method.info.max_draft_tokens)
         self._images = (
@@ -81,7 +78,7 @@ class Runner:
         if limits.adapters:
             targets = Targets(model)
             self.lora = LoraStep(
-                targets, limits.adapters, largest, limits.max_scored_tokens, kernels, dtype, device
+                targets, limits.adapters, largest, limits.max_scored_tokens, dtype, device
             )
         self._graphs: StepGraphs | None = None
         self.reset(spec.vocab_size)

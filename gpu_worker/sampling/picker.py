@@ -17,8 +17,8 @@ from gpu_worker.sampling.edits import Scores, decay_top_p
 from gpu_worker.sampling.outputs import StepOutputs
 from gpu_worker.sampling.processors import Processors
 from gpu_worker.sampling.rejection import force_ratio_picks
-from octavo_kernels.backend import Kernels
 from octavo_kernels.runtime.tensors import Branches
+from octavo_kernels.sampling import apply_masks, find_cutoffs, sample
 
 # Far above any logit, and safe to divide by a repetition penalty.
 _MAX_SCORE = 1e30
@@ -27,8 +27,7 @@ ReadDrafts = Callable[[], list[list[int]]]
 
 
 class Picker:
-    def __init__(self, kernels: Kernels, tables: DeviceTables, processors: Processors) -> None:
-        self._kernels = kernels
+    def __init__(self, tables: DeviceTables, processors: Processors) -> None:
         self._tables = tables
         self._processors = processors
 
@@ -36,8 +35,8 @@ class Picker:
         """Compiles the kernels that `pick` adds, and takes the memory of its largest step."""
         scores = Scores(logits, Contexts(self._tables.sequences, None)).matrix
         masks = padding_slots.new_zeros(1, -(-scores.shape[1] // 32))
-        self._kernels.apply_masks(scores, padding_slots.new_zeros(1), masks)
-        cutoffs = self._kernels.find_cutoffs(scores, padding_slots, self._tables.sampling)
+        apply_masks(scores, padding_slots.new_zeros(1), masks)
+        cutoffs = find_cutoffs(scores, padding_slots, self._tables.sampling)
         for depths in (None, padding_slots):
             self._sample(logits, scores, cutoffs, padding_slots, depths)
 
@@ -50,7 +49,7 @@ class Picker:
         branches: Branches | None = None,
         read_drafts: ReadDrafts | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """As `Kernels.sample`. `rows` are those with options that may yield a token."""
+        """As `sample`. `rows` are those with options that may yield a token."""
         sampling, contexts = self._tables.sampling, Contexts(self._tables.sequences, branches)
         edited = [
             row
@@ -63,7 +62,7 @@ class Picker:
         if edited:
             scores = self._edit(Scores(logits, contexts), edited, outputs, read_drafts)
         decay_top_p(rows, contexts, sampling)
-        cutoffs = self._kernels.find_cutoffs(logits if scores is None else scores, slots, sampling)
+        cutoffs = find_cutoffs(logits if scores is None else scores, slots, sampling)
         if branches and scores is not None:
             force_ratio_picks(scores, cutoffs, edited, outputs.num_valid_ids)
         depths = branches.depths if branches else None
@@ -84,7 +83,7 @@ class Picker:
         depths: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         sampling, positions = self._tables.sampling, self._tables.sequences.num_known
-        return self._kernels.sample(logits, scores, cutoffs, slots, positions, sampling, depths)
+        return sample(logits, scores, cutoffs, slots, positions, sampling, depths)
 
     def _edit(
         self,
@@ -117,7 +116,7 @@ class Picker:
             masks, errors = _guide_masks(guided, new_ids, read_drafts, matrix.shape[1])
             outputs.add_errors(errors)
             numbers = upload(np.array([row.row for row in guided], np.int32), matrix.device)
-            self._kernels.apply_masks(matrix, numbers, upload(masks, matrix.device))
+            apply_masks(matrix, numbers, upload(masks, matrix.device))
         scores.keep_typical(rows, outputs.num_valid_ids)
         return matrix
 

@@ -10,8 +10,10 @@ from gpu_worker.sampling.outputs import StepOutputs
 from gpu_worker.sampling.picker import Picker, ReadDrafts
 from gpu_worker.sampling.processors import Processors
 from gpu_worker.sampling.results import Stamp
-from octavo_kernels.backend import Kernels
+from octavo_kernels.runtime import advance_sequences
 from octavo_kernels.runtime.tensors import Branches
+from octavo_kernels.sampling import find_cutoffs, sample
+from octavo_kernels.speculation import accept_drafts, compact_kv, trace_branches
 
 
 class Sampler:
@@ -19,7 +21,6 @@ class Sampler:
 
     def __init__(
         self,
-        kernels: Kernels,
         tables: DeviceTables,
         buffer: StepBuffer,
         logits: Tensor,
@@ -27,25 +28,24 @@ class Sampler:
         pools: list[Tensor],
     ) -> None:
         """`pools` are the cache groups', or none if drafts lie in chains and so never move."""
-        self._kernels = kernels
         self._tables = tables
         self._buffer = buffer
         self._logits = logits
         self._pools = pools
-        self._picker = Picker(kernels, tables, processors)
+        self._picker = Picker(tables, processors)
 
     def warm_up(self, num_rows: int) -> None:
         self.sample(num_rows, True)
         self._picker.warm_up(self._logits, self._buffer.rows(num_rows, 0).slots)
 
     def sample(self, num_rows: int, has_drafts: bool) -> Tensor:
-        """Returns as `Kernels.accept_drafts` does."""
+        """Returns as `accept_drafts` does."""
         # A row in mid-prompt is sampled too, and not advanced: that checks its KV for NaN.
         slots, branches = self._buffer.rows(num_rows, 0).slots, self._trace(num_rows, has_drafts)
         logits, sampling = self._logits[:num_rows], self._tables.sampling
         positions, depths = self._tables.sequences.num_known, branches.depths if branches else None
-        cutoffs = self._kernels.find_cutoffs(logits, slots, sampling)
-        picks = self._kernels.sample(logits, None, cutoffs, slots, positions, sampling, depths)
+        cutoffs = find_cutoffs(logits, slots, sampling)
+        picks = sample(logits, None, cutoffs, slots, positions, sampling, depths)
         return self._advance(branches, *picks)
 
     def adopt(self, token_ids: Tensor) -> Tensor:
@@ -85,13 +85,13 @@ class Sampler:
         if not has_drafts:
             return None
         slots, nodes = self._buffer.rows(num_rows, 0).slots, self._buffer.nodes(num_rows)
-        return self._kernels.trace_branches(self._tables.trees, slots, nodes)
+        return trace_branches(self._tables.trees, slots, nodes)
 
     def _advance(self, branches: Branches | None, token_ids: Tensor, logprobs: Tensor) -> Tensor:
         tables, rows = self._tables.sequences, self._buffer.rows(len(token_ids), 0)
         if not branches:
-            return self._kernels.advance_sequences(tables, rows, token_ids, logprobs)
-        outcome = self._kernels.accept_drafts(tables, rows, branches, token_ids, logprobs)
+            return advance_sequences(tables, rows, token_ids, logprobs)
+        outcome = accept_drafts(tables, rows, branches, token_ids, logprobs)
         for pool, block_ids in zip(self._pools, tables.block_ids, strict=False):
-            self._kernels.compact_kv(pool, block_ids, rows.slots, branches.nodes, outcome)
+            compact_kv(pool, block_ids, rows.slots, branches.nodes, outcome)
         return outcome

@@ -24,6 +24,7 @@ from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
 from octavo_kernels.runtime.tensors import StepInputs
+from octavo_kernels.sampling import find_cutoffs, sample
 
 # The first stage reads so many last tokens: the model's own pick, and the draft before it, which
 # was made and never read if all were accepted.
@@ -104,11 +105,9 @@ class ModelDrafter(Drafter):
 
         step = self._pass.bind(len(slots) * width, edit)
         logits = self._model.logits(self._model.forward(step), step)
-        cutoffs = context.kernels.find_cutoffs(logits, slots, sampling)
+        cutoffs = find_cutoffs(logits, slots, sampling)
         depths = torch.full_like(slots, stage)
-        picks, _ = context.kernels.sample(
-            logits, None, cutoffs, slots, tables.num_known, sampling, depths
-        )
+        picks, _ = sample(logits, None, cutoffs, slots, tables.num_known, sampling, depths)
         # A padding row's pick is undefined, and goes to the spare slot.
         context.tables.trees.token_ids[slots, stage + 1] = picks
         if stage + 1 < len(self.stages):

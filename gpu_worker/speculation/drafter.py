@@ -17,7 +17,6 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.models.base import Model, ModelSpec
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
-from octavo_kernels.backend import Kernels
 from octavo_kernels.runtime.tensors import StepRows
 
 
@@ -30,7 +29,6 @@ class DraftContext:
     limits: Limits
     groups: list[CacheGroup]
     tables: DeviceTables
-    kernels: Kernels
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """In the model's dtype, unless another is given."""

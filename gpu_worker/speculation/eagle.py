@@ -20,6 +20,7 @@ from gpu_worker.speculation.eagle_layer import EagleLayer
 from gpu_worker.speculation.node_pass import NodePass
 from octavo_api.runtime.process import StartupError
 from octavo_api.wire.limits import MAX_DRAFT_TOKENS
+from octavo_kernels.attention import rope_and_write_kv
 from octavo_kernels.runtime.tensors import PADDING, StepInputs, StepRows
 
 # Bounds a stage's logits.
@@ -83,7 +84,7 @@ class _Eagle(Drafter):
         places = places * stays
         slot_mapping = self._block_ids[slots, places // size] * size + places % size
         x = self._pair(self._pass.tables.token_ids[slots, places], hidden)
-        context.kernels.rope_and_write_kv(
+        rope_and_write_kv(
             self._layer.keys_values(x, None),
             places,
             torch.where(stays, slot_mapping, PADDING),

@@ -12,6 +12,7 @@ from gpu_worker.models import llama
 from gpu_worker.models.base import ModelSpec
 from gpu_worker.speculation.head_files import HeadFiles
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.elementwise import add_rms_norm, gated_silu
 
 EAGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -54,8 +55,8 @@ class EagleLayer:
         """`x` has each token's embedding, and then the hidden state before it."""
         x = self._mix(x, None)
         attended = self._output(self._attention(self._qkv(x, None), step), None)
-        x, residual = step.kernels.add_rms_norm(attended, x, self._norm, self.spec.norm_eps)
-        return residual + self._down(step.kernels.gated_silu(self._gate_up(x, None)), None)
+        x, residual = add_rms_norm(attended, x, self._norm, self.spec.norm_eps)
+        return residual + self._down(gated_silu(self._gate_up(x, None)), None)
 
 
 def _fold(mix: Linear, qkv: Linear, q_size: int) -> Linear:

@@ -19,6 +19,7 @@ from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import LookaheadConfig, SpeculationInfo
 from octavo_api.wire.lookahead import lookahead_problem, num_lookahead_drafts
 from octavo_kernels.runtime.tensors import MAX_NODES
+from octavo_kernels.speculation import continue_ngrams
 
 # A sequence's pool has this many places for each of G n-grams. A newcomer replaces what was there.
 _POOL_KEYS = 509
@@ -109,7 +110,7 @@ class LookaheadDrafter(Drafter):
 
         candidates = self._pools[slots, newest % _POOL_KEYS]
         # The prompt and the output feed the first, by their longest match.
-        following, lengths = context.kernels.continue_ngrams(tables, slots)
+        following, lengths = continue_ngrams(tables, slots)
         following = following[:, None, : len(self._levels)]
         candidates[:, :1] = torch.where(lengths[:, None, None] > 0, following, candidates[:, :1])
         tokens = torch.cat((windows.flatten(1), candidates.flatten(1)), dim=1)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from octavo_kernels.backend import torch_kernels, triton_kernels
+from tests.support.kernels import launchers, references
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +27,9 @@ def dtype(request):
 
 @pytest.fixture
 def kernels():
-    return triton_kernels()
+    return launchers()
 
 
 @pytest.fixture
 def reference():
-    return torch_kernels()
+    return references()

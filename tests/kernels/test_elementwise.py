@@ -23,7 +23,7 @@ def test_add_layer_norm(kernels, device, dtype):
     x, residual = 3 + torch.randn(2, 5, 576, device=device, dtype=dtype)
     arguments = (x, residual, *torch.randn(2, 576).to(x), 0.1)
     torch.testing.assert_close(
-        kernels.pick(add_layer_norm)(*cloned(*arguments)), add_layer_norm(*cloned(*arguments))
+        kernels.add_layer_norm(*cloned(*arguments)), add_layer_norm(*cloned(*arguments))
     )
 
 

@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from octavo_kernels.moe.reference import experts
-from octavo_kernels.moe.reference.lora_routes import route_lora
 from octavo_kernels.runtime.tensors import PADDING, LoraLayer
 from tests.support.lora import fill_pool
 
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_choice_is_the_softmax_top_k(kernels, device, dtype, count, k, is_normalized):
     logits = torch.randn(4, count, device=device, dtype=dtype)
     logits[1], logits[3] = 0.5, torch.nan
-    ids, shares = kernels.pick(experts.choose_experts)(logits, k, is_normalized)
+    ids, shares = kernels.choose_experts(logits, k, is_normalized)
     expected = experts.choose_experts(logits[:3], k, is_normalized)
     torch.testing.assert_close((ids[:3], shares[:3]), expected)
     assert ids[3].tolist() == [*range(k)] and shares[3].isnan().all()
@@ -42,11 +41,11 @@ def test_each_token_gets_its_own_experts_sum(
     owners[5::7], x[5::7], shares[5::7], expected[5::7] = PADDING, torch.nan, torch.nan, 0
     ids[9::11], expected[9::11] = torch.tensor([1 << 40, -3, count][:k], device=device), 0
     x[3:4], expected[3:4] = torch.nan, torch.nan
-    for pick in (kernels.pick, reference.pick):
-        routing = pick(experts.group_by_expert)(ids, owners, count, dtype)
-        inner = pick(experts.expert_product)(x, gate_up, routing, True)
-        y = pick(experts.expert_product)(inner, down, routing, False)
-        mixed = pick(experts.mix_experts)(y, shares, routing)
+    for each in (kernels, reference):
+        routing = each.group_by_expert(ids, owners, count, dtype)
+        inner = each.grouped_matmul(x, gate_up, routing, True)
+        y = each.grouped_matmul(inner, down, routing, False)
+        mixed = each.mix_experts(y, shares, routing)
         bound = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
         torch.testing.assert_close(mixed.float(), expected, atol=bound, rtol=bound, equal_nan=True)
 
@@ -78,8 +77,8 @@ def test_each_pair_gets_its_adapters_change_to_its_expert(
         expected.split(widths, dim=1)[module][pairs] += change
 
     for each in (kernels, reference):
-        routing = each.pick(experts.group_by_expert)(ids, owners, count, dtype)
-        out, batch = y.clone(), each.pick(route_lora)(pool, slots, routing)
+        routing = each.group_by_expert(ids, owners, count, dtype)
+        out, batch = y.clone(), each.route_lora(pool, slots, routing)
         each.bind_lora(batch)(LoraLayer(0, inputs, widths, 32, None), x, out)
         errors = (out - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < max(2 * torch.finfo(dtype).eps, 1e-5)
@@ -92,8 +91,8 @@ def test_many_experts_past_32_bit_offsets(kernels, reference, device, num_tokens
     x = torch.randn(num_tokens, 2048).to(weight)
     ids = (torch.rand(num_tokens, 256) + (torch.arange(256) == 255)).topk(8).indices.to(device)
     owners, results = torch.zeros(num_tokens, dtype=torch.int32, device=device), []
-    for pick in (kernels.pick, kernels.pick, reference.pick):
-        routing = pick(experts.group_by_expert)(ids, owners, 256, x.dtype)
-        results.append(pick(experts.expert_product)(x, weight, routing, True).float())
+    for each in (kernels, kernels, reference):
+        routing = each.group_by_expert(ids, owners, 256, x.dtype)
+        results.append(each.grouped_matmul(x, weight, routing, True).float())
     assert torch.equal(results[0], results[1])
     assert ((results[0] - results[2]).norm(dim=1) / results[2].norm(dim=1)).max() < 1e-2

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from octavo_kernels.mla.reference.head_products import multiply_heads
+from octavo_kernels.mla.reference.head_matmul import per_head_matmul
 from octavo_kernels.mla.reference.indexer import select_keys
 from octavo_kernels.mla.reference.latent_attention import attend_latents, query_runs
-from octavo_kernels.mla.reference.latent_rows import rotate_heads, write_index_key, write_latent
-from octavo_kernels.moe.reference.expert_groups import GroupRule, choose_in_groups
+from octavo_kernels.moe.reference.expert_groups import choose_in_groups
+from octavo_kernels.moe.tiles import GroupRule
 from tests.support.attention import paged_batch
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -44,7 +44,7 @@ def small_integers(*shape):
     ("latent", "rotary", "index", "is_interleaved"), [(512, 64, 128, True), (24, 6, 10, False)]
 )
 def test_rows_are_rotated_and_written(
-    kernels, device, dtype, latent, rotary, index, is_interleaved
+    kernels, reference, device, dtype, latent, rotary, index, is_interleaved
 ):
     def random(*shape):
         return torch.randn(shape).to(device, dtype)
@@ -54,22 +54,22 @@ def test_rows_are_rotated_and_written(
     compressed, norm, keys = random(4, latent + rotary), random(latent), random(4, index)
     key_norm, queries = (random(index), random(index)), random(4, 18, index + 4)[..., 4:]
     results = []
-    for pick in (kernels.pick, lambda it: it):
+    for each in (kernels, reference):
         rows = stale_pool(latent + rotary + index, dtype, device, 3)[:, 0, 0]
         rope = (positions, cos_sin, is_interleaved)
-        pick(write_latent)(compressed, norm, 1e-2, *rope, places, rows[..., :-index])
-        pick(write_index_key)(keys, *key_norm, 1e-2, *rope[:2], places, rows[..., -index:])
+        each.write_latent(compressed, norm, 1e-2, *rope, places, rows[..., :-index])
+        each.write_index_key(keys, *key_norm, 1e-2, *rope[:2], places, rows[..., -index:])
         assert rows.isfinite().sum() == 3 * rows.shape[2]
-        results.append((rows, pick(rotate_heads)(queries, *rope)))
+        results.append((rows, each.rotate_heads(queries, *rope)))
     close(*results, dtype)
 
 
-def test_each_head_has_its_own_product(kernels, device, dtype):
+def test_each_head_has_its_own_matmul(kernels, device, dtype):
     x = torch.randn(70, 3, 90).to(device, dtype)[..., :72]
     weight = (torch.randn(3, 66, 72) / 8).to(device, dtype)
     for out_dtype in {dtype, torch.float32}:
-        expected = multiply_heads(x, weight, out_dtype)
-        close(kernels.pick(multiply_heads)(x, weight, out_dtype), expected, out_dtype)
+        expected = per_head_matmul(x, weight, out_dtype)
+        close(kernels.per_head_matmul(x, weight, out_dtype), expected, out_dtype)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def check_attention(kernels, device, dtype, rows, heads, latent, rotary, count):
     arguments = (absorbed, turned, cache, batch, latent**-0.5, selected)
     expected = attend_latents(*arguments)[:-NUM_PADDING]
     assert expected.isfinite().all()
-    close(kernels.pick(attend_latents)(*arguments)[:-NUM_PADDING], expected, dtype)
+    close(kernels.attend_latents(*arguments)[:-NUM_PADDING], expected, dtype)
 
 
 @pytest.mark.parametrize(("heads", "width", "count"), [(64, 128, 40), (3, 10, 4)])
@@ -126,7 +126,7 @@ def check_selection(kernels, device, dtype, rows, heads, width, count):
     weights = small_integers(len(token_rows), heads).to(pool)
     weights[6], weights[7] = 0, -weights[7].abs()
     arguments = (queries, weights, pool[:, 0, 0, :, 16:], batch, token_rows, count)
-    ours, expected = kernels.pick(select_keys)(*arguments), select_keys(*arguments)
+    ours, expected = kernels.select_keys(*arguments), select_keys(*arguments)
     seen = [n for size, end in rows for n in range(end - size + 1, end + 1)] + [0] * NUM_PADDING
     is_defined = (torch.arange(count) < torch.tensor(seen)[:, None]).to(device)
     assert torch.equal(ours[is_defined], expected[is_defined])
@@ -136,7 +136,7 @@ def test_a_token_of_nan_selects_keys_of_its_own(kernels, device):
     pool = stale_pool(16, torch.float32, device)
     batch, token_rows = filled_batch([(1, 50)], 2, pool)
     queries, weights = torch.randn(3, 2, 16).to(pool), pool.new_full((3, 2), torch.nan)
-    selected = kernels.pick(select_keys)(queries, weights, pool[:, 0, 0], batch, token_rows, 9)
+    selected = kernels.select_keys(queries, weights, pool[:, 0, 0], batch, token_rows, 9)
     ((_, places),) = query_runs(batch, 16)
     assert len(set(selected[0].tolist()) & set(places.tolist())) == 9
 
@@ -154,6 +154,6 @@ def test_experts_are_chosen_in_groups(kernels, device, num_experts, has_bias, ru
     logits = torch.randn(8, 2, num_experts, device=device)
     bias = torch.randn(num_experts, device=device) - 1 if has_bias else None
     logits[0], logits[1] = torch.nan, 0
-    ids, shares = kernels.pick(choose_in_groups)(logits, bias, rule)
+    ids, shares = kernels.choose_in_groups(logits, bias, rule)
     close((ids[1:], shares[1:]), choose_in_groups(logits[1:], bias, rule), torch.float32)
     assert set(ids[0].tolist()) <= set(range(num_experts)) and shares[0].isnan().all()

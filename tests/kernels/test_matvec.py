@@ -66,7 +66,7 @@ def test_thin_matmul_keeps_tokens_apart_and_repeats(device, half, tokens):
 def test_linear_compiles_nothing_after_a_rehearsal(device, half, monkeypatch):
     import triton
 
-    from octavo_kernels.gemm.matvec import linear
+    from octavo_kernels.gemm.dense import linear
     from octavo_kernels.runtime.precompile import precompile
 
     shapes = [(outputs, 272) for outputs in (100, 4000, 6000, 20000)]

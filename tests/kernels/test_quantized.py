@@ -74,7 +74,7 @@ def check_product(codes, dtype, tokens, has_bias=True):
     x = torch.randn(tokens, matrix.num_inputs, dtype=dtype, device=codes.values.device)
     bias = torch.randn(matrix.num_outputs).to(x) if has_bias else None
     buffer = x.new_full((tokens + 1, matrix.num_outputs), torch.nan)
-    y = matrix.product(x, bias, buffer[:tokens])
+    y = matrix.matmul(x, bias, buffer[:tokens])
     assert y.data_ptr() == buffer.data_ptr() and buffer[tokens].isnan().all()
     assert_near(y, exact_product(codes, x, bias), codes)
 
@@ -171,7 +171,7 @@ def test_scales_below_the_range_of_float16(device, tokens):
     codes = random_codes(device, "int4", 20, 256, 128)
     codes = replace(codes, scales=codes.scales * 1e-5)
     x = (torch.randn(tokens, 256, device=device) * 1e4).half()
-    y = make_matrix(codes, x.dtype).product(x, None, None)
+    y = make_matrix(codes, x.dtype).matmul(x, None, None)
     assert_near(y, exact_product(codes, x, None), codes)
 
 
@@ -180,20 +180,20 @@ def test_a_lone_token_with_outliers_zeros_or_a_nan(device, half):
     matrix = make_matrix(codes, half)
     x = torch.randn(1, 256, device=device, dtype=half)
     x[0, 3], x[0, 200], x[0, 64:128] = 3000, -3000, 0
-    assert_near(matrix.product(x, None, None), exact_product(codes, x, None), codes)
+    assert_near(matrix.matmul(x, None, None), exact_product(codes, x, None), codes)
     x[0, 9] = torch.nan
-    assert matrix.product(x, None, None).isnan().all()
+    assert matrix.matmul(x, None, None).isnan().all()
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])
 def test_tokens_are_kept_apart(device, half, kind):
     codes = random_codes(device, kind, 20, 80, quantizes_inputs=kind == "int8")
     matrix, x = make_matrix(codes, half), torch.randn(5, 80, device=device, dtype=half)
-    first = matrix.product(x, None, None)
+    first = matrix.matmul(x, None, None)
     # A graph's padding may hold anything.
     x[-1] = torch.nan
-    assert torch.equal(matrix.product(x, None, None)[:-1], first[:-1])
-    assert matrix.product(x[:0], None, None).shape == (0, 20)
+    assert torch.equal(matrix.matmul(x, None, None)[:-1], first[:-1])
+    assert matrix.matmul(x[:0], None, None).shape == (0, 20)
 
 
 def test_what_cannot_be_computed_is_refused(device, half, monkeypatch):
@@ -223,18 +223,18 @@ def test_large_products_replay_and_compile_nothing_late(
 
     def rehearse():
         for tokens in (len(x), *MATVEC_TOKEN_COUNTS):
-            matrix.product(x[:tokens], bias, None)
+            matrix.matmul(x[:tokens], bias, None)
 
     precompile(rehearse, device)
     rehearse()
     compiles = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
     for tokens in (1, 2, 15, 17, 48, 65, 128, 129, 256, 257, 1001, 2049):
-        first = matrix.product(x[:tokens], bias, None)
+        first = matrix.matmul(x[:tokens], bias, None)
         assert_near(first, exact_product(codes, x[:tokens], bias), codes)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            repeats = [matrix.product(x[:tokens], bias, None) for _ in range(10)]
+            repeats = [matrix.matmul(x[:tokens], bias, None) for _ in range(10)]
         graph.replay()
         assert all(torch.equal(repeat, first) for repeat in repeats)
     assert not compiles

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from octavo_kernels.gemm.reference.block_product import block_product
-from octavo_kernels.recurrent.reference.causal_conv import causal_conv
-from octavo_kernels.recurrent.reference.rg_lru import rg_lru
-from octavo_kernels.recurrent.reference.selective_scan import selective_scan
+from octavo_kernels.gemm.reference.block_diagonal import block_diagonal_matmul
+from octavo_kernels.recurrent.reference.conv import causal_conv
+from octavo_kernels.recurrent.reference.lru import rg_lru
+from octavo_kernels.recurrent.reference.ssm import selective_scan
 from octavo_kernels.recurrent.tensors import LruWeights, RecurrentBatch, ScanWeights
 from octavo_kernels.runtime.tensors import PADDING, StepRows
 
@@ -40,7 +40,9 @@ class Step:
         pools = [pool.to(dtype, copy=True) for _ in range(2)]
         ours, expected = (
             function(*arguments, own[:, 1], self.batch, *after)[: self.num_tokens]
-            for function, own in zip((kernels.pick(operation), operation), pools, strict=True)
+            for function, own in zip(
+                (getattr(kernels, operation.__name__), operation), pools, strict=True
+            )
         )
         close = {"atol": 1e-4, "rtol": 1e-4}
         torch.testing.assert_close(ours, expected, **close if ours.itemsize == 4 else HALF)
@@ -77,14 +79,14 @@ def test_causal_conv(kernels, device, dtype, taps, width, is_full):
 
 
 @pytest.mark.parametrize(("blocks", "inputs", "outputs"), [(1, 160, 200), (3, 20, 40), (1, 3, 96)])
-def test_block_product(kernels, device, dtype, blocks, inputs, outputs):
+def test_block_diagonal_matmul(kernels, device, dtype, blocks, inputs, outputs):
     x = torch.randn(70, blocks * inputs + 32).to(device, dtype)
     x[:, -32:] = torch.nan
     weight = (torch.randn(blocks, inputs, outputs) * inputs**-0.5).to(device, dtype)
     expected = x[:, :-32].double() @ torch.block_diag(*weight.double())
-    for product in (kernels.pick(block_product), block_product):
+    for matmul in (kernels.block_diagonal_matmul, block_diagonal_matmul):
         close = {} if dtype == torch.float32 else HALF
-        torch.testing.assert_close(product(x[:, :-32], weight), expected.to(dtype), **close)
+        torch.testing.assert_close(matmul(x[:, :-32], weight), expected.to(dtype), **close)
 
 
 @pytest.fixture

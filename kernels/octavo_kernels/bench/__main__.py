@@ -9,7 +9,6 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
-from octavo_kernels.backend import kernels_for
 from octavo_kernels.bench.attention import attention_cases
 from octavo_kernels.bench.ceilings import Ceilings, measure_ceilings
 from octavo_kernels.bench.layers import elementwise_cases, product_cases
@@ -38,7 +37,7 @@ def _make_rig(name: str) -> Rig:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         device = torch.device("cpu")
-        return Rig(SMALL, kernels_for(device), torch.float32, device)
+        return Rig(SMALL, torch.float32, device)
     index = int(name.partition(":")[2] or 0)
     if index >= (count := torch.cuda.device_count()):
         sys.exit(f"error: there is no GPU {index}: PyTorch sees {count} GPUs. Check --device.")
@@ -48,7 +47,7 @@ def _make_rig(name: str) -> Rig:
     torch.cuda.set_stream(torch.cuda.Stream())
     has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
     dtype = torch.bfloat16 if has_bfloat16 else torch.float16
-    return Rig(STANDARD, kernels_for(device), dtype, device)
+    return Rig(STANDARD, dtype, device)
 
 
 def _choose(rig: Rig, texts: list[str]) -> list[Case]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octavo_kernels.attention import bind_attention
 from octavo_kernels.attention.tiles import Ints, SharedSpan, TilePlanner
 from octavo_kernels.bench.rig import TOKENS_PER_BLOCK, Call, Case, Rig, Sizes, Work
 from octavo_kernels.runtime.tensors import AttentionBatch, AttentionTiles, SharedTiles
@@ -67,7 +68,7 @@ def _attention(rig: Rig, rows: list[Row], prefix_tokens: int, is_shared: bool) -
         tiles=_tiles(rig, query_lens, context_lens, spans),
         window_tokens=0,
     )
-    attend = rig.kernels.bind_attention(batch)
+    attend = bind_attention(batch)
     num_tokens = int(query_lens.sum())
 
     def calls() -> Iterator[Call]:

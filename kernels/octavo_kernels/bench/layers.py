@@ -6,7 +6,10 @@ from functools import partial
 import numpy as np
 import torch
 
+from octavo_kernels.attention import rope_and_write_kv
 from octavo_kernels.bench.rig import TOKENS_PER_BLOCK, Call, Case, Rig, Work
+from octavo_kernels.elementwise import add_rms_norm, gated_silu
+from octavo_kernels.gemm import linear
 
 _WEIGHT_STD = 0.02
 
@@ -41,9 +44,7 @@ def product(rig: Rig, num_tokens: int, num_inputs: int, num_outputs: int) -> Wor
     def calls() -> Iterator[Call]:
         while True:
             weight = rig.random(num_outputs, num_inputs, std=_WEIGHT_STD)
-            yield partial(
-                rig.kernels.linear, rig.random(num_tokens, num_inputs), weight, None, None
-            )
+            yield partial(linear, rig.random(num_tokens, num_inputs), weight, None, None)
 
     num_values = num_inputs * num_outputs + num_tokens * (num_inputs + num_outputs)
     return Work(calls(), num_values * rig.dtype.itemsize, 2 * num_tokens * num_inputs * num_outputs)
@@ -62,9 +63,7 @@ def _rope(rig: Rig, num_tokens: int) -> Work:
     def calls() -> Iterator[Call]:
         for cache in rig.kv_layers(len(blocks)):
             qkv = rig.random(num_tokens, sizes.qkv)
-            yield partial(
-                rig.kernels.rope_and_write_kv, qkv, positions, places, cache, cos_sin, None
-            )
+            yield partial(rope_and_write_kv, qkv, positions, places, cache, cos_sin, None)
 
     return Work(calls(), 2 * num_tokens * sizes.qkv * rig.dtype.itemsize)
 
@@ -75,7 +74,7 @@ def _add_norm(rig: Rig, num_tokens: int) -> Work:
     def calls() -> Iterator[Call]:
         while True:
             x, residual = rig.random(num_tokens, hidden), rig.random(num_tokens, hidden)
-            yield partial(rig.kernels.add_rms_norm, x, residual, rig.random(hidden), 1e-5)
+            yield partial(add_rms_norm, x, residual, rig.random(hidden), 1e-5)
 
     return Work(calls(), (4 * num_tokens + 1) * hidden * rig.dtype.itemsize)
 
@@ -83,6 +82,6 @@ def _add_norm(rig: Rig, num_tokens: int) -> Work:
 def _gated_silu(rig: Rig, num_tokens: int) -> Work:
     def calls() -> Iterator[Call]:
         while True:
-            yield partial(rig.kernels.gated_silu, rig.random(num_tokens, 2 * rig.sizes.mlp))
+            yield partial(gated_silu, rig.random(num_tokens, 2 * rig.sizes.mlp))
 
     return Work(calls(), 3 * num_tokens * rig.sizes.mlp * rig.dtype.itemsize)

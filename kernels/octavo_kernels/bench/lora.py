@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from octavo_kernels.bench.rig import Call, Case, Rig, Work
+from octavo_kernels.lora import bind_lora
 from octavo_kernels.lora.tiles import plan_lora_tiles
 from octavo_kernels.runtime.tensors import PADDING, AddLora, LoraBatch, LoraLayer, LoraPool
 
@@ -44,7 +45,7 @@ def _lora(rig: Rig, num_tokens: int, ranks: list[int]) -> Work:
     def calls() -> Iterator[Call]:
         while True:
             pages = rig.random(num_pages, page_elements, std=_WEIGHT_STD)
-            add = rig.kernels.bind_lora(LoraBatch(LoraPool(pages, page_tables, directory), *lists))
+            add = bind_lora(LoraBatch(LoraPool(pages, page_tables, directory), *lists))
             operands = [
                 (it, rig.random(num_tokens, it.num_inputs), rig.random(num_tokens, sum(it.widths)))
                 for it in layers

@@ -9,8 +9,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from octavo_kernels.backend import Kernels
-
 TOKENS_PER_BLOCK = 16
 
 Call = Callable[[], object]
@@ -88,7 +86,6 @@ SMALL = Sizes(
 @dataclass(frozen=True)
 class Rig:
     sizes: Sizes
-    kernels: Kernels
     dtype: torch.dtype
     device: torch.device
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from octavo_kernels.bench.rig import Call, Case, Rig, Work
 from octavo_kernels.runtime.tensors import SamplingTables
+from octavo_kernels.sampling import find_cutoffs, sample
 
 # Temperature, top-k and top-p.
 _KINDS = {
@@ -41,12 +42,12 @@ def _sampling(rig: Rig, num_rows: int, temperature: float, top_k: int, top_p: fl
     )
     slots, positions = rig.ints(np.arange(num_rows)), rig.ints([1] * num_rows)
 
-    def sample(logits: Tensor) -> tuple[Tensor, Tensor]:
-        cutoffs = rig.kernels.find_cutoffs(logits, slots, tables)
-        return rig.kernels.sample(logits, None, cutoffs, slots, positions, tables, None)
+    def run(logits: Tensor) -> tuple[Tensor, Tensor]:
+        cutoffs = find_cutoffs(logits, slots, tables)
+        return sample(logits, None, cutoffs, slots, positions, tables, None)
 
     def calls() -> Iterator[Call]:
         while True:
-            yield partial(sample, rig.random(num_rows, rig.sizes.vocab, std=_LOGIT_STD))
+            yield partial(run, rig.random(num_rows, rig.sizes.vocab, std=_LOGIT_STD))
 
     return Work(calls(), num_rows * rig.sizes.vocab * rig.dtype.itemsize)

@@ -1,1 +1,11 @@
 """Norms and activations."""
+
+from octavo_kernels.elementwise.reference import activation as _activation
+from octavo_kernels.elementwise.reference import norm as _norm
+from octavo_kernels.runtime.dispatch import operation
+
+gated_gelu = operation(_activation.gated_gelu)
+gated_silu = operation(_activation.gated_silu)
+soft_cap = operation(_activation.soft_cap)
+add_layer_norm = operation(_norm.add_layer_norm)
+add_rms_norm = operation(_norm.add_rms_norm)

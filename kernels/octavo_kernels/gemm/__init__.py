@@ -1,1 +1,10 @@
 """Matmuls with plain and quantised weights."""
+
+from octavo_kernels.gemm.reference import block_diagonal as _block_diagonal
+from octavo_kernels.gemm.reference import dense as _dense
+from octavo_kernels.gemm.reference import quantized as _quantized
+from octavo_kernels.runtime.dispatch import operation
+
+block_diagonal_matmul = operation(_block_diagonal.block_diagonal_matmul)
+linear = operation(_dense.linear)
+quantized_linear = operation(_quantized.quantized_linear)

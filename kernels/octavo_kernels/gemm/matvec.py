@@ -5,14 +5,10 @@ microsecond to the last. Here a program takes a few whole rows of the weight, an
 first part before its input is ready.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.gemm.reference import matvec as reference
-from octavo_kernels.gemm.thin_matmul import fills_device, thin_matmul
-from octavo_kernels.runtime.hardware import MAX_MATVEC_TOKENS, THIN_TOKEN_COUNTS, is_hopper
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 _TILE_OUTPUTS = 8
@@ -78,13 +74,3 @@ def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
         **early_launch(x.device),
     )
     return out
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    """A kernel of ours where it is known to be faster, and cuBLAS elsewhere."""
-    is_faster = x.dtype != torch.float32 and is_hopper(x.device) and x.shape[1] % 16 == 0
-    if is_faster and 0 < len(x) <= MAX_MATVEC_TOKENS:
-        return matvec(x, weight, bias, out)
-    if is_faster and 0 < len(x) <= THIN_TOKEN_COUNTS[-1] and fills_device(weight):
-        return thin_matmul(x, weight, bias, out)
-    return reference.linear(x, weight, bias, out)

@@ -11,7 +11,7 @@ from octavo_kernels.gemm.dequantizing_matmul import dequantizing_matmul
 from octavo_kernels.gemm.quantize_tokens import quantize_tokens
 from octavo_kernels.gemm.quantized_matvec import quantized_matvec
 from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
-from octavo_kernels.gemm.reference.matvec import linear
+from octavo_kernels.gemm.reference.dense import linear
 from octavo_kernels.gemm.scaled_matmul import scaled_matmul
 from octavo_kernels.gemm.tiles import Tile
 from octavo_kernels.runtime.hardware import QUANTIZED_TOKEN_COUNTS, count_sms, is_hopper

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.moe.reference.expert_groups import GroupRule
+from octavo_kernels.moe.tiles import GroupRule
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 # Below any real merit, and above that of what is out of the running.

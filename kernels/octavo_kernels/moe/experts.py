@@ -219,7 +219,7 @@ def group_by_expert(
     return Routing(experts, members, tiles, shape)
 
 
-def expert_product(x: Tensor, weight: Tensor, routing: Routing, is_gated: bool) -> Tensor:
+def grouped_matmul(x: Tensor, weight: Tensor, routing: Routing, is_gated: bool) -> Tensor:
     (_, num_outputs, num_inputs), shape = weight.shape, routing.shape
     num_pairs, num_tiles = len(routing.members), len(routing.tiles)
     y = x.new_empty(num_pairs, num_outputs // 2 if is_gated else num_outputs)

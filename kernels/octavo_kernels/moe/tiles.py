@@ -4,6 +4,7 @@ A *pair* is a token and one of its k experts. Its number is `token * k + choice`
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,16 @@ from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS, is_hopper
 
 # Start-up rehearses a step of each size, so a choice that depends only on these compiles nothing.
 _REHEARSED_TOKENS = sorted({*MATVEC_TOKEN_COUNTS, *(it.max_tokens for it in LORA_TILE_SHAPES)})
+
+
+class GroupRule(NamedTuple):
+    """The experts lie in equal groups, and a token's come from its best few groups."""
+
+    num_groups: int
+    num_kept_groups: int
+    num_chosen: int
+    is_normalized: bool  # whether the shares are made to add up to 1 before they are scaled
+    scale: float
 
 
 @dataclass(frozen=True)

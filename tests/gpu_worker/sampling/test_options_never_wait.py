@@ -9,7 +9,7 @@ from gpu_worker.batch.attachments import AttachmentReader
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.slot_options import OptionRow, SlotOptions
 from gpu_worker.batch.tables import DeviceTables
-from gpu_worker.sampling import outputs
+from gpu_worker.sampling import outputs, picker
 from gpu_worker.sampling.picker import Picker
 from gpu_worker.sampling.processors import Processors
 from octavo_api.v1 import worker_pb2
@@ -61,11 +61,12 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
     ints, floats = (
         torch.empty(3, dtype=kind, device=META) for kind in (torch.int32, torch.float32)
     )
-    kernels = SimpleNamespace(find_cutoffs=lambda *_: floats, sample=lambda *_: (ints, floats))
+    monkeypatch.setattr(picker, "find_cutoffs", lambda *_: floats)
+    monkeypatch.setattr(picker, "sample", lambda *_: (ints, floats))
     tables = DeviceTables(Limits(4, 64, 64, 16, (), 0, 64, None), 1, META)
     step = outputs.StepOutputs(VOCAB - 100)
     with OneDevice():
-        Picker(kernels, tables, Processors([])).pick(logits, ints, rows, step)
+        Picker(tables, Processors([])).pick(logits, ints, rows, step)
         step.add_prompt_scores(rows, logits.new_empty(10, VOCAB), tables.sequences)
     assert len(copied) == 19
 

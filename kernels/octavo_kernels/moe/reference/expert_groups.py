@@ -1,17 +1,7 @@
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-
-class GroupRule(NamedTuple):
-    """The experts lie in equal groups, and a token's come from its best few groups."""
-
-    num_groups: int
-    num_kept_groups: int
-    num_chosen: int
-    is_normalized: bool  # whether the shares are made to add up to 1 before they are scaled
-    scale: float
+from octavo_kernels.moe.tiles import GroupRule
 
 
 def choose_in_groups(

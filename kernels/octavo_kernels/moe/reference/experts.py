@@ -40,7 +40,7 @@ def group_by_expert(
     )
 
 
-def expert_product(
+def grouped_matmul(
     x: Tensor,  # [tokens, inputs] or [pairs, inputs]
     weight: Tensor,  # [experts, outputs, inputs]
     routing: Routing,

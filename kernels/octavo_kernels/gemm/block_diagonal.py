@@ -12,7 +12,7 @@ _TILE_INPUT_BYTES = 128
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _block_product_kernel(
+def _block_diagonal_matmul_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -44,11 +44,11 @@ def _block_product_kernel(
     tl.store(out_ptr + (tokens * BLOCKS + block) * OUTPUTS + outputs, total, is_token & is_output)
 
 
-def block_product(x: Tensor, weight: Tensor) -> Tensor:
+def block_diagonal_matmul(x: Tensor, weight: Tensor) -> Tensor:
     num_tokens, (num_blocks, num_inputs, num_outputs) = len(x), weight.shape
     out = x.new_empty(num_tokens, num_blocks * num_outputs)
     grid = (-(-num_outputs // _TILE_OUTPUTS), num_blocks, -(-num_tokens // _TILE_TOKENS))
-    _block_product_kernel[grid](
+    _block_diagonal_matmul_kernel[grid](
         x,
         weight,
         out,

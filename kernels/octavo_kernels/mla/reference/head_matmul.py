@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 
-def multiply_heads(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def per_head_matmul(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """[tokens, heads, inputs] times each head's own matrix, [heads, outputs, inputs].
 
     The result is contiguous. `dtype` is that of the two, or float32.

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 
-def block_product(x: Tensor, weight: Tensor) -> Tensor:
+def block_diagonal_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """With a block-diagonal matrix, [blocks, inputs, outputs]: [tokens, blocks * outputs].
 
     x is [tokens, blocks * inputs], and its tokens may lie apart.

@@ -11,7 +11,7 @@ _TILE = 64
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _multiply_heads_kernel(
+def _per_head_matmul_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -41,11 +41,11 @@ def _multiply_heads_kernel(
     tl.store(out_ptrs, acc, mask=(tokens < num_tokens) & (outputs < OUTPUTS))
 
 
-def multiply_heads(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def per_head_matmul(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     num_tokens, (num_heads, num_outputs, _) = len(x), weight.shape
     out = x.new_empty(num_tokens, num_heads, num_outputs, dtype=dtype)
     grid = (-(-num_tokens // _TILE) * -(-num_outputs // _TILE), num_heads)
-    _multiply_heads_kernel[grid](
+    _per_head_matmul_kernel[grid](
         x, weight, out, num_tokens, *x.stride()[:2], *weight.shape, _TILE, **early_launch(x.device)
     )
     return out
