@@ -9,6 +9,7 @@ from octavo_api.discovery.adverts import Noticeboard, advertised_address
 from octavo_api.discovery.redis_events import RedisEvents
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
+from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.settings.fleet import FleetSettings
 from octavo_api.v1.executor_pb2 import PeerStatus
@@ -20,7 +21,8 @@ from scheduler_service.model.model_info import Catalog
 from scheduler_service.routing.dispatcher import Dispatcher
 from scheduler_service.routing.router import is_landmark
 
-_RETRY_SECONDS = 0.5
+_POLL_SECONDS = 0.5
+_RETRY_SECONDS = (0.25, 2.0)
 _HINTS_PER_TURN = 512
 
 logger = logging.getLogger(__name__)
@@ -94,16 +96,17 @@ class Neighbourhood:
         return {w.name: w for peer in self._peers.values() for w in peer.workers.values()}
 
     async def _follow_events(self) -> NoReturn:
+        backoff = Backoff(*_RETRY_SECONDS)
         while True:
             workers = self._workers()
             if not (workers or self._events.index.workers):
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
                 continue
             try:
                 # A snapshot takes long to apply, and must not keep the planner from its workers.
                 hints = await asyncio.to_thread(self._read_hints, workers.keys())
             except OctavoError:  # The directory logs that Redis is away.
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(backoff.next_pause())
                 continue
             for count, (name, block_hash) in enumerate(hints, 1):
                 if workers[name] in self._pool:

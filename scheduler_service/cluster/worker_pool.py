@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from octavo_api.rpc.channels import OWN_CONNECTION, Credentials, open_async_channel
+from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
 from octavo_api.wire.limits import MAX_STEP_BYTES
@@ -21,7 +22,8 @@ from scheduler_service.model.model_info import Catalog, MismatchError
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
 
-_RETRY_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+_RETRY_SECONDS = (0.05, 0.2)
 _MAX_TRIES_PER_SECOND = 100  # over all workers
 _INFO_TIMEOUT_SECONDS = 20
 _LEASE_TIMEOUT_SECONDS = 120
@@ -101,6 +103,7 @@ class Members:
             open_async_channel(member.address, self._credentials, OWN_CONNECTION) as bulk_channel,
         ):
             stub, bulk_stub = map(worker_pb2_grpc.WorkerStub, (channel, bulk_channel))
+            backoff = Backoff(*_RETRY_SECONDS)
             while not self.is_draining:
                 try:
                     await self._try(member, stub, bulk_stub)
@@ -116,9 +119,11 @@ class Members:
                         level = logging.INFO if code else logging.WARNING
                         logger.log(level, "waiting for worker %s: %s", member.address, problem)
                         member.problem = problem
-                await asyncio.sleep(max(_RETRY_SECONDS, len(self.all) / _MAX_TRIES_PER_SECOND))
+                await asyncio.sleep(
+                    max(backoff.next_pause(), len(self.all) / _MAX_TRIES_PER_SECOND)
+                )
                 while member.info and member.is_listed and not member.is_wanted:
-                    await asyncio.sleep(_RETRY_SECONDS)
+                    await asyncio.sleep(_POLL_SECONDS)
 
     async def _try(
         self, member: Member, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
+from octavo_api.runtime.backoff import Backoff
 from octavo_api.v1 import executor_pb2, worker_pb2
 from octavo_api.wire.columns import pack_ints
 from scheduler_service.batching.planner import Planner
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _MAX_LOAD_SECONDS = 10
 # More at once would evict each other's blocks from the host before their requests start.
 _MAX_LOADS = 4
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = (0.05, 1.0)
 _QUARANTINE_SECONDS = 60
 
 # Fills host blocks with the contents that some hashes name, and says which are sound.
@@ -104,11 +105,12 @@ class BlockTraffic:
         request = worker_pb2.WaitForTransferRequest(
             fencing_token=self._fencing_token, number=number
         )
+        backoff = Backoff(*_RETRY_SECONDS)
         while True:
             try:
                 response = await self._stub.WaitForTransfer(request, wait_for_ready=True)
             except grpc.RpcError:
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(backoff.next_pause())
             else:
                 self.onboard_seconds = max(self.onboard_seconds, response.onboard_seconds)
                 return self._planner.finish_transfer(number)

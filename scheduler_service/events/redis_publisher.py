@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from octavo_api.discovery.adverts import open_redis
+from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import KvEventBatch
 from scheduler_service.events.feed import EventFeed, Subscription
@@ -13,7 +14,7 @@ from scheduler_service.events.redis_streams import RedisStreams
 
 _WRITE_INTERVAL_SECONDS = 0.25
 _WRITE_TIMEOUT_SECONDS = 5.0
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = (0.5, 2.0)
 _MAX_WRITE_BYTES = 4 << 20
 _MAX_MERGED_BYTES = 1 << 20
 
@@ -25,6 +26,7 @@ async def publish(feed: EventFeed, settings: KvCacheSettings, scheduler: str) ->
     url, redis = open_redis(settings.redis or "")
     streams = RedisStreams(redis, scheduler, settings.redis_prefix, settings.redis_stream_bytes)
     reported: type[Exception] | None = None
+    backoff = Backoff(*_RETRY_SECONDS)
     async with redis:
         while True:
             try:
@@ -41,7 +43,7 @@ async def publish(feed: EventFeed, settings: KvCacheSettings, scheduler: str) ->
                     logger.warning("cannot publish KV events to %s: %s", url, url.describe(error))
                     reported = type(error)
             streams.forget()
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(backoff.next_pause())
 
 
 async def _forward(subscription: Subscription, streams: RedisStreams) -> None:

@@ -11,10 +11,11 @@ import aiohttp
 from octavo.batch.results import Results
 from octavo.batch.rows import BatchError, Row
 from octavo.openai_http import error_message, open_session
+from octavo_api.runtime.backoff import Backoff
 
 # A server that was there and has gone may be restarting.
 _OUTAGE_SECONDS = 120
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = (0.5, 4.0)
 
 
 class Sender:
@@ -49,6 +50,7 @@ class Sender:
     async def _send(self, session: aiohttp.ClientSession, row: Row) -> tuple[dict[str, Any], bytes]:
         """Waits while the server is full, and for a while if it is away."""
         headers, deadline = {"Content-Type": "application/json"}, None
+        backoff = Backoff(*_RETRY_SECONDS)
         while True:
             try:
                 async with session.post(self._url + row.route, data=row.body, headers=headers) as r:
@@ -70,7 +72,7 @@ class Sender:
                 raise BatchError(
                     f"cannot use {self._url}: {cause}. Run the command again to go on."
                 )
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(backoff.next_pause())
 
 
 def _parse(data: bytes) -> Any:

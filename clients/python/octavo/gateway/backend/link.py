@@ -14,6 +14,7 @@ from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
+from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import adapter_pb2, request_pb2
 from octavo_api.v1 import executor_pb2 as pb
@@ -21,7 +22,7 @@ from octavo_api.v1 import executor_pb2 as pb
 if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
 
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = (0.05, 0.2)
 _PROBE_SECONDS = 10
 _CALL_SECONDS = 120
 
@@ -52,10 +53,11 @@ class Link:
         return self._connection
 
     async def run(self) -> NoReturn:
+        backoff = Backoff(*_RETRY_SECONDS)
         try:
             while True:
                 await self._follow()
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(backoff.next_pause())
         finally:
             self._connection = None
             stopping = OctavoError(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping")
