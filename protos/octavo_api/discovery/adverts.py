@@ -29,7 +29,7 @@ def open_redis(text: str) -> tuple[RedisUrl, Redis]:
     try:
         url = RedisUrl(text)
         # On Python 3.11, redis-py's own timeout can swallow a cancellation.
-        redis = Redis.from_url(text, socket_timeout=None)
+        redis = Redis.from_url(url.text, socket_timeout=None)
         # This checks the URL's options.
         redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
     except (SettingsError, RedisError, TypeError, ValueError):

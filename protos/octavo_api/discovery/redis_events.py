@@ -30,7 +30,9 @@ class RedisEvents:
         self._last_ids: dict[str, bytes] = {}
         try:
             self._redis = Redis.from_url(
-                url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
+                self._url.text,
+                socket_timeout=_TIMEOUT_SECONDS,
+                socket_connect_timeout=_TIMEOUT_SECONDS,
             )
             self._redis.connection_pool.make_connection()  # Checks the options, and does no I/O.
         except (RedisError, TypeError, ValueError):

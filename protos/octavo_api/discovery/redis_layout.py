@@ -8,6 +8,8 @@ from octavo_api.settings.core import SettingsError
 BATCH_FIELD = b"batch"
 _VERSION = 1
 _FLEET_VERSION = 1
+# A URL that is shared with other programs may have these. Our values are bytes, and our keys UTF-8.
+_TEXT_OPTIONS = ("decode_responses", "encoding", "encoding_errors")
 
 
 def directory_key(prefix: str) -> str:
@@ -23,7 +25,7 @@ def adverts_key(prefix: str, role: str) -> str:
 
 
 class RedisUrl:
-    """Prints without its password."""
+    """Prints without its password. `text` is the URL to give to redis-py."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -36,7 +38,9 @@ class RedisUrl:
             raise self.malformed()
         if not re.fullmatch("/?[0-9]*", parts.path):
             raise self.malformed()
-        self.text = text
+        address, _, query = text.partition("?")
+        options = [it for it in query.split("&") if it.partition("=")[0] not in _TEXT_OPTIONS]
+        self.text = f"{address}?{'&'.join(options)}".removesuffix("?")
         self._server = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._passwords = [
             unquote(parts.password or ""),

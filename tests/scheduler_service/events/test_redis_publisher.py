@@ -85,7 +85,7 @@ def wait_until_read(reader, *caches):
 @pytest.fixture(autouse=True)
 def hurry(monkeypatch):
     monkeypatch.setattr(redis_publisher, "_WRITE_INTERVAL_SECONDS", 0.02)
-    monkeypatch.setattr(redis_publisher, "_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(redis_publisher, "_RETRY_SECONDS", (0.02, 0.02))
     monkeypatch.setattr(redis_publisher, "_WRITE_TIMEOUT_SECONDS", 1)
 
 
@@ -109,6 +109,15 @@ def test_a_deleted_entry_is_repaired_while_nothing_else_happens(redis, place):
             feed.replace("gh")
             wait_until_read(late, "gh")
         wait_until_read(early, "gh")
+
+
+@pytest.mark.parametrize("options", ["decode_responses=True", "db=0&encoding=utf-16&protocol=3"])
+def test_a_url_written_for_a_program_that_stores_text(redis, options):
+    url = f"{redis.url}?{options}"
+    with publishing(Feed("ab"), url) as feed, RedisEvents(url) as reader:
+        wait_until_read(reader, "ab")
+        feed.replace("cd")
+        wait_until_read(reader, "cd")
 
 
 def test_only_a_workers_consecutive_changes_are_joined():
