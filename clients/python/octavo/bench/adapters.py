@@ -14,6 +14,7 @@ from octavo.bench.driver import Driver
 from octavo.bench.workloads import BenchError, Job, Workload
 from octavo.client.adapter_files import PEFT_CONFIG, PEFT_WEIGHTS, Piece
 from octavo.client.sync_client import Client
+from octavo.terminal import echo
 from octavo_api.v1 import adapter_pb2
 
 _UPLOADS_AT_ONCE = 8
@@ -30,7 +31,7 @@ def register_adapters(client: Client, driver: Driver, workload: Workload) -> lis
         raise BenchError(f"{workload.name} needs a server with adapters on")
     ranks = workload.adapters
     missing = ranks.keys() - {adapter.name for adapter in client.list_adapters()}
-    print(f"{workload.name}: registering {len(missing)} adapters", file=sys.stderr)
+    echo(f"{workload.name}: registering {len(missing)} adapters", file=sys.stderr)
     widest = max(max(module.num_inputs, module.num_outputs) for module in modules)
     normal = np.random.default_rng().normal(0, 0.02, widest * max(ranks.values()) + _SPARE_VALUES)
     # A bfloat16 is the high half of a float32.
@@ -42,7 +43,7 @@ def register_adapters(client: Client, driver: Driver, workload: Workload) -> lis
     with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
         for count, _ in enumerate(threads.map(register, missing), 1):
             if count % _PROGRESS_EVERY == 0:
-                print(f"{workload.name}: registered {count}", file=sys.stderr)
+                echo(f"{workload.name}: registered {count}", file=sys.stderr)
     driver.time_run(workload, [Job([0], 1, name) for name in ranks])
     for adapter in client.list_adapters():
         is_there = (getattr(r, f"is_on_{workload.adapter_tier}") for r in adapter.residency)

@@ -9,6 +9,7 @@ from typing import Any
 from octavo.bench.suite import device_name, serving
 from octavo.bench.workloads import BenchError
 from octavo.client.sync_client import Client
+from octavo.terminal import echo
 
 # The definitions and axioms of Isaac Newton's Opticks (fourth edition, 1730), which is in the
 # public domain. Transcribed by Suzanne Lybarger, steve harris, Josephine Paolucci and the Online
@@ -88,11 +89,11 @@ def _score(client: Client, window: list[int]) -> list[float]:
 
 def print_perplexity(result: Perplexity, as_json: bool) -> None:
     if as_json:
-        print(json.dumps([asdict(result)], indent=2))
+        echo(json.dumps([asdict(result)], indent=2))
         return
     forms = [result.dtype, result.quantization, result.kv_dtype and f"{result.kv_dtype} KV"]
-    print(f"{result.device}: {result.model} in {', '.join(filter(None, forms))}")
-    print(
+    echo(f"{result.device}: {result.model} in {', '.join(filter(None, forms))}")
+    echo(
         f"Perplexity: {result.perplexity:.3f}, over {result.num_scored_tokens:,} tokens "
         f"of {result.text} in {result.num_windows} windows"
     )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 import numpy as np
-from rich.console import Console
 from rich.table import Table
 
 from octavo.bench.driver import Run
 from octavo.bench.workloads import Workload
+from octavo.terminal import PlainConsole
 
 _PERCENTILES = (50, 90, 99)
 _PEER_NAMES = {"vllm": "vLLM"}
@@ -108,8 +108,8 @@ def _percentiles(seconds: list[float]) -> dict[str, float]:
     return {f"p{p}": 1000 * float(np.percentile(seconds, p)) for p in _PERCENTILES if seconds}
 
 
-def wide_console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False, width=240)
+def wide_console() -> PlainConsole:
+    return PlainConsole(width=240)
 
 
 def print_table(reports: list[Report]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.bench.drafting import DraftingServer, drafting_server, turns
 from octavo.bench.workloads import BenchError
+from octavo.terminal import echo
 from octavo_api.v1.stats_pb2 import IterationStats
 
 _PROMPT_TOKENS = 128
@@ -92,10 +93,10 @@ def _decode(target: DraftingServer, drafts: bool, num_tokens: int) -> list[Itera
 
 
 def print_step_cost(cost: StepCost) -> None:
-    print(f"{cost.device}: {cost.model}, drafting by {cost.method}")
-    print(f"A plain step: {cost.plain_step_ms:.3f} ms, the median of {cost.num_plain_steps:,}")
-    print(
+    echo(f"{cost.device}: {cost.model}, drafting by {cost.method}")
+    echo(f"A plain step: {cost.plain_step_ms:.3f} ms, the median of {cost.num_plain_steps:,}")
+    echo(
         f"A step with {cost.drafts_per_step} drafts: {cost.step_ms:.3f} ms, the median of "
         f"{cost.num_steps:,}, in which {cost.num_accepted_draft_tokens:,} were accepted"
     )
-    print(f"Ratio: {cost.ratio:.3f}")
+    echo(f"Ratio: {cost.ratio:.3f}")

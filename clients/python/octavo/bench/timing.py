@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from octavo.bench.driver import Driver, Run
 from octavo.bench.report import Report, summarize
 from octavo.bench.workloads import Job, Workload
+from octavo.terminal import echo
 
 _WARM_UP_REQUESTS = 8
 _WARM_UP_TOKENS = 8
@@ -56,7 +57,7 @@ class Timer:
         workload = self.workload
         run = self.driver.time_run(workload, workload.jobs(self.vocab_size), rate)
         label = workload.name + (f" at {rate:.4g}/s" if rate else "")
-        print(f"{label}: run {index + 1} took {run.seconds:.2f} s", file=sys.stderr)
+        echo(f"{label}: run {index + 1} took {run.seconds:.2f} s", file=sys.stderr)
         return run
 
     def summarize(

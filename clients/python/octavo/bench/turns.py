@@ -13,6 +13,7 @@ from octavo.bench.driver import Driver, Run
 from octavo.bench.workloads import STANDARD_KV_BYTES_PER_TOKEN, BenchError, Job, Workload
 from octavo.client.request import Options
 from octavo.client.sync_client import Client
+from octavo.terminal import echo
 from octavo_api.settings.kv import KvPoolSettings
 
 _DEVICE_SHARE = 4
@@ -57,7 +58,7 @@ class Turns:
         """One run, since it is the slow one."""
         workload, before = without_host_pool(self._workload), self._onboarded()
         run = self._driver.time_run(workload, workload.jobs(self._info.vocab_size))
-        print(f"{workload.name} without the host pool took {run.seconds:.2f} s", file=sys.stderr)
+        echo(f"{workload.name} without the host pool took {run.seconds:.2f} s", file=sys.stderr)
         if self._onboarded()[0] > before[0]:
             raise BenchError("blocks of priority 0 were onboarded: raise --kv-offload-min-priority")
         return run.num_output_tokens / run.seconds

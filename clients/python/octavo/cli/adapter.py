@@ -4,13 +4,13 @@ import json
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.status import plain
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
+from octavo.terminal import PlainConsole
 from octavo_api.v1 import adapter_pb2
 
 app = typer.Typer(
@@ -52,7 +52,7 @@ def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
     for a in adapters:
         sizes = (str(a.max_rank), _size(a), str(a.num_pages))
         table.add_row(a.name, *sizes, a.digest[:12], _where(a), ", ".join(a.tenants) or "(public)")
-    Console(markup=False, width=1000).print(table if adapters else "No adapters are registered.")
+    PlainConsole(width=1000).print(table if adapters else "No adapters are registered.")
 
 
 @app.command()

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from octavo.batch.results import open_results
 from octavo.batch.rows import BatchError, Row, read_rows
 from octavo.cli.flags import with_settings
 from octavo.launcher import LocalServer
+from octavo.terminal import PlainConsole
 from octavo_api.settings.core import (
     DEFAULT_HTTP_PORT,
     SchedulerSettings,
@@ -48,7 +48,7 @@ def batch(
     url, rows = root_url(url or _DEFAULT_URL), read_rows(file)
     if output.exists() and output.samefile(file):
         raise BatchError("--output is the input file")
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = PlainConsole(stderr=True, soft_wrap=True)
     with ExitStack() as stack:
         results = stack.enter_context(open_results(output, rows))
         left = [row for row in rows if row.id not in results.done_ids]

@@ -21,6 +21,7 @@ from octavo.bench.step_cost import StepCost, measure_step_cost, print_step_cost
 from octavo.bench.suite import run_suite
 from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS, BenchError
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
+from octavo.terminal import echo
 from octavo_api.settings.core import FIELDS, SchedulerSettings, WorkerSettings
 
 # Benchmarks that run as a process of their own: the module, and the options it takes.
@@ -180,7 +181,7 @@ def _show(suite: Iterator[Report], order: list[str], as_json: bool, plot: Path |
         if not as_json:
             print_table(reports)
         elif reports:
-            print(json.dumps([asdict(report) for report in reports], indent=2), flush=True)
+            echo(json.dumps([asdict(report) for report in reports], indent=2))
         if plot and reports:
             draw(reports, plot)
 
@@ -208,7 +209,7 @@ def _compare_drafting(
             if speed_ups:
                 print_speed_ups(speed_ups)
         elif rows := [*map(asdict, costs), *map(asdict, speed_ups)]:
-            print(json.dumps(rows, indent=2), flush=True)
+            echo(json.dumps(rows, indent=2))
 
 
 def _require_only_drafting(names: list[str], context: typer.Context) -> None:

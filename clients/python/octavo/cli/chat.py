@@ -12,6 +12,7 @@ from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
 from octavo.client.request import Options
 from octavo.client.sync_client import Client
+from octavo.terminal import echo
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SettingsError, WorkerSettings
 
@@ -50,7 +51,7 @@ def chat(
         room = info.max_model_len - (max_tokens or int(_ANSWER_SHARE * info.max_model_len))
         opening = [{"role": "system", "content": system}] if system else []
         turns: Messages = []
-        print(f"{info.model}. {_HELP}", file=sys.stderr)
+        echo(f"{info.model}. {_HELP}", file=sys.stderr)
         for text in _questions():
             if text.strip() == "/new":
                 turns = []
@@ -61,7 +62,7 @@ def chat(
             except OctavoError as error:
                 if not sys.stdin.isatty():
                     raise
-                print(f"error: {error}", file=sys.stderr)
+                echo(f"error: {error}", file=sys.stderr)
 
 
 def _questions() -> Iterator[str]:
@@ -84,7 +85,7 @@ def _fit(client: Client, opening: Messages, turns: Messages, room: int) -> Messa
     while len(kept) > 1 and len(client.tokenize(opening + kept)) > room:
         kept = kept[2:]
     if len(kept) < len(turns):
-        print("(The oldest turns no longer fit the context, and are dropped.)", file=sys.stderr)
+        echo("(The oldest turns no longer fit the context, and are dropped.)", file=sys.stderr)
     return kept
 
 
@@ -93,6 +94,6 @@ def _answer(client: Client, messages: Messages, options: Options) -> dict[str, s
     with suppress(KeyboardInterrupt), closing(client.stream(messages, **options)) as pieces:
         for piece in pieces:
             text += piece.text
-            print(piece.text, end="", flush=True)
-    print(flush=True)
+            echo(piece.text, end="")
+    echo()
     return {"role": "assistant", "content": text}

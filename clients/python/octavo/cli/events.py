@@ -10,6 +10,7 @@ from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.status import plain
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
+from octavo.terminal import echo
 from octavo_api.settings.core import SettingsError
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2 as pb
@@ -45,7 +46,7 @@ def events(
         batches = _from_server(server or DEFAULT_SERVER)
     for batch in batches:
         for line in [json.dumps(plain(batch, has_unset=False))] if as_json else _lines(batch):
-            print(line, flush=True)
+            echo(line)
 
 
 def _from_server(address: str) -> Iterator[pb.KvEventBatch]:

@@ -7,6 +7,7 @@ import typer
 
 from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
+from octavo.terminal import echo
 from octavo_api.settings.core import SettingsError, WorkerSettings
 
 _DEFAULT_MAX_TOKENS = 256
@@ -64,5 +65,5 @@ def generate(
             stop=stop or (),
             adapter=adapter,
         ):
-            print(piece.text, end="", flush=True)
-        print()
+            echo(piece.text, end="")
+        echo()

@@ -10,6 +10,7 @@ from octavo.batch.rows import BatchError
 from octavo.bench.workloads import BenchError
 from octavo.cli import adapter, batch, bench, chat, events, generate, services, status
 from octavo.launcher import LaunchError
+from octavo.terminal import echo
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SettingsError
 
@@ -45,4 +46,5 @@ def main() -> None:
     try:
         app()
     except (BatchError, BenchError, LaunchError, OctavoError, SettingsError) as error:
-        sys.exit(f"error: {error}")
+        echo(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

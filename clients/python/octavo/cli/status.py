@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import grpc
 import typer
 from google.protobuf.message import Message
-from rich.console import Console
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.watch import absence, draft_cells, encoder_cells, watch
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
+from octavo.terminal import PlainConsole, echo
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SettingsError
 
@@ -39,17 +39,17 @@ def status(
                 raise
             info = None
     if as_json:
-        print(json.dumps({"model": plain(info), **plain(state)}, indent=2))
+        echo(json.dumps({"model": plain(info), **plain(state)}, indent=2))
         return
     if info:
-        print(f"{info.model} ({info.architecture}, {info.dtype}, context {info.max_model_len})")
+        echo(f"{info.model} ({info.architecture}, {info.dtype}, context {info.max_model_len})")
         if num_tokens := info.model_config.encoder.max_tokens:
-            print(f"Encoder: up to {num_tokens} tokens")
+            echo(f"Encoder: up to {num_tokens} tokens")
         if method := info.speculation.method:
-            print(f"Speculation: {method}, up to {info.speculation.max_draft_tokens} drafts a step")
+            echo(f"Speculation: {method}, up to {info.speculation.max_draft_tokens} drafts a step")
     else:
-        print("No worker is ready.")
-    print(f"Open requests: {state.num_open_requests}")
+        echo("No worker is ready.")
+    echo(f"Open requests: {state.num_open_requests}")
     table = Table("Worker", "Device", "Running", "Waiting", "Free blocks", "Preemptions", box=None)
     for worker in state.workers:
         blocks = f"{worker.num_free_blocks}/{worker.num_blocks}"
@@ -57,21 +57,21 @@ def status(
         cells = (worker.device_name, *load) if worker.is_live else (absence(worker),)
         table.add_row(worker.address, *map(str, cells))
     # In a narrower console, rich would cut an address short.
-    Console(markup=False, width=1000).print(table)
+    PlainConsole(width=1000).print(table)
     for worker in state.workers:
         if worker.num_draft_tokens:
             proposed, accepted, share, per_step = draft_cells(worker)
             counts = f"{accepted} of {proposed} drafts accepted ({share})"
-            print(f"Worker {worker.address}: {counts}, {per_step} tokens a step")
+            echo(f"Worker {worker.address}: {counts}, {per_step} tokens a step")
         if worker.num_encoder_tokens or worker.HasField("cross_kv_cache"):
             encoded, used, hit_rate = encoder_cells(worker)
             pool = f"; {used} cross-attention blocks in use, hit rate {hit_rate}"
-            print(f"Worker {worker.address}: {encoded} tokens encoded{pool * (used != '-')}")
+            echo(f"Worker {worker.address}: {encoded} tokens encoded{pool * (used != '-')}")
         if worker.problem or worker.is_draining:
-            print(f"Worker {worker.address}: {worker.problem or 'it is draining'}")
+            echo(f"Worker {worker.address}: {worker.problem or 'it is draining'}")
     for peer in state.peers:
         work = f"{peer.num_workers} workers, {peer.num_relayed} requests passed to it"
-        print(f"Scheduler {peer.address}: {peer.problem or work}")
+        echo(f"Scheduler {peer.address}: {peer.problem or work}")
 
 
 def plain(value: Any, has_unset: bool = True) -> Any:

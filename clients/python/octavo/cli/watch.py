@@ -3,11 +3,12 @@
 import time
 from typing import NoReturn
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
 from octavo.client.sync_client import Client
+from octavo.terminal import PlainConsole
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.transport import worker_name
 from octavo_api.v1 import adapter_pb2
@@ -20,7 +21,7 @@ _STATES = {adapter_pb2.TASK_STATE_ACTIVE: "active", adapter_pb2.TASK_STATE_PAUSE
 
 def watch(client: Client) -> NoReturn:
     """Outside a terminal, each view is printed after the last."""
-    console, view = Console(markup=False, highlight=False, emoji=False), _View(client)
+    console, view = PlainConsole(), _View(client)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             try:
