@@ -95,6 +95,21 @@ def test_the_async_client_gets_what_the_blocking_one_does(chat_server, chat_clie
     asyncio.run(ask())
 
 
+@pytest.mark.parametrize("options", [{}, {"num_sequences": 1}], ids=["unary", "streamed"])
+def test_a_list_of_prompts_gives_a_list_of_answers(chat_server, chat_client, options):
+    prompts, options = ["One", "Two", CHAT, [5, 6]], options | {"max_tokens": 4, "request_id": "r"}
+    expected = [chat_client.generate(prompt, **options).token_ids for prompt in prompts]
+
+    async def ask():
+        async with AsyncClient(chat_server.address) as client:
+            return await client.generate(prompts, **options)
+
+    for answers in (chat_client.generate(prompts, **options), asyncio.run(ask())):
+        assert [answer.token_ids for answer in answers] == expected
+    with pytest.raises(OctavoError, match="this call takes one prompt"):
+        next(chat_client.stream(prompts))
+
+
 def test_the_model_answers_to_its_served_names_only(chat_client, chat_model):
     for name in ("", str(chat_model), "tiny", "little"):
         assert chat_client.generate(TEXT, max_tokens=1, model=name).finish_reason == "length"

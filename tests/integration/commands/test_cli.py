@@ -113,6 +113,14 @@ def test_a_server_that_is_not_there(command):
     assert_clear_error(result, f"cannot reach a server at {address}", "octavo serve")
 
 
+def test_a_gateway_in_place_of_a_scheduler(chat_server):
+    address = chat_server.url.removeprefix("http://")
+    for given in (address, f"{chat_server.url}/v1"):
+        result = run_octavo("status", "--server", given)
+        assert_clear_error(result, address, "the scheduler's gRPC address", "50051")
+        assert "frame" not in result.stderr
+
+
 def test_a_worker_in_place_of_a_scheduler(plain_server):
     result = run_octavo("status", "--server", plain_server.workers[0].address)
     assert_clear_error(result, "a worker's, not a scheduler's")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from operator import methodcaller
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from octavo.audio.decoding import Audio
 from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
@@ -17,6 +17,8 @@ from octavo.client.request import (
     Prompt,
     build_prompt,
     build_request,
+    build_requests,
+    is_many,
     needs_stream,
     octavo_errors,
 )
@@ -59,9 +61,25 @@ class AsyncClient:
         self._stubs = {it: ExecutorStub(channel) for it, channel in self._channels.items()}
         self._tenant = tenant
 
-    async def generate(
+    @overload
+    async def generate(  # type: ignore[overload-overlap]
         self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
-    ) -> Completion:
+    ) -> Completion: ...
+
+    @overload
+    async def generate(
+        self, prompt: Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+
+    async def generate(
+        self, prompt: Any, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion | list[Completion]:
+        """Answers one prompt, or each of a list of prompts. `timeout` is for each."""
+        if is_many(prompt):
+            requests = build_requests(prompt, options, self._tenant)
+            if needs_stream(requests[0]):
+                return [await self.generate(it, timeout=timeout, **options) for it in prompt]
+            return await self._generate_all(requests, timeout)
         request = build_request(prompt, options, self._tenant)
         # A stream also keeps the work that a lost scheduler had done.
         if needs_stream(request) or self._servers.resume_seconds:

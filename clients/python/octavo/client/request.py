@@ -17,6 +17,7 @@ from octavo_api.v1 import kv_pb2, speculation_pb2
 from octavo_api.v1 import request_pb2 as pb
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
+USE_GRPC_ADDRESS = f"Give the scheduler's gRPC address, such as {DEFAULT_SERVER}."
 # The group is the address and the cause.
 _UNREACHABLE = re.compile(r"failed to connect to all addresses; last error: \w+: (?:ipv[46]:)?(.*)")
 
@@ -116,6 +117,13 @@ class Options(TypedDict, total=False):
     adapter_files: Mapping[str, bytes] | None
 
 
+def is_many(prompts: Any) -> bool:
+    """Whether this is a list of prompts. An empty list is one prompt, which the server refuses."""
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Sequence | np.ndarray):
+        return False
+    return len(prompts) > 0 and isinstance(prompts[0], Sequence | np.ndarray)
+
+
 def build_prompt(prompt: Prompt | None) -> pb.Prompt:
     with _field("prompt"):
         if prompt is None:
@@ -124,6 +132,8 @@ def build_prompt(prompt: Prompt | None) -> pb.Prompt:
             return pb.Prompt(text=prompt)
         if isinstance(prompt, bytes | Mapping):
             raise TypeError("expected text, a list of token ids or a list of messages")
+        if is_many(prompt):
+            raise TypeError("this call takes one prompt; `Client.generate` takes a list of them")
         items: Any = prompt
         if len(items) and isinstance(items[0], Mapping):
             return pb.Prompt(chat=pb.Chat(messages=map(chat_message, items)))
@@ -253,6 +263,15 @@ def build_request(prompt: Prompt | None, options: Options, tenant: str) -> pb.Ge
     return request
 
 
+def build_requests(prompts: Any, options: Options, tenant: str) -> list[pb.GenerateRequest]:
+    """Builds a request for each prompt. Several that share a request id get numbered ones."""
+    requests = [build_request(prompt, options, tenant) for prompt in prompts]
+    if len(requests) > 1 and options.get("request_id"):
+        for index, request in enumerate(requests):
+            request.request_id += f"-{index}"
+    return requests
+
+
 def needs_stream(request: pb.GenerateRequest) -> bool:
     """Whether its result may be too large for one message."""
     output = request.output
@@ -282,6 +301,9 @@ def octavo_errors() -> Iterator[None]:
         failure = OctavoError.from_rpc(error)
         if unreachable := _UNREACHABLE.match(failure.message):
             message = f"cannot reach a server at {unreachable[1]}. `octavo serve MODEL` starts one."
+            if "http1.x server" in failure.message:
+                address = unreachable[1].partition(": ")[0]
+                message = f"{address} speaks HTTP, as a gateway does. {USE_GRPC_ADDRESS}"
             failure = OctavoError(failure.code, message)
         elif failure.message == "Method not found!":
             message = "the server lacks this call; is the address a worker's, not a scheduler's?"

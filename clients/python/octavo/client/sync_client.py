@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from operator import methodcaller
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
 
@@ -19,6 +19,8 @@ from octavo.client.request import (
     Prompt,
     build_prompt,
     build_request,
+    build_requests,
+    is_many,
     needs_stream,
     octavo_errors,
 )
@@ -33,7 +35,7 @@ from octavo_api.v1.response_pb2 import GenerateResponse
 
 T = TypeVar("T")
 
-# Of the requests behind one call of `embed` or `transcribe`.
+# Of the requests behind one call of `generate`, `embed` or `transcribe`.
 MAX_OPEN_REQUESTS = 128
 
 
@@ -58,9 +60,25 @@ class Client:
         self._stubs = {it: ExecutorStub(channel) for it, channel in self._channels.items()}
         self._tenant = tenant
 
-    def generate(
+    @overload
+    def generate(  # type: ignore[overload-overlap]
         self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
-    ) -> Completion:
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+
+    def generate(
+        self, prompt: Any, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion | list[Completion]:
+        """Answers one prompt, or each of a list of prompts. `timeout` is for each."""
+        if is_many(prompt):
+            requests = build_requests(prompt, options, self._tenant)
+            if needs_stream(requests[0]):
+                return [self.generate(it, timeout=timeout, **options) for it in prompt]
+            return self._generate_all(requests, timeout)
         request = build_request(prompt, options, self._tenant)
         # A stream also keeps the work that a lost scheduler had done.
         if needs_stream(request) or self._servers.resume_seconds:

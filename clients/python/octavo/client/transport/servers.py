@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 import grpc
 
+from octavo.client.request import USE_GRPC_ADDRESS
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
+from octavo_api.runtime.backoff import Backoff
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.wire.resume import Bookmark
 
 DEFAULT_RESUME_SECONDS = 30.0
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = (0.1, 0.5)
 
 
 class Servers:
@@ -31,6 +33,9 @@ class Servers:
         self.addresses = list(dict.fromkeys(address.strip() for address in addresses))
         if not (self.addresses and all(self.addresses)):
             raise OctavoError.invalid("server", "needs one or more addresses, none of them empty")
+        for address in self.addresses:
+            if address.startswith(("http://", "https://")):
+                raise OctavoError.invalid("server", f"{address} is a URL. {USE_GRPC_ADDRESS}")
         self.credentials = credentials or Credentials.from_environment()
         if resume_seconds is None:
             resume_seconds = DEFAULT_RESUME_SECONDS * (len(self.addresses) > 1)
@@ -65,6 +70,7 @@ class Attempts:
         self._deadline = None if timeout is None else self._tried_at + timeout
         self._give_up_at = 0.0
         self._was_answered = False
+        self._backoff = Backoff(*_RETRY_SECONDS)
 
     @property
     def timeout(self) -> float | None:
@@ -82,12 +88,14 @@ class Attempts:
         """The seconds to wait before the next try. Raises the error if there is to be none."""
         if not (self._bookmark and self._bookmark.can_resume(error)):
             raise error
-        now, pause = time.monotonic(), _RETRY_SECONDS
+        now = time.monotonic()
         # A try that was answered and lasted so long was accepted, and its loss is a new one.
         if not self._give_up_at or (self._was_answered and now > self._tried_at + self._seconds):
             self._give_up_at, pause = now + self._seconds, 0.0
         elif now > self._give_up_at:
             raise error
+        else:
+            pause = self._backoff.next_pause()
         self._was_answered = False
         self.request, self._tried_at = self._bookmark.request(), now + pause
         return pause
