@@ -10,10 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-import psutil
-
 from octavo_api.runtime import process
 from octavo_api.runtime.process import StartupError
+from octavo_api.runtime.resources import usable_cores
 from octavo_api.settings.core import LaunchSettings, WorkerSettings, select
 
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -82,15 +81,22 @@ def _check_device_ids(settings: WorkerSettings, place: Place) -> None:
         raise StartupError("--device-ids gives two ranks of a worker the same GPU")
 
 
+def share_cores(place: Place) -> None:
+    """Gives torch this rank's share of the cores. Call it before torch is imported.
+
+    torch would start a thread for each of the host's cores. Its threads spin while they wait, so
+    having more of them than the process can run makes it many times slower.
+    """
+    num_threads = max(usable_cores() // (place.num_workers * place.num_local), 1)
+    os.environ.setdefault("OMP_NUM_THREADS", str(num_threads))
+
+
 def spawn_ranks(place: Place, values: Mapping[str, Any]) -> Place:
     """Rank 0 starts the others, unless torchrun has. Each exits when its input closes."""
     if place.size == 1 or place.is_torchrun:
         return place
     interface = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
-    # Ranks that each spin a thread on every core slow one another many times over.
-    num_threads = max((psutil.cpu_count(logical=False) or 1) // place.size, 1)
-    os.environ.setdefault("OMP_NUM_THREADS", str(num_threads))
     # torch's store would listen on every interface.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gpu_worker.device.driver import unusable_gpu_problem
 from gpu_worker.distributed.link import Frame, Kind, Link
 from gpu_worker.distributed.place import ALONE, LOOPBACK, Place, end_process
 from gpu_worker.distributed.shard import Shard
@@ -48,6 +49,8 @@ class World:
     def use_device(self) -> None:
         """Call it on the thread that will launch steps."""
         settings = self._settings
+        if settings.device != "cpu":
+            _refuse_unusable_gpu()
         has_gpu = torch.cuda.is_available() or settings.device_ids
         self.device = torch.device("cpu")
         if settings.device != "cpu" and (settings.device != "auto" or has_gpu):
@@ -170,6 +173,15 @@ class World:
         # A spawned rank shares its log with rank 0, which has said why it ended.
         is_told = rank == 0 and not self.place.is_torchrun
         end_process("" if is_told else f"rank {rank} has ended, or cannot be reached")
+
+
+def _refuse_unusable_gpu() -> None:
+    """Serving on the CPU instead would look like success, and be a hundred times slower."""
+    if not torch.cuda.is_available() and (problem := unusable_gpu_problem()):
+        raise StartupError(
+            f"this host has a GPU that cannot be used: {problem} "
+            "To serve on the CPU, give --device cpu."
+        )
 
 
 def _use_gpu(index: int) -> torch.device:

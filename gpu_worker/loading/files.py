@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import mmap
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo_api.runtime.process import StartupError
+from octavo_api.runtime.resources import usable_cores
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -128,7 +128,7 @@ def _require_content(path: Path) -> None:
 def content_digest(paths: list[Path]) -> bytes:
     """A digest of every byte of the files, hashed in chunks on all cores."""
     digest = hashlib.sha256()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         for path in paths:
             with path.open("rb") as file:
                 view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gpu_worker.distributed.place import Place, find_place, spawn_ranks
+from gpu_worker.distributed.place import Place, find_place, share_cores, spawn_ranks
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.following import follow
 from gpu_worker.service.servicer import WorkerServicer
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 async def serve(values: Mapping[str, Any]) -> None:
     place = find_place(values)
+    share_cores(place)
     if place.rank:
         return await follow(values, place)
     listen = select(ListenSettings, values)

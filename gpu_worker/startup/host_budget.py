@@ -1,15 +1,14 @@
 """Sums what a worker will hold in host memory, against what it may have."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 
 from gpu_worker.runner.runner import Runner
 from octavo_api.runtime.process import StartupError
+from octavo_api.runtime.resources import memory_limit
 from octavo_api.settings.core import AdapterSettings
 
 _KV_HOST = "the KV host pool (--kv-host-bytes)"
@@ -77,29 +76,6 @@ class HostBudget:
             f"host memory is too small: {terms} = {_gib(total)}, "
             f"and the {self._owner} has {_gib(self._max_bytes)}{share}"
         )
-
-
-def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
-    """The bytes, and whether they are the "machine"'s or the "container"'s."""
-    limit = (psutil.virtual_memory().total, "machine")
-    for path in _limit_files(root):
-        with suppress(OSError, ValueError):  # No such group, or "max".
-            limit = min(limit, (int(path.read_text()), "container"))
-    return limit
-
-
-def _limit_files(root: Path) -> Iterator[Path]:
-    """Of this process's cgroups and all above them. A container may see its own as the top."""
-    groups = {}
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            groups.update(dict.fromkeys(controllers.split(","), path))
-    # Version 2 names no controller.
-    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
-        own = Path(groups.get(controller, "").lstrip("/"))
-        for group in (own, *own.parents):
-            yield root / "sys/fs/cgroup" / controller / group / name
 
 
 def _gib(num_bytes: int) -> str:

@@ -24,8 +24,8 @@ from gpu_worker.models.base import ModelSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
-from gpu_worker.startup.host_budget import memory_limit
 from octavo_api.runtime.process import StartupError
+from octavo_api.runtime.resources import memory_limit
 from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
 

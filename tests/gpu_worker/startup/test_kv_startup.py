@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from gpu_worker.startup import host_budget
-from gpu_worker.startup.host_budget import HostBudget, memory_limit
+from gpu_worker.startup.host_budget import HostBudget
 from gpu_worker.startup.replica import start_replica
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
@@ -80,23 +80,3 @@ def test_workers_share_the_limit(monkeypatch):
     HostBudget(WorkerSettings(), 40 * GIB, 1).check_settings()
     with pytest.raises(StartupError, match="for each of 2 workers"):
         HostBudget(WorkerSettings(), 40 * GIB, 2).check_settings()
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"memory.max": "1000\n"}, 1000),
-        ("0::/a/b", {"a/b/memory.max": "max\n", "a/memory.max": "2000\n"}, 2000),
-        ("4:memory:/a\n0::/", {"memory/a/memory.limit_in_bytes": "3000\n"}, 3000),
-        ("4:cpu,memory:/docker/unseen", {"memory/memory.limit_in_bytes": "4000\n"}, 4000),
-        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712\n"}, None),
-        ("", {}, None),
-    ],
-)
-def test_the_lowest_limit_counts(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    machine = (psutil.virtual_memory().total, "machine")
-    assert memory_limit(tmp_path) == ((expected, "container") if expected else machine)
