@@ -81,7 +81,7 @@ def test_a_bad_value_is_refused_with_its_field_and_limit(
     [
         ([2**31], {}, "prompt"),
         ([1.5], {}, "prompt"),
-        (["hi", ""], {}, "prompt"),
+        ([5, "hi"], {}, "prompt"),
         (b"hi", {}, "prompt"),
         (None, {}, "prompt"),
         ("\ud800", {}, "prompt"),
