@@ -43,8 +43,9 @@ class Followers:
         plain.ClearField("guide")
         return self._call(self._links, Kind.ATTACH, plain)
 
-    def release(self, attachment_ids: list[int]) -> None:
-        self._tell(Kind.RELEASE, pb.StepRequest(released_attachments=attachment_ids))
+    def release(self, fencing_token: int, attachment_ids: list[int]) -> None:
+        release = pb.StepRequest(fencing_token=fencing_token, released_attachments=attachment_ids)
+        self._tell(Kind.RELEASE, release)
 
     def step(self, step: pb.StepRequest) -> None:
         """Raises OctavoError, before any rank has the step, for what no ledger checks."""

@@ -1,113 +1,150 @@
-"""Compiles guides, once each."""
+"""Compiles the guides of requests into grammars, and caches them.
 
+Tenants share the compilers, the cache and the memory of grammars in use, each up to a limit.
+"""
+
+import asyncio
+import hashlib
 import threading
 import time
 from collections import OrderedDict
-from contextlib import suppress
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
+from gpu_worker.guided.cache import GrammarCache, ParserPool
 from gpu_worker.guided.errors import GuideError
 from gpu_worker.guided.matchers import Grammar
-from gpu_worker.guided.trial import Trials, build_parser, first_mask_error
+from gpu_worker.guided.trial import TrialResult, Trials
 from gpu_worker.guided.vocabulary import build_tokenizer, read_tokens
+from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1 import request_pb2
 
-__all__ = ["Grammars", "GuideError"]
-
-MAX_CACHED_GUIDES = 64
-# llguidance does not tell a parser's size, so the time that it took to build stands in for it.
-_MAX_CACHED_BUILD_SECONDS = 4.0
-# Not for ever, because the cause may have been a busy host.
+MAX_COMPILES, TENANT_COMPILES = 4, 2
+MAX_BYTES_IN_USE, TENANT_BYTES_IN_USE = 1 << 30, 192 << 20
+# A grammar smaller than this never waits for memory.
+_SMALL_BYTES = 4 << 20
+_MAX_REFUSALS = 64
+# A refusal is not remembered for ever, because its cause may have been a busy host.
 _REFUSAL_SECONDS = 60.0
 _WARM_UP_SECONDS = 10.0
-_QUICK_BUILD_SECONDS = 0.02
-# One mask in a hundred takes milliseconds, and the rest of its lane waits for it.
-_NUM_LANES = 64
-_REQUESTS_PER_LANE = 16
+
+# A tenant, and the digest of a guide.
+_Key = tuple[str, bytes]
 
 
-class _Lanes:
-    """The parsers of one guide, which its requests take in turn.
-
-    Copies of a parser share its lexer, with that lexer's lock, growing table of states and
-    failure. So a guide that is quick to build has several, for masks in parallel, and renews them.
-    """
-
-    def __init__(self, tokenizer: LLTokenizer, lark: str, build_seconds: float) -> None:
-        self.build_seconds = build_seconds
-        self._tokenizer = tokenizer
-        self._lark = lark
-        self._parsers: dict[int, LLMatcher] = {}
-        self._num_requests = 0
-
-    def take(self) -> LLMatcher:
-        lane, is_worn = 0, False
-        if self.build_seconds < _QUICK_BUILD_SECONDS:
-            num_uses, lane = divmod(self._num_requests, _NUM_LANES)
-            is_worn = num_uses % _REQUESTS_PER_LANE == 0
-        self._num_requests += 1
-        if is_worn or lane not in self._parsers or first_mask_error(self._parsers[lane]):
-            self._parsers[lane] = build_parser(self._tokenizer, self._lark)
-        return self._parsers[lane]
-
-
-@dataclass(frozen=True)
-class _Refusal:
+class _Refusal(NamedTuple):
     text: str
     allowed_seconds: float
     expiry: float
 
-    def holds(self, seconds: float) -> bool:
-        return seconds <= self.allowed_seconds and time.monotonic() < self.expiry
-
 
 @dataclass
-class _Entry:
-    # Held while compiling, so requests that arrive together wait for the first.
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    lanes: _Lanes | None = None
-    refusal: _Refusal | None = None
+class _Use:
+    """One tenant's use of one grammar, from its first open request to the end of its last."""
+
+    compiling: asyncio.Task[ParserPool]
+    reservations: ExitStack
+    num_requests: int = 0
 
 
 class Grammars:
-    """Safe to use from several threads."""
+    """Use it on one event loop at a time. All slow work runs on threads and in other processes."""
 
     def __init__(self, tokenizer_paths: list[Path], vocab_size: int) -> None:
         self._tokenizer_paths = tokenizer_paths
         self._vocab_size = vocab_size
         self._loaded: tuple[LLTokenizer, Trials] | None = None
         self._load_lock = threading.Lock()
-        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
-        self._entries_lock = threading.Lock()
+        self._cache = GrammarCache()
+        self._refusals: OrderedDict[bytes, _Refusal] = OrderedDict()
+        self._uses: dict[_Key, _Use] = {}
+        self._memory = FairBudget(MAX_BYTES_IN_USE, TENANT_BYTES_IN_USE)
+        self._compiles = FairBudget(MAX_COMPILES, TENANT_COMPILES)
+        # Cached grammars have a queue and threads of their own, so they never wait for a compile.
+        self._cache_hits = FairBudget(MAX_COMPILES, TENANT_COMPILES)
+        self._threads = ThreadPoolExecutor(2 * MAX_COMPILES, "grammar")
 
     def warm_up(self) -> None:
-        """Does now what the first guide would: it holds the GIL for 0.5 s at 128k tokens."""
-        with suppress(GuideError):  # Requests with a guide will be told.
-            self.compile(request_pb2.Guide(any_json=True), _WARM_UP_SECONDS)
+        """Loads the tokenizer before serving starts, as that holds the GIL for up to 0.5 s."""
+        # If the tokenizer is unusable, each request with a guide will be told so.
+        with suppress(GuideError), ExitStack() as lifetime:
+            guide = request_pb2.Guide(any_json=True)
+            asyncio.run(self.compile(guide, _WARM_UP_SECONDS, "", lifetime))
 
-    def compile(self, guide: request_pb2.Guide, seconds: float) -> Grammar:
-        """Blocks. Loading the tokenizer and waiting for a helper do not count as its time."""
-        key = guide.SerializeToString(deterministic=True)
-        entry = self._entry(key)
-        with entry.lock:
-            if entry.lanes is None:
-                entry.lanes = self._try(key, entry, seconds)
-            return Grammar(entry.lanes.take(), self._load()[0].eos_token)
+    async def compile(
+        self, guide: request_pb2.Guide, seconds: float, tenant: str, lifetime: ExitStack
+    ) -> Grammar:
+        """Returns a grammar for one request. Time spent in a queue does not count as `seconds`.
 
-    def _try(self, key: bytes, entry: _Entry, seconds: float) -> _Lanes:
-        if entry.refusal and entry.refusal.holds(seconds):
-            raise GuideError(entry.refusal.text)
+        The caller closes `lifetime` when the request ends, however it ends. When no other request
+        of the tenant has the guide, that stops the compile or frees the tenant's memory share.
+        """
+        data = guide.SerializeToString(deterministic=True)
+        key = tenant, hashlib.sha256(data).digest()
+        if not (use := self._uses.get(key)):
+            reservations = ExitStack()
+            compiling = asyncio.create_task(self._find_or_build(key, data, seconds, reservations))
+            use = self._uses[key] = _Use(compiling, reservations)
+        use.num_requests += 1
+        lifetime.callback(self._end_request, key)
+        parsers = await asyncio.shield(use.compiling)
+        self._cache.put(*key, parsers)
+        return await self._cache_hits.run(tenant, 1, self._threads, parsers.new_grammar)
+
+    def _end_request(self, key: _Key) -> None:
+        use = self._uses[key]
+        use.num_requests -= 1
+        if not use.num_requests:
+            del self._uses[key]
+            use.compiling.cancel()
+            use.reservations.close()
+
+    async def _find_or_build(
+        self, key: _Key, guide: bytes, seconds: float, reservations: ExitStack
+    ) -> ParserPool:
+        tenant, digest = key
+
+        async def reserve_memory(num_bytes: int) -> None:
+            if num_bytes >= _SMALL_BYTES:
+                reservations.callback(await self._memory.reserve(tenant, num_bytes))
+
+        if parsers := self._cache.get(digest):
+            await reserve_memory(parsers.num_bytes)
+            return parsers
+        result = await self._try(key, guide, seconds)
+        await reserve_memory(result.num_bytes)
+        build = partial(ParserPool, self._load()[0], result)
+        return await self._compiles.run(tenant, 1, self._threads, build)
+
+    async def _try(self, key: _Key, guide: bytes, seconds: float) -> TrialResult:
+        tenant, digest = key
+        refusal = self._refusals.get(digest)
+        if refusal and seconds <= refusal.allowed_seconds and time.monotonic() < refusal.expiry:
+            raise GuideError(refusal.text)
+        abandoned = threading.Event()
+
+        def run_trial() -> TrialResult:
+            # The worker then does the same work again, in the other half of the time.
+            return self._load()[1].run(guide, seconds / 2, abandoned)
+
         try:
-            tokenizer, trials = self._load()
-            return _Lanes(tokenizer, *trials.run(key, seconds))
+            return await self._compiles.run(tenant, 1, self._threads, run_trial)
         except GuideError as error:
-            entry.refusal = _Refusal(str(error), seconds, time.monotonic() + _REFUSAL_SECONDS)
+            expiry = time.monotonic() + _REFUSAL_SECONDS
+            self._refusals[digest] = _Refusal(str(error), seconds, expiry)
+            if len(self._refusals) > _MAX_REFUSALS:
+                self._refusals.popitem(last=False)
             raise
         except OSError as error:
             raise GuideError(f"cannot start the guide's compiler: {error}") from None
+        finally:
+            abandoned.set()
 
     def _load(self) -> tuple[LLTokenizer, Trials]:
         with self._load_lock:
@@ -115,16 +152,3 @@ class Grammars:
                 tokens = read_tokens(self._tokenizer_paths, self._vocab_size)
                 self._loaded = build_tokenizer(tokens.texts), Trials(tokens)
             return self._loaded
-
-    def _entry(self, key: bytes) -> _Entry:
-        with self._entries_lock:
-            entries = self._entries
-            entry = entries.setdefault(key, _Entry())
-            entries.move_to_end(key)
-            while len(entries) > 1 and self._is_overfull():
-                entries.popitem(last=False)
-            return entry
-
-    def _is_overfull(self) -> bool:
-        seconds = sum(entry.lanes.build_seconds for entry in self._entries.values() if entry.lanes)
-        return len(self._entries) > MAX_CACHED_GUIDES or seconds > _MAX_CACHED_BUILD_SECONDS

@@ -1,11 +1,13 @@
-"""Tries each new guide in a helper process, which this file also is.
+"""Compiles each new guide in a separate process before the worker compiles it.
 
 A small guide can keep llguidance busy for hours, take all memory or overflow the stack, and a
-thread cannot be stopped. So the worker builds only what a helper has built and survived.
+thread cannot be stopped. So the worker builds only what a trial has built within its limits.
+
+Run as a module, this file is a helper process. It builds the tokenizer once and then forks for
+each trial, so killing a trial costs nothing and frees all its memory.
 """
 
 import os
-import pickle
 import resource
 import signal
 import subprocess
@@ -14,8 +16,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -26,16 +28,30 @@ from gpu_worker.guided.preamble import with_preamble
 from gpu_worker.guided.vocabulary import Tokens, build_tokenizer
 from octavo_api.v1 import request_pb2
 
-MAX_TRIAL_BYTES = 512 << 20
-_MAX_HELPERS = 4
-# Half of what llguidance's own threads have, so that what fits here fits everywhere.
+MAX_TRIAL_BYTES = 384 << 20
+# This is half the stack of llguidance's own threads, so what fits here fits everywhere.
 _STACK_BYTES = 1 << 20
 # The default of 50,000 items lets an ambiguous grammar spend most of a second on each mask.
 _LIMITS = LLParserLimits(step_max_items=20_000, verbose_errors=False)
+_POLL_SECONDS = 0.02
+# The worker sends this to a helper to stop the trial that it is running.
+_STOP = None
+_CAUSES_OF_DEATH: dict[int, str] = {
+    signal.SIGALRM: "compiling the guide passed the time limit",
+    signal.SIGABRT: f"compiling the guide takes over {MAX_TRIAL_BYTES >> 20} MiB of memory",
+    signal.SIGSEGV: "the guide is nested too deeply, or has too long a chain of parts",
+}
+
+
+class TrialResult(NamedTuple):
+    lark: str
+    build_seconds: float
+    # This is the memory that one parser of the grammar takes.
+    num_bytes: int
 
 
 def build_parser(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
-    """Releases the GIL."""
+    """Compiles a grammar. llguidance releases the GIL while it does so."""
     parser = LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
     # A warning means that part of the guide would be ignored.
     if problem := first_mask_error(parser) or "; ".join(parser.get_grammar_warnings()):
@@ -50,108 +66,133 @@ def first_mask_error(parser: LLMatcher) -> str:
 
 
 class Trials:
-    """Helpers start on demand, stay warm, and exit when the worker's end of their pipe closes."""
+    """Starts a helper for each concurrent trial, and keeps it until the worker exits."""
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._idle: list[_Helper] = []
-        self._slots = threading.Semaphore(_MAX_HELPERS)
 
-    def run(self, guide: bytes, seconds: float) -> tuple[str, float]:
-        """The guide in Lark, and the CPU seconds that building it takes."""
-        with self._slots:
-            helper = self._take()
-            # The worker then does the same work again, in the other half of the time.
-            verdict: tuple[str, float] | GuideError = helper.ask((guide, seconds / 2))
-            self._idle.append(helper)
+    def run(self, guide: bytes, seconds: float, abandoned: threading.Event) -> TrialResult:
+        """Blocks until the trial ends. Setting `abandoned` ends it early, with a GuideError."""
+        helper = self._take()
+        verdict: TrialResult | GuideError = helper.ask((guide, seconds), abandoned)
+        self._idle.append(helper)
         if isinstance(verdict, GuideError):
             raise verdict
-        return verdict
+        return TrialResult(*verdict)
 
     def _take(self) -> "_Helper":
         with suppress(IndexError):
             while True:
                 if (helper := self._idle.pop()).process.poll() is None:
                     return helper
-        command = [sys.executable, "-P", "-m", __name__]
-        pipe = subprocess.PIPE
-        helper = _Helper(
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        )
-        helper.ask(self._tokens)
+        helper = _Helper()
+        helper.ask(self._tokens, threading.Event())
         return helper
 
 
-@dataclass(frozen=True)
 class _Helper:
-    process: subprocess.Popen[bytes]
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__]
+            quiet = subprocess.DEVNULL
+            self.process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet
+            )
 
-    def ask(self, message: object) -> Any:
-        assert self.process.stdin and self.process.stdout
+    def ask(self, message: object, abandoned: threading.Event) -> Any:
         try:
-            pickle.dump(message, self.process.stdin)
-            self.process.stdin.flush()
-            return pickle.load(self.process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            self.process.communicate()
-            raise GuideError(_cause_of_death(self.process.returncode)) from None
+            self._connection.send(message)
+            while not self._connection.poll(_POLL_SECONDS):
+                if abandoned.is_set():
+                    self._connection.send(_STOP)
+                    break
+            return self._connection.recv()
+        except (OSError, EOFError):
+            self._connection.close()
+            raise _death(self.process.wait()) from None
 
 
-def _cause_of_death(status: int) -> str:
-    causes: dict[int, str] = {
-        signal.SIGALRM: "compiling the guide passed the time limit",
-        signal.SIGABRT: f"compiling the guide takes over {MAX_TRIAL_BYTES >> 20} MiB of memory",
-        signal.SIGSEGV: "the guide is nested too deeply, or has too long a chain of parts",
-    }
-    return causes.get(-status, f"the guide's compiler exited with status {status}")
+def _death(status: int) -> GuideError:
+    unexpected = f"the guide's compiler exited with status {status}"
+    return GuideError(_CAUSES_OF_DEATH.get(-status, unexpected))
 
 
-def _try(
-    tokenizer: LLTokenizer, special_ids: dict[str, int], data: bytes
-) -> tuple[str, float] | GuideError:
-    try:
+class _Compiler:
+    """The helper's side of the connection."""
+
+    def __init__(self, worker: Connection) -> None:
+        self._worker = worker
+        texts, special_ids = worker.recv()
+        self._tokenizer = build_tokenizer(texts)
+        # The parser uses its EOS token as a signal, so a grammar can only spell that one out.
+        eos_id = self._tokenizer.eos_token
+        self._special_ids = {name: i for name, i in special_ids.items() if i != eos_id}
+
+    def serve(self) -> None:
+        self._worker.send(None)
+        while True:
+            # A stop can arrive just after its trial has ended.
+            if (message := self._worker.recv()) is not _STOP:
+                self._worker.send(self._fork_trial(*message))
+
+    def _fork_trial(self, guide: bytes, seconds: float) -> object:
+        reader, writer = Pipe(duplex=False)
+        if not (pid := os.fork()):
+            self._worker.close()
+            reader.close()
+            self._run_trial(guide, seconds, writer)
+        writer.close()
+        verdict = None
+        with reader, suppress(EOFError, OSError):
+            # The worker's end becomes readable when it sends a stop, and when the worker exits.
+            if reader in wait([reader, self._worker]):
+                verdict = reader.recv()
+            else:
+                os.kill(pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return verdict or _death(status)
+
+    def _run_trial(self, guide: bytes, seconds: float, results: Connection) -> NoReturn:
+        try:
+            threading.stack_size(_STACK_BYTES)
+            thread = ThreadPoolExecutor(1)
+            # A thread reserves address space when it starts, which must not count for the guide.
+            max_bytes = thread.submit(psutil.Process().memory_info).result().vms + MAX_TRIAL_BYTES
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            with suppress(ValueError):  # The limit is lower already, or the system has none.
+                resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
+            # The kernel ends a late trial, so it cannot run on even if the helper is killed.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+            signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-6))
+            results.send(thread.submit(self._compile, guide).result())
+        except GuideError as error:
+            results.send(error)
+        except MemoryError:
+            os.abort()
+        finally:
+            os._exit(1)
+
+    def _compile(self, data: bytes) -> tuple[str, float, int]:
+        """Returns a plain tuple, since a class of this module would be pickled as __main__'s."""
         guide = request_pb2.Guide.FromString(data)
-        lark = to_lark(guide, special_ids)
+        lark = to_lark(guide, self._special_ids)
         if guide.HasField("preamble"):
-            lark = with_preamble(lark, guide.preamble, special_ids)
-        start = time.thread_time()
-        build_parser(tokenizer, lark)
-    except GuideError as error:
-        return error
-    except MemoryError:
-        os.abort()
-    return lark, time.thread_time() - start
+            lark = with_preamble(lark, guide.preamble, self._special_ids)
+        start, bytes_before = time.thread_time(), _private_bytes()
+        parser = build_parser(self._tokenizer, lark)
+        seconds, num_bytes = time.thread_time() - start, max(_private_bytes() - bytes_before, 0)
+        del parser
+        return lark, seconds, num_bytes
 
 
-def _reply(message: object) -> None:
-    pickle.dump(message, sys.stdout.buffer)
-    sys.stdout.buffer.flush()
-
-
-def _serve() -> None:
-    texts, special_ids = pickle.load(sys.stdin.buffer)
-    tokenizer = build_tokenizer(texts)
-    # That one is the parser's signal, so a grammar can only spell it out.
-    special_ids = {name: i for name, i in special_ids.items() if i != tokenizer.eos_token}
-    threading.stack_size(_STACK_BYTES)
-    thread = ThreadPoolExecutor(1)
-    # A thread reserves address space when it starts, which is not the guide's doing.
-    max_bytes = thread.submit(psutil.Process().memory_info).result().vms + MAX_TRIAL_BYTES
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # The limit is lower already, or the system has none.
-        resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
-    # The kernel ends a late trial, so one cannot run on after the worker has been killed.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    _reply(None)
-    while True:
-        guide, seconds = pickle.load(sys.stdin.buffer)
-        signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-6))
-        verdict = thread.submit(_try, tokenizer, special_ids, guide).result()
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        _reply(verdict)
+def _private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 if __name__ == "__main__":
-    with suppress(EOFError):
-        _serve()
+    with suppress(EOFError, OSError):
+        _Compiler(Connection(sys.stdin.fileno())).serve()

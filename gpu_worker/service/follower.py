@@ -56,7 +56,7 @@ class Follower:
         lease = self._num_leases
 
         async def attach() -> None:
-            attachment = await self._replica.attachments.read_on_threads(request)
+            attachment = await self._replica.attachments.read(request)
             # Queued before the answer, and so ahead of every step that can know of it.
             if lease == self._num_leases:
                 runner = self._replica.runner
@@ -65,7 +65,9 @@ class Follower:
         _answer(self._link, frame, asyncio.ensure_future(attach()))
 
     def _release(self, frame: Frame) -> None:
-        released = list(pb.StepRequest.FromString(frame.message).released_attachments)
+        request = pb.StepRequest.FromString(frame.message)
+        released = list(request.released_attachments)
+        self._replica.attachments.release(request.fencing_token, released)
         self._device.call(partial(self._replica.runner.release, released))
 
     def _step(self, frame: Frame) -> None:

@@ -86,7 +86,7 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
         replica = await self._ready(context)
         try:
             self._leases.require(request.fencing_token)
-            attachment = await replica.attachments.read_on_threads(request)
+            attachment = await replica.attachments.read(request)
             self._leases.require(request.fencing_token)
             if replica.followers:
                 await asyncio.gather(*map(asyncio.wrap_future, replica.followers.attach(request)))
@@ -158,8 +158,9 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
                 elif step.new_sequences or step.block_appends or step.num_tokens:
                     raise OctavoError.invalid("slots", "only a renewal may have no rows")
                 if released := list(step.released_attachments):
+                    replica.attachments.release(step.fencing_token, released)
                     if replica.followers:
-                        replica.followers.release(released)
+                        replica.followers.release(step.fencing_token, released)
                     self._device.call(partial(replica.runner.release, released))
                 step = await anext(steps, None)
         except OctavoError as error:

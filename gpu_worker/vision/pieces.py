@@ -1,26 +1,38 @@
-"""From image files to the patches that a tower reads. It runs in Attach, beside the steps."""
+"""Preprocesses image files into the patches that a vision encoder reads, off the step path."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from octavo_api.errors import OctavoError
-from octavo_api.media.image_files import ImageFile
+from octavo_api.media.image_files import MAX_DECODING_BYTES, ImageFile
 from octavo_api.media.image_layout import Layout, Size, layout_of
+from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1.executor_pb2 import ImageConfig
+
+# The budget leaves room for small images beside the largest one that is allowed.
+DECODING_BUDGET_BYTES = MAX_DECODING_BYTES + (64 << 20)
+_NUM_THREADS = 8
+# Each job is charged at least this, so the budget also shares out the threads.
+_BYTES_PER_THREAD = DECODING_BUDGET_BYTES // _NUM_THREADS
 
 
 @dataclass(eq=False)
 class Piece:
-    """A tile, or a whole image. Its tokens go row after row."""
+    """A tile or a whole image, which the vision encoder reads as a unit."""
 
-    start: int  # in the prompt
-    grid: Size  # of its tokens
-    patches: NDArray[np.uint8]  # [patches, patch size ** 2 * 3], in `token_order`
-    # On the host: those of its last tokens, if a later step may need them.
+    # This is the position of its first token in the prompt. The tokens go row after row.
+    start: int
+    # This is its width and height in tokens.
+    grid: Size
+    # The shape is [patches, patch size ** 2 * 3], and the rows are in `token_order`.
+    patches: NDArray[np.uint8]
+    # The host keeps the embeddings of its last tokens while a later step may need them.
     last_embeddings: Tensor | None = None
 
     @property
@@ -29,43 +41,64 @@ class Piece:
 
 
 def token_order(grid: Size, merge_size: int) -> NDArray[np.int64]:
-    """[patches, 2]: the row and column of each, where a token's patches lie together."""
+    """Returns each patch's row and column, in an order that keeps a token's patches together."""
     rows, columns, down, across = np.indices((grid[1], grid[0], merge_size, merge_size), np.int64)
     return np.stack((rows * merge_size + down, columns * merge_size + across), -1).reshape(-1, 2)
 
 
-def read_pieces(
-    images: Sequence[bytes], starts: Sequence[int], config: ImageConfig, max_model_len: int
-) -> list[Piece]:
-    files = [ImageFile(data, number) for number, data in enumerate(images, 1)]
-    layouts = [layout_of(file, config) for file in files]
-    sizes = [it.piece_tokens for it in layouts for _ in range(it.num_pieces)]
-    # From the end of each piece to the start of the next, or to the context's end.
-    if len(sizes) != len(starts) or min(np.diff([0, *starts, max_model_len]) - [0, *sizes]) < 0:
-        raise OctavoError.invalid("prompt.chat", "its images do not fit this worker's model")
-    cut = (
-        (layout.grid, _patches(pixels, layout.grid, config))
-        for layout in layouts
-        # Popped, so that only one is ever held at its full size.
-        for pixels in _cut(files.pop(0), layout, config.resample)
-    )
-    return [Piece(start, *piece) for start, piece in zip(starts, cut, strict=True)]
+class ImagePreprocessor:
+    """Decodes and resizes images on threads, within a memory budget that tenants share."""
+
+    def __init__(self, max_model_len: int) -> None:
+        self._max_model_len = max_model_len
+        self._budget = FairBudget(DECODING_BUDGET_BYTES, DECODING_BUDGET_BYTES // 2)
+        self._threads = ThreadPoolExecutor(_NUM_THREADS, "image")
+
+    async def read(
+        self, images: Sequence[bytes], starts: Sequence[int], config: ImageConfig, tenant: str
+    ) -> list[Piece]:
+        """Queues each image separately, so other tenants and a cancellation can come between."""
+        run, threads = self._budget.run, self._threads
+        measure = partial(self._measure, images, starts, config)
+        decoded = []
+        for file, layout in await run(tenant, _BYTES_PER_THREAD, threads, measure):
+            num_bytes = max(layout.peak_bytes, _BYTES_PER_THREAD)
+            pieces = await run(tenant, num_bytes, threads, partial(_decode, file, layout, config))
+            decoded += [(layout.grid, patches) for patches in pieces]
+        return [Piece(start, *piece) for start, piece in zip(starts, decoded, strict=True)]
+
+    def _measure(
+        self, images: Sequence[bytes], starts: Sequence[int], config: ImageConfig
+    ) -> list[tuple[ImageFile, Layout]]:
+        files = [ImageFile(data, number) for number, data in enumerate(images, 1)]
+        layouts = [layout_of(file, config) for file in files]
+        sizes = [it.piece_tokens for it in layouts for _ in range(it.num_pieces)]
+        # Each piece must end before the next one starts, and the last within the context.
+        room = np.diff([0, *starts, self._max_model_len])
+        if len(sizes) != len(starts) or min(room - [0, *sizes]) < 0:
+            raise OctavoError.invalid("prompt.chat", "its images do not fit this worker's model")
+        return list(zip(files, layouts, strict=True))
+
+
+def _decode(file: ImageFile, layout: Layout, config: ImageConfig) -> list[NDArray[np.uint8]]:
+    return [_patches(it, layout.grid, config) for it in _cut(file, layout, config.resample)]
 
 
 def _cut(file: ImageFile, layout: Layout, resample: int) -> Iterator[NDArray[np.uint8]]:
-    """Each piece's pixels, [height, width, 3]."""
+    """Yields the pixels of each tile and then of the whole image, as [height, width, 3]."""
     image, (width, height) = file.decode(), layout.piece
     for size in layout.scalings:
         image = image.resize(size, resample)
     for row, column in np.ndindex(layout.tiles[::-1]):
         left, top = column * width, row * height
         yield np.asarray(image.crop((left, top, left + width, top + height)))
-    yield np.asarray(image.resize(layout.piece, resample))
+    image = image.resize(layout.piece, resample)
+    yield np.asarray(image)
 
 
 def _patches(pixels: NDArray[np.uint8], grid: Size, config: ImageConfig) -> NDArray[np.uint8]:
     (columns, rows), merge, side = grid, config.merge_size, config.patch_size
-    # A tile's side need not be whole patches.
+    # A tile's side need not be a whole number of patches.
     pixels = pixels[: rows * merge * side, : columns * merge * side]
     by_token = pixels.reshape(rows, merge, side, columns, merge, 3 * side)
     return by_token.transpose(0, 3, 1, 4, 2, 5).reshape(-1, 3 * side * side)

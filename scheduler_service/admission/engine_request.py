@@ -164,7 +164,10 @@ def _attachment(
     )
     if media:
         attachment.MergeFrom(media.attachment)
-    return attachment if attachment.ByteSize() else None
+    if not attachment.ByteSize():
+        return None
+    attachment.tenant = request.tenant
+    return attachment
 
 
 def _marks(

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,7 +23,6 @@ from scheduler_service.engine.block_traffic import BlockTraffic
 from scheduler_service.engine.device_defaults import kv_manager, planner_limits, step_timeout
 from scheduler_service.engine.exports import Claim, Exports
 from scheduler_service.engine.kv_stats import cross_stats, kv_stats
-from scheduler_service.engine.pixel_room import PixelRoom
 from scheduler_service.engine.stats import StatsLog
 from scheduler_service.engine.step_codec import decode_result, encode_step, newest_token_ids
 from scheduler_service.events.feed import EventFeed
@@ -74,7 +72,6 @@ class Engine:
         self._changed = changed = asyncio.Event()
         token = lease.fencing_token
         self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, changed.set)
-        self._pixels = PixelRoom()
         self.adapters = None
         if info.HasField("adapters"):
             self.adapters = AdapterLoader(bulk_stub, info.adapters, token, changed.set, self._fail)
@@ -160,7 +157,7 @@ class Engine:
                 self._after_context.pop(tally, None)
                 if claim:
                     claim.release()
-                if attachment and self._pixels.leave(number):
+                if attachment:
                     self._attachments.release(number)
 
         generation.on_end = forget
@@ -171,8 +168,7 @@ class Engine:
                 sequence.options.attachment_id = number if attachment else 0
         if attachment:
             attachment.attachment_id = number
-            send = partial(self._attachments.send, attachment, load)
-            self._pixels.enter(number, media.num_pixel_bytes if media else 0, send)
+            self._attachments.send(attachment, media.num_pixel_bytes if media else 0, load)
         else:
             load(None)
 
@@ -202,6 +198,7 @@ class Engine:
             stream.cancel()
             self._events.close(self._address)
             self._traffic.close()
+            self._attachments.close()
             for task in tasks:
                 # One that failed as the scheduler was stopping would log its traceback.
                 _ = task.cancel() or task.cancelled() or task.exception()

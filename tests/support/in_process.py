@@ -3,6 +3,7 @@
 A start takes a fraction of a second, where a server's takes several.
 """
 
+import asyncio
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -88,7 +89,8 @@ class Engine:
                 next(self._attachment_ids),
                 60,
             )
-            read = self._replica.attachments.read(attachment)
+            attachment.attachment_id = first.options.attachment_id
+            read = asyncio.run(self._replica.attachments.read(attachment))
             self.runner.attach(first.options.attachment_id, read)
         generation = Generation(request, self._model, lambda: None, Backlog(1 << 30), 60)
         generation.start(first, self.planner)

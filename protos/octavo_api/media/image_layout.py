@@ -1,25 +1,32 @@
-"""From an image's size to its pieces, each of which a vision tower reads whole.
+"""Works out from an image's size how it is resized and cut into pieces for the vision encoder.
 
-The roundings are those of transformers' image processors, on which the models were trained.
+The roundings are those of transformers' image processors, on which the models were trained. The
+scheduler needs them to count an image's tokens, and cannot import those, which import torch.
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
-from octavo_api.media.image_files import ImageFile
+from octavo_api.media.image_files import BYTES_PER_PIXEL, MAX_DECODING_BYTES, ImageFile
 from octavo_api.v1.executor_pb2 import ImageConfig
 
-Size = tuple[int, int]  # width and height
+# A width and a height.
+Size = tuple[int, int]
 
-_MAX_ASPECT_RATIO = 200
 _MAX_TILED_EDGE = 4096
 
 
 class Layout(NamedTuple):
-    scalings: list[Size]  # in order; the tiles are cut after the last
-    tiles: Size  # how many; (0, 0) if the only piece is the one that shows the whole image
-    piece: Size  # in pixels
-    grid: Size  # of a piece's tokens
+    # The image is resized to each of these in turn, and the tiles are cut from the last.
+    scalings: list[Size]
+    # This counts the columns and rows of tiles. One more piece always shows the whole image.
+    tiles: Size
+    # These are the size of each piece in pixels and in tokens.
+    piece: Size
+    grid: Size
+    # This is the most memory that decoding, resizing and cutting the image take.
+    peak_bytes: int = 0
 
     @property
     def num_pieces(self) -> int:
@@ -33,12 +40,27 @@ class Layout(NamedTuple):
 def layout_of(file: ImageFile, config: ImageConfig) -> Layout:
     unit = config.patch_size * config.merge_size
     if side := config.tile_size:
-        scalings, tiles = _tiled(file.size, config)
-        return Layout(scalings, tiles, (side, side), (side // unit, side // unit))
-    if max(file.size) > _MAX_ASPECT_RATIO * min(file.size):
-        raise file.refusal(f"has one side more than {_MAX_ASPECT_RATIO} times the other")
-    columns, rows = _whole(file.size, unit, config)
-    return Layout([], (0, 0), (columns * unit, rows * unit), (columns, rows))
+        layout = Layout(*_tiled(file.size, config), (side, side), (side // unit, side // unit))
+    else:
+        columns, rows = _whole(file.size, unit, config)
+        layout = Layout([], (0, 0), (columns * unit, rows * unit), (columns, rows))
+    peak_bytes = max(file.decoding_bytes, _resizing_bytes(file.size, layout))
+    if peak_bytes > MAX_DECODING_BYTES:
+        problem = f"takes {math.ceil(peak_bytes / 2**20)} MiB to decode and resize"
+        raise file.refusal(f"{problem}, and the limit is {MAX_DECODING_BYTES >> 20} MiB")
+    return layout._replace(peak_bytes=peak_bytes)
+
+
+def _resizing_bytes(size: Size, layout: Layout) -> int:
+    # Pillow resizes in two passes, so a source, a target and a mix of their sides exist at once.
+    num_pixels = [
+        math.prod(source) + target[0] * source[1] + math.prod(target)
+        for source, target in pairwise([size, *layout.scalings, layout.piece])
+    ]
+    # The tiles exist during the last resize. Turning a piece into patches copies it twice.
+    piece_pixels = math.prod(layout.piece)
+    num_pixels[-1] += (layout.num_pieces - 1) * piece_pixels
+    return BYTES_PER_PIXEL * max(*num_pixels, (layout.num_pieces + 2) * piece_pixels)
 
 
 def _tiled(size: Size, config: ImageConfig) -> tuple[list[Size], Size]:
@@ -56,7 +78,7 @@ def _tiled(size: Size, config: ImageConfig) -> tuple[list[Size], Size]:
 
 
 def _fitted(size: Size, longer: int, multiple: int) -> Size:
-    """With that longer side, and the shorter one rounded up to a multiple."""
+    """Scales a size to the given longer side, and rounds the shorter side up to a multiple."""
     ratio = size[0] / size[1]
     shorter = int(longer / ratio if ratio >= 1 else longer * ratio)
     shorter = max(shorter + -shorter % multiple, 1)
@@ -64,7 +86,7 @@ def _fitted(size: Size, longer: int, multiple: int) -> Size:
 
 
 def _whole(size: Size, unit: int, config: ImageConfig) -> Size:
-    """In tokens: about the image's own size, within the bounds on its area."""
+    """Returns the size in tokens that is nearest the image's own, within the bounds on area."""
     area, counts = math.prod(size), [round(side / unit) for side in size]
     if (rounded := math.prod(counts) * unit**2) > config.max_pixels:
         shrink = math.sqrt(area / config.max_pixels)

@@ -1,9 +1,12 @@
+import asyncio
 import json
 import random
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import grpc
 import jsonschema
 import numpy as np
 import psutil
@@ -11,11 +14,17 @@ import pytest
 from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
+from gpu_worker.batch.attachments import AttachmentReader
 from gpu_worker.guided import matchers
-from gpu_worker.guided.grammars import MAX_CACHED_GUIDES, Grammars, GuideError
+from gpu_worker.guided.cache import MAX_CACHED_GRAMMARS
+from gpu_worker.guided.errors import GuideError
+from gpu_worker.guided.grammars import MAX_COMPILES, TENANT_COMPILES, Grammars
 from gpu_worker.guided.matchers import fill_masks
 from gpu_worker.guided.trial import Trials
+from octavo_api.errors import OctavoError
+from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1.request_pb2 import Choices, Guide, Preamble
+from octavo_api.v1.worker_pb2 import AttachRequest
 from tests.support.checkpoints import SMOL
 from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, reference_chain
 
@@ -45,10 +54,16 @@ def grammars(paths):
     return grammars
 
 
+async def compiled(grammars, guide, seconds=SECONDS, tenant=""):
+    with ExitStack() as lifetime:
+        return await grammars.compile(guide, seconds, tenant, lifetime)
+
+
 @pytest.fixture
 def build(grammars):
-    def build(schema=None, seconds=SECONDS, **kind):
-        return grammars.compile(Guide(**kind or {"json_schema": json.dumps(schema)}), seconds)
+    def build(schema=None, seconds=SECONDS, tenant="", **kind):
+        guide = Guide(**kind or {"json_schema": json.dumps(schema)})
+        return asyncio.run(compiled(grammars, guide, seconds, tenant))
 
     return build
 
@@ -366,24 +381,137 @@ def test_a_late_guide_is_refused_once_and_may_have_more_time(build, tokenizer, t
     assert allowed(build(HUGE_ENUM).start(tokenizer.encode('"v7919"'))) == [END]
 
 
-def test_requests_that_arrive_together_share_one_compilation(build, trials):
-    with (
-        patch("gpu_worker.guided.trial.LLMatcher", wraps=LLMatcher) as parsers,
-        ThreadPoolExecutor(8) as pool,
-    ):
-        built = list(pool.map(lambda _: build(regex="together"), range(512)))
+def test_requests_that_arrive_together_share_one_compilation(grammars, trials):
+    async def together():
+        guide = Guide(regex="together")
+        return await asyncio.gather(*(compiled(grammars, guide) for _ in range(512)))
+
+    with patch("gpu_worker.guided.trial.LLMatcher", wraps=LLMatcher) as parsers:
+        built = asyncio.run(together())
     assert len(set(built)) == 512
     assert trials.call_count == 1 and parsers.call_count <= 64
 
 
 def test_the_cache_drops_the_least_recently_used(build, trials):
     build(regex="dropped")
-    for i in range(MAX_CACHED_GUIDES):
+    for i in range(MAX_CACHED_GRAMMARS):
         build(regex="kept")
         build(regex=f"filler {i}")
-    assert trials.call_count == MAX_CACHED_GUIDES + 2
+    assert trials.call_count == MAX_CACHED_GRAMMARS + 2
     build(regex="dropped")
-    assert trials.call_count == MAX_CACHED_GUIDES + 3
+    assert trials.call_count == MAX_CACHED_GRAMMARS + 3
+
+
+def test_a_tenant_with_many_guides_evicts_only_its_own(build, trials):
+    build(regex="the neighbour's", tenant="neighbour")
+    for i in range(MAX_CACHED_GRAMMARS + 1):
+        build(regex=f"flood {i}", tenant="flood")
+    trials.reset_mock()
+    build(regex="the neighbour's", tenant="neighbour")
+    assert not trials.called
+
+
+def endless_guide(number):
+    """llguidance compares every pair of patterns, which takes it hours for this many."""
+    patterns = {f"^k{number}_{i}$": {} for i in range(20_000)}
+    return Guide(json_schema=json.dumps({"patternProperties": patterns}))
+
+
+def running_trials():
+    """A trial is a child of a helper, which is a child of this process."""
+    helpers = [it for it in psutil.Process().children() if it.status() != psutil.STATUS_ZOMBIE]
+    helpers = [it for it in helpers if "gpu_worker.guided.trial" in it.cmdline()]
+    return [trial for helper in helpers for trial in helper.children()]
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+def attach(reader, number, guide, tenant):
+    request = AttachRequest(
+        attachment_id=number, guide=guide, tenant=tenant, max_compile_seconds=3600
+    )
+    return asyncio.create_task(reader.read(request))
+
+
+@pytest.fixture
+def reader(grammars):
+    spec = SimpleNamespace(vocab_size=VOCAB_SIZE, hidden_size=8)
+    return AttachmentReader(spec, 64, grammars, None)
+
+
+def test_endless_compiles_hold_up_no_one_else_and_stop_when_abandoned(reader, build, trials):
+    build(regex="cached", tenant="neighbour")
+
+    async def run():
+        flood = [attach(reader, i, endless_guide(i), "first") for i in range(6)]
+        await until(lambda: len(running_trials()) == TENANT_COMPILES)
+        await asyncio.wait_for(attach(reader, 10, Guide(regex="new"), "neighbour"), 60)
+        flood += [attach(reader, i, endless_guide(i), "second") for i in range(6, 10)]
+        await until(lambda: len(running_trials()) == MAX_COMPILES)
+        for number, tenant in ((11, "neighbour"), (12, "first")):
+            await asyncio.wait_for(attach(reader, number, Guide(regex="cached"), tenant), 60)
+        reader.release(0, range(13))
+        errors = await asyncio.gather(*flood, return_exceptions=True)
+        assert {error.code for error in errors} == {grpc.StatusCode.CANCELLED}
+        await until(lambda: not running_trials())
+        await asyncio.wait_for(attach(reader, 13, Guide(regex="after"), "first"), 60)
+        reader.release(0, [13])
+
+    trials.reset_mock()
+    asyncio.run(run())
+    # The endless guides that were still queued were never tried.
+    assert trials.call_count == MAX_COMPILES + 2
+
+
+def test_a_shared_compile_goes_on_for_the_request_that_remains(reader):
+    async def run():
+        gone, kept = (attach(reader, i, endless_guide(0), "") for i in (1, 2))
+        await until(running_trials)
+        (trial,) = running_trials()
+        reader.release(0, [1])
+        await asyncio.gather(gone, return_exceptions=True)
+        await asyncio.sleep(0.2)
+        assert running_trials() == [trial] and not kept.done()
+        # A new lease voids the attachments of the old one.
+        reader.release(1, [])
+        await asyncio.gather(kept, return_exceptions=True)
+        await until(lambda: not running_trials())
+
+    asyncio.run(run())
+
+
+def test_a_guide_whose_release_came_first_is_never_compiled(reader, trials):
+    async def run():
+        reader.release(0, [1])
+        await attach(reader, 1, endless_guide(0), "")
+
+    with pytest.raises(OctavoError, match="released"):
+        asyncio.run(run())
+    assert not trials.called
+
+
+def test_large_grammars_in_use_are_limited_for_each_tenant(reader, grammars, monkeypatch):
+    monkeypatch.setattr(grammars, "_memory", FairBudget(1 << 30, 1))
+    first, second = (Guide(json_schema=json.dumps(HUGE_ENUM | {"title": it})) for it in "ab")
+
+    async def run():
+        await asyncio.gather(attach(reader, 1, first, "a"), attach(reader, 2, second, "b"))
+        waiting = attach(reader, 3, second, "a")
+        await asyncio.gather(
+            attach(reader, 4, first, "a"), attach(reader, 5, Guide(regex="a"), "a")
+        )
+        reader.release(0, [1])
+        await asyncio.sleep(0.2)
+        assert not waiting.done()
+        reader.release(0, [4])
+        await asyncio.wait_for(waiting, 60)
+        reader.release(0, [2, 3, 5])
+
+    asyncio.run(run())
 
 
 def test_a_helper_that_died_while_idle_is_replaced(build, grammars):
@@ -398,7 +526,8 @@ def test_a_tokenizer_without_its_json_goes_through_transformers(build, tokenizer
     tokenizer.backend_tokenizer.model.save(str(tmp_path))
     config = {"tokenizer_class": "GPT2Tokenizer"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    grammar = Grammars(list(tmp_path.iterdir()), VOCAB_SIZE).compile(Guide(regex="a.*"), SECONDS)
+    grammars = Grammars(list(tmp_path.iterdir()), VOCAB_SIZE)
+    grammar = asyncio.run(compiled(grammars, Guide(regex="a.*")))
     assert allowed(grammar.start([])) == allowed(build(regex="a.*").start([]))
 
 
@@ -406,4 +535,4 @@ def test_an_unusable_tokenizer_is_named(tmp_path):
     (path := tmp_path / "tokenizer.json").write_text("{}")
     for paths, text in (([], "has no tokenizer"), ([path], "cannot use the model's tokenizer")):
         with pytest.raises(GuideError, match=text):
-            Grammars(paths, VOCAB_SIZE).compile(Guide(any_json=True), SECONDS)
+            asyncio.run(compiled(Grammars(paths, VOCAB_SIZE), Guide(any_json=True)))

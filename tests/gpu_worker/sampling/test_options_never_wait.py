@@ -1,5 +1,6 @@
 """Meta tensors hold no values, so whatever would make the host wait for a GPU fails here."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -33,11 +34,10 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
     copied = []
     monkeypatch.setattr(outputs, "_to_host", copied.append)
     spec = SimpleNamespace(vocab_size=VOCAB, hidden_size=8)
-    attachment = AttachmentReader(spec, 64, None, META).read(
-        worker_pb2.AttachRequest(
-            logit_bias={"token_ids": [3], "values": [1]}, bad_words=[{"ids": [1, 2]}]
-        )
+    request = worker_pb2.AttachRequest(
+        logit_bias={"token_ids": [3], "values": [1]}, bad_words=[{"ids": [1, 2]}]
     )
+    attachment = asyncio.run(AttachmentReader(spec, 64, None, META).read(request))
     asked = worker_pb2.SequenceOptions(
         num_prompt_tokens=5,
         repetition_penalty=2,

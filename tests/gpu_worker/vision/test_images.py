@@ -1,16 +1,13 @@
 """Chats with images, through the real planner and runner, against transformers in float32."""
 
-import asyncio
 import json
 import shutil
-import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
-from gpu_worker.batch.attachments import AttachmentReader
 from gpu_worker.sampling.prompts import PromptWork
 from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.vision.encoder import VisionEncoder
@@ -18,7 +15,6 @@ from octavo.client.request import build_request
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.v1.worker_pb2 import AttachRequest
 from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
 from scheduler_service.admission.engine_request import make_order
 from scheduler_service.admission.prompts import read_prompts
@@ -123,31 +119,6 @@ def test_a_request_that_starts_again_keeps_its_images(saved):
     assert (len(again.attachment.images), len(again.first.blocks.marks)) == (3, 3)
     assert (again.attachment, again.first.options) == (order.attachment, order.first.options)
     assert again.first.blocks.marks == order.first.blocks.marks
-
-
-def test_images_hold_up_no_attachment_that_has_none():
-    spec, done = SimpleNamespace(vocab_size=8, hidden_size=8), threading.Event()
-    reader = AttachmentReader(spec, 64, SimpleNamespace(compile=lambda *_: "grammar"), None)
-
-    def read_media(request):
-        assert not request.images or done.wait(60)
-        return list(request.images), None
-
-    async def run():
-        guided = {"guide": {"regex": "a"}}
-        slow = [AttachRequest(images=[b"file"], **own) for own in [{}, guided] * 40]
-        decoding = asyncio.gather(*map(reader.read_on_threads, slow))
-        await asyncio.sleep(0)
-        try:
-            for own in ({}, guided):
-                await asyncio.wait_for(reader.read_on_threads(AttachRequest(**own)), 30)
-        finally:
-            done.set()
-        return (await decoding)[-1]
-
-    reader._read_media = read_media
-    last = asyncio.run(run())
-    assert (last.pieces, last.grammar) == ([b"file"], "grammar")
 
 
 def test_samples_and_beams_share_one_pass(saved, passes):

@@ -19,6 +19,14 @@ from octavo_api.v1.executor_pb2 import ImageConfig
 from tests.support.vision import file_of, picture, png
 
 WHOLE = ImageConfig(patch_size=14, merge_size=2, min_pixels=3136, max_pixels=1003520)
+TILED = ImageConfig(patch_size=16, merge_size=4, tile_size=512, longest_edge=2048, splits=True)
+
+
+def with_chunks(kind, body, count):
+    """A PNG with these chunks before its pixels."""
+    chunk = struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+    data = png(9, 9)
+    return data[:33] + chunk * count + data[33:]
 
 
 def claiming(width, height):
@@ -41,13 +49,36 @@ def claiming(width, height):
         (claiming(100_000, 100_000), "33554432 pixels"),
         (file_of(picture(9, 9), "JPEG") + b"\xff\xda" * 500, "more than 500 scans"),
         (png(402, 2), "one side more than 200 times the other"),
+        (claiming(1 << 25, 1), "is 33554432 by 1, and a side may have 65535 pixels"),
+        (claiming(400, 70_000), "a side may have 65535 pixels"),
+        (with_chunks(b"iCCP", b"a\0\0" + zlib.compress(bytes(10**6)), 65), "compressed metadata"),
+        (with_chunks(b"zTXt", b"a\0\0" + zlib.compress(bytes(10**6)), 20), "is not a readable"),
+        (with_chunks(b"abCd", b"", 30_000), "too many parts in its header"),
     ],
     ids=lambda value: str(value)[:20],
 )
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-def test_the_header_is_enough_to_refuse(data, problem):
+@pytest.mark.parametrize("config", [WHOLE, TILED], ids=["whole", "tiled"])
+def test_the_header_is_enough_to_refuse(data, problem, config):
     with pytest.raises(OctavoError, match=f"prompt.chat: image 3 .*{problem}"):
-        layout_of(ImageFile(data, 3), WHOLE)
+        layout_of(ImageFile(data, 3), config)
+
+
+def test_an_image_is_refused_by_the_memory_that_its_format_takes():
+    image = Image.new("L", (5000, 5000))
+    assert layout_of(ImageFile(file_of(image), 1), TILED).peak_bytes >= 2 * 4 * 5000**2
+    with pytest.raises(OctavoError, match="takes 477 MiB to decode and resize"):
+        layout_of(ImageFile(file_of(image, "WEBP", lossless=True, method=0), 1), TILED)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "L", "1"])
+def test_an_image_of_many_strips_is_converted_as_if_whole(mode):
+    image = picture(900, 700)
+    image.putalpha(picture(900, 700, 1).convert("L"))
+    data = file_of(image.convert(mode))
+    white = Image.new("RGBA", image.size, "white")
+    expected = Image.alpha_composite(white, Image.open(io.BytesIO(data)).convert("RGBA"))
+    assert np.array_equal(ImageFile(data, 1).decode(), expected.convert("RGB"))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "WEBP"])
@@ -84,7 +115,10 @@ def test_whole_images_have_transformers_sizes():
     for size in sizes():
         if max(size) <= 200 * min(size):
             expected = smart_resize(*size[::-1], 28, WHOLE.min_pixels, WHOLE.max_pixels)
-            assert layout_of(SimpleNamespace(size=size), WHOLE).piece == expected[::-1]
+            assert (
+                layout_of(SimpleNamespace(size=size, decoding_bytes=0), WHOLE).piece
+                == expected[::-1]
+            )
 
 
 @pytest.mark.parametrize(("side", "edge"), [(512, 2048), (364, 1820), (384, 1000), (512, 5000)])
@@ -98,5 +132,5 @@ def test_tiled_images_have_transformers_sizes(side, edge, monkeypatch):
     for size in sizes():
         first = processor.resize(np.broadcast_to(0, (3, *size[::-1])), processor.size)
         second = processor.resize_for_vision_encoder(first, side)
-        layout = layout_of(SimpleNamespace(size=size), config)
+        layout = layout_of(SimpleNamespace(size=size, decoding_bytes=0), config)
         assert layout.scalings == [first.shape[:0:-1], second.shape[:0:-1]]
