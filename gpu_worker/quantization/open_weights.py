@@ -18,13 +18,25 @@ from octavo_api.settings.core import WorkerSettings
 
 
 def read_config(files: ModelFiles) -> Config:
-    """config.json, with the quantisation that Model Optimizer may have put in a file beside it."""
+    """Reads config.json, and gives Model Optimizer's settings the form that other formats have.
+
+    Depending on its version, it writes them to hf_quant_config.json, to a `quantization_config`
+    with no `quant_method`, or to both.
+    """
     config = Config(files.read_json("config.json"))
-    beside = Config(files.read_json("hf_quant_config.json", is_required=False))
-    if not beside.values or config.values.get("quantization_config"):
+    own = config.section("quantization_config")
+    if own.values.get("quant_method"):
         return config
-    section = {**beside.section("quantization").values, "quant_method": "modelopt"}
-    return Config({**config.values, "quantization_config": section})
+    beside = files.read_json("hf_quant_config.json", is_required=False)
+    for holder in (Config(beside, file="hf_quant_config.json"), own):
+        settings = holder.section("quantization").values or holder.values
+        if settings.get("quant_algo"):
+            section = {**settings, "quant_method": "modelopt"}
+            return Config({**config.values, "quantization_config": section})
+        if "quant_algo" in settings:
+            # Only the KV cache was calibrated, so the weights are plain.
+            return Config({**config.values, "quantization_config": None})
+    return config
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RotaryEmbedding
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -273,11 +274,35 @@ def test_gpt2_has_transformers_values(tmp_path, values):
 
 
 @pytest.mark.parametrize(
+    ("model_type", "saved_as", "code"),
+    [
+        ("qwen2", "FSDPQwen2ForCausalLM", None),
+        ("llama", "LLaMAForCausalLM", None),
+        ("llama", "ParametrizedLlamaForCausalLM", None),
+        ("llama", "FSDPLlamaForCausalLM", {"AutoModelForCausalLM": "modeling.LlamaForCausalLM"}),
+        ("gpt2", "FSDPGPT2LMHeadModel", None),
+    ],
+)
+def test_a_trainers_subclass_loads_as_the_class_that_transformers_takes(model_type, saved_as, code):
+    plain = {"model_type": model_type}
+    name, spec = read_spec(Config(plain | {"architectures": [saved_as], "auto_map": code}))
+    assert name == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    assert spec.describe() == read_spec(Config(plain))[1].describe()
+
+
+OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_sparse.SparseLlamaForCausalLM"}}
+
+
+@pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"architectures": ["RwkvForCausalLM"]}, "RwkvForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ["Qwen2ForCausalLM"]}, "calls for LlamaForCausalLM"),
+        ({"architectures": ["FSDPLlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["FSDPQwen2ForCausalLM"]}, "calls for LlamaForCausalLM"),
+        (OWN_CODE | {"architectures": ["SparseLlamaForCausalLM"]}, "SparseLlamaForCausalLM"),
+        (OWN_CODE | {"architectures": ["FSDPSparseLlamaForCausalLM"]}, "SparseLlamaForCausalLM"),
         ({"architectures": 5}, "architectures = 5"),
         ({"model_type": "rwkv"}, "model_type = 'rwkv'"),
         ({"model_type": None}, "no model_type"),

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from gpu_worker.loading.weights import MatrixPart, MatrixSource
 from gpu_worker.quantization.fusing import StackedMatrix
 from octavo_api.runtime.process import StartupError
+from tests.support.checkpoints import save_tiny
 from tests.support.in_process import Engine
 from tests.support.quantized import FOLDER, PROMPT, edited, load_modules, open_model, probe
 
@@ -64,7 +65,7 @@ def test_weights_and_logits_are_the_librarys(name):
         assert (np.median(errors) if name in ROUNDING_INPUTS else errors.max()) < 1e-3
 
 
-def test_modules_are_fused_where_one_product_can_serve_them():
+def test_modules_are_fused_where_one_matmul_can_serve_them():
     for name, is_stacked in (("gptq-act-order", False), ("ct-act-order", True), ("ct-mixed", True)):
         stored = load_modules(FOLDER / name)[f"{ATTENTION}q_proj"].layer.stored
         assert isinstance(stored, StackedMatrix) == is_stacked
@@ -144,12 +145,35 @@ def test_fp8_with_a_scale_for_each_tensor_and_dynamic_inputs(tmp_path):
     assert_same_weights(folder, "modelopt-fp8")
 
 
-def test_model_optimizers_settings_may_be_in_a_file_of_their_own(tmp_path):
-    path = edited("modelopt-fp8", tmp_path) / "config.json"
+@pytest.mark.parametrize(
+    ("in_config", "has_own_file"),
+    [("nothing", True), ("no method", True), ("no method", False), ("its own file", False)],
+)
+def test_model_optimizers_settings_need_no_quant_method(tmp_path, in_config, has_own_file):
+    path, own_file = edited("modelopt-fp8", tmp_path) / "config.json", "hf_quant_config.json"
     config = json.loads(path.read_text())
-    del config["quantization_config"]
+    del config["quantization_config"]["quant_method"]
+    if in_config == "nothing":
+        del config["quantization_config"]
+    elif in_config == "its own file":
+        config["quantization_config"] = json.loads((tmp_path / own_file).read_text())
     path.write_text(json.dumps(config))
+    if not has_own_file:
+        (tmp_path / own_file).unlink()
+    assert open_model(tmp_path)[1].quantization == "FP8"
     assert_same_weights(tmp_path, "modelopt-fp8")
+
+
+def test_model_optimizer_may_have_calibrated_only_the_kv_cache(tmp_path):
+    settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (save_tiny(tmp_path) / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert open_model(tmp_path)[1].quantization == ""
+    assert load_modules(tmp_path)
+
+
+def test_settings_that_name_no_method_are_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"has no quantization_config\.quant_method"):
+        open_model(edited("awq", tmp_path, {"quant_method": None}))
 
 
 def read(name, module, shape, rows=slice(None), columns=slice(None)):
