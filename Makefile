@@ -12,7 +12,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/octavo_api/v1/*.pr
 generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: serve test redis clients helm lint protos check-protos check-install
+.PHONY: serve test redis clients helm lint protos check-protos check-install check-kernels
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
@@ -64,6 +64,10 @@ check-protos: $(VENV)/.installed-dev
 	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call generate,$$fresh) && \
 	diff -r -x '*.proto' -x '__*' $$fresh/octavo_api/v1 protos/octavo_api/v1 || \
 	{ echo "The stubs are out of date: run 'make protos'."; exit 1; }
+
+# Compiles every kernel for each kind of card. It needs no GPU.
+check-kernels: $(VENV)/.installed
+	$(BIN)/python -m octavo_kernels.aot --jobs $(JOBS) $(ARGS)
 
 check-install: $(VENV)/.installed-dev
 	TORCH='$(TORCH)' tests/check_install.sh $(BIN)/python

@@ -11,7 +11,9 @@ from octavo_api.runtime.process import StartupError
 from octavo_kernels.gemm import quantized_linear
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight, pack_groups, pack_values
 from octavo_kernels.gemm.reference.quantized import dequantize
-from octavo_kernels.runtime.hardware import has_fp8
+from octavo_kernels.runtime.hardware import has_fp8, has_int8_matmul
+
+_REMEDY = "This one can serve the unquantised model with --quantization int8 or int4."
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +58,7 @@ class QuantizedMatrix(Matrix):
 
 def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
     """On the device of `codes`, for inputs of `dtype`."""
-    if codes.kind == "fp8" and not has_fp8(codes.values.device):
-        raise StartupError("FP8 weights need a GPU of compute capability 8.9 or more; try INT8")
+    _require_card_support(codes)
     num_outputs, num_inputs = codes.values.shape
     scales, groups = _pack_scales(codes, dtype)
     if codes.quantizes_inputs and groups is not None:
@@ -73,6 +74,17 @@ def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
         codes.input_scale,
         codes.input_order,
     )
+
+
+def _require_card_support(codes: Codes) -> None:
+    device = codes.values.device
+    if codes.kind == "fp8" and not has_fp8(device):
+        raise StartupError(f"FP8 weights need a GPU of compute capability 8.9 or more. {_REMEDY}")
+    if codes.quantizes_inputs and not has_int8_matmul(device):
+        raise StartupError(
+            "W8A8 (--quantization w8a8, or a checkpoint with INT8 activations) needs a GPU of "
+            f"compute capability 8.0 or more. {_REMEDY}"
+        )
 
 
 def _pack_scales(codes: Codes, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

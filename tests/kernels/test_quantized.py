@@ -1,13 +1,14 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 
-from gpu_worker.quantization import matrices
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
 from octavo_api.runtime.process import StartupError
 from octavo_kernels.gemm.reference.quantized import quantize_tokens
+from octavo_kernels.runtime import hardware
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
 
 EIGHT_BITS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -52,7 +53,7 @@ def exact_weight(codes):
     return torch.empty_like(weight).index_copy_(1, codes.input_order, weight)
 
 
-def exact_product(codes, x, bias):
+def exact_matmul(codes, x, bias):
     # The kernels leave a lone 16-bit token unrounded before an FP8 weight.
     if codes.quantizes_inputs and (len(x), x.itemsize, codes.kind) != (1, 2, "fp8"):
         rounded, scales = quantize_tokens(x, codes.values.dtype, codes.input_scale)
@@ -69,37 +70,37 @@ def assert_near(actual, expected, codes):
     assert (errors <= limit).all(), errors.max()
 
 
-def check_product(codes, dtype, tokens, has_bias=True):
+def check_matmul(codes, dtype, tokens, has_bias=True):
     matrix = make_matrix(codes, dtype)
     x = torch.randn(tokens, matrix.num_inputs, dtype=dtype, device=codes.values.device)
     bias = torch.randn(matrix.num_outputs).to(x) if has_bias else None
     buffer = x.new_full((tokens + 1, matrix.num_outputs), torch.nan)
     y = matrix.matmul(x, bias, buffer[:tokens])
     assert y.data_ptr() == buffer.data_ptr() and buffer[tokens].isnan().all()
-    assert_near(y, exact_product(codes, x, bias), codes)
+    assert_near(y, exact_matmul(codes, x, bias), codes)
 
 
 @pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
 @pytest.mark.parametrize("tokens", [1, 5])
-def test_weight_only_products(device, half, tokens, kind, inputs, group, has_zeros):
-    check_product(random_codes(device, kind, 20, inputs, group, has_zeros), half, tokens)
+def test_weight_only_matmuls(device, half, tokens, kind, inputs, group, has_zeros):
+    check_matmul(random_codes(device, kind, 20, inputs, group, has_zeros), half, tokens)
 
 
 @pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
-def test_products_in_float32(device, kind, inputs, group, has_zeros):
-    check_product(random_codes(device, kind, 37, inputs, group, has_zeros), torch.float32, 3)
+def test_matmuls_in_float32(device, kind, inputs, group, has_zeros):
+    check_matmul(random_codes(device, kind, 37, inputs, group, has_zeros), torch.float32, 3)
 
 
 @pytest.mark.parametrize("tokens", [17, 65, 130, 257])
 def test_each_class_of_token_counts(device, half, tokens):
-    check_product(random_codes(device, "int4", 70, 192, 64, True), half, tokens, has_bias=False)
+    check_matmul(random_codes(device, "int4", 70, 192, 64, True), half, tokens, has_bias=False)
 
 
 @pytest.mark.parametrize(("kind", "group"), [("int4", 128), ("int8", None), ("fp8", None)])
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_long_rows(device, half, tokens, kind, group):
     """One token takes them in several turns, and more cut them among programs."""
-    check_product(random_codes(device, kind, 16, 4224, group), half, tokens)
+    check_matmul(random_codes(device, kind, 16, 4224, group), half, tokens)
 
 
 @pytest.mark.parametrize("kind", EIGHT_BITS)
@@ -107,10 +108,10 @@ def test_long_rows(device, half, tokens, kind, group):
     ("tokens", "inputs", "outputs", "input_scale"),
     [(1, 576, 24, None), (7, 200, 70, None), (66, 48, 16, 0.005)],
 )
-def test_products_of_rounded_tokens(device, dtype, kind, tokens, inputs, outputs, input_scale):
+def test_matmuls_of_rounded_tokens(device, dtype, kind, tokens, inputs, outputs, input_scale):
     scale = input_scale and torch.tensor([input_scale], device=device)
     codes = random_codes(device, kind, outputs, inputs, quantizes_inputs=True, input_scale=scale)
-    check_product(codes, dtype, tokens)
+    check_matmul(codes, dtype, tokens)
 
 
 @pytest.mark.parametrize("kind", EIGHT_BITS)
@@ -127,6 +128,20 @@ def test_tokens_are_rounded_as_on_the_cpu(device, dtype, kind, input_scale):
         assert torch.equal(ours.float(), theirs.float())
 
 
+@pytest.mark.parametrize("has_tma", [False, True], ids=["pointers", "descriptors"])
+def test_tiles_are_the_same_through_pointers_and_descriptors(device, half, monkeypatch, has_tma):
+    """No side of these matrices is a multiple of a tile's."""
+    if has_tma and device.type == "cuda" and not hardware.has_tma(device):
+        pytest.skip("this card has no TMA")
+    monkeypatch.setattr("octavo_kernels.gemm.tiles.has_tma", lambda device: has_tma)
+    for codes in (
+        random_codes(device, "int4", 70, 160, 32, True),
+        random_codes(device, "int8", 70, 200),
+        random_codes(device, "int8", 70, 200, quantizes_inputs=True),
+    ):
+        check_matmul(codes, half, 5)
+
+
 def test_a_large_step_is_taken_in_bands(device, half):
     from octavo_kernels.gemm.scaled_matmul import scaled_matmul
     from octavo_kernels.gemm.tiles import Tile
@@ -136,7 +151,7 @@ def test_a_large_step_is_taken_in_bands(device, half):
     out = x.new_full((len(x), 70), torch.nan)
     weight, tile = make_matrix(codes, half).weight, Tile(256, 64, 64, 4, 2)
     scaled_matmul(*quantize_tokens(x, torch.int8, None), weight, None, out, tile)
-    assert_near(out, exact_product(codes, x, None), codes)
+    assert_near(out, exact_matmul(codes, x, None), codes)
 
 
 @pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
@@ -146,7 +161,7 @@ def test_the_pytorch_path(device, reference, kind, inputs, group, has_zeros):
     x, bias = torch.randn(3, inputs, device=device), torch.randn(7000, device=device)
     assert torch.equal(matrix.dense(), exact_weight(codes))
     y = reference.quantized_linear(x, matrix.weight, bias, None)
-    assert_near(y, exact_product(codes, x, bias), codes)
+    assert_near(y, exact_matmul(codes, x, bias), codes)
     # Streaming moves each as plain bytes.
     assert all(tensor.is_contiguous() for tensor in matrix.tensors().values())
 
@@ -156,13 +171,13 @@ def test_the_pytorch_path_rounds_tokens(device, reference, kind):
     codes = random_codes(device, kind, 24, 80, quantizes_inputs=True)
     x = torch.randn(3, 80, device=device)
     y = reference.quantized_linear(x, make_matrix(codes, x.dtype).weight, None, None)
-    assert_near(y, exact_product(codes, x, None), codes)
+    assert_near(y, exact_matmul(codes, x, None), codes)
 
 
 def test_inputs_in_another_order(device, half):
     order = torch.randperm(256, device=device)
     codes = random_codes(device, "int4", 20, 256, 128, input_order=order)
-    check_product(codes, half, 5)
+    check_matmul(codes, half, 5)
     assert torch.equal(make_matrix(codes, torch.float32).dense(), exact_weight(codes))
 
 
@@ -172,7 +187,7 @@ def test_scales_below_the_range_of_float16(device, tokens):
     codes = replace(codes, scales=codes.scales * 1e-5)
     x = (torch.randn(tokens, 256, device=device) * 1e4).half()
     y = make_matrix(codes, x.dtype).matmul(x, None, None)
-    assert_near(y, exact_product(codes, x, None), codes)
+    assert_near(y, exact_matmul(codes, x, None), codes)
 
 
 def test_a_lone_token_with_outliers_zeros_or_a_nan(device, half):
@@ -180,7 +195,7 @@ def test_a_lone_token_with_outliers_zeros_or_a_nan(device, half):
     matrix = make_matrix(codes, half)
     x = torch.randn(1, 256, device=device, dtype=half)
     x[0, 3], x[0, 200], x[0, 64:128] = 3000, -3000, 0
-    assert_near(matrix.matmul(x, None, None), exact_product(codes, x, None), codes)
+    assert_near(matrix.matmul(x, None, None), exact_matmul(codes, x, None), codes)
     x[0, 9] = torch.nan
     assert matrix.matmul(x, None, None).isnan().all()
 
@@ -196,12 +211,30 @@ def test_tokens_are_kept_apart(device, half, kind):
     assert matrix.matmul(x[:0], None, None).shape == (0, 20)
 
 
-def test_what_cannot_be_computed_is_refused(device, half, monkeypatch):
+def test_quantised_inputs_with_zero_points_are_refused(device, half):
     with pytest.raises(StartupError, match="zero points"):
         make_matrix(random_codes(device, "int8", 4, 32, 32, True, quantizes_inputs=True), half)
-    monkeypatch.setattr(matrices, "has_fp8", lambda device: False)
-    with pytest.raises(StartupError, match="compute capability"):
-        make_matrix(random_codes(device, "fp8", 4, 32), half)
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind", "quantizes_inputs", "refusal"),
+    [
+        (75, "int8", True, r"W8A8 \(--quantization w8a8.* 8\.0 or more.*int8 or int4"),
+        (75, "fp8", True, r"FP8 weights .* 8\.9 or more.*--quantization int8 or int4"),
+        (86, "fp8", False, r"FP8 weights .* 8\.9 or more"),
+        (75, "int8", False, None),
+        (80, "int8", True, None),
+        (89, "fp8", True, None),
+    ],
+)
+def test_what_a_card_cannot_multiply_is_refused_by_name(
+    monkeypatch, capability, kind, quantizes_inputs, refusal
+):
+    monkeypatch.setattr(hardware, "card_of", lambda device: hardware.Card(capability, 1))
+    codes = random_codes("cpu", kind, 4, 32, quantizes_inputs=quantizes_inputs)
+    codes = replace(codes, values=codes.values.to("meta"))
+    with pytest.raises(StartupError, match=refusal) if refusal else nullcontext():
+        make_matrix(codes, torch.float16)
 
 
 @pytest.mark.gpu
@@ -210,7 +243,7 @@ def test_what_cannot_be_computed_is_refused(device, half, monkeypatch):
     ("kind", "group", "quantizes_inputs"),
     [("int4", 128, False), ("int8", None, False), ("int8", None, True), ("fp8", None, True)],
 )
-def test_large_products_replay_and_compile_nothing_late(
+def test_large_matmuls_replay_and_compile_nothing_late(
     device, half, monkeypatch, outputs, kind, group, quantizes_inputs
 ):
     import triton
@@ -231,7 +264,7 @@ def test_large_products_replay_and_compile_nothing_late(
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
     for tokens in (1, 2, 15, 17, 48, 65, 128, 129, 256, 257, 1001, 2049):
         first = matrix.matmul(x[:tokens], bias, None)
-        assert_near(first, exact_product(codes, x[:tokens], bias), codes)
+        assert_near(first, exact_matmul(codes, x[:tokens], bias), codes)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             repeats = [matrix.matmul(x[:tokens], bias, None) for _ in range(10)]

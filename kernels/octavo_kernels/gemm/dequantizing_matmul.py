@@ -1,30 +1,44 @@
-"""The product of a quantised weight with up to a few hundred 16-bit tokens, on the matrix units.
+"""The matmul of a quantised weight with up to a few hundred 16-bit tokens, on the tensor cores.
 
-The weight is their left operand, which they take from registers: it is dequantised on its way
-there from shared memory, and never written out.
+The weight is the left operand, which the tensor cores take from registers. It is dequantised on
+its way there from shared memory, and is never written out.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from octavo_kernels.gemm.dequantize import RUN, load_group
 from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
-from octavo_kernels.gemm.tiles import Tile, add_splits, room_for_sums, store_sums
-from octavo_kernels.runtime.overlap import await_inputs_alone, early_launch, launch_dependents_if
+from octavo_kernels.gemm.tiles import (
+    Tile,
+    add_splits,
+    load_tile,
+    room_for_sums,
+    store_sums,
+    tile_source,
+)
+from octavo_kernels.runtime.overlap import (
+    await_inputs_alone,
+    compiles_for_hopper,
+    early_launch,
+    launch_dependents_if,
+)
 
-# One product takes four runs.
-_BLOCK_INPUTS = 4 * RUN_INPUTS
-_BLOCK = tl.constexpr(_BLOCK_INPUTS)
-# Later kernels may start once a program has about asked for its last inputs.
+# One `tl.dot` takes a block of four runs of inputs.
+BLOCK_INPUTS = 4 * RUN_INPUTS
+_BLOCK = tl.constexpr(BLOCK_INPUTS)
+# Later kernels may start once a program has only this many inputs left to load.
 _LEAD_INPUTS = tl.constexpr(768)
 
 
 @triton.constexpr_function
 def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
-    """Two values at once. Set in the low bits of 128 or 1024, a nibble adds itself to that."""
+    """Returns PTX that dequantises two 4-bit values at once, with no conversion instruction.
+
+    A nibble placed in the low bits of the bfloat16 128 or the float16 1024 is added to that number.
+    """
     kind, base, one = ("bf16x2", "4300", "3f80") if is_bfloat16 else ("f16x2", "6400", "3c00")
     return f"""{{
         .reg .b32 pair, one, zero;
@@ -59,7 +73,7 @@ def _unpack(
 
 @triton.jit
 def _interleave(parts: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    """Takes `WIDTH` columns from each of four tiles in turn. From 8 up, no data changes threads."""
+    """Takes `WIDTH` columns from each of four tiles in turn. From 8 up, this moves no data."""
     ROWS: tl.constexpr = parts[0].shape[0]
     COLUMNS: tl.constexpr = parts[0].shape[1]
     joined = tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
@@ -77,7 +91,7 @@ def _load_groups(
     GROUP: tl.constexpr,
     RUN_COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A block's scales and zeros, to go with its values as they are stored."""
+    """Loads a block's scales and zeros, shaped to go with its values as they are stored."""
     if GROUP % _BLOCK.value == 0:
         group = tl.minimum(first, num_inputs - 1) // GROUP
         scales, zeros = load_group(groups_ptr, group * num_outputs + rows)
@@ -91,18 +105,50 @@ def _load_groups(
 
 
 @triton.jit
-def _finish_products(y: tl.tensor) -> tl.tensor:
-    """Triton 3.6 would let products run on into the next turn, which overwrites the registers that
-    they read. It waits for them if anything else uses their result."""
-    if cuda_capability_geq(9):
+def dequantize_block(
+    values: tl.tensor,
+    groups_ptr: tl.tensor,
+    rows: tl.tensor,
+    first: int,
+    num_outputs: int,
+    num_inputs: int,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Turns stored values into 16-bit weights, [rows, BLOCK_INPUTS], without the rows' own scales.
+
+    `first` is the block's first input, and each group must hold whole runs.
+    """
+    if groups_ptr is not None:
+        scales, zeros = _load_groups(
+            groups_ptr, rows, first, num_outputs, num_inputs, GROUP, values.shape[1] // 4
+        )
+    if values.dtype == tl.int16:
+        values = _interleave([_unpack(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
+    else:
+        if values.dtype != tl.int8:
+            values = values.to(tl.float32)  # The direct way from FP8 to bfloat16 is slower.
+        values = values.to(DTYPE)
+        if groups_ptr is not None:
+            values = (values - zeros) * scales
+    return values
+
+
+@triton.jit
+def finish_dot(y: tl.tensor) -> tl.tensor:
+    """Waits for a `tl.dot` whose left operand is in registers, by using its result.
+
+    On Hopper, Triton 3.6 would let it run into the next iteration, which overwrites that operand.
+    """
+    if compiles_for_hopper():
         y = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], y.dtype, is_pure=True, pack=1)
     return y
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _dequantizing_matmul_kernel(
-    x_tiles: tl.tensor_descriptor,
-    value_tiles: tl.tensor_descriptor,
+    x_tiles: tl.tensor,
+    value_tiles: tl.tensor,
     groups_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -112,11 +158,14 @@ def _dequantizing_matmul_kernel(
     num_inputs: int,
     split_inputs: int,
     GROUP: tl.constexpr,
+    PACKING: tl.constexpr,  # inputs in each stored value
+    TILE_TOKENS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
     TILE_BLOCKS: tl.constexpr,
 ) -> None:
-    TILE_TOKENS: tl.constexpr = x_tiles.block_shape[0]
-    TILE_OUTPUTS: tl.constexpr = value_tiles.block_shape[0]
-    COLUMNS: tl.constexpr = value_tiles.block_shape[1]
+    COLUMNS: tl.constexpr = _BLOCK // PACKING
+    DTYPE: tl.constexpr = x_tiles.dtype.element_ty if x_tiles.dtype.is_ptr() else x_tiles.dtype
+    num_columns = tl.cdiv(num_inputs, PACKING)
     first_token, first_output = tl.program_id(0) * TILE_TOKENS, tl.program_id(1) * TILE_OUTPUTS
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
     rows = tl.minimum(outputs, num_outputs - 1)
@@ -127,20 +176,15 @@ def _dequantizing_matmul_kernel(
     for first_block in range(start, end, TILE_BLOCKS):
         for block in tl.static_range(TILE_BLOCKS):
             first = (first_block + block) * _BLOCK
-            values = value_tiles.load([first_output, (first_block + block) * COLUMNS])
-            if groups_ptr is not None:
-                scales, zeros = _load_groups(
-                    groups_ptr, rows, first, num_outputs, num_inputs, GROUP, COLUMNS // 4
-                )
-            if values.dtype == tl.int16:
-                values = _interleave([_unpack(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
-            else:
-                if values.dtype != tl.int8:
-                    values = values.to(tl.float32)  # the direct way to bfloat16 takes a slow unit
-                values = values.to(x_tiles.dtype)
-                if groups_ptr is not None:
-                    values = (values - zeros) * scales
-            y = _finish_products(tl.dot(values, x_tiles.load([first_token, first]).T, y))
+            column = (first_block + block) * COLUMNS
+            values = load_tile(
+                value_tiles, first_output, column, num_outputs, num_columns, TILE_OUTPUTS, COLUMNS
+            )
+            weight = dequantize_block(
+                values, groups_ptr, rows, first, num_outputs, num_inputs, GROUP, DTYPE
+            )
+            x = load_tile(x_tiles, first_token, first, num_tokens, num_inputs, TILE_TOKENS, _BLOCK)
+            y = finish_dot(tl.dot(weight, x.T, y))
         launch_dependents_if((end - first_block) * _BLOCK <= _LEAD_INPUTS)
     y *= tl.load(scales_ptr + rows)
     tokens = first_token + tl.arange(0, TILE_TOKENS)[None, :]
@@ -150,14 +194,13 @@ def _dequantizing_matmul_kernel(
 def dequantizing_matmul(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tile: Tile, splits: int
 ) -> None:
-    """Groups must hold whole runs, and the rows of `x` start at multiples of 16 bytes."""
+    """Each group must hold whole runs, and each row of `x` a multiple of 16 bytes."""
     num_tokens, num_outputs = out.shape
     sums = room_for_sums(out, splits)
-    columns = _BLOCK_INPUTS // 4 if weight.is_packed else _BLOCK_INPUTS
     grid = -(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), splits
     _dequantizing_matmul_kernel[grid](
-        TensorDescriptor.from_tensor(x, [tile.tokens, _BLOCK_INPUTS]),
-        TensorDescriptor.from_tensor(weight.values, [tile.outputs, columns]),
+        tile_source(x, tile.tokens, BLOCK_INPUTS),
+        tile_source(weight.values, tile.outputs, BLOCK_INPUTS // weight.packing),
         weight.groups,
         weight.scales,
         bias,
@@ -167,7 +210,10 @@ def dequantizing_matmul(
         weight.num_inputs,
         -(-weight.num_inputs // (splits * tile.inputs)) * tile.inputs,
         weight.group_inputs,
-        tile.inputs // _BLOCK_INPUTS,
+        weight.packing,
+        tile.tokens,
+        tile.outputs,
+        tile.inputs // BLOCK_INPUTS,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **early_launch(x.device),

@@ -33,6 +33,11 @@ class QuantizedWeight(NamedTuple):
         return self.values.dtype == torch.int16
 
     @property
+    def packing(self) -> int:
+        """The number of inputs that each element of `values` holds."""
+        return 4 if self.is_packed else 1
+
+    @property
     def row_units(self) -> int:
         return self.values.shape[1] * self.values.itemsize // _UNIT_BYTES
 

@@ -1,7 +1,7 @@
-"""The tiles of quantised products, and how their sums reach the output.
+"""How the quantised matmuls load their tiles, and how their sums reach the output.
 
-Where tiles are too few to fill the device, they are also cut along the inputs.
-Each cut writes float32 sums of its own. A second kernel adds them in order, so results repeat.
+Where the tiles are too few to fill the device, they are also split along the inputs (split-K).
+Each split writes its own float32 sums. A second kernel adds them in order, so results repeat.
 """
 
 from typing import NamedTuple
@@ -10,10 +10,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from octavo_kernels.runtime.hardware import has_tma
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 _BLOCK = 512
+_WIDEST_LOAD_BITS = tl.constexpr(128)
 
 
 class Tile(NamedTuple):
@@ -22,6 +25,43 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+
+
+def tile_source(matrix: Tensor, rows: int, columns: int) -> object:
+    """Returns the kernel argument from which `load_tile` reads tiles of this shape.
+
+    That is a tensor descriptor if the card has TMA, and otherwise the contiguous matrix itself.
+    Triton would emulate a descriptor with loads of one element each.
+    """
+    if has_tma(matrix.device):
+        return TensorDescriptor.from_tensor(matrix, [rows, columns])
+    return matrix
+
+
+@triton.jit
+def load_tile(
+    source: tl.tensor,
+    first_row: int,
+    first_column: int,
+    num_rows: int,
+    num_columns: int,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Loads from a `tile_source`, whose rows are padded to a multiple of 16 bytes.
+
+    Columns past the padding are zero. Rows past the last one are undefined.
+    """
+    if source.dtype.is_ptr():
+        # The rounding also tells the compiler that rows are aligned for its widest loads.
+        UNIT: tl.constexpr = _WIDEST_LOAD_BITS // source.dtype.element_ty.primitive_bitwidth
+        row_size = (num_columns + UNIT - 1) // UNIT * UNIT
+        rows = tl.minimum(first_row + tl.arange(0, ROWS), num_rows - 1).to(tl.int64)[:, None]
+        columns = (first_column + tl.arange(0, COLUMNS))[None, :]
+        tile = tl.load(source + rows * row_size + columns, columns < row_size, 0.0)
+    else:
+        tile = source.load([first_row, first_column])
+    return tile
 
 
 @triton.jit
@@ -35,7 +75,7 @@ def store_sums(
     num_outputs: int,
     num_tokens: int,
 ) -> None:
-    """`y` is [outputs, tokens], and `split` is the number of its cut."""
+    """Stores one split's sums `y`, which are [outputs, tokens]. The first split adds the bias."""
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + outputs, outputs < num_outputs, 0.0)
         y += tl.where(split == 0, bias.to(tl.float32), 0.0)

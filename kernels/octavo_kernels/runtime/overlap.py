@@ -14,17 +14,23 @@ import triton.language as tl
 from triton.language.extra import cuda
 from triton.language.target_info import cuda_capability_geq
 
+from octavo_kernels.runtime.hardware import card_of
+
 
 @cache
 def early_launch(device: torch.device) -> dict[str, bool]:
-    """Options for a kernel's launch."""
-    is_able = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
-    return {"launch_pdl": True} if is_able else {}
+    """Returns the launch options that let a kernel start early, if the card can."""
+    return {"launch_pdl": True} if card_of(device).capability >= 90 else {}
+
+
+@triton.constexpr_function
+def compiles_for_hopper() -> bool:
+    return bool(cuda_capability_geq(9) and not cuda_capability_geq(10))
 
 
 @triton.jit
 def await_inputs() -> None:
-    """Also lets the next kernel start. A second call costs nothing."""
+    """Lets the next kernel start, and waits for the previous one. A second call costs nothing."""
     if cuda_capability_geq(9):
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
@@ -32,22 +38,28 @@ def await_inputs() -> None:
 
 @triton.jit
 def await_inputs_alone() -> None:
-    """For a long kernel, which the next would crowd. It calls `launch_dependents_if` later."""
+    """Waits for the previous kernel, but does not yet let the next one compete for the SMs.
+
+    The next kernel starts when this one calls `launch_dependents_if`, or else when it ends.
+    """
     if cuda_capability_geq(9):
         cuda.gdc_wait()
 
 
 @triton.jit
 def await_in_first_program() -> None:
-    """For a kernel whose programs may all find no work. The rest leave their places at once."""
+    """Makes one program wait, in case all find no work. The others free their SMs at once."""
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
         await_inputs()
 
 
 @triton.jit
 def launch_dependents_if(condition: tl.tensor) -> None:
-    """For a loop, which a branch would keep Triton from pipelining."""
-    if cuda_capability_geq(9):
+    """Lets the next kernel start from inside a loop, where a branch would prevent pipelining.
+
+    On Blackwell, Triton 3.6 to 3.8 cannot pipeline a loop that holds this instruction.
+    """
+    if compiles_for_hopper():
         tl.inline_asm_elementwise(
             "{.reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents;}",
             "=r,r",
@@ -60,7 +72,7 @@ def launch_dependents_if(condition: tl.tensor) -> None:
 
 @triton.jit
 def prefetch_lines(ptrs: tl.tensor) -> None:
-    """Asks for 128 bytes from each, which lie on 16, to come into the L2 cache."""
+    """Prefetches 128 bytes into the L2 cache from each pointer, which is aligned to 16 bytes."""
     if cuda_capability_geq(9):
         tl.inline_asm_elementwise(
             "cp.async.bulk.prefetch.L2.global [$1], 128;",

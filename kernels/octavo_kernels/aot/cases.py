@@ -1,0 +1,376 @@
+"""Calls that reach every kernel, with one published model's shape for each code path.
+
+A new kernel, or a new branch on a constant inside one, needs a case here. The tensors are on the
+meta device, so they have shapes and no contents. A case leaves out what start-up would refuse on
+the simulated card.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from octavo_kernels import (
+    attention,
+    elementwise,
+    gemm,
+    lora,
+    mla,
+    moe,
+    recurrent,
+    runtime,
+    sampling,
+    speculation,
+)
+from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
+from octavo_kernels.attention.tiles import SharedSpan, TilePlanner
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight
+from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
+from octavo_kernels.moe.tiles import GroupRule
+from octavo_kernels.recurrent.tensors import ROW_WORDS, LruWeights, RecurrentBatch, ScanWeights
+from octavo_kernels.runtime.hardware import (
+    MATVEC_TOKEN_COUNTS,
+    has_bfloat16,
+    has_fp8,
+    has_int8_matmul,
+)
+from octavo_kernels.runtime.tensors import (
+    MAX_NODES,
+    AttentionBatch,
+    AttentionTiles,
+    Branches,
+    HeadNorm,
+    LoraBatch,
+    LoraLayer,
+    LoraPool,
+    SamplingTables,
+    ScoreBias,
+    SequenceTables,
+    SharedTiles,
+    StepRows,
+    TreeTables,
+)
+
+META = torch.device("meta")
+
+_SLOTS = 256
+_STEP_TOKENS = 8192
+_CONTEXT_TOKENS = 8192
+_BLOCK_TOKENS = 16
+_TABLE_BLOCKS = _CONTEXT_TOKENS // _BLOCK_TOKENS
+_POOL_BLOCKS = 1024
+_HIDDEN = 4096
+_VOCAB = 128256
+_TOKEN_COUNTS = (*MATVEC_TOKEN_COUNTS, _STEP_TOKENS)
+_FP8, _INT8, _INT4 = torch.float8_e4m3fn, torch.int8, torch.int16
+
+
+class Case(NamedTuple):
+    name: str
+    launch: Callable[[], None]
+
+
+def all_cases() -> list[Case]:
+    """The model's dtype is the card's usual one, unless a case names another."""
+    float16: dict[str, Any] = {"dtype": torch.float16}
+    float32: dict[str, Any] = {"dtype": torch.float32}
+
+    def case(name: str, launch: Callable[..., None], **options: Any) -> Case:
+        return Case(name, partial(_launch_in_dtype, launch, **options))
+
+    return [
+        case("attention", _attention, is_shared=True),
+        case("attention, float32", _attention, is_shared=True, **float32),
+        case("attention, heads of 64", _attention, head_dim=64),
+        case("attention, heads of 96", _attention, head_dim=96),
+        case("attention, heads of 256", _attention, head_dim=256, soft_cap=50.0, is_shared=True),
+        case("attention, heads of 256, float32", _attention, head_dim=256, **float32),
+        case("attention, window and sinks", _attention, window=1024, sinks=4),
+        case("attention, draft trees", _attention, has_trees=True),
+        case("attention, FP8 cache", _attention, kv_dtype="fp8", is_shared=True),
+        case("attention, INT8 cache", _attention, kv_dtype="int8", is_shared=True),
+        case("attention, INT8 cache, few rows", _attention, kv_dtype="int8", num_decodes=2),
+        case("attention, encoder", _attention, head_dim=64, is_causal=False, has_bias=True),
+        case("RoPE", _rope),
+        case("MLA", _mla),
+        case("MLA, float32", _mla, **float32),
+        case("MLA, few heads", _mla, num_heads=16),
+        case("MLA, sparse", _mla, is_sparse=True),
+        case("MLA, sparse, float32", _mla, is_sparse=True, **float32),
+        case("dense matmul", _dense_matmul),
+        case("W8A8 matmul", _quantized_matmul, kind=_INT8, quantizes_inputs=True),
+        case("FP8 matmul", _quantized_matmul, kind=_FP8, quantizes_inputs=True),
+        case("FP8 matmul, static scale, float16", _static_fp8_matmul, **float16),
+        case("FP8 weights in blocks", _quantized_matmul, kind=_FP8, group=128),
+        case("INT8 weights", _quantized_matmul, kind=_INT8),
+        case("INT4 weights", _quantized_matmul, kind=_INT4, group=128),
+        case("INT4 weights, groups of 32, float16", _small_group_matmul, **float16),
+        case("INT4 weights, float32", _quantized_matmul, kind=_INT4, group=128, **float32),
+        case("MoE routers", _routers),
+        case("MoE", _experts),
+        case("MoE, float32", _experts, **float32),
+        case("MoE, adapters", _expert_lora),
+        case("LoRA", _lora),
+        case("LoRA, float32", _lora, **float32),
+        case("recurrent", _recurrent),
+        case("recurrent, float32", _recurrent, **float32),
+        case("norms and activations", _elementwise),
+        case("sampling", _sampling),
+        case("step inputs and drafts", _steps),
+    ]
+
+
+def _launch_in_dtype(
+    launch: Callable[..., None], dtype: torch.dtype | None = None, **options: Any
+) -> None:
+    launch(dtype or (torch.bfloat16 if has_bfloat16(META) else torch.float16), **options)
+
+
+def _empty(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+_ints, _floats = partial(_empty, torch.int32), partial(_empty, torch.float32)
+
+
+def _can_store(kind: torch.dtype) -> bool:
+    return kind != _FP8 or has_fp8(META)
+
+
+def _kv_pool(dtype: torch.dtype, head_dim: int = 128) -> Tensor:
+    """Returns [blocks, layers, 2, KV heads, rows, head dim]."""
+    rows = quantized_rows(_BLOCK_TOKENS, head_dim) if dtype.itemsize == 1 else _BLOCK_TOKENS
+    return _empty(dtype, _POOL_BLOCKS, 32, 2, 8, rows, head_dim)
+
+
+def _trees() -> TreeTables:
+    return TreeTables(*(_ints(_SLOTS, MAX_NODES) for _ in range(3)))
+
+
+def _mixed_batch(
+    planner: TilePlanner, num_decodes: int = 64, is_shared: bool = False, **options: Any
+) -> tuple[AttentionBatch, int]:
+    """Returns a step of some decodes and one prompt's chunk, and its number of tokens."""
+    query_lens = np.array([*[1] * num_decodes, 2048], np.int32)
+    context_lens = np.array([_CONTEXT_TOKENS, *[2304] * num_decodes], np.int32)
+    spans = [SharedSpan(0, 2048, np.arange(num_decodes, dtype=np.int32))] if is_shared else []
+    host, num_rows = planner.plan(query_lens, context_lens, spans), len(query_lens)
+    shared = None
+    if spans:
+        lists = _ints(*host.shared.shape), _ints(*host.members.shape)
+        shared = SharedTiles(_ints(1), *lists, planner.max_shared_partials(num_decodes))
+    prefill, decode, merges = (_ints(*it.shape) for it in (host.prefill, host.decode, host.merges))
+    tiles = AttentionTiles(prefill, decode, merges, shared, planner.queries_per_tile)
+    rows = _ints(num_rows), _ints(num_rows + 1), _ints(num_rows), _ints(_SLOTS, _TABLE_BLOCKS)
+    return AttentionBatch(*rows, tiles, **options), int(query_lens.sum())
+
+
+def _attention(
+    dtype: torch.dtype,
+    head_dim: int = 128,
+    kv_dtype: str | None = None,
+    num_decodes: int = 64,
+    window: int = 0,
+    sinks: int = 0,
+    soft_cap: float = 0.0,
+    is_shared: bool = False,
+    is_causal: bool = True,
+    has_trees: bool = False,
+    has_bias: bool = False,
+) -> None:
+    cache, num_heads = _kv_pool(KV_DTYPES[kv_dtype] if kv_dtype else dtype, head_dim)[:, 0], 32
+    if not _can_store(cache.dtype):
+        return
+    num_kv_heads, branches = cache.shape[2], None
+    if has_trees:
+        branches = speculation.trace_branches(_trees(), *_ints(2, _SLOTS))
+    batch, num_tokens = _mixed_batch(
+        TilePlanner(num_heads, num_kv_heads, head_dim, dtype, META),
+        num_decodes,
+        is_shared,
+        window_tokens=window,
+        sink_tokens=sinks,
+        branches=branches,
+        is_causal=is_causal,
+    )
+    queries = _empty(dtype, num_tokens, num_heads + 2 * num_kv_heads, head_dim)[:, :num_heads]
+    bias = ScoreBias(_floats(num_heads, 2 * _CONTEXT_TOKENS - 1), True) if has_bias else None
+    attention.bind_attention(batch)(queries, cache, head_dim**-0.5, None, soft_cap, bias)
+
+
+def _rope(dtype: torch.dtype) -> None:
+    qkv, places = _empty(dtype, _STEP_TOKENS, 48 * 128), _ints(_STEP_TOKENS)
+    norm = HeadNorm(_empty(dtype, 128), _empty(dtype, 128), 1e-6)
+    for kind, cos_sin, head_norm in (
+        (dtype, _floats(_CONTEXT_TOKENS, 128), norm),
+        (dtype, _floats(_CONTEXT_TOKENS, 64), None),  # Only half of each head is rotated.
+        (dtype, _floats(_CONTEXT_TOKENS, 32, 2), None),  # The rotated pairs are interleaved.
+        (dtype, None, None),
+        (_FP8, _floats(_CONTEXT_TOKENS, 128), None),
+        (_INT8, _floats(_CONTEXT_TOKENS, 128), None),
+    ):
+        if _can_store(kind):
+            cache = _kv_pool(kind)[:, 0]
+            attention.rope_and_write_kv(qkv, places, places, cache, cos_sin, head_norm)
+
+
+def _mla(dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False) -> None:
+    """The sizes are DeepSeek V3's, or V3.2's if it is sparse."""
+    latent, rotary, index = 512, 64, 128 * is_sparse
+    planner = TilePlanner(num_heads, 1, latent + rotary + index, dtype, META)
+    batch, num_tokens = _mixed_batch(planner, window_tokens=0)
+    new = partial(_empty, dtype)
+    pool = new(_POOL_BLOCKS, 61, _BLOCK_TOKENS, latent + rotary + index)
+    rows, index_rows = pool[:, 0].split([latent + rotary, index], 2)
+    places, cos_sin, selected = _ints(num_tokens), _floats(_CONTEXT_TOKENS, rotary), None
+    if is_sparse:
+        keys, norm = new(num_tokens, index), new(index)
+        mla.write_index_key(keys, norm, norm, 1e-6, places, cos_sin, places, index_rows)
+        queries = mla.rotate_heads(new(num_tokens, 64, index), places, cos_sin, False)
+        selected = mla.select_keys(queries, new(num_tokens, 64), index_rows, batch, places, 2048)
+    compressed = new(num_tokens, latent + rotary)
+    mla.write_latent(compressed, new(latent), 1e-6, places, cos_sin, True, places, rows)
+    plain, turning = new(num_tokens, num_heads, 128 + rotary).split([128, rotary], 2)
+    absorbed = mla.per_head_matmul(plain, new(num_heads, latent, 128), dtype)
+    turned = mla.rotate_heads(turning, places, cos_sin, True)
+    mla.attend_latents(absorbed, turned, rows, batch, 0.1, selected)
+
+
+def _dense_matmul(dtype: torch.dtype) -> None:
+    # These widths take the thin matmul's three tiles.
+    for num_outputs, has_bias in ((4096, False), (6144, True), (28672, False)):
+        bias = _empty(dtype, num_outputs) if has_bias else None
+        for num_tokens in _TOKEN_COUNTS:
+            x = _empty(dtype, num_tokens, _HIDDEN)
+            gemm.linear(x, _empty(dtype, num_outputs, _HIDDEN), bias, None)
+
+
+def _quantized_weight(
+    dtype: torch.dtype, kind: torch.dtype, shape: tuple[int, int], group: int = 0
+) -> QuantizedWeight:
+    num_outputs, num_inputs = shape
+    values = _empty(kind, num_outputs, num_inputs // 4 if kind == _INT4 else num_inputs)
+    groups = _empty(dtype, num_inputs // group, num_outputs, 2) if group else None
+    return QuantizedWeight(num_inputs, values, _floats(num_outputs), groups, False, None)
+
+
+def _quantized_matmul(
+    dtype: torch.dtype, kind: torch.dtype, group: int = 0, quantizes_inputs: bool = False
+) -> None:
+    if not _can_store(kind) or (quantizes_inputs and not has_int8_matmul(META)):
+        return
+    # With quantised inputs, a narrow weight and a wide one take different tiles.
+    for num_outputs in (4096, 28672) if quantizes_inputs else (4096,):
+        weight = _quantized_weight(dtype, kind, (num_outputs, _HIDDEN), group)
+        weight = weight._replace(quantizes_inputs=quantizes_inputs)
+        for num_tokens in _TOKEN_COUNTS:
+            gemm.quantized_linear(_empty(dtype, num_tokens, _HIDDEN), weight, None, None)
+
+
+def _static_fp8_matmul(dtype: torch.dtype) -> None:
+    """In bfloat16 the largest steps go to PyTorch, so only this case has our widest FP8 tile."""
+    if _can_store(_FP8):
+        weight = _quantized_weight(dtype, _FP8, (6144, _HIDDEN))
+        weight = weight._replace(quantizes_inputs=True, input_scale=_floats(1))
+        x = _empty(dtype, _STEP_TOKENS, _HIDDEN)
+        gemm.quantized_linear(x, weight, _empty(dtype, 6144), None)
+
+
+def _small_group_matmul(dtype: torch.dtype) -> None:
+    weight = _quantized_weight(dtype, _INT4, (6144, _HIDDEN), 32)
+    for num_tokens in (1, 16, 64):
+        gemm.quantized_linear(_empty(dtype, num_tokens, _HIDDEN), weight, _empty(dtype, 6144), None)
+
+
+def _routers(dtype: torch.dtype) -> None:
+    for is_normalized in (False, True):
+        moe.choose_experts(_empty(dtype, _SLOTS, 128), 8, is_normalized)
+    x, weight = _empty(dtype, _SLOTS, 8, 896), _empty(dtype, 8, 256, 896)
+    logits = mla.per_head_matmul(x, weight, torch.float32)
+    moe.choose_in_groups(logits, _floats(256), GroupRule(8, 4, 8, True, 2.5))
+    moe.choose_in_groups(logits, None, GroupRule(1, 1, 6, False, 1.0))
+
+
+def _experts(dtype: torch.dtype) -> None:
+    """The sizes are Qwen3-30B-A3B's."""
+    count, k, hidden, width = 128, 8, 2048, 768
+    for num_tokens in _TOKEN_COUNTS:
+        routing = moe.group_by_expert(_ints(num_tokens, k), _ints(num_tokens), count, dtype)
+        y = _empty(dtype, num_tokens, hidden)
+        for shape, is_gated in (((2 * width, hidden), True), ((hidden, width), False)):
+            y = moe.grouped_matmul(y, _empty(dtype, count, *shape), routing, is_gated)
+        moe.mix_experts(y, _floats(num_tokens, k), routing)
+
+
+def _lora_pool(dtype: torch.dtype) -> LoraPool:
+    return LoraPool(_empty(dtype, 1024, 1 << 20), _ints(64, 1024), _ints(64, 226, 4))
+
+
+def _expert_lora(dtype: torch.dtype) -> None:
+    layer = LoraLayer(4, 2048, (768, 768), 256, None)
+    for num_tokens in (2, 256, _STEP_TOKENS):
+        routing = moe.group_by_expert(_ints(num_tokens, 8), _ints(num_tokens), 128, dtype)
+        add = lora.bind_lora(moe.route_lora(_lora_pool(dtype), _ints(num_tokens), routing))
+        add(layer, _empty(dtype, num_tokens, 2048), _empty(dtype, 8 * num_tokens, 1536))
+
+
+def _lora(dtype: torch.dtype) -> None:
+    add = lora.bind_lora(LoraBatch(_lora_pool(dtype), _ints(1), _ints(1024, 4), _ints(1024)))
+    qkv = LoraLayer(1, _HIDDEN, (4096, 1024, 1024), 256, _empty(dtype, 6144))
+    for shape in LORA_TILE_SHAPES:
+        num_tokens = min(shape.max_tokens, _STEP_TOKENS)
+        add(qkv, _empty(dtype, num_tokens, _HIDDEN), _empty(dtype, num_tokens, 6144))
+    embedding = LoraLayer(0, _VOCAB, (_HIDDEN,), _HIDDEN, None)
+    add(embedding, _ints(_SLOTS), _empty(dtype, _SLOTS, _HIDDEN))
+
+
+def _recurrent(dtype: torch.dtype) -> None:
+    """The sizes are those of Mamba 1.4B and RecurrentGemma 9B."""
+    batch = RecurrentBatch(_ints(_SLOTS, ROW_WORDS), _ints(), _ints(_STEP_TOKENS))
+    new, width = partial(_empty, dtype), 4096
+    x = new(_STEP_TOKENS, width)
+    for has_silu in (False, True):
+        recurrent.causal_conv(x, new(4, width), new(width), new(_SLOTS, 3, width), batch, has_silu)
+    scan = ScanWeights(_floats(16, width), _floats(width), _floats(width))
+    b_c = new(_STEP_TOKENS, 32)
+    recurrent.selective_scan(x, x, x, b_c, scan, _floats(_SLOTS, 16, width), batch)
+    logits = gemm.block_diagonal_matmul(x, new(16, 256, 512))
+    lru = LruWeights(_floats(width, 2), _floats(width))
+    recurrent.rg_lru(x, x, logits, lru, _floats(_SLOTS, width), batch)
+
+
+def _elementwise(dtype: torch.dtype) -> None:
+    x, weight = _empty(dtype, _SLOTS, _HIDDEN), _empty(dtype, _HIDDEN)
+    elementwise.add_rms_norm(x, None, weight, 1e-5)
+    elementwise.add_rms_norm(x, x, weight, 1e-5)
+    elementwise.add_layer_norm(x, x, weight, weight, 1e-5)
+    elementwise.gated_silu(x)
+    elementwise.gated_gelu(x)
+    elementwise.soft_cap(x, 30.0)
+
+
+def _sampling(dtype: torch.dtype) -> None:
+    slots, numbers = _ints(_SLOTS), _floats(_SLOTS)
+    tables = SamplingTables(numbers, slots, numbers, numbers, _ints(_SLOTS, 2), _ints(1))
+    logits, edited = _empty(dtype, _SLOTS, _VOCAB), _floats(_SLOTS, _VOCAB)
+    sampling.apply_masks(edited, slots, _ints(_SLOTS, _VOCAB // 32))
+    for scores, depths in ((None, None), (edited, slots)):
+        cutoffs = sampling.find_cutoffs(logits if scores is None else scores, slots, tables)
+        sampling.sample(logits, scores, cutoffs, slots, slots, tables, depths)
+
+
+def _steps(dtype: torch.dtype) -> None:
+    slots, logprobs = _ints(_SLOTS), _floats(_SLOTS)
+    block_ids = _ints(2, _SLOTS, _TABLE_BLOCKS)
+    tables = SequenceTables(_ints(_SLOTS, _CONTEXT_TOKENS), slots, slots, block_ids, slots)
+    rows = StepRows(slots, _ints(_SLOTS + 1), _ints(_STEP_TOKENS))
+    runtime.gather_inputs(tables, rows, Branches(_trees(), slots, slots), _BLOCK_TOKENS)
+    runtime.advance_sequences(tables, rows, slots, logprobs)
+    speculation.continue_ngrams(tables, slots)
+    branches = speculation.trace_branches(_trees(), slots, slots)
+    outcome = speculation.accept_drafts(tables, rows, branches, slots, logprobs)
+    for kind in (dtype, _INT8):
+        speculation.compact_kv(_kv_pool(kind), block_ids[0], slots, slots, outcome)
