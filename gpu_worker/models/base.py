@@ -141,3 +141,4 @@ class Family(NamedTuple):
 
     architectures: tuple[str, ...]  # transformers' classes. The first is the default.
     read_spec: Callable[[Config], ModelSpec]
+    overflows_float16: bool = False  # whether its published weights give activations above 65504

@@ -160,6 +160,8 @@ class Gemma(Decoder):
 
 
 FAMILIES = {
-    "gemma2": Family(("Gemma2ForCausalLM",), partial(read_spec, version=2)),
-    "gemma3_text": Family(("Gemma3ForCausalLM",), partial(read_spec, version=3)),
+    "gemma2": Family(("Gemma2ForCausalLM",), partial(read_spec, version=2), overflows_float16=True),
+    "gemma3_text": Family(
+        ("Gemma3ForCausalLM",), partial(read_spec, version=3), overflows_float16=True
+    ),
 }

@@ -49,5 +49,7 @@ def read_spec(config: Config, has_output_norms: bool) -> GlmSpec:
 
 FAMILIES = {
     "glm": Family(("GlmForCausalLM",), partial(read_spec, has_output_norms=False)),
-    "glm4": Family(("Glm4ForCausalLM",), partial(read_spec, has_output_norms=True)),
+    "glm4": Family(
+        ("Glm4ForCausalLM",), partial(read_spec, has_output_norms=True), overflows_float16=True
+    ),
 }

@@ -198,4 +198,4 @@ class T5(WithEncoder):
         return add_rms_norm(x, residual, self._norms[stack], eps)[0]
 
 
-FAMILIES = {"t5": Family(("T5ForConditionalGeneration",), read_spec)}
+FAMILIES = {"t5": Family(("T5ForConditionalGeneration",), read_spec, overflows_float16=True)}

@@ -40,6 +40,7 @@ from gpu_worker.sampling.processors import Processors
 from gpu_worker.speculation.drafter import Method
 from gpu_worker.speculation.methods import check_speculation, load_method
 from gpu_worker.startup import agreement
+from gpu_worker.startup.dtype import choose_dtype
 from gpu_worker.startup.first_steps import run_first_steps
 from gpu_worker.startup.host_budget import HostBudget
 from gpu_worker.startup.sizing import choose_limits
@@ -231,7 +232,7 @@ def _read_model(
         model=name,
         role=settings.role,
         architecture=architecture,
-        dtype=_choose_dtype(settings.dtype, config, device),
+        dtype=choose_dtype(settings.dtype, config, device),
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
         vocab_size=spec.vocab_size,
@@ -263,16 +264,6 @@ def _sizes(
         adapters=adapters.capacity if adapters else None,
         model_config=config,
     )
-
-
-def _choose_dtype(name: str, config: Config, device: torch.device) -> str:
-    if name != "auto":
-        return name
-    if device.type == "cpu":
-        return "float32"
-    stored = config.values.get("dtype") or config.values.get("torch_dtype")
-    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
-    return "bfloat16" if has_bfloat16 and stored != "float16" else "float16"
 
 
 def _load(
