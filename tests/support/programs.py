@@ -18,7 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from octavo import LocalServer
 from octavo_api.rpc.transport import channel_options
-from octavo_api.runtime.process import READY_PREFIX
+from octavo_api.runtime.process import ready_address
 from tests.support.serving import wait_for
 
 OCTAVO = (sys.executable, "-m", "octavo")
@@ -75,7 +75,8 @@ class Program:
 
     def __init__(self, *command, **variables):
         self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name) / "log"
+        self.temporary_folder = Path(self._folder.name)
+        self._log = self.temporary_folder / "log"
         with self._log.open("w") as log, _handling_interrupts():
             self.process = subprocess.Popen(
                 list(map(str, command)),
@@ -105,9 +106,9 @@ class Program:
     def wait_until_ready(self):
         def announced():
             assert self.process.poll() is None, self.output
-            return [line for line in self.output.split("\n")[:-1] if line.startswith(READY_PREFIX)]
+            return list(filter(None, map(ready_address, self.output.split("\n")[:-1])))
 
-        return wait_for(announced, "the service to be ready")[0].removeprefix(READY_PREFIX)
+        return wait_for(announced, "the service to be ready")[0]
 
     def wait(self):
         return self.process.wait(60)

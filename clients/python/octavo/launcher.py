@@ -1,5 +1,6 @@
 """Starts the services as processes on this machine."""
 
+import logging
 import os
 import queue
 import secrets
@@ -17,23 +18,34 @@ from pathlib import Path
 from typing import Any, Self
 
 import psutil
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from octavo.client.request import octavo_errors
 from octavo_api.auth import tls
 from octavo_api.auth.authenticator import Gate
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.runtime import process
+from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import GatewaySettings, HostSettings, LaunchSettings, gather, select
-from octavo_api.settings.fitting import FittingSettings
 from octavo_api.v1.executor_pb2 import GetStatusRequest
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
 _ROLES = {"gpu_worker": "worker", "scheduler_service": "scheduler", "octavo.gateway": "gateway"}
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 5
-_RESTART_SECONDS = 0.2
+_RESTART_SECONDS = (0.4, 30.0)
+# A worker that ends with an error of its own at so many starts in a row would only do so again.
+_MAX_FAILED_STARTS = 5
+_PROBE_SECONDS = 2.0
+# A worker is frozen once it has missed so many health checks in a row. One that is loading may be
+# busy in a compiler, and so gets longer. A count, unlike a time, is safe if the launcher is paused.
+_MAX_MISSED_PROBES = 15
+_MAX_MISSED_PROBES_LOADING = 150
 # A socket's path holds about 100 bytes.
 _MAX_TEMP_DIR_CHARS = 60
+
+logger = logging.getLogger(__name__)
 
 
 class LaunchError(Exception):
@@ -48,21 +60,26 @@ class ServiceProcess:
         package: str,
         values: Mapping[str, Any],
         changes: "queue.Queue[ServiceProcess] | None" = None,
-        environment: Mapping[str, str] | None = None,
+        folder: str | None = None,
     ) -> None:
-        """The process puts itself in `changes` when it becomes ready, and when it ends."""
+        """The process puts itself in `changes` when it becomes ready, and when it ends.
+
+        It removes `folder` if this process dies without stopping it.
+        """
         self.package = package
-        self.again = partial(ServiceProcess, package, values, changes, environment)
+        self.again = partial(ServiceProcess, package, values, changes, folder)
         self.address: str | None = None
         self.has_ended = threading.Event()
         self._changes = changes or queue.Queue()
-        launch = process.environment(values, is_supervised=True)
+        self._children: list[psutil.Process] = []
+        launch = process.environment(values, is_supervised=True, folder=folder)
         self.process = subprocess.Popen(
             process.command(package),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**(environment or {}), **os.environ, **launch},
+            env=os.environ | launch,
             text=True,
+            errors="backslashreplace",
             # Ctrl-C then reaches only the launcher, which stops the services in order.
             start_new_session=True,
         )
@@ -74,15 +91,25 @@ class ServiceProcess:
         return self.address
 
     def require_alive(self) -> None:
-        if (status := self.process.poll()) is not None:
-            ending = f"ended with status {status}"
-            if status < 0:
-                ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-            raise LaunchError(f"the {_ROLES[self.package]} {ending}")
+        if self.process.poll() is not None:
+            raise LaunchError(f"the {_ROLES[self.package]} {self.describe_ending()}")
+
+    def describe_ending(self) -> str:
+        if (status := self.process.returncode) < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"ended with status {status}"
+
+    def kill_children(self) -> None:
+        """Kills what an ended service left: a frozen rank would keep its GPU's memory."""
+        for child in self._children:
+            with suppress(psutil.Error):
+                child.kill()
 
     def stop(self) -> None:
         assert self.process.stdin
-        self.process.stdin.close()
+        # The byte tells it that the launcher is alive, and so keeps its folder.
+        with suppress(BrokenPipeError, ValueError), self.process.stdin as pipe:
+            pipe.write("\n")
         # Before the process watches its input, only a signal reaches it.
         self.process.terminate()
         try:
@@ -95,14 +122,89 @@ class ServiceProcess:
         assert self.process.stdout
         with self.process.stdout as lines:
             for line in lines:
-                if self.address is None and line.startswith(process.READY_PREFIX):
-                    self.address = line.removeprefix(process.READY_PREFIX).strip()
+                if self.address is None and (address := process.ready_address(line)):
+                    with suppress(psutil.Error):
+                        self._children = psutil.Process(self.process.pid).children()
+                    self.address = address
                     self._changes.put(self)
                 else:
                     sys.stderr.write(line)
         self.process.wait()
         self.has_ended.set()
         self._changes.put(self)
+
+
+class _WorkerSupervisor:
+    """Replaces a worker that ends or freezes, once `start` has been called."""
+
+    def __init__(
+        self, index: int, worker: ServiceProcess, changes: "queue.Queue[ServiceProcess]"
+    ) -> None:
+        self.worker = worker
+        self._index = index
+        self._changes = changes
+        self._will_replace = False
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._keep_running, daemon=True)
+
+    @property
+    def is_gone(self) -> bool:
+        return not self._will_replace and self.worker.process.poll() is not None
+
+    def start(self) -> None:
+        self._will_replace = True
+        self._thread.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped.set()
+        self.worker.stop()
+        if self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
+
+    def _keep_running(self) -> None:
+        socket, backoff, num_failed_starts = str(self.worker.address), Backoff(*_RESTART_SECONDS), 0
+        try:
+            while True:
+                self._wait_until_ended(socket)
+                if self._stopped.is_set():
+                    return
+                if self.worker.address:
+                    num_failed_starts = 0
+                elif self.worker.process.returncode > 0:
+                    num_failed_starts += 1
+                if num_failed_starts == _MAX_FAILED_STARTS:
+                    logger.error("worker %d keeps failing as it starts; giving up", self._index)
+                    return
+                ending = self.worker.describe_ending()
+                logger.warning("worker %d %s; starting it again", self._index, ending)
+                self._stopped.wait(backoff.next_pause())
+                with self._lock:
+                    if self._stopped.is_set():
+                        return
+                    self.worker.stop()
+                    self.worker.kill_children()
+                    self.worker = self.worker.again()
+        finally:
+            self._will_replace = False
+            self._changes.put(self.worker)
+
+    def _wait_until_ended(self, socket: str) -> None:
+        """Kills the worker if it stops answering health checks."""
+        worker, num_missed = self.worker, 0
+        with open_channel(socket, Credentials()) as channel:
+            check = HealthStub(channel).Check
+            while True:
+                probe = check.future(HealthCheckRequest(), wait_for_ready=True)
+                if worker.has_ended.wait(_PROBE_SECONDS):
+                    return
+                # Only a call that is still unanswered can be cancelled.
+                num_missed = num_missed + 1 if probe.cancel() else 0
+                limit = _MAX_MISSED_PROBES if worker.address else _MAX_MISSED_PROBES_LOADING
+                if num_missed == limit:
+                    logger.warning("worker %d is frozen; killing it", self._index)
+                    worker.process.kill()
 
 
 class LocalServer:
@@ -120,13 +222,10 @@ class LocalServer:
         launch = select(LaunchSettings, values)
         has_gateway = values.get("gateway", any(f.name in values for f in fields(GatewaySettings)))
         gate = _checked_gate(values, has_gateway)
-        num_workers, fitting = launch.workers, select(FittingSettings, values)
-        num_ranks = num_workers * fitting.tp * fitting.pp
+        num_workers = launch.workers
         self._drain_seconds = select(HostSettings, values).drain_seconds
         self._changes: queue.Queue[ServiceProcess] = queue.Queue()
-        self._closed = threading.Event()
-        self._restart_lock = threading.Lock()
-        self._restarts = launch.restart_workers
+        self._supervisors: list[_WorkerSupervisor] = []
         with ExitStack() as stack:
             is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR_CHARS
             folder = stack.enter_context(
@@ -137,23 +236,21 @@ class LocalServer:
             self.socket = f"unix:{folder}/scheduler"
             self.credentials = Credentials(api_key=Credentials.of_service(values).api_key)
             sockets = [f"unix:{folder}/worker-{index}" for index in range(num_workers)]
-            self.workers: list[ServiceProcess] = []
+            start = partial(ServiceProcess, changes=self._changes, folder=folder)
             stack.callback(self._stop_workers)
             for index, socket in enumerate(sockets):
                 own = {"model": os.fspath(model), "host": socket, "device_offset": index}
-                worker = ServiceProcess(
-                    "gpu_worker", values | own, self._changes, _thread_share(num_ranks)
-                )
-                self.workers.append(worker)
+                worker = start("gpu_worker", values | own)
+                self._supervisors.append(_WorkerSupervisor(index, worker, self._changes))
             # The gateway starts at once, and so cannot wait to learn the scheduler's port.
             own = {"worker_address": sockets, "socket": self.socket}
             own["expects_tokenizer"] = _may_have_tokenizer(Path(model).expanduser())
-            self.scheduler = ServiceProcess("scheduler_service", values | own, self._changes)
+            self.scheduler = start("scheduler_service", values | own)
             stack.callback(self.scheduler.stop)
             self.gateway = None
             if has_gateway:
                 own = _gateway_values(values) | {"server": self.socket}
-                self.gateway = ServiceProcess("octavo.gateway", own, self._changes)
+                self.gateway = start("octavo.gateway", own)
                 stack.callback(self.gateway.stop)
             for worker in self.workers:
                 worker.wait_until_ready()
@@ -162,8 +259,13 @@ class LocalServer:
             if num_workers > 1:
                 self._wait_until_all_are_leased()
             self._cleanup = stack.pop_all()
-        for index in range(num_workers if self._restarts else 0):
-            threading.Thread(target=self._keep_running, args=(index,), daemon=True).start()
+        if launch.restart_workers:
+            for supervisor in self._supervisors:
+                supervisor.start()
+
+    @property
+    def workers(self) -> list[ServiceProcess]:
+        return [supervisor.worker for supervisor in self._supervisors]
 
     def watch(self) -> None:
         """Blocks, and raises LaunchError once the scheduler, gateway or last worker has ended.
@@ -173,7 +275,7 @@ class LocalServer:
         while True:
             for service in filter(None, (self.scheduler, self.gateway)):
                 service.require_alive()
-            if all(map(self._is_gone, self.workers)):
+            if all(supervisor.is_gone for supervisor in self._supervisors):
                 self.workers[-1].require_alive()
             self._changes.get()
 
@@ -195,28 +297,9 @@ class LocalServer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _is_gone(self, worker: ServiceProcess) -> bool:
-        # One that dies as it starts would only do so again.
-        return worker.process.poll() is not None and not (self._restarts and worker.address)
-
-    def _keep_running(self, index: int) -> None:
-        while True:
-            worker = self.workers[index]
-            worker.has_ended.wait()
-            if self._closed.wait(_RESTART_SECONDS) or self._is_gone(worker):
-                return
-            with self._restart_lock:
-                if self._closed.is_set():
-                    return
-                print(f"worker {index} has ended; starting it again", file=sys.stderr)
-                worker.stop()
-                self.workers[index] = worker.again()
-
     def _stop_workers(self) -> None:
-        with self._restart_lock:
-            self._closed.set()
-        for worker in self.workers:
-            worker.stop()
+        for supervisor in self._supervisors:
+            supervisor.stop()
 
     def _wait_until_all_are_leased(self) -> None:
         """The scheduler is ready as soon as it has one."""
@@ -256,10 +339,3 @@ def _gateway_values(values: dict[str, Any]) -> dict[str, Any]:
     if own.get("host", "").startswith("unix:"):
         own["host"] += ".http"
     return own
-
-
-def _thread_share(num_ranks: int) -> dict[str, str]:
-    """Workers that each spin a thread on every core slow one another many times over."""
-    if num_ranks == 1:
-        return {}
-    return {"OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) // num_ranks, 1))}

@@ -5,8 +5,10 @@ arguments. A worker's also hold "model", and "device_offset" if it is one of sev
 it spawns also gets "rank" and "rank_port". A gateway's hold "server". A scheduler's may hold
 "socket", a second address to listen on, and the hint "expects_tokenizer". It writes
 "ready ADDRESS" to standard output when it serves, and logs to standard error.
-A supervised process exits when its standard input closes, so it cannot outlive
-even a launcher that was killed. SIGINT stops it at once, and SIGTERM after it has drained.
+A supervised process exits when its standard input closes, so it cannot outlive even a launcher
+that was killed. A launcher writes a byte there before it closes it. If none came, the launcher
+has died, and the process removes its temporary folder.
+SIGINT stops it at once, and SIGTERM after it has drained.
 """
 
 import asyncio
@@ -14,19 +16,21 @@ import gc
 import json
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from select import select as readable
 from typing import Any, NoReturn
 
 import uvloop
 
 from octavo_api.rpc.transport import ListenError
-from octavo_api.runtime.logs import start_logging
+from octavo_api.runtime.logs import NO_PROGRESS_BARS, announce, start_logging, wrap_stray_output
 from octavo_api.runtime.tracing import flush_spans, start_tracing
 from octavo_api.settings.core import SettingsError, TelemetrySettings, select
 
@@ -50,9 +54,13 @@ def command(package: str) -> list[str]:
     return [sys.executable, "-P", "-m", package]
 
 
-def environment(values: Mapping[str, Any], *, is_supervised: bool) -> dict[str, str]:
-    """What to add to the environment of that command."""
-    return {_LAUNCH_VARIABLE: json.dumps({"values": values, "is_supervised": is_supervised})}
+def environment(
+    values: Mapping[str, Any], *, is_supervised: bool, folder: str | None = None
+) -> dict[str, str]:
+    """What to add to the environment of that command. `folder` is the launcher's temporary one."""
+    launch = {"values": values, "is_supervised": is_supervised, "folder": folder}
+    quiet = NO_PROGRESS_BARS if values.get("log_format") == "json" else {}
+    return {_LAUNCH_VARIABLE: json.dumps(launch), **quiet}
 
 
 @cache
@@ -87,7 +95,14 @@ def settle_heap() -> None:
 
 def announce_ready(address: str) -> None:
     settle_heap()
-    print(READY_PREFIX + address, flush=True)
+    announce(READY_PREFIX + address)
+
+
+def ready_address(line: str) -> str | None:
+    """Returns the address in a service's announcement that it is ready, in either log format."""
+    with suppress(ValueError, TypeError, KeyError):
+        line = json.loads(line)["message"]
+    return line.removeprefix(READY_PREFIX).strip() if line.startswith(READY_PREFIX) else None
 
 
 def drain_on_sigterm(drain: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -107,19 +122,25 @@ def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     collect_seldom()
     launch = take_launch()
     telemetry = select(TelemetrySettings, launch["values"])
-    start_logging(role, telemetry.log_format)
+    streams = wrap_stray_output(role) if telemetry.log_format == "json" else ()
+    start_logging(role, telemetry.log_format, *streams)
     logger = logging.getLogger(package)
     logger.setLevel(logging.INFO)
     logging.getLogger("octavo_api").setLevel(logging.INFO)
     if launch["is_supervised"]:
-        threading.Thread(target=_follow_launcher, daemon=True).start()
+        threading.Thread(target=_follow_launcher, args=(launch["folder"],), daemon=True).start()
 
     async def start() -> None:
         try:
             start_tracing(role, telemetry.otlp_endpoint)
         except ValueError as error:
             raise StartupError(error) from None
-        await serve(launch["values"])
+        try:
+            await serve(launch["values"])
+        except Exception:
+            # With the launcher gone, another service may have removed the sockets' folder.
+            if not (launch["is_supervised"] and _is_input_closed()):
+                raise
 
     async def main() -> None:
         task = asyncio.create_task(start())
@@ -151,9 +172,15 @@ def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     raise AssertionError("unreachable")
 
 
-def _follow_launcher() -> None:
-    while os.read(0, 1):
-        pass
+def _is_input_closed() -> bool:
+    """A launcher writes only as it closes the pipe."""
+    return bool(readable([0], [], [], 0)[0])
+
+
+def _follow_launcher(folder: str | None) -> None:
+    has_died = not os.read(0, 1)
+    if has_died and folder:
+        shutil.rmtree(folder, ignore_errors=True)
     # Twice, which skips the drain. SIGINT may be ignored until the loop has its handlers.
     for _ in range(2):
         os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""However `octavo serve` ends, it leaves no process behind and prints no traceback."""
+"""However `octavo serve` ends, it leaves no process or folder behind, and prints no traceback."""
 
 import os
 import signal
@@ -32,6 +32,7 @@ def serving(model, *flags):
         program.wait()
         wait_for(lambda: all(map(has_ended, children)), "the services to end")
         assert "Traceback" not in program.output
+        assert not list(program.temporary_folder.glob("octavo*"))
 
 
 def address_of(program, model):
@@ -58,6 +59,13 @@ def test_a_signal_during_start_up(plain_model, number, after):
             program.wait_for_line(after)
         os.killpg(program.process.pid, number)
         assert program.wait() == (-number if number == signal.SIGKILL else 128 + number)
+
+
+def test_closing_the_terminal_during_start_up(plain_model):
+    with serving(plain_model) as (program, _):
+        assert list(program.temporary_folder.glob("octavo*"))
+        os.killpg(program.process.pid, signal.SIGHUP)
+        assert program.wait() == -signal.SIGHUP
 
 
 def test_the_death_of_the_only_worker(plain_model):

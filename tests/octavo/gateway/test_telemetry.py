@@ -139,7 +139,7 @@ def test_logs_have_ids_and_no_text(stage, client):
     entries = []
     for program in (stage.gateway, stage.scheduler):
         program.wait_for_line(answer.id)
-        lines = [line for line in program.output.splitlines() if not line.startswith("ready ")]
+        lines = program.output.splitlines()
         assert "secret" not in program.output
         entries += [e for e in map(json.loads, lines) if e.get("request_id") == answer.id]
     of_gateway, of_scheduler = entries

@@ -1,5 +1,6 @@
 """The commands that run services."""
 
+import logging
 import os
 import sys
 from typing import Annotated, Any, NoReturn
@@ -8,8 +9,10 @@ import typer
 
 from octavo.cli.flags import ServerFlag, with_settings
 from octavo.client.request import DEFAULT_SERVER
-from octavo.launcher import LocalServer
+from octavo.launcher import LaunchError, LocalServer
+from octavo_api.errors import OctavoError
 from octavo_api.runtime import process
+from octavo_api.runtime.logs import announce, start_logging
 from octavo_api.settings.access import KeySettings, MutualTlsSettings, ServiceAccessSettings
 from octavo_api.settings.core import (
     DEFAULT_PORT,
@@ -19,13 +22,17 @@ from octavo_api.settings.core import (
     ListenSettings,
     RequestLogSettings,
     SchedulerSettings,
+    SettingsError,
     TelemetrySettings,
     WorkerSettings,
+    select,
 )
 from octavo_api.settings.fleet import FleetSettings, MemberSettings, RoutingSettings
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
 _GRPC_ACCESS = (ServiceAccessSettings, MutualTlsSettings)
+
+logger = logging.getLogger(__name__)
 
 
 @with_settings(
@@ -41,11 +48,22 @@ _GRPC_ACCESS = (ServiceAccessSettings, MutualTlsSettings)
 )
 def serve(model: ModelArgument, *, settings: dict[str, Any]) -> None:
     """Start a scheduler, its workers and the HTTP gateway on this machine."""
-    defaults = {"port": DEFAULT_PORT, "gateway": True}
-    with LocalServer(model, **defaults | _durable(settings)) as server:
+    log_format = select(TelemetrySettings, settings).log_format
+    start_logging("launcher", log_format)
+    try:
+        _serve(model, {"port": DEFAULT_PORT, "gateway": True} | _durable(settings))
+    except (LaunchError, OctavoError, SettingsError) as error:
+        if log_format != "json":
+            raise
+        logger.error("error: %s", error)
+        raise typer.Exit(1) from None
+
+
+def _serve(model: str, settings: dict[str, Any]) -> None:
+    with LocalServer(model, **settings) as server:
         if server.url:
-            print(f"The OpenAI API is at {server.url}/v1")
-        print(f"Serving {model} on {server.address}. Press Ctrl-C to stop.", flush=True)
+            announce(f"The OpenAI API is at {server.url}/v1")
+        announce(f"Serving {model} on {server.address}. Press Ctrl-C to stop.")
         try:
             server.watch()
         except SystemExit:  # SIGTERM
