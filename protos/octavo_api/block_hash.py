@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
-from octavo_api.v1.kv_pb2 import CacheGroup
+from octavo_api.v1.kv_pb2 import CACHE_KIND_STATE, CacheGroup
 from octavo_api.wire.columns import pack_ints
 
 HASH_BYTES = 16
@@ -13,7 +13,9 @@ def root_hash(
     model_digest: bytes, kv_dtype: str, tokens_per_block: int, groups: Sequence[CacheGroup] = ()
 ) -> bytes:
     """Covers all that changes a block's contents other than its tokens."""
-    windows = "".join(f"{g.window_tokens}+{g.sink_tokens}@{g.layers[:]}" for g in groups)
+    # The model and its dtype already fix what a state snapshot holds.
+    paged = (group for group in groups if group.kind != CACHE_KIND_STATE)
+    windows = "".join(f"{g.window_tokens}+{g.sink_tokens}@{g.layers[:]}" for g in paged)
     layout = f"{kv_dtype}/{tokens_per_block}/{windows}/".encode()
     return _digest(b"octavo.root.1", layout + model_digest)
 
@@ -35,22 +37,22 @@ def block_hashes(
     parent: bytes,
     token_ids: Sequence[int],
     tokens_per_block: int,
-    marks: Mapping[int, bytes] | None = None,
+    extra_keys: Mapping[int, bytes] | None = None,
     first_place: int = 0,
 ) -> list[bytes]:
     """One hash for each full block of the tokens, chained from the parent.
 
-    `marks` has, by place in the sequence, what else a token's KV depends on.
+    `extra_keys` has, by position in the sequence, what else a token's KV depends on.
     """
     packed = pack_ints(token_ids)
     size = 4 * tokens_per_block
     hashes = []
     for end in range(size, len(packed) + 1, size):
         parent = _digest(b"octavo.block.1", parent + packed[end - size : end])
-        if marks:
+        if extra_keys:
             for place in range(first_place + (end - size) // 4, first_place + end // 4):
-                if mark := marks.get(place):
-                    parent = _digest(b"octavo.mark.1", parent + pack_ints([place]) + mark)
+                if key := extra_keys.get(place):
+                    parent = _digest(b"octavo.mark.1", parent + pack_ints([place]) + key)
         hashes.append(parent)
     return hashes
 

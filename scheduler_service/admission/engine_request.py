@@ -83,7 +83,7 @@ def make_order(
         first.kv_result, first.pin_seconds = kv_pb2.KvCacheResult(), kv_options.pin_ms / 1000
         first.returns_block_ids = kv_options.return_block_ids
     if request.logits_callback or beam_width(request.sampling):
-        first.is_steered, first.max_steps_in_flight = True, 1
+        first.has_host_chosen_tokens, first.max_steps_in_flight = True, 1
 
     attachment, options = _attachment(request, media), _options(request, model)
     if attachment or options.ByteSize():
@@ -93,7 +93,7 @@ def make_order(
             options.end_ids.extend(sorted(_enders(request, model)))
         first.options = options
         first.num_scored = 0 if options.scores_prompt else None
-    if takes_drafts(options) and not (first.is_steered or options.draft_token_ids):
+    if takes_drafts(options) and not (first.has_host_chosen_tokens or options.draft_token_ids):
         first.max_drafts = _max_drafts(request.speculation)
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead

@@ -1,1 +1,1 @@
-"""The planner. It deals in integers and lists, and does no I/O."""
+"""Continuous batching (in-flight batching). It deals in integers and lists, and does no I/O."""

@@ -1,164 +1,190 @@
-"""Chunking policies: how a step's tokens are shared out."""
+"""A step's token budget, and the chunked prefill policies that share it out."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from scheduler_service.batching.sequence import Sequence
-from scheduler_service.batching.tower_budget import TowerBudget
+from scheduler_service.batching.step import StepPlan
+from scheduler_service.kv.match import PrefixMatch
 
 
-@dataclass(frozen=True, slots=True)
-class StepRoom:
-    max_tokens: int
-    max_prompt_tokens: int
-    tokens_per_block: int
-    max_scored_tokens: int
-    max_logit_rows: int  # that its result may carry; at least 2
+@dataclass(eq=False, slots=True)
+class Chunk:
+    """The part of a prefill that one step computes. It can grow while the step is planned."""
+
+    sequence: Sequence
+    start: int
+    resources: "list[StepResource]"  # those that apply to the sequence
+    is_first: bool  # whether it is the sequence's first since it got its slot
+    num_tokens: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_tokens
+
+    @property
+    def num_owed(self) -> int:
+        """How many of the sequence's known tokens lie beyond the chunk."""
+        return len(self.sequence.token_ids) - self.start - self.num_tokens
+
+
+class StepResource(ABC):
+    """Something besides tokens that a step spends. Each hook does nothing unless overridden.
+
+    The hooks that take a sequence or a chunk are called only if `applies_to` the sequence.
+    """
+
+    # Only resources that set this are asked about decodes, and only about those with options.
+    limits_decodes = False
+
+    @abstractmethod
+    def applies_to(self, sequence: Sequence) -> bool: ...
+
+    def begin_step(self, budget: "TokenBudget") -> None:
+        return
+
+    def fits_start(self, match: PrefixMatch) -> bool:
+        """Whether a waiting sequence may start. If not, none starts after it in this step."""
+        return True
+
+    def spend_on_start(self, step: StepPlan, sequence: Sequence, match: PrefixMatch) -> None:
+        return
+
+    def fits_decode(self, sequence: Sequence) -> bool:
+        return True
+
+    def spend_on_decode(self, sequence: Sequence) -> None:
+        return
+
+    def limit_chunk(self, chunk: Chunk, most: int) -> int:
+        """Returns how many tokens, up to `most`, may be added to a chunk."""
+        return most
+
+    def spend_on_chunk(self, chunk: Chunk, num_tokens: int) -> None:
+        """Is called just before so many tokens are added to a chunk."""
+        return
+
+    def finish_step(self, step: StepPlan) -> None:
+        """Adds the resource's own part to a step whose rows are final."""
+        return
 
 
 class TokenBudget(ABC):
-    """Sequences ask in order of rank. A stream gets its token, and a policy decides for prompts."""
+    """One step's tokens. A decode gets one, and a subclass decides how long each chunk is."""
 
-    def __init__(self, room: StepRoom) -> None:
-        self._room = room
-        self._num_left = room.max_tokens
-        self._num_left_for_prompts = room.max_prompt_tokens
-        self._num_scored_left = room.max_scored_tokens
-        self._num_logit_rows_left = room.max_logit_rows
-        self._num_encoded = 0
-        self.tower = TowerBudget(room.max_prompt_tokens)
-        # What each prompt that could take more is still owed.
-        self._wanting: dict[Sequence, int] = {}
+    def __init__(
+        self,
+        max_tokens: int,
+        max_prefill_tokens: int,
+        tokens_per_block: int,
+        resources: list[StepResource],
+    ) -> None:
+        self.num_left = self._max_tokens = max_tokens
+        self.max_prefill_tokens = self._num_prefill_left = max_prefill_tokens
+        self.chunks: list[Chunk] = []
+        self._decode_resources = [resource for resource in resources if resource.limits_decodes]
+        self._tokens_per_block = tokens_per_block
+        self._resources = resources
+        self._unfinished: list[Chunk] = []  # those that could take more tokens
+        for resource in resources:
+            resource.begin_step(self)
 
     @property
-    def num_left(self) -> int:
-        return self._num_left
+    def num_left_for_prefill(self) -> int:
+        return max(min(self.num_left, self._num_prefill_left), 0)
 
-    @property
-    def num_left_for_prompts(self) -> int:
-        return max(min(self._num_left, self._num_left_for_prompts), 0)
+    def resources_of_decode(self, sequence: Sequence) -> list[StepResource]:
+        return [resource for resource in self._decode_resources if resource.applies_to(sequence)]
 
-    def offer(self, sequence: Sequence, num_owed: int, is_streaming: bool) -> int:
-        num_tokens = min(self._num_left, num_owed) if is_streaming else self._offer_prompt(num_owed)
-        if options := sequence.options:
-            num_logit_rows = self._num_logit_rows_left - options.returns_logits
-            if num_logit_rows < 0:
-                return 0
-            if not is_streaming and options.image_pieces:
-                num_tokens = self.tower.offer(sequence, num_owed, num_tokens)
-            if options.scores_prompt and not is_streaming:
-                num_tokens = min(num_tokens, self._num_scored_left)
-                if options.returns_context_logits:
-                    if not num_logit_rows:
-                        # Were later ones to take the last row, it might never find two.
-                        self._num_logit_rows_left = 0
-                    num_tokens = min(num_tokens, num_logit_rows)
-            # Its last token waits for the next step, unless its caller's drafts can follow it.
-            if 1 < num_tokens == num_owed > self._num_left - len(options.draft_token_ids):
-                num_tokens -= 1
-        return num_tokens
+    def new_chunk(self, sequence: Sequence, start: int) -> Chunk:
+        resources = [resource for resource in self._resources if resource.applies_to(sequence)]
+        return Chunk(sequence, start, resources, not sequence.is_announced)
 
-    def spend(self, sequence: Sequence, num_owed: int, num_tokens: int, is_streaming: bool) -> None:
-        self._num_left -= num_tokens
-        if options := sequence.options:
-            self._num_logit_rows_left -= options.returns_logits
-        if is_streaming:
-            return
-        self._spend_prompt(num_owed, num_tokens)
-        if options and options.image_pieces:
-            self.tower.spend(sequence, num_owed, num_tokens)
-        if options and options.draft_token_ids:
-            if num_tokens == num_owed:
-                self._num_left = max(self._num_left - len(options.draft_token_ids), 0)
-            # No top-up may end its prompt, with no room kept for the drafts.
-            num_owed -= 1
-        if options and options.scores_prompt:
-            self._num_scored_left -= num_tokens
-            self._num_logit_rows_left -= num_tokens * options.returns_context_logits
-        elif num_tokens < num_owed:
-            self._wanting[sequence] = num_owed - num_tokens
+    def allowance(self, chunk: Chunk) -> int:
+        """Returns how many tokens a new chunk may have."""
+        return self.limit(chunk, self._first_allowance(chunk.num_owed))
 
-    def can_encode(self, num_tokens: int) -> bool:
-        """The encoder's pass has as many tokens as prompts have. An input cannot be cut, so the
-        first always fits."""
-        if not (num_tokens and self._num_encoded):
-            return True
-        return self._num_encoded + num_tokens <= self._room.max_prompt_tokens
+    def limit(self, chunk: Chunk, most: int) -> int:
+        """Returns how many more tokens, up to `most`, the step's resources allow a chunk."""
+        most = min(most, chunk.num_owed)
+        for resource in chunk.resources:
+            most = resource.limit_chunk(chunk, most)
+        return most
 
-    def spend_on_encoder(self, num_tokens: int) -> None:
-        self._num_encoded += num_tokens
+    def add_chunk(self, chunk: Chunk, num_tokens: int) -> None:
+        self._spend(chunk, num_tokens)
+        self.chunks.append(chunk)
+        if chunk.num_owed:
+            self._unfinished.append(chunk)
 
-    def spend_rest(self, grants: dict[Sequence, int], tenant: str | None = None) -> None:
-        """What nobody else wanted goes to the prompts that can take it, or to one tenant's."""
-        self._share_rest(grants, [s for s in self._wanting if tenant in (None, s.share.tenant)])
-
-    def _share_rest(self, grants: dict[Sequence, int], prompts: list[Sequence]) -> None:
-        for sequence in prompts:
-            self._top_up(grants, sequence, self._wanting[sequence])
+    def spend_rest(self, tenant: str | None = None) -> None:
+        """Gives what nobody else wanted to the chunks that can take it, or to one tenant's."""
+        self._share_rest([c for c in self._unfinished if tenant in (None, c.sequence.share.tenant)])
 
     @abstractmethod
-    def _offer_prompt(self, num_owed: int) -> int: ...
+    def _first_allowance(self, num_owed: int) -> int: ...
 
-    def _spend_prompt(self, num_owed: int, num_tokens: int) -> None:
-        self._num_left_for_prompts -= num_tokens
+    def _share_rest(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._top_up(chunk, chunk.num_owed)
 
-    def _top_up(self, grants: dict[Sequence, int], sequence: Sequence, most: int) -> None:
-        num_tokens = min(most, self._wanting[sequence], self.num_left_for_prompts)
-        if sequence.options and sequence.options.image_pieces:
-            num_tokens = self.tower.top_up(sequence, num_tokens)
-            if not num_tokens:
-                self._wanting[sequence] = 0
-        grants[sequence] += num_tokens
-        self._wanting[sequence] -= num_tokens
-        self._num_left -= num_tokens
-        self._num_left_for_prompts -= num_tokens
+    def _top_up(self, chunk: Chunk, most: int) -> int:
+        if num_tokens := self.limit(chunk, min(most, self.num_left_for_prefill)):
+            self._spend(chunk, num_tokens)
+        return num_tokens
+
+    def _spend(self, chunk: Chunk, num_tokens: int) -> None:
+        self.num_left -= num_tokens
+        self._num_prefill_left -= num_tokens
+        for resource in chunk.resources:
+            resource.spend_on_chunk(chunk, num_tokens)
+        chunk.num_tokens += num_tokens
 
 
 class FirstCome(TokenBudget):
-    """Each takes all that it can, except that long prompts leave half the step to the rest.
+    """Each prefill takes all that it can, except that long ones leave half the step to the rest.
 
-    A prompt is long while more than a whole step of it remains. Without the exception, a
+    A prefill is long while more than a whole step of it remains. Without the exception, a
     short request would wait for all of a 128k-token prompt.
     """
 
-    def __init__(self, room: StepRoom) -> None:
-        super().__init__(room)
-        self._num_left_for_long = -(-room.max_prompt_tokens // 2)
+    _num_spent_on_long = 0
 
-    def _offer_prompt(self, num_owed: int) -> int:
-        is_long = num_owed > self._room.max_prompt_tokens
-        return min(self.num_left_for_prompts, self._num_left_for_long if is_long else num_owed)
+    def add_chunk(self, chunk: Chunk, num_tokens: int) -> None:
+        if chunk.num_owed > self.max_prefill_tokens:
+            self._num_spent_on_long += num_tokens
+        super().add_chunk(chunk, num_tokens)
 
-    def _spend_prompt(self, num_owed: int, num_tokens: int) -> None:
-        super()._spend_prompt(num_owed, num_tokens)
-        if num_owed > self._room.max_prompt_tokens:
-            self._num_left_for_long -= num_tokens
+    def _first_allowance(self, num_owed: int) -> int:
+        if num_owed <= self.max_prefill_tokens:
+            return self.num_left_for_prefill
+        half = -(-self.max_prefill_tokens // 2)
+        return min(self.num_left_for_prefill, max(half - self._num_spent_on_long, 0))
 
 
 class EqualProgress(TokenBudget):
-    """Prompts take a block's worth of tokens each, in turn."""
+    """Prefills take a block's worth of tokens each, in turn."""
 
-    def _offer_prompt(self, num_owed: int) -> int:
-        return min(self.num_left_for_prompts, num_owed, self._room.tokens_per_block)
+    def _first_allowance(self, num_owed: int) -> int:
+        return min(self.num_left_for_prefill, self._tokens_per_block)
 
-    def _share_rest(self, grants: dict[Sequence, int], prompts: list[Sequence]) -> None:
-        unit = self._room.tokens_per_block
-        while self.num_left_for_prompts and (wanting := [s for s in prompts if self._wanting[s]]):
-            num_rounds = max(self.num_left_for_prompts // (unit * len(wanting)), 1)
-            for sequence in wanting:
-                self._top_up(grants, sequence, num_rounds * unit)
+    def _share_rest(self, chunks: list[Chunk]) -> None:
+        unit = self._tokens_per_block
+        while self.num_left_for_prefill and chunks:
+            most = unit * max(self.num_left_for_prefill // (unit * len(chunks)), 1)
+            chunks = [chunk for chunk in chunks if self._top_up(chunk, most) and chunk.num_owed]
 
 
 class WholePrompts(TokenBudget):
-    """A prompt waits for a step that holds all of it. Only one that no step holds is cut."""
+    """A prefill waits for a step that holds all of it. Only one that no step holds is chunked."""
 
-    def _offer_prompt(self, num_owed: int) -> int:
-        if num_owed > self._room.max_tokens:
-            return self._num_left
-        if num_owed > self._num_left:
-            # Were later ones let past, it might never find room.
-            self._num_left_for_prompts = 0
-        return num_owed if self._num_left_for_prompts > 0 else 0
+    def _first_allowance(self, num_owed: int) -> int:
+        if num_owed > self._max_tokens:
+            return self.num_left
+        if num_owed > self.num_left:
+            # If later prefills were let past, this one might never find room.
+            self._num_prefill_left = 0
+        return num_owed if self._num_prefill_left > 0 else 0
 
 
 CHUNKING: dict[str, type[TokenBudget]] = {

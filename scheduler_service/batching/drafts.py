@@ -1,4 +1,4 @@
-"""Decides who gets how many drafts, from what has been accepted and from what drafts cost.
+"""Adaptive speculative decoding: who gets how many drafts, by their acceptance and their cost.
 
 Costs and savings are shares of a step's time. A step of n tokens is taken to last in proportion to
 `free_tokens` + n, and a draft that is accepted saves its sequence one step.
@@ -11,7 +11,7 @@ from operator import attrgetter
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan, StepResult
 
-# What having any drafts adds to a step.
+# Having any drafts at all adds this to a step.
 _FIXED_COST = 0.05
 # Sequences without drafts are tried again with this share of the time, and of what drafts save.
 _TRIAL_SHARE_OF_TIME = 0.01
@@ -19,13 +19,13 @@ _TRIAL_SHARE_OF_SAVINGS = 0.1
 _MAX_CREDIT = 1.0
 # Trials come in rounds of about this cost, which then share the fixed one.
 _ROUND_COST = 0.3
-# The weight of a step in a sequence's running mean.
+# Each step has this weight in a sequence's running mean of accepted drafts.
 _GAIN_WEIGHT = 0.2
 
 
 @dataclass(frozen=True)
 class DraftLimits:
-    """All but two are as in GetInfoResponse."""
+    """The worker reports all of these but `is_adaptive` and `free_tokens`, in GetInfoResponse."""
 
     max_drafts: int = 0
     max_step_picks: int = 0
@@ -43,19 +43,20 @@ class DraftPolicy:
         self.num_verified = self.num_accepted = 0  # for sequences that were still there
         self._limits = limits
         self._credit = _MAX_CREDIT  # for trials
-        # For a drafter's first reading of a sequence. Were a long prompt's debt to hold up
+        # This pays for a drafter's first reading of a sequence. If a long prompt's debt held up
         # trials too, one wrong draft would waste all that had been read.
         self._reading_credit = _MAX_CREDIT
 
     def choose(self, step: StepPlan, max_tokens: int) -> list[tuple[Sequence, int]]:
         limits = self._limits
-        room = min(limits.max_step_picks - len(step.grants), max_tokens - sum(step.grants.values()))
+        scheduled = step.scheduled_tokens
+        room = min(limits.max_step_picks - len(scheduled), max_tokens - sum(scheduled.values()))
         if room <= 0:
             return []
         chosen = []
-        for sequence in step.context_rows:
+        for sequence in step.prefill_rows:
             given = len(sequence.options.draft_token_ids) if sequence.options else 0
-            reach = sequence.num_granted + step.grants[sequence]
+            reach = sequence.num_scheduled + step.scheduled_tokens[sequence]
             if given and room and reach == sequence.num_prompt_tokens:
                 chosen.append((sequence, min(given, room)))
                 room -= chosen[-1][1]
@@ -70,7 +71,11 @@ class DraftPolicy:
 
     def observe(self, step: StepPlan, result: StepResult) -> None:
         rows = zip(
-            step.grants, result.epochs, result.num_drafts, result.num_new_tokens, strict=True
+            step.scheduled_tokens,
+            result.epochs,
+            result.num_drafts,
+            result.num_new_tokens,
+            strict=True,
         )
         for sequence, epoch, count, num_new in rows:
             if not count or epoch != sequence.epoch:
@@ -78,32 +83,32 @@ class DraftPolicy:
             num_accepted = max(num_new - 1, 0)
             self.num_verified += count
             self.num_accepted += num_accepted
-            sequence.tally.num_drafts += count
-            sequence.tally.num_accepted_drafts += num_accepted
+            sequence.stats.num_drafts += count
+            sequence.stats.num_accepted_drafts += num_accepted
             # A trial has one draft, and its success must be enough for more.
             weight = 0.5 if count == 1 and sequence.draft_gain < num_accepted else _GAIN_WEIGHT
             sequence.draft_gain += weight * (num_accepted - sequence.draft_gain)
-            share = _TRIAL_SHARE_OF_SAVINGS * num_accepted / len(step.grants)
+            share = _TRIAL_SHARE_OF_SAVINGS * num_accepted / len(step.scheduled_tokens)
             self._credit += share
             self._reading_credit += share
 
     def _wishes(self, step: StepPlan) -> list[tuple[Sequence, int]]:
-        """The most promising first."""
-        limits, unable = self._limits, {*step.context_rows, *step.new_sequences}
-        able = [s for s in step.grants if s.max_drafts and s not in unable]
+        """Returns how many drafts each decode would like, with the most promising first."""
+        limits, unable = self._limits, {*step.prefill_rows, *step.new_sequences}
+        able = [s for s in step.scheduled_tokens if s.max_drafts and s not in unable]
         if not (limits.is_adaptive and able):
             return [(sequence, limits.max_drafts) for sequence in able]
-        num_streams = len(step.grants) - len(step.context_rows)
-        token_cost = 1 / (limits.free_tokens + num_streams)
-        # What a draft must gain: if every stream had one, this is what the step would lose.
-        price = limits.draft_cost + num_streams * token_cost
+        num_decodes = len(step.scheduled_tokens) - len(step.prefill_rows)
+        token_cost = 1 / (limits.free_tokens + num_decodes)
+        # A draft must gain at least what the step would lose if every decode had one.
+        price = limits.draft_cost + num_decodes * token_cost
         gaining = [sequence for sequence in able if sequence.draft_gain > price]
         least_cost = _FIXED_COST + limits.draft_cost
-        saving = sum(s.draft_gain / num_streams - token_cost for s in gaining)
+        saving = sum(s.draft_gain / num_decodes - token_cost for s in gaining)
         if saving <= least_cost:
             gaining = []
         gaining.sort(key=attrgetter("draft_gain"), reverse=True)
-        # Each spends half of what it gains.
+        # Each sequence spends half of what it gains on further drafts.
         wishes = [(sequence, ceil(sequence.draft_gain / (2 * price))) for sequence in gaining]
         if price + _FIXED_COST >= 1:
             return wishes
@@ -114,7 +119,7 @@ class DraftPolicy:
     def _choose_trials(
         self, number: int, able: list[Sequence], busy: set[Sequence], token_cost: float
     ) -> list[Sequence]:
-        """Those that have gone longest without drafts."""
+        """Picks the sequences that have gone longest without drafts, to try one draft each."""
         self._credit = min(self._credit + _TRIAL_SHARE_OF_TIME, _MAX_CREDIT)
         self._reading_credit = min(self._reading_credit + _TRIAL_SHARE_OF_TIME, _MAX_CREDIT)
         if self._credit <= 0:

@@ -4,47 +4,44 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.kv.kinds.base import PagedCache
 from scheduler_service.kv.manager import KvManager
-from scheduler_service.kv.sequence_blocks import NO_BLOCK
 
 
 @dataclass(frozen=True)
 class CapacityPolicy:
-    # By group, the blocks that must stay free after the candidate's start. None admits nothing.
+    # This takes a candidate and the running sequences. It returns the blocks of each paged group
+    # that must stay free after the candidate starts, or None if it may not start at all.
     spare_blocks: Callable[[Sequence, list[Sequence], KvManager], list[int] | None]
-    pauses_for_priority: bool = False
+    preempts_for_priority: bool = False
     starts_together: bool = False
 
 
 def _headroom(candidate: Sequence, running: list[Sequence], kv: KvManager) -> list[int]:
     # Without a block of headroom each, the newcomer would be preempted within a few steps.
-    return [len(running)] * len(kv.groups)
+    return [len(running)] * len(kv.paged)
 
 
 def _to_finish(candidate: Sequence, running: list[Sequence], kv: KvManager) -> list[int]:
     if not running:
         # One sequence always fits. Beams that do not fit together take turns.
-        return [0] * len(kv.groups)
+        return [0] * len(kv.paged)
 
-    def demand(sequence: Sequence, index: int) -> int:
-        total, group = kv.blocks_for(sequence.max_len - 1), kv.groups[index]
+    def demand(sequence: Sequence, kind: PagedCache) -> int:
+        table: list[int] = []
         if sequence.is_beam:
-            # A beam may come to share no more than the prompt's full blocks.
-            num_held = sequence.num_prompt_tokens // kv.tokens_per_block * (not group.window)
+            # Beams may come to share no more than the prompt's full blocks.
+            length = kind.num_up_front(sequence.num_prompt_tokens // kv.tokens_per_block)
         elif sequence is candidate:
-            num_held = kv.blocks_for(len(sequence.token_ids)) * (not group.window)
+            length = kind.num_up_front(kv.blocks_for(len(sequence.token_ids)))
         else:
-            num_held = len(sequence.blocks.tables[index])
-        if not group.window:
-            return sequence.width * (total - num_held)
-        # It needs a block for a step in flight before it gives up the one that left the window.
-        num_live = num_held - (num_held and sequence.blocks.tables[index].count(NO_BLOCK))
-        return sequence.width * max(
-            min(total - num_held, group.num_window_blocks + 1 - num_live), 0
-        )
+            table = sequence.blocks.tables[kind.index]
+            length = len(table)
+        num_to_add = kv.blocks_for(sequence.max_len - 1) - length
+        return sequence.width * kind.num_to_finish(num_to_add, table)
 
     everyone = (candidate, *running)
-    return [sum(demand(s, index) for s in everyone) for index in range(len(kv.groups))]
+    return [sum(demand(sequence, kind) for sequence in everyone) for kind in kv.paged]
 
 
 def _before_any_output(
@@ -59,7 +56,7 @@ def _before_any_output(
 
 
 POLICIES = {
-    "max-utilization": CapacityPolicy(_headroom, pauses_for_priority=True),
+    "max-utilization": CapacityPolicy(_headroom, preempts_for_priority=True),
     "guaranteed-no-evict": CapacityPolicy(_to_finish),
     "static-batch": CapacityPolicy(_before_any_output, starts_together=True),
 }

@@ -16,7 +16,7 @@ DEFAULT_PRIORITY = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Fixed at admission, so that a resumed sequence draws the same tokens."""
+    """These are fixed at admission, so that a resumed sequence draws the same tokens."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -26,10 +26,10 @@ class Sampling:
 
 
 @dataclass(eq=False, slots=True)
-class Tally:
-    """Shared by all of one request's sequences, and so also what tells whose a sequence is."""
+class RequestStats:
+    """All of a request's sequences share one of these, so it also identifies their request."""
 
-    # These five are of its first start. Blocks are counted over all cache groups.
+    # These five describe the request's first start. Blocks are summed over the paged groups.
     num_cached_tokens: int | None = None
     num_reused_blocks: int = 0
     num_missed_blocks: int = 0
@@ -41,10 +41,15 @@ class Tally:
     num_drafts: int = 0
     num_accepted_drafts: int = 0
 
+    def count_allocations(self, before: tuple[int, int], after: tuple[int, int]) -> None:
+        """Adds the difference between two readings of `KvManager.num_allocations`."""
+        self.num_allocated_blocks += after[0] - before[0]
+        self.num_new_blocks += after[1] - before[1]
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Starting and resuming are one thing: `token_ids` may already hold output."""
+    """Starting and resuming are one thing, since `token_ids` may already hold output."""
 
     token_ids: "array[int]"
     num_prompt_tokens: int
@@ -56,32 +61,35 @@ class Sequence:
     max_steps_in_flight: int = MAX_PIPELINE_DEPTH
     adapter: Adapter | None = None
     priority: float = DEFAULT_PRIORITY  # among its tenant's sequences
-    share: Share = field(default_factory=Share)  # fixed while it is in a roster
+    share: Share = field(default_factory=Share)  # fixed while it is in the queues
     options: worker_pb2.SequenceOptions | None = None
     encoding: worker_pb2.Encoding | None = None  # without its blocks
-    tally: Tally = field(default_factory=Tally)
-    # Its owner chooses each token, with one step in flight. The planner holds it meanwhile.
-    is_steered: bool = False
-    # How many sequences it is about to become.
+    stats: RequestStats = field(default_factory=RequestStats)
+    # For beam search and logits callbacks, the scheduler's side chooses each token. Such a sequence
+    # has one step in flight at most, and is held after each until its token has been chosen.
+    has_host_chosen_tokens: bool = False
+    # A beam is about to fork into this many sequences.
     width: int = 1
-    # If its prompt is being scored, the tokens that are done. No later one may come from the cache.
+    # While a prompt is being scored, only the tokens scored so far may come from the cache.
     num_scored: int | None = None
-    edited_logits: bytes = b""  # for its next pick
+    edited_logits: bytes = b""  # to sample its next token from
     pin_seconds: float = 0.0
-    # If given, it is told of the pin and the blocks as the sequence ends.
+    # If this is given, the pin and the block tables are written to it as the sequence ends.
     kv_result: kv_pb2.KvCacheResult | None = None
     returns_block_ids: bool = False
     traceparent: str = ""
 
-    # The planner owns the rest.
-    rank: tuple[float, int, int] = (0, 0, 0)  # lowest first
+    # The planner owns the remaining fields.
+    # The lowest goes first. It has the negated priority, the time of arrival, and that of a fork.
+    scheduling_order: tuple[float, int, int] = (0, 0, 0)
     slot: int = NO_SLOT
-    adapter_slot: int | None = None  # holds while it has a slot
-    # Changes whenever the sequence leaves its slot, which makes results in flight stale.
+    adapter_slot: int | None = None  # valid while the sequence has a slot
+    # The epoch changes whenever the sequence leaves its slot, which makes results in flight stale.
     epoch: int = 0
     is_announced: bool = False  # whether the worker has its tokens and blocks
-    num_holds: int = 0  # it gets no step while it has any
-    awaited_transfer: int = 0  # nor until this has brought its blocks from the host
+    # It is not scheduled while it has a hold, or waits for its blocks to come from the host.
+    num_holds: int = 0
+    awaited_transfer: int = 0
     num_idle_ticks: int = 0
     num_computed: int = 0
     num_tokens_in_flight: int = 0
@@ -92,24 +100,24 @@ class Sequence:
 
     @property
     def arrival(self) -> tuple[int, int]:
-        """Its rank without its priority, which means nothing to another tenant."""
-        return self.rank[1:]
+        """The scheduling order without the priority, which means nothing to another tenant."""
+        return self.scheduling_order[1:]
 
     @property
-    def num_granted(self) -> int:
+    def num_scheduled(self) -> int:
         """An upper bound on the tokens computed once the steps in flight have finished."""
         return self.num_computed + self.num_tokens_in_flight
 
     @property
-    def is_fully_granted(self) -> bool:
-        """Whether the steps in flight reach its length limit."""
-        return self.num_granted >= self.max_len - 1 and not self.num_holds
+    def is_fully_scheduled(self) -> bool:
+        """Whether the steps in flight take the sequence to its length limit."""
+        return self.num_scheduled >= self.max_len - 1 and not self.num_holds
 
     @property
-    def is_streaming(self) -> bool:
-        """Whether its prompt is done, and all that it is owed is its next tokens."""
-        granted = self.num_computed + self.num_tokens_in_flight
-        return granted >= self.num_prompt_tokens and granted >= len(self.token_ids) - 1
+    def is_decode(self) -> bool:
+        """Whether its prefill is all scheduled, so that it needs one token a step."""
+        scheduled = self.num_computed + self.num_tokens_in_flight
+        return scheduled >= self.num_prompt_tokens and scheduled >= len(self.token_ids) - 1
 
     @property
     def is_beam(self) -> bool:
@@ -117,22 +125,22 @@ class Sequence:
 
     @property
     def must_encode(self) -> bool:
-        """Whether the encoder's output itself is wanted, which no cache has."""
+        """Whether the request wants the encoder's output itself, which no cache keeps."""
         options = self.options
         return bool(options and (options.returns_encoder_output or options.returns_embedding))
 
     def num_owed(self) -> int:
-        """The one scheduling rule: tokens known, or soon known, less tokens granted."""
+        """The one scheduling rule: the tokens known, or soon known, less those scheduled."""
         if (
             self.num_holds
             or self.awaited_transfer
             or self.num_steps_in_flight >= self.max_steps_in_flight
         ):
             return 0
-        granted = self.num_computed + self.num_tokens_in_flight
-        owed = len(self.token_ids) - granted
+        scheduled = self.num_computed + self.num_tokens_in_flight
+        owed = len(self.token_ids) - scheduled
         if owed <= 0:
             owed = 1
         # The last token is never computed, so the length limit costs no surplus step.
-        most = self.max_len - 1 - granted
+        most = self.max_len - 1 - scheduled
         return owed if owed < most else most

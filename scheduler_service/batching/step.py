@@ -1,4 +1,4 @@
-"""What the planner hands out, and what it takes back."""
+"""The plan of a step, which the planner hands out, and the result that it takes back."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,11 +14,11 @@ class BlockAppends:
     slots: list[int] = field(default_factory=list)
     indices: list[int] = field(default_factory=list)
     block_ids: list[int] = field(default_factory=list)
-    copies: list[int] = field(default_factory=list)  # from, to, from, to and so on
+    copies: list[int] = field(default_factory=list)  # a source, its target, the next source...
 
 
 class SharedSpan(NamedTuple):
-    """Positions whose KV is equal for some of a step's rows."""
+    """Positions whose KV is equal for some of a step's rows, which cascade attention reads once."""
 
     start: int
     end: int
@@ -34,27 +34,36 @@ class StepPlan:
     """A diff against the steps before. Read its sequences before the planner next runs."""
 
     number: int
-    block_appends: list[BlockAppends]  # by cache group
+    block_appends: list[BlockAppends]  # by paged cache group
     new_sequences: list[Sequence] = field(default_factory=list)
-    grants: dict[Sequence, int] = field(default_factory=dict)  # tokens, in row order
+    scheduled_tokens: dict[Sequence, int] = field(default_factory=dict)  # in the rows' order
     drafts: dict[Sequence, int] = field(default_factory=dict)  # how many of those are drafts
-    context_rows: list[Sequence] = field(default_factory=list)  # those that are not streaming
+    prefill_rows: list[Sequence] = field(default_factory=list)  # the other rows are decodes
     shared_spans: list[SharedSpan] = field(default_factory=list)
-    encodings: dict[Sequence, int] = field(default_factory=dict)  # for an encoder or a tower
-    state_sources: dict[int, int] = field(default_factory=dict)  # by the slot that gets a copy
+    # This is the work of a text, audio or vision encoder, in tokens' worth.
+    encodings: dict[Sequence, int] = field(default_factory=dict)
+    # Recurrent state is copied from the first of each pair to the second: between slots and then
+    # from snapshots to slots before the step, and from slots to snapshots after it.
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    state_restores: list[tuple[int, int]] = field(default_factory=list)
+    state_saves: list[tuple[int, int]] = field(default_factory=list)
+
+    def add_prefill(self, sequence: Sequence, num_tokens: int) -> None:
+        self.scheduled_tokens[sequence] = num_tokens
+        self.prefill_rows.append(sequence)
 
     def add_copies(self, copies: Copies) -> None:
         for appends, pair in zip(self.block_appends, copies, strict=bool(copies)):
             appends.copies += pair
 
     def announce(self, sequence: Sequence) -> None:
-        """Tells the worker of the new blocks, or of the whole sequence if it lacks that."""
+        """Tells the worker of a sequence's new blocks, and of the sequence if it is new."""
         blocks = sequence.blocks
         if not sequence.is_announced:
-            sequence.is_announced, blocks.num_announced = True, [0] * len(blocks.tables)
+            sequence.is_announced, blocks.num_announced = True, [0] * len(self.block_appends)
             self.new_sequences.append(sequence)
         for group, (appends, table) in enumerate(
-            zip(self.block_appends, blocks.tables, strict=True)
+            zip(self.block_appends, blocks.tables, strict=False)
         ):
             indices = [
                 i for i in range(blocks.num_announced[group], len(table)) if table[i] != NO_BLOCK
@@ -69,7 +78,7 @@ class RowExtras(NamedTuple):
     """What a row's options add to its result."""
 
     output: worker_pb2.RowOutput
-    top_ids: list[int]  # these two for each token in turn
+    top_ids: list[int]  # these two list each new token's alternatives in turn
     top_logprobs: list[float]
 
 
@@ -93,7 +102,7 @@ class StepResult:
 
 
 class Progress(NamedTuple):
-    """A sequence's news from one step. Its owner removes it once it has ended or failed."""
+    """A sequence's output from one step. Its request removes it once it has ended or failed."""
 
     sequence: Sequence
     token_ids: list[int]

@@ -144,7 +144,7 @@ class _Rig:
     def _add(self, sequence: Sequence) -> None:
         self._num_open += 1
         started = time.thread_time_ns()
-        self._planner.add(sequence)
+        self._planner.queues.add(sequence)
         self._charge("turnover", started)
 
     def _advance(self) -> None:
@@ -170,14 +170,14 @@ class _Rig:
         for sequence in step.new_sequences:
             self._num_computed[sequence] = sequence.num_computed
         lengths, counts = [], []
-        for sequence, num_tokens in step.grants.items():
+        for sequence, num_tokens in step.scheduled_tokens.items():
             self._num_computed[sequence] += num_tokens
             lengths.append(self._num_computed[sequence])
             counts.append(int(lengths[-1] >= len(sequence.token_ids)))
-        epochs = [sequence.epoch for sequence in step.grants]
+        epochs = [sequence.epoch for sequence in step.scheduled_tokens]
         token_ids = self._tokens(sum(counts)).tolist()
         logprobs = [0.0] * len(token_ids)
-        seconds = _SECONDS_PER_STEP + _SECONDS_PER_TOKEN * sum(step.grants.values())
+        seconds = _SECONDS_PER_STEP + _SECONDS_PER_TOKEN * sum(step.scheduled_tokens.values())
         return StepResult(step.number, epochs, lengths, counts, token_ids, logprobs, seconds)
 
     def _reconcile(self) -> None:
@@ -191,7 +191,7 @@ class _Rig:
                 del self._num_computed[sequence]
                 self._num_open -= 1
                 started = time.thread_time_ns()
-                self._planner.remove(sequence)
+                self._planner.queues.remove(sequence)
                 self._charge("turnover", started)
 
     def _next_sequence(self) -> Sequence:

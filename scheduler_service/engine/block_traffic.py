@@ -16,7 +16,8 @@ from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.engine.exports import Claim, Exports
 from scheduler_service.kv.block_pool import Retention
-from scheduler_service.kv.group import Group
+from scheduler_service.kv.group import CacheGroup
+from scheduler_service.kv.kinds.base import CacheKind
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class BlockTraffic:
         self._spawn(self._wait(partial(self._load, sequence), on_done))
 
     def pull(self, sequence: Sequence, claim: Claim, on_done: Callable[[], None]) -> None:
-        """Likewise from another worker. It ends the claim."""
+        """Brings to the host what another worker holds of the prompt, and ends the claim."""
         task = self._spawn(self._wait(partial(self._pull, sequence, claim.source), on_done))
         task.add_done_callback(lambda _: claim.release())
 
@@ -113,21 +114,21 @@ class BlockTraffic:
                 await asyncio.sleep(backoff.next_pause())
             else:
                 self.onboard_seconds = max(self.onboard_seconds, response.onboard_seconds)
-                return self._planner.finish_transfer(number)
+                return self._planner.queues.finish_transfer(number)
 
-    async def _save(self, index: int, group: Group) -> None:
+    async def _save(self, index: int, group: CacheGroup) -> None:
         while blocks := group.unsaved:
             group.unsaved = []
-            # A reset may have taken some off offer.
-            offered = [block for block in blocks if group.host.offers.hashes[block]]
-            hashes = [group.host.offers.hashes[block] for block in offered]
-            saved = await self._call(self._stub.SaveBlocks, index, hashes, offered)
+            # A reset may have removed some from the cache.
+            cached = [block for block in blocks if group.host.index.hashes[block]]
+            hashes = [group.host.index.hashes[block] for block in cached]
+            saved = await self._call(self._stub.SaveBlocks, index, hashes, cached)
             self.num_saved += sum(saved)
             group.host.release(blocks, 0)
         self._saving.remove(index)
 
     def _name_blocks(self, sequence: Sequence, count: int) -> SequenceBlocks:
-        """A copy, since the sequence may start or move before its blocks have come."""
+        """Returns a copy of the hashes, since the sequence may move before its blocks have come."""
         kv = self._kv
         sequence.blocks.extend_hashes(kv.root_hash, sequence.token_ids, count, kv.tokens_per_block)
         blocks = sequence.blocks.without_tables()
@@ -142,9 +143,9 @@ class BlockTraffic:
         hashes = blocks.hashes
         stored = [await self._find(i, group, hashes) for i, group in enumerate(kv.groups)]
         length = kv.longest(hashes, len(hashes), [own.__contains__ for own in stored])
-        for index, group in enumerate(kv.groups):
-            fetch = partial(self._call, self._stub.LoadBlocks, index)
-            num_loaded = await self._fill(group, sequence, blocks, length, fetch)
+        for kind in kv.listed:
+            fetch = partial(self._call, self._stub.LoadBlocks, kind.index)
+            num_loaded = await self._fill(kind, sequence, blocks, length, fetch)
             self.num_loaded += num_loaded
 
     async def _pull(self, sequence: Sequence, source: Exports) -> None:
@@ -157,9 +158,9 @@ class BlockTraffic:
                 for own, group in zip(lent, kv.groups, strict=True)
             ]
             length = kv.longest(hashes, len(hashes), [own.__contains__ for own in known])
-            for index, group in enumerate(kv.groups):
-                fetch = partial(self._pull_group, source, index, lent[index])
-                await self._fill(group, sequence, blocks, length, fetch)
+            for kind in kv.listed:
+                fetch = partial(self._pull_group, source, kind.index, lent[kind.index])
+                await self._fill(kind, sequence, blocks, length, fetch)
 
     async def _pull_group(
         self,
@@ -193,20 +194,27 @@ class BlockTraffic:
         counters.num_failed_transfers += response.num_blocks < len(wanted)
         return [place < response.num_blocks for place in range(len(hashes))]
 
-    async def _find(self, index: int, group: Group, hashes: list[bytes]) -> set[bytes]:
-        """Those that any tier has."""
+    async def _find(self, index: int, group: CacheGroup, hashes: list[bytes]) -> set[bytes]:
+        """Returns the hashes that the group has on the device, on the host or in the connector."""
+        if not group.host.num_blocks:
+            return set(filter(group.has, hashes))
         missing = [block_hash for block_hash in hashes if not group.has(block_hash)]
         found = await self._call(self._stub.FindBlocks, index, missing, [])
         return set(hashes) - {h for h, is_found in zip(missing, found, strict=True) if not is_found}
 
     async def _fill(
-        self, group: Group, sequence: Sequence, blocks: SequenceBlocks, length: int, fetch: _Fetch
+        self,
+        kind: CacheKind,
+        sequence: Sequence,
+        blocks: SequenceBlocks,
+        length: int,
+        fetch: _Fetch,
     ) -> int:
         """Fetches what the group lacks of a prefix. Returns how many blocks came."""
-        kv, size = self._kv, self._kv.tokens_per_block
-        places = [place for place in group.needed(length) if not group.has(blocks.hashes[place])]
-        # Room for the rest must not come from what the host already has of this prompt.
-        found = (group.host.offers.find(blocks.hashes[place]) for place in group.needed(length))
+        kv, group, size = self._kv, kind.group, self._kv.tokens_per_block
+        places = [place for place in kind.needed(length) if not group.has(blocks.hashes[place])]
+        # Owning the blocks that the host has of this prompt keeps the rest from evicting them.
+        found = (group.host.index.find(blocks.hashes[place]) for place in kind.needed(length))
         kept = [block for block in found if block is not None]
         group.host.share(kept)
         del places[group.host.num_free :]
@@ -215,12 +223,12 @@ class BlockTraffic:
         for place, block_hash, block, is_loaded in zip(
             places, hashes, host_blocks, loaded, strict=True
         ):
-            if is_loaded and group.host.offers.find(block_hash) is None:
+            if is_loaded and group.host.index.find(block_hash) is None:
                 token_ids = sequence.token_ids[place * size : (place + 1) * size]
                 contents = blocks.contents(kv.root_hash, place, token_ids, size)
-                group.host.offer(block, block_hash, contents, Retention())
+                group.host.cache(block, block_hash, contents, Retention())
         group.host.release([*kept, *host_blocks], 0)
-        self._planner.on_change()
+        self._planner.queues.on_change()
         return sum(loaded)
 
     async def _call(

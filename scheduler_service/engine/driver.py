@@ -14,8 +14,8 @@ from octavo_api.v1 import executor_pb2, stats_pb2, worker_pb2
 from scheduler_service.admission.engine_request import Order
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.policies import POLICIES
-from scheduler_service.batching.roster import IDLE_TICKS
-from scheduler_service.batching.sequence import Sequence, Tally
+from scheduler_service.batching.queues import IDLE_TICKS
+from scheduler_service.batching.sequence import RequestStats, Sequence
 from scheduler_service.batching.step import Progress, StepPlan, StepResult
 from scheduler_service.engine.adapter_loader import AdapterLoader
 from scheduler_service.engine.attachments import Attachments
@@ -67,8 +67,8 @@ class Engine:
         self._stats = stats
         self._events = events
         self.kv = kv = kv_manager(info, settings)
-        self._generations: dict[Tally, Generation] = {}
-        self._orders: dict[Tally, tuple[Order, Claim | None]] = {}
+        self._generations: dict[RequestStats, Generation] = {}
+        self._orders: dict[RequestStats, tuple[Order, Claim | None]] = {}
         self._changed = changed = asyncio.Event()
         token = lease.fencing_token
         self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, changed.set)
@@ -78,12 +78,12 @@ class Engine:
         gate = self.adapters.cache if self.adapters else None
         policy = POLICIES[settings.capacity_policy]
         self._planner = Planner(kv, planner_limits(info, settings), policy, gate)
-        self._planner.on_change = changed.set
+        self._planner.queues.on_change = changed.set
         self._traffic = BlockTraffic(bulk_stub, token, self._planner)
         self.role = info.role or "both"
-        self.has_host_pool = all(group.num_host_blocks for group in info.cache_groups)
+        self.has_host_pool = any(group.num_host_blocks for group in info.cache_groups)
         self.exports = Exports(address, token, kv, settings.context_hold_seconds, changed.set)
-        self._after_context: dict[Tally, Callable[[Progress], None]] = {}
+        self._after_context: dict[RequestStats, Callable[[Progress], None]] = {}
         self._is_renewal_due = True
         self._has_given_notice = False
         self._counters = executor_pb2.WorkerStatus()
@@ -98,8 +98,7 @@ class Engine:
         return self.info.max_batch_size
 
     def cached_tokens(self, hashes: list[bytes]) -> int:
-        has = [group.has for group in self.kv.groups]
-        return self.kv.longest(hashes, len(hashes), has) * self.kv.tokens_per_block
+        return self.kv.num_cached_tokens(hashes)
 
     def has_adapter(self, digest: str) -> bool:
         return bool(self.adapters and digest in self.adapters.cache.device.residents)
@@ -124,26 +123,26 @@ class Engine:
             raise OctavoError(
                 grpc.StatusCode.UNAVAILABLE, f"the worker's encoder takes {most} tokens"
             )
-        number, tally = next(_request_numbers), generation.tally
-        self._generations[tally], self._orders[tally] = generation, (order, claim)
+        number, stats = next(_request_numbers), generation.stats
+        self._generations[stats], self._orders[stats] = generation, (order, claim)
         if after_context:
-            self._after_context[tally] = after_context
+            self._after_context[stats] = after_context
 
         def start() -> None:
             try:
-                if tally not in self._generations:
+                if stats not in self._generations:
                     return
                 if generation.has_started:
-                    generation.move_to(self._planner)
+                    generation.move_to(self._planner.queues)
                 else:
-                    generation.start(first, self._planner)
+                    generation.start(first, self._planner.queues)
             except OctavoError as refusal:
                 generation.fail(refusal)
 
         def load(error: OctavoError | None) -> None:
             can_load = self.info.has_connector and self._settings.block_reuse
             if error:
-                self._fail_tally(tally, error)
+                self._fail_request(stats, error)
             elif claim:
                 self._traffic.pull(first, claim, start)
             elif can_load and first.num_scored is None and not generation.has_started:
@@ -152,9 +151,9 @@ class Engine:
                 start()
 
         def forget() -> None:
-            if self._generations.pop(tally, None):
-                del self._orders[tally]
-                self._after_context.pop(tally, None)
+            if self._generations.pop(stats, None):
+                del self._orders[stats]
+                self._after_context.pop(stats, None)
                 if claim:
                     claim.release()
                 if attachment:
@@ -210,14 +209,16 @@ class Engine:
         """Gives up its requests, oldest first."""
         # A worker that said it would leave was not killed by a request.
         is_abrupt = not self._has_given_notice
-        busy = {s.tally for s in self._planner.running if s.num_steps_in_flight and is_abrupt}
+        busy = {
+            s.stats for s in self._planner.queues.running if s.num_steps_in_flight and is_abrupt
+        }
         generations, self._generations = self._generations, {}
         for _, claim in self._orders.values():
             if claim:
                 claim.release()
         return [
-            Displaced(it, self._orders[tally][0], tally in busy)
-            for tally, it in generations.items()
+            Displaced(it, self._orders[stats][0], stats in busy)
+            for stats, it in generations.items()
         ]
 
     def status(self) -> executor_pb2.WorkerStatus:
@@ -228,8 +229,8 @@ class Engine:
             num_requests=self.num_requests,
             max_batch_size=self.max_batch_size,
             device_name=self.info.device_name,
-            num_running=len(self._planner.running),
-            num_waiting=len(self._planner.waiting) + len(self._planner.parked),
+            num_running=len(self._planner.queues.running),
+            num_waiting=len(self._planner.queues.waiting) + len(self._planner.queues.parked),
             num_blocks=sum(pool.num_blocks for pool in pools),
             num_free_blocks=sum(pool.num_free for pool in pools),
             num_cached_blocks=sum(pool.num_cached for pool in pools),
@@ -255,11 +256,11 @@ class Engine:
         self.kv.refresh(time.monotonic())
 
     def _fail(self, sequence: Sequence, error: OctavoError) -> None:
-        self._fail_tally(sequence.tally, error)
+        self._fail_request(sequence.stats, error)
 
-    def _fail_tally(self, tally: Tally, error: OctavoError) -> None:
+    def _fail_request(self, stats: RequestStats, error: OctavoError) -> None:
         def fail() -> None:
-            if generation := self._generations.get(tally):
+            if generation := self._generations.get(stats):
                 generation.fail(error)
 
         if error.code == grpc.StatusCode.UNAVAILABLE:
@@ -291,7 +292,7 @@ class Engine:
                 if self._planner.num_steps_in_flight == 1:
                     self._progress_time = time.monotonic()
                 for sequence in step.new_sequences:
-                    timeline = self._generations[sequence.tally].timeline
+                    timeline = self._generations[sequence.stats].timeline
                     timeline.first_scheduled_time = timeline.first_scheduled_time or time.time()
             elif self._is_renewal_due or released or self.kv.transfers.has_pending:
                 message = worker_pb2.StepRequest(fencing_token=token)
@@ -312,7 +313,7 @@ class Engine:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(self._settings.max_sequence_idle_seconds / IDLE_TICKS)
-            self._planner.tick()
+            self._planner.queues.tick()
 
     async def _renew(self) -> None:
         while True:
@@ -335,7 +336,7 @@ class Engine:
             # Taken first: a request that ends with its first token is forgotten as it accepts it.
             contexts = self._take_finished_contexts(news) if self._after_context else ()
             for progress in news:
-                if generation := self._generations.get(progress.sequence.tally):
+                if generation := self._generations.get(progress.sequence.stats):
                     generation.accept(progress, step.number, now)
             for after_context, progress in contexts:
                 after_context(progress)
@@ -343,7 +344,7 @@ class Engine:
                 self._counters.memory.CopyFrom(message.memory)
             if self._stats.is_on:
                 self._stats.record(self._describe(step, result, now), step, described)
-            counters, num_tokens = self._counters, sum(step.grants.values())
+            counters, num_tokens = self._counters, sum(step.scheduled_tokens.values())
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
             counters.num_encoder_tokens += sum(step.encodings.values())
@@ -361,7 +362,7 @@ class Engine:
             (after_context, progress)
             for progress in news
             if progress.token_ids
-            and (after_context := self._after_context.pop(progress.sequence.tally, None))
+            and (after_context := self._after_context.pop(progress.sequence.stats, None))
         ]
 
     def _describe(self, step: StepPlan, result: StepResult, now: float) -> stats_pb2.IterationStats:
@@ -370,12 +371,14 @@ class Engine:
             time=now,
             worker=self._address,
             latency_ms=1000 * result.busy_seconds,
-            num_active=len(planner.running),
+            num_active=len(planner.queues.running),
             max_num_active=self.info.max_batch_size,
-            num_queued=len(planner.waiting) + len(planner.parked),
-            num_context_rows=len(step.context_rows),
-            num_context_tokens=sum(step.grants[sequence] for sequence in step.context_rows),
-            num_generation_rows=len(step.grants) - len(step.context_rows),
+            num_queued=len(planner.queues.waiting) + len(planner.queues.parked),
+            num_context_rows=len(step.prefill_rows),
+            num_context_tokens=sum(
+                step.scheduled_tokens[sequence] for sequence in step.prefill_rows
+            ),
+            num_generation_rows=len(step.scheduled_tokens) - len(step.prefill_rows),
             num_new_tokens=len(result.token_ids),
             num_draft_tokens=sum(result.num_drafts),
             num_accepted_draft_tokens=num_accepted,

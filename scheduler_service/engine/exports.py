@@ -28,7 +28,7 @@ class Exports:
         self._on_change = on_change
 
     def hold(self, sequence: Sequence) -> "Claim":
-        """For a sequence that has just computed its prompt. The id is 0 if nothing is held."""
+        """Keeps the blocks of a prompt that was just computed. The id is 0 if they do not fit."""
         tenant, count = (
             sequence.blocks.salt,
             sequence.num_prompt_tokens // self._kv.tokens_per_block,
@@ -46,10 +46,10 @@ class Exports:
 
     @contextmanager
     def lend(self, hashes: list[bytes]) -> Iterator[list[dict[bytes, int]]]:
-        """By cache group, host blocks for the longest prefix here. They outlast any hold's end."""
+        """Keeps each cache group's host blocks of the longest cached prefix while they are read."""
         kv = self._kv
-        length = kv.longest(hashes, len(hashes), [group.has for group in kv.groups])
-        staged = [group.stage([hashes[i] for i in group.needed(length)]) for group in kv.groups]
+        length = kv.longest(hashes, len(hashes))
+        staged = [it.group.stage([hashes[i] for i in it.needed(length)]) for it in kv.listed]
         self._on_change()
         self.num_readers += 1
         try:
@@ -60,7 +60,7 @@ class Exports:
                 group.host.release(list(own.values()), 0)
 
     def read_request(self, group: int, host_blocks: list[int]) -> worker_pb2.ReadBlocksRequest:
-        """For blocks that are lent."""
+        """Returns the request with which another worker reads blocks that are lent."""
         return worker_pb2.ReadBlocksRequest(
             fencing_token=self._fencing_token,
             group=group,
@@ -70,12 +70,12 @@ class Exports:
 
 
 class Claim(NamedTuple):
-    """Where a prompt's blocks are. Which blocks are fetched goes by the claimant's own hashes."""
+    """Says where a prompt's blocks are held. The claimant fetches them by its own hashes."""
 
     source: Exports
     tenant: str
     hold_id: int
 
     def release(self) -> None:
-        """Only the first call has an effect."""
+        """Ends the hold. Later calls have no effect."""
         self.source.release(self.tenant, self.hold_id)

@@ -6,7 +6,7 @@ from itertools import islice
 
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import stats_pb2 as pb
-from scheduler_service.batching.sequence import NO_SLOT, Tally
+from scheduler_service.batching.sequence import NO_SLOT, RequestStats
 from scheduler_service.batching.step import StepPlan
 from scheduler_service.output.request_state import Generation
 
@@ -30,7 +30,7 @@ class StatsLog:
         self._last_iteration = stats.iteration = self._last_iteration + 1
         self._steps.append(stats)
         if self.has_requests:
-            scheduled = {sequence.tally for sequence in step.grants}
+            scheduled = {sequence.stats for sequence in step.scheduled_tokens}
             by_tenant: dict[str, pb.IterationStats] = defaultdict(pb.IterationStats)
             for generation in generations:
                 by_tenant[generation.request.tenant].requests.append(
@@ -53,9 +53,9 @@ class StatsLog:
         return response
 
 
-def _describe(generation: Generation, scheduled: set[Tally]) -> pb.RequestStats:
+def _describe(generation: Generation, scheduled: set[RequestStats]) -> pb.RequestStats:
     sequences, num_generated = generation.sequences, generation.num_generated
-    has_started = generation.tally.num_cached_tokens is not None
+    has_started = generation.stats.num_cached_tokens is not None
     position = generation.num_prompt_tokens
     if generation.has_ended:
         stage = pb.REQUEST_STAGE_GENERATION_COMPLETE
@@ -70,8 +70,8 @@ def _describe(generation: Generation, scheduled: set[Tally]) -> pb.RequestStats:
         context_prefill_position=position,
         num_generated_tokens=num_generated,
         tokens_per_step=generation.timeline.tokens_per_step,
-        num_draft_tokens=generation.tally.num_drafts,
-        num_accepted_draft_tokens=generation.tally.num_accepted_drafts,
-        scheduled=generation.tally in scheduled,
+        num_draft_tokens=generation.stats.num_drafts,
+        num_accepted_draft_tokens=generation.stats.num_accepted_drafts,
+        scheduled=generation.stats in scheduled,
         paused=has_started and bool(sequences) and all(s.slot == NO_SLOT for s in sequences),
     )

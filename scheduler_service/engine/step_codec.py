@@ -1,4 +1,4 @@
-"""Between the planner's lists and the step stream's columns."""
+"""Converts between the planner's lists and the packed columns of the step stream."""
 
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import pack_ints, unpack_floats, unpack_ints
@@ -12,13 +12,19 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
     message = worker_pb2.StepRequest(
         fencing_token=fencing_token,
         step_number=step.number,
-        slots=pack_ints([sequence.slot for sequence in step.grants]),
-        num_tokens=pack_ints(list(step.grants.values())),
+        slots=pack_ints([sequence.slot for sequence in step.scheduled_tokens]),
+        num_tokens=pack_ints(list(step.scheduled_tokens.values())),
     )
     if step.drafts:
-        message.num_drafts = pack_ints([step.drafts.get(sequence, 0) for sequence in step.grants])
-    if step.state_sources:
-        message.state_copies = pack_ints([pair[::-1] for pair in step.state_sources.items()])
+        message.num_drafts = pack_ints(
+            [step.drafts.get(sequence, 0) for sequence in step.scheduled_tokens]
+        )
+    if step.state_copies:
+        message.state_copies = pack_ints(step.state_copies)
+    if step.state_restores:
+        message.state_restores = pack_ints(step.state_restores)
+    if step.state_saves:
+        message.state_saves = pack_ints(step.state_saves)
     for sequence in step.new_sequences:
         message.new_sequences.add(
             slot=sequence.slot,
@@ -62,8 +68,10 @@ def _encoding(sequence: Sequence, runs: bool) -> worker_pb2.Encoding | None:
 
 
 def newest_token_ids(step: StepPlan) -> bytes:
-    """The column for a worker with pipeline stages."""
-    starts = ((it, it.num_granted - num_tokens) for it, num_tokens in step.grants.items())
+    """Packs each row's first token, which the first of a worker's pipeline stages never samples."""
+    starts = (
+        (it, it.num_scheduled - num_tokens) for it, num_tokens in step.scheduled_tokens.items()
+    )
     return pack_ints([it.token_ids[i] if i >= it.num_prompt_tokens else -1 for it, i in starts])
 
 

@@ -30,7 +30,7 @@ class _Source:
     def snapshot(self) -> Iterator[pb.KvEventBatch]:
         """As of this call. Each part is encoded only when it is asked for."""
         kv, next_event_id = self.kv, self.kv.events.next_event_id
-        copies = [group.snapshot() for group in kv.groups]
+        copies = [group.block_states() for group in kv.groups]
         states = ((index, state) for index, copy in enumerate(copies) for state in copy)
         created = pb.KvCreated(
             groups=[group.spec for group in kv.groups],

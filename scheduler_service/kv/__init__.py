@@ -1,1 +1,1 @@
-"""Block bookkeeping: who holds which KV block, and which prefixes are cached."""
+"""The KV cache manager: which sequence holds which block, and which prefixes are cached."""

@@ -7,21 +7,22 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from scheduler_service.kv.eviction import DEFAULT_PRIORITY, EvictionOrder
-from scheduler_service.kv.offers import Contents, Offers
+from scheduler_service.kv.prefix_index import Contents, PrefixIndex
 
 
 class Retention(NamedTuple):
     priority: int = DEFAULT_PRIORITY
-    seconds: float = inf  # unused, after which the priority goes back to the default
+    # After this long unused, the priority goes back to the default.
+    seconds: float = inf
 
 
 class Watcher(Protocol):
     def before_eviction(self, pool: "BlockPool", block: int) -> None:
-        """Its contents are about to go, and it was not cooled."""
+        """Is called before the eviction of a block that was not offloaded eagerly."""
 
     def before_drop(self, pool: "BlockPool", block: int) -> None: ...
 
-    def after_offer(self, pool: "BlockPool", block: int) -> None: ...
+    def after_caching(self, pool: "BlockPool", block: int) -> None: ...
 
     def after_priority(self, pool: "BlockPool", block: int, old_priority: int) -> None: ...
 
@@ -38,7 +39,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, watcher: Watcher) -> None:
         self.num_blocks = num_blocks
         self.num_allocations = self.num_evictions = 0
-        self.offers = Offers(num_blocks)
+        self.index = PrefixIndex(num_blocks)
         self.order = EvictionOrder(num_blocks)
         self.priorities = bytearray([DEFAULT_PRIORITY]) * num_blocks
         self._watcher = watcher
@@ -46,11 +47,12 @@ class BlockPool:
         self._last_steps = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))
         self._draining: dict[int, None] = {}  # in order of release
-        self._finished_step = 0
+        self.finished_step = 0
         self._now = 0.0
         self._durations = array("d", [inf]) * num_blocks
-        # For unowned blocks: the rank for eviction, until when it holds, and the rank after.
-        self._ranks = bytearray(num_blocks)
+        # An unowned block is evicted by its effective priority until its expiry, and by its floor
+        # after that.
+        self._effective_priorities = bytearray(num_blocks)
         self._floors = bytearray(num_blocks)
         self._expiries = array("d", [inf]) * num_blocks
         self._timers: list[tuple[float, int, int]] = []  # expiry, serial, block; some are stale
@@ -62,8 +64,8 @@ class BlockPool:
 
     @property
     def num_ready(self) -> int:
-        """What can be allocated with no copy to the host first."""
-        return len(self._empty) + self.order.num_cooled
+        """How many blocks can be allocated without a copy to the host first."""
+        return len(self._empty) + self.order.num_offloaded
 
     @property
     def num_draining(self) -> int:
@@ -71,13 +73,13 @@ class BlockPool:
 
     @property
     def num_cached(self) -> int:
-        return self.offers.count
+        return self.index.count
 
     def is_free(self, block: int) -> bool:
         return not (self._num_owners[block] or block in self._draining)
 
     def can_take(self, hits: Iterable[int], num_new: int, counts_draining: bool) -> bool:
-        """A hit that nobody owns is one of the free blocks."""
+        """Whether there is room for the new blocks. A hit that nobody owns uses a free one."""
         num_taken = num_new + sum(map(self.is_free, hits))
         return num_taken <= self.num_free + counts_draining * self.num_draining
 
@@ -85,7 +87,7 @@ class BlockPool:
         return self._num_owners[block] > 1
 
     def retention(self, block: int) -> Retention:
-        """With the time that is left."""
+        """Returns the block's priority, with the time for which it still holds."""
         seconds = min(self._durations[block], self._expiries[block] - self._now)
         return Retention(self.priorities[block], seconds if self._durations[block] < inf else inf)
 
@@ -107,22 +109,22 @@ class BlockPool:
         self.num_allocations += count
         return blocks
 
-    def offer(
+    def cache(
         self, block: int, block_hash: bytes, contents: Contents, retention: Retention
     ) -> None:
-        """Offers an owned, written block for reuse. No equal one may be on offer."""
+        """Caches an owned, written block for reuse. Its hash must not be cached already."""
         self.priorities[block], self._durations[block] = retention
-        self.offers.add(block, block_hash, contents)
-        self._watcher.after_offer(self, block)
+        self.index.add(block, block_hash, contents)
+        self._watcher.after_caching(self, block)
 
     def retain(self, block: int, retention: Retention) -> None:
-        """For a block on offer. It counts as a use."""
+        """Sets a cached block's retention, which also counts as a use of the block."""
         self.share([block])
         self._set_retention(block, retention)
         self.release([block], 0)
 
-    def withdraw(self, block: int) -> None:
-        """Takes a block off offer, whatever its state."""
+    def uncache(self, block: int) -> None:
+        """Removes a block from the prefix cache, whether or not it is owned."""
         if self.is_free(block):
             self.order.remove(block)
             self._empty.append(block)
@@ -132,37 +134,37 @@ class BlockPool:
         """Gives up blocks that steps up to `last_step` may touch.
 
         In a chain each block is useless without those before it. So the last are evicted first,
-        and each is ranked with the highest priority from itself on.
+        and each block's effective priority is the highest among itself and the later blocks.
         """
-        rank, duration, floor = -1, inf, 0
+        priority, duration, floor = -1, inf, 0
         for block in reversed(blocks):
-            if is_offered := bool(self.offers.hashes[block]):
+            if is_cached := bool(self.index.hashes[block]):
                 own = (self.priorities[block], self._durations[block])
                 own_floor = own[0] if own[1] == inf else DEFAULT_PRIORITY
-                rank, duration = max(own, (rank, duration)) if is_chain else own
+                priority, duration = max(own, (priority, duration)) if is_chain else own
                 floor = max(floor, own_floor) if is_chain else own_floor
             self._num_owners[block] -= 1
             if last_step > self._last_steps[block]:
                 self._last_steps[block] = last_step
             if self._num_owners[block]:
                 continue
-            if is_offered:
-                self._ranks[block], self._floors[block] = rank, floor
+            if is_cached:
+                self._effective_priorities[block], self._floors[block] = priority, floor
                 if (seconds := own[1] if own[1] < inf else duration) < inf:
                     self._start_timer(block, seconds)
-            if self._last_steps[block] > self._finished_step:
+            if self._last_steps[block] > self.finished_step:
                 self._draining[block] = None
             else:
                 self._free(block)
 
     def finish_step(self, step_number: int) -> None:
-        self._finished_step = step_number
+        self.finished_step = step_number
         for block in [b for b in self._draining if self._last_steps[b] <= step_number]:
             del self._draining[block]
             self._free(block)
 
     def refresh(self, now: float) -> None:
-        """Tells the time, and ends the retentions that have run out."""
+        """Sets the pool's clock, and ends the retentions that have run out."""
         self._now = now
         while self._timers and self._timers[0][0] <= now:
             expiry, _, block = heappop(self._timers)
@@ -171,14 +173,14 @@ class BlockPool:
             self._expiries[block] = inf
             if self._durations[block] < inf:
                 self._set_retention(block, Retention())
-            self._ranks[block] = self._floors[block]
+            self._effective_priorities[block] = self._floors[block]
             if self.is_free(block):
                 self.order.remove(block)
                 self._free(block)
 
     def check(self, owned: Iterable[int]) -> None:
         """Asserts the invariants, given every owner's blocks."""
-        counts, hashes = [0] * self.num_blocks, self.offers.hashes
+        counts, hashes = [0] * self.num_blocks, self.index.hashes
         for block in owned:
             counts[block] += 1
         assert counts == self._num_owners, "owner counts are wrong"
@@ -187,7 +189,7 @@ class BlockPool:
         assert len(unowned) == self.num_free + self.num_draining, "free blocks are miscounted"
         assert all(hashes[block] for block in self.order), "an evictable block has no hash"
         assert not any(hashes[block] for block in self._empty), "an empty block has a hash"
-        self.offers.check()
+        self.index.check()
 
     def _set_retention(self, block: int, retention: Retention) -> None:
         old_priority = self.priorities[block]
@@ -207,14 +209,14 @@ class BlockPool:
         heappush(self._timers, (expiry, self._num_timers, block))
 
     def _free(self, block: int) -> None:
-        if self.offers.hashes[block]:
-            self.order.add(block, self._ranks[block])
+        if self.index.hashes[block]:
+            self.order.add(block, self._effective_priorities[block])
         else:
             self._empty.append(block)
 
     def _evict(self) -> int:
-        block, is_cooled = self.order.first()
-        if not is_cooled:
+        block, is_offloaded = self.order.first()
+        if not is_offloaded:
             self._watcher.before_eviction(self, block)
         self.order.remove(block)
         self._drop(block)
@@ -223,5 +225,5 @@ class BlockPool:
 
     def _drop(self, block: int) -> None:
         self._watcher.before_drop(self, block)
-        self.offers.remove(block)
+        self.index.remove(block)
         self._expiries[block] = inf

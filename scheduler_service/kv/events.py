@@ -1,4 +1,4 @@
-"""The changes to one worker's cache, as readers see them."""
+"""Records the changes to one worker's cache, and encodes them as KV events."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
@@ -7,9 +7,9 @@ from typing import Any
 
 from octavo_api.v1 import kv_pb2 as pb
 from octavo_api.wire.columns import unpack_ints
-from scheduler_service.kv.offers import Contents
+from scheduler_service.kv.prefix_index import Contents
 
-# A block's hash, contents, cache level and priority.
+# An event describes a block by its hash, contents, cache level and priority.
 BlockState = tuple[bytes, Contents, int, int]
 
 _BATCH_BYTES = 1 << 20
@@ -17,7 +17,7 @@ _BLOCK_BYTES = 128
 
 
 class EventLog:
-    """It records only while `is_on`: a reader begins with a snapshot, and needs nothing earlier."""
+    """Changes are recorded only while `is_on`, because a new reader is sent the whole cache."""
 
     def __init__(self, windows: list[int], tokens_per_block: int, has_tokens: bool) -> None:
         self.is_on = False
@@ -25,7 +25,8 @@ class EventLog:
         self._windows = windows
         self._has_tokens = has_tokens
         self._batch_size = _BATCH_BYTES // (_BLOCK_BYTES + has_tokens * 3 * tokens_per_block)
-        self._changes: list[tuple[int, str, Any]] = []  # group, kind, and that kind's details
+        # Each change has its group, the type of its event, and that type's details.
+        self._changes: list[tuple[int, str, Any]] = []
 
     def stored(self, group: int, state: BlockState) -> None:
         self._changes.append((group, "stored", state))
@@ -36,7 +37,7 @@ class EventLog:
     def updated(
         self, group: int, block_hash: bytes, old: tuple[int, int], new: tuple[int, int]
     ) -> None:
-        """From one (cache level, priority) to another."""
+        """Records that a block went from one (cache level, priority) pair to another."""
         self._changes.append((group, "updated", (block_hash, *old, *new)))
 
     def take(self) -> list[pb.KvEventBatch]:
@@ -50,7 +51,7 @@ class EventLog:
         return batches
 
     def describe(self, states: Iterable[tuple[int, BlockState]]) -> Iterator[pb.KvEventBatch]:
-        """Blocks and their groups as stored events, with no ids."""
+        """Encodes (group, block) pairs as stored events that have no event ids."""
         return self._batches((group, "stored", state) for group, state in states)
 
     def _batches(self, changes: Iterable[tuple[int, str, Any]]) -> Iterator[pb.KvEventBatch]:

@@ -1,48 +1,43 @@
-"""Sequences' blocks across all cache groups."""
+"""The KV cache manager: prefix caching and block allocation across all of a model's caches."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import cycle
+from typing import NamedTuple, TypeVar
 
 from octavo_api.block_hash import short_block_hash
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2
-from scheduler_service.kv.cross import CrossCache
 from scheduler_service.kv.events import EventLog
 from scheduler_service.kv.eviction import MAX_PRIORITY
-from scheduler_service.kv.group import Group, OffloadRules
+from scheduler_service.kv.group import CacheGroup, OffloadRules
+from scheduler_service.kv.kinds import make_kinds
+from scheduler_service.kv.kinds.base import CacheKind, HasBlock, PagedCache
+from scheduler_service.kv.match import PrefixMatch
 from scheduler_service.kv.partial import PartialMatch, find_partial
 from scheduler_service.kv.pins import Pins
-from scheduler_service.kv.sequence_blocks import NO_BLOCK, SequenceBlocks
+from scheduler_service.kv.sequence_blocks import SequenceBlocks, live_blocks
 from scheduler_service.kv.transfers import TransferLog
 
-# By cache group: a block that a step must copy, and the block that gets the copy.
+# For each paged cache group, this has a block that a step must copy and the block that it fills.
 Copies = list[tuple[int, int]]
 
-# Of a host pool. Blocks that nobody claims must leave room for those that are on their way.
+# Prompts that wait for another worker to claim them may take this share of a host pool. The rest
+# is left for the blocks that are being transferred.
 _HOLD_SHARE = 0.5
 
-
-@dataclass(frozen=True, slots=True)
-class PrefixMatch:
-    """Full blocks. It holds only until the pools next change."""
-
-    tables: list[list[int]]  # NO_BLOCK where a block is not needed, or is on the host
-    on_host: list[dict[int, int]]  # by group, from a place in the table to a host block
-    num_tokens: int
-    max_tokens: int  # that it was allowed
-    next_hash: bytes | None  # of the first block that it could have used and did not find
-    cross_hits: list[int] = field(default_factory=list)
-    num_new_cross: int = 0  # blocks, if there are no hits
+_Kind = TypeVar("_Kind", bound=CacheKind)
 
 
 class Start(NamedTuple):
-    num_tokens: int  # that need no computing, once the copies or the transfer are done
+    # This many tokens need no computing, once the copies or the transfer are done.
+    num_tokens: int
     copies: Copies
     transfer: int  # its number, or 0
 
 
 class KvManager:
+    """Applies each operation on a sequence to every cache kind. The kinds hold the differences."""
+
     def __init__(
         self,
         root_hash: bytes,
@@ -52,43 +47,56 @@ class KvManager:
         *,
         max_step_tokens: int = 0,
         has_connector: bool = False,
-        has_state: bool = False,
-        cross_spec: kv_pb2.CacheGroup | None = None,
+        unlisted_specs: Sequence[kv_pb2.CacheGroup] = (),
     ) -> None:
-        # Recurrent state lies in slots, so blocks alone never make a prefix, and none is offered.
-        self.has_state = has_state
+        """`unlisted_specs` are caches outside the prefix tree, which have no tiers or events."""
         self.root_hash = root_hash
         self.tokens_per_block = size = tokens_per_block
         self.transfers = TransferLog()
         self.events = EventLog([s.window_tokens for s in specs], size, settings.kv_event_tokens)
+        silent = EventLog([], size, has_tokens=False)
         min_priority = (
             settings.kv_offload_min_priority if settings.block_reuse else MAX_PRIORITY + 1
         )
         rules = OffloadRules(min_priority, self.blocks_for(2 * max_step_tokens), has_connector)
-        self.groups = [
-            Group(index, spec, size, rules, self.transfers, self.events)
-            for index, spec in enumerate(specs)
+        groups = [
+            CacheGroup(
+                i, spec, size, rules, self.transfers, self.events if i < len(specs) else silent
+            )
+            for i, spec in enumerate((*specs, *unlisted_specs))
         ]
-        self.pools = [group.device for group in self.groups]
-        self.cross = CrossCache(root_hash, size, cross_spec) if cross_spec else None
-        self.all_pools = [*self.pools, self.cross.pool] if self.cross else self.pools
-        self.pins = Pins(self.pools, settings.kv_pin_share)
-        # Prompts whose context phase is done, until another worker fetches them.
+        self.kinds = make_kinds(groups, root_hash)
+        self.all_pools = [group.device for group in groups]
+        # The listed kinds are the worker's cache groups, as events and transfers number them.
+        self.listed, self.groups = self.kinds[: len(specs)], groups[: len(specs)]
+        # The paged kinds are the first of those.
+        self.paged = [kind for kind in self.kinds if isinstance(kind, PagedCache)]
+        self.pools = [kind.pool for kind in self.paged]
+        self.pins = Pins([group.device for group in self.groups], settings.kv_pin_share)
+        # These keep prompts whose context phase is done until another worker fetches them.
         self.holds = Pins([group.host for group in self.groups], _HOLD_SHARE)
-        self.has_windows = any(group.window for group in self.groups)
-        # Totals of blocks, for sequences as they start.
-        self.num_reused = self.num_missed = 0
-        self._settings = settings
+        self._following = [kind for kind in self.kinds if kind.follows_steps]
+        self._has_partial_reuse = settings.partial_reuse and all(
+            kind.allows_partial_reuse for kind in self.kinds
+        )
+        self._copies_partial_blocks = settings.copy_on_partial_reuse
         self._now = 0.0
 
     @property
     def num_allocations(self) -> tuple[int, int]:
-        """Totals of blocks given out, and of those that held no cached prefix."""
-        total = sum(pool.num_allocations for pool in self.pools)
-        return total, total - sum(pool.num_evictions for pool in self.pools)
+        """How many paged blocks have been allocated, and how many of those evicted nothing."""
+        total = num_evictions = 0
+        for pool in self.pools:
+            total += pool.num_allocations
+            num_evictions += pool.num_evictions
+        return total, total - num_evictions
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)
+
+    def kind(self, wanted: type[_Kind]) -> _Kind | None:
+        """Returns the model's cache of that class, if it has one."""
+        return next((kind for kind in self.kinds if isinstance(kind, wanted)), None)
 
     def match(
         self,
@@ -97,45 +105,33 @@ class KvManager:
         max_tokens: int | None = None,
         must_encode: bool = False,
     ) -> PrefixMatch:
-        """The prefix that every group has. It leaves the last token, whose logits are needed."""
-        size, most = self.tokens_per_block, 0 if self.has_state else len(token_ids) - 1
+        """Finds the longest cached prefix. It omits the last token, whose logits are needed."""
+        size, most = self.tokens_per_block, len(token_ids) - 1
         blocks.extend_hashes(self.root_hash, token_ids, most // size, size)
         most = most if max_tokens is None else min(most, max_tokens)
-        hashes, limit = blocks.hashes, most // size
-        length = self.longest(hashes, limit, [group.has for group in self.groups])
-        tables, on_host = [], []
-        for group in self.groups:
-            table, host_blocks = [NO_BLOCK] * length, {}
-            for index in group.needed(length):
-                if (block := group.device.offers.find(hashes[index])) is not None:
-                    table[index] = block
-                elif (block := group.host.offers.find(hashes[index])) is not None:
-                    host_blocks[index] = block
-            tables.append(table)
-            on_host.append(host_blocks)
-        next_hash = hashes[length] if length < limit else None
-        cross_hits: list[int] = []
-        num_new_cross = 0
-        if self.cross:
-            cross_hits = self.cross.find(blocks)
-            if must_encode or not cross_hits:
-                cross_hits, num_new_cross = [], len(blocks.cross_hashes)
-                next_hash = None if must_encode else blocks.cross_hashes[0]
-        return PrefixMatch(
-            tables, on_host, length * size, most, next_hash, cross_hits, num_new_cross
-        )
+        length = self.longest(blocks.hashes, most // size)
+        next_hash = blocks.hashes[length] if length < most // size else None
+        match = PrefixMatch(length * size, most, blocks.num_encoder_tokens, must_encode, next_hash)
+        match.hits = [kind.match(blocks, match) for kind in self.kinds]
+        return match
 
-    def longest(
-        self, hashes: Sequence[bytes], limit: int, has: Sequence[Callable[[bytes], bool]]
-    ) -> int:
-        """In blocks. Under a window, a shorter prefix needs other blocks, so it may take turns."""
-        while True:
-            length = limit
-            for group, group_has in zip(self.groups, has, strict=True):
-                length = group.longest(hashes, length, group_has)
-            if length == limit or len(self.groups) == 1 or not self.has_windows:
-                return length
-            limit = length
+    def longest(self, hashes: Sequence[bytes], limit: int, has: Sequence[HasBlock] = ()) -> int:
+        """Returns the most blocks, up to `limit`, from which every cache group can continue.
+
+        `has` tells what each group has. By default that is its blocks on the device and the host.
+        """
+        lookups = zip(self.listed, has or [group.has for group in self.groups], strict=True)
+        # A shorter prefix may need other blocks of a group, so they are asked until all agree.
+        num_agreed = 0
+        for kind, kind_has in cycle(lookups):
+            length = kind.longest(hashes, limit, kind_has)
+            num_agreed, limit = (num_agreed + 1 if length == limit else 1), length
+            if num_agreed == len(self.listed):
+                break
+        return limit
+
+    def num_cached_tokens(self, hashes: Sequence[bytes]) -> int:
+        return self.longest(hashes, len(hashes)) * self.tokens_per_block
 
     def can_start(
         self,
@@ -145,50 +141,37 @@ class KvManager:
         *,
         counts_draining: bool = False,
     ) -> bool:
-        """`spare` is how many blocks of each group must be left."""
-        for group, table, on_host, num_spare in zip(
-            self.groups, match.tables, match.on_host, spare, strict=True
-        ):
-            hits = _live(table)
-            num_new = self.blocks_for(num_tokens) - len(table)
-            if group.window:
-                num_new = min(num_new, max(group.num_window_blocks - len(hits) - len(on_host), 1))
-            if not group.device.can_take(hits, num_new + len(on_host) + num_spare, counts_draining):
+        """Whether a sequence fits, and leaves `spare` blocks free in each paged group."""
+        for kind, hit in zip(self.kinds, match.hits, strict=True):
+            num_new = kind.num_to_start(match, num_tokens) + len(hit.on_host)
+            num_spare = spare[kind.index] if kind.index < len(spare) else 0
+            if not kind.pool.can_take(live_blocks(hit.table), num_new + num_spare, counts_draining):
                 return False
-        return not self.cross or self.cross.pool.can_take(
-            match.cross_hits, match.num_new_cross, counts_draining
-        )
+        return True
 
     def start(
         self, blocks: SequenceBlocks, match: PrefixMatch, token_ids: Sequence[int], step: int
     ) -> Start:
-        """Groups with no window get blocks for all known tokens, and so never run short."""
-        size, length = self.tokens_per_block, len(match.tables[0])
-        blocks.tables, blocks.num_announced = match.tables, [0] * len(self.groups)
-        blocks.num_published = min((min(own) for own in match.on_host if own), default=length)
+        """Gives a sequence its cached prefix, and the blocks that each kind allocates up front."""
+        size = self.tokens_per_block
+        blocks.tables, blocks.num_announced = [it.table for it in match.hits], [0] * len(self.paged)
+        # Blocks from the host are published on the device once their transfer is complete.
+        first_on_host = [min(hit.on_host) for hit in match.hits if hit.on_host]
+        blocks.num_published = min(first_on_host, default=match.num_tokens // size)
         blocks.num_written = blocks.num_published * size
-        for group, table, on_host in zip(self.groups, match.tables, match.on_host, strict=True):
-            group.device.share(_live(table))
-            group.host.share(on_host.values())
-            for index, block in enumerate(table if blocks.retention_ranges else ()):
-                if block != NO_BLOCK and (retention := blocks.retention(index, size)):
-                    group.device.retain(block, retention)
-        num_tokens, copies, transfer = match.num_tokens, [], 0
-        if any(match.on_host):
-            transfer = self._onboard(match)
-        elif partial := self._partial(blocks, match, token_ids):
-            num_tokens += partial.num_tokens
+        for kind, hit in zip(self.kinds, match.hits, strict=True):
+            kind.take_hit(blocks, hit)
+        num_cached, copies, transfer = match.num_tokens, [], 0
+        if first_on_host:
+            self.transfers.seal()
+            transfer = self.transfers.last_number
+        elif partial := self._find_partial(blocks, match, token_ids):
+            num_cached += partial.num_tokens
             copies = self._take_partial(blocks, partial, step)
-        num_known = self.blocks_for(len(token_ids))
-        self.num_reused += self.blocks_for(num_tokens) * len(self.groups)
-        self.num_missed += (num_known - self.blocks_for(num_tokens)) * len(self.groups)
-        for group, table in zip(self.groups, blocks.tables, strict=True):
-            if not group.window:
-                table += group.allocate(num_known - len(table))
-        blocks.num_blocks = min(map(len, blocks.tables))
-        if self.cross:
-            self.cross.start(blocks, match.cross_hits, match.num_new_cross)
-        return Start(num_tokens, copies, transfer)
+        for kind in self.kinds:
+            kind.start(blocks, match, num_cached, len(token_ids))
+        blocks.num_blocks = min(map(len, blocks.tables[: len(self.paged)]))
+        return Start(num_cached, copies, transfer)
 
     def has_room(
         self,
@@ -198,107 +181,107 @@ class KvManager:
         *,
         counts_draining: bool = False,
     ) -> bool:
-        """For so many tokens in all, and for some more blocks of each group."""
+        """Whether a sequence can grow to `num_tokens` and leave `num_extra` blocks in each pool."""
         length = self.blocks_for(num_tokens)
         return all(
             max(length - len(table), 0) + num_extra
             <= pool.num_free + counts_draining * pool.num_draining
-            for pool, table in zip(self.pools, blocks.tables, strict=True)
+            for pool, table in zip(self.pools, blocks.tables, strict=False)
         )
 
-    def reach(self, blocks: SequenceBlocks, num_kept: int) -> int:
-        """How many tokens it could have blocks for, with so many of each pool kept back."""
+    def max_tokens(self, blocks: SequenceBlocks, num_kept: int) -> int:
+        """Returns the length that a sequence could grow to, if each pool kept so many blocks."""
         return self.tokens_per_block * min(
             len(table) + max(pool.num_free - num_kept, 0)
-            for pool, table in zip(self.pools, blocks.tables, strict=True)
+            for pool, table in zip(self.pools, blocks.tables, strict=False)
         )
 
     def grow(self, blocks: SequenceBlocks, num_tokens: int) -> None:
         length = self.blocks_for(num_tokens)
-        for group, table in zip(self.groups, blocks.tables, strict=True):
+        for kind, table in zip(self.paged, blocks.tables, strict=False):
             if length > len(table):
-                table += group.allocate(length - len(table))
+                table += kind.group.allocate(length - len(table))
         blocks.num_blocks = max(blocks.num_blocks, length)
 
-    def share(self, source: SequenceBlocks, twin: SequenceBlocks) -> None:
-        """All its blocks, even the last, which `unshare` must copy before either writes it."""
-        for pool, table in zip(self.pools, source.tables, strict=True):
-            pool.share(_live(table))
-        twin.tables = [table[:] for table in source.tables]
-        twin.num_announced, twin.num_blocks = [0] * len(self.groups), source.num_blocks
-        twin.num_published, twin.num_written = source.num_published, source.num_written
-        if self.cross:
-            self.cross.share(source, twin)
+    def frees_blocks(self, start: int, end: int) -> bool:
+        """Whether a sequence gives up blocks as it advances from one position to the other."""
+        return bool(self._following) and any(it.frees_blocks(start, end) for it in self._following)
+
+    def fork(self, parent: SequenceBlocks, child: SequenceBlocks) -> None:
+        """Shares all of the parent's blocks. The last needs `copy_on_write` before it changes."""
+        child.tables = [kind.fork(parent, child) for kind in self.kinds]
+        child.num_announced, child.num_blocks = [0] * len(self.paged), parent.num_blocks
+        child.num_published, child.num_written = parent.num_published, parent.num_written
 
     def is_shared(self, blocks: SequenceBlocks, position: int) -> bool:
         index = position // self.tokens_per_block
         return index < blocks.num_blocks and self.pools[0].is_shared(blocks.tables[0][index])
 
-    def unshare(self, blocks: SequenceBlocks, position: int, step: int) -> Copies:
+    def copy_on_write(self, blocks: SequenceBlocks, position: int, step: int) -> Copies:
+        """Replaces the shared blocks at a position with new ones, which the step must fill."""
         index, copies = position // self.tokens_per_block, []
-        for group, table in zip(self.groups, blocks.tables, strict=True):
-            copies.append((table[index], group.allocate(1)[0]))
-            group.device.release([table[index]], step)
+        for kind, table in zip(self.paged, blocks.tables, strict=False):
+            copies.append((table[index], kind.group.allocate(1)[0]))
+            kind.pool.release([table[index]], step)
             table[index] = copies[-1][1]
         return copies
 
     def publish(self, blocks: SequenceBlocks, token_ids: Sequence[int], num_written: int) -> None:
-        """Offers the full blocks among the written tokens, and gives up those past their window."""
-        size, root = self.tokens_per_block, self.root_hash
+        """Caches the full blocks among the tokens that the worker has reported as written."""
+        size = self.tokens_per_block
         blocks.num_written, num_full = num_written, num_written // size
-        if blocks.is_cross_due and self.cross:
-            self.cross.publish(blocks)
-        if num_full > blocks.num_published and not self.has_state:
-            blocks.extend_hashes(root, token_ids, num_full, size)
+        if num_full > blocks.num_published:
+            blocks.extend_hashes(self.root_hash, token_ids, num_full, size)
             for index in range(blocks.num_published, num_full):
                 own_ids = token_ids[index * size : (index + 1) * size]
                 self._publish_block(blocks, index, blocks.hashes[index], own_ids)
             blocks.num_published = num_full
-        if self.has_windows:
-            for group, table in zip(self.groups, blocks.tables, strict=True):
-                index = end = min(group.first_live(num_written), len(table))
-                while index > group.num_sink_blocks and table[index - 1] != NO_BLOCK:
-                    index -= 1
-                if index < end:
-                    group.device.release(table[index:end][::-1], 0, is_chain=False)
-                    table[index:end] = [NO_BLOCK] * (end - index)
+        for kind in self._following:
+            kind.advance(blocks, token_ids)
 
     def pin(
         self, blocks: SequenceBlocks, token_ids: Sequence[int], seconds: float
     ) -> tuple[int, int]:
-        """For a sequence that is about to end. Returns the pin's id and size, or zeros."""
-        length = blocks.num_published if blocks.tables else len(blocks.hashes)
-        last = [self._publish_short(blocks, token_ids)]
-        found = [
-            [
-                block
-                for block_hash in (*(blocks.hashes[index] for index in group.needed(length)), *last)
-                if block_hash and (block := group.device.offers.find(block_hash)) is not None
-            ]
-            for group in self.groups
-        ]
+        """Pins the blocks of a sequence that is about to end.
+
+        Returns the pin's id and its number of blocks, or zeros if it does not fit.
+        """
+        short_hash = self._finish(blocks, token_ids)
+        on_device = [group.has_on_device for group in self.groups]
+        limit = blocks.num_published if blocks.tables else len(blocks.hashes)
+        lengths = {
+            self.longest(blocks.hashes, min(it, limit), on_device)
+            for it in (limit, *blocks.snapshot_lengths)
+        }
+        found = []
+        for kind in self.listed:
+            indices = sorted({index for length in lengths for index in kind.needed(length)})
+            hashes = filter(None, (*(blocks.hashes[index] for index in indices), short_hash))
+            found.append(
+                [block for it in hashes if (block := kind.pool.index.find(it)) is not None]
+            )
         pin_id = self.pins.add(blocks.salt, found, self._now + seconds)
         return pin_id, sum(map(len, found)) if pin_id else 0
 
     def release(self, blocks: SequenceBlocks, token_ids: Sequence[int], last_step: int) -> None:
-        self._publish_short(blocks, token_ids)
-        for pool, table in zip(self.pools, blocks.tables, strict=True):
-            pool.release(_live(table), last_step)
-        if self.cross:
-            self.cross.pool.release(blocks.cross_table, last_step)
+        """Gives up a sequence's blocks, which steps up to `last_step` may still touch."""
+        self._finish(blocks, token_ids)
+        for kind in self.kinds:
+            kind.release(blocks, last_step)
         blocks.clear()
 
     def finish_step(self, step_number: int) -> None:
         for pool in self.all_pools:
             pool.finish_step(step_number)
 
-    def cool(self) -> None:
-        """Starts copies to the host of the blocks that are next to be evicted."""
+    def offload_eagerly(self) -> None:
+        """Starts copying to the host the blocks that are next in line for eviction."""
         self.transfers.seal()
         for group in self.groups:
-            group.cool()
+            group.offload_eagerly()
 
     def refresh(self, now: float) -> None:
+        """Sets the clock, which ends the retentions, pins and holds that have run out."""
         self._now = now
         for group in self.groups:
             group.device.refresh(now)
@@ -307,74 +290,69 @@ class KvManager:
         self.holds.refresh(now)
 
     def reset(self) -> None:
+        """Empties the prefix cache, and ends every pin and hold."""
         for pins in (self.pins, self.holds):
             while pins:
                 pins.end_oldest()
-        for group in self.groups:
-            group.reset()
-        if self.cross:
-            self.cross.group.reset()
+        for kind in self.kinds:
+            kind.group.reset()
 
     def check(self, sequences: Iterable[SequenceBlocks]) -> None:
-        """Asserts the device pools' invariants, given every sequence that has a slot."""
-        seated = list(sequences)
-        tables = [blocks.tables for blocks in seated]
-        if self.cross:
-            self.cross.pool.check(block for blocks in seated for block in blocks.cross_table)
-        for index, pool in enumerate(self.pools):
-            pool.check([*self.pins.held(index), *(b for own in tables for b in _live(own[index]))])
+        """Asserts the device pools' invariants, given every running sequence."""
+        running = list(sequences)
+        for kind in self.kinds:
+            pinned = self.pins.held(kind.index) if kind in self.listed else []
+            kind.pool.check([*pinned, *(block for it in running for block in kind.owned(it))])
 
-    def _onboard(self, match: PrefixMatch) -> int:
-        for group, table, on_host in zip(self.groups, match.tables, match.on_host, strict=True):
-            host_blocks = list(on_host.values())
-            for index, block in zip(on_host, group.onboard(host_blocks), strict=True):
-                table[index] = block
-            # Transfers run in order, so no later one can overwrite them first.
-            group.host.release(host_blocks, 0)
-        self.transfers.seal()
-        return self.transfers.last_number
-
-    def _partial(
+    def _find_partial(
         self, blocks: SequenceBlocks, match: PrefixMatch, token_ids: Sequence[int]
     ) -> PartialMatch | None:
-        size, start, settings = self.tokens_per_block, match.num_tokens, self._settings
+        size, start, is_copied = (
+            self.tokens_per_block,
+            match.num_tokens,
+            self._copies_partial_blocks,
+        )
         key = blocks.sibling_key(self.root_hash, start // size, size)
-        if not (key and settings.partial_reuse):
+        if not (key and self._has_partial_reuse):
             return None
         wanted = token_ids[start : min(start + size - 1, match.max_tokens)]
-        is_copied = settings.copy_on_partial_reuse
         partial = find_partial(self.pools, key, wanted, must_take_over=not is_copied)
         if partial and is_copied:
             # Until the copy has run, its source takes room too.
             num_new = self.blocks_for(len(token_ids) - start)
-            for group, block in zip(self.groups, partial.blocks, strict=True):
-                pool = group.device
-                if (1 if group.window else num_new) + pool.is_free(block) > pool.num_free:
+            for kind, block in zip(self.paged, partial.blocks, strict=True):
+                num_taken = max(kind.num_up_front(num_new), 1) + kind.pool.is_free(block)
+                if num_taken > kind.pool.num_free:
                     return None
         return partial
 
     def _take_partial(self, blocks: SequenceBlocks, partial: PartialMatch, step: int) -> Copies:
-        for group, table, block in zip(self.groups, blocks.tables, partial.blocks, strict=True):
-            group.device.share([block])
-            table.append(block)
-            if not self._settings.copy_on_partial_reuse:
-                group.device.withdraw(block)
-                group.await_transfers([block])
-        if not self._settings.copy_on_partial_reuse:
+        for kind, block in zip(self.paged, partial.blocks, strict=True):
+            kind.pool.share([block])
+            blocks.tables[kind.index].append(block)
+            if not self._copies_partial_blocks:
+                kind.pool.uncache(block)
+                kind.group.await_transfers([block])
+        if not self._copies_partial_blocks:
             return []
-        return self.unshare(blocks, blocks.num_written, step)
+        return self.copy_on_write(blocks, blocks.num_written, step)
 
-    def _publish_short(self, blocks: SequenceBlocks, token_ids: Sequence[int]) -> bytes:
-        """Offers the last block if it is part full, and returns its hash. Or b""."""
-        size, root, index = self.tokens_per_block, self.root_hash, blocks.num_published
+    def _finish(self, blocks: SequenceBlocks, token_ids: Sequence[int]) -> bytes:
+        """Caches what a sequence has held back until its end.
+
+        That includes its last block if it is part full, whose hash is returned, or else b"".
+        """
+        for kind in self.kinds:
+            kind.finish(blocks, token_ids)
+        size, index = self.tokens_per_block, blocks.num_published
         own_ids = token_ids[index * size : blocks.num_written]
-        if self.has_state or not (own_ids and self._settings.partial_reuse):
+        if not (own_ids and self._has_partial_reuse):
             return b""
-        # A twin may yet fill the block, or may have filled and offered it already.
-        for pool, table in zip(self.pools, blocks.tables, strict=True):
-            if pool.is_shared(table[index]) or pool.offers.hashes[table[index]]:
+        # Another beam may yet fill the block, or may have filled and cached it already.
+        for pool, table in zip(self.pools, blocks.tables, strict=False):
+            if pool.is_shared(table[index]) or pool.index.hashes[table[index]]:
                 return b""
-        if not (key := blocks.sibling_key(root, index, size)):
+        if not (key := blocks.sibling_key(self.root_hash, index, size)):
             return b""
         block_hash = short_block_hash(key, own_ids)
         self._publish_block(blocks, index, block_hash, own_ids)
@@ -386,10 +364,5 @@ class KvManager:
         size = self.tokens_per_block
         contents = blocks.contents(self.root_hash, index, token_ids, size)
         retention = blocks.retention(index, size) if blocks.retention_ranges else None
-        for group, table in zip(self.groups, blocks.tables, strict=True):
-            if table[index] != NO_BLOCK:
-                group.publish(table[index], block_hash, contents, retention)
-
-
-def _live(table: list[int]) -> list[int]:
-    return [block for block in table if block != NO_BLOCK] if NO_BLOCK in table else table
+        for kind in self.listed:
+            kind.publish(blocks, index, block_hash, contents, retention)

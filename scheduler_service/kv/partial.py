@@ -1,4 +1,4 @@
-"""Reuse of the start of a block whose other tokens differ."""
+"""Partial reuse: continuing from the start of a cached block whose later tokens differ."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -7,34 +7,34 @@ from typing import NamedTuple
 from octavo_api.wire.columns import unpack_ints
 from scheduler_service.kv.block_pool import BlockPool
 
-# A popular prefix has too many children to compare with, so only the newest are.
+# A popular prefix has too many children to compare with, so only the newest are compared.
 _MAX_SIBLINGS = 32
 
 
 class PartialMatch(NamedTuple):
     num_tokens: int
-    blocks: list[int]  # by cache group
+    blocks: list[int]  # by paged cache group
 
 
 def find_partial(
     pools: list[BlockPool], key: bytes, token_ids: Sequence[int], *, must_take_over: bool
 ) -> PartialMatch | None:
-    """The sibling that starts with the most of these tokens, and is in every pool."""
-    best, offers = None, pools[0].offers
-    for sibling in islice(offers.siblings(key), _MAX_SIBLINGS):
+    """Finds the sibling block that starts with the most of these tokens and is in every pool."""
+    best, index = None, pools[0].index
+    for sibling in islice(index.siblings(key), _MAX_SIBLINGS):
         count = 0
         for ours, theirs in zip(
-            token_ids, unpack_ints(offers.contents[sibling][2]).tolist(), strict=False
+            token_ids, unpack_ints(index.contents[sibling][2]).tolist(), strict=False
         ):
             if ours != theirs:
                 break
             count += 1
         if count > (best.num_tokens if best else 0):
-            block_hash = offers.hashes[sibling]
+            block_hash = index.hashes[sibling]
             blocks = [
                 block
                 for pool in pools
-                if (block := pool.offers.find(block_hash)) is not None
+                if (block := pool.index.find(block_hash)) is not None
                 and not (must_take_over and _is_needed(pool, block))
             ]
             if len(blocks) == len(pools):
@@ -43,5 +43,5 @@ def find_partial(
 
 
 def _is_needed(pool: BlockPool, block: int) -> bool:
-    has_children = next(pool.offers.siblings(pool.offers.hashes[block]), None) is not None
+    has_children = next(pool.index.siblings(pool.index.hashes[block]), None) is not None
     return has_children or not pool.is_free(block)

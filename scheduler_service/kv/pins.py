@@ -1,4 +1,4 @@
-"""Blocks that are kept in their pools for a tenant, after their sequence has ended."""
+"""Pins keep a tenant's blocks from being evicted after their sequence has ended."""
 
 import secrets
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from scheduler_service.kv.block_pool import BlockPool
 
-# Pins of the same blocks cost no quota, so their number has a bound of its own.
+# Pins of the same blocks cost no quota, so the number of pins has a bound of its own.
 _MAX_PINS = 16_384
 
 
@@ -36,7 +36,7 @@ class Pins:
         return list(self._counts[group].elements())
 
     def add(self, tenant: str, blocks: list[list[int]], expiry: float) -> int:
-        """Returns the pin's id, or 0 if the quota has no room for all of it."""
+        """Pins the blocks and returns the pin's id, or 0 if the quota cannot hold them all."""
         fits = all(
             len(counts) + sum(block not in counts for block in own) <= self._share * pool.num_blocks
             for pool, counts, own in zip(self._pools, self._counts, blocks, strict=True)

@@ -1,4 +1,4 @@
-"""One sequence's blocks, and all that goes into their names."""
+"""One sequence's block tables, and everything that goes into its block hashes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from octavo_api.block_hash import adapter_hash, block_hashes, salt_hash
 from octavo_api.wire.columns import pack_ints
 from scheduler_service.kv.block_pool import Retention
-from scheduler_service.kv.offers import Contents
+from scheduler_service.kv.prefix_index import Contents
 
 NO_BLOCK = -1
 
@@ -18,73 +18,79 @@ class RetentionRange(NamedTuple):
     retention: Retention
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class SequenceBlocks:
-    """The hashes outlast a preemption; the tables do not."""
+    """The hashes outlast a preemption, and the tables do not."""
 
     salt: str = ""  # the tenant
     adapter_digest: str = ""
-    marks: dict[int, bytes] = field(default_factory=dict)  # as `block_hashes` takes them
+    # Extra hash keys say, by position, what a token's KV depends on besides the token ids.
+    extra_keys: dict[int, bytes] = field(default_factory=dict)
     cache_salt: str = ""
-    num_public_blocks: int = 0  # the salts enter after these
+    # The two salts enter the hash chain after this many blocks, which all tenants share.
+    num_public_blocks: int = 0
     retention_ranges: Sequence[RetentionRange] = ()
     hashes: list[bytes] = field(default_factory=list)
     encoder_digest: bytes = b""
     num_encoder_tokens: int = 0
     cross_hashes: Sequence[bytes] = ()
 
-    # By cache group. Under a window, a table is longer only by the steps in flight.
+    # There is one table for each cache kind, in the order of `KvManager.kinds`.
     tables: list[list[int]] = field(default_factory=list)
-    num_announced: list[int] = field(default_factory=list)  # of each table, to the worker
-    num_blocks: int = 0  # in the shortest table
-    num_published: int = 0
+    # The worker has been sent this many entries of each paged table.
+    num_announced: list[int] = field(default_factory=list)
+    num_blocks: int = 0  # in the shortest paged table
+    num_published: int = 0  # blocks
     num_written: int = 0  # tokens
-    cross_table: Sequence[int] = ()
-    is_cross_due: bool = False  # the encoder has yet to be heard to have written those
-
-    def without_tables(self) -> "SequenceBlocks":
-        twin = replace(self, hashes=self.hashes[:])
-        twin.clear()
-        return twin
-
-    def clear(self) -> None:
-        self.tables, self.num_announced = [], []
-        self.num_blocks = self.num_published = self.num_written = 0
-        self.cross_table, self.is_cross_due = (), False
+    # The blocks at these indices were computed although an equal block was cached already.
+    duplicates: set[int] = field(default_factory=set)
+    # The sequence is about to cache these state snapshots or cross-attention blocks.
+    promised_hashes: tuple[bytes, ...] = ()
+    # The sequence has restored or cached state snapshots after these numbers of blocks.
+    snapshot_lengths: tuple[int, ...] = ()
 
     @property
-    def next_hash(self) -> bytes | None:
-        """Of the block that it will publish next, if all of that block's tokens are known."""
-        if self.is_cross_due:
-            return self.cross_hashes[0]
-        return self.hashes[self.num_published] if self.num_published < len(self.hashes) else None
+    def cross_table(self) -> Sequence[int]:
+        """The blocks that cross-attention reads, whose cache kind is the last if there is one."""
+        return self.tables[-1] if self.cross_hashes and self.tables else ()
+
+    def without_tables(self) -> "SequenceBlocks":
+        copy = replace(self, hashes=self.hashes[:])
+        copy.clear()
+        return copy
+
+    def clear(self) -> None:
+        self.tables, self.num_announced, self.duplicates = [], [], set()
+        self.num_blocks = self.num_published = self.num_written = 0
+        self.promised_hashes = self.snapshot_lengths = ()
+
+    def withdraw_promise(self, block_hash: bytes) -> bool:
+        """Removes a hash from `promised_hashes`, and tells whether it was there."""
+        before = self.promised_hashes
+        self.promised_hashes = tuple(it for it in before if it != block_hash)
+        return self.promised_hashes != before
 
     def extend_hashes(self, root: bytes, token_ids: Sequence[int], count: int, size: int) -> None:
+        """Makes sure that the first `count` blocks are hashed."""
         for end in (min(self.num_public_blocks, count), count):
             if (first := len(self.hashes)) < end:
-                tokens, parent = (
-                    token_ids[first * size : end * size],
-                    self.chained_from(root, first),
-                )
-                self.hashes += block_hashes(parent, tokens, size, self.marks, first * size)
-
-    def chained_from(self, root: bytes, index: int) -> bytes:
-        parent = self.hashes[index - 1] if index else adapter_hash(root, self.adapter_digest)
-        if index == self.num_public_blocks:
-            return salt_hash(parent, self.salt, self.cache_salt)
-        return parent
+                parent, tokens = self._parent(root, first), token_ids[first * size : end * size]
+                self.hashes += block_hashes(parent, tokens, size, self.extra_keys, first * size)
 
     def sibling_key(self, root: bytes, index: int, size: int) -> bytes:
-        """Equal for the blocks whose tokens alone tell how far they match. Or b"", for none."""
-        places = range(index * size, (index + 1) * size)
+        """Returns a key that is shared by the blocks that could match this one in part.
+
+        A public block, or one with extra hash keys, is never reused in part and gets b"".
+        """
+        positions = range(index * size, (index + 1) * size)
         if index < self.num_public_blocks or (
-            self.marks and not self.marks.keys().isdisjoint(places)
+            self.extra_keys and not self.extra_keys.keys().isdisjoint(positions)
         ):
             return b""
-        return self.chained_from(root, index)
+        return self._parent(root, index)
 
     def contents(self, root: bytes, index: int, token_ids: Sequence[int], size: int) -> Contents:
-        """`token_ids` are the block's own."""
+        """Describes a block for the prefix index. `token_ids` are that block's tokens alone."""
         parent = self.hashes[index - 1] if index else b""
         return (
             parent,
@@ -94,9 +100,19 @@ class SequenceBlocks:
         )
 
     def retention(self, index: int, size: int) -> Retention | None:
-        """A tenant has no say in what becomes of public blocks."""
+        """Returns what the request asked for a block. A tenant has no say over public blocks."""
         if index >= self.num_public_blocks:
             for start, end, retention in self.retention_ranges:
                 if start <= index * size < end:
                     return retention
         return None
+
+    def _parent(self, root: bytes, index: int) -> bytes:
+        parent = self.hashes[index - 1] if index else adapter_hash(root, self.adapter_digest)
+        if index == self.num_public_blocks:
+            return salt_hash(parent, self.salt, self.cache_salt)
+        return parent
+
+
+def live_blocks(table: list[int]) -> list[int]:
+    return [block for block in table if block != NO_BLOCK] if NO_BLOCK in table else table

@@ -14,13 +14,13 @@ class Transfer:
 class TransferLog:
     def __init__(self) -> None:
         self.last_number = 0
-        # The next step writes a block that this transfer touches.
+        # The next step must wait for this transfer, because it writes one of its blocks.
         self.awaited = 0
         self._pending: list[Transfer] = []
         self._open: Transfer | None = None
 
     def add(self, group: int, is_offload: bool, block: int, host_block: int) -> int:
-        """Returns the number of the transfer that it joined."""
+        """Queues the copy of one block, and returns the number of the transfer that holds it."""
         last = self._open
         is_like = last and (last.group, last.is_offload) == (group, is_offload)
         if not (last and is_like) or host_block in last.blocks:
@@ -35,7 +35,7 @@ class TransferLog:
         return bool(self._pending)
 
     def seal(self) -> None:
-        """Whoever waits for the copies so far is not to wait for later ones too."""
+        """Closes the newest transfer, so that waiting for it means waiting for no later copy."""
         self._open = None
 
     def take(self) -> list[Transfer]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from octavo_api.v1 import request_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.columns import unpack_floats, unpack_ints
-from scheduler_service.batching.roster import Roster
+from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Progress
 from scheduler_service.output.decoding import Decoding
@@ -72,9 +72,9 @@ class BeamSearch(Decoding):
         self._shown: list[_Beam] = []
         self._reports: dict[Sequence, Progress] = {}
 
-    def start(self, first: Sequence, roster: Roster) -> None:
+    def start(self, first: Sequence, queues: RequestQueues) -> None:
         first.width = max(self._widths)
-        super().start(first, roster)
+        super().start(first, queues)
 
     def accept(self, progress: Progress) -> None:
         self._reports[progress.sequence] = progress
@@ -174,9 +174,9 @@ class BeamSearch(Decoding):
             self._remove(sequence)
         live = {}
         for parent, own in children.items():
-            sequences = [parent, *(self._roster.fork(parent) for _ in own[1:])]
+            sequences = [parent, *(self._queues.fork(parent) for _ in own[1:])]
             for sequence, (index, token_id) in zip(sequences, own, strict=True):
-                self._roster.steer(sequence, token_id)
+                self._queues.choose_token(sequence, token_id)
                 live[index] = sequence
         self.live = {live[index]: index for index in sorted(live)}
         self._beams = [beam for _, beam in chosen]

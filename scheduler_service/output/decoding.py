@@ -7,7 +7,7 @@ from octavo_api.v1 import response_pb2 as pb
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.request_pb2 import Resume
 from octavo_api.wire.columns import ROW_STUCK
-from scheduler_service.batching.roster import Roster
+from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Progress, RowExtras
 from scheduler_service.output.logits import LogitsQueue
@@ -17,30 +17,30 @@ from scheduler_service.output.sequence_output import Details, Output
 class Decoding(ABC):
     def __init__(self, logits: LogitsQueue | None) -> None:
         """With `logits`, generation logits go there."""
-        self.live: dict[Sequence, int] = {}  # those in the roster, with their indices
+        self.live: dict[Sequence, int] = {}  # those in the queues, with their indices
         self.outputs: list[Output] = []  # by index
         self.unsent: dict[int, None] = {}  # the indices that have news
         self._logits = logits
-        self._roster: Roster
-        self._is_between_rosters = False
+        self._queues: RequestQueues
+        self._is_between_workers = False
 
-    def start(self, first: Sequence, roster: Roster) -> None:
-        self._roster = roster
+    def start(self, first: Sequence, queues: RequestQueues) -> None:
+        self._queues = queues
         self.live[first] = 0
-        roster.add(first)
+        queues.add(first)
 
     def leave(self) -> None:
-        """Gives up its place in the roster, and waits for `move_to`."""
+        """Gives up its place in the queues, and waits for `move_to`."""
         for sequence in self.live:
-            self._roster.remove(sequence)
-        self._is_between_rosters = True
+            self._queues.remove(sequence)
+        self._is_between_workers = True
 
-    def move_to(self, roster: Roster) -> None:
-        """From a roster that it has left, or whose worker is lost."""
-        was_lost = not self._is_between_rosters
-        self._roster, self._is_between_rosters = roster, False
+    def move_to(self, queues: RequestQueues) -> None:
+        """From queues that it has left, or whose worker is lost."""
+        was_lost = not self._is_between_workers
+        self._queues, self._is_between_workers = queues, False
         for sequence in self.live:
-            roster.adopt(sequence, goes_first=was_lost)
+            queues.adopt(sequence, goes_first=was_lost)
 
     @abstractmethod
     def accept(self, progress: Progress) -> None:
@@ -60,8 +60,8 @@ class Decoding(ABC):
 
     def _remove(self, sequence: Sequence) -> None:
         del self.live[sequence]
-        if not self._is_between_rosters:
-            self._roster.remove(sequence)
+        if not self._is_between_workers:
+            self._queues.remove(sequence)
 
 
 class Samples(Decoding):
@@ -87,7 +87,7 @@ class Samples(Decoding):
             self.outputs[0].push(token_id, logprob, None)
             self.unsent[0] = None
 
-    def start(self, first: Sequence, roster: Roster) -> None:
+    def start(self, first: Sequence, queues: RequestQueues) -> None:
         others = [
             replace(
                 first,
@@ -98,7 +98,7 @@ class Samples(Decoding):
             )
             for index in range(1, len(self.outputs))
         ]
-        self._roster, sequences = roster, [first, *others]
+        self._queues, sequences = queues, [first, *others]
         for sequence in others:
             stop_scoring(sequence)
             stop_returning_encodings(sequence)
@@ -108,7 +108,7 @@ class Samples(Decoding):
         for index, sequence in enumerate(sequences):
             if not self.outputs[index].finish_reason:
                 self.live[sequence] = index
-                roster.add(sequence)
+                queues.add(sequence)
 
     def accept(self, progress: Progress) -> None:
         sequence, token_ids, logprobs, fault, extras = progress
@@ -128,8 +128,8 @@ class Samples(Decoding):
             output.finish(pb.FINISH_REASON_LENGTH)
         if output.finish_reason:
             self._remove(sequence)
-        elif sequence.is_steered:
-            self._roster.steer(sequence, token_ids[0])
+        elif sequence.has_host_chosen_tokens:
+            self._queues.choose_token(sequence, token_ids[0])
 
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         self.abandon()

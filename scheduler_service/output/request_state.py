@@ -9,8 +9,8 @@ from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.columns import ROW_FAILED
 from octavo_api.wire.resume import Bookmark, has_logits
-from scheduler_service.batching.roster import Roster
-from scheduler_service.batching.sequence import Sequence, Tally
+from scheduler_service.batching.queues import RequestQueues
+from scheduler_service.batching.sequence import RequestStats, Sequence
 from scheduler_service.batching.step import Progress, RowExtras
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.beam_search import BeamSearch, beam_width
@@ -49,7 +49,7 @@ class Generation:
         self.on_first_token: Callable[[Generation], None] = lambda _: None
         self.traceparent = ""  # for the worker's spans
         self.context_phase_params: request_pb2.ContextPhaseParams | None = None  # to return
-        self.tally = Tally()
+        self.stats = RequestStats()
         self.timeline = Timeline()
         self.callbacks = (
             Callbacks(max_callback_seconds, self.fail) if request.logits_callback else None
@@ -67,7 +67,7 @@ class Generation:
         self._kv_result: kv_pb2.KvCacheResult | None = None
         self._is_usage_due = self._is_acknowledgement_due = False
         self._origin: request_pb2.Origin | None = None  # until it is sent
-        self._roster: Roster
+        self._queues: RequestQueues
         self._decoding: Decoding | None = None
         self._relayed: Relayed | None = None  # in place of that, if a peer runs it
         self._bookmark: Bookmark | None = None
@@ -108,10 +108,10 @@ class Generation:
         assert self._decoding
         return max(self._decoding.outputs, key=lambda output: output.num_tokens).finish_reason
 
-    def start(self, first: Sequence, roster: Roster) -> None:
+    def start(self, first: Sequence, queues: RequestQueues) -> None:
         """`first` holds the prompt."""
         config, prompt = self.request.output, first.token_ids
-        self.num_prompt_tokens, self._roster, first.tally = len(prompt), roster, self.tally
+        self.num_prompt_tokens, self._queues, first.stats = len(prompt), queues, self.stats
         self._kv_result, first.traceparent = first.kv_result, self.traceparent
         self.num_encoder_tokens = first.blocks.num_encoder_tokens
         max_tokens = first.max_len - len(prompt)
@@ -135,7 +135,7 @@ class Generation:
             assert isinstance(self._decoding, Samples)
             params = self.request.context_phase_params
             self._decoding.begin_with(first, params.first_token_id, params.first_logprob)
-        self._decoding.start(first, roster)
+        self._decoding.start(first, queues)
         self._is_acknowledgement_due = config.acknowledge
         if not self._decoding.live:
             self._is_usage_due = True
@@ -149,11 +149,11 @@ class Generation:
         self._decoding.leave()
         self.on_end()
 
-    def move_to(self, roster: Roster) -> None:
+    def move_to(self, queues: RequestQueues) -> None:
         """Goes on at another worker, after it has started."""
         assert self._decoding
-        self._roster = roster
-        self._decoding.move_to(roster)
+        self._queues = queues
+        self._decoding.move_to(queues)
 
     def keep_bookmark(self) -> None:
         self._bookmark = self._bookmark or Bookmark(self.request)
@@ -221,7 +221,7 @@ class Generation:
             self._is_usage_due = True
             return self._end()
         if progress.extras and self._logits and sequence in decoding.live:
-            self._roster.hold(sequence)
+            self._queues.hold(sequence)
             self._awaiting_reader.append(sequence)
         return self._on_news()
 
@@ -235,7 +235,7 @@ class Generation:
                 self._relayed.uplink.answer(result)
             else:
                 sequence = self.callbacks.settle(result)
-                self._roster.repick(sequence, result.logits)
+                self._queues.resample(sequence, result.logits)
         except OctavoError as error:
             self.fail(error)
 
@@ -340,7 +340,7 @@ class Generation:
         held, self._awaiting_reader = self._awaiting_reader, []
         for sequence in held:
             if self._decoding and sequence in self._decoding.live:
-                self._roster.release(sequence)
+                self._queues.release(sequence)
 
     def _write_totals(self, response: pb.GenerateResponse) -> None:
         if self._relayed and self._relayed.totals:
@@ -348,17 +348,17 @@ class Generation:
             return
         response.usage.num_output_tokens = self.num_output_tokens
         response.usage.num_prompt_tokens = self.num_prompt_tokens
-        response.usage.num_cached_tokens = self.tally.num_cached_tokens or 0
+        response.usage.num_cached_tokens = self.stats.num_cached_tokens or 0
         if encoder := self.model.encoder:
             response.usage.num_prompt_tokens *= encoder.has_decoder
             response.usage.num_encoder_tokens = self.num_encoder_tokens
-            response.usage.num_cached_encoder_tokens = self.tally.num_cached_encoder_tokens
+            response.usage.num_cached_encoder_tokens = self.stats.num_cached_encoder_tokens
         if self._kv_result:
             response.kv_cache.CopyFrom(self._kv_result)
         if self.context_phase_params is not None:
             response.context_phase_params.CopyFrom(self.context_phase_params)
         if self.request.output.metrics:
-            response.metrics.CopyFrom(self.timeline.metrics(self.tally))
+            response.metrics.CopyFrom(self.timeline.metrics(self.stats))
 
     def _end(self) -> None:
         self.has_ended = True

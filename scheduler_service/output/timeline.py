@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from octavo_api.v1 import response_pb2 as pb
-from scheduler_service.batching.sequence import Tally
+from scheduler_service.batching.sequence import RequestStats
 
 
 @dataclass(slots=True)
@@ -29,7 +29,7 @@ class Timeline:
         self.num_tokens += count
         self.num_yields += 1
 
-    def metrics(self, tally: Tally) -> pb.RequestMetrics:
+    def metrics(self, stats: RequestStats) -> pb.RequestMetrics:
         return pb.RequestMetrics(
             arrival_time=self.arrival_time,
             first_scheduled_time=self.first_scheduled_time,
@@ -37,13 +37,13 @@ class Timeline:
             last_token_time=self.last_token_time,
             first_step=self.first_step,
             last_step=self.last_step,
-            num_allocated_blocks=tally.num_allocated_blocks,
-            num_reused_blocks=tally.num_reused_blocks,
-            num_missed_blocks=tally.num_missed_blocks,
-            num_onboarded_blocks=tally.num_onboarded_blocks,
-            num_new_blocks=tally.num_new_blocks,
-            num_preemptions=tally.num_preemptions,
+            num_allocated_blocks=stats.num_allocated_blocks,
+            num_reused_blocks=stats.num_reused_blocks,
+            num_missed_blocks=stats.num_missed_blocks,
+            num_onboarded_blocks=stats.num_onboarded_blocks,
+            num_new_blocks=stats.num_new_blocks,
+            num_preemptions=stats.num_preemptions,
             tokens_per_step=self.tokens_per_step,
-            num_draft_tokens=tally.num_drafts,
-            num_accepted_draft_tokens=tally.num_accepted_drafts,
+            num_draft_tokens=stats.num_drafts,
+            num_accepted_draft_tokens=stats.num_accepted_drafts,
         )

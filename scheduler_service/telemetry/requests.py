@@ -61,12 +61,12 @@ class RequestTelemetry:
         metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
         metrics.first_token.observe(times.first_token_time - times.arrival_time)
         metrics.prompt_tokens.inc(generation.num_prompt_tokens)
-        metrics.cached_tokens.inc(generation.tally.num_cached_tokens or 0)
+        metrics.cached_tokens.inc(generation.stats.num_cached_tokens or 0)
 
     def _note_encoding(self, generation: Generation, outcome: str) -> None:
         metrics, times = self._metrics, generation.timeline
         metrics.encoder_tokens.inc(generation.num_encoder_tokens)
-        metrics.cached_encoder_tokens.inc(generation.tally.num_cached_encoder_tokens)
+        metrics.cached_encoder_tokens.inc(generation.stats.num_cached_encoder_tokens)
         # With no decoder, it has no token to be timed by.
         if not generation.model.config.encoder.has_decoder and outcome == "length":
             metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
@@ -79,14 +79,14 @@ class RequestTelemetry:
             "outcome": outcome,
             "field": generation.error.field if generation.error else "",
             "prompt_tokens": generation.num_prompt_tokens,
-            "cached_tokens": generation.tally.num_cached_tokens or 0,
+            "cached_tokens": generation.stats.num_cached_tokens or 0,
             "output_tokens": generation.num_output_tokens,
-            "preemptions": generation.tally.num_preemptions,
+            "preemptions": generation.stats.num_preemptions,
         }
         if encoder := generation.model.encoder:
             facts["prompt_tokens"] = generation.num_prompt_tokens * encoder.has_decoder
             facts["encoder_tokens"] = generation.num_encoder_tokens
-            facts["cached_encoder_tokens"] = generation.tally.num_cached_encoder_tokens
+            facts["cached_encoder_tokens"] = generation.stats.num_cached_encoder_tokens
         # A stage that was cut short lasts until now, and those after it never began.
         marks = [times.first_scheduled_time, times.first_token_time, times.last_token_time]
         stages = [

@@ -59,7 +59,7 @@ class Engine:
         return self._thread.submit(torch.inference_mode()(function), *arguments).result()
 
     def _run(self, requests, after_launch):
-        generations = {it.tally: it for it in (self._start(*request) for request in requests)}
+        generations = {it.stats: it for it in (self._start(*request) for request in requests)}
         launched = deque()
         while True:
             while step := self.planner.plan():
@@ -69,7 +69,7 @@ class Engine:
                 break
             step, news = self.planner.reconcile(decode_result(launched.popleft().result()))
             for progress in news:
-                generations[progress.sequence.tally].accept(progress, step.number, 0)
+                generations[progress.sequence.stats].accept(progress, step.number, 0)
         assert all(pool.num_free == pool.num_blocks for pool in self.planner.kv.all_pools)
         return [_completion(generation) for generation in generations.values()]
 
@@ -93,7 +93,7 @@ class Engine:
             read = asyncio.run(self._replica.attachments.read(attachment))
             self.runner.attach(first.options.attachment_id, read)
         generation = Generation(request, self._model, lambda: None, Backlog(1 << 30), 60)
-        generation.start(first, self.planner)
+        generation.start(first, self.planner.queues)
         return generation
 
 

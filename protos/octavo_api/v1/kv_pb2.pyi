@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,42 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _CacheKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CacheKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CACHE_KIND_UNSPECIFIED: _CacheKind.ValueType  # 0
+    """Keys and values, of the whole context or of a window."""
+    CACHE_KIND_LATENT: _CacheKind.ValueType  # 1
+    """The compressed keys of latent attention (MLA)."""
+    CACHE_KIND_CROSS: _CacheKind.ValueType  # 2
+    """The keys and values of an encoder's output."""
+    CACHE_KIND_STATE: _CacheKind.ValueType  # 3
+    """Snapshots of recurrent state, each named by the last block of tokens that it has seen.
+    One is enough to continue from, so the group has a window of one block.
+    """
+    CACHE_KIND_EMPTY: _CacheKind.ValueType  # 4
+    """Nothing, because no layer attends. The blocks count tokens, and a hit needs none."""
+
+class CacheKind(_CacheKind, metaclass=_CacheKindEnumTypeWrapper):
+    """What a cache group's blocks hold."""
+
+CACHE_KIND_UNSPECIFIED: CacheKind.ValueType  # 0
+"""Keys and values, of the whole context or of a window."""
+CACHE_KIND_LATENT: CacheKind.ValueType  # 1
+"""The compressed keys of latent attention (MLA)."""
+CACHE_KIND_CROSS: CacheKind.ValueType  # 2
+"""The keys and values of an encoder's output."""
+CACHE_KIND_STATE: CacheKind.ValueType  # 3
+"""Snapshots of recurrent state, each named by the last block of tokens that it has seen.
+One is enough to continue from, so the group has a window of one block.
+"""
+CACHE_KIND_EMPTY: CacheKind.ValueType  # 4
+"""Nothing, because no layer attends. The blocks count tokens, and a hit needs none."""
+Global___CacheKind: _TypeAlias = CacheKind  # noqa: Y015
 
 @_typing.final
 class Retention(_message.Message):
@@ -274,6 +311,7 @@ class CacheGroup(_message.Message):
     SINK_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     window_tokens: _builtins.int
     """How many tokens a query sees, itself included. 0 means all."""
     num_blocks: _builtins.int
@@ -284,6 +322,8 @@ class CacheGroup(_message.Message):
     """Blocks in the host's pool."""
     block_bytes: _builtins.int
     """Bytes in a block."""
+    kind: Global___CacheKind.ValueType
+    """What the blocks hold."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Their numbers."""
@@ -297,10 +337,11 @@ class CacheGroup(_message.Message):
         sink_tokens: _builtins.int = ...,
         num_host_blocks: _builtins.int = ...,
         block_bytes: _builtins.int = ...,
+        kind: Global___CacheKind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "layers", b"layers", "num_blocks", b"num_blocks", "num_host_blocks", b"num_host_blocks", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "kind", b"kind", "layers", b"layers", "num_blocks", b"num_blocks", "num_host_blocks", b"num_host_blocks", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

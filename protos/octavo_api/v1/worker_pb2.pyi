@@ -215,7 +215,7 @@ class GetInfoResponse(_message.Message):
 
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
-        """The cache groups."""
+        """The cache groups. That of state snapshots, if there is one, is the last."""
 
     @_builtins.property
     def adapters(self) -> Global___AdapterCapacity:
@@ -1120,6 +1120,8 @@ class StepRequest(_message.Message):
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
     NEWEST_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     STATE_COPIES_FIELD_NUMBER: _builtins.int
+    STATE_RESTORES_FIELD_NUMBER: _builtins.int
+    STATE_SAVES_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -1143,13 +1145,17 @@ class StepRequest(_message.Message):
     """Column: pairs of a slot and another that gets its recurrent state, before the step.
     All are read before any is written.
     """
+    state_restores: _builtins.bytes
+    """Column: pairs of a state snapshot and a slot that gets a copy of it, after those copies."""
+    state_saves: _builtins.bytes
+    """Column: pairs of a slot and a state snapshot that gets a copy of it, after the step."""
     @_builtins.property
     def new_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewSequence]:
         """Sequences that join in this step."""
 
     @_builtins.property
     def block_appends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockAppends]:
-        """One entry for each cache group."""
+        """One entry for each cache group, other than that of state snapshots."""
 
     @_builtins.property
     def shared_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedSpan]:
@@ -1179,10 +1185,12 @@ class StepRequest(_message.Message):
         num_drafts: _builtins.bytes = ...,
         newest_token_ids: _builtins.bytes = ...,
         state_copies: _builtins.bytes = ...,
+        state_restores: _builtins.bytes = ...,
+        state_saves: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "newest_token_ids", b"newest_token_ids", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "newest_token_ids", b"newest_token_ids", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from octavo_api.v1 import adapter_pb2
 from scheduler_service.adapter import Adapter
-from scheduler_service.batching.gate import LOOKAHEAD, Gate, heads
+from scheduler_service.batching.adapter_admission import LOOKAHEAD, AdapterAdmission, heads
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.peft.cache.tier import Residence, Tier
 
@@ -16,7 +16,7 @@ from scheduler_service.peft.cache.tier import Residence, Tier
 # Then they wait too, so that a busy adapter drains and cannot starve a cold one.
 PATIENCE_STEPS = 32
 
-_rank = attrgetter("rank")
+_order = attrgetter("scheduling_order")
 
 
 @dataclass(eq=False, slots=True)
@@ -43,8 +43,8 @@ class Load:
     device: Residence | None = None
 
 
-class AdapterCache(Gate):
-    """Room goes to waiting requests ahead of their turn to run: by rank, and to tenants in turn.
+class AdapterCache(AdapterAdmission):
+    """Room goes to waiting requests before they run, in scheduling order and to tenants in turn.
 
     An adapter on the device is also on the host. It leaves neither while a request runs on it,
     a step in flight may read it, or it is loading, and a paused request keeps it on the host.
@@ -55,7 +55,7 @@ class AdapterCache(Gate):
         self.device = Tier(num_device_pages, num_device_slots)
         self._tasks: dict[str, _Task] = {}
         self._task_of: dict[Sequence, _Task] = {}
-        # By tenant, those with no slot that are paused or have no adapter, in order of rank.
+        # By tenant, those with no slot that are paused or have no adapter, in scheduling order.
         self._never_hidden: dict[str, list[Sequence]] = {}
         # Each tenant's first request, in the order that they came to be first.
         self._fronts: dict[Sequence, None] = {}
@@ -209,12 +209,12 @@ class AdapterCache(Gate):
     def _behind(self, queue: list[Sequence], depth: int) -> list[Sequence]:
         if not (own := self._never_hidden.get(queue[0].share.tenant)):
             return []
-        first = bisect_left(own, queue[depth].rank, key=_rank)
+        first = bisect_left(own, queue[depth].scheduling_order, key=_order)
         later = (own[index] for index in range(first, len(own)) if not own[index].num_holds)
         return list(islice(later, depth or 1))
 
     def _keep_in_view(self, sequence: Sequence) -> None:
-        insort(self._never_hidden.setdefault(sequence.share.tenant, []), sequence, key=_rank)
+        insort(self._never_hidden.setdefault(sequence.share.tenant, []), sequence, key=_order)
 
     def _stop_waiting(self, sequence: Sequence) -> None:
         self._fronts.pop(sequence, None)
@@ -225,7 +225,7 @@ class AdapterCache(Gate):
         if task:
             task.paused.remove(sequence)
         own = self._never_hidden[sequence.share.tenant]
-        del own[bisect_left(own, sequence.rank, key=_rank)]
+        del own[bisect_left(own, sequence.scheduling_order, key=_order)]
         if not own:
             del self._never_hidden[sequence.share.tenant]
 

@@ -67,7 +67,7 @@ def spoiled(folder, **settings):
 def test_chunks_and_decodes_share_steps_in_slots_that_held_nan(saved, max_batch_tokens):
     engine, steps = spoiled(saved.folder, max_batch_size=4, max_batch_tokens=max_batch_tokens), []
     saved.check(engine, after_launch=steps.append)
-    assert any(0 < len(step.context_rows) < len(step.grants) for step in steps)
+    assert any(0 < len(step.prefill_rows) < len(step.scheduled_tokens) for step in steps)
 
 
 def test_preempted_requests_rebuild_their_state(saved):
@@ -115,8 +115,10 @@ def test_beams_are_transformers_with_slots_or_blocks_to_spare_or_not(saved):
         completions = engine.generate_all(requests, steps.append)
         for completion, beams in zip(completions, expected, strict=True):
             formulas.assert_beams(completion, beams)
-        assert any(step.state_sources for step in steps)
-        return sum(sum(step.grants.values()) for step in steps), engine.planner.num_preemptions
+        assert any(step.state_copies for step in steps)
+        return sum(
+            sum(step.scheduled_tokens.values()) for step in steps
+        ), engine.planner.num_preemptions
 
     least_tokens = sum(map(len, prompts)) + len(prompts) * 4 * 7
     assert search(max_batch_size=12) == (least_tokens, 0)

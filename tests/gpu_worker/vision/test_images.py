@@ -116,9 +116,9 @@ def test_a_request_that_starts_again_keeps_its_images(saved):
     order = make_order(request, ids, len(ids) + 1, None, model, True, 0, None, media)
     dispatcher = Dispatcher(SimpleNamespace(model=model), SchedulerSettings(), "cache-aware", None)
     again = dispatcher._renew(order, request)
-    assert (len(again.attachment.images), len(again.first.blocks.marks)) == (3, 3)
+    assert (len(again.attachment.images), len(again.first.blocks.extra_keys)) == (3, 3)
     assert (again.attachment, again.first.options) == (order.attachment, order.first.options)
-    assert again.first.blocks.marks == order.first.blocks.marks
+    assert again.first.blocks.extra_keys == order.first.blocks.extra_keys
 
 
 def test_samples_and_beams_share_one_pass(saved, passes):

@@ -103,9 +103,9 @@ def test_rotations_and_their_delta_name_the_blocks(qwen):
     forced = OPTIONS | own | {"logit_bias": {9: 100}}
     hashes = []
     for delta in (own["mrope_position_deltas"], 5):
-        offers = engine.planner.kv.pools[0].offers
-        before = set(offers.hashes)
+        index = engine.planner.kv.pools[0].index
+        before = set(index.hashes)
         result = engine.generate(ids, **forced | {"mrope_position_deltas": delta})
         assert result.token_ids == [9] * 40 != first.token_ids
-        hashes.append(set(offers.hashes) - before)
+        hashes.append(set(index.hashes) - before)
     assert len(hashes[0]) == len(hashes[1]) >= 2

@@ -33,7 +33,7 @@ _MAX_STEPS = 20_000
 # Where every group has a window, and no pool sets a bound.
 _LONGEST_CONTEXT = 48
 
-_rank = attrgetter("rank")
+_order = attrgetter("scheduling_order")
 
 
 def _make_kv(group_sizes, tokens_per_block):
@@ -49,14 +49,14 @@ def _own(sequences, sequence):
     return [other for other in sequences if other.share.tenant == sequence.share.tenant]
 
 
-class _CurrentRoster:
+class _CurrentQueues:
     """What requests hold, so that they follow a failover."""
 
     def __init__(self, simulation):
         self._simulation = simulation
 
     def __getattr__(self, name):
-        return getattr(self._simulation.planner, name)
+        return getattr(self._simulation.planner.queues, name)
 
 
 class Simulation:
@@ -84,7 +84,7 @@ class Simulation:
         self.policy, self.has_drafts = policy, has_drafts
         self.shares = shares or [Share()]  # for random traffic to draw from
         self.requests = []
-        self.live = {}  # by tally, oldest first
+        self.live = {}  # by stats, oldest first
         self.steps = []
         self.events = Counter()
         self._adopted = set()  # tallies
@@ -121,8 +121,8 @@ class Simulation:
         request = Request(prompt, max_tokens, Wish(script, **wishes), len(self.worker.scripts))
         self.worker.scripts += request.scripts
         generation = request.generation
-        generation.on_end = lambda: self.live.pop(generation.tally)
-        self.live[generation.tally] = request
+        generation.on_end = lambda: self.live.pop(generation.stats)
+        self.live[generation.stats] = request
         self.requests.append(request)
         self._start(request)
         return request
@@ -148,19 +148,21 @@ class Simulation:
         if cache:
             cache = AdapterCache(cache.host.num_pages, *[cache.device.num_pages] * 2)
         self._set_up_worker(kv, cache, seed=len(self.steps))
-        self.worker.scripts, self.planner.num_preemptions = scripts, old.num_preemptions
+        self.worker.scripts, self.planner.queues.num_preemptions = scripts, old.num_preemptions
         for request in self.live.values():
-            self._adopted.add(request.generation.tally)
+            self._adopted.add(request.generation.stats)
             for sequence in request.generation.sequences:
                 self.events[f"failover while {self._place(sequence)}"] += 1
-                self.planner.adopt(sequence)
+                self.planner.queues.adopt(sequence)
         self._check()
 
     def tick(self):
-        unheld = [sequence for sequence in self.planner.running if not sequence.num_holds]
+        unheld = [sequence for sequence in self.planner.queues.running if not sequence.num_holds]
         before = self.planner.num_preemptions
-        self.planner.tick()
-        assert set(unheld) <= set(self.planner.running), "a sequence expired that was not held"
+        self.planner.queues.tick()
+        assert set(unheld) <= set(self.planner.queues.running), (
+            "a sequence expired that was not held"
+        )
         self.events["idle expiry"] += self.planner.num_preemptions - before
         self._check()
 
@@ -172,12 +174,12 @@ class Simulation:
     def plan(self):
         """Sends the next step to the worker, if there is one."""
         planner = self.planner
-        epochs = {sequence: sequence.epoch for sequence in planner.running}
+        epochs = {sequence: sequence.epoch for sequence in planner.queues.running}
         is_contested = len({request.wish.share.tenant for request in self.live.values()}) > 1
         first = self._first_in_line()
         is_first_due = first in epochs and self._is_due(first)
         # Among tenants a prompt waits for its turn, and only a stream is sure of its token.
-        is_first_due = is_first_due and (first.is_streaming or not is_contested)
+        is_first_due = is_first_due and (first.is_decode or not is_contested)
         num_evictions = self.kv.pools[0].num_evictions
 
         step = planner.plan()
@@ -186,16 +188,18 @@ class Simulation:
         paused = [sequence for sequence, epoch in epochs.items() if sequence.epoch != epoch]
         assert first not in paused or first.num_holds, "the first in rank was paused"
         self._check_pauses(paused)
-        if is_first_due and not (step and first in step.grants):
+        if is_first_due and not (step and first in step.scheduled_tokens):
             self._check_waits_for_blocks(first, step)
         if step:
             started = [s for s in step.new_sequences if epochs.get(s) != s.epoch]
             is_fair = epochs or self.cache or first.awaited_transfer or started[0] is first
             assert is_fair or is_contested, "the first was passed over"
             # One that waits for a transfer has a seat, but is not yet in a step.
-            seated = [s for s in planner.running if epochs.get(s) != s.epoch]
+            seated = [s for s in planner.queues.running if epochs.get(s) != s.epoch]
             self._check_starts(started, seated, paused)
-            self.events["step of several tenants"] += len({s.share for s in step.grants}) > 1
+            self.events["step of several tenants"] += (
+                len({s.share for s in step.scheduled_tokens}) > 1
+            )
             self._send(step)
         elif self.live and self.is_quiet:
             assert any(request.is_awaited for request in self.live.values()), "a deadlock"
@@ -212,14 +216,16 @@ class Simulation:
         self.pages.steps.popleft()
         stale = {sequence for sequence, (epoch, _) in rows.items() if sequence.epoch != epoch}
         events["stale result"] += len(stale)
-        events["stale result after a resume"] += len(stale.intersection(self.planner.running))
+        events["stale result after a resume"] += len(
+            stale.intersection(self.planner.queues.running)
+        )
         result = decode_result(self.worker.answer())
         if settle := self._settlers.popleft():
             settle(np.maximum(np.array(result.num_new_tokens, np.int32) - 1, 0))
         step, news = self.planner.reconcile(result)
         for progress in news:
             assert progress.sequence not in stale, "a stale result was passed on"
-            if request := self.live.get(progress.sequence.tally):
+            if request := self.live.get(progress.sequence.stats):
                 self._accept(request, progress, step.number)
         self._check()
 
@@ -257,15 +263,15 @@ class Simulation:
 
     def _first_in_line(self):
         """The oldest of the running tenants' firsts, unless one of its tenant's outranks it."""
-        running, waiting = self.planner.running, self.planner.waiting
+        running, waiting = self.planner.queues.running, self.planner.queues.waiting
         if not running:
             return next(iter(waiting), None)
         firsts = {sequence.share.tenant: sequence for sequence in reversed(running)}
         elder = min(firsts.values(), key=attrgetter("arrival"))
-        return min([elder, *_own(waiting, elder)[:1]], key=_rank)
+        return min([elder, *_own(waiting, elder)[:1]], key=_order)
 
     def _start(self, request):
-        request.generation.start(request.sequence, _CurrentRoster(self))
+        request.generation.start(request.sequence, _CurrentQueues(self))
 
     def _submit(self, message):
         self.worker.submit(message)
@@ -288,7 +294,7 @@ class Simulation:
         return any(pool.is_shared(b) for pool, table in tables for b in table if b != NO_BLOCK)
 
     def _is_short(self, pool, block):
-        return len(pool.offers.contents[block][2]) < 4 * self.kv.tokens_per_block
+        return len(pool.index.contents[block][2]) < 4 * self.kv.tokens_per_block
 
     def _place(self, sequence):
         if sequence.slot == NO_SLOT:
@@ -307,12 +313,14 @@ class Simulation:
         )
         self._submit(message)
         self.steps.append(step)
-        self._unanswered.append({s: (s.epoch, grant) for s, grant in step.grants.items()})
+        self._unanswered.append({s: (s.epoch, grant) for s, grant in step.scheduled_tokens.items()})
         self._adapter_slots |= {new.slot: new.adapter_slot for new in message.new_sequences}
-        rows = [(s.adapter, self._adapter_slots[s.slot]) for s in step.grants if s.adapter]
+        rows = [
+            (s.adapter, self._adapter_slots[s.slot]) for s in step.scheduled_tokens if s.adapter
+        ]
         self.pages.steps.append(set().union(*(self.pages.read(*row) for row in rows)))
-        for sequence in step.grants:
-            assert sequence.tally in self.live, "an ended request got a step"
+        for sequence in step.scheduled_tokens:
+            assert sequence.stats in self.live, "an ended request got a step"
             assert not sequence.num_holds, "a held sequence got a step"
             num_steps = len(self._grants_in_flight(sequence))
             assert num_steps <= sequence.max_steps_in_flight, "a row has too many steps in flight"
@@ -333,7 +341,7 @@ class Simulation:
         assert len(sequence.token_ids) <= sequence.max_len, "a row ran past its length limit"
         for twin in set(generation.sequences).difference(before):
             events["fork with no slot" if twin.slot == NO_SLOT else "fork"] += 1
-        if sequence.num_holds and not sequence.is_steered:
+        if sequence.num_holds and not sequence.has_host_chosen_tokens:
             events["hold with a step in flight"] += sequence.num_steps_in_flight > 0
 
     def _grants_in_flight(self, sequence):
@@ -353,7 +361,7 @@ class Simulation:
     def _check_waits_for_blocks(self, first, step):
         """The first may miss a step only for blocks that steps in flight are about to free."""
         self.events["first waits for blocks"] += 1
-        reach = self.kv.blocks_for(first.num_granted + 1)
+        reach = self.kv.blocks_for(first.num_scheduled + 1)
         reach += self.kv.is_shared(first.blocks, first.num_computed)
         assert reach > first.blocks.num_blocks + self.num_free, "the first was skipped"
         assert self._unanswered, "the first waits for nothing"
@@ -362,12 +370,12 @@ class Simulation:
     def _check_pauses(self, paused):
         if paused and self.policy != "max-utilization":
             assert not all(map(self._has_reserved, self.live.values())), f"{self.policy} paused"
-        running = self.planner.running
+        running = self.planner.queues.running
         for sequence in paused:
             self.events["preemption"] += 1
             self.events["pause under a higher priority"] += any(
                 other.priority > sequence.priority
-                for other in _own(self.planner.waiting, sequence)[:1]
+                for other in _own(self.planner.queues.waiting, sequence)[:1]
             )
             self.events["pause among tenants"] += _own(running, sequence) != running
             self.events["pause of a held beam"] += sequence.is_beam and sequence.num_holds > 0
@@ -382,15 +390,15 @@ class Simulation:
             (num_shared + widths[0] * num_own) * self.kv.tokens_per_block <= self.max_model_len
             and widths[0] <= self.limits.max_batch_size
             and list(widths) == sorted(widths, reverse=True)
-            and not request.generation.tally.num_preemptions
-            and request.generation.tally not in self._adopted
+            and not request.generation.stats.num_preemptions
+            and request.generation.stats not in self._adopted
         )
 
     def _check_starts(self, started, seated, paused):
         events = self.events
         for sequence in started:
-            waiting = _own(self.planner.waiting, sequence)
-            if waiting and waiting[0].rank < sequence.rank:
+            waiting = _own(self.planner.queues.waiting, sequence)
+            if waiting and waiting[0].scheduling_order < sequence.scheduling_order:
                 events["overtaking"] += 1
                 is_fair = self.cache or waiting[0].priority == sequence.priority
                 assert is_fair, "a lower priority started first"
@@ -404,13 +412,17 @@ class Simulation:
             events["resume with edited logits"] += bool(sequence.edited_logits)
 
     def _check(self):
-        running, waiting, parked = self.planner.running, self.planner.waiting, self.planner.parked
+        running, waiting, parked = (
+            self.planner.queues.running,
+            self.planner.queues.waiting,
+            self.planner.queues.parked,
+        )
         live = [s for request in self.live.values() for s in request.generation.sequences]
-        assert sorted([*running, *waiting, *parked], key=_rank) == sorted(live, key=_rank)
+        assert sorted([*running, *waiting, *parked], key=_order) == sorted(live, key=_order)
         assert all(s.num_holds for s in parked) and not any(s.num_holds for s in waiting)
         assert len({sequence.slot for sequence in running}) == len(running), "a slot is shared"
         self.kv.check(sequence.blocks for sequence in running)
-        self.planner.accounts.check(running, waiting, parked)
+        self.planner.queues.tenants.check(running, waiting, parked)
         for pool in self.kv.pools:
             assert self._unanswered or not pool.num_draining, "a block drains for no step"
             self.events["draining block"] += pool.num_draining
@@ -418,7 +430,7 @@ class Simulation:
             for group, block in step.written:
                 pool = self.kv.pools[group]
                 # A stale step may write on past the tokens that a short block is offered for.
-                if pool.offers.hashes[block] and self._is_short(pool, block):
+                if pool.index.hashes[block] and self._is_short(pool, block):
                     continue
                 assert not pool.is_shared(block), "a shared block is written"
-                assert not pool.offers.hashes[block], "a block on offer is written"
+                assert not pool.index.hashes[block], "a block on offer is written"

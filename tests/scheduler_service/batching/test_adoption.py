@@ -29,16 +29,16 @@ def test_an_adopted_sequence_goes_ahead_of_those_that_have_not_started():
     old.advance()
     queued = new.add(tokens(4, 2), 8).sequence
     for sequence in (unbegun, begun):
-        new.planner.adopt(sequence)
-    assert new.planner.waiting == [begun, unbegun, queued]
+        new.planner.queues.adopt(sequence)
+    assert new.planner.queues.waiting == [begun, unbegun, queued]
 
 
 def test_an_adopted_sequence_that_is_held_is_parked_until_its_release():
     old, new = Simulation(), Simulation()
     sequence = old.add(tokens(4, 0), 8).sequence
     old.advance()
-    old.planner.hold(sequence)
-    new.planner.adopt(sequence)
-    assert new.planner.parked == {sequence} and not new.planner.plan()
-    new.planner.release(sequence)
-    assert new.planner.plan().grants == {sequence: 5}
+    old.planner.queues.hold(sequence)
+    new.planner.queues.adopt(sequence)
+    assert new.planner.queues.parked == {sequence} and not new.planner.plan()
+    new.planner.queues.release(sequence)
+    assert new.planner.plan().scheduled_tokens == {sequence: 5}

@@ -72,7 +72,7 @@ def test_only_max_utilization_pauses_the_lowest_priority_for_a_higher(policy, ro
     pauses = policy == "max-utilization"
     assert not middle.generation.has_ended or not pauses
     simulation.finish()
-    assert (low.generation.tally.num_preemptions, simulation.planner.num_preemptions) == (
+    assert (low.generation.stats.num_preemptions, simulation.planner.num_preemptions) == (
         (1, 1) if pauses else (0, 0)
     )
 
@@ -100,7 +100,7 @@ def test_nobody_waits_for_a_prefix_that_a_lower_priority_is_computing():
     simulation.add(tokens(200, 0), 1, priority=LOW)
     simulation.advance()
     high = simulation.add(tokens(200, 0), 1, priority=HIGH)
-    assert high.sequence in simulation.plan().grants
+    assert high.sequence in simulation.plan().scheduled_tokens
 
 
 def test_nobody_is_paused_for_one_that_waits_for_a_prefix():
@@ -110,4 +110,4 @@ def test_nobody_is_paused_for_one_that_waits_for_a_prefix():
     for seed in range(2):
         simulation.add(tokens(192, 0) + tokens(4, seed), 1, priority=HIGH)
     simulation.finish()
-    assert low.generation.tally.num_preemptions == 0
+    assert low.generation.stats.num_preemptions == 0

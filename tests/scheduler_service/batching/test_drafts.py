@@ -24,7 +24,7 @@ def run(limits, chances, num_steps=600):
     sequences = [Sequence(array("i", [0] * 500), 1, 1 << 20, max_drafts=127) for _ in chances(1)]
     history, num_tokens, seconds = [], 0, 0.0
     for number in range(1, num_steps + 1):
-        step = StepPlan(number, [], grants=dict.fromkeys(sequences, 1))
+        step = StepPlan(number, [], scheduled_tokens=dict.fromkeys(sequences, 1))
         chosen = dict(policy.choose(step, 8192))
         counts, num_new = [chosen.get(sequence, 0) for sequence in sequences], []
         for count, chance in zip(counts, chances(number), strict=True):
@@ -82,7 +82,10 @@ def test_without_adapting_every_sequence_gets_an_equal_share_of_the_room():
 def test_a_sequence_from_an_older_worker_gets_its_turn_at_a_trial():
     sequences = [Sequence(array("i", [0]), 1, 99, max_drafts=127) for _ in range(100)]
     policy, moved = DraftPolicy(CHAIN), sequences[-1]
-    policy.choose(StepPlan(1 << 20, [], grants={moved: 1}), 8192)
-    Simulation().planner.adopt(moved)
-    steps = (StepPlan(number, [], grants=dict.fromkeys(sequences, 1)) for number in range(1, 200))
+    policy.choose(StepPlan(1 << 20, [], scheduled_tokens={moved: 1}), 8192)
+    Simulation().planner.queues.adopt(moved)
+    steps = (
+        StepPlan(number, [], scheduled_tokens=dict.fromkeys(sequences, 1))
+        for number in range(1, 200)
+    )
     assert any(moved in dict(policy.choose(step, 8192)) for step in steps)

@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from scheduler_service.batching import accounts, gate
+from scheduler_service.batching import adapter_admission, fairness
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.fairness import Share
 from scheduler_service.peft.cache import cache
@@ -27,12 +27,12 @@ def compete(simulation, shapes, num_steps):
     start = len(simulation.steps)
     while len(simulation.steps) < start + num_steps:
         for share, shape in shapes.items():
-            while sum(s.share == share for s in simulation.planner.waiting) < 8:
+            while sum(s.share == share for s in simulation.planner.queues.waiting) < 8:
                 add(simulation, share, **shape)
         simulation.advance()
     served = Counter()
     for step in simulation.steps[start:]:
-        for sequence, num_tokens in step.grants.items():
+        for sequence, num_tokens in step.scheduled_tokens.items():
             served[sequence.share] += num_tokens
     return served
 
@@ -41,7 +41,7 @@ def steps_from_room_to_start(simulation, late):
     """Room comes free as the first request ends."""
     simulation.run_until(lambda: any(r.generation.has_ended for r in simulation.requests))
     start = len(simulation.steps)
-    simulation.run_until(lambda: late.sequence in simulation.planner.running)
+    simulation.run_until(lambda: late.sequence in simulation.planner.queues.running)
     return len(simulation.steps) - start
 
 
@@ -57,7 +57,7 @@ def test_a_request_passes_500_of_another_tenant_as_room_comes_free(room):
     simulation.run_until(lambda: len(simulation.steps) > 4)
     late = add(simulation, B, 20, priority=0)
     simulation.advance()
-    assert late.sequence in simulation.planner.waiting
+    assert late.sequence in simulation.planner.queues.waiting
     assert steps_from_room_to_start(simulation, late) <= 5
 
 
@@ -74,7 +74,7 @@ def test_a_request_passes_another_tenants_that_wait_for_adapter_room(lookahead, 
 
 
 def test_a_tenant_that_waits_out_of_view_comes_into_it(monkeypatch):
-    monkeypatch.setattr(gate, "LOOKAHEAD", 2)
+    monkeypatch.setattr(adapter_admission, "LOOKAHEAD", 2)
     simulation = Simulation(max_batch_size=1)
     requests = [add(simulation, Share(name)) for name in "aaabbbcccddd"]
     simulation.run_until(lambda: sum(r.generation.has_ended for r in requests) == 4)
@@ -129,11 +129,11 @@ def test_a_tenant_that_leaves_between_requests_keeps_its_debt():
 
 
 def test_tenants_that_have_left_are_forgotten(monkeypatch):
-    monkeypatch.setattr(accounts, "MAX_DEBTORS", 3)
+    monkeypatch.setattr(fairness, "MAX_DEBTORS", 3)
     simulation = Simulation(max_batch_size=1)
     requests = [add(simulation, Share(str(index))) for index in range(10)]
     simulation.run_until(lambda: requests[-2].generation.has_ended)
-    kept = simulation.planner.accounts
+    kept = simulation.planner.queues.tenants
     assert (len(kept), len(kept._debts)) == (1, 3)
     simulation.finish()
     assert (len(kept), len(kept._debts)) == (0, 0)
@@ -156,7 +156,7 @@ def test_a_priority_pauses_its_own_tenants_request_though_anothers_is_lower():
     simulation.advance()
     urgent = add(simulation, A, priority=1)
     simulation.finish()
-    assert [r.generation.tally.num_preemptions for r in (own, other, urgent)] == [1, 0, 0]
+    assert [r.generation.stats.num_preemptions for r in (own, other, urgent)] == [1, 0, 0]
 
 
 def test_blocks_are_taken_from_the_tenant_that_is_furthest_ahead():
@@ -165,8 +165,8 @@ def test_blocks_are_taken_from_the_tenant_that_is_furthest_ahead():
     simulation.advance()
     youngest = add(simulation, B, 4, 24, priority=0)
     simulation.run_until(lambda: simulation.planner.num_preemptions)
-    assert youngest.sequence in simulation.planner.running
-    assert simulation.planner.waiting == [older[-1].sequence]
+    assert youngest.sequence in simulation.planner.queues.running
+    assert simulation.planner.queues.waiting == [older[-1].sequence]
 
 
 def test_tenants_that_each_need_the_whole_pool_all_finish():

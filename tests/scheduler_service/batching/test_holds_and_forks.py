@@ -1,6 +1,6 @@
 import pytest
 
-from scheduler_service.batching.roster import IDLE_TICKS
+from scheduler_service.batching.queues import IDLE_TICKS
 from scheduler_service.peft.cache import cache
 from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.simulation import Simulation
@@ -24,7 +24,7 @@ def test_a_held_sequence_gives_up_its_slot_once_it_has_been_idle_too_long():
         simulation.tick()
         assert simulation.plan() is None
     simulation.tick()
-    assert simulation.planner.parked == {idle.sequence}
+    assert simulation.planner.queues.parked == {idle.sequence}
     simulation.run_until(lambda: other.generation.has_ended, serves_clients=False)
     simulation.finish()
     assert simulation.events["resume with edited logits"] == 1
@@ -50,7 +50,7 @@ def test_forks_share_full_blocks_and_copy_only_a_part_filled_one(num_prompt_toke
     simulation.advance()
     prompt_blocks = tables(request)[0]
     assert tables(request) == [prompt_blocks] * 3
-    assert list(simulation.plan().grants.values()) == [1, 1, 1]
+    assert list(simulation.plan().scheduled_tokens.values()) == [1, 1, 1]
     assert [table[:2] for table in tables(request)] == [prompt_blocks[:2]] * 3
     assert (simulation.num_free, simulation.events["copy"]) == (64 - 2 - 3, num_copies)
     simulation.finish()
@@ -60,7 +60,7 @@ def test_return_sequences_compute_their_prompt_once():
     simulation = Simulation()
     simulation.add(tokens(33, 0), 1, num_sequences=3)
     simulation.finish()
-    assert sum(sum(step.grants.values()) for step in simulation.steps) == 33 + 2
+    assert sum(sum(step.scheduled_tokens.values()) for step in simulation.steps) == 33 + 2
 
 
 @each_policy
@@ -102,7 +102,7 @@ def test_a_paused_request_is_not_hidden_by_those_that_wait_for_its_adapters_room
     for adapter in (None, B, B, B):
         simulation.add(tokens(4, 1), 2, adapter=adapter, priority=1)
     simulation.finish()
-    assert paused.generation.tally.num_preemptions
+    assert paused.generation.stats.num_preemptions
 
 
 def test_prompts_keep_their_order_while_a_higher_priority_waits_for_its_adapter():
@@ -111,4 +111,4 @@ def test_prompts_keep_their_order_while_a_higher_priority_waits_for_its_adapter(
     simulation.run_until(lambda: simulation.steps)
     simulation.add(tokens(4, 1), 1, adapter=B, priority=1)
     simulation.add(tokens(64, 2), 1)
-    assert simulation.plan().grants[older.sequence] == 56
+    assert simulation.plan().scheduled_tokens[older.sequence] == 56

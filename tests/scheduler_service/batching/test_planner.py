@@ -19,7 +19,7 @@ def tokens(length, seed):
 
 
 def grants(simulation, request):
-    return [step.grants.get(request.sequence, 0) for step in simulation.steps]
+    return [step.scheduled_tokens.get(request.sequence, 0) for step in simulation.steps]
 
 
 def num_cached_when_sent(simulation, prompt, **options):
@@ -72,7 +72,7 @@ def test_steps_keep_to_the_budget_when_admissions_evict_each_others_prefixes(dep
         num_cached_when_sent(simulation, prefix)
     requests = [simulation.add(prefixes[i % 2] + tokens(104, 2 + i), 8) for i in range(6)]
     simulation.finish()
-    assert max(sum(step.grants.values()) for step in simulation.steps) == 64
+    assert max(sum(step.scheduled_tokens.values()) for step in simulation.steps) == 64
     assert all(request.output == request.expected for request in requests)
     assert simulation.events["prefix hit"] and simulation.events["eviction"]
 
@@ -138,7 +138,7 @@ def crowded_pool(second_max_tokens=8):
 def test_the_younger_is_preempted_when_the_pool_is_full_and_then_resumes():
     simulation, first, second = crowded_pool()
     simulation.plan()
-    assert simulation.planner.waiting == [second.sequence]
+    assert simulation.planner.queues.waiting == [second.sequence]
     simulation.finish()
     assert simulation.planner.num_preemptions == 1
     assert (first.output, second.output) == (first.expected, second.expected)
@@ -175,7 +175,7 @@ def test_one_preemption_is_enough_while_its_blocks_drain():
     simulation.run_until(lambda: len(requests[0].output) == 4)
     for _ in range(3):
         assert simulation.plan() is None
-    assert simulation.planner.waiting == [requests[-1].sequence]
+    assert simulation.planner.queues.waiting == [requests[-1].sequence]
 
 
 def test_a_sequence_whose_last_step_is_in_flight_is_not_preempted():
@@ -216,7 +216,9 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
 def test_guaranteed_no_evict_admits_only_what_can_run_to_its_limit():
     simulation = Simulation(group_sizes=[8], policy="guaranteed-no-evict")
     requests = [simulation.add(tokens(5, seed), 60) for seed in range(3)]
-    assert list(simulation.plan().grants) == [request.sequence for request in requests[:2]]
+    assert list(simulation.plan().scheduled_tokens) == [
+        request.sequence for request in requests[:2]
+    ]
     simulation.finish()
     assert all(request.output == request.expected for request in requests)
 

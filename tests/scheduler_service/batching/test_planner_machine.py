@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     rule,
 )
 
-from scheduler_service.batching import roster, sharing
+from scheduler_service.batching import cascade, queues
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.fairness import Share
 from scheduler_service.peft.cache import cache
@@ -93,9 +93,9 @@ class PlannerMachine(RuleBasedStateMachine):
         # Small enough that these short runs reach each bound.
         self.monkeypatch.setattr(cache, "PATIENCE_STEPS", random.choice([0, 2, 32]))
         self.monkeypatch.setattr(cache, "LOOKAHEAD", random.choice([3, 512]))
-        self.monkeypatch.setattr(roster, "IDLE_TICKS", random.choice([0, 0, 1]))
-        self.monkeypatch.setattr(sharing, "_MIN_SPAN_TOKENS", 1)
-        self.monkeypatch.setattr(sharing, "_ROW_COST_TOKENS", 0.25)
+        self.monkeypatch.setattr(queues, "IDLE_TICKS", random.choice([0, 0, 1]))
+        self.monkeypatch.setattr(cascade, "_MIN_SPAN_TOKENS", 1)
+        self.monkeypatch.setattr(cascade, "_ROW_COST_TOKENS", 0.25)
         self.simulation = simulation = traffic.random_simulation(random, self.policy)
         self.random = random
         self.events[f"depth {simulation.limits.pipeline_depth}"] += 1
@@ -113,9 +113,11 @@ class PlannerMachine(RuleBasedStateMachine):
     @rule(random=generators)
     def cancel(self, random):
         planner = self.simulation.planner
-        parked = sorted(planner.parked, key=lambda sequence: sequence.rank)
-        sequences = random.choice([s for s in (planner.running, planner.waiting, parked) if s])
-        self.simulation.cancel(self.simulation.live[random.choice(sequences).tally])
+        parked = sorted(planner.queues.parked, key=lambda sequence: sequence.scheduling_order)
+        sequences = random.choice(
+            [s for s in (planner.queues.running, planner.queues.waiting, parked) if s]
+        )
+        self.simulation.cancel(self.simulation.live[random.choice(sequences).stats])
 
     @rule()
     def plan(self):
@@ -167,7 +169,7 @@ class PlannerMachine(RuleBasedStateMachine):
         The flood is of its own priority, or else another tenant's, of the highest.
         """
         simulation = self.simulation
-        first = min(simulation.live.values(), key=lambda request: request.sequence.rank)
+        first = min(simulation.live.values(), key=lambda request: request.sequence.scheduling_order)
         priority = first.wish.priority
         for request in list(simulation.live.values()) if simulation.cache else []:
             # It may hold the room for the first's adapter, and the flood may rightly starve it.
@@ -183,11 +185,11 @@ class PlannerMachine(RuleBasedStateMachine):
 
         def has_ended():
             nonlocal num_added
-            waiting = simulation.planner.waiting
+            waiting = simulation.planner.queues.waiting
             while sum((s.share, s.priority) == (share, priority) for s in waiting) < 3:
                 simulation.add(random.choices(range(VOCAB_SIZE), k=length), 2, **wishes)
                 num_added += 1
-            if any(s.tally is first.generation.tally for s in simulation.planner.running):
+            if any(s.stats is first.generation.stats for s in simulation.planner.queues.running):
                 num_added = 0
             assert num_added < _MAX_OVERTAKERS, "a request starves"
             return first.generation.has_ended

@@ -19,13 +19,13 @@ class Staged(Simulation):
 
     def _send(self, step):
         newest = unpack_ints(newest_token_ids(step)).tolist()
-        for (sequence, count), token_id in zip(step.grants.items(), newest, strict=True):
-            assert sequence.num_granted <= len(sequence.token_ids), "a token is not yet known"
-            assert token_id >= 0 or sequence.num_granted - count < sequence.num_prompt_tokens
+        for (sequence, count), token_id in zip(step.scheduled_tokens.items(), newest, strict=True):
+            assert sequence.num_scheduled <= len(sequence.token_ids), "a token is not yet known"
+            assert token_id >= 0 or sequence.num_scheduled - count < sequence.num_prompt_tokens
         super()._send(step)
 
     def _is_due(self, sequence):
-        is_spread = sequence.is_streaming and (self._unanswered or len(self.live) > 1)
+        is_spread = sequence.is_decode and (self._unanswered or len(self.live) > 1)
         return super()._is_due(sequence) and not is_spread
 
 
@@ -44,7 +44,7 @@ def test_streams_are_spread_so_that_every_stage_has_a_step(num_stages, num_strea
         fill(simulation)
         if turn > 1:
             in_flight = simulation.steps[-simulation.planner.num_steps_in_flight :]
-            sizes = [len(step.grants) for step in in_flight]
+            sizes = [len(step.scheduled_tokens) for step in in_flight]
             assert len(sizes) >= num_stages and sum(sizes) == num_streams
             assert max(sizes) == -(-num_streams // num_stages)
         simulation.deliver()

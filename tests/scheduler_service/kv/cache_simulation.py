@@ -214,20 +214,21 @@ class CacheSimulation(Simulation):
 
     def _check(self):
         super()._check()
-        for sequence in self.planner.running:
+        for sequence in self.planner.queues.running:
             for group, table in zip(self.kv.groups, sequence.blocks.tables, strict=True):
-                if group.window:
-                    first_seen = max(sequence.blocks.num_written - group.window + 1, 0)
-                    behind = table[group.num_sink_blocks : first_seen // self.kv.tokens_per_block]
+                if window := group.spec.window_tokens:
+                    first_seen = max(sequence.blocks.num_written - window + 1, 0)
+                    num_sink_blocks = self.kv.blocks_for(group.spec.sink_tokens)
+                    behind = table[num_sink_blocks : first_seen // self.kv.tokens_per_block]
                     assert set(behind) <= {NO_BLOCK}, "a block is held behind its window"
 
     def _state(self):
         """By group and hash, each block's level, priority and tokens."""
         return {
-            (index, block_hash): (level, pool.priorities[block], pool.offers.contents[block][2])
+            (index, block_hash): (level, pool.priorities[block], pool.index.contents[block][2])
             for index, group in enumerate(self.kv.groups)
             for level, pool in ((1, group.host), (0, group.device))
-            for block, block_hash in enumerate(pool.offers.hashes)
+            for block, block_hash in enumerate(pool.index.hashes)
             if block_hash
         }
 
@@ -242,7 +243,7 @@ class CacheSimulation(Simulation):
         for group, pool in enumerate(self.kv.pools):
             held = set(self.kv.pins.held(group))
             assert len(held) <= self.settings.kv_pin_share * pool.num_blocks, "over the quota"
-            assert all(pool.offers.hashes[block] for block in held), "a pinned block is lost"
+            assert all(pool.index.hashes[block] for block in held), "a pinned block is lost"
 
     def _check_readers(self):
         state = self._state()
@@ -257,7 +258,7 @@ class CacheSimulation(Simulation):
                 for key, block in reader.index.workers[WORKER].blocks.items()
             }
             assert seen == state, "a reader's state is not the manager's"
-            for sequence in self.planner.waiting[:1]:
+            for sequence in self.planner.queues.waiting[:1]:
                 found = self.kv.match(sequence.blocks, sequence.token_ids).num_tokens
                 count = (len(sequence.token_ids) - 1) // self.kv.tokens_per_block
                 predicted = reader.index.cached_tokens(WORKER, sequence.blocks.hashes[:count])

@@ -13,7 +13,7 @@ def cache(pool, hashes, last_step=0, retentions=None):
     blocks = pool.allocate(len(hashes))
     retentions = retentions or [()] * len(hashes)
     for block, block_hash, retention in zip(blocks, hashes, retentions, strict=True):
-        pool.offer(block, block_hash, (b"", b"", b"", ""), Retention(*retention))
+        pool.cache(block, block_hash, (b"", b"", b"", ""), Retention(*retention))
     pool.release(blocks, last_step)
     return blocks
 

@@ -126,7 +126,7 @@ class CacheSimulation:
         self.worker.scripts.append(script)
         self._adapters.append(adapter)
         self.live[sequence] = deque(undisturbed_run(script, prompt, stop_after or max_tokens))
-        self.planner.add(sequence)
+        self.planner.queues.add(sequence)
         return sequence
 
     def cancel(self, sequence):
@@ -219,7 +219,9 @@ class CacheSimulation:
     def finish(self):
         """Runs every request to its end. Nothing may then be held."""
         self.run_until(lambda: not (self.live or self.pages.steps or self.pages.loads))
-        assert not self.planner.running and not self.planner.waiting, "a sequence leaked"
+        assert not self.planner.queues.running and not self.planner.queues.waiting, (
+            "a sequence leaked"
+        )
         assert self.kv.pools[0].num_free == self.kv.pools[0].num_blocks, "a block leaked"
         self.cache.reset_device()
         status = self.cache.status()
@@ -230,11 +232,11 @@ class CacheSimulation:
             assert residency is None or residency.is_on_host, "an uncached task is remembered"
 
     def paused(self):
-        return [sequence for sequence in self.planner.waiting if sequence in self._started]
+        return [sequence for sequence in self.planner.queues.waiting if sequence in self._started]
 
     def _remove(self, sequence):
         del self.live[sequence]
-        self.planner.remove(sequence)
+        self.planner.queues.remove(sequence)
 
     def _send(self, message):
         self.worker.submit(message)

@@ -3,7 +3,7 @@
 import pytest
 
 from octavo_api.v1 import adapter_pb2
-from scheduler_service.batching.gate import LOOKAHEAD
+from scheduler_service.batching.adapter_admission import LOOKAHEAD
 from scheduler_service.peft.cache.cache import PATIENCE_STEPS
 from tests.scheduler_service.peft.cache_simulation import CacheSimulation, make_adapter
 
@@ -18,7 +18,7 @@ def residents(simulation, tier):
 
 def start(simulation, adapter, max_tokens=400):
     sequence = simulation.add(adapter, max_tokens)
-    simulation.run_until(lambda: sequence in simulation.planner.running)
+    simulation.run_until(lambda: sequence in simulation.planner.queues.running)
     return sequence
 
 
@@ -58,7 +58,7 @@ def test_adapters_load_while_their_requests_wait_for_the_batch():
     running = start(simulation, None)
     simulation.add(A)
     simulation.run_until(lambda: simulation.cache.device.has_loaded(A.digest))
-    assert simulation.planner.running == [running]
+    assert simulation.planner.queues.running == [running]
 
 
 @pytest.mark.parametrize("limit", LIMITS)
@@ -83,7 +83,7 @@ def test_base_requests_pass_those_that_wait_for_room(num_held):
     simulation.run_until(lambda: simulation.num_steps > 2 * PATIENCE_STEPS)
     base = simulation.add(None)
     assert simulation.plan().new_sequences == [base]
-    assert simulation.planner.running == [running, base]
+    assert simulation.planner.queues.running == [running, base]
 
 
 def test_others_pass_a_request_whose_load_is_slow():
@@ -92,7 +92,7 @@ def test_others_pass_a_request_whose_load_is_slow():
     slow = simulation.add(B)
     others = {simulation.add(None), simulation.add(A)}
     simulation.run_until(lambda: others <= simulation.completed, finishes_loads=False)
-    assert simulation.planner.waiting == [slow]
+    assert simulation.planner.queues.waiting == [slow]
 
 
 def test_a_paused_task_leaves_the_device_and_keeps_the_host():
@@ -100,7 +100,7 @@ def test_a_paused_task_leaves_the_device_and_keeps_the_host():
     start(simulation, None, max_tokens=20)
     paused = start(simulation, A, max_tokens=20)
     assert simulation.cache.residency(A.digest).state == adapter_pb2.TASK_STATE_ACTIVE
-    simulation.run_until(lambda: paused in simulation.planner.waiting)
+    simulation.run_until(lambda: paused in simulation.planner.queues.waiting)
     rival = simulation.add(B)
     simulation.run_until(simulation.reset_device)
     assert simulation.cache.residency(A.digest) == adapter_pb2.AdapterResidency(
@@ -117,9 +117,9 @@ def test_requests_from_a_context_worker_cannot_starve_a_cold_adapter(limit):
 
     def hand_over(adapter, max_tokens):
         sequence = simulation.add(adapter, max_tokens)
-        simulation.planner.remove(sequence)
-        sequence.tally.num_cached_tokens = 0
-        simulation.planner.adopt(sequence, goes_first=False)
+        simulation.planner.queues.remove(sequence)
+        sequence.stats.num_cached_tokens = 0
+        simulation.planner.queues.adopt(sequence, goes_first=False)
         return sequence
 
     start(simulation, A, max_tokens=6)

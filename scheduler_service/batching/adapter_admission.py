@@ -1,15 +1,15 @@
-"""The seam for what a sequence needs, besides blocks and a slot, before it can start."""
+"""The interface through which a sequence waits for its LoRA adapter before it can start."""
 
 from itertools import chain
 
 from scheduler_service.batching.sequence import Sequence
 
-# How far into the queue a step looks. It keeps planning cheap however long the queue is.
+# A step looks this far into the queue, which keeps planning cheap however long the queue is.
 LOOKAHEAD = 512
 
 
 def heads(queues: list[list[Sequence]], count: int) -> list[list[Sequence]]:
-    """The fronts of the first queues, so many sequences in all. None crowds out another."""
+    """Returns the fronts of the first queues, `count` sequences in all, shared out evenly."""
     queues = queues[:count]
     depth = num_left = count
     for place, length in enumerate(sorted(map(len, queues))):
@@ -20,30 +20,30 @@ def heads(queues: list[list[Sequence]], count: int) -> list[list[Sequence]]:
     return [queue[:depth] for queue in queues]
 
 
-class Gate:
-    """Lets every sequence through. The planner tells it of each change."""
+class AdapterAdmission:
+    """Admits every sequence, as a worker without adapters does. The adapter cache overrides it."""
 
     def admissible(self, queues: list[list[Sequence]]) -> list[Sequence]:
-        """Those that may start now, in a list of its own. Each tenant's are in order of rank.
+        """Returns a new list of the sequences that may start, each tenant's in scheduling order.
 
         Each queue is one tenant's, and the tenant whose turn is next comes first.
         """
         return list(chain.from_iterable(heads(queues, LOOKAHEAD)))
 
     def on_add(self, sequence: Sequence) -> None:
-        """It joins the queue."""
+        """Is called when a sequence joins the queue."""
 
     def on_add_paused(self, sequence: Sequence) -> None:
-        """It joins as if it had been paused: its request has begun, and cannot end without it."""
+        """Is called when a sequence joins as if preempted, because its request has begun."""
 
     def on_start(self, sequence: Sequence) -> None:
-        """It starts or resumes."""
+        """Is called when a sequence starts or resumes."""
 
     def on_pause(self, sequence: Sequence) -> None:
-        """It leaves its slot. Steps up to its `last_step` may still be in flight."""
+        """Is called when a sequence leaves its slot. Its `last_step` may still be in flight."""
 
     def on_remove(self, sequence: Sequence) -> None:
-        """It has ended. If it was running, it was paused first."""
+        """Is called when a sequence has ended, and after `on_pause` if it was running."""
 
     def on_step_finished(self, step_number: int) -> None:
-        """The worker is done with all steps up to this one."""
+        """Is called when the worker has finished all steps up to this one."""

@@ -15,7 +15,7 @@ def widest_spans(prompts, **options):
     sequences = [simulation.add(p, 14, **options).sequence for p in prompts]
     simulation.finish()
     step = max(simulation.steps, key=lambda step: sum(len(s.rows) for s in step.shared_spans))
-    rows = [sequences.index(sequence) for sequence in step.grants]
+    rows = [sequences.index(sequence) for sequence in step.scheduled_tokens]
     return [(start, end, sorted(rows[r] for r in own)) for start, end, own in step.shared_spans]
 
 
@@ -43,7 +43,7 @@ def test_a_prefix_that_many_bring_at_once_is_computed_once(depth):
     simulation = Simulation(max_batch_tokens=64, depth=depth)
     requests = [simulation.add(tokens(160, 0) + tokens(8, 1 + i), 1) for i in range(5)]
     simulation.finish()
-    assert sum(sum(step.grants.values()) for step in simulation.steps) == 160 + 5 * 8
+    assert sum(sum(step.scheduled_tokens.values()) for step in simulation.steps) == 160 + 5 * 8
     assert all(request.output == request.expected for request in requests)
 
 
@@ -62,7 +62,7 @@ def test_a_long_prompt_keeps_steps_near_the_target_while_others_stream():
     simulation.run_until(lambda: streams[-1].output)
     long = simulation.add(tokens(12_000, 9), 1)
     simulation.run_until(lambda: long.generation.has_ended)
-    sizes = [sum(step.grants.values()) for step in simulation.steps]
+    sizes = [sum(step.scheduled_tokens.values()) for step in simulation.steps]
     assert STEP_SECONDS + TOKEN_SECONDS * max(sizes) <= 0.08
     assert max(sizes) == 640, "the largest multiple of 128 within the target"
     assert all(all(grants(simulation, stream)) for stream in streams)
@@ -73,7 +73,7 @@ def test_a_backlog_of_prompts_gets_whole_steps():
     for seed in range(10):
         simulation.add(tokens(1000, seed), 4)
     simulation.finish()
-    assert [sum(step.grants.values()) for step in simulation.steps[:2]] == [2048, 2048]
+    assert [sum(step.scheduled_tokens.values()) for step in simulation.steps[:2]] == [2048, 2048]
 
 
 def test_prompts_advance_when_no_step_can_meet_the_target():
@@ -92,7 +92,7 @@ def test_brief_decodes_get_one_more_step_in_flight(brief_seconds, depth):
     request, depths = simulation.add(tokens(100, 0), 20), {False: set(), True: set()}
     while not request.usage:
         while step := simulation.plan():
-            depths[bool(step.context_rows)].add(simulation.planner.num_steps_in_flight)
+            depths[bool(step.prefill_rows)].add(simulation.planner.num_steps_in_flight)
         simulation.advance()
     assert (max(depths[True]), max(depths[False])) == (2, depth)
     assert request.output == request.expected

@@ -1,4 +1,4 @@
-"""Finds the keys that a step's decoding rows have in common, so that they are read once."""
+"""Cascade attention: finds the prefixes that a step's decodes share, so that each is read once."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -11,14 +11,14 @@ from scheduler_service.batching.step import SharedSpan
 _MIN_SPAN_TOKENS = 128
 # A span gives each of its rows a partial result to write and merge, worth this many keys.
 _ROW_COST_TOKENS = 32
-# Bounds the search, which could otherwise go down the tree once for each row.
+# This bounds the search, which could otherwise go down the tree once for each row.
 _MAX_DEPTH = 8
 
-# A row's number, its hashes, and how many of those name written blocks.
+# A row is its number, its hashes, and how many of those name written blocks.
 _Row = tuple[int, list[bytes], int]
 
 
-class SpanFinder:
+class CascadeFinder:
     """Rows are compared by hash: equal hashes mean equal KV, even in different blocks."""
 
     def __init__(self, tokens_per_block: int, min_saved_tokens: int) -> None:
@@ -26,18 +26,18 @@ class SpanFinder:
         self._min_blocks = -(-_MIN_SPAN_TOKENS // tokens_per_block)
         self._min_saved_tokens = min_saved_tokens
 
-    def find(self, grants: Mapping[Sequence, int]) -> list[SharedSpan]:
-        """Parents come before their children. A step that would save too little gets none."""
+    def find(self, scheduled_tokens: Mapping[Sequence, int]) -> list[SharedSpan]:
+        """Returns the spans, outer ones first, or none if they would save the step too little."""
         rows = [
             (row, sequence.blocks.hashes, sequence.blocks.num_published)
-            for row, (sequence, num_tokens) in enumerate(grants.items())
+            for row, (sequence, num_tokens) in enumerate(scheduled_tokens.items())
             if num_tokens == 1
         ]
         spans = [span for group in self._groups(rows, 0) for span in self._spans(group, 0, 0, 0)]
         return spans if sum(span.num_saved for span in spans) >= self._min_saved_tokens else []
 
     def _groups(self, rows: list[_Row], num_common: int) -> list[list[_Row]]:
-        """The sets of rows that agree for at least a span's length past their common blocks."""
+        """Groups the rows that agree for at least a span's length past their common blocks."""
         index = num_common + self._min_blocks - 1
         by_hash = defaultdict(list)
         for row in rows:
@@ -48,7 +48,7 @@ class SpanFinder:
     def _spans(
         self, group: list[_Row], start: int, num_spans: int, depth: int
     ) -> Iterator[SharedSpan]:
-        """The group's rows have `num_spans` spans so far, which cover `start` blocks."""
+        """Yields a group's spans. Its rows have `num_spans` so far, which cover `start` blocks."""
         hashes, size = group[0][1], self._tokens_per_block
         # Hashes are chained, so a row that agrees on the last block agrees on all.
         end = min(row[2] for row in group)

@@ -1,23 +1,23 @@
-"""Which blocks of a pool are on offer for reuse, and under what names."""
+"""The index of a pool's cached blocks, which prefix caching searches by block hash."""
 
 from collections.abc import Iterable, Iterator
 
-# A block's parent's hash; the key that it shares with the siblings that may match it in part,
-# or b""; its packed token ids; and its adapter's digest. A plain tuple, because the garbage
-# collector would otherwise walk every one.
+# A cached block is described by its parent's hash, its sibling key (b"" if it cannot be reused in
+# part), its packed token ids and its adapter's digest. This is a plain tuple because the garbage
+# collector stops tracking those, whereas it would walk every instance of a class.
 Contents = tuple[bytes, bytes, bytes, str]
 
 _NONE = -1
 
 
-class Offers:
-    """Each hash covers its parent's, so the map from hashes to blocks is the prefix tree."""
+class PrefixIndex:
+    """Each hash covers its parent's hash, so a map from hashes to blocks is a prefix tree."""
 
     def __init__(self, num_blocks: int) -> None:
         self.count = 0
         self.hashes: list[bytes] = [b""] * num_blocks
         self.contents: list[Contents] = [(b"", b"", b"", "")] * num_blocks
-        # By a key's first byte: one table would stall a step whenever Python rebuilt it.
+        # These are sharded by a key's first byte, since resizing one large dict would stall a step.
         self._blocks: list[dict[bytes, int]] = [{} for _ in range(256)]
         self._newest_siblings: list[dict[bytes, int]] = [{} for _ in range(256)]
         self._older = [_NONE] * num_blocks
@@ -27,7 +27,7 @@ class Offers:
         return self._blocks[block_hash[0]].get(block_hash)
 
     def siblings(self, key: bytes) -> Iterator[int]:
-        """Newest first."""
+        """Yields the blocks that continue the same prefix, newest first."""
         block = self._newest_siblings[key[0]].get(key, _NONE)
         while block != _NONE:
             yield block
@@ -60,11 +60,11 @@ class Offers:
                 del self._newest_siblings[key[0]][key]
 
     def check(self) -> None:
-        offered = {block_hash: block for block, block_hash in enumerate(self.hashes) if block_hash}
-        assert dict(_items(self._blocks)) == offered, "stale hashes"
-        assert self.count == len(offered), "offers are miscounted"
+        cached = {block_hash: block for block, block_hash in enumerate(self.hashes) if block_hash}
+        assert dict(_items(self._blocks)) == cached, "stale hashes"
+        assert self.count == len(cached), "cached blocks are miscounted"
         listed = [(b, key) for key, _ in _items(self._newest_siblings) for b in self.siblings(key)]
-        keyed = [(block, key) for block in offered.values() if (key := self.contents[block][1])]
+        keyed = [(block, key) for block in cached.values() if (key := self.contents[block][1])]
         assert sorted(listed) == keyed, "stale siblings"
 
 
