@@ -1,4 +1,4 @@
-"""From a chat with images to tokens. It reads only the files' headers: the worker decodes them."""
+"""Tokenises a chat that has images. Only their headers are read here; the worker decodes them."""
 
 import math
 from array import array
@@ -15,12 +15,13 @@ from octavo_api.wire.columns import pack_ints
 from scheduler_service.admission import bounds
 from scheduler_service.admission.media import Media
 from scheduler_service.model.served_model import ServedModel
+from scheduler_service.model.tokenizer import EncodeOptions
 
 MAX_IMAGES = 64
 MAX_PARTS = 8192
 
 _FIELD = "prompt.chat"
-# What Idefics3 and SmolVLM have around an image's tiles.
+# Idefics3 and SmolVLM put these tokens around the tiles of an image.
 _BORDER, _OVERVIEW = "<fake_token_around_image>", "<global-img>"
 
 
@@ -40,11 +41,13 @@ def check_parts(chat: pb.Chat, model: ServedModel) -> None:
     bounds.at_most(_FIELD, count, MAX_IMAGES, "images")
 
 
-def read_chat_with_images(chat: pb.Chat, model: ServedModel) -> tuple["array[int]", Media]:
+def read_chat_with_images(
+    chat: pb.Chat, model: ServedModel, options: EncodeOptions
+) -> tuple["array[int]", Media]:
     config = model.config.images
     files = [it.image for message in chat.messages for it in message.parts if it.HasField("image")]
     layouts = [layout_of(ImageFile(data, n), config) for n, data in enumerate(files, 1)]
-    brief = np.array(_encode(chat, layouts, model), np.int32)
+    brief = np.array(_encode(chat, layouts, model, options), np.int32)
     sizes = np.repeat([it.piece_tokens for it in layouts], [it.num_pieces for it in layouts])
     counts, is_piece = np.ones(len(brief), np.int64), brief == config.token_id
     if is_piece.sum() != len(sizes):
@@ -52,8 +55,9 @@ def read_chat_with_images(chat: pb.Chat, model: ServedModel) -> tuple["array[int
     counts[is_piece] = sizes
     starts = (counts.cumsum() - counts)[is_piece]
     firsts = starts[np.cumsum([0, *(it.num_pieces for it in layouts[:-1])])].tolist()
-    # One mark is enough, since each block's name follows from those before. An image's last
-    # block then has none, so a part of it can be reused, and the tower need not run for that.
+    # An extra hash key on an image's first token is enough, since each block's hash covers the
+    # blocks before it. Its last block then has no key, so a part of that block can be reused
+    # without running the vision encoder.
     marks = {
         place: b"i" + blake2b(data, digest_size=32).digest()
         for place, data in zip(firsts, files, strict=True)
@@ -67,21 +71,27 @@ def read_chat_with_images(chat: pb.Chat, model: ServedModel) -> tuple["array[int
     return array("i", brief.repeat(counts).tobytes()), media
 
 
-def _encode(chat: pb.Chat, layouts: list[Layout], model: ServedModel) -> list[int]:
-    """With one image token for each piece."""
+def _encode(
+    chat: pb.Chat, layouts: list[Layout], model: ServedModel, options: EncodeOptions
+) -> "array[int]":
+    """Returns the chat's ids, with a single image token for each piece of an image."""
     tokenizer, config = model.tokenizer, model.config.images
     assert tokenizer
-    if not (token := tokenizer.decode([config.token_id])):
+    token = tokenizer.decode([config.token_id])
+    if not token or tokenizer.mark(token) == token:
         raise OctavoError.invalid(_FIELD, "the model's tokenizer lacks its image token")
-    first, *texts = tokenizer.chat.render(chat, token).split(token)
+    rendered = tokenizer.chat.render(chat, options.adapter, options.cancelled, token)
+    first, *texts = rendered.text.split(tokenizer.mark(token))
     if len(texts) != len(layouts):
         problem = (
             f"has {len(layouts)} images, and the chat template wrote {token} {len(texts)} times"
         )
         raise OctavoError.invalid(_FIELD, problem)
-    spelt = (_spell_tiles(it, token) if config.tile_size else token for it in layouts)
+    spelt = (
+        tokenizer.mark(_spell_tiles(it, token) if config.tile_size else token) for it in layouts
+    )
     text = first + "".join(image + after for image, after in zip(spelt, texts, strict=True))
-    return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode_marked(rendered._replace(text=text), options)
 
 
 def _spell_tiles(layout: Layout, token: str) -> str:

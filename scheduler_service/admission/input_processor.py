@@ -1,45 +1,52 @@
-"""Admits requests within the server's bounds, and keeps track of them until they are closed."""
+"""The input processor, which checks, admits and tokenises requests, and tracks the open ones."""
 
 import asyncio
 import logging
-from array import array
+import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import grpc
 
 from octavo_api.auth.key_files import TenantRules
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.v1 import adapter_pb2, response_pb2
+from octavo_api.v1 import adapter_pb2, executor_pb2, response_pb2
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.open_bytes import open_bytes
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission import bounds, validation
 from scheduler_service.admission.encoder_rules import make_encoding
 from scheduler_service.admission.engine_request import Order, make_order
-from scheduler_service.admission.prompts import Prompts, is_tokenized, read_prompt, read_prompts
+from scheduler_service.admission.preprocessing_pool import PreprocessingPool
+from scheduler_service.admission.prompts import (
+    Prompts,
+    is_tokenized,
+    read_prompt,
+    read_prompts,
+    render_chat,
+)
 from scheduler_service.batching.fairness import Share
 from scheduler_service.model.public_prefixes import PublicPrefixes
 from scheduler_service.model.served_model import RequestLimits, ServedModel
+from scheduler_service.model.tokenizer import EncodeOptions
 from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import Generation
 from scheduler_service.peft.store.library import AdapterLibrary
 
-T = TypeVar("T")
-
-_TOKENIZER_THREADS = 4
+_TEXT_END_CHARS = 256
+# Copying ids into a response holds the GIL, so it is done this many at a time.
+_IDS_PER_COPY = 1 << 16
 
 logger = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
-    """Each call raises UNAVAILABLE while no worker is live."""
+    """The workers that run requests. Each method raises UNAVAILABLE while none is live."""
 
     public_prefixes: PublicPrefixes
 
@@ -60,13 +67,13 @@ class Observer(Protocol):
 
 @dataclass(slots=True)
 class _Entry:
-    name: tuple[str, str]  # tenant and request id
+    name: tuple[str, str]  # The tenant and the request id.
     num_bytes: int
-    adapter: Adapter | None = None  # held until the request is closed
+    adapter: Adapter | None = None  # It is held until the request is closed.
     timer: asyncio.TimerHandle | None = None
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         backend: Backend,
@@ -75,7 +82,7 @@ class Intake:
         observer: Observer,
         rules_of: Callable[[str], TenantRules],
     ) -> None:
-        # Set once the adapter folder is registered: until then no name is known to be unknown.
+        # Requests for an adapter wait for this, which is set once --adapter-dir is registered.
         self.adapters_known = asyncio.Event()
         self.is_draining = False
         self._library = library
@@ -89,10 +96,10 @@ class Intake:
         self.num_open = 0
         self._num_open_bytes = 0
         self._backlog = Backlog(settings.max_unread_logits_bytes)
-        self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, "tokenize")
+        self._preprocessing = PreprocessingPool()
 
     def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
-        """Starts a request, or raises. The caller must close what it gets."""
+        """Starts a request, or raises OctavoError. The caller must pass the result to `close`."""
         try:
             model = self._backend.model()
             entry = self._admit(request, model)
@@ -122,7 +129,7 @@ class Intake:
         return generation
 
     def close(self, generation: Generation) -> None:
-        """Stops the request if it still runs, and gives back its place."""
+        """Stops the request if it still runs, and releases all that it counted against."""
         generation.close()
         self._observer.closed(generation)
         entry = self._entries.pop(generation)
@@ -145,17 +152,37 @@ class Intake:
         generation.finish(response_pb2.FINISH_REASON_CANCELLED)
         return True
 
-    async def tokenize(self, prompt: pb.Prompt) -> "array[int]":
-        model = self._backend.model()
+    async def tokenize(
+        self, request: executor_pb2.TokenizeRequest
+    ) -> executor_pb2.TokenizeResponse:
+        model, prompt = self._backend.model(), request.prompt
         validation.check_prompt(prompt, model, self._backend.limits().max_model_len)
+        if request.text_end_only and not prompt.HasField("chat"):
+            raise OctavoError.invalid("text_end_only", "needs a chat")
         num_bytes = prompt.ByteSize()
         self._reserve(num_bytes)
         try:
-            token_ids = await self._in_thread(partial(read_prompt, prompt, model))
+            async with self.holding_adapter(request.adapter, request.tenant) as adapter:
+                return await self._preprocessing.run(
+                    request.tenant,
+                    num_bytes,
+                    lambda cancelled: _tokenize(request, model, adapter, cancelled),
+                )
         finally:
             self._unreserve(num_bytes)
-        bounds.ids_below("prompt", token_ids, model.vocab_size)
-        return token_ids
+
+    @asynccontextmanager
+    async def holding_adapter(self, name: str, tenant: str) -> AsyncIterator[Adapter | None]:
+        """Gives the named adapter if the tenant may use it, or None if the name is empty."""
+        if not name:
+            yield None
+            return
+        await self.adapters_known.wait()
+        adapter = await self._library.acquire(name, tenant)
+        try:
+            yield adapter
+        finally:
+            self._library.release(adapter)
 
     def _admit(self, request: pb.GenerateRequest, model: ServedModel) -> _Entry:
         if self.is_draining:
@@ -187,17 +214,22 @@ class Intake:
             name = str(lora.task_id) if lora.HasField("task_id") else lora.name
             await self.adapters_known.wait()
             digest = request.resume.origin.adapter_digest
-            # Added again, a resumed request's files could undo a later registration.
+            # Adding a resumed request's files again could undo a later registration.
             if lora.files and not digest:
                 entry.adapter = await self._library.add(name, _each_file(lora))
             else:
                 entry.adapter = await self._library.acquire(name, request.tenant, digest)
         if is_tokenized(request):
             return read_prompts(request, model)
-        return await self._in_thread(partial(read_prompts, request, model))
+        limits = self._backend.limits()
 
-    def _in_thread(self, function: Callable[[], T]) -> "asyncio.Future[T]":
-        return asyncio.get_running_loop().run_in_executor(self._threads, function)
+        def read(cancelled: threading.Event) -> Prompts:
+            options = EncodeOptions(entry.adapter, cancelled=cancelled)
+            return read_prompts(request, model, limits, options)
+
+        parts = (request.prompt, request.encoder.prompt, request.multimodal)
+        num_bytes = sum(part.ByteSize() for part in parts)
+        return await self._preprocessing.run(request.tenant, num_bytes, read)
 
     def _submit(
         self,
@@ -222,7 +254,7 @@ class Intake:
             self._backend.submit(generation, order)
         except OctavoError as error:
             generation.fail(error)
-        except Exception as error:  # Otherwise the client would wait for ever.
+        except Exception as error:  # The client must get an answer whatever has gone wrong.
             logger.exception("could not start a request")
             generation.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
 
@@ -243,6 +275,24 @@ class Intake:
     def _unreserve(self, num_bytes: int) -> None:
         self.num_open -= 1
         self._num_open_bytes -= num_bytes
+
+
+def _tokenize(
+    request: executor_pb2.TokenizeRequest,
+    model: ServedModel,
+    adapter: Adapter | None,
+    cancelled: threading.Event,
+) -> executor_pb2.TokenizeResponse:
+    response = executor_pb2.TokenizeResponse()
+    options = EncodeOptions(adapter, cancelled=cancelled)
+    if request.text_end_only:
+        response.text_end = render_chat(request.prompt.chat, model, options)[-_TEXT_END_CHARS:]
+        return response
+    token_ids = read_prompt(request.prompt, model, options)
+    bounds.ids_below("prompt", token_ids, model.vocab_size)
+    for start in range(0, len(token_ids), _IDS_PER_COPY):
+        response.token_ids.extend(token_ids[start : start + _IDS_PER_COPY])
+    return response
 
 
 async def _each_file(lora: adapter_pb2.LoraConfig) -> AsyncIterator[adapter_pb2.AdapterFile]:

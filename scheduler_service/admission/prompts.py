@@ -1,56 +1,103 @@
-"""From a request's prompts to token ids."""
+"""Turns the prompts of a request into token ids."""
 
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.admission.chat_images import count_images, read_chat_with_images
 from scheduler_service.admission.encoder_rules import split_prompts
 from scheduler_service.admission.media import Media
 from scheduler_service.admission.multimodal_rules import has_multimodal, read_multimodal
-from scheduler_service.model.served_model import ServedModel
+from scheduler_service.model.served_model import RequestLimits, ServedModel
+from scheduler_service.model.tokenizer import NO_OPTIONS, EncodeOptions, TooManyTokensError
 
 
 class Prompts(NamedTuple):
-    token_ids: "array[int]"  # the decoder's
+    token_ids: "array[int]"  # The decoder reads these.
     encoder_ids: "array[int] | None" = None
     media: Media | None = None
 
 
 def is_tokenized(request: pb.GenerateRequest) -> bool:
-    """If so, `read_prompts` is quick enough for the planner's thread."""
+    """True if the prompts are token ids already, so that the event loop itself can read them."""
     kinds = {request.prompt.WhichOneof("kind"), request.encoder.prompt.WhichOneof("kind")}
     return kinds <= {None, "token_ids"} and not request.HasField("multimodal")
 
 
-def read_prompts(request: pb.GenerateRequest, model: ServedModel) -> Prompts:
-    if not (config := model.encoder):
-        token_ids, media = _read_with_images(request.prompt, model)
-        if has_multimodal(request):
-            media = read_multimodal(request.multimodal, token_ids, model)
-        return Prompts(token_ids, None, media)
-    encoders, decoders = split_prompts(request, model)
-    # With no decoder, one token stands for the encoder's pass.
-    token_ids = array("i", config.decoder_start_ids or [0])
-    if decoders is not None and decoders.HasField("text") and model.tokenizer:
-        token_ids.extend(model.tokenizer.encode(decoders.text, add_special_tokens=False))
-    elif decoders is not None:
-        token_ids = read_prompt(decoders, model)
-    return Prompts(token_ids, None if encoders is None else read_prompt(encoders, model))
+def read_prompts(
+    request: pb.GenerateRequest,
+    model: ServedModel,
+    limits: RequestLimits | None = None,
+    options: EncodeOptions = NO_OPTIONS,
+) -> Prompts:
+    """With `limits`, a text that is far too long is refused without being tokenised to its end."""
+    encoder_prompt, decoder_prompt = split_prompts(request, model)
+    encoder_ids = None
+    if encoder_prompt is not None:
+        limit = limits.max_encoder_tokens if limits else None
+        own = replace(options, max_tokens=limit, truncates=request.encoder.truncate)
+        field = "encoder.prompt" if request.encoder.HasField("prompt") else "prompt"
+        with _refusing_excess(field, limit, "for the encoder"):
+            encoder_ids = read_prompt(encoder_prompt, model, own)
+    limit = limits.max_model_len - 1 if limits else None
+    with _refusing_excess("prompt", limit, f"under the context limit of {limit and limit + 1}"):
+        token_ids, media = _read_for_decoder(
+            decoder_prompt, model, replace(options, max_tokens=limit)
+        )
+    if has_multimodal(request):
+        media = read_multimodal(request.multimodal, token_ids, model)
+    return Prompts(token_ids, encoder_ids, media)
 
 
-def read_prompt(prompt: pb.Prompt, model: ServedModel) -> "array[int]":
-    return _read_with_images(prompt, model)[0]
+def read_prompt(prompt: pb.Prompt, model: ServedModel, options: EncodeOptions) -> "array[int]":
+    return _read_with_images(prompt, model, options)[0]
 
 
-def _read_with_images(prompt: pb.Prompt, model: ServedModel) -> tuple["array[int]", Media | None]:
+def render_chat(chat: pb.Chat, model: ServedModel, options: EncodeOptions) -> str:
+    """Returns the text that the chat template writes, with one image token for each image."""
+    tokenizer = model.tokenizer
+    assert tokenizer
+    image_token = tokenizer.decode([model.config.images.token_id]) if count_images(chat) else ""
+    rendered = tokenizer.chat.render(chat, options.adapter, options.cancelled, image_token)
+    return tokenizer.unmark(rendered.text)
+
+
+@contextmanager
+def _refusing_excess(field: str, limit: int | None, reason: str) -> Iterator[None]:
+    try:
+        yield
+    except TooManyTokensError as error:
+        problem = f"must have 1 to {limit} tokens {reason}, and has at least {error.num_tokens}"
+        raise OctavoError.invalid(field, problem) from None
+
+
+def _read_for_decoder(
+    prompt: pb.Prompt | None, model: ServedModel, options: EncodeOptions
+) -> tuple["array[int]", Media | None]:
+    if prompt is not None and not (model.encoder and prompt.HasField("text")):
+        return _read_with_images(prompt, model, options)
+    assert model.encoder
+    # A model without a decoder gets one token, which stands for the encoder's pass.
+    token_ids = array("i", model.encoder.decoder_start_ids or [0])
+    if prompt is not None and model.tokenizer:
+        token_ids += model.tokenizer.encode(prompt.text, options, add_special_tokens=False)
+    return token_ids, None
+
+
+def _read_with_images(
+    prompt: pb.Prompt, model: ServedModel, options: EncodeOptions
+) -> tuple["array[int]", Media | None]:
     if prompt.HasField("token_ids") or not model.tokenizer:
-        # Through NumPy, protobuf makes no Python integers.
+        # Going through NumPy saves making a Python integer of every id.
         return array("i", np.asarray(prompt.token_ids.ids, np.int32).tobytes()), None
     if count_images(prompt.chat):
-        return read_chat_with_images(prompt.chat, model)
+        return read_chat_with_images(prompt.chat, model, options)
     if prompt.HasField("text") and model.config.encoder.lowercases:
         prompt = pb.Prompt(text=prompt.text.lower())
-    return array("i", model.tokenizer.encode_prompt(prompt)), None
+    return model.tokenizer.encode_prompt(prompt, options), None

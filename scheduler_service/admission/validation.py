@@ -34,7 +34,7 @@ MAX_MARKER_BYTES = 64
 MAX_GUIDE_BYTES = 1 << 20
 # A beam is sent whole.
 MAX_BEAM_BYTES = 2 << 20
-# Text is refused untokenised past the larger of these, which bounds the tokeniser's work.
+# A text with more characters than the larger of these limits is refused before it is tokenised.
 MAX_TEXT_CHARS = 1 << 20
 MAX_TEXT_CHARS_PER_CONTEXT_TOKEN = 16
 
@@ -154,8 +154,6 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
         raise OctavoError.invalid(field, "the model has no tokenizer; send token_ids")
     num_chars = len(prompt.text)
     if kind == "chat":
-        if not model.tokenizer.has_chat_template:
-            raise OctavoError.invalid(field, "the model has no chat template; send text")
         if not 0 < len(prompt.chat.messages) <= MAX_CHAT_MESSAGES:
             raise OctavoError.invalid(field, f"must have 1 to {MAX_CHAT_MESSAGES} messages")
         if not all(message.role for message in prompt.chat.messages):

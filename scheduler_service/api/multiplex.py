@@ -9,7 +9,7 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1 import request_pb2, response_pb2
-from scheduler_service.admission.input_processor import Intake
+from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.output.request_state import RESPONSE_BYTES, Generation
 
 # With RESPONSE_BYTES, it keeps a message under a default client's 4 MiB.
@@ -19,8 +19,8 @@ _MAX_UNSENT_REFUSALS = 1024
 
 
 class MultiplexSession:
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, inputs: InputProcessor) -> None:
+        self._inputs = inputs
         self._open: dict[int, Generation] = {}
         self._tags_with_news: dict[int, None] = {}
         self._refusals: asyncio.Queue[pb.TaggedResponse] = asyncio.Queue(_MAX_UNSENT_REFUSALS)
@@ -46,7 +46,7 @@ class MultiplexSession:
         finally:
             reader.cancel()
             for generation in self._open.values():
-                self._intake.close(generation)
+                self._inputs.close(generation)
 
     async def _read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
         async for message in messages:
@@ -72,7 +72,7 @@ class MultiplexSession:
         request = request_pb2.GenerateRequest()
         request.CopyFrom(start.request)
         try:
-            self._open[start.tag] = self._intake.open(request, partial(self._note, start.tag))
+            self._open[start.tag] = self._inputs.open(request, partial(self._note, start.tag))
         except OctavoError as refusal:
             return refusal.to_proto()
         return None
@@ -99,7 +99,7 @@ class MultiplexSession:
             elif generation.has_ended:
                 if generation.error:
                     message.responses.add(tag=tag, error=generation.error.to_proto())
-                self._intake.close(self._open.pop(tag))
+                self._inputs.close(self._open.pop(tag))
             if room <= 0:
                 break
         return message

@@ -22,7 +22,7 @@ from octavo_api.settings.core import (
 from octavo_api.settings.fleet import FleetSettings
 from octavo_api.v1 import executor_pb2_grpc
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
-from scheduler_service.admission.input_processor import Intake
+from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.servicer import ExecutorServicer
 from scheduler_service.cluster.fleet import Fleet
 from scheduler_service.model.tokenizer import import_transformers
@@ -56,8 +56,8 @@ async def serve(values: Mapping[str, Any]) -> None:
         url = await metrics.listen(listen.host, settings.metrics_port, listener.gate)
         logger.info("metrics on %s", url)
     telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
-    intake = Intake(fleet, library, settings, telemetry, listener.tenant)
-    servicer = ExecutorServicer(fleet, intake, library, metrics)
+    inputs = InputProcessor(fleet, library, settings, telemetry, listener.tenant)
+    servicer = ExecutorServicer(fleet, inputs, library, metrics)
     executor_pb2_grpc.add_ExecutorServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
     if values.get("expects_tokenizer"):
@@ -67,18 +67,18 @@ async def serve(values: Mapping[str, Any]) -> None:
         await _wait_until_live(fleet)
         if settings.adapter_dir:
             await _register_folder(Path(settings.adapter_dir).expanduser(), library, fleet)
-        intake.adapters_known.set()
+        inputs.adapters_known.set()
         await listener.set_serving(fleet.is_live)
         announce_ready(listener.address)
         while await fleet.changed.wait():
             fleet.changed.clear()
-            await listener.set_serving(fleet.is_live and not intake.is_draining)
+            await listener.set_serving(fleet.is_live and not inputs.is_draining)
 
     async def drain() -> None:
-        intake.is_draining = fleet.is_draining = True
+        inputs.is_draining = fleet.is_draining = True
         await listener.set_serving(False)
-        logger.info("draining %d requests", intake.num_open)
-        idle = wait_until(lambda: not intake.num_open, listen.drain_seconds)
+        logger.info("draining %d requests", inputs.num_open)
+        idle = wait_until(lambda: not inputs.num_open, listen.drain_seconds)
         await asyncio.gather(fleet.say_goodbye(), idle)
 
     drain_on_sigterm(drain)

@@ -17,7 +17,7 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
 from scheduler_service.admission import bounds
-from scheduler_service.admission.input_processor import Intake
+from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.adapter_rpcs import AdapterRpcs
 from scheduler_service.api.multiplex import MultiplexSession
 from scheduler_service.api.statuses import Context, statuses
@@ -33,11 +33,11 @@ _VOCABULARY_PAGE_TOKENS = 4096
 
 class ExecutorServicer(AdapterRpcs):
     def __init__(
-        self, fleet: Fleet, intake: Intake, library: AdapterLibrary, metrics: Metrics
+        self, fleet: Fleet, inputs: InputProcessor, library: AdapterLibrary, metrics: Metrics
     ) -> None:
         self._library = library
         self._fleet = fleet
-        self._intake = intake
+        self._inputs = inputs
         self._metrics = metrics
         self._turnstile = Turnstile()
 
@@ -57,7 +57,7 @@ class ExecutorServicer(AdapterRpcs):
                 ("output.encoder_output", request.output.encoder_output),
             ]
             bounds.refuse_any(of_streams, "logits come in chunks; use GenerateStream or Multiplex")
-            generation = self._intake.open(request, on_news)
+            generation = self._inputs.open(request, on_news)
             try:
                 if not generation.has_ended:
                     await ended.wait()
@@ -70,13 +70,13 @@ class ExecutorServicer(AdapterRpcs):
                     raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
                 return response
             finally:
-                self._intake.close(generation)
+                self._inputs.close(generation)
 
     async def GenerateStream(self, request: GenerateRequest, context: Context) -> None:
         news = asyncio.Event()
         async with statuses(context):
             _refuse_callback(request)
-            generation = self._intake.open(request, news.set)
+            generation = self._inputs.open(request, news.set)
             try:
                 while generation.has_response or not generation.has_ended:
                     news.clear()
@@ -92,21 +92,21 @@ class ExecutorServicer(AdapterRpcs):
                 if generation.error:
                     raise generation.error
             finally:
-                self._intake.close(generation)
+                self._inputs.close(generation)
 
     async def Multiplex(
         self, messages: AsyncIterator[pb.MultiplexRequest], context: Context
     ) -> None:
-        await MultiplexSession(self._intake).run(messages, context.write)
+        await MultiplexSession(self._inputs).run(messages, context.write)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         if not request.request_id:
             await OctavoError.invalid("request_id", "must not be empty").abort(context)
-        return pb.CancelResponse(cancelled=self._intake.cancel(request.tenant, request.request_id))
+        return pb.CancelResponse(cancelled=self._inputs.cancel(request.tenant, request.request_id))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with statuses(context):
-            return pb.TokenizeResponse(token_ids=await self._intake.tokenize(request.prompt))
+            return await self._inputs.tokenize(request)
 
     async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: Context) -> None:
         async with statuses(context):
@@ -128,6 +128,8 @@ class ExecutorServicer(AdapterRpcs):
                 self._fleet.limits(),
                 self._fleet.worker_infos(),
             )
+            async with self._inputs.holding_adapter(request.adapter, request.tenant) as adapter:
+                template = model.tokenizer.chat.source(adapter) if model.tokenizer else ""
             return pb.GetModelInfoResponse(
                 model=model.name,
                 served_names=model.served_names,
@@ -137,7 +139,7 @@ class ExecutorServicer(AdapterRpcs):
                 max_model_len=limits.max_model_len,
                 end_token_ids=sorted(model.end_token_ids),
                 has_tokenizer=model.tokenizer is not None,
-                has_chat_template=bool(model.tokenizer and model.tokenizer.has_chat_template),
+                has_chat_template=bool(template),
                 lora_modules=model.lora_modules,
                 model_config=min(infos, key=lambda info: info.max_model_len).model_config,
                 world_config=infos[0].world_config,
@@ -149,9 +151,9 @@ class ExecutorServicer(AdapterRpcs):
                 logits_processors=model.logits_processors,
                 cache_groups=infos[0].cache_groups,
                 root_hash=self._fleet.root_hash(),
-                chat_template=model.tokenizer.chat.source if model.tokenizer else "",
-                max_open_requests=self._intake.settings.max_open_requests,
-                max_open_bytes=self._intake.settings.max_open_bytes,
+                chat_template=template,
+                max_open_requests=self._inputs.settings.max_open_requests,
+                max_open_bytes=self._inputs.settings.max_open_bytes,
                 speculation=limits.speculation,
             )
 
@@ -159,7 +161,7 @@ class ExecutorServicer(AdapterRpcs):
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(
-            num_open_requests=self._intake.num_open,
+            num_open_requests=self._inputs.num_open,
             workers=self._fleet.status(),
             peers=self._fleet.peer_status(),
             name=self._fleet.name,

@@ -1,230 +1,379 @@
-"""Renders a conversation with the model's chat template."""
+"""Renders a conversation with a chat template, so that all of it reaches the model.
 
-import inspect
+This module runs in a renderer process, and never in the scheduler's own.
+"""
+
 import json
-from collections import defaultdict, deque
+import re
+import secrets
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
-from octavo_api.errors import OctavoError
-from octavo_api.runtime.process import StartupError
-from octavo_api.settings.text_files import read_text
+from jinja2 import TemplateSyntaxError
+
 from octavo_api.v1 import request_pb2 as pb
+from scheduler_service.model import chat_repairs
+from scheduler_service.model.chat_repairs import Conversation, Message, Repair, Tool, apply_repairs
+from scheduler_service.model.control_tokens import QUOTE, ControlTokens, MarkedText, Quoter
+from scheduler_service.model.jinja_sandbox import OutputTooLargeError, SandboxedTemplate
+from scheduler_service.model.renderer_protocol import RenderJob
 
-Message = dict[str, Any]
-Tool = dict[str, Any]
+MAX_JSON_DEPTH = 128
 
-# What a template can do is found by trying it.
-_PROBE_NAME = "octavo_probe"
-_PROBE_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": _PROBE_NAME, "description": "A", "parameters": _PROBE_PARAMETERS},
-}
-_QUESTION = {"role": "user", "content": "A"}
-# Arguments of the renderer behind apply_chat_template, and what it gives every template.
-_RENDERER_NAMES = frozenset({"messages", "conversations", "raise_exception", "strftime_now"})
-_TOOL_GUIDE = """You can call these functions:
-<tools>
-{tools}
-</tools>
-To call one, write a line like this for each call:
-<tool_call>{{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}</tool_call>"""
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# A template that does not name one of these roles gets the other in its place.
+_ROLE_SYNONYMS = {"developer": "system", "function": "tool"}
+# The application writes these messages, so it may put control tokens in them.
+_TRUSTED_ROLES = ("system", "developer", "assistant")
+# A client may not set these variables, which the request's own fields and the sandbox provide.
+_RESERVED_VARIABLES = frozenset(
+    {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
+    | {"conversation", "conversations", "tokenize", "raise_exception", "strftime_now"}
+)
+# It follows the text of a message that is to be continued, and shows where to cut the prompt.
+_END_OF_TEXT = f"end{secrets.token_hex(8)}"
+_PROBE = "octavoprobe"
+_PROBE_FUNCTION, _PROBE_CALL_ID = "octavofunction", "123456789"
+_PROBE_LABEL = re.compile(rf"{_PROBE}\d+x", re.IGNORECASE)
+_MAX_PROBE_CHARS = 1 << 20
+_LIMIT_ERRORS = (OutputTooLargeError, MemoryError)
 
 
-def read_template(path: str) -> str:
-    try:
-        if not (source := read_text(path)).strip():
-            raise ValueError("it is empty")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot use --chat-template {path}: {error}") from None
-    return source
+class ChatError(Exception):
+    """The chat cannot be rendered. `field` is the field of the request that is at fault."""
+
+    def __init__(self, problem: str, field: str = "prompt.chat") -> None:
+        super().__init__(problem)
+        self.field = field
+
+
+class _MisfitError(ChatError):
+    """The template refuses this form of the conversation, or leaves part of it out."""
 
 
 class ChatTemplate:
-    """Safe to use from several threads."""
+    """One compiled template, and what trying it on small conversations has shown about it."""
 
-    def __init__(self, wrapper: Any, override: str | None) -> None:
-        """`wrapper` is a transformers tokenizer."""
-        self._wrapper = wrapper
-        if override:
-            wrapper.chat_template = override
-            self._check_syntax()
-        own = wrapper.chat_template or ""
-        named = own if isinstance(own, dict) else {"default": own}
-        self.source: str = named.get("tool_use") or named.get("default") or ""
-        # One of these is `chat_template`, through which a client could run a template of its own.
-        options = inspect.signature(wrapper.apply_chat_template).parameters
-        self._reserved = _RENDERER_NAMES.union(options) - {"documents"}
-
-    def render(self, chat: pb.Chat, image_token: str = "") -> str:
-        """`image_token` is what the template writes for an image, if the chat has any."""
-        tools = [_read_object("prompt.chat.tools", tool) for tool in chat.tools]
-        field = "prompt.chat.template_variables"
-        variables = _read_object(field, chat.template_variables or "{}")
-        if reserved := sorted(self._reserved.intersection(variables)):
-            raise OctavoError.invalid(field, f"cannot set {reserved[0]!r}")
-        messages = [_as_dict(message, image_token) for message in chat.messages]
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, Any], control_tokens: ControlTokens
+    ) -> None:
+        """`special_tokens` are the tokenizer's variables, such as `bos_token`."""
         try:
-            if tools or any("tool_calls" in own or own["role"] == "tool" for own in messages):
-                messages, tools = self._adapt(messages, tools)
-            if (image_token or not self._takes_text) and self._takes_parts:
-                messages = [_with_parts(message, image_token) for message in messages]
-            text: str = self._wrapper.apply_chat_template(
-                messages,
-                tools=tools or None,
-                tokenize=False,
-                add_generation_prompt=not chat.continue_last_message,
-                continue_final_message=chat.continue_last_message,
-                **variables,
+            self.jinja = SandboxedTemplate(source)
+        except TemplateSyntaxError as error:
+            problem = f"the chat template has an error on line {error.lineno}: {error.message}"
+            raise ChatError(problem) from None
+        self.special_tokens = special_tokens
+        self._control_tokens = control_tokens
+
+    def check_role(self, role: str) -> str:
+        """Returns the role as the template is to see it."""
+        if role in self.jinja.constants and role.isidentifier():
+            return role
+        if role not in _ROLES:
+            raise ChatError(
+                f"the role {role[:40]!r} is neither one of {', '.join(_ROLES)}, "
+                "nor one that the chat template names"
             )
-            text.encode()  # JSON can spell half of a surrogate pair, which is no text.
-        except Exception as error:  # A template can raise anything on messages it does not expect.
-            raise OctavoError.invalid("prompt.chat", f"the chat template says: {error}") from None
-        return text
-
-    def _adapt(
-        self, messages: list[Message], tools: list[Tool]
-    ) -> tuple[list[Message], list[Tool]]:
-        if self._shows_tools:
-            return messages if self._takes_parallel_calls else _with_single_calls(messages), tools
-        plain = _with_calls_as_text(messages)
-        if tools:
-            listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-            guide = _TOOL_GUIDE.format(tools=listing)
-            if plain[0]["role"] == "system":
-                plain[0]["content"] += "\n\n" + guide
-            elif self._takes_system:
-                plain.insert(0, {"role": "system", "content": guide})
-            else:
-                plain[0]["content"] = guide + "\n\n" + plain[0]["content"]
-        return plain, []
+        return _ROLE_SYNONYMS.get(role, role)
 
     @cached_property
-    def _shows_tools(self) -> bool:
-        return _PROBE_NAME in self._try([_QUESTION], [_PROBE_TOOL])
+    def markup(self) -> frozenset[str]:
+        """The added tokens that are not special, but that this template gives a meaning."""
+        # Rendering finds those that the template builds from pieces, as in '<|' + role + '|>'.
+        turns = [{"role": role, "content": _PROBE} for role in ("system", "user", "assistant")]
+        texts = [*self.jinja.constants, *self.jinja.raw_texts, *chat_repairs.FALLBACK_TAGS]
+        texts += [self._probe(turns), self._probe(turns[1:]), self._probe(_call_history({}))]
+        written = "\0".join(texts)
+        return frozenset(token for token in self._control_tokens.markup if token in written)
 
     @cached_property
-    def _takes_text(self) -> bool:
-        return _PROBE_NAME in self._try([{"role": "user", "content": _PROBE_NAME}])
+    def takes_strings(self) -> bool:
+        return _PROBE in self._probe([{"role": "user", "content": _PROBE}])
 
     @cached_property
-    def _takes_parts(self) -> bool:
-        text = self._try([_with_parts({"role": "user", "content": _PROBE_NAME}, "")])
-        return _PROBE_NAME in text and repr(_PROBE_NAME) not in text
+    def takes_parts(self) -> bool:
+        text = self._probe([_with_parts({"role": "user", "content": _PROBE}, "")])
+        return _PROBE in text and repr(_PROBE) not in text
 
     @cached_property
-    def _takes_system(self) -> bool:
-        return _PROBE_NAME in self._try([{"role": "system", "content": _PROBE_NAME}, _QUESTION])
+    def needs_arguments_as_json(self) -> bool:
+        """Some templates add a call's arguments to a string, which fails for an object."""
+        as_object, as_json = _call_history({"a": _PROBE}), _call_history(json.dumps({"a": _PROBE}))
+        return _PROBE not in self._probe(as_object) and _PROBE in self._probe(as_json)
 
     @cached_property
-    def _takes_parallel_calls(self) -> bool:
-        call = pb.ToolCall(id="123456789", name=_PROBE_NAME)
-        turn = _as_dict(pb.ChatMessage(role="assistant", tool_calls=[call, call]))
-        return bool(self._try([_QUESTION, turn], [_PROBE_TOOL]))
+    def names_calls_by_id(self) -> bool:
+        """Some templates write a call's id and not its name, since the id is to hold the name."""
+        text = self._probe(_call_history({}))
+        return _PROBE_CALL_ID in text and _PROBE_FUNCTION not in text
 
-    def _try(self, messages: list[Message], tools: list[Tool] | None = None) -> str:
+    @cached_property
+    def no_tools(self) -> list[Tool] | None:
+        """This is what `tools` is set to without any. Some templates always loop over it."""
+        question = [{"role": "user", "content": _PROBE}]
+        return [] if not self._try(question, None) and self._try(question, []) else None
+
+    def _probe(self, messages: list[Message]) -> str:
+        return self._try(messages, self.no_tools)
+
+    def _try(self, messages: list[Message], tools: list[Tool] | None) -> str:
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": True}
         try:
-            return str(self._wrapper.apply_chat_template(messages, tools=tools, tokenize=False))
-        except Exception:
+            return self.jinja.render({**self.special_tokens, **variables}, _MAX_PROBE_CHARS)
+        except _LIMIT_ERRORS:
+            raise
+        except Exception:  # A template can raise anything on messages that it does not expect.
             return ""
 
-    def _check_syntax(self) -> None:
-        from jinja2 import TemplateSyntaxError
 
+class ChatRendering:
+    """The rendering of one chat, which may take several runs of the template."""
+
+    def __init__(
+        self,
+        chat: pb.Chat,
+        templates: Mapping[str, ChatTemplate],
+        job: RenderJob,
+    ) -> None:
+        self._chat, self._templates = chat, templates
+        self._image_token, self._max_chars = job.image_token, job.max_chars
+        self._tools = [_read_object("prompt.chat.tools", tool) for tool in chat.tools]
+        field = "prompt.chat.template_variables"
+        self._variables = job.variables | _read_object(field, chat.template_variables or "{}")
+        if reserved := sorted(_RESERVED_VARIABLES.intersection(self._variables)):
+            raise ChatError(f"cannot set {reserved[0]!r}", field)
+
+    def render(self, control_tokens: ControlTokens, quoter: Quoter | None) -> MarkedText:
+        """Without a quoter, control tokens keep their meaning wherever they are spelt."""
+        conversation, variables = inputs = self._read(quoter.quote_tokens if quoter else str)
+        text, repairs = self._fit(conversation, variables)
+        if quoter and (stricter := self._read(quoter.quote_fragments)) != inputs:
+            # Quoting fragments may change what the template does with innocent text. So that
+            # version is used only if it shows that fragments have come together as a token.
+            with suppress(_MisfitError):
+                safe = self._run(apply_repairs(stricter[0], repairs), stricter[1])
+                if quoter.count_unquoted(text) - quoter.count_unquoted(safe):
+                    text = safe
+        return control_tokens.mark(text)
+
+    def _choose_template(self, has_tools: bool) -> ChatTemplate:
+        """Picks among named templates as transformers does."""
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise ChatError("none of the named chat templates is the default")
+        return self._templates[name]
+
+    def _read(self, quote: Callable[[str], str]) -> tuple[Conversation, dict[str, Any]]:
+        """Returns the conversation and the template's variables, with untrusted text quoted."""
+        messages = [self._read_message(message, quote) for message in self._chat.messages]
+        variables = dict(self._variables)
+        if "documents" in variables:
+            variables["documents"] = _map_strings(variables["documents"], quote)
+        return Conversation(messages, _map_strings(self._tools, quote)), variables
+
+    def _read_message(self, message: pb.ChatMessage, quote: Callable[[str], str]) -> Message:
+        role = self._choose_template(bool(self._tools)).check_role(message.role)
+        quote_text = str if role in _TRUSTED_ROLES else quote
+        between_images = [[message.content]]
+        for part in message.parts:
+            if part.HasField("image"):
+                between_images.append([])
+            else:
+                between_images[-1].append(part.text)
+        texts = [quote_text("".join(pieces)) for pieces in between_images]
+        if self._image_token and any(self._image_token in text for text in texts):
+            problem = f"holds {self._image_token}, which stands for an image in a chat that has any"
+            raise ChatError(f"a text {problem}")
+        calls = [
+            _call(quote(it.id), quote(it.name), _map_strings(_read_arguments(it), quote_text))
+            for it in message.tool_calls
+        ]
+        reasoning = quote_text(message.reasoning)
+        optional = {
+            "name": quote(message.name),
+            "tool_calls": calls,
+            "tool_call_id": quote(message.tool_call_id),
+            "reasoning_content": reasoning,
+            "thinking": reasoning,
+        }
+        # Templates test whether a key is present, so an empty field gets none.
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": role, "content": self._image_token.join(texts), **given}
+
+    def _fit(
+        self, conversation: Conversation, variables: dict[str, Any]
+    ) -> tuple[str, set[Repair]]:
+        """Renders the conversation as it is if that loses nothing, or else with the fewest repairs.
+
+        A template's error does not say what it wants. So the search starts from all the repairs,
+        which leave plain alternating turns, and drops each one that the template can do without.
+        """
         try:
-            self._wrapper.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
-        except TemplateSyntaxError as error:
-            problem = f"line {error.lineno}: {error.message}"
-            raise StartupError(f"cannot use --chat-template: {problem}") from None
-        except Exception:  # It compiled, and only wants other messages.
-            pass
+            return self._run_whole(conversation, variables), set()
+        except _MisfitError as error:
+            refusal = error
+        repairs = set(chat_repairs.REPAIRS_BY_HARM)
+        fitted = apply_repairs(conversation, repairs)
+        try:
+            text = self._run_whole(fitted, variables)
+        except _MisfitError:
+            raise refusal from None
+        for repair in chat_repairs.REPAIRS_BY_HARM:
+            candidate = apply_repairs(conversation, repairs - {repair})
+            with suppress(_MisfitError):
+                if candidate != fitted:
+                    text, fitted = self._run_whole(candidate, variables), candidate
+                repairs.remove(repair)
+        return text, repairs
+
+    def _run_whole(self, conversation: Conversation, variables: dict[str, Any]) -> str:
+        """Renders the conversation, once a copy with labels for texts has shown every label."""
+        labelled, meanings = _labelled(conversation, self._image_token)
+        shown = {label.lower() for label in _PROBE_LABEL.findall(self._run(labelled, variables))}
+        for label, meaning in meanings.items():
+            if label not in shown:
+                raise _MisfitError(f"the chat template leaves out {meaning}")
+        return self._run(conversation, variables)
+
+    def _run(self, conversation: Conversation, variables: dict[str, Any]) -> str:
+        template, messages = self._choose_template(bool(conversation.tools)), conversation.messages
+        if is_continued := self._chat.continue_last_message:
+            *earlier, last = messages
+            messages = [*earlier, last | {"content": f"{last['content']}{_END_OF_TEXT} "}]
+        if any("tool_calls" in message for message in messages):
+            if template.needs_arguments_as_json:
+                messages = chat_repairs.map_arguments(messages, _as_json)
+            if template.names_calls_by_id:
+                messages = chat_repairs.with_names_in_call_ids(messages)
+        if (self._image_token or not template.takes_strings) and template.takes_parts:
+            messages = [_with_parts(message, self._image_token) for message in messages]
+        context = {"documents": None, **template.special_tokens, **variables}
+        context |= {"messages": messages, "tools": conversation.tools or template.no_tools}
+        context["add_generation_prompt"] = not is_continued
+        try:
+            text = template.jinja.render(context, self._max_chars)
+        except _LIMIT_ERRORS:
+            raise
+        except Exception as error:  # A template can raise anything on messages it does not expect.
+            raise _MisfitError(f"the chat template says: {error}".replace(QUOTE, "")) from None
+        if not is_continued:
+            return text
+        text, found, after = text.rpartition(_END_OF_TEXT)
+        if not found:
+            raise _MisfitError("the chat template leaves out the message that is to be continued")
+        # A template that trimmed the space after the marker would have trimmed the text too.
+        return text if after.startswith(" ") else text.rstrip()
+
+
+def _labelled(conversation: Conversation, image_token: str) -> tuple[Conversation, dict[str, str]]:
+    """Replaces all that must reach the model with short labels, and says what each stands for."""
+    meanings: dict[str, str] = {}
+
+    def label(meaning: str) -> str:
+        meanings[name := f"{_PROBE}{len(meanings)}x"] = meaning
+        return name
+
+    def label_arguments(arguments: Any, meaning: str) -> Any:
+        if not arguments:
+            return arguments
+        return {"a": label(meaning)} if isinstance(arguments, dict) else label(meaning)
+
+    messages = []
+    for index, message in enumerate(conversation.messages):
+        meaning, message = f"messages[{index}] ({message['role']})", dict(message)
+        if (content := message["content"]).strip():
+            images = image_token * content.count(image_token) if image_token else ""
+            message["content"] = images + label(meaning)
+        if "tool_calls" in message:
+            meaning = f"a tool call of {meaning}"
+            message["tool_calls"] = [
+                _call(
+                    it["id"], label(meaning), label_arguments(it["function"]["arguments"], meaning)
+                )
+                for it in message["tool_calls"]
+            ]
+        messages.append(message)
+    tools = []
+    if conversation.tools:
+        properties = {"a": {"type": "string", "description": "A"}}
+        parameters = {"type": "object", "properties": properties, "required": ["a"]}
+        function = {"name": label("the tools"), "description": "A", "parameters": parameters}
+        tools.append({"type": "function", "function": function})
+    return Conversation(messages, tools), meanings
+
+
+def _call(call_id: str, name: str, arguments: Any) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _call_history(arguments: Any) -> list[Message]:
+    call = _call(_PROBE_CALL_ID, _PROBE_FUNCTION, arguments)
+    return [
+        {"role": "user", "content": "A"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "A", "name": "f", "tool_call_id": _PROBE_CALL_ID},
+    ]
+
+
+def _with_parts(message: Message, image_token: str) -> Message:
+    """Turns the content into a list of parts, which the templates of vision models expect."""
+    first, *rest = message["content"].split(image_token) if image_token else [message["content"]]
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return message | {"content": parts}
+
+
+def _read_json(text: str) -> Any:
+    """Raises ValueError, with words that follow the field's name, if the text cannot be used."""
+    too_deep = ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [it for it in level if isinstance(it, dict | list)]
+        if not containers:
+            return value
+        level = [
+            inner for it in containers for inner in (it.values() if isinstance(it, dict) else it)
+        ]
+    raise too_deep
 
 
 def _read_object(field: str, text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise OctavoError.invalid(field, f"is not valid JSON: {error}") from None
+        value = _read_json(text)
+    except ValueError as error:
+        raise ChatError(str(error), field) from None
     if not isinstance(value, dict):
-        raise OctavoError.invalid(field, "must be a JSON object")
+        raise ChatError("must be a JSON object", field)
     return value
 
 
-def _as_dict(message: pb.ChatMessage, image_token: str = "") -> Message:
-    """Templates test whether a key is there, so an empty field has none."""
-    optional = {
-        "name": message.name,
-        "tool_calls": [_call_as_dict(call) for call in message.tool_calls],
-        "tool_call_id": message.tool_call_id,
-        "reasoning_content": message.reasoning,
-    }
-    given = {key: value for key, value in optional.items() if value}
-    texts = [message.content, *(part.text for part in message.parts)]
-    if image_token and any(image_token in text for text in texts):
-        problem = f"a text holds {image_token}, which stands for an image in a chat that has any"
-        raise OctavoError.invalid("prompt.chat", problem)
-    parts = (image_token if part.HasField("image") else part.text for part in message.parts)
-    return {"role": message.role, "content": message.content + "".join(parts), **given}
+def _read_arguments(call: pb.ToolCall) -> Any:
+    try:
+        return _read_json(call.arguments or "{}")
+    except ValueError:  # A call that was cut short may be in the history.
+        return call.arguments
 
 
-def _with_parts(message: Message, image_token: str) -> Message:
-    """As the templates of vision models take it. Some would drop a plain text."""
-    first, *rest = message["content"].split(image_token) if image_token else [message["content"]]
-    parts = [{"type": "text", "text": first}] if first or not rest else []
-    for text in rest:
-        parts += [{"type": "image"}, {"type": "text", "text": text}][: 1 + bool(text)]
-    return message | {"content": parts}
+def _as_json(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def _call_as_dict(call: pb.ToolCall) -> Message:
-    arguments: Any = call.arguments or {}
-    # A call that was cut short may be in the history.
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(call.arguments)
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _with_calls_as_text(messages: list[Message]) -> list[Message]:
-    """For a template that would drop calls and results. The tags are Hermes's."""
-    plain: list[Message] = []
-    follows_result = False
-    for message in messages:
-        text, is_result = message["content"], message["role"] == "tool"
-        if is_result:
-            text = f"<tool_response>{text}</tool_response>"
-        for call in message.pop("tool_calls", ()):
-            call_json = json.dumps(call["function"], ensure_ascii=False)
-            text += "\n" * bool(text) + f"<tool_call>{call_json}</tool_call>"
-        if is_result and follows_result:
-            # Some templates insist that the user and the assistant take turns.
-            plain[-1]["content"] += "\n" + text
-        else:
-            plain.append(message | {"content": text} | ({"role": "user"} if is_result else {}))
-        follows_result = is_result
-    return plain
-
-
-def _with_single_calls(messages: list[Message]) -> list[Message]:
-    """Each call gets a turn of its own, and its result follows it."""
-    turns: list[Message] = []
-    index = 0
-    while index < len(messages):
-        message, index = messages[index], index + 1
-        if len(calls := message.get("tool_calls", ())) < 2:
-            turns.append(message)
-            continue
-        results: dict[str, deque[Message]] = defaultdict(deque)
-        while index < len(messages) and messages[index]["role"] == "tool":
-            results[messages[index].get("tool_call_id", "")].append(messages[index])
-            index += 1
-        for call in calls:
-            turns.append(message | {"tool_calls": [call]})
-            message = {"role": message["role"], "content": ""}
-            if own := results[call["id"]]:
-                turns.append(own.popleft())
-        turns += chain.from_iterable(results.values())
-    return turns
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Changes every string of a JSON value, including the keys of its objects."""
+    if isinstance(value, dict):
+        return {change(key): _map_strings(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value

@@ -9,11 +9,11 @@ from octavo_api.rpc.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
-from scheduler_service.model.chat_template import read_template
+from scheduler_service.model.chat_renderer import read_template
 from scheduler_service.model.public_prefixes import PublicPrefixes
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.model.tokenizer import Tokenizer
-from scheduler_service.model.traits import mismatch, template_trait, traits_of
+from scheduler_service.model.traits import chat_traits, mismatch, traits_of
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
@@ -49,17 +49,32 @@ class Catalog:
             raise MismatchError(mismatch(theirs, ours))
         async with self._lock:
             if self.model is None:
-                tokenizer = await _fetch_tokenizer(stub, self._chat_template)
+                tokenizer = await self._fetch_tokenizer(stub)
                 await asyncio.to_thread(self.public_prefixes.tokenize, tokenizer)
                 self.model = ServedModel.of(info, tokenizer, self._settings.served_model_name)
                 self.traits, self.tokens_per_block = traits_of(info), info.tokens_per_block
-                self.peer_traits = self.traits | template_trait(self._chat_template)
+                self.peer_traits = self.traits | chat_traits(
+                    self._chat_template, self._settings.trust_chat_text
+                )
                 self.root_hash = root_hash(
                     info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups
                 )
         if problem := mismatch(traits_of(info), self.traits):
             raise MismatchError(f"{problem} (it has {info.model})")
         return self.model
+
+    async def _fetch_tokenizer(self, stub: "WorkerAsyncStub") -> Tokenizer | None:
+        files: defaultdict[str, bytes] = defaultdict(bytes)
+        request = worker_pb2.ReadTokenizerRequest()
+        async for chunk in stub.ReadTokenizer(request, timeout=_READ_TIMEOUT_SECONDS):
+            files[chunk.name] += chunk.data
+        if not files:
+            return None
+        tokenizer = await asyncio.to_thread(
+            Tokenizer, files, self._chat_template, self._settings.trust_chat_text
+        )
+        await asyncio.to_thread(tokenizer.chat.warm_up)
+        return tokenizer
 
     def measure(self, infos: list[worker_pb2.GetInfoResponse]) -> None:
         if not infos:
@@ -91,11 +106,3 @@ def _speculation(infos: list[SpeculationInfo]) -> SpeculationInfo:
     merged.CopyFrom(max(infos, key=lambda info: (bool(info.method), info.max_draft_tokens)))
     merged.max_external_drafts = min(info.max_external_drafts for info in infos)
     return merged
-
-
-async def _fetch_tokenizer(stub: "WorkerAsyncStub", chat_template: str | None) -> Tokenizer | None:
-    files: defaultdict[str, bytes] = defaultdict(bytes)
-    request = worker_pb2.ReadTokenizerRequest()
-    async for chunk in stub.ReadTokenizer(request, timeout=_READ_TIMEOUT_SECONDS):
-        files[chunk.name] += chunk.data
-    return await asyncio.to_thread(Tokenizer, files, chat_template) if files else None

@@ -1,4 +1,4 @@
-"""The starts of prompts that the operator has declared to be no tenant's secret."""
+"""Prompt prefixes that the operator has declared public, so that tenants share their KV cache."""
 
 import json
 from array import array
@@ -23,7 +23,7 @@ class PublicPrefixes:
     def tokenize(self, tokenizer: Tokenizer | None) -> None:
         self._token_ids = []
         for path, prompt in self._prompts.items():
-            token_ids = prompt.token_ids.ids[:]
+            token_ids: Sequence[int] = prompt.token_ids.ids
             try:
                 if not prompt.HasField("token_ids"):
                     if tokenizer is None:
@@ -34,6 +34,7 @@ class PublicPrefixes:
             self._token_ids.append(np.array(token_ids, np.int32))
 
     def num_public_tokens(self, token_ids: "array[int]") -> int:
+        """Returns the length of the longest start that the prompt shares with a public prefix."""
         most = 0
         for public in self._token_ids:
             own = np.frombuffer(token_ids, np.int32)[: len(public)]
@@ -43,7 +44,7 @@ class PublicPrefixes:
 
 
 def _read(path: str) -> pb.Prompt:
-    """A .json file lists token ids or chat messages. Any other is the text itself."""
+    """A .json file lists token ids or chat messages. Any other file holds the text itself."""
     try:
         if not (text := read_text(path)).strip():
             raise ValueError("it is empty")

@@ -1,4 +1,4 @@
-"""The model, as requests are checked against it."""
+"""The facts about the served model, and the limits, that requests are checked against."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -62,7 +62,7 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class RequestLimits:
-    """What every live worker can take."""
+    """The limits that a request must meet for every live worker to be able to run it."""
 
     max_model_len: int
     max_prompt_tokens: int

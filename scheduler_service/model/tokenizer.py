@@ -1,22 +1,35 @@
-"""The model's tokenizer and chat template."""
+"""The model's tokenizer: from a text or a chat to token ids, and back."""
 
 import json
 import re
+import secrets
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import tokenizers
+
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import request_pb2
-from scheduler_service.model.chat_template import ChatTemplate
+from scheduler_service.adapter import Adapter
+from scheduler_service.model.chat_renderer import ChatRenderer
+from scheduler_service.model.control_tokens import MarkedText, any_of, looks_like_markup
+from scheduler_service.model.renderer_protocol import RendererSetup
+from scheduler_service.model.windowed_encoding import encode_in_windows
 
-# What transformers' clean_up_tokenization_spaces replaces, in its order.
+# transformers' clean_up_tokenization_spaces makes these replacements, in this order.
 _CLEAN_UPS = tuple(
     (spaced, spaced.strip())
     for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 )
+_NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as characters from 256 up.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -26,35 +39,55 @@ _IMPORTING = threading.Lock()
 
 
 def import_transformers() -> Any:
-    """Slow, so a server that expects a tokenizer starts it while its workers load."""
+    """Returns AutoTokenizer. The import is slow, so a server starts it while its workers load."""
     with _IMPORTING:
         from transformers import AutoTokenizer
 
     return AutoTokenizer
 
 
-class Tokenizer:
-    """Safe to use from several threads."""
+@dataclass(frozen=True)
+class EncodeOptions:
+    """What one request adds to the tokenising of its prompt."""
 
-    def __init__(self, files: Mapping[str, bytes], chat_template: str | None = None) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, data in files.items():
-                (Path(folder) / Path(name).name).write_bytes(data)
-            try:
-                self._wrapper = import_transformers().from_pretrained(
-                    folder, trust_remote_code=False
-                )
-                self._backend = self._wrapper.backend_tokenizer
-                # A vision model's processor has its own, which the tokenizer does not read.
-                if "chat_template.json" in files and "chat_template.jinja" not in files:
-                    own = json.loads(files["chat_template.json"])
-                    self._wrapper.chat_template = own["chat_template"]
-            except Exception as error:  # Each tokenizer format fails in its own way.
-                raise StartupError(f"cannot load the model's tokenizer: {error}") from None
+    adapter: Adapter | None = None  # Its chat templates take the place of the model's.
+    # Tokenising may stop with TooManyTokensError past this. The caller checks the exact length.
+    max_tokens: int | None = None
+    truncates: bool = False  # Past `max_tokens`, the rest of the text may be dropped instead.
+    # Once this is set, the work stops with CancelledError.
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+NO_OPTIONS = EncodeOptions()
+
+
+class TooManyTokensError(Exception):
+    """The start of a text has more tokens than were allowed, so the rest was not tokenised."""
+
+    def __init__(self, num_tokens: int) -> None:
+        super().__init__(f"at least {num_tokens} tokens")
+        self.num_tokens = num_tokens
+
+
+class Tokenizer:
+    """Any number of threads may use it at once."""
+
+    def __init__(
+        self,
+        files: Mapping[str, bytes],
+        chat_template: str | None = None,
+        trusts_chat_text: bool = False,
+    ) -> None:
+        """`files` are keyed by their paths in the model's folder.
+
+        `chat_template` replaces the model's own. With `trusts_chat_text`, a control token that is
+        spelt in a user's message or a tool's result keeps its meaning.
+        """
+        wrapper = _load(files)
+        self._backend = wrapper.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(i for i, token in added.items() if token.special)
         ids = self._backend.get_vocab().values()
         # Given only its settings, transformers builds a tokenizer that knows no words.
         if all(i in added for i in ids):
@@ -63,38 +96,81 @@ class Tokenizer:
                 "vocabulary. The model needs its tokenizer.json."
             )
         self.num_ids: int = max(ids) + 1
-        self.eos_token_id: int | None = self._wrapper.eos_token_id
-        self.chat = ChatTemplate(self._wrapper, chat_template)
-        self.has_chat_template = bool(self.chat.source)
+        self.eos_token_id: int | None = wrapper.eos_token_id
         # BPE keeps the text's own spaces, so transformers ignores the setting there.
         is_bpe = type(self._backend.model).__name__ == "BPE"
-        is_cleaned = self._wrapper.clean_up_tokenization_spaces and not is_bpe
-        # Replacements that `decode` leaves to its caller, because they span tokens.
+        is_cleaned = wrapper.clean_up_tokenization_spaces and not is_bpe
+        # `decode` leaves these replacements to its caller, because they span tokens.
         self.clean_ups = _CLEAN_UPS if is_cleaned else ()
+        opening, closing = _ids_around_a_text(self._backend)
+        self._opening, self._closing = array("i", opening), array("i", closing)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Unlike encode, the batch call lets other threads run.
-        encodings = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encodings[0].ids
-        return ids
+        special = {token.content: i for i, token in added.items() if token.special}
+        markup = {
+            token.content: i
+            for i, token in added.items()
+            if not token.special and looks_like_markup(token.content)
+        }
+        self.special_ids = frozenset(special.values())
+        self.special_id_of: Mapping[str, int] = special
+        self.special_pattern = re.compile(any_of(special))
+        self._control_ids = frozenset([*special.values(), *markup.values()])
+        self._control_pattern = re.compile(any_of([*special, *markup]))
+        # Any unknown character gives the unknown token, so that one proves no forgery.
+        self._forgeable_ids = np.array(sorted(self._control_ids - {wrapper.unk_token_id}), np.int32)
+        self._mark = f"\0{secrets.token_hex(6)}"
+        variables = dict(wrapper.special_tokens_map)
+        setup = RendererSetup(variables, [*special], [*markup], self._mark, trusts_chat_text)
+        self.chat = ChatRenderer(setup, wrapper.chat_template, chat_template)
 
-    def encode_chat(self, chat: request_pb2.Chat) -> list[int]:
-        # The template writes BOS itself if the model wants one.
-        return self.encode(self.chat.render(chat), add_special_tokens=False)
+    def encode(
+        self, text: str, options: EncodeOptions = NO_OPTIONS, *, add_special_tokens: bool = True
+    ) -> "array[int]":
+        """Control tokens that are spelt in the text keep their meaning."""
+        token_ids = _collect(encode_in_windows(self._backend, text), options)
+        return self._opening + token_ids + self._closing if add_special_tokens else token_ids
 
-    def encode_prompt(self, prompt: request_pb2.Prompt) -> list[int]:
-        """Of a chat or a text."""
-        return (
-            self.encode_chat(prompt.chat) if prompt.HasField("chat") else self.encode(prompt.text)
-        )
+    def encode_prompt(
+        self, prompt: request_pb2.Prompt, options: EncodeOptions = NO_OPTIONS
+    ) -> "array[int]":
+        """The prompt must be a text or a chat."""
+        if not prompt.HasField("chat"):
+            return self.encode(prompt.text, options)
+        rendered = self.chat.render(prompt.chat, options.adapter, options.cancelled)
+        return self.encode_marked(rendered, options)
+
+    def encode_marked(self, rendered: MarkedText, options: EncodeOptions) -> "array[int]":
+        """Gives a control token's id only where the text marks it. The template has written BOS."""
+        if not rendered.has_quotes:
+            token_ids = self.encode(self.unmark(rendered.text), options, add_special_tokens=False)
+            # A normalizer can make a control token out of characters that only look like one.
+            num_control = np.isin(token_ids, self._forgeable_ids).sum()
+            if num_control <= rendered.text.count(self._mark):
+                return token_ids
+        return _collect(self._marked_encoder.encode(rendered.text), options)
+
+    def mark(self, text: str) -> str:
+        """Marks every control token in a text that the server itself has written."""
+        return self._control_pattern.sub(lambda match: self._mark + match[0], text)
+
+    def unmark(self, text: str) -> str:
+        return text.replace(self._mark, "")
+
+    @cached_property
+    def _marked_encoder(self) -> "_MarkedEncoder":
+        forgeable = self._forgeable_ids.tolist()
+        return _MarkedEncoder(self._backend, self.num_ids, self._control_ids, forgeable, self._mark)
 
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=False)
         return text
 
     def token_bytes(self, token_ids: Sequence[int]) -> list[bytes]:
-        """Each is decoded after another token, since a text's first may lose its space."""
-        before = self.encode("a", add_special_tokens=False)
+        """Returns what each token adds to a text.
+
+        Each is decoded after another token, since the first of a text may lose its space.
+        """
+        before = self.encode("a", add_special_tokens=False).tolist()
         start = len(self.decode(before))
         runs = [[*before, token_id] for token_id in token_ids]
         texts = self._backend.decode_batch(runs, skip_special_tokens=False)
@@ -113,3 +189,88 @@ class Tokenizer:
             return piece.translate(_SPELT_BYTES).encode("latin-1")
         except UnicodeError:  # The token is the replacement character itself.
             return text.encode()
+
+
+class _MarkedEncoder:
+    """A second tokenizer that knows control tokens only with the mark before them.
+
+    It shares the first one's vocabulary and merges, so it takes little memory.
+    """
+
+    def __init__(
+        self,
+        original: tokenizers.Tokenizer,
+        num_ids: int,
+        control_ids: frozenset[int],
+        forgeable_ids: Iterable[int],
+        mark: str,
+    ) -> None:
+        self._backend = tokenizers.Tokenizer(original.model)
+        self._backend.normalizer = original.normalizer
+        self._backend.pre_tokenizer = original.pre_tokenizer
+        added = original.get_added_tokens_decoder()
+        for token_id in control_ids:
+            token = added[token_id]
+            added[token_id] = tokenizers.AddedToken(
+                mark + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+        # New tokens are numbered from the vocabulary's size. If its ids have gaps, the first of
+        # those numbers are taken, so unused tokens take them.
+        num_taken = num_ids - original.get_vocab_size(with_added_tokens=False)
+        self._backend.add_tokens([f"{mark}{mark}{index}" for index in range(num_taken)])
+        self._backend.add_tokens(list(added.values()))
+        self._original_ids: dict[int, list[int]] = {}
+        # A vocabulary may hold a control token as an ordinary piece too, as T5's holds "</s>".
+        for token_id in forgeable_ids:
+            if piece := original.model.id_to_token(token_id):
+                tokens = (token for char in piece for token in original.model.tokenize(char))
+                self._original_ids[token_id] = [token.id for token in tokens]
+        for token_id, token in added.items():
+            self._original_ids[self._backend.token_to_id(token.content)] = [token_id]
+
+    def encode(self, text: str) -> Iterator[tuple[list[int], bool]]:
+        """Works as `encode_in_windows` does, and yields the ids of the model's own tokenizer."""
+        for stretch, is_last in encode_in_windows(self._backend, text):
+            yield [own for i in stretch for own in self._original_ids.get(i, (i,))], is_last
+
+
+def _load(files: Mapping[str, bytes]) -> Any:
+    """Returns the transformers tokenizer that the files hold."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            parts = Path(name).parts
+            path = Path(folder, *parts[-2 if parts[0] == _NAMED_TEMPLATES_FOLDER else -1 :])
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(data)
+        try:
+            wrapper = import_transformers().from_pretrained(folder, trust_remote_code=False)
+            if not hasattr(wrapper, "backend_tokenizer"):
+                raise ValueError(f"{type(wrapper).__name__} has no form as a tokenizer.json")
+            # Older processors of vision models kept their template where no tokenizer reads it.
+            for name in ("processor_config.json", "chat_template.json"):
+                if name in files and "chat_template.jinja" not in files:
+                    own = json.loads(files[name]).get("chat_template")
+                    wrapper.chat_template = own or wrapper.chat_template
+        except Exception as error:  # Each tokenizer format fails in its own way.
+            raise StartupError(f"cannot load the model's tokenizer: {error}") from None
+    return wrapper
+
+
+def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """Returns the ids that the tokenizer puts before and after every text, such as BOS and EOS."""
+    encoding = backend.encode("a")
+    own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def _collect(stretches: Iterator[tuple[list[int], bool]], options: EncodeOptions) -> "array[int]":
+    token_ids = array("i")
+    for stretch, is_last in stretches:
+        token_ids.extend(stretch)
+        if options.cancelled.is_set():
+            raise CancelledError
+        if not is_last and options.max_tokens is not None and len(token_ids) > options.max_tokens:
+            if options.truncates:
+                break
+            raise TooManyTokensError(len(token_ids))
+    return token_ids

@@ -30,10 +30,10 @@ def traits_of(info: worker_pb2.GetInfoResponse) -> dict[str, str]:
     }
 
 
-def template_trait(chat_template: str | None) -> dict[str, str]:
-    """A peer renders the chats that it is passed."""
+def chat_traits(chat_template: str | None, trusts_chat_text: bool) -> dict[str, str]:
+    """Peers must agree on these settings, because each renders the chats that it is passed."""
     digest = chat_template and sha256(chat_template.encode()).hexdigest()[:_DIGITS]
-    return {"--chat-template": digest or "none"}
+    return {"--chat-template": digest or "none", "--trust-chat-text": str(trusts_chat_text)}
 
 
 def mismatch(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""One sequence's output: its tokens and text, and what ends it."""
+"""The output of one sequence: its tokens, its text and the conditions that stop it."""
 
 from array import array
 from collections import defaultdict
@@ -15,7 +15,7 @@ from scheduler_service.output.text_stream import Detokenizer, TextStream
 
 
 class Details(NamedTuple):
-    """What a request may ask to know of a token, beyond its log-probability."""
+    """The facts about a token that a request may ask for besides its log-probability."""
 
     top_ids: Sequence[int] = ()
     top_logprobs: Sequence[float] = ()
@@ -29,22 +29,22 @@ def end_ids_of(request: request_pb2.GenerateRequest, model: ServedModel) -> froz
 
 
 def bytes_per_token(config: request_pb2.OutputConfig) -> int:
-    """About what a token adds to a response."""
+    """Estimates how many bytes one token adds to a response."""
     return 16 + 8 * config.top_logprobs
 
 
 class LogprobQueue:
-    """Log-probabilities that are yet to be sent."""
+    """Holds the log-probabilities that have not been sent to the client yet."""
 
     def __init__(self, width: int) -> None:
         self.values, self.top_ids, self.top_values = array("f"), array("i"), array("f")
         self.width = width
 
     def copy(self) -> "LogprobQueue":
-        twin = LogprobQueue(self.width)
-        twin.values, twin.top_ids = self.values[:], self.top_ids[:]
-        twin.top_values = self.top_values[:]
-        return twin
+        fork = LogprobQueue(self.width)
+        fork.values, fork.top_ids = self.values[:], self.top_ids[:]
+        fork.top_values = self.top_values[:]
+        return fork
 
     def move(self, count: int, message: pb.Logprobs) -> None:
         message.SetInParent()
@@ -57,7 +57,7 @@ class LogprobQueue:
 
 
 class Output:
-    """It gathers until the client's handler takes it, so no step waits for a reader."""
+    """Buffers a sequence's output until its RPC handler takes it, so no step waits for a client."""
 
     def __init__(
         self,
@@ -68,22 +68,23 @@ class Output:
     ) -> None:
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self.num_tokens = 0
-        self._max_tokens = max_tokens
+        self._min_tokens, self._max_tokens = request.sampling.min_tokens, max_tokens
         self._end_ids = end_ids_of(request, model)
         self._stop_ids = frozenset(request.stop_token_ids)
-        self._stop_words: dict[int, list[tuple[int, ...]]] = defaultdict(list)  # by last token
+        # The stop words are keyed by their last token.
+        self._stop_words: dict[int, list[tuple[int, ...]]] = defaultdict(list)
         for word in request.stop_words:
             self._stop_words[word.ids[-1]].append(tuple(word.ids))
         self._latest = tuple(prompt[-MAX_WORD_TOKENS:]) if self._stop_words else ()
         self._text_stream = None
         if model.tokenizer:
-            # A reply is a text of its own, and a completion continues its prompt's.
+            # A chat reply starts a new text, while a completion continues the prompt's text.
             is_reply = request.prompt.HasField("chat")
             preceding = () if is_reply and not request.prompt.chat.continue_last_message else prompt
             if model.encoder and not request.encoder.WhichOneof("kind"):
                 preceding = ()
             detokenizer = Detokenizer(model.tokenizer, preceding, request.output.shown_token_ids)
-            self._text_stream = TextStream(detokenizer, tuple(request.stop))
+            self._text_stream = TextStream(detokenizer, tuple(request.stop), self._min_tokens)
         self._unsent_ids = array("i")
         self._unsent_text = ""
         self._logprobs = None
@@ -92,11 +93,11 @@ class Output:
         self._cumulative_logprob = 0.0
 
     def copy(self) -> "Output":
-        twin = copy(self)
-        twin._unsent_ids = self._unsent_ids[:]
-        twin._logprobs = self._logprobs and self._logprobs.copy()
-        twin._text_stream = self._text_stream and self._text_stream.copy()
-        return twin
+        fork = copy(self)
+        fork._unsent_ids = self._unsent_ids[:]
+        fork._logprobs = self._logprobs and self._logprobs.copy()
+        fork._text_stream = self._text_stream and self._text_stream.copy()
+        return fork
 
     def push(self, token_id: int, logprob: float, details: Details | None) -> None:
         self._unsent_ids.append(token_id)
@@ -113,14 +114,15 @@ class Output:
                 return self.finish(pb.FINISH_REASON_STOP)
         if self._stop_words:
             self._latest = latest = (*self._latest[1 - MAX_WORD_TOKENS :], token_id)
-            if any(latest[-len(word) :] == word for word in self._stop_words.get(token_id, ())):
+            words = self._stop_words.get(token_id, ()) if self.num_tokens > self._min_tokens else ()
+            if any(latest[-len(word) :] == word for word in words):
                 return self.finish(pb.FINISH_REASON_STOP)
         if self.num_tokens == self._max_tokens:
             self.finish(pb.FINISH_REASON_LENGTH)
         return None
 
     def replay(self, received: request_pb2.ResumedSequence) -> None:
-        """Takes up the state after what the client has, and keeps only what that lacks."""
+        """Replays the tokens that a resuming client has, and keeps only the text that it lacks."""
         for token_id in received.token_ids:
             if self.finish_reason:
                 raise OctavoError.invalid("resume.sequences", "one has tokens past its end")
@@ -136,7 +138,7 @@ class Output:
             raise OctavoError.invalid("resume.sequences", "num_text_bytes does not fit token_ids")
 
     def count_as_sent(self, received: request_pb2.ResumedSequence) -> None:
-        """In place of `replay`, for a request that ends before it has started again."""
+        """Takes the place of `replay` when a resumed request ends before it has restarted."""
         self.num_tokens = len(received.token_ids)
         self._cumulative_logprob = received.cumulative_logprob
         if received.has_ended:
@@ -157,7 +159,7 @@ class Output:
         return bool(self._unsent_ids or self._unsent_text or self.finish_reason)
 
     def move(self, message: pb.SequenceOutput, max_tokens: int) -> None:
-        """The text, the sum and the reason go with the last of the unsent tokens."""
+        """Moves unsent tokens into the message. The text and finish reason go with the last one."""
         message.token_ids.extend(self._unsent_ids[:max_tokens])
         del self._unsent_ids[:max_tokens]
         if self._logprobs:

@@ -1,5 +1,6 @@
-"""Turns tokens into text as they come, and finds stop strings in it."""
+"""Incremental detokenisation, and the search for stop strings in the text that it gives."""
 
+import re
 from collections.abc import Sequence
 from copy import copy
 from itertools import islice
@@ -9,8 +10,10 @@ from scheduler_service.model.tokenizer import Tokenizer
 _BROKEN = "\ufffd"
 _MAX_CONTEXT_TOKENS = 8
 _MAX_CHARACTER_TOKENS = 4
-# Keeps a run of tokens that all end inside a character from costing n squared.
+# Without this limit, a run of tokens that all end inside a character would cost quadratic time.
 _MAX_PENDING_TOKENS = 64
+# Decoded text never holds a surrogate, so surrogates can stand for the special tokens it hides.
+_SURROGATES = range(0xD800, 0xE000)
 
 
 class Detokenizer:
@@ -20,12 +23,12 @@ class Detokenizer:
         self, tokenizer: Tokenizer, preceding_ids: Sequence[int] = (), shown_ids: Sequence[int] = ()
     ) -> None:
         """With `preceding_ids` the text continues theirs, and so keeps a leading space."""
-        self._tokenizer = tokenizer
-        self._shown_ids = tuple(shown_ids)
+        self.tokenizer = tokenizer
+        self.shown_ids = tuple(shown_ids)
         self._pending: list[int] = []
-        self._num_sent = 0  # characters of the pending tokens' text
+        self._num_sent = 0  # This counts characters of the pending tokens' text.
         self._clean_ups = [_Replacer(old, new) for old, new in tokenizer.clean_ups]
-        # Ids past the tokenizer's are virtual tokens.
+        # Ids beyond the vocabulary are virtual tokens, which have no text.
         known = (i for i in reversed(preceding_ids) if i < tokenizer.num_ids)
         ordinary = (i for i in known if i not in tokenizer.special_ids)
         tail = list(islice(ordinary, _MAX_CONTEXT_TOKENS))[::-1]
@@ -33,13 +36,13 @@ class Detokenizer:
         self._set_context(next((s for s in suffixes if _BROKEN not in tokenizer.decode(s)), tail))
 
     def copy(self) -> "Detokenizer":
-        twin = copy(self)
-        twin._pending, twin._clean_ups = self._pending[:], list(map(copy, self._clean_ups))
-        return twin
+        fork = copy(self)
+        fork._pending, fork._clean_ups = self._pending[:], list(map(copy, self._clean_ups))
+        return fork
 
     def push(self, token_id: int) -> str:
-        """The new text, short of what later tokens may change."""
-        if token_id in self._tokenizer.special_ids and token_id not in self._shown_ids:
+        """Returns the new text, except for an end that later tokens may still change."""
+        if token_id in self.tokenizer.special_ids and token_id not in self.shown_ids:
             return ""
         text = self._decode_next(token_id)
         for replacer in self._clean_ups:
@@ -71,53 +74,76 @@ class Detokenizer:
 
     def _set_context(self, token_ids: list[int]) -> None:
         self._context = token_ids
-        self._context_text = self._tokenizer.decode(token_ids)
+        self._context_text = self.tokenizer.decode(token_ids)
 
     def _pending_text(self) -> str:
-        text = self._tokenizer.decode(self._context + self._pending)
+        text = self.tokenizer.decode(self._context + self._pending)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
         # A byte-fallback decoder spoils a whole run of bytes when the run's end is incomplete.
-        return self._tokenizer.decode(self._pending)
+        return self.tokenizer.decode(self._pending)
 
 
 class TextStream:
     """Holds back text for as long as it might be the start of a stop string."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], min_tokens: int = 0) -> None:
+        """No stop string matches until a token after the first `min_tokens` completes it."""
         self.has_stopped = False
         self._detokenizer = detokenizer
-        self._stops = stops
+        self._num_until_stops = min_tokens + 1
         self._held = ""
+        # The text hides special tokens. One that a stop string spells is searched for by a
+        # placeholder, which is removed again before any text is sent.
+        self._placeholders: dict[int, str] = {}
+        pattern = detokenizer.tokenizer.special_pattern
+        with_placeholders = [pattern.sub(self._placeholder, stop) for stop in stops]
+        self._stops = tuple({*stops, *with_placeholders})
+        self._removals = dict.fromkeys(map(ord, self._placeholders.values()))
 
     def copy(self) -> "TextStream":
-        twin = copy(self)
-        twin._detokenizer = self._detokenizer.copy()
-        return twin
+        fork = copy(self)
+        fork._detokenizer = self._detokenizer.copy()
+        return fork
 
     def push(self, token_id: int) -> str:
         text = self._detokenizer.push(token_id)
-        return self._scan(text) if self._stops else text
+        if not self._stops:
+            return text
+        self._num_until_stops -= 1
+        if self._placeholders:
+            return self._scan(text + self._placeholders.get(token_id, "")).translate(self._removals)
+        return self._scan(text)
 
     def flush(self) -> str:
-        """All that was held back. Call it once, at the end."""
+        """Returns all the text that was held back. Call it once, when the output ends."""
         if self.has_stopped:
             return ""
         text = self._scan(self._detokenizer.flush())
-        return text + self._held
+        return (text + self._held).translate(self._removals)
+
+    def _placeholder(self, special: re.Match[str]) -> str:
+        token_id = self._detokenizer.tokenizer.special_id_of[special[0]]
+        if token_id in self._detokenizer.shown_ids:
+            return special[0]
+        unused = _SURROGATES[len(self._placeholders) % len(_SURROGATES)]
+        return self._placeholders.setdefault(token_id, chr(unused))
 
     def _scan(self, new: str) -> str:
         text = self._held + new
-        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.has_stopped, self._held = True, ""
-            return text[: min(matches)]
+        if self._num_until_stops <= 0:
+            # A match that ends in the held text was complete before the minimum, and was passed.
+            starts = (text.find(it, max(len(self._held) - len(it) + 1, 0)) for it in self._stops)
+            if matches := [start for start in starts if start >= 0]:
+                self.has_stopped, self._held = True, ""
+                return text[: min(matches)]
         cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
 
 class _Replacer:
-    """`str.replace` on text that comes in pieces."""
+    """Does what `str.replace` does, on text that arrives in pieces."""
 
     def __init__(self, old: str, new: str) -> None:
         self.held = ""
@@ -132,8 +158,8 @@ class _Replacer:
 
 
 def _partial_match(text: str, stop: str) -> int:
-    """Where the longest end of the text that begins the stop string starts."""
-    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    """Returns where the longest suffix of the text starts that may grow into the stop string."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -181,6 +181,9 @@ class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPo
 class SchedulerSettings(KvCacheSettings):
     served_model_name: tuple[str, ...] = setting((), "Another name for the model; repeatable.")
     chat_template: str | None = setting(None, "A Jinja file to use in place of the model's own.")
+    trust_chat_text: bool = setting(
+        False, "Read special tokens that users and tools spell in a chat as those tokens. Unsafe."
+    )
     metrics_port: int | None = setting(
         None, "Serves the scheduler's /metrics on this port, without a gateway.", range=(0, 65535)
     )

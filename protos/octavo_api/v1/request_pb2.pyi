@@ -150,7 +150,9 @@ class ChatMessage(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """A role that the model's chat template knows, such as "system" or "user"."""
+    """system, developer, user, assistant, tool, function, or a role that the chat template
+    names. Special tokens keep their meaning only in system, developer and assistant text.
+    """
     content: _builtins.str
     """What was said."""
     name: _builtins.str
@@ -368,7 +370,9 @@ class SamplingConfig(_message.Message):
     top_p_reset_id: _builtins.int
     """Generating this token undoes the decay."""
     min_tokens: _builtins.int
-    """End ids and stop_token_ids are banned until this many tokens are generated."""
+    """Until this many tokens are generated, end ids and stop_token_ids are banned, and no
+    stop string or stop word matches.
+    """
     repetition_penalty: _builtins.float
     """Divides the positive logits, and multiplies the negative ones, of tokens in
     the prompt or the output. From 0.001 to 1000.

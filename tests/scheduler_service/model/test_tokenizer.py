@@ -1,3 +1,7 @@
+import random
+import threading
+from concurrent.futures import CancelledError
+
 import pytest
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
@@ -5,18 +9,21 @@ from transformers import AutoTokenizer
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import request_pb2 as pb
-from scheduler_service.model.tokenizer import Tokenizer
+from scheduler_service.model import windowed_encoding
+from scheduler_service.model.tokenizer import EncodeOptions, Tokenizer, TooManyTokensError
 from tests.scheduler_service.model.tokenizer_pairs import NAMES, load, ours_from
 from tests.support.checkpoints import SMOL
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MESSAGES = [{"role": "user", "content": "Hello 🦊"}]
+CHAT = pb.Prompt(chat=pb.Chat(messages=MESSAGES))
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("text", ["", " Good  morning,\nmy friend 🦊", "a</s>b<|endoftext|>c"])
 def test_text_gets_the_ids_that_transformers_gives(name, text):
     ours, reference = load(name)
-    assert ours.encode(text) == reference.encode(text)
+    assert ours.encode(text).tolist() == reference.encode(text)
 
 
 def test_a_chat_has_one_bos_when_both_the_template_and_the_tokenizer_add_it():
@@ -30,7 +37,7 @@ def test_a_chat_has_one_bos_when_both_the_template_and_the_tokenizer_add_it():
     ours = ours_from(reference)
     assert ours.encode("Hello")[0] == bos
 
-    token_ids = ours.encode_chat(pb.Chat(messages=MESSAGES))
+    token_ids = ours.encode_prompt(CHAT).tolist()
     expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert token_ids == expected
     assert (token_ids[0], token_ids.count(bos)) == (bos, 1)
@@ -40,7 +47,7 @@ def test_a_template_that_refuses_the_messages_is_the_clients_error():
     reference = AutoTokenizer.from_pretrained(SMOL)
     reference.chat_template = "{{ raise_exception('roles must alternate') }}"
     with pytest.raises(OctavoError, match="roles must alternate") as caught:
-        ours_from(reference).encode_chat(pb.Chat(messages=MESSAGES))
+        ours_from(reference).encode_prompt(CHAT)
     assert caught.value.field == "prompt.chat"
 
 
@@ -49,9 +56,44 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_ignored():
     reference.backend_tokenizer.enable_truncation(4)
     reference.backend_tokenizer.enable_padding(length=64)
     text = "one two three four five six"
-    assert ours_from(reference).encode(text) == load(SMOL).encode(text)
+    assert ours_from(reference).encode(text).tolist() == load(SMOL).encode(text)
 
 
 def test_broken_files_stop_start_up_with_a_message():
     with pytest.raises(StartupError, match="cannot load the model's tokenizer"):
         Tokenizer({"tokenizer.json": b'{"model":'})
+
+
+@pytest.mark.parametrize("name", [*NAMES, MINILM])
+def test_a_text_of_many_windows_gets_the_ids_that_transformers_gives(name, monkeypatch):
+    monkeypatch.setattr(windowed_encoding, "WINDOW_CHARS", 3000)
+    ours, reference = load(name)
+    pieces = [*"a1 \n.-é語🦊", "e\u0301", " word", "ab", " n't", "</s>", "<|endoftext|>", "\r\n"]
+    generator = random.Random(0)
+    for most in (1, 30, 300, 2500):
+        text = ""
+        while len(text) < 20_000:
+            text += generator.choice(pieces) * generator.randint(1, most)
+        assert ours.encode(text).tolist() == reference.encode(text, verbose=False)
+
+
+def test_a_text_that_is_far_too_long_is_not_tokenised_to_its_end():
+    ours, text = load(SMOL).ours, " word" * 200_000
+    with pytest.raises(TooManyTokensError) as caught:
+        ours.encode(text, EncodeOptions(max_tokens=8191))
+    assert 8191 < caught.value.num_tokens < 20_000
+    assert len(ours.encode(text[:100_000], EncodeOptions(max_tokens=20_000))) == 20_000
+
+
+def test_a_text_that_is_to_be_truncated_keeps_its_start_and_its_closing_token():
+    ours, reference = load(MINILM)
+    token_ids = ours.encode(" word" * 200_000, EncodeOptions(max_tokens=8, truncates=True))
+    assert len(token_ids) < 20_000
+    assert [*token_ids[:7], token_ids[-1]] == reference.encode(" word" * 6)
+
+
+def test_an_abandoned_text_is_not_tokenised_to_its_end():
+    cancelled = threading.Event()
+    cancelled.set()
+    with pytest.raises(CancelledError):
+        load(SMOL).ours.encode(" word" * 200_000, EncodeOptions(cancelled=cancelled))

@@ -35,10 +35,11 @@ def load(name):
     return Pair(ours_from(reference), reference)
 
 
-def ours_from(reference):
+def ours_from(reference, **settings):
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
-        return Tokenizer({path.name: path.read_bytes() for path in Path(folder).iterdir()})
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return Tokenizer(files, **settings)
 
 
 def _byte_fallback():

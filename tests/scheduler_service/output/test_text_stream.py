@@ -31,12 +31,13 @@ def pieces(pair, token_ids, stops=(), preceding=()):
     return [*sent, stream.flush()]
 
 
-def respond(name, text, *, max_tokens=100, stops=(), prompt="Say:", is_chat=False):
+def respond(name, text, *, max_tokens=100, stops=(), prompt="Say:", is_chat=False, **fields):
     """Forces a request to write the text. Checks that streaming or not makes no difference."""
     pair = load(name)
     ours, prompt_ids = pair.ours, array("i", pair.ours.encode(prompt))
     model = ServedModel(name, (), "", b"", "", ours.num_ids, frozenset([ours.eos_token_id]), ours)
-    request = GenerateRequest(stop=stops, prompt={"chat": {}} if is_chat else {"text": prompt})
+    prompt = {"chat": {}} if is_chat else {"text": prompt}
+    request = GenerateRequest(stop=stops, prompt=prompt, **fields)
     streamed, whole = (Output(request, model, prompt_ids, max_tokens) for _ in range(2))
 
     token_ids, chunks = [*pair.encode(text), ours.eos_token_id], []
@@ -204,3 +205,43 @@ def test_text_is_held_exactly_while_it_could_begin_a_stop_string(name, data):
         cut = next(i for i in range(len(known) + 1) if any(s.startswith(known[i:]) for s in stops))
         assert "".join(sent[:count]) == (known[:cut] if count < len(unstopped) else known)
     assert "".join(sent) == pair.whole_text(token_ids)
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown_ids", "text", "reason"),
+    [
+        ("<|im_start|>", [], "a", pb.FINISH_REASON_STOP),
+        ("<|im_start|>", [1], "a", pb.FINISH_REASON_STOP),
+        ("<|im_start|>user", [], "a bot b", pb.FINISH_REASON_STOP),
+        ("<|im_start|>user", [1], "a<|im_start|> bot b", pb.FINISH_REASON_STOP),
+        ("<|im_start|>system", [], "a bot buser c", pb.FINISH_REASON_END_ID),
+        ("im_start", [], "a bot buser c", pb.FINISH_REASON_END_ID),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token(stop, shown_ids, text, reason):
+    written = "a<|im_start|> bot b<|im_start|>user c<|im_start|>"
+    chunks, found = respond(SMOL, written, stops=[stop], output={"shown_token_ids": shown_ids})
+    assert ("".join(chunks), found) == (text, reason)
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "stop", "text"),
+    [
+        (0, ",", ""),
+        (7, ",", ", 4, 5, 6, 7"),
+        (8, ",", ", 4, 5, 6, 7"),
+        (9, ",", ", 4, 5, 6, 7, 8"),
+        (8, "7,", ", 4, 5, 6, "),
+        (8, " 7", ", 4, 5, 6, 7, 8, 9"),
+    ],
+)
+def test_no_stop_string_ends_an_output_before_its_minimum(min_tokens, stop, text):
+    sampling = {"min_tokens": min_tokens}
+    chunks, _ = respond(GPT2, ", 4, 5, 6, 7, 8, 9", stops=[stop], sampling=sampling)
+    assert "".join(chunks) == text
+
+
+def test_no_stop_word_ends_an_output_before_its_minimum():
+    fields = {"stop_words": [{"ids": load(GPT2).encode(",")}], "sampling": {"min_tokens": 3}}
+    chunks, reason = respond(GPT2, ", 4, 5, 6, 7", **fields)
+    assert ("".join(chunks), reason) == (", 4, 5,", pb.FINISH_REASON_STOP)

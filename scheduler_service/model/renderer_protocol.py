@@ -1,0 +1,31 @@
+"""The messages between the scheduler and a renderer process. Each travels as a JSON array."""
+
+from typing import Any, NamedTuple
+
+
+class RendererSetup(NamedTuple):
+    """The scheduler sends this once, to describe its tokenizer."""
+
+    variables: dict[str, Any]  # What every template can read, such as `bos_token`.
+    special: list[str]
+    markup: list[str]  # The added tokens that are not special but look like markup.
+    mark: str  # What goes before each control token that is meant as one.
+    trusts_text: bool  # Whether control tokens keep their meaning in a user's text.
+
+
+class RenderJob(NamedTuple):
+    """The serialised chat follows this message."""
+
+    templates: dict[str, str]  # Their sources, by name.
+    variables: dict[str, str]  # An adapter's values for `eos_token` and the like.
+    image_token: str
+    max_chars: int
+    max_cpu_seconds: float
+
+
+class RenderResult(NamedTuple):
+    """The marked text follows this message, and is empty if there is a problem."""
+
+    has_quotes: bool
+    field: str = ""
+    problem: str = ""
