@@ -25,6 +25,7 @@ class GroupPlan:
     num_blocks: int = 1
     kv_dtype: str = "auto"
     kv_factor: int = 2
+    draft_model_bytes: int = 0  # the part of `block_bytes` that is a draft model's KV
 
     @property
     def num_seen_blocks(self) -> int:
@@ -89,6 +90,7 @@ def group_layers(
             block_bytes=len(layers) * num_kv_heads * head_bytes + beside_bytes * (index == 0),
             kv_dtype=settings.kv_dtype,
             kv_factor=spec.kv_factor,
+            draft_model_bytes=beside_bytes * (index == 0),
         )
         for index, ((window, num_kv_heads), layers) in enumerate(sorted(members.items()))
     )

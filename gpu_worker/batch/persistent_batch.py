@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpu_worker.batch.attachments import Attachment
 from gpu_worker.batch.errors import require
@@ -74,10 +75,14 @@ class PersistentBatch:
         number = self._last_step
         return lambda num_accepted: self._verdicts.append((number, slots, counts, num_accepted))
 
+    def is_unchanged_since(self, step_number: int, slots: Ints) -> NDArray[np.bool_]:
+        """Say for each slot whether it still holds the sequence that it held in that step."""
+        return self._first_steps[slots] <= step_number
+
     def _settle(self) -> None:
         while self._verdicts:
             number, slots, counts, num_accepted = self._verdicts.popleft()
-            is_there = self._first_steps[slots] <= number
+            is_there = self.is_unchanged_since(number, slots)
             self._num_unsure[slots] -= counts * is_there
             for column in (self._num_known, self._num_granted):
                 column[slots] -= (counts - num_accepted) * is_there

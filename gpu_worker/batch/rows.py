@@ -1,6 +1,7 @@
 """A step's rows on the host, and how drafts become rows of their own."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,16 @@ class HostRows:
     nodes: Ints  # 0 for a row of known tokens
     shared_spans: list[SharedSpan] = field(default_factory=list)
     with_options: list[OptionRow] = field(default_factory=list)
+
+    @cached_property
+    def prefills_with_options(self) -> list[OptionRow]:
+        """List the rows with options that compute any of their prompt in this step."""
+        return [row for row in self.with_options if row.start < row.options.num_prompt_tokens]
+
+    @cached_property
+    def scored(self) -> list[OptionRow]:
+        """List the rows whose prompt tokens need logits in this step."""
+        return [row for row in self.prefills_with_options if row.options.asked.scores_prompt]
 
 
 @dataclass(frozen=True)

@@ -1,59 +1,62 @@
-"""The fixed shapes that small steps are padded to, so that they can replay as CUDA graphs."""
+"""The fixed shapes that steps are padded to, so that they can replay as CUDA graphs."""
 
+from operator import ge
 from typing import NamedTuple
 
+from gpu_worker.batch.attention_backend import AttentionBackend, Capacity
 from gpu_worker.batch.limits import Limits
-from octavo_api.wire.limits import MAX_SHARED_SPANS_PER_ROW
-from octavo_kernels.attention.tiles import TilePlanner
 
-# A larger step runs long enough to hide its own launches.
+# A larger step runs long enough to hide the cost of launching its kernels one by one.
 _MAX_GRAPH_TOKENS = 2048
-# Idle prefill tiles are not free, so a graph has room for this many part-filled ones only.
-_SPARE_PREFILL_TILES = 12
+# Unused room for prefills costs time, so a graph is only sure to hold this many of them.
+_MAX_GRAPH_PREFILLS = 12
 
 
 class StepShape(NamedTuple):
-    """Capacities: of tokens, of rows, and of each list of attention tiles."""
+    """Gives the sizes that a step's kernels are launched with. It is also a CUDA graph's key."""
 
     tokens: int
     rows: int
-    prefill: int
-    decode: int
-    merges: int
-    shared: int  # partial results of shared spans
+    attention: Capacity
     has_adapters: bool = False
-    has_trees: bool = False  # drafts that may not lie in chains
+    has_trees: bool = False  # whether drafts may branch
 
     def holds(self, other: "StepShape") -> bool:
-        return all(map(int.__ge__, self, other))
+        """Say whether a step of the other shape can be padded to this one."""
+        return (
+            self.tokens >= other.tokens
+            and self.rows >= other.rows
+            and self.has_adapters >= other.has_adapters
+            and self.has_trees >= other.has_trees
+            and all(map(ge, self.attention, other.attention))
+        )
 
 
-def largest_shape(limits: Limits, tiles: TilePlanner) -> StepShape:
-    """Holds every admissible step."""
-    rows = limits.max_step_picks
-    shape = _shape(limits.max_batch_tokens, rows, rows, limits, tiles)
-    return shape._replace(has_adapters=limits.adapters is not None)
+def largest_shape(limits: Limits, attention: AttentionBackend) -> StepShape:
+    """Return a shape that holds every step that the limits allow."""
+    tokens, rows = limits.max_batch_tokens, limits.max_step_picks
+    capacity = attention.capacity(tokens, rows, rows, limits.min_shared_tokens > 0)
+    return StepShape(tokens, rows, capacity, has_adapters=limits.adapters is not None)
 
 
-def graph_shapes(limits: Limits, tiles: TilePlanner) -> list[StepShape]:
-    """In order of preference: the decode-only shapes, then the mixed, smallest first.
+def graph_shapes(limits: Limits, attention: AttentionBackend) -> list[StepShape]:
+    """List the shapes to capture, in order of preference: decode-only, then mixed, smallest first.
 
-    Only the mixed hold shared spans, so that plain decoding launches nothing for them.
-    Each comes again with the adapter kernels, so that a step with no adapter pays nothing.
+    Only the mixed shapes allow cascade attention, so that plain decoding launches nothing for it.
+    Every shape comes again with the LoRA kernels, so that a step with no adapter pays nothing.
     """
-    max_rows = limits.max_step_picks
+    max_rows, largest = limits.max_step_picks, largest_shape(limits, attention)
     max_tokens = min(limits.max_batch_tokens, _MAX_GRAPH_TOKENS)
     decode_sizes = (1, 2, 4, 8, *range(16, 256, 16), *range(256, max_tokens, 64))
     mixed_sizes = (16, 32, *range(64, 1024, 64), *range(1024, max_tokens, 128))
     shapes = [
-        *(decode_shape(n, tiles) for n in _up_to(decode_sizes, min(max_rows, max_tokens))),
-        *(
-            _shape(n, min(n, max_rows), _SPARE_PREFILL_TILES, limits, tiles)
-            for n in _up_to(mixed_sizes, max_tokens)
-        ),
+        StepShape(rows, rows, attention.decode_capacity(rows))
+        for rows in _up_to(decode_sizes, min(max_rows, max_tokens))
     ]
-    largest = largest_shape(limits, tiles)
-    shapes = [shape._replace(prefill=min(shape.prefill, largest.prefill)) for shape in shapes]
+    for tokens in _up_to(mixed_sizes, max_tokens):
+        rows = min(tokens, max_rows)
+        wanted = attention.capacity(tokens, rows, _MAX_GRAPH_PREFILLS, limits.min_shared_tokens > 0)
+        shapes.append(StepShape(tokens, rows, tuple(map(min, wanted, largest.attention))))
     if limits.adapters:
         shapes += [shape._replace(has_adapters=True) for shape in shapes]
     return shapes
@@ -61,19 +64,3 @@ def graph_shapes(limits: Limits, tiles: TilePlanner) -> list[StepShape]:
 
 def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
     return [*(size for size in sizes if size < limit), limit]
-
-
-def decode_shape(rows: int, tiles: TilePlanner) -> StepShape:
-    return StepShape(rows, rows, 0, rows + tiles.max_splits, min(rows, tiles.max_splits), 0)
-
-
-def _shape(
-    tokens: int, rows: int, spare_tiles: int, limits: Limits, tiles: TilePlanner
-) -> StepShape:
-    prefill = tokens // tiles.queries_per_tile + spare_tiles
-    shape = decode_shape(rows, tiles)._replace(tokens=tokens, prefill=prefill, merges=rows)
-    if not limits.min_shared_tokens:
-        return shape
-    # A row may also share a span with the rest of its tree.
-    shared = tiles.max_shared_partials((MAX_SHARED_SPANS_PER_ROW + 1) * rows)
-    return shape._replace(shared=shared)

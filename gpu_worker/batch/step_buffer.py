@@ -1,101 +1,87 @@
-"""A step's rows and tiles on the device, at addresses that graphs can rely on."""
+"""Holds a step's rows and attention metadata on the device, at addresses that never change."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.rows import HostRows
-from gpu_worker.batch.shapes import StepShape
+from gpu_worker.batch.rows import HostRows, Ints
 from gpu_worker.device.transfer import staged
-from octavo_kernels.attention.tiles import HostTiles
-from octavo_kernels.runtime.tensors import (
-    PADDING,
-    TILE_WORDS,
-    AttentionTiles,
-    SharedTiles,
-    StepRows,
-)
+from octavo_kernels.runtime.tensors import PADDING, StepRows
+
+
+class Section(NamedTuple):
+    """Reserves a named run of int32 words in a step buffer."""
+
+    name: str
+    num_words: int
+    # Most steps leave a rare section empty. It goes last, so that their upload stops before it.
+    is_rare: bool = False
+    # Warm-up and graph capture find the section filled with this.
+    idle_value: int = PADDING
 
 
 class StepBuffer:
-    """One buffer serves all steps: a step's upload runs after the step before, in stream order.
+    """One buffer serves every step, because a step's upload is queued behind the step before.
 
-    Until the first `write` it holds only padding, which warm-up and capture run on.
+    Until the first `write` it describes a step of padding alone, which warm-up and graph capture
+    run on.
     """
 
-    def __init__(self, largest: StepShape, queries_per_tile: int, device: torch.device) -> None:
-        self._queries_per_tile = queries_per_tile
-        lengths = {
-            "slots": largest.rows,
-            "nodes": largest.rows,
-            "query_starts": largest.rows + 1,
-            "prefill": TILE_WORDS * largest.prefill,
-            "decode": TILE_WORDS * largest.decode,
-            "merges": TILE_WORDS * largest.merges,
-            "num_shared": 1,
-            "token_rows": largest.tokens,
-            # A step uploads as far as it needs to, and most stop before these.
-            "members": 2 * largest.shared,
-            "shared": TILE_WORDS * largest.shared,
-        }
+    def __init__(
+        self, max_tokens: int, max_rows: int, attention: Sequence[Section], device: torch.device
+    ) -> None:
+        sections = [
+            Section("slots", max_rows),
+            Section("nodes", max_rows),
+            Section("query_starts", max_rows + 1),
+            *(section for section in attention if not section.is_rare),
+            Section("token_rows", max_tokens),
+            *(section for section in attention if section.is_rare),
+        ]
         self._starts, size = {}, 0
-        for name, length in lengths.items():
-            self._starts[name] = size
-            size += -(-length // 4) * 4  # Each starts on 16 bytes.
+        for section in sections:
+            self._starts[section.name] = size
+            # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
+            size += -(-section.num_words // 4) * 4
+        self._rare_names = [section.name for section in sections if section.is_rare]
         self._words = torch.full((size,), PADDING, dtype=torch.int32, device=device)
-        self._view("num_shared", 1).zero_()
+        for section in sections:
+            self.view(section.name, section.num_words).fill_(section.idle_value)
 
-    def write(self, shape: StepShape, rows: HostRows, tiles: HostTiles) -> None:
-        size = self._starts["token_rows"] + shape.tokens
-        if len(tiles.shared):
-            size = self._starts["shared"] + tiles.shared.size
+    def write(
+        self, num_tokens: int, num_rows: int, rows: HostRows, attention: Mapping[str, Ints]
+    ) -> None:
+        """Upload a step in one copy, padded to `num_tokens` and `num_rows`."""
+        starts = self._starts
+        size = starts["token_rows"] + num_tokens
+        for name in self._rare_names:
+            if attention[name].size:
+                size = starts[name] + attention[name].size
         words = np.full(size, PADDING, np.int32)
-        query_starts = np.full(shape.rows + 1, rows.query_lens.sum())
+        query_starts = np.full(num_rows + 1, rows.query_lens.sum())
         query_starts[: len(rows.slots)] = rows.query_lens.cumsum() - rows.query_lens
         for name, values in (
             ("slots", rows.slots),
             ("nodes", rows.nodes),
             ("query_starts", query_starts),
-            ("prefill", tiles.prefill),
-            ("decode", tiles.decode),
-            ("merges", tiles.merges),
-            ("num_shared", np.array(len(tiles.shared))),
-            ("members", tiles.members),
-            ("shared", tiles.shared),
             ("token_rows", np.arange(len(rows.slots)).repeat(rows.query_lens)),
+            *attention.items(),
         ):
-            words[self._starts[name] :][: values.size] = values.ravel()
+            words[starts[name] :][: values.size] = values.ravel()
         self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
 
     def rows(self, num_rows: int, num_tokens: int) -> StepRows:
         return StepRows(
-            self._view("slots", num_rows),
-            self._view("query_starts", num_rows + 1),
-            self._view("token_rows", num_tokens),
+            self.view("slots", num_rows),
+            self.view("query_starts", num_rows + 1),
+            self.view("token_rows", num_tokens),
         )
 
     def nodes(self, num_rows: int) -> Tensor:
-        return self._view("nodes", num_rows)
+        return self.view("nodes", num_rows)
 
-    def tiles(self, shape: StepShape) -> AttentionTiles:
-        shared = None
-        if shape.shared:
-            shared = SharedTiles(
-                self._view("num_shared", 1),
-                self._entries("shared", shape.shared),
-                self._entries("members", shape.shared, 2),
-                shape.shared,
-            )
-        return AttentionTiles(
-            self._entries("prefill", shape.prefill),
-            self._entries("decode", shape.decode),
-            self._entries("merges", shape.merges),
-            shared,
-            self._queries_per_tile,
-        )
-
-    def _entries(self, name: str, count: int, width: int = TILE_WORDS) -> Tensor:
-        return self._view(name, count * width).view(count, width)
-
-    def _view(self, name: str, length: int) -> Tensor:
-        return self._words[self._starts[name] : self._starts[name] + length]
+    def view(self, name: str, num_words: int) -> Tensor:
+        return self._words[self._starts[name] : self._starts[name] + num_words]

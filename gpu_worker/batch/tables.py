@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.rows import Ints
 from gpu_worker.device.transfer import upload
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
@@ -56,13 +57,13 @@ class DeviceTables:
         # Chains, until a drafter makes something else.
         self.trees.parents[:, 1:] = torch.arange(MAX_NODES - 1, device=device)
         self._places: list[NDArray[np.int64]] = []
-        self._values: list[NDArray[np.int32]] = []
+        self._values: list[Ints] = []
 
     def reset(self, num_valid_ids: int) -> None:
         self._words.zero_()
         self.sampling.num_valid_ids.fill_(num_valid_ids)
 
-    def apply(self, step: worker_pb2.StepRequest, position_offsets: NDArray[np.int32]) -> None:
+    def apply(self, step: worker_pb2.StepRequest, position_offsets: Ints) -> None:
         """Queues the step's new sequences and blocks on the device. The offsets are by slot."""
         if step.new_sequences:
             self._add_sequences(list(step.new_sequences), position_offsets)
@@ -72,6 +73,23 @@ class DeviceTables:
                 self._edit(
                     table, rows + unpack_ints(appends.indices), unpack_ints(appends.block_ids)
                 )
+        self._flush()
+
+    def set_newest_tokens(
+        self, slots: Ints, num_computed: Ints, counts: Ints, token_ids: Ints
+    ) -> None:
+        """End each sequence with `counts` of the tokens, of which only the last is not computed."""
+        if not len(slots):
+            return
+        tables, index, num_known = self.sequences, slots.astype(np.int64), num_computed + 1
+        ends = index * tables.token_ids.stride(0) + num_known
+        places = (ends - counts.cumsum()).repeat(counts) + np.arange(len(token_ids))
+        self._edit(tables.token_ids, places, token_ids)
+        self._edit(tables.num_computed, index, num_computed)
+        self._edit(tables.num_known, index, num_known)
+        self._flush()
+
+    def _flush(self) -> None:
         if not self._places:
             return
         columns = (np.concatenate(self._places), np.concatenate(self._values))
@@ -81,9 +99,7 @@ class DeviceTables:
             places, values = upload(edits[start : start + _MAX_EDITS], self._words.device).unbind(1)
             self._words.scatter_(0, places, values.int())
 
-    def _add_sequences(
-        self, new: list[worker_pb2.NewSequence], position_offsets: NDArray[np.int32]
-    ) -> None:
+    def _add_sequences(self, new: list[worker_pb2.NewSequence], position_offsets: Ints) -> None:
         tables, sampling = self.sequences, self.sampling
         slots = np.array([sequence.slot for sequence in new], np.int64)
         token_ids = [unpack_ints(sequence.token_ids) for sequence in new]
@@ -106,5 +122,5 @@ class DeviceTables:
         self._values.append(np.asarray(values, np.int32))
 
 
-def _bits(values: ArrayLike, dtype: str) -> NDArray[np.int32]:
+def _bits(values: ArrayLike, dtype: str) -> Ints:
     return np.array(values, dtype).view("<i4")

@@ -9,10 +9,8 @@ from google.protobuf.message import Message
 from gpu_worker.distributed.calls import Calls, together
 from gpu_worker.distributed.link import NO_DATA, Bytes, Frame, Kind, Link
 from gpu_worker.distributed.world import World
-from octavo_api.errors import OctavoError
 from octavo_api.v1 import stats_pb2
 from octavo_api.v1 import worker_pb2 as pb
-from octavo_api.wire.columns import unpack_ints
 
 T = TypeVar("T")
 
@@ -23,12 +21,11 @@ class Followers:
     Where that gave a job, the job that is returned here ends once every rank's has.
     """
 
-    def __init__(self, world: World, vocab_size: int) -> None:
+    def __init__(self, world: World) -> None:
         self.calls = Calls()
         self.memory: dict[int, stats_pb2.MemoryCounters] = {}  # by rank, as last reported
         self._links = world.links.values()
         self._bulk_links = world.bulk_links.values()
-        self._vocab_size = vocab_size
         self._has_stages = world.shard.pp > 1
         world.on_frame = self._hear
 
@@ -48,14 +45,21 @@ class Followers:
         self._tell(Kind.RELEASE, release)
 
     def step(self, step: pb.StepRequest) -> None:
-        """Raises OctavoError, before any rank has the step, for what no ledger checks."""
-        if step.num_drafts:
-            raise OctavoError.invalid("num_drafts", "a worker with several ranks takes no drafts")
-        newest, num_ids = step.newest_token_ids, len(step.slots) // 4 * self._has_stages
-        if len(newest) != 4 * num_ids or (unpack_ints(newest) >= self._vocab_size).any():
-            problem = f"must be a column of {num_ids} ids below {self._vocab_size}"
-            raise OctavoError.invalid("newest_token_ids", problem)
         self._tell(Kind.STEP, step)
+
+    def needs(self, result: pb.StepResponse) -> bool:
+        """Say whether the other ranks depend on this result, for its tokens or accepted drafts."""
+        return self._has_stages or bool(result.num_drafts)
+
+    def result(self, result: pb.StepResponse) -> None:
+        """Relay a result before the scheduler gets it, and so before any step that follows it."""
+        brief = pb.StepResponse(
+            step_number=result.step_number,
+            num_computed_tokens=result.num_computed_tokens,
+            num_new_tokens=result.num_new_tokens,
+            token_ids=result.token_ids,
+        )
+        self._tell(Kind.RESULT, brief)
 
     def transfer(self, transfer: pb.Transfer, own: Future[T]) -> Future[T]:
         return together(own, self._call(self._links, Kind.TRANSFER, transfer))

@@ -24,6 +24,7 @@ class Kind(IntEnum):
     RESET = auto()  # LeaseRequest
     ATTACH = auto()  # AttachRequest
     STEP = auto()  # StepRequest
+    RESULT = auto()  # StepResponse
     RELEASE = auto()  # StepRequest, with only its released attachments
     TRANSFER = auto()  # Transfer
     PUT_ADAPTER = auto()  # PutAdapterRequest, and the file as data

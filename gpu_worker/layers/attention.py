@@ -1,6 +1,7 @@
 """A step as a model sees it, and the attention layer that uses it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,43 +20,56 @@ from octavo_kernels.runtime.tensors import (
 
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's share of its cache group, bound to a step."""
+    """Holds one layer's KV blocks, with the attention metadata of its cache group for a step."""
 
     blocks: Tensor  # [blocks, KV factor, KV heads, tokens per block, head dim]
-    slot_mapping: Tensor  # [tokens]
+    slot_mapping: Tensor  # [tokens] where each token's key and value are written
     batch: AttentionBatch
-    attend: Attend  # the plain kernel, bound to the batch
+    attend: Attend  # the paged attention kernel, bound to the batch
 
 
 @dataclass(frozen=True)
 class CrossStep:
-    """The encoder's keys and values, bound to a decoder's step."""
+    """Holds the encoder's keys and values, bound to a step of the decoder."""
 
     blocks: tuple[Tensor, ...]  # by layer
     attend: Attend
-    mask: ScoreBias | None
-    skips: Tensor | None  # bool [tokens, 1]: those that leave out cross-attention
+    mask: ScoreBias | None = None
+    skips: Tensor | None = None  # bool [tokens, 1], true for tokens that skip cross-attention
+
+
+class PlacedRows(NamedTuple):
+    """Gives a value for some of a step's tokens."""
+
+    places: Tensor  # int64 indices among the step's tokens
+    values: Tensor  # [places, ...]
 
 
 @dataclass(frozen=True)
 class ForwardStep:
+    """Everything that a model reads in one forward pass. Its tensors are on the device."""
+
     rows: StepRows
     inputs: StepInputs
     caches: list[LayerCache]  # by layer
-    cos_sins: list[Tensor | None]  # by layer
-    adapt_tokens: Adapt  # for a matrix with all the step's tokens
-    adapt_rows: Adapt  # for one with the tokens of `inputs.last_tokens`
-    virtual_tokens: tuple[Tensor, Tensor] | None  # places among the tokens, and embeddings
-    stage_input: Tensor | None = None  # the hidden states, if an earlier stage has computed them
-    # Each [slots, ...]. A slot's is junk while the row in it starts at position 0.
+    cos_sins: list[Tensor | None]  # the RoPE table of each layer
+    adapt_tokens: Adapt = None  # LoRA for a matrix that has all the step's tokens
+    adapt_rows: Adapt = None  # LoRA for one that has the tokens of `inputs.last_tokens`
+    embeddings: tuple[PlacedRows, ...] = ()  # of images and virtual tokens
+    stage_input: Tensor | None = None  # the hidden states from an earlier pipeline stage
+    # Recurrent state, each [slots, ...]. A slot's is junk while its row starts at position 0.
     states: tuple[Tensor, ...] = ()
     cross: CrossStep | None = None
 
+    def with_embeddings(self, given: PlacedRows) -> "ForwardStep":
+        """Replace some tokens' embeddings. Their ids may be outside the table, so they become 0."""
+        self.inputs.token_ids.index_fill_(0, given.places, 0)
+        return replace(self, embeddings=(*self.embeddings, given))
+
     def embed(self, embedding: Embedding) -> Tensor:
         x = embedding(self.inputs.token_ids, self.adapt_tokens)
-        if self.virtual_tokens:
-            places, rows = self.virtual_tokens
-            x.index_copy_(0, places, rows.to(x.dtype))
+        for places, values in self.embeddings:
+            x.index_copy_(0, places, values.to(x.dtype))
         return x
 
 
@@ -68,7 +82,7 @@ class SelfAttention:
     bias: ScoreBias | None = None
 
     def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
-        """From the fused projection, which it overwrites, to [tokens, heads * head dim]."""
+        """Write the KV and attend, overwriting `qkv`. The result is [tokens, heads * head dim]."""
         cache, cos_sin = step.caches[self.layer], step.cos_sins[self.layer]
         queries = rope_and_write_kv(
             qkv, step.inputs.positions, cache.slot_mapping, cache.blocks, cos_sin, self.head_norm

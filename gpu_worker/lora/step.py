@@ -1,4 +1,4 @@
-"""The adapters' part in a step."""
+"""Applies LoRA adapters in a step, where every row may have a different one."""
 
 from collections.abc import Mapping
 
@@ -7,10 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpu_worker.batch.lora_limits import AdapterLimits
+from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import HostRows
 from gpu_worker.batch.shapes import StepShape
-from gpu_worker.batch.slot_options import OptionRow
 from gpu_worker.device.transfer import staged
 from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.lora.targets import Targets
@@ -22,7 +21,7 @@ from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer, LoraPo
 
 
 class _TileBuffer:
-    """A tile list on the device, at addresses that graphs can rely on."""
+    """Holds the LoRA kernels' tiles on the device, at addresses that graphs can rely on."""
 
     def __init__(
         self, pool: LoraPool, max_members: int, max_adapters: int, has_experts: bool
@@ -32,7 +31,7 @@ class _TileBuffer:
         self._words = pool.directory.new_zeros(self._members_start + max_members)
         tiles = self._words[4 : self._members_start].view(max_tiles, 4)
         self.batch = LoraBatch(pool, self._words[:1], tiles, self._words[self._members_start :])
-        # Each row's. Only the device knows a token's experts, so it makes their tiles from these.
+        # Only the device knows a token's experts, so it makes their tiles from each row's slot.
         self.adapter_slots = self._words.new_full((max_members if has_experts else 0,), PADDING)
 
     def write(self, adapter_slots: NDArray[np.int32], num_padded: int) -> None:
@@ -73,18 +72,14 @@ class LoraStep:
     """Owns the device cache's tensors, and tells the kernels which token has which adapter."""
 
     def __init__(
-        self,
-        targets: Targets,
-        limits: AdapterLimits,
-        largest: StepShape,
-        max_scored_tokens: int,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, targets: Targets, worker: Limits, dtype: torch.dtype, device: torch.device
     ) -> None:
+        assert worker.adapters
         self.targets = targets
-        self.limits = limits
+        self.limits = limits = worker.adapters
+        max_rows = worker.max_step_picks
         slots = limits.num_device_slots
-        # A multiple of 16, whatever the count: Triton would compile again for another stride.
+        # Triton would compile the kernels again for a stride that is not a multiple of 16.
         table_width = -(-limits.num_device_pages // 16) * 16
         self.pool = LoraPool(
             torch.empty(limits.num_device_pages, limits.page_elements, dtype=dtype, device=device),
@@ -93,8 +88,8 @@ class LoraStep:
         )
         has_experts = any(target.layer.num_experts for target in targets.modules)
         self._by_token, self._by_row = (
-            _TileBuffer(self.pool, max_members, largest.rows, has_experts)
-            for max_members in (largest.tokens, largest.rows + max_scored_tokens)
+            _TileBuffer(self.pool, max_members, max_rows, has_experts)
+            for max_members in (worker.max_batch_tokens, max_rows + worker.max_scored_tokens)
         )
         self._layers: dict[Adaptable, LoraLayer] = {}
         for index, target in enumerate(targets.modules):
@@ -107,15 +102,15 @@ class LoraStep:
                 layer, LoraLayer(index, layer.num_inputs, widths, max_rank, layer.bias)
             )
 
-    def write(self, shape: StepShape, rows: HostRows, scoring_rows: list[OptionRow]) -> None:
-        """Scored tokens follow the rows, in a step that is not padded."""
+    def write(self, shape: StepShape, rows: HostRows) -> None:
+        """Upload the step's tiles. Scored tokens follow the rows, and such a step is not padded."""
         self._by_token.write(rows.adapter_slots.repeat(rows.query_lens), shape.tokens)
-        scored = [row.row for row in scoring_rows for _ in row.prompt_part]
+        scored = [row.row for row in rows.scored for _ in row.prompt_part]
         slots = np.concatenate((rows.adapter_slots, rows.adapter_slots[scored]))
         self._by_row.write(slots, shape.rows + len(scored))
 
     def bind(self) -> tuple[Adapt, Adapt]:
-        """For matrices that hold the step's tokens, and for those that hold its rows."""
+        """Return the adapters for matrices of the step's tokens, and for matrices of its rows."""
         return self._bind(self._by_token), self._bind(self._by_row)
 
     def _bind(self, buffer: _TileBuffer) -> Adapt:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.features import Feature
 from gpu_worker.vision.encoder import VisionEncoder
+from octavo_api.runtime.process import StartupError
 from octavo_api.v1.executor_pb2 import ModelConfig
 
 
@@ -107,6 +108,43 @@ class ModelSpec(ABC):
     @property
     def states(self) -> tuple[StateShape, ...]:
         return ()
+
+    @property
+    def has_decoder(self) -> bool:
+        """Say whether the model generates tokens, which an encoder-only model does not."""
+        return True
+
+    def split_sizes(self) -> dict[str, int]:
+        """Name the sizes that tensor parallelism divides evenly among the ranks."""
+        return {"attention heads": self.num_heads, "MLP channels": self.mlp_size}
+
+    def check_split(self, shard: Shard) -> None:
+        """Raise StartupError unless the model divides among that many ranks."""
+        tp = shard.tp
+        if shard.pp > self.num_layers:
+            raise StartupError(f"--pp {shard.pp} exceeds the model's {self.num_layers} layers")
+        for what, count in self.split_sizes().items():
+            if count % tp:
+                raise StartupError(f"--tp {tp} does not divide the model's {count} {what}")
+        for count in self.layer_kv_heads:
+            if count % tp and tp % count:
+                raise StartupError(
+                    f"--tp {tp} neither divides the model's {count} KV heads "
+                    "nor is a multiple of them"
+                )
+        if shard.of_rank(tp - 1).vocabulary(self.vocab_size).start >= self.vocab_size:
+            raise StartupError(f"--tp {tp} leaves a rank none of the {self.vocab_size} token ids")
+
+    def share_of(self, shard: Shard) -> Self:
+        """Describe the attention of one rank: its own heads, and its own layers numbered from 0."""
+        layers = shard.layers(len(self.layer_windows))
+        return replace(
+            self,
+            num_heads=self.num_heads // shard.tp,
+            layer_kv_heads=tuple(len(shard.share(self.layer_kv_heads[i])) for i in layers),
+            layer_windows=tuple(self.layer_windows[i] for i in layers),
+            layer_ropes=tuple(self.layer_ropes[i] for i in layers),
+        )
 
     def with_files(self, files: ModelFiles) -> Self:
         """Adds what it needs from files other than config.json."""

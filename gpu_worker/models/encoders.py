@@ -51,6 +51,10 @@ class EncoderSpec(ModelSpec):
     def num_layers(self) -> int:
         return self.num_encoder_layers + len(self.layer_windows)
 
+    @property
+    def has_decoder(self) -> bool:
+        return self.encoder.has_decoder
+
     def describe(self) -> ModelConfig:
         config = super().describe()
         config.encoder.CopyFrom(self.encoder)

@@ -1,6 +1,6 @@
-"""Runs steps. Everything here happens on one thread, which keeps ahead of the device."""
+"""The model runner. It launches each step from one thread, which keeps ahead of the device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,91 +8,86 @@ import torch
 from torch import Tensor
 
 from gpu_worker.batch.attachments import Attachment
-from gpu_worker.batch.errors import require
-from gpu_worker.batch.graphs import StepGraphs
 from gpu_worker.batch.inputs import InputBuilder
-from gpu_worker.batch.kv_cache import CacheGroup, allocate_group
+from gpu_worker.batch.kv_cache import CacheGroup
+from gpu_worker.batch.layout import whole_group
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows, with_drafts
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.batch.tables import DeviceTables
-from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.device.events import DeviceEvent
 from gpu_worker.lora.step import LoraStep
-from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
+from gpu_worker.runner.collectives import Collectives
+from gpu_worker.runner.graphs import StepGraphs
+from gpu_worker.runner.model_states.base import ModelState, StepEdit
+from gpu_worker.runner.results import LaunchedStep
 from gpu_worker.sampling.outputs import StepOutputs
 from gpu_worker.sampling.processors import Processors
-from gpu_worker.sampling.prompts import PromptWork
-from gpu_worker.sampling.results import Drafted, LaunchedStep, Stamp
 from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.speculation.drafter import DraftContext, Method
 from gpu_worker.speculation.drafting import Drafting
-from gpu_worker.vision.embedder import ImageEmbedder
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
 
-Replays = Mapping[StepShape | tuple[int, bool], Callable[[], Tensor]]
-
 
 class Runner:
+    """Runs every kind of model on every layout of ranks. What differs is in its collaborators."""
+
     def __init__(
         self,
         spec: ModelSpec,
         model: Model,
-        method: Method,
         limits: Limits,
+        groups: list[CacheGroup],
+        lora: LoraStep | None,
+        model_states: Sequence[ModelState],
+        collectives: Collectives,
+        speculation: Method,
         processors: Processors,
-        dtype: torch.dtype,
-        device: torch.device,
     ) -> None:
+        """`spec`, `model` and `groups` are this rank's share. `limits` are the whole worker's."""
         self.limits = limits
-        self.groups = [allocate_group(it, spec.head_dim, dtype, device) for it in limits.groups]
-        self.cross_group: CacheGroup | None = None
+        self.groups = groups
+        self.lora = lora
+        self.model_states = model_states
         self._spec = spec
-        self._processors = processors
         self._model = model
-        self._device = device
-        self._tables = DeviceTables(limits, len(self.groups), device)
-        self._inputs = InputBuilder(spec, self.groups, limits, method.has_trees)
-        self.states = self._inputs.states
-        self._buffer, largest = self._inputs.buffer, self._inputs.largest
-        self._logits = torch.empty(largest.rows, spec.vocab_size, dtype=dtype, device=device)
-        pools = [it.pool for it in self.groups if method.has_trees]
-        self._sampler = Sampler(self._tables, self._buffer, self._logits, processors, pools)
-        context = DraftContext(spec, model, limits, self.groups, self._tables)
-        self._drafter = method.make(context) if method.make else None
-        self._drafting = Drafting(context, self._drafter, method.info.max_draft_tokens)
-        self._images = (
-            ImageEmbedder(
-                model.vision_encoder,
-                spec.hidden_size,
-                limits.max_batch_tokens,
-                limits.max_model_len,
-                limits.tokens_per_block,
-            )
-            if model.vision_encoder
-            else None
-        )
-        self.lora = None
-        if limits.adapters:
-            targets = Targets(model)
-            self.lora = LoraStep(
-                targets, limits.adapters, largest, limits.max_scored_tokens, dtype, device
-            )
+        self._collectives = collectives
+        self._processors = processors
+        self._device = device = groups[0].pool.device
+        self._tables = tables = DeviceTables(limits, len(groups), device)
+        self._inputs = InputBuilder(spec, groups, limits, speculation.has_trees)
+        shape = (self._inputs.largest.rows, spec.vocab_size)
+        self._logits = torch.empty(shape, dtype=groups[0].dtype, device=device)
+        pools = [it.pool for it in groups if speculation.has_trees]
+        self._sampler = Sampler(tables, self._inputs.buffer, self._logits, processors, pools)
+        context = DraftContext(spec, model, limits, groups, tables)
+        self._drafter = speculation.make(context) if speculation.make else None
+        self._drafting = Drafting(context, self._drafter, speculation.info.max_draft_tokens)
         self._graphs: StepGraphs | None = None
         self.reset(spec.vocab_size)
 
+    @property
+    def cross_group(self) -> CacheGroup | None:
+        return next((it.cross_group for it in self.model_states if it.cross_group), None)
+
+    @property
+    def slot_pools(self) -> list[Tensor]:
+        return [pool for state in self.model_states for pool in state.slot_pools]
+
+    def whole_groups(self) -> list[CacheGroup]:
+        """Describe the cache groups as a worker of one rank holds them. Only shapes are valid."""
+        return [whole_group(*pair) for pair in zip(self.groups, self.limits.groups, strict=True)]
+
     def reset(self, num_valid_ids: int) -> None:
-        """Forgets every sequence and attachment."""
+        """Forget every sequence and attachment."""
         vocab_size, names = self._spec.vocab_size, self._processors.names
         self._batch = PersistentBatch(self.limits, vocab_size, num_valid_ids, names)
         self._num_valid_ids = num_valid_ids
         self._tables.reset(num_valid_ids)
-
-    def whole_groups(self) -> list[CacheGroup]:
-        """Shaped as a worker of one rank would have them. Their pools may hold no values."""
-        return self.groups
+        self._collectives.reset()
 
     def attach(self, attachment_id: int, attachment: Attachment) -> None:
         self._batch.attachments[attachment_id] = attachment
@@ -100,94 +95,145 @@ class Runner:
     def release(self, attachment_ids: Sequence[int]) -> None:
         for attachment_id in attachment_ids:
             if attachment := self._batch.attachments.pop(attachment_id, None):
-                # An idle slot may still name it.
+                # An idle slot may still refer to the attachment, and would keep its images alive.
                 attachment.pieces.clear()
 
     def warm_up(self) -> None:
-        """Runs the largest step on padding: it compiles every kernel and takes the most memory."""
-        self._drafting.warm_up()
-        if self._images:
-            self._images.warm_up()
-        for shape in self._inputs.warm_up_shapes():
-            self._forward(shape)
-            self._observe(shape, self._sampler.sample(shape.rows, False))
-        largest = self._inputs.largest
-        places = torch.zeros(self.limits.max_scored_tokens, dtype=torch.int64, device=self._device)
-        self._forward(largest, PromptWork([], places)).log_softmax(dim=1, dtype=torch.float32)
-        self._sampler.warm_up(largest.rows)
+        """Run steps of padding, which compile every kernel and reach the peak use of memory."""
+        shapes = self._inputs.warm_up_shapes()
+        if self._spec.has_decoder:
+            self._drafting.warm_up()
+            for shape in shapes:
+                self._forward(shape)
+                self._observe(shape, self._sampler.sample(shape.rows, False))
+            self._sampler.warm_up(shapes[0].rows)
+        for state in self.model_states:
+            state.warm_up(shapes, self._forward)
 
     def capture_graphs(self) -> int:
+        """Capture the CUDA graphs after `warm_up`, and return the number of step shapes."""
+        if not self._spec.has_decoder:
+            return 0
         shapes = self._inputs.graph_shapes()
         self._graphs = StepGraphs(
-            shapes, self._try_products, self._forward, self._sampler.sample, bool(self._drafter)
+            shapes, self._warm_up_matmuls, self._forward, self._sampler.sample, bool(self._drafter)
         )
         self._drafting.capture_graphs()
         return len(shapes)
 
     def launch(self, step: worker_pb2.StepRequest) -> LaunchedStep:
-        sequences = self._batch.record(step, self._check)
-        started = Stamp(self._device)
-        self._tables.apply(step, self._batch.position_offsets)
+        """Check a step and queue all of its work on the device, without waiting for any of it."""
+        batch = self._batch
+        sequences = batch.record(step, self._check)
+        started = DeviceEvent(self._device)
+        self._tables.apply(step, batch.position_offsets)
         for group, appends in zip(self.groups, step.block_appends, strict=True):
             if appends.copies:
                 group.copy_blocks(unpack_ints(appends.copies).reshape(-1, 2))
-        if step.state_copies:
-            self.states.copy(unpack_ints(step.state_copies).reshape(-1, 2))
-        rows, drafted = sequences.known, None
-        counts = self._drafting.draft(step, sequences)
-        if counts is not None and counts.any():
-            drafted = Drafted(counts, self._batch.expect_drafts(rows.slots, counts))
-            rows = with_drafts(sequences, counts, self.limits.min_shared_tokens)
+
+        rows, settle = sequences.known, None
+        num_drafts = self._drafting.draft(step, sequences)
+        if num_drafts is not None:
+            self._collectives.share_drafts(self._tables.trees, rows.slots, num_drafts)
+            settle = batch.expect_drafts(rows.slots, num_drafts)
+            rows = with_drafts(sequences, num_drafts, self.limits.min_shared_tokens)
+
         outputs = StepOutputs(self._num_valid_ids) if rows.with_options else None
-        outcome = self._run(rows, outputs, bool(drafted))
-        epochs = sequences.epochs
-        launched = LaunchedStep(step.step_number, epochs, outcome, started, outputs, drafted)
+        edits = []
+        for state in self.model_states:
+            rows, edit = state.prepare(step, batch, rows, outputs)
+            if edit:
+                edits.append(edit)
+        if self._spec.has_decoder:
+            outcome = self._run_decoder(rows, edits, outputs, num_drafts is not None)
+        else:
+            outcome = self._sampler.skip(len(rows.slots))
+
+        number = step.step_number
+        settle = self._collectives.expect_result(number, sequences.known.slots, settle)
+        launched = LaunchedStep(
+            number, sequences.epochs, outcome, started, outputs, num_drafts, settle
+        )
         for row in rows.with_options:
             if row.yields and row.options.follows_tokens:
                 row.options.read_newest = partial(launched.token_ids, row.row)
         return launched
 
+    def take_result(self, result: worker_pb2.StepResponse) -> None:
+        """Apply a result of rank 0, which every rank of a worker hears between the same steps."""
+        self._collectives.take_result(result, self._batch, self._tables)
+
     def _check(self, step: worker_pb2.StepRequest) -> None:
-        require(
-            not any(it.HasField("encoding") for it in step.new_sequences), "there is no encoder"
-        )
+        for state in self.model_states:
+            state.check(step, self._batch)
 
-    def _can_replay(self) -> bool:
-        return True
-
-    def _write(self, rows: HostRows) -> tuple[StepShape, StepShape, PromptWork | None, Replays]:
-        """Uploads the rows. Returns their shape, and the one that they are padded to."""
-        exact, tiles = self._inputs.plan(rows)
-        prompts = PromptWork.of(
-            rows.with_options, self._spec.vocab_size, self._images, self._device
-        )
-        graphs = self._graphs if self._can_replay() and not prompts else None
-        padded = graphs.fit(exact) if graphs else None
-        shape, replay = padded or exact, graphs.replay if graphs and padded else {}
-        self._buffer.write(shape, rows, tiles)
+    def _run_decoder(
+        self,
+        rows: HostRows,
+        edits: Sequence[StepEdit],
+        outputs: StepOutputs | None,
+        has_drafts: bool,
+    ) -> Tensor:
+        """Launch the forward pass and the sampler, and return the sampler's outcome."""
+        exact, plan = self._inputs.plan(rows)
+        padded = self._graphs.fit(exact) if self._graphs and not edits else None
+        graphs, shape = self._graphs if padded else None, padded or exact
+        self._inputs.write(shape, rows, plan)
         if self.lora and exact.has_adapters:
-            self.lora.write(shape, rows, prompts.scoring_rows if prompts else [])
-        return exact, shape, prompts, replay
-
-    def _run(self, rows: HostRows, outputs: StepOutputs | None, has_drafts: bool) -> Tensor:
-        exact, shape, prompts, replay = self._write(rows)
+            self.lora.write(shape, rows)
         picking = [row for row in rows.with_options if row.yields]
         read_drafts = self._sampler.fetch_drafts(exact.rows, picking)
-        scored = replay[shape]() if replay else self._forward(exact, prompts)
-        if outputs and prompts and prompts.scoring_rows:
-            outputs.add_prompt_scores(prompts.scoring_rows, scored, self._tables.sequences)
 
-        if outputs and picking:
-            outcome = self._sampler.pick(exact.rows, has_drafts, picking, outputs, read_drafts)
-        elif sample := replay.get((shape.rows, has_drafts)):
-            outcome = sample()
+        self._collectives.receive_hidden(exact.tokens, shape.tokens)
+        scored = graphs.forward(shape) if graphs else self._forward(exact, edits)
+        self._collectives.send_hidden(exact.tokens)
+
+        if self._model.shard.rank:
+            outcome = self._sampler.adopt(has_drafts, *self._collectives.receive_picks(exact.rows))
         else:
-            outcome = self._sampler.sample(exact.rows, has_drafts)
+            if outputs and rows.scored:
+                outputs.add_prompt_scores(rows.scored, scored, self._tables.sequences)
+            if outputs and picking:
+                outcome = self._sampler.pick(exact.rows, has_drafts, picking, outputs, read_drafts)
+            elif graphs and (replay := graphs.sampler(shape, has_drafts)):
+                outcome = replay()
+            else:
+                outcome = self._sampler.sample(exact.rows, has_drafts)
+            self._collectives.send_picks(outcome, exact.rows)
         self._observe(exact, outcome)
         return outcome
 
-    def _try_products(self, shape: StepShape) -> None:
-        """cuBLAS may load or allocate for a new size, which a capture forbids."""
+    def _forward(self, shape: StepShape, edits: Sequence[StepEdit] = ()) -> Tensor:
+        """Leave each row's logits in their buffer, and return those of any scored prompt tokens."""
+        step = self._inputs.bind(shape, self._tables.sequences, self._tables.trees)
+        step = self._collectives.bind(step)
+        if self.lora and shape.has_adapters:
+            adapt_tokens, adapt_rows = self.lora.bind()
+            step = replace(step, adapt_tokens=adapt_tokens, adapt_rows=adapt_rows)
+        for state in self.model_states:
+            step = state.bind(step)
+        for edit in edits:
+            step = edit(step)
+
+        hidden = self._drafter.run_model(step) if self._drafter else self._model.forward(step)
+        logits = self._logits[: shape.rows]
+        if not self._model.shard.is_last:
+            self._collectives.keep_hidden(hidden)
+            return logits[:0]
+        if len(hidden) == shape.rows:
+            return self._model.logits(hidden, step, out=logits)[:0]
+        together = self._model.logits(hidden, step)
+        logits.copy_(together[: shape.rows])
+        return together[shape.rows :]
+
+    def _observe(self, shape: StepShape, outcome: Tensor) -> None:
+        if self._drafter:
+            buffer = self._inputs.buffer
+            rows, nodes = buffer.rows(shape.rows, shape.tokens), buffer.nodes(shape.rows)
+            self._drafter.observe(rows, nodes, outcome[: shape.rows])
+
+    def _warm_up_matmuls(self, shape: StepShape) -> None:
+        """Run each matmul once, since cuBLAS may allocate for a new size and capture forbids it."""
         kinds = {
             (type(it.stored), it.stored.num_bytes, it.num_inputs, *it.widths.values()): it
             for it in self._model.linears()
@@ -199,27 +245,3 @@ class Runner:
         if self._model.shard.is_last:
             head, logits = self._model.head, self._logits[: shape.rows]
             head(logits.new_zeros(shape.rows, head.num_inputs), None, logits)
-
-    def _bind(self, shape: StepShape, prompts: PromptWork | None) -> ForwardStep:
-        tables, edit = self._tables, prompts.edit if prompts else None
-        step = self._inputs.bind(shape, tables.sequences, tables.trees, edit)
-        if self.lora and shape.has_adapters:
-            adapt_tokens, adapt_rows = self.lora.bind()
-            step = replace(step, adapt_tokens=adapt_tokens, adapt_rows=adapt_rows)
-        return prompts.apply(step) if prompts else step
-
-    def _forward(self, shape: StepShape, prompts: PromptWork | None = None) -> Tensor:
-        """Leaves each row's logits in their buffer, and returns those of the scored tokens."""
-        step = self._bind(shape, prompts)
-        hidden = self._drafter.run_model(step) if self._drafter else self._model.forward(step)
-        logits = self._logits[: shape.rows]
-        if len(hidden) == shape.rows:
-            return self._model.logits(hidden, step, out=logits)[:0]
-        together = self._model.logits(hidden, step)
-        logits.copy_(together[: shape.rows])
-        return together[shape.rows :]
-
-    def _observe(self, shape: StepShape, outcome: Tensor) -> None:
-        if self._drafter:
-            rows = self._buffer.rows(shape.rows, shape.tokens)
-            self._drafter.observe(rows, self._buffer.nodes(shape.rows), outcome[: shape.rows])

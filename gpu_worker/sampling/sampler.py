@@ -1,4 +1,4 @@
-"""The second half of a step: from its rows' logits to its sequences' new tokens."""
+"""The second half of a step, which turns its rows' logits into its sequences' new tokens."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,10 @@ from torch import Tensor
 from gpu_worker.batch.slot_options import OptionRow
 from gpu_worker.batch.step_buffer import StepBuffer
 from gpu_worker.batch.tables import DeviceTables
+from gpu_worker.device.events import DeviceEvent
 from gpu_worker.sampling.outputs import StepOutputs
 from gpu_worker.sampling.picker import Picker, ReadDrafts
 from gpu_worker.sampling.processors import Processors
-from gpu_worker.sampling.results import Stamp
 from octavo_kernels.runtime import advance_sequences
 from octavo_kernels.runtime.tensors import Branches
 from octavo_kernels.sampling import find_cutoffs, sample
@@ -17,7 +17,11 @@ from octavo_kernels.speculation import accept_drafts, compact_kv, trace_branches
 
 
 class Sampler:
-    """Also the verifier. A draft's row picks as its sequence would if it had come that far."""
+    """Samples tokens and verifies drafts. A draft's row samples as its sequence would there.
+
+    The methods that advance the sequences return an outcome, int32 [rows, 4]: the tokens computed,
+    the tokens yielded, the sampled token, and the bits of its log-probability.
+    """
 
     def __init__(
         self,
@@ -27,7 +31,7 @@ class Sampler:
         processors: Processors,
         pools: list[Tensor],
     ) -> None:
-        """`pools` are the cache groups', or none if drafts lie in chains and so never move."""
+        """`pools` are the KV pools to compact. Drafts in chains never move, and need none."""
         self._tables = tables
         self._buffer = buffer
         self._logits = logits
@@ -39,8 +43,8 @@ class Sampler:
         self._picker.warm_up(self._logits, self._buffer.rows(num_rows, 0).slots)
 
     def sample(self, num_rows: int, has_drafts: bool) -> Tensor:
-        """Returns as `accept_drafts` does."""
-        # A row in mid-prompt is sampled too, and not advanced: that checks its KV for NaN.
+        """Sample every row with no logits processors, and advance the sequences."""
+        # A row in mid-prompt is sampled too, which checks its KV for NaN, but yields nothing.
         slots, branches = self._buffer.rows(num_rows, 0).slots, self._trace(num_rows, has_drafts)
         logits, sampling = self._logits[:num_rows], self._tables.sampling
         positions, depths = self._tables.sequences.num_known, branches.depths if branches else None
@@ -48,18 +52,24 @@ class Sampler:
         picks = sample(logits, None, cutoffs, slots, positions, sampling, depths)
         return self._advance(branches, *picks)
 
-    def adopt(self, token_ids: Tensor) -> Tensor:
-        """As `sample`, for a rank that is told the picks."""
-        return self._advance(None, token_ids, torch.zeros_like(token_ids, dtype=torch.float32))
+    def adopt(self, has_drafts: bool, token_ids: Tensor, logprobs: Tensor) -> Tensor:
+        """Advance the sequences by tokens that another rank has sampled."""
+        return self._advance(self._trace(len(token_ids), has_drafts), token_ids, logprobs)
+
+    def skip(self, num_rows: int) -> Tensor:
+        """Return an encoder-only model's outcome: each row computed its token and yielded none."""
+        outcome = self._logits.new_zeros(num_rows, 4, dtype=torch.int32)
+        outcome[:, 0] = 1
+        return outcome
 
     def fetch_drafts(self, num_rows: int, rows: list[OptionRow]) -> ReadDrafts | None:
-        """Ahead of the forward pass, so that the host follows grammars through them meanwhile."""
+        """Start copying drafts to the host, which runs their grammars during the forward pass."""
         if not any(row.node and row.options.matcher for row in rows):
             return None
         trees = self._tables.trees
         index = (self._buffer.rows(num_rows, 0).slots, self._buffer.nodes(num_rows))
         pairs = torch.stack((trees.token_ids[index], trees.parents[index]), dim=1)
-        on_host, copied = pairs.to("cpu", non_blocking=True), Stamp(pairs.device)
+        on_host, copied = pairs.to("cpu", non_blocking=True), DeviceEvent(pairs.device)
 
         def read() -> list[list[int]]:
             copied.wait()
@@ -75,7 +85,7 @@ class Sampler:
         outputs: StepOutputs,
         read_drafts: ReadDrafts | None,
     ) -> Tensor:
-        """As `sample`, for a step in which those rows have options."""
+        """Apply those rows' options, sample every row, and advance the sequences."""
         slots, branches = self._buffer.rows(num_rows, 0).slots, self._trace(num_rows, has_drafts)
         logits = self._logits[:num_rows]
         picks = self._picker.pick(logits, slots, rows, outputs, branches, read_drafts)

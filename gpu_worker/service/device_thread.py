@@ -9,7 +9,7 @@ from gpu_worker.batch.errors import BadStepError
 from octavo_api.v1 import worker_pb2
 
 if TYPE_CHECKING:
-    from gpu_worker.sampling.results import LaunchedStep
+    from gpu_worker.runner.results import LaunchedStep
     from gpu_worker.startup.replica import Replica
 
 T = TypeVar("T")

@@ -32,6 +32,7 @@ class Follower:
             Kind.RESET: self._reset,
             Kind.ATTACH: self._attach,
             Kind.STEP: self._step,
+            Kind.RESULT: self._result,
             Kind.RELEASE: self._release,
             Kind.TRANSFER: self._transfer,
             Kind.PUT_ADAPTER: self._put_adapter,
@@ -74,6 +75,10 @@ class Follower:
         step = pb.StepRequest.FromString(frame.message)
         awaited = self._transfers.get(step.after_transfer)
         self._device.run_step(self._replica, step, awaited).add_done_callback(self._end_step)
+
+    def _result(self, frame: Frame) -> None:
+        result = pb.StepResponse.FromString(frame.message)
+        self._device.call(partial(self._replica.runner.take_result, result))
 
     def _end_step(self, result: asyncio.Future[pb.StepResponse]) -> None:
         # Rank 0 finds the same fault in a bad step, and the device thread reports any other.

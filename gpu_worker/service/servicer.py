@@ -22,6 +22,7 @@ from octavo_api.v1 import worker_pb2 as pb
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 
 if TYPE_CHECKING:
+    from gpu_worker.distributed.followers import Followers
     from gpu_worker.startup.replica import Replica
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -118,7 +119,10 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
                     continue
                 if isinstance(item, OctavoError):
                     await item.abort(context)
-                await context.write(response := await item)
+                response = await item
+                if replica.followers and self._leases.current is lease:
+                    self._relay_result(replica, replica.followers, response)
+                await context.write(response)
                 spans.note_response(response)
         except BadStepError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"bad step: {error}")
@@ -127,6 +131,14 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
             announcer.cancel()
             spans.close()
             self._leases.release(lease)
+
+    def _relay_result(
+        self, replica: "Replica", followers: "Followers", result: pb.StepResponse
+    ) -> None:
+        """Queue the result for every rank at once, so that all apply it between the same steps."""
+        if followers.needs(result):
+            followers.result(result)
+            self._device.call(partial(replica.runner.take_result, result))
 
     async def _announce_leaving(self, pending: asyncio.Queue[_Pending]) -> None:
         await pending.put(pb.StepResponse(leaves_in_seconds=await asyncio.shield(self._leaving)))

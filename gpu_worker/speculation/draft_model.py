@@ -16,6 +16,7 @@ from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.batch.kv_cache import allocate_group
 from gpu_worker.batch.rows import Ints, SequenceRows
 from gpu_worker.device.transfer import upload
+from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.speculation.backlog import Backlog
 from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, Wanted, weight_bytes
@@ -23,7 +24,6 @@ from gpu_worker.speculation.node_pass import NodePass, plain_rows
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
-from octavo_kernels.runtime.tensors import StepInputs
 from octavo_kernels.sampling import find_cutoffs, sample
 
 # The first stage reads so many last tokens: the model's own pick, and the draft before it, which
@@ -99,11 +99,9 @@ class ModelDrafter(Drafter):
         if not stage:
             self._pass.rewind()
             own_ids[slots, 1] = tables.token_ids[slots, tables.num_computed[slots]]
-
-        def edit(inputs: StepInputs) -> StepInputs:
-            return replace(self._clamp(inputs), last_tokens=inputs.last_tokens[width - 1 :: width])
-
-        step = self._pass.bind(len(slots) * width, edit)
+        step = self._clamp(self._pass.bind(len(slots) * width))
+        last_tokens = step.inputs.last_tokens[width - 1 :: width]
+        step = replace(step, inputs=replace(step.inputs, last_tokens=last_tokens))
         logits = self._model.logits(self._model.forward(step), step)
         cutoffs = find_cutoffs(logits, slots, sampling)
         depths = torch.full_like(slots, stage)
@@ -116,7 +114,7 @@ class ModelDrafter(Drafter):
     def warm_up(self) -> None:
         builder = self._pass.builder
         for shape in builder.warm_up_shapes():
-            step = builder.bind(shape, self._pass.tables, self._pass.trees, self._clamp)
+            step = self._clamp(builder.bind(shape, self._pass.tables, self._pass.trees))
             self._model.forward(step)
 
     def _read(self, slots: Ints, behind: Ints, counts: Ints, context_lens: Ints) -> None:
@@ -124,14 +122,14 @@ class ModelDrafter(Drafter):
         index, back = upload(np.stack((slots, behind)), own.num_known.device)
         own.num_computed[index] = self._context.tables.sequences.num_known[index] - back
         rows = plain_rows(slots, counts, context_lens)
-        shape, tiles = builder.plan(rows)
-        builder.buffer.write(shape, rows, tiles)
-        self._model.forward(builder.bind(shape, own, self._pass.trees, self._clamp))
+        shape, plan = builder.plan(rows)
+        builder.write(shape, rows, plan)
+        self._model.forward(self._clamp(builder.bind(shape, own, self._pass.trees)))
 
-    def _clamp(self, inputs: StepInputs) -> StepInputs:
+    def _clamp(self, step: ForwardStep) -> ForwardStep:
         """Its embedding may have less padding than the model's, and has no virtual tokens."""
-        inputs.token_ids.clamp_(max=self._spec.vocab_size - 1)
-        return inputs
+        step.inputs.token_ids.clamp_(max=self._spec.vocab_size - 1)
+        return step
 
 
 def draft_model_method(info: SpeculationInfo, spec: ModelSpec, own: Model, model: Model) -> Method:

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from gpu_worker.batch.graphs import capture
 from gpu_worker.batch.rows import Ints, SequenceRows
+from gpu_worker.device import cuda_graphs
 from gpu_worker.device.transfer import staged, upload
 from gpu_worker.speculation.drafter import DraftContext, Drafter, Wanted
 from octavo_api.v1 import worker_pb2
@@ -41,10 +41,10 @@ class Drafting:
 
     def capture_graphs(self) -> None:
         """After `warm_up`, which has let cuBLAS load what it needs for these sizes."""
-        self._graphs = capture(self._each_stage())
+        self._graphs = cuda_graphs.capture(self._each_stage())
 
     def draft(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> Ints | None:
-        """Returns how many drafts each row has, which may be fewer than it was granted."""
+        """Return each row's number of drafts, at most what was scheduled, or None for no drafts."""
         if self._drafter:
             self._drafter.follow(step, rows)
         if rows.num_drafts is None:
@@ -67,7 +67,7 @@ class Drafting:
             if len(own := own[counts[own] > 0]):
                 wanted = Wanted(known.slots[own], counts[own], known.context_lens[own])
                 self._run(self._drafter, wanted)
-        return counts
+        return counts if counts.any() else None
 
     def _write_chain(self, slot: int, token_ids: list[int]) -> None:
         trees, nodes = self._context.tables.trees, slice(1, len(token_ids) + 1)

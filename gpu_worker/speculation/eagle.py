@@ -21,7 +21,7 @@ from gpu_worker.speculation.node_pass import NodePass
 from octavo_api.runtime.process import StartupError
 from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 from octavo_kernels.attention import rope_and_write_kv
-from octavo_kernels.runtime.tensors import PADDING, StepInputs, StepRows
+from octavo_kernels.runtime.tensors import PADDING, StepRows
 
 # Bounds a stage's logits.
 _MAX_STAGE_ROWS = 256
@@ -102,14 +102,10 @@ class _Eagle(Drafter):
         else:
             self._pass.rewind()
             hidden = self._by_slot[slots]
-
-        def spare_the_root(inputs: StepInputs) -> StepInputs:
-            inputs.slot_mapping.masked_fill_(
-                self._pass.builder.buffer.nodes(len(hidden)) == 0, PADDING
-            )
-            return inputs
-
-        step = self._pass.bind(len(hidden), spare_the_root)
+        step = self._pass.bind(len(hidden))
+        # `observe` has already written the root's KV, in a block that others may share.
+        is_root = self._pass.builder.buffer.nodes(len(hidden)) == 0
+        step.inputs.slot_mapping.masked_fill_(is_root, PADDING)
         hidden = self._layer(self._pair(step.inputs.token_ids, hidden), step)
         outputs[:, nodes] = hidden.unflatten(0, (len(slots), -1))
         return self._context.model.head(hidden, None)

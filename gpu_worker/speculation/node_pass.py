@@ -1,6 +1,5 @@
 """Passes of a drafter's own layers, over some nodes of each sequence's tree."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.batch.rows import NO_ADAPTER, HostRows, Ints
-from gpu_worker.batch.shapes import StepShape, decode_shape
+from gpu_worker.batch.shapes import StepShape
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.speculation.drafter import DraftContext, Wanted
-from octavo_kernels.runtime.tensors import SequenceTables, StepInputs, TreeTables
+from octavo_kernels.runtime.tensors import SequenceTables, TreeTables
 
 
 class NodePass:
@@ -38,19 +37,19 @@ class NodePass:
         context_lens = wanted.context_lens.repeat(len(nodes)) + own
         rows = plain_rows(slots, np.ones_like(slots), context_lens)
         rows = replace(rows, nodes=own)
-        _, tiles = self.builder.plan(rows)
-        self.builder.buffer.write(self._shape(num_rows * len(nodes)), rows, tiles)
+        _, plan = self.builder.plan(rows)
+        self.builder.write(self._shape(num_rows * len(nodes)), rows, plan)
 
     def rewind(self) -> None:
         """Before a step's first pass."""
         torch.sub(self._num_computed, 1, out=self.tables.num_computed)
 
-    def bind(self, num_tokens: int, edit: Callable[[StepInputs], StepInputs]) -> ForwardStep:
-        return self.builder.bind(self._shape(num_tokens), self.tables, self.trees, edit)
+    def bind(self, num_tokens: int) -> ForwardStep:
+        return self.builder.bind(self._shape(num_tokens), self.tables, self.trees)
 
     def _shape(self, num_tokens: int) -> StepShape:
-        shape = decode_shape(num_tokens, self.builder.tile_planner)
-        return shape._replace(merges=num_tokens, has_trees=self.builder.largest.has_trees)
+        capacity = self.builder.attention.capacity(num_tokens, num_tokens, 0, has_cascade=False)
+        return StepShape(num_tokens, num_tokens, capacity, has_trees=self.builder.largest.has_trees)
 
 
 def plain_rows(slots: Ints, query_lens: Ints, context_lens: Ints) -> HostRows:

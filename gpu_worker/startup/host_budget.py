@@ -45,7 +45,7 @@ class HostBudget:
         # On a CPU these are not resident until they are written.
         if not runner.groups[0].pool.is_cuda:
             parts["the KV pools (--kv-blocks)"] = sum(group.pool.nbytes for group in runner.groups)
-            states = runner.states.pools
+            states = runner.slot_pools
             parts["the recurrent state (--max-batch-size)"] = sum(pool.nbytes for pool in states)
             if lora:
                 name = "the adapter device cache (--peft-device-cache-percent)"

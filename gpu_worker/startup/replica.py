@@ -7,13 +7,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from gpu_worker.batch.attachments import AttachmentReader
-from gpu_worker.batch.layout import check_split
-from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.layout import whole_group
 from gpu_worker.device.memory import MemoryMeter
 from gpu_worker.distributed.followers import Followers
 from gpu_worker.distributed.world import World
@@ -29,12 +29,10 @@ from gpu_worker.lora.caches import AdapterCaches
 from gpu_worker.lora.descriptions import start_describing
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.models.encoders import EncoderSpec
 from gpu_worker.models.features import Feature, check_features
 from gpu_worker.models.registry import read_spec
 from gpu_worker.quantization.open_weights import WeightPlan, read_config
-from gpu_worker.runner.encoder_runner import EncoderDecoderRunner, EncoderOnlyRunner
-from gpu_worker.runner.rank_runner import RankRunner
+from gpu_worker.runner.assembly import build_runner
 from gpu_worker.runner.runner import Runner
 from gpu_worker.sampling.processors import Processors
 from gpu_worker.speculation.drafter import Method
@@ -182,7 +180,7 @@ def _assemble(
     mover = tiers.make_mover([group.pool for group in runner.groups], whole_pools)
     followers = whole = None
     if place.size > 1 and not place.rank:
-        followers = Followers(world, info.vocab_size)
+        followers = Followers(world)
         whole = WholeBlocks(world, followers.calls, mover.pools, groups) if mover else None
     stored = (
         StoredBlocks(connector, mover.pools, whole) if connector is not None and mover else None
@@ -220,7 +218,7 @@ def _read_model(
     spec = spec.with_files(files)
     is_quantized = bool(settings.quantization or config.values.get("quantization_config"))
     check_features(architecture, spec.lacking, settings, is_quantized)
-    check_split(spec, world.shard)
+    spec.check_split(world.shard)
     if (settings.max_model_len or 0) > spec.max_positions:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
@@ -247,7 +245,9 @@ def _sizes(
     limits, groups = runner.limits, [group.describe() for group in runner.whole_groups()]
     for index, pool in enumerate(mover.pools if mover else ()):
         groups[index].num_host_blocks = pool.num_blocks
-    config = spec.describe()
+    config, cross = spec.describe(), None
+    if runner.cross_group and limits.cross:
+        cross = whole_group(runner.cross_group, limits.cross).describe()
     config.max_positions = limits.max_model_len
     if limits.max_encoder_tokens:
         config.encoder.max_tokens = limits.max_encoder_tokens
@@ -260,7 +260,7 @@ def _sizes(
         min_shared_tokens=limits.min_shared_tokens,
         max_scored_tokens=limits.max_scored_tokens,
         cache_groups=groups,
-        cross_cache_group=runner.cross_group.describe() if runner.cross_group else None,
+        cross_cache_group=cross,
         adapters=adapters.capacity if adapters else None,
         model_config=config,
     )
@@ -306,15 +306,7 @@ def _make_runner(
     world: World,
 ) -> Runner:
     device = world.device
-
-    def make(limits: Limits) -> Runner:
-        if world.place.size > 1:
-            return RankRunner(spec, model, method, limits, processors, dtype, world)
-        kind = Runner
-        if isinstance(spec, EncoderSpec):
-            kind = EncoderDecoderRunner if spec.encoder.has_decoder else EncoderOnlyRunner
-        return kind(spec, model, method, limits, processors, dtype, device)
-
+    make = partial(build_runner, spec, model, method, processors, dtype, world)
     modules = agreement.all_modules(world, [target.whole() for target in Targets(model).modules])
     if device.type == "cuda":
         logger.info("compiling kernels and measuring the largest step")

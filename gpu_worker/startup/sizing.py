@@ -18,10 +18,10 @@ from gpu_worker.batch.groups import (
 from gpu_worker.batch.layout import at_most_cost
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.lora_limits import least_limits, sized_limits
-from gpu_worker.batch.states import state_bytes
 from gpu_worker.distributed.world import World
 from gpu_worker.models.base import ModelSpec
 from gpu_worker.models.features import Feature
+from gpu_worker.runner.model_states.recurrent import state_bytes
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
 from octavo_api.runtime.process import StartupError
@@ -57,7 +57,7 @@ def choose_limits(
 
     def group(max_len: int) -> Groups:
         whole = group_layers(settings, spec, max_len, dtype.itemsize, draft_kv)
-        return at_most_cost(whole, world.shard, num_layers)
+        return at_most_cost(whole, world.shard, len(spec.layer_windows))
 
     groups = group(max_model_len)
     limits = Limits(

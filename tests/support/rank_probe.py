@@ -8,9 +8,8 @@ import os
 import time
 from pathlib import Path
 
-from gpu_worker.batch import graphs
-from gpu_worker.runner.rank_runner import RankRunner
-from gpu_worker.speculation import drafting
+from gpu_worker.device import cuda_graphs
+from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.first_steps import run_first_steps
 from tests.support.processors import nudge  # noqa: F401
 from tests.support.rigged_worker import record
@@ -18,15 +17,15 @@ from tests.support.rigged_worker import record
 _FOLDER = Path(os.environ["RANK_PROBE"])
 
 
-def _start_as_on_a_gpu(runner, *arguments, init=RankRunner.__init__):
+def _start_as_on_a_gpu(runner, *arguments, init=Runner.__init__):
     init(runner, *arguments)
     runner.warm_up()
     runner.capture_graphs()
     run_first_steps(runner, runner._spec.vocab_size)
 
 
-def _counted_forward(runner, *arguments, forward=RankRunner._forward):
-    rank = runner._shard.rank
+def _counted_forward(runner, *arguments, forward=Runner._forward):
+    rank = runner._model.shard.rank
     path = _FOLDER / str(rank)
     while rank == 0 and path.exists() and (_FOLDER / f"hold.{path.stat().st_size}").exists():
         time.sleep(0.01)
@@ -36,5 +35,5 @@ def _counted_forward(runner, *arguments, forward=RankRunner._forward):
     return result
 
 
-graphs.capture = drafting.capture = record
-RankRunner.__init__, RankRunner._forward = _start_as_on_a_gpu, _counted_forward
+cuda_graphs.capture = record
+Runner.__init__, Runner._forward = _start_as_on_a_gpu, _counted_forward

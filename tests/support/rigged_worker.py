@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def record(functions, prepare=lambda key: None):
-    """Stands in for `graphs.capture`."""
+    """Stands in for `cuda_graphs.capture`."""
     for key in list(functions)[:1]:
         prepare(key)
     return dict(functions)
@@ -13,15 +13,14 @@ def record(functions, prepare=lambda key: None):
 
 def pad_steps():
     """Steps take the shapes and the route of CUDA graphs, and each replay runs the code again."""
-    from gpu_worker.batch import graphs
+    from gpu_worker.device import cuda_graphs
     from gpu_worker.runner.runner import Runner
-    from gpu_worker.speculation import drafting
 
     def reset(runner, num_valid_ids, reset=Runner.reset):
         reset(runner, num_valid_ids)
         runner.capture_graphs()
 
-    graphs.capture, drafting.capture, Runner.reset = record, record, reset
+    cuda_graphs.capture, Runner.reset = record, reset
 
 
 def main():

@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from gpu_worker.batch import states
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Checkpoint
 from gpu_worker.models.base import StateShape
 from gpu_worker.models.registry import read_spec
+from gpu_worker.runner.model_states import recurrent
 from gpu_worker.startup import host_budget, sizing
 from octavo_api.runtime.process import StartupError
 from tests.support import formulas, parity
@@ -58,7 +58,7 @@ def saved(request, both):
 def spoiled(folder, **settings):
     engine = Engine(folder, **{"max_batch_size": 8} | settings)
     with torch.inference_mode():
-        for pool in engine.runner.states.pools:
+        for pool in engine.runner.slot_pools:
             pool.fill_(torch.nan)
     return engine
 
@@ -129,11 +129,13 @@ def test_beams_are_transformers_with_slots_or_blocks_to_spare_or_not(saved):
 
 
 def test_a_copy_reads_every_slot_before_it_writes_any(monkeypatch):
-    monkeypatch.setattr(states, "_MAX_COPY_BYTES", 100)
-    own = states.States([StateShape((5, 4), True)], 4, torch.float16, torch.device("cpu"))
-    before = own.pools[0].normal_().clone()
+    monkeypatch.setattr(recurrent, "_MAX_COPY_BYTES", 100)
+    own = recurrent.RecurrentState(
+        [StateShape((5, 4), True)], 4, torch.float16, torch.device("cpu")
+    )
+    before = own.slot_pools[0].normal_().clone()
     own.copy(np.array([[0, 1], [1, 2], [3, 0]], np.int32))
-    assert torch.equal(own.pools[0], before[[3, 0, 1, 3]])
+    assert torch.equal(own.slot_pools[0], before[[3, 0, 1, 3]])
 
 
 @pytest.mark.parametrize(
@@ -267,7 +269,7 @@ def test_the_states_memory_is_logged_and_must_fit(tmp_path, caplog, monkeypatch)
     (tmp_path / "config.json").write_text(json.dumps(config | {"state_size": 1021}))
     settings = {"random_weights": True, "max_batch_size": 256}
     with caplog.at_level(logging.INFO):
-        pools = Engine(tmp_path, **settings).runner.states.pools
+        pools = Engine(tmp_path, **settings).runner.slot_pools
     assert sum(pool.nbytes for pool in pools) == 256 << 20
     assert "recurrent state: 256 slots of 1.00 MiB, 0.25 GiB" in caplog.text
     assert "KV pool:" not in caplog.text

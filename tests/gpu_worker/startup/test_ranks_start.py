@@ -3,7 +3,7 @@
 import pytest
 
 from gpu_worker.batch.groups import group_layers
-from gpu_worker.batch.layout import at_most_cost, check_split
+from gpu_worker.batch.layout import at_most_cost
 from gpu_worker.distributed.place import find_place
 from gpu_worker.distributed.shard import Shard
 from gpu_worker.loading.config import Config
@@ -64,7 +64,7 @@ def test_settings_that_cannot_work_are_refused(values, problem):
 )
 def test_sizes_that_do_not_divide_are_refused(shard, overrides, problem):
     with pytest.raises(StartupError, match=problem):
-        check_split(spec_of(**overrides), shard)
+        spec_of(**overrides).check_split(shard)
 
 
 def test_a_block_costs_what_the_fullest_rank_holds_of_it():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from gpu_worker.sampling.prompts import PromptWork
+from gpu_worker.runner.runner import Runner
 from gpu_worker.sampling.sampler import Sampler
 from gpu_worker.vision.encoder import VisionEncoder
 from octavo.client.request import build_request
@@ -136,12 +136,12 @@ def test_samples_and_beams_share_one_pass(saved, passes):
 
 def test_decoding_is_as_plain_as_without_images(saved, monkeypatch):
     """Only such steps replay both their graphs."""
-    engine, works, picks = start(saved[1]), [], []
-    make, pick = PromptWork.of, Sampler.pick
-    monkeypatch.setattr(PromptWork, "of", lambda *it: works.append(make(*it)) or works[-1])
+    engine, edits, picks = start(saved[1]), [], []
+    forward, pick = Runner._forward, Sampler.pick
+    monkeypatch.setattr(Runner, "_forward", lambda *it: edits.append(it[2]) or forward(*it))
     monkeypatch.setattr(Sampler, "pick", lambda *it: picks.append(1) or pick(*it))
     engine.generate(CHATS[0], **OPTIONS)
-    assert [bool(work) for work in works] == [True] + [False] * 11
+    assert [bool(own) for own in edits] == [True] + [False] * 11
     assert len(picks) == 1
 
 

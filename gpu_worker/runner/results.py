@@ -1,72 +1,47 @@
-"""A launched step, and the wait for its result."""
+"""Waits for a launched step, and turns the sampler's outcome into the step's result."""
 
-import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from gpu_worker.batch.rows import Ints
+from gpu_worker.device.events import DeviceEvent
 from gpu_worker.sampling.outputs import StepOutputs
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import ROW_FAILED, ROW_STUCK, pack_floats, pack_ints
-
-
-class Stamp:
-    """A moment in the device's stream of work."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._seconds = time.perf_counter()
-        self._event = None
-        if device.type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)
-            self._event.record()
-
-    def wait(self) -> None:
-        """Blocks until the device gets here."""
-        if self._event:
-            self._event.synchronize()
-
-    def wait_since(self, earlier: "Stamp") -> float:
-        """Waits, and returns the seconds since the earlier stamp."""
-        if self._event is None or earlier._event is None:
-            return self._seconds - earlier._seconds
-        self.wait()
-        return float(earlier._event.elapsed_time(self._event)) / 1000
-
-
-class Drafted(NamedTuple):
-    counts: NDArray[np.int32]  # by sequence
-    # Is told how many of each sequence's drafts were accepted, before the scheduler is.
-    settle: Callable[[NDArray[np.int32]], None]
 
 
 class LaunchedStep:
     def __init__(
         self,
         number: int,
-        epochs: NDArray[np.int32],
+        epochs: Ints,
         outcome: Tensor,
-        started: Stamp,
+        started: DeviceEvent,
         outputs: StepOutputs | None,
-        drafted: Drafted | None,
+        num_drafts: Ints | None,
+        settle: Callable[[Ints], None] | None,
     ) -> None:
-        """`outcome` is what `advance_sequences` returned. It is copied before a step reuses it."""
+        """Queue the copy of the sampler's outcome to the host, ahead of any step that reuses it.
+
+        `num_drafts` has a count for each sequence. `settle` is told how many of them were
+        accepted, before the scheduler is.
+        """
         self._number = number
         self._epochs = epochs
-        self._drafted = drafted
-        # Each row's sequence.
-        self._owners = np.arange(len(epochs)).repeat(drafted.counts + 1 if drafted else 1)
+        self._num_drafts = num_drafts
+        self._settle = settle
+        # Each draft is a row of its own, so this maps rows to their sequences.
+        self._owners = np.arange(len(epochs)).repeat(1 if num_drafts is None else num_drafts + 1)
         self._outcome = outcome[: len(self._owners)].to("cpu", non_blocking=True)
         self._outputs = outputs
         self._token_ids: dict[int, list[int]] | None = None
         self._started = started
-        self._ended = Stamp(outcome.device)
+        self._ended = DeviceEvent(outcome.device)
 
     def token_ids(self, row: int) -> list[int]:
-        """What the row's sequence gained. Blocks until the step has finished."""
+        """Wait for the step, and return the tokens that the row's sequence gained."""
         if self._token_ids is None:
             self._ended.wait()
             self._token_ids = {}
@@ -90,18 +65,20 @@ class LaunchedStep:
             busy_seconds=busy_seconds,
         )
         num_new = yields
-        if drafted := self._drafted:
+        if self._num_drafts is not None:
             roots = np.flatnonzero(np.diff(self._owners, prepend=-1))
             num_new = np.add.reduceat(yields, roots)
             num_accepted = (num_new - yields[roots]).astype(np.int32)
             num_computed, logprobs = num_computed[roots] + num_accepted, logprobs[roots]
-            response.num_drafts = pack_ints(drafted.counts)
-            drafted.settle(num_accepted)
+            response.num_drafts = pack_ints(self._num_drafts)
+            if self._settle:
+                self._settle(num_accepted)
         num_new = np.where(np.isnan(logprobs), ROW_FAILED, num_new)
         num_new[logprobs == np.inf] = ROW_STUCK
         response.num_computed_tokens = pack_ints(num_computed)
         response.num_new_tokens = pack_ints(num_new)
         if self._outputs:
             self._outputs.write(response, self._owners, yields > 0)
-            self._outputs = None  # A slot may keep this step for its token.
+            # A slot may keep this step to read its token, and must not keep the outputs alive.
+            self._outputs = None
         return response

@@ -1,15 +1,11 @@
-"""CUDA graphs, and those of the two halves of a step."""
+"""Captures functions as CUDA graphs."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Generic, Self, TypeVar
 
 import torch
-from torch import Tensor
-
-from gpu_worker.batch.shapes import StepShape
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -24,7 +20,7 @@ class _Graph(Generic[T]):
         self._graph.capture_end()
 
     def build(self, device_index: int) -> Self:
-        """The slow part, which needs no GIL."""
+        """Instantiate the graph. This is slow and releases the GIL, so another thread does it."""
         torch.cuda.set_device(device_index)
         self._graph.instantiate()
         return self
@@ -37,7 +33,11 @@ class _Graph(Generic[T]):
 def capture(
     functions: Mapping[K, Callable[[], T]], prepare: Callable[[K], None] = lambda _: None
 ) -> dict[K, Callable[[], T]]:
-    """Give the largest first. The graphs share memory: an output lasts until the next replay."""
+    """Capture each function, and return callables that replay them under the same keys.
+
+    The graphs share one memory pool. So list the largest first, and use a graph's output before
+    any graph is replayed again. `prepare` runs outside the capture, just before each one.
+    """
     graphs: dict[K, Callable[[], T]] = {}
     pool, device_index = torch.cuda.graph_pool_handle(), torch.cuda.current_device()
     builds: deque[Future[_Graph[T]]] = deque()
@@ -54,30 +54,3 @@ def capture(
     for build in builds:
         build.result()()
     return graphs
-
-
-class StepGraphs:
-    """Forward and sampling are apart, so that host work on the logits can go between them."""
-
-    def __init__(
-        self,
-        shapes: list[StepShape],
-        prepare: Callable[[StepShape], None],
-        forward: Callable[[StepShape], Tensor],
-        sample: Callable[[int, bool], Tensor],
-        has_drafter: bool,
-    ) -> None:
-        """`sample` takes a number of rows, and whether any are drafts."""
-        self._shapes = shapes
-        functions: dict[StepShape | tuple[int, bool], Callable[[], Tensor]] = {}
-        for shape in sorted(shapes, reverse=True):
-            functions[shape] = partial(forward, shape)
-            for has_drafts in {False, has_drafter}:
-                functions[shape.rows, has_drafts] = partial(sample, shape.rows, has_drafts)
-        self.replay = capture(
-            functions, lambda key: prepare(key) if isinstance(key, StepShape) else None
-        )
-
-    def fit(self, needed: StepShape) -> StepShape | None:
-        fitting = (shape for shape in self._shapes if shape.tokens >= needed.tokens)
-        return next((shape for shape in fitting if shape.holds(needed)), None)

@@ -1,0 +1,160 @@
+"""The seam between the runner and an attention kernel, which plans its own metadata."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpu_worker.batch.rows import HostRows, Ints
+from gpu_worker.batch.step_buffer import Section, StepBuffer
+from octavo_api.wire.limits import MAX_SHARED_SPANS_PER_ROW
+from octavo_kernels.attention import bind_attention
+from octavo_kernels.attention.tiles import TilePlanner
+from octavo_kernels.runtime.tensors import (
+    TILE_WORDS,
+    Attend,
+    AttentionBatch,
+    AttentionTiles,
+    SharedTiles,
+)
+
+# The sizes of a step's attention metadata, which only the backend interprets. Metadata can be
+# padded to any capacity that is at least as large in every position.
+Capacity = tuple[int, ...]
+
+
+class AttentionPlan(NamedTuple):
+    """Holds one step's attention metadata on the host, by section of the step buffer."""
+
+    capacity: Capacity
+    sections: Mapping[str, Ints]
+
+
+class AttentionBackend(ABC):
+    """Plans attention for prefill and decode on the host, and binds the plan to its kernels.
+
+    A CUDA graph is captured for a capacity, and then replays any plan that fits it. Planning sees
+    only upper bounds on the context lengths, and must never read from the device.
+    """
+
+    @abstractmethod
+    def capacity(
+        self, num_tokens: int, num_rows: int, num_prefills: int, has_cascade: bool
+    ) -> Capacity:
+        """Return a capacity for any such step, if at most `num_prefills` rows are prefills."""
+
+    @abstractmethod
+    def decode_capacity(self, num_rows: int) -> Capacity:
+        """Return the least capacity for plain decodes, with no trees and no cascade attention."""
+
+    @abstractmethod
+    def warm_up_capacity(self, planned: Capacity) -> Capacity:
+        """Enlarge a plan's capacity until it launches, and so compiles, every usual kernel."""
+
+    @abstractmethod
+    def sections(self, largest: Capacity) -> list[Section]:
+        """List the room that the metadata needs in the step buffer."""
+
+    @abstractmethod
+    def plan(self, rows: HostRows, has_trees: bool) -> AttentionPlan:
+        """Plan a step. With `has_trees`, its drafts may branch and then need a mask."""
+
+    @abstractmethod
+    def metadata(self, buffer: StepBuffer, capacity: Capacity) -> AttentionTiles:
+        """Return views of the metadata that is in the buffer, padded to the capacity."""
+
+    @abstractmethod
+    def bind(self, batch: AttentionBatch) -> Attend:
+        """Return the attention function that all the layers of one cache group call."""
+
+
+class _TileCounts(NamedTuple):
+    prefill: int
+    decode: int
+    merges: int
+    shared: int  # partial results of cascade attention
+
+
+class TiledAttention(AttentionBackend):
+    """Drives Octavo's paged attention and MLA kernels, which work through lists of tiles."""
+
+    def __init__(
+        self,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._planner = TilePlanner(num_heads, num_kv_heads, head_dim, dtype, device)
+
+    def capacity(
+        self, num_tokens: int, num_rows: int, num_prefills: int, has_cascade: bool
+    ) -> Capacity:
+        planner = self._planner
+        # Each prefill may leave one tile partly filled.
+        prefill = num_tokens // planner.queries_per_tile + num_prefills if num_prefills else 0
+        # Besides the scheduler's spans, a row may share one with the rest of its tree of drafts.
+        num_members = (MAX_SHARED_SPANS_PER_ROW + 1) * num_rows
+        shared = planner.max_shared_partials(num_members) if has_cascade else 0
+        return _TileCounts(prefill, num_rows + planner.max_splits, num_rows, shared)
+
+    def decode_capacity(self, num_rows: int) -> Capacity:
+        max_splits = self._planner.max_splits
+        return _TileCounts(0, num_rows + max_splits, min(num_rows, max_splits), 0)
+
+    def warm_up_capacity(self, planned: Capacity) -> Capacity:
+        return tuple(map(max, planned, _TileCounts(prefill=1, decode=1, merges=1, shared=0)))
+
+    def sections(self, largest: Capacity) -> list[Section]:
+        counts = _TileCounts(*largest)
+        return [
+            Section("prefill", TILE_WORDS * counts.prefill),
+            Section("decode", TILE_WORDS * counts.decode),
+            Section("merges", TILE_WORDS * counts.merges),
+            Section("num_shared", 1, idle_value=0),
+            Section("members", 2 * counts.shared, is_rare=True),
+            Section("shared", TILE_WORDS * counts.shared, is_rare=True),
+        ]
+
+    def plan(self, rows: HostRows, has_trees: bool) -> AttentionPlan:
+        trees = rows.slots if has_trees else None
+        tiles = self._planner.plan(rows.query_lens, rows.context_lens, rows.shared_spans, trees)
+        num_partials = int(tiles.shared[:, 1].sum())
+        return AttentionPlan(
+            _TileCounts(len(tiles.prefill), len(tiles.decode), len(tiles.merges), num_partials),
+            {
+                "prefill": tiles.prefill,
+                "decode": tiles.decode,
+                "merges": tiles.merges,
+                "num_shared": np.array(len(tiles.shared), np.int32),
+                "members": tiles.members,
+                "shared": tiles.shared,
+            },
+        )
+
+    def metadata(self, buffer: StepBuffer, capacity: Capacity) -> AttentionTiles:
+        def entries(name: str, count: int, width: int = TILE_WORDS) -> Tensor:
+            return buffer.view(name, count * width).view(count, width)
+
+        counts, shared = _TileCounts(*capacity), None
+        if counts.shared:
+            shared = SharedTiles(
+                buffer.view("num_shared", 1),
+                entries("shared", counts.shared),
+                entries("members", counts.shared, 2),
+                counts.shared,
+            )
+        return AttentionTiles(
+            entries("prefill", counts.prefill),
+            entries("decode", counts.decode),
+            entries("merges", counts.merges),
+            shared,
+            self._planner.queries_per_tile,
+        )
+
+    def bind(self, batch: AttentionBatch) -> Attend:
+        return bind_attention(batch)

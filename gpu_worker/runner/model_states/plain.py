@@ -1,0 +1,92 @@
+"""Handles what any decoder's prompt can ask for: scores, position ids and prompt embeddings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpu_worker.batch.errors import require
+from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.persistent_batch import PersistentBatch
+from gpu_worker.batch.rows import HostRows
+from gpu_worker.batch.shapes import StepShape
+from gpu_worker.device.transfer import upload
+from gpu_worker.layers.attention import ForwardStep, PlacedRows
+from gpu_worker.runner.model_states.base import Forward, ModelState, Prepared
+from gpu_worker.sampling.outputs import StepOutputs
+from octavo_api.v1 import worker_pb2
+
+
+class PlainState(ModelState):
+    def __init__(self, vocab_size: int, limits: Limits, device: torch.device) -> None:
+        self._vocab_size = vocab_size
+        self._limits = limits
+        self._device = device
+
+    def check(self, step: worker_pb2.StepRequest, batch: PersistentBatch) -> None:
+        has_encoding = any(it.HasField("encoding") for it in step.new_sequences)
+        require(self._limits.max_encoder_tokens or not has_encoding, "there is no encoder")
+
+    def prepare(
+        self,
+        step: worker_pb2.StepRequest,
+        batch: PersistentBatch,
+        rows: HostRows,
+        outputs: StepOutputs | None,
+    ) -> Prepared:
+        positions, embeddings = [], []
+        for row in rows.prefills_with_options:
+            attachment, part = row.options.attachment, slice(row.start, row.prompt_part.stop)
+            if attachment and attachment.position_ids.size:
+                positions.append((row.step_places(), attachment.position_ids[part]))
+            if attachment and attachment.embedding_table.size:
+                # A virtual token's id is the vocabulary's size plus its row in the table.
+                table_rows = row.options.first_token_ids[part] - self._vocab_size
+                if (is_virtual := table_rows >= 0).any():
+                    values = attachment.embedding_table[table_rows[is_virtual]]
+                    embeddings.append((row.step_places()[is_virtual], values))
+        scored = [row.step_places() for row in rows.scored]
+        if not (scored or positions or embeddings):
+            return Prepared(rows)
+        edit = _PromptEdit(
+            upload(np.concatenate(scored), self._device) if scored else None,
+            upload_placed(positions, self._device),
+            upload_placed(embeddings, self._device),
+        )
+        return Prepared(rows, edit)
+
+    def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
+        places = torch.zeros(self._limits.max_scored_tokens, dtype=torch.int64, device=self._device)
+        forward(shapes[0], [_PromptEdit(places)]).log_softmax(dim=1, dtype=torch.float32)
+
+
+@dataclass(frozen=True)
+class _PromptEdit:
+    scored_places: Tensor | None
+    positions: PlacedRows | None = None
+    embeddings: PlacedRows | None = None
+
+    def __call__(self, step: ForwardStep) -> ForwardStep:
+        inputs = step.inputs
+        if self.positions:
+            inputs.positions.index_copy_(0, *self.positions)
+        if self.embeddings:
+            step = step.with_embeddings(self.embeddings)
+        if self.scored_places is None:
+            return step
+        # The scored tokens get logits too, which follow those of the rows' last tokens.
+        last_tokens = torch.cat((inputs.last_tokens, self.scored_places.int()))
+        return replace(step, inputs=replace(inputs, last_tokens=last_tokens))
+
+
+def upload_placed(
+    parts: Sequence[tuple[NDArray[np.int64], NDArray[np.generic]]], device: torch.device
+) -> PlacedRows | None:
+    """Join several pairs of places and values, and upload them. With no pairs, return None."""
+    if not parts:
+        return None
+    places, values = (upload(np.concatenate(column), device) for column in zip(*parts, strict=True))
+    return PlacedRows(places, values)
