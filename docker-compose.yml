@@ -51,10 +51,14 @@ services:
       <<: *open
       # Taken from the shell, if it is set there. Gated and private models need it.
       HF_TOKEN:
+      # Likewise. `cpu` starts on a host whose GPU has no driver.
+      OCTAVO_DEVICE:
       # A variable and not a flag, because the image's health check reads it too.
       OCTAVO_PORT: "50061"
     volumes:
       - model-cache:/cache
+    # With --tp or --pp, NCCL passes data through /dev/shm, and needs more than Docker's 64 MB.
+    shm_size: 2gb
     init: true
     stop_grace_period: 30s
     # A worker exits after a CUDA error.

@@ -65,6 +65,35 @@ def test_the_commands_take_every_argument_and_variable(values):
         assert pod["terminationGracePeriodSeconds"] > float(variables["OCTAVO_DRAIN_SECONDS"]) + 5
 
 
+def pod_of(role, values=""):
+    pods = [
+        it["spec"]["template"]["spec"]
+        for it in render(f"allowUnauthenticated=true,{values}".rstrip(","))
+        if it["kind"] == "Deployment"
+    ]
+    return next(pod for pod in pods if pod["containers"][0]["name"] == role)
+
+
+@pytest.mark.parametrize("role", ["gateway", "scheduler", "worker"])
+def test_memory_is_limited_to_the_request_unless_a_limit_is_given(role):
+    def memory(values):
+        resources = pod_of(role, values)["containers"][0]["resources"]
+        assert resources["limits"].get("nvidia.com/gpu") == (1 if role == "worker" else None)
+        return resources["requests"]["memory"], resources["limits"]["memory"]
+
+    request, limit = memory("")
+    assert limit == request
+    assert memory(f"{role}.resources.requests.memory=99Gi") == ("99Gi", "99Gi")
+    assert memory(f"{role}.resources.limits.memory=99Gi") == (request, "99Gi")
+
+
+def test_a_worker_has_shared_memory_for_nccl():
+    pod = pod_of("worker")
+    mounts = {it["mountPath"]: it["name"] for it in pod["containers"][0]["volumeMounts"]}
+    (volume,) = (it for it in pod["volumes"] if it["name"] == mounts["/dev/shm"])
+    assert volume["emptyDir"] == {"medium": "Memory", "sizeLimit": "2Gi"}
+
+
 def test_the_autoscaler_follows_a_metric_that_exists():
     (scaler,) = (it for it in render(CASES["everything"]) if "Autoscaler" in it["kind"])
     name = scaler["spec"]["metrics"][0]["external"]["metric"]["name"]

@@ -21,10 +21,10 @@ ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
 
 
-def image_variables():
+def image_variables(prefix="OCTAVO_"):
     lines = re.findall(r"^ENV (.*)", DOCKERFILE, re.MULTILINE)
     pairs = (pair.split("=") for line in lines for pair in shlex.split(line))
-    return {name: value for name, value in pairs if name.startswith("OCTAVO_")}
+    return {name: value for name, value in pairs if name.startswith(prefix)}
 
 
 def assert_serves(url, address, num_workers):
@@ -67,6 +67,17 @@ def test_the_services_as_local_processes_with_the_worker_scaled(tmp_path):
             subprocess.run([*check, target], env=clean_environment(), check=True)
         code = services["gateway"]["healthcheck"]["test"][-1].replace("http://127.0.0.1:8000", url)
         subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_worker_finds_the_driver_on_gke_and_has_shared_memory_for_nccl():
+    assert "/usr/local/nvidia/lib64" in image_variables("LD_")["LD_LIBRARY_PATH"].split(":")
+    worker = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["worker"]
+    assert worker["shm_size"] == "2gb"
+
+
+def test_the_image_pins_the_torch_that_ci_tests():
+    pinned = re.search(r"^ARG TORCH=(torch==\S+)", DOCKERFILE, re.MULTILINE)[1]
+    assert f"TORCH={pinned}\n" in (ROOT / ".ci/run").read_text()
 
 
 @pytest.mark.timeout(3600)

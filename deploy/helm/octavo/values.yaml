@@ -29,12 +29,13 @@ tlsServerName: octavo-service
 allowUnauthenticated: false
 
 # In each of these three, `settings` takes those of its command, such as max_batch_size: 128.
+# The memory limit is the memory request, unless `resources.limits.memory` gives another.
 gateway:
   replicas: 2
   settings: {}
   serviceType: ClusterIP
   resources:
-    requests: {cpu: 1, memory: 512Mi}
+    requests: {cpu: 1, memory: 2Gi}
   nodeSelector: {}
   tolerations: []
 
@@ -48,7 +49,7 @@ scheduler:
     accessMode: ReadWriteMany
     size: 256Gi
   resources:
-    requests: {cpu: 2, memory: 2Gi}
+    requests: {cpu: 2, memory: 4Gi}
   nodeSelector: {}
   tolerations: []
 
@@ -62,8 +63,12 @@ worker:
   # Models and compiled kernels. Default: a folder that lasts as long as the pod.
   cache:
     existingClaim: ""
+  # A worker sizes its host pools and caches to fit its memory limit, and refuses settings that
+  # would not fit. Raise the memory along with kv_host_bytes, tp or pp.
   resources:
     requests: {cpu: 4, memory: 16Gi}
+  # The size of /dev/shm, which NCCL needs with tp or pp. What is used of it counts as memory.
+  sharedMemory: 2Gi
   nodeSelector: {}
   tolerations: []
   # Needs an adapter, such as prometheus-adapter, that offers the metric as an external one.

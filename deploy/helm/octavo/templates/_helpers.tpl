@@ -76,6 +76,18 @@ env:
   {{- end }}
 {{- end }}
 
+{{/* The memory limit defaults to the request, so that a pod takes no more than its node set aside. */}}
+{{- define "octavo.resources" -}}
+{{- $resources := deepCopy (.resources | default dict) }}
+{{- with dig "requests" "memory" "" $resources }}
+{{- $resources = merge $resources (dict "limits" (dict "memory" .)) }}
+{{- end }}
+{{- with .gpus }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .)) }}
+{{- end }}
+{{- toJson $resources }}
+{{- end }}
+
 {{/* Helm would print a large number as 1e+06. */}}
 {{- define "octavo.text" -}}
 {{ if kindIs "slice" . }}{{ join "," . }}{{ else if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end }}

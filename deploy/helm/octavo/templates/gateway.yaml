@@ -38,7 +38,7 @@ spec:
             timeoutSeconds: 10
             periodSeconds: 5
           {{- include "octavo.linger" . | nindent 10 }}
-          resources: {{ toJson .Values.gateway.resources }}
+          resources: {{ include "octavo.resources" .Values.gateway }}
           volumeMounts: {{- include "octavo.secretMounts" $role | indent 12 }}
       volumes: {{- include "octavo.secretVolumes" $role | indent 8 }}
 ---

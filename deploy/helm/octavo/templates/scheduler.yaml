@@ -24,7 +24,7 @@ spec:
           livenessProbe: {tcpSocket: {port: grpc}, timeoutSeconds: 10}
           readinessProbe: {{- include "octavo.health" 50051 | nindent 12 }}
           {{- include "octavo.linger" . | nindent 10 }}
-          resources: {{ toJson .Values.scheduler.resources }}
+          resources: {{ include "octavo.resources" .Values.scheduler }}
           volumeMounts:
             - {name: store, mountPath: /state}
             {{- include "octavo.secretMounts" $role | indent 12 }}

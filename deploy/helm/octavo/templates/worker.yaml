@@ -1,9 +1,5 @@
 {{- $role := list . "worker" }}
 {{- $worker := .Values.worker }}
-{{- $resources := deepCopy $worker.resources }}
-{{- if $worker.gpus }}
-{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" $worker.gpus)) }}
-{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "octavo.metadata" $role | nindent 2 }}
@@ -35,11 +31,14 @@ spec:
             {{- include "octavo.health" 50061 | nindent 12 }}
             failureThreshold: 12
           readinessProbe: {{- include "octavo.health" 50061 | nindent 12 }}
-          resources: {{ toJson $resources }}
+          resources: {{ include "octavo.resources" $worker }}
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
             {{- include "octavo.secretMounts" $role | indent 12 }}
       volumes:
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote $worker.sharedMemory }}}
         - name: cache
           {{- if $worker.cache.existingClaim }}
           persistentVolumeClaim: {claimName: {{ quote $worker.cache.existingClaim }}}
