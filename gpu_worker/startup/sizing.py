@@ -25,7 +25,7 @@ from gpu_worker.runner.model_states.recurrent import state_bytes
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
 from octavo_api.runtime.process import StartupError
-from octavo_api.runtime.resources import memory_limit
+from octavo_api.runtime.resources import memory_limit, usable_cores
 from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
 
@@ -209,7 +209,7 @@ def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) 
     from octavo_kernels.runtime.precompile import precompile
 
     runner = make_runner(limits)
-    precompile(runner.warm_up, runner.groups[0].pool.device)
+    precompile(runner.warm_up, runner.groups[0].pool.device, usable_cores())
     torch.cuda.empty_cache()
     at_rest = torch.cuda.memory_reserved()
     runner.warm_up()

@@ -1,6 +1,5 @@
 """Compiles kernels side by side. Triton would compile each as it is first launched."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,7 +12,9 @@ from octavo_kernels.runtime.sequences import INDEXING_KERNEL
 _MAX_THREADS = 16
 
 
-def precompile(warm_up: Callable[[], object], device: torch.device) -> None:
+def precompile(
+    warm_up: Callable[[], object], device: torch.device, num_cores: int = _MAX_THREADS
+) -> None:
     """Compiles and loads all that `warm_up` launches. It must run on padding alone.
 
     Launches that need a compile are left out, so what it computes is garbage.
@@ -39,7 +40,7 @@ def precompile(warm_up: Callable[[], object], device: torch.device) -> None:
         warm_up()
     finally:
         triton.knobs.runtime.jit_cache_hook = None
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "compile") as threads:
+    with ThreadPoolExecutor(min(num_cores, _MAX_THREADS), "compile") as threads:
         kernels = list(threads.map(build, functions))
     for kernel in kernels:
         _ = kernel.run  # Loads it.
