@@ -1,4 +1,4 @@
-"""Whether an adapter suits the served model, and fits its caches."""
+"""Checks that an adapter matches the served model and fits its caches."""
 
 import os
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ def check_base(label: str, digests: Mapping[str, str], module: AdapterModule) ->
 
 
 def count_pages(stored: Mapping[str, StoredModule], capacity: AdapterCapacity) -> int:
-    """Raises OctavoError for an adapter that cannot be served."""
+    """Returns the cache pages that an adapter takes. Raises OctavoError if it cannot be served."""
     served = {module.name: module for module in capacity.modules}
     for name, own in stored.items():
         if name not in served:

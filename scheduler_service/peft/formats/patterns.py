@@ -20,7 +20,7 @@ _VERBOSE = re.compile(r"\(\?[\w-]*x")
 
 
 class Patterns:
-    """The patterns of one adapter, which share the limits."""
+    """Matches the patterns of one adapter's config, which share one budget of time and size."""
 
     def __init__(self) -> None:
         self._compiled: dict[tuple[str, str], Any] = {}
@@ -48,7 +48,7 @@ class Patterns:
         if len(pattern) > MAX_PATTERN_CHARS:
             raise refuse(field, f"a pattern is over the limit of {MAX_PATTERN_CHARS} characters")
         if _PLAIN.fullmatch(pattern):
-            # The usual case, in hundreds. It cannot backtrack far, and `re` is much faster.
+            # Configs have hundreds of plain names. They cannot backtrack far, and `re` is faster.
             return re.compile(frame.format(pattern))
         self._unrolled_chars += _unrolled_size(pattern)
         if self._unrolled_chars > _MAX_UNROLLED_CHARS or _VERBOSE.search(pattern):
@@ -61,6 +61,6 @@ class Patterns:
 
 
 def _unrolled_size(pattern: str) -> int:
-    """An upper bound. Compiling has no timeout, and it copies whatever must be repeated."""
+    """Bounds a compiled pattern's size. Compiling unrolls repeats, and has no timeout."""
     copies = math.prod(int(count) + 1 for count in _COUNT.findall(pattern))
     return len(pattern) * copies << pattern.count(")+")

@@ -1,39 +1,62 @@
-"""adapter_config.json. A field is honoured, known not to matter, or refused by name."""
+"""Reads adapter_config.json. A field that would change the answers is honoured or refused."""
 
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from octavo_api.adapter_folder import PEFT_CONFIG
+from octavo_api.adapter_folder import MLX_CONFIG_FIELD, MLX_PROBLEM, PEFT_CONFIG
 from scheduler_service.peft.formats.patterns import Patterns
 from scheduler_service.peft.refusals import refuse
 
 MAX_CONFIG_BYTES = 1 << 20
 _MAX_NUMBER = 1e9
 
-_WITHOUT_EFFECT = {
-    # Descriptions. A task's own head shows up as tensors, which are judged themselves.
+# The fields of peft's LoraConfig that never change what a saved adapter computes.
+WITHOUT_EFFECT = {
+    # These only describe it. A task's own head shows up as tensors, which are checked themselves.
     "auto_mapping",
     "base_model_name_or_path",
+    "peft_version",
     "revision",
     "task_type",
-    # Training and loading only.
+    # Trained biases show up as tensors too. On a model without biases there are none.
+    "bias",
+    # These apply only while training or loading.
     "inference_mode",
     "lora_dropout",
+    "megatron_config",
+    "megatron_core",
+    "monteclora_config",
     "runtime_config",
-    # A and B are saved alike either way, and peft corrects it to suit each layer.
+    "velora_config",
+    # A and B are saved in the same way whatever this says, and peft corrects it for each layer.
     "fan_in_fan_out",
-    # Settings of features that another field switches on.
+    # These configure features that another field switches on.
     "astra_config",
     "corda_config",
     "eva_config",
     "loftq_config",
     "lora_ga_config",
-    "megatron_core",
     "qalora_group_size",
 }
-# The others move part of the base weights into the adapter.
+# The fields of LoraConfig that, when set, make an adapter something other than plain LoRA.
+UNSUPPORTED = {
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_qalora",
+}
+# The tables here cover every field up to this release of peft.
+_NEWEST_KNOWN_PEFT = (0, 22)
+# peft names a field like this when it switches on a variant of LoRA.
+_VARIANT_FIELD = re.compile(r"use_\w+|\w+_config")
+# Every other initialisation moves part of the base weights into the adapter.
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -70,8 +93,8 @@ _LIST: _Rule = (
     lambda value: value is None or _is_list_of(str, value),
     "must be a list of strings",
 )
-_RULES: dict[str, _Rule] = {
-    "peft_version": (lambda value: value is None or type(value) is str, "must be a string"),
+# The fields that are honoured, and the values that each may have.
+RULES: dict[str, _Rule] = {
     "peft_type": (lambda value: value == "LORA", 'only "LORA" is supported'),
     "r": (_is_rank, "must be a positive integer"),
     "lora_alpha": (_is_alpha, "must be a finite number"),
@@ -86,7 +109,6 @@ _RULES: dict[str, _Rule] = {
     "layers_to_transform": (_one_or_more(int), "must be an integer or a list of integers"),
     "modules_to_save": _LIST,
     "target_parameters": _LIST,
-    "bias": (lambda value: value in (None, "none"), 'only "none" is supported'),
     "init_lora_weights": (
         _keeps_the_base,
         "this method may change the base weights. Save the adapter as plain LoRA, with "
@@ -101,19 +123,16 @@ class PeftConfig:
     def __init__(self, file: BinaryIO) -> None:
         defaults: dict[str, Any] = {"peft_type": None, "r": 8, "lora_alpha": 8}
         self._values = defaults | _parse(file)
+        if MLX_CONFIG_FIELD in self._values and not self._values["peft_type"]:
+            raise refuse(PEFT_CONFIG, MLX_PROBLEM)
+        release = _release(self._values.get("peft_version"))
         for field, value in self._values.items():
-            if field in _RULES:
-                is_valid, problem = _RULES[field]
-                if not is_valid(value):
-                    raise refuse(field, f"is {json.dumps(value):.60}; {problem}")
-            elif value and field not in _WITHOUT_EFFECT:
-                raise refuse(field, f"this field of {PEFT_CONFIG} is not supported")
+            _check_field(field, value, is_from_newer_peft=release > _NEWEST_KNOWN_PEFT)
         self._patterns = Patterns()
         self.uses_dora = bool(self._values.get("use_dora"))
         self.ties_weights = bool(self._values.get("ensure_weight_tying"))
-        self.has_target_parameters = bool(self._values.get("target_parameters"))
-        # That release, the first to record itself, took experts for [experts, inputs, outputs].
-        self.transposes_experts = (self._values.get("peft_version") or "").startswith("0.18.")
+        # peft 0.18 took the experts' weights to be [experts, inputs, outputs].
+        self.transposes_experts = release == (0, 18)
 
     def rank(self, name: str) -> int:
         return int(self._by_pattern("rank_pattern", name, self._values["r"]))
@@ -130,7 +149,7 @@ class PeftConfig:
         return self._selects("target_parameters", name)
 
     def field_that_omits(self, name: str) -> str | None:
-        """The field, if any, for which peft would leave this module's A and B unused."""
+        """Returns the field, if any, that makes peft leave this module's A and B unused."""
         targets = self._values.get("target_modules")
         if self._selects("exclude_modules", name):
             return "exclude_modules"
@@ -169,6 +188,24 @@ class PeftConfig:
                 wanted = layers if isinstance(layers, list) else [layers]
                 return found["layer"] in map(str, wanted)
         return False
+
+
+def _check_field(field: str, value: Any, *, is_from_newer_peft: bool) -> None:
+    """Trainers add fields of their own. peft passes over those, and so does this."""
+    is_variant = _VARIANT_FIELD.fullmatch(field) and field not in WITHOUT_EFFECT
+    if field in RULES:
+        is_valid, problem = RULES[field]
+        if not is_valid(value):
+            raise refuse(field, f"is {json.dumps(value):.60}; {problem}")
+    elif value and field in UNSUPPORTED:
+        raise refuse(field, f"this field of {PEFT_CONFIG} is not supported")
+    elif value and is_from_newer_peft and is_variant:
+        raise refuse(field, "may switch on a variant of LoRA that is newer than this release")
+
+
+def _release(version: Any) -> tuple[int, int]:
+    found = re.match(r"(\d{1,9})\.(\d{1,9})", str(version))
+    return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
 def _parse(file: BinaryIO) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def take_experts(
             if groups[found[1], found[2]].setdefault(found[3], tensor) is not tensor:
                 raise refuse(key, "is given twice")
     imported: dict[str, ImportedModule] = {}
-    apart: defaultdict[str, dict[int, _Factors]] = defaultdict(dict)
+    per_expert: defaultdict[str, dict[int, _Factors]] = defaultdict(dict)
     for (experts, rest), group in groups.items():
         label = next(iter(group.values())).label
         if len(group) < 2:
@@ -57,14 +57,16 @@ def take_experts(
             raise refuse("use_dora", "is not supported on routed experts")
         if rest in ("", ".base_layer"):
             fused = _import_fused(experts, bool(rest), group, served, config)
-            is_repeated = bool(fused.keys() & (imported.keys() | apart.keys()))
+            is_repeated = bool(fused.keys() & (imported.keys() | per_expert.keys()))
             imported |= fused
         else:
-            name, number, factors = _read_one(experts, rest, group, served, config)
-            is_repeated = name in imported or apart[name].setdefault(number, factors) is not factors
+            name, number, factors = _read_one_expert(experts, rest, group, served, config)
+            is_repeated = (
+                name in imported or per_expert[name].setdefault(number, factors) is not factors
+            )
         if is_repeated:
             raise refuse(label, "its module is given twice")
-    return imported | {name: _stack(served[name], own) for name, own in apart.items()}
+    return imported | {name: _stack(served[name], own) for name, own in per_expert.items()}
 
 
 def _module(spelling: str, tensor: Tensor, served: _Served) -> AdapterModule:
@@ -78,7 +80,7 @@ def _common_dtype(tensors: Iterable[Tensor]) -> str:
     return dtypes.pop() if len(dtypes) == 1 else "F32"
 
 
-def _read_one(
+def _read_one_expert(
     experts: str, rest: str, group: Mapping[str, Tensor], served: _Served, config: PeftConfig
 ) -> tuple[str, int, _Factors]:
     """`rest` is like ".3.up_proj". Returns the served module's name and the expert's number."""
@@ -95,7 +97,7 @@ def _read_one(
 
 
 def _stack(module: AdapterModule, experts: Mapping[int, _Factors]) -> ImportedModule:
-    """Zeros fill out the experts that have a lower rank, or none."""
+    """Stacks the experts' matrices, padding with zeros those that have a lower rank or none."""
     rank = max(own.rank for own in experts.values())
     scales = {own.scale for own in experts.values()}
     has_one_scale = len(scales) == 1
@@ -125,7 +127,7 @@ def _stack(module: AdapterModule, experts: Mapping[int, _Factors]) -> ImportedMo
 def _import_fused(
     experts: str, is_inner: bool, group: Mapping[str, Tensor], served: _Served, config: PeftConfig
 ) -> dict[str, ImportedModule]:
-    """The file does not say which parameter the tensors are for. How deep they lie tells it."""
+    """The file does not name the tensors' parameter, so it is inferred from their nesting."""
     targeted = [it for it in _PARAMETERS if config.targets_parameter(f"{experts}.{it}")]
     if len(targeted) <= is_inner:
         raise refuse(group["A"].label, "would go unused, as target_parameters leaves it out")

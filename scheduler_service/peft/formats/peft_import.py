@@ -1,5 +1,6 @@
 """Reads an adapter that peft saved."""
 
+import re
 from collections.abc import Mapping
 from typing import BinaryIO
 
@@ -10,18 +11,19 @@ from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.peft.formats.fit import check_base, check_shape, expected_shape
 from scheduler_service.peft.formats.peft_config import PeftConfig
 from scheduler_service.peft.formats.peft_experts import take_experts
-from scheduler_service.peft.formats.spellings import WRAPPER, find_module
+from scheduler_service.peft.formats.spellings import WRAPPER, find_module, without_wrappers
 from scheduler_service.peft.formats.stored_file import ImportedModule
 from scheduler_service.peft.formats.tensors import MAX_HEADER_BYTES, Tensor, read_safetensors
 from scheduler_service.peft.refusals import refuse
 
-# For an A and a B. A file may have those for each projection of each of thousands of experts.
+# A file may have an A and a B for each projection of each of thousands of experts.
 _HEADER_BYTES_PER_EXPERT = 512
+_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _ROUTER = ".mlp.gate"
 _LINEAR_ROLES = {"lora_A.weight": "a", "lora_B.weight": "b"}
 _EMBEDDING_ROLES = {"lora_embedding_A": "a", "lora_embedding_B": "b"}
 _DORA_ROLES = {"lora_magnitude_vector": "magnitude", "lora_magnitude_vector.weight": "magnitude"}
-# What peft writes of the embedding and the head when it saves "embedding layers".
+# peft writes these for the embedding and the head when it saves "embedding layers".
 _WHOLE_ROLES = {
     "base_layer.weight": "base",
     "original_module.weight": "base",
@@ -38,14 +40,15 @@ def import_peft(
     config = PeftConfig(config_file)
     served = {module.name: module for module in capacity.modules if not module.num_experts}
     experts = {module.name: module for module in capacity.modules if module.num_experts}
-    if config.has_target_parameters and not experts:
-        raise refuse("target_parameters", "is supported only for experts and their routers")
     expert_bytes = _HEADER_BYTES_PER_EXPERT * sum(it.num_experts for it in experts.values())
     tensors = read_safetensors(weights_file, PEFT_WEIGHTS, MAX_HEADER_BYTES + expert_bytes)
+    tensors = _with_plain_keys(tensors)
     imported = take_experts(tensors, experts, config)
     spellings: dict[str, str] = {}
     groups: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
+        if _is_untrained_elsewhere(key, tensors, served, config):
+            continue
         spelling, module, role = _identify(key, served, config)
         group = groups.setdefault(module.name, {})
         if role in group or spellings.setdefault(module.name, spelling) != spelling:
@@ -57,15 +60,42 @@ def import_peft(
             imported[name] = own
     if not imported:
         raise refuse(PEFT_WEIGHTS, "holds no adapter weights")
-    _check_ends(imported, capacity, config)
+    _check_embedding_and_head(imported, capacity, config)
     return imported
+
+
+def _with_plain_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Drops the tensors that only training reads, and the wrappers' names from the other keys."""
+    plain: dict[str, Tensor] = {}
+    for key, tensor in tensors.items():
+        if _TRAINING_STATE.search(key):
+            continue
+        if plain.setdefault(without_wrappers(key), tensor) is not tensor:
+            raise refuse(key, "is given twice")
+    return plain
+
+
+def _is_untrained_elsewhere(
+    key: str, tensors: Mapping[str, Tensor], served: Mapping[str, AdapterModule], config: PeftConfig
+) -> bool:
+    """Returns whether a tensor is for a module that cannot be adapted, but leaves it unchanged.
+
+    Training a vision model on text alone leaves every B of its vision encoder at zero.
+    """
+    spelling, _, ending = key.rpartition(".lora_")
+    if ending not in ("A.weight", "B.weight") or config.uses_dora:
+        return False
+    b = tensors.get(f"{spelling}.lora_B.weight")
+    return b is not None and not find_module(spelling.removeprefix(WRAPPER), served) and b.is_zero()
 
 
 def _identify(
     key: str, served: Mapping[str, AdapterModule], config: PeftConfig
 ) -> tuple[str, AdapterModule, str]:
-    """A tensor's module, as the file spells it and as it is served, and its role there."""
+    """Returns a tensor's module, as the file spells it and as it is served, and its role."""
     ending = next((ending for ending in _ENDINGS if key.endswith(f".{ending}")), None)
+    if key.endswith(".bias"):
+        raise refuse(key, "trained biases (bias or lora_bias in the config) are not supported")
     if ending is None:
         raise refuse(key, "is not a LoRA tensor, so it would go unused")
     spelling = key.removeprefix(WRAPPER).removesuffix(f".{ending}")
@@ -134,10 +164,10 @@ def _check_low_rank(
         raise refuse(group["magnitude"].label, "would go unused, as use_dora is not set")
 
 
-def _check_ends(
+def _check_embedding_and_head(
     imported: Mapping[str, ImportedModule], capacity: AdapterCapacity, config: PeftConfig
 ) -> None:
-    """What the config promises of the embedding and the head must be in the file."""
+    """Checks that the file has whatever the config promises for the embedding and the head."""
     ends = [module for module in capacity.modules if module.is_embedding or module.is_head]
     tensors = [imported[end.name].tensors if end.name in imported else {} for end in ends]
     for end, own in zip(ends, tensors, strict=True):

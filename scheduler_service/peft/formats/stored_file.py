@@ -23,13 +23,13 @@ _DATA_ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class ImportedModule:
-    tensors: dict[str, Tensor]  # by the stored name's last part
+    tensors: dict[str, Tensor]  # The keys are "a", "b", "magnitude", "gain" or "weight".
     scale: float = 1.0
     base_digests: dict[str, str] = field(default_factory=dict)
 
 
 class StoredFile:
-    """Its header and size are known before any weight is read, so refusals come cheaply."""
+    """A file to be written. Its header and size can be checked before any weight is read."""
 
     def __init__(self, modules: Mapping[str, ImportedModule], chat: ChatFormat) -> None:
         named = {
@@ -37,7 +37,7 @@ class StoredFile:
             for name, module in modules.items()
             for part, tensor in module.tensors.items()
         }
-        # Wide types first, so that every tensor is aligned without gaps.
+        # The widest types come first, so that every tensor is aligned without gaps.
         order = sorted(named, key=lambda key: (-ITEM_BYTES[named[key].stored_dtype], key))
         self._tensors = [named[key] for key in order]
         entries: dict[str, Any] = {"__metadata__": {METADATA_KEY: _manifest(modules, chat)}}

@@ -25,7 +25,7 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Tensor:
-    label: str  # what its user calls it
+    label: str  # This is the tensor's name in error messages.
     dtype: str
     shape: tuple[int, ...]
     source: BinaryIO | bytes = b""
@@ -40,7 +40,7 @@ class Tensor:
         return math.prod(self.shape) * ITEM_BYTES[self.stored_dtype]
 
     def chunks(self) -> Iterator[bytes]:
-        """Its values in `stored_dtype`. Refuses NaN and infinity."""
+        """Yields the values in `stored_dtype`, and refuses NaN and infinity."""
         for data in self._unchecked_chunks():
             if not _is_finite(data, self.stored_dtype):
                 raise refuse(self.label, "holds NaN or infinite values")
@@ -49,8 +49,11 @@ class Tensor:
     def values(self) -> Floats:
         return _widen(b"".join(self.chunks()), self.stored_dtype).reshape(self.shape)
 
+    def is_zero(self) -> bool:
+        return not any(_widen(data, self.stored_dtype).any() for data in self.chunks())
+
     def digests(self) -> dict[str, str]:
-        """Its SHA-256 once cast to each dtype that a worker may run in."""
+        """Returns the SHA-256 of the values, cast to each dtype that a worker may run in."""
         single, half, brain = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
         for data in self.chunks():
             values = _widen(data, self.stored_dtype)
@@ -76,7 +79,7 @@ class Tensor:
     def _read(self, offset: int, count: int) -> bytes:
         if isinstance(self.source, bytes):
             return self.source[offset : offset + count]
-        # Not mapped: a file that shrinks under a mapping kills the process.
+        # The file is not mapped, because one that shrinks under a mapping kills the process.
         data = os.pread(self.source.fileno(), count, offset)
         if len(data) != count:
             raise refuse(self.label, "its file was cut short while it was being read")
@@ -85,7 +88,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class ComputedTensor(Tensor):
-    """Made from others only when it is read, a piece at a time."""
+    """A tensor that is computed from others, a piece at a time, when it is read."""
 
     make: Callable[[], Iterator[Floats]] = field(kw_only=True)
 
@@ -110,7 +113,7 @@ def _widen(data: bytes, dtype: str) -> Floats:
 
 
 def _round_to_bfloat16(values: Floats) -> NDArray[np.uint16]:
-    """To nearest, ties to even, as torch does."""
+    """Rounds to the nearest value, with ties to even, as torch does."""
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
 

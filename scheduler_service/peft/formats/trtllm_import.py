@@ -68,7 +68,7 @@ _IDS = {
 _IN_LAYER = re.compile(r"(?:(?!encoder|vision|visual)\D)*\.(\d+)\.(.*)")
 _DTYPES = {"<f8": "F64", "<f4": "F32", "<f2": "F16", "|V2": "BF16"}
 
-_Served = Mapping[tuple[int, int], AdapterModule]  # by layer and id
+_Served = Mapping[tuple[int, int], AdapterModule]  # The key is the layer and the module id.
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,14 @@ class _Row:
     is_dora: bool
     weights: Tensor
 
-    def cut(self, start: int, *shape: int) -> Tensor:
+    def view(self, start: int, *shape: int) -> Tensor:
         offset = self.weights.start + start * ITEM_BYTES[self.weights.dtype]
         return replace(self.weights, shape=shape, start=offset)
 
     def split(self, inputs: int, widths: list[int], *experts: int) -> list[dict[str, Tensor]]:
-        """The tensors of modules that share this row's A and divide its outputs.
+        """Returns the tensors of the modules that share this row's A and divide its outputs.
 
-        `experts` is their count, for one module that has them.
+        For a module of routed experts, `experts` is their count.
         """
         b_start = math.prod(experts) * self.rank * inputs
         gain_start = b_start + math.prod(experts) * self.rank * sum(widths)
@@ -95,17 +95,17 @@ class _Row:
         label = self.weights.label
         if end > length:
             raise refuse(label, f"has {length} values, but the served model needs {end}")
-        padding = self.cut(end, length - end).chunks()
+        padding = self.view(end, length - end).chunks()
         if any(np.frombuffer(data, np.uint8).any() for data in padding):
             raise refuse(label, f"has values beyond the {end} that the served model would use")
         parts, first = [], 0
         for width in widths:
             tensors = {
-                "a": self.cut(0, *experts, self.rank, inputs),
-                "b": self.cut(b_start + first * self.rank, *experts, width, self.rank),
+                "a": self.view(0, *experts, self.rank, inputs),
+                "b": self.view(b_start + first * self.rank, *experts, width, self.rank),
             }
             if self.is_dora:
-                tensors["gain"] = self.cut(gain_start + first, width)
+                tensors["gain"] = self.view(gain_start + first, width)
             parts.append(tensors)
             first += width
         return parts
@@ -119,7 +119,7 @@ def import_trtllm(
         if (found := _IN_LAYER.fullmatch(module.name)) and found[2] in _IDS:
             served[int(found[1]), _IDS[found[2]]] = module
     imported: dict[str, ImportedModule] = {}
-    thirds: dict[int, dict[int, _Row]] = {}
+    qkv_rows: dict[int, dict[int, _Row]] = {}
     taken: set[tuple[int, int]] = set()
     for row in _read_rows(config_file, weights_file):
         claims = {(row.layer, kind) for kind in _FUSED.get(row.kind, [row.kind])}
@@ -127,12 +127,12 @@ def import_trtllm(
             raise refuse(row.weights.label, "an earlier row has the same module")
         taken |= claims
         if row.kind in _Q_K_V and (row.layer, _QKV) in served:
-            thirds.setdefault(row.layer, {})[row.kind] = row
+            qkv_rows.setdefault(row.layer, {})[row.kind] = row
             continue
         modules = _modules_of(row, served)
         for module, tensors in zip(modules, _tensors_of(row, modules), strict=True):
             imported[module.name] = ImportedModule(tensors)
-    for layer, rows in thirds.items():
+    for layer, rows in qkv_rows.items():
         module = served[layer, _QKV]
         imported[module.name] = ImportedModule(_fuse(rows, module, capacity.max_rank))
     return imported
@@ -165,7 +165,7 @@ def _tensors_of(row: _Row, modules: list[AdapterModule]) -> list[dict[str, Tenso
 
 
 def _fuse(rows: Mapping[int, _Row], module: AdapterModule, max_rank: int) -> dict[str, Tensor]:
-    """Separate q, k and v as one module: the As stacked, and the Bs along a diagonal."""
+    """Fuses separate q, k and v into one module, with the As stacked and B block-diagonal."""
     rank = sum(row.rank for row in rows.values())
     if rank > max_rank:
         raise never_fits(
@@ -226,7 +226,7 @@ def _read_config(file: BinaryIO) -> list[list[int]]:
 
 
 def _read_header(file: BinaryIO, label: str) -> tuple[int, int, np.dtype[Any]]:
-    """The array's rows, columns and type. Leaves the file at its first value."""
+    """Returns the array's rows, columns and type, and leaves the file at its first value."""
     try:
         readers = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
         shape, is_fortran, dtype = readers[npy.read_magic(file)](file)
