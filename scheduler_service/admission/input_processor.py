@@ -37,6 +37,7 @@ from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import Generation
 from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.owners import Ownership
 
 _TEXT_END_CHARS = 256
 # Copying ids into a response holds the GIL, so it is done this many at a time.
@@ -216,7 +217,8 @@ class InputProcessor:
             digest = request.resume.origin.adapter_digest
             # Adding a resumed request's files again could undo a later registration.
             if lora.files and not digest:
-                entry.adapter = await self._library.add(name, _each_file(lora))
+                ownership = Ownership(sender=request.tenant)
+                entry.adapter, _ = await self._library.add(name, _each_file(lora), ownership)
             else:
                 entry.adapter = await self._library.acquire(name, request.tenant, digest)
         if is_tokenized(request):

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2 as pb
-from scheduler_service.adapter import Adapter
 from scheduler_service.api.statuses import Context, statuses
 from scheduler_service.cluster.fleet import Fleet
-from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary, adapter_info
+from scheduler_service.peft.store.owners import Ownership
 
 _PAGE_SIZE = 500
 
@@ -28,17 +28,18 @@ class AdapterRpcs:
             for file in first.files:
                 yield file
             async for message in messages:
-                if message.tenants and set(message.tenants) != set(first.tenants):
-                    # Ignoring them could leave the adapter public.
+                has_other_owners = message.tenants and set(message.tenants) != set(first.tenants)
+                if has_other_owners or message.is_public > first.is_public:
+                    # Ignoring them would give the adapter an audience that was not asked for.
                     raise OctavoError.invalid("tenants", "must be given in the first message")
                 for file in message.files:
                     yield file
 
         async with statuses(context):
-            adapter = await self._library.add(first.name, files(), first.tenants)
+            adapter, tenants = await self._library.add(first.name, files(), _ownership(first))
         self._fleet.prefetch(adapter)
         self._library.release(adapter)
-        return pb.AddAdapterResponse(adapter=_info(first, adapter))
+        return pb.AddAdapterResponse(adapter=adapter_info(first.name, adapter, tenants))
 
     async def ListAdapters(
         self, request: pb.ListAdaptersRequest, context: Context
@@ -67,12 +68,11 @@ class AdapterRpcs:
         return pb.ResetAdapterDeviceCacheResponse(num_dropped=self._fleet.reset_adapter_devices())
 
 
-def _info(request: pb.AddAdapterRequest, adapter: Adapter) -> pb.AdapterInfo:
-    return pb.AdapterInfo(
-        name=request.name,
-        tenants=sorted(set(request.tenants)),
-        digest=adapter.digest,
-        num_bytes=adapter.num_bytes,
-        max_rank=adapter.max_rank,
-        num_pages=adapter.num_pages,
-    )
+def _ownership(request: pb.AddAdapterRequest) -> Ownership:
+    if request.is_public and request.tenants:
+        raise OctavoError.invalid(
+            "tenants", "a public adapter has no owners; give one or the other"
+        )
+    is_stated = request.is_public or request.tenants
+    sender = request.sender if request.HasField("sender") else None
+    return Ownership(tuple(request.tenants) if is_stated else None, sender)

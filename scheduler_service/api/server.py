@@ -26,6 +26,7 @@ from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.servicer import ExecutorServicer
 from scheduler_service.cluster.fleet import Fleet
 from scheduler_service.model.tokenizer import import_transformers
+from scheduler_service.peft.store.base_model import BaseModel
 from scheduler_service.peft.store.library import AdapterLibrary
 from scheduler_service.telemetry.metrics import Metrics
 from scheduler_service.telemetry.requests import RequestTelemetry
@@ -49,8 +50,9 @@ async def serve(values: Mapping[str, Any]) -> None:
     fleet = Fleet(
         select(FleetSettings, values), settings, listener.address, Credentials.of_service(values)
     )
-    state_dir = Path(settings.state_dir).expanduser() if settings.state_dir else None
-    library = AdapterLibrary(state_dir, settings.adapter_store_quota, fleet.adapter_capacity)
+    library = AdapterLibrary(
+        settings.adapter_store_quota, fleet.adapter_capacity, listener.gate.is_known_tenant
+    )
     metrics = Metrics(fleet.status)
     if settings.metrics_port is not None:
         url = await metrics.listen(listen.host, settings.metrics_port, listener.gate)
@@ -65,7 +67,9 @@ async def serve(values: Mapping[str, Any]) -> None:
 
     async def report_health() -> None:
         await _wait_until_live(fleet)
+        await _open_adapter_store(library, fleet, settings)
         if settings.adapter_dir:
+            await _wait_until_live(fleet)
             await _register_folder(Path(settings.adapter_dir).expanduser(), library, fleet)
         inputs.adapters_known.set()
         await listener.set_serving(fleet.is_live)
@@ -104,6 +108,19 @@ async def _wait_until_live(fleet: Fleet) -> None:
         fleet.changed.clear()
 
 
+async def _open_adapter_store(
+    library: AdapterLibrary, fleet: Fleet, settings: SchedulerSettings
+) -> None:
+    info = fleet.worker_infos()[0]
+    # A server with adapters off must neither claim a store nor be refused by one.
+    state_dir, state_home = (
+        Path(folder).expanduser() if folder and info.HasField("adapters") else None
+        for folder in (settings.state_dir, settings.state_home)
+    )
+    model, names = BaseModel.of(info, settings.adapter_base), fleet.model().served_names
+    await library.open(model, (fleet.model().name, *names), state_dir, state_home)
+
+
 async def _register_folder(folder: Path, library: AdapterLibrary, fleet: Fleet) -> None:
     while True:
         try:
@@ -117,6 +134,6 @@ async def _register_folder(folder: Path, library: AdapterLibrary, fleet: Fleet) 
     logger.info("registered %d adapters from %s", len(names), folder)
     for name in names:
         with suppress(OctavoError):  # A caller may have removed it already.
-            adapter = await library.acquire(name)
+            adapter = await library.acquire(name, tenant=None)
             fleet.prefetch(adapter)
             library.release(adapter)

@@ -1,6 +1,7 @@
-"""The errors with which an adapter is turned away."""
+"""The errors that registering or looking up an adapter can raise."""
 
 import errno
+from pathlib import Path
 
 import grpc
 
@@ -12,7 +13,7 @@ _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def refuse(subject: str, problem: str) -> OctavoError:
     """`subject` is the file, config field or tensor at fault."""
-    # A caller chose it, so it may be huge, or not encodable as a status.
+    # The caller chose the subject, so it may be huge or impossible to encode in a status.
     shown = subject[:_MAX_SUBJECT_CHARS].encode(errors="replace").decode()
     return OctavoError(grpc.StatusCode.INVALID_ARGUMENT, f"{shown}: {problem}", "files")
 
@@ -30,12 +31,29 @@ def unknown_name(name: str, field: str) -> OctavoError:
 
 
 def unknown_version(name: str, digest: str) -> OctavoError:
-    """One message for every cause, so that it says nothing of other tenants' adapters."""
+    """Every cause gets the same message, so that it reveals nothing of other tenants' adapters."""
     message = (
         f"no adapter is named {name[:_MAX_SUBJECT_CHARS]!r} with digest {digest}. "
         "A version that was replaced or removed is kept only for a while"
     )
     return OctavoError(grpc.StatusCode.NOT_FOUND, message, "lora")
+
+
+def damaged_name(name: str) -> OctavoError:
+    message = (
+        f"the record of the adapter {name!r} is damaged, so its version and owners are unknown. "
+        "Restore the record, add the adapter again with --tenant or --public, or remove it"
+    )
+    return OctavoError(grpc.StatusCode.DATA_LOSS, message, "lora")
+
+
+def another_models_store(root: Path, owner: str, served: str) -> OctavoError:
+    message = (
+        f"the adapter store {root} belongs to the model {owner}, not to {served}. Give each model "
+        "its own --state-dir or, if this one is a revision or a quantisation of that one, give "
+        f"--adapter-base {owner}"
+    )
+    return OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 def is_disk_full(error: BaseException | None) -> bool:

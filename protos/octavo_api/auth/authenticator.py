@@ -56,6 +56,10 @@ class Gate:
     def tenant(self, name: str) -> TenantRules:
         return self._keys.tenants.get(name, _DEFAULT_RULES)
 
+    def is_known_tenant(self, name: str) -> bool:
+        """Without a keys file, any name can be a tenant."""
+        return not self.has_keys or name in self._keys.tenants
+
     def check_grpc_host(self, host: str) -> None:
         """Raises SettingsError if a service there would serve strangers by accident."""
         remedy = "--api-keys (not on a worker), --service-secret-file or --tls-client-ca"

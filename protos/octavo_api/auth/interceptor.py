@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from octavo_api.auth.authenticator import SERVICE, Gate, acting_tenant, require
 from octavo_api.auth.key_files import Caller, Right
 from octavo_api.errors import OctavoError
-from octavo_api.v1.adapter_pb2 import ListAdaptersRequest
+from octavo_api.v1.adapter_pb2 import AddAdapterRequest, ListAdaptersRequest
 from octavo_api.v1.executor_pb2 import MultiplexRequest
 from octavo_api.v1.request_pb2 import GenerateRequest
 
@@ -139,5 +139,7 @@ def _confine(caller: Caller, message: Any) -> None:
             _confine(caller, start.request)
     elif isinstance(message, GenerateRequest) and message.lora.files:
         require(caller, Right.ADMIN, "sending an adapter's weights", "lora.files")
+    elif isinstance(message, AddAdapterRequest) and message.HasField("sender"):
+        message.sender = acting_tenant(caller, message.sender)
     elif isinstance(message, ListAdaptersRequest) and caller.right < Right.ADMIN:
         message.is_for_tenant = True

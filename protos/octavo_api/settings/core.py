@@ -208,7 +208,15 @@ class SchedulerSettings(KvCacheSettings):
     )
     adapter_dir: str | None = setting(None, "Registers each subfolder as an adapter at start-up.")
     state_dir: str | None = setting(
-        None, "Where registered adapters are kept. Default: ~/.local/state/octavo."
+        None, "Where this model's adapters are kept. Default: its own folder under --state-home."
+    )
+    state_home: str | None = setting(
+        None, "Holds a state folder for each model. Default: ~/.local/state/octavo."
+    )
+    adapter_base: str | None = setting(
+        None,
+        "The model whose stored adapters to use, if the served one is a revision or a "
+        "quantisation of it under another name.",
     )
     adapter_store_quota: int = setting(
         256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)

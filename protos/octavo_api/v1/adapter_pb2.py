@@ -24,43 +24,43 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1boctavo_api/v1/adapter.proto\x12\roctavo_api.v1\")\n\x0b\x41\x64\x61pterFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"a\n\nLoraConfig\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x11\n\x07task_id\x18\x02 \x01(\x04H\x00\x12)\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1a.octavo_api.v1.AdapterFileB\x05\n\x03key\"]\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x1a.octavo_api.v1.AdapterFile\x12\x0f\n\x07tenants\x18\x03 \x03(\t\"A\n\x12\x41\x64\x64\x41\x64\x61pterResponse\x12+\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x1a.octavo_api.v1.AdapterInfo\"u\n\x10\x41\x64\x61pterResidency\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.octavo_api.v1.TaskState\x12\x12\n\nis_on_host\x18\x03 \x01(\x08\x12\x14\n\x0cis_on_device\x18\x04 \x01(\x08\"\xb9\x01\n\x0b\x41\x64\x61pterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x11\n\tnum_bytes\x18\x03 \x01(\x03\x12\x10\n\x08max_rank\x18\x04 \x01(\x05\x12\x11\n\tnum_pages\x18\x05 \x01(\x05\x12\x32\n\tresidency\x18\x06 \x03(\x0b\x32\x1f.octavo_api.v1.AdapterResidency\x12\x0f\n\x07problem\x18\x07 \x01(\t\x12\x0f\n\x07tenants\x18\x08 \x03(\t\"Y\n\x13ListAdaptersRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x15\n\ris_for_tenant\x18\x04 \x01(\x08\"V\n\x14ListAdaptersResponse\x12,\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x1a.octavo_api.v1.AdapterInfo\x12\x10\n\x08has_more\x18\x02 \x01(\x08\"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15RemoveAdapterResponse\" \n\x1eResetAdapterDeviceCacheRequest\"6\n\x1fResetAdapterDeviceCacheResponse\x12\x13\n\x0bnum_dropped\x18\x01 \x01(\x05\"g\n\x11\x41\x64\x61pterTierStatus\x12\x11\n\tnum_pages\x18\x01 \x01(\x05\x12\x16\n\x0enum_free_pages\x18\x02 \x01(\x05\x12\x14\n\x0cnum_adapters\x18\x03 \x01(\x05\x12\x11\n\tnum_loads\x18\x04 \x01(\x03\"\x9f\x01\n\x12\x41\x64\x61pterCacheStatus\x12\x15\n\rpage_elements\x18\x01 \x01(\x03\x12.\n\x04host\x18\x02 \x01(\x0b\x32 .octavo_api.v1.AdapterTierStatus\x12\x30\n\x06\x64\x65vice\x18\x03 \x01(\x0b\x32 .octavo_api.v1.AdapterTierStatus\x12\x10\n\x08num_held\x18\x04 \x01(\x05\"C\n\nLoraModule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nnum_inputs\x18\x02 \x01(\x05\x12\x13\n\x0bnum_outputs\x18\x03 \x01(\x05*j\n\tTaskState\x12\x1a\n\x16TASK_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11TASK_STATE_ACTIVE\x10\x01\x12\x15\n\x11TASK_STATE_PAUSED\x10\x02\x12\x13\n\x0fTASK_STATE_DONE\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1boctavo_api/v1/adapter.proto\x12\roctavo_api.v1\")\n\x0b\x41\x64\x61pterFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"a\n\nLoraConfig\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x11\n\x07task_id\x18\x02 \x01(\x04H\x00\x12)\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1a.octavo_api.v1.AdapterFileB\x05\n\x03key\"\x90\x01\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x1a.octavo_api.v1.AdapterFile\x12\x0f\n\x07tenants\x18\x03 \x03(\t\x12\x11\n\tis_public\x18\x04 \x01(\x08\x12\x13\n\x06sender\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_sender\"A\n\x12\x41\x64\x64\x41\x64\x61pterResponse\x12+\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x1a.octavo_api.v1.AdapterInfo\"u\n\x10\x41\x64\x61pterResidency\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.octavo_api.v1.TaskState\x12\x12\n\nis_on_host\x18\x03 \x01(\x08\x12\x14\n\x0cis_on_device\x18\x04 \x01(\x08\"\xb9\x01\n\x0b\x41\x64\x61pterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x11\n\tnum_bytes\x18\x03 \x01(\x03\x12\x10\n\x08max_rank\x18\x04 \x01(\x05\x12\x11\n\tnum_pages\x18\x05 \x01(\x05\x12\x32\n\tresidency\x18\x06 \x03(\x0b\x32\x1f.octavo_api.v1.AdapterResidency\x12\x0f\n\x07problem\x18\x07 \x01(\t\x12\x0f\n\x07tenants\x18\x08 \x03(\t\"Y\n\x13ListAdaptersRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x15\n\ris_for_tenant\x18\x04 \x01(\x08\"V\n\x14ListAdaptersResponse\x12,\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x1a.octavo_api.v1.AdapterInfo\x12\x10\n\x08has_more\x18\x02 \x01(\x08\"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15RemoveAdapterResponse\" \n\x1eResetAdapterDeviceCacheRequest\"6\n\x1fResetAdapterDeviceCacheResponse\x12\x13\n\x0bnum_dropped\x18\x01 \x01(\x05\"g\n\x11\x41\x64\x61pterTierStatus\x12\x11\n\tnum_pages\x18\x01 \x01(\x05\x12\x16\n\x0enum_free_pages\x18\x02 \x01(\x05\x12\x14\n\x0cnum_adapters\x18\x03 \x01(\x05\x12\x11\n\tnum_loads\x18\x04 \x01(\x03\"\x9f\x01\n\x12\x41\x64\x61pterCacheStatus\x12\x15\n\rpage_elements\x18\x01 \x01(\x03\x12.\n\x04host\x18\x02 \x01(\x0b\x32 .octavo_api.v1.AdapterTierStatus\x12\x30\n\x06\x64\x65vice\x18\x03 \x01(\x0b\x32 .octavo_api.v1.AdapterTierStatus\x12\x10\n\x08num_held\x18\x04 \x01(\x05\"C\n\nLoraModule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nnum_inputs\x18\x02 \x01(\x05\x12\x13\n\x0bnum_outputs\x18\x03 \x01(\x05*j\n\tTaskState\x12\x1a\n\x16TASK_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11TASK_STATE_ACTIVE\x10\x01\x12\x15\n\x11TASK_STATE_PAUSED\x10\x02\x12\x13\n\x0fTASK_STATE_DONE\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.adapter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TASKSTATE']._serialized_start=1325
-  _globals['_TASKSTATE']._serialized_end=1431
+  _globals['_TASKSTATE']._serialized_start=1377
+  _globals['_TASKSTATE']._serialized_end=1483
   _globals['_ADAPTERFILE']._serialized_start=46
   _globals['_ADAPTERFILE']._serialized_end=87
   _globals['_LORACONFIG']._serialized_start=89
   _globals['_LORACONFIG']._serialized_end=186
-  _globals['_ADDADAPTERREQUEST']._serialized_start=188
-  _globals['_ADDADAPTERREQUEST']._serialized_end=281
-  _globals['_ADDADAPTERRESPONSE']._serialized_start=283
-  _globals['_ADDADAPTERRESPONSE']._serialized_end=348
-  _globals['_ADAPTERRESIDENCY']._serialized_start=350
-  _globals['_ADAPTERRESIDENCY']._serialized_end=467
-  _globals['_ADAPTERINFO']._serialized_start=470
-  _globals['_ADAPTERINFO']._serialized_end=655
-  _globals['_LISTADAPTERSREQUEST']._serialized_start=657
-  _globals['_LISTADAPTERSREQUEST']._serialized_end=746
-  _globals['_LISTADAPTERSRESPONSE']._serialized_start=748
-  _globals['_LISTADAPTERSRESPONSE']._serialized_end=834
-  _globals['_REMOVEADAPTERREQUEST']._serialized_start=836
-  _globals['_REMOVEADAPTERREQUEST']._serialized_end=872
-  _globals['_REMOVEADAPTERRESPONSE']._serialized_start=874
-  _globals['_REMOVEADAPTERRESPONSE']._serialized_end=897
-  _globals['_RESETADAPTERDEVICECACHEREQUEST']._serialized_start=899
-  _globals['_RESETADAPTERDEVICECACHEREQUEST']._serialized_end=931
-  _globals['_RESETADAPTERDEVICECACHERESPONSE']._serialized_start=933
-  _globals['_RESETADAPTERDEVICECACHERESPONSE']._serialized_end=987
-  _globals['_ADAPTERTIERSTATUS']._serialized_start=989
-  _globals['_ADAPTERTIERSTATUS']._serialized_end=1092
-  _globals['_ADAPTERCACHESTATUS']._serialized_start=1095
-  _globals['_ADAPTERCACHESTATUS']._serialized_end=1254
-  _globals['_LORAMODULE']._serialized_start=1256
-  _globals['_LORAMODULE']._serialized_end=1323
+  _globals['_ADDADAPTERREQUEST']._serialized_start=189
+  _globals['_ADDADAPTERREQUEST']._serialized_end=333
+  _globals['_ADDADAPTERRESPONSE']._serialized_start=335
+  _globals['_ADDADAPTERRESPONSE']._serialized_end=400
+  _globals['_ADAPTERRESIDENCY']._serialized_start=402
+  _globals['_ADAPTERRESIDENCY']._serialized_end=519
+  _globals['_ADAPTERINFO']._serialized_start=522
+  _globals['_ADAPTERINFO']._serialized_end=707
+  _globals['_LISTADAPTERSREQUEST']._serialized_start=709
+  _globals['_LISTADAPTERSREQUEST']._serialized_end=798
+  _globals['_LISTADAPTERSRESPONSE']._serialized_start=800
+  _globals['_LISTADAPTERSRESPONSE']._serialized_end=886
+  _globals['_REMOVEADAPTERREQUEST']._serialized_start=888
+  _globals['_REMOVEADAPTERREQUEST']._serialized_end=924
+  _globals['_REMOVEADAPTERRESPONSE']._serialized_start=926
+  _globals['_REMOVEADAPTERRESPONSE']._serialized_end=949
+  _globals['_RESETADAPTERDEVICECACHEREQUEST']._serialized_start=951
+  _globals['_RESETADAPTERDEVICECACHEREQUEST']._serialized_end=983
+  _globals['_RESETADAPTERDEVICECACHERESPONSE']._serialized_start=985
+  _globals['_RESETADAPTERDEVICECACHERESPONSE']._serialized_end=1039
+  _globals['_ADAPTERTIERSTATUS']._serialized_start=1041
+  _globals['_ADAPTERTIERSTATUS']._serialized_end=1144
+  _globals['_ADAPTERCACHESTATUS']._serialized_start=1147
+  _globals['_ADAPTERCACHESTATUS']._serialized_end=1306
+  _globals['_LORAMODULE']._serialized_start=1308
+  _globals['_LORAMODULE']._serialized_end=1375
 # @@protoc_insertion_point(module_scope)

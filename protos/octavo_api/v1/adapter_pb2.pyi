@@ -97,7 +97,9 @@ class LoraConfig(_message.Message):
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterFile]:
         """If given, the adapter is first registered from these. The request must fit
-        the message limit: AddAdapter takes larger adapters.
+        the message limit: AddAdapter takes larger adapters. A new name belongs to
+        the request's tenant, or is public if there is none. An existing name keeps
+        its owners, and is PERMISSION_DENIED if the tenant may not use it.
         """
 
     def __init__(
@@ -126,16 +128,26 @@ class AddAdapterRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     TENANTS_FIELD_NUMBER: _builtins.int
+    IS_PUBLIC_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """In the first message: the name to register, or a task id in decimal."""
+    is_public: _builtins.bool
+    """In the first message: makes the name public, whoever owned it."""
+    sender: _builtins.str
+    """In the first message: registers the files as if a request of this tenant
+    had carried them. See LoraConfig.files.
+    """
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterFile]:
         """Pieces of the adapter's files."""
 
     @_builtins.property
     def tenants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """In the first message: the tenants that may use it, at most 64. With none,
-        it is public. They replace the owners that the name had.
+        """In the first message: the tenants that may use it, at most 64. They
+        replace the owners that the name had. With none, and without is_public, an
+        existing name keeps its owners and a new one is public. If the scheduler
+        has API keys, each must be a tenant of that file.
         """
 
     def __init__(
@@ -144,12 +156,16 @@ class AddAdapterRequest(_message.Message):
         name: _builtins.str = ...,
         files: _abc.Iterable[Global___AdapterFile] | None = ...,
         tenants: _abc.Iterable[_builtins.str] | None = ...,
+        is_public: _builtins.bool = ...,
+        sender: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_sender", b"_sender", "sender", b"sender"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "name", b"name", "tenants", b"tenants"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sender", b"_sender", "files", b"files", "is_public", b"is_public", "name", b"name", "sender", b"sender", "tenants", b"tenants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__sender: _TypeAlias = _typing.Literal["sender"]  # noqa: Y015
+    _WhichOneofArgType__sender: _TypeAlias = _typing.Literal["_sender", b"_sender"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sender) -> _WhichOneofReturnType__sender | None: ...
 
 Global___AddAdapterRequest: _TypeAlias = AddAdapterRequest  # noqa: Y015
 
@@ -236,7 +252,9 @@ class AdapterInfo(_message.Message):
     num_pages: _builtins.int
     """The pages that it takes in a cache."""
     problem: _builtins.str
-    """Why it cannot be served now, as after a change of model. Usually empty."""
+    """Why it cannot be served now, as after a change of model. Usually empty.
+    If the name's record is damaged, only the name and this are set.
+    """
     @_builtins.property
     def residency(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterResidency]:
         """One for each live worker that has it cached or has requests for it."""

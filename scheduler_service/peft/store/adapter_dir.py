@@ -1,20 +1,81 @@
-"""Decides what a subfolder of --adapter-dir does to the name that it stands for."""
+"""Decides what a subfolder of --adapter-dir does to the name that it stands for.
+
+A subfolder is applied when it is new and whenever its contents change. In between, whatever the
+API did to the name stands, so a restart brings back no removed name and no replaced weights.
+"""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+from octavo_api.adapter_folder import OWNERS_FILE, find_files, read_owners
 from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.peft.formats.sources import IMPORTER_VERSION
+from scheduler_service.peft.refusals import damaged_name
+from scheduler_service.peft.store.name_record import NameRecord, Pointer
+from scheduler_service.peft.store.owners import checked_tenants
 
 
-def fingerprint(files: Mapping[str, Path], capacity: AdapterCapacity) -> str:
-    """Changes whenever converting the files might give another result."""
-    digest = hashlib.sha256(str(IMPORTER_VERSION).encode())
-    for name, path in sorted(files.items()):
-        status = path.stat()
+def list_subfolders(folder: Path) -> list[Path]:
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(path for path in visible if path.is_dir())
+
+
+class Subfolder:
+    """Its constructor and `contents_hash` read the disk, and raise OSError or ValueError."""
+
+    def __init__(
+        self, folder: Path, capacity: AdapterCapacity, is_known_tenant: Callable[[str], bool]
+    ) -> None:
+        self.files = find_files(folder)
+        stated = read_owners(folder)
+        self._tenants = None if stated is None else checked_tenants(stated, is_known_tenant)
+        paths = self.files | ({} if stated is None else {OWNERS_FILE: folder / OWNERS_FILE})
+        statuses = {name: path.stat() for name, path in sorted(paths.items())}
         # Copying tools restore the modification time, but they cannot set the change time.
-        digest.update(repr((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    for module in capacity.modules:
-        digest.update(module.SerializeToString(deterministic=True))
-    return digest.hexdigest()
+        self._changed_at = max(status.st_ctime for status in statuses.values())
+        stamps = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()]
+        digest = hashlib.sha256(repr((IMPORTER_VERSION, stamps)).encode())
+        for module in capacity.modules:
+            digest.update(module.SerializeToString(deterministic=True))
+        # This changes whenever converting the files might give another result.
+        self._fingerprint = digest.hexdigest()
+
+    @cached_property
+    def contents_hash(self) -> str:
+        """Stays the same when the folder is copied or checked out again, as deployments do."""
+        digest = hashlib.sha256(repr(self._tenants).encode())
+        for name, path in sorted(self.files.items()):
+            with path.open("rb") as file:
+                digest.update(repr((name, hashlib.file_digest(file, "sha256").digest())).encode())
+        return digest.hexdigest()
+
+    def is_current(self, record: NameRecord) -> bool:
+        """Returns whether the name points at what these very files were converted to."""
+        return record.current is not None and record.current.fingerprint == self._fingerprint
+
+    def is_overridden(self, record: NameRecord) -> bool:
+        """Returns whether the API has replaced or removed the name since the folder changed."""
+        if record.is_damaged:
+            raise damaged_name(record.name)
+        if record.current and record.current.fingerprint:
+            return False
+        if record.folder_hash:
+            return record.folder_hash == self.contents_hash
+        # The folder has not been read before, so only the times show which came later.
+        return record.changed_at >= self._changed_at
+
+    def noted_in(self, record: NameRecord) -> NameRecord:
+        """Records the folder's contents, against which a later change will be recognised."""
+        return record if record.is_damaged else replace(record, folder_hash=self.contents_hash)
+
+    def apply(self, record: NameRecord, digest: str) -> NameRecord:
+        # Another scheduler's API may have changed the name while the files were being converted.
+        if not self.is_overridden(record):
+            tenants = record.last_tenants if self._tenants is None else self._tenants
+            if tenants is None:
+                raise ValueError(f"the name's owners were lost, so {OWNERS_FILE} must state them")
+            record = record.pointed_at(Pointer(digest, tenants, self._fingerprint))
+        return self.noted_in(record)

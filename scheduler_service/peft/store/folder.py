@@ -1,6 +1,7 @@
-"""The adapter store as it lies on disk.
+"""The layout of an adapter store on disk.
 
     VERSION                        the layout's version
+    MODEL                          a ModelRecord in JSON, which says whose adapters these are
     lock                           locked by the process that is changing names or versions
     holds                          empty; see holds.py
     versions/DIGEST.safetensors    never changed once it is there
@@ -8,7 +9,7 @@
     uploads/ID/                    a registration's scratch files; its "lock" is held meanwhile
 
 Files are finished elsewhere and renamed into place, a version before the name that points
-at it. So wherever a process dies, it leaves at worst something to collect.
+at it. So a process that dies at any point leaves at worst some garbage to collect.
 """
 
 import errno
@@ -26,7 +27,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+import grpc
+
+from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
+from scheduler_service.peft.store.base_model import ModelRecord
 from scheduler_service.peft.store.name_record import DIGEST, NameRecord
 
 STORE_VERSION = 1
@@ -35,24 +40,27 @@ MAX_LOCK_WAIT_SECONDS = 30.0
 _LOCK_POLL_SECONDS = 0.005
 _UPLOAD = re.compile(r"[0-9a-f]{32}")
 _SUFFIX = ".safetensors"
+_NAME_FIELD = re.compile(r'"name": "([^"]*)"')
+_PRIVATE_MODE = 0o700
 
 logger = logging.getLogger(__name__)
 
 
 class StoreFolder:
-    """Methods that change the folder are to be called with `lock()` held."""
+    """The caller must hold `lock()` while it calls a method that changes the folder."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self._names = root / "names"
         self._versions = root / "versions"
         self._uploads = root / "uploads"
+        self._model_path = root / "MODEL"
         self.holds_path = root / "holds"
-        # Our own threads queue here, so that only one polls the file.
-        self._turn = threading.Lock()
+        # This process's threads queue here, so that only one of them polls the lock file.
+        self._thread_lock = threading.Lock()
 
     def check_version(self) -> bool:
-        """Whether there is a store here yet."""
+        """Returns whether the store exists yet. Raises StartupError if its version is unknown."""
         try:
             found = (self.root / "VERSION").read_text(errors="replace").strip()
         except FileNotFoundError:
@@ -64,27 +72,64 @@ class StoreFolder:
             )
         return True
 
-    def create(self, *, is_private: bool) -> None:
-        self.root.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
+    def is_complete(self) -> bool:
+        parts = (self.root / "VERSION", self._names, self._versions, self._uploads, self.holds_path)
+        return all(part.exists() for part in parts)
+
+    def create(self) -> None:
+        """Makes whatever is missing of the store. It takes the lock itself."""
+        self.root.mkdir(_PRIVATE_MODE, parents=True, exist_ok=True)
+        # The folder may be a mount point that belongs to another user.
+        with suppress(PermissionError):
+            self.make_private()
         with self.lock():
             if not self.check_version():
-                _write_durably(self.root / "VERSION.new", f"{STORE_VERSION}\n")
-                os.replace(self.root / "VERSION.new", self.root / "VERSION")
+                self._put(self.root / "VERSION", f"{STORE_VERSION}\n".encode())
             for folder in (self._names, self._versions, self._uploads):
-                folder.mkdir(exist_ok=True)
+                folder.mkdir(_PRIVATE_MODE, exist_ok=True)
             self.holds_path.open("ab").close()
             _sync(self.root)
-            # The parent may be one that we can pass through but not read.
+            # The parent may be a folder that this user can pass through but not read.
             with suppress(PermissionError):
                 _sync(self.root.parent)
 
+    def make_private(self) -> None:
+        """Closes the store, and so everything inside it, to the machine's other users."""
+        if self.root.stat().st_mode & 0o077:
+            self.root.chmod(_PRIVATE_MODE)
+
+    def read_model(self) -> ModelRecord:
+        try:
+            return ModelRecord.decode(_read(self._model_path))
+        except FileNotFoundError:
+            # A new store gets this file before its first name, so look for it once more.
+            is_mixed = bool(_entries(self._names))
+            return self.read_model() if self.model_stamp() else ModelRecord(is_mixed=is_mixed)
+        except ValueError as error:
+            message = (
+                f"{self._model_path} cannot be read ({error}). Restore it, or delete it to give "
+                "the adapters to the next model that is served"
+            )
+            raise OctavoError(grpc.StatusCode.DATA_LOSS, message) from None
+
+    def model_stamp(self) -> tuple[int, int] | None:
+        """Returns a value that changes whenever the MODEL file does."""
+        try:
+            status = self._model_path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_ctime_ns
+
+    def put_model(self, record: ModelRecord) -> None:
+        self._put(self._model_path, record.encode())
+
     @contextmanager
     def lock(self, *, may_wait: bool = True) -> Iterator[None]:
-        """Keeps other threads and processes out. Raises EBUSY if they keep us out."""
+        """Excludes other threads and processes. Raises EBUSY if one holds the lock too long."""
         seconds = MAX_LOCK_WAIT_SECONDS if may_wait else 0
         deadline = time.monotonic() + seconds
         busy = OSError(errno.EBUSY, "it is locked by another change")
-        if not self._turn.acquire(timeout=seconds):
+        if not self._thread_lock.acquire(timeout=seconds):
             raise busy
         try:
             while not (file := _try_lock(self.root / "lock", "ab")):
@@ -94,7 +139,7 @@ class StoreFolder:
             with file:
                 yield
         finally:
-            self._turn.release()
+            self._thread_lock.release()
 
     def version_path(self, digest: str) -> Path:
         return self._versions / f"{digest}{_SUFFIX}"
@@ -104,7 +149,7 @@ class StoreFolder:
         return os.path.exists(self.version_path(digest))
 
     def version_sizes(self, known: Mapping[str, int]) -> dict[str, int]:
-        """A version never changes, so only those that are not `known` are looked at."""
+        """Returns each version's size by digest. Files never change, so `known` sizes stand."""
         sizes = {}
         for entry in _entries(self._versions):
             digest = entry.removesuffix(_SUFFIX)
@@ -115,23 +160,41 @@ class StoreFolder:
                     sizes[digest] = self.version_path(digest).stat().st_size
         return sizes
 
-    def read_name(self, name: str) -> NameRecord | None:
+    def has_names(self) -> bool:
+        """Returns whether the folder of names exists, even if it is empty."""
+        return self._names.exists()
+
+    def read_name(self, name: str) -> NameRecord:
         _revalidate(self._names)
-        return self._read_record(_name_file(name))
+        record = self._read_record(_name_file(name)) or NameRecord(name)
+        return NameRecord.damaged(name) if record.is_damaged else record
 
     def read_names(self) -> Iterator[NameRecord]:
-        files = filter(DIGEST.fullmatch, _entries(self._names))
-        return filter(None, map(self._read_record, files))
+        """A damaged record has an empty name if even that cannot be recovered."""
+        for file_name in filter(DIGEST.fullmatch, _entries(self._names)):
+            if record := self._read_record(file_name):
+                if record.is_damaged:
+                    logger.warning(
+                        "%s is damaged. No version is deleted until it is restored or deleted, or "
+                        "its adapter is added again or removed",
+                        self._names / file_name,
+                    )
+                yield record
 
     def put_version(self, finished: Path, digest: str) -> None:
-        # Replacing an equal file costs nothing, and mends a damaged one.
+        # Replacing an equal file costs nothing, and repairs a damaged one.
         os.replace(finished, self.version_path(digest))
         _sync(self._versions)
 
     def put_name(self, record: NameRecord) -> None:
-        _write_durably(self.root / "name.new", record.encode())
-        os.replace(self.root / "name.new", self._names / _name_file(record.name))
-        self.sync_names()
+        self._put(self._names / _name_file(record.name), record.encode())
+
+    def overwrite_name(self, record: NameRecord) -> None:
+        """Writes over the old record, which needs no free space but is not atomic."""
+        with (self._names / _name_file(record.name)).open("r+b") as file:
+            file.write(record.encode())
+            file.truncate()
+            os.fsync(file.fileno())
 
     def delete_name(self, name: str) -> None:
         (self._names / _name_file(name)).unlink(missing_ok=True)
@@ -140,7 +203,7 @@ class StoreFolder:
         _sync(self._names)
 
     def begin_upload(self) -> tuple[Path, BinaryIO]:
-        """A new folder, and the lock that marks it as alive. The kernel frees it on death."""
+        """Returns a new folder and the lock that marks it as in use until the process ends."""
         folder = self._uploads / uuid.uuid4().hex
         folder.mkdir()
         if not (lock := _try_lock(folder / "lock", "ab")):
@@ -153,7 +216,7 @@ class StoreFolder:
     def upload_size(self, upload: Path) -> int:
         num_bytes = 0
         for entry in _entries(upload):
-            # Its owner may be moving or deleting it just now.
+            # The upload's scheduler may be moving or deleting the file at this moment.
             with suppress(FileNotFoundError):
                 num_bytes += (upload / entry).stat().st_size
         return num_bytes
@@ -165,21 +228,30 @@ class StoreFolder:
                 shutil.rmtree(upload, ignore_errors=True)
 
     def _read_record(self, file_name: str) -> NameRecord | None:
-        path = self._names / file_name
         try:
-            record = NameRecord.decode(_read(path))
-            if _name_file(record.name) == file_name:
-                return record
+            data = _read(self._names / file_name)
         except FileNotFoundError:
             return None
-        except ValueError:
-            pass
-        logger.warning("Ignoring %s, which is damaged", path)
-        return None
+        with suppress(ValueError):
+            record = NameRecord.decode(data)
+            if _name_file(str(record.name)) == file_name:
+                return record
+        found = _NAME_FIELD.search(data.decode(errors="replace"))
+        return NameRecord.damaged(found[1] if found and _name_file(found[1]) == file_name else "")
+
+    def _put(self, path: Path, data: bytes) -> None:
+        """Replaces a file atomically and durably."""
+        draft = self.root / "name.new"
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+        _sync(path.parent)
 
 
 def _name_file(name: str) -> str:
-    """Safe whatever the name, and distinct even where the file system ignores case."""
+    """Hashing makes any name a safe file name, distinct even where case is ignored."""
     return hashlib.sha256(name.encode()).hexdigest()
 
 
@@ -191,8 +263,8 @@ def _entries(folder: Path) -> list[str]:
 
 
 def _revalidate(folder: Path) -> None:
-    """NFS trusts what it remembers of a folder's entries until the folder is opened."""
-    with suppress(OSError):  # The look that follows reports it.
+    """Opens a folder, which makes an NFS client refresh its cache of the folder's entries."""
+    with suppress(OSError):  # The read that follows reports the error.
         os.close(os.open(folder, os.O_RDONLY))
 
 
@@ -208,7 +280,7 @@ def _read(path: Path) -> bytes:
 
 
 def _try_lock(path: Path, mode: Literal["ab", "r+b"]) -> BinaryIO | None:
-    # Open for writing, without which NFS grants no exclusive lock.
+    # NFS grants an exclusive lock only on a file that is open for writing.
     file = path.open(mode)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -229,13 +301,6 @@ def _is_alive(upload: Path) -> bool:
     if lock:
         lock.close()
     return lock is None
-
-
-def _write_durably(path: Path, text: str) -> None:
-    with path.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _sync(folder: Path) -> None:

@@ -13,43 +13,42 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
 class Holds:
-    """Thread-safe. Only `release` is sure not to wait for the disk."""
+    """Reference counts of stored versions. It is thread-safe, and `release` never blocks on I/O."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        # Guards the file and `_locked`. Taken first, and held over file work.
-        self._disk = threading.Lock()
+        # This guards the file and `_locked`. It is taken first, and is held during I/O.
+        self._file_mutex = threading.Lock()
         self._descriptor: int | None = None
         self._locked: set[int] = set()
-        # Guards what follows, and is never held over file work.
-        self._memory = threading.Lock()
+        # This guards the fields below, and is never held during I/O.
+        self._count_mutex = threading.Lock()
         self._counts: Counter[int] = Counter()
         self._released: set[int] = set()
 
     def take(self, digest: str) -> bool:
-        """False if the version is being deleted. It may also have gone already."""
+        """Returns False if the version is being deleted. True does not prove that it exists."""
         offset = _offset(digest)
-        with self._disk:
+        with self._file_mutex:
+            descriptor = self._current_descriptor()
             if offset not in self._locked:
-                if self._descriptor is None:
-                    self._descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o666)
-                if not _try_lock(self._descriptor, fcntl.F_RDLCK, offset):
+                if not _try_lock(descriptor, fcntl.F_RDLCK, offset):
                     return False
                 self._locked.add(offset)
-            with self._memory:
+            with self._count_mutex:
                 self._counts[offset] += 1
                 self._released.discard(offset)
             return True
 
     def release(self, digest: str) -> bool:
-        """Whether it was the last hold, whose lock stays until `settle`."""
+        """Returns whether that was the last hold. Its lock stays until `unlock_released`."""
         offset = _offset(digest)
-        with self._memory:
+        with self._count_mutex:
             self._counts[offset] -= 1
             if self._counts[offset] > 0:
                 return False
@@ -57,37 +56,49 @@ class Holds:
             self._released.add(offset)
             return True
 
-    def settle(self) -> None:
-        """Unlocks what is no longer held."""
-        with self._disk:
-            with self._memory:
+    def unlock_released(self) -> None:
+        with self._file_mutex:
+            with self._count_mutex:
                 released = self._released.copy()
             for offset in released:
                 if self._descriptor is not None:
                     _try_lock(self._descriptor, fcntl.F_UNLCK, offset)
                 self._locked.discard(offset)
-                with self._memory:
+                with self._count_mutex:
                     self._released.discard(offset)
 
     @contextmanager
     def exclude(self, digest: str) -> Iterator[bool]:
-        """Whether no scheduler holds the version. If so, none can until the block ends."""
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        """Yields whether no scheduler holds the version. If so, none can until the block ends."""
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             yield _try_lock(descriptor, fcntl.F_WRLCK, _offset(digest))
         finally:
             os.close(descriptor)
 
     def close(self) -> None:
-        with self._disk:
+        with self._file_mutex:
             if self._descriptor is not None:
                 os.close(self._descriptor)
             self._descriptor = None
             self._locked.clear()
 
+    def _current_descriptor(self) -> int:
+        """If the store was deleted and made again, this moves the locks to the new file."""
+        if self._descriptor is not None:
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
+                    return self._descriptor
+        descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
+        self._locked = {it for it in self._locked if _try_lock(descriptor, fcntl.F_RDLCK, it)}
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = descriptor
+        return descriptor
+
 
 def _offset(digest: str) -> int:
-    """60 bits, to stay clear of the largest offset. A collision only keeps a version longer."""
+    """Takes 60 bits, to stay below the largest offset. A collision only delays collection."""
     return int(digest[:15], 16)
 
 

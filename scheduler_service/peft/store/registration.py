@@ -1,4 +1,4 @@
-"""One adapter's way into the store. Its methods do file work, so they run on threads."""
+"""Receives one adapter's files, converts them and publishes the result in the store."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -16,24 +16,26 @@ from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.adapter import Adapter
 from scheduler_service.peft.formats import sources
 from scheduler_service.peft.formats.fit import count_pages, describe_stored
-from scheduler_service.peft.store.name_record import Pointer
+from scheduler_service.peft.store.name_record import NameRecord, NameUpdate
 from scheduler_service.peft.store.store import AdapterStore
 
 
 class Registration:
-    """Its share of the quota is the larger of the files received and the file it makes."""
+    """Its methods block on I/O, so they run on threads.
 
-    def __init__(self, store: AdapterStore, name: str, tenants: tuple[str, ...]) -> None:
+    Its share of the quota is the larger of the files received and the file that it makes.
+    """
+
+    def __init__(self, store: AdapterStore, name: str, update: NameUpdate) -> None:
         self._store = store
         self._name = name
-        self._tenants = tenants
+        self._update = update
         # A thread goes on after its caller is cancelled. This makes `abandon` wait for it.
         self._busy = threading.Lock()
         self._is_abandoned = False
         self._upload: tuple[Path, BinaryIO] | None = None
         self._files: dict[str, Path] = {}
         self._sizes: dict[str, int] = {}
-        self._fingerprint = ""
         self._held_digest = ""
 
     def append(self, piece: AdapterFile) -> None:
@@ -47,32 +49,32 @@ class Registration:
             with spooled.open("ab") as file:
                 file.write(data)
 
-    def use_files(self, files: Mapping[str, Path], fingerprint: str) -> None:
-        """Takes files that are on this machine, to be read where they lie."""
-        self._files, self._fingerprint = dict(files), fingerprint
+    def use_files(self, files: Mapping[str, Path]) -> None:
+        """Takes files that are on this machine, which are read in place."""
+        self._files = dict(files)
         if pickled := self._files.pop(PEFT_PICKLE, None):
             with self._scratch() as folder:
                 self._store.space.reserve(folder, pickled.stat().st_size)
                 self._files[PEFT_WEIGHTS] = folder / PEFT_WEIGHTS
                 sources.unpickle(pickled, folder / PEFT_WEIGHTS)
 
-    def finish(self, capacity: AdapterCapacity) -> Adapter:
-        """Takes a hold, which is the caller's unless it goes on to `abandon`."""
+    def finish(self, capacity: AdapterCapacity) -> tuple[Adapter, NameRecord]:
+        """Publishes the version and takes a hold, which the caller must release or `abandon`."""
         with self._scratch() as folder:
             finished = folder / "finished"
             with sources.converted(self._files, capacity) as stored:
                 num_pages = count_pages(read_modules(stored.header), capacity)
                 self._store.space.reserve(folder, stored.num_bytes)
                 digest = stored.write(finished)
-            self._check_wanted()
-            pointer = Pointer(digest, self._tenants, self._fingerprint)
-            self._store.publish(self._name, pointer, finished, stored.num_bytes)
+            self._raise_if_cancelled()
+            record = self._store.publish(self._name, self._update, finished, digest)
             self._held_digest = digest
             self._end_upload()
-        return describe_stored(self._store.path(digest), stored.header, stored.num_bytes, num_pages)
+        path = self._store.path(digest)
+        return describe_stored(path, stored.header, stored.num_bytes, num_pages), record
 
     def cancel(self) -> None:
-        """Keeps the name from being pointed, unless that has begun. Does not block."""
+        """Prevents publication, unless that has begun. It does not block."""
         self._is_abandoned = True
 
     def abandon(self) -> None:
@@ -86,11 +88,11 @@ class Registration:
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
         with self._busy:
-            self._check_wanted()
+            self._raise_if_cancelled()
             self._upload = self._upload or self._store.begin_upload()
             yield self._upload[0]
 
-    def _check_wanted(self) -> None:
+    def _raise_if_cancelled(self) -> None:
         if self._is_abandoned:
             raise OctavoError(grpc.StatusCode.CANCELLED, "the registration was cancelled")
 

@@ -1,4 +1,4 @@
-"""The room that a store takes: the quota over all its schedulers, and collection."""
+"""Enforces a store's quota across all its schedulers, and collects its garbage."""
 
 import math
 import threading
@@ -10,72 +10,81 @@ import grpc
 from octavo_api.errors import OctavoError
 from scheduler_service.peft.store.folder import StoreFolder
 from scheduler_service.peft.store.holds import Holds
+from scheduler_service.peft.store.name_record import NameRecord
 
-# How stale a growing upload's view of the other schedulers may be.
+# A growing upload measures the other schedulers' uploads again after this long.
 _MEASURE_SECONDS = 1.0
 
 
 class StoreSpace:
-    """Thread-safe. Our uploads count as they reserve, and others' as they reach the disk."""
+    """It is thread-safe. Local uploads count once reserved, and others once on the disk."""
 
     def __init__(self, folder: StoreFolder, holds: Holds, quota_bytes: int) -> None:
         self._folder = folder
         self._holds = holds
         self._quota_bytes = quota_bytes
-        self._guard = threading.RLock()
+        self._mutex = threading.RLock()
         self._sizes: dict[str, int] = {}
         self._own_uploads: dict[Path, int] = {}
         self._other_upload_bytes = 0
         self._measured_at = -math.inf
+        self._has_damage = False
 
     def is_stored(self, digest: str) -> bool:
-        """As of the last measurement."""
+        """Returns whether the version was in the store when that was last measured."""
         return digest in self._sizes
 
     def reserve(self, upload: Path, num_bytes: int) -> None:
         """Raises the upload's share of the quota to `num_bytes`."""
-        with self._guard:
+        with self._mutex:
             is_new = upload not in self._own_uploads
             self._own_uploads.setdefault(upload, 0)
             if is_new or time.monotonic() - self._measured_at > _MEASURE_SECONDS:
                 self._measure()
             if self._try_reserve(upload, num_bytes):
                 return
-        with self._folder.lock(), self._guard:
+        with self._folder.lock(), self._mutex:
             self.collect(num_bytes - self._own_uploads[upload])
             if not self._try_reserve(upload, num_bytes):
-                raise self._full()
+                raise self._quota_error()
 
     def end_upload(self, upload: Path) -> None:
-        with self._guard:
+        with self._mutex:
             self._own_uploads.pop(upload, None)
 
-    def put_version(self, finished: Path, digest: str, num_bytes: int) -> None:
-        """With the folder locked, which makes this the check that no race gets past."""
-        with self._guard:
+    def put_version(self, finished: Path, digest: str) -> None:
+        """The caller holds the folder's lock, so no two versions can pass the quota together."""
+        num_bytes = finished.stat().st_size
+        with self._mutex:
             self._measure()
             if sum((self._sizes | {digest: num_bytes}).values()) > self._quota_bytes:
                 self.collect(0)
                 if sum((self._sizes | {digest: num_bytes}).values()) > self._quota_bytes:
-                    raise self._full()
+                    raise self._quota_error()
             self._folder.put_version(finished, digest)
             self._sizes[digest] = num_bytes
             self._own_uploads[finished.parent] = 0
 
     def collect(self, num_wanted_bytes: float) -> None:
-        """With the folder locked. Deletes what nothing refers to, and then retired versions,
-        oldest first, until `num_wanted_bytes` are free. It may be infinite, of either sign.
+        """Deletes unreferenced files, and then retired versions until that many bytes are free.
+
+        The oldest retired version goes first. `num_wanted_bytes` may be infinite, of either sign.
+        The caller holds the folder's lock.
         """
         self._folder.sweep_uploads()
-        deadlines = self._sweep_names()
-        self._holds.settle()
-        with self._guard:
+        records = list(self._folder.read_names())
+        # A damaged or lost record could refer to any version, so all of them must be kept.
+        self._has_damage = not self._folder.has_names() or any(it.is_damaged for it in records)
+        deadlines = self._sweep_names(records)
+        self._holds.unlock_released()
+        with self._mutex:
             self._sizes = self._folder.version_sizes({})
             self._measure()
             unnamed = [digest for digest in self._sizes if deadlines.get(digest) != math.inf]
-            if unnamed:
-                # A version must not go before the change that freed it is sure to last.
-                self._folder.sync_names()
+            if self._has_damage or not unnamed:
+                return
+            # The change that freed a version must be durable before the version is deleted.
+            self._folder.sync_names()
             for digest in sorted(unnamed, key=lambda digest: deadlines.get(digest, 0)):
                 if digest in deadlines and self._free_bytes() >= num_wanted_bytes:
                     break
@@ -84,17 +93,15 @@ class StoreSpace:
                         self._folder.version_path(digest).unlink(missing_ok=True)
                         del self._sizes[digest]
 
-    def _sweep_names(self) -> dict[str, float]:
-        """Deletes removed names whose grace is over. Returns until when each version is wanted."""
-        now = time.time()
+    def _sweep_names(self, records: list[NameRecord]) -> dict[str, float]:
+        """Deletes obsolete records, and returns the time until which each version is wanted."""
         deadlines: dict[str, float] = {}
-        for record in self._folder.read_names():
-            retired = record.unexpired(now)
-            for old in retired:
+        for record in records:
+            for old in record.unexpired():
                 deadlines[old.digest] = max(old.kept_until, deadlines.get(old.digest, 0))
             if record.current:
                 deadlines[record.current.digest] = math.inf
-            elif not retired:
+            elif record.is_obsolete():
                 self._folder.delete_name(record.name)
         return deadlines
 
@@ -115,9 +122,11 @@ class StoreSpace:
         self._own_uploads[upload] += max(more, 0)
         return True
 
-    def _full(self) -> OctavoError:
+    def _quota_error(self) -> OctavoError:
+        remedy = "Remove adapters, or raise the quota"
+        if self._has_damage:
+            remedy = "No version is deleted while a name's record is damaged; the log says which"
         return OctavoError(
             grpc.StatusCode.RESOURCE_EXHAUSTED,
-            f"the adapter store would exceed its quota of {self._quota_bytes} bytes. "
-            "Remove adapters, or raise the quota",
+            f"the adapter store would exceed its quota of {self._quota_bytes} bytes. {remedy}",
         )

@@ -1,4 +1,4 @@
-"""Remembers which stored versions can be served, so that each header is read once."""
+"""Caches which stored versions can be served, so that each header is read once."""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from scheduler_service.peft.store.store import AdapterStore
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """Not the error itself, whose traceback would keep the whole header alive."""
+    """A problem is kept as text, because an exception's traceback would keep the header alive."""
 
     adapter: Adapter
     problem: str = ""
@@ -22,31 +22,28 @@ class Verdict:
 
 
 class Verdicts:
-    """They hold for one capacity. Threads may share it: a race only repeats some work."""
+    """The verdicts for one capacity. Threads may share it, since a race only repeats work."""
 
     def __init__(self, store: AdapterStore, capacity: AdapterCapacity) -> None:
         self._store = store
         self._by_digest: dict[str, Verdict] = {}
-        # Threads read it while its owner may be changing the original.
+        # Threads read this copy while the event loop may be changing the original.
         self.capacity = AdapterCapacity()
         self.capacity.CopyFrom(capacity)
-
-    def known(self, digest: str) -> Verdict | None:
-        return self._by_digest.get(digest)
 
     def approve(self, adapter: Adapter) -> None:
         self._by_digest[adapter.digest] = Verdict(adapter)
 
     def judge(self, digest: str) -> Verdict:
-        """May read the file, on which the caller must have a hold."""
-        if verdict := self.known(digest):
+        """This may read the version's file, so the caller must have a hold on it."""
+        if verdict := self._by_digest.get(digest):
             return verdict
         path = self._store.path(digest)
         try:
             header, num_bytes = read_stored(path)
             modules, adapter = read_modules(header), describe_stored(path, header, num_bytes, 0)
         except (AdapterFormatError, OSError) as error:
-            # Not remembered, as the disk may recover.
+            # This verdict is not cached, because the disk may recover.
             reason = error.strerror if isinstance(error, OSError) else error
             problem = f"the adapter cannot be read ({reason}); add it again"
             return Verdict(Adapter(digest, path, 0, 0, 0), problem, grpc.StatusCode.DATA_LOSS)

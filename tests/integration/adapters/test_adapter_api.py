@@ -62,6 +62,20 @@ def test_an_adapter_with_owners_is_theirs_alone(client, plain_server, samples):
             stub.AddAdapter(iter(late))
 
 
+def test_only_an_explicit_request_changes_who_may_use_a_name(client, samples):
+    client.add_adapter("support", samples[0].folder, tenants=["acme"])
+    assert client.add_adapter("support", samples[1].folder).tenants == ["acme"]
+    for name in ("support", "new"):
+        samples[0].assert_served_as(client, name, adapter_files=samples[0].files, tenant="acme")
+        assert listed(client)[name].tenants == ["acme"]
+    with pytest.raises(OctavoError, match="belongs to other tenants"):
+        client.generate(PROMPT, adapter="new", adapter_files=samples[1].files, **OPTIONS)
+    with pytest.raises(OctavoError, match="one or the other"):
+        client.add_adapter("support", samples[1].folder, tenants=["acme"], public=True)
+    assert client.add_adapter("support", samples[1].folder, public=True).tenants == []
+    samples[1].assert_served_as(client, "support", tenant="initech")
+
+
 @pytest.mark.parametrize("task_id", [0, 2**64 - 1])
 def test_a_task_id_is_the_name_that_spells_it(client, samples, task_id):
     assert client.add_adapter(task_id, samples[0].folder).name == str(task_id)

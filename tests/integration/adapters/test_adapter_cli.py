@@ -42,7 +42,8 @@ def test_add_generate_list_and_remove(chat_server, chat_client, sample):
         rf"poet +4 .* {digest[:12]} +device +\(public\)", output_of("adapter", "list", *server)
     )
     entries = json.loads(output_of("adapter", "list", "--json", *server))
-    assert {entry["name"]: entry["digest"] for entry in entries}["poet"] == digest
+    (entry,) = (entry for entry in entries if entry["name"] == "poet")
+    assert (entry["digest"], entry["residency"][0]["state"]) == (digest, "TASK_STATE_DONE")
 
     assert output_of("adapter", "remove", "poet", *server) == "Removed poet\n"
     assert_clear_error(run_octavo(*generate), "no adapter is named 'poet'")
@@ -51,6 +52,7 @@ def test_add_generate_list_and_remove(chat_server, chat_client, sample):
 def test_a_hub_id_is_found_in_the_local_cache(chat_server, chat_client, sample, tmp_path):
     repository = tmp_path / "hub" / "models--someone--poet"
     shutil.copytree(sample.folder, repository / "snapshots" / COMMIT)
+    (repository / "snapshots" / COMMIT / "owners.toml").write_text("public = true")
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
     offline = {
@@ -60,9 +62,13 @@ def test_a_hub_id_is_found_in_the_local_cache(chat_server, chat_client, sample, 
     }
     add = ("adapter", "add", "--server", chat_server.address, "hub")
     output_of(*add, "someone/poet", "--tenant", "red", "--tenant", "blue", **offline)
+    # The repository's own owners.toml has no say.
+    output_of(*add, "someone/poet", **offline)
     assert listed(chat_client)["hub"].tenants == ["blue", "red"]
     assert_clear_error(run_octavo(*add, "someone/else", **offline), "someone/else is not a folder")
     sample.assert_served_as(chat_client, "hub", tenant="red")
+    assert ", only for blue, red, " in output_of(*add, sample.folder)
+    assert ", public, " in output_of(*add, sample.folder, "--public")
     chat_client.remove_adapter("hub")
 
 

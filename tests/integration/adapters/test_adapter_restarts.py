@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from octavo import Client, OctavoError
 from tests.support.adapters import save_trtllm, trtllm_rows
-from tests.support.checkpoints import tiny_model
+from tests.support.checkpoints import save_tiny, tiny_model
 from tests.support.programs import free_port, start_scheduler, start_worker
 from tests.support.served_adapters import cache_status, listed, make_sample
 from tests.support.serving import wait_for, wait_until_idle
@@ -99,6 +99,46 @@ def test_a_kill_during_a_registration_leaves_the_store_as_it_was(worker_address,
         # The worker's first pages still hold "a", from the lease before.
         samples[1].assert_served_as(client, "b")
         samples[0].assert_served_as(client, "a")
+
+
+def test_models_of_one_shape_share_no_adapters_and_a_restart_undoes_nothing(
+    worker_address, samples, tmp_path
+):
+    @contextmanager
+    def serving_by_default(address, *flags):
+        with (
+            start_scheduler(address, "--state-home", tmp_path, *flags) as scheduler,
+            Client(scheduler.wait_until_ready()) as client,
+        ):
+            yield client
+
+    for name in ("gone", "ok"):
+        shutil.copytree(samples[0].folder, tmp_path / "ad" / name)
+    flags = ("--adapter-dir", tmp_path / "ad", "--served-model-name", "tiny")
+    with serving_by_default(worker_address, *flags) as client:
+        client.add_adapter("gone", samples[0].folder, tenants=["acme"])
+        client.remove_adapter("gone")
+        client.add_adapter("ok", samples[1].folder)
+        with pytest.raises(OctavoError, match="the served model's name"):
+            client.add_adapter("tiny", samples[1].folder)
+
+    other_model = save_tiny(tmp_path / "other", rms_norm_eps=1e-3)
+    with start_worker(other_model, "--kv-blocks", 64) as worker:
+        other_address = worker.wait_until_ready()
+        (state_dir,) = (tmp_path / "models").iterdir()
+        with serving_by_default(other_address) as client:
+            assert not listed(client)
+            client.add_adapter("ok", samples[2].folder)
+        with start_scheduler(other_address, "--state-dir", state_dir) as refused:
+            assert refused.process.wait(60) == 1
+            refused.wait_for_line("--adapter-base")
+
+    with serving_by_default(worker_address, *flags) as client:
+        assert list(listed(client)) == ["ok"]
+        samples[1].assert_served_as(client, "ok")
+        shutil.rmtree(tmp_path / "models")
+        client.add_adapter("ok", samples[2].folder)
+        samples[2].assert_served_as(client, "ok")
 
 
 @pytest.fixture

@@ -225,6 +225,15 @@ def test_an_adapter_serves_only_its_tenants(server, adapter):
         assert refusal(lambda: bob.generate([5], adapter="anns")).code == Code.NOT_FOUND
 
 
+def test_an_adapters_owners_must_be_in_the_keys_file(server, adapter):
+    with server.client(ADMIN) as admin:
+        error = refusal(lambda: admin.add_adapter("anns", adapter, tenants=["anne"]))
+        assert (error.field, "no tenant 'anne'" in error.message) == ("tenants", True)
+        # Files that are sent for a request with no tenant belong to the key's.
+        assert admin.add_adapter("sent", adapter, sender="").tenants == ["ops"]
+        admin.remove_adapter("sent")
+
+
 def test_a_multiplexed_start_gets_the_keys_tenant(server):
     with server.channel(BOB) as channel, server.client(ADMIN) as admin:
         multiplex = ExecutorStub(channel).Multiplex

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from octavo_api.v1.adapter_pb2 import AdapterFile
 from octavo_api.v1.worker_pb2 import AdapterCapacity
+from scheduler_service.peft.store.base_model import BaseModel
 from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.owners import Ownership
 
 
 async def main(state, capacity_file):
@@ -19,9 +21,10 @@ async def main(state, capacity_file):
         await asyncio.Future()
 
     capacity = AdapterCapacity.FromString(capacity_file.read_bytes())
-    library = AdapterLibrary(state, 1 << 30, lambda: capacity)
+    library = AdapterLibrary(1 << 30, lambda: capacity)
+    await library.open(BaseModel("llama", "", capacity), state_dir=state)
     await library.acquire("a")
-    await library.add("b", stalling())
+    await library.add("b", stalling(), Ownership())
 
 
 if __name__ == "__main__":

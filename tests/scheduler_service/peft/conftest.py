@@ -1,9 +1,10 @@
+import asyncio
 import shutil
 
 import pytest
 
 from scheduler_service.peft.store.library import AdapterLibrary
-from tests.scheduler_service.peft.shelf import Shelf, capacity_of
+from tests.scheduler_service.peft.shelf import Shelf, base_model, capacity_of
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import tiny_model
 
@@ -35,9 +36,20 @@ def sample(samples, tmp_path):
 def open_shelf(models, tmp_path):
     opened = []
 
-    def open_one(model="llama", quota=1 << 30, state=tmp_path / "state", **options):
-        capacity = capacity_of(models[model], **options)
-        opened.append(AdapterLibrary(state, quota, lambda: capacity))
+    def open_one(
+        model="llama",
+        quota=1 << 30,
+        state=tmp_path / "state",
+        base=None,
+        weights=None,
+        home=None,
+        **options,
+    ):
+        """`base` and `weights` identify the served model, and `home` takes the place of `state`."""
+        capacity, state = capacity_of(models[model], **options), None if home else state
+        opened.append(AdapterLibrary(quota, lambda: capacity, lambda tenant: tenant != "nobody"))
+        identity = base_model(capacity, base or model, weights)
+        asyncio.run(opened[-1].open(identity, ["served", model], state, home))
         return Shelf(opened[-1], capacity, state and state / "adapters")
 
     yield open_one
@@ -53,4 +65,4 @@ def shelf(open_shelf):
 @pytest.fixture
 def no_grace(monkeypatch):
     """To be named before `shelf`. Then only names and holds keep a version."""
-    monkeypatch.setattr("scheduler_service.peft.store.library.GRACE_SECONDS", 0)
+    monkeypatch.setattr("scheduler_service.peft.store.name_record.GRACE_SECONDS", 0)

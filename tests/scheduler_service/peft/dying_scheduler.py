@@ -14,7 +14,9 @@ from pathlib import Path
 
 from octavo_api.v1.adapter_pb2 import AdapterFile
 from octavo_api.v1.worker_pb2 import AdapterCapacity
+from scheduler_service.peft.store.base_model import BaseModel
 from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.owners import Ownership
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "fcntl.flock"}
 
@@ -39,8 +41,9 @@ async def register(state, folder, capacity):
         for name in ("adapter_config.json", "adapter_model.safetensors"):
             yield AdapterFile(name=name, data=(folder / name).read_bytes())
 
-    library = AdapterLibrary(state, 1 << 30, lambda: capacity)
-    library.release(await library.add("a", files()))
+    library = AdapterLibrary(1 << 30, lambda: capacity)
+    await library.open(BaseModel("llama", "", capacity), state_dir=state)
+    library.release((await library.add("a", files(), Ownership())).adapter)
     library.close()
 
 

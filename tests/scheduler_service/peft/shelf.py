@@ -13,11 +13,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
-from octavo.client.adapter_files import open_adapter
+from octavo.client.adapter_files import open_upload
 from octavo_api.errors import OctavoError
-from octavo_api.v1.adapter_pb2 import AdapterFile
-from octavo_api.v1.worker_pb2 import AdapterCapacity
+from octavo_api.v1.worker_pb2 import AdapterCapacity, GetInfoResponse
+from scheduler_service.peft.store.base_model import BaseModel
 from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.owners import Ownership
 from tests.support.adapters import pieces
 
 TOKENS = torch.arange(3, 300, 23)[None]
@@ -42,6 +43,12 @@ def capacity_of(model, dtype=torch.float32):
                 data = layer.weight.detach().to(dtype).view(torch.uint8).numpy()
                 module.weight_digest = hashlib.sha256(data).digest()
     return capacity
+
+
+def base_model(capacity, name, weights=None):
+    """Models have different weights unless they are given the same `weights`."""
+    digest = hashlib.sha256((weights or name).encode()).digest()
+    return BaseModel.of(GetInfoResponse(model=name, model_digest=digest, adapters=capacity))
 
 
 @torch.no_grad()
@@ -109,19 +116,24 @@ class Shelf:
     capacity: AdapterCapacity
     root: object
 
-    def add(self, folder, name="a", tenants=()):
-        """Leaves no hold."""
-        adapter = asyncio.run(self.library.add(name, stream(pieces(folder)), tenants))
+    def add(self, folder, name="a", tenants=None, sender=None):
+        return self._register(name, pieces(folder), Ownership(tenants, sender))
+
+    def upload(self, folder, name="a"):
+        """Adds the files that the client would send of the folder."""
+        with open_upload(name, folder) as messages:
+            return self._register(name, [f for it in messages for f in it.files], Ownership())
+
+    def _register(self, name, files, ownership):
+        adapter, _ = asyncio.run(self.library.add(name, stream(files), ownership))
         self.library.release(adapter)
         return adapter
 
-    def upload(self, folder, name="a"):
-        """Adds what the client would send of the folder."""
-        with open_adapter(folder) as parts:
-            files = [AdapterFile(name=file_name, data=data) for file_name, data in parts]
-        adapter = asyncio.run(self.library.add(name, stream(files)))
-        self.library.release(adapter)
-        return adapter
+    def owners(self):
+        return {info.name: info.tenants for info in self.describe()}
+
+    def record(self, name):
+        return self.root / "names" / hashlib.sha256(name.encode()).hexdigest()
 
     def add_folder(self, folder):
         return asyncio.run(self.library.add_folder(folder))

@@ -18,6 +18,7 @@ from octavo_api.runtime.process import StartupError
 from scheduler_service.peft.formats.stored_file import StoredFile
 from scheduler_service.peft.store import verdicts
 from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.owners import Ownership
 from scheduler_service.peft.store.store import AdapterStore
 from tests.scheduler_service.peft.shelf import edit_config, failure, stream, wait_until
 from tests.support.adapters import pieces, save_peft, save_trtllm, trtllm_rows
@@ -83,8 +84,8 @@ def test_the_capacitys_error_passes_through(sample):
     def no_worker():
         raise OctavoError(StatusCode.UNAVAILABLE, "no worker")
 
-    library = AdapterLibrary(None, 1 << 30, no_worker)
-    for call in (library.add("a", stream(pieces(sample))), library.acquire("a")):
+    library = AdapterLibrary(1 << 30, no_worker)
+    for call in (library.add("a", stream(pieces(sample)), Ownership()), library.acquire("a")):
         assert failure(asyncio.run, call).code == StatusCode.UNAVAILABLE
     library.close()
 
@@ -102,9 +103,11 @@ def test_a_temporary_store_is_made_late_and_removed(open_shelf, sample, tmp_path
 def test_concurrent_adds_of_one_name(no_grace, shelf, samples):
     async def race():
         uploads = [stream(pieces(folder, 1000)) for folder in samples * 4]
-        return await asyncio.gather(*(shelf.library.add("a", upload) for upload in uploads))
+        return await asyncio.gather(
+            *(shelf.library.add("a", upload, Ownership()) for upload in uploads)
+        )
 
-    adapters = asyncio.run(race())
+    adapters = [adapter for adapter, _ in asyncio.run(race())]
     assert len(set(adapters)) == 3
     for adapter in adapters:
         assert hashlib.sha256(adapter.path.read_bytes()).hexdigest() == adapter.digest
@@ -146,7 +149,9 @@ def cancel_inside(monkeypatch, owner, function, call):
 def test_a_cancelled_add_leaves_nothing_behind(
     no_grace, owner, function, shelf, sample, monkeypatch
 ):
-    cancel_inside(monkeypatch, owner, function, shelf.library.add("a", stream(pieces(sample))))
+    cancel_inside(
+        monkeypatch, owner, function, shelf.library.add("a", stream(pieces(sample)), Ownership())
+    )
     wait_until(lambda: not shelf.files("uploads"))
     assert shelf.names() == (["a"] if function == "publish" else [])
     for name in shelf.names():

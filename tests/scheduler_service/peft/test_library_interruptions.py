@@ -5,6 +5,7 @@ import asyncio
 import grpc
 
 from scheduler_service.peft.store import library
+from scheduler_service.peft.store.owners import Ownership
 from scheduler_service.peft.store.store import AdapterStore
 from tests.scheduler_service.peft.shelf import failure
 from tests.support.adapters import pieces
@@ -16,7 +17,9 @@ def test_a_stalled_upload_is_dropped(shelf, sample, monkeypatch):
         await asyncio.Future()
 
     monkeypatch.setattr(library, "MAX_UPLOAD_PAUSE_SECONDS", 0.01)
-    error = failure(asyncio.run, asyncio.wait_for(shelf.library.add("a", stalling()), 60))
+    error = failure(
+        asyncio.run, asyncio.wait_for(shelf.library.add("a", stalling(), Ownership()), 60)
+    )
     assert error.code == grpc.StatusCode.DEADLINE_EXCEEDED
     assert not shelf.files("uploads")
 

@@ -6,6 +6,7 @@ import torch
 from grpc import StatusCode
 
 from octavo_api.v1.adapter_pb2 import AdapterFile
+from scheduler_service.peft.store.owners import Ownership
 from tests.scheduler_service.peft.shelf import edit_config, edit_tensors, failure, stream
 from tests.support.adapters import save_peft
 
@@ -25,15 +26,15 @@ def assert_refused(shelf, folder, naming):
     [
         ("peft_type", "IA3"),
         ("peft_type", None),
-        ("bias", "all"),
         ("lora_bias", True),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("target_parameters", ["mlp.experts.down_proj"]),
+        ("target_parameters", ["q_proj.weight"]),
         ("trainable_token_indices", [0]),
         ("alora_invocation_tokens", [5]),
         ("use_qalora", True),
         ("arrow_config", {"top_k": 2}),
-        ("from_the_future", 1),
+        ("kasa_config", {"beta": 0.1}),
+        ("use_bdlora", {"nblocks": 2}),
         *[
             ("init_lora_weights", method)
             for method in ("pissa", "pissa_niter_4", "olora", "corda", "loftq", "lora_ga")
@@ -162,7 +163,7 @@ def test_files_that_make_no_one_adapter(shelf, sample):
     [("adapter_model.bin", "Convert"), ("../../../x", "not a known"), ("", "not a known")],
 )
 def test_other_file_names_write_nothing(name, advice, shelf, tmp_path):
-    upload = shelf.library.add("a", stream([AdapterFile(name=name, data=b"x")]))
+    upload = shelf.library.add("a", stream([AdapterFile(name=name, data=b"x")]), Ownership())
     assert advice in failure(asyncio.run, upload).message
     assert not list(tmp_path.iterdir())
 

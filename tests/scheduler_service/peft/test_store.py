@@ -13,6 +13,7 @@ from grpc import StatusCode
 
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1.adapter_pb2 import AdapterFile
+from scheduler_service.peft.store.owners import Ownership
 from tests.scheduler_service.peft.shelf import failure, wait_until
 from tests.support.adapters import pieces
 
@@ -124,7 +125,7 @@ def test_an_endless_upload_stops_at_the_quota(open_shelf):
             yield AdapterFile(name="adapter_model.safetensors", data=bytes(1000))
 
     shelf = open_shelf(quota=10_000)
-    assert "quota" in failure(asyncio.run, shelf.library.add("a", endless())).message
+    assert "quota" in failure(asyncio.run, shelf.library.add("a", endless(), Ownership())).message
     assert shelf.files("uploads") == []
 
 
@@ -136,11 +137,11 @@ def test_an_upload_in_progress_counts_and_is_not_collected(is_shared, open_shelf
     async def interrupted():
         for piece in pieces(samples[0]):
             yield piece
-        rival = open_shelf(quota=quota) if is_shared else shelf
+        rival = await asyncio.to_thread(open_shelf, quota=quota) if is_shared else shelf
         error = await asyncio.to_thread(failure, rival.add, samples[1], "b")
         assert "quota" in error.message
 
-    adapter = asyncio.run(shelf.library.add("a", interrupted()))
+    adapter, _ = asyncio.run(shelf.library.add("a", interrupted(), Ownership()))
     assert shelf.files("versions") == [adapter.path]
 
 

@@ -29,15 +29,22 @@ def add(
     tenants: Annotated[
         list[str] | None,
         typer.Option(
-            "--tenant", help="A tenant that may use it. Repeat for more. Without any, it is public."
+            "--tenant", help="A tenant that may use it, in place of its owners. Repeat for more."
         ),
     ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let every tenant use it.")] = False,
     server: ServerFlag = None,
 ) -> None:
-    """Upload an adapter. If the name is in use, new requests switch to these weights."""
+    """Upload an adapter. If the name is in use, new requests switch to these weights.
+
+    Unless owners are given, here or in the folder's owners.toml, a name keeps those that it has,
+    and a new name is public.
+    """
     with Client(server or DEFAULT_SERVER) as client:
-        adapter = client.add_adapter(name, source, tenants=tenants or ())
-    print(f"Added {name}: rank {adapter.max_rank}, {_size(adapter)}, digest {adapter.digest[:12]}")
+        adapter = client.add_adapter(name, source, tenants=tenants or (), public=public)
+    audience = f"only for {_owners(adapter)}" if adapter.tenants else "public"
+    details = f"rank {adapter.max_rank}, {_size(adapter)}, {audience}, digest {adapter.digest[:12]}"
+    print(f"Added {name}: {details}")
 
 
 @app.command("list")
@@ -51,7 +58,7 @@ def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
     table = Table("Name", "Rank", "Size", "Pages", "Digest", "Where", "Tenants", box=None)
     for a in adapters:
         sizes = (str(a.max_rank), _size(a), str(a.num_pages))
-        table.add_row(a.name, *sizes, a.digest[:12], _where(a), ", ".join(a.tenants) or "(public)")
+        table.add_row(a.name, *sizes, a.digest[:12], _where(a), _owners(a))
     PlainConsole(width=1000).print(table if adapters else "No adapters are registered.")
 
 
@@ -65,6 +72,11 @@ def remove(name: NameArgument, server: ServerFlag = None) -> None:
 
 def _size(adapter: adapter_pb2.AdapterInfo) -> str:
     return f"{adapter.num_bytes / 2**20:.1f} MiB"
+
+
+def _owners(adapter: adapter_pb2.AdapterInfo) -> str:
+    # A name whose record is damaged has no digest, and nobody may use it.
+    return ", ".join(adapter.tenants) or ("(public)" if adapter.digest else "(unknown)")
 
 
 def _where(adapter: adapter_pb2.AdapterInfo) -> str:

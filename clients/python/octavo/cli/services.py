@@ -96,7 +96,7 @@ def gateway(server: ServerFlag = None, *, settings: dict[str, Any]) -> None:
 def _durable(settings: dict[str, Any]) -> dict[str, Any]:
     """With no state folder, a scheduler's adapters would last only as long as it does."""
     home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return {"state_dir": os.path.join(home, "octavo"), **settings}
+    return {"state_home": os.path.join(home, "octavo"), **settings}
 
 
 def _become(package: str, values: dict[str, Any]) -> NoReturn:

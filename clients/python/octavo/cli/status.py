@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import grpc
 import typer
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from rich.table import Table
 
@@ -78,7 +79,7 @@ def plain(value: Any, has_unset: bool = True) -> Any:
     """Like protobuf's JSON mapping, except that 64-bit counts stay numbers and bytes are hex."""
     if isinstance(value, Message):
         return {
-            field.name: plain(getattr(value, field.name), has_unset)
+            field.name: _plain_field(field, getattr(value, field.name), has_unset)
             for field in value.DESCRIPTOR.fields
             if has_unset or not field.has_presence or value.HasField(field.name)
         }
@@ -89,3 +90,10 @@ def plain(value: Any, has_unset: bool = True) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     return [plain(item, has_unset) for item in value]
+
+
+def _plain_field(field: FieldDescriptor, value: Any, has_unset: bool) -> Any:
+    """An enum is given by its name, or by its number if it is newer than this client."""
+    if field.enum_type and isinstance(value, int) and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return plain(value, has_unset)

@@ -18,6 +18,7 @@ from octavo_api.adapter_folder import (
     TRTLLM_CONFIG,
     TRTLLM_WEIGHTS,
     find_files,
+    read_owners,
 )
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import adapter_pb2
@@ -40,27 +41,42 @@ AdapterSource = str | os.PathLike[str] | Iterable[Piece]
 
 
 @contextmanager
-def open_adapter(source: AdapterSource) -> Iterator[Iterable[Piece]]:
-    if not isinstance(source, str | os.PathLike):
-        yield source
-        return
-    folder = _find_folder(os.fspath(source))
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            files = _files_to_send(folder, Path(scratch))
-        except (OSError, ValueError) as error:
-            raise OctavoError.invalid("files", str(error)) from None
-        yield _read(files)
-
-
-def upload_messages(
-    name: str, pieces: Iterable[Piece], tenants: Iterable[str] = ()
-) -> Iterator[adapter_pb2.AddAdapterRequest]:
-    """Of about 1 MiB each, whatever the sizes of the pieces."""
+def open_upload(
+    name: str,
+    source: AdapterSource,
+    tenants: Iterable[str] = (),
+    public: bool = False,
+    sender: str | None = None,
+) -> Iterator[Iterator[adapter_pb2.AddAdapterRequest]]:
+    """Yields the messages of an upload. Owners that are given override those of a folder."""
     if isinstance(tenants, str):
         # Each of its letters would become an owner.
         raise OctavoError.invalid("tenants", f"must be a list of names, such as [{tenants!r}]")
-    yield adapter_pb2.AddAdapterRequest(name=name, tenants=tenants)
+    first = adapter_pb2.AddAdapterRequest(
+        name=name, tenants=tenants, is_public=public, sender=sender
+    )
+    if not isinstance(source, str | os.PathLike):
+        yield _messages(first, source)
+        return
+    folder = _local_folder(os.fspath(source))
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            # A repository on the hub has no say in who may use it here.
+            if folder and not (first.tenants or public):
+                stated = read_owners(folder)
+                first.tenants.extend(stated or ())
+                first.is_public = stated == ()
+            files = _files_to_send(folder or _download(os.fspath(source)), Path(scratch))
+        except (OSError, ValueError) as error:
+            raise OctavoError.invalid("files", str(error)) from None
+        yield _messages(first, _read(files))
+
+
+def _messages(
+    first: adapter_pb2.AddAdapterRequest, pieces: Iterable[Piece]
+) -> Iterator[adapter_pb2.AddAdapterRequest]:
+    """Each message has about 1 MiB, whatever the sizes of the pieces."""
+    yield first
     for file_name, own_pieces in groupby(pieces, key=itemgetter(0)):
         for chunk in _rechunked(data for _, data in own_pieces):
             file = adapter_pb2.AdapterFile(name=file_name, data=chunk)
@@ -79,13 +95,18 @@ def _rechunked(parts: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(pending)
 
 
-def _find_folder(source: str) -> Path:
+def _local_folder(source: str) -> Path | None:
+    """Returns None if the source may be a hub id."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists() or source.startswith(("/", ".", "~")):
         raise OctavoError.invalid("files", f"{source} is not a folder")
-    # Imported late: it slows the start of every command.
+    return None
+
+
+def _download(source: str) -> Path:
+    # Importing this at the top would slow the start of every command.
     from huggingface_hub import snapshot_download
 
     try:

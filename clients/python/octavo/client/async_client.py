@@ -171,10 +171,18 @@ class AsyncClient:
         await self._on_thread(Client.reset_prefix_cache)
 
     async def add_adapter(
-        self, name: str | int, source: AdapterSource, tenants: Iterable[str] = ()
+        self,
+        name: str | int,
+        source: AdapterSource,
+        tenants: Iterable[str] = (),
+        *,
+        public: bool = False,
+        sender: str | None = None,
     ) -> adapter_pb2.AdapterInfo:
-        """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
-        return await self._on_thread(lambda client: client.add_adapter(name, source, tenants))
+        """Uploads an adapter as `Client.add_adapter` does."""
+        return await self._on_thread(
+            lambda client: client.add_adapter(name, source, tenants, public=public, sender=sender)
+        )
 
     async def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
         return await self._on_thread(Client.list_adapters)

@@ -10,7 +10,7 @@ import grpc
 
 from octavo.audio.decoding import Audio
 from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
-from octavo.client.adapter_files import AdapterSource, Piece, open_adapter, upload_messages
+from octavo.client.adapter_files import AdapterSource, open_upload
 from octavo.client.completion import Completion, Logits
 from octavo.client.embedding import Inputs, embedding_requests, embeddings_of
 from octavo.client.request import (
@@ -178,14 +178,24 @@ class Client:
         self._call(lambda stub: stub.ResetPrefixCache(kv_pb2.ResetPrefixCacheRequest()))
 
     def add_adapter(
-        self, name: str | int, source: AdapterSource, tenants: Iterable[str] = ()
+        self,
+        name: str | int,
+        source: AdapterSource,
+        tenants: Iterable[str] = (),
+        *,
+        public: bool = False,
+        sender: str | None = None,
     ) -> adapter_pb2.AdapterInfo:
-        """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub."""
+        """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub.
+
+        `tenants` or `public` replace the name's owners, which otherwise stay. With `sender`, the
+        files are registered as if a request of that tenant had carried them.
+        """
         failures: list[Exception] = []
 
-        def messages(pieces: Iterable[Piece]) -> Iterator[adapter_pb2.AddAdapterRequest]:
+        def messages() -> Iterator[adapter_pb2.AddAdapterRequest]:
             try:
-                yield from upload_messages(str(name), pieces, tenants)
+                yield from upload
             except Exception as error:
                 # gRPC ends the call, and would report only that its iterator failed.
                 failures.append(error)
@@ -194,9 +204,9 @@ class Client:
         if len(self._stubs) > 1:
             # An upload cannot be sent twice, so this finds a scheduler that answers.
             self.model_info()
-        with open_adapter(source) as pieces, octavo_errors():
+        with open_upload(str(name), source, tenants, public, sender) as upload, octavo_errors():
             try:
-                return self._stubs[self._servers.current].AddAdapter(messages(pieces)).adapter
+                return self._stubs[self._servers.current].AddAdapter(messages()).adapter
             except grpc.RpcError:
                 if failures:
                     raise failures[0] from None

@@ -92,7 +92,7 @@ class Session:
         for key, lora in loras.items():
             if lora and lora.weights is not None:
                 try:
-                    self._client.add_adapter(lora.task_id, lora_files(lora))
+                    self._client.add_adapter(lora.task_id, lora_files(lora), sender=self._tenant)
                 except OctavoError as error:
                     refusals[key] = error
         return [refusals.get(id(request.lora_config)) for request in requests]
