@@ -65,7 +65,9 @@ class _Indexer:
         linear = partial(Linear.load, weights, prefix, has_bias=False)
         self._queries = linear(shape.query_rank, {"wq_b": num_heads * head_dim})
         self._keys = linear(shape.hidden_size, {"wk": head_dim})
-        self._head_weights = linear(shape.hidden_size, {"weights_proj": num_heads})
+        self._head_weights = linear(
+            shape.hidden_size, {"weights_proj": num_heads}, is_sensitive=True
+        )
         self._norm_weight = weights.read(f"{prefix}k_norm.weight", head_dim)
         self._norm_bias = weights.read(f"{prefix}k_norm.bias", head_dim)
 
@@ -113,11 +115,9 @@ class LatentAttention:
         self._indexer = shape.indexer and _Indexer(weights, f"{prefix}indexer.", shape, layer)
 
         width = shape.plain_dim + shape.value_dim
-        sizes = (shape.num_heads * width, shape.latent_size)
-        own = ColumnParallel(shard, width).cut(*sizes[::-1]).rows
-        heads = weights.read(f"{prefix}kv_b_proj.weight", *sizes, index=own).unflatten(
-            0, (-1, width)
-        )
+        parts, split = {"kv_b_proj": shape.num_heads * width}, ColumnParallel(shard, width)
+        expand = linear(shape.latent_size, parts, split, has_bias=False, is_sensitive=True)
+        heads = expand.matrix().unflatten(0, (-1, width))
         self._absorb = heads[:, : shape.plain_dim].mT.contiguous()
         self._expand = heads[:, shape.plain_dim :].contiguous()
 

@@ -1,4 +1,4 @@
-"""The one linear layer. Every matrix product with a weight goes through it."""
+"""The one linear layer. Every matmul with a weight goes through it."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
 
 
 class ColumnParallel(NamedTuple):
-    """Each rank takes the whole input, and computes some of the outputs."""
+    """Column parallelism: each rank takes the whole input, and computes some of the outputs."""
 
     shard: Shard
     unit: int = 1  # outputs that stay together, such as a head's
@@ -29,7 +29,7 @@ class ColumnParallel(NamedTuple):
 
 
 class RowParallel(NamedTuple):
-    """Each rank takes the inputs that it computed, and all get the sum of their products."""
+    """Row parallelism: each rank takes the inputs that it computed, and an all-reduce follows."""
 
     shard: Shard
 
@@ -59,6 +59,7 @@ class Linear(Adaptable):
         *,
         has_bias: bool,
         is_transposed: bool = False,
+        is_sensitive: bool = False,
     ) -> "Linear":
         """Fuses the modules under `prefix` that `parts` names, with their whole output widths."""
         shard = split.shard
@@ -70,14 +71,17 @@ class Linear(Adaptable):
             for rows in cut.rows
         )
         columns = cuts[own[0].module].columns
-        stored = weights.read_matrix(MatrixSource(own, num_inputs, columns, is_transposed))
+        source = MatrixSource(own, num_inputs, columns, is_transposed, is_sensitive=is_sensitive)
+        stored = weights.read_matrix(source)
         bias = None
         if has_bias:
-            bias = torch.cat([weights.read(f"{it}.bias", n, index=(rows,)) for it, n, rows in own])
+            bias = torch.cat(
+                [weights.read(f"{it.module}.bias", it.num_outputs, index=(it.rows,)) for it in own]
+            )
         if columns == ALL:
             return Linear(stored, cuts, bias)
-        # The sum must hold the bias once.
-        return _SummedLinear(stored, cuts, None if shard.tp_rank else bias, shard)
+        # Only one rank adds the bias, so that the all-reduce counts it once.
+        return _RowParallelLinear(stored, cuts, None if shard.tp_rank else bias, shard)
 
     @staticmethod
     def load_head(
@@ -94,7 +98,9 @@ class Linear(Adaptable):
             if isinstance(twin, Tensor) and torch.equal(head, twin):
                 head = twin
         cuts = {"lm_head": Cut(shape[1], shape[0], rows=(rows,))}
-        return (_JoinedHead if shard.tp > 1 else Linear)(DenseMatrix.of(head), cuts, None, shard)
+        return (_VocabParallelHead if shard.tp > 1 else Linear)(
+            DenseMatrix.of(head), cuts, None, shard
+        )
 
     def matrix(self) -> Tensor:
         return self.stored.dense()
@@ -112,14 +118,14 @@ class Linear(Adaptable):
         return y
 
 
-class _SummedLinear(Linear):
-    """An adapter is linear in its input too, so its part joins the same sum."""
+class _RowParallelLinear(Linear):
+    """An adapter is linear in its input too, so its part joins the same all-reduce."""
 
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
         return self._shard.all_reduce(super().__call__(x, adapt, out))
 
 
-class _JoinedHead(Linear):
+class _VocabParallelHead(Linear):
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
         own, vocab_size = super().__call__(x, adapt), self.cuts["lm_head"].num_outputs
         if num_missing := -(-vocab_size // self._shard.tp) - own.shape[1]:

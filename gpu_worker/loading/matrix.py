@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.gemm import linear
+from octavo_kernels.moe import grouped_matmul
+from octavo_kernels.moe.tiles import Routing
 
 # oneDNN and torch's wrapper of it each keep 1024 kernels, one for each batch size and weight
 # shape. Steps of every size would grow a CPU worker by a gigabyte, and rebuilding one is quick.
@@ -18,21 +20,29 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 @dataclass(frozen=True, eq=False)
 class Matrix(ABC):
-    """Each tensor that it holds is a field of its own, so that streaming can move them."""
+    """A weight, which may be plain, quantised or streamed from the host.
+
+    For a layer of experts it holds each expert's rows after the previous one's. Each tensor is a
+    field of its own, so that streaming can move them all.
+    """
 
     num_outputs: int
     num_inputs: int
 
     @abstractmethod
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        """[tokens, outputs] in the dtype of `x`, which it leaves as it is."""
+        """Returns [tokens, outputs] in the dtype of `x`, and leaves `x` as it is."""
+
+    def grouped_matmul(self, x: Tensor, routing: Routing, is_gated: bool) -> Tensor:
+        """Multiplies each token by the rows of each of its experts, as the operation does."""
+        return grouped_matmul(x, self.dense(), routing, is_gated)
 
     @abstractmethod
     def dense(self) -> Tensor:
-        """[outputs, inputs], in the model's dtype."""
+        """Returns the weight as [outputs, inputs], in the model's dtype."""
 
     def select(self, rows: range) -> "Matrix":
-        """Those outputs alone, for `dense`. A quantised matrix stays quantised."""
+        """Returns those outputs alone, to call `dense` on. A quantised matrix stays quantised."""
         return DenseMatrix(len(rows), self.num_inputs, self.dense()[rows.start : rows.stop])
 
     def tensors(self) -> dict[str, Tensor]:
@@ -48,10 +58,10 @@ class DenseMatrix(Matrix):
     weight: Tensor
 
     @classmethod
-    def of(cls, weight: Tensor) -> "DenseMatrix":
-        """`weight` is [outputs, inputs]."""
+    def of(cls, weight: Tensor, is_grouped: bool = False) -> "DenseMatrix":
+        """`weight` is [outputs, inputs]. If `is_grouped`, it is for `grouped_matmul`."""
         stored = weight.contiguous()
-        if _packs_for_onednn(weight):
+        if not is_grouped and _packs_for_onednn(weight):
             stored = torch.ops.mkldnn._reorder_linear_weight(stored, None)
         return cls(weight.shape[0], weight.shape[1], stored)
 
@@ -66,7 +76,7 @@ class DenseMatrix(Matrix):
 
 
 def _packs_for_onednn(weight: Tensor) -> bool:
-    # The plain product repacks the weight on every call, which dominates at decode batch sizes.
+    # PyTorch's own matmul repacks the weight on every call, which dominates at decode batch sizes.
     return (
         weight.device.type == "cpu"
         and weight.dtype == torch.float32

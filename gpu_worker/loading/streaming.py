@@ -12,8 +12,9 @@ from gpu_worker.device.host_pages import HostPages
 from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import MatrixReader, MatrixSource, Weights
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.moe.tiles import Routing
 
-# One is being read while the next is being filled.
+# One buffer is being read while the next is being filled.
 _NUM_BUFFERS = 2
 _ALIGNMENT_BYTES = 256
 
@@ -26,7 +27,10 @@ class _Streamed(Matrix):
     number: int
 
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        return self.stream.matmul(self.number, x, bias, out)
+        return self.stream.take_turn(self.number).matmul(x, bias, out)
+
+    def grouped_matmul(self, x: Tensor, routing: Routing, is_gated: bool) -> Tensor:
+        return self.stream.take_turn(self.number).grouped_matmul(x, routing, is_gated)
 
     def dense(self) -> Tensor:
         return self.stream.borrow(self.number).dense()
@@ -55,14 +59,14 @@ class _Parked:
 class WeightStream:
     """A model must read its matrices in the order in which its forward pass uses them.
 
-    The streamed ones are spread evenly among the rest, whose products then hide some copying.
+    The streamed ones are spread evenly among the rest, whose matmuls then hide some copying.
     Every copy starts and ends within one pass, so a CUDA graph can hold them all.
     """
 
     def __init__(
         self, weights: Weights, resident_share: float, check_host_bytes: Callable[[int], None]
     ) -> None:
-        """`check_host_bytes` raises if the host cannot hold so many."""
+        """`check_host_bytes` raises if the host cannot hold that many bytes."""
         self._device = weights.device
         self._check_host_bytes = check_host_bytes
         self._resident_share = resident_share
@@ -80,7 +84,7 @@ class WeightStream:
         return self._num_parked_bytes
 
     def start(self) -> None:
-        """Once the model has loaded."""
+        """Allocates the device's buffers. Call it once the model has loaded."""
         if not self._parked:
             return
         size = max(len(parked.data) for parked in self._parked)
@@ -90,7 +94,8 @@ class WeightStream:
         gib = (self._num_parked_bytes / 2**30, self._num_bytes / 2**30)
         logger.info("streaming %.2f GiB of the layers' %.2f GiB from the host", *gib)
 
-    def matmul(self, number: int, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    def take_turn(self, number: int) -> Matrix:
+        """Returns a matrix on the device, to be used at once, and starts to fetch the next."""
         if self._fetched != number:
             self._fetch(number)
         if self._copier:
@@ -98,10 +103,10 @@ class WeightStream:
         self._fetched = -1
         if number + 1 < len(self._parked):
             self._fetch(number + 1)
-        return self._views[number].matmul(x, bias, out)
+        return self._views[number]
 
     def borrow(self, number: int) -> Matrix:
-        """A copy on the device, for any thread."""
+        """Returns a copy of a matrix on the device. Any thread may call this."""
         parked = self._parked[number]
         return parked.within(parked.data.to(self._device))
 
@@ -121,6 +126,8 @@ class WeightStream:
 
     def _read(self, read: MatrixReader, weights: Weights, source: MatrixSource) -> Matrix:
         matrix = read(weights, source)
+        if source.is_sensitive:
+            return matrix
         self._num_bytes += matrix.num_bytes
         owed = (1 - self._resident_share) * self._num_bytes - self._num_parked_bytes
         if owed < matrix.num_bytes / 2:

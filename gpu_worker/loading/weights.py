@@ -1,6 +1,7 @@
 """Where a model's tensors come from."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from octavo_api.runtime.process import StartupError
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 # Old checkpoints store these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
-# Calibrated for a KV cache with one scale a layer. Ours works out a scale for each vector.
+# These are for a KV cache with one scale for each layer. Ours has a scale for each vector.
 _KV_SCALES = (
     *(f".{side}_{what}" for side in "kv" for what in ("scale", "zero_point", "proj.output_scale")),
     ".kv_scale",
@@ -35,6 +36,8 @@ class MatrixPart(NamedTuple):
     module: str  # its name in transformers
     num_outputs: int  # of the whole module
     rows: slice = ALL  # the outputs that are wanted
+    # If this is set, `module` names a tensor of [experts, outputs, inputs], and this indexes it.
+    expert: int | None = None
 
 
 class MatrixSource(NamedTuple):
@@ -44,6 +47,10 @@ class MatrixSource(NamedTuple):
     num_inputs: int  # of the whole modules
     columns: slice = ALL  # the inputs that are wanted
     is_transposed: bool = False  # whether an unquantised one is stored as [inputs, outputs]
+    num_experts: int = 0  # if not 0, the parts are those of this many experts, one after another
+    # A small matrix that rounding would harm, such as a router's, or that its layer rearranges.
+    # It is never streamed, and is quantised only if the checkpoint has it so.
+    is_sensitive: bool = False
 
 
 MatrixReader = Callable[["Weights", MatrixSource], Matrix]
@@ -57,54 +64,60 @@ class Weights(ABC):
         self.dtype = dtype
         # Quantisation replaces this, and streaming wraps it. It must not refer to this object:
         # the cycle would keep the files mapped, and they count against the host's memory.
-        self.matrix_reader: MatrixReader = _read_plain
+        self.matrix_reader: MatrixReader = read_plain
         self._twins: dict[str, str] = {}
         self._ignored: tuple[str, ...] = ()
 
     def tie(self, name: str, twin: str) -> None:
-        """The two are one tensor, and a file may hold it under either name."""
+        """Declares that two names mean one tensor, which a file may hold under either."""
         self._twins[name] = twin
 
     def ignore(self, *starts: str) -> None:
-        """A file may hold tensors whose names start so, which change no answer."""
+        """Declares that tensors whose names have these starts change no answer."""
         self._ignored += tuple(name for start in starts for name in _spellings(start))
 
     @abstractmethod
     def has(self, name: str) -> bool:
-        """Whether a tensor that a model can do without is stored."""
+        """Returns whether an optional tensor is stored."""
+
+    @abstractmethod
+    def has_module(self, module: str) -> bool:
+        """Returns whether any tensor of a module is stored, in whatever format."""
 
     @abstractmethod
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         """`shape` is the whole tensor's. With `index`, only that part is read."""
 
     def read_float32(self, name: str, *shape: int) -> Tensor:
-        """For a tensor that the model's dtype would spoil."""
+        """Reads a tensor that would lose too much precision in the model's dtype."""
         return self.read(name, *shape).float()
 
     def unused(self) -> list[str]:
         return []
 
     def read_dense(self, source: MatrixSource) -> Tensor:
-        """[outputs, inputs], from unquantised tensors."""
-        order, num_inputs = -1 if source.is_transposed else 1, source.num_inputs
-        parts = [
-            self.read(
-                f"{module}.weight",
-                *(num_outputs, num_inputs)[::order],
-                index=(rows, source.columns)[::order],
-            )
-            for module, num_outputs, rows in source.parts
-        ]
-        parts = [part.T if source.is_transposed else part for part in parts]
+        """Reads unquantised tensors into one of [outputs, inputs]."""
+        parts = [self._read_part(source, part) for part in source.parts]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def read_matrix(self, source: MatrixSource) -> Matrix:
-        """The head does not come this way."""
+        """Reads a layer's weight, which may be quantised or streamed. The head never is."""
         return self.matrix_reader(self, source)
 
+    def _read_part(self, source: MatrixSource, part: MatrixPart) -> Tensor:
+        order = -1 if source.is_transposed else 1
+        shape = (part.num_outputs, source.num_inputs)[::order]
+        index = (part.rows, source.columns)[::order]
+        if part.expert is None:
+            weight = self.read(f"{part.module}.weight", *shape, index=index)
+        else:
+            own = slice(part.expert, part.expert + 1)
+            weight = self.read(part.module, source.num_experts, *shape, index=(own, *index))[0]
+        return weight.T if source.is_transposed else weight
 
-def _read_plain(weights: Weights, source: MatrixSource) -> Matrix:
-    return DenseMatrix.of(weights.read_dense(source))
+
+def read_plain(weights: Weights, source: MatrixSource) -> Matrix:
+    return DenseMatrix.of(weights.read_dense(source), is_grouped=source.num_experts > 0)
 
 
 class Checkpoint(Weights):
@@ -122,15 +135,18 @@ class Checkpoint(Weights):
             if doubled := self._files.keys() & file.keys():
                 raise StartupError(f"tensor {min(doubled)} is in both {path} and another shard")
             self._files.update(dict.fromkeys(file.keys(), file))
+        self._sorted_keys = sorted(self._files)
 
     def has(self, name: str) -> bool:
         return name in self._files
 
+    def has_module(self, module: str) -> bool:
+        return bool(self._keys_of(module))
+
     def unused(self, module: str | None = None) -> list[str]:
-        """With `module`, only that module's."""
-        starts = tuple(f"{name}." for name in _spellings(module)) if module else ""
-        keys = (key for key in self._files if key.startswith(starts) and key not in self._used)
-        keys = (key for key in keys if not key.startswith(self._ignored))
+        """Returns the tensors that nothing has read, of one module or of all."""
+        stored = self._keys_of(module) if module else self._sorted_keys
+        keys = (key for key in stored if not (key in self._used or key.startswith(self._ignored)))
         return sorted(key for key in keys if not key.endswith(_DERIVED + _KV_SCALES))
 
     def excuse_if_zero(self, key: str) -> None:
@@ -159,7 +175,7 @@ class Checkpoint(Weights):
         shape: tuple[int, ...],
         index: tuple[slice, ...] = (),
     ) -> Tensor:
-        """In its own type, one of `dtypes`. It may map the file, so keep only a copy."""
+        """Reads a tensor in its own type, one of `dtypes`. It may map the file, so copy it."""
         key, header = self._key(name), self.header(name)
         if key is None or header is None:
             raise StartupError(f"the checkpoint has no tensor {name}")
@@ -174,6 +190,15 @@ class Checkpoint(Weights):
         file, is_whole = self._files[key], all(part == ALL for part in index)
         tensor: Tensor = file.get_tensor(key) if is_whole else file.get_slice(key)[index]
         return tensor
+
+    def _keys_of(self, module: str) -> list[str]:
+        # A MoE model has tens of thousands of modules, too many to scan all keys for each.
+        keys = self._sorted_keys
+        return [
+            key
+            for name in _spellings(module)
+            for key in keys[bisect_left(keys, f"{name}.") : bisect_left(keys, f"{name}/")]
+        ]
 
     def _key(self, name: str) -> str | None:
         return next(
@@ -193,13 +218,16 @@ def _spellings(name: str) -> tuple[str, ...]:
 
 
 class RandomWeights(Weights):
-    """The same non-zero weights each time, at the scale that transformers initialises with."""
+    """Makes the same non-zero weights each time, at the scale of transformers' initialiser."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._generator = torch.Generator(device).manual_seed(0)
 
     def has(self, name: str) -> bool:
+        return False
+
+    def has_module(self, module: str) -> bool:
         return False
 
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:

@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and V3.2: latent attention, and routed experts beside shared ones."""
+"""DeepSeek V2, V3 and V3.2: multi-head latent attention (MLA), and MoE with shared experts."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ from octavo_kernels.moe.tiles import GroupRule
 
 _EMBEDDING = "model.embed_tokens"
 _V2, _V3, _V32 = "deepseek_v2", "deepseek_v3", "deepseek_v32"
-# What transformers' config classes give a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _SHARED = {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
@@ -86,9 +86,7 @@ class DeepseekSpec(ModelSpec):
     kv_factor = 1
     lacking = frozenset(
         {
-            Feature.QUANTIZATION,
             Feature.QUANTIZED_KV,
-            Feature.STREAMING,
             Feature.WINDOWS,
             Feature.TREES,
             Feature.SHARED_SPANS,
@@ -178,7 +176,7 @@ def _read_attention(config: Config, family: str) -> LatentShape:
 
 
 def _yarn_gain(config: Config) -> float:
-    """Of whole queries and keys. Their rotary parts have a further one, in the Rope."""
+    """Returns YaRN's factor for whole queries and keys. `Rope` has another for rotary parts."""
     rope = config.section(rope_key(config))
     if not rope.values.get("mscale_all_dim"):
         return 1.0
@@ -232,15 +230,18 @@ def _read_rule(config: Config, family: str, num_experts: int) -> GroupRule:
     return GroupRule(num_groups, num_kept, num_chosen, is_normalized, scale)
 
 
-class _Mixture:
+class _MoE:
     def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard, prefix: str) -> None:
         count, hidden, width = spec.experts
-        self._gate = Linear.load(weights, prefix, hidden, {"gate": count}, has_bias=False)
-        parts = self._gate.matrix().view(count, math.gcd(hidden, _ROUTER_PARTS), -1)
-        self._gate_parts, self._rule = parts.transpose(0, 1).contiguous(), spec.rule
+        # This is read first because a quantised checkpoint refuses a module's unread tensors.
         self._bias = None
         if spec.has_choice_bias:
             self._bias = weights.read_float32(f"{prefix}gate.e_score_correction_bias", count)
+        self._gate = Linear.load(
+            weights, prefix, hidden, {"gate": count}, has_bias=False, is_sensitive=True
+        )
+        parts = self._gate.matrix().view(count, math.gcd(hidden, _ROUTER_PARTS), -1)
+        self._gate_parts, self._rule = parts.transpose(0, 1).contiguous(), spec.rule
         self._routed = Experts.load(weights, f"{prefix}experts", spec.experts, shard)
         sizes = (hidden, width * spec.num_shared_experts)
         self._shared = GatedMlp.load(
@@ -265,7 +266,7 @@ class _Mixture:
 def _load_mlp(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> Mlp:
     prefix, sizes = f"model.layers.{index}.mlp.", (spec.hidden_size, spec.mlp_size)
     if spec.layer_has_experts[index]:
-        return _Mixture(spec, weights, shard, prefix)
+        return _MoE(spec, weights, shard, prefix)
     return GatedMlp.load(weights, prefix, sizes, shard, has_bias=spec.has_mlp_bias)
 
 

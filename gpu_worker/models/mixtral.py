@@ -1,4 +1,4 @@
-"""Mixtral and Qwen3-MoE: Llamas in which a softmax router chooses among experts."""
+"""Mixtral and Qwen3-MoE: Llama with a mixture of experts (MoE) and a softmax router."""
 
 from dataclasses import dataclass, replace
 
@@ -15,11 +15,10 @@ from gpu_worker.loading.attention_config import read_head_dim, read_layer_window
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
 from gpu_worker.models.base import Family
-from gpu_worker.models.features import Feature
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
 from octavo_kernels.moe import choose_experts
 
-# What transformers' config classes give a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _MIXTRAL_DEFAULTS = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -48,8 +47,6 @@ _QWEN_DEFAULTS = {
 
 @dataclass(frozen=True)
 class MixtralSpec(LlamaSpec):
-    lacking = frozenset({Feature.QUANTIZATION, Feature.STREAMING})
-
     expert_sizes: ExpertSizes
     experts_per_token: int
     normalizes_shares: bool = True
@@ -58,18 +55,19 @@ class MixtralSpec(LlamaSpec):
     def load_mlp(self, weights: Weights, shard: Shard, index: int) -> Mlp:
         if index in self.dense_layers:
             return super().load_mlp(weights, shard, index)
-        return _RoutedMlp(self, weights, shard, f"{self.prefix}layers.{index}.")
+        return _MoE(self, weights, shard, f"{self.prefix}layers.{index}.")
 
 
-class _RoutedMlp:
+class _MoE:
     def __init__(self, spec: MixtralSpec, weights: Weights, shard: Shard, prefix: str) -> None:
         self._k = spec.experts_per_token
         self._is_normalized = spec.normalizes_shares
         # Mixtral's files mostly keep a name that transformers has dropped.
         name, stored = f"{prefix}mlp", f"{prefix}block_sparse_moe"
-        stored = stored if weights.has(f"{stored}.gate.weight") else name
+        stored = stored if weights.has_module(f"{stored}.gate") else name
         sizes = spec.expert_sizes
-        source = MatrixSource((MatrixPart(f"{stored}.gate", sizes.num_experts),), sizes.hidden_size)
+        gate = MatrixPart(f"{stored}.gate", sizes.num_experts)
+        source = MatrixSource((gate,), sizes.hidden_size, is_sensitive=True)
         cuts = {f"{name}.gate": Cut(sizes.hidden_size, sizes.num_experts)}
         self._router = Linear(weights.read_matrix(source), cuts)
         self._experts = Experts.load(weights, f"{name}.experts", sizes, shard, f"{stored}.experts")

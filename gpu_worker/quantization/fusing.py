@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 
 from gpu_worker.loading.matrix import DenseMatrix, Matrix
+from gpu_worker.loading.weights import MatrixSource
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
+from octavo_api.runtime.process import StartupError
 
 
-def fuse(parts: Sequence[Codes | Tensor], dtype: torch.dtype) -> Matrix:
-    """A tensor is an unquantised module's [outputs, inputs]."""
+def fuse(source: MatrixSource, parts: Sequence[Codes | Tensor], dtype: torch.dtype) -> Matrix:
+    """`parts` are those of the source as they were read. A tensor is an unquantised module's."""
+    if source.num_experts:
+        return _fuse_experts(source, parts, dtype)
     runs = [[parts[0]]]
     for part in parts[1:]:
-        if _share_a_product(runs[-1][0], part):
+        if _share_a_matmul(runs[-1][0], part):
             runs[-1].append(part)
         else:
             runs.append([part])
@@ -27,7 +31,7 @@ def fuse(parts: Sequence[Codes | Tensor], dtype: torch.dtype) -> Matrix:
 
 @dataclass(frozen=True, eq=False, init=False)
 class StackedMatrix(Matrix):
-    """Modules that each need a product of their own: the rows of one lie above the next's."""
+    """Modules that each need a matmul of their own. Their outputs are concatenated."""
 
     parts: tuple[Matrix, ...]
 
@@ -65,7 +69,29 @@ class StackedMatrix(Matrix):
         }
 
 
-def _share_a_product(a: Codes | Tensor, b: Codes | Tensor) -> bool:
+def _fuse_experts(
+    source: MatrixSource, parts: Sequence[Codes | Tensor], dtype: torch.dtype
+) -> Matrix:
+    """The grouped matmul reads all the experts in one format, and never quantises its inputs."""
+    run = [
+        replace(part, quantizes_inputs=False, input_scale=None) if isinstance(part, Codes) else part
+        for part in parts
+    ]
+    for wanted, part in zip(source.parts, run, strict=True):
+        if isinstance(part, Codes) and part.input_order is not None:
+            raise StartupError(
+                f"{wanted.module} has its quantisation groups in activation order (desc_act or "
+                "actorder), which is not supported for experts"
+            )
+        if not _share_a_matmul(run[0], part):
+            raise StartupError(
+                f"{wanted.module} is not quantised like {source.parts[0].module}, "
+                "and a layer's experts must all be alike"
+            )
+    return _matrix(run, dtype, is_grouped=True)
+
+
+def _share_a_matmul(a: Codes | Tensor, b: Codes | Tensor) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor)
     forms = [(it.kind, it.scales.shape[1], it.zeros is None, it.quantizes_inputs) for it in (a, b)]
@@ -80,10 +106,10 @@ def _are_equal(a: Tensor | None, b: Tensor | None) -> bool:
     return a is b if a is None or b is None else torch.equal(a, b)
 
 
-def _matrix(run: list[Codes | Tensor], dtype: torch.dtype) -> Matrix:
+def _matrix(run: list[Codes | Tensor], dtype: torch.dtype, is_grouped: bool = False) -> Matrix:
     codes = [part for part in run if isinstance(part, Codes)]
     if not codes:
-        return DenseMatrix.of(_rows([part for part in run if isinstance(part, Tensor)]))
+        return DenseMatrix.of(_rows([part for part in run if isinstance(part, Tensor)]), is_grouped)
     zeros = [part.zeros for part in codes if part.zeros is not None]
     joined = replace(
         codes[0],
@@ -95,7 +121,7 @@ def _matrix(run: list[Codes | Tensor], dtype: torch.dtype) -> Matrix:
 
 
 def _rows(parts: list[Tensor]) -> Tensor:
-    """A copy even of one: a view would keep a whole module alive, or the file that it maps."""
+    """Copies even a lone part, since a view would keep its whole module or file in memory."""
     as_bytes = parts[0].dtype == torch.float8_e4m3fn
     joined = torch.cat([part.view(torch.uint8) if as_bytes else part for part in parts])
     return joined.view(parts[0].dtype).contiguous()

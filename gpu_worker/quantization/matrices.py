@@ -11,6 +11,8 @@ from octavo_api.runtime.process import StartupError
 from octavo_kernels.gemm import quantized_linear
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight, pack_groups, pack_values
 from octavo_kernels.gemm.reference.quantized import dequantize
+from octavo_kernels.moe import quantized_grouped_matmul
+from octavo_kernels.moe.tiles import Routing
 from octavo_kernels.runtime.hardware import has_fp8, has_int8_matmul
 
 _REMEDY = "This one can serve the unquantised model with --quantization int8 or int4."
@@ -38,26 +40,25 @@ class QuantizedMatrix(Matrix):
             x = x.index_select(1, self.input_order)
         return quantized_linear(x, self.weight, bias, out)
 
+    def grouped_matmul(self, x: Tensor, routing: Routing, is_gated: bool) -> Tensor:
+        return quantized_grouped_matmul(x, self.weight, routing, is_gated)
+
     def dense(self) -> Tensor:
-        # Not the kernel, which may never have been compiled.
+        # This is the reference, because the kernel may not have been compiled at start-up.
         weight = dequantize(self.weight, self.dtype)
         if self.input_order is None:
             return weight
         return torch.empty_like(weight).index_copy_(1, self.input_order, weight)
 
     def select(self, rows: range) -> Matrix:
-        own = slice(rows.start, rows.stop)
+        own = self.weight.select(slice(rows.start, rows.stop))
         return replace(
-            self,
-            num_outputs=len(rows),
-            values=self.values[own],
-            scales=self.scales[own],
-            groups=None if self.groups is None else self.groups[:, own],
+            self, num_outputs=len(rows), values=own.values, scales=own.scales, groups=own.groups
         )
 
 
 def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
-    """On the device of `codes`, for inputs of `dtype`."""
+    """Returns a matrix on the device of `codes`, for inputs of `dtype`."""
     _require_card_support(codes)
     num_outputs, num_inputs = codes.values.shape
     scales, groups = _pack_scales(codes, dtype)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.loading.matrix import Matrix
-from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
+from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights, read_plain
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.fusing import fuse
 from gpu_worker.quantization.rotation import RotatedMatrix, make_rotation, rotate
@@ -21,18 +21,22 @@ MODES = {
     "int4": Scheme("int4", inputs_per_scale=_GROUP_SIZES[0]),
     "w8a8": Scheme("int8", inputs="per-token"),
 }
-# Bounds the float32 copies that rounding makes.
+# Rounding makes float32 copies of this many values at a time.
 _CHUNK_ELEMENTS = 1 << 24
 
 
 def read_rounded(scheme: Scheme, weights: Weights, source: MatrixSource) -> Matrix:
+    if source.is_sensitive:
+        return read_plain(weights, source)
     if scheme.kind == "int4":
-        return fuse([_read_int4(weights, source, part) for part in source.parts], weights.dtype)
-    # FP8's steps shrink with its values, so large inputs do it no harm.
-    is_rotated = scheme.kind == "int8" and scheme.inputs != "plain"
+        parts = [_read_int4(weights, source, part) for part in source.parts]
+        return fuse(source, parts, weights.dtype)
+    # Only INT8 activations need rotating. FP8's steps shrink with its values, so large inputs do
+    # it no harm, and experts take their activations unquantised.
+    is_rotated = scheme.kind == "int8" and scheme.inputs != "plain" and not source.num_experts
     rotation = make_rotation(source, weights.device, weights.dtype) if is_rotated else None
     parts = [_read_8_bit(weights, scheme, source, part, rotation) for part in source.parts]
-    matrix = fuse(parts, weights.dtype)
+    matrix = fuse(source, parts, weights.dtype)
     return matrix if rotation is None else RotatedMatrix.of(matrix, rotation)
 
 

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gpu_worker.quantization.matrices import make_matrix
 from octavo_kernels.moe.reference import experts
 from octavo_kernels.runtime.tensors import PADDING, LoraLayer
+from tests.kernels.test_quantized import WEIGHT_ONLY, exact_weight, random_codes
 from tests.support.lora import fill_pool
 
 # Padding holds NaN, and the interpreter computes with NumPy.
@@ -43,11 +45,48 @@ def test_each_token_gets_its_own_experts_sum(
     x[3:4], expected[3:4] = torch.nan, torch.nan
     for each in (kernels, reference):
         routing = each.group_by_expert(ids, owners, count, dtype)
-        inner = each.grouped_matmul(x, gate_up, routing, True)
-        y = each.grouped_matmul(inner, down, routing, False)
+        inner = each.grouped_matmul(x, gate_up.flatten(0, 1), routing, True)
+        y = each.grouped_matmul(inner, down.flatten(0, 1), routing, False)
         mixed = each.mix_experts(y, shares, routing)
         bound = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
         torch.testing.assert_close(mixed.float(), expected, atol=bound, rtol=bound, equal_nan=True)
+
+
+def check_quantised_experts(kernels, reference, codes, dtype, count, num_tokens, is_gated):
+    device, k, weight = codes.values.device, 2, make_matrix(codes, dtype).weight
+    x = torch.randn(num_tokens, weight.num_inputs, device=device, dtype=dtype)
+    ids = torch.rand(num_tokens, count, device=device).topk(k).indices
+    everything = (x.double() @ exact_weight(codes).double().T).unflatten(1, (count, -1))
+    expected = everything.take_along_dim(ids[..., None], 1).flatten(0, 1)
+    if is_gated:
+        gate, up = expected.chunk(2, dim=1)
+        expected = F.silu(gate) * up
+    owners = torch.zeros(num_tokens + 1, dtype=torch.int32, device=device)
+    owners[-1] = PADDING
+    x, ids = F.pad(x, (0, 0, 0, 1), value=torch.nan), F.pad(ids, (0, 0, 0, 1))
+    for each in (kernels, reference):
+        routing = each.group_by_expert(ids, owners, count, dtype)
+        y = each.quantized_grouped_matmul(x, weight, routing, is_gated)[:-k]
+        errors = (y - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
+def test_each_pair_is_multiplied_by_its_quantised_expert(
+    kernels, reference, device, dtype, kind, inputs, group, has_zeros
+):
+    codes = random_codes(device, kind, 3 * 72, inputs, group, has_zeros)
+    check_quantised_experts(kernels, reference, codes, dtype, 3, 4, is_gated=has_zeros)
+
+
+@pytest.mark.parametrize(("kind", "group"), [("int8", None), ("int4", 128)])
+@pytest.mark.parametrize("num_tokens", [40, 200])
+def test_quantised_experts_with_many_tokens_each(
+    kernels, reference, device, kind, group, num_tokens
+):
+    half = torch.bfloat16 if device.type == "cuda" else torch.float16
+    codes = random_codes(device, kind, 3 * 136, 1024 if device.type == "cuda" else 256, group)
+    check_quantised_experts(kernels, reference, codes, half, 3, num_tokens, is_gated=True)
 
 
 @pytest.mark.parametrize(("num_tokens", "is_by_token"), [(4, False), (60, True)])
@@ -87,7 +126,7 @@ def test_each_pair_gets_its_adapters_change_to_its_expert(
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_tokens", [2, 200, 3000])
 def test_many_experts_past_32_bit_offsets(kernels, reference, device, num_tokens):
-    weight = torch.empty(256, 4352, 2048, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
+    weight = torch.empty(256 * 4352, 2048, dtype=torch.bfloat16, device=device).normal_(0, 0.02)
     x = torch.randn(num_tokens, 2048).to(weight)
     ids = (torch.rand(num_tokens, 256) + (torch.arange(256) == 255)).topk(8).indices.to(device)
     owners, results = torch.zeros(num_tokens, dtype=torch.int32, device=device), []

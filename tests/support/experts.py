@@ -10,6 +10,7 @@ from tests.support import parity
 from tests.support.adapters import save_peft, save_trtllm
 from tests.support.checkpoints import WINDOW
 from tests.support.in_process import Engine
+from tests.support.quantized import load_modules
 from tests.support.serving import random_prompts
 
 TINY_MIXTRAL = {"num_local_experts": 5, "num_experts_per_tok": 2}
@@ -52,6 +53,19 @@ def assert_crowd_matches(model, folder):
     assert engine.planner.num_preemptions > 0
     for prompt, completion in zip(prompts, completions, strict=True):
         parity.assert_greedy_match(model, prompt, completion)
+
+
+@torch.no_grad()
+def dequantized(model, folder, **settings):
+    """Returns a copy of transformers' model with the weights that a worker makes of the folder."""
+    copied = copy.deepcopy(model)
+    for name, target in load_modules(folder, **settings).items():
+        if not target.layer.num_experts:
+            copied.get_parameter(f"{name}.weight").copy_(target.matrix())
+        elif not name.endswith(".gate_proj"):
+            stacked = copied.get_parameter(name.replace(".up_proj", ".gate_up_proj"))
+            stacked.copy_(target.layer.matrix().view_as(stacked))
+    return copied
 
 
 def save_every_kind(root, model):

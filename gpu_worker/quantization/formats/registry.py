@@ -37,7 +37,7 @@ def read_format(config: Config) -> Format | None:
 
 
 def require_plain_head(checkpoint: Checkpoint) -> None:
-    """Left unread, a quantised head would give way to the embedding that it is tied to."""
+    """Refuses a quantised head, which the tied embedding would otherwise silently replace."""
     if extra := [name for name in checkpoint.unused("lm_head") if name != "lm_head.weight"]:
         raise StartupError(f"tensor {extra[0]} is not supported: the head must be unquantised")
 
@@ -45,16 +45,19 @@ def require_plain_head(checkpoint: Checkpoint) -> None:
 def read_stored(form: Format, checkpoint: Weights, source: MatrixSource) -> Matrix:
     assert isinstance(checkpoint, Checkpoint)
     parts = [_read_part(checkpoint, form, source, part) for part in source.parts]
-    return fuse(parts, checkpoint.dtype)
+    return fuse(source, parts, checkpoint.dtype)
 
 
 def _read_part(
     checkpoint: Checkpoint, form: Format, source: MatrixSource, part: MatrixPart
 ) -> Codes | Tensor:
     module = StoredModule(checkpoint, source, part)
-    stored = form.read(module) or checkpoint.read_dense(source._replace(parts=(part,)))
+    # The formats quantise only linear modules. Stacked experts are none, and a router may not be.
+    is_plain = part.expert is not None or (source.is_sensitive and module.has_plain_weight())
+    codes = None if is_plain else form.read(module)
+    stored = codes or checkpoint.read_dense(source._replace(parts=(part,)))
     for name in checkpoint.unused(part.module):
-        # Whatever else a module holds, such as a scale for its inputs, would change its product.
+        # Whatever else a module holds, such as a scale for its inputs, would change its output.
         if not name.endswith(".bias"):
             raise StartupError(f"tensor {name} is not supported with this quantization_config")
         checkpoint.excuse_if_zero(name)

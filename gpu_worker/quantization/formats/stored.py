@@ -39,6 +39,10 @@ class StoredModule:
     def header(self, leaf: str) -> Header | None:
         return self._checkpoint.header(f"{self.name}.{leaf}")
 
+    def has_plain_weight(self) -> bool:
+        header = self.header("weight")
+        return header is not None and header.dtype in PLAIN_DTYPES
+
     def read(
         self,
         leaf: str,

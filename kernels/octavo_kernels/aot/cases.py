@@ -112,6 +112,11 @@ def all_cases() -> list[Case]:
         case("MoE routers", _routers),
         case("MoE", _experts),
         case("MoE, float32", _experts, **float32),
+        case("MoE in INT8", _experts, kind=_INT8),
+        case("MoE in INT8, float32", _experts, kind=_INT8, **float32),
+        case("MoE in FP8 blocks", _experts, kind=_FP8, group=128),
+        case("MoE in INT4", _experts, kind=_INT4, group=128),
+        case("MoE in INT4, groups of 16", _experts, kind=_INT4, group=16),
         case("MoE, adapters", _expert_lora),
         case("LoRA", _lora),
         case("LoRA, float32", _lora, **float32),
@@ -294,14 +299,21 @@ def _routers(dtype: torch.dtype) -> None:
     moe.choose_in_groups(logits, None, GroupRule(1, 1, 6, False, 1.0))
 
 
-def _experts(dtype: torch.dtype) -> None:
-    """The sizes are Qwen3-30B-A3B's."""
+def _experts(dtype: torch.dtype, kind: torch.dtype | None = None, group: int = 0) -> None:
+    """The sizes are Qwen3-30B-A3B's. The weights are quantised if they have a `kind`."""
+    if kind and not _can_store(kind):
+        return
     count, k, hidden, width = 128, 8, 2048, 768
     for num_tokens in _TOKEN_COUNTS:
         routing = moe.group_by_expert(_ints(num_tokens, k), _ints(num_tokens), count, dtype)
         y = _empty(dtype, num_tokens, hidden)
-        for shape, is_gated in (((2 * width, hidden), True), ((hidden, width), False)):
-            y = moe.grouped_matmul(y, _empty(dtype, count, *shape), routing, is_gated)
+        for num_outputs, is_gated in ((2 * width, True), (hidden, False)):
+            shape = count * num_outputs, y.shape[1]
+            if kind:
+                weight = _quantized_weight(dtype, kind, shape, group)
+                y = moe.quantized_grouped_matmul(y, weight, routing, is_gated)
+            else:
+                y = moe.grouped_matmul(y, _empty(dtype, *shape), routing, is_gated)
         moe.mix_experts(y, _floats(num_tokens, k), routing)
 
 

@@ -27,6 +27,32 @@ def load_group(groups_ptr: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
+def load_weights(
+    values_ptr: tl.tensor,
+    groups_ptr: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    num_outputs: int,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROW: tl.constexpr,
+) -> tl.tensor:
+    """Loads and dequantises float32 weights, [outputs, inputs], without the rows' own scales."""
+    rows = outputs.to(tl.int64)
+    if values_ptr.dtype.element_ty == tl.int16:
+        columns = inputs // RUN * 8 + inputs % 8
+        words = tl.load(values_ptr + rows * ROW + columns, columns < ROW, 0)
+        values = (words >> inputs % RUN // 8 * 4 & 15).to(tl.float32)
+    else:
+        values = tl.load(values_ptr + rows * ROW + inputs, inputs < ROW, 0.0).to(tl.float32)
+    if groups_ptr is not None:
+        group = tl.minimum(inputs // GROUP, (INPUTS - 1) // GROUP)
+        scales, zeros = load_group(groups_ptr, group * num_outputs + outputs)
+        values = (values - zeros.to(tl.float32)) * scales.to(tl.float32)
+    return values
+
+
+@triton.jit
 def _dequantize_kernel(
     values_ptr: tl.tensor,
     groups_ptr: tl.tensor,
@@ -43,16 +69,7 @@ def _dequantize_kernel(
     outputs = tl.minimum(outputs, num_outputs - 1)
     rows = outputs.to(tl.int64)
     inputs = tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :]
-    if values_ptr.dtype.element_ty == tl.int16:
-        columns = inputs // RUN * 8 + inputs % 8
-        words = tl.load(values_ptr + rows * ROW + columns, columns < ROW, 0)
-        values = (words >> inputs % RUN // 8 * 4 & 15).to(tl.float32)
-    else:
-        values = tl.load(values_ptr + rows * ROW + inputs, inputs < ROW, 0.0).to(tl.float32)
-    if groups_ptr is not None:
-        group = tl.minimum(inputs // GROUP, (INPUTS - 1) // GROUP)
-        scales, zeros = load_group(groups_ptr, group * num_outputs + outputs)
-        values = (values - zeros.to(tl.float32)) * scales.to(tl.float32)
+    values = load_weights(values_ptr, groups_ptr, outputs, inputs, num_outputs, INPUTS, GROUP, ROW)
     values *= tl.load(scales_ptr + outputs)
     tl.store(dense_ptr + rows * INPUTS + inputs, values, inputs < INPUTS)
 

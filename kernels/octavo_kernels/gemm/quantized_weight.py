@@ -47,6 +47,11 @@ class QuantizedWeight(NamedTuple):
             return _WHOLE_ROW
         return self.num_inputs // len(self.groups)
 
+    def select(self, rows: slice) -> "QuantizedWeight":
+        """Returns views of those outputs alone. The kernels cannot take them."""
+        groups = None if self.groups is None else self.groups[:, rows]
+        return self._replace(values=self.values[rows], scales=self.scales[rows], groups=groups)
+
 
 def pack_values(values: Tensor) -> Tensor:
     """`values` is [outputs, inputs], and uint8 stands for four bits."""

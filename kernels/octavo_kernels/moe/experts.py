@@ -1,4 +1,4 @@
-"""A mixture of experts: the choice, the sort by expert, the grouped product and the weighted sum.
+"""MoE routing: choosing each token's experts, sorting by expert, and summing their outputs.
 
 Every grid depends on the number of tokens alone, and no sum depends on the order of programs.
 """
@@ -9,10 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.moe.tiles import Routing, expert_tile_shape
-from octavo_kernels.runtime.overlap import await_inputs, await_inputs_alone, early_launch
+from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
-# This many tiles take each run of outputs together, and so share its weights through the L2 cache.
-_TILES_PER_GROUP = 8
 _MIXED_OUTPUTS = 512
 
 
@@ -97,63 +95,6 @@ def _group_kernel(
         tl.store(tiles_ptr + tiles * 4 + 2, counts, mask=tiles < end_tile)
 
 
-@triton.jit(do_not_specialize=["num_tiles"])
-def _product_kernel(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    y_ptr: tl.tensor,
-    members_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
-    num_tiles: int,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,  # of the weight
-    PAIRS_PER_INPUT: tl.constexpr,
-    IS_GATED: tl.constexpr,
-    TILE_PAIRS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> None:
-    BLOCKS: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
-    first_tile, place = tl.program_id(0) // (GROUP * BLOCKS) * GROUP, tl.program_id(0)
-    place, group_size = place % (GROUP * BLOCKS), tl.minimum(num_tiles - first_tile, GROUP)
-    tile_ptr, block = tiles_ptr + (first_tile + place % group_size) * 4, place // group_size
-    await_inputs_alone()
-    expert, first, count = tl.load(tile_ptr), tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)
-    if count == 0:
-        return
-    lanes = tl.arange(0, TILE_PAIRS)
-    is_live = (lanes < count)[:, None]
-    pairs = tl.load(members_ptr + first + lanes, mask=lanes < count, other=0).to(tl.int64)[:, None]
-
-    outputs = (block * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)) % OUTPUTS
-    if IS_GATED:
-        # Each gate's output then lies beside its partner's, in the same thread.
-        outputs = outputs // 2 + outputs % 2 * (OUTPUTS // 2)
-    inputs = tl.arange(0, TILE_INPUTS)
-    x_ptrs = x_ptr + pairs // PAIRS_PER_INPUT * INPUTS + inputs[None, :]
-    weight_ptrs = weight_ptr + (expert.to(tl.int64) * OUTPUTS + outputs)[None, :] * INPUTS
-    weight_ptrs += inputs[:, None]
-    acc = tl.zeros((TILE_PAIRS, TILE_OUTPUTS), tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
-        if INPUTS % TILE_INPUTS == 0:
-            x = tl.load(x_ptrs + start, mask=is_live, other=0.0)
-            weight = tl.load(weight_ptrs + start)
-        else:
-            inside = start + inputs < INPUTS
-            x = tl.load(x_ptrs + start, mask=is_live & inside[None, :], other=0.0)
-            weight = tl.load(weight_ptrs + start, mask=inside[:, None], other=0.0)
-        acc = tl.dot(x, weight, acc, input_precision="ieee")
-
-    SHRINK: tl.constexpr = 2 if IS_GATED else 1
-    if IS_GATED:
-        gate, up = tl.split(tl.reshape(acc, (TILE_PAIRS, TILE_OUTPUTS // 2, 2)))
-        acc = gate * tl.sigmoid(gate) * up
-    columns = (block * (TILE_OUTPUTS // SHRINK) + tl.arange(0, TILE_OUTPUTS // SHRINK))[None, :]
-    y_ptrs = y_ptr + pairs * (OUTPUTS // SHRINK) + columns
-    tl.store(y_ptrs, acc, mask=is_live & (columns < OUTPUTS // SHRINK))
-
-
 @triton.jit
 def _mix_kernel(
     y_ptr: tl.tensor,
@@ -216,33 +157,7 @@ def group_by_expert(
         num_warps=max(shape.sorted_pairs // 256, 4),
         **early_launch(owners.device),
     )
-    return Routing(experts, members, tiles, shape)
-
-
-def grouped_matmul(x: Tensor, weight: Tensor, routing: Routing, is_gated: bool) -> Tensor:
-    (_, num_outputs, num_inputs), shape = weight.shape, routing.shape
-    num_pairs, num_tiles = len(routing.members), len(routing.tiles)
-    y = x.new_empty(num_pairs, num_outputs // 2 if is_gated else num_outputs)
-    _product_kernel[(num_tiles * -(-num_outputs // shape.outputs),)](
-        x,
-        weight,
-        y,
-        routing.members,
-        routing.tiles,
-        num_tiles,
-        num_inputs,
-        num_outputs,
-        num_pairs // len(x),
-        is_gated,
-        shape.pairs,
-        shape.outputs,
-        shape.input_bytes // x.element_size(),
-        _TILES_PER_GROUP,
-        num_warps=shape.num_warps,
-        num_stages=shape.num_stages,
-        **early_launch(x.device),
-    )
-    return y
+    return Routing(num_experts, experts, members, tiles, shape)
 
 
 def mix_experts(y: Tensor, shares: Tensor, routing: Routing) -> Tensor:

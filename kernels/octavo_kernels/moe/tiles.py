@@ -44,6 +44,7 @@ _WIDE = ExpertTileShape(128, 256, 128, num_warps=8, num_stages=4, sorted_pairs=4
 
 @dataclass(frozen=True)
 class Routing:
+    num_experts: int
     experts: Tensor  # [tokens, k] each pair's, or PADDING if it goes nowhere
     members: Tensor  # [pairs] those that go somewhere, by expert and then by number; then junk
     tiles: Tensor  # [n, 4] expert, first member, number of members (which may be 0), junk

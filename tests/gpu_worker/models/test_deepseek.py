@@ -134,11 +134,3 @@ def test_the_choice_bias_keeps_its_precision_in_bfloat16(saved):
 def test_a_config_that_cannot_be_followed_is_refused_by_name(saved, kind, key, value):
     with pytest.raises(StartupError, match=f"config.json: {key} = "):
         read_spec(Config(config_of(saved(kind)[1], **{key: value})))
-
-
-def test_a_published_fp8_checkpoint_is_refused_before_its_weights_are_read(saved, tmp_path):
-    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    config = config_of(saved("v3")[1], quantization_config=fp8)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartupError, match=r"DeepseekV3ForCausalLM .* a quantised checkpoint"):
-        Engine(tmp_path)

@@ -18,6 +18,7 @@ from tests.support.experts import (
     TINY_MIXTRAL,
     TINY_QWEN3_MOE,
     assert_crowd_matches,
+    dequantized,
     save_every_kind,
 )
 from tests.support.in_process import Engine
@@ -60,10 +61,14 @@ def test_mixtral_however_it_is_scheduled_and_with_adapters(tmp_path):
         assert_adapters_match(server, model, tmp_path, PROMPTS[:2])
 
 
-def test_qwen3_on_ranks_with_adapters(tmp_path):
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_qwen3_on_ranks_with_adapters(tmp_path, quantization):
     model = tiny_model("qwen3_moe", **TINY_QWEN3_MOE)
     model.save_pretrained(tmp_path / "base", save_original_format=False)
-    with LocalServer(tmp_path / "base", device="cpu", tp=2, pp=2, kv_blocks=64) as server:
+    settings = {"quantization": quantization} if quantization else {"pp": 2}
+    if quantization:
+        model = dequantized(model, tmp_path / "base", **settings)
+    with LocalServer(tmp_path / "base", device="cpu", tp=2, kv_blocks=64, **settings) as server:
         assert_adapters_match(server, model, tmp_path, PROMPTS[3:4])
 
 
@@ -101,15 +106,6 @@ def test_drafts_change_no_answer(mixtral, method, tmp_path):
     for prompt, completion in zip(PROMPTS, completions, strict=False):
         parity.assert_greedy_match(model, prompt, completion)
         assert completion.metrics.num_draft_tokens > 0
-
-
-@pytest.mark.parametrize(
-    ("settings", "naming"),
-    [({"quantization": "int8"}, "--quantization"), ({"gpu_weights_percent": 0.5}, "--gpu-weights")],
-)
-def test_what_it_lacks_is_refused(mixtral, settings, naming):
-    with pytest.raises(StartupError, match=f"MixtralForCausalLM cannot be served with {naming}"):
-        Engine(mixtral[1], device="cpu", **settings)
 
 
 @pytest.mark.parametrize(

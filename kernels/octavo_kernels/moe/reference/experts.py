@@ -1,8 +1,6 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from octavo_kernels.elementwise.reference.activation import gated_silu
 from octavo_kernels.moe.tiles import Routing, expert_tile_shape
 from octavo_kernels.runtime.tensors import PADDING
 
@@ -21,7 +19,7 @@ def group_by_expert(
     expert_ids: Tensor,  # int32 or int64 [tokens, k]
     owners: Tensor,  # [tokens] negative for padding
     num_experts: int,
-    dtype: torch.dtype,  # of the products that are to come
+    dtype: torch.dtype,  # of the matmuls that are to come
 ) -> Routing:
     """A padding token goes nowhere, and neither does a pair whose id is no expert's."""
     is_routed = (owners[:, None] >= 0) & (expert_ids >= 0) & (expert_ids < num_experts)
@@ -33,28 +31,12 @@ def group_by_expert(
         tiles += [(expert, n, min(end - n, shape.pairs), 0) for n in range(start, end, shape.pairs)]
         start = end
     return Routing(
+        num_experts,
         expert_ids.where(is_routed, PADDING).int(),
         keys.argsort(stable=True).int(),
         torch.tensor(tiles, dtype=torch.int32, device=keys.device).view(-1, 4),
         shape,
     )
-
-
-def grouped_matmul(
-    x: Tensor,  # [tokens, inputs] or [pairs, inputs]
-    weight: Tensor,  # [experts, outputs, inputs]
-    routing: Routing,
-    is_gated: bool,
-) -> Tensor:
-    """Each pair's input times its expert's matrix, [pairs, outputs], or `gated_silu` of that.
-
-    The rows of pairs that go nowhere are undefined.
-    """
-    y = x.new_zeros(len(routing.members), weight.shape[1])
-    for expert, first, count, _ in routing.tiles.tolist():
-        pairs = routing.members[first : first + count]
-        y[pairs] = F.linear(x[pairs // (len(y) // len(x))], weight[expert])
-    return gated_silu(y) if is_gated else y
 
 
 def mix_experts(y: Tensor, shares: Tensor, routing: Routing) -> Tensor:

@@ -1,0 +1,170 @@
+"""Experts are quantised and streamed like any other matrix."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+
+from gpu_worker.distributed.shard import WHOLE
+from gpu_worker.layers.experts import Experts, ExpertSizes
+from gpu_worker.quantization.matrices import QuantizedMatrix
+from octavo_api.runtime.process import StartupError
+from tests.support import parity
+from tests.support.checkpoints import TINY, tiny_model
+from tests.support.deepseek import tiny_deepseek
+from tests.support.experts import TINY_MIXTRAL, TINY_QWEN3_MOE, dequantized
+from tests.support.in_process import Engine
+from tests.support.quantized import FOLDER, MODES, edited, load_modules, open_model, probe
+from tests.support.serving import random_prompts
+
+QWEN = TINY_QWEN3_MOE | {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "mlp_only_layers": [],
+    "moe_intermediate_size": 32,
+}
+PROMPTS = random_prompts([19, 5, 40], TINY["vocab_size"])
+OPTIONS = parity.OPTIONS | {"max_tokens": 4}
+MLP = "model.layers.0.mlp"
+
+
+def assert_gives_the_tokens_of(model, folder, prompts=PROMPTS, **settings):
+    completions = Engine(folder, dtype="float32", **settings).generate_all(
+        [(prompt, OPTIONS) for prompt in prompts]
+    )
+    for prompt, completion in zip(prompts, completions, strict=True):
+        parity.assert_greedy_match(model, prompt, completion)
+    return completions
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """The model, a folder that has its experts apart, and one that has them stacked."""
+    model, root = tiny_model("qwen3_moe", **QWEN), tmp_path_factory.mktemp("qwen")
+    model.save_pretrained(root / "apart")
+    model.save_pretrained(root / "stacked", save_original_format=False)
+    return model, root / "apart", root / "stacked"
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_qwen3_moe_gives_the_tokens_of_its_dequantised_weights(qwen, mode):
+    model, apart, stacked = qwen
+    rounded = dequantized(model, apart, quantization=mode)
+    completion, *_ = assert_gives_the_tokens_of(rounded, apart, quantization=mode)
+    assert_gives_the_tokens_of(rounded, stacked, quantization=mode, gpu_weights_percent=0.3)
+    plain = Engine(apart, dtype="float32").generate(PROMPTS[0], **OPTIONS)
+    assert completion.logprobs != pytest.approx(plain.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_keeps_the_experts_quantised_and_the_router_exact(qwen, mode):
+    model, folder, _ = qwen
+    modules, own = load_modules(folder, quantization=mode), model.model.layers[1].mlp
+    assert torch.equal(modules["model.layers.1.mlp.gate"].matrix(), own.gate.weight)
+    for name, weight in (("up", own.experts.gate_up_proj), ("down", own.experts.down_proj)):
+        stored = modules[f"model.layers.1.mlp.experts.{name}_proj"].layer.stored
+        assert type(stored) is QuantizedMatrix and not stored.quantizes_inputs
+        assert stored.values.nbytes == weight.numel() // (2 if mode == "int4" else 1)
+        error = (stored.dense() - weight.flatten(0, 1)).norm() / weight.norm()
+        assert 0 < error < (0.11 if mode == "int4" else 0.03)
+
+
+def test_the_triton_kernels_compute_on_quantised_experts(tmp_path, monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    model = tiny_model("mixtral", num_hidden_layers=1, **TINY_MIXTRAL)
+    model.save_pretrained(tmp_path)
+    rounded = dequantized(model, tmp_path, quantization="int8")
+    monkeypatch.delattr(QuantizedMatrix, "dense")
+    assert_gives_the_tokens_of(rounded, tmp_path, PROMPTS[1:2], quantization="int8")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quantization": "int8"}, {"gpu_weights_percent": 0.0}], ids=str
+)
+def test_deepseek_can_be_quantised_or_streamed(tmp_path, settings):
+    model = tiny_deepseek("v3.2")
+    model.save_pretrained(tmp_path)
+    expected = dequantized(model, tmp_path, **settings)
+    assert_gives_the_tokens_of(expected, tmp_path, PROMPTS[:1], **settings)
+
+
+def write_fp8_blocks(folder, size=16):
+    """Rewrites a checkpoint in the layout of Qwen's and DeepSeek's published FP8 files."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "_proj" in name and name.endswith(".weight")]:
+        blocks = tensors[name].unflatten(0, (-1, size)).unflatten(2, (-1, size))
+        scales = torch.exp2((blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil())
+        tensors[name] = (blocks / scales).view_as(tensors[name]).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [size, size]}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek"])
+def test_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_to(qwen, tmp_path, kind):
+    sizes = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "head_dim": 16, "v_head_dim": 16}
+    sizes |= {
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "intermediate_size": 64,
+        "moe_intermediate_size": 32,
+    }
+    model = copy.deepcopy(qwen[0]) if kind == "qwen3_moe" else tiny_deepseek("v3", **sizes)
+    model.save_pretrained(tmp_path)
+    write_fp8_blocks(tmp_path)
+    settings = FineGrainedFP8Config(weight_block_size=(16, 16), dequantize=True)
+    theirs = AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=settings, dtype=torch.float32
+    )
+    assert_gives_the_tokens_of(theirs, tmp_path, PROMPTS[:1])
+
+
+def load_as_experts(name, folder):
+    """Loads two experts that each have the MLP's tensors from a library's own checkpoint."""
+
+    def change(tensors):
+        for key in [key for key in tensors if key.startswith(MLP)]:
+            for expert in range(2):
+                tensors[key.replace(MLP, f"{MLP}.experts.{expert}")] = tensors[key].clone()
+
+    weights = open_model(edited(name, folder, tensors=change))[2]
+    return Experts.load(weights, f"{MLP}.experts", ExpertSizes(2, 32, 96), WHOLE)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gptq-zeros",
+        "gptq-8-bit",
+        "modelopt-fp8",
+        "ct-fp8-block",
+        "ct-smoothquant",
+        "ct-int4-zeros",
+    ],
+)
+def test_experts_load_in_each_librarys_format(tmp_path, name):
+    experts, expected = (
+        load_as_experts(name, tmp_path),
+        load_file(FOLDER / name / "expected.safetensors"),
+    )
+    for layer, parts in ((experts.gate_up, ("gate", "up")), (experts.down, ("down",))):
+        assert isinstance(layer.stored, QuantizedMatrix)
+        wanted = torch.cat([expected[f"{MLP}.{part}_proj"] for part in parts * 2])
+        torch.testing.assert_close(
+            layer.matrix() @ probe(layer.num_inputs), wanted, atol=2e-5, rtol=0
+        )
+
+
+def test_experts_that_one_matmul_cannot_serve_are_refused_by_name(tmp_path):
+    with pytest.raises(StartupError, match=r"experts\.0\.\w+ .*activation order"):
+        load_as_experts("gptq-act-order", tmp_path)
+    # This checkpoint leaves up_proj unquantised.
+    with pytest.raises(StartupError, match=r"experts\.0\.up_proj is not quantised like"):
+        load_as_experts("awq", tmp_path)
