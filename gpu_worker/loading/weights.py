@@ -80,9 +80,9 @@ class Weights(ABC):
     def has(self, name: str) -> bool:
         """Returns whether an optional tensor is stored."""
 
-    @abstractmethod
     def has_module(self, module: str) -> bool:
-        """Returns whether any tensor of a module is stored, in whatever format."""
+        """Returns whether a module's weight is stored, in whatever format."""
+        return self.has(f"{module}.weight")
 
     @abstractmethod
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
@@ -225,9 +225,6 @@ class RandomWeights(Weights):
         self._generator = torch.Generator(device).manual_seed(0)
 
     def has(self, name: str) -> bool:
-        return False
-
-    def has_module(self, module: str) -> bool:
         return False
 
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
