@@ -1,5 +1,6 @@
 """Preprocesses image files into the patches that a vision encoder reads, off the step path."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ DECODING_BUDGET_BYTES = MAX_DECODING_BYTES + (64 << 20)
 _NUM_THREADS = 8
 # Each job is charged at least this, so the budget also shares out the threads.
 _BYTES_PER_THREAD = DECODING_BUDGET_BYTES // _NUM_THREADS
+# glibc keeps the memory that a thread frees for that thread, outside the budget, until trimmed.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_TRIM_ABOVE_BYTES = 8 << 20
 
 
 @dataclass(eq=False)
@@ -81,7 +85,11 @@ class ImagePreprocessor:
 
 
 def _decode(file: ImageFile, layout: Layout, config: ImageConfig) -> list[NDArray[np.uint8]]:
-    return [_patches(it, layout.grid, config) for it in _cut(file, layout, config.resample)]
+    try:
+        return [_patches(it, layout.grid, config) for it in _cut(file, layout, config.resample)]
+    finally:
+        if _malloc_trim and layout.peak_bytes > _TRIM_ABOVE_BYTES:
+            _malloc_trim(0)
 
 
 def _cut(file: ImageFile, layout: Layout, resample: int) -> Iterator[NDArray[np.uint8]]:
