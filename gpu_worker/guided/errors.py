@@ -1,19 +1,25 @@
-"""How a guide fails."""
+"""The errors of structured output, and their messages."""
 
 import re
 
 _MAX_CAUSE_CHARS = 400
-# What llguidance adds to a cause: the place of a one-line grammar's only item, then an excerpt.
+# llguidance puts the position of a one-line grammar's only item before a cause, and an excerpt of
+# the grammar after it.
 _DECORATION = re.compile(r"^at 1\(8\): |(\n +\d+ \| |<non-verbose/>|<backtrace>).*", re.DOTALL)
 
 
 class GuideError(Exception):
-    """A guide cannot be used. The text names the cause, for the client."""
+    """A guide cannot be used. The message tells the client why."""
+
+
+def is_dead_end(message: str) -> bool:
+    """llguidance reports only in its error's text that a grammar allows no further token."""
+    return message.startswith("NoExtensionBias")
 
 
 def cause(message: str) -> str:
-    """A message may quote a whole guide, and a gRPC status is small."""
-    if message.startswith("NoExtensionBias"):
+    """Shortens a message that may quote a whole guide, so that it fits in a gRPC status."""
+    if is_dead_end(message):
         return "the guide is not complete, yet no token can follow"
     text = _DECORATION.sub("", message).strip()
     half = _MAX_CAUSE_CHARS // 2

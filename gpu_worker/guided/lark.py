@@ -9,7 +9,8 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import GrammarParser, RuleNode, RuleRefNode, resolve
 
 from gpu_worker.guided.errors import GuideError, cause
-from gpu_worker.guided.schema import read_schema
+from gpu_worker.guided.schema.reading import read_json
+from gpu_worker.guided.schema.translation import translate
 from gpu_worker.guided.structural_tag import Structure, read_structural_tag
 from octavo_api.v1 import request_pb2
 
@@ -29,7 +30,7 @@ def to_lark(guide: request_pb2.Guide, special_ids: Mapping[str, int]) -> str:
         case "any_json" if guide.any_json:
             rules = f"start: {_json({})}"
         case "json_schema":
-            rules = f"start: {_json(read_schema(guide.json_schema))}"
+            rules = f"start: {_json(read_json(guide.json_schema, 'the schema'))}"
         case "regex":
             rules = _from_regex(guide.regex)
         case "ebnf":
@@ -52,8 +53,8 @@ def _from_choices(choices: Sequence[str]) -> str:
     return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
+def _json(schema: Any) -> str:
+    return "%json " + json.dumps(translate(schema) | {"x-guidance": _JSON_OPTIONS})
 
 
 def _from_structures(structures: Sequence[Structure], special_ids: Mapping[str, int]) -> str:

@@ -5,7 +5,7 @@ from itertools import permutations
 from typing import Any, NamedTuple
 
 from gpu_worker.guided.errors import GuideError, cause
-from gpu_worker.guided.schema import checked_schema, read_json
+from gpu_worker.guided.schema.reading import read_json
 
 # JSON can spell these, and no output can hold them.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -14,7 +14,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Structure(NamedTuple):
     trigger: str
     begin: str  # starts with the trigger
-    schema: dict[str, Any]
+    schema: Any
     end: str
 
 
@@ -42,7 +42,7 @@ def _structure(value: Any, triggers: list[str]) -> Structure:
     trigger = next(filter(begin.startswith, triggers), None)
     if trigger is None:
         raise GuideError(cause(f"no trigger starts the begin {begin!r}"))
-    return Structure(trigger, begin, checked_schema(fields.get("schema", {})), end)
+    return Structure(trigger, begin, fields.get("schema", {}), end)
 
 
 def _fields(value: Any, name: str, *known: str) -> dict[str, Any]:

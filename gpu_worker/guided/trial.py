@@ -10,6 +10,7 @@ each trial, so killing a trial costs nothing and frees all its memory.
 import os
 import resource
 import signal
+import string
 import subprocess
 import sys
 import threading
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from gpu_worker.guided.errors import GuideError, cause
+from gpu_worker.guided.errors import GuideError, cause, is_dead_end
 from gpu_worker.guided.lark import to_lark
 from gpu_worker.guided.preamble import with_preamble
 from gpu_worker.guided.vocabulary import Tokens, build_tokenizer
@@ -33,6 +34,8 @@ MAX_TRIAL_BYTES = 384 << 20
 _STACK_BYTES = 1 << 20
 # The default of 50,000 items lets an ambiguous grammar spend most of a second on each mask.
 _LIMITS = LLParserLimits(step_max_items=20_000, verbose_errors=False)
+_PROBE_CHARACTERS = '{[":,' + string.digits + string.ascii_letters + string.punctuation + " "
+_PROBE_LENGTH = 128
 _POLL_SECONDS = 0.02
 # The worker sends this to a helper to stop the trial that it is running.
 _STOP = None
@@ -63,6 +66,25 @@ def first_mask_error(parser: LLMatcher) -> str:
     copy = parser.deep_copy()
     copy.compute_bitmask()
     return copy.get_error()
+
+
+def check_start_of_json(parser: LLMatcher, tokenizer: LLTokenizer) -> None:
+    """Refuses a schema on which the parser would hit a limit soon after the output begins.
+
+    llguidance finds that a choice is too wide only on reaching it, so this follows one output a
+    character at a time, opening every object and list that it can.
+    """
+    parser = parser.deep_copy()
+    token_ids = [i for character in _PROBE_CHARACTERS for i in tokenizer.greedy_tokenize(character)]
+    for _ in range(_PROBE_LENGTH):
+        mask = parser.compute_bitmask()
+        # A dead end on this one path does not keep other outputs from succeeding.
+        if (problem := parser.get_error()) and not is_dead_end(problem):
+            raise GuideError(f"the schema offers too many choices at one place: {cause(problem)}")
+        allowed = next((i for i in token_ids if mask[i // 8] >> i % 8 & 1), None)
+        if problem or allowed is None:
+            return
+        parser.consume_token(allowed)
 
 
 class Trials:
@@ -184,7 +206,8 @@ class _Compiler:
         start, bytes_before = time.thread_time(), _private_bytes()
         parser = build_parser(self._tokenizer, lark)
         seconds, num_bytes = time.thread_time() - start, max(_private_bytes() - bytes_before, 0)
-        del parser
+        if guide.HasField("json_schema"):
+            check_start_of_json(parser, self._tokenizer)
         return lark, seconds, num_bytes
 
 

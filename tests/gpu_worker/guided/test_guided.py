@@ -26,7 +26,7 @@ from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1.request_pb2 import Choices, Guide, Preamble
 from octavo_api.v1.worker_pb2 import AttachRequest
 from tests.support.checkpoints import SMOL
-from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, reference_chain
+from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, record, reference_chain
 
 # Wider than the tokenizer's 49,152, and not a whole number of words.
 VOCAB_SIZE = 49_300
@@ -192,7 +192,7 @@ def test_triggers_do_not_fire_in_a_preamble(build, tokenizer, opening, closing):
         (structural_tag(NUMBER, triggers=["<f=", "f"]), "holds the trigger 'f'"),
         (structural_tag(("<f", {}, None)), "end must be Unicode text"),
         (structural_tag(("<f\ud800", {}, "")), "begin must be Unicode text"),
-        (structural_tag(("<f", {"not": {}}, "")), "'not' is not supported"),
+        (structural_tag(("<f", {"uniqueItems": True}, "")), "'uniqueItems' is not supported"),
         (structural_tag(("<f", {"$ref": "other.json"}, "")), "into the schema itself"),
         (structural_tag((f"a{REPO}", {}, ""), triggers=[f"a{REPO}"]), "must start with one"),
     ],
@@ -200,6 +200,17 @@ def test_triggers_do_not_fire_in_a_preamble(build, tokenizer, opening, closing):
 def test_a_bad_structural_tag_is_refused_with_its_cause(build, tag, text):
     with pytest.raises(GuideError, match=text):
         build(structural_tag=tag)
+
+
+@pytest.mark.parametrize("others", [False, True])
+def test_a_schema_of_2500_optional_properties_is_followed_to_the_end(build, tokenizer, others):
+    kinds = [{"type": "string"}, {"type": "integer"}, {"enum": ["a", "b"]}]
+    properties = {f"p.{i}": kinds[i % 3] | {"description": str(i)} for i in range(2500)}
+    grammar = build(record(["p.7"], **properties) | {"additionalProperties": others})
+    good = [{"p.7": 1}, {"p.7": 1, "p.0": "x y", "p.1001": "a", "p.2497": 5, "p.2499": ""}]
+    bad = [{}, {"p.7": "1"}, {"p.7": 1, "p.1001": "c"}, {"p.7": 1, "p.2499": 1}]
+    (good if others else bad).append({"p.7": 1, "px1": 1})
+    assert [it for it in good + bad if is_taken(grammar, tokenizer.encode(json.dumps(it)))] == good
 
 
 def test_random_walks_in_one_batch_end_in_valid_json(build, tokenizer):
@@ -315,10 +326,13 @@ def test_a_slow_mask_fails_its_own_row(build, tokenizer, kind):
         ("json_schema", "[]", "an object or a boolean"),
         ("json_schema", "false", "Unsatisfiable"),
         ("json_schema", '{"items": {"uniqueItems": true}}', "uniqueItems"),
-        ("json_schema", '{"anyOf": [{"maxlength": 3}]}', "maxlength"),
-        ("json_schema", '{"properties": {"a": {"type": "integer", "format": "int8"}}}', "int8"),
         ("json_schema", '{"oneOf": [{}, {}]}', "oneOf"),
-        ("json_schema", '{"x-guidance": {"lenient": true}, "not": {}}', "x-guidance"),
+        ("json_schema", '{"x-guidance": {"lenient": true}, "oneOf": [{}, {}]}', "oneOf"),
+        (
+            "json_schema",
+            json.dumps({"anyOf": [record(**{f"k{i}": {}}) for i in range(2500)]}),
+            "too many choices",
+        ),
         ("json_schema", '{"enum": [[9007199254740993]]}', "9007199254740993"),
         ("json_schema", '{"$ref": "#"}', "no token can follow"),
         ("regex", "a\\", "backslash"),

@@ -1,0 +1,1 @@
+"""Turns a JSON schema, as tools really write it, into one that llguidance enforces exactly."""
