@@ -40,21 +40,21 @@ class Adaptable(ABC):
 
     @abstractmethod
     def matrix(self) -> Tensor:
-        """The base weight, [outputs, inputs]."""
+        """Returns the base weight, [outputs, inputs]."""
 
     def matrix_chunks(self, rows: range, size: int) -> Iterator[Tensor]:
-        """Those of its outputs, `size` at a time."""
+        """Yields those rows of the base weight, `size` at a time."""
         yield from self.matrix()[rows.start : rows.stop].split(size)
 
 
 class Adapters(Protocol):
-    """Those of a matrix's rows."""
+    """The LoRA adapters of a step, bound to the rows of its activations."""
 
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         """Given a layer's input and its base output, changes the output in place."""
 
     def routed(self, routing: Routing) -> "Adapters":
-        """For the layers of experts, whose outputs have a row for each pair."""
+        """Returns these adapters for a MoE layer, which has a row for each token and expert."""
 
 
 Adapt = Adapters | None

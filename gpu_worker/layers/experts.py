@@ -26,7 +26,7 @@ class ExpertSizes(NamedTuple):
 
 
 class GroupedLinear(Linear):
-    """A linear layer for each expert, with all their rows in one matrix. Its cuts are one's."""
+    """A linear layer for each expert, all in one matrix. Its cuts describe a single expert."""
 
     def __init__(self, weights: Weights, source: MatrixSource, cuts: dict[str, Cut]) -> None:
         super().__init__(weights.read_matrix(source), cuts)

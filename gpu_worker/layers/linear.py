@@ -87,7 +87,7 @@ class Linear(Adaptable):
     def load_head(
         weights: Weights, shape: tuple[int, int], shard: Shard, twin: Tensor | str | None
     ) -> "Linear":
-        """`twin` is the embedding that it is tied to, or its name if another stage holds that.
+        """Loads the head. `twin` is the tied embedding, or its name if another stage holds that.
 
         As in transformers, a stored head that differs from the embedding unties them.
         """
@@ -119,7 +119,7 @@ class Linear(Adaptable):
 
 
 class _RowParallelLinear(Linear):
-    """An adapter is linear in its input too, so its part joins the same all-reduce."""
+    """Sums the ranks' results. An adapter is linear too, so its part joins the same all-reduce."""
 
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
         return self._shard.all_reduce(super().__call__(x, adapt, out))

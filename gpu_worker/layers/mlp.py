@@ -1,4 +1,4 @@
-"""What comes after attention in a decoder's layer."""
+"""The MLP that follows attention in a decoder's layer."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -36,7 +36,7 @@ class GatedMlp:
         is_fused: bool = False,
         is_gelu: bool = False,
     ) -> "GatedMlp":
-        """`sizes` are the hidden size and its own. If `is_fused`, gate and up are one module."""
+        """`sizes` are the hidden and inner sizes. If `is_fused`, gate and up are one module."""
         hidden, width = sizes
         parts = {"gate_up_proj": 2 * width} if is_fused else {"gate_proj": width, "up_proj": width}
         split = ColumnParallel(shard, num_sections=2 if is_fused else 1)

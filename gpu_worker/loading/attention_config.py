@@ -15,7 +15,7 @@ def read_head_dim(config: Config) -> int:
 
 
 def read_layer_kv_heads(config: Config) -> tuple[int, ...]:
-    """`per_layer_config` may give a layer a count of its own, and nothing else."""
+    """Returns each layer's KV head count, the only thing that `per_layer_config` may override."""
     num_heads = config.get("num_attention_heads", int)
     counts = [_kv_heads(config, num_heads, num_heads)] * config.get("num_hidden_layers", int)
     layers = config.section("per_layer_config")
@@ -38,7 +38,7 @@ def _kv_heads(config: Config, num_heads: int, default: int | None) -> int:
 
 
 def read_layer_windows(config: Config, window: int) -> tuple[int, ...] | None:
-    """From `layer_types`, if it is given. `window` is that of a sliding layer, or 0."""
+    """Returns each layer's window if `layer_types` is given. `window` is the sliding one, or 0."""
     kinds, num_layers = config.names("layer_types"), config.get("num_hidden_layers", int)
     if kinds is None:
         return None

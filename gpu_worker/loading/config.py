@@ -23,11 +23,11 @@ class Config:
         self._prefix = prefix
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        """They stand in for absent keys only: null has meanings of its own, such as no window."""
+        """Fills in absent keys only, because null has meanings of its own, such as no window."""
         return Config({**defaults, **self.values}, self._prefix, self._file)
 
     def section(self, key: str) -> "Config":
-        """A nested object, which is empty if the key is absent or null."""
+        """Returns a nested object, which is empty if the key is absent or null."""
         values = self.values.get(key) or {}
         if not isinstance(values, dict):
             self.refuse(key, "expected an object")
@@ -41,7 +41,7 @@ class Config:
         return value
 
     def optional(self, key: str, kind: type[T]) -> T | None:
-        """None if the key is absent or null. Numbers must be positive."""
+        """Returns None if the key is absent or null. A number must be positive."""
         value: Any = self.values.get(key)
         if value is None:
             return None
@@ -60,7 +60,7 @@ class Config:
         return default
 
     def require(self, key: str, *supported: Any) -> Any:
-        """The value, which must be one of those supported. The first is the default."""
+        """Returns the value, which must be one of those supported. The first is the default."""
         value = self.values.get(key)
         if value is not None and value not in supported:
             choices = ", ".join(str(choice) for choice in supported if choice not in _UNSET)
@@ -68,7 +68,7 @@ class Config:
         return supported[0] if value is None else value
 
     def forbid(self, *keys: str) -> None:
-        """Each must be absent, null, false or empty."""
+        """Refuses each of these keys unless it is absent, null, false or empty."""
         for key in keys:
             if self.values.get(key):
                 self.refuse(key, "it must be absent")
@@ -81,7 +81,7 @@ class Config:
 
 
 def end_token_ids(*configs: Mapping[str, Any]) -> list[int]:
-    """Every end id that any of the configs declares."""
+    """Returns every end-of-sequence id that any of the configs declares."""
     ids: set[int] = set()
     for config in configs:
         declared = config.get("eos_token_id")

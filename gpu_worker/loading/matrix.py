@@ -34,7 +34,7 @@ class Matrix(ABC):
         """Returns [tokens, outputs] in the dtype of `x`, and leaves `x` as it is."""
 
     def grouped_matmul(self, x: Tensor, routing: Routing, is_gated: bool) -> Tensor:
-        """Multiplies each token by the rows of each of its experts, as the operation does."""
+        """Returns each token times each of its experts' rows, after SwiGLU if `is_gated`."""
         return grouped_matmul(x, self.dense(), routing, is_gated)
 
     @abstractmethod

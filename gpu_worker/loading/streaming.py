@@ -57,7 +57,7 @@ class _Parked:
 
 
 class WeightStream:
-    """A model must read its matrices in the order in which its forward pass uses them.
+    """Streams matrices, which a model must read in the order in which its forward pass uses them.
 
     The streamed ones are spread evenly among the rest, whose matmuls then hide some copying.
     Every copy starts and ends within one pass, so a CUDA graph can hold them all.

@@ -48,8 +48,8 @@ class MatrixSource(NamedTuple):
     columns: slice = ALL  # the inputs that are wanted
     is_transposed: bool = False  # whether an unquantised one is stored as [inputs, outputs]
     num_experts: int = 0  # if not 0, the parts are those of this many experts, one after another
-    # A small matrix that rounding would harm, such as a router's, or that its layer rearranges.
-    # It is never streamed, and is quantised only if the checkpoint has it so.
+    # This marks a small matrix that rounding would harm, such as a router's, or that its layer
+    # rearranges. It is never streamed, and is quantised only if the checkpoint has it so.
     is_sensitive: bool = False
 
 
@@ -150,7 +150,7 @@ class Checkpoint(Weights):
         return sorted(key for key in keys if not key.endswith(_DERIVED + _KV_SCALES))
 
     def excuse_if_zero(self, key: str) -> None:
-        """AutoGPTQ gave every module a bias, whether or not the model has one."""
+        """Counts a bias of zeros as read. AutoGPTQ gave one to every module."""
         if not self._files[key].get_tensor(key).any():
             self._used.add(key)
 

@@ -81,7 +81,7 @@ _ROUTER_PARTS = 8
 
 @dataclass(frozen=True)
 class DeepseekSpec(ModelSpec):
-    """Its `head_dim` is the width of a cached row."""
+    """The checked config. Its `head_dim` is the width of a row in the MLA cache."""
 
     kv_factor = 1
     lacking = frozenset(

@@ -16,9 +16,9 @@ class Codes:
     values: Tensor  # [outputs, inputs]: float8_e4m3fn, int8, or uint8 from 0 to 15
     scales: Tensor  # float32 [outputs, groups]; the groups are of equal size
     zeros: Tensor | None = None  # float32 whole numbers like `scales`. None is 0, or 8 for int4.
-    # int64 [inputs], if groups are not runs of inputs: column j of `values` takes this input.
+    # If groups are not runs of inputs, this int64 [inputs] gives the input of each column.
     input_order: Tensor | None = None
-    # Whether inputs are quantised too, to the weight's kind. Never for int4, or several groups.
+    # This says that inputs are quantised to the weight's kind. It needs 8 bits and a single group.
     quantizes_inputs: bool = False
-    # float32 [1], their fixed scale. With None each token has its own, from its largest value.
+    # This float32 [1] is the inputs' static scale. With None, each token gets a dynamic one.
     input_scale: Tensor | None = None

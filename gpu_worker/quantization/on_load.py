@@ -75,7 +75,7 @@ def _read_int4(weights: Weights, source: MatrixSource, part: MatrixPart) -> Code
             f"and {part.module} has {source.num_inputs}"
         )
     wanted = groups_of(part.module, source.columns, source.num_inputs, source.num_inputs // size)
-    # A row's only group is read whole, as for a scale for each output.
+    # If a row is one group, it is read whole and cut afterwards, so that all ranks share its scale.
     before, after = (ALL, source.columns) if wanted == ALL else (source.columns, ALL)
     weight = weights.read_dense(source._replace(parts=(part,), columns=before))
     groups = weight.unflatten(1, (-1, size))  # [outputs, groups, inputs of a group]
@@ -91,7 +91,7 @@ def _read_int4(weights: Weights, source: MatrixSource, part: MatrixPart) -> Code
 
 
 def _usable(scales: Tensor) -> Tensor:
-    """Weights that are all 0 may have any scale but 0."""
+    """Replaces the scale of 0 that weights of all zeros would get."""
     return scales.masked_fill(scales == 0, 1)
 
 

@@ -41,7 +41,7 @@ def read_config(files: ModelFiles) -> Config:
 
 @dataclass(frozen=True)
 class WeightPlan:
-    """Made before any weight is fetched, so that what cannot work is refused at once."""
+    """Says how the weights are quantised. It refuses what cannot work before any is fetched."""
 
     on_load: Scheme | None
     stored: Format | None
@@ -63,12 +63,12 @@ class WeightPlan:
 
     @property
     def quantization(self) -> str:
-        """As in ModelConfig."""
+        """Returns the name that `ModelConfig.quantization` reports."""
         form = self.stored or self.on_load
         return form.name if form else ""
 
     def open(self, paths: list[Path] | None, device: torch.device, dtype: torch.dtype) -> Weights:
-        """With no paths, the weights are random."""
+        """Opens the checkpoint at these paths, or random weights if there are none."""
         weights = (
             RandomWeights(device, dtype) if paths is None else Checkpoint(paths, device, dtype)
         )

@@ -15,7 +15,7 @@ from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import MatrixSource
 from gpu_worker.quantization.matrices import QuantizedMatrix
 
-# Powers of four, whose Hadamard matrices every dtype holds exactly.
+# These are powers of four, whose Hadamard matrices every dtype holds exactly.
 _RUN_SIZES = (64, 16, 4, 1)
 
 
@@ -37,7 +37,7 @@ class RotatedMatrix(QuantizedMatrix):
 
 
 def make_rotation(source: MatrixSource, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A Hadamard matrix, which is its own inverse, for runs of inputs that no shard cuts."""
+    """Returns a Hadamard matrix, its own inverse, for runs of inputs that no shard cuts."""
     start, stop, _ = source.columns.indices(source.num_inputs)
     size = next(n for n in _RUN_SIZES if math.gcd(start, stop, source.num_inputs) % n == 0)
     signs = torch.ones(1, 1)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gpu_worker.quantization.codes import Kind
 
-# Along one side of a weight: a single scale serves all of it.
+# This size means that a single scale serves one whole side of a weight.
 WHOLE = 0
 # The kernels step through the inputs by a multiple of this, with one scale a step.
 MIN_GROUP_SIZE = 16
@@ -24,7 +24,7 @@ class Scheme:
 
     @property
     def name(self) -> str:
-        """As in ModelConfig."""
+        """Returns the name that `ModelConfig.quantization` reports."""
         is_per_tensor = self.outputs_per_scale == WHOLE
         if self.inputs == "plain":
             return "W4A16" if self.kind == "int4" else "W8A16"

@@ -8,7 +8,7 @@ from octavo_api.runtime.process import StartupError
 
 
 def groups_of(module: str, columns: slice, num_inputs: int, num_groups: int) -> slice:
-    """The groups that these inputs make up. A scale for a whole row serves any part of it."""
+    """Returns the groups that these inputs make up. A whole row's scale serves any part of it."""
     if num_groups == 1:
         return ALL
     size = num_inputs // num_groups
@@ -22,7 +22,7 @@ def groups_of(module: str, columns: slice, num_inputs: int, num_groups: int) -> 
 
 
 def cut(codes: Codes, rows: slice, columns: slice) -> Codes:
-    """Columns may be cut only where a row has one group."""
+    """Returns those rows and columns. Columns may be cut only where a row has one group."""
     return replace(
         codes,
         values=codes.values[rows, columns],

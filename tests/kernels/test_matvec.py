@@ -9,20 +9,20 @@ from octavo_kernels.runtime.hardware import (
 )
 
 
-def check_product(product, device, dtype, tokens, inputs, outputs, has_bias):
+def check_matmul(matmul, device, dtype, tokens, inputs, outputs, has_bias):
     x = torch.randn(tokens, inputs, device=device, dtype=dtype)
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(x)
     bias = torch.randn(outputs).to(x) if has_bias else None
     expected = x.double() @ weight.double().T + (bias.double() if has_bias else 0)
     buffer = x.new_full((tokens + 1, outputs), torch.nan)
     for out in (None, buffer[:tokens]):
-        torch.testing.assert_close(product(x, weight, bias, out), expected.to(dtype))
+        torch.testing.assert_close(matmul(x, weight, bias, out), expected.to(dtype))
     assert not buffer[:tokens].isnan().any() and buffer[tokens].isnan().all()
 
 
 @pytest.fixture
 def half(device):
-    """The type for the thin product, whose tiles are sized for Hopper and 16 bits."""
+    """The type for the thin matmul, whose tiles are sized for Hopper and 16 bits."""
     if device.type == "cuda" and not is_hopper(device):
         pytest.skip("needs Hopper")
     return torch.bfloat16 if device.type == "cuda" else torch.float16
@@ -35,7 +35,7 @@ def half(device):
 def test_matvec_matches_the_formula(device, dtype, tokens, inputs, outputs, has_bias):
     from octavo_kernels.gemm.matvec import matvec
 
-    check_product(matvec, device, dtype, tokens, inputs, outputs, has_bias)
+    check_matmul(matvec, device, dtype, tokens, inputs, outputs, has_bias)
 
 
 @pytest.mark.parametrize("tokens", [3, 8, 9, 16, 17, 32])
@@ -47,7 +47,7 @@ def test_thin_matmul_matches_the_formula(device, half, tokens, inputs, outputs_p
     from octavo_kernels.gemm.thin_matmul import thin_matmul
 
     outputs = outputs_per_sm * count_sms(device)
-    check_product(thin_matmul, device, half, tokens, inputs, outputs, has_bias)
+    check_matmul(thin_matmul, device, half, tokens, inputs, outputs, has_bias)
 
 
 @pytest.mark.parametrize("tokens", [5, 12, 27])
@@ -83,5 +83,5 @@ def test_linear_compiles_nothing_after_a_rehearsal(device, half, monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
     for tokens in range(THIN_TOKEN_COUNTS[-1] + 2):
         for outputs, inputs in shapes:
-            check_product(linear, device, half, tokens, inputs, outputs, has_bias=False)
+            check_matmul(linear, device, half, tokens, inputs, outputs, has_bias=False)
     assert not compiles

@@ -48,7 +48,7 @@ class CompressedTensors(Format):
         for section in map(sections.section, sections.values):
             group = _read_group(section, config)
             self._groups |= dict.fromkeys(self._read_targets(section, "targets"), group)
-        # Of mixed groups, the one for all that no other names is likely the largest.
+        # With mixed groups, the model is named for the default group, which is likely the largest.
         main = self._groups.get("Linear") or next(iter(self._groups.values()), None)
         self.name = main.scheme.name if main else ""
 
@@ -81,7 +81,7 @@ class CompressedTensors(Format):
         return targets
 
     def _matches(self, module: StoredModule, targets: list[str]) -> list[str]:
-        """In the library's order: the module's name, patterns by their text, and its class."""
+        """Returns the targets that match, in the library's order: name, patterns, class."""
         patterns = (it for it in sorted(self._patterns) if self._patterns[it].match(module.name))
         return [target for target in (module.name, *patterns, "Linear") if target in targets]
 
@@ -124,7 +124,7 @@ def _read_kind(arguments: Config) -> Kind:
 
 
 def _read_sizes(weights: Config) -> tuple[int, int]:
-    """The outputs and the inputs that share a scale."""
+    """Returns how many outputs and how many inputs share a scale."""
     implied = "tensor" if weights.values.get("group_size") is None else "group"
     others = sorted({"tensor", "channel", "group", "block"} - {implied})
     strategy = weights.require("strategy", implied, *others)
@@ -147,7 +147,8 @@ def _read_inputs(group: Config, kind: Kind, has_groups: bool) -> Inputs:
     if has_groups:
         if kind != "fp8" or not is_dynamic:
             group.refuse("input_activations", "with groups or blocks they must be dynamic FP8")
-        # Nothing was calibrated for them, and the kernels have no scales for groups of inputs.
+        # The inputs stay unquantised: nothing was calibrated for them, and the kernels have no
+        # scales for groups of inputs.
         return "plain"
     inputs.require("strategy", "tensor", *["token"] * is_dynamic)
     return "per-token" if is_dynamic else "static"
@@ -179,7 +180,7 @@ def _read_zeros(module: StoredModule, group: _Group) -> Tensor | None:
 
 
 def _require_zeros(module: StoredModule, leaf: str) -> None:
-    """Early versions stored the zero points of symmetric schemes."""
+    """Refuses a symmetric scheme's zero points unless they are 0. Early versions stored them."""
     if (zeros := module.read_any(leaf)) is not None and zeros.float().any():
         module.refuse(leaf, "is not 0, and config.json calls it symmetric")
 

@@ -14,7 +14,7 @@ from gpu_worker.quantization.formats.stored import (
 )
 from gpu_worker.quantization.schemes import Scheme
 
-# By bits: a word with 1 in each place.
+# For each number of bits, this word has 1 in every place.
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
@@ -50,7 +50,8 @@ class Gptq(Format):
         values = module.read_packed("qweight", num_bits, module.shape[::-1], 0, module.index[::-1])
         words = module.read("qzeros", ("I32",), (num_groups, -(-num_outputs * num_bits // 32)))
         if has_lowered_zeros:
-            # By whole words, because a zero of 0 borrowed from its neighbour.
+            # The 1 is added to whole words, because lowering a zero of 0 borrowed from its
+            # neighbour.
             words = words + _ONES[num_bits]
         zeros = unpack(words, num_bits, 1)[:, :num_outputs]
         scales = module.read_scales("scales", (num_groups, num_outputs))

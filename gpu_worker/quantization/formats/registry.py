@@ -52,7 +52,7 @@ def _read_part(
     checkpoint: Checkpoint, form: Format, source: MatrixSource, part: MatrixPart
 ) -> Codes | Tensor:
     module = StoredModule(checkpoint, source, part)
-    # The formats quantise only linear modules. Stacked experts are none, and a router may not be.
+    # The formats quantise only nn.Linear. Stacked experts are never one, and a router may not be.
     is_plain = part.expert is not None or (source.is_sensitive and module.has_plain_weight())
     codes = None if is_plain else form.read(module)
     stored = codes or checkpoint.read_dense(source._replace(parts=(part,)))

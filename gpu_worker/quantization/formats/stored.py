@@ -28,7 +28,7 @@ _SCALE_DTYPES = (*PLAIN_DTYPES, "F8_E8M0")
 
 
 class StoredModule:
-    """Only the wanted part of a weight is read. Scales and zeros are small, and are read whole."""
+    """Reads one module's tensors: the wanted part of its weight, and all its scales and zeros."""
 
     def __init__(self, checkpoint: Checkpoint, source: MatrixSource, part: MatrixPart) -> None:
         self._checkpoint = checkpoint
@@ -53,12 +53,12 @@ class StoredModule:
         return self._checkpoint.read_stored(f"{self.name}.{leaf}", dtypes, shape, index)
 
     def read_any(self, leaf: str) -> Tensor | None:
-        """Whatever its type and shape, if it is there."""
+        """Reads a tensor of any type and shape, if it is there."""
         header = self.header(leaf)
         return None if header is None else self.read(leaf, (header.dtype,), header.shape)
 
     def read_grid(self, leaf: str, dtypes: tuple[str, ...], shape: tuple[int, int]) -> Tensor:
-        """float32. Writers differ on whether they keep a grid's sides of length 1."""
+        """Reads scales or zeros as float32. Some writers drop a grid's sides of length 1."""
         header = self.header(leaf)
         is_same = header and [n for n in header.shape if n != 1] == [n for n in shape if n != 1]
         stored = self.read(leaf, dtypes, header.shape if header and is_same else shape)
@@ -91,7 +91,7 @@ class StoredModule:
         index: tuple[slice, slice] = (ALL, ALL),
         places: list[int] | None = None,
     ) -> Tensor:
-        """uint8, from int32 words that run along `dim`. `shape` and `index` count values."""
+        """Unpacks int32 words that run along `dim` into uint8. `shape` and `index` count values."""
         per_word = 32 // num_bits
         start, stop, _ = index[dim].indices(shape[dim])
         word_shape, word_index = list(shape), list(index)
@@ -102,7 +102,7 @@ class StoredModule:
         return unpack(words, num_bits, dim, places).narrow(dim, start % per_word, stop - start)
 
     def grid(self, scheme: Scheme) -> tuple[int, int]:
-        """The number of scales along the outputs and along the inputs."""
+        """Returns the number of scales along the outputs and along the inputs."""
         sizes = (scheme.outputs_per_scale, scheme.inputs_per_scale)
         rows, columns = (-(-n // (size or n)) for n, size in zip(self.shape, sizes, strict=True))
         return rows, columns
@@ -116,9 +116,10 @@ class StoredModule:
         group_numbers: Tensor | None = None,
         input_scale: Tensor | None = None,
     ) -> Codes:
-        """`values` are the wanted ones. The rest are whole, with `scales` and `zeros` as `grid`.
+        """Builds codes from the wanted `values`, and from whole grids of `scales` and `zeros`.
 
-        `group_numbers` is each input's, where groups need not be runs of inputs.
+        `group_numbers` gives each input's group, for a format whose groups need not be runs of
+        inputs.
         """
         outputs, inputs = (torch.arange(n, device=values.device) for n in self.shape)
         rows = outputs[self.index[0]] // (scheme.outputs_per_scale or len(outputs))
@@ -147,7 +148,7 @@ class StoredModule:
         raise StartupError(f"tensor {self.name}.{leaf} {problem}")
 
     def _group_size(self, group_numbers: Tensor) -> int:
-        """Groups of unequal size, such as a short last one, are split into equal ones."""
+        """Returns a size that divides every group, since the last one may be short."""
         counts: list[int] = group_numbers.unique(return_counts=True)[1].tolist()
         if len(counts) == 1:
             return counts[0]
@@ -161,24 +162,24 @@ class StoredModule:
 
 
 class Format(ABC):
-    """Made from a `quantization_config`, of which it refuses what it cannot honour."""
+    """A format is made from a `quantization_config`, and refuses settings that it cannot honour."""
 
     name: str  # as in ModelConfig
 
     @abstractmethod
     def read(self, module: StoredModule) -> Codes | None:
-        """None for a module that was left unquantised."""
+        """Returns a module's codes, or None if it was left unquantised."""
 
 
 def unpack(words: Tensor, num_bits: int, dim: int, places: list[int] | None = None) -> Tensor:
-    """uint8. A word's values lie from its low bits up, unless `places` gives the place of each."""
+    """Unpacks words into uint8, from the low bits up unless `places` gives another order."""
     shifts = [num_bits * place for place in places or range(32 // num_bits)]
     values = [(words >> shift & (1 << num_bits) - 1).to(torch.uint8) for shift in shifts]
     return torch.stack(values, dim + 1).flatten(dim, dim + 1)
 
 
 def centred(values: Tensor, kind: Kind) -> Tensor:
-    """From unsigned values or zeros to those of `Codes`, where only 8-bit ones have a sign."""
+    """Converts unsigned values or zeros to those of `Codes`, where only 8-bit ones have a sign."""
     return values if kind == "int4" else (values ^ 128).view(torch.int8)
 
 
@@ -192,7 +193,7 @@ def read_group_size(config: Config, default: int | None = None) -> int:
 
 
 def read_block_size(config: Config, key: str) -> tuple[int, int]:
-    """Outputs and inputs."""
+    """Returns a block's number of outputs and of inputs."""
     sides = config.values.get(key)
     if isinstance(sides, str):
         sides = [int(side) if side.isdecimal() else None for side in sides.split("x")]

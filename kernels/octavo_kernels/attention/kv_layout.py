@@ -18,17 +18,17 @@ def quantized_rows(tokens_per_block: int, head_dim: int) -> int:
 
 
 def block_tokens(cache: Tensor) -> int:
-    """They are a power of two, and at least half of the rows."""
+    """Returns the tokens in a block, which are a power of two and at least half of its rows."""
     num_rows = cache.shape[-2]
     return 1 << (num_rows - 1).bit_length() - 1 if cache.dtype in LARGEST_CODES else num_rows
 
 
 def as_floats(cache: Tensor) -> Tensor | None:
-    """The same memory, for a kernel to find the magnitudes in. None if it is not quantised."""
+    """Returns a float32 view of a quantised cache, for reading its magnitudes, or else None."""
     return cache.view(torch.float32) if cache.dtype in LARGEST_CODES else None
 
 
 def magnitudes(cache: Tensor) -> Tensor:
-    """A view: [..., heads, tokens per block]."""
+    """Returns a view of each vector's largest magnitude, [..., heads, tokens per block]."""
     size = block_tokens(cache)
     return cache[..., size:, :].flatten(-2).view(torch.float32)[..., :size]

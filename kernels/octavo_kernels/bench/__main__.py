@@ -11,13 +11,13 @@ from rich.table import Column, Table
 
 from octavo_kernels.bench.attention import attention_cases
 from octavo_kernels.bench.ceilings import Ceilings, measure_ceilings
-from octavo_kernels.bench.layers import elementwise_cases, product_cases
+from octavo_kernels.bench.layers import elementwise_cases, matmul_cases
 from octavo_kernels.bench.lora import lora_cases
 from octavo_kernels.bench.rig import SMALL, STANDARD, Case, Rig
 from octavo_kernels.bench.sampling import sampling_cases
 from octavo_kernels.bench.timing import seconds_per_call
 
-_FAMILIES = (attention_cases, elementwise_cases, lora_cases, sampling_cases, product_cases)
+_FAMILIES = (attention_cases, elementwise_cases, lora_cases, sampling_cases, matmul_cases)
 
 
 @dataclass(frozen=True)

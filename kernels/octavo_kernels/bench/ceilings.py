@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from octavo_kernels.bench.attention import Row, attention_flops
-from octavo_kernels.bench.layers import product
+from octavo_kernels.bench.layers import matmul
 from octavo_kernels.bench.rig import Call, Rig, Work
 from octavo_kernels.bench.timing import seconds_per_call
 
@@ -24,7 +24,7 @@ _BACKENDS = {
 
 @dataclass(frozen=True)
 class Ceilings:
-    """Each is a rate a second."""
+    """Each figure is a rate for one second."""
 
     copy_bytes: float  # read plus written
     matmul_flops: float
@@ -32,7 +32,7 @@ class Ceilings:
     attention_library: str
 
     def bound(self, work: Work, is_prefill: bool) -> tuple[float, str]:
-        """The least seconds for the work, and the ceiling that sets them."""
+        """Returns the least seconds that the work can take, and the ceiling that sets them."""
         rate, name = self.matmul_flops, "matmul"
         if is_prefill:
             rate, name = self.attention_flops, "attention"
@@ -55,7 +55,7 @@ def _copy_rate(rig: Rig) -> float:
 def _matmul_rate(rig: Rig) -> float:
     tokens = rig.sizes.step_tokens
     shapes = [(inputs, sum(widths)) for inputs, widths in rig.sizes.linears.values()]
-    works = (product(rig, tokens, *shape) for shape in [(tokens, tokens), *shapes])
+    works = (matmul(rig, tokens, *shape) for shape in [(tokens, tokens), *shapes])
     return max(work.num_flops / seconds_per_call(work, rig.device) for work in works)
 
 
@@ -66,7 +66,7 @@ def _attention_rate(rig: Rig) -> tuple[float, str]:
 
     def calls() -> Iterator[Call]:
         while True:
-            # A KV head for each query head, which every backend takes.
+            # Each query head has its own KV head, because every backend supports that.
             q, k, v = rig.random(3, num_rows, sizes.num_heads, length, sizes.head_dim)
             yield partial(F.scaled_dot_product_attention, q, k, v, is_causal=True)
 

@@ -1,4 +1,4 @@
-"""The cases of a layer's element-wise kernels and matrix products."""
+"""The cases of a layer's element-wise kernels and matmuls."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -27,20 +27,20 @@ def elementwise_cases(rig: Rig) -> list[Case]:
     ]
 
 
-def product_cases(rig: Rig) -> list[Case]:
+def matmul_cases(rig: Rig) -> list[Case]:
     sizes, cases = rig.sizes, []
     for count in sizes.token_counts:
         for name, (inputs, widths) in sizes.linears.items():
-            build = partial(product, rig, count, inputs, sum(widths))
-            cases.append(Case(f"product {name}, tokens={count}", build, sizes.num_layers))
+            build = partial(matmul, rig, count, inputs, sum(widths))
+            cases.append(Case(f"matmul {name}, tokens={count}", build, sizes.num_layers))
         # The head sees one token of each row.
         if count <= sizes.num_rows:
-            build = partial(product, rig, count, sizes.hidden, sizes.vocab)
-            cases.append(Case(f"product head, tokens={count}", build, 1))
+            build = partial(matmul, rig, count, sizes.hidden, sizes.vocab)
+            cases.append(Case(f"matmul head, tokens={count}", build, 1))
     return cases
 
 
-def product(rig: Rig, num_tokens: int, num_inputs: int, num_outputs: int) -> Work:
+def matmul(rig: Rig, num_tokens: int, num_inputs: int, num_outputs: int) -> Work:
     def calls() -> Iterator[Call]:
         while True:
             weight = rig.random(num_outputs, num_inputs, std=_WEIGHT_STD)

@@ -11,7 +11,7 @@ from octavo_kernels.lora import bind_lora
 from octavo_kernels.lora.tiles import plan_lora_tiles
 from octavo_kernels.runtime.tensors import PADDING, AddLora, LoraBatch, LoraLayer, LoraPool
 
-# As in the `adapters` workload, on a worker with default settings.
+# These are the `adapters` workload's, on a worker with default settings.
 _RANKS = (8, 16, 32, 64)
 _MAX_RANK = 256
 _RANKS_PER_PAGE = 8
@@ -67,7 +67,7 @@ def _add_all(add: AddLora, operands: list[tuple[LoraLayer, Tensor, Tensor]]) -> 
 def _lay_out(
     rig: Rig, modules: list[tuple[int, int]], ranks: list[int], page_elements: int
 ) -> tuple[int, Tensor, Tensor]:
-    """The page count, page tables and directory, with each A and each B on pages of its own."""
+    """Returns the page count, page tables and directory. Each A and B has pages of its own."""
     directory = np.full((len(ranks), len(modules), 4), PADDING)
     counts = []
     for entries, rank in zip(directory, ranks, strict=True):
@@ -79,7 +79,7 @@ def _lay_out(
                 entry[column] = page * per_page
                 page += -(-rank // per_page)
         counts.append(page)
-    # A multiple of 16, as a worker's is: Triton compiles another kernel for other strides.
+    # The width is a multiple of 16, as a worker's is, since other strides get another kernel.
     is_used = np.arange(-(-max(counts) // 16) * 16) < np.array(counts)[:, None]
     tables = np.zeros(is_used.shape, np.int32)
     tables[is_used] = np.arange(sum(counts))

@@ -26,7 +26,7 @@ class Sizes:
     vocab: int
     num_rows: int  # of a full batch
     step_tokens: int  # of a full step
-    # Lengths of contexts.
+    # These three are lengths of contexts.
     short_tokens: int
     chat_tokens: int
     long_tokens: int
@@ -41,7 +41,7 @@ class Sizes:
 
     @property
     def linears(self) -> dict[str, tuple[int, tuple[int, ...]]]:
-        """A layer's fused products: the inputs of each, and the widths of its modules."""
+        """Returns each fused matmul of a layer: its inputs, and the widths of its modules."""
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         return {
             "qkv": (self.hidden, (queries, keys, keys)),
@@ -90,14 +90,14 @@ class Rig:
     device: torch.device
 
     def random(self, *shape: int, std: float = 1.0) -> Tensor:
-        """Never zeros, on which a GPU draws less power and runs faster."""
+        """Returns random values, because on zeros a GPU draws less power and runs faster."""
         return torch.empty(shape, dtype=self.dtype, device=self.device).normal_(std=std)
 
     def ints(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(values, np.int32, order="C")).to(self.device)
 
     def kv_layers(self, num_blocks: int) -> Iterator[Tensor]:
-        """The layers of a pool laid out as a worker's, whose wide stride costs TLB misses."""
+        """Yields the layers of a pool like a worker's, whose wide stride costs TLB misses."""
         sizes = self.sizes
         block = (2, sizes.num_kv_heads, TOKENS_PER_BLOCK, sizes.head_dim)
         num_layers = sizes.num_layers
@@ -111,7 +111,7 @@ class Rig:
 
 
 class Work(NamedTuple):
-    """Equal calls, each on tensors of its own, and the least that one must move and compute."""
+    """Equal calls on separate tensors, and the fewest bytes and operations that one call needs."""
 
     calls: Iterator[Call]
     num_bytes: int

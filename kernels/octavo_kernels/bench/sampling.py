@@ -11,7 +11,7 @@ from octavo_kernels.bench.rig import Call, Case, Rig, Work
 from octavo_kernels.runtime.tensors import SamplingTables
 from octavo_kernels.sampling import find_cutoffs, sample
 
-# Temperature, top-k and top-p.
+# Each setting is a temperature, a top-k and a top-p.
 _KINDS = {
     "greedy": (0.0, 0, 1.0),
     "top-k 50 and top-p 0.95": (0.8, 50, 0.95),

@@ -11,7 +11,7 @@ from octavo_kernels.bench.rig import Call, Work
 _L2_SIZES_PER_GRAPH = 16
 _L2_SIZES_PER_FLUSH = 8
 _MIN_CALLS, _MAX_CALLS = 2, 128
-# Long enough for the clocks to settle under a heavy kernel.
+# This is long enough for the clocks to settle under a heavy kernel.
 _REPLAY_SECONDS = 0.2
 _MIN_REPLAYS, _MAX_REPLAYS = 5, 100
 _CPU_REPEATS = 3
@@ -20,7 +20,7 @@ _CPU_REPEATS = 3
 def seconds_per_call(work: Work, device: torch.device) -> float:
     if device.type != "cuda":
         return _on_cpu(next(work.calls))
-    # Frees the case before this one, whose pool may have taken half the memory.
+    # This frees the previous case, whose pool may have taken half the memory.
     torch.cuda.empty_cache()
     l2_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
     count = min(max(-(-_L2_SIZES_PER_GRAPH * l2_bytes // work.num_bytes), _MIN_CALLS), _MAX_CALLS)
@@ -45,7 +45,7 @@ def _in_graph(calls: list[Call], flush: torch.Tensor) -> float:
         call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        # Held, so that each call writes to new addresses and not to ones in L2.
+        # The results are kept, so that each call writes to new addresses and not to ones in L2.
         outputs = [call() for call in calls]
     first = _replay(graph, flush, 2)[-1]
     count = min(max(int(_REPLAY_SECONDS / first), _MIN_REPLAYS), _MAX_REPLAYS)

@@ -14,7 +14,7 @@ _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    # The interpreter lacks libdevice's, and the hardware's is good to only 11 bits.
+    # Triton's interpreter lacks libdevice's tanh, and the hardware's is accurate to only 11 bits.
     return 2 * tl.sigmoid(2 * x) - 1
 
 

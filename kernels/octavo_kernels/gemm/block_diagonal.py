@@ -1,4 +1,4 @@
-"""The product with a block-diagonal matrix, for the small maps inside recurrent layers."""
+"""The matmul with a block-diagonal matrix, for the small projections inside recurrent layers."""
 
 import triton
 import triton.language as tl

@@ -14,12 +14,12 @@ _TILE_INPUTS = 128
 
 @triton.jit
 def load_group(groups_ptr: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The scales and zeros at `places`, each of which is group * outputs + output."""
+    """Loads the scales and zeros at `places`, each of which is group * outputs + output."""
     dtype: tl.constexpr = groups_ptr.dtype.element_ty
     if dtype == tl.float32:
         scales, zeros = tl.load(groups_ptr + 2 * places), tl.load(groups_ptr + 2 * places + 1)
     else:
-        # Four bytes are the least that a loop can fetch ahead.
+        # The pair is loaded as one word, since a loop cannot prefetch fewer than four bytes.
         pairs = tl.load(groups_ptr.to(tl.pointer_type(tl.int32)) + places)
         scales = pairs.to(tl.int16).to(dtype, bitcast=True)
         zeros = (pairs >> 16).to(tl.int16).to(dtype, bitcast=True)

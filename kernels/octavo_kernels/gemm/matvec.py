@@ -1,8 +1,8 @@
-"""The product of a weight with one or two tokens, which is bound by reading the weight.
+"""The matmul of a weight with one or two tokens (GEMV), which is bound by reading the weight.
 
-cuBLAS runs these on the matrix units, in tiles too large to keep the memory busy from the first
-microsecond to the last. Here a program takes a few whole rows of the weight, and asks for their
-first part before its input is ready.
+cuBLAS runs these on the tensor cores, in tiles too large to keep the memory busy from start to end.
+Here a program takes a few whole rows of the weight, and starts to load them before its input is
+ready.
 """
 
 import triton
@@ -13,7 +13,7 @@ from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 _TILE_OUTPUTS = 8
 _TILE_INPUTS = 1024
-# What a thread loads at once, and sums by itself.
+# A thread loads this many values at once, and sums them by itself.
 _RUN = tl.constexpr(8)
 
 

@@ -1,4 +1,4 @@
-"""Rounds each token to eight bits, for a product with a weight of the same kind."""
+"""Quantises each token to FP8 or INT8, for a matmul with a weight of the same type."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 @triton.jit
 def round_to_low_bits(x: tl.tensor) -> tl.tensor:
-    """int32, whose low 22 bits are those of the nearest integer."""
+    """Returns an int32 whose low 22 bits are those of the nearest integer."""
     return (x + _ROUNDER).to(tl.int32, bitcast=True)
 
 
@@ -44,7 +44,7 @@ def _quantize_tokens_kernel(
     if codes_ptr.dtype.element_ty == tl.int8:
         codes = round_to_low_bits(codes)
     elif not cuda_capability_geq(8, 9):
-        # Triton's interpreter misrounds to FP8, so it is left nothing to round.
+        # Triton's interpreter rounds to FP8 wrongly, so the values are rounded beforehand.
         power = (codes.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         rounder = tl.maximum(power, 2.0**-6) * (_ROUNDER / 8)
         codes = codes + rounder - rounder
@@ -53,7 +53,7 @@ def _quantize_tokens_kernel(
 
 
 def quantize_tokens(x: Tensor, weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """Codes padded like the weight's rows, and float32 scales [tokens, 1]."""
+    """Returns codes that are padded like the weight's rows, and float32 scales [tokens, 1]."""
     (num_tokens, num_inputs), row = x.shape, weight.values.shape[1]
     codes = weight.values.new_empty(num_tokens, row)
     scales = x.new_empty(num_tokens, 1, dtype=torch.float32)

@@ -1,6 +1,6 @@
-"""Picks the product for a quantised weight, by its shape and the step's class of token counts.
+"""Picks the matmul for a quantised weight, by its shape and the step's class of token counts.
 
-Nothing here may depend on the count within its class: a rehearsal meets each class but once.
+No choice may depend on the count within its class, because warm-up runs each class only once.
 """
 
 import torch
@@ -16,9 +16,9 @@ from octavo_kernels.gemm.scaled_matmul import scaled_matmul
 from octavo_kernels.gemm.tiles import Tile
 from octavo_kernels.runtime.hardware import QUANTIZED_TOKEN_COUNTS, count_sms, is_hopper
 
-# Other cards have less shared memory than Hopper's tiles take, and none has been measured.
+# Cards other than Hopper get this tile, which fits their shared memory and has not been tuned.
 _MODEST_TILE = Tile(64, 64, 128, 4, 3)
-# By class: the tile, and how many of its programs an SM should be given.
+# Each class of token counts has a tile, and a number of programs that each SM should be given.
 _DEQUANTIZING_TILES = {
     16: (Tile(16, 64, 256, 4, 3), 7),
     64: (Tile(64, 128, 128, 4, 4), 2),
@@ -36,7 +36,8 @@ _LONE_TILES = (
     Tile(128, 64, 256, 4, 4),
     Tile(128, 128, 128, 8, 6),
 )
-# Beyond that, by class. One program streams while another starts or ends.
+# With more programs than SMs, each class has a tile small enough that two programs share an SM. One
+# then loads weights while the other starts or ends.
 _SHARING_TILES = {
     16: Tile(16, 64, 256, 4, 4),
     64: Tile(64, 64, 256, 4, 3),
@@ -55,21 +56,22 @@ def quantized_linear(
         return out
     tokens = next((count for count in QUANTIZED_TOKEN_COUNTS if len(x) <= count), None)
     can_fuse = x.dtype != torch.float32 and weight.group_inputs % RUN_INPUTS == 0
-    # A lone token is faster, and nearer the truth, if it is not rounded to FP8.
-    is_int8_product = weight.quantizes_inputs and weight.values.dtype == torch.int8
-    if can_fuse and len(x) == 1 and not is_int8_product:
+    # A single token is multiplied faster, and more accurately, if it is not rounded to FP8.
+    is_int8_matmul = weight.quantizes_inputs and weight.values.dtype == torch.int8
+    if can_fuse and len(x) == 1 and not is_int8_matmul:
         quantized_matvec(x, weight, bias, out)
     elif weight.quantizes_inputs:
-        _eight_bit_product(x, weight, bias, out, tokens)
+        _eight_bit_matmul(x, weight, bias, out, tokens)
     elif can_fuse and tokens and x.shape[1] % 8 == 0:
         dequantizing_matmul(x, weight, bias, out, *_dequantizing_plan(weight, tokens))
     else:
-        # Our own dense products would read the weight before it is written.
+        # This uses cuBLAS because our dense kernels start early, and would read the weight before
+        # it has been written.
         linear(x, dequantize(weight, x.dtype), bias, out)
     return out
 
 
-def _eight_bit_product(
+def _eight_bit_matmul(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tokens: int | None
 ) -> None:
     codes, scales = quantize_tokens(x, weight)
@@ -77,7 +79,7 @@ def _eight_bit_product(
     suits_torch = (
         codes.dtype == torch.float8_e4m3fn and x.dtype == torch.bfloat16 and out.shape[1] % 16 == 0
     )
-    # Torch's product has no narrow tiles, but its wide ones are a little faster than ours.
+    # PyTorch's FP8 matmul has no narrow tiles, but its wide ones are a little faster than ours.
     if suits_torch and tile.outputs == _LARGE_TILE.outputs:
         operands = codes, weight.values.T, scales, weight.scales[None]
         torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
@@ -100,7 +102,7 @@ def _scaled_tile(weight: QuantizedWeight, tokens: int | None) -> Tile:
 
 
 def _dequantizing_plan(weight: QuantizedWeight, tokens: int) -> tuple[Tile, int]:
-    """The tile, and the number of cuts along the inputs."""
+    """Returns the tile, and the number of splits along the inputs."""
     device = weight.values.device
     tile, programs_per_sm = _DEQUANTIZING_TILES[tokens]
     if not is_hopper(device) and tile.tokens >= _MODEST_TILE.tokens:

@@ -1,4 +1,4 @@
-"""The product of a quantised weight with one 16-bit token, laid out like `matvec`.
+"""The matmul of a quantised weight with one 16-bit token, laid out like `matvec`.
 
 Converting each integer of a weight to a float takes about as long as reading it. So a thread turns
 its run of inputs into 16-bit integers instead, once for all its rows, and multiplies integers two
@@ -19,9 +19,10 @@ from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 _TILE_OUTPUTS = 8
 _MAX_WARPS = 4
-# Four programs then fit on an SM. For rows of several turns the compiler would take more.
+# With this limit four programs fit on an SM. For long rows the compiler would take more.
 _MAX_REGISTERS = 128
-# The length of a run of inputs as integers. It leaves room for an inexact root.
+# A run of inputs is scaled to this Euclidean norm, a little below the limit of int16 because the
+# square root is inexact.
 _RUN_NORM = tl.constexpr(32760.0)
 
 
@@ -29,7 +30,7 @@ _RUN_NORM = tl.constexpr(32760.0)
 def _load_run(
     x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr, IS_PACKED: tl.constexpr
 ) -> tl.tuple:
-    """A run's inputs, in float32 tensors of [threads, 1, 8]."""
+    """Loads a run's inputs as float32 tensors of [threads, 1, 8]."""
     first = starts[:, :, None] + tl.arange(0, 8)[None, None, :]
     if IS_PACKED:
         eights = [first, first + 8, first + 16, first + 24]
@@ -48,7 +49,7 @@ def _unbind_four(it: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _round_run(x: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
-    """From a run's inputs in eights, integers in low bits, and what one of their units is worth."""
+    """Rounds a run's inputs to integers, and returns them with the value of one integer unit."""
     # The norm bounds every input, and unlike their maximum it passes a NaN on.
     squares = tl.full(x[0].shape, 1e-36, tl.float32)
     for i in tl.static_range(len(x)):
@@ -89,7 +90,10 @@ def _add_four(sums: tl.tensor, first: tl.tensor, second: tl.tensor, word: tl.ten
 
 @triton.jit
 def _sum_int4(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """Each run's product with its inputs, and their sum. `values`: int32 [threads, outputs, 4]."""
+    """Returns each run's dot product with its inputs, and the sum of those inputs.
+
+    `values` is int32 [threads, outputs, 4].
+    """
     x, unit = _round_run(x)
     words = _unbind_four(values)
     sums, x_sums = tl.zeros_like(words[0]), tl.zeros(unit.shape, tl.int32)
@@ -121,7 +125,7 @@ def _sum_int8(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _sum_fp8(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """`values` is [threads, outputs, 16]."""
+    """Does as `_sum_int4` for FP8 `values`, which are [threads, outputs, 16]."""
     halves = values.to(tl.float32).reshape(values.shape[0], values.shape[1], 2, 8)
     low, high = halves.permute(0, 1, 3, 2).split()
     return tl.sum(low * x[0], 2) + tl.sum(high * x[1], 2), tl.sum(x[0] + x[1], 2)
@@ -136,7 +140,7 @@ def _load_tile(
     GROUP: tl.constexpr,
     RUN_INPUTS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The runs' values, and their scales and zeros if they have any."""
+    """Loads the runs' values, and their scales and zeros if they have any."""
     OUTPUTS: tl.constexpr = value_ptrs.shape[1]
     starts = runs[:, :, None] * RUN_INPUTS
     value_ptrs += runs[:, :, None] * value_ptrs.shape[2]
@@ -144,7 +148,8 @@ def _load_tile(
     if groups_ptr is None:
         return (values,)
     else:
-        # In fours, one load each. Triton would deal a longer stretch out to several threads.
+        # The outputs are taken four at a time, which is one load. Triton would spread a longer
+        # stretch over several threads.
         WIDTH: tl.constexpr = 4 if OUTPUTS >= 4 else 1
         outputs = tl.arange(0, OUTPUTS // WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
         tiles = tl.minimum(starts, INPUTS - 1) // GROUP * tl.num_programs(0) + tl.program_id(0)
@@ -204,7 +209,7 @@ def _quantized_matvec_kernel(
 
 
 def quantized_matvec(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor) -> None:
-    """Groups must hold whole runs."""
+    """Each quantisation group must hold whole runs."""
     num_outputs, row_runs = len(weight.values), weight.row_units
     tile_outputs = math.gcd(num_outputs, _TILE_OUTPUTS)
     warps = min(1 << ((row_runs - 1) // 32).bit_length(), _MAX_WARPS)

@@ -11,9 +11,9 @@ MIN_TOKEN_RANGE = 1e-12
 # Four-bit values lie in runs of eight int16 words. Nibble j of word i is value 8 j + i of its run,
 # so one shift and one mask turn neighbouring words into neighbouring values.
 RUN_INPUTS = 32
-# Rows are padded to whole units: the widest load, and what the copy engine and cuBLAS ask for.
+# Rows are padded to a multiple of this, which is the widest load and what TMA and cuBLAS need.
 _UNIT_BYTES = 16
-# A multiple of every tile's width, and more than any row holds.
+# This group size stands for a whole row. It is a multiple of every tile's width.
 _WHOLE_ROW = 1 << 30
 
 
@@ -21,7 +21,7 @@ class QuantizedWeight(NamedTuple):
     """The weight is (value - its group's zero) * its group's scale * its row's scale."""
 
     num_inputs: int
-    # [outputs, padded inputs] of float8_e4m3fn or int8, or int16 words of four values each
+    # The values are [outputs, padded inputs] of FP8 or int8, or int16 words of four values each.
     values: Tensor
     scales: Tensor  # float32 [outputs]
     groups: Tensor | None  # [groups, outputs, 2] in the model's dtype: a scale, then a zero
@@ -34,7 +34,7 @@ class QuantizedWeight(NamedTuple):
 
     @property
     def packing(self) -> int:
-        """The number of inputs that each element of `values` holds."""
+        """Returns the number of inputs that each element of `values` holds."""
         return 4 if self.is_packed else 1
 
     @property
@@ -54,7 +54,7 @@ class QuantizedWeight(NamedTuple):
 
 
 def pack_values(values: Tensor) -> Tensor:
-    """`values` is [outputs, inputs], and uint8 stands for four bits."""
+    """Pads and packs [outputs, inputs] for the kernels. A uint8 holds one 4-bit value."""
     if values.dtype != torch.uint8:
         return _padded(values.view(torch.uint8), _UNIT_BYTES).view(values.dtype)
     nibbles = _padded(values, RUN_INPUTS).unflatten(1, (-1, 4, 8)).unbind(2)
@@ -63,7 +63,7 @@ def pack_values(values: Tensor) -> Tensor:
 
 
 def pack_groups(scales: Tensor, zeros: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """From float32 [outputs, groups], the `scales` and `groups` of a weight."""
+    """Makes a weight's `scales` and `groups` from float32 scales and zeros, [outputs, groups]."""
     # A power of two costs no precision, and keeps small scales inside float16's range.
     exponents = scales.abs().amax(1).frexp().exponent.clamp(min=-126)
     row_scales = ((exponents + 127) << 23).view(torch.float32)

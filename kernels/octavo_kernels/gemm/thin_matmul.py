@@ -1,8 +1,8 @@
-"""The product of a 16-bit weight with a few tokens on Hopper, which is bound by reading the weight.
+"""The matmul of a 16-bit weight with a few tokens on Hopper, which is bound by reading the weight.
 
-The weight is the matrix units' left operand, so the tokens fill their narrow side. The copy engine
-streams both through shared memory, with zeros past their edges. A program takes whole rows of the
-weight: no sum crosses programs, so results repeat.
+The weight is the tensor cores' left operand, so the tokens fill their narrow side. TMA streams both
+through shared memory, with zeros past their edges. A program takes whole rows of the weight, so no
+sum crosses programs and results repeat.
 """
 
 from typing import NamedTuple
@@ -30,10 +30,10 @@ class _Tile(NamedTuple):
 # Beyond that they are halved, so that one program streams while another starts or ends.
 _NARROW, _MEDIUM, _WIDE = _Tile(32, 512), _Tile(64, 256), _Tile(64, 128)
 _NUM_STAGES = 4
-# With narrow tiles, later kernels may start once a program has about asked for its last ones.
+# With narrow tiles, later kernels may start once a program has only this many tiles left to load.
 _LEAD_TILES = _NUM_STAGES + 2
 _MIN_SHARE_OF_SMS = 0.75
-# The values in a line of the cache.
+# A cache line holds this many values.
 _LINE = tl.constexpr(64)
 
 
@@ -73,7 +73,7 @@ def _thin_matmul_kernel(
 
 
 def fills_device(weight: Tensor) -> bool:
-    """With fewer rows, many SMs would stand idle. cuBLAS can also cut along the inputs."""
+    """Returns whether the weight has rows for most SMs. If not, cuBLAS's split-K is faster."""
     return len(weight) >= _MIN_SHARE_OF_SMS * count_sms(weight.device) * _NARROW.outputs
 
 

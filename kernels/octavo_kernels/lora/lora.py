@@ -98,7 +98,7 @@ def _shrink_kernel(
                     a_ptrs = pages_ptr + a_rows[:, None] + inputs
                     a = tl.load(a_ptrs, mask=is_rank[:, None] & inside, other=0.0)
                     acc = tl.dot(x, tl.trans(a), acc, input_precision="ieee")
-            # Whole runs of ranks are stored, with 0 past the last, for the expand to load wide.
+            # Whole tiles of ranks are stored, padded with 0, so that the expand can use wide loads.
             out_rows = ((rows * num_parts + part) * SPLITS + split) * rank_stride
             tl.store(shrunk_ptr + out_rows[:, None] + ranks[None, :], acc, mask=is_live[:, None])
     await_in_first_program()
@@ -211,12 +211,13 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         num_rows // len(x),
         shape.tokens,
         shape.ranks,
-        # float32 takes twice the shared memory.
+        # A float32 tile has half the inputs, to fit the same shared memory.
         shape.inputs * 2 // y.element_size(),
         shape.num_splits,
         num_warps=shape.shrink_warps,
         num_stages=3,
-        # Both kernels read the tiles before they wait, and routed ones have only just been made.
+        # Both kernels read the tile list before they wait. A routed list was written by the
+        # previous kernel, so this one must not start early.
         **({} if is_routed else early_launch(y.device)),
     )
     num_blocks = sum(-(-width // shape.outputs) for width in layer.widths)

@@ -11,7 +11,7 @@ Ints = NDArray[np.int32]
 
 
 class RoutedLoraBatch(LoraBatch):
-    """Made on the device. Its members are pairs, and a tile's last word is their expert.
+    """A batch for a MoE layer, whose members are pairs. A tile's last word is their expert.
 
     A module's vectors for expert e start `e * rank` after those that the directory gives.
     """
@@ -30,7 +30,7 @@ class LoraTileShape:
     expand_warps: int
 
 
-# Tuned on Hopper, and within 72 KiB of shared memory. The first has the fewest tokens.
+# These were tuned on Hopper, fit in 72 KiB of shared memory, and are in order of token count.
 LORA_TILE_SHAPES = (
     LoraTileShape(64, 16, 16, 256, 128, num_splits=8, shrink_warps=4, expand_warps=2),
     LoraTileShape(2048, 16, 16, 256, 128, num_splits=2, shrink_warps=2, expand_warps=2),
@@ -43,7 +43,7 @@ def lora_tile_shape(num_tokens: int) -> LoraTileShape:
 
 
 def plan_lora_tiles(adapter_slots: Ints, num_padded: int) -> tuple[Ints, Ints]:
-    """The tiles and members for a matrix of `num_padded` rows. A negative slot is no adapter."""
+    """Returns the tiles and members for `num_padded` rows. A negative slot means no adapter."""
     size = lora_tile_shape(num_padded).tokens
     members = np.argsort(adapter_slots, kind="stable")[np.count_nonzero(adapter_slots < 0) :]
     slots = adapter_slots[members]

@@ -1,4 +1,4 @@
-"""The product of each head with a small matrix of its own, on strided inputs."""
+"""The matmul of each head with a small matrix of its own, on strided inputs."""
 
 import torch
 import triton

@@ -28,7 +28,7 @@ def _context(
     query_starts_ptr: tl.tensor,
     context_lens_ptr: tl.tensor,
 ) -> tl.tensor:
-    """The token's slot, and how many keys it sees: none, if it is padding."""
+    """Returns the token's slot and the number of keys that it sees, which is 0 for padding."""
     row = tl.load(token_rows_ptr + token)
     own = tl.maximum(row, 0)
     num_keys = tl.load(context_lens_ptr + own) - tl.load(query_starts_ptr + own + 1) + token + 1
@@ -78,7 +78,7 @@ def _score_kernel(
         places = blocks * TOKENS_PER_BLOCK + tl.minimum(first + steps, end - 1) % TOKENS_PER_BLOCK
         row_ptrs = cache_ptr + row_offsets(places, BLOCK_STRIDE, ROW_STRIDE, TOKENS_PER_BLOCK)
         keys = load_rows(row_ptrs, WIDTH, TILE_DIM)
-        # Fetched a turn ahead, or Triton would spend a stage of its pipeline on the table.
+        # The table is read an iteration ahead, or Triton would spend a pipeline stage on it.
         ahead = tl.minimum(first + TILE_KEYS + steps, end - 1)
         blocks = tl.load(table_ptr + ahead // TOKENS_PER_BLOCK)
         products = tl.dot(keys, queries, input_precision="ieee")
@@ -88,7 +88,7 @@ def _score_kernel(
 
 @triton.jit
 def _load_ranks(scores_ptr: tl.tensor, keys: tl.tensor, num_keys: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores, which may be NaN. Past the end they are 0, the least."""
+    """Loads the scores as integers of the same order, even for NaN. Past the end they are 0."""
     bits = tl.load(scores_ptr + keys, mask=keys < num_keys, other=0.0).to(tl.uint32, bitcast=True)
     sign = tl.full((), 1 << 31, tl.uint32)
     ranks = tl.where(bits >= sign, sign - (bits - sign), sign + bits)
@@ -99,9 +99,9 @@ def _load_ranks(scores_ptr: tl.tensor, keys: tl.tensor, num_keys: tl.tensor) -> 
 def _find_floor(
     scores_ptr: tl.tensor, num_keys: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """A rank above which all keys are kept, and the most to keep of those that equal it."""
+    """Returns a rank above which all keys are kept, and how many of that rank to keep."""
     floor, step = tl.zeros((), tl.uint32), tl.full((), 1 << 30, tl.uint32)
-    # How many keys reach the floor, and how many reach four steps above it.
+    # These count the keys that reach the floor, and those that reach four steps above it.
     num_kept, num_above = num_keys, tl.zeros((), tl.int32)
     while (num_kept > COUNT) & (step > 0):
         low, middle, high = floor + step, floor + 2 * step, floor + 3 * step

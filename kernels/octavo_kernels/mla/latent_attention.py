@@ -1,4 +1,4 @@
-"""Latent attention over paged rows, or over those that an indexer has selected.
+"""Multi-head latent attention (MLA) over paged rows, or over those that an indexer selected.
 
 It takes the tiles of plain attention with one KV head. A latent is so wide that a program cannot
 hold all of a tile's heads, so a tile's (query, head) lanes are cut into parts. A tile of rows is
@@ -105,7 +105,7 @@ def _latent_attention_kernel(
         row_ptrs = cache_ptr + row_offsets(places, BLOCK_STRIDE, ROW_STRIDE, TOKENS_PER_BLOCK)
         latents = load_rows(row_ptrs, LATENT, TILE_LATENT)
         keys = load_rows(row_ptrs + LATENT, ROTARY, TILE_ROTARY)
-        # Fetched a turn ahead, or Triton would spend a stage of its pipeline on the table.
+        # The table is read an iteration ahead, or Triton would spend a pipeline stage on it.
         ahead = tl.minimum(first + TILE_KEYS + steps, end - 1)
         entries = tl.load(table_ptr + ahead // KEYS_PER_ENTRY)
 
@@ -134,7 +134,7 @@ def _latent_attention_kernel(
 
 
 def _part_shape(num_lanes: int, dtype: torch.dtype, device: torch.device) -> TileShape:
-    """For a latent of 512, whose sums take 128 registers a thread at 8 lanes a warp."""
+    """The shapes suit a latent of 512, whose sums take 128 registers at 8 lanes for each warp."""
     if dtype == torch.float32 or not is_hopper(device):
         return TileShape(16, 16, 4, 2)
     if num_lanes >= 64:
@@ -160,7 +160,7 @@ def attend_latents(
     ):
         if not len(entries):
             continue
-        # Queries with their own selections share no keys, so then no part holds two.
+        # Queries with their own selections share no keys, so then each part holds only one query.
         num_lanes = num_heads * (num_queries if selected is None else 1)
         shape = _part_shape(num_lanes, out.dtype, out.device)
         query_lanes = num_heads + (0 if selected is None else -num_heads % shape.query_rows)

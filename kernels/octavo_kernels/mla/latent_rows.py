@@ -12,7 +12,7 @@ _HEADS_PER_PROGRAM = 16
 
 @triton.jit
 def _pairs(dims: tl.tensor, ROTARY: tl.constexpr, IS_INTERLEAVED: tl.constexpr) -> tl.tensor:
-    """For each value of a rotated vector: where it and its partner were before."""
+    """Returns where each value of a rotated vector, and its partner, lay before the rotation."""
     HALF: tl.constexpr = ROTARY // 2
     is_high = (dims >= HALF).to(tl.int32)
     if IS_INTERLEAVED:
@@ -159,7 +159,7 @@ def _write_index_key_kernel(
 
 
 def paging(cache: Tensor) -> tuple[int, int, int]:
-    """What `row_offsets` takes."""
+    """Returns the strides and the block size that `row_offsets` takes."""
     return cache.stride(0), cache.stride(1), cache.shape[1]
 
 

@@ -1,4 +1,4 @@
-"""Chooses a token's experts from its best groups of them."""
+"""DeepSeek's group-limited routing, which chooses a token's experts from its best groups."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from octavo_kernels.moe.tiles import GroupRule
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
-# Below any real merit, and above that of what is out of the running.
+# This is below any real merit, and above the -inf of an expert that cannot be chosen.
 _LEAST = tl.constexpr(-1e30)
 
 

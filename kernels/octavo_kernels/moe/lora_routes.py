@@ -1,4 +1,4 @@
-"""The adapters' tiles for a layer of experts.
+"""Makes the LoRA kernels' tiles for a MoE layer, on the device.
 
 An expert's pairs are in the order of their tokens, so those of one request lie together.
 """

@@ -12,7 +12,8 @@ from torch import Tensor
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS, is_hopper
 
-# Start-up rehearses a step of each size, so a choice that depends only on these compiles nothing.
+# Warm-up runs a step of each of these sizes, so a choice that depends only on them never compiles a
+# kernel later.
 _REHEARSED_TOKENS = sorted({*MATVEC_TOKEN_COUNTS, *(it.max_tokens for it in LORA_TILE_SHAPES)})
 
 
@@ -36,7 +37,7 @@ class ExpertTileShape:
     sorted_pairs: int  # how many the sort takes at a time
 
 
-# While an expert has few tokens the products only stream weights, which takes many programs.
+# With few tokens for each expert the matmuls only stream weights, which takes many programs.
 _THIN = ExpertTileShape(16, 64, 256, num_warps=4, num_stages=4, sorted_pairs=512)
 _MIDDLING = ExpertTileShape(64, 128, 128, num_warps=4, num_stages=4, sorted_pairs=2048)
 _WIDE = ExpertTileShape(128, 256, 128, num_warps=8, num_stages=4, sorted_pairs=4096)

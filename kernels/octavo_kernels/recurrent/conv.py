@@ -26,7 +26,7 @@ def _load_inputs(
     X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Places count from a row's first token, and the negative ones back from its state's end."""
+    """Loads inputs by their place in a row. Negative places are earlier tokens, from its state."""
     new = tl.load(x_ptrs + places * X_STRIDE, mask & (places >= 0), 0.0)
     is_old = mask & (places < 0) & (places >= -num_earlier)
     old = tl.load(state_ptrs + places * WIDTH, is_old, 0.0)
@@ -37,7 +37,7 @@ def _load_inputs(
 def _load_channels(
     ptr: tl.tensor, channels: tl.tensor, like: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Loaded for every token, it is laid out as they are, and need not cross shared memory."""
+    """Loads a vector once for each token, so that it has their layout without a conversion."""
     channels = tl.broadcast_to(channels, like.shape)
     return tl.load(ptr + channels, channels < WIDTH, 0.0).to(tl.float32)
 

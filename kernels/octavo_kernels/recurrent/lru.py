@@ -1,4 +1,4 @@
-"""The RG-LRU's scan, with its gates' activations. `recurrence` has the plan."""
+"""The RG-LRU's scan, with its gates' activations. `recurrence.py` explains its programs."""
 
 import math
 

@@ -11,14 +11,14 @@ import triton.language as tl
 from octavo_kernels.recurrent.tensors import ROW_WORDS, RecurrentBatch
 
 _ROW_WORDS = tl.constexpr(ROW_WORDS)
-# About as many as run at once. In a step of decodes alone they are all idle.
+# About this many programs run at once. In a step with only decodes, the lanes are all idle.
 _LANE_PROGRAMS = 512
 
 
 def plan_scan(
     batch: RecurrentBatch, width: int, long_channels: int, single_channels: int
 ) -> tuple[int, int]:
-    """The number of lanes, and that of all programs."""
+    """Returns the number of lanes, and the number of programs of both kinds."""
     num_rows, lane_programs = len(batch.rows), -(-width // long_channels)
     num_lanes = min(-(-_LANE_PROGRAMS // lane_programs), num_rows)
     return num_lanes, num_lanes * lane_programs + num_rows * -(-width // single_channels)
@@ -26,7 +26,7 @@ def plan_scan(
 
 @triton.jit
 def load_row(rows_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
-    """Its slot, its first token, and how many tokens it has in this step and before it."""
+    """Returns a row's slot, first token, number of tokens, and number of earlier tokens."""
     words = rows_ptr + row * _ROW_WORDS
     slot, start = tl.load(words).to(tl.int64), tl.load(words + 1).to(tl.int64)
     return slot, start, tl.load(words + 2), tl.load(words + 3)
@@ -43,7 +43,7 @@ def _follow(
 def scan_tile(
     state: tl.tensor, decays: tl.tensor, drives: tl.tensor, places: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each token's `decay * state + drive` along the first axis, and the last one's.
+    """Scans `decay * state + drive` along the first axis, and returns all states and the last.
 
     `places` numbers that axis. Past a row's end the decay must be 1 and the drive 0.
     """

@@ -1,4 +1,4 @@
-"""Mamba's selective scan, with its softplus, skip and gate. `recurrence` has the plan."""
+"""Mamba's selective scan, with its softplus, skip and gate. `recurrence.py` has the layout."""
 
 import math
 
@@ -10,7 +10,7 @@ from octavo_kernels.recurrent.recurrence import load_row, plan_scan, scan_tile
 from octavo_kernels.recurrent.tensors import RecurrentBatch, ScanWeights
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
-# At this state size. A larger state gets fewer tokens or channels, to stay in the registers.
+# The tiles suit this state size. A larger state gets smaller ones, to stay in the registers.
 _STATE_SIZE = 16
 _TILE_TOKENS = 8
 _LONG_CHANNELS = 32

@@ -13,7 +13,7 @@ ROW_WORDS = 4
 
 @dataclass(frozen=True)
 class RecurrentBatch:
-    """A row with no earlier tokens starts from a state of zeros, whatever its slot holds.
+    """The rows of a step. One with no earlier tokens starts from zeros, whatever its slot holds.
 
     The outputs of padding tokens are undefined.
     """
@@ -31,7 +31,7 @@ class RecurrentBatch:
         return cls(table, (counts > 1).sum(dtype=torch.int32), rows.token_rows)
 
     def with_states(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """For the PyTorch versions: each live row's tokens, and a view of its state."""
+        """Yields each live row's tokens and a view of its state, for the PyTorch references."""
         for slot, start, count, num_earlier in self.rows.tolist():
             if count:
                 state = states[slot]
@@ -40,7 +40,7 @@ class RecurrentBatch:
 
 @dataclass(frozen=True)
 class ScanWeights:
-    """Of a selective scan, in float32."""
+    """The weights of a selective scan, in float32."""
 
     a: Tensor  # [state size, channels], negative
     d: Tensor  # [channels]
@@ -49,7 +49,7 @@ class ScanWeights:
 
 @dataclass(frozen=True)
 class LruWeights:
-    """Of an RG-LRU, in float32."""
+    """The weights of an RG-LRU, in float32."""
 
     biases: Tensor  # [channels, 2] of the input gate and the recurrence gate
     log_decay: Tensor  # [channels] with the recurrence gate fully open

@@ -1,4 +1,4 @@
-"""Compiles kernels side by side. Triton would compile each as it is first launched."""
+"""Compiles kernels in parallel at start-up. Triton would compile each at its first launch."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,8 +30,9 @@ def precompile(
     def build(variant: str) -> Any:
         torch.cuda.set_device(device)
         kernel = functions[variant].preload(variant)
-        # This caches its launcher, which takes a C compiler in older Tritons. They load all
-        # launchers under one module's name, so a thread may get another's, and must not keep it.
+        # This builds and caches the kernel's launcher, which takes a C compiler in older Tritons.
+        # Those load every launcher under one module name, so a thread may get another thread's and
+        # must not keep it.
         triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
         return kernel
 

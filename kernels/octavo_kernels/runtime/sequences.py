@@ -80,7 +80,7 @@ def _gather_inputs_kernel(
     tl.store(last_tokens_ptr + lanes, tl.maximum(row_ends - 1, 0), mask=is_row)
 
 
-# PyTorch indexes with its results, so they must be valid even in a rehearsal.
+# PyTorch indexes with this kernel's results, so it must really run even during precompiling.
 INDEXING_KERNEL = _gather_inputs_kernel
 
 
@@ -90,7 +90,7 @@ def gather_inputs(
     num_tokens, num_rows = len(rows.token_rows), len(rows.slots)
     num_groups = len(tables.block_ids)
     new = rows.slots.new_empty
-    # Each group's places start on 16 bytes: Triton compiles again for another alignment.
+    # Each group's row is aligned to 16 bytes, since Triton compiles again for another alignment.
     places = new(num_groups, -(-num_tokens // 4) * 4)[:, :num_tokens]
     inputs = StepInputs(new(num_tokens), new(num_tokens), places, new(num_rows), new(num_rows))
     _gather_inputs_kernel[(-(-max(num_tokens, num_rows) // _BLOCK),)](

@@ -13,9 +13,9 @@ from torch import Tensor
 
 PADDING = -1
 TILE_WORDS = 7
-# In a tree of drafts, with its root.
+# A tree of drafts has at most this many nodes, including its root.
 MAX_NODES = 128
-# Of the 8-bit types, for weights, tokens and KV alike.
+# These are the largest magnitudes of the 8-bit types, for weights, tokens and KV alike.
 LARGEST_CODES = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 
 

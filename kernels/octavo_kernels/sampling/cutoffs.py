@@ -1,7 +1,8 @@
-"""Top-k, top-p and min-p as one number a row: the least score that it keeps. Nothing is sorted.
+"""Finds each row's top-k, top-p and min-p threshold, the least score that it keeps, with no sort.
 
-One pass leaves each lane's three best scores in registers, where the cutoff is then searched
-for. Only if it lies so low that a lane's fourth might count does the search read memory again.
+One pass leaves each lane's three best scores in registers, where the threshold is then searched
+for. The search reads memory again only if the threshold is so low that a lane's fourth score might
+count.
 """
 
 import torch
@@ -13,7 +14,7 @@ from octavo_kernels.runtime.tensors import SamplingTables
 
 _LANES = 4096
 _SEARCH_TILE = 16384
-# How many leading bits of a float32 tell apart the values of each type.
+# This many leading bits of a float32 tell apart the values of each type.
 _KEY_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32}
 
 _LOWEST_KEY = tl.constexpr(-(1 << 31))
@@ -22,7 +23,7 @@ _MINUS_INFINITY_KEY = tl.constexpr(0x807FFFFF - (1 << 32))
 
 @triton.jit
 def _flip(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and a key: an integer that compares as the float does."""
+    """Converts either way between a float's bits and a key, which is an integer of equal order."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
@@ -35,7 +36,7 @@ def _order_key(x: tl.tensor) -> tl.tensor:
 def _weights(
     x: tl.tensor, peak: tl.tensor, temperature: tl.tensor, IS_MASS: tl.constexpr
 ) -> tl.tensor:
-    """What each score counts for: its unnormalised probability, or 1."""
+    """Returns what each score counts for: its unnormalised probability, or 1."""
     if IS_MASS:
         weights = tl.exp((x - peak) * (1 / temperature))
     else:
@@ -64,7 +65,7 @@ def _weight_in_memory(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Of the row's scores from `key` up."""
+    """Returns the total weight of the row's scores from `key` up."""
     total = tl.zeros((TILE,), tl.float32)
     for start in range(0, VOCAB, TILE):
         x = _load(row_ptr, start, width, VOCAB, TILE)
@@ -88,7 +89,7 @@ def _highest_key(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The highest key whose weight reaches the target, settled one bit at a time."""
+    """Returns the highest key whose weight reaches the target, finding one bit at a time."""
     key = tl.full((), _LOWEST_KEY, tl.int32)
     for bit in range(KEY_BITS):
         trial = key ^ (tl.full((), 1, tl.int32) << (31 - bit))

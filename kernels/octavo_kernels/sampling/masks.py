@@ -1,4 +1,4 @@
-"""Bans the tokens whose bits are clear."""
+"""Applies structured output's token bitmasks, banning each token whose bit is clear."""
 
 import triton
 import triton.language as tl

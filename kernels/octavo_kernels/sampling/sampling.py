@@ -28,7 +28,7 @@ def _gumbel_noise(seed_ptr: tl.tensor, position: tl.tensor, ids: tl.tensor) -> t
     second_key = _mix(_mix(high + 2) + _mix(low + 3) - position)
     bits = _mix(_mix(ids ^ first_key) + second_key) & 0x7FFFFFFF
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log(1 - u), by its series where the subtraction would lose u's digits.
+    # This is -log(1 - u), computed by its series where the subtraction would lose u's digits.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4)))
     return -tl.log(tl.where(u < 0.03, series, -tl.log(1 - u)))
 

@@ -1,4 +1,4 @@
-"""Trees of drafts: tracing each node's branch, accepting the best, and closing up its KV."""
+"""Verifies trees of drafts: traces each node's branch, accepts the best, and compacts its KV."""
 
 import torch
 import triton
@@ -43,7 +43,7 @@ def _trace_kernel(
         tl.store(ancestors_ptr + rows * _NODES + depths, nodes, mask=is_draft)
         tl.store(back_ptrs + nodes, depths, mask=is_draft)
         parents = tl.load(parents_ptr + slots * _NODES + nodes, mask=is_draft, other=0)
-        # So the loop ends, whatever a drafter has written.
+        # The minimum makes the loop end, whatever a drafter has written.
         nodes = tl.minimum(parents, nodes - 1)
         depths += is_draft.to(tl.int32)
     tl.store(depths_ptr + rows, depths, mask=rows < num_rows)
@@ -104,7 +104,7 @@ def _accept_kernel(
     query_len = tl.load(query_starts_ptr + root + 1) - tl.load(query_starts_ptr + root)
     num_computed = tl.load(num_computed_ptr + slot) + query_len
     num_known = tl.load(num_known_ptr + slot)
-    # By lane, because the interpreter cannot broadcast a lone boolean.
+    # The comparison is made for each lane, because the interpreter cannot broadcast a lone boolean.
     yields = is_own & (lanes * 0 + num_computed == num_known)
 
     is_reached = yields & _is_finite(tl.load(logprob_bits_ptr + root + lanes * 0))
@@ -121,7 +121,7 @@ def _accept_kernel(
     path_ptrs = ancestors_ptr + (root + best) * _NODES + num_accepted - depths
     is_kept = yields & (tl.load(path_ptrs, mask=is_above, other=0) == lanes)
 
-    # Every thread has read the lengths.
+    # Every thread must have read the lengths before any overwrites them.
     tl.debug_barrier()
     tl.store(table_ids_ptr + slot * IDS_STRIDE + num_computed + depths, picks, mask=is_kept)
     tl.store(tree_picks_ptr + tree + lanes, picks, mask=is_own)
@@ -190,7 +190,7 @@ def _compact_kernel(
     dims = tl.arange(0, TILE_DIM)[None, :]
     ptrs = pool_ptr + vectors * HEAD_STRIDE + dims
     inside = (vectors < VECTORS) & (dims < HEAD_DIM)
-    # In order of depth: a node may move to where one above it was.
+    # Nodes move in order of depth, because one may move to where an ancestor was.
     node = tl.min(tl.where(is_moved, lanes, _NODES))
     while node < _NODES:
         old, new = first + node, tl.load(outcome_ptr + (root + node) * 4) - 1

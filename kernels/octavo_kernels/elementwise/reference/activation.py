@@ -3,13 +3,13 @@ from torch import Tensor
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
-    """SiLU of the first half of each row of [tokens, 2 * width], times the second half."""
+    """Computes SwiGLU: the SiLU of each row's first half, times its second half."""
     gate, up = gate_up.float().chunk(2, dim=-1)
     return F.silu(gate).mul_(up).to(gate_up.dtype)
 
 
 def gated_gelu(gate_up: Tensor) -> Tensor:
-    """Likewise, with GELU's tanh approximation."""
+    """Computes GeGLU: the tanh-approximated GELU of each row's first half, times its second."""
     gate, up = gate_up.float().chunk(2, dim=-1)
     return F.gelu(gate, approximate="tanh").mul_(up).to(gate_up.dtype)
 

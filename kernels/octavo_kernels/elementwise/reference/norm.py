@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In float32, over the last dimension."""
+    """Applies RMSNorm over the last dimension, in float32."""
     x = x.float()
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True).add_(eps))).mul_(weight)
 
@@ -20,6 +20,6 @@ def add_rms_norm(
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Likewise, with LayerNorm."""
+    """Adds x [tokens, width] to the residual in place; returns the sum's LayerNorm and the sum."""
     total = x if residual is None else residual.add_(x)
     return F.layer_norm(total, weight.shape, weight, bias, eps), total

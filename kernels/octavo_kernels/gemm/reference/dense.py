@@ -1,4 +1,4 @@
-"""The product of a weight with any number of tokens."""
+"""The matmul of an unquantised weight with any number of tokens."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    """`weight` is [outputs, inputs]. It and `out`, if given, are contiguous."""
+    """Returns x times the transposed weight, plus the bias. `weight` and `out` are contiguous."""
     if out is not None and bias is None:
         return torch.mm(x, weight.T, out=out)
     y = F.linear(x, weight, bias)

@@ -1,4 +1,4 @@
-"""The product of a quantised weight with any number of tokens."""
+"""The matmul of a quantised weight with any number of tokens."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,12 @@ from torch import Tensor
 from octavo_kernels.gemm.quantized_weight import MIN_TOKEN_RANGE, QuantizedWeight
 from octavo_kernels.runtime.tensors import LARGEST_CODES
 
-# So many values are dequantised at a time, which then stay in the processor's cache.
+# This many values are dequantised at a time, so that they stay in the processor's cache.
 _SLICE_VALUES = 1 << 19
 
 
 def quantize_tokens(x: Tensor, kind: torch.dtype, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Codes like `x`, and float32 scales [tokens, 1]."""
+    """Returns codes shaped like `x`, and float32 scales [tokens, 1]."""
     x, largest = x.float(), LARGEST_CODES[kind]
     if scale is None:
         scale = x.abs().amax(1, keepdim=True).clamp(min=MIN_TOKEN_RANGE) * (1 / largest)
@@ -20,7 +20,7 @@ def quantize_tokens(x: Tensor, kind: torch.dtype, scale: Tensor | None) -> tuple
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """[outputs, inputs]."""
+    """Returns the weight as [outputs, inputs]."""
     dense = weight.scales.new_empty(len(weight.values), weight.num_inputs, dtype=dtype)
     for rows in _slices(weight):
         dense[rows] = _unscaled(weight, rows).mul_(weight.scales[rows, None])
@@ -49,7 +49,7 @@ def _slices(weight: QuantizedWeight) -> list[slice]:
 
 
 def _unscaled(weight: QuantizedWeight, rows: slice) -> Tensor:
-    """float32 [rows, inputs], short of the rows' own scales."""
+    """Returns float32 weights, [rows, inputs], without the rows' own scales."""
     values = weight.values[rows]
     if weight.is_packed:
         words = values.unflatten(1, (-1, 8))

@@ -9,7 +9,7 @@ from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer, LoraPo
 
 class _Adapter:
     def __init__(self, pool: LoraPool, slot: int, rows: dict[int, list[int]]) -> None:
-        """`rows` are by expert, which is 0 in a layer that has none."""
+        """`rows` has the adapter's rows by expert. A layer with no experts has only expert 0."""
         self._pages = pool.pages
         self._page_table = pool.page_tables[slot]
         self._directory: list[list[int]] = pool.directory[slot].tolist()
@@ -51,12 +51,13 @@ class _Adapter:
 
 
 def bind_lora(batch: LoraBatch) -> AddLora:
-    """A function of (layer, x, y) that turns the base model's y into each row's adapter's.
+    """Returns a function of (layer, x, y) that adds each row's adapter to the base model's y.
 
-    x is [rows, inputs], or for an embedding [rows] of token ids; y is [rows, sum of widths].
-    A module's y gains B A x, and then under DoRA is scaled by its gains, bias aside. Rows with
+    x is [rows, inputs], or for an embedding [rows] of token ids; y is [rows, sum of widths]. B A x
+    is added to a module's y, and under DoRA all but the bias is then scaled by the gains. Rows with
     no adapter are left alone, and whatever else the pages hold has no effect. If the batch is
-    routed, the rows are pairs, and x may have one for each token instead.
+    routed, the rows are pairs of a token and an expert, and x may have one row for each token
+    instead.
     """
     members: list[int] = batch.members.tolist()
     rows_by_slot: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)

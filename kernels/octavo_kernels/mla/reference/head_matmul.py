@@ -3,8 +3,8 @@ from torch import Tensor
 
 
 def per_head_matmul(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """[tokens, heads, inputs] times each head's own matrix, [heads, outputs, inputs].
+    """Multiplies [tokens, heads, inputs] by each head's own matrix, [heads, outputs, inputs].
 
-    The result is contiguous. `dtype` is that of the two, or float32.
+    The result is contiguous. `dtype` is that of the operands, or float32.
     """
     return torch.einsum("thi,hoi->tho", x.to(dtype), weight.to(dtype)).contiguous()

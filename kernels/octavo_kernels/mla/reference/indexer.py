@@ -13,10 +13,10 @@ def select_keys(
     token_rows: Tensor,
     count: int,
 ) -> Tensor:
-    """The places of each token's best keys, [tokens, count], in the order of the context.
+    """Returns the cache places of each token's best keys, [tokens, count], in context order.
 
-    A key's score is the weighted sum over heads of the ReLU of its products, and the earlier of
-    two equals wins. If a token sees fewer keys, the rest of its entries are undefined.
+    A key's score is the weighted sum over heads of the ReLU of its dot products, and the earlier
+    key wins a tie. If a token sees fewer keys, the rest of its entries are undefined.
     """
     selected, size = token_rows.new_zeros(len(queries), count), cache.shape[1]
     for tokens, places in query_runs(batch, size):

@@ -1,4 +1,4 @@
-"""Attention in which every head reads one cached row as its key, and its latent as its value."""
+"""MLA, in which every head reads one cached row as its key, and that row's latent as its value."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 from octavo_kernels.runtime.tensors import AttentionBatch
 
-# Bounds the scores, and the selected rows, that exist at once.
+# Queries are taken this many at a time, to bound the memory of scores and selected rows.
 _QUERIES_AT_ONCE = 32
 
 
 def query_runs(batch: AttentionBatch, tokens_per_block: int) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of one row's tokens, each with the places of the context that it ends."""
+    """Yields runs of one row's tokens, each with the cache places of its context."""
     starts, context_lens = batch.query_starts.tolist(), batch.context_lens.tolist()
     for row, slot in enumerate(batch.slots.tolist()):
         end = starts[row + 1]
@@ -24,7 +24,7 @@ def query_runs(batch: AttentionBatch, tokens_per_block: int) -> Iterator[tuple[s
 
 
 def is_ahead(num_queries: int, places: Tensor) -> Tensor:
-    """[queries, keys]: whether the key comes after the query."""
+    """Returns [queries, keys], which is true where the key comes after the query."""
     keys = torch.arange(len(places), device=places.device)
     return keys > keys[-num_queries:, None]
 
@@ -37,13 +37,14 @@ def attend_latents(
     scale: float,
     selected: Tensor | None,  # [tokens, most keys] places, from `select_keys`
 ) -> Tensor:
-    """Each head's mean of latents, like `absorbed`. Those of padding tokens are undefined."""
+    """Returns each head's weighted mean of latents, shaped like `absorbed`. Padding gets junk."""
     out, size = torch.zeros_like(absorbed), cache.shape[1]
     queries = torch.cat((absorbed, rotary), dim=2).float() * scale
     for tokens, places in query_runs(batch, size):
         is_hidden = is_ahead(tokens.stop - tokens.start, places)
         if selected is not None and len(places) > selected.shape[1]:
-            # A query with too few keys has them all first, and junk after.
+            # A query that sees too few keys has them all first in its selection, and junk after
+            # them.
             is_hidden = is_hidden[:, : selected.shape[1]]
             places = torch.where(is_hidden, places[0], selected[tokens])
         rows = cache[places // size, places % size].float()

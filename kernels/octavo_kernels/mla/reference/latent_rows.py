@@ -8,9 +8,10 @@ from octavo_kernels.elementwise.reference.norm import rms_norm
 
 
 def rotate_heads(x: Tensor, positions: Tensor, cos_sin: Tensor, is_interleaved: bool) -> Tensor:
-    """Turns as many first values of each head in [tokens, heads, width] as `cos_sin` is wide.
+    """Applies RoPE to the first values of each head in [tokens, heads, width].
 
-    The result is contiguous. It has the pairs' first values, their second, and then the rest.
+    It rotates as many values as `cos_sin` is wide. The result is contiguous, and has the pairs'
+    first values, then their second values, and then the rest.
     """
     size = cos_sin.shape[1]
     cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
@@ -30,7 +31,7 @@ def write_latent(
     kv_places: Tensor,
     cache: Tensor,  # [blocks, tokens per block, latent + rotary], a part of the rows
 ) -> None:
-    """The latent gets an RMSNorm, and the key is rotated."""
+    """Applies RMSNorm to each token's latent and RoPE to its key, and writes both to the cache."""
     size = len(norm_weight)
     latent = rms_norm(compressed[:, :size], norm_weight, eps).to(cache.dtype)
     key = rotate_heads(compressed[:, None, size:], positions, cos_sin, is_interleaved)[:, 0]
@@ -47,7 +48,7 @@ def write_index_key(
     kv_places: Tensor,
     cache: Tensor,  # [blocks, tokens per block, width], a part of the rows
 ) -> None:
-    """The key gets a LayerNorm, and then its first values are rotated in halves."""
+    """Applies LayerNorm and then RoPE to each token's indexer key, and writes it to the cache."""
     normed = F.layer_norm(keys.float(), keys.shape[1:], norm_weight.float(), norm_bias.float(), eps)
     turned = rotate_heads(normed[:, None], positions, cos_sin, False)[:, 0]
     _write(turned.to(cache.dtype), kv_places, cache)

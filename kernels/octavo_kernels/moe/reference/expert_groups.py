@@ -9,10 +9,11 @@ def choose_in_groups(
     bias: Tensor | None,  # float32 [experts]
     rule: GroupRule,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their float32 shares, [tokens, chosen]. Of equals the first wins.
+    """Returns each token's experts and their float32 shares, [tokens, chosen]. The first wins ties.
 
-    With no bias, shares are a softmax, and a group is as good as its best expert. With one they
-    are sigmoids, the bias sways only the choice, and a group is as good as its best two.
+    With no bias, the shares are a softmax, and a group is as good as its best expert. With a bias,
+    the shares are sigmoids, the bias affects only the choice, and a group is as good as its best
+    two.
     """
     logits = partial_logits.sum(dim=1)
     shares = logits.softmax(dim=1) if bias is None else logits.sigmoid()

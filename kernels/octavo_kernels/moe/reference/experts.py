@@ -6,9 +6,9 @@ from octavo_kernels.runtime.tensors import PADDING
 
 
 def choose_experts(logits: Tensor, k: int, is_normalized: bool) -> tuple[Tensor, Tensor]:
-    """Each token's k likeliest experts, and their float32 shares of the softmax, [tokens, k].
+    """Returns each token's top k experts, and their float32 shares of the softmax, [tokens, k].
 
-    If `is_normalized`, the k shares are scaled to add up to 1. Of equals the first is chosen.
+    If `is_normalized`, the k shares are scaled to add up to 1. The first expert wins a tie.
     """
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, :k]
     shares = logits.float().softmax(dim=1).gather(1, ids)
@@ -21,7 +21,7 @@ def group_by_expert(
     num_experts: int,
     dtype: torch.dtype,  # of the matmuls that are to come
 ) -> Routing:
-    """A padding token goes nowhere, and neither does a pair whose id is no expert's."""
+    """Sorts the pairs by expert, leaving out padding and any pair whose id is no expert's."""
     is_routed = (owners[:, None] >= 0) & (expert_ids >= 0) & (expert_ids < num_experts)
     keys = expert_ids.where(is_routed, num_experts).flatten()
     shape = expert_tile_shape(expert_ids, num_experts, dtype)
@@ -40,6 +40,6 @@ def group_by_expert(
 
 
 def mix_experts(y: Tensor, shares: Tensor, routing: Routing) -> Tensor:
-    """From [pairs, outputs] to each token's sum, weighted by `shares` [tokens, k]. Padding is 0."""
+    """Sums [pairs, outputs] for each token, weighted by `shares` [tokens, k]. Padding gets 0."""
     weighted: Tensor = y.float().unflatten(0, shares.shape) * shares.float()[..., None]
     return weighted.where(routing.experts[..., None] >= 0, 0).sum(dim=1).to(y.dtype)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from octavo_kernels.recurrent.tensors import RecurrentBatch, ScanWeights
 
-# The tokens whose states are held at once.
+# The states of this many tokens are held in memory at once.
 _CHUNK_TOKENS = 16
 
 

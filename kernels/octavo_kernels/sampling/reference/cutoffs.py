@@ -5,7 +5,7 @@ from octavo_kernels.runtime.tensors import SamplingTables
 
 
 def find_cutoffs(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tensor:
-    """For each row, a float32 that its kept scores reach and the others do not.
+    """Returns each row's threshold, a float32 that its kept scores reach and the others do not.
 
     Top-k comes first, then top-p, then min-p. A greedy row keeps all.
     """

@@ -7,7 +7,7 @@ def apply_masks(
     rows: Tensor,  # [n]
     masks: Tensor,  # [n, vocabulary / 32, rounded up]
 ) -> None:
-    """In each of those rows, token t gets -inf unless bit t % 32 of its word t // 32 is set."""
+    """Sets token t of each listed row to -inf, unless bit t % 32 of its word t // 32 is set."""
     shifts = torch.arange(32, dtype=torch.int32, device=masks.device)
     for row, words in zip(rows.tolist(), masks, strict=True):
         bits = (words[:, None] >> shifts) & 1

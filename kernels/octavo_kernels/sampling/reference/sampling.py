@@ -3,7 +3,7 @@ from torch import Tensor
 
 from octavo_kernels.runtime.tensors import SamplingTables
 
-# The two multipliers of MurmurHash3's finaliser, as signed words.
+# These are the two multipliers of MurmurHash3's finaliser, as signed words.
 MIX_FIRST = 0x85EBCA6B - (1 << 32)
 MIX_SECOND = 0xC2B2AE35 - (1 << 32)
 

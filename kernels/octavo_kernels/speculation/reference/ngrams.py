@@ -3,16 +3,16 @@ from torch import Tensor
 
 from octavo_kernels.runtime.tensors import MAX_NODES, SequenceTables
 
-# Matches this long are equally good.
+# Matches of this length or more are equally good.
 MAX_MATCH_TOKENS = 8
 
 
 def continue_ngrams(tables: SequenceTables, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """What followed the longest earlier run that equals a sequence's end, and that run's length.
+    """Finds the longest earlier match of each sequence's end, and returns what followed it.
 
-    The latest of equal runs wins. A continuation that reaches the end starts again, as the
-    sequence would if it were in a loop. With no such run, the last token repeats. Returns
-    [rows, MAX_NODES] and [rows], which are 0 for padding.
+    The latest of equally long matches wins. A continuation that reaches the end starts again, as
+    the sequence would if it were in a loop. With no match, the last token repeats. The results are
+    the tokens, [rows, MAX_NODES], and the matches' lengths, [rows]. Both are 0 for padding.
     """
     following, lengths = slots.new_zeros(len(slots), MAX_NODES), torch.zeros_like(slots)
     offsets = torch.arange(MAX_NODES, device=slots.device)

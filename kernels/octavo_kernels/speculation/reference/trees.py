@@ -30,7 +30,7 @@ def trace_branches(trees: TreeTables, slots: Tensor, nodes: Tensor) -> Branches:
 def accept_drafts(
     tables: SequenceTables, rows: StepRows, branches: Branches, picks: Tensor, logprobs: Tensor
 ) -> Tensor:
-    """As `advance_sequences`, and each sequence also takes its longest branch of right drafts.
+    """Does as `advance_sequences`, and extends each sequence by its longest right branch of drafts.
 
     A draft is right if it is the pick at its parent, and its own pick did not fail. That is
     left to a later step, which reports it. In the result, a draft's row has the tokens computed
