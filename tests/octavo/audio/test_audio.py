@@ -1,5 +1,6 @@
 """Reading audio files, cutting them into windows, and the prompts of other kinds of Whisper."""
 
+import io
 import json
 import subprocess
 import sys
@@ -125,6 +126,26 @@ def test_a_bad_container_is_refused_with_its_cause_and_leaves_no_process(monkeyp
         with pytest.raises(OctavoError, match=message):
             decode(whole)
     assert set(psutil.Process().children()) <= set(others)
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype", "riff_size"),
+    [("WAV", "PCM_16", 36), ("WAV", "FLOAT", 0), ("WAVEX", "PCM_24", 0xFFFFFFFF)],
+)
+def test_a_wav_whose_header_was_never_finished_is_read_as_ffmpeg_reads_it(
+    format, subtype, riff_size
+):
+    whole = as_file(stereo_clip(RATE), RATE, format, subtype)
+    start = whole.index(b"data")
+    # A chunk of an odd size is padded, and this one holds the name of the data chunk.
+    note = b"JUNK" + (9).to_bytes(4, "little") + b"data" + bytes(6)
+    header = b"RIFF" + riff_size.to_bytes(4, "little") + whole[8:start] + note + b"data" + bytes(4)
+    unfinished = header + whole[start + 8 :]
+    with pytest.importorskip("av").open(io.BytesIO(unfinished)) as file:
+        assert sum(frame.samples for frame in file.decode(audio=0)) == 2 * RATE
+    np.testing.assert_array_equal(decode(unfinished), decode(whole))
+    with pytest.raises(OctavoError, match="holds no samples"):
+        decode(header)
 
 
 def test_a_file_that_states_no_length_is_read_up_to_the_limit(monkeypatch):

@@ -1,1 +1,1 @@
-"""From audio files to Whisper's requests, for the clients and the gateway alike."""
+"""Turns audio files into requests for Whisper. The clients and the gateway both use it."""

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.audio.containers import demuxer_for, unpacked
+from octavo.audio.containers import demuxer_for, unpacked, with_finished_header
 from octavo_api.errors import OctavoError
 
-# A file's path, or its contents.
+# Audio is given as a file's path or as its contents.
 Audio = str | os.PathLike[str] | bytes
 Samples = NDArray[np.float32]
 
@@ -21,21 +21,22 @@ MAX_SECONDS = 1800
 MAX_CHANNELS = 8
 MIN_RATE, MAX_RATE = 4_000, 192_000
 _BLOCK_FRAMES = 1 << 16
-# libsndfile's count is above this for a pipe, or a file that does not state its length.
+# libsndfile reports more frames than this for a pipe, or a file that does not state its length.
 _UNKNOWN_FRAMES = 1 << 48
 
 
 def read_blocks(audio: Audio, rate: int) -> Iterator[Samples]:
-    # Hosts that serve no audio may lack these two.
+    # These are imported late, so that a host that serves no audio does not need them.
     import soundfile
     import soxr
 
-    demuxer = demuxer_for(data := _contents(audio))
+    demuxer = demuxer_for(data := with_finished_header(_contents(audio)))
     opening = unpacked(data, demuxer) if demuxer else nullcontext(io.BytesIO(data))
     try:
         with opening as source, soundfile.SoundFile(source, closefd=False) as file:
             _check_header(file)
-            # Or it seeks after each read, which garbles MP3, and fails if no length is stated.
+            # soundfile seeks after each read of a seekable file. That garbles MP3, and fails if
+            # the file states no length.
             file.seekable = lambda: False
             resampler = soxr.ResampleStream(file.samplerate, rate, 1)
             for block in _mixed_blocks(file):
@@ -78,7 +79,7 @@ def _mixed_blocks(file: Any) -> Iterator[Samples]:
         num_frames += len(block)
         if num_frames > MAX_SECONDS * file.samplerate:
             raise _refusal(f"lasts longer than the limit of {MAX_SECONDS} s")
-        # Full scale is 1. NaN fails this too.
+        # Full scale is 1. The comparison is written so that NaN fails it too.
         if not np.abs(block).max() <= 1e6:
             raise _refusal("has samples that are NaN, or far beyond full scale")
         yield block.mean(axis=1)

@@ -1,4 +1,4 @@
-"""Cuts samples into the windows that Whisper hears, and makes their log-mel features."""
+"""Cuts samples into Whisper's 30-second windows, and computes their log-mel features."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -17,10 +17,10 @@ _RANGE_DECADES = 8
 
 
 class FrontEnd:
-    """`settings` are those of transformers' WhisperFeatureExtractor."""
+    """Computes what transformers' WhisperFeatureExtractor does, from the same `settings`."""
 
     def __init__(self, config: EncoderConfig, settings: Mapping[str, Any]) -> None:
-        # The extractor itself would import torch, and its NumPy path holds the interpreter's lock.
+        # The extractor itself would import torch, and its NumPy path holds the GIL.
         from transformers.audio_utils import mel_filter_bank, window_function
 
         self.rate: int = settings.get("sampling_rate", 16000)
@@ -34,7 +34,7 @@ class FrontEnd:
         )
 
     def windows(self, blocks: Iterable[Samples]) -> Iterator[Samples]:
-        """They follow each other with no gap or overlap."""
+        """Yields windows that follow each other with no gap or overlap."""
         margin, left = self._size // _MARGIN_PARTS, np.zeros(0, np.float32)
         for block in blocks:
             left = np.concatenate([left, block])
@@ -47,7 +47,7 @@ class FrontEnd:
         yield left
 
     def _cut(self, samples: Samples, latest: int) -> list[Samples]:
-        """In the middle of the quietest stretch, which is the least likely to be in a word."""
+        """Cuts in the middle of the quietest stretch, which is least likely to be inside a word."""
         margin = self._size // _MARGIN_PARTS
         width = min(int(_PAUSE_SECONDS * self.rate), margin // 2)
         energy = np.square(samples[latest - margin : latest], dtype=np.float64).cumsum()
@@ -55,7 +55,7 @@ class FrontEnd:
         return np.split(samples, [latest - margin + quietest + width // 2])
 
     def features(self, window: Samples) -> Samples:
-        """[frames, mel bins]."""
+        """Returns the log-mel spectrogram, as [frames, mel bins]."""
         width = len(self._taper)
         padded = np.pad(window, (0, self._size - len(window)), constant_values=self._padding)
         frames = sliding_window_view(np.pad(padded, width // 2, "reflect"), width)

@@ -1,4 +1,4 @@
-"""One window of the audio, and how the model's outputs for it become timed segments."""
+"""Turns the model's outputs for one window of audio into timed segments."""
 
 import re
 from dataclasses import dataclass
@@ -11,27 +11,30 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1.executor_pb2 import EncoderConfig
 from octavo_api.v1.request_pb2 import GenerateRequest
 
-# A model that is asked for no times may still write one.
+# A model may write a timestamp even when it is asked for none.
 _TIME = re.compile(r"<\|\d+\.\d+\|>")
 MAX_PASSES = 8
-# No word fits in less, and Whisper makes one up for a window that is all but empty.
+# A shorter remainder is not transcribed: it holds no word, and Whisper would invent one.
 _LEAST_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """What lies between two timestamps, or without them a whole window. Times are in seconds."""
+    """The speech between two timestamps, or a whole window without them. Times are in seconds."""
 
     start: float
     end: float
     text: str
-    token_ids: list[int]  # with its timestamps, and without the end id
-    mean_logprob: float  # of the whole output that it is from
-    offset: float  # where that output's input began
+    # These include the timestamps, and leave out the end id.
+    token_ids: list[int]
+    # This is the mean over the whole output that the segment comes from.
+    mean_logprob: float
+    # This is the time at which the audio for that output began.
+    offset: float
 
 
 class Clock(NamedTuple):
-    """The ids from `first_id` up are times, one for each of the encoder's outputs."""
+    """The token ids from `first_id` up are timestamps, one for each of the encoder's outputs."""
 
     first_id: int
     tick_seconds: float
@@ -89,7 +92,7 @@ class Window:
 
 
 def _split(token_ids: list[int], first_time_id: int) -> list[list[int]]:
-    """Each part starts with a time, and all but the last end with another."""
+    """Splits an output into parts that start with a timestamp. All but the last end with one."""
     parts: list[list[int]] = []
     for token_id in token_ids:
         if not parts or (len(parts[-1]) > 1 and parts[-1][-1] >= first_time_id):

@@ -20,18 +20,21 @@ from octavo_api.media.speech import TIMESTAMP_PROCESSOR
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 
-# It puts every language above every other token, and rounds their logits by only 2e-5.
+# This bias puts every language token above all others, and rounds their logits by only 2e-5.
 _LANGUAGE_BIAS = 256.0
 # transformers replaces its own module as it loads, so a second thread would get a stale one.
 _IMPORTING = threading.Lock()
 
 
 class SpeechOptions(TypedDict, total=False):
-    language: str | None  # a code or an English name; by default it is detected
+    # This is a code or an English name. By default the language is detected.
+    language: str | None
     task: Literal["transcribe", "translate"]
-    prompt: str  # text that the speech is taken to follow
-    timestamps: bool  # has the model cut each window into timed segments
-    # As in Options, for each pass over a window.
+    # The model takes the speech to follow this text.
+    prompt: str
+    # This has the model cut each window into timed segments.
+    timestamps: bool
+    # The rest mean what they do in Options, and apply to each request for a window.
     max_tokens: int | None
     temperature: float | None
     seed: int | None
@@ -44,7 +47,8 @@ class SpeechOptions(TypedDict, total=False):
 @dataclass(frozen=True, slots=True)
 class Transcript:
     text: str
-    language: str  # the code of the one that is spoken
+    # This is the code of the spoken language.
+    language: str
     duration: float
     segments: list[Segment]
 
@@ -56,9 +60,10 @@ class Transcript:
 
 
 class Transcription:
-    """Make it and `read` off any event loop. Then run `detection`, if any.
+    """The requests that transcribe one file, and their results. It makes no calls itself.
 
-    Then run `requests` and `take` their outputs, until none is left.
+    Construct it and call `read` on a thread, since both block. Then run the `detection` request,
+    if there is one. Then run `requests` and `take` their outputs, until no request is left.
     """
 
     def __init__(self, info: GetModelInfoResponse, options: SpeechOptions, tenant: str) -> None:
@@ -71,7 +76,8 @@ class Transcription:
         self.requests: list[pb.GenerateRequest] = []
         self._info, self._names = info, tables.LANGUAGES
         self._windows: list[Window] = []
-        self._unfinished: list[Window] = []  # those that `requests` are for
+        # These are the windows that `requests` are for.
+        self._unfinished: list[Window] = []
         tokens = self._rules.get("lang_to_id") if self._rules.get("is_multilingual", True) else None
         self._language_ids = {name.strip("<|>"): i for name, i in (tokens or {}).items()}
         own: dict[str, Any] = dict(options)
@@ -79,7 +85,7 @@ class Transcription:
         self._clock = self._make_clock() if own.pop("timestamps", False) else None
         self._task_ids = self._choose_task(own.pop("task", "transcribe"))
         text = (own.pop("prompt", None) or "").strip()
-        # For the caller to have tokenised.
+        # The caller tokenises this, and passes the ids to `read`.
         self.previous_text = text and f" {text}"
         self._base = build_request(None, cast(Options, own) | self._constraints(), tenant)
         self._base.output.logprobs = True
@@ -90,7 +96,7 @@ class Transcription:
         return str(self._names.get(self.language, self.language))
 
     def read(self, audio: Audio, previous_ids: Sequence[int]) -> None:
-        """`previous_ids` are those of `previous_text`, as Tokenize gives them."""
+        """Decodes the audio. `previous_ids` are what Tokenize gives for `previous_text`."""
         self._previous_ids, front_end = self._read_previous(previous_ids), self.front_end
         start = 0
         for samples in front_end.windows(read_blocks(audio, front_end.rate)):
@@ -105,7 +111,7 @@ class Transcription:
             self._write_prompts()
 
     def detection(self) -> pb.GenerateRequest | None:
-        """Its one token is for `set_language`. It leaves the first window's encoding cached."""
+        """Returns a request whose one token goes to `set_language`, or None if that is known."""
         if self.language:
             return None
         request, ids = pb.GenerateRequest(), self._language_ids.values()
@@ -126,7 +132,7 @@ class Transcription:
         self._write_prompts()
 
     def take(self, outputs: Sequence[Completion]) -> None:
-        """One for each of `requests`, which then become those that are still needed."""
+        """Takes an output for each of `requests`, and replaces them with those still needed."""
         if any(output.finish_reason == "cancelled" for output in outputs):
             raise OctavoError(grpc.StatusCode.ABORTED, "a window of the audio was cancelled")
         windows, self._unfinished, self.requests = self._unfinished, [], []
@@ -157,7 +163,7 @@ class Transcription:
         return Clock(first_id, tick_samples / self.front_end.rate, encoder)
 
     def _choose_language(self, asked: str | None, codes: Mapping[str, str]) -> str:
-        """Empty if it is to be detected."""
+        """Returns the language's code, or an empty string if it must be detected."""
         if not (asked := asked or self._rules.get("language")):
             return "" if self._language_ids else "en"
         name, known = str(asked).strip("<|> ").lower(), self._language_ids or ["en"]
@@ -166,7 +172,7 @@ class Transcription:
         return code
 
     def _choose_task(self, task: str) -> list[int]:
-        """The prompt's last tokens."""
+        """Returns the tokens that end the decoder's prompt."""
         ids = self._rules.get("task_to_id", {}) if self._language_ids else {}
         if task not in ("transcribe", *ids):
             raise OctavoError.invalid("task", f"{self._info.model} cannot {task}")
@@ -175,7 +181,7 @@ class Transcription:
 
     def _constraints(self) -> Options:
         if self._clock:
-            # It applies the model's bans too.
+            # This logits processor also suppresses the tokens that the model's config lists.
             return Options(logits_processor_name=TIMESTAMP_PROCESSOR)
         banned, ending = self._rules.get("suppress_tokens") or (), self._start_ids + self._task_ids
         # Only the output's first token follows the prompt's last two.
@@ -194,7 +200,7 @@ class Transcription:
             return []
         if "prev_sot_token_id" not in self._rules:
             raise _unable("its generation_config.json lacks prev_sot_token_id", "prompt")
-        # The special tokens are the end id and all above. The tokenizer puts some round any text.
+        # The special tokens are the end id and all above. The tokenizer adds some to any text.
         end_id = min(self._info.end_token_ids)
         ids = list(dropwhile(lambda i: i >= end_id, token_ids))
         ids = ids[:-1] if ids[-1:] == [end_id] else ids

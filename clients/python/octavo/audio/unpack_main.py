@@ -1,4 +1,4 @@
-"""Reads an MP4 or WebM file on stdin, and writes its sound to stdout as AU of no stated length.
+"""Reads an MP4 or WebM file on stdin, and streams its first sound track to stdout as AU.
 
 It is run by its path, since importing the package would take longer than most files do.
 """
@@ -10,12 +10,12 @@ import sys
 from contextlib import suppress
 
 MAX_CPU_SECONDS = 60
-# Beside the file. A few bytes of MP4 can ask for an index of gigabytes.
+# This is in addition to the file itself. A few bytes of MP4 can ask for an index of gigabytes.
 MAX_MEMORY_BYTES = 1 << 30
 _DECODERS: tuple[str, ...] = ("aac", "alac", "flac", "mp3float", "opus", "vorbis")
 _DECODERS += tuple(f"pcm_{kind}{end}e" for kind in ("s16", "s24", "s32", "f32") for end in "lb")
 _AU_FLOAT32 = 6
-# Below this, a late frame is taken for a recorder's jitter.
+# A frame that is late by less than this is the recorder's jitter, and gets no silence before it.
 _LEAST_GAP_SECONDS = 0.1
 _BLOCK_BYTES = 1 << 16
 
@@ -26,7 +26,7 @@ def unpack(data: bytes, demuxer: str) -> None:
     except ImportError:
         sys.exit("that needs PyAV, which is in Octavo's `media` extra")
 
-    # The file may refer to no other, and its pictures are never decoded.
+    # FFmpeg may open no other file or URL, and may decode no video.
     allowed = {"protocol_whitelist": "none", "codec_whitelist": ",".join(_DECODERS)}
     with av.open(
         io.BytesIO(data), "r", demuxer, container_options=allowed, metadata_errors="ignore"
@@ -39,7 +39,7 @@ def unpack(data: bytes, demuxer: str) -> None:
         interleaver, first_form = av.AudioResampler("flt"), None
         start, num_written = (file.start_time or 0) / av.time_base, 0
         for frame in file.decode(track):
-            # The container's own figures can be wrong, as they are for HE-AAC.
+            # The container's rate and channel count can be wrong, as they are for HE-AAC.
             form = (frame.sample_rate, frame.layout.nb_channels)
             if first_form is None:
                 first_form = form
@@ -58,16 +58,16 @@ def unpack(data: bytes, demuxer: str) -> None:
 
 
 def _write_silence(num_bytes: int) -> None:
-    """In blocks, since a file may claim a gap of any length. The reader stops at its limit."""
+    """Writes in blocks, as a file may claim a gap of any length. The reader stops at its limit."""
     for done in range(0, num_bytes, _BLOCK_BYTES):
         sys.stdout.buffer.write(bytes(min(_BLOCK_BYTES, num_bytes - done)))
 
 
 def main() -> None:
-    # Windows lacks it, and the client imports this module.
+    # Windows has no `resource`, and the client imports this module there too.
     import resource
 
-    # That is how it learns that the reader has had enough.
+    # SIGPIPE ends this process when the reader stops early.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     data = sys.stdin.buffer.read()
     for kind, most in (
@@ -75,7 +75,7 @@ def main() -> None:
         (resource.RLIMIT_CPU, MAX_CPU_SECONDS),
         (resource.RLIMIT_AS, MAX_MEMORY_BYTES + len(data)),
     ):
-        with suppress(ValueError):  # It is lower already.
+        with suppress(ValueError):  # The limit is lower already.
             resource.setrlimit(kind, (most, most))
     try:
         unpack(data, sys.argv[1])
