@@ -1,1 +1,1 @@
-"""Guided decoding: from a request's guide to the tokens that each step may pick. Host only."""
+"""Structured output: compiles a request's guide to a grammar, and computes its token masks."""

@@ -14,8 +14,8 @@ from gpu_worker.guided.schema.translation import translate
 from gpu_worker.guided.structural_tag import Structure, read_structural_tag
 from octavo_api.v1 import request_pb2
 
-# Forcing narrows a mask to the tokenizer's own spelling of fixed text. That spelling may be a
-# special token, or one that the request bans, and finding it has no bound on its time.
+# Token forcing is off, because it narrows a mask to the tokenizer's own spelling of fixed text.
+# That may be a special token or one that the request bans, and finding it can take any time.
 OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 TEXT = "/(?s:.)+/"
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -49,7 +49,7 @@ def literal(text: str) -> str:
 
 
 def _from_choices(choices: Sequence[str]) -> str:
-    # As one terminal, their number is not limited by the width of the parser's rows.
+    # The choices form one terminal, so the parser's limit on the width of a row does not apply.
     return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
 
 
@@ -58,7 +58,7 @@ def _json(schema: Any) -> str:
 
 
 def _from_structures(structures: Sequence[Structure], special_ids: Mapping[str, int]) -> str:
-    """A trigger that is a special token also fires when spelt out, for the text looks the same."""
+    """A special token's trigger also fires when it is spelt out, as the text looks the same."""
     names = sorted(filter(None, special_ids), key=len, reverse=True)
     special = re.compile(f"({'|'.join(map(re.escape, names))})" if names else "(?!)")
 
@@ -67,7 +67,7 @@ def _from_structures(structures: Sequence[Structure], special_ids: Mapping[str, 
         return " ".join(f"<[{special_ids[p]}]>" if p in special_ids else literal(p) for p in parts)
 
     numbers = {trigger: i for i, trigger in enumerate({it.trigger: 0 for it in structures})}
-    # Lazy, so that free text ends at the first trigger.
+    # The rules are lazy, so that free text ends at the first trigger.
     rules = [f"trigger{i}[lazy]: {TEXT}? {literal(trigger)}" for trigger, i in numbers.items()]
     for i, (trigger, begin, schema, end) in enumerate(structures):
         heads = [f"trigger{numbers[trigger]} {marker(begin.removeprefix(trigger))}"]

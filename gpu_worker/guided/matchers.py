@@ -1,4 +1,4 @@
-"""Follows sequences through their grammars, and gives each step's token masks."""
+"""Advances sequences through their grammars, and computes each step's token bitmasks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,38 +12,39 @@ from numpy.typing import NDArray
 
 from gpu_worker.guided.errors import cause
 
-# Enough for two steps of 128 beams.
+# This is enough for two steps of 128 beams.
 _MAX_SNAPSHOTS = 256
-# Beyond every vocabulary. llguidance fails a parser for this id, but raises for a negative one.
+# No vocabulary has this id. llguidance fails a parser that gets it, but raises for a negative id.
 _NO_SUCH_ID = 1 << 31
 
 
 @dataclass(slots=True, eq=False)
 class Matcher:
-    """One sequence's place in its grammar. Only this file reads the fields."""
+    """One sequence's state in its grammar. Only this module reads the fields."""
 
     parser: LLMatcher
-    # Equal for parsers that share a lexer.
-    lane: int
-    # The bit by which llguidance says that the output may end, or that the parser has failed.
+    # Parsers that share a lexer have the same value here.
+    lexer_id: int
+    # llguidance sets this token's bit when the output may end, or when the parser has failed.
     eos_id: int
     has_ended: bool = False
 
     def copy(self) -> "Matcher":
-        return Matcher(self.parser.deep_copy(), self.lane, self.eos_id, self.has_ended)
+        return Matcher(self.parser.deep_copy(), self.lexer_id, self.eos_id, self.has_ended)
 
 
 class Grammar:
-    """One request's guide. For one thread at a time."""
+    """One request's compiled grammar. Only one thread may use it at a time."""
 
     def __init__(self, root: LLMatcher, eos_id: int) -> None:
         self._root = root
         self._eos_id = eos_id
-        # By output, oldest first. They never compute masks, so a rollback leaves no stale one.
+        # These are parser states by output, oldest first. They never compute masks, so a rollback
+        # cannot leave a stale one.
         self._snapshots: dict[tuple[int, ...], LLMatcher] = {}
 
     def start(self, output_ids: Sequence[int]) -> Matcher:
-        """The state after these generated tokens. A failure shows in `fill_masks`."""
+        """Returns the state after these output tokens. `fill_masks` reports any failure."""
         output = tuple(output_ids)
         parser = self._snapshots.get(output) if output else self._root
         if parser is None:
@@ -54,7 +55,7 @@ class Grammar:
         return Matcher(parser.deep_copy(), id(self._root), self._eos_id)
 
     def _nearest(self, output: tuple[int, ...]) -> tuple[LLMatcher, int]:
-        """A new parser that has taken the start of `output`, and how many tokens that is."""
+        """Returns a new parser that has consumed a prefix of `output`, and the prefix's length."""
         if (parent := self._snapshots.get(output[:-1])) is not None:
             return parent.deep_copy(), len(output) - 1
         if self._snapshots:
@@ -67,7 +68,7 @@ class Grammar:
         return self._root.deep_copy(), 0
 
     def _remember(self, output: tuple[int, ...], parser: LLMatcher) -> None:
-        # The parent stays, for the other beams that come from it.
+        # Only the grandparent is dropped, since other beams may still fork from the parent.
         self._snapshots.pop(output[:-2], None)
         self._snapshots[output] = parser
         if len(self._snapshots) > _MAX_SNAPSHOTS:
@@ -82,15 +83,15 @@ def fill_masks(
 ) -> dict[int, str]:
     """Advances each matcher by its new ids, then sets bit t % 32 of word t // 32 if t may follow.
 
-    The matchers are distinct, and of one `Grammars`. A row's end ids are allowed just where its
-    output is complete. Rows that have taken an end id are zero, and so are rows that have failed,
-    whose errors are returned.
+    The matchers must be distinct and share a tokenizer. A row's end ids are allowed only when its
+    output is complete. The mask of a row that has ended or failed is zero. The errors of the failed
+    rows are returned.
     """
     if not matchers:
         return {}
     _advance(matchers, new_ids, end_ids)
-    # Each thread takes a run of the list, so this order keeps them off each other's lexers.
-    order = sorted(range(len(matchers)), key=[matcher.lane for matcher in matchers].__getitem__)
+    # Each thread takes a slice of the list, so this order keeps threads from sharing a lexer.
+    order = sorted(range(len(matchers)), key=[matcher.lexer_id for matcher in matchers].__getitem__)
     fill_next_token_bitmask_par(_executor(), [(matchers[row].parser, row) for row in order], masks)
 
     words = masks.view(np.uint32)
@@ -126,7 +127,7 @@ def _advance(
             singles.append((matcher.parser, ids[0]))
         elif any(token_id in ends for token_id in ids) and not matcher.parser.is_error():
             matcher.has_ended = True
-            # A failed parser costs nothing in later steps, and signals its row.
+            # Failing the parser makes later steps free, and sets the bit that flags its row.
             matcher.parser.consume_token(_NO_SUCH_ID)
         else:
             _consume(matcher.parser, ids, matcher.eos_id)
@@ -143,7 +144,7 @@ def _consume(parser: LLMatcher, token_ids: Sequence[int], eos_id: int) -> None:
 def _write_end_ids(
     words: NDArray[np.uint32], end_ids: Sequence[Sequence[int]], is_complete: NDArray[np.bool_]
 ) -> None:
-    """An end id may be ordinary text, which the grammar has allowed in an incomplete output."""
+    """Allows end ids only in complete rows, even where the grammar would take one as text."""
     rows = np.repeat(np.arange(len(end_ids)), list(map(len, end_ids)))
     ids = np.fromiter(chain.from_iterable(end_ids), np.int64, len(rows))
     # A model's config may name an end id that its logits lack.

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from gpu_worker.guided.lark import OPTIONS, TEXT, literal
 from octavo_api.v1 import request_pb2
 
-# Bounded, so that a model cannot put off its answer for ever.
+# White space is bounded, so that a model cannot put off its answer for ever.
 _SPACE = r"/[ \t\r\n]{1,8}/"
 
 
 def with_preamble(
     grammar: str, preamble: request_pb2.Preamble, special_ids: Mapping[str, int]
 ) -> str:
-    """In llguidance's format for several grammars, which keeps their rules' names apart."""
+    """Returns llguidance's format for several grammars, which keeps their rules' names apart."""
 
     def marker(text: str) -> str:
         return f"<[{special_ids[text]}]>" if text in special_ids else literal(text)
@@ -22,7 +22,7 @@ def with_preamble(
     if preamble.closing in special_ids:
         thought = f"thought: {TEXT}? {closing}"
     else:
-        # Lazy, so that the first closing ends it.
+        # The rule is lazy, so that the reasoning ends at the first closing marker.
         thought = f"thought[lazy]: {TEXT}? {closing}"
     first = f"thought {_SPACE}?"
     if preamble.opening:

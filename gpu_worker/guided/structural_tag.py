@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from gpu_worker.guided.errors import GuideError, cause
 from gpu_worker.guided.schema.reading import read_json
 
-# JSON can spell these, and no output can hold them.
+# JSON can spell a lone surrogate, but no output can contain one.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Structure(NamedTuple):
     trigger: str
-    begin: str  # starts with the trigger
+    # This starts with the trigger.
+    begin: str
     schema: Any
     end: str
 
@@ -46,7 +47,7 @@ def _structure(value: Any, triggers: list[str]) -> Structure:
 
 
 def _fields(value: Any, name: str, *known: str) -> dict[str, Any]:
-    """A null is an absent field."""
+    """Returns an object's fields, and treats a null as an absent field."""
     if not isinstance(value, dict):
         raise GuideError(f"{name} must be an object")
     fields = {key: item for key, item in value.items() if item is not None}

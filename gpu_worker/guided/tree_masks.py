@@ -1,4 +1,4 @@
-"""Token masks for the nodes of trees of drafts."""
+"""Computes token masks for the nodes of draft trees in speculative decoding."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,8 +10,9 @@ from gpu_worker.guided.matchers import Matcher, fill_masks
 
 
 class Draft(NamedTuple):
-    row: int  # of the masks
-    parent: int  # an earlier row
+    # These are rows of the masks, and the parent's comes first.
+    row: int
+    parent: int
     token_id: int
     end_ids: Sequence[int]
 
@@ -19,7 +20,7 @@ class Draft(NamedTuple):
 def fill_draft_masks(
     roots: dict[int, Matcher], drafts: list[Draft], masks: NDArray[np.int32]
 ) -> None:
-    """The roots' rows are filled, and the rest are zero. A draft that is not allowed stays so."""
+    """Fills the drafts' rows, given the roots'. A draft that its parent forbids keeps zeros."""
     level = roots
     while drafts := [draft for draft in drafts if draft.row not in level] if level else []:
         allowed = [
@@ -31,6 +32,6 @@ def fill_draft_masks(
         level = {draft.row: level[draft.parent].copy() for draft in allowed}
         own = np.empty((len(level), masks.shape[1]), np.int32)
         new_ids, end_ids = [[it.token_id] for it in allowed], [it.end_ids for it in allowed]
-        # One that fails gets an empty mask, and so is not accepted.
+        # A draft whose parser fails gets an empty mask, so nothing after it is accepted.
         fill_masks(list(level.values()), new_ids, end_ids, own)
         masks[list(level)] = own

@@ -1,6 +1,6 @@
-"""The bytes of each token, and llguidance's tokenizer over them.
+"""Reads the bytes of each token, and builds llguidance's tokenizer from them.
 
-Parsing a tokenizer holds the GIL throughout, so this file runs as a process to do that.
+Parsing a tokenizer holds the GIL throughout, so this module runs as a separate process to do that.
 """
 
 import json
@@ -27,7 +27,7 @@ _SLICES = [
 
 @dataclass(frozen=True)
 class _Vocabulary:
-    """What TokenizerWrapper asks for."""
+    """This has the attributes that llguidance's TokenizerWrapper reads."""
 
     tokens: list[bytes]
     eos_token_id: int
@@ -38,9 +38,10 @@ class _Vocabulary:
 
 
 class Tokens(NamedTuple):
-    # One entry for each column of the logits. Padding and special tokens have no bytes.
+    # There is an entry for each column of the logits. Padding and special tokens have no bytes.
     texts: list[bytes]
-    special_ids: dict[str, int]  # by name
+    # This maps the text of each special token to its id.
+    special_ids: dict[str, int]
 
 
 def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> Tokens:
@@ -56,7 +57,7 @@ def read_tokens(tokenizer_paths: list[Path], vocab_size: int) -> Tokens:
 
 
 def build_tokenizer(tokens: list[bytes]) -> LLTokenizer:
-    """Its EOS only signals that an output may end, so any id that is not text will do."""
+    """Any id without text serves as the EOS, which only signals that an output may end."""
     if b"" not in tokens:
         raise GuideError("guides cannot use the model's tokenizer: it has no special token")
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokens, tokens.index(b""))), slices=_SLICES)
@@ -65,7 +66,7 @@ def build_tokenizer(tokens: list[bytes]) -> LLTokenizer:
 def _tokenizer_json(folder: Path) -> str:
     if (path := folder / "tokenizer.json").exists():
         return path.read_text(encoding="utf-8").lstrip()
-    # Imported late: it takes seconds.
+    # transformers is imported late, because that takes seconds.
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -73,7 +74,7 @@ def _tokenizer_json(folder: Path) -> str:
 
 
 def _with_known_decoder(text: str) -> str:
-    """llguidance knows SentencePiece's mark for a space only as Llama's files spell it."""
+    """Rewrites a Metaspace decoder as Llama's files spell it, the only form llguidance reads."""
     values = json.loads(text)
     if (decoder := values.get("decoder") or {}).get("type") != "Metaspace":
         return text

@@ -1,4 +1,4 @@
-"""What a request's images, placed embeddings and rotations come to."""
+"""A request's multimodal inputs, in the form that the engine needs."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,12 @@ from octavo_api.v1 import worker_pb2
 
 @dataclass(frozen=True)
 class Media:
-    """Made on a tokeniser's thread, since it takes hashing megabytes."""
+    """This is built off the event loop, because it takes hashing megabytes."""
 
-    marks: dict[int, bytes]  # as `block_hashes` takes them
+    # These are extra block hash keys, by position in the prompt.
+    marks: dict[int, bytes]
     attachment: worker_pb2.AttachRequest
-    image_pieces: bytes = b""  # as in SequenceOptions
-    num_pixel_bytes: int = 0  # that the worker holds for as long as it has the request
+    # This is the field of the same name in SequenceOptions.
+    image_pieces: bytes = b""
+    # The worker holds this many bytes of resized images until the request ends.
+    num_pixel_bytes: int = 0

@@ -1,4 +1,4 @@
-"""A caller's own embeddings and rotations. The embeddings become virtual tokens."""
+"""Validates a caller's own multimodal embeddings and M-RoPE tables, and hashes them."""
 
 from array import array
 from collections import defaultdict
@@ -24,7 +24,7 @@ def has_multimodal(request: pb.GenerateRequest) -> bool:
 
 
 def check_multimodal(request: pb.GenerateRequest, model: ServedModel) -> None:
-    """What it may not be used with. `read_multimodal` checks the rest."""
+    """Refuses options that cannot be combined. `read_multimodal` checks the values."""
     own, config = request.multimodal, model.config
     has_images, has_delta = count_images(request.prompt.chat), own.HasField("mrope_position_deltas")
     if request.position_ids and (has_delta or (has_images and config.has_mrope)):
@@ -48,9 +48,9 @@ def check_multimodal(request: pb.GenerateRequest, model: ServedModel) -> None:
 
 
 def read_multimodal(own: pb.MultimodalInput, token_ids: "array[int]", model: ServedModel) -> Media:
-    """The items' ids, in `token_ids`, become those of the embedding's rows."""
+    """Replaces the items' ids in `token_ids` with virtual tokens for the embedding's rows."""
     config, ids = model.config, np.frombuffer(token_ids, np.int32)
-    # Each row is hashed below.
+    # The length is checked first, because each row is hashed below.
     bounds.at_most("prompt", len(ids), config.max_positions, "tokens for the context limit")
     starts, lengths = _items(own, ids >= config.vocab_size_padded)
     places = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
@@ -83,7 +83,7 @@ def read_multimodal(own: pb.MultimodalInput, token_ids: "array[int]", model: Ser
 def _items(
     own: pb.MultimodalInput, is_virtual: NDArray[np.bool_]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Their starts and their lengths."""
+    """Returns the start and the length of each multimodal item."""
     if len(own.lengths) != len(own.positions):
         problem = f"has {len(own.lengths)} entries for {len(own.positions)} positions"
         raise OctavoError.invalid("multimodal.lengths", problem)
@@ -117,7 +117,7 @@ def _row_digests(field: str, table: bytes, width: int) -> list[bytes]:
 
 
 def length_under_delta(request: pb.GenerateRequest, num_tokens: int, max_model_len: int) -> int:
-    """The most tokens that the prompt and output may total, for the output's positions to exist."""
+    """Returns the longest sequence whose positions, shifted by the delta, fit the context."""
     field, delta = "multimodal.mrope_position_deltas", request.multimodal.mrope_position_deltas
     bounds.within(field, delta, -num_tokens, max_model_len - num_tokens - (request.max_tokens or 1))
     return max_model_len - delta

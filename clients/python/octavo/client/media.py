@@ -1,4 +1,4 @@
-"""Images in chat messages, and a caller's own multimodal inputs, as a request carries them."""
+"""Converts images in chat messages, and a caller's own multimodal inputs, to request fields."""
 
 import binascii
 import re
@@ -15,7 +15,7 @@ MULTIMODAL_OPTIONS = (
     *("multimodal_embedding", "multimodal_positions", "multimodal_lengths", "multimodal_hashes"),
     *("mrope_rotary_cos_sin", "mrope_position_deltas"),
 )
-# The server tells the format from the bytes, so the media type is passed over.
+# The server detects the format from the bytes, so the URL's media type is ignored.
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _MAX_HEAD_SIZE = 256
 
@@ -30,7 +30,7 @@ def read_data_url(url: str) -> bytes:
 
 
 def content_fields(parts: Iterable[str | bytes]) -> dict[str, Any]:
-    """ChatMessage's, from texts and image files. A line break goes between adjacent texts."""
+    """Returns a ChatMessage's fields for texts and images. A newline joins adjacent texts."""
     own: list[pb.ContentPart] = []
     for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
         run: list[Any] = list(group)
@@ -87,7 +87,7 @@ def _hash_bytes(value: Sequence[int] | bytes) -> bytes:
 
 
 def _needed_rotations(table: ArrayLike, num_tokens: int) -> bytes:
-    """TensorRT-LLM's callers send a row for every position, which would not fit in a message."""
+    """Drops rows past the prompt. TensorRT-LLM's callers give more than fit in a message."""
     values = np.asarray(table, "<f4").ravel()
     if not values.size:
         raise ValueError("is empty")
