@@ -21,13 +21,24 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "merges.txt",
+    "sentencepiece.bpe.model",
+    "sentencepiece.model",
     "special_tokens_map.json",
     "spiece.model",
+    "spm.model",
+    "tokenizer.*.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
     "vocab.txt",
+)
+# These are read along with a tokenizer, but do not mean that the model has one. transformers
+# takes the tokenizer's class from config.json where nothing else names it.
+_TOKENIZER_COMPANIONS = (
+    "additional_chat_templates/*.jinja",
+    "config.json",
+    "processor_config.json",
 )
 _LFS_POINTER = b"version https://git-lfs"
 _DIGEST_CHUNK_BYTES = 64 << 20
@@ -45,7 +56,7 @@ class ModelFiles:
             if model.startswith(("/", ".", "~")) or self.folder.exists():
                 raise StartupError(f"{model} is not a folder")
             self._repo = model
-            small = [*_CONFIG_FILES, _INDEX, *_TOKENIZER_FILES]
+            small = [*_CONFIG_FILES, _INDEX, *_TOKENIZER_FILES, *_TOKENIZER_COMPANIONS]
             self.folder = _download(model, revision, small)
         elif revision is not None:
             raise StartupError(f"--revision is for models on the hub, and {model} is a folder")
@@ -76,11 +87,16 @@ class ModelFiles:
             raise StartupError(f"cannot read {path}: {error}") from None
 
     def tokenizer_paths(self) -> list[Path]:
-        paths = [self.folder / name for name in _TOKENIZER_FILES if (self.folder / name).exists()]
+        """Returns the files that the tokenizer and its chat templates load from, if it has any."""
+        paths = self._matching(_TOKENIZER_FILES)
+        if paths:
+            paths += self._matching(_TOKENIZER_COMPANIONS)
         for path in paths:
             _require_content(path)
-        # transformers takes the tokenizer's class from the model type where nothing else names it.
-        return [*paths, self.folder / "config.json"] if paths else []
+        return paths
+
+    def _matching(self, patterns: Sequence[str]) -> list[Path]:
+        return [path for pattern in patterns for path in sorted(self.folder.glob(pattern))]
 
     def first_of(self, names: Sequence[str]) -> Path | None:
         """The first of these large files that the model has."""

@@ -78,7 +78,7 @@ class Tokenizer:
         chat_template: str | None = None,
         trusts_chat_text: bool = False,
     ) -> None:
-        """`files` are keyed by their paths in the model's folder.
+        """`files` are keyed by their names, without any folder.
 
         `chat_template` replaces the model's own. With `trusts_chat_text`, a control token that is
         spelt in a user's message or a tool's result keeps its meaning.
@@ -238,8 +238,8 @@ def _load(files: Mapping[str, bytes]) -> Any:
     """Returns the transformers tokenizer that the files hold."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
-            parts = Path(name).parts
-            path = Path(folder, *parts[-2 if parts[0] == _NAMED_TEMPLATES_FOLDER else -1 :])
+            is_named_template = name.endswith(".jinja") and name != "chat_template.jinja"
+            path = Path(folder, _NAMED_TEMPLATES_FOLDER * is_named_template, Path(name).name)
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(data)
         try:
