@@ -21,7 +21,7 @@ from scheduler_service.model.renderer_protocol import RendererSetup, RenderJob, 
 
 MAX_MEMORY_BYTES = 384 << 20
 
-_MAX_CACHED_TEMPLATES = 64
+_MAX_CACHED_TEMPLATES = 256
 # Jinja imports these on first use, by when this process can open no more files.
 _LATE_IMPORTS = ("encodings.unicode_escape", "html", "jinja2.constants", "jinja2.debug", "pprint")
 

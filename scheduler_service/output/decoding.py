@@ -1,4 +1,4 @@
-"""The seam between a request and its sequences, and the ordinary way across it."""
+"""How a request runs its sequences: the common interface, and plain sampling."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -16,10 +16,10 @@ from scheduler_service.output.sequence_output import Details, Output
 
 class Decoding(ABC):
     def __init__(self, logits: LogitsQueue | None) -> None:
-        """With `logits`, generation logits go there."""
+        """`logits` is the queue for generation logits, if the request returns them."""
         self.live: dict[Sequence, int] = {}  # those in the queues, with their indices
-        self.outputs: list[Output] = []  # by index
-        self.unsent: dict[int, None] = {}  # the indices that have news
+        self.outputs: list[Output] = []
+        self.unsent: dict[int, None] = {}  # The indices of those with output to send.
         self._logits = logits
         self._queues: RequestQueues
         self._is_between_workers = False
@@ -44,15 +44,15 @@ class Decoding(ABC):
 
     @abstractmethod
     def accept(self, progress: Progress) -> None:
-        """Takes a pick of a live sequence. The request has ended once none is live."""
+        """Takes the new tokens of a live sequence. The request has ended once none is live."""
 
     @abstractmethod
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
-        """Ends all that has not ended."""
+        """Ends every sequence that is still running, for this reason."""
 
     @abstractmethod
     def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
-        """Moves a sequence's news into the message."""
+        """Moves the unsent output of a sequence into the message."""
 
     def abandon(self) -> None:
         for sequence in list(self.live):
@@ -65,7 +65,7 @@ class Decoding(ABC):
 
 
 class Samples(Decoding):
-    """Sequences that have nothing to do with each other. The prefix cache shares their prompt."""
+    """Samples independent sequences, which share their prompt through the prefix cache."""
 
     def __init__(
         self, output: Output, count: int, logits: LogitsQueue | None, resume: Resume | None
@@ -80,7 +80,7 @@ class Samples(Decoding):
                 self.unsent[received.index] = None
 
     def begin_with(self, first: Sequence, token_id: int, logprob: float) -> None:
-        """Before `start`, for a lone sequence whose first token was picked elsewhere."""
+        """Gives a lone sequence the first token that a prefill worker sampled, before `start`."""
         # A client that resumes may have it already.
         if not (self.outputs[0].num_tokens or self.outputs[0].finish_reason):
             first.token_ids.append(token_id)
@@ -155,7 +155,7 @@ def _details(progress: Progress, extras: RowExtras, place: int) -> Details:
 
 
 def stop_scoring(sequence: Sequence) -> None:
-    """From its next start, the sequence may take its whole prompt from the cache."""
+    """Turns prompt scoring off, so that a restart may take the whole prompt from the cache."""
     if sequence.options and sequence.options.scores_prompt:
         options = worker_pb2.SequenceOptions()
         options.CopyFrom(sequence.options)
@@ -164,7 +164,7 @@ def stop_scoring(sequence: Sequence) -> None:
 
 
 def stop_returning_encodings(sequence: Sequence) -> None:
-    """From its next start, the sequence may take its cross-attention blocks from the cache."""
+    """Turns encoder outputs off, so that a restart may take cross-attention KV from the cache."""
     if sequence.options and sequence.must_encode:
         options = worker_pb2.SequenceOptions()
         options.CopyFrom(sequence.options)

@@ -7,14 +7,19 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from gpu_worker.batch.errors import BadStepError
+from gpu_worker.loading.files import ModelFiles
 from gpu_worker.startup.replica import start_replica
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1 import worker_pb2
+from octavo_api.v1.request_pb2 import Prompt
 from octavo_api.wire.columns import pack_ints, unpack_floats, unpack_ints
 from scheduler_service.model.tokenizer import Tokenizer
+from tests.scheduler_service.model.chat_styles import STYLES, WEATHER, as_proto, said
+from tests.scheduler_service.model.tokenizer_pairs import byte_fallback
 from tests.support import parity
 from tests.support.checkpoints import tiny_model
 
@@ -176,6 +181,22 @@ def test_tokenizer_settings_without_a_vocabulary_are_refused(folder):
     files = {path.name: path.read_bytes() for path in start(folder).tokenizer_paths}
     with pytest.raises(StartupError, match=r"tokenizer_config\.json hold no vocabulary"):
         Tokenizer(files)
+
+
+@pytest.mark.parametrize("save_jinja_files", [True, False])
+@pytest.mark.parametrize("names", [None, ("default", "tool_use", "rag"), ("tool_use",)])
+def test_chat_templates_are_found_however_transformers_saved_them(folder, save_jinja_files, names):
+    sources = {name: name + STYLES["whole"] for name in names or ()}
+    reference = byte_fallback()
+    reference.chat_template = sources or STYLES["whole"]
+    reference.save_pretrained(folder, save_jinja_files=save_jinja_files)
+    reference = AutoTokenizer.from_pretrained(folder)
+    paths = ModelFiles(str(folder), None).tokenizer_paths()
+    ours, messages = Tokenizer({it.name: it.read_bytes() for it in paths}), [said("user", "Hi")]
+    for tools in ([WEATHER], None)[: 1 if names == ("tool_use",) else 2]:
+        expected = reference.apply_chat_template(messages, tools, add_generation_prompt=True)
+        token_ids = ours.encode_prompt(Prompt(chat=as_proto(messages, tools)))
+        assert token_ids.tolist() == expected["input_ids"]
 
 
 def test_tensors_that_the_config_leaves_out_are_warned_of(folder, log):

@@ -209,10 +209,22 @@ def test_what_cannot_be_read_is_refused(saved):
     engine = start(saved[1])
     for messages, problem in [
         (chat(png(9, 9), LARGE[: len(LARGE) // 2]), "image 2 is damaged or cut short"),
-        (chat("an <image> typed", LARGE), "a text holds <image>"),
+        ([{"role": "system", "content": "<image>"}, *chat(LARGE)], "a text holds <image>"),
     ]:
         with pytest.raises(OctavoError, match=problem):
             engine.generate(messages, **OPTIONS)
+
+
+@pytest.mark.parametrize("images", [[], [LARGE]], ids=["alone", "beside an image"])
+def test_an_image_token_that_a_user_types_is_text(saved, images):
+    engine = start(saved[1])
+    typed, other = (
+        engine.generate(chat(f"an {text} typed", *images), max_tokens=1, prompt_token_ids=True)
+        for text in ("<image>", "<other>")
+    )
+    # The tokenizer has a token for each byte, so the prompts differ in those five letters only.
+    pairs = zip(typed.prompt_token_ids, other.prompt_token_ids, strict=True)
+    assert sum(ours != theirs for ours, theirs in pairs) == 5
 
 
 def test_random_weights_need_only_the_config(saved, tmp_path):

@@ -31,7 +31,7 @@ class Pair(NamedTuple):
 
 @cache
 def load(name):
-    reference = _byte_fallback() if name == BYTE_FALLBACK else AutoTokenizer.from_pretrained(name)
+    reference = byte_fallback() if name == BYTE_FALLBACK else AutoTokenizer.from_pretrained(name)
     return Pair(ours_from(reference), reference)
 
 
@@ -42,7 +42,7 @@ def ours_from(reference, **settings):
     return Tokenizer(files, **settings)
 
 
-def _byte_fallback():
+def byte_fallback():
     """Built as Llama 2's is: a marked space starts each word, and rare characters are bytes."""
     merges = [("▁", letter) for letter in string.ascii_lowercase] + [("▁", "▁"), ("e", "n")]
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]

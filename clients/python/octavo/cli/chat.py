@@ -42,7 +42,7 @@ def chat(
     """Talk with a model in the terminal. Ctrl-C stops an answer."""
     with ExitStack() as stack:
         client, adapter = connect(stack, model, server, adapter, settings)
-        info = client.model_info()
+        info = client.model_info(adapter=adapter)
         if not info.has_chat_template:
             raise SettingsError(f"{info.model} has no chat template; use `octavo generate`")
         options = Options(
@@ -57,7 +57,8 @@ def chat(
                 turns = []
                 continue
             try:
-                asked = _fit(client, opening, [*turns, {"role": "user", "content": text}], room)
+                asked = [*turns, {"role": "user", "content": text}]
+                asked = _fit(client, adapter, opening, asked, room)
                 turns = [*asked, _answer(client, opening + asked, options)]
             except OctavoError as error:
                 if not sys.stdin.isatty():
@@ -80,9 +81,11 @@ def _questions() -> Iterator[str]:
                 yield text
 
 
-def _fit(client: Client, opening: Messages, turns: Messages, room: int) -> Messages:
+def _fit(
+    client: Client, adapter: str | None, opening: Messages, turns: Messages, room: int
+) -> Messages:
     kept = turns
-    while len(kept) > 1 and len(client.tokenize(opening + kept)) > room:
+    while len(kept) > 1 and len(client.tokenize(opening + kept, adapter=adapter)) > room:
         kept = kept[2:]
     if len(kept) < len(turns):
         echo("(The oldest turns no longer fit the context, and are dropped.)", file=sys.stderr)

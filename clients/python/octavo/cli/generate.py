@@ -38,7 +38,7 @@ def generate(
     """Stream the answer to one prompt."""
     with ExitStack() as stack:
         client, adapter = connect(stack, model, server, adapter, settings)
-        info = client.model_info()
+        info = client.model_info(adapter=adapter)
         has_encoder, encoder = info.model_config.HasField("encoder"), info.model_config.encoder
         if has_encoder and not encoder.has_decoder:
             raise SettingsError(
@@ -52,7 +52,11 @@ def generate(
         request = [{"role": "user", "content": prompt}] if is_chat else prompt
         if max_tokens is None:
             # The prompt is the encoder's, if there is one, and then takes none of the context.
-            taken = encoder.decoder_start_ids if has_encoder else client.tokenize(request)
+            taken = (
+                encoder.decoder_start_ids
+                if has_encoder
+                else client.tokenize(request, adapter=adapter)
+            )
             room = info.max_model_len - len(taken)
             max_tokens = max(min(_DEFAULT_MAX_TOKENS, room), 1)
         for piece in client.stream(

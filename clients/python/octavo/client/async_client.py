@@ -140,14 +140,21 @@ class AsyncClient:
     async def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
         return await self._on_thread(lambda client: client.cancel(request_id, tenant=tenant))
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        response = await self._call(
-            lambda stub: stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
+    async def tokenize(self, prompt: Prompt, *, adapter: str | int | None = None) -> list[int]:
+        """With `adapter`, a chat is rendered as it is for that adapter's requests."""
+        request = pb.TokenizeRequest(
+            prompt=build_prompt(prompt),
+            adapter="" if adapter is None else str(adapter),
+            tenant=self._tenant,
         )
-        return response.token_ids[:]
+        return (await self._call(lambda stub: stub.Tokenize(request))).token_ids[:]
 
-    async def model_info(self) -> pb.GetModelInfoResponse:
-        return await self._call(lambda stub: stub.GetModelInfo(pb.GetModelInfoRequest()))
+    async def model_info(self, *, adapter: str | int | None = None) -> pb.GetModelInfoResponse:
+        """With `adapter`, the chat template is the one that its requests get."""
+        request = pb.GetModelInfoRequest(
+            adapter="" if adapter is None else str(adapter), tenant=self._tenant
+        )
+        return await self._call(lambda stub: stub.GetModelInfo(request))
 
     async def status(self) -> pb.GetStatusResponse:
         return await self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))

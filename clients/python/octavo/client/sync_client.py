@@ -138,13 +138,21 @@ class Client:
         request = pb.CancelRequest(tenant=owner, request_id=request_id)
         return self._ask_each(lambda stub: stub.Cancel(request).cancelled)
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._call(
-            lambda stub: stub.Tokenize(pb.TokenizeRequest(prompt=build_prompt(prompt)))
-        ).token_ids[:]
+    def tokenize(self, prompt: Prompt, *, adapter: str | int | None = None) -> list[int]:
+        """With `adapter`, a chat is rendered as it is for that adapter's requests."""
+        request = pb.TokenizeRequest(
+            prompt=build_prompt(prompt),
+            adapter="" if adapter is None else str(adapter),
+            tenant=self._tenant,
+        )
+        return (self._call(lambda stub: stub.Tokenize(request))).token_ids[:]
 
-    def model_info(self) -> pb.GetModelInfoResponse:
-        return self._call(lambda stub: stub.GetModelInfo(pb.GetModelInfoRequest()))
+    def model_info(self, *, adapter: str | int | None = None) -> pb.GetModelInfoResponse:
+        """With `adapter`, the chat template is the one that its requests get."""
+        request = pb.GetModelInfoRequest(
+            adapter="" if adapter is None else str(adapter), tenant=self._tenant
+        )
+        return self._call(lambda stub: stub.GetModelInfo(request))
 
     def status(self) -> pb.GetStatusResponse:
         return self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
