@@ -57,8 +57,6 @@ def find_place(values: Mapping[str, Any]) -> Place:
         place = replace(place, worker_index=values["device_offset"], num_workers=num_workers)
     elif all(name in os.environ for name in _TORCHRUN_VARIABLES):
         place = _torchrun_place(size)
-    if size > 1 and settings.speculation != "off":
-        raise StartupError("--speculation cannot be used with --tp or --pp")
     if settings.device_ids:
         _check_device_ids(settings, place)
     return place

@@ -14,7 +14,7 @@ from gpu_worker.layers.activations import Activation, read_activation
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.cross_attention import CrossAttention, unless_skipped
 from gpu_worker.layers.embedding import Embedding
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.norm import LayerNorm
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
@@ -48,6 +48,9 @@ class BartSpec(EncoderSpec):
     encoder_mlp_size: int
     activation: Activation
     embedding_scale: float
+
+    def split_sizes(self) -> dict[str, int]:
+        return super().split_sizes() | {"encoder MLP channels": self.encoder_mlp_size}
 
     def with_files(self, files: ModelFiles) -> Self:
         """A token that must be generated first joins the decoder's prompt."""
@@ -108,42 +111,49 @@ class _Block(NamedTuple):
     is_cross: bool = False
 
 
-def _load_projection(spec: BartSpec, weights: Weights, prefix: str, *names: str) -> Linear:
+def _load_projection(
+    spec: BartSpec, weights: Weights, split: ColumnParallel, prefix: str, *names: str
+) -> Linear:
+    """Fuse the named query, key and value projections. Whisper's keys have no bias."""
     size = spec.hidden_size
     parts = {f"{name}_proj": size for name in names}
-    linear = Linear.load(weights, prefix, size, parts, has_bias=False)
+    linear = Linear.load(weights, prefix, size, parts, split, has_bias=False)
     biases = [
-        weights.read(f"{prefix}{part}.bias", size)
-        if part != "k_proj" or spec.has_key_bias
-        else torch.zeros(size, dtype=weights.dtype, device=weights.device)
-        for part in parts
+        weights.read(f"{name}.bias", size, index=cut.rows)
+        if spec.has_key_bias or not name.endswith("k_proj")
+        else torch.zeros(cut.num_rows, dtype=weights.dtype, device=weights.device)
+        for name, cut in linear.cuts.items()
     ]
     linear.bias = torch.cat(biases)
     return linear
 
 
 class _Layer:
-    def __init__(self, spec: BartSpec, weights: Weights, stack: str, index: int) -> None:
+    def __init__(
+        self, spec: BartSpec, weights: Weights, shard: Shard, stack: str, index: int
+    ) -> None:
         self._activation = spec.activation
         prefix, hidden = f"model.{stack}.layers.{index}.", spec.hidden_size
         is_decoder = stack == "decoder"
-        scale = (spec.head_dim if is_decoder else spec.encoder_head_dim) ** -0.5
+        head_dim = spec.head_dim if is_decoder else spec.encoder_head_dim
         norm = partial(LayerNorm, weights, size=hidden, eps=NORM_EPS)
-        project = partial(_load_projection, spec, weights)
+        project = partial(_load_projection, spec, weights, ColumnParallel(shard, head_dim))
+        linear, summed = partial(Linear.load, weights, has_bias=True), RowParallel(shard)
         self._qkv = project(f"{prefix}self_attn.", "q", "k", "v")
-        self._attention = SelfAttention(index * is_decoder, scale)
-        self._output = project(f"{prefix}self_attn.", "out")
+        self._attention = SelfAttention(index * is_decoder, head_dim**-0.5)
+        self._output = linear(f"{prefix}self_attn.", hidden, {"out_proj": hidden}, summed)
         self._attention_norm = norm(f"{prefix}self_attn_layer_norm")
         self.linears, self.cross = [self._qkv, self._output], None
         if is_decoder:
             own = f"{prefix}encoder_attn."
-            parts = [project(own, *names) for names in (["q"], ["k", "v"], ["out"])]
-            self.cross = CrossAttention(index, scale, *parts)
+            output = linear(own, hidden, {"out_proj": hidden}, summed)
+            parts = [project(own, "q"), project(own, "k", "v"), output]
+            self.cross = CrossAttention(index, head_dim**-0.5, *parts)
             self._cross_norm = norm(f"{prefix}encoder_attn_layer_norm")
             self.linears += parts
         size = spec.mlp_size if is_decoder else spec.encoder_mlp_size
-        self._up = Linear.load(weights, prefix, hidden, {"fc1": size}, has_bias=True)
-        self._down = Linear.load(weights, prefix, size, {"fc2": hidden}, has_bias=True)
+        self._up = linear(prefix, hidden, {"fc1": size}, ColumnParallel(shard))
+        self._down = linear(prefix, size, {"fc2": hidden}, summed)
         self._mlp_norm = norm(f"{prefix}final_layer_norm")
         self.linears += (self._up, self._down)
 
@@ -164,13 +174,15 @@ class _Layer:
 class Stack:
     """An encoder or a decoder, from its embedded tokens on."""
 
-    def __init__(self, spec: BartSpec, weights: Weights, name: str, first_position: int) -> None:
+    def __init__(
+        self, spec: BartSpec, weights: Weights, shard: Shard, name: str, first_position: int
+    ) -> None:
         is_decoder, prefix = name == "decoder", f"model.{name}."
         num_positions = spec.max_positions if is_decoder else spec.encoder.max_tokens
         shape = (first_position + num_positions, spec.hidden_size)
         self._positions = weights.read(f"{prefix}embed_positions.weight", *shape)[first_position:]
         count = len(spec.layer_windows) if is_decoder else spec.num_encoder_layers
-        layers = [_Layer(spec, weights, name, index) for index in range(count)]
+        layers = [_Layer(spec, weights, shard, name, index) for index in range(count)]
         self._blocks = [block for layer in layers for block in layer.blocks()]
         norm = "layer_norm" if spec.is_pre_norm else "layernorm_embedding"
         self._norm = LayerNorm(weights, prefix + norm, spec.hidden_size, NORM_EPS)
@@ -202,8 +214,8 @@ class TwoStacks(WithEncoder):
         super().__init__(spec, shard)
         shape, name = (spec.vocab_size, spec.hidden_size), "model.decoder.embed_tokens"
         self.embedding = Embedding.load(weights, name, shape, shard, spec.embedding_scale)
-        self._encoder = Stack(spec, weights, "encoder", first_position)
-        self._decoder = Stack(spec, weights, "decoder", first_position)
+        self._encoder = Stack(spec, weights, shard, "encoder", first_position)
+        self._decoder = Stack(spec, weights, shard, "decoder", first_position)
         self.cross_attentions = self._decoder.cross_attentions
 
     def linears(self) -> list[Linear]:

@@ -12,7 +12,7 @@ from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import Activation, read_activation
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.embedding import Embedding
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.norm import LayerNorm
 from gpu_worker.layers.pooling import Pooling, PoolingPlan, read_pooling
 from gpu_worker.loading.config import Config
@@ -47,7 +47,10 @@ class _LanguageAdapters(NamedTuple):
 
 @dataclass(frozen=True)
 class BertSpec(EncoderSpec):
-    lacking: ClassVar[frozenset[Feature]] = frozenset(Feature) - {Feature.QUANTIZATION}
+    lacking: ClassVar[frozenset[Feature]] = frozenset(Feature) - {
+        Feature.TENSOR_PARALLELISM,
+        Feature.QUANTIZATION,
+    }
 
     prefix: str
     norm_eps: float
@@ -128,18 +131,24 @@ def _read_adapters(config: Config, encoder: EncoderConfig) -> _LanguageAdapters:
 
 
 class _Layer:
-    def __init__(self, spec: BertSpec, weights: Weights, index: int) -> None:
+    def __init__(self, spec: BertSpec, weights: Weights, shard: Shard, index: int) -> None:
         prefix, hidden = f"{spec.prefix}encoder.layer.{index}.", spec.hidden_size
         linear = partial(Linear.load, weights, has_bias=True)
         norm = partial(LayerNorm, weights, size=hidden, eps=spec.norm_eps)
         self._spec = spec
         qkv = dict.fromkeys(("query", "key", "value"), hidden)
-        self._qkv = linear(f"{prefix}attention.self.", hidden, qkv)
+        self._qkv = linear(
+            f"{prefix}attention.self.", hidden, qkv, ColumnParallel(shard, spec.head_dim)
+        )
         self._attention = SelfAttention(0, spec.head_dim**-0.5)
-        self._output = linear(prefix, hidden, {"attention.output.dense": hidden})
+        self._output = linear(
+            prefix, hidden, {"attention.output.dense": hidden}, RowParallel(shard)
+        )
         self._attention_norm = norm(f"{prefix}attention.output.LayerNorm")
-        self._up = linear(prefix, hidden, {"intermediate.dense": spec.mlp_size})
-        self._down = linear(prefix, spec.mlp_size, {"output.dense": hidden})
+        self._up = linear(
+            prefix, hidden, {"intermediate.dense": spec.mlp_size}, ColumnParallel(shard)
+        )
+        self._down = linear(prefix, spec.mlp_size, {"output.dense": hidden}, RowParallel(shard))
         self._mlp_norm = norm(f"{prefix}output.LayerNorm")
         self.linears = [self._qkv, self._output, self._up, self._down]
         if own := spec.adapters:
@@ -186,7 +195,9 @@ class Bert(WithEncoder):
         self._positions = positions + types[0]
         norm = partial(LayerNorm, weights, size=hidden, eps=spec.norm_eps)
         self._first_norm = norm(f"{own}LayerNorm")
-        self._layers = [_Layer(spec, weights, index) for index in range(spec.num_encoder_layers)]
+        self._layers = [
+            _Layer(spec, weights, shard, index) for index in range(spec.num_encoder_layers)
+        ]
         self._last_norm = norm(f"{spec.prefix}encoder.LayerNorm") if spec.is_pre_norm else None
         self._pooling = Pooling(spec.pooling, weights.device)
         self.cross_attentions = []

@@ -1,11 +1,12 @@
 """What the runner needs from a model that has an encoder."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.cross_attention import CrossAttention
 from gpu_worker.loading.config import Config
@@ -38,6 +39,7 @@ class EncoderSpec(ModelSpec):
     """The `layer_` fields describe the decoder, if there is one."""
 
     lacking: ClassVar[frozenset[Feature]] = frozenset(Feature) - {
+        Feature.TENSOR_PARALLELISM,
         Feature.QUANTIZATION,
         Feature.QUANTIZED_KV,
     }
@@ -54,6 +56,13 @@ class EncoderSpec(ModelSpec):
     @property
     def has_decoder(self) -> bool:
         return self.encoder.has_decoder
+
+    def split_sizes(self) -> dict[str, int]:
+        return super().split_sizes() | {"encoder attention heads": self.num_encoder_heads}
+
+    def share_of(self, shard: Shard) -> Self:
+        own = super().share_of(shard)
+        return replace(own, num_encoder_heads=self.num_encoder_heads // shard.tp)
 
     def describe(self) -> ModelConfig:
         config = super().describe()

@@ -12,7 +12,7 @@ from gpu_worker.layers.activations import ACTIVATIONS
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.cross_attention import CrossAttention, unless_skipped
 from gpu_worker.layers.embedding import Embedding
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
@@ -102,9 +102,11 @@ def read_spec(config: Config) -> T5Spec:
     )
 
 
-def _relative_bias(spec: T5Spec, weights: Weights, stack: str) -> ScoreBias:
+def _relative_bias(spec: T5Spec, weights: Weights, shard: Shard, stack: str) -> ScoreBias:
     """Near distances have a bucket each, and far ones share buckets that widen geometrically."""
     table = weights.read(f"{stack}.{_BIAS.format('0.Self')}", spec.num_buckets, spec.num_heads)
+    heads = shard.share(spec.num_heads)
+    table = table[:, heads.start : heads.stop]
     ahead = torch.arange(1 - _MAX_POSITIONS, _MAX_POSITIONS)
     # The encoder gives half of its buckets to the keys that lie ahead.
     count = spec.num_buckets // 2 if stack == "encoder" else spec.num_buckets
@@ -118,34 +120,34 @@ def _relative_bias(spec: T5Spec, weights: Weights, stack: str) -> ScoreBias:
 
 class _Layer:
     def __init__(
-        self, spec: T5Spec, weights: Weights, stack: str, index: int, bias: ScoreBias
+        self, spec: T5Spec, weights: Weights, shard: Shard, stack: str, index: int, bias: ScoreBias
     ) -> None:
         prefix, is_decoder = f"{stack}.block.{index}.layer.", stack == "decoder"
         hidden, inner = spec.hidden_size, spec.num_heads * spec.head_dim
         linear = partial(Linear.load, weights, has_bias=False)
+        by_heads, summed = ColumnParallel(shard, spec.head_dim), RowParallel(shard)
         self.norms = [
             weights.read(f"{prefix}{part}.layer_norm.weight", hidden)
             for part in range(2 + is_decoder)
         ]
         own = f"{prefix}0.SelfAttention."
-        self.qkv = linear(own, hidden, dict.fromkeys("qkv", inner))
+        self.qkv = linear(own, hidden, dict.fromkeys("qkv", inner), by_heads)
         self.attention = SelfAttention(index * is_decoder, 1.0, bias=bias)
-        self.output = linear(own, inner, {"o": hidden})
+        self.output = linear(own, inner, {"o": hidden}, summed)
         self.linears, self.cross = [self.qkv, self.output], None
         if is_decoder:
             own = f"{prefix}1.EncDecAttention."
             parts = [
-                linear(own, hidden, {"q": inner}),
-                linear(own, hidden, dict.fromkeys("kv", inner)),
-                linear(own, inner, {"o": hidden}),
+                linear(own, hidden, {"q": inner}, by_heads),
+                linear(own, hidden, dict.fromkeys("kv", inner), by_heads),
+                linear(own, inner, {"o": hidden}, summed),
             ]
             self.cross = CrossAttention(index, 1.0, *parts)
             self.linears += parts
-        own, ups = f"{prefix}{1 + is_decoder}.DenseReluDense.", ("wi_0", "wi_1")
-        self.up = linear(
-            own, hidden, dict.fromkeys(ups if spec.is_gated else ["wi"], spec.mlp_size)
-        )
-        self.down = linear(own, spec.mlp_size, {"wo": hidden})
+        own = f"{prefix}{1 + is_decoder}.DenseReluDense."
+        ups = dict.fromkeys(("wi_0", "wi_1") if spec.is_gated else ("wi",), spec.mlp_size)
+        self.up = linear(own, hidden, ups, ColumnParallel(shard))
+        self.down = linear(own, spec.mlp_size, {"wo": hidden}, summed)
         self.linears += (self.up, self.down)
 
 
@@ -164,8 +166,10 @@ class T5(WithEncoder):
         self._layers, self._norms = {}, {}
         counts = {"encoder": spec.num_encoder_layers, "decoder": len(spec.layer_windows)}
         for stack, count in counts.items():
-            bias = _relative_bias(spec, weights, stack)
-            self._layers[stack] = [_Layer(spec, weights, stack, i, bias) for i in range(count)]
+            bias = _relative_bias(spec, weights, shard, stack)
+            self._layers[stack] = [
+                _Layer(spec, weights, shard, stack, i, bias) for i in range(count)
+            ]
             self._norms[stack] = weights.read(f"{stack}.final_layer_norm.weight", spec.hidden_size)
         self.cross_attentions = [it.cross for it in self._layers["decoder"] if it.cross]
         self._load_head(weights, "shared")

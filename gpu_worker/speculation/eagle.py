@@ -50,7 +50,8 @@ class _Eagle(Drafter):
         own = replace(group, window_tokens=max(group.window_tokens - 1, 0), layers=(0,), pool=pool)
         tables = context.tables.sequences
         self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
-        builder = InputBuilder(layer.spec, [own], context.limits, True)
+        spec = layer.spec.share_of(context.model.shard)
+        builder = InputBuilder(spec, [own], context.limits, True)
         self._pass = NodePass(context, builder, tables.token_ids[:, 1:], self._block_ids[None])
         self._by_token = context.zeros(context.limits.max_batch_tokens, size)
         self._by_slot = context.zeros(context.num_slots, size)

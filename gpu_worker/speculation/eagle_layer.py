@@ -3,9 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.adaptable import Cut
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.matrix import DenseMatrix
 from gpu_worker.models import llama
@@ -18,9 +19,12 @@ EAGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class EagleLayer:
-    """A Llama layer with no norm before its attention. It borrows the embedding and the head."""
+    """A Llama layer with no norm before its attention, which borrows the embedding and the head.
 
-    def __init__(self, files: HeadFiles, served: ModelSpec) -> None:
+    It is tensor-parallel like the served model, because its KV lies in that model's blocks.
+    """
+
+    def __init__(self, files: HeadFiles, served: ModelSpec, shard: Shard) -> None:
         if any(name.startswith("midlayer.") for name in files.names):
             raise StartupError("it is for EAGLE-3, and only EAGLE and EAGLE-2 are supported")
         files.config.require("num_hidden_layers", 1)
@@ -31,25 +35,31 @@ class EagleLayer:
             if (own := getattr(spec, name)) != (wanted := getattr(served, name)):
                 raise StartupError(f"its {name} is {own}, and the served model's is {wanted}")
 
-        def load(prefix: str, num_inputs: int, parts: dict[str, int]) -> Linear:
+        spec.check_split(shard)
+
+        def load(
+            prefix: str, num_inputs: int, parts: dict[str, int], split: ColumnParallel | RowParallel
+        ) -> Linear:
             has_bias = f"{prefix}{next(iter(parts))}.bias" in files.names
-            return Linear.load(files.weights, prefix, num_inputs, parts, has_bias=has_bias)
+            return Linear.load(files.weights, prefix, num_inputs, parts, split, has_bias=has_bias)
 
         size, attn, mlp = spec.hidden_size, "layers.0.self_attn.", "layers.0.mlp."
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        self._mix = load("", 2 * size, {"fc": size})
-        self._qkv = load(attn, size, {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size})
-        self.keys_values = _fold(self._mix, self._qkv, q_size)
+        qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        gate_up = dict.fromkeys(("gate_proj", "up_proj"), spec.mlp_size)
+        self._mix = load("", 2 * size, {"fc": size}, ColumnParallel(WHOLE))
+        self._qkv = load(attn, size, qkv, ColumnParallel(shard, spec.head_dim))
+        self.keys_values = _fold(self._mix, self._qkv, q_size // shard.tp)
         self._attention = SelfAttention(0, spec.head_dim**-0.5)
-        self._output = load(attn, q_size, {"o_proj": size})
+        self._output = load(attn, q_size, {"o_proj": size}, RowParallel(shard))
         self._norm = files.weights.read("layers.0.post_attention_layernorm.weight", size)
-        self._gate_up = load(mlp, size, {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size})
-        self._down = load(mlp, spec.mlp_size, {"down_proj": size})
+        self._gate_up = load(mlp, size, gate_up, ColumnParallel(shard))
+        self._down = load(mlp, spec.mlp_size, {"down_proj": size}, RowParallel(shard))
 
     @property
-    def num_values(self) -> int:
+    def num_bytes(self) -> int:
         layers = (self._mix, self._qkv, self._output, self._gate_up, self._down)
-        return sum(it.num_inputs * sum(it.widths.values()) for it in layers)
+        return sum(it.stored.num_bytes for it in layers)
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
         """`x` has each token's embedding, and then the hidden state before it."""

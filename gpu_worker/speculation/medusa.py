@@ -33,6 +33,7 @@ _DEFAULT_SHAPE = (4, 1)
 class _Head:
     def __init__(self, blocks: list[Linear], projection: Linear) -> None:
         self._blocks, self._projection = blocks, projection
+        self.num_bytes = sum(it.stored.num_bytes for it in (*blocks, projection))
 
     def __call__(self, x: Tensor) -> Tensor:
         for block in self._blocks:
@@ -106,10 +107,9 @@ def medusa_method(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Me
             projection = load({str(num_blocks): spec.vocab_size}, has_bias=False)
         heads.append(_Head(blocks, projection))
     num_drafts = len(tree.paths) - 1
-    head_bytes = (num_blocks * size + spec.vocab_size) * size * model.embedding.weight.itemsize
     return Method(
         SpeculationInfo(method="medusa", max_draft_tokens=num_drafts),
         partial(MedusaDrafter, heads=heads, tree=tree),
         has_trees=True,
-        draft_cost=tree.depth * head_bytes / weight_bytes(model) / num_drafts,
+        draft_cost=sum(head.num_bytes for head in heads) / weight_bytes(model) / num_drafts,
     )

@@ -35,9 +35,12 @@ _EAGLE_DEPTH = 5
 _WITH_WEIGHTS = ("draft-model", "medusa", "eagle")
 
 
-def check_speculation(settings: SpeculationSettings) -> None:
-    """What can be refused before the model loads."""
+def check_speculation(settings: WorkerSettings) -> None:
+    """Refuse the settings that cannot work with any model, before one is loaded."""
     method = settings.speculation
+    if settings.pp > 1 and method not in ("off", "ngram"):
+        # The first stage needs the drafts, and these methods read what only the last stage has.
+        raise StartupError(f"--speculation {method} cannot be used with --pp; ngram can")
     if method in _WITH_WEIGHTS and not settings.draft_model:
         raise StartupError(f"--speculation {method} needs --draft-model")
     for field in dataclasses.fields(SpeculationSettings):
@@ -130,7 +133,7 @@ def _check_vocabulary(*folders: list[Path]) -> None:
 
 def _eagle(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
     files = HeadFiles(settings, EAGLE_FILES, model.embedding.weight)
-    layer, most = EagleLayer(files, spec), settings.max_draft_tokens
+    layer, most = EagleLayer(files, spec, model.shard), settings.max_draft_tokens
     make: Callable[[DraftContext], Drafter]
     if settings.eagle_dynamic_tree:
         depth = settings.eagle_dynamic_tree_depth or _EAGLE_DEPTH
@@ -142,8 +145,7 @@ def _eagle(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
         tree = read_tree("--eagle-choices", settings.eagle_choices, limit, most)
         depth, count = tree.depth, len(tree.paths) - 1
         make = partial(StaticEagle, layer=layer, tree=tree)
-    level_values = layer.num_values + spec.vocab_size * spec.hidden_size
-    level_share = level_values * model.embedding.weight.itemsize / weight_bytes(model)
+    level_share = (layer.num_bytes + model.head.stored.num_bytes) / weight_bytes(model)
     return Method(
         SpeculationInfo(method="eagle", max_draft_tokens=count),
         make,

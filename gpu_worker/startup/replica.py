@@ -145,7 +145,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.has_connector = replica.stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
     info.speculation.CopyFrom(method.info)
-    if place.size == 1 and Feature.DRAFTS not in spec.lacking:
+    if Feature.DRAFTS not in spec.lacking:
         info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
     info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
     info.world_config.CopyFrom(agreement.describe_world(world))

@@ -43,7 +43,7 @@ def check_speculation(
 def _check_drafts(drafts: ExternalDrafts, model: ServedModel, max_drafts: int) -> None:
     count, width = len(drafts.token_ids), model.config.vocab_size_padded
     if not max_drafts:
-        problem = "this server takes none, for its model, --tp, --pp or --max-batch-tokens 1"
+        problem = "this server takes none, for its model or --max-batch-tokens 1"
         raise OctavoError.invalid("speculation.drafts", problem)
     if not 0 < count <= max_drafts:
         problem = f"must have 1 to {max_drafts} ids, and has {count}"

@@ -47,7 +47,6 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
     if target_ms is None:
         target_ms = _GPU_STEP_TARGET_MS if is_gpu else 0
     num_stages = max(info.world_config.pipeline_parallelism, 1)
-    has_ranks = num_stages > 1 or info.world_config.tensor_parallelism > 1
     # One step for each stage, and one on its way.
     depth = settings.pipeline_depth or min(num_stages + 1, MAX_PIPELINE_DEPTH)
     may_deepen = is_gpu and num_stages == 1 and not settings.pipeline_depth
@@ -64,8 +63,7 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
         _GPU_BRIEF_STEP_SECONDS * may_deepen,
         DraftLimits(
             info.speculation.max_draft_tokens,
-            # A request with its own drafts may have moved here, and then goes without.
-            0 if has_ranks else info.max_step_picks,
+            info.max_step_picks,
             settings.adaptive_speculation,
             _GPU_FREE_TOKENS if is_gpu else _CPU_FREE_TOKENS,
             info.draft_cost,

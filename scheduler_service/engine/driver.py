@@ -24,7 +24,7 @@ from scheduler_service.engine.device_defaults import kv_manager, planner_limits,
 from scheduler_service.engine.exports import Claim, Exports
 from scheduler_service.engine.kv_stats import cross_stats, kv_stats
 from scheduler_service.engine.stats import StatsLog
-from scheduler_service.engine.step_codec import decode_result, encode_step, newest_token_ids
+from scheduler_service.engine.step_codec import decode_result, encode_step
 from scheduler_service.events.feed import EventFeed
 from scheduler_service.output.request_state import Generation
 
@@ -277,7 +277,6 @@ class Engine:
 
     async def _send_steps(self, stream: StepStream) -> None:
         token = self._lease.fencing_token
-        has_stages = self.info.world_config.pipeline_parallelism > 1
         while True:
             self._changed.clear()
             self._refresh()
@@ -287,8 +286,6 @@ class Engine:
             released = self._attachments.take_released()
             if step:
                 message = encode_step(step, token)
-                if has_stages:
-                    message.newest_token_ids = newest_token_ids(step)
                 if self._planner.num_steps_in_flight == 1:
                     self._progress_time = time.monotonic()
                 for sequence in step.new_sequences:

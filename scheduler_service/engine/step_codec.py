@@ -67,14 +67,6 @@ def _encoding(sequence: Sequence, runs: bool) -> worker_pb2.Encoding | None:
     )
 
 
-def newest_token_ids(step: StepPlan) -> bytes:
-    """Packs each row's first token, which the first of a worker's pipeline stages never samples."""
-    starts = (
-        (it, it.num_scheduled - num_tokens) for it, num_tokens in step.scheduled_tokens.items()
-    )
-    return pack_ints([it.token_ids[i] if i >= it.num_prompt_tokens else -1 for it, i in starts])
-
-
 def decode_result(message: worker_pb2.StepResponse) -> StepResult:
     return StepResult(
         message.step_number,

@@ -8,20 +8,11 @@ import os
 import time
 from pathlib import Path
 
-from gpu_worker.device import cuda_graphs
 from gpu_worker.runner.runner import Runner
-from gpu_worker.startup.first_steps import run_first_steps
 from tests.support.processors import nudge  # noqa: F401
-from tests.support.rigged_worker import record
+from tests.support.rigged_worker import start_as_on_a_gpu
 
 _FOLDER = Path(os.environ["RANK_PROBE"])
-
-
-def _start_as_on_a_gpu(runner, *arguments, init=Runner.__init__):
-    init(runner, *arguments)
-    runner.warm_up()
-    runner.capture_graphs()
-    run_first_steps(runner, runner._spec.vocab_size)
 
 
 def _counted_forward(runner, *arguments, forward=Runner._forward):
@@ -35,5 +26,5 @@ def _counted_forward(runner, *arguments, forward=Runner._forward):
     return result
 
 
-cuda_graphs.capture = record
-Runner.__init__, Runner._forward = _start_as_on_a_gpu, _counted_forward
+start_as_on_a_gpu()
+Runner._forward = _counted_forward

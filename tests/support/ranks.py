@@ -137,6 +137,13 @@ class AnyLayout:
                 assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=1e-3)
                 assert list(map(list, ours.top_logprobs)) == list(map(list, theirs.top_logprobs))
 
+    def test_a_callers_drafts_are_verified(self, served):
+        prompt = random_prompts([20], VOCAB, 5)[0]
+        whole = served.client.generate(prompt, **OPTIONS).token_ids
+        drafts = [*whole[:3], (whole[3] + 1) % VOCAB, 5]
+        answer = served.client.generate(prompt, **OPTIONS, draft_token_ids=drafts)
+        assert answer.token_ids == whole[:4]
+
     def test_logits_are_transformers(self, served):
         prompt = random_prompts([70], VOCAB, 4)[0]
         ours = served.client.generate(

@@ -23,6 +23,21 @@ def pad_steps():
     cuda_graphs.capture, Runner.reset = record, reset
 
 
+def start_as_on_a_gpu():
+    """As `pad_steps`, and each runner also warms up and takes its first steps."""
+    from gpu_worker.device import cuda_graphs
+    from gpu_worker.runner.runner import Runner
+    from gpu_worker.startup.first_steps import run_first_steps
+
+    def start(runner, *arguments, init=Runner.__init__):
+        init(runner, *arguments)
+        runner.warm_up()
+        runner.capture_graphs()
+        run_first_steps(runner, runner._spec.vocab_size)
+
+    cuda_graphs.capture, Runner.__init__ = record, start
+
+
 def main():
     from octavo_api.runtime.process import importing, run_service, take_launch
 

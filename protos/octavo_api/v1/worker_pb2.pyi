@@ -1102,7 +1102,8 @@ Global___PullBlocksResponse: _TypeAlias = PullBlocksResponse  # noqa: Y015
 @_typing.final
 class StepRequest(_message.Message):
     """One step, as a diff against the steps before. With no rows it only renews the
-    lease, starts transfers and releases attachments, and gets no answer.
+    lease, starts transfers and releases attachments, and gets no answer. On a worker with
+    pipeline stages, no row may compute a token whose result has not been answered.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1118,7 +1119,6 @@ class StepRequest(_message.Message):
     TRANSFERS_FIELD_NUMBER: _builtins.int
     AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
-    NEWEST_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     STATE_COPIES_FIELD_NUMBER: _builtins.int
     STATE_RESTORES_FIELD_NUMBER: _builtins.int
     STATE_SAVES_FIELD_NUMBER: _builtins.int
@@ -1135,11 +1135,6 @@ class StepRequest(_message.Message):
     num_drafts: _builtins.bytes
     """Column, or empty for none: how many of each row's num_tokens are drafts, which
     follow the last of its known tokens.
-    """
-    newest_token_ids: _builtins.bytes
-    """Column, only for a worker with pipeline stages: the first token that each row
-    computes, or -1 if that is in its prompt. The first stage never sees the picks, so
-    no row may compute a token whose result has not been answered.
     """
     state_copies: _builtins.bytes
     """Column: pairs of a slot and another that gets its recurrent state, before the step.
@@ -1183,14 +1178,13 @@ class StepRequest(_message.Message):
         transfers: _abc.Iterable[Global___Transfer] | None = ...,
         after_transfer: _builtins.int = ...,
         num_drafts: _builtins.bytes = ...,
-        newest_token_ids: _builtins.bytes = ...,
         state_copies: _builtins.bytes = ...,
         state_restores: _builtins.bytes = ...,
         state_saves: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "newest_token_ids", b"newest_token_ids", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,12 +2,13 @@
 
 import pytest
 
-from gpu_worker.batch.groups import group_layers
+from gpu_worker.batch.groups import DraftKv, group_layers
 from gpu_worker.batch.layout import at_most_cost
 from gpu_worker.distributed.place import find_place
 from gpu_worker.distributed.shard import Shard
 from gpu_worker.loading.config import Config
 from gpu_worker.models.registry import read_spec
+from gpu_worker.speculation.methods import check_speculation
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings, select
 from tests.support.checkpoints import TINY
@@ -42,7 +43,6 @@ def test_under_torchrun_devices_are_counted_on_each_machine(monkeypatch):
 @pytest.mark.parametrize(
     ("values", "problem"),
     [
-        ({"tp": 2, "speculation": "ngram"}, "--speculation cannot be used with --tp or --pp"),
         ({"pp": 2, "device_ids": "0"}, "names 1 GPUs, for 2 ranks"),
         ({"pp": 2, "device_ids": "1,1"}, "the same GPU"),
         ({"device": "cpu", "device_ids": "0"}, "cannot be used with --device cpu"),
@@ -65,6 +65,19 @@ def test_settings_that_cannot_work_are_refused(values, problem):
 def test_sizes_that_do_not_divide_are_refused(shard, overrides, problem):
     with pytest.raises(StartupError, match=problem):
         spec_of(**overrides).check_split(shard)
+
+
+@pytest.mark.parametrize("method", ["lookahead", "draft-model", "medusa", "eagle"])
+def test_pipeline_stages_refuse_every_drafter_but_ngram(method):
+    with pytest.raises(StartupError, match=f"--speculation {method} cannot be used with --pp"):
+        check_speculation(WorkerSettings(speculation=method, pp=2))
+
+
+def test_every_rank_pays_for_the_whole_of_a_draft_models_kv():
+    (plain,) = group_layers(WorkerSettings(), spec_of(), 64, 4)
+    groups = group_layers(WorkerSettings(), spec_of(), 64, 4, DraftKv(num_values=10))
+    (own,) = at_most_cost(groups, Shard(tp=2), 2)
+    assert own.block_bytes == plain.block_bytes // 2 + 10 * plain.tokens_per_block * 4
 
 
 def test_a_block_costs_what_the_fullest_rank_holds_of_it():

@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 import pytest
 
-from octavo import OctavoError
 from octavo.bench.vocabulary import write_tokenizer
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1 import worker_pb2 as pb
@@ -68,10 +67,6 @@ class TestTensorsUnderTorchrun(AnyLayout):
                 if worker.process.poll() is None:
                     for rank in psutil.Process(worker.process.pid).children():
                         rank.kill()
-
-    def test_drafts_are_refused(self, served):
-        with pytest.raises(OctavoError, match=r"speculation\.drafts.*--tp, --pp"):
-            served.client.generate([5, 6], draft_token_ids=[7], max_tokens=2)
 
     def test_a_killed_rank_ends_the_worker(self, served):
         assert_all_end(served, 1)
@@ -226,7 +221,6 @@ def prefill(token):
         step_number=1,
         slots=pack_ints([0]),
         num_tokens=pack_ints([32]),
-        newest_token_ids=pack_ints([-1]),
         new_sequences=[pb.NewSequence(token_ids=pack_ints(range(5, 37)), top_p=1)],
         block_appends=[pb.BlockAppends(slots=pack_ints([0, 0]), indices=both, block_ids=both)] * 2,
     )

@@ -4,8 +4,6 @@ from collections import Counter
 
 import pytest
 
-from octavo_api.wire.columns import unpack_ints
-from scheduler_service.engine.step_codec import newest_token_ids
 from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.simulation import Simulation
@@ -15,13 +13,12 @@ from tests.support.machines import run_machine
 
 class Staged(Simulation):
     def __init__(self, num_stages=2, **settings):
-        super().__init__(**settings | {"has_drafts": False}, num_stages=num_stages)
+        super().__init__(**settings, num_stages=num_stages)
 
     def _send(self, step):
-        newest = unpack_ints(newest_token_ids(step)).tolist()
-        for (sequence, count), token_id in zip(step.scheduled_tokens.items(), newest, strict=True):
-            assert sequence.num_scheduled <= len(sequence.token_ids), "a token is not yet known"
-            assert token_id >= 0 or sequence.num_scheduled - count < sequence.num_prompt_tokens
+        for sequence in step.scheduled_tokens:
+            num_known = sequence.num_scheduled - step.drafts.get(sequence, 0)
+            assert num_known <= len(sequence.token_ids), "a token is not yet known"
         super()._send(step)
 
     def _is_due(self, sequence):
