@@ -88,12 +88,14 @@ def all_cases() -> list[Case]:
         case("attention, heads of 96", _attention, head_dim=96),
         case("attention, heads of 256", _attention, head_dim=256, soft_cap=50.0, is_shared=True),
         case("attention, heads of 256, float32", _attention, head_dim=256, **float32),
+        case("attention, window", _attention, window=1024),
         case("attention, window and sinks", _attention, window=1024, sinks=4),
         case("attention, draft trees", _attention, has_trees=True),
         case("attention, FP8 cache", _attention, kv_dtype="fp8", is_shared=True),
         case("attention, INT8 cache", _attention, kv_dtype="int8", is_shared=True),
         case("attention, INT8 cache, few rows", _attention, kv_dtype="int8", num_decodes=2),
-        case("attention, encoder", _attention, head_dim=64, is_causal=False, has_bias=True),
+        case("attention, encoder", _attention, head_dim=64, is_causal=False, bias="relative"),
+        case("attention, cross", _attention, head_dim=64, is_causal=False, bias="mask"),
         case("RoPE", _rope),
         case("MLA", _mla),
         case("MLA, float32", _mla, **float32),
@@ -184,7 +186,7 @@ def _attention(
     is_shared: bool = False,
     is_causal: bool = True,
     has_trees: bool = False,
-    has_bias: bool = False,
+    bias: str = "",
 ) -> None:
     cache, num_heads = _kv_pool(KV_DTYPES[kv_dtype] if kv_dtype else dtype, head_dim)[:, 0], 32
     if not _can_store(cache.dtype):
@@ -202,8 +204,13 @@ def _attention(
         is_causal=is_causal,
     )
     queries = _empty(dtype, num_tokens, num_heads + 2 * num_kv_heads, head_dim)[:, :num_heads]
-    bias = ScoreBias(_floats(num_heads, 2 * _CONTEXT_TOKENS - 1), True) if has_bias else None
-    attention.bind_attention(batch)(queries, cache, head_dim**-0.5, None, soft_cap, bias)
+    biases = {
+        "relative": ScoreBias(_floats(num_heads, 2 * _CONTEXT_TOKENS - 1), True),
+        "mask": ScoreBias(_floats(num_tokens, _CONTEXT_TOKENS), False),
+    }
+    attention.bind_attention(batch)(
+        queries, cache, head_dim**-0.5, None, soft_cap, biases.get(bias)
+    )
 
 
 def _rope(dtype: torch.dtype) -> None:

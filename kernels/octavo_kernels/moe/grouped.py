@@ -39,11 +39,15 @@ def _find_work(
 
 
 @triton.jit
-def _load_pairs(member_ptr: tl.tensor, count: tl.tensor, TILE_PAIRS: tl.constexpr) -> tl.tuple:
+def _load_pairs(
+    members_ptr: tl.tensor, first: tl.tensor, count: tl.tensor, TILE_PAIRS: tl.constexpr
+) -> tl.tuple:
     """Returns the tile's pairs and which of them are real, each [TILE_PAIRS, 1]."""
     lanes = tl.arange(0, TILE_PAIRS)
     is_live = (lanes < count)[:, None]
-    return tl.load(member_ptr + lanes, mask=lanes < count, other=0).to(tl.int64)[:, None], is_live
+    return tl.load(members_ptr + first + lanes, mask=lanes < count, other=0).to(tl.int64)[
+        :, None
+    ], is_live
 
 
 @triton.jit
@@ -74,7 +78,8 @@ def _store_block(
         gate, up = tl.split(tl.reshape(y, (y.shape[0], COLUMNS, 2)))
         y = gate * tl.sigmoid(gate) * up
     columns = (block * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    tl.store(y_ptr + pairs * WIDTH + columns, y, mask=is_live & (columns < WIDTH))
+    y_ptrs = y_ptr + pairs * WIDTH + columns
+    tl.store(y_ptrs, y, mask=is_live & (columns < WIDTH))
 
 
 @triton.jit(do_not_specialize=["num_tiles"])
@@ -96,7 +101,7 @@ def _grouped_matmul_kernel(
     expert, first, count, block = _find_work(tiles_ptr, num_tiles, OUTPUTS, TILE_OUTPUTS)
     if count == 0:
         return
-    pairs, is_live = _load_pairs(members_ptr + first, count, TILE_PAIRS)
+    pairs, is_live = _load_pairs(members_ptr, first, count, TILE_PAIRS)
     outputs = _block_outputs(block, OUTPUTS, IS_GATED, TILE_OUTPUTS)
     inputs = tl.arange(0, TILE_INPUTS)
     x_ptrs = x_ptr + pairs // PAIRS_PER_INPUT * INPUTS + inputs[None, :]
@@ -142,7 +147,7 @@ def _quantized_grouped_matmul_kernel(
     expert, first, count, block = _find_work(tiles_ptr, num_tiles, OUTPUTS, TILE_OUTPUTS)
     if count == 0:
         return
-    pairs, is_live = _load_pairs(members_ptr + first, count, TILE_PAIRS)
+    pairs, is_live = _load_pairs(members_ptr, first, count, TILE_PAIRS)
     rows = (expert * OUTPUTS + _block_outputs(block, OUTPUTS, IS_GATED, TILE_OUTPUTS))[:, None]
     x_ptrs = x_ptr + pairs // PAIRS_PER_INPUT * INPUTS
     acc = tl.zeros((TILE_OUTPUTS, TILE_PAIRS), tl.float32)
