@@ -36,7 +36,7 @@ class _Task:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """From the store to the host, or with `device` from the host to the device."""
+    """A copy from the store to the host cache or, with `device`, from there to the device."""
 
     adapter: Adapter
     host: Residence
@@ -44,10 +44,10 @@ class Load:
 
 
 class AdapterCache(AdapterAdmission):
-    """Room goes to waiting requests before they run, in scheduling order and to tenants in turn.
+    """Gives cache pages to waiting requests in scheduling order, round-robin across tenants.
 
-    An adapter on the device is also on the host. It leaves neither while a request runs on it,
-    a step in flight may read it, or it is loading, and a paused request keeps it on the host.
+    An adapter on the device is also on the host. It is evicted from neither while a request runs
+    on it, a step in flight may read it, or it is loading. A paused request keeps it on the host.
     """
 
     def __init__(self, num_host_pages: int, num_device_pages: int, num_device_slots: int) -> None:
@@ -55,13 +55,14 @@ class AdapterCache(AdapterAdmission):
         self.device = Tier(num_device_pages, num_device_slots)
         self._tasks: dict[str, _Task] = {}
         self._task_of: dict[Sequence, _Task] = {}
-        # By tenant, those with no slot that are paused or have no adapter, in scheduling order.
-        self._never_hidden: dict[str, list[Sequence]] = {}
-        # Each tenant's first request, in the order that they came to be first.
-        self._fronts: dict[Sequence, None] = {}
+        # These are each tenant's waiting sequences that are paused or need no adapter, in
+        # scheduling order. They are considered for admission however deep in the queue they are.
+        self._always_considered: dict[str, list[Sequence]] = {}
+        # This holds the head of each tenant's queue, in the order in which they became heads.
+        self._queue_heads: dict[Sequence, None] = {}
         self._loads: list[Load] = []
         self._finished_step = 0
-        # The oldest request that is waiting for room, and since which step.
+        # These are the oldest request that is waiting for pages, and the step when it began to.
         self._blocked: Sequence | None = None
         self._blocked_since = 0
 
@@ -69,16 +70,17 @@ class AdapterCache(AdapterAdmission):
         if not self._task_of:
             return super().admissible(queues)
         ready = []
-        wanted: set[str] = set()  # by older requests, so not to be evicted for younger
+        # Adapters that older requests want must not be evicted for younger ones.
+        wanted: set[str] = set()
         has_host_room = has_device_room = True
         blocked = None
         is_draining = False
-        for sequence in self._in_view(queues):
+        for sequence in self._candidates(queues):
             task = self._task_of.get(sequence)
             if task is None:
                 ready.append(sequence)
                 continue
-            # A paused request holds host pages, which only its finishing gives back.
+            # A paused request holds host pages, which are freed only when it finishes.
             if is_draining and sequence not in task.paused:
                 continue
             digest = task.adapter.digest
@@ -101,14 +103,14 @@ class AdapterCache(AdapterAdmission):
             task.queued.add(sequence)
             self._task_of[sequence] = task
         else:
-            self._keep_in_view(sequence)
+            self._always_consider(sequence)
 
     def on_add_paused(self, sequence: Sequence) -> None:
         if adapter := sequence.adapter:
             task = self._tasks.setdefault(adapter.digest, _Task(adapter))
             task.paused.add(sequence)
             self._task_of[sequence] = task
-        self._keep_in_view(sequence)
+        self._always_consider(sequence)
 
     def on_start(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
@@ -122,7 +124,7 @@ class AdapterCache(AdapterAdmission):
             task.last_step = max(task.last_step, sequence.last_step)
             self.host.touch(task.adapter.digest)
             self.device.touch(task.adapter.digest)
-        self._keep_in_view(sequence)
+        self._always_consider(sequence)
 
     def on_remove(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
@@ -133,12 +135,12 @@ class AdapterCache(AdapterAdmission):
         self._finished_step = step_number
 
     def take_loads(self) -> list[Load]:
-        """The loads to start. Each must end in `finish_load` or `fail_load`."""
+        """Returns the loads to start. Each must end in `finish_load` or `fail_load`."""
         loads, self._loads = self._loads, []
         return loads
 
     def prefetch(self, adapter: Adapter) -> Load | None:
-        """A load into spare host pages, if there are enough."""
+        """Returns a load into free host pages, if there are enough of them."""
         if adapter.digest in self.host.residents or adapter.num_pages > self.host.num_free_pages:
             return None
         self._tasks.setdefault(adapter.digest, _Task(adapter))
@@ -149,13 +151,13 @@ class AdapterCache(AdapterAdmission):
         (self.device if load.device else self.host).num_loads += 1
 
     def fail_load(self, load: Load) -> list[Sequence]:
-        """Returns the sequences that waited for it, which their owner must remove."""
+        """Returns the sequences that waited for the load, which the caller must remove."""
         task = self._tasks[load.adapter.digest]
         self._evict(self.host, load.adapter.digest)
         return [*task.queued, *task.paused]
 
     def reset_device(self) -> int:
-        """Drops what nothing runs on, and returns how many."""
+        """Evicts every idle adapter from the device, and returns how many there were."""
         idle = [digest for digest in self.device.residents if self._is_idle(digest)]
         for digest in idle:
             self.device.evict(digest)
@@ -185,49 +187,53 @@ class AdapterCache(AdapterAdmission):
         num_held = sum(not task.is_done for task in self._tasks.values())
         return adapter_pb2.AdapterCacheStatus(host=host, device=device, num_held=num_held)
 
-    def _in_view(self, queues: list[list[Sequence]]) -> list[Sequence]:
-        """However many wait for adapters, they must not hide those that need none.
+    def _candidates(self, queues: list[list[Sequence]]) -> list[Sequence]:
+        """Returns the waiting sequences to consider for admission in this step.
 
-        Nor the paused, which may hold the very host pages that they wait for.
+        These are the first few of each queue and, to prevent head-of-line blocking, some later ones
+        that need no adapter or are paused. A paused one may hold the pages that the head needs.
         """
-        views = [
-            head + self._behind(queue, len(head)) if len(head) < len(queue) else head
+        windows = [
+            head + self._considered_beyond(queue, len(head)) if len(head) < len(queue) else head
             for queue, head in zip(queues, heads(queues, LOOKAHEAD), strict=False)
         ]
         if len(queues) == 1:
-            return views[0]
+            return windows[0]
         # A tenant keeps its place until its first request starts. In an order that changed with
-        # usage, two would evict each other's adapters, and neither's patience would run out.
-        by_front = {view[0]: view for view in views}
-        self._fronts |= dict.fromkeys(by_front)
-        views = [by_front[front] for front in self._fronts if front in by_front]
-        self._fronts = dict.fromkeys(view[0] for view in views)
-        in_turns = filter(None, chain.from_iterable(zip_longest(*views)))
-        unseen = (q for q in queues[len(views) :] if q[0].share.tenant in self._never_hidden)
-        return [*in_turns, *(s for q in islice(unseen, LOOKAHEAD) for s in self._behind(q, 0))]
+        # usage, two would evict each other's adapters, and neither would reach PATIENCE_STEPS.
+        by_head = {window[0]: window for window in windows}
+        self._queue_heads |= dict.fromkeys(by_head)
+        windows = [by_head[first] for first in self._queue_heads if first in by_head]
+        self._queue_heads = dict.fromkeys(window[0] for window in windows)
+        round_robin = filter(None, chain.from_iterable(zip_longest(*windows)))
+        unseen = (q for q in queues[len(windows) :] if q[0].share.tenant in self._always_considered)
+        return [
+            *round_robin,
+            *(s for q in islice(unseen, LOOKAHEAD) for s in self._considered_beyond(q, 0)),
+        ]
 
-    def _behind(self, queue: list[Sequence], depth: int) -> list[Sequence]:
-        if not (own := self._never_hidden.get(queue[0].share.tenant)):
+    def _considered_beyond(self, queue: list[Sequence], depth: int) -> list[Sequence]:
+        if not (own := self._always_considered.get(queue[0].share.tenant)):
             return []
         first = bisect_left(own, queue[depth].scheduling_order, key=_order)
         later = (own[index] for index in range(first, len(own)) if not own[index].num_holds)
         return list(islice(later, depth or 1))
 
-    def _keep_in_view(self, sequence: Sequence) -> None:
-        insort(self._never_hidden.setdefault(sequence.share.tenant, []), sequence, key=_order)
+    def _always_consider(self, sequence: Sequence) -> None:
+        insort(self._always_considered.setdefault(sequence.share.tenant, []), sequence, key=_order)
 
     def _stop_waiting(self, sequence: Sequence) -> None:
-        self._fronts.pop(sequence, None)
+        self._queue_heads.pop(sequence, None)
         task = self._task_of.get(sequence)
         if task and sequence in task.queued:
             task.queued.remove(sequence)
             return
         if task:
             task.paused.remove(sequence)
-        own = self._never_hidden[sequence.share.tenant]
+        own = self._always_considered[sequence.share.tenant]
         del own[bisect_left(own, sequence.scheduling_order, key=_order)]
         if not own:
-            del self._never_hidden[sequence.share.tenant]
+            del self._always_considered[sequence.share.tenant]
 
     def _has_waited_long(self, sequence: Sequence) -> bool:
         if sequence is not self._blocked:
@@ -247,10 +253,10 @@ class AdapterCache(AdapterAdmission):
         return True
 
     def _evictable(self, tier: Tier, wanted: set[str]) -> Iterator[str]:
-        """Done tasks, least recently used first.
+        """Yields eviction candidates, starting with unused adapters, least recently used first.
 
-        Then those that only younger requests wait for: were they safe, those requests and the
-        older one could each wait for the other.
+        Adapters that only younger requests wait for come next. If those could not be evicted, the
+        younger requests and the older one could deadlock.
         """
         for is_done in (True, False):
             for digest in tier.residents:

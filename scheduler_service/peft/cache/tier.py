@@ -16,7 +16,7 @@ class Tier:
     def __init__(self, num_pages: int, num_slots: int) -> None:
         self.num_pages = num_pages
         self.num_loads = 0
-        # By digest, least recently used first.
+        # The keys are digests, and the least recently used comes first.
         self.residents: OrderedDict[str, Residence] = OrderedDict()
         self._free_pages = list(reversed(range(num_pages)))
         self._free_slots = list(reversed(range(num_slots)))
@@ -30,7 +30,7 @@ class Tier:
         return residence is not None and residence.is_loaded
 
     def victims(self, num_pages: int, candidates: Iterable[str]) -> list[str] | None:
-        """The first candidates whose eviction makes room, or None if even all of them would not."""
+        """Returns the first candidates whose eviction makes room, or None if all would not do."""
         chosen: list[str] = []
         room, remaining = len(self._free_pages), iter(candidates)
         while room < num_pages or not (self._free_slots or chosen):
@@ -41,7 +41,7 @@ class Tier:
         return chosen
 
     def claim(self, digest: str, num_pages: int) -> Residence:
-        # In order, so that neighbours can be copied together.
+        # The pages are sorted so that adjacent ones can be copied together.
         pages = sorted(self._free_pages.pop() for _ in range(num_pages))
         self.residents[digest] = Residence(pages, self._free_slots.pop())
         return self.residents[digest]
