@@ -35,14 +35,18 @@ class AdapterStore:
         self.holds = Holds(self._folder.holds_path)
         self.space = StoreSpace(self._folder, self.holds, quota_bytes)
         if self._folder.check_version():
-            self._check_model()
+            record = self._admitting_record()
             try:
                 self._folder.make_private()
-                with self._folder.lock():
-                    self._claim()
+            except OSError as error:
+                logger.warning("cannot close the adapter store %s to other users: %s", root, error)
+            try:
+                if record.including(model) != record:
+                    with self._folder.lock():
+                        self._claim()
             except OSError as error:
                 # A read-only store still serves what it has.
-                logger.warning("cannot update the adapter store %s: %s", root, error)
+                logger.warning("cannot record the model in the adapter store %s: %s", root, error)
         self.collect()
 
     def path(self, digest: str) -> Path:

@@ -213,7 +213,9 @@ def test_a_prompt_table_and_positions_match_transformers(executor, model):
     assert_close(ours.context_logits, theirs)
 
 
-def test_lora_weights_are_sent_once_and_then_named(executor, model, plain_client, tmp_path):
+def test_lora_weights_are_sent_once_and_then_named(
+    executor, model, plain_server, plain_client, tmp_path
+):
     adapted = save_peft(tmp_path, model, target_modules=["q_proj", "down_proj"])
     rows = trtllm_rows(adapted)
     config = torch.tensor([[kind, layer, len(a)] for kind, layer, a, *_ in rows], dtype=torch.int32)
@@ -240,6 +242,13 @@ def test_lora_weights_are_sent_once_and_then_named(executor, model, plain_client
         assert_close(response.result.log_probs[0], expected)
     assert isinstance(unknown.error, trtllm.PeftTaskNotCachedException)
     assert "rows" in malformed.error_msg
+
+    with trtllm.Executor.connect(plain_server.address, tenant="acme") as own:
+        request = Request(PROMPT, 1, lora_config=trtllm.LoraConfig(504, weights, config))
+        own.await_responses(own.enqueue_request(request))
+    owners = {adapter.name: adapter.tenants for adapter in plain_client.list_adapters()}
+    plain_client.remove_adapter(504)
+    assert owners["504"] == ["acme"]
 
 
 def test_a_guide_shapes_the_output_and_wide_logits_come_whole(chat_server, chat_model):

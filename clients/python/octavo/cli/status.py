@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import grpc
 import typer
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from rich.table import Table
 
@@ -79,7 +78,7 @@ def plain(value: Any, has_unset: bool = True) -> Any:
     """Like protobuf's JSON mapping, except that 64-bit counts stay numbers and bytes are hex."""
     if isinstance(value, Message):
         return {
-            field.name: _plain_field(field, getattr(value, field.name), has_unset)
+            field.name: _plain_field(field.enum_type, getattr(value, field.name), has_unset)
             for field in value.DESCRIPTOR.fields
             if has_unset or not field.has_presence or value.HasField(field.name)
         }
@@ -92,8 +91,8 @@ def plain(value: Any, has_unset: bool = True) -> Any:
     return [plain(item, has_unset) for item in value]
 
 
-def _plain_field(field: FieldDescriptor, value: Any, has_unset: bool) -> Any:
+def _plain_field(enum: Any, value: Any, has_unset: bool) -> Any:
     """An enum is given by its name, or by its number if it is newer than this client."""
-    if field.enum_type and isinstance(value, int) and value in field.enum_type.values_by_number:
-        return field.enum_type.values_by_number[value].name
+    if enum and isinstance(value, int) and value in enum.values_by_number:
+        return enum.values_by_number[value].name
     return plain(value, has_unset)
