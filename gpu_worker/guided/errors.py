@@ -12,14 +12,9 @@ class GuideError(Exception):
     """A guide cannot be used. The message tells the client why."""
 
 
-def is_dead_end(message: str) -> bool:
-    """llguidance reports only in its error's text that a grammar allows no further token."""
-    return message.startswith("NoExtensionBias")
-
-
 def cause(message: str) -> str:
     """Shortens a message that may quote a whole guide, so that it fits in a gRPC status."""
-    if is_dead_end(message):
+    if message.startswith("NoExtensionBias"):
         return "the guide is not complete, yet no token can follow"
     text = _DECORATION.sub("", message).strip()
     half = _MAX_CAUSE_CHARS // 2

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from gpu_worker.guided.errors import GuideError, cause, is_dead_end
+from gpu_worker.guided.errors import GuideError, cause
 from gpu_worker.guided.lark import to_lark
 from gpu_worker.guided.preamble import with_preamble
 from gpu_worker.guided.vocabulary import Tokens, build_tokenizer
@@ -78,8 +78,8 @@ def check_start_of_json(parser: LLMatcher, tokenizer: LLTokenizer) -> None:
     token_ids = [i for character in _PROBE_CHARACTERS for i in tokenizer.greedy_tokenize(character)]
     for _ in range(_PROBE_LENGTH):
         mask = parser.compute_bitmask()
-        # A dead end on this one path does not keep other outputs from succeeding.
-        if (problem := parser.get_error()) and not is_dead_end(problem):
+        # A dead end or a costly pattern on this one path need not affect other outputs.
+        if (problem := parser.get_error()).startswith("Parser Error"):
             raise GuideError(f"the schema offers too many choices at one place: {cause(problem)}")
         allowed = next((i for i in token_ids if mask[i // 8] >> i % 8 & 1), None)
         if problem or allowed is None:
