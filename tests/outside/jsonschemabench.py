@@ -11,16 +11,15 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from gpu_worker.guided.errors import GuideError
 from gpu_worker.guided.lark import to_lark
 from gpu_worker.guided.trial import build_parser, check_start_of_json
-from gpu_worker.guided.vocabulary import build_tokenizer
 from octavo_api.v1.request_pb2 import Guide
 
 # Each byte is a token, so no model is needed.
-TOKENIZER = build_tokenizer([bytes([byte]) for byte in range(255)] + [b""])
+TOKENIZER = LLTokenizer("byte")
 
 
 def our_parser(schema):

@@ -60,7 +60,7 @@ SCHEMAS = {
     },
 }
 
-# F26: (option, value, what the error must say).
+# Each is an option, its value, and what the error must say.
 BAD_GUIDES = [
     ("json_schema", '{"type": "banana"}', "banana"),
     ("json_schema", '{"$ref": "#/$defs/missing"}', "missing"),
@@ -68,6 +68,11 @@ BAD_GUIDES = [
     ("regex", "(", "unclosed group"),
 ]
 HUGE_ENUM = {"enum": [f"v{7919 * i}" for i in range(50_000)]}
+
+
+def endless_schema(number):
+    """llguidance compares every pair of patterns, which takes it minutes for this many."""
+    return {"patternProperties": {f"^k{number}_{i}$": {} for i in range(5000)}}
 
 
 def reference_chain(length, link):

@@ -26,7 +26,14 @@ from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1.request_pb2 import Choices, Guide, Preamble
 from octavo_api.v1.worker_pb2 import AttachRequest
 from tests.support.checkpoints import SMOL
-from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, record, reference_chain
+from tests.support.schemas import (
+    BAD_GUIDES,
+    HUGE_ENUM,
+    SCHEMAS,
+    endless_schema,
+    record,
+    reference_chain,
+)
 
 # Wider than the tokenizer's 49,152, and not a whole number of words.
 VOCAB_SIZE = 49_300
@@ -426,9 +433,7 @@ def test_a_tenant_with_many_guides_evicts_only_its_own(build, trials):
 
 
 def endless_guide(number):
-    """llguidance compares every pair of patterns, which takes it hours for this many."""
-    patterns = {f"^k{number}_{i}$": {} for i in range(20_000)}
-    return Guide(json_schema=json.dumps({"patternProperties": patterns}))
+    return Guide(json_schema=json.dumps(endless_schema(number)))
 
 
 def running_trials():

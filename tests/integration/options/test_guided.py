@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import shutil
@@ -8,12 +9,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from octavo import Completion, OctavoError
+from octavo import AsyncClient, Completion, OctavoError
 from tests.support import serving
 from tests.support.checkpoints import SMOL
 from tests.support.neighbour import healthy_neighbour
 from tests.support.option_servers import serve
-from tests.support.schemas import BAD_GUIDES, HUGE_ENUM, SCHEMAS, record, reference_chain
+from tests.support.schemas import (
+    BAD_GUIDES,
+    HUGE_ENUM,
+    SCHEMAS,
+    endless_schema,
+    record,
+    reference_chain,
+)
 from tests.support.serving import random_prompts, wait_until_idle, worker_status
 
 PROMPT = "Answer in the form that is asked for:"
@@ -112,7 +120,7 @@ def test_any_json(chat_server, tokenizer):
     assert len({type(json.loads(c.text)) for c in completions}) > 1
 
 
-def test_f26_a_bad_guide_fails_alone(chat_server, chat_client):
+def test_a_bad_guide_fails_alone(chat_server, chat_client):
     overflow = json.dumps(reference_chain(10_000, lambda link: {"items": link}))
     with healthy_neighbour(chat_server.address):
         for kind, value, text in [*BAD_GUIDES, ("json_schema", overflow, "nested too deeply")]:
@@ -123,13 +131,29 @@ def test_f26_a_bad_guide_fails_alone(chat_server, chat_client):
         assert_valid(chat_client.generate(PROMPT, json_schema=HUGE_ENUM, **SAMPLED), HUGE_ENUM)
 
 
-def test_f26_a_guide_that_fails_midway_fails_alone(chat_server, chat_client):
+def test_abandoned_compiles_leave_the_compilers_free(chat_server):
+    """Left to run, these would take the tenant's two compilers for 200 s."""
+
+    async def run():
+        async with AsyncClient(chat_server.address) as client:
+            for number in range(0, 40, 4):
+                schemas = map(endless_schema, range(number, number + 4))
+                calls = (client.generate(PROMPT, json_schema=it) for it in schemas)
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(asyncio.gather(*calls), 0.25)
+            return await asyncio.wait_for(client.generate(PROMPT, regex="free", **SAMPLED), 60)
+
+    assert asyncio.run(run()).text == "free"
+    wait_until_idle(chat_server.address)
+
+
+def test_a_guide_that_fails_midway_fails_alone(chat_server, chat_client):
     regex = "123[a-z ]*[a-m][a-z ]{40}!"
     with healthy_neighbour(chat_server.address), pytest.raises(OctavoError, match="too many"):
         chat_client.generate(PROMPT, regex=regex, seed=0, **SAMPLED)
 
 
-def test_f24_padding_is_never_picked(small_server, tokenizer):
+def test_padding_is_never_picked(small_server, tokenizer):
     requests = [
         {"temperature": temperature, "seed": 0, "top_logprobs": 5, "logprobs": True, **guide}
         for temperature in (0.0, 1.0)
@@ -199,7 +223,7 @@ def test_each_beam_follows_the_guide(chat_server, chat_client):
     wait_until_idle(chat_server.address)
 
 
-def test_f12_scheduling_changes_no_answer(chat_server, chat_client, small_server):
+def test_scheduling_changes_no_answer(chat_server, chat_client, small_server):
     text = {"type": "string", "minLength": 60, "maxLength": 70}
     schema = record(name=text, story=text)
     request = {
@@ -210,7 +234,7 @@ def test_f12_scheduling_changes_no_answer(chat_server, chat_client, small_server
     } | SAMPLED
     (prompt,) = random_prompts([54], 49_000)
     # Each has a tenant of its own, so that none finds the prompt cached.
-    alone = chat_client.generate(prompt, tenant="f12 alone", **request)
+    alone = chat_client.generate(prompt, tenant="unchanged alone", **request)
     assert_valid(alone, schema)
 
     endless = {"seed": 1, "temperature": 1.0, "ignore_eos": True, "metrics": True}
@@ -220,7 +244,7 @@ def test_f12_scheduling_changes_no_answer(chat_server, chat_client, small_server
         for name, guide in guides.items()
     }
     firsts = {name: next(stream) for name, stream in streams.items()}
-    batched = chat_client.generate(prompt, tenant="f12 batch", **request)
+    batched = chat_client.generate(prompt, tenant="unchanged batch", **request)
     for name, stream in streams.items():
         chat_client.cancel(name)
         beside = Completion.join([firsts[name], *stream])
