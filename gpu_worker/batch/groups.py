@@ -1,35 +1,40 @@
-"""Sorts layers into cache groups, and divides memory among them. Only arithmetic."""
+"""Sorts layers into cache groups, and works out how to divide memory among them."""
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 
-from gpu_worker.models.base import ModelSpec
+from gpu_worker.models.base import CacheSpec, ModelSpec
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
+from octavo_api.v1 import kv_pb2
 from octavo_kernels.attention.kv_layout import quantized_rows
 
-# Beyond its window and its sinks, what a sequence needs to move on.
+# To move on, a sequence needs this many blocks beyond those of its window and its sinks.
 _SPARE_BLOCKS = 3
 
 
 @dataclass(frozen=True)
 class GroupPlan:
     layers: tuple[int, ...]
-    window_tokens: int  # 0 is full attention
+    cache: CacheSpec  # which all those layers have
     sink_tokens: int
-    num_kv_heads: int
     tokens_per_block: int
     block_bytes: int  # with what a drafter keeps beside the block
     num_blocks: int = 1
     kv_dtype: str = "auto"
-    kv_factor: int = 2
+    kind: kv_pb2.CacheKind.ValueType = kv_pb2.CACHE_KIND_UNSPECIFIED
     draft_model_bytes: int = 0  # the part of `block_bytes` that is a draft model's KV
 
     @property
+    def window_tokens(self) -> int:
+        return self.cache.window_tokens
+
+    @property
     def num_seen_blocks(self) -> int:
-        """Of a windowed group: those that its window and its sinks fill."""
+        """How many blocks a windowed group's window and sinks fill."""
         return sum(-(-n // self.tokens_per_block) for n in (self.window_tokens, self.sink_tokens))
 
     @property
@@ -44,10 +49,18 @@ Groups = tuple[GroupPlan, ...]
 class DraftKv:
     """What a drafter adds to each block."""
 
-    # Of a layer after the model's last, with that one's window, whose KV lies in the same pools.
+    # A drafter's layer may follow the model's last, with the same window, in the same pools.
     layer_kv_heads: int = 0
-    # For each token of the first group, in a pool of the drafter's own.
+    # A draft model keeps this many values for each token of the first group, in its own pool.
     num_values: int = 0
+
+
+def layers_by_cache(caches: Sequence[CacheSpec]) -> dict[CacheSpec, tuple[int, ...]]:
+    """Groups the layers whose caches are equal, with full attention first."""
+    members = defaultdict(list)
+    for layer, cache in enumerate(caches):
+        members[cache].append(layer)
+    return {cache: tuple(members[cache]) for cache in sorted(members)}
 
 
 def group_layers(
@@ -57,42 +70,50 @@ def group_layers(
     value_bytes: int,
     draft_kv: DraftKv = DraftKv(),
 ) -> Groups:
-    """One for each window and count of KV heads, the full ones first. Each has one block.
+    """Plans a group of one block for each distinct cache that the layers declare.
 
     A model in which no layer attends gets an empty group, whose blocks only count its tokens.
     """
-    if not spec.layer_windows:
-        return (GroupPlan((), 0, 0, 1, settings.tokens_per_block, block_bytes=1),)
-    windows = _narrowed(spec.layer_windows, settings.max_attention_window, max_model_len)
+    size = settings.tokens_per_block
+    if not spec.layer_caches:
+        nothing = CacheSpec(0, 1, spec.head_dim)
+        return (GroupPlan((), nothing, 0, size, block_bytes=1, kind=kv_pb2.CACHE_KIND_EMPTY),)
+    trained = tuple(cache.window_tokens for cache in spec.layer_caches)
+    windows = _narrowed(trained, settings.max_attention_window, max_model_len)
     if settings.sink_tokens and not any(windows):
         raise StartupError(
             f"--sink-tokens {settings.sink_tokens} needs a window, and no layer has one. "
             f"Set --max-attention-window below the context limit of {max_model_len}."
         )
-    members = defaultdict(list)
-    for layer, kind in enumerate(zip(windows, spec.layer_kv_heads, strict=True)):
-        members[kind].append(layer)
+    caches = [
+        cache._replace(window_tokens=window)
+        for cache, window in zip(spec.layer_caches, windows, strict=True)
+    ]
     if draft_kv.layer_kv_heads:
-        members[windows[-1], draft_kv.layer_kv_heads].append(len(windows))
-    beside_bytes = draft_kv.num_values * settings.tokens_per_block * value_bytes
-    head_bytes = spec.kv_factor * settings.tokens_per_block * spec.head_dim * value_bytes
-    if settings.kv_dtype != "auto":
-        if spec.head_dim % 4:
+        caches.append(caches[-1]._replace(num_kv_heads=draft_kv.layer_kv_heads))
+    beside_bytes = draft_kv.num_values * size * value_bytes
+
+    def layer_bytes(cache: CacheSpec) -> int:
+        if settings.kv_dtype == "auto":
+            return size * cache.values_per_token * value_bytes
+        if cache.head_dim % 4:
             raise StartupError("--kv-dtype needs a head size that is a multiple of 4")
-        head_bytes = 2 * quantized_rows(settings.tokens_per_block, spec.head_dim) * spec.head_dim
+        return quantized_rows(size, cache.head_dim) * cache.values_per_token
+
     return tuple(
         GroupPlan(
-            layers=tuple(layers),
-            window_tokens=window,
-            sink_tokens=settings.sink_tokens if window else 0,
-            num_kv_heads=num_kv_heads,
-            tokens_per_block=settings.tokens_per_block,
-            block_bytes=len(layers) * num_kv_heads * head_bytes + beside_bytes * (index == 0),
+            layers=layers,
+            cache=cache,
+            sink_tokens=settings.sink_tokens if cache.window_tokens else 0,
+            tokens_per_block=size,
+            block_bytes=len(layers) * layer_bytes(cache) + beside_bytes * (index == 0),
             kv_dtype=settings.kv_dtype,
-            kv_factor=spec.kv_factor,
+            kind=kv_pb2.CACHE_KIND_LATENT
+            if cache.kv_factor == 1
+            else kv_pb2.CACHE_KIND_UNSPECIFIED,
             draft_model_bytes=beside_bytes * (index == 0),
         )
-        for index, ((window, num_kv_heads), layers) in enumerate(sorted(members.items()))
+        for index, (cache, layers) in enumerate(layers_by_cache(caches).items())
     )
 
 
@@ -111,7 +132,7 @@ def _narrowed(windows: tuple[int, ...], setting: str | None, max_model_len: int)
 def share_memory(
     groups: Groups, num_bytes: int, max_blocks: int, max_batch_size: int, max_batch_tokens: int
 ) -> Groups:
-    """Pools get equal counts, but for windowed ones, which leave to full ones what they can."""
+    """Gives the pools equal counts, except that windowed ones leave what they can to full ones."""
     has_full = not all(group.window_tokens for group in groups)
 
     def most_blocks(group: GroupPlan) -> int:
@@ -133,6 +154,6 @@ def pool_bytes(groups: Groups) -> int:
 
 
 def longest_context(groups: Groups) -> int | None:
-    """In tokens; None if the pools set no bound."""
+    """Returns the most tokens that a sequence can have, or None if the pools set no bound."""
     bounding = (group for group in groups if not group.holds_any_context)
     return min((group.num_blocks * group.tokens_per_block for group in bounding), default=None)

@@ -35,9 +35,11 @@ class InputBuilder:
         self._layer_blocks = [group.pool.unbind(1) for group in groups]
         ropes = {it: it.cos_sin(limits.max_model_len, device) for it in {*spec.layer_ropes} if it}
         self.cos_sins: list[Tensor | None] = [ropes[it] if it else None for it in spec.layer_ropes]
-        num_kv_heads = min(spec.layer_kv_heads, default=spec.num_heads)
+        # Tiles that are planned for the fewest and largest KV heads fit every layer.
+        num_kv_heads = min((it.num_kv_heads for it in spec.layer_caches), default=spec.num_heads)
+        head_dim = max((it.head_dim for it in spec.layer_caches), default=spec.head_dim)
         self.attention: AttentionBackend = TiledAttention(
-            spec.num_heads, num_kv_heads, spec.head_dim, dtype, device
+            spec.num_heads, num_kv_heads, head_dim, dtype, device
         )
         self.largest = largest = largest_shape(limits, self.attention)._replace(has_trees=has_trees)
         sections = self.attention.sections(largest.attention)

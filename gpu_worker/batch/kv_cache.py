@@ -24,9 +24,11 @@ class CacheGroup:
     layers: tuple[int, ...]
     # [blocks, layers, KV factor, KV heads, tokens per block, head dim]. A block's layers lie
     # together, so that moving a block is one large copy. `kv_layout` has the quantised form.
+    # State snapshots are [blocks, bytes].
     pool: Tensor
     sink_tokens: int
     dtype: torch.dtype  # the model's, which the pool may lack
+    kind: kv_pb2.CacheKind.ValueType
 
     def describe(self) -> kv_pb2.CacheGroup:
         return kv_pb2.CacheGroup(
@@ -35,25 +37,24 @@ class CacheGroup:
             sink_tokens=self.sink_tokens,
             num_blocks=len(self.pool),
             block_bytes=self.pool[0].nbytes,
+            kind=self.kind,
         )
 
     def copy_blocks(self, pairs: NDArray[np.int32]) -> None:
-        """From each pair's first block to its second. No block is on both sides."""
+        """Copies each pair's first block to its second. No block may be on both sides."""
         # PyTorch does not index float8 everywhere.
         pool = self.pool.view(torch.int8) if self.pool.itemsize == 1 else self.pool
         for some in upload(pairs.astype(np.int64), pool.device).split(_MAX_COPY_BLOCKS):
             pool.index_copy_(0, some[:, 1], pool.index_select(0, some[:, 0]))
 
 
-def allocate_group(
-    plan: GroupPlan, head_dim: int, dtype: torch.dtype, device: torch.device
-) -> CacheGroup:
-    """The pool is not cleared: nothing unwritten is read."""
-    stored, num_rows = KV_DTYPES.get(plan.kv_dtype, dtype), plan.tokens_per_block
+def allocate_group(plan: GroupPlan, dtype: torch.dtype, device: torch.device) -> CacheGroup:
+    """The pool is not cleared, because nothing is read before it is written."""
+    cache, stored, num_rows = plan.cache, KV_DTYPES.get(plan.kv_dtype, dtype), plan.tokens_per_block
     if stored != dtype:
-        num_rows = quantized_rows(num_rows, head_dim)
+        num_rows = quantized_rows(num_rows, cache.head_dim)
     if plan.kv_dtype == "fp8" and not has_fp8(device):
         raise StartupError("--kv-dtype fp8 needs a GPU with FP8, from Ada on. int8 works on any.")
-    block = (len(plan.layers), plan.kv_factor, plan.num_kv_heads, num_rows, head_dim)
+    block = (len(plan.layers), cache.kv_factor, cache.num_kv_heads, num_rows, cache.head_dim)
     pool = torch.empty(plan.num_blocks, *block, dtype=stored, device=device)
-    return CacheGroup(plan.window_tokens, plan.layers, pool, plan.sink_tokens, dtype)
+    return CacheGroup(plan.window_tokens, plan.layers, pool, plan.sink_tokens, dtype, plan.kind)

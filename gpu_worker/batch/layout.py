@@ -19,7 +19,8 @@ def own_group(group: GroupPlan, shard: Shard, num_layers: int) -> GroupPlan:
         for layer in group.layers
         if layer in own or (layer >= num_layers and shard.is_last)
     )
-    return replace(group, layers=layers, num_kv_heads=len(shard.share(group.num_kv_heads)))
+    cache = group.cache._replace(num_kv_heads=len(shard.share(group.cache.num_kv_heads)))
+    return replace(group, layers=layers, cache=cache)
 
 
 def at_most_cost(groups: Groups, shard: Shard, num_layers: int) -> Groups:
@@ -30,9 +31,9 @@ def at_most_cost(groups: Groups, shard: Shard, num_layers: int) -> Groups:
             return group.block_bytes
         own = own_group(group, shard.of_rank(stage * shard.tp), num_layers)
         model_bytes = group.block_bytes - group.draft_model_bytes
-        head_bytes = model_bytes // (len(group.layers) * group.num_kv_heads)
+        head_bytes = model_bytes // (len(group.layers) * group.cache.num_kv_heads)
         # Every rank holds the whole of a draft model.
-        return len(own.layers) * own.num_kv_heads * head_bytes + group.draft_model_bytes
+        return len(own.layers) * own.cache.num_kv_heads * head_bytes + group.draft_model_bytes
 
     return tuple(
         replace(group, block_bytes=max(cost(group, stage) for stage in range(shard.pp)))
@@ -42,7 +43,7 @@ def at_most_cost(groups: Groups, shard: Shard, num_layers: int) -> Groups:
 
 def whole_group(group: CacheGroup, plan: GroupPlan) -> CacheGroup:
     """Describe a rank's group as a worker of one rank would hold it. Only shapes are valid."""
-    heads = (plan.kv_factor, plan.num_kv_heads)
+    heads = (plan.cache.kv_factor, plan.cache.num_kv_heads)
     shape = (plan.num_blocks, len(plan.layers), *heads, *group.pool.shape[4:])
     if shape == group.pool.shape:
         return replace(group, layers=plan.layers)

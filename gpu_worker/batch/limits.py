@@ -20,6 +20,7 @@ class Limits:
     adapters: AdapterLimits | None
     max_encoder_tokens: int = 0  # of one input
     cross: GroupPlan | None = None
+    num_state_snapshots: int = 1  # if the model has recurrent layers
 
     @property
     def max_step_picks(self) -> int:

@@ -12,8 +12,8 @@ from octavo_api.runtime.process import StartupError
 
 # A step's own small copies share the copy engine, and cannot get ahead of a copy that has begun.
 _MAX_COPY_BYTES = 32 << 20
-# Pinned a GiB at a time: some kernels refuse to pin more than 2 in one call.
-_COPIES_PER_SLAB = 32
+# Memory is pinned in slabs of this size, because some kernels refuse over 2 GiB in one call.
+_MAX_SLAB_BYTES = 1 << 30
 
 
 class HostPool:
@@ -25,7 +25,8 @@ class HostPool:
         self.num_blocks = num_blocks
         self.block_bytes = device_pool[0].nbytes
         self._copy_blocks = max(_MAX_COPY_BYTES // max(self.block_bytes, 1), 1)
-        self._slab_blocks = size = self._copy_blocks * _COPIES_PER_SLAB
+        copies_per_slab = max(_MAX_SLAB_BYTES // max(self.block_bytes, _MAX_COPY_BYTES), 1)
+        self._slab_blocks = size = self._copy_blocks * copies_per_slab
         pages = HostPages(
             num_blocks, self.block_bytes, size, torch.uint8, is_pinned=device_pool.is_cuda
         )
@@ -67,17 +68,20 @@ class HostPool:
 def allocate_host_pools(
     device_pools: Sequence[Tensor], num_bytes: int, whole_pools: Sequence[Tensor] = ()
 ) -> list[HostPool]:
-    """Each gets the share that it has of the device's bytes.
+    """Gives each cache group the share of `num_bytes` that it has of the device's bytes.
 
     With `whole_pools`, which are shaped as one rank's would be, all ranks share `num_bytes`.
+    A group whose blocks hold nothing gets no blocks.
     """
-    total_bytes = sum(pool.nbytes for pool in whole_pools or device_pools)
-    counts = [num_bytes * len(pool) // total_bytes for pool in device_pools]
-    if not all(counts):
-        least = -(-total_bytes // min(map(len, device_pools)))
+    whole_pools = whole_pools or device_pools
+    total_bytes = sum(pool.nbytes for pool in whole_pools)
+    least_bytes = -(-total_bytes // min(len(pool) for pool in whole_pools if pool.nbytes))
+    if num_bytes < least_bytes:
         raise StartupError(
-            f"--kv-host-bytes {num_bytes} is too small: a block in each cache group needs {least}"
+            f"--kv-host-bytes {num_bytes} is too small: "
+            f"a block in each cache group needs {least_bytes}"
         )
+    counts = [num_bytes * len(pool) // total_bytes if pool.nbytes else 0 for pool in whole_pools]
     try:
         return [HostPool(pool, count) for pool, count in zip(device_pools, counts, strict=True)]
     except (OSError, RuntimeError) as error:

@@ -61,6 +61,23 @@ class Model(ABC):
         self.head = Linear.load_head(weights, shape, shard, twin if spec.is_tied else None)
 
 
+class CacheSpec(NamedTuple):
+    """What one attention layer caches. Layers with equal specs share a pool and a block table.
+
+    Groups are numbered in the sorted order of their specs, and stored blocks rely on that order.
+    """
+
+    window_tokens: int  # 0 is full attention
+    num_kv_heads: int
+    head_dim: int
+    # Each token and head has a key and a value, or just one latent vector under MLA.
+    kv_factor: int = 2
+
+    @property
+    def values_per_token(self) -> int:
+        return self.kv_factor * self.num_kv_heads * self.head_dim
+
+
 class StateShape(NamedTuple):
     """What each sequence keeps in its slot, for all the recurrent layers of one kind."""
 
@@ -106,7 +123,16 @@ class ModelSpec(ABC):
         return self.max_positions
 
     @property
+    def layer_caches(self) -> tuple[CacheSpec, ...]:
+        """Declare each attention layer's cache. Override this if the layers' head sizes differ."""
+        return tuple(
+            CacheSpec(window, num_kv_heads, self.head_dim, self.kv_factor)
+            for window, num_kv_heads in zip(self.layer_windows, self.layer_kv_heads, strict=True)
+        )
+
+    @property
     def states(self) -> tuple[StateShape, ...]:
+        """Declare what the recurrent layers keep for each sequence."""
         return ()
 
     @property

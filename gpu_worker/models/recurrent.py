@@ -24,12 +24,11 @@ _DEFAULT_CONTEXT = 1 << 15
 class RecurrentSpec(ModelSpec):
     """Each recurrent layer is a convolution and then a scan, and both keep state."""
 
-    # State cannot go back past a rejected draft, and it is not in the blocks that tiers move.
+    # The state cannot go back past a rejected draft, and the layers are not split among ranks.
     lacking: ClassVar[frozenset[Feature]] = frozenset(
         {
             Feature.TENSOR_PARALLELISM,
             Feature.PIPELINE_PARALLELISM,
-            Feature.KV_TIERS,
             Feature.DRAFTS,
             Feature.SHARED_SPANS,
         }

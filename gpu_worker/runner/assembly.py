@@ -38,7 +38,7 @@ def build_runner(
 
     def allocate(plan: GroupPlan) -> CacheGroup:
         own = own_group(plan, shard, len(spec.layer_windows))
-        return allocate_group(own, spec.head_dim, dtype, device)
+        return allocate_group(own, dtype, device)
 
     groups = [allocate(plan) for plan in limits.groups]
     cross_group = allocate(limits.cross) if limits.cross else None
@@ -74,7 +74,7 @@ def _model_states(
             embedder = ImageEmbedder(model.vision_encoder, spec.hidden_size, *sizes)
         states.append(VisionState(embedder, device))
     if spec.states:
-        states.append(RecurrentState(spec.states, limits.max_batch_size, dtype, device))
+        states.append(RecurrentState(spec.states, limits, dtype, device))
     if isinstance(spec, EncoderSpec):
         assert isinstance(model, WithEncoder)
         cross_pool = cross_group.pool if cross_group else None

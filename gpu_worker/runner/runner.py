@@ -77,9 +77,16 @@ class Runner:
     def slot_pools(self) -> list[Tensor]:
         return [pool for state in self.model_states for pool in state.slot_pools]
 
+    @property
+    def listed_groups(self) -> list[CacheGroup]:
+        """The paged groups and then any of state snapshots, as the scheduler numbers them."""
+        snapshots = (it.snapshot_group for it in self.model_states if it.snapshot_group)
+        return [*self.groups, *snapshots]
+
     def whole_groups(self) -> list[CacheGroup]:
-        """Describe the cache groups as a worker of one rank holds them. Only shapes are valid."""
-        return [whole_group(*pair) for pair in zip(self.groups, self.limits.groups, strict=True)]
+        """Describe the listed groups as a worker of one rank holds them. Only shapes are valid."""
+        paged = [whole_group(*pair) for pair in zip(self.groups, self.limits.groups, strict=True)]
+        return paged + self.listed_groups[len(paged) :]
 
     def reset(self, num_valid_ids: int) -> None:
         """Forget every sequence and attachment."""
@@ -148,6 +155,8 @@ class Runner:
             outcome = self._run_decoder(rows, edits, outputs, num_drafts is not None)
         else:
             outcome = self._sampler.skip(len(rows.slots))
+        for state in self.model_states:
+            state.finish(step)
 
         number = step.step_number
         settle = self._collectives.expect_result(number, sequences.known.slots, settle)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.groups import DraftKv, GroupPlan
+from gpu_worker.batch.groups import DraftKv, GroupPlan, layers_by_cache
 from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.batch.kv_cache import allocate_group
 from gpu_worker.batch.rows import Ints, SequenceRows
@@ -42,24 +42,13 @@ class ModelDrafter(Drafter):
                 "--speculation draft-model needs a model with a full-attention layer, or a "
                 f"--max-model-len within the window of {first.window_tokens}"
             )
-        kinds = list(zip(spec.layer_windows, spec.layer_kv_heads, strict=True))
         groups = [
             allocate_group(
-                GroupPlan(
-                    tuple(layer for layer, own in enumerate(kinds) if own == (window, heads)),
-                    window,
-                    0,
-                    heads,
-                    limits.tokens_per_block,
-                    0,
-                    len(first.pool),
-                    kv_factor=spec.kv_factor,
-                ),
-                spec.head_dim,
+                GroupPlan(layers, cache, 0, limits.tokens_per_block, 0, len(first.pool)),
                 first.dtype,
                 first.pool.device,
             )
-            for window, heads in sorted(set(kinds))
+            for cache, layers in layers_by_cache(spec.layer_caches).items()
         ]
         tables = context.tables.sequences
         block_ids = tables.block_ids[:1].expand(len(groups), -1, -1)
@@ -139,5 +128,5 @@ def draft_model_method(info: SpeculationInfo, spec: ModelSpec, own: Model, model
         partial(ModelDrafter, spec=spec, model=own, depth=info.max_draft_tokens),
         draft_cost=share,
         catch_up_cost=share,
-        kv=DraftKv(num_values=spec.kv_factor * sum(spec.layer_kv_heads) * spec.head_dim),
+        kv=DraftKv(num_values=sum(cache.values_per_token for cache in spec.layer_caches)),
     )

@@ -9,6 +9,7 @@ from gpu_worker.models.base import ModelSpec
 from gpu_worker.models.encoders import EncoderSpec
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
+from octavo_api.v1.kv_pb2 import CACHE_KIND_CROSS
 
 _LEAST_DEFAULT_STEP_TOKENS = 2048
 
@@ -31,7 +32,7 @@ def with_encoder(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> L
         )
     longest = min(config.max_tokens if config.has_decoder else limits.max_model_len, step_tokens)
     # The decoder's one group has as many layers and heads.
-    cross = limits.groups[0] if config.has_decoder else None
+    cross = replace(limits.groups[0], kind=CACHE_KIND_CROSS) if config.has_decoder else None
     return replace(limits, max_batch_tokens=step_tokens, max_encoder_tokens=longest, cross=cross)
 
 

@@ -45,6 +45,8 @@ class HostBudget:
         # On a CPU these are not resident until they are written.
         if not runner.groups[0].pool.is_cuda:
             parts["the KV pools (--kv-blocks)"] = sum(group.pool.nbytes for group in runner.groups)
+            snapshots = (group.pool for group in runner.listed_groups[len(runner.groups) :])
+            parts["the state snapshots (--state-snapshots)"] = sum(it.nbytes for it in snapshots)
             states = runner.slot_pools
             parts["the recurrent state (--max-batch-size)"] = sum(pool.nbytes for pool in states)
             if lora:

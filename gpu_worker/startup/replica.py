@@ -177,7 +177,7 @@ def _assemble(
     place, groups = world.place, runner.whole_groups()
     whole_pools = [group.pool for group in groups]
     connector = None if place.rank else tiers.connect(whole_pools)
-    mover = tiers.make_mover([group.pool for group in runner.groups], whole_pools)
+    mover = tiers.make_mover([group.pool for group in runner.listed_groups], whole_pools)
     followers = whole = None
     if place.size > 1 and not place.rank:
         followers = Followers(world)

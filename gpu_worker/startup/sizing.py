@@ -24,6 +24,7 @@ from gpu_worker.models.features import Feature
 from gpu_worker.runner.model_states.recurrent import state_bytes
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
+from gpu_worker.startup.state_sizing import count_snapshots
 from octavo_api.runtime.process import StartupError
 from octavo_api.runtime.resources import memory_limit, usable_cores
 from octavo_api.settings.core import WorkerSettings
@@ -88,6 +89,15 @@ def choose_limits(
         cross_bytes = int(free_bytes * cross_share(settings, limits))
         (cross,) = _size_pools(settings, (limits.cross,), limits, cross_bytes, is_cuda)
         limits, free_bytes = with_cross_pool(spec, limits, cross), free_bytes - cross_bytes
+    if snapshot_bytes := state_bytes(spec.states, 1, dtype):
+        fraction = _kv_fraction(settings, is_cuda)
+        count = count_snapshots(settings, limits, snapshot_bytes, free_bytes, fraction)
+        limits = replace(limits, num_state_snapshots=count)
+        if groups[0].layers:
+            # The snapshots come out of the KV pools' fraction of the free memory.
+            free_bytes -= int(count * snapshot_bytes / (1 if settings.kv_blocks else fraction))
+    elif settings.state_snapshots:
+        raise StartupError("--state-snapshots needs a model with recurrent layers")
     while True:
         sized = _size_pools(settings, groups, limits, free_bytes, is_cuda)
         max_model_len = _context_limit(settings, max_model_len, sized)
@@ -121,6 +131,10 @@ def _fit_state(spec: ModelSpec, num_slots: int, dtype: torch.dtype, device: torc
     return num_bytes
 
 
+def _kv_fraction(settings: WorkerSettings, is_cuda: bool) -> float:
+    return settings.kv_memory_fraction or (0.9 if is_cuda else 0.25)
+
+
 def _size_pools(
     settings: WorkerSettings, groups: Groups, limits: Limits, free_bytes: int, is_cuda: bool
 ) -> Groups:
@@ -139,7 +153,7 @@ def _size_pools(
             asked_blocks = asked_blocks or needed
         sized = share_memory(
             groups,
-            int(free_bytes * (settings.kv_memory_fraction or (0.9 if is_cuda else 0.25))),
+            int(free_bytes * _kv_fraction(settings, is_cuda)),
             min(asked_blocks or _MAX_DEFAULT_BLOCKS, max_blocks),
             limits.max_batch_size,
             limits.max_batch_tokens,

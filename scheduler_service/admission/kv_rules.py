@@ -13,7 +13,7 @@ from scheduler_service.output.beam_search import beam_width
 
 MAX_RANGES = 64
 MAX_SALT_CHARS = 256
-NO_REUSE = "cannot be used while block_reuse is off, as it is for recurrent layers"
+NO_REUSE = "cannot be used while block_reuse is off"
 _NO_END = 1 << 31
 
 

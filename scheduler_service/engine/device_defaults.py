@@ -2,7 +2,7 @@
 
 from octavo_api.block_hash import root_hash
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.v1 import kv_pb2, worker_pb2
+from octavo_api.v1 import worker_pb2
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH, MAX_STEP_LOGITS_BYTES
 from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.planner import PlannerLimits
@@ -25,20 +25,14 @@ def step_timeout(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) 
 
 
 def kv_manager(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> KvManager:
-    groups, cross = [*info.cache_groups], []
-    if info.HasField("cross_cache_group"):
-        cross = [kv_pb2.CacheGroup(kind=kv_pb2.CACHE_KIND_CROSS)]
-        cross[0].MergeFrom(info.cross_cache_group)
-    if info.model_config.num_rnn_layers and groups[-1].kind != kv_pb2.CACHE_KIND_STATE:
-        groups.append(kv_pb2.CacheGroup(kind=kv_pb2.CACHE_KIND_STATE))
     return KvManager(
         root_hash(info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups),
         info.tokens_per_block,
-        groups,
+        info.cache_groups,
         settings,
         max_step_tokens=info.max_batch_tokens,
         has_connector=info.has_connector,
-        unlisted_specs=cross,
+        unlisted_specs=[info.cross_cache_group] if info.HasField("cross_cache_group") else [],
     )
 
 

@@ -89,7 +89,7 @@ class Catalog:
             max_prompt_tokens,
             settings.max_beam_width,
             settings.max_pin_seconds,
-            settings.block_reuse and not infos[0].model_config.num_rnn_layers,
+            settings.block_reuse,
             _speculation([info.speculation for info in infos]),
             min(info.model_config.encoder.max_tokens for info in infos),
         )

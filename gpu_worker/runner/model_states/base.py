@@ -38,6 +38,8 @@ class ModelState:
 
     # The pool of cross-attention's keys and values, whose blocks the scheduler allocates.
     cross_group: CacheGroup | None = None
+    # The pool of recurrent state's snapshots, which the scheduler caches and offloads like KV.
+    snapshot_group: CacheGroup | None = None
     # Tensors that hold something for each slot, [slots, ...].
     slot_pools: tuple[Tensor, ...] = ()
 
@@ -57,6 +59,9 @@ class ModelState:
     def bind(self, step: ForwardStep) -> ForwardStep:
         """Add what every forward pass reads. Graphs capture this, so its tensors must not move."""
         return step
+
+    def finish(self, step: worker_pb2.StepRequest) -> None:
+        """Launch the work that must follow the forward pass. This is never part of a graph."""
 
     def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
         """Compile the state's own kernels and use its peak memory. The largest shape is first."""

@@ -62,8 +62,9 @@ class KvIndex:
         if (cache := self.workers.get(worker)) is None:
             return 0
         lengths = set(range(len(hashes) + 1))
-        for group in range(len(cache.layout.groups)):
-            lengths.intersection_update(_usable_lengths(cache, group, hashes))
+        for group, layers in enumerate(cache.layout.groups):
+            if layers.kind != pb.CACHE_KIND_EMPTY:
+                lengths.intersection_update(_usable_lengths(cache, group, hashes))
         return max(lengths) * cache.layout.tokens_per_block
 
     def _apply_snapshot_part(self, batch: pb.KvEventBatch) -> None:

@@ -14,7 +14,7 @@ from octavo_api.auth.interceptor import EXECUTOR, Guard
 from octavo_api.auth.key_files import TenantRules
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
 
-WORKER_PROTOCOL_VERSION = 1
+WORKER_PROTOCOL_VERSION = 2
 
 
 def channel_options(max_message_bytes: int = MAX_MESSAGE_BYTES) -> list[tuple[str, int]]:

@@ -32,6 +32,12 @@ class KvPoolSettings:
         "input and output.",
         range=(0.001, 0.999),
     )
+    state_snapshots: int | None = setting(
+        None,
+        "Snapshots of a recurrent model's state that the device keeps for prefix caching. "
+        "Default: from free memory.",
+        range=(1, 1 << 22),
+    )
     tokens_per_block: int = setting(
         16, "Tokens in a KV block: a power of two.", pattern="1|2|4|8|16|32|64|128|256"
     )

@@ -67,8 +67,7 @@ class StateCache(CacheKind):
         hashes, length = blocks.hashes, match.num_tokens // self._size
         limit = match.max_tokens // self._size
         fork = _last_found(hashes, length, limit, self._history.has)
-        # With no room for snapshots, waiting for another sequence's blocks would gain nothing.
-        match.next_hash = hashes[fork] if fork < limit and self.pool.num_blocks else None
+        match.next_hash = hashes[fork] if fork < limit else None
         match.wanted_hashes = hashes[length:fork]
         return super().match(blocks, match)
 
@@ -78,8 +77,6 @@ class StateCache(CacheKind):
     def start(
         self, blocks: SequenceBlocks, match: PrefixMatch, num_cached: int, num_tokens: int
     ) -> None:
-        if not self.pool.num_blocks:
-            return
         last = length = num_cached // self._size
         fork = length + len(match.wanted_hashes)
         prompt_end = max((num_tokens - PROMPT_TAIL_TOKENS) // self._size, 1)

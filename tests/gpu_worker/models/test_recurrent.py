@@ -4,12 +4,14 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from gpu_worker.batch.errors import BadStepError
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Checkpoint
 from gpu_worker.models.base import StateShape
@@ -17,6 +19,8 @@ from gpu_worker.models.registry import read_spec
 from gpu_worker.runner.model_states import recurrent
 from gpu_worker.startup import host_budget, sizing
 from octavo_api.runtime.process import StartupError
+from octavo_api.v1 import worker_pb2
+from octavo_api.wire.columns import pack_ints
 from tests.support import formulas, parity
 from tests.support.checkpoints import WINDOW, save_tiny
 from tests.support.in_process import Engine
@@ -60,6 +64,7 @@ def spoiled(folder, **settings):
     with torch.inference_mode():
         for pool in engine.runner.slot_pools:
             pool.fill_(torch.nan)
+        engine.runner.listed_groups[-1].pool.fill_(0xFF)
     return engine
 
 
@@ -76,10 +81,48 @@ def test_preempted_requests_rebuild_their_state(saved):
     assert engine.planner.num_preemptions > 0
 
 
-def test_a_prompt_that_comes_again_is_computed_again(saved):
+def test_a_prompt_that_comes_again_continues_from_its_snapshot(saved):
     engine = spoiled(saved.folder)
     first, second = (saved.check(engine, PROMPTS[-1:])[0] for _ in range(2))
-    assert (second.usage.num_cached_tokens, second.logprobs) == (0, first.logprobs)
+    assert (first.usage.num_cached_tokens, second.usage.num_cached_tokens) == (0, 48)
+    assert second.token_ids == first.token_ids
+
+
+def test_a_next_turn_continues_from_near_the_end_of_the_last_output(saved):
+    engine, prompt = spoiled(saved.folder), PROMPTS[4]
+    (answer,) = saved.check(engine, [prompt], max_tokens=60)
+    (turn,) = saved.check(engine, [[*prompt, *answer.token_ids, *PROMPTS[3]]])
+    assert turn.usage.num_cached_tokens == 80
+
+
+def test_prompts_that_arrive_together_share_the_state_where_they_fork(saved):
+    shared, *tails = random_prompts([40, 90, 90, 90, 90], VOCAB_SIZE)
+    completions = saved.check(spoiled(saved.folder), [[*shared, *tail] for tail in tails])
+    assert [it.usage.num_cached_tokens for it in completions] == [0, 0, 32, 32]
+
+
+@pytest.mark.parametrize(
+    ("field", "column"),
+    [
+        ("state_saves", [0]),
+        ("state_saves", [0, 2]),
+        ("state_restores", [0, 8]),
+        ("state_restores", [-1, 0]),
+    ],
+)
+def test_a_step_that_names_no_real_snapshot_is_refused(both, field, column):
+    runner = spoiled(both["mamba"].folder, state_snapshots=2).runner
+    zero = pack_ints([0])
+    step = worker_pb2.StepRequest(
+        step_number=1,
+        slots=zero,
+        num_tokens=pack_ints([1]),
+        new_sequences=[worker_pb2.NewSequence(token_ids=zero, top_p=1)],
+        block_appends=[worker_pb2.BlockAppends(slots=zero, indices=zero, block_ids=zero)],
+        **{field: pack_ints(column)},
+    )
+    with pytest.raises(BadStepError, match=field):
+        runner.launch(step)
 
 
 def test_several_samples_each_have_their_own_state(saved):
@@ -130,8 +173,9 @@ def test_beams_are_transformers_with_slots_or_blocks_to_spare_or_not(saved):
 
 def test_a_copy_reads_every_slot_before_it_writes_any(monkeypatch):
     monkeypatch.setattr(recurrent, "_MAX_COPY_BYTES", 100)
+    limits = SimpleNamespace(max_batch_size=4, num_state_snapshots=1, tokens_per_block=16)
     own = recurrent.RecurrentState(
-        [StateShape((5, 4), True)], 4, torch.float16, torch.device("cpu")
+        [StateShape((5, 4), True)], limits, torch.float16, torch.device("cpu")
     )
     before = own.slot_pools[0].normal_().clone()
     own.copy(np.array([[0, 1], [1, 2], [3, 0]], np.int32))
@@ -233,8 +277,6 @@ def test_rounded_answers_are_near(both, model_type, settings):
     [
         {"speculation": "ngram"},
         {"speculation": "lookahead"},
-        {"kv_host_bytes": 1 << 20},
-        {"role": "context"},
         {"shared_prefix_attention": "always"},
     ],
     ids=str,
@@ -262,6 +304,19 @@ def test_the_context_has_a_default_and_may_be_longer(saved, caplog):
     assert "32768 tokens (the default; --max-model-len can go to 1048576)" in caplog.text
     engine = Engine(saved.folder, max_model_len=100_000, **settings)
     assert engine.runner.limits.max_model_len == 100_000
+
+
+def test_snapshots_take_the_memory_that_kv_leaves_and_must_fit(both, tmp_path):
+    def count(model_type, **settings):
+        return len(Engine(both[model_type].folder, **settings).runner.listed_groups[-1].pool)
+
+    assert count("mamba", kv_blocks=8) == 8
+    assert count("recurrent_gemma", kv_blocks=4096, max_batch_size=4) == 4096 * 16 // 256
+    assert count("recurrent_gemma", state_snapshots=3) == 3
+    with pytest.raises(StartupError, match="--state-snapshots 4194304 does not fit"):
+        count("mamba", state_snapshots=1 << 22, kv_blocks=None, kv_memory_fraction=0.001)
+    with pytest.raises(StartupError, match="--state-snapshots needs a model with recurrent layers"):
+        Engine(save_tiny(tmp_path), state_snapshots=3)
 
 
 def test_the_states_memory_is_logged_and_must_fit(tmp_path, caplog, monkeypatch):

@@ -1,27 +1,37 @@
 """Mamba and RecurrentGemma through real processes, in steps padded as CUDA graphs are."""
 
+import json
+
 import pytest
 from safetensors.torch import load_file, save_file
 
+from octavo import KvIndex
+from octavo_api.block_hash import prompt_hashes
 from octavo_api.errors import OctavoError
+from octavo_api.v1.kv_pb2 import CACHE_KIND_STATE
 from tests.support import formulas, parity
 from tests.support.option_servers import serve
 from tests.support.recurrent import TINY_RECURRENT, VOCAB_SIZE, recurrent_model
 from tests.support.served_adapters import make_sample
-from tests.support.serving import random_prompts, wait_until_idle
+from tests.support.serving import random_prompts, wait_for, wait_until_idle
 
 PROMPTS = random_prompts([40, 3, 17], VOCAB_SIZE)
 OPTIONS = parity.OPTIONS | {"max_tokens": 6}
-NUM_SLOTS = 4
+NUM_SLOTS, NUM_SNAPSHOTS = 4, 4
+PUBLIC_IDS = list(range(10, 50))
 # peft refuses Mamba's out_proj.
 TARGETS = {"mamba": ["in_proj", "x_proj", "embeddings"], "recurrent_gemma": "all-linear"}
 
 
 @pytest.fixture(scope="module", params=TINY_RECURRENT)
 def served(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    (public := folder / "public.json").write_text(json.dumps(PUBLIC_IDS))
     settings = {"max_batch_size": NUM_SLOTS, "max_batch_tokens": 32, "is_padded": True}
+    tiers = {"state_snapshots": NUM_SNAPSHOTS, "kv_blocks": 64, "kv_host_bytes": 16 << 20}
+    tiers["kv_store_dir"] = str(folder / "store")
     model = recurrent_model(request.param)
-    with serve(tmp_path_factory.mktemp(request.param), model, **settings) as served:
+    with serve(folder, model, "--public-prefix", public, **settings, **tiers) as served:
         yield served
         wait_until_idle(served.address)
 
@@ -63,25 +73,68 @@ def test_beams_are_transformers(served):
     formulas.assert_beams(served.generate(PROMPTS[2], **options), expected)
 
 
-def test_nothing_is_cached_or_announced(served):
-    events = served.client.kv_events()
-    batches = [next(events)]
-    with served.recording() as steps:
-        first, second = (served.generate(PROMPTS[0], **OPTIONS) for _ in range(2))
-    assert (second.usage.num_cached_tokens, second.token_ids) == (0, first.token_ids)
-    served.client.reset_prefix_cache()
-    batches.append(next(events))
-    events.close()
-    assert not any(it.HasField("stored") for batch in batches for it in batch.events)
-    assert served.worker().num_cached_blocks == 0
+def num_cached(served, prompt, **options):
+    completion = served.generate(prompt, **OPTIONS | options)
+    parity.assert_greedy_match(served.model, prompt, completion)
+    return completion.usage.num_cached_tokens
 
-    info, stats = served.client.model_info(), steps[-1].kv_cache
-    config = info.model_config
-    is_mamba = info.architecture == "MambaForCausalLM"
+
+def evict_snapshots(served, seed):
+    prompts = random_prompts([30] * NUM_SNAPSHOTS, VOCAB_SIZE, seed)
+    for prompt in prompts:
+        served.generate(prompt, max_tokens=1)
+
+
+def test_a_second_turn_finds_its_state_on_the_device_on_the_host_and_in_the_store(served):
+    first, more = random_prompts([60, 9], VOCAB_SIZE, seed=1)
+    second = [*first, *served.generate(first, **OPTIONS).token_ids, *more]
+    before = served.worker().kv_cache
+    assert num_cached(served, second) == 48
+    assert served.worker().kv_cache.onboarded_blocks == before.onboarded_blocks
+
+    evict_snapshots(served, seed=2)
+    assert num_cached(served, second) == 48
+    assert served.worker().kv_cache.onboarded_blocks > before.onboarded_blocks
+
+    wait_for(lambda: (it := served.worker().kv_cache).saved_blocks == it.offloaded_blocks, "saves")
+    served.client.reset_prefix_cache()
+    assert num_cached(served, second) == 48
+    assert served.worker().kv_cache.loaded_blocks > before.loaded_blocks
+
+
+def test_a_snapshot_is_its_tenants_own_unless_its_prefix_is_public(served):
+    (tail,) = random_prompts([80], VOCAB_SIZE, seed=3)
+    prompt = [*PUBLIC_IDS, *tail]
+    assert [num_cached(served, prompt, tenant=it) for it in "abb"] == [0, 32, 112]
+    assert num_cached(served, prompt, tenant="b", cache_salt="other") == 32
+
+
+def test_a_pinned_snapshot_stays_on_the_device(served):
+    (prompt,) = random_prompts([30], VOCAB_SIZE, seed=4)
+    pin = served.generate(prompt, pin_ms=60_000, **OPTIONS).kv_cache
+    evict_snapshots(served, seed=5)
+    before = served.worker().kv_cache
+    assert num_cached(served, prompt) == 16
+    assert served.worker().kv_cache.onboarded_blocks == before.onboarded_blocks
+    assert served.client.unpin(pin.pin_id)
+
+
+def test_a_reader_of_events_predicts_the_hits(served):
+    (prompt,) = random_prompts([70], VOCAB_SIZE, seed=6)
+    served.generate(prompt, **OPTIONS)
+    index, events = KvIndex(), served.client.kv_events()
+    while not index.workers:
+        index.apply(next(events))
+    events.close()
+    (worker,), info = index.workers, served.client.model_info()
+    hashes = prompt_hashes(info.root_hash, prompt[:-1], info.tokens_per_block)
+    assert index.cached_tokens(worker, hashes) == num_cached(served, prompt) == 48
+
+    config, is_mamba = info.model_config, info.architecture == "MambaForCausalLM"
     assert (config.num_rnn_layers, config.num_attention_layers) == ((2, 0) if is_mamba else (3, 1))
-    assert (stats.allocated_bytes == 0) == is_mamba
-    assert max(step.kv_cache.used_num_blocks for step in steps) == 3
-    assert (stats.reused_blocks, stats.cache_hit_rate) == (0, 0)
+    paged, snapshots = info.cache_groups
+    assert (paged.block_bytes == 0) == is_mamba
+    assert (snapshots.kind, snapshots.num_blocks) == (CACHE_KIND_STATE, NUM_SNAPSHOTS)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +144,6 @@ def test_nothing_is_cached_or_announced(served):
         ({"max_draft_tokens": 2}, "speculation.max_draft_tokens"),
         ({"logits_callback": print}, "logits_callback"),
         ({"position_ids": [0, 2, 4]}, "position_ids"),
-        ({"pin_ms": 1000}, "kv_cache.pin_ms"),
-        ({"retention_ranges": [(0, 16, 80, 0)]}, "kv_cache.retention_ranges"),
-        ({"request_type": "context_only"}, "request_type"),
     ],
     ids=str,
 )

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from octavo_api.v1 import worker_pb2
+from octavo_api.v1 import kv_pb2, worker_pb2
 from octavo_api.wire.columns import (
     ROW_FAILED,
     ROW_STUCK,
@@ -61,7 +61,9 @@ class FakeWorker:
         self.in_flight = deque()
         self._limits = limits
         self._block_size = tokens_per_block
-        self._groups = groups
+        self._groups = [group for group in groups if group.kind != kv_pb2.CACHE_KIND_STATE]
+        # Recurrent state is the last cell that a slot computed. Its snapshots are the last pool.
+        self._states = {} if len(self._groups) < len(groups) else None
         self.pools = [[[None] * tokens_per_block for _ in range(g.num_blocks)] for g in groups]
         self._slots = {}
         self._last_step = self._num_last_rows = 0
@@ -85,6 +87,8 @@ class FakeWorker:
             self._copy_blocks(step, group, _ints(appends.copies))
 
         rows = [self._slots[slot] for slot in slots]
+        if self._states is not None:
+            self._read_states(step, message, slots)
         for span in message.shared_spans:
             members = [rows[row] for row in _ints(span.rows)]
             assert all(row.num_computed >= span.end for row in members), "a span is unwritten"
@@ -92,6 +96,8 @@ class FakeWorker:
             assert len(keys) == 1, "the rows of a span differ"
         drafts = _ints(message.num_drafts) or [0] * len(rows)
         outputs = [self._run_row(step, i, rows[i], grants[i], drafts[i]) for i in range(len(rows))]
+        if self._states is not None:
+            self._write_states(step, message, slots)
         step.response.num_drafts = message.num_drafts
         assert step.num_scored <= self._limits.max_scored_tokens, "too many tokens are scored"
         assert step.num_logit_rows <= self._limits.max_logit_rows, "too many rows of logits"
@@ -111,11 +117,11 @@ class FakeWorker:
                 new.epoch,
                 token_ids,
                 cells_of(self.scripts[new.seed], token_ids[: new.num_computed_tokens]),
-                [{} for _ in self.pools],
+                [{} for _ in self._groups],
                 new.options,
                 unpack_floats(new.edited_logits).tolist(),
             )
-        assert len(message.block_appends) == len(self.pools), "a cache group is missing"
+        assert len(message.block_appends) == len(self._groups), "a cache group is missing"
         for group, appends in enumerate(message.block_appends):
             columns = map(_ints, (appends.slots, appends.indices, appends.block_ids))
             for slot, index, block in zip(*columns, strict=True):
@@ -136,6 +142,27 @@ class FakeWorker:
             self._overwrite(group, target, self.pools[group][source][:])
             step.touched.add((group, source))
             step.written.add((group, target))
+
+    def _read_states(self, step, message, slots):
+        states, group = self._states, len(self._groups)
+        states |= {target: states.get(source) for source, target in _pairs(message.state_copies)}
+        for block, slot in _pairs(message.state_restores):
+            is_busy = any((group, block) in other.written for other in self.in_flight)
+            assert not is_busy, "a snapshot is restored while a step in flight writes it"
+            (states[slot],) = self.pools[group][block]
+            step.touched.add((group, block))
+        for slot in slots:
+            cells = self._slots[slot].cells
+            assert not cells or states[slot] == cells[-1], "a row continues from a wrong state"
+
+    def _write_states(self, step, message, slots):
+        group = len(self._groups)
+        self._states |= {slot: self._slots[slot].cells[-1] for slot in slots}
+        for slot, block in _pairs(message.state_saves):
+            assert (group, block) not in step.touched, "a snapshot is saved over one in use"
+            self._overwrite(group, block, [self._states[slot]])
+            step.written.add((group, block))
+            step.touched.add((group, block))
 
     def _overwrite(self, group, block, cells):
         is_busy = any((group, block) in step.touched for step in self.in_flight)
@@ -178,14 +205,15 @@ class FakeWorker:
         for group, (spec, table) in enumerate(zip(self._groups, row.tables, strict=True)):
             first = row.num_computed - spec.window_tokens + 1 if spec.window_tokens else 0
             for position, cell in enumerate(row.cells):
-                if position >= first or position < spec.sink_tokens:
+                is_seen = position >= first or position < spec.sink_tokens
+                if is_seen and spec.kind != kv_pb2.CACHE_KIND_EMPTY:
                     index, offset = divmod(position, self._block_size)
                     step.touched.add((group, table[index]))
                     assert self.pools[group][table[index]][offset] == cell, "a wrong cell is read"
         return row.cells[:]
 
     def _write(self, step, row, start, cells):
-        for group, (pool, table) in enumerate(zip(self.pools, row.tables, strict=True)):
+        for group, (pool, table) in enumerate(zip(self.pools, row.tables, strict=False)):
             for position, cell in enumerate(cells, start):
                 index, offset = divmod(position, self._block_size)
                 pool[table[index]][offset] = cell
@@ -234,3 +262,7 @@ def _fill_columns(response, rows, outputs):
 
 def _ints(column):
     return unpack_ints(column).tolist()
+
+
+def _pairs(column):
+    return unpack_ints(column).reshape(-1, 2).tolist()

@@ -10,6 +10,7 @@ import numpy as np
 from gpu_worker.batch.groups import GroupPlan, longest_context
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.persistent_batch import PersistentBatch
+from gpu_worker.models.base import CacheSpec
 from octavo_api.block_hash import root_hash
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
@@ -20,6 +21,7 @@ from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import NO_SLOT
 from scheduler_service.engine.step_codec import decode_result, encode_step
+from scheduler_service.kv.kinds.full import EmptyCache
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import NO_BLOCK
 from scheduler_service.peft.cache.cache import AdapterCache
@@ -87,15 +89,15 @@ class Simulation:
         self.live = {}  # by stats, oldest first
         self.steps = []
         self.events = Counter()
-        self._adopted = set()  # tallies
+        self._adopted = set()  # their stats
         self._set_up_worker(kv or _make_kv(group_sizes, tokens_per_block), cache, seed)
 
     def _set_up_worker(self, kv, cache, seed):
         self.kv, self.cache = kv, cache
         specs, size = [group.spec for group in kv.groups], kv.tokens_per_block
         groups = tuple(
-            GroupPlan((), spec.window_tokens, spec.sink_tokens, 1, size, 1, spec.num_blocks)
-            for spec in specs
+            GroupPlan((), CacheSpec(it.window_tokens, 1, 1), it.sink_tokens, size, 1, it.num_blocks)
+            for it in specs[: len(kv.paged)]
         )
         self.planner = Planner(kv, self.limits, POLICIES[self.policy], cache)
         self.worker = FakeWorker(self.limits, size, specs, seed)
@@ -253,7 +255,7 @@ class Simulation:
         """Runs every request to its end. Nothing may then be held."""
         self.run_until(lambda: not self.live and self.is_quiet)
         self._check()
-        assert all(pool.num_free == pool.num_blocks for pool in self.kv.pools), "a block leaked"
+        assert all(pool.num_free == pool.num_blocks for pool in self.kv.all_pools), "a block leaked"
         assert not (self.cache and self.cache.status().num_held), "an adapter is still held"
         num_pauses = self.events["preemption"] + self.events["idle expiry"]
         assert self.planner.num_preemptions == num_pauses, "miscounted preemptions"
@@ -290,7 +292,7 @@ class Simulation:
         return PersistentBatch(limits, VOCAB_SIZE, VOCAB_SIZE, [])
 
     def _shares_any(self, sequence):
-        tables = zip(self.kv.pools, sequence.blocks.tables, strict=True)
+        tables = zip(self.kv.all_pools, sequence.blocks.tables, strict=True)
         return any(pool.is_shared(b) for pool, table in tables for b in table if b != NO_BLOCK)
 
     def _is_short(self, pool, block):
@@ -326,6 +328,9 @@ class Simulation:
             assert num_steps <= sequence.max_steps_in_flight, "a row has too many steps in flight"
         sent = self.worker.in_flight[-1]
         events["copy"] += len(step.block_appends[0].copies) // 2
+        events["snapshot saved"] += len(step.state_saves)
+        events["snapshot restored"] += len(step.state_restores)
+        events["state copied"] += len(step.state_copies)
         events["shared span"] += len(step.shared_spans)
         events["scored tokens at the limit"] += sent.num_scored == self.limits.max_scored_tokens
         events["logit rows at the limit"] += sent.num_logit_rows == self.limits.max_logit_rows
@@ -403,7 +408,11 @@ class Simulation:
                 is_fair = self.cache or waiting[0].priority == sequence.priority
                 assert is_fair, "a lower priority started first"
             # It may fit again at once if it now shares blocks of which it had its own copies.
-            if sequence in paused and not (sequence.is_beam or self._shares_any(sequence)):
+            # So may one whose blocks only count tokens, since its cached prefix needs none.
+            is_smaller = self._shares_any(sequence) or (
+                self.kv.kind(EmptyCache) and sequence.num_computed
+            )
+            if sequence in paused and not (sequence.is_beam or is_smaller):
                 is_outranked = _own(seated, sequence)[0].priority > sequence.priority
                 assert is_outranked, "it was paused for nothing"
             events["prefix hit"] += sequence.num_computed > 0
@@ -423,12 +432,12 @@ class Simulation:
         assert len({sequence.slot for sequence in running}) == len(running), "a slot is shared"
         self.kv.check(sequence.blocks for sequence in running)
         self.planner.queues.tenants.check(running, waiting, parked)
-        for pool in self.kv.pools:
+        for pool in self.kv.all_pools:
             assert self._unanswered or not pool.num_draining, "a block drains for no step"
             self.events["draining block"] += pool.num_draining
         for step in self.worker.in_flight:
             for group, block in step.written:
-                pool = self.kv.pools[group]
+                pool = self.kv.all_pools[group]
                 # A stale step may write on past the tokens that a short block is offered for.
                 if pool.index.hashes[block] and self._is_short(pool, block):
                     continue

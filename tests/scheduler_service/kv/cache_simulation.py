@@ -171,6 +171,9 @@ class CacheSimulation(Simulation):
             self.events["offload"] += group.num_offloaded
             self.events["onboarding"] += group.num_onboarded
             self.events["host eviction"] += group.host.num_evictions
+        for group in groups[len(self.kv.paged) :]:
+            self.events["snapshot evicted"] += group.device.num_evictions
+            self.events["snapshot onboarded"] += group.num_onboarded
         self.events["save"] += self.traffic.num_saved
         self.events["load"] += self.traffic.num_loaded
 
@@ -215,10 +218,10 @@ class CacheSimulation(Simulation):
     def _check(self):
         super()._check()
         for sequence in self.planner.queues.running:
-            for group, table in zip(self.kv.groups, sequence.blocks.tables, strict=True):
-                if window := group.spec.window_tokens:
+            for kind, table in zip(self.kv.paged, sequence.blocks.tables, strict=False):
+                if window := kind.group.spec.window_tokens:
                     first_seen = max(sequence.blocks.num_written - window + 1, 0)
-                    num_sink_blocks = self.kv.blocks_for(group.spec.sink_tokens)
+                    num_sink_blocks = self.kv.blocks_for(kind.group.spec.sink_tokens)
                     behind = table[num_sink_blocks : first_seen // self.kv.tokens_per_block]
                     assert set(behind) <= {NO_BLOCK}, "a block is held behind its window"
 
@@ -240,7 +243,7 @@ class CacheSimulation(Simulation):
                 self.pins[pin_id] = (sequence.blocks.salt, self.now + sequence.pin_seconds)
             self.events["pin" if pin_id else "pin refused"] += 1
         assert len(self.kv.pins) == len(self.pins), "a pin ended early or late"
-        for group, pool in enumerate(self.kv.pools):
+        for group, pool in enumerate(self.kv.all_pools):
             held = set(self.kv.pins.held(group))
             assert len(held) <= self.settings.kv_pin_share * pool.num_blocks, "over the quota"
             assert all(pool.index.hashes[block] for block in held), "a pinned block is lost"

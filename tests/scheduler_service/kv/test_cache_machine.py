@@ -7,6 +7,7 @@ import os
 import sys
 from collections import Counter
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -16,22 +17,25 @@ from hypothesis.stateful import (
 )
 
 from octavo_api.settings.kv import KvCacheSettings
-from octavo_api.v1.kv_pb2 import CacheGroup
+from octavo_api.v1.kv_pb2 import CACHE_KIND_EMPTY, CACHE_KIND_STATE, CacheGroup
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.policies import POLICIES
+from scheduler_service.kv.kinds import state
 from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.scheduler_service.kv.cache_simulation import CacheSimulation
 from tests.support.machines import run_machine
 
-NUM_EXAMPLES = 50
+NUM_EXAMPLES = {False: 50, True: 25}  # by whether the model has recurrent state
 NUM_HUNTING_EXAMPLES = int(os.environ.get("CACHE_EXAMPLES", 0))
 EVENTS = {
-    *("part of a block copied", "part of a block taken over", "public hit", "hit past a window"),
+    *("public hit", "hit past a window"),
     *("pin", "pin refused", "pin expired", "pin ended for room", "unpin", "reset"),
     *("eviction", "offload", "onboarding", "host eviction", "save", "load"),
     *("late reader", "gap", "preemption", "fork"),
 }
+PARTIAL_EVENTS = {"part of a block copied", "part of a block taken over"}
+STATE_EVENTS = {f"snapshot {what}" for what in ("saved", "restored", "evicted", "onboarded")}
 
 generators = st.randoms(use_true_random=True)
 
@@ -46,10 +50,25 @@ def random_group(random, size, has_host):
     )
 
 
-def random_simulation(random):
+def random_groups(random, size, has_host, has_state):
+    groups = [random_group(random, size, has_host) for _ in range(random.randint(1, 3))]
+    if not has_state:
+        return groups
+    if random.random() < 0.3:
+        groups = [CacheGroup(kind=CACHE_KIND_EMPTY, num_blocks=random.randint(4, 16))]
+    snapshots = CacheGroup(
+        kind=CACHE_KIND_STATE,
+        window_tokens=size + 1,
+        num_blocks=random.choice([1, 2, 4, 16]),
+        num_host_blocks=random.choice([1, 4, 32]) * has_host,
+    )
+    return [*groups[:2], snapshots]
+
+
+def random_simulation(random, has_state):
     size, has_host = random.choice([1, 2, 4, 4]), random.random() < 0.7
     return CacheSimulation(
-        [random_group(random, size, has_host) for _ in range(random.randint(1, 3))],
+        random_groups(random, size, has_host, has_state),
         size,
         KvCacheSettings(
             partial_reuse=random.random() < 0.85,
@@ -82,6 +101,9 @@ def add_random_request(random, simulation):
         prompt = [*simulation.public_ids, *prompt][: len(prompt)]
     options = wishes["kv_cache"] = {}
     wishes["secret"] = wishes.pop("salt")
+    if simulation.kv.kind(state.StateCache):
+        # A callback computes a token twice, which is refused for recurrent layers.
+        wishes.pop("has_callback", None)
     if simulation.requests and random.random() < 0.4:
         earlier = random.choice(simulation.requests[-6:])
         prompt, wishes["secret"] = earlier.prompt, earlier.wish.script.secret
@@ -99,14 +121,19 @@ def add_random_request(random, simulation):
 
 
 class CacheMachine(RuleBasedStateMachine):
-    def __init__(self, events):
+    def __init__(self, events, has_state, monkeypatch):
         super().__init__()
+        self.has_state = has_state
+        self.monkeypatch = monkeypatch
         self.events = events
         self.simulation = None
 
     @initialize(random=generators)
     def start(self, random):
-        self.simulation = random_simulation(random)
+        # Small enough that these short sequences take every kind of snapshot.
+        self.monkeypatch.setattr(state, "SNAPSHOT_SPACING_TOKENS", random.choice([1, 3, 8]))
+        self.monkeypatch.setattr(state, "PROMPT_TAIL_TOKENS", random.choice([1, 3]))
+        self.simulation = random_simulation(random, self.has_state)
         if random.random() < 0.8:
             self.simulation.join_reader()
         self.arrive(3, random)
@@ -197,7 +224,14 @@ class CacheMachine(RuleBasedStateMachine):
             self.simulation.close()
 
 
-def test_answers_never_change_and_a_reader_of_events_holds_the_exact_state():
+@pytest.mark.parametrize("has_state", [False, True], ids=["attention", "recurrent"])
+def test_answers_never_change_and_a_reader_of_events_holds_the_exact_state(has_state, monkeypatch):
     events = Counter()
-    num_examples, is_hunting = NUM_HUNTING_EXAMPLES or NUM_EXAMPLES, bool(NUM_HUNTING_EXAMPLES)
-    run_machine(lambda: CacheMachine(events), events, EVENTS, num_examples, 16, is_hunting)
+    run_machine(
+        lambda: CacheMachine(events, has_state, monkeypatch),
+        events,
+        EVENTS | (STATE_EVENTS | {"state copied"} if has_state else PARTIAL_EVENTS),
+        num_examples=NUM_HUNTING_EXAMPLES or NUM_EXAMPLES[has_state],
+        num_steps=16,
+        is_hunting=bool(NUM_HUNTING_EXAMPLES),
+    )

@@ -1,0 +1,46 @@
+"""Sizes the pool of recurrent state's snapshots."""
+
+import logging
+
+from gpu_worker.batch.groups import pool_bytes
+from gpu_worker.batch.limits import Limits
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
+
+# By default there is a snapshot for this many tokens of KV, in at most this share of the memory.
+_TOKENS_PER_SNAPSHOT = 256
+_MAX_SHARE_BESIDE_KV = 0.25
+# The scheduler keeps a record of each snapshot, which matters for a tiny model's tiny ones.
+_MAX_DEFAULT_TOKENS = 1 << 24
+
+logger = logging.getLogger(__name__)
+
+
+def count_snapshots(
+    settings: WorkerSettings, limits: Limits, snapshot_bytes: int, free_bytes: int, fraction: float
+) -> int:
+    """The KV pools and the snapshots share `fraction` of the free bytes. Groups have one block."""
+    size, block_bytes = limits.tokens_per_block, pool_bytes(limits.groups)
+    num_bytes = free_bytes if settings.kv_blocks else int(free_bytes * fraction)
+    num_fitting = (num_bytes - (settings.kv_blocks or 1) * block_bytes) // snapshot_bytes
+    if not (count := settings.state_snapshots):
+        share = 1.0
+        if limits.groups[0].layers:
+            kv_bytes = block_bytes * _TOKENS_PER_SNAPSHOT / size
+            share = min(snapshot_bytes / (snapshot_bytes + kv_bytes), _MAX_SHARE_BESIDE_KV)
+        # A small KV pool needs few snapshots, but still two for each sequence that it can run.
+        num_tokens = (
+            size * (settings.kv_blocks or 0) or settings.kv_max_tokens or _MAX_DEFAULT_TOKENS
+        )
+        num_useful = max(
+            num_tokens // _TOKENS_PER_SNAPSHOT, min(2 * limits.max_batch_size, num_tokens // size)
+        )
+        num_affordable = int(free_bytes * fraction * share) // snapshot_bytes
+        count = max(min(num_affordable, num_useful, num_fitting), 1)
+    elif count > num_fitting:
+        raise StartupError(
+            f"--state-snapshots {count} does not fit: each takes {snapshot_bytes / 2**20:.2f} MiB, "
+            f"and there is room for {max(num_fitting, 0)}"
+        )
+    logger.info("state snapshots: %d, %.2f GiB", count, count * snapshot_bytes / 2**30)
+    return count
