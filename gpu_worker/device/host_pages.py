@@ -1,4 +1,4 @@
-"""The host cache's memory."""
+"""Allocates the memory of the host caches, and pins it for a GPU."""
 
 import mmap
 import threading
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class HostPages:
-    """Pages in blocks. A block is allocated, and pinned for a GPU, when it is first used."""
+    """Holds pages in blocks, each of which is allocated and pinned when it is first used."""
 
     def __init__(
         self,
@@ -31,11 +31,11 @@ class HostPages:
 
     @property
     def num_bytes(self) -> int:
-        """Allocated so far."""
+        """Count the bytes that have been allocated so far."""
         return sum(block.nbytes for block in list(self._blocks.values()))
 
     def view(self, first_page: int, count: int = 1) -> Tensor:
-        """[count, page elements], of consecutive pages within one block."""
+        """Return consecutive pages of one block, [count, page elements]."""
         number, index = divmod(first_page, self._pages_per_block)
         if number not in self._blocks:
             with self._lock:
@@ -47,7 +47,7 @@ class HostPages:
     def runs(
         self, host_pages: list[int], device_pages: list[int], max_pages: int
     ) -> Iterator[tuple[Tensor, int]]:
-        """Stretches that are consecutive in both caches: the source and its first device page."""
+        """Yield each run that is consecutive in both caches, with its first device page."""
         start = 0
         for end in range(1, len(host_pages) + 1):
             if (
@@ -68,7 +68,8 @@ class HostPages:
             memory.madvise(mmap.MADV_HUGEPAGE)
         block = torch.frombuffer(memory, dtype=self._dtype).view(num_pages, -1)
         if self._is_pinned:
-            # Touched first, so that the driver does not hold up launches over page faults.
+            # The memory is touched first, so that page faults in the driver do not hold up
+            # launches.
             block.zero_()
             # torch's pinned allocator would round the block up to a power of two.
             status = torch.cuda.cudart().cudaHostRegister(block.data_ptr(), num_bytes, 0)

@@ -32,7 +32,7 @@ class MemoryMeter:
         self._due = 0.0
 
     def read_if_due(self) -> stats_pb2.MemoryCounters | None:
-        """Reading takes long enough to matter in a short step."""
+        """Read the counters at most once a second, since that is slow enough to delay a step."""
         if time.monotonic() < self._due:
             return None
         self._due = time.monotonic() + _PERIOD_SECONDS

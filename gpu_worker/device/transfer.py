@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def staged(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    """A host tensor that is safe to copy with `non_blocking`.
+    """Return the values in a host tensor that is safe to copy with `non_blocking`.
 
     torch keeps a pinned buffer from reuse until the copies from it have run.
     """

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from itertools import count
 from typing import TypeVar
 
-from gpu_worker.distributed.link import Bytes, Frame, Kind, Link
+from gpu_worker.distributed.link import Bytes, Frame, Kind, RankLink
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ class Calls:
         self._numbers = count(1)
         self._open: dict[int, Future[Bytes]] = {}
 
-    def start(self, link: Link, frame: Frame) -> Future[Bytes]:
+    def start(self, link: RankLink, frame: Frame) -> Future[Bytes]:
         number = next(self._numbers)
         self._open[number] = answer = _running(Future[Bytes]())
         link.send(frame._replace(call=number))
@@ -30,12 +30,12 @@ class Calls:
             answer.set_exception(RuntimeError(f"rank {rank}: {frame.message.decode()}"))
 
     def wait(self) -> None:
-        """For all that have started."""
+        """Block until every call that has started is answered."""
         wait(self._open.copy().values())
 
 
 def together(own: Future[T], others: Sequence[Future[Bytes]]) -> Future[T]:
-    """Rank 0's outcome once all have one, unless it succeeded and another failed."""
+    """Join the ranks' jobs. The result is rank 0's, unless it succeeded and another rank failed."""
     joint, lock, waited = _running(Future[T]()), threading.Lock(), {own, *others}
 
     def count_in(done: Future[T] | Future[Bytes]) -> None:
@@ -55,6 +55,6 @@ def together(own: Future[T], others: Sequence[Future[Bytes]]) -> Future[T]:
 
 
 def _running(future: Future[T]) -> Future[T]:
-    """It can then not be cancelled, as what other ranks have begun cannot."""
+    """Mark a future as running, so that it cannot be cancelled once other ranks have begun."""
     future.set_running_or_notify_cancel()
     return future

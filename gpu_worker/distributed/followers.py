@@ -1,4 +1,4 @@
-"""Rank 0's side: it passes on what its scheduler asks, at once and in the order asked."""
+"""Runs on rank 0, and relays the scheduler's messages to the other ranks in their order."""
 
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -7,7 +7,7 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from gpu_worker.distributed.calls import Calls, together
-from gpu_worker.distributed.link import NO_DATA, Bytes, Frame, Kind, Link
+from gpu_worker.distributed.link import NO_DATA, Bytes, Frame, Kind, RankLink
 from gpu_worker.distributed.world import World
 from octavo_api.v1 import stats_pb2
 from octavo_api.v1 import worker_pb2 as pb
@@ -16,9 +16,9 @@ T = TypeVar("T")
 
 
 class Followers:
-    """Call it on the event loop, right beside the same call to rank 0's own parts.
+    """Call each method on the event loop, together with the same call to rank 0's own parts.
 
-    Where that gave a job, the job that is returned here ends once every rank's has.
+    A method that takes rank 0's job returns one that ends once every rank's has ended.
     """
 
     def __init__(self, world: World) -> None:
@@ -30,11 +30,11 @@ class Followers:
         world.on_frame = self._hear
 
     def reset(self, request: pb.LeaseRequest) -> None:
-        """`calls.wait` waits for it."""
+        """Start the other ranks' resets, which `calls.wait` then waits for."""
         self._call(self._links, Kind.RESET, request)
 
     def attach(self, request: pb.AttachRequest) -> list[Future[Bytes]]:
-        # Only rank 0 samples, so only it needs to compile the guide.
+        # Only rank 0 samples, so no other rank needs to compile the grammar.
         plain = pb.AttachRequest()
         plain.CopyFrom(request)
         plain.ClearField("guide")
@@ -77,7 +77,7 @@ class Followers:
             link.send(frame)
 
     def _call(
-        self, links: Iterable[Link], kind: Kind, message: Message, data: Bytes = NO_DATA
+        self, links: Iterable[RankLink], kind: Kind, message: Message, data: Bytes = NO_DATA
     ) -> list[Future[Bytes]]:
         frame = Frame(kind, message.SerializeToString(), data)
         return [self.calls.start(link, frame) for link in links]

@@ -17,10 +17,10 @@ _HEARTBEAT_SECONDS = 5.0
 
 
 class Kind(IntEnum):
-    """What a frame's message is."""
+    """Says what a frame asks for or reports. The comments name the message that it carries."""
 
     HEARTBEAT = auto()
-    # From rank 0.
+    # Rank 0 sends these.
     RESET = auto()  # LeaseRequest
     ATTACH = auto()  # AttachRequest
     STEP = auto()  # StepRequest
@@ -31,7 +31,7 @@ class Kind(IntEnum):
     ENSURE_ADAPTER = auto()  # EnsureAdapterRequest
     READ_BLOCKS = auto()  # ReadBlocksRequest
     WRITE_BLOCKS = auto()  # ReadBlocksRequest, and this rank's part of them as data
-    # To rank 0.
+    # The other ranks send these.
     DONE = auto()  # nothing, and any result as data
     FAILED = auto()  # why that call failed
     FATAL = auto()  # why the rank cannot go on
@@ -45,7 +45,7 @@ class Frame(NamedTuple):
     call: int = 0  # if not 0, a DONE or a FAILED with this number answers it
 
 
-class Link:
+class RankLink:
     """Sending never blocks. `on_frame` and `on_loss` run on the link's own threads."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Link:
         self._tag = tag
         self._on_frame = on_frame
         self._on_loss = on_loss
-        # Bounded by the steps, transfers and calls that a scheduler may have in flight.
+        # The steps, transfers and calls that a scheduler may have in flight bound this queue.
         self._outbox: queue.SimpleQueue[Frame] = queue.SimpleQueue()
         for turn in (self._send_one, self._receive_one):
             threading.Thread(target=self._repeat, args=(turn,), name="link", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Which part of a model a rank holds."""
+"""Says which part of a model a rank holds under tensor parallelism and pipeline parallelism."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ class Shard:
     tp: int = 1
     pp: int = 1
     rank: int = 0
-    # The ranks of its stage, on their devices. Only a rank's own shard has it.
+    # The tensor-parallel group of the rank's stage. Only a process's own shard has one.
     peers: "dist.ProcessGroup | None" = None
 
     @property
@@ -20,7 +20,7 @@ class Shard:
 
     @property
     def stage(self) -> int:
-        """Rank 0 is on the last, because it samples and answers."""
+        """Return the pipeline stage. Rank 0 is on the last, because it samples and answers."""
         return self.pp - 1 - self.rank // self.tp
 
     @property
@@ -35,28 +35,28 @@ class Shard:
         return Shard(self.tp, self.pp, rank)
 
     def layers(self, num_layers: int) -> range:
-        """Spare ones go to the earlier stages: the last has the head and the sampler too."""
+        """Return the stage's layers. Earlier stages take any spare, as the last has the head."""
         count, num_spare = divmod(num_layers, self.pp)
         first = self.stage * count + min(self.stage, num_spare)
         return range(first, first + count + (self.stage < num_spare))
 
     def share(self, count: int) -> range:
-        """Of heads or channels. Where there are fewer than ranks, neighbours repeat one."""
+        """Return the rank's heads or channels. With fewer than there are ranks, some repeat."""
         first = self.tp_rank * count // self.tp
         return range(first, first + max(count // self.tp, 1))
 
     def vocabulary(self, vocab_size: int) -> slice:
-        """Its size need not divide, so the last share may be short."""
+        """Return the rank's token ids. The last rank gets fewer if the size does not divide."""
         size = -(-vocab_size // self.tp)
         return slice(self.tp_rank * size, min((self.tp_rank + 1) * size, vocab_size))
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        """In place, over the ranks of its stage."""
+        """Sum a tensor in place over the ranks of the stage."""
         dist.all_reduce(part, group=self.peers)
         return part
 
     def all_gather(self, part: Tensor) -> Tensor:
-        """From each of those ranks' [rows, columns] to [rows, tp * columns]."""
+        """Join the [rows, columns] of each of the stage's ranks into [rows, tp * columns]."""
         parts = part.new_empty(self.tp, *part.shape)
         dist.all_gather(list(parts), part, group=self.peers)
         return parts.transpose(0, 1).flatten(1)

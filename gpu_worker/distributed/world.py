@@ -10,24 +10,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpu_worker.device.driver import unusable_gpu_problem
-from gpu_worker.distributed.link import Frame, Kind, Link
+from gpu_worker.distributed.link import Frame, Kind, RankLink
 from gpu_worker.distributed.place import ALONE, LOOPBACK, Place, end_process
 from gpu_worker.distributed.shard import Shard
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
 
-# A rank may wait through another's download. The links find one that is lost.
+# A rank may have to wait for another's download. The links' heartbeats detect a lost rank.
 _PATIENCE = timedelta(days=30)
 # A machine that vanishes closes no connection, and is known only by its missing heartbeats.
 _MAX_SILENCE = timedelta(seconds=120)
-# Tags in the default group, whose threads must not take one another's messages.
+# Threads that share the default group use different tags, so as not to take each other's messages.
 _BULK_TAG = 0
 _CHAIN_TAGS = (1, 2)
 _SUM_TAGS = range(3, 1 << 20)
 
 
 class World:
-    """With one rank it opens nothing. All ranks must call a method, in the same order."""
+    """Every rank must call the same methods in the same order. A lone rank opens no connection."""
 
     device: torch.device  # once `use_device` has returned
 
@@ -35,11 +35,11 @@ class World:
         self.place = place
         self.shard = Shard(settings.tp, settings.pp, place.rank)
         self.on_frame: Callable[[int, Frame], None] = lambda rank, frame: None
-        # By peer: rank 0 has one for each other rank, and they have one for it. Bulk has its
-        # own, so that no step waits behind an adapter.
-        self.links: dict[int, Link] = {}
-        self.bulk_links: dict[int, Link] = {}
-        # For what passes between stages.
+        # Rank 0 has a link to each other rank, and they have one to it. Adapters and KV blocks go
+        # over separate bulk links, so that no step waits behind them.
+        self.links: dict[int, RankLink] = {}
+        self.bulk_links: dict[int, RankLink] = {}
+        # Hidden states pass between pipeline stages in this group.
         self.pipeline: dist.ProcessGroup | None = None
         self._settings = settings
         assert place.size == settings.tp * settings.pp
@@ -47,7 +47,7 @@ class World:
             self._connect()
 
     def use_device(self) -> None:
-        """Call it on the thread that will launch steps."""
+        """Choose the device and join its process groups, on the thread that will launch steps."""
         settings = self._settings
         if settings.device != "cpu":
             _refuse_unusable_gpu()
@@ -60,7 +60,7 @@ class World:
             self._connect_devices()
 
     def gather(self, data: bytes) -> list[bytes]:
-        """Every rank's, by rank."""
+        """Return the data of every rank, in the order of the ranks."""
         if self.place.size == 1:
             return [data]
         sizes = torch.zeros(self.place.size, dtype=torch.int64)
@@ -88,8 +88,8 @@ class World:
                         f"and rank {rank} has {theirs.get(name)}"
                     )
 
-    def all_reduce(self, values: Tensor, number: int) -> Tensor:
-        """On the host, over the ranks of a stage, from any thread. `number` names the sum."""
+    def all_reduce_on_host(self, values: Tensor, number: int) -> Tensor:
+        """Sum over the stage's ranks, from any thread. All must give the sum the same `number`."""
         tag, ranks = _SUM_TAGS[number % len(_SUM_TAGS)], self._stage_ranks()
         others = [rank for rank in ranks if rank != self.place.rank]
         sends = [dist.isend(values, rank, tag=tag) for rank in others]
@@ -101,7 +101,7 @@ class World:
         return torch.stack(list(parts.values())).sum(dim=0)
 
     def chain(self, chunks: Iterable[Tensor], channel: int) -> Iterator[Tensor]:
-        """A stage's first rank gets the bytes of all its ranks in order, and the rest get none."""
+        """Yield the chunks of all a stage's ranks, in order, on its first. The rest yield none."""
         first, *others = self._stage_ranks()
         tag, size = _CHAIN_TAGS[channel], torch.zeros(1, dtype=torch.int64)
         if self.place.rank != first:
@@ -140,16 +140,16 @@ class World:
         watched, default = dist.new_group(timeout=_MAX_SILENCE), dist.group.WORLD
         assert default is not None
         for peer in [0] if place.rank else range(1, place.size):
-            self.links[peer] = Link(peer, watched, 0, self._hear, self._lose)
-            self.bulk_links[peer] = Link(peer, default, _BULK_TAG, self._hear, self._lose)
+            self.links[peer] = RankLink(peer, watched, 0, self._hear, self._lose)
+            self.bulk_links[peer] = RankLink(peer, default, _BULK_TAG, self._hear, self._lose)
 
     def _connect_devices(self) -> None:
-        """Groups of their own, so that a step's collectives keep their order."""
+        """Make separate process groups for steps, so that their collectives keep their order."""
         tp, pp, rank = self.shard.tp, self.shard.pp, self.place.rank
         options: dict[str, Any] = {"backend": "gloo", "timeout": _PATIENCE}
         if self.device.type == "cuda":
             options = {"backend": "nccl"}
-        # NCCL connects, and takes its buffers, at first use. That must precede any sizing.
+        # NCCL connects and allocates its buffers at first use, which must precede sizing the pools.
         probe = torch.zeros(1, device=self.device)
         if tp > 1:
             stages = [list(range(first, first + tp)) for first in range(0, tp * pp, tp)]

@@ -1,1 +1,1 @@
-"""Adapters: their caches, and their part in a step. The scheduler decides what is cached."""
+"""LoRA adapters' caches, and their part in a step. The scheduler decides what is cached."""

@@ -1,4 +1,4 @@
-"""Moves adapters into the host cache and on to the device, beside the steps."""
+"""Loads adapters into the host cache and on to the device, without holding up any step."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -20,7 +20,7 @@ from octavo_api.adapter_pages import lay_out
 from octavo_api.settings.core import AdapterSettings
 from octavo_api.v1 import worker_pb2
 
-# The pages and slots that a job reads or writes, each as its kind and its number.
+# A job names each page or slot that it reads or writes by its kind and its number.
 _Places = set[tuple[str, int]]
 
 
@@ -44,7 +44,7 @@ class AdapterCaches:
         modules: list[worker_pb2.AdapterModule],
         world: World,
     ) -> None:
-        """`modules` are whole, and those of every stage."""
+        """`modules` lists the modules of every pipeline stage, at their whole sizes."""
         pool, targets, limits = step.pool, step.targets, step.limits
         self._pool = pool
         self._targets = targets
@@ -86,7 +86,7 @@ class AdapterCaches:
 
     @property
     def max_file_bytes(self) -> int:
-        """The largest file whose float32 values could fit the caches, with room for its header."""
+        """Return the size of the largest float32 file that could fit the caches, with a header."""
         pages = min(self.capacity.num_host_pages, self.capacity.num_device_pages)
         return 4 * pages * self.capacity.page_elements + (16 << 20)
 
@@ -108,10 +108,10 @@ class AdapterCaches:
         return self._host.num_bytes
 
     def reset(self) -> None:
-        """Waits for the last lease's jobs, which could overwrite the next one's pages."""
+        """Wait for the previous lease's jobs, which could overwrite the next lease's pages."""
         wait(self._jobs.copy())
         if self._pool.pages.is_cuda:
-            # And for its steps, which could still be reading pages that the next one loads.
+            # Its steps could also still be reading pages that the next lease loads.
             torch.cuda.current_stream().synchronize()
         self._by_page.clear()
 
@@ -122,7 +122,8 @@ class AdapterCaches:
         places: _Places,
         job: Callable[[], None],
     ) -> Future[None]:
-        # A job goes on when its call breaks, and the scheduler then gives its pages to another.
+        # A job keeps running if its call is cancelled, when the scheduler may give its pages to
+        # another adapter. So jobs that touch the same pages run in order.
         earlier = [other for other, own in self._jobs.copy().items() if not places.isdisjoint(own)]
 
         @torch.inference_mode()
@@ -144,7 +145,7 @@ class AdapterCaches:
     def _put(self, pages: list[int], data: memoryview, number: int) -> None:
         stored = self._read_checked(pages, data)
         norms = split_norms(
-            data, stored, self._targets, partial(self._world.all_reduce, number=number)
+            data, stored, self._targets, partial(self._world.all_reduce_on_host, number=number)
         )
         own = {it.name: stored[it.name] for it in self._targets.modules if it.name in stored}
         layout = lay_out(own, self._own_capacity)
@@ -157,7 +158,7 @@ class AdapterCaches:
         self._by_page.update(dict.fromkeys(pages, _HostAdapter(pages, len(views), directory)))
 
     def _read_checked(self, pages: list[int], data: memoryview) -> dict[str, StoredModule]:
-        """Against the whole model, so that all ranks refuse the same."""
+        """Check a file against the whole model, so that every rank refuses the same files."""
         stored = read_modules(data)
         targets = {target.name: target for target in self.capacity.modules}
         for name, module in stored.items():

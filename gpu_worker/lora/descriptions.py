@@ -1,4 +1,4 @@
-"""What the scheduler is told of each module that adapters can change."""
+"""Describes to the scheduler each module that adapters can change."""
 
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,9 +13,9 @@ _CHUNK_BYTES = 16 << 20
 
 
 def start_describing(targets: Targets, world: World) -> list[Future[worker_pb2.AdapterModule]]:
-    """In the background, since hashing the embedding and the head takes seconds.
+    """Describe the modules in the background, since hashing the embedding and head takes seconds.
 
-    Only the first rank of a stage gets their digests.
+    Only the first rank of a stage gets the true digests.
     """
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

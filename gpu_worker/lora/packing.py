@@ -1,4 +1,4 @@
-"""From an adapter's stored file to its pages."""
+"""Packs an adapter's stored file into pages of the adapter cache."""
 
 import math
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from octavo_api.adapter_pages import PageLayout, padded
 from octavo_api.v1.worker_pb2 import AdapterModule
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# Bounds the device memory that work on a base weight takes beside the steps.
+# Work on a base weight goes in chunks of this size, which bounds the device memory that it takes.
 _CHUNK_ELEMENTS = 1 << 23
 
 
 def check_module(target: AdapterModule, module: StoredModule, num_file_bytes: int) -> None:
-    """Raises AdapterFormatError unless `pack` can take it."""
+    """Raise AdapterFormatError unless the stored module fits its target and can be packed."""
     inputs, outputs, parts = target.num_inputs, target.num_outputs, module.tensors
     shapes: dict[str, tuple[int, ...]] = {}
     if "weight" in parts and (target.is_embedding or target.is_head):
@@ -48,7 +48,7 @@ def split_norms(
     targets: Targets,
     all_reduce: Callable[[Tensor], Tensor],
 ) -> dict[str, Tensor]:
-    """DoRA's norms, for the modules whose inputs the ranks of a stage share out."""
+    """Compute DoRA's norms for row-parallel modules, where each rank has only some inputs."""
     split = [
         (target, module)
         for target in targets.modules
@@ -78,9 +78,9 @@ def pack(
     norms: dict[str, Tensor],
     get_page: Callable[[int], Tensor],
 ) -> NDArray[np.int32]:
-    """Fills the adapter's pages, and returns its row of the device's directory.
+    """Fill the adapter's pages, and return its row of the device's directory.
 
-    `norms` are from `split_norms`.
+    `norms` come from `split_norms`.
     """
     # Modules that the adapter lacks get rank 0, which hides whatever the slot held before.
     directory = np.zeros((len(targets.modules), 4), np.int32)
@@ -100,7 +100,7 @@ def pack(
 
 
 def _own_tensors(data: memoryview, target: Target, module: StoredModule) -> dict[str, Tensor]:
-    """The part of each that goes with this rank's part of the module."""
+    """Cut each of a module's tensors down to the part that this rank holds."""
     cut, tensors = target.cut, {}
     for part, stored in module.tensors.items():
         whole = _view(data, stored)
@@ -122,7 +122,7 @@ def _view(data: memoryview, stored: StoredTensor) -> Tensor:
 
 
 def _factors(target: Target, tensors: dict[str, Tensor], scale: float) -> tuple[Tensor, Tensor]:
-    """A and B, with the scale folded into B."""
+    """Return LoRA's A and B, with the scale folded into B."""
     if "weight" not in tensors:
         return tensors["a"], tensors["b"].float() * scale
     base = target.matrix().T if target.is_embedding else target.matrix()
@@ -145,7 +145,7 @@ def _gains(
 
 
 def _norms(target: Target, a: Tensor, b: Tensor) -> Tensor:
-    """Of the rows of the adapted weight."""
+    """Return the norm of each row of the adapted weight."""
     size, norms = _chunk_rows(target.num_inputs), []
     for rows, own_b in zip(target.matrix_chunks(size), b.split(size), strict=True):
         a = a.to(rows.device, torch.float32)

@@ -12,7 +12,7 @@ from octavo_api.v1 import worker_pb2
 
 @dataclass(frozen=True)
 class Target:
-    """Its sizes are those of the part that this rank holds."""
+    """A module that adapters can change. Its sizes are those of the part that this rank holds."""
 
     name: str
     layer: Adaptable
@@ -34,11 +34,11 @@ class Target:
         return self.is_embedding or self.is_head
 
     def matrix(self) -> Tensor:
-        """The base weight, [outputs, inputs]."""
+        """Return the base weight, [outputs, inputs]."""
         return self.layer.matrix()[self.first_output :][: self.num_outputs]
 
     def matrix_chunks(self, size: int) -> Iterator[Tensor]:
-        """The same, `size` outputs at a time."""
+        """Yield the base weight, `size` outputs at a time."""
         rows = range(self.first_output, self.first_output + self.num_outputs)
         return self.layer.matrix_chunks(rows, size)
 
@@ -56,7 +56,7 @@ class Target:
 class Targets:
     def __init__(self, model: Model) -> None:
         self.modules: list[Target] = []
-        # Another stage may hold them, and an encoder may have neither.
+        # Another pipeline stage may hold the embedding or the head, and an encoder has no head.
         embedding, head = getattr(model, "embedding", None), getattr(model, "head", None)
         for layer in filter(None, (embedding, *model.linears(), head)):
             first_output = 0

@@ -1,4 +1,4 @@
-"""Tells schedulers where this worker is. Who holds it is the lease's business alone."""
+"""Advertises the worker's address in Redis. Only the lease decides which scheduler holds it."""
 
 import asyncio
 import logging

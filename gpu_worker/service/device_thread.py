@@ -31,7 +31,7 @@ class DeviceThread:
         return self._watch(self._launcher.submit(_infer, function))
 
     def call_within(self, function: Callable[[], T], seconds: float) -> "asyncio.Future[T]":
-        """If it takes longer, the device has hung, which is a failure. 0 is no limit."""
+        """Call the function, and report a hung device if it takes longer. 0 seconds is no limit."""
         future = self._launcher.submit(_infer, function)
 
         def check() -> None:
@@ -45,7 +45,7 @@ class DeviceThread:
     def run_step(
         self, replica: "Replica", step: worker_pb2.StepRequest, transfer: Future[float] | None
     ) -> "asyncio.Future[worker_pb2.StepResponse]":
-        """The step is launched once the transfer is complete. Those before it go on meanwhile."""
+        """Launch the step once the transfer is complete. Earlier steps run in the meantime."""
 
         def launch() -> "LaunchedStep":
             if transfer:
@@ -63,7 +63,7 @@ class DeviceThread:
         return self._watch(self._waiter.submit(wait))
 
     async def failure(self) -> BaseException:
-        """The first error that leaves the device's state unknown, such as a CUDA error."""
+        """Wait for an error that leaves the device's state unknown, such as a CUDA error."""
         return await self._failures.get()
 
     def report_failure_of(self, future: Future[T]) -> None:
@@ -76,7 +76,7 @@ class DeviceThread:
 
     def _watch(self, future: Future[T]) -> "asyncio.Future[T]":
         self.report_failure_of(future)
-        # Shielded, so that a failure is seen even if the stream that caused it has gone.
+        # The shield lets a failure be seen even if the stream that caused it has gone.
         return asyncio.shield(asyncio.wrap_future(future))
 
 

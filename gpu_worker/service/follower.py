@@ -1,4 +1,4 @@
-"""The other ranks' side: each does with its own shard whatever rank 0 passes on."""
+"""Runs on every rank but 0, and repeats on its own shard whatever rank 0 relays."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from gpu_worker.distributed.link import NO_DATA, Frame, Kind, Link
+from gpu_worker.distributed.link import NO_DATA, Frame, Kind, RankLink
 from gpu_worker.distributed.world import World
 from gpu_worker.kv.whole_blocks import read_part, write_part
-from gpu_worker.service.adapter_rpcs import read_pages
 from gpu_worker.service.device_thread import DeviceThread
+from gpu_worker.service.servicer import read_pages
 from gpu_worker.startup.replica import Replica
 from octavo_api.v1 import worker_pb2 as pb
 from octavo_api.wire.columns import unpack_ints
@@ -19,7 +19,7 @@ _Job = Future[Any] | asyncio.Future[Any]
 
 
 class Follower:
-    """Used only on the event loop. Rank 0 has checked all but what every rank checks alike."""
+    """Handles frames on the event loop. Rank 0 has validated all but the steps, which all check."""
 
     def __init__(self, replica: Replica, world: World, device: DeviceThread) -> None:
         self._replica = replica
@@ -58,7 +58,7 @@ class Follower:
 
         async def attach() -> None:
             attachment = await self._replica.attachments.read(request)
-            # Queued before the answer, and so ahead of every step that can know of it.
+            # This is queued before the answer is sent, and so before any step that can use it.
             if lease == self._num_leases:
                 runner = self._replica.runner
                 self._device.call(partial(runner.attach, request.attachment_id, attachment))
@@ -117,7 +117,7 @@ class Follower:
         _answer(self._bulk_link, frame, job)
 
 
-def _answer(link: Link, frame: Frame, job: _Job) -> None:
+def _answer(link: RankLink, frame: Frame, job: _Job) -> None:
     call, has_data = frame.call, frame.kind == Kind.READ_BLOCKS
 
     def send(done: _Job) -> None:

@@ -1,4 +1,4 @@
-"""The lease: which scheduler may send steps."""
+"""The lease, which decides the one scheduler that may send this worker steps."""
 
 import time
 from dataclasses import dataclass, field

@@ -2,31 +2,40 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from gpu_worker.batch.errors import BadStepError
-from gpu_worker.service.adapter_rpcs import AdapterRpcs
+from gpu_worker.service.block_stream import BlockFiller, Scatterer, chunks, gathered_chunks
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
-from gpu_worker.service.peer_rpcs import PeerRpcs
 from gpu_worker.service.spans import SequenceSpans
+from octavo_api.adapter_format import AdapterFormatError
 from octavo_api.errors import OctavoError
-from octavo_api.rpc.channels import Credentials
+from octavo_api.rpc.channels import OWN_CONNECTION, Credentials, open_async_channel
 from octavo_api.runtime.process import wait_until
 from octavo_api.v1 import worker_pb2 as pb
+from octavo_api.v1 import worker_pb2_grpc
+from octavo_api.wire.columns import unpack_ints
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 
 if TYPE_CHECKING:
     from gpu_worker.distributed.followers import Followers
+    from gpu_worker.kv.mover import Mover
+    from gpu_worker.kv.stored_blocks import Jobs, StoredBlocks
+    from gpu_worker.lora.caches import AdapterCaches
     from gpu_worker.startup.replica import Replica
 
 Context = grpc.aio.ServicerContext[Any, Any]
-# A result to wait for, a notice, the reason that the stream must end, or None at its normal end.
+# The step stream's queue holds results to wait for, notices, the error that ends the stream, or
+# None at its normal end.
 _Pending = asyncio.Future[pb.StepResponse] | pb.StepResponse | OctavoError | None
 
 _FILE_CHUNK_BYTES = 1 << 20
@@ -35,7 +44,9 @@ _FENCED = "fencing_token is not that of the current lease, or the lease has a st
 logger = logging.getLogger(__name__)
 
 
-class WorkerServicer(AdapterRpcs, PeerRpcs):
+class WorkerServicer:
+    """Serves the lease and steps, adapter loads, KV offloading, and transfers between workers."""
+
     def __init__(self, device: DeviceThread, credentials: Credentials | None = None) -> None:
         """`credentials` are for calls to other workers."""
         self.replica: Replica | None = None
@@ -45,7 +56,7 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
         self._leaving: asyncio.Future[float] = asyncio.Future()
 
     async def drain(self, seconds: float) -> None:
-        """The scheduler ends the stream once it has no more requests here."""
+        """Announce that the worker is leaving, and wait for the scheduler to end its stream."""
         self._leaving.set_result(seconds)
         await wait_until(
             lambda: not (self._leases.current and self._leases.current.has_stream), seconds
@@ -76,7 +87,7 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         if replica.followers:
             replica.followers.reset(request)
-        # This runs after every step of the lease before, and no later one of those is let in.
+        # The reset runs after every step of the previous lease, which can send no more.
         reset = partial(replica.reset, request.num_valid_token_ids)
         await self._device.call_within(reset, request.step_timeout_seconds)
         lease.renew()
@@ -94,7 +105,7 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
                 self._leases.require(request.fencing_token)
         except OctavoError as error:
             await error.abort(context)
-        # Queued ahead of every step that can know of it.
+        # This is queued before the answer is sent, and so before any step that can use it.
         self._device.call(partial(replica.runner.attach, request.attachment_id, attachment))
         return pb.AttachResponse()
 
@@ -163,7 +174,7 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
                     self._start_transfer(lease, transfer)
                 awaited = lease.transfers.unfinished(step.after_transfer)
                 if step.slots:
-                    # From here and not from the launch thread, so that earlier stages run ahead.
+                    # Relaying here, and not on the launch thread, lets earlier stages run ahead.
                     if replica.followers:
                         replica.followers.step(step)
                     await pending.put(self._device.run_step(replica, step, awaited))
@@ -181,7 +192,201 @@ class WorkerServicer(AdapterRpcs, PeerRpcs):
             ending = OctavoError(grpc.StatusCode.INVALID_ARGUMENT, f"bad step: {error}")
         await pending.put(ending)
 
+    async def PutAdapter(
+        self, pieces: AsyncIterator[pb.PutAdapterRequest], context: Context
+    ) -> pb.PutAdapterResponse:
+        pieces = aiter(pieces)
+        first = await anext(pieces, pb.PutAdapterRequest())
+        caches = await self._adapter_caches(first.fencing_token, context)
+        if not 0 < first.num_bytes <= caches.max_file_bytes:
+            problem = f"num_bytes must be from 1 to {caches.max_file_bytes}"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+        data, size = np.empty(first.num_bytes, np.uint8), 0
+        piece: pb.PutAdapterRequest | None = first
+        while piece is not None and size + len(chunk := piece.data) <= len(data):
+            # NumPy lets the launch thread run during the copy.
+            data[size : size + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            size += len(chunk)
+            piece = await anext(pieces, None)
+        if piece is not None or size != len(data):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "data does not match num_bytes")
+        # The lease may have changed hands while the data came.
+        await self._adapter_caches(first.fencing_token, context)
+        job = caches.put(read_pages(first.host_pages), data.data)
+        if self.replica and self.replica.followers:
+            job = self.replica.followers.put_adapter(first.host_pages, data, job)
+        await _finish_load(job, context)
+        return pb.PutAdapterResponse()
+
+    async def EnsureAdapter(
+        self, request: pb.EnsureAdapterRequest, context: Context
+    ) -> pb.EnsureAdapterResponse:
+        caches = await self._adapter_caches(request.fencing_token, context)
+        pages = read_pages(request.host_pages), read_pages(request.device_pages)
+        job = caches.ensure(*pages, request.slot)
+        if self.replica and self.replica.followers:
+            job = self.replica.followers.ensure_adapter(request, job)
+        await _finish_load(job, context)
+        return pb.EnsureAdapterResponse()
+
+    async def _adapter_caches(self, fencing_token: int, context: Context) -> "AdapterCaches":
+        try:
+            self._leases.require(fencing_token)
+        except OctavoError as error:
+            await error.abort(context)
+        if self.replica is None or self.replica.adapters is None:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "adapters are off")
+        return self.replica.adapters
+
+    async def WaitForTransfer(
+        self, request: pb.WaitForTransferRequest, context: Context
+    ) -> pb.WaitForTransferResponse:
+        try:
+            transfers = self._leases.require(request.fencing_token).transfers
+            self._mover("number")
+            if request.number < 0:
+                raise OctavoError.invalid("number", "must not be negative")
+            await transfers.wait_for(request.number)
+        except OctavoError as error:
+            await error.abort(context)
+        return pb.WaitForTransferResponse(onboard_seconds=transfers.onboard_seconds)
+
+    async def FindBlocks(
+        self, request: pb.StoredBlocksRequest, context: Context
+    ) -> pb.StoredBlocksResponse:
+        return await self._use_connector(request, context, lambda stored: stored.find(request))
+
+    async def LoadBlocks(
+        self, request: pb.StoredBlocksRequest, context: Context
+    ) -> pb.StoredBlocksResponse:
+        return await self._use_connector(request, context, lambda stored: stored.load(request))
+
+    async def SaveBlocks(
+        self, request: pb.StoredBlocksRequest, context: Context
+    ) -> pb.StoredBlocksResponse:
+        return await self._use_connector(request, context, lambda stored: stored.save(request))
+
+    async def _use_connector(
+        self,
+        request: pb.StoredBlocksRequest,
+        context: Context,
+        start: "Callable[[StoredBlocks], Jobs]",
+    ) -> pb.StoredBlocksResponse:
+        try:
+            transfers = self._leases.require(request.fencing_token).transfers
+            if self.replica is None or self.replica.stored_blocks is None:
+                raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, "there is no KV connector")
+            if request.after_transfer < 0:
+                raise OctavoError.invalid("after_transfer", "must not be negative")
+            await transfers.wait_for(request.after_transfer)
+            # Nothing is awaited in between, so the next lease's reset sees these jobs.
+            jobs = start(self.replica.stored_blocks)
+        except OctavoError as error:
+            await error.abort(context)
+        outcomes = await asyncio.gather(*map(asyncio.wrap_future, jobs))
+        return pb.StoredBlocksResponse(succeeded=[each for some in outcomes for each in some])
+
+    def _start_transfer(self, lease: HeldLease, transfer: pb.Transfer) -> None:
+        mover = self._mover("transfers")
+        if transfer.number != (expected := lease.transfers.num_started + 1):
+            raise OctavoError.invalid("transfers", f"the next number is {expected}")
+        job = mover.start(transfer)
+        if self.replica and self.replica.followers:
+            job = self.replica.followers.transfer(transfer, job)
+        self._device.report_failure_of(job)
+        lease.transfers.add(job, transfer.is_offload)
+
+    def _mover(self, field: str) -> "Mover":
+        if self.replica is None or self.replica.mover is None:
+            raise OctavoError.invalid(field, "the worker has no host pool")
+        return self.replica.mover
+
+    async def ReadBlocks(self, request: pb.ReadBlocksRequest, context: Context) -> None:
+        """Send host blocks to another worker.
+
+        A new lease gives host blocks other contents. So both this and `PullBlocks` check the lease
+        at every chunk, and await nothing between that check and the copy.
+        """
+        try:
+            count = len(request.host_block_ids) // 4
+            block_ids = await self._host_block_ids(request, request.group, count)
+            async for chunk in self._chunks(request.group, block_ids):
+                self._leases.require(request.fencing_token)
+                await context.write(pb.ReadBlocksResponse(data=chunk))
+        except OctavoError as error:
+            await error.abort(context)
+
+    async def PullBlocks(
+        self, request: pb.PullBlocksRequest, context: Context
+    ) -> pb.PullBlocksResponse:
+        try:
+            group, count = request.source.group, len(request.source.host_block_ids) // 4
+            filler = self._filler(group, await self._host_block_ids(request, group, count))
+            started = time.perf_counter()
+            num_blocks = await self._pull(request, filler)
+        except OctavoError as error:
+            await error.abort(context)
+        return pb.PullBlocksResponse(num_blocks=num_blocks, seconds=time.perf_counter() - started)
+
+    async def _chunks(self, group: int, block_ids: list[int]) -> AsyncIterator[bytes]:
+        if self.replica and self.replica.whole_blocks:
+            async for chunk in gathered_chunks(self.replica.whole_blocks, group, block_ids):
+                yield chunk
+        else:
+            for chunk in chunks(map(self._mover("group").pools[group].block, block_ids)):
+                yield chunk
+
+    def _filler(self, group: int, block_ids: list[int]) -> BlockFiller | Scatterer:
+        if self.replica and self.replica.whole_blocks:
+            return Scatterer(self.replica.whole_blocks, group, block_ids)
+        return BlockFiller(map(self._mover("group").pools[group].block, block_ids))
+
+    async def _pull(self, request: pb.PullBlocksRequest, filler: BlockFiller | Scatterer) -> int:
+        address = request.source_address
+        # Each pull has its own connection, so that none is kept to a worker that has left.
+        async with open_async_channel(address, self._credentials, OWN_CONNECTION) as channel:
+            stub = worker_pb2_grpc.WorkerStub(channel)
+            call = stub.ReadBlocks(request.source, timeout=request.timeout_seconds)
+            try:
+                async for message in call:
+                    self._leases.require(request.fencing_token)
+                    await filler.write(message.data)
+            except grpc.RpcError as error:
+                logger.warning("warning: cannot fetch KV from %s: %s", address, error.details())
+            except ValueError as error:
+                logger.warning("warning: cannot use the KV of %s: %s", address, error)
+                return 0
+            finally:
+                call.cancel()
+        return filler.num_full
+
+    async def _host_block_ids(
+        self, request: pb.ReadBlocksRequest | pb.PullBlocksRequest, group: int, count: int
+    ) -> list[int]:
+        """Check the request's block ids, and return them once no transfer touches the blocks."""
+        transfers = self._leases.require(request.fencing_token).transfers
+        ids = self._mover("host_block_ids").host_block_ids(group, request.host_block_ids, count)
+        if request.after_transfer < 0:
+            raise OctavoError.invalid("after_transfer", "must not be negative")
+        await transfers.wait_for(request.after_transfer)
+        return ids
+
     async def _ready(self, context: Context) -> "Replica":
         if self.replica is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is loading its model")
         return self.replica
+
+
+def read_pages(column: bytes) -> list[int]:
+    pages: list[int] = unpack_ints(column).tolist() if len(column) % 4 == 0 else []
+    return pages
+
+
+async def _finish_load(job: Future[None], context: Context) -> None:
+    """Wait for an adapter load. One that fails, even for want of memory, fails only its call."""
+    try:
+        await asyncio.wrap_future(job)
+    except AdapterFormatError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except Exception as error:
+        await context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"[:400])

@@ -1,4 +1,4 @@
-"""A span for each stay of a traced sequence on this worker."""
+"""Records a tracing span for each period that a traced sequence spends on this worker."""
 
 import time
 from collections import Counter, deque
@@ -22,7 +22,7 @@ class _Stay:
 
 
 class SequenceSpans:
-    """For one step stream."""
+    """Follows the requests and responses of one step stream."""
 
     def __init__(self) -> None:
         self._stays: dict[int, _Stay] = {}  # by slot

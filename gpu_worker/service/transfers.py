@@ -1,4 +1,4 @@
-"""How far one lease's transfers have come."""
+"""Tracks the copies of KV blocks between the device and the host pool, for one lease."""
 
 import asyncio
 from concurrent.futures import Future
@@ -10,7 +10,7 @@ from octavo_api.errors import OctavoError
 
 
 class TransferProgress:
-    """Used only on the event loop. Transfers complete in the order of their numbers."""
+    """Transfers complete in the order of their numbers. Use this only on the event loop."""
 
     def __init__(self) -> None:
         self.num_started = 0
@@ -27,13 +27,13 @@ class TransferProgress:
         job.add_done_callback(partial(asyncio.get_running_loop().call_soon_threadsafe, complete))
 
     def unfinished(self, number: int) -> Future[float] | None:
-        """For a step's `after_transfer`, which must have started."""
+        """Return the job that a step must wait for, if any. The transfer must have started."""
         if not 0 <= number <= self.num_started:
             raise OctavoError.invalid("after_transfer", f"must be from 0 to {self.num_started}")
         return self._running.get(number)
 
     async def wait_for(self, number: int) -> None:
-        """The transfer need not have started. If this returns, the lease is still held."""
+        """Wait for a transfer, which may not have started yet. Raise if the lease ends first."""
         while not self._is_closed:
             if self._num_complete >= number:
                 return

@@ -1,4 +1,4 @@
-"""What a draft model has yet to read of each sequence.
+"""Tracks how much of each sequence a draft model has yet to prefill.
 
 Counts run back from a sequence's end, because only the device knows where that is.
 """
@@ -61,7 +61,7 @@ class Backlog:
             self._tags[self._block_ids[slot, : len(tags)]] = tags
 
     def note_drafted(self, slots: Ints, num_unread: int) -> None:
-        """After this step they have so many tokens unread, however many they gain."""
+        """Note that these slots will have `num_unread` tokens unread after this step's drafts."""
         self._num_unread[slots], self._gains[slots] = num_unread, 0
         for slot in self._due_tags.keys() & slots.tolist():
             # This step reads all the rest.

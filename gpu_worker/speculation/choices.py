@@ -30,7 +30,7 @@ class StaticTree:
 
     @property
     def depths_needed(self) -> list[int]:
-        """By a number of drafts, the depth that so many first ones reach."""
+        """List, for each number of drafts, the depth that the tree's first so many nodes reach."""
         return list(accumulate(map(len, self.paths), max))
 
     def level(self, depth: int) -> list[int]:
@@ -38,7 +38,7 @@ class StaticTree:
 
 
 def read_tree(flag: str, text: str | None, max_depth: int, max_drafts: int | None) -> StaticTree:
-    """A list of leaves alone will do. With no text, it is the likeliest paths."""
+    """Parse a tree, which may list only its leaves. With no text, take the likeliest paths."""
     if text is None:
         return StaticTree(_likeliest(max_depth, max_drafts or DEFAULT_TREE_DRAFTS))
     paths = {path[:length] for path in _parse(flag, text) for length in range(len(path) + 1)}
@@ -71,7 +71,11 @@ def _parse(flag: str, text: str) -> list[Path]:
 
 
 def _surprise(path: Path) -> float:
-    """As if a head's best token were right 6 times in 10, falling with the square of the rank."""
+    """Estimate a path's negative log-probability.
+
+    A head's best token is taken to be right 6 times in 10, and its others less often by the square
+    of their rank.
+    """
     return sum(math.log((rank + 1) ** 2 / 0.6) for rank in path)
 
 

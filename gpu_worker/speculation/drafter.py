@@ -1,4 +1,4 @@
-"""The seam between the runner and a way of making drafts."""
+"""The seam between the runner and a method of speculative decoding."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from octavo_kernels.runtime.tensors import StepRows
 
 @dataclass(frozen=True)
 class DraftContext:
-    """What a runner lends its drafter."""
+    """Holds the parts of a runner that its drafter may use. `spec` is this rank's share."""
 
     spec: ModelSpec
     model: Model
@@ -31,7 +31,7 @@ class DraftContext:
     tables: DeviceTables
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """In the model's dtype, unless another is given."""
+        """Allocate on the device, in the model's dtype unless another is given."""
         return self.groups[0].pool.new_zeros(shape, dtype=dtype or self.groups[0].dtype)
 
     def indices(self, values: object) -> Tensor:
@@ -39,12 +39,12 @@ class DraftContext:
 
     @property
     def num_slots(self) -> int:
-        """With the spare one, where PyTorch's indexing puts a slot of PADDING."""
+        """Count the slots, with the spare last one where PyTorch's indexing puts PADDING."""
         return len(self.tables.sequences.num_known)
 
 
 class Wanted(NamedTuple):
-    """The sequences that are to get drafts in a step. Each has one token to compute."""
+    """Lists the sequences that are to get drafts in a step. Each is decoding one token."""
 
     slots: Ints
     counts: Ints
@@ -52,10 +52,12 @@ class Wanted(NamedTuple):
 
 
 class Drafter(ABC):
-    """Writes trees to `tables.trees`, likeliest nodes first: a step may verify only the first.
+    """Writes trees to `tables.trees`, likeliest nodes first, since a step may verify only some.
 
-    It works in stages. Each runs on the device alone, and replays as a CUDA graph. No draft can
-    change an answer, so a drafter's state need only be good, and never exact.
+    A drafter works in stages, each of which runs on the device alone and replays as a CUDA graph.
+    No draft can change an answer, so its state need not be exact. Under tensor parallelism every
+    rank runs the same stages, and rank 0's drafts are verified. So its choices on the host must
+    depend only on the steps that it is given.
     """
 
     stages: Sequence[int] = (0,)
@@ -65,41 +67,41 @@ class Drafter(ABC):
         self._context = context
 
     def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:  # noqa: B027
-        """Hears of every step, before any drafting for it."""
+        """Take note of a step. This is called for every step, before any drafting for it."""
 
     def prepare(self, wanted: Wanted) -> Ints:
-        """Returns the counts that it can meet."""
+        """Get ready to draft, and return how many of the wanted drafts each sequence can have."""
         return wanted.counts
 
     def stages_for(self, count: int) -> Sequence[int]:
-        """Those that make a tree's first `count` drafts."""
+        """List the stages that must run to make a tree's first `count` drafts."""
         return self.stages
 
     def load_stage(self, stage: int, wanted: Wanted, num_rows: int) -> None:  # noqa: B027
-        """Uploads what the stage reads. Its rows are padded to `num_rows`."""
+        """Upload what the stage reads, with its rows padded to `num_rows`."""
 
     @abstractmethod
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None: ...
 
     def warm_up(self) -> None:  # noqa: B027
-        """Launches, on padding, any kernels that it uses outside its stages."""
+        """Launch, on padding, any kernels that the drafter uses outside its stages."""
 
     def run_model(self, step: ForwardStep) -> Tensor:
-        """The served model's forward pass, for a drafter that reads its hidden states."""
+        """Run the served model's forward pass. Override this to read its hidden states."""
         return self._context.model.forward(step)
 
     def observe(self, rows: StepRows, nodes: Tensor, outcome: Tensor) -> None:  # noqa: B027
-        """Runs after every step, once the sequences have advanced."""
+        """Take note of what was accepted. This runs after the sampler, in every step."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """A drafter whose weights are loaded, and what the runner and the scheduler must know of it."""
+    """Holds a drafter's loaded weights, and what the runner and scheduler must know about it."""
 
     info: SpeculationInfo
     make: Callable[[DraftContext], Drafter] | None = None
     has_trees: bool = False
-    # These two are as in GetInfoResponse.
+    # GetInfoResponse defines these two costs.
     draft_cost: float = 0.0
     catch_up_cost: float = 0.0
     kv: DraftKv = field(default_factory=DraftKv)
@@ -107,16 +109,16 @@ class Method:
 
 
 def weight_bytes(model: Model) -> int:
-    """Those that a step reads."""
+    """Count the bytes of weights that one step reads on this rank."""
     return sum(layer.stored.num_bytes for layer in (*model.linears(), model.head))
 
 
 def kept_rows(nodes: Tensor, outcome: Tensor) -> Tensor:
-    """Whether each row's tokens stay in its sequence, as those of a rejected draft do not."""
+    """Say whether each row's tokens stay in its sequence, which a rejected draft's do not."""
     return (nodes == 0) | (outcome[:, 1] > 0)
 
 
 def last_slots(context: DraftContext, rows: StepRows, is_kept: Tensor, outcome: Tensor) -> Tensor:
-    """Each row's slot if it holds its sequence's last computed token, or else the spare one."""
+    """Return each row's slot if it has its sequence's last computed token, or else the spare."""
     is_last = outcome[:, 0] == context.tables.sequences.num_computed[rows.slots]
     return torch.where(is_last & is_kept, rows.slots, -1)

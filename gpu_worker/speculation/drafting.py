@@ -1,4 +1,4 @@
-"""Gets a step's drafts into the tree tables, from the caller or from the drafter."""
+"""Fills the tree tables with a step's drafts, which come from the caller or from the drafter."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,7 @@ class Drafting:
         )
         powers = (1 << bit for bit in range(self._max_rows.bit_length()))
         self._sizes = sorted({*powers, self._max_rows} - {0})
-        # Slots, then counts. Each starts on 16 bytes.
+        # The first row holds slots and the second their counts. Each starts on 16 bytes.
         self._wanted = context.zeros(2, -(-self._max_rows // 4) * 4, dtype=torch.int32).fill_(
             PADDING
         )
@@ -40,7 +40,7 @@ class Drafting:
             stage()
 
     def capture_graphs(self) -> None:
-        """After `warm_up`, which has let cuBLAS load what it needs for these sizes."""
+        """Capture the stages. `warm_up` must already have let cuBLAS load what they need."""
         self._graphs = cuda_graphs.capture(self._each_stage())
 
     def draft(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> Ints | None:
@@ -92,7 +92,7 @@ class Drafting:
                 drafter.run_stage(stage, *self._wanted[:, :size])
 
     def _each_stage(self) -> dict[tuple[int, int], Callable[[], object]]:
-        """Largest first, so that the rest fit in the memory that it took."""
+        """List every stage at every size, largest first, so that later graphs reuse its memory."""
         if not (drafter := self._drafter):
             return {}
         return {

@@ -23,14 +23,14 @@ from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 from octavo_kernels.attention import rope_and_write_kv
 from octavo_kernels.runtime.tensors import PADDING, StepRows
 
-# Bounds a stage's logits.
+# This bounds the memory of a stage's logits.
 _MAX_STAGE_ROWS = 256
 _SELECT = -1
 
 
 class _Eagle(Drafter):
     def __init__(self, context: DraftContext, layer: EagleLayer, levels: list[list[int]]) -> None:
-        """`levels` has, for each stage, the nodes of its own tree that it extends."""
+        """For each stage, `levels` lists the nodes of the drafter's own tree that it extends."""
         super().__init__(context)
         most, width = min(_MAX_STAGE_ROWS, context.limits.max_step_picks), max(map(len, levels))
         if width > most:
@@ -46,7 +46,7 @@ class _Eagle(Drafter):
         pool = group.pool.narrow(1, group.layers.index(number), 1)
         if group.window_tokens == 1:
             raise StartupError("--speculation eagle needs a window of at least 2 tokens")
-        # Its root is one place back, from where a whole window would reach a block that is freed.
+        # The drafter's root is one token back, from where a whole window would reach a freed block.
         own = replace(group, window_tokens=max(group.window_tokens - 1, 0), layers=(0,), pool=pool)
         tables = context.tables.sequences
         self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
@@ -55,7 +55,7 @@ class _Eagle(Drafter):
         self._pass = NodePass(context, builder, tables.token_ids[:, 1:], self._block_ids[None])
         self._by_token = context.zeros(context.limits.max_batch_tokens, size)
         self._by_slot = context.zeros(context.num_slots, size)
-        # The layer's output for each row, at each node that it has extended.
+        # This holds the layer's output for each row, at each node that it has extended.
         self._by_node = context.zeros(self.max_rows, 1 + max(map(max, levels)), size)
 
     def load_stage(self, stage: int, wanted: Wanted, num_rows: int) -> None:
@@ -63,7 +63,7 @@ class _Eagle(Drafter):
             self._pass.load(wanted, self._levels[stage], num_rows)
 
     def run_model(self, step: ForwardStep) -> Tensor:
-        """It needs every token's hidden state, and not only those that get logits."""
+        """Run the model and keep every token's hidden state, not only those that get logits."""
         inputs = step.inputs
         every = torch.arange(len(inputs.token_ids), device=inputs.token_ids.device)
         whole = replace(step, inputs=replace(inputs, last_tokens=every))
@@ -72,7 +72,7 @@ class _Eagle(Drafter):
         return hidden.index_select(0, inputs.last_tokens)
 
     def observe(self, rows: StepRows, nodes: Tensor, outcome: Tensor) -> None:
-        """Writes its KV for the tokens that stay, now that each one's next is known."""
+        """Write the layer's KV for the tokens that stay, now that each one's next is known."""
         context, own_rows = self._context, rows.token_rows
         hidden, size = self._by_token[: len(own_rows)], context.limits.tokens_per_block
         ends, is_kept = rows.query_starts[1:], kept_rows(nodes, outcome)
@@ -95,7 +95,7 @@ class _Eagle(Drafter):
         )
 
     def _extend(self, stage: int, slots: Tensor) -> Tensor:
-        """The logits after each of the stage's nodes, [rows * nodes, vocabulary]."""
+        """Return the logits after each of the stage's nodes, [rows * nodes, vocabulary]."""
         nodes, outputs = self._nodes[stage], self._by_node[: len(slots)]
         if stage:
             parents = self._pass.trees.parents[slots[:, None], nodes]
@@ -118,7 +118,7 @@ class _Eagle(Drafter):
 
 
 class StaticEagle(_Eagle):
-    """Its own tree is the one that is verified."""
+    """Drafts a tree of a fixed shape, which is also the tree that is verified."""
 
     def __init__(self, context: DraftContext, layer: EagleLayer, tree: StaticTree) -> None:
         self.stages, parents = range(tree.depth), tree.parents
@@ -207,8 +207,8 @@ class DynamicEagle(_Eagle):
             trees.parents[slots[:, None], later] = (first + chosen // k).int()
 
     def _affordable(self, depth: int, count: int) -> range:
-        """A level needs the KV place of its likeliest node, among those of the step's drafts.
+        """Return the levels that a step of `count` drafts has room for.
 
-        All k of its nodes need a place in the tree's tables.
+        A level needs a KV slot for its likeliest node, and room in the tree tables for all k.
         """
         return range(min(depth, count, 2 + count // self._k, 1 + MAX_DRAFT_TOKENS // self._k))

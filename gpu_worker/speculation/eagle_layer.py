@@ -62,7 +62,7 @@ class EagleLayer:
         return sum(it.stored.num_bytes for it in layers)
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
-        """`x` has each token's embedding, and then the hidden state before it."""
+        """Each row of `x` is a token's embedding, followed by the hidden state before it."""
         x = self._mix(x, None)
         attended = self._output(self._attention(self._qkv(x, None), step), None)
         x, residual = add_rms_norm(attended, x, self._norm, self.spec.norm_eps)
@@ -70,7 +70,7 @@ class EagleLayer:
 
 
 def _fold(mix: Linear, qkv: Linear, q_size: int) -> Linear:
-    """From the input of `mix` straight to keys and values, which is all that a context needs."""
+    """Fuse `mix` with the key and value projections, which are all that a context token needs."""
     later = qkv.matrix()[q_size:]
     weight = (later.float() @ mix.matrix().float()).to(later.dtype)
     bias = None if qkv.bias is None else qkv.bias[q_size:].clone()

@@ -1,4 +1,4 @@
-"""The checkpoint of some draft heads, which is often a PyTorch pickle."""
+"""Opens the checkpoint of Medusa's heads or EAGLE's layer, which is often a PyTorch pickle."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from octavo_api.settings.core import WorkerSettings
 
 class HeadFiles:
     def __init__(self, settings: WorkerSettings, file_names: Sequence[str], like: Tensor) -> None:
-        """Takes the first of `file_names` that is there, or else a model's usual safetensors."""
+        """Open the first of `file_names` that exists, or else a model's usual safetensors."""
         assert settings.draft_model
         files = ModelFiles(settings.draft_model, None)
         self.config = Config(files.read_json("config.json", is_required=False))

@@ -37,10 +37,11 @@ class Shape(NamedTuple):
 
 @cache
 def lay_out(own: Shape, most: Shape) -> Ints:
-    """Three rows: each node's parent; its token's place in the window and then the candidates,
-    which have the server's shape; and for each column, the node at its foot.
+    """Lay a request's window and candidates out as a tree.
 
-    The first candidate comes first, since a small step should spend its drafts on that.
+    The result's three rows hold each node's parent, its token's index in the server-sized window
+    and candidates, and each column's lowest node. The first candidate comes before the window,
+    since a small step should spend its drafts on that.
     """
     levels, parents, places, feet = most.ngram - 1, [0], [0], [0] * most.window
 
@@ -74,7 +75,7 @@ class LookaheadDrafter(Drafter):
         width, levels, ways = limit.window_size, limit.ngram_size - 1, limit.verification_set_size
         ints = partial(context.zeros, context.num_slots, dtype=torch.int32)
         self._windows = ints(levels, width)
-        # What followed each first token. The last key takes the writes that are masked off.
+        # The pools hold what followed each first token. The last key takes the masked-off writes.
         self._pools = ints(_POOL_KEYS + 1, ways, levels)
         self._layouts = ints(3, MAX_NODES)
         self._shapes = ints(3)
@@ -109,7 +110,7 @@ class LookaheadDrafter(Drafter):
         self._windows[slots], self._num_verified[slots] = windows, counts
 
         candidates = self._pools[slots, newest % _POOL_KEYS]
-        # The prompt and the output feed the first, by their longest match.
+        # The first candidate is the longest match in the prompt and output, if there is one.
         following, lengths = continue_ngrams(tables, slots)
         following = following[:, None, : len(self._levels)]
         candidates[:, :1] = torch.where(lengths[:, None, None] > 0, following, candidates[:, :1])
@@ -133,11 +134,11 @@ class LookaheadDrafter(Drafter):
         self._windows[index] = tables.token_ids[index[:, None, None], places]
 
     def _advance(self, slots: Tensor, feet: Tensor) -> Tensor:
-        """Takes up the picks of each sequence's last step with drafts. Returns the windows."""
+        """Update and return the windows, with the picks of each sequence's last drafted step."""
         windows = self._windows[slots]
         width, ngram, ways = self._shapes[slots].T[:, :, None]
         picks = self._context.tables.trees.picks[slots[:, None], feet]
-        # [rows, levels, columns]: each column, less its first token and with its pick.
+        # Each column drops its first token and gains its pick, [rows, levels, columns].
         is_above = (self._levels < ngram - 2)[:, :, None]
         later = torch.where(is_above, windows.roll(-1, 1), picks[:, None])
         is_done = (feet <= self._num_verified[slots, None]) & (self._columns < width)

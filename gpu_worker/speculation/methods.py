@@ -1,4 +1,4 @@
-"""Start-up: from the settings to a way of drafting."""
+"""Checks the settings of speculative decoding, and loads the method that they name."""
 
 import dataclasses
 import json
@@ -120,7 +120,7 @@ def _draft_model(
 
 
 def _check_vocabulary(*folders: list[Path]) -> None:
-    """With other ids its drafts would all be wrong. Added tokens may differ."""
+    """Refuse a draft model whose token ids differ from the model's. Added tokens may differ."""
     texts = [p.read_bytes() for paths in folders for p in paths if p.name == "tokenizer.json"]
     if len(texts) == len(folders) and len(set(texts)) > 1:
         try:

@@ -1,4 +1,4 @@
-"""Drafts what followed the sequence's last tokens where they came before."""
+"""Prompt lookup: drafts what followed an earlier occurrence of the sequence's last tokens."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Passes of a drafter's own layers, over some nodes of each sequence's tree."""
+"""Runs a drafter's own attention layers over some nodes of each sequence's tree."""
 
 from dataclasses import replace
 
@@ -15,9 +15,9 @@ from octavo_kernels.runtime.tensors import SequenceTables, TreeTables
 
 
 class NodePass:
-    """A drafter's trees have their root at the last computed token, one before the model's.
+    """A drafter's tree is rooted at the last computed token, one before the model's root.
 
-    So its node n takes the KV place of the model's node n - 1, for which there is a block.
+    So its node n takes the KV slot of the model's node n - 1, for which there is a block.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class NodePass:
         self.tables = SequenceTables(token_ids, self._num_computed, starts, block_ids, no_offsets)
 
     def load(self, wanted: Wanted, nodes: list[int], num_rows: int) -> None:
-        """Where a sequence has no block for a node, that row repeats the root."""
+        """Upload a row for each node. One that has no KV slot repeats its sequence's root."""
         own = np.array(nodes, np.int32)
         own = np.where(own <= wanted.counts[:, None] + 1, own, 0).ravel()
         slots = wanted.slots.repeat(len(nodes))
@@ -41,7 +41,7 @@ class NodePass:
         self.builder.write(self._shape(num_rows * len(nodes)), rows, plan)
 
     def rewind(self) -> None:
-        """Before a step's first pass."""
+        """Move each sequence back to its tree's root, before a step's first pass."""
         torch.sub(self._num_computed, 1, out=self.tables.num_computed)
 
     def bind(self, num_tokens: int) -> ForwardStep:

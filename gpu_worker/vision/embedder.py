@@ -1,4 +1,4 @@
-"""Runs the encoder for the image tokens of a step, in passes of a bounded size."""
+"""Runs the vision encoder for the image tokens of a step, in passes of a bounded size."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,12 @@ from gpu_worker.vision.encoder import VisionEncoder
 from gpu_worker.vision.pieces import Piece
 from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
 
-# Attention's memory does not depend on how patches fall into pieces, and its time does.
+# Warm-up uses small pieces, because attention takes as much memory on them but less time.
 _WARM_UP_GRID = (16, 16)
 
 
 class Need(NamedTuple):
-    """Some tokens of a piece, by their places in the prompt."""
+    """Names the tokens of an image piece that a step computes, by their places in the prompt."""
 
     piece: Piece
     start: int
@@ -43,7 +43,7 @@ class ImageEmbedder:
         self._max_patches = TOWER_PATCHES_PER_TOKEN * max_batch_tokens
 
     def embed(self, needs: Sequence[Need]) -> Tensor:
-        """A row for each token needed, in order."""
+        """Return the embedding of each token that is needed, in order."""
         counts, encoder = [need.end - need.start for need in needs], self._encoder
         rows = torch.empty(
             sum(counts), self._hidden_size, dtype=encoder.dtype, device=encoder.device
@@ -67,17 +67,18 @@ class ImageEmbedder:
         return rows
 
     def _keep(self, piece: Piece, embeddings: Tensor, needs: list[Need]) -> None:
-        """For later chunks, and for the prompt's last block, which each sample computes again."""
+        """Keep the embeddings that later chunks need, or the last block that each sample redoes."""
         last_block = needs[0].num_prompt_tokens - self._tokens_per_block
         count = piece.end - min(last_block, *(need.end for need in needs))
         if count <= 0:
             piece.last_embeddings = None
         elif embeddings is not piece.last_embeddings:
-            # On the device, they would have no bound. Only this stream touches the copy.
+            # They go to the host, where their size is not a danger. Only this stream touches the
+            # copy.
             piece.last_embeddings = embeddings[-count:].to("cpu", non_blocking=True, copy=True)
 
     def warm_up(self) -> None:
-        """The largest pass, which may be one image, with the largest step's rows beside it."""
+        """Run the largest pass, which may be one image, while the largest step's rows are held."""
         config = self._encoder.config
         unit, per_token = config.patch_size * config.merge_size, config.merge_size**2
         largest = min(config.max_pixels // unit**2, self._max_model_len)

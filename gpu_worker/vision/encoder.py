@@ -1,4 +1,4 @@
-"""A vision transformer, in plain PyTorch. transformers' own read sizes back from the device."""
+"""A vision transformer in plain PyTorch, since transformers' version waits for the device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.vision.pieces import Piece
 from octavo_api.v1.executor_pb2 import ImageConfig
 
-# Not cuDNN's, which compiles for each new shape.
+# cuDNN's backend is left out, because it compiles for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -32,7 +32,7 @@ class VisionShape:
 
 
 class Dense(NamedTuple):
-    """Whole on every rank of the first stage, and never quantised, streamed or adapted."""
+    """A linear layer that is never split among ranks, quantised, streamed or adapted."""
 
     weight: Tensor
     bias: Tensor | None
@@ -67,7 +67,7 @@ class VisionEncoder(ABC):
         )
 
     def __call__(self, pieces: Sequence[Piece]) -> Tensor:
-        """[the pieces' tokens, the language model's width]. Neighbours of one length batch."""
+        """Return [tokens, the language model's width]. Adjacent pieces of one length batch."""
         patches = torch.cat([upload(piece.patches, self.device) for piece in pieces])
         x = self._embed(torch.addcmul(self._offsets, patches, self._gains).to(self.dtype))
         turns, lengths = self._turns(pieces), (len(piece.patches) for piece in pieces)
@@ -83,14 +83,14 @@ class VisionEncoder(ABC):
 
     @abstractmethod
     def _merge(self, x: Tensor) -> Tensor:
-        """From a row for each patch to one for each token."""
+        """Merge the rows of neighbouring patches into one row for each token."""
 
     def _turns(self, pieces: Sequence[Piece]) -> Tensor | None:
-        """complex [patches, head dim / 2]: the rotation of each two neighbours in a head."""
+        """Return the RoPE rotation of each pair in a head, complex [patches, head dim / 2]."""
         return None
 
     def _attend(self, qkv: Tensor, turns: Tensor | None, runs: list[tuple[int, int]]) -> Tensor:
-        """A run is a count of pieces, and the patches of each."""
+        """Attend within each piece. A run gives a number of pieces and the patches in each."""
         heads = qkv.view(len(qkv), 3, self._shape.num_heads, -1)
         if turns is not None:
             pairs = heads[:, :2].unflatten(3, (-1, 2))

@@ -1,4 +1,4 @@
-"""Multimodal RoPE: some of a head's pairs turn with the time, some with the row or the column."""
+"""Multimodal RoPE (M-RoPE), where a head's pairs rotate with the time, the row or the column."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,19 +11,19 @@ from gpu_worker.vision.pieces import Piece
 
 
 class Rotations(NamedTuple):
-    """Of a prompt's first tokens. A later token's position is its place plus `delta`."""
+    """Holds RoPE for a prompt's first tokens. A later token's position is its index + `delta`."""
 
     cos_sin: NDArray[np.float32]  # [tokens, head dim], cosines first
     delta: int
 
     @classmethod
     def given(cls, pairs: NDArray[np.float32], delta: int) -> "Rotations":
-        """From [tokens, head dim / 2, 2]."""
+        """Convert a caller's table of [tokens, head dim / 2, 2]."""
         return cls(pairs.transpose(0, 2, 1).reshape(len(pairs), -1), delta)
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], rope: Rope, sections: Sequence[int]) -> "Rotations":
-        """An image has one time. The text after it goes on from its last row or column."""
+        """Place each image at one time. The text after it goes on from its last row or column."""
         positions, delta = np.tile(np.arange(pieces[-1].end, dtype=np.float32), (3, 1)), 0
         for piece in pieces:
             cells = np.indices((1, *piece.grid[::-1])).reshape(3, -1)
