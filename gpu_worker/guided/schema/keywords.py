@@ -28,7 +28,7 @@ _BY_TYPE = {
     ),
 }
 _TYPE_OF_KEYWORD = {keyword: name for name, keywords in _BY_TYPE.items() for keyword in keywords}
-_JSON_NAMES = {dict: "an object", list: "a list", str: "a string"}
+_JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 def constraints(schema: Any) -> Schema:

@@ -153,7 +153,7 @@ class _Translator:
     def _one_of(self, given: Schema, source: Schema) -> Schema:
         """If the branches cannot be shown to exclude one another, llguidance tries or refuses."""
         options = checked(given, "oneOf", list)
-        common = {it: given[it] for it in ("type", "required") if it in given}
+        common: Schema = {it: given[it] for it in ("type", "required") if it in given}
 
         def are_exclusive_with(schema: Schema) -> bool:
             return are_exclusive([Branch([it, schema], self._references) for it in options])
