@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
-WINDOW_CHARS = 1 << 15
+WINDOW_CHARS = 1 << 14
 OVERLAP_CHARS = 1 << 10
 
 

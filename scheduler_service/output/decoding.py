@@ -17,7 +17,7 @@ from scheduler_service.output.sequence_output import Details, Output
 class Decoding(ABC):
     def __init__(self, logits: LogitsQueue | None) -> None:
         """`logits` is the queue for generation logits, if the request returns them."""
-        self.live: dict[Sequence, int] = {}  # those in the queues, with their indices
+        self.live: dict[Sequence, int] = {}  # The queued sequences, and their indices.
         self.outputs: list[Output] = []
         self.unsent: dict[int, None] = {}  # The indices of those with output to send.
         self._logits = logits
@@ -30,13 +30,13 @@ class Decoding(ABC):
         queues.add(first)
 
     def leave(self) -> None:
-        """Gives up its place in the queues, and waits for `move_to`."""
+        """Takes its sequences out of the request queues, until `move_to` is called."""
         for sequence in self.live:
             self._queues.remove(sequence)
         self._is_between_workers = True
 
     def move_to(self, queues: RequestQueues) -> None:
-        """From queues that it has left, or whose worker is lost."""
+        """Joins another worker's queues, after `leave` or after losing its own worker."""
         was_lost = not self._is_between_workers
         self._queues, self._is_between_workers = queues, False
         for sequence in self.live:
