@@ -22,7 +22,7 @@ from scheduler_service.adapter import Adapter
 from scheduler_service.model.chat_renderer import ChatRenderer
 from scheduler_service.model.control_tokens import MarkedText, any_of, looks_like_markup
 from scheduler_service.model.renderer_protocol import RendererSetup
-from scheduler_service.model.windowed_encoding import encode_in_windows
+from scheduler_service.model.windowed_encoding import Stretch, encode_in_windows
 
 # transformers' clean_up_tokenization_spaces makes these replacements, in this order.
 _CLEAN_UPS = tuple(
@@ -226,12 +226,14 @@ class _MarkedEncoder:
                 tokens = (token for char in piece for token in original.model.tokenize(char))
                 self._original_ids[token_id] = [token.id for token in tokens]
         for token_id, token in added.items():
-            self._original_ids[self._backend.token_to_id(token.content)] = [token_id]
+            own_id = self._backend.token_to_id(token.content)
+            assert own_id is not None
+            self._original_ids[own_id] = [token_id]
 
-    def encode(self, text: str) -> Iterator[tuple[list[int], bool]]:
+    def encode(self, text: str) -> Iterator[Stretch]:
         """Works as `encode_in_windows` does, and yields the ids of the model's own tokenizer."""
-        for stretch, is_last in encode_in_windows(self._backend, text):
-            yield [own for i in stretch for own in self._original_ids.get(i, (i,))], is_last
+        for ids, num_more in encode_in_windows(self._backend, text):
+            yield Stretch([own for i in ids for own in self._original_ids.get(i, (i,))], num_more)
 
 
 def _load(files: Mapping[str, bytes]) -> Any:
@@ -263,14 +265,16 @@ def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[i
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
-def _collect(stretches: Iterator[tuple[list[int], bool]], options: EncodeOptions) -> "array[int]":
+def _collect(stretches: Iterator[Stretch], options: EncodeOptions) -> "array[int]":
     token_ids = array("i")
-    for stretch, is_last in stretches:
-        token_ids.extend(stretch)
+    for ids, num_more in stretches:
+        token_ids.extend(ids)
         if options.cancelled.is_set():
             raise CancelledError
-        if not is_last and options.max_tokens is not None and len(token_ids) > options.max_tokens:
-            if options.truncates:
-                break
-            raise TooManyTokensError(len(token_ids))
+        if options.max_tokens is None or not num_more:
+            continue
+        if options.truncates and len(token_ids) > options.max_tokens:
+            break
+        if not options.truncates and len(token_ids) + num_more > options.max_tokens:
+            raise TooManyTokensError(len(token_ids) + num_more)
     return token_ids

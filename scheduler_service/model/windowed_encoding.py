@@ -6,11 +6,21 @@ caller can stop because its client has left or because the text already has too 
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 WINDOW_CHARS = 1 << 14
 OVERLAP_CHARS = 1 << 10
+# An overlap with fewer different tokens than this is taken for a repeating pattern.
+_MIN_DISTINCT_TOKENS = 16
+
+
+class Stretch(NamedTuple):
+    """The ids of the next part of a text."""
+
+    ids: list[int]
+    num_more: int  # A low estimate of how many tokens follow. It is 0 only at the text's end.
 
 
 class _Window:
@@ -23,7 +33,9 @@ class _Window:
         self.ids: list[int] = self._encoding.ids
 
     def position(self, index: int) -> int:
-        return self.start + int(self._encoding.token_to_chars(index)[0])
+        span = self._encoding.token_to_chars(index)
+        assert span
+        return self.start + span[0]
 
     def index(self, position: int) -> int:
         """Returns the index of the first token that starts at the position or after it."""
@@ -33,28 +45,35 @@ class _Window:
         return [(self.ids[i], self.position(i)) for i in range(self.index(start), self.index(end))]
 
 
-def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[tuple[list[int], bool]]:
-    """Yields the ids of each further stretch of the text, and whether it is the last.
+def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[Stretch]:
+    """Yields the text's ids, without the special tokens that the tokenizer adds around a text.
 
     A window's first and last tokens may be wrong, since it cuts through words. Two windows are
-    spliced only where they give the same tokens for the middle half of their overlap.
+    spliced only where they give the same tokens for the middle half of their overlap. Where they
+    do not, the first window is doubled.
     """
     if len(text) <= WINDOW_CHARS:
-        yield backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, True
+        yield Stretch(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, 0)
         return
     window, num_yielded = _Window(backend, text, 0, WINDOW_CHARS), 0
     while window.end < len(text):
         start = window.end - OVERLAP_CHARS
         low, high = start + OVERLAP_CHARS // 4, window.end - OVERLAP_CHARS // 4
-        splice = window.index(low)
-        yield window.ids[num_yielded:splice], False
+        splice, shared = window.index(low), window.tokens(low, high)
         # Starting at a token keeps a long run of digits or of one letter in the same phase.
         if (first := window.index(start)) < splice:
             start = window.position(first)
         following = _Window(backend, text, start, start + WINDOW_CHARS)
-        if following.tokens(low, high) == window.tokens(low, high):
+        # How a Unigram model splits a repetitive word depends on the word's whole length.
+        needs_whole_word = (
+            isinstance(backend.model, models.Unigram)
+            and " " not in text[low:high]
+            and 0 < len({token_id for token_id, _ in shared}) < _MIN_DISTINCT_TOKENS
+        )
+        if following.tokens(low, high) == shared and not needs_whole_word:
+            yield Stretch(window.ids[num_yielded:splice], 1)
             window, num_yielded = following, following.index(low)
         else:
-            longer = _Window(backend, text, window.start, 2 * window.end - window.start)
-            window, num_yielded = longer, splice
-    yield window.ids[num_yielded:], True
+            yield Stretch([], 1 + (splice - num_yielded) // 2)
+            window = _Window(backend, text, window.start, 2 * window.end - window.start)
+    yield Stretch(window.ids[num_yielded:], 0)

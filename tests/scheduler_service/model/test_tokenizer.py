@@ -11,7 +11,7 @@ from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.model import windowed_encoding
 from scheduler_service.model.tokenizer import EncodeOptions, Tokenizer, TooManyTokensError
-from tests.scheduler_service.model.tokenizer_pairs import NAMES, load, ours_from
+from tests.scheduler_service.model.tokenizer_pairs import NAMES, T5, load, ours_from
 from tests.support.checkpoints import SMOL
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -75,6 +75,14 @@ def test_a_text_of_many_windows_gets_the_ids_that_transformers_gives(name, monke
         while len(text) < 20_000:
             text += generator.choice(pieces) * generator.randint(1, most)
         assert ours.encode(text).tolist() == reference.encode(text, verbose=False)
+
+
+@pytest.mark.parametrize("length", range(6000, 6005))
+def test_a_repetitive_word_of_many_windows_is_split_as_a_whole_by_unigram(length, monkeypatch):
+    monkeypatch.setattr(windowed_encoding, "WINDOW_CHARS", 3000)
+    ours, reference = load(T5)
+    text = "so " * 1200 + "." * length + " it goes" * 500
+    assert ours.encode(text).tolist() == reference.encode(text, verbose=False)
 
 
 def test_a_text_that_is_far_too_long_is_not_tokenised_to_its_end():
