@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -228,6 +229,8 @@ def _read_model(
     info = worker_pb2.GetInfoResponse(
         protocol_version=WORKER_PROTOCOL_VERSION,
         model=name,
+        model_folder=os.path.abspath(files.folder) if Path(name).expanduser().is_dir() else "",
+        has_random_weights=settings.random_weights,
         role=settings.role,
         architecture=architecture,
         dtype=choose_dtype(settings.dtype, config, device),

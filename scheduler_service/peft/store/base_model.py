@@ -29,8 +29,10 @@ class BaseModel:
 
     @classmethod
     def of(cls, info: GetInfoResponse, adapter_base: str | None = None) -> "BaseModel":
-        name = canonical_name(adapter_base or info.model)
-        return cls(name, info.model_digest.hex(), info.adapters)
+        name = canonical_name(adapter_base or info.model_folder or info.model)
+        # With random weights, a model and its fine-tunes can have the same digest.
+        digest = f"random {name}" if info.has_random_weights else info.model_digest.hex()
+        return cls(name, digest, info.adapters)
 
     @property
     def shapes(self) -> str:

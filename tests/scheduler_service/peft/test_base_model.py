@@ -6,7 +6,8 @@ import pytest
 from grpc import StatusCode
 
 from octavo_api.runtime.process import StartupError
-from scheduler_service.peft.store.base_model import canonical_name
+from octavo_api.v1.worker_pb2 import GetInfoResponse
+from scheduler_service.peft.store.base_model import BaseModel, ModelRecord, canonical_name
 from tests.scheduler_service.peft.shelf import failure
 from tests.support.adapters import save_peft
 
@@ -49,11 +50,18 @@ def test_a_models_name_leaves_out_its_revision_and_quantisation(given, expected)
     assert canonical_name(given) == canonical_name(expected) == expected
 
 
-def test_one_relative_path_in_two_folders_is_two_models(tmp_path, monkeypatch):
-    for folder in (tmp_path / "one", tmp_path / "other"):
-        (folder / "model").mkdir(parents=True)
-        monkeypatch.chdir(folder)
-        assert canonical_name("model") == canonical_name("./model/") == str(folder / "model")
+def test_one_relative_path_in_two_folders_is_two_models():
+    one, other = (GetInfoResponse(model="./model", model_folder=f"/{it}/model") for it in "ab")
+    assert (BaseModel.of(one).name, BaseModel.of(other).name) == ("/a/model", "/b/model")
+    assert BaseModel.of(other, adapter_base="/a/model").name == "/a/model"
+
+
+def test_random_weights_do_not_make_two_models_one():
+    one, other = (
+        BaseModel.of(GetInfoResponse(model=name, model_digest=b"same", has_random_weights=True))
+        for name in ("org/base", "org/instruct")
+    )
+    assert not ModelRecord().including(one).admits(other)
 
 
 def test_another_models_state_dir_is_refused_with_the_remedy(open_shelf, samples):
