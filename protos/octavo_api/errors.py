@@ -3,12 +3,15 @@
 from typing import Any, NoReturn
 
 import grpc
-from google.protobuf import any_pb2
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from octavo_api.v1 import executor_pb2
 
+_Reason = executor_pb2.ErrorReason.ValueType
+_NO_REASON = executor_pb2.ERROR_REASON_UNSPECIFIED
+_REASONS = dict(executor_pb2.ErrorReason.items())
+_REASON_DOMAIN = "octavo"
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _DETAILS_KEY = "grpc-status-details-bin"
 # A status travels in headers, which clients cap at 8 KiB. Messages may quote the request.
@@ -16,33 +19,49 @@ _MAX_MESSAGE_CHARS = 400
 
 
 class OctavoError(Exception):
-    """A call failed. `code` is its gRPC status, and `field` the request field at fault."""
+    """A call failed. `code` is its gRPC status, and `field` the request field at fault.
 
-    def __init__(self, code: grpc.StatusCode, message: str, field: str = "") -> None:
+    `reason` is an ErrorReason, which tells apart some failures that share a code.
+    """
+
+    def __init__(
+        self, code: grpc.StatusCode, message: str, field: str = "", reason: _Reason = _NO_REASON
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.field = field
+        self.reason = reason
 
     @classmethod
     def invalid(cls, field: str, problem: str) -> "OctavoError":
         return cls(grpc.StatusCode.INVALID_ARGUMENT, f"{field}: {problem}", field)
 
     @classmethod
+    def too_long(cls, field: str, problem: str) -> "OctavoError":
+        """Refuses a request that does not fit the model's context or its encoder."""
+        error = cls.invalid(field, problem)
+        error.reason = executor_pb2.ERROR_REASON_CONTEXT_LENGTH_EXCEEDED
+        return error
+
+    @classmethod
     def from_proto(cls, error: executor_pb2.RequestError) -> "OctavoError":
-        return _typed(_CODES[error.code], error.message, error.field)
+        return _typed(_CODES[error.code], error.message, error.field, error.reason)
 
     @classmethod
     def from_rpc(cls, error: grpc.RpcError) -> "OctavoError":
-        field = ""
+        field, reason = "", _NO_REASON
         for key, value in tuple(error.trailing_metadata() or ()):  # type: ignore[misc]
             if key == _DETAILS_KEY:  # type: ignore[has-type]
-                field = _violated_field(status_pb2.Status.FromString(value))  # type: ignore[has-type]
-        return _typed(error.code(), error.details() or error.code().name, field)
+                field, reason = _read_details(status_pb2.Status.FromString(value))  # type: ignore[has-type]
+        return _typed(error.code(), error.details() or error.code().name, field, reason)
 
     def to_proto(self) -> executor_pb2.RequestError:
         return executor_pb2.RequestError(
-            code=self.code.value[0], message=self.message[:_MAX_MESSAGE_CHARS], field=self.field
+            code=self.code.value[0],
+            message=self.message[:_MAX_MESSAGE_CHARS],
+            field=self.field,
+            reason=self.reason,
         )
 
     async def abort(self, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
@@ -51,9 +70,11 @@ class OctavoError(Exception):
         if self.field:
             violations = error_details_pb2.BadRequest()
             violations.field_violations.add(field=self.field)
-            detail = any_pb2.Any()
-            detail.Pack(violations)
-            status.details.append(detail)
+            status.details.add().Pack(violations)
+        if self.reason:
+            name = executor_pb2.ErrorReason.Name(self.reason)
+            info = error_details_pb2.ErrorInfo(reason=name, domain=_REASON_DOMAIN)
+            status.details.add().Pack(info)
         wire = rpc_status.to_status(status)
         await context.abort(wire.code, wire.details, wire.trailing_metadata)
 
@@ -66,17 +87,19 @@ class LoraCacheFullException(OctavoError):
     """The adapter can never fit the caches. A cache that is only busy makes a request wait."""
 
 
-def _typed(code: grpc.StatusCode, message: str, field: str) -> OctavoError:
+def _typed(code: grpc.StatusCode, message: str, field: str, reason: _Reason) -> OctavoError:
     kinds = {
         (grpc.StatusCode.NOT_FOUND, "lora"): PeftTaskNotCachedException,
         (grpc.StatusCode.RESOURCE_EXHAUSTED, "lora"): LoraCacheFullException,
     }
-    return kinds.get((code, field), OctavoError)(code, message, field)
+    return kinds.get((code, field), OctavoError)(code, message, field, reason)
 
 
-def _violated_field(status: Any) -> str:
-    violations = error_details_pb2.BadRequest()
+def _read_details(status: Any) -> tuple[str, _Reason]:
+    """Returns the field at fault and the reason."""
+    violations, info = error_details_pb2.BadRequest(), error_details_pb2.ErrorInfo()
     for detail in status.details:
-        if detail.Unpack(violations) and violations.field_violations:
-            return str(violations.field_violations[0].field)
-    return ""
+        detail.Unpack(violations)
+        detail.Unpack(info)
+    field = violations.field_violations[0].field if violations.field_violations else ""
+    return field, _REASONS.get(info.reason, _NO_REASON)

@@ -123,7 +123,7 @@ def make_encoding(
         length = len(own.features) // (4 * model.config.hidden_size)
     if not 0 < length <= limit:
         problem = f"must have 1 to {limit} tokens for the encoder, and has {length}"
-        raise OctavoError.invalid(field, problem)
+        raise (OctavoError.too_long if length else OctavoError.invalid)(field, problem)
     if own.HasField("output_len") and own.output_len != length:
         raise OctavoError.invalid("encoder.output_len", f"this input's is {length}")
     if mask := own.cross_attention_mask:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import grpc
 
 from octavo_api.auth.key_files import TenantRules
 from octavo_api.errors import OctavoError
+from octavo_api.runtime.quota import TenantQuota
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import adapter_pb2, executor_pb2, response_pb2
 from octavo_api.v1 import request_pb2 as pb
@@ -90,14 +90,17 @@ class InputProcessor:
         self._backend = backend
         self._observer = observer
         self._rules_of = rules_of
-        self._num_open_by_tenant: Counter[str] = Counter()
         self.settings = settings
         self._entries: dict[Generation, _Entry] = {}
         self._by_name: dict[tuple[str, str], Generation] = {}
-        self.num_open = 0
-        self._num_open_bytes = 0
+        self._open_requests = TenantQuota(settings.max_open_requests)
+        self._open_bytes = TenantQuota(settings.max_open_bytes)
         self._backlog = Backlog(settings.max_unread_logits_bytes)
         self._preprocessing = PreprocessingPool()
+
+    @property
+    def num_open(self) -> int:
+        return self._open_requests.total
 
     def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
         """Starts a request, or raises OctavoError. The caller must pass the result to `close`."""
@@ -107,8 +110,9 @@ class InputProcessor:
         except OctavoError as error:
             self._observer.refused(request, error)
             raise
+        backlog = self._backlog.of_tenant(request.tenant)
         generation = Generation(
-            request, model, on_news, self._backlog, self.settings.max_callback_seconds
+            request, model, on_news, backlog, self.settings.max_callback_seconds
         )
         self._entries[generation] = entry
         self._observer.opened(generation)
@@ -138,11 +142,7 @@ class InputProcessor:
             entry.timer.cancel()
         if self._by_name.get(entry.name) is generation:
             del self._by_name[entry.name]
-        self._unreserve(entry.num_bytes)
-        tenant = entry.name[0]
-        self._num_open_by_tenant[tenant] -= 1
-        if not self._num_open_by_tenant[tenant]:
-            del self._num_open_by_tenant[tenant]
+        self._unreserve(entry.name[0], entry.num_bytes)
         if entry.adapter:
             self._library.release(entry.adapter)
 
@@ -161,7 +161,7 @@ class InputProcessor:
         if request.text_end_only and not prompt.HasField("chat"):
             raise OctavoError.invalid("text_end_only", "needs a chat")
         num_bytes = prompt.ByteSize()
-        self._reserve(num_bytes)
+        self._reserve(request.tenant, num_bytes)
         try:
             async with self.holding_adapter(request.adapter, request.tenant) as adapter:
                 return await self._preprocessing.run(
@@ -170,7 +170,7 @@ class InputProcessor:
                     lambda cancelled: _tokenize(request, model, adapter, cancelled),
                 )
         finally:
-            self._unreserve(num_bytes)
+            self._unreserve(request.tenant, num_bytes)
 
     @asynccontextmanager
     async def holding_adapter(self, name: str, tenant: str) -> AsyncIterator[Adapter | None]:
@@ -191,7 +191,7 @@ class InputProcessor:
         validation.check_request(request, model, self._backend.limits())
         num_sequences = max(beam_width(request.sampling), request.sampling.num_sequences)
         entry = _Entry((request.tenant, request.request_id), open_bytes(request, num_sequences))
-        num_others = self._num_open_by_tenant[request.tenant]
+        num_others = self._open_requests.held_by(request.tenant)
         if request.HasField("resume"):
             # The client may have noticed a broken connection before this end has.
             num_others -= self.cancel(*entry.name)
@@ -203,8 +203,7 @@ class InputProcessor:
         if limit and num_others >= limit and not request.is_relayed:
             message = f"the tenant is at its max_open_requests of {limit}. Try again later."
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        self._reserve(entry.num_bytes)
-        self._num_open_by_tenant[request.tenant] += 1
+        self._reserve(request.tenant, entry.num_bytes)
         return entry
 
     async def _prepare(
@@ -260,23 +259,24 @@ class InputProcessor:
             logger.exception("could not start a request")
             generation.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
 
-    def _reserve(self, num_bytes: int) -> None:
+    def _reserve(self, tenant: str, num_bytes: int) -> None:
         if num_bytes > (limit := self.settings.max_open_bytes):
             message = f"the request has {num_bytes} bytes, and max_open_bytes is {limit}"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "prompt")
-        for name, total in (
-            ("max_open_requests", self.num_open + 1),
-            ("max_open_bytes", self._num_open_bytes + num_bytes),
+        for name, quota, amount in (
+            ("max_open_requests", self._open_requests, 1),
+            ("max_open_bytes", self._open_bytes, num_bytes),
         ):
-            if total > (limit := getattr(self.settings, name)):
-                message = f"the server is full: {name} is {limit}. Try again later."
+            if not quota.has_room(tenant, amount):
+                problem = f"{name} is {quota.limit}, and the tenant has its share"
+                message = f"the server is full: {problem}. Try again later."
                 raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        self.num_open += 1
-        self._num_open_bytes += num_bytes
+        self._open_requests.add(tenant, 1)
+        self._open_bytes.add(tenant, num_bytes)
 
-    def _unreserve(self, num_bytes: int) -> None:
-        self.num_open -= 1
-        self._num_open_bytes -= num_bytes
+    def _unreserve(self, tenant: str, num_bytes: int) -> None:
+        self._open_requests.add(tenant, -1)
+        self._open_bytes.add(tenant, -num_bytes)
 
 
 def _tokenize(

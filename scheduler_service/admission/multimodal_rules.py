@@ -51,7 +51,9 @@ def read_multimodal(own: pb.MultimodalInput, token_ids: "array[int]", model: Ser
     """Replaces the items' ids in `token_ids` with virtual tokens for the embedding's rows."""
     config, ids = model.config, np.frombuffer(token_ids, np.int32)
     # The length is checked first, because each row is hashed below.
-    bounds.at_most("prompt", len(ids), config.max_positions, "tokens for the context limit")
+    if len(ids) > config.max_positions:
+        problem = f"has {len(ids)} tokens, and the context limit is {config.max_positions}"
+        raise OctavoError.too_long("prompt", problem)
     starts, lengths = _items(own, ids >= config.vocab_size_padded)
     places = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
     bounds.ids_below("prompt", np.delete(ids, places), model.vocab_size)

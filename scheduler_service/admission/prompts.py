@@ -74,7 +74,7 @@ def _refusing_excess(field: str, limit: int | None, reason: str) -> Iterator[Non
         yield
     except TooManyTokensError as error:
         problem = f"must have 1 to {limit} tokens {reason}, and has at least {error.num_tokens}"
-        raise OctavoError.invalid(field, problem) from None
+        raise OctavoError.too_long(field, problem) from None
 
 
 def _read_for_decoder(

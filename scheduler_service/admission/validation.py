@@ -223,7 +223,7 @@ def check_tokens(
 def total_length(request: pb.GenerateRequest, num_prompt_tokens: int, max_model_len: int) -> int:
     """The most tokens that the prompt and output may total. The pool holds any such length."""
     if not 0 < num_prompt_tokens < max_model_len:
-        raise OctavoError.invalid(
+        raise (OctavoError.too_long if num_prompt_tokens else OctavoError.invalid)(
             "prompt",
             f"must have 1 to {max_model_len - 1} tokens under the context limit of "
             f"{max_model_len}, and has {num_prompt_tokens}",
@@ -231,7 +231,7 @@ def total_length(request: pb.GenerateRequest, num_prompt_tokens: int, max_model_
     if not request.HasField("max_tokens"):
         return max_model_len
     if num_prompt_tokens + request.max_tokens > max_model_len:
-        raise OctavoError.invalid(
+        raise OctavoError.too_long(
             "max_tokens",
             f"{request.max_tokens} after a prompt of {num_prompt_tokens} exceeds the context "
             f"limit of {max_model_len}",

@@ -1,21 +1,32 @@
 """Logits on their way to a client."""
 
 from collections import deque
+from copy import copy
 
 import grpc
 
 from octavo_api.errors import OctavoError
+from octavo_api.runtime.quota import TenantQuota
 from octavo_api.v1 import response_pb2 as pb
 
 _CHUNK_BYTES = 1 << 20
 
 
 class Backlog:
-    """The bytes of logits that all requests keep."""
+    """The bytes of logits that one tenant's requests keep, under a limit that tenants share."""
 
     def __init__(self, limit: int) -> None:
-        self.num_bytes = 0
-        self.limit = limit
+        self.quota = TenantQuota(limit)
+        self.tenant = ""
+
+    def of_tenant(self, tenant: str) -> "Backlog":
+        other = copy(self)
+        other.tenant = tenant
+        return other
+
+    @property
+    def num_bytes(self) -> int:
+        return self.quota.held_by(self.tenant)
 
 
 class LogitsQueue:
@@ -32,10 +43,10 @@ class LogitsQueue:
 
     def reserve(self, num_bytes: int) -> None:
         backlog = self._backlog
-        if backlog.num_bytes + num_bytes > backlog.limit:
+        if num_bytes and not backlog.quota.has_room(backlog.tenant, num_bytes):
             message = (
-                f"output: {num_bytes} more bytes of {self._field} would exceed "
-                f"max_unread_logits_bytes, which is {backlog.limit}"
+                f"output: {num_bytes} more bytes of {self._field} would exceed the tenant's share "
+                f"of max_unread_logits_bytes, which is {backlog.quota.limit}"
             )
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "output")
         self._adjust(num_bytes)
@@ -62,4 +73,4 @@ class LogitsQueue:
 
     def _adjust(self, num_bytes: int) -> None:
         self._num_reserved += num_bytes
-        self._backlog.num_bytes += num_bytes
+        self._backlog.quota.add(self._backlog.tenant, num_bytes)

@@ -41,6 +41,7 @@ _TEMPLATE = """
 
 MAX_REQUESTS, MAX_BODY_BYTES = 4, 64 << 10
 _STRICT_FLAGS = (
+    *("--allowed-origin", "HTTPS://App.example:443/", "--allowed-host", "*.llm.example"),
     *("--tool-call-format", "llama", "--reasoning-format", "none"),
     *("--max-http-requests", MAX_REQUESTS, "--max-http-body-bytes", MAX_BODY_BYTES),
     *("--http-keep-alive-seconds", 0.05, "--http-stall-seconds", 2, "--health-stall-seconds", 0.2),

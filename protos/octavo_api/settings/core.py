@@ -94,14 +94,26 @@ class GatewaySettings:
         range=(0, 1e6),
     )
     max_http_requests: int = setting(
-        4096, "Most requests in progress. More get status 429.", range=(1, 1 << 20)
+        4096,
+        "Most requests in progress for a tenant, who gets fewer while others have some. "
+        "More get status 429.",
+        range=(1, 1 << 20),
     )
     max_http_body_bytes: int = setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
     http_keep_alive_seconds: float = setting(
         15.0, "A stream is never quiet for longer: it gets a comment line.", range=(0.01, 1e6)
     )
     http_stall_seconds: float = setting(
-        60.0, "A client that stops sending or reading for this long is dropped.", range=(0.01, 1e6)
+        60.0,
+        "A client is dropped if it stops sending or reading for this long, or if its headers "
+        "take this long.",
+        range=(0.01, 1e6),
+    )
+    allowed_origin: tuple[str, ...] = setting(
+        (), "A web origin, like https://app.example.com, whose pages may call the API; repeatable."
+    )
+    allowed_host: tuple[str, ...] = setting(
+        (), "A DNS name by which a gateway without API keys may be called; repeatable."
     )
     health_stall_seconds: float = setting(
         60.0, "A worker whose step takes this long no longer counts as healthy.", range=(0.01, 1e6)
@@ -248,14 +260,17 @@ class SchedulerSettings(KvCacheSettings):
         20.0, "How long a request's guide may take to compile.", range=(0.001, 1e6)
     )
     max_unread_logits_bytes: int = setting(
-        2 << 30, "Most bytes of logits that clients have yet to read.", range=(1, 1 << 44)
+        2 << 30, "Most bytes of logits that a tenant has yet to read.", range=(1, 1 << 44)
     )
     iter_stats_max_iterations: int = setting(1000, "Steps kept for stats.", range=(0, 1 << 20))
     request_stats_max_iterations: int = setting(
         0, "Steps kept with the stats of each request.", range=(0, 1 << 16)
     )
     max_open_requests: int = setting(
-        8192, "Most requests that are queued, running or unread.", range=(1, 1 << 20)
+        8192,
+        "Most requests that are queued, running or unread for a tenant, who gets fewer while "
+        "others have some.",
+        range=(1, 1 << 20),
     )
     max_open_bytes: int = setting(
         256 << 20, "Most bytes that those requests' messages total.", range=(1, 1 << 40)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from octavo_api.v1 import adapter_pb2 as _adapter_pb2
 from octavo_api.v1 import kv_pb2 as _kv_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
@@ -23,6 +24,32 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _ErrorReason:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReason.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ERROR_REASON_UNSPECIFIED: _ErrorReason.ValueType  # 0
+    """The status code and the field say all that is known."""
+    ERROR_REASON_CONTEXT_LENGTH_EXCEEDED: _ErrorReason.ValueType  # 1
+    """The prompt, alone or with max_tokens, is too long for the model or its encoder."""
+    ERROR_REASON_UNREACHABLE: _ErrorReason.ValueType  # 2
+    """The client could not connect. No server sends this."""
+
+class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
+    """Why a call failed, where its status code does not say. Outside a multiplexed
+    stream, the value's name is the reason in the status's google.rpc.ErrorInfo.
+    """
+
+ERROR_REASON_UNSPECIFIED: ErrorReason.ValueType  # 0
+"""The status code and the field say all that is known."""
+ERROR_REASON_CONTEXT_LENGTH_EXCEEDED: ErrorReason.ValueType  # 1
+"""The prompt, alone or with max_tokens, is too long for the model or its encoder."""
+ERROR_REASON_UNREACHABLE: ErrorReason.ValueType  # 2
+"""The client could not connect. No server sends this."""
+Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final
 class TaggedRequest(_message.Message):
@@ -174,6 +201,7 @@ class RequestError(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
     IS_DUPLICATE_TAG_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """A gRPC status code."""
     message: _builtins.str
@@ -182,6 +210,8 @@ class RequestError(_message.Message):
     """The request field at fault, if there is one."""
     is_duplicate_tag: _builtins.bool
     """The tag was in use. The request that holds it goes on."""
+    reason: Global___ErrorReason.ValueType
+    """Set for the failures that a program may want to tell apart."""
     def __init__(
         self,
         *,
@@ -189,10 +219,11 @@ class RequestError(_message.Message):
         message: _builtins.str = ...,
         field: _builtins.str = ...,
         is_duplicate_tag: _builtins.bool = ...,
+        reason: Global___ErrorReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "is_duplicate_tag", b"is_duplicate_tag", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "is_duplicate_tag", b"is_duplicate_tag", "message", b"message", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,9 @@ import pytest
 
 from octavo import AsyncClient, Client, OctavoError
 from octavo.client.request import build_request
+from octavo_api.v1.executor_pb2 import ERROR_REASON_CONTEXT_LENGTH_EXCEEDED
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.wire.open_bytes import open_bytes
 from tests.support.rig import start_rig
 from tests.support.serving import random_prompts, wait_for, wait_until_idle
 
@@ -70,6 +72,7 @@ def test_a_request_at_the_edge_of_the_pool_finishes_or_is_refused(
     if refused_field:
         assert (large.code, large.field) == (grpc.StatusCode.INVALID_ARGUMENT, refused_field)
         assert f"limit of {CONTEXT}" in large.message
+        assert large.reason == ERROR_REASON_CONTEXT_LENGTH_EXCEEDED
     else:
         assert len(large.token_ids) == CONTEXT - length
     wait_until_idle(rig.address)
@@ -98,11 +101,44 @@ def test_a_full_server_refuses_more_until_it_has_room(rig, client, limit, num_ad
     assert generate() == expected
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"num_sequences": 16, "temperature": 1.0}], ids=["requests", "bytes"]
+)
+def test_a_tenant_that_fills_the_server_leaves_room_for_another(rig, client, options):
+    prompt = [5] * 24
+    size = open_bytes(
+        build_request(prompt, SHORT | options, "greedy"), options.get("num_sequences", 1)
+    )
+    num_admitted = min(MAX_OPEN_REQUESTS, MAX_OPEN_BYTES // size)
+    assert (num_admitted < MAX_OPEN_REQUESTS) == bool(options)
+
+    def fill():
+        return client.generate(prompt, tenant="greedy", **SHORT, **options)
+
+    with ThreadPoolExecutor(num_admitted + 1) as pool:
+        with rig.hold():
+            admitted = [pool.submit(fill) for _ in range(num_admitted)]
+            wait_until_open(client, num_admitted)
+            with pytest.raises(OctavoError, match="the tenant has its share"):
+                fill()
+            other = pool.submit(client.generate, prompt * 4, tenant="other", **SHORT)
+            wait_until_open(client, num_admitted + 1)
+        assert len(other.result().token_ids) == 2
+        assert all(answer.result() for answer in admitted)
+
+
 def test_a_request_larger_than_the_whole_queue_is_not_told_to_try_again(client):
     with pytest.raises(OctavoError, match=f"max_open_bytes is {MAX_OPEN_BYTES}") as caught:
         client.generate([5], stop_token_ids=[0] * MAX_OPEN_BYTES)
     assert caught.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert "again" not in caught.value.message
+
+
+def test_a_unary_call_gives_the_reason_only_for_a_prompt_that_is_too_long(client):
+    for prompt, reason in (([5] * CONTEXT, ERROR_REASON_CONTEXT_LENGTH_EXCEEDED), ([-1], 0)):
+        with pytest.raises(OctavoError) as caught:
+            client.generate(prompt)
+        assert (caught.value.field, caught.value.reason) == ("prompt", reason)
 
 
 def test_a_waiting_request_can_be_cancelled_or_time_out(rig, client):

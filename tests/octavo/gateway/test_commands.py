@@ -56,6 +56,25 @@ def test_a_batch_answers_good_rows_and_names_each_bad_one(stage, files):
     assert "12/12" in result.stderr and "8 answered and 4 failed" in result.stderr
 
 
+def test_a_batch_ignores_labels_and_refuses_fields_that_would_change_an_answer(stage, files):
+    given, output = files
+
+    def with_keys(custom_id, **keys):
+        return json.dumps(json.loads(row(custom_id)) | keys)
+
+    good = [row(name, store=True, best_of=1) for name in "ab"]
+    good += [with_keys(name, metadata={"run": 1}, model="actor") for name in "cd"]
+    bad = [row("e", temprature=0, guided_json={}), with_keys("f", max_tokens=1, methd="GET")]
+    given.write_text("\n".join(good + bad))
+    result = run_octavo("batch", given, "-o", output, "--url", stage.url)
+    written = {own["custom_id"]: own for own in results(output)}
+    assert [answer(written[name]) for name in "abcd"] == [SCRIPTS["plain"]] * 4
+    in_body, beside_body = (written[name]["error"]["message"] for name in "ef")
+    assert "did you mean temperature?" in in_body and "guided_json: would change" in in_body
+    assert "must be inside body" in beside_body and "did you mean method?" in beside_body
+    assert result.stderr.count("metadata, model, body.store, body.best_of\n") == 1
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["INT", "KILL"])
 def test_an_interrupted_batch_resumes(stage, files, number):
     given, output = files

@@ -78,7 +78,8 @@ def test_the_prompts_ids_are_the_encoders(client, tokenizer):
     ids, extra = tokenizer.encode(PROMPT), {"return_token_ids": True}
     choices = complete(client, prompt=[PROMPT, [5, 1]], n=2, extra_body=extra).choices
     assert [choice.prompt_token_ids for choice in choices] == [ids, ids, [5, 1], [5, 1]]
-    chunks = complete(client, stream=True, stream_options={"continuous_usage_stats": True})
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = complete(client, stream=True, stream_options=usage)
     assert {chunk.usage.prompt_tokens for chunk in chunks} == {len(ids)}
 
 

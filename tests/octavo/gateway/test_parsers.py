@@ -1,5 +1,7 @@
 """However a text is cut into pieces, its reasoning and its calls come out the same."""
 
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -99,3 +101,36 @@ def test_cuts_change_nothing_and_no_text_is_lost(pieces, place):
         rest, calls = find([text], is_tagged)
         assert find(pieces, is_tagged) == find(text, is_tagged) == (rest, calls)
         assert calls or rest == text
+
+
+def count_characters_read(parse, num_pieces):
+    """Counts the length of every string that one of its own methods is called on."""
+    total = 0
+
+    def note(frame, event, function):
+        nonlocal total
+        if event == "c_call" and isinstance(text := getattr(function, "__self__", None), str):
+            total += 1 + len(text)
+
+    sys.setprofile(note)
+    try:
+        parse(num_pieces)
+    finally:
+        sys.setprofile(None)
+    return total
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [
+        lambda count: find(["    "] * count, True),
+        lambda count: find(["<tool_call>", *["\n   "] * count], True),
+        lambda count: find(['<tool_call>{"arguments": {"a": "', *["text"] * count], True),
+        lambda count: find(["    "] * count, False),
+        lambda count: split(["    "] * count, Place.BEFORE),
+        lambda count: split(["a", *["    "] * count], Place.INSIDE),
+    ],
+    ids=["tagged", "after a tag", "inside a call", "bare", "before reasoning", "inside reasoning"],
+)
+def test_a_long_run_of_held_text_costs_linear_work(parse):
+    assert count_characters_read(parse, 2000) < 2.2 * count_characters_read(parse, 1000)

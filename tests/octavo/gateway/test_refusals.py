@@ -79,12 +79,11 @@ def test_a_bad_completion(client, fields, param, stream):
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "tool_choice"),
         ({"tools": [TOOL, TOOL]}, "tools"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
-        ({"store": True}, "store"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
     ],
     ids=lambda value: str(value)[:40],
 )

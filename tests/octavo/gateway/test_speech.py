@@ -3,19 +3,14 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from unittest.mock import Mock
 
 import numpy as np
 import openai
 import pytest
 import torch
-from aiohttp.test_utils import make_mocked_request
 from transformers import AutoTokenizer, WhisperForConditionalGeneration, WhisperProcessor
 
 from octavo import AsyncClient, Client, OctavoError
-from octavo.gateway.errors import ApiError
-from octavo.gateway.http.admission import Admission
-from octavo_api.settings.core import GatewaySettings
 from tests.support.http import fetch, metric, openai_client, sent, strict_json
 from tests.support.parity import text_prompts
 from tests.support.programs import assert_clear_error, run_octavo, start_local_server
@@ -186,7 +181,7 @@ def test_broken_files_fail_beside_a_stereo_one_at_another_rate(client):
             "timestamp_granularities",
         ),
         ({"include": ["logprobs"]}, "include"),
-        ({"chunking_strategy": "auto"}, "chunking_strategy"),
+        ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy"),
         ({"stream": True, "response_format": "verbose_json"}, "stream"),
         ({"language": "klingon"}, "language"),
         ({"language": "de", "temperature": -1}, "temperature"),
@@ -204,14 +199,15 @@ def test_a_bad_field_is_refused_by_name(client, options, param):
     [
         ({"file": "a"}, {}, 400, "must be multipart/form-data"),
         (form(language=b"en"), FORM, 400, "file: Field required"),
-        (form(file=b"a")[:-5], FORM, 400, "must close its boundary"),
+        (form(file=b"a")[:-5], FORM, 400, "close with its boundary"),
         (form(**{f"f{i}": b"" for i in range(33)}), FORM, 400, "at most 32 fields"),
         (form(file=b"a")[:-5] + form(file=b"b"), FORM, 400, "file: is given twice"),
         (form(file=b"a", prompt=b"\xff"), FORM, 400, "prompt: must be UTF-8"),
         (b"--b\r\n\r\na\r\n--b--", FORM, 400, "needs a name"),
+        (b"\n-\n" * 9 + form(file=b"a"), FORM, 400, "must open"),
         (b"--b", FORM | {"Content-Length": str(1 << 31)}, 413, "max_http_body_bytes"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_form_is_refused(server, body, headers, status, message):
     answer = fetch(server.url, ROUTE, body, headers)
@@ -248,14 +244,3 @@ def test_the_clients_transcribe_a_path_or_bytes(server, tmp_path):
             assert (result.text, result.language) == (SAID, "de")
         with pytest.raises(OctavoError, match="No such file"):
             client.transcribe(tmp_path / "absent.wav")
-
-
-def test_features_count_against_the_bytes_of_open_requests():
-    admission = Admission(GatewaySettings())
-    request = make_mocked_request("POST", ROUTE, payload=Mock(total_bytes=0))
-    for _ in range(2):
-        with admission.holding(request, 200 << 20):
-            with admission.holding(request, 50 << 20):
-                pass
-            with pytest.raises(ApiError, match="is full"), admission.holding(request, 60 << 20):
-                pass

@@ -1,16 +1,22 @@
 """The input file's rows."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from hashlib import blake2b
 from json import dumps
 from pathlib import Path
 from typing import Any
 
-from octavo.json_lines import parse_line, quote, read_lines, require_known
+from octavo.json_lines import parse_line, quote, read_lines
+from octavo.openai_fields import ANSWER_CHANGING_FIELDS, FieldPolicy, safe_name
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _KEYS = ("custom_id", "method", "url", "body")
+_MAX_LISTED_PROBLEMS = 8
+_BODY_FIELDS = ANSWER_CHANGING_FIELDS["embedding"] | ANSWER_CHANGING_FIELDS["chat"]
+_POLICY = FieldPolicy(_BODY_FIELDS, _KEYS, is_closed=False)
+_intended_name = lru_cache(4096)(_POLICY.intended_name)
 
 
 class BatchError(Exception):
@@ -26,6 +32,8 @@ class Row:
     route: str = ""
     body: bytes = b""
     problem: str = ""
+    # The keys beside the body that were not read, and could not change the answer.
+    ignored_keys: list[str] = field(default_factory=list)
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -55,7 +63,7 @@ def _fill(row: Row, entry: dict[str, Any]) -> None:
     custom_id, method, route, body = map(entry.get, _KEYS)
     if type(custom_id) in (str, int) and custom_id != "":
         row.custom_id = custom_id
-    require_known(entry, _KEYS)
+    row.ignored_keys = _ignorable_keys(entry)
     if row.custom_id is None:
         raise ValueError(f"custom_id must be some text, not {quote(custom_id)}")
     if str(method or "POST").strip().upper() != "POST":
@@ -70,3 +78,25 @@ def _fill(row: Row, entry: dict[str, Any]) -> None:
         row.route, row.body = route, dumps(body).encode()
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
+
+
+def _ignorable_keys(entry: dict[str, Any]) -> list[str]:
+    """Raises ValueError for the keys that are misspelt, or that belong inside the body."""
+    ignored, problems = [], []
+    for key, value in entry.items():
+        if key in _KEYS or value is None:
+            continue
+        intended = _intended_name(key)
+        if intended in _KEYS:
+            problems.append(f"{quote(key)} is not a key; did you mean {intended}?")
+        elif _POLICY.objection(intended, key, entry) and not _repeats_body(entry, key):
+            problems.append(f"{quote(key)} would change the answer, so it must be inside body")
+        else:
+            ignored.append(safe_name(key))
+    if problems:
+        raise ValueError("; ".join(problems[:_MAX_LISTED_PROBLEMS]))
+    return ignored
+
+
+def _repeats_body(entry: dict[str, Any], key: str) -> bool:
+    return isinstance(body := entry.get("body"), dict) and body.get(key) == entry[key]

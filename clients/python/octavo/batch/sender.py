@@ -10,6 +10,7 @@ import aiohttp
 
 from octavo.batch.results import Results
 from octavo.batch.rows import BatchError, Row
+from octavo.openai_fields import IGNORED_FIELDS_HEADER
 from octavo.openai_http import error_message, open_session
 from octavo_api.runtime.backoff import Backoff
 
@@ -25,6 +26,8 @@ class Sender:
         self._results = results
         self._on_done = on_done
         self._was_reached = False
+        # The fields of bodies that the gateway said it ignored, as an ordered set.
+        self.ignored_fields: dict[str, None] = {}
 
     async def run(self, rows: list[Row], concurrency: int) -> None:
         queue = iter(rows)
@@ -63,6 +66,8 @@ class Sender:
                         f"{self._url} says: {error_message(data)}. Set OCTAVO_API_KEY."
                     )
                 if r.status not in (429, 502, 503):
+                    if names := r.headers.get(IGNORED_FIELDS_HEADER):
+                        self.ignored_fields |= dict.fromkeys(names.split(", "))
                     request_id = r.headers.get("X-Request-Id")
                     body = _parse(data)
                     return {"status_code": r.status, "request_id": request_id, "body": body}, data

@@ -63,7 +63,12 @@ def batch(
                 console.print(f"{file}, line {row.line}: {' '.join(problem.split())}")
             progress.advance(task)
 
-        asyncio.run(Sender(url, results, on_done).run(left, concurrency))
+        sender = Sender(url, results, on_done)
+        asyncio.run(sender.run(left, concurrency))
+    ignored = dict.fromkeys(key for row in left for key in row.ignored_keys)
+    ignored |= dict.fromkeys(f"body.{name}" for name in sender.ignored_fields)
+    if ignored:
+        console.print(f"Ignored, since they change no answer: {', '.join(ignored)}")
     num_failed, num_earlier = results.num_failed, len(rows) - len(left)
     earlier = f" ({num_earlier} earlier)" if num_earlier else ""
     console.print(f"{len(rows) - num_failed} answered{earlier} and {num_failed} failed: {output}")

@@ -15,6 +15,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.settings.core import DEFAULT_PORT
 from octavo_api.v1 import kv_pb2, speculation_pb2
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1.executor_pb2 import ERROR_REASON_UNREACHABLE
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
 USE_GRPC_ADDRESS = f"Give the scheduler's gRPC address, such as {DEFAULT_SERVER}."
@@ -304,7 +305,7 @@ def octavo_errors() -> Iterator[None]:
             if "http1.x server" in failure.message:
                 address = unreachable[1].partition(": ")[0]
                 message = f"{address} speaks HTTP, as a gateway does. {USE_GRPC_ADDRESS}"
-            failure = OctavoError(failure.code, message)
+            failure = OctavoError(failure.code, message, reason=ERROR_REASON_UNREACHABLE)
         elif failure.message == "Method not found!":
             message = "the server lacks this call; is the address a worker's, not a scheduler's?"
             failure = OctavoError(failure.code, message)

@@ -7,6 +7,7 @@ import grpc
 
 from octavo_api.auth.authenticator import CallerRefusedError
 from octavo_api.errors import OctavoError
+from octavo_api.v1.executor_pb2 import ERROR_REASON_CONTEXT_LENGTH_EXCEEDED
 
 _Code = grpc.StatusCode
 _STATUSES = {
@@ -21,21 +22,36 @@ _STATUSES = {
 # By a gRPC field's first part, where its last part is not the HTTP field.
 _PARAMS = {"lora": "model", "prompt": "prompt"}
 _RENAMED = {"num_sequences": "n"}
-_MAX_MESSAGE_CHARS = 600
+_MAX_PROBLEM_CHARS = 600
 
 
 class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
         self.status, self.param, self.code = status, param, code
-        # It may quote the request.
-        self.message = message[:_MAX_MESSAGE_CHARS]
+        # The message may quote the request.
+        self.message = message[:_MAX_PROBLEM_CHARS]
+        # The unsupported or misspelt fields that caused it, for the log.
+        self.refused_fields: list[str] = []
+        super().__init__(self.message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets the process that parses large bodies send the error to the gateway."""
+        return type(self), (self.status, self.message), vars(self)
 
     @classmethod
     def invalid(cls, param: str, problem: str) -> "ApiError":
         return cls(400, f"{param}: {problem}", param)
+
+    @classmethod
+    def invalid_fields(cls, problems: Mapping[str, str], num_unlisted: int) -> "ApiError":
+        errors = [cls.invalid(param, problem) for param, problem in problems.items()]
+        lines = [error.message for error in errors]
+        if num_unlisted:
+            lines.append(f"and {num_unlisted} more")
+        errors[0].message = "\n".join(lines)
+        return errors[0]
 
     @classmethod
     def overloaded(cls, message: str) -> "ApiError":
@@ -60,8 +76,7 @@ class ApiError(Exception):
         names = _PARAMS | dict(params or {})
         param = names.get(error.field) or names.get(first) or _RENAMED.get(last, last)
         problem = error.message.removeprefix(f"{error.field}: ")
-        is_of_length = "context limit" in problem or "tokens for the encoder" in problem
-        is_too_long = is_of_length and not problem.endswith(" 0")
+        is_too_long = error.reason == ERROR_REASON_CONTEXT_LENGTH_EXCEEDED
         code = "context_length_exceeded" if is_too_long else None
         return cls(status, f"{param}: {problem}", param, code)
 

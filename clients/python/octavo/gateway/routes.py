@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import logging
 import time
 from contextlib import suppress
@@ -8,21 +7,26 @@ from functools import partial
 
 import grpc
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from octavo.gateway.backend.exchange import Exchange
-from octavo.gateway.backend.link import Connection, Link
+from octavo.gateway.backend.link import Link
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.http.access import Handler, key_check, tenant_of
-from octavo.gateway.http.admission import Admission
+from octavo.gateway.http.access import key_check, tenant_of
+from octavo.gateway.http.admission import Admission, Ticket
+from octavo.gateway.http.connections import pause_header_deadline
+from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.http.telemetry import VISIT, Telemetry, Visit
 from octavo.gateway.protocols.chat import Chat
 from octavo.gateway.protocols.completions import Completions
 from octavo.gateway.protocols.embeddings import Embeddings
 from octavo.gateway.protocols.operation import Operation
+from octavo.gateway.protocols.parsing import BodyParser
 from octavo.gateway.protocols.replies import Reply, StalledError
 from octavo.gateway.protocols.schemas import Json
 from octavo.gateway.protocols.speech import Transcriptions, Translations
+from octavo.openai_fields import IGNORED_FIELDS_HEADER
 from octavo_api.auth.authenticator import Gate
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import wait_until
@@ -37,8 +41,10 @@ _OPERATIONS: dict[str, type[Operation]] = {
     "/v1/audio/transcriptions": Transcriptions,
     "/v1/audio/translations": Translations,
 }
-# A larger body is checked on a thread, so that streams go on.
-_QUICK_BYTES = 64 << 10
+# A request that holds more than this goes to the scheduler on the stream for bulk work.
+_BULK_BYTES = 256 << 10
+# Proxies allow about 4 KiB for all the headers of an answer.
+_MAX_IGNORED_FIELDS_CHARS = 1024
 _Code = grpc.StatusCode
 # How a scheduler refuses a name that is no adapter's, or could be none, or when adapters are off.
 _NO_SUCH_ADAPTER = (_Code.NOT_FOUND, _Code.INVALID_ARGUMENT, _Code.FAILED_PRECONDITION)
@@ -52,13 +58,14 @@ class Routes:
         self._settings = settings
         self._admission = admission = Admission(settings)
         self._telemetry = Telemetry(lambda: admission.num_open, logs_requests)
+        self._parser = BodyParser()
         self._start_time = int(time.time())
 
-    def application(self, gate: Gate) -> web.Application:
-        app = web.Application(middlewares=[self._observe])
+    def application(self, gate: Gate, origins: OriginPolicy) -> web.Application:
+        app = web.Application(middlewares=[pause_header_deadline, self._observe, origins.check])
         if gate.has_keys:
             app.middlewares.append(key_check(gate))
-        app.on_response_prepare.append(_name_response)
+        app.on_response_prepare.extend([_add_headers, origins.add_cors_headers])
         for route, kind in _OPERATIONS.items():
             app.router.add_post(route, partial(self._operate, kind))
         app.router.add_get("/v1/models", self._models)
@@ -92,46 +99,54 @@ class Routes:
         return response
 
     async def _operate(self, kind: type[Operation], request: web.Request) -> web.StreamResponse:
-        async with self._admission.admit(request, kind.takes_form) as values:
-            connection = self._link.connection()
-            connection.model.require(kind.skill)
-            if request.content.total_bytes > _QUICK_BYTES:
-                operation = await asyncio.to_thread(kind, values, connection.model)
-            else:
-                operation = kind(values, connection.model)
-            # Parsed JSON is many times the size of its text.
-            values.clear()
+        tenant = tenant_of(request)
+        with self._admission.admit(tenant) as ticket:
+            operation = await self._read(kind, request, tenant, ticket)
             try:
-                messages = await self._prepare(request, operation, connection.model)
-                with self._admission.holding(request, operation.num_made_bytes):
-                    await operation.settle(messages, self._link)
-                    return await self._answer(request, operation, messages, connection)
+                messages = await self._prepare(request, operation, ticket)
+                await operation.settle(messages, self._link)
+                return await self._answer(request, operation, messages)
             except OctavoError as error:
                 if error.field.startswith(("lora", "name")) and error.code in _NO_SUCH_ADAPTER:
                     raise ApiError.no_model(operation.model_name) from None
                 raise ApiError.from_grpc(error, operation.params) from None
 
+    async def _read(
+        self, kind: type[Operation], request: web.Request, tenant: str, ticket: Ticket
+    ) -> Operation:
+        data, visit = await self._admission.read_body(request, ticket), request[VISIT]
+        model, content_type = self._link.connection().model, request.headers.get("Content-Type", "")
+        model.require(kind.skill)
+        try:
+            operation = await self._parser.parse(kind, content_type, data, model, tenant)
+        except ApiError as refusal:
+            if refusal.refused_fields:
+                self._telemetry.log_refused_fields(visit, tenant, refusal.refused_fields)
+            raise
+        visit.facts["request_id"], visit.ignored_fields = operation.id, operation.ignored_fields
+        self._telemetry.log_ignored_fields(tenant, operation.ignored_fields)
+        return operation
+
     async def _prepare(
-        self, request: web.Request, operation: Operation, model: ServedModel
+        self, request: web.Request, operation: Operation, ticket: Ticket
     ) -> list[GenerateRequest]:
-        visit, tenant = request[VISIT], tenant_of(request)
-        visit.facts["request_id"] = operation.id
+        # A batch knows its size before its requests are made, and audio only afterwards.
+        ticket.hold(request.content.total_bytes + operation.num_made_bytes)
         messages = await operation.prepare(self._link)
+        ticket.hold(request.content.total_bytes + operation.num_made_bytes)
         for index, message in enumerate(messages):
-            message.tenant, message.traceparent = tenant, visit.traceparent
+            message.tenant, message.traceparent = operation.tenant, request[VISIT].traceparent
             message.request_id = f"{operation.id}-{index}" if len(messages) > 1 else operation.id
-        _require_room(messages, operation, model)
+        _require_room(messages, operation)
         return messages
 
     async def _answer(
-        self,
-        request: web.Request,
-        operation: Operation,
-        messages: list[GenerateRequest],
-        connection: Connection,
+        self, request: web.Request, operation: Operation, messages: list[GenerateRequest]
     ) -> web.StreamResponse:
-        visit, has_encoder = request[VISIT], connection.model.has_encoder
-        with Exchange(connection.stream, messages, operation.n, has_encoder) as exchange:
+        visit, connection = request[VISIT], self._link.connection()
+        is_bulk = request.content.total_bytes + operation.num_made_bytes > _BULK_BYTES
+        stream = connection.bulk_stream if is_bulk else connection.stream
+        with Exchange(stream, messages, operation.n, operation.model.has_encoder) as exchange:
             reply = Reply(request, operation, exchange, self._settings)
             try:
                 if operation.is_streamed:
@@ -214,22 +229,24 @@ class Routes:
         return web.Response(body=self._telemetry.text(of_scheduler).encode(), headers=headers)
 
 
-def _require_room(
-    messages: list[GenerateRequest], operation: Operation, model: ServedModel
-) -> None:
+def _require_room(messages: list[GenerateRequest], operation: Operation) -> None:
     """A batch that would fill the scheduler by itself must not be told to try again."""
     if len(messages) == 1:
         return
     num_bytes = sum(open_bytes(own, operation.n) for own in messages)
     for name, total in (("max_open_requests", len(messages)), ("max_open_bytes", num_bytes)):
-        if total > (limit := getattr(model.info, name)):
+        if total > (limit := getattr(operation.model.info, name)):
             problem = f"the batch needs {total}, and {name} is {limit}"
             raise ApiError.invalid(operation.batch_param, problem)
 
 
-async def _name_response(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if visit := request.get(VISIT):
         response.headers["X-Request-Id"] = visit.id
+        if names := ", ".join(visit.ignored_fields):
+            if len(names) > _MAX_IGNORED_FIELDS_CHARS:
+                names = names[:_MAX_IGNORED_FIELDS_CHARS].rpartition(", ")[0] + ", ..."
+            response.headers[IGNORED_FIELDS_HEADER] = names
 
 
 def _as_refusal(request: web.Request, error: Exception) -> ApiError:

@@ -11,6 +11,8 @@ from typing import Any
 from aiohttp import web
 
 from octavo.gateway.backend.link import Link
+from octavo.gateway.http.connections import HttpConnection
+from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.routes import Routes
 from octavo.openai_http import allow_more_files
 from octavo_api.auth import tls
@@ -28,8 +30,6 @@ from octavo_api.settings.core import (
 
 # Long enough for open requests to send their errors.
 _SHUTDOWN_SECONDS = 1.0
-# Longer than most balancers keep an idle connection, so that they close it first.
-_IDLE_SECONDS = 630
 _BACKLOG = 4096
 
 logger = logging.getLogger(__name__)
@@ -45,16 +45,10 @@ async def serve(values: Mapping[str, Any]) -> None:
     gate.warn_if_exposed(host)
     link = Link(values["server"], settings, Credentials.of_service(values))
     routes = Routes(link, settings, select(RequestLogSettings, values).log_requests)
-    runner = web.AppRunner(
-        routes.application(gate),
-        handler_cancellation=True,
-        shutdown_timeout=_SHUTDOWN_SECONDS,
-        keepalive_timeout=_IDLE_SECONDS,
-        access_log=None,
-        auto_decompress=False,
-    )
+    app = routes.application(gate, OriginPolicy(settings, host, gate.has_keys))
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
-    url = await _listen(runner, host, settings, tls.http_server(gate.settings))
+    listener, url = await _listen(runner, host, settings, tls.http_server(gate.settings))
     logger.info("listening on %s", url)
 
     drain_on_sigterm(partial(routes.drain, select(HostSettings, values).drain_seconds))
@@ -66,19 +60,24 @@ async def serve(values: Mapping[str, Any]) -> None:
     try:
         await asyncio.gather(link.run(), gate.follow_keys(), report_ready())
     finally:
+        listener.close()
         await runner.cleanup()
 
 
 async def _listen(
     runner: web.AppRunner, host: str, settings: GatewaySettings, context: ssl.SSLContext | None
-) -> str:
+) -> tuple[asyncio.Server, str]:
+    """Returns the listener and its URL."""
+    assert runner.server
+    connect = partial(HttpConnection, runner.server, settings.http_stall_seconds)
+    loop = asyncio.get_running_loop()
     port = DEFAULT_HTTP_PORT if settings.http_port is None else settings.http_port
     try:
         if host.startswith("unix:"):
-            await web.UnixSite(runner, host.removeprefix("unix:"), backlog=_BACKLOG).start()
-            return host
+            path = host.removeprefix("unix:")
+            return await loop.create_unix_server(connect, path, backlog=_BACKLOG), host
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server(
+        bound = socket.create_server(
             (host.strip("[]"), port), family=family, dualstack_ipv6=family == socket.AF_INET6
         )
     except OSError as error:
@@ -86,6 +85,6 @@ async def _listen(
             f"cannot listen on {join_address(host, port)}: {error.strerror}. "
             "Choose another with --http-port or --host."
         ) from None
-    await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=context).start()
+    listener = await loop.create_server(connect, sock=bound, backlog=_BACKLOG, ssl=context)
     scheme = "https" if context else "http"
-    return f"{scheme}://{join_address(host, listener.getsockname()[1])}"
+    return listener, f"{scheme}://{join_address(host, bound.getsockname()[1])}"

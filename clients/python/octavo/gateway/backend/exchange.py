@@ -61,9 +61,13 @@ class Piece:
 
     index: int
     prompt: Prompt
-    text: str = ""
+    texts: list[str] = field(default_factory=list)
     tokens: Tokens = field(default_factory=Tokens)
     finish_reason: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
 
 
 class Exchange:
@@ -160,7 +164,7 @@ class Exchange:
             index, token_ids = number * self._n + output.index, output.token_ids
             if not (piece := self._pieces.get(index)):
                 piece = self._pieces[index] = Piece(index, prompt)
-            piece.text += output.text
+            piece.texts.append(output.text)
             piece.tokens.ids.extend(token_ids)
             self.num_output_tokens += len(token_ids)
             self.num_unsent_values += len(token_ids)

@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 class Connection(NamedTuple):
     model: ServedModel
     stream: ResumingStream
+    # A scheduler reads a stream in order, so batches and large requests have one of their own.
+    bulk_stream: ResumingStream
 
 
 class Link:
@@ -44,6 +46,7 @@ class Link:
         self._servers = Servers(server, credentials, settings.resume_seconds)
         self._settings = settings
         self._stream = ResumingStream(self._servers)
+        self._bulk_stream = ResumingStream(self._servers)
         self._connection: Connection | None = None
         self._problem = "connecting"
 
@@ -61,7 +64,7 @@ class Link:
         finally:
             self._connection = None
             stopping = OctavoError(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping")
-            await self._stream.close(stopping)
+            await asyncio.gather(self._stream.close(stopping), self._bulk_stream.close(stopping))
 
     async def status(self) -> pb.GetStatusResponse:
         return await self._call(
@@ -94,13 +97,14 @@ class Link:
         leg = self._stream.leg()
         try:
             with leg.held(), octavo_errors():
-                self._connection = Connection(await self._describe(leg.stub), self._stream)
+                model = await self._describe(leg.stub)
+            self._connection = Connection(model, self._stream, self._bulk_stream)
             self.was_connected.set()
             logger.info("connected to scheduler %s", leg.address)
             await leg.is_retired.wait()
             self._report(leg.address, "the connection was lost")
         except OctavoError as error:
-            is_away = error.message.startswith("cannot reach")
+            is_away = error.reason == pb.ERROR_REASON_UNREACHABLE
             self._report(leg.address, "it is not listening" if is_away else error.message)
             leg.retire()
         # Otherwise new requests join the search for a scheduler.

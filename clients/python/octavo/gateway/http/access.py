@@ -1,9 +1,7 @@
-"""Holds every HTTP request to its API key."""
-
-from collections.abc import Awaitable, Callable
+"""Finds each HTTP request's tenant, and checks its API key."""
 
 from aiohttp import web
-from aiohttp.typedefs import Middleware
+from aiohttp.typedefs import Handler, Middleware
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.telemetry import VISIT
@@ -11,19 +9,18 @@ from octavo_api.auth.authenticator import Gate, acting_tenant
 from octavo_api.auth.key_files import Caller, Right
 
 _TENANT_HEADER = "X-Octavo-Tenant"
-_OPEN_ROUTES = ("/health", "/health/live")
+_MAX_TENANT_CHARS = 256
+OPEN_ROUTES = ("/health", "/health/live")
 _CALLER = web.RequestKey("caller", Caller)
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 def key_check(gate: Gate) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         route = request[VISIT].route
-        if route in _OPEN_ROUTES:
+        if route in OPEN_ROUTES:
             return await handler(request)
-        async with gate.admit(request.headers.get("Authorization", ""), _right(route)) as caller:
+        async with gate.admit(_only_value(request, "Authorization"), _right(route)) as caller:
             request[_CALLER] = caller
             return await handler(request)
 
@@ -31,11 +28,21 @@ def key_check(gate: Gate) -> Middleware:
 
 
 def tenant_of(request: web.Request) -> str:
-    named = request.headers.get(_TENANT_HEADER, "")
+    named = _only_value(request, _TENANT_HEADER)
     if not named.isprintable():
         raise ApiError.invalid(_TENANT_HEADER, "must be printable UTF-8 text")
+    if len(named) > _MAX_TENANT_CHARS:
+        raise ApiError.invalid(_TENANT_HEADER, f"may have {_MAX_TENANT_CHARS} characters")
     caller = request.get(_CALLER)
     return acting_tenant(caller, named, _TENANT_HEADER) if caller else named
+
+
+def _only_value(request: web.Request, header: str) -> str:
+    """A proxy that adds its header after a client's own must not let the client's win."""
+    values = request.headers.getall(header, [""])
+    if len(values) > 1:
+        raise ApiError.invalid(header, "must be sent only once")
+    return values[0]
 
 
 def _right(route: str) -> Right:

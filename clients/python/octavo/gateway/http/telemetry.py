@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 
 from aiohttp import web
@@ -21,6 +22,7 @@ from octavo_api.runtime.logs import log_event
 from octavo_api.runtime.tracing import start_span
 
 _MAX_ID_CHARS = 128
+_MAX_REMEMBERED_FIELDS = 4096
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Visit:
         # As nginx has it: the client left before the end.
         self.status = 499
         self.facts: dict[str, str | int] = {"http_request_id": self.id}
+        self.ignored_fields: list[str] = []
         self.is_probe = not self.route.startswith("/v1/")
         parent = request.headers.get("traceparent", "")
         name = f"{request.method} {self.route}"
@@ -56,6 +59,7 @@ class Telemetry:
     def __init__(self, count_open: Callable[[], float], logs_requests: bool) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._logs_requests = logs_requests
+        self._logged_fields: OrderedDict[tuple[str, str], None] = OrderedDict()
         self._registry = registry = CollectorRegistry()
         ProcessCollector("octavo_gateway", registry=registry)
         self._requests = Counter(
@@ -75,6 +79,19 @@ class Telemetry:
     def text(self, of_scheduler: str) -> str:
         self._is_up.set(bool(of_scheduler))
         return generate_latest(self._registry).decode() + of_scheduler
+
+    def log_ignored_fields(self, tenant: str, names: list[str]) -> None:
+        """Logs each name once for each tenant, while it is among the newest few thousand."""
+        logged = self._logged_fields
+        if new := [name for name in names if (tenant, name) not in logged]:
+            log_event(logger, "ignoring request fields", {"tenant": tenant, "names": new})
+            logged.update(((tenant, name), None) for name in new)
+            while len(logged) > _MAX_REMEMBERED_FIELDS:
+                logged.popitem(last=False)
+
+    def log_refused_fields(self, visit: Visit, tenant: str, names: list[str]) -> None:
+        fields = {"tenant": tenant, "names": names, "http_request_id": visit.id}
+        log_event(logger, "refused request fields", fields)
 
     def report(self, visit: Visit) -> None:
         now, span = time.time(), visit.span

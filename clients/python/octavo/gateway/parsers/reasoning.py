@@ -24,23 +24,29 @@ class ReasoningSplitter:
 
     def __init__(self, place: Place) -> None:
         self._place = place
-        self._held = ""
+        self._held: list[str] = []
+        self._is_holding_space = False
         self._has_reasoned = False
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
-        """The new reasoning, and the new answer."""
-        text, self._held, reasoning = self._held + text, "", ""
+        """Returns the new reasoning and the new answer."""
+        if self._is_holding_space and not (text.strip() or is_last):
+            # More white space decides nothing, and rereading a long run would take quadratic time.
+            self._held.append(text)
+            return "", ""
+        text, self._held, reasoning = "".join([*self._held, text]), [], ""
         if self._place is Place.BEFORE:
             if text.lstrip().startswith(OPENING):
                 text, self._place = text.lstrip().removeprefix(OPENING), Place.INSIDE
             elif OPENING.startswith(text.lstrip()) and not is_last:
-                text, self._held = "", text
+                text, self._held = "", [text]
             else:
                 self._place = Place.ANSWER
         if self._place is Place.INSIDE:
             reasoning, text = self._reason(text if self._has_reasoned else text.lstrip(), is_last)
         if self._place is Place.AFTER and (text := text.lstrip()):
             self._place = Place.ANSWER
+        self._is_holding_space = any(map(str.isspace, self._held))
         return reasoning, text
 
     def _reason(self, text: str, is_last: bool) -> tuple[str, str]:
@@ -51,7 +57,7 @@ class ReasoningSplitter:
             start = text.rfind("<")
             if start >= 0 and CLOSING.startswith(text[start:]):
                 reasoning = text[:start]
-            self._held = text[len(reasoning.rstrip()) :]
+            self._held = [text[len(reasoning.rstrip()) :]]
         reasoning = reasoning.rstrip()
         self._has_reasoned |= bool(reasoning)
         return reasoning, rest

@@ -52,25 +52,31 @@ class _Nesting:
 
 
 class CallFinder:
+    """Each character costs a constant time, so text is gathered in lists and joined once."""
+
     def __init__(self, names: Collection[str], is_tagged: bool) -> None:
         self.num_calls = 0
         self.is_in_arguments = False
         self._names = names
         self._is_tagged = is_tagged
-        self._held = ""  # it may yet be part of a call
-        self._text = ""
+        # The characters that may yet turn out to be part of a call.
+        self._held: list[str] = []
+        self._text: list[str] = []
         self._pieces: list[CallPiece] = []
+        # The characters that the newest call's arguments have gained since its last piece.
+        self._arguments: list[str] = []
         self._reader = self._read_tagged() if is_tagged else self._read_bare()
         next(self._reader)
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[CallPiece]]:
-        """The new text, and what is new of the calls."""
+        """Returns the new text outside calls, and what is new of the calls."""
         for char in text:
-            self._held += char
+            self._held.append(char)
             self._reader.send(char)
-        if is_last and not (self.num_calls and self._is_filler(self._held.strip())):
+        if is_last and not (self.num_calls and self._is_filler("".join(self._held).strip())):
             self._release()
-        found, self._text, self._pieces = (self._text, self._pieces), "", []
+        self._flush_arguments()
+        found, self._text, self._pieces = ("".join(self._text), self._pieces), [], []
         return found
 
     def _is_filler(self, text: str) -> bool:
@@ -78,21 +84,36 @@ class CallFinder:
 
     def _release(self, num_kept: int = 0) -> None:
         end = len(self._held) - num_kept
-        self._text, self._held = self._text + self._held[:end], self._held[end:]
+        self._text += self._held[:end]
+        del self._held[:end]
+
+    def _flush_arguments(self) -> None:
+        if self._arguments:
+            if not self._pieces:
+                self._pieces.append(CallPiece(self.num_calls - 1, None, ""))
+            self._pieces[-1].arguments += "".join(self._arguments)
+            self._arguments.clear()
 
     def _read_tagged(self) -> _Reading:
+        # The held characters after any leading white space. They are always the start of a tag.
+        tag = ""
         while True:
             char = yield
-            tag = self._held.lstrip()
+            if not tag and char.isspace():
+                continue
+            tag += char
             if tag == OPENING:
                 while (char := (yield)).isspace():
                     pass
                 if not (char == "{" and (yield from self._read_call())):
-                    self._release(self._held.endswith("<"))
+                    self._release(self._held[-1] == "<")
             elif tag == CLOSING and self.num_calls:
-                self._held = ""
-            elif not (OPENING.startswith(tag) or CLOSING.startswith(tag)):
+                self._held.clear()
+            elif OPENING.startswith(tag) or CLOSING.startswith(tag):
+                continue
+            else:
                 self._release(char == "<" or char.isspace())
+            tag = "".join(self._held).lstrip()
 
     def _read_bare(self) -> _Reading:
         while True:
@@ -105,23 +126,26 @@ class CallFinder:
             yield
 
     def _read_call(self) -> _Reading:
-        """From after its first brace. Returns whether it was a call."""
-        nesting, start = _Nesting(), len(self._held) - 1
+        """Reads an object from after its first brace, and returns whether it was a call."""
+        nesting, start, head = _Nesting(), len(self._held) - 1, "{"
         nesting.push("{")
         while nesting.depth:
             nesting.push(char := (yield))
             if nesting.is_broken:
                 return False
-            if nesting.is_in_string or len(self._held) - start > _MAX_HEAD_CHARS:
+            if len(head) == _MAX_HEAD_CHARS:
                 continue
-            if char == ":" and (key := _FIRST_KEY.fullmatch(self._held, start)):
+            head += char
+            if nesting.is_in_string:
+                continue
+            if char == ":" and (key := _FIRST_KEY.fullmatch(head)):
                 if key[1] not in _CALL_KEYS:
                     return False
-            elif char == "{" and (head := _HEAD.fullmatch(self._held, start)):
-                if not self._begin(_parse(head[1]), "{"):
+            elif char == "{" and (name := _HEAD.fullmatch(head)):
+                if not self._begin(_parse(name[1]), "{"):
                     return False
                 return (yield from self._read_arguments(nesting))
-        call = _parse(self._held[start:])
+        call = _parse("".join(self._held[start:]))
         if not isinstance(call, dict) or not call.keys() <= {key[1:-1] for key in _CALL_KEYS}:
             return False
         if not (self._is_tagged or call.keys() & {"arguments", "parameters"}):
@@ -137,21 +161,20 @@ class CallFinder:
             nesting.push(char := (yield))
             if nesting.is_broken:
                 break
-            self._held = ""
+            self._held.clear()
             if self.is_in_arguments:
-                if not self._pieces:
-                    self._pieces.append(CallPiece(self.num_calls - 1, None, ""))
-                self._pieces[-1].arguments += char
+                self._arguments.append(char)
                 self.is_in_arguments = nesting.depth > 1
         return True
 
     def _begin(self, name: object, arguments: str) -> bool:
-        """Without tags, only a tool's name tells a call from other JSON."""
+        """Starts a call. Without tags, only a tool's name tells a call from other JSON."""
         if not (isinstance(name, str) and name and (self._is_tagged or name in self._names)):
             return False
+        self._flush_arguments()
         self._pieces.append(CallPiece(self.num_calls, name, arguments))
         self.num_calls += 1
-        self._held = ""
+        self._held.clear()
         return True
 
 

@@ -3,7 +3,6 @@
 import json
 import secrets
 import string
-from typing import Any
 
 from octavo.client.media import content_fields, read_data_url
 from octavo.gateway.backend.exchange import Piece
@@ -16,7 +15,7 @@ from octavo.gateway.parsers.tool_calls import CallFinder, CallPiece
 from octavo.gateway.protocols import logprobs
 from octavo.gateway.protocols.endpoint import Endpoint
 from octavo.gateway.protocols.guides import calls_guide
-from octavo.gateway.protocols.schemas import ChatBody, Function, Json, Message, validate
+from octavo.gateway.protocols.schemas import ChatBody, Function, Json, Message
 from octavo_api.v1 import request_pb2 as pb
 
 # Enough of a prompt's end to hold a marker and the white space after it.
@@ -24,17 +23,17 @@ _TAIL_TOKENS = 16
 
 
 class Chat(Endpoint):
-    id_prefix = "chatcmpl"
+    schema, id_prefix = ChatBody, "chatcmpl"
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, values: Any, model: ServedModel) -> None:
-        body = validate(ChatBody, values)
+    def __init__(self, body: ChatBody, model: ServedModel) -> None:
         super().__init__(body, model)
         self.params |= {
             "prompt": "messages",
             "prompt.chat.template_variables": "chat_template_kwargs",
         }
-        self._functions = _callable_functions(body)
+        functions = _callable_functions(body)
+        self._function_names = {function.name for function in functions}
         self._is_parallel = body.parallel_tool_calls and not body.tool_choice.function
         self._requires_call = body.tool_choice.is_required
         self._has_logprobs, self._returns_ids = body.logprobs, body.return_token_ids
@@ -46,12 +45,12 @@ class Chat(Endpoint):
         if body.max_completion_tokens is not None:
             request.max_tokens = body.max_completion_tokens
             self.params["max_tokens"] = "max_completion_tokens"
-        if self._functions:
-            self._guide_calls()
+        if functions:
+            self._guide_calls(functions)
 
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
-        request, model = self._base, self._model
-        markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._functions else []
+        request, model = self._base, self.model
+        markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._function_names else []
         if model.reasons:
             tail = model.tail((await link.tokenize(request.prompt))[-_TAIL_TOKENS:])
             self._place = reasoning.place_after(tail)
@@ -68,7 +67,7 @@ class Chat(Endpoint):
     def choice(self, piece: Piece) -> Json | None:
         is_first, reason = piece.index not in self._readers, piece.finish_reason
         if is_first:
-            names = {function.name for function in self._functions}
+            names = self._function_names
             finder = CallFinder(names, self._tags_calls) if names else None
             self._readers[piece.index] = ReasoningSplitter(self._place), finder
         splitter, finder = self._readers[piece.index]
@@ -94,19 +93,26 @@ class Chat(Endpoint):
         key = "delta" if self.is_streamed else "message"
         choice: Json = {"index": piece.index, key: said, "logprobs": None, "finish_reason": reason}
         if self._has_logprobs:
-            choice["logprobs"] = logprobs.for_chat(self._model, piece.tokens)
+            choice["logprobs"] = logprobs.for_chat(self.model, piece.tokens)
         if self._returns_ids:
             choice["token_ids"] = piece.tokens.ids.tolist()
             if is_first:
                 choice["prompt_token_ids"] = piece.prompt.tokens.ids.tolist()
         return choice if said or reason or self._has_logprobs or self._returns_ids else None
 
-    def _guide_calls(self) -> None:
+    def _envelope(self, choices: list[Json]) -> Json:
+        envelope = super()._envelope(choices)
+        # vLLM's clients look for the prompt's ids here, and SGLang's look in the choice.
+        if choices and "prompt_token_ids" in choices[0]:
+            envelope["prompt_token_ids"] = choices[0]["prompt_token_ids"]
+        return envelope
+
+    def _guide_calls(self, functions: list[Function]) -> None:
         """Under any guide, calls are bare JSON: the guide could not let a tag through."""
         request, is_required = self._base, self._requires_call
         if is_required or request.HasField("guide"):
             answer = None if is_required else request.guide
-            request.guide.CopyFrom(calls_guide(self._functions, self._is_parallel, answer))
+            request.guide.CopyFrom(calls_guide(functions, self._is_parallel, answer))
             self._tags_calls = False
             self.params["guide"] = "tools" if is_required else f"tools or {self.params['guide']}"
 
@@ -156,9 +162,14 @@ def _conversation(body: ChatBody) -> pb.Chat:
 
 def _message(message: Message, index: int) -> pb.ChatMessage:
     try:
-        parts = [read_data_url(p.image_url.url) if p.image_url else p.text for p in message.content]
+        parts = [
+            read_data_url(part.image_url.url) if part.image_url else part.text or part.refusal
+            for part in message.content
+        ]
     except ValueError as error:
         raise ApiError.invalid(f"messages[{index}].content", f"an image's url {error}") from None
+    if message.refusal:
+        parts.append(message.refusal)
     return pb.ChatMessage(
         role="system" if message.role == "developer" else message.role,
         **content_fields(parts),

@@ -8,22 +8,21 @@ from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.endpoint import Endpoint
 from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns
-from octavo.gateway.protocols.schemas import MAX_CHOICES, CompletionBody, Json, validate
+from octavo.gateway.protocols.schemas import MAX_CHOICES, CompletionBody, Json
 from octavo_api.v1 import request_pb2 as pb
 
 # Each prompt of a batch carries a copy of the options, which may hold a large guide.
 _MAX_COPIED_BYTES = 64 << 20
+# What each further prompt of a batch counts for, however short it is.
+PROMPT_OVERHEAD_BYTES = 8 << 10
 
 
 class Completions(Endpoint):
-    id_prefix = "cmpl"
+    schema, id_prefix = CompletionBody, "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(self, values: Any, model: ServedModel) -> None:
-        body = validate(CompletionBody, values)
+    def __init__(self, body: CompletionBody, model: ServedModel) -> None:
         super().__init__(body, model)
-        if body.best_of not in (None, body.n):
-            raise ApiError.invalid("best_of", "must equal n")
         if body.echo and model.has_encoder:
             raise ApiError.invalid("echo", "the prompt is the encoder's, which scores no tokens")
         self.params["output"] = "logprobs"
@@ -39,11 +38,13 @@ class Completions(Endpoint):
         output.prompt_token_ids |= body.echo
         if self._is_silent:
             self._base.max_tokens = 1
-
-    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
-        if self._base.ByteSize() * len(self._prompts) > _MAX_COPIED_BYTES:
+        num_option_bytes = self._base.ByteSize()
+        if num_option_bytes * len(self._prompts) > _MAX_COPIED_BYTES:
             problem = f"the batch's options, once for each, exceed {_MAX_COPIED_BYTES} bytes"
             raise ApiError.invalid("prompt", problem)
+        self.num_made_bytes = (num_option_bytes + PROMPT_OVERHEAD_BYTES) * (len(self._prompts) - 1)
+
+    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
         requests = [pb.GenerateRequest(prompt=prompt) for prompt in self._prompts]
         for request in requests:
             request.MergeFrom(self._base)
@@ -60,7 +61,7 @@ class Completions(Endpoint):
             text = self._open(piece, choice) + text
         if self._has_logprobs:
             # A decoder's text starts afresh, where some tokenizers drop the first space.
-            is_trimmed = self._model.has_encoder and not text.startswith(" ")
+            is_trimmed = self.model.has_encoder and not text.startswith(" ")
             self._started[piece.index].extend(choice["logprobs"], tokens, is_trimmed=is_trimmed)
         if self._returns_ids:
             choice["token_ids"] = tokens.ids.tolist()
@@ -69,13 +70,13 @@ class Completions(Endpoint):
 
     def _open(self, piece: Piece, choice: Json) -> str:
         """Adds what a choice says of its prompt, and returns the text to echo."""
-        logprobs = self._started[piece.index] = CompletionLogprobs(self._model)
+        logprobs = self._started[piece.index] = CompletionLogprobs(self.model)
         given, tokens = piece.prompt.request.prompt, piece.prompt.tokens
         if self._returns_ids:
             choice["prompt_token_ids"] = tokens.ids.tolist()
         if not self._echoes:
             return ""
-        text = given.text or self._model.text(tokens.ids)
+        text = given.text or self.model.text(tokens.ids)
         if self._has_logprobs:
             logprobs.extend(choice["logprobs"], tokens, given.text)
             logprobs.offset = len(text)

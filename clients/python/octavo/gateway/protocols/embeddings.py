@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
-from pydantic_core import to_json
 
 from octavo.client.embedding import UNFINISHED
 from octavo.client.request import Options, build_request
@@ -13,10 +12,10 @@ from octavo.gateway.backend.exchange import Exchange, Piece
 from octavo.gateway.backend.link import Link
 from octavo.gateway.backend.served_model import ServedModel, Skill
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.completions import read_prompts
+from octavo.gateway.protocols.completions import PROMPT_OVERHEAD_BYTES, read_prompts
 from octavo.gateway.protocols.endpoint import priority_of
-from octavo.gateway.protocols.operation import Operation
-from octavo.gateway.protocols.schemas import Body, Int32, validate
+from octavo.gateway.protocols.operation import Operation, encode_with_list
+from octavo.gateway.protocols.schemas import Body, Int32
 from octavo_api.v1 import request_pb2 as pb
 
 # Each request of a batch has a copy.
@@ -24,7 +23,7 @@ _Name = Annotated[str, Field(max_length=256)]
 
 
 class EmbeddingsBody(Body):
-    passed_over = frozenset({"user"})
+    kind = "embedding"
 
     model: _Name = ""
     input: Any
@@ -38,10 +37,11 @@ class EmbeddingsBody(Body):
 
 
 class Embeddings(Operation):
+    schema = EmbeddingsBody
     skill, id_prefix, batch_param = Skill.EMBEDDINGS, "embd", "input"
 
-    def __init__(self, values: Any, model: ServedModel) -> None:
-        body, config = validate(EmbeddingsBody, values), model.info.model_config.encoder
+    def __init__(self, body: EmbeddingsBody, model: ServedModel) -> None:
+        config = model.info.model_config.encoder
         super().__init__(body.model, model)
         self.params["prompt"] = "input"
         if body.dimensions is not None and not 0 < body.dimensions <= config.embedding_size:
@@ -56,6 +56,7 @@ class Embeddings(Operation):
             if not (prompt.text or prompt.token_ids.ids):
                 param = f"input[{index}]" if len(self._prompts) > 1 else "input"
                 raise ApiError.invalid(param, "must not be empty")
+        self.num_made_bytes = PROMPT_OVERHEAD_BYTES * (len(self._prompts) - 1)
         self._size, self._is_base64 = body.dimensions, body.encoding_format == "base64"
         options = Options(
             embedding=True,
@@ -76,14 +77,14 @@ class Embeddings(Operation):
         self.params["prompt"] = f"input[{index}]"
 
     def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
-        data = [
+        data = (
             {"object": "embedding", "index": index, "embedding": self._encode(prompt.embedding)}
             for index, prompt in enumerate(exchange.prompts)
-        ]
+        )
         count = sum(prompt.usage[0] for prompt in exchange.prompts if prompt.usage)
         usage = {"prompt_tokens": count, "total_tokens": count}
         answer = {"id": self.id, "object": "list", "model": self.model_name}
-        return to_json(answer | {"data": data, "usage": usage})
+        return encode_with_list(answer | {"usage": usage}, "data", data)
 
     def _encode(self, data: bytes) -> Any:
         if not data:

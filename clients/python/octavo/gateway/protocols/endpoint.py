@@ -2,16 +2,16 @@
 
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import chain
 from typing import ClassVar
-
-from pydantic_core import to_json
 
 from octavo.gateway.backend.exchange import Exchange, Piece
 from octavo.gateway.backend.link import Link
 from octavo.gateway.backend.served_model import ServedModel, Skill
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.guides import format_guide, guide_param, tag_markers
-from octavo.gateway.protocols.operation import Operation
+from octavo.gateway.protocols.operation import Operation, encode_with_list
 from octavo.gateway.protocols.schemas import Common, Json, StreamOptions
 from octavo_api.v1 import request_pb2 as pb
 
@@ -24,20 +24,18 @@ class Endpoint(Operation):
     chunk_kind: ClassVar[str]
 
     def __init__(self, body: Common, model: ServedModel) -> None:
-        if body.stream_options and not body.stream:
-            raise ApiError.invalid("stream_options", "needs stream")
         super().__init__(body.model, model)
         self.n, self.is_streamed = body.n, body.stream
-        self.stream_options = body.stream_options or StreamOptions()
+        options = body.stream_options or StreamOptions()
+        self._ends_with_usage = body.stream and options.include_usage
+        self._has_running_usage = self._ends_with_usage and options.continuous_usage_stats
         self.params["guide"] = guide_param(body)
         self._created = int(time.time())
         self._base = _base_request(body, model)
-        self._base.output.prompt_token_ids = (
-            body.return_token_ids or self.stream_options.continuous_usage_stats
-        )
+        self._base.output.prompt_token_ids = body.return_token_ids or self._has_running_usage
 
     async def settle(self, requests: list[pb.GenerateRequest], link: Link) -> None:
-        if self._model.has_encoder and self._base.output.prompt_token_ids:
+        if self.model.has_encoder and self._base.output.prompt_token_ids:
             # The scheduler would report the decoder's, so the exchange goes by these.
             for request in requests:
                 if not request.prompt.HasField("token_ids"):
@@ -49,20 +47,22 @@ class Endpoint(Operation):
         """Unless streamed, a choice has one piece. None is a piece with nothing to show."""
 
     def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
-        answer = self._envelope(list(filter(None, map(self.choice, pieces))))
-        return to_json(answer | {"usage": self._usage(exchange)})
+        choices = filter(None, map(self.choice, pieces))
+        first = next(choices)
+        answer = self._envelope([first]) | {"usage": self._usage(exchange)}
+        return encode_with_list(answer, "choices", chain([first], choices))
 
-    def events(self, pieces: list[Piece], exchange: Exchange) -> list[Json]:
-        chunks = [self._envelope([choice]) for choice in map(self.choice, pieces) if choice]
-        for chunk in chunks:
-            if self.stream_options.continuous_usage_stats:
+    def events(self, pieces: list[Piece], exchange: Exchange) -> Iterator[Json]:
+        for choice in filter(None, map(self.choice, pieces)):
+            chunk = self._envelope([choice])
+            if self._has_running_usage:
                 chunk["usage"] = self._usage(exchange)
-            elif self.stream_options.include_usage:
+            elif self._ends_with_usage:
                 chunk["usage"] = None
-        return chunks
+            yield chunk
 
     def last_event(self, exchange: Exchange) -> Json | None:
-        if not self.stream_options.include_usage:
+        if not self._ends_with_usage:
             return None
         return self._envelope([]) | {"usage": self._usage(exchange)}
 

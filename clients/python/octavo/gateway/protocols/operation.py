@@ -2,18 +2,25 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from pydantic_core import to_json
 
 from octavo.gateway.backend.exchange import Exchange, Piece
 from octavo.gateway.backend.link import Link
 from octavo.gateway.backend.served_model import ServedModel, Skill
-from octavo.gateway.protocols.schemas import Json
+from octavo.gateway.protocols.schemas import Body, Json
 from octavo_api.v1.request_pb2 import GenerateRequest
 
 
 class Operation(ABC):
-    """A subclass is made from a body's values and the model, and raises ApiError for bad ones."""
+    """A subclass is made from a body of its `schema` and the model, and may raise ApiError.
 
+    A large one is made in another process and pickled, so it should keep no parsed JSON.
+    """
+
+    schema: ClassVar[type[Body]]
     skill: ClassVar[Skill]
     id_prefix: ClassVar[str]
     takes_form: ClassVar[bool] = False
@@ -26,9 +33,15 @@ class Operation(ABC):
         self.n, self.is_streamed, self.content_type = 1, False, "application/json"
         # For errors, as ApiError.from_grpc takes them.
         self.params: dict[str, str] = {}
-        # Of its requests, where the size of the body is no guide to it.
+        # The size of its gRPC requests, where that can be far more than the size of the body.
         self.num_made_bytes = 0
-        self._model = model
+        self.ignored_fields: list[str] = []
+        self.tenant = ""
+        self.model = model
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the model, whose vocabulary is large. The receiver sets its own."""
+        return {name: value for name, value in vars(self).items() if name != "model"}
 
     @abstractmethod
     async def prepare(self, link: Link) -> list[GenerateRequest]:
@@ -50,9 +63,19 @@ class Operation(ABC):
     def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
         """The answer, from one piece for each choice, in order, unless `follow_up` took them."""
 
-    def events(self, pieces: list[Piece], exchange: Exchange) -> list[Json]:
+    def events(self, pieces: list[Piece], exchange: Exchange) -> Iterable[Json]:
         return []
 
     def last_event(self, exchange: Exchange) -> Json | None:
         """Of a stream that has not failed."""
         return None
+
+
+def encode_with_list(answer: Json, key: str, items: Iterable[Json]) -> bytes:
+    """Encodes `answer` with the items as its list `key`.
+
+    Items are encoded one at a time, so that a large answer is never whole in Python objects and
+    no single call holds the GIL for long.
+    """
+    others = to_json({name: value for name, value in answer.items() if name != key})
+    return b'%s,"%s":[%s]}' % (others[:-1], key.encode(), b",".join(map(to_json, items)))

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from aiohttp import web
 from pydantic_core import to_json
 
-from octavo.gateway.backend.exchange import Exchange, Piece
+from octavo.gateway.backend.exchange import MAX_UNSENT_VALUES, Exchange, Piece
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.operation import Operation
+from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.settings.core import GatewaySettings
 
 # A write is timed, so it is short enough that a slow reader is not taken for a stalled one.
@@ -17,6 +20,10 @@ _WRITE_BYTES = 64 << 10
 _UNTIMED_BYTES = 8 << 10
 # More values than this are encoded on a thread, so that other streams go on.
 _QUICK_VALUES = 10_000
+_ENCODER = ThreadPoolExecutor(1, "encode")
+_ENCODER_TURNS = FairBudget(1, tenant_share=1)
+# A value is far larger as JSON, so large answers wait to be encoded while this many are unread.
+_UNREAD_VALUES = FairBudget(8 * MAX_UNSENT_VALUES, tenant_share=2 * MAX_UNSENT_VALUES)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -48,12 +55,9 @@ class Reply:
         self._is_quiet = self._is_keep_alive_due = False
 
     async def send_whole(self) -> None:
-        """Of an exchange that has ended."""
-        data = await self._encode(self._whole)
+        """Sends the answer of an exchange that has ended."""
         self.response.headers["Content-Type"] = self._operation.content_type
-        self.response.content_length = len(data)
-        await self.response.prepare(self._request)
-        await self._write(data)
+        await self._send_pieces(self._whole)
 
     async def send_events(self) -> None:
         """No header goes out until every check has passed, so a refusal has its status code."""
@@ -66,9 +70,8 @@ class Reply:
             while True:
                 exchange.changed.clear()
                 is_last = exchange.has_ended or exchange.error
-                if data := await self._encode(self._events):
-                    await self._write(data)
-                elif self._is_keep_alive_due:
+                await self._send_pieces(self._events)
+                if self._is_keep_alive_due:
                     await self._write(b": keep-alive\n\n")
                 if is_last:
                     break
@@ -83,11 +86,23 @@ class Reply:
             ending = _event(last)
         await self._write(ending + b"data: [DONE]\n\n")
 
-    async def _encode(self, encode: Callable[[list[Piece]], bytes]) -> bytes:
-        num_values, pieces = self._exchange.num_unsent_values, self._exchange.take()
-        if pieces and num_values + self._exchange.num_embedded_values > _QUICK_VALUES:
-            return await asyncio.to_thread(encode, pieces)
-        return encode(pieces)
+    async def _send_pieces(self, encode: Callable[[list[Piece]], bytes]) -> None:
+        num_values = self._exchange.num_unsent_values + self._exchange.num_embedded_values
+        pieces, tenant = self._exchange.take(), self._operation.tenant
+        if not pieces or num_values <= _QUICK_VALUES:
+            return await self._send(encode(pieces))
+        release = await _UNREAD_VALUES.reserve(tenant, num_values)
+        try:
+            await self._send(await _ENCODER_TURNS.run(tenant, 1, _ENCODER, partial(encode, pieces)))
+        finally:
+            release()
+
+    async def _send(self, data: bytes) -> None:
+        if not self.response.prepared:
+            self.response.content_length = len(data)
+            await self.response.prepare(self._request)
+        if data:
+            await self._write(data)
 
     def _whole(self, pieces: list[Piece]) -> bytes:
         return self._operation.whole(sorted(pieces, key=lambda it: it.index), self._exchange)

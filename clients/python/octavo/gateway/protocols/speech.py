@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 from pydantic_core import to_json
@@ -19,16 +19,21 @@ from octavo.gateway.backend.served_model import ServedModel, Skill
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.endpoint import priority_of
 from octavo.gateway.protocols.operation import Operation
-from octavo.gateway.protocols.schemas import Body, Int32, Json, validate
+from octavo.gateway.protocols.schemas import Body, Int32, Json
+from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1 import request_pb2 as pb
 
 # Few, since a small file can hold much audio, whose features are counted only once they are made.
-_READERS = ThreadPoolExecutor(2, "audio")
+_NUM_READERS = 2
+_READERS = ThreadPoolExecutor(_NUM_READERS, "audio")
+_READER_TURNS = FairBudget(_NUM_READERS, tenant_share=_NUM_READERS)
 _TIMED_FORMATS = ("verbose_json", "srt", "vtt")
 _PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
 class SpeechForm(Body):
+    kind = "speech"
+
     file: bytes
     model: Annotated[str, Field(max_length=256)] = ""
     language: str | None = None
@@ -43,11 +48,12 @@ class SpeechForm(Body):
 
 
 class Transcriptions(Operation):
+    schema = SpeechForm
     skill, id_prefix, batch_param, takes_form = Skill.SPEECH, "trsc", "file", True
     task: ClassVar[Literal["transcribe", "translate"]] = "transcribe"
 
-    def __init__(self, values: Any, model: ServedModel) -> None:
-        self._form = form = validate(SpeechForm, values)
+    def __init__(self, form: SpeechForm, model: ServedModel) -> None:
+        self._form = form
         super().__init__(form.model, model)
         kind = form.response_format
         if form.stream and kind in _TIMED_FORMATS:
@@ -66,7 +72,7 @@ class Transcriptions(Operation):
         self._num_told_chars = 0
 
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
-        form, model = self._form, self._model
+        form, model = self._form, self.model
         options = SpeechOptions(
             language=form.language,
             task=self.task,
@@ -77,10 +83,11 @@ class Transcriptions(Operation):
             priority=priority_of(form.priority),
             adapter=model.adapter(form.model),
         )
-        run = partial(asyncio.get_running_loop().run_in_executor, _READERS)
-        self._job = job = await run(Transcription, model.info, options, "")
+        run = partial(_READER_TURNS.run, self.tenant, 1, _READERS)
+        self._job = job = await run(partial(Transcription, model.info, options, ""))
         text = job.previous_text
-        await run(job.read, form.file, await link.tokenize(pb.Prompt(text=text)) if text else [])
+        prompt_ids = await link.tokenize(pb.Prompt(text=text)) if text else []
+        await run(partial(job.read, form.file, prompt_ids))
         self.num_made_bytes = sum(request.ByteSize() for request in job.requests)
         return job.requests
 
