@@ -153,6 +153,42 @@ def test_attention_over_long_uneven_contexts(kernels, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "tokens_per_block", "window", "soft_cap"),
+    [
+        (32, 8, 128, 16, 0, 0.0),
+        (28, 4, 128, 8, 300, 0.0),
+        (4, 4, 128, 64, 0, 0.0),
+        (9, 3, 64, 16, 0, 0.0),
+        (64, 8, 64, 32, 128, 0.0),
+        (8, 4, 256, 16, 1024, 0.0),
+        # On Hopper the next two are planned for the Gluon kernel, and run by the Triton one.
+        (28, 4, 128, 16, 0, 30.0),
+        (9, 3, 64, 128, 0, 0.0),
+    ],
+)
+def test_many_prefills_of_uneven_lengths(
+    kernels, device, heads, kv_heads, head_dim, tokens_per_block, window, soft_cap
+):
+    rows = [(2, 2), (1500, 1503), (77, 2500), (130, 2048), (1, 90), (128, 128), (129, 257)]
+    rows += [(2 + 13 * i, 2 + 30 * i) for i in range(20)]
+    shape = (16_000 // tokens_per_block + 40, 2, 2, kv_heads, tokens_per_block, head_dim)
+    cache = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)[:, 1]
+    batch = paged_batch(rows, heads, cache, window)
+    check([kernels], batch, cache, heads, soft_cap)
+    # A race between the kernel's warps would show as a difference between runs.
+    queries = torch.randn(int(batch.query_starts[-1]), heads, head_dim).to(cache)
+    first, *others = (kernels.bind_attention(batch)(queries, cache, 0.1) for _ in range(30))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_prefill_tiles_larger_than_a_program_takes(kernels, device):
+    cache = torch.full((30, 2, 1, 16, 16), torch.nan, device=device)
+    batch = paged_batch([(100, 131), (3, 40), (1, 9)], 3, cache, queries_per_tile=42)
+    check([kernels], batch, cache, 3)
+
+
+@pytest.mark.gpu
 def test_blocks_past_32_bit_offsets(kernels, reference, device):
     cache = torch.empty((700_000, 2, 3, 16, 64), dtype=torch.float16, device=device)
     batch = paged_batch(ROWS, 9, cache, first_block=699_100)
@@ -188,17 +224,18 @@ def test_shared_tiles_stay_within_a_graphs_capacity(device):
 
 
 @pytest.mark.parametrize(
-    ("is_causal", "kind"), [(False, None), (False, "mask"), (False, "relative"), (True, "relative")]
+    ("is_causal", "kind", "head_dim"),
+    [(False, None, 64), (False, "mask", 32), (False, "relative", 64), (True, "relative", 32)],
 )
 def test_attention_to_a_whole_context_and_with_a_bias(
-    kernels, reference, device, dtype, is_causal, kind
+    kernels, reference, device, dtype, is_causal, kind, head_dim
 ):
     # Cross-attention may have more queries than keys.
     rows = [(1, 1), (17, 17), (1, 150), (45, 70), *[(40, 3)] * (kind != "relative")]
-    cache = torch.full((24, 2, 2, 16, 32), torch.nan, dtype=dtype, device=device)
+    cache = torch.full((24, 2, 2, 16, head_dim), torch.nan, dtype=dtype, device=device)
     batch = replace(paged_batch(rows, 4, cache, slack=70), is_causal=is_causal)
     contexts, num_tokens = fill_contexts(batch, cache), int(batch.query_starts[-1])
-    queries = torch.randn(num_tokens, 4, 32).to(cache)
+    queries = torch.randn(num_tokens, 4, head_dim).to(cache)
     table, mask = torch.randn(4, 2 * 150 - 1, device=device), torch.zeros(num_tokens, 160)
     # Whole tiles and splits of keys are hidden from some queries.
     mask[:, 1:][torch.rand(num_tokens, 159) < 0.5] = mask[::3, 1:140] = -torch.inf

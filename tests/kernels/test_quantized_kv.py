@@ -16,9 +16,9 @@ STEPS = {"fp8": (1 / 16, 2**-10 / 448), "int8": (0, 0.5 / 127)}
 pytestmark = pytest.mark.parametrize("kind", KV_DTYPES)
 
 
-def stale_cache(kind, device, size, head_dim):
+def stale_cache(kind, device, size, head_dim, num_tokens=400):
     """All ones is NaN both as a magnitude and as an FP8 code."""
-    shape = (400 // size + 9, 3, 2, 2, quantized_rows(size, head_dim), head_dim)
+    shape = (num_tokens // size + 9, 3, 2, 2, quantized_rows(size, head_dim), head_dim)
     return torch.full(shape, -1, dtype=torch.int8, device=device).view(KV_DTYPES[kind])[:, 1]
 
 
@@ -34,6 +34,14 @@ def read(cache, places, size):
     index = (places // size, slice(None), slice(None), places % size)
     codes = cache.view(torch.int8)[index].view(cache.dtype).float()
     return codes * magnitudes(cache)[index][..., None] / LARGEST_CODES[cache.dtype]
+
+
+def context_places(batch, size):
+    positions = [torch.arange(n, device=batch.slots.device) for n in batch.context_lens.tolist()]
+    return [
+        (batch.block_ids[slot, own // size] * size + own % size).int()
+        for slot, own in zip(batch.slots, positions, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(("size", "head_dim"), [(16, 128), (1, 24)])
@@ -72,11 +80,7 @@ def test_attention_matches_the_formula_on_the_dequantised_cache(
     rows += [] if has_trees else [(1, 33)]
     like = cache.new_empty(len(cache), 2, 2, size, head_dim, dtype=dtype)
     batch = paged_batch(rows, 4, like, spans=[(0, 64, [0, 1])])
-    positions = [torch.arange(length, device=device) for _, length in rows]
-    places = [
-        (batch.block_ids[slot, own // size] * size + own % size).int()
-        for slot, own in zip(batch.slots, positions, strict=True)
-    ]
+    places = context_places(batch, size)
     write(reference, cache, torch.cat(places).unique(), dtype)
     contexts = [read(cache, own, size).permute(1, 2, 0, 3) for own in places]
     queries = torch.randn(18 + len(rows), 4, head_dim).to(device, dtype)
@@ -88,6 +92,24 @@ def test_attention_matches_the_formula_on_the_dequantised_cache(
             own = replace(batch, branches=each.trace_branches(trees, batch.slots, batch.slots * 0))
         out = each.bind_attention(own)(queries, cache, head_dim**-0.5, soft_cap=soft_cap)
         torch.testing.assert_close(out.double(), expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "window"), [(16, 0), (32, 200)])
+def test_long_prefills_match_the_formula_on_the_dequantised_cache(
+    kernels, reference, device, kind, size, window
+):
+    rows = [(900, 903), (2, 2), (77, 2500), (130, 2048)]
+    cache, dtype = stale_cache(kind, device, size, 128, 5500), torch.bfloat16
+    batch = paged_batch(rows, 14, cache.new_empty(len(cache), 2, 2, size, 128, dtype=dtype), window)
+    places = context_places(batch, size)
+    write(reference, cache, torch.cat(places), dtype)
+    contexts = [read(cache, own, size).permute(1, 2, 0, 3) for own in places]
+    queries = torch.randn(int(batch.query_starts[-1]), 14, 128).to(device, dtype)
+    expected, _ = by_formula(batch, queries, contexts, 128**-0.5, 0.0)
+    first, *others = (kernels.bind_attention(batch)(queries, cache, 128**-0.5) for _ in range(30))
+    torch.testing.assert_close(first.double(), expected, atol=TOLERANCE[dtype], rtol=0)
+    assert all(torch.equal(first, other) for other in others)
 
 
 def test_closing_up_a_branch_moves_its_magnitudes_too(kernels, reference, device, kind):

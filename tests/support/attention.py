@@ -24,6 +24,7 @@ def paged_batch(
     sinks=0,
     planned_kv_heads=None,
     trees=None,
+    queries_per_tile=None,
 ):
     """Gives each (queries, context) row scattered blocks from `first_block` up.
 
@@ -43,6 +44,7 @@ def paged_batch(
         columns = slice(start // tokens_per_block, end // tokens_per_block)
         table[slots[members], columns] = table[slots[members[0]], columns].clone()
     planner = TilePlanner(heads, planned_kv_heads or kv_heads, head_dim, cache.dtype, cache.device)
+    planner.queries_per_tile = queries_per_tile or planner.queries_per_tile
     tiles = planner.plan(query_lens, context_lens + slack, spans, trees)
 
     def on_device(values):

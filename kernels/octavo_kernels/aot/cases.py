@@ -87,6 +87,7 @@ def all_cases() -> list[Case]:
         case("attention, heads of 64", _attention, head_dim=64),
         case("attention, heads of 96", _attention, head_dim=96),
         case("attention, heads of 256", _attention, head_dim=256, soft_cap=50.0, is_shared=True),
+        case("attention, heads of 256, window", _attention, head_dim=256, window=1024),
         case("attention, heads of 256, float32", _attention, head_dim=256, **float32),
         case("attention, window", _attention, window=1024),
         case("attention, window and sinks", _attention, window=1024, sinks=4),

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.attention import hopper_prefill
 from octavo_kernels.attention.kv_layout import as_floats, block_tokens
 from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE, merge_partials
 from octavo_kernels.attention.tiles import (
@@ -73,25 +74,31 @@ def _attention_kernel(
     BIAS_STRIDE: tl.constexpr,
     IS_BIAS_RELATIVE: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
+    PART_QUERIES: tl.constexpr,  # a tile that has more queries is shared among several programs
     TILE_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    entry_ptr = tiles_ptr + tile * ENTRY_WORDS
+    PARTS: tl.constexpr = (TILE_QUERIES + PART_QUERIES - 1) // PART_QUERIES
+    part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    entry_ptr = tiles_ptr + part // PARTS * ENTRY_WORDS
     row = tl.load(entry_ptr)
     if row < 0:
         await_in_first_program()
         return
     await_inputs()
-    first_query = 0
+    first_query, num_skipped = 0, part % PARTS * PART_QUERIES
     if partial_out_ptr is None:
-        first_query = tl.load(entry_ptr + 1)
+        first_query = tl.load(entry_ptr + 1) + num_skipped
     query_start = tl.load(query_starts_ptr + row)
     query_len = tl.load(query_starts_ptr + row + 1) - query_start
     first_position = tl.load(context_lens_ptr + row) - query_len + first_query
-    num_queries = tl.minimum(query_len - first_query, TILE_QUERIES)
+    num_queries = tl.minimum(query_len - first_query, PART_QUERIES)
+    if PARTS > 1:
+        num_queries = tl.minimum(num_queries, TILE_QUERIES - num_skipped)
+        if num_queries <= 0:
+            return
     if backs_ptr is not None:
         num_queries = tl.load(entry_ptr + 5)
         first_position -= tl.load(depths_ptr + row)
@@ -312,7 +319,14 @@ def _attend(
     ):
         if not len(entries):
             continue
-        _attention_kernel[(len(entries) * num_kv_heads,)](
+        part_queries = min(shape.query_rows // (num_heads // num_kv_heads), tiles.queries_per_tile)
+        tile_queries = part_queries
+        if entries is tiles.prefill:
+            if not (soft_cap or bias) and hopper_prefill.supports(batch, queries, cache):
+                hopper_prefill.attend_prefill(batch, queries, cache, scale, out, lse)
+                continue
+            tile_queries = tiles.queries_per_tile
+        _attention_kernel[(len(entries) * -(-tile_queries // part_queries) * num_kv_heads,)](
             queries,
             cache,
             floats,
@@ -335,7 +349,8 @@ def _attend(
             batch.is_causal,
             bias.values.stride(0) if bias else 0,
             bool(bias and bias.is_relative),
-            min(shape.query_rows // (num_heads // num_kv_heads), tiles.queries_per_tile),
+            tile_queries,
+            part_queries,
             tile_dim,
             shape.query_rows,
             shape.keys,

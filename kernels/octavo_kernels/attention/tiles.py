@@ -25,6 +25,8 @@ _MIN_SPLIT_TOKENS = 64
 _DECODE_PROGRAMS_PER_SM = 8
 # One's softmax runs while the other has the matrix units.
 SHARED_PROGRAMS_PER_SM = 2
+# The (query, head) rows that one warpgroup of the Hopper prefill kernel computes.
+CONSUMER_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ def tile_shapes(
         decode_keys = 64 if head_bytes <= 128 else 32
         return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, decode_keys, 2, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
+
+
+def hopper_prefill_rows(head_dim: int, dtype: torch.dtype, device: torch.device) -> int:
+    """Returns the (query, head) rows in a Hopper prefill tile, or 0 where there is none."""
+    if not is_hopper(device) or dtype == torch.float32:
+        return 0
+    # Small heads spend more of their time in the softmax, and leave registers for a third consumer.
+    return CONSUMER_ROWS * {64: 3, 128: 2, 256: 2}.get(head_dim, 0)
 
 
 def decode_shape_for_codes(plain: TileShape, num_rows: int) -> TileShape:
@@ -93,7 +103,9 @@ class TilePlanner:
     ) -> None:
         heads_per_kv_head = num_heads // num_kv_heads
         prefill, decode = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
-        self.queries_per_tile = prefill.query_rows // heads_per_kv_head
+        prefill_rows = max(prefill.query_rows, hopper_prefill_rows(head_dim, dtype, device))
+        self.queries_per_tile = prefill_rows // heads_per_kv_head
+        self._members_per_tile = prefill.query_rows // heads_per_kv_head
         self._rows_per_tile = decode.query_rows // heads_per_kv_head
         self._keys_per_tile = prefill.keys
         num_sms = count_sms(device)
@@ -104,7 +116,7 @@ class TilePlanner:
 
     def max_shared_partials(self, num_members: int) -> int:
         """For spans that have so many rows in all. It bounds their tiles and members too."""
-        return num_members + self._shared_wave * self.queries_per_tile
+        return num_members + self._shared_wave * self._members_per_tile
 
     def plan(
         self,
@@ -166,7 +178,7 @@ class TilePlanner:
 
     def _cut_spans(self, spans: Sequence[SharedSpan]) -> list[range]:
         """Where each span's splits start."""
-        size, keys = self.queries_per_tile, self._keys_per_tile
+        size, keys = self._members_per_tile, self._keys_per_tile
         work = sum(-(-len(rows) // size) * (end - start) for start, end, rows in spans)
         split_tokens = -(-work // (self._shared_wave * keys)) * keys
         return [range(start, end, split_tokens) for start, end, _ in spans]
@@ -176,7 +188,7 @@ class TilePlanner:
     ) -> tuple[Ints, Ints]:
         tiles: list[tuple[int, ...]] = []
         members = [np.empty((0, 2), np.int32)]
-        size, last = self.queries_per_tile, 0
+        size, last = self._members_per_tile, 0
         for (_, end, rows), cuts in zip(spans, span_cuts, strict=True):
             members.append(np.stack((rows, next_partials[rows]), axis=1))
             next_partials[rows] += len(cuts)

@@ -1,0 +1,658 @@
+"""Prefill attention over paged KV on Hopper: a persistent, warp-specialised Gluon kernel.
+
+Each SM runs one program, which takes (tile, KV head) pairs in turn. Its warps have these roles:
+
+- One warp copies keys and values into rings in shared memory, a KV block at a time, by TMA.
+- The query loader copies the next tile's queries while the current tile is still computed.
+- Each consumer is a warpgroup with 64 (query, head) rows of the tile. The consumers take turns at
+  the tensor cores, so that one's softmax runs under another's matmuls.
+- Over an FP8 cache, two more warps widen the values to float16. Hopper multiplies FP8 only along
+  the contiguous dimension, and its FP8 sums lose too much over a long context.
+
+Keys are walked from the last to the first.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from octavo_kernels.attention.kv_layout import as_floats, block_tokens
+from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE
+from octavo_kernels.attention.tiles import CONSUMER_ROWS, hopper_prefill_rows
+from octavo_kernels.attention.walk import LN_2
+from octavo_kernels.runtime.hardware import count_sms
+from octavo_kernels.runtime.overlap import await_inputs, early_launch
+from octavo_kernels.runtime.pipeline import (
+    Ring,
+    async_load,
+    make_ring,
+    reinterpret,
+    release,
+    tma_load,
+    wait_until_empty,
+    wait_until_full,
+)
+from octavo_kernels.runtime.tensors import LARGEST_CODES, AttentionBatch
+
+_ROWS = gl.constexpr(CONSUMER_ROWS)
+_STAGES = gl.constexpr(2)
+_LARGEST_CODE = gl.constexpr(LARGEST_CODES[torch.float8_e4m3fn])
+# A tile in shared memory is a row of swizzled panels, each this many bytes wide.
+_PANEL_BYTES = 128
+# Consumer i waits for its turn at this named barrier plus i. Triton's own have lower numbers.
+_FIRST_TURN_BARRIER = gl.constexpr(12)
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """The kernel's compile-time constants. Strides are in elements."""
+
+    heads: gl.constexpr
+    kv_heads: gl.constexpr
+    head_dim: gl.constexpr
+    block_tokens: gl.constexpr
+    query_stride: gl.constexpr
+    table_stride: gl.constexpr
+    block_stride: gl.constexpr
+    head_stride: gl.constexpr
+    window: gl.constexpr
+    is_causal: gl.constexpr
+    is_fp8: gl.constexpr
+    tile_queries: gl.constexpr
+    tile_keys: gl.constexpr
+    consumers: gl.constexpr
+    group: gl.constexpr  # the query heads that share a KV head
+
+
+@gluon.constexpr_function
+def _sizes(*values: int) -> _Sizes:
+    return _Sizes(*map(gl.constexpr, values))
+
+
+class _Batch(NamedTuple):
+    tiles_ptr: gl.tensor
+    slots_ptr: gl.tensor
+    query_starts_ptr: gl.tensor
+    context_lens_ptr: gl.tensor
+    block_ids_ptr: gl.tensor
+    num_tiles: gl.tensor
+
+
+class _Buffers(NamedTuple):
+    q: Ring  # a ring with one stage for each consumer
+    k: Ring
+    v: Ring
+    # The rest are used only over an FP8 cache.
+    value_codes: Ring
+    query_codes: gl.shared_memory_descriptor
+    key_peaks: gl.shared_memory_descriptor
+    value_peaks: gl.shared_memory_descriptor
+
+
+class _Work(NamedTuple):
+    row: gl.tensor  # negative once there is no more work
+    kv_head: gl.tensor
+    first_token: gl.tensor
+    num_queries: gl.tensor
+    position: gl.tensor  # of the first query, which is the last key that it sees
+    end: gl.tensor  # of the keys that any query sees
+    last_keys: gl.tensor  # where the last tile of keys starts, at the start of a block
+    num_key_tiles: gl.tensor
+
+
+@gluon.jit
+def _find_work(batch: _Batch, turn: gl.tensor, S: gl.constexpr) -> _Work:
+    """Tiles come longest first, and are dealt back and forth so that programs finish together."""
+    own, count = gl.program_id(0), gl.num_programs(0)
+    number = turn * count + gl.where(turn % 2 == 0, own, count - 1 - own)
+    tile = number // S.kv_heads
+    entry_ptr = batch.tiles_ptr + tile * ENTRY_WORDS
+    row = gl.load(entry_ptr, mask=tile < batch.num_tiles, other=-1)
+    first_query = gl.load(entry_ptr + 1, mask=tile < batch.num_tiles, other=0)
+    live_row = gl.maximum(row, 0)
+    first_token = gl.load(batch.query_starts_ptr + live_row) + first_query
+    num_left = gl.load(batch.query_starts_ptr + live_row + 1) - first_token
+    num_queries = gl.minimum(num_left, S.tile_queries)
+    end = gl.load(batch.context_lens_ptr + live_row)
+    position, start = end - 1, 0
+    if S.is_causal:
+        position = end - num_left
+        end = position + num_queries
+    if S.window > 0:
+        start = gl.maximum(position - S.window + 1, 0) // S.block_tokens * S.block_tokens
+    count = gl.maximum(gl.cdiv(end - start, S.tile_keys), 1)
+    last_keys = start + (count - 1) * S.tile_keys
+    kv_head = number % S.kv_heads
+    return _Work(row, kv_head, first_token, num_queries, position, end, last_keys, count)
+
+
+@gluon.jit
+def _load_queries(batch: _Batch, queries_ptr: gl.tensor, ring: Ring, S: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
+    dims = gl.arange(0, S.head_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+    turn = 0
+    work = _find_work(batch, turn, S)
+    while work.row >= 0:
+        first_ptr = queries_ptr + work.first_token.to(gl.int64) * S.query_stride
+        for consumer in range(S.consumers):
+            stage = wait_until_empty(ring, turn * S.consumers + consumer)
+            for first in gl.static_range(0, _ROWS, 16):
+                rows = consumer * _ROWS + first + gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
+                # Idle rows repeat the last query, and store nothing.
+                offsets = gl.minimum(rows // S.group, work.num_queries - 1) * S.query_stride
+                offsets += (work.kv_head * S.group + rows % S.group) * S.head_dim
+                target = ring.stages.index(stage).slice(first, 16)
+                async_load(target, first_ptr + offsets[:, None] + dims)
+            async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+        turn += 1
+        work = _find_work(batch, turn, S)
+
+
+@gluon.jit
+def _read_table(table_ptr: gl.tensor, first: gl.tensor, end: gl.tensor, S: gl.constexpr) -> Any:
+    """Returns the ids of a key tile's blocks. Those past the end repeat the last block."""
+    blocks: gl.tuple = ()
+    for offset in gl.static_range(0, S.tile_keys, S.block_tokens):
+        position = gl.maximum(gl.minimum(first + offset, end - 1), 0).to(gl.uint32)
+        blocks += (gl.load(table_ptr + position // S.block_tokens),)
+    return blocks
+
+
+@gluon.jit
+def _load_key_tile(
+    cache: tma.tensor_descriptor,
+    floats_ptr: gl.tensor,
+    table_ptr: gl.tensor,
+    ring: Ring,
+    peaks: gl.shared_memory_descriptor,
+    item: gl.tensor,
+    blocks: gl.tuple,
+    head: gl.tensor,  # counts the key heads, and then the value heads
+    first: gl.tensor,
+    end: gl.tensor,
+    S: gl.constexpr,
+) -> None:
+    """Starts the copies of one tile of keys, or of values."""
+    WIDTH: gl.constexpr = cache.block_shape[2]
+    PANELS: gl.constexpr = S.head_dim // WIDTH
+    BLOCKS: gl.constexpr = S.tile_keys // S.block_tokens
+    pieces = reinterpret(
+        ring.stages,
+        cache.dtype,
+        [_STAGES * PANELS * BLOCKS, 1, S.block_tokens, WIDTH],
+        cache.layout,
+    )
+    if S.is_fp8:
+        keys = gl.arange(0, S.tile_keys, gl.BlockedLayout([4], [32], [1], [0]))
+        entries = gl.minimum(
+            first + keys // S.block_tokens * S.block_tokens, gl.maximum(end - 1, 0)
+        )
+        offsets = gl.load(table_ptr + entries // S.block_tokens).to(gl.int64) * (
+            S.block_stride // 4
+        )
+        offsets += head * (S.head_stride // 4) + S.block_tokens * S.head_dim // 4
+    stage = wait_until_empty(ring, item)
+    full = ring.full.index(stage)
+    mbarrier.expect(full, S.tile_keys * S.head_dim * (1 if S.is_fp8 else 2))
+    for i in gl.static_range(BLOCKS):
+        # A weight of 0 would not hide a stale NaN past the end. So the last block is read from
+        # before its first row, where TMA supplies zeros, and its tokens land in its last rows.
+        first_row = gl.minimum(end - first - (i + 1) * S.block_tokens, 0)
+        if S.is_fp8:
+            first_row = 0
+        for panel in gl.static_range(PANELS):
+            place = [blocks[i] * (S.block_stride // S.head_stride) + head, first_row, panel * WIDTH]
+            tma_load(cache, place, full, pieces.index((stage * PANELS + panel) * BLOCKS + i))
+    if S.is_fp8:
+        peak_ptrs = floats_ptr + offsets + keys % S.block_tokens
+        peak_ptrs = gl.max_contiguous(gl.multiple_of(peak_ptrs, 16), 4)
+        async_load(peaks.index(stage), peak_ptrs)
+        async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def _load_kv(
+    batch: _Batch,
+    cache: tma.tensor_descriptor,
+    floats_ptr: gl.tensor,
+    buffers: _Buffers,
+    S: gl.constexpr,
+) -> None:
+    turn, item = 0, 0
+    work = _find_work(batch, turn, S)
+    while work.row >= 0:
+        slot = gl.load(batch.slots_ptr + work.row).to(gl.int64)
+        table_ptr = batch.block_ids_ptr + slot * S.table_stride
+        first = work.last_keys
+        blocks = _read_table(table_ptr, first, work.end, S)
+        _load_key_tile(
+            cache, floats_ptr, table_ptr, buffers.k, buffers.key_peaks, item, blocks,
+            work.kv_head, first, work.end, S,
+        )  # fmt: skip
+        for num_left in range(work.num_key_tiles - 1, -1, -1):
+            # Keys run one tile ahead of values, which is the order in which stages are released.
+            next_blocks = blocks
+            if num_left > 0:
+                next_blocks = _read_table(table_ptr, first - S.tile_keys, work.end, S)
+                _load_key_tile(
+                    cache, floats_ptr, table_ptr, buffers.k, buffers.key_peaks, item + 1,
+                    next_blocks, work.kv_head, first - S.tile_keys, work.end, S,
+                )  # fmt: skip
+            _load_key_tile(
+                cache, floats_ptr, table_ptr, buffers.value_codes, buffers.value_peaks, item,
+                blocks, S.kv_heads + work.kv_head, first, work.end, S,
+            )  # fmt: skip
+            blocks = next_blocks
+            first -= S.tile_keys
+            item += 1
+        turn += 1
+        work = _find_work(batch, turn, S)
+
+
+@gluon.jit
+def _widen_values(batch: _Batch, buffers: _Buffers, S: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0])
+    KEYS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    STEP: gl.constexpr = 32
+    turn, item = 0, 0
+    work = _find_work(batch, turn, S)
+    while work.row >= 0:
+        for tile in range(work.num_key_tiles):
+            num_keys = work.end - work.last_keys + tile * S.tile_keys
+            codes = wait_until_full(buffers.value_codes, item)
+            stage = wait_until_empty(buffers.v, item)
+            if num_keys < S.tile_keys:
+                # What lies past the end is stale, and may be NaN.
+                for first in gl.static_range(0, S.tile_keys, STEP):
+                    is_live = first + gl.arange(0, STEP, KEYS) < num_keys
+                    wide = _widened(codes, buffers.value_peaks.index(stage), first, STEP, LAYOUT)
+                    wide = gl.where(is_live[:, None], wide, 0.0)
+                    buffers.v.stages.index(stage).slice(first, STEP).store(wide)
+            else:
+                for first in gl.static_range(0, S.tile_keys, STEP):
+                    wide = _widened(codes, buffers.value_peaks.index(stage), first, STEP, LAYOUT)
+                    buffers.v.stages.index(stage).slice(first, STEP).store(wide)
+            fence_async_shared()
+            mbarrier.arrive(buffers.v.full.index(stage))
+            release(buffers.value_codes, item)
+            item += 1
+        turn += 1
+        work = _find_work(batch, turn, S)
+
+
+@gluon.jit
+def _widened(
+    codes: gl.shared_memory_descriptor,
+    peaks: gl.shared_memory_descriptor,
+    FIRST: gl.constexpr,
+    COUNT: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> gl.tensor:
+    # Dividing the codes by 256 is exact, and keeps small vectors' gains from being subnormal.
+    gains = peaks.slice(FIRST, COUNT).load(gl.SliceLayout(1, LAYOUT)) * (256 / _LARGEST_CODE)
+    wide = codes.slice(FIRST, COUNT).load(LAYOUT).to(gl.float16) * (1 / 256)
+    return wide * gains.to(gl.float16)[:, None]
+
+
+@gluon.constexpr_function
+def _accumulator_layout(columns: int, depth: int = 16) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
+
+
+@gluon.jit
+def _turn_barrier(INSTRUCTION: gl.constexpr, CONSUMER: gl.constexpr) -> None:
+    """One consumer arrives at the barrier, and the next one waits at it: 256 threads in all."""
+    number = gl.to_tensor(_FIRST_TURN_BARRIER + CONSUMER)
+    ASM: gl.constexpr = INSTRUCTION + " $1, 256;"
+    gl.inline_asm_elementwise(ASM, "=r,r", [number], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _split_queries(
+    queries: gl.shared_memory_descriptor, codes: gl.shared_memory_descriptor, CONSUMER: gl.constexpr
+) -> gl.tensor:
+    """Writes each query as the sum of two FP8 vectors, which is as exact as bfloat16.
+
+    Returns the factor that takes each row's codes back to its values.
+    """
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])
+    wide = queries.load(LAYOUT).to(gl.float32)
+    peaks = gl.maximum(gl.max(gl.abs(wide), 1), 1e-20)
+    wide *= (_LARGEST_CODE / peaks)[:, None]
+    rounded = wide.to(gl.float8e4nv)
+    codes.index(2 * CONSUMER).store(rounded)
+    codes.index(2 * CONSUMER + 1).store((wide - rounded.to(gl.float32)).to(gl.float8e4nv))
+    fence_async_shared()
+    return peaks * (1 / _LARGEST_CODE)
+
+
+@gluon.jit
+def _start_scores(
+    buffers: _Buffers,
+    keys: gl.shared_memory_descriptor,
+    CONSUMER: gl.constexpr,
+    SCORES: gl.constexpr,
+    S: gl.constexpr,
+) -> Any:
+    scores, keys = gl.zeros([_ROWS, S.tile_keys], gl.float32, SCORES), keys.permute((1, 0))
+    if S.is_fp8:
+        # The small term goes first, because the tensor cores truncate their FP8 sums.
+        remainders = buffers.query_codes.index(2 * CONSUMER + 1)
+        scores = warpgroup_mma(remainders, keys, scores, use_acc=False, is_async=True)
+        scores = warpgroup_mma(buffers.query_codes.index(2 * CONSUMER), keys, scores, is_async=True)
+    else:
+        queries = buffers.q.stages.index(CONSUMER)
+        scores = warpgroup_mma(queries, keys, scores, use_acc=False, is_async=True)
+    return scores
+
+
+@gluon.jit
+def _softmax_step(
+    scores: gl.tensor,
+    peak: gl.tensor,
+    totals: gl.tensor,  # [rows, 8], so that threads add up their parts only at the end
+    scales: gl.tensor,
+    positions: gl.tensor,
+    buffers: _Buffers,
+    item: gl.tensor,
+    first: gl.tensor,
+    work: _Work,
+    S: gl.constexpr,
+) -> Any:
+    """Releases a tile of keys, and returns its weights, the running sums and their decay."""
+    KEYS: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
+    if S.is_fp8:
+        scores *= buffers.key_peaks.index(item % _STAGES).load(KEYS)[None, :]
+    release(buffers.k, item)
+    is_edge = first + S.tile_keys > work.position + 1
+    if S.window > 0:
+        is_edge |= first < work.end - S.window
+    if is_edge:
+        keys = first + gl.arange(0, S.tile_keys, KEYS)
+        if not S.is_fp8:
+            # The last block's tokens lie in its last rows.
+            last_block = work.end // S.block_tokens * S.block_tokens
+            moved = keys - (last_block + S.block_tokens - work.end)
+            keys = gl.where(keys < last_block, keys, gl.where(moved < last_block, work.end, moved))
+        is_seen = keys[None, :] <= positions[:, None]
+        if S.window > 0:
+            is_seen &= keys[None, :] > positions[:, None] - S.window
+        scores = gl.where(is_seen, scores, float("-inf"))
+    # Reducing in stages gives each thread several short chains of instructions, not one long one.
+    best = gl.max(gl.max(gl.max(scores.reshape([_ROWS, S.tile_keys // 32, 4, 8]), 1), 1), 1)
+    new_peak = gl.maximum(peak, gl.convert_layout(best, peak.type.layout) * scales)
+    weights = gl.exp2(scores * scales[:, None] - new_peak[:, None])
+    decay = gl.exp2(peak - new_peak)
+    sums = gl.sum(gl.sum(weights.reshape([_ROWS, S.tile_keys // 16, 2, 8]), 1), 1)
+    totals = _scale_rows(totals, decay) + gl.convert_layout(sums, totals.type.layout)
+    return weights, new_peak, totals, decay
+
+
+@gluon.jit
+def _scale_rows(matrix: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return matrix * gl.convert_layout(factors, gl.SliceLayout(1, matrix.type.layout))[:, None]
+
+
+@gluon.jit
+def _pack_pairs(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounds pairs of weights into 32-bit words. A loop would carry 16-bit values unpacked."""
+    KIND: gl.constexpr = "bf16x2" if gl.bfloat16 == DTYPE else "f16x2"
+    ASM: gl.constexpr = "cvt.rn." + KIND + ".f32 $0, $2, $1;"
+    even, odd = gl.split(weights.reshape([_ROWS, weights.shape[1] // 2, 2]))
+    return gl.inline_asm_elementwise(ASM, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def _start_sums(pairs: gl.tensor, sums: gl.tensor, ring: Ring, item: gl.tensor) -> Any:
+    """Starts adding a tile's weighted values. The weights must stay alive until that ends."""
+    weights = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
+    weights = weights.reshape([_ROWS, 2 * pairs.shape[1]]).to(ring.stages.dtype, bitcast=True)
+    weights = gl.convert_layout(weights, gl.DotOperandLayout(0, sums.type.layout, 2))
+    return warpgroup_mma(weights, wait_until_full(ring, item), sums, is_async=True), weights
+
+
+@gluon.jit
+def _consume(
+    batch: _Batch,
+    out_ptr: gl.tensor,
+    lse_ptr: gl.tensor,
+    scale: gl.tensor,
+    buffers: _Buffers,
+    CONSUMER: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    SCORES: gl.constexpr = _accumulator_layout(S.tile_keys, 32 if S.is_fp8 else 16)
+    ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    VALUE_TYPE: gl.constexpr = buffers.v.stages.dtype
+    if S.consumers - 1 == CONSUMER:
+        _turn_barrier("bar.arrive", 0)
+    turn, item = 0, 0
+    work = _find_work(batch, turn, S)
+    while work.row >= 0:
+        rows = CONSUMER * _ROWS + gl.arange(0, _ROWS, ROWS)
+        positions = gl.minimum(work.position + rows // S.group, work.end - 1)
+        peak = gl.full([_ROWS], NO_SCORE, gl.float32, ROWS)
+        totals = gl.zeros([_ROWS, 8], gl.float32, _accumulator_layout(8))
+        sums = gl.zeros([_ROWS, S.head_dim], gl.float32, _accumulator_layout(S.head_dim))
+        scales = gl.full([_ROWS], 1, gl.float32, ROWS) * scale
+        own_queries = turn * S.consumers + CONSUMER
+        queries = wait_until_full(buffers.q, own_queries)
+        if S.is_fp8:
+            factors = _split_queries(queries, buffers.query_codes, CONSUMER)
+            scales *= gl.convert_layout(factors, ROWS)
+            release(buffers.q, own_queries)
+
+        first = work.last_keys
+        pending = _start_scores(buffers, wait_until_full(buffers.k, item), CONSUMER, SCORES, S)
+        weights, peak, totals, decay = _softmax_step(
+            warpgroup_mma_wait(0, (pending,)), peak, totals, scales, positions, buffers, item,
+            first, work, S,
+        )  # fmt: skip
+        pairs = _pack_pairs(weights, VALUE_TYPE)
+        # Each round scores one tile, and sums the values of the tile that was scored before it.
+        for _ in range(1, work.num_key_tiles):
+            first -= S.tile_keys
+            keys = wait_until_full(buffers.k, item + 1)
+            _turn_barrier("bar.sync", CONSUMER)
+            next_scores = _start_scores(buffers, keys, CONSUMER, SCORES, S)
+            next_sums, operand = _start_sums(pairs, _scale_rows(sums, decay), buffers.v, item)
+            _turn_barrier("bar.arrive", (CONSUMER + 1) % S.consumers)
+            weights, peak, totals, decay = _softmax_step(
+                warpgroup_mma_wait(1, (next_scores,)), peak, totals, scales, positions, buffers,
+                item + 1, first, work, S,
+            )  # fmt: skip
+            # This never blocks. It keeps ptxas from moving the next wait above the softmax.
+            wait_until_full(buffers.v, item)
+            sums, operand = warpgroup_mma_wait(0, (next_sums, operand))
+            release(buffers.v, item)
+            pairs = _pack_pairs(weights, VALUE_TYPE)
+            item += 1
+        if not S.is_fp8:
+            release(buffers.q, own_queries)
+        last_sums, last = _start_sums(pairs, _scale_rows(sums, decay), buffers.v, item)
+        turn += 1
+        next_work = _find_work(batch, turn, S)
+        sums, last = warpgroup_mma_wait(0, (last_sums, last))
+        release(buffers.v, item)
+        item += 1
+
+        total = gl.convert_layout(gl.sum(totals, 1), ROWS)
+        # A row that has no keys gives zeros.
+        total = gl.where(total == 0, 1.0, total)
+        if lse_ptr is not None:
+            places, is_live = _output_rows(rows, work, S)
+            gl.store(lse_ptr + places, (peak + gl.log2(total)) * LN_2, mask=is_live)
+        STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+        out = gl.convert_layout(_scale_rows(sums, 1 / total).to(out_ptr.dtype.element_ty), STORED)
+        out_rows = CONSUMER * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))
+        out_places, is_stored = _output_rows(out_rows, work, S)
+        dims = gl.arange(0, S.head_dim, gl.SliceLayout(0, STORED))[None, :]
+        gl.store(out_ptr + out_places[:, None] * S.head_dim + dims, out, mask=is_stored[:, None])
+        work = next_work
+    if CONSUMER == 0:
+        _turn_barrier("bar.sync", 0)
+
+
+@gluon.jit
+def _output_rows(rows: gl.tensor, work: _Work, S: gl.constexpr) -> Any:
+    """Returns each row's index among all tokens' heads, and whether it holds a query."""
+    offsets = rows // S.group * S.heads + work.kv_head * S.group + rows % S.group
+    return work.first_token.to(gl.int64) * S.heads + offsets, rows // S.group < work.num_queries
+
+
+@gluon.jit
+def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
+    WIDE: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    KV_SHAPE: gl.constexpr = [_STAGES, S.tile_keys, S.head_dim]
+    stages = gl.allocate_shared_memory(DTYPE, [S.consumers, _ROWS, S.head_dim], WIDE)
+    queries = make_ring(stages, 32, 1)
+    if S.is_fp8:
+        CODES: gl.constexpr = gl.NVMMASharedLayout(128, 8)
+        FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        buffers = _Buffers(
+            queries,
+            make_ring(gl.allocate_shared_memory(gl.float8e4nv, KV_SHAPE, CODES), 33, S.consumers),
+            make_ring(gl.allocate_shared_memory(gl.float16, KV_SHAPE, WIDE), 1, S.consumers),
+            make_ring(gl.allocate_shared_memory(gl.float8e4nv, KV_SHAPE, CODES), 33, 1),
+            gl.allocate_shared_memory(gl.float8e4nv, [2 * S.consumers, _ROWS, S.head_dim], CODES),
+            gl.allocate_shared_memory(gl.float32, [_STAGES, S.tile_keys], FLAT),
+            gl.allocate_shared_memory(gl.float32, [_STAGES, S.tile_keys], FLAT),
+        )
+    else:
+        keys = make_ring(gl.allocate_shared_memory(DTYPE, KV_SHAPE, WIDE), 1, S.consumers)
+        values = make_ring(gl.allocate_shared_memory(DTYPE, KV_SHAPE, WIDE), 1, S.consumers)
+        buffers = _Buffers(queries, keys, values, values, stages, stages, stages)
+    return buffers
+
+
+@gluon.jit(do_not_specialize=["num_tiles"])
+def _prefill_kernel(
+    queries_ptr: gl.tensor,
+    cache: tma.tensor_descriptor,  # a descriptor of [blocks' heads, tokens per block, head dim]
+    floats_ptr: gl.tensor,  # the cache again, if it is quantised
+    out_ptr: gl.tensor,
+    lse_ptr: gl.tensor,
+    tiles_ptr: gl.tensor,
+    slots_ptr: gl.tensor,
+    query_starts_ptr: gl.tensor,
+    context_lens_ptr: gl.tensor,
+    block_ids_ptr: gl.tensor,
+    num_tiles: gl.tensor,
+    scale: gl.tensor,  # includes log2(e)
+    HEADS: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    QUERY_STRIDE: gl.constexpr,
+    TABLE_STRIDE: gl.constexpr,
+    BLOCK_STRIDE: gl.constexpr,
+    HEAD_STRIDE: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    WINDOW: gl.constexpr,
+    IS_CAUSAL: gl.constexpr,
+    TILE_QUERIES: gl.constexpr,
+    CONSUMERS: gl.constexpr,
+) -> None:
+    S: gl.constexpr = _sizes(
+        HEADS, KV_HEADS, HEAD_DIM, cache.block_shape[1], QUERY_STRIDE, TABLE_STRIDE, BLOCK_STRIDE,
+        HEAD_STRIDE, WINDOW, IS_CAUSAL, floats_ptr is not None, TILE_QUERIES,
+        64 if HEAD_DIM > 128 else 128, CONSUMERS, HEADS // KV_HEADS,
+    )  # fmt: skip
+    batch = _Batch(
+        tiles_ptr, slots_ptr, query_starts_ptr, context_lens_ptr, block_ids_ptr, num_tiles
+    )
+    buffers = _allocate(queries_ptr.dtype.element_ty, S)
+    await_inputs()
+    # The first role runs on the launch's own four warps, with the registers that the others leave.
+    if S.is_fp8:
+        gl.warp_specialize(
+            [
+                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
+                (_widen_values, (batch, buffers, S)),
+                (_load_queries, (batch, queries_ptr, buffers.q, S)),
+                (_load_kv, (batch, cache, floats_ptr, buffers, S)),
+            ],
+            [4, 2, 1, 1],
+            [216, 72, 72, 72],
+        )
+    elif CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
+                (_load_queries, (batch, queries_ptr, buffers.q, S)),
+                (_load_kv, (batch, cache, floats_ptr, buffers, S)),
+            ],
+            [4, 1, 1],
+            [232, 40, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
+                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 2, S)),
+                (_load_queries, (batch, queries_ptr, buffers.q, S)),
+                (_load_kv, (batch, cache, floats_ptr, buffers, S)),
+            ],
+            [4, 4, 1, 1],
+            [160, 160, 32, 32],
+        )
+
+
+def supports(batch: AttentionBatch, queries: Tensor, cache: Tensor) -> bool:
+    """Whether this kernel can compute the batch's prefill tiles, given no soft cap or bias."""
+    _, num_heads, head_dim = queries.shape
+    num_rows = hopper_prefill_rows(head_dim, queries.dtype, cache.device)
+    is_fp8 = cache.dtype == torch.float8_e4m3fn and head_dim == _PANEL_BYTES
+    return (
+        batch.tiles.queries_per_tile * (num_heads // cache.shape[2]) <= num_rows
+        and (cache.dtype == queries.dtype or is_fp8)
+        # TMA writes whole groups of 8 swizzled rows, and a block must fit in a tile of keys.
+        and 8 <= block_tokens(cache) <= 64
+        and not batch.sink_tokens
+    )
+
+
+def attend_prefill(
+    batch: AttentionBatch,
+    queries: Tensor,
+    cache: Tensor,
+    scale: float,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    """Writes the rows of `out` and `lse` that belong to the batch's prefill tiles."""
+    (_, num_heads, head_dim), tiles, device = queries.shape, batch.tiles, cache.device
+    num_blocks, _, num_kv_heads, _, _ = cache.shape
+    block_stride, head_stride, size = cache.stride(0), cache.stride(2), block_tokens(cache)
+    descriptor = TensorDescriptor(
+        cache,
+        [(num_blocks - 1) * (block_stride // head_stride) + 2 * num_kv_heads, size, head_dim],
+        [head_stride, head_dim, 1],
+        [1, size, _PANEL_BYTES // cache.itemsize],
+        gl.NVMMASharedLayout(_PANEL_BYTES, 8 * cache.itemsize, rank=3),
+    )
+    num_consumers = hopper_prefill_rows(head_dim, queries.dtype, device) // CONSUMER_ROWS
+    _prefill_kernel[(min(len(tiles.prefill) * num_kv_heads, count_sms(device)),)](
+        queries, descriptor, as_floats(cache), out, lse, tiles.prefill, batch.slots,
+        batch.query_starts, batch.context_lens, batch.block_ids, len(tiles.prefill),
+        scale / math.log(2) / LARGEST_CODES.get(cache.dtype, 1.0), num_heads, num_kv_heads,
+        queries.stride(0), batch.block_ids.stride(0), block_stride, head_stride, head_dim,
+        batch.window_tokens, batch.is_causal, tiles.queries_per_tile, num_consumers,
+        # An SM has 512 registers for each thread of a warpgroup, and the loaders make one more.
+        maxnreg=512 // (num_consumers + 1) // 8 * 8, num_warps=4, **early_launch(device),
+    )  # fmt: skip
