@@ -9,19 +9,19 @@ from gpu_worker.kv.connector import LAYOUT_VERSION, BlockKey
 FORMAT_VERSION = 1
 
 _MAGIC = b"OCTAVOKV"
-# Magic, format version, layout version, group, hash, the block's bytes, their CRC-32.
+# The fields are the magic, the two versions, the group, the hash, the block's size and its CRC-32.
 _HEADER = struct.Struct("<8sHHI16sQI")
 HEADER_BYTES = _HEADER.size
 
 
 def header(key: BlockKey, block: memoryview) -> bytes:
-    # zlib lets other threads run meanwhile.
+    # zlib releases the GIL while it computes.
     checksum = zlib.crc32(block)
     versions = (FORMAT_VERSION, LAYOUT_VERSION)
     return _HEADER.pack(_MAGIC, *versions, key.group, key.hash, block.nbytes, checksum)
 
 
 def read_into(file: BufferedReader, key: BlockKey, block: memoryview) -> bool:
-    """Whether the file is exactly what saving this key and these bytes would write."""
+    """Reads a block, and tells whether the file is exactly what saving it would have written."""
     found = file.read(HEADER_BYTES)
     return file.readinto(block) == block.nbytes and not file.read(1) and found == header(key, block)

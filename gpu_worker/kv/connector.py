@@ -23,6 +23,7 @@ class BlockKey(NamedTuple):
 @dataclass(frozen=True)
 class GroupLayout:
     # Row-major: [layers, 2 (keys, then values), KV heads, tokens per block, head dim].
+    # A snapshot of recurrent state is [bytes], and a group of 0 bytes is never saved or loaded.
     # With --kv-dtype, rows of scales follow a head's tokens: see the kernels' `kv_layout`.
     block_shape: tuple[int, ...]
     block_bytes: int
@@ -39,20 +40,20 @@ class KvLayout:
 
 @runtime_checkable
 class KvConnector(Protocol):
-    """Called from many threads at once. An exception fails only that block.
+    """Its methods are called from many threads at once. An exception fails only that block.
 
     A buffer is one whole block of the host pool, lent until the call returns. A new lease waits
     for the calls in progress, so they must not block for ever.
     """
 
     def has(self, key: BlockKey) -> bool:
-        """A quick hint, for which a request waits. The load may still fail."""
+        """Says quickly whether a block is stored, while a request waits. Loading may still fail."""
 
     def load(self, key: BlockKey, buffer: memoryview) -> bool:
-        """True only if the buffer now holds exactly what was saved. If not, it may hold junk."""
+        """Returns True only if the buffer now holds exactly what was saved."""
 
     def save(self, key: BlockKey, buffer: memoryview) -> bool:
-        """Whether the store now has the block. It may have had it before."""
+        """Returns whether the store now has the block, which it may have had before."""
 
 
 ConnectorFactory = Callable[[KvLayout], KvConnector]

@@ -1,4 +1,4 @@
-"""Runs lists of [target address, source address, bytes], and says how long they took."""
+"""A copier runs a list of [target address, source address, bytes], and returns its seconds."""
 
 import ctypes
 import time
@@ -13,7 +13,7 @@ Copier = Callable[[list[list[int]]], float]
 
 
 def make_copier(device: torch.device) -> Copier:
-    """Call it on the thread that will copy."""
+    """This must be called on the thread that will use the copier."""
     return _CudaCopier(device) if device.type == "cuda" else _copy_on_host
 
 

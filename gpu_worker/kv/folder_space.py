@@ -61,7 +61,7 @@ class FolderSpace:
         try:
             self._reserve(temporary, num_bytes)
             yield temporary
-            # A scan must not miss it under both names.
+            # The lock keeps a scan from missing the file under both of its names.
             with self._locked():
                 if not path.exists():
                     temporary.rename(path)
@@ -70,7 +70,7 @@ class FolderSpace:
                 self.remove(temporary, num_bytes)
 
     def remove(self, path: Path, num_bytes: int) -> None:
-        """`num_bytes` is what it was added with. If the folder cannot be changed, it stays."""
+        """Removes a file that was added with `num_bytes`, unless the folder is read-only."""
         with suppress(OSError), self._locked() as usage:
             counted_bytes = min(path.stat().st_size, num_bytes)
             path.unlink()
@@ -88,7 +88,7 @@ class FolderSpace:
             try:
                 _create(temporary, num_bytes)
             except OSError:
-                # Or else a full disk would have every block evicted, one failed save at a time.
+                # Otherwise a full disk would have every block evicted, one failed save at a time.
                 _write_total(usage, total)
                 raise
 
@@ -134,7 +134,7 @@ class FolderSpace:
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
-        """Opened each time: the folder may have been emptied, and NFS refreshes on a lock."""
+        """Opens the usage file anew: the folder may be emptied, and NFS refreshes on a lock."""
         deadline = time.monotonic() + _LOCK_SECONDS
         with self._thread_lock:
             self._root.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
@@ -151,7 +151,7 @@ class FolderSpace:
 
 
 def _create(path: Path, num_bytes: int) -> None:
-    """At its full size, so that a scan counts it before it is written."""
+    """Creates a file at its full size, so that a scan counts it before it is written."""
     path.parent.mkdir(_FOLDER_MODE, exist_ok=True)
     path.touch(_FILE_MODE, exist_ok=False)
     try:

@@ -30,8 +30,8 @@ class HostPool:
         pages = HostPages(
             num_blocks, self.block_bytes, size, torch.uint8, is_pinned=device_pool.is_cuda
         )
-        # Each is [blocks, bytes]. All are made now, since pinning would stall steps.
-        # A stage may have none of the group's layers, and then it has no slabs.
+        # Each slab is [blocks, bytes]. All are made now, since pinning would stall steps.
+        # A pipeline stage may have none of the group's layers, and then it has no slabs.
         firsts = range(0, num_blocks if self.block_bytes else 0, size)
         self._slabs = [pages.view(first, size).numpy() for first in firsts]
         self._slab_addresses = np.array([slab.ctypes.data for slab in self._slabs], np.int64)
@@ -46,10 +46,10 @@ class HostPool:
     def copies(
         self, block_ids: NDArray[np.int32], host_block_ids: NDArray[np.int32], is_offload: bool
     ) -> list[list[int]]:
-        """[target address, source address, bytes] for each run of ids, which must be valid."""
+        """Returns [target address, source address, bytes] for each run of (valid) ids."""
         if not self.block_bytes:
             return []
-        # Stable, so that the last write to a block stays the last.
+        # The sort is stable, so that the last write to a block stays the last.
         order = np.argsort(host_block_ids if is_offload else block_ids, kind="stable")
         device, host = block_ids[order].astype(np.int64), host_block_ids[order].astype(np.int64)
         is_start = host % self._copy_blocks == 0

@@ -25,7 +25,7 @@ class Mover:
         return sum(pool.num_blocks * pool.block_bytes for pool in self.pools)
 
     def start(self, transfer: worker_pb2.Transfer) -> Future[float]:
-        """The result is the seconds that its copies took. A bad transfer raises OctavoError now."""
+        """Queues a transfer, whose result is its seconds. A bad one raises OctavoError now."""
         pool, count = pool_of(self.pools, transfer.group), len(transfer.block_ids) // 4
         block_ids = read_ids("block_ids", transfer.block_ids, count, pool.num_device_blocks)
         host_ids = read_ids("host_block_ids", transfer.host_block_ids, count, pool.num_blocks)
@@ -33,7 +33,7 @@ class Mover:
         return self._thread.submit(lambda: self._copy(pool.copies(block_ids, host_ids, is_offload)))
 
     def host_block_ids(self, group: int, column: bytes, count: int) -> list[int]:
-        """Raises OctavoError unless the column names so many of the group's."""
+        """Reads a column of `count` host blocks of the group, or raises OctavoError."""
         pool = pool_of(self.pools, group)
         ids: list[int] = read_ids("host_block_ids", column, count, pool.num_blocks).tolist()
         return ids
@@ -42,5 +42,5 @@ class Mover:
         """Waits for the last lease's transfers. Call it on the launch thread."""
         self._thread.submit(lambda: None).result()
         if self._device.type == "cuda":
-            # And for its steps, which could still be writing blocks that the next one onboards.
+            # The last lease's steps could still be writing blocks that the next lease onboards.
             torch.cuda.current_stream().synchronize()

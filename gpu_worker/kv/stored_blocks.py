@@ -19,7 +19,7 @@ from octavo_api.v1.worker_pb2 import StoredBlocksRequest
 _BLOCKS_PER_JOB = 8
 _WARNING_PERIOD_SECONDS = 30.0
 
-# Joined in order, their results are the outcomes of a request's blocks.
+# The jobs' results, joined in order, are the outcomes of a request's blocks.
 Jobs = list[Future[list[bool]]]
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class StoredBlocks:
         self._whole = whole
         self._connector = connector
         self._pools = pools
-        # Apart, so that no request waits behind saves.
+        # The threads are separate, so that no request waits behind saves.
         self._finders = ThreadPoolExecutor(4, "find")
         self._loaders = ThreadPoolExecutor(8, "load")
         self._savers = ThreadPoolExecutor(2, "save")

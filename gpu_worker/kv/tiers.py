@@ -1,4 +1,4 @@
-"""Start-up: from the settings to the mover and the connector."""
+"""Sets up KV offloading from the settings: the host pools, their mover and the connector."""
 
 import logging
 import pkgutil
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class TierPlan:
-    """Made before the model loads, so that bad settings are refused at once."""
+    """This is made before the model loads, so that bad settings are refused at once."""
 
     def __init__(self, settings: KvPoolSettings) -> None:
         self._flag = "--kv-store-dir" if settings.kv_store_dir else "--kv-connector"

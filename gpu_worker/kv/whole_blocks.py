@@ -14,7 +14,7 @@ from gpu_worker.kv.host_pool import HostPool
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import pack_ints
 
-# Into [blocks, layers, 2, KV heads, a head's bytes].
+# This indexes [blocks, layers, 2, KV heads, a head's bytes].
 _Index = tuple[slice, slice, slice, slice]
 
 
@@ -41,7 +41,7 @@ class WholeBlocks:
         self._shapes = [group.pool.shape[1:4] for group in groups]
         num_layers = sum(len(group.layers) for group in groups)
         shards = [world.shard.of_rank(rank) for rank in range(world.place.size)]
-        # For each group, by rank. One whose stage has none of the group's layers is left out.
+        # These are by group and rank. A rank that has none of a group's layers is left out.
         self._indices = [
             {it.rank: index for it in shards if (index := _index(group, it, num_layers))}
             for group in groups
@@ -49,10 +49,10 @@ class WholeBlocks:
         self._thread = ThreadPoolExecutor(1, "whole")
 
     def read(self, group: int, block_ids: Sequence[int]) -> Bytes:
-        """Their bytes, one block after another."""
+        """Returns the blocks' bytes, one block after another."""
         indices = self._indices[group]
         whole = np.empty(len(block_ids) * self.block_bytes[group], np.uint8)
-        # Of ranks that repeat a head, one is enough.
+        # If several ranks hold the same KV head, only one of them is read.
         holders = {(it[1].start, it[3].start): rank for rank, it in reversed(indices.items())}
         frame = Frame(Kind.READ_BLOCKS, _request(group, block_ids))
         answers = {r: self._calls.start(self._links[r], frame) for r in holders.values() if r}

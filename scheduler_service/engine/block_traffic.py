@@ -23,14 +23,14 @@ from scheduler_service.kv.sequence_blocks import SequenceBlocks
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
 
-# A request waits no longer for its blocks, and then computes what has not come.
+# A request waits this long for its blocks, and then computes what has not come.
 _MAX_LOAD_SECONDS = 10
-# More at once would evict each other's blocks from the host before their requests start.
+# More loads at once would evict each other's blocks from the host before their requests start.
 _MAX_LOADS = 4
 _RETRY_SECONDS = (0.05, 1.0)
 _QUARANTINE_SECONDS = 60
 
-# Fills host blocks with the contents that some hashes name, and says which are sound.
+# A fetch fills host blocks with the contents that some hashes name, and says which are sound.
 _Fetch = Callable[[list[bytes], list[int]], Awaitable[list[bool]]]
 
 logger = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from scheduler_service.kv.manager import KvManager
 _GPU_STEP_TIMEOUT_SECONDS = 30
 _CPU_STEP_TIMEOUT_SECONDS = 600
 _GPU_STEP_TARGET_MS = 40
-# From here on, a decode step can end before a slow host has turned the one before it around.
+# With this many rows, a slow host can take longer over a step's result than the next step takes.
 _GPU_WIDE_ROWS = 96
-# So can one as brief as a small or quantised model's.
+# The same can happen with steps this brief, such as a small or quantised model's.
 _GPU_BRIEF_STEP_SECONDS = 0.0035
 _GPU_FREE_TOKENS = 128
 _CPU_FREE_TOKENS = 8
