@@ -12,7 +12,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import tempfile
 import time
@@ -85,14 +84,15 @@ class Deployment:
         self._containers: dict[str, str] = {}
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._make_network(stack)
+        # buildah cannot run two commands in one container, so all but the services run in this one.
+        self.spare = self._make_container(stack)
 
     @contextmanager
     def containers(self) -> Iterator[None]:
         with ExitStack() as stack:
             for name, service in self.services.items():
                 if "build" in service:
-                    self._containers[name] = container = run("buildah", "from", IMAGE)
-                    stack.callback(run, "buildah", "rm", container)
+                    self._containers[name] = self._make_container(stack)
                     self._make_volumes(name)
             yield
 
@@ -110,18 +110,16 @@ class Deployment:
             yield
 
     def command(self, name: str, words: Sequence[str], *options: str) -> list[str]:
-        """Returns what runs these words in a service's container, as the image's user."""
-        return [*self.network(name), *self.command_on_host_network(name, words, *options)]
+        """Returns what runs these words beside a service, with its network and its settings."""
+        return [*self.network(name), *self.buildah_run(name), *options, self.spare, "--", *words]
 
-    def command_on_host_network(self, name: str, words: Sequence[str], *options: str) -> list[str]:
+    def buildah_run(self, name: str) -> list[str]:
         service = self.services[name]
         variables = service.get("environment", {}).items()
         return [
-            *("buildah", "run", f"--hostname={name}", *options),
-            *(f"--add-host={host}:{address}" for host, address in self.addresses.items()),
+            *("buildah", "run", f"--hostname={name}"),
             *(f"--env={key}={value}" for key, value in variables if value is not None),
             *(f"--volume={self.folder / volume}" for volume in service.get("volumes", ())),
-            *(self._containers[name], "--", *words),
         ]
 
     def network(self, name: str) -> list[str]:
@@ -137,6 +135,12 @@ class Deployment:
 
     def _namespace(self, name: str) -> str:
         return f"{self.folder.name}-{name}"
+
+    def _make_container(self, stack: ExitStack) -> str:
+        hosts = [f"--add-host={host}:{address}" for host, address in self.addresses.items()]
+        container = run("buildah", "from", *hosts, IMAGE)
+        stack.callback(run, "buildah", "rm", container)
+        return container
 
     def _make_network(self, stack: ExitStack) -> None:
         """Nothing in it can reach this machine's network, or be reached from there."""
@@ -166,19 +170,23 @@ class Deployment:
     def _started(self, name: str) -> Iterator[None]:
         words = self.services[name]["command"]
         if name in self._containers:
-            command = self.command(name, [*self.image["Entrypoint"], *words])
+            command = [*self.buildah_run(name), self._containers[name], "--"]
+            command += [*self.image["Entrypoint"], *words]
         else:
             # This machine's Redis stands in for Redis's image, which has protected mode off.
-            command = [*self.network(name), *words, "--protected-mode", "no"]
+            command = [*words, "--protected-mode", "no"]
         report(f"starting {name}: {shlex.join(words)}")
-        self._processes[name] = process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        self._processes[name] = process = subprocess.Popen(
+            [*self.network(name), *command], stdin=subprocess.DEVNULL
+        )
         try:
             yield
         finally:
             if process.poll() is None:
-                first = psutil.Process(process.pid)
-                own = (it for it in [first, *first.children(True)] if "buildah" not in it.name())
-                next(own, first).send_signal(signal.SIGTERM)
+                service = psutil.Process(process.pid)
+                while service.cmdline()[0].startswith("buildah") and service.children():
+                    service = service.children()[0]
+                service.terminate()
             status = process.wait(60)
         require(status == 0, f"{name} ends with status 0 after SIGTERM")
 
@@ -207,7 +215,7 @@ def write_adapter(folder: Path, hidden_size: int) -> None:
     config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["o_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     module = "base_model.model.model.layers.0.self_attn.o_proj"
-    a, b = np.random.default_rng(0).normal(0, 0.2, (2, 4, hidden_size)).astype(np.float32)
+    a, b = np.random.default_rng(0).normal(0, 0.05, (2, 4, hidden_size)).astype(np.float32)
     weights = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b.T.copy()}
     save_file(weights, folder / "adapter_model.safetensors")
     run("chmod", "--recursive", "a+rX", folder)
@@ -229,7 +237,7 @@ def check(deployment: Deployment) -> None:
         patterns = ["*.json", "*.txt", "*.jinja", "*.safetensors"]
         code = "import av, huggingface_hub as hub, os; print(os.getuid()); "
         code += f"hub.snapshot_download({model!r}, allow_patterns={patterns})"
-        user = run(*deployment.command_on_host_network("worker", ["python", "-c", code]))
+        user = run(*deployment.buildah_run("worker"), deployment.spare, "--", "python", "-c", code)
         require(user == "1000", "user 1000 can import the media extra, and download the model")
         config = next(deployment.folder.glob("*/huggingface/hub/*/snapshots/*/config.json"))
         write_adapter(adapter, json.loads(config.read_text())["hidden_size"])
