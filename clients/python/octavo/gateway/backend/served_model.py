@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import Enum
+from typing import NamedTuple
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.parsers import reasoning, tool_calls
@@ -15,6 +16,13 @@ class Skill(Enum):
     TEXT = "generates text from text; use /v1/completions or /v1/chat/completions"
     EMBEDDINGS = "gives embeddings, and generates nothing; use /v1/embeddings"
     SPEECH = "takes audio; use /v1/audio/transcriptions"
+
+
+class ReplyFormat(NamedTuple):
+    """How a model writes a reply under some chat template."""
+
+    reasons: bool  # It may think between reasoning tags before it answers.
+    tags_calls: bool  # It puts tool calls in tags, and not as bare JSON.
 
 
 class ServedModel:
@@ -32,17 +40,22 @@ class ServedModel:
             self._skill = Skill.EMBEDDINGS
         self._tokens = [token for page in pages for token in page.tokens]
         self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
-        template = info.chat_template
-        self.reasons = settings.reasoning_format == "think" or (
+        self._settings = settings
+
+    def reply_format(self, template: str) -> ReplyFormat:
+        """Works out the format from a chat template's source, unless the operator has fixed it."""
+        settings = self._settings
+        reasons = settings.reasoning_format == "think" or (
             settings.reasoning_format == "auto"
             and (reasoning.OPENING in template or reasoning.CLOSING in template)
         )
         # Llama's templates give a tool's result the role ipython. Mistral's calls are bare too,
         # after a special token.
         is_bare = "ipython" in template or "[TOOL_CALLS]" in template
-        self.tags_calls = settings.tool_call_format == "hermes" or (
+        tags_calls = settings.tool_call_format == "hermes" or (
             settings.tool_call_format == "auto" and (tool_calls.OPENING in template or not is_bare)
         )
+        return ReplyFormat(reasons, tags_calls)
 
     def require(self, skill: Skill) -> None:
         if skill is not self._skill:
@@ -70,10 +83,6 @@ class ServedModel:
 
     def text(self, token_ids: Iterable[int]) -> str:
         return b"".join(map(self.text_bytes, token_ids)).decode(errors="replace")
-
-    def tail(self, token_ids: Iterable[int]) -> str:
-        """With special tokens."""
-        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
     def special_ids(self, markers: Iterable[str]) -> list[int]:
         found = (self._special_ids.get(marker.encode()) for marker in markers)

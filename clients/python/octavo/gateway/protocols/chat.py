@@ -18,9 +18,6 @@ from octavo.gateway.protocols.guides import calls_guide
 from octavo.gateway.protocols.schemas import ChatBody, Function, Json, Message
 from octavo_api.v1 import request_pb2 as pb
 
-# Enough of a prompt's end to hold a marker and the white space after it.
-_TAIL_TOKENS = 16
-
 
 class Chat(Endpoint):
     schema, id_prefix = ChatBody, "chatcmpl"
@@ -37,7 +34,8 @@ class Chat(Endpoint):
         self._is_parallel = body.parallel_tool_calls and not body.tool_choice.function
         self._requires_call = body.tool_choice.is_required
         self._has_logprobs, self._returns_ids = body.logprobs, body.return_token_ids
-        self._tags_calls, self._place = model.tags_calls, Place.ANSWER
+        # Both depend on the chat template, so `prepare` settles them.
+        self._tags_calls, self._place = True, Place.ANSWER
         self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
         request = self._base
         request.prompt.chat.CopyFrom(_conversation(body))
@@ -51,9 +49,14 @@ class Chat(Endpoint):
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
         request, model = self._base, self.model
         markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._function_names else []
-        if model.reasons:
-            tail = model.tail((await link.tokenize(request.prompt))[-_TAIL_TOKENS:])
-            self._place = reasoning.place_after(tail)
+        template = model.info.chat_template
+        if adapter := request.lora.name:
+            template = await link.chat_template(adapter, self.tenant)
+        reply_format = model.reply_format(template)
+        self._tags_calls &= reply_format.tags_calls
+        if reply_format.reasons:
+            end = await link.end_of_chat(request.prompt, adapter, self.tenant)
+            self._place = reasoning.place_after(end)
             if self._place is Place.BEFORE and request.prompt.chat.continue_last_message:
                 self._place = Place.ANSWER
         if self._place is not Place.ANSWER:

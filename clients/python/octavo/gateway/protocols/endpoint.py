@@ -39,7 +39,7 @@ class Endpoint(Operation):
             # The scheduler would report the decoder's, so the exchange goes by these.
             for request in requests:
                 if not request.prompt.HasField("token_ids"):
-                    token_ids = await link.tokenize(request.prompt)
+                    token_ids = await link.tokenize(request.prompt, self.tenant)
                     request.prompt.token_ids.CopyFrom(pb.TokenIds(ids=token_ids))
 
     @abstractmethod
