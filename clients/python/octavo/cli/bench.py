@@ -29,6 +29,7 @@ _PARTS = {
     "kernels": ("octavo_kernels.bench", {"as_json", "only", "device", "config"}),
     "planner": ("scheduler_service.bench.planner", {"as_json", "only"}),
     "fleet": ("scheduler_service.bench.fleet", {"as_json", "only"}),
+    "isolation": ("octavo.bench.isolation", {"as_json", "only"}),
     "kinds": ("octavo.bench.kinds", {"as_json", "only"}),
 }
 # What the benchmarks of speculation take, besides settings.
@@ -94,7 +95,7 @@ _Only = Annotated[
     list[str] | None,
     typer.Option(
         metavar="TEXT",
-        help="With kernels, planner, fleet or kinds: rows whose names hold this; repeatable.",
+        help=f"With {', '.join(_PARTS)}: rows whose names hold this; repeatable.",
     ),
 ]
 
@@ -134,7 +135,7 @@ def bench(
             flags.append(f"--device={settings['device']}")
         raise typer.Exit(_run_part(part, flags))
     if only:
-        raise BenchError("--only is for `octavo bench kernels`, `planner`, `fleet` and `kinds`")
+        raise BenchError(f"--only is for `octavo bench` with one of: {', '.join(_PARTS)}")
     if url and server:
         raise BenchError("give --url or --server (or OCTAVO_SERVER), not both")
     if model and server:
