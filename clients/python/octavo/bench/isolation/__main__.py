@@ -137,7 +137,9 @@ async def _measure(name: str, load: Load, server: LocalServer) -> Figures:
     assert server.url
     async with (
         aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), headers={"X-Octavo-Tenant": "heavy"}
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"X-Octavo-Tenant": "heavy"},
+            timeout=aiohttp.ClientTimeout(),
         ) as session,
         asyncio.TaskGroup() as tasks,
     ):
@@ -194,7 +196,10 @@ def main() -> None:
         with LocalServer(folder, **_SETTINGS, **own) as server:
             # The first run warms the server up, and compiles the short request's schema.
             asyncio.run(_measure("", Load([]), server))
-            results = [asyncio.run(_measure(name, LOADS[name](), server)) for name in names]
+            results = []
+            for name in names:
+                print(f"measuring: {name}", file=sys.stderr)
+                results.append(asyncio.run(_measure(name, LOADS[name](), server)))
     if arguments.json:
         print(json.dumps([it._asdict() for it in results], indent=2))
     else:

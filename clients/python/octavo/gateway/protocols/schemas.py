@@ -117,6 +117,9 @@ class JsonSchema(Body):
     kind = "constraint"
 
     definition: Json = Field({}, alias="schema")
+    # OpenAI's SDKs always send these. Every schema is enforced strictly.
+    name: Any = None
+    strict: Any = None
 
 
 class Structure(Body):
