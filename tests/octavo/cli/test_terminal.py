@@ -44,6 +44,10 @@ class Scheduler(executor_pb2_grpc.ExecutorServicer):
         adapter = {"name": TEXT, "tenants": [TEXT], "residency": residency}
         return adapter_pb2.ListAdaptersResponse(adapters=[adapter])
 
+    def AddAdapter(self, requests, context):
+        list(requests)
+        return adapter_pb2.AddAdapterResponse(adapter={"tenants": [TEXT]})
+
     def WatchKvEvents(self, request, context):
         yield kv_pb2.KvEventBatch(worker=TEXT, is_closed=True)
 
@@ -89,10 +93,14 @@ def on_a_terminal(*arguments, num_shown):
         ("status", 3),
         ("status --watch", 3),
         ("adapter list", 2),
+        ("adapter add name {folder}", 1),
         ("events", 1),
     ],
 )
-def test_control_characters_are_shown_and_not_obeyed(address, command, num_shown):
+def test_control_characters_are_shown_and_not_obeyed(address, tmp_path, command, num_shown):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").write_text("weights")
+    command = command.format(folder=tmp_path)
     output = on_a_terminal(*command.split(), "--server", address, num_shown=num_shown)
     assert output.count(SHOWN) >= num_shown, output
     assert not re.search("\x1b]|\x07|\x9b|\rb", output)

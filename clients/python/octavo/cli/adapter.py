@@ -10,7 +10,7 @@ from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.status import plain
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
-from octavo.terminal import PlainConsole
+from octavo.terminal import PlainConsole, echo
 from octavo_api.v1 import adapter_pb2
 
 app = typer.Typer(
@@ -44,7 +44,7 @@ def add(
         adapter = client.add_adapter(name, source, tenants=tenants or (), public=public)
     audience = f"only for {_owners(adapter)}" if adapter.tenants else "public"
     details = f"rank {adapter.max_rank}, {_size(adapter)}, {audience}, digest {adapter.digest[:12]}"
-    print(f"Added {name}: {details}")
+    echo(f"Added {name}: {details}")
 
 
 @app.command("list")
@@ -53,7 +53,7 @@ def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
     with Client(server or DEFAULT_SERVER) as client:
         adapters = client.list_adapters()
     if as_json:
-        print(json.dumps(plain(adapters), indent=2))
+        echo(json.dumps(plain(adapters), indent=2))
         return
     table = Table("Name", "Rank", "Size", "Pages", "Digest", "Where", "Tenants", box=None)
     for a in adapters:
@@ -67,7 +67,7 @@ def remove(name: NameArgument, server: ServerFlag = None) -> None:
     """Forget an adapter. Requests that are using it finish."""
     with Client(server or DEFAULT_SERVER) as client:
         client.remove_adapter(name)
-    print(f"Removed {name}")
+    echo(f"Removed {name}")
 
 
 def _size(adapter: adapter_pb2.AdapterInfo) -> str:
