@@ -1,4 +1,4 @@
-"""Apart from the ledger, so that the service can name this without importing torch."""
+"""The error for a bad step. It has its own module, so that the service needs no torch for it."""
 
 
 class BadStepError(Exception):

@@ -34,7 +34,7 @@ class GroupPlan:
 
     @property
     def num_seen_blocks(self) -> int:
-        """How many blocks a windowed group's window and sinks fill."""
+        """Count the blocks that a windowed group's window and sinks fill."""
         return sum(-(-n // self.tokens_per_block) for n in (self.window_tokens, self.sink_tokens))
 
     @property
@@ -47,7 +47,7 @@ Groups = tuple[GroupPlan, ...]
 
 @dataclass(frozen=True)
 class DraftKv:
-    """What a drafter adds to each block."""
+    """Describes the KV that a drafter adds to each block."""
 
     # A drafter's layer may follow the model's last, with the same window, in the same pools.
     layer_kv_heads: int = 0

@@ -14,7 +14,7 @@ from octavo_api.v1 import kv_pb2
 from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
 from octavo_kernels.runtime.hardware import has_fp8
 
-# Bounds the temporary memory of a copy.
+# This bounds the temporary memory of a copy.
 _MAX_COPY_BLOCKS = 32
 
 

@@ -14,7 +14,7 @@ class Limits:
     max_model_len: int
     tokens_per_block: int
     groups: Groups
-    # These two are as in GetInfoResponse.
+    # GetInfoResponse defines these two.
     min_shared_tokens: int
     max_scored_tokens: int
     adapters: AdapterLimits | None
@@ -24,7 +24,7 @@ class Limits:
 
     @property
     def max_step_picks(self) -> int:
-        """Sequences and their drafts, each of which is a row with logits."""
+        """Return the most rows with logits in a step, counting both sequences and drafts."""
         return min(max(self.max_batch_size, MAX_NODES), self.max_batch_tokens)
 
     @property

@@ -28,9 +28,10 @@ class AdapterLimits:
 def least_limits(
     settings: AdapterSettings, modules: Sequence[AdapterModule], num_layers: int
 ) -> AdapterLimits:
-    """A page holds one layer of an adapter of the optimal rank, and at least any one vector.
+    """Choose the page size: one layer of an adapter of the optimal rank, or the longest vector.
 
-    That counts one expert, or else an adapter that has none would leave most of its page empty.
+    A layer counts only one expert, or an adapter with no experts would leave its pages mostly
+    empty.
     """
     longest = max(max(m.num_inputs, m.num_outputs) for m in modules)
     per_layer = sum(map(_rank_one_elements, _in_layers(modules))) // num_layers

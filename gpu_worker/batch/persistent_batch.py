@@ -1,4 +1,7 @@
-"""The host's record of each slot. It checks a step before any of it becomes a device index."""
+"""The persistent batch, which is the host's record of every slot from step to step.
+
+A step is a diff against it, and is checked here before any of it becomes an index on the device.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -35,15 +38,18 @@ class PersistentBatch:
         self._vocab_size = vocab_size
         self._last_step = 0
         self._is_void = False
-        # The two lengths count drafts in flight as accepted. The third is how many those are.
-        self._epochs, self._num_known, self._num_granted, self._num_unsure = np.zeros(
+        # The two lengths count drafts in flight as accepted, and `_num_unsure` says how many such
+        # drafts there are.
+        self._epochs, self._num_known, self._num_scheduled, self._num_unsure = np.zeros(
             (4, limits.max_batch_size), np.int32
         )
         self._first_steps = np.zeros(limits.max_batch_size, np.int64)  # of each slot's sequence
-        # Results, from another thread: a step, its slots, their drafts, and those accepted.
+        # Another thread appends each result here: the step's number, its slots, their numbers of
+        # drafts, and how many of those were accepted.
         self._verdicts: deque[tuple[int, Ints, Ints, Ints]] = deque()
         self._adapter_slots = np.full(limits.max_batch_size, NO_ADAPTER, np.int32)
-        # Where each table ends. Under a window, entries before that may never have been set.
+        # This is where each block table ends. Under a sliding window, earlier entries may never
+        # have been set.
         self._num_blocks = np.zeros((len(limits.groups), limits.max_batch_size), np.int32)
 
     def attachment_of(self, sequence: worker_pb2.NewSequence) -> Attachment | None:
@@ -54,8 +60,8 @@ class PersistentBatch:
         step: worker_pb2.StepRequest,
         check: Callable[[worker_pb2.StepRequest], None] | None = None,
     ) -> SequenceRows:
-        """`check` is for the parts that only some runners read."""
-        # A bad step is part recorded and never reaches the device. The steps that were already
+        """Check a step, apply it and return its rows. `check` adds the model states' checks."""
+        # A bad step is partly recorded and never reaches the device. So the steps that were already
         # queued behind it would be checked against lengths and blocks that the device lacks.
         require(not self._is_void, "an earlier step was bad")
         self._is_void = True
@@ -66,11 +72,12 @@ class PersistentBatch:
         return rows
 
     def expect_drafts(self, slots: Ints, counts: Ints) -> Callable[[Ints], None]:
-        """For the step just recorded. Any thread may tell the result how many were accepted.
+        """Count the newest step's drafts as accepted, and return a function that corrects that.
 
-        If it hears before the scheduler does, no bound here is above the scheduler's.
+        Any thread may call it with the numbers accepted. If it does so before the scheduler has the
+        result, no bound here is above the scheduler's.
         """
-        for column in (self._num_known, self._num_granted, self._num_unsure):
+        for column in (self._num_known, self._num_scheduled, self._num_unsure):
             column[slots] += counts
         number = self._last_step
         return lambda num_accepted: self._verdicts.append((number, slots, counts, num_accepted))
@@ -84,7 +91,7 @@ class PersistentBatch:
             number, slots, counts, num_accepted = self._verdicts.popleft()
             is_there = self.is_unchanged_since(number, slots)
             self._num_unsure[slots] -= counts * is_there
-            for column in (self._num_known, self._num_granted):
+            for column in (self._num_known, self._num_scheduled):
                 column[slots] -= (counts - num_accepted) * is_there
 
     def _record(self, step: worker_pb2.StepRequest) -> SequenceRows:
@@ -113,26 +120,26 @@ class PersistentBatch:
     def _record_rows(self, step: worker_pb2.StepRequest) -> SequenceRows:
         limits = self._limits
         slots = read_column(step.slots, "slots", limits.max_batch_size)
-        grants = read_column(step.num_tokens, "num_tokens", limits.max_batch_tokens + 1)
-        require(len(set(slots.tolist())) == len(slots) == len(grants), "slots: one per row")
-        require(grants.sum() <= limits.max_batch_tokens, "num_tokens exceeds the step's limit")
-        query_lens, num_drafts = grants, None
+        scheduled = read_column(step.num_tokens, "num_tokens", limits.max_batch_tokens + 1)
+        require(len(set(slots.tolist())) == len(slots) == len(scheduled), "slots: one per row")
+        require(scheduled.sum() <= limits.max_batch_tokens, "num_tokens exceeds the step's limit")
+        query_lens, num_drafts = scheduled, None
         if step.num_drafts:
             num_drafts = read_column(step.num_drafts, "num_drafts", MAX_DRAFT_TOKENS + 1)
             require(len(num_drafts) == len(slots), "num_drafts: one per row")
             require(len(slots) + num_drafts.sum() <= limits.max_step_picks, "too many drafts")
-            query_lens = grants - num_drafts
+            query_lens = scheduled - num_drafts
         require((query_lens > 0).all(), "num_tokens holds a 0, or only drafts")
-        starts, known = self._num_granted[slots], self._num_known[slots]
+        starts, known = self._num_scheduled[slots], self._num_known[slots]
         room = self._num_blocks[:, slots].min(axis=0) * limits.tokens_per_block
-        require((starts + grants <= room).all(), "num_tokens exceeds a sequence's blocks")
+        require((starts + scheduled <= room).all(), "num_tokens exceeds a sequence's blocks")
         context_lens = starts + query_lens
-        is_known = (context_lens <= known) & (starts + grants <= limits.max_model_len)
+        is_known = (context_lens <= known) & (starts + scheduled <= limits.max_model_len)
         require(is_known.all(), "num_tokens exceeds a sequence's tokens")
         yields = context_lens == known
-        require((yields | (grants == query_lens)).all(), "drafts must follow all known tokens")
-        with_options = self._option_rows(slots, query_lens, context_lens, grants - query_lens)
-        self._num_granted[slots] = context_lens
+        require((yields | (scheduled == query_lens)).all(), "drafts must follow all known tokens")
+        with_options = self._option_rows(slots, query_lens, context_lens, scheduled - query_lens)
+        self._num_scheduled[slots] = context_lens
         self._num_known[slots] = known + yields
         least_lens = context_lens - self._num_unsure[slots]
         spans = self._shared_spans(step, query_lens, least_lens)
@@ -211,7 +218,7 @@ class PersistentBatch:
             self._adapter_slots[slot] = sequence.adapter_slot
         self._epochs[slot] = sequence.epoch
         self._num_known[slot] = num_tokens
-        self._num_granted[slot] = sequence.num_computed_tokens
+        self._num_scheduled[slot] = sequence.num_computed_tokens
         self._num_unsure[slot], self._first_steps[slot] = 0, self._last_step
         self._num_blocks[:, slot] = 0
         self.position_offsets[slot] = options.position_offset if options else 0

@@ -1,4 +1,4 @@
-"""A step's rows on the host, and how drafts become rows of their own."""
+"""Describes a step's rows on the host, and turns drafts into rows of their own."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +12,7 @@ from octavo_kernels.attention.tiles import SharedSpan
 Ints = NDArray[np.int32]
 
 NO_ADAPTER = -1
-# A shorter span would cost its rows more in partial results than it saves them.
+# Cascade attention over a shorter span would cost more in partial results than it saves.
 _MIN_TREE_SPAN_TOKENS = 64
 # A tree's rows run side by side on the same blocks, so most of their reads hit the device's cache.
 _CACHED_READS_PER_READ = 3
@@ -41,17 +41,17 @@ class HostRows:
 
 @dataclass(frozen=True)
 class SequenceRows:
-    """A step as the scheduler sent it: one row for each sequence."""
+    """Describes a step as the scheduler sent it, with one row for each sequence."""
 
     known: HostRows  # without the drafts
     epochs: Ints
     least_lens: Ints  # lower bounds on `known.context_lens`
     yields: NDArray[np.bool_]
-    num_drafts: Ints | None  # granted; None if the step has none
+    num_drafts: Ints | None  # scheduled; None if the step has none
 
 
 def with_drafts(sequences: SequenceRows, num_drafts: Ints, min_shared_tokens: int) -> HostRows:
-    """Each sequence's row is followed by one for each of its drafts."""
+    """Follow each sequence's row with a row for each of its drafts."""
     known, counts = sequences.known, num_drafts + 1
     roots, owners = counts.cumsum() - counts, np.arange(len(counts)).repeat(counts)
     nodes = (np.arange(len(owners)) - roots[owners]).astype(np.int32)

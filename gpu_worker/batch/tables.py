@@ -1,4 +1,4 @@
-"""Each sequence's state on the device, and the edits that a step makes to it."""
+"""Keeps each sequence's tokens, block tables and sampling parameters on the device."""
 
 import math
 
@@ -14,15 +14,15 @@ from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
 from octavo_kernels.runtime.tensors import MAX_NODES, SamplingTables, SequenceTables, TreeTables
 
-# Bounds the memory that one upload takes on the device.
+# This bounds the memory that one upload takes on the device.
 _MAX_EDITS = 1 << 20
 
 
 class DeviceTables:
-    """All that a step edits are views of one int32 tensor, so its edits are one scatter."""
+    """The tables are views of one int32 tensor, so that all of a step's edits are one scatter."""
 
     def __init__(self, limits: Limits, num_groups: int, device: torch.device) -> None:
-        # The spare one is where PyTorch's indexing puts a slot of PADDING.
+        # PyTorch's indexing sends a slot of PADDING, which is -1, to the spare last slot.
         slots = limits.max_batch_size + 1
         shapes = [
             (slots, limits.max_model_len + 1),
@@ -37,7 +37,7 @@ class DeviceTables:
             (slots, 2),
             (1,),
         ]
-        # Each starts on 16 bytes.
+        # Each table starts on 16 bytes, as the compiled kernels expect.
         sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         *sequences, temperature, top_k, top_p, min_p, seed, num_valid_ids = (
@@ -54,7 +54,7 @@ class DeviceTables:
             num_valid_ids,
         )
         self.trees = TreeTables(*self._words.new_zeros(3, slots, MAX_NODES))
-        # Chains, until a drafter makes something else.
+        # Every tree is a chain until a drafter writes other parents.
         self.trees.parents[:, 1:] = torch.arange(MAX_NODES - 1, device=device)
         self._places: list[NDArray[np.int64]] = []
         self._values: list[Ints] = []

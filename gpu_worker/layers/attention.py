@@ -1,4 +1,4 @@
-"""A step as a model sees it, and the attention layer that uses it."""
+"""Defines a step as a model sees it, and the self-attention layer that uses it."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -47,7 +47,7 @@ class PlacedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardStep:
-    """Everything that a model reads in one forward pass. Its tensors are on the device."""
+    """Holds all that a model reads in one forward pass, in tensors on the device."""
 
     rows: StepRows
     inputs: StepInputs

@@ -1,4 +1,4 @@
-"""Attention from a decoder to its encoder's output."""
+"""Cross-attention lets a decoder attend to its encoder's output."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class CrossAttention:
     output: Linear
 
     def write(self, encoded: Tensor, step: ForwardStep, blocks: Tensor, places: Tensor) -> None:
-        """In the encoder's pass. The fused projection has no query heads."""
+        """Project the encoder's output to keys and values, and write them to the cache."""
         key_value = self.key_value(encoded, step.adapt_tokens)
         rope_and_write_kv(key_value, step.inputs.positions, places, blocks, None, None)
 
@@ -32,6 +32,6 @@ class CrossAttention:
 
 
 def unless_skipped(step: ForwardStep, after: Tensor, before: Tensor | float) -> Tensor:
-    """For each token, what a cross-attention block made of it, or else what it was."""
+    """Choose `before` for the tokens that skip cross-attention, and `after` for the rest."""
     assert step.cross
     return after if step.cross.skips is None else torch.where(step.cross.skips, before, after)

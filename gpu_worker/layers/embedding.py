@@ -10,14 +10,14 @@ from gpu_worker.loading.weights import ALL, Weights
 
 
 class Embedding(Adaptable):
-    """To an adapter, a linear layer whose input is one-hot."""
+    """An adapter sees the embedding as a linear layer whose input is one-hot."""
 
     def __init__(self, weights: Weights, name: str, cut: Cut, shard: Shard, scale: float) -> None:
         super().__init__({name: cut})
         shape = (cut.num_inputs, cut.num_outputs)
         self.weight = weights.read(f"{name}.weight", *shape, index=(cut.columns,))
         self._shard = shard
-        # Rounded, as in transformers: in bfloat16 the root of 3072 is 55.5.
+        # The scale is rounded as in transformers, where in bfloat16 the root of 3072 is 55.5.
         self._scale = float(torch.tensor(scale).to(weights.dtype))
 
     @staticmethod
@@ -27,7 +27,7 @@ class Embedding(Adaptable):
         """`shape` is [vocabulary, hidden]."""
         if shard.tp == 1:
             return Embedding(weights, name, Cut(*shape, ALL), shard, scale)
-        return _SummedEmbedding(
+        return _VocabParallelEmbedding(
             weights, name, Cut(*shape, shard.vocabulary(shape[0])), shard, scale
         )
 
@@ -41,7 +41,7 @@ class Embedding(Adaptable):
         return y if self._scale == 1 else y.mul_(self._scale)
 
 
-class _SummedEmbedding(Embedding):
+class _VocabParallelEmbedding(Embedding):
     """Each rank has a run of the vocabulary, and gives zeros for the other tokens."""
 
     def __call__(self, token_ids: Tensor, adapt: Adapt) -> Tensor:

@@ -1,7 +1,8 @@
-"""Latent attention, whose cache has one row for each token, and the indexer that makes it sparse.
+"""Multi-head latent attention (MLA), and the indexer that makes it sparse.
 
-A head's key and value are linear in the token's latent. So those two matrices, which are stored
-as kv_b_proj, are absorbed: the first is applied to the query, and the second to the result.
+The cache has one row for each token. A head's key and value are linear in the token's latent. So
+those two matrices, which are stored as kv_b_proj, are absorbed: the first is applied to the query,
+and the second to the result.
 """
 
 from functools import partial
@@ -56,7 +57,7 @@ class LatentShape(NamedTuple):
 
 
 class _Indexer:
-    """Every rank has all of it, since all must select alike."""
+    """Selects the keys to attend to. Every rank has the whole indexer, so that all select alike."""
 
     def __init__(self, weights: Weights, prefix: str, shape: LatentShape, layer: int) -> None:
         assert shape.indexer and shape.query_rank
@@ -75,7 +76,7 @@ class _Indexer:
         return [self._queries, self._keys, self._head_weights]
 
     def __call__(self, x: Tensor, query_latent: Tensor, step: ForwardStep) -> Tensor:
-        """Its scores leave out their constant factors, which change no choice."""
+        """Write the index keys and select. Scores omit constant factors, which change no choice."""
         adapt, positions = step.adapt_tokens, step.inputs.positions
         cache, cos_sin = step.caches[self._layer], step.cos_sins[self._layer]
         assert cos_sin is not None
@@ -90,12 +91,12 @@ class _Indexer:
 
 
 class LatentAttention:
-    """Each rank has some of the heads, and the whole of each row."""
+    """Each rank has some of the heads, but the whole of each token's cached row."""
 
     def __init__(
         self, weights: Weights, prefix: str, shape: LatentShape, shard: Shard, layer: int
     ) -> None:
-        """`layer` is its number among the rank's own."""
+        """`layer` counts from the rank's first layer."""
         self._shape, self._layer = shape, layer
         linear, hidden = partial(Linear.load, weights, prefix), shape.hidden_size
         self._compress_query: tuple[Linear, Tensor] | None = None
@@ -128,7 +129,7 @@ class LatentAttention:
         return [*first, self._queries, self._compress, *last]
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
-        """From the hidden states to [tokens, heads * value dim]."""
+        """Take the hidden states, and return [tokens, heads * value dim]."""
         shape, adapt = self._shape, step.adapt_tokens
         cache, cos_sin = step.caches[self._layer], step.cos_sins[self._layer]
         assert cos_sin is not None

@@ -1,1 +1,1 @@
-"""One file for each model family. Each only wires layers together."""
+"""Each model family has one file here, which only wires layers together."""

@@ -24,9 +24,9 @@ from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder, 
 from octavo_api.v1.executor_pb2 import EncoderConfig
 
 NORM_EPS = 1e-5
-# Its tables of positions begin with two rows that are never read.
+# BART's position embeddings begin with two rows that are never read.
 _FIRST_POSITION = 2
-# What transformers' config class gives a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _DEFAULTS = {
     "vocab_size": 50265,
     "max_position_embeddings": 1024,
@@ -69,7 +69,7 @@ class BartSpec(EncoderSpec):
 
 
 def read_sizes(config: Config, encoder: EncoderConfig) -> dict[str, Any]:
-    """The spec's fields that both families spell alike. It completes `encoder`."""
+    """Read the spec's fields that BART and Whisper spell alike, and complete `encoder`."""
     vocab_size, hidden_size = config.get("vocab_size", int), config.get("d_model", int)
     num_heads, head_dim = read_heads(config, "decoder_attention_heads", hidden_size)
     encoder_heads = read_heads(config, "encoder_attention_heads", hidden_size)
@@ -172,7 +172,7 @@ class _Layer:
 
 
 class Stack:
-    """An encoder or a decoder, from its embedded tokens on."""
+    """Runs an encoder or a decoder, starting from its embedded tokens."""
 
     def __init__(
         self, spec: BartSpec, weights: Weights, shard: Shard, name: str, first_position: int

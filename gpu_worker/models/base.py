@@ -1,4 +1,4 @@
-"""What the runner needs from a model."""
+"""Defines what the runner needs from a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,14 +15,14 @@ from gpu_worker.layers.rope import Rope
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
-from gpu_worker.models.features import Feature
+from gpu_worker.models.features import Feature, Part, unsupported_features
 from gpu_worker.vision.encoder import VisionEncoder
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1.executor_pb2 import ModelConfig
 
 
 class Model(ABC):
-    """One rank's shard of it. Its layers' caches are numbered from its own first layer."""
+    """Holds one rank's shard of a model. Its caches are numbered from the shard's first layer."""
 
     embedding: Embedding  # only on the first stage
     head: Linear  # only on the last
@@ -34,7 +34,7 @@ class Model(ABC):
 
     @abstractmethod
     def linears(self) -> list[Linear]:
-        """Those between the embedding and the head."""
+        """List the linear layers between the embedding and the head."""
 
     @abstractmethod
     def forward(self, step: ForwardStep) -> Tensor:
@@ -79,7 +79,7 @@ class CacheSpec(NamedTuple):
 
 
 class StateShape(NamedTuple):
-    """What each sequence keeps in its slot, for all the recurrent layers of one kind."""
+    """Describes what each sequence keeps in its slot, for all recurrent layers of one kind."""
 
     sizes: tuple[int, ...]  # the layers first
     is_float32: bool  # or else in the model's dtype
@@ -92,8 +92,7 @@ class ModelSpec(ABC):
     The `layer_` fields describe the layers that attend, and may be empty.
     """
 
-    lacking: ClassVar[frozenset[Feature]] = frozenset()
-    # Vectors that the cache has for each token and KV head: a key and a value, or a key alone.
+    # The cache has this many vectors for each token and KV head: 2, or 1 under MLA.
     kv_factor: ClassVar[int] = 2
 
     vocab_size: int
@@ -109,17 +108,17 @@ class ModelSpec(ABC):
 
     @property
     def num_kv_heads(self) -> int:
-        """The most in any layer."""
+        """Return the most KV heads of any layer."""
         return max(self.layer_kv_heads, default=0)
 
     @property
     def num_layers(self) -> int:
-        """Of every kind."""
+        """Count the layers of every kind, and not only those that attend."""
         return len(self.layer_windows)
 
     @property
     def default_context(self) -> int:
-        """Without --max-model-len."""
+        """Return the context limit that applies without --max-model-len."""
         return self.max_positions
 
     @property
@@ -139,6 +138,15 @@ class ModelSpec(ABC):
     def has_decoder(self) -> bool:
         """Say whether the model generates tokens, which an encoder-only model does not."""
         return True
+
+    @property
+    def parts(self) -> set[Part]:
+        """Name the model's kinds of layer and cache, from which its features follow."""
+        parts = {Part.LATENT_KV if it.kv_factor == 1 else Part.PAGED_KV for it in self.layer_caches}
+        return parts | ({Part.RECURRENT_STATE} if self.states else set())
+
+    def supports(self, feature: Feature) -> bool:
+        return feature not in unsupported_features(self.parts)
 
     def split_sizes(self) -> dict[str, int]:
         """Name the sizes that tensor parallelism divides evenly among the ranks."""
@@ -173,16 +181,16 @@ class ModelSpec(ABC):
         )
 
     def with_files(self, files: ModelFiles) -> Self:
-        """Adds what it needs from files other than config.json."""
+        """Return the spec with what it needs from files other than config.json."""
         return self
 
     def from_other_files(self) -> bytes:
-        """What `with_files` added. Workers that differ in it give other answers."""
+        """Serialise what `with_files` added, since workers that differ in it answer otherwise."""
         config = self.describe()
         return config.images.SerializeToString() + config.encoder.SerializeToString()
 
     def processors(self) -> dict[str, Callable[..., object]]:
-        """Logits processors that come with the model, by name. Call it after `with_files`."""
+        """Return the model's own logits processors by name. Call this after `with_files`."""
         return {}
 
     def describe(self) -> ModelConfig:
@@ -201,7 +209,7 @@ class ModelSpec(ABC):
 
 
 class Family(NamedTuple):
-    """A model file lists its own in FAMILIES, by model type."""
+    """Says how to read one model type. A model file lists its families in FAMILIES."""
 
     architectures: tuple[str, ...]  # transformers' classes. The first is the default.
     read_spec: Callable[[Config], ModelSpec]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +20,9 @@ from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
 from gpu_worker.models.encoders import EncoderInputs, EncoderSpec, WithEncoder, read_heads, read_id
-from gpu_worker.models.features import Feature
 from octavo_api.v1.executor_pb2 import EncoderConfig
 
-# What transformers' config classes give a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _DEFAULTS = {
     "vocab_size": 30522,
     "hidden_size": 768,
@@ -34,7 +33,7 @@ _DEFAULTS = {
     "type_vocab_size": 2,
     "pad_token_id": 1,
 }
-# Heads for training, which the hidden states do not depend on.
+# These tensors are heads for training, which the hidden states do not depend on.
 _UNUSED = ("cls.", "lm_head.", "pooler.", "embeddings.position_ids")
 
 
@@ -47,17 +46,12 @@ class _LanguageAdapters(NamedTuple):
 
 @dataclass(frozen=True)
 class BertSpec(EncoderSpec):
-    lacking: ClassVar[frozenset[Feature]] = frozenset(Feature) - {
-        Feature.TENSOR_PARALLELISM,
-        Feature.QUANTIZATION,
-    }
-
     prefix: str
     norm_eps: float
     activation: Activation
     num_stored_positions: int
     num_token_types: int
-    # If given, positions count on from it, and pass over such tokens.
+    # If this is set, positions count on from it and skip the tokens that have this id.
     pad_id: int | None
     is_pre_norm: bool
     adapters: _LanguageAdapters | None

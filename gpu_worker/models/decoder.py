@@ -16,7 +16,7 @@ class Attention(Protocol):
     def linears(self) -> list[Linear]: ...
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
-        """From the normed hidden states to the output projection's input."""
+        """Take the normed hidden states, and return the output projection's input."""
 
 
 class ProjectedAttention(NamedTuple):
@@ -40,7 +40,7 @@ class Layer(NamedTuple):
 
 
 class Decoder(Model):
-    """A subclass loads these, the embedding and the head."""
+    """A subclass loads the attributes below, the embedding and the head."""
 
     _eps: float
     _layers: list[Layer]

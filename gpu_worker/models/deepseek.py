@@ -19,7 +19,6 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer
-from gpu_worker.models.features import Feature
 from octavo_api.v1.executor_pb2 import ModelConfig
 from octavo_kernels.mla import per_head_matmul
 from octavo_kernels.moe import choose_in_groups
@@ -84,14 +83,6 @@ class DeepseekSpec(ModelSpec):
     """The checked config. Its `head_dim` is the width of a row in the MLA cache."""
 
     kv_factor = 1
-    lacking = frozenset(
-        {
-            Feature.QUANTIZED_KV,
-            Feature.WINDOWS,
-            Feature.TREES,
-            Feature.SHARED_SPANS,
-        }
-    )
 
     attention: LatentShape
     norm_eps: float

@@ -1,8 +1,8 @@
-"""What the runner needs from a model that has an encoder."""
+"""Defines what the runner needs from a model that has an encoder."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -11,12 +11,12 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.cross_attention import CrossAttention
 from gpu_worker.loading.config import Config
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.models.features import Feature
+from gpu_worker.models.features import Part
 from octavo_api.v1.executor_pb2 import EncoderConfig, ModelConfig
 
 
 class EncoderInputs(NamedTuple):
-    """What an encoder may need beside its step, whose rows are whole inputs."""
+    """Holds what an encoder may need beside its step, whose rows are whole inputs."""
 
     features: Tensor | None  # [rows, frames, feature size]
     by_language: dict[int, Tensor]  # the places of each one's tokens
@@ -27,22 +27,16 @@ class WithEncoder(Model):
 
     @abstractmethod
     def encode(self, step: ForwardStep, inputs: EncoderInputs) -> Tensor:
-        """[tokens, hidden size]. Every layer uses the step's one cache, and sees all its row."""
+        """Return [tokens, hidden size]. Every layer uses the step's one cache, with no mask."""
 
     def pool(self, hidden: Tensor, step: ForwardStep) -> Tensor:
-        """float32 [rows, embedding size], if the encoder's config has such a size."""
+        """Return float32 [rows, embedding size]. Only a model with an embedding size has this."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class EncoderSpec(ModelSpec):
     """The `layer_` fields describe the decoder, if there is one."""
-
-    lacking: ClassVar[frozenset[Feature]] = frozenset(Feature) - {
-        Feature.TENSOR_PARALLELISM,
-        Feature.QUANTIZATION,
-        Feature.QUANTIZED_KV,
-    }
 
     encoder: EncoderConfig
     num_encoder_layers: int
@@ -56,6 +50,10 @@ class EncoderSpec(ModelSpec):
     @property
     def has_decoder(self) -> bool:
         return self.encoder.has_decoder
+
+    @property
+    def parts(self) -> set[Part]:
+        return super().parts | {Part.ENCODER}
 
     def split_sizes(self) -> dict[str, int]:
         return super().split_sizes() | {"encoder attention heads": self.num_encoder_heads}
@@ -71,7 +69,7 @@ class EncoderSpec(ModelSpec):
 
 
 def read_id(config: Config, key: str, limit: int) -> int | None:
-    """A token's id, which unlike a size may be 0. None if it is absent or null."""
+    """Read a token id, which unlike a size may be 0. Return None if it is absent or null."""
     value = config.values.get(key)
     if value is not None and not (type(value) is int and 0 <= value < limit):
         config.refuse(key, f"expected an id below {limit}")
@@ -79,7 +77,7 @@ def read_id(config: Config, key: str, limit: int) -> int | None:
 
 
 def read_heads(config: Config, key: str, hidden_size: int) -> tuple[int, int]:
-    """Their number and their size."""
+    """Return the number of attention heads and their size."""
     num_heads = config.get(key, int)
     if hidden_size % (2 * num_heads):
         config.refuse(key, "it must divide the hidden size into heads of even size")

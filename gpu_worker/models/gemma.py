@@ -25,7 +25,7 @@ from octavo_kernels.elementwise import soft_cap
 from octavo_kernels.runtime.tensors import HeadNorm
 
 _EMBEDDING = "model.embed_tokens"
-# What transformers' config classes give a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _SHARED = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -54,7 +54,7 @@ class GemmaSpec(ModelSpec):
     has_attention_bias: bool
     has_head_norm: bool
     attention_scale: float
-    # Soft caps; 0 is none.
+    # A soft cap of 0 turns the cap off.
     attention_cap: float
     logit_cap: float
 
@@ -101,7 +101,7 @@ def _layer_windows(config: Config, version: int) -> tuple[int, ...]:
 
 
 def _ropes(config: Config, version: int, head_dim: int) -> tuple[Rope, Rope]:
-    """For full layers, and for sliding ones."""
+    """Return the RoPE of the full-attention layers, and that of the sliding-window ones."""
     if version == 2:
         rope = read_rope(config, head_dim)
         return rope, rope

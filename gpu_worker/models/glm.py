@@ -15,7 +15,7 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
 
-# What transformers' config classes give a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _DEFAULTS = {
     "vocab_size": 151552,
     "hidden_size": 4096,

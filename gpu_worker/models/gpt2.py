@@ -16,7 +16,7 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 
 _EMBEDDING = "transformer.wte"
-# What transformers' config class gives a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _DEFAULTS = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
 # transformers also takes the other families' names for the sizes, and prefers them.
 _ALIASES = {

@@ -19,7 +19,7 @@ from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer, ProjectedAttention
 from octavo_kernels.runtime.tensors import HeadNorm
 
-# What transformers' config classes give a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _SHARED = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _QWEN = _SHARED | {
     "vocab_size": 151936,
@@ -77,7 +77,7 @@ def read_spec(config: Config, family: str) -> LlamaSpec:
 
 
 def read_plain_spec(config: Config, rope: Rope, window: int = 0) -> LlamaSpec:
-    """With no biases and no head norms, and with all layers alike."""
+    """Read a Llama whose layers are all alike, with no biases and no head norms."""
     config.require("hidden_act", "silu", "swish")
     layer_kv_heads = read_layer_kv_heads(config)
     return LlamaSpec(

@@ -11,7 +11,6 @@ from gpu_worker.layers.linear import Linear
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
-from gpu_worker.models.features import Feature
 from gpu_worker.models.recurrent import (
     MAX_POSITIONS,
     CausalConv,
@@ -27,8 +26,6 @@ from octavo_kernels.recurrent.tensors import ScanWeights
 
 @dataclass(frozen=True)
 class MambaSpec(RecurrentSpec):
-    lacking = RecurrentSpec.lacking | {Feature.QUANTIZED_KV, Feature.WINDOWS}
-
     state_size: int
     time_step_rank: int
     norm_eps: float
@@ -52,7 +49,7 @@ def read_spec(config: Config) -> MambaSpec:
     return MambaSpec(
         vocab_size=config.get("vocab_size", int, 50280),
         hidden_size=hidden,
-        # The runner plans tiles of attention for every model.
+        # The runner makes an attention backend for every model, which needs a head count.
         num_heads=1,
         head_dim=0,
         mlp_size=channels,
@@ -85,8 +82,8 @@ class _Layer:
             spec, weights, f"{mixer}conv1d", has_bias=spec.has_conv_bias, has_silu=True
         )
         self.selection = linear(channels, {"x_proj": rank + 2 * spec.state_size}, has_bias=False)
-        # No Linear, so that adapters on it are refused: transformers takes this weight without
-        # calling its module, and peft's change to it would have no effect there.
+        # This is not a Linear, so that adapters on it are refused. transformers reads the weight
+        # without calling its module, so peft's change to it would have no effect there.
         time_step = weights.read(f"{mixer}dt_proj.weight", channels, rank)
         self._time_step = time_step.T.contiguous()[None]
         log_rates = weights.read_float32(f"{mixer}A_log", channels, spec.state_size)
@@ -98,7 +95,7 @@ class _Layer:
         self.output = linear(channels, {"out_proj": hidden}, has_bias=spec.has_bias)
 
     def mix(self, x: Tensor, state: LayerState, step: ForwardStep) -> Tensor:
-        """Up to the output projection."""
+        """Run the mixer up to its output projection."""
         adapt, rank = step.adapt_tokens, self._time_step.shape[1]
         x, gate = self.input(x, adapt).chunk(2, dim=1)
         x = self._conv(x, state)

@@ -24,7 +24,8 @@ from gpu_worker.vision.encoder import Block, Dense, VisionEncoder, VisionShape
 from gpu_worker.vision.pieces import Piece, token_order
 from octavo_api.v1.executor_pb2 import ImageConfig
 
-# The language model's place in transformers and so in adapters, and in most checkpoints.
+# The language model has the first prefix in transformers and in adapters, and the second in most
+# checkpoints.
 _PREFIX, _STORED_PREFIX = "model.language_model.", "model."
 _VISION_PREFIX, _VISION_EPS = "model.visual.", 1e-6
 _TEXT_DEFAULTS = {
@@ -106,7 +107,7 @@ def read_spec(config: Config) -> Qwen2VlSpec:
 
 
 def _read_text(config: Config) -> tuple[llama.LlamaSpec, tuple[int, ...]]:
-    """Older files have its keys at the top level."""
+    """Read the language model's config, whose keys older files have at the top level."""
     is_nested = bool(config.values.get("text_config"))
     text = config.section("text_config") if is_nested else config
     key = rope_key(text)
@@ -156,7 +157,7 @@ def _block(shape: VisionShape, weights: Weights, index: int) -> Block:
     name, width = f"{_VISION_PREFIX}blocks.{index}.", shape.width
 
     def paired(tensor: Tensor) -> Tensor:
-        """In a head of queries or keys, the two that turn together become neighbours."""
+        """Reorder each query and key head, so that values that rotate together are neighbours."""
         turned, values = tensor.split(2 * width)
         halves = turned.unflatten(0, (2 * shape.num_heads, 2, -1))
         return torch.cat((halves.transpose(1, 2).flatten(0, 2), values))

@@ -1,8 +1,8 @@
-"""What models with recurrent layers share."""
+"""Holds the parts that models with recurrent layers share."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 from torch import Tensor
 
@@ -10,7 +10,6 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import ModelSpec, StateShape
-from gpu_worker.models.features import Feature
 from octavo_api.v1.executor_pb2 import ModelConfig
 from octavo_kernels.recurrent import causal_conv
 from octavo_kernels.recurrent.tensors import RecurrentBatch
@@ -24,16 +23,6 @@ _DEFAULT_CONTEXT = 1 << 15
 class RecurrentSpec(ModelSpec):
     """Each recurrent layer is a convolution and then a scan, and both keep state."""
 
-    # The state cannot go back past a rejected draft, and the layers are not split among ranks.
-    lacking: ClassVar[frozenset[Feature]] = frozenset(
-        {
-            Feature.TENSOR_PARALLELISM,
-            Feature.PIPELINE_PARALLELISM,
-            Feature.DRAFTS,
-            Feature.SHARED_SPANS,
-        }
-    )
-
     num_rnn_layers: int
     num_channels: int
     num_taps: int
@@ -41,7 +30,7 @@ class RecurrentSpec(ModelSpec):
     @property
     @abstractmethod
     def scan_state_sizes(self) -> tuple[int, ...]:
-        """Of one layer."""
+        """Return the shape of one layer's scan state."""
 
     @property
     def num_layers(self) -> int:
@@ -74,7 +63,7 @@ def read_num_taps(config: Config, key: str) -> int:
 
 @dataclass(frozen=True)
 class LayerState:
-    """One recurrent layer's share of every slot, bound to a step."""
+    """Holds one recurrent layer's state for every slot, bound to a step."""
 
     batch: RecurrentBatch
     conv: Tensor

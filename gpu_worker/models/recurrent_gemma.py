@@ -33,7 +33,7 @@ _EMBEDDING = "model.embed_tokens"
 _RECURRENT, _ATTENTION = "recurrent", "attention"
 # The constant c of the Griffin paper.
 _DECAY_POWER = 8
-# What transformers' config class gives a key that config.json omits. It has no position limit.
+# These are transformers' defaults for keys that config.json omits. It has no position limit.
 _DEFAULTS = {
     "vocab_size": 256000,
     "hidden_size": 2560,
@@ -165,7 +165,8 @@ class RecurrentGemma(Model):
         super().__init__(spec, shard)
         self._eps = spec.norm_eps
         self._logit_cap = spec.logit_cap
-        # Unlike Gemma's, it is rounded so in every dtype, and it scales virtual tokens too.
+        # Unlike Gemma's, this scale is rounded to bfloat16 in every dtype, and applies to virtual
+        # tokens too.
         self._input_scale = float(torch.tensor(spec.hidden_size**0.5, dtype=torch.bfloat16))
         self._load_embedding(weights, _EMBEDDING)
         self._layers = [_Layer(spec, weights, index) for index in range(spec.num_layers)]

@@ -21,10 +21,10 @@ from octavo_api.v1.executor_pb2 import EncoderConfig
 from octavo_kernels.elementwise import add_rms_norm, gated_gelu, gated_silu
 from octavo_kernels.runtime.tensors import ScoreBias
 
-# Its positions are relative, so it has no limit of its own.
+# T5's positions are relative, so it has no limit of its own.
 _MAX_POSITIONS = 8192
 _BIAS = "block.0.layer.{}Attention.relative_attention_bias.weight"
-# What transformers' config class gives a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _DEFAULTS = {
     "vocab_size": 32128,
     "d_model": 512,
@@ -36,7 +36,7 @@ _DEFAULTS = {
     "relative_attention_max_distance": 128,
     "pad_token_id": 0,
 }
-# By feed_forward_proj: the activation's name, and whether it is gated.
+# Each value of feed_forward_proj gives an activation's name, and whether it is gated.
 _MLPS = {
     "relu": ("relu", False),
     "gelu": ("gelu", False),

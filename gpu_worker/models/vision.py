@@ -1,4 +1,4 @@
-"""What the models share that put a vision encoder before a Llama."""
+"""Holds the parts shared by models that put a vision encoder before a Llama."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -21,7 +21,8 @@ _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 class VisionSpec(LlamaSpec):
     images: ImageConfig  # whole only after `with_files`
     vision: VisionShape
-    # How many of a head's pairs turn with the time, the row and the column. Empty for plain RoPE.
+    # These count the pairs of a head that rotate with the time, the row and the column. Plain RoPE
+    # has none.
     mrope_sections: tuple[int, ...] = field(default=(), kw_only=True)
 
     def describe(self) -> ModelConfig:
@@ -50,7 +51,7 @@ def read_preprocessor(files: ModelFiles, defaults: Mapping[str, Any]) -> Config:
 
 
 def with_colours(images: ImageConfig, config: Config) -> ImageConfig:
-    """A copy, with what every preprocessor says of filtering and normalising."""
+    """Return a copy with the preprocessor's settings for resampling and normalising."""
     config.require("do_convert_rgb", True)
     scale = config.get("rescale_factor", float, 1 / 255)
     scale = scale if config.get("do_rescale", bool, True) else 1.0

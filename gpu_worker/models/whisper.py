@@ -23,7 +23,7 @@ from octavo_api.v1.executor_pb2 import EncoderConfig
 
 _TAPS = 3
 _FRAMES_PER_TOKEN = 2
-# What transformers' config class gives a key that config.json omits.
+# These are transformers' defaults for keys that config.json omits.
 _DEFAULTS = {
     "vocab_size": 51865,
     "num_mel_bins": 80,
@@ -45,7 +45,7 @@ class WhisperSpec(BartSpec):
     has_key_bias: ClassVar[bool] = False
 
     def with_files(self, files: ModelFiles) -> Self:
-        """A client turns audio into features, and a language into a prompt, by these."""
+        """Add the settings by which a client turns audio into features and makes a prompt."""
         features = files.read_json("preprocessor_config.json", is_required=False) or (
             files.read_json("processor_config.json", is_required=False).get("feature_extractor", {})
         )
@@ -85,7 +85,7 @@ def read_spec(config: Config) -> WhisperSpec:
 
 
 class _Convolution:
-    """As a matrix product, since cuDNN would look for a kernel at each new batch size."""
+    """Convolves by a matmul, since cuDNN would search for a kernel at each new batch size."""
 
     def __init__(self, weights: Weights, name: str, inputs: int, outputs: int, stride: int) -> None:
         self._weight = weights.read(f"{name}.weight", outputs, inputs, _TAPS).mT.flatten(1)
@@ -93,7 +93,7 @@ class _Convolution:
         self._stride = stride
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[rows, frames, channels], with a GELU after."""
+        """Convolve [rows, frames, channels], and apply a GELU."""
         windows = F.pad(x, (0, 0, 1, 1)).unfold(1, _TAPS, self._stride).mT.flatten(2)
         return F.gelu(F.linear(windows.contiguous(), self._weight, self._bias))
 

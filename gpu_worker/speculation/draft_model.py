@@ -1,7 +1,8 @@
 """Drafts a chain with a smaller model, which samples with the sequence's own noise.
 
-Its KV lies in a pool of its own, under the block ids of the model's first cache group. It reads a
-sequence only once that is to get drafts, so it costs nothing while none is.
+Its KV lies in a pool of its own, under the block ids of the model's first cache group. It prefills
+a sequence only once that is to get drafts, so it costs nothing while none is. Under tensor
+parallelism, every rank holds the whole draft model.
 """
 
 from dataclasses import replace
@@ -26,8 +27,8 @@ from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
 from octavo_kernels.sampling import find_cutoffs, sample
 
-# The first stage reads so many last tokens: the model's own pick, and the draft before it, which
-# was made and never read if all were accepted.
+# The first stage reads this many of the newest tokens: the model's own pick, and the draft before
+# it, which was made but never read if all were accepted.
 _NUM_REREAD = 2
 
 
@@ -61,7 +62,7 @@ class ModelDrafter(Drafter):
         self._backlog.follow(step, rows)
 
     def prepare(self, wanted: Wanted) -> Ints:
-        """Reads up to a step's worth of what the sequences have gained since it last did."""
+        """Prefill up to a step's worth of the tokens that the sequences have gained."""
         fits = wanted.context_lens + wanted.counts <= self._spec.max_positions
         slots = wanted.slots[fits]
         behind = self._backlog.num_unread(slots)
@@ -116,7 +117,7 @@ class ModelDrafter(Drafter):
         self._model.forward(self._clamp(builder.bind(shape, own, self._pass.trees)))
 
     def _clamp(self, step: ForwardStep) -> ForwardStep:
-        """Its embedding may have less padding than the model's, and has no virtual tokens."""
+        """Keep ids inside the draft model's embedding, which may be smaller than the model's."""
         step.inputs.token_ids.clamp_(max=self._spec.vocab_size - 1)
         return step
 

@@ -61,8 +61,8 @@ class Drafting:
                     self._write_chain(row.options.slot, list(given))
         own = np.flatnonzero(is_own & (rows.num_drafts > 0))[: self._max_rows]
         if self._drafter and len(own):
-            granted = np.minimum(rows.num_drafts[own], self._max_drafts)
-            wanted = Wanted(known.slots[own], granted, known.context_lens[own])
+            scheduled = np.minimum(rows.num_drafts[own], self._max_drafts)
+            wanted = Wanted(known.slots[own], scheduled, known.context_lens[own])
             counts[own] = self._drafter.prepare(wanted)
             if len(own := own[counts[own] > 0]):
                 wanted = Wanted(known.slots[own], counts[own], known.context_lens[own])

@@ -111,7 +111,7 @@ def _draft_model(
     # It may be a quantised checkpoint, but --quantization is for the served model.
     plan = WeightPlan.of(config, dataclasses.replace(settings, quantization=None))
     architecture, spec = read_spec(config)
-    if Feature.DRAFTS in spec.lacking:
+    if not spec.supports(Feature.SPECULATION):
         raise StartupError(f"{architecture} cannot be a draft model")
     _check_vocabulary(tokenizer_paths, files.tokenizer_paths())
     paths = None if settings.random_weights else files.weight_paths()

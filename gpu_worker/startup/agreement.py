@@ -1,4 +1,4 @@
-"""Start-up: what the ranks must tell one another before they can serve as one worker."""
+"""Exchanges what the ranks must agree on before they can serve as one worker."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ _LOCAL_SETTINGS = ("device", "device_ids")
 def require_same_model(
     world: World, settings: WorkerSettings, config: Config, info: worker_pb2.GetInfoResponse
 ) -> None:
-    """torchrun starts each machine's ranks from a command line of their own."""
+    """Refuse to start if the ranks differ, as torchrun's separate command lines allow."""
     if world.place.size == 1:
         return
     values = {k: v for k, v in asdict(settings).items() if k not in _LOCAL_SETTINGS}
@@ -32,7 +32,7 @@ def require_same_model(
 def all_modules(
     world: World, own: Sequence[worker_pb2.AdapterModule]
 ) -> list[worker_pb2.AdapterModule]:
-    """In the model's order, as each stage's first rank describes them."""
+    """Gather every stage's adapter modules, in the model's order."""
     parts = world.gather(worker_pb2.AdapterCapacity(modules=own).SerializeToString())
     by_stage = map(worker_pb2.AdapterCapacity.FromString, reversed(parts[:: world.shard.tp]))
     return [module for stage in by_stage for module in stage.modules]
@@ -43,7 +43,7 @@ def unused_by_all(world: World, unused: Sequence[str]) -> list[str]:
 
 
 def describe_world(world: World) -> executor_pb2.WorldConfig:
-    """It returns once every rank has called it."""
+    """Describe the layout of the ranks. This returns once every rank has called it."""
     indices = world.gather_json(world.device.index)
     return executor_pb2.WorldConfig(
         tensor_parallelism=world.shard.tp,

@@ -1,4 +1,4 @@
-"""The limits of a model's encoder, and of its cross-attention's pool."""
+"""Sizes an encoder's input limit and the pool of its cross-attention."""
 
 import logging
 from dataclasses import replace
@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 def with_encoder(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> Limits:
-    """An input is never cut, so a step must hold it. The pool has one block so far."""
+    """Add an encoder's limits, with a cross-attention pool of one block so far.
+
+    An encoder's input is never chunked, so a step must hold all of it.
+    """
     if settings.cross_kv_fraction and not spec.describe().encoder.has_decoder:
         raise StartupError("--cross-kv-fraction needs an encoder-decoder model")
     if not isinstance(spec, EncoderSpec):
@@ -31,13 +34,13 @@ def with_encoder(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> L
             f"--max-batch-tokens must be at least {config.max_tokens}, the encoder's length"
         )
     longest = min(config.max_tokens if config.has_decoder else limits.max_model_len, step_tokens)
-    # The decoder's one group has as many layers and heads.
+    # Cross-attention has as many layers and heads as the decoder's one group.
     cross = replace(limits.groups[0], kind=CACHE_KIND_CROSS) if config.has_decoder else None
     return replace(limits, max_batch_tokens=step_tokens, max_encoder_tokens=longest, cross=cross)
 
 
 def cross_share(settings: WorkerSettings, limits: Limits) -> float:
-    """Of the memory for KV. With --kv-blocks, both pools have that many."""
+    """Return cross-attention's share of the KV memory. With --kv-blocks, the pools are equal."""
     if settings.kv_blocks:
         if settings.cross_kv_fraction:
             raise StartupError("give --kv-blocks or --cross-kv-fraction, not both")
@@ -47,7 +50,7 @@ def cross_share(settings: WorkerSettings, limits: Limits) -> float:
 
 
 def with_cross_pool(spec: ModelSpec, limits: Limits, pool: GroupPlan) -> Limits:
-    """It bounds the encoder's input, unless that has only one length."""
+    """Add the sized pool, which bounds the encoder's input unless that has a fixed length."""
     assert isinstance(spec, EncoderSpec)
     if spec.encoder.feature_size:
         pool = replace(pool, num_blocks=max(pool.num_blocks, limits.max_blocks_per_input))

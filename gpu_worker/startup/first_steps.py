@@ -1,4 +1,4 @@
-"""Real steps on made-up sequences, so that no request pays for what loads on first use."""
+"""Runs real steps on dummy sequences, so that no request pays for what loads on first use."""
 
 from gpu_worker.runner.runner import Runner
 from octavo_api.v1 import worker_pb2
@@ -14,7 +14,7 @@ _COMMON_OPTIONS = worker_pb2.SequenceOptions(
 
 
 def run_first_steps(runner: Runner, vocab_size: int) -> None:
-    """They write block 0 of each pool, and leave the runner reset."""
+    """Run the steps, which write block 0 of each pool, and leave the runner reset."""
     zero = pack_ints([0])
     appends = worker_pb2.BlockAppends(slots=zero, indices=zero, block_ids=zero)
     encoding = None

@@ -1,4 +1,4 @@
-"""Start-up: from a model's name to a runner that is ready for steps."""
+"""Starts a rank: loads the model, sizes its pools and warms up its runner."""
 
 import hashlib
 import json
@@ -56,7 +56,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Replica:
-    """One rank's part of a worker."""
+    """Holds one rank's part of a worker."""
 
     runner: Runner
     info: worker_pb2.GetInfoResponse
@@ -71,7 +71,7 @@ class Replica:
     whole_blocks: WholeBlocks | None
 
     def reset(self, num_valid_ids: int) -> None:
-        """Voids all that the last lease left."""
+        """Discard all that the previous lease left, and wait for its work to end."""
         self.runner.reset(num_valid_ids)
         if self.runner.groups[0].pool.is_cuda:
             # A kernel that has hung shows here, and not in the new lease's first step.
@@ -85,9 +85,9 @@ class Replica:
 
 
 def start_replica(model_name: str, settings: WorkerSettings, world: World | None = None) -> Replica:
-    """Call it on the thread that will launch steps: the current device and stream are its own.
+    """Load the model and get it ready for steps. Every rank of a worker must call this.
 
-    With several ranks, each calls it.
+    Call it on the thread that will launch steps, because it sets that thread's device and stream.
     """
     started, world = time.monotonic(), world or World(settings)
     world.use_device()
@@ -108,7 +108,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     tokenizer_paths = [] if place.rank else files.tokenizer_paths()
     grammars = Grammars(tokenizer_paths, spec.vocab_size)
     warm_up = threading.Thread(target=grammars.warm_up, daemon=True)
-    # Left to the first guide, it holds up a step for half a second: long, on a GPU.
+    # The first grammar would otherwise hold up a step for half a second, which is long on a GPU.
     if device.type == "cuda" and tokenizer_paths:
         warm_up.start()
     paths = None if settings.random_weights else files.weight_paths()
@@ -136,7 +136,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     config_bytes = json.dumps(config.values, sort_keys=True).encode()
     kv_dtype = "" if settings.kv_dtype == "auto" else settings.kv_dtype
     info.model_config.quantization, info.model_config.kv_dtype = plan.quantization, kv_dtype
-    # All that a block's contents depend on, beyond what the root hash adds.
+    # The digest covers all that a block's contents depend on, beyond what the root hash adds.
     rounding = (plan.quantization + kv_dtype).encode()
     info.model_digest = hashlib.sha256(
         weights_digest + config_bytes + method.digest + rounding + spec.from_other_files()
@@ -146,7 +146,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.has_connector = replica.stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
     info.speculation.CopyFrom(method.info)
-    if Feature.DRAFTS not in spec.lacking:
+    if spec.supports(Feature.SPECULATION):
         info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
     info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
     info.world_config.CopyFrom(agreement.describe_world(world))
@@ -159,7 +159,7 @@ def _make_adapter_caches(
 ) -> AdapterCaches | None:
     if not (lora := runner.lora):
         return None
-    # Each rank has cut it to fit what that rank holds.
+    # Each rank may have shrunk its host cache to fit, and all must use the smallest.
     lora.limits = replace(lora.limits, num_host_pages=world.least(lora.limits.num_host_pages))
     return AdapterCaches(lora, settings, agreement.all_modules(world, own), world)
 
@@ -174,7 +174,7 @@ def _assemble(
     streamed_bytes: int,
     world: World,
 ) -> Replica:
-    """Adds the KV tiers, and rank 0's ways to the other ranks."""
+    """Add KV offloading, and rank 0's connections to the other ranks."""
     place, groups = world.place, runner.whole_groups()
     whole_pools = [group.pool for group in groups]
     connector = None if place.rank else tiers.connect(whole_pools)
@@ -213,12 +213,11 @@ def _tokenizer_digest(paths: list[Path]) -> bytes:
 def _read_model(
     name: str, settings: WorkerSettings, files: ModelFiles, config: Config, world: World
 ) -> tuple[ModelSpec, worker_pb2.GetInfoResponse]:
-    """What is known before the weights load."""
+    """Read and check all that can be known before the weights load."""
     device = world.device
     architecture, spec = read_spec(config)
     spec = spec.with_files(files)
-    is_quantized = bool(settings.quantization or config.values.get("quantization_config"))
-    check_features(architecture, spec.lacking, settings, is_quantized)
+    check_features(architecture, spec.parts, settings)
     spec.check_split(world.shard)
     if (settings.max_model_len or 0) > spec.max_positions:
         raise StartupError(
@@ -278,7 +277,7 @@ def _load(
     budget: HostBudget,
     world: World,
 ) -> tuple[Model, bytes, int]:
-    """The model, its weights' digest, and how many of their bytes stay on the host."""
+    """Return the model, its weights' digest, and how many of their bytes stay on the host."""
     weights = plan.open(paths, world.device, dtype)
     stream = WeightStream(weights, settings.gpu_weights_percent, budget.check_streamed)
     with ThreadPoolExecutor(1) as pool:

@@ -30,13 +30,15 @@ from octavo_api.runtime.resources import memory_limit, usable_cores
 from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
 
-# For what the driver takes outside torch's allocator: graphs, and kernels loaded on first use.
+# This is kept for what the driver takes outside torch's allocator: graphs, and kernels that load on
+# first use.
 _DRIVER_RESERVE_BYTES = 768 << 20
-# A token's place in the pool is an int32.
+# The slot mapping is int32.
 _MAX_POOL_TOKENS = (1 << 31) - 1
 # The scheduler keeps a record of each block, which matters for a tiny model's tiny blocks.
 _MAX_DEFAULT_BLOCKS = 1 << 20
-# The KV that a layer can read in about the time that sharing adds to it.
+# By default, cascade attention is used once it saves a layer from reading this much KV, which takes
+# about the time that it adds.
 _SHARED_BYTES_GPU = 32 << 20
 _SHARED_BYTES_CPU = 2 << 20
 
@@ -52,7 +54,10 @@ def choose_limits(
     world: World,
     make_runner: Callable[[Limits], Runner],
 ) -> Limits:
-    """The same on every rank. Its groups are the whole model's, at what they cost a rank."""
+    """Choose limits that are the same on every rank.
+
+    Their groups are the whole model's, but each block is priced at what it costs the fullest rank.
+    """
     is_cuda, num_layers = world.device.type == "cuda", spec.num_layers
     max_model_len = settings.max_model_len or spec.default_context
 
@@ -111,7 +116,7 @@ def choose_limits(
 
 
 def _fit_state(spec: ModelSpec, num_slots: int, dtype: torch.dtype, device: torch.device) -> int:
-    """The bytes of recurrent state, which must fit."""
+    """Return the bytes of the slots' recurrent state, or raise StartupError if they do not fit."""
     if not (slot_bytes := state_bytes(spec.states, 1, dtype)):
         return 0
     if device.type == "cuda":
@@ -176,7 +181,7 @@ def _min_shared_tokens(
     if (
         settings.shared_prefix_attention == "never"
         or not full
-        or Feature.SHARED_SPANS in spec.lacking
+        or not spec.supports(Feature.CASCADE_ATTENTION)
     ):
         return 0
     if settings.shared_prefix_attention == "always":
@@ -218,8 +223,8 @@ def _report(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> None:
 
 
 def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) -> int:
-    """What is free while a runner with one-block pools takes its largest step."""
-    # Imported late, because Triton exists only on Linux.
+    """Measure the memory that is free while a runner with one-block pools runs its largest step."""
+    # This is imported late, because Triton exists only on Linux.
     from octavo_kernels.runtime.precompile import precompile
 
     runner = make_runner(limits)

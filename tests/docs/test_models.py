@@ -15,14 +15,16 @@ from tests.support.checkpoints import tiny_model
 from tests.support.in_process import Engine
 
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
-COLUMNS = (
-    Feature.TENSOR_PARALLELISM,
-    Feature.QUANTIZATION,
-    Feature.QUANTIZED_KV,
-    Feature.STREAMING,
-    Feature.KV_TIERS,
-    Feature.DRAFTS,
-)
+COLUMNS = {
+    "TP": Feature.TENSOR_PARALLELISM,
+    "PP": Feature.PIPELINE_PARALLELISM,
+    "Quantised KV": Feature.QUANTIZED_KV,
+    "Windows": Feature.WINDOWS,
+    "Weight streaming": Feature.WEIGHT_STREAMING,
+    "KV offloading": Feature.KV_OFFLOADING,
+    "Cascade attention": Feature.CASCADE_ATTENTION,
+    "Speculative decoding": Feature.SPECULATION,
+}
 # Where transformers' defaults make no model.
 MENDS = {
     "idefics3": {"image_token_id": 5, "scale_factor": 1},
@@ -30,10 +32,16 @@ MENDS = {
     "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
     "deepseek_v2": {"num_experts_per_tok": 6},
 }
+HEADER, _, *LINES = (
+    [cell.strip() for cell in line.split("|")[1:-1]]
+    for line in next(
+        it for it in PAGE.split("\n\n") if it.startswith("| `model_type`")
+    ).splitlines()
+)
 ROWS = {
-    model_type: [cell.strip() for cell in line.split("|")[4:-1]]
-    for line in PAGE.split("\n\n")[4].splitlines()[2:]
-    for model_type in re.findall(r"`([\w-]+)`", line.split("|")[1])
+    model_type: dict(zip(HEADER[2:], cells[2:], strict=True))
+    for cells in LINES
+    for model_type in re.findall(r"`([\w-]+)`", cells[0])
 }
 
 
@@ -44,10 +52,10 @@ def test_the_table_has_every_architecture():
 @pytest.mark.parametrize("model_type", ROWS)
 def test_the_table_has_each_ones_features(model_type):
     values = AutoConfig.for_model(model_type, **MENDS.get(model_type, {})).to_dict()
-    lacking = families()[model_type].read_spec(Config(values)).lacking
-    expected = ["" if feature in lacking else "yes" for feature in COLUMNS]
-    if expected[-1] and Feature.TREES in lacking:
-        expected[-1] = "ngram"
+    spec = families()[model_type].read_spec(Config(values))
+    expected = {name: "yes" if spec.supports(it) else "" for name, it in COLUMNS.items()}
+    if spec.supports(Feature.SPECULATION) and not spec.supports(Feature.DRAFT_TREES):
+        expected["Speculative decoding"] = "chains"
     assert ROWS[model_type] == expected
 
 

@@ -60,10 +60,15 @@ def test_the_indexers_selection_changes_the_answer(saved):
     assert (ours - theirs).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("kind", ["v2-lite", "v3.2"])
-def test_ngram_drafts_change_no_answer(saved, kind):
-    engine = Engine(saved(kind)[1], speculation="ngram", **SMALL)
-    options = OPTIONS | {"logit_bias": FEW_TOKENS}
+@pytest.mark.parametrize(
+    ("kind", "method"), [("v2-lite", "ngram"), ("v3.2", "ngram"), ("v2-lite", "draft-model")]
+)
+def test_chains_of_drafts_change_no_answer(saved, kind, method):
+    folder = saved(kind)[1]
+    own, options = {}, OPTIONS | {"logit_bias": FEW_TOKENS}
+    if method == "draft-model":
+        own, options = {"draft_model": str(folder), "adaptive_speculation": False}, OPTIONS
+    engine = Engine(folder, speculation=method, **own, **SMALL)
     drafted, plain = (
         engine.generate_all([(prompt, options | more) for prompt in PROMPTS])
         for more in ({}, {"max_draft_tokens": 0})

@@ -37,7 +37,9 @@ def plain_answers(drafters):
 )
 def test_drafts_change_no_answer(drafters, plain_answers, method, tp, pp):
     settings = drafters.settings(method) | SMALL | {"tp": tp, "pp": pp, "adapters": False}
-    settings["shared_prefix_attention"] = "always"
+    settings |= {"shared_prefix_attention": "always", "kv_host_bytes": 1 << 20}
+    if method == "draft-model":
+        settings["draft_model"] = str(drafters.base)
     requests = [(prompt, own | {"logprobs": True, "metrics": True}) for prompt, own in REQUESTS]
     with forked_server(drafters.base, settings, {"adaptive_speculation": False}) as address:
         answers = generate_each(address, requests)
