@@ -75,12 +75,12 @@ class FakeWorker:
         follows_wide = self._num_last_rows >= (self._limits.wide_rows or float("inf"))
         depth = self._limits.pipeline_depth + bool(follows_wide or self._limits.brief_step_seconds)
         assert len(self.in_flight) < depth, "the pipeline is too deep"
-        slots, grants = _ints(message.slots), _ints(message.num_tokens)
+        slots, counts = _ints(message.slots), _ints(message.num_tokens)
         self._num_last_rows = len(slots)
         assert len(set(slots)) == len(slots), "a slot has two rows"
         assert all(0 <= slot < self._limits.max_batch_size for slot in slots), "no such slot"
-        assert min(grants) > 0, "a row has no tokens"
-        assert sum(grants) <= self._limits.max_batch_tokens, "the step is over its budget"
+        assert min(counts) > 0, "a row has no tokens"
+        assert sum(counts) <= self._limits.max_batch_tokens, "the step is over its budget"
         step = _Step(worker_pb2.StepResponse(step_number=message.step_number))
         self._edit_tables(message)
         for group, appends in enumerate(message.block_appends):
@@ -95,14 +95,14 @@ class FakeWorker:
             keys = {tuple(self._read(step, row)[span.start : span.end]) for row in members}
             assert len(keys) == 1, "the rows of a span differ"
         drafts = _ints(message.num_drafts) or [0] * len(rows)
-        outputs = [self._run_row(step, i, rows[i], grants[i], drafts[i]) for i in range(len(rows))]
+        outputs = [self._run_row(step, i, rows[i], counts[i], drafts[i]) for i in range(len(rows))]
         if self._states is not None:
             self._write_states(step, message, slots)
         step.response.num_drafts = message.num_drafts
         assert step.num_scored <= self._limits.max_scored_tokens, "too many tokens are scored"
         assert step.num_logit_rows <= self._limits.max_logit_rows, "too many rows of logits"
         _fill_columns(step.response, rows, outputs)
-        step.response.busy_seconds = STEP_SECONDS + TOKEN_SECONDS * sum(grants)
+        step.response.busy_seconds = STEP_SECONDS + TOKEN_SECONDS * sum(counts)
         self.in_flight.append(step)
 
     def answer(self):
@@ -169,13 +169,13 @@ class FakeWorker:
         assert not is_busy, "a block is reused while a step in flight touches it"
         self.pools[group][block] = cells
 
-    def _run_row(self, step, number, row, num_granted, num_drafts):
+    def _run_row(self, step, number, row, num_scheduled, num_drafts):
         """The row's new (token, log-probability) pairs."""
         script, start = row.script, row.num_computed
         room = (min(map(max, row.tables)) + 1) * self._block_size
-        assert start + num_granted <= room, "a grant goes past the row's blocks"
-        num_tokens = 0 if row.fault else num_granted
-        assert num_drafts <= script.max_drafts, "a grant is over the row's own limit"
+        assert start + num_scheduled <= room, "a row goes past the row's blocks"
+        num_tokens = 0 if row.fault else num_scheduled
+        assert num_drafts <= script.max_drafts, "its drafts are over the row's own limit"
         if script.falls_short and num_tokens:
             num_tokens -= self._random.randint(0, num_drafts)
 
@@ -188,10 +188,10 @@ class FakeWorker:
                 _score(step, row, cells, extras)
             if len(cells) == len(row.token_ids):
                 output += _pick(step, row, cells, extras)
-        assert len(output) <= 1 + num_drafts, "a grant goes past the known tokens"
+        assert len(output) <= 1 + num_drafts, "a row goes past the known tokens"
         row.cells = cells
         self._write(
-            step, row, start, cells[start:] + [_REJECTED_DRAFT] * (num_granted - num_tokens)
+            step, row, start, cells[start:] + [_REJECTED_DRAFT] * (num_scheduled - num_tokens)
         )
         if extras.ByteSize():
             extras.row = number

@@ -105,7 +105,7 @@ class Simulation:
         self.max_model_len = longest_context(groups) or _LONGEST_CONTEXT
         self._ledger = self._make_ledger(groups)
         self._settlers = deque()
-        self._unanswered = deque()  # each step's {sequence: (epoch, grant)}
+        self._unanswered = deque()  # each step's {sequence: (epoch, count)}
         self._adapter_slots = {}  # by slot, as the wire told the worker
 
     @property
@@ -139,7 +139,7 @@ class Simulation:
         sequences = [s for s in request.generation.sequences if not s.edited_logits]
         request.answer(place)
         for sequence in sequences:
-            self.events[f"repick while {self._place(sequence)}"] += bool(sequence.edited_logits)
+            self.events[f"resample while {self._place(sequence)}"] += bool(sequence.edited_logits)
         self._check()
 
     def fail_over(self, tokens_per_block):
@@ -180,16 +180,18 @@ class Simulation:
         is_contested = len({request.wish.share.tenant for request in self.live.values()}) > 1
         first = self._first_in_line()
         is_first_due = first in epochs and self._is_due(first)
-        # Among tenants a prompt waits for its turn, and only a stream is sure of its token.
+        # Among tenants a prompt waits for its turn, and only a decode is sure of its token.
         is_first_due = is_first_due and (first.is_decode or not is_contested)
         num_evictions = self.kv.pools[0].num_evictions
 
         step = planner.plan()
 
         self._start_loads()
-        paused = [sequence for sequence, epoch in epochs.items() if sequence.epoch != epoch]
-        assert first not in paused or first.num_holds, "the first in rank was paused"
-        self._check_pauses(paused)
+        preempted = [sequence for sequence, epoch in epochs.items() if sequence.epoch != epoch]
+        assert first not in preempted or first.num_holds, (
+            "the first in scheduling order was preempted"
+        )
+        self._check_preemptions(preempted)
         if is_first_due and not (step and first in step.scheduled_tokens):
             self._check_waits_for_blocks(first, step)
         if step:
@@ -198,7 +200,7 @@ class Simulation:
             assert is_fair or is_contested, "the first was passed over"
             # One that waits for a transfer has a seat, but is not yet in a step.
             seated = [s for s in planner.queues.running if epochs.get(s) != s.epoch]
-            self._check_starts(started, seated, paused)
+            self._check_starts(started, seated, preempted)
             self.events["step of several tenants"] += (
                 len({s.share for s in step.scheduled_tokens}) > 1
             )
@@ -257,8 +259,8 @@ class Simulation:
         self._check()
         assert all(pool.num_free == pool.num_blocks for pool in self.kv.all_pools), "a block leaked"
         assert not (self.cache and self.cache.status().num_held), "an adapter is still held"
-        num_pauses = self.events["preemption"] + self.events["idle expiry"]
-        assert self.planner.num_preemptions == num_pauses, "miscounted preemptions"
+        num_preemptions = self.events["preemption"] + self.events["idle expiry"]
+        assert self.planner.num_preemptions == num_preemptions, "miscounted preemptions"
         for request in self.requests:
             may_fail = request.wish.script.fails_at is not None
             assert request.usage or (may_fail and request.generation.error), "a request has no end"
@@ -315,7 +317,7 @@ class Simulation:
         )
         self._submit(message)
         self.steps.append(step)
-        self._unanswered.append({s: (s.epoch, grant) for s, grant in step.scheduled_tokens.items()})
+        self._unanswered.append({s: (s.epoch, count) for s, count in step.scheduled_tokens.items()})
         self._adapter_slots |= {new.slot: new.adapter_slot for new in message.new_sequences}
         rows = [
             (s.adapter, self._adapter_slots[s.slot]) for s in step.scheduled_tokens if s.adapter
@@ -324,7 +326,7 @@ class Simulation:
         for sequence in step.scheduled_tokens:
             assert sequence.stats in self.live, "an ended request got a step"
             assert not sequence.num_holds, "a held sequence got a step"
-            num_steps = len(self._grants_in_flight(sequence))
+            num_steps = len(self._tokens_in_flight(sequence))
             assert num_steps <= sequence.max_steps_in_flight, "a row has too many steps in flight"
         sent = self.worker.in_flight[-1]
         events["copy"] += len(step.block_appends[0].copies) // 2
@@ -344,23 +346,23 @@ class Simulation:
         events["stop inside a run"] += request.wish.stop_id in progress.token_ids[:-1]
         generation.accept(progress, step_number, 0)
         assert len(sequence.token_ids) <= sequence.max_len, "a row ran past its length limit"
-        for twin in set(generation.sequences).difference(before):
-            events["fork with no slot" if twin.slot == NO_SLOT else "fork"] += 1
+        for child in set(generation.sequences).difference(before):
+            events["fork with no slot" if child.slot == NO_SLOT else "fork"] += 1
         if sequence.num_holds and not sequence.has_host_chosen_tokens:
             events["hold with a step in flight"] += sequence.num_steps_in_flight > 0
 
-    def _grants_in_flight(self, sequence):
+    def _tokens_in_flight(self, sequence):
         rows = [rows[sequence] for rows in self._unanswered if sequence in rows]
-        return [grant for epoch, grant in rows if epoch == sequence.epoch]
+        return [count for epoch, count in rows if epoch == sequence.epoch]
 
     def _is_due(self, sequence):
         """Whether the pipeline, its own limit and its length all allow it another step."""
-        grants = self._grants_in_flight(sequence)
+        counts = self._tokens_in_flight(sequence)
         return (
             not (sequence.num_holds or sequence.awaited_transfer)
             and len(self._unanswered) < self.limits.pipeline_depth
-            and len(grants) < sequence.max_steps_in_flight
-            and sequence.num_computed + sum(grants) < sequence.max_len - 1
+            and len(counts) < sequence.max_steps_in_flight
+            and sequence.num_computed + sum(counts) < sequence.max_len - 1
         )
 
     def _check_waits_for_blocks(self, first, step):
@@ -372,18 +374,18 @@ class Simulation:
         assert self._unanswered, "the first waits for nothing"
         assert not (step and step.block_appends[0].copies), "the first's blocks were taken"
 
-    def _check_pauses(self, paused):
-        if paused and self.policy != "max-utilization":
-            assert not all(map(self._has_reserved, self.live.values())), f"{self.policy} paused"
+    def _check_preemptions(self, preempted):
+        if preempted and self.policy != "max-utilization":
+            assert not all(map(self._has_reserved, self.live.values())), f"{self.policy} preempted"
         running = self.planner.queues.running
-        for sequence in paused:
+        for sequence in preempted:
             self.events["preemption"] += 1
-            self.events["pause under a higher priority"] += any(
+            self.events["preemption under a higher priority"] += any(
                 other.priority > sequence.priority
                 for other in _own(self.planner.queues.waiting, sequence)[:1]
             )
-            self.events["pause among tenants"] += _own(running, sequence) != running
-            self.events["pause of a held beam"] += sequence.is_beam and sequence.num_holds > 0
+            self.events["preemption among tenants"] += _own(running, sequence) != running
+            self.events["preemption of a held beam"] += sequence.is_beam and sequence.num_holds > 0
 
     def _has_reserved(self, request):
         """Beams take turns if they never fitted together, or if they widen after a narrow round."""
@@ -399,7 +401,7 @@ class Simulation:
             and request.generation.stats not in self._adopted
         )
 
-    def _check_starts(self, started, seated, paused):
+    def _check_starts(self, started, seated, preempted):
         events = self.events
         for sequence in started:
             waiting = _own(self.planner.queues.waiting, sequence)
@@ -412,9 +414,9 @@ class Simulation:
             is_smaller = self._shares_any(sequence) or (
                 self.kv.kind(EmptyCache) and sequence.num_computed
             )
-            if sequence in paused and not (sequence.is_beam or is_smaller):
+            if sequence in preempted and not (sequence.is_beam or is_smaller):
                 is_outranked = _own(seated, sequence)[0].priority > sequence.priority
-                assert is_outranked, "it was paused for nothing"
+                assert is_outranked, "it was preempted for nothing"
             events["prefix hit"] += sequence.num_computed > 0
             events["resume"] += len(sequence.token_ids) > sequence.num_prompt_tokens
             events["resume of scoring"] += bool(sequence.num_scored)
@@ -438,8 +440,8 @@ class Simulation:
         for step in self.worker.in_flight:
             for group, block in step.written:
                 pool = self.kv.all_pools[group]
-                # A stale step may write on past the tokens that a short block is offered for.
+                # A stale step may write on past the tokens that a short block is cached for.
                 if pool.index.hashes[block] and self._is_short(pool, block):
                     continue
                 assert not pool.is_shared(block), "a shared block is written"
-                assert not pool.index.hashes[block], "a block on offer is written"
+                assert not pool.index.hashes[block], "a block in the cache is written"

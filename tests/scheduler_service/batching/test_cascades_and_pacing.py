@@ -2,7 +2,7 @@ import pytest
 
 from tests.scheduler_service.batching.fake_worker import STEP_SECONDS, TOKEN_SECONDS
 from tests.scheduler_service.batching.simulation import Simulation
-from tests.scheduler_service.batching.test_planner import grants, tokens
+from tests.scheduler_service.batching.test_planner import scheduled, tokens
 
 
 def roomy(**settings):
@@ -56,7 +56,7 @@ def test_those_who_wait_for_a_prefix_go_on_when_its_maker_is_cancelled():
     assert waiter.output == waiter.expected
 
 
-def test_a_long_prompt_keeps_steps_near_the_target_while_others_stream():
+def test_a_long_prompt_keeps_steps_near_the_target_while_others_decode():
     simulation = roomy(step_target_seconds=0.08)
     streams = [simulation.add(tokens(4, seed), 60) for seed in range(4)]
     simulation.run_until(lambda: streams[-1].output)
@@ -65,7 +65,7 @@ def test_a_long_prompt_keeps_steps_near_the_target_while_others_stream():
     sizes = [sum(step.scheduled_tokens.values()) for step in simulation.steps]
     assert STEP_SECONDS + TOKEN_SECONDS * max(sizes) <= 0.08
     assert max(sizes) == 640, "the largest multiple of 128 within the target"
-    assert all(all(grants(simulation, stream)) for stream in streams)
+    assert all(all(scheduled(simulation, stream)) for stream in streams)
 
 
 def test_a_backlog_of_prompts_gets_whole_steps():
@@ -82,7 +82,7 @@ def test_prompts_advance_when_no_step_can_meet_the_target():
     simulation.run_until(lambda: len(stream.output) > 2)
     prompt = simulation.add(tokens(640, 1), 1)
     simulation.run_until(lambda: prompt.generation.has_ended)
-    assert [count for count in grants(simulation, prompt) if count] == [64] * 10
+    assert [count for count in scheduled(simulation, prompt) if count] == [64] * 10
 
 
 @pytest.mark.parametrize(("brief_seconds", "depth"), [(0.005, 2), (0.02, 3)])

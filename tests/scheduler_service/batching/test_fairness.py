@@ -9,7 +9,7 @@ from scheduler_service.batching.fairness import Share
 from scheduler_service.peft.cache import cache
 from scheduler_service.peft.cache.cache import AdapterCache
 from tests.scheduler_service.batching.simulation import Simulation
-from tests.scheduler_service.batching.test_planner import each_policy, grants, tokens
+from tests.scheduler_service.batching.test_planner import each_policy, scheduled, tokens
 from tests.scheduler_service.peft.cache_simulation import make_adapter
 
 A, B, C = Share("a"), Share("b"), Share("c")
@@ -94,17 +94,17 @@ def test_weights_of_1_and_3_give_tokens_in_that_ratio(light, heavy, chunking_pol
     assert served[HEAVY] / served[A] == pytest.approx(3, rel=0.15)
 
 
-def test_streams_share_a_step_that_is_too_small_for_all():
+def test_decodes_share_a_step_that_is_too_small_for_all():
     simulation = Simulation(max_batch_tokens=4, max_batch_size=16, depth=1)
     shape = {"length": 1, "max_tokens": 8}
     served = compete(simulation, {A: shape, HEAVY: shape}, 200)
     assert served[HEAVY] / served[A] == pytest.approx(3, rel=0.2)
 
 
-@pytest.mark.parametrize("has_stream", [False, True], ids=["idle", "one stream"])
-def test_tokens_that_a_tenant_left_unused_are_neither_its_credit_nor_anothers_debt(has_stream):
+@pytest.mark.parametrize("has_decode", [False, True], ids=["idle", "one stream"])
+def test_tokens_that_a_tenant_left_unused_are_neither_its_credit_nor_anothers_debt(has_decode):
     simulation, shape = Simulation(max_batch_tokens=32), {"length": 16, "max_tokens": 2}
-    add(simulation, B, 4, 200 if has_stream else 1)
+    add(simulation, B, 4, 200 if has_decode else 1)
     compete(simulation, {A: shape}, 60)
     served = compete(simulation, {A: shape, B: shape}, 20)
     assert served[A] == pytest.approx(served[B], rel=0.2)
@@ -140,7 +140,7 @@ def test_tenants_that_have_left_are_forgotten(monkeypatch):
 
 
 @each_policy
-def test_a_priority_neither_passes_nor_pauses_another_tenants_request(policy):
+def test_a_priority_neither_passes_nor_preempts_another_tenants_request(policy):
     simulation = Simulation(max_batch_size=1, policy=policy)
     running, queued = add(simulation, A, priority=0), add(simulation, B, priority=0)
     simulation.advance()
@@ -150,7 +150,7 @@ def test_a_priority_neither_passes_nor_pauses_another_tenants_request(policy):
     assert started == [request.sequence for request in (running, queued, urgent)]
 
 
-def test_a_priority_pauses_its_own_tenants_request_though_anothers_is_lower():
+def test_a_priority_preempts_its_own_tenants_request_though_anothers_is_lower():
     simulation = Simulation(max_batch_size=2)
     own, other = add(simulation, A, 4, 12, priority=0.5), add(simulation, B, 4, 12, priority=0)
     simulation.advance()
@@ -181,4 +181,4 @@ def test_a_prefix_that_another_tenant_is_computing_is_computed_once():
     simulation = Simulation()
     requests = [simulation.add(tokens(193, 0), 1, share=share) for share in (A, B)]
     simulation.finish()
-    assert [sum(grants(simulation, request)) for request in requests] == [193, 1]
+    assert [sum(scheduled(simulation, request)) for request in requests] == [193, 1]

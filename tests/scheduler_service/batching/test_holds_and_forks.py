@@ -69,12 +69,12 @@ def test_beams_that_do_not_fit_together_take_turns(policy, room):
     simulation = Simulation(policy=policy, **room)
     simulation.add(tokens(40, 0), 5, beam_widths=(4,))
     simulation.finish()
-    assert simulation.events["pause of a held beam"]
+    assert simulation.events["preemption of a held beam"]
 
 
 @each_policy
 @in_a_loop
-def test_beams_that_wait_only_for_their_client_are_not_paused(policy):
+def test_beams_that_wait_only_for_their_client_are_not_preempted(policy):
     simulation = Simulation(max_batch_size=2, policy=policy)
     beams = simulation.add(tokens(4, 0), 3, beam_widths=(2,), has_callback=True)
     simulation.add(tokens(4, 1), 3)
@@ -94,15 +94,15 @@ def test_a_fork_is_not_held_back_for_one_that_waits_for_its_adapters_room(monkey
     assert simulation.events["fork with no slot"]
 
 
-def test_a_paused_request_is_not_hidden_by_those_that_wait_for_its_adapters_room(monkeypatch):
+def test_a_preempted_request_is_not_hidden_by_those_that_wait_for_its_adapters_room(monkeypatch):
     monkeypatch.setattr(cache, "LOOKAHEAD", 3)
     simulation = Simulation(max_batch_size=1, cache=cache.AdapterCache(1, 1, 1))
-    paused = simulation.add(tokens(4, 0), 8, adapter=A)
-    simulation.run_until(lambda: paused.output)
+    preempted = simulation.add(tokens(4, 0), 8, adapter=A)
+    simulation.run_until(lambda: preempted.output)
     for adapter in (None, B, B, B):
         simulation.add(tokens(4, 1), 2, adapter=adapter, priority=1)
     simulation.finish()
-    assert paused.generation.stats.num_preemptions
+    assert preempted.generation.stats.num_preemptions
 
 
 def test_prompts_keep_their_order_while_a_higher_priority_waits_for_its_adapter():

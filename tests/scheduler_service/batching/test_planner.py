@@ -18,7 +18,7 @@ def tokens(length, seed):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
 
 
-def grants(simulation, request):
+def scheduled(simulation, request):
     return [step.scheduled_tokens.get(request.sequence, 0) for step in simulation.steps]
 
 
@@ -108,9 +108,9 @@ def test_a_short_request_is_served_while_long_prompts_are_in_prefill(depth, num_
     simulation.advance()
     short = simulation.add(tokens(10, 9), 4)
     simulation.run_until(lambda: short.generation.has_ended)
-    assert grants(simulation, short)[depth : depth + 4] == [10, 1, 1, 1]
+    assert scheduled(simulation, short)[depth : depth + 4] == [10, 1, 1, 1]
     # The long prompt has all that the short request leaves.
-    assert grants(simulation, long[0])[depth - 1 : depth + 4] == [64, 54, 63, 63, 63]
+    assert scheduled(simulation, long[0])[depth - 1 : depth + 4] == [64, 54, 63, 63, 63]
     assert not any(request.output for request in long)
     simulation.finish()
     assert all(request.output == request.expected for request in [short, *long])
@@ -122,7 +122,7 @@ def test_a_stream_of_short_requests_leaves_a_long_prompt_half_of_each_step():
     for seed in range(1, 40):
         simulation.add(tokens(30, seed), 1)
     simulation.finish()
-    assert grants(simulation, long)[:19] == [32] * 18 + [64]
+    assert scheduled(simulation, long)[:19] == [32] * 18 + [64]
 
 
 def crowded_pool(second_max_tokens=8):
@@ -191,7 +191,7 @@ def test_the_length_limit_costs_no_surplus_step(depth, max_tokens):
     simulation = Simulation(depth=depth)
     request = simulation.add(tokens(10, 0), max_tokens)
     simulation.finish()
-    assert grants(simulation, request) == [10] + [1] * (max_tokens - 1)
+    assert scheduled(simulation, request) == [10] + [1] * (max_tokens - 1)
     assert request.finish_reason == FINISH_REASON_LENGTH
 
 
@@ -230,6 +230,6 @@ def test_a_static_batch_takes_nobody_in_until_all_of_it_has_ended(depth):
     simulation.advance()
     late = simulation.add(tokens(5, 2), 2)
     simulation.finish()
-    assert grants(simulation, brief) == [5, 1] + [0] * 9
-    assert grants(simulation, lasting) == [5] + [1] * 8 + [0, 0]
-    assert grants(simulation, late) == [0] * 9 + [5, 1]
+    assert scheduled(simulation, brief) == [5, 1] + [0] * 9
+    assert scheduled(simulation, lasting) == [5] + [1] * 8 + [0, 0]
+    assert scheduled(simulation, late) == [0] * 9 + [5, 1]

@@ -30,7 +30,7 @@ NUM_HUNTING_EXAMPLES = int(os.environ.get("PLANNER_EXAMPLES", 0))
 SETTINGS = {
     *(f"depth {depth}" for depth in range(1, 5)),
     *(f"chunking {name}" for name in CHUNKING),
-    *("1 groups", "2 groups", "gate on", "gate off"),
+    *("1 groups", "2 groups", "adapters on", "adapters off"),
 }
 EVENTS = {
     "adapter load",
@@ -49,10 +49,10 @@ EVENTS = {
     "idle expiry",
     "logit rows at the limit",
     "overtaking",
-    "pause of a held beam",
+    "preemption of a held beam",
     "prefix hit",
-    "repick while running",
-    "repick while waiting",
+    "resample while running",
+    "resample while waiting",
     "resume",
     "run of tokens",
     "scored tokens at the limit",
@@ -66,8 +66,8 @@ RARE_EVENTS = {
     "cancel while held",
     "cancel while parked",
     "first waits for blocks",
-    "pause among tenants",
-    "pause under a higher priority",
+    "preemption among tenants",
+    "preemption under a higher priority",
     "resume of scoring",
     "resume with edited logits",
     "stop inside a run",
@@ -101,7 +101,7 @@ class PlannerMachine(RuleBasedStateMachine):
         self.events[f"depth {simulation.limits.pipeline_depth}"] += 1
         self.events[f"chunking {simulation.limits.chunking_policy}"] += 1
         self.events[f"{len(simulation.kv.pools)} groups"] += 1
-        self.events["gate on" if simulation.cache else "gate off"] += 1
+        self.events["adapters on" if simulation.cache else "adapters off"] += 1
         self.arrive(3, random)
 
     @rule(count=st.integers(1, 3), random=generators)
@@ -164,7 +164,7 @@ class PlannerMachine(RuleBasedStateMachine):
             self.events.update(self.simulation.events)
 
     def _flood(self, random):
-        """The first in rank ends, though the queue never runs out.
+        """The first in scheduling order ends, though the queue never runs out.
 
         The flood is of its own priority, or else another tenant's, of the highest.
         """

@@ -31,25 +31,25 @@ def fill(simulation):
         pass
 
 
-@pytest.mark.parametrize(("num_stages", "num_streams"), [(2, 8), (3, 7), (4, 4)])
+@pytest.mark.parametrize(("num_stages", "num_decodes"), [(2, 8), (3, 7), (4, 4)])
 @in_a_loop
-def test_streams_are_spread_so_that_every_stage_has_a_step(num_stages, num_streams):
+def test_decodes_are_spread_so_that_every_stage_has_a_step(num_stages, num_decodes):
     simulation = Staged(num_stages, depth=num_stages + 1)
-    for index in range(num_streams):
+    for index in range(num_decodes):
         simulation.add([index] * 3, 30)
     for turn in range(20):
         fill(simulation)
         if turn > 1:
             in_flight = simulation.steps[-simulation.planner.num_steps_in_flight :]
             sizes = [len(step.scheduled_tokens) for step in in_flight]
-            assert len(sizes) >= num_stages and sum(sizes) == num_streams
-            assert max(sizes) == -(-num_streams // num_stages)
+            assert len(sizes) >= num_stages and sum(sizes) == num_decodes
+            assert max(sizes) == -(-num_decodes // num_stages)
         simulation.deliver()
     simulation.finish()
 
 
 @in_a_loop
-def test_no_stream_starves_when_each_result_is_back_before_the_next_step():
+def test_no_decode_starves_when_each_result_is_back_before_the_next_step():
     simulation = Staged(depth=3)
     last = [simulation.add([index + 1] * 3, 60) for index in range(4)][-1]
     for _ in range(40):

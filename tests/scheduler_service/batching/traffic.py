@@ -19,7 +19,7 @@ def random_shares(random):
 
 
 def random_simulation(random, policy):
-    has_gate, num_device_pages = random.random() < 0.4, random.randint(1, 2)
+    has_adapters, num_device_pages = random.random() < 0.4, random.randint(1, 2)
     cache = AdapterCache(random.randint(1, 3), num_device_pages, num_device_pages)
     return Simulation(
         shares=random_shares(random),
@@ -30,7 +30,7 @@ def random_simulation(random, policy):
         depth=random.randint(1, 4),
         policy=policy,
         seed=random.getrandbits(32),
-        cache=cache if has_gate else None,
+        cache=cache if has_adapters else None,
         has_drafts=random.random() < 0.4,
         chunking_policy=random.choice(list(CHUNKING)),
         step_target_seconds=random.choice([0, 0, 0.0103]),

@@ -205,8 +205,8 @@ class CacheSimulation(Simulation):
         self.worker.submit(message)
         self.tiers.check(self.worker.in_flight[-1])
 
-    def _check_starts(self, started, seated, paused):
-        super()._check_starts(started, seated, paused)
+    def _check_starts(self, started, seated, preempted):
+        super()._check_starts(started, seated, preempted)
         for sequence in started:
             num_public = sequence.blocks.num_public_blocks * self.kv.tokens_per_block
             if sequence.num_computed % self.kv.tokens_per_block:
