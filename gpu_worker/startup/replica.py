@@ -234,6 +234,7 @@ def _read_model(
         architecture=architecture,
         dtype=choose_dtype(settings.dtype, config, device),
         device_name=torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        is_cpu=device.type == "cpu",
         end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
         vocab_size=spec.vocab_size,
     )

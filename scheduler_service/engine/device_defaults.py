@@ -20,7 +20,7 @@ _CPU_FREE_TOKENS = 8
 
 
 def step_timeout(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> float:
-    default = _CPU_STEP_TIMEOUT_SECONDS if info.device_name == "CPU" else _GPU_STEP_TIMEOUT_SECONDS
+    default = _CPU_STEP_TIMEOUT_SECONDS if info.is_cpu else _GPU_STEP_TIMEOUT_SECONDS
     return settings.step_timeout_seconds or default
 
 
@@ -37,7 +37,7 @@ def kv_manager(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) ->
 
 
 def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> PlannerLimits:
-    target_ms, is_gpu = settings.step_target_ms, info.device_name != "CPU"
+    target_ms, is_gpu = settings.step_target_ms, not info.is_cpu
     if target_ms is None:
         target_ms = _GPU_STEP_TARGET_MS if is_gpu else 0
     num_stages = max(info.world_config.pipeline_parallelism, 1)
