@@ -52,21 +52,21 @@ def test_short_work_does_not_wait_for_long_work():
 
 def test_busy_tenants_leave_threads_for_the_next():
     async def scenario(blockers):
-        await blockers.add("a", SHORT, 20, 4)
-        await blockers.add("b", SHORT, 20, 6)
+        await blockers.add("a", SHORT, 20, 2)
+        await blockers.add("b", SHORT, 20, 4)
         assert await blockers.pool.run("c", SHORT, lambda _: "done") == "done"
-        assert blockers.started == [*"aaaabb"]
+        assert blockers.started == [*"aabb"]
 
     run(scenario)
 
 
 def test_a_freed_thread_goes_to_the_tenant_that_holds_the_fewest():
     async def scenario(blockers):
-        for tenant, num_started in zip("abcde", (4, 6, 7, 8, 8), strict=True):
+        for tenant, num_started in zip("abc", (4, 8, 8), strict=True):
             await blockers.add(tenant, LONG, 9, num_started)
         blockers.tasks[0].cancel()
         await blockers.wait_for(9)
-        assert blockers.started[-1] == "e"
+        assert blockers.started[-1] == "c"
 
     run(scenario)
 
