@@ -2,8 +2,12 @@
 
 from octavo_api.v1.request_pb2 import GenerateRequest
 
+# A token id takes this much memory, though a small one takes a single byte in a message.
+TOKEN_ID_BYTES = 4
+
 
 def open_bytes(request: GenerateRequest, num_sequences: int) -> int:
-    """Each sequence has a copy of the prompt."""
-    num_copies = max(num_sequences, 1) - 1
-    return request.ByteSize() + (num_copies and num_copies * request.prompt.ByteSize())
+    """Counts the prompt once for each sequence, since each has a copy of it."""
+    sent_bytes = request.prompt.ByteSize()
+    kept_bytes = max(sent_bytes, TOKEN_ID_BYTES * len(request.prompt.token_ids.ids))
+    return request.ByteSize() - sent_bytes + max(num_sequences, 1) * kept_bytes

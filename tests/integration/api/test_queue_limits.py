@@ -105,7 +105,7 @@ def test_a_full_server_refuses_more_until_it_has_room(rig, client, limit, num_ad
     "options", [{}, {"num_sequences": 16, "temperature": 1.0}], ids=["requests", "bytes"]
 )
 def test_a_tenant_that_fills_the_server_leaves_room_for_another(rig, client, options):
-    prompt = [5] * 24
+    prompt = [5] * 7
     size = open_bytes(
         build_request(prompt, SHORT | options, "greedy"), options.get("num_sequences", 1)
     )
@@ -121,10 +121,15 @@ def test_a_tenant_that_fills_the_server_leaves_room_for_another(rig, client, opt
             wait_until_open(client, num_admitted)
             with pytest.raises(OctavoError, match="the tenant has its share"):
                 fill()
-            other = pool.submit(client.generate, prompt * 4, tenant="other", **SHORT)
+            other = pool.submit(client.generate, prompt * 6, tenant="other", **SHORT)
             wait_until_open(client, num_admitted + 1)
         assert len(other.result().token_ids) == 2
         assert all(answer.result() for answer in admitted)
+
+
+def test_token_ids_count_at_their_size_in_memory(client):
+    with pytest.raises(OctavoError, match=f"max_open_bytes is {MAX_OPEN_BYTES}"):
+        client.generate([5] * 100, num_sequences=3, temperature=1.0, **SHORT)
 
 
 def test_a_request_larger_than_the_whole_queue_is_not_told_to_try_again(client):

@@ -92,7 +92,16 @@ def test_a_bad_chat(client, fields, param):
     assert refusal(create, model="actor", messages=ASKED, extra_body=fields).param == param
 
 
-@pytest.mark.parametrize("fields", [{"prompt": [5] * 4097}, {"prompt": "a", "max_tokens": 4096}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": [5] * 4097},
+        {"prompt": "a", "max_tokens": 4096},
+        {"prompt": "a" * 500_000},
+        {"prompt": "", "extra_body": {"prompt": [5] * 100_000}},
+    ],
+    ids=["ids", "max_tokens", "hopeless text", "hopeless ids"],
+)
 def test_a_stream_beyond_the_context_gets_no_headers_first(client, fields):
     error = refusal(client.completions.create, model="actor", stream=True, **fields)
     assert error.code == "context_length_exceeded"

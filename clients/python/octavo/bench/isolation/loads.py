@@ -168,4 +168,6 @@ LOADS: dict[str, Callable[[], Load]] = {
     "1,000 half-sent headers": lambda: Load([_send_half_a_header] * 1000),
     "4 bodies of 8 MiB of short strings": _short_strings,
     "4 bodies of 8 MiB of token ids": lambda: _completions(4, [1] * (_BODY_BYTES // 2)),
+    # Each prompt is short enough to be sent on, and is then refused by the scheduler.
+    "4 batches of 8 MiB of token ids": lambda: _completions(4, [[1] * (_BODY_BYTES // 1000)] * 498),
 }

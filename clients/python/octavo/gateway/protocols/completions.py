@@ -10,11 +10,14 @@ from octavo.gateway.protocols.endpoint import Endpoint
 from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns
 from octavo.gateway.protocols.schemas import MAX_CHOICES, CompletionBody, Json
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.wire.open_bytes import TOKEN_ID_BYTES
 
 # Each prompt of a batch carries a copy of the options, which may hold a large guide.
 _MAX_COPIED_BYTES = 64 << 20
+# A prompt of fewer ids is cheap to send, whatever the context.
+_MANY_IDS = 1 << 16
 # What each further prompt of a batch counts for, however short it is.
-PROMPT_OVERHEAD_BYTES = 8 << 10
+_PROMPT_OVERHEAD_BYTES = 8 << 10
 
 
 class Completions(Endpoint):
@@ -26,7 +29,7 @@ class Completions(Endpoint):
         if body.echo and model.has_encoder:
             raise ApiError.invalid("echo", "the prompt is the encoder's, which scores no tokens")
         self.params["output"] = "logprobs"
-        self._prompts = read_prompts(body.prompt, "prompt", body.n)
+        self._prompts = read_prompts(body.prompt, "prompt", model, body.n)
         self._echoes, self._returns_ids = body.echo, body.return_token_ids
         self._has_logprobs = body.logprobs is not None
         # The scheduler always generates, so its one token is dropped.
@@ -42,7 +45,7 @@ class Completions(Endpoint):
         if num_option_bytes * len(self._prompts) > _MAX_COPIED_BYTES:
             problem = f"the batch's options, once for each, exceed {_MAX_COPIED_BYTES} bytes"
             raise ApiError.invalid("prompt", problem)
-        self.num_made_bytes = (num_option_bytes + PROMPT_OVERHEAD_BYTES) * (len(self._prompts) - 1)
+        self.num_made_bytes = batch_bytes(self._prompts, num_option_bytes)
 
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
         requests = [pb.GenerateRequest(prompt=prompt) for prompt in self._prompts]
@@ -86,16 +89,39 @@ class Completions(Endpoint):
         return 0 if self._is_silent else exchange.num_output_tokens
 
 
-def read_prompts(value: Any, param: str, n: int = 1) -> list[pb.Prompt]:
+def read_prompts(value: Any, param: str, model: ServedModel, n: int = 1) -> list[pb.Prompt]:
     is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
     if is_batch and len(value) * n > MAX_CHOICES:
         size = "size times n" if n > 1 else "size"
         raise ApiError.invalid(param, f"the batch's {size} exceeds {MAX_CHOICES}")
+    values = value if is_batch else [value]
+    _refuse_hopeless_ids(values, param, model)
     try:
-        return list(map(_read_prompt, value if is_batch else [value]))
+        return list(map(_read_prompt, values))
     except (TypeError, ValueError, OverflowError):
         problem = "must be a string, a list of token ids, or a list of either"
         raise ApiError.invalid(param, problem) from None
+
+
+def batch_bytes(prompts: list[pb.Prompt], num_option_bytes: int) -> int:
+    """Returns what the prompts' requests count for, beyond the size of the body."""
+    num_ids = sum(len(prompt.token_ids.ids) for prompt in prompts)
+    num_further = len(prompts) - 1
+    return TOKEN_ID_BYTES * num_ids + num_further * (num_option_bytes + _PROMPT_OVERHEAD_BYTES)
+
+
+def _refuse_hopeless_ids(values: list[Any], param: str, model: ServedModel) -> None:
+    """Millions of ids would take hundreds of megabytes on their way to the scheduler's refusal.
+
+    The scheduler's limit can change as workers come and go, so it decides the closer cases.
+    """
+    info = model.info
+    limit = info.model_config.encoder.max_tokens if model.has_encoder else info.max_model_len
+    for index, value in enumerate(values):
+        if isinstance(value, list) and len(value) > max(2 * limit, _MANY_IDS):
+            place = f"{param}[{index}]" if len(values) > 1 else param
+            problem = f"has {len(value)} tokens, and the context limit is {limit}"
+            raise ApiError(400, f"{place}: {problem}", place, "context_length_exceeded")
 
 
 def _read_prompt(value: Any) -> pb.Prompt:

@@ -12,7 +12,7 @@ from octavo.gateway.backend.exchange import Exchange, Piece
 from octavo.gateway.backend.link import Link
 from octavo.gateway.backend.served_model import ServedModel, Skill
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.completions import PROMPT_OVERHEAD_BYTES, read_prompts
+from octavo.gateway.protocols.completions import batch_bytes, read_prompts
 from octavo.gateway.protocols.endpoint import priority_of
 from octavo.gateway.protocols.operation import Operation, encode_with_list
 from octavo.gateway.protocols.schemas import Body, Int32
@@ -51,12 +51,12 @@ class Embeddings(Operation):
             if body.truncate_prompt_tokens not in (-1, config.max_tokens):
                 problem = f"must be -1 or {config.max_tokens}: a text is cut only to fit the model"
                 raise ApiError.invalid("truncate_prompt_tokens", problem)
-        self._prompts = read_prompts(body.input, "input")
+        self._prompts = read_prompts(body.input, "input", model)
         for index, prompt in enumerate(self._prompts):
             if not (prompt.text or prompt.token_ids.ids):
                 param = f"input[{index}]" if len(self._prompts) > 1 else "input"
                 raise ApiError.invalid(param, "must not be empty")
-        self.num_made_bytes = PROMPT_OVERHEAD_BYTES * (len(self._prompts) - 1)
+        self.num_made_bytes = batch_bytes(self._prompts, num_option_bytes=0)
         self._size, self._is_base64 = body.dimensions, body.encoding_format == "base64"
         options = Options(
             embedding=True,
