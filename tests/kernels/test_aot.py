@@ -23,7 +23,7 @@ def compiled(tmp_path_factory):
     """The command's result, and the PTX of each matmul by kernel and target."""
     pytest.importorskip("triton")
     cache = tmp_path_factory.mktemp("cache")
-    cases = ["--only", "W8A8", "--only", "static scale", "--only", "INT8 weights"]
+    cases = ["--only", "W8A8", "--only", "static scale", "--only", "INT8 weights, float16"]
     result = run_aot(cache, "--target", "sm_89", "--target", "sm_100", *cases)
     texts = {}
     for path in cache.glob("*/*_matmul_kernel.ptx"):

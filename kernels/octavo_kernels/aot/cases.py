@@ -5,7 +5,7 @@ meta device, so they have shapes and no contents. A case leaves out what start-u
 the simulated card.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -81,14 +81,16 @@ def all_cases() -> list[Case]:
     def case(name: str, launch: Callable[..., None], **options: Any) -> Case:
         return Case(name, partial(_launch_in_dtype, launch, **options))
 
+    gemma = partial(_attention, head_dim=256, soft_cap=50.0, is_shared=True)
+    few_tokens = partial(_quantized_matmul, token_counts=[1, 16, 64])
     return [
         case("attention", _attention, is_shared=True),
         case("attention, float32", _attention, is_shared=True, **float32),
         case("attention, heads of 64", _attention, head_dim=64),
         case("attention, heads of 96", _attention, head_dim=96),
-        case("attention, heads of 256", _attention, head_dim=256, soft_cap=50.0, is_shared=True),
+        case("attention, heads of 256", gemma),
         case("attention, heads of 256, window", _attention, head_dim=256, window=1024),
-        case("attention, heads of 256, float32", _attention, head_dim=256, **float32),
+        case("attention, heads of 256, float32", gemma, **float32),
         case("attention, window", _attention, window=1024),
         case("attention, window and sinks", _attention, window=1024, sinks=4),
         case("attention, draft trees", _attention, has_trees=True),
@@ -109,8 +111,9 @@ def all_cases() -> list[Case]:
         case("FP8 matmul, static scale, float16", _static_fp8_matmul, **float16),
         case("FP8 weights in blocks", _quantized_matmul, kind=_FP8, group=128),
         case("INT8 weights", _quantized_matmul, kind=_INT8),
+        case("INT8 weights, float16", _quantized_matmul, kind=_INT8, token_counts=[16], **float16),
         case("INT4 weights", _quantized_matmul, kind=_INT4, group=128),
-        case("INT4 weights, groups of 32, float16", _small_group_matmul, **float16),
+        case("INT4 weights, groups of 32, float16", few_tokens, kind=_INT4, group=32, **float16),
         case("INT4 weights, float32", _quantized_matmul, kind=_INT4, group=128, **float32),
         case("MoE routers", _routers),
         case("MoE", _experts),
@@ -271,7 +274,11 @@ def _quantized_weight(
 
 
 def _quantized_matmul(
-    dtype: torch.dtype, kind: torch.dtype, group: int = 0, quantizes_inputs: bool = False
+    dtype: torch.dtype,
+    kind: torch.dtype,
+    group: int = 0,
+    quantizes_inputs: bool = False,
+    token_counts: Sequence[int] = _TOKEN_COUNTS,
 ) -> None:
     if not _can_store(kind) or (quantizes_inputs and not has_int8_matmul(META)):
         return
@@ -279,7 +286,7 @@ def _quantized_matmul(
     for num_outputs in (4096, 28672) if quantizes_inputs else (4096,):
         weight = _quantized_weight(dtype, kind, (num_outputs, _HIDDEN), group)
         weight = weight._replace(quantizes_inputs=quantizes_inputs)
-        for num_tokens in _TOKEN_COUNTS:
+        for num_tokens in token_counts:
             gemm.quantized_linear(_empty(dtype, num_tokens, _HIDDEN), weight, None, None)
 
 
@@ -290,12 +297,6 @@ def _static_fp8_matmul(dtype: torch.dtype) -> None:
         weight = weight._replace(quantizes_inputs=True, input_scale=_floats(1))
         x = _empty(dtype, _STEP_TOKENS, _HIDDEN)
         gemm.quantized_linear(x, weight, _empty(dtype, 6144), None)
-
-
-def _small_group_matmul(dtype: torch.dtype) -> None:
-    weight = _quantized_weight(dtype, _INT4, (6144, _HIDDEN), 32)
-    for num_tokens in (1, 16, 64):
-        gemm.quantized_linear(_empty(dtype, num_tokens, _HIDDEN), weight, _empty(dtype, 6144), None)
 
 
 def _routers(dtype: torch.dtype) -> None:
