@@ -59,11 +59,10 @@ class KvManager:
             settings.kv_offload_min_priority if settings.block_reuse else MAX_PRIORITY + 1
         )
         rules = OffloadRules(min_priority, self.blocks_for(2 * max_step_tokens), has_connector)
+        logged = [(it, self.events) for it in specs] + [(it, silent) for it in unlisted_specs]
         groups = [
-            CacheGroup(
-                i, spec, size, rules, self.transfers, self.events if i < len(specs) else silent
-            )
-            for i, spec in enumerate((*specs, *unlisted_specs))
+            CacheGroup(index, spec, size, rules, self.transfers, events)
+            for index, (spec, events) in enumerate(logged)
         ]
         self.kinds = make_kinds(groups, root_hash)
         self.all_pools = [group.device for group in groups]
@@ -345,6 +344,11 @@ class KvManager:
         for kind in self.kinds:
             kind.finish(blocks, token_ids)
         size, index = self.tokens_per_block, blocks.num_published
+        # A duplicate's cached equal may have been evicted since, which would break the prefix.
+        for it in [it for it in blocks.duplicates if it < index]:
+            self._publish_block(
+                blocks, it, blocks.hashes[it], token_ids[it * size : (it + 1) * size]
+            )
         own_ids = token_ids[index * size : blocks.num_written]
         if not (own_ids and self._has_partial_reuse):
             return b""

@@ -104,6 +104,14 @@ def test_blocks_that_were_computed_again_are_evicted_no_sooner_than_their_conver
     assert run(simulation, second)[0] == 176
 
 
+def test_blocks_that_were_computed_again_replace_their_equals_if_those_are_evicted():
+    simulation, prompt = recurrent(num_blocks=24), tokens(100, 0)
+    second = [*prompt, *run(simulation, prompt, 30)[1], *tokens(60, 2)]
+    # Its output fills the pool, and so evicts the three cached blocks that it computed again.
+    assert run(simulation, second, 190)[0] == 80
+    assert run(simulation, second)[0] == 176
+
+
 def test_snapshots_change_no_block_hash():
     paged = [CacheGroup(layers=[0], window_tokens=64)]
     state = CacheGroup(kind=CACHE_KIND_STATE, window_tokens=BLOCK + 1)
