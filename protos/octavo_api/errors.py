@@ -1,6 +1,6 @@
 """A request's failure, and its forms on the wire."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -8,7 +8,7 @@ from grpc_status import rpc_status
 
 from octavo_api.v1 import executor_pb2
 
-_Reason = executor_pb2.ErrorReason.ValueType
+_Reason: TypeAlias = executor_pb2.ErrorReason.ValueType
 _NO_REASON = executor_pb2.ERROR_REASON_UNSPECIFIED
 _REASONS = dict(executor_pb2.ErrorReason.items())
 _REASON_DOMAIN = "octavo"

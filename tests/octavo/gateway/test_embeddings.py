@@ -124,7 +124,7 @@ def test_an_adapter_is_a_model(server, client, library, expected, tmp_path):
         ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
         ({"input": [5], "truncate": True}, "truncate"),
         ({"language_adapter": "de_DE"}, "language_adapter"),
-        ({"max_tokens": 1}, "max_tokens"),
+        ({"normalize": False}, "normalize"),
     ],
 )
 def test_a_bad_field_is_refused_by_name(server, body, param):

@@ -17,7 +17,7 @@ class HttpConnection(web.RequestHandler):
             server,
             loop=asyncio.get_running_loop(),
             keepalive_timeout=_IDLE_SECONDS,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
         )
         self._header_seconds = header_seconds

@@ -42,7 +42,7 @@ class Embeddings(Operation):
 
     def __init__(self, body: EmbeddingsBody, model: ServedModel) -> None:
         config = model.info.model_config.encoder
-        super().__init__(body.model, model)
+        super().__init__(body, model)
         self.params["prompt"] = "input"
         if body.dimensions is not None and not 0 < body.dimensions <= config.embedding_size:
             raise ApiError.invalid("dimensions", f"must be from 1 to {config.embedding_size}")

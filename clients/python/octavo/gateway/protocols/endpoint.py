@@ -24,7 +24,7 @@ class Endpoint(Operation):
     chunk_kind: ClassVar[str]
 
     def __init__(self, body: Common, model: ServedModel) -> None:
-        super().__init__(body.model, model)
+        super().__init__(body, model)
         self.n, self.is_streamed = body.n, body.stream
         options = body.stream_options or StreamOptions()
         self._ends_with_usage = body.stream and options.include_usage

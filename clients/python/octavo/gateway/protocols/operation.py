@@ -27,9 +27,9 @@ class Operation(ABC):
     # The field that decides how many gRPC requests there are.
     batch_param: ClassVar[str] = "prompt"
 
-    def __init__(self, model_name: str, model: ServedModel) -> None:
+    def __init__(self, body: Any, model: ServedModel) -> None:
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
-        self.model_name = model_name or model.names[0]
+        self.model_name: str = body.model or model.names[0]
         self.n, self.is_streamed, self.content_type = 1, False, "application/json"
         # For errors, as ApiError.from_grpc takes them.
         self.params: dict[str, str] = {}

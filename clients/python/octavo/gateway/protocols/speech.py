@@ -54,7 +54,7 @@ class Transcriptions(Operation):
 
     def __init__(self, form: SpeechForm, model: ServedModel) -> None:
         self._form = form
-        super().__init__(form.model, model)
+        super().__init__(form, model)
         kind = form.response_format
         if form.stream and kind in _TIMED_FORMATS:
             raise ApiError.invalid("stream", f"cannot be used with {kind}")

@@ -3,9 +3,9 @@
 import json
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.schemas import Body
@@ -95,7 +95,11 @@ def _fields_of(schema: type[Body]) -> dict[str, type[Body] | None]:
 
 
 def _nested_schema(annotation: Any) -> type[Body] | None:
-    if isinstance(annotation, type(BaseModel)) and issubclass(annotation, Body):
+    if (
+        get_origin(annotation) is None
+        and isinstance(annotation, type)
+        and issubclass(annotation, Body)
+    ):
         return annotation
     return next(filter(None, map(_nested_schema, get_args(annotation))), None)
 
