@@ -2,22 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import HostRows, Ints
 from gpu_worker.batch.step_buffer import Section, StepBuffer
 from octavo_api.wire.limits import MAX_SHARED_SPANS_PER_ROW
 from octavo_kernels.attention import bind_attention
 from octavo_kernels.attention.tiles import TilePlanner
+from octavo_kernels.mla import tiles as mla_tiles
 from octavo_kernels.runtime.tensors import (
+    PADDING,
     TILE_WORDS,
     Attend,
     AttentionBatch,
     AttentionTiles,
+    ExpandedRows,
     SharedTiles,
 )
 
@@ -158,3 +163,78 @@ class TiledAttention(AttentionBackend):
 
     def bind(self, batch: AttentionBatch) -> Attend:
         return bind_attention(batch)
+
+
+class ExpandingAttention(TiledAttention):
+    """Plans MLA in both of its forms: expanded for long prefills, and absorbed for the rest.
+
+    Its capacity is that of the absorbed form, followed by the number of expanded tiles.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        row_size: int,
+        limits: Limits,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        super().__init__(num_heads, 1, row_size, dtype, device)
+        self._max_rows = limits.max_step_picks
+        # The longest context has room beside a whole step of new prompts.
+        max_tokens = limits.max_model_len + 2 * limits.max_batch_tokens
+        self._scratch = mla_tiles.allocate_scratch(num_heads, max_tokens, dtype, device)
+        self._run_ids = torch.arange(len(self._scratch), dtype=torch.int32, device=device)
+
+    def capacity(
+        self, num_tokens: int, num_rows: int, num_prefills: int, has_cascade: bool
+    ) -> Capacity:
+        num_tiles = min(
+            num_tokens // mla_tiles.RUN_TOKENS + num_prefills, num_tokens // mla_tiles.MIN_QUERIES
+        )
+        return (*super().capacity(num_tokens, num_rows, num_prefills, has_cascade), num_tiles)
+
+    def decode_capacity(self, num_rows: int) -> Capacity:
+        return (*super().decode_capacity(num_rows), 0)
+
+    def warm_up_capacity(self, planned: Capacity) -> Capacity:
+        return (*super().warm_up_capacity(planned[:-1]), planned[-1])
+
+    def sections(self, largest: Capacity) -> list[Section]:
+        return [
+            *super().sections(largest[:-1]),
+            Section("num_runs", 1, idle_value=0),
+            Section("first_runs", self._max_rows),
+            Section("expanded", TILE_WORDS * largest[-1]),
+            Section("runs", 2 * len(self._scratch), is_rare=True),
+        ]
+
+    def plan(self, rows: HostRows, has_trees: bool) -> AttentionPlan:
+        own = mla_tiles.plan_expansion(rows.query_lens, rows.context_lens, len(self._scratch))
+        # A row with no queries gets no tiles of the absorbed form.
+        query_lens = np.where(own.first_runs == PADDING, rows.query_lens, 0)
+        capacity, sections = super().plan(replace(rows, query_lens=query_lens), has_trees)
+        return AttentionPlan(
+            (*capacity, len(own.tiles)),
+            {
+                **sections,
+                "num_runs": np.array(len(own.runs), np.int32),
+                "first_runs": own.first_runs,
+                "expanded": own.tiles,
+                "runs": own.runs,
+            },
+        )
+
+    def metadata(self, buffer: StepBuffer, capacity: Capacity) -> AttentionTiles:
+        absorbed = super().metadata(buffer, capacity[:-1])
+        if not capacity[-1]:
+            return absorbed
+        expanded = ExpandedRows(
+            buffer.view("first_runs", self._max_rows),
+            buffer.view("num_runs", 1),
+            buffer.view("runs", 2 * len(self._scratch)).view(-1, 2),
+            buffer.view("expanded", TILE_WORDS * capacity[-1]).view(-1, TILE_WORDS),
+            self._run_ids,
+            self._scratch,
+        )
+        return replace(absorbed, expanded=expanded)

@@ -2,7 +2,12 @@
 
 from torch import Tensor
 
-from gpu_worker.batch.attention_backend import AttentionBackend, AttentionPlan, TiledAttention
+from gpu_worker.batch.attention_backend import (
+    AttentionBackend,
+    AttentionPlan,
+    ExpandingAttention,
+    TiledAttention,
+)
 from gpu_worker.batch.kv_cache import CacheGroup
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import NO_ADAPTER, HostRows
@@ -11,6 +16,7 @@ from gpu_worker.batch.step_buffer import StepBuffer
 from gpu_worker.layers.attention import ForwardStep, LayerCache
 from gpu_worker.models.base import ModelSpec
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
+from octavo_kernels.mla.tiles import can_expand
 from octavo_kernels.runtime import gather_inputs
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
 from octavo_kernels.runtime.tensors import AttentionBatch, Branches, SequenceTables, TreeTables
@@ -38,9 +44,11 @@ class InputBuilder:
         # Tiles that are planned for the fewest and largest KV heads fit every layer.
         num_kv_heads = min((it.num_kv_heads for it in spec.layer_caches), default=spec.num_heads)
         head_dim = max((it.head_dim for it in spec.layer_caches), default=spec.head_dim)
-        self.attention: AttentionBackend = TiledAttention(
-            spec.num_heads, num_kv_heads, head_dim, dtype, device
-        )
+        self.attention: AttentionBackend
+        if spec.has_expandable_latents and can_expand(dtype, device):
+            self.attention = ExpandingAttention(spec.num_heads, head_dim, limits, dtype, device)
+        else:
+            self.attention = TiledAttention(spec.num_heads, num_kv_heads, head_dim, dtype, device)
         self.largest = largest = largest_shape(limits, self.attention)._replace(has_trees=has_trees)
         sections = self.attention.sections(largest.attention)
         self.buffer = StepBuffer(largest.tokens, largest.rows, sections, device)

@@ -2,7 +2,8 @@
 
 The cache has one row for each token. A head's key and value are linear in the token's latent. So
 those two matrices, which are stored as kv_b_proj, are absorbed: the first is applied to the query,
-and the second to the result.
+and the second to the result. That suits decodes. For long prefills the backend may instead expand
+the latents into keys and values, with which attention costs a third as much.
 """
 
 from functools import partial
@@ -16,6 +17,7 @@ from gpu_worker.layers.linear import ColumnParallel, Linear
 from gpu_worker.loading.weights import Weights
 from octavo_kernels.elementwise import add_rms_norm
 from octavo_kernels.mla import (
+    attend_expanded,
     attend_latents,
     per_head_matmul,
     rotate_heads,
@@ -23,6 +25,7 @@ from octavo_kernels.mla import (
     write_index_key,
     write_latent,
 )
+from octavo_kernels.mla.tiles import EXPANDED_DIMS
 
 # These norms do not follow rms_norm_eps.
 _EPS = 1e-6
@@ -50,6 +53,12 @@ class LatentShape(NamedTuple):
     @property
     def key_size(self) -> int:
         return self.latent_size + self.rotary_dim
+
+    @property
+    def is_expandable(self) -> bool:
+        """Say whether long prefills can attend to expanded keys and values."""
+        dims = (self.plain_dim, self.rotary_dim, self.value_dim)
+        return dims == EXPANDED_DIMS and self.latent_size % 64 == 0 and not self.indexer
 
     @property
     def row_size(self) -> int:
@@ -143,6 +152,11 @@ class LatentAttention:
         rotary = rotate_heads(queries[..., shape.plain_dim :], *rope)
         write_latent(self._compress(x, adapt), self._norm, _EPS, *rope, cache.slot_mapping, rows)
         selected = self._indexer(x, source, step) if self._indexer else None
-        absorbed = per_head_matmul(queries[..., : shape.plain_dim], self._absorb, x.dtype)
+        plain = queries[..., : shape.plain_dim]
+        absorbed = per_head_matmul(plain, self._absorb, x.dtype)
         latents = attend_latents(absorbed, rotary, rows, cache.batch, shape.scale, selected)
-        return per_head_matmul(latents, self._expand, x.dtype).flatten(1)
+        out = per_head_matmul(latents, self._expand, x.dtype)
+        if cache.batch.tiles.expanded:
+            weights = (self._absorb, self._expand)
+            attend_expanded(plain, rotary, rows, *weights, cache.batch, shape.scale, out)
+        return out.flatten(1)

@@ -135,6 +135,11 @@ class ModelSpec(ABC):
         return ()
 
     @property
+    def has_expandable_latents(self) -> bool:
+        """Say whether its MLA layers can attend to expanded keys and values in long prefills."""
+        return False
+
+    @property
     def has_decoder(self) -> bool:
         """Say whether the model generates tokens, which an encoder-only model does not."""
         return True

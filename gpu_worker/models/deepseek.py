@@ -94,6 +94,10 @@ class DeepseekSpec(ModelSpec):
     has_choice_bias: bool
     num_prediction_layers: int  # stored after the last layer, to predict further tokens
 
+    @property
+    def has_expandable_latents(self) -> bool:
+        return self.attention.is_expandable
+
     def describe(self) -> ModelConfig:
         config = super().describe()
         config.head_size = self.attention.key_size

@@ -1,13 +1,18 @@
 """The kernels of latent attention, its indexer and its router, against their PyTorch versions."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 
 from octavo_kernels.mla.reference.head_matmul import per_head_matmul
 from octavo_kernels.mla.reference.indexer import select_keys
 from octavo_kernels.mla.reference.latent_attention import attend_latents, query_runs
+from octavo_kernels.mla.tiles import allocate_scratch, can_expand, plan_expansion
 from octavo_kernels.moe.reference.expert_groups import choose_in_groups
 from octavo_kernels.moe.tiles import GroupRule
+from octavo_kernels.runtime.tensors import ExpandedRows
 from tests.support.attention import paged_batch
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -62,6 +67,33 @@ def test_rows_are_rotated_and_written(
         assert rows.isfinite().sum() == 3 * rows.shape[2]
         results.append((rows, each.rotate_heads(queries, *rope)))
     close(*results, dtype)
+
+
+def test_expanded_rows_get_the_answers_of_the_absorbed_form(kernels, reference, device):
+    """The rows that are too short, or find no room, are left alone."""
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    rows = [(1, 90), (300, 300), (63, 70), (64, 1200), (70, 1111), (129, 129), (1, 1)]
+    pool = stale_pool(576, dtype, device, 200)
+    (batch, token_rows), cache = filled_batch(rows, 3, pool), pool[:, 0, 0]
+    query_lens, context_lens = np.array(rows, np.int32).T
+    scratch = allocate_scratch(3, 16 * 128, dtype, device).fill_(torch.nan)
+    plan = plan_expansion(query_lens, context_lens + 20, len(scratch))
+    assert (plan.first_runs >= 0).tolist() == [False, True, False, False, True, True, False]
+    lists = (plan.first_runs, [len(plan.runs)], plan.runs, plan.tiles, np.arange(len(scratch)))
+    expanded = ExpandedRows(*(batch.slots.new_tensor(np.array(it)) for it in lists), scratch)
+    batch = replace(batch, tiles=replace(batch.tiles, expanded=expanded))
+    plain, rotary = torch.randn(query_lens.sum(), 3, 192).to(pool).split([128, 64], dim=2)
+    key_weight, value_weight = (torch.randn(2, 3, 512, 128) / 512**0.5).to(pool)
+    weights, rotary = (key_weight, value_weight.mT.contiguous()), rotary.contiguous()
+
+    absorbed = per_head_matmul(plain.float(), weights[0].float(), torch.float32)
+    latents = attend_latents(absorbed, rotary.float(), cache, batch, 0.07, None)
+    expected = per_head_matmul(latents, weights[1].float(), torch.float32).to(dtype)
+    expected[expanded.first_runs[token_rows[:-NUM_PADDING]] < 0] = torch.nan
+    for each in [reference, *[kernels] * can_expand(dtype, device)]:
+        out = torch.full_like(expected, torch.nan).contiguous()
+        each.attend_expanded(plain, rotary, cache, *weights, batch, 0.07, out)
+        close(out, expected, dtype)
 
 
 def test_each_head_has_its_own_matmul(kernels, device, dtype):

@@ -6,6 +6,7 @@ the simulated card.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
 from octavo_kernels.attention.tiles import SharedSpan, TilePlanner
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
+from octavo_kernels.mla.tiles import allocate_scratch, can_expand
 from octavo_kernels.moe.tiles import GroupRule
 from octavo_kernels.recurrent.tensors import ROW_WORDS, LruWeights, RecurrentBatch, ScanWeights
 from octavo_kernels.runtime.hardware import (
@@ -42,6 +44,7 @@ from octavo_kernels.runtime.tensors import (
     AttentionBatch,
     AttentionTiles,
     Branches,
+    ExpandedRows,
     HeadNorm,
     LoraBatch,
     LoraLayer,
@@ -253,6 +256,14 @@ def _mla(dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False) -> N
     absorbed = mla.per_head_matmul(plain, new(num_heads, latent, 128), dtype)
     turned = mla.rotate_heads(turning, places, cos_sin, True)
     mla.attend_latents(absorbed, turned, rows, batch, 0.1, selected)
+    if can_expand(dtype, META) and not is_sparse:
+        scratch, lists = (
+            allocate_scratch(num_heads, _CONTEXT_TOKENS, dtype, META),
+            [_ints(16) for _ in range(5)],
+        )
+        tiles = replace(batch.tiles, expanded=ExpandedRows(*lists, scratch))
+        weights, out = (new(num_heads, latent, 128), new(num_heads, 128, latent)), new(*plain.shape)
+        mla.attend_expanded(plain, turned, rows, *weights, replace(batch, tiles=tiles), 0.1, out)
 
 
 def _dense_matmul(dtype: torch.dtype) -> None:

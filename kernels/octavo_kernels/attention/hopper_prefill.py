@@ -65,7 +65,9 @@ class _Sizes:
     kv_heads: gl.constexpr
     head_dim: gl.constexpr
     block_tokens: gl.constexpr
+    rotary_dim: gl.constexpr  # a further part of each query, whose keys all heads share
     query_stride: gl.constexpr
+    query_head_stride: gl.constexpr
     table_stride: gl.constexpr
     block_stride: gl.constexpr
     head_stride: gl.constexpr
@@ -96,6 +98,9 @@ class _Buffers(NamedTuple):
     q: Ring  # a ring with one stage for each consumer
     k: Ring
     v: Ring
+    # These two lie beside the stages of q and k, if there is a rotary part.
+    q_rotary: gl.shared_memory_descriptor
+    k_rotary: gl.shared_memory_descriptor
     # The rest are used only over an FP8 cache.
     value_codes: Ring
     query_codes: gl.shared_memory_descriptor
@@ -141,7 +146,10 @@ def _find_work(batch: _Batch, turn: gl.tensor, S: gl.constexpr) -> _Work:
 
 
 @gluon.jit
-def _load_queries(batch: _Batch, queries_ptr: gl.tensor, ring: Ring, S: gl.constexpr) -> None:
+def _load_queries(
+    batch: _Batch, queries_ptr: gl.tensor, rotary_ptr: gl.tensor, buffers: _Buffers, S: gl.constexpr
+) -> None:
+    ring = buffers.q
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0])
     dims = gl.arange(0, S.head_dim, gl.SliceLayout(0, LAYOUT))[None, :]
     turn = 0
@@ -153,10 +161,18 @@ def _load_queries(batch: _Batch, queries_ptr: gl.tensor, ring: Ring, S: gl.const
             for first in gl.static_range(0, _ROWS, 16):
                 rows = consumer * _ROWS + first + gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
                 # Idle rows repeat the last query, and store nothing.
-                offsets = gl.minimum(rows // S.group, work.num_queries - 1) * S.query_stride
-                offsets += (work.kv_head * S.group + rows % S.group) * S.head_dim
+                tokens = gl.minimum(rows // S.group, work.num_queries - 1)
+                heads = work.kv_head * S.group + rows % S.group
+                offsets = tokens * S.query_stride + heads * S.query_head_stride
                 target = ring.stages.index(stage).slice(first, 16)
                 async_load(target, first_ptr + offsets[:, None] + dims)
+                if S.rotary_dim > 0:
+                    vectors = (work.first_token + tokens).to(gl.int64) * S.heads + heads
+                    turning = gl.arange(0, S.rotary_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+                    async_load(
+                        buffers.q_rotary.index(stage).slice(first, 16),
+                        rotary_ptr + vectors[:, None] * S.rotary_dim + turning,
+                    )
             async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
         turn += 1
         work = _find_work(batch, turn, S)
@@ -179,6 +195,7 @@ def _load_key_tile(
     table_ptr: gl.tensor,
     ring: Ring,
     peaks: gl.shared_memory_descriptor,
+    rotary: gl.shared_memory_descriptor,  # None for values
     item: gl.tensor,
     blocks: gl.tuple,
     head: gl.tensor,  # counts the key heads, and then the value heads
@@ -207,7 +224,8 @@ def _load_key_tile(
         offsets += head * (S.head_stride // 4) + S.block_tokens * S.head_dim // 4
     stage = wait_until_empty(ring, item)
     full = ring.full.index(stage)
-    mbarrier.expect(full, S.tile_keys * S.head_dim * (1 if S.is_fp8 else 2))
+    ROTARY: gl.constexpr = 0 if rotary is None else S.rotary_dim
+    mbarrier.expect(full, S.tile_keys * (S.head_dim + ROTARY) * (1 if S.is_fp8 else 2))
     for i in gl.static_range(BLOCKS):
         # A weight of 0 would not hide a stale NaN past the end. So the last block is read from
         # before its first row, where TMA supplies zeros, and its tokens land in its last rows.
@@ -217,6 +235,12 @@ def _load_key_tile(
         for panel in gl.static_range(PANELS):
             place = [blocks[i] * (S.block_stride // S.head_stride) + head, first_row, panel * WIDTH]
             tma_load(cache, place, full, pieces.index((stage * PANELS + panel) * BLOCKS + i))
+        if ROTARY > 0:
+            place = [blocks[i] * (S.block_stride // S.head_stride) + 2 * S.kv_heads, first_row, 0]
+            SHAPE: gl.constexpr = [_STAGES, 1, S.block_tokens, ROTARY]
+            gl.static_assert(BLOCKS == 1)
+            target = reinterpret(rotary, cache.dtype, SHAPE, cache.layout).index(stage)
+            tma_load(cache, place, full, target)
     if S.is_fp8:
         peak_ptrs = floats_ptr + offsets + keys % S.block_tokens
         peak_ptrs = gl.max_contiguous(gl.multiple_of(peak_ptrs, 16), 4)
@@ -240,8 +264,8 @@ def _load_kv(
         first = work.last_keys
         blocks = _read_table(table_ptr, first, work.end, S)
         _load_key_tile(
-            cache, floats_ptr, table_ptr, buffers.k, buffers.key_peaks, item, blocks,
-            work.kv_head, first, work.end, S,
+            cache, floats_ptr, table_ptr, buffers.k, buffers.key_peaks, buffers.k_rotary, item,
+            blocks, work.kv_head, first, work.end, S,
         )  # fmt: skip
         for num_left in range(work.num_key_tiles - 1, -1, -1):
             # Keys run one tile ahead of values, which is the order in which stages are released.
@@ -249,11 +273,11 @@ def _load_kv(
             if num_left > 0:
                 next_blocks = _read_table(table_ptr, first - S.tile_keys, work.end, S)
                 _load_key_tile(
-                    cache, floats_ptr, table_ptr, buffers.k, buffers.key_peaks, item + 1,
-                    next_blocks, work.kv_head, first - S.tile_keys, work.end, S,
+                    cache, floats_ptr, table_ptr, buffers.k, buffers.key_peaks, buffers.k_rotary,
+                    item + 1, next_blocks, work.kv_head, first - S.tile_keys, work.end, S,
                 )  # fmt: skip
             _load_key_tile(
-                cache, floats_ptr, table_ptr, buffers.value_codes, buffers.value_peaks, item,
+                cache, floats_ptr, table_ptr, buffers.value_codes, buffers.value_peaks, None, item,
                 blocks, S.kv_heads + work.kv_head, first, work.end, S,
             )  # fmt: skip
             blocks = next_blocks
@@ -344,6 +368,7 @@ def _split_queries(
 def _start_scores(
     buffers: _Buffers,
     keys: gl.shared_memory_descriptor,
+    item: gl.tensor,
     CONSUMER: gl.constexpr,
     SCORES: gl.constexpr,
     S: gl.constexpr,
@@ -357,6 +382,9 @@ def _start_scores(
     else:
         queries = buffers.q.stages.index(CONSUMER)
         scores = warpgroup_mma(queries, keys, scores, use_acc=False, is_async=True)
+    if S.rotary_dim > 0:
+        rotary = buffers.k_rotary.index(item % _STAGES).permute((1, 0))
+        scores = warpgroup_mma(buffers.q_rotary.index(CONSUMER), rotary, scores, is_async=True)
     return scores
 
 
@@ -457,7 +485,9 @@ def _consume(
             release(buffers.q, own_queries)
 
         first = work.last_keys
-        pending = _start_scores(buffers, wait_until_full(buffers.k, item), CONSUMER, SCORES, S)
+        pending = _start_scores(
+            buffers, wait_until_full(buffers.k, item), item, CONSUMER, SCORES, S
+        )
         weights, peak, totals, decay = _softmax_step(
             warpgroup_mma_wait(0, (pending,)), peak, totals, scales, positions, buffers, item,
             first, work, S,
@@ -468,7 +498,7 @@ def _consume(
             first -= S.tile_keys
             keys = wait_until_full(buffers.k, item + 1)
             _turn_barrier("bar.sync", CONSUMER)
-            next_scores = _start_scores(buffers, keys, CONSUMER, SCORES, S)
+            next_scores = _start_scores(buffers, keys, item + 1, CONSUMER, SCORES, S)
             next_sums, operand = _start_sums(pairs, _scale_rows(sums, decay), buffers.v, item)
             _turn_barrier("bar.arrive", (CONSUMER + 1) % S.consumers)
             weights, peak, totals, decay = _softmax_step(
@@ -520,6 +550,11 @@ def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
     KV_SHAPE: gl.constexpr = [_STAGES, S.tile_keys, S.head_dim]
     stages = gl.allocate_shared_memory(DTYPE, [S.consumers, _ROWS, S.head_dim], WIDE)
     queries = make_ring(stages, 32, 1)
+    # A buffer that this variant does not use is just another name for the queries' stages.
+    q_rotary, k_rotary = stages, stages
+    if S.rotary_dim > 0:
+        q_rotary = gl.allocate_shared_memory(DTYPE, [S.consumers, _ROWS, S.rotary_dim], WIDE)
+        k_rotary = gl.allocate_shared_memory(DTYPE, [_STAGES, S.tile_keys, S.rotary_dim], WIDE)
     if S.is_fp8:
         CODES: gl.constexpr = gl.NVMMASharedLayout(128, 8)
         FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -527,6 +562,8 @@ def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
             queries,
             make_ring(gl.allocate_shared_memory(gl.float8e4nv, KV_SHAPE, CODES), 33, S.consumers),
             make_ring(gl.allocate_shared_memory(gl.float16, KV_SHAPE, WIDE), 1, S.consumers),
+            q_rotary,
+            k_rotary,
             make_ring(gl.allocate_shared_memory(gl.float8e4nv, KV_SHAPE, CODES), 33, 1),
             gl.allocate_shared_memory(gl.float8e4nv, [2 * S.consumers, _ROWS, S.head_dim], CODES),
             gl.allocate_shared_memory(gl.float32, [_STAGES, S.tile_keys], FLAT),
@@ -535,13 +572,16 @@ def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
     else:
         keys = make_ring(gl.allocate_shared_memory(DTYPE, KV_SHAPE, WIDE), 1, S.consumers)
         values = make_ring(gl.allocate_shared_memory(DTYPE, KV_SHAPE, WIDE), 1, S.consumers)
-        buffers = _Buffers(queries, keys, values, values, stages, stages, stages)
+        buffers = _Buffers(
+            queries, keys, values, q_rotary, k_rotary, values, stages, stages, stages
+        )
     return buffers
 
 
 @gluon.jit(do_not_specialize=["num_tiles"])
 def _prefill_kernel(
     queries_ptr: gl.tensor,
+    rotary_ptr: gl.tensor,
     cache: tma.tensor_descriptor,  # a descriptor of [blocks' heads, tokens per block, head dim]
     floats_ptr: gl.tensor,  # the cache again, if it is quantised
     out_ptr: gl.tensor,
@@ -555,7 +595,9 @@ def _prefill_kernel(
     scale: gl.tensor,  # includes log2(e)
     HEADS: gl.constexpr,
     KV_HEADS: gl.constexpr,
+    ROTARY_DIM: gl.constexpr,
     QUERY_STRIDE: gl.constexpr,
+    QUERY_HEAD_STRIDE: gl.constexpr,
     TABLE_STRIDE: gl.constexpr,
     BLOCK_STRIDE: gl.constexpr,
     HEAD_STRIDE: gl.constexpr,
@@ -566,9 +608,10 @@ def _prefill_kernel(
     CONSUMERS: gl.constexpr,
 ) -> None:
     S: gl.constexpr = _sizes(
-        HEADS, KV_HEADS, HEAD_DIM, cache.block_shape[1], QUERY_STRIDE, TABLE_STRIDE, BLOCK_STRIDE,
-        HEAD_STRIDE, WINDOW, IS_CAUSAL, floats_ptr is not None, TILE_QUERIES,
-        64 if HEAD_DIM > 128 else 128, CONSUMERS, HEADS // KV_HEADS,
+        HEADS, KV_HEADS, HEAD_DIM, cache.block_shape[1], ROTARY_DIM, QUERY_STRIDE,
+        QUERY_HEAD_STRIDE, TABLE_STRIDE, BLOCK_STRIDE, HEAD_STRIDE, WINDOW, IS_CAUSAL,
+        floats_ptr is not None, TILE_QUERIES, 64 if HEAD_DIM > 128 else 128, CONSUMERS,
+        HEADS // KV_HEADS,
     )  # fmt: skip
     batch = _Batch(
         tiles_ptr, slots_ptr, query_starts_ptr, context_lens_ptr, block_ids_ptr, num_tiles
@@ -582,7 +625,7 @@ def _prefill_kernel(
                 (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
                 (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
                 (_widen_values, (batch, buffers, S)),
-                (_load_queries, (batch, queries_ptr, buffers.q, S)),
+                (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
             ],
             [4, 2, 1, 1],
@@ -593,7 +636,7 @@ def _prefill_kernel(
             [
                 (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
                 (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
-                (_load_queries, (batch, queries_ptr, buffers.q, S)),
+                (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
             ],
             [4, 1, 1],
@@ -605,7 +648,7 @@ def _prefill_kernel(
                 (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
                 (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
                 (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 2, S)),
-                (_load_queries, (batch, queries_ptr, buffers.q, S)),
+                (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
             ],
             [4, 4, 1, 1],
@@ -634,25 +677,31 @@ def attend_prefill(
     scale: float,
     out: Tensor,
     lse: Tensor | None,
+    rotary: Tensor | None = None,
 ) -> None:
-    """Writes the rows of `out` and `lse` that belong to the batch's prefill tiles."""
+    """Writes the rows of `out` and `lse` that belong to the batch's prefill tiles.
+
+    `rotary` is a further part of each query, for MLA. Its keys follow a block's last value head.
+    """
     (_, num_heads, head_dim), tiles, device = queries.shape, batch.tiles, cache.device
     num_blocks, _, num_kv_heads, _, _ = cache.shape
     block_stride, head_stride, size = cache.stride(0), cache.stride(2), block_tokens(cache)
+    num_block_heads = 2 * num_kv_heads + (rotary is not None)
     descriptor = TensorDescriptor(
         cache,
-        [(num_blocks - 1) * (block_stride // head_stride) + 2 * num_kv_heads, size, head_dim],
+        [(num_blocks - 1) * (block_stride // head_stride) + num_block_heads, size, head_dim],
         [head_stride, head_dim, 1],
         [1, size, _PANEL_BYTES // cache.itemsize],
         gl.NVMMASharedLayout(_PANEL_BYTES, 8 * cache.itemsize, rank=3),
     )
     num_consumers = hopper_prefill_rows(head_dim, queries.dtype, device) // CONSUMER_ROWS
     _prefill_kernel[(min(len(tiles.prefill) * num_kv_heads, count_sms(device)),)](
-        queries, descriptor, as_floats(cache), out, lse, tiles.prefill, batch.slots,
+        queries, rotary, descriptor, as_floats(cache), out, lse, tiles.prefill, batch.slots,
         batch.query_starts, batch.context_lens, batch.block_ids, len(tiles.prefill),
         scale / math.log(2) / LARGEST_CODES.get(cache.dtype, 1.0), num_heads, num_kv_heads,
-        queries.stride(0), batch.block_ids.stride(0), block_stride, head_stride, head_dim,
-        batch.window_tokens, batch.is_causal, tiles.queries_per_tile, num_consumers,
+        0 if rotary is None else rotary.shape[2], *queries.stride()[:2], batch.block_ids.stride(0),
+        block_stride, head_stride, head_dim, batch.window_tokens, batch.is_causal,
+        tiles.queries_per_tile, num_consumers,
         # An SM has 512 registers for each thread of a warpgroup, and the loaders make one more.
         maxnreg=512 // (num_consumers + 1) // 8 * 8, num_warps=4, **early_launch(device),
     )  # fmt: skip

@@ -137,7 +137,7 @@ class TilePlanner:
         # The longest work goes first, so that the short fills the gaps at the end.
         rows = np.argsort(-lengths, kind="stable")
         is_decode = query_lens[rows] == 1
-        prefill = self._by_query(rows[~is_decode], query_lens, context_lens)
+        prefill = tiles_by_query(rows[~is_decode], query_lens, context_lens, self.queries_per_tile)
 
         rows = rows[is_decode]
         lengths, sizes = lengths[rows], sizes[rows]
@@ -148,7 +148,7 @@ class TilePlanner:
         is_merged = totals > 1
         firsts = np.where(is_merged, (totals * is_merged).cumsum() - totals, PADDING)
         by_row = _entries(rows, first_keys[rows], counts, counts, firsts, sizes, totals)
-        numbers, splits = _expand(np.arange(len(rows)), counts * (sizes > 0))
+        numbers, splits = enumerate_tiles(np.arange(len(rows)), counts * (sizes > 0))
         decode = by_row[numbers]
         decode[:, 2] = splits
         merges = _entries(rows, firsts, counts, totals)[is_merged]
@@ -168,13 +168,6 @@ class TilePlanner:
         sizes = np.zeros_like(lengths)
         sizes[firsts] = np.diff(firsts, append=len(trees))
         return sizes, np.maximum.reduceat(lengths, firsts).repeat(sizes[firsts])
-
-    def _by_query(self, rows: _Index, query_lens: Ints, context_lens: Ints) -> Ints:
-        counts = -(-query_lens[rows] // self.queries_per_tile)
-        tile_rows, indices = _expand(rows, counts)
-        first_queries = indices * self.queries_per_tile
-        order = np.argsort((query_lens - context_lens)[tile_rows] - first_queries, kind="stable")
-        return _entries(tile_rows[order], first_queries[order])
 
     def _cut_spans(self, spans: Sequence[SharedSpan]) -> list[range]:
         """Where each span's splits start."""
@@ -202,7 +195,15 @@ class TilePlanner:
         return _entries(*np.array(tiles, np.int32).reshape(-1, 5).T), np.concatenate(members)
 
 
-def _expand(rows: _Index, counts: Ints) -> tuple[_Index, _Index]:
+def tiles_by_query(rows: _Index, query_lens: Ints, context_lens: Ints, tile_queries: int) -> Ints:
+    """Returns the rows' prefill tiles, starting with those that have the most keys."""
+    tile_rows, indices = enumerate_tiles(rows, -(-query_lens[rows] // tile_queries))
+    first_queries = indices * tile_queries
+    order = np.argsort((query_lens - context_lens)[tile_rows] - first_queries, kind="stable")
+    return _entries(tile_rows[order], first_queries[order])
+
+
+def enumerate_tiles(rows: _Index, counts: Ints) -> tuple[_Index, _Index]:
     """Each tile's row, and its index within that row."""
     firsts = counts.cumsum() - counts
     return rows.repeat(counts), np.arange(counts.sum()) - firsts.repeat(counts)

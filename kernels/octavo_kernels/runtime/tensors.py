@@ -93,6 +93,20 @@ class SharedTiles:
 
 
 @dataclass(frozen=True)
+class ExpandedRows:
+    """The prefills whose MLA contexts are expanded into keys and values, a run at a time."""
+
+    first_runs: Tensor  # [rows], or PADDING for a row that is not expanded
+    num_runs: Tensor  # [1]
+    runs: Tensor  # [most runs, 2] row, first position
+    tiles: Tensor  # [n, TILE_WORDS] row, first query
+    run_ids: Tensor  # [most runs] 0, 1, 2...
+    # [most runs, 2 * heads + 1, run tokens, head dim] in the model's dtype. A run has each head's
+    # keys, then each head's values, and then the rotary keys that all heads share.
+    scratch: Tensor
+
+
+@dataclass(frozen=True)
 class AttentionTiles:
     """Work lists made by `TilePlanner`, [n, TILE_WORDS]. A row of PADDING is passed over."""
 
@@ -104,6 +118,7 @@ class AttentionTiles:
     merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
     shared: SharedTiles | None
     queries_per_tile: int  # the most in a prefill tile
+    expanded: ExpandedRows | None = None  # These rows have no other tiles.
 
 
 @dataclass(frozen=True)
