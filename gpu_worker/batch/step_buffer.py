@@ -70,7 +70,8 @@ class StepBuffer:
             ("token_rows", np.arange(len(rows.slots)).repeat(rows.query_lens)),
             *attention.items(),
         ):
-            words[starts[name] :][: values.size] = values.ravel()
+            if values.size:
+                words[starts[name] : starts[name] + values.size] = values.ravel()
         self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
 
     def rows(self, num_rows: int, num_tokens: int) -> StepRows:

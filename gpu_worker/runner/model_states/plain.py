@@ -27,8 +27,9 @@ class PlainState(ModelState):
         self._device = device
 
     def check(self, step: worker_pb2.StepRequest, batch: PersistentBatch) -> None:
-        has_encoding = any(it.HasField("encoding") for it in step.new_sequences)
-        require(self._limits.max_encoder_tokens or not has_encoding, "there is no encoder")
+        if not self._limits.max_encoder_tokens:
+            for sequence in step.new_sequences:
+                require(not sequence.HasField("encoding"), "there is no encoder")
 
     def prepare(
         self,
@@ -37,6 +38,8 @@ class PlainState(ModelState):
         rows: HostRows,
         outputs: StepOutputs | None,
     ) -> Prepared:
+        if not rows.with_options:
+            return Prepared(rows)
         positions, embeddings = [], []
         for row in rows.prefills_with_options:
             attachment, part = row.options.attachment, slice(row.start, row.prompt_part.stop)
