@@ -318,8 +318,13 @@ REPAIRS_BY_HARM: tuple[Repair, ...] = (
 )
 
 
-def apply_repairs(chat: Conversation, chosen: Collection[Repair]) -> Conversation:
+def apply_repairs(
+    chat: Conversation, chosen: Collection[Repair]
+) -> tuple[Conversation, set[Repair]]:
+    """Returns the repaired conversation, and those of the repairs that changed it."""
+    effective = set()
     for repair in _REPAIRS:
-        if repair in chosen:
-            chat = repair(chat)
-    return chat
+        if repair in chosen and (repaired := repair(chat)) != chat:
+            chat = repaired
+            effective.add(repair)
+    return chat, effective

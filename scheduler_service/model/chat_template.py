@@ -154,7 +154,7 @@ class ChatRendering:
             # Quoting fragments may change what the template does with innocent text. So that
             # version is used only if it shows that fragments have come together as a token.
             with suppress(_MisfitError):
-                safe = self._run(apply_repairs(stricter[0], repairs), stricter[1])
+                safe = self._run(apply_repairs(stricter[0], repairs)[0], stricter[1])
                 if quoter.count_unquoted(text) - quoter.count_unquoted(safe):
                     text = safe
         return control_tokens.mark(text)
@@ -216,16 +216,16 @@ class ChatRendering:
         except _MisfitError as error:
             refusal = error
         repairs = set(chat_repairs.REPAIRS_BY_HARM)
-        fitted = apply_repairs(conversation, repairs)
+        fitted, effective = apply_repairs(conversation, repairs)
         try:
             text = self._run_whole(fitted, variables)
         except _MisfitError:
             raise refusal from None
         for repair in chat_repairs.REPAIRS_BY_HARM:
-            candidate = apply_repairs(conversation, repairs - {repair})
             with suppress(_MisfitError):
-                if candidate != fitted:
-                    text, fitted = self._run_whole(candidate, variables), candidate
+                if repair in effective:
+                    fitted, still_effective = apply_repairs(conversation, repairs - {repair})
+                    text, effective = self._run_whole(fitted, variables), still_effective
                 repairs.remove(repair)
         return text, repairs
 
