@@ -244,6 +244,9 @@ def check(deployment: Deployment) -> None:
         with deployment.running():
             plain = chat(deployment, model)
             require("Paris" in plain[0], f"the gateway answers a chat: {plain}")
+            code = "import urllib.request as it; it.urlopen('http://gateway:8000/v1/models')"
+            is_reached = succeeds(deployment.command("worker", ["python", "-c", code]))
+            require(is_reached, "another container can call the gateway by its name")
             add = ["octavo", "adapter", "add", "kept", "/adapter", "--server", "scheduler:50051"]
             report(run(*deployment.command("gateway", add, f"--volume={adapter}:/adapter:ro")))
             before = chat(deployment, "kept")

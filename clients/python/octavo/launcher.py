@@ -196,13 +196,15 @@ class _WorkerSupervisor:
         with open_channel(socket, Credentials()) as channel:
             check = HealthStub(channel).Check
             while True:
+                was_ready = worker.address is not None
                 probe = check.future(HealthCheckRequest(), wait_for_ready=True)
                 if worker.has_ended.wait(_PROBE_SECONDS):
                     return
                 # Only a call that is still unanswered can be cancelled.
-                num_missed = num_missed + 1 if probe.cancel() else 0
-                limit = _MAX_MISSED_PROBES if worker.address else _MAX_MISSED_PROBES_LOADING
-                if num_missed == limit:
+                is_unanswered = probe.cancel()
+                has_become_ready = not was_ready and worker.address is not None
+                num_missed = num_missed + 1 if is_unanswered and not has_become_ready else 0
+                if num_missed == (_MAX_MISSED_PROBES if was_ready else _MAX_MISSED_PROBES_LOADING):
                     logger.warning("worker %d is frozen; killing it", self._index)
                     worker.process.kill()
 
