@@ -19,6 +19,6 @@ def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(tmp_path):
     ours = Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()})
 
     text = "Good morning,  my\nfriend"
-    token_ids = ours.encode(text, add_special_tokens=False)
+    token_ids = list(ours.encode(text, add_special_tokens=False))
     assert token_ids == Backend.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
     assert ours.decode(token_ids) == text
