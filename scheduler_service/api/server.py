@@ -42,7 +42,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     port = DEFAULT_PORT if listen.port is None else listen.port
     listener = Listener("octavo_api.v1.Executor", listen.host, port, MAX_MESSAGE_BYTES, values)
     if settings.redis:
-        listener.gate.check_peers()
+        listener.authenticator.check_peers()
     if "socket" in values:
         listener.add_socket(values["socket"])
     if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():
@@ -51,11 +51,11 @@ async def serve(values: Mapping[str, Any]) -> None:
         select(FleetSettings, values), settings, listener.address, Credentials.of_service(values)
     )
     library = AdapterLibrary(
-        settings.adapter_store_quota, fleet.adapter_capacity, listener.gate.is_known_tenant
+        settings.adapter_store_quota, fleet.adapter_capacity, listener.authenticator.is_known_tenant
     )
     metrics = Metrics(fleet.status)
     if settings.metrics_port is not None:
-        url = await metrics.listen(listen.host, settings.metrics_port, listener.gate)
+        url = await metrics.listen(listen.host, settings.metrics_port, listener.authenticator)
         logger.info("metrics on %s", url)
     telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
     inputs = InputProcessor(fleet, library, settings, telemetry, listener.tenant)

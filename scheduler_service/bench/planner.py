@@ -81,7 +81,7 @@ class Figure:
     turnover_us: float  # adding and removing requests
 
 
-class _Rig:
+class _PlannerBench:
     """A planner with a full pool and a full queue, and a worker that answers at once."""
 
     def __init__(self, case: Case) -> None:
@@ -219,7 +219,7 @@ class _Rig:
 
 
 def measure(cases: list[Case]) -> list[Figure]:
-    rigs = [_Rig(case) for case in cases]
+    rigs = [_PlannerBench(case) for case in cases]
     for rig in rigs:
         rig.run(_WARM_UP_STEPS)
         rig.forget_times()

@@ -75,9 +75,9 @@ class Engine:
         self.adapters = None
         if info.HasField("adapters"):
             self.adapters = AdapterLoader(bulk_stub, info.adapters, token, changed.set, self._fail)
-        gate = self.adapters.cache if self.adapters else None
+        adapter_admission = self.adapters.cache if self.adapters else None
         policy = POLICIES[settings.capacity_policy]
-        self._planner = Planner(kv, planner_limits(info, settings), policy, gate)
+        self._planner = Planner(kv, planner_limits(info, settings), policy, adapter_admission)
         self._planner.queues.on_change = changed.set
         self._traffic = BlockTraffic(bulk_stub, token, self._planner)
         self.role = info.role or "both"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from octavo_api.auth import tls
-from octavo_api.auth.authenticator import CallerRefusedError, Gate, require
+from octavo_api.auth.authenticator import Authenticator, CallerRefusedError, require
 from octavo_api.auth.key_files import Right
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.transport import ListenError, join_address
@@ -14,8 +14,10 @@ from octavo_api.rpc.transport import ListenError, join_address
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-async def serve_metrics(text: Callable[[], str], host: str, port: int, gate: Gate) -> str:
-    if not (gate.is_open or gate.takes_tokens):
+async def serve_metrics(
+    text: Callable[[], str], host: str, port: int, authenticator: Authenticator
+) -> str:
+    if not (authenticator.is_open or authenticator.takes_tokens):
         raise ListenError(
             "--metrics-port checks no certificates, so with --tls-client-ca it needs --api-keys "
             "or --service-secret-file"
@@ -23,8 +25,8 @@ async def serve_metrics(text: Callable[[], str], host: str, port: int, gate: Gat
 
     async def answer(request: web.Request) -> web.Response:
         try:
-            if not gate.is_open:
-                caller = gate.identify(request.headers.get("Authorization", ""))
+            if not authenticator.is_open:
+                caller = authenticator.identify(request.headers.get("Authorization", ""))
                 require(caller, Right.MONITOR, "this call")
         except CallerRefusedError as error:
             raise web.HTTPUnauthorized(
@@ -40,7 +42,7 @@ async def serve_metrics(text: Callable[[], str], host: str, port: int, gate: Gat
     app.router.add_get("/metrics", answer)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
-    context = tls.http_server(gate.settings)
+    context = tls.http_server(authenticator.settings)
     try:
         await web.TCPSite(runner, host.strip("[]"), port, ssl_context=context).start()
     except (OSError, UnicodeError) as error:

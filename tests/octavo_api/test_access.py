@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from octavo import LocalServer
-from octavo_api.auth.authenticator import Gate
+from octavo_api.auth.authenticator import Authenticator
 from octavo_api.auth.key_files import Right, TenantRules
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.rpc.transport import Listener
@@ -89,11 +89,15 @@ def answers(service, values, *calls):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_file_gives_callers_and_rules(tmp_path, encoding):
-    gate = Gate({"api_keys": written(tmp_path / "keys", KEYS, encoding=encoding, newline="\r\n")})
-    assert gate.identify(f"bearer  {KEY}") == ("ann", Right.USE)
-    assert gate.identify(f"Bearer {ADMIN}") == ("ops.eu", Right.ADMIN)
-    assert gate.tenant("ann") == TenantRules(2.0, 10)
-    assert gate.tenant("ops.eu") == gate.tenant("absent") == TenantRules(1.0, None)
+    authenticator = Authenticator(
+        {"api_keys": written(tmp_path / "keys", KEYS, encoding=encoding, newline="\r\n")}
+    )
+    assert authenticator.identify(f"bearer  {KEY}") == ("ann", Right.USE)
+    assert authenticator.identify(f"Bearer {ADMIN}") == ("ops.eu", Right.ADMIN)
+    assert authenticator.tenant("ann") == TenantRules(2.0, 10)
+    assert (
+        authenticator.tenant("ops.eu") == authenticator.tenant("absent") == TenantRules(1.0, None)
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,35 +122,35 @@ def test_the_file_gives_callers_and_rules(tmp_path, encoding):
 )
 def test_a_bad_file_is_refused_without_quoting_a_key(tmp_path, text, problem):
     with pytest.raises(SettingsError, match=problem) as caught:
-        Gate({"api_keys": written(tmp_path / "keys", text)})
+        Authenticator({"api_keys": written(tmp_path / "keys", text)})
     assert "hush" not in str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["api_keys", "service_secret_file"])
 def test_a_key_in_place_of_a_path_is_not_quoted(name):
     with pytest.raises(SettingsError, match="No such file") as caught:
-        Gate({name: KEY})
+        Authenticator({name: KEY})
     assert KEY not in str(caught.value) + repr(Credentials(api_key=KEY))
 
 
 def test_an_empty_secret_does_not_leave_a_service_open(tmp_path):
     with pytest.raises(SettingsError, match="must hold a secret"):
-        Gate({"service_secret_file": written(tmp_path / "secret", "\n")})
+        Authenticator({"service_secret_file": written(tmp_path / "secret", "\n")})
 
 
 def test_rules_follow_the_file_and_outlast_its_loss(keys, caplog):
-    gate, path = Gate(keys), Path(keys["api_keys"])
+    authenticator, path = Authenticator(keys), Path(keys["api_keys"])
 
     async def run():
-        following = asyncio.create_task(gate.follow_keys())
+        following = asyncio.create_task(authenticator.follow_keys())
         path.write_text(KEYS.replace("weight = 2", "weight = 5"))
-        await process.wait_until(lambda: gate.tenant("ann").weight == 5, 30)
+        await process.wait_until(lambda: authenticator.tenant("ann").weight == 5, 30)
         path.unlink()
         await process.wait_until(lambda: "keeping the old API keys" in caplog.text, 30)
         following.cancel()
 
     asyncio.run(run())
-    assert gate.tenant("ann").weight == 5 and "No such file" in caplog.text
+    assert authenticator.tenant("ann").weight == 5 and "No such file" in caplog.text
 
 
 def test_an_unlisted_rpc_is_for_administrators_and_services(keys, secret):
@@ -190,14 +194,14 @@ def test_bad_tls_settings_are_refused_by_name(certificates):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "[::]", "node.example"])
 def test_listening_wider_needs_credentials_or_the_flag(host, keys, secret):
-    for check in (Gate.check_grpc_host, Gate.check_http_host):
+    for check in (Authenticator.check_grpc_host, Authenticator.check_http_host):
         with pytest.raises(SettingsError, match="--allow-unauthenticated"):
-            check(Gate({}), host)
+            check(Authenticator({}), host)
         for local in ("127.0.0.1", "localhost", "[::1]", "unix:/run/octavo"):
-            check(Gate({}), local)
-        check(Gate(keys), host)
-        check(Gate({"allow_unauthenticated": True}), host)
-    Gate(secret).check_grpc_host(host)
+            check(Authenticator({}), local)
+        check(Authenticator(keys), host)
+        check(Authenticator({"allow_unauthenticated": True}), host)
+    Authenticator(secret).check_grpc_host(host)
 
 
 def test_keys_do_not_let_a_worker_listen_wider(keys):
@@ -213,7 +217,7 @@ def test_a_scheduler_with_keys_and_redis_needs_a_way_to_know_its_peers(
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "would refuse each other" in result.stderr
     for values in ({}, keys | secret, keys | {"tls_client_ca": certificates["ca"]}):
-        Gate(values).check_peers()
+        Authenticator(values).check_peers()
 
 
 def test_a_gateway_does_not_lend_its_secret_by_accident(secret):

@@ -28,7 +28,7 @@ class RiggedWorker(Program):
         self._controls.cleanup()
 
 
-class Rig:
+class RiggedServer:
     def __init__(self, worker, address):
         self.worker = worker
         self.address = address
@@ -52,4 +52,4 @@ def start_rig(model, *scheduler_flags, **worker_settings):
         RiggedWorker(model, **worker_settings) as worker,
         start_scheduler(worker.wait_until_ready(), *scheduler_flags) as scheduler,
     ):
-        yield Rig(worker, scheduler.wait_until_ready())
+        yield RiggedServer(worker, scheduler.wait_until_ready())

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support.collector import Collector
 from tests.support.programs import OCTAVO, Program, start_scheduler
-from tests.support.rig import Rig, RiggedWorker
+from tests.support.rig import RiggedServer, RiggedWorker
 from tests.support.scripted import scripted_model
 
 PARIS, OSLO = {"city": "Paris"}, {"city": "Oslo }", "days": [1, {"a": '"'}]}
@@ -95,7 +95,7 @@ def save_scripted_chat(folder):
 
 @dataclass
 class Stage:
-    rig: Rig
+    rig: RiggedServer
     model: object
     tokenizer: object
     url: str  # of a gateway with the default limits
@@ -125,4 +125,6 @@ def start_stage(folder):
         tracing.close()
         strict = stack.enter_context(Program(*command, *_STRICT_FLAGS))
         urls = gateway.wait_until_ready(), strict.wait_until_ready()
-        yield Stage(Rig(worker, address), model, tokenizer, *urls, gateway, scheduler, collector)
+        yield Stage(
+            RiggedServer(worker, address), model, tokenizer, *urls, gateway, scheduler, collector
+        )

@@ -23,7 +23,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from octavo.client.request import octavo_errors
 from octavo_api.auth import tls
-from octavo_api.auth.authenticator import Gate
+from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.runtime import process
 from octavo_api.runtime.backoff import Backoff
@@ -223,7 +223,7 @@ class LocalServer:
         values = {"port": 0, **gather(settings, {}, None)}
         launch = select(LaunchSettings, values)
         has_gateway = values.get("gateway", any(f.name in values for f in fields(GatewaySettings)))
-        gate = _checked_gate(values, has_gateway)
+        authenticator = _checked_authenticator(values, has_gateway)
         num_workers = launch.workers
         self._drain_seconds = select(HostSettings, values).drain_seconds
         self._changes: queue.Queue[ServiceProcess] = queue.Queue()
@@ -233,7 +233,7 @@ class LocalServer:
             folder = stack.enter_context(
                 tempfile.TemporaryDirectory(prefix="octavo-", dir=None if is_short else "/tmp")
             )
-            if not (gate.is_open or gate.settings.service_secret_file):
+            if not (authenticator.is_open or authenticator.settings.service_secret_file):
                 values["service_secret_file"] = _make_secret(folder)
             self.socket = f"unix:{folder}/scheduler"
             self.credentials = Credentials(api_key=Credentials.of_service(values).api_key)
@@ -313,14 +313,14 @@ class LocalServer:
                 time.sleep(_POLL_SECONDS)
 
 
-def _checked_gate(values: dict[str, Any], has_gateway: bool) -> Gate:
+def _checked_authenticator(values: dict[str, Any], has_gateway: bool) -> Authenticator:
     """The services check the same, but each would report it, and after a model began to load."""
-    gate, host = Gate(values), select(HostSettings, values).host
+    authenticator, host = Authenticator(values), select(HostSettings, values).host
     if has_gateway:
-        gate.check_http_host(host)
-    gate.check_grpc_host(host)
-    tls.grpc_server(gate.settings, gate.mutual_tls.tls_client_ca)
-    return gate
+        authenticator.check_http_host(host)
+    authenticator.check_grpc_host(host)
+    tls.grpc_server(authenticator.settings, authenticator.mutual_tls.tls_client_ca)
+    return authenticator
 
 
 def _make_secret(folder: str) -> str:

@@ -38,7 +38,7 @@ class CallerRefusedError(OctavoError):
         super().__init__(grpc.StatusCode.UNAUTHENTICATED, message)
 
 
-class Gate:
+class Authenticator:
     """Use it on the event loop only. A refusal raises OctavoError."""
 
     def __init__(self, values: Mapping[str, Any], *, takes_keys: bool = True) -> None:

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
-from octavo_api.auth.authenticator import SERVICE, Gate, acting_tenant, require
+from octavo_api.auth.authenticator import SERVICE, Authenticator, acting_tenant, require
 from octavo_api.auth.key_files import Caller, Right
 from octavo_api.errors import OctavoError
 from octavo_api.v1.adapter_pb2 import AddAdapterRequest, ListAdaptersRequest
@@ -43,27 +43,27 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 _Behaviour = Callable[[Any, _Context], Any]
 
 
-class Guard(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Handlers keep gRPC's own context, so what they write does not pass through here."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        method, gate = handler_call_details.method, self._gate
+        method, authenticator = handler_call_details.method, self._authenticator
         handler = await continuation(handler_call_details)
         if method.startswith(_HEALTH):
             return handler
         authorization = str(dict(handler_call_details.invocation_metadata).get("authorization", ""))
         right = _RIGHTS.get(method, Right.ADMIN)
         # A certificate can be seen only from inside a handler.
-        if authorization or not gate.mutual_tls.tls_client_ca:
+        if authorization or not authenticator.mutual_tls.tls_client_ca:
             try:
-                caller = gate.identify(authorization)
+                caller = authenticator.identify(authorization)
                 require(caller, right, "this call")
             except OctavoError as refusal:
                 # As a stream, whatever the call is, so that no message is read first.
@@ -93,7 +93,7 @@ class Guard(grpc.aio.ServerInterceptor):
         if not authorization and self._has_service_certificate(context):
             return await _run(behaviour, request, context)
         try:
-            async with self._gate.admit(authorization, right) as caller:
+            async with self._authenticator.admit(authorization, right) as caller:
                 if reads_stream:
                     request = _confined(caller, request)
                 else:
@@ -103,7 +103,10 @@ class Guard(grpc.aio.ServerInterceptor):
             await refusal.abort(context)
 
     def _has_service_certificate(self, context: _Context) -> bool:
-        properties, name = context.auth_context(), self._gate.mutual_tls.tls_service_identity
+        properties, name = (
+            context.auth_context(),
+            self._authenticator.mutual_tls.tls_service_identity,
+        )
         return any(name.encode() in properties.get(kind, ()) for kind in _NAME_PROPERTIES)
 
 

@@ -9,8 +9,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from octavo_api.auth import tls
-from octavo_api.auth.authenticator import Gate
-from octavo_api.auth.interceptor import EXECUTOR, Guard
+from octavo_api.auth.authenticator import Authenticator
+from octavo_api.auth.interceptor import EXECUTOR, AuthInterceptor
 from octavo_api.auth.key_files import TenantRules
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
 
@@ -56,12 +56,12 @@ class Listener:
     def __init__(
         self, service: str, host: str, port: int, max_message_bytes: int, values: Mapping[str, Any]
     ) -> None:
-        self.gate = gate = Gate(values, takes_keys=service == EXECUTOR)
-        gate.check_grpc_host(host)
-        gate.warn_if_exposed(host)
-        self._tls = tls.grpc_server(gate.settings, gate.mutual_tls.tls_client_ca)
+        self.authenticator = authenticator = Authenticator(values, takes_keys=service == EXECUTOR)
+        authenticator.check_grpc_host(host)
+        authenticator.warn_if_exposed(host)
+        self._tls = tls.grpc_server(authenticator.settings, authenticator.mutual_tls.tls_client_ca)
         self.server = grpc.aio.server(
-            interceptors=[] if gate.is_open else [Guard(gate)],
+            interceptors=[] if authenticator.is_open else [AuthInterceptor(authenticator)],
             options=[
                 ("grpc.max_receive_message_length", max_message_bytes),
                 # By default a second server on the port would silently take half the calls.
@@ -98,12 +98,12 @@ class Listener:
 
     def tenant(self, name: str) -> TenantRules:
         """As the keys file has them now. A tenant that it does not name has the defaults."""
-        return self.gate.tenant(name)
+        return self.authenticator.tenant(name)
 
     async def start(self) -> None:
         await self.set_serving(False)
         await self.server.start()
-        self._following = asyncio.create_task(self.gate.follow_keys())
+        self._following = asyncio.create_task(self.authenticator.follow_keys())
 
     async def set_serving(self, is_serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse

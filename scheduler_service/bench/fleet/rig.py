@@ -32,7 +32,7 @@ class Totals:
     tokens_by_worker: list[int]
 
 
-class Rig:
+class SimulatedFleet:
     def __init__(self, stub: "ExecutorAsyncStub", pid: int) -> None:
         self._stub = stub
         self._pid = pid
@@ -81,9 +81,9 @@ class Rig:
 
 
 @asynccontextmanager
-async def start_rig(
+async def start_fleet(
     num_workers: int, num_blocks: int, routing: str = "cache-aware"
-) -> AsyncIterator[Rig]:
+) -> AsyncIterator[SimulatedFleet]:
     async with AsyncExitStack() as stack:
         workers = [SimulatedWorker(describe(num_blocks)) for _ in range(num_workers)]
         for worker in workers:
@@ -110,7 +110,7 @@ async def start_rig(
             log += line
         address = line.removeprefix(process.READY_PREFIX).strip()
         channel = await stack.enter_async_context(open_async_channel(address, Credentials()))
-        rig = Rig(executor_pb2_grpc.ExecutorStub(channel), scheduler.pid)
+        rig = SimulatedFleet(executor_pb2_grpc.ExecutorStub(channel), scheduler.pid)
         while not all(worker.is_live for worker in await rig.workers()):
             await asyncio.sleep(0.05)
         yield rig

@@ -39,7 +39,7 @@ def random_hashes(count: int) -> list[bytes]:
     return [random.randbytes(16) for _ in range(count)]
 
 
-class RoutingRig:
+class RouterBench:
     """Each worker has as many prefixes and requests, however many workers there are."""
 
     def __init__(self, num_workers: int) -> None:

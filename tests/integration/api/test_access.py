@@ -20,7 +20,7 @@ import pytest
 from octavo import AsyncClient, Client, OctavoError
 from octavo.gateway.routes import Routes
 from octavo.openai_http import open_session
-from octavo_api.auth.authenticator import Gate
+from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import adapter_pb2, executor_pb2, request_pb2, worker_pb2
@@ -167,7 +167,7 @@ def test_the_worker_takes_nothing_but_the_launchers_secret(server, key):
 
 @pytest.mark.parametrize("key", [None, WRONG])
 def test_every_route_but_health_refuses_a_missing_or_wrong_key(server, key):
-    router = Routes(Mock(), GatewaySettings(), False).application(Gate({}), Mock()).router
+    router = Routes(Mock(), GatewaySettings(), False).application(Authenticator({}), Mock()).router
     routes = {(route.method, route.resource.canonical) for route in router.routes()}
     assert ("POST", "/v1/completions") in routes
     for method, pattern in routes | {("GET", "/absent")}:

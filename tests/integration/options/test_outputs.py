@@ -22,7 +22,7 @@ from tests.support.option_servers import (
     connect,
 )
 from tests.support.programs import start_scheduler
-from tests.support.rig import Rig, RiggedWorker
+from tests.support.rig import RiggedServer, RiggedWorker
 from tests.support.serving import random_prompts, wait_for, wait_until_idle
 
 pytest_plugins = ["tests.support.option_servers"]
@@ -340,7 +340,7 @@ def _scheduled_with(worker, model, *flags):
     flags = ("--request-stats-max-iterations", 100, *flags)
     with start_scheduler(worker.wait_until_ready(), *flags) as scheduler:
         address = scheduler.wait_until_ready()
-        with connect(address, model, Rig(worker, address).hold) as served:
+        with connect(address, model, RiggedServer(worker, address).hold) as served:
             yield served
 
 

@@ -10,7 +10,7 @@ import uvloop
 from octavo_api.discovery.adverts import advertised_address, is_reachable
 from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
 from scheduler_service.bench.fleet.cases import shared_prefixes
-from scheduler_service.bench.fleet.routing_cost import PaperWorker, RoutingRig, random_hashes
+from scheduler_service.bench.fleet.routing_cost import PaperWorker, RouterBench, random_hashes
 from scheduler_service.cluster.shares import share_out
 from scheduler_service.routing.router import Router
 
@@ -76,7 +76,7 @@ def test_a_peers_worker_must_be_clearly_better(num_blocks, may_relay, goes):
 
 
 def test_few_workers_are_asked_however_many_there_are():
-    rig = RoutingRig(256)
+    rig = RouterBench(256)
     before = sum(worker.num_lookups for worker in rig.workers)
     rig.run(100)
     assert sum(worker.num_lookups for worker in rig.workers) - before < 100 * 8

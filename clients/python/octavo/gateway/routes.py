@@ -27,7 +27,7 @@ from octavo.gateway.protocols.replies import Reply, StalledError
 from octavo.gateway.protocols.schemas import Json
 from octavo.gateway.protocols.speech import Transcriptions, Translations
 from octavo.openai_fields import IGNORED_FIELDS_HEADER
-from octavo_api.auth.authenticator import Gate
+from octavo_api.auth.authenticator import Authenticator
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import wait_until
 from octavo_api.settings.core import GatewaySettings
@@ -61,10 +61,10 @@ class Routes:
         self._parser = BodyParser()
         self._start_time = int(time.time())
 
-    def application(self, gate: Gate, origins: OriginPolicy) -> web.Application:
+    def application(self, authenticator: Authenticator, origins: OriginPolicy) -> web.Application:
         app = web.Application(middlewares=[pause_header_deadline, self._observe, origins.check])
-        if gate.has_keys:
-            app.middlewares.append(key_check(gate))
+        if authenticator.has_keys:
+            app.middlewares.append(key_check(authenticator))
         app.on_response_prepare.extend([_add_headers, origins.add_cors_headers])
         for route, kind in _OPERATIONS.items():
             app.router.add_post(route, partial(self._operate, kind))

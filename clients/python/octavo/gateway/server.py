@@ -16,7 +16,7 @@ from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.routes import Routes
 from octavo.openai_http import allow_more_files
 from octavo_api.auth import tls
-from octavo_api.auth.authenticator import Gate
+from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials
 from octavo_api.rpc.transport import ListenError, join_address
 from octavo_api.runtime.process import announce_ready, drain_on_sigterm
@@ -40,15 +40,15 @@ async def serve(values: Mapping[str, Any]) -> None:
     # Its messages quote malformed requests, and so prompts.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
     allow_more_files()
-    gate = Gate(values)
-    gate.check_http_host(host)
-    gate.warn_if_exposed(host)
+    authenticator = Authenticator(values)
+    authenticator.check_http_host(host)
+    authenticator.warn_if_exposed(host)
     link = Link(values["server"], settings, Credentials.of_service(values))
     routes = Routes(link, settings, select(RequestLogSettings, values).log_requests)
-    app = routes.application(gate, OriginPolicy(settings, host, gate.has_keys))
+    app = routes.application(authenticator, OriginPolicy(settings, host, authenticator.has_keys))
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
-    listener, url = await _listen(runner, host, settings, tls.http_server(gate.settings))
+    listener, url = await _listen(runner, host, settings, tls.http_server(authenticator.settings))
     logger.info("listening on %s", url)
 
     drain_on_sigterm(partial(routes.drain, select(HostSettings, values).drain_seconds))
@@ -58,7 +58,7 @@ async def serve(values: Mapping[str, Any]) -> None:
         announce_ready(url)
 
     try:
-        await asyncio.gather(link.run(), gate.follow_keys(), report_ready())
+        await asyncio.gather(link.run(), authenticator.follow_keys(), report_ready())
     finally:
         listener.close()
         await runner.cleanup()

@@ -5,7 +5,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.telemetry import VISIT
-from octavo_api.auth.authenticator import Gate, acting_tenant
+from octavo_api.auth.authenticator import Authenticator, acting_tenant
 from octavo_api.auth.key_files import Caller, Right
 
 _TENANT_HEADER = "X-Octavo-Tenant"
@@ -14,13 +14,15 @@ OPEN_ROUTES = ("/health", "/health/live")
 _CALLER = web.RequestKey("caller", Caller)
 
 
-def key_check(gate: Gate) -> Middleware:
+def key_check(authenticator: Authenticator) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         route = request[VISIT].route
         if route in OPEN_ROUTES:
             return await handler(request)
-        async with gate.admit(_only_value(request, "Authorization"), _right(route)) as caller:
+        async with authenticator.admit(
+            _only_value(request, "Authorization"), _right(route)
+        ) as caller:
             request[_CALLER] = caller
             return await handler(request)
 
