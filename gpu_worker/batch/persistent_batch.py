@@ -4,7 +4,7 @@ A step is a diff against it, and is checked here before any of it becomes an ind
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,10 @@ from gpu_worker.batch.attachments import Attachment
 from gpu_worker.batch.errors import require
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import NO_ADAPTER, HostRows, Ints, SequenceRows
-from gpu_worker.batch.slot_options import OptionRow, SlotOptions
+from gpu_worker.batch.slot_options import OptionRow, SlotOp, SlotOptions
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
-from octavo_api.wire.draft_rules import takes_drafts
-from octavo_api.wire.limits import MAX_DRAFT_TOKENS, MAX_NGRAM_SIZE, MAX_SHARED_SPANS_PER_ROW
+from octavo_api.wire.limits import MAX_DRAFT_TOKENS, MAX_SHARED_SPANS_PER_ROW
 from octavo_kernels.attention.tiles import SharedSpan
 
 
@@ -27,13 +26,13 @@ class PersistentBatch:
         limits: Limits,
         vocab_size: int,
         num_valid_ids: int,
-        processor_names: list[str],
+        ops: Sequence[SlotOp],
     ) -> None:
         self.attachments: dict[int, Attachment] = {}
         self.position_offsets = np.zeros(limits.max_batch_size, np.int32)
         self._options: dict[int, SlotOptions] = {}
         self._num_valid_ids = num_valid_ids
-        self._processor_names = processor_names
+        self._ops = ops
         self._limits = limits
         self._vocab_size = vocab_size
         self._last_step = 0
@@ -170,7 +169,7 @@ class PersistentBatch:
         num_scored = sum(len(row.prompt_part) for row in rows if row.options.asked.scores_prompt)
         require(num_scored <= self._limits.max_scored_tokens, "too many tokens are scored")
         for row in rows if num_drafts.any() else ():
-            is_able = not num_drafts[row.row] or takes_drafts(row.options.asked)
+            is_able = not num_drafts[row.row] or row.options.allows_drafts
             require(is_able, "a row's options allow no drafts")
         for row in rows:
             if row.options.ends_with_prompt and row.end >= row.options.num_prompt_tokens:
@@ -239,10 +238,6 @@ class PersistentBatch:
             count, delta = len(attachment.rotations.cos_sin), attachment.rotations.delta
             require(-delta <= count <= num_prompt_tokens, "rotations do not fit")
         require(all(0 <= i < vocab_size for i in asked.end_ids), "end_ids is out of range")
-        require(0 <= asked.top_logprobs <= self._num_valid_ids, "top_logprobs is out of range")
-        require(asked.num_candidates >= 0, "num_candidates is negative")
-        require(0 <= asked.no_repeat_ngram_size <= MAX_NGRAM_SIZE, "the n-gram is out of range")
-        require(asked.logits_processor in ("", *self._processor_names), "no such logits_processor")
         require(len(sequence.edited_logits) in (0, 4 * vocab_size), "edited_logits is not a row")
         drafts, num_logits = (
             asked.draft_token_ids,
@@ -251,7 +246,7 @@ class PersistentBatch:
         require(len(drafts) <= MAX_DRAFT_TOKENS, "draft_token_ids: there are too many")
         require(all(0 <= i < self._num_valid_ids for i in drafts), "a draft is out of range")
         require(num_logits in (0, len(drafts)), "draft_logits: one row per draft")
-        return SlotOptions(sequence, attachment)
+        return SlotOptions(sequence, attachment, self._ops, self._num_valid_ids)
 
 
 def read_column(data: bytes, name: str, limit: int) -> Ints:

@@ -1,7 +1,7 @@
-"""One sequence's options, for as long as it has its slot."""
+"""Holds a sequence's options on the worker, for as long as the sequence has its slot."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +10,33 @@ from gpu_worker.batch.attachments import Attachment
 from gpu_worker.guided.matchers import Matcher
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_floats, unpack_ints
+from octavo_api.wire.options import allows_drafts
 
-# These ask nothing of a step that only generates.
-_PROMPT_FIELDS = {"num_prompt_tokens", "attachment_id", "request_number", "image_pieces"}
+# No decode reads these fields. Any other keeps a sequence's options in the batch to its end.
+_PREFILL_FIELDS = {"num_prompt_tokens", "attachment_id", "request_number", "image_pieces"}
+
+
+class SlotOp(Protocol):
+    """The batch's view of a `LogitsOp`, which documents these methods."""
+
+    def applies(self, options: "SlotOptions") -> bool: ...
+
+    def start(self, options: "SlotOptions", num_valid_ids: int) -> None: ...
+
+    def is_due(self, row: "OptionRow") -> bool: ...
 
 
 class SlotOptions:
-    """Nothing here outlasts a pause: all of it follows from the tokens and the request."""
+    """All of this follows from the request and the tokens, so preemption need not save it."""
 
-    def __init__(self, sequence: worker_pb2.NewSequence, attachment: Attachment | None) -> None:
-        # A copy, because a part of a message keeps the whole step alive.
+    def __init__(
+        self,
+        sequence: worker_pb2.NewSequence,
+        attachment: Attachment | None,
+        ops: Sequence[SlotOp],
+        num_valid_ids: int,
+    ) -> None:
+        # The options are copied because a part of a message would keep the whole step alive.
         self.asked = asked = worker_pb2.SequenceOptions()
         asked.CopyFrom(sequence.options)
         self.attachment = attachment
@@ -30,42 +47,23 @@ class SlotOptions:
         self.temperature, self.seed = sequence.temperature, sequence.seed
         self.first_token_ids = unpack_ints(sequence.token_ids)
         self.edited_logits = unpack_floats(sequence.edited_logits)
-        self.penalties = (
-            asked.repetition_penalty or 1.0,
-            asked.presence_penalty,
-            asked.frequency_penalty,
-        )
-        self.has_penalties = self.penalties != (1, 0, 0)
-        # For a greedy sequence, the test comes to matching.
-        self.tests_ratios = bool(attachment and attachment.draft_logits.size and self.temperature)
-        self.edits_scores = bool(
-            self.has_penalties
-            or self.tests_ratios
-            or asked.posterior_threshold
-            or asked.no_repeat_ngram_size
-            or asked.num_candidates
-            or asked.logits_processor
-            or (attachment and (attachment.grammar or attachment.bias_ids.size))
-            or (attachment and attachment.bad_words.size)
-        )
+        self.allows_drafts = allows_drafts(asked)
 
-        # If so, the sequence is a plain one after its prompt, and its picks replay a graph.
+        # An op that needs each new token on the host sets one of these two when it starts.
+        self.matcher: Matcher | None = None
+        self.token_ids: list[int] = []
+        # The runner then leaves a function here that waits for the tokens of the latest step.
+        self.read_newest: Callable[[], list[int]] | None = None
+
+        self.ops = [op for op in ops if op.applies(self)]
+        for op in self.ops:
+            op.start(self, num_valid_ids)
+        # If this is true, the batch drops the options after the prefill, and decodes pay nothing.
         self.ends_with_prompt = not (
-            self.edits_scores
-            or sequence.edited_logits
+            self.ops
             or self.position_offset > 0
             or (attachment and attachment.cross_attention_mask.size)
-        ) and all(field.name in _PROMPT_FIELDS for field, _ in asked.ListFields())
-
-        self.matcher: Matcher | None = None
-        # Kept only for what needs them on the host. The newest come through `read_newest`.
-        self.token_ids: list[int] = []
-        self.read_newest: Callable[[], list[int]] | None = None
-        if attachment and attachment.grammar:
-            output = self.first_token_ids[asked.num_prompt_tokens :].tolist()
-            self.matcher = attachment.grammar.start(output)
-        if asked.logits_processor:
-            self.token_ids = self.first_token_ids.tolist()
+        ) and all(field.name in _PREFILL_FIELDS for field, _ in asked.ListFields())
 
     @property
     def follows_tokens(self) -> bool:
@@ -73,7 +71,7 @@ class SlotOptions:
 
     @property
     def position_offset(self) -> int:
-        """From a generated token's place in the sequence to its position."""
+        """A generated token's position is its index in the sequence plus this offset."""
         if self.attachment and self.attachment.rotations:
             return self.attachment.rotations.delta
         if self.attachment is None or not len(given := self.attachment.position_ids):
@@ -81,7 +79,7 @@ class SlotOptions:
         return int(given[-1]) + 1 - len(given)
 
     def catch_up(self) -> list[int]:
-        """The tokens of the step before, if they are new. Waits until the device has them."""
+        """Waits for the previous step's tokens and returns them. A second call returns none."""
         if self.read_newest is None:
             return []
         new_ids, self.read_newest = self.read_newest(), None
@@ -91,26 +89,25 @@ class SlotOptions:
 
 
 class OptionRow(NamedTuple):
-    """A row of a step that has options."""
+    """Describes a row of a step whose sequence has options."""
 
     row: int
     options: SlotOptions
-    start: int  # the tokens that it computes, by their places in the sequence
+    # The row computes the sequence's tokens from index `start` up to `end`.
+    start: int
     end: int
-    first_token: int  # its place among the step's tokens
+    # This is the index of its first token among all of the step's tokens.
+    first_token: int
     yields: bool
-    num_unsure: int = 0  # by so many, `start` and `end` may be too high
-    node: int = 0  # if not 0, it is a draft of the row so many before it
+    # `start` and `end` count this many drafts as accepted that may yet be rejected.
+    num_unsure: int = 0
+    # If this is not 0, the row is a draft, and its sequence's own row is so many rows earlier.
+    node: int = 0
 
     @property
     def prompt_part(self) -> range:
         return range(self.start, min(self.end, self.options.num_prompt_tokens))
 
-    @property
-    def may_be_below_min_tokens(self) -> bool:
-        least = self.end - self.num_unsure - self.options.num_prompt_tokens
-        return max(least, 0) < self.options.asked.min_tokens
-
     def step_places(self) -> NDArray[np.int64]:
-        """Of the tokens of `prompt_part`."""
+        """Returns the indices of the row's prompt tokens among all of the step's tokens."""
         return np.arange(len(self.prompt_part), dtype=np.int64) + self.first_token

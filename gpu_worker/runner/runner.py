@@ -25,7 +25,7 @@ from gpu_worker.runner.model_states.base import ModelState, StepEdit
 from gpu_worker.runner.results import LaunchedStep
 from gpu_worker.sampling.outputs import StepOutputs
 from gpu_worker.sampling.processors import Processors
-from gpu_worker.sampling.sampler import Sampler
+from gpu_worker.sampling.sampler import Sampler, rows_with_ops
 from gpu_worker.speculation.drafter import DraftContext, Method
 from gpu_worker.speculation.drafting import Drafting
 from octavo_api.v1 import worker_pb2
@@ -55,7 +55,6 @@ class Runner:
         self._spec = spec
         self._model = model
         self._collectives = collectives
-        self._processors = processors
         self._device = device = groups[0].pool.device
         self._tables = tables = DeviceTables(limits, len(groups), device)
         self._inputs = InputBuilder(spec, groups, limits, speculation.has_trees)
@@ -90,8 +89,8 @@ class Runner:
 
     def reset(self, num_valid_ids: int) -> None:
         """Forget every sequence and attachment."""
-        vocab_size, names = self._spec.vocab_size, self._processors.names
-        self._batch = PersistentBatch(self.limits, vocab_size, num_valid_ids, names)
+        vocab_size, ops = self._spec.vocab_size, self._sampler.ops
+        self._batch = PersistentBatch(self.limits, vocab_size, num_valid_ids, ops)
         self._num_valid_ids = num_valid_ids
         self._tables.reset(num_valid_ids)
         self._collectives.reset()
@@ -190,8 +189,8 @@ class Runner:
         self._inputs.write(shape, rows, plan)
         if self.lora and exact.has_adapters:
             self.lora.write(shape, rows)
-        picking = [row for row in rows.with_options if row.yields]
-        read_drafts = self._sampler.fetch_drafts(exact.rows, picking)
+        with_ops = rows_with_ops(rows.with_options)
+        read_drafts = self._sampler.fetch_drafts(exact.rows, with_ops)
 
         self._collectives.receive_hidden(exact.tokens, shape.tokens)
         scored = graphs.forward(shape) if graphs else self._forward(exact, edits)
@@ -202,8 +201,10 @@ class Runner:
         else:
             if outputs and rows.scored:
                 outputs.add_prompt_scores(rows.scored, scored, self._tables.sequences)
-            if outputs and picking:
-                outcome = self._sampler.pick(exact.rows, has_drafts, picking, outputs, read_drafts)
+            if outputs and with_ops:
+                outcome = self._sampler.sample_with_ops(
+                    exact.rows, has_drafts, with_ops, outputs, read_drafts
+                )
             elif graphs and (replay := graphs.sampler(shape, has_drafts)):
                 outcome = replay()
             else:

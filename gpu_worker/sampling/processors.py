@@ -1,4 +1,4 @@
-"""Logits processors: the operator's or the model's own code, which requests choose by name."""
+"""Runs custom logits processors: the operator's or the model's by name, and a client's own."""
 
 import logging
 import pkgutil
@@ -10,21 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.slot_options import OptionRow
+from gpu_worker.batch.errors import require
+from gpu_worker.batch.slot_options import OptionRow, SlotOptions
+from gpu_worker.device.transfer import upload
+from gpu_worker.sampling.logits_op import LogitsOp, SamplingStep
 from octavo_api.runtime.process import StartupError
 
 ENTRY_POINT_GROUP = "octavo.logits_processors"
-# TensorRT-LLM's name for the processor that takes all its rows at once.
+# As in TensorRT-LLM, the processor of this name takes all its rows in one call.
 _BATCHED_NAME = "batched"
 
 logger = logging.getLogger(__name__)
 
 
-class Processors:
-    """Each is called as (request number, logits, token ids, stream, client id), and edits in place.
+class Processors(LogitsOp):
+    """Calls each named processor as (request number, logits, token ids, stream, client id).
 
-    The logits are float32 [1, 1, vocabulary] on the device, and the token ids [[prompt + output]].
-    A batched one gets a list for each argument but the stream.
+    The logits are float32 [1, 1, vocabulary] on the device, and it edits them in place. The token
+    ids are [[prompt + output]]. A batched processor gets a list for each argument but the stream.
     """
 
     def __init__(self, settings: Sequence[str]) -> None:
@@ -43,24 +46,47 @@ class Processors:
     def add_defaults(self, by_name: Mapping[str, Callable[..., object]]) -> None:
         self._by_name = {**by_name, **self._by_name}
 
-    def run(self, scores: Tensor, rows: list[OptionRow]) -> dict[int, str]:
-        """Returns the cause for each row whose processor failed."""
-        by_name = defaultdict(list)
+    def applies(self, options: SlotOptions) -> bool:
+        return bool(options.asked.logits_processor)
+
+    def start(self, options: SlotOptions, num_valid_ids: int) -> None:
+        require(options.asked.logits_processor in self._by_name, "no such logits_processor")
+        options.token_ids = options.first_token_ids.tolist()
+
+    def apply(self, step: SamplingStep, rows: list[OptionRow]) -> None:
+        scores, by_name = step.edit(), defaultdict(list)
         for row in rows:
-            if name := row.options.asked.logits_processor:
-                by_name[name].append(row)
-        errors: dict[int, str] = {}
+            by_name[row.options.asked.logits_processor].append(row)
         for name, own in by_name.items():
             function = self._by_name[name]
             is_batched = name == _BATCHED_NAME or bool(getattr(function, "is_batched", False))
             for some in [own] if is_batched else [[row] for row in own]:
                 try:
-                    _call(function, scores, some, is_batched)
+                    _call(function, scores.matrix, some, is_batched)
                 except (Exception, SystemExit) as error:
                     logger.exception("logits processor %s failed", name)
                     cause = f"logits processor {name} raised {type(error).__name__}: {error}"
-                    errors |= {row.row: cause for row in some}
-        return errors
+                    step.outputs.add_errors({row.row: cause for row in some})
+        for row in rows:
+            scores.sanitize(row.row)
+
+
+class LogitsCallback(LogitsOp):
+    """Samples a sequence's next token from the logits that its client has edited and sent back."""
+
+    def applies(self, options: SlotOptions) -> bool:
+        return bool(options.edited_logits.size)
+
+    def is_due(self, row: OptionRow) -> bool:
+        return self.applies(row.options)
+
+    def apply(self, step: SamplingStep, rows: list[OptionRow]) -> None:
+        scores = step.edit()
+        for row in rows:
+            scores.matrix[row.row] = upload(row.options.edited_logits, step.device)
+            scores.sanitize(row.row)
+            # They serve for one token. A mere slice would keep their memory.
+            row.options.edited_logits = row.options.edited_logits[:0].copy()
 
 
 def _load(name: str, path: str) -> Callable[..., object]:

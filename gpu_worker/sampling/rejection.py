@@ -1,48 +1,57 @@
-"""Verifies external drafts that come with the distribution that they were drawn from."""
+"""Rejection sampling, for external drafts that come with the distribution they were drawn from."""
 
 from hashlib import blake2b
 from itertools import groupby
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from gpu_worker.batch.slot_options import OptionRow
+from gpu_worker.batch.slot_options import OptionRow, SlotOptions
 from gpu_worker.device.transfer import upload
+from gpu_worker.sampling.logits_op import LogitsOp, SamplingStep
 
 
-def force_ratio_picks(
-    scores: Tensor, cutoffs: Tensor, rows: list[OptionRow], num_valid_ids: int
-) -> None:
-    """Leaves one token open in each row that a draft follows: that draft, or its replacement.
+class RejectionSampling(LogitsOp):
+    """In each row that a draft follows, bans every token but that draft or its replacement.
 
-    The verifier then goes by matching, as it does for any other draft.
+    The draft is then verified like any other, by comparing it with the token that the row samples.
     """
-    for options, own in groupby((r for r in rows if r.options.tests_ratios), lambda r: r.options):
-        first, *drafts = own
-        if not drafts or not options.attachment:
-            continue
-        count, device, numbers = len(drafts), scores.device, slice(first.row, drafts[-1].row)
-        kept = scores[numbers, :num_valid_ids]
-        kept = kept.masked_fill(kept < cutoffs[numbers, None], -torch.inf)
-        peaks = kept.amax(dim=1, keepdim=True)
-        p = ((kept - peaks) / options.temperature).softmax(dim=1)
-        q = upload(options.attachment.draft_logits[:count], device).softmax(dim=1)[
-            :, :num_valid_ids
-        ]
-        token_ids = upload(np.array(options.asked.draft_token_ids[:count])[:, None], device)
 
-        # Not the sampler's noise: the caller may have drawn its drafts with that very seed.
-        name = blake2b(f"{options.seed}/{first.end}".encode(), digest_size=8).digest()
-        generator = torch.Generator(device).manual_seed(int.from_bytes(name))
-        draws = torch.rand(count, 1, generator=generator, device=device)
-        drafted = p.gather(1, token_ids)
-        least = (options.asked.acceptance_threshold or draws) * q.gather(1, token_ids)
-        excess = (p - q).clamp(min=0)
-        excess = torch.where(excess.any(dim=1, keepdim=True), excess, p)
-        race = torch.empty_like(p).exponential_(generator=generator).clamp(min=1e-30)
-        others = (excess / race).nan_to_num().argmax(dim=1, keepdim=True)
-        picks = torch.where((drafted >= least) & (drafted > 0), token_ids, others)
-        # A row that allows no token stays that way.
-        scores[numbers].fill_(-torch.inf).scatter_(1, picks, peaks)
-        cutoffs[numbers].fill_(-torch.inf)
+    def applies(self, options: SlotOptions) -> bool:
+        # For a greedy sequence, that comparison is already the whole test.
+        attachment = options.attachment
+        return bool(attachment and attachment.draft_logits.size and options.temperature)
+
+    def apply(self, step: SamplingStep, rows: list[OptionRow]) -> None:
+        for _, of_sequence in groupby(rows, lambda row: row.options):
+            root, *drafts = of_sequence
+            if drafts:
+                _decide(step, root, len(drafts))
+
+
+def _decide(step: SamplingStep, root: OptionRow, num_drafts: int) -> None:
+    """Accepts a draft with probability p / q, and otherwise draws from the excess of p over q."""
+    options, own_rows = root.options, slice(root.row, root.row + num_drafts)
+    assert options.attachment
+    scores, thresholds = step.edit().matrix[own_rows], step.thresholds[own_rows]
+    kept = scores[:, : step.num_valid_ids]
+    kept = kept.masked_fill(kept < thresholds[:, None], -torch.inf)
+    peaks = kept.amax(dim=1, keepdim=True)
+    p = ((kept - peaks) / options.temperature).softmax(dim=1)
+    draft_logits = upload(options.attachment.draft_logits[:num_drafts], step.device)
+    q = draft_logits.softmax(dim=1)[:, : step.num_valid_ids]
+    draft_ids = step.ints(options.asked.draft_token_ids[:num_drafts])[:, None]
+
+    # The sampler's own noise will not do, since the caller may have drawn its drafts with it.
+    key = blake2b(f"{options.seed}/{root.end}".encode(), digest_size=8).digest()
+    generator = torch.Generator(step.device).manual_seed(int.from_bytes(key))
+    draws = torch.rand(num_drafts, 1, generator=generator, device=step.device)
+    p_of_drafts = p.gather(1, draft_ids)
+    least = (options.asked.acceptance_threshold or draws) * q.gather(1, draft_ids)
+    excess = (p - q).clamp(min=0)
+    excess = torch.where(excess.any(dim=1, keepdim=True), excess, p)
+    noise = torch.empty_like(p).exponential_(generator=generator).clamp(min=1e-30)
+    replacements = (excess / noise).nan_to_num().argmax(dim=1, keepdim=True)
+    token_ids = torch.where((p_of_drafts >= least) & (p_of_drafts > 0), draft_ids, replacements)
+    # The peak of a row that allows no token is minus infinity, so it still allows none.
+    scores.fill_(-torch.inf).scatter_(1, token_ids, peaks)
+    thresholds.fill_(-torch.inf)

@@ -1,4 +1,4 @@
-"""The checks that many fields share. Each names the field and its limit."""
+"""Checks that many request fields share. Each raises an error that names the field."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,8 +8,22 @@ from numpy.typing import ArrayLike
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.limits import MAX_WORD_TOKENS
+from octavo_api.wire.options import Feature, OptionValues, Range, first_conflict
 
 MAX_WORDS = 1024
+
+# The scheduler does without the other features where an option rules them out.
+_REFUSALS = {
+    Feature.BEAM_SEARCH: "cannot be used with beam search",
+    Feature.SAMPLING: "is for beam search; set beam_width",
+    Feature.TOP_K_MODE: "cannot be used in the top-k mode",
+    Feature.TOP_P_MODE: "cannot be used in the top-p mode",
+    Feature.UNARY_CALL: "logits come in chunks; use GenerateStream or Multiplex",
+    Feature.CLIENT_DISAGGREGATION: "cannot be used in a context-only or generation-only request",
+    Feature.NO_PREFIX_CACHING: "cannot be used while block_reuse is off",
+    Feature.RECURRENT_MODEL: "cannot be used with recurrent layers",
+    Feature.ENCODER_MODEL: "cannot be used with an encoder",
+}
 
 
 def at_most(field: str, count: int, limit: int, unit: str) -> None:
@@ -18,14 +32,19 @@ def at_most(field: str, count: int, limit: int, unit: str) -> None:
 
 
 def within(field: str, value: float, low: float, high: float) -> None:
-    # The test is of the range that passes, because NaN fails every comparison.
+    # The comparison is negated as a whole so that NaN is refused too.
     if not low <= value <= high:
         raise OctavoError.invalid(field, f"must be from {low} to {high}, not {value}")
 
 
-def share(field: str, value: float) -> None:
-    if not 0 < value <= 1:
-        raise OctavoError.invalid(field, f"must be above 0 and at most 1, not {value}")
+def in_range(field: str, value: float, allowed: Range) -> None:
+    low, high, includes_low = allowed
+    if high is not None and includes_low:
+        within(field, value, low, high)
+    elif not ((low <= value if includes_low else low < value) and (high is None or value <= high)):
+        least = f"at least {low}" if includes_low else f"above {low}"
+        most = "" if high is None else f" and at most {high}"
+        raise OctavoError.invalid(field, f"must be {least}{most}, not {value}")
 
 
 def ids_below(field: str, token_ids: ArrayLike, limit: int) -> None:
@@ -47,6 +66,12 @@ def words(field: str, values: Sequence[pb.TokenIds], vocab_size: int) -> None:
     if not all(0 < len(word.ids) <= MAX_WORD_TOKENS for word in values):
         raise OctavoError.invalid(field, f"each must have 1 to {MAX_WORD_TOKENS} tokens")
     ids_below(field, [token_id for word in values for token_id in word.ids], vocab_size)
+
+
+def refuse_conflicts(active: OptionValues, feature: Feature) -> None:
+    """Refuses the first of the options that rules the feature out."""
+    if path := first_conflict(active, feature):
+        raise OctavoError.invalid(path, _REFUSALS[feature])
 
 
 def refuse_any(fields: Iterable[tuple[str, object]], problem: str) -> None:

@@ -47,8 +47,6 @@ def check_encoder_request(request: pb.GenerateRequest, model: ServedModel) -> No
         _check_encoder_only(request, model)
     elif output.embedding:
         raise OctavoError.invalid("output.embedding", "needs an encoder-only model")
-    unable = [("position_ids", request.position_ids), ("request_type", request.request_type)]
-    bounds.refuse_any(unable, "cannot be used with an encoder")
     if own.HasField("features"):
         _check_features(own.features, config, model)
     elif config.feature_size:

@@ -13,18 +13,14 @@ from octavo_api.v1 import kv_pb2, worker_pb2
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.speculation_pb2 import SpeculationConfig
 from octavo_api.wire.columns import pack_ints
-from octavo_api.wire.draft_rules import takes_drafts
 from octavo_api.wire.limits import MAX_CANDIDATES, MAX_DRAFT_TOKENS
 from octavo_api.wire.lookahead import num_lookahead_drafts
+from octavo_api.wire.options import OPTIONS, Feature, OptionValues, active_options, first_conflict
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission.encoder_rules import encoder_digests
 from scheduler_service.admission.kv_rules import retention_ranges
 from scheduler_service.admission.media import Media
-from scheduler_service.admission.sampling_rules import (
-    DEFAULT_TOP_P_MIN,
-    MIN_TOP_P,
-    resolve_sampling,
-)
+from scheduler_service.admission.sampling_rules import resolve_sampling
 from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sequence
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.model.served_model import ServedModel
@@ -85,7 +81,9 @@ def make_order(
     if request.logits_callback or beam_width(request.sampling):
         first.has_host_chosen_tokens, first.max_steps_in_flight = True, 1
 
-    attachment, options = _attachment(request, media), _options(request, model)
+    active = active_options(request)
+    attachment = _attachment(active, request.tenant, media)
+    options = _options(active, request, model)
     if attachment or options.ByteSize():
         options.num_prompt_tokens = len(token_ids)
         options.image_pieces = media.image_pieces if media else b""
@@ -93,7 +91,7 @@ def make_order(
             options.end_ids.extend(sorted(_enders(request, model)))
         first.options = options
         first.num_scored = 0 if options.scores_prompt else None
-    if takes_drafts(options) and not (first.has_host_chosen_tokens or options.draft_token_ids):
+    if not (first_conflict(active, Feature.SPECULATION) or options.draft_token_ids):
         first.max_drafts = _max_drafts(request.speculation)
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead
@@ -111,62 +109,35 @@ def _enders(request: pb.GenerateRequest, model: ServedModel) -> frozenset[int]:
     return end_ids_of(request, model).union(request.stop_token_ids)
 
 
-def _options(request: pb.GenerateRequest, model: ServedModel) -> worker_pb2.SequenceOptions:
-    config, output = request.sampling, request.output
+def _options(
+    active: OptionValues, request: pb.GenerateRequest, model: ServedModel
+) -> worker_pb2.SequenceOptions:
     options = worker_pb2.SequenceOptions(
-        repetition_penalty=0 if config.repetition_penalty == 1 else config.repetition_penalty,
-        presence_penalty=config.presence_penalty,
-        frequency_penalty=config.frequency_penalty,
-        no_repeat_ngram_size=config.no_repeat_ngram_size,
-        min_tokens=config.min_tokens,
-        top_logprobs=output.top_logprobs,
-        normalize_logprobs=output.normalize_logprobs,
-        returns_logits=output.generation_logits or request.logits_callback,
-        scores_prompt=output.prompt_logprobs or output.context_logits,
-        returns_context_logits=output.context_logits,
-        logits_processor=request.logits_processor_name,
-        skip_cross_attention=request.encoder.skip_cross_attention,
-        returns_encoder_output=output.encoder_output,
-        returns_embedding=output.embedding,
+        **{
+            option.sent_as: option.convert(value)
+            for option, value in active.items()
+            if option.sent_as and (not option.only_with or OPTIONS[option.only_with] in active)
+        }
     )
-    if request.HasField("speculation"):
-        drafts = request.speculation.drafts
-        options.posterior_threshold = request.speculation.posterior_threshold
-        options.draft_token_ids.extend(drafts.token_ids)
-        options.acceptance_threshold = drafts.acceptance_threshold
-    if 0 < config.top_p_decay < 1:
-        options.top_p_decay = max(config.top_p_decay, MIN_TOP_P)
-        options.top_p_min = max(config.top_p_min or DEFAULT_TOP_P_MIN, MIN_TOP_P)
-        if config.HasField("top_p_reset_id"):
-            options.top_p_reset_id = config.top_p_reset_id
-    if width := beam_width(config):
+    options.scores_prompt = request.output.prompt_logprobs or request.output.context_logits
+    if width := beam_width(request.sampling):
         # As in transformers: enough that the beams can go on though every ending is among them.
         per_beam = max(2, 1 + len(_enders(request, model)) + len(request.stop_words))
         options.num_candidates = min(per_beam * width, MAX_CANDIDATES)
-    if request.logits_processor_name and request.HasField("client_id"):
-        options.client_id = request.client_id
     return options
 
 
 def _attachment(
-    request: pb.GenerateRequest, media: Media | None
+    active: OptionValues, tenant: str, media: Media | None
 ) -> worker_pb2.AttachRequest | None:
-    config = request.sampling
     attachment = worker_pb2.AttachRequest(
-        guide=request.guide if request.HasField("guide") else None,
-        logit_bias=config.logit_bias if config.logit_bias.token_ids else None,
-        bad_words=config.bad_words,
-        embedding_table=request.prompt_tuning.embedding_table,
-        position_ids=pack_ints(request.position_ids[:]),
-        draft_logits=request.speculation.drafts.logits,
-        encoder_features=request.encoder.features,
-        cross_attention_mask=request.encoder.cross_attention_mask,
+        **{it.attached_as: it.convert(value) for it, value in active.items() if it.attached_as}
     )
     if media:
         attachment.MergeFrom(media.attachment)
     if not attachment.ByteSize():
         return None
-    attachment.tenant = request.tenant
+    attachment.tenant = tenant
     return attachment
 
 

@@ -1,4 +1,4 @@
-"""What a request's KvCacheOptions may hold, and what they come to."""
+"""Validates a request's KvCacheOptions, and converts its retention ranges."""
 
 from math import inf
 
@@ -9,11 +9,9 @@ from scheduler_service.kv.block_pool import Retention
 from scheduler_service.kv.eviction import DEFAULT_PRIORITY, MAX_PRIORITY
 from scheduler_service.kv.sequence_blocks import RetentionRange
 from scheduler_service.model.served_model import RequestLimits
-from scheduler_service.output.beam_search import beam_width
 
 MAX_RANGES = 64
 MAX_SALT_CHARS = 256
-NO_REUSE = "cannot be used while block_reuse is off"
 _NO_END = 1 << 31
 
 
@@ -31,19 +29,6 @@ def check_kv_options(request: request_pb2.GenerateRequest, limits: RequestLimits
     priority = options.decode_retention.priority
     bounds.within("kv_cache.decode_retention.priority", priority, 0, MAX_PRIORITY)
     bounds.within("kv_cache.pin_ms", options.pin_ms, 0, int(1000 * limits.max_pin_seconds))
-    if beam_width(request.sampling):
-        of_one = [
-            ("kv_cache.pin_ms", options.pin_ms),
-            ("kv_cache.return_block_ids", options.return_block_ids),
-        ]
-        bounds.refuse_any(of_one, "cannot be used with beam search")
-    if not limits.has_block_reuse:
-        of_reuse = [
-            ("kv_cache.pin_ms", options.pin_ms),
-            (field, options.retention_ranges),
-            ("kv_cache.decode_retention", options.HasField("decode_retention")),
-        ]
-        bounds.refuse_any(of_reuse, NO_REUSE)
 
 
 def retention_ranges(

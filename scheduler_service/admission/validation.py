@@ -1,6 +1,7 @@
-"""Every check that a request passes before it is queued."""
+"""Validates a request before it is queued, so that a bad one fails alone."""
 
 from array import array
+from math import isfinite
 from typing import Any
 
 import grpc
@@ -9,16 +10,22 @@ from google.protobuf.message import Message
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1.speculation_pb2 import ExternalDrafts
 from octavo_api.wire.limits import MAX_TOP_LOGPROBS
+from octavo_api.wire.lookahead import lookahead_problem
+from octavo_api.wire.options import (
+    Feature,
+    OptionValues,
+    first_conflict,
+    given_options,
+    without_neutral,
+)
 from scheduler_service.admission import bounds
 from scheduler_service.admission.chat_images import check_parts
 from scheduler_service.admission.encoder_rules import check_encoder_request, split_prompts
 from scheduler_service.admission.kv_rules import check_kv_options
 from scheduler_service.admission.multimodal_rules import check_multimodal, length_under_delta
-from scheduler_service.admission.phase_rules import check_request_type
-from scheduler_service.admission.resume_rules import check_resume
-from scheduler_service.admission.sampling_rules import check_sampling
-from scheduler_service.admission.speculation_rules import check_speculation
+from scheduler_service.admission.sampling_rules import check_sampling, resolve_sampling
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.sequence_output import bytes_per_token
@@ -32,7 +39,9 @@ MAX_TOOLS = 4096
 MAX_SHOWN_TOKEN_IDS = 16
 MAX_MARKER_BYTES = 64
 MAX_GUIDE_BYTES = 1 << 20
-# A beam is sent whole.
+# Each resumed token is detokenised again, on the planner's thread.
+MAX_RESUMED_TOKENS = 1 << 17
+# A beam is sent whole in one response, so its size needs a bound.
 MAX_BEAM_BYTES = 2 << 20
 # A text with more characters than the larger of these limits is refused before it is tokenised.
 MAX_TEXT_CHARS = 1 << 20
@@ -40,7 +49,7 @@ MAX_TEXT_CHARS_PER_CONTEXT_TOKEN = 16
 
 
 def check_request(request: pb.GenerateRequest, model: ServedModel, limits: RequestLimits) -> None:
-    """All that can be checked without tokenising."""
+    """Makes every check that does not need the prompt's tokens."""
     for field in ("tenant", "request_id", "traceparent"):
         bounds.at_most(field, len(getattr(request, field)), MAX_NAME_CHARS, "characters")
     if request.model and request.model not in (model.name, *model.served_names):
@@ -50,8 +59,11 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
     for prompt in split_prompts(request, model):
         if prompt is not None:
             check_prompt(prompt, model, limits.max_model_len)
-    if request.HasField("max_tokens") and request.max_tokens < 1:
-        raise OctavoError.invalid("max_tokens", f"must be at least 1, not {request.max_tokens}")
+    given = given_options(request)
+    for option, value in given.items():
+        if option.range:
+            bounds.in_range(option.path, value, option.range)
+    active = without_neutral(given)
     if request.HasField("lora") and not request.lora.WhichOneof("key"):
         raise OctavoError.invalid("lora", "one of name and task_id must be set")
     check_sampling(request.sampling, model.vocab_size, limits.max_beam_width)
@@ -69,19 +81,31 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
     if request.HasField("kv_cache"):
         check_kv_options(request, limits)
     if request.HasField("resume"):
-        check_resume(request, model)
+        _check_resume(request, active, model)
     if request.request_type or request.HasField("context_phase_params"):
-        check_request_type(request, model, limits)
+        _check_request_type(request, model)
+    for feature in _required_features(request, model, limits):
+        bounds.refuse_conflicts(active, feature)
     if request.HasField("speculation"):
-        check_speculation(request, model, limits)
-    if model.config.num_rnn_layers:
-        # A callback has its token computed twice.
-        unable = [
-            ("logits_callback", request.logits_callback),
-            ("position_ids", request.position_ids),
-        ]
-        bounds.refuse_any(unable, "cannot be used with recurrent layers")
-    bounds.within("priority", request.priority, 0, 1)
+        _check_speculation(request, active, model, limits)
+
+
+def _required_features(
+    request: pb.GenerateRequest, model: ServedModel, limits: RequestLimits
+) -> list[Feature]:
+    """Lists the features that the request cannot do without, and which its options must allow."""
+    is_beam_search, mode = beam_width(request.sampling), request.sampling.mode
+    conditions = (
+        (Feature.ENCODER_MODEL, model.encoder),
+        (Feature.RECURRENT_MODEL, model.config.num_rnn_layers),
+        (Feature.BEAM_SEARCH, is_beam_search),
+        (Feature.SAMPLING, not is_beam_search),
+        (Feature.TOP_K_MODE, mode == pb.DECODING_MODE_TOP_K),
+        (Feature.TOP_P_MODE, mode == pb.DECODING_MODE_TOP_P),
+        (Feature.NO_PREFIX_CACHING, not limits.has_block_reuse),
+        (Feature.CLIENT_DISAGGREGATION, request.request_type),
+    )
+    return [feature for feature, is_required in conditions if is_required]
 
 
 def _check_endings(request: pb.GenerateRequest, model: ServedModel) -> None:
@@ -113,12 +137,10 @@ def _check_output(request: pb.GenerateRequest, model: ServedModel) -> None:
         raise OctavoError.invalid("output.top_logprobs", "needs logprobs or prompt_logprobs")
     if config.normalize_logprobs and not config.logprobs:
         raise OctavoError.invalid("output.normalize_logprobs", "needs logprobs")
-    if config.normalize_logprobs and beam_width(request.sampling):
-        raise OctavoError.invalid("output.normalize_logprobs", "cannot be used with beam search")
 
 
 def _check_guide(guide: pb.Guide, model: ServedModel) -> None:
-    """The worker checks the rest, by compiling it."""
+    """Checks the form and size of a structured output. The worker checks its grammar."""
     kind = guide.WhichOneof("kind")
     if kind is None or (kind == "any_json" and not guide.any_json):
         raise OctavoError.invalid("guide", "one of its kinds must be set")
@@ -141,6 +163,112 @@ def _check_prompt_tuning(request: pb.GenerateRequest, model: ServedModel) -> Non
     if table and request.output.prompt_logprobs:
         problem = "cannot be used with prompt_tuning: a virtual token has no probability"
         raise OctavoError.invalid("output.prompt_logprobs", problem)
+
+
+def _check_resume(request: pb.GenerateRequest, active: OptionValues, model: ServedModel) -> None:
+    """Checks what a client says that it has already received."""
+    resume, sampling = request.resume, request.sampling
+    if not resume.HasField("origin"):
+        if resume.ByteSize():
+            raise OctavoError.invalid("resume.origin", "must be the first response's")
+        return
+    if path := first_conflict(active, Feature.RESUME):
+        raise OctavoError.invalid("resume", f"cannot be used with {path}")
+    if resume.origin.model_digest != model.digest:
+        message = "resume.origin: the stream began on other weights than this server's"
+        raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, "resume.origin")
+    if bool(resume.origin.adapter_digest) != request.HasField("lora"):
+        problem = "must have an adapter if, and only if, the request has one"
+        raise OctavoError.invalid("resume.origin", problem)
+    field, indices = "resume.sequences", [sequence.index for sequence in resume.sequences]
+    if indices and beam_width(sampling):
+        raise OctavoError.invalid(field, "must be empty, since a beam search starts again")
+    count = sampling.num_sequences or 1
+    if len(set(indices).intersection(range(count))) < len(indices):
+        raise OctavoError.invalid(field, f"each needs an index of its own, below {count}")
+    num_tokens = sum(len(sequence.token_ids) for sequence in resume.sequences)
+    bounds.at_most(field, num_tokens, MAX_RESUMED_TOKENS, "tokens")
+    for sequence in resume.sequences:
+        bounds.ids_below(field, sequence.token_ids, model.vocab_size)
+
+
+def _check_request_type(request: pb.GenerateRequest, model: ServedModel) -> None:
+    if request.request_type not in pb.RequestType.values():
+        raise OctavoError.invalid("request_type", f"{request.request_type} is not a type")
+    field, params = "context_phase_params", request.context_phase_params
+    if request.HasField("context_phase_params") != (
+        request.request_type == pb.REQUEST_TYPE_GENERATION_ONLY
+    ):
+        raise OctavoError.invalid(field, "must be set in a generation-only request, and no other")
+    bounds.ids_below(f"{field}.first_token_id", [params.first_token_id], model.vocab_size)
+    if not isfinite(params.first_logprob):
+        raise OctavoError.invalid(f"{field}.first_logprob", "must be finite")
+
+
+def _check_speculation(
+    request: pb.GenerateRequest, active: OptionValues, model: ServedModel, limits: RequestLimits
+) -> None:
+    config, info = request.speculation, limits.speculation
+    if config.max_draft_tokens and not info.method:
+        problem = "the server makes no drafts; start it with --speculation"
+        raise OctavoError.invalid("speculation.max_draft_tokens", problem)
+    if config.HasField("lookahead"):
+        problem = "needs a server with --speculation lookahead"
+        if info.method == "lookahead":
+            problem = lookahead_problem(config.lookahead, info.lookahead)
+        if problem:
+            raise OctavoError.invalid("speculation.lookahead", problem)
+    if config.HasField("drafts"):
+        _check_drafts(config.drafts, model, info.max_external_drafts)
+    if config.HasField("posterior_threshold"):
+        temperature = resolve_sampling(request.sampling, model.vocab_size).temperature
+        if not temperature:
+            field = "speculation.posterior_threshold"
+            raise OctavoError.invalid(field, "needs a temperature above 0")
+    _check_draft_conflicts(request, active)
+
+
+def _check_drafts(drafts: ExternalDrafts, model: ServedModel, max_drafts: int) -> None:
+    count, width = len(drafts.token_ids), model.config.vocab_size_padded
+    if not max_drafts:
+        problem = "this server takes none, for its model or --max-batch-tokens 1"
+        raise OctavoError.invalid("speculation.drafts", problem)
+    if not 0 < count <= max_drafts:
+        problem = f"must have 1 to {max_drafts} ids, and has {count}"
+        raise OctavoError.invalid("speculation.drafts.token_ids", problem)
+    bounds.ids_below("speculation.drafts.token_ids", drafts.token_ids, model.vocab_size)
+    if data := drafts.logits:
+        field = "speculation.drafts.logits"
+        if len(data) != 4 * count * width:
+            raise OctavoError.invalid(field, f"must be {count} rows of {width} float32 values")
+        # The maximum of a row that holds a NaN is NaN, so this one test covers all three cases.
+        if not np.isfinite(np.frombuffer(data, "<f4").reshape(count, width).max(axis=1)).all():
+            raise OctavoError.invalid(field, "each row needs a finite value, and no NaN or +inf")
+    if drafts.HasField("acceptance_threshold") and not data:
+        raise OctavoError.invalid("speculation.drafts.acceptance_threshold", "needs logits")
+
+
+def _check_draft_conflicts(request: pb.GenerateRequest, active: OptionValues) -> None:
+    """Refuses a request that asks for drafts and cannot have them. Any other just gets none."""
+    config, conflict = request.speculation, first_conflict(active, Feature.SPECULATION)
+    if beam_width(request.sampling):
+        conflict = "beam search"
+    if config.HasField("drafts"):
+        field = "speculation.drafts"
+        others = {
+            "speculation.lookahead": config.HasField("lookahead"),
+            "speculation.max_draft_tokens": config.HasField("max_draft_tokens"),
+            "request_type": request.request_type,
+        }
+        conflict = conflict or next((name for name, is_set in others.items() if is_set), None)
+    elif config.HasField("lookahead"):
+        field = "speculation.lookahead"
+    elif config.max_draft_tokens:
+        field = "speculation.max_draft_tokens"
+    else:
+        return
+    if conflict:
+        raise OctavoError.invalid(field, f"cannot be used with {conflict}")
 
 
 def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> None:
@@ -177,7 +305,7 @@ def _num_chars(value: Any) -> int:
 def check_tokens(
     request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel, limits: RequestLimits
 ) -> int:
-    """All that depends on the prompt's tokens. Returns `total_length`."""
+    """Makes the checks that need the prompt's tokens, and returns the sequence's most tokens."""
     count, config = len(token_ids), model.config
     max_len = total_length(request, count, limits.max_model_len)
     if model.encoder and not model.encoder.has_decoder:
@@ -221,7 +349,7 @@ def check_tokens(
 
 
 def total_length(request: pb.GenerateRequest, num_prompt_tokens: int, max_model_len: int) -> int:
-    """The most tokens that the prompt and output may total. The pool holds any such length."""
+    """Returns the most tokens that the prompt and output may total, which the KV pool can hold."""
     if not 0 < num_prompt_tokens < max_model_len:
         raise (OctavoError.too_long if num_prompt_tokens else OctavoError.invalid)(
             "prompt",

@@ -16,6 +16,7 @@ from octavo_api.v1 import kv_pb2, stats_pb2
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
+from octavo_api.wire.options import Feature, active_options
 from scheduler_service.admission import bounds
 from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.adapter_rpcs import AdapterRpcs
@@ -51,12 +52,7 @@ class ExecutorServicer(AdapterRpcs):
 
         async with statuses(context):
             _refuse_callback(request)
-            of_streams = [
-                ("output.context_logits", request.output.context_logits),
-                ("output.generation_logits", request.output.generation_logits),
-                ("output.encoder_output", request.output.encoder_output),
-            ]
-            bounds.refuse_any(of_streams, "logits come in chunks; use GenerateStream or Multiplex")
+            bounds.refuse_conflicts(active_options(request), Feature.UNARY_CALL)
             generation = self._inputs.open(request, on_news)
             try:
                 if not generation.has_ended:

@@ -5,8 +5,8 @@ from functools import partial
 
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
+from octavo_api.wire.options import Feature, allows
 from scheduler_service.admission.engine_request import Order
-from scheduler_service.admission.phase_rules import can_split
 from scheduler_service.batching.step import Progress
 from scheduler_service.engine.driver import Engine
 from scheduler_service.output.request_state import Generation
@@ -61,7 +61,8 @@ class Phases:
             return False
         # Only full blocks move.
         has_blocks = order.first.num_prompt_tokens >= tokens_per_block
-        return has_blocks and self._pools.receivers.is_live and can_split(request)
+        can_transfer = has_blocks and self._pools.receivers.is_live
+        return can_transfer and allows(request, Feature.DISAGGREGATION)
 
     def _hand_over(
         self, source: Engine, generation: Generation, order: Order, progress: Progress

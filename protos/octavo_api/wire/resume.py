@@ -7,13 +7,12 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest, Resume, ResumedSequence
 from octavo_api.v1.response_pb2 import GenerateResponse
+from octavo_api.wire.options import Feature, allows
 
 
 def has_logits(request: GenerateRequest) -> bool:
-    """Logits and the encoder's output travel apart from tokens, so no count says what was seen."""
-    output = request.output
-    has_rows = output.context_logits or output.generation_logits or output.encoder_output
-    return has_rows or request.logits_callback
+    """Says whether the request gets logits or encoder outputs, and so cannot be resumed."""
+    return not allows(request, Feature.RESUME)
 
 
 class Bookmark:

@@ -10,9 +10,9 @@ from gpu_worker.batch.attachments import AttachmentReader
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.slot_options import OptionRow, SlotOptions
 from gpu_worker.batch.tables import DeviceTables
-from gpu_worker.sampling import outputs, picker
-from gpu_worker.sampling.picker import Picker
+from gpu_worker.sampling import logits_op, outputs
 from gpu_worker.sampling.processors import Processors
+from gpu_worker.sampling.sampler import logits_ops, run_ops
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import pack_floats, pack_ints
 
@@ -52,21 +52,26 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
         num_candidates=4,
         returns_logits=True,
         returns_context_logits=True,
+        posterior_threshold=0.1,
     )
     sequence = worker_pb2.NewSequence(
         token_ids=pack_ints(range(5)), options=asked, edited_logits=pack_floats([0] * VOCAB)
     )
-    rows = [OptionRow(row, SlotOptions(sequence, attachment), 0, 5, 0, True) for row in (0, 2)]
+    ops = logits_ops(Processors([]))
+    rows = [
+        OptionRow(row, SlotOptions(sequence, attachment, ops, VOCAB), 0, 5, 0, True)
+        for row in (0, 2)
+    ]
     logits = torch.empty(3, VOCAB, dtype=torch.bfloat16, device=META)
     ints, floats = (
         torch.empty(3, dtype=kind, device=META) for kind in (torch.int32, torch.float32)
     )
-    monkeypatch.setattr(picker, "find_cutoffs", lambda *_: floats)
-    monkeypatch.setattr(picker, "sample", lambda *_: (ints, floats))
+    monkeypatch.setattr(logits_op, "find_cutoffs", lambda *_: floats)
+    monkeypatch.setattr(logits_op, "sample", lambda *_: (ints, floats))
     tables = DeviceTables(Limits(4, 64, 64, 16, (), 0, 64, None), 1, META)
     step = outputs.StepOutputs(VOCAB - 100)
     with OneDevice():
-        Picker(tables, Processors([])).pick(logits, ints, rows, step)
+        run_ops(ops, logits_op.SamplingStep(logits, ints, tables, step, {}), rows)
         step.add_prompt_scores(rows, logits.new_empty(10, VOCAB), tables.sequences)
     assert len(copied) == 19
 

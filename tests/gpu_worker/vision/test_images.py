@@ -137,12 +137,12 @@ def test_samples_and_beams_share_one_pass(saved, passes):
 def test_decoding_is_as_plain_as_without_images(saved, monkeypatch):
     """Only such steps replay both their graphs."""
     engine, edits, picks = start(saved[1]), [], []
-    forward, pick = Runner._forward, Sampler.pick
+    forward, pick = Runner._forward, Sampler.sample_with_ops
     monkeypatch.setattr(Runner, "_forward", lambda *it: edits.append(it[2]) or forward(*it))
-    monkeypatch.setattr(Sampler, "pick", lambda *it: picks.append(1) or pick(*it))
+    monkeypatch.setattr(Sampler, "sample_with_ops", lambda *it: picks.append(1) or pick(*it))
     engine.generate(CHATS[0], **OPTIONS)
     assert [bool(own) for own in edits] == [True] + [False] * 11
-    assert len(picks) == 1
+    assert not picks
 
 
 def test_with_drafts(saved):

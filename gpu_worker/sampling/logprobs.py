@@ -1,0 +1,78 @@
+"""The ops that return more than a row's token: its logits, log-probabilities or beam candidates."""
+
+import torch
+
+from gpu_worker.batch.errors import require
+from gpu_worker.batch.slot_options import OptionRow, SlotOptions
+from gpu_worker.sampling.logits_op import LogitsOp, Sampled, SamplingStep
+from gpu_worker.sampling.outputs import top_k
+
+
+class ReturnLogits(LogitsOp):
+    def applies(self, options: SlotOptions) -> bool:
+        return options.asked.returns_logits
+
+    def report(self, step: SamplingStep, rows: list[OptionRow], sampled: Sampled) -> None:
+        for row in rows:
+            step.outputs.add_floats(row.row, "logits", step.logits[row.row])
+
+
+class TopLogprobs(LogitsOp):
+    """Returns the likeliest tokens under the model's own logits, before any edit."""
+
+    def applies(self, options: SlotOptions) -> bool:
+        return bool(options.asked.top_logprobs)
+
+    def start(self, options: SlotOptions, num_valid_ids: int) -> None:
+        require(0 < options.asked.top_logprobs <= num_valid_ids, "top_logprobs is out of range")
+
+    def report(self, step: SamplingStep, rows: list[OptionRow], sampled: Sampled) -> None:
+        logits, host_row_ids = step.logits, [row.row for row in rows]
+        row_ids, width = step.ints(host_row_ids), max(it.options.asked.top_logprobs for it in rows)
+        # The sampled token's logit minus its log-probability is the row's log-sum-exp.
+        lse = logits[row_ids, sampled.token_ids[row_ids]].float() - sampled.logprobs[row_ids]
+        own = logits if len(rows) == len(logits) else logits.index_select(0, row_ids)
+        values, token_ids = top_k(own[:, : step.num_valid_ids], width)
+        step.outputs.add_top_logprobs(host_row_ids, token_ids, values.float() - lse[:, None])
+
+
+class NormalizedLogprobs(LogitsOp):
+    """Returns a token's log-probability under the distribution that it was drawn from."""
+
+    def applies(self, options: SlotOptions) -> bool:
+        return options.asked.normalize_logprobs
+
+    def report(self, step: SamplingStep, rows: list[OptionRow], sampled: Sampled) -> None:
+        row_ids, slots = step.ints([(row.row, row.options.slot) for row in rows]).unbind(1)
+        kept = step.scores.index_select(0, row_ids)[:, : step.num_valid_ids].float()
+        kept.masked_fill_(kept < step.thresholds[row_ids][:, None], -torch.inf)
+        temperature = step.parameters.temperature[slots][:, None]
+        scaled = (kept - kept.amax(dim=1, keepdim=True)) / temperature
+        drawn = scaled.log_softmax(dim=1).gather(1, sampled.token_ids[row_ids][:, None].long())
+        logprobs = torch.where(temperature > 0, drawn, 0.0)
+        step.outputs.add_normalized_logprobs([row.row for row in rows], logprobs)
+
+
+class BeamCandidates(LogitsOp):
+    """Returns a beam's best next tokens, from which the scheduler chooses the next beams."""
+
+    def applies(self, options: SlotOptions) -> bool:
+        return bool(options.asked.num_candidates)
+
+    def start(self, options: SlotOptions, num_valid_ids: int) -> None:
+        require(options.asked.num_candidates > 0, "num_candidates is negative")
+
+    def apply(self, step: SamplingStep, rows: list[OptionRow]) -> None:
+        # As in transformers, later ops edit a beam's log-probabilities and not its logits.
+        matrix = step.edit().matrix
+        for row in rows:
+            logprobs = matrix[row.row].log_softmax(dim=0)
+            matrix[row.row] = logprobs.nan_to_num(-torch.inf, neginf=-torch.inf)
+
+    def report(self, step: SamplingStep, rows: list[OptionRow], sampled: Sampled) -> None:
+        for row in rows:
+            count = min(row.options.asked.num_candidates, step.num_valid_ids)
+            scores, token_ids = step.scores[row.row, : step.num_valid_ids].topk(count)
+            logprobs = step.logits[row.row].log_softmax(dim=0, dtype=torch.float32)[token_ids]
+            step.outputs.add_top_tokens(row.row, "candidates", token_ids[None], logprobs[None])
+            step.outputs.add_floats(row.row, "candidate_scores", scores)
