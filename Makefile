@@ -13,6 +13,7 @@ generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: serve test redis clients helm lint protos check-protos check-install check-kernels
+.PHONY: gpu-check
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
@@ -68,6 +69,20 @@ check-protos: $(VENV)/.installed-dev
 # Compiles every kernel for each kind of card. It needs no GPU.
 check-kernels: $(VENV)/.installed
 	$(BIN)/python -m octavo_kernels.aot --jobs $(JOBS) $(ARGS)
+
+# Checks one model of each kind against transformers, and then times the 8B shape on the idle card.
+# It downloads nothing. GPU_PYTHON names a Python that has the dependencies, in place of the venv.
+GPU_JOBS ?= 11
+GPU_TESTS ?= tests/gpu -m gpu_check
+GPU_BENCH ?= single prefill chat256 --runs 1
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/protos:$(CURDIR)/kernels:$(CURDIR)/clients/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.installed-dev)
+	@python='$(or $(GPU_PYTHON),$(BIN)/python)'; status=0; \
+	OMP_NUM_THREADS=2 "$$python" -m pytest -q -n $(GPU_JOBS) --timeout 200 --tb=short -rfEsP \
+		--durations $(GPU_JOBS) $(GPU_TESTS) || status=1; \
+	"$$python" -m octavo bench $(GPU_BENCH) || status=1; \
+	exit $$status
 
 check-install: $(VENV)/.installed-dev
 	TORCH='$(TORCH)' tests/check_install.sh $(BIN)/python

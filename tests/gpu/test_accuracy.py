@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from octavo import LocalServer
 from octavo.bench.workloads import STANDARD_CONFIG
 from tests.support import parity
 from tests.support.checkpoints import SMOL
+from tests.support.gpu import DEVICE, serve
 from tests.support.serving import generate_all, random_prompts, worker_status
 
 pytestmark = pytest.mark.gpu
@@ -19,41 +19,44 @@ LLAMA_3B = STANDARD_CONFIG | {
     "num_attention_heads": 24,
     "tie_word_embeddings": True,
 }
+LLAMA_8B_LAYERS = STANDARD_CONFIG | {"num_hidden_layers": 4, "vocab_size": 16000}
 
 
-def check_model(name, prompts, capfd):
-    # cuDNN would compile again for every length.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+def check_model(name, prompts, capfd, **settings):
     models = [
-        AutoModelForCausalLM.from_pretrained(name, dtype=dtype).cuda()
+        AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
         for dtype in ("float32", "bfloat16")
     ]
-    with LocalServer(name, device="cuda", dtype="bfloat16", **parity.SETTINGS) as server:
-        cases = list(parity.run_cases(server.address, prompts))
-    # Steps too large for a graph, wide batches, and contexts long enough to split.
+    with serve(name, capfd, **parity.SETTINGS | settings) as address:
+        cases = list(parity.run_cases(address, prompts))
+    # These make steps too large for a graph, wide batches, and contexts long enough to split.
     lengths = [3000, 1500, *range(20, 420, 20)]
     large = [(prompts[-1] * 21)[i:][:length] for i, length in enumerate(lengths)]
-    with LocalServer(name, device="cuda", dtype="bfloat16", kv_blocks=2048) as server:
-        cases.append(("large", large, generate_all(server.address, large, **parity.OPTIONS)))
-        # Two prefixes, each long enough and with enough readers for sharing to be chosen.
+    with serve(name, capfd, kv_blocks=2048, **settings) as address:
+        cases.append(("large", large, generate_all(address, large, **parity.OPTIONS)))
+        # Each of two prefixes is long enough, and has enough readers, for cascade attention.
         related = [large[i % 2][:1400] + large[2 + i % 20] for i in range(80)]
-        completions = generate_all(server.address, related, **parity.OPTIONS)
+        completions = generate_all(address, related, **parity.OPTIONS)
         cases.append(("wide", related[::5], completions[::5]))
-        assert worker_status(server.address).num_shared_tokens > 0
-    log = capfd.readouterr().err
-    assert log.count("step shapes") == 2
-    assert "compiled after start-up" not in log
-    with capfd.disabled():
-        for case in cases:
-            parity.assert_within_bound(models, *case)
+        assert worker_status(address).num_shared_tokens > 0
+    for case in cases:
+        parity.assert_within_bound(models, *case)
 
 
-def test_random_weights_of_a_real_shape(tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("config", "adapters"),
+    [
+        pytest.param(LLAMA_3B, True, id="3b"),
+        pytest.param(LLAMA_8B_LAYERS, False, id="8b-layers", marks=pytest.mark.gpu_check),
+    ],
+)
+def test_random_weights_of_a_real_shape(tmp_path, capfd, config, adapters):
     torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_3B), dtype=torch.bfloat16)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16)
     model.save_pretrained(tmp_path, max_shard_size="2GB")
-    check_model(tmp_path, random_prompts(parity.PROMPT_LENGTHS, LLAMA_3B["vocab_size"]), capfd)
+    prompts = random_prompts(parity.PROMPT_LENGTHS, config["vocab_size"])
+    check_model(tmp_path, prompts, capfd, adapters=adapters)
 
 
 def test_real_weights(capfd):

@@ -1,17 +1,16 @@
-"""DeepSeek in bfloat16 with graphs on, at the real models' head sizes."""
+"""DeepSeek (MLA and MoE) in bfloat16 with graphs on, at the real models' head sizes."""
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from octavo import LocalServer
 from tests.support import parity
 from tests.support.deepseek import randomize_choice_biases, yarn
+from tests.support.gpu import DEVICE, serve
 from tests.support.serving import generate_all, random_prompts, worker_status
 
 pytestmark = pytest.mark.gpu
 
-DEVICE = "cuda"
 _SMALL = {
     "vocab_size": 1024,
     "hidden_size": 1024,
@@ -34,22 +33,23 @@ SETTINGS = {"kv_blocks": 48, "max_batch_tokens": 256, "max_batch_size": 16, "ada
 
 
 def save_models(folder, model_type):
-    """Returns transformers' in float32 and in bfloat16."""
+    """Saves a random model, and returns transformers' copies in float32 and in bfloat16."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **CONFIGS[model_type])
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config)
     randomize_choice_biases(model, 0.05)
     model.bfloat16().save_pretrained(folder)
-    # cuDNN would compile again for every length.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     return [
         AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
         for dtype in ("float32", "bfloat16")
     ]
 
 
-@pytest.mark.parametrize("model_type", CONFIGS)
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param("deepseek_v2", marks=pytest.mark.gpu_check), "deepseek_v3", "deepseek_v32"],
+)
 def test_error_is_within_twice_transformers_own(tmp_path, capfd, model_type):
     """The bound is on all cases together: a rounding that swaps an expert is rare, and large."""
     models = save_models(tmp_path, model_type)
@@ -58,13 +58,10 @@ def test_error_is_within_twice_transformers_own(tmp_path, capfd, model_type):
     crowd = random_prompts([30] * 16, _SMALL["vocab_size"], seed=1)
     batches = [[long], [long[:600] + crowd[0][:9], long[:1], long[5:22], long[9:330]], crowd]
     prompts, completions = [], []
-    with LocalServer(tmp_path, device=DEVICE, dtype="bfloat16", **SETTINGS) as server:
+    with serve(tmp_path, capfd, **SETTINGS) as address:
         for batch in batches:
             prompts += batch
-            completions += generate_all(server.address, batch, **parity.OPTIONS)
-        assert worker_status(server.address).num_preemptions > 0
+            completions += generate_all(address, batch, **parity.OPTIONS)
+        assert worker_status(address).num_preemptions > 0
     assert completions[1].usage.num_cached_tokens == 600
-    log = capfd.readouterr().err
-    with capfd.disabled():
-        parity.assert_within_bound(models, model_type, prompts, completions)
-    assert "step shapes" in log and "compiled after start-up" not in log
+    parity.assert_within_bound(models, model_type, prompts, completions)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from octavo import Client, LocalServer
+from octavo import Client
 from tests.support import parity
 from tests.support.adapters import save_peft
 from tests.support.encoders import as_option, decoder_logprobs, random_inputs, tiny_encoder_model
+from tests.support.gpu import DEVICE, serve
 from tests.support.serving import generate_each, worker_status
 
 pytestmark = pytest.mark.gpu
@@ -27,27 +28,23 @@ SIZES = {
     "xmod": _BERT,
 }
 LENGTHS = (1, 5, 16, 17, 33, 150, 400, 512)
-SETTINGS = {
-    "device": "cuda",
-    "dtype": "bfloat16",
-    "max_batch_size": 16,
-    "peft_device_cache_percent": 0.001,
-}
+SETTINGS = {"max_batch_size": 16, "peft_device_cache_percent": 0.001}
 
 
 def save(kind, folder):
     """Returns the model in float32, with weights that bfloat16 holds exactly."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
     model = tiny_encoder_model(kind, 0.03, **SIZES[kind]).bfloat16().float()
     model.save_pretrained(folder)
     return model
 
 
 def both_precisions(model):
-    return [copy.deepcopy(model).to("cuda", dtype) for dtype in (torch.float32, torch.bfloat16)]
+    return [copy.deepcopy(model).to(DEVICE, dtype) for dtype in (torch.float32, torch.bfloat16)]
 
 
-@pytest.mark.parametrize("kind", ["t5", "flan-t5", "bart", "whisper"])
+@pytest.mark.parametrize(
+    "kind", ["t5", pytest.param("flan-t5", marks=pytest.mark.gpu_check), "bart", "whisper"]
+)
 def test_an_encoder_decoder(kind, tmp_path, capfd):
     model = save(kind, tmp_path / "base")
     adapted = save_peft(tmp_path / "adapter", model, target_modules="all-linear")
@@ -61,8 +58,8 @@ def test_an_encoder_decoder(kind, tmp_path, capfd):
         "masked": (model, {}),
     }
     answers = {}
-    with LocalServer(tmp_path / "base", kv_blocks=1024, **SETTINGS) as server:
-        with Client(server.address) as client:
+    with serve(tmp_path / "base", capfd, kv_blocks=1024, **SETTINGS) as address:
+        with Client(address) as client:
             client.add_adapter("tuned", tmp_path / "adapter")
         for case, (_, options) in cases.items():
             requests = [(p, parity.OPTIONS | options | as_option(source)) for source, p in inputs]
@@ -71,21 +68,18 @@ def test_an_encoder_decoder(kind, tmp_path, capfd):
                     own["cross_attention_mask"] = np.ones(
                         (1, 1500 if kind == "whisper" else len(source))
                     )
-            answers[case] = generate_each(server.address, requests)
-        assert worker_status(server.address).cross_kv_cache.reused_blocks
-    log = capfd.readouterr().err
-    assert "step shapes" in log and "compiled after start-up" not in log
+            answers[case] = generate_each(address, requests)
+        assert worker_status(address).cross_kv_cache.reused_blocks
 
     def score(model, pair, output):
         return decoder_logprobs(model, *pair, output)
 
-    with capfd.disabled():
-        for case, (own, _) in cases.items():
-            models = both_precisions(own)
-            parity.assert_within_bound(models, f"{kind} {case}", inputs, answers[case], score)
+    for case, (own, _) in cases.items():
+        models = both_precisions(own)
+        parity.assert_within_bound(models, f"{kind} {case}", inputs, answers[case], score)
 
 
-@pytest.mark.parametrize("kind", ["bert", "xmod"])
+@pytest.mark.parametrize("kind", [pytest.param("bert", marks=pytest.mark.gpu_check), "xmod"])
 def test_an_encoder_alone(kind, tmp_path, capfd):
     model = save(kind, tmp_path)
     sources, options = random_inputs(model, LENGTHS), {"encoder_output": True, "embedding": True}
@@ -93,21 +87,19 @@ def test_an_encoder_alone(kind, tmp_path, capfd):
     requests = [
         (s, options | {"language_adapter": n}) for s, n in zip(sources, languages, strict=True)
     ]
-    with LocalServer(tmp_path, **SETTINGS) as server:
-        answers = generate_each(server.address, requests)
-        answers[0] = generate_each(server.address, requests[:1])[0]
-    assert "compiled after start-up" not in capfd.readouterr().err
+    with serve(tmp_path, capfd, **SETTINGS) as address:
+        answers = generate_each(address, requests)
+        answers[0] = generate_each(address, requests[:1])[0]
     ours, theirs, models = [], [], both_precisions(model)
     for source, language, answer in zip(sources, languages, answers, strict=True):
-        extra = {} if language is None else {"lang_ids": torch.tensor([language]).cuda()}
+        extra = {} if language is None else {"lang_ids": torch.tensor([language]).to(DEVICE)}
         with torch.inference_mode():
             exact, rounded = (
-                it(torch.tensor([source]).cuda(), **extra)[0][0].float().cpu() for it in models
+                it(torch.tensor([source]).to(DEVICE), **extra)[0][0].float().cpu() for it in models
             )
         ours.append((torch.tensor(answer.encoder_output) - exact).abs())
         theirs.append((rounded - exact).abs())
         np.testing.assert_allclose(answer.embedding, answer.encoder_output.mean(axis=0), atol=1e-4)
     our_error, their_error = torch.cat(ours).mean(), torch.cat(theirs).mean()
-    with capfd.disabled():
-        print(f"{kind}: mean error {our_error:.4f}, transformers' {their_error:.4f}")
+    print(f"{kind}: mean error {our_error:.4f}, transformers' {their_error:.4f}")
     assert our_error <= 2 * their_error

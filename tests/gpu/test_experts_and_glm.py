@@ -4,16 +4,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from octavo import LocalServer
 from tests.support import parity
 from tests.support.adapter_kinds import generate_together
 from tests.support.adapters import save_peft
 from tests.support.experts import PARAMETER_KINDS, save_arrays
+from tests.support.gpu import DEVICE, serve
 from tests.support.serving import random_prompts, worker_status
 
 pytestmark = pytest.mark.gpu
 
-DEVICE = "cuda"
 SHARED = {
     "vocab_size": 4000,
     "hidden_size": 1024,
@@ -46,11 +45,11 @@ def make_routing_decisive(model):
     embedding.scatter_(1, places, torch.empty(places.shape).uniform_(11, 12).to(embedding))
     for layer in model.model.layers:
         layer.mlp.gate.weight[torch.randperm(count), torch.arange(count)] += 1
-        layer.mlp.experts.down_proj *= 4  # to be heard beside those values
+        layer.mlp.experts.down_proj *= 4  # Those values would otherwise drown the experts.
 
 
 def save_all(folder, model_type):
-    """Returns by adapter the float32 model to compare with."""
+    """Saves a model and its adapters, and returns each adapter's float32 reference model."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **SHARED, **CONFIGS[model_type])
     with torch.device(DEVICE):
@@ -67,32 +66,27 @@ def save_all(folder, model_type):
     return models | {"peft": save_peft(root / "peft", model, **options)}
 
 
-@pytest.mark.parametrize("model_type", CONFIGS)
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.gpu_check), "glm", "glm4"]
+)
 def test_within_the_bfloat16_bound(tmp_path, capfd, model_type):
-    # cuDNN would compile again for every length.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     models = save_all(tmp_path, model_type)
     results = {kind: [] for kind in models}
     settings = {"kv_blocks": 1024, "max_batch_size": 16, "max_batch_tokens": 3072}
-    settings |= {"adapter_dir": str(tmp_path / "adapters"), "peft_device_cache_percent": 0.01}
-    settings |= {"step_target_ms": 0}
-    # Each size of the experts' tiles, in graphs and out of them, without adapters and with.
+    settings |= {"adapter_dir": str(tmp_path / "adapters")}
+    # The rounds use each size of the MoE tiles, in graphs and out of them, with adapters or none.
     rounds = [([None], [5]), ([None], [100, 9, 30]), ([None], [2500])]
     rounds += [(models, [4, 11]), (models, [70]), (models, [900, 20])]
-    with LocalServer(tmp_path / "base", device=DEVICE, dtype="bfloat16", **settings) as server:
+    with serve(tmp_path / "base", capfd, **settings) as address:
         for seed, (kinds, lengths) in enumerate(rounds):
             prompts = random_prompts(lengths, SHARED["vocab_size"], seed)
             requests = [(kind, prompt) for prompt in prompts for kind in kinds]
-            completions = generate_together(server.address, requests, **parity.OPTIONS)
+            completions = generate_together(address, requests, **parity.OPTIONS)
             for (kind, prompt), completion in zip(requests, completions, strict=True):
                 results[kind].append((prompt, completion))
-        assert worker_status(server.address).peak_step_tokens > 2048
+        assert worker_status(address).peak_step_tokens > 2048
 
-    log = capfd.readouterr().err
     for kind, exact in models.items():
         pair = parity.with_bfloat16_copy(exact)
-        with capfd.disabled():
-            case = f"{model_type}, {kind or 'base'}"
-            parity.assert_within_bound(pair, case, *zip(*results[kind], strict=True))
-    assert "compiled after start-up" not in log
-    assert "step shapes" in log
+        case = f"{model_type}, {kind or 'base'}"
+        parity.assert_within_bound(pair, case, *zip(*results[kind], strict=True))

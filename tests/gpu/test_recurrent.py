@@ -5,15 +5,16 @@ import copy
 import pytest
 import torch
 
-from octavo import Client, LocalServer
+from octavo import Client
 from tests.support import parity
+from tests.support.gpu import DEVICE, serve
 from tests.support.recurrent import recurrent_model
 from tests.support.served_adapters import make_sample
 from tests.support.serving import generate_all, random_prompts, worker_status
 
 pytestmark = pytest.mark.gpu
 
-DEVICE, VOCAB_SIZE = "cuda", 2048
+VOCAB_SIZE = 2048
 SIZES = {
     "mamba": {"hidden_size": 2560, "state_size": 16, "num_hidden_layers": 2},
     "recurrent_gemma": {
@@ -45,6 +46,11 @@ def run_cases(address, adapter_folder):
     long = random_prompts([2400], VOCAB_SIZE)
     yield "chunked", long, generate_all(address, long, **options)
     assert 2048 < worker_status(address).peak_step_tokens < 2400
+    # A second turn starts from a snapshot of the recurrent state.
+    second_turn = [long[0] + short[-1]]
+    completions = generate_all(address, second_turn, **options)
+    assert completions[0].usage.num_cached_tokens > 2048
+    yield "cached", second_turn, completions
 
     crowd = random_prompts(range(60, 100), VOCAB_SIZE)
     completions = generate_all(address, crowd, **options | {"max_tokens": 120})
@@ -62,25 +68,20 @@ def in_both_dtypes(model):
     return parity.with_bfloat16_copy(copy.deepcopy(model).to(DEVICE))
 
 
+@pytest.mark.gpu_check
 @pytest.mark.parametrize("model_type", SIZES)
 def test_the_error_is_within_twice_transformers(tmp_path, model_type, capfd):
-    # cuDNN would compile again for every length.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     model = recurrent_model(model_type, vocab_size=VOCAB_SIZE, **SIZES[model_type])
     model.save_pretrained(tmp_path / "model")
     targets = ["in_proj", "x_proj", "linear_x", "linear_out", "q_proj"]
     adapted = make_sample(tmp_path / "lora", model, target_modules=targets).model
-    with LocalServer(tmp_path / "model", device=DEVICE, dtype="bfloat16", **SETTINGS) as server:
-        *cases, with_adapter = run_cases(server.address, tmp_path / "lora")
-    log = capfd.readouterr().err
-    assert "step shapes" in log
-    assert "compiled after start-up" not in log
+    with serve(tmp_path / "model", capfd, **SETTINGS) as address:
+        *cases, with_adapter = run_cases(address, tmp_path / "lora")
     models = in_both_dtypes(model)
-    with capfd.disabled():
-        for case, prompts, completions in cases:
-            assert_near = assert_beams_near if case == "beams" else parity.assert_within_bound
-            assert_near(models, case, prompts, completions)
-        parity.assert_within_bound(in_both_dtypes(adapted), *with_adapter)
+    for case, prompts, completions in cases:
+        assert_near = assert_beams_near if case == "beams" else parity.assert_within_bound
+        assert_near(models, case, prompts, completions)
+    parity.assert_within_bound(in_both_dtypes(adapted), *with_adapter)
 
 
 def assert_beams_near(models, case, prompts, beams):

@@ -12,14 +12,13 @@ from gpu_worker.models.registry import read_spec
 from gpu_worker.quantization.open_weights import read_config
 from gpu_worker.vision.embedder import ImageEmbedder, Need
 from gpu_worker.vision.pieces import Piece
-from octavo import LocalServer
 from tests.support import parity
+from tests.support.gpu import DEVICE, serve
 from tests.support.serving import generate_all, worker_status
 from tests.support.vision import OPTIONS, chat, png, tiny_vision_model
 
 pytestmark = pytest.mark.gpu
 
-DEVICE = "cuda"
 MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
 SIZES = {
     "idefics3": {
@@ -41,7 +40,9 @@ SIZES = {
 SETTINGS = {"kv_blocks": 128, "tokens_per_block": 16, "max_batch_tokens": 512, "max_batch_size": 16}
 
 
-@pytest.fixture(scope="module", params=SIZES)
+@pytest.fixture(
+    scope="module", params=["idefics3", pytest.param("qwen2_vl", marks=pytest.mark.gpu_check)]
+)
 def saved(request, tmp_path_factory):
     sizes = copy.deepcopy(SIZES[request.param])
     sizes["text"]["intermediate_size"] = 1536
@@ -76,29 +77,24 @@ def run_cases(address):
 
 
 def test_the_error_is_within_twice_transformers(saved, capfd, monkeypatch):
-    # cuDNN would compile again for every length, and round the patches' filters.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    # In the float32 reference, cuDNN would round the patch embedding's weights.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     reference, folder = saved
-    with LocalServer(folder, device=DEVICE, dtype="bfloat16", adapters=False, **SETTINGS) as server:
-        cases = list(run_cases(server.address))
-    log = capfd.readouterr().err
-    assert "step shapes" in log
-    assert "compiled after start-up" not in log
+    with serve(folder, capfd, adapters=False, **SETTINGS) as address:
+        cases = list(run_cases(address))
     models = in_both_dtypes(reference)
-    with capfd.disabled():
-        for case, chats, completions in cases:
-            prompts = [reference.read(messages) for messages in chats]
-            assert prompts == [it.prompt_token_ids for it in completions]
-            parity.assert_within_bound(models, case, prompts, completions)
+    for case, chats, completions in cases:
+        prompts = [reference.read(messages) for messages in chats]
+        assert prompts == [it.prompt_token_ids for it in completions]
+        parity.assert_within_bound(models, case, prompts, completions)
 
 
 @torch.inference_mode()
-def test_the_tower_never_makes_the_host_wait(saved):
+def test_the_vision_encoder_never_makes_the_host_wait(saved):
     files = ModelFiles(str(saved[1]), None)
     spec = read_spec(read_config(files))[1].with_files(files)
-    tower = spec.load_vision_encoder(RandomWeights(torch.device(DEVICE), torch.bfloat16))
-    images = ImageEmbedder(tower, spec.hidden_size, 512, 2048, 16)
+    encoder = spec.load_vision_encoder(RandomWeights(torch.device(DEVICE), torch.bfloat16))
+    images = ImageEmbedder(encoder, spec.hidden_size, 512, 2048, 16)
     images.warm_up()
     shape = (64 * spec.images.merge_size**2, 3 * spec.images.patch_size**2)
     pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)

@@ -210,6 +210,7 @@ _ALL = [
         _CHAT,
         {H100: Reference(7924, 10500, 10752), H200: Reference(8381, 11600, 11252)},
     ),
+    Workload("chat256", _CHAT[:256]),
     Workload("chat-streams", _CHAT, is_multiplexed=False, is_compared_with_chat=True),
     Workload("chat-http", _CHAT, is_over_http=True, is_compared_with_chat=True),
     Workload("overload", _CHAT, is_over_http=True, overload=5),
