@@ -1,1 +1,1 @@
-"""The wire: protos, their stubs, and what both ends of a connection must agree on."""
+"""The protos, their stubs, and the code that Octavo's services and clients must agree on."""

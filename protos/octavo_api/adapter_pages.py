@@ -1,9 +1,9 @@
-"""How an adapter lies in cache pages. The scheduler counts by it, and the worker packs by it.
+"""An adapter's layout in cache pages, by which the scheduler counts and the worker packs.
 
-An adapter is a set of vectors: each row of A, each column of B, and DoRA's gains. A vector
-never straddles pages. Vectors of one padded length are numbered as if they alone filled
-the adapter's pages, so number v is in page `v // per_page` at `v % per_page * length`,
-where `per_page = page_elements // length`. Each expert's vectors follow the one before's.
+An adapter is a set of vectors: each row of A, each column of B, and DoRA's gains. A vector never
+straddles pages. Vectors of one padded length are numbered as if they alone filled the adapter's
+pages, so number v is in page `v // per_page` at `v % per_page * length`, where `per_page =
+page_elements // length`. Each expert's vectors follow the previous expert's.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ NO_GAIN = -1
 
 @dataclass(frozen=True)
 class Placement:
-    """The numbers of a module's first vectors. The others follow on."""
+    """Gives the numbers of a module's first vectors. Its other vectors follow them in order."""
 
     rank: int
     first_a: int
@@ -38,7 +38,7 @@ def padded(length: int) -> int:
 
 
 def lay_out(stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapacity) -> PageLayout:
-    """The adapter's modules must be among the model's."""
+    """Places an adapter's modules in pages. All of them must be among the model's modules."""
     runs = []
     for module in capacity.modules:
         if own := stored.get(module.name):

@@ -1,4 +1,4 @@
-"""The names of KV blocks: a chain of 128-bit hashes that is the same in every process."""
+"""Block hashes for prefix caching: a chain of 128-bit hashes that is the same in every process."""
 
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
@@ -12,7 +12,7 @@ HASH_BYTES = 16
 def root_hash(
     model_digest: bytes, kv_dtype: str, tokens_per_block: int, groups: Sequence[CacheGroup] = ()
 ) -> bytes:
-    """Covers all that changes a block's contents other than its tokens."""
+    """Returns the start of every chain, which covers the model and the layout of its KV cache."""
     # The model and its dtype already fix what a state snapshot holds.
     paged = (group for group in groups if group.kind != CACHE_KIND_STATE)
     windows = "".join(f"{g.window_tokens}+{g.sink_tokens}@{g.layers[:]}" for g in paged)
@@ -21,12 +21,12 @@ def root_hash(
 
 
 def adapter_hash(root: bytes, adapter_digest: str) -> bytes:
-    """The root for an adapter's blocks. It goes by the contents, which a name can change."""
+    """Returns the root for an adapter's blocks. It uses the digest, as a name can be reassigned."""
     return _digest(b"octavo.lora.1", root + adapter_digest.encode()) if adapter_digest else root
 
 
 def salt_hash(parent: bytes, tenant: str, cache_salt: str = "") -> bytes:
-    """A parent whose descendants only that tenant, with that salt, can name."""
+    """Returns a parent hash whose blocks are shared only within this tenant and cache salt."""
     if not (tenant or cache_salt):
         return parent
     name = tenant.encode()
@@ -40,9 +40,10 @@ def block_hashes(
     extra_keys: Mapping[int, bytes] | None = None,
     first_place: int = 0,
 ) -> list[bytes]:
-    """One hash for each full block of the tokens, chained from the parent.
+    """Returns one hash for each full block of the tokens, chained from the parent.
 
-    `extra_keys` has, by position in the sequence, what else a token's KV depends on.
+    `extra_keys` has the extra hash keys, by position in the sequence: whatever a token's KV depends
+    on besides the tokens, such as an image.
     """
     packed = pack_ints(token_ids)
     size = 4 * tokens_per_block
@@ -58,12 +59,12 @@ def block_hashes(
 
 
 def short_block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """For a sequence's last block, if that is not full."""
+    """Returns the hash of a sequence's last block, when that block is not full."""
     return _digest(b"octavo.block.1", parent + pack_ints(token_ids))
 
 
 def cross_hashes(parent: bytes, input_digest: bytes, num_blocks: int) -> list[bytes]:
-    """For the blocks that cross-attention reads. Each depends on the encoder's whole input."""
+    """Returns the hashes of cross-attention blocks, which all depend on the whole encoder input."""
     whole = parent + input_digest
     return [_digest(b"octavo.cross.1", whole + i.to_bytes(4, "little")) for i in range(num_blocks)]
 
@@ -78,7 +79,7 @@ def prompt_hashes(
     adapter_digest: str = "",
     num_public_blocks: int = 0,
 ) -> list[bytes]:
-    """The hashes that KV events give a prompt's full blocks. Model info has the root."""
+    """Returns the hashes by which KV events name a prompt's blocks. GetModelInfo has the root."""
     parent, cut = adapter_hash(root, adapter_digest), num_public_blocks * tokens_per_block
     public = block_hashes(parent, token_ids[:cut], tokens_per_block)
     parent = salt_hash(public[-1] if public else parent, tenant, cache_salt)

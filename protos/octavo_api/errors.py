@@ -1,4 +1,4 @@
-"""A request's failure, and its forms on the wire."""
+"""The error of a failed call, and its encodings in gRPC statuses and multiplexed streams."""
 
 from typing import Any, NoReturn, TypeAlias
 

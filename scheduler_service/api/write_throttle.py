@@ -3,15 +3,15 @@
 import asyncio
 from collections import deque
 
-# About a millisecond of gRPC's work.
+# This many writes are about a millisecond of gRPC's work.
 _PASSES_PER_TURN = 8
 
 
 class Turnstile:
-    """Lets a few tasks through in each turn of the event loop, in order of arrival.
+    """Lets a few tasks write in each iteration of the event loop, in order of arrival.
 
-    A step wakes a handler for each of its streams. Were they all to write in one turn, the next
-    result would wait behind them. Those kept waiting here find more tokens to send at once.
+    A step wakes the handler of each of its streams. If they all wrote at once, the next step's
+    result would wait behind them. A handler that waits here has more tokens to send when it runs.
     """
 
     def __init__(self) -> None:

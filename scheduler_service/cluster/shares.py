@@ -1,4 +1,4 @@
-"""Which scheduler should hold which worker. Each works it out alike, from the same adverts."""
+"""Divides workers among schedulers. Each scheduler gets the same result from the same adverts."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,10 +6,10 @@ from octavo_api.v1.fleet_pb2 import Advert
 
 
 def share_out(schedulers: Sequence[Advert], roles: Mapping[str, str]) -> dict[str, str]:
-    """From each worker's address to a scheduler's name.
+    """Maps each worker's address to the name of the scheduler that should lease it.
 
-    KV moves only among one scheduler's workers, so each role is shared out by itself. A worker
-    that `roles` lacks counts as "both".
+    KV moves only among one scheduler's workers, so each role is divided separately. A worker that
+    is not in `roles` counts as "both".
     """
     schedulers = sorted(schedulers, key=lambda advert: advert.name)
     owners: dict[str, str] = {}
@@ -29,7 +29,7 @@ def share_out(schedulers: Sequence[Advert], roles: Mapping[str, str]) -> dict[st
 
 
 def _even_out(usable: dict[str, set[str]], held: dict[str, str]) -> dict[str, str]:
-    """A move empties a cache, so few are made."""
+    """Balances the counts of workers with few moves, because a move empties a prefix cache."""
     owners = dict(held)
     counts = dict.fromkeys(usable, 0)
     for name in owners.values():
@@ -43,7 +43,8 @@ def _even_out(usable: dict[str, set[str]], held: dict[str, str]) -> dict[str, st
         if taker := poorest(address):
             owners[address] = taker
             counts[taker] += 1
-    # Each move narrows a gap, so this ends. Those that nobody holds come last, and move first.
+    # Each move narrows a gap, so the loop ends. Workers that nobody holds come last, and move
+    # first.
     has_moved = True
     while has_moved:
         has_moved = False

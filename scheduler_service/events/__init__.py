@@ -1,1 +1,1 @@
-"""KV events for other processes."""
+"""Publishes KV cache events to other processes, over gRPC and through Redis."""

@@ -1,4 +1,4 @@
-"""Hands the workers' KV events to whoever subscribes."""
+"""Delivers the workers' KV events to subscribers, each of which starts from a snapshot."""
 
 import asyncio
 from collections import deque
@@ -11,9 +11,9 @@ from octavo_api.v1 import kv_pb2 as pb
 from octavo_api.wire.limits import KV_EVENT_FORMAT_VERSION
 from scheduler_service.kv.manager import KvManager
 
-# A subscriber that is further behind gets snapshots in place of what it missed.
+# A subscriber that falls further behind than this gets snapshots in place of what it missed.
 _MAX_QUEUED_BYTES = 32 << 20
-_BYTES_PER_BATCH = 512  # beyond its contents
+_BYTES_PER_BATCH = 512  # A queued batch takes this much memory besides its contents.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Source:
         return batch
 
     def snapshot(self) -> Iterator[pb.KvEventBatch]:
-        """As of this call. Each part is encoded only when it is asked for."""
+        """Returns the cache's state as of this call, in parts that are encoded as they are read."""
         kv, next_event_id = self.kv, self.kv.events.next_event_id
         copies = [group.block_states() for group in kv.groups]
         states = ((index, state) for index, copy in enumerate(copies) for state in copy)
@@ -48,6 +48,8 @@ class _Source:
 
 
 class EventFeed:
+    """Collects every leased worker's events, which are recorded only while someone subscribes."""
+
     def __init__(self) -> None:
         self.sources: dict[str, _Source] = {}
         self.subscriptions: set[Subscription] = set()
@@ -92,23 +94,23 @@ class EventFeed:
 
 
 class Subscription:
-    """Batches are shared between subscribers, and must not be changed."""
+    """One reader's queue. Its batches are shared with other readers, and must not be changed."""
 
     def __init__(self, feed: EventFeed) -> None:
         self._feed = feed
-        self._stale = dict.fromkeys(feed.sources)  # workers that are owed a snapshot
+        self._stale = dict.fromkeys(feed.sources)  # These workers are owed a snapshot.
         self._snapshot: Iterator[pb.KvEventBatch] = iter(())
         self._batches: deque[pb.KvEventBatch] = deque()
         self._num_bytes = 0
         self._changed = asyncio.Event()
 
     async def get(self) -> pb.KvEventBatch:
-        # A large snapshot must not keep the planner from its worker.
+        # Yielding here keeps a large snapshot from delaying the workers' steps.
         await asyncio.sleep(0)
         while True:
             if batch := next(self._snapshot, None):
                 return batch
-            # A close comes before the snapshot of the lease after it.
+            # The end of a worker's lease must be delivered before the snapshot of its next lease.
             if self._stale and not any(batch.is_closed for batch in self._batches):
                 worker = next(iter(self._stale))
                 self._feed.flush(worker)
@@ -126,7 +128,7 @@ class Subscription:
         """Drops what is queued for that worker, or for all, and starts again with a snapshot."""
         workers = [worker] if worker else list(self._feed.sources)
         self._stale |= dict.fromkeys(workers)
-        # Of a worker's closes, the last says all.
+        # Only a worker's last closing batch matters.
         closes = {batch.worker: batch for batch in self._batches if batch.is_closed}
         self._batches = deque(
             [b for b in self._batches if closes.get(b.worker) is b or _is_other(b, worker)]

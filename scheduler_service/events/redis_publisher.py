@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 async def publish(feed: EventFeed, settings: KvCacheSettings, scheduler: str) -> NoReturn:
-    """Raises StartupError at once if the URL is malformed."""
+    """Publishes events until cancelled. Raises StartupError at once if the URL is malformed."""
     url, redis = open_redis(settings.redis or "")
     streams = RedisStreams(redis, scheduler, settings.redis_prefix, settings.redis_stream_bytes)
     reported: type[Exception] | None = None
@@ -47,7 +47,7 @@ async def publish(feed: EventFeed, settings: KvCacheSettings, scheduler: str) ->
 
 
 async def _forward(subscription: Subscription, streams: RedisStreams) -> None:
-    """Writes even when there is no news, which is how a loss in Redis is noticed."""
+    """Writes one interval's events. Even an empty write shows whether Redis has lost data."""
     batches: list[KvEventBatch] = []
     num_bytes = 0
     with suppress(TimeoutError):
@@ -55,15 +55,15 @@ async def _forward(subscription: Subscription, streams: RedisStreams) -> None:
             while num_bytes < _MAX_WRITE_BYTES:
                 batches.append(await subscription.get())
                 num_bytes += batches[-1].ByteSize()
-            await asyncio.Future()  # for the rest of the interval
+            await asyncio.Future()  # This waits out the rest of the interval.
     for worker in await _write(streams, _coalesce(batches)):
         subscription.resync(worker)
 
 
 def _coalesce(batches: list[KvEventBatch]) -> list[KvEventBatch]:
-    """Joins each worker's runs of changes, which come a step at a time."""
+    """Merges each worker's consecutive batches of changes, of which there is one for each step."""
     joined: list[KvEventBatch] = []
-    runs: dict[str, tuple[KvEventBatch, int]] = {}  # each with its bytes
+    runs: dict[str, tuple[KvEventBatch, int]] = {}  # Each batch is kept with its size in bytes.
     for batch in batches:
         run, num_bytes = runs.pop(batch.worker, (None, 0))
         if batch.is_closed or batch.HasField("snapshot_part"):

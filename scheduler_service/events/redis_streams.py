@@ -1,4 +1,4 @@
-"""A scheduler's streams in Redis: one for each worker, of a snapshot and all that came after."""
+"""A scheduler's Redis streams. Each worker has one, with a snapshot and the events after it."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ EXPIRY_SECONDS = 15
 
 @dataclass(slots=True)
 class _Stream:
-    """What was written since the last snapshot began."""
+    """Counts what has been written since the last snapshot began."""
 
     first_id: int
     num_entries: int = 0
     num_bytes: int = 0
-    snapshot_bytes: int | None = None  # once the snapshot is whole
+    snapshot_bytes: int | None = None  # This is set once the snapshot is complete.
 
 
 class RedisStreams:
@@ -29,16 +29,16 @@ class RedisStreams:
         self._prefix = prefix
         self._max_bytes = max_bytes
         self._scheduler = scheduler
-        # Redis's own ids follow its clock, which may go back when another server takes over.
+        # Redis's own entry ids follow its clock, which may go back when another server takes over.
         self._ids = itertools.count(1)
         self._streams: dict[str, _Stream] = {}
 
     def forget(self) -> None:
-        """After a failure. A stream that no snapshot then takes up again expires."""
+        """Forgets the streams after a failure. Any that gets no new snapshot then expires."""
         self._streams.clear()
 
     async def write(self, batches: Sequence[KvEventBatch]) -> list[str]:
-        """Also renews the keys. Returns the workers that need a new snapshot."""
+        """Appends the batches, renews the keys, and returns the workers that need a snapshot."""
         now, _ = await self._redis.time()
         directory = directory_key(self._prefix)
         async with self._redis.pipeline(transaction=True) as commands:
@@ -70,7 +70,7 @@ class RedisStreams:
             return
         if batch.HasField("created"):
             if worker not in self._streams or self._streams[worker].snapshot_bytes is None:
-                # What is there is out of date, and snapshots that never end must not pile up.
+                # The older entries are out of date, and unfinished snapshots must not pile up.
                 commands.xtrim(key, minid=entry_id, approximate=False)
             self._streams[worker] = _Stream(entry_id)
         stream = self._streams[worker]

@@ -22,7 +22,8 @@ from octavo_api.rpc.transport import worker_name
 from octavo_api.runtime.buckets import LATENCY_BUCKETS
 from octavo_api.v1.executor_pb2 import WorkerStatus
 
-# Name, meaning, and the field of WorkerStatus. A name that ends in _total is a counter.
+# Each row has a name, a description and a field of WorkerStatus. Names ending in _total are
+# counters.
 _WORKER_METRICS = (
     ("worker_up", "1 while the worker is leased.", "is_live"),
     ("sequences_running", "Sequences that hold KV blocks.", "num_running"),
@@ -49,7 +50,7 @@ _WORKER_METRICS = (
     ("cross_kv_used_blocks", "Those that are held.", "cross_kv_cache.used_num_blocks"),
     ("adapters_in_use", "Adapters that open requests use.", "adapter_cache.num_held"),
 )
-# Likewise, of AdapterTierStatus.
+# These rows have the same form, with fields of AdapterTierStatus.
 _TIER_METRICS = (
     ("adapters_resident", "Adapters in a cache.", "num_adapters"),
     ("adapter_pages", "Pages in a cache.", "num_pages"),
@@ -60,7 +61,7 @@ _TOKENS_PER_STEP_BUCKETS = (1, 1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 16)
 
 
 class Metrics:
-    """Use it on the event loop only."""
+    """The registry of metrics. Use it only on the event loop."""
 
     def __init__(self, statuses: Callable[[], list[WorkerStatus]]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -95,7 +96,7 @@ class Metrics:
         return generate_latest(self._registry).decode()
 
     async def listen(self, host: str, port: int, authenticator: Authenticator) -> str:
-        """Serves them to the callers that may see them, and returns the URL."""
+        """Serves the metrics over HTTP to the callers that may see them, and returns the URL."""
         # aiohttp is slow to import, and most schedulers do without it.
         from scheduler_service.telemetry.metrics_port import serve_metrics
 

@@ -1,4 +1,4 @@
-"""The scheduler's own HTTP port, which has the TLS and the keys of its gRPC port."""
+"""Serves the scheduler's metrics over HTTP, with the TLS settings and keys of its gRPC port."""
 
 import logging
 from collections.abc import Callable
@@ -36,7 +36,7 @@ async def serve_metrics(
             raise web.HTTPForbidden(text=error.message) from None
         return web.Response(body=text().encode(), headers={"Content-Type": _CONTENT_TYPE})
 
-    # Its messages quote malformed headers, and so keys.
+    # aiohttp's log messages quote malformed headers, which may hold keys.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
     app = web.Application()
     app.router.add_get("/metrics", answer)

@@ -1,4 +1,4 @@
-"""How workers and schedulers tell of themselves in Redis. docs/fleet.md has the format."""
+"""Service discovery: workers and schedulers advertise in Redis, as docs/fleet.md describes."""
 
 import asyncio
 import ipaddress
@@ -25,7 +25,7 @@ _KEY_SECONDS = 15
 
 
 def open_redis(text: str) -> tuple[RedisUrl, Redis]:
-    """Does no I/O. Raises StartupError if the URL is malformed."""
+    """Makes a Redis client without connecting. Raises StartupError if the URL is malformed."""
     try:
         url = RedisUrl(text)
         # On Python 3.11, redis-py's own timeout can swallow a cancellation.
@@ -38,6 +38,7 @@ def open_redis(text: str) -> tuple[RedisUrl, Redis]:
 
 
 def advertised_address(given: str | None, listening: str) -> str:
+    """Returns the address at which other machines can reach a service that listens on this one."""
     host, _, port = listening.rpartition(":")
     if given:
         has_port = given.rpartition(":")[2].isdigit() and (given.count(":") == 1 or "]:" in given)
@@ -51,7 +52,7 @@ def advertised_address(given: str | None, listening: str) -> str:
 
 
 def is_reachable(address: str, host: str) -> bool:
-    """Whether an address that was given on that machine means the same on this one."""
+    """Says whether an address that `host` advertised leads to the same service from here."""
     name = address.rpartition(":")[0].strip("[]")
     is_local = name in ("unix", "localhost")
     with suppress(ValueError):
@@ -60,6 +61,8 @@ def is_reachable(address: str, host: str) -> bool:
 
 
 class Noticeboard:
+    """Writes and reads adverts, each of which expires unless its service keeps posting it."""
+
     def __init__(self, url: str, prefix: str, logger: logging.Logger) -> None:
         self._logger = logger
         self._url, self._redis = open_redis(url)
@@ -68,7 +71,7 @@ class Noticeboard:
 
     @asynccontextmanager
     async def visit(self) -> AsyncIterator[None]:
-        """Gives up what is done inside if Redis fails or is silent, and logs that once."""
+        """Abandons the block if Redis fails or does not answer, and logs each outage once."""
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 yield
@@ -84,7 +87,7 @@ class Noticeboard:
             self._is_away = False
 
     async def post(self, role: str, advert: Advert) -> float:
-        """Returns the time on Redis's clock."""
+        """Writes or renews an advert, and returns the time on Redis's clock."""
         seconds, microseconds = await self._redis.time()
         now, key = seconds + microseconds / 1e6, adverts_key(self._prefix, role)
         advert.host, advert.expires_at = socket.gethostname(), now + LIFE_SECONDS
@@ -97,7 +100,7 @@ class Noticeboard:
         return now
 
     async def read(self, role: str, now: float) -> list[Advert]:
-        """Those that are in force, and can be reached from here. It deletes the expired."""
+        """Returns the live adverts that can be reached from here, and deletes the expired ones."""
         key, redis = adverts_key(self._prefix, role), self._redis
         entries: Any = await redis.hgetall(key)
         adverts = {}

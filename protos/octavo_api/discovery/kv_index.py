@@ -1,4 +1,4 @@
-"""The workers' KV caches, rebuilt from their events."""
+"""An index of the blocks in workers' prefix caches, which is rebuilt from their KV events."""
 
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -9,7 +9,7 @@ from octavo_api.wire.limits import KV_EVENT_FORMAT_VERSION
 
 
 class KvEventError(Exception):
-    """A batch does not follow from those before it."""
+    """A batch of events does not follow from the batches before it."""
 
 
 @dataclass(slots=True)
@@ -21,17 +21,18 @@ class WorkerCache:
 
 
 class KvIndex:
-    """`workers` has each worker whose state is known exactly, as of its last batch."""
+    """Applies KV events. `workers` has each worker whose cache is known, as of its last batch."""
 
     def __init__(self) -> None:
         self.workers: dict[str, WorkerCache] = {}
-        # Snapshots that have not ended, each with the number of its next part.
+        # These are the snapshots that have not ended, each with the number of its next part.
         self._unfinished: dict[str, tuple[WorkerCache, int]] = {}
 
     def apply(self, batch: pb.KvEventBatch) -> None:
-        """Raises KvEventError for a batch that does not follow.
+        """Updates the index, or raises KvEventError if the batch does not follow from the last.
 
-        The worker is then unknown until its next snapshot, unless the batch was of an old epoch.
+        After an error the worker is unknown until its next snapshot, unless the batch was from an
+        old epoch.
         """
         worker = batch.worker
         known = self._unfinished[worker][0] if worker in self._unfinished else None
@@ -55,7 +56,7 @@ class KvIndex:
         self._unfinished.pop(worker, None)
 
     def cached_tokens(self, worker: str, hashes: Sequence[bytes]) -> int:
-        """How many tokens of a prompt the worker would find in whole blocks, at any level.
+        """Returns how many tokens of a prompt the worker has in full blocks, on the device or host.
 
         Hash the prompt without its last token, which is always computed.
         """
@@ -105,7 +106,8 @@ def _require_next(cache: WorkerCache, event_id: int) -> None:
 def _change(cache: WorkerCache, event: pb.KvEvent) -> None:
     blocks, group = cache.blocks, event.group
     for block in event.stored.blocks:
-        blocks[group, block.hash] = copy(block)  # A part of a message keeps the whole alive.
+        # A reference to part of a message would keep all of it in memory.
+        blocks[group, block.hash] = copy(block)
     try:
         for block_hash in event.removed.hashes:
             del blocks[group, block_hash]
@@ -117,7 +119,7 @@ def _change(cache: WorkerCache, event: pb.KvEvent) -> None:
 
 
 def _usable_lengths(cache: WorkerCache, group: int, hashes: Sequence[bytes]) -> Iterator[int]:
-    """The prefixes, in blocks, of which the group has all that the next token attends to."""
+    """Yields each prefix length, in blocks, for which the group has all that attention reads."""
     size, layers = cache.layout.tokens_per_block, cache.layout.groups[group]
     last_miss = -1
     yield 0

@@ -21,7 +21,7 @@ _MAX_ENTRIES = 64
 
 
 class RedisEvents:
-    """Keeps `index` up to date for as long as `poll` is called. Workers are SCHEDULER/ADDRESS."""
+    """Keeps `index` up to date while `poll` is called. Workers are named SCHEDULER/ADDRESS."""
 
     def __init__(self, url: str, prefix: str = KvCacheSettings.redis_prefix) -> None:
         self.index = KvIndex()
@@ -34,15 +34,16 @@ class RedisEvents:
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
             )
-            self._redis.connection_pool.make_connection()  # Checks the options, and does no I/O.
+            # This checks the URL's options, and does no I/O.
+            self._redis.connection_pool.make_connection()
         except (RedisError, TypeError, ValueError):
             raise RedisUrl.malformed() from None
 
     def poll(self, only: Collection[str] | None = None) -> list[KvEventBatch]:
-        """Waits briefly for batches, and returns those that it applied: of all workers, or some.
+        """Waits briefly for batches, of all workers or `only` some, and returns those it applied.
 
-        After a gap, a worker's batches are passed over until the snapshot that repairs it.
-        If Redis fails this raises OctavoError, and may be called again.
+        After a gap, a worker's batches are passed over until the snapshot that repairs it. If Redis
+        fails this raises OctavoError, and may be called again.
         """
         try:
             listed: Any = self._redis.zrange(directory_key(self._prefix), 0, -1)
@@ -74,14 +75,14 @@ class RedisEvents:
         self.close()
 
     def _read(self, names: list[str]) -> list[tuple[str, bytes, bytes]]:
-        """New entries, as the worker's name, the entry's id and its batch."""
+        """Returns the new stream entries, each as a worker's name, an entry id and a batch."""
         if not names:
             time.sleep(_WAIT_SECONDS)
             return []
         by_key = {stream_key(self._prefix, name).encode(): name for name in names}
         after: Any = {key: self._last_ids.get(name, b"0") for key, name in by_key.items()}
         reply: Any = self._redis.xread(after, _MAX_ENTRIES, block=int(_WAIT_SECONDS * 1000))
-        if isinstance(reply, dict):  # as with ?protocol=3
+        if isinstance(reply, dict):  # Redis replies in this form with ?protocol=3.
             reply = [(key, entries) for key, (entries,) in reply.items()]
         return [
             (by_key[key], entry_id, fields.get(BATCH_FIELD, b""))
@@ -90,7 +91,7 @@ class RedisEvents:
         ]
 
     def _drop(self, names: set[str]) -> list[KvEventBatch]:
-        """A scheduler that died has written no closing batches, so they are made here."""
+        """Forgets workers, and returns the closing batches that a dead scheduler never wrote."""
         batches = []
         for name in names:
             if cache := self.index.workers.get(name):

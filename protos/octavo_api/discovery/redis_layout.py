@@ -1,4 +1,4 @@
-"""Redis's keys, and the URLs that lead there. docs/events.md and docs/fleet.md have the formats."""
+"""Redis key names and URLs. docs/events.md and docs/fleet.md describe what the keys hold."""
 
 import re
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -8,7 +8,8 @@ from octavo_api.settings.core import SettingsError
 BATCH_FIELD = b"batch"
 _VERSION = 1
 _FLEET_VERSION = 1
-# A URL that is shared with other programs may have these. Our values are bytes, and our keys UTF-8.
+# A URL that other programs share may have these options. They are dropped, because Octavo's values
+# are bytes and its keys are UTF-8.
 _TEXT_OPTIONS = ("decode_responses", "encoding", "encoding_errors")
 
 
@@ -25,7 +26,7 @@ def adverts_key(prefix: str, role: str) -> str:
 
 
 class RedisUrl:
-    """Prints without its password. `text` is the URL to give to redis-py."""
+    """A checked Redis URL that prints without its password. Give `text` to redis-py."""
 
     def __init__(self, text: str) -> None:
         try:
@@ -33,7 +34,8 @@ class RedisUrl:
             has_server = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
         except ValueError:
             has_server = False
-        # A password with a bare /, ? or # spills into the other parts, so none is quoted.
+        # A password with a bare /, ? or # spills into the URL's other parts, so the error quotes
+        # none.
         if not has_server or "#" in text or "@" in parts.query:
             raise self.malformed()
         if not re.fullmatch("/?[0-9]*", parts.path):
@@ -58,7 +60,7 @@ class RedisUrl:
         )
 
     def describe(self, error: Exception) -> str:
-        """Redis quotes a command that it does not know, and that may be the one that logs in."""
+        """Returns an error's text without the password, which Redis quotes if it refuses AUTH."""
         text = str(error) or type(error).__name__
         for password in filter(None, self._passwords):
             text = text.replace(password, "***")

@@ -1,4 +1,4 @@
 """What a Whisper worker and its clients agree on, beside EncoderConfig.audio_settings."""
 
-# The logits processor that makes Whisper write a time before and after each segment.
+# This logits processor makes Whisper write a timestamp before and after each segment.
 TIMESTAMP_PROCESSOR = "whisper_timestamps"

@@ -1,4 +1,4 @@
-"""Opens every gRPC channel, so that all carry credentials alike."""
+"""Opens every gRPC channel, so that all of them carry credentials in the same way."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from octavo_api.rpc.transport import channel_options
 from octavo_api.settings.access import ServiceAccessSettings, TlsSettings
 from octavo_api.settings.core import ENV_PREFIX, SettingsError, gather, select
 
-# Otherwise gRPC gives channels to one address the same connection.
+# Without this option, gRPC makes all channels to one address share a connection.
 OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
 _Options = Sequence[tuple[str, int]]
@@ -24,21 +24,22 @@ _Header = tuple[str, str]
 
 @dataclass(frozen=True, kw_only=True)
 class Credentials(TlsSettings):
-    """What a caller shows, and whom it trusts. `tls_ca` or `tls_cert` turns TLS on.
+    """A caller's credentials, and the authorities that it trusts.
 
-    A Unix socket never has TLS. Bad values and files raise SettingsError.
+    `tls_ca` or `tls_cert` turns TLS on, except over a Unix socket. Bad values and files raise
+    SettingsError.
     """
 
     api_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        # Libraries would refuse it as a header, and quote it.
+        # Libraries would refuse such a key as a header, and quote it in their error.
         if self.api_key and not re.fullmatch("[!-~]+", self.api_key):
             raise SettingsError("the API key must be ASCII, with no spaces")
 
     @cached_property
     def pems(self) -> tls.ClientPems | None:
-        """None without TLS. The files are read once."""
+        """The contents of the TLS files, which are read once, or None without TLS."""
         return tls.grpc_client(self)
 
     @classmethod
@@ -49,10 +50,10 @@ class Credentials(TlsSettings):
 
     @classmethod
     def of_service(cls, values: Mapping[str, Any]) -> Self:
-        """For calls from one service to another."""
+        """Returns the credentials with which one service calls another."""
         secrets = read_secrets(select(ServiceAccessSettings, values).service_secret_file)
         own = cls(**asdict(select(TlsSettings, values)), api_key=secrets[0] if secrets else None)
-        # A service opens channels all its life, and by then the files may be changed or gone.
+        # The files are read now, because they may be changed or gone when a later channel opens.
         _ = own.pems
         return own
 
@@ -68,7 +69,7 @@ def open_async_channel(
 
 
 def _open(api: Any, address: str, credentials: Credentials, options: _Options) -> object:
-    # gRPC would keep the first of two values.
+    # The dict lets the caller's options win, where gRPC would keep the first of two values.
     all_options = list(dict[str, int | str]([*channel_options(), *options]).items())
     if not address.startswith("unix:") and (pems := credentials.pems):
         if credentials.tls_server_name:
@@ -120,7 +121,7 @@ class _KeyedMethod:
         return self._call(self._method, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """`future` and `with_call`."""
+        """Adds the header to the method's `future` and `with_call` forms too."""
         return partial(self._call, getattr(self._method, name))
 
     def _call(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

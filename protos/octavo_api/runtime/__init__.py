@@ -1,1 +1,1 @@
-"""A service's process, logs and traces."""
+"""What every service needs to run: its process, logs, traces, retries and resource limits."""

@@ -42,7 +42,7 @@ def announce(text: str) -> None:
 
 
 def log_event(logger: logging.Logger, message: str, fields: Mapping[str, object]) -> None:
-    """Fields that are None or empty are left out."""
+    """Logs a message with named fields, leaving out those that are None or empty."""
     given = {name: value for name, value in fields.items() if value not in (None, "")}
     logger.info(message, extra={"fields": given})
 

@@ -57,7 +57,7 @@ def command(package: str) -> list[str]:
 def environment(
     values: Mapping[str, Any], *, is_supervised: bool, folder: str | None = None
 ) -> dict[str, str]:
-    """What to add to the environment of that command. `folder` is the launcher's temporary one."""
+    """Returns the variables that `command` needs. `folder` is the launcher's temporary folder."""
     launch = {"values": values, "is_supervised": is_supervised, "folder": folder}
     quiet = NO_PROGRESS_BARS if values.get("log_format") == "json" else {}
     return {_LAUNCH_VARIABLE: json.dumps(launch), **quiet}
@@ -65,7 +65,7 @@ def environment(
 
 @cache
 def take_launch() -> dict[str, Any]:
-    """Removes the variable, so that the service's own children do not inherit it."""
+    """Returns what the launcher passed, and removes it so that no child process inherits it."""
     if _LAUNCH_VARIABLE not in os.environ:
         sys.exit("error: start a service with the `octavo` command")
     return dict(json.loads(os.environ.pop(_LAUNCH_VARIABLE)))
@@ -73,7 +73,7 @@ def take_launch() -> dict[str, Any]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Imports make many objects and little garbage, so collecting during them only costs time."""
+    """Pauses garbage collection during imports, which make many objects and little garbage."""
     gc.disable()
     try:
         yield
@@ -83,12 +83,12 @@ def importing() -> Iterator[None]:
 
 
 def collect_seldom() -> None:
-    """A step makes thousands of objects that are freed within a step or two, with no cycles."""
+    """Makes garbage collection rarer, since a step's thousands of objects are freed without it."""
     gc.set_threshold(_GC_ALLOCATIONS)
 
 
 def settle_heap() -> None:
-    """A full collection of the start-up heap would stall a step for tens of milliseconds."""
+    """Freezes the start-up heap, whose collection would stall a step for tens of milliseconds."""
     gc.collect()
     gc.freeze()
 
@@ -106,12 +106,12 @@ def ready_address(line: str) -> str | None:
 
 
 def drain_on_sigterm(drain: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """The service is stopped once this returns, or at a second signal."""
+    """Has SIGTERM run `drain`. The service stops when that returns, or at a second signal."""
     _drains.append(drain)
 
 
 async def wait_until(holds: Callable[[], object], seconds: float) -> None:
-    """Or until the time is up."""
+    """Waits until the condition holds or the time is up."""
     deadline = time.monotonic() + seconds
     while not holds() and time.monotonic() < deadline:
         await asyncio.sleep(_POLL_SECONDS)
@@ -173,7 +173,7 @@ def run_service(package: str, role: str, serve: Serve) -> NoReturn:
 
 
 def _is_input_closed() -> bool:
-    """A launcher writes only as it closes the pipe."""
+    """Says whether the launcher has closed standard input. It writes there only as it does so."""
     return bool(readable([0], [], [], 0)[0])
 
 
@@ -181,7 +181,7 @@ def _follow_launcher(folder: str | None) -> None:
     has_died = not os.read(0, 1)
     if has_died and folder:
         shutil.rmtree(folder, ignore_errors=True)
-    # Twice, which skips the drain. SIGINT may be ignored until the loop has its handlers.
+    # The second SIGTERM skips the drain. SIGINT would be ignored until the loop has its handlers.
     for _ in range(2):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(_POLL_SECONDS)

@@ -21,7 +21,10 @@ _provider: "TracerProvider | None" = None
 
 
 def start_tracing(role: str, endpoint: str | None) -> None:
-    """Raises ValueError for bad settings. The library reads the other OTEL_ variables."""
+    """Starts exporting spans if an endpoint is set, or raises ValueError for bad settings.
+
+    The library reads the other OTEL_ variables itself.
+    """
     global _provider
     variable = _variable("ENDPOINT")
     if not (endpoint or variable):
@@ -39,7 +42,7 @@ def start_tracing(role: str, endpoint: str | None) -> None:
 
 
 def flush_spans() -> None:
-    """A collector that does not answer delays an exit by a moment only."""
+    """Sends the buffered spans, and waits only briefly for a collector that does not answer."""
     if _provider:
         thread = threading.Thread(target=_provider.force_flush, daemon=True)
         thread.start()
@@ -47,7 +50,7 @@ def flush_spans() -> None:
 
 
 class Span:
-    """Times are seconds since 1970."""
+    """A span that has started. Its times are in seconds since 1970."""
 
     def __init__(self, span: "SdkSpan") -> None:
         self._span = span
@@ -66,7 +69,7 @@ class Span:
 
 
 def start_span(name: str, traceparent: str, time: float, *, is_call: bool = True) -> Span | None:
-    """None if tracing is off. `is_call` marks a span that serves another process."""
+    """Starts a span, or returns None if tracing is off. `is_call` makes it a server span."""
     if not _provider:
         return None
     from opentelemetry.trace import SpanKind

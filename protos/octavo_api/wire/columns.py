@@ -1,11 +1,11 @@
-"""Columns: runs of little-endian 32-bit values in a bytes field."""
+"""Packed columns: arrays of little-endian 32-bit values in a protobuf bytes field."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-# In StepResponse.num_new_tokens: the row's logits were not finite.
+# In StepResponse.num_new_tokens, this means that the row's logits were not finite.
 ROW_FAILED = -1
-# Likewise: its options allowed no token.
+# In the same column, this means that the row's options allowed no token.
 ROW_STUCK = -2
 
 

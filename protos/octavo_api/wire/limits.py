@@ -12,7 +12,7 @@ MAX_CANDIDATES = 1024
 # Logits ride in a step's result, so this bounds how long they can delay the next result.
 MAX_STEP_LOGITS_BYTES = 8 << 20
 KV_EVENT_FORMAT_VERSION = 1
-# For one sequence in a step. With the newest token, they make a tree of 128 nodes.
+# This limits one sequence in one step. With its newest token, the drafts make a tree of 128 nodes.
 MAX_DRAFT_TOKENS = 127
-# A step's vision tower reads so many patches for each prompt token that the step may hold.
+# A step's vision encoder reads this many patches for each prompt token that the step may hold.
 TOWER_PATCHES_PER_TOKEN = 4

@@ -1,16 +1,16 @@
-"""The rules of a lookahead shape, which a server's settings and a request both follow."""
+"""The rules of a lookahead decoding config, which settings and requests both follow."""
 
 from octavo_api.v1.speculation_pb2 import LookaheadConfig
 
 
 def num_lookahead_drafts(config: LookaheadConfig) -> int:
-    """The window and the candidates, less the sequence's newest token, which heads the window."""
+    """Counts the tokens of the window and the candidates, except the sequence's newest token."""
     num_columns = config.window_size + config.verification_set_size
     return max(num_columns * (config.ngram_size - 1) - 1, 0)
 
 
 def lookahead_problem(config: LookaheadConfig, limit: LookaheadConfig) -> str:
-    """Empty if there is none."""
+    """Returns what is wrong with the config, or an empty string if it is within the limit."""
     for name, least in (("window_size", 1), ("ngram_size", 1), ("verification_set_size", 0)):
         value, most = getattr(config, name), getattr(limit, name)
         if not least <= value <= most:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
 
-# Small, so that the server starts on a burst's first requests while the rest travel.
+# Messages are small, so that the server starts on a burst's first requests while the rest travel.
 _BATCH_BYTES = 256 << 10
 
 MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 2 * _BATCH_BYTES
 
-# A request to start, an answer to a callback, or a tag to cancel.
+# An item is a request to start, an answer to a logits callback, or a tag to cancel.
 Mail = pb.TaggedRequest | pb.LogitsCallbackResult | int
 
 
@@ -20,7 +20,7 @@ def take_message(outbox: deque[Mail]) -> pb.MultiplexRequest:
 
 
 def fill_message(mail: Iterator[Mail]) -> pb.MultiplexRequest:
-    """It draws only what it packs."""
+    """Packs items into one message, and leaves those that do not fit in the iterator."""
     message, num_bytes = pb.MultiplexRequest(), 0
     for item in mail:
         if isinstance(item, int):
