@@ -1,5 +1,7 @@
 import codecs
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 
@@ -54,6 +56,8 @@ def test_zero_and_false_override_and_absent_values_do_not(config):
         ("cuda_graphs", False, "False", "false"),
         ("random_weights", True, "1", "true"),
         ("random_weights", True, "true \r", "true"),
+        ("random_weights", True, "yes", "true"),
+        ("tokens_per_block", 32, "32", "32"),
         ("device", "cuda:1", "cuda:1", '"cuda:1"'),
         ("device", "cpu", " cpu\r", '"cpu"'),
         ("revision", "123", "123", '"123"'),
@@ -92,6 +96,20 @@ def test_an_unknown_name_is_refused_with_a_suggestion(config):
     assert refusal(path=path) == f"kv_block in {path} {hint}"
 
 
+def test_a_path_that_is_not_utf8_is_kept():
+    path = b"caf\xe9".decode(errors="surrogateescape")
+    assert gather({"state_dir": path}, {}, None) == {"state_dir": path}
+    assert gather({}, {"OCTAVO_STATE_DIR": path}, None) == {"state_dir": path}
+
+
+def test_a_process_with_nothing_to_check_does_not_import_pydantic():
+    program = (
+        "import sys; from octavo_api.settings.core import WorkerSettings, gather, select; "
+        "select(WorkerSettings, gather({}, {}, None)); sys.exit('pydantic' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_other_variables_are_left_alone():
     environ = {"PORT": "x", "OCTAVO_SERVER": "x", "OCTAVO_CONFIG": "x", "OCTAVOS": "x"}
     assert gather({}, environ, None) == {}
@@ -104,6 +122,7 @@ def test_other_variables_are_left_alone():
         ("port = true", "must be a whole number"),
         ("port = 80.5", "must be a whole number"),
         ("port = 65536", "must be from 0 to 65535"),
+        ("kv_memory_fraction = true", "must be a number"),
         ("cuda_graphs = 1", "must be true or false"),
         ("revision = 123", "must be text"),
         ("served_model_name = [1]", "must be a list of text"),
@@ -129,6 +148,7 @@ def test_a_bad_value_in_the_file_is_refused_by_name(config, line, problem):
     ("variable", "text", "problem"),
     [
         ("OCTAVO_PORT", "eighty", "must be a whole number"),
+        ("OCTAVO_MAX_BATCH_TOKENS", "8.000", "must be a whole number"),
         ("OCTAVO_CUDA_GRAPHS", "maybe", "must be true or false"),
         ("OCTAVO_KV_MEMORY_FRACTION", "0,5", "must be a number"),
         ("OCTAVO_KV_MEMORY_FRACTION", "NaN", "must be from"),

@@ -4,7 +4,6 @@
 import dataclasses
 import difflib
 import json
-import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -311,7 +310,7 @@ def gather(
             _require_known(name, variable)
             # An env file saved on Windows leaves a carriage return on each value.
             if text := text.strip():
-                values[name] = _check(name, _parse(name, text), variable)
+                values[name] = _check(name, text, variable, is_text=True)
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
         _require_known(name, flag)
@@ -363,38 +362,18 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _parse(name: str, text: str) -> Any:
-    """Text that does not parse is returned as it is, for `_check` to refuse."""
+def _check(name: str, value: Any, source: str, is_text: bool = False) -> Any:
+    # Importing pydantic takes a tenth of a second, and a service gets its settings already checked.
+    from octavo_api.settings.checks import checked
+
     kind = value_type(name)
-    if kind is list:
-        return [item.strip() for item in text.split(",")]
-    if kind is bool:
-        return {"1": True, "true": True, "0": False, "false": False}.get(text.lower(), text)
-    try:
-        return kind(text)
-    except ValueError:
-        return text
-
-
-def _check(name: str, value: Any, source: str) -> Any:
-    kind, rules = value_type(name), FIELDS[name].metadata
-    if kind is list and isinstance(value, str | tuple):
+    if kind is list and is_text:
+        value = [item.strip() for item in value.split(",")]
+    elif kind is list and isinstance(value, str | tuple):
         value = [value] if isinstance(value, str) else list(value)
-    if rules.get("is_json") and isinstance(value, list):
+    elif FIELDS[name].metadata.get("is_json") and isinstance(value, list):
         value = json.dumps(value, default=str)
-    accepted = (int, float) if kind is float else (kind,)
-    if type(value) not in accepted or (kind is list and any(type(v) is not str for v in value)):
-        expected = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-        raise SettingsError(
-            f"{source} must be {expected.get(kind, 'a list of text')}, not {value!r}"
-        )
-    if "range" in rules and not rules["range"][0] <= value <= rules["range"][1]:
-        low, high = rules["range"]
-        raise SettingsError(f"{source} must be from {low} to {high}, not {value}")
-    if "pattern" in rules and not re.fullmatch(rules["pattern"], str(value)):
-        choices = rules["pattern"].replace("[0-9]+", "N").replace("|", ", ")
-        expected_text = rules.get("hint", f"one of {choices}")
-        raise SettingsError(f"{source} must be {expected_text}, not {value!r}")
-    if kind in (str, list) and not all(map(str.strip, value if kind is list else [value])):
-        raise SettingsError(f"{source} must not be empty or have an empty item")
-    return float(value) if kind is float else value
+    try:
+        return checked(FIELDS[name], kind, value, is_text)
+    except ValueError as error:
+        raise SettingsError(f"{source} {error}") from None

@@ -38,6 +38,15 @@ def test_help_spells_out_every_command_and_setting():
     assert {name.replace("_", "-") for name in FIELDS} <= flags
 
 
+def test_help_groups_the_settings_with_the_common_ones_first():
+    text = output_of("serve", "--help", COLUMNS="80")
+    sections = dict(re.findall(r"^(\w.*):\n((?: .*\n)+)", text, re.MULTILINE))
+    assert list(sections)[:3] == ["Arguments", "Options", "Common settings"]
+    assert "--max-model-len " in sections["Common settings"]
+    assert "--peft-max-adapter-size " in sections["LoRA adapters"]
+    assert "Other settings" not in sections
+
+
 def test_generate_starts_a_model_and_prints_only_the_answer(chat_model, chat_client):
     printed = output_of("generate", "Hello", "--model", chat_model, "--max-tokens", 8, *ON_CPU)
     assert printed == chat_client.generate(CHAT, max_tokens=8).text + "\n"

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from octavo.cli.help import section_of
 from octavo_api.settings.core import SettingsError, gather, value_type
 
 Command = Callable[..., None]
@@ -61,7 +62,7 @@ def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind: Any = list[str] if value_type(field.name) is list else value_type(field.name)
     default = ", ".join(field.default) if isinstance(field.default, tuple) else field.default
     help = field.metadata["help"] + ("" if default in (None, "") else f" Default: {default}.")
-    option = typer.Option(help=help, show_default=False)
+    option = typer.Option(help=help, show_default=False, rich_help_panel=section_of(field.name))
     # None tells an absent flag from one that repeats the default to override a file.
     return _keyword(field.name, Annotated[kind | None, option])
 

@@ -9,6 +9,7 @@ import typer
 from octavo.batch.rows import BatchError
 from octavo.bench.workloads import BenchError
 from octavo.cli import adapter, batch, bench, chat, events, generate, services, status
+from octavo.cli.help import SectionedCommand
 from octavo.launcher import LaunchError
 from octavo.terminal import echo
 from octavo_api.errors import OctavoError
@@ -34,7 +35,7 @@ for command in (
     events.events,
     bench.bench,
 ):
-    app.command()(command)
+    app.command(cls=SectionedCommand)(command)
 app.add_typer(adapter.app, name="adapter")
 
 
