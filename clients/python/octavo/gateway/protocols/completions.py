@@ -16,6 +16,8 @@ from octavo_api.wire.open_bytes import TOKEN_ID_BYTES
 _MAX_COPIED_BYTES = 64 << 20
 # A prompt of fewer ids is cheap to send, whatever the context.
 _MANY_IDS = 1 << 16
+# An id is held three times on its way to the scheduler.
+_ID_BYTES = 3 * TOKEN_ID_BYTES
 # What each further prompt of a batch counts for, however short it is.
 _PROMPT_OVERHEAD_BYTES = 8 << 10
 
@@ -48,10 +50,7 @@ class Completions(Endpoint):
         self.num_made_bytes = batch_bytes(self._prompts, num_option_bytes)
 
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
-        requests = [pb.GenerateRequest(prompt=prompt) for prompt in self._prompts]
-        for request in requests:
-            request.MergeFrom(self._base)
-        return requests
+        return take_requests(self._prompts, self._base)
 
     def choice(self, piece: Piece) -> Json | None:
         text, tokens, reason = piece.text, piece.tokens, piece.finish_reason
@@ -103,11 +102,20 @@ def read_prompts(value: Any, param: str, model: ServedModel, n: int = 1) -> list
         raise ApiError.invalid(param, problem) from None
 
 
+def take_requests(prompts: list[pb.Prompt], base: pb.GenerateRequest) -> list[pb.GenerateRequest]:
+    """Makes a request of each prompt. It empties the list, so that each is freed once copied."""
+    requests = []
+    while prompts:
+        requests.append(request := pb.GenerateRequest(prompt=prompts.pop()))
+        request.MergeFrom(base)
+    return requests[::-1]
+
+
 def batch_bytes(prompts: list[pb.Prompt], num_option_bytes: int) -> int:
     """Returns what the prompts' requests count for, beyond the size of the body."""
     num_ids = sum(len(prompt.token_ids.ids) for prompt in prompts)
     num_further = len(prompts) - 1
-    return TOKEN_ID_BYTES * num_ids + num_further * (num_option_bytes + _PROMPT_OVERHEAD_BYTES)
+    return _ID_BYTES * num_ids + num_further * (num_option_bytes + _PROMPT_OVERHEAD_BYTES)
 
 
 def _refuse_hopeless_ids(values: list[Any], param: str, model: ServedModel) -> None:

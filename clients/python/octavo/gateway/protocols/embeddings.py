@@ -12,7 +12,7 @@ from octavo.gateway.backend.exchange import Exchange, Piece
 from octavo.gateway.backend.link import Link
 from octavo.gateway.backend.served_model import ServedModel, Skill
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.completions import batch_bytes, read_prompts
+from octavo.gateway.protocols.completions import batch_bytes, read_prompts, take_requests
 from octavo.gateway.protocols.endpoint import priority_of
 from octavo.gateway.protocols.operation import Operation, encode_with_list
 from octavo.gateway.protocols.schemas import Body, Int32
@@ -68,10 +68,7 @@ class Embeddings(Operation):
         self._base = build_request(None, options, "")
 
     async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
-        requests = [pb.GenerateRequest(prompt=prompt) for prompt in self._prompts]
-        for request in requests:
-            request.MergeFrom(self._base)
-        return requests
+        return take_requests(self._prompts, self._base)
 
     def blame(self, index: int) -> None:
         self.params["prompt"] = f"input[{index}]"
