@@ -15,7 +15,8 @@ import torch
 from transformers import AutoTokenizer
 
 from octavo import AsyncClient, Client, Completion
-from octavo.client.request import build_request, octavo_errors
+from octavo.client.request import build_request
+from octavo.client.transport.errors import octavo_errors
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from tests.support.checkpoints import GPT2, tiny_model
 from tests.support.rig import start_rig

@@ -2,11 +2,11 @@
 
 from octavo import executor
 from octavo.audio.segments import Segment
-from octavo.audio.transcription import Transcript
 from octavo.client.async_client import AsyncClient
 from octavo.client.completion import Completion, Usage
+from octavo.client.multiplexer import Multiplexer
 from octavo.client.sync_client import Client
-from octavo.client.transport.multiplexer import Multiplexer
+from octavo.client.transcription import Transcript
 from octavo.executor import *  # noqa: F403
 from octavo.launcher import LaunchError, LocalServer
 from octavo_api.block_hash import prompt_hashes

@@ -21,7 +21,7 @@ import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from octavo.client.request import octavo_errors
+from octavo.client.transport.errors import octavo_errors
 from octavo_api.auth import tls
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials, open_channel

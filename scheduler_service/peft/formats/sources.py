@@ -70,7 +70,7 @@ def converted(files: Mapping[str, Path], capacity: AdapterCapacity) -> Iterator[
 
 def unpickle(source: Path, target: Path) -> None:
     """Converts a .bin in a subprocess, because the scheduler never imports torch or unpickles."""
-    command = [sys.executable, "-P", "-m", "octavo.torch_pickle", str(source), str(target)]
+    command = [sys.executable, "-P", "-m", "octavo.io.torch_pickle", str(source), str(target)]
     try:
         result = subprocess.run(
             command,

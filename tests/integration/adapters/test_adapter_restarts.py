@@ -208,7 +208,7 @@ def fill_adapter_dir(folder, samples):
 def converters(scheduler):
     with suppress(psutil.Error):
         children = psutil.Process(scheduler.process.pid).children()
-        return [child for child in children if "octavo.torch_pickle" in child.cmdline()]
+        return [child for child in children if "octavo.io.torch_pickle" in child.cmdline()]
 
 
 def test_a_folder_is_served_though_the_worker_restarts_meanwhile(plain_model, samples, tmp_path):

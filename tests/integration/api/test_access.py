@@ -19,7 +19,7 @@ import pytest
 
 from octavo import AsyncClient, Client, OctavoError
 from octavo.gateway.routes import Routes
-from octavo.openai_http import open_session
+from octavo.openai_api.session import open_session
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.settings.core import GatewaySettings

@@ -149,7 +149,9 @@ def test_a_bad_line_is_named(prompts, line, phrase):
         read_prompts(prompts)
 
 
-@pytest.mark.parametrize("limit", ["json_lines.MAX_FILE_BYTES", "bench.prompt_file.MAX_REQUESTS"])
+@pytest.mark.parametrize(
+    "limit", ["io.json_lines.MAX_FILE_BYTES", "bench.prompt_file.MAX_REQUESTS"]
+)
 def test_a_file_over_a_limit_is_refused(prompts, monkeypatch, limit):
     prompts.write_text(TEXT, "utf-8")
     monkeypatch.setattr(f"octavo.{limit}", 2)

@@ -13,7 +13,7 @@ from transformers import WhisperFeatureExtractor
 from octavo import Completion, OctavoError
 from octavo.audio import decoding
 from octavo.audio.features import FrontEnd
-from octavo.audio.transcription import Transcription
+from octavo.client.transcription import Transcription
 from octavo_api.v1.executor_pb2 import EncoderConfig, GetModelInfoResponse, ModelConfig
 from tests.support.speech import ENGLISH, RATE, as_container, as_file, samples_of
 

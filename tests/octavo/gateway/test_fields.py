@@ -12,7 +12,7 @@ from octavo.gateway.protocols.embeddings import EmbeddingsBody
 from octavo.gateway.protocols.schemas import ChatBody, CompletionBody
 from octavo.gateway.protocols.speech import SpeechForm
 from octavo.gateway.protocols.validation import MAX_UNKNOWN_NAMES, validate
-from octavo.openai_fields import ANSWER_CHANGING_FIELDS, HINTS, IGNORED_FIELDS_HEADER
+from octavo.openai_api.fields import ANSWER_CHANGING_FIELDS, HINTS, IGNORED_FIELDS_HEADER
 from tests.support.http import events, fetch, sent
 from tests.support.scripted_chat import SCRIPTS
 from tests.support.serving import wait_for

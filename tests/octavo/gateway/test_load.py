@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from octavo import Client
-from octavo.openai_http import allow_more_files
+from octavo.openai_api.session import allow_more_files
 from tests.support.http import events, fetch, metric, sent
 from tests.support.scripted_chat import MAX_REQUESTS
 from tests.support.serving import wait_for, wait_until_idle, worker_status

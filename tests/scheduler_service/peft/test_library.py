@@ -12,7 +12,7 @@ import torch
 from grpc import StatusCode
 from safetensors.torch import load_file
 
-from octavo import torch_pickle
+from octavo.io import torch_pickle
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from scheduler_service.peft.formats.stored_file import StoredFile

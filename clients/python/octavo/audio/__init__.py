@@ -1,1 +1,1 @@
-"""Turns audio files into requests for Whisper. The clients and the gateway both use it."""
+"""Decodes audio into Whisper's features, and turns its output into segments and subtitles."""

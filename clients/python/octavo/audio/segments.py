@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import grpc
 
-from octavo.client.completion import Completion
 from octavo_api.errors import OctavoError
 from octavo_api.v1.executor_pb2 import EncoderConfig
 from octavo_api.v1.request_pb2 import GenerateRequest
@@ -33,6 +32,13 @@ class Segment:
     offset: float
 
 
+class ModelOutput(Protocol):
+    """The parts of a request's result that segments are made from."""
+
+    text: str
+    logprobs: list[float]
+
+
 class Clock(NamedTuple):
     """The token ids from `first_id` up are timestamps, one for each of the encoder's outputs."""
 
@@ -51,12 +57,12 @@ class Window:
         self.segments: list[Segment] = []
         self._num_passes = self._num_heard_ticks = 0
 
-    def take_whole(self, output: Completion, token_ids: list[int]) -> None:
+    def take_whole(self, output: ModelOutput, token_ids: list[int]) -> None:
         text, mean = spoken(output.text), _mean_logprob(output)
         self.segments.append(Segment(self.start, self.end, text, token_ids, mean, self.start))
 
     def take_timed(
-        self, output: Completion, token_ids: list[int], clock: Clock
+        self, output: ModelOutput, token_ids: list[int], clock: Clock
     ) -> GenerateRequest | None:
         """Returns a request for the rest of the window, if the model stopped short of its end.
 
@@ -109,5 +115,5 @@ def _cut(text: str, seconds: float) -> tuple[str, str]:
     return before, after
 
 
-def _mean_logprob(output: Completion) -> float:
+def _mean_logprob(output: ModelOutput) -> float:
     return sum(output.logprobs) / max(len(output.logprobs), 1)

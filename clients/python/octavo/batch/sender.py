@@ -10,8 +10,8 @@ import aiohttp
 
 from octavo.batch.results import Results
 from octavo.batch.rows import BatchError, Row
-from octavo.openai_fields import IGNORED_FIELDS_HEADER
-from octavo.openai_http import error_message, open_session
+from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
+from octavo.openai_api.session import error_message, open_session
 from octavo_api.runtime.backoff import Backoff
 
 # A server that was there and has gone may be restarting.

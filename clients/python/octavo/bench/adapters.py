@@ -14,7 +14,7 @@ from octavo.bench.driver import Driver
 from octavo.bench.workloads import BenchError, Job, Workload
 from octavo.client.adapter_files import Piece
 from octavo.client.sync_client import Client
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 from octavo_api.adapter_folder import PEFT_CONFIG, PEFT_WEIGHTS
 from octavo_api.v1 import adapter_pb2
 

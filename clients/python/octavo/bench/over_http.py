@@ -13,7 +13,7 @@ from octavo.bench.driver import Driver, Run, Stream
 from octavo.bench.workloads import BenchError, Workload
 from octavo.client.completion import Completion, Usage
 from octavo.client.request import Prompt
-from octavo.openai_http import error_message, open_session
+from octavo.openai_api.session import error_message, open_session
 
 # Where a server does not say. Every real vocabulary has these ids.
 _SAFE_VOCAB_SIZE = 10_000

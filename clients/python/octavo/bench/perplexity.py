@@ -9,7 +9,7 @@ from typing import Any
 from octavo.bench.suite import device_name, serving
 from octavo.bench.workloads import BenchError
 from octavo.client.sync_client import Client
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 
 # The definitions and axioms of Isaac Newton's Opticks (fourth edition, 1730), which is in the
 # public domain. Transcribed by Suzanne Lybarger, steve harris, Josephine Paolucci and the Online

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from octavo.bench.driver import Run
 from octavo.bench.workloads import Workload
-from octavo.terminal import PlainConsole
+from octavo.io.terminal import PlainConsole
 
 _PERCENTILES = (50, 90, 99)
 _PEER_NAMES = {"vllm": "vLLM"}

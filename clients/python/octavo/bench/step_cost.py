@@ -8,7 +8,7 @@ import numpy as np
 
 from octavo.bench.drafting import DraftingServer, drafting_server, turns
 from octavo.bench.workloads import BenchError
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 from octavo_api.v1.stats_pb2 import IterationStats
 
 _PROMPT_TOKENS = 128

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from octavo.bench.driver import Driver, Run
 from octavo.bench.report import Report, summarize
 from octavo.bench.workloads import Job, Workload
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 
 _WARM_UP_REQUESTS = 8
 _WARM_UP_TOKENS = 8

@@ -13,7 +13,7 @@ from octavo.bench.driver import Driver, Run
 from octavo.bench.workloads import STANDARD_KV_BYTES_PER_TOKEN, BenchError, Job, Workload
 from octavo.client.request import Options
 from octavo.client.sync_client import Client
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 from octavo_api.settings.kv import KvPoolSettings
 
 _DEVICE_SHARE = 4

@@ -10,7 +10,7 @@ from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.status import plain
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
-from octavo.terminal import PlainConsole, echo
+from octavo.io.terminal import PlainConsole, echo
 from octavo_api.v1 import adapter_pb2
 
 app = typer.Typer(

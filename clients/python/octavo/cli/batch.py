@@ -11,8 +11,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from octavo.batch.results import open_results
 from octavo.batch.rows import BatchError, Row, read_rows
 from octavo.cli.flags import with_settings
+from octavo.io.terminal import PlainConsole
 from octavo.launcher import LocalServer
-from octavo.terminal import PlainConsole
 from octavo_api.settings.core import (
     DEFAULT_HTTP_PORT,
     SchedulerSettings,
@@ -41,7 +41,7 @@ def batch(
     """Answer a file of requests. The exit status is 2 if any row failed."""
     # aiohttp would slow the start of every other command.
     from octavo.batch.sender import Sender
-    from octavo.openai_http import root_url
+    from octavo.openai_api.session import root_url
 
     if model and url:
         raise SettingsError("give --model or --url (or OCTAVO_URL), not both")

@@ -21,7 +21,7 @@ from octavo.bench.step_cost import StepCost, measure_step_cost, print_step_cost
 from octavo.bench.suite import run_suite
 from octavo.bench.workloads import MAX_REQUESTS, WORKLOADS, BenchError
 from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 from octavo_api.settings.core import FIELDS, SchedulerSettings, WorkerSettings
 
 # Benchmarks that run as a process of their own: the module, and the options it takes.
@@ -164,7 +164,7 @@ def bench(
     if url:
         # aiohttp would slow the start of every command.
         from octavo.bench.remote import run_remote
-        from octavo.openai_http import root_url
+        from octavo.openai_api.session import root_url
 
         suite = run_remote(chosen, root_url(url), model, runs)
     else:

@@ -12,7 +12,7 @@ from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
 from octavo.client.request import Options
 from octavo.client.sync_client import Client
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SettingsError, WorkerSettings
 

@@ -10,7 +10,7 @@ from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.status import plain
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 from octavo_api.settings.core import SettingsError
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2 as pb

@@ -7,7 +7,7 @@ import typer
 
 from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
-from octavo.terminal import echo
+from octavo.io.terminal import echo
 from octavo_api.settings.core import SettingsError, WorkerSettings
 
 _DEFAULT_MAX_TOKENS = 256

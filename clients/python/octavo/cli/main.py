@@ -10,8 +10,8 @@ from octavo.batch.rows import BatchError
 from octavo.bench.workloads import BenchError
 from octavo.cli import adapter, batch, bench, chat, events, generate, services, status
 from octavo.cli.help import SectionedCommand
+from octavo.io.terminal import echo
 from octavo.launcher import LaunchError
-from octavo.terminal import echo
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SettingsError
 

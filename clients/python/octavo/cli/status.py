@@ -13,7 +13,7 @@ from octavo.cli.flags import JsonFlag, ServerFlag
 from octavo.cli.watch import absence, draft_cells, encoder_cells, watch
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
-from octavo.terminal import PlainConsole, echo
+from octavo.io.terminal import PlainConsole, echo
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SettingsError
 

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.table import Table
 
 from octavo.client.sync_client import Client
-from octavo.terminal import PlainConsole
+from octavo.io.terminal import PlainConsole
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.transport import worker_name
 from octavo_api.v1 import adapter_pb2

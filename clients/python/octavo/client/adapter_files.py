@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
-from octavo.torch_pickle import convert
+from octavo.io.torch_pickle import convert
 from octavo_api.adapter_folder import (
     PEFT_CONFIG,
     PEFT_PICKLE,

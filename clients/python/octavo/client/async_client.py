@@ -7,10 +7,10 @@ from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from octavo.audio.decoding import Audio
-from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
 from octavo.client.adapter_files import AdapterSource
 from octavo.client.completion import Completion, Logits
 from octavo.client.embedding import Inputs, embedding_requests, embeddings_of
+from octavo.client.multiplexer import Multiplexer
 from octavo.client.request import (
     DEFAULT_SERVER,
     Options,
@@ -20,10 +20,10 @@ from octavo.client.request import (
     build_requests,
     is_many,
     needs_stream,
-    octavo_errors,
 )
 from octavo.client.sync_client import MAX_OPEN_REQUESTS, Client
-from octavo.client.transport.multiplexer import Multiplexer
+from octavo.client.transcription import SpeechOptions, Transcript, Transcription
+from octavo.client.transport.errors import octavo_errors
 from octavo.client.transport.servers import Attempts, Servers
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_async_channel

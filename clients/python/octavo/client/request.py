@@ -1,12 +1,10 @@
 """Builds requests from Python values."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypedDict
 
-import grpc
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,12 +13,8 @@ from octavo_api.errors import OctavoError
 from octavo_api.settings.core import DEFAULT_PORT
 from octavo_api.v1 import kv_pb2, speculation_pb2
 from octavo_api.v1 import request_pb2 as pb
-from octavo_api.v1.executor_pb2 import ERROR_REASON_UNREACHABLE
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
-USE_GRPC_ADDRESS = f"Give the scheduler's gRPC address, such as {DEFAULT_SERVER}."
-# The group is the address and the cause.
-_UNREACHABLE = re.compile(r"failed to connect to all addresses; last error: \w+: (?:ipv[46]:)?(.*)")
 
 # Text, token ids, or chat messages with a "role" and a "content": a text or a list of parts.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -292,21 +286,3 @@ def _field(name: str) -> Iterator[None]:
         yield
     except (OverflowError, TypeError, ValueError) as error:
         raise OctavoError.invalid(name, str(error)) from None
-
-
-@contextmanager
-def octavo_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        failure = OctavoError.from_rpc(error)
-        if unreachable := _UNREACHABLE.match(failure.message):
-            message = f"cannot reach a server at {unreachable[1]}. `octavo serve MODEL` starts one."
-            if "http1.x server" in failure.message:
-                address = unreachable[1].partition(": ")[0]
-                message = f"{address} speaks HTTP, as a gateway does. {USE_GRPC_ADDRESS}"
-            failure = OctavoError(failure.code, message, reason=ERROR_REASON_UNREACHABLE)
-        elif failure.message == "Method not found!":
-            message = "the server lacks this call; is the address a worker's, not a scheduler's?"
-            failure = OctavoError(failure.code, message)
-        raise failure from None

@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar, Unpack, overload
 import grpc
 
 from octavo.audio.decoding import Audio
-from octavo.audio.transcription import SpeechOptions, Transcript, Transcription
 from octavo.client.adapter_files import AdapterSource, open_upload
 from octavo.client.completion import Completion, Logits
 from octavo.client.embedding import Inputs, embedding_requests, embeddings_of
@@ -22,8 +21,9 @@ from octavo.client.request import (
     build_requests,
     is_many,
     needs_stream,
-    octavo_errors,
 )
+from octavo.client.transcription import SpeechOptions, Transcript, Transcription
+from octavo.client.transport.errors import octavo_errors
 from octavo.client.transport.servers import Attempts, Servers
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_channel

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import grpc
 
-from octavo.client.request import octavo_errors
+from octavo.client.transport.errors import octavo_errors
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1 import executor_pb2 as pb

@@ -26,7 +26,7 @@ from octavo.gateway.protocols.parsing import BodyParser
 from octavo.gateway.protocols.replies import Reply, StalledError
 from octavo.gateway.protocols.schemas import Json
 from octavo.gateway.protocols.speech import Transcriptions, Translations
-from octavo.openai_fields import IGNORED_FIELDS_HEADER
+from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import wait_until

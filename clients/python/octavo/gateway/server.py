@@ -14,7 +14,7 @@ from octavo.gateway.backend.link import Link
 from octavo.gateway.http.connections import HttpConnection
 from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.routes import Routes
-from octavo.openai_http import allow_more_files
+from octavo.openai_api.session import allow_more_files
 from octavo_api.auth import tls
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials

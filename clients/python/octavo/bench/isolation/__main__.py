@@ -19,9 +19,9 @@ from rich.table import Table
 
 from octavo.bench.isolation import loads
 from octavo.bench.isolation.loads import CHAT, COMPLETIONS, LOADS, Load
+from octavo.io.terminal import PlainConsole
 from octavo.launcher import LocalServer
-from octavo.openai_http import allow_more_files
-from octavo.terminal import PlainConsole
+from octavo.openai_api.session import allow_more_files
 
 MAX_GAP_SECONDS, MAX_GROWTH_MIB = 1.0, 512
 _SETTINGS = {"random_weights": True, "device": "cpu", "adapters": False, "kv_blocks": 2048}

@@ -8,7 +8,7 @@ from itertools import count
 
 import grpc
 
-from octavo.client.request import octavo_errors
+from octavo.client.transport.errors import octavo_errors
 from octavo.client.transport.multiplex_wire import check_size
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb

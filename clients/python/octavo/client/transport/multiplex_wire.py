@@ -3,7 +3,6 @@
 import grpc
 import numpy as np
 
-from octavo.client.completion import Logits
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
@@ -27,7 +26,7 @@ class LogitsEdit:
     def __init__(self, tag: int, callback: pb.LogitsCallback) -> None:
         self.tag = tag
         self.token_ids = callback.token_ids[:]
-        self.logits: Logits = unpack_floats(callback.logits).astype(np.float32)
+        self.logits = unpack_floats(callback.logits).astype(np.float32)
         self._callback_id = callback.callback_id
 
     def answer(self, error: BaseException | None = None) -> pb.LogitsCallbackResult:

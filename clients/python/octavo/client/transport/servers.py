@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import grpc
 
-from octavo.client.request import USE_GRPC_ADDRESS
+from octavo.client.transport.errors import USE_GRPC_ADDRESS
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
 from octavo_api.runtime.backoff import Backoff

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
 import grpc
 
-from octavo.client.request import octavo_errors
+from octavo.client.transport.errors import octavo_errors
 from octavo.client.transport.resuming_stream import ResumingStream
 from octavo.client.transport.servers import Servers
 from octavo.gateway.backend.served_model import ServedModel

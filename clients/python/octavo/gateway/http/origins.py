@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import OPEN_ROUTES
-from octavo.openai_fields import IGNORED_FIELDS_HEADER
+from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
 from octavo_api.settings.core import GatewaySettings, SettingsError
 
 # Nobody can register these in public DNS. Containers and Kubernetes services go by them.

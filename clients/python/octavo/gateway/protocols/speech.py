@@ -11,8 +11,8 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from octavo.audio.segments import Segment, spoken
-from octavo.audio.transcription import SpeechOptions, Transcription
 from octavo.client.completion import Completion
+from octavo.client.transcription import SpeechOptions, Transcription
 from octavo.gateway.backend.exchange import Exchange, Piece
 from octavo.gateway.backend.link import Link
 from octavo.gateway.backend.served_model import ServedModel, Skill

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.schemas import Body
-from octavo.openai_fields import ANSWER_CHANGING_FIELDS, FieldPolicy, safe_name
+from octavo.openai_api.fields import ANSWER_CHANGING_FIELDS, FieldPolicy, safe_name
 
 # Looking for a near miss of a name costs far more than parsing it does.
 MAX_UNKNOWN_NAMES = 64

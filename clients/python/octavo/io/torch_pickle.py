@@ -1,6 +1,6 @@
 """Converts torch's pickled weights to safetensors, so that no server has to unpickle.
 
-As a program: python -m octavo.torch_pickle SOURCE.bin TARGET.safetensors
+As a program: python -m octavo.io.torch_pickle SOURCE.bin TARGET.safetensors
 """
 
 import sys
@@ -39,7 +39,7 @@ def convert(source: Path, target: Path) -> None:
 
 def main(arguments: list[str]) -> None:
     if len(arguments) != 2:
-        sys.exit("usage: python -m octavo.torch_pickle SOURCE.bin TARGET.safetensors")
+        sys.exit("usage: python -m octavo.io.torch_pickle SOURCE.bin TARGET.safetensors")
     try:
         convert(Path(arguments[0]), Path(arguments[1]))
     except (OSError, ValueError) as error:

@@ -1,0 +1,1 @@
+"""Reads the files that users supply and writes to their terminals, trusting no contents."""
