@@ -11,6 +11,7 @@ import transformers
 
 from octavo import OctavoError
 from octavo.client.request import build_request
+from octavo_api.v1.request_pb2 import SamplingConfig
 from tests.support import formulas
 from tests.support.formulas import assert_close, assert_follows
 from tests.support.neighbour import assert_same_output, healthy_neighbour
@@ -315,6 +316,47 @@ REFUSALS = [
     ("allotted_time_ms", (-1, 2**32), {}),
     ("client_id", (-1, 2**64), {}),
 ]
+
+
+_SAMPLED = {"temperature": 2, "seed": 7}
+_DECAYING = _SAMPLED | {"top_p_decay": 0.1, "logit_bias": {7: 9.0}}
+_ENDING_BEAMS = {"beam_width": 2, "length_penalty": 2, "logit_bias": {END_ID: 6.0}}
+# For each field: a value, and the other options under which it must change the answer.
+EFFECTS = {
+    "temperature": (0.01, _SAMPLED),
+    "top_k": (2, _SAMPLED),
+    "top_p": (0.01, _SAMPLED),
+    "min_p": (0.99, _SAMPLED),
+    "seed": (8, _SAMPLED),
+    "top_p_decay": (0.1, _SAMPLED),
+    "top_p_min": (1, _DECAYING),
+    "top_p_reset_id": (7, _DECAYING),
+    "min_tokens": (4, {"logit_bias": {END_ID: 99.0}}),
+    "repetition_penalty": (1000, {"logit_bias": {7: 99.0}}),
+    "presence_penalty": (1000, {"logit_bias": {7: 99.0}}),
+    "frequency_penalty": (1000, {"logit_bias": {7: 99.0}}),
+    "no_repeat_ngram_size": (2, {"logit_bias": {7: 99.0}}),
+    "bad_words": ([[7]], {"logit_bias": {7: 99.0}}),
+    "logit_bias": ({7: 99.0}, {}),
+    "num_sequences": (2, _SAMPLED),
+    "mode": ("beam_search", {}),
+    "beam_width": (2, {}),
+    "beam_widths": ([2], {}),
+    "length_penalty": (1, _ENDING_BEAMS),
+    "early_stopping": (2, _ENDING_BEAMS),
+    "diversity_rate": (1000, {"beam_width": 2}),
+}
+
+
+@pytest.mark.parametrize("name", SamplingConfig.DESCRIPTOR.fields_by_name)
+def test_every_sampling_field_changes_the_answer(roomy, name):
+    def answer(options):
+        sequences = roomy.generate(PROMPT, max_tokens=8, **options).sequences
+        # Cached and computed prompts may differ in a score's last digits.
+        return [(it.token_ids, round(it.beam_score or 0, 2)) for it in sequences]
+
+    value, others = EFFECTS[name]
+    assert answer(others | {name: value}) != answer(others)
 
 
 def test_each_bad_value_is_refused_by_name_and_harms_nobody(roomy):
