@@ -28,7 +28,7 @@ from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.sequence_output import end_ids_of
 
 
-class Order(NamedTuple):
+class EngineRequest(NamedTuple):
     first: Sequence
     attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
     num_public_tokens: int
@@ -41,7 +41,7 @@ class Order(NamedTuple):
         return not adapter or adapter.num_pages <= most
 
 
-def make_order(
+def make_engine_request(
     request: pb.GenerateRequest,
     token_ids: "array[int]",
     max_len: int,
@@ -51,7 +51,7 @@ def make_order(
     num_public_tokens: int,
     encoding: worker_pb2.Encoding | None = None,
     media: Media | None = None,
-) -> Order:
+) -> EngineRequest:
     marks, kv_options = _marks(request, token_ids, model), request.kv_cache
     if media:
         marks = media.marks | {at: media.marks.get(at, b"") + own for at, own in marks.items()}
@@ -95,7 +95,7 @@ def make_order(
         first.max_drafts = _max_drafts(request.speculation)
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead
-    return Order(first, attachment, num_public_tokens, media)
+    return EngineRequest(first, attachment, num_public_tokens, media)
 
 
 def _max_drafts(config: SpeculationConfig) -> int:

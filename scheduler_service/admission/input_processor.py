@@ -20,7 +20,7 @@ from octavo_api.wire.open_bytes import open_bytes
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission import bounds, validation
 from scheduler_service.admission.encoder_rules import make_encoding
-from scheduler_service.admission.engine_request import Order, make_order
+from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
 from scheduler_service.admission.preprocessing_pool import PreprocessingPool
 from scheduler_service.admission.prompts import (
     Prompts,
@@ -35,7 +35,7 @@ from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.model.tokenizer import EncodeOptions
 from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.logits import Backlog
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary
 from scheduler_service.peft.store.owners import Ownership
 
@@ -55,15 +55,15 @@ class Backend(Protocol):
 
     def limits(self) -> RequestLimits: ...
 
-    def submit(self, generation: Generation, order: Order) -> None: ...
+    def submit(self, state: RequestState, engine_request: EngineRequest) -> None: ...
 
 
 class Observer(Protocol):
     def refused(self, request: pb.GenerateRequest, error: OctavoError) -> None: ...
 
-    def opened(self, generation: Generation) -> None: ...
+    def opened(self, state: RequestState) -> None: ...
 
-    def closed(self, generation: Generation) -> None: ...
+    def closed(self, state: RequestState) -> None: ...
 
 
 @dataclass(slots=True)
@@ -91,8 +91,8 @@ class InputProcessor:
         self._observer = observer
         self._rules_of = rules_of
         self.settings = settings
-        self._entries: dict[Generation, _Entry] = {}
-        self._by_name: dict[tuple[str, str], Generation] = {}
+        self._entries: dict[RequestState, _Entry] = {}
+        self._by_name: dict[tuple[str, str], RequestState] = {}
         self._open_requests = TenantQuota(settings.max_open_requests)
         self._open_bytes = TenantQuota(settings.max_open_bytes)
         self._backlog = Backlog(settings.max_unread_logits_bytes)
@@ -102,7 +102,7 @@ class InputProcessor:
     def num_open(self) -> int:
         return self._open_requests.total
 
-    def open(self, request: pb.GenerateRequest, on_news: Callable[[], None]) -> Generation:
+    def open(self, request: pb.GenerateRequest, on_output: Callable[[], None]) -> RequestState:
         """Starts a request, or raises OctavoError. The caller must pass the result to `close`."""
         try:
             model = self._backend.model()
@@ -111,46 +111,44 @@ class InputProcessor:
             self._observer.refused(request, error)
             raise
         backlog = self._backlog.of_tenant(request.tenant)
-        generation = Generation(
-            request, model, on_news, backlog, self.settings.max_callback_seconds
-        )
-        self._entries[generation] = entry
-        self._observer.opened(generation)
+        state = RequestState(request, model, on_output, backlog, self.settings.max_callback_seconds)
+        self._entries[state] = entry
+        self._observer.opened(state)
         if request.request_id:
-            self._by_name[entry.name] = generation
+            self._by_name[entry.name] = state
         if request.HasField("allotted_time_ms"):
             entry.timer = asyncio.get_running_loop().call_later(
                 request.allotted_time_ms / 1000,
-                generation.finish,
+                state.finish,
                 response_pb2.FINISH_REASON_TIMED_OUT,
             )
 
         if is_tokenized(request) and not request.HasField("lora"):
-            self._submit(generation, request, lambda: read_prompts(request, model))
+            self._submit(state, request, lambda: read_prompts(request, model))
         else:
             job = asyncio.create_task(self._prepare(request, entry, model))
-            job.add_done_callback(lambda _: self._submit(generation, request, job.result))
-            generation.on_end = job.cancel
-        return generation
+            job.add_done_callback(lambda _: self._submit(state, request, job.result))
+            state.on_end = job.cancel
+        return state
 
-    def close(self, generation: Generation) -> None:
+    def close(self, state: RequestState) -> None:
         """Stops the request if it still runs, and releases all that it counted against."""
-        generation.close()
-        self._observer.closed(generation)
-        entry = self._entries.pop(generation)
+        state.close()
+        self._observer.closed(state)
+        entry = self._entries.pop(state)
         if entry.timer:
             entry.timer.cancel()
-        if self._by_name.get(entry.name) is generation:
+        if self._by_name.get(entry.name) is state:
             del self._by_name[entry.name]
         self._unreserve(entry.name[0], entry.num_bytes)
         if entry.adapter:
             self._library.release(entry.adapter)
 
     def cancel(self, tenant: str, request_id: str) -> bool:
-        generation = self._by_name.get((tenant, request_id))
-        if generation is None or generation.has_ended:
+        state = self._by_name.get((tenant, request_id))
+        if state is None or state.has_ended:
             return False
-        generation.finish(response_pb2.FINISH_REASON_CANCELLED)
+        state.finish(response_pb2.FINISH_REASON_CANCELLED)
         return True
 
     async def tokenize(
@@ -234,11 +232,11 @@ class InputProcessor:
 
     def _submit(
         self,
-        generation: Generation,
+        state: RequestState,
         request: pb.GenerateRequest,
         get_prompts: Callable[[], Prompts],
     ) -> None:
-        if generation.has_ended:
+        if state.has_ended:
             return
         try:
             model, limits = self._backend.model(), self._backend.limits()
@@ -246,18 +244,20 @@ class InputProcessor:
             if model.encoder:
                 encoding = make_encoding(request, encoder_ids, model, limits.max_encoder_tokens)
             max_len = validation.check_tokens(request, token_ids, model, limits)
-            adapter, has_reuse = self._entries[generation].adapter, self.settings.block_reuse
+            adapter, has_reuse = self._entries[state].adapter, self.settings.block_reuse
             num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
-            order = make_order(
+            engine_request = make_engine_request(
                 request, token_ids, max_len, adapter, model, has_reuse, num_public, encoding, media
             )
-            order.first.share = Share(request.tenant, self._rules_of(request.tenant).weight)
-            self._backend.submit(generation, order)
+            engine_request.first.share = Share(
+                request.tenant, self._rules_of(request.tenant).weight
+            )
+            self._backend.submit(state, engine_request)
         except OctavoError as error:
-            generation.fail(error)
+            state.fail(error)
         except Exception as error:  # The client must get an answer whatever has gone wrong.
             logger.exception("could not start a request")
-            generation.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
+            state.fail(OctavoError(grpc.StatusCode.INTERNAL, f"could not start: {error}"))
 
     def _reserve(self, tenant: str, num_bytes: int) -> None:
         if num_bytes > (limit := self.settings.max_open_bytes):

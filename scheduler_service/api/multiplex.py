@@ -10,7 +10,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1 import request_pb2, response_pb2
 from scheduler_service.admission.input_processor import InputProcessor
-from scheduler_service.output.request_state import RESPONSE_BYTES, Generation
+from scheduler_service.output.request_state import RESPONSE_BYTES, RequestState
 
 # With RESPONSE_BYTES, it keeps a message under a default client's 4 MiB.
 _MAX_MESSAGE_RESPONSES = 1024
@@ -21,8 +21,8 @@ _MAX_UNSENT_REFUSALS = 1024
 class MultiplexSession:
     def __init__(self, inputs: InputProcessor) -> None:
         self._inputs = inputs
-        self._open: dict[int, Generation] = {}
-        self._tags_with_news: dict[int, None] = {}
+        self._open: dict[int, RequestState] = {}
+        self._tags_with_output: dict[int, None] = {}
         self._refusals: asyncio.Queue[pb.TaggedResponse] = asyncio.Queue(_MAX_UNSENT_REFUSALS)
         self._changed = asyncio.Event()
 
@@ -36,7 +36,7 @@ class MultiplexSession:
         try:
             while True:
                 self._changed.clear()
-                if self._tags_with_news or not self._refusals.empty():
+                if self._tags_with_output or not self._refusals.empty():
                     if (message := self._take_message()).responses:
                         await send(message)
                 elif reader.done() and (reader.exception() or not self._open):
@@ -45,8 +45,8 @@ class MultiplexSession:
                     await self._changed.wait()
         finally:
             reader.cancel()
-            for generation in self._open.values():
-                self._inputs.close(generation)
+            for state in self._open.values():
+                self._inputs.close(state)
 
     async def _read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
         async for message in messages:
@@ -59,8 +59,8 @@ class MultiplexSession:
             for tag in self._open.keys() & message.cancel_tags:
                 self._open[tag].finish(response_pb2.FINISH_REASON_CANCELLED)
             for result in message.callback_results:
-                if generation := self._open.get(result.tag):
-                    generation.answer(result)
+                if state := self._open.get(result.tag):
+                    state.answer(result)
 
     def _start(self, start: pb.TaggedRequest) -> pb.RequestError | None:
         if start.tag in self._open:
@@ -78,7 +78,7 @@ class MultiplexSession:
         return None
 
     def _note(self, tag: int) -> None:
-        self._tags_with_news[tag] = None
+        self._tags_with_output[tag] = None
         self._changed.set()
 
     def _take_message(self) -> pb.MultiplexResponse:
@@ -86,19 +86,19 @@ class MultiplexSession:
         while not self._refusals.empty():
             message.responses.append(self._refusals.get_nowait())
         room = RESPONSE_BYTES
-        for tag in list(self._tags_with_news)[:_MAX_MESSAGE_RESPONSES]:
-            del self._tags_with_news[tag]
-            generation = self._open[tag]
-            if generation.has_response:
-                room -= generation.take_response(message.responses.add(tag=tag).response, room)
-            callbacks = generation.callbacks.unsent if generation.callbacks else None
+        for tag in list(self._tags_with_output)[:_MAX_MESSAGE_RESPONSES]:
+            del self._tags_with_output[tag]
+            state = self._open[tag]
+            if state.has_response:
+                room -= state.take_response(message.responses.add(tag=tag).response, room)
+            callbacks = state.callbacks.unsent if state.callbacks else None
             while callbacks and room > 0:
                 room -= message.responses.add(tag=tag, callback=callbacks.popleft()).ByteSize()
-            if callbacks or generation.has_response:
-                self._tags_with_news[tag] = None
-            elif generation.has_ended:
-                if generation.error:
-                    message.responses.add(tag=tag, error=generation.error.to_proto())
+            if callbacks or state.has_response:
+                self._tags_with_output[tag] = None
+            elif state.has_ended:
+                if state.error:
+                    message.responses.add(tag=tag, error=state.error.to_proto())
                 self._inputs.close(self._open.pop(tag))
             if room <= 0:
                 break

@@ -24,7 +24,7 @@ from scheduler_service.api.multiplex import MultiplexSession
 from scheduler_service.api.statuses import Context, statuses
 from scheduler_service.api.write_throttle import Turnstile
 from scheduler_service.cluster.fleet import Fleet
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary
 from scheduler_service.telemetry.metrics import Metrics
 
@@ -44,51 +44,51 @@ class ExecutorServicer(AdapterRpcs):
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         ended = asyncio.Event()
-        generation: Generation | None = None
+        state: RequestState | None = None
 
-        def on_news() -> None:
-            if generation and generation.has_ended:
+        def on_output() -> None:
+            if state and state.has_ended:
                 ended.set()
 
         async with statuses(context):
             _refuse_callback(request)
             bounds.refuse_conflicts(active_options(request), Feature.UNARY_CALL)
-            generation = self._inputs.open(request, on_news)
+            state = self._inputs.open(request, on_output)
             try:
-                if not generation.has_ended:
+                if not state.has_ended:
                     await ended.wait()
-                if generation.error:
-                    raise generation.error
+                if state.error:
+                    raise state.error
                 response = GenerateResponse()
-                generation.take_response(response, MAX_MESSAGE_BYTES)
-                if generation.has_response:
+                state.take_response(response, MAX_MESSAGE_BYTES)
+                if state.has_response:
                     message = f"the result exceeds {MAX_MESSAGE_BYTES} bytes; use GenerateStream"
                     raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
                 return response
             finally:
-                self._inputs.close(generation)
+                self._inputs.close(state)
 
     async def GenerateStream(self, request: GenerateRequest, context: Context) -> None:
-        news = asyncio.Event()
+        has_output = asyncio.Event()
         async with statuses(context):
             _refuse_callback(request)
-            generation = self._inputs.open(request, news.set)
+            state = self._inputs.open(request, has_output.set)
             try:
-                while generation.has_response or not generation.has_ended:
-                    news.clear()
-                    if generation.has_response:
+                while state.has_response or not state.has_ended:
+                    has_output.clear()
+                    if state.has_response:
                         # A first token goes at once.
-                        if generation.num_generated > 1:
+                        if state.num_generated > 1:
                             await self._turnstile.wait()
                         response = GenerateResponse()
-                        generation.take_response(response)
+                        state.take_response(response)
                         await context.write(response)
                     else:
-                        await news.wait()
-                if generation.error:
-                    raise generation.error
+                        await has_output.wait()
+                if state.error:
+                    raise state.error
             finally:
-                self._inputs.close(generation)
+                self._inputs.close(state)
 
     async def Multiplex(
         self, messages: AsyncIterator[pb.MultiplexRequest], context: Context

@@ -16,7 +16,7 @@ from octavo_api.settings.core import SchedulerSettings
 from octavo_api.settings.fleet import DEFAULT_WORKER_ADDRESS, FleetSettings
 from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
 from scheduler_service.adapter import Adapter
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.cluster.worker_pool import Member, Members, describe
 from scheduler_service.engine.adapter_loader import AdapterLoader
 from scheduler_service.engine.driver import Engine
@@ -24,7 +24,7 @@ from scheduler_service.engine.stats import StatsLog
 from scheduler_service.events.feed import EventFeed
 from scheduler_service.model.model_info import Catalog
 from scheduler_service.model.served_model import RequestLimits, ServedModel
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
@@ -103,8 +103,8 @@ class Fleet:
     def root_hash(self) -> bytes:
         return self._served().root_hash
 
-    def submit(self, generation: Generation, order: Order) -> None:
-        self._dispatcher.submit(generation, order)
+    def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
+        self._dispatcher.submit(state, engine_request)
 
     def unpin(self, tenant: str, pin_id: int) -> bool:
         return any(engine.unpin(tenant, pin_id) for engine in self._engines.values())
@@ -194,7 +194,7 @@ class Fleet:
             del self._engines[address]
             member.engine = None
             self._note_change()
-            for generation, *_ in engine.evacuate():
-                generation.fail(
+            for state, *_ in engine.evacuate():
+                state.fail(
                     OctavoError(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
                 )

@@ -10,10 +10,10 @@ from octavo_api.discovery.kv_index import KvIndex
 from octavo_api.rpc.channels import Credentials, open_async_channel
 from octavo_api.v1 import executor_pb2, executor_pb2_grpc
 from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.cluster.relay import OnError, Relay
 from scheduler_service.cluster.worker_pool import describe
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.router import Pool
 
 ADAPTER_NAME_CHARS = 16
@@ -41,11 +41,11 @@ class RemoteWorker:
     def has_adapter(self, digest: str) -> bool:
         return digest[:ADAPTER_NAME_CHARS] in self.adapters
 
-    def submit(self, generation: Generation, order: Order) -> None:
+    def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
         """The peer chooses among its workers again, by what it knows better."""
         self.num_requests += 1
         self._peer.num_relayed += 1
-        self._peer.relay.submit(generation, order)
+        self._peer.relay.submit(state, engine_request)
 
 
 class Peer:

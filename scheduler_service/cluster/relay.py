@@ -13,23 +13,25 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.wire.multiplex import Mail, fill_message
 from octavo_api.wire.resume import has_logits
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.cluster.worker_pool import describe
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 
 if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
 
 _Stream = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
 # Is told of a request that the peer refused, failed or took with it.
-OnError = Callable[[Generation, Order, OctavoError], None]
+OnError = Callable[[RequestState, EngineRequest, OctavoError], None]
 
 logger = logging.getLogger(__name__)
 
 
 class _Passenger:
-    def __init__(self, relay: "Relay", tag: int, generation: Generation, order: Order) -> None:
-        self.generation, self.order = generation, order
+    def __init__(
+        self, relay: "Relay", tag: int, state: RequestState, engine_request: EngineRequest
+    ) -> None:
+        self.state, self.engine_request = state, engine_request
         self.open_callbacks: set[int] = set()
         self._relay, self._tag = relay, tag
 
@@ -66,32 +68,32 @@ class Relay:
         self._last_problem = ""
         self._task: asyncio.Task[None] | None = None
 
-    def submit(self, generation: Generation, order: Order) -> None:
+    def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
         tag = next(self._tags)
-        self._starts[tag] = pb.TaggedRequest(tag=tag, request=generation.request)
+        self._starts[tag] = pb.TaggedRequest(tag=tag, request=state.request)
         request = self._starts[tag].request
-        request.traceparent = generation.traceparent or request.traceparent
+        request.traceparent = state.traceparent or request.traceparent
         # Names were settled here, and may mean something else there.
         request.is_relayed, request.request_id, request.model = True, "", ""
-        adapter, origin = order.first.adapter, request.resume.origin
+        adapter, origin = engine_request.first.adapter, request.resume.origin
         if adapter and not (has_logits(request) or request.lora.files or origin.adapter_digest):
-            origin.seed, origin.adapter_digest = order.first.sampling.seed, adapter.digest
-            origin.model_digest = generation.model.digest
-        self._open[tag] = passenger = _Passenger(self, tag, generation, order)
+            origin.seed, origin.adapter_digest = engine_request.first.sampling.seed, adapter.digest
+            origin.model_digest = state.model.digest
+        self._open[tag] = passenger = _Passenger(self, tag, state, engine_request)
 
         def forget() -> None:
             if self._open.pop(tag, None) and self._starts.pop(tag, None) is None:
                 self._cancels.add(tag)
                 self._has_mail.set()
 
-        generation.on_end = forget
-        generation.start_relayed(passenger, order.first.num_prompt_tokens)
+        state.on_end = forget
+        state.start_relayed(passenger, engine_request.first.num_prompt_tokens)
         self._has_mail.set()
         self._task = self._task or asyncio.create_task(self._run())
 
     def cancel(self, tag: int) -> None:
         if tag in self._starts:
-            self._open[tag].generation.lose_relay()
+            self._open[tag].state.lose_relay()
         else:
             self._cancels.add(tag)
             self._has_mail.set()
@@ -153,14 +155,14 @@ class Relay:
     def _deliver(self, tagged: pb.TaggedResponse) -> None:
         if (passenger := self._open.get(tagged.tag)) is None:
             return
-        generation = passenger.generation
+        state = passenger.state
         if tagged.HasField("response"):
             if tagged.response.HasField("usage"):
                 del self._open[tagged.tag]
-            generation.accept_relayed(tagged.response)
+            state.accept_relayed(tagged.response)
         elif tagged.HasField("callback"):
             passenger.open_callbacks.add(tagged.callback.callback_id)
-            generation.accept_relayed_callback(tagged.callback)
+            state.accept_relayed_callback(tagged.callback)
         else:
             del self._open[tagged.tag]
             error = OctavoError.from_proto(tagged.error)
@@ -169,6 +171,6 @@ class Relay:
             self._hand_back(passenger, error)
 
     def _hand_back(self, passenger: _Passenger, error: OctavoError) -> None:
-        passenger.generation.lose_relay()
-        if not passenger.generation.has_ended:
-            self._on_error(passenger.generation, passenger.order, error)
+        passenger.state.lose_relay()
+        if not passenger.state.has_ended:
+            self._on_error(passenger.state, passenger.engine_request, error)

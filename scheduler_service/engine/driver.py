@@ -11,7 +11,7 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import executor_pb2, stats_pb2, worker_pb2
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.queues import IDLE_TICKS
@@ -26,7 +26,7 @@ from scheduler_service.engine.kv_stats import cross_stats, kv_stats
 from scheduler_service.engine.stats import StatsLog
 from scheduler_service.engine.step_codec import decode_result, encode_step
 from scheduler_service.events.feed import EventFeed
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
@@ -42,8 +42,8 @@ _request_numbers = count(1)
 
 
 class Displaced(NamedTuple):
-    generation: Generation
-    order: Order
+    state: RequestState
+    engine_request: EngineRequest
     is_suspect: bool  # whether the worker was at work on it
 
 
@@ -67,8 +67,8 @@ class Engine:
         self._stats = stats
         self._events = events
         self.kv = kv = kv_manager(info, settings)
-        self._generations: dict[RequestStats, Generation] = {}
-        self._orders: dict[RequestStats, tuple[Order, Claim | None]] = {}
+        self._states: dict[RequestStats, RequestState] = {}
+        self._engine_requests: dict[RequestStats, tuple[EngineRequest, Claim | None]] = {}
         self._changed = changed = asyncio.Event()
         token = lease.fencing_token
         self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, changed.set)
@@ -91,7 +91,7 @@ class Engine:
 
     @property
     def num_requests(self) -> int:
-        return len(self._generations)
+        return len(self._states)
 
     @property
     def max_batch_size(self) -> int:
@@ -105,8 +105,8 @@ class Engine:
 
     def submit(
         self,
-        generation: Generation,
-        order: Order,
+        state: RequestState,
+        engine_request: EngineRequest,
         claim: Claim | None = None,
         after_context: Callable[[Progress], None] | None = None,
     ) -> None:
@@ -115,7 +115,7 @@ class Engine:
         It first fetches the blocks of the claim. `after_context` is told of its first token once
         the request has accepted it, while all its prompt's blocks are still cached.
         """
-        first, attachment, num_public_tokens, media = order
+        first, attachment, num_public_tokens, media = engine_request
         if first.max_len > self.info.max_model_len:
             message = f"the worker's context limit is {self.info.max_model_len}"
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
@@ -123,21 +123,21 @@ class Engine:
             raise OctavoError(
                 grpc.StatusCode.UNAVAILABLE, f"the worker's encoder takes {most} tokens"
             )
-        number, stats = next(_request_numbers), generation.stats
-        self._generations[stats], self._orders[stats] = generation, (order, claim)
+        number, stats = next(_request_numbers), state.stats
+        self._states[stats], self._engine_requests[stats] = state, (engine_request, claim)
         if after_context:
             self._after_context[stats] = after_context
 
         def start() -> None:
             try:
-                if stats not in self._generations:
+                if stats not in self._states:
                     return
-                if generation.has_started:
-                    generation.move_to(self._planner.queues)
+                if state.has_started:
+                    state.move_to(self._planner.queues)
                 else:
-                    generation.start(first, self._planner.queues)
+                    state.start(first, self._planner.queues)
             except OctavoError as refusal:
-                generation.fail(refusal)
+                state.fail(refusal)
 
         def load(error: OctavoError | None) -> None:
             can_load = self.info.has_connector and self._settings.block_reuse
@@ -145,22 +145,22 @@ class Engine:
                 self._fail_request(stats, error)
             elif claim:
                 self._traffic.pull(first, claim, start)
-            elif can_load and first.num_scored is None and not generation.has_started:
+            elif can_load and first.num_scored is None and not state.has_started:
                 self._traffic.load(first, start)
             else:
                 start()
 
         def forget() -> None:
-            if self._generations.pop(stats, None):
-                del self._orders[stats]
+            if self._states.pop(stats, None):
+                del self._engine_requests[stats]
                 self._after_context.pop(stats, None)
                 if claim:
                     claim.release()
                 if attachment:
                     self._attachments.release(number)
 
-        generation.on_end = forget
-        for sequence in generation.sequences or [first]:
+        state.on_end = forget
+        for sequence in state.sequences or [first]:
             sequence.blocks.num_public_blocks = num_public_tokens // self.info.tokens_per_block
             if sequence.options:
                 sequence.options.request_number = number
@@ -212,13 +212,13 @@ class Engine:
         busy = {
             s.stats for s in self._planner.queues.running if s.num_steps_in_flight and is_abrupt
         }
-        generations, self._generations = self._generations, {}
-        for _, claim in self._orders.values():
+        states, self._states = self._states, {}
+        for _, claim in self._engine_requests.values():
             if claim:
                 claim.release()
         return [
-            Displaced(it, self._orders[stats][0], stats in busy)
-            for stats, it in generations.items()
+            Displaced(it, self._engine_requests[stats][0], stats in busy)
+            for stats, it in states.items()
         ]
 
     def status(self) -> executor_pb2.WorkerStatus:
@@ -260,8 +260,8 @@ class Engine:
 
     def _fail_request(self, stats: RequestStats, error: OctavoError) -> None:
         def fail() -> None:
-            if generation := self._generations.get(stats):
-                generation.fail(error)
+            if state := self._states.get(stats):
+                state.fail(error)
 
         if error.code == grpc.StatusCode.UNAVAILABLE:
             asyncio.get_running_loop().call_later(_LOSS_GRACE_SECONDS, fail)
@@ -270,7 +270,7 @@ class Engine:
 
     async def _watch(self) -> None:
         limit = step_timeout(self.info, self._settings)
-        while self._generations or self.exports.num_readers or not self.is_draining:
+        while self._states or self.exports.num_readers or not self.is_draining:
             if self._planner.num_steps_in_flight and time.monotonic() > self._progress_time + limit:
                 raise ConnectionError(f"it finished no step in step_timeout_seconds ({limit:g})")
             await asyncio.sleep(_WATCH_SECONDS if self.is_draining else min(limit / 4, 0.5))
@@ -289,7 +289,7 @@ class Engine:
                 if self._planner.num_steps_in_flight == 1:
                     self._progress_time = time.monotonic()
                 for sequence in step.new_sequences:
-                    timeline = self._generations[sequence.stats].timeline
+                    timeline = self._states[sequence.stats].timeline
                     timeline.first_scheduled_time = timeline.first_scheduled_time or time.time()
             elif self._is_renewal_due or released or self.kv.transfers.has_pending:
                 message = worker_pb2.StepRequest(fencing_token=token)
@@ -327,14 +327,14 @@ class Engine:
             self._changed.set()
             result, now = decode_result(message), time.time()
             self._progress_time = time.monotonic()
-            described = list(self._generations.values()) if self._stats.has_requests else []
+            described = list(self._states.values()) if self._stats.has_requests else []
             self._refresh()
-            step, news = self._planner.reconcile(result)
+            step, outputs = self._planner.reconcile(result)
             # Taken first: a request that ends with its first token is forgotten as it accepts it.
-            contexts = self._take_finished_contexts(news) if self._after_context else ()
-            for progress in news:
-                if generation := self._generations.get(progress.sequence.stats):
-                    generation.accept(progress, step.number, now)
+            contexts = self._take_finished_contexts(outputs) if self._after_context else ()
+            for progress in outputs:
+                if state := self._states.get(progress.sequence.stats):
+                    state.accept(progress, step.number, now)
             for after_context, progress in contexts:
                 after_context(progress)
             if message.HasField("memory"):
@@ -345,7 +345,7 @@ class Engine:
             counters.num_steps += 1
             counters.num_step_tokens += num_tokens
             counters.num_encoder_tokens += sum(step.encodings.values())
-            counters.num_new_tokens += sum(len(progress.token_ids) for progress in news)
+            counters.num_new_tokens += sum(len(progress.token_ids) for progress in outputs)
             counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
             counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
             counters.num_preemptions = self._planner.num_preemptions
@@ -353,11 +353,11 @@ class Engine:
         raise ConnectionError("the worker ended the step stream")
 
     def _take_finished_contexts(
-        self, news: list[Progress]
+        self, outputs: list[Progress]
     ) -> list[tuple[Callable[[Progress], None], Progress]]:
         return [
             (after_context, progress)
-            for progress in news
+            for progress in outputs
             if progress.token_ids
             and (after_context := self._after_context.pop(progress.sequence.stats, None))
         ]

@@ -8,7 +8,7 @@ from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import stats_pb2 as pb
 from scheduler_service.batching.sequence import NO_SLOT, RequestStats
 from scheduler_service.batching.step import StepPlan
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 
 _PAGE_BYTES = 1 << 20
 
@@ -25,17 +25,15 @@ class StatsLog:
         self._requests: deque[dict[str, pb.IterationStats]] = deque(maxlen=num_with_requests)
 
     def record(
-        self, stats: pb.IterationStats, step: StepPlan, generations: Iterable[Generation]
+        self, stats: pb.IterationStats, step: StepPlan, states: Iterable[RequestState]
     ) -> None:
         self._last_iteration = stats.iteration = self._last_iteration + 1
         self._steps.append(stats)
         if self.has_requests:
             scheduled = {sequence.stats for sequence in step.scheduled_tokens}
             by_tenant: dict[str, pb.IterationStats] = defaultdict(pb.IterationStats)
-            for generation in generations:
-                by_tenant[generation.request.tenant].requests.append(
-                    _describe(generation, scheduled)
-                )
+            for state in states:
+                by_tenant[state.request.tenant].requests.append(_describe(state, scheduled))
             self._requests.append(dict(by_tenant))
 
     def page(self, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
@@ -53,11 +51,11 @@ class StatsLog:
         return response
 
 
-def _describe(generation: Generation, scheduled: set[RequestStats]) -> pb.RequestStats:
-    sequences, num_generated = generation.sequences, generation.num_generated
-    has_started = generation.stats.num_cached_tokens is not None
-    position = generation.num_prompt_tokens
-    if generation.has_ended:
+def _describe(state: RequestState, scheduled: set[RequestStats]) -> pb.RequestStats:
+    sequences, num_generated = state.sequences, state.num_generated
+    has_started = state.stats.num_cached_tokens is not None
+    position = state.num_prompt_tokens
+    if state.has_ended:
         stage = pb.REQUEST_STAGE_GENERATION_COMPLETE
     elif num_generated:
         stage = pb.REQUEST_STAGE_GENERATION_IN_PROGRESS
@@ -65,13 +63,13 @@ def _describe(generation: Generation, scheduled: set[RequestStats]) -> pb.Reques
         stage = pb.REQUEST_STAGE_CONTEXT_IN_PROGRESS if has_started else pb.REQUEST_STAGE_QUEUED
         position = max((sequence.num_computed for sequence in sequences), default=0)
     return pb.RequestStats(
-        request_id=generation.request.request_id,
+        request_id=state.request.request_id,
         stage=stage,
         context_prefill_position=position,
         num_generated_tokens=num_generated,
-        tokens_per_step=generation.timeline.tokens_per_step,
-        num_draft_tokens=generation.stats.num_drafts,
-        num_accepted_draft_tokens=generation.stats.num_accepted_drafts,
-        scheduled=generation.stats in scheduled,
+        tokens_per_step=state.timeline.tokens_per_step,
+        num_draft_tokens=state.stats.num_drafts,
+        num_accepted_draft_tokens=state.stats.num_accepted_drafts,
+        scheduled=state.stats in scheduled,
         paused=has_started and bool(sequences) and all(s.slot == NO_SLOT for s in sequences),
     )

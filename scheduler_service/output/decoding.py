@@ -76,7 +76,7 @@ class Samples(Decoding):
         for received in self._received:
             own = self.outputs[received.index]
             own.replay(received)
-            if own.has_news and not received.has_ended:
+            if own.has_output and not received.has_ended:
                 self.unsent[received.index] = None
 
     def begin_with(self, first: Sequence, token_id: int, logprob: float) -> None:

@@ -27,7 +27,7 @@ from scheduler_service.output.timeline import Timeline
 RESPONSE_BYTES = 1 << 20
 
 
-class Generation:
+class RequestState:
     """Tokens gather until the client's handler takes them, up to the request's own max_tokens.
 
     Logits are too large for that, so a sequence waits while the client has some to take.
@@ -37,7 +37,7 @@ class Generation:
         self,
         request: request_pb2.GenerateRequest,
         model: ServedModel,
-        on_news: Callable[[], None],
+        on_output: Callable[[], None],
         backlog: Backlog,
         max_callback_seconds: float,
     ) -> None:
@@ -46,7 +46,7 @@ class Generation:
         self.error: OctavoError | None = None
         # Stops whatever is working on the request. Its setter may rely on one call at most.
         self.on_end: Callable[[], object] = lambda: None
-        self.on_first_token: Callable[[Generation], None] = lambda _: None
+        self.on_first_token: Callable[[RequestState], None] = lambda _: None
         self.traceparent = ""  # for the worker's spans
         self.context_phase_params: request_pb2.ContextPhaseParams | None = None  # to return
         self.stats = RequestStats()
@@ -55,7 +55,7 @@ class Generation:
             Callbacks(max_callback_seconds, self.fail) if request.logits_callback else None
         )
         self.num_prompt_tokens = 0
-        self._on_news = on_news
+        self._on_output = on_output
         self.model = model
         self._token_bytes = bytes_per_token(request.output)
         self._has_client_id = request.HasField("client_id")
@@ -141,7 +141,7 @@ class Generation:
             self._is_usage_due = True
             self._end()
         elif self.has_response:
-            self._on_news()
+            self._on_output()
 
     def leave(self) -> None:
         """Gives up all that it has at its worker, to go on at another."""
@@ -179,13 +179,13 @@ class Generation:
         except OctavoError as error:
             return self.fail(error)
         self._is_usage_due = self._relayed.totals is not None
-        return self._end() if self._is_usage_due else self._on_news()
+        return self._end() if self._is_usage_due else self._on_output()
 
     def accept_relayed_callback(self, callback: executor_pb2.LogitsCallback) -> None:
         assert self._relayed and self.callbacks
         self._relayed.has_heard = True
         self.callbacks.unsent.append(callback)
-        self._on_news()
+        self._on_output()
 
     def lose_relay(self) -> None:
         """Nothing more comes from the peer."""
@@ -223,7 +223,7 @@ class Generation:
         if progress.extras and self._logits and sequence in decoding.live:
             self._queues.hold(sequence)
             self._awaiting_reader.append(sequence)
-        return self._on_news()
+        return self._on_output()
 
     def answer(self, result: executor_pb2.LogitsCallbackResult) -> None:
         if self.has_ended:
@@ -365,4 +365,4 @@ class Generation:
         if self.callbacks:
             self.callbacks.close()
         self.on_end()
-        self._on_news()
+        self._on_output()

@@ -155,7 +155,7 @@ class Output:
         return len(self._unsent_ids)
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         return bool(self._unsent_ids or self._unsent_text or self.finish_reason)
 
     def move(self, message: pb.SequenceOutput, max_tokens: int) -> None:

@@ -10,10 +10,10 @@ from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.multiplex import MAX_REQUEST_BYTES
 from octavo_api.wire.resume import has_logits
-from scheduler_service.admission.engine_request import Order, make_order
+from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
 from scheduler_service.engine.driver import Displaced, Engine
 from scheduler_service.model.model_info import Catalog
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.failover import Failover
 from scheduler_service.routing.phases import Phases
 from scheduler_service.routing.roles import RolePools
@@ -35,85 +35,96 @@ class Dispatcher:
     ) -> None:
         own = RolePools()
         self.router = Router(routing, own)
-        self._phases = Phases(own, lambda order, among: self._choose(order, False, among))
+        self._phases = Phases(
+            own, lambda engine_request, among: self._choose(engine_request, False, among)
+        )
         self.failover = Failover(
             self.submit,
             lambda: own.is_live,
-            lambda generation: self.router.remote.is_live and self._may_relay(generation),
+            lambda state: self.router.remote.is_live and self._may_relay(state),
             settings.worker_wait_seconds,
         )
         self._catalog = catalog
         self._settings = settings
         self._unavailable = unavailable
-        self._refused: WeakSet[Generation] = WeakSet()  # by a peer
+        self._refused: WeakSet[RequestState] = WeakSet()  # by a peer
 
     @property
     def is_live(self) -> bool:
         return self.router.own.is_live or self.router.remote.is_live
 
-    def submit(self, generation: Generation, order: Order) -> None:
-        adapter = order.first.adapter
-        if adapter and not order.adapter_fits(self._catalog.adapter_capacity):
+    def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
+        adapter = engine_request.first.adapter
+        if adapter and not engine_request.adapter_fits(self._catalog.adapter_capacity):
             message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
-        if self._settings.redis and not generation.request.is_relayed:
-            generation.keep_bookmark()
+        if self._settings.redis and not state.request.is_relayed:
+            state.keep_bookmark()
         among = None
-        if self._phases.applies_to(generation):
-            among = self._phases.pool_for(generation, order, self._catalog.tokens_per_block)
-        target = self._choose(order, self._may_relay(generation), among)
+        if self._phases.applies_to(state):
+            among = self._phases.pool_for(state, engine_request, self._catalog.tokens_per_block)
+        target = self._choose(engine_request, self._may_relay(state), among)
         if target is None:
             raise self._unavailable()
-        if generation.was_relayed or (generation.has_started and not isinstance(target, Engine)):
-            generation.rewind()
-            order = self._renew(order, generation.request)
+        if state.was_relayed or (state.has_started and not isinstance(target, Engine)):
+            state.rewind()
+            engine_request = self._renew(engine_request, state.request)
         if among and isinstance(target, Engine):
-            self._phases.submit(target, generation, order)
+            self._phases.submit(target, state, engine_request)
         else:
-            target.submit(generation, order)
+            target.submit(state, engine_request)
 
     def displace(self, requests: list[Displaced], reason: str) -> None:
         """Takes the requests of a lost worker."""
         if not self.router.own.is_live:
             # The scheduler that passed one here can look further, and counts its losses.
-            for generation, _, is_suspect in requests:
-                if generation.request.is_relayed:
+            for state, _, is_suspect in requests:
+                if state.request.is_relayed:
                     field = _SUSPECT if is_suspect else ""
-                    generation.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, reason, field))
-        self.failover.take([it for it in requests if not it.generation.has_ended], reason)
+                    state.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, reason, field))
+        self.failover.take([it for it in requests if not it.state.has_ended], reason)
 
-    def take_back(self, generation: Generation, order: Order, error: OctavoError) -> None:
+    def take_back(
+        self, state: RequestState, engine_request: EngineRequest, error: OctavoError
+    ) -> None:
         """Takes a request that a peer did not finish."""
-        if not generation.can_rewind:
-            generation.fail(error)
+        if not state.can_rewind:
+            state.fail(error)
         elif error.code == grpc.StatusCode.UNAVAILABLE:
             self.failover.take(
-                [Displaced(generation, order, error.field == _SUSPECT)], error.message
+                [Displaced(state, engine_request, error.field == _SUSPECT)], error.message
             )
         elif error.code in _PEERS_OWN_REFUSALS and self.router.own.is_live:
-            self._refused.add(generation)
-            self.failover.take([Displaced(generation, order, False)], error.message)
+            self._refused.add(state)
+            self.failover.take([Displaced(state, engine_request, False)], error.message)
         else:
-            generation.fail(error)
+            state.fail(error)
 
-    def _may_relay(self, generation: Generation) -> bool:
-        request = generation.request
-        if not (self.router.remote.targets and generation.can_rewind):
+    def _may_relay(self, state: RequestState) -> bool:
+        request = state.request
+        if not (self.router.remote.targets and state.can_rewind):
             return False
         if request.ByteSize() > MAX_REQUEST_BYTES:
             return False
         # A relay cannot slow a sequence for the reader of its logits, and a pin is ended here.
         is_better_here = has_logits(request) or request.kv_cache.pin_ms or request.lora.files
         # Only the scheduler that made a hold can claim it.
-        is_tied_here = request.request_type or generation.has_started or generation in self._refused
+        is_tied_here = request.request_type or state.has_started or state in self._refused
         return not ((is_better_here or is_tied_here) and self.router.own.is_live)
 
-    def _renew(self, order: Order, request: GenerateRequest) -> Order:
+    def _renew(self, engine_request: EngineRequest, request: GenerateRequest) -> EngineRequest:
         """For a request that starts again from what its client has seen."""
-        first, model, has_reuse = order.first, self._catalog.model, self._settings.block_reuse
+        first, model, has_reuse = (
+            engine_request.first,
+            self._catalog.model,
+            self._settings.block_reuse,
+        )
         assert model
-        prompt, num_public = first.token_ids[: first.num_prompt_tokens], order.num_public_tokens
-        new = make_order(
+        prompt, num_public = (
+            first.token_ids[: first.num_prompt_tokens],
+            engine_request.num_public_tokens,
+        )
+        new = make_engine_request(
             request,
             prompt,
             first.max_len,
@@ -122,18 +133,20 @@ class Dispatcher:
             has_reuse,
             num_public,
             first.encoding,
-            order.media,
+            engine_request.media,
         )
         new.first.share = first.share
         return new
 
-    def _choose(self, order: Order, may_relay: bool, among: Pool | None) -> Target | None:
+    def _choose(
+        self, engine_request: EngineRequest, may_relay: bool, among: Pool | None
+    ) -> Target | None:
         if target := self.router.obvious_choice(may_relay, among):
             return target
-        first, size = order.first, self._catalog.tokens_per_block
+        first, size = engine_request.first, self._catalog.tokens_per_block
         # The sequence keeps these hashes, so the planner need not make them.
         blocks, count = first.blocks, (first.num_prompt_tokens - 1) // size
-        blocks.num_public_blocks = order.num_public_tokens // size
+        blocks.num_public_blocks = engine_request.num_public_tokens // size
         blocks.extend_hashes(self._catalog.root_hash, first.token_ids, count, size)
         return self.router.choose(
             blocks.hashes[:count], size, blocks.adapter_digest, may_relay, among

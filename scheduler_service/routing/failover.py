@@ -12,9 +12,9 @@ import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.engine.driver import Displaced
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 
 # A whole batch is lost with the request that killed it. So after this many losses in a row,
 # suspects go on one at a time, and only one that then loses its worker again is failed.
@@ -37,8 +37,8 @@ class _Record:
 
 
 class _Waiting(NamedTuple):
-    generation: Generation
-    order: Order
+    state: RequestState
+    engine_request: EngineRequest
     reason: str
     deadline: float
 
@@ -46,38 +46,38 @@ class _Waiting(NamedTuple):
 class Failover:
     def __init__(
         self,
-        submit: Callable[[Generation, Order], None],
+        submit: Callable[[RequestState, EngineRequest], None],
         has_own_worker: Callable[[], bool],
-        can_relay: Callable[[Generation], bool],
+        can_relay: Callable[[RequestState], bool],
         wait_seconds: float,
     ) -> None:
         self._submit = submit
         self._has_own_worker = has_own_worker
         self._can_relay = can_relay
         self._wait_seconds = wait_seconds
-        self._records: WeakKeyDictionary[Generation, _Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[RequestState, _Record] = WeakKeyDictionary()
         self._waiting: list[_Waiting] = []
-        self._on_trial: Generation | None = None
+        self._on_trial: RequestState | None = None
         self._trial_end = 0.0
         self._has_work = asyncio.Event()
 
     def take(self, requests: Iterable[Displaced], reason: str) -> None:
         now = time.monotonic()
         deadline = now + self._wait_seconds
-        for generation, order, is_suspect in requests:
-            record = self._records.setdefault(generation, _Record())
-            if self._is_cleared(generation):
+        for state, engine_request, is_suspect in requests:
+            record = self._records.setdefault(state, _Record())
+            if self._is_cleared(state):
                 record.num_losses = 0
             record.num_losses += is_suspect
-            if (num_tokens := _progress(generation)) > record.num_tokens or record.deadline is None:
+            if (num_tokens := _progress(state)) > record.num_tokens or record.deadline is None:
                 record.deadline, record.num_tokens = deadline, max(record.num_tokens, num_tokens)
-            if generation is self._on_trial:
+            if state is self._on_trial:
                 self._on_trial = None
-            waiting = _Waiting(generation, order, reason, deadline)
+            waiting = _Waiting(state, engine_request, reason, deadline)
             if record.num_losses > _LOSSES_BEFORE_TRIAL:
                 message = f"{record.num_losses} workers in a row were lost under this request"
                 logger.error("%s; failing it", message)
-                generation.fail(OctavoError(grpc.StatusCode.ABORTED, f"{message}; {reason}"))
+                state.fail(OctavoError(grpc.StatusCode.ABORTED, f"{message}; {reason}"))
             elif now > record.deadline and not self._has_own_worker():
                 # A peer that advertises may still refuse every call.
                 self._give_up(waiting)
@@ -94,42 +94,42 @@ class Failover:
                     await asyncio.sleep(_POLL_SECONDS)
                 self._has_work.clear()
         finally:
-            for generation, _, reason, _ in self._waiting:
+            for state, _, reason, _ in self._waiting:
                 message = f"{reason}; the scheduler is shutting down"
-                generation.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, message))
+                state.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, message))
 
     def _settle(self, waiting: _Waiting) -> bool:
         """Whether its wait is over."""
-        generation, now = waiting.generation, time.monotonic()
-        if generation.has_ended:
+        state, now = waiting.state, time.monotonic()
+        if state.has_ended:
             return True
-        if not (self._has_own_worker() or self._can_relay(generation)):
+        if not (self._has_own_worker() or self._can_relay(state)):
             if is_late := now >= waiting.deadline:
                 self._give_up(waiting)
             return is_late
-        if self._records[generation].num_losses == _LOSSES_BEFORE_TRIAL:
+        if self._records[state].num_losses == _LOSSES_BEFORE_TRIAL:
             tried = self._on_trial
             if tried and not (tried.has_ended or self._is_cleared(tried) or now > self._trial_end):
                 return False
-            self._on_trial, self._trial_end = generation, now + _MAX_TRIAL_SECONDS
+            self._on_trial, self._trial_end = state, now + _MAX_TRIAL_SECONDS
         if self._has_own_worker():
-            self._records[generation].deadline = None
+            self._records[state].deadline = None
         try:
-            self._submit(generation, waiting.order)
+            self._submit(state, waiting.engine_request)
         except OctavoError as error:
-            generation.fail(error)
+            state.fail(error)
         return True
 
-    def _is_cleared(self, generation: Generation) -> bool:
-        return _progress(generation) - self._records[generation].num_tokens >= _TOKENS_TO_CLEAR
+    def _is_cleared(self, state: RequestState) -> bool:
+        return _progress(state) - self._records[state].num_tokens >= _TOKENS_TO_CLEAR
 
     def _give_up(self, waiting: _Waiting) -> None:
         problem = f"no other took it in worker_wait_seconds ({self._wait_seconds:g})"
         error = OctavoError(grpc.StatusCode.UNAVAILABLE, f"{waiting.reason}; {problem}")
-        waiting.generation.fail(error)
+        waiting.state.fail(error)
 
 
-def _progress(generation: Generation) -> int:
+def _progress(state: RequestState) -> int:
     """A beam's tokens are not output until it has won."""
-    lengths = (len(it.token_ids) - it.num_prompt_tokens for it in generation.sequences)
-    return max([generation.num_output_tokens, *lengths])
+    lengths = (len(it.token_ids) - it.num_prompt_tokens for it in state.sequences)
+    return max([state.num_output_tokens, *lengths])

@@ -6,42 +6,46 @@ from functools import partial
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
 from octavo_api.wire.options import Feature, allows
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.batching.step import Progress
 from scheduler_service.engine.driver import Engine
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.roles import RolePools
 from scheduler_service.routing.router import Pool, Target
 
 
 class Phases:
-    def __init__(self, pools: RolePools, choose: Callable[[Order, Pool], Target | None]) -> None:
+    def __init__(
+        self, pools: RolePools, choose: Callable[[EngineRequest, Pool], Target | None]
+    ) -> None:
         self._pools = pools
         self._choose = choose
 
-    def applies_to(self, generation: Generation) -> bool:
-        return bool(self._pools.num_with_roles or generation.request.request_type)
+    def applies_to(self, state: RequestState) -> bool:
+        return bool(self._pools.num_with_roles or state.request.request_type)
 
-    def pool_for(self, generation: Generation, order: Order, tokens_per_block: int) -> Pool:
+    def pool_for(
+        self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int
+    ) -> Pool:
         """The workers that suit it next, or all if none of those is left."""
-        pools, kind = self._pools, generation.request.request_type
+        pools, kind = self._pools, state.request.request_type
         if not pools.num_with_roles:
             return pools
         if kind == pb.REQUEST_TYPE_CONTEXT_ONLY:
             wanted = [pools.for_context]
         elif kind == pb.REQUEST_TYPE_GENERATION_ONLY:
             wanted = [pools.receivers, pools.for_generation]
-        elif self._is_to_split(generation, order, tokens_per_block):
+        elif self._is_to_split(state, engine_request, tokens_per_block):
             wanted = [pools.for_context]
         else:
             wanted = [pools.for_generation]
         return next((pool for pool in wanted if pool.is_live), pools)
 
-    def submit(self, engine: Engine, generation: Generation, order: Order) -> None:
-        request = generation.request
+    def submit(self, engine: Engine, state: RequestState, engine_request: EngineRequest) -> None:
+        request = state.request
         claim = after_context = None
         if request.request_type == pb.REQUEST_TYPE_CONTEXT_ONLY:
-            after_context = partial(_hold_for_client, engine, generation)
+            after_context = partial(_hold_for_client, engine, state)
         elif request.request_type == pb.REQUEST_TYPE_GENERATION_ONLY:
             claim = self._pools.find_claim(request.tenant, request.context_phase_params.hold_id)
             if claim and (claim.source is engine.exports or not engine.has_host_pool):
@@ -50,47 +54,52 @@ class Phases:
         elif (
             engine.role != "generation"
             and engine.has_host_pool
-            and self._is_to_split(generation, order, engine.kv.tokens_per_block)
+            and self._is_to_split(state, engine_request, engine.kv.tokens_per_block)
         ):
-            after_context = partial(self._hand_over, engine, generation, order)
-        engine.submit(generation, order, claim, after_context)
+            after_context = partial(self._hand_over, engine, state, engine_request)
+        engine.submit(state, engine_request, claim, after_context)
 
-    def _is_to_split(self, generation: Generation, order: Order, tokens_per_block: int) -> bool:
-        request = generation.request
-        if request.request_type or generation.num_generated or request.resume.sequences:
+    def _is_to_split(
+        self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int
+    ) -> bool:
+        request = state.request
+        if request.request_type or state.num_generated or request.resume.sequences:
             return False
         # Only full blocks move.
-        has_blocks = order.first.num_prompt_tokens >= tokens_per_block
+        has_blocks = engine_request.first.num_prompt_tokens >= tokens_per_block
         can_transfer = has_blocks and self._pools.receivers.is_live
         return can_transfer and allows(request, Feature.DISAGGREGATION)
 
     def _hand_over(
-        self, source: Engine, generation: Generation, order: Order, progress: Progress
+        self, source: Engine, state: RequestState, engine_request: EngineRequest, progress: Progress
     ) -> None:
         """With no other worker to take it, the request goes on where it is."""
-        if generation.has_ended:
+        if state.has_ended:
             return
-        target = self._choose(order, self._pools.receivers)
-        if isinstance(target, Engine) and target is not source and _fits(order, target):
+        target = self._choose(engine_request, self._pools.receivers)
+        if isinstance(target, Engine) and target is not source and _fits(engine_request, target):
             claim = source.exports.hold(progress.sequence)
-            generation.leave()
-            target.submit(generation, order, claim)
+            state.leave()
+            target.submit(state, engine_request, claim)
 
 
-def _hold_for_client(engine: Engine, generation: Generation, progress: Progress) -> None:
+def _hold_for_client(engine: Engine, state: RequestState, progress: Progress) -> None:
     """The request has ended, and its handler has yet to wake and take the response."""
-    if generation.error:
+    if state.error:
         return
     params = pb.ContextPhaseParams(
         first_token_id=progress.token_ids[0], first_logprob=progress.logprobs[0]
     )
     # After any other ending, there is nothing left to generate.
-    if generation.finish_reason == FINISH_REASON_LENGTH:
+    if state.finish_reason == FINISH_REASON_LENGTH:
         params.hold_id = engine.exports.hold(progress.sequence).hold_id
-    generation.context_phase_params = params
+    state.context_phase_params = params
 
 
-def _fits(order: Order, engine: Engine) -> bool:
+def _fits(engine_request: EngineRequest, engine: Engine) -> bool:
     """A smaller worker may have joined since the request was checked."""
     info = engine.info
-    return order.adapter_fits(info.adapters) and order.first.max_len <= info.max_model_len
+    return (
+        engine_request.adapter_fits(info.adapters)
+        and engine_request.first.max_len <= info.max_model_len
+    )

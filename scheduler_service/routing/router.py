@@ -10,8 +10,8 @@ from collections import OrderedDict
 from itertools import count
 from typing import Protocol
 
-from scheduler_service.admission.engine_request import Order
-from scheduler_service.output.request_state import Generation
+from scheduler_service.admission.engine_request import EngineRequest
+from scheduler_service.output.request_state import RequestState
 
 # Costs are in prompt tokens to compute.
 _REQUEST_TOKENS = 32  # for each request that a worker already has
@@ -46,7 +46,7 @@ class Target(Protocol):
 
     def has_adapter(self, digest: str) -> bool: ...
 
-    def submit(self, generation: Generation, order: Order) -> None: ...
+    def submit(self, state: RequestState, engine_request: EngineRequest) -> None: ...
 
 
 def is_landmark(block_hash: bytes) -> bool:

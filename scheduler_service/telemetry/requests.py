@@ -9,7 +9,7 @@ from octavo_api.runtime.logs import log_event
 from octavo_api.runtime.tracing import Span, start_span
 from octavo_api.v1 import request_pb2, response_pb2
 from scheduler_service.admission.validation import MAX_NAME_CHARS
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.telemetry.metrics import Metrics
 
 _STAGES = ("scheduler.queue", "scheduler.prefill", "scheduler.decode")
@@ -23,7 +23,7 @@ class RequestTelemetry:
     def __init__(self, metrics: Metrics, logs_requests: bool) -> None:
         self._metrics = metrics
         self._logs_requests = logs_requests
-        self._spans: dict[Generation, Span] = {}
+        self._spans: dict[RequestState, Span] = {}
 
     def refused(self, request: request_pb2.GenerateRequest, error: OctavoError) -> None:
         outcome = error.code.name.lower()
@@ -32,61 +32,61 @@ class RequestTelemetry:
             fields = {**_names(request), "outcome": outcome, "field": error.field}
             log_event(logger, "request refused", fields)
 
-    def opened(self, generation: Generation) -> None:
+    def opened(self, state: RequestState) -> None:
         self._metrics.open_requests.inc()
-        generation.on_first_token = self._note_first_token
-        parent, arrival_time = generation.request.traceparent, generation.timeline.arrival_time
+        state.on_first_token = self._note_first_token
+        parent, arrival_time = state.request.traceparent, state.timeline.arrival_time
         if span := start_span("scheduler.generate", parent, arrival_time):
-            self._spans[generation] = span
-            generation.traceparent = span.traceparent if span.is_recorded else ""
+            self._spans[state] = span
+            state.traceparent = span.traceparent if span.is_recorded else ""
 
-    def closed(self, generation: Generation) -> None:
-        metrics, times, outcome = self._metrics, generation.timeline, _outcome(generation)
+    def closed(self, state: RequestState) -> None:
+        metrics, times, outcome = self._metrics, state.timeline, _outcome(state)
         metrics.open_requests.dec()
         metrics.requests.labels(outcome).inc()
-        if times.num_yields and outcome != "cancelled" and not generation.error:
+        if times.num_yields and outcome != "cancelled" and not state.error:
             metrics.request.observe(times.last_token_time - times.arrival_time)
         if times.num_yields:
             metrics.tokens_per_step.observe(times.tokens_per_step)
-        if (num_later := generation.num_generated - 1) > 0:
+        if (num_later := state.num_generated - 1) > 0:
             metrics.per_token.observe((times.last_token_time - times.first_token_time) / num_later)
-        if generation.model.encoder and times.first_scheduled_time:
-            self._note_encoding(generation, outcome)
-        span = self._spans.pop(generation, None)
+        if state.model.encoder and times.first_scheduled_time:
+            self._note_encoding(state, outcome)
+        span = self._spans.pop(state, None)
         if span or self._logs_requests:
-            self._describe(generation, outcome, span)
+            self._describe(state, outcome, span)
 
-    def _note_first_token(self, generation: Generation) -> None:
-        metrics, times = self._metrics, generation.timeline
+    def _note_first_token(self, state: RequestState) -> None:
+        metrics, times = self._metrics, state.timeline
         metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
         metrics.first_token.observe(times.first_token_time - times.arrival_time)
-        metrics.prompt_tokens.inc(generation.num_prompt_tokens)
-        metrics.cached_tokens.inc(generation.stats.num_cached_tokens or 0)
+        metrics.prompt_tokens.inc(state.num_prompt_tokens)
+        metrics.cached_tokens.inc(state.stats.num_cached_tokens or 0)
 
-    def _note_encoding(self, generation: Generation, outcome: str) -> None:
-        metrics, times = self._metrics, generation.timeline
-        metrics.encoder_tokens.inc(generation.num_encoder_tokens)
-        metrics.cached_encoder_tokens.inc(generation.stats.num_cached_encoder_tokens)
+    def _note_encoding(self, state: RequestState, outcome: str) -> None:
+        metrics, times = self._metrics, state.timeline
+        metrics.encoder_tokens.inc(state.num_encoder_tokens)
+        metrics.cached_encoder_tokens.inc(state.stats.num_cached_encoder_tokens)
         # With no decoder, it has no token to be timed by.
-        if not generation.model.config.encoder.has_decoder and outcome == "length":
+        if not state.model.config.encoder.has_decoder and outcome == "length":
             metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
             metrics.request.observe(time.time() - times.arrival_time)
 
-    def _describe(self, generation: Generation, outcome: str, span: Span | None) -> None:
-        times, now = generation.timeline, time.time()
+    def _describe(self, state: RequestState, outcome: str, span: Span | None) -> None:
+        times, now = state.timeline, time.time()
         facts: dict[str, str | int] = {
-            **_names(generation.request),
+            **_names(state.request),
             "outcome": outcome,
-            "field": generation.error.field if generation.error else "",
-            "prompt_tokens": generation.num_prompt_tokens,
-            "cached_tokens": generation.stats.num_cached_tokens or 0,
-            "output_tokens": generation.num_output_tokens,
-            "preemptions": generation.stats.num_preemptions,
+            "field": state.error.field if state.error else "",
+            "prompt_tokens": state.num_prompt_tokens,
+            "cached_tokens": state.stats.num_cached_tokens or 0,
+            "output_tokens": state.num_output_tokens,
+            "preemptions": state.stats.num_preemptions,
         }
-        if encoder := generation.model.encoder:
-            facts["prompt_tokens"] = generation.num_prompt_tokens * encoder.has_decoder
-            facts["encoder_tokens"] = generation.num_encoder_tokens
-            facts["cached_encoder_tokens"] = generation.stats.num_cached_encoder_tokens
+        if encoder := state.model.encoder:
+            facts["prompt_tokens"] = state.num_prompt_tokens * encoder.has_decoder
+            facts["encoder_tokens"] = state.num_encoder_tokens
+            facts["cached_encoder_tokens"] = state.stats.num_cached_encoder_tokens
         # A stage that was cut short lasts until now, and those after it never began.
         marks = [times.first_scheduled_time, times.first_token_time, times.last_token_time]
         stages = [
@@ -101,7 +101,7 @@ class RequestTelemetry:
                 if stage := start_span(name, span.traceparent, start, is_call=False):
                     stage.end(end)
             attributes = {f"octavo.{name}": value for name, value in facts.items() if value != ""}
-            span.end(now, attributes, outcome if generation.error else "")
+            span.end(now, attributes, outcome if state.error else "")
         if self._logs_requests:
             spent = {f"{n.partition('.')[2]}_ms": round(1000 * (e - s), 1) for n, s, e in stages}
             trace = {"trace_id": span and span.trace_id}
@@ -115,8 +115,8 @@ def _names(request: request_pb2.GenerateRequest) -> dict[str, str]:
     return {key: name[:MAX_NAME_CHARS] for key, name in names.items()}
 
 
-def _outcome(generation: Generation) -> str:
-    if generation.error:
-        return generation.error.code.name.lower()
-    name = response_pb2.FinishReason.Name(generation.finish_reason)
+def _outcome(state: RequestState) -> str:
+    if state.error:
+        return state.error.code.name.lower()
+    name = response_pb2.FinishReason.Name(state.finish_reason)
     return name.removeprefix("FINISH_REASON_").lower()

@@ -16,7 +16,7 @@ from octavo.client.request import build_request
 from octavo_api.settings.core import SchedulerSettings, WorkerSettings, select
 from octavo_api.v1.response_pb2 import GenerateResponse
 from scheduler_service.admission.encoder_rules import make_encoding
-from scheduler_service.admission.engine_request import make_order
+from scheduler_service.admission.engine_request import make_engine_request
 from scheduler_service.admission.prompts import read_prompts
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.policies import POLICIES
@@ -25,7 +25,7 @@ from scheduler_service.engine.step_codec import decode_result, encode_step
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.model.tokenizer import Tokenizer
 from scheduler_service.output.logits import Backlog
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 
 
 class Engine:
@@ -59,7 +59,7 @@ class Engine:
         return self._thread.submit(torch.inference_mode()(function), *arguments).result()
 
     def _run(self, requests, after_launch):
-        generations = {it.stats: it for it in (self._start(*request) for request in requests)}
+        states = {it.stats: it for it in (self._start(*request) for request in requests)}
         launched = deque()
         while True:
             while step := self.planner.plan():
@@ -67,11 +67,11 @@ class Engine:
                 after_launch(step)
             if not launched:
                 break
-            step, news = self.planner.reconcile(decode_result(launched.popleft().result()))
-            for progress in news:
-                generations[progress.sequence.stats].accept(progress, step.number, 0)
+            step, outputs = self.planner.reconcile(decode_result(launched.popleft().result()))
+            for progress in outputs:
+                states[progress.sequence.stats].accept(progress, step.number, 0)
         assert all(pool.num_free == pool.num_blocks for pool in self.planner.kv.all_pools)
-        return [_completion(generation) for generation in generations.values()]
+        return [_completion(state) for state in states.values()]
 
     def _start(self, prompt, options):
         request = build_request(prompt, {"metrics": True, "logprobs": True} | options, "")
@@ -81,7 +81,7 @@ class Engine:
             request, encoder_ids, model, model.encoder.max_tokens
         )
         max_len = len(token_ids) + (request.max_tokens or 1)
-        first, attachment, *_ = make_order(
+        first, attachment, *_ = make_engine_request(
             request, token_ids, max_len, None, model, True, 0, encoding, media
         )
         if attachment:
@@ -92,17 +92,17 @@ class Engine:
             attachment.attachment_id = first.options.attachment_id
             read = asyncio.run(self._replica.attachments.read(attachment))
             self.runner.attach(first.options.attachment_id, read)
-        generation = Generation(request, self._model, lambda: None, Backlog(1 << 30), 60)
-        generation.start(first, self.planner.queues)
-        return generation
+        state = RequestState(request, self._model, lambda: None, Backlog(1 << 30), 60)
+        state.start(first, self.planner.queues)
+        return state
 
 
-def _completion(generation):
-    assert generation.has_ended
-    if generation.error:
-        return generation.error
+def _completion(state):
+    assert state.has_ended
+    if state.error:
+        return state.error
     pieces = []
-    while generation.has_response:
-        generation.take_response(response := GenerateResponse())
+    while state.has_response:
+        state.take_response(response := GenerateResponse())
         pieces += Completion.split(response)
     return Completion.join(pieces)

@@ -54,13 +54,13 @@ class SimulatedFleet:
                 break
             message = await stream.read()
             assert isinstance(message, pb.MultiplexResponse)
-            for news in message.responses:
-                if news.HasField("error"):
-                    raise OctavoError.from_proto(news.error)
-                if news.response.HasField("usage"):
+            for tagged_response in message.responses:
+                if tagged_response.HasField("error"):
+                    raise OctavoError.from_proto(tagged_response.error)
+                if tagged_response.response.HasField("usage"):
                     num_open -= 1
-                    num_prompt_tokens += news.response.usage.num_prompt_tokens
-                    num_cached_tokens += news.response.usage.num_cached_tokens
+                    num_prompt_tokens += tagged_response.response.usage.num_prompt_tokens
+                    num_cached_tokens += tagged_response.response.usage.num_cached_tokens
         stream.cancel()
         seconds, cpu = time.monotonic() - started, self._cpu_seconds() - cpu
         pairs = list(zip(before, await self.workers(), strict=True))

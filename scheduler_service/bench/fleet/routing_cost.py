@@ -4,9 +4,9 @@ import random
 import time
 from collections import deque
 
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.bench.fleet.worker import TOKENS_PER_BLOCK
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.router import Router
 
 _PREFIXES_PER_WORKER = 8
@@ -31,7 +31,7 @@ class PaperWorker:
     def has_adapter(self, digest: str) -> bool:
         return digest in self.adapters
 
-    def submit(self, generation: Generation, order: Order) -> None:
+    def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
         self.num_requests += 1
 
 

@@ -12,12 +12,12 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.columns import pack_floats, unpack_floats
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 from scheduler_service.adapter import Adapter
-from scheduler_service.admission.engine_request import make_order
+from scheduler_service.admission.engine_request import make_engine_request
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sampling
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.logits import Backlog
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 from tests.scheduler_service.batching.fake_model import (
     VOCAB_SIZE,
     Script,
@@ -89,13 +89,15 @@ class Request:
             for index in range(wish.num_sequences)
         ]
         message, max_len = wish.message(), len(prompt) + max_tokens
-        first = make_order(message, array("i", prompt), max_len, wish.adapter, MODEL, True, 0).first
+        first = make_engine_request(
+            message, array("i", prompt), max_len, wish.adapter, MODEL, True, 0
+        ).first
         first.sampling = Sampling(seed=first_seed)
         first.max_drafts = min(first.max_drafts, wish.script.max_drafts)
         first.max_steps_in_flight = min(first.max_steps_in_flight, wish.max_in_flight)
         first.share = wish.share
         self.sequence = first
-        self.generation = Generation(message, MODEL, self._on_news, Backlog(1 << 30), 3600)
+        self.state = RequestState(message, MODEL, self._on_output, Backlog(1 << 30), 3600)
         self.all_expected = self._expected()
         self.outputs = [[] for _ in self.all_expected]  # of (token, log-probability)
         self.finish_reason = self.usage = None
@@ -113,36 +115,36 @@ class Request:
 
     @property
     def questions(self):
-        return self.generation.callbacks.unsent if self.generation.callbacks else ()
+        return self.state.callbacks.unsent if self.state.callbacks else ()
 
     @property
     def is_awaited(self):
         """Whether the scheduler may be waiting for this client."""
-        return bool(self.questions) or self.generation.has_response
+        return bool(self.questions) or self.state.has_response
 
     def cancel(self):
         self.is_cancelled = True
-        self.generation.finish(pb.FINISH_REASON_CANCELLED)
+        self.state.finish(pb.FINISH_REASON_CANCELLED)
 
     def answer(self, place=0):
         question = self.questions[place]
         del self.questions[place]
         logits = unpack_floats(question.logits).tolist()
         assert logits == self._logits_after(question.index, question.token_ids), "wrong question"
-        self.generation.answer(
+        self.state.answer(
             executor_pb2.LogitsCallbackResult(
                 callback_id=question.callback_id, logits=pack_floats(_edit(logits))
             )
         )
 
     def read(self):
-        while self.generation.has_response:
+        while self.state.has_response:
             response = pb.GenerateResponse()
-            self.generation.take_response(response)
+            self.state.take_response(response)
             self._take(response)
 
-    def _on_news(self):
-        if not self.wish.is_slow_reader or self.generation.has_ended:
+    def _on_output(self):
+        if not self.wish.is_slow_reader or self.state.has_ended:
             self.read()
 
     def _expected(self):

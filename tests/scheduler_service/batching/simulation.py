@@ -122,21 +122,21 @@ class Simulation:
         script = Script(**{f.name: wishes.pop(f.name) for f in fields(Script) if f.name in wishes})
         request = Request(prompt, max_tokens, Wish(script, **wishes), len(self.worker.scripts))
         self.worker.scripts += request.scripts
-        generation = request.generation
-        generation.on_end = lambda: self.live.pop(generation.stats)
-        self.live[generation.stats] = request
+        state = request.state
+        state.on_end = lambda: self.live.pop(state.stats)
+        self.live[state.stats] = request
         self.requests.append(request)
         self._start(request)
         return request
 
     def cancel(self, request):
-        for sequence in request.generation.sequences:
+        for sequence in request.state.sequences:
             self.events[f"cancel while {self._place(sequence)}"] += 1
         request.cancel()
         self._check()
 
     def answer(self, request, place=0):
-        sequences = [s for s in request.generation.sequences if not s.edited_logits]
+        sequences = [s for s in request.state.sequences if not s.edited_logits]
         request.answer(place)
         for sequence in sequences:
             self.events[f"resample while {self._place(sequence)}"] += bool(sequence.edited_logits)
@@ -152,8 +152,8 @@ class Simulation:
         self._set_up_worker(kv, cache, seed=len(self.steps))
         self.worker.scripts, self.planner.queues.num_preemptions = scripts, old.num_preemptions
         for request in self.live.values():
-            self._adopted.add(request.generation.stats)
-            for sequence in request.generation.sequences:
+            self._adopted.add(request.state.stats)
+            for sequence in request.state.sequences:
                 self.events[f"failover while {self._place(sequence)}"] += 1
                 self.planner.queues.adopt(sequence)
         self._check()
@@ -226,8 +226,8 @@ class Simulation:
         result = decode_result(self.worker.answer())
         if settle := self._settlers.popleft():
             settle(np.maximum(np.array(result.num_new_tokens, np.int32) - 1, 0))
-        step, news = self.planner.reconcile(result)
-        for progress in news:
+        step, outputs = self.planner.reconcile(result)
+        for progress in outputs:
             assert progress.sequence not in stale, "a stale result was passed on"
             if request := self.live.get(progress.sequence.stats):
                 self._accept(request, progress, step.number)
@@ -263,7 +263,7 @@ class Simulation:
         assert self.planner.num_preemptions == num_preemptions, "miscounted preemptions"
         for request in self.requests:
             may_fail = request.wish.script.fails_at is not None
-            assert request.usage or (may_fail and request.generation.error), "a request has no end"
+            assert request.usage or (may_fail and request.state.error), "a request has no end"
 
     def _first_in_line(self):
         """The oldest of the running tenants' firsts, unless one of its tenant's outranks it."""
@@ -275,7 +275,7 @@ class Simulation:
         return min([elder, *_own(waiting, elder)[:1]], key=_order)
 
     def _start(self, request):
-        request.generation.start(request.sequence, _CurrentQueues(self))
+        request.state.start(request.sequence, _CurrentQueues(self))
 
     def _submit(self, message):
         self.worker.submit(message)
@@ -338,15 +338,15 @@ class Simulation:
         events["logit rows at the limit"] += sent.num_logit_rows == self.limits.max_logit_rows
 
     def _accept(self, request, progress, step_number):
-        sequence, events, generation = progress.sequence, self.events, request.generation
-        before, num_new = generation.sequences, len(progress.token_ids)
+        sequence, events, state = progress.sequence, self.events, request.state
+        before, num_new = state.sequences, len(progress.token_ids)
         events["failed row"] += progress.fault == ROW_FAILED
         events["stuck row"] += progress.fault == ROW_STUCK
         events["run of tokens"] += num_new > 1
         events["stop inside a run"] += request.wish.stop_id in progress.token_ids[:-1]
-        generation.accept(progress, step_number, 0)
+        state.accept(progress, step_number, 0)
         assert len(sequence.token_ids) <= sequence.max_len, "a row ran past its length limit"
-        for child in set(generation.sequences).difference(before):
+        for child in set(state.sequences).difference(before):
             events["fork with no slot" if child.slot == NO_SLOT else "fork"] += 1
         if sequence.num_holds and not sequence.has_host_chosen_tokens:
             events["hold with a step in flight"] += sequence.num_steps_in_flight > 0
@@ -397,8 +397,8 @@ class Simulation:
             (num_shared + widths[0] * num_own) * self.kv.tokens_per_block <= self.max_model_len
             and widths[0] <= self.limits.max_batch_size
             and list(widths) == sorted(widths, reverse=True)
-            and not request.generation.stats.num_preemptions
-            and request.generation.stats not in self._adopted
+            and not request.state.stats.num_preemptions
+            and request.state.stats not in self._adopted
         )
 
     def _check_starts(self, started, seated, preempted):
@@ -428,7 +428,7 @@ class Simulation:
             self.planner.queues.waiting,
             self.planner.queues.parked,
         )
-        live = [s for request in self.live.values() for s in request.generation.sequences]
+        live = [s for request in self.live.values() for s in request.state.sequences]
         assert sorted([*running, *waiting, *parked], key=_order) == sorted(live, key=_order)
         assert all(s.num_holds for s in parked) and not any(s.num_holds for s in waiting)
         assert len({sequence.slot for sequence in running}) == len(running), "a slot is shared"

@@ -61,7 +61,7 @@ def test_a_long_prompt_keeps_steps_near_the_target_while_others_decode():
     streams = [simulation.add(tokens(4, seed), 60) for seed in range(4)]
     simulation.run_until(lambda: streams[-1].output)
     long = simulation.add(tokens(12_000, 9), 1)
-    simulation.run_until(lambda: long.generation.has_ended)
+    simulation.run_until(lambda: long.state.has_ended)
     sizes = [sum(step.scheduled_tokens.values()) for step in simulation.steps]
     assert STEP_SECONDS + TOKEN_SECONDS * max(sizes) <= 0.08
     assert max(sizes) == 640, "the largest multiple of 128 within the target"
@@ -81,7 +81,7 @@ def test_prompts_advance_when_no_step_can_meet_the_target():
     stream = simulation.add(tokens(4, 0), 200)
     simulation.run_until(lambda: len(stream.output) > 2)
     prompt = simulation.add(tokens(640, 1), 1)
-    simulation.run_until(lambda: prompt.generation.has_ended)
+    simulation.run_until(lambda: prompt.state.has_ended)
     assert [count for count in scheduled(simulation, prompt) if count] == [64] * 10
 
 

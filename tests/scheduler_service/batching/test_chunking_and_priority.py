@@ -70,9 +70,9 @@ def test_only_max_utilization_preempts_the_lowest_priority_for_a_higher(policy, 
     high = simulation.add(tokens(20, 2), 2, priority=HIGH)
     simulation.run_until(lambda: high.output)
     preempts = policy == "max-utilization"
-    assert not middle.generation.has_ended or not preempts
+    assert not middle.state.has_ended or not preempts
     simulation.finish()
-    assert (low.generation.stats.num_preemptions, simulation.planner.num_preemptions) == (
+    assert (low.state.stats.num_preemptions, simulation.planner.num_preemptions) == (
         (1, 1) if preempts else (0, 0)
     )
 
@@ -110,4 +110,4 @@ def test_nobody_is_preempted_for_one_that_waits_for_a_prefix():
     for seed in range(2):
         simulation.add(tokens(192, 0) + tokens(4, seed), 1, priority=HIGH)
     simulation.finish()
-    assert low.generation.stats.num_preemptions == 0
+    assert low.state.stats.num_preemptions == 0

@@ -39,7 +39,7 @@ def compete(simulation, shapes, num_steps):
 
 def steps_from_room_to_start(simulation, late):
     """Room comes free as the first request ends."""
-    simulation.run_until(lambda: any(r.generation.has_ended for r in simulation.requests))
+    simulation.run_until(lambda: any(r.state.has_ended for r in simulation.requests))
     start = len(simulation.steps)
     simulation.run_until(lambda: late.sequence in simulation.planner.queues.running)
     return len(simulation.steps) - start
@@ -70,15 +70,15 @@ def test_a_request_passes_another_tenants_that_wait_for_adapter_room(lookahead, 
     simulation.run_until(lambda: simulation.steps)
     late = add(simulation, B, adapter=make_adapter("b"))
     simulation.run_until(lambda: late.output)
-    assert sum(request.generation.has_ended for request in simulation.requests) <= 3
+    assert sum(request.state.has_ended for request in simulation.requests) <= 3
 
 
 def test_a_tenant_that_waits_out_of_view_comes_into_it(monkeypatch):
     monkeypatch.setattr(adapter_admission, "LOOKAHEAD", 2)
     simulation = Simulation(max_batch_size=1)
     requests = [add(simulation, Share(name)) for name in "aaabbbcccddd"]
-    simulation.run_until(lambda: sum(r.generation.has_ended for r in requests) == 4)
-    assert {r.wish.share.tenant for r in requests if r.generation.has_ended} == set("abcd")
+    simulation.run_until(lambda: sum(r.state.has_ended for r in requests) == 4)
+    assert {r.wish.share.tenant for r in requests if r.state.has_ended} == set("abcd")
 
 
 @pytest.mark.parametrize("chunking_policy", CHUNKING)
@@ -123,7 +123,7 @@ def test_a_tenant_that_leaves_between_requests_keeps_its_debt():
     simulation, served = Simulation(max_batch_size=1), Counter()
     for _ in range(6):
         request = add(simulation, B, 4, 24)
-        while not request.generation.has_ended:
+        while not request.state.has_ended:
             served += compete(simulation, {A: {"length": 4, "max_tokens": 2}}, 1)
     assert served[A] == pytest.approx(served[B], rel=0.25)
 
@@ -132,7 +132,7 @@ def test_tenants_that_have_left_are_forgotten(monkeypatch):
     monkeypatch.setattr(fairness, "MAX_DEBTORS", 3)
     simulation = Simulation(max_batch_size=1)
     requests = [add(simulation, Share(str(index))) for index in range(10)]
-    simulation.run_until(lambda: requests[-2].generation.has_ended)
+    simulation.run_until(lambda: requests[-2].state.has_ended)
     kept = simulation.planner.queues.tenants
     assert (len(kept), len(kept._debts)) == (1, 3)
     simulation.finish()
@@ -156,7 +156,7 @@ def test_a_priority_preempts_its_own_tenants_request_though_anothers_is_lower():
     simulation.advance()
     urgent = add(simulation, A, priority=1)
     simulation.finish()
-    assert [r.generation.stats.num_preemptions for r in (own, other, urgent)] == [1, 0, 0]
+    assert [r.state.stats.num_preemptions for r in (own, other, urgent)] == [1, 0, 0]
 
 
 def test_blocks_are_taken_from_the_tenant_that_is_furthest_ahead():

@@ -11,7 +11,7 @@ A, B = map(make_adapter, "ab")
 
 
 def tables(request):
-    return [sequence.blocks.tables[0][:] for sequence in request.generation.sequences]
+    return [sequence.blocks.tables[0][:] for sequence in request.state.sequences]
 
 
 @in_a_loop
@@ -25,7 +25,7 @@ def test_a_held_sequence_gives_up_its_slot_once_it_has_been_idle_too_long():
         assert simulation.plan() is None
     simulation.tick()
     assert simulation.planner.queues.parked == {idle.sequence}
-    simulation.run_until(lambda: other.generation.has_ended, serves_clients=False)
+    simulation.run_until(lambda: other.state.has_ended, serves_clients=False)
     simulation.finish()
     assert simulation.events["resume with edited logits"] == 1
 
@@ -88,7 +88,7 @@ def test_a_fork_is_not_held_back_for_one_that_waits_for_its_adapters_room(monkey
     monkeypatch.setattr(cache, "PATIENCE_STEPS", 0)
     simulation = Simulation(max_batch_size=1, cache=cache.AdapterCache(1, 1, 1))
     beams = simulation.add(tokens(4, 0), 3, beam_widths=(2,), adapter=A)
-    simulation.run_until(lambda: len(beams.generation.sequences) == 2)
+    simulation.run_until(lambda: len(beams.state.sequences) == 2)
     simulation.add(tokens(4, 1), 3, adapter=B, priority=1)
     simulation.finish()
     assert simulation.events["fork with no slot"]
@@ -102,7 +102,7 @@ def test_a_preempted_request_is_not_hidden_by_those_that_wait_for_its_adapters_r
     for adapter in (None, B, B, B):
         simulation.add(tokens(4, 1), 2, adapter=adapter, priority=1)
     simulation.finish()
-    assert preempted.generation.stats.num_preemptions
+    assert preempted.state.stats.num_preemptions
 
 
 def test_prompts_keep_their_order_while_a_higher_priority_waits_for_its_adapter():

@@ -43,7 +43,7 @@ def test_the_blocks_of_a_failed_step_are_not_reused():
     failed = simulation.add(tokens(100, 0), 8, fails_at=40)
     neighbour = simulation.add(tokens(5, 1), 8)
     simulation.finish()
-    assert failed.generation.error and not failed.output
+    assert failed.state.error and not failed.output
     assert neighbour.output == neighbour.expected
     # The first chunk shared its step with the neighbour's prompt, and the second one failed.
     assert num_cached_when_sent(simulation, tokens(100, 0)) == 16
@@ -107,7 +107,7 @@ def test_a_short_request_is_served_while_long_prompts_are_in_prefill(depth, num_
     long = [simulation.add(tokens(1200, i), 2) for i in range(num_long)]
     simulation.advance()
     short = simulation.add(tokens(10, 9), 4)
-    simulation.run_until(lambda: short.generation.has_ended)
+    simulation.run_until(lambda: short.state.has_ended)
     assert scheduled(simulation, short)[depth : depth + 4] == [10, 1, 1, 1]
     # The long prompt has all that the short request leaves.
     assert scheduled(simulation, long[0])[depth - 1 : depth + 4] == [64, 54, 63, 63, 63]

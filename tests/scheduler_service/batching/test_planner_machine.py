@@ -189,10 +189,10 @@ class PlannerMachine(RuleBasedStateMachine):
             while sum((s.share, s.priority) == (share, priority) for s in waiting) < 3:
                 simulation.add(random.choices(range(VOCAB_SIZE), k=length), 2, **wishes)
                 num_added += 1
-            if any(s.stats is first.generation.stats for s in simulation.planner.queues.running):
+            if any(s.stats is first.state.stats for s in simulation.planner.queues.running):
                 num_added = 0
             assert num_added < _MAX_OVERTAKERS, "a request starves"
-            return first.generation.has_ended
+            return first.state.has_ended
 
         simulation.run_until(has_ended)
         self.events["flood"] += 1

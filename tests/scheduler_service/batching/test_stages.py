@@ -55,7 +55,7 @@ def test_no_decode_starves_when_each_result_is_back_before_the_next_step():
     for _ in range(40):
         simulation.plan()
         simulation.deliver()
-    assert last.generation.num_generated > 5
+    assert last.state.num_generated > 5
 
 
 @in_a_loop

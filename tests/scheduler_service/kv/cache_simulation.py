@@ -195,7 +195,7 @@ class CacheSimulation(Simulation):
         num_public_tokens = request.wish.script.num_public_tokens
         sequence.blocks.num_public_blocks = num_public_tokens // self.kv.tokens_per_block
         if self.has_connector and sequence.num_scored is None:
-            self.traffic.load(sequence, lambda: request.generation.has_ended or start(request))
+            self.traffic.load(sequence, lambda: request.state.has_ended or start(request))
         else:
             start(request)
 
@@ -236,7 +236,7 @@ class CacheSimulation(Simulation):
         }
 
     def _check_pins(self):
-        for request in [r for r in self._pinners if r.generation.has_ended]:
+        for request in [r for r in self._pinners if r.state.has_ended]:
             self._pinners.remove(request)
             sequence = request.sequence
             if pin_id := sequence.kv_result.pin_id:

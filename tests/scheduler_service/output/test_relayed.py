@@ -9,7 +9,7 @@ from octavo_api.v1.worker_pb2 import GetInfoResponse
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.logits import Backlog, LogitsQueue
 from scheduler_service.output.relayed import Relayed
-from scheduler_service.output.request_state import Generation
+from scheduler_service.output.request_state import RequestState
 
 
 @pytest.fixture
@@ -49,14 +49,14 @@ def test_unread_logits_count_against_the_limit(relayed):
 def test_an_unread_encoders_output_counts_against_the_limit():
     info = GetInfoResponse(model_config={"hidden_size": 10, "encoder": {"max_tokens": 8}})
     model, backlog = ServedModel.of(info, None, ()), Backlog(100)
-    generation = Generation(GenerateRequest(), model, lambda: None, backlog, 1)
-    generation.start_relayed(None, 1)
+    state = RequestState(GenerateRequest(), model, lambda: None, backlog, 1)
+    state.start_relayed(None, 1)
     rows = {"encoder_output": [{"data": bytes(80), "num_rows": 2}], "embedding": bytes(4)}
-    generation.accept_relayed(GenerateResponse(**rows))
-    generation.take_response(response := GenerateResponse())
+    state.accept_relayed(GenerateResponse(**rows))
+    state.take_response(response := GenerateResponse())
     assert response == GenerateResponse(**rows) and not backlog.num_bytes
     for _ in range(2):
-        generation.accept_relayed(GenerateResponse(**rows))
-    assert "max_unread_logits_bytes" in generation.error.message
-    generation.close()
+        state.accept_relayed(GenerateResponse(**rows))
+    assert "max_unread_logits_bytes" in state.error.message
+    state.close()
     assert not backlog.num_bytes

@@ -186,8 +186,8 @@ class CacheSimulation:
 
     def deliver(self):
         self.pages.steps.popleft()
-        _, news = self.planner.reconcile(decode_result(self.worker.answer()))
-        for sequence, token_ids, logprobs, *_ in news:
+        _, outputs = self.planner.reconcile(decode_result(self.worker.answer()))
+        for sequence, token_ids, logprobs, *_ in outputs:
             remaining = self.live[sequence]
             assert (*token_ids, *logprobs) == remaining.popleft(), "not the undisturbed output"
             if not remaining:

@@ -8,7 +8,7 @@ import pytest
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1.worker_pb2 import AdapterCapacity, GetInfoResponse
-from scheduler_service.admission.engine_request import Order
+from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.model.model_info import Catalog
 from scheduler_service.routing.dispatcher import Dispatcher
@@ -22,9 +22,11 @@ def test_an_adapter_that_a_smaller_worker_cannot_hold_is_refused(tier):
     catalog.measure(
         [GetInfoResponse(adapters=AdapterCapacity(**own)) for own in (roomy, roomy | {tier: 3})]
     )
-    order = Order(Sequence(array("i", [5]), 1, 2, adapter=make_adapter("a", 4)), None, 0)
-    assert order.adapter_fits(AdapterCapacity(**roomy))
+    engine_request = EngineRequest(
+        Sequence(array("i", [5]), 1, 2, adapter=make_adapter("a", 4)), None, 0
+    )
+    assert engine_request.adapter_fits(AdapterCapacity(**roomy))
     dispatcher = Dispatcher(catalog, settings, "cache-aware", unavailable=None)
     with pytest.raises(OctavoError, match="4 pages do not fit every worker") as refusal:
-        dispatcher.submit(None, order)
+        dispatcher.submit(None, engine_request)
     assert (refusal.value.code, refusal.value.field) == (grpc.StatusCode.RESOURCE_EXHAUSTED, "lora")

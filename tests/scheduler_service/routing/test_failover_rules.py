@@ -68,7 +68,7 @@ def test_a_request_that_no_peer_can_take_waits_for_an_own_worker():
     tied, free, moved, workers = Request(), Request(), [], []
 
     async def run():
-        def submit(request, order):
+        def submit(request, engine_request):
             moved.append(request)
 
         async with running(submit, lambda: bool(workers), lambda it: it is free, 60) as failover:
