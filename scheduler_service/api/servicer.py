@@ -22,7 +22,7 @@ from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.adapter_rpcs import AdapterRpcs
 from scheduler_service.api.multiplex import MultiplexSession
 from scheduler_service.api.statuses import Context, statuses
-from scheduler_service.api.write_throttle import Turnstile
+from scheduler_service.api.write_throttle import WriteThrottle
 from scheduler_service.cluster.fleet import Fleet
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary
@@ -40,7 +40,7 @@ class ExecutorServicer(AdapterRpcs):
         self._fleet = fleet
         self._inputs = inputs
         self._metrics = metrics
-        self._turnstile = Turnstile()
+        self._write_throttle = WriteThrottle()
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         ended = asyncio.Event()
@@ -79,7 +79,7 @@ class ExecutorServicer(AdapterRpcs):
                     if state.has_response:
                         # A first token goes at once.
                         if state.num_generated > 1:
-                            await self._turnstile.wait()
+                            await self._write_throttle.wait()
                         response = GenerateResponse()
                         state.take_response(response)
                         await context.write(response)

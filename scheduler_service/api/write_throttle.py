@@ -7,7 +7,7 @@ from collections import deque
 _PASSES_PER_TURN = 8
 
 
-class Turnstile:
+class WriteThrottle:
     """Lets a few tasks write in each iteration of the event loop, in order of arrival.
 
     A step wakes the handler of each of its streams. If they all wrote at once, the next step's

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from octavo_api.discovery.adverts import BEAT_SECONDS, Noticeboard, is_reachable
+from octavo_api.discovery.adverts import BEAT_SECONDS, AdvertStore, is_reachable
 from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
 from scheduler_service.cluster.peer import ADAPTER_NAME_CHARS
 from scheduler_service.cluster.shares import share_out
-from scheduler_service.cluster.worker_pool import Members
+from scheduler_service.cluster.worker_pool import WorkerPool
 from scheduler_service.engine.driver import Engine
-from scheduler_service.model.model_info import Catalog
+from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.model.traits import mismatch
 
 _MAX_ADAPTERS = 256
@@ -29,18 +29,18 @@ class Directory:
 
     def __init__(
         self,
-        board: Noticeboard,
+        advert_store: AdvertStore,
         own: Advert,
-        members: Members,
-        catalog: Catalog,
+        worker_pool: WorkerPool,
+        model_info: ModelInfo,
         on_peers: Callable[[list[Advert]], None],
         can_serve: Callable[[], bool],
     ) -> None:
         self.strangers: dict[str, str] = {}  # schedulers of other models, with how they differ
-        self._board = board
+        self._advert_store = advert_store
         self._own = own
-        self._members = members
-        self._catalog = catalog
+        self._worker_pool = worker_pool
+        self._model_info = model_info
         self._on_peers = on_peers
         self._can_serve = can_serve
         # Each is kept until it would have expired, so that an emptied Redis changes nothing.
@@ -54,21 +54,21 @@ class Directory:
                 self._take_in(is_current)
                 await asyncio.sleep(BEAT_SECONDS)
         finally:
-            await self._board.close()
+            await self._advert_store.close()
 
     async def announce(self) -> None:
-        async with self._board.visit():
-            await self._board.post("schedulers", self._advert())
+        async with self._advert_store.visit():
+            await self._advert_store.post("schedulers", self._advert())
 
     def _advert(self) -> Advert:
         advert = Advert(
-            name=self._own.name, address=self._own.address, traits=self._catalog.peer_traits
+            name=self._own.name, address=self._own.address, traits=self._model_info.peer_traits
         )
-        advert.is_leaving = self._members.is_draining
-        for address, member in () if advert.is_leaving else self._members.all.items():
-            if member.info:
+        advert.is_leaving = self._worker_pool.is_draining
+        for address, worker in () if advert.is_leaving else self._worker_pool.all.items():
+            if worker.info:
                 advert.usable_workers.append(address)
-            if (engine := member.engine) and not engine.is_draining:
+            if (engine := worker.engine) and not engine.is_draining:
                 advert.workers.append(
                     WorkerLoad(
                         address=address,
@@ -80,10 +80,10 @@ class Directory:
         return advert
 
     async def _exchange(self) -> bool:
-        async with self._board.visit():
-            now = await self._board.post("schedulers", self._advert())
+        async with self._advert_store.visit():
+            now = await self._advert_store.post("schedulers", self._advert())
             for role in ("workers", "schedulers"):
-                for advert in await self._board.read(role, now):
+                for advert in await self._advert_store.read(role, now):
                     deadline = time.monotonic() + advert.expires_at - now
                     self._seen[role, advert.address] = advert, deadline
             return True
@@ -99,16 +99,16 @@ class Directory:
             elif role == "schedulers" and address != own.address and advert.traits:
                 others.append(advert)
         peers = self._sort_out(others)
-        for advert in peers if self._catalog.traits else others:
+        for advert in peers if self._model_info.traits else others:
             # Those on sockets belong to an `octavo serve`, and go when it does.
             held = (w.address for w in advert.workers if not w.address.startswith("unix:"))
             addresses.update(address for address in held if is_reachable(address, advert.host))
-        self._members.list_advertised(addresses)
+        self._worker_pool.list_advertised(addresses)
         self._on_peers(peers)
         self._take_share([peer for peer in peers if not peer.is_leaving], is_current)
 
     def _sort_out(self, others: list[Advert]) -> list[Advert]:
-        if not (traits := self._catalog.peer_traits):
+        if not (traits := self._model_info.peer_traits):
             return []
         strangers = {a.address: problem for a in others if (problem := mismatch(a.traits, traits))}
         for address, problem in strangers.items() - self.strangers.items():
@@ -118,23 +118,23 @@ class Directory:
 
     def _take_share(self, peers: list[Advert], is_current: bool) -> None:
         peers = [_as_seen_from_here(peer) for peer in peers]
-        roles = {a: m.info.role or "both" for a, m in self._members.all.items() if m.info}
+        roles = {a: m.info.role or "both" for a, m in self._worker_pool.all.items() if m.info}
         owners = share_out([self._advert(), *peers], roles) if is_current else {}
         holders = {worker.address: peer.address for peer in peers for worker in peer.workers}
         # With nowhere to send a request, it does not wait for a dead peer's advert to expire.
         wants_all = not (is_current and peers and self._can_serve())
         astray, self._rounds_astray = self._rounds_astray, {}
-        for address, member in self._members.all.items():
-            member.holder = holders.get(address, "")
+        for address, worker in self._worker_pool.all.items():
+            worker.holder = holders.get(address, "")
             is_ours = owners.get(address, self._own.name) == self._own.name
             # One that has yet to be checked may be another's share.
-            member.is_wanted = wants_all or (is_ours and address in owners)
-            engine = member.engine
-            if is_ours or member.holder or (engine and engine.is_draining):
+            worker.is_wanted = wants_all or (is_ours and address in owners)
+            engine = worker.engine
+            if is_ours or worker.holder or (engine and engine.is_draining):
                 continue
             self._rounds_astray[address] = num_rounds = astray.get(address, 0) + 1
             if not engine:
-                member.is_wanted |= num_rounds >= _ROUNDS_TO_CLAIM
+                worker.is_wanted |= num_rounds >= _ROUNDS_TO_CLAIM
             elif num_rounds >= _ROUNDS_TO_GIVE_UP:
                 logger.info("giving worker %s to scheduler %s", address, owners[address])
                 engine.is_draining = True

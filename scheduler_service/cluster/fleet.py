@@ -17,19 +17,19 @@ from octavo_api.settings.fleet import DEFAULT_WORKER_ADDRESS, FleetSettings
 from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission.engine_request import EngineRequest
-from scheduler_service.cluster.worker_pool import Member, Members, describe
+from scheduler_service.cluster.worker_pool import KnownWorker, WorkerPool, describe
 from scheduler_service.engine.adapter_loader import AdapterLoader
 from scheduler_service.engine.driver import Engine
 from scheduler_service.engine.stats import StatsLog
 from scheduler_service.events.feed import EventFeed
-from scheduler_service.model.model_info import Catalog
+from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
-    from scheduler_service.cluster.peer_registry import Neighbourhood
+    from scheduler_service.cluster.peer_registry import PeerRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -47,27 +47,29 @@ class Fleet:
         self.events = EventFeed()
         self.stats = StatsLog(settings)
         self._settings = settings
-        self._catalog = catalog = Catalog(settings)
-        self.public_prefixes = catalog.public_prefixes
+        self._model_info = model_info = ModelInfo(settings)
+        self.public_prefixes = model_info.public_prefixes
         self._engines: dict[str, Engine] = {}
-        self._dispatcher = Dispatcher(catalog, settings, fleet_settings.routing, self._unavailable)
+        self._dispatcher = Dispatcher(
+            model_info, settings, fleet_settings.routing, self._unavailable
+        )
         addresses = fleet_settings.worker_address
         if not (addresses or settings.redis):
             addresses = (DEFAULT_WORKER_ADDRESS,)
-        self._members = Members(
-            addresses, catalog, settings, credentials, self._drive, self._note_change
+        self._worker_pool = WorkerPool(
+            addresses, model_info, settings, credentials, self._drive, self._note_change
         )
-        self._neighbourhood: Neighbourhood | None = None
+        self._peers: PeerRegistry | None = None
         if settings.redis:
             # redis-py is slow to import, and most schedulers do without it.
             from scheduler_service.cluster import peer_registry
 
-            self._neighbourhood = peer_registry.Neighbourhood(
+            self._peers = peer_registry.PeerRegistry(
                 peer_registry.own_advert(self.name, fleet_settings, own_address),
                 settings,
                 credentials,
-                self._members,
-                catalog,
+                self._worker_pool,
+                model_info,
                 self._dispatcher,
                 self.changed.set,
             )
@@ -81,18 +83,18 @@ class Fleet:
 
     @property
     def is_draining(self) -> bool:
-        return self._members.is_draining
+        return self._worker_pool.is_draining
 
     @is_draining.setter
     def is_draining(self, is_draining: bool) -> None:
-        self._members.is_draining = is_draining
+        self._worker_pool.is_draining = is_draining
         for engine in self._engines.values():
             engine.is_draining |= is_draining
 
     def model(self) -> ServedModel:
-        if self._catalog.model is None:
+        if self._model_info.model is None:
             raise self._unavailable()
-        return self._catalog.model
+        return self._model_info.model
 
     def limits(self) -> RequestLimits:
         return self._served().limits
@@ -118,7 +120,7 @@ class Fleet:
         if not self._served().infos[0].HasField("adapters"):
             message = "lora: adapters are off; the worker was started with --no-adapters"
             raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, "lora")
-        return self._catalog.adapter_capacity
+        return self._model_info.adapter_capacity
 
     def prefetch(self, adapter: Adapter) -> None:
         for loader in self._loaders().values():
@@ -134,51 +136,51 @@ class Fleet:
         return sum(loader.reset_device() for loader in self._loaders().values())
 
     def status(self) -> list[executor_pb2.WorkerStatus]:
-        return [member.status() for member in list(self._members.all.values())]
+        return [worker.status() for worker in list(self._worker_pool.all.values())]
 
     def peer_status(self) -> list[executor_pb2.PeerStatus]:
-        return self._neighbourhood.status() if self._neighbourhood else []
+        return self._peers.status() if self._peers else []
 
     async def say_goodbye(self) -> None:
         """Once it drains. Its peers then need not wait for its advert to expire."""
-        if self._neighbourhood:
-            await self._neighbourhood.directory.announce()
+        if self._peers:
+            await self._peers.directory.announce()
 
     async def run(self) -> None:
-        jobs = [self._dispatcher.failover.run(), self._members.run()]
-        await asyncio.gather(*jobs, *([self._neighbourhood.run()] if self._neighbourhood else []))
+        jobs = [self._dispatcher.failover.run(), self._worker_pool.run()]
+        await asyncio.gather(*jobs, *([self._peers.run()] if self._peers else []))
 
-    def _served(self) -> Catalog:
-        if not (self._catalog.infos and (self._engines or self.is_live)):
+    def _served(self) -> ModelInfo:
+        if not (self._model_info.infos and (self._engines or self.is_live)):
             raise self._unavailable()
-        return self._catalog
+        return self._model_info
 
     def _loaders(self) -> dict[str, AdapterLoader]:
         return {address: e.adapters for address, e in self._engines.items() if e.adapters}
 
     def _note_change(self) -> None:
-        self._catalog.measure([m.info for m in self._members.all.values() if m.info])
+        self._model_info.measure([m.info for m in self._worker_pool.all.values() if m.info])
         self.changed.set()
 
     def _unavailable(self) -> OctavoError:
-        awaited = ", ".join(self._members.all) or "one to advertise in Redis"
+        awaited = ", ".join(self._worker_pool.all) or "one to advertise in Redis"
         return OctavoError(
             grpc.StatusCode.UNAVAILABLE, f"no worker is ready; waiting for {awaited}"
         )
 
     async def _drive(
         self,
-        member: Member,
+        worker: KnownWorker,
         lease: worker_pb2.LeaseResponse,
         stub: "WorkerAsyncStub",
         bulk_stub: "WorkerAsyncStub",
     ) -> None:
-        address, info, pool = member.address, member.info, self._dispatcher.router.own
+        address, info, pool = worker.address, worker.info, self._dispatcher.router.own
         assert info
         logger.info("leased worker %s (%s)", address, info.device_name)
         engine = Engine(address, info, lease, self._settings, bulk_stub, self.stats, self.events)
         engine.is_draining = self.is_draining
-        member.engine = self._engines[address] = engine
+        worker.engine = self._engines[address] = engine
         pool.add(engine)
         self._note_change()
         try:
@@ -187,12 +189,12 @@ class Fleet:
         except Exception as error:
             reason = f"lost worker {address}: {describe(error)}"
             logger.error(reason, exc_info=not isinstance(error, grpc.RpcError | ConnectionError))
-            engine.is_draining, member.info = True, None
+            engine.is_draining, worker.info = True, None
             self._dispatcher.displace(engine.evacuate(), reason)
         finally:
             pool.remove(engine)
             del self._engines[address]
-            member.engine = None
+            worker.engine = None
             self._note_change()
             for state, *_ in engine.evacuate():
                 state.fail(

@@ -14,7 +14,7 @@ from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.cluster.relay import OnError, Relay
 from scheduler_service.cluster.worker_pool import describe
 from scheduler_service.output.request_state import RequestState
-from scheduler_service.routing.router import Pool
+from scheduler_service.routing.router import TargetPool
 
 ADAPTER_NAME_CHARS = 16
 _POLL_SECONDS = 0.5
@@ -55,7 +55,7 @@ class Peer:
         self,
         advert: Advert,
         credentials: Credentials,
-        pool: Pool,
+        pool: TargetPool,
         index: KvIndex,
         on_error: OnError,
     ) -> None:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Collection
 from typing import NoReturn
 
-from octavo_api.discovery.adverts import Noticeboard, advertised_address
+from octavo_api.discovery.adverts import AdvertStore, advertised_address
 from octavo_api.discovery.redis_events import RedisEvents
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
@@ -16,8 +16,8 @@ from octavo_api.v1.executor_pb2 import PeerStatus
 from octavo_api.v1.fleet_pb2 import Advert
 from scheduler_service.cluster.directory import Directory
 from scheduler_service.cluster.peer import Peer, RemoteWorker
-from scheduler_service.cluster.worker_pool import Members
-from scheduler_service.model.model_info import Catalog
+from scheduler_service.cluster.worker_pool import WorkerPool
+from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.routing.dispatcher import Dispatcher
 from scheduler_service.routing.router import is_landmark
 
@@ -32,21 +32,21 @@ def own_advert(name: str, settings: FleetSettings, listening: str) -> Advert:
     return Advert(name=name, address=advertised_address(settings.advertise_address, listening))
 
 
-class Neighbourhood:
+class PeerRegistry:
     def __init__(
         self,
         own: Advert,
         settings: SchedulerSettings,
         credentials: Credentials,
-        members: Members,
-        catalog: Catalog,
+        worker_pool: WorkerPool,
+        model_info: ModelInfo,
         dispatcher: Dispatcher,
         on_change: Callable[[], None],
     ) -> None:
         url, prefix = settings.redis or "", settings.redis_prefix
-        board = Noticeboard(url, prefix, logger)
+        advert_store = AdvertStore(url, prefix, logger)
         self.directory = Directory(
-            board, own, members, catalog, self._hear, lambda: dispatcher.is_live
+            advert_store, own, worker_pool, model_info, self._hear, lambda: dispatcher.is_live
         )
         self._events = RedisEvents(url, prefix)
         self._credentials = credentials

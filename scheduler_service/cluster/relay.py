@@ -27,7 +27,7 @@ OnError = Callable[[RequestState, EngineRequest, OctavoError], None]
 logger = logging.getLogger(__name__)
 
 
-class _Passenger:
+class _RelayedRequest:
     def __init__(
         self, relay: "Relay", tag: int, state: RequestState, engine_request: EngineRequest
     ) -> None:
@@ -60,11 +60,11 @@ class Relay:
         self._on_error = on_error
         self._on_loss = on_loss
         self._tags = count(1)
-        self._open: dict[int, _Passenger] = {}
+        self._open: dict[int, _RelayedRequest] = {}
         self._starts: dict[int, pb.TaggedRequest] = {}
         self._cancels: set[int] = set()
         self._answers: list[pb.LogitsCallbackResult] = []
-        self._has_mail = asyncio.Event()
+        self._has_outgoing = asyncio.Event()
         self._last_problem = ""
         self._task: asyncio.Task[None] | None = None
 
@@ -79,16 +79,16 @@ class Relay:
         if adapter and not (has_logits(request) or request.lora.files or origin.adapter_digest):
             origin.seed, origin.adapter_digest = engine_request.first.sampling.seed, adapter.digest
             origin.model_digest = state.model.digest
-        self._open[tag] = passenger = _Passenger(self, tag, state, engine_request)
+        self._open[tag] = relayed = _RelayedRequest(self, tag, state, engine_request)
 
         def forget() -> None:
             if self._open.pop(tag, None) and self._starts.pop(tag, None) is None:
                 self._cancels.add(tag)
-                self._has_mail.set()
+                self._has_outgoing.set()
 
         state.on_end = forget
-        state.start_relayed(passenger, engine_request.first.num_prompt_tokens)
-        self._has_mail.set()
+        state.start_relayed(relayed, engine_request.first.num_prompt_tokens)
+        self._has_outgoing.set()
         self._task = self._task or asyncio.create_task(self._run())
 
     def cancel(self, tag: int) -> None:
@@ -96,23 +96,23 @@ class Relay:
             self._open[tag].state.lose_relay()
         else:
             self._cancels.add(tag)
-            self._has_mail.set()
+            self._has_outgoing.set()
 
     def answer(self, tag: int, result: pb.LogitsCallbackResult) -> None:
         self._answers.append(own := pb.LogitsCallbackResult())
         own.CopyFrom(result)
         own.tag = tag
-        self._has_mail.set()
+        self._has_outgoing.set()
 
     def reset(self, problem: str) -> None:
         """Ends the stream and hands back its requests. The next one opens another."""
         if self._task:
             self._task.cancel()
-        passengers, self._open, self._task = self._open, {}, None
+        requests, self._open, self._task = self._open, {}, None
         self._starts, self._cancels, self._answers = {}, set(), []
         message = f"lost scheduler {self._address}: {problem}"
-        for passenger in passengers.values():
-            self._hand_back(passenger, OctavoError(grpc.StatusCode.UNAVAILABLE, message))
+        for relayed in requests.values():
+            self._hand_back(relayed, OctavoError(grpc.StatusCode.UNAVAILABLE, message))
 
     async def _run(self) -> None:
         stream = self._stub.Multiplex()
@@ -137,13 +137,13 @@ class Relay:
     async def _write(self, stream: _Stream) -> None:
         # If the stream has ended, the reader gets the reason.
         with suppress(asyncio.InvalidStateError, grpc.RpcError):
-            while await self._has_mail.wait():
-                message = fill_message(self._take_mail())
+            while await self._has_outgoing.wait():
+                message = fill_message(self._take_outgoing())
                 if not (self._answers or self._starts):
-                    self._has_mail.clear()
+                    self._has_outgoing.clear()
                 await stream.write(message)
 
-    def _take_mail(self) -> Iterator[Mail]:
+    def _take_outgoing(self) -> Iterator[Mail]:
         """Not one queue, since a start that is cancelled before it is sent must leave it."""
         while self._cancels:
             yield self._cancels.pop()
@@ -153,24 +153,24 @@ class Relay:
             yield self._starts.pop(next(iter(self._starts)))
 
     def _deliver(self, tagged: pb.TaggedResponse) -> None:
-        if (passenger := self._open.get(tagged.tag)) is None:
+        if (relayed := self._open.get(tagged.tag)) is None:
             return
-        state = passenger.state
+        state = relayed.state
         if tagged.HasField("response"):
             if tagged.response.HasField("usage"):
                 del self._open[tagged.tag]
             state.accept_relayed(tagged.response)
         elif tagged.HasField("callback"):
-            passenger.open_callbacks.add(tagged.callback.callback_id)
+            relayed.open_callbacks.add(tagged.callback.callback_id)
             state.accept_relayed_callback(tagged.callback)
         else:
             del self._open[tagged.tag]
             error = OctavoError.from_proto(tagged.error)
             if error.code == grpc.StatusCode.UNAVAILABLE:
                 self._on_loss()
-            self._hand_back(passenger, error)
+            self._hand_back(relayed, error)
 
-    def _hand_back(self, passenger: _Passenger, error: OctavoError) -> None:
-        passenger.state.lose_relay()
-        if not passenger.state.has_ended:
-            self._on_error(passenger.state, passenger.engine_request, error)
+    def _hand_back(self, relayed: _RelayedRequest, error: OctavoError) -> None:
+        relayed.state.lose_relay()
+        if not relayed.state.has_ended:
+            self._on_error(relayed.state, relayed.engine_request, error)

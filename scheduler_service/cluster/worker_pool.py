@@ -17,7 +17,7 @@ from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
 from octavo_api.wire.limits import MAX_STEP_BYTES
 from scheduler_service.engine.device_defaults import step_timeout
 from scheduler_service.engine.driver import Engine
-from scheduler_service.model.model_info import Catalog, MismatchError
+from scheduler_service.model.model_info import MismatchError, ModelInfo
 
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
@@ -27,14 +27,14 @@ _RETRY_SECONDS = (0.05, 0.2)
 _MAX_TRIES_PER_SECOND = 100  # over all workers
 _INFO_TIMEOUT_SECONDS = 20
 _LEASE_TIMEOUT_SECONDS = 120
-_MAX_MEMBERS = 4096
+_MAX_WORKERS = 4096
 _FOR_STEPS = [("grpc.max_receive_message_length", MAX_STEP_BYTES)]
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Member:
+class KnownWorker:
     address: str
     is_static: bool
     is_listed: bool = True  # in the settings or in Redis
@@ -54,24 +54,24 @@ class Member:
 
 # Runs a lease to its end. The stubs are for steps and for bulk data.
 Drive = Callable[
-    [Member, worker_pb2.LeaseResponse, "WorkerAsyncStub", "WorkerAsyncStub"], Awaitable[None]
+    [KnownWorker, worker_pb2.LeaseResponse, "WorkerAsyncStub", "WorkerAsyncStub"], Awaitable[None]
 ]
 
 
-class Members:
+class WorkerPool:
     def __init__(
         self,
         addresses: Collection[str],
-        catalog: Catalog,
+        model_info: ModelInfo,
         settings: SchedulerSettings,
         credentials: Credentials,
         drive: Drive,
         on_change: Callable[[], None],
     ) -> None:
-        self.all = {address: Member(address, is_static=True) for address in addresses}
+        self.all = {address: KnownWorker(address, is_static=True) for address in addresses}
         self.is_draining = False
         self._has_static = bool(addresses)
-        self._catalog = catalog
+        self._model_info = model_info
         self._settings = settings
         self._credentials = credentials
         self._drive = drive
@@ -81,58 +81,58 @@ class Members:
     async def run(self) -> None:
         try:
             async with self._tasks:
-                for member in self.all.values():
-                    self._tasks.create_task(self._keep(member))
+                for worker in self.all.values():
+                    self._tasks.create_task(self._keep(worker))
                 await asyncio.Future()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     def list_advertised(self, addresses: set[str]) -> None:
         """One that is no longer listed stays for as long as it answers."""
-        if self._has_static and not self._catalog.model:
+        if self._has_static and not self._model_info.model:
             return  # The model is that of the workers that were asked for by address.
-        for member in self.all.values():
-            member.is_listed = member.is_static or member.address in addresses
-        for address in sorted(addresses - self.all.keys())[: _MAX_MEMBERS - len(self.all)]:
-            self.all[address] = member = Member(address, is_static=False, is_wanted=False)
-            self._tasks.create_task(self._keep(member))
+        for worker in self.all.values():
+            worker.is_listed = worker.is_static or worker.address in addresses
+        for address in sorted(addresses - self.all.keys())[: _MAX_WORKERS - len(self.all)]:
+            self.all[address] = worker = KnownWorker(address, is_static=False, is_wanted=False)
+            self._tasks.create_task(self._keep(worker))
 
-    async def _keep(self, member: Member) -> None:
+    async def _keep(self, worker: KnownWorker) -> None:
         async with (
-            open_async_channel(member.address, self._credentials, _FOR_STEPS) as channel,
-            open_async_channel(member.address, self._credentials, OWN_CONNECTION) as bulk_channel,
+            open_async_channel(worker.address, self._credentials, _FOR_STEPS) as channel,
+            open_async_channel(worker.address, self._credentials, OWN_CONNECTION) as bulk_channel,
         ):
             stub, bulk_stub = map(worker_pb2_grpc.WorkerStub, (channel, bulk_channel))
             backoff = Backoff(*_RETRY_SECONDS)
             while not self.is_draining:
                 try:
-                    await self._try(member, stub, bulk_stub)
+                    await self._try(worker, stub, bulk_stub)
                 except (grpc.RpcError, MismatchError) as error:
                     code = error.code() if isinstance(error, grpc.RpcError) else None
                     if code != grpc.StatusCode.FAILED_PRECONDITION:  # which is another's lease
-                        self._set_info(member, None)
-                        if code and not member.is_listed:
-                            logger.info("worker %s has left", member.address)
-                            del self.all[member.address]
+                        self._set_info(worker, None)
+                        if code and not worker.is_listed:
+                            logger.info("worker %s has left", worker.address)
+                            del self.all[worker.address]
                             return
-                    if (problem := describe(error)) != member.problem:
+                    if (problem := describe(error)) != worker.problem:
                         level = logging.INFO if code else logging.WARNING
-                        logger.log(level, "waiting for worker %s: %s", member.address, problem)
-                        member.problem = problem
+                        logger.log(level, "waiting for worker %s: %s", worker.address, problem)
+                        worker.problem = problem
                 await asyncio.sleep(
                     max(backoff.next_pause(), len(self.all) / _MAX_TRIES_PER_SECOND)
                 )
-                while member.info and member.is_listed and not member.is_wanted:
+                while worker.info and worker.is_listed and not worker.is_wanted:
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def _try(
-        self, member: Member, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"
+        self, worker: KnownWorker, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"
     ) -> None:
         info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_INFO_TIMEOUT_SECONDS)
-        model = await self._catalog.check(info, stub)
-        if self.is_draining or not member.is_wanted:
-            member.problem = ""
-            return self._set_info(member, info)
+        model = await self._model_info.check(info, stub)
+        if self.is_draining or not worker.is_wanted:
+            worker.problem = ""
+            return self._set_info(worker, info)
         request = worker_pb2.LeaseRequest(
             holder=f"{socket.gethostname()} pid {os.getpid()}",
             num_valid_token_ids=model.vocab_size,
@@ -142,14 +142,14 @@ class Members:
             lease = await stub.Lease(request, timeout=_LEASE_TIMEOUT_SECONDS)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-                self._set_info(member, info)
+                self._set_info(worker, info)
             raise
-        member.info, member.problem = info, ""
-        return await self._drive(member, lease, stub, bulk_stub)
+        worker.info, worker.problem = info, ""
+        return await self._drive(worker, lease, stub, bulk_stub)
 
-    def _set_info(self, member: Member, info: worker_pb2.GetInfoResponse | None) -> None:
-        if info != member.info:
-            member.info = info
+    def _set_info(self, worker: KnownWorker, info: worker_pb2.GetInfoResponse | None) -> None:
+        if info != worker.info:
+            worker.info = info
             self._on_change()
 
 

@@ -25,7 +25,7 @@ class MismatchError(Exception):
     """The worker cannot serve this scheduler's requests."""
 
 
-class Catalog:
+class ModelInfo:
     """The first worker to answer fixes the model, and the others must match it."""
 
     def __init__(self, settings: SchedulerSettings) -> None:

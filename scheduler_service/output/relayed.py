@@ -12,7 +12,7 @@ from scheduler_service.output.logits import LogitsQueue
 _PIECE_BYTES = 256 << 10
 
 
-class Uplink(Protocol):
+class RelayHandle(Protocol):
     def cancel(self) -> None: ...
 
     def answer(self, result: executor_pb2.LogitsCallbackResult) -> None: ...
@@ -32,9 +32,9 @@ class Relayed:
     """
 
     def __init__(
-        self, request: request_pb2.GenerateRequest, uplink: Uplink, logits: LogitsQueue
+        self, request: request_pb2.GenerateRequest, handle: RelayHandle, logits: LogitsQueue
     ) -> None:
-        self.uplink: Uplink | None = uplink  # until the peer is lost
+        self.handle: RelayHandle | None = handle  # until the peer is lost
         self.has_heard = False
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         # Why this scheduler cancelled it, which the peer does not know.

@@ -19,7 +19,7 @@ from scheduler_service.output.decoding import Decoding, Samples
 from scheduler_service.output.encoder_results import EncoderResults
 from scheduler_service.output.logits import Backlog, LogitsQueue
 from scheduler_service.output.prompt_scores import PromptScores
-from scheduler_service.output.relayed import Relayed, Uplink
+from scheduler_service.output.relayed import Relayed, RelayHandle
 from scheduler_service.output.sequence_output import Output, bytes_per_token
 from scheduler_service.output.timeline import Timeline
 
@@ -70,7 +70,7 @@ class RequestState:
         self._queues: RequestQueues
         self._decoding: Decoding | None = None
         self._relayed: Relayed | None = None  # in place of that, if a peer runs it
-        self._bookmark: Bookmark | None = None
+        self._resume_state: Bookmark | None = None
 
     @property
     def was_relayed(self) -> bool:
@@ -79,7 +79,7 @@ class RequestState:
     @property
     def can_rewind(self) -> bool:
         has_begun = self.has_started or (self._relayed and self._relayed.has_heard)
-        return bool(self._bookmark) and not (has_begun and has_logits(self.request))
+        return bool(self._resume_state) and not (has_begun and has_logits(self.request))
 
     @property
     def has_started(self) -> bool:
@@ -155,18 +155,18 @@ class RequestState:
         self._queues = queues
         self._decoding.move_to(queues)
 
-    def keep_bookmark(self) -> None:
-        self._bookmark = self._bookmark or Bookmark(self.request)
+    def keep_resume_state(self) -> None:
+        self._resume_state = self._resume_state or Bookmark(self.request)
 
     def rewind(self) -> None:
         """Drops what the client has not been sent. `request` then resumes from what it has."""
-        assert self._bookmark
-        self.request = self._bookmark.request()
+        assert self._resume_state
+        self.request = self._resume_state.request()
         self._decoding = self._relayed = self._prompt_scores = self._origin = None
         self._is_acknowledgement_due = False
 
-    def start_relayed(self, uplink: Uplink, num_prompt_tokens: int) -> None:
-        self._relayed = Relayed(self.request, uplink, self._logits)
+    def start_relayed(self, handle: RelayHandle, num_prompt_tokens: int) -> None:
+        self._relayed = Relayed(self.request, handle, self._logits)
         self.num_prompt_tokens = num_prompt_tokens
 
     def accept_relayed(self, response: pb.GenerateResponse) -> None:
@@ -190,7 +190,7 @@ class RequestState:
     def lose_relay(self) -> None:
         """Nothing more comes from the peer."""
         assert self._relayed
-        self._relayed.uplink = None
+        self._relayed.handle = None
         if self._relayed.is_cancelled:
             self.accept_relayed(self._relayed.last_words(self.num_prompt_tokens))
 
@@ -231,8 +231,8 @@ class RequestState:
         try:
             if not self.callbacks:
                 raise OctavoError.invalid("callback_results", "the request has no logits_callback")
-            if self._relayed and self._relayed.uplink:
-                self._relayed.uplink.answer(result)
+            if self._relayed and self._relayed.handle:
+                self._relayed.handle.answer(result)
             else:
                 sequence = self.callbacks.settle(result)
                 self._queues.resample(sequence, result.logits)
@@ -244,7 +244,7 @@ class RequestState:
             # The peer may hold text back, so the request ends with its last response.
             if not relayed.is_cancelled:
                 relayed.is_cancelled, relayed.cancel_reason = True, reason
-            (relayed.uplink.cancel if relayed.uplink else self.lose_relay)()
+            (relayed.handle.cancel if relayed.handle else self.lose_relay)()
         elif not self.has_ended:
             if self._decoding is None:
                 self._decoding = self._make_decoding(Output(self.request, self.model, (), 0), 0)
@@ -263,7 +263,7 @@ class RequestState:
 
     def close(self) -> None:
         if self._relayed:
-            self._relayed.uplink = None
+            self._relayed.handle = None
         self.finish(pb.FINISH_REASON_CANCELLED)
         self._logits.close()
         if self._encoded is not None:
@@ -304,8 +304,8 @@ class RequestState:
         if self._is_usage_due and not self._has_unsent():
             self._is_usage_due = False
             self._write_totals(response)
-        if self._bookmark:
-            self._bookmark.note(response)
+        if self._resume_state:
+            self._resume_state.note(response)
         return num_bytes
 
     def _make_decoding(

@@ -12,12 +12,12 @@ from octavo_api.wire.multiplex import MAX_REQUEST_BYTES
 from octavo_api.wire.resume import has_logits
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
 from scheduler_service.engine.driver import Displaced, Engine
-from scheduler_service.model.model_info import Catalog
+from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.failover import Failover
 from scheduler_service.routing.phases import Phases
 from scheduler_service.routing.roles import RolePools
-from scheduler_service.routing.router import Pool, Router, Target
+from scheduler_service.routing.router import Router, Target, TargetPool
 
 # The field of an error that says that the lost worker was at work on the request.
 _SUSPECT = "is_relayed"
@@ -28,7 +28,7 @@ _PEERS_OWN_REFUSALS = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_F
 class Dispatcher:
     def __init__(
         self,
-        catalog: Catalog,
+        model_info: ModelInfo,
         settings: SchedulerSettings,
         routing: str,
         unavailable: Callable[[], OctavoError],
@@ -44,7 +44,7 @@ class Dispatcher:
             lambda state: self.router.remote.is_live and self._may_relay(state),
             settings.worker_wait_seconds,
         )
-        self._catalog = catalog
+        self._model_info = model_info
         self._settings = settings
         self._unavailable = unavailable
         self._refused: WeakSet[RequestState] = WeakSet()  # by a peer
@@ -55,14 +55,14 @@ class Dispatcher:
 
     def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
         adapter = engine_request.first.adapter
-        if adapter and not engine_request.adapter_fits(self._catalog.adapter_capacity):
+        if adapter and not engine_request.adapter_fits(self._model_info.adapter_capacity):
             message = f"lora: the adapter's {adapter.num_pages} pages do not fit every worker"
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "lora")
         if self._settings.redis and not state.request.is_relayed:
-            state.keep_bookmark()
+            state.keep_resume_state()
         among = None
         if self._phases.applies_to(state):
-            among = self._phases.pool_for(state, engine_request, self._catalog.tokens_per_block)
+            among = self._phases.pool_for(state, engine_request, self._model_info.tokens_per_block)
         target = self._choose(engine_request, self._may_relay(state), among)
         if target is None:
             raise self._unavailable()
@@ -116,7 +116,7 @@ class Dispatcher:
         """For a request that starts again from what its client has seen."""
         first, model, has_reuse = (
             engine_request.first,
-            self._catalog.model,
+            self._model_info.model,
             self._settings.block_reuse,
         )
         assert model
@@ -139,15 +139,15 @@ class Dispatcher:
         return new
 
     def _choose(
-        self, engine_request: EngineRequest, may_relay: bool, among: Pool | None
+        self, engine_request: EngineRequest, may_relay: bool, among: TargetPool | None
     ) -> Target | None:
         if target := self.router.obvious_choice(may_relay, among):
             return target
-        first, size = engine_request.first, self._catalog.tokens_per_block
+        first, size = engine_request.first, self._model_info.tokens_per_block
         # The sequence keeps these hashes, so the planner need not make them.
         blocks, count = first.blocks, (first.num_prompt_tokens - 1) // size
         blocks.num_public_blocks = engine_request.num_public_tokens // size
-        blocks.extend_hashes(self._catalog.root_hash, first.token_ids, count, size)
+        blocks.extend_hashes(self._model_info.root_hash, first.token_ids, count, size)
         return self.router.choose(
             blocks.hashes[:count], size, blocks.adapter_digest, may_relay, among
         )

@@ -11,12 +11,12 @@ from scheduler_service.batching.step import Progress
 from scheduler_service.engine.driver import Engine
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.roles import RolePools
-from scheduler_service.routing.router import Pool, Target
+from scheduler_service.routing.router import Target, TargetPool
 
 
 class Phases:
     def __init__(
-        self, pools: RolePools, choose: Callable[[EngineRequest, Pool], Target | None]
+        self, pools: RolePools, choose: Callable[[EngineRequest, TargetPool], Target | None]
     ) -> None:
         self._pools = pools
         self._choose = choose
@@ -26,7 +26,7 @@ class Phases:
 
     def pool_for(
         self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int
-    ) -> Pool:
+    ) -> TargetPool:
         """The workers that suit it next, or all if none of those is left."""
         pools, kind = self._pools, state.request.request_type
         if not pools.num_with_roles:

@@ -2,17 +2,17 @@
 
 from scheduler_service.engine.driver import Engine
 from scheduler_service.engine.exports import Claim
-from scheduler_service.routing.router import Pool, Target
+from scheduler_service.routing.router import Target, TargetPool
 
 
-class RolePools(Pool):
+class RolePools(TargetPool):
     """All of them. A worker whose role is "both" is in each pool that it is able to serve."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.for_context, self.for_generation = Pool(), Pool()
+        self.for_context, self.for_generation = TargetPool(), TargetPool()
         # Those for generation that have a host pool, and so can fetch blocks.
-        self.receivers = Pool()
+        self.receivers = TargetPool()
         self.num_with_roles = 0
 
     def add(self, target: Target) -> None:
@@ -36,7 +36,7 @@ class RolePools(Pool):
                 return Claim(target.exports, tenant, hold_id)
         return None
 
-    def _pools_of(self, engine: Engine) -> list[Pool]:
+    def _pools_of(self, engine: Engine) -> list[TargetPool]:
         pools = [] if engine.role == "generation" else [self.for_context]
         if engine.role != "context":
             pools += [self.for_generation, *[self.receivers] * engine.has_host_pool]

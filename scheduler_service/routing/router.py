@@ -54,7 +54,7 @@ def is_landmark(block_hash: bytes) -> bool:
     return block_hash[-1] < 32
 
 
-class Pool:
+class TargetPool:
     """Some workers, and the hints that lead to them."""
 
     def __init__(self) -> None:
@@ -124,11 +124,11 @@ class Pool:
 class Router:
     """A choice may be confined to a pool of some of its own workers."""
 
-    def __init__(self, policy: str, own: Pool | None = None) -> None:
-        self.own, self.remote = own or Pool(), Pool()
+    def __init__(self, policy: str, own: TargetPool | None = None) -> None:
+        self.own, self.remote = own or TargetPool(), TargetPool()
         self._is_round_robin = policy == "round-robin"
 
-    def obvious_choice(self, may_relay: bool, among: Pool | None = None) -> Target | None:
+    def obvious_choice(self, may_relay: bool, among: TargetPool | None = None) -> Target | None:
         """Where no hashes are needed."""
         own, may_relay = among or self.own, may_relay and bool(self.remote.targets)
         if self._is_round_robin or (len(own.targets) == 1 and not may_relay):
@@ -141,7 +141,7 @@ class Router:
         tokens_per_block: int,
         adapter: str,
         may_relay: bool,
-        among: Pool | None = None,
+        among: TargetPool | None = None,
     ) -> Target | None:
         """The choice is booked at once, since caches and reports lag."""
         own, now = among or self.own, time.monotonic()
@@ -154,7 +154,7 @@ class Router:
             return None
         most = _MAX_LOAD_RATIO * min(target.num_requests for target, *_ in options) + _LOAD_SLACK
 
-        def cost(option: tuple[Target, Pool, int]) -> tuple[bool, bool, int, float]:
+        def cost(option: tuple[Target, TargetPool, int]) -> tuple[bool, bool, int, float]:
             target, pool, depth = option
             load = target.num_requests
             tokens = _REQUEST_TOKENS * load + _RELAY_TOKENS * (pool is self.remote)

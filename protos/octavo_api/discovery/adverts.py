@@ -60,7 +60,7 @@ def is_reachable(address: str, host: str) -> bool:
     return not is_local or host == socket.gethostname()
 
 
-class Noticeboard:
+class AdvertStore:
     """Writes and reads adverts, each of which expires unless its service keeps posting it."""
 
     def __init__(self, url: str, prefix: str, logger: logging.Logger) -> None:
