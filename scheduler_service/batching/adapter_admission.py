@@ -36,6 +36,10 @@ class AdapterAdmission:
     def on_add_paused(self, sequence: Sequence) -> None:
         """Is called when a sequence joins as if preempted, because its request has begun."""
 
+    def reorder(self, sequence: Sequence, order: tuple[float, int, int]) -> None:
+        """Changes the scheduling order of a sequence that has no slot."""
+        sequence.scheduling_order = order
+
     def on_start(self, sequence: Sequence) -> None:
         """Is called when a sequence starts or resumes."""
 

@@ -1,9 +1,10 @@
 """Admission: which waiting sequences start in a step."""
 
-from operator import attrgetter
+from operator import add, attrgetter
 
 from scheduler_service.batching.allocation import BlockAllocator
 from scheduler_service.batching.budget import Chunk, TokenBudget
+from scheduler_service.batching.conversations import Conversations
 from scheduler_service.batching.fairness import Turns
 from scheduler_service.batching.policies import CapacityPolicy
 from scheduler_service.batching.queues import RequestQueues
@@ -29,6 +30,7 @@ class Admission:
         self,
         queues: RequestQueues,
         policy: CapacityPolicy,
+        conversations: Conversations,
         step: StepPlan,
         budget: TokenBudget,
         allocator: BlockAllocator,
@@ -36,6 +38,7 @@ class Admission:
         self.blocked: Sequence | None = None  # the waiting sequence that lacks a slot or blocks
         self._queues = queues
         self._policy = policy
+        self._conversations = conversations
         self._step = step
         self._budget = budget
         self._allocator = allocator
@@ -83,12 +86,23 @@ class Admission:
                 self._num_kept_slots += waits_for_prefix
                 # One of lower priority would take its room, only to be preempted for it.
                 min_priority = sequence.priority
-            elif queues.kv.can_start(match, len(sequence.token_ids), spare):
-                self._start(chunk, match, num_tokens)
-                yield True
-            else:
+            elif not queues.kv.can_start(match, len(sequence.token_ids), spare):
                 self.blocked = sequence
                 return
+            elif self._would_evict_held_context(sequence, match, spare):
+                # A hold binds only its own tenant, so admission stays open to the others.
+                return
+            else:
+                self._start(chunk, match, num_tokens)
+                yield True
+
+    def _would_evict_held_context(
+        self, sequence: Sequence, match: PrefixMatch, spare: list[int]
+    ) -> bool:
+        if not (held := self._conversations.held_blocks(sequence)):
+            return False
+        fits = self._queues.kv.can_start(match, len(sequence.token_ids), [*map(add, spare, held)])
+        return not (fits or self._conversations.must_end_holds(sequence))
 
     def _start(self, chunk: Chunk, match: PrefixMatch, most: int) -> None:
         sequence, step = chunk.sequence, self._step

@@ -9,6 +9,7 @@ from scheduler_service.batching.allocation import BlockAllocator
 from scheduler_service.batching.beams import make_room_for_beam, stalled_beams
 from scheduler_service.batching.budget import CHUNKING, TokenBudget
 from scheduler_service.batching.cascade import CascadeFinder
+from scheduler_service.batching.conversations import ConversationLimits, Conversations
 from scheduler_service.batching.drafts import DraftLimits, DraftPolicy
 from scheduler_service.batching.fairness import Turns
 from scheduler_service.batching.pacer import Pacer
@@ -37,6 +38,7 @@ class PlannerLimits:
     brief_step_seconds: float = 0.0
     drafts: DraftLimits = field(default_factory=DraftLimits)
     num_stages: int = 1  # of the worker's pipeline parallelism
+    conversations: ConversationLimits = field(default_factory=ConversationLimits)
 
 
 class Planner:
@@ -64,6 +66,7 @@ class Planner:
         self._policy = policy
         self._adapters = adapters or AdapterAdmission()
         self.queues = RequestQueues(kv, limits.max_batch_size, self._adapters)
+        self._conversations = Conversations(self.queues, limits.conversations)
         self.drafts = DraftPolicy(limits.drafts)
         self._resources = step_resources(
             self.queues, limits.max_scored_tokens, limits.max_logit_rows
@@ -90,6 +93,7 @@ class Planner:
         if self._in_flight.is_full:
             return None
         queues, limits = self.queues, self._limits
+        self._conversations.begin_step()
         queues.tenants.sort(decodes_compete=len(queues.running) > limits.max_batch_tokens)
         if self._policy.preempts_for_priority:
             self._preempt_for_priority()
@@ -199,7 +203,9 @@ class Planner:
             self._resources,
         )
         self._allocator = BlockAllocator(queues, step)
-        self._admission = Admission(queues, self._policy, step, self._budget, self._allocator)
+        self._admission = Admission(
+            queues, self._policy, self._conversations, step, self._budget, self._allocator
+        )
 
     def _has_rivals(self, prefill: Sequence) -> bool:
         """Whether another tenant, or a higher priority that waits, may be due its tokens first."""

@@ -35,6 +35,9 @@ class RequestQueues:
         self.on_change: Callable[[], None] = lambda: None
         # This is called with a beam and a fork of it that has got a slot.
         self.on_fork: Callable[[Sequence, Sequence], None] = lambda parent, child: None
+        # These are called with a new sequence, and with one that is about to be removed.
+        self.on_add: Callable[[Sequence], None] = lambda sequence: None
+        self.on_remove: Callable[[Sequence], None] = lambda sequence: None
         self._adapters = adapters
         self._free_slots = list(reversed(range(num_slots)))
         self._serials = count()
@@ -49,7 +52,17 @@ class RequestQueues:
         self.tenants.join(sequence)
         self._enqueue(sequence)
         self._adapters.on_add(sequence)
+        self.on_add(sequence)
         self.on_change()
+
+    def move_up(self, sequence: Sequence, serial: int) -> None:
+        """Orders a sequence that has no slot as if it had arrived with an earlier one."""
+        if serial >= sequence.scheduling_order[1]:
+            return
+        if not sequence.num_holds:
+            self._dequeue(sequence)
+        self._adapters.reorder(sequence, (-sequence.priority, serial, next(self._serials)))
+        self._set_aside(sequence)
 
     def adopt(self, sequence: Sequence, goes_first: bool = True) -> None:
         """Takes a sequence from another worker, as if it had been preempted here or as a newcomer.
@@ -72,10 +85,12 @@ class RequestQueues:
             self._adapters.on_add_paused(sequence)
         else:
             self._adapters.on_add(sequence)
+        self.on_add(sequence)
         self.on_change()
 
     def remove(self, sequence: Sequence) -> None:
         """Removes a sequence, whether it ended, failed or was cancelled."""
+        self.on_remove(sequence)
         if result := sequence.kv_result:
             blocks = sequence.blocks
             if sequence.pin_seconds:

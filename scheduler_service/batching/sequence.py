@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from math import inf
 
 from octavo_api.v1 import kv_pb2, worker_pb2
 from octavo_api.v1.speculation_pb2 import LookaheadConfig
@@ -82,6 +83,7 @@ class Sequence:
     # The planner owns the remaining fields.
     # The lowest goes first. It has the negated priority, the time of arrival, and that of a fork.
     scheduling_order: tuple[float, int, int] = (0, 0, 0)
+    queued_time: float = inf  # by the KV manager's clock, once the planner has seen it
     slot: int = NO_SLOT
     adapter_slot: int | None = None  # valid while the sequence has a slot
     # The epoch changes whenever the sequence leaves its slot, which makes results in flight stale.

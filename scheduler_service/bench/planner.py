@@ -25,6 +25,7 @@ from scheduler_service.batching.planner import Planner, PlannerLimits
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan, StepResult
+from scheduler_service.bench.instant_worker import InstantWorker
 from scheduler_service.engine.step_codec import encode_step
 from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
@@ -38,8 +39,6 @@ _LIMITS = PlannerLimits(
     step_target_seconds=0.04,
     min_shared_tokens=8192,
 )
-# The made-up worker's time for a step, which the pacer learns from.
-_SECONDS_PER_STEP, _SECONDS_PER_TOKEN = 7e-3, 22e-6
 _TOKENS_PER_BLOCK = 16
 _VOCAB_SIZE = 128256
 _ADAPTERS = [Adapter(f"{index:064x}", Path(), 0, 8, 32) for index in range(32)]
@@ -99,7 +98,7 @@ class _PlannerBench:
         self._num_added = 0
         self._num_open = 0
         self._results: deque[StepResult] = deque()
-        self._num_computed: dict[Sequence, int] = {}
+        self._worker = InstantWorker()
         self._nanoseconds = dict.fromkeys(_PHASES, 0)
         self._row_counts: list[int] = []
         self._fill_pool(case.num_blocks)
@@ -153,7 +152,7 @@ class _PlannerBench:
             started = time.thread_time_ns()
             encode_step(step, 1).SerializeToString()
             self._charge("encode", started)
-            self._results.append(self._answer(step))
+            self._results.append(self._worker.answer(step))
         if self._results:
             self._reconcile()
 
@@ -166,20 +165,6 @@ class _PlannerBench:
                 self._gate.finish_load(load)
         return step
 
-    def _answer(self, step: StepPlan) -> StepResult:
-        for sequence in step.new_sequences:
-            self._num_computed[sequence] = sequence.num_computed
-        lengths, counts = [], []
-        for sequence, num_tokens in step.scheduled_tokens.items():
-            self._num_computed[sequence] += num_tokens
-            lengths.append(self._num_computed[sequence])
-            counts.append(int(lengths[-1] >= len(sequence.token_ids)))
-        epochs = [sequence.epoch for sequence in step.scheduled_tokens]
-        token_ids = self._tokens(sum(counts)).tolist()
-        logprobs = [0.0] * len(token_ids)
-        seconds = _SECONDS_PER_STEP + _SECONDS_PER_TOKEN * sum(step.scheduled_tokens.values())
-        return StepResult(step.number, epochs, lengths, counts, token_ids, logprobs, seconds)
-
     def _reconcile(self) -> None:
         result = self._results.popleft()
         started = time.thread_time_ns()
@@ -188,7 +173,7 @@ class _PlannerBench:
         self._row_counts.append(len(result.epochs))
         for sequence in (progress.sequence for progress in news):
             if len(sequence.token_ids) >= sequence.max_len:
-                del self._num_computed[sequence]
+                self._worker.forget(sequence)
                 self._num_open -= 1
                 started = time.thread_time_ns()
                 self._planner.queues.remove(sequence)

@@ -4,6 +4,7 @@ from octavo_api.block_hash import root_hash
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH, MAX_STEP_LOGITS_BYTES
+from scheduler_service.batching.conversations import ConversationLimits
 from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.planner import PlannerLimits
 from scheduler_service.kv.manager import KvManager
@@ -64,4 +65,5 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
             info.catch_up_cost,
         ),
         num_stages,
+        ConversationLimits(settings.kv_hold_seconds, settings.max_passed_over_seconds),
     )

@@ -4,9 +4,10 @@ from array import array
 from collections.abc import Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from math import inf
+from operator import countOf
 from typing import NamedTuple, Protocol
 
-from scheduler_service.kv.eviction import DEFAULT_PRIORITY, EvictionOrder
+from scheduler_service.kv.eviction import DEFAULT_PRIORITY, LRU, EvictionOrder, TurnRules
 from scheduler_service.kv.prefix_index import Contents, PrefixIndex
 
 
@@ -36,11 +37,11 @@ class BlockPool:
     - empty.
     """
 
-    def __init__(self, num_blocks: int, watcher: Watcher) -> None:
+    def __init__(self, num_blocks: int, watcher: Watcher, rules: TurnRules = LRU) -> None:
         self.num_blocks = num_blocks
         self.num_allocations = self.num_evictions = 0
         self.index = PrefixIndex(num_blocks)
-        self.order = EvictionOrder(num_blocks)
+        self.order = EvictionOrder(num_blocks, rules)
         self.priorities = bytearray([DEFAULT_PRIORITY]) * num_blocks
         self._watcher = watcher
         self._num_owners = [0] * num_blocks
@@ -86,6 +87,9 @@ class BlockPool:
     def is_shared(self, block: int) -> bool:
         return self._num_owners[block] > 1
 
+    def num_unshared(self, blocks: Iterable[int]) -> int:
+        return countOf(map(self._num_owners.__getitem__, blocks), 1)
+
     def retention(self, block: int) -> Retention:
         """Returns the block's priority, with the time for which it still holds."""
         seconds = min(self._durations[block], self._expiries[block] - self._now)
@@ -106,6 +110,7 @@ class BlockPool:
         blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
         for block in blocks:
             self._num_owners[block] = 1
+            self.order.levels[block] = 0
         self.num_allocations += count
         return blocks
 
@@ -165,7 +170,7 @@ class BlockPool:
 
     def refresh(self, now: float) -> None:
         """Sets the pool's clock, and ends the retentions that have run out."""
-        self._now = now
+        self._now = self.order.now = now
         while self._timers and self._timers[0][0] <= now:
             expiry, _, block = heappop(self._timers)
             if self._expiries[block] != expiry:

@@ -1,10 +1,30 @@
 """The order in which a pool's unused blocks are evicted."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import NamedTuple
 
 MAX_PRIORITY = 100
 DEFAULT_PRIORITY = 35
 _OFFLOADED = MAX_PRIORITY + 1
+# A block's level is the number of its conversation's earlier turns, up to this.
+_MAX_LEVEL = 3
+# The default priority has a queue for each level.
+_LEVEL_QUEUES = (DEFAULT_PRIORITY, *range(_OFFLOADED + 1, _OFFLOADED + 1 + _MAX_LEVEL))
+
+
+class TurnRules(NamedTuple):
+    """How blocks of the default priority are kept for conversations. Zeros give plain LRU."""
+
+    # The more turns a conversation has had, the likelier it is to have another. So each level
+    # makes a block count as having been used this much later.
+    seconds_per_level: float = 0.0
+    # Blocks that were released within this time go last, since their next turn may be on its way.
+    hold_seconds: float = 0.0
+
+
+LRU = TurnRules()
 
 
 class EvictionOrder:
@@ -15,10 +35,15 @@ class EvictionOrder:
     A dict of this size would stall a step whenever Python resized it.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, rules: TurnRules) -> None:
         self.length = self.num_offloaded = 0
+        self.now = 0.0
+        self.levels = bytearray(num_blocks)
+        self._rules = rules
+        self._times = array("d", [0.0]) * num_blocks  # at which each block was added
+        self._has_levels = False
         self._num_blocks = num_blocks
-        self._next = list(range(num_blocks + _OFFLOADED + 1))
+        self._next = list(range(num_blocks + _LEVEL_QUEUES[-1] + 1))
         self._previous = self._next[:]
         self._priorities = bytearray(num_blocks)
         self._is_offloaded = bytearray(num_blocks)
@@ -31,10 +56,21 @@ class EvictionOrder:
                 yield block
                 block = self._next[block]
 
+    def favour(self, blocks: Iterable[int], num_earlier_turns: int) -> None:
+        """Raises the level of blocks that are not in the order, until they are allocated again."""
+        level, levels = min(num_earlier_turns, _MAX_LEVEL), self.levels
+        if not (level and self._rules.seconds_per_level):
+            return
+        self._has_levels = True
+        for block in blocks:
+            if levels[block] < level:
+                levels[block] = level
+
     def add(self, block: int, priority: int) -> None:
-        self._priorities[block] = priority
+        self._priorities[block], self._times[block] = priority, self.now
         self._used_priorities |= 1 << priority
-        self._link(block, priority)
+        is_default = priority == DEFAULT_PRIORITY
+        self._link(block, _LEVEL_QUEUES[self.levels[block]] if is_default else priority)
 
     def remove(self, block: int) -> None:
         before, after = self._previous[block], self._next[block]
@@ -65,11 +101,27 @@ class EvictionOrder:
 
     def _first_not_offloaded(self) -> int | None:
         while priorities := self._used_priorities:
-            head = self._num_blocks + (priorities & -priorities).bit_length() - 1
-            if self._next[head] != head:
-                return self._next[head]
+            priority = (priorities & -priorities).bit_length() - 1
+            if priority == DEFAULT_PRIORITY and self._has_levels:
+                block = self._first_of_any_level()
+            else:
+                block = self._next[self._num_blocks + priority]
+            if block < self._num_blocks:
+                return block
             self._used_priorities &= priorities - 1
         return None
+
+    def _first_of_any_level(self) -> int:
+        """Returns a queue's head, which is not a block, if all levels are empty."""
+        seconds_per_level, hold_seconds = self._rules
+        first, first_key = self._num_blocks, (True, inf)
+        for level, queue in enumerate(_LEVEL_QUEUES):
+            if (block := self._next[self._num_blocks + queue]) < self._num_blocks:
+                time = self._times[block]
+                key = (self.now - time < hold_seconds, time + level * seconds_per_level)
+                if key < first_key:
+                    first, first_key = block, key
+        return first
 
     def _link(self, block: int, ring: int) -> None:
         head = self._num_blocks + ring

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from octavo_api.v1 import kv_pb2
 from scheduler_service.kv.block_pool import BlockPool, Retention
 from scheduler_service.kv.events import BlockState, EventLog
+from scheduler_service.kv.eviction import TurnRules
 from scheduler_service.kv.prefix_index import Contents
 from scheduler_service.kv.transfers import TransferLog
 
@@ -32,12 +33,13 @@ class CacheGroup:
         rules: OffloadRules,
         transfers: TransferLog,
         events: EventLog,
+        turn_rules: TurnRules,
     ) -> None:
         self.index = index
         self.spec = spec
         self.tokens_per_block = tokens_per_block
-        self.device = BlockPool(spec.num_blocks, self)
-        self.host = BlockPool(spec.num_host_blocks, self)
+        self.device = BlockPool(spec.num_blocks, self, turn_rules)
+        self.host = BlockPool(spec.num_host_blocks, self, turn_rules)
         self.num_offloaded = self.num_onboarded = 0
         # These host blocks stay owned until the connector has saved them.
         self.unsaved: list[int] = []
@@ -197,5 +199,6 @@ class CacheGroup:
         retention = self.device.retention(block)
         self.host.cache(host_block, index.hashes[block], index.contents[block], retention)
         self._last_transfers[block] = self._transfers.add(self.index, True, block, host_block)
+        self.host.order.favour([host_block], self.device.order.levels[block])
         self.num_offloaded += 1
         return host_block

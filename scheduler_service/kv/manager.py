@@ -8,7 +8,7 @@ from octavo_api.block_hash import short_block_hash
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2
 from scheduler_service.kv.events import EventLog
-from scheduler_service.kv.eviction import MAX_PRIORITY
+from scheduler_service.kv.eviction import MAX_PRIORITY, TurnRules
 from scheduler_service.kv.group import CacheGroup, OffloadRules
 from scheduler_service.kv.kinds import make_kinds
 from scheduler_service.kv.kinds.base import CacheKind, HasBlock, PagedCache
@@ -59,9 +59,10 @@ class KvManager:
             settings.kv_offload_min_priority if settings.block_reuse else MAX_PRIORITY + 1
         )
         rules = OffloadRules(min_priority, self.blocks_for(2 * max_step_tokens), has_connector)
+        turn_rules = TurnRules(settings.kv_seconds_per_turn, settings.kv_hold_seconds)
         logged = [(it, self.events) for it in specs] + [(it, silent) for it in unlisted_specs]
         groups = [
-            CacheGroup(index, spec, size, rules, self.transfers, events)
+            CacheGroup(index, spec, size, rules, self.transfers, events, turn_rules)
             for index, (spec, events) in enumerate(logged)
         ]
         self.kinds = make_kinds(groups, root_hash)
@@ -79,7 +80,7 @@ class KvManager:
             kind.allows_partial_reuse for kind in self.kinds
         )
         self._copies_partial_blocks = settings.copy_on_partial_reuse
-        self._now = 0.0
+        self.now = 0.0
 
     @property
     def num_allocations(self) -> tuple[int, int]:
@@ -212,6 +213,13 @@ class KvManager:
         child.num_announced, child.num_blocks = [0] * len(self.paged), parent.num_blocks
         child.num_published, child.num_written = parent.num_published, parent.num_written
 
+    def num_unshared(self, blocks: SequenceBlocks) -> list[int]:
+        """Counts, for each paged group, the blocks that the sequence alone owns."""
+        return [
+            pool.num_unshared(live_blocks(table))
+            for pool, table in zip(self.pools, blocks.tables, strict=False)
+        ]
+
     def is_shared(self, blocks: SequenceBlocks, position: int) -> bool:
         index = position // self.tokens_per_block
         return index < blocks.num_blocks and self.pools[0].is_shared(blocks.tables[0][index])
@@ -259,13 +267,15 @@ class KvManager:
             found.append(
                 [block for it in hashes if (block := kind.pool.index.find(it)) is not None]
             )
-        pin_id = self.pins.add(blocks.salt, found, self._now + seconds)
+        pin_id = self.pins.add(blocks.salt, found, self.now + seconds)
         return pin_id, sum(map(len, found)) if pin_id else 0
 
     def release(self, blocks: SequenceBlocks, token_ids: Sequence[int], last_step: int) -> None:
         """Gives up a sequence's blocks, which steps up to `last_step` may still touch."""
         self._finish(blocks, token_ids)
         for kind in self.kinds:
+            if blocks.num_earlier_turns:
+                kind.pool.order.favour(kind.owned(blocks), blocks.num_earlier_turns)
             kind.release(blocks, last_step)
         blocks.clear()
 
@@ -281,7 +291,7 @@ class KvManager:
 
     def refresh(self, now: float) -> None:
         """Sets the clock, which ends the retentions, pins and holds that have run out."""
-        self._now = now
+        self.now = now
         for group in self.groups:
             group.device.refresh(now)
             group.host.refresh(now)

@@ -76,6 +76,20 @@ class KvCacheSettings(RedisSettings):
     kv_offload_min_priority: int = setting(
         30, "Blocks of a lower priority never go to the host.", range=(0, 100)
     )
+    kv_hold_seconds: float = setting(
+        2.0, "How long a conversation's context is kept for its next turn.", range=(0, 3600)
+    )
+    kv_seconds_per_turn: float = setting(
+        60.0,
+        "How much longer a conversation's blocks stay cached for each earlier turn, up to three. "
+        "0 evicts the least recently used.",
+        range=(0, 1e6),
+    )
+    max_passed_over_seconds: float = setting(
+        30.0,
+        "Longest that a request waits while its tenant's cached conversations go first.",
+        range=(0, 3600),
+    )
     kv_pin_share: float = setting(0.25, "Most of a pool that pins may hold.", range=(0, 0.9))
     max_pin_seconds: float = setting(3600.0, "Longest pin.", range=(0, 1e7))
     context_hold_seconds: float = setting(

@@ -112,6 +112,16 @@ class AdapterCache(AdapterAdmission):
             self._task_of[sequence] = task
         self._always_consider(sequence)
 
+    def reorder(self, sequence: Sequence, order: tuple[float, int, int]) -> None:
+        task = self._task_of.get(sequence)
+        if task and sequence in task.queued:
+            super().reorder(sequence, order)
+            return
+        own = self._always_considered[sequence.share.tenant]
+        del own[bisect_left(own, sequence.scheduling_order, key=_order)]
+        super().reorder(sequence, order)
+        self._always_consider(sequence)
+
     def on_start(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
         if task := self._task_of.get(sequence):

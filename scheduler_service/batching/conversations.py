@@ -1,0 +1,142 @@
+"""Conversation-aware scheduling: a conversation's next turn gets the context of its last one.
+
+When conversations outgrow the KV pool, first-come admission and LRU eviction together evict each
+context just before it returns. So a turn that continues a cached context takes its conversation's
+place in the queue, and newer requests leave that context alone for a moment between turns.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+from scheduler_service.batching.queues import RequestQueues
+from scheduler_service.batching.sequence import NO_SLOT, Sequence
+
+_MAX_ENDED_TURNS = 1 << 15
+# Recognising a turn hashes its prompt, so a burst of arrivals is spread over several steps.
+_MAX_TOKENS_PER_STEP = 1 << 16
+# A tenant's return rate is a running mean of whether its contexts came back within the hold.
+# Below the least rate, as with requests that have no next turn, holds would only waste room.
+_RATE_WEIGHT = 0.125
+_LEAST_RETURN_RATE = 0.1
+_MAX_RATES = 1 << 12
+
+
+class ConversationLimits(NamedTuple):
+    hold_seconds: float = 0.0
+    # While one of a tenant's requests has waited this long, its conversations get no preference.
+    max_passed_over_seconds: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class _EndedTurn:
+    tenant: str
+    scheduling_order: tuple[float, int, int]
+    num_turns: int  # of its conversation, with this one
+    num_blocks: list[int]  # that its end freed, in each paged group
+    end_time: float
+
+
+class Conversations:
+    """Recognises a conversation by its block hashes, which are private to a tenant."""
+
+    def __init__(self, queues: RequestQueues, limits: ConversationLimits) -> None:
+        self._queues = queues
+        self._kv = queues.kv
+        self._limits = limits
+        self._arrivals: dict[Sequence, None] = {}  # not yet recognised, oldest first
+        # Each is filed under the hash of a block that its next turn should have too.
+        self._ended: OrderedDict[bytes, _EndedTurn] = OrderedDict()
+        self._holds: dict[_EndedTurn, None] = {}  # oldest first
+        self._num_held = 0  # blocks, summed over the holds and the paged groups
+        self._return_rates: OrderedDict[str, float] = OrderedDict()
+        queues.on_add, queues.on_remove = self._arrivals.setdefault, self._end_turn
+
+    def begin_step(self) -> None:
+        """Recognises the sequences that have arrived, and ends the holds that have run out."""
+        num_tokens = 0
+        while self._arrivals and num_tokens < _MAX_TOKENS_PER_STEP:
+            del self._arrivals[sequence := next(iter(self._arrivals))]
+            sequence.queued_time = self._kv.now
+            num_tokens += self._recognise(sequence)
+        oldest_end = self._kv.now - self._limits.hold_seconds
+        while self._holds and (turn := next(iter(self._holds))).end_time <= oldest_end:
+            self._end_hold(turn, has_returned=False)
+
+    def held_blocks(self, candidate: Sequence) -> list[int]:
+        """Returns how many free blocks of each paged group a waiting sequence must leave alone.
+
+        They hold the contexts of its own tenant's conversations that come before it in the
+        scheduling order. The list is empty if there are none, or if there is room for all.
+        """
+        tenant, order = candidate.share.tenant, candidate.scheduling_order
+        if not self._holds or self._return_rates.get(tenant, 0) < _LEAST_RETURN_RATE:
+            return []
+        num_wanted = self._num_held + self._kv.blocks_for(candidate.max_len)
+        if all(pool.num_free >= num_wanted for pool in self._kv.pools):
+            return []
+        earlier = [it for it in self._holds if it.tenant == tenant and it.scheduling_order < order]
+        return [sum(counts) for counts in zip(*(it.num_blocks for it in earlier), strict=True)]
+
+    def must_end_holds(self, candidate: Sequence) -> bool:
+        """Whether a sequence that lacks room only because of holds must start all the same."""
+        is_idle = all(sequence.num_holds for sequence in self._queues.running)
+        return is_idle or self._is_overdue(self._queues.tenants.of(candidate).waiting)
+
+    def _recognise(self, sequence: Sequence) -> int:
+        """Returns how many tokens it had to hash."""
+        if not self._ended:
+            return 0
+        kv, blocks = self._kv, sequence.blocks
+        size, num_hashed = kv.tokens_per_block, len(blocks.hashes)
+        count = (len(sequence.token_ids) - 1) // size
+        blocks.extend_hashes(kv.root_hash, sequence.token_ids, count, size)
+        if key := next(filter(self._ended.__contains__, reversed(blocks.hashes)), None):
+            turn = self._ended.pop(key)
+            blocks.num_earlier_turns = turn.num_turns
+            if turn in self._holds:
+                self._end_hold(turn, has_returned=True)
+            if sequence.slot == NO_SLOT and any(group.has(key) for group in kv.groups):
+                own = self._queues.tenants.of(sequence)
+                prefills = (other for other in own.running if not other.is_decode)
+                if not self._is_overdue(chain(own.waiting, prefills)):
+                    self._queues.move_up(sequence, turn.scheduling_order[1])
+        return (len(blocks.hashes) - num_hashed) * size
+
+    def _end_turn(self, sequence: Sequence) -> None:
+        self._arrivals.pop(sequence, None)
+        blocks, size = sequence.blocks, self._kv.tokens_per_block
+        num_full = (sequence.num_prompt_tokens - 1) // size
+        if sequence.is_beam or not blocks.num_public_blocks < num_full <= blocks.num_published:
+            return
+        # A next turn may rewrite the end of this prompt, and strangers may share its start.
+        # So the key lies in the middle of what was new in it.
+        first_new = max((sequence.stats.num_cached_tokens or 0) // size, blocks.num_public_blocks)
+        key = blocks.hashes[min((first_new + num_full) // 2, num_full - 1)]
+        turn = _EndedTurn(
+            sequence.share.tenant,
+            sequence.scheduling_order,
+            blocks.num_earlier_turns + 1,
+            self._kv.num_unshared(blocks),
+            self._kv.now,
+        )
+        self._ended[key] = turn
+        self._holds[turn] = None
+        self._num_held += sum(turn.num_blocks)
+        if len(self._ended) > _MAX_ENDED_TURNS:
+            self._ended.popitem(last=False)
+
+    def _end_hold(self, turn: _EndedTurn, *, has_returned: bool) -> None:
+        del self._holds[turn]
+        self._num_held -= sum(turn.num_blocks)
+        rates = self._return_rates
+        rate = rates.pop(turn.tenant, 0.0)
+        rates[turn.tenant] = rate + _RATE_WEIGHT * (has_returned - rate)
+        if len(rates) > _MAX_RATES:
+            rates.popitem(last=False)
+
+    def _is_overdue(self, sequences: Iterable[Sequence]) -> bool:
+        latest = self._kv.now - self._limits.max_passed_over_seconds
+        return any(sequence.queued_time <= latest for sequence in sequences)
