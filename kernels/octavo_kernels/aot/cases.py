@@ -257,11 +257,9 @@ def _mla(dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False) -> N
     turned = mla.rotate_heads(turning, places, cos_sin, True)
     mla.attend_latents(absorbed, turned, rows, batch, 0.1, selected)
     if can_expand(dtype, META) and not is_sparse:
-        scratch, lists = (
-            allocate_scratch(num_heads, _CONTEXT_TOKENS, dtype, META),
-            [_ints(16) for _ in range(5)],
-        )
-        tiles = replace(batch.tiles, expanded=ExpandedRows(*lists, scratch))
+        scratch, words = allocate_scratch(num_heads, _CONTEXT_TOKENS, dtype, META), _ints(16)
+        expanded = ExpandedRows(words, words, words, words, words, scratch)
+        tiles = replace(batch.tiles, expanded=expanded)
         weights, out = (new(num_heads, latent, 128), new(num_heads, 128, latent)), new(*plain.shape)
         mla.attend_expanded(plain, turned, rows, *weights, replace(batch, tiles=tiles), 0.1, out)
 
