@@ -47,7 +47,7 @@ def assert_all_end(served, victim):
 
 
 class TestTensorsUnderTorchrun(AnyLayout):
-    """GPT-2 has fused, transposed matrices with biases."""
+    """GPT-2 has fused, transposed matrices with biases. The worker drafts trees."""
 
     adapter_kinds, tp = GPT2_KINDS, 2
 
@@ -55,10 +55,10 @@ class TestTensorsUnderTorchrun(AnyLayout):
     @classmethod
     def served(cls, tmp_path_factory):
         model, folder = saved(tmp_path_factory, "gpt2", n_head=4)
-        port = free_port()
+        port, flags = free_port(), ("--tp", 2, "--speculation", "lookahead")
         torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
         torchrun += ("--master-addr", "127.0.0.1", "--master-port", port, "--no-python")
-        with start_ranks(folder, "--tp", 2, launcher=torchrun, GLOO_SOCKET_IFNAME="lo") as worker:
+        with start_ranks(folder, *flags, launcher=torchrun, GLOO_SOCKET_IFNAME="lo") as worker:
             try:
                 with serving(model, folder, worker) as served:
                     yield served
@@ -73,7 +73,7 @@ class TestTensorsUnderTorchrun(AnyLayout):
 
 
 class TestStages(AnyLayout):
-    """The first stage has only sliding layers and the second only a full one."""
+    """The first stage has only sliding layers and the second a full one. Both draft n-grams."""
 
     adapter_kinds, pp = {kind: LLAMA_KINDS[kind] for kind in KINDS[:3]}, 2
 
@@ -83,7 +83,8 @@ class TestStages(AnyLayout):
         layer_types = ["sliding_attention", "sliding_attention", "full_attention"]
         overrides = TINY_GEMMA3 | {"layer_types": layer_types}
         model, folder = saved(tmp_path_factory, "gemma3_text", **overrides)
-        with start_ranks(folder, "--pp", 2) as worker, serving(model, folder, worker) as served:
+        flags = ("--pp", 2, "--speculation", "ngram")
+        with start_ranks(folder, *flags) as worker, serving(model, folder, worker) as served:
             yield served
 
     def test_spawned_ranks_listen_on_loopback_only(self, served):
