@@ -16,7 +16,7 @@ from gpu_worker.device.transfer import upload
 from gpu_worker.sampling.history import Histories, History
 from gpu_worker.sampling.outputs import StepOutputs
 from octavo_kernels.runtime.tensors import Branches
-from octavo_kernels.sampling import find_cutoffs, sample
+from octavo_kernels.sampling import find_thresholds, sample
 
 # This waits for the step's drafts, and returns each row's token and its parent's node.
 ReadDrafts = Callable[[], list[list[int]]]
@@ -95,7 +95,7 @@ class SamplingStep:
     @cached_property
     def thresholds(self) -> Tensor:
         """Each row's top-k, top-p and min-p come to one least score. The first read fixes it."""
-        return find_cutoffs(self.scores, self._slots, self.parameters)
+        return find_thresholds(self.scores, self._slots, self.parameters)
 
     def sample(self) -> Sampled:
         scores = self._scores.matrix if self._scores else None

@@ -32,7 +32,7 @@ from gpu_worker.sampling.rejection import RejectionSampling
 from gpu_worker.sampling.structured_output import StructuredOutput
 from octavo_kernels.runtime import advance_sequences
 from octavo_kernels.runtime.tensors import Branches
-from octavo_kernels.sampling import apply_masks, find_cutoffs, sample
+from octavo_kernels.sampling import apply_masks, find_thresholds, sample
 from octavo_kernels.speculation import accept_drafts, compact_kv, trace_branches
 
 
@@ -107,7 +107,7 @@ class Sampler:
         logits, slots = self._logits, self._buffer.rows(num_rows, 0).slots
         scores, sampling = Scores(logits).matrix, self._tables.sampling
         apply_masks(scores, slots.new_zeros(1), slots.new_zeros(1, -(-scores.shape[1] // 32)))
-        thresholds = find_cutoffs(scores, slots, sampling)
+        thresholds = find_thresholds(scores, slots, sampling)
         positions = self._tables.sequences.num_known
         for depths in (None, slots):
             sample(logits, scores, thresholds, slots, positions, sampling, depths)
@@ -118,7 +118,7 @@ class Sampler:
         slots, branches = self._buffer.rows(num_rows, 0).slots, self._trace(num_rows, has_drafts)
         logits, sampling = self._logits[:num_rows], self._tables.sampling
         positions, depths = self._tables.sequences.num_known, branches.depths if branches else None
-        thresholds = find_cutoffs(logits, slots, sampling)
+        thresholds = find_thresholds(logits, slots, sampling)
         sampled = sample(logits, None, thresholds, slots, positions, sampling, depths)
         return self._advance(branches, *sampled)
 

@@ -25,7 +25,7 @@ from gpu_worker.speculation.node_pass import NodePass, plain_rows
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
-from octavo_kernels.sampling import find_cutoffs, sample
+from octavo_kernels.sampling import find_thresholds, sample
 
 # The first stage reads this many of the newest tokens: the model's own pick, and the draft before
 # it, which was made but never read if all were accepted.
@@ -93,9 +93,9 @@ class ModelDrafter(Drafter):
         last_tokens = step.inputs.last_tokens[width - 1 :: width]
         step = replace(step, inputs=replace(step.inputs, last_tokens=last_tokens))
         logits = self._model.logits(self._model.forward(step), step)
-        cutoffs = find_cutoffs(logits, slots, sampling)
+        thresholds = find_thresholds(logits, slots, sampling)
         depths = torch.full_like(slots, stage)
-        picks, _ = sample(logits, None, cutoffs, slots, tables.num_known, sampling, depths)
+        picks, _ = sample(logits, None, thresholds, slots, tables.num_known, sampling, depths)
         # A padding row's pick is undefined, and goes to the spare slot.
         context.tables.trees.token_ids[slots, stage + 1] = picks
         if stage + 1 < len(self.stages):

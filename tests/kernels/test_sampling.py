@@ -30,10 +30,10 @@ def sample(
     )
     slots = torch.cat((own, own.new_tensor([PADDING])))
     logits, scores = (x if x is None else torch.cat((x, x[:1])) for x in (logits, scores))
-    cutoffs = implementation.find_cutoffs(logits if scores is None else scores, slots, tables)
+    thresholds = implementation.find_thresholds(logits if scores is None else scores, slots, tables)
     positions = own + 5 if positions is None else positions.to(own)
     token_ids, logprobs = implementation.sample(
-        logits, scores, cutoffs, slots, positions, tables, None
+        logits, scores, thresholds, slots, positions, tables, None
     )
     return token_ids[:count], logprobs[:count]
 
@@ -62,7 +62,7 @@ def test_kernel_picks_what_pytorch_picks(kernels, reference, device, dtype):
 
 
 @pytest.mark.parametrize("setting", [(1.0, 6, 1.0), (0.5, 0, 0.9), (0.8, 50, 0.95)])
-def test_cutoffs_hold_when_the_best_scores_crowd_into_one_lane(
+def test_thresholds_hold_when_the_best_scores_crowd_into_one_lane(
     kernels, reference, device, dtype, setting
 ):
     logits = torch.randn(2, 5 * 4096, device=device, dtype=dtype)
@@ -72,7 +72,7 @@ def test_cutoffs_hold_when_the_best_scores_crowd_into_one_lane(
     slots = torch.arange(2, dtype=torch.int32, device=device)
     columns[1] = columns[1].int()
     tables = SamplingTables(*columns, None, slots.new_tensor([logits.shape[1]]))
-    ours, theirs = (k.find_cutoffs(logits, slots, tables)[:, None] for k in (kernels, reference))
+    ours, theirs = (k.find_thresholds(logits, slots, tables)[:, None] for k in (kernels, reference))
     assert torch.equal(logits.float() >= ours, logits.float() >= theirs)
 
 

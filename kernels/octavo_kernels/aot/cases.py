@@ -388,8 +388,8 @@ def _sampling(dtype: torch.dtype) -> None:
     logits, edited = _empty(dtype, _SLOTS, _VOCAB), _floats(_SLOTS, _VOCAB)
     sampling.apply_masks(edited, slots, _ints(_SLOTS, _VOCAB // 32))
     for scores, depths in ((None, None), (edited, slots)):
-        cutoffs = sampling.find_cutoffs(logits if scores is None else scores, slots, tables)
-        sampling.sample(logits, scores, cutoffs, slots, slots, tables, depths)
+        thresholds = sampling.find_thresholds(logits if scores is None else scores, slots, tables)
+        sampling.sample(logits, scores, thresholds, slots, slots, tables, depths)
 
 
 def _steps(dtype: torch.dtype) -> None:

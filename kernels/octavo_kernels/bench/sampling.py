@@ -9,7 +9,7 @@ from torch import Tensor
 
 from octavo_kernels.bench.rig import Call, Case, Rig, Work
 from octavo_kernels.runtime.tensors import SamplingTables
-from octavo_kernels.sampling import find_cutoffs, sample
+from octavo_kernels.sampling import find_thresholds, sample
 
 # Each setting is a temperature, a top-k and a top-p.
 _KINDS = {
@@ -43,8 +43,8 @@ def _sampling(rig: Rig, num_rows: int, temperature: float, top_k: int, top_p: fl
     slots, positions = rig.ints(np.arange(num_rows)), rig.ints([1] * num_rows)
 
     def run(logits: Tensor) -> tuple[Tensor, Tensor]:
-        cutoffs = find_cutoffs(logits, slots, tables)
-        return sample(logits, None, cutoffs, slots, positions, tables, None)
+        thresholds = find_thresholds(logits, slots, tables)
+        return sample(logits, None, thresholds, slots, positions, tables, None)
 
     def calls() -> Iterator[Call]:
         while True:

@@ -43,7 +43,7 @@ def _tile_kernel(
     temperature_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     num_valid_ptr: tl.tensor,
-    cutoffs_ptr: tl.tensor,
+    thresholds_ptr: tl.tensor,
     partials_ptr: tl.tensor,  # [rows, tiles, 4]: peak, sum of exponentials, best score, its index
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
@@ -65,7 +65,7 @@ def _tile_kernel(
         if depths_ptr is not None:
             position += tl.load(depths_ptr + row)
         noise = _gumbel_noise(seed_ptr + 2 * slot, position, ids)
-        is_kept = scores >= tl.load(cutoffs_ptr + row)
+        is_kept = scores >= tl.load(thresholds_ptr + row)
         scores = tl.where(is_kept, scores + temperature * noise, float("-inf"))
     best, index = tl.max(scores, axis=0, return_indices=True)
     # The floor keeps a tile of -inf from making NaN.
@@ -114,7 +114,7 @@ def _pick_kernel(
 def sample(
     logits: Tensor,
     scores: Tensor | None,
-    cutoffs: Tensor,
+    thresholds: Tensor,
     slots: Tensor,
     positions: Tensor,
     tables: SamplingTables,
@@ -135,7 +135,7 @@ def sample(
         tables.temperature,
         tables.seed,
         tables.num_valid_ids,
-        cutoffs,
+        thresholds,
         partials,
         vocab,
         tile,

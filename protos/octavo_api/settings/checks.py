@@ -17,6 +17,15 @@ _KIND_NAMES = {
 }
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be empty or have an empty item")
+    return text
+
+
+_Text = Annotated[str, AfterValidator(_not_blank)]
+
+
 def checked(setting: Setting[Any], kind: type, value: Any, is_text: bool) -> Any:
     """Returns the value as its kind, or raises a ValueError that says what it must be.
 
@@ -40,21 +49,15 @@ def checked(setting: Setting[Any], kind: type, value: Any, is_text: bool) -> Any
 
 @cache
 def _adapter(setting: Setting[Any], kind: type) -> TypeAdapter[Any]:
-    rules, text = setting.metadata, Annotated[str, AfterValidator(_not_blank)]
-    annotation: Any = list[text] if kind is list else kind
+    rules = setting.metadata
+    annotation: Any = list[_Text] if kind is list else kind
     if "range" in rules:
         annotation = Annotated[annotation, Field(ge=rules["range"][0], le=rules["range"][1])]
     if "pattern" in rules:
         annotation = Annotated[annotation, AfterValidator(partial(_matching, rules))]
     elif kind is str:
-        annotation = text
+        annotation = _Text
     return TypeAdapter(annotation)
-
-
-def _not_blank(text: str) -> str:
-    if not text.strip():
-        raise ValueError("must not be empty or have an empty item")
-    return text
 
 
 def _matching(rules: Mapping[str, Any], value: object) -> object:

@@ -66,7 +66,7 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
     ints, floats = (
         torch.empty(3, dtype=kind, device=META) for kind in (torch.int32, torch.float32)
     )
-    monkeypatch.setattr(logits_op, "find_cutoffs", lambda *_: floats)
+    monkeypatch.setattr(logits_op, "find_thresholds", lambda *_: floats)
     monkeypatch.setattr(logits_op, "sample", lambda *_: (ints, floats))
     tables = DeviceTables(Limits(4, 64, 64, 16, (), 0, 64, None), 1, META)
     step = outputs.StepOutputs(VOCAB - 100)

@@ -11,7 +11,7 @@ MIX_SECOND = 0xC2B2AE35 - (1 << 32)
 def sample(
     logits: Tensor,  # [rows, vocabulary]
     scores: Tensor | None,  # float32, to pick from in place of the logits
-    cutoffs: Tensor,  # [rows] from `find_cutoffs`
+    thresholds: Tensor,  # [rows] from `find_thresholds`
     slots: Tensor,  # [rows]
     positions: Tensor,  # [slots] the position that each slot's next token takes
     tables: SamplingTables,
@@ -31,7 +31,7 @@ def sample(
         slots, scores = slots[drawn], scores[drawn]
         places = positions[slots] if depths is None else positions[slots] + depths[drawn]
         noise = _gumbel_noise(tables.seed[slots], places, scores.shape[1])
-        scores.masked_fill_(scores < cutoffs[drawn, None], -torch.inf)
+        scores.masked_fill_(scores < thresholds[drawn, None], -torch.inf)
         # Scaling the noise, not the scores, keeps a small temperature from overflowing.
         token_ids[drawn] = (scores + tables.temperature[slots, None] * noise).argmax(dim=1)
     lse = logits.logsumexp(dim=1)

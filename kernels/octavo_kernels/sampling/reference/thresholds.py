@@ -4,16 +4,16 @@ from torch import Tensor
 from octavo_kernels.runtime.tensors import SamplingTables
 
 
-def find_cutoffs(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tensor:
+def find_thresholds(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tensor:
     """Returns each row's threshold, a float32 that its kept scores reach and the others do not.
 
     Top-k comes first, then top-p, then min-p. A greedy row keeps all.
     """
-    cutoffs = scores.new_full((len(scores),), -torch.inf, dtype=torch.float32)
+    thresholds = scores.new_full((len(scores),), -torch.inf, dtype=torch.float32)
     is_filtered = (tables.top_k > 0) | (tables.top_p < 1) | (tables.min_p > 0)
     rows = ((is_filtered & (tables.temperature > 0))[slots] & (slots >= 0)).nonzero()[:, 0]
     if not len(rows):
-        return cutoffs
+        return thresholds
     scores, slots = scores[rows, : int(tables.num_valid_ids)].float(), slots[rows, None]
     temperature, top_k, top_p = tables.temperature[slots], tables.top_k[slots], tables.top_p[slots]
     width = scores.shape[1]
@@ -25,5 +25,5 @@ def find_cutoffs(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tenso
     mass = ((ranked - peak) / temperature).exp().cumsum(dim=1)
     last = (mass < top_p * total).sum(dim=1, keepdim=True).minimum(num_kept - 1)
     least = torch.where(top_p < 1, ranked.gather(1, last), kth)
-    cutoffs[rows] = least.maximum(peak + temperature * tables.min_p[slots].log())[:, 0]
-    return cutoffs
+    thresholds[rows] = least.maximum(peak + temperature * tables.min_p[slots].log())[:, 0]
+    return thresholds

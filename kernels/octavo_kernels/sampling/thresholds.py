@@ -112,7 +112,7 @@ def _highest_key(
 
 
 @triton.jit
-def _cutoff_kernel(
+def _threshold_kernel(
     scores_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     temperature_ptr: tl.tensor,
@@ -120,7 +120,7 @@ def _cutoff_kernel(
     top_p_ptr: tl.tensor,
     min_p_ptr: tl.tensor,
     num_valid_ptr: tl.tensor,
-    cutoffs_ptr: tl.tensor,
+    thresholds_ptr: tl.tensor,
     KEY_BITS: tl.constexpr,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
@@ -134,7 +134,7 @@ def _cutoff_kernel(
     top_k = tl.load(top_k_ptr + slot).to(tl.float32)
     top_p, min_p = tl.load(top_p_ptr + slot), tl.load(min_p_ptr + slot)
     if (temperature == 0) | ((top_k == 0) & (top_p == 1) & (min_p == 0)):
-        tl.store(cutoffs_ptr + row, float("-inf"))
+        tl.store(thresholds_ptr + row, float("-inf"))
         return
     row_ptr, width = scores_ptr + row * VOCAB, tl.load(num_valid_ptr)
     first = tl.full((LANES,), float("-inf"), tl.float32)
@@ -161,17 +161,17 @@ def _cutoff_kernel(
             True, KEY_BITS, VOCAB, TILE,
         )  # fmt: skip
         key = tl.maximum(key, nucleus)
-    cutoff = _flip(key).to(tl.float32, bitcast=True)
+    threshold = _flip(key).to(tl.float32, bitcast=True)
     if min_p > 0:
-        cutoff = tl.maximum(cutoff, tl.minimum(peak + temperature * tl.log(min_p), peak))
-    tl.store(cutoffs_ptr + row, cutoff)
+        threshold = tl.maximum(threshold, tl.minimum(peak + temperature * tl.log(min_p), peak))
+    tl.store(thresholds_ptr + row, threshold)
 
 
-def find_cutoffs(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tensor:
+def find_thresholds(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tensor:
     num_rows, vocab = scores.shape
     padded_vocab = 1 << (vocab - 1).bit_length()
-    cutoffs = scores.new_empty(num_rows, dtype=torch.float32)
-    _cutoff_kernel[(num_rows,)](
+    thresholds = scores.new_empty(num_rows, dtype=torch.float32)
+    _threshold_kernel[(num_rows,)](
         scores,
         slots,
         tables.temperature,
@@ -179,11 +179,11 @@ def find_cutoffs(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tenso
         tables.top_p,
         tables.min_p,
         tables.num_valid_ids,
-        cutoffs,
+        thresholds,
         _KEY_BITS[scores.dtype],
         vocab,
         min(_LANES, padded_vocab),
         min(_SEARCH_TILE, padded_vocab),
         num_warps=16,
     )
-    return cutoffs
+    return thresholds
