@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.gateway.parsers.reasoning import Place, ReasoningSplitter
+from octavo.gateway.parsers.reasoning import ReasoningSplitter, ReasoningState
 from octavo.gateway.parsers.tool_calls import CallFinder
 
 CALL = '{"name": "f", "arguments": {"a": "}\\""}}'
@@ -79,13 +79,13 @@ def test_bare_calls(text, rest, calls):
 @pytest.mark.parametrize(
     ("place", "text", "parts"),
     [
-        (Place.BEFORE, "\n<think> a </b </think>\n\nc <think>", ("a </b", "c <think>")),
-        (Place.BEFORE, "<think>\n\n</think>\n\nc", ("", "c")),
-        (Place.BEFORE, "<think>a</thi", ("a</thi", "")),
-        (Place.BEFORE, " <thin", ("", " <thin")),
-        (Place.BEFORE, "a</think>b", ("", "a</think>b")),
-        (Place.INSIDE, "a</think>b", ("a", "b")),
-        (Place.ANSWER, "<think>a", ("", "<think>a")),
+        (ReasoningState.BEFORE, "\n<think> a </b </think>\n\nc <think>", ("a </b", "c <think>")),
+        (ReasoningState.BEFORE, "<think>\n\n</think>\n\nc", ("", "c")),
+        (ReasoningState.BEFORE, "<think>a</thi", ("a</thi", "")),
+        (ReasoningState.BEFORE, " <thin", ("", " <thin")),
+        (ReasoningState.BEFORE, "a</think>b", ("", "a</think>b")),
+        (ReasoningState.INSIDE, "a</think>b", ("a", "b")),
+        (ReasoningState.ANSWER, "<think>a", ("", "<think>a")),
     ],
 )
 def test_reasoning(place, text, parts):
@@ -93,7 +93,9 @@ def test_reasoning(place, text, parts):
 
 
 @settings(max_examples=300, database=None, deadline=None)
-@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12), st.sampled_from(Place))
+@given(
+    st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12), st.sampled_from(ReasoningState)
+)
 def test_cuts_change_nothing_and_no_text_is_lost(pieces, place):
     text = "".join(pieces)
     assert split([text], place) == split(pieces, place) == split(text, place)
@@ -127,8 +129,8 @@ def count_characters_read(parse, num_pieces):
         lambda count: find(["<tool_call>", *["\n   "] * count], True),
         lambda count: find(['<tool_call>{"arguments": {"a": "', *["text"] * count], True),
         lambda count: find(["    "] * count, False),
-        lambda count: split(["    "] * count, Place.BEFORE),
-        lambda count: split(["a", *["    "] * count], Place.INSIDE),
+        lambda count: split(["    "] * count, ReasoningState.BEFORE),
+        lambda count: split(["a", *["    "] * count], ReasoningState.INSIDE),
     ],
     ids=["tagged", "after a tag", "inside a call", "bare", "before reasoning", "inside reasoning"],
 )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from octavo.bench.driver import Driver
 from octavo.bench.workloads import BenchError, Job, Workload
-from octavo.client.adapter_files import Piece
+from octavo.client.adapter_files import FileChunk
 from octavo.client.sync_client import Client
 from octavo.io.terminal import echo
 from octavo_api.adapter_folder import PEFT_CONFIG, PEFT_WEIGHTS
@@ -70,7 +70,7 @@ def first_token_ms(client: Client, driver: Driver, workload: Workload) -> dict[s
 
 def _peft_files(
     modules: list[adapter_pb2.LoraModule], rank: int, values: NDArray[np.uint16]
-) -> Iterator[Piece]:
+) -> Iterator[FileChunk]:
     """Each tensor is a random stretch of `values`, which is far quicker than drawing it."""
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": "all-linear"}
     yield PEFT_CONFIG, json.dumps(config).encode()

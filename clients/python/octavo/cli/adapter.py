@@ -7,7 +7,7 @@ import typer
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
-from octavo.cli.status import plain
+from octavo.cli.proto_json import to_json_value
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
 from octavo.io.terminal import PlainConsole, echo
@@ -53,7 +53,7 @@ def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
     with Client(server or DEFAULT_SERVER) as client:
         adapters = client.list_adapters()
     if as_json:
-        echo(json.dumps(plain(adapters), indent=2))
+        echo(json.dumps(to_json_value(adapters), indent=2))
         return
     table = Table("Name", "Rank", "Size", "Pages", "Digest", "Where", "Tenants", box=None)
     for a in adapters:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from octavo.cli.flags import JsonFlag, ServerFlag
-from octavo.cli.status import plain
+from octavo.cli.proto_json import to_json_value
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
 from octavo.io.terminal import echo
@@ -45,7 +45,9 @@ def events(
     else:
         batches = _from_server(server or DEFAULT_SERVER)
     for batch in batches:
-        for line in [json.dumps(plain(batch, has_unset=False))] if as_json else _lines(batch):
+        for line in (
+            [json.dumps(to_json_value(batch, includes_unset=False))] if as_json else _lines(batch)
+        ):
             echo(line)
 
 
@@ -69,10 +71,10 @@ def _lines(batch: pb.KvEventBatch) -> Iterator[str]:
     for event in batch.events:
         changed: list[pb.KvBlock | pb.KvUpdate] = [*event.stored.blocks, *event.updated.updates]
         if hashes := [*event.removed.hashes, *(each.hash for each in changed)]:
-            place = f"#{event.event_id}" if event.event_id else "snapshot"
+            label = f"#{event.event_id}" if event.event_id else "snapshot"
             more = f" and {len(hashes) - 1} more" if len(hashes) > 1 else ""
             yield (
-                f"{batch.worker} {place} {event.WhichOneof('change')}: group {event.group}, "
+                f"{batch.worker} {label} {event.WhichOneof('change')}: group {event.group}, "
                 f"window {event.window_tokens or 'none'}, block {hashes[0].hex()}{more}"
             )
     if batch.is_closed:

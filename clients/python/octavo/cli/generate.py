@@ -7,6 +7,7 @@ import typer
 
 from octavo.cli.connect import connect
 from octavo.cli.flags import ServerFlag, with_settings
+from octavo.client.model_kind import ModelKind
 from octavo.io.terminal import echo
 from octavo_api.settings.core import SettingsError, WorkerSettings
 
@@ -40,14 +41,8 @@ def generate(
         client, adapter = connect(stack, model, server, adapter, settings)
         info = client.model_info(adapter=adapter)
         has_encoder, encoder = info.model_config.HasField("encoder"), info.model_config.encoder
-        if has_encoder and not encoder.has_decoder:
-            raise SettingsError(
-                f"{info.model} generates nothing; use /v1/embeddings, or Client.embed"
-            )
-        if encoder.feature_size:
-            raise SettingsError(
-                f"{info.model} takes audio; use /v1/audio/transcriptions, or Client.transcribe"
-            )
+        if (kind := ModelKind.of(info)) is not ModelKind.TEXT:
+            raise SettingsError(f"{info.model} {kind.value}")
         is_chat = info.has_chat_template and not raw
         request = [{"role": "user", "content": prompt}] if is_chat else prompt
         if max_tokens is None:

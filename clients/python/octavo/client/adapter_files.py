@@ -35,9 +35,9 @@ _HUB_PATTERNS = (
 _CHUNK_BYTES = 1 << 20
 
 # A file's name, and its next bytes.
-Piece = tuple[str, bytes]
-# A folder, a hub id, or the pieces themselves.
-AdapterSource = str | os.PathLike[str] | Iterable[Piece]
+FileChunk = tuple[str, bytes]
+# A folder, a hub id, or the chunks themselves.
+AdapterSource = str | os.PathLike[str] | Iterable[FileChunk]
 
 
 @contextmanager
@@ -73,12 +73,12 @@ def open_upload(
 
 
 def _messages(
-    first: adapter_pb2.AddAdapterRequest, pieces: Iterable[Piece]
+    first: adapter_pb2.AddAdapterRequest, chunks: Iterable[FileChunk]
 ) -> Iterator[adapter_pb2.AddAdapterRequest]:
-    """Each message has about 1 MiB, whatever the sizes of the pieces."""
+    """Each message has about 1 MiB, whatever the sizes of the chunks."""
     yield first
-    for file_name, own_pieces in groupby(pieces, key=itemgetter(0)):
-        for chunk in _rechunked(data for _, data in own_pieces):
+    for file_name, own_chunks in groupby(chunks, key=itemgetter(0)):
+        for chunk in _rechunked(data for _, data in own_chunks):
             file = adapter_pb2.AdapterFile(name=file_name, data=chunk)
             yield adapter_pb2.AddAdapterRequest(files=[file])
 
@@ -128,7 +128,7 @@ def _files_to_send(folder: Path, scratch: Path) -> dict[str, Path]:
     return files
 
 
-def _read(files: dict[str, Path]) -> Iterator[Piece]:
+def _read(files: dict[str, Path]) -> Iterator[FileChunk]:
     for name, path in files.items():
         with path.open("rb") as file:
             yield name, file.read(_CHUNK_BYTES)

@@ -19,12 +19,12 @@ from octavo.client.request import (
     build_request,
     build_requests,
     is_many,
-    needs_stream,
+    needs_streaming,
 )
 from octavo.client.sync_client import MAX_OPEN_REQUESTS, Client
 from octavo.client.transcription import SpeechOptions, Transcript, Transcription
 from octavo.client.transport.errors import octavo_errors
-from octavo.client.transport.servers import Attempts, Servers
+from octavo.client.transport.servers import RetryState, Servers
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_async_channel
 from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
@@ -77,12 +77,12 @@ class AsyncClient:
         """Answers one prompt, or each of a list of prompts. `timeout` is for each."""
         if is_many(prompt):
             requests = build_requests(prompt, options, self._tenant)
-            if needs_stream(requests[0]):
+            if needs_streaming(requests[0]):
                 return [await self.generate(it, timeout=timeout, **options) for it in prompt]
             return await self._generate_all(requests, timeout)
         request = build_request(prompt, options, self._tenant)
         # A stream also keeps the work that a lost scheduler had done.
-        if needs_stream(request) or self._servers.resume_seconds:
+        if needs_streaming(request) or self._servers.resume_seconds:
             async with aclosing(self.stream(prompt, timeout=timeout, **options)) as pieces:
                 return Completion.join([piece async for piece in pieces])
         response = await self._call(lambda stub: stub.Generate(request, timeout=timeout))
@@ -93,14 +93,14 @@ class AsyncClient:
     ) -> AsyncGenerator[Completion, None]:
         """The request starts at the first `anext`. Closing the generator cancels it."""
         request, servers = build_request(prompt, options, self._tenant), self._servers
-        attempts = Attempts(request, servers.resume_seconds, timeout)
+        retries = RetryState(request, servers.resume_seconds, timeout)
         while True:
             address, has_ended = servers.current, False
-            call = self._stubs[address].GenerateStream(attempts.request, timeout=attempts.timeout)
+            call = self._stubs[address].GenerateStream(retries.request, timeout=retries.timeout)
             try:
                 with octavo_errors():
                     async for response in call:
-                        attempts.note(response)
+                        retries.note(response)
                         has_ended = response.HasField("usage")
                         for piece in Completion.split(response):
                             yield piece
@@ -108,8 +108,8 @@ class AsyncClient:
             except OctavoError as error:
                 if has_ended:
                     return
-                servers.pass_over_if_lost(address, error)
-                await asyncio.sleep(attempts.pause_after(error))
+                servers.fail_over_if_lost(address, error)
+                await asyncio.sleep(retries.pause_after(error))
             finally:
                 call.cancel()
 
@@ -223,19 +223,19 @@ class AsyncClient:
     async def _on_thread(self, call: Callable[[Client], T]) -> T:
         """These calls are rare, and an upload reads files and may download or convert them."""
         # A thread cannot be cancelled, but closing its channel ends its call.
-        addresses, credentials = self._servers.in_turn(), self._servers.credentials
+        addresses, credentials = self._servers.failover_order(), self._servers.credentials
         with Client(addresses, tenant=self._tenant, credentials=credentials) as client:
             return await asyncio.to_thread(call, client)
 
     async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
         """On the first scheduler that answers."""
-        *others, last = self._servers.in_turn()
+        *others, last = self._servers.failover_order()
         for address in others:
             try:
                 with octavo_errors():
                     return await call(self._stubs[address])
             except OctavoError as error:
-                if not self._servers.pass_over_if_lost(address, error):
+                if not self._servers.fail_over_if_lost(address, error):
                     raise
         with octavo_errors():
             return await call(self._stubs[last])

@@ -73,7 +73,7 @@ class Completion:
 
     @classmethod
     def split(cls, response: pb.GenerateResponse) -> list["Completion"]:
-        """A piece for each sequence that has news."""
+        """A piece for each sequence that has outcome."""
         pieces = {output.index: _piece(output) for output in response.outputs}
         if response.prompt_token_ids or response.HasField("prompt_logprobs"):
             first = pieces.setdefault(0, cls())

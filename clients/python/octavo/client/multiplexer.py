@@ -8,13 +8,13 @@ from typing import Self, Unpack
 
 from octavo.client.completion import Completion, Logits
 from octavo.client.request import Options, Prompt, build_request
-from octavo.client.transport.multiplex_wire import LogitsEdit
-from octavo.client.transport.resuming_stream import ResumingStream
+from octavo.client.transport.failover import FailoverTransport
+from octavo.client.transport.multiplex_call import PendingLogits
 from octavo.client.transport.servers import Servers
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 
-# Gets a sequence's prompt and output so far, and edits its next logits in place. It may be async.
+# Gets a sequence's prompt and output so far, and pending its next logits in place. It may be async.
 LogitsCallback = Callable[[list[int], Logits], object]
 
 # After so many bytes, a burst's other requests are built one to a turn of the loop. Its first
@@ -26,7 +26,7 @@ class Multiplexer:
     """Runs any number of concurrent requests over one call. Use it with `async with`."""
 
     def __init__(self, servers: Servers, tenant: str) -> None:
-        self._stream = ResumingStream(servers)
+        self._transport = FailoverTransport(servers)
         self._tenant = tenant
         self._build_lock = asyncio.Lock()
         self._num_built_bytes = 0
@@ -61,20 +61,20 @@ class Multiplexer:
                 raise OctavoError.invalid("logits_callback", "cannot join logits_processor_name")
             request.logits_callback = True
         inbox: asyncio.Queue[Completion | OctavoError] = asyncio.Queue()
-        edits: asyncio.Queue[LogitsEdit] = asyncio.Queue()
+        pending: asyncio.Queue[PendingLogits] = asyncio.Queue()
 
-        def receive(news: pb.TaggedResponse | OctavoError) -> None:
-            if isinstance(news, OctavoError):
-                inbox.put_nowait(news)
-            elif news.HasField("callback"):
-                edits.put_nowait(LogitsEdit(news.tag, news.callback))
+        def receive(outcome: pb.TaggedResponse | OctavoError) -> None:
+            if isinstance(outcome, OctavoError):
+                inbox.put_nowait(outcome)
+            elif outcome.HasField("callback"):
+                pending.put_nowait(PendingLogits(outcome.tag, outcome.callback))
             else:
-                for piece in Completion.split(news.response):
+                for piece in Completion.split(outcome.response):
                     inbox.put_nowait(piece)
 
-        tag, editor = self._stream.start(request, receive), None
+        tag, callback_task = self._transport.start(request, receive), None
         if logits_callback is not None:
-            editor = asyncio.create_task(self._edit(tag, edits, logits_callback))
+            callback_task = asyncio.create_task(self._run_callbacks(tag, pending, logits_callback))
         has_ended = False
         try:
             while not has_ended:
@@ -85,13 +85,13 @@ class Multiplexer:
                 has_ended = piece.usage is not None
                 yield piece
         finally:
-            self._stream.end(tag, cancels=not has_ended)
-            if editor:
-                editor.cancel()
+            self._transport.end(tag, cancels=not has_ended)
+            if callback_task:
+                callback_task.cancel()
 
     async def close(self) -> None:
         """Cancels the requests that are still open."""
-        await self._stream.close()
+        await self._transport.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -99,22 +99,22 @@ class Multiplexer:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _edit(
-        self, tag: int, edits: asyncio.Queue[LogitsEdit], callback: LogitsCallback
+    async def _run_callbacks(
+        self, tag: int, pending: asyncio.Queue[PendingLogits], callback: LogitsCallback
     ) -> None:
         """A task of its own, so that the request goes on while its pieces are not being read."""
         while True:
-            edit = await edits.get()
+            item = await pending.get()
             outcome: object
             try:
                 if inspect.iscoroutinefunction(callback):
-                    outcome = callback(edit.token_ids, edit.logits)
+                    outcome = callback(item.token_ids, item.logits)
                 else:
                     # On the loop, a slow function would hold up every request's responses.
-                    outcome = await asyncio.to_thread(callback, edit.token_ids, edit.logits)
+                    outcome = await asyncio.to_thread(callback, item.token_ids, item.logits)
                 if inspect.isawaitable(outcome):
                     await outcome
             except Exception as error:  # The caller's code may raise anything.
-                self._stream.answer(tag, edit.answer(error))
+                self._transport.answer(tag, item.answer(error))
             else:
-                self._stream.answer(tag, edit.answer())
+                self._transport.answer(tag, item.answer())

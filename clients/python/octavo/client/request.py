@@ -267,7 +267,7 @@ def build_requests(prompts: Any, options: Options, tenant: str) -> list[pb.Gener
     return requests
 
 
-def needs_stream(request: pb.GenerateRequest) -> bool:
+def needs_streaming(request: pb.GenerateRequest) -> bool:
     """Whether its result may be too large for one message."""
     output = request.output
     return bool(

@@ -20,11 +20,11 @@ from octavo.client.request import (
     build_request,
     build_requests,
     is_many,
-    needs_stream,
+    needs_streaming,
 )
 from octavo.client.transcription import SpeechOptions, Transcript, Transcription
 from octavo.client.transport.errors import octavo_errors
-from octavo.client.transport.servers import Attempts, Servers
+from octavo.client.transport.servers import RetryState, Servers
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
@@ -76,12 +76,12 @@ class Client:
         """Answers one prompt, or each of a list of prompts. `timeout` is for each."""
         if is_many(prompt):
             requests = build_requests(prompt, options, self._tenant)
-            if needs_stream(requests[0]):
+            if needs_streaming(requests[0]):
                 return [self.generate(it, timeout=timeout, **options) for it in prompt]
             return self._generate_all(requests, timeout)
         request = build_request(prompt, options, self._tenant)
         # A stream also keeps the work that a lost scheduler had done.
-        if needs_stream(request) or self._servers.resume_seconds:
+        if needs_streaming(request) or self._servers.resume_seconds:
             return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
         response = self._call(lambda stub: stub.Generate(request, timeout=timeout))
         return Completion.join(Completion.split(response))
@@ -91,22 +91,22 @@ class Client:
     ) -> Generator[Completion, None, None]:
         """The request starts at the first `next`. Closing the generator cancels it."""
         request, servers = build_request(prompt, options, self._tenant), self._servers
-        attempts = Attempts(request, servers.resume_seconds, timeout)
+        retries = RetryState(request, servers.resume_seconds, timeout)
         while True:
             address, has_ended = servers.current, False
-            call = self._stubs[address].GenerateStream(attempts.request, timeout=attempts.timeout)
+            call = self._stubs[address].GenerateStream(retries.request, timeout=retries.timeout)
             try:
                 with octavo_errors():
                     for response in call:
-                        attempts.note(response)
+                        retries.note(response)
                         has_ended = response.HasField("usage")
                         yield from Completion.split(response)
                 return
             except OctavoError as error:
                 if has_ended:
                     return
-                servers.pass_over_if_lost(address, error)
-                time.sleep(attempts.pause_after(error))
+                servers.fail_over_if_lost(address, error)
+                time.sleep(retries.pause_after(error))
             finally:
                 call.cancel()
 
@@ -262,13 +262,13 @@ class Client:
 
     def _call(self, call: Callable[[ExecutorStub], T]) -> T:
         """On the first scheduler that answers."""
-        *others, last = self._servers.in_turn()
+        *others, last = self._servers.failover_order()
         for address in others:
             try:
                 with octavo_errors():
                     return call(self._stubs[address])
             except OctavoError as error:
-                if not self._servers.pass_over_if_lost(address, error):
+                if not self._servers.fail_over_if_lost(address, error):
                     raise
         with octavo_errors():
             return call(self._stubs[last])
@@ -276,13 +276,13 @@ class Client:
     def _ask_each(self, call: Callable[[ExecutorStub], bool]) -> bool:
         """Whether any scheduler says yes. Lost ones are passed over, unless all are."""
         failures = []
-        for address in self._servers.in_turn():
+        for address in self._servers.failover_order():
             try:
                 with octavo_errors():
                     if call(self._stubs[address]):
                         return True
             except OctavoError as error:
-                if not self._servers.pass_over_if_lost(address, error):
+                if not self._servers.fail_over_if_lost(address, error):
                     raise
                 failures.append(error)
         if len(failures) == len(self._stubs):

@@ -10,7 +10,6 @@ from octavo.executor.config import (
     PeftCacheConfig,
     SchedulerConfig,
 )
-from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import (
     BatchingType,
     CapacitySchedulerPolicy,
@@ -28,13 +27,13 @@ from octavo.executor.enums import (
 )
 from octavo.executor.errors import ExecutorError
 from octavo.executor.executor import Executor
-from octavo.executor.kv_event_manager import KVCacheEventManager
 from octavo.executor.kv_events import (
     BlockKey,
     BlockKeyHasher,
     KVCacheCreatedData,
     KVCacheEvent,
     KVCacheEventDiff,
+    KVCacheEventManager,
     KVCacheRemovedData,
     KVCacheStoredBlockData,
     KVCacheStoredData,
@@ -44,6 +43,7 @@ from octavo.executor.kv_events import (
 from octavo.executor.model import ModelConfig, WorldConfig
 from octavo.executor.quant_mode import QuantMode
 from octavo.executor.request import (
+    ContextPhaseParams,
     ExternalDraftTokensConfig,
     GuidedDecodingParams,
     KvCacheRetentionConfig,

@@ -14,8 +14,7 @@ from octavo.client.sync_client import Client
 from octavo.executor.config import ExecutorConfig
 from octavo.executor.enums import ModelType
 from octavo.executor.errors import ExecutorError
-from octavo.executor.kv_event_manager import KVCacheEventManager
-from octavo.executor.kv_events import KVCacheEvent
+from octavo.executor.kv_events import KVCacheEvent, KVCacheEventManager
 from octavo.executor.model import ModelConfig, WorldConfig, model_type_of
 from octavo.executor.request import Request
 from octavo.executor.result import Response
@@ -95,7 +94,7 @@ class Executor:
         self._client = stack.enter_context(Client(address, tenant=tenant, credentials=credentials))
         self._session = Session(self._client, copy.copy(config), tenant)
         stack.callback(self._session.close)
-        self._ledger = self._session.ledger
+        self._request_table = self._session.request_table
         self.model_type = model_type_of(self._session.info)
         self.model_config = ModelConfig.from_info(self._session.info)
         self.world_config = WorldConfig.from_info(self._session.info)
@@ -148,17 +147,17 @@ class Executor:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         seconds = seconds and min(seconds, threading.TIMEOUT_MAX / 2)
         if target is None:
-            return self._ledger.take_all(seconds)
+            return self._request_table.take_all(seconds)
         if not isinstance(target, Iterable):
-            return self._ledger.take(target, seconds)
+            return self._request_table.take(target, seconds)
         start = time.monotonic()
         return [
-            self._ledger.take(each, seconds and max(start + seconds - time.monotonic(), 0))
+            self._request_table.take(each, seconds and max(start + seconds - time.monotonic(), 0))
             for each in target
         ]
 
     def get_num_responses_ready(self, id: int | None = None) -> int:
-        return self._ledger.count_ready(id)
+        return self._request_table.count_ready(id)
 
     def cancel_request(self, id: int) -> None:
         """Returns at once. Unless it ends first, the request's last result is CANCELLED."""
@@ -166,7 +165,7 @@ class Executor:
 
     def can_enqueue_requests(self) -> bool:
         """False after shutdown, or once the server is lost."""
-        return self._ledger.failure is None
+        return self._request_table.failure is None
 
     def get_latest_iteration_stats(self) -> list[IterationStats]:
         """The steps since the last call that the server still remembers."""
@@ -182,7 +181,7 @@ class Executor:
         return [step for step in steps if step.request_stats]
 
     def get_memory_counters(self) -> MemoryCounters:
-        self._ledger.require_alive()
+        self._request_table.require_alive()
         workers = [worker.memory for worker in self._client.status().workers]
         return MemoryCounters(
             gpu=sum(memory.gpu_bytes for memory in workers),
@@ -192,7 +191,7 @@ class Executor:
 
     def get_kv_cache_stats(self) -> KvCacheStats:
         """As of now, over all workers."""
-        self._ledger.require_alive()
+        self._request_table.require_alive()
         workers = [worker.kv_cache for worker in self._client.status().workers]
         return KvCacheStats.from_protos(workers, self.model_config.max_seq_len)
 
@@ -216,12 +215,12 @@ class Executor:
 
     def unpin_blocks(self, pin_id: int) -> bool:
         """False if the pin has already ended."""
-        self._ledger.require_alive()
+        self._request_table.require_alive()
         return self._client.unpin(pin_id)
 
     def reset_reuse_state(self) -> None:
         """Empties the server's prefix caches and ends its pins, for all of its clients."""
-        self._ledger.require_alive()
+        self._request_table.require_alive()
         self._client.reset_prefix_cache()
 
     def shutdown(self) -> None:
@@ -235,7 +234,7 @@ class Executor:
         self.shutdown()
 
     def _new_steps(self, cursor: str) -> list[stats_pb2.IterationStats]:
-        self._ledger.require_alive()
+        self._request_table.require_alive()
         with self._stats_lock:
             steps = self._client.stats(self._stats_cursors[cursor])
             if steps:

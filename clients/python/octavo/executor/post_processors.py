@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from octavo.client.transport.multiplex_wire import LogitsEdit
+from octavo.client.transport.multiplex_call import PendingLogits
 from octavo.executor.config import ExecutorConfig, PostProcessor
 from octavo.executor.request import Request
 from octavo.executor.tensors import to_torch
@@ -20,7 +20,7 @@ _BATCHED = Request.BATCHED_POST_PROCESSOR_NAME
 @dataclass(frozen=True, slots=True)
 class Job:
     name: str
-    edit: LogitsEdit
+    pending: PendingLogits
     client_id: int | None
 
 
@@ -47,7 +47,7 @@ class PostProcessors:
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
             for job in jobs:
-                lane = _BATCHED if job.name == _BATCHED else job.edit.tag
+                lane = _BATCHED if job.name == _BATCHED else job.pending.tag
                 if lane not in self._lanes:
                     self._lanes[lane] = []
                     self._threads.submit(self._work, lane)
@@ -63,7 +63,7 @@ class PostProcessors:
                 self._call(jobs)
             except BaseException as error:  # Even sys.exit() must not leave the lane stuck.
                 failure = error
-            self._post([job.edit.answer(failure) for job in jobs])
+            self._post([job.pending.answer(failure) for job in jobs])
 
     def _take(self, lane: int | str) -> list[Job]:
         with self._lock:
@@ -76,9 +76,9 @@ class PostProcessors:
         function = self._callables[jobs[0].name]
         calls = [
             (
-                job.edit.tag,
-                to_torch(job.edit.logits[None, None]),
-                [job.edit.token_ids],
+                job.pending.tag,
+                to_torch(job.pending.logits[None, None]),
+                [job.pending.token_ids],
                 job.client_id,
             )
             for job in jobs

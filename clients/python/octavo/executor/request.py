@@ -4,17 +4,18 @@ Keyword-only fields come from its later releases, which did not add them at the 
 """
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from octavo.executor.config import LookaheadDecodingConfig
-from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import GuideType, RequestType
 from octavo.executor.errors import ExecutorError
+from octavo_api.v1 import request_pb2
 
 # A torch tensor, a NumPy array or nested lists.
 Tensor = Any
@@ -29,6 +30,7 @@ _ABOVE_ZERO = (
     *("beam_width", "top_p_min", "top_p_decay", "repetition_penalty", "num_return_sequences"),
 )
 _AT_MOST_ONE = ("top_p", "top_p_min", "top_p_decay", "min_p")
+_OPAQUE_STATE = struct.Struct("<f")  # the first token's log-probability
 
 
 def _also_named(**aliases: str) -> Callable[[type[T]], type[T]]:
@@ -176,6 +178,30 @@ class KvCacheRetentionConfig:
     token_range_retention_configs: Sequence[TokenRangeRetentionConfig] = ()
     decode_retention_priority: int = 35
     decode_duration_ms: int | timedelta | None = None
+
+
+@dataclass(slots=True)
+class ContextPhaseParams:
+    first_gen_tokens: Sequence[int]
+    req_id: int  # names the held blocks, and is not the Executor's id of the request
+    opaque_state: bytes
+    draft_tokens: Sequence[int] | None = None
+
+    @classmethod
+    def from_proto(cls, params: request_pb2.ContextPhaseParams) -> Self:
+        return cls(
+            [params.first_token_id], params.hold_id, _OPAQUE_STATE.pack(params.first_logprob)
+        )
+
+    def to_proto(self) -> request_pb2.ContextPhaseParams:
+        try:
+            (token_id,), (logprob,) = self.first_gen_tokens, _OPAQUE_STATE.unpack(self.opaque_state)
+            return request_pb2.ContextPhaseParams(
+                first_token_id=token_id, first_logprob=logprob, hold_id=self.req_id
+            )
+        except (TypeError, ValueError, struct.error):
+            problem = "must be as a context-only request's result had them"
+            raise ExecutorError.invalid("context_phase_params", problem) from None
 
 
 @_also_named(max_tokens="max_new_tokens", type="request_type", cache_salt_id="cache_salt")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from octavo.executor.context_phase import ContextPhaseParams
 from octavo.executor.enums import FinishReason
 from octavo.executor.errors import ExecutorError
+from octavo.executor.request import ContextPhaseParams
 from octavo.executor.tensors import to_torch
 from octavo_api.errors import OctavoError
 from octavo_api.v1.response_pb2 import RequestMetrics

@@ -1,4 +1,4 @@
-"""Carries an Executor's requests to a server, and their responses to its ledger."""
+"""Carries an Executor's requests to a server, and their responses to its request_table."""
 
 import importlib
 import secrets
@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import grpc
 
 from octavo.client.sync_client import Client
-from octavo.client.transport.multiplex_wire import LogitsEdit
-from octavo.executor.assembly import Assembly
+from octavo.client.transport.multiplex_call import PendingLogits
+from octavo.client.transport.threaded_call import ThreadedMultiplexCall
 from octavo.executor.config import ExecutorConfig
 from octavo.executor.encoding import encode
 from octavo.executor.errors import ExecutorError
-from octavo.executor.ledger import Entry, Ledger
 from octavo.executor.post_processors import Job, PostProcessors
 from octavo.executor.request import Request
+from octavo.executor.request_table import OpenRequest, RequestTable
 from octavo.executor.result import Response
-from octavo.executor.stream import Stream
+from octavo.executor.result_builder import ResultBuilder
 from octavo.executor.tensors import lora_files
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
@@ -30,42 +30,46 @@ class Session:
 
     def __init__(self, client: Client, config: ExecutorConfig, tenant: str) -> None:
         self.info = client.model_info()
-        self.ledger = Ledger(config.max_queue_size)
+        self.request_table = RequestTable(config.max_queue_size)
         # A tenant's open requests need distinct names, and it may have other Executors.
         self.name_prefix = f"{secrets.token_hex(8)}-"
         self._client = client
         self._config = config
         self._tenant = tenant
-        self._post_processors = PostProcessors(config, lambda items: self._stream.post(items))
-        self._stream: Stream = Stream(*client.connection())
-        self._stream.listen(self._receive, self.ledger.fail)
+        self._post_processors = PostProcessors(config, lambda items: self._call.post(items))
+        self._call: ThreadedMultiplexCall = ThreadedMultiplexCall(*client.connection())
+        self._call.listen(self._receive, self.request_table.fail)
 
     def enqueue(self, requests: Sequence[Request]) -> list[int]:
         """If this raises, none was enqueued."""
-        self.ledger.require_room(len(requests))
+        self.request_table.require_room(len(requests))
         prepared = [self._prepare(request) for request in requests]
         refusals = self._add_adapters(requests)
-        ids = self.ledger.open([entry for _, entry in prepared])
+        ids = self.request_table.open([entry for _, entry in prepared])
         starts: list[Mail] = []
         for request_id, (message, entry), refusal in zip(ids, prepared, refusals, strict=True):
             if refusal:
-                self.ledger.deliver([Response.from_error(request_id, refusal, entry.client_id)])
+                self.request_table.deliver(
+                    [Response.from_error(request_id, refusal, entry.client_id)]
+                )
             else:
                 message.request_id = f"{self.name_prefix}{request_id}"
                 starts.append(pb.TaggedRequest(tag=request_id, request=message))
-        self._stream.post(starts)
+        self._call.post(starts)
         return ids
 
     def cancel(self, request_id: int) -> None:
-        if self.ledger.is_open(request_id):
-            self._stream.post([int(request_id)])
+        if self.request_table.is_open(request_id):
+            self._call.post([int(request_id)])
 
     def close(self) -> None:
-        self.ledger.fail(OctavoError(grpc.StatusCode.CANCELLED, "the executor was shut down"))
-        self._stream.close()
+        self.request_table.fail(
+            OctavoError(grpc.StatusCode.CANCELLED, "the executor was shut down")
+        )
+        self._call.close()
         self._post_processors.close()
 
-    def _prepare(self, request: Request) -> tuple[GenerateRequest, Entry]:
+    def _prepare(self, request: Request) -> tuple[GenerateRequest, OpenRequest]:
         message = encode(request, self._config, self.info, self._tenant)
         if (name := request.logits_post_processor_name) is not None:
             if name in self._post_processors:
@@ -78,8 +82,8 @@ class Session:
         if has_logits(message):
             # Later, its seconds would hold up other responses or run down a callback's limit.
             importlib.import_module("torch")
-        assembly = Assembly(request, message, self.info)
-        return message, Entry(assembly, request.client_id, name)
+        result_builder = ResultBuilder(request, message, self.info)
+        return message, OpenRequest(result_builder, request.client_id, name)
 
     def _add_adapters(self, requests: Sequence[Request]) -> list[OctavoError | None]:
         """Uploads the requests' weights, and returns each request's refusal, if any.
@@ -100,22 +104,22 @@ class Session:
     def _receive(self, message: pb.MultiplexResponse) -> None:
         responses, jobs = [], []
         for tagged in message.responses:
-            entry = self.ledger.hear_of(tagged.tag)
+            entry = self.request_table.mark_started(tagged.tag)
             if entry and tagged.HasField("callback"):
-                edit = LogitsEdit(tagged.tag, tagged.callback)
-                jobs.append(Job(entry.post_processor_name or "", edit, entry.client_id))
+                pending = PendingLogits(tagged.tag, tagged.callback)
+                jobs.append(Job(entry.post_processor_name or "", pending, entry.client_id))
             elif entry:
                 responses += self._responses(tagged, entry)
         self._post_processors.submit(jobs)
         if responses:
-            self.ledger.deliver(responses)
+            self.request_table.deliver(responses)
 
-    def _responses(self, tagged: pb.TaggedResponse, entry: Entry) -> list[Response]:
+    def _responses(self, tagged: pb.TaggedResponse, entry: OpenRequest) -> list[Response]:
         if tagged.HasField("error"):
             error = OctavoError.from_proto(tagged.error)
         else:
             try:
-                results = entry.assembly.add(tagged.response)
+                results = entry.result_builder.add(tagged.response)
                 return [Response(tagged.tag, result, entry.client_id) for result in results]
             except MemoryError as cause:
                 self.cancel(tagged.tag)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.client.adapter_files import Piece
+from octavo.client.adapter_files import FileChunk
 from octavo.executor.errors import ExecutorError
 from octavo.executor.request import LoraConfig, Tensor
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
@@ -86,7 +86,7 @@ def draft_logits(logits: Tensor, info: GetModelInfoResponse) -> NDArray[np.float
     return np.pad(rows, [(0, 0), (0, width - rows.shape[1])], constant_values=-np.inf)
 
 
-def lora_files(lora: LoraConfig) -> list[Piece]:
+def lora_files(lora: LoraConfig) -> list[FileChunk]:
     files = []
     for name, tensor in (("config", lora.config), ("weights", lora.weights)):
         file = io.BytesIO()

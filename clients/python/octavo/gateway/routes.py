@@ -10,14 +10,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from octavo.gateway.backend.exchange import Exchange
-from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import key_check, tenant_of
 from octavo.gateway.http.admission import Admission, Ticket
 from octavo.gateway.http.connections import pause_header_deadline
 from octavo.gateway.http.origins import OriginPolicy
-from octavo.gateway.http.telemetry import VISIT, Telemetry, Visit
+from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
 from octavo.gateway.protocols.chat import Chat
 from octavo.gateway.protocols.completions import Completions
 from octavo.gateway.protocols.embeddings import Embeddings
@@ -53,8 +53,10 @@ logger = logging.getLogger(__name__)
 
 
 class Routes:
-    def __init__(self, link: Link, settings: GatewaySettings, logs_requests: bool) -> None:
-        self._link = link
+    def __init__(
+        self, scheduler: SchedulerClient, settings: GatewaySettings, logs_requests: bool
+    ) -> None:
+        self._scheduler = scheduler
         self._settings = settings
         self._admission = admission = Admission(settings)
         self._telemetry = Telemetry(lambda: admission.num_open, logs_requests)
@@ -82,20 +84,22 @@ class Routes:
     @web.middleware
     async def _observe(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """A client that leaves cancels the handler, and nothing here may hide that from it."""
-        visit = request[VISIT] = Visit(request)
+        record = request[RECORD] = RequestRecord(request)
         try:
             response = await handler(request)
             if not response.prepared:
-                visit.status = response.status
+                record.status = response.status
         except Exception as error:
             refusal = _as_refusal(request, error)
-            visit.status = refusal.status
-            response = web.json_response(refusal.body, status=visit.status, headers=refusal.headers)
+            record.status = refusal.status
+            response = web.json_response(
+                refusal.body, status=record.status, headers=refusal.headers
+            )
             if request.writer.output_size and request.transport:
                 # Part of another answer has gone out.
                 request.transport.abort()
         finally:
-            self._telemetry.report(visit)
+            self._telemetry.report(record)
         return response
 
     async def _operate(self, kind: type[Operation], request: web.Request) -> web.StreamResponse:
@@ -104,7 +108,7 @@ class Routes:
             operation = await self._read(kind, request, tenant, ticket)
             try:
                 messages = await self._prepare(request, operation, ticket)
-                await operation.settle(messages, self._link)
+                await operation.settle(messages, self._scheduler)
                 return await self._answer(request, operation, messages)
             except OctavoError as error:
                 if error.field.startswith(("lora", "name")) and error.code in _NO_SUCH_ADAPTER:
@@ -114,16 +118,19 @@ class Routes:
     async def _read(
         self, kind: type[Operation], request: web.Request, tenant: str, ticket: Ticket
     ) -> Operation:
-        data, visit = await self._admission.read_body(request, ticket), request[VISIT]
-        model, content_type = self._link.connection().model, request.headers.get("Content-Type", "")
-        model.require(kind.skill)
+        data, record = await self._admission.read_body(request, ticket), request[RECORD]
+        model, content_type = (
+            self._scheduler.backend().model,
+            request.headers.get("Content-Type", ""),
+        )
+        model.require(kind.model_kind)
         try:
             operation = await self._parser.parse(kind, content_type, data, model, tenant)
         except ApiError as refusal:
             if refusal.refused_fields:
-                self._telemetry.log_refused_fields(visit, tenant, refusal.refused_fields)
+                self._telemetry.log_refused_fields(record, tenant, refusal.refused_fields)
             raise
-        visit.facts["request_id"], visit.ignored_fields = operation.id, operation.ignored_fields
+        record.facts["request_id"], record.ignored_fields = operation.id, operation.ignored_fields
         self._telemetry.log_ignored_fields(tenant, operation.ignored_fields)
         return operation
 
@@ -132,10 +139,10 @@ class Routes:
     ) -> list[GenerateRequest]:
         # A batch knows its size before its requests are made, and audio only afterwards.
         ticket.hold(request.content.total_bytes + operation.num_made_bytes)
-        messages = await operation.prepare(self._link)
+        messages = await operation.prepare(self._scheduler)
         ticket.hold(request.content.total_bytes + operation.num_made_bytes)
         for index, message in enumerate(messages):
-            message.tenant, message.traceparent = operation.tenant, request[VISIT].traceparent
+            message.tenant, message.traceparent = operation.tenant, request[RECORD].traceparent
             message.request_id = f"{operation.id}-{index}" if len(messages) > 1 else operation.id
         _require_room(messages, operation)
         return messages
@@ -143,35 +150,35 @@ class Routes:
     async def _answer(
         self, request: web.Request, operation: Operation, messages: list[GenerateRequest]
     ) -> web.StreamResponse:
-        visit, connection = request[VISIT], self._link.connection()
+        record, backend = request[RECORD], self._scheduler.backend()
         is_bulk = request.content.total_bytes + operation.num_made_bytes > _BULK_BYTES
-        stream = connection.bulk_stream if is_bulk else connection.stream
-        with Exchange(stream, messages, operation.n, operation.model.has_encoder) as exchange:
+        transport = backend.bulk_transport if is_bulk else backend.transport
+        with Exchange(transport, messages, operation.n, operation.model.has_encoder) as exchange:
             reply = Reply(request, operation, exchange, self._settings)
             try:
                 if operation.is_streamed:
                     await reply.send_events()
                 else:
                     await exchange.wait_until_ended()
-                    await operation.follow_up(exchange, self._link)
+                    await operation.follow_up(exchange, self._scheduler)
                     await reply.send_whole()
-                visit.status = reply.late_error.status if reply.late_error else 200
+                record.status = reply.late_error.status if reply.late_error else 200
             except ConnectionError as error:
-                visit.status = 408 if isinstance(error, StalledError) else 499
+                record.status = 408 if isinstance(error, StalledError) else 499
             except OctavoError:
                 if exchange.failed_index is not None and len(messages) > 1:
                     operation.blame(exchange.failed_index)
                 raise
-            visit.facts["output_tokens"] = exchange.num_output_tokens
+            record.facts["output_tokens"] = exchange.num_output_tokens
         return reply.response
 
     async def _models(self, request: web.Request) -> web.Response:
-        model = self._link.connection().model
+        model = self._scheduler.backend().model
         names = dict.fromkeys([*model.names, *await self._adapter_names(request, model)])
         return web.json_response({"object": "list", "data": [self._card(model, n) for n in names]})
 
     async def _model(self, request: web.Request) -> web.Response:
-        model, name = self._link.connection().model, request.match_info["model"]
+        model, name = self._scheduler.backend().model, request.match_info["model"]
         is_known = name in model.names or (
             name.isprintable() and await self._adapter_names(request, model, name)
         )
@@ -184,7 +191,9 @@ class Routes:
     ) -> list[str]:
         tenant = tenant_of(request)
         try:
-            return await self._link.adapter_names(only, tenant) if model.info.lora_modules else []
+            return (
+                await self._scheduler.adapter_names(only, tenant) if model.info.lora_modules else []
+            )
         except OctavoError as error:
             if error.code in _NO_SUCH_ADAPTER:
                 return []
@@ -205,9 +214,9 @@ class Routes:
 
     async def _health(self, request: web.Request) -> web.Response:
         self._admission.require_open()
-        self._link.connection()
+        self._scheduler.backend()
         try:
-            status = await self._link.status()
+            status = await self._scheduler.status()
         except OctavoError as error:
             raise ApiError(503, f"the scheduler does not answer: {error}") from None
         limit = self._settings.health_stall_seconds
@@ -224,7 +233,7 @@ class Routes:
     async def _metrics(self, request: web.Request) -> web.Response:
         of_scheduler = ""
         with suppress(OctavoError):
-            of_scheduler = await self._link.metrics()
+            of_scheduler = await self._scheduler.metrics()
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=self._telemetry.text(of_scheduler).encode(), headers=headers)
 
@@ -241,9 +250,9 @@ def _require_room(messages: list[GenerateRequest], operation: Operation) -> None
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    if visit := request.get(VISIT):
-        response.headers["X-Request-Id"] = visit.id
-        if names := ", ".join(visit.ignored_fields):
+    if record := request.get(RECORD):
+        response.headers["X-Request-Id"] = record.id
+        if names := ", ".join(record.ignored_fields):
             if len(names) > _MAX_IGNORED_FIELDS_CHARS:
                 names = names[:_MAX_IGNORED_FIELDS_CHARS].rpartition(", ")[0] + ", ..."
             response.headers[IGNORED_FIELDS_HEADER] = names
@@ -258,5 +267,5 @@ def _as_refusal(request: web.Request, error: Exception) -> ApiError:
         return ApiError(error.status, f"{error.reason}: {request.method} {request.path}")
     if isinstance(error, ConnectionError):
         return ApiError(499, "the client has gone")
-    logger.error("request %s failed", request[VISIT].id, exc_info=error)
+    logger.error("request %s failed", request[RECORD].id, exc_info=error)
     return ApiError(500, "the gateway failed; its log has the cause")

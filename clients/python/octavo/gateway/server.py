@@ -10,7 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
-from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.http.connections import HttpConnection
 from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.routes import Routes
@@ -43,8 +43,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     authenticator = Authenticator(values)
     authenticator.check_http_host(host)
     authenticator.warn_if_exposed(host)
-    link = Link(values["server"], settings, Credentials.of_service(values))
-    routes = Routes(link, settings, select(RequestLogSettings, values).log_requests)
+    scheduler = SchedulerClient(values["server"], settings, Credentials.of_service(values))
+    routes = Routes(scheduler, settings, select(RequestLogSettings, values).log_requests)
     app = routes.application(authenticator, OriginPolicy(settings, host, authenticator.has_keys))
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
@@ -54,11 +54,11 @@ async def serve(values: Mapping[str, Any]) -> None:
     drain_on_sigterm(partial(routes.drain, select(HostSettings, values).drain_seconds))
 
     async def report_ready() -> None:
-        await link.was_connected.wait()
+        await scheduler.was_connected.wait()
         announce_ready(url)
 
     try:
-        await asyncio.gather(link.run(), authenticator.follow_keys(), report_ready())
+        await asyncio.gather(scheduler.run(), authenticator.follow_keys(), report_ready())
     finally:
         listener.close()
         await runner.cleanup()

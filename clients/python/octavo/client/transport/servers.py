@@ -42,22 +42,22 @@ class Servers:
         self.resume_seconds = resume_seconds
         self.current = self.addresses[0]
 
-    def pass_over(self, address: str) -> None:
+    def fail_over(self, address: str) -> None:
         if address == self.current:
             self.current = self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
 
-    def in_turn(self) -> list[str]:
+    def failover_order(self) -> list[str]:
         first = self.addresses.index(self.current)
         return self.addresses[first:] + self.addresses[:first]
 
-    def pass_over_if_lost(self, address: str, error: OctavoError) -> bool:
+    def fail_over_if_lost(self, address: str, error: OctavoError) -> bool:
         """Whether the error says that it is lost."""
         if is_lost := error.code == grpc.StatusCode.UNAVAILABLE:
-            self.pass_over(address)
+            self.fail_over(address)
         return is_lost
 
 
-class Attempts:
+class RetryState:
     """One request's tries. Show it every response."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Self
 
 import grpc
 
-from octavo.client.transport.resuming_stream import ResumingStream
+from octavo.client.transport.failover import FailoverTransport
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
@@ -56,7 +56,7 @@ class Prompt:
 
 
 @dataclass(slots=True)
-class Piece:
+class ChoiceDelta:
     """What is new in a choice."""
 
     index: int
@@ -75,7 +75,7 @@ class Exchange:
 
     def __init__(
         self,
-        stream: ResumingStream,
+        transport: FailoverTransport,
         requests: list[request_pb2.GenerateRequest],
         n: int,
         has_encoder: bool,
@@ -88,9 +88,9 @@ class Exchange:
         self.num_output_tokens = self.num_unsent_values = self.num_embedded_values = 0
         self._has_encoder = has_encoder
         self._num_open = len(requests)
-        self._stream = stream
+        self._transport = transport
         self._n = n
-        self._pieces: dict[int, Piece] = {}
+        self._pieces: dict[int, ChoiceDelta] = {}
         self._opened: set[int] = set()  # choices of which a piece was taken
         self._tags: list[int] = []
         # Otherwise its handler is woken only at the end.
@@ -99,14 +99,16 @@ class Exchange:
     def __enter__(self) -> Self:
         try:
             for index, prompt in enumerate(self.prompts):
-                self._tags.append(self._stream.start(prompt.request, partial(self._receive, index)))
+                self._tags.append(
+                    self._transport.start(prompt.request, partial(self._receive, index))
+                )
         except OctavoError as error:
             self.error = error
         return self
 
     def __exit__(self, *exception: object) -> None:
         for tag, prompt in zip(self._tags, self.prompts, strict=False):
-            self._stream.end(tag, cancels=not prompt.usage)
+            self._transport.end(tag, cancels=not prompt.usage)
 
     @property
     def has_ended(self) -> bool:
@@ -125,7 +127,7 @@ class Exchange:
         if self.error:
             raise self.error
 
-    def take(self) -> list[Piece]:
+    def take(self) -> list[ChoiceDelta]:
         """A choice that echoes its prompt waits for that prompt's log-probabilities."""
         pieces = [piece for piece in self._pieces.values() if piece.prompt.is_scored]
         for piece in pieces:
@@ -136,14 +138,14 @@ class Exchange:
                 self.num_unsent_values -= piece.prompt.tokens.size
         return pieces
 
-    def _receive(self, number: int, news: executor_pb2.TaggedResponse | OctavoError) -> None:
+    def _receive(self, number: int, outcome: executor_pb2.TaggedResponse | OctavoError) -> None:
         prompt = self.prompts[number]
         if self.error or prompt.usage:
             return
-        if isinstance(news, OctavoError):
-            self.error, self.failed_index = news, number
+        if isinstance(outcome, OctavoError):
+            self.error, self.failed_index = outcome, number
         else:
-            self._gather(number, prompt, news.response)
+            self._gather(number, prompt, outcome.response)
         if self._is_streamed or self.error or self.has_ended:
             self.changed.set()
 
@@ -163,7 +165,7 @@ class Exchange:
         for output in response.outputs:
             index, token_ids = number * self._n + output.index, output.token_ids
             if not (piece := self._pieces.get(index)):
-                piece = self._pieces[index] = Piece(index, prompt)
+                piece = self._pieces[index] = ChoiceDelta(index, prompt)
             piece.texts.append(output.text)
             piece.tokens.ids.extend(token_ids)
             self.num_output_tokens += len(token_ids)

@@ -1,21 +1,13 @@
 """What the gateway knows of the model: its names, its tokens and how it writes."""
 
 from collections.abc import Iterable
-from enum import Enum
 from typing import NamedTuple
 
+from octavo.client.model_kind import ModelKind
 from octavo.gateway.errors import ApiError
 from octavo.gateway.parsers import reasoning, tool_calls
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import executor_pb2 as pb
-
-
-class Skill(Enum):
-    """What a model does. The value says so, to whoever asks it for something else."""
-
-    TEXT = "generates text from text; use /v1/completions or /v1/chat/completions"
-    EMBEDDINGS = "gives embeddings, and generates nothing; use /v1/embeddings"
-    SPEECH = "takes audio; use /v1/audio/transcriptions"
 
 
 class ReplyFormat(NamedTuple):
@@ -34,10 +26,8 @@ class ServedModel:
     ) -> None:
         self.info = info
         self.names = list(dict.fromkeys([*info.served_names, info.model]))
-        self.has_encoder, encoder = info.model_config.HasField("encoder"), info.model_config.encoder
-        self._skill = Skill.SPEECH if encoder.feature_size else Skill.TEXT
-        if self.has_encoder and not encoder.has_decoder:
-            self._skill = Skill.EMBEDDINGS
+        self.has_encoder = info.model_config.HasField("encoder")
+        self._kind = ModelKind.of(info)
         self._tokens = [token for page in pages for token in page.tokens]
         self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
         self._settings = settings
@@ -57,9 +47,9 @@ class ServedModel:
         )
         return ReplyFormat(reasons, tags_calls)
 
-    def require(self, skill: Skill) -> None:
-        if skill is not self._skill:
-            raise ApiError.invalid("model", f"{self.names[0]} {self._skill.value}")
+    def require(self, kind: ModelKind) -> None:
+        if kind is not self._kind:
+            raise ApiError.invalid("model", f"{self.names[0]} {self._kind.value}")
 
     def adapter(self, name: str) -> str | None:
         """What a request's `model` names, unless that is the model itself."""

@@ -4,7 +4,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from octavo.gateway.errors import ApiError
-from octavo.gateway.http.telemetry import VISIT
+from octavo.gateway.http.telemetry import RECORD
 from octavo_api.auth.authenticator import Authenticator, acting_tenant
 from octavo_api.auth.key_files import Caller, Right
 
@@ -17,7 +17,7 @@ _CALLER = web.RequestKey("caller", Caller)
 def key_check(authenticator: Authenticator) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        route = request[VISIT].route
+        route = request[RECORD].route
         if route in OPEN_ROUTES:
             return await handler(request)
         async with authenticator.admit(

@@ -27,7 +27,7 @@ _MAX_REMEMBERED_FIELDS = 4096
 logger = logging.getLogger(__name__)
 
 
-class Visit:
+class RequestRecord:
     """What is reported of one request. Its handler adds to it."""
 
     def __init__(self, request: web.Request) -> None:
@@ -52,7 +52,7 @@ class Visit:
             self.traceparent = self.span.traceparent
 
 
-VISIT = web.RequestKey("visit", Visit)
+RECORD = web.RequestKey("record", RequestRecord)
 
 
 class Telemetry:
@@ -89,24 +89,24 @@ class Telemetry:
             while len(logged) > _MAX_REMEMBERED_FIELDS:
                 logged.popitem(last=False)
 
-    def log_refused_fields(self, visit: Visit, tenant: str, names: list[str]) -> None:
-        fields = {"tenant": tenant, "names": names, "http_request_id": visit.id}
+    def log_refused_fields(self, record: RequestRecord, tenant: str, names: list[str]) -> None:
+        fields = {"tenant": tenant, "names": names, "http_request_id": record.id}
         log_event(logger, "refused request fields", fields)
 
-    def report(self, visit: Visit) -> None:
-        now, span = time.time(), visit.span
-        self._requests.labels(visit.route, visit.status).inc()
-        self._seconds.labels(visit.route).observe(now - visit.start_time)
+    def report(self, record: RequestRecord) -> None:
+        now, span = time.time(), record.span
+        self._requests.labels(record.route, record.status).inc()
+        self._seconds.labels(record.route).observe(now - record.start_time)
         if span:
-            attributes = {f"octavo.{name}": value for name, value in visit.facts.items()}
-            attributes |= {"http.route": visit.route, "http.response.status_code": visit.status}
-            span.end(now, attributes, str(visit.status) if visit.status >= 500 else "")
-        if self._logs_requests and not visit.is_probe:
+            attributes = {f"octavo.{name}": value for name, value in record.facts.items()}
+            attributes |= {"http.route": record.route, "http.response.status_code": record.status}
+            span.end(now, attributes, str(record.status) if record.status >= 500 else "")
+        if self._logs_requests and not record.is_probe:
             fields = {
-                **visit.facts,
-                "route": visit.route,
-                "status": visit.status,
-                "total_ms": round(1000 * (now - visit.start_time), 1),
+                **record.facts,
+                "route": record.route,
+                "status": record.status,
+                "total_ms": round(1000 * (now - record.start_time), 1),
                 "trace_id": span and span.trace_id,
             }
             log_event(logger, "request ended", fields)

@@ -5,25 +5,25 @@ from enum import Enum
 OPENING, CLOSING = "<think>", "</think>"
 
 
-class Place(Enum):
+class ReasoningState(Enum):
     BEFORE = "reasoning may open"
     INSIDE = "reasoning is open"
     AFTER = "the answer is next"
     ANSWER = "the answer has begun"
 
 
-def place_after(prompt: str) -> Place:
+def state_after(prompt: str) -> ReasoningState:
     """A template may open the reasoning itself, or close it to turn it off."""
     if prompt.rstrip().endswith(OPENING):
-        return Place.INSIDE
-    return Place.ANSWER if prompt.rstrip().endswith(CLOSING) else Place.BEFORE
+        return ReasoningState.INSIDE
+    return ReasoningState.ANSWER if prompt.rstrip().endswith(CLOSING) else ReasoningState.BEFORE
 
 
 class ReasoningSplitter:
     """The white space around the reasoning belongs to neither part."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, state: ReasoningState) -> None:
+        self._state = state
         self._held: list[str] = []
         self._is_holding_space = False
         self._has_reasoned = False
@@ -35,24 +35,24 @@ class ReasoningSplitter:
             self._held.append(text)
             return "", ""
         text, self._held, reasoning = "".join([*self._held, text]), [], ""
-        if self._place is Place.BEFORE:
+        if self._state is ReasoningState.BEFORE:
             if text.lstrip().startswith(OPENING):
-                text, self._place = text.lstrip().removeprefix(OPENING), Place.INSIDE
+                text, self._state = text.lstrip().removeprefix(OPENING), ReasoningState.INSIDE
             elif OPENING.startswith(text.lstrip()) and not is_last:
                 text, self._held = "", [text]
             else:
-                self._place = Place.ANSWER
-        if self._place is Place.INSIDE:
+                self._state = ReasoningState.ANSWER
+        if self._state is ReasoningState.INSIDE:
             reasoning, text = self._reason(text if self._has_reasoned else text.lstrip(), is_last)
-        if self._place is Place.AFTER and (text := text.lstrip()):
-            self._place = Place.ANSWER
+        if self._state is ReasoningState.AFTER and (text := text.lstrip()):
+            self._state = ReasoningState.ANSWER
         self._is_holding_space = any(map(str.isspace, self._held))
         return reasoning, text
 
     def _reason(self, text: str, is_last: bool) -> tuple[str, str]:
         reasoning, is_closed, rest = text.partition(CLOSING)
         if is_closed:
-            self._place = Place.AFTER
+            self._state = ReasoningState.AFTER
         elif not is_last:
             start = text.rfind("<")
             if start >= 0 and CLOSING.startswith(text[start:]):

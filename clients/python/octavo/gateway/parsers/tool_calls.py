@@ -26,7 +26,7 @@ _Reading = Generator[None, str, bool]
 
 
 @dataclass(slots=True)
-class CallPiece:
+class CallDelta:
     index: int
     name: str | None  # in a call's first piece
     arguments: str
@@ -62,13 +62,13 @@ class CallFinder:
         # The characters that may yet turn out to be part of a call.
         self._held: list[str] = []
         self._text: list[str] = []
-        self._pieces: list[CallPiece] = []
+        self._pieces: list[CallDelta] = []
         # The characters that the newest call's arguments have gained since its last piece.
         self._arguments: list[str] = []
         self._reader = self._read_tagged() if is_tagged else self._read_bare()
         next(self._reader)
 
-    def feed(self, text: str, is_last: bool) -> tuple[str, list[CallPiece]]:
+    def feed(self, text: str, is_last: bool) -> tuple[str, list[CallDelta]]:
         """Returns the new text outside calls, and what is new of the calls."""
         for char in text:
             self._held.append(char)
@@ -90,7 +90,7 @@ class CallFinder:
     def _flush_arguments(self) -> None:
         if self._arguments:
             if not self._pieces:
-                self._pieces.append(CallPiece(self.num_calls - 1, None, ""))
+                self._pieces.append(CallDelta(self.num_calls - 1, None, ""))
             self._pieces[-1].arguments += "".join(self._arguments)
             self._arguments.clear()
 
@@ -172,7 +172,7 @@ class CallFinder:
         if not (isinstance(name, str) and name and (self._is_tagged or name in self._names)):
             return False
         self._flush_arguments()
-        self._pieces.append(CallPiece(self.num_calls, name, arguments))
+        self._pieces.append(CallDelta(self.num_calls, name, arguments))
         self.num_calls += 1
         self._held.clear()
         return True

@@ -5,21 +5,21 @@ import secrets
 import string
 
 from octavo.client.media import content_fields, read_data_url
-from octavo.gateway.backend.exchange import Piece
-from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.exchange import ChoiceDelta
+from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.parsers import reasoning, tool_calls
-from octavo.gateway.parsers.reasoning import Place, ReasoningSplitter
-from octavo.gateway.parsers.tool_calls import CallFinder, CallPiece
+from octavo.gateway.parsers.reasoning import ReasoningSplitter, ReasoningState
+from octavo.gateway.parsers.tool_calls import CallDelta, CallFinder
 from octavo.gateway.protocols import logprobs
-from octavo.gateway.protocols.endpoint import Endpoint
 from octavo.gateway.protocols.guides import calls_guide
 from octavo.gateway.protocols.schemas import ChatBody, Function, Json, Message
+from octavo.gateway.protocols.text import TextOperation
 from octavo_api.v1 import request_pb2 as pb
 
 
-class Chat(Endpoint):
+class Chat(TextOperation):
     schema, id_prefix = ChatBody, "chatcmpl"
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
@@ -35,7 +35,7 @@ class Chat(Endpoint):
         self._requires_call = body.tool_choice.is_required
         self._has_logprobs, self._returns_ids = body.logprobs, body.return_token_ids
         # Both depend on the chat template, so `prepare` settles them.
-        self._tags_calls, self._place = True, Place.ANSWER
+        self._tags_calls, self._reasoning_state = True, ReasoningState.ANSWER
         self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
         request = self._base
         request.prompt.chat.CopyFrom(_conversation(body))
@@ -46,33 +46,38 @@ class Chat(Endpoint):
         if functions:
             self._guide_calls(functions)
 
-    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
         request, model = self._base, self.model
         markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._function_names else []
         template = model.info.chat_template
         if adapter := request.lora.name:
-            template = await link.chat_template(adapter, self.tenant)
+            template = await scheduler.chat_template(adapter, self.tenant)
         reply_format = model.reply_format(template)
         self._tags_calls &= reply_format.tags_calls
         if reply_format.reasons:
-            end = await link.end_of_chat(request.prompt, adapter, self.tenant)
-            self._place = reasoning.place_after(end)
-            if self._place is Place.BEFORE and request.prompt.chat.continue_last_message:
-                self._place = Place.ANSWER
-        if self._place is not Place.ANSWER:
+            end = await scheduler.end_of_chat(request.prompt, adapter, self.tenant)
+            self._reasoning_state = reasoning.state_after(end)
+            if (
+                self._reasoning_state is ReasoningState.BEFORE
+                and request.prompt.chat.continue_last_message
+            ):
+                self._reasoning_state = ReasoningState.ANSWER
+        if self._reasoning_state is not ReasoningState.ANSWER:
             markers += [reasoning.OPENING, reasoning.CLOSING]
             if request.HasField("guide"):
                 request.guide.preamble.closing = reasoning.CLOSING
-                request.guide.preamble.opening = reasoning.OPENING * (self._place is Place.BEFORE)
+                request.guide.preamble.opening = reasoning.OPENING * (
+                    self._reasoning_state is ReasoningState.BEFORE
+                )
         request.output.shown_token_ids.extend(model.special_ids(markers))
         return [request]
 
-    def choice(self, piece: Piece) -> Json | None:
+    def choice(self, piece: ChoiceDelta) -> Json | None:
         is_first, reason = piece.index not in self._readers, piece.finish_reason
         if is_first:
             names = self._function_names
             finder = CallFinder(names, self._tags_calls) if names else None
-            self._readers[piece.index] = ReasoningSplitter(self._place), finder
+            self._readers[piece.index] = ReasoningSplitter(self._reasoning_state), finder
         splitter, finder = self._readers[piece.index]
         thought, text = splitter.feed(piece.text, bool(reason))
         said: Json = {"role": "assistant", "content": ""} if is_first else {}
@@ -119,7 +124,7 @@ class Chat(Endpoint):
             self._tags_calls = False
             self.params["guide"] = "tools" if is_required else f"tools or {self.params['guide']}"
 
-    def _call(self, piece: CallPiece) -> Json:
+    def _call(self, piece: CallDelta) -> Json:
         call: Json = {"function": {"arguments": piece.arguments}}
         if self.is_streamed:
             call["index"] = piece.index

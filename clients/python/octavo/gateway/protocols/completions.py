@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from octavo.gateway.backend.exchange import Exchange, Piece, Tokens
-from octavo.gateway.backend.link import Link
+from octavo.gateway.backend.exchange import ChoiceDelta, Exchange, Tokens
+from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.endpoint import Endpoint
 from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns
 from octavo.gateway.protocols.schemas import MAX_CHOICES, CompletionBody, Json
+from octavo.gateway.protocols.text import TextOperation
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.open_bytes import TOKEN_ID_BYTES
 
@@ -22,7 +22,7 @@ _ID_BYTES = 3 * TOKEN_ID_BYTES
 _PROMPT_OVERHEAD_BYTES = 8 << 10
 
 
-class Completions(Endpoint):
+class Completions(TextOperation):
     schema, id_prefix = CompletionBody, "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
@@ -49,10 +49,10 @@ class Completions(Endpoint):
             raise ApiError.invalid("prompt", problem)
         self.num_made_bytes = batch_bytes(self._prompts, num_option_bytes)
 
-    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
         return take_requests(self._prompts, self._base)
 
-    def choice(self, piece: Piece) -> Json | None:
+    def choice(self, piece: ChoiceDelta) -> Json | None:
         text, tokens, reason = piece.text, piece.tokens, piece.finish_reason
         if self._is_silent:
             text, tokens, reason = "", Tokens(), "length"
@@ -70,7 +70,7 @@ class Completions(Endpoint):
         choice["text"] = text
         return choice
 
-    def _open(self, piece: Piece, choice: Json) -> str:
+    def _open(self, piece: ChoiceDelta, choice: Json) -> str:
         """Adds what a choice says of its prompt, and returns the text to echo."""
         logprobs = self._started[piece.index] = CompletionLogprobs(self.model)
         given, tokens = piece.prompt.request.prompt, piece.prompt.tokens
@@ -127,9 +127,9 @@ def _refuse_hopeless_ids(values: list[Any], param: str, model: ServedModel) -> N
     limit = info.model_config.encoder.max_tokens if model.has_encoder else info.max_model_len
     for index, value in enumerate(values):
         if isinstance(value, list) and len(value) > max(2 * limit, _MANY_IDS):
-            place = f"{param}[{index}]" if len(values) > 1 else param
+            path = f"{param}[{index}]" if len(values) > 1 else param
             problem = f"has {len(value)} tokens, and the context limit is {limit}"
-            raise ApiError(400, f"{place}: {problem}", place, "context_length_exceeded")
+            raise ApiError(400, f"{path}: {problem}", path, "context_length_exceeded")
 
 
 def _read_prompt(value: Any) -> pb.Prompt:

@@ -7,15 +7,16 @@ import numpy as np
 from pydantic import Field
 
 from octavo.client.embedding import UNFINISHED
+from octavo.client.model_kind import ModelKind
 from octavo.client.request import Options, build_request
-from octavo.gateway.backend.exchange import Exchange, Piece
-from octavo.gateway.backend.link import Link
-from octavo.gateway.backend.served_model import ServedModel, Skill
+from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
+from octavo.gateway.backend.scheduler_client import SchedulerClient
+from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.completions import batch_bytes, read_prompts, take_requests
-from octavo.gateway.protocols.endpoint import priority_of
 from octavo.gateway.protocols.operation import Operation, encode_with_list
 from octavo.gateway.protocols.schemas import Body, Int32
+from octavo.gateway.protocols.text import priority_of
 from octavo_api.v1 import request_pb2 as pb
 
 # Each request of a batch has a copy.
@@ -38,7 +39,7 @@ class EmbeddingsBody(Body):
 
 class Embeddings(Operation):
     schema = EmbeddingsBody
-    skill, id_prefix, batch_param = Skill.EMBEDDINGS, "embd", "input"
+    model_kind, id_prefix, batch_param = ModelKind.EMBEDDINGS, "embd", "input"
 
     def __init__(self, body: EmbeddingsBody, model: ServedModel) -> None:
         config = model.info.model_config.encoder
@@ -67,13 +68,13 @@ class Embeddings(Operation):
         )
         self._base = build_request(None, options, "")
 
-    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
         return take_requests(self._prompts, self._base)
 
     def blame(self, index: int) -> None:
         self.params["prompt"] = f"input[{index}]"
 
-    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
         data = (
             {"object": "embedding", "index": index, "embedding": self._encode(prompt.embedding)}
             for index, prompt in enumerate(exchange.prompts)

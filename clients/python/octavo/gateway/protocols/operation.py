@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from octavo.gateway.backend.exchange import Exchange, Piece
-from octavo.gateway.backend.link import Link
-from octavo.gateway.backend.served_model import ServedModel, Skill
+from octavo.client.model_kind import ModelKind
+from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
+from octavo.gateway.backend.scheduler_client import SchedulerClient
+from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.protocols.schemas import Body, Json
 from octavo_api.v1.request_pb2 import GenerateRequest
 
@@ -21,7 +22,7 @@ class Operation(ABC):
     """
 
     schema: ClassVar[type[Body]]
-    skill: ClassVar[Skill]
+    model_kind: ClassVar[ModelKind]
     id_prefix: ClassVar[str]
     takes_form: ClassVar[bool] = False
     # The field that decides how many gRPC requests there are.
@@ -44,14 +45,14 @@ class Operation(ABC):
         return {name: value for name, value in vars(self).items() if name != "model"}
 
     @abstractmethod
-    async def prepare(self, link: Link) -> list[GenerateRequest]:
+    async def prepare(self, scheduler: SchedulerClient) -> list[GenerateRequest]:
         """One for each prompt."""
 
-    async def settle(self, requests: list[GenerateRequest], link: Link) -> None:
+    async def settle(self, requests: list[GenerateRequest], scheduler: SchedulerClient) -> None:
         """The last edits to them, once they have their tenant and are known to fit."""
         return
 
-    async def follow_up(self, exchange: Exchange, link: Link) -> None:
+    async def follow_up(self, exchange: Exchange, scheduler: SchedulerClient) -> None:
         """Runs what more an unstreamed answer needs, once its first requests have ended."""
         return
 
@@ -60,10 +61,10 @@ class Operation(ABC):
         return
 
     @abstractmethod
-    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
         """The answer, from one piece for each choice, in order, unless `follow_up` took them."""
 
-    def events(self, pieces: list[Piece], exchange: Exchange) -> Iterable[Json]:
+    def events(self, pieces: list[ChoiceDelta], exchange: Exchange) -> Iterable[Json]:
         return []
 
     def last_event(self, exchange: Exchange) -> Json | None:

@@ -8,7 +8,7 @@ from functools import partial
 from aiohttp import web
 from pydantic_core import to_json
 
-from octavo.gateway.backend.exchange import MAX_UNSENT_VALUES, Exchange, Piece
+from octavo.gateway.backend.exchange import MAX_UNSENT_VALUES, ChoiceDelta, Exchange
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.operation import Operation
 from octavo_api.runtime.fair_budget import FairBudget
@@ -86,7 +86,7 @@ class Reply:
             ending = _event(last)
         await self._write(ending + b"data: [DONE]\n\n")
 
-    async def _send_pieces(self, encode: Callable[[list[Piece]], bytes]) -> None:
+    async def _send_pieces(self, encode: Callable[[list[ChoiceDelta]], bytes]) -> None:
         num_values = self._exchange.num_unsent_values + self._exchange.num_embedded_values
         pieces, tenant = self._exchange.take(), self._operation.tenant
         if not pieces or num_values <= _QUICK_VALUES:
@@ -104,10 +104,10 @@ class Reply:
         if data:
             await self._write(data)
 
-    def _whole(self, pieces: list[Piece]) -> bytes:
+    def _whole(self, pieces: list[ChoiceDelta]) -> bytes:
         return self._operation.whole(sorted(pieces, key=lambda it: it.index), self._exchange)
 
-    def _events(self, pieces: list[Piece]) -> bytes:
+    def _events(self, pieces: list[ChoiceDelta]) -> bytes:
         return b"".join(map(_event, self._operation.events(pieces, self._exchange)))
 
     async def _tick(self) -> None:

@@ -12,14 +12,15 @@ from pydantic_core import to_json
 
 from octavo.audio.segments import Segment, spoken
 from octavo.client.completion import Completion
+from octavo.client.model_kind import ModelKind
 from octavo.client.transcription import SpeechOptions, Transcription
-from octavo.gateway.backend.exchange import Exchange, Piece
-from octavo.gateway.backend.link import Link
-from octavo.gateway.backend.served_model import ServedModel, Skill
+from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
+from octavo.gateway.backend.scheduler_client import SchedulerClient
+from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.endpoint import priority_of
 from octavo.gateway.protocols.operation import Operation
 from octavo.gateway.protocols.schemas import Body, Int32, Json
+from octavo.gateway.protocols.text import priority_of
 from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1 import request_pb2 as pb
 
@@ -49,7 +50,7 @@ class SpeechForm(Body):
 
 class Transcriptions(Operation):
     schema = SpeechForm
-    skill, id_prefix, batch_param, takes_form = Skill.SPEECH, "trsc", "file", True
+    model_kind, id_prefix, batch_param, takes_form = ModelKind.SPEECH, "trsc", "file", True
     task: ClassVar[Literal["transcribe", "translate"]] = "transcribe"
 
     def __init__(self, form: SpeechForm, model: ServedModel) -> None:
@@ -71,7 +72,7 @@ class Transcriptions(Operation):
         self._outputs: dict[int, Completion] = defaultdict(Completion)
         self._num_told_chars = 0
 
-    async def prepare(self, link: Link) -> list[pb.GenerateRequest]:
+    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
         form, model = self._form, self.model
         options = SpeechOptions(
             language=form.language,
@@ -86,29 +87,29 @@ class Transcriptions(Operation):
         run = partial(_READER_TURNS.run, self.tenant, 1, _READERS)
         self._job = job = await run(partial(Transcription, model.info, options, ""))
         text = job.previous_text
-        prompt_ids = await link.tokenize(pb.Prompt(text=text), self.tenant) if text else []
+        prompt_ids = await scheduler.tokenize(pb.Prompt(text=text), self.tenant) if text else []
         await run(partial(job.read, form.file, prompt_ids))
         self.num_made_bytes = sum(request.ByteSize() for request in job.requests)
         return job.requests
 
-    async def settle(self, requests: list[pb.GenerateRequest], link: Link) -> None:
+    async def settle(self, requests: list[pb.GenerateRequest], scheduler: SchedulerClient) -> None:
         if detection := self._job.detection():
-            with Exchange(link.connection().stream, [detection], 1, True) as exchange:
+            with Exchange(scheduler.backend().transport, [detection], 1, True) as exchange:
                 await exchange.wait_until_ended()
             self._job.set_language(exchange.take()[0].tokens.ids)
         for request in requests:
             request.output.acknowledge = self.is_streamed
 
-    async def follow_up(self, exchange: Exchange, link: Link) -> None:
+    async def follow_up(self, exchange: Exchange, scheduler: SchedulerClient) -> None:
         self._gather(exchange.take())
         # It may copy a megabyte for each window.
         while requests := await asyncio.to_thread(self._hand_over):
-            with Exchange(link.connection().stream, requests, 1, True) as further:
+            with Exchange(scheduler.backend().transport, requests, 1, True) as further:
                 await further.wait_until_ended()
             exchange.num_output_tokens += further.num_output_tokens
             self._gather(further.take())
 
-    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
         result, kind = self._job.result(), self._form.response_format
         if kind == "text":
             return f"{result.text}\n".encode()
@@ -125,7 +126,7 @@ class Transcriptions(Operation):
         }
         return to_json(details | answer)
 
-    def events(self, pieces: list[Piece], exchange: Exchange) -> list[Json]:
+    def events(self, pieces: list[ChoiceDelta], exchange: Exchange) -> list[Json]:
         """The windows run side by side, and a window's text waits until those before have ended."""
         self._gather(pieces)
         text = ""
@@ -141,7 +142,7 @@ class Transcriptions(Operation):
         self._hand_over()
         return {"type": "transcript.text.done", "text": self._job.result().text}
 
-    def _gather(self, pieces: list[Piece]) -> None:
+    def _gather(self, pieces: list[ChoiceDelta]) -> None:
         for piece in pieces:
             output = self._outputs[piece.index]
             output.text += piece.text

@@ -23,9 +23,9 @@ def validate(schema: type[B], values: Any) -> tuple[B, list[str]]:
     """Returns the body and the paths of its ignored fields. One error names every problem."""
     if not isinstance(values, dict):
         raise ApiError.invalid("body", "must be an object")
-    sieve = _Sieve()
-    readable = sieve.sift(schema, values, ())
-    problems = dict(sieve.refused)
+    field_filter = _FieldFilter()
+    readable = field_filter.filter(schema, values, ())
+    problems = dict(field_filter.refused)
     try:
         body = schema.model_validate(readable)
     except ValidationError as error:
@@ -37,12 +37,12 @@ def validate(schema: type[B], values: Any) -> tuple[B, list[str]]:
     if problems:
         listed = list(problems.items())[:_MAX_LISTED_PROBLEMS]
         refusal = ApiError.invalid_fields(dict(listed), len(problems) - len(listed))
-        refusal.refused_fields = list(sieve.refused)[:_MAX_LISTED_PROBLEMS]
+        refusal.refused_fields = list(field_filter.refused)[:_MAX_LISTED_PROBLEMS]
         raise refusal
-    return body, list(sieve.ignored)
+    return body, list(field_filter.ignored)
 
 
-class _Sieve:
+class _FieldFilter:
     """Removes nulls, which stand for absent fields, and the fields that no schema reads."""
 
     def __init__(self) -> None:
@@ -50,14 +50,14 @@ class _Sieve:
         self.ignored: dict[str, None] = {}
         self._intended_names: dict[tuple[type[Body], str], str | None] = {}
 
-    def sift(self, schema: type[Body], value: Any, path: _Path) -> Any:
+    def filter(self, schema: type[Body], value: Any, path: _Path) -> Any:
         """Leaves a value of the wrong type as it is, for pydantic to refuse."""
         if schema.may_be_text and isinstance(value, str):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         if isinstance(value, list) and not isinstance(path[-1], int):
             return [
-                self.sift(schema, item, (*path, index)) if isinstance(item, dict) else item
+                self.filter(schema, item, (*path, index)) if isinstance(item, dict) else item
                 for index, item in enumerate(value)
             ]
         if not isinstance(value, dict):
@@ -69,7 +69,7 @@ class _Sieve:
             if name not in fields:
                 self._judge(schema, name, value, path)
             elif nested := fields[name]:
-                readable[name] = self.sift(nested, inner, (*path, name))
+                readable[name] = self.filter(nested, inner, (*path, name))
             else:
                 readable[name] = inner
         return readable

@@ -6,27 +6,27 @@ from dataclasses import dataclass
 
 import grpc
 
-from octavo.executor.assembly import Assembly
 from octavo.executor.errors import ExecutorError
 from octavo.executor.result import Response
+from octavo.executor.result_builder import ResultBuilder
 from octavo_api.errors import OctavoError
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
-    assembly: Assembly
+class OpenRequest:
+    result_builder: ResultBuilder
     client_id: int | None
     post_processor_name: str | None
 
 
-class Ledger:
+class RequestTable:
     """Safe to share between threads."""
 
     def __init__(self, max_queue_size: int | None) -> None:
         self._max_queue_size = max_queue_size or 0
         self._changed = threading.Condition()
         self._last_id = 0
-        self._open: dict[int, Entry] = {}
+        self._open: dict[int, OpenRequest] = {}
         # Open requests that the server has said nothing about yet.
         self._queued: set[int] = set()
         self._ready: dict[int, list[Response]] = {}
@@ -46,7 +46,7 @@ class Ledger:
                 )
                 raise ExecutorError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "max_queue_size")
 
-    def open(self, entries: Sequence[Entry]) -> list[int]:
+    def open(self, entries: Sequence[OpenRequest]) -> list[int]:
         with self._changed:
             self.require_room(len(entries))
             ids = [self._last_id + 1 + offset for offset in range(len(entries))]
@@ -59,8 +59,8 @@ class Ledger:
         with self._changed:
             return request_id in self._open
 
-    def hear_of(self, request_id: int) -> Entry | None:
-        """Notes news from the server, and returns the request's entry if it is open."""
+    def mark_started(self, request_id: int) -> OpenRequest | None:
+        """Notes outcome from the server, and returns the request's entry if it is open."""
         with self._changed:
             self._queued.discard(request_id)
             return self._open.get(request_id)

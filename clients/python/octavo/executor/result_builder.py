@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from octavo.client.completion import Completion, Logits
-from octavo.executor.context_phase import ContextPhaseParams
+from octavo.executor.encoding import encoder_length
 from octavo.executor.enums import FinishReason
-from octavo.executor.inputs import encoder_length
-from octavo.executor.request import Request
+from octavo.executor.request import ContextPhaseParams, Request
 from octavo.executor.result import RequestPerfMetrics, Result
 from octavo.executor.tensors import to_torch
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
@@ -77,7 +76,7 @@ class _Output:
                 del self.token_ids[-1:], self.log_probs[-1:]
 
 
-class Assembly:
+class ResultBuilder:
     def __init__(
         self, request: Request, message: GenerateRequest, info: GetModelInfoResponse
     ) -> None:
@@ -131,11 +130,11 @@ class Assembly:
                 results[-1].cache_block_ids = [table.block_ids[:] for table in tables]
         return results
 
-    def _beam_results(self, is_last: bool, has_news: bool) -> list[Result]:
+    def _beam_results(self, is_last: bool, has_outputs: bool) -> list[Result]:
         beams = [self._outputs[index] for index in sorted(self._outputs)]
         # Once a beam has ended they all have, and only their logits are still to come.
         is_searching = not any(beam.has_ended for beam in beams)
-        if not (is_last or (self._is_streaming and has_news and is_searching)):
+        if not (is_last or (self._is_streaming and has_outputs and is_searching)):
             return []
         return [self._report(beams, max(len(beam.token_ids) for beam in beams), is_last)]
 

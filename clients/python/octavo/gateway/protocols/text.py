@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import ClassVar
 
-from octavo.gateway.backend.exchange import Exchange, Piece
-from octavo.gateway.backend.link import Link
-from octavo.gateway.backend.served_model import ServedModel, Skill
+from octavo.client.model_kind import ModelKind
+from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
+from octavo.gateway.backend.scheduler_client import SchedulerClient
+from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.guides import format_guide, guide_param, tag_markers
 from octavo.gateway.protocols.operation import Operation, encode_with_list
@@ -18,8 +19,8 @@ from octavo_api.v1 import request_pb2 as pb
 _MAX_BIASES = 1 << 16
 
 
-class Endpoint(Operation):
-    skill = Skill.TEXT
+class TextOperation(Operation):
+    model_kind = ModelKind.TEXT
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
@@ -34,25 +35,25 @@ class Endpoint(Operation):
         self._base = _base_request(body, model)
         self._base.output.prompt_token_ids = body.return_token_ids or self._has_running_usage
 
-    async def settle(self, requests: list[pb.GenerateRequest], link: Link) -> None:
+    async def settle(self, requests: list[pb.GenerateRequest], scheduler: SchedulerClient) -> None:
         if self.model.has_encoder and self._base.output.prompt_token_ids:
             # The scheduler would report the decoder's, so the exchange goes by these.
             for request in requests:
                 if not request.prompt.HasField("token_ids"):
-                    token_ids = await link.tokenize(request.prompt, self.tenant)
+                    token_ids = await scheduler.tokenize(request.prompt, self.tenant)
                     request.prompt.token_ids.CopyFrom(pb.TokenIds(ids=token_ids))
 
     @abstractmethod
-    def choice(self, piece: Piece) -> Json | None:
+    def choice(self, piece: ChoiceDelta) -> Json | None:
         """Unless streamed, a choice has one piece. None is a piece with nothing to show."""
 
-    def whole(self, pieces: list[Piece], exchange: Exchange) -> bytes:
+    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
         choices = filter(None, map(self.choice, pieces))
         first = next(choices)
         answer = self._envelope([first]) | {"usage": self._usage(exchange)}
         return encode_with_list(answer, "choices", chain([first], choices))
 
-    def events(self, pieces: list[Piece], exchange: Exchange) -> Iterator[Json]:
+    def events(self, pieces: list[ChoiceDelta], exchange: Exchange) -> Iterator[Json]:
         for choice in filter(None, map(self.choice, pieces)):
             chunk = self._envelope([choice])
             if self._has_running_usage:
@@ -90,9 +91,9 @@ class Endpoint(Operation):
         return exchange.num_output_tokens
 
 
-def priority_of(rank: int) -> float:
+def priority_of(priority: int) -> float:
     """As in vLLM, lower goes first. Every whole number has its place between 0 and 1."""
-    return 0.5 - rank / (2 + 2 * abs(rank))
+    return 0.5 - priority / (2 + 2 * abs(priority))
 
 
 def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:

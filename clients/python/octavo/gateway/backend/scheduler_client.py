@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 import grpc
 
 from octavo.client.transport.errors import octavo_errors
-from octavo.client.transport.resuming_stream import ResumingStream
+from octavo.client.transport.failover import FailoverTransport
 from octavo.client.transport.servers import Servers
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
@@ -31,29 +31,29 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
-class Connection(NamedTuple):
+class Backend(NamedTuple):
     model: ServedModel
-    stream: ResumingStream
+    transport: FailoverTransport
     # A scheduler reads a stream in order, so batches and large requests have one of their own.
-    bulk_stream: ResumingStream
+    bulk_transport: FailoverTransport
 
 
-class Link:
+class SchedulerClient:
     """A call that fails raises OctavoError."""
 
     def __init__(self, server: str, settings: GatewaySettings, credentials: Credentials) -> None:
         self.was_connected = asyncio.Event()
         self._servers = Servers(server, credentials, settings.resume_seconds)
         self._settings = settings
-        self._stream = ResumingStream(self._servers)
-        self._bulk_stream = ResumingStream(self._servers)
-        self._connection: Connection | None = None
+        self._transport = FailoverTransport(self._servers)
+        self._bulk_transport = FailoverTransport(self._servers)
+        self._backend: Backend | None = None
         self._problem = "connecting"
 
-    def connection(self) -> Connection:
-        if not self._connection:
+    def backend(self) -> Backend:
+        if not self._backend:
             raise ApiError(503, f"the scheduler is not ready: {self._problem}")
-        return self._connection
+        return self._backend
 
     async def run(self) -> NoReturn:
         backoff = Backoff(*_RETRY_SECONDS)
@@ -62,9 +62,11 @@ class Link:
                 await self._follow()
                 await asyncio.sleep(backoff.next_pause())
         finally:
-            self._connection = None
+            self._backend = None
             stopping = OctavoError(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping")
-            await asyncio.gather(self._stream.close(stopping), self._bulk_stream.close(stopping))
+            await asyncio.gather(
+                self._transport.close(stopping), self._bulk_transport.close(stopping)
+            )
 
     async def status(self) -> pb.GetStatusResponse:
         return await self._call(
@@ -107,27 +109,27 @@ class Link:
 
     async def _follow(self) -> None:
         """Until its scheduler is lost. The next may serve another model."""
-        leg = self._stream.leg()
+        connection = self._transport.connection()
         try:
-            with leg.held(), octavo_errors():
-                model = await self._describe(leg.stub)
-            self._connection = Connection(model, self._stream, self._bulk_stream)
+            with connection.held(), octavo_errors():
+                model = await self._describe(connection.stub)
+            self._backend = Backend(model, self._transport, self._bulk_transport)
             self.was_connected.set()
-            logger.info("connected to scheduler %s", leg.address)
-            await leg.is_retired.wait()
-            self._report(leg.address, "the connection was lost")
+            logger.info("connected to scheduler %s", connection.address)
+            await connection.is_retired.wait()
+            self._report(connection.address, "the connection was lost")
         except OctavoError as error:
             is_away = error.reason == pb.ERROR_REASON_UNREACHABLE
-            self._report(leg.address, "it is not listening" if is_away else error.message)
-            leg.retire()
+            self._report(connection.address, "it is not listening" if is_away else error.message)
+            connection.retire()
         # Otherwise new requests join the search for a scheduler.
         if not self._servers.resume_seconds:
-            self._connection = None
+            self._backend = None
 
     async def _describe(self, stub: "ExecutorAsyncStub") -> ServedModel:
         info = await stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=_CALL_SECONDS)
-        if self._connection and self._connection.model.info == info:
-            return self._connection.model
+        if self._backend and self._backend.model.info == info:
+            return self._backend.model
         call = stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_SECONDS)
         return ServedModel(info, [page async for page in call], self._settings)
 
@@ -135,15 +137,15 @@ class Link:
         # One address may be a balancer's, with another scheduler behind it.
         num_left = max(len(self._servers.addresses) - 1, 2 * bool(self._servers.resume_seconds))
         while True:
-            leg = self._stream.leg()
+            connection = self._transport.connection()
             try:
-                with leg.held(), octavo_errors():
-                    return await call(leg.stub)
+                with connection.held(), octavo_errors():
+                    return await call(connection.stub)
             except OctavoError as error:
                 if error.code != grpc.StatusCode.UNAVAILABLE or not num_left:
                     raise
                 num_left -= 1
-                leg.retire()
+                connection.retire()
 
     def _report(self, address: str, problem: str) -> None:
         if problem != self._problem:

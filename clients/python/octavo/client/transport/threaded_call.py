@@ -16,7 +16,7 @@ from octavo_api.wire.multiplex import Mail, take_message
 _CLOSE_SECONDS = 1.0
 
 
-class Stream:
+class ThreadedMultiplexCall:
     def __init__(self, address: str, credentials: Credentials) -> None:
         self._outbox: deque[Mail] = deque()
         self._changed = threading.Condition()
