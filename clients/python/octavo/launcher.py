@@ -35,25 +35,29 @@ _ROLES = {"gpu_worker": "worker", "scheduler_service": "scheduler", "octavo.gate
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 5
 _RESTART_SECONDS = (0.4, 30.0)
-# A worker that ends with an error of its own at so many starts in a row would only do so again.
+# A worker that fails by itself at this many starts in a row is not started again.
 _MAX_FAILED_STARTS = 5
 _PROBE_SECONDS = 2.0
-# A worker is frozen once it has missed so many health checks in a row. One that is loading may be
-# busy in a compiler, and so gets longer. A count, unlike a time, is safe if the launcher is paused.
+# A worker counts as frozen once it has missed this many health checks in a row. One that is loading
+# may be busy compiling, and so gets longer. Unlike a time limit, a count does not run out while the
+# launcher itself is paused.
 _MAX_MISSED_PROBES = 15
 _MAX_MISSED_PROBES_LOADING = 150
-# A socket's path holds about 100 bytes.
+# The path of a Unix socket may have only about 100 bytes.
 _MAX_TEMP_DIR_CHARS = 60
 
 logger = logging.getLogger(__name__)
 
 
 class LaunchError(Exception):
-    """A service ended. It wrote its reason to standard error."""
+    """A service's process ended. It wrote the reason to standard error."""
 
 
 class ServiceProcess:
-    """A service in a fresh interpreter: a forked one would inherit gRPC without its threads."""
+    """A worker, scheduler or gateway that runs as a child process.
+
+    It gets a fresh interpreter, because a forked one would inherit gRPC without its threads.
+    """
 
     def __init__(
         self,
@@ -62,9 +66,10 @@ class ServiceProcess:
         changes: "queue.Queue[ServiceProcess] | None" = None,
         folder: str | None = None,
     ) -> None:
-        """The process puts itself in `changes` when it becomes ready, and when it ends.
+        """Starts `package` with the settings in `values`.
 
-        It removes `folder` if this process dies without stopping it.
+        This object is put on `changes` when the service becomes ready, and again when it ends. The
+        service removes `folder` if the launcher dies without stopping it.
         """
         self.package = package
         self.again = partial(ServiceProcess, package, values, changes, folder)
@@ -86,6 +91,10 @@ class ServiceProcess:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def wait_until_ready(self) -> str:
+        """Returns the service's address.
+
+        Raises LaunchError if any service on its queue ends first.
+        """
         while self.address is None:
             self._changes.get().require_alive()
         return self.address
@@ -100,17 +109,18 @@ class ServiceProcess:
         return f"ended with status {status}"
 
     def kill_children(self) -> None:
-        """Kills what an ended service left: a frozen rank would keep its GPU's memory."""
+        """Kills the processes that an ended service left, since a frozen rank keeps GPU memory."""
         for child in self._children:
             with suppress(psutil.Error):
                 child.kill()
 
     def stop(self) -> None:
+        """Asks the service to end, and kills it if it has not done so after a few seconds."""
         assert self.process.stdin
-        # The byte tells it that the launcher is alive, and so keeps its folder.
+        # The newline tells the service that the launcher is alive, so it leaves the folder alone.
         with suppress(BrokenPipeError, ValueError), self.process.stdin as pipe:
             pipe.write("\n")
-        # Before the process watches its input, only a signal reaches it.
+        # A service that is still starting does not read its input yet, so it needs a signal.
         self.process.terminate()
         try:
             self.process.wait(_STOP_SECONDS)
@@ -210,13 +220,15 @@ class _WorkerSupervisor:
 
 
 class LocalServer:
-    """A scheduler and its workers. The constructor returns when they are ready.
+    """Runs a scheduler and its workers on this machine, until it is closed.
 
-    Settings are those of `octavo serve`, such as `kv_blocks=64`. The port defaults to a free one,
-    and without `state_dir` the adapters are kept only until the server closes. With
-    `gateway=True`, or any setting of the gateway's, there is a gateway too, at `url`.
+    The constructor returns when they are ready, or raises LaunchError. `settings` are those of
+    `octavo serve`, such as `kv_blocks=64`. The scheduler listens at `address`, by default on a free
+    port. Without `state_dir`, adapters are kept only until the server closes. With `gateway=True`,
+    or any of the gateway's settings, an HTTP gateway listens at `url`.
 
-    Whatever keys and TLS guard `address`, its owner can call `socket` with `credentials`.
+    Whatever API keys and TLS protect `address`, the process that started the server can always
+    reach it at `socket` with `credentials`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -270,9 +282,9 @@ class LocalServer:
         return [supervisor.worker for supervisor in self._supervisors]
 
     def watch(self) -> None:
-        """Blocks, and raises LaunchError once the scheduler, gateway or last worker has ended.
+        """Blocks until the scheduler, the gateway or the last worker ends, and raises LaunchError.
 
-        A worker counts only once it will not be started again.
+        A worker that is about to be restarted does not count as ended.
         """
         while True:
             for service in filter(None, (self.scheduler, self.gateway)):
@@ -291,6 +303,7 @@ class LocalServer:
                 service.process.wait(max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
+        """Stops every service. Call `drain` first to let open requests finish."""
         self._cleanup.close()
 
     def __enter__(self) -> Self:
@@ -304,7 +317,7 @@ class LocalServer:
             supervisor.stop()
 
     def _wait_until_all_are_leased(self) -> None:
-        """The scheduler is ready as soon as it has one."""
+        """Waits for the scheduler to lease every worker. It reports ready after the first."""
         with open_channel(self.socket, self.credentials) as channel, octavo_errors():
             stub = ExecutorStub(channel)
             while not all(worker.is_live for worker in stub.GetStatus(GetStatusRequest()).workers):
@@ -314,7 +327,11 @@ class LocalServer:
 
 
 def _checked_authenticator(values: dict[str, Any], has_gateway: bool) -> Authenticator:
-    """The services check the same, but each would report it, and after a model began to load."""
+    """Checks the access settings before any service starts.
+
+    The services check them too, but each would report the same error, and only after the model had
+    begun to load.
+    """
     authenticator, host = Authenticator(values), select(HostSettings, values).host
     if has_gateway:
         authenticator.check_http_host(host)
@@ -324,14 +341,14 @@ def _checked_authenticator(values: dict[str, Any], has_gateway: bool) -> Authent
 
 
 def _make_secret(folder: str) -> str:
-    """Only this user can enter the folder."""
+    """Writes a new service secret into `folder`, which only this user can enter."""
     path = Path(folder, "secret")
     path.write_text(secrets.token_urlsafe(32))
     return str(path)
 
 
 def _may_have_tokenizer(model: Path) -> bool:
-    """A wrong guess costs only time."""
+    """Guesses whether the model has a tokenizer. A wrong guess only slows the start."""
     return not model.is_dir() or any(model.glob("tokenizer*"))
 
 

@@ -1,4 +1,4 @@
-"""`octavo adapter`."""
+"""`octavo adapter`, which adds, lists and removes a running server's LoRA adapters."""
 
 import json
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`octavo chat`."""
+"""`octavo chat`, a conversation with a model in the terminal."""
 
 import sys
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SettingsError, WorkerSettings
 
 _HELP = "/new starts again, and /quit or Ctrl-D leaves. End a line with \\ to add another."
-# Old turns are dropped to leave an answer this much of the context, unless it has a limit.
+# Without --max-tokens, old turns are dropped to leave this share of the context for the answer.
 _ANSWER_SHARE = 0.25
 
 Messages = list[dict[str, str]]
@@ -84,6 +84,7 @@ def _questions() -> Iterator[str]:
 def _fit(
     client: Client, adapter: str | None, opening: Messages, turns: Messages, room: int
 ) -> Messages:
+    """Drops the oldest turns until the chat has at most `room` tokens."""
     kept = turns
     while len(kept) > 1 and len(client.tokenize(opening + kept, adapter=adapter)) > room:
         kept = kept[2:]

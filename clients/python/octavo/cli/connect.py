@@ -1,4 +1,4 @@
-"""A client for a command that takes --model or --server."""
+"""Connects the commands that take --model or --server."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -16,7 +16,10 @@ def connect(
     adapter: str | None,
     settings: dict[str, Any],
 ) -> tuple[Client, str | None]:
-    """Also the adapter's name. For a model that starts here, it is registered first."""
+    """Returns a client, and the adapter's name on its server.
+
+    With `model`, this starts a server and registers the adapter from its folder or hub id.
+    """
     if model and server:
         raise SettingsError("give --model or --server (or OCTAVO_SERVER), not both")
     credentials = None

@@ -1,4 +1,4 @@
-"""`octavo events`."""
+"""`octavo events`, which prints KV cache events from a scheduler or from Redis."""
 
 import json
 from collections.abc import Iterator

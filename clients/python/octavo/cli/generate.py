@@ -1,4 +1,4 @@
-"""`octavo generate`."""
+"""`octavo generate`, which answers one prompt."""
 
 from contextlib import ExitStack
 from typing import Annotated, Any
@@ -46,7 +46,7 @@ def generate(
         is_chat = info.has_chat_template and not raw
         request = [{"role": "user", "content": prompt}] if is_chat else prompt
         if max_tokens is None:
-            # The prompt is the encoder's, if there is one, and then takes none of the context.
+            # If the model has an encoder, the prompt goes there and takes none of the context.
             taken = (
                 encoder.decoder_start_ids
                 if has_encoder

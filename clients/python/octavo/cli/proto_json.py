@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 
 def to_json_value(value: Any, includes_unset: bool = True) -> Any:
-    """Like protobuf's JSON mapping, except that 64-bit counts stay numbers and bytes are hex."""
+    """Converts like protobuf's JSON mapping, but 64-bit counts stay numbers and bytes are hex."""
     if isinstance(value, Message):
         return {
             field.name: _field_value(field.enum_type, getattr(value, field.name), includes_unset)

@@ -1,4 +1,4 @@
-"""`octavo status`."""
+"""`octavo status`, which shows a server's state once, or every second with --watch."""
 
 import json
 import time
@@ -83,7 +83,7 @@ def status(
 
 
 def _watch(client: Client) -> NoReturn:
-    """Outside a terminal, each view is printed after the last."""
+    """Redraws the view every second. Outside a terminal, each view is printed below the last."""
     console, view = PlainConsole(), _View(client)
     with Live(console=console, auto_refresh=False) as live:
         while True:
@@ -142,7 +142,7 @@ class _View:
 
     def _rates(self, worker: WorkerStatus, seconds: float) -> tuple[str, str]:
         earlier = self._earlier.get(worker.address)
-        # Counters start again with each lease.
+        # A worker's counters restart whenever a scheduler leases it.
         if not earlier or earlier.num_steps > worker.num_steps:
             return "-", "-"
         num_tokens = worker.num_new_tokens - earlier.num_new_tokens
@@ -178,7 +178,7 @@ def _describe_absence(worker: WorkerStatus) -> str:
 
 
 def _draft_cells(worker: WorkerStatus) -> list[str]:
-    """Drafts proposed and accepted, the share accepted, and a sequence's tokens in a step."""
+    """Formats the drafts proposed and accepted, the acceptance rate, and the tokens per step."""
     proposed, accepted = worker.num_draft_tokens, worker.num_accepted_draft_tokens
     # Each step of a sequence yields one token that was no draft.
     per_step = worker.num_new_tokens / max(worker.num_new_tokens - accepted, 1)
@@ -186,7 +186,7 @@ def _draft_cells(worker: WorkerStatus) -> list[str]:
 
 
 def _encoder_cells(worker: WorkerStatus) -> list[str]:
-    """Tokens encoded, and the cross-attention pool's blocks in use and hit rate."""
+    """Formats the tokens encoded, and the cross-attention pool's used blocks and hit rate."""
     pool, encoded = worker.cross_kv_cache, f"{worker.num_encoder_tokens:,}"
     if not pool.max_num_blocks:
         return [encoded, "-", "-"]

@@ -1,4 +1,4 @@
-"""Finds an adapter's files on this machine or the hub, and cuts them up for upload."""
+"""Finds an adapter's files on this machine or the hub, and splits them into upload messages."""
 
 import os
 import tempfile
@@ -34,9 +34,9 @@ _HUB_PATTERNS = (
 )
 _CHUNK_BYTES = 1 << 20
 
-# A file's name, and its next bytes.
+# A chunk is a file's name and its next bytes.
 FileChunk = tuple[str, bytes]
-# A folder, a hub id, or the chunks themselves.
+# An adapter is given as a folder, a hub id, or the chunks of its files.
 AdapterSource = str | os.PathLike[str] | Iterable[FileChunk]
 
 
@@ -50,7 +50,7 @@ def open_upload(
 ) -> Iterator[Iterator[adapter_pb2.AddAdapterRequest]]:
     """Yields the messages of an upload. Owners that are given override those of a folder."""
     if isinstance(tenants, str):
-        # Each of its letters would become an owner.
+        # A string is iterable too, and each of its letters would become an owner.
         raise OctavoError.invalid("tenants", f"must be a list of names, such as [{tenants!r}]")
     first = adapter_pb2.AddAdapterRequest(
         name=name, tenants=tenants, is_public=public, sender=sender
@@ -75,7 +75,7 @@ def open_upload(
 def _messages(
     first: adapter_pb2.AddAdapterRequest, chunks: Iterable[FileChunk]
 ) -> Iterator[adapter_pb2.AddAdapterRequest]:
-    """Each message has about 1 MiB, whatever the sizes of the chunks."""
+    """Yields `first`, and then the files in messages of about 1 MiB each."""
     yield first
     for file_name, own_chunks in groupby(chunks, key=itemgetter(0)):
         for chunk in _rechunked(data for _, data in own_chunks):

@@ -39,7 +39,10 @@ T = TypeVar("T")
 
 
 class AsyncClient:
-    """Make it inside the event loop that uses it. A failed call raises OctavoError."""
+    """An asyncio client of a scheduler's gRPC API.
+
+    Create it inside the event loop that will use it. A call that fails raises OctavoError.
+    """
 
     def __init__(
         self,
@@ -49,11 +52,7 @@ class AsyncClient:
         credentials: Credentials | None = None,
         resume_seconds: float | None = None,
     ) -> None:
-        """`server` is one address or several, in a list or with commas between.
-
-        A request whose scheduler is lost looks for another for `resume_seconds`: by default 30
-        with several addresses, and 0 with one.
-        """
+        """Takes the same arguments as Client."""
         self._servers = servers = Servers(server, credentials, resume_seconds)
         self._channels = {
             it: open_async_channel(it, servers.credentials) for it in servers.addresses
@@ -74,14 +73,18 @@ class AsyncClient:
     async def generate(
         self, prompt: Any, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion | list[Completion]:
-        """Answers one prompt, or each of a list of prompts. `timeout` is for each."""
+        """Returns the completion of a prompt, or a list of them for a list of prompts.
+
+        A prompt is text, token ids or chat messages. `timeout` is in seconds, and applies to each
+        prompt separately.
+        """
         if is_many(prompt):
             requests = build_requests(prompt, options, self._tenant)
             if needs_streaming(requests[0]):
                 return [await self.generate(it, timeout=timeout, **options) for it in prompt]
             return await self._generate_all(requests, timeout)
         request = build_request(prompt, options, self._tenant)
-        # A stream also keeps the work that a lost scheduler had done.
+        # Only a streamed request can resume from the tokens that a lost scheduler had sent.
         if needs_streaming(request) or self._servers.resume_seconds:
             async with aclosing(self.stream(prompt, timeout=timeout, **options)) as pieces:
                 return Completion.join([piece async for piece in pieces])
@@ -91,7 +94,10 @@ class AsyncClient:
     async def stream(
         self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
-        """The request starts at the first `anext`. Closing the generator cancels it."""
+        """Yields the completion of a prompt in pieces, as it is generated.
+
+        The request starts when the first piece is asked for. Closing the generator cancels it.
+        """
         request, servers = build_request(prompt, options, self._tenant), self._servers
         retries = RetryState(request, servers.resume_seconds, timeout)
         while True:
@@ -116,14 +122,20 @@ class AsyncClient:
     async def embed(
         self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Logits:
-        """A vector for one prompt, or a row for each of a list. `timeout` is for each."""
+        """Returns a prompt's embedding, or a matrix with a row for each of a list of prompts.
+
+        `timeout` is in seconds, and applies to each prompt separately.
+        """
         requests = embedding_requests(inputs, options, self._tenant)
         return embeddings_of(inputs, await self._generate_all(requests, timeout))
 
     async def transcribe(
         self, audio: Audio, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
     ) -> Transcript:
-        """Of a file's path or its bytes. `timeout` is for each window."""
+        """Returns the transcript of an audio file, which is given as a path or as bytes.
+
+        `timeout` is in seconds, and applies to each 30-second window of audio separately.
+        """
         job = await asyncio.to_thread(Transcription, await self.model_info(), options, self._tenant)
         previous_ids = await self.tokenize(job.previous_text) if job.previous_text else []
         await asyncio.to_thread(job.read, audio, previous_ids)
@@ -134,14 +146,18 @@ class AsyncClient:
         return job.result()
 
     def multiplex(self) -> Multiplexer:
-        """One stream for many requests, which costs both ends far less than a call for each."""
+        """Returns a Multiplexer, which runs many requests over one gRPC call.
+
+        That costs the client and the scheduler far less than a call for each request.
+        """
         return Multiplexer(self._servers, self._tenant)
 
     async def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
+        """Cancels the tenant's open request with this id, and returns whether there was one."""
         return await self._on_thread(lambda client: client.cancel(request_id, tenant=tenant))
 
     async def tokenize(self, prompt: Prompt, *, adapter: str | int | None = None) -> list[int]:
-        """With `adapter`, a chat is rendered as it is for that adapter's requests."""
+        """Returns a prompt's token ids. With `adapter`, a chat uses that adapter's template."""
         request = pb.TokenizeRequest(
             prompt=build_prompt(prompt),
             adapter="" if adapter is None else str(adapter),
@@ -150,19 +166,25 @@ class AsyncClient:
         return (await self._call(lambda stub: stub.Tokenize(request))).token_ids[:]
 
     async def model_info(self, *, adapter: str | int | None = None) -> pb.GetModelInfoResponse:
-        """With `adapter`, the chat template is the one that its requests get."""
+        """Describes the served model. With `adapter`, the chat template is that adapter's."""
         request = pb.GetModelInfoRequest(
             adapter="" if adapter is None else str(adapter), tenant=self._tenant
         )
         return await self._call(lambda stub: stub.GetModelInfo(request))
 
     async def status(self) -> pb.GetStatusResponse:
+        """Returns the scheduler's current load, workers and peers."""
         return await self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
 
     async def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
+        """Returns the stats of the steps after `after_iteration` that the server still has.
+
+        They describe the requests of this client's tenant only.
+        """
         return await self._on_thread(lambda client: client.stats(after_iteration))
 
     async def kv_events(self) -> AsyncGenerator[kv_pb2.KvEventBatch, None]:
+        """Yields a snapshot of each worker's KV cache and then every change, until closed."""
         call = self._stubs[self._servers.current].WatchKvEvents(kv_pb2.WatchKvEventsRequest())
         try:
             with octavo_errors():
@@ -172,9 +194,11 @@ class AsyncClient:
             call.cancel()
 
     async def unpin(self, pin_id: int, *, tenant: str | None = None) -> bool:
+        """Releases the KV blocks that a request pinned, and returns whether the pin still held."""
         return await self._on_thread(lambda client: client.unpin(pin_id, tenant=tenant))
 
     async def reset_prefix_cache(self) -> None:
+        """Empties the prefix cache, for all tenants."""
         await self._on_thread(Client.reset_prefix_cache)
 
     async def add_adapter(
@@ -192,18 +216,21 @@ class AsyncClient:
         )
 
     async def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
+        """Returns the registered adapters, and where each is cached."""
         return await self._on_thread(Client.list_adapters)
 
     async def remove_adapter(self, name: str | int) -> None:
+        """Unregisters an adapter. Requests that are using it finish."""
         await self._on_thread(lambda client: client.remove_adapter(name))
 
     async def reset_adapter_device_cache(self) -> int:
+        """Evicts the idle adapters from device memory, and returns how many there were."""
         return await self._on_thread(Client.reset_adapter_device_cache)
 
     async def _generate_all(
         self, requests: list[GenerateRequest], timeout: float | None
     ) -> list[Completion]:
-        """Side by side. The first failure cancels the rest."""
+        """Runs the requests concurrently. The first failure cancels the rest."""
         results: dict[int, Completion] = {}
         queue = enumerate(requests)
 
@@ -221,14 +248,17 @@ class AsyncClient:
         return [results[index] for index in range(len(requests))]
 
     async def _on_thread(self, call: Callable[[Client], T]) -> T:
-        """These calls are rare, and an upload reads files and may download or convert them."""
+        """Runs a call of the blocking client on a thread.
+
+        This serves the rare calls, and uploads, which read files and may download or convert them.
+        """
         # A thread cannot be cancelled, but closing its channel ends its call.
         addresses, credentials = self._servers.failover_order(), self._servers.credentials
         with Client(addresses, tenant=self._tenant, credentials=credentials) as client:
             return await asyncio.to_thread(call, client)
 
     async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
-        """On the first scheduler that answers."""
+        """Makes a call on the current scheduler, and fails over to the others if it is lost."""
         *others, last = self._servers.failover_order()
         for address in others:
             try:

@@ -26,6 +26,8 @@ _REASONS: dict[int, FinishReason] = {
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """A request's token counts. Cached tokens are those that the prefix cache supplied."""
+
     num_prompt_tokens: int
     num_cached_tokens: int
     num_output_tokens: int
@@ -35,10 +37,11 @@ class Usage:
 
 @dataclass(slots=True)
 class Completion:
-    """A sequence's whole output, or a piece of it from a stream.
+    """A sequence's whole output, or one piece of it when the request is streamed.
 
-    Only a sequence's last piece has a reason, and only the request's last has a usage. A piece
-    with a `beam_score` is the whole beam so far, and replaces the earlier ones of its index.
+    Only a sequence's last piece has a `finish_reason`, and only the request's last piece has a
+    `usage`. A piece with a `beam_score` holds the whole beam so far, and replaces the earlier
+    pieces with the same `index`.
     """
 
     text: str = ""
@@ -47,7 +50,7 @@ class Completion:
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     index: int = 0
-    # For each token, the likeliest ids and their log-probabilities, likeliest first.
+    # For each token, this maps the likeliest ids to their log-probabilities, likeliest first.
     top_logprobs: Sequence[dict[int, float]] = ()
     cumulative_logprob: float = 0.0
     beam_score: float | None = None
@@ -55,25 +58,28 @@ class Completion:
 
     # These belong to the request, and come with sequence 0.
     prompt_token_ids: Sequence[int] = ()
-    prompt_logprobs: Sequence[float] = ()  # from the second token on
+    # The prompt's first token has no log-probability, so these start at the second.
+    prompt_logprobs: Sequence[float] = ()
     prompt_top_logprobs: Sequence[dict[int, float]] = ()
     context_logits: Logits | None = field(default=None, compare=False)  # [tokens, vocabulary]
     encoder_output: Logits | None = field(default=None, compare=False)  # [tokens, hidden size]
-    embedding: Logits | None = field(default=None, compare=False)  # a vector
-    metrics: pb.RequestMetrics | None = None  # with the usage
-    kv_cache: kv_pb2.KvCacheResult | None = None  # likewise
-    context_phase_params: request_pb2.ContextPhaseParams | None = None  # likewise
+    embedding: Logits | None = field(default=None, compare=False)
+    # These three arrive with `usage`.
+    metrics: pb.RequestMetrics | None = None
+    kv_cache: kv_pb2.KvCacheResult | None = None
+    context_phase_params: request_pb2.ContextPhaseParams | None = None
     client_id: int | None = None
-    # On a whole result: the sequences after this one.
+    # On a whole result, these are the request's other sequences or beams.
     others: Sequence["Completion"] = ()
 
     @property
     def sequences(self) -> list["Completion"]:
+        """All the sequences or beams of a whole result, starting with this one."""
         return [self, *self.others]
 
     @classmethod
     def split(cls, response: pb.GenerateResponse) -> list["Completion"]:
-        """A piece for each sequence that has outcome."""
+        """Converts a response into one piece for each sequence that it has output for."""
         pieces = {output.index: _piece(output) for output in response.outputs}
         if response.prompt_token_ids or response.HasField("prompt_logprobs"):
             first = pieces.setdefault(0, cls())
@@ -112,7 +118,7 @@ class Completion:
 
     @classmethod
     def join(cls, pieces: Sequence["Completion"]) -> "Completion":
-        """The whole of sequence 0, with the rest in `others`."""
+        """Joins a request's pieces into its first sequence, with the rest in `others`."""
         by_index = defaultdict(list)
         for piece in pieces:
             by_index[piece.index].append(piece)

@@ -1,4 +1,4 @@
-"""The requests behind `embed`, and its result."""
+"""Builds the requests for the clients' `embed`, and gathers their vectors."""
 
 from collections.abc import Sequence
 

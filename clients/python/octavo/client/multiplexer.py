@@ -1,4 +1,4 @@
-"""The client's side of the multiplexed stream."""
+"""Runs many requests over one gRPC call, for asyncio programs."""
 
 import asyncio
 import inspect
@@ -14,16 +14,20 @@ from octavo.client.transport.servers import Servers
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 
-# Gets a sequence's prompt and output so far, and pending its next logits in place. It may be async.
+# A callback gets a sequence's prompt and output so far, and edits its next logits in place. It may
+# be async.
 LogitsCallback = Callable[[list[int], Logits], object]
 
-# After so many bytes, a burst's other requests are built one to a turn of the loop. Its first
-# then go out meanwhile.
+# After building this many bytes of requests, yield to the event loop, so that the first requests of
+# a burst are sent while the rest are being built.
 _MAX_BYTES_PER_TURN = 32 << 10
 
 
 class Multiplexer:
-    """Runs any number of concurrent requests over one call. Use it with `async with`."""
+    """Runs any number of concurrent requests over one gRPC call.
+
+    Get one from `AsyncClient.multiplex`, and use it with `async with`.
+    """
 
     def __init__(self, servers: Servers, tenant: str) -> None:
         self._transport = FailoverTransport(servers)
@@ -38,6 +42,7 @@ class Multiplexer:
         logits_callback: LogitsCallback | None = None,
         **options: Unpack[Options],
     ) -> Completion:
+        """Returns the whole completion of a prompt. The arguments are those of `stream`."""
         pieces = self.stream(prompt, logits_callback=logits_callback, **options)
         async with aclosing(pieces):
             return Completion.join([piece async for piece in pieces])
@@ -49,7 +54,11 @@ class Multiplexer:
         logits_callback: LogitsCallback | None = None,
         **options: Unpack[Options],
     ) -> AsyncGenerator[Completion, None]:
-        """The request starts at the first `anext`. Closing the generator cancels it."""
+        """Yields the completion of a prompt in pieces, as it is generated.
+
+        The request starts when the first piece is asked for. Closing the generator cancels it.
+        `logits_callback` may edit the logits of each token before it is sampled.
+        """
         async with self._build_lock:
             if self._num_built_bytes > _MAX_BYTES_PER_TURN:
                 self._num_built_bytes = 0
@@ -102,7 +111,10 @@ class Multiplexer:
     async def _run_callbacks(
         self, tag: int, pending: asyncio.Queue[PendingLogits], callback: LogitsCallback
     ) -> None:
-        """A task of its own, so that the request goes on while its pieces are not being read."""
+        """Answers a request's logits callbacks.
+
+        This is a task of its own, so that the request goes on while nobody reads its pieces.
+        """
         while True:
             item = await pending.get()
             outcome: object

@@ -16,12 +16,16 @@ from octavo_api.v1 import request_pb2 as pb
 
 DEFAULT_SERVER = f"127.0.0.1:{DEFAULT_PORT}"
 
-# Text, token ids, or chat messages with a "role" and a "content": a text or a list of parts.
+# A prompt is text, token ids, or chat messages. A message has a "role" and a "content", which is
+# text or a list of parts.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest and its configs, where the protos explain them."""
+    """The options of a request.
+
+    They are the fields of GenerateRequest and its configs, which request.proto explains.
+    """
 
     max_tokens: int | None
     temperature: float | None
@@ -60,7 +64,7 @@ class Options(TypedDict, total=False):
     prompt_token_ids: bool
     shown_token_ids: Sequence[int]
     metrics: bool
-    # At most one of these six.
+    # These six ask for structured output. A request may have only one of them.
     any_json: bool
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
@@ -74,7 +78,8 @@ class Options(TypedDict, total=False):
     multimodal_embedding: ArrayLike | None  # [tokens of all the items, hidden size]
     multimodal_positions: Sequence[int] | None
     multimodal_lengths: Sequence[int] | None
-    multimodal_hashes: Sequence[Sequence[int] | bytes] | None  # each is 8 int32 or 32 bytes
+    # Each hash is 8 int32 values or 32 bytes.
+    multimodal_hashes: Sequence[Sequence[int] | bytes] | None
     mrope_rotary_cos_sin: ArrayLike | None  # [positions, head size / 2, 2], or flattened
     mrope_position_deltas: int | None
     priority: float | None
@@ -83,15 +88,19 @@ class Options(TypedDict, total=False):
     cache_salt: str
     # Each is (start, end or None, priority, duration in ms or 0).
     retention_ranges: Sequence[tuple[int, int | None, int, int]]
-    decode_retention: tuple[int, int] | None  # priority, and duration in ms or 0
+    # This is (priority, duration in ms or 0).
+    decode_retention: tuple[int, int] | None
     pin_ms: int
     return_block_ids: bool
     request_type: Literal["context_only", "generation_only"] | None
-    context_phase_params: pb.ContextPhaseParams | None  # from a context-only request's result
-    draft_token_ids: Sequence[int] | None  # the request then ends after one round
+    # This comes from the result of a context-only (prefill) request.
+    context_phase_params: pb.ContextPhaseParams | None
+    # A request with its own draft tokens ends once they have been verified.
+    draft_token_ids: Sequence[int] | None
     draft_logits: ArrayLike | None  # [drafts, vocabulary]
     acceptance_threshold: float | None
-    lookahead: tuple[int, int, int] | None  # window, n-gram and verification set sizes
+    # This is (window size, n-gram size, verification set size).
+    lookahead: tuple[int, int, int] | None
     max_draft_tokens: int | None
     posterior_threshold: float | None
     # With either of these two, the prompt is the decoder's, and may be None.
@@ -100,20 +109,22 @@ class Options(TypedDict, total=False):
     encoder_output_len: int | None
     cross_attention_mask: ArrayLike | None  # [decoder positions, encoder outputs] of bools
     skip_cross_attention: bool
-    language_adapter: str | int | None  # its name or its place in the model's list
+    # This is a name, or an index into the model's list of language adapters.
+    language_adapter: str | int | None
     truncate: bool
     encoder_output: bool
     embedding: bool
     request_id: str
     tenant: str
     model: str
-    # A registered name or task id. With files, by name, they are registered under it first.
+    # This is a registered name or task id. `adapter_files` maps file names to contents, which are
+    # registered under that name before the request runs.
     adapter: str | int | None
     adapter_files: Mapping[str, bytes] | None
 
 
 def is_many(prompts: Any) -> bool:
-    """Whether this is a list of prompts. An empty list is one prompt, which the server refuses."""
+    """Returns whether this is a list of prompts. An empty list counts as one (invalid) prompt."""
     if isinstance(prompts, str | bytes) or not isinstance(prompts, Sequence | np.ndarray):
         return False
     return len(prompts) > 0 and isinstance(prompts[0], Sequence | np.ndarray)
@@ -158,7 +169,8 @@ def _lookahead(sizes: Sequence[int]) -> speculation_pb2.LookaheadConfig:
 def _add_drafts(drafts: speculation_pb2.ExternalDrafts, options: Options) -> None:
     if (token_ids := options.get("draft_token_ids")) is not None:
         with _field("speculation.drafts.token_ids"):
-            # Present even if empty, so that the server refuses it and does not run on to the end.
+            # Send the field even if it is empty, so that the server refuses the request instead of
+            # generating without drafts.
             drafts.SetInParent()
             drafts.token_ids.extend(token_ids)
     if (logits := options.get("draft_logits")) is not None:
@@ -175,14 +187,14 @@ def _add_drafts(drafts: speculation_pb2.ExternalDrafts, options: Options) -> Non
 
 
 def _rows(values: ArrayLike, dtype: str) -> bytes:
-    """The wire carries no shape, so a batch of matrices would be read as one."""
+    """Packs a matrix. Any other shape is refused, because the wire carries only the values."""
     matrix = np.asarray(values, dtype)
     if matrix.ndim != 2 or not matrix.size:
         raise ValueError(f"must be a matrix, not of the shape {list(matrix.shape)}")
     return matrix.tobytes()
 
 
-# By option, the fields of EncoderInput that it sets.
+# This maps each encoder option to the fields of EncoderInput that it sets.
 _ENCODER_OPTIONS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "encoder_prompt": lambda prompt: {"prompt": build_prompt(prompt)},
     "encoder_features": lambda rows: {"features": _rows(rows, "<f4")},
@@ -195,7 +207,7 @@ _ENCODER_OPTIONS: dict[str, Callable[[Any], dict[str, Any]]] = {
     },
 }
 _DRAFT_OPTIONS = ("draft_token_ids", "draft_logits", "acceptance_threshold")
-# From an option's value to its field's, where they differ.
+# These convert an option's value to its field's value, where the two differ.
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
     "stop_words": _words,
@@ -216,7 +228,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "embedding_table": lambda table: np.asarray(table, "<f4").tobytes(),
     "lookahead": _lookahead,
 }
-# The part of a request that holds each option which is not at its top level.
+# This maps each nested option to the field of GenerateRequest that holds it.
 _PARTS = {
     name: part
     for part in ("sampling", "output", "guide", "prompt_tuning", "kv_cache", "speculation")
@@ -225,6 +237,7 @@ _PARTS = {
 
 
 def build_request(prompt: Prompt | None, options: Options, tenant: str) -> pb.GenerateRequest:
+    """Builds a request. Raises OctavoError for a bad value, or TypeError for an unknown option."""
     request = pb.GenerateRequest(prompt=build_prompt(prompt), tenant=tenant)
     values: Mapping[str, Any] = options
     for name, value in values.items():
@@ -268,7 +281,7 @@ def build_requests(prompts: Any, options: Options, tenant: str) -> list[pb.Gener
 
 
 def needs_streaming(request: pb.GenerateRequest) -> bool:
-    """Whether its result may be too large for one message."""
+    """Returns whether the request's result may be too large for one gRPC message."""
     output = request.output
     return bool(
         output.context_logits
@@ -281,7 +294,7 @@ def needs_streaming(request: pb.GenerateRequest) -> bool:
 
 @contextmanager
 def _field(name: str) -> Iterator[None]:
-    """A value that the message cannot hold is refused as the server would refuse it."""
+    """Reports a value that protobuf cannot hold as an invalid field, as the server would."""
     try:
         yield
     except (OverflowError, TypeError, ValueError) as error:

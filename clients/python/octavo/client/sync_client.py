@@ -35,12 +35,15 @@ from octavo_api.v1.response_pb2 import GenerateResponse
 
 T = TypeVar("T")
 
-# Of the requests behind one call of `generate`, `embed` or `transcribe`.
+# One call of `generate`, `embed` or `transcribe` keeps at most this many requests open at once.
 MAX_OPEN_REQUESTS = 128
 
 
 class Client:
-    """Safe to share between threads. A failed call raises OctavoError."""
+    """A blocking client of a scheduler's gRPC API.
+
+    Threads may share one. A call that fails raises OctavoError.
+    """
 
     def __init__(
         self,
@@ -50,10 +53,11 @@ class Client:
         credentials: Credentials | None = None,
         resume_seconds: float | None = None,
     ) -> None:
-        """`server` is one address or several, in a list or with commas between.
+        """Prepares to call `server`: one address, or several in a list or separated by commas.
 
-        A request whose scheduler is lost looks for another for `resume_seconds`: by default 30
-        with several addresses, and 0 with one.
+        Requests belong to `tenant` unless they name another. `credentials` default to those in the
+        environment. A request that loses its scheduler tries to resume on another for
+        `resume_seconds`, which defaults to 30 with several addresses and to 0 with one.
         """
         self._servers = servers = Servers(server, credentials, resume_seconds)
         self._channels = {it: open_channel(it, servers.credentials) for it in servers.addresses}
@@ -73,14 +77,18 @@ class Client:
     def generate(
         self, prompt: Any, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion | list[Completion]:
-        """Answers one prompt, or each of a list of prompts. `timeout` is for each."""
+        """Returns the completion of a prompt, or a list of them for a list of prompts.
+
+        A prompt is text, token ids or chat messages. `timeout` is in seconds, and applies to each
+        prompt separately.
+        """
         if is_many(prompt):
             requests = build_requests(prompt, options, self._tenant)
             if needs_streaming(requests[0]):
                 return [self.generate(it, timeout=timeout, **options) for it in prompt]
             return self._generate_all(requests, timeout)
         request = build_request(prompt, options, self._tenant)
-        # A stream also keeps the work that a lost scheduler had done.
+        # Only a streamed request can resume from the tokens that a lost scheduler had sent.
         if needs_streaming(request) or self._servers.resume_seconds:
             return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
         response = self._call(lambda stub: stub.Generate(request, timeout=timeout))
@@ -89,7 +97,10 @@ class Client:
     def stream(
         self, prompt: Prompt | None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Completion, None, None]:
-        """The request starts at the first `next`. Closing the generator cancels it."""
+        """Yields the completion of a prompt in pieces, as it is generated.
+
+        The request starts when the first piece is asked for. Closing the generator cancels it.
+        """
         request, servers = build_request(prompt, options, self._tenant), self._servers
         retries = RetryState(request, servers.resume_seconds, timeout)
         while True:
@@ -113,14 +124,20 @@ class Client:
     def embed(
         self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Logits:
-        """A vector for one prompt, or a row for each of a list. `timeout` is for each."""
+        """Returns a prompt's embedding, or a matrix with a row for each of a list of prompts.
+
+        `timeout` is in seconds, and applies to each prompt separately.
+        """
         requests = embedding_requests(inputs, options, self._tenant)
         return embeddings_of(inputs, self._generate_all(requests, timeout))
 
     def transcribe(
         self, audio: Audio, *, timeout: float | None = None, **options: Unpack[SpeechOptions]
     ) -> Transcript:
-        """Of a file's path or its bytes. `timeout` is for each window."""
+        """Returns the transcript of an audio file, which is given as a path or as bytes.
+
+        `timeout` is in seconds, and applies to each 30-second window of audio separately.
+        """
         job = Transcription(self.model_info(), options, self._tenant)
         job.read(audio, self.tokenize(job.previous_text) if job.previous_text else ())
         if detection := job.detection():
@@ -130,16 +147,17 @@ class Client:
         return job.result()
 
     def connection(self) -> tuple[str, Credentials]:
-        """The scheduler in use, and what a channel to it needs."""
+        """Returns the address of the scheduler in use, and the credentials for it."""
         return self._servers.current, self._servers.credentials
 
     def cancel(self, request_id: str, *, tenant: str | None = None) -> bool:
+        """Cancels the tenant's open request with this id, and returns whether there was one."""
         owner = self._tenant if tenant is None else tenant
         request = pb.CancelRequest(tenant=owner, request_id=request_id)
         return self._ask_each(lambda stub: stub.Cancel(request).cancelled)
 
     def tokenize(self, prompt: Prompt, *, adapter: str | int | None = None) -> list[int]:
-        """With `adapter`, a chat is rendered as it is for that adapter's requests."""
+        """Returns a prompt's token ids. With `adapter`, a chat uses that adapter's template."""
         request = pb.TokenizeRequest(
             prompt=build_prompt(prompt),
             adapter="" if adapter is None else str(adapter),
@@ -148,17 +166,21 @@ class Client:
         return (self._call(lambda stub: stub.Tokenize(request))).token_ids[:]
 
     def model_info(self, *, adapter: str | int | None = None) -> pb.GetModelInfoResponse:
-        """With `adapter`, the chat template is the one that its requests get."""
+        """Describes the served model. With `adapter`, the chat template is that adapter's."""
         request = pb.GetModelInfoRequest(
             adapter="" if adapter is None else str(adapter), tenant=self._tenant
         )
         return self._call(lambda stub: stub.GetModelInfo(request))
 
     def status(self) -> pb.GetStatusResponse:
+        """Returns the scheduler's current load, workers and peers."""
         return self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
 
     def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
-        """The later steps that the server remembers, with this tenant's requests."""
+        """Returns the stats of the steps after `after_iteration` that the server still has.
+
+        They describe the requests of this client's tenant only.
+        """
         steps: list[stats_pb2.IterationStats] = []
         while True:
             after = steps[-1].iteration if steps else after_iteration
@@ -169,7 +191,7 @@ class Client:
                 return steps
 
     def kv_events(self) -> Generator[kv_pb2.KvEventBatch, None, None]:
-        """A snapshot of each worker's cache, and then every change, until it is closed."""
+        """Yields a snapshot of each worker's KV cache and then every change, until closed."""
         call = self._stubs[self._servers.current].WatchKvEvents(kv_pb2.WatchKvEventsRequest())
         try:
             with octavo_errors():
@@ -178,11 +200,13 @@ class Client:
             call.cancel()
 
     def unpin(self, pin_id: int, *, tenant: str | None = None) -> bool:
+        """Releases the KV blocks that a request pinned, and returns whether the pin still held."""
         owner = self._tenant if tenant is None else tenant
         request = kv_pb2.UnpinBlocksRequest(tenant=owner, pin_id=pin_id)
         return self._ask_each(lambda stub: stub.UnpinBlocks(request).unpinned)
 
     def reset_prefix_cache(self) -> None:
+        """Empties the prefix cache, for all tenants."""
         self._call(lambda stub: stub.ResetPrefixCache(kv_pb2.ResetPrefixCacheRequest()))
 
     def add_adapter(
@@ -210,7 +234,7 @@ class Client:
                 raise
 
         if len(self._stubs) > 1:
-            # An upload cannot be sent twice, so this finds a scheduler that answers.
+            # An upload cannot be retried, so first fail over to a scheduler that answers.
             self.model_info()
         with open_upload(str(name), source, tenants, public, sender) as upload, octavo_errors():
             try:
@@ -221,6 +245,7 @@ class Client:
                 raise
 
     def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
+        """Returns the registered adapters, and where each is cached."""
         adapters: list[adapter_pb2.AdapterInfo] = []
         while True:
             request = adapter_pb2.ListAdaptersRequest(after=adapters[-1].name if adapters else "")
@@ -230,19 +255,20 @@ class Client:
                 return adapters
 
     def remove_adapter(self, name: str | int) -> None:
+        """Unregisters an adapter. Requests that are using it finish."""
         self._call(
             lambda stub: stub.RemoveAdapter(adapter_pb2.RemoveAdapterRequest(name=str(name)))
         )
 
     def reset_adapter_device_cache(self) -> int:
-        """Drops the adapters that nothing runs on from the devices, and returns how many."""
+        """Evicts the idle adapters from device memory, and returns how many there were."""
         request = adapter_pb2.ResetAdapterDeviceCacheRequest()
         return self._call(lambda stub: stub.ResetAdapterDeviceCache(request)).num_dropped
 
     def _generate_all(
         self, requests: list[GenerateRequest], timeout: float | None
     ) -> list[Completion]:
-        """Side by side. The first failure cancels the rest."""
+        """Runs the requests concurrently. The first failure cancels the rest."""
         results: list[Completion] = []
 
         def run(stub: ExecutorStub) -> None:
@@ -261,7 +287,7 @@ class Client:
         return results
 
     def _call(self, call: Callable[[ExecutorStub], T]) -> T:
-        """On the first scheduler that answers."""
+        """Makes a call on the current scheduler, and fails over to the others if it is lost."""
         *others, last = self._servers.failover_order()
         for address in others:
             try:
@@ -274,7 +300,7 @@ class Client:
             return call(self._stubs[last])
 
     def _ask_each(self, call: Callable[[ExecutorStub], bool]) -> bool:
-        """Whether any scheduler says yes. Lost ones are passed over, unless all are."""
+        """Returns whether `call` is true on any scheduler. It raises only if all are lost."""
         failures = []
         for address in self._servers.failover_order():
             try:

@@ -1,4 +1,4 @@
-"""The requests that transcribe one file, as transformers' Whisper would, and their result."""
+"""Builds the requests that transcribe one file as transformers' Whisper would, and the result."""
 
 import json
 import threading
@@ -46,6 +46,8 @@ class SpeechOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
+    """The text of an audio file, whole and in segments. `duration` is in seconds."""
+
     text: str
     # This is the code of the spoken language.
     language: str

@@ -1,4 +1,4 @@
-"""The names of `tensorrt_llm.bindings.executor`. docs/migrating.md says where they differ."""
+"""The API of `tensorrt_llm.bindings.executor`. docs/migrating.md lists the differences."""
 
 from octavo.executor.config import (
     DecodingConfig,

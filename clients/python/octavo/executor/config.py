@@ -1,4 +1,4 @@
-"""What an Executor is configured with. The defaults are the server's, not TensorRT-LLM's.
+"""The configuration of an Executor. The defaults are the server's, not TensorRT-LLM's.
 
 The classes have slots, so that assigning an option which does not exist raises.
 """
@@ -20,8 +20,9 @@ from octavo_api.v1.speculation_pb2 import LookaheadConfig
 from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 from octavo_api.wire.lookahead import lookahead_problem
 
-# (request_id, logits [1, 1, V], [token_ids], stream, client_id); the last may be left out.
-# The batched one gets a list in place of each but the stream.
+# A post-processor takes (request_id, logits [1, 1, V], [token_ids], cuda_stream, client_id), and
+# may leave out the last. The CUDA stream is always None. The batched post-processor gets a list in
+# place of each of the others.
 PostProcessor = Callable[..., object]
 
 _LARGEST_LOOKAHEAD = LookaheadConfig(
@@ -116,6 +117,8 @@ class DecodingConfig:
 
 @dataclass(slots=True)
 class ExecutorConfig:
+    """The options of an Executor. Most become settings of the server that it starts."""
+
     max_beam_width: int = SchedulerSettings.max_beam_width
     scheduler_config: SchedulerConfig = field(default_factory=SchedulerConfig)
     kv_cache_config: KvCacheConfig = field(default_factory=KvCacheConfig)

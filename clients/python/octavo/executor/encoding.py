@@ -20,7 +20,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 from octavo_api.v1.request_pb2 import GenerateRequest
 
-# From SamplingConfig's fields to the wire's.
+# This maps SamplingConfig's fields to the client's options.
 _SAMPLING = {
     "beam_width": "beam_width",
     "top_k": "top_k",
@@ -64,7 +64,7 @@ _ENCODER_FIELDS = (
 def encode(
     request: Request, config: ExecutorConfig, info: GetModelInfoResponse, tenant: str
 ) -> GenerateRequest:
-    """Leaves out the post-processor and the adapter's weights."""
+    """Builds the message for a request, apart from its post-processor and its adapter's weights."""
     prompt = tensors.to_list(request.input_token_ids)
     options = {
         **_sampling(request.sampling_config, config),
@@ -94,7 +94,7 @@ def encode(
         room = info.max_model_len - len(prompt)
         options["max_tokens"] = _max_tokens(request.max_new_tokens, room)
     else:
-        # A Request cannot leave these out. The server refuses any other option for generating.
+        # Every Request has these, but an encoder-only model refuses options for generation.
         del options["ignore_eos"]
         if options["beam_width"] == 1:
             del options["beam_width"]
@@ -114,7 +114,7 @@ def _sampling(sampling: SamplingConfig, config: ExecutorConfig) -> dict[str, Any
             options[name] = None
     if options["early_stopping"] is not None:
         options["early_stopping"] = min(options["early_stopping"], 2)
-    # Medusa and lookahead are how the server drafts, and limit no way of picking tokens.
+    # Medusa and lookahead are methods of speculation, and do not restrict sampling.
     options["mode"] = mode.name if mode.isTopKorTopP() or mode.isBeamSearch() else None
     return options
 
@@ -135,7 +135,7 @@ def _ending(request: Request) -> dict[str, Any]:
     end_id = None if request.end_id == -1 else request.end_id
     return {
         "end_id": end_id,
-        # A guide needs some end id to finish with.
+        # Structured output needs an end id to finish with.
         "ignore_eos": end_id is None and request.guided_decoding_params is None,
         "stop_words": tensors.word_list("stop_words", request.stop_words),
         "allotted_time_ms": _milliseconds(request.allotted_time_ms),
@@ -193,7 +193,7 @@ def _prompt_tuning(request: Request, info: GetModelInfoResponse) -> dict[str, An
 
 
 def _max_tokens(wanted: int, room: int) -> int:
-    """A prompt that leaves no room is the server's to refuse."""
+    """Cuts the output length to fit the context. The server refuses a prompt that fills it."""
     if 0 < room < wanted:
         message = f"max_new_tokens is cut from {wanted} to the {room} that fit the context"
         warnings.warn(message, stacklevel=2)
@@ -202,7 +202,7 @@ def _max_tokens(wanted: int, room: int) -> int:
 
 
 def _either(request: Request, part: object, name: str) -> Any:
-    """An option that TensorRT-LLM has had in two places."""
+    """Reads an option that TensorRT-LLM has kept both on the Request and on `part` of it."""
     own, other = (getattr(holder, name, None) for holder in (request, part))
     if own is not None and other is not None and not np.array_equal(own, other):
         raise ExecutorError.invalid(name, f"differs from that of its {type(part).__name__}")
@@ -241,7 +241,7 @@ def _encoder(request: Request, info: GetModelInfoResponse) -> dict[str, Any]:
 
 
 def encoder_length(request: Request, info: GetModelInfoResponse) -> int:
-    """The rows of the encoder's output, if the server accepts the request."""
+    """Returns how many rows the encoder's output will have, if the server accepts the request."""
     if (config := info.model_config.encoder).feature_size:
         return config.max_tokens
     inputs = (request.encoder_input_token_ids, request.encoder_input_features)

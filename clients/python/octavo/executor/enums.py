@@ -51,7 +51,8 @@ class RequestType(Enum):
 
 class RequestStage(Enum):
     QUEUED = 0
-    # No stats show it: they follow a step, and the encoder runs in a request's first.
+    # Stats never show this stage. They are taken after a step, and the encoder finishes within a
+    # request's first step.
     ENCODER_IN_PROGRESS = 1
     CONTEXT_IN_PROGRESS = 2
     GENERATION_IN_PROGRESS = 3
@@ -65,7 +66,8 @@ class FinishReason(Enum):
     LENGTH = 3
     TIMED_OUT = 4
     CANCELLED = 5
-    # Ours: the bans, the guide and the post-processor together allow no next token.
+    # TensorRT-LLM lacks this reason. The banned words, the structured output and the post-processor
+    # together allow no next token.
     NO_TOKEN_ALLOWED = 6
 
 
@@ -89,7 +91,7 @@ class DataType(Enum):
 
 @dataclass(frozen=True, slots=True)
 class DecodingMode:
-    """Which ways of picking tokens requests may use. Make one with a capitalised method."""
+    """The ways of choosing tokens that requests may use. Make one with a method such as `Auto`."""
 
     name: str
 

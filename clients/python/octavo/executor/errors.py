@@ -1,7 +1,7 @@
-"""How the Executor refuses."""
+"""The exception that the Executor raises."""
 
 from octavo_api.errors import OctavoError
 
 
 class ExecutorError(OctavoError, RuntimeError):
-    """It is a RuntimeError too, because that is what scripts for TensorRT-LLM catch."""
+    """An OctavoError that is also a RuntimeError, which scripts for TensorRT-LLM catch."""

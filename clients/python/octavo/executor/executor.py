@@ -1,4 +1,4 @@
-"""TensorRT-LLM's Executor, over a server."""
+"""TensorRT-LLM's Executor, implemented as a client of an Octavo server."""
 
 import copy
 import os
@@ -31,15 +31,15 @@ from octavo_api.block_hash import adapter_hash, salt_hash
 from octavo_api.rpc.channels import Credentials
 from octavo_api.v1 import stats_pb2
 
-# A number is in seconds.
+# A timeout that is a number is in seconds. None waits without limit.
 Timeout = timedelta | float | None
 
 
 class Executor:
-    """Starts a server for a Hugging Face id or folder. Safe to share between threads.
+    """Starts a server for a Hugging Face id or folder, and runs requests on it.
 
-    `settings` are those of `octavo serve`, such as `device="cpu"`. A `model_type` must be the
-    model's.
+    `settings` are those of `octavo serve`, such as `device="cpu"`. If `model_type` is given, it
+    must match the model. Threads may share an Executor.
     """
 
     address: str
@@ -74,7 +74,7 @@ class Executor:
         tenant: str = "",
         credentials: Credentials | None = None,
     ) -> Self:
-        """Uses a running server, whose settings the config cannot change."""
+        """Returns an Executor for a running server. A config that would change it is refused."""
         config = executor_config or ExecutorConfig()
         require_no_settings(config)
         executor = cls.__new__(cls)
@@ -109,10 +109,11 @@ class Executor:
         self._close = weakref.finalize(self, stack.pop_all().close)
 
     def enqueue_request(self, request: Request) -> int:
+        """Sends a request, and returns the id under which its responses arrive."""
         return self._session.enqueue([request])[0]
 
     def enqueue_requests(self, requests: Iterable[Request]) -> list[int]:
-        """If this raises, none was enqueued."""
+        """Sends the requests, and returns their ids. If this raises, none was sent."""
         return self._session.enqueue(list(requests))
 
     @overload
@@ -137,9 +138,11 @@ class Executor:
         *,
         ids: Iterable[int] | None = None,
     ) -> list[Response] | list[list[Response]]:
-        """Waits for responses and takes them all: those of any request, of one, or of each of many.
+        """Waits for responses, and takes all that are ready.
 
-        A timeout gives an empty list. As the only argument, it must be a timedelta or a float.
+        With no id it returns those of any request, with one id those of that request, and with
+        several ids a list for each. On a timeout the list is empty. A timeout that is the only
+        argument must be a timedelta or a float, because an int is read as an id.
         """
         target = id if ids is None else ids
         if isinstance(target, timedelta | float):
@@ -157,23 +160,27 @@ class Executor:
         ]
 
     def get_num_responses_ready(self, id: int | None = None) -> int:
+        """Returns how many responses can be taken now, for one request or for all."""
         return self._request_table.count_ready(id)
 
     def cancel_request(self, id: int) -> None:
-        """Returns at once. Unless it ends first, the request's last result is CANCELLED."""
+        """Asks the server to cancel a request, without waiting.
+
+        Unless the request ends first, its last result has the finish reason CANCELLED.
+        """
         self._session.cancel(id)
 
     def can_enqueue_requests(self) -> bool:
-        """False after shutdown, or once the server is lost."""
+        """Returns False after shutdown, or once the server is lost."""
         return self._request_table.failure is None
 
     def get_latest_iteration_stats(self) -> list[IterationStats]:
-        """The steps since the last call that the server still remembers."""
+        """Returns the stats of the steps since the last call that the server still has."""
         steps = self._new_steps("iterations")
         return [IterationStats.from_proto(step, self.model_config.max_seq_len) for step in steps]
 
     def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
-        """Likewise, for the steps that describe requests of this Executor."""
+        """Returns the stats of this Executor's requests in each step since the last call."""
         prefix = self._session.name_prefix
         steps = (
             RequestStatsPerIteration.from_proto(s, prefix) for s in self._new_steps("requests")
@@ -181,6 +188,7 @@ class Executor:
         return [step for step in steps if step.request_stats]
 
     def get_memory_counters(self) -> MemoryCounters:
+        """Returns the memory that the workers hold, summed over all of them."""
         self._request_table.require_alive()
         workers = [worker.memory for worker in self._client.status().workers]
         return MemoryCounters(
@@ -190,17 +198,17 @@ class Executor:
         )
 
     def get_kv_cache_stats(self) -> KvCacheStats:
-        """As of now, over all workers."""
+        """Returns the current stats of the KV cache, summed over all workers."""
         self._request_table.require_alive()
         workers = [worker.kv_cache for worker in self._client.status().workers]
         return KvCacheStats.from_protos(workers, self.model_config.max_seq_len)
 
     def get_kv_cache_event_manager(self) -> KVCacheEventManager | None:
-        """None unless the config has an `event_buffer_max_size`."""
+        """Returns the event manager, or None if the config has no `event_buffer_max_size`."""
         return self._kv_events
 
     def get_latest_kv_cache_events(self, timeout: Timeout = 0.0) -> list[KVCacheEvent]:
-        """The events since the last call. With a timeout, or None, it waits for the first."""
+        """Returns the events since the last call, after waiting up to `timeout` for the first."""
         if self._kv_events is None:
             option = "kv_cache_config.event_buffer_max_size"
             raise ExecutorError.invalid(option, "must be above 0 for events to be kept")
@@ -208,13 +216,13 @@ class Executor:
         return self._kv_events.get_latest_events(seconds and seconds * 1000)
 
     def get_root_hash(self, cache_salt: str | int | None = None, adapter_digest: str = "") -> int:
-        """The parent to hash a prompt's first block with, unless that block is public."""
+        """Returns the parent hash of a prompt's first block, unless that block is public."""
         root = adapter_hash(self._session.info.root_hash, adapter_digest)
         salt = "" if cache_salt is None else str(cache_salt)
         return int.from_bytes(salt_hash(root, self._tenant, salt))
 
     def unpin_blocks(self, pin_id: int) -> bool:
-        """False if the pin has already ended."""
+        """Releases the KV blocks that a request pinned, and returns whether the pin still held."""
         self._request_table.require_alive()
         return self._client.unpin(pin_id)
 
@@ -224,7 +232,10 @@ class Executor:
         self._client.reset_prefix_cache()
 
     def shutdown(self) -> None:
-        """Open requests get an error. Responses can still be taken. Stops a server it started."""
+        """Fails the open requests, and stops the server if this Executor started it.
+
+        Responses that have arrived can still be taken.
+        """
         self._close()
 
     def __enter__(self) -> Self:

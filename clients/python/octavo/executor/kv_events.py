@@ -24,7 +24,7 @@ class UniqueToken:
 
 @dataclass(slots=True)
 class KVCacheCreatedData:
-    """The group is now empty, whatever it held. Without blocks, its worker is gone."""
+    """The cache group is now empty. If it has no blocks at all, its worker is gone."""
 
     num_blocks_per_cache_level: list[int]
 
@@ -32,7 +32,8 @@ class KVCacheCreatedData:
 @dataclass(slots=True)
 class KVCacheStoredBlockData:
     block_hash: int
-    tokens: list[UniqueToken]  # empty unless the server has kv_event_tokens
+    # This is empty unless the server has the setting kv_event_tokens.
+    tokens: list[UniqueToken]
     adapter_digest: str
     cache_level: int
     priority: int
@@ -40,7 +41,7 @@ class KVCacheStoredBlockData:
 
 @dataclass(slots=True)
 class KVCacheStoredData:
-    """A chain: each block is the parent of the next."""
+    """Newly cached blocks, each of which is the parent of the next."""
 
     parent_hash: int | None
     blocks: list[KVCacheStoredBlockData]
@@ -88,7 +89,7 @@ class BlockKey:
 class BlockKeyHasher:
     @staticmethod
     def hash(block_key: BlockKey, parent_hash: int = 0) -> int:
-        """A first block's parent is `Executor.get_root_hash()`."""
+        """Returns a block's hash. The parent of a first block is `Executor.get_root_hash()`."""
         if not 0 < parent_hash < 1 << 8 * HASH_BYTES:
             problem = "must be a block's hash, or Executor.get_root_hash() for a first block"
             raise ExecutorError.invalid("parent_hash", problem)
@@ -96,7 +97,7 @@ class BlockKeyHasher:
 
 
 def event_data(event: pb.KvEvent) -> Iterator[EventData]:
-    """One of the wire's events may hold several chains, or several updates."""
+    """Splits one of the server's events, which may hold several chains of blocks or updates."""
     yield from _chains(event.stored.blocks)
     if event.removed.hashes:
         yield KVCacheRemovedData([int.from_bytes(each) for each in event.removed.hashes])
@@ -131,19 +132,23 @@ def _diff(old: int, new: int) -> KVCacheEventDiff | None:
 
 
 class KVCacheEventManager:
-    """Numbers events from 0. When it is full it drops the oldest, which leaves a gap in the ids."""
+    """Keeps a server's latest KV cache events until they are taken.
+
+    Events are numbered from 0. A full buffer drops the oldest, which leaves a gap in the ids.
+    """
 
     def __init__(self, batches: Iterable[KvEventBatch], max_entries: int, max_seq_len: int) -> None:
         self.max_kv_event_entries = max_entries
         self._max_seq_len = max_seq_len
         self._events: deque[KVCacheEvent] = deque(maxlen=max_entries)
         self._ids = itertools.count()
-        self._windows: dict[str, list[int]] = {}  # by worker and group
+        # This holds each worker's attention window for each cache group.
+        self._windows: dict[str, list[int]] = {}
         self._changed = threading.Condition()
         self._failure: OctavoError | None = None
         self._has_started = threading.Event()
         threading.Thread(target=self._read, args=(batches,), name="octavo-kv", daemon=True).start()
-        # The first request's blocks then come as events of their own, and not in the snapshot.
+        # Wait for the snapshot, so that the first request's blocks arrive as events of their own.
         self._has_started.wait(_START_SECONDS)
 
     def get_latest_events(self, timeout_ms: float | None = None) -> list[KVCacheEvent]:

@@ -35,7 +35,10 @@ def _variant(info: GetModelInfoResponse) -> GptModelVariant:
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
-    # The embedding's rows, as in config.json. Virtual tokens start here.
+    """The served model's shape and limits."""
+
+    # This is the number of rows in the embedding, as in config.json. The ids of prompt tuning's
+    # virtual tokens start here.
     vocab_size: int
     num_heads: int
     num_kv_heads: int
@@ -52,13 +55,14 @@ class ModelConfig:
     kv_data_type: DataType
     model_variant: GptModelVariant
     max_encoder_len: int  # 0 without an encoder
-    # These two are ours, and stand for a KVCacheManager's cache type and indexer.
+    # TensorRT-LLM's ModelConfig lacks these two. They stand for its KVCacheManager's cache type and
+    # indexer.
     has_key_only_cache: bool
     indexer_head_size: int  # 0 without an indexer
     _num_layers: int = field(repr=False)
     _num_rnn_layers: int = field(repr=False)
 
-    # An engine is built with or without each of these. A server always has them.
+    # A TensorRT engine is built with or without each of these. In Octavo they are fixed.
     use_packed_input: ClassVar[bool] = True
     use_paged_kv_cache: ClassVar[bool] = True
     use_prompt_tuning: ClassVar[bool] = True
@@ -101,7 +105,7 @@ class ModelConfig:
 
     @property
     def max_prompt_embedding_table_size(self) -> int:
-        """The float32 rows that one request's message could hold."""
+        """The number of float32 rows that fit in one request's message."""
         return MAX_REQUEST_BYTES // (4 * self.hidden_size)
 
     def vocab_size_padded(self, world_size: int = 1) -> int:
@@ -116,7 +120,7 @@ class ModelConfig:
 
 @dataclass(frozen=True, slots=True)
 class WorldConfig:
-    """The first live worker, as its first rank sees it."""
+    """The tensor and pipeline parallelism of the first live worker."""
 
     tensor_parallelism: int
     pipeline_parallelism: int
@@ -132,7 +136,7 @@ class WorldConfig:
 
     @property
     def pipeline_parallel_rank(self) -> int:
-        """The rank in charge is on the last stage."""
+        """The last pipeline stage, which holds the rank that answers the scheduler."""
         return self.pipeline_parallelism - 1
 
     @property

@@ -25,9 +25,11 @@ class Job:
 
 
 class PostProcessors:
-    """Jobs queue in lanes: one for each request, and one for all that use the batched callable.
+    """Runs post-processors on a pool of threads.
 
-    A lane runs on one thread at a time, so a slow callable holds up only its own lane.
+    Each request has a queue of jobs, called a lane, and all requests that use the batched
+    post-processor share one. A lane runs on one thread at a time, so a slow post-processor holds up
+    only its own lane.
     """
 
     def __init__(self, config: ExecutorConfig, post: Callable[[Iterable[Mail]], None]) -> None:
@@ -92,7 +94,7 @@ class PostProcessors:
 
 
 def _taking_client_id(function: PostProcessor) -> PostProcessor:
-    """Early releases of TensorRT-LLM passed only the first four arguments."""
+    """Adapts a post-processor from early TensorRT-LLM, which took only the first four arguments."""
     try:
         inspect.signature(function).bind(*range(5))
     except TypeError:

@@ -22,7 +22,7 @@ _KV_ALGORITHMS = {None: 0, "INT8": _INT8_KV, "FP8": _FP8_KV}
 
 @dataclass(frozen=True, slots=True)
 class QuantMode:
-    """`+` is the union, and `-` clears flags."""
+    """Flags that describe a model's quantisation. `+` is their union, and `-` clears flags."""
 
     value: int = 0
 
@@ -103,7 +103,7 @@ class QuantMode:
     def from_quant_algo(
         cls, quant_algo: str | None = None, kv_cache_quant_algo: str | None = None
     ) -> Self:
-        """An unknown name raises ValueError."""
+        """Returns the flags for TensorRT-LLM's names of algorithms, or raises ValueError."""
         if kv_cache_quant_algo not in _KV_ALGORITHMS:
             raise ValueError(f"kv_cache_quant_algo {kv_cache_quant_algo!r} is not INT8 or FP8")
         if quant_algo and quant_algo.startswith(_SMOOTH_QUANT):

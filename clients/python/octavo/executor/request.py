@@ -17,7 +17,7 @@ from octavo.executor.enums import GuideType, RequestType
 from octavo.executor.errors import ExecutorError
 from octavo_api.v1 import request_pb2
 
-# A torch tensor, a NumPy array or nested lists.
+# A tensor may be given as a torch tensor, a NumPy array or nested lists.
 Tensor = Any
 T = TypeVar("T")
 
@@ -30,7 +30,8 @@ _ABOVE_ZERO = (
     *("beam_width", "top_p_min", "top_p_decay", "repetition_penalty", "num_return_sequences"),
 )
 _AT_MOST_ONE = ("top_p", "top_p_min", "top_p_decay", "min_p")
-_OPAQUE_STATE = struct.Struct("<f")  # the first token's log-probability
+# The opaque state holds the first token's log-probability.
+_OPAQUE_STATE = struct.Struct("<f")
 
 
 def _also_named(**aliases: str) -> Callable[[type[T]], type[T]]:
@@ -130,7 +131,7 @@ class PromptTuningConfig:
 
 @dataclass(slots=True)
 class MultimodalInput:
-    """Where in the prompt the rows of a Request's `multimodal_embedding` go, item by item."""
+    """The position in the prompt of each item in a Request's `multimodal_embedding`."""
 
     multimodal_hashes: Sequence[Sequence[int]]  # eight int32 each
     multimodal_positions: Sequence[int]
@@ -182,8 +183,11 @@ class KvCacheRetentionConfig:
 
 @dataclass(slots=True)
 class ContextPhaseParams:
+    """What a context-only (prefill) request hands to a generation-only (decode) request."""
+
     first_gen_tokens: Sequence[int]
-    req_id: int  # names the held blocks, and is not the Executor's id of the request
+    # This names the KV blocks that are held for the handover. It is not the Executor's request id.
+    req_id: int
     opaque_state: bytes
     draft_tokens: Sequence[int] | None = None
 
@@ -207,6 +211,8 @@ class ContextPhaseParams:
 @_also_named(max_tokens="max_new_tokens", type="request_type", cache_salt_id="cache_salt")
 @dataclass(slots=True)
 class Request:
+    """A prompt of token ids, and the options for generating from it."""
+
     BATCHED_POST_PROCESSOR_NAME: ClassVar[str] = "batched"
 
     input_token_ids: Sequence[int]
@@ -216,7 +222,7 @@ class Request:
     output_config: OutputConfig = field(default_factory=OutputConfig)
     end_id: int | None = None
     pad_id: int | None = None
-    # Lists of token ids, or a tensor [2, L] of the joined ids and each word's end.
+    # Words are lists of token ids, or a tensor [2, L] of the joined ids and each word's end.
     bad_words: Sequence[Sequence[int]] | Tensor | None = None
     stop_words: Sequence[Sequence[int]] | Tensor | None = None
     embedding_bias: Tensor | None = None  # [vocabulary]
@@ -247,10 +253,10 @@ class Request:
     multimodal_input: MultimodalInput | None = None
     multimodal_embedding: Tensor | None = None  # [tokens of all the items, hidden size]
     mrope_config: MropeConfig | None = None
-    # These two are ours. The final Result has what came of them.
+    # TensorRT-LLM lacks these two. The final Result has their `pin_id` and `cache_block_ids`.
     pin_ms: int | timedelta | None = None
     return_block_ids: bool = False
-    # So are these. The second stands for an EagleConfig's, with greedy_sampling=False.
+    # It lacks these too. The second stands for an EagleConfig's, with greedy_sampling=False.
     max_draft_tokens: int | None = None
     posterior_threshold: float | None = None
 

@@ -1,4 +1,4 @@
-"""The requests of an Executor, from their ids to their last response being taken."""
+"""Tracks an Executor's requests from when they get an id until their last response is taken."""
 
 import threading
 from collections.abc import Sequence
@@ -20,14 +20,15 @@ class OpenRequest:
 
 
 class RequestTable:
-    """Safe to share between threads."""
+    """The open requests and the responses that are ready. Threads may share it."""
 
     def __init__(self, max_queue_size: int | None) -> None:
         self._max_queue_size = max_queue_size or 0
         self._changed = threading.Condition()
         self._last_id = 0
         self._open: dict[int, OpenRequest] = {}
-        # Open requests that the server has said nothing about yet.
+        # The server has not yet responded to these open requests. They count against
+        # max_queue_size.
         self._queued: set[int] = set()
         self._ready: dict[int, list[Response]] = {}
         self.failure: OctavoError | None = None
@@ -60,7 +61,7 @@ class RequestTable:
             return request_id in self._open
 
     def mark_started(self, request_id: int) -> OpenRequest | None:
-        """Notes outcome from the server, and returns the request's entry if it is open."""
+        """Records that the server has responded to a request, and returns it if it is open."""
         with self._changed:
             self._queued.discard(request_id)
             return self._open.get(request_id)
@@ -77,7 +78,7 @@ class RequestTable:
             self._changed.notify_all()
 
     def fail(self, error: OctavoError) -> None:
-        """Ends every open request, and takes no more. The first failure is the one that counts."""
+        """Ends every open request with the error. Later requests get the first such error."""
         with self._changed:
             self.failure = self.failure or error
             self.deliver(

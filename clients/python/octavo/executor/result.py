@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class TimingMetrics:
-    """Times since 1970 on the server's clock, or 0 for what never happened."""
+    """Times since 1970 on the server's clock. One is 0 if its event never happened."""
 
     arrival_time: timedelta
     first_scheduled_time: timedelta
@@ -88,7 +88,7 @@ class RequestPerfMetrics:
 
 @dataclass(slots=True)
 class Result:
-    """The lists have an entry for each beam, and so one without beam search."""
+    """A request's output. Each list has an entry for each beam, or one without beam search."""
 
     is_final: bool = False
     output_token_ids: list[list[int]] = field(default_factory=list)
@@ -105,11 +105,12 @@ class Result:
     pad_id: int = -1
     pin_id: int | None = None  # None if nothing was pinned
     cache_block_ids: list[list[int]] | None = None  # by cache group
-    context_phase_params: ContextPhaseParams | None = None  # of a context-only request
+    # Only the result of a context-only request has these.
+    context_phase_params: ContextPhaseParams | None = None
 
     @property
     def output_ids(self) -> "torch.Tensor":
-        """`output_token_ids` as int32 [beams, longest], filled out with `pad_id`."""
+        """`output_token_ids` as an int32 tensor [beams, longest], padded with `pad_id`."""
         beams = self.output_token_ids
         ids = np.full((len(beams), max(map(len, beams), default=0)), self.pad_id, np.int32)
         for row, beam in zip(ids, beams, strict=True):
@@ -118,7 +119,7 @@ class Result:
 
 
 class Response:
-    """A result or an error. Asking for the one that it lacks raises."""
+    """A request's Result or its error. Reading the one that it lacks raises ExecutorError."""
 
     __slots__ = ("_error_msg", "_result", "client_id", "error", "request_id")
 
@@ -135,7 +136,7 @@ class Response:
             raise TypeError("a response takes either an error_msg or a result")
         self.request_id = request_id
         self.client_id = client_id
-        # With the gRPC code and the field at fault, if the Executor made the response.
+        # If the Executor made this response, the error has the gRPC code and the field at fault.
         self.error: OctavoError | None = None
         self._error_msg = error_msg if isinstance(error_msg, str) else None
         self._result = error_msg if isinstance(error_msg, Result) else result

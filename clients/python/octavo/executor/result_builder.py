@@ -1,7 +1,7 @@
-"""Builds a request's Results out of the wire's responses.
+"""Builds a request's Results out of the server's responses.
 
-The wire cuts tensors into chunks that travel apart from their tokens, and sends the id that ended
-an output. A Result has whole tensors that match its tokens, and no end id.
+The server sends tensors in chunks, apart from their tokens, and includes the id that ended an
+output. A Result has whole tensors that match its tokens, and no end id.
 """
 
 from collections import defaultdict
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class _Matrix:
-    """One that belongs to the whole request."""
+    """A tensor of the whole request, such as its context logits, that arrives in chunks."""
 
     num_rows: int
     chunks: list[Logits] = field(default_factory=list)
@@ -45,12 +45,12 @@ class _Matrix:
 
 @dataclass(slots=True)
 class _Output:
-    """All that has come for one sequence or beam."""
+    """Everything that has arrived for one sequence or beam."""
 
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     cum_log_prob: float = 0.0
-    # The rows from token `first_row` on. Those that were streamed are let go.
+    # These are the logits from token `first_row` on. Rows that were streamed are dropped.
     rows: list[Logits] = field(default_factory=list)
     first_row: int = 0
     reason: FinishReason = FinishReason.NOT_FINISHED
@@ -77,12 +77,15 @@ class _Output:
 
 
 class ResultBuilder:
+    """Collects one request's responses, and turns them into Results."""
+
     def __init__(
         self, request: Request, message: GenerateRequest, info: GetModelInfoResponse
     ) -> None:
         """Keeps no reference to `request`, which its owner may change and enqueue again."""
         sampling = message.sampling
-        self._wanted = copy(message.output)  # A part of a message keeps the whole alive.
+        # This is copied, because a part of a message would keep the whole message alive.
+        self._wanted = copy(message.output)
         self._vocab_size = info.model_config.vocab_size_padded
         self._max_tokens = message.max_tokens
         self._is_streaming = request.streaming
@@ -104,7 +107,7 @@ class ResultBuilder:
         self._outputs: dict[int, _Output] = defaultdict(_Output)
 
     def add(self, response: GenerateResponse) -> list[Result]:
-        """The results that this response completes."""
+        """Takes the next response, and returns the results that it completes."""
         for piece in Completion.split(response):
             self._outputs[piece.index].add(piece)
             if piece.context_logits is not None:
@@ -158,7 +161,7 @@ class ResultBuilder:
         return results
 
     def _report(self, outputs: list[_Output], end: int, closes: bool) -> Result:
-        """The outputs' tokens up to `end`, which then count as reported."""
+        """Returns a Result with the outputs' tokens up to `end`, and marks those as reported."""
         start = outputs[0].num_reported if self._is_incremental else 0
         result = Result(
             output_token_ids=[self._prefix + output.token_ids[start:end] for output in outputs],

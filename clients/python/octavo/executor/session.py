@@ -1,4 +1,4 @@
-"""Carries an Executor's requests to a server, and their responses to its request_table."""
+"""Carries an Executor's requests to a server, and their responses to its request table."""
 
 import importlib
 import secrets
@@ -26,7 +26,10 @@ from octavo_api.wire.resume import has_logits
 
 
 class Session:
-    """Apart from the Executor, so that its threads do not keep an abandoned Executor alive."""
+    """An Executor's connection to its server.
+
+    It is a separate object so that its threads do not keep an abandoned Executor alive.
+    """
 
     def __init__(self, client: Client, config: ExecutorConfig, tenant: str) -> None:
         self.info = client.model_info()
@@ -41,7 +44,7 @@ class Session:
         self._call.listen(self._receive, self.request_table.fail)
 
     def enqueue(self, requests: Sequence[Request]) -> list[int]:
-        """If this raises, none was enqueued."""
+        """Sends the requests, and returns their ids. If this raises, none was sent."""
         self.request_table.require_room(len(requests))
         prepared = [self._prepare(request) for request in requests]
         refusals = self._add_adapters(requests)
@@ -80,7 +83,8 @@ class Session:
                 problem = f"{name!r} is neither in the ExecutorConfig nor on the server"
                 raise ExecutorError.invalid("logits_post_processor_name", problem)
         if has_logits(message):
-            # Later, its seconds would hold up other responses or run down a callback's limit.
+            # Import torch now. It takes seconds, which later would delay other responses or use up
+            # a callback's time limit.
             importlib.import_module("torch")
         result_builder = ResultBuilder(request, message, self.info)
         return message, OpenRequest(result_builder, request.client_id, name)

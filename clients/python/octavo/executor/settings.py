@@ -1,4 +1,4 @@
-"""Turns an ExecutorConfig into the server's settings, and refuses what has none."""
+"""Turns an ExecutorConfig into the server's settings, and refuses options that have no setting."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +23,7 @@ from octavo.executor.errors import ExecutorError
 from octavo.executor.tensors import to_list
 from octavo_api.settings.core import FIELDS, SettingsError, gather, value_type
 
-# An option's path in ExecutorConfig, the setting that it stands for, and that setting's value.
+# A choice is an option's path in ExecutorConfig, the setting that it stands for, and its value.
 _Choice = tuple[str, str, Any]
 
 _CHUNKING_POLICIES = {
@@ -49,7 +49,7 @@ _KV_SETTINGS = {
 
 
 def launch_settings(config: ExecutorConfig, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords, and the settings that the config changes."""
+    """Returns the Executor's keyword settings, together with those that the config changes."""
     settings = dict(keywords)
     for option, name, value in _changes(config):
         if settings.get(name) not in (None, value):
@@ -79,7 +79,7 @@ def require_no_settings(config: ExecutorConfig) -> None:
 
 
 def decoding_mode(config: ExecutorConfig) -> DecodingMode:
-    """A lookahead config or Medusa's choices imply their mode."""
+    """Returns the config's decoding mode, which a lookahead config or Medusa choices imply."""
     decoding = config.decoding_config or DecodingConfig()
     mode = decoding.decoding_mode or DecodingMode.Auto()
     for option, implied in _IMPLIED_MODES.items():
@@ -107,7 +107,11 @@ def _changes(config: ExecutorConfig) -> list[_Choice]:
 
 
 def _ranks(config: ParallelConfig) -> Iterator[_Choice]:
-    """The keywords `tp` and `pp` say how many there are. In either mode the worker spawns them."""
+    """Checks the parallel config, and yields its device ids.
+
+    The keywords `tp` and `pp` set the number of ranks, which the worker starts itself in either
+    communication mode.
+    """
     orchestrator = config.orchestrator_config
     if orchestrator and config.communication_mode is not CommunicationMode.ORCHESTRATOR:
         problem = "needs CommunicationMode.ORCHESTRATOR"

@@ -57,7 +57,7 @@ class KvCacheStats(_Json):
     cache_hit_rate: float = 0.0
     num_free_blocks_per_window_size: dict[int, int] = field(default_factory=dict)
     allocated_bytes: int = 0
-    # The rest are ours.
+    # TensorRT-LLM lacks the remaining fields.
     pinned_blocks: int = 0
     max_host_blocks: int = 0
     cached_host_blocks: int = 0
@@ -68,7 +68,7 @@ class KvCacheStats(_Json):
 
     @classmethod
     def from_protos(cls, workers: Sequence[pb.KvCacheStats], max_seq_len: int) -> Self:
-        """The workers' sum. Layers without a window count under `max_seq_len`."""
+        """Sums the workers' stats. Layers without a sliding window count under `max_seq_len`."""
         counts = (item.name for item in fields(cls) if item.type is int)
         total = cls()
         for name in counts:
@@ -145,7 +145,8 @@ class IterationStats(_Json):
     cpu_mem_usage: int = 0
     pinned_mem_usage: int = 0
     kv_cache_stats: KvCacheStats | None = None
-    cross_kv_cache_stats: KvCacheStats | None = None  # of an encoder-decoder
+    # Only an encoder-decoder model has this.
+    cross_kv_cache_stats: KvCacheStats | None = None
     static_batching_stats: StaticBatchingStats | None = None
     inflight_batching_stats: InflightBatchingStats | None = None
     specdec_stats: SpecDecodingStats | None = None  # None if the step had no drafts
@@ -186,7 +187,7 @@ class RequestStats(_Json):
     avg_num_decoded_tokens_per_iter: float = 0.0
     scheduled: bool = False
     paused: bool = False
-    # These two are ours.
+    # TensorRT-LLM lacks these two.
     num_draft_tokens: int = 0
     num_accepted_draft_tokens: int = 0
 
@@ -198,7 +199,7 @@ class RequestStatsPerIteration(_Json):
 
     @classmethod
     def from_proto(cls, step: pb.IterationStats, name_prefix: str) -> Self:
-        """With the requests whose names are the prefix and their id."""
+        """Converts a step, keeping only the requests whose names start with `name_prefix`."""
         own = [
             RequestStats(
                 int(stats.request_id.removeprefix(name_prefix)),

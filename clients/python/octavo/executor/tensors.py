@@ -15,12 +15,13 @@ from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 if TYPE_CHECKING:
     import torch
 
-# The wire's limit. Scripts force a token with float32's largest value.
+# The server takes no larger bias. Scripts force a token with float32's largest value, so biases are
+# clipped to this.
 _MAX_BIAS = 1e9
 
 
 def to_torch(array: NDArray[Any]) -> "torch.Tensor":
-    """Shares the array's memory."""
+    """Returns a tensor that shares the array's memory."""
     # Importing torch takes seconds, which only those who use tensors should pay.
     import torch
 
@@ -69,7 +70,10 @@ def sparse_bias(bias: Tensor, info: GetModelInfoResponse) -> dict[int, float]:
 
 
 def matrix(name: str, tensor: Tensor, width: int) -> NDArray[Any]:
-    """The wire carries no shape, so a matrix of another width would be read as other rows."""
+    """Checks a matrix's width.
+
+    The wire carries no shape, so the server could not notice an error.
+    """
     rows = to_array(tensor)
     if rows.ndim != 2 or rows.shape[1] != width:
         problem = f"must have the shape [rows, {width}], not {list(rows.shape)}"
@@ -78,7 +82,7 @@ def matrix(name: str, tensor: Tensor, width: int) -> NDArray[Any]:
 
 
 def draft_logits(logits: Tensor, info: GetModelInfoResponse) -> NDArray[np.float32]:
-    """A draft model may pad its vocabulary less than this one does."""
+    """Pads a draft model's logits to the size of this model's padded vocabulary."""
     rows, width = to_array(logits).astype(np.float32), info.model_config.vocab_size_padded
     if rows.ndim != 2 or not info.vocab_size <= rows.shape[1] <= width:
         problem = f"must have the shape [tokens, {width}], not {list(rows.shape)}"

@@ -1,4 +1,4 @@
-"""The commands' output. Models, tenants and servers wrote much of it, so none is trusted."""
+"""Prints the commands' output. Models, tenants and servers wrote much of it, so none is trusted."""
 
 import sys
 from typing import Any, TextIO

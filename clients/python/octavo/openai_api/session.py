@@ -1,4 +1,4 @@
-"""Calling a server that speaks OpenAI's API."""
+"""Opens HTTP sessions to a server that speaks OpenAI's API."""
 
 import json
 import resource
@@ -14,12 +14,12 @@ from octavo_api.settings.core import SettingsError
 _CONNECT_SECONDS = 30
 _MAX_FILES = 1 << 20
 _MAX_QUOTED_CHARS = 400
-# A chunk with log-probabilities may be a long line.
+# An event with log-probabilities may be a very long line.
 _READ_BUFFER_BYTES = 8 << 20
 
 
 def root_url(url: str) -> str:
-    """People give it with and without /v1."""
+    """Returns a server's URL without the /v1 that people often add."""
     with suppress(ValueError):
         if urlsplit(url).scheme in ("http", "https") and urlsplit(url).netloc:
             return url.rstrip("/").removesuffix("/v1")
@@ -27,7 +27,10 @@ def root_url(url: str) -> str:
 
 
 def open_session(headers: dict[str, str] | None = None) -> aiohttp.ClientSession:
-    """Not OPENAI_API_KEY, which would send a key that is meant for OpenAI to any server."""
+    """Opens a session with the API key and TLS settings in Octavo's environment variables.
+
+    OPENAI_API_KEY is not read, because that would send a key meant for OpenAI to any server.
+    """
     allow_more_files()
     credentials = Credentials.from_environment()
     key = credentials.api_key
@@ -55,7 +58,7 @@ def error_message(body: bytes) -> str:
 
 
 def allow_more_files() -> None:
-    """Each stream takes one, and the usual limit is 1024."""
+    """Raises the limit on open files, usually 1024, because each connection takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = _MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_FILES)
     with suppress(OSError, ValueError):

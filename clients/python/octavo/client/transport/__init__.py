@@ -1,1 +1,1 @@
-"""Multiplexed streams to the schedulers, which resume after a failure."""
+"""Carries requests to the schedulers, and resumes them on another when one is lost."""

@@ -1,4 +1,4 @@
-"""Multiplexed requests that outlive their scheduler, for asyncio."""
+"""Multiplexes requests for asyncio, and resumes them on another scheduler after a failure."""
 
 import asyncio
 from collections.abc import Iterator
@@ -19,9 +19,10 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 
 
 class Connection:
-    """One call, on a connection of its own: behind a balancer, the next may find another server.
+    """One Multiplex call on a gRPC channel of its own.
 
-    Once retired it gets no new requests, and closes when its last has ended.
+    Channels are not shared, so that behind a load balancer the next connection may reach another
+    scheduler. A retired connection gets no new requests, and closes when its last has ended.
     """
 
     def __init__(self, servers: Servers) -> None:
@@ -37,7 +38,7 @@ class Connection:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keeps the connection open for another kind of call."""
+        """Keeps the connection open while the block makes another call on its stub."""
         self.num_open += 1
         try:
             yield
@@ -76,12 +77,13 @@ class _OpenRequest:
     retries: RetryState
     receiver: Receiver
     connection: Connection | None = None
-    tag: int = 0  # on that connection
+    # This is the request's tag on that connection.
+    tag: int = 0
     retry: asyncio.TimerHandle | None = None
 
 
 class FailoverTransport:
-    """A receiver sees one unbroken run of responses, whichever schedulers they came from."""
+    """Gives each request one unbroken run of responses, whichever schedulers produce them."""
 
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
@@ -92,7 +94,7 @@ class FailoverTransport:
         self._failure: OctavoError | None = None
 
     def connection(self) -> Connection:
-        """The one for new requests."""
+        """Returns the connection for new requests, and opens one if the last was retired."""
         if self._connection and self._connection.call.has_failed.is_set():
             self._connection.retire()
         if not self._connection or self._connection.is_retired.is_set():
@@ -104,7 +106,7 @@ class FailoverTransport:
         return self._connection
 
     def start(self, request: GenerateRequest, receiver: Receiver) -> int:
-        """Returns a number, which the caller must end."""
+        """Sends a request and returns its number, which the caller must later pass to `end`."""
         if self._failure:
             raise self._failure
         entry = _OpenRequest(RetryState(request, self._servers.resume_seconds), receiver)
@@ -123,7 +125,7 @@ class FailoverTransport:
             entry.connection.call.post(result)
 
     async def close(self, error: OctavoError | None = None) -> None:
-        """The requests that are still open get the error, and are cancelled."""
+        """Cancels the open requests, whose receivers get `error`, and closes every connection."""
         closed = OctavoError(grpc.StatusCode.CANCELLED, "the multiplexed stream was closed")
         self._failure = self._failure or error or closed
         for entry in list(self._entries.values()):
@@ -142,10 +144,11 @@ class FailoverTransport:
         connection.num_open += 1
 
     def _send_again(self, entry: _OpenRequest) -> None:
+        """Resumes a request. With its output so far added, it may no longer fit in a message."""
         entry.retry = None
         try:
             self._send(entry)
-        except OctavoError as error:  # With its output, it has outgrown a message.
+        except OctavoError as error:
             entry.receiver(error)
 
     def _detach(self, entry: _OpenRequest, cancels: bool) -> None:
@@ -161,7 +164,7 @@ class FailoverTransport:
                 if outcome.HasField("callback") or not outcome.response.HasField("usage"):
                     entry.retries.note(outcome.response)
                 else:
-                    # It has ended, and a later loss of the call is not its own.
+                    # The request has ended, so it must not be resumed if the call is lost later.
                     self._detach(entry, cancels=False)
             return entry.receiver(outcome)
         try:

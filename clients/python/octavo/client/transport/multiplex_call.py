@@ -1,4 +1,4 @@
-"""One multiplexed call, for asyncio: it sends requests and hands each its messages."""
+"""The scheduler's Multiplex call, in which many requests share one gRPC call under tags."""
 
 import asyncio
 from collections import deque
@@ -21,19 +21,19 @@ _MAX_CAUSE_CHARS = 400
 _CLOSE_SECONDS = 1.0
 
 Call = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
-# It must not keep the message: that would keep every other request's part alive too.
+# A receiver must not keep the response, which would keep the whole message that it came in alive.
 Receiver = Callable[[pb.TaggedResponse | OctavoError], None]
 
 
 def check_size(request: GenerateRequest) -> None:
-    """gRPC would end the whole stream over one message that is too large."""
+    """Refuses a request that is too large, over which gRPC would end the whole call."""
     if request.ByteSize() > MAX_REQUEST_BYTES:
         message = f"prompt: the request exceeds the message limit of {MAX_MESSAGE_BYTES} bytes"
         raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, "prompt")
 
 
 class PendingLogits:
-    """A callback from the server, with logits that can be edited in place."""
+    """Logits that the server has sent for a callback to edit in place, and is waiting for."""
 
     def __init__(self, tag: int, callback: pb.LogitsCallback) -> None:
         self.tag = tag
@@ -42,6 +42,7 @@ class PendingLogits:
         self._callback_id = callback.callback_id
 
     def answer(self, error: BaseException | None = None) -> pb.LogitsCallbackResult:
+        """Returns the message with the edited logits, or with the callback's error."""
         result = pb.LogitsCallbackResult(tag=self.tag, callback_id=self._callback_id)
         if error is None:
             result.logits = pack_floats(self.logits)
@@ -53,6 +54,8 @@ class PendingLogits:
 
 
 class MultiplexCall:
+    """One Multiplex call for asyncio. It passes each response to its request's receiver."""
+
     def __init__(self, call: Call) -> None:
         self.has_failed = asyncio.Event()
         self._call = call
@@ -64,7 +67,7 @@ class MultiplexCall:
         self._tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read())]
 
     def start(self, request: GenerateRequest, receiver: Receiver) -> int:
-        """Returns the tag, which the caller must end."""
+        """Sends a request and returns its tag, which the caller must later pass to `end`."""
         if self._failure:
             raise self._failure
         check_size(request)
@@ -83,7 +86,7 @@ class MultiplexCall:
         self._has_mail.set()
 
     def fail(self, error: OctavoError) -> None:
-        """Every request, open or later, gets the error."""
+        """Gives the error to every open request, and raises it for any that starts later."""
         if self._failure is None:
             self._failure = error
             self.has_failed.set()

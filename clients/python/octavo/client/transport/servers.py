@@ -1,4 +1,4 @@
-"""Schedulers that can stand in for each other, and the search for one that answers."""
+"""The addresses of interchangeable schedulers, and when to retry a request on another."""
 
 import time
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _RETRY_SECONDS = (0.1, 0.5)
 
 
 class Servers:
-    """Calls go to one until it fails, and then to the next."""
+    """A client's schedulers. Calls go to `current` until it fails, and then to the next."""
 
     def __init__(
         self,
@@ -43,27 +43,33 @@ class Servers:
         self.current = self.addresses[0]
 
     def fail_over(self, address: str) -> None:
+        """Moves on to the next scheduler, unless another call has already left `address`."""
         if address == self.current:
             self.current = self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
 
     def failover_order(self) -> list[str]:
+        """Returns every address, starting with the current one."""
         first = self.addresses.index(self.current)
         return self.addresses[first:] + self.addresses[:first]
 
     def fail_over_if_lost(self, address: str, error: OctavoError) -> bool:
-        """Whether the error says that it is lost."""
+        """Fails over if the error means that the scheduler is lost, and returns whether it is."""
         if is_lost := error.code == grpc.StatusCode.UNAVAILABLE:
             self.fail_over(address)
         return is_lost
 
 
 class RetryState:
-    """One request's tries. Show it every response."""
+    """Decides when to retry one request, and what to send so that it resumes.
+
+    Pass every response to `note`.
+    """
 
     def __init__(
         self, request: GenerateRequest, resume_seconds: float, timeout: float | None = None
     ) -> None:
-        self.request = request  # what to send now
+        # This is the request to send on the next try.
+        self.request = request
         self._seconds = resume_seconds
         self._bookmark = Bookmark(request) if resume_seconds else None
         self._tried_at = time.monotonic()
@@ -80,16 +86,18 @@ class RetryState:
         if self._bookmark:
             self._bookmark.note(response)
             self._was_answered = True
-            # A beam's output is no progress: the search starts again.
+            # Beams do not count as progress, because a resumed beam search starts from the
+            # beginning.
             if self._give_up_at and any(not it.HasField("beam_score") for it in response.outputs):
                 self._give_up_at = 0.0
 
     def pause_after(self, error: OctavoError) -> float:
-        """The seconds to wait before the next try. Raises the error if there is to be none."""
+        """Returns the seconds to wait before the next try, or raises `error` to give up."""
         if not (self._bookmark and self._bookmark.can_resume(error)):
             raise error
         now = time.monotonic()
-        # A try that was answered and lasted so long was accepted, and its loss is a new one.
+        # If the last try was answered and outlasted the time limit, this failure is a new outage,
+        # and gets a new limit.
         if not self._give_up_at or (self._was_answered and now > self._tried_at + self._seconds):
             self._give_up_at, pause = now + self._seconds, 0.0
         elif now > self._give_up_at:

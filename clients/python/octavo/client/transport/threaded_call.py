@@ -1,4 +1,4 @@
-"""A multiplexed stream for threads."""
+"""The scheduler's Multiplex call, for programs that use threads instead of asyncio."""
 
 import threading
 from collections import deque
@@ -17,6 +17,8 @@ _CLOSE_SECONDS = 1.0
 
 
 class ThreadedMultiplexCall:
+    """One Multiplex call, which any thread may post to. It does not fail over."""
+
     def __init__(self, address: str, credentials: Credentials) -> None:
         self._outbox: deque[Mail] = deque()
         self._changed = threading.Condition()
@@ -30,7 +32,7 @@ class ThreadedMultiplexCall:
         on_message: Callable[[pb.MultiplexResponse], None],
         on_end: Callable[[OctavoError], None],
     ) -> None:
-        """Both are called on the stream's own thread."""
+        """Starts the thread that reads responses. Both callbacks run on that thread."""
         self._reader = threading.Thread(
             target=self._read, args=(on_message, on_end), name="octavo-responses", daemon=True
         )
@@ -45,7 +47,8 @@ class ThreadedMultiplexCall:
     def close(self) -> None:
         self._call.cancel()
         if self._reader and self._reader is not threading.current_thread():
-            # Bounded: the garbage collector may call this under a lock that the reader needs.
+            # The wait has a limit, because the garbage collector may call this while holding a lock
+            # that the reader needs.
             self._reader.join(_CLOSE_SECONDS)
         self._channel.close()
 
