@@ -150,11 +150,11 @@ def test_a_bad_line_is_named(prompts, line, phrase):
 
 
 @pytest.mark.parametrize(
-    "limit", ["io.json_lines.MAX_FILE_BYTES", "bench.prompt_file.MAX_REQUESTS"]
+    "limit", ["octavo_api.json_lines.MAX_FILE_BYTES", "octavo.bench.prompt_file.MAX_REQUESTS"]
 )
 def test_a_file_over_a_limit_is_refused(prompts, monkeypatch, limit):
     prompts.write_text(TEXT, "utf-8")
-    monkeypatch.setattr(f"octavo.{limit}", 2)
+    monkeypatch.setattr(limit, 2)
     with pytest.raises(BenchError, match=r"larger than the limit|at most 2 prompts"):
         read_prompts(prompts)
 

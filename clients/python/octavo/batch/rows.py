@@ -8,8 +8,8 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
-from octavo.io.json_lines import parse_line, quote, read_lines
 from octavo.openai_api.fields import ANSWER_CHANGING_FIELDS, FieldPolicy, safe_name
+from octavo_api.json_lines import parse_line, quote, read_lines
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
 _KEYS = ("custom_id", "method", "url", "body")

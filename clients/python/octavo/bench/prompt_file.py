@@ -6,8 +6,8 @@ from typing import Any
 from octavo.bench.workloads import MAX_REQUESTS, BenchError, Job
 from octavo.client.request import Prompt
 from octavo.client.sync_client import Client
-from octavo.io.json_lines import parse_line, quote, read_lines, require_known
 from octavo_api.errors import OctavoError
+from octavo_api.json_lines import parse_line, quote, read_lines, require_known
 
 DEFAULT_OUTPUT_TOKENS = 128
 _KEYS = ("prompt", "messages", "max_tokens", "adapter")

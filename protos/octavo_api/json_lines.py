@@ -1,15 +1,18 @@
-"""JSONL files as people save them."""
+"""Reads JSONL files as people save them: in any Unicode encoding, and plain or gzipped."""
 
 import codecs
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 MAX_FILE_BYTES = 256 << 20
 _MAX_QUOTED_CHARS = 40
+_GZIP_MAGIC = b"\x1f\x8b"
 # No decoder gives half of a surrogate pair, so that can mark the bytes that it could not read.
 _UNREADABLE = re.compile("[\udc80-\udcff]")
 
@@ -17,15 +20,18 @@ codecs.register_error("octavo.mark", lambda error: ("\udcff", error.end))
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers. Raises ValueError if the file is unusable."""
+    """Yield each line that is not blank with its number, or raise ValueError for a bad file."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            is_gzipped = file.peek().startswith(_GZIP_MAGIC)
+            data = (gzip.GzipFile(fileobj=file) if is_gzipped else file).read(MAX_FILE_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"cannot unzip {path}: {error}") from None
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-    # Not splitlines(), which also splits at characters that JSON allows inside a string.
+    # splitlines() would also split at characters that JSON allows inside a string.
     lines = io.StringIO(data.decode(json.detect_encoding(data), "octavo.mark"), newline=None)
     # Files that were joined have a byte-order mark at each joint.
     texts = (line.strip().strip("\ufeff\x1a") for line in lines)
@@ -33,7 +39,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def parse_line(text: str) -> dict[str, Any]:
-    """Raises ValueError."""
+    """Return the line's JSON object, or raise ValueError."""
     if _UNREADABLE.search(text):
         raise ValueError("not UTF-8 text; save the file as UTF-8")
     try:
