@@ -7,8 +7,10 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
+import grpc
 import numpy as np
 
+from octavo_api.errors import OctavoError
 from octavo_api.v1 import kv_pb2, worker_pb2
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.speculation_pb2 import SpeculationConfig
@@ -33,6 +35,15 @@ class EngineRequest(NamedTuple):
     attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
     num_public_tokens: int
     media: Media | None = None
+
+    def check_fits(self, info: worker_pb2.GetInfoResponse) -> None:
+        """Raises UNAVAILABLE for a worker that is smaller than those it was validated against."""
+        if self.first.max_len > info.max_model_len:
+            message = f"the worker's context limit is {info.max_model_len}"
+            raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
+        if self.first.blocks.num_encoder_tokens > (most := info.model_config.encoder.max_tokens):
+            message = f"the worker's encoder takes {most} tokens"
+            raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
 
     def adapter_fits(self, capacity: worker_pb2.AdapterCapacity) -> bool:
         """A smaller worker may have joined since the adapter was checked."""

@@ -34,6 +34,7 @@ from scheduler_service.model.public_prefixes import PublicPrefixes
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.model.tokenizer import EncodeOptions
 from scheduler_service.output.beam_search import beam_width
+from scheduler_service.output.callbacks import LogitsCallbacks
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary
@@ -111,7 +112,11 @@ class InputProcessor:
             self._observer.refused(request, error)
             raise
         backlog = self._backlog.of_tenant(request.tenant)
-        state = RequestState(request, model, on_output, backlog, self.settings.max_callback_seconds)
+        callbacks = None
+        if request.logits_callback:
+            call_later = asyncio.get_running_loop().call_later
+            callbacks = LogitsCallbacks(self.settings.max_callback_seconds, call_later)
+        state = RequestState(request, model, on_output, backlog, callbacks)
         self._entries[state] = entry
         self._observer.opened(state)
         if request.request_id:

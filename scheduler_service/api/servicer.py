@@ -78,7 +78,7 @@ class ExecutorServicer(AdapterRpcs):
                     has_output.clear()
                     if state.has_response:
                         # A first token goes at once.
-                        if state.num_generated > 1:
+                        if state.local.num_generated > 1:
                             await self._write_throttle.wait()
                         response = GenerateResponse()
                         state.take_response(response)

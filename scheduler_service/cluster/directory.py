@@ -11,7 +11,7 @@ from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
 from scheduler_service.cluster.peer import ADAPTER_NAME_CHARS
 from scheduler_service.cluster.shares import share_out
 from scheduler_service.cluster.worker_pool import WorkerPool
-from scheduler_service.engine.driver import Engine
+from scheduler_service.engine.driver import EngineDriver
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.model.traits import mismatch
 
@@ -140,7 +140,7 @@ class Directory:
                 engine.is_draining = True
 
 
-def _adapters_of(engine: Engine) -> list[str]:
+def _adapters_of(engine: EngineDriver) -> list[str]:
     digests = engine.adapters.cache.device.residents if engine.adapters else ()
     return [digest[:ADAPTER_NAME_CHARS] for digest in list(digests)[-_MAX_ADAPTERS:]]
 

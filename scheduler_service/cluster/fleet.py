@@ -19,7 +19,7 @@ from scheduler_service.adapter import Adapter
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.cluster.worker_pool import KnownWorker, WorkerPool, describe
 from scheduler_service.engine.adapter_loader import AdapterLoader
-from scheduler_service.engine.driver import Engine
+from scheduler_service.engine.driver import EngineDriver
 from scheduler_service.engine.stats import StatsLog
 from scheduler_service.events.feed import EventFeed
 from scheduler_service.model.model_info import ModelInfo
@@ -49,7 +49,7 @@ class Fleet:
         self._settings = settings
         self._model_info = model_info = ModelInfo(settings)
         self.public_prefixes = model_info.public_prefixes
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[str, EngineDriver] = {}
         self._dispatcher = Dispatcher(
             model_info, settings, fleet_settings.routing, self._unavailable
         )
@@ -178,7 +178,9 @@ class Fleet:
         address, info, pool = worker.address, worker.info, self._dispatcher.router.own
         assert info
         logger.info("leased worker %s (%s)", address, info.device_name)
-        engine = Engine(address, info, lease, self._settings, bulk_stub, self.stats, self.events)
+        engine = EngineDriver(
+            address, info, lease, self._settings, bulk_stub, self.stats, self.events
+        )
         engine.is_draining = self.is_draining
         worker.engine = self._engines[address] = engine
         pool.add(engine)

@@ -27,21 +27,20 @@ OnError = Callable[[RequestState, EngineRequest, OctavoError], None]
 logger = logging.getLogger(__name__)
 
 
-class _RelayedRequest:
+class _OpenRequest:
+    """A request that the peer is running, or is about to be sent. It is also its `RelayHandle`."""
+
     def __init__(
         self, relay: "Relay", tag: int, state: RequestState, engine_request: EngineRequest
     ) -> None:
         self.state, self.engine_request = state, engine_request
-        self.open_callbacks: set[int] = set()
+        self.output = state.run_at_peer(self, engine_request.first.num_prompt_tokens)
         self._relay, self._tag = relay, tag
 
     def cancel(self) -> None:
         self._relay.cancel(self._tag)
 
     def answer(self, result: pb.LogitsCallbackResult) -> None:
-        if result.callback_id not in self.open_callbacks:
-            raise OctavoError.invalid("callback_id", f"{result.callback_id} awaits no answer")
-        self.open_callbacks.remove(result.callback_id)
         self._relay.answer(self._tag, result)
 
 
@@ -60,7 +59,7 @@ class Relay:
         self._on_error = on_error
         self._on_loss = on_loss
         self._tags = count(1)
-        self._open: dict[int, _RelayedRequest] = {}
+        self._open: dict[int, _OpenRequest] = {}
         self._starts: dict[int, pb.TaggedRequest] = {}
         self._cancels: set[int] = set()
         self._answers: list[pb.LogitsCallbackResult] = []
@@ -79,7 +78,7 @@ class Relay:
         if adapter and not (has_logits(request) or request.lora.files or origin.adapter_digest):
             origin.seed, origin.adapter_digest = engine_request.first.sampling.seed, adapter.digest
             origin.model_digest = state.model.digest
-        self._open[tag] = relayed = _RelayedRequest(self, tag, state, engine_request)
+        self._open[tag] = _OpenRequest(self, tag, state, engine_request)
 
         def forget() -> None:
             if self._open.pop(tag, None) and self._starts.pop(tag, None) is None:
@@ -87,13 +86,12 @@ class Relay:
                 self._has_outgoing.set()
 
         state.on_end = forget
-        state.start_relayed(relayed, engine_request.first.num_prompt_tokens)
         self._has_outgoing.set()
         self._task = self._task or asyncio.create_task(self._run())
 
     def cancel(self, tag: int) -> None:
         if tag in self._starts:
-            self._open[tag].state.lose_relay()
+            self._open[tag].output.lose_peer()
         else:
             self._cancels.add(tag)
             self._has_outgoing.set()
@@ -155,14 +153,12 @@ class Relay:
     def _deliver(self, tagged: pb.TaggedResponse) -> None:
         if (relayed := self._open.get(tagged.tag)) is None:
             return
-        state = relayed.state
         if tagged.HasField("response"):
             if tagged.response.HasField("usage"):
                 del self._open[tagged.tag]
-            state.accept_relayed(tagged.response)
+            relayed.output.accept(tagged.response)
         elif tagged.HasField("callback"):
-            relayed.open_callbacks.add(tagged.callback.callback_id)
-            state.accept_relayed_callback(tagged.callback)
+            relayed.output.accept_callback(tagged.callback)
         else:
             del self._open[tagged.tag]
             error = OctavoError.from_proto(tagged.error)
@@ -170,7 +166,7 @@ class Relay:
                 self._on_loss()
             self._hand_back(relayed, error)
 
-    def _hand_back(self, relayed: _RelayedRequest, error: OctavoError) -> None:
-        relayed.state.lose_relay()
+    def _hand_back(self, relayed: _OpenRequest, error: OctavoError) -> None:
+        relayed.output.lose_peer()
         if not relayed.state.has_ended:
             self._on_error(relayed.state, relayed.engine_request, error)

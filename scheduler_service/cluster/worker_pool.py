@@ -16,7 +16,7 @@ from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
 from octavo_api.wire.limits import MAX_STEP_BYTES
 from scheduler_service.engine.device_defaults import step_timeout
-from scheduler_service.engine.driver import Engine
+from scheduler_service.engine.driver import EngineDriver
 from scheduler_service.model.model_info import MismatchError, ModelInfo
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class KnownWorker:
     is_listed: bool = True  # in the settings or in Redis
     is_wanted: bool = True
     info: worker_pb2.GetInfoResponse | None = None  # while it answers, and matches
-    engine: Engine | None = None
+    engine: EngineDriver | None = None
     holder: str = ""  # the address of the peer that says it has it
     problem: str = ""
 

@@ -1,9 +1,9 @@
-"""Logits that the client edits. The sequence waits for the answer, and no step does."""
+"""Logits processing by the client. Only the sequence waits for the answer, and no step does."""
 
-import asyncio
 from collections import deque
 from collections.abc import Callable
 from itertools import count
+from typing import Protocol
 
 import grpc
 
@@ -12,17 +12,30 @@ from octavo_api.v1 import executor_pb2 as pb
 from scheduler_service.batching.sequence import Sequence
 
 
-class Callbacks:
-    def __init__(self, max_seconds: float, fail: Callable[[OctavoError], None]) -> None:
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+# This has the signature of an event loop's `call_later`.
+StartTimer = Callable[[float, Callable[[], None]], Timer]
+
+
+class LogitsCallbacks:
+    """Tracks the logits that one request has sent to its client, and the time left to answer."""
+
+    def __init__(self, max_seconds: float, start_timer: StartTimer) -> None:
         self.unsent: deque[pb.LogitsCallback] = deque()
         self._max_seconds = max_seconds
-        self._fail = fail
+        self._start_timer = start_timer
         self._ids = count(1)
-        self._open: dict[int, tuple[Sequence, int, asyncio.TimerHandle]] = {}
+        self._open: dict[int, tuple[Sequence, int, Timer]] = {}
 
-    def ask(self, sequence: Sequence, index: int, logits: bytes) -> None:
+    def ask(
+        self, sequence: Sequence, index: int, logits: bytes, fail: Callable[[OctavoError], None]
+    ) -> None:
+        """Queues the logits for the client. `fail` is called if no answer comes in time."""
         callback_id = next(self._ids)
-        timer = asyncio.get_running_loop().call_later(self._max_seconds, self._time_out)
+        timer = self._start_timer(self._max_seconds, lambda: fail(self._timeout_error()))
         self._open[callback_id] = (sequence, len(logits), timer)
         self.unsent.append(
             pb.LogitsCallback(
@@ -31,7 +44,7 @@ class Callbacks:
         )
 
     def settle(self, result: pb.LogitsCallbackResult) -> Sequence:
-        """The sequence that the result's logits are for."""
+        """Checks an answer, and returns the sequence that its logits are for."""
         if result.callback_id not in self._open:
             raise OctavoError.invalid("callback_id", f"{result.callback_id} awaits no answer")
         sequence, num_bytes, timer = self._open.pop(result.callback_id)
@@ -50,6 +63,6 @@ class Callbacks:
             timer.cancel()
         self._open.clear()
 
-    def _time_out(self) -> None:
+    def _timeout_error(self) -> OctavoError:
         message = f"logits_callback: no answer came in max_callback_seconds ({self._max_seconds:g})"
-        self._fail(OctavoError(grpc.StatusCode.DEADLINE_EXCEEDED, message, "logits_callback"))
+        return OctavoError(grpc.StatusCode.DEADLINE_EXCEEDED, message, "logits_callback")

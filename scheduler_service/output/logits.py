@@ -1,4 +1,4 @@
-"""Logits on their way to a client."""
+"""Queues for the large outputs, logits and encoder outputs, that a client has yet to take."""
 
 from collections import deque
 from copy import copy
@@ -35,11 +35,8 @@ class LogitsQueue:
         self._field = field
         self.row_bytes = 4 * width
         self._backlog = backlog
-        self._chunks: deque[tuple[int | None, memoryview]] = deque()
+        self.chunks: deque[tuple[int | None, memoryview]] = deque()
         self._num_reserved = 0
-
-    def __bool__(self) -> bool:
-        return bool(self._chunks)
 
     def reserve(self, num_bytes: int) -> None:
         backlog = self._backlog
@@ -54,13 +51,13 @@ class LogitsQueue:
     def put(self, index: int | None, rows: bytes) -> None:
         """Of a sequence, or with no index of the prompt. The caller has reserved the room."""
         size, view = max(_CHUNK_BYTES // self.row_bytes, 1) * self.row_bytes, memoryview(rows)
-        self._chunks += ((index, view[start : start + size]) for start in range(0, len(rows), size))
+        self.chunks += ((index, view[start : start + size]) for start in range(0, len(rows), size))
 
     def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
         """Moves one chunk, and more while they total under the limit. Returns their size."""
         num_bytes = 0
-        while self._chunks and num_bytes < max_bytes:
-            index, data = self._chunks.popleft()
+        while self.chunks and num_bytes < max_bytes:
+            index, data = self.chunks.popleft()
             chunks = getattr(response, self._field)
             chunks.add(index=index, data=bytes(data), num_rows=len(data) // self.row_bytes)
             num_bytes += len(data)
@@ -68,9 +65,35 @@ class LogitsQueue:
         return num_bytes
 
     def close(self) -> None:
-        self._chunks.clear()
+        self.chunks.clear()
         self._adjust(-self._num_reserved)
 
     def _adjust(self, num_bytes: int) -> None:
         self._num_reserved += num_bytes
         self._backlog.quota.add(self._backlog.tenant, num_bytes)
+
+
+class EncoderResults:
+    """Holds the encoder's output and its pooled embedding, for a request that returns them."""
+
+    def __init__(self, backlog: Backlog, hidden_size: int) -> None:
+        self._rows = LogitsQueue(backlog, hidden_size, "encoder_output")
+        self._embedding = b""
+
+    def __bool__(self) -> bool:
+        """Says whether anything is unsent."""
+        return bool(self._rows.chunks or self._embedding)
+
+    def put(self, rows: bytes, embedding: bytes = b"") -> None:
+        """Queues the results, or raises OctavoError if the tenant's backlog has no room."""
+        self._rows.reserve(len(rows))
+        self._rows.put(None, rows)
+        self._embedding = embedding
+
+    def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
+        if self._embedding:
+            response.embedding, self._embedding = self._embedding, b""
+        return len(response.embedding) + self._rows.move(response, max_bytes)
+
+    def close(self) -> None:
+        self._rows.close()

@@ -11,7 +11,7 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.multiplex import MAX_REQUEST_BYTES
 from octavo_api.wire.resume import has_logits
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
-from scheduler_service.engine.driver import Displaced, Engine
+from scheduler_service.engine.driver import Displaced, EngineDriver
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.failover import Failover
@@ -66,10 +66,10 @@ class Dispatcher:
         target = self._choose(engine_request, self._may_relay(state), among)
         if target is None:
             raise self._unavailable()
-        if state.was_relayed or (state.has_started and not isinstance(target, Engine)):
+        if state.was_relayed or (state.has_started and not isinstance(target, EngineDriver)):
             state.rewind()
             engine_request = self._renew(engine_request, state.request)
-        if among and isinstance(target, Engine):
+        if among and isinstance(target, EngineDriver):
             self._phases.submit(target, state, engine_request)
         else:
             target.submit(state, engine_request)

@@ -131,5 +131,5 @@ class Failover:
 
 def _progress(state: RequestState) -> int:
     """A beam's tokens are not output until it has won."""
-    lengths = (len(it.token_ids) - it.num_prompt_tokens for it in state.sequences)
+    lengths = (len(it.token_ids) - it.num_prompt_tokens for it in state.local.sequences)
     return max([state.num_output_tokens, *lengths])

@@ -8,7 +8,7 @@ from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
 from octavo_api.wire.options import Feature, allows
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.batching.step import Progress
-from scheduler_service.engine.driver import Engine
+from scheduler_service.engine.driver import EngineDriver
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.roles import RolePools
 from scheduler_service.routing.router import Target, TargetPool
@@ -41,11 +41,13 @@ class Phases:
             wanted = [pools.for_generation]
         return next((pool for pool in wanted if pool.is_live), pools)
 
-    def submit(self, engine: Engine, state: RequestState, engine_request: EngineRequest) -> None:
+    def submit(
+        self, engine: EngineDriver, state: RequestState, engine_request: EngineRequest
+    ) -> None:
         request = state.request
-        claim = after_context = None
+        claim = after_prefill = None
         if request.request_type == pb.REQUEST_TYPE_CONTEXT_ONLY:
-            after_context = partial(_hold_for_client, engine, state)
+            after_prefill = partial(_hold_for_client, engine, state)
         elif request.request_type == pb.REQUEST_TYPE_GENERATION_ONLY:
             claim = self._pools.find_claim(request.tenant, request.context_phase_params.hold_id)
             if claim and (claim.source is engine.exports or not engine.has_host_pool):
@@ -54,16 +56,16 @@ class Phases:
         elif (
             engine.role != "generation"
             and engine.has_host_pool
-            and self._is_to_split(state, engine_request, engine.kv.tokens_per_block)
+            and self._is_to_split(state, engine_request, engine.info.tokens_per_block)
         ):
-            after_context = partial(self._hand_over, engine, state, engine_request)
-        engine.submit(state, engine_request, claim, after_context)
+            after_prefill = partial(self._hand_over, engine, state, engine_request)
+        engine.submit(state, engine_request, claim, after_prefill)
 
     def _is_to_split(
         self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int
     ) -> bool:
         request = state.request
-        if request.request_type or state.num_generated or request.resume.sequences:
+        if request.request_type or state.local.num_generated or request.resume.sequences:
             return False
         # Only full blocks move.
         has_blocks = engine_request.first.num_prompt_tokens >= tokens_per_block
@@ -71,19 +73,27 @@ class Phases:
         return can_transfer and allows(request, Feature.DISAGGREGATION)
 
     def _hand_over(
-        self, source: Engine, state: RequestState, engine_request: EngineRequest, progress: Progress
+        self,
+        source: EngineDriver,
+        state: RequestState,
+        engine_request: EngineRequest,
+        progress: Progress,
     ) -> None:
         """With no other worker to take it, the request goes on where it is."""
         if state.has_ended:
             return
         target = self._choose(engine_request, self._pools.receivers)
-        if isinstance(target, Engine) and target is not source and _fits(engine_request, target):
+        if (
+            isinstance(target, EngineDriver)
+            and target is not source
+            and _fits(engine_request, target)
+        ):
             claim = source.exports.hold(progress.sequence)
-            state.leave()
+            state.local.leave()
             target.submit(state, engine_request, claim)
 
 
-def _hold_for_client(engine: Engine, state: RequestState, progress: Progress) -> None:
+def _hold_for_client(engine: EngineDriver, state: RequestState, progress: Progress) -> None:
     """The request has ended, and its handler has yet to wake and take the response."""
     if state.error:
         return
@@ -93,10 +103,10 @@ def _hold_for_client(engine: Engine, state: RequestState, progress: Progress) ->
     # After any other ending, there is nothing left to generate.
     if state.finish_reason == FINISH_REASON_LENGTH:
         params.hold_id = engine.exports.hold(progress.sequence).hold_id
-    state.context_phase_params = params
+    state.local.context_phase_params = params
 
 
-def _fits(engine_request: EngineRequest, engine: Engine) -> bool:
+def _fits(engine_request: EngineRequest, engine: EngineDriver) -> bool:
     """A smaller worker may have joined since the request was checked."""
     info = engine.info
     return (

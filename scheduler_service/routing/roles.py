@@ -1,6 +1,6 @@
 """A scheduler's own workers, by what each is for."""
 
-from scheduler_service.engine.driver import Engine
+from scheduler_service.engine.driver import EngineDriver
 from scheduler_service.engine.exports import Claim
 from scheduler_service.routing.router import Target, TargetPool
 
@@ -16,14 +16,14 @@ class RolePools(TargetPool):
         self.num_with_roles = 0
 
     def add(self, target: Target) -> None:
-        assert isinstance(target, Engine)
+        assert isinstance(target, EngineDriver)
         super().add(target)
         self.num_with_roles += target.role != "both"
         for pool in self._pools_of(target):
             pool.add(target)
 
     def remove(self, target: Target) -> None:
-        assert isinstance(target, Engine)
+        assert isinstance(target, EngineDriver)
         super().remove(target)
         self.num_with_roles -= target.role != "both"
         for pool in self._pools_of(target):
@@ -32,11 +32,11 @@ class RolePools(TargetPool):
     def find_claim(self, tenant: str, hold_id: int) -> Claim | None:
         """A client names a hold and never a worker, so only a leased worker is ever dialled."""
         for target in self.targets:
-            if isinstance(target, Engine) and target.exports.has(tenant, hold_id):
+            if isinstance(target, EngineDriver) and target.exports.has(tenant, hold_id):
                 return Claim(target.exports, tenant, hold_id)
         return None
 
-    def _pools_of(self, engine: Engine) -> list[TargetPool]:
+    def _pools_of(self, engine: EngineDriver) -> list[TargetPool]:
         pools = [] if engine.role == "generation" else [self.for_context]
         if engine.role != "context":
             pools += [self.for_generation, *[self.receivers] * engine.has_host_pool]

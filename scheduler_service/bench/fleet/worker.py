@@ -45,6 +45,34 @@ def describe(num_blocks: int = 4096, max_batch_size: int = 256) -> pb.GetInfoRes
     )
 
 
+class SimulatedBatch:
+    """Keeps each slot's sequence, and answers a step with tokens from `next_token`."""
+
+    def __init__(self, max_batch_size: int) -> None:
+        self._slots = np.zeros((5, max_batch_size), np.int64)
+
+    def run(self, step: pb.StepRequest, seconds: float = 0.0) -> pb.StepResponse:
+        for new in step.new_sequences:
+            tokens, seed = unpack_ints(new.token_ids), new.seed % VOCAB_SIZE * (new.temperature > 0)
+            state = new.epoch, len(tokens), new.num_computed_tokens, tokens[-1], seed
+            self._slots[:, new.slot] = state
+        slots = unpack_ints(step.slots)
+        epochs, lengths, computed, last, seeds = self._slots[:, slots]
+        computed = np.minimum(computed + unpack_ints(step.num_tokens), lengths)
+        yields = computed == lengths
+        last = np.where(yields, next_token(last, lengths, seeds), last)
+        self._slots[1:4, slots] = lengths + yields, computed, last
+        return pb.StepResponse(
+            step_number=step.step_number,
+            epochs=pack_ints(epochs),
+            num_computed_tokens=pack_ints(computed),
+            num_new_tokens=pack_ints(yields),
+            token_ids=pack_ints(last[yields]),
+            logprobs=pack_floats(np.zeros(yields.sum())),
+            busy_seconds=seconds,
+        )
+
+
 class SimulatedWorker:
     """Every step takes the same time, whatever it holds."""
 
@@ -54,7 +82,7 @@ class SimulatedWorker:
         self._step_seconds = step_seconds
         self._token = time.time_ns()
         self._expires_at = 0.0
-        self._slots = np.zeros((5, info.max_batch_size), np.int64)
+        self._batch = SimulatedBatch(info.max_batch_size)
         self._listener = Listener("octavo_api.v1.Worker", "127.0.0.1", 0, MAX_STEP_BYTES, {})
         self.address = self._listener.address
 
@@ -110,29 +138,8 @@ class SimulatedWorker:
                 self._expires_at = time.monotonic() + _TTL_SECONDS
                 if step.slots:
                     due = max(due, time.monotonic()) + self._step_seconds
-                    await results.put((due, self._step(step)))
+                    await results.put((due, self._batch.run(step, self._step_seconds)))
         finally:
             _ = writer.cancel() or writer.exception()
             if token == self._token:
                 self._expires_at = 0.0
-
-    def _step(self, step: pb.StepRequest) -> pb.StepResponse:
-        for new in step.new_sequences:
-            tokens, seed = unpack_ints(new.token_ids), new.seed % VOCAB_SIZE * (new.temperature > 0)
-            state = new.epoch, len(tokens), new.num_computed_tokens, tokens[-1], seed
-            self._slots[:, new.slot] = state
-        slots = unpack_ints(step.slots)
-        epochs, lengths, computed, last, seeds = self._slots[:, slots]
-        computed = np.minimum(computed + unpack_ints(step.num_tokens), lengths)
-        yields = computed == lengths
-        last = np.where(yields, next_token(last, lengths, seeds), last)
-        self._slots[1:4, slots] = lengths + yields, computed, last
-        return pb.StepResponse(
-            step_number=step.step_number,
-            epochs=pack_ints(epochs),
-            num_computed_tokens=pack_ints(computed),
-            num_new_tokens=pack_ints(yields),
-            token_ids=pack_ints(last[yields]),
-            logprobs=pack_floats(np.zeros(yields.sum())),
-            busy_seconds=self._step_seconds,
-        )

@@ -16,7 +16,8 @@ from octavo_api.adapter_format import read_modules
 from octavo_api.adapter_pages import lay_out
 from octavo_api.runtime.process import StartupError
 from octavo_kernels.gemm.reference.quantized import quantize_tokens
-from tests.support import in_process, parity
+from scheduler_service.engine import core
+from tests.support import parity
 from tests.support.checkpoints import save_tiny
 from tests.support.in_process import Engine
 from tests.support.quantized import FOLDER, MODES, PROMPT, load_modules, open_model
@@ -170,13 +171,13 @@ def test_adapters_match_peft_on_the_dequantised_model(folder, tmp_path, monkeypa
     model, adapters = dequantized(base, **settings), engine._replica.adapters
     assert_computes_as(engine, model)
 
-    def with_adapter(*arguments, encode=in_process.encode_step):
+    def with_adapter(*arguments, encode=core.encode_step):
         step = encode(*arguments)
         for sequence in step.new_sequences:
             sequence.adapter_slot = 0
         return step
 
-    monkeypatch.setattr(in_process, "encode_step", with_adapter)
+    monkeypatch.setattr(core, "encode_step", with_adapter)
     for kind in ("lora", "dora"):
         sample = make_sample(tmp_path / kind, model, use_dora=kind == "dora")
         data = memoryview(bytearray(sample.stored(adapters.capacity)))

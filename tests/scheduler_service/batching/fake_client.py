@@ -1,10 +1,9 @@
-"""A real Generation, and a client that compares all that it is sent with the undisturbed run."""
+"""A real RequestState, and a client that compares all that it is sent with the undisturbed run."""
 
-import asyncio
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from types import SimpleNamespace
 
 from octavo_api.v1 import executor_pb2
 from octavo_api.v1 import response_pb2 as pb
@@ -16,6 +15,7 @@ from scheduler_service.admission.engine_request import make_engine_request
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sampling
 from scheduler_service.model.served_model import ServedModel
+from scheduler_service.output.callbacks import LogitsCallbacks
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
 from tests.scheduler_service.batching.fake_model import (
@@ -43,7 +43,7 @@ class Wish:
     num_sequences: int = 1
     beam_widths: tuple[int, ...] = ()
     outputs: tuple[str, ...] = ()  # flags of OutputConfig
-    has_callback: bool = False  # its test must run `in_a_loop`
+    has_callback: bool = False
     is_slow_reader: bool = False
     kv_cache: dict = field(default_factory=dict)  # fields of KvCacheOptions
 
@@ -62,17 +62,8 @@ class Wish:
         return message
 
 
-def in_a_loop(test):
-    """Lets callbacks set their timers. The loop gets no turn, so none of them fires."""
-
-    @wraps(test)
-    def run(**arguments):
-        async def main():
-            test(**arguments)
-
-        asyncio.run(main())
-
-    return run
+def _timer_that_never_fires(seconds, on_timeout):
+    return SimpleNamespace(cancel=lambda: None)
 
 
 def _edit(logits):
@@ -97,7 +88,8 @@ class Request:
         first.max_steps_in_flight = min(first.max_steps_in_flight, wish.max_in_flight)
         first.share = wish.share
         self.sequence = first
-        self.state = RequestState(message, MODEL, self._on_output, Backlog(1 << 30), 3600)
+        callbacks = LogitsCallbacks(1, _timer_that_never_fires) if wish.has_callback else None
+        self.state = RequestState(message, MODEL, self._on_output, Backlog(1 << 30), callbacks)
         self.all_expected = self._expected()
         self.outputs = [[] for _ in self.all_expected]  # of (token, log-probability)
         self.finish_reason = self.usage = None

@@ -130,13 +130,13 @@ class Simulation:
         return request
 
     def cancel(self, request):
-        for sequence in request.state.sequences:
+        for sequence in request.state.local.sequences:
             self.events[f"cancel while {self._place(sequence)}"] += 1
         request.cancel()
         self._check()
 
     def answer(self, request, place=0):
-        sequences = [s for s in request.state.sequences if not s.edited_logits]
+        sequences = [s for s in request.state.local.sequences if not s.edited_logits]
         request.answer(place)
         for sequence in sequences:
             self.events[f"resample while {self._place(sequence)}"] += bool(sequence.edited_logits)
@@ -153,7 +153,7 @@ class Simulation:
         self.worker.scripts, self.planner.queues.num_preemptions = scripts, old.num_preemptions
         for request in self.live.values():
             self._adopted.add(request.state.stats)
-            for sequence in request.state.sequences:
+            for sequence in request.state.local.sequences:
                 self.events[f"failover while {self._place(sequence)}"] += 1
                 self.planner.queues.adopt(sequence)
         self._check()
@@ -275,7 +275,7 @@ class Simulation:
         return min([elder, *_own(waiting, elder)[:1]], key=_order)
 
     def _start(self, request):
-        request.state.start(request.sequence, _CurrentQueues(self))
+        request.state.run_locally(request.sequence).join(_CurrentQueues(self))
 
     def _submit(self, message):
         self.worker.submit(message)
@@ -339,14 +339,14 @@ class Simulation:
 
     def _accept(self, request, progress, step_number):
         sequence, events, state = progress.sequence, self.events, request.state
-        before, num_new = state.sequences, len(progress.token_ids)
+        before, num_new = state.local.sequences, len(progress.token_ids)
         events["failed row"] += progress.fault == ROW_FAILED
         events["stuck row"] += progress.fault == ROW_STUCK
         events["run of tokens"] += num_new > 1
         events["stop inside a run"] += request.wish.stop_id in progress.token_ids[:-1]
-        state.accept(progress, step_number, 0)
+        state.local.accept(progress, step_number, 0)
         assert len(sequence.token_ids) <= sequence.max_len, "a row ran past its length limit"
-        for child in set(state.sequences).difference(before):
+        for child in set(state.local.sequences).difference(before):
             events["fork with no slot" if child.slot == NO_SLOT else "fork"] += 1
         if sequence.num_holds and not sequence.has_host_chosen_tokens:
             events["hold with a step in flight"] += sequence.num_steps_in_flight > 0
@@ -428,7 +428,7 @@ class Simulation:
             self.planner.queues.waiting,
             self.planner.queues.parked,
         )
-        live = [s for request in self.live.values() for s in request.state.sequences]
+        live = [s for request in self.live.values() for s in request.state.local.sequences]
         assert sorted([*running, *waiting, *parked], key=_order) == sorted(live, key=_order)
         assert all(s.num_holds for s in parked) and not any(s.num_holds for s in waiting)
         assert len({sequence.slot for sequence in running}) == len(running), "a slot is shared"

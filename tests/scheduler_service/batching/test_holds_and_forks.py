@@ -2,7 +2,6 @@ import pytest
 
 from scheduler_service.batching.queues import IDLE_TICKS
 from scheduler_service.peft.cache import cache
-from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.batching.test_planner import each_policy, tokens
 from tests.scheduler_service.peft.cache_simulation import make_adapter
@@ -11,10 +10,9 @@ A, B = map(make_adapter, "ab")
 
 
 def tables(request):
-    return [sequence.blocks.tables[0][:] for sequence in request.state.sequences]
+    return [sequence.blocks.tables[0][:] for sequence in request.state.local.sequences]
 
 
-@in_a_loop
 def test_a_held_sequence_gives_up_its_slot_once_it_has_been_idle_too_long():
     simulation = Simulation(max_batch_size=1)
     idle = simulation.add(tokens(20, 0), 3, has_callback=True)
@@ -30,7 +28,6 @@ def test_a_held_sequence_gives_up_its_slot_once_it_has_been_idle_too_long():
     assert simulation.events["resume with edited logits"] == 1
 
 
-@in_a_loop
 def test_an_answer_starts_the_idle_time_afresh():
     simulation = Simulation()
     request = simulation.add(tokens(20, 0), 3, has_callback=True)
@@ -73,7 +70,6 @@ def test_beams_that_do_not_fit_together_take_turns(policy, room):
 
 
 @each_policy
-@in_a_loop
 def test_beams_that_wait_only_for_their_client_are_not_preempted(policy):
     simulation = Simulation(max_batch_size=2, policy=policy)
     beams = simulation.add(tokens(4, 0), 3, beam_widths=(2,), has_callback=True)
@@ -88,7 +84,7 @@ def test_a_fork_is_not_held_back_for_one_that_waits_for_its_adapters_room(monkey
     monkeypatch.setattr(cache, "PATIENCE_STEPS", 0)
     simulation = Simulation(max_batch_size=1, cache=cache.AdapterCache(1, 1, 1))
     beams = simulation.add(tokens(4, 0), 3, beam_widths=(2,), adapter=A)
-    simulation.run_until(lambda: len(beams.state.sequences) == 2)
+    simulation.run_until(lambda: len(beams.state.local.sequences) == 2)
     simulation.add(tokens(4, 1), 3, adapter=B, priority=1)
     simulation.finish()
     assert simulation.events["fork with no slot"]

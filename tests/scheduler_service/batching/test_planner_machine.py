@@ -21,7 +21,6 @@ from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.fairness import Share
 from scheduler_service.peft.cache import cache
 from tests.scheduler_service.batching import traffic
-from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.support.machines import run_machine
 
@@ -199,7 +198,6 @@ class PlannerMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("policy", NUM_EXAMPLES)
-@in_a_loop
 def test_every_request_ends_with_its_undisturbed_output_and_nothing_leaks(policy, monkeypatch):
     events = Counter()
     run_machine(

@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 from tests.scheduler_service.batching import traffic
-from tests.scheduler_service.batching.fake_client import in_a_loop
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.batching.test_planner_machine import PlannerMachine
 from tests.support.machines import run_machine
@@ -32,7 +31,6 @@ def fill(simulation):
 
 
 @pytest.mark.parametrize(("num_stages", "num_decodes"), [(2, 8), (3, 7), (4, 4)])
-@in_a_loop
 def test_decodes_are_spread_so_that_every_stage_has_a_step(num_stages, num_decodes):
     simulation = Staged(num_stages, depth=num_stages + 1)
     for index in range(num_decodes):
@@ -48,17 +46,15 @@ def test_decodes_are_spread_so_that_every_stage_has_a_step(num_stages, num_decod
     simulation.finish()
 
 
-@in_a_loop
 def test_no_decode_starves_when_each_result_is_back_before_the_next_step():
     simulation = Staged(depth=3)
     last = [simulation.add([index + 1] * 3, 60) for index in range(4)][-1]
     for _ in range(40):
         simulation.plan()
         simulation.deliver()
-    assert last.state.num_generated > 5
+    assert last.state.local.num_generated > 5
 
 
-@in_a_loop
 def test_random_traffic_ends_with_its_undisturbed_output(monkeypatch):
     monkeypatch.setattr(traffic, "Simulation", Staged)
     events = Counter()

@@ -1,20 +1,17 @@
 """What a relay keeps for a client that does not read."""
 
-import pytest
-
-from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.v1.worker_pb2 import GetInfoResponse
 from scheduler_service.model.served_model import ServedModel
-from scheduler_service.output.logits import Backlog, LogitsQueue
-from scheduler_service.output.relayed import Relayed
+from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
 
 
-@pytest.fixture
-def relayed():
-    return Relayed(GenerateRequest(), None, LogitsQueue(Backlog(100), width=10))
+def start(backlog, **model_config):
+    model = ServedModel.of(GetInfoResponse(model_config=model_config), None, ())
+    state = RequestState(GenerateRequest(), model, lambda: None, backlog)
+    return state, state.run_at_peer(None, 1)
 
 
 def take(relayed, max_bytes=1 << 20):
@@ -22,9 +19,10 @@ def take(relayed, max_bytes=1 << 20):
     return response
 
 
-def test_tokens_gather_and_leave_in_bounded_responses(relayed):
+def test_tokens_gather_and_leave_in_bounded_responses():
+    _, relayed = start(Backlog(100))
     for token in range(3000):
-        relayed.put(GenerateResponse(outputs=[{"token_ids": [token], "text": "x" * 1000}]))
+        relayed.accept(GenerateResponse(outputs=[{"token_ids": [token], "text": "x" * 1000}]))
     responses = []
     while relayed.has_unsent:
         responses.append(take(relayed))
@@ -33,30 +31,30 @@ def test_tokens_gather_and_leave_in_bounded_responses(relayed):
     assert sum(len(it.outputs[0].text) for it in responses) == 3_000_000
 
 
-def test_only_the_newest_beams_are_kept(relayed):
+def test_only_the_newest_beams_are_kept():
+    _, relayed = start(Backlog(100))
     for length in range(1, 1000):
         beams = [{"index": n, "token_ids": [999] * length, "beam_score": -1} for n in range(2)]
-        relayed.put(GenerateResponse(outputs=beams))
+        relayed.accept(GenerateResponse(outputs=beams))
     assert take(relayed, 1 << 30) == GenerateResponse(outputs=beams)
 
 
-def test_unread_logits_count_against_the_limit(relayed):
-    relayed.put(GenerateResponse(logits=[{"data": bytes(80)}]))
-    with pytest.raises(OctavoError, match="max_unread_logits_bytes"):
-        relayed.put(GenerateResponse(logits=[{"data": bytes(40)}]))
+def test_unread_logits_count_against_the_limit():
+    state, relayed = start(Backlog(100), vocab_size_padded=10)
+    relayed.accept(GenerateResponse(logits=[{"data": bytes(80)}]))
+    assert not state.has_ended
+    relayed.accept(GenerateResponse(logits=[{"data": bytes(40)}]))
+    assert "max_unread_logits_bytes" in state.error.message
 
 
 def test_an_unread_encoders_output_counts_against_the_limit():
-    info = GetInfoResponse(model_config={"hidden_size": 10, "encoder": {"max_tokens": 8}})
-    model, backlog = ServedModel.of(info, None, ()), Backlog(100)
-    state = RequestState(GenerateRequest(), model, lambda: None, backlog, 1)
-    state.start_relayed(None, 1)
+    state, relayed = start(backlog := Backlog(100), hidden_size=10, encoder={"max_tokens": 8})
     rows = {"encoder_output": [{"data": bytes(80), "num_rows": 2}], "embedding": bytes(4)}
-    state.accept_relayed(GenerateResponse(**rows))
+    relayed.accept(GenerateResponse(**rows))
     state.take_response(response := GenerateResponse())
     assert response == GenerateResponse(**rows) and not backlog.num_bytes
     for _ in range(2):
-        state.accept_relayed(GenerateResponse(**rows))
+        relayed.accept(GenerateResponse(**rows))
     assert "max_unread_logits_bytes" in state.error.message
     state.close()
     assert not backlog.num_bytes

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import grpc
 
@@ -10,7 +11,7 @@ from scheduler_service.routing.failover import Failover
 
 
 class Request:
-    sequences = ()
+    local = SimpleNamespace(sequences=())
 
     def __init__(self):
         self.num_output_tokens, self.has_ended, self.error = 0, False, None

@@ -1,0 +1,244 @@
+"""Output processing for a request that runs on one of this scheduler's own workers."""
+
+from typing import TYPE_CHECKING
+
+import grpc
+
+from octavo_api.errors import OctavoError
+from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2
+from octavo_api.v1 import response_pb2 as pb
+from octavo_api.wire.columns import ROW_FAILED
+from scheduler_service.batching.queues import RequestQueues
+from scheduler_service.batching.sequence import Sequence
+from scheduler_service.batching.step import Progress, RowExtras
+from scheduler_service.output.beam_search import BeamSearch, beam_width
+from scheduler_service.output.decoding import Decoding, Samples, stop_returning_encodings
+from scheduler_service.output.prompt_scores import PromptScores
+from scheduler_service.output.sequence_output import Output, bytes_per_token
+
+if TYPE_CHECKING:
+    from scheduler_service.output.request_state import RequestState
+
+
+class LocalRequest:
+    """Queues a request's sequences, and turns the rows of each step's result into its output.
+
+    It is the engine core's `CoreRequest`, and the request state's `OutputSource`.
+    """
+
+    # This sequence holds the prompt. `RequestState.run_locally` sets it.
+    first: Sequence
+    _queues: RequestQueues
+
+    def __init__(self, state: "RequestState") -> None:
+        self.stats = state.stats
+        # A request for only the prefill returns these with its usage.
+        self.context_phase_params: request_pb2.ContextPhaseParams | None = None
+        self._state = state
+        self._token_bytes = bytes_per_token(state.request.output)
+        self._decoding: Decoding | None = None
+        self._prompt_scores: PromptScores | None = None
+        self._kv_result: kv_pb2.KvCacheResult | None = None
+        self._unsent_origin: request_pb2.Origin | None = None
+        self._is_acknowledgement_due = False
+        self._held_for_reader: list[Sequence] = []
+
+    @property
+    def has_started(self) -> bool:
+        return self._decoding is not None
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return list(self._decoding.live) if self._decoding else []
+
+    @property
+    def num_generated(self) -> int:
+        """The length of the longest output."""
+        outputs = self._decoding.outputs if self._decoding else []
+        return max((output.num_tokens for output in outputs), default=0)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return sum(output.num_tokens for output in self._decoding.outputs) if self._decoding else 0
+
+    @property
+    def finish_reason(self) -> pb.FinishReason.ValueType:
+        assert self._decoding
+        return max(self._decoding.outputs, key=lambda output: output.num_tokens).finish_reason
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(
+            (self._decoding and self._decoding.unsent)
+            or self._is_acknowledgement_due
+            or (self._prompt_scores and self._prompt_scores.has_unsent)
+        )
+
+    def join(self, queues: RequestQueues) -> None:
+        self._queues = queues
+        try:
+            if self._decoding:
+                self._decoding.move_to(queues)
+            else:
+                self._start()
+        except OctavoError as refusal:
+            self._state.fail(refusal)
+
+    def leave(self) -> None:
+        """Gives up all that the request has at its worker, so that it can join another."""
+        assert self._decoding
+        self._decoding.leave()
+        self._state.on_end()
+
+    def mark_scheduled(self, now: float) -> None:
+        timeline = self._state.timeline
+        timeline.first_scheduled_time = timeline.first_scheduled_time or now
+
+    def accept(self, progress: Progress, step_number: int, now: float) -> None:
+        state, decoding = self._state, self._decoding
+        sequence, token_ids, _, fault, extras = progress
+        # An earlier row of the step may have ended the request.
+        if decoding is None or sequence not in decoding.live:
+            return None
+        try:
+            if fault == ROW_FAILED:
+                problem = f"the model's logits for this request overflowed {state.model.dtype}"
+                raise OctavoError(grpc.StatusCode.INTERNAL, f"{problem} or were NaN")
+            if extras:
+                self._accept_extras(decoding, sequence, extras)
+            if not (token_ids or fault):
+                pass  # The row was a chunk of the prompt.
+            elif extras and state.callbacks and not sequence.edited_logits:
+                index = decoding.live[sequence]
+                state.callbacks.ask(sequence, index, extras.output.logits, state.fail)
+            else:
+                if token_ids:
+                    state.timeline.note_tokens(len(token_ids), step_number, now)
+                    if state.timeline.num_yields == 1:
+                        state.on_first_token(state)
+                decoding.accept(progress)
+        except OctavoError as error:
+            return state.fail(error)
+        if not decoding.live:
+            return state.complete()
+        if extras and state.logits.chunks and sequence in decoding.live:
+            self._queues.hold(sequence)
+            self._held_for_reader.append(sequence)
+        return state.on_output()
+
+    def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
+        max_tokens = num_left = max_bytes // self._token_bytes or 1
+        self._is_acknowledgement_due = False
+        if self._unsent_origin:
+            response.origin.CopyFrom(self._unsent_origin)
+            self._unsent_origin = None
+        if self._prompt_scores:
+            num_left -= self._prompt_scores.move(response, num_left)
+        decoding = self._decoding
+        while decoding and decoding.unsent and num_left > 0:
+            index = next(iter(decoding.unsent))
+            message = response.outputs.add(index=index)
+            decoding.move(index, message, num_left)
+            num_left -= len(message.token_ids) + 1
+        return (max_tokens - num_left) * self._token_bytes
+
+    def on_logits_sent(self) -> None:
+        held, self._held_for_reader = self._held_for_reader, []
+        for sequence in held:
+            if self._decoding and sequence in self._decoding.live:
+                self._queues.release(sequence)
+
+    def write_totals(self, response: pb.GenerateResponse) -> None:
+        state, usage = self._state, response.usage
+        usage.num_output_tokens = self.num_output_tokens
+        usage.num_prompt_tokens = state.num_prompt_tokens
+        usage.num_cached_tokens = self.stats.num_cached_tokens or 0
+        if encoder := state.model.encoder:
+            usage.num_prompt_tokens *= encoder.has_decoder
+            usage.num_encoder_tokens = state.num_encoder_tokens
+            usage.num_cached_encoder_tokens = self.stats.num_cached_encoder_tokens
+        if self._kv_result:
+            response.kv_cache.CopyFrom(self._kv_result)
+        if self.context_phase_params is not None:
+            response.context_phase_params.CopyFrom(self.context_phase_params)
+        if state.request.output.metrics:
+            response.metrics.CopyFrom(state.timeline.metrics(self.stats))
+
+    def answer(self, result: executor_pb2.LogitsCallbackResult) -> None:
+        assert self._state.callbacks
+        sequence = self._state.callbacks.settle(result)
+        self._queues.resample(sequence, result.logits)
+
+    def finish(self, reason: pb.FinishReason.ValueType) -> None:
+        state = self._state
+        if self._decoding is None:
+            # The request never started, and its client still gets an ending for each sequence.
+            self._decoding = self._make_decoding(Output(state.request, state.model, (), 0), 0)
+            for received in state.request.resume.sequences:
+                self._decoding.outputs[received.index].count_as_sent(received)
+        self._decoding.finish(reason)
+        state.complete()
+
+    def abandon(self) -> None:
+        if self._decoding:
+            self._decoding.abandon()
+
+    def close(self) -> None:
+        self._state.finish(pb.FINISH_REASON_CANCELLED)
+        # With this cycle broken, a large prompt is freed without waiting for the collector.
+        del self._state
+
+    def _start(self) -> None:
+        state, first = self._state, self.first
+        request, config, prompt = state.request, state.request.output, first.token_ids
+        first.stats, first.traceparent = self.stats, state.traceparent
+        state.num_prompt_tokens = len(prompt)
+        state.num_encoder_tokens = first.blocks.num_encoder_tokens
+        self._kv_result = first.kv_result
+        max_tokens = first.max_len - len(prompt)
+        resume = request.resume if request.HasField("resume") else None
+        if config.prompt_token_ids or first.num_scored is not None:
+            self._prompt_scores = PromptScores(config, prompt, state.logits)
+            if resume:
+                self._prompt_scores.skip(first, resume)
+        if config.generation_logits and (width := beam_width(request.sampling)):
+            # A beam's logits cannot be sent until it is known to have won.
+            state.logits.reserve(width * max_tokens * state.logits.row_bytes)
+        output = Output(request, state.model, prompt, max_tokens)
+        self._decoding = decoding = self._make_decoding(output, max_tokens, resume)
+        self._unsent_origin = request_pb2.Origin(
+            seed=first.sampling.seed,
+            adapter_digest=first.adapter.digest if first.adapter else "",
+            model_digest=state.model.digest,
+        )
+        if request.request_type == request_pb2.REQUEST_TYPE_GENERATION_ONLY:
+            assert isinstance(decoding, Samples)
+            params = request.context_phase_params
+            decoding.begin_with(first, params.first_token_id, params.first_logprob)
+        decoding.start(first, self._queues)
+        self._is_acknowledgement_due = config.acknowledge
+        if not decoding.live:
+            state.complete()
+        elif state.has_response:
+            state.on_output()
+
+    def _make_decoding(
+        self, output: Output, max_tokens: int, resume: request_pb2.Resume | None = None
+    ) -> Decoding:
+        request = self._state.request
+        logits = self._state.logits if request.output.generation_logits else None
+        if beam_width(request.sampling):
+            return BeamSearch(output, request.sampling, max_tokens, logits)
+        return Samples(output, request.sampling.num_sequences or 1, logits, resume)
+
+    def _accept_extras(self, decoding: Decoding, sequence: Sequence, extras: RowExtras) -> None:
+        state, row = self._state, extras.output
+        if row.error:
+            raise OctavoError(grpc.StatusCode.ABORTED, row.error)
+        if state.encoder_results is not None and (row.encoder_output or row.embedding):
+            state.encoder_results.put(row.encoder_output, row.embedding)
+            stop_returning_encodings(sequence)
+            if not state.model.config.encoder.has_decoder:
+                decoding.finish(pb.FINISH_REASON_LENGTH)
+        if self._prompt_scores and row.HasField("first_scored"):
+            self._prompt_scores.accept(sequence, row)
