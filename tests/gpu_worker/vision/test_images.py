@@ -16,7 +16,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
-from scheduler_service.admission.engine_request import make_order
+from scheduler_service.admission.engine_request import make_engine_request
 from scheduler_service.admission.prompts import read_prompts
 from scheduler_service.routing.dispatcher import Dispatcher
 from tests.support import parity
@@ -113,7 +113,7 @@ def test_a_request_that_starts_again_keeps_its_images(saved):
     """As when a peer that had it is lost."""
     model, request = start(saved[1])._model, build_request(CHATS[3], {}, "")
     ids, _, media = read_prompts(request, model)
-    order = make_order(request, ids, len(ids) + 1, None, model, True, 0, None, media)
+    order = make_engine_request(request, ids, len(ids) + 1, None, model, True, 0, None, media)
     dispatcher = Dispatcher(SimpleNamespace(model=model), SchedulerSettings(), "cache-aware", None)
     again = dispatcher._renew(order, request)
     assert (len(again.attachment.images), len(again.first.blocks.extra_keys)) == (3, 3)
