@@ -40,6 +40,9 @@ def constraints(schema: Any) -> Schema:
         return {} if schema else {"not": True}
     if not isinstance(schema, dict):
         raise GuideError(cause(f"a schema must be an object or a boolean, not {schema!r}"))
+    if schema.get("nullable") is True and schema.get("type"):
+        # OpenAPI 3.0, and OpenAI's own SDK for zod, write this to add null to the types.
+        schema = schema | {"type": [*as_list(schema["type"]), "null"]}
     types = types_of(schema)
     return {
         keyword: value

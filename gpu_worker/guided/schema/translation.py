@@ -70,6 +70,7 @@ class _Translator:
         result: Schema = {}
         for keyword in given:
             result |= self._keyword(keyword, given, source)
+        _check_min_properties(result)
         _group_optional_properties(result)
         if result.get("patternProperties") and "additionalProperties" in result:
             # llguidance reads these two together only if no `$ref` or `allOf` stands between.
@@ -160,6 +161,11 @@ class _Translator:
 
         if are_exclusive_with(common):
             return {"anyOf": [self._schema(it) for it in options]}
+        # A null that several branches allow, as `nullable` ones do, is not allowed by `oneOf`.
+        not_null = {"type": [it for it in TYPES if it != "null" and it in types_of(common)]}
+        num_nullable = sum("null" in as_list(constraints(it).get("type")) for it in options)
+        if num_nullable > 1 and are_exclusive_with(common | not_null):
+            return {"anyOf": [{"allOf": [self._schema(it), not_null]} for it in options]}
         # OpenAPI and pydantic need the discriminator even where no branch lists it as required.
         tag = _discriminator(source)
         if tag and are_exclusive_with(_with_required(common, tag)):
@@ -260,6 +266,14 @@ def _check_integers(keyword: str, value: Any) -> None:
     for item in chain.from_iterable(levels([value])):
         if isinstance(item, int) and abs(item) > _MAX_EXACT_INTEGER:
             raise GuideError(cause(f"{keyword} cannot hold an integer beyond 2^53, such as {item}"))
+
+
+def _check_min_properties(schema: Schema) -> None:
+    """A grammar cannot keep a name that it does not list from repeating, and counting twice."""
+    minimum = schema.get("minProperties")
+    is_open = schema.get("additionalProperties") is not False or schema.get("patternProperties")
+    if is_open and isinstance(minimum, int) and minimum > len(set(required_names(schema))) + 1:
+        raise unsupported("'minProperties' of more than one beyond the required properties")
 
 
 def _group_optional_properties(schema: Schema) -> None:

@@ -19,6 +19,7 @@ from tests.support.schemas import record
 
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+NULLABLE = {"nullable": True}
 # Keys are in the order in which the schemas below name them.
 VALUES = [
     *(None, True, False, 0, 1, 2, 1.5, "", "a", "ab", "abc", "b", "a.", "é", '"', "\\", "-"),
@@ -31,7 +32,12 @@ BOTH = {"properties": {"a": {}, "b": {}}}
 SCHEMAS = {
     "unknown keywords": {"type": "string", "readonly": True, "self": {"type": "x"}, "maxlength": 1},
     "annotations": {"type": "string", "contentEncoding": "base64", "$vocabulary": {}, "x-a": 1},
-    "nullable": {"type": "integer", "nullable": True, "format": "int32"},
+    "not nullable": {"type": "integer", "nullable": False, "format": "int32"},
+    "one of two that may be null": {
+        "oneOf": [{"type": [it, "null"]} for it in ("string", "array")]
+    },
+    "a union or null": {"oneOf": [{"anyOf": [STRING, INTEGER]}, {"type": "null"}]},
+    "one more than the required": {"required": ["a"], "minProperties": 2},
     "a format of a tool's own": {"type": "string", "format": "password", "maxLength": 2.0},
     "keywords of other types": {"type": "string", "uniqueItems": True, "contains": {}},
     "an unused definition": {"$defs": {"a": {"uniqueItems": True}}, "type": "null"},
@@ -125,8 +131,14 @@ def test_a_grammar_accepts_just_what_its_schema_does(name):
             {"items": {"$id": "item", "$ref": "#/$defs/a"}, "$defs": {"a": STRING}},
             {"items": STRING},
         ),
+        (record(a=STRING | NULLABLE), record(a={"type": ["string", "null"]})),
+        ({"type": ["string", "null"]} | NULLABLE, {"type": ["string", "null"]}),
+        ({"oneOf": [STRING | NULLABLE, INTEGER | NULLABLE]}, {"type": ["string", "integer"]}),
     ],
-    ids=["nulls", "required in the property", "an id as a label"],
+    ids=[
+        *("nulls", "required in the property", "an id as a label"),
+        *("nullable", "nullable twice over", "nullable branches"),
+    ],
 )
 def test_what_tools_write_loosely_is_read_as_they_mean_it(written, meant):
     parser, validator = our_parser(written), jsonschema.Draft202012Validator(meant)
@@ -137,6 +149,11 @@ def test_what_tools_write_loosely_is_read_as_they_mean_it(written, meant):
     ("schema", "problem"),
     [
         ({"uniqueItems": True}, "'uniqueItems' is not supported"),
+        ({"minProperties": 2}, "'minProperties' of more than one"),
+        (
+            {"patternProperties": {"^a": {}}, "additionalProperties": False, "minProperties": 2},
+            "'minProperties' of more than one",
+        ),
         ({"contains": STRING}, "'contains' is not supported"),
         ({"not": INTEGER}, "'not' with 'type'"),
         ({"if": {"minimum": 1}, "then": INTEGER}, "'if' with 'minimum'"),
@@ -234,3 +251,10 @@ def test_a_string_in_the_regex_format_compiles():
         "".join(draw.choices(r"()[]{}^$*?|\-,ab12", k=draw.randint(1, 6))) for _ in range(3000)
     }
     assert len([re.compile(text) for text in texts if accepts(parser, text)]) > 200
+
+
+def test_a_name_that_repeats_in_a_wide_object_cannot_make_up_its_minimum():
+    wide = record([], **{f"p{i}": INTEGER for i in range(500)})
+    assert accepts(our_parser(wide), {"p499": 1, "p3": 2})
+    with pytest.raises(GuideError, match="'minProperties' of more than one"):
+        our_parser({"allOf": [wide, {"minProperties": 2}]})
