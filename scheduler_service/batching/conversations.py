@@ -34,6 +34,7 @@ class ConversationLimits(NamedTuple):
 class _EndedTurn:
     tenant: str
     scheduling_order: tuple[float, int, int]
+    num_prompt_tokens: int
     num_turns: int  # of its conversation, with this one
     num_blocks: list[int]  # that its end freed, in each paged group
     end_time: float
@@ -93,7 +94,9 @@ class Conversations:
         size, num_hashed = kv.tokens_per_block, len(blocks.hashes)
         count = (len(sequence.token_ids) - 1) // size
         blocks.extend_hashes(kv.root_hash, sequence.token_ids, count, size)
-        if key := next(filter(self._ended.__contains__, reversed(blocks.hashes)), None):
+        key = next(filter(self._ended.__contains__, reversed(blocks.hashes)), None)
+        # A prompt that is merely sent again is not a next turn.
+        if key and self._ended[key].num_prompt_tokens < sequence.num_prompt_tokens:
             turn = self._ended.pop(key)
             blocks.num_earlier_turns = turn.num_turns
             if turn in self._holds:
@@ -118,6 +121,7 @@ class Conversations:
         turn = _EndedTurn(
             sequence.share.tenant,
             sequence.scheduling_order,
+            sequence.num_prompt_tokens,
             blocks.num_earlier_turns + 1,
             self._kv.num_unshared(blocks),
             self._kv.now,

@@ -42,17 +42,17 @@ class Simulation:
         if request := next(client, None):
             heappush(self._due, (self.now + request[0], next(self._serials), request[1], client))
 
-    def run(self, until: float, on_end: Callable[[Sequence], None]) -> None:
-        """Advances the clock to that time, or until every client has finished."""
+    def run(self, until: float, on_end: Callable[[Sequence], object] = lambda _: None) -> None:
+        """Advances the clock to that time. With `inf`, every client finishes."""
         planner = self._planner
-        while self.now < until and (self._open or self._due):
+        while self.now < until:
             while self._due and self._due[0][0] <= self.now:
                 _, _, sequence, self._open[sequence] = heappop(self._due)
                 planner.queues.add(sequence)
             self.kv.refresh(self.now)
             if not (step := planner.plan()):
                 assert not self._open, "the device is idle while requests wait"
-                self.now = min(self._due[0][0], until)
+                self.now = min(self._due[0][0], until) if self._due else until
                 continue
             result = self._worker.answer(step)
             self.now += result.busy_seconds

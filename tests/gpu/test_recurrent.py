@@ -53,7 +53,7 @@ def run_cases(address, adapter_folder):
     yield "cached", second_turn, completions
 
     crowd = random_prompts(range(60, 100), VOCAB_SIZE)
-    completions = generate_all(address, crowd, **options | {"max_tokens": 120})
+    completions = generate_all(address, crowd, tenant="crowd", **options | {"max_tokens": 120})
     assert worker_status(address).num_preemptions > 0
     yield "crowd", crowd[::6], completions[::6]
 

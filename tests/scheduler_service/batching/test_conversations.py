@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from octavo_api.settings.kv import KvCacheSettings
+from octavo_api.traces import TraceRequest, cacheable_tokens
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.bench.eviction import cached_tokens
 from scheduler_service.bench.instant_worker import InstantWorker
 from scheduler_service.bench.simulation import Simulation
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
@@ -93,3 +95,13 @@ def test_a_conversations_blocks_outlast_newer_ones_for_a_while(pause, is_kept):
     ends = run([turns(), *others], 6000)
     last = max(ends, key=lambda sequence: sequence.num_prompt_tokens)
     assert (last.stats.num_cached_tokens >= 1600) == is_kept
+
+
+def test_a_replayed_trace_hits_all_that_it_can_in_a_large_pool():
+    runs = [(range(4),), (range(2), range(7, 9)), (range(5),)]
+    requests = [
+        TraceRequest(i, 3.0 * i, 0.0, 64 * sum(map(len, own)), 5, 64, own, scope=0)
+        for i, own in enumerate(runs)
+    ]
+    hits = cached_tokens(requests, KvCacheSettings(), 4096, BLOCK)
+    assert hits == list(cacheable_tokens(requests)) == [0, 128, 256]
