@@ -4,6 +4,7 @@ One call on a megabyte cannot be interrupted, and needs hundreds of megabytes. B
 caller can stop because its client has left or because the text already has too many tokens.
 """
 
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,8 +13,6 @@ from tokenizers import Tokenizer, models
 
 WINDOW_CHARS = 1 << 14
 OVERLAP_CHARS = 1 << 10
-# An overlap with fewer different tokens than this is taken for a repeating pattern.
-_MIN_DISTINCT_TOKENS = 16
 
 
 class Stretch(NamedTuple):
@@ -44,17 +43,24 @@ class _Window:
     def tokens(self, start: int, end: int) -> list[tuple[int, int]]:
         return [(self.ids[i], self.position(i)) for i in range(self.index(start), self.index(end))]
 
+    def count_words(self, start: int, end: int) -> int:
+        """Words are the parts that the pre-tokenizer makes, which the model splits one by one."""
+        return len(
+            set(map(self._encoding.token_to_word, range(self.index(start), self.index(end))))
+        )
+
 
 def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[Stretch]:
     """Yields the text's ids, without the special tokens that the tokenizer adds around a text.
 
     A window's first and last tokens may be wrong, since it cuts through words. Two windows are
-    spliced only where they give the same tokens for the middle half of their overlap. Where they
-    do not, the first window is doubled.
+    spliced only where they give the same tokens for the middle half of their overlap, and nothing
+    beyond it can change what comes before. Otherwise the first window is doubled.
     """
     if len(text) <= WINDOW_CHARS:
         yield Stretch(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, 0)
         return
+    is_bpe = isinstance(backend.model, models.BPE)
     window, num_yielded = _Window(backend, text, 0, WINDOW_CHARS), 0
     while window.end < len(text):
         start = window.end - OVERLAP_CHARS
@@ -64,16 +70,22 @@ def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[Stretch]:
         if (first := window.index(start)) < splice:
             start = window.position(first)
         following = _Window(backend, text, start, start + WINDOW_CHARS)
-        # How a Unigram model splits a repetitive word depends on the word's whole length.
-        needs_whole_word = (
-            isinstance(backend.model, models.Unigram)
-            and " " not in text[low:high]
-            and 0 < len({token_id for token_id, _ in shared}) < _MIN_DISTINCT_TOKENS
-        )
-        if following.tokens(low, high) == shared and not needs_whole_word:
+        # BPE's splits of two parts of a word join up if they share tokens. Other models, such as
+        # Unigram and WordPiece, split a word as a whole.
+        num_units = len(shared) if is_bpe else window.count_words(low, high)
+        is_settled = num_units > 1 and not all(map(_can_depend_on_distant_text, text[low:high]))
+        if is_settled and following.tokens(low, high) == shared:
             yield Stretch(window.ids[num_yielded:splice], 1)
             window, num_yielded = following, following.index(low)
         else:
-            yield Stretch([], 1 + (splice - num_yielded) // 2)
+            if any(token.lstrip for token in backend.get_added_tokens_decoder().values()):
+                # A later token may swallow the white space at the end, which so does not count.
+                splice = window.index(len(text[:low].rstrip()))
+            yield Stretch([], 1 + max(splice - num_yielded, 0) // 2)
             window = _Window(backend, text, window.start, 2 * window.end - window.start)
     yield Stretch(window.ids[num_yielded:], 0)
+
+
+def _can_depend_on_distant_text(char: str) -> bool:
+    """How a run of white space is split depends on its end, and a run of accents is reordered."""
+    return char.isspace() or unicodedata.combining(char) > 0

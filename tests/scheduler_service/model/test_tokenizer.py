@@ -1,17 +1,19 @@
 import random
 import threading
 from concurrent.futures import CancelledError
+from functools import cache
 
 import pytest
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.model import windowed_encoding
 from scheduler_service.model.tokenizer import EncodeOptions, Tokenizer, TooManyTokensError
-from tests.scheduler_service.model.tokenizer_pairs import NAMES, T5, load, ours_from
+from tests.scheduler_service.model.tokenizer_pairs import NAMES, T5, Pair, load, ours_from
 from tests.support.checkpoints import SMOL
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -83,6 +85,44 @@ def test_a_repetitive_word_of_many_windows_is_split_as_a_whole_by_unigram(length
     ours, reference = load(T5)
     text = "so " * 1200 + "." * length + " it goes" * 500
     assert ours.encode(text).tolist() == reference.encode(text, verbose=False)
+
+
+@cache
+def with_distant_effects():
+    """It splits as Qwen's does, and has a token that swallows spaces, as RoBERTa's mask does."""
+    reference = AutoTokenizer.from_pretrained(SMOL)
+    reference.add_tokens([AddedToken("<mask>", lstrip=True, rstrip=True)], special_tokens=True)
+    backend = reference.backend_tokenizer
+    backend.normalizer = normalizers.NFC()
+    split = pre_tokenizers.Split(Regex(r"\s*\n+|\s+(?!\S)| ?\S+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    reference = PreTrainedTokenizerFast(tokenizer_object=backend)
+    return Pair(ours_from(reference), reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "repeated", "after"),
+    [
+        (None, "a", " ", "<mask> b"),
+        (None, "a<mask>", " ", "b"),
+        (None, "a\n", " ", "\nb"),
+        (None, "a", "\u0301", "\u0323"),
+        (MINILM, "walk", "\x01", "ing on"),
+        (MINILM, "a" * 60, "\u200b", "a" * 60),
+    ],
+)
+def test_the_end_of_a_long_run_can_change_the_ids_before_it(
+    name, before, repeated, after, monkeypatch
+):
+    monkeypatch.setattr(windowed_encoding, "WINDOW_CHARS", 3000)
+    ours, reference = load(name) if name else with_distant_effects()
+    for length in (400, 900, 9000):
+        for start in (0, 600, 700, 850):
+            text = "so " * start + before + repeated * length + after + " it goes" * 500
+            expected = reference.encode(text, verbose=False)
+            assert ours.encode(text, EncodeOptions(max_tokens=len(expected))).tolist() == expected
 
 
 def test_a_text_that_is_far_too_long_is_not_tokenised_to_its_end():
