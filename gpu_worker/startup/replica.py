@@ -141,6 +141,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.model_digest = hashlib.sha256(
         weights_digest + config_bytes + method.digest + rounding + spec.from_other_files()
     ).digest()
+    info.weights_digest = weights_digest
     info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
     info.logits_processors.extend(processors.names)
     info.has_connector = replica.stored_blocks is not None

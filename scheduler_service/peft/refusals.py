@@ -56,6 +56,15 @@ def another_models_store(root: Path, owner: str, served: str) -> OctavoError:
     return OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
+def other_weights_in_folder(root: Path, folder: str, name: str) -> OctavoError:
+    message = (
+        f"the adapters in {root} were added while {folder} held other weights. If these are a "
+        f"revision or a quantisation of those, give --adapter-base {name}. If they are another "
+        "model, give it its own --state-dir"
+    )
+    return OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
 def is_disk_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in _FULL_DISK
 

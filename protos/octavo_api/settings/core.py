@@ -227,7 +227,7 @@ class SchedulerSettings(KvCacheSettings):
     adapter_base: str | None = setting(
         None,
         "The model whose stored adapters to use, if the served one is a revision or a "
-        "quantisation of it under another name.",
+        "quantisation of it under another name, or has replaced its weights in a folder.",
     )
     adapter_store_quota: int = setting(
         256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)

@@ -172,6 +172,7 @@ class GetInfoResponse(_message.Message):
     MODEL_FOLDER_FIELD_NUMBER: _builtins.int
     HAS_RANDOM_WEIGHTS_FIELD_NUMBER: _builtins.int
     IS_CPU_FIELD_NUMBER: _builtins.int
+    WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -218,6 +219,8 @@ class GetInfoResponse(_message.Message):
     """Whether the weights are random, so that model_digest tells only of the config."""
     is_cpu: _builtins.bool
     """Whether it computes on a CPU, whose steps get other defaults than a GPU's."""
+    weights_digest: _builtins.bytes
+    """A digest of the checkpoint's weight files alone, whatever the config and the quantisation."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -283,10 +286,11 @@ class GetInfoResponse(_message.Message):
         model_folder: _builtins.str = ...,
         has_random_weights: _builtins.bool = ...,
         is_cpu: _builtins.bool = ...,
+        weights_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "cross_cache_group", b"cross_cache_group", "model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "weights_digest", b"weights_digest", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,6 +2,9 @@
 
 Shapes cannot tell a model from its fine-tunes, and a digest of the weights changes with every
 revision. So two models count as the same if either their names or their digests are equal.
+
+A path says less than a hub id, because containers mount any model at the same one. When a folder
+holds new weights, only the operator knows whether they are a revision or another model.
 """
 
 import hashlib
@@ -26,13 +29,19 @@ class BaseModel:
     name: str  # This leaves out the revision and the quantisation.
     digest: str
     capacity: AdapterCapacity
+    folder: str = ""  # This is empty for a hub id.
+    weights_digest: str = ""
+    is_named_by_operator: bool = False
 
     @classmethod
     def of(cls, info: GetInfoResponse, adapter_base: str | None = None) -> "BaseModel":
         name = canonical_name(adapter_base or info.model_folder or info.model)
         # With random weights, a model and its fine-tunes can have the same digest.
         digest = f"random {name}" if info.has_random_weights else info.model_digest.hex()
-        return cls(name, digest, info.adapters)
+        folder = "" if info.has_random_weights else info.model_folder
+        return cls(
+            name, digest, info.adapters, folder, info.weights_digest.hex(), bool(adapter_base)
+        )
 
     @property
     def shapes(self) -> str:
@@ -49,6 +58,15 @@ class KnownModel:
     names: list[str]
     digests: list[str]
     shapes: str
+    # The digests of the weights that each of the model's folders has held.
+    folders: dict[str, list[str]]
+
+    def including(self, model: BaseModel) -> "KnownModel":
+        folders = dict(self.folders)
+        if model.folder:
+            folders[model.folder] = _add(folders.get(model.folder, []), model.weights_digest)
+        names, digests = _add(self.names, model.name), _add(self.digests, model.digest)
+        return KnownModel(names, digests, self.shapes, folders)
 
 
 @dataclass(frozen=True)
@@ -66,7 +84,16 @@ class ModelRecord:
     def has_digest(self, model: BaseModel) -> bool:
         return any(model.digest in known.digests for known in self.models)
 
+    def had_other_weights_in_folder(self, model: BaseModel) -> bool:
+        """Returns whether only its path suggests that the model is one of these."""
+        if model.is_named_by_operator or self.has_digest(model):
+            return False
+        held = [digest for known in self.models for digest in known.folders.get(model.folder, ())]
+        return bool(held) and model.weights_digest not in held
+
     def admits(self, model: BaseModel) -> bool:
+        if self.had_other_weights_in_folder(model):
+            return False
         if not self.models or self.has_name(model) or self.has_digest(model):
             return True
         return self.is_mixed and model.shapes not in (known.shapes for known in self.models)
@@ -76,11 +103,10 @@ class ModelRecord:
         models = list(self.models)
         for index, known in enumerate(models):
             if model.name in known.names or model.digest in known.digests:
-                names, digests = _add(known.names, model.name), _add(known.digests, model.digest)
-                models[index] = replace(known, names=names, digests=digests)
+                models[index] = known.including(model)
                 break
         else:
-            models.append(KnownModel([model.name], [model.digest], model.shapes))
+            models.append(KnownModel([], [], model.shapes, {}).including(model))
         return replace(self, models=tuple(models))
 
     def encode(self) -> bytes:

@@ -6,6 +6,7 @@
     holds                          empty; see holds.py
     versions/DIGEST.safetensors    never changed once it is there
     names/HASH                     a NameRecord in JSON. HASH is the name's SHA-256
+    index/HASH                     the name alone, which shows that its record should exist
     uploads/ID/                    a registration's scratch files; its "lock" is held meanwhile
 
 Files are finished elsewhere and renamed into place, a version before the name that points
@@ -22,7 +23,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -52,6 +53,7 @@ class StoreFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._names = root / "names"
+        self._index = root / "index"
         self._versions = root / "versions"
         self._uploads = root / "uploads"
         self._model_path = root / "MODEL"
@@ -171,13 +173,14 @@ class StoreFolder:
 
     def read_names(self) -> Iterator[NameRecord]:
         """A damaged record has an empty name if even that cannot be recovered."""
-        for file_name in filter(DIGEST.fullmatch, _entries(self._names)):
+        for file_name in filter(DIGEST.fullmatch, {*_entries(self._names), *_entries(self._index)}):
             if record := self._read_record(file_name):
                 if record.is_damaged:
                     logger.warning(
-                        "%s is damaged. No version is deleted until it is restored or deleted, or "
-                        "its adapter is added again or removed",
+                        "%s is damaged or missing. No version is deleted until it is restored, or "
+                        "the adapter %s is added again or removed",
                         self._names / file_name,
+                        record.name or "that it stood for",
                     )
                 yield record
 
@@ -188,6 +191,16 @@ class StoreFolder:
 
     def put_name(self, record: NameRecord) -> None:
         self._put(self._names / _name_file(record.name), record.encode())
+        self.index_names([record.name])
+
+    def index_names(self, names: Iterable[str]) -> None:
+        """Notes that these names have records, so that the loss of one will be noticed."""
+        # The record has been written already. If the disk is full, the collector tries again.
+        with suppress(OSError):
+            self._index.mkdir(_PRIVATE_MODE, exist_ok=True)
+            for name in names:
+                if self._read_index(_name_file(name)) != name:
+                    (self._index / _name_file(name)).write_text(name)
 
     def overwrite_name(self, record: NameRecord) -> None:
         """Writes over the old record, which needs no free space but is not atomic."""
@@ -197,6 +210,10 @@ class StoreFolder:
             os.fsync(file.fileno())
 
     def delete_name(self, name: str) -> None:
+        # In the other order, a crash in between would look like the loss of a record.
+        with suppress(FileNotFoundError):
+            (self._index / _name_file(name)).unlink()
+            _sync(self._index)
         (self._names / _name_file(name)).unlink(missing_ok=True)
 
     def sync_names(self) -> None:
@@ -228,16 +245,28 @@ class StoreFolder:
                 shutil.rmtree(upload, ignore_errors=True)
 
     def _read_record(self, file_name: str) -> NameRecord | None:
+        path = self._names / file_name
         try:
-            data = _read(self._names / file_name)
+            data = _read(path)
         except FileNotFoundError:
-            return None
+            if self._read_index(file_name) is None:
+                return None
+            # Another scheduler may have added the name between the two reads.
+            _revalidate(self._names)
+            data = _read(path) if path.exists() else b""
         with suppress(ValueError):
             record = NameRecord.decode(data)
             if _name_file(str(record.name)) == file_name:
                 return record
-        found = _NAME_FIELD.search(data.decode(errors="replace"))
-        return NameRecord.damaged(found[1] if found and _name_file(found[1]) == file_name else "")
+        names = [self._read_index(file_name), *_NAME_FIELD.findall(data.decode(errors="replace"))]
+        sound = (name for name in names if name and _name_file(name) == file_name)
+        return NameRecord.damaged(next(sound, ""))
+
+    def _read_index(self, file_name: str) -> str | None:
+        try:
+            return _read(self._index / file_name).decode(errors="replace")
+        except FileNotFoundError:
+            return None
 
     def _put(self, path: Path, data: bytes) -> None:
         """Replaces a file atomically and durably."""

@@ -75,6 +75,7 @@ class StoreSpace:
         records = list(self._folder.read_names())
         # A damaged or lost record could refer to any version, so all of them must be kept.
         self._has_damage = not self._folder.has_names() or any(it.is_damaged for it in records)
+        self._folder.index_names(record.name for record in records if record.current)
         deadlines = self._sweep_names(records)
         self._holds.unlock_released()
         with self._mutex:

@@ -12,7 +12,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from octavo_api.runtime.process import StartupError
-from scheduler_service.peft.refusals import another_models_store, is_disk_full
+from scheduler_service.peft.refusals import (
+    another_models_store,
+    is_disk_full,
+    other_weights_in_folder,
+)
 from scheduler_service.peft.store.base_model import BaseModel, ModelRecord
 from scheduler_service.peft.store.folder import StoreFolder
 from scheduler_service.peft.store.holds import Holds
@@ -172,6 +176,8 @@ class AdapterStore:
 
     def _admitting_record(self) -> ModelRecord:
         record = self._folder.read_model()
+        if record.had_other_weights_in_folder(self._model):
+            raise other_weights_in_folder(self._folder.root, self._model.folder, self._model.name)
         if not record.admits(self._model):
             raise another_models_store(
                 self._folder.root, record.models[0].names[0], self._model.name

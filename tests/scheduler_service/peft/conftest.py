@@ -43,12 +43,13 @@ def open_shelf(models, tmp_path):
         base=None,
         weights=None,
         home=None,
+        adapter_base=None,
         **options,
     ):
         """`base` and `weights` identify the served model, and `home` takes the place of `state`."""
         capacity, state = capacity_of(models[model], **options), None if home else state
         opened.append(AdapterLibrary(quota, lambda: capacity, lambda tenant: tenant != "nobody"))
-        identity = base_model(capacity, base or model, weights)
+        identity = base_model(capacity, base or model, weights, adapter_base)
         asyncio.run(opened[-1].open(identity, ["served", model], state, home))
         return Shelf(opened[-1], capacity, state and state / "adapters")
 

@@ -45,10 +45,14 @@ def capacity_of(model, dtype=torch.float32):
     return capacity
 
 
-def base_model(capacity, name, weights=None):
+def base_model(capacity, name, weights=None, adapter_base=None):
     """Models have different weights unless they are given the same `weights`."""
     digest = hashlib.sha256((weights or name).encode()).digest()
-    return BaseModel.of(GetInfoResponse(model=name, model_digest=digest, adapters=capacity))
+    info = GetInfoResponse(model=name, model_digest=digest, adapters=capacity)
+    if name.startswith("/"):
+        # A folder's `weights` may end in "+" and a setting, which leaves its files as they are.
+        info.model_folder, info.weights_digest = name, (weights or name).split("+")[0].encode()
+    return BaseModel.of(info, adapter_base)
 
 
 @torch.no_grad()

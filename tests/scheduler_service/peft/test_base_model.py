@@ -31,7 +31,7 @@ def test_a_revision_a_quantisation_or_a_copy_keeps_the_adapters(
 ):
     adapter = open_shelf(base="org/base", **{place: tmp_path}).add(sample)
     assert open_shelf(base=name, weights=weights, **{place: tmp_path}).acquire("a") == adapter
-    assert open_shelf(base=name, weights="newer still", **{place: tmp_path}).names() == ["a"]
+    assert open_shelf(base=name, weights=f"{weights}+kv fp8", **{place: tmp_path}).names() == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,24 @@ def test_a_revision_a_quantisation_or_a_copy_keeps_the_adapters(
 )
 def test_a_models_name_leaves_out_its_revision_and_quantisation(given, expected):
     assert canonical_name(given) == canonical_name(expected) == expected
+
+
+@pytest.mark.parametrize("place", ["home", "state"])
+def test_another_model_mounted_at_the_same_path_gets_no_adapters_by_accident(
+    place, open_shelf, sample, tmp_path
+):
+    def serve(weights, base="/model", **options):
+        return open_shelf(base=base, weights=weights, **options, **{place: tmp_path})
+
+    early = serve("instruct")
+    adapter = serve("base").add(sample)
+    assert failure(early.acquire, "a").code == StatusCode.FAILED_PRECONDITION
+    with pytest.raises(StartupError, match=r"held other weights.*--adapter-base /model"):
+        serve("instruct")
+    assert serve("base+a new config").acquire("a") == adapter
+    assert serve("quantised", "/model-AWQ").acquire("a") == adapter
+    assert serve("a revision", adapter_base="/model").acquire("a") == adapter
+    assert serve("a revision").acquire("a") == serve("base").acquire("a") == adapter
 
 
 def test_one_relative_path_in_two_folders_is_two_models():

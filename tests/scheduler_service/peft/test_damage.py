@@ -13,6 +13,7 @@ DAMAGE = {
     "three bytes cut": lambda data: data[:-3],
     "emptied": lambda data: b"",
     "zeroed": lambda data: bytes(len(data)),
+    "deleted": lambda data: None,
     "owners dropped": lambda data: data.replace(b'["acme"]', b"[]"),
 }
 
@@ -35,7 +36,10 @@ def test_a_damaged_record_is_data_loss_and_nothing_is_collected_or_widened(
     private, other = first.add(samples[1], "a", ["acme"]), first.add(samples[2], "b")
     first.library.close()
     sound = first.record("a").read_bytes()
-    first.record("a").write_bytes(damage(sound))
+    if (damaged := damage(sound)) is None:
+        first.record("a").unlink()
+    else:
+        first.record("a").write_bytes(damaged)
 
     shelf = open_shelf()
     assert shelf.add_folder(folder) == []
@@ -78,10 +82,23 @@ def test_the_quota_takes_no_version_while_a_record_is_damaged(open_shelf, sample
     assert adapter.path.exists()
 
 
-def test_no_version_is_collected_while_the_folder_of_names_is_missing(shelf, sample, tmp_path):
-    adapter = shelf.add(sample)
+def test_no_version_is_collected_while_the_folder_of_names_is_missing(shelf, samples, tmp_path):
+    adapter = shelf.add(samples[0])
     (shelf.root / "names").rename(tmp_path / "names")
     assert shelf.collected() == [adapter.path]
+    shelf.add(samples[1], "b")
+    assert adapter.path in shelf.collected()
+
+
+def test_a_lost_record_is_noticed_in_a_store_that_had_no_index(no_grace, open_shelf, sample):
+    adapter = (first := open_shelf()).add(sample)
+    first.library.close()
+    shutil.rmtree(first.root / "index")
+    shelf = open_shelf()
+    shelf.record("a").unlink()
+    assert (shelf.names(), shelf.collected()) == (["a"], [adapter.path])
+    shelf.remove("a")
+    assert (shelf.names(), shelf.collected()) == ([], [])
 
 
 def test_stating_the_owners_repairs_a_name_and_collection_resumes(open_shelf, folder, samples):
