@@ -1,1 +1,1 @@
-"""`octavo batch`: files of requests in OpenAI's batch format."""
+"""Answers files of requests in OpenAI's batch format, for `octavo batch`."""

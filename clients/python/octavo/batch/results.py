@@ -1,4 +1,4 @@
-"""The output file, which is also the record that a resume goes by."""
+"""Writes a batch's output file, which also records what a resumed batch can skip."""
 
 import fcntl
 import json
@@ -17,6 +17,8 @@ _MAX_LISTED = 20
 
 
 class Results:
+    """The open output file. `done_ids` are the rows that an earlier run answered."""
+
     def __init__(self, file: BinaryIO, done_ids: set[str]) -> None:
         self.done_ids = done_ids
         self.num_failed = 0
@@ -33,7 +35,11 @@ class Results:
 
 @contextmanager
 def open_results(path: Path, rows: list[Row]) -> Iterator[Results]:
-    """Earlier answers stay. Earlier errors go, and their rows are tried again."""
+    """Opens and locks the output file.
+
+    Answers from an earlier run are kept. Its errors are dropped, so that their rows are tried
+    again.
+    """
     try:
         with ExitStack() as stack:
             if path.exists() and not path.is_file():
@@ -63,6 +69,7 @@ def _lock(file: BinaryIO, path: Path) -> None:
 
 
 def _copy_answers(old: BinaryIO, new: BinaryIO, path: Path, ids: set[str]) -> set[str]:
+    """Copies the successful answers, and returns their ids. Refuses another batch's output."""
     done_ids, strays = set(), []
     old.seek(0)
     for number, line in enumerate(old, 1):

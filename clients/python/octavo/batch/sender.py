@@ -1,4 +1,4 @@
-"""Sends a batch's rows, some at a time."""
+"""Sends a batch's rows to a gateway, a limited number at a time."""
 
 import asyncio
 import json
@@ -14,14 +14,14 @@ from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
 from octavo.openai_api.session import error_message, open_session
 from octavo_api.runtime.backoff import Backoff
 
-# A server that was there and has gone may be restarting.
+# A server that answered earlier may be restarting, and gets this long to come back.
 _OUTAGE_SECONDS = 120
 _RETRY_SECONDS = (0.5, 4.0)
 
 
 class Sender:
     def __init__(self, url: str, results: Results, on_done: Callable[[Row, str], None]) -> None:
-        """`on_done` gets each row, with its error's message or nothing."""
+        """`on_done` is called for each row with its error message, which is empty on success."""
         self._url = url
         self._results = results
         self._on_done = on_done
@@ -51,7 +51,10 @@ class Sender:
             self._on_done(row, problem)
 
     async def _send(self, session: aiohttp.ClientSession, row: Row) -> tuple[dict[str, Any], bytes]:
-        """Waits while the server is full, and for a while if it is away."""
+        """Sends a row.
+
+        Retries without limit while the server is full, and briefly if it is down.
+        """
         headers, deadline = {"Content-Type": "application/json"}, None
         backoff = Backoff(*_RETRY_SECONDS)
         while True:

@@ -40,7 +40,8 @@ app.add_typer(adapter.app, name="adapter")
 
 
 def main() -> None:
-    # Or the interpreter would search all that was imported for garbage, several times, as it exits.
+    # Without this, the interpreter would scan every imported module for garbage several times as it
+    # exits.
     gc.freeze()
     # SystemExit unwinds the `with` blocks that stop child processes.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

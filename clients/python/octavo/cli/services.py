@@ -94,11 +94,12 @@ def gateway(server: ServerFlag = None, *, settings: dict[str, Any]) -> None:
 
 
 def _durable(settings: dict[str, Any]) -> dict[str, Any]:
-    """With no state folder, a scheduler's adapters would last only as long as it does."""
+    """Adds the default state folder, without which adapters would be lost when a scheduler ends."""
     home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     return {"state_home": os.path.join(home, "octavo"), **settings}
 
 
 def _become(package: str, values: dict[str, Any]) -> NoReturn:
+    """Replaces this process with the service."""
     environment = os.environ | process.environment(values, is_supervised=False)
     os.execve(sys.executable, process.command(package), environment)

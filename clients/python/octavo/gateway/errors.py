@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's shape and with its status codes."""
+"""Errors with the JSON shape and the status codes of OpenAI's API."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,20 +19,23 @@ _STATUSES = {
     _Code.UNAVAILABLE: 503,
     _Code.DEADLINE_EXCEEDED: 504,
 }
-# By a gRPC field's first part, where its last part is not the HTTP field.
+# The HTTP parameter is usually the last part of a gRPC field's path. These are the exceptions, by
+# the path's first part.
 _PARAMS = {"lora": "model", "prompt": "prompt"}
 _RENAMED = {"num_sequences": "n"}
 _MAX_PROBLEM_CHARS = 600
 
 
 class ApiError(Exception):
+    """A refusal or a failure to send to the client. `param` names the field at fault."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         self.status, self.param, self.code = status, param, code
         # The message may quote the request.
         self.message = message[:_MAX_PROBLEM_CHARS]
-        # The unsupported or misspelt fields that caused it, for the log.
+        # These are the unsupported or misspelt fields that caused the error, for the log.
         self.refused_fields: list[str] = []
         super().__init__(self.message)
 
@@ -64,7 +67,7 @@ class ApiError(Exception):
 
     @classmethod
     def from_grpc(cls, error: OctavoError, params: Mapping[str, str] | None = None) -> "ApiError":
-        """`params` has the request's own names, by the start of a gRPC field's."""
+        """Converts a scheduler's error. `params` maps gRPC fields to the HTTP request's names."""
         if error.code == _Code.RESOURCE_EXHAUSTED and not error.field:
             return cls.overloaded(error.message)
         if isinstance(error, CallerRefusedError):

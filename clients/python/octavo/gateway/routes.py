@@ -41,18 +41,21 @@ _OPERATIONS: dict[str, type[Operation]] = {
     "/v1/audio/transcriptions": Transcriptions,
     "/v1/audio/translations": Translations,
 }
-# A request that holds more than this goes to the scheduler on the stream for bulk work.
+# A request of more bytes than this goes to the scheduler on the bulk transport.
 _BULK_BYTES = 256 << 10
 # Proxies allow about 4 KiB for all the headers of an answer.
 _MAX_IGNORED_FIELDS_CHARS = 1024
 _Code = grpc.StatusCode
-# How a scheduler refuses a name that is no adapter's, or could be none, or when adapters are off.
+# A scheduler answers with one of these if an adapter's name is unknown or invalid, or if adapters
+# are turned off.
 _NO_SUCH_ADAPTER = (_Code.NOT_FOUND, _Code.INVALID_ARGUMENT, _Code.FAILED_PRECONDITION)
 
 logger = logging.getLogger(__name__)
 
 
 class Routes:
+    """Handles the gateway's HTTP requests."""
+
     def __init__(
         self, scheduler: SchedulerClient, settings: GatewaySettings, logs_requests: bool
     ) -> None:
@@ -78,12 +81,16 @@ class Routes:
         return app
 
     async def drain(self, seconds: float) -> None:
+        """Refuses new requests, and waits up to `seconds` for the open ones to finish."""
         self._admission.is_draining = True
         await wait_until(lambda: not self._admission.num_open, seconds)
 
     @web.middleware
     async def _observe(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A client that leaves cancels the handler, and nothing here may hide that from it."""
+        """Turns exceptions into error responses, and reports every request to telemetry.
+
+        aiohttp cancels the handler when a client disconnects, so cancellation must pass through.
+        """
         record = request[RECORD] = RequestRecord(request)
         try:
             response = await handler(request)
@@ -96,7 +103,7 @@ class Routes:
                 refusal.body, status=record.status, headers=refusal.headers
             )
             if request.writer.output_size and request.transport:
-                # Part of another answer has gone out.
+                # Part of a response has been sent already, so the error cannot follow it.
                 request.transport.abort()
         finally:
             self._telemetry.report(record)
@@ -137,7 +144,8 @@ class Routes:
     async def _prepare(
         self, request: web.Request, operation: Operation, ticket: Ticket
     ) -> list[GenerateRequest]:
-        # A batch knows its size before its requests are made, and audio only afterwards.
+        # Count the bytes before and after. A batch of prompts knows its size before its requests
+        # are built, and audio only afterwards.
         ticket.hold(request.content.total_bytes + operation.num_made_bytes)
         messages = await operation.prepare(self._scheduler)
         ticket.hold(request.content.total_bytes + operation.num_made_bytes)
@@ -239,7 +247,7 @@ class Routes:
 
 
 def _require_room(messages: list[GenerateRequest], operation: Operation) -> None:
-    """A batch that would fill the scheduler by itself must not be told to try again."""
+    """Refuses a batch that could never fit the scheduler, whose own refusal would say to retry."""
     if len(messages) == 1:
         return
     num_bytes = sum(open_bytes(own, operation.n) for own in messages)

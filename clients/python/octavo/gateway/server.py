@@ -28,7 +28,7 @@ from octavo_api.settings.core import (
     select,
 )
 
-# Long enough for open requests to send their errors.
+# This is long enough for open requests to send their errors.
 _SHUTDOWN_SECONDS = 1.0
 _BACKLOG = 4096
 
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 async def serve(values: Mapping[str, Any]) -> None:
     settings, host = select(GatewaySettings, values), select(HostSettings, values).host
-    # Its messages quote malformed requests, and so prompts.
+    # aiohttp's log messages quote malformed requests, which may hold prompts.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
     allow_more_files()
     authenticator = Authenticator(values)

@@ -1,4 +1,4 @@
-"""The gRPC requests behind one HTTP request. Their output gathers until it is taken."""
+"""Runs the gRPC requests behind one HTTP request, and buffers their output until it is sent."""
 
 import asyncio
 from array import array
@@ -14,14 +14,15 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
 
-# Of token ids and log-probabilities together. It bounds an answer's memory, and its encoding.
+# This limits the buffered token ids and log-probabilities together, and so both the memory of an
+# answer and the time to encode it.
 MAX_UNSENT_VALUES = 1 << 21
 
 _FINISH_REASONS = {pb.FINISH_REASON_LENGTH: "length", pb.FINISH_REASON_CANCELLED: "abort"}
 
 
 class Tokens:
-    """A run of tokens. The last three arrays are as in the message Logprobs."""
+    """A run of token ids. The other three arrays are laid out as in the message Logprobs."""
 
     __slots__ = ("ids", "logprobs", "top_ids", "top_logprobs")
 
@@ -42,22 +43,26 @@ class Tokens:
 
 @dataclass(slots=True)
 class Prompt:
+    """One gRPC request, and what the scheduler has reported about its prompt."""
+
     request: request_pb2.GenerateRequest
-    tokens: Tokens = field(default_factory=Tokens)  # as far as they were asked for
+    # The prompt's ids and log-probabilities are here only if the request asked for them.
+    tokens: Tokens = field(default_factory=Tokens)
     is_accepted: bool = False
-    usage: tuple[int, int] | None = None  # its tokens and the cached ones, once it has ended
+    # Once the request has ended, this is its number of prompt tokens and of cached ones.
+    usage: tuple[int, int] | None = None
     embedding: bytes = b""
 
     @property
     def is_scored(self) -> bool:
-        """Whether all that was asked of it has come."""
+        """Whether all the prompt log-probabilities that were asked for have arrived."""
         is_due = self.request.output.prompt_logprobs and not self.usage
         return not is_due or len(self.tokens.logprobs) == len(self.tokens.ids) - 1
 
 
 @dataclass(slots=True)
 class ChoiceDelta:
-    """What is new in a choice."""
+    """The output that a choice has gained since it was last taken."""
 
     index: int
     prompt: Prompt
@@ -71,7 +76,10 @@ class ChoiceDelta:
 
 
 class Exchange:
-    """Leaving its `with` block stops whatever still runs."""
+    """The gRPC requests of one HTTP request.
+
+    Entering its `with` block sends them, and leaving it cancels those that are still running.
+    """
 
     def __init__(
         self,
@@ -80,20 +88,22 @@ class Exchange:
         n: int,
         has_encoder: bool,
     ) -> None:
-        """With an encoder, a prompt's ids and counts are those of the encoder's input."""
+        """Each request has `n` choices. With an encoder, the prompt is the encoder's input."""
         self.prompts = [Prompt(request) for request in requests]
         self.changed = asyncio.Event()
         self.error: OctavoError | None = None
-        self.failed_index: int | None = None  # of the prompt that it came for
+        # This is the index of the prompt that `error` belongs to.
+        self.failed_index: int | None = None
         self.num_output_tokens = self.num_unsent_values = self.num_embedded_values = 0
         self._has_encoder = has_encoder
         self._num_open = len(requests)
         self._transport = transport
         self._n = n
-        self._pieces: dict[int, ChoiceDelta] = {}
-        self._opened: set[int] = set()  # choices of which a piece was taken
+        self._deltas: dict[int, ChoiceDelta] = {}
+        # These are the choices from which some output has been taken.
+        self._opened: set[int] = set()
         self._tags: list[int] = []
-        # Otherwise its handler is woken only at the end.
+        # The handler of a request that is not streamed is woken only at the end.
         self._is_streamed = requests[0].output.acknowledge
 
     def __enter__(self) -> Self:
@@ -128,15 +138,18 @@ class Exchange:
             raise self.error
 
     def take(self) -> list[ChoiceDelta]:
-        """A choice that echoes its prompt waits for that prompt's log-probabilities."""
-        pieces = [piece for piece in self._pieces.values() if piece.prompt.is_scored]
-        for piece in pieces:
-            del self._pieces[piece.index]
-            self.num_unsent_values -= piece.tokens.size
-            if piece.index not in self._opened:
-                self._opened.add(piece.index)
-                self.num_unsent_values -= piece.prompt.tokens.size
-        return pieces
+        """Removes and returns the new output of each choice.
+
+        A choice that echoes its prompt is held back until that prompt's log-probabilities arrive.
+        """
+        deltas = [delta for delta in self._deltas.values() if delta.prompt.is_scored]
+        for delta in deltas:
+            del self._deltas[delta.index]
+            self.num_unsent_values -= delta.tokens.size
+            if delta.index not in self._opened:
+                self._opened.add(delta.index)
+                self.num_unsent_values -= delta.prompt.tokens.size
+        return deltas
 
     def _receive(self, number: int, outcome: executor_pb2.TaggedResponse | OctavoError) -> None:
         prompt = self.prompts[number]
@@ -157,23 +170,23 @@ class Exchange:
                 ids = prompt.request.prompt.token_ids.ids[len(prompt.tokens.ids) :]
             prompt.tokens.ids.extend(ids)
             size = prompt.tokens.add_logprobs(response.prompt_logprobs)
-            # Each of its choices repeats them.
+            # Each of the prompt's choices repeats these values in the answer.
             self.num_unsent_values += self._n * (size + len(ids))
         if self._has_encoder and (embedding := response.embedding):
             prompt.embedding = embedding
             self.num_embedded_values += len(embedding) // 4
         for output in response.outputs:
             index, token_ids = number * self._n + output.index, output.token_ids
-            if not (piece := self._pieces.get(index)):
-                piece = self._pieces[index] = ChoiceDelta(index, prompt)
-            piece.texts.append(output.text)
-            piece.tokens.ids.extend(token_ids)
+            if not (delta := self._deltas.get(index)):
+                delta = self._deltas[index] = ChoiceDelta(index, prompt)
+            delta.texts.append(output.text)
+            delta.tokens.ids.extend(token_ids)
             self.num_output_tokens += len(token_ids)
             self.num_unsent_values += len(token_ids)
             if output.HasField("logprobs"):
-                self.num_unsent_values += piece.tokens.add_logprobs(output.logprobs)
+                self.num_unsent_values += delta.tokens.add_logprobs(output.logprobs)
             if output.finish_reason:
-                piece.finish_reason = _FINISH_REASONS.get(output.finish_reason, "stop")
+                delta.finish_reason = _FINISH_REASONS.get(output.finish_reason, "stop")
         if response.HasField("usage"):
             usage = response.usage
             prompt.usage = usage.num_prompt_tokens, usage.num_cached_tokens

@@ -1,4 +1,4 @@
-"""The gateway's connection to a scheduler. After a loss it finds that one again, or another."""
+"""The gateway's client of a scheduler. After a failure it reconnects, or finds another."""
 
 import asyncio
 import logging
@@ -32,14 +32,17 @@ logger = logging.getLogger(__name__)
 
 
 class Backend(NamedTuple):
+    """The served model, and the transports that carry requests to it."""
+
     model: ServedModel
     transport: FailoverTransport
-    # A scheduler reads a stream in order, so batches and large requests have one of their own.
+    # A scheduler reads each call in order, so batches and large requests use a separate one, where
+    # they cannot delay small requests.
     bulk_transport: FailoverTransport
 
 
 class SchedulerClient:
-    """A call that fails raises OctavoError."""
+    """Makes the gateway's calls to a scheduler. A call that fails raises OctavoError."""
 
     def __init__(self, server: str, settings: GatewaySettings, credentials: Credentials) -> None:
         self.was_connected = asyncio.Event()
@@ -51,11 +54,13 @@ class SchedulerClient:
         self._problem = "connecting"
 
     def backend(self) -> Backend:
+        """Returns the current backend, or raises a 503 if no scheduler is connected."""
         if not self._backend:
             raise ApiError(503, f"the scheduler is not ready: {self._problem}")
         return self._backend
 
     async def run(self) -> NoReturn:
+        """Keeps a scheduler connected until it is cancelled."""
         backoff = Backoff(*_RETRY_SECONDS)
         try:
             while True:
@@ -95,7 +100,7 @@ class SchedulerClient:
         return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).text_end
 
     async def adapter_names(self, only: str = "", tenant: str | None = None) -> list[str]:
-        """Of those that can be served."""
+        """Returns the names of the adapters that can be served, or just `only` if it is one."""
         names: list[str] = []
         request = adapter_pb2.ListAdaptersRequest(
             name=only, tenant=tenant or "", is_for_tenant=tenant is not None
@@ -108,7 +113,10 @@ class SchedulerClient:
             request.after = page.adapters[-1].name
 
     async def _follow(self) -> None:
-        """Until its scheduler is lost. The next may serve another model."""
+        """Connects, reads the model's description, and waits until the connection is lost.
+
+        The description is read each time, because the next scheduler may serve another model.
+        """
         connection = self._transport.connection()
         try:
             with connection.held(), octavo_errors():
@@ -122,7 +130,7 @@ class SchedulerClient:
             is_away = error.reason == pb.ERROR_REASON_UNREACHABLE
             self._report(connection.address, "it is not listening" if is_away else error.message)
             connection.retire()
-        # Otherwise new requests join the search for a scheduler.
+        # If requests can resume, new ones are still accepted, and wait for a scheduler too.
         if not self._servers.resume_seconds:
             self._backend = None
 
@@ -134,7 +142,7 @@ class SchedulerClient:
         return ServedModel(info, [page async for page in call], self._settings)
 
     async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
-        # One address may be a balancer's, with another scheduler behind it.
+        # Retry even with one address, which may be a load balancer with other schedulers behind it.
         num_left = max(len(self._servers.addresses) - 1, 2 * bool(self._servers.resume_seconds))
         while True:
             connection = self._transport.connection()

@@ -1,4 +1,4 @@
-"""What the gateway knows of the model: its names, its tokens and how it writes."""
+"""What the gateway knows about the model: its names, its vocabulary and its reply format."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -48,18 +48,19 @@ class ServedModel:
         return ReplyFormat(reasons, tags_calls)
 
     def require(self, kind: ModelKind) -> None:
+        """Refuses a request for another kind of model, and names the route to use."""
         if kind is not self._kind:
             raise ApiError.invalid("model", f"{self.names[0]} {self._kind.value}")
 
     def adapter(self, name: str) -> str | None:
-        """What a request's `model` names, unless that is the model itself."""
+        """Returns the adapter that a request's `model` names, or None for the base model."""
         return name if name and name not in self.names else None
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._tokens[token_id] if self._tokens else b"token_id:%d" % token_id
 
     def token_text(self, token_id: int) -> str:
-        """Part of a character is spelt as OpenAI spells it."""
+        """Returns a token as text. An incomplete character is spelt in bytes, as OpenAI does."""
         data = self.token_bytes(token_id)
         try:
             return data.decode()
@@ -67,7 +68,7 @@ class ServedModel:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def text_bytes(self, token_id: int) -> bytes:
-        """What it adds to an output's text, in which special tokens do not show."""
+        """Returns the bytes that a token adds to the output text. A special token adds none."""
         data = self._tokens[token_id] if self._tokens else b""
         return b"" if self._special_ids.get(data) == token_id else data
 

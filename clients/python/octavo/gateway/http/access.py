@@ -30,6 +30,7 @@ def key_check(authenticator: Authenticator) -> Middleware:
 
 
 def tenant_of(request: web.Request) -> str:
+    """Returns the tenant that a request acts for, from its API key or its tenant header."""
     named = _only_value(request, _TENANT_HEADER)
     if not named.isprintable():
         raise ApiError.invalid(_TENANT_HEADER, "must be printable UTF-8 text")
@@ -40,7 +41,7 @@ def tenant_of(request: web.Request) -> str:
 
 
 def _only_value(request: web.Request, header: str) -> str:
-    """A proxy that adds its header after a client's own must not let the client's win."""
+    """Refuses a repeated header, so that a client's value cannot win over one that a proxy adds."""
     values = request.headers.getall(header, [""])
     if len(values) > 1:
         raise ApiError.invalid(header, "must be sent only once")

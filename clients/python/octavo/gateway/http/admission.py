@@ -1,4 +1,4 @@
-"""Bounds on the requests in progress, and reading their bodies within them."""
+"""Limits the number and the bytes of open requests, and reads bodies within those limits."""
 
 import asyncio
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ MAX_OPEN_BYTES = 256 << 20
 
 
 class Ticket:
-    """An admitted request's place, and the bytes that count against its tenant."""
+    """The bytes that an admitted request counts against its tenant."""
 
     def __init__(self, tenant: str, open_bytes: TenantQuota) -> None:
         self._tenant = tenant
@@ -23,7 +23,7 @@ class Ticket:
         self._num_bytes = 0
 
     def hold(self, num_bytes: int) -> None:
-        """Sets the request's size. One that is alone may exceed the limit."""
+        """Sets the request's size, or raises a 429. The only open request may exceed the limit."""
         quota, growth = self._open_bytes, num_bytes - self._num_bytes
         is_alone = quota.total == self._num_bytes
         if growth > 0 and not (is_alone or quota.has_room(self._tenant, growth)):
@@ -50,7 +50,7 @@ class Admission:
 
     @contextmanager
     def admit(self, tenant: str) -> Iterator[Ticket]:
-        """The request holds its place until the block ends."""
+        """Counts a request as open until the block ends, or refuses it if there is no room."""
         self.require_open()
         requests = self._open_requests
         if not requests.has_room(tenant, 1):

@@ -14,7 +14,7 @@ from octavo.gateway.errors import ApiError
 
 # This is the JSON parser's own limit.
 MAX_DEPTH = 200
-# Checking an object costs far more than its bytes do.
+# Validating an object or array costs far more than its size suggests, so their number is limited.
 MAX_CONTAINERS = 1 << 15
 MAX_FORM_FIELDS = 32
 _MAX_PART_HEADERS, _MAX_PART_HEADER_BYTES = 8, 4096
@@ -43,9 +43,10 @@ def _without_strings(data: bytes) -> bytes:
 
 
 async def parse_form(content_type: str, data: bytes) -> dict[str, Any]:
-    """The field `file` stays bytes, and empty text is an absent field.
+    """Returns the fields of a multipart form.
 
-    Parts named NAME[] or NAME[KEY] make a list called NAME.
+    `file` stays bytes, and empty text counts as absent. Parts named NAME[] or NAME[KEY] make a list
+    called NAME.
     """
     values: dict[str, Any] = {}
     async for label, contents in _form_parts(content_type, data):
@@ -91,7 +92,7 @@ async def _form_parts(content_type: str, data: bytes) -> AsyncIterator[tuple[str
 
 
 def _as_stream(data: bytes) -> StreamReader:
-    """The body is read first, because aiohttp's reader bounds neither its size nor a stall."""
+    """Wraps a body that was already read, since aiohttp's reader limits neither size nor stalls."""
     loop = asyncio.get_running_loop()
     stream = StreamReader(BaseProtocol(loop), limit=len(data), loop=loop)
     stream.feed_data(data)

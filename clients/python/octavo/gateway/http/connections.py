@@ -5,12 +5,15 @@ import asyncio
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-# Longer than most balancers keep an idle connection, so that they close it first.
+# This is longer than most load balancers keep an idle connection, so that they close it first.
 _IDLE_SECONDS = 630
 
 
 class HttpConnection(web.RequestHandler):
-    """The time for headers starts when the connection opens, or at a later request's first byte."""
+    """A connection with a deadline for each request's headers.
+
+    The time starts when the connection opens, or at a later request's first byte.
+    """
 
     def __init__(self, server: web.Server, header_seconds: float) -> None:
         super().__init__(

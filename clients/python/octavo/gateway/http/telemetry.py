@@ -28,17 +28,17 @@ logger = logging.getLogger(__name__)
 
 
 class RequestRecord:
-    """What is reported of one request. Its handler adds to it."""
+    """What is reported about one HTTP request. Its handler fills it in."""
 
     def __init__(self, request: web.Request) -> None:
         resource = request.match_info.route.resource
-        # A route's pattern and never a path, which a client could vary without bound.
+        # Metrics use the route's pattern, because a client could vary the path without limit.
         self.route = resource.canonical if resource else "unknown"
         given = request.headers.get("X-Request-Id", "")
         is_usable = given.isascii() and given.isprintable() and 0 < len(given) <= _MAX_ID_CHARS
         self.id = given if is_usable else f"req-{secrets.token_hex(12)}"
         self.start_time = time.time()
-        # As nginx has it: the client left before the end.
+        # As in nginx, 499 means that the client left before the end.
         self.status = 499
         self.facts: dict[str, str | int] = {"http_request_id": self.id}
         self.ignored_fields: list[str] = []
@@ -77,6 +77,7 @@ class Telemetry:
         in_progress.set_function(count_open)
 
     def text(self, of_scheduler: str) -> str:
+        """Returns the gateway's Prometheus metrics, followed by the scheduler's."""
         self._is_up.set(bool(of_scheduler))
         return generate_latest(self._registry).decode() + of_scheduler
 

@@ -1,4 +1,4 @@
-"""Tells a model's reasoning from its answer, as the text comes."""
+"""Separates a model's reasoning from its answer while the text is streamed."""
 
 from enum import Enum
 
@@ -13,14 +13,17 @@ class ReasoningState(Enum):
 
 
 def state_after(prompt: str) -> ReasoningState:
-    """A template may open the reasoning itself, or close it to turn it off."""
+    """Returns the state in which a reply to this prompt starts.
+
+    A chat template may open the reasoning itself, or close it to turn reasoning off.
+    """
     if prompt.rstrip().endswith(OPENING):
         return ReasoningState.INSIDE
     return ReasoningState.ANSWER if prompt.rstrip().endswith(CLOSING) else ReasoningState.BEFORE
 
 
 class ReasoningSplitter:
-    """The white space around the reasoning belongs to neither part."""
+    """Splits one choice's text. White space around the reasoning belongs to neither part."""
 
     def __init__(self, state: ReasoningState) -> None:
         self._state = state

@@ -14,21 +14,24 @@ OPENING, CLOSING = "<tool_call>", "</tool_call>"
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _FIRST_KEY = re.compile(rf"\{{\s*({_STRING})\s*:")
 _CALL_KEYS = ('"name"', '"type"', '"arguments"', '"parameters"')
-# A call that starts so is sent on as it is written. Any other waits until it is whole.
+# A call that starts like this is streamed as it is written. Any other is held until it is whole.
 _HEAD = re.compile(
     rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*({_STRING})\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 _MAX_HEAD_CHARS = 2048
 
-# It is sent one character at a time.
+# A reader is a generator that is sent one character at a time.
 _Reading = Generator[None, str, bool]
 
 
 @dataclass(slots=True)
 class CallDelta:
+    """The text that a tool call's arguments have gained."""
+
     index: int
-    name: str | None  # in a call's first piece
+    # Only a call's first delta has its name.
+    name: str | None
     arguments: str
 
 
@@ -38,7 +41,8 @@ class _Nesting:
     def __init__(self) -> None:
         self.depth = 0
         self.is_in_string = self._is_escaped = False
-        # By a tag outside a string, as when a model leaves out a closing brace.
+        # The JSON is broken if a tag starts outside a string, as when a model leaves out a closing
+        # brace.
         self.is_broken = False
 
     def push(self, char: str) -> None:
@@ -52,18 +56,21 @@ class _Nesting:
 
 
 class CallFinder:
-    """Each character costs a constant time, so text is gathered in lists and joined once."""
+    """Separates tool calls from the rest of one choice's text.
+
+    Text is gathered in lists and joined once, so that each character costs constant time.
+    """
 
     def __init__(self, names: Collection[str], is_tagged: bool) -> None:
         self.num_calls = 0
         self.is_in_arguments = False
         self._names = names
         self._is_tagged = is_tagged
-        # The characters that may yet turn out to be part of a call.
+        # These characters may still turn out to be part of a call.
         self._held: list[str] = []
         self._text: list[str] = []
-        self._pieces: list[CallDelta] = []
-        # The characters that the newest call's arguments have gained since its last piece.
+        self._deltas: list[CallDelta] = []
+        # The newest call's arguments have gained these characters since its last delta.
         self._arguments: list[str] = []
         self._reader = self._read_tagged() if is_tagged else self._read_bare()
         next(self._reader)
@@ -76,7 +83,7 @@ class CallFinder:
         if is_last and not (self.num_calls and self._is_filler("".join(self._held).strip())):
             self._release()
         self._flush_arguments()
-        found, self._text, self._pieces = ("".join(self._text), self._pieces), [], []
+        found, self._text, self._deltas = ("".join(self._text), self._deltas), [], []
         return found
 
     def _is_filler(self, text: str) -> bool:
@@ -89,9 +96,9 @@ class CallFinder:
 
     def _flush_arguments(self) -> None:
         if self._arguments:
-            if not self._pieces:
-                self._pieces.append(CallDelta(self.num_calls - 1, None, ""))
-            self._pieces[-1].arguments += "".join(self._arguments)
+            if not self._deltas:
+                self._deltas.append(CallDelta(self.num_calls - 1, None, ""))
+            self._deltas[-1].arguments += "".join(self._arguments)
             self._arguments.clear()
 
     def _read_tagged(self) -> _Reading:
@@ -172,7 +179,7 @@ class CallFinder:
         if not (isinstance(name, str) and name and (self._is_tagged or name in self._names)):
             return False
         self._flush_arguments()
-        self._pieces.append(CallDelta(self.num_calls, name, arguments))
+        self._deltas.append(CallDelta(self.num_calls, name, arguments))
         self.num_calls += 1
         self._held.clear()
         return True

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""Serves /v1/chat/completions."""
 
 import json
 import secrets
@@ -72,17 +72,17 @@ class Chat(TextOperation):
         request.output.shown_token_ids.extend(model.special_ids(markers))
         return [request]
 
-    def choice(self, piece: ChoiceDelta) -> Json | None:
-        is_first, reason = piece.index not in self._readers, piece.finish_reason
+    def choice(self, delta: ChoiceDelta) -> Json | None:
+        is_first, reason = delta.index not in self._readers, delta.finish_reason
         if is_first:
             names = self._function_names
             finder = CallFinder(names, self._tags_calls) if names else None
-            self._readers[piece.index] = ReasoningSplitter(self._reasoning_state), finder
-        splitter, finder = self._readers[piece.index]
-        thought, text = splitter.feed(piece.text, bool(reason))
+            self._readers[delta.index] = ReasoningSplitter(self._reasoning_state), finder
+        splitter, finder = self._readers[delta.index]
+        thought, text = splitter.feed(delta.text, bool(reason))
         said: Json = {"role": "assistant", "content": ""} if is_first else {}
         if thought:
-            # Clients know it by one name or the other.
+            # Some clients read one of these fields, and some the other.
             said["reasoning"] = said["reasoning_content"] = thought
         if finder:
             text, calls = finder.feed(text, bool(reason))
@@ -91,7 +91,7 @@ class Chat(TextOperation):
             if finder.num_calls and reason == "stop" and not finder.is_in_arguments:
                 reason = "tool_calls"
             if self._requires_call:
-                # It could only be the start of a call that was cut short.
+                # When a call is required, any text is the start of a call that was cut short.
                 text = ""
         if text:
             said["content"] = text
@@ -99,13 +99,13 @@ class Chat(TextOperation):
             said["content"] = None
 
         key = "delta" if self.is_streamed else "message"
-        choice: Json = {"index": piece.index, key: said, "logprobs": None, "finish_reason": reason}
+        choice: Json = {"index": delta.index, key: said, "logprobs": None, "finish_reason": reason}
         if self._has_logprobs:
-            choice["logprobs"] = logprobs.for_chat(self.model, piece.tokens)
+            choice["logprobs"] = logprobs.for_chat(self.model, delta.tokens)
         if self._returns_ids:
-            choice["token_ids"] = piece.tokens.ids.tolist()
+            choice["token_ids"] = delta.tokens.ids.tolist()
             if is_first:
-                choice["prompt_token_ids"] = piece.prompt.tokens.ids.tolist()
+                choice["prompt_token_ids"] = delta.prompt.tokens.ids.tolist()
         return choice if said or reason or self._has_logprobs or self._returns_ids else None
 
     def _envelope(self, choices: list[Json]) -> Json:
@@ -116,7 +116,10 @@ class Chat(TextOperation):
         return envelope
 
     def _guide_calls(self, functions: list[Function]) -> None:
-        """Under any guide, calls are bare JSON: the guide could not let a tag through."""
+        """Constrains the output to tool calls, if one is required or another format is asked for.
+
+        The calls are then bare JSON, because a JSON schema cannot allow the tags around them.
+        """
         request, is_required = self._base, self._requires_call
         if is_required or request.HasField("guide"):
             answer = None if is_required else request.guide
@@ -124,18 +127,18 @@ class Chat(TextOperation):
             self._tags_calls = False
             self.params["guide"] = "tools" if is_required else f"tools or {self.params['guide']}"
 
-    def _call(self, piece: CallDelta) -> Json:
-        call: Json = {"function": {"arguments": piece.arguments}}
+    def _call(self, delta: CallDelta) -> Json:
+        call: Json = {"function": {"arguments": delta.arguments}}
         if self.is_streamed:
-            call["index"] = piece.index
-        if piece.name:
-            call["function"]["name"] = piece.name
+            call["index"] = delta.index
+        if delta.name:
+            call["function"]["name"] = delta.name
             call |= {"id": _call_id(), "type": "function"}
         return call
 
 
 def _call_id() -> str:
-    """Mistral's templates take no other form."""
+    """Returns nine random letters and digits, the only form of id that Mistral's templates take."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 

@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""Serves /v1/completions."""
 
 from typing import Any
 
@@ -14,11 +14,11 @@ from octavo_api.wire.open_bytes import TOKEN_ID_BYTES
 
 # Each prompt of a batch carries a copy of the options, which may hold a large guide.
 _MAX_COPIED_BYTES = 64 << 20
-# A prompt of fewer ids is cheap to send, whatever the context.
+# A prompt of fewer ids than this is cheap to send, even if the scheduler will refuse it.
 _MANY_IDS = 1 << 16
 # An id is held three times on its way to the scheduler.
 _ID_BYTES = 3 * TOKEN_ID_BYTES
-# What each further prompt of a batch counts for, however short it is.
+# Each prompt of a batch after the first counts for at least this much, however short it is.
 _PROMPT_OVERHEAD_BYTES = 8 << 10
 
 
@@ -34,7 +34,7 @@ class Completions(TextOperation):
         self._prompts = read_prompts(body.prompt, "prompt", model, body.n)
         self._echoes, self._returns_ids = body.echo, body.return_token_ids
         self._has_logprobs = body.logprobs is not None
-        # The scheduler always generates, so its one token is dropped.
+        # The scheduler cannot generate zero tokens, so it is asked for one, which is dropped.
         self._is_silent = body.max_tokens == 0
         self._started: dict[int, CompletionLogprobs] = {}
         output = self._base.output
@@ -52,28 +52,28 @@ class Completions(TextOperation):
     async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
         return take_requests(self._prompts, self._base)
 
-    def choice(self, piece: ChoiceDelta) -> Json | None:
-        text, tokens, reason = piece.text, piece.tokens, piece.finish_reason
+    def choice(self, delta: ChoiceDelta) -> Json | None:
+        text, tokens, reason = delta.text, delta.tokens, delta.finish_reason
         if self._is_silent:
             text, tokens, reason = "", Tokens(), "length"
-        choice: Json = {"index": piece.index, "logprobs": None, "finish_reason": reason}
+        choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": reason}
         if self._has_logprobs:
             choice["logprobs"] = empty_columns()
-        if piece.index not in self._started:
-            text = self._open(piece, choice) + text
+        if delta.index not in self._started:
+            text = self._open(delta, choice) + text
         if self._has_logprobs:
             # A decoder's text starts afresh, where some tokenizers drop the first space.
             is_trimmed = self.model.has_encoder and not text.startswith(" ")
-            self._started[piece.index].extend(choice["logprobs"], tokens, is_trimmed=is_trimmed)
+            self._started[delta.index].extend(choice["logprobs"], tokens, is_trimmed=is_trimmed)
         if self._returns_ids:
             choice["token_ids"] = tokens.ids.tolist()
         choice["text"] = text
         return choice
 
-    def _open(self, piece: ChoiceDelta, choice: Json) -> str:
+    def _open(self, delta: ChoiceDelta, choice: Json) -> str:
         """Adds what a choice says of its prompt, and returns the text to echo."""
-        logprobs = self._started[piece.index] = CompletionLogprobs(self.model)
-        given, tokens = piece.prompt.request.prompt, piece.prompt.tokens
+        logprobs = self._started[delta.index] = CompletionLogprobs(self.model)
+        given, tokens = delta.prompt.request.prompt, delta.prompt.tokens
         if self._returns_ids:
             choice["prompt_token_ids"] = tokens.ids.tolist()
         if not self._echoes:
@@ -89,6 +89,7 @@ class Completions(TextOperation):
 
 
 def read_prompts(value: Any, param: str, model: ServedModel, n: int = 1) -> list[pb.Prompt]:
+    """Reads a text, a list of token ids, or a batch of either. Errors name `param`."""
     is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
     if is_batch and len(value) * n > MAX_CHOICES:
         size = "size times n" if n > 1 else "size"
@@ -119,9 +120,10 @@ def batch_bytes(prompts: list[pb.Prompt], num_option_bytes: int) -> int:
 
 
 def _refuse_hopeless_ids(values: list[Any], param: str, model: ServedModel) -> None:
-    """Millions of ids would take hundreds of megabytes on their way to the scheduler's refusal.
+    """Refuses a prompt of token ids that is far longer than the context.
 
-    The scheduler's limit can change as workers come and go, so it decides the closer cases.
+    Millions of ids would take hundreds of megabytes on their way to the scheduler's refusal. Its
+    limit can change as workers come and go, so it decides the closer cases.
     """
     info = model.info
     limit = info.model_config.encoder.max_tokens if model.has_encoder else info.max_model_len

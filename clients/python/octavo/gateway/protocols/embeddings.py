@@ -1,4 +1,4 @@
-"""/v1/embeddings."""
+"""Serves /v1/embeddings."""
 
 import base64
 from typing import Annotated, Any, Literal
@@ -19,7 +19,7 @@ from octavo.gateway.protocols.schemas import Body, Int32
 from octavo.gateway.protocols.text import priority_of
 from octavo_api.v1 import request_pb2 as pb
 
-# Each request of a batch has a copy.
+# Names are kept short, because each request of a batch has a copy.
 _Name = Annotated[str, Field(max_length=256)]
 
 
@@ -74,7 +74,7 @@ class Embeddings(Operation):
     def blame(self, index: int) -> None:
         self.params["prompt"] = f"input[{index}]"
 
-    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
+    def whole(self, deltas: list[ChoiceDelta], exchange: Exchange) -> bytes:
         data = (
             {"object": "embedding", "index": index, "embedding": self._encode(prompt.embedding)}
             for index, prompt in enumerate(exchange.prompts)

@@ -1,4 +1,4 @@
-"""From `response_format`, `structured_outputs` and tools to a guide."""
+"""Turns `response_format`, `structured_outputs` and tools into a guide for structured output."""
 
 import json
 import re
@@ -8,7 +8,8 @@ from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.schemas import Common, Function, Json, ResponseFormat, StructuralTag
 from octavo_api.v1 import request_pb2 as pb
 
-# How special tokens are named. JSON can spell a surrogate, which no token holds.
+# This matches the usual names of special tokens. It leaves out surrogates, which JSON can spell but
+# no token holds.
 _TOKEN_NAME = re.compile(r"<[^<>\ud800-\udfff]+>|\[[^\[\]\ud800-\udfff]+\]")
 
 
@@ -24,7 +25,10 @@ def guide_param(body: Common) -> str:
 
 
 def tag_markers(body: Common) -> list[str]:
-    """What may be special tokens in a structural tag. The text must show them, to be parsed."""
+    """Returns the parts of a structural tag that may be special tokens.
+
+    The output text must show those tokens, or the client could not parse it.
+    """
     tags = (
         body.response_format,
         body.structured_outputs and body.structured_outputs.structural_tag,
@@ -34,7 +38,7 @@ def tag_markers(body: Common) -> list[str]:
 
 
 def calls_guide(functions: list[Function], is_parallel: bool, answer: pb.Guide | None) -> pb.Guide:
-    """Calls as bare JSON, which `answer` may take the place of."""
+    """Returns a guide that allows tool calls as bare JSON, or else what `answer` allows."""
     schemas = {f"tool{i}": _parameters(function) for i, function in enumerate(functions)}
     calls = [
         {
@@ -97,7 +101,7 @@ def _tag_text(tag: ResponseFormat | StructuralTag) -> str:
 
 
 def _parameters(function: Function) -> Json:
-    """No parameters means none, and arguments are always an object."""
+    """Returns the schema of a function's arguments: an object, empty if it has no parameters."""
     return {"type": "object", **(function.parameters or {"additionalProperties": False})}
 
 
@@ -113,7 +117,10 @@ def _schema_of(guide: pb.Guide) -> Any:
 
 
 def _moved(schema: Any, root: str, depth: int = 0) -> Any:
-    """Its references, for its new place. The worker refuses one too deep to be followed here."""
+    """Rewrites a schema's references for its new location at `root`.
+
+    Very deep parts are left alone, since the worker refuses such a schema anyway.
+    """
     if isinstance(schema, list) and depth < 200:
         return [_moved(item, root, depth + 1) for item in schema]
     if not isinstance(schema, dict) or depth >= 200:

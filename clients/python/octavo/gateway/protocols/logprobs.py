@@ -26,7 +26,7 @@ def for_chat(model: ServedModel, tokens: Tokens) -> Json:
 
 
 class CompletionLogprobs:
-    """For one choice, whose offsets run on from piece to piece."""
+    """Formats one choice's log-probabilities, with text offsets that continue across chunks."""
 
     def __init__(self, model: ServedModel) -> None:
         self.offset = 0
@@ -37,7 +37,10 @@ class CompletionLogprobs:
     def extend(
         self, columns: Json, tokens: Tokens, source: str = "", is_trimmed: bool = False
     ) -> None:
-        """`source` is a prompt's text, in which special tokens may be spelt out."""
+        """Appends the tokens to `columns`.
+
+        For a prompt, `source` is its text, in which special tokens may be spelt out.
+        """
         text = self._model.token_text
         for token_id in tokens.ids:
             columns["tokens"].append(text(token_id))
@@ -48,7 +51,7 @@ class CompletionLogprobs:
             if data and not self._has_text:
                 data, self._has_text = data.removeprefix(b" " * is_trimmed), True
             self.offset += len(self._decoder.decode(data))
-        # A prompt's first token has none.
+        # A prompt's first token has no log-probability.
         unscored = [None] * (len(tokens.ids) - len(tokens.logprobs))
         columns["token_logprobs"] += unscored
         columns["top_logprobs"] += unscored

@@ -1,4 +1,4 @@
-"""What the routes need of any request that runs on the model."""
+"""The interface between the routes and each endpoint that runs the model."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -16,25 +16,26 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 
 
 class Operation(ABC):
-    """A subclass is made from a body of its `schema` and the model, and may raise ApiError.
+    """One HTTP request to the model: it builds the gRPC requests and formats their output.
 
-    A large one is made in another process and pickled, so it should keep no parsed JSON.
+    A subclass is constructed from a body of its `schema` and the model, and may raise ApiError. A
+    large request is constructed in another process and pickled, so it should keep no parsed JSON.
     """
 
     schema: ClassVar[type[Body]]
     model_kind: ClassVar[ModelKind]
     id_prefix: ClassVar[str]
     takes_form: ClassVar[bool] = False
-    # The field that decides how many gRPC requests there are.
+    # This names the field that decides how many gRPC requests there are.
     batch_param: ClassVar[str] = "prompt"
 
     def __init__(self, body: Any, model: ServedModel) -> None:
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self.model_name: str = body.model or model.names[0]
         self.n, self.is_streamed, self.content_type = 1, False, "application/json"
-        # For errors, as ApiError.from_grpc takes them.
+        # This maps gRPC fields to this request's own names, for ApiError.from_grpc.
         self.params: dict[str, str] = {}
-        # The size of its gRPC requests, where that can be far more than the size of the body.
+        # This is the size of the gRPC requests, where that can far exceed the size of the body.
         self.num_made_bytes = 0
         self.ignored_fields: list[str] = []
         self.tenant = ""
@@ -46,29 +47,33 @@ class Operation(ABC):
 
     @abstractmethod
     async def prepare(self, scheduler: SchedulerClient) -> list[GenerateRequest]:
-        """One for each prompt."""
+        """Returns a gRPC request for each prompt."""
 
     async def settle(self, requests: list[GenerateRequest], scheduler: SchedulerClient) -> None:
-        """The last edits to them, once they have their tenant and are known to fit."""
+        """Makes the last changes to the requests, once they have a tenant and are known to fit."""
         return
 
     async def follow_up(self, exchange: Exchange, scheduler: SchedulerClient) -> None:
-        """Runs what more an unstreamed answer needs, once its first requests have ended."""
+        """Runs any further requests that an unstreamed answer needs, after the first have ended."""
         return
 
     def blame(self, index: int) -> None:
-        """Learns which of several requests has failed, before `params` is read."""
+        """Records which of several requests failed, so that `params` can name it in the error."""
         return
 
     @abstractmethod
-    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
-        """The answer, from one piece for each choice, in order, unless `follow_up` took them."""
+    def whole(self, deltas: list[ChoiceDelta], exchange: Exchange) -> bytes:
+        """Returns the body of an unstreamed answer.
 
-    def events(self, pieces: list[ChoiceDelta], exchange: Exchange) -> Iterable[Json]:
+        `deltas` has the output of each choice in order, unless `follow_up` took it.
+        """
+
+    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> Iterable[Json]:
+        """Returns the server-sent events for new output."""
         return []
 
     def last_event(self, exchange: Exchange) -> Json | None:
-        """Of a stream that has not failed."""
+        """Returns the event that ends a successful streamed answer, if there is one."""
         return None
 
 

@@ -28,11 +28,11 @@ _LOOP_BYTES = 64 << 10
 
 
 class BodyParser:
-    """Tenants take turns, so one tenant's bodies delay another's by one body at most."""
+    """Parses bodies with fair queuing, so one tenant delays another by at most one body."""
 
     def __init__(self) -> None:
-        self._loop_turns = FairBudget(1, tenant_share=1)
-        self._child_turns = FairBudget(1, tenant_share=1)
+        self._loop_queue = FairBudget(1, tenant_share=1)
+        self._child_queue = FairBudget(1, tenant_share=1)
         self._thread = ThreadPoolExecutor(1, "parse")
         self._child: _Child | None = None
 
@@ -42,7 +42,7 @@ class BodyParser:
         if len(data) <= _SHORT_BYTES:
             operation = await _parse(kind, content_type, data, model)
         elif len(data) <= _LOOP_BYTES:
-            release = await self._loop_turns.reserve(tenant, 1)
+            release = await self._loop_queue.reserve(tenant, 1)
             try:
                 await asyncio.sleep(0)
                 operation = await _parse(kind, content_type, data, model)
@@ -50,7 +50,7 @@ class BodyParser:
                 release()
         else:
             ask = partial(self._parse_in_child, kind, content_type, data, model)
-            operation = await self._child_turns.run(tenant, 1, self._thread, ask)
+            operation = await self._child_queue.run(tenant, 1, self._thread, ask)
         operation.model, operation.tenant = model, tenant
         return operation
 
@@ -80,7 +80,7 @@ class BodyParser:
 
 class _Child(NamedTuple):
     process: subprocess.Popen[bytes]
-    # The model that the process was last sent.
+    # This is the model that the process was last sent.
     model: ServedModel | None
 
 
@@ -100,7 +100,10 @@ def _send(message: object, pipe: IO[bytes]) -> None:
 
 
 async def _serve_gateway() -> None:
-    """Only the gateway writes to this pipe. What a client sent is bytes inside its message."""
+    """Runs in the child process, and parses bodies until its input closes.
+
+    Only the gateway writes these pickles. What a client sent is plain bytes inside them.
+    """
     model = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         kind, content_type, data, new_model = pickle.load(sys.stdin.buffer)

@@ -14,14 +14,15 @@ from octavo.gateway.protocols.operation import Operation
 from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.settings.core import GatewaySettings
 
-# A write is timed, so it is short enough that a slow reader is not taken for a stalled one.
+# Each write has a deadline, so it is kept short enough for a slow reader to meet it.
 _WRITE_BYTES = 64 << 10
-# With no more than this unsent, a write cannot wait, and a timer would be a sixth of its cost.
+# With at most this much unsent a write cannot block, so it skips the timer, which would be a sixth
+# of its cost.
 _UNTIMED_BYTES = 8 << 10
 # More values than this are encoded on a thread, so that other streams go on.
 _QUICK_VALUES = 10_000
 _ENCODER = ThreadPoolExecutor(1, "encode")
-_ENCODER_TURNS = FairBudget(1, tenant_share=1)
+_ENCODER_QUEUE = FairBudget(1, tenant_share=1)
 # A value is far larger as JSON, so large answers wait to be encoded while this many are unread.
 _UNREAD_VALUES = FairBudget(8 * MAX_UNSENT_VALUES, tenant_share=2 * MAX_UNSENT_VALUES)
 _STREAM_HEADERS = {
@@ -36,7 +37,7 @@ class StalledError(ConnectionError):
 
 
 class Reply:
-    """Raises ConnectionError if the client has gone."""
+    """Sends one HTTP request's answer. Its methods raise ConnectionError if the client has gone."""
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class Reply:
         settings: GatewaySettings,
     ) -> None:
         self.response = web.StreamResponse()
-        # One that came after the headers, and so was sent as an event.
+        # This is an error that came after the headers, and so was sent as an event.
         self.late_error: ApiError | None = None
         self._request = request
         self._operation = operation
@@ -57,10 +58,14 @@ class Reply:
     async def send_whole(self) -> None:
         """Sends the answer of an exchange that has ended."""
         self.response.headers["Content-Type"] = self._operation.content_type
-        await self._send_pieces(self._whole)
+        await self._send_deltas(self._whole)
 
     async def send_events(self) -> None:
-        """No header goes out until every check has passed, so a refusal has its status code."""
+        """Streams the answer.
+
+        The headers wait until the scheduler has accepted every request, so that a refusal still
+        gets its own status code.
+        """
         exchange, operation = self._exchange, self._operation
         await exchange.wait_until_accepted()
         self.response.headers.update(_STREAM_HEADERS)
@@ -70,7 +75,7 @@ class Reply:
             while True:
                 exchange.changed.clear()
                 is_last = exchange.has_ended or exchange.error
-                await self._send_pieces(self._events)
+                await self._send_deltas(self._events)
                 if self._is_keep_alive_due:
                     await self._write(b": keep-alive\n\n")
                 if is_last:
@@ -86,14 +91,14 @@ class Reply:
             ending = _event(last)
         await self._write(ending + b"data: [DONE]\n\n")
 
-    async def _send_pieces(self, encode: Callable[[list[ChoiceDelta]], bytes]) -> None:
+    async def _send_deltas(self, encode: Callable[[list[ChoiceDelta]], bytes]) -> None:
         num_values = self._exchange.num_unsent_values + self._exchange.num_embedded_values
-        pieces, tenant = self._exchange.take(), self._operation.tenant
-        if not pieces or num_values <= _QUICK_VALUES:
-            return await self._send(encode(pieces))
+        deltas, tenant = self._exchange.take(), self._operation.tenant
+        if not deltas or num_values <= _QUICK_VALUES:
+            return await self._send(encode(deltas))
         release = await _UNREAD_VALUES.reserve(tenant, num_values)
         try:
-            await self._send(await _ENCODER_TURNS.run(tenant, 1, _ENCODER, partial(encode, pieces)))
+            await self._send(await _ENCODER_QUEUE.run(tenant, 1, _ENCODER, partial(encode, deltas)))
         finally:
             release()
 
@@ -104,14 +109,17 @@ class Reply:
         if data:
             await self._write(data)
 
-    def _whole(self, pieces: list[ChoiceDelta]) -> bytes:
-        return self._operation.whole(sorted(pieces, key=lambda it: it.index), self._exchange)
+    def _whole(self, deltas: list[ChoiceDelta]) -> bytes:
+        return self._operation.whole(sorted(deltas, key=lambda it: it.index), self._exchange)
 
-    def _events(self, pieces: list[ChoiceDelta]) -> bytes:
-        return b"".join(map(_event, self._operation.events(pieces, self._exchange)))
+    def _events(self, deltas: list[ChoiceDelta]) -> bytes:
+        return b"".join(map(_event, self._operation.events(deltas, self._exchange)))
 
     async def _tick(self) -> None:
-        """One timer for the stream costs less than one for each token."""
+        """Asks for a keep-alive when nothing was written.
+
+        One timer costs less than one per token.
+        """
         while True:
             self._is_quiet = True
             await asyncio.sleep(self._settings.http_keep_alive_seconds / 2)

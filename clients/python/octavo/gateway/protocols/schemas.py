@@ -18,7 +18,7 @@ Items = Annotated[list[T], Field(fail_fast=True, max_length=_MAX_ITEMS)]
 class Body(BaseModel):
     """An object in a request. Make one with `validation.validate`."""
 
-    # Its key in ANSWER_CHANGING_FIELDS.
+    # This is the object's key in ANSWER_CHANGING_FIELDS.
     kind: ClassVar[str] = "other"
     # Whether a client may send the object as a string of JSON.
     may_be_text: ClassVar[bool] = False
@@ -164,6 +164,8 @@ class StreamOptions(Body):
 
 
 class Common(Body):
+    """The fields that completions and chats share."""
+
     model: str = ""
     max_tokens: Int32 | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1

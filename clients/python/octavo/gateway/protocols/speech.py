@@ -1,4 +1,4 @@
-"""/v1/audio/transcriptions and /v1/audio/translations."""
+"""Serves /v1/audio/transcriptions and /v1/audio/translations."""
 
 import asyncio
 import zlib
@@ -24,10 +24,11 @@ from octavo.gateway.protocols.text import priority_of
 from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1 import request_pb2 as pb
 
-# Few, since a small file can hold much audio, whose features are counted only once they are made.
+# There are few readers, because a small file can hold much audio, whose features count against the
+# limits only once they are computed.
 _NUM_READERS = 2
 _READERS = ThreadPoolExecutor(_NUM_READERS, "audio")
-_READER_TURNS = FairBudget(_NUM_READERS, tenant_share=_NUM_READERS)
+_READER_QUEUE = FairBudget(_NUM_READERS, tenant_share=_NUM_READERS)
 _TIMED_FORMATS = ("verbose_json", "srt", "vtt")
 _PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
@@ -84,7 +85,7 @@ class Transcriptions(Operation):
             priority=priority_of(form.priority),
             adapter=model.adapter(form.model),
         )
-        run = partial(_READER_TURNS.run, self.tenant, 1, _READERS)
+        run = partial(_READER_QUEUE.run, self.tenant, 1, _READERS)
         self._job = job = await run(partial(Transcription, model.info, options, ""))
         text = job.previous_text
         prompt_ids = await scheduler.tokenize(pb.Prompt(text=text), self.tenant) if text else []
@@ -102,14 +103,14 @@ class Transcriptions(Operation):
 
     async def follow_up(self, exchange: Exchange, scheduler: SchedulerClient) -> None:
         self._gather(exchange.take())
-        # It may copy a megabyte for each window.
+        # This runs on a thread, because it may copy a megabyte for each window.
         while requests := await asyncio.to_thread(self._hand_over):
             with Exchange(scheduler.backend().transport, requests, 1, True) as further:
                 await further.wait_until_ended()
             exchange.num_output_tokens += further.num_output_tokens
             self._gather(further.take())
 
-    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
+    def whole(self, deltas: list[ChoiceDelta], exchange: Exchange) -> bytes:
         result, kind = self._job.result(), self._form.response_format
         if kind == "text":
             return f"{result.text}\n".encode()
@@ -126,30 +127,30 @@ class Transcriptions(Operation):
         }
         return to_json(details | answer)
 
-    def events(self, pieces: list[ChoiceDelta], exchange: Exchange) -> list[Json]:
-        """The windows run side by side, and a window's text waits until those before have ended."""
-        self._gather(pieces)
+    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> list[Json]:
+        """Returns the new text. Windows run concurrently, so each waits for those before to end."""
+        self._gather(deltas)
         text = ""
         for index in range(len(exchange.prompts)):
             text += spoken(self._outputs[index].text)
             if not self._outputs[index].finish_reason:
                 break
         text = text.strip()
-        delta, self._num_told_chars = text[self._num_told_chars :], len(text)
-        return [{"type": "transcript.text.delta", "delta": delta}] if delta else []
+        added, self._num_told_chars = text[self._num_told_chars :], len(text)
+        return [{"type": "transcript.text.delta", "delta": added}] if added else []
 
     def last_event(self, exchange: Exchange) -> Json | None:
         self._hand_over()
         return {"type": "transcript.text.done", "text": self._job.result().text}
 
-    def _gather(self, pieces: list[ChoiceDelta]) -> None:
-        for piece in pieces:
-            output = self._outputs[piece.index]
-            output.text += piece.text
-            output.token_ids += piece.tokens.ids
-            output.logprobs += piece.tokens.logprobs
-            if piece.finish_reason:
-                output.finish_reason = "cancelled" if piece.finish_reason == "abort" else "stop"
+    def _gather(self, deltas: list[ChoiceDelta]) -> None:
+        for delta in deltas:
+            output = self._outputs[delta.index]
+            output.text += delta.text
+            output.token_ids += delta.tokens.ids
+            output.logprobs += delta.tokens.logprobs
+            if delta.finish_reason:
+                output.finish_reason = "cancelled" if delta.finish_reason == "abort" else "stop"
 
     def _hand_over(self) -> list[pb.GenerateRequest]:
         """Gives the job the outputs of its requests, and returns its next ones."""

@@ -1,4 +1,4 @@
-"""What completions and chats have in common, on the way in and on the way out."""
+"""The base of completions and chats: their sampling options, usage and response envelope."""
 
 import time
 from abc import abstractmethod
@@ -20,6 +20,8 @@ _MAX_BIASES = 1 << 16
 
 
 class TextOperation(Operation):
+    """An operation that generates text. A subclass builds its requests and formats its choices."""
+
     model_kind = ModelKind.TEXT
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
@@ -37,24 +39,27 @@ class TextOperation(Operation):
 
     async def settle(self, requests: list[pb.GenerateRequest], scheduler: SchedulerClient) -> None:
         if self.model.has_encoder and self._base.output.prompt_token_ids:
-            # The scheduler would report the decoder's, so the exchange goes by these.
+            # The scheduler would report the decoder's prompt, so tokenize the encoder's here.
             for request in requests:
                 if not request.prompt.HasField("token_ids"):
                     token_ids = await scheduler.tokenize(request.prompt, self.tenant)
                     request.prompt.token_ids.CopyFrom(pb.TokenIds(ids=token_ids))
 
     @abstractmethod
-    def choice(self, piece: ChoiceDelta) -> Json | None:
-        """Unless streamed, a choice has one piece. None is a piece with nothing to show."""
+    def choice(self, delta: ChoiceDelta) -> Json | None:
+        """Formats a choice's new output, or returns None if there is nothing to show.
 
-    def whole(self, pieces: list[ChoiceDelta], exchange: Exchange) -> bytes:
-        choices = filter(None, map(self.choice, pieces))
+        If the answer is not streamed, this is called once for each choice, with all its output.
+        """
+
+    def whole(self, deltas: list[ChoiceDelta], exchange: Exchange) -> bytes:
+        choices = filter(None, map(self.choice, deltas))
         first = next(choices)
         answer = self._envelope([first]) | {"usage": self._usage(exchange)}
         return encode_with_list(answer, "choices", chain([first], choices))
 
-    def events(self, pieces: list[ChoiceDelta], exchange: Exchange) -> Iterator[Json]:
-        for choice in filter(None, map(self.choice, pieces)):
+    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> Iterator[Json]:
+        for choice in filter(None, map(self.choice, deltas)):
             chunk = self._envelope([choice])
             if self._has_running_usage:
                 chunk["usage"] = self._usage(exchange)
@@ -92,7 +97,7 @@ class TextOperation(Operation):
 
 
 def priority_of(priority: int) -> float:
-    """As in vLLM, lower goes first. Every whole number has its place between 0 and 1."""
+    """Maps vLLM's priority, where lower goes first, into (0, 1), where higher goes first."""
     return 0.5 - priority / (2 + 2 * abs(priority))
 
 

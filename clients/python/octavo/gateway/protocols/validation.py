@@ -51,7 +51,7 @@ class _FieldFilter:
         self._intended_names: dict[tuple[type[Body], str], str | None] = {}
 
     def filter(self, schema: type[Body], value: Any, path: _Path) -> Any:
-        """Leaves a value of the wrong type as it is, for pydantic to refuse."""
+        """Returns the readable fields. A value of the wrong type is left for pydantic to refuse."""
         if schema.may_be_text and isinstance(value, str):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
