@@ -1,8 +1,11 @@
 """Chooses the chat template and the limits for a chat, and has a renderer process run it."""
 
+import hashlib
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+
+import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
@@ -17,6 +20,8 @@ MAX_CPU_SECONDS = 10
 MAX_ADAPTER_CPU_SECONDS = 2
 # A template may write this many characters, and two more for each byte of the chat.
 MAX_ADDED_CHARS = 2 << 20
+# Larger chats have processes of their own, so that they cannot leave a short one without any.
+MAX_SHORT_CHAT_BYTES = 32 << 10
 
 # transformers uses a template of any other name only when a caller asks for it.
 _USED_NAMES = ("tool_use", "default")
@@ -38,7 +43,7 @@ class ChatRenderer:
         self, setup: RendererSetup, saved: str | Mapping[str, str] | None, override: str | None
     ) -> None:
         """`saved` is the model's template, or its named ones. `override` is the operator's."""
-        self._pool = RendererPool(setup)
+        self._short_pool, self._long_pool = RendererPool(setup), RendererPool(setup)
         self._saved = _used(saved if isinstance(saved, Mapping) else {"default": saved or ""})
         self._templates = {"default": override} if override else self._saved
         if override:
@@ -68,6 +73,11 @@ class ChatRenderer:
         """`image_token` is what the template writes for an image, if the chat has any."""
         if not (templates := self._templates_of(adapter)):
             raise OctavoError.invalid("prompt.chat", "the model has no chat template; send text")
+        expected = chat.template_sha256
+        if expected and expected != hashlib.sha256(self.source(adapter).encode()).digest():
+            field = "prompt.chat.template_sha256"
+            message = f"{field}: the chat template is another one now"
+            raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, field)
         data = (_without_image_files(chat) if image_token else chat).SerializeToString()
         job = RenderJob(
             templates,
@@ -76,7 +86,8 @@ class ChatRenderer:
             MAX_ADDED_CHARS + 2 * len(data),
             MAX_CPU_SECONDS if templates is self._templates else MAX_ADAPTER_CPU_SECONDS,
         )
-        return self._pool.render(job, data, cancelled)
+        pool = self._short_pool if len(data) <= MAX_SHORT_CHAT_BYTES else self._long_pool
+        return pool.render(job, data, cancelled)
 
     def _templates_of(self, adapter: Adapter | None) -> dict[str, str]:
         own = _used(adapter.chat_templates) if adapter else {}

@@ -1,6 +1,5 @@
 """Starts, reuses and stops the processes that render chat templates."""
 
-import json
 import os
 import signal
 import subprocess
@@ -8,18 +7,25 @@ import sys
 import threading
 import time
 import weakref
-from collections import deque
 from concurrent.futures import CancelledError
 from multiprocessing import Pipe
+from queue import Empty, LifoQueue
 
 import grpc
 import psutil
 
 from octavo_api.errors import OctavoError
 from scheduler_service.model.control_tokens import MarkedText
-from scheduler_service.model.renderer_protocol import RendererSetup, RenderJob, RenderResult
+from scheduler_service.model.renderer_protocol import (
+    RendererSetup,
+    RenderJob,
+    RenderResult,
+    pack,
+    unpack,
+)
 
-_MAX_IDLE_PROCESSES = 8
+# Most chats render in a millisecond, and starting a process takes a few hundred.
+_WAIT_FOR_IDLE_SECONDS = 0.05
 # A process that has grown past this is replaced, so that it leaves the next chat enough memory.
 _MAX_IDLE_BYTES = 128 << 20
 _MAX_REPLY_BYTES = 128 << 20
@@ -48,12 +54,13 @@ class _Renderer:
                 process_group=0,
             )
         self.stop = weakref.finalize(self, _stop, self.process)
+        self.usage = psutil.Process(self.process.pid)
         self._unsent = [setup]
 
     def render(
         self, job: RenderJob, chat: bytes, cancelled: threading.Event
     ) -> tuple[RenderResult, str]:
-        for message in (*self._unsent, json.dumps(job).encode(), chat):
+        for message in (*self._unsent, pack(job, chat)):
             self._connection.send_bytes(message)
         self._unsent = []
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
@@ -62,8 +69,8 @@ class _Renderer:
                 raise CancelledError
             if time.monotonic() > deadline:
                 raise TimeoutError
-        result = RenderResult(*json.loads(self._connection.recv_bytes(_MAX_REPLY_BYTES)))
-        return result, self._connection.recv_bytes(_MAX_REPLY_BYTES).decode()
+        fields, text = unpack(self._connection.recv_bytes(_MAX_REPLY_BYTES))
+        return RenderResult(*fields), text.decode()
 
 
 def _stop(process: subprocess.Popen[bytes]) -> int:
@@ -76,16 +83,16 @@ class RendererPool:
     """Gives each calling thread a process of its own, so the callers bound how many there are."""
 
     def __init__(self, setup: RendererSetup) -> None:
-        self._setup = json.dumps(setup).encode()
-        self._idle: deque[_Renderer] = deque(maxlen=_MAX_IDLE_PROCESSES)
+        self._setup = pack(setup)
+        self._idle = LifoQueue[_Renderer]()
 
     def render(self, job: RenderJob, chat: bytes, cancelled: threading.Event) -> MarkedText:
         """Blocks until the chat is rendered, or raises CancelledError once it is abandoned."""
         renderer = self._take()
         try:
             result, text = renderer.render(job, chat, cancelled)
-            if psutil.Process(renderer.process.pid).memory_info().rss <= _MAX_IDLE_BYTES:
-                self._idle.append(renderer)
+            if renderer.usage.memory_info().rss <= _MAX_IDLE_BYTES:
+                self._idle.put(renderer)
             else:
                 renderer.stop()
         except CancelledError:
@@ -104,8 +111,8 @@ class RendererPool:
     def _take(self) -> _Renderer:
         while True:
             try:
-                renderer = self._idle.pop()
-            except IndexError:
+                renderer = self._idle.get(timeout=_WAIT_FOR_IDLE_SECONDS)
+            except Empty:
                 return _Renderer(self._setup)
             if renderer.process.poll() is None:
                 return renderer

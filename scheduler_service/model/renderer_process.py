@@ -5,7 +5,6 @@ process it cannot hold the scheduler's GIL or memory, and the kernel can stop it
 """
 
 import importlib
-import json
 import resource
 import signal
 import sys
@@ -17,7 +16,13 @@ from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.model.chat_template import ChatError, ChatRendering, ChatTemplate
 from scheduler_service.model.control_tokens import ControlTokens, MarkedText, Quoter
 from scheduler_service.model.jinja_sandbox import OutputTooLargeError
-from scheduler_service.model.renderer_protocol import RendererSetup, RenderJob, RenderResult
+from scheduler_service.model.renderer_protocol import (
+    RendererSetup,
+    RenderJob,
+    RenderResult,
+    pack,
+    unpack,
+)
 
 MAX_MEMORY_BYTES = 384 << 20
 
@@ -90,16 +95,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _restrict_process()
     with suppress(EOFError, ConnectionError):  # The scheduler has gone.
-        templates = TemplateCache(RendererSetup(*json.loads(connection.recv_bytes())))
+        templates = TemplateCache(RendererSetup(*unpack(connection.recv_bytes())[0]))
         while True:
-            job = RenderJob(*json.loads(connection.recv_bytes()))
-            chat = pb.Chat.FromString(connection.recv_bytes())
+            fields, data = unpack(connection.recv_bytes())
+            job, chat = RenderJob(*fields), pb.Chat.FromString(data)
             # SIGPROF ends the process even in the middle of a call into C.
             signal.setitimer(signal.ITIMER_PROF, job.max_cpu_seconds)
             result, text = _answer(templates, job, chat)
             signal.setitimer(signal.ITIMER_PROF, 0)
-            connection.send_bytes(json.dumps(result).encode())
-            connection.send_bytes(text)
+            connection.send_bytes(pack(result, text))
 
 
 if __name__ == "__main__":

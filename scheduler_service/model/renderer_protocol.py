@@ -1,5 +1,6 @@
-"""The messages between the scheduler and a renderer process. Each travels as a JSON array."""
+"""The messages between the scheduler and a renderer process."""
 
+import json
 from typing import Any, NamedTuple
 
 
@@ -29,3 +30,14 @@ class RenderResult(NamedTuple):
     has_quotes: bool
     field: str = ""
     problem: str = ""
+
+
+def pack(message: RendererSetup | RenderJob | RenderResult, payload: bytes = b"") -> bytes:
+    """Makes a line of JSON, followed by the payload. One write wakes the reader only once."""
+    return b"%s\n%s" % (json.dumps(message).encode(), payload)
+
+
+def unpack(data: bytes) -> tuple[list[Any], bytes]:
+    """Returns a message's fields and its payload."""
+    line, _, payload = data.partition(b"\n")
+    return json.loads(line), payload

@@ -198,10 +198,16 @@ class Chat(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     TEMPLATE_VARIABLES_FIELD_NUMBER: _builtins.int
     CONTINUE_LAST_MESSAGE_FIELD_NUMBER: _builtins.int
+    TEMPLATE_SHA256_FIELD_NUMBER: _builtins.int
     template_variables: _builtins.str
     """A JSON object of variables for the template, or empty."""
     continue_last_message: _builtins.bool
     """The output continues the last message, and starts no new one."""
+    template_sha256: _builtins.bytes
+    """If set, the request fails with FAILED_PRECONDITION unless this is the SHA-256 of the
+    chat_template that GetModelInfo gives for its adapter. It lets a client keep what it has
+    learnt from a template, although an adapter can be replaced at any time.
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The turns so far, oldest first."""
@@ -219,10 +225,11 @@ class Chat(_message.Message):
         tools: _abc.Iterable[_builtins.str] | None = ...,
         template_variables: _builtins.str = ...,
         continue_last_message: _builtins.bool = ...,
+        template_sha256: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_last_message", b"continue_last_message", "messages", b"messages", "template_variables", b"template_variables", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_last_message", b"continue_last_message", "messages", b"messages", "template_sha256", b"template_sha256", "template_variables", b"template_variables", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,8 +1,9 @@
 """Templates run in processes of their own, within limits, and a bad one harms only its own chat."""
 
+import hashlib
 import json
 import threading
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,7 @@ import pytest
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from scheduler_service.adapter import Adapter
-from scheduler_service.model import chat_renderer
+from scheduler_service.model import chat_renderer, renderer_pool
 from scheduler_service.model.chat_renderer import ChatRenderer
 from scheduler_service.model.renderer_protocol import RendererSetup
 from tests.scheduler_service.model.chat_styles import STYLES, as_proto, said, tool
@@ -111,6 +112,39 @@ def test_an_abandoned_chat_has_its_process_ended():
     with pytest.raises(CancelledError):
         render(renderer, ENDLESS, cancelled=cancelled)
     assert not process.is_running()
+
+
+def test_a_short_chat_keeps_its_warm_process_while_a_long_one_renders():
+    before = set(psutil.Process().children())
+    renderer, cancelled = ChatRenderer(SETUP, TEXT, None), threading.Event()
+    renderer.warm_up()
+    (warm,) = set(psutil.Process().children()) - before
+    cancelled.set()
+    with pytest.raises(CancelledError):
+        render(renderer, ENDLESS, [tool(description="a" * 40_000)], cancelled)
+    assert render(renderer) == "Q"
+    assert set(psutil.Process().children()) - before == {warm}
+
+
+def test_a_burst_of_quick_chats_waits_for_the_warm_process(monkeypatch):
+    renderer = ChatRenderer(SETUP, TEXT, None)
+    renderer.warm_up()
+    before = set(psutil.Process().children())
+    monkeypatch.setattr(renderer_pool, "_WAIT_FOR_IDLE_SECONDS", 60)
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(render, [renderer] * 32)) == {"Q"}
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_chat_that_expects_another_template_is_refused(renderer):
+    def render_expecting(template):
+        digest = hashlib.sha256(template.encode()).digest()
+        chat = as_proto([said("user", "Q")], template_sha256=digest)
+        return renderer.render(chat, None, threading.Event()).text
+
+    assert render_expecting(renderer.source()) == "base Q"
+    with pytest.raises(OctavoError, match="another one now"):
+        render_expecting(TEXT)
 
 
 def test_a_process_gets_no_secrets_is_reused_and_is_replaced_if_it_dies(monkeypatch):
