@@ -1,4 +1,4 @@
-"""From a checked request to what the planner and the worker need for it."""
+"""Turns a validated request into an engine request, which the planner and the worker can run."""
 
 import secrets
 from array import array
@@ -31,8 +31,10 @@ from scheduler_service.output.sequence_output import end_ids_of
 
 
 class EngineRequest(NamedTuple):
+    """A tokenised request. `first` is the sequence that holds the prompt."""
+
     first: Sequence
-    attachment: worker_pb2.AttachRequest | None  # the worker must have it before `first` starts
+    attachment: worker_pb2.AttachRequest | None  # The worker must have this before `first` starts.
     num_public_tokens: int
     media: Media | None = None
 
@@ -46,7 +48,7 @@ class EngineRequest(NamedTuple):
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
 
     def adapter_fits(self, capacity: worker_pb2.AdapterCapacity) -> bool:
-        """A smaller worker may have joined since the adapter was checked."""
+        """Checks the adapter against a worker, which may have joined after validation."""
         adapter = self.first.adapter
         most = min(capacity.num_host_pages, capacity.num_device_pages)
         return not adapter or adapter.num_pages <= most
@@ -71,10 +73,12 @@ def make_engine_request(
         blocks.encoder_digest, decoder_mark = encoder_digests(request.encoder, encoding)
         blocks.num_encoder_tokens = encoding.num_tokens
         marks[0] = marks.get(0, b"") + b"c" + decoder_mark
-    # Under a salt of its own, a request shares blocks only among its sequences and across pauses.
+    # With prefix caching off, a random salt lets a request share blocks only among its own
+    # sequences, and across preemptions.
     blocks.cache_salt = kv_options.cache_salt if has_block_reuse else secrets.token_hex()
     blocks.retention_ranges = retention_ranges(kv_options, len(token_ids))
-    # Marks are the tenant's own, whatever the tokens.
+    # End the public prefix at the first position with extra hash keys (images, prompt embeddings).
+    # Those blocks are never shared across tenants.
     num_public_tokens = min([num_public_tokens * has_block_reuse, *marks])
     sampling = resolve_sampling(request.sampling, model.vocab_size)
     if request.resume.HasField("origin"):
@@ -132,7 +136,8 @@ def _options(
     )
     options.scores_prompt = request.output.prompt_logprobs or request.output.context_logits
     if width := beam_width(request.sampling):
-        # As in transformers: enough that the beams can go on though every ending is among them.
+        # As in transformers, there are enough candidates to go on even if every ending is among
+        # them.
         per_beam = max(2, 1 + len(_enders(request, model)) + len(request.stop_words))
         options.num_candidates = min(per_beam * width, MAX_CANDIDATES)
     return options
@@ -155,7 +160,7 @@ def _attachment(
 def _marks(
     request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel
 ) -> dict[int, bytes]:
-    """By place in the prompt, all besides a token's id that its KV and later KV depend on."""
+    """Returns the extra hash keys by position: all that KV depends on besides the token ids."""
     marks: dict[int, bytes] = defaultdict(bytes)
     tuning = request.prompt_tuning
     if table := memoryview(tuning.embedding_table):
@@ -170,7 +175,7 @@ def _marks(
     for place, extra_id in enumerate(tuning.extra_ids):
         if extra_id:
             marks[place] += b"x" + extra_id.to_bytes(8, "little")
-    # Only a jump is marked: the positions after it follow.
+    # Only a jump in the positions needs a key, since those after it follow from it.
     positions = np.array(request.position_ids, np.int32)
     for place in np.flatnonzero(np.diff(positions, prepend=-1) != 1).tolist():
         marks[place] += b"p" + pack_ints([positions[place]])

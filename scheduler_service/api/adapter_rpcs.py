@@ -30,7 +30,8 @@ class AdapterRpcs:
             async for message in messages:
                 has_other_owners = message.tenants and set(message.tenants) != set(first.tenants)
                 if has_other_owners or message.is_public > first.is_public:
-                    # Ignoring them would give the adapter an audience that was not asked for.
+                    # Ignoring later owners would open the adapter to tenants that were not asked
+                    # for.
                     raise OctavoError.invalid("tenants", "must be given in the first message")
                 for file in message.files:
                     yield file

@@ -1,4 +1,4 @@
-"""Many requests on one stream. A step's tokens for all of them go out in one message."""
+"""The Multiplex RPC, which sends a step's tokens for many requests in one message."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -12,13 +12,15 @@ from octavo_api.v1 import request_pb2, response_pb2
 from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.output.request_state import RESPONSE_BYTES, RequestState
 
-# With RESPONSE_BYTES, it keeps a message under a default client's 4 MiB.
+# Together with RESPONSE_BYTES, this keeps a message under a default client's 4 MiB.
 _MAX_MESSAGE_RESPONSES = 1024
 # With this many refusals unread, the stream stops reading requests.
 _MAX_UNSENT_REFUSALS = 1024
 
 
 class MultiplexSession:
+    """Serves one multiplexed stream. Each request on it is known by the client's tag."""
+
     def __init__(self, inputs: InputProcessor) -> None:
         self._inputs = inputs
         self._open: dict[int, RequestState] = {}
@@ -54,7 +56,7 @@ class MultiplexSession:
                 if error := self._start(start):
                     await self._refusals.put(pb.TaggedResponse(tag=start.tag, error=error))
                     self._changed.set()
-                # A large batch must not keep the planner from its worker.
+                # Yielding here keeps a large batch of requests from delaying the workers' steps.
                 await asyncio.sleep(0)
             for tag in self._open.keys() & message.cancel_tags:
                 self._open[tag].finish(response_pb2.FINISH_REASON_CANCELLED)
@@ -68,7 +70,8 @@ class MultiplexSession:
             error = OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "tag").to_proto()
             error.is_duplicate_tag = True
             return error
-        # A part of a message keeps the whole alive, and only the part is counted as open.
+        # A reference to part of a message would keep all of it in memory, while only the part
+        # counts against max_open_bytes.
         request = request_pb2.GenerateRequest()
         request.CopyFrom(start.request)
         try:

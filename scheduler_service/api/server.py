@@ -1,4 +1,4 @@
-"""The scheduler process."""
+"""The scheduler process: it wires the service's parts together, starts them and drains them."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ from scheduler_service.peft.store.library import AdapterLibrary
 from scheduler_service.telemetry.metrics import Metrics
 from scheduler_service.telemetry.requests import RequestTelemetry
 
-# Long enough for open calls to send their errors.
+# This is long enough for open calls to send their errors.
 _SHUTDOWN_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ async def _register_folder(folder: Path, library: AdapterLibrary, fleet: Fleet) 
             raise StartupError(f"cannot use --adapter-dir: {error}") from None
         if not fleet.changed.is_set():
             break
-        # Sound adapters were skipped if the worker was away. Stored ones are not converted again.
+        # Valid adapters were skipped if the worker was away. Stored ones are not converted again.
         await _wait_until_live(fleet)
     logger.info("registered %d adapters from %s", len(names), folder)
     for name in names:

@@ -77,7 +77,7 @@ class ExecutorServicer(AdapterRpcs):
                 while state.has_response or not state.has_ended:
                     has_output.clear()
                     if state.has_response:
-                        # A first token goes at once.
+                        # A first token skips the throttle, which would add to its TTFT.
                         if state.local.num_generated > 1:
                             await self._write_throttle.wait()
                         response = GenerateResponse()

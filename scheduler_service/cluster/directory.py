@@ -1,4 +1,4 @@
-"""Advertises this scheduler in Redis, reads the others' adverts, and takes its share of workers."""
+"""Advertises this scheduler in Redis, reads the other adverts, and takes its share of workers."""
 
 import asyncio
 import logging
@@ -18,14 +18,18 @@ from scheduler_service.model.traits import mismatch
 _MAX_ADAPTERS = 256
 # Adverts lag, so a worker is given up only when this many rounds in a row call for it.
 _ROUNDS_TO_GIVE_UP = 3
-# After so many, a worker that its rightful holder has not taken is anyone's.
+# After this many rounds, any scheduler may lease a worker that its intended holder has not.
 _ROUNDS_TO_CLAIM = 10
 
 logger = logging.getLogger(__name__)
 
 
 class Directory:
-    """Without Redis it wants every worker that it knows of, and the leases settle who gets it."""
+    """Decides which workers to lease, and which schedulers are peers.
+
+    While Redis is away, the scheduler wants every worker that it knows of, and the workers' leases
+    settle who gets each.
+    """
 
     def __init__(
         self,
@@ -36,14 +40,15 @@ class Directory:
         on_peers: Callable[[list[Advert]], None],
         can_serve: Callable[[], bool],
     ) -> None:
-        self.strangers: dict[str, str] = {}  # schedulers of other models, with how they differ
+        # This maps each scheduler of another model to how it differs.
+        self.strangers: dict[str, str] = {}
         self._advert_store = advert_store
         self._own = own
         self._worker_pool = worker_pool
         self._model_info = model_info
         self._on_peers = on_peers
         self._can_serve = can_serve
-        # Each is kept until it would have expired, so that an emptied Redis changes nothing.
+        # Each advert is kept until it would have expired, so that an emptied Redis changes nothing.
         self._seen: dict[tuple[str, str], tuple[Advert, float]] = {}
         self._rounds_astray: dict[str, int] = {}
 
@@ -80,6 +85,7 @@ class Directory:
         return advert
 
     async def _exchange(self) -> bool:
+        """Posts this scheduler's advert and reads all others. Returns False if Redis is away."""
         async with self._advert_store.visit():
             now = await self._advert_store.post("schedulers", self._advert())
             for role in ("workers", "schedulers"):
@@ -100,7 +106,7 @@ class Directory:
                 others.append(advert)
         peers = self._sort_out(others)
         for advert in peers if self._model_info.traits else others:
-            # Those on sockets belong to an `octavo serve`, and go when it does.
+            # Workers on Unix sockets belong to an `octavo serve`, and end when it does.
             held = (w.address for w in advert.workers if not w.address.startswith("unix:"))
             addresses.update(address for address in held if is_reachable(address, advert.host))
         self._worker_pool.list_advertised(addresses)
@@ -108,6 +114,7 @@ class Directory:
         self._take_share([peer for peer in peers if not peer.is_leaving], is_current)
 
     def _sort_out(self, others: list[Advert]) -> list[Advert]:
+        """Returns the schedulers that serve the same model, and records how the others differ."""
         if not (traits := self._model_info.peer_traits):
             return []
         strangers = {a.address: problem for a in others if (problem := mismatch(a.traits, traits))}
@@ -121,13 +128,14 @@ class Directory:
         roles = {a: m.info.role or "both" for a, m in self._worker_pool.all.items() if m.info}
         owners = share_out([self._advert(), *peers], roles) if is_current else {}
         holders = {worker.address: peer.address for peer in peers for worker in peer.workers}
-        # With nowhere to send a request, it does not wait for a dead peer's advert to expire.
+        # A scheduler with nowhere to send a request does not wait for a dead peer's advert to
+        # expire.
         wants_all = not (is_current and peers and self._can_serve())
         astray, self._rounds_astray = self._rounds_astray, {}
         for address, worker in self._worker_pool.all.items():
             worker.holder = holders.get(address, "")
             is_ours = owners.get(address, self._own.name) == self._own.name
-            # One that has yet to be checked may be another's share.
+            # A worker that has not been checked yet may be in another scheduler's share.
             worker.is_wanted = wants_all or (is_ours and address in owners)
             engine = worker.engine
             if is_ours or worker.holder or (engine and engine.is_draining):
@@ -146,7 +154,7 @@ def _adapters_of(engine: EngineDriver) -> list[str]:
 
 
 def _as_seen_from_here(peer: Advert) -> Advert:
-    """Another machine's loopback workers are not ours of the same address."""
+    """Renames another machine's loopback workers, which are not ours even at the same address."""
 
     def rename(address: str) -> str:
         return address if is_reachable(address, peer.host) else f"{peer.host}/{address}"

@@ -1,4 +1,4 @@
-"""The workers and peers of one scheduler, as its requests see them."""
+"""The workers and peers of one scheduler, behind the interface that its RPCs use."""
 
 import asyncio
 import logging
@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 
 class Fleet:
+    """Runs an engine for each leased worker, and passes requests to the dispatcher."""
+
     def __init__(
         self,
         fleet_settings: FleetSettings,
@@ -43,7 +45,7 @@ class Fleet:
         credentials: Credentials,
     ) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
-        self.changed = asyncio.Event()  # set when a worker comes or goes
+        self.changed = asyncio.Event()  # This is set when a worker comes or goes.
         self.events = EventFeed()
         self.stats = StatsLog(settings)
         self._settings = settings
@@ -116,7 +118,7 @@ class Fleet:
             engine.reset_prefix_cache()
 
     def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
-        """What fits every live worker."""
+        """Returns the adapter capacity that every live worker has."""
         if not self._served().infos[0].HasField("adapters"):
             message = "lora: adapters are off; the worker was started with --no-adapters"
             raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, "lora")
@@ -142,7 +144,7 @@ class Fleet:
         return self._peers.status() if self._peers else []
 
     async def say_goodbye(self) -> None:
-        """Once it drains. Its peers then need not wait for its advert to expire."""
+        """Advertises that the scheduler is draining, so that peers need not wait for an expiry."""
         if self._peers:
             await self._peers.directory.announce()
 
@@ -175,6 +177,7 @@ class Fleet:
         stub: "WorkerAsyncStub",
         bulk_stub: "WorkerAsyncStub",
     ) -> None:
+        """Runs an engine for one lease, and hands its requests on if the worker dies."""
         address, info, pool = worker.address, worker.info, self._dispatcher.router.own
         assert info
         logger.info("leased worker %s (%s)", address, info.device_name)

@@ -1,4 +1,4 @@
-"""Another scheduler of the same model, and its workers as the router sees them."""
+"""A peer, which is another scheduler of the same model, and its workers as routing targets."""
 
 import asyncio
 import time
@@ -23,9 +23,11 @@ _FORGET_SECONDS = 30.0
 
 
 class RemoteWorker:
+    """A peer's worker. What is known of it comes from adverts and KV events, and lags a little."""
+
     def __init__(self, peer: "Peer", name: str, index: KvIndex) -> None:
-        self.name = name  # in the index
-        self.num_requests = 0  # as last reported, and those sent since
+        self.name = name  # This is its name in the KV index.
+        self.num_requests = 0  # This counts those last reported, and those relayed since.
         self.max_batch_size = 0
         self.adapters: set[str] = set()
         self._peer = peer
@@ -42,14 +44,14 @@ class RemoteWorker:
         return digest[:ADAPTER_NAME_CHARS] in self.adapters
 
     def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
-        """The peer chooses among its workers again, by what it knows better."""
+        """Relays a request. The peer routes it again, with its fresher view of its workers."""
         self.num_requests += 1
         self._peer.num_relayed += 1
         self._peer.relay.submit(state, engine_request)
 
 
 class Peer:
-    """Its adverts tell of its workers. While none comes, it is asked directly."""
+    """Tracks a peer's workers through its adverts, or through GetStatus while it has no advert."""
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Peer:
     ) -> None:
         self.advert = advert
         self.is_advertised = True
-        self.problem = ""  # while it has one, it gets no requests
+        self.problem = ""  # A peer with a problem gets no requests.
         self.num_relayed = 0
         self.workers: dict[str, RemoteWorker] = {}
         self._pool = pool
@@ -86,7 +88,7 @@ class Peer:
         )
 
     async def run(self) -> None:
-        """Returns when the peer is gone."""
+        """Watches the peer, and returns once it is gone."""
         last_heard = time.monotonic()
         try:
             while time.monotonic() < last_heard + _FORGET_SECONDS:
@@ -122,7 +124,7 @@ class Peer:
         return True
 
     def _suspend(self) -> None:
-        """Until it is next heard from."""
+        """Stops relaying requests to the peer until it is next heard from."""
         self.problem = "it did not take its last request"
 
     def _set_workers(self, loads: Iterable[WorkerLoad]) -> None:

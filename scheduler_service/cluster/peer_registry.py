@@ -1,4 +1,4 @@
-"""Keeps track of the peers, and of what their workers have cached."""
+"""The peer registry: which schedulers are peers, and what their workers have cached."""
 
 import asyncio
 import logging
@@ -54,13 +54,13 @@ class PeerRegistry:
         self._pool = dispatcher.router.remote
         self._on_change = on_change
         self._was_live = False
-        self._peers: dict[str, Peer] = {}  # by name
+        self._peers: dict[str, Peer] = {}  # Peers are keyed by name.
         self._tasks = asyncio.TaskGroup()
 
     def status(self) -> list[PeerStatus]:
         strangers = self.directory.strangers.items()
         return [
-            # Of those at one address, the latest.
+            # A restarted peer has a new name, so only the latest at each address is shown.
             *{peer.advert.address: peer.status() for peer in self._peers.values()}.values(),
             *(PeerStatus(address=address, problem=problem) for address, problem in strangers),
         ]
@@ -103,7 +103,8 @@ class PeerRegistry:
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
             try:
-                # A snapshot takes long to apply, and must not keep the planner from its workers.
+                # A snapshot takes long to apply, so a thread keeps it from delaying the workers'
+                # steps.
                 hints = await asyncio.to_thread(self._read_hints, workers.keys())
             except OctavoError:  # The directory logs that Redis is away.
                 await asyncio.sleep(backoff.next_pause())

@@ -1,4 +1,4 @@
-"""One multiplexed stream to a peer, for all the requests that are passed to it."""
+"""Relays requests to a peer scheduler, all on one multiplexed stream."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
 
 _Stream = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
-# Is told of a request that the peer refused, failed or took with it.
+# This is called with a request that the peer refused or failed, or that was lost with the peer.
 OnError = Callable[[RequestState, EngineRequest, OctavoError], None]
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class _OpenRequest:
 
 
 class Relay:
-    """What waits to be sent is bounded by the open requests and their callbacks."""
+    """The stream to one peer. The open requests and their callbacks bound what waits to be sent."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Relay:
         self._starts[tag] = pb.TaggedRequest(tag=tag, request=state.request)
         request = self._starts[tag].request
         request.traceparent = state.traceparent or request.traceparent
-        # Names were settled here, and may mean something else there.
+        # These names were resolved here, and may mean something else to the peer.
         request.is_relayed, request.request_id, request.model = True, "", ""
         adapter, origin = engine_request.first.adapter, request.resume.origin
         if adapter and not (has_logits(request) or request.lora.files or origin.adapter_digest):
@@ -103,7 +103,7 @@ class Relay:
         self._has_outgoing.set()
 
     def reset(self, problem: str) -> None:
-        """Ends the stream and hands back its requests. The next one opens another."""
+        """Ends the stream and hands its requests back. The next request opens a new stream."""
         if self._task:
             self._task.cancel()
         requests, self._open, self._task = self._open, {}, None
@@ -142,7 +142,7 @@ class Relay:
                 await stream.write(message)
 
     def _take_outgoing(self) -> Iterator[Mail]:
-        """Not one queue, since a start that is cancelled before it is sent must leave it."""
+        """Yields what is due. Starts are kept apart so that a cancel can withdraw an unsent one."""
         while self._cancels:
             yield self._cancels.pop()
         while self._answers:

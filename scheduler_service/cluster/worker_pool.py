@@ -1,4 +1,4 @@
-"""The workers that this scheduler knows of. It checks each, and leases those that it wants."""
+"""The worker pool: it checks each known worker, and leases those that this scheduler wants."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = (0.05, 0.2)
-_MAX_TRIES_PER_SECOND = 100  # over all workers
+_MAX_TRIES_PER_SECOND = 100  # This limits the attempts over all workers.
 _INFO_TIMEOUT_SECONDS = 20
 _LEASE_TIMEOUT_SECONDS = 120
 _MAX_WORKERS = 4096
@@ -35,13 +35,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class KnownWorker:
+    """A worker that the settings or Redis have named, whether or not this scheduler holds it."""
+
     address: str
     is_static: bool
-    is_listed: bool = True  # in the settings or in Redis
+    is_listed: bool = True  # The settings or Redis name it now.
     is_wanted: bool = True
-    info: worker_pb2.GetInfoResponse | None = None  # while it answers, and matches
+    info: worker_pb2.GetInfoResponse | None = None  # This is set while it answers and matches.
     engine: EngineDriver | None = None
-    holder: str = ""  # the address of the peer that says it has it
+    holder: str = ""  # This is the address of the peer that advertises holding it.
     problem: str = ""
 
     def status(self) -> executor_pb2.WorkerStatus:
@@ -52,7 +54,7 @@ class KnownWorker:
         return status
 
 
-# Runs a lease to its end. The stubs are for steps and for bulk data.
+# This runs a lease to its end. The first stub is for steps, and the second for bulk data.
 Drive = Callable[
     [KnownWorker, worker_pb2.LeaseResponse, "WorkerAsyncStub", "WorkerAsyncStub"], Awaitable[None]
 ]
@@ -88,9 +90,9 @@ class WorkerPool:
             raise errors.exceptions[0] from None
 
     def list_advertised(self, addresses: set[str]) -> None:
-        """One that is no longer listed stays for as long as it answers."""
+        """Adds the workers that Redis lists. One that it stops listing stays while it answers."""
         if self._has_static and not self._model_info.model:
-            return  # The model is that of the workers that were asked for by address.
+            return  # The workers that the settings name decide the model.
         for worker in self.all.values():
             worker.is_listed = worker.is_static or worker.address in addresses
         for address in sorted(addresses - self.all.keys())[: _MAX_WORKERS - len(self.all)]:
@@ -109,7 +111,8 @@ class WorkerPool:
                     await self._try(worker, stub, bulk_stub)
                 except (grpc.RpcError, MismatchError) as error:
                     code = error.code() if isinstance(error, grpc.RpcError) else None
-                    if code != grpc.StatusCode.FAILED_PRECONDITION:  # which is another's lease
+                    # Another's lease gives this code.
+                    if code != grpc.StatusCode.FAILED_PRECONDITION:
                         self._set_info(worker, None)
                         if code and not worker.is_listed:
                             logger.info("worker %s has left", worker.address)

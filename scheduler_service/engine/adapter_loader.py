@@ -19,7 +19,7 @@ from scheduler_service.peft.cache.cache import AdapterCache, Load
 if TYPE_CHECKING:
     from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
 
-# Small enough that copying one does not hold up the planner.
+# A chunk is small enough that copying it does not delay a step.
 _CHUNK_BYTES = 1 << 20
 _MAX_PREFETCHES = 4096
 # A load that hangs would keep its pages, and its requests waiting, for ever.
@@ -33,9 +33,10 @@ class _StoredFileError(Exception):
 
 
 class AdapterLoader:
-    """Its calls wait for their connection, which may come back later than the step stream's.
+    """Copies adapters from the store to the worker's host cache, and from there to its device.
 
-    If the worker is really lost, the step stream ends and the loader is closed.
+    Its calls wait for their connection, which may come back later than the step stream's. If the
+    worker is really lost, the step stream ends and the loader is closed.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class AdapterLoader:
             self._spawn(self._run(load))
 
     def prefetch(self, adapter: Adapter) -> None:
-        """Loads it into spare host pages, one adapter at a time so that requests come first."""
+        """Loads an adapter into spare host pages, one at a time so that requests go first."""
         self._prefetches.append(adapter)
         if not self._is_prefetching:
             self._is_prefetching = True
@@ -105,7 +106,7 @@ class AdapterLoader:
             else:
                 async with self._put_turns:
                     await self._put(load)
-        except Exception as cause:  # Whatever it is, the requests must not wait for ever.
+        except Exception as cause:  # Whatever the error is, the requests must not wait for ever.
             error = _failure(load.adapter, cause)
             logger.error("%s", error)
             for sequence in self.cache.fail_load(load):
@@ -135,7 +136,7 @@ class AdapterLoader:
 
 
 async def _read_checked(adapter: Adapter) -> AsyncIterator[bytes]:
-    """Raises before the last chunk if the disk has changed the file, so the worker drops it."""
+    """Yields a stored file. If it is damaged, this raises before the last chunk is sent."""
     digest, num_left = hashlib.sha256(), adapter.num_bytes
     with await asyncio.to_thread(adapter.path.open, "rb") as file:
 
@@ -155,7 +156,7 @@ async def _read_checked(adapter: Adapter) -> AsyncIterator[bytes]:
 def _failure(adapter: Adapter, cause: Exception) -> OctavoError:
     code, reason = grpc.StatusCode.INTERNAL, str(cause)
     if isinstance(cause, OSError):
-        # Without the path, which is no business of a remote caller's.
+        # The message leaves out the path, which a remote caller should not learn.
         reason = f"its stored file cannot be read ({cause.strerror})"
     if isinstance(cause, FileNotFoundError | _StoredFileError):
         code, reason = grpc.StatusCode.DATA_LOSS, f"{reason}; add it again"

@@ -1,4 +1,4 @@
-"""Beam search. Each beam is a steered sequence, whose row returns its best next tokens."""
+"""Beam search. Each beam is a sequence with host-chosen tokens, whose row returns candidates."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -16,14 +16,14 @@ from scheduler_service.output.decoding import Decoding
 from scheduler_service.output.logits import LogitsQueue
 from scheduler_service.output.sequence_output import Details, Output
 
-# Values of SamplingConfig.early_stopping.
+# These are values of SamplingConfig.early_stopping.
 _STOPS_WHEN_UNLIKELY, _STOPS_WHEN_FULL = 0, 1
 
 _score = attrgetter("score")
 
 
 def beam_width(config: request_pb2.SamplingConfig) -> int:
-    """The most beams at once, or 0 if this is no beam search."""
+    """Returns the most beams that run at once, or 0 if the request is not a beam search."""
     width = max(config.beam_width, 1, *config.beam_widths)
     is_asked = config.mode == request_pb2.DECODING_MODE_BEAM_SEARCH or config.beam_widths
     return width if width > 1 or is_asked else 0
@@ -45,9 +45,9 @@ class _Candidate(NamedTuple):
 
 
 class BeamSearch(Decoding):
-    """A round ends when every live beam has reported, whichever steps they ran in.
+    """Runs a beam search in rounds, each of which ends when every live beam has its candidates.
 
-    So a beam that is paused, or has no slot at first, delays the search and changes nothing.
+    The beams may run in different steps, so preempting one delays the search and changes no result.
     """
 
     def __init__(
@@ -67,8 +67,8 @@ class BeamSearch(Decoding):
         self._max_tokens = max_tokens
         self._num_rounds = 0
         self._empty = output.copy()
-        self._beams = [_Beam(output, 0.0)]  # the live ones, by index
-        self._finished: list[_Beam] = []  # best first
+        self._beams = [_Beam(output, 0.0)]  # These are the live beams, by index.
+        self._finished: list[_Beam] = []  # The best comes first.
         self._shown: list[_Beam] = []
         self._reports: dict[Sequence, Progress] = {}
 
@@ -86,7 +86,7 @@ class BeamSearch(Decoding):
             self._go_on(chosen)
             self._show(self._beams)
         else:
-            # Without any ending, the beams that ran out of tokens are all that there is to give.
+            # If no beam has finished, those that had no allowed token are all that can be returned.
             self._beams = [] if self._finished else self._beams
             self.finish(pb.FINISH_REASON_NO_TOKEN_ALLOWED)
         self._reports = {}
@@ -97,7 +97,7 @@ class BeamSearch(Decoding):
             beam.output.finish(reason)
             self._add_finished(beam)
         self._beams = []
-        # If too few beams were ever possible, the other places are empty.
+        # If too few beams were ever possible, the remaining outputs are empty.
         self._empty.finish(reason)
         self._show(self._finished + [_Beam(self._empty, -inf)] * self._num_returned)
         if self._logits is not None:
@@ -111,7 +111,10 @@ class BeamSearch(Decoding):
         del self.unsent[index]
 
     def _choose(self) -> list[tuple[_Candidate, _Beam]]:
-        """The beams that go on, best first. One that ends is kept if it ranks within the width."""
+        """Returns the beams that go on, best first.
+
+        One that ends is kept if it is within the width.
+        """
         width = self._widths[min(self._num_rounds, len(self._widths) - 1)]
         chosen: list[tuple[_Candidate, _Beam]] = []
         for rank, candidate in enumerate(self._candidates()):
@@ -169,7 +172,7 @@ class BeamSearch(Decoding):
         children = defaultdict(list)
         for index, (candidate, _) in enumerate(chosen):
             children[candidate.parent].append((index, candidate.token_id))
-        # The childless go first, so that their slots are there for the forks.
+        # Beams without children are removed first, which frees their slots for the forks.
         for sequence in [sequence for sequence in self.live if sequence not in children]:
             self._remove(sequence)
         live = {}
@@ -180,7 +183,7 @@ class BeamSearch(Decoding):
                 live[index] = sequence
         self.live = {live[index]: index for index in sorted(live)}
         self._beams = [beam for _, beam in chosen]
-        # The best beam keeps the room for those that later rounds will add.
+        # The best beam reserves room for the beams that later rounds will add.
         live[0].width += max([len(live), *self._widths[self._num_rounds :]]) - len(live)
 
     def _show(self, beams: list[_Beam]) -> None:

@@ -13,7 +13,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Backlog:
-    """The bytes of logits that one tenant's requests keep, under a limit that tenants share."""
+    """Counts the bytes of one tenant's unread logits, against a limit that all tenants share."""
 
     def __init__(self, limit: int) -> None:
         self.quota = TenantQuota(limit)
@@ -31,7 +31,7 @@ class Backlog:
 
 class LogitsQueue:
     def __init__(self, backlog: Backlog, width: int, field: str = "logits") -> None:
-        """`field` is where in a response they go."""
+        """`width` is the length of a row, and `field` is the field of a response that gets them."""
         self._field = field
         self.row_bytes = 4 * width
         self._backlog = backlog
@@ -49,12 +49,12 @@ class LogitsQueue:
         self._adjust(num_bytes)
 
     def put(self, index: int | None, rows: bytes) -> None:
-        """Of a sequence, or with no index of the prompt. The caller has reserved the room."""
+        """Queues a sequence's rows, or the prompt's if `index` is None. Call `reserve` first."""
         size, view = max(_CHUNK_BYTES // self.row_bytes, 1) * self.row_bytes, memoryview(rows)
         self.chunks += ((index, view[start : start + size]) for start in range(0, len(rows), size))
 
     def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
-        """Moves one chunk, and more while they total under the limit. Returns their size."""
+        """Moves chunks into the response until they reach the limit, and returns their size."""
         num_bytes = 0
         while self.chunks and num_bytes < max_bytes:
             index, data = self.chunks.popleft()

@@ -1,4 +1,4 @@
-"""What a request asks to know of its prompt."""
+"""The outputs that describe a prompt: its token ids, log-probabilities and logits."""
 
 from array import array
 
@@ -12,7 +12,7 @@ from scheduler_service.output.sequence_output import LogprobQueue
 
 
 class PromptScores:
-    """Kept with the request, so that chunks and pauses neither lose nor repeat an entry."""
+    """Collects a prompt's scores, so that chunked prefill and preemption lose and repeat none."""
 
     def __init__(
         self, config: request_pb2.OutputConfig, prompt: "array[int]", logits: LogitsQueue
@@ -27,7 +27,7 @@ class PromptScores:
         return bool(self._unsent_ids or self._logprobs.values)
 
     def skip(self, sequence: Sequence, resume: request_pb2.Resume) -> None:
-        """Leaves out what the client has."""
+        """Leaves out the entries that a resuming client has already received."""
         del self._unsent_ids[: resume.num_prompt_token_ids]
         if sequence.num_scored is not None and resume.num_prompt_logprobs:
             sequence.num_scored = resume.num_prompt_logprobs
@@ -37,7 +37,7 @@ class PromptScores:
     def accept(self, sequence: Sequence, row: worker_pb2.RowOutput) -> None:
         if sequence.num_scored is None:
             return
-        # After a pause, a chunk may start before where the last one ended.
+        # After a preemption, a chunk may start before the point where the last one ended.
         num_old = sequence.num_scored - row.first_scored
         if self._wants_logprobs:
             queue, top = self._logprobs, row.prompt_top
@@ -52,7 +52,7 @@ class PromptScores:
             stop_scoring(sequence)
 
     def move(self, response: pb.GenerateResponse, max_tokens: int) -> int:
-        """Returns how many tokens' worth it moved."""
+        """Moves unsent entries into the response, and returns how many tokens they cover."""
         count = min(max(len(self._unsent_ids), len(self._logprobs.values)), max_tokens)
         response.prompt_token_ids.extend(self._unsent_ids[:count])
         del self._unsent_ids[:count]

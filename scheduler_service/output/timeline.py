@@ -1,4 +1,4 @@
-"""When things happened to a request."""
+"""The times and step numbers of a request's stages, from which TTFT and other metrics follow."""
 
 import time
 from dataclasses import dataclass, field

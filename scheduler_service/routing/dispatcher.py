@@ -1,4 +1,4 @@
-"""Sends each request where the router says, and again when that place is lost."""
+"""Sends each request to the worker that the router picks, and again if that worker is lost."""
 
 from collections.abc import Callable
 from weakref import WeakSet
@@ -21,7 +21,7 @@ from scheduler_service.routing.router import Router, Target, TargetPool
 
 # The field of an error that says that the lost worker was at work on the request.
 _SUSPECT = "is_relayed"
-# The peer may be full, or lack an adapter that this scheduler has.
+# These refusals may not apply here: the peer may be full, or lack an adapter that is stored here.
 _PEERS_OWN_REFUSALS = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)
 
 
@@ -47,7 +47,7 @@ class Dispatcher:
         self._model_info = model_info
         self._settings = settings
         self._unavailable = unavailable
-        self._refused: WeakSet[RequestState] = WeakSet()  # by a peer
+        self._refused: WeakSet[RequestState] = WeakSet()  # A peer has refused these.
 
     @property
     def is_live(self) -> bool:
@@ -77,7 +77,7 @@ class Dispatcher:
     def displace(self, requests: list[Displaced], reason: str) -> None:
         """Takes the requests of a lost worker."""
         if not self.router.own.is_live:
-            # The scheduler that passed one here can look further, and counts its losses.
+            # The scheduler that relayed a request has other workers to try, and counts its losses.
             for state, _, is_suspect in requests:
                 if state.request.is_relayed:
                     field = _SUSPECT if is_suspect else ""
@@ -106,14 +106,15 @@ class Dispatcher:
             return False
         if request.ByteSize() > MAX_REQUEST_BYTES:
             return False
-        # A relay cannot slow a sequence for the reader of its logits, and a pin is ended here.
+        # A relay cannot hold a sequence for a slow reader of logits, and a client unpins its blocks
+        # here.
         is_better_here = has_logits(request) or request.kv_cache.pin_ms or request.lora.files
         # Only the scheduler that made a hold can claim it.
         is_tied_here = request.request_type or state.has_started or state in self._refused
         return not ((is_better_here or is_tied_here) and self.router.own.is_live)
 
     def _renew(self, engine_request: EngineRequest, request: GenerateRequest) -> EngineRequest:
-        """For a request that starts again from what its client has seen."""
+        """Rebuilds the engine request of one that restarts from what its client has received."""
         first, model, has_reuse = (
             engine_request.first,
             self._model_info.model,
@@ -144,7 +145,7 @@ class Dispatcher:
         if target := self.router.obvious_choice(may_relay, among):
             return target
         first, size = engine_request.first, self._model_info.tokens_per_block
-        # The sequence keeps these hashes, so the planner need not make them.
+        # The sequence keeps these hashes, so the planner need not compute them again.
         blocks, count = first.blocks, (first.num_prompt_tokens - 1) // size
         blocks.num_public_blocks = engine_request.num_public_tokens // size
         blocks.extend_hashes(self._model_info.root_hash, first.token_ids, count, size)

@@ -1,4 +1,4 @@
-"""Moves a lost worker's requests to the others, and stops those that keep killing workers."""
+"""Failover: moves a lost worker's requests to others, and fails those that keep killing workers."""
 
 import asyncio
 import logging
@@ -16,10 +16,11 @@ from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.engine.driver import Displaced
 from scheduler_service.output.request_state import RequestState
 
-# A whole batch is lost with the request that killed it. So after this many losses in a row,
-# suspects go on one at a time, and only one that then loses its worker again is failed.
+# A whole batch is lost with the request that killed its worker. So after this many losses in a row,
+# suspects run one at a time, and only one that then loses its worker again is failed.
 _LOSSES_BEFORE_TRIAL = 2
-# Fewer could be the results that were lost with the last worker.
+# A suspect is cleared by this many new tokens. Fewer could be results that the last worker had
+# already computed.
 _TOKENS_TO_CLEAR = MAX_PIPELINE_DEPTH + 1
 _POLL_SECONDS = 0.02
 # A suspect whose client has stopped reading would otherwise keep the rest waiting.
@@ -30,9 +31,9 @@ logger = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Record:
-    deadline: float | None = None  # for peers to get it going again
+    deadline: float | None = None  # By then, a peer must have got the request going again.
     num_losses: int = 0
-    # The most that it ever had. A request that is rewound makes the same tokens again.
+    # This is the most that the request ever had, since one that is rewound repeats its tokens.
     num_tokens: int = 0
 
 
@@ -44,6 +45,8 @@ class _Waiting(NamedTuple):
 
 
 class Failover:
+    """Keeps displaced requests until a worker or a peer takes them, or their wait runs out."""
+
     def __init__(
         self,
         submit: Callable[[RequestState, EngineRequest], None],
@@ -99,7 +102,7 @@ class Failover:
                 state.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, message))
 
     def _settle(self, waiting: _Waiting) -> bool:
-        """Whether its wait is over."""
+        """Tries to submit a waiting request, and says whether its wait is over."""
         state, now = waiting.state, time.monotonic()
         if state.has_ended:
             return True
@@ -130,6 +133,6 @@ class Failover:
 
 
 def _progress(state: RequestState) -> int:
-    """A beam's tokens are not output until it has won."""
+    """Counts a request's generated tokens, including a beam's, which are not yet output."""
     lengths = (len(it.token_ids) - it.num_prompt_tokens for it in state.local.sequences)
     return max([state.num_output_tokens, *lengths])

@@ -1,4 +1,7 @@
-"""Runs a request's context phase on one worker, and the rest on another."""
+"""Disaggregated serving: a request's prefill runs on one worker, and its decode on another.
+
+The settings and the API use TensorRT-LLM's names for these phases, "context" and "generation".
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +18,8 @@ from scheduler_service.routing.router import Target, TargetPool
 
 
 class Phases:
+    """Decides which requests to split, and moves each to a decode worker after its first token."""
+
     def __init__(
         self, pools: RolePools, choose: Callable[[EngineRequest, TargetPool], Target | None]
     ) -> None:
@@ -27,7 +32,7 @@ class Phases:
     def pool_for(
         self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int
     ) -> TargetPool:
-        """The workers that suit it next, or all if none of those is left."""
+        """Returns the workers that suit the request's next phase, or all if none is live."""
         pools, kind = self._pools, state.request.request_type
         if not pools.num_with_roles:
             return pools
@@ -67,7 +72,7 @@ class Phases:
         request = state.request
         if request.request_type or state.local.num_generated or request.resume.sequences:
             return False
-        # Only full blocks move.
+        # Only full blocks are transferred.
         has_blocks = engine_request.first.num_prompt_tokens >= tokens_per_block
         can_transfer = has_blocks and self._pools.receivers.is_live
         return can_transfer and allows(request, Feature.DISAGGREGATION)
@@ -79,7 +84,7 @@ class Phases:
         engine_request: EngineRequest,
         progress: Progress,
     ) -> None:
-        """With no other worker to take it, the request goes on where it is."""
+        """Moves a request to a decode worker. If none can take it, it goes on where it is."""
         if state.has_ended:
             return
         target = self._choose(engine_request, self._pools.receivers)
@@ -94,7 +99,7 @@ class Phases:
 
 
 def _hold_for_client(engine: EngineDriver, state: RequestState, progress: Progress) -> None:
-    """The request has ended, and its handler has yet to wake and take the response."""
+    """Holds a prefill-only request's blocks, and adds their id to the response not yet sent."""
     if state.error:
         return
     params = pb.ContextPhaseParams(
@@ -107,7 +112,7 @@ def _hold_for_client(engine: EngineDriver, state: RequestState, progress: Progre
 
 
 def _fits(engine_request: EngineRequest, engine: EngineDriver) -> bool:
-    """A smaller worker may have joined since the request was checked."""
+    """Checks a request against a worker, since a smaller one may have joined after validation."""
     info = engine.info
     return (
         engine_request.adapter_fits(info.adapters)

@@ -6,12 +6,15 @@ from scheduler_service.routing.router import Target, TargetPool
 
 
 class RolePools(TargetPool):
-    """All of them. A worker whose role is "both" is in each pool that it is able to serve."""
+    """All own workers, and a pool for each role.
+
+    A worker of role "both" is in each it can serve.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.for_context, self.for_generation = TargetPool(), TargetPool()
-        # Those for generation that have a host pool, and so can fetch blocks.
+        # These are the decode workers that have a host pool, and so can fetch KV blocks.
         self.receivers = TargetPool()
         self.num_with_roles = 0
 
@@ -30,7 +33,7 @@ class RolePools(TargetPool):
             pool.remove(target)
 
     def find_claim(self, tenant: str, hold_id: int) -> Claim | None:
-        """A client names a hold and never a worker, so only a leased worker is ever dialled."""
+        """Finds a hold by its id. Clients never name a worker, so only leased ones are dialled."""
         for target in self.targets:
             if isinstance(target, EngineDriver) and target.exports.has(tenant, hold_id):
                 return Claim(target.exports, tenant, hold_id)

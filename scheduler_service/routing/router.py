@@ -1,7 +1,7 @@
-"""Chooses a request's worker, at a cost that does not grow with the number of workers.
+"""Cache-aware routing, at a cost that does not grow with the number of workers.
 
 Hints name a few workers that may have a prefix or an adapter, and a few more are drawn at random.
-Only those are asked what they really hold, so a hint that is out of date misleads nobody.
+Only those are asked what they really hold, so a hint that is out of date does no harm.
 """
 
 import random
@@ -13,25 +13,27 @@ from typing import Protocol
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.output.request_state import RequestState
 
-# Costs are in prompt tokens to compute.
-_REQUEST_TOKENS = 32  # for each request that a worker already has
-_ADAPTER_TOKENS = 256  # for an adapter that is not on the device
-_RELAY_TOKENS = 256  # for a peer's worker, which must be clearly better
+# A worker's cost is counted in prompt tokens to compute. These are added for each request that it
+# has, for an adapter that is not on its device, and for belonging to a peer.
+_REQUEST_TOKENS = 32
+_ADAPTER_TOKENS = 256
+_RELAY_TOKENS = 256
 
-# Whatever it has cached, a worker with more than this many times the requests of the least
-# loaded, and so many more, is passed over. That is what spreads a hot prefix.
+# Whatever it has cached, a worker is passed over if its load exceeds the least load times this
+# ratio, plus this slack. That spreads a hot prefix over several workers.
 _MAX_LOAD_RATIO, _LOAD_SLACK = 1.5, 8
 
 _NUM_DRAWN = 4
 _WORKERS_PER_HINT = 4
 _MAX_HINTED = 6
 _MAX_HINTS = 1 << 18
-# A burst shares a prefix before any of it is cached. For this long, a dispatch counts as a hit.
+# A burst of requests shares a prefix before any of it is cached, so for this long a dispatch counts
+# as a cache hit.
 _BOOKING_SECONDS = 1.0
 
 
 class Target(Protocol):
-    """A worker, of this scheduler or of a peer."""
+    """A worker that requests can be routed to. It belongs to this scheduler or to a peer."""
 
     @property
     def is_draining(self) -> bool: ...
@@ -50,20 +52,21 @@ class Target(Protocol):
 
 
 def is_landmark(block_hash: bytes) -> bool:
-    """One block in eight gets a hint: by its hash, since events do not give its place."""
+    """Picks one block in eight for a hint. It goes by hash, since KV events give no position."""
     return block_hash[-1] < 32
 
 
 class TargetPool:
-    """Some workers, and the hints that lead to them."""
+    """A set of workers to choose from, and the hints that lead to them."""
 
     def __init__(self) -> None:
         self.targets: list[Target] = []
-        # By number, so that a hint keeps no lost worker's cache in memory.
+        # Hints refer to workers by number, so that they keep no lost worker's cache in memory.
         self._numbers: dict[Target, int] = {}
         self._by_number: dict[int, Target] = {}
         self._counter = count()
-        # From a hash or a digest to when it was last booked, and workers with the latest first.
+        # This maps a block hash or an adapter digest to the time of its last dispatch, and to the
+        # workers that had it, latest first.
         self._hints: OrderedDict[bytes | str, tuple[float, tuple[int, ...]]] = OrderedDict()
         self._turn = 0
 
@@ -99,7 +102,7 @@ class TargetPool:
         return None
 
     def candidates(self, hashes: list[bytes], adapter: str, now: float) -> dict[Target, int]:
-        """Each with the number of blocks that it was sent a moment ago."""
+        """Returns the workers to compare, each with how many of these blocks it was just sent."""
         found: dict[int, int] = {}
         for depth in range(len(hashes), 0, -1):
             if hint := self._hints.get(hashes[depth - 1]):
@@ -122,14 +125,14 @@ class TargetPool:
 
 
 class Router:
-    """A choice may be confined to a pool of some of its own workers."""
+    """Chooses among own and remote workers. `among` confines a choice to some of its own."""
 
     def __init__(self, policy: str, own: TargetPool | None = None) -> None:
         self.own, self.remote = own or TargetPool(), TargetPool()
         self._is_round_robin = policy == "round-robin"
 
     def obvious_choice(self, may_relay: bool, among: TargetPool | None = None) -> Target | None:
-        """Where no hashes are needed."""
+        """Returns the choice if it needs no block hashes, as with round-robin or a lone worker."""
         own, may_relay = among or self.own, may_relay and bool(self.remote.targets)
         if self._is_round_robin or (len(own.targets) == 1 and not may_relay):
             return own.next_in_turn() or (self.remote.next_in_turn() if may_relay else None)
@@ -143,7 +146,7 @@ class Router:
         may_relay: bool,
         among: TargetPool | None = None,
     ) -> Target | None:
-        """The choice is booked at once, since caches and reports lag."""
+        """Returns the cheapest worker, and records the choice at once because caches lag."""
         own, now = among or self.own, time.monotonic()
         options = [
             (target, pool, depth)
@@ -161,7 +164,7 @@ class Router:
             tokens -= max(target.cached_tokens(hashes), depth * tokens_per_block)
             if adapter and not depth and not target.has_adapter(adapter):
                 tokens += _ADAPTER_TOKENS
-            # Without the draw, an idle fleet would fill one worker's cache and no other's.
+            # Without the random tie-break, an idle fleet would fill only one worker's cache.
             return load >= target.max_batch_size, load > most, tokens, random.random()
 
         target, pool, _ = min(options, key=cost)

@@ -1,4 +1,4 @@
-"""Reports each request: in metrics, and if they are on, in spans and a log line."""
+"""Reports each request in the metrics and, if they are turned on, in spans and a log line."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class RequestTelemetry:
-    """An error's message may quote its request, so only its code and field are reported."""
+    """Observes requests. An error's message may quote one, so only its code and field are shown."""
 
     def __init__(self, metrics: Metrics, logs_requests: bool) -> None:
         self._metrics = metrics
@@ -67,7 +67,7 @@ class RequestTelemetry:
         metrics, times = self._metrics, state.timeline
         metrics.encoder_tokens.inc(state.num_encoder_tokens)
         metrics.cached_encoder_tokens.inc(state.stats.num_cached_encoder_tokens)
-        # With no decoder, it has no token to be timed by.
+        # A request to an encoder-only model has no token to be timed by.
         if not state.model.config.encoder.has_decoder and outcome == "length":
             metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
             metrics.request.observe(time.time() - times.arrival_time)

@@ -1,4 +1,4 @@
-"""Decides who a caller is, and what it may do. gRPC and HTTP share it."""
+"""Authenticates callers and checks their rights, for both gRPC and HTTP."""
 
 import asyncio
 import ipaddress
@@ -39,7 +39,7 @@ class CallerRefusedError(OctavoError):
 
 
 class Authenticator:
-    """Use it on the event loop only. A refusal raises OctavoError."""
+    """Holds a service's keys and secrets. Use it on the event loop. Refusals raise OctavoError."""
 
     def __init__(self, values: Mapping[str, Any], *, takes_keys: bool = True) -> None:
         self.settings = select(ServiceAccessSettings, values)
@@ -86,7 +86,7 @@ class Authenticator:
             logger.warning("without --tls-cert, keys and prompts reach %s unencrypted", host)
 
     def identify(self, authorization: str) -> Caller:
-        """By the value of the Authorization header."""
+        """Returns the caller that an Authorization header identifies, or refuses it."""
         hashed = _token_digest(authorization)
         if hashed in self._secrets:
             return SERVICE
@@ -105,7 +105,7 @@ class Authenticator:
 
     @asynccontextmanager
     async def admit(self, authorization: str, right: Right) -> AsyncIterator[Caller]:
-        """The block is interrupted, with a refusal, if its key is removed or demoted."""
+        """Authorises a call, and interrupts it with a refusal if its key is removed or demoted."""
         caller = self.identify(authorization)
         require(caller, right, "this call")
         try:
@@ -122,13 +122,13 @@ class Authenticator:
             raise CallerRefusedError("the API key was revoked") from None
 
     async def follow_keys(self) -> None:
-        """Compares contents, which works for files that are swapped by a link or a mount too."""
+        """Reloads the keys file when its contents change, even if a link or a mount swapped it."""
         previous, reported = self._text, ""
         while self._path:
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 text = await asyncio.to_thread(read_private, "--api-keys", self._path)
-                # Only the same text twice: the start of a file being written may be valid TOML.
+                # The same text must be read twice, since a half-written file may be valid TOML.
                 is_settled, previous = text == previous, text
                 if is_settled and text != self._text:
                     self._text = text
@@ -166,13 +166,14 @@ def require(caller: Caller, right: Right, action: str, field: str = "") -> None:
 
 
 def acting_tenant(caller: Caller, named: str, field: str = "tenant") -> str:
+    """Returns the tenant that a call is for. Only an administrator may name another."""
     if named and named != caller.tenant:
         require(caller, Right.ADMIN, "acting for another tenant", field)
     return named or caller.tenant
 
 
 def _token_digest(authorization: str) -> bytes:
-    """Empty if there is no token, even where a file lists the hash of empty text."""
+    """Hashes a bearer token. No token gives empty bytes, which match no key in any file."""
     scheme, _, token = authorization.partition(" ")
     return digest(token.strip()) if scheme.lower() == "bearer" and token.strip() else b""
 

@@ -1,4 +1,4 @@
-"""Holds every gRPC call to the gate, so that handlers can trust a request's tenant."""
+"""The gRPC interceptor that authenticates every call, so handlers can trust a request's tenant."""
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -28,7 +28,7 @@ _FOR_TENANTS = (
     "UnpinBlocks",
     "ListAdapters",
 )
-# They show the sizes and times of other tenants' requests, and the workers' addresses.
+# These calls show the sizes and times of other tenants' requests, and the workers' addresses.
 _FOR_MONITORS = ("GetStatus", "GetMetrics", "GetStats")
 # Any other call is for administrators.
 _RIGHTS = {
@@ -44,7 +44,7 @@ _Behaviour = Callable[[Any, _Context], Any]
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Handlers keep gRPC's own context, so what they write does not pass through here."""
+    """Checks each call and its messages. Responses do not pass through it, so they cost nothing."""
 
     def __init__(self, authenticator: Authenticator) -> None:
         self._authenticator = authenticator
@@ -66,7 +66,8 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
                 caller = authenticator.identify(authorization)
                 require(caller, right, "this call")
             except OctavoError as refusal:
-                # As a stream, whatever the call is, so that no message is read first.
+                # The refusal is a streaming handler whatever the call, so that no message is read
+                # first.
                 return grpc.stream_stream_rpc_method_handler(partial(_refuse, refusal))
             if caller is SERVICE:
                 return handler
@@ -125,13 +126,14 @@ async def _run(behaviour: _Behaviour, request: Any, context: _Context) -> Any:
 
 
 async def _confined(caller: Caller, messages: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    """A refusal ends the stream: only the handler may write to it."""
+    """Checks each message. A refusal ends the whole stream, as only its handler may write to it."""
     async for message in messages:
         _confine(caller, message)
         yield message
 
 
 def _confine(caller: Caller, message: Any) -> None:
+    """Sets a message's tenant to the caller's, and refuses fields that need a higher right."""
     fields = message.DESCRIPTOR.fields_by_name
     if "tenant" in fields:
         message.tenant = acting_tenant(caller, message.tenant)

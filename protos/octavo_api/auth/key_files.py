@@ -24,7 +24,7 @@ _MIN_WEIGHT, _MAX_WEIGHT = 0.001, 1000
 
 
 class Right(IntEnum):
-    """Each includes those before it."""
+    """What a caller may do. Each right includes those before it."""
 
     USE = 1
     MONITOR = 2
@@ -49,12 +49,12 @@ class TenantRules:
 
 @dataclass(frozen=True)
 class Keys:
-    callers: dict[bytes, Caller] = field(default_factory=dict, repr=False)  # by `digest`
+    callers: dict[bytes, Caller] = field(default_factory=dict, repr=False)  # Keyed by `digest`.
     tenants: dict[str, TenantRules] = field(default_factory=dict)
 
 
 def digest(key: str) -> bytes:
-    """Keys are looked up by this, so the time that a look-up takes says nothing of them."""
+    """Hashes a key for look-ups, so that their timing reveals nothing about the keys."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
@@ -67,7 +67,7 @@ def read_private(flag: str, path: str) -> str:
 
 
 def read_secrets(path: str | None) -> list[str]:
-    """The first is shown and all are accepted, so that a fleet can change over one by one."""
+    """Reads the secrets. A service sends the first and accepts all, so they can be rotated."""
     if not path:
         return []
     lines = read_private("--service-secret-file", path).strip().splitlines()

@@ -64,7 +64,7 @@ def _authorities(flag: str, path: str) -> bytes:
 
 
 def _identity(settings: TlsSettings) -> tuple[bytes, bytes] | tuple[None, None]:
-    """The key and the chain. gRPC would report bad ones only as a failure to bind or connect."""
+    """Reads and checks the key and the chain, since gRPC would only fail to bind or connect."""
     if not (settings.tls_cert or settings.tls_key):
         return None, None
     _load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), settings)
@@ -96,5 +96,5 @@ def _read(flag: str, path: str) -> bytes:
     try:
         return Path(path).expanduser().read_bytes()
     except OSError as error:
-        # Not the path: someone may have given the key itself.
+        # The message leaves out the path, because someone may have given the key itself.
         raise SettingsError(f"cannot read the file that {flag} names: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""gRPC options. Both ends of a connection take theirs from here."""
+"""The gRPC options of both ends of a connection, and the server that each service listens on."""
 
 import asyncio
 from collections.abc import Mapping
@@ -33,7 +33,10 @@ def channel_options(max_message_bytes: int = MAX_MESSAGE_BYTES) -> list[tuple[st
 
 
 def worker_name(index: int, address: str) -> str:
-    """The sockets of `octavo serve` have new paths at each start, so those go by number."""
+    """Names a worker in metrics.
+
+    One on a Unix socket goes by number, as its path keeps changing.
+    """
     return str(index) if address.startswith("unix:") else address
 
 
@@ -72,7 +75,8 @@ class Listener:
                 # A client that vanishes without closing gives up its requests within two minutes.
                 ("grpc.keepalive_time_ms", 60_000),
                 ("grpc.keepalive_timeout_ms", 60_000),
-                # gRPC cancels calls in a burst of over 1000. Our own queue limit says why.
+                # gRPC would cancel calls in a burst of over 1000, where our own limit gives a
+                # reason.
                 ("grpc.server.max_pending_requests", 20_000),
                 ("grpc.server.max_pending_requests_hard_limit", 30_000),
             ],
@@ -97,7 +101,7 @@ class Listener:
         return self.server.add_insecure_port(address)
 
     def tenant(self, name: str) -> TenantRules:
-        """As the keys file has them now. A tenant that it does not name has the defaults."""
+        """Returns a tenant's current rules, or the defaults if the keys file does not name it."""
         return self.authenticator.tenant(name)
 
     async def start(self) -> None:

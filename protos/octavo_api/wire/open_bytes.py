@@ -1,4 +1,4 @@
-"""What a request counts for against max_open_bytes."""
+"""The size that a request counts for against max_open_bytes."""
 
 from octavo_api.v1.request_pb2 import GenerateRequest
 

@@ -1,4 +1,4 @@
-"""What a client keeps of a stream, so that another scheduler can go on from there."""
+"""The resume state that a client keeps, so that another scheduler can continue its stream."""
 
 import time
 
@@ -16,7 +16,7 @@ def has_logits(request: GenerateRequest) -> bool:
 
 
 class Bookmark:
-    """Show it every response, in order."""
+    """Records what a stream has delivered. Pass every response to `note`, in order."""
 
     __slots__ = ("_request", "_resume", "_sequences", "_started", "has_begun")
 
@@ -56,7 +56,7 @@ class Bookmark:
         return is_lost and not (self.has_begun and has_logits(self._request))
 
     def request(self) -> GenerateRequest:
-        """What to send next."""
+        """Returns the request that continues the stream from what has been delivered."""
         request = GenerateRequest()
         request.CopyFrom(self._request)
         request.resume.CopyFrom(self._resume)

@@ -1,4 +1,4 @@
-"""What is measured. Each case gives some named figures."""
+"""The benchmark's cases, each of which returns some named figures."""
 
 import random
 import statistics
@@ -33,7 +33,7 @@ def _spread(totals: Totals) -> Figures:
 
 
 async def shared_prefixes(routing: str, count: int = 1500) -> Figures:
-    """40 prefixes of 64 blocks, on 4 workers of 1,024."""
+    """Sends 40 prefixes of 64 blocks to 4 workers that hold 1,024 blocks each."""
     async with start_fleet(4, 1024, routing) as rig:
         await rig.run(requests(count // 3, 40, 1024, 16, 8), 16)
         return _spread(await rig.run(requests(count, 40, 1024, 16, 8), 16))
@@ -46,7 +46,7 @@ async def hot_prefix() -> Figures:
 
 
 async def drive(num_workers: int, streams_per_worker: int) -> Figures:
-    """Prompts of 256 tokens, and outputs of about 128."""
+    """Measures the scheduler's CPU time, with prompts of 256 tokens and outputs of about 128."""
     concurrency = num_workers * streams_per_worker
     async with start_fleet(num_workers, 8192) as rig:
         await rig.wait_until_idle()
@@ -58,14 +58,14 @@ async def drive(num_workers: int, streams_per_worker: int) -> Figures:
         "rows_per_step": num_tokens / totals.num_steps,
         "cpu_us_per_step": 1e6 * totals.cpu_seconds / totals.num_steps,
         "tokens_per_cpu_s": num_tokens / totals.cpu_seconds,
-        # Each takes 100 steps a second.
+        # Each worker runs 100 steps a second.
         "workers_per_core": totals.num_steps / totals.cpu_seconds / 100,
     }
 
 
 async def routing_cost() -> Figures:
     rigs = {count: RouterBench(count) for count in (8, 32, 64, 256)}
-    # In turns, so that a change in the machine's speed falls on all alike.
+    # The sizes take turns, so that a change in the machine's speed affects all alike.
     rounds = [{count: rig.run(500) for count, rig in rigs.items()} for _ in range(9)]
     return {f"us_at_{n}_workers": 1e6 * statistics.median(r[n] for r in rounds) for n in rigs}
 

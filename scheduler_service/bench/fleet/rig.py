@@ -1,4 +1,4 @@
-"""A real scheduler in its own process, with its workers and its client in this one."""
+"""Runs a real scheduler in its own process, with simulated workers and a client in this one."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @dataclass
 class Totals:
     seconds: float
-    cpu_seconds: float  # the scheduler's
+    cpu_seconds: float  # This is the scheduler's CPU time.
     num_steps: int
     num_prompt_tokens: int
     num_cached_tokens: int
@@ -41,7 +41,7 @@ class SimulatedFleet:
         return list((await self._stub.GetStatus(pb.GetStatusRequest())).workers)
 
     async def run(self, requests: Iterator[GenerateRequest], concurrency: int) -> Totals:
-        """Keeps so many open, on one multiplexed stream."""
+        """Sends the requests on one multiplexed stream, keeping `concurrency` of them open."""
         before, started, cpu = await self.workers(), time.monotonic(), self._cpu_seconds()
         stream, tagged = self._stub.Multiplex(), enumerate(requests)
         num_open = num_prompt_tokens = num_cached_tokens = 0
@@ -69,7 +69,7 @@ class SimulatedFleet:
         return Totals(seconds, cpu, num_steps, num_prompt_tokens, num_cached_tokens, tokens)
 
     async def wait_until_idle(self) -> None:
-        """A scheduler goes on importing after it is ready."""
+        """Waits until the scheduler uses no CPU, since it goes on importing after it is ready."""
         last = -1.0
         while (now := self._cpu_seconds()) - last > 0.05:
             last = now

@@ -40,7 +40,7 @@ def random_hashes(count: int) -> list[bytes]:
 
 
 class RouterBench:
-    """Each worker has as many prefixes and requests, however many workers there are."""
+    """Routes requests, with the same prefixes and load for each worker whatever their number."""
 
     def __init__(self, num_workers: int) -> None:
         self.workers = [PaperWorker() for _ in range(num_workers)]

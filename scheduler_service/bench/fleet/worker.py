@@ -23,7 +23,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 def next_token(last: Any, length: Any, seed: Any) -> Any:
-    """Of integers or arrays. A token that is lost or repeated changes all that follow."""
+    """Derives a token from the last, so that a lost or repeated one changes all that follow."""
     return (31 * last + 7 * length + seed) % VOCAB_SIZE
 
 
@@ -74,7 +74,7 @@ class SimulatedBatch:
 
 
 class SimulatedWorker:
-    """Every step takes the same time, whatever it holds."""
+    """Serves the Worker service. Every step takes the same time, whatever it holds."""
 
     def __init__(self, info: pb.GetInfoResponse, step_seconds: float = 0.01) -> None:
         self.info = info
@@ -110,7 +110,7 @@ class SimulatedWorker:
         return self.info
 
     async def _read_tokenizer(self, request: bytes, context: Context) -> None:
-        """It has no files."""
+        """Sends nothing, because the simulated model has no tokenizer."""
 
     async def _lease(self, request: bytes, context: Context) -> pb.LeaseResponse:
         if time.monotonic() < self._expires_at:
@@ -121,7 +121,7 @@ class SimulatedWorker:
 
     async def _run_steps(self, steps: AsyncIterator[pb.StepRequest], context: Context) -> None:
         token = 0
-        # When each is due is fixed as it arrives, so that this process's delays do not add up.
+        # A result's due time is fixed as its step arrives, so this process's delays do not add up.
         results: asyncio.Queue[tuple[float, pb.StepResponse]] = asyncio.Queue(MAX_PIPELINE_DEPTH)
 
         async def answer() -> None:
