@@ -54,7 +54,11 @@ class OctavoError(Exception):
         for key, value in tuple(error.trailing_metadata() or ()):  # type: ignore[misc]
             if key == _DETAILS_KEY:  # type: ignore[has-type]
                 field, reason = _read_details(status_pb2.Status.FromString(value))  # type: ignore[has-type]
-        return _typed(error.code(), error.details() or error.code().name, field, reason)
+        message = error.details() or error.code().name
+        # gRPC tells of a failure to connect only in its text, so it gets a typed reason here.
+        if error.code() == grpc.StatusCode.UNAVAILABLE and message.startswith("failed to connect"):
+            reason = executor_pb2.ERROR_REASON_UNREACHABLE
+        return _typed(error.code(), message, field, reason)
 
     def to_proto(self) -> executor_pb2.RequestError:
         return executor_pb2.RequestError(

@@ -58,12 +58,12 @@ def read_chat_with_images(
     # An extra hash key on an image's first token is enough, since each block's hash covers the
     # blocks before it. Its last block then has no key, so a part of that block can be reused
     # without running the vision encoder.
-    marks = {
+    extra_keys = {
         place: b"i" + blake2b(data, digest_size=32).digest()
         for place, data in zip(firsts, files, strict=True)
     }
     media = Media(
-        marks,
+        extra_keys,
         worker_pb2.AttachRequest(images=files, piece_starts=starts.tolist()),
         pack_ints(np.stack((starts, starts + sizes, sizes * config.merge_size**2), axis=1)),
         sum(3 * it.num_pieces * math.prod(it.piece) for it in layouts),

@@ -65,21 +65,23 @@ def make_engine_request(
     encoding: worker_pb2.Encoding | None = None,
     media: Media | None = None,
 ) -> EngineRequest:
-    marks, kv_options = _marks(request, token_ids, model), request.kv_cache
+    extra_keys, kv_options = _extra_keys(request, token_ids, model), request.kv_cache
     if media:
-        marks = media.marks | {at: media.marks.get(at, b"") + own for at, own in marks.items()}
-    blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", marks)
+        extra_keys = media.extra_keys | {
+            at: media.extra_keys.get(at, b"") + own for at, own in extra_keys.items()
+        }
+    blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", extra_keys)
     if encoding:
-        blocks.encoder_digest, decoder_mark = encoder_digests(request.encoder, encoding)
+        blocks.encoder_digest, decoder_key = encoder_digests(request.encoder, encoding)
         blocks.num_encoder_tokens = encoding.num_tokens
-        marks[0] = marks.get(0, b"") + b"c" + decoder_mark
+        extra_keys[0] = extra_keys.get(0, b"") + b"c" + decoder_key
     # With prefix caching off, a random salt lets a request share blocks only among its own
     # sequences, and across preemptions.
     blocks.cache_salt = kv_options.cache_salt if has_block_reuse else secrets.token_hex()
     blocks.retention_ranges = retention_ranges(kv_options, len(token_ids))
     # End the public prefix at the first position with extra hash keys (images, prompt embeddings).
     # Those blocks are never shared across tenants.
-    num_public_tokens = min([num_public_tokens * has_block_reuse, *marks])
+    num_public_tokens = min([num_public_tokens * has_block_reuse, *extra_keys])
     sampling = resolve_sampling(request.sampling, model.vocab_size)
     if request.resume.HasField("origin"):
         sampling = replace(sampling, seed=request.resume.origin.seed)
@@ -157,11 +159,11 @@ def _attachment(
     return attachment
 
 
-def _marks(
+def _extra_keys(
     request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel
 ) -> dict[int, bytes]:
     """Returns the extra hash keys by position: all that KV depends on besides the token ids."""
-    marks: dict[int, bytes] = defaultdict(bytes)
+    extra_keys: dict[int, bytes] = defaultdict(bytes)
     tuning = request.prompt_tuning
     if table := memoryview(tuning.embedding_table):
         size = 4 * model.config.hidden_size
@@ -171,12 +173,12 @@ def _marks(
             for row in np.unique(rows[rows >= 0]).tolist()
         }
         for place in np.flatnonzero(rows >= 0).tolist():
-            marks[place] += b"e" + digests[int(rows[place])]
+            extra_keys[place] += b"e" + digests[int(rows[place])]
     for place, extra_id in enumerate(tuning.extra_ids):
         if extra_id:
-            marks[place] += b"x" + extra_id.to_bytes(8, "little")
+            extra_keys[place] += b"x" + extra_id.to_bytes(8, "little")
     # Only a jump in the positions needs a key, since those after it follow from it.
     positions = np.array(request.position_ids, np.int32)
     for place in np.flatnonzero(np.diff(positions, prepend=-1) != 1).tolist():
-        marks[place] += b"p" + pack_ints([positions[place]])
-    return dict(marks)
+        extra_keys[place] += b"p" + pack_ints([positions[place]])
+    return dict(extra_keys)

@@ -10,7 +10,7 @@ class Media:
     """This is built off the event loop, because it takes hashing megabytes."""
 
     # These are extra block hash keys, by position in the prompt.
-    marks: dict[int, bytes]
+    extra_keys: dict[int, bytes]
     attachment: worker_pb2.AttachRequest
     # This is the field of the same name in SequenceOptions.
     image_pieces: bytes = b""

@@ -57,7 +57,7 @@ def read_multimodal(own: pb.MultimodalInput, token_ids: "array[int]", model: Ser
     starts, lengths = _items(own, ids >= config.vocab_size_padded)
     places = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
     bounds.ids_below("prompt", np.delete(ids, places), model.vocab_size)
-    table, marks = own.embedding, defaultdict[int, bytes](bytes)
+    table, extra_keys = own.embedding, defaultdict[int, bytes](bytes)
     if len(table) != 4 * config.hidden_size * len(places):
         problem = f"must be {len(places)} rows, one for each token of the items, of"
         problem += f" {config.hidden_size} float32 values, and has {len(table)} bytes"
@@ -65,21 +65,21 @@ def read_multimodal(own: pb.MultimodalInput, token_ids: "array[int]", model: Ser
     ids[places] = config.vocab_size_padded + np.arange(len(places))
     digests = _row_digests("multimodal.embedding", table, config.hidden_size)
     for place, digest in zip(places.tolist(), digests, strict=True):
-        marks[place] += b"m" + digest
+        extra_keys[place] += b"m" + digest
     if len(own.hashes) not in (0, len(starts)) or {*map(len, own.hashes)} - {_HASH_BYTES}:
         problem = f"must be none, or {_HASH_BYTES} bytes for each of the {len(starts)} items"
         raise OctavoError.invalid("multimodal.hashes", problem)
     for place, given in zip(starts.tolist(), own.hashes, strict=False):
-        marks[place] += b"h" + given
+        extra_keys[place] += b"h" + given
     attachment = worker_pb2.AttachRequest(embedding_table=table)
     if own.HasField("mrope_position_deltas"):
         attachment.mrope_position_deltas = delta = own.mrope_position_deltas
         attachment.mrope_rotary_cos_sin = table = _rotations(own, len(ids), config.head_size)
         digests = _row_digests("multimodal.mrope_rotary_cos_sin", table, config.head_size)
         for place, digest in enumerate(digests):
-            marks[place] += b"r" + digest
-        marks[len(ids)] += b"d" + pack_ints([delta])
-    return Media(dict(marks), attachment)
+            extra_keys[place] += b"r" + digest
+        extra_keys[len(ids)] += b"d" + pack_ints([delta])
+    return Media(dict(extra_keys), attachment)
 
 
 def _items(

@@ -83,7 +83,7 @@ async def serve(values: Mapping[str, Any]) -> None:
         await listener.set_serving(False)
         logger.info("draining %d requests", inputs.num_open)
         idle = wait_until(lambda: not inputs.num_open, listen.drain_seconds)
-        await asyncio.gather(fleet.say_goodbye(), idle)
+        await asyncio.gather(fleet.announce_leaving(), idle)
 
     drain_on_sigterm(drain)
     try:

@@ -7,32 +7,38 @@ generator cancelled at its `yield` would be cleaned up only when it is collected
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
 
 import grpc
 
 from octavo_api.errors import OctavoError
+from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
 from octavo_api.v1 import executor_pb2 as pb
-from octavo_api.v1 import kv_pb2, stats_pb2
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
 from octavo_api.wire.options import Feature, active_options
 from scheduler_service.admission import bounds
 from scheduler_service.admission.input_processor import InputProcessor
-from scheduler_service.api.adapter_rpcs import AdapterRpcs
 from scheduler_service.api.multiplex import MultiplexSession
-from scheduler_service.api.statuses import Context, statuses
 from scheduler_service.api.write_throttle import WriteThrottle
 from scheduler_service.cluster.fleet import Fleet
 from scheduler_service.output.request_state import RequestState
-from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary, adapter_info
+from scheduler_service.peft.store.owners import Ownership
 from scheduler_service.telemetry.metrics import Metrics
 
 _MAX_EVENT_READERS = 32
 _VOCABULARY_PAGE_TOKENS = 4096
+_ADAPTER_PAGE_SIZE = 500
+
+Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class ExecutorServicer(AdapterRpcs):
+class ExecutorServicer:
+    """Serves every RPC. None takes a path, so the server reads only the files that it is sent."""
+
     def __init__(
         self, fleet: Fleet, inputs: InputProcessor, library: AdapterLibrary, metrics: Metrics
     ) -> None:
@@ -50,7 +56,7 @@ class ExecutorServicer(AdapterRpcs):
             if state and state.has_ended:
                 ended.set()
 
-        async with statuses(context):
+        async with _errors_as_status(context):
             _refuse_callback(request)
             bounds.refuse_conflicts(active_options(request), Feature.UNARY_CALL)
             state = self._inputs.open(request, on_output)
@@ -70,7 +76,7 @@ class ExecutorServicer(AdapterRpcs):
 
     async def GenerateStream(self, request: GenerateRequest, context: Context) -> None:
         has_output = asyncio.Event()
-        async with statuses(context):
+        async with _errors_as_status(context):
             _refuse_callback(request)
             state = self._inputs.open(request, has_output.set)
             try:
@@ -101,11 +107,11 @@ class ExecutorServicer(AdapterRpcs):
         return pb.CancelResponse(cancelled=self._inputs.cancel(request.tenant, request.request_id))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with statuses(context):
+        async with _errors_as_status(context):
             return await self._inputs.tokenize(request)
 
     async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: Context) -> None:
-        async with statuses(context):
+        async with _errors_as_status(context):
             if not (tokenizer := self._fleet.model().tokenizer):
                 return
             for first in range(0, tokenizer.num_ids, _VOCABULARY_PAGE_TOKENS):
@@ -118,7 +124,7 @@ class ExecutorServicer(AdapterRpcs):
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with statuses(context):
+        async with _errors_as_status(context):
             model, limits, infos = (
                 self._fleet.model(),
                 self._fleet.limits(),
@@ -193,6 +199,77 @@ class ExecutorServicer(AdapterRpcs):
     ) -> kv_pb2.ResetPrefixCacheResponse:
         self._fleet.reset_prefix_caches()
         return kv_pb2.ResetPrefixCacheResponse()
+
+    async def AddAdapter(
+        self, messages: AsyncIterator[adapter_pb2.AddAdapterRequest], context: Context
+    ) -> adapter_pb2.AddAdapterResponse:
+        messages = aiter(messages)
+        first = await anext(messages, adapter_pb2.AddAdapterRequest())
+
+        async def files() -> AsyncIterator[adapter_pb2.AdapterFile]:
+            for file in first.files:
+                yield file
+            async for message in messages:
+                has_other_owners = message.tenants and set(message.tenants) != set(first.tenants)
+                if has_other_owners or message.is_public > first.is_public:
+                    # Ignoring later owners would open the adapter to tenants that were not asked
+                    # for.
+                    raise OctavoError.invalid("tenants", "must be given in the first message")
+                for file in message.files:
+                    yield file
+
+        async with _errors_as_status(context):
+            adapter, tenants = await self._library.add(first.name, files(), _ownership(first))
+        self._fleet.prefetch(adapter)
+        self._library.release(adapter)
+        return adapter_pb2.AddAdapterResponse(adapter=adapter_info(first.name, adapter, tenants))
+
+    async def ListAdapters(
+        self, request: adapter_pb2.ListAdaptersRequest, context: Context
+    ) -> adapter_pb2.ListAdaptersResponse:
+        tenant = request.tenant if request.is_for_tenant else None
+        async with _errors_as_status(context):
+            found = await self._library.describe(
+                request.after, _ADAPTER_PAGE_SIZE + 1, request.name, tenant
+            )
+        for info in found:
+            info.residency.extend(self._fleet.residency(info.digest))
+        return adapter_pb2.ListAdaptersResponse(
+            adapters=found[:_ADAPTER_PAGE_SIZE], has_more=len(found) > _ADAPTER_PAGE_SIZE
+        )
+
+    async def RemoveAdapter(
+        self, request: adapter_pb2.RemoveAdapterRequest, context: Context
+    ) -> adapter_pb2.RemoveAdapterResponse:
+        async with _errors_as_status(context):
+            await self._library.remove(request.name)
+        return adapter_pb2.RemoveAdapterResponse()
+
+    async def ResetAdapterDeviceCache(
+        self, request: adapter_pb2.ResetAdapterDeviceCacheRequest, context: Context
+    ) -> adapter_pb2.ResetAdapterDeviceCacheResponse:
+        return adapter_pb2.ResetAdapterDeviceCacheResponse(
+            num_dropped=self._fleet.reset_adapter_devices()
+        )
+
+
+def _ownership(request: adapter_pb2.AddAdapterRequest) -> Ownership:
+    if request.is_public and request.tenants:
+        raise OctavoError.invalid(
+            "tenants", "a public adapter has no owners; give one or the other"
+        )
+    is_stated = request.is_public or request.tenants
+    sender = request.sender if request.HasField("sender") else None
+    return Ownership(tuple(request.tenants) if is_stated else None, sender)
+
+
+@asynccontextmanager
+async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+    """Turns an OctavoError that the block raises into the call's status."""
+    try:
+        yield
+    except OctavoError as error:
+        await error.abort(context)
 
 
 def _refuse_callback(request: GenerateRequest) -> None:

@@ -41,7 +41,7 @@ class Directory:
         can_serve: Callable[[], bool],
     ) -> None:
         # This maps each scheduler of another model to how it differs.
-        self.strangers: dict[str, str] = {}
+        self.mismatches: dict[str, str] = {}
         self._advert_store = advert_store
         self._own = own
         self._worker_pool = worker_pool
@@ -50,13 +50,13 @@ class Directory:
         self._can_serve = can_serve
         # Each advert is kept until it would have expired, so that an emptied Redis changes nothing.
         self._seen: dict[tuple[str, str], tuple[Advert, float]] = {}
-        self._rounds_astray: dict[str, int] = {}
+        self._rounds_misplaced: dict[str, int] = {}
 
     async def run(self) -> NoReturn:
         try:
             while True:
                 is_current = await self._exchange()
-                self._take_in(is_current)
+                self._apply_adverts(is_current)
                 await asyncio.sleep(BEAT_SECONDS)
         finally:
             await self._advert_store.close()
@@ -95,7 +95,7 @@ class Directory:
             return True
         return False
 
-    def _take_in(self, is_current: bool) -> None:
+    def _apply_adverts(self, is_current: bool) -> None:
         now, own = time.monotonic(), self._own
         self._seen = {key: entry for key, entry in self._seen.items() if entry[1] > now}
         addresses, others = set(), []
@@ -104,7 +104,7 @@ class Directory:
                 addresses.add(address)
             elif role == "schedulers" and address != own.address and advert.traits:
                 others.append(advert)
-        peers = self._sort_out(others)
+        peers = self._find_peers(others)
         for advert in peers if self._model_info.traits else others:
             # Workers on Unix sockets belong to an `octavo serve`, and end when it does.
             held = (w.address for w in advert.workers if not w.address.startswith("unix:"))
@@ -113,15 +113,15 @@ class Directory:
         self._on_peers(peers)
         self._take_share([peer for peer in peers if not peer.is_leaving], is_current)
 
-    def _sort_out(self, others: list[Advert]) -> list[Advert]:
+    def _find_peers(self, others: list[Advert]) -> list[Advert]:
         """Returns the schedulers that serve the same model, and records how the others differ."""
         if not (traits := self._model_info.peer_traits):
             return []
-        strangers = {a.address: problem for a in others if (problem := mismatch(a.traits, traits))}
-        for address, problem in strangers.items() - self.strangers.items():
+        mismatches = {a.address: problem for a in others if (problem := mismatch(a.traits, traits))}
+        for address, problem in mismatches.items() - self.mismatches.items():
             logger.warning("scheduler %s is no peer: %s", address, problem)
-        self.strangers = strangers
-        return [advert for advert in others if advert.address not in strangers]
+        self.mismatches = mismatches
+        return [advert for advert in others if advert.address not in mismatches]
 
     def _take_share(self, peers: list[Advert], is_current: bool) -> None:
         peers = [_as_seen_from_here(peer) for peer in peers]
@@ -131,7 +131,7 @@ class Directory:
         # A scheduler with nowhere to send a request does not wait for a dead peer's advert to
         # expire.
         wants_all = not (is_current and peers and self._can_serve())
-        astray, self._rounds_astray = self._rounds_astray, {}
+        misplaced, self._rounds_misplaced = self._rounds_misplaced, {}
         for address, worker in self._worker_pool.all.items():
             worker.holder = holders.get(address, "")
             is_ours = owners.get(address, self._own.name) == self._own.name
@@ -140,7 +140,7 @@ class Directory:
             engine = worker.engine
             if is_ours or worker.holder or (engine and engine.is_draining):
                 continue
-            self._rounds_astray[address] = num_rounds = astray.get(address, 0) + 1
+            self._rounds_misplaced[address] = num_rounds = misplaced.get(address, 0) + 1
             if not engine:
                 worker.is_wanted |= num_rounds >= _ROUNDS_TO_CLAIM
             elif num_rounds >= _ROUNDS_TO_GIVE_UP:

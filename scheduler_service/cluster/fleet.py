@@ -143,7 +143,7 @@ class Fleet:
     def peer_status(self) -> list[executor_pb2.PeerStatus]:
         return self._peers.status() if self._peers else []
 
-    async def say_goodbye(self) -> None:
+    async def announce_leaving(self) -> None:
         """Advertises that the scheduler is draining, so that peers need not wait for an expiry."""
         if self._peers:
             await self._peers.directory.announce()

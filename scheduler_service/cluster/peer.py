@@ -73,7 +73,7 @@ class Peer:
         self.relay = Relay(advert.address, self._stub, on_error, self._suspend)
         self._set_workers(advert.workers)
 
-    def hear(self, advert: Advert | None) -> None:
+    def update(self, advert: Advert | None) -> None:
         self.is_advertised = advert is not None
         if advert and advert.expires_at != self.advert.expires_at:
             self.advert = advert

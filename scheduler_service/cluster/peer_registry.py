@@ -46,7 +46,12 @@ class PeerRegistry:
         url, prefix = settings.redis or "", settings.redis_prefix
         advert_store = AdvertStore(url, prefix, logger)
         self.directory = Directory(
-            advert_store, own, worker_pool, model_info, self._hear, lambda: dispatcher.is_live
+            advert_store,
+            own,
+            worker_pool,
+            model_info,
+            self._update_peers,
+            lambda: dispatcher.is_live,
         )
         self._events = RedisEvents(url, prefix)
         self._credentials = credentials
@@ -58,11 +63,11 @@ class PeerRegistry:
         self._tasks = asyncio.TaskGroup()
 
     def status(self) -> list[PeerStatus]:
-        strangers = self.directory.strangers.items()
+        mismatches = self.directory.mismatches.items()
         return [
             # A restarted peer has a new name, so only the latest at each address is shown.
             *{peer.advert.address: peer.status() for peer in self._peers.values()}.values(),
-            *(PeerStatus(address=address, problem=problem) for address, problem in strangers),
+            *(PeerStatus(address=address, problem=problem) for address, problem in mismatches),
         ]
 
     async def run(self) -> None:
@@ -70,10 +75,10 @@ class PeerRegistry:
             self._tasks.create_task(self._follow_events())
             await self.directory.run()
 
-    def _hear(self, adverts: list[Advert]) -> None:
+    def _update_peers(self, adverts: list[Advert]) -> None:
         by_name = {advert.name: advert for advert in adverts}
         for name, peer in self._peers.items():
-            peer.hear(by_name.pop(name, None))
+            peer.update(by_name.pop(name, None))
         for name, advert in by_name.items():
             logger.info("scheduler %s is a peer", advert.address)
             self._peers[name] = Peer(
@@ -83,12 +88,12 @@ class PeerRegistry:
                 self._events.index,
                 self._dispatcher.take_back,
             )
-            self._tasks.create_task(self._keep(name))
+            self._tasks.create_task(self._watch_peer(name))
         if self._was_live != self._pool.is_live:
             self._was_live = not self._was_live
             self._on_change()
 
-    async def _keep(self, name: str) -> None:
+    async def _watch_peer(self, name: str) -> None:
         await self._peers[name].run()
         logger.info("scheduler %s has left", self._peers.pop(name).advert.address)
 

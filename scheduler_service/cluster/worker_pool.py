@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import OWN_CONNECTION, Credentials, open_async_channel
 from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import SchedulerSettings
@@ -84,7 +85,7 @@ class WorkerPool:
         try:
             async with self._tasks:
                 for worker in self.all.values():
-                    self._tasks.create_task(self._keep(worker))
+                    self._tasks.create_task(self._watch_worker(worker))
                 await asyncio.Future()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -97,9 +98,9 @@ class WorkerPool:
             worker.is_listed = worker.is_static or worker.address in addresses
         for address in sorted(addresses - self.all.keys())[: _MAX_WORKERS - len(self.all)]:
             self.all[address] = worker = KnownWorker(address, is_static=False, is_wanted=False)
-            self._tasks.create_task(self._keep(worker))
+            self._tasks.create_task(self._watch_worker(worker))
 
-    async def _keep(self, worker: KnownWorker) -> None:
+    async def _watch_worker(self, worker: KnownWorker) -> None:
         async with (
             open_async_channel(worker.address, self._credentials, _FOR_STEPS) as channel,
             open_async_channel(worker.address, self._credentials, OWN_CONNECTION) as bulk_channel,
@@ -108,7 +109,7 @@ class WorkerPool:
             backoff = Backoff(*_RETRY_SECONDS)
             while not self.is_draining:
                 try:
-                    await self._try(worker, stub, bulk_stub)
+                    await self._check_and_lease(worker, stub, bulk_stub)
                 except (grpc.RpcError, MismatchError) as error:
                     code = error.code() if isinstance(error, grpc.RpcError) else None
                     # Another's lease gives this code.
@@ -128,7 +129,7 @@ class WorkerPool:
                 while worker.info and worker.is_listed and not worker.is_wanted:
                     await asyncio.sleep(_POLL_SECONDS)
 
-    async def _try(
+    async def _check_and_lease(
         self, worker: KnownWorker, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"
     ) -> None:
         info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_INFO_TIMEOUT_SECONDS)
@@ -157,7 +158,9 @@ class WorkerPool:
 
 
 def describe(error: Exception) -> str:
+    """Says why a call to a worker or a peer failed, for logs and statuses."""
     if not isinstance(error, grpc.RpcError):
         return str(error)
-    details = error.details() or error.code().name
-    return "it is not listening" if details.startswith("failed to connect") else details
+    failure = OctavoError.from_rpc(error)
+    is_unreachable = failure.reason == executor_pb2.ERROR_REASON_UNREACHABLE
+    return "it is not listening" if is_unreachable else failure.message

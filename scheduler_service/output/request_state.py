@@ -10,7 +10,7 @@ from typing import Protocol
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
-from octavo_api.wire.resume import Bookmark, has_logits
+from octavo_api.wire.resume import ResumeState, has_logits
 from scheduler_service.batching.sequence import RequestStats, Sequence
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.callbacks import LogitsCallbacks
@@ -97,7 +97,7 @@ class RequestState:
         self._source: OutputSource = self.local
         self._has_client_id = request.HasField("client_id")
         self._is_usage_due = False
-        self._resume_state: Bookmark | None = None
+        self._resume_state: ResumeState | None = None
 
     @property
     def has_started(self) -> bool:
@@ -144,7 +144,7 @@ class RequestState:
 
     def keep_resume_state(self) -> None:
         """Starts recording what the client is sent, which `rewind` needs."""
-        self._resume_state = self._resume_state or Bookmark(self.request)
+        self._resume_state = self._resume_state or ResumeState(self.request)
 
     def rewind(self) -> None:
         """Drops the output that the client lacks, and makes `request` resume from what it has."""

@@ -7,6 +7,7 @@ import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SchedulerSettings
+from octavo_api.v1.executor_pb2 import ERROR_REASON_WORKER_LOST_IN_STEP
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.multiplex import MAX_REQUEST_BYTES
 from octavo_api.wire.resume import has_logits
@@ -14,13 +15,10 @@ from scheduler_service.admission.engine_request import EngineRequest, make_engin
 from scheduler_service.engine.driver import Displaced, EngineDriver
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.output.request_state import RequestState
+from scheduler_service.routing.disaggregation import Disaggregator, RolePools
 from scheduler_service.routing.failover import Failover
-from scheduler_service.routing.phases import Phases
-from scheduler_service.routing.roles import RolePools
 from scheduler_service.routing.router import Router, Target, TargetPool
 
-# The field of an error that says that the lost worker was at work on the request.
-_SUSPECT = "is_relayed"
 # These refusals may not apply here: the peer may be full, or lack an adapter that is stored here.
 _PEERS_OWN_REFUSALS = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.NOT_FOUND)
 
@@ -35,7 +33,7 @@ class Dispatcher:
     ) -> None:
         own = RolePools()
         self.router = Router(routing, own)
-        self._phases = Phases(
+        self._disaggregator = Disaggregator(
             own, lambda engine_request, among: self._choose(engine_request, False, among)
         )
         self.failover = Failover(
@@ -61,8 +59,10 @@ class Dispatcher:
         if self._settings.redis and not state.request.is_relayed:
             state.keep_resume_state()
         among = None
-        if self._phases.applies_to(state):
-            among = self._phases.pool_for(state, engine_request, self._model_info.tokens_per_block)
+        if self._disaggregator.applies_to(state):
+            among = self._disaggregator.pool_for(
+                state, engine_request, self._model_info.tokens_per_block
+            )
         target = self._choose(engine_request, self._may_relay(state), among)
         if target is None:
             raise self._unavailable()
@@ -70,7 +70,7 @@ class Dispatcher:
             state.rewind()
             engine_request = self._renew(engine_request, state.request)
         if among and isinstance(target, EngineDriver):
-            self._phases.submit(target, state, engine_request)
+            self._disaggregator.submit(target, state, engine_request)
         else:
             target.submit(state, engine_request)
 
@@ -80,8 +80,10 @@ class Dispatcher:
             # The scheduler that relayed a request has other workers to try, and counts its losses.
             for state, _, is_suspect in requests:
                 if state.request.is_relayed:
-                    field = _SUSPECT if is_suspect else ""
-                    state.fail(OctavoError(grpc.StatusCode.UNAVAILABLE, reason, field))
+                    error = OctavoError(grpc.StatusCode.UNAVAILABLE, reason)
+                    if is_suspect:
+                        error.reason = ERROR_REASON_WORKER_LOST_IN_STEP
+                    state.fail(error)
         self.failover.take([it for it in requests if not it.state.has_ended], reason)
 
     def take_back(
@@ -91,9 +93,8 @@ class Dispatcher:
         if not state.can_rewind:
             state.fail(error)
         elif error.code == grpc.StatusCode.UNAVAILABLE:
-            self.failover.take(
-                [Displaced(state, engine_request, error.field == _SUSPECT)], error.message
-            )
+            is_suspect = error.reason == ERROR_REASON_WORKER_LOST_IN_STEP
+            self.failover.take([Displaced(state, engine_request, is_suspect)], error.message)
         elif error.code in _PEERS_OWN_REFUSALS and self.router.own.is_live:
             self._refused.add(state)
             self.failover.take([Displaced(state, engine_request, False)], error.message)

@@ -88,11 +88,11 @@ class RequestTelemetry:
             facts["encoder_tokens"] = state.num_encoder_tokens
             facts["cached_encoder_tokens"] = state.stats.num_cached_encoder_tokens
         # A stage that was cut short lasts until now, and those after it never began.
-        marks = [times.first_scheduled_time, times.first_token_time, times.last_token_time]
+        boundaries = [times.first_scheduled_time, times.first_token_time, times.last_token_time]
         stages = [
             (name, start, end or now)
             for name, (start, end) in zip(
-                _STAGES, pairwise([times.arrival_time, *marks]), strict=True
+                _STAGES, pairwise([times.arrival_time, *boundaries]), strict=True
             )
             if start
         ]

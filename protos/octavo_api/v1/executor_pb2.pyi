@@ -37,6 +37,10 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """The prompt, alone or with max_tokens, is too long for the model or its encoder."""
     ERROR_REASON_UNREACHABLE: _ErrorReason.ValueType  # 2
     """The client could not connect. No server sends this."""
+    ERROR_REASON_WORKER_LOST_IN_STEP: _ErrorReason.ValueType  # 3
+    """A relayed request was in a step when its worker was lost, and so may be the cause.
+    Only the scheduler that relayed it gets this.
+    """
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed, where its status code does not say. Outside a multiplexed
@@ -49,6 +53,10 @@ ERROR_REASON_CONTEXT_LENGTH_EXCEEDED: ErrorReason.ValueType  # 1
 """The prompt, alone or with max_tokens, is too long for the model or its encoder."""
 ERROR_REASON_UNREACHABLE: ErrorReason.ValueType  # 2
 """The client could not connect. No server sends this."""
+ERROR_REASON_WORKER_LOST_IN_STEP: ErrorReason.ValueType  # 3
+"""A relayed request was in a step when its worker was lost, and so may be the cause.
+Only the scheduler that relayed it gets this.
+"""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

@@ -19,10 +19,10 @@ def take_message(outbox: deque[Mail]) -> pb.MultiplexRequest:
     return fill_message(outbox.popleft() for _ in range(len(outbox)))
 
 
-def fill_message(mail: Iterator[Mail]) -> pb.MultiplexRequest:
+def fill_message(items: Iterator[Mail]) -> pb.MultiplexRequest:
     """Packs items into one message, and leaves those that do not fit in the iterator."""
     message, num_bytes = pb.MultiplexRequest(), 0
-    for item in mail:
+    for item in items:
         if isinstance(item, int):
             message.cancel_tags.append(item)
             continue

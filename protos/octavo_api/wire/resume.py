@@ -15,7 +15,7 @@ def has_logits(request: GenerateRequest) -> bool:
     return not allows(request, Feature.RESUME)
 
 
-class Bookmark:
+class ResumeState:
     """Records what a stream has delivered. Pass every response to `note`, in order."""
 
     __slots__ = ("_request", "_resume", "_sequences", "_started", "has_begun")

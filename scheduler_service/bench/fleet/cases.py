@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from octavo_api.v1.request_pb2 import GenerateRequest
-from scheduler_service.bench.fleet.rig import Totals, start_fleet
 from scheduler_service.bench.fleet.routing_cost import RouterBench
+from scheduler_service.bench.fleet.simulated_fleet import Totals, start_fleet
 from scheduler_service.bench.fleet.worker import VOCAB_SIZE
 
 Figures = dict[str, float]
@@ -34,23 +34,23 @@ def _spread(totals: Totals) -> Figures:
 
 async def shared_prefixes(routing: str, count: int = 1500) -> Figures:
     """Sends 40 prefixes of 64 blocks to 4 workers that hold 1,024 blocks each."""
-    async with start_fleet(4, 1024, routing) as rig:
-        await rig.run(requests(count // 3, 40, 1024, 16, 8), 16)
-        return _spread(await rig.run(requests(count, 40, 1024, 16, 8), 16))
+    async with start_fleet(4, 1024, routing) as fleet:
+        await fleet.run(requests(count // 3, 40, 1024, 16, 8), 16)
+        return _spread(await fleet.run(requests(count, 40, 1024, 16, 8), 16))
 
 
 async def hot_prefix() -> Figures:
-    async with start_fleet(4, 1024) as rig:
-        await rig.run(requests(1, 1, 4096, 16, 8), 1)
-        return _spread(await rig.run(requests(1000, 1, 4096, 16, 32), 64))
+    async with start_fleet(4, 1024) as fleet:
+        await fleet.run(requests(1, 1, 4096, 16, 8), 1)
+        return _spread(await fleet.run(requests(1000, 1, 4096, 16, 32), 64))
 
 
 async def drive(num_workers: int, streams_per_worker: int) -> Figures:
     """Measures the scheduler's CPU time, with prompts of 256 tokens and outputs of about 128."""
     concurrency = num_workers * streams_per_worker
-    async with start_fleet(num_workers, 8192) as rig:
-        await rig.wait_until_idle()
-        totals = await rig.run(requests(4 * concurrency, 1, 0, 256, 128), concurrency)
+    async with start_fleet(num_workers, 8192) as fleet:
+        await fleet.wait_until_idle()
+        totals = await fleet.run(requests(4 * concurrency, 1, 0, 256, 128), concurrency)
     num_tokens = sum(totals.tokens_by_worker)
     return {
         "tokens_per_s": num_tokens / totals.seconds,
@@ -64,10 +64,10 @@ async def drive(num_workers: int, streams_per_worker: int) -> Figures:
 
 
 async def routing_cost() -> Figures:
-    rigs = {count: RouterBench(count) for count in (8, 32, 64, 256)}
+    benches = {count: RouterBench(count) for count in (8, 32, 64, 256)}
     # The sizes take turns, so that a change in the machine's speed affects all alike.
-    rounds = [{count: rig.run(500) for count, rig in rigs.items()} for _ in range(9)]
-    return {f"us_at_{n}_workers": 1e6 * statistics.median(r[n] for r in rounds) for n in rigs}
+    rounds = [{count: bench.run(500) for count, bench in benches.items()} for _ in range(9)]
+    return {f"us_at_{n}_workers": 1e6 * statistics.median(r[n] for r in rounds) for n in benches}
 
 
 CASES: dict[str, Callable[[], Awaitable[Figures]]] = {

@@ -11,7 +11,7 @@ from octavo_api.rpc.channels import Credentials
 from octavo_api.runtime.backoff import Backoff
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
-from octavo_api.wire.resume import Bookmark
+from octavo_api.wire.resume import ResumeState
 
 DEFAULT_RESUME_SECONDS = 30.0
 _RETRY_SECONDS = (0.1, 0.5)
@@ -71,7 +71,7 @@ class RetryState:
         # This is the request to send on the next try.
         self.request = request
         self._seconds = resume_seconds
-        self._bookmark = Bookmark(request) if resume_seconds else None
+        self._bookmark = ResumeState(request) if resume_seconds else None
         self._tried_at = time.monotonic()
         self._deadline = None if timeout is None else self._tried_at + timeout
         self._give_up_at = 0.0

@@ -12,12 +12,53 @@ from octavo_api.wire.options import Feature, allows
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.batching.step import Progress
 from scheduler_service.engine.driver import EngineDriver
+from scheduler_service.engine.exports import Claim
 from scheduler_service.output.request_state import RequestState
-from scheduler_service.routing.roles import RolePools
 from scheduler_service.routing.router import Target, TargetPool
 
 
-class Phases:
+class RolePools(TargetPool):
+    """All own workers, and a pool for each role.
+
+    A worker of role "both" is in each it can serve.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.for_prefill, self.for_decode = TargetPool(), TargetPool()
+        # These are the decode workers that have a host pool, and so can fetch KV blocks.
+        self.receivers = TargetPool()
+        self.num_with_roles = 0
+
+    def add(self, target: Target) -> None:
+        assert isinstance(target, EngineDriver)
+        super().add(target)
+        self.num_with_roles += target.role != "both"
+        for pool in self._pools_of(target):
+            pool.add(target)
+
+    def remove(self, target: Target) -> None:
+        assert isinstance(target, EngineDriver)
+        super().remove(target)
+        self.num_with_roles -= target.role != "both"
+        for pool in self._pools_of(target):
+            pool.remove(target)
+
+    def find_claim(self, tenant: str, hold_id: int) -> Claim | None:
+        """Finds a hold by its id. Clients never name a worker, so only leased ones are dialled."""
+        for target in self.targets:
+            if isinstance(target, EngineDriver) and target.exports.has(tenant, hold_id):
+                return Claim(target.exports, tenant, hold_id)
+        return None
+
+    def _pools_of(self, engine: EngineDriver) -> list[TargetPool]:
+        pools = [] if engine.role == "generation" else [self.for_prefill]
+        if engine.role != "context":
+            pools += [self.for_decode, *[self.receivers] * engine.has_host_pool]
+        return pools
+
+
+class Disaggregator:
     """Decides which requests to split, and moves each to a decode worker after its first token."""
 
     def __init__(
@@ -37,13 +78,13 @@ class Phases:
         if not pools.num_with_roles:
             return pools
         if kind == pb.REQUEST_TYPE_CONTEXT_ONLY:
-            wanted = [pools.for_context]
+            wanted = [pools.for_prefill]
         elif kind == pb.REQUEST_TYPE_GENERATION_ONLY:
-            wanted = [pools.receivers, pools.for_generation]
-        elif self._is_to_split(state, engine_request, tokens_per_block):
-            wanted = [pools.for_context]
+            wanted = [pools.receivers, pools.for_decode]
+        elif self._should_split(state, engine_request, tokens_per_block):
+            wanted = [pools.for_prefill]
         else:
-            wanted = [pools.for_generation]
+            wanted = [pools.for_decode]
         return next((pool for pool in wanted if pool.is_live), pools)
 
     def submit(
@@ -61,12 +102,12 @@ class Phases:
         elif (
             engine.role != "generation"
             and engine.has_host_pool
-            and self._is_to_split(state, engine_request, engine.info.tokens_per_block)
+            and self._should_split(state, engine_request, engine.info.tokens_per_block)
         ):
             after_prefill = partial(self._hand_over, engine, state, engine_request)
         engine.submit(state, engine_request, claim, after_prefill)
 
-    def _is_to_split(
+    def _should_split(
         self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int
     ) -> bool:
         request = state.request

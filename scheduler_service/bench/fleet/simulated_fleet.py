@@ -110,7 +110,7 @@ async def start_fleet(
             log += line
         address = line.removeprefix(process.READY_PREFIX).strip()
         channel = await stack.enter_async_context(open_async_channel(address, Credentials()))
-        rig = SimulatedFleet(executor_pb2_grpc.ExecutorStub(channel), scheduler.pid)
-        while not all(worker.is_live for worker in await rig.workers()):
+        fleet = SimulatedFleet(executor_pb2_grpc.ExecutorStub(channel), scheduler.pid)
+        while not all(worker.is_live for worker in await fleet.workers()):
             await asyncio.sleep(0.05)
-        yield rig
+        yield fleet
