@@ -66,7 +66,8 @@ def _serve(model: str, settings: dict[str, Any]) -> None:
         announce(f"Serving {model} on {server.address}. Press Ctrl-C to stop.")
         try:
             server.watch()
-        except SystemExit:  # SIGTERM
+        # The command's handler turns SIGTERM into SystemExit.
+        except SystemExit:
             server.drain()
             raise
 

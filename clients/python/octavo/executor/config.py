@@ -34,12 +34,16 @@ _LARGEST_LOOKAHEAD = LookaheadConfig(
 
 @dataclass(slots=True)
 class SchedulerConfig:
+    """How requests are admitted to a batch, and how prefills are chunked."""
+
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.MAX_UTILIZATION
     context_chunking_policy: ContextChunkingPolicy | None = None
 
 
 @dataclass(slots=True)
 class KvCacheConfig:
+    """The KV cache's size, prefix caching (block reuse), offloading and events."""
+
     enable_block_reuse: bool = SchedulerSettings.block_reuse
     max_tokens: int | None = None
     max_attention_window: int | Sequence[int] | None = None
@@ -72,6 +76,8 @@ class ParallelConfig:
 
 @dataclass(slots=True)
 class PeftCacheConfig:
+    """The sizes of the LoRA adapter caches on the device and the host."""
+
     num_host_module_layer: int = AdapterSettings.peft_num_host_module_layer
     num_device_module_layer: int = AdapterSettings.peft_num_device_module_layer
     optimal_adapter_size: int = AdapterSettings.peft_optimal_adapter_size
@@ -110,6 +116,8 @@ class LookaheadDecodingConfig:
 
 @dataclass(slots=True)
 class DecodingConfig:
+    """The decoding mode, and the options of lookahead or Medusa speculation."""
+
     decoding_mode: DecodingMode | None = None
     lookahead_decoding_config: LookaheadDecodingConfig | None = None
     medusa_choices: Sequence[Sequence[int]] | None = None

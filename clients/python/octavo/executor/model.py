@@ -124,7 +124,8 @@ class WorldConfig:
 
     tensor_parallelism: int
     pipeline_parallelism: int
-    device_ids: tuple[int, ...]  # empty on a CPU
+    # This is empty on a CPU.
+    device_ids: tuple[int, ...]
 
     rank: ClassVar[int] = 0
     tensor_parallel_rank: ClassVar[int] = 0

@@ -76,7 +76,8 @@ class QuantMode:
         per_group: bool = False,
         use_int4_weights: bool = False,
         use_int8_kv_cache: bool = False,
-        use_fp8_kv_kache: bool = False,  # TensorRT-LLM's spelling
+        # The misspelling is TensorRT-LLM's.
+        use_fp8_kv_kache: bool = False,
         use_fp8_qdq: bool = False,
     ) -> Self:
         flags = {

@@ -61,6 +61,8 @@ def _also_named(**aliases: str) -> Callable[[type[T]], type[T]]:
 @_also_named(seed="random_seed", min_tokens="min_length")
 @dataclass(slots=True)
 class SamplingConfig:
+    """How a request's tokens are chosen. None leaves an option to the server's default."""
+
     beam_width: int = 1
     top_k: int | None = None
     top_p: float | None = None
@@ -96,6 +98,8 @@ class SamplingConfig:
 
 @dataclass(slots=True)
 class OutputConfig:
+    """What a Result holds besides the generated tokens."""
+
     return_log_probs: bool = False
     return_context_logits: bool = False
     return_generation_logits: bool = False
@@ -106,6 +110,8 @@ class OutputConfig:
 
 @dataclass(slots=True)
 class ExternalDraftTokensConfig:
+    """Draft tokens from the caller, for the server to verify (speculative decoding)."""
+
     tokens: Sequence[int]
     logits: Tensor | None = None  # [tokens, vocabulary]
     acceptance_threshold: float | None = None
@@ -133,7 +139,8 @@ class PromptTuningConfig:
 class MultimodalInput:
     """The position in the prompt of each item in a Request's `multimodal_embedding`."""
 
-    multimodal_hashes: Sequence[Sequence[int]]  # eight int32 each
+    # Each hash is eight int32 values.
+    multimodal_hashes: Sequence[Sequence[int]]
     multimodal_positions: Sequence[int]
     multimodal_lengths: Sequence[int]
 
@@ -146,6 +153,8 @@ class MropeConfig:
 
 @dataclass(slots=True)
 class LoraConfig:
+    """A LoRA adapter. Once its weights have been sent, `task_id` alone selects it."""
+
     task_id: int
     weights: Tensor | None = None  # [rows, values]
     config: Tensor | None = None  # [rows, 3 or 4]
@@ -157,6 +166,8 @@ class LoraConfig:
 
 @dataclass(slots=True)
 class GuidedDecodingParams:
+    """A constraint on the output (structured output), such as a JSON schema or a regex."""
+
     guide_type: GuideType
     guide: str | None = None
 
@@ -169,6 +180,8 @@ class GuidedDecodingParams:
 
 @dataclass(slots=True)
 class KvCacheRetentionConfig:
+    """Eviction priorities for a request's KV blocks. Lower priorities are evicted first."""
+
     @dataclass(slots=True)
     class TokenRangeRetentionConfig:
         token_start: int

@@ -103,8 +103,10 @@ class Result:
     is_sequence_final: bool = False
     request_perf_metrics: RequestPerfMetrics | None = None
     pad_id: int = -1
-    pin_id: int | None = None  # None if nothing was pinned
-    cache_block_ids: list[list[int]] | None = None  # by cache group
+    # This is None if nothing was pinned.
+    pin_id: int | None = None
+    # This has a list of block ids for each cache group.
+    cache_block_ids: list[list[int]] | None = None
     # Only the result of a context-only request has these.
     context_phase_params: ContextPhaseParams | None = None
 

@@ -46,6 +46,8 @@ class MemoryCounters(_Json):
 
 @dataclass(slots=True)
 class KvCacheStats(_Json):
+    """The KV cache's size, use and prefix-cache hits, mostly in blocks."""
+
     max_num_blocks: int = 0
     free_num_blocks: int = 0
     used_num_blocks: int = 0
@@ -135,6 +137,8 @@ class SpecDecodingStats(_Json):
 
 @dataclass(slots=True)
 class IterationStats(_Json):
+    """The stats of one step."""
+
     timestamp: str = ""
     iter: int = 0
     iter_latency_ms: float = 0.0
@@ -149,7 +153,8 @@ class IterationStats(_Json):
     cross_kv_cache_stats: KvCacheStats | None = None
     static_batching_stats: StaticBatchingStats | None = None
     inflight_batching_stats: InflightBatchingStats | None = None
-    specdec_stats: SpecDecodingStats | None = None  # None if the step had no drafts
+    # This is None if the step had no draft tokens.
+    specdec_stats: SpecDecodingStats | None = None
 
     @classmethod
     def from_proto(cls, step: pb.IterationStats, max_seq_len: int) -> Self:
@@ -180,6 +185,8 @@ class IterationStats(_Json):
 
 @dataclass(slots=True)
 class RequestStats(_Json):
+    """One request's progress after a step."""
+
     id: int = 0
     stage: RequestStage = RequestStage.QUEUED
     context_prefill_position: int = 0

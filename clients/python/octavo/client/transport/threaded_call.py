@@ -39,6 +39,7 @@ class ThreadedMultiplexCall:
         self._reader.start()
 
     def post(self, items: Iterable[Mail]) -> None:
+        """Queues requests, cancellations or callback results to be sent."""
         with self._changed:
             if not self._has_ended:
                 self._outbox.extend(items)
