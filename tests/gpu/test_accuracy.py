@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from octavo.bench.workloads import STANDARD_CONFIG
+from octavo.bench.shapes import STANDARD_CONFIG
 from tests.support import parity
 from tests.support.checkpoints import SMOL
 from tests.support.gpu import DEVICE, serve

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from octavo import Client
-from octavo.bench.workloads import STANDARD_CONFIG
+from octavo.bench.shapes import STANDARD_CONFIG
 from tests.support import parity
 from tests.support.adapter_kinds import LLAMA_KINDS, generate_together, save_kinds
 from tests.support.gpu import DEVICE, serve

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from octavo import Client, LocalServer
-from octavo.bench.workloads import STANDARD_CONFIG
+from octavo.bench.shapes import STANDARD_CONFIG
 from tests.support.serving import (
     generate_all,
     random_prompts,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from octavo.bench.workloads import STANDARD_CONFIG
+from octavo.bench.shapes import STANDARD_CONFIG
 from tests.support import parity
 from tests.support.gpu import DEVICE, serve
 from tests.support.serving import generate_all, random_prompts

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from gpu_worker.startup import host_budget
-from octavo.bench.workloads import STANDARD_CONFIG
+from octavo.bench.shapes import STANDARD_CONFIG
 from octavo_api.runtime.process import StartupError
 from tests.support import parity
 from tests.support.checkpoints import TINY_GEMMA2, tiny_model

@@ -174,6 +174,17 @@ def test_a_file_over_a_limit_is_refused(prompts, monkeypatch, limit):
         ("--prompts prompts.jsonl --input-tokens 4", "not both"),
         ("--prompts prompts.jsonl", "line 1: the standard model takes only token ids"),
         ("--prompts absent.jsonl", "cannot read absent.jsonl"),
+        ("agents", "give --trace"),
+        ("--trace prompts.jsonl", "line 1: timestamp: Field required"),
+        ("--trace a --prompts b", "not both"),
+        ("--trace a --trace-speed 0", "--trace-speed must be"),
+        ("chat --trace-turns 2", "need --trace"),
+        ("chat --concurrency 2 --rate 1", "not both"),
+        ("chat --shape llama-9b", "or one of: llama-8b"),
+        ("chat --shape prompts.jsonl", "cannot read prompts.jsonl"),
+        ("chat --shape llama-8b --model m", "not both"),
+        ("mixed --shape llama-8b", "needs real weights"),
+        ("chat --peer absent.toml", "cannot read absent.toml"),
         ("chat --plot a.svg", "ends in .png"),
         ("chat --plot absent/a.png", "cannot write"),
         ("chat --only attention", "--only is for"),
@@ -198,12 +209,6 @@ def test_nonsense_is_refused_before_a_server_starts(prompts, monkeypatch, comman
 def test_a_workload_can_have_loads_of_its_own():
     chosen = add_arrivals(named_workloads(["chat@0.8", "prefix", "single", "chat"]), [], [0.5])
     assert {w.name: w.loads for w in chosen} == {"chat": (0.5, 0.8), "prefix": (0.5,), "single": ()}
-
-
-def test_a_shortened_workload_has_no_reference():
-    chat = WORKLOADS["chat"]
-    assert chat.shortened(512).references
-    assert not chat.shortened(511).references
 
 
 def test_arrivals_are_poisson_at_the_rate():

@@ -1,4 +1,4 @@
-"""Random adapters for the workloads that use them."""
+"""Registers random LoRA adapters for the workloads that use them."""
 
 import json
 import math
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.bench.driver import Driver
-from octavo.bench.workloads import BenchError, Job, Workload
+from octavo.bench.workloads import BenchError, Job, Workload, random_ids
 from octavo.client.adapter_files import FileChunk
 from octavo.client.sync_client import Client
 from octavo.io.terminal import echo
@@ -26,7 +26,7 @@ _PROBE_TOKENS = 128
 
 
 def register_adapters(client: Client, driver: Driver, workload: Workload) -> list[str]:
-    """Registers those that are missing, and brings all to the workload's tier."""
+    """Register the adapters that are missing, and load all of them into the workload's cache."""
     modules = list(client.model_info().lora_modules)
     if not modules:
         raise BenchError(f"{workload.name} needs a server with adapters on")
@@ -54,15 +54,14 @@ def register_adapters(client: Client, driver: Driver, workload: Workload) -> lis
 
 
 def first_token_ms(client: Client, driver: Driver, workload: Workload) -> dict[str, float]:
-    """The median for a lone request whose adapter is on the host only, then on the device."""
+    """Return a lone request's median TTFT with its adapter on the host, and on the device."""
     client.reset_adapter_device_cache()
-    random, vocab_size = np.random.default_rng(), client.model_info().vocab_size
+    vocab_size = client.model_info().vocab_size
     medians = {}
     for tier in ("host", "device"):
         seconds = []
         for name in list(workload.adapters)[:_NUM_PROBES]:
-            prompt = random.integers(vocab_size, size=_PROBE_TOKENS).tolist()
-            job = Job(prompt, 1, name)
+            job = Job(random_ids(_PROBE_TOKENS, vocab_size), 1, name)
             seconds += driver.time_run(workload, [job]).first_token_seconds
         medians[tier] = 1000 * statistics.median(seconds)
     return medians

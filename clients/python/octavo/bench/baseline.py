@@ -1,4 +1,4 @@
-"""transformers' batched `generate`, as the baseline for a real model."""
+"""Times transformers' batched `generate`, as the baseline for a real model."""
 
 import time
 from typing import Any, cast
@@ -16,7 +16,7 @@ class TransformersBaseline:
         self._model.generation_config.eos_token_id = None
 
     def time_run(self, jobs: list[Job]) -> float:
-        """One left-padded batch, which runs until its longest output is done."""
+        """Time one left-padded batch, which runs until its longest output is done."""
         prompts = [cast(list[int], job.prompt) for job in jobs]
         width = max(map(len, prompts))
         num_steps = max(job.num_output_tokens for job in jobs)

@@ -1,4 +1,4 @@
-"""A server that drafts, for the benchmarks that compare drafting on with drafting off."""
+"""Starts the server for the benchmarks that compare speculative decoding with plain decoding."""
 
 import secrets
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from octavo.bench.shapes import STANDARD_SHAPE
 from octavo.bench.suite import device_name, serving
-from octavo.bench.workloads import STANDARD_NAME, BenchError
+from octavo.bench.workloads import BenchError
 from octavo.client.completion import Completion
 from octavo.client.request import Options, Prompt
 from octavo.client.sync_client import Client
@@ -27,8 +28,8 @@ class DraftingServer:
         return self.client.generate(prompt, **options)
 
 
-def turns(index: int) -> tuple[bool, bool]:
-    """Whether each of a pair drafts. They swap, so that a drift in speed favours neither."""
+def drafting_order(index: int) -> tuple[bool, bool]:
+    """Say which of two requests drafts. They swap, so that a drift in speed favours neither."""
     return (True, False) if index % 2 else (False, True)
 
 
@@ -36,7 +37,7 @@ def turns(index: int) -> tuple[bool, bool]:
 def drafting_server(
     name: str, model: str | None, server: str | None, settings: dict[str, Any]
 ) -> Iterator[DraftingServer]:
-    """With neither `model` nor `server`, it has the standard model."""
+    """Yield a server that drafts. With neither `model` nor `server`, it has the standard shape."""
     settings = {"speculation": "draft-model" if "draft_model" in settings else "ngram"} | settings
     refusal = BenchError(f"{name} needs a server that drafts, and its --speculation is off")
     if not server and settings["speculation"] == "off":
@@ -46,5 +47,5 @@ def drafting_server(
         if not info.speculation.method:
             raise refusal
         device = device_name(client)
-        label = f"{info.model if model or server else STANDARD_NAME} in {info.dtype}"
+        label = f"{info.model if model or server else STANDARD_SHAPE} in {info.dtype}"
         yield DraftingServer(client, label, device, info.speculation.method)

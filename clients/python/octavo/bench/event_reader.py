@@ -18,11 +18,12 @@ from octavo_api.v1.kv_pb2 import KvEventBatch, WatchKvEventsRequest
 _FAILED = "the reader of KV events failed"
 _CATCH_UP_SECONDS = 30
 
-_Position = tuple[int, int]  # in a worker's events: the epoch, and the id of the next
+# A position in a worker's events is an epoch and the id of the next event.
+_Position = tuple[int, int]
 
 
 class EventReader:
-    """It is reading when the block begins, and `num_events` is set when the block ends."""
+    """Reads events throughout a `with` block, and sets `num_events` when the block ends."""
 
     def __init__(self, server: str) -> None:
         self.num_events = 0
@@ -50,7 +51,7 @@ def _position(batch: KvEventBatch) -> _Position:
 
 
 def _read_snapshots(stub: ExecutorStub, batches: Iterator[KvEventBatch]) -> dict[str, _Position]:
-    """Those of all the live workers, with which the batches begin."""
+    """Read the snapshot of each live worker, with which the batches begin."""
     live = {w.address for w in stub.GetStatus(GetStatusRequest()).workers if w.is_live}
     positions: dict[str, _Position] = {}
     while live - positions.keys():
@@ -60,7 +61,7 @@ def _read_snapshots(stub: ExecutorStub, batches: Iterator[KvEventBatch]) -> dict
 
 
 def _drain(server: str) -> int:
-    """Until standard input closes, and all events from before then have been read."""
+    """Count events until standard input closes and all from before then have been read."""
     with open_channel(server, Credentials.from_environment()) as channel:
         stub = ExecutorStub(channel)
         batches = stub.WatchKvEvents(WatchKvEventsRequest())

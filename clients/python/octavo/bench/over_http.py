@@ -15,7 +15,7 @@ from octavo.client.completion import Completion, Usage
 from octavo.client.request import Prompt
 from octavo.openai_api.session import error_message, open_session
 
-# Where a server does not say. Every real vocabulary has these ids.
+# This is assumed where a server does not give its vocabulary's size. Every real one is larger.
 _SAFE_VOCAB_SIZE = 10_000
 _PROBE_SECONDS = 0.25
 _JSON = {"Content-Type": "application/json"}

@@ -1,4 +1,4 @@
-"""`perplexity`: how well a served model predicts a text, which shows what quantisation costs."""
+"""`perplexity` measures how well a served model predicts a text, and so what quantisation costs."""
 
 import json
 import math
@@ -11,9 +11,9 @@ from octavo.bench.workloads import BenchError
 from octavo.client.sync_client import Client
 from octavo.io.terminal import echo
 
-# The definitions and axioms of Isaac Newton's Opticks (fourth edition, 1730), which is in the
-# public domain. Transcribed by Suzanne Lybarger, steve harris, Josephine Paolucci and the Online
-# Distributed Proofreading Team.
+# The text is the definitions and axioms of Isaac Newton's Opticks (fourth edition, 1730), which is
+# in the public domain. It was transcribed by Suzanne Lybarger, steve harris, Josephine Paolucci and
+# the Online Distributed Proofreading Team.
 STANDARD_TEXT = Path(__file__).with_name("opticks.txt")
 _WINDOW_TOKENS = 1024
 _NUM_WINDOWS = 4
@@ -52,7 +52,7 @@ def measure_perplexity(
         info = client.model_info()
         if not info.has_tokenizer:
             raise BenchError(f"perplexity needs a tokenizer, and {info.model} has none")
-        # A request also makes a token.
+        # The context must also hold the one token that each request generates.
         size = window_tokens or min(_WINDOW_TOKENS, info.max_model_len - 1)
         windows = cut_windows(client.tokenize(text), client.tokenize(""), size)
         windows = windows[: num_windows or _NUM_WINDOWS]
@@ -75,7 +75,7 @@ def measure_perplexity(
 
 
 def cut_windows(token_ids: list[int], added_ids: list[int], size: int) -> list[list[int]]:
-    """`added_ids` are those of an empty text. A model that has a BOS is lost without it."""
+    """Start each window with the BOS, if `added_ids`, the ids of an empty text, begin with one."""
     start = added_ids[:1] if added_ids[:1] == token_ids[:1] else []
     step = max(size - len(start), 1)
     windows = (start + token_ids[i : i + step] for i in range(len(start), len(token_ids), step))

@@ -1,8 +1,7 @@
-"""Latency against throughput, as a PNG."""
+"""Draws latency against throughput as a PNG."""
 
 import os
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,27 +13,25 @@ if TYPE_CHECKING:
 
 _Latency = Callable[[Report], dict[str, float]]
 _PANELS: dict[str, _Latency] = {
-    "Time to first token, ms": lambda report: report.first_token_ms,
-    "Gap between tokens, ms": lambda report: report.gap_ms,
+    "Time to first token (TTFT), ms": lambda report: report.first_token_ms,
+    "Inter-token latency, ms": lambda report: report.gap_ms,
 }
-# The line style and the marker fill of each percentile.
+# Each percentile has its own line style and marker fill.
 _LEVELS = {"p50": ("-", None), "p99": ("--", "white")}
 _ARRIVALS_MARKER, _AT_ONCE_MARKER = "o", "s"
 
 
 def check_plot(path: Path) -> None:
-    """Finds before the runs what would stop the drawing after them."""
+    """Refuse, before any run is made, a path that the plot could not be saved to."""
     if path.suffix.lower() != ".png":
         raise BenchError(f"--plot needs a name that ends in .png, not {path}")
     target = path if path.exists() else path.parent
     if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
         raise BenchError(f"--plot cannot write to {path}")
-    if not find_spec("matplotlib"):
-        raise BenchError("--plot needs matplotlib: pip install matplotlib")
 
 
 def draw(reports: list[Report], path: Path) -> None:
-    # Imported late: it would slow the start of every command.
+    # matplotlib is imported late, because it would slow the start of every command.
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
@@ -53,7 +50,7 @@ def draw(reports: list[Report], path: Path) -> None:
     for level, (line, fill) in _LEVELS.items():
         keys.append(Line2D([], [], c="gray", ls=line, marker="o", mfc=fill, label=level))
     if not all(report.arrival_rate for report in reports):
-        keys.append(Line2D([], [], c="gray", ls="", marker=_AT_ONCE_MARKER, label="all at once"))
+        keys.append(Line2D([], [], c="gray", ls="", marker=_AT_ONCE_MARKER, label="no set rate"))
     figure.legend(handles=keys, loc="outside lower center", ncols=6, frameon=False)
     try:
         figure.savefig(path, format="png")
@@ -65,7 +62,7 @@ def _draw_workload(axes: "Axes", reports: list[Report], latency: _Latency, color
     sweep = sorted((r for r in reports if r.arrival_rate), key=lambda r: r.arrival_rate or 0)
     at_once = [report for report in reports if not report.arrival_rate]
     for points, marker in ((sweep, _ARRIVALS_MARKER), (at_once, _AT_ONCE_MARKER)):
-        # Not `rate`, which counts prompt tokens for some workloads.
+        # A report's own `rate` counts prompt tokens for some workloads.
         rates = [r.request_rate * r.num_output_tokens / r.num_requests for r in points]
         for level, (line, fill) in _LEVELS.items():
             values = [latency(report)[level] for report in points]

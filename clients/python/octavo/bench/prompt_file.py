@@ -33,7 +33,7 @@ def read_prompts(path: Path) -> list[Job]:
 
 
 def check_prompts(client: Client, jobs: list[Job]) -> None:
-    """Finds a line that the server would refuse, before any time goes into runs."""
+    """Find a line that the server would refuse, before any time goes into runs."""
     limit = client.model_info().max_model_len
     for job in jobs:
         try:

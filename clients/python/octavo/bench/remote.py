@@ -20,9 +20,7 @@ def run_remote(
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         driver = HttpDriver(runner, "", url, model)
         name, vocab_size, limit = driver.model
-        for workload in workloads:
-            workload.require_context(limit)
-        for workload in workloads:
+        for workload in [workload.within_context(limit) for workload in workloads]:
             timer = Timer(driver, workload, vocab_size, num_runs, name, url)
             timer.warm_up(workload)
-            yield from timer.reports(timer.at_once)
+            yield from timer.reports(timer.at_own_pace)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from octavo.bench.chat_tasks import TASKS
 from octavo.bench.prompt_file import read_prompts
+from octavo.bench.replay import AGENTS, agents_workload, trace_workload
+from octavo.bench.shapes import SHAPES, Shape, read_shape
 from octavo.bench.workloads import WORKLOADS, BenchError, Workload
 
 DEFAULT_REQUESTS = 256
@@ -15,17 +17,27 @@ DRAFTING = (*TASKS, "verify")
 _MAX_INPUT_TOKENS = 50_000_000
 
 
-def named_workloads(names: list[str]) -> list[Workload]:
-    """`chat@0.8` is `chat` with a load of its own."""
+def chosen_shape(text: str) -> Shape:
+    if text in SHAPES:
+        return SHAPES[text]
+    path = Path(text).expanduser()
+    try:
+        return read_shape(path)
+    except OSError as error:
+        raise BenchError(
+            f"cannot read {error.filename}: {error.strerror}; "
+            f"--shape takes a config.json or one of: {', '.join(SHAPES)}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"cannot read {path}: {error}") from None
+
+
+def named_workloads(names: list[str], trace: Path | None = None) -> list[Workload]:
+    """Look up each name. `chat@0.8` is `chat` with a load of its own."""
     chosen: dict[str, Workload] = {}
     for text in names:
         name, has_load, load = text.partition("@")
-        if name not in WORKLOADS:
-            if name in DRAFTING:
-                raise BenchError(f"{text}: {name} sends one request at a time, and takes no load")
-            choices = ", ".join([*WORKLOADS, *DRAFTING])
-            raise BenchError(f"{name!r} is not a workload; choose from {choices}")
-        workload = chosen.setdefault(name, WORKLOADS[name])
+        workload = chosen[name] = chosen.get(name) or _named_workload(name, text, trace)
         if has_load:
             try:
                 share = float(load)
@@ -36,10 +48,30 @@ def named_workloads(names: list[str]) -> list[Workload]:
     return list(chosen.values())
 
 
+def _named_workload(name: str, text: str, trace: Path | None) -> Workload:
+    if name in WORKLOADS:
+        return WORKLOADS[name]
+    if name == AGENTS:
+        if not trace:
+            raise BenchError(f"{AGENTS} takes its conversations from a file: give --trace")
+        return agents_workload(trace)
+    if name in DRAFTING:
+        raise BenchError(f"{text}: {name} sends one request at a time, and takes no load")
+    choices = ", ".join([*WORKLOADS, AGENTS, *DRAFTING])
+    raise BenchError(f"{name!r} is not a workload; choose from {choices}")
+
+
+def replayed_workload(
+    trace: Path, speed: float | None, max_turns: int | None, output_tokens: int | None
+) -> Workload:
+    _require_positive("--trace-speed", [] if speed is None else [speed])
+    return trace_workload(trace, speed, max_turns, output_tokens)
+
+
 def own_workloads(
     input_tokens: int | None, output_tokens: int | None, requests: int | None, prompts: Path | None
 ) -> list[Workload]:
-    """The one that the flags describe, if they describe any."""
+    """Return the workload that the flags describe, if they describe one."""
     if prompts:
         if input_tokens:
             raise BenchError("give --prompts or --input-tokens, not both")
@@ -56,7 +88,7 @@ def own_workloads(
     if input_tokens:
         raise BenchError("--input-tokens needs --output-tokens")
     if output_tokens:
-        raise BenchError("--output-tokens needs --input-tokens or --prompts")
+        raise BenchError("--output-tokens needs --input-tokens, --prompts or --trace")
     return []
 
 
@@ -71,6 +103,16 @@ def shorten(workloads: list[Workload], requests: int | None) -> list[Workload]:
     return [workload.shortened(requests) for workload in workloads]
 
 
+def close_loop(workloads: list[Workload], concurrency: int | None) -> list[Workload]:
+    """Limit each workload to so many open conversations, each sent as another ends."""
+    return [
+        replace(it, concurrency=concurrency, is_altered=True)
+        if concurrency and concurrency != it.concurrency
+        else it
+        for it in workloads
+    ]
+
+
 def add_arrivals(
     workloads: list[Workload], rates: list[float], loads: list[float]
 ) -> list[Workload]:
@@ -80,6 +122,8 @@ def add_arrivals(
     if (rates or loads) and all(workload.num_requests == 1 for workload in workloads):
         raise BenchError(f"{'--rate' if rates else '--load'} needs more than one request")
     for workload in workloads:
+        if loads and workload.has_arrival_times:
+            raise BenchError("--load needs a peak rate, so with --trace give --concurrency too")
         if workload.loads and workload.num_requests == 1:
             raise BenchError(f"{workload.name}@{workload.loads[0]} needs more than one request")
     return [
@@ -91,7 +135,7 @@ def add_arrivals(
 
 
 def require_tokenizer(workloads: list[Workload]) -> None:
-    """For the standard model, which takes long to start and has none."""
+    """Refuse text for a shape, which has no tokenizer, before its slow start."""
     for workload in workloads:
         for job in workload.file_jobs:
             if not isinstance(job.prompt[0], int):

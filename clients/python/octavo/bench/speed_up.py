@@ -1,4 +1,4 @@
-"""`quote` and `write`: what drafting gains on a real model, one request at a time."""
+"""`quote` and `write` measure what speculative decoding gains, one request at a time."""
 
 import time
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rich.table import Table
 
 from octavo.bench.chat_tasks import TASKS
-from octavo.bench.drafting import DraftingServer, drafting_server, turns
+from octavo.bench.drafting import DraftingServer, drafting_order, drafting_server
 from octavo.bench.report import NO_CLAIM, wide_console
 from octavo.bench.workloads import SMALL_CHAT_MODEL
 
@@ -18,7 +18,7 @@ _WARM_UP_TOKENS = 8
 
 @dataclass(frozen=True)
 class SpeedUp:
-    """Of one task or all, from each request's best run. The counts are with drafting on."""
+    """The figures of one task or of all, from each request's best run. Counts are with drafts."""
 
     workload: str
     task: str
@@ -32,7 +32,7 @@ class SpeedUp:
     num_draft_tokens: int
     num_accepted_draft_tokens: int
     tokens_per_step: float
-    outputs_are_equal: bool  # in every run
+    outputs_are_equal: bool
     caveat: str | None
 
 
@@ -44,7 +44,7 @@ class _Answer(NamedTuple):
     num_accepted: int
 
 
-# A task's answers in each run, by whether the server drafted.
+# This holds a task's answer in each run, keyed by whether the server drafted.
 _Answers = dict[bool, list[_Answer]]
 
 
@@ -58,13 +58,13 @@ def measure_speed_ups(
 ) -> Iterator[SpeedUp]:
     caveat = NO_CLAIM if settings.get("random_weights") else None
     with drafting_server(names[0], model or SMALL_CHAT_MODEL, server, settings) as target:
-        for drafts in turns(0):
+        for drafts in drafting_order(0):
             _ask(target, TASKS["quote"]["repeat"], drafts, _WARM_UP_TOKENS)
         for name in names:
             answers: dict[str, _Answers] = {task: {False: [], True: []} for task in TASKS[name]}
             for run in range(num_runs):
                 for index, (task, text) in enumerate(TASKS[name].items()):
-                    for drafts in turns(run + index):
+                    for drafts in drafting_order(run + index):
                         answer = _ask(target, text, drafts, max_tokens or _MAX_TOKENS)
                         answers[task][drafts].append(answer)
             for task, own in answers.items():
@@ -73,7 +73,7 @@ def measure_speed_ups(
 
 
 def _ask(target: DraftingServer, text: str, drafts: bool, max_tokens: int) -> _Answer:
-    """It stops at the end id: past that a model loops, which any drafter would guess."""
+    """Stop at the end id, because past it a model loops, which any drafter would guess."""
     messages, started = [{"role": "user", "content": text}], time.perf_counter()
     result = target.generate(messages, drafts, max_tokens=max_tokens, metrics=True)
     seconds, metrics = time.perf_counter() - started, result.metrics

@@ -1,13 +1,11 @@
-"""`verify`: the device time of a step that verifies drafts, against that of a plain step."""
+"""`verify` compares the device time of a step that verifies drafts with that of a plain step."""
 
 import statistics
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from octavo.bench.drafting import DraftingServer, drafting_server, turns
-from octavo.bench.workloads import BenchError
+from octavo.bench.drafting import DraftingServer, drafting_order, drafting_server
+from octavo.bench.workloads import BenchError, random_ids
 from octavo.io.terminal import echo
 from octavo_api.v1.stats_pb2 import IterationStats
 
@@ -21,7 +19,7 @@ _TEMPERATURE = 100.0
 
 @dataclass(frozen=True)
 class StepCost:
-    """Medians over all runs. With drafting on, only the steps with the most drafts count."""
+    """The median step times of all runs. With drafts, only the steps with the most count."""
 
     workload: str
     model: str
@@ -50,10 +48,10 @@ def measure_step_cost(
     with drafting_server("verify", model, server, own) as target:
         # The last steps before a length limit have fewer drafts.
         room = target.client.model_info().speculation.max_draft_tokens
-        for drafts in turns(0):
+        for drafts in drafting_order(0):
             _decode(target, drafts, _WARM_UP_TOKENS + room)
         for run in range(num_runs):
-            for drafts in turns(run):
+            for drafts in drafting_order(run):
                 steps[drafts] += _decode(target, drafts, (max_tokens or _OUTPUT_TOKENS) + room)
     most = max(step.num_draft_tokens for step in steps[True])
     full = [step for step in steps[True] if step.num_draft_tokens == most]
@@ -76,12 +74,12 @@ def measure_step_cost(
 
 
 def _decode(target: DraftingServer, drafts: bool, num_tokens: int) -> list[IterationStats]:
-    """One request's steps after its prompt, less any that it shared with another client's."""
+    """Return one request's decode steps, except any that it shared with another client's."""
     client = target.client
-    prompt = np.random.default_rng().integers(client.model_info().vocab_size, size=_PROMPT_TOKENS)
+    prompt = random_ids(_PROMPT_TOKENS, client.model_info().vocab_size)
     last = max((step.iteration for step in client.stats()), default=0)
     target.generate(
-        prompt.tolist(), drafts, max_tokens=num_tokens, ignore_eos=True, temperature=_TEMPERATURE
+        prompt, drafts, max_tokens=num_tokens, ignore_eos=True, temperature=_TEMPERATURE
     )
     # A step that was planned ahead for the request before can finish after that request has.
     steps = client.stats(last)

@@ -1,7 +1,6 @@
 """Starts each server once, and runs its workloads."""
 
 import asyncio
-import json
 import sys
 import tempfile
 import time
@@ -13,17 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from octavo.bench import workloads as standard
 from octavo.bench.adapters import first_token_ms, register_adapters
 from octavo.bench.driver import Driver
 from octavo.bench.event_reader import EventReader
+from octavo.bench.peers import STANDARD_PEERS, PeerResult, Setup, read_peers
 from octavo.bench.prompt_file import check_prompts
 from octavo.bench.report import Report
+from octavo.bench.shapes import SHAPE_SETTINGS, STANDARD_SHAPE, Shape
 from octavo.bench.timing import Timer
 from octavo.bench.turns import Turns, pool_settings, without_host_pool
 from octavo.bench.vocabulary import write_tokenizer
 from octavo.bench.workloads import BenchError, Job, Workload
+from octavo.client.model_kind import ModelKind
+from octavo.client.request import Options
 from octavo.client.sync_client import Client
+from octavo.io.terminal import echo
 from octavo.launcher import LocalServer
 
 if TYPE_CHECKING:
@@ -35,23 +38,28 @@ _PROBE_TOKENS = 128
 
 def run_suite(
     workloads: list[Workload],
-    model: str | None,
+    model: str | Shape | None,
     server: str | None,
     num_runs: int,
     settings: dict[str, Any],
+    peer_file: Path | None = None,
 ) -> Iterator[Report]:
-    # By model and settings.
-    by_server: dict[tuple[str | None, frozenset[tuple[str, Any]]], list[Workload]] = {}
-    # `chat` goes first: others are compared with it. No adapter is loaded before it is needed.
+    peers = read_peers(peer_file or STANDARD_PEERS)
+    # Workloads share a server if they need the same model and settings.
+    by_server: dict[tuple[str | Shape, frozenset[tuple[str, Any]]], list[Workload]] = {}
+    # `chat` goes first, since others are compared with it, and those with adapters go last.
     for workload in sorted(workloads, key=lambda w: (w.name != "chat", bool(w.adapter_ranks))):
         pools = pool_settings(workload, settings) if workload.num_later_turns else {}
         if workload.is_over_http and server:
             raise BenchError(f"{workload.name} needs a gateway: give --url, and not --server")
+        if workload.is_compared_with_transformers and isinstance(model, Shape):
+            raise BenchError(f"{workload.name} needs real weights: give --model, and not --shape")
         # The gateway then has room for the workload, and refuses more.
         room = {"max_http_requests": workload.num_requests} if workload.overload else {}
-        own = {**workload.capacities, **pools, **room, **settings}
+        own = {**workload.settings, **pools, **room, **settings}
         hashable = frozenset((k, tuple(v) if isinstance(v, list) else v) for k, v in own.items())
-        by_server.setdefault((model or workload.model, hashable), []).append(workload)
+        own_model = model or workload.model or STANDARD_SHAPE
+        by_server.setdefault((own_model, hashable), []).append(workload)
     chat_rate = None
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         for (name, items), chosen in by_server.items():
@@ -62,13 +70,15 @@ def run_suite(
                 Client(address) as client,
             ):
                 driver = Driver(runner, address)
-                launched = None if server else name or standard.STANDARD_NAME
                 over_http = _http_driver(runner, address, url) if url else driver
-                bench = _Bench(client, driver, over_http, num_runs, settings, launched)
-                for workload in chosen:
-                    bench.check(workload)
+                launched = None if server else name
+                bench = _Bench(client, driver, over_http, num_runs, settings, launched, peers)
+                if peer_file and not bench.peers:
+                    warning = f"warning: {peer_file} has no result for {bench.setup}"
+                    echo(warning, file=sys.stderr)
+                checked = [bench.check(workload) for workload in chosen]
                 try:
-                    for workload in chosen:
+                    for workload in checked:
                         for report in bench.measure(workload, chat_rate):
                             if workload.name == "chat" and not report.arrival_rate:
                                 chat_rate = report.rate
@@ -80,19 +90,19 @@ def run_suite(
 
 @contextmanager
 def serving(
-    model: str | None, server: str | None, settings: dict[str, Any], has_text: bool
+    model: str | Shape | None, server: str | None, settings: dict[str, Any], has_text: bool
 ) -> Iterator[tuple[str, str | None]]:
+    """Yield the gRPC address and the URL of the given server, or of one that is started."""
     if server:
         yield server, None
         return
-    model = model or standard.STANDARD_NAME
+    model = model or STANDARD_SHAPE
     with tempfile.TemporaryDirectory() as folder:
-        if shape := standard.SHAPES.get(model):
-            model = folder
-            (Path(folder) / "config.json").write_text(json.dumps(shape))
-            if has_text:
-                write_tokenizer(Path(folder), standard.STANDARD_VOCAB_SIZE)
-            settings = standard.STANDARD_SETTINGS | settings
+        if isinstance(model, Shape):
+            (Path(folder) / "config.json").write_text(model.config_json, "utf-8")
+            if has_text and model.vocab_size:
+                write_tokenizer(Path(folder), model.vocab_size)
+            model, settings = folder, SHAPE_SETTINGS | settings
         started = time.perf_counter()
         with LocalServer(model, **settings) as local:
             _report_launch(local.address, time.perf_counter() - started)
@@ -106,10 +116,14 @@ def device_name(client: Client) -> str:
 def _report_launch(address: str, seconds: float) -> None:
     times = []
     with Client(address) as client:
-        length = min(_PROBE_TOKENS, client.model_info().max_model_len // 2)
+        info = client.model_info()
+        length = min(_PROBE_TOKENS, info.max_model_len // 2)
+        options: Options = {"max_tokens": min(length, 8), "ignore_eos": True}
+        if ModelKind.of(info) is ModelKind.EMBEDDINGS:
+            options = {"embedding": True}
         for token_id in range(_NUM_PROBES):
             started = time.perf_counter()
-            client.generate([token_id] * length, max_tokens=min(length, 8), ignore_eos=True)
+            client.generate([token_id] * length, **options)
             times.append(f"{1000 * (time.perf_counter() - started):.0f}")
     print(
         f"ready in {seconds:.1f} s; the first requests took {', '.join(times)} ms", file=sys.stderr
@@ -117,7 +131,7 @@ def _report_launch(address: str, seconds: float) -> None:
 
 
 def _http_driver(runner: asyncio.Runner, address: str, url: str) -> Driver:
-    # aiohttp would slow the start of every command.
+    # aiohttp is imported late, because it would slow the start of every command.
     from octavo.bench.over_http import HttpDriver
 
     return HttpDriver(runner, address, url, None)
@@ -131,7 +145,8 @@ class _Bench:
         over_http: Driver,
         num_runs: int,
         settings: dict[str, Any],
-        launched: str | None,
+        launched: str | Shape | None,
+        peers: list[PeerResult],
     ) -> None:
         """`launched` names the model, unless the server is someone else's."""
         self.adapters: set[str] = set()
@@ -146,19 +161,25 @@ class _Bench:
         weights, kv = info.model_config.quantization, info.model_config.kv_dtype
         self._model = f"{launched or info.model} in {info.dtype}"
         self._model += f", {weights}" * bool(weights) + f", {kv} KV" * bool(kv)
-        is_standard = launched == standard.STANDARD_NAME
-        self._has_references = is_standard and info.dtype == standard.STANDARD_SETTINGS["dtype"]
+        num_workers = sum(worker.is_live for worker in client.status().workers)
+        num_devices = num_workers * max(len(info.world_config.device_ids), 1)
+        name = launched.name if isinstance(launched, Shape) else launched or info.model
+        self.setup = Setup(self._card, num_devices, name, info.dtype, weights, kv)
+        self.peers = [result for result in peers if result.setup == self.setup]
 
-    def check(self, workload: Workload) -> None:
-        """A workload that cannot run is better found before the others than after them."""
+    def check(self, workload: Workload) -> Workload:
+        """Return the workload as this server can run it, or raise before any other has run."""
+        only_embeds = ModelKind.of(self._info) is ModelKind.EMBEDDINGS
+        if only_embeds != workload.options.get("embedding", False):
+            kind = "generates text" if only_embeds else "gives embeddings"
+            raise BenchError(f"{workload.name} needs a model that {kind}")
         if workload.file_jobs:
             check_prompts(self._client, workload.file_jobs)
-            return
         if workload.needs_tokenizer and not self._info.has_tokenizer:
             raise BenchError(f"{workload.name} needs a model with a tokenizer")
         if workload.num_later_turns:
             Turns(self._client, self._driver, workload).check()
-        workload.require_context(self._info.max_model_len)
+        return workload.within_context(self._info.max_model_len)
 
     def measure(self, workload: Workload, chat_rate: float | None) -> Iterator[Report]:
         if not workload.has_event_reader:
@@ -180,9 +201,9 @@ class _Bench:
             yield from timer.reports(lambda: self._measure_turns(timer))
         else:
             warm_up = timer.warm_up(workload)
-            yield from timer.reports(lambda: self._measure_at_once(timer, warm_up, chat_rate))
+            yield from timer.reports(lambda: self._compare(timer, warm_up, chat_rate))
 
-    def _measure_at_once(self, timer: Timer, warm_up: list[Job], chat_rate: float | None) -> Report:
+    def _compare(self, timer: Timer, warm_up: list[Job], chat_rate: float | None) -> Report:
         workload = timer.workload
         baseline = self._baseline() if workload.is_compared_with_transformers else None
         if baseline:
@@ -191,9 +212,10 @@ class _Bench:
         for index in range(self._num_runs):
             runs.append(timer.run(index))
             if baseline:
-                baseline_seconds.append(baseline.time_run(workload.jobs(self._info.vocab_size)))
+                baseline_seconds.append(baseline.time_run([*workload.jobs(self._info.vocab_size)]))
         report = timer.summarize(runs)
-        peers = self._references(workload)
+        results = [it for it in self.peers if workload.name in it.rates and not workload.is_altered]
+        peers = {result.peer: result.rates[workload.name] for result in results}
         if baseline_seconds:
             peers["transformers"] = report.num_output_tokens / min(baseline_seconds)
         if workload.is_compared_with_chat and chat_rate:
@@ -202,17 +224,13 @@ class _Bench:
         if workload.adapter_tier == "host":
             probes = first_token_ms(self._client, self._driver, workload)
         ratios = {peer: report.rate / peer_rate for peer, peer_rate in peers.items()}
-        return replace(report, peer_rates=peers, ratios=ratios, adapter_first_token_ms=probes)
-
-    def _references(self, workload: Workload) -> dict[str, float]:
-        """Only those that were measured with the same kind of quantisation."""
-        if not (self._has_references and (reference := workload.references.get(self._card))):
-            return {}
-        weights, kv = self._info.model_config.quantization, self._info.model_config.kv_dtype
-        if not (weights or kv):
-            return {"vllm": reference.vllm, "floor": reference.floor}
-        is_alike = weights.startswith("FP8") and kv == "fp8" and reference.vllm_fp8
-        return {"vllm": reference.vllm_fp8} if is_alike else {}
+        return replace(
+            report,
+            peer_rates=peers,
+            ratios=ratios,
+            peer_notes={result.peer: result.note for result in results if result.note},
+            adapter_first_token_ms=probes,
+        )
 
     def _measure_turns(self, timer: Timer) -> Report:
         turns = Turns(self._client, self._driver, timer.workload)
@@ -227,7 +245,7 @@ class _Bench:
         )
 
     def _baseline(self) -> "TransformersBaseline":
-        # Imported late: it brings in torch.
+        # This is imported late, because it brings in torch.
         from octavo.bench.baseline import TransformersBaseline
 
         device = "cpu" if self._card == "CPU" else "cuda"

@@ -1,31 +1,33 @@
-"""What `turns` needs and measures beyond its rate."""
+"""Sizes the KV pools for `turns`, and measures what KV offloading gains there."""
 
 import statistics
 import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from octavo.bench.driver import Driver, Run
-from octavo.bench.workloads import STANDARD_KV_BYTES_PER_TOKEN, BenchError, Job, Workload
+from octavo.bench.shapes import STANDARD_KV_BYTES_PER_TOKEN
+from octavo.bench.workloads import BenchError, Job, Workload, random_ids
 from octavo.client.request import Options
 from octavo.client.sync_client import Client
 from octavo.io.terminal import echo
 from octavo_api.settings.kv import KvPoolSettings
 
 _DEVICE_SHARE = 4
-# For the short blocks that each turn leaves behind.
+# The host pool has room to spare for the partial blocks that each turn leaves behind.
 _HOST_SLACK = 1.05
 _MAX_PROBES = 5
-# Below kv_offload_min_priority, so these blocks are dropped as if there were no host pool.
+# This priority is below kv_offload_min_priority, so evicted blocks never reach the host pool.
 _NEVER_OFFLOADED: Options = {"retention_ranges": [(0, None, 0, 0)], "decode_retention": (0, 0)}
 
 
 def pool_settings(workload: Workload, settings: Mapping[str, Any]) -> dict[str, int]:
-    """A device pool for a quarter of the conversations, and a host pool for all of them."""
+    """Size the device pool for a quarter of the conversations, and the host pool for all."""
     tokens_per_block = settings.get("tokens_per_block", KvPoolSettings.tokens_per_block)
     num_blocks = -(-workload.max_length // tokens_per_block)
     all_tokens = workload.num_requests * num_blocks * tokens_per_block
@@ -55,7 +57,7 @@ class Turns:
             raise BenchError(f"{self._workload.name} needs a server with --kv-host-bytes")
 
     def rate_without_host_pool(self) -> float:
-        """One run, since it is the slow one."""
+        """Make only one run, because recomputing every turn is slow."""
         workload, before = without_host_pool(self._workload), self._onboarded()
         run = self._driver.time_run(workload, workload.jobs(self._info.vocab_size))
         echo(f"{workload.name} without the host pool took {run.seconds:.2f} s", file=sys.stderr)
@@ -64,11 +66,11 @@ class Turns:
         return run.num_output_tokens / run.seconds
 
     def onboarding(self, last: Run, is_local: bool) -> dict[str, float]:
-        """Asks again for the first openings of the last run, which it left on the host."""
+        """Ask again for the first openings of the last run, which it left on the host."""
         size = self._workload.lengths[0][0] - self._workload.turn_tokens
         count = min(_MAX_PROBES, self._workload.num_requests // 2)
         from_host, num_bytes, seconds = [], 0.0, 0.0
-        for job in last.jobs[:count]:
+        for job in islice(last.jobs, count):
             before = self._onboarded()
             waited = self._first_token(self._workload, [*job.prompt[:size]], last.tenant)
             more_bytes, more_seconds = np.subtract(self._onboarded(), before).tolist()
@@ -94,19 +96,16 @@ class Turns:
         return self._driver.time_run(workload, [job], tenant=tenant).first_token_seconds[0]
 
     def _random(self, count: int) -> list[int]:
-        ids: list[int] = (
-            np.random.default_rng().integers(self._info.vocab_size, size=count).tolist()
-        )
-        return ids
+        return random_ids(count, self._info.vocab_size)
 
     def _onboarded(self) -> tuple[float, float]:
-        """Bytes and seconds so far. With several cache groups, a block counts as the mean one."""
+        """Return the bytes and seconds so far, taking the mean block size of the cache groups."""
         caches = [worker.kv_cache for worker in self._client.status().workers if worker.is_live]
         num_bytes = sum(c.onboarded_blocks * c.allocated_bytes / c.max_num_blocks for c in caches)
         return num_bytes, sum(cache.onboard_seconds for cache in caches)
 
     def _copy_rate(self) -> float:
-        """In a process of its own, whose CUDA context goes before the next server starts."""
+        """Measure in another process, so that no CUDA context is left for the next server."""
         device_ids = self._info.world_config.device_ids
         device = f"cuda:{device_ids[0]}" if device_ids else "cpu"
         command = [sys.executable, "-P", "-m", "octavo.bench.copy_rate", device]

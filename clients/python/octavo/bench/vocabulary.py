@@ -1,4 +1,4 @@
-"""A made-up tokenizer as large as the standard model's, for workloads that need text."""
+"""Writes a made-up tokenizer for a shape, for the workloads that need text."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ from random import Random
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 _END = "<|end|>"
-_SPACE = "Ġ"  # as byte-level vocabularies spell it
+# Byte-level vocabularies spell a space this way.
+_SPACE = "Ġ"
 _MARKS = '",:{}[].-_()'
 _CONSONANTS, _VOWELS = "tnsrhldcmfpgwybvk", "eaoiu"
 

@@ -1,116 +1,87 @@
-"""The workloads, and the figures that they are compared with."""
+"""The workloads: which requests each one sends, and how."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from octavo.bench.shapes import SHAPES, Shape
 from octavo.client.request import Options, Prompt
 
 MAX_REQUESTS = 100_000
-STANDARD_VOCAB_SIZE = 128256
-
-# Llama 3.1 8B's shape. It runs on random weights, with a tokenizer only if one is needed.
-STANDARD_CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": STANDARD_VOCAB_SIZE,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_parameters": {
-        "rope_type": "llama3",
-        "rope_theta": 500000.0,
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
-STANDARD_KV_BYTES_PER_TOKEN = 128 << 10
-STANDARD_NAME = "Llama 3.1 8B's shape"
-_LARGE_NAME = "Llama 3.1 70B's shape"
-_LARGE_CONFIG = STANDARD_CONFIG | {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-}
-SHAPES = {STANDARD_NAME: STANDARD_CONFIG, _LARGE_NAME: _LARGE_CONFIG}
-STANDARD_SETTINGS = {
-    "random_weights": True,
-    "device": "cuda",
-    "dtype": "bfloat16",
-    "max_model_len": 8192,
-}
 SMALL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-H100 = "NVIDIA H100 80GB HBM3"
-H200 = "NVIDIA H200"
 
 
 class BenchError(Exception):
     """A run cannot be made, or cannot be counted."""
 
 
-class Reference(NamedTuple):
-    """Tokens a second on the standard model."""
-
-    vllm: int
-    floor: int
-    vllm_fp8: int = 0  # with FP8 weights and an FP8 KV cache
-
-
 class Job(NamedTuple):
+    """One request, which may be the first turn of a conversation."""
+
     prompt: Prompt
+    # A request with no output tokens asks for an embedding.
     num_output_tokens: int
     adapter: str | int | None = None
-    source: str = ""  # its file and line, for errors
-    # What each later turn adds to the prompt and the output of the turn before.
-    later_turns: Sequence[list[int]] = ()
+    # Errors name the file and line that the request came from.
+    source: str = ""
+    # A first turn waits this long from the run's start, and a later one from the answer before it.
+    delay_seconds: float = 0.0
+    # This makes the conversation's next request from this one's output.
+    next_turn: "Callable[[list[int]], Job] | None" = None
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    lengths: list[tuple[int, int]]  # of each request's own prompt tokens, and of its output
-    references: Mapping[str, Reference] = field(default_factory=dict)  # by card
-    is_shortened: bool = False
+    # Each request has this many prompt tokens after its shared prefix, and this many outputs.
+    lengths: list[tuple[int, int]]
+    # A workload that was shortened or given another pace is not compared with a peer.
+    is_altered: bool = False
     counts_prompt_tokens: bool = False
     # Request i starts with shared prefix i mod num_prefixes.
     num_prefixes: int = 1
     prefix_tokens: int = 0
-    model: str | None = None  # if not the standard one
+    # If this is set, the prefixes are computed before the clock starts.
+    has_cached_prefixes: bool = False
+    # The default is the standard shape.
+    model: str | Shape | None = None
     is_compared_with_transformers: bool = False
-    adapter_ranks: tuple[int, ...] = ()  # of the adapters to register
-    adapter_choices: tuple[int, ...] = ()  # by request, if they use any
-    # Where every adapter must be before the clock starts.
+    # An adapter is registered for each rank, and request i uses adapter `adapter_choices[i]`.
+    adapter_ranks: tuple[int, ...] = ()
+    adapter_choices: tuple[int, ...] = ()
+    # Every adapter must be in this cache before the clock starts.
     adapter_tier: Literal["device", "host"] = "device"
     is_compared_with_chat: bool = False
-    capacities: Mapping[str, int | str] = field(default_factory=dict)  # settings
-    options: Options = field(default_factory=Options)  # of every request
+    # The workload's server gets these settings, unless the command gives others.
+    settings: Mapping[str, int | str] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
     is_multiplexed: bool = True
     is_over_http: bool = False
-    # If not 0, it is run again at so many times its peak request rate, where 429 is no failure.
+    # If this is not 0, a second run has so many times the peak request rate, and may get 429s.
     overload: int = 0
     needs_tokenizer: bool = False
     has_event_reader: bool = False
-    # With later turns, a request is a conversation. Each has the first turn's output length.
+    # Each later turn adds `turn_tokens` to the history, and has the first turn's output length.
     num_later_turns: int = 0
     turn_tokens: int = 0
-    file_jobs: list[Job] = field(default_factory=list)  # in place of `lengths`
-    # Poisson arrivals: in requests a second, and as shares of the rate with all sent at once.
+    # Streams of these lengths decode throughout the run, and the gaps are theirs alone.
+    background_lengths: tuple[tuple[int, int], ...] = ()
+    # A prompt file's requests take the place of `lengths`.
+    file_jobs: list[Job] = field(default_factory=list)
+    # If this is not 0, the load is closed-loop: only so many conversations are open at a time.
+    concurrency: int = 0
+    # Poisson arrivals are given in requests a second, or as shares of the peak request rate.
     rates: tuple[float, ...] = ()
     loads: tuple[float, ...] = ()
+    # This counts a trace's requests that were left out because they exceed the context limit.
+    num_skipped: int = 0
 
     @property
     def num_requests(self) -> int:
+        """A conversation counts as one request."""
         return len(self.file_jobs or self.lengths)
 
     @property
@@ -121,18 +92,38 @@ class Workload:
         )
 
     @property
-    def needs_grpc(self) -> bool:
-        is_of_the_call = self.has_event_reader or not self.is_multiplexed
-        return bool(self.adapter_ranks or self.num_later_turns or is_of_the_call)
+    def num_cacheable_tokens(self) -> int | None:
+        """The prompt tokens that a prefix cache of no limit would supply, if that is known."""
+        if self.file_jobs:
+            return None
+        num_cold = 0 if self.has_cached_prefixes else min(self.num_prefixes, self.num_requests)
+        # A turn finds all of its history cached except the last output token.
+        histories = (
+            self.prefix_tokens + own + turn * self.turn_tokens + (turn + 1) * output - 1
+            for own, output in self.lengths
+            for turn in range(self.num_later_turns)
+        )
+        return (self.num_requests - num_cold) * self.prefix_tokens + sum(histories)
 
-    def require_context(self, limit: int | None) -> None:
+    @property
+    def has_arrival_times(self) -> bool:
+        return False
+
+    @property
+    def needs_grpc(self) -> bool:
+        is_about_grpc = self.has_event_reader or not self.is_multiplexed
+        is_embedding = self.options.get("embedding")
+        return bool(self.adapter_ranks or self.num_later_turns or is_about_grpc or is_embedding)
+
+    def within_context(self, limit: int | None) -> Self:
+        """Return the workload as it runs under a context limit, or raise if it cannot."""
         if self.lengths and limit and self.max_length > limit:
             raise BenchError(
                 f"{self.name} needs a context of {self.max_length}; the limit is {limit}"
             )
+        return self
 
-    def shortened(self, num_requests: int) -> "Workload":
-        """Its first requests. The references hold only for the whole."""
+    def shortened(self, num_requests: int) -> Self:
         if num_requests >= self.num_requests:
             return self
         return replace(
@@ -140,40 +131,47 @@ class Workload:
             lengths=self.lengths[:num_requests],
             file_jobs=self.file_jobs[:num_requests],
             adapter_choices=self.adapter_choices[:num_requests],
-            references={},
-            is_shortened=True,
+            is_altered=True,
         )
 
     @property
     def adapters(self) -> dict[str, int]:
-        """The ranks of those to register, by name. A shortened one needs only those it uses."""
+        """The rank of each adapter by name. A shortened workload has only those that it uses."""
         indices: Iterable[int] = range(len(self.adapter_ranks))
-        if self.is_shortened and self.adapter_choices:
+        if self.is_altered and self.adapter_choices:
             indices = sorted(set(self.adapter_choices))
         return {self.adapter_name(index): self.adapter_ranks[index] for index in indices}
 
     def adapter_name(self, index: int) -> str:
         return f"octavo-bench-{index}-rank-{self.adapter_ranks[index]}"
 
-    def jobs(self, vocab_size: int) -> list[Job]:
-        """Random prompts are fresh each time."""
+    def jobs(self, vocab_size: int) -> Iterable[Job]:
+        """Return one run's requests. Random prompts are drawn again for each run."""
         if self.file_jobs:
             return self.file_jobs
-        random = np.random.default_rng()
-        prefixes = random.integers(
-            vocab_size, size=(self.num_prefixes, self.prefix_tokens)
-        ).tolist()
+        prefixes = [random_ids(self.prefix_tokens, vocab_size) for _ in range(self.num_prefixes)]
         adapters = [self.adapter_name(choice) for choice in self.adapter_choices]
-        turns_shape = (self.num_later_turns, self.turn_tokens)
+
+        def job(prompt: list[int], i: int, num_later_turns: int) -> Job:
+            def next_turn(output: list[int]) -> Job:
+                added = random_ids(self.turn_tokens, vocab_size)
+                return job(prompt + output + added, i, num_later_turns - 1)
+
+            first = Job(prompt, self.lengths[i][1], adapters[i] if adapters else None)
+            return first._replace(next_turn=next_turn) if num_later_turns else first
+
         return [
-            Job(
-                prefixes[i % self.num_prefixes] + random.integers(vocab_size, size=own).tolist(),
-                num_output_tokens,
-                adapters[i] if adapters else None,
-                later_turns=random.integers(vocab_size, size=turns_shape).tolist(),
-            )
-            for i, (own, num_output_tokens) in enumerate(self.lengths)
+            job(prefixes[i % len(prefixes)] + random_ids(own, vocab_size), i, self.num_later_turns)
+            for i, (own, _) in enumerate(self.lengths)
         ]
+
+
+_RANDOM = np.random.default_rng()
+
+
+def random_ids(count: int, vocab_size: int) -> list[int]:
+    token_ids: list[int] = _RANDOM.integers(vocab_size, size=count).tolist()
+    return token_ids
 
 
 def _zipf_choices(num_choices: int, num_adapters: int) -> tuple[int, ...]:
@@ -183,9 +181,11 @@ def _zipf_choices(num_choices: int, num_adapters: int) -> tuple[int, ...]:
 
 
 _SINGLE = [(128, 512)]
+_C32 = [(1000, 256)] * 32
 _CHAT = [(128 + 389 * i % 897, 64 + 211 * i % 449) for i in range(512)]
 _MIXED_RANKS = (8, 16, 32, 64) * 8
-# No output is long enough to finish it, so every request runs to its length.
+_IN_TURN = tuple(i % 32 for i in range(512))
+# No output is long enough to finish this schema, so every request runs to its length.
 _RECORDS = {
     "type": "array",
     "minItems": 64,
@@ -204,12 +204,11 @@ _RECORDS = {
 }
 
 _ALL = [
-    Workload("single", _SINGLE, {H100: Reference(153, 200, 230), H200: Reference(204, 283, 279)}),
-    Workload(
-        "chat",
-        _CHAT,
-        {H100: Reference(7924, 10500, 10752), H200: Reference(8381, 11600, 11252)},
-    ),
+    Workload("single", _SINGLE),
+    Workload("c8", _C32[:8]),
+    Workload("c32", _C32),
+    Workload("short", [(128, 128)] * 1536),
+    Workload("chat", _CHAT),
     Workload("chat256", _CHAT[:256]),
     Workload("chat-streams", _CHAT, is_multiplexed=False, is_compared_with_chat=True),
     Workload("chat-http", _CHAT, is_over_http=True, is_compared_with_chat=True),
@@ -240,34 +239,44 @@ _ALL = [
         needs_tokenizer=True,
         is_compared_with_chat=True,
     ),
+    Workload("prefill", [(4096, 8)] * 48, counts_prompt_tokens=True),
+    Workload("prefix", [(64, 128)] * 512, num_prefixes=8, prefix_tokens=4096),
+    Workload("long", [(32_000, 128)] * 6),
+    Workload("deep", [(20_000, 512)] * 16),
     Workload(
-        "prefill",
-        [(4096, 8)] * 48,
-        {H100: Reference(40081, 44900), H200: Reference(39977, 44200)},
-        counts_prompt_tokens=True,
+        "turn", [(700, 216)] * 16, num_prefixes=16, prefix_tokens=20_000, has_cached_prefixes=True
     ),
     Workload(
-        "prefix",
-        [(64, 128)] * 512,
-        {H100: Reference(5629, 18300), H200: Reference(5679, 18600)},
-        num_prefixes=8,
-        prefix_tokens=4096,
+        "interference",
+        [(32_000, 1)] * 6,
+        counts_prompt_tokens=True,
+        background_lengths=((1000, 4096),) * 16,
+        concurrency=1,
     ),
     Workload("turns", [(4096 + 64, 32)] * 64, num_later_turns=5, turn_tokens=64),
     Workload(
-        "adapters",
-        _CHAT,
-        {H100: Reference(3645, 9900), H200: Reference(3854, 11000)},
-        adapter_ranks=_MIXED_RANKS,
-        adapter_choices=tuple(i % 32 for i in range(512)),
-        is_compared_with_chat=True,
+        "embed",
+        [(32 + 389 * i % 449, 0) for i in range(4096)],
+        counts_prompt_tokens=True,
+        model=SHAPES["bert-base"],
+        options={"embedding": True},
     ),
     Workload(
-        "adapter-single",
-        _SINGLE,
-        {H100: Reference(98, 200), H200: Reference(117, 283)},
-        adapter_ranks=_MIXED_RANKS[:1],
-        adapter_choices=(0,),
+        "adapters",
+        _CHAT,
+        adapter_ranks=_MIXED_RANKS,
+        adapter_choices=_IN_TURN,
+        is_compared_with_chat=True,
+    ),
+    Workload("adapter-single", _SINGLE, adapter_ranks=_MIXED_RANKS[:1], adapter_choices=(0,)),
+    Workload("adapters-c32", _C32, adapter_ranks=_MIXED_RANKS, adapter_choices=_IN_TURN[:32]),
+    Workload(
+        "tenants",
+        [(128, 128)] * 512,
+        num_prefixes=32,
+        prefix_tokens=2048,
+        adapter_ranks=_MIXED_RANKS,
+        adapter_choices=_IN_TURN,
     ),
     Workload("adapters-unused", _CHAT, adapter_ranks=_MIXED_RANKS, is_compared_with_chat=True),
     Workload(
@@ -277,10 +286,10 @@ _ALL = [
         adapter_choices=_zipf_choices(512, 512),
         adapter_tier="host",
         is_compared_with_chat=True,
-        capacities={"max_device_adapters": 64, "peft_host_cache_size": 42 << 30},
+        settings={"max_device_adapters": 64, "peft_host_cache_size": 42 << 30},
     ),
-    Workload("single-70b", _SINGLE, model=_LARGE_NAME, capacities={"quantization": "int4"}),
-    Workload("chat-70b", _CHAT[:64], model=_LARGE_NAME, capacities={"quantization": "int4"}),
+    Workload("single-70b", _SINGLE, model=SHAPES["llama-70b"], settings={"quantization": "int4"}),
+    Workload("chat-70b", _CHAT[:64], model=SHAPES["llama-70b"], settings={"quantization": "int4"}),
     Workload(
         "mixed",
         [(16 + 389 * i % 113, 16 + 211 * i % 57) for i in range(32)],

@@ -14,8 +14,10 @@ from octavo.bench import selection
 from octavo.bench.chat_tasks import TASKS
 from octavo.bench.perplexity import measure_perplexity, print_perplexity
 from octavo.bench.plot import check_plot, draw
+from octavo.bench.replay import AGENTS
 from octavo.bench.report import Report, print_table
 from octavo.bench.selection import DRAFTING
+from octavo.bench.shapes import SHAPES
 from octavo.bench.speed_up import SpeedUp, measure_speed_ups, print_speed_ups
 from octavo.bench.step_cost import StepCost, measure_step_cost, print_step_cost
 from octavo.bench.suite import run_suite
@@ -24,7 +26,7 @@ from octavo.cli.flags import JsonFlag, ServerFlag, with_settings
 from octavo.io.terminal import echo
 from octavo_api.settings.core import FIELDS, SchedulerSettings, WorkerSettings
 
-# Benchmarks that run as a process of their own: the module, and the options it takes.
+# Each of these benchmarks runs a module in a process of its own, and takes only these options.
 _PARTS = {
     "kernels": ("octavo_kernels.bench", {"as_json", "only", "device", "config"}),
     "planner": ("scheduler_service.bench.planner", {"as_json", "only"}),
@@ -32,15 +34,23 @@ _PARTS = {
     "isolation": ("octavo.bench.isolation", {"as_json", "only"}),
     "kinds": ("octavo.bench.kinds", {"as_json", "only"}),
 }
-# What the benchmarks of speculation take, besides settings.
+# The benchmarks of speculative decoding and of perplexity take these options, and the settings.
 _DRAFTING_OPTIONS = {"model", "server", "runs", "output_tokens", "as_json", "config"}
 _PERPLEXITY_OPTIONS = {"model", "server", "text", "input_tokens", "requests", "as_json", "config"}
+_CONFLICTS = [
+    *(("url", other) for other in ("server", "shape", "peer")),
+    *(("model", other) for other in ("server", "shape")),
+    ("shape", "server"),
+    *(("trace", other) for other in ("prompts", "input_tokens")),
+    *(("concurrency", other) for other in ("rate", "trace_speed")),
+]
 
 _Names = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[WORKLOAD]...",
-        help=f"Any of: {', '.join(WORKLOADS)}. NAME@0.8 gives one of them a --load of its own. "
+        help=f"Any of: {', '.join([*WORKLOADS, AGENTS])}. "
+        "NAME@0.8 gives one of them a --load of its own. "
         f"Or, for speculation, any of: {', '.join(DRAFTING)}. "
         f"Or, alone: {', '.join(_PARTS)} or perplexity.",
     ),
@@ -49,8 +59,22 @@ _Model = Annotated[
     str | None,
     typer.Option(help="Run on this model, not each workload's own. With --url, its name there."),
 ]
+_Shape = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|FILE",
+        help=f"Run on random weights of a config.json's shape, or one of: {', '.join(SHAPES)}.",
+    ),
+]
 _Url = Annotated[str | None, typer.Option(help="A running server of OpenAI's API, of any make.")]
-_Runs = Annotated[int, typer.Option(min=1, help="Timed runs for each figure.")]
+_Runs = Annotated[
+    int | None,
+    typer.Option(min=1, help="Timed runs for each figure. Default: 2, or 1 with --trace."),
+]
+_Concurrency = Annotated[
+    int | None,
+    typer.Option(min=1, help="Closed-loop: keep this many requests or conversations open."),
+]
 _Rates = Annotated[
     list[float] | None, typer.Option(help="Poisson arrivals, in requests a second; repeatable.")
 ]
@@ -70,7 +94,8 @@ _InputTokens = Annotated[
 _OutputTokens = Annotated[
     int | None,
     typer.Option(
-        min=1, help="The output length for --input-tokens, --prompts, quote, write or verify."
+        min=1,
+        help="The output length for --input-tokens, --prompts, --trace, quote, write or verify.",
     ),
 ]
 _Requests = Annotated[
@@ -84,6 +109,23 @@ _Requests = Annotated[
 ]
 _Prompts = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Adds a workload from a JSONL file of prompts.")
+]
+_Trace = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help=f"Adds a workload that replays a trace, or gives {AGENTS} its conversations.",
+    ),
+]
+_TraceSpeed = Annotated[
+    float | None, typer.Option(help="Divides the trace's arrival times and think times by this.")
+]
+_TraceTurns = Annotated[
+    int | None, typer.Option(min=1, help="Cuts the trace's conversations to this many turns.")
+]
+_Peer = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Other servers' rates, in place of those that are built in."),
 ]
 _Text = Annotated[
     Path | None, typer.Option(metavar="FILE", help="With perplexity: the UTF-8 text to score.")
@@ -110,15 +152,21 @@ def bench(
     context: typer.Context,
     names: _Names = None,
     model: _Model = None,
+    shape: _Shape = None,
     server: ServerFlag = None,
     url: _Url = None,
-    runs: _Runs = 2,
+    runs: _Runs = None,
+    concurrency: _Concurrency = None,
     rate: _Rates = None,
     load: _Loads = None,
     input_tokens: _InputTokens = None,
     output_tokens: _OutputTokens = None,
     requests: _Requests = None,
     prompts: _Prompts = None,
+    trace: _Trace = None,
+    trace_speed: _TraceSpeed = None,
+    trace_turns: _TraceTurns = None,
+    peer: _Peer = None,
     text: _Text = None,
     plot: _Plot = None,
     only: _Only = None,
@@ -127,7 +175,7 @@ def bench(
     settings: dict[str, Any],
 ) -> None:
     """Time workloads through the real services, or the kernels, planner or scheduler alone."""
-    names = names or []
+    names, runs = names or [], runs or (1 if trace else 2)
     if part := next((name for name in names if name in _PARTS), None):
         _require_alone(part, _PARTS[part][1], context)
         flags = [f"--only={word}" for word in only or ()] + ["--json"] * as_json
@@ -136,10 +184,7 @@ def bench(
         raise typer.Exit(_run_part(part, flags))
     if only:
         raise BenchError(f"--only is for `octavo bench` with one of: {', '.join(_PARTS)}")
-    if url and server:
-        raise BenchError("give --url or --server (or OCTAVO_SERVER), not both")
-    if model and server:
-        raise BenchError("give --model or --server (or OCTAVO_SERVER), not both")
+    _require_no_conflict(context)
     if "perplexity" in names:
         _require_alone("perplexity", {*_PERPLEXITY_OPTIONS, *FIELDS}, context)
         result = measure_perplexity(model, server, text, input_tokens, requests, settings)
@@ -151,24 +196,32 @@ def bench(
         _require_only_drafting(names, context)
         _compare_drafting(names, model, server, runs, output_tokens, as_json, settings)
         return
-    chosen = selection.named_workloads(names)
-    chosen += selection.own_workloads(input_tokens, output_tokens, requests, prompts)
+    chosen = selection.named_workloads(names, trace)
+    is_replayed = trace and all(workload.name != AGENTS for workload in chosen)
+    if not is_replayed and (trace_speed is not None or trace_turns):
+        raise BenchError(f"--trace-speed and --trace-turns need --trace, and not {AGENTS}")
+    if trace and is_replayed:
+        chosen.append(selection.replayed_workload(trace, trace_speed, trace_turns, output_tokens))
+    else:
+        chosen += selection.own_workloads(input_tokens, output_tokens, requests, prompts)
     if not chosen:
-        raise BenchError("name a workload, or give --prompts or --input-tokens")
-    chosen = selection.add_arrivals(selection.shorten(chosen, requests), rate or [], load or [])
+        raise BenchError("name a workload, or give --prompts, --trace or --input-tokens")
+    chosen = selection.close_loop(selection.shorten(chosen, requests), concurrency)
+    chosen = selection.add_arrivals(chosen, rate or [], load or [])
     if not (model or server or url):
         selection.require_tokenizer(chosen)
     if plot:
         check_plot(plot)
     order = [workload.name for workload in chosen]
     if url:
-        # aiohttp would slow the start of every command.
+        # aiohttp is imported late, because it would slow the start of every command.
         from octavo.bench.remote import run_remote
         from octavo.openai_api.session import root_url
 
         suite = run_remote(chosen, root_url(url), model, runs)
     else:
-        suite = run_suite(chosen, model, server, runs, settings)
+        target = selection.chosen_shape(shape) if shape else model
+        suite = run_suite(chosen, target, server, runs, settings, peer)
     _show(suite, order, as_json, plot)
 
 
@@ -211,6 +264,13 @@ def _compare_drafting(
                 print_speed_ups(speed_ups)
         elif rows := [*map(asdict, costs), *map(asdict, speed_ups)]:
             echo(json.dumps(rows, indent=2))
+
+
+def _require_no_conflict(context: typer.Context) -> None:
+    for pair in _CONFLICTS:
+        if all(context.params[name] for name in pair):
+            flags = " or ".join("--" + name.replace("_", "-") for name in pair)
+            raise BenchError(f"give {flags}{' (or OCTAVO_SERVER)' * ('server' in pair)}, not both")
 
 
 def _require_only_drafting(names: list[str], context: typer.Context) -> None:

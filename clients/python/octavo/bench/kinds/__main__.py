@@ -43,7 +43,7 @@ def _request(ask: Ask, processor: Any) -> tuple[Prompt | None, Options]:
 
 
 async def _time_ours(address: str, runs: list[list[Ask]], processor: Any) -> float:
-    """The last run's seconds."""
+    """Make the runs in order, and return the seconds that the last one took."""
     async with AsyncClient(address) as client, client.multiplex() as stream:
         for asks in runs:
             started = time.perf_counter()
@@ -56,7 +56,7 @@ async def _time_ours(address: str, runs: list[list[Ask]], processor: Any) -> flo
 
 
 def measure(name: str, device: str, runner: asyncio.Runner) -> Figures:
-    """One after the other, so that each has the whole device. Both are warmed up first."""
+    """Warm up and time Octavo and then transformers, so that each has the whole device."""
     shape = SHAPES[name]
     with tempfile.TemporaryDirectory() as folder:
         config, processor = save_model_files(shape, Path(folder))

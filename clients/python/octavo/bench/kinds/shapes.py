@@ -1,4 +1,4 @@
-"""The models and the requests. Weights are random, so only the sizes matter."""
+"""Defines the models and the requests. Weights are random, so only the sizes matter."""
 
 import io
 from typing import Any, NamedTuple
@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.bench.shapes import CONFIGS
+
 NUM_REQUESTS = 64
-# Above every model's special ids, and below every vocabulary's size.
+# These ids are above every model's special ids, and below every vocabulary's size.
 _TOKEN_IDS = (100, 30000)
 _IMAGE_PIXELS = 512
 
 
 class Shape(NamedTuple):
-    loader: str  # transformers' Auto class
+    # This names the Auto class that transformers loads it with.
+    loader: str
     config: dict[str, Any]
-    # For a model that takes images: whose tokenizer, processor and config it has.
+    # A model that takes images gets its tokenizer, processor and config from the hub.
     hub_id: str = ""
 
 
@@ -49,42 +52,21 @@ SHAPES = {
         num_key_value_heads=1,
     ),
     "smolvlm-256m": Shape("AutoModelForImageTextToText", {}, "HuggingFaceTB/SmolVLM-256M-Instruct"),
-    "qwen3-30b-a3b": _decoder(
-        "qwen3_moe",
-        *(2048, 48, 151936),
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        head_dim=128,
-        moe_intermediate_size=768,
-        num_experts=128,
-        num_experts_per_tok=8,
-        norm_topk_prob=True,
-    ),
-    "deepseek-v2-lite": _decoder(
-        "deepseek_v2",
-        *(2048, 27, 102400),
-        intermediate_size=10944,
-        num_attention_heads=16,
-        num_key_value_heads=16,
-        q_lora_rank=None,
-        moe_intermediate_size=1408,
-        n_routed_experts=64,
-        n_shared_experts=2,
-        num_experts_per_tok=6,
-        first_k_dense_replace=1,
-    ),
+    "qwen3-30b-a3b": Shape("AutoModelForCausalLM", CONFIGS["qwen3-30b-a3b"]),
+    "deepseek-v2-lite": Shape("AutoModelForCausalLM", CONFIGS["deepseek-v2-lite"]),
 }
 
 
 class Ask(NamedTuple):
     token_ids: list[int]
     num_output_tokens: int
-    features: NDArray[np.float32] | None  # in place of the tokens
-    image: bytes  # a PNG file, before the tokens
+    # Audio features take the place of the tokens, and a PNG file goes before them.
+    features: NDArray[np.float32] | None
+    image: bytes
 
 
 def make_asks(config: Any, has_images: bool, seed: int) -> list[Ask]:
-    """Half the lengths of the `chat` workload, which every one of these models can hold."""
+    """Make requests of half the lengths of the `chat`, which every model here can hold."""
     generator, asks = np.random.default_rng(seed), []
     for i in range(NUM_REQUESTS):
         token_ids = generator.integers(*_TOKEN_IDS, 64 + 389 * i % 449).tolist()

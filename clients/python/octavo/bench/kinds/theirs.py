@@ -1,4 +1,4 @@
-"""transformers' side: one padded batch, which runs until its longest output is done."""
+"""Times transformers on one padded batch, which runs until its longest output is done."""
 
 import io
 import time
@@ -14,7 +14,7 @@ from octavo.bench.workloads import BenchError
 
 
 def save_model_files(shape: Shape, folder: Path) -> tuple[Any, Any]:
-    """All but weights. Returns the config, and the processor of a model that takes images."""
+    """Save all but the weights. Return the config, and the processor if the model takes images."""
     processor = None
     if shape.hub_id:
         config = transformers.AutoConfig.from_pretrained(shape.hub_id)
@@ -45,7 +45,7 @@ class Theirs:
         )
 
     def time_run(self, asks: list[Ask], num_steps: int) -> float:
-        """Like ours, it includes preparing the images, and moving the inputs to the device."""
+        """As for Octavo, the time includes preparing images and moving inputs to the device."""
         model, started = self._model, time.perf_counter()
         inputs = transformers.BatchFeature(self._inputs(asks)).to(model.device, model.dtype)
         # Whisper's own `generate` is a loop of this one over 30 s windows.
