@@ -5,6 +5,8 @@ from collections import Counter
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
+from octavo_api.runtime.quota import TenantQuota
+from octavo_api.settings.kv import MAX_PIN_SHARE
 from scheduler_service.kv.block_pool import BlockPool
 
 # Pins of the same blocks cost no quota, so the number of pins has a bound of its own.
@@ -17,12 +19,41 @@ class _Pin(NamedTuple):
     blocks: list[list[int]]  # by cache group
 
 
+class _PinnedBlocks:
+    """The pinned blocks of one pool. Each counts against the tenant that pinned it first."""
+
+    def __init__(self, pool: BlockPool, share: float) -> None:
+        self.counts = Counter[int]()
+        self._pool = pool
+        self._quota = TenantQuota(int(share * pool.num_blocks))
+        self._tenants: dict[int, str] = {}
+
+    def has_room(self, tenant: str, blocks: list[int]) -> bool:
+        num_new = sum(block not in self.counts for block in blocks)
+        fits_pool = len(self.counts) + num_new <= MAX_PIN_SHARE * self._pool.num_blocks
+        return not num_new or (fits_pool and self._quota.has_room(tenant, num_new))
+
+    def add(self, tenant: str, blocks: list[int]) -> None:
+        self._pool.share(blocks)
+        new = dict.fromkeys((block for block in blocks if block not in self.counts), tenant)
+        self._tenants |= new
+        self._quota.add(tenant, len(new))
+        self.counts.update(blocks)
+
+    def remove(self, blocks: list[int]) -> None:
+        self._pool.release(blocks, 0)
+        for block in blocks:
+            self.counts[block] -= 1
+            if not self.counts[block]:
+                del self.counts[block]
+                self._quota.add(self._tenants.pop(block), -1)
+
+
 class Pins:
     def __init__(self, pools: list[BlockPool], share: float) -> None:
-        self._pools = pools
-        self._share = share
+        self._groups = [_PinnedBlocks(pool, share) for pool in pools]
+        self._num_pins = TenantQuota(_MAX_PINS)
         self._pins: dict[int, _Pin] = {}  # oldest first
-        self._counts: list[Counter[int]] = [Counter() for _ in pools]
         self._timers: list[tuple[float, int]] = []
 
     def __len__(self) -> int:
@@ -30,22 +61,20 @@ class Pins:
 
     @property
     def num_blocks(self) -> int:
-        return sum(map(len, self._counts))
+        return sum(len(group.counts) for group in self._groups)
 
     def held(self, group: int) -> list[int]:
-        return list(self._counts[group].elements())
+        return list(self._groups[group].counts.elements())
 
     def add(self, tenant: str, blocks: list[list[int]], expiry: float) -> int:
-        """Pins the blocks and returns the pin's id, or 0 if the quota cannot hold them all."""
-        fits = all(
-            len(counts) + sum(block not in counts for block in own) <= self._share * pool.num_blocks
-            for pool, counts, own in zip(self._pools, self._counts, blocks, strict=True)
-        )
-        if not (fits and any(blocks) and len(self._pins) < _MAX_PINS):
+        """Pins the blocks and returns the pin's id, or 0 if they exceed the tenant's share."""
+        by_group = list(zip(self._groups, blocks, strict=True))
+        fits = all(group.has_room(tenant, own) for group, own in by_group)
+        if not (fits and any(blocks) and self._num_pins.has_room(tenant, 1)):
             return 0
-        for pool, counts, own in zip(self._pools, self._counts, blocks, strict=True):
-            pool.share(own)
-            counts.update(own)
+        for group, own in by_group:
+            group.add(tenant, own)
+        self._num_pins.add(tenant, 1)
         pin_id = secrets.randbits(52) + 1
         self._pins[pin_id] = _Pin(tenant, expiry, blocks)
         heappush(self._timers, (expiry, pin_id))
@@ -71,10 +100,7 @@ class Pins:
                 self._end(pin_id)
 
     def _end(self, pin_id: int) -> None:
-        blocks = self._pins.pop(pin_id).blocks
-        for pool, counts, own in zip(self._pools, self._counts, blocks, strict=True):
-            pool.release(own, 0)
-            for block in own:
-                counts[block] -= 1
-                if not counts[block]:
-                    del counts[block]
+        pin = self._pins.pop(pin_id)
+        self._num_pins.add(pin.tenant, -1)
+        for group, own in zip(self._groups, pin.blocks, strict=True):
+            group.remove(own)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from octavo_api.settings.fleet import RedisSettings
 from octavo_api.settings.setting import setting
 
+# All tenants' pins together never hold more of a pool than this.
+MAX_PIN_SHARE = 0.9
+
 
 @dataclass(frozen=True)
 class KvPoolSettings:
@@ -90,7 +93,11 @@ class KvCacheSettings(RedisSettings):
         "Longest that a request waits while its tenant's cached conversations go first.",
         range=(0, 3600),
     )
-    kv_pin_share: float = setting(0.25, "Most of a pool that pins may hold.", range=(0, 0.9))
+    kv_pin_share: float = setting(
+        0.25,
+        "Most of a pool that a tenant's pins may hold. It gets less while others have some.",
+        range=(0, MAX_PIN_SHARE),
+    )
     max_pin_seconds: float = setting(3600.0, "Longest pin.", range=(0, 1e7))
     context_hold_seconds: float = setting(
         60.0, "How long a context phase's blocks wait to be claimed.", range=(0, 1e6)
