@@ -61,7 +61,7 @@ def test_images_in_each_form_and_their_tokens(qwen):
         chats, generate_all(qwen.address, chats, **OPTIONS), strict=True
     ):
         qwen.reference.assert_match(messages, completion)
-    for part in ({"url": data_url(IMAGE)}, {"url": IMAGE, "detail": "auto"}, data_url(IMAGE)):
+    for part in ({"url": data_url(IMAGE)}, {"url": IMAGE, "detail": "high"}, data_url(IMAGE)):
         content = list(ASKED[0]["content"])
         content[1] = {"type": "image_url", "image_url": part}
         ids = qwen.client.tokenize([{"role": "user", "content": content}])

@@ -54,8 +54,6 @@ def _read_part(part: object) -> str | bytes:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
-        case {"type": "image_url", "image_url": {"detail": detail}} if detail not in (None, "auto"):
-            raise ValueError("an image's detail must be 'auto': the model fixes its resolution")
         case {"type": "image", "image": image} | {
             "type": "image_url",
             "image_url": {"url": image} | image,
