@@ -56,7 +56,7 @@ def save_model(folder: Path) -> None:
         if file.name != "chat_template.json":
             shutil.copyfile(file, folder / file.name)
     config = json.loads((source / "config.json").read_text())
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
     config["vision_config"] |= sizes | {"num_attention_heads": 1}
     config["text_config"] |= sizes | {"num_attention_heads": 1, "num_key_value_heads": 1}
     (folder / "config.json").write_text(json.dumps(config))

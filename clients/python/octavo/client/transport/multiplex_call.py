@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
 
@@ -15,7 +15,7 @@ from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.columns import pack_floats, unpack_floats
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
-from octavo_api.wire.multiplex import MAX_REQUEST_BYTES, Mail, take_message
+from octavo_api.wire.multiplex import MAX_REQUEST_BYTES, Mail, fill_message
 
 _MAX_CAUSE_CHARS = 400
 _CLOSE_SECONDS = 1.0
@@ -61,19 +61,22 @@ class MultiplexCall:
         self._call = call
         self._tags = count()
         self._receivers: dict[int, Receiver] = {}
-        self._outbox: deque[Mail] = deque()
+        self._outbox: deque[Mail | tuple[int, GenerateRequest]] = deque()
         self._has_mail = asyncio.Event()
         self._failure: OctavoError | None = None
         self._tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read())]
 
     def start(self, request: GenerateRequest, receiver: Receiver) -> int:
-        """Sends a request and returns its tag, which the caller must later pass to `end`."""
+        """Queues a request and returns its tag, which the caller must later pass to `end`.
+
+        The request is copied only as it is sent, so the caller must not change it meanwhile.
+        """
         if self._failure:
             raise self._failure
         check_size(request)
         tag = next(self._tags)
         self._receivers[tag] = receiver
-        self.post(pb.TaggedRequest(tag=tag, request=request))
+        self.post((tag, request))
         return tag
 
     def end(self, tag: int, *, cancels: bool) -> None:
@@ -81,7 +84,7 @@ class MultiplexCall:
         if cancels:
             self.post(tag)
 
-    def post(self, item: Mail) -> None:
+    def post(self, item: Mail | tuple[int, GenerateRequest]) -> None:
         self._outbox.append(item)
         self._has_mail.set()
 
@@ -112,12 +115,20 @@ class MultiplexCall:
         with suppress(asyncio.InvalidStateError, grpc.RpcError):
             while self._outbox or not self._failure:
                 await self._has_mail.wait()
-                message = take_message(self._outbox)
+                message = fill_message(self._take_mail())
                 if not self._outbox:
                     self._has_mail.clear()
                 if message.starts or message.cancel_tags or message.callback_results:
                     await self._call.write(message)
             await self._call.done_writing()
+
+    def _take_mail(self) -> Iterator[Mail]:
+        """Leaves out requests that ended while they waited, such as the rest of a failed batch."""
+        while self._outbox:
+            if not isinstance(item := self._outbox.popleft(), tuple):
+                yield item
+            elif item[0] in self._receivers:
+                yield pb.TaggedRequest(tag=item[0], request=item[1])
 
     async def _read(self) -> None:
         try:
