@@ -7,6 +7,7 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.audio import transcription_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
+from octavo.client.request import Options
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.embeddings import EmbeddingsBody
 from octavo.gateway.protocols.schemas import ChatBody, CompletionBody
@@ -35,6 +36,7 @@ OTHER_SERVERS = {
     "SGLang": """lora_path regex ebnf json_schema stop_regex no_stop_trim custom_logit_processor
         session_params separate_reasoning input_ids return_hidden_states extra_key""",
     "LoRAX": "adapter_id merged_adapters typical_p max_new_tokens ignore_eos_token tool_prompt",
+    "llama.cpp": "repeat_penalty n_predict mirostat dry_multiplier top_n_sigma grammar",
 }
 
 
@@ -129,6 +131,19 @@ def test_every_field_of_openais_sdk_has_been_classified(schema, params):
     assert not params.__annotations__.keys() - known
 
 
+def test_the_python_clients_options_are_read_or_refused_unless_they_change_no_answer():
+    harmless = """request_id client_id metrics retention_ranges decode_retention pin_ms
+        return_block_ids draft_token_ids draft_logits lookahead max_draft_tokens"""
+    # Each of these has an effect only beside an option that is refused.
+    dependent = """top_p_min top_p_reset_id early_stopping diversity_rate extra_ids
+        multimodal_positions multimodal_lengths multimodal_hashes context_phase_params
+        encoder_output_len"""
+    others = {*ChatBody.model_fields, *harmless.split(), *dependent.split()}
+    for name in Options.__annotations__.keys() - others:
+        assert refusal(ChatBody, {name: "changed"}).refused_fields == [name]
+    assert "X-Octavo-Tenant" in refusal(EmbeddingsBody, {"tenant": "acme"}).message
+
+
 @pytest.mark.parametrize(
     ("name", "meant"),
     [
@@ -160,6 +175,7 @@ def test_what_proxies_and_frameworks_add_is_no_near_miss():
     ("fields", "param"),
     [
         ({"messages": [{"role": "user", "contnet": "Hi"}]}, "messages[0].contnet"),
+        ({"messages": [{"role": "user", "parts": [{"text": "Hi"}]}]}, "messages[0].parts"),
         ({"messages": [{"role": "assistant", "function_call": {}}]}, "messages[0].function_call"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},

@@ -1,7 +1,8 @@
 """Decides whether a request field that Octavo does not read may be ignored.
 
-A field is refused if it would change the answer on OpenAI, vLLM, SGLang or LoRAX, or if its name
-is a near miss of one that would. Any other is ignored, since clients and proxies add their own.
+A field is refused if it would change the answer on OpenAI, vLLM, SGLang, LoRAX or llama.cpp, or in
+Octavo's Python client, or if its name is a near miss of one that would. Any other is ignored, since
+clients and proxies add their own.
 """
 
 import difflib
@@ -40,6 +41,9 @@ _ON_EVERY_ROUTE = {
     # SGLang keeps cached prompts apart by it.
     **_fields("extra_key", "", use="cache_salt"),
     **_fields("cache_salt", ""),
+    # Ignoring it would put the prompt in the cache of all callers that name no tenant.
+    **_fields("tenant", "", use="the header X-Octavo-Tenant"),
+    **_fields("adapter_files language_adapter"),
 }
 _SAMPLING = {
     **_fields("seed max_tokens max_completion_tokens repetition_detection"),
@@ -55,11 +59,33 @@ _SAMPLING = {
     **_fields("stop_sequences", [], use="stop"),
     **_fields("ignore_eos_token", False, use="ignore_eos"),
     **_fields("do_sample", True, use="temperature"),
+    **_fields("num_sequences num_return_sequences", 1, use="n"),
+    **_fields("random_seed", use="seed"),
+    **_fields("min_length", 0, use="min_tokens"),
+    **_fields("max_length n_predict", -1, use="max_tokens"),
+    **_fields("repeat_penalty", 1, use="repetition_penalty"),
+    **_fields("mirostat dry_multiplier xtc_probability dynatemp_range", 0),
+    **_fields("top_n_sigma", 0, -1),
     "best_of": Effect((1,), neutral_like="n"),
+}
+# The options of Octavo's Python client that have no field in HTTP.
+_PYTHON_ONLY = {
+    **_fields("beam_width", 1),
+    **_fields("beam_widths top_p_decay end_id allotted_time_ms logits_processor_name"),
+    **_fields("posterior_threshold acceptance_threshold"),
+    **_fields("stop_words", [], use="stop"),
+    **_fields("any_json", False, use="response_format"),
+    **_fields("choices", use="structured_outputs.choice"),
+    **_fields("prompt_token_ids", False, use="return_token_ids"),
+    **_fields("context_logits generation_logits encoder_output embedding", False),
+    **_fields("normalize_logprobs shown_token_ids embedding_table position_ids request_type"),
+    **_fields("multimodal_embedding mrope_rotary_cos_sin mrope_position_deltas"),
+    **_fields("encoder_prompt encoder_features cross_attention_mask skip_cross_attention"),
 }
 _GENERATION = {
     **_ON_EVERY_ROUTE,
     **_SAMPLING,
+    **_PYTHON_ONLY,
     # What goes into the prompt.
     **_fields("model messages prompt input_ids prompt_embeds chat_template task"),
     **_fields("suffix tool_prompt guideline", ""),
@@ -125,6 +151,7 @@ ANSWER_CHANGING_FIELDS: dict[str, dict[str, Effect]] = {
     "message": {
         **_fields("function_call", use="tool_calls"),
         **_fields("images", [], use="parts of the type image_url"),
+        **_fields("parts", [], use="content"),
         **_fields("thinking", "", use="reasoning"),
         **_fields("prefix partial", False, use="continue_final_message"),
         **_fields("tools", []),
