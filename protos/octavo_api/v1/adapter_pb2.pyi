@@ -248,7 +248,7 @@ class AdapterInfo(_message.Message):
     num_bytes: _builtins.int
     """The size of the stored contents."""
     max_rank: _builtins.int
-    """The highest rank among its modules."""
+    """The highest LoRA rank among its modules."""
     num_pages: _builtins.int
     """The pages that it takes in a cache."""
     problem: _builtins.str
@@ -333,7 +333,7 @@ class ListAdaptersResponse(_message.Message):
     """Whether more follow the last."""
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterInfo]:
-        """At most 500."""
+        """The adapters of this page, at most 500."""
 
     def __init__(
         self,

@@ -102,9 +102,9 @@ class LogitsCallback(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
     callback_id: _builtins.int
-    """Goes in the answer."""
+    """The answer must carry this id."""
     index: _builtins.int
-    """The sequence's index, or the beam's rank."""
+    """The sequence's index, or the beam's position in order of score."""
     logits: _builtins.bytes
     """vocab_size_padded little-endian float32 values."""
     @_builtins.property
@@ -288,7 +288,7 @@ class MultiplexResponse(_message.Message):
     RESPONSES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaggedResponse]:
-        """News of any number of requests."""
+        """The new output of any number of requests."""
 
     def __init__(
         self,
@@ -364,7 +364,7 @@ class TokenizeRequest(_message.Message):
     adapter: _builtins.str
     """The name of an adapter, if any. Its own chat template, if it has one, renders a chat."""
     tenant: _builtins.str
-    """Who asks, as in GenerateRequest."""
+    """The tenant that is calling, as in GenerateRequest."""
     text_end_only: _builtins.bool
     """For a chat: return text_end, and do not tokenise."""
     @_builtins.property
@@ -475,7 +475,7 @@ class GetModelInfoRequest(_message.Message):
     that apply to its requests.
     """
     tenant: _builtins.str
-    """Who asks, as in GenerateRequest."""
+    """The tenant that is calling, as in GenerateRequest."""
     def __init__(
         self,
         *,
@@ -532,20 +532,22 @@ class ModelConfig(_message.Message):
     kv_dtype: _builtins.str
     """Empty if the KV cache has the model's dtype, or else "fp8" or "int8"."""
     num_rnn_layers: _builtins.int
-    """Layers with recurrent state. If there are any, no prefix is reused."""
+    """The number of layers with recurrent state."""
     has_key_only_cache: _builtins.bool
-    """Whether the cache has one latent key for each token, and no values."""
+    """Whether the cache has one latent key for each token and no values, as with MLA."""
     indexer_head_size: _builtins.int
     """If attention is sparse, the width of the indexer's key, which is cached beside that one."""
     has_mrope: _builtins.bool
-    """Whether a prompt token's rotation can follow a time, a row and a column."""
+    """Whether the model uses multimodal RoPE (M-RoPE), where a position has a time, a row and a
+    column.
+    """
     @_builtins.property
     def encoder(self) -> Global___EncoderConfig:
         """Absent for a decoder-only model."""
 
     @_builtins.property
     def images(self) -> Global___ImageConfig:
-        """Absent if it takes no images."""
+        """This is absent if the model takes no images."""
 
     def __init__(
         self,
@@ -611,11 +613,11 @@ class ImageConfig(_message.Message):
     """The filter that scales, as Pillow numbers them."""
     @_builtins.property
     def gains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """For red, green and blue: the tower reads a byte times its gain, plus its offset."""
+        """For red, green and blue, the vision encoder reads a byte times its gain, plus its offset."""
 
     @_builtins.property
     def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Those offsets."""
+        """The offsets for red, green and blue."""
 
     def __init__(
         self,
@@ -657,9 +659,9 @@ class EncoderConfig(_message.Message):
     DEFAULT_LANGUAGE_FIELD_NUMBER: _builtins.int
     LOWERCASES_FIELD_NUMBER: _builtins.int
     has_decoder: _builtins.bool
-    """If not, the model generates nothing."""
+    """Whether the model has a decoder. Without one, it generates no tokens."""
     max_tokens: _builtins.int
-    """The longest output, under the server's settings."""
+    """The longest output of the encoder, under the server's settings."""
     feature_size: _builtins.int
     """For an encoder of audio, the width of a frame of its features. Otherwise 0."""
     num_frames: _builtins.int
@@ -671,7 +673,7 @@ class EncoderConfig(_message.Message):
     embedding_size: _builtins.int
     """For an encoder-only model, the width of an embedding."""
     default_language: _builtins.str
-    """One of them, or empty."""
+    """The language adapter that applies if a request names none. It may be empty."""
     lowercases: _builtins.bool
     """Whether text is put in lower case before it is tokenised."""
     @_builtins.property
@@ -706,7 +708,7 @@ Global___EncoderConfig: _TypeAlias = EncoderConfig  # noqa: Y015
 
 @_typing.final
 class WorldConfig(_message.Message):
-    """How the model lies over devices."""
+    """How the model is divided among devices."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -714,9 +716,9 @@ class WorldConfig(_message.Message):
     PIPELINE_PARALLELISM_FIELD_NUMBER: _builtins.int
     DEVICE_IDS_FIELD_NUMBER: _builtins.int
     tensor_parallelism: _builtins.int
-    """Ranks that share each layer."""
+    """The number of ranks that share each layer (TP)."""
     pipeline_parallelism: _builtins.int
-    """Ranks that hold consecutive layers."""
+    """The number of stages, each of which holds consecutive layers (PP)."""
     @_builtins.property
     def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each rank's GPU, on the first live worker. Empty on a CPU."""
@@ -791,7 +793,7 @@ class GetModelInfoResponse(_message.Message):
     max_beam_width: _builtins.int
     """The most beams of a request."""
     root_hash: _builtins.bytes
-    """Where its block hashes start."""
+    """The hash from which every chain of block hashes starts."""
     chat_template: _builtins.str
     """The chat template's source, for conversations with tools. Or empty."""
     max_open_requests: _builtins.int
@@ -816,7 +818,7 @@ class GetModelInfoResponse(_message.Message):
 
     @_builtins.property
     def world_config(self) -> Global___WorldConfig:
-        """Its devices."""
+        """The model's devices, and its tensor and pipeline parallelism."""
 
     @_builtins.property
     def logits_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -828,7 +830,7 @@ class GetModelInfoResponse(_message.Message):
 
     @_builtins.property
     def speculation(self) -> _speculation_pb2.SpeculationInfo:
-        """How the workers draft."""
+        """The workers' method of speculative decoding."""
 
     def __init__(
         self,
@@ -944,15 +946,17 @@ class WorkerStatus(_message.Message):
     num_steps: _builtins.int
     """Steps finished."""
     num_step_tokens: _builtins.int
-    """Tokens granted to those steps."""
+    """The tokens that were scheduled in those steps."""
     peak_step_tokens: _builtins.int
     """The most tokens that one step held."""
     num_preemptions: _builtins.int
-    """Times that a sequence gave up its blocks for an older one."""
+    """How often a sequence was preempted, and gave up its blocks."""
     busy_seconds: _builtins.float
     """Time that the device spent inside steps."""
     num_shared_tokens: _builtins.int
-    """Keys that were not read, because one read of a shared prefix served several requests."""
+    """The keys that cascade attention did not read, because one read of a shared prefix served
+    several requests.
+    """
     seconds_without_progress: _builtins.float
     """How long it has had steps in flight and finished none."""
     num_new_tokens: _builtins.int
@@ -962,13 +966,13 @@ class WorkerStatus(_message.Message):
     holder: _builtins.str
     """If it is not live here, the address of the scheduler that holds it, if one is known to."""
     problem: _builtins.str
-    """Or else why it is not live, such as how it differs from the model being served."""
+    """If it is not live and has no known holder, the reason, such as how its model differs."""
     num_requests: _builtins.int
     """Its requests, running or waiting."""
     max_batch_size: _builtins.int
     """The most sequences in a step."""
     role: _builtins.str
-    """"context", "generation" or "both"."""
+    """Its role in disaggregated serving: "context" (prefill), "generation" (decode) or "both"."""
     num_held_blocks: _builtins.int
     """Host blocks that it holds for another worker to fetch."""
     transfer_bytes: _builtins.int
@@ -980,10 +984,10 @@ class WorkerStatus(_message.Message):
     num_draft_tokens: _builtins.int
     """Drafts that its steps verified."""
     num_accepted_draft_tokens: _builtins.int
-    """Those that were accepted. They count in num_new_tokens."""
+    """The drafts that were accepted. They count in num_new_tokens."""
     num_encoder_tokens: _builtins.int
-    """Tokens that its encoder has put out, or a quarter of its vision tower's patches.
-    They do not count in num_step_tokens.
+    """The tokens that its encoder has put out, or a quarter of its vision encoder's patches. They
+    do not count in num_step_tokens.
     """
     @_builtins.property
     def adapter_cache(self) -> _adapter_pb2.AdapterCacheStatus:
@@ -1062,9 +1066,9 @@ class PeerStatus(_message.Message):
     num_workers: _builtins.int
     """Its workers that take requests."""
     num_relayed: _builtins.int
-    """Requests that have been passed to it."""
+    """The requests that have been relayed to it."""
     problem: _builtins.str
-    """Why none is passed to it, such as how its model differs."""
+    """If set, why no request is relayed to it, such as how its model differs."""
     def __init__(
         self,
         *,

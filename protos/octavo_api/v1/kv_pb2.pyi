@@ -66,7 +66,9 @@ class Retention(_message.Message):
     priority: _builtins.int
     """From 0 to 100; the default is 35. Lower is evicted first."""
     duration_ms: _builtins.int
-    """After so long unused, the priority goes back to 35. 0 is for ever."""
+    """After the blocks have been unused for this long, their priority goes back to 35. 0 means
+    never.
+    """
     def __init__(
         self,
         *,
@@ -93,12 +95,12 @@ class RangeRetention(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     RETENTION_FIELD_NUMBER: _builtins.int
     start: _builtins.int
-    """The first token's place."""
+    """The position of the range's first token."""
     end: _builtins.int
-    """The place after the last. Unset, the range runs to the prompt's end."""
+    """The position after its last token. If this is unset, the range runs to the prompt's end."""
     @_builtins.property
     def retention(self) -> Global___Retention:
-        """What those blocks get, cached ones too."""
+        """The retention that those blocks get, including any that were already cached."""
 
     def __init__(
         self,
@@ -138,11 +140,11 @@ class KvCacheOptions(_message.Message):
     """Returns the first sequence's block ids. Not with beam search."""
     @_builtins.property
     def retention_ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___RangeRetention]:
-        """At most 64, in order and not overlapping."""
+        """The retention of parts of the prompt: at most 64 ranges, in order and not overlapping."""
 
     @_builtins.property
     def decode_retention(self) -> Global___Retention:
-        """For the blocks that begin after the prompt."""
+        """The retention of the blocks that begin after the prompt."""
 
     def __init__(
         self,
@@ -170,7 +172,7 @@ class BlockTable(_message.Message):
     BLOCK_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """By place in the sequence; -1 for a block that has left the window."""
+        """The blocks in the sequence's order, with -1 for one that has left the sliding window."""
 
     def __init__(
         self,
@@ -195,12 +197,12 @@ class KvCacheResult(_message.Message):
     NUM_PINNED_BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_TABLES_FIELD_NUMBER: _builtins.int
     pin_id: _builtins.int
-    """For UnpinBlocks. 0 if nothing was pinned."""
+    """The id to give to UnpinBlocks, or 0 if nothing was pinned."""
     num_pinned_blocks: _builtins.int
     """Blocks pinned, over all cache groups."""
     @_builtins.property
     def block_tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockTable]:
-        """If asked for, by cache group, as the sequence ended."""
+        """If they were asked for, each cache group's block table as the sequence ended."""
 
     def __init__(
         self,
@@ -313,11 +315,13 @@ class CacheGroup(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     window_tokens: _builtins.int
-    """How many tokens a query sees, itself included. 0 means all."""
+    """The sliding window: how many tokens a query sees, itself included. 0 means all."""
     num_blocks: _builtins.int
     """Blocks in the device's pool. Their ids start at 0."""
     sink_tokens: _builtins.int
-    """Under a window, the first tokens of the sequence, which every query also sees."""
+    """The attention sinks: under a sliding window, how many of the first tokens every query also
+    sees.
+    """
     num_host_blocks: _builtins.int
     """Blocks in the host's pool."""
     block_bytes: _builtins.int
@@ -326,7 +330,7 @@ class CacheGroup(_message.Message):
     """What the blocks hold."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Their numbers."""
+        """The indices of the group's layers."""
 
     def __init__(
         self,
@@ -361,9 +365,9 @@ class KvBlock(_message.Message):
     CACHE_LEVEL_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     hash: _builtins.bytes
-    """Its name: 16 bytes that cover its tokens and all before them."""
+    """The block's hash, which is 16 bytes that cover its tokens and all before them."""
     parent_hash: _builtins.bytes
-    """That of the block before it, which need not be cached. Empty for a first block."""
+    """The hash of the block before it, which need not be cached. It is empty for a first block."""
     num_tokens: _builtins.int
     """How many tokens it holds. Only a sequence's last block can be short."""
     adapter_digest: _builtins.str
@@ -374,7 +378,7 @@ class KvBlock(_message.Message):
     """Its retention priority."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Only if the operator has turned kv_event_tokens on."""
+        """The block's tokens, if the operator has turned kv_event_tokens on."""
 
     def __init__(
         self,
@@ -429,7 +433,7 @@ Global___KvCreated: _TypeAlias = KvCreated  # noqa: Y015
 
 @_typing.final
 class KvStored(_message.Message):
-    """Blocks that were not cached now are."""
+    """These blocks have entered the prefix cache."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -522,7 +526,7 @@ class KvUpdated(_message.Message):
     UPDATES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvUpdate]:
-        """In order."""
+        """The changes, in order."""
 
     def __init__(
         self,
@@ -550,7 +554,7 @@ class KvEvent(_message.Message):
     REMOVED_FIELD_NUMBER: _builtins.int
     UPDATED_FIELD_NUMBER: _builtins.int
     event_id: _builtins.int
-    """Consecutive within a worker's epoch. 0 in a snapshot."""
+    """Ids are consecutive within a worker's epoch, and 0 in a snapshot."""
     group: _builtins.int
     """The group's index."""
     window_tokens: _builtins.int
@@ -589,9 +593,9 @@ Global___KvEvent: _TypeAlias = KvEvent  # noqa: Y015
 
 @_typing.final
 class KvEventBatch(_message.Message):
-    """News of one worker's cache. A reader's first news of each epoch is a snapshot:
-    consecutive batches from one with `created` to one with `ends_snapshot`, whose
-    stored events are the whole cache. It replaces all that the reader knew of the worker.
+    """Events from one worker's cache. A reader first gets a snapshot of each epoch: consecutive
+    batches from one with `created` to one with `ends_snapshot`, whose stored events are the
+    whole cache. The snapshot replaces all that the reader knew of the worker.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -606,17 +610,17 @@ class KvEventBatch(_message.Message):
     NEXT_EVENT_ID_FIELD_NUMBER: _builtins.int
     IS_CLOSED_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
-    """1."""
+    """The version of this format, which is 1."""
     worker: _builtins.str
     """The worker's address."""
     epoch: _builtins.int
-    """Rises with each lease of the worker."""
+    """This rises with each lease of the worker."""
     snapshot_part: _builtins.int
-    """For a part of a snapshot, which one, from 0."""
+    """In a snapshot, the number of this part, counting from 0."""
     ends_snapshot: _builtins.bool
     """Set on a snapshot's last batch."""
     next_event_id: _builtins.int
-    """The id of the first event after this batch, or after its snapshot. From 1."""
+    """The id of the first event after this batch, or after its snapshot. Ids start at 1."""
     is_closed: _builtins.bool
     """The lease has ended, and the worker's cache with it."""
     @_builtins.property
@@ -625,7 +629,7 @@ class KvEventBatch(_message.Message):
 
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvEvent]:
-        """In order."""
+        """The events, in order."""
 
     def __init__(
         self,

@@ -61,21 +61,21 @@ class _RequestType:
 class _RequestTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RequestType.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     REQUEST_TYPE_UNSPECIFIED: _RequestType.ValueType  # 0
-    """All of it."""
+    """Both the prefill and the decode."""
     REQUEST_TYPE_CONTEXT_ONLY: _RequestType.ValueType  # 1
-    """The prompt and the first token. Its last response has context_phase_params."""
+    """The prefill, which gives the first token. Its last response has context_phase_params."""
     REQUEST_TYPE_GENERATION_ONLY: _RequestType.ValueType  # 2
-    """The rest, given those. Its output starts with that first token."""
+    """The decode, given context_phase_params. Its output starts with that first token."""
 
 class RequestType(_RequestType, metaclass=_RequestTypeEnumTypeWrapper):
     """Which part of the work a request asks for. docs/disaggregation.md has the rules."""
 
 REQUEST_TYPE_UNSPECIFIED: RequestType.ValueType  # 0
-"""All of it."""
+"""Both the prefill and the decode."""
 REQUEST_TYPE_CONTEXT_ONLY: RequestType.ValueType  # 1
-"""The prompt and the first token. Its last response has context_phase_params."""
+"""The prefill, which gives the first token. Its last response has context_phase_params."""
 REQUEST_TYPE_GENERATION_ONLY: RequestType.ValueType  # 2
-"""The rest, given those. Its output starts with that first token."""
+"""The decode, given context_phase_params. Its output starts with that first token."""
 Global___RequestType: _TypeAlias = RequestType  # noqa: Y015
 
 @_typing.final
@@ -387,7 +387,9 @@ class SamplingConfig(_message.Message):
     presence_penalty: _builtins.float
     """Subtracted from the logit of each token in the output. From -1000 to 1000."""
     frequency_penalty: _builtins.float
-    """Likewise, once for each time that the token is in the output."""
+    """Subtracted from a token's logit once for each time that it is in the output. From -1000 to
+    1000.
+    """
     no_repeat_ngram_size: _builtins.int
     """Bans a token that would repeat a run of this length in the prompt and output.
     From 0, which is off, to 32.
@@ -395,7 +397,7 @@ class SamplingConfig(_message.Message):
     num_sequences: _builtins.int
     """How many outputs to return. Defaults to 1, or under beam search to its width."""
     mode: Global___DecodingMode.ValueType
-    """Restricts the other settings."""
+    """The decoding mode, which restricts the other settings."""
     beam_width: _builtins.int
     """Above 1, beam search with this many beams. It takes no temperature or filter."""
     length_penalty: _builtins.float
@@ -540,7 +542,7 @@ class OutputConfig(_message.Message):
     encoder_output: _builtins.bool
     """The encoder's last hidden states. Streams only."""
     embedding: _builtins.bool
-    """Those of an encoder-only model, pooled into one vector."""
+    """An encoder-only model's last hidden states, pooled into one vector."""
     @_builtins.property
     def shown_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Special tokens that stay in the text. At most 16."""
@@ -625,7 +627,7 @@ Global___Preamble: _TypeAlias = Preamble  # noqa: Y015
 
 @_typing.final
 class Guide(_message.Message):
-    """What the output's text must be. An end id is allowed only where it is complete."""
+    """The constraint for structured output. An end id is allowed only where the text is complete."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -654,7 +656,7 @@ class Guide(_message.Message):
 
     @_builtins.property
     def preamble(self) -> Global___Preamble:
-        """What may come first."""
+        """Free text that may come before the constrained part."""
 
     def __init__(
         self,
@@ -726,7 +728,9 @@ class MultimodalInput(_message.Message):
     a sine, in little-endian float32. What follows the prompt's last is not read.
     """
     mrope_position_deltas: _builtins.int
-    """Set just if that is. A generated token's position is its place in the sequence plus this."""
+    """Set this if and only if mrope_rotary_cos_sin is set. A generated token's position is its
+    index in the sequence plus this.
+    """
     @_builtins.property
     def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Where each item starts in the prompt, in rising order. Its tokens' ids are not read.
@@ -842,7 +846,7 @@ class Origin(_message.Message):
     adapter_digest: _builtins.str
     """The version of its adapter, if it has one."""
     model_digest: _builtins.bytes
-    """Names the weights."""
+    """The digest of the model's config and weights."""
     def __init__(
         self,
         *,
@@ -874,7 +878,7 @@ class ResumedSequence(_message.Message):
     num_text_bytes: _builtins.int
     """The length of its text so far, in UTF-8."""
     cumulative_logprob: _builtins.float
-    """The last that came, if logprobs were asked for."""
+    """The last cumulative_logprob that came, if logprobs were asked for."""
     has_ended: _builtins.bool
     """Whether its finish_reason has come."""
     @_builtins.property
@@ -1026,9 +1030,11 @@ class GenerateRequest(_message.Message):
     logits_callback: _builtins.bool
     """The client itself, through LogitsCallback messages. Multiplex only."""
     priority: _builtins.float
-    """From 0 to 1; the default is 0.5. Higher goes first, and may pause lower."""
+    """From 0 to 1; the default is 0.5. A higher priority goes first, and may preempt a lower."""
     allotted_time_ms: _builtins.int
-    """From its arrival. It then ends with what it has, and FINISH_REASON_TIMED_OUT."""
+    """A time limit, counted from the request's arrival. It then ends with the output that it has,
+    and FINISH_REASON_TIMED_OUT.
+    """
     client_id: _builtins.int
     """Echoed in responses, and given to logits processors."""
     traceparent: _builtins.str
@@ -1038,7 +1044,7 @@ class GenerateRequest(_message.Message):
     is_relayed: _builtins.bool
     """Set by a scheduler that passes the request to another, which then passes it no further."""
     request_type: Global___RequestType.ValueType
-    """Asks for only the context phase, or only what follows it."""
+    """For disaggregated serving, asks for only the prefill or only the decode."""
     @_builtins.property
     def prompt(self) -> Global___Prompt:
         """What to continue."""
@@ -1071,7 +1077,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def guide(self) -> Global___Guide:
-        """Constrains the output."""
+        """Constrains the output to a schema, a grammar or the like (structured output)."""
 
     @_builtins.property
     def prompt_tuning(self) -> Global___PromptTuningConfig:
@@ -1091,15 +1097,15 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def context_phase_params(self) -> Global___ContextPhaseParams:
-        """Set just if it is generation-only."""
+        """Set this if and only if the request is generation-only."""
 
     @_builtins.property
     def speculation(self) -> _speculation_pb2.SpeculationConfig:
-        """Its own drafts, and its use of the server's."""
+        """The request's own drafts, and its use of the server's speculative decoding."""
 
     @_builtins.property
     def encoder(self) -> Global___EncoderInput:
-        """For the model's encoder."""
+        """The input of the model's encoder."""
 
     @_builtins.property
     def multimodal(self) -> Global___MultimodalInput:

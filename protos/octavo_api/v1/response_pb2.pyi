@@ -72,7 +72,7 @@ class Logprobs(_message.Message):
     TOP_VALUES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One for each token."""
+        """The log-probability of each token."""
 
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -121,8 +121,9 @@ class SequenceOutput(_message.Message):
     finish_reason: Global___FinishReason.ValueType
     """Set on the sequence's last output."""
     beam_score: _builtins.float
-    """Set for a beam, whose output is whole and replaces what was sent for its index.
-    Its sum after edits to the logits, with the length penalty once it has ended.
+    """This is set for a beam, whose output is whole and replaces what was sent for its index. It
+    is the sum of the beam's log-probabilities after logits processing, with the length penalty
+    once it has ended.
     """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -130,7 +131,7 @@ class SequenceOutput(_message.Message):
 
     @_builtins.property
     def logprobs(self) -> Global___Logprobs:
-        """If asked for, those of token_ids."""
+        """If they were asked for, the log-probabilities of token_ids."""
 
     def __init__(
         self,
@@ -205,7 +206,9 @@ class Usage(_message.Message):
     num_encoder_tokens: _builtins.int
     """The length of the encoder's output. It does not count in num_prompt_tokens."""
     num_cached_encoder_tokens: _builtins.int
-    """The same if its cross-attention blocks were cached when the request first ran, or 0."""
+    """This equals num_encoder_tokens if the cross-attention blocks were cached when the request
+    first ran, and is otherwise 0.
+    """
     def __init__(
         self,
         *,
@@ -249,21 +252,21 @@ class RequestMetrics(_message.Message):
     first_scheduled_time: _builtins.float
     """When its first step was planned."""
     first_token_time: _builtins.float
-    """When its first token reached the scheduler."""
+    """When its first token reached the scheduler. Less arrival_time, this is its TTFT."""
     last_token_time: _builtins.float
-    """When its last did."""
+    """When its last token reached the scheduler."""
     first_step: _builtins.int
     """The worker's number for the first step that gave it a result."""
     last_step: _builtins.int
-    """That of the last."""
+    """The worker's number for the last step that gave it a result."""
     num_allocated_blocks: _builtins.int
     """Blocks that it was given, reused ones aside."""
     num_reused_blocks: _builtins.int
     """Prompt blocks that were cached when it first ran."""
     num_missed_blocks: _builtins.int
-    """Prompt blocks that were not."""
+    """Prompt blocks that were not cached when it first ran."""
     num_preemptions: _builtins.int
-    """Times that one of its sequences gave up its blocks."""
+    """How often one of its sequences was preempted, and gave up its blocks."""
     tokens_per_step: _builtins.float
     """Tokens that a sequence gained in a step, over the steps in which it gained any."""
     num_onboarded_blocks: _builtins.int
@@ -273,7 +276,7 @@ class RequestMetrics(_message.Message):
     num_draft_tokens: _builtins.int
     """Drafts that were verified for its sequences."""
     num_accepted_draft_tokens: _builtins.int
-    """Those that were accepted."""
+    """Drafts that were accepted for its sequences."""
     def __init__(
         self,
         *,
@@ -320,12 +323,12 @@ class GenerateResponse(_message.Message):
     ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
-    """The request's."""
+    """The request's client_id, if it had one."""
     embedding: _builtins.bytes
-    """If asked for, on one response: little-endian float32 values."""
+    """If it was asked for, one response has the embedding, as little-endian float32 values."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceOutput]:
-        """One for each sequence that has news."""
+        """There is one for each sequence that has new output."""
 
     @_builtins.property
     def usage(self) -> Global___Usage:
@@ -341,19 +344,19 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def logits(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogitsChunk]:
-        """If asked for. A beam's come only after it has ended."""
+        """If they were asked for, the next rows of logits. A beam's come only after it has ended."""
 
     @_builtins.property
     def metrics(self) -> Global___RequestMetrics:
-        """If asked for, on the last response."""
+        """If they were asked for, the last response has the request's metrics."""
 
     @_builtins.property
     def kv_cache(self) -> _kv_pb2.KvCacheResult:
-        """On the last response, if a pin or block ids were asked for."""
+        """The last response has this, if a pin or block ids were asked for."""
 
     @_builtins.property
     def origin(self) -> _request_pb2.Origin:
-        """On the first response. Resume needs it."""
+        """The first response has this, which a client needs in order to resume."""
 
     @_builtins.property
     def context_phase_params(self) -> _request_pb2.ContextPhaseParams:
@@ -361,7 +364,9 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def encoder_output(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogitsChunk]:
-        """If asked for, the next rows of it. They have hidden_size values, and no index."""
+        """If it was asked for, the next rows of the encoder's output. They have hidden_size values,
+        and no index.
+        """
 
     def __init__(
         self,

@@ -30,15 +30,15 @@ class ExternalDrafts(_message.Message):
     LOGITS_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_THRESHOLD_FIELD_NUMBER: _builtins.int
     logits: _builtins.bytes
-    """None, or for each draft a row of vocab_size_padded little-endian float32 values,
-    whose softmax q it was drawn from. With none, a draft must equal the model's pick.
-    With them, it is accepted if p / q reaches a uniform draw.
+    """None, or for each draft a row of vocab_size_padded little-endian float32 values, whose
+    softmax q it was drawn from. With none, a draft must equal the token that the model
+    samples. With them, rejection sampling accepts it if p / q reaches a uniform draw.
     """
     acceptance_threshold: _builtins.float
     """Replaces that draw, which changes the output's distribution. Above 0 and at most 1."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """At least one, and at most SpeculationInfo.max_external_drafts."""
+        """The drafts. There must be at least one, and at most SpeculationInfo.max_external_drafts."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ Global___LookaheadConfig: _TypeAlias = LookaheadConfig  # noqa: Y015
 
 @_typing.final
 class SpeculationConfig(_message.Message):
-    """How a request uses drafts. docs/speculation.md has the rules."""
+    """How a request uses speculative decoding. docs/speculation.md has the rules."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -105,11 +105,11 @@ class SpeculationConfig(_message.Message):
     """
     @_builtins.property
     def drafts(self) -> Global___ExternalDrafts:
-        """Verified in place of the server's own."""
+        """The caller's drafts, which are verified in place of the server's own."""
 
     @_builtins.property
     def lookahead(self) -> Global___LookaheadConfig:
-        """No part may exceed the server's."""
+        """The request's config for lookahead decoding. No part of it may exceed the server's."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ Global___SpeculationConfig: _TypeAlias = SpeculationConfig  # noqa: Y015
 
 @_typing.final
 class SpeculationInfo(_message.Message):
-    """How a worker drafts."""
+    """A worker's method of speculative decoding, and its limits."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -131,19 +131,19 @@ class KvCacheStats(_message.Message):
     free_num_blocks: _builtins.int
     """Blocks that no sequence or step holds, cached ones included."""
     used_num_blocks: _builtins.int
-    """The rest."""
+    """Blocks that a sequence, a step or a pin holds."""
     tokens_per_block: _builtins.int
     """Tokens in a block."""
     alloc_total_blocks: _builtins.int
     """Total of blocks given out to be written."""
     alloc_new_blocks: _builtins.int
-    """Total of those that held no cached prefix."""
+    """The total of allocated blocks that held no cached prefix."""
     reused_blocks: _builtins.int
     """Total of blocks found in the cache when a sequence started."""
     missed_blocks: _builtins.int
-    """Total of blocks not found then."""
+    """The total of blocks that were not in the cache when a sequence started."""
     cache_hit_rate: _builtins.float
-    """Reused over reused and missed, or 0."""
+    """This is reused_blocks over the sum of reused_blocks and missed_blocks, or 0."""
     allocated_bytes: _builtins.int
     """The size of the device's pools."""
     pinned_blocks: _builtins.int
@@ -151,17 +151,17 @@ class KvCacheStats(_message.Message):
     max_host_blocks: _builtins.int
     """Blocks in the host's pools."""
     cached_host_blocks: _builtins.int
-    """Those that hold a prefix."""
+    """Host blocks that hold a prefix."""
     offloaded_blocks: _builtins.int
-    """Total of blocks copied to the host."""
+    """The total of blocks offloaded to the host."""
     onboarded_blocks: _builtins.int
-    """Total of blocks copied back."""
+    """The total of blocks copied back from the host to the device."""
     loaded_blocks: _builtins.int
     """Total of blocks that the connector loaded."""
     saved_blocks: _builtins.int
-    """Total of blocks that it saved."""
+    """The total of blocks that the connector saved."""
     onboard_seconds: _builtins.float
-    """Total of time that the copies back took."""
+    """The total time that the copies back to the device took."""
     @_builtins.property
     def num_free_blocks_per_window_size(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """Free blocks by window size, where 0 is no window."""
@@ -225,7 +225,7 @@ class RequestStats(_message.Message):
     scheduled: _builtins.bool
     """Whether it was in the step."""
     paused: _builtins.bool
-    """Whether it has started, and now holds no slot."""
+    """Whether it has started, and has since been preempted."""
     num_draft_tokens: _builtins.int
     """As in RequestMetrics."""
     num_accepted_draft_tokens: _builtins.int
@@ -288,25 +288,25 @@ class IterationStats(_message.Message):
     num_active: _builtins.int
     """Sequences that hold a slot after it."""
     max_num_active: _builtins.int
-    """Slots."""
+    """The most sequences that can hold a slot."""
     num_queued: _builtins.int
     """Sequences that wait for a slot."""
     num_context_rows: _builtins.int
-    """Its rows that computed a prompt, or recomputed after a pause."""
+    """Its prefill rows, which computed a prompt or recomputed after a preemption."""
     num_context_tokens: _builtins.int
-    """Their tokens."""
+    """The tokens of its prefill rows."""
     num_generation_rows: _builtins.int
-    """Its other rows."""
+    """Its decode rows."""
     num_new_tokens: _builtins.int
     """Tokens that all its rows yielded."""
     num_paused: _builtins.int
-    """Sequences paused since the step before."""
+    """Sequences that were preempted since the step before."""
     is_static_batch: _builtins.bool
     """Whether the capacity policy is static-batch."""
     num_draft_tokens: _builtins.int
     """Drafts that it verified."""
     num_accepted_draft_tokens: _builtins.int
-    """Those that were accepted."""
+    """Drafts that it accepted."""
     tokens_per_step: _builtins.float
     """Tokens that a row yielded, over the rows that yielded any."""
     @_builtins.property

@@ -64,10 +64,12 @@ class AdapterModule(_message.Message):
     is_head: _builtins.bool
     """Whether it is the output head."""
     weight_digest: _builtins.bytes
-    """For those two, the SHA-256 of the [vocabulary, hidden] weight in the worker's dtype."""
+    """For the embedding and the head, the SHA-256 of the [vocabulary, hidden] weight in the
+    worker's dtype.
+    """
     num_experts: _builtins.int
-    """If not 0, it stands for that projection of so many experts, and the widths are one expert's.
-    Its name is then like "model.layers.0.mlp.experts.up_proj".
+    """If this is not 0, the module stands for one projection of this many MoE experts, and the
+    widths are one expert's. Its name is then like "model.layers.0.mlp.experts.up_proj".
     """
     def __init__(
         self,
@@ -110,7 +112,7 @@ class AdapterCapacity(_message.Message):
     num_device_slots: _builtins.int
     """The most adapters on the device at once."""
     max_rank: _builtins.int
-    """The highest rank."""
+    """The highest LoRA rank that an adapter may have."""
     num_put_workers: _builtins.int
     """How many PutAdapter calls it works on at once."""
     @_builtins.property
@@ -196,22 +198,26 @@ class GetInfoResponse(_message.Message):
     tokens_per_block: _builtins.int
     """Tokens in a block."""
     min_shared_tokens: _builtins.int
-    """Shared spans pay in a step where they save reading this many keys. 0 means never."""
+    """Cascade attention is used in a step where it saves reading at least this many keys. 0 means
+    never.
+    """
     max_scored_tokens: _builtins.int
-    """The most tokens that the scoring rows of one step may total."""
+    """The most prompt tokens that one step may return log-probabilities for."""
     has_connector: _builtins.bool
     """Whether it has a KV connector. If so, it has a host pool too."""
     tokenizer_digest: _builtins.bytes
     """A digest of the tokenizer's files. Empty if it has none."""
     role: _builtins.str
-    """"context" or "generation", which have a host pool, or "both". Empty is "both"."""
+    """The worker's role in disaggregated serving: "context" (prefill), "generation" (decode) or
+    "both". Empty means "both". The first two have a host pool.
+    """
     max_step_picks: _builtins.int
-    """The most rows and drafts that a step may total."""
+    """The most tokens that a step may sample: one for each row and each draft."""
     draft_cost: _builtins.float
-    """The time that making one draft takes, as a share of a small step's."""
+    """The time to make one draft token, as a fraction of a small step's time."""
     catch_up_cost: _builtins.float
-    """The time that its drafter takes to read a token that it has missed, as a share of
-    the model's. 0 if it misses none.
+    """The time that the drafter takes to compute a token that it has missed, as a fraction of the
+    target model's time. It is 0 if the drafter misses none.
     """
     model_folder: _builtins.str
     """The absolute path of the model's folder on the worker. Empty for a hub id."""
@@ -239,7 +245,7 @@ class GetInfoResponse(_message.Message):
 
     @_builtins.property
     def world_config(self) -> _executor_pb2.WorldConfig:
-        """Its devices."""
+        """The worker's devices, and its tensor and pipeline parallelism."""
 
     @_builtins.property
     def logits_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -247,7 +253,7 @@ class GetInfoResponse(_message.Message):
 
     @_builtins.property
     def speculation(self) -> _speculation_pb2.SpeculationInfo:
-        """How it drafts."""
+        """The worker's method of speculative decoding."""
 
     @_builtins.property
     def cross_cache_group(self) -> _kv_pb2.CacheGroup:
@@ -353,8 +359,8 @@ class LeaseRequest(_message.Message):
     num_valid_token_ids: _builtins.int
     """Ids from this one up are padding and are never sampled."""
     step_timeout_seconds: _builtins.float
-    """A worker that is still in the last lease's steps after so long has hung, and exits.
-    0 is no limit.
+    """A worker that is still running the previous lease's steps after this long has hung, and
+    exits. 0 means no limit.
     """
     def __init__(
         self,
@@ -380,7 +386,7 @@ class LeaseResponse(_message.Message):
     FENCING_TOKEN_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
-    """Goes in every StepRequest. Greater than that of any earlier lease."""
+    """Every StepRequest carries this. It is greater than that of any earlier lease."""
     ttl_seconds: _builtins.float
     """After this long with no message, another scheduler may take the worker."""
     def __init__(
@@ -399,7 +405,9 @@ Global___LeaseResponse: _TypeAlias = LeaseResponse  # noqa: Y015
 
 @_typing.final
 class AttachRequest(_message.Message):
-    """Inputs that a request's sequences share. Kept until a step releases them."""
+    """An attachment holds the large inputs that a request's sequences share. The worker keeps it
+    until a step releases it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -422,17 +430,17 @@ class AttachRequest(_message.Message):
     fencing_token: _builtins.int
     """From the lease."""
     attachment_id: _builtins.int
-    """Above 0, and new in this lease."""
+    """An id above 0 that this lease has not used before."""
     embedding_table: _builtins.bytes
-    """As in the request."""
+    """The request's PromptTuningConfig.embedding_table."""
     position_ids: _builtins.bytes
-    """Column: as in the request."""
+    """Column: the request's position_ids."""
     max_compile_seconds: _builtins.float
-    """How long the guide may take."""
+    """The time limit for compiling the guide's grammar."""
     draft_logits: _builtins.bytes
-    """As in ExternalDrafts."""
+    """The request's ExternalDrafts.logits."""
     encoder_features: _builtins.bytes
-    """As in EncoderInput."""
+    """The request's EncoderInput.features."""
     cross_attention_mask: _builtins.bytes
     """As in EncoderInput."""
     mrope_rotary_cos_sin: _builtins.bytes
@@ -443,15 +451,15 @@ class AttachRequest(_message.Message):
     """The tenant whose share of the worker's grammar compilers and image decoders this uses."""
     @_builtins.property
     def guide(self) -> _request_pb2.Guide:
-        """As in the request."""
+        """The request's constraint for structured output."""
 
     @_builtins.property
     def logit_bias(self) -> _request_pb2.LogitBias:
-        """As in the request."""
+        """The request's SamplingConfig.logit_bias."""
 
     @_builtins.property
     def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[_request_pb2.TokenIds]:
-        """As in the request."""
+        """The request's SamplingConfig.bad_words."""
 
     @_builtins.property
     def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
@@ -459,7 +467,7 @@ class AttachRequest(_message.Message):
 
     @_builtins.property
     def piece_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Where each of their pieces starts in the prompt. A piece is a tile, or a whole image."""
+        """Where each piece of those images starts in the prompt. A piece is a tile or a whole image."""
 
     def __init__(
         self,
@@ -491,7 +499,7 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
-    """Sequences may name the attachment."""
+    """The attachment is ready, and sequences may now name it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -508,7 +516,9 @@ Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
 
 @_typing.final
 class SequenceOptions(_message.Message):
-    """All beyond plain sampling. A zero asks for nothing. request.proto has the meanings."""
+    """A sequence's options beyond plain sampling. A zero value turns an option off. request.proto
+    describes each option.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -540,9 +550,9 @@ class SequenceOptions(_message.Message):
     RETURNS_EMBEDDING_FIELD_NUMBER: _builtins.int
     IMAGE_PIECES_FIELD_NUMBER: _builtins.int
     num_prompt_tokens: _builtins.int
-    """Where its output starts."""
+    """The length of the prompt, which is where the output starts."""
     attachment_id: _builtins.int
-    """Names an attachment."""
+    """The id of the sequence's attachment, or 0 if it has none."""
     repetition_penalty: _builtins.float
     """As in SamplingConfig."""
     presence_penalty: _builtins.float
@@ -564,21 +574,21 @@ class SequenceOptions(_message.Message):
     normalize_logprobs: _builtins.bool
     """As in OutputConfig."""
     num_candidates: _builtins.int
-    """For a beam: how many of its best next tokens to return."""
+    """For a beam, how many of its best next tokens to return."""
     returns_logits: _builtins.bool
-    """Returns the logits of each pick."""
+    """Whether to return the logits from which each token is sampled."""
     scores_prompt: _builtins.bool
-    """A row that has prompt tokens is scoring: it returns the log-probability of
-    the prompt token after each.
+    """Whether each prefill row returns, for each of its tokens, the log-probability of the next
+    prompt token. Such a row is called a scoring row.
     """
     returns_context_logits: _builtins.bool
     """A scoring row also returns those tokens' logits."""
     logits_processor: _builtins.str
     """The name of a logits processor."""
     request_number: _builtins.int
-    """For the processor: a number that no other request of the lease has."""
+    """A number that no other request of the lease has, which the logits processor is given."""
     client_id: _builtins.int
-    """For the processor."""
+    """The request's client_id, which the logits processor is given."""
     posterior_threshold: _builtins.float
     """As in SpeculationConfig."""
     acceptance_threshold: _builtins.float
@@ -586,20 +596,20 @@ class SequenceOptions(_message.Message):
     skip_cross_attention: _builtins.bool
     """As in EncoderInput."""
     returns_encoder_output: _builtins.bool
-    """The step in which its encoder runs returns the output."""
+    """Whether the step that runs the sequence's encoder returns the encoder's output."""
     returns_embedding: _builtins.bool
-    """Likewise, pooled."""
+    """Whether that step returns the encoder's output pooled into one vector."""
     image_pieces: _builtins.bytes
     """Column: where each piece of its images starts and ends in the prompt, and its patches.
     Only the planner reads it.
     """
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """What min_tokens bans, and what a complete guide allows."""
+        """The ids that min_tokens bans, and that a complete structured output allows."""
 
     @_builtins.property
     def draft_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """External drafts, for the row that ends its prompt."""
+        """The caller's own drafts, which are verified by the row that ends the prompt."""
 
     def __init__(
         self,
@@ -663,11 +673,13 @@ class Encoding(_message.Message):
     block_ids: _builtins.bytes
     """Column: blocks of the cross pool. None for an encoder-only model."""
     runs: _builtins.bool
-    """The encoder runs, whole, before the rest of this step, and writes those blocks."""
+    """Whether the encoder runs, on its whole input, before the rest of this step, and writes
+    those blocks.
+    """
     token_ids: _builtins.bytes
-    """Column, if it runs and the attachment has no features."""
+    """Column: the encoder's input, if it runs and the attachment has no features."""
     language: _builtins.int
-    """Its language adapter's place in the model's list."""
+    """The index of the sequence's language adapter in the model's list."""
     def __init__(
         self,
         *,
@@ -707,41 +719,45 @@ class NewSequence(_message.Message):
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
-    """Its row in the worker's tables."""
+    """The sequence's row in the worker's persistent batch."""
     epoch: _builtins.int
-    """Tells this stay in the slot from any other. Echoed in results."""
+    """This changes each time that the sequence leaves a slot. Results echo it, so that the
+    scheduler can drop stale ones.
+    """
     token_ids: _builtins.bytes
     """Column: the prompt, then any output from before a resume."""
     num_computed_tokens: _builtins.int
     """Leading tokens whose KV is already in its blocks."""
     temperature: _builtins.float
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy."""
     top_k: _builtins.int
-    """0 keeps all tokens."""
+    """The top-k threshold. 0 keeps all tokens."""
     top_p: _builtins.float
-    """1 keeps all tokens."""
+    """The top-p threshold. 1 keeps all tokens."""
     seed: _builtins.int
-    """Keys the sampling noise, with the position."""
+    """The sampling noise is a function of this and the position."""
     adapter_slot: _builtins.int
     """The device slot of its adapter, if it has one."""
     min_p: _builtins.float
-    """0 keeps all tokens."""
+    """The min-p threshold. 0 keeps all tokens."""
     edited_logits: _builtins.bytes
-    """Column of floats: if given, its next pick is from these and not from its logits."""
+    """Column of floats: if given, the next token is sampled from these in place of the model's
+    logits.
+    """
     traceparent: _builtins.str
-    """If it is traced, the span that the worker's belongs under."""
+    """If the request is traced, the parent of the worker's span."""
     @_builtins.property
     def options(self) -> Global___SequenceOptions:
-        """Absent for a plain sequence."""
+        """This is absent for a sequence that only samples."""
 
     @_builtins.property
     def lookahead(self) -> _speculation_pb2.LookaheadConfig:
-        """If it has a shape of its own."""
+        """The request's own config for lookahead decoding, if it has one."""
 
     @_builtins.property
     def encoding(self) -> Global___Encoding:
-        """Set just if the model has an encoder. With no decoder, token_ids is one token, which
-        stands for the encoder's pass.
+        """This is set if and only if the model has an encoder. With no decoder, token_ids is one
+        token, which stands for the encoder's pass.
         """
 
     def __init__(
@@ -775,8 +791,8 @@ Global___NewSequence: _TypeAlias = NewSequence  # noqa: Y015
 
 @_typing.final
 class BlockAppends(_message.Message):
-    """Entries for one cache group's block tables. Those that are outside a sequence's
-    window, and hold no sink, are left unset or stale.
+    """New entries for one cache group's block tables. Entries outside a sequence's sliding window
+    that hold no attention sink are left unset or stale.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -792,7 +808,9 @@ class BlockAppends(_message.Message):
     block_ids: _builtins.bytes
     """Column: the block's id."""
     copies: _builtins.bytes
-    """Column: pairs of a block and another that gets a copy of it, before the step writes."""
+    """Column, for copy-on-write: pairs of a block and another that gets a copy of it, before the
+    step writes.
+    """
     def __init__(
         self,
         *,
@@ -811,7 +829,9 @@ Global___BlockAppends: _TypeAlias = BlockAppends  # noqa: Y015
 
 @_typing.final
 class SharedSpan(_message.Message):
-    """Positions whose KV is equal for several rows that compute one known token each."""
+    """Positions whose KV is equal for several decode rows. Cascade attention reads them once for
+    all of those rows.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -841,8 +861,9 @@ Global___SharedSpan: _TypeAlias = SharedSpan  # noqa: Y015
 
 @_typing.final
 class Transfer(_message.Message):
-    """Copies of blocks between one cache group's pools, beside the steps. Transfers run
-    in order. No step in flight writes their blocks, or reads those that they write.
+    """KV offloading: copies of blocks between one cache group's device and host pools, beside the
+    steps. Transfers run in order. No step in flight writes their blocks, or reads those that
+    they write.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -857,11 +878,11 @@ class Transfer(_message.Message):
     group: _builtins.int
     """The group's index."""
     is_offload: _builtins.bool
-    """From the device to the host, or else back."""
+    """Whether the copies go from the device to the host, and not the other way."""
     block_ids: _builtins.bytes
     """Column: blocks of the device's pool."""
     host_block_ids: _builtins.bytes
-    """Column: as many of the host's."""
+    """Column: the matching blocks of the host's pool."""
     def __init__(
         self,
         *,
@@ -907,7 +928,7 @@ Global___WaitForTransferRequest: _TypeAlias = WaitForTransferRequest  # noqa: Y0
 
 @_typing.final
 class WaitForTransferResponse(_message.Message):
-    """It is complete."""
+    """The transfer is complete."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1025,7 +1046,7 @@ Global___ReadBlocksRequest: _TypeAlias = ReadBlocksRequest  # noqa: Y015
 
 @_typing.final
 class ReadBlocksResponse(_message.Message):
-    """The blocks' bytes come in order, and are cut anywhere."""
+    """A piece of the blocks' bytes. The pieces come in order, and may be cut anywhere."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1060,16 +1081,16 @@ class PullBlocksRequest(_message.Message):
     fencing_token: _builtins.int
     """From the lease."""
     source_address: _builtins.str
-    """Where the scheduler reaches that worker."""
+    """The address at which the scheduler reaches the worker that has the blocks."""
     host_block_ids: _builtins.bytes
-    """Column: as many blocks of the same group's host pool here."""
+    """Column: the blocks to fill, in the same group's host pool on this worker."""
     after_transfer: _builtins.int
     """They are not written before this transfer is complete."""
     timeout_seconds: _builtins.float
     """How long the other worker may take."""
     @_builtins.property
     def source(self) -> Global___ReadBlocksRequest:
-        """What to ask it for."""
+        """The request to send to that worker."""
 
     def __init__(
         self,
@@ -1098,9 +1119,9 @@ class PullBlocksResponse(_message.Message):
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     num_blocks: _builtins.int
-    """So many of the first blocks came whole. The rest may hold junk."""
+    """This many of the first blocks arrived intact. The rest may hold anything."""
     seconds: _builtins.float
-    """From dialling to the last byte."""
+    """The time from dialling the source to its last byte."""
     def __init__(
         self,
         *,
@@ -1147,7 +1168,9 @@ class StepRequest(_message.Message):
     num_tokens: _builtins.bytes
     """Column: the most tokens that each row may compute."""
     after_transfer: _builtins.int
-    """The step writes a block that this transfer touches, and so must wait for it. Or 0."""
+    """If this is not 0, the step waits for this transfer, because it writes a block that the
+    transfer touches.
+    """
     num_drafts: _builtins.bytes
     """Column, or empty for none: how many of each row's num_tokens are drafts, which
     follow the last of its known tokens.
@@ -1170,15 +1193,15 @@ class StepRequest(_message.Message):
 
     @_builtins.property
     def shared_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedSpan]:
-        """At most 3 for any row."""
+        """The spans for cascade attention. A row is in at most 3."""
 
     @_builtins.property
     def released_attachments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """No later sequence names these."""
+        """The attachments to drop. No later sequence names them."""
 
     @_builtins.property
     def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Transfer]:
-        """Started before the step."""
+        """These transfers start before the step."""
 
     def __init__(
         self,
@@ -1257,13 +1280,13 @@ class RowOutput(_message.Message):
     row: _builtins.int
     """The row's number."""
     error: _builtins.str
-    """Its guide or logits processor failed, for this reason."""
+    """If set, the row's structured output or logits processor failed for this reason."""
     logits: _builtins.bytes
-    """Column of floats: the logits of its pick."""
+    """Column of floats: the logits from which its token was sampled."""
     normalized_logprob: _builtins.float
-    """Of its pick."""
+    """The sampled token's log-probability after penalties, temperature and filters."""
     candidate_scores: _builtins.bytes
-    """Column of floats: the candidates' log-probabilities after the edits."""
+    """Column of floats: the candidates' log-probabilities after the logits processors."""
     first_scored: _builtins.int
     """For a scoring row, the position of its first token."""
     prompt_logprobs: _builtins.bytes
@@ -1275,14 +1298,14 @@ class RowOutput(_message.Message):
     encoder_output: _builtins.bytes
     """Column of floats: a row for each of the encoder's outputs."""
     embedding: _builtins.bytes
-    """Column of floats: those, pooled."""
+    """Column of floats: the encoder's outputs, pooled into one vector."""
     @_builtins.property
     def candidates(self) -> Global___TopTokens:
         """A beam's best next tokens, in order of their scores."""
 
     @_builtins.property
     def prompt_top(self) -> Global___TopTokens:
-        """Likewise."""
+        """The likeliest tokens at each of the positions that prompt_logprobs covers."""
 
     def __init__(
         self,
@@ -1350,20 +1373,20 @@ class StepResponse(_message.Message):
     leaves_in_seconds: _builtins.float
     """In a message of its own: the worker will exit within this time, and wants no new requests."""
     num_drafts: _builtins.bytes
-    """Column, if the step had drafts: how many each row verified. It may be fewer than
-    were granted. A row yields one token more than it accepts.
+    """Column, if the step had drafts: how many each row verified, which may be fewer than were
+    scheduled. A row yields one token more than it accepts.
     """
     @_builtins.property
     def top(self) -> Global___TopTokens:
-        """Theirs, as wide as the widest asked for."""
+        """The likeliest tokens of those rows, as many as any of them asked for."""
 
     @_builtins.property
     def row_outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowOutput]:
-        """For rows with other options."""
+        """The outputs of the rows that have other options."""
 
     @_builtins.property
     def memory(self) -> _stats_pb2.MemoryCounters:
-        """Sent about once a second."""
+        """The worker's memory use, which it sends about once a second."""
 
     def __init__(
         self,
@@ -1458,7 +1481,7 @@ class EnsureAdapterRequest(_message.Message):
     host_pages: _builtins.bytes
     """Column: the host pages that PutAdapter filled."""
     device_pages: _builtins.bytes
-    """Column: as many device pages."""
+    """Column: the device pages to fill, one for each host page."""
     slot: _builtins.int
     """The slot that sequences will name the adapter by."""
     def __init__(

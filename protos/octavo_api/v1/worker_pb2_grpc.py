@@ -139,8 +139,8 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request, context):
-        """Checks, compiles and keeps a request's bulky inputs, while steps go on.
-        INVALID_ARGUMENT names the request's field at fault.
+        """Checks, compiles and keeps a request's large inputs, while steps go on. INVALID_ARGUMENT
+        names the request's field at fault.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,7 +162,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def LoadBlocks(self, request, context):
-        """Reads blocks from the connector into the host pool, and says which were sound.
+        """Reads blocks from the connector into the host pool, and says which were intact.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

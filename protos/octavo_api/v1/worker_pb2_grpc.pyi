@@ -48,8 +48,8 @@ class WorkerStub:
     end of the stream releases it. A lease admits one stream.
     """
     Attach: _grpc.UnaryUnaryMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]
-    """Checks, compiles and keeps a request's bulky inputs, while steps go on.
-    INVALID_ARGUMENT names the request's field at fault.
+    """Checks, compiles and keeps a request's large inputs, while steps go on. INVALID_ARGUMENT
+    names the request's field at fault.
     """
     WaitForTransfer: _grpc.UnaryUnaryMultiCallable[_worker_pb2.WaitForTransferRequest, _worker_pb2.WaitForTransferResponse]
     """Returns once a transfer and all before it are complete. It may come before the
@@ -58,7 +58,7 @@ class WorkerStub:
     FindBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
     """Says which blocks the connector has."""
     LoadBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
-    """Reads blocks from the connector into the host pool, and says which were sound."""
+    """Reads blocks from the connector into the host pool, and says which were intact."""
     SaveBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
     """Writes blocks from the host pool to the connector, and says which it now has."""
     PullBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PullBlocksRequest, _worker_pb2.PullBlocksResponse]
@@ -92,8 +92,8 @@ class WorkerAsyncStub(WorkerStub):
     end of the stream releases it. A lease admits one stream.
     """
     Attach: _aio.UnaryUnaryMultiCallable[_worker_pb2.AttachRequest, _worker_pb2.AttachResponse]  # type: ignore[assignment]
-    """Checks, compiles and keeps a request's bulky inputs, while steps go on.
-    INVALID_ARGUMENT names the request's field at fault.
+    """Checks, compiles and keeps a request's large inputs, while steps go on. INVALID_ARGUMENT
+    names the request's field at fault.
     """
     WaitForTransfer: _aio.UnaryUnaryMultiCallable[_worker_pb2.WaitForTransferRequest, _worker_pb2.WaitForTransferResponse]  # type: ignore[assignment]
     """Returns once a transfer and all before it are complete. It may come before the
@@ -102,7 +102,7 @@ class WorkerAsyncStub(WorkerStub):
     FindBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
     """Says which blocks the connector has."""
     LoadBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
-    """Reads blocks from the connector into the host pool, and says which were sound."""
+    """Reads blocks from the connector into the host pool, and says which were intact."""
     SaveBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
     """Writes blocks from the host pool to the connector, and says which it now has."""
     PullBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.PullBlocksRequest, _worker_pb2.PullBlocksResponse]  # type: ignore[assignment]
@@ -163,8 +163,8 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.AttachRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.AttachResponse, _abc.Awaitable[_worker_pb2.AttachResponse]]:
-        """Checks, compiles and keeps a request's bulky inputs, while steps go on.
-        INVALID_ARGUMENT names the request's field at fault.
+        """Checks, compiles and keeps a request's large inputs, while steps go on. INVALID_ARGUMENT
+        names the request's field at fault.
         """
 
     @_abc_1.abstractmethod
@@ -191,7 +191,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.StoredBlocksRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.StoredBlocksResponse, _abc.Awaitable[_worker_pb2.StoredBlocksResponse]]:
-        """Reads blocks from the connector into the host pool, and says which were sound."""
+        """Reads blocks from the connector into the host pool, and says which were intact."""
 
     @_abc_1.abstractmethod
     def SaveBlocks(
