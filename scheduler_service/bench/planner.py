@@ -50,14 +50,14 @@ _PHASES = ("plan", "encode", "reconcile", "turnover")
 
 
 class Case(NamedTuple):
-    has_gate: bool
+    has_adapters: bool
     num_queued: int
     num_blocks: int
     num_tenants: int = 1
 
     @property
     def name(self) -> str:
-        gate = "on" if self.has_gate else "off"
+        gate = "on" if self.has_adapters else "off"
         name = f"gate {gate}, {self.num_queued} queued, {self.num_blocks // 1000}k blocks"
         return f"{name}, {self.num_tenants} tenants" if self.num_tenants > 1 else name
 
@@ -93,8 +93,10 @@ class _PlannerBench:
             KvCacheSettings(),
         )
         num_pages = sum(adapter.num_pages for adapter in _ADAPTERS)
-        self._gate = AdapterCache(num_pages, num_pages, len(_ADAPTERS)) if case.has_gate else None
-        self._planner = Planner(self._kv, _LIMITS, POLICIES["max-utilization"], self._gate)
+        self._adapter_cache = (
+            AdapterCache(num_pages, num_pages, len(_ADAPTERS)) if case.has_adapters else None
+        )
+        self._planner = Planner(self._kv, _LIMITS, POLICIES["max-utilization"], self._adapter_cache)
         self._num_added = 0
         self._num_open = 0
         self._results: deque[StepResult] = deque()
@@ -160,18 +162,18 @@ class _PlannerBench:
         started = time.thread_time_ns()
         step = self._planner.plan()
         self._charge("plan", started)
-        if self._gate:
-            for load in self._gate.take_loads():
-                self._gate.finish_load(load)
+        if self._adapter_cache:
+            for load in self._adapter_cache.take_loads():
+                self._adapter_cache.finish_load(load)
         return step
 
     def _reconcile(self) -> None:
         result = self._results.popleft()
         started = time.thread_time_ns()
-        _, news = self._planner.reconcile(result)
+        _, outputs = self._planner.reconcile(result)
         self._charge("reconcile", started)
         self._row_counts.append(len(result.epochs))
-        for sequence in (progress.sequence for progress in news):
+        for sequence in (progress.sequence for progress in outputs):
             if len(sequence.token_ids) >= sequence.max_len:
                 self._worker.forget(sequence)
                 self._num_open -= 1
@@ -186,7 +188,7 @@ class _PlannerBench:
         if index < _LIMITS.max_batch_size:
             # As if they were part done, so that requests end at the steady rate from the start.
             num_output_tokens = 1 + num_output_tokens * index // _LIMITS.max_batch_size
-        adapter = _ADAPTERS[index % len(_ADAPTERS)] if self._gate else None
+        adapter = _ADAPTERS[index % len(_ADAPTERS)] if self._adapter_cache else None
         return Sequence(
             self._tokens(num_prompt_tokens),
             num_prompt_tokens,
@@ -204,17 +206,17 @@ class _PlannerBench:
 
 
 def measure(cases: list[Case]) -> list[Figure]:
-    rigs = [_PlannerBench(case) for case in cases]
-    for rig in rigs:
-        rig.run(_WARM_UP_STEPS)
-        rig.forget_times()
+    benches = [_PlannerBench(case) for case in cases]
+    for bench in benches:
+        bench.run(_WARM_UP_STEPS)
+        bench.forget_times()
     # A full collection would walk all the rigs, and charge whichever was running.
     gc.collect()
     gc.freeze()
     # In turns, so that a change in the machine's speed falls on all alike.
-    for _, rig in product(range(_NUM_ROUNDS), rigs):
-        rig.run(_STEPS_PER_ROUND)
-    return [rig.figure() for rig in rigs]
+    for _, bench in product(range(_NUM_ROUNDS), benches):
+        bench.run(_STEPS_PER_ROUND)
+    return [bench.figure() for bench in benches]
 
 
 def _print_table(figures: list[Figure]) -> None:

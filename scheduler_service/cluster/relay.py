@@ -11,7 +11,7 @@ import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
-from octavo_api.wire.multiplex import Mail, fill_message
+from octavo_api.wire.multiplex import OutgoingItem, fill_message
 from octavo_api.wire.resume import has_logits
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.cluster.worker_pool import describe
@@ -141,7 +141,7 @@ class Relay:
                     self._has_outgoing.clear()
                 await stream.write(message)
 
-    def _take_outgoing(self) -> Iterator[Mail]:
+    def _take_outgoing(self) -> Iterator[OutgoingItem]:
         """Yields what is due. Starts are kept apart so that a cancel can withdraw an unsent one."""
         while self._cancels:
             yield self._cancels.pop()

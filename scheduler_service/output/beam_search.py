@@ -117,9 +117,9 @@ class BeamSearch(Decoding):
         """
         width = self._widths[min(self._num_rounds, len(self._widths) - 1)]
         chosen: list[tuple[_Candidate, _Beam]] = []
-        for rank, candidate in enumerate(self._candidates()):
+        for position, candidate in enumerate(self._candidates()):
             is_last = self._num_rounds + 1 == self._max_tokens
-            if len(chosen) == width or (is_last and rank == width):
+            if len(chosen) == width or (is_last and position == width):
                 break
             parent = self._beams[self.live[candidate.parent]]
             extras = self._reports[candidate.parent].extras
@@ -131,7 +131,7 @@ class BeamSearch(Decoding):
             beam = _Beam(output, candidate.score, logits)
             if not output.finish_reason:
                 chosen.append((candidate, beam))
-            elif rank < width:
+            elif position < width:
                 self._add_finished(beam)
         return sorted(chosen, key=lambda pair: -pair[1].score)
 

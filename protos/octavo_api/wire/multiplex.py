@@ -12,14 +12,14 @@ _BATCH_BYTES = 256 << 10
 MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 2 * _BATCH_BYTES
 
 # An item is a request to start, an answer to a logits callback, or a tag to cancel.
-Mail = pb.TaggedRequest | pb.LogitsCallbackResult | int
+OutgoingItem = pb.TaggedRequest | pb.LogitsCallbackResult | int
 
 
-def take_message(outbox: deque[Mail]) -> pb.MultiplexRequest:
+def take_message(outbox: deque[OutgoingItem]) -> pb.MultiplexRequest:
     return fill_message(outbox.popleft() for _ in range(len(outbox)))
 
 
-def fill_message(items: Iterator[Mail]) -> pb.MultiplexRequest:
+def fill_message(items: Iterator[OutgoingItem]) -> pb.MultiplexRequest:
     """Packs items into one message, and leaves those that do not fit in the iterator."""
     message, num_bytes = pb.MultiplexRequest(), 0
     for item in items:

@@ -76,10 +76,10 @@ def test_a_peers_worker_must_be_clearly_better(num_blocks, may_relay, goes):
 
 
 def test_few_workers_are_asked_however_many_there_are():
-    rig = RouterBench(256)
-    before = sum(worker.num_lookups for worker in rig.workers)
-    rig.run(100)
-    assert sum(worker.num_lookups for worker in rig.workers) - before < 100 * 8
+    bench = RouterBench(256)
+    before = sum(worker.num_lookups for worker in bench.workers)
+    bench.run(100)
+    assert sum(worker.num_lookups for worker in bench.workers) - before < 100 * 8
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -10,7 +10,7 @@ from octavo.client.transport.multiplex_call import PendingLogits
 from octavo.executor.config import ExecutorConfig, PostProcessor
 from octavo.executor.request import Request
 from octavo.executor.tensors import to_torch
-from octavo_api.wire.multiplex import Mail
+from octavo_api.wire.multiplex import OutgoingItem
 
 # A thread starts only when the others are busy.
 _MAX_THREADS = 256
@@ -32,7 +32,9 @@ class PostProcessors:
     only its own lane.
     """
 
-    def __init__(self, config: ExecutorConfig, post: Callable[[Iterable[Mail]], None]) -> None:
+    def __init__(
+        self, config: ExecutorConfig, post: Callable[[Iterable[OutgoingItem]], None]
+    ) -> None:
         named = dict(config.logits_post_processor_map or {})
         if config.logits_post_processor_batched is not None:
             named[_BATCHED] = config.logits_post_processor_batched

@@ -21,7 +21,7 @@ from octavo.executor.tensors import lora_files
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
-from octavo_api.wire.multiplex import Mail
+from octavo_api.wire.multiplex import OutgoingItem
 from octavo_api.wire.resume import has_logits
 
 
@@ -49,7 +49,7 @@ class Session:
         prepared = [self._prepare(request) for request in requests]
         refusals = self._add_adapters(requests)
         ids = self.request_table.open([entry for _, entry in prepared])
-        starts: list[Mail] = []
+        starts: list[OutgoingItem] = []
         for request_id, (message, entry), refusal in zip(ids, prepared, refusals, strict=True):
             if refusal:
                 self.request_table.deliver(

@@ -15,7 +15,7 @@ from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.columns import pack_floats, unpack_floats
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
-from octavo_api.wire.multiplex import MAX_REQUEST_BYTES, Mail, fill_message
+from octavo_api.wire.multiplex import MAX_REQUEST_BYTES, OutgoingItem, fill_message
 
 _MAX_CAUSE_CHARS = 400
 _CLOSE_SECONDS = 1.0
@@ -61,7 +61,7 @@ class MultiplexCall:
         self._call = call
         self._tags = count()
         self._receivers: dict[int, Receiver] = {}
-        self._outbox: deque[Mail | tuple[int, GenerateRequest]] = deque()
+        self._outbox: deque[OutgoingItem | tuple[int, GenerateRequest]] = deque()
         self._has_mail = asyncio.Event()
         self._failure: OctavoError | None = None
         self._tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._read())]
@@ -84,7 +84,7 @@ class MultiplexCall:
         if cancels:
             self.post(tag)
 
-    def post(self, item: Mail | tuple[int, GenerateRequest]) -> None:
+    def post(self, item: OutgoingItem | tuple[int, GenerateRequest]) -> None:
         self._outbox.append(item)
         self._has_mail.set()
 
@@ -122,7 +122,7 @@ class MultiplexCall:
                     await self._call.write(message)
             await self._call.done_writing()
 
-    def _take_mail(self) -> Iterator[Mail]:
+    def _take_mail(self) -> Iterator[OutgoingItem]:
         """Leaves out requests that ended while they waited, such as the rest of a failed batch."""
         while self._outbox:
             if not isinstance(item := self._outbox.popleft(), tuple):

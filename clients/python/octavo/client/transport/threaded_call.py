@@ -11,7 +11,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
-from octavo_api.wire.multiplex import Mail, take_message
+from octavo_api.wire.multiplex import OutgoingItem, take_message
 
 _CLOSE_SECONDS = 1.0
 
@@ -20,7 +20,7 @@ class ThreadedMultiplexCall:
     """One Multiplex call, which any thread may post to. It does not fail over."""
 
     def __init__(self, address: str, credentials: Credentials) -> None:
-        self._outbox: deque[Mail] = deque()
+        self._outbox: deque[OutgoingItem] = deque()
         self._changed = threading.Condition()
         self._has_ended = False
         self._channel = open_channel(address, credentials)
@@ -38,7 +38,7 @@ class ThreadedMultiplexCall:
         )
         self._reader.start()
 
-    def post(self, items: Iterable[Mail]) -> None:
+    def post(self, items: Iterable[OutgoingItem]) -> None:
         """Queues requests, cancellations or callback results to be sent."""
         with self._changed:
             if not self._has_ended:
