@@ -11,8 +11,12 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer, models
 
+from octavo_api.errors import OctavoError
+
 WINDOW_CHARS = 1 << 14
 OVERLAP_CHARS = 1 << 10
+# A window of this size can take 140 MiB.
+MAX_WINDOW_CHARS = 1 << 18
 
 
 class Stretch(NamedTuple):
@@ -82,7 +86,12 @@ def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[Stretch]:
                 # A later token may swallow the white space at the end, which so does not count.
                 splice = window.index(len(text[:low].rstrip()))
             yield Stretch([], 1 + max(splice - num_yielded, 0) // 2)
-            window = _Window(backend, text, window.start, 2 * window.end - window.start)
+            if (num_chars := window.end - window.start) >= MAX_WINDOW_CHARS:
+                problem = (
+                    f"has a word or a run of white space of about {num_chars} characters or more"
+                )
+                raise OctavoError.invalid("prompt", problem)
+            window = _Window(backend, text, window.start, window.end + num_chars)
     yield Stretch(window.ids[num_yielded:], 0)
 
 

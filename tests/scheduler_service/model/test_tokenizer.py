@@ -125,6 +125,11 @@ def test_the_end_of_a_long_run_can_change_the_ids_before_it(
             assert ours.encode(text, EncodeOptions(max_tokens=len(expected))).tolist() == expected
 
 
+def test_a_run_that_no_window_can_hold_is_refused():
+    with pytest.raises(OctavoError, match="run of white space"):
+        load(SMOL).ours.encode(" " * 2**20)
+
+
 def test_a_text_that_is_far_too_long_is_not_tokenised_to_its_end():
     ours, text = load(SMOL).ours, " word" * 200_000
     with pytest.raises(TooManyTokensError) as caught:
