@@ -77,6 +77,19 @@ def test_an_adapter_is_prompted_with_its_own_template(http, chat_client, add_ada
     assert chat(http, "tiny", ASKED).message.content
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_is_read_by_the_template_that_the_adapter_has_now(stream, http, add_adapter):
+    def has_reasoning():
+        options = {"max_tokens": 2, "temperature": 0, "stream": stream}
+        reply = http.chat.completions.create(model="styled", messages=ASKED, **options)
+        said = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+        return any(getattr(part, "reasoning", None) for part in said)
+
+    for template in (THINKING, STYLES["plain"], THINKING):
+        add_adapter(template)
+        assert has_reasoning() == has_reasoning() == (template == THINKING)
+
+
 def test_a_private_adapters_template_is_shown_only_to_its_owner(chat_server, http, add_adapter):
     add_adapter(THINKING, ["acme"])
     with Client(chat_server.address, tenant="acme") as owner:

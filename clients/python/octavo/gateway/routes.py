@@ -113,14 +113,16 @@ class Routes:
         tenant = tenant_of(request)
         with self._admission.admit(tenant) as ticket:
             operation = await self._read(kind, request, tenant, ticket)
-            try:
-                messages = await self._prepare(request, operation, ticket)
-                await operation.settle(messages, self._scheduler)
-                return await self._answer(request, operation, messages)
-            except OctavoError as error:
-                if error.field.startswith(("lora", "name")) and error.code in _NO_SUCH_ADAPTER:
-                    raise ApiError.no_model(operation.model_name) from None
-                raise ApiError.from_grpc(error, operation.params) from None
+            while True:
+                try:
+                    messages = await self._prepare(request, operation, ticket)
+                    await operation.settle(messages, self._scheduler)
+                    return await self._answer(request, operation, messages)
+                except OctavoError as error:
+                    if error.field.startswith(("lora", "name")) and error.code in _NO_SUCH_ADAPTER:
+                        raise ApiError.no_model(operation.model_name) from None
+                    if not operation.recover_from(error):
+                        raise ApiError.from_grpc(error, operation.params) from None
 
     async def _read(
         self, kind: type[Operation], request: web.Request, tenant: str, ticket: Ticket

@@ -1,5 +1,6 @@
 """What the gateway knows about the model: its names, its vocabulary and its reply format."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -9,12 +10,15 @@ from octavo.gateway.parsers import reasoning, tool_calls
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import executor_pb2 as pb
 
+_MAX_REMEMBERED_ADAPTERS = 1 << 14
+
 
 class ReplyFormat(NamedTuple):
     """How a model writes a reply under some chat template."""
 
     reasons: bool  # It may think between reasoning tags before it answers.
     tags_calls: bool  # It puts tool calls in tags, and not as bare JSON.
+    template_sha256: bytes
 
 
 class ServedModel:
@@ -31,8 +35,17 @@ class ServedModel:
         self._tokens = [token for page in pages for token in page.tokens]
         self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
         self._settings = settings
+        self.reply_format = self._read_reply_format(info.chat_template)
+        # An entry is out of date once its adapter is replaced, which its template_sha256 shows.
+        self.adapter_formats: dict[str, ReplyFormat] = {}
 
-    def reply_format(self, template: str) -> ReplyFormat:
+    def learn_adapter_format(self, adapter: str, template: str) -> ReplyFormat:
+        if len(self.adapter_formats) >= _MAX_REMEMBERED_ADAPTERS:
+            self.adapter_formats.clear()
+        reply_format = self.adapter_formats[adapter] = self._read_reply_format(template)
+        return reply_format
+
+    def _read_reply_format(self, template: str) -> ReplyFormat:
         """Works out the format from a chat template's source, unless the operator has fixed it."""
         settings = self._settings
         reasons = settings.reasoning_format == "think" or (
@@ -45,7 +58,7 @@ class ServedModel:
         tags_calls = settings.tool_call_format == "hermes" or (
             settings.tool_call_format == "auto" and (tool_calls.OPENING in template or not is_bare)
         )
-        return ReplyFormat(reasons, tags_calls)
+        return ReplyFormat(reasons, tags_calls, hashlib.sha256(template.encode()).digest())
 
     def require(self, kind: ModelKind) -> None:
         """Refuses a request for another kind of model, and names the route to use."""

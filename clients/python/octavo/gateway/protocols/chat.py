@@ -16,6 +16,7 @@ from octavo.gateway.protocols import logprobs
 from octavo.gateway.protocols.guides import calls_guide
 from octavo.gateway.protocols.schemas import ChatBody, Function, Json, Message
 from octavo.gateway.protocols.text import TextOperation
+from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 
 
@@ -48,29 +49,47 @@ class Chat(TextOperation):
 
     async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
         request, model = self._base, self.model
-        markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._function_names else []
-        template = model.info.chat_template
-        if adapter := request.lora.name:
+        adapter, chat = request.lora.name, request.prompt.chat
+        if not adapter:
+            reply_format = model.reply_format
+        elif adapter in model.adapter_formats:
+            # Asking for the template before every chat would nearly double the scheduler's work.
+            reply_format = model.adapter_formats[adapter]
+            chat.template_sha256 = reply_format.template_sha256
+        else:
             template = await scheduler.chat_template(adapter, self.tenant)
-        reply_format = model.reply_format(template)
-        self._tags_calls &= reply_format.tags_calls
+            reply_format = model.learn_adapter_format(adapter, template)
+        # A guide would not let a tag through.
+        self._tags_calls = reply_format.tags_calls and not request.HasField("guide")
+        state = ReasoningState.ANSWER
         if reply_format.reasons:
             end = await scheduler.end_of_chat(request.prompt, adapter, self.tenant)
-            self._reasoning_state = reasoning.state_after(end)
-            if (
-                self._reasoning_state is ReasoningState.BEFORE
-                and request.prompt.chat.continue_last_message
-            ):
-                self._reasoning_state = ReasoningState.ANSWER
-        if self._reasoning_state is not ReasoningState.ANSWER:
+            state = reasoning.state_after(end)
+            if state is ReasoningState.BEFORE and chat.continue_last_message:
+                state = ReasoningState.ANSWER
+        self._reasoning_state = state
+        markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._function_names else []
+        if state is not ReasoningState.ANSWER:
             markers += [reasoning.OPENING, reasoning.CLOSING]
             if request.HasField("guide"):
                 request.guide.preamble.closing = reasoning.CLOSING
                 request.guide.preamble.opening = reasoning.OPENING * (
-                    self._reasoning_state is ReasoningState.BEFORE
+                    state is ReasoningState.BEFORE
                 )
         request.output.shown_token_ids.extend(model.special_ids(markers))
         return [request]
+
+    def recover_from(self, error: OctavoError) -> bool:
+        """If the adapter's template has changed, undoes all that `prepare` took from the old."""
+        if error.field != "prompt.chat.template_sha256":
+            return False
+        request = self._base
+        self.model.adapter_formats.pop(request.lora.name, None)
+        request.prompt.chat.ClearField("template_sha256")
+        request.output.ClearField("shown_token_ids")
+        if request.HasField("guide"):
+            request.guide.ClearField("preamble")
+        return True
 
     def choice(self, delta: ChoiceDelta) -> Json | None:
         is_first, reason = delta.index not in self._readers, delta.finish_reason
@@ -124,7 +143,6 @@ class Chat(TextOperation):
         if is_required or request.HasField("guide"):
             answer = None if is_required else request.guide
             request.guide.CopyFrom(calls_guide(functions, self._is_parallel, answer))
-            self._tags_calls = False
             self.params["guide"] = "tools" if is_required else f"tools or {self.params['guide']}"
 
     def _call(self, delta: CallDelta) -> Json:

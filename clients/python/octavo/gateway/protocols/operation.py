@@ -12,6 +12,7 @@ from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.protocols.schemas import Body, Json
+from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 
 
@@ -56,6 +57,10 @@ class Operation(ABC):
     async def follow_up(self, exchange: Exchange, scheduler: SchedulerClient) -> None:
         """Runs any further requests that an unstreamed answer needs, after the first have ended."""
         return
+
+    def recover_from(self, error: OctavoError) -> bool:
+        """Returns whether the operation should be prepared and run again after this error."""
+        return False
 
     def blame(self, index: int) -> None:
         """Records which of several requests failed, so that `params` can name it in the error."""
