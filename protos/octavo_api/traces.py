@@ -136,7 +136,7 @@ class _AgentTurn(BaseModel, defer_build=True):
 
 class _AgentLine(BaseModel, defer_build=True):
     block_size: _PositiveLength
-    hash_id_scope: Literal["local", "global"] = "local"
+    hash_id_scope: Literal["local", "global"] | None = None
     requests: list[_AgentTurn] = Field(min_length=1)
 
     def conversation(self, line: int) -> Conversation:
@@ -151,7 +151,7 @@ class _AgentLine(BaseModel, defer_build=True):
                 num_output_tokens=max(turn.out, 1),
                 tokens_per_block=self.block_size,
                 block_runs=tuple(range(first, first + count) for first, count in turn.hash_runs),
-                scope=line if self.hash_id_scope == "local" else 0,
+                scope=0 if self.hash_id_scope == "global" else line,
                 turn=index,
             )
             turns.append(_checked(request, f"requests.{index}.hash_runs"))
