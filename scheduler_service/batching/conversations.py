@@ -117,6 +117,8 @@ class Conversations:
         # A next turn may rewrite the end of this prompt, and strangers may share its start.
         # So the key lies in the middle of what was new in it.
         first_new = max((sequence.stats.num_cached_tokens or 0) // size, blocks.num_public_blocks)
+        if first_new >= num_full and not blocks.num_earlier_turns:
+            return
         key = blocks.hashes[min((first_new + num_full) // 2, num_full - 1)]
         turn = _EndedTurn(
             sequence.share.tenant,
