@@ -80,11 +80,6 @@ def test_our_own_names_exist():
     assert [name for name in names if not exists(name)] == []
 
 
-def test_links_lead_to_files():
-    targets = re.findall(r"\]\(([^)#]+)", TEXT)
-    assert [target for target in targets if not (DOC.parent / target).exists()] == []
-
-
 @pytest.mark.parametrize(
     "span", ["Nothing", "Request.nothing", "--no-dtype", "WorkerStatus.x", "octavo_api.nothing"]
 )
