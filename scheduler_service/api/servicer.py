@@ -22,6 +22,7 @@ from octavo_api.wire.options import Feature, active_options
 from scheduler_service.admission import bounds
 from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.multiplex import MultiplexSession
+from scheduler_service.api.vocabulary import VocabularyPages
 from scheduler_service.api.write_throttle import WriteThrottle
 from scheduler_service.cluster.fleet import Fleet
 from scheduler_service.output.request_state import RequestState
@@ -30,7 +31,6 @@ from scheduler_service.peft.store.owners import Ownership
 from scheduler_service.telemetry.metrics import Metrics
 
 _MAX_EVENT_READERS = 32
-_VOCABULARY_PAGE_TOKENS = 4096
 _ADAPTER_PAGE_SIZE = 500
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -47,6 +47,7 @@ class ExecutorServicer:
         self._inputs = inputs
         self._metrics = metrics
         self._write_throttle = WriteThrottle()
+        self._vocabulary = VocabularyPages()
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
         ended = asyncio.Event()
@@ -112,14 +113,9 @@ class ExecutorServicer:
 
     async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: Context) -> None:
         async with _errors_as_status(context):
-            if not (tokenizer := self._fleet.model().tokenizer):
-                return
-            for first in range(0, tokenizer.num_ids, _VOCABULARY_PAGE_TOKENS):
-                ids = range(first, min(first + _VOCABULARY_PAGE_TOKENS, tokenizer.num_ids))
-                tokens = await asyncio.to_thread(tokenizer.token_bytes, ids)
-                special_ids = sorted(i for i in tokenizer.special_ids if i in ids)
-                page = pb.GetVocabularyResponse(tokens=tokens, special_ids=special_ids)
-                await context.write(page)
+            if tokenizer := self._fleet.model().tokenizer:
+                for page in await self._vocabulary.of(tokenizer):
+                    await context.write(page)
 
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
