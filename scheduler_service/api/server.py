@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from octavo_api.errors import OctavoError
+from octavo_api.http.hosts import HostPolicy
 from octavo_api.rpc.channels import Credentials
 from octavo_api.rpc.transport import Listener
 from octavo_api.runtime.process import StartupError, announce_ready, drain_on_sigterm, wait_until
+from octavo_api.settings.access import KeySettings
 from octavo_api.settings.core import (
     DEFAULT_PORT,
     ListenSettings,
@@ -55,7 +57,10 @@ async def serve(values: Mapping[str, Any]) -> None:
     )
     metrics = Metrics(fleet.status)
     if settings.metrics_port is not None:
-        url = await metrics.listen(listen.host, settings.metrics_port, listener.authenticator)
+        hosts = HostPolicy(listen.host, select(KeySettings, values).allowed_host)
+        url = await metrics.listen(
+            listen.host, settings.metrics_port, listener.authenticator, hosts
+        )
         logger.info("metrics on %s", url)
     telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
     inputs = InputProcessor(fleet, library, settings, telemetry, listener.tenant)

@@ -18,6 +18,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from octavo_api.auth.authenticator import Authenticator
+from octavo_api.http.hosts import HostPolicy
 from octavo_api.rpc.transport import worker_name
 from octavo_api.runtime.buckets import LATENCY_BUCKETS
 from octavo_api.v1.executor_pb2 import WorkerStatus
@@ -95,12 +96,14 @@ class Metrics:
     def text(self) -> str:
         return generate_latest(self._registry).decode()
 
-    async def listen(self, host: str, port: int, authenticator: Authenticator) -> str:
+    async def listen(
+        self, host: str, port: int, authenticator: Authenticator, hosts: HostPolicy
+    ) -> str:
         """Serves the metrics over HTTP to the callers that may see them, and returns the URL."""
         # aiohttp is slow to import, and most schedulers do without it.
         from scheduler_service.telemetry.metrics_port import serve_metrics
 
-        return await serve_metrics(self.text, host, port, authenticator)
+        return await serve_metrics(self.text, host, port, authenticator, hosts)
 
 
 class _Collecting(Collector):

@@ -49,3 +49,6 @@ class KeySettings:
     api_keys: str | None = setting(
         None, "A TOML file of tenants and their keys. It is read again when it changes."
     )
+    allowed_host: tuple[str, ...] = setting(
+        (), "A DNS name by which an HTTP port that asks for no key may be called; repeatable."
+    )

@@ -111,9 +111,6 @@ class GatewaySettings:
     allowed_origin: tuple[str, ...] = setting(
         (), "A web origin, like https://app.example.com, whose pages may call the API; repeatable."
     )
-    allowed_host: tuple[str, ...] = setting(
-        (), "A DNS name by which a gateway without API keys may be called; repeatable."
-    )
     health_stall_seconds: float = setting(
         60.0, "A worker whose step takes this long no longer counts as healthy.", range=(0.01, 1e6)
     )

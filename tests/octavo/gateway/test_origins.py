@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
 from octavo.gateway.http.origins import OriginPolicy
+from octavo_api.http.hosts import HostPolicy
 from octavo_api.settings.core import GatewaySettings, SettingsError
 from tests.support.http import fetch, sent
 
@@ -101,7 +102,7 @@ def test_with_api_keys_any_name_goes_on_to_the_key_check():
 
     async def run():
         headers = {"Host": "llm.example", "Origin": "https://foreign.example"}
-        policy = OriginPolicy(GatewaySettings(), "127.0.0.1", has_keys=True)
+        policy = OriginPolicy(GatewaySettings(), HostPolicy("127.0.0.1"), has_keys=True)
         return await policy.check(make_mocked_request("POST", ROUTE, headers), key_check)
 
     assert asyncio.run(run()).status == 401
@@ -118,4 +119,5 @@ def test_with_api_keys_any_name_goes_on_to_the_key_check():
 )
 def test_an_entry_that_could_never_match_stops_start_up(name, value):
     with pytest.raises(SettingsError, match=name.replace("_", "-")):
-        OriginPolicy(GatewaySettings(**{name: (value,)}), "127.0.0.1", has_keys=False)
+        hosts = HostPolicy("127.0.0.1", [value] if name == "allowed_host" else [])
+        OriginPolicy(GatewaySettings(allowed_origin=(value,)), hosts, has_keys=False)

@@ -15,7 +15,6 @@ from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import key_check, tenant_of
 from octavo.gateway.http.admission import Admission, Ticket
-from octavo.gateway.http.connections import pause_header_deadline
 from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
 from octavo.gateway.protocols.chat import Chat
@@ -67,7 +66,7 @@ class Routes:
         self._start_time = int(time.time())
 
     def application(self, authenticator: Authenticator, origins: OriginPolicy) -> web.Application:
-        app = web.Application(middlewares=[pause_header_deadline, self._observe, origins.check])
+        app = web.Application(middlewares=[self._observe, origins.check])
         if authenticator.has_keys:
             app.middlewares.append(key_check(authenticator))
         app.on_response_prepare.extend([_add_headers, origins.add_cors_headers])

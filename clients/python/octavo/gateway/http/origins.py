@@ -5,42 +5,31 @@ it did. A page can also point its own name at the gateway (DNS rebinding) and th
 and the Host header shows that. Neither helps a page against API keys, which it does not have.
 """
 
-import ipaddress
-import socket
-from contextlib import suppress
-from fnmatch import fnmatchcase
-from urllib.parse import urlsplit
-
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import OPEN_ROUTES
 from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
+from octavo_api.http.hosts import HostPolicy, is_plain, matches
 from octavo_api.settings.core import GatewaySettings, SettingsError
 
-# Nobody can register these in public DNS. Containers and Kubernetes services go by them.
-_PRIVATE_NAMES = ("*.localhost", "*.internal", "*.svc", "*.cluster.local")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _EXPOSED_HEADERS = f"Retry-After, X-Request-Id, {IGNORED_FIELDS_HEADER}"
 _PREFLIGHT_SECONDS = 600
 
 
 class OriginPolicy:
-    def __init__(self, settings: GatewaySettings, host: str, has_keys: bool) -> None:
-        """`host` is the address that the gateway listens on."""
+    def __init__(self, settings: GatewaySettings, hosts: HostPolicy, has_keys: bool) -> None:
         self._origins = [_allowed_origin(origin) for origin in settings.allowed_origin]
-        own_names = [host.lower(), socket.gethostname().lower()]
-        self._hosts = [*_PRIVATE_NAMES, *own_names, *map(_allowed_host, settings.allowed_host)]
+        self._hosts = hosts
         self._has_keys = has_keys
-        # No browser can reach a Unix socket, and its clients make up a host.
-        self._checks_host = not host.startswith("unix:")
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         origin, host = request.headers.get(hdrs.ORIGIN), request.headers.get(hdrs.HOST, "")
         if not (self._has_keys or request.path in OPEN_ROUTES):
-            if self._checks_host and host and not self._allows_host(host):
+            if not self._hosts.allows(host):
                 raise _refusal(hdrs.HOST, host, "--allowed-host")
             # A proxy may serve a page and the gateway under one name.
             is_own = origin is not None and origin.partition("://")[2].lower() == host.lower() != ""
@@ -59,21 +48,14 @@ class OriginPolicy:
                 response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = _EXPOSED_HEADERS
 
     def _allows_origin(self, origin: str) -> bool:
-        return _is_plain(origin) and _matches(origin.lower(), self._origins)
-
-    def _allows_host(self, host: str) -> bool:
-        name = _host_name(host)
-        with suppress(ValueError):
-            return bool(ipaddress.ip_address(name))
-        # A name with no dot, such as localhost or a compose service's, is not in public DNS.
-        return bool(name) and ("." not in name or _matches(name, self._hosts))
+        return is_plain(origin) and matches(origin.lower(), self._origins)
 
 
 def _preflight_answer(request: web.Request) -> web.Response:
     asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
     headers = {
         hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST",
-        hdrs.ACCESS_CONTROL_ALLOW_HEADERS: asked if _is_plain(asked) else "",
+        hdrs.ACCESS_CONTROL_ALLOW_HEADERS: asked if is_plain(asked) else "",
         hdrs.ACCESS_CONTROL_MAX_AGE: str(_PREFLIGHT_SECONDS),
     }
     return web.Response(status=204, headers=headers)
@@ -84,37 +66,13 @@ def _refusal(header: str, value: str, flag: str) -> ApiError:
     return ApiError(403, f"{header}: {problem}", str(header))
 
 
-def _matches(text: str, patterns: list[str]) -> bool:
-    # Only `*` is special, because an IPv6 address has brackets.
-    return any(fnmatchcase(text, pattern.replace("[", "[[]")) for pattern in patterns)
-
-
-def _is_plain(text: str) -> bool:
-    return text.isascii() and text.isprintable()
-
-
-def _host_name(host: str) -> str:
-    """Returns a host without its port, or nothing if it is malformed."""
-    with suppress(ValueError):
-        return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
-    return ""
-
-
-def _allowed_host(text: str) -> str:
-    """People write a name alone, with its port, or as a URL."""
-    name = _host_name(text.strip().rpartition("://")[2])
-    if not name or not _is_plain(name) or set(name) & set(" ,"):
-        raise SettingsError(f"--allowed-host must be one name like llm.example.com, not {text!r}")
-    return name
-
-
 def _allowed_origin(text: str) -> str:
     """Returns the origin as a browser sends it: in lower case, with no path or default port."""
     origin = text.strip().lower()
     scheme, _, rest = origin.partition("://")
     if origin in ("*", "null"):
         return origin
-    if not (scheme and rest) or not _is_plain(origin) or set(origin) & set(" ,"):
+    if not (scheme and rest) or not is_plain(origin) or set(origin) & set(" ,"):
         problem = f"must be one origin like https://app.example.com, not {text!r}"
         raise SettingsError(f"--allowed-origin {problem}")
     return f"{scheme}://{rest.partition('/')[0].removesuffix(_DEFAULT_PORTS.get(scheme, ''))}"

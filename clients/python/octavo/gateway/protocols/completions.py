@@ -107,7 +107,9 @@ def take_requests(prompts: list[pb.Prompt], base: pb.GenerateRequest) -> list[pb
     """Makes a request of each prompt. It empties the list, so that each is freed once copied."""
     requests = []
     while prompts:
-        requests.append(request := pb.GenerateRequest(prompt=prompts.pop()))
+        requests.append(request := pb.GenerateRequest())
+        # Passing the prompt to the constructor would serialise and parse it, in twice the time.
+        request.prompt.CopyFrom(prompts.pop())
         request.MergeFrom(base)
     return requests[::-1]
 
