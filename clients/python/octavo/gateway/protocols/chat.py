@@ -46,6 +46,9 @@ class Chat(TextOperation):
             self.params["max_tokens"] = "max_completion_tokens"
         if functions:
             self._guide_calls(functions)
+            markers = [tool_calls.OPENING, tool_calls.CLOSING]
+            request.output.shown_token_ids.extend(model.special_ids(markers))
+        self._num_always_shown = len(request.output.shown_token_ids)
 
     async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
         request, model = self._base, self.model
@@ -68,15 +71,14 @@ class Chat(TextOperation):
             if state is ReasoningState.BEFORE and chat.continue_last_message:
                 state = ReasoningState.ANSWER
         self._reasoning_state = state
-        markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._function_names else []
         if state is not ReasoningState.ANSWER:
-            markers += [reasoning.OPENING, reasoning.CLOSING]
+            markers = [reasoning.OPENING, reasoning.CLOSING]
+            request.output.shown_token_ids.extend(model.special_ids(markers))
             if request.HasField("guide"):
                 request.guide.preamble.closing = reasoning.CLOSING
                 request.guide.preamble.opening = reasoning.OPENING * (
                     state is ReasoningState.BEFORE
                 )
-        request.output.shown_token_ids.extend(model.special_ids(markers))
         return [request]
 
     def recover_from(self, error: OctavoError) -> bool:
@@ -86,7 +88,7 @@ class Chat(TextOperation):
         request = self._base
         self.model.adapter_formats.pop(request.lora.name, None)
         request.prompt.chat.ClearField("template_sha256")
-        request.output.ClearField("shown_token_ids")
+        del request.output.shown_token_ids[self._num_always_shown :]
         if request.HasField("guide"):
             request.guide.ClearField("preamble")
         return True
