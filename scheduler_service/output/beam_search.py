@@ -104,11 +104,12 @@ class BeamSearch(Decoding):
             for index, beam in enumerate(self._shown):
                 self._logits.put(index, b"".join(beam.logits))
 
-    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
+    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> int:
         beam = self._shown[index]
         beam.output.copy().move(message, beam.output.num_tokens)
         message.beam_score = beam.score
         del self.unsent[index]
+        return beam.output.num_tokens
 
     def _choose(self) -> list[tuple[_Candidate, _Beam]]:
         """Returns the beams that go on, best first.

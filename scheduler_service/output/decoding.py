@@ -51,8 +51,8 @@ class Decoding(ABC):
         """Ends every sequence that is still running, for this reason."""
 
     @abstractmethod
-    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
-        """Moves the unsent output of a sequence into the message."""
+    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> int:
+        """Moves a sequence's unsent output into the message, and returns how many tokens it had."""
 
     def abandon(self) -> None:
         for sequence in list(self.live):
@@ -138,11 +138,14 @@ class Samples(Decoding):
                 output.finish(reason)
                 self.unsent[index] = None
 
-    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> None:
+    def move(self, index: int, message: pb.SequenceOutput, max_tokens: int) -> int:
         output = self.outputs[index]
+        num_unsent = output.num_unsent
         output.move(message, max_tokens)
-        if not output.num_unsent:
-            del self.unsent[index]
+        if num_unsent > max_tokens:
+            return max_tokens
+        del self.unsent[index]
+        return num_unsent
 
 
 def _details(progress: Progress, extras: RowExtras, place: int) -> Details:

@@ -137,9 +137,11 @@ class LocalRequest:
         decoding = self._decoding
         while decoding and decoding.unsent and num_left > 0:
             index = next(iter(decoding.unsent))
-            message = response.outputs.add(index=index)
-            decoding.move(index, message, num_left)
-            num_left -= len(message.token_ids) + 1
+            message = response.outputs.add()
+            # This runs for every token, and each access to a protobuf field is slow.
+            if index:
+                message.index = index
+            num_left -= decoding.move(index, message, num_left) + 1
         return (max_tokens - num_left) * self._token_bytes
 
     def on_logits_sent(self) -> None:
