@@ -102,7 +102,10 @@ def test_each_mode_has_a_digest_of_its_own(folder):
     """Both kinds of quantised cache have blocks of one size, so only this keeps them apart."""
     modes = [{"quantization": it} for it in (None, *MODES)]
     modes += [{"kv_dtype": it} for it in ("fp8", "int8")]
-    assert len({Engine(folder, **it)._replica.info.model_digest for it in modes}) == len(modes)
+    infos = [Engine(folder, **it)._replica.info for it in modes]
+    assert len({info.model_digest for info in infos}) == len(modes)
+    # The adapter store knows a folder's model by this digest, so it must not change.
+    assert infos[0].weights_digest and len({info.weights_digest for info in infos}) == 1
 
 
 def test_w8a8_bears_a_few_large_inputs(folder):
