@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import sys
 import tempfile
 import threading
@@ -190,6 +191,8 @@ def main() -> None:
             sys.exit(f"error: --only {text!r} is in none of: {'; '.join(LOADS)}")
     names = [name for name in LOADS if any(text in name for text in arguments.only or [""])]
     allow_more_files()
+    # The model is too small to gain from torch's threads, which would spin on the services' cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory() as folder:
         loads.save_model(Path(folder))
         own = {"chat_template": f"{folder}/chat.jinja", "http_stall_seconds": loads.HEADER_SECONDS}
