@@ -14,29 +14,47 @@ from octavo_api.runtime.process import StartupError
 _MAX_COPY_BYTES = 32 << 20
 # Memory is pinned in slabs of this size, because some kernels refuse over 2 GiB in one call.
 _MAX_SLAB_BYTES = 1 << 30
+# Pinning holds up kernel launches, so a pool that grows beside the steps takes smaller slabs.
+_GROWING_SLAB_BYTES = 128 << 20
+_MAX_GROWN_BLOCKS = 1 << 19
 
 
 class HostPool:
     """One cache group's blocks in host memory, each laid out as on the device."""
 
-    def __init__(self, device_pool: Tensor, num_blocks: int) -> None:
+    def __init__(self, device_pool: Tensor, num_blocks: int, grows: bool = False) -> None:
+        """A pool that `grows` starts empty, and reaches `num_blocks` by calls to `add_slab`."""
         assert device_pool.is_contiguous()
         self.device_pool = device_pool
-        self.num_blocks = num_blocks
+        self.max_blocks = num_blocks
+        self.num_blocks = 0 if grows else num_blocks
         self.block_bytes = device_pool[0].nbytes
         self._copy_blocks = max(_MAX_COPY_BYTES // max(self.block_bytes, 1), 1)
-        copies_per_slab = max(_MAX_SLAB_BYTES // max(self.block_bytes, _MAX_COPY_BYTES), 1)
+        slab_bytes = _GROWING_SLAB_BYTES if grows else _MAX_SLAB_BYTES
+        copies_per_slab = max(slab_bytes // max(self.block_bytes, _MAX_COPY_BYTES), 1)
         self._slab_blocks = size = self._copy_blocks * copies_per_slab
-        pages = HostPages(
+        self._pages = HostPages(
             num_blocks, self.block_bytes, size, torch.uint8, is_pinned=device_pool.is_cuda
         )
-        # Each slab is [blocks, bytes]. All are made now, since pinning would stall steps.
+        self._slabs: list[NDArray[np.uint8]] = []  # each [blocks, bytes]
+        self._slab_addresses = np.zeros(-(-num_blocks // size), np.int64)
         # A pipeline stage may have none of the group's layers, and then it has no slabs.
-        firsts = range(0, num_blocks if self.block_bytes else 0, size)
-        self._slabs = [pages.view(first, size).numpy() for first in firsts]
-        self._slab_addresses = np.array([slab.ctypes.data for slab in self._slabs], np.int64)
+        for _ in self._slab_addresses if self.block_bytes and not grows else ():
+            self.add_slab()
         self._device_address = device_pool.data_ptr()
         self.num_device_blocks = len(device_pool)
+
+    @property
+    def slab_bytes(self) -> int:
+        return min(self._slab_blocks, self.max_blocks) * self.block_bytes
+
+    def add_slab(self) -> None:
+        """Allocates and pins more blocks. Other threads may use the earlier ones meanwhile."""
+        first = len(self._slabs) * self._slab_blocks
+        slab = self._pages.view(first, self._slab_blocks).numpy()
+        self._slab_addresses[len(self._slabs)] = slab.ctypes.data
+        self._slabs.append(slab)
+        self.num_blocks = first + len(slab)
 
     def block(self, host_block_id: int) -> memoryview:
         slab, index = divmod(host_block_id, self._slab_blocks)
@@ -65,6 +83,20 @@ class HostPool:
         return copies
 
 
+def growing_host_pools(device_pools: Sequence[Tensor], max_bytes: int) -> list[HostPool]:
+    """Returns empty pools. Each may grow to the share of `max_bytes` that it has of the device."""
+    counts = _shares(device_pools, max_bytes)
+    return [
+        HostPool(pool, min(count, _MAX_GROWN_BLOCKS), grows=True)
+        for pool, count in zip(device_pools, counts, strict=True)
+    ]
+
+
+def _shares(pools: Sequence[Tensor], num_bytes: int) -> list[int]:
+    total_bytes = sum(pool.nbytes for pool in pools)
+    return [num_bytes * len(pool) // total_bytes if pool.nbytes else 0 for pool in pools]
+
+
 def allocate_host_pools(
     device_pools: Sequence[Tensor], num_bytes: int, whole_pools: Sequence[Tensor] = ()
 ) -> list[HostPool]:
@@ -81,7 +113,7 @@ def allocate_host_pools(
             f"--kv-host-bytes {num_bytes} is too small: "
             f"a block in each cache group needs {least_bytes}"
         )
-    counts = [num_bytes * len(pool) // total_bytes if pool.nbytes else 0 for pool in whole_pools]
+    counts = _shares(whole_pools, num_bytes)
     try:
         return [HostPool(pool, count) for pool, count in zip(device_pools, counts, strict=True)]
     except (OSError, RuntimeError) as error:

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from gpu_worker.kv.copiers import make_copier
+from gpu_worker.kv.host_growth import HostGrowth
 from gpu_worker.kv.host_pool import HostPool
 from gpu_worker.kv.ids import pool_of, read_ids
 from octavo_api.v1 import worker_pb2
@@ -14,8 +15,9 @@ from octavo_api.v1 import worker_pb2
 class Mover:
     """The scheduler keeps steps and transfers off each other's blocks, so no event joins them."""
 
-    def __init__(self, pools: Sequence[HostPool]) -> None:
+    def __init__(self, pools: Sequence[HostPool], growth: HostGrowth | None = None) -> None:
         self.pools = pools
+        self.growth = growth
         self._device = pools[0].device_pool.device
         self._thread = ThreadPoolExecutor(1, "move")
         self._copy = self._thread.submit(make_copier, self._device).result()

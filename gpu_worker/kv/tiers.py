@@ -2,7 +2,7 @@
 
 import logging
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,12 +10,15 @@ from torch import Tensor
 
 from gpu_worker.kv.connector import ConnectorFactory, GroupLayout, KvConnector, KvLayout
 from gpu_worker.kv.folder_store import FolderStore
-from gpu_worker.kv.host_pool import allocate_host_pools
+from gpu_worker.kv.host_growth import HostGrowth
+from gpu_worker.kv.host_pool import allocate_host_pools, growing_host_pools
 from gpu_worker.kv.mover import Mover
 from octavo_api.runtime.process import StartupError
+from octavo_api.runtime.resources import memory_limit
 from octavo_api.settings.kv import KvPoolSettings
 
 _DEFAULT_HOST_BYTES = 1 << 30
+_DEFAULT_GPU_HOST_FRACTION = 0.4
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +34,32 @@ class TierPlan:
             flag = self._flag if self._factory else f"--role {settings.role}"
             raise StartupError(f"{flag} needs a host pool, and --kv-host-bytes is 0")
         self.host_bytes = settings.kv_host_bytes or (_DEFAULT_HOST_BYTES if needs_host else 0)
+        self._fraction = settings.kv_host_fraction
+        self._max_grown_bytes = 0
+        self._has_fixed_size = needs_host or settings.kv_host_bytes is not None
+        if self._fraction and self._has_fixed_size:
+            raise StartupError(
+                "--kv-host-fraction does not combine with --kv-host-bytes, a connector or a role, "
+                "whose host pool has a fixed size"
+            )
+
+    def allow_growth(self, is_gpu: bool, num_workers: int) -> None:
+        """Lets a pool of no fixed size grow on demand. `num_workers` share the host's memory."""
+        default = _DEFAULT_GPU_HOST_FRACTION * (is_gpu and not self._has_fixed_size)
+        fraction = default if self._fraction is None else self._fraction
+        self._max_grown_bytes = int(fraction * memory_limit()[0]) // num_workers
 
     def make_mover(
-        self, device_pools: Sequence[Tensor], whole_pools: Sequence[Tensor]
+        self,
+        device_pools: Sequence[Tensor],
+        whole_pools: Sequence[Tensor],
+        adapter_bytes: Callable[[], int],
     ) -> Mover | None:
         """`whole_pools` are shaped as they would be with one rank."""
+        if max_bytes := self._max_grown_bytes:
+            logger.info("KV host pool: grows on demand to %.2f GiB", max_bytes / 2**30)
+            pools = growing_host_pools(device_pools, max_bytes)
+            return Mover(pools, HostGrowth(pools, max_bytes, adapter_bytes))
         if not self.host_bytes:
             return None
         pools = allocate_host_pools(device_pools, self.host_bytes, whole_pools)

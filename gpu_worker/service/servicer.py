@@ -133,6 +133,8 @@ class WorkerServicer:
                 response = await item
                 if replica.followers and self._leases.current is lease:
                     self._relay_result(replica, replica.followers, response)
+                if replica.mover and replica.mover.growth:
+                    response.num_host_blocks.extend(replica.mover.growth.sizes())
                 await context.write(response)
                 spans.note_response(response)
         except BadStepError as error:
@@ -163,7 +165,7 @@ class WorkerServicer:
         pending: asyncio.Queue[_Pending],
         spans: SequenceSpans,
     ) -> None:
-        ending = None
+        ending, growth = None, replica.mover and replica.mover.growth
         try:
             while step is not None:
                 if self._leases.current is not lease or step.fencing_token != lease.fencing_token:
@@ -172,6 +174,8 @@ class WorkerServicer:
                 spans.note_request(step)
                 for transfer in step.transfers:
                     self._start_transfer(lease, transfer)
+                if growth and step.wanted_host_blocks:
+                    growth.request(step.wanted_host_blocks)
                 awaited = lease.transfers.unfinished(step.after_transfer)
                 if step.slots:
                     # Relaying here, and not on the launch thread, lets earlier stages run ahead.

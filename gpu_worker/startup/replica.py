@@ -30,7 +30,7 @@ from gpu_worker.lora.caches import AdapterCaches
 from gpu_worker.lora.descriptions import start_describing
 from gpu_worker.lora.targets import Targets
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.models.features import Feature, check_features
+from gpu_worker.models.features import Feature, check_features, unsupported_features
 from gpu_worker.models.registry import read_spec
 from gpu_worker.quantization.open_weights import WeightPlan, read_config
 from gpu_worker.runner.assembly import build_runner
@@ -102,6 +102,10 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     files = ModelFiles(model_name, settings.revision)
     config = read_config(files)
     spec, info = _read_model(model_name, settings, files, config, world)
+    if place.size == 1 and Feature.KV_OFFLOADING not in unsupported_features(spec.parts):
+        tiers.allow_growth(device.type == "cuda", place.num_workers)
+    elif settings.kv_host_fraction:
+        raise StartupError("--kv-host-fraction needs one rank, and a model that can offload KV")
     processors.add_defaults(spec.processors())
     plan = WeightPlan.of(config, settings)
     dtype: torch.dtype = getattr(torch, info.dtype)
@@ -179,7 +183,11 @@ def _assemble(
     place, groups = world.place, runner.whole_groups()
     whole_pools = [group.pool for group in groups]
     connector = None if place.rank else tiers.connect(whole_pools)
-    mover = tiers.make_mover([group.pool for group in runner.listed_groups], whole_pools)
+    mover = tiers.make_mover(
+        [group.pool for group in runner.listed_groups],
+        whole_pools,
+        lambda: adapters.num_host_bytes if adapters else 0,
+    )
     followers = whole = None
     if place.size > 1 and not place.rank:
         followers = Followers(world)
@@ -249,6 +257,7 @@ def _sizes(
     limits, groups = runner.limits, [group.describe() for group in runner.whole_groups()]
     for index, pool in enumerate(mover.pools if mover else ()):
         groups[index].num_host_blocks = pool.num_blocks
+        groups[index].max_grown_host_blocks = 0 if pool.num_blocks else pool.max_blocks
     config, cross = spec.describe(), None
     if runner.cross_group and limits.cross:
         cross = whole_group(runner.cross_group, limits.cross).describe()

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import psutil
 import torch
 
 from gpu_worker.batch.groups import (
@@ -26,7 +25,7 @@ from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
 from gpu_worker.startup.state_sizing import count_snapshots
 from octavo_api.runtime.process import StartupError
-from octavo_api.runtime.resources import memory_limit, usable_cores
+from octavo_api.runtime.resources import free_memory, usable_cores
 from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
 
@@ -79,7 +78,7 @@ def choose_limits(
     limits = with_encoder(settings, spec, limits)
     num_state_bytes = _fit_state(spec, limits.max_batch_size, dtype, world.device)
     device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
-    free_host_bytes = world.least(_free_host_bytes() // world.place.num_local)
+    free_host_bytes = world.least(free_memory() // world.place.num_local)
     free_host_bytes -= 0 if is_cuda else num_state_bytes
     free_bytes = world.least(device_bytes) if is_cuda else free_host_bytes
     if limits.adapters:
@@ -123,7 +122,7 @@ def _fit_state(spec: ModelSpec, num_slots: int, dtype: torch.dtype, device: torc
         torch.cuda.empty_cache()
         free_bytes = torch.cuda.mem_get_info()[0] - _DRIVER_RESERVE_BYTES
     else:
-        free_bytes = _free_host_bytes()
+        free_bytes = free_memory()
     num_bytes = num_slots * slot_bytes
     size = f"{num_slots} slots of {slot_bytes / 2**20:.2f} MiB, {num_bytes / 2**30:.2f} GiB"
     if num_bytes > free_bytes:
@@ -239,8 +238,3 @@ def _free_device_bytes(limits: Limits, make_runner: Callable[[Limits], Runner]) 
     torch.cuda.empty_cache()
     # The graphs keep activations in a pool of their own, at most as large as that step's.
     return free_bytes - step_bytes - _DRIVER_RESERVE_BYTES
-
-
-def _free_host_bytes() -> int:
-    unused_bytes = memory_limit()[0] - psutil.Process().memory_info().rss
-    return min(psutil.virtual_memory().available, unused_bytes)

@@ -65,6 +65,10 @@ class Conversations:
         oldest_end = self._kv.now - self._limits.hold_seconds
         while self._holds and (turn := next(iter(self._holds))).end_time <= oldest_end:
             self._end_hold(turn, has_returned=False)
+        # Eviction has to spare the held contexts too, even for those of longer conversations.
+        is_holding = bool(self._holds) and self._expects_returns(next(reversed(self._holds)).tenant)
+        for pool in self._kv.all_pools:
+            pool.order.hold_seconds = self._limits.hold_seconds * is_holding
 
     def held_blocks(self, candidate: Sequence) -> list[int]:
         """Returns how many free blocks of each paged group a waiting sequence must leave alone.
@@ -73,7 +77,7 @@ class Conversations:
         scheduling order. The list is empty if there are none, or if there is room for all.
         """
         tenant, order = candidate.share.tenant, candidate.scheduling_order
-        if not self._holds or self._return_rates.get(tenant, 0) < _LEAST_RETURN_RATE:
+        if not (self._holds and self._expects_returns(tenant)):
             return []
         num_wanted = self._num_held + self._kv.blocks_for(candidate.max_len)
         if all(pool.num_free >= num_wanted for pool in self._kv.pools):
@@ -142,6 +146,9 @@ class Conversations:
         rates[turn.tenant] = rate + _RATE_WEIGHT * (has_returned - rate)
         if len(rates) > _MAX_RATES:
             rates.popitem(last=False)
+
+    def _expects_returns(self, tenant: str) -> bool:
+        return self._return_rates.get(tenant, 0) >= _LEAST_RETURN_RATE
 
     def _is_overdue(self, sequences: Iterable[Sequence]) -> bool:
         latest = self._kv.now - self._limits.max_passed_over_seconds

@@ -86,6 +86,9 @@ class EngineCore:
         self._clock = clock
         self._after_prefill: dict[RequestStats, AfterPrefill] = {}
         self._progress_time = 0.0
+        self._growing_groups = [
+            it for it in self.kv.groups if it.spec.max_grown_host_blocks and settings.block_reuse
+        ]
 
     @property
     def seconds_without_progress(self) -> float:
@@ -144,13 +147,18 @@ class EngineCore:
             self._progress_time = now
         for sequence in step.new_sequences:
             self.requests[sequence.stats].mark_scheduled(self._clock.time())
-        return PlannedStep(step, encode_step(step, self._fencing_token))
+        message = encode_step(step, self._fencing_token)
+        if any(it.wanted_host_blocks() > it.host.num_blocks for it in self._growing_groups):
+            message.wanted_host_blocks.extend(it.wanted_host_blocks() for it in self.kv.groups)
+        return PlannedStep(step, message)
 
     def finish_step(self, message: worker_pb2.StepResponse) -> FinishedStep:
         """Takes the result of the oldest step in flight, and gives each request its outputs."""
         result, now = decode_result(message), self._clock.time()
         self._progress_time = self._clock.monotonic()
         self.kv.refresh(self._progress_time)
+        for group, num_blocks in zip(self.kv.groups, message.num_host_blocks, strict=False):
+            group.host.grow(num_blocks)
         step, outputs = self.planner.reconcile(result)
         # A request that ends with its first token is removed as it accepts it, so these come first.
         prefills = self._take_finished_prefills(outputs) if self._after_prefill else ()

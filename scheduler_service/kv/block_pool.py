@@ -7,7 +7,7 @@ from math import inf
 from operator import countOf
 from typing import NamedTuple, Protocol
 
-from scheduler_service.kv.eviction import DEFAULT_PRIORITY, LRU, EvictionOrder, TurnRules
+from scheduler_service.kv.eviction import DEFAULT_PRIORITY, EvictionOrder
 from scheduler_service.kv.prefix_index import Contents, PrefixIndex
 
 
@@ -37,16 +37,24 @@ class BlockPool:
     - empty.
     """
 
-    def __init__(self, num_blocks: int, watcher: Watcher, rules: TurnRules = LRU) -> None:
-        self.num_blocks = num_blocks
+    def __init__(
+        self,
+        num_blocks: int,
+        watcher: Watcher,
+        seconds_per_turn: float = 0.0,
+        starts_empty: bool = False,
+    ) -> None:
+        """A pool that `starts_empty` reaches `num_blocks` by calls to `grow`."""
+        self.max_blocks = num_blocks
+        self.num_blocks = 0 if starts_empty else num_blocks
         self.num_allocations = self.num_evictions = 0
         self.index = PrefixIndex(num_blocks)
-        self.order = EvictionOrder(num_blocks, rules)
+        self.order = EvictionOrder(num_blocks, seconds_per_turn)
         self.priorities = bytearray([DEFAULT_PRIORITY]) * num_blocks
         self._watcher = watcher
         self._num_owners = [0] * num_blocks
         self._last_steps = [0] * num_blocks
-        self._empty = list(reversed(range(num_blocks)))
+        self._empty = list(reversed(range(self.num_blocks)))
         self._draining: dict[int, None] = {}  # in order of release
         self.finished_step = 0
         self._now = 0.0
@@ -75,6 +83,15 @@ class BlockPool:
     @property
     def num_cached(self) -> int:
         return self.index.count
+
+    @property
+    def num_empty(self) -> int:
+        return len(self._empty)
+
+    def grow(self, num_blocks: int) -> None:
+        if (num_blocks := min(num_blocks, self.max_blocks)) > self.num_blocks:
+            self._empty[:0] = reversed(range(self.num_blocks, num_blocks))
+            self.num_blocks = num_blocks
 
     def is_free(self, block: int) -> bool:
         return not (self._num_owners[block] or block in self._draining)
@@ -188,7 +205,7 @@ class BlockPool:
         counts, hashes = [0] * self.num_blocks, self.index.hashes
         for block in owned:
             counts[block] += 1
-        assert counts == self._num_owners, "owner counts are wrong"
+        assert counts == self._num_owners[: self.num_blocks], "owner counts are wrong"
         unowned = sorted([*self._empty, *self.order, *self._draining])
         assert unowned == [b for b, n in enumerate(counts) if not n], "a block is lost or doubled"
         assert len(unowned) == self.num_free + self.num_draining, "free blocks are miscounted"

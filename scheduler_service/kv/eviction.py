@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterable, Iterator
 from math import inf
-from typing import NamedTuple
 
 MAX_PRIORITY = 100
 DEFAULT_PRIORITY = 35
@@ -14,32 +13,24 @@ _MAX_LEVEL = 3
 _LEVEL_QUEUES = (DEFAULT_PRIORITY, *range(_OFFLOADED + 1, _OFFLOADED + 1 + _MAX_LEVEL))
 
 
-class TurnRules(NamedTuple):
-    """How blocks of the default priority are kept for conversations. Zeros give plain LRU."""
-
-    # The more turns a conversation has had, the likelier it is to have another. So each level
-    # makes a block count as having been used this much later.
-    seconds_per_level: float = 0.0
-    # Blocks that were released within this time go last, since their next turn may be on its way.
-    hold_seconds: float = 0.0
-
-
-LRU = TurnRules()
-
-
 class EvictionOrder:
     """Evicts the lowest priority first, and the least recently used (LRU) within a priority.
+
+    The more turns a conversation has had, the likelier it is to have another. So at the default
+    priority, each level makes a block count as having been used `seconds_per_level` later.
 
     Blocks that were offloaded eagerly, ahead of their eviction, wait in a queue of their own.
     Each queue is a circular linked list, stored in flat lists with the heads after the blocks.
     A dict of this size would stall a step whenever Python resized it.
     """
 
-    def __init__(self, num_blocks: int, rules: TurnRules) -> None:
+    def __init__(self, num_blocks: int, seconds_per_level: float) -> None:
         self.length = self.num_offloaded = 0
         self.now = 0.0
+        # Blocks that were added within this time outlast older ones of any level.
+        self.hold_seconds = 0.0
         self.levels = bytearray(num_blocks)
-        self._rules = rules
+        self._seconds_per_level = seconds_per_level
         self._times = array("d", [0.0]) * num_blocks  # at which each block was added
         self._has_levels = False
         self._num_blocks = num_blocks
@@ -59,7 +50,7 @@ class EvictionOrder:
     def favour(self, blocks: Iterable[int], num_earlier_turns: int) -> None:
         """Raises the level of blocks that are not in the order, until they are allocated again."""
         level, levels = min(num_earlier_turns, _MAX_LEVEL), self.levels
-        if not (level and self._rules.seconds_per_level):
+        if not (level and self._seconds_per_level):
             return
         self._has_levels = True
         for block in blocks:
@@ -113,12 +104,11 @@ class EvictionOrder:
 
     def _first_of_any_level(self) -> int:
         """Returns a queue's head, which is not a block, if all levels are empty."""
-        seconds_per_level, hold_seconds = self._rules
         first, first_key = self._num_blocks, (True, inf)
         for level, queue in enumerate(_LEVEL_QUEUES):
             if (block := self._next[self._num_blocks + queue]) < self._num_blocks:
                 time = self._times[block]
-                key = (self.now - time < hold_seconds, time + level * seconds_per_level)
+                key = (self.now - time < self.hold_seconds, time + level * self._seconds_per_level)
                 if key < first_key:
                     first, first_key = block, key
         return first

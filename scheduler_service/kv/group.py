@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from octavo_api.v1 import kv_pb2
 from scheduler_service.kv.block_pool import BlockPool, Retention
 from scheduler_service.kv.events import BlockState, EventLog
-from scheduler_service.kv.eviction import TurnRules
 from scheduler_service.kv.prefix_index import Contents
 from scheduler_service.kv.transfers import TransferLog
 
 DEVICE, HOST = 0, 1
+# Pinning memory is slower than evicting, so a growing host pool stays this many times further
+# ahead of the evictions than eager offloading does.
+_GROWTH_LEAD = 4
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,26 @@ class CacheGroup:
         rules: OffloadRules,
         transfers: TransferLog,
         events: EventLog,
-        turn_rules: TurnRules,
+        seconds_per_turn: float,
     ) -> None:
         self.index = index
         self.spec = spec
         self.tokens_per_block = tokens_per_block
-        self.device = BlockPool(spec.num_blocks, self, turn_rules)
-        self.host = BlockPool(spec.num_host_blocks, self, turn_rules)
+        self.device = BlockPool(spec.num_blocks, self, seconds_per_turn)
+        self.host = BlockPool(
+            spec.num_host_blocks or spec.max_grown_host_blocks,
+            self,
+            seconds_per_turn,
+            starts_empty=not spec.num_host_blocks,
+        )
         self.num_offloaded = self.num_onboarded = 0
         # These host blocks stay owned until the connector has saved them.
         self.unsaved: list[int] = []
         self._rules = rules
         self._transfers = transfers
         self._events = events
-        self._has_host = spec.num_host_blocks > 0
+        self._has_host = self.host.max_blocks > 0
+        self._num_ahead = min(rules.num_ahead, spec.num_blocks // 4)
         self._last_transfers = [0] * spec.num_blocks * self._has_host
 
     def has(self, block_hash: bytes) -> bool:
@@ -111,11 +119,16 @@ class CacheGroup:
 
     def offload_eagerly(self) -> None:
         """Copies to the host the blocks that are next in line for eviction."""
-        num_ahead = min(self._rules.num_ahead, self.device.num_blocks // 4) * self._has_host
-        while self.device.num_ready < num_ahead:
+        while self.host.num_blocks and self.device.num_ready < self._num_ahead:
             if (block := self.device.order.mark_next_offloaded()) is None:
                 return
             self._offload(block)
+
+    def wanted_host_blocks(self) -> int:
+        """Returns the size that the host pool needs for the evictions that may soon come."""
+        host, lead = self.host, _GROWTH_LEAD * self._num_ahead
+        num_lacking = lead - self.device.num_empty - host.num_empty
+        return min(host.num_blocks + max(num_lacking, 0), host.max_blocks)
 
     def reset(self) -> None:
         for pool in (self.host, self.device):

@@ -8,7 +8,7 @@ from octavo_api.block_hash import short_block_hash
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1 import kv_pb2
 from scheduler_service.kv.events import EventLog
-from scheduler_service.kv.eviction import MAX_PRIORITY, TurnRules
+from scheduler_service.kv.eviction import MAX_PRIORITY
 from scheduler_service.kv.group import CacheGroup, OffloadRules
 from scheduler_service.kv.kinds import make_kinds
 from scheduler_service.kv.kinds.base import CacheKind, HasBlock, PagedCache
@@ -59,10 +59,11 @@ class KvManager:
             settings.kv_offload_min_priority if settings.block_reuse else MAX_PRIORITY + 1
         )
         rules = OffloadRules(min_priority, self.blocks_for(2 * max_step_tokens), has_connector)
-        turn_rules = TurnRules(settings.kv_seconds_per_turn, settings.kv_hold_seconds)
         logged = [(it, self.events) for it in specs] + [(it, silent) for it in unlisted_specs]
         groups = [
-            CacheGroup(index, spec, size, rules, self.transfers, events, turn_rules)
+            CacheGroup(
+                index, spec, size, rules, self.transfers, events, settings.kv_seconds_per_turn
+            )
             for index, (spec, events) in enumerate(logged)
         ]
         self.kinds = make_kinds(groups, root_hash)

@@ -35,6 +35,12 @@ def memory_limit(root: Path = _ROOT) -> tuple[int, str]:
     return min([(psutil.virtual_memory().total, "machine"), *limits])
 
 
+def free_memory() -> int:
+    """Returns how many more bytes this process can take, on the machine and within its limit."""
+    unused_bytes = memory_limit()[0] - psutil.Process().memory_info().rss
+    return min(psutil.virtual_memory().available, unused_bytes)
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Yields the folders of this process's cgroup and of all above it.
 

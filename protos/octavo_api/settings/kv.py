@@ -57,8 +57,14 @@ class KvPoolSettings:
     kv_host_bytes: int | None = setting(
         None,
         "Host memory for blocks that the device evicts, or that go between workers. "
-        "Default: none, or 1 GiB with a connector or a role.",
+        "Default: it grows on demand, or is 1 GiB with a connector or a role.",
         range=(0, 1 << 44),
+    )
+    kv_host_fraction: float | None = setting(
+        None,
+        "Share of the host's memory that a host pool may grow to, together with the adapter "
+        "cache. Default: 0.4 on a GPU, 0 on a CPU.",
+        range=(0, 0.9),
     )
     kv_store_dir: str | None = setting(None, "A folder of KV blocks, which workers may share.")
     kv_store_bytes: int = setting(64 << 30, "Most bytes in that folder.", range=(1, 1 << 50))

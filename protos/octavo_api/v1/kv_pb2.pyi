@@ -314,6 +314,7 @@ class CacheGroup(_message.Message):
     NUM_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
+    MAX_GROWN_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     window_tokens: _builtins.int
     """The sliding window: how many tokens a query sees, itself included. 0 means all."""
     num_blocks: _builtins.int
@@ -328,6 +329,8 @@ class CacheGroup(_message.Message):
     """Bytes in a block."""
     kind: Global___CacheKind.ValueType
     """What the blocks hold."""
+    max_grown_host_blocks: _builtins.int
+    """If the host's pool starts empty and grows on demand, the most blocks that it can reach."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The indices of the group's layers."""
@@ -342,10 +345,11 @@ class CacheGroup(_message.Message):
         num_host_blocks: _builtins.int = ...,
         block_bytes: _builtins.int = ...,
         kind: Global___CacheKind.ValueType = ...,
+        max_grown_host_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "kind", b"kind", "layers", b"layers", "num_blocks", b"num_blocks", "num_host_blocks", b"num_host_blocks", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "kind", b"kind", "layers", b"layers", "max_grown_host_blocks", b"max_grown_host_blocks", "num_blocks", b"num_blocks", "num_host_blocks", b"num_host_blocks", "sink_tokens", b"sink_tokens", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

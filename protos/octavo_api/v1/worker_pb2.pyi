@@ -1159,6 +1159,7 @@ class StepRequest(_message.Message):
     STATE_COPIES_FIELD_NUMBER: _builtins.int
     STATE_RESTORES_FIELD_NUMBER: _builtins.int
     STATE_SAVES_FIELD_NUMBER: _builtins.int
+    WANTED_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -1203,6 +1204,10 @@ class StepRequest(_message.Message):
     def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Transfer]:
         """These transfers start before the step."""
 
+    @_builtins.property
+    def wanted_host_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each cache group, the size that its growing host pool should reach. Empty if all have."""
+
     def __init__(
         self,
         *,
@@ -1220,10 +1225,11 @@ class StepRequest(_message.Message):
         state_copies: _builtins.bytes = ...,
         state_restores: _builtins.bytes = ...,
         state_saves: _builtins.bytes = ...,
+        wanted_host_blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers", "wanted_host_blocks", b"wanted_host_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1352,6 +1358,7 @@ class StepResponse(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     LEAVES_IN_SECONDS_FIELD_NUMBER: _builtins.int
     NUM_DRAFTS_FIELD_NUMBER: _builtins.int
+    NUM_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     step_number: _builtins.int
     """The step's number."""
     epochs: _builtins.bytes
@@ -1388,6 +1395,10 @@ class StepResponse(_message.Message):
     def memory(self) -> _stats_pb2.MemoryCounters:
         """The worker's memory use, which it sends about once a second."""
 
+    @_builtins.property
+    def num_host_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each cache group, the size that its host pool has now, if it grows on demand."""
+
     def __init__(
         self,
         *,
@@ -1404,10 +1415,11 @@ class StepResponse(_message.Message):
         memory: _stats_pb2.MemoryCounters | None = ...,
         leaves_in_seconds: _builtins.float | None = ...,
         num_drafts: _builtins.bytes = ...,
+        num_host_blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "leaves_in_seconds", b"leaves_in_seconds", "memory", b"memory", "top", b"top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "busy_seconds", b"busy_seconds", "epochs", b"epochs", "leaves_in_seconds", b"leaves_in_seconds", "logprobs", b"logprobs", "memory", b"memory", "num_computed_tokens", b"num_computed_tokens", "num_drafts", b"num_drafts", "num_new_tokens", b"num_new_tokens", "row_outputs", b"row_outputs", "step_number", b"step_number", "token_ids", b"token_ids", "top", b"top", "top_rows", b"top_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds", "busy_seconds", b"busy_seconds", "epochs", b"epochs", "leaves_in_seconds", b"leaves_in_seconds", "logprobs", b"logprobs", "memory", b"memory", "num_computed_tokens", b"num_computed_tokens", "num_drafts", b"num_drafts", "num_host_blocks", b"num_host_blocks", "num_new_tokens", b"num_new_tokens", "row_outputs", b"row_outputs", "step_number", b"step_number", "token_ids", b"token_ids", "top", b"top", "top_rows", b"top_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__leaves_in_seconds: _TypeAlias = _typing.Literal["leaves_in_seconds"]  # noqa: Y015
     _WhichOneofArgType__leaves_in_seconds: _TypeAlias = _typing.Literal["_leaves_in_seconds", b"_leaves_in_seconds"]  # noqa: Y015

@@ -38,7 +38,7 @@ def models(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def memory_for_200_blocks_of_4_layers(monkeypatch):
     # A CPU's pools take a quarter of what is free.
-    monkeypatch.setattr(sizing, "_free_host_bytes", lambda: 4 * 800 * LAYER_BLOCK_BYTES)
+    monkeypatch.setattr(sizing, "free_memory", lambda: 4 * 800 * LAYER_BLOCK_BYTES)
 
 
 def start(folder, **settings):

@@ -30,7 +30,7 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture
 def start(model_folder, monkeypatch):
-    monkeypatch.setattr(sizing, "_free_host_bytes", lambda: FREE_BYTES)
+    monkeypatch.setattr(sizing, "free_memory", lambda: FREE_BYTES)
     return lambda **settings: start_replica(
         model_folder, WorkerSettings(device="cpu", kv_blocks=4, **settings)
     )

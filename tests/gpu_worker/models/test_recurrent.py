@@ -330,7 +330,7 @@ def test_the_states_memory_is_logged_and_must_fit(tmp_path, caplog, monkeypatch)
     assert "KV pool:" not in caplog.text
 
     with monkeypatch.context() as patch:
-        patch.setattr(sizing, "_free_host_bytes", lambda: 100 << 20)
+        patch.setattr(sizing, "free_memory", lambda: 100 << 20)
         with pytest.raises(
             StartupError, match=r"state does not fit.*--max-batch-size to below 101"
         ):

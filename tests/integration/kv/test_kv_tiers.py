@@ -309,3 +309,17 @@ def test_offload_and_onboarding_under_load_change_no_answer(tmp_path):
         status = worker_status(server.address)
     assert status.kv_cache.onboarded_blocks > 3 * 1000
     assert status.memory.pinned_bytes >= pools["kv_host_bytes"]
+
+
+def test_a_host_pool_grows_once_the_device_fills_and_then_serves_hits(model):
+    settings = {"kv_blocks": POOLS["kv_blocks"], "kv_host_fraction": 0.001}
+    with start_local_server(model, **settings) as server, Client(server.address) as client:
+        assert stats(client).max_host_blocks == 0
+        wait_for(lambda: flush_device(client) or stats(client).max_host_blocks, "the pool to grow")
+        prompt = new_prompt()
+        cold = client.generate(prompt, **OPTIONS)
+        flush_device(client)
+        with counting(client) as rise:
+            warm = client.generate(prompt, **OPTIONS)
+        assert (warm.usage.num_cached_tokens, rise.onboarded) == (FULL_TOKENS, 9)
+        assert_same(warm, cold)
