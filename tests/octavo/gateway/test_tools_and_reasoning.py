@@ -124,6 +124,19 @@ def test_a_required_call_keeps_to_its_schema(ask, client, tool_choice, seed):
     assert tool_choice == "required" or [name for name, _ in calls(choice)] == ["weather"]
 
 
+def test_only_allowed_tools_are_called_or_offered(stage, ask, client):
+    def allowing(mode, name="now"):
+        tools = [{"type": "function", "function": {"name": name}}]
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+        return request("plain", {"return_token_ids": True}, tools=TOOLS, tool_choice=choice, seed=0)
+
+    assert {name for name, _ in calls(ask(client, allowing("required")))} == {"now"}
+    (choice,) = client.chat.completions.create(**allowing("auto")).choices
+    assert stage.tokenizer.decode(choice.prompt_token_ids).startswith("[tool now][user]")
+    with pytest.raises(openai.BadRequestError, match="not among the tools"):
+        client.chat.completions.create(**allowing("auto", "other"))
+
+
 def test_calls_and_results_reach_the_template(stage, client):
     message = client.chat.completions.create(**request("hermes", tools=TOOLS)).choices[0].message
     call_id = message.tool_calls[0].id

@@ -39,7 +39,7 @@ class Chat(TextOperation):
         self._tags_calls, self._reasoning_state = True, ReasoningState.ANSWER
         self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
         request = self._base
-        request.prompt.chat.CopyFrom(_conversation(body))
+        request.prompt.chat.CopyFrom(_conversation(body, self._function_names))
         request.output.logprobs, request.output.top_logprobs = body.logprobs, body.top_logprobs
         if body.max_completion_tokens is not None:
             request.max_tokens = body.max_completion_tokens
@@ -168,6 +168,15 @@ def _callable_functions(body: ChatBody) -> list[Function]:
         raise ApiError.invalid("tools", "two have the same name")
     if (choice.type == "function") != (choice.function is not None):
         raise ApiError.invalid("tool_choice", "a function goes with the type function")
+    if (choice.type == "allowed_tools") != (choice.allowed_tools is not None):
+        raise ApiError.invalid("tool_choice", "allowed_tools goes with the type allowed_tools")
+    if choice.allowed_tools:
+        allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+        functions = [function for function in functions if function.name in allowed]
+        if len(functions) < len(allowed):
+            raise ApiError.invalid(
+                "tool_choice", "it allows a function that is not among the tools"
+            )
     if choice.function:
         functions = [function for function in functions if function.name == choice.function.name]
     if choice.is_required and not functions:
@@ -175,14 +184,16 @@ def _callable_functions(body: ChatBody) -> list[Function]:
     return [] if choice.type == "none" else functions
 
 
-def _conversation(body: ChatBody) -> pb.Chat:
+def _conversation(body: ChatBody, callable_names: set[str]) -> pb.Chat:
     if body.add_generation_prompt == body.continue_final_message:
         raise ApiError.invalid("add_generation_prompt", "must differ from continue_final_message")
     variables = body.chat_template_kwargs
     if body.reasoning_effort:
         is_off = {"enable_thinking": False} if body.reasoning_effort == "none" else {}
         variables = {"reasoning_effort": body.reasoning_effort, **is_off, **variables}
-    tools = [] if body.tool_choice.type == "none" else body.tools
+    # Unless a guide holds the model to the callable tools, it must not be told of any others.
+    is_guided = body.tool_choice.is_required
+    tools = [tool for tool in body.tools if is_guided or tool.function.name in callable_names]
     return pb.Chat(
         messages=[_message(message, index) for index, message in enumerate(body.messages)],
         tools=[tool.model_dump_json(exclude_none=True) for tool in tools],

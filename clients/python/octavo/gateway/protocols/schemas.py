@@ -100,13 +100,20 @@ class Tool(Body):
     function: Function
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
 class ToolChoice(Body):
-    type: Literal["function", "none", "auto", "required"]
+    type: Literal["function", "none", "auto", "required", "allowed_tools"]
     function: Function | None = None
+    allowed_tools: AllowedTools | None = None
 
     @property
     def is_required(self) -> bool:
-        return self.type in ("function", "required")
+        mode = self.allowed_tools.mode if self.allowed_tools else self.type
+        return mode in ("function", "required")
 
 
 def _as_tool_choice(value: Any) -> Any:
