@@ -19,6 +19,7 @@ from octavo_api.v1 import request_pb2
 OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 TEXT = "/(?s:.)+/"
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_CONTROL_ESCAPE = re.compile(r"\\(u00|x)([01]|7[fF])|\\x\{0*1?[0-9a-fA-F]\}")
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LARK_START = re.compile(r"^[ \t]*[?!]?start\b", re.MULTILINE)
 _LARK_QUOTED = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
@@ -54,7 +55,12 @@ def _from_choices(choices: Sequence[str]) -> str:
 
 
 def _json(schema: Any) -> str:
-    return "%json " + json.dumps(translate(schema) | {"x-guidance": _JSON_OPTIONS})
+    translated, options = translate(schema), _JSON_OPTIONS
+    # With a \u escape, an extra key could respell a listed one and so evade its schema. Only
+    # control characters need such escapes, so they stay only if the schema spells one.
+    if not _CONTROL_ESCAPE.search(json.dumps(translated, ensure_ascii=False)):
+        options = options | {"json_allowed_escapes": 'nrbtf\\"'}
+    return "%json " + json.dumps(translated | {"x-guidance": options})
 
 
 def _from_structures(structures: Sequence[Structure], special_ids: Mapping[str, int]) -> str:

@@ -258,3 +258,14 @@ def test_a_name_that_repeats_in_a_wide_object_cannot_make_up_its_minimum():
     assert accepts(our_parser(wide), {"p499": 1, "p3": 2})
     with pytest.raises(GuideError, match="'minProperties' of more than one"):
         our_parser({"allOf": [wide, {"minProperties": 2}]})
+
+
+def test_an_extra_key_cannot_respell_a_listed_one():
+    parser = our_parser({"properties": {"a": INTEGER}})
+    assert parser.validate_tokens(list(text := b'{"a":1,"b":"x\\n"}')) == len(text)
+    assert parser.validate_tokens(list(text := b'{"a":1,"\\u0061":"x"}')) < len(text)
+
+
+@pytest.mark.parametrize("schema", [{"const": "\x01"}, {**STRING, "pattern": r"^\x01$"}])
+def test_a_control_character_that_the_schema_spells_can_be_written(schema):
+    assert accepts(our_parser(schema), "\x01")
