@@ -127,8 +127,8 @@ class TiledAttention(AttentionBackend):
 
     def plan(self, rows: HostRows, has_trees: bool) -> AttentionPlan:
         trees = rows.slots if has_trees else None
-        tiles = self._planner.plan(rows.query_lens, rows.context_lens, rows.shared_spans, trees)
-        num_partials = int(tiles.shared[:, 1].sum()) if rows.shared_spans else 0
+        tiles = self._planner.plan(rows.query_lens, rows.context_lens, rows.cascade_spans, trees)
+        num_partials = int(tiles.shared[:, 1].sum()) if rows.cascade_spans else 0
         return AttentionPlan(
             _TileCounts(len(tiles.prefill), len(tiles.decode), len(tiles.merges), num_partials),
             {

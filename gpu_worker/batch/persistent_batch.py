@@ -17,7 +17,7 @@ from gpu_worker.batch.slot_options import OptionRow, SlotOp, SlotOptions
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
 from octavo_api.wire.limits import MAX_DRAFT_TOKENS, MAX_SHARED_SPANS_PER_ROW
-from octavo_kernels.attention.tiles import SharedSpan
+from octavo_kernels.attention.tiles import CascadeSpan
 
 
 class PersistentBatch:
@@ -141,7 +141,7 @@ class PersistentBatch:
         self._num_scheduled[slots] = context_lens
         self._num_known[slots] = known + yields
         least_lens = context_lens - self._num_unsure[slots]
-        spans = self._shared_spans(step, query_lens, least_lens)
+        spans = self._cascade_spans(step, query_lens, least_lens)
         adapter_slots, nodes = self._adapter_slots[slots], np.zeros_like(slots)
         rows = HostRows(slots, query_lens, context_lens, adapter_slots, nodes, spans, with_options)
         return SequenceRows(rows, self._epochs[slots], least_lens, yields, num_drafts)
@@ -176,25 +176,25 @@ class PersistentBatch:
                 del self._options[row.options.slot]
         return rows
 
-    def _shared_spans(
+    def _cascade_spans(
         self, step: worker_pb2.StepRequest, query_lens: Ints, context_lens: Ints
-    ) -> list[SharedSpan]:
-        if not step.shared_spans:
+    ) -> list[CascadeSpan]:
+        if not step.cascade_spans:
             return []
-        require(self._limits.min_shared_tokens, "shared_spans: this worker takes none")
+        require(self._limits.min_shared_tokens, "cascade_spans: this worker takes none")
         spans = []
         ends, counts = np.zeros((2, len(query_lens)), np.int32)
-        for span in step.shared_spans:
-            rows = read_column(span.rows, "shared_spans.rows", len(query_lens))
-            require(0 < len(set(rows.tolist())) == len(rows), "shared_spans.rows must differ")
-            require((ends[rows] == span.start).all(), "shared_spans must run on from 0")
-            require(span.start < span.end, "shared_spans holds an empty span")
+        for span in step.cascade_spans:
+            rows = read_column(span.rows, "cascade_spans.rows", len(query_lens))
+            require(0 < len(set(rows.tolist())) == len(rows), "cascade_spans.rows must differ")
+            require((ends[rows] == span.start).all(), "cascade_spans must run on from 0")
+            require(span.start < span.end, "cascade_spans holds an empty span")
             ends[rows] = span.end
             counts[rows] += 1
-            spans.append(SharedSpan(span.start, span.end, rows))
-        require((query_lens[counts > 0] == 1).all(), "shared_spans: a row has several tokens")
-        require((ends < context_lens).all(), "shared_spans reach past a row's computed tokens")
-        require(counts.max() <= MAX_SHARED_SPANS_PER_ROW, "shared_spans: a row has too many")
+            spans.append(CascadeSpan(span.start, span.end, rows))
+        require((query_lens[counts > 0] == 1).all(), "cascade_spans: a row has several tokens")
+        require((ends < context_lens).all(), "cascade_spans reach past a row's computed tokens")
+        require(counts.max() <= MAX_SHARED_SPANS_PER_ROW, "cascade_spans: a row has too many")
         return spans
 
     def _record_sequence(self, sequence: worker_pb2.NewSequence) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_worker.batch.slot_options import OptionRow
-from octavo_kernels.attention.tiles import SharedSpan
+from octavo_kernels.attention.tiles import CascadeSpan
 
 Ints = NDArray[np.int32]
 
@@ -25,7 +25,7 @@ class HostRows:
     context_lens: Ints  # upper bounds; the device has the true lengths
     adapter_slots: Ints  # NO_ADAPTER for the base model
     nodes: Ints  # 0 for a row of known tokens
-    shared_spans: list[SharedSpan] = field(default_factory=list)
+    cascade_spans: list[CascadeSpan] = field(default_factory=list)
     with_options: list[OptionRow] = field(default_factory=list)
 
     @cached_property
@@ -77,13 +77,15 @@ def with_drafts(sequences: SequenceRows, num_drafts: Ints, min_shared_tokens: in
         )
 
     spans, ends = [], np.zeros(len(counts), np.int32)
-    for start, end, rows in known.shared_spans:
+    for start, end, rows in known.cascade_spans:
         ends[rows] = end
-        spans.append(SharedSpan(start, end, np.flatnonzero(np.isin(owners, rows)).astype(np.int32)))
+        spans.append(
+            CascadeSpan(start, end, np.flatnonzero(np.isin(owners, rows)).astype(np.int32))
+        )
     # A tree's rows all read the known tokens, so they can read them together.
     is_single = known.query_lens == 1
     trees = [
-        SharedSpan(start, end, np.arange(first, root + count, dtype=np.int32))
+        CascadeSpan(start, end, np.arange(first, root + count, dtype=np.int32))
         for start, end, first, root, count in zip(
             ends.tolist(),
             (sequences.least_lens - 1).tolist(),

@@ -85,18 +85,18 @@ class Linear(Adaptable):
 
     @staticmethod
     def load_head(
-        weights: Weights, shape: tuple[int, int], shard: Shard, twin: Tensor | str | None
+        weights: Weights, shape: tuple[int, int], shard: Shard, tied: Tensor | str | None
     ) -> "Linear":
-        """Loads the head. `twin` is the tied embedding, or its name if another stage holds that.
+        """Loads the head. `tied` is the tied embedding, or its name if another stage holds that.
 
         As in transformers, a stored head that differs from the embedding unties them.
         """
         rows = shard.vocabulary(shape[0]) if shard.tp > 1 else ALL
-        head = "lm_head.weight" if twin is None or weights.has("lm_head.weight") else twin
+        head = "lm_head.weight" if tied is None or weights.has("lm_head.weight") else tied
         if isinstance(head, str):
             head = weights.read(head, *shape, index=(rows,))
-            if isinstance(twin, Tensor) and torch.equal(head, twin):
-                head = twin
+            if isinstance(tied, Tensor) and torch.equal(head, tied):
+                head = tied
         cuts = {"lm_head": Cut(shape[1], shape[0], rows=(rows,))}
         return (_VocabParallelHead if shard.tp > 1 else Linear)(
             DenseMatrix.of(head), cuts, None, shard

@@ -65,12 +65,12 @@ class Weights(ABC):
         # Quantisation replaces this, and streaming wraps it. It must not refer to this object:
         # the cycle would keep the files mapped, and they count against the host's memory.
         self.matrix_reader: MatrixReader = read_plain
-        self._twins: dict[str, str] = {}
+        self._tied_names: dict[str, str] = {}
         self._ignored: tuple[str, ...] = ()
 
-    def tie(self, name: str, twin: str) -> None:
+    def tie(self, name: str, tied: str) -> None:
         """Declares that two names mean one tensor, which a file may hold under either."""
-        self._twins[name] = twin
+        self._tied_names[name] = tied
 
     def ignore(self, *starts: str) -> None:
         """Declares that tensors whose names have these starts change no answer."""
@@ -202,7 +202,8 @@ class Checkpoint(Weights):
 
     def _key(self, name: str) -> str | None:
         return next(
-            filter(self.has, (*_spellings(name), *_spellings(self._twins.get(name, name)))), None
+            filter(self.has, (*_spellings(name), *_spellings(self._tied_names.get(name, name)))),
+            None,
         )
 
 

@@ -56,9 +56,9 @@ class Model(ABC):
 
     def _load_head(self, weights: Weights, embedding_name: str) -> None:
         spec, shard = self._spec, self.shard
-        twin = self.embedding.weight if shard.is_first else f"{embedding_name}.weight"
+        tied = self.embedding.weight if shard.is_first else f"{embedding_name}.weight"
         shape = (spec.vocab_size, spec.hidden_size)
-        self.head = Linear.load_head(weights, shape, shard, twin if spec.is_tied else None)
+        self.head = Linear.load_head(weights, shape, shard, tied if spec.is_tied else None)
 
 
 class CacheSpec(NamedTuple):

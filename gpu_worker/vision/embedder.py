@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpu_worker.vision.encoder import VisionEncoder
 from gpu_worker.vision.pieces import Piece
-from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
+from octavo_api.wire.limits import VISION_PATCHES_PER_TOKEN
 
 # Warm-up uses small pieces, because attention takes as much memory on them but less time.
 _WARM_UP_GRID = (16, 16)
@@ -40,7 +40,7 @@ class ImageEmbedder:
         self._max_batch_tokens = max_batch_tokens
         self._max_model_len = max_model_len
         self._tokens_per_block = tokens_per_block
-        self._max_patches = TOWER_PATCHES_PER_TOKEN * max_batch_tokens
+        self._max_patches = VISION_PATCHES_PER_TOKEN * max_batch_tokens
 
     def embed(self, needs: Sequence[Need]) -> Tensor:
         """Return the embedding of each token that is needed, in order."""

@@ -5,7 +5,7 @@ from operator import add, attrgetter
 from scheduler_service.batching.allocation import BlockAllocator
 from scheduler_service.batching.budget import Chunk, TokenBudget
 from scheduler_service.batching.conversations import Conversations
-from scheduler_service.batching.fairness import Turns
+from scheduler_service.batching.fairness import TenantWork
 from scheduler_service.batching.policies import CapacityPolicy
 from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import Sequence
@@ -54,7 +54,7 @@ class Admission:
             return False
         return self._num_passed_over <= _MAX_PASSED_OVER_IN_ALL
 
-    def admit(self, candidates: list[Sequence], min_priority: float) -> Turns:
+    def admit(self, candidates: list[Sequence], min_priority: float) -> TenantWork:
         """Starts one tenant's candidates in order, and yields after each that starts."""
         queues, budget, policy = self._queues, self._budget, self._policy
         pending: PendingPrefixes | None = None

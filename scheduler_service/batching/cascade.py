@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from octavo_api.wire.limits import MAX_SHARED_SPANS_PER_ROW
 from scheduler_service.batching.sequence import Sequence
-from scheduler_service.batching.step import SharedSpan
+from scheduler_service.batching.step import CascadeSpan
 
 _MIN_SPAN_TOKENS = 128
 # A span gives each of its rows a partial result to write and merge, worth this many keys.
@@ -26,7 +26,7 @@ class CascadeFinder:
         self._min_blocks = -(-_MIN_SPAN_TOKENS // tokens_per_block)
         self._min_saved_tokens = min_saved_tokens
 
-    def find(self, scheduled_tokens: Mapping[Sequence, int]) -> list[SharedSpan]:
+    def find(self, scheduled_tokens: Mapping[Sequence, int]) -> list[CascadeSpan]:
         """Returns the spans, outer ones first, or none if they would save the step too little."""
         rows = [
             (row, sequence.blocks.hashes, sequence.blocks.num_published)
@@ -47,7 +47,7 @@ class CascadeFinder:
 
     def _spans(
         self, group: list[_Row], start: int, num_spans: int, depth: int
-    ) -> Iterator[SharedSpan]:
+    ) -> Iterator[CascadeSpan]:
         """Yields a group's spans. Its rows have `num_spans` so far, which cover `start` blocks."""
         hashes, size = group[0][1], self._tokens_per_block
         # Hashes are chained, so a row that agrees on the last block agrees on all.
@@ -59,7 +59,7 @@ class CascadeFinder:
         # Without a span here, each child's span would start earlier and cover these blocks.
         num_readers = len(group) - sum(len(child) - 1 for child in children)
         if (num_readers - 1) * (end - start) * size >= len(group) * _ROW_COST_TOKENS:
-            yield SharedSpan(start * size, end * size, [row[0] for row in group])
+            yield CascadeSpan(start * size, end * size, [row[0] for row in group])
             start, num_spans = end, num_spans + 1
         if num_spans < MAX_SHARED_SPANS_PER_ROW:
             for child in children:

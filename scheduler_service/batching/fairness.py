@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MAX_DEBTORS = 4096
 
 # A tenant's work in a step. It yields after each sequence, and tells whether that one started.
-Turns = Iterator[bool]
+TenantWork = Iterator[bool]
 
 _usage = attrgetter("usage")
 
@@ -139,20 +139,22 @@ class FairQueues:
         sequences.remove(oldest)
         return [oldest, *sequences]
 
-    def take_turns(self, tenants: Iterator[tuple[TenantQueue, Turns]], budget: TokenBudget) -> None:
-        """Gives each turn to the tenant with the least usage, counting its turns in this step.
+    def serve_by_usage(
+        self, tenants: Iterator[tuple[TenantQueue, TenantWork]], budget: TokenBudget
+    ) -> None:
+        """Serves one sequence at a time, always for the tenant with the least usage so far.
 
         `tenants` has the least usage first, and is read only as far as the budget lasts.
         """
-        begun: list[tuple[float, int, TenantQueue, Turns]] = []
+        begun: list[tuple[float, int, TenantQueue, TenantWork]] = []
         places, upcoming = count(), next(tenants, None)
         while budget.num_left_for_prefill and (begun or upcoming):
             if upcoming and not (begun and begun[0][0] <= upcoming[0].usage):
                 heappush(begun, (upcoming[0].usage, next(places), *upcoming))
                 upcoming = next(tenants, None)
-            usage, place, queue, turns = begun[0]
+            usage, place, queue, work = begun[0]
             num_left = budget.num_left
-            has_started = next(turns, None)
+            has_started = next(work, None)
             if has_started is None:
                 heappop(begun)
                 continue
@@ -160,7 +162,7 @@ class FairQueues:
                 # Every tenant with less usage has had all that it could take.
                 self._virtual_time = max(self._virtual_time, usage)
             usage += (num_left - budget.num_left) / queue.weight
-            heapreplace(begun, (usage, place, queue, turns))
+            heapreplace(begun, (usage, place, queue, work))
 
     def charge(self, num_tokens: dict[Sequence, int]) -> None:
         if len(self.by_usage) == 1:

@@ -11,7 +11,7 @@ from scheduler_service.batching.budget import CHUNKING, TokenBudget
 from scheduler_service.batching.cascade import CascadeFinder
 from scheduler_service.batching.conversations import ConversationLimits, Conversations
 from scheduler_service.batching.drafts import DraftLimits, DraftPolicy
-from scheduler_service.batching.fairness import Turns
+from scheduler_service.batching.fairness import TenantWork
 from scheduler_service.batching.pacer import Pacer
 from scheduler_service.batching.pipeline import MicroBatches, StepsInFlight
 from scheduler_service.batching.policies import CapacityPolicy
@@ -153,7 +153,7 @@ class Planner:
             preempt_lower_priorities(self.queues, self._policy, first, self._in_flight.last_number)
 
     def _fill_step(self) -> StepPlan:
-        """Gives every decode its token. Tenants then take turns at the rest, and at free room."""
+        """Gives every decode its token, and shares the rest by weighted fair queuing."""
         self._begin_step()
         tenants, allocator = self.queues.tenants, self._allocator
         deferred = []
@@ -168,13 +168,16 @@ class Planner:
 
         ready = [] if allocator.is_short_of_blocks else self._adapters.admissible(tenants.waiting())
         prefills, candidates = tenants.split(deferred), tenants.split(ready)
-        turns = (
-            (queue, self._turns(tenant, prefills.get(tenant, []), candidates.get(tenant, [])))
+        work = (
+            (
+                queue,
+                self._serve_tenant(tenant, prefills.get(tenant, []), candidates.get(tenant, [])),
+            )
             for queue in tenants.by_usage
             if (tenant := queue.tenant) in prefills
             or (tenant in candidates and self._admission.is_open)
         )
-        tenants.take_turns(turns, self._budget)
+        tenants.serve_by_usage(work, self._budget)
 
         self._budget.spend_rest()
         for chunk in self._budget.chunks:
@@ -214,7 +217,9 @@ class Planner:
             waiting and waiting[0].priority > prefill.priority
         )
 
-    def _turns(self, tenant: str, prefills: list[Sequence], candidates: list[Sequence]) -> Turns:
+    def _serve_tenant(
+        self, tenant: str, prefills: list[Sequence], candidates: list[Sequence]
+    ) -> TenantWork:
         """Serves one tenant's running prefills and waiting sequences, in order of priority."""
         top_priority = candidates[0].priority if candidates else 0.0
         overtaken = [sequence for sequence in prefills if sequence.priority < top_priority]
@@ -280,7 +285,7 @@ class Planner:
     def _finish_step(self, step: StepPlan) -> None:
         """Adds what depends on the step's rows, and counts the step as in flight."""
         if self._limits.min_shared_tokens:
-            step.shared_spans = self._cascades.find(step.scheduled_tokens)
+            step.cascade_spans = self._cascades.find(step.scheduled_tokens)
         for sequence, count in self.drafts.choose(step, self._limits.max_batch_tokens):
             self._add_drafts(step, sequence, count)
         for resource in self._resources:

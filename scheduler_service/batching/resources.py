@@ -3,7 +3,7 @@
 from collections import Counter
 
 from octavo_api.wire.columns import unpack_ints
-from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
+from octavo_api.wire.limits import VISION_PATCHES_PER_TOKEN
 from scheduler_service.batching.budget import Chunk, StepResource, TokenBudget
 from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import Sequence
@@ -93,7 +93,7 @@ class ImagePatches(StepResource):
         return bool(sequence.options and sequence.options.image_pieces)
 
     def begin_step(self, budget: TokenBudget) -> None:
-        self._max_patches = TOWER_PATCHES_PER_TOKEN * budget.max_prefill_tokens
+        self._max_patches = VISION_PATCHES_PER_TOKEN * budget.max_prefill_tokens
 
     def limit_chunk(self, chunk: Chunk, most: int) -> int:
         total = self._by_sequence.total()
@@ -109,7 +109,7 @@ class ImagePatches(StepResource):
     def finish_step(self, step: StepPlan) -> None:
         for sequence, num_patches in self._by_sequence.items():
             if num_patches:
-                step.encodings[sequence] = num_patches // TOWER_PATCHES_PER_TOKEN
+                step.encodings[sequence] = num_patches // VISION_PATCHES_PER_TOKEN
         self._by_sequence.clear()
 
 

@@ -17,7 +17,7 @@ class BlockAppends:
     copies: list[int] = field(default_factory=list)  # a source, its target, the next source...
 
 
-class SharedSpan(NamedTuple):
+class CascadeSpan(NamedTuple):
     """Positions whose KV is equal for some of a step's rows, which cascade attention reads once."""
 
     start: int
@@ -39,7 +39,7 @@ class StepPlan:
     scheduled_tokens: dict[Sequence, int] = field(default_factory=dict)  # in the rows' order
     drafts: dict[Sequence, int] = field(default_factory=dict)  # how many of those are drafts
     prefill_rows: list[Sequence] = field(default_factory=list)  # the other rows are decodes
-    shared_spans: list[SharedSpan] = field(default_factory=list)
+    cascade_spans: list[CascadeSpan] = field(default_factory=list)
     # This is the work of a text, audio or vision encoder, in tokens' worth.
     encodings: dict[Sequence, int] = field(default_factory=dict)
     # Recurrent state is copied from the first of each pair to the second: between slots and then

@@ -57,8 +57,8 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        gate = "on" if self.has_adapters else "off"
-        name = f"gate {gate}, {self.num_queued} queued, {self.num_blocks // 1000}k blocks"
+        adapters = "on" if self.has_adapters else "off"
+        name = f"adapters {adapters}, {self.num_queued} queued, {self.num_blocks // 1000}k blocks"
         return f"{name}, {self.num_tenants} tenants" if self.num_tenants > 1 else name
 
 
@@ -210,7 +210,7 @@ def measure(cases: list[Case]) -> list[Figure]:
     for bench in benches:
         bench.run(_WARM_UP_STEPS)
         bench.forget_times()
-    # A full collection would walk all the rigs, and charge whichever was running.
+    # A full collection would walk every case's objects, and charge the case that was running.
     gc.collect()
     gc.freeze()
     # In turns, so that a change in the machine's speed falls on all alike.

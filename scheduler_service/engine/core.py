@@ -190,7 +190,7 @@ class EngineCore:
         counters.num_encoder_tokens += sum(step.encodings.values())
         counters.num_new_tokens += sum([len(progress.token_ids) for progress in outputs])
         counters.peak_step_tokens = max(counters.peak_step_tokens, num_tokens)
-        counters.num_shared_tokens += sum(span.num_saved for span in step.shared_spans)
+        counters.num_shared_tokens += sum(span.num_saved for span in step.cascade_spans)
         counters.num_preemptions = self.planner.num_preemptions
         counters.busy_seconds += message.busy_seconds
         if message.HasField("memory"):

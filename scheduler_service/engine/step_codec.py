@@ -50,8 +50,8 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
             block_ids=pack_ints(appends.block_ids),
             copies=pack_ints(appends.copies),
         )
-    for start, end, rows in step.shared_spans:
-        message.shared_spans.add(start=start, end=end, rows=pack_ints(rows))
+    for start, end, rows in step.cascade_spans:
+        message.cascade_spans.add(start=start, end=end, rows=pack_ints(rows))
     return message
 
 

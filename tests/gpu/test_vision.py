@@ -23,7 +23,7 @@ MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24
 SIZES = {
     "idefics3": {
         "text": {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3},
-        "tower": {
+        "vision": {
             "hidden_size": 768,
             "num_attention_heads": 12,
             "image_size": 512,
@@ -33,7 +33,7 @@ SIZES = {
     },
     "qwen2_vl": {
         "text": {"hidden_size": 1536, "num_attention_heads": 12, "rope_parameters": MROPE},
-        "tower": {"embed_dim": 1280, "num_heads": 16, "patch_size": 14},
+        "vision": {"embed_dim": 1280, "num_heads": 16, "patch_size": 14},
         "max_tokens": 700,
     },
 }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo_kernels.attention.tiles import SharedSpan, TilePlanner
+from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
 from octavo_kernels.runtime.tensors import ScoreBias
 from tests.support.attention import paged_batch
 
@@ -83,7 +83,7 @@ def test_attention_matches_the_formula_in_a_pool_of_nan(
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "window"), [(16, 2, 64, 0), (3, 1, 24, 0), (2, 1, 16, 150)]
 )
-def test_shared_spans_change_no_result(
+def test_cascade_spans_change_no_result(
     kernels, reference, device, dtype, heads, kv_heads, head_dim, window
 ):
     """Two trees, one nested and wider than a tile, beside a prompt and a lone row."""
@@ -109,7 +109,7 @@ def test_a_window_reads_only_its_own_blocks_and_its_sinks(
     )
 
 
-def test_a_soft_cap_reaches_prompts_splits_and_shared_spans(kernels, reference, device, dtype):
+def test_a_soft_cap_reaches_prompts_splits_and_cascade_spans(kernels, reference, device, dtype):
     cache = torch.full((40, 2, 1, 16, 16), torch.nan, dtype=dtype, device=device)
     batch = paged_batch([(1, 70), (1, 200), (20, 90)], 2, cache, spans=[(0, 48, [0, 1])])
     check((kernels, reference), batch, cache, 2, soft_cap=0.7)
@@ -123,7 +123,7 @@ def test_tiles_planned_for_fewer_kv_heads(kernels, reference, device):
     )
 
 
-def test_a_long_shared_span_is_split(kernels, reference, device):
+def test_a_long_cascade_span_is_split(kernels, reference, device):
     cache = torch.full((80, 2, 1, 16, 16), torch.nan, device=device)
     batch = paged_batch([(1, 401), (1, 430)], 2, cache, spans=[(0, 400, [0, 1])])
     assert len(batch.tiles.shared.tiles) > 1
@@ -215,7 +215,7 @@ def test_shared_tiles_stay_within_a_graphs_capacity(device):
     random = np.random.default_rng(0)
     for num_rows in random.integers(2, 300, 200):
         groups = np.array_split(np.arange(num_rows, dtype=np.int32), random.integers(1, num_rows))
-        spans = [SharedSpan(0, int(2 ** random.uniform(4, 16)), rows) for rows in groups]
+        spans = [CascadeSpan(0, int(2 ** random.uniform(4, 16)), rows) for rows in groups]
         ones = np.ones(num_rows, np.int32)
         tiles = planner.plan(ones, ones << 17, spans)
         num_partials = tiles.shared[:, 1].sum()

@@ -63,7 +63,7 @@ def test_thin_matmul_keeps_tokens_apart_and_repeats(device, half, tokens):
 
 
 @pytest.mark.gpu
-def test_linear_compiles_nothing_after_a_rehearsal(device, half, monkeypatch):
+def test_linear_compiles_nothing_after_warm_up(device, half, monkeypatch):
     import triton
 
     from octavo_kernels.gemm.dense import linear
@@ -72,13 +72,13 @@ def test_linear_compiles_nothing_after_a_rehearsal(device, half, monkeypatch):
     shapes = [(outputs, 272) for outputs in (100, 4000, 6000, 20000)]
     weights = [torch.randn(shape, device=device, dtype=half) for shape in shapes]
 
-    def rehearse():
+    def warm_up():
         for tokens in MATVEC_TOKEN_COUNTS:
             for weight in weights:
                 linear(weight[:tokens], weight, None, None)
 
-    precompile(rehearse, device)
-    rehearse()
+    precompile(warm_up, device)
+    warm_up()
     compiles = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
     for tokens in range(THIN_TOKEN_COUNTS[-1] + 2):

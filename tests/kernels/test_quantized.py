@@ -254,12 +254,12 @@ def test_large_matmuls_replay_and_compile_nothing_late(
     matrix, x = make_matrix(codes, half), torch.randn(2500, 4096, device=device, dtype=half)
     bias = torch.randn(outputs).to(x)
 
-    def rehearse():
+    def warm_up():
         for tokens in (len(x), *MATVEC_TOKEN_COUNTS):
             matrix.matmul(x[:tokens], bias, None)
 
-    precompile(rehearse, device)
-    rehearse()
+    precompile(warm_up, device)
+    warm_up()
     compiles = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
     for tokens in (1, 2, 15, 17, 48, 65, 128, 129, 256, 257, 1001, 2049):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from octavo_kernels.attention.tiles import SharedSpan, TilePlanner
+from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
 from octavo_kernels.runtime.tensors import (
     PADDING,
     TILE_WORDS,
@@ -39,7 +39,7 @@ def paged_batch(
     table = torch.zeros(len(rows), 1 << max(max(counts) - 1, 63).bit_length(), dtype=torch.int32)
     for slot, own in zip(slots, blocks.split(counts), strict=True):
         table[slot, : len(own)] = own
-    spans = [SharedSpan(start, end, np.array(members, np.int32)) for start, end, members in spans]
+    spans = [CascadeSpan(start, end, np.array(members, np.int32)) for start, end, members in spans]
     for start, end, members in spans:
         columns = slice(start // tokens_per_block, end // tokens_per_block)
         table[slots[members], columns] = table[slots[members[0]], columns].clone()

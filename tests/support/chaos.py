@@ -184,8 +184,11 @@ class Load:
         prompt, options = self._requests[index]
         while not self._is_over.is_set():
             try:
-                async with asyncio.timeout(120), aclosing(sender.stream(prompt, **options)) as news:
-                    answer = _essence(Completion.join([piece async for piece in news]))
+                async with (
+                    asyncio.timeout(120),
+                    aclosing(sender.stream(prompt, **options)) as pieces,
+                ):
+                    answer = _essence(Completion.join([piece async for piece in pieces]))
             except (OctavoError, TimeoutError) as error:
                 answer = error
             if answer != self._expected[index]:

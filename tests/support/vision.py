@@ -42,7 +42,7 @@ _TEXT = {
     "pad_token_id": None,
 }
 _MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-_QWEN_TOWER = {"depth": 2, "embed_dim": 32, "num_heads": 2, "mlp_ratio": 2, "patch_size": 4}
+_QWEN_VISION = {"depth": 2, "embed_dim": 32, "num_heads": 2, "mlp_ratio": 2, "patch_size": 4}
 # A tile's side is not whole patches, as in the 2B model.
 _SIGLIP = {
     "hidden_size": 32,
@@ -55,7 +55,7 @@ _SIGLIP = {
 
 
 def picture(width, height, seed=0):
-    """Smooth, with detail at every scale that a tower sees."""
+    """Smooth, with detail at every scale that a vision encoder sees."""
     coarse = np.random.default_rng(seed).integers(256, size=(7, 7, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
@@ -98,26 +98,26 @@ def _tokenizer(image_text):
     )
 
 
-def tiny_vision_model(model_type, text=None, tower=None, scale=0.2, **values):
-    """`text` and `tower` override those parts of the config."""
+def tiny_vision_model(model_type, text=None, vision=None, scale=0.2, **values):
+    """`text` and `vision` override those parts of the config."""
     text = _TEXT | (text or {})
     if model_type == "qwen2_vl":
         text = {"rope_parameters": dict(_MROPE)} | text
-        tower = _QWEN_TOWER | {"hidden_size": text["hidden_size"]} | (tower or {})
+        vision = _QWEN_VISION | {"hidden_size": text["hidden_size"]} | (vision or {})
         values |= {"vision_start_token_id": 1, "vision_end_token_id": 2, "video_token_id": 319}
-        bounds = {"shortest_edge": 4 * (2 * tower["patch_size"]) ** 2}
-        bounds["longest_edge"] = values.pop("max_tokens", 100) * (2 * tower["patch_size"]) ** 2
-        images = Qwen2VLImageProcessorPil(size=bounds, patch_size=tower["patch_size"])
+        bounds = {"shortest_edge": 4 * (2 * vision["patch_size"]) ** 2}
+        bounds["longest_edge"] = values.pop("max_tokens", 100) * (2 * vision["patch_size"]) ** 2
+        images = Qwen2VLImageProcessorPil(size=bounds, patch_size=vision["patch_size"])
         tokenizer = _tokenizer("<start><image><stop>")
     else:
-        text, tower = text | {"model_type": "llama"}, _SIGLIP | (tower or {})
-        side = tower["image_size"]
+        text, vision = text | {"model_type": "llama"}, _SIGLIP | (vision or {})
+        side = vision["image_size"]
         images = Idefics3ImageProcessorPil(
             size={"longest_edge": 3 * side}, max_image_size={"longest_edge": side}
         )
         values["pad_token_id"], tokenizer = 2, _tokenizer("<image>")
     config = AutoConfig.for_model(
-        model_type, text_config=text, vision_config=tower, image_token_id=IMAGE_ID, **values
+        model_type, text_config=text, vision_config=vision, image_token_id=IMAGE_ID, **values
     )
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config).eval()
@@ -147,9 +147,9 @@ class Reference:
         return folder
 
     def with_model(self, model):
-        twin = Reference(model, self.tokenizer, self.images)
-        twin._inputs = self._inputs
-        return twin
+        other = Reference(model, self.tokenizer, self.images)
+        other._inputs = self._inputs
+        return other
 
     def read(self, messages):
         """The prompt's ids."""
@@ -190,7 +190,7 @@ class Reference:
 
     @torch.inference_mode()
     def own_inputs(self, messages):
-        """Qwen2-VL's ids, and the options of a caller who runs its tower and makes its RoPE."""
+        """Returns Qwen2-VL's ids, and the options of a caller with its own embeddings and RoPE."""
         ids = torch.tensor([self.read(messages)])
         inputs, inner = self.inputs_for(ids), self.model.model
         pixels = inputs.pop("pixel_values")

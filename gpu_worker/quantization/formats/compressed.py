@@ -23,7 +23,7 @@ _GROUP_KEYS = {"targets", "weights", "input_activations", "format"}
 _ARGUMENT_KEYS = {
     *("type", "num_bits", "symmetric", "strategy", "group_size", "block_structure", "dynamic"),
     "actorder",
-    # These only steered the calibration, or show in the tensors themselves.
+    # These only affected the calibration, or show in the tensors themselves.
     *("observer", "observer_kwargs", "scale_dtype", "zp_dtype"),
 }
 

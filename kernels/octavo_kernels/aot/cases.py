@@ -27,7 +27,7 @@ from octavo_kernels import (
     speculation,
 )
 from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
-from octavo_kernels.attention.tiles import SharedSpan, TilePlanner
+from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.mla.tiles import allocate_scratch, can_expand
@@ -170,7 +170,7 @@ def _mixed_batch(
     """Returns a step of some decodes and one prompt's chunk, and its number of tokens."""
     query_lens = np.array([*[1] * num_decodes, 2048], np.int32)
     context_lens = np.array([_CONTEXT_TOKENS, *[2304] * num_decodes], np.int32)
-    spans = [SharedSpan(0, 2048, np.arange(num_decodes, dtype=np.int32))] if is_shared else []
+    spans = [CascadeSpan(0, 2048, np.arange(num_decodes, dtype=np.int32))] if is_shared else []
     host, num_rows = planner.plan(query_lens, context_lens, spans), len(query_lens)
     shared = None
     if spans:

@@ -15,7 +15,7 @@ _HEADS_PER_PROGRAM = 16
 def _rope_kv_kernel(
     qkv_ptr: tl.tensor,
     positions_ptr: tl.tensor,
-    kv_places_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     floats_ptr: tl.tensor,  # the cache again, if it is quantised
     cos_sin_ptr: tl.tensor,
@@ -55,7 +55,7 @@ def _rope_kv_kernel(
     is_value = heads >= HEADS + KV_HEADS
 
     await_inputs()
-    place = tl.load(kv_places_ptr + token)
+    place = tl.load(slot_mapping_ptr + token)
     head_ptrs = qkv_ptr + (token * ALL_HEADS + heads) * HEAD_DIM + dims
     low = tl.load(head_ptrs, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(head_ptrs + gap, mask=inside, other=0.0).to(tl.float32)
@@ -107,7 +107,7 @@ def _rope_kv_kernel(
 def rope_and_write_kv(
     qkv: Tensor,
     positions: Tensor,
-    kv_places: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,
     cos_sin: Tensor | None,
     head_norm: HeadNorm | None,
@@ -118,7 +118,7 @@ def rope_and_write_kv(
     _rope_kv_kernel[(num_tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
         qkv,
         positions,
-        kv_places,
+        slot_mapping,
         cache,
         as_floats(cache),
         cos_sin,

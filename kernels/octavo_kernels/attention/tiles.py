@@ -71,7 +71,7 @@ def decode_shape_for_codes(plain: TileShape, num_rows: int) -> TileShape:
     return TileShape(plain.query_rows, *((64, 2, 2) if num_rows <= 4 else (32, 1, 3)))
 
 
-class SharedSpan(NamedTuple):
+class CascadeSpan(NamedTuple):
     """Positions whose KV is equal for some one-query rows. A row's spans run on from 0."""
 
     start: int
@@ -111,7 +111,7 @@ class TilePlanner:
         num_sms = count_sms(device)
         # A step has at most this many decode tiles beyond one for each row.
         self.max_splits = min(max(num_sms * _DECODE_PROGRAMS_PER_SM // num_kv_heads, 4), MAX_SPLITS)
-        # Shared spans are cut until this many tiles of equal work fill the GPU once.
+        # Cascade spans are cut until this many tiles of equal work fill the GPU once.
         self._shared_wave = max(num_sms * SHARED_PROGRAMS_PER_SM // num_kv_heads, 2)
 
     def max_shared_partials(self, num_members: int) -> int:
@@ -122,7 +122,7 @@ class TilePlanner:
         self,
         query_lens: Ints,
         context_lens: Ints,
-        spans: Sequence[SharedSpan] = (),
+        spans: Sequence[CascadeSpan] = (),
         trees: Ints | None = None,
     ) -> HostTiles:
         """`trees` is for a batch with branches: equal for a tree's rows, which lie together."""
@@ -169,7 +169,7 @@ class TilePlanner:
         sizes[firsts] = np.diff(firsts, append=len(trees))
         return sizes, np.maximum.reduceat(lengths, firsts).repeat(sizes[firsts])
 
-    def _cut_spans(self, spans: Sequence[SharedSpan]) -> list[range]:
+    def _cut_spans(self, spans: Sequence[CascadeSpan]) -> list[range]:
         """Where each span's splits start."""
         size, keys = self._members_per_tile, self._keys_per_tile
         work = sum(-(-len(rows) // size) * (end - start) for start, end, rows in spans)
@@ -177,7 +177,7 @@ class TilePlanner:
         return [range(start, end, split_tokens) for start, end, _ in spans]
 
     def _by_span(
-        self, spans: Sequence[SharedSpan], span_cuts: list[range], next_partials: Ints
+        self, spans: Sequence[CascadeSpan], span_cuts: list[range], next_partials: Ints
     ) -> tuple[Ints, Ints]:
         tiles: list[tuple[int, ...]] = []
         members = [np.empty((0, 2), np.int32)]

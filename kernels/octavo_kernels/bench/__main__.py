@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from octavo_kernels.bench.attention import attention_cases
+from octavo_kernels.bench.case import SMALL, STANDARD, Case, Setup
 from octavo_kernels.bench.ceilings import Ceilings, measure_ceilings
 from octavo_kernels.bench.layers import elementwise_cases, matmul_cases
 from octavo_kernels.bench.lora import lora_cases
-from octavo_kernels.bench.rig import SMALL, STANDARD, Case, Rig
 from octavo_kernels.bench.sampling import sampling_cases
 from octavo_kernels.bench.timing import seconds_per_call
 
@@ -32,12 +32,12 @@ class Figure:
     ceiling_share: float
 
 
-def _make_rig(name: str) -> Rig:
+def _make_setup(name: str) -> Setup:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         device = torch.device("cpu")
-        return Rig(SMALL, torch.float32, device)
+        return Setup(SMALL, torch.float32, device)
     index = int(name.partition(":")[2] or 0)
     if index >= (count := torch.cuda.device_count()):
         sys.exit(f"error: there is no GPU {index}: PyTorch sees {count} GPUs. Check --device.")
@@ -47,20 +47,20 @@ def _make_rig(name: str) -> Rig:
     torch.cuda.set_stream(torch.cuda.Stream())
     has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
     dtype = torch.bfloat16 if has_bfloat16 else torch.float16
-    return Rig(STANDARD, dtype, device)
+    return Setup(STANDARD, dtype, device)
 
 
-def _choose(rig: Rig, texts: list[str]) -> list[Case]:
-    cases = [case for family in _FAMILIES for case in family(rig)]
+def _choose(setup: Setup, texts: list[str]) -> list[Case]:
+    cases = [case for family in _FAMILIES for case in family(setup)]
     for text in texts:
         if not any(text.lower() in case.name.lower() for case in cases):
             sys.exit(f"error: --only {text!r} is in no row's name, such as {cases[0].name!r}")
     return [case for case in cases if any(t.lower() in case.name.lower() for t in texts or [""])]
 
 
-def _measure(case: Case, rig: Rig, ceilings: Ceilings) -> Figure:
+def _measure(case: Case, setup: Setup, ceilings: Ceilings) -> Figure:
     work = case.build()
-    seconds = seconds_per_call(work, rig.device)
+    seconds = seconds_per_call(work, setup.device)
     least, ceiling = ceilings.bound(work, case.is_prefill)
     return Figure(
         kernel=case.name,
@@ -74,9 +74,9 @@ def _measure(case: Case, rig: Rig, ceilings: Ceilings) -> Figure:
     )
 
 
-def _print(rig: Rig, ceilings: Ceilings, figures: list[Figure], as_json: bool) -> None:
-    card = torch.cuda.get_device_name(rig.device) if rig.device.type == "cuda" else "CPU"
-    model = f"{rig.sizes.name} in {str(rig.dtype).removeprefix('torch.')}"
+def _print(setup: Setup, ceilings: Ceilings, figures: list[Figure], as_json: bool) -> None:
+    card = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "CPU"
+    model = f"{setup.sizes.name} in {str(setup.dtype).removeprefix('torch.')}"
     if as_json:
         rows = [asdict(figure) for figure in figures]
         report = {"device": card, "model": model, "ceilings": asdict(ceilings), "kernels": rows}
@@ -109,16 +109,16 @@ def main() -> None:
     parser.add_argument("--only", action="append", default=[])
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    rig = _make_rig(arguments.device)
-    cases = _choose(rig, arguments.only)
-    ceilings = measure_ceilings(rig)
+    setup = _make_setup(arguments.device)
+    cases = _choose(setup, arguments.only)
+    ceilings = measure_ceilings(setup)
     figures = []
     try:
         for case in cases:
-            figures.append(_measure(case, rig, ceilings))
+            figures.append(_measure(case, setup, ceilings))
     finally:
         # An interrupted or failed run still gives the figures that it has.
-        _print(rig, ceilings, figures, arguments.json)
+        _print(setup, ceilings, figures, arguments.json)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo_kernels.attention import bind_attention
-from octavo_kernels.attention.tiles import Ints, SharedSpan, TilePlanner
-from octavo_kernels.bench.rig import TOKENS_PER_BLOCK, Call, Case, Rig, Sizes, Work
+from octavo_kernels.attention.tiles import CascadeSpan, Ints, TilePlanner
+from octavo_kernels.bench.case import TOKENS_PER_BLOCK, Call, Case, Setup, Sizes, Work
 from octavo_kernels.runtime.tensors import AttentionBatch, AttentionTiles, SharedTiles
 
 _NUM_GROUPS = 8
@@ -20,13 +20,13 @@ class Row(NamedTuple):
     num_context_tokens: int
 
 
-def attention_cases(rig: Rig) -> list[Case]:
-    sizes = rig.sizes
+def attention_cases(setup: Setup) -> list[Case]:
+    sizes = setup.sizes
     count, short = sizes.num_rows, sizes.short_tokens
     chat, long = sizes.chat_tokens, sizes.long_tokens
 
     def case(name: str, rows: list[Row], prefix_tokens: int = 0, is_shared: bool = False) -> Case:
-        build = partial(_attention, rig, rows, prefix_tokens, is_shared)
+        build = partial(_attention, setup, rows, prefix_tokens, is_shared)
         return Case(f"attention {name}", build, sizes.num_layers, rows[0].num_queries > 1)
 
     num_short = count - _NUM_LONG_ROWS
@@ -51,35 +51,35 @@ def attention_flops(sizes: Sizes, rows: list[Row]) -> int:
     return 4 * num_pairs * sizes.num_heads * sizes.head_dim
 
 
-def _attention(rig: Rig, rows: list[Row], prefix_tokens: int, is_shared: bool) -> Work:
+def _attention(setup: Setup, rows: list[Row], prefix_tokens: int, is_shared: bool) -> Work:
     """With `prefix_tokens`, row i starts with the blocks of prefix i mod the number of groups."""
-    sizes = rig.sizes
+    sizes = setup.sizes
     query_lens, context_lens = np.array(rows, np.int32).T
     table = _block_table(context_lens, prefix_tokens)
     spans = [
-        SharedSpan(0, prefix_tokens, np.arange(group, len(rows), _NUM_GROUPS, dtype=np.int32))
+        CascadeSpan(0, prefix_tokens, np.arange(group, len(rows), _NUM_GROUPS, dtype=np.int32))
         for group in range(_NUM_GROUPS if is_shared else 0)
     ]
     batch = AttentionBatch(
-        slots=rig.ints(np.arange(len(rows))),
-        query_starts=rig.ints([0, *query_lens.cumsum()]),
-        context_lens=rig.ints(context_lens),
-        block_ids=rig.ints(table),
-        tiles=_tiles(rig, query_lens, context_lens, spans),
+        slots=setup.ints(np.arange(len(rows))),
+        query_starts=setup.ints([0, *query_lens.cumsum()]),
+        context_lens=setup.ints(context_lens),
+        block_ids=setup.ints(table),
+        tiles=_tiles(setup, query_lens, context_lens, spans),
         window_tokens=0,
     )
     attend = bind_attention(batch)
     num_tokens = int(query_lens.sum())
 
     def calls() -> Iterator[Call]:
-        for cache in rig.kv_layers(int(table.max()) + 1):
-            heads = rig.random(num_tokens, sizes.qkv).view(num_tokens, -1, sizes.head_dim)
+        for cache in setup.kv_layers(int(table.max()) + 1):
+            heads = setup.random(num_tokens, sizes.qkv).view(num_tokens, -1, sizes.head_dim)
             yield partial(attend, heads[:, : sizes.num_heads], cache, sizes.head_dim**-0.5)
 
     # A prefix counts once, whether or not the kernel reads it once.
     num_keys = int(context_lens.sum()) - (len(rows) - _NUM_GROUPS) * prefix_tokens
     num_vectors = 2 * (num_keys * sizes.num_kv_heads + num_tokens * sizes.num_heads)
-    num_bytes = num_vectors * sizes.head_dim * rig.dtype.itemsize
+    num_bytes = num_vectors * sizes.head_dim * setup.dtype.itemsize
     return Work(calls(), num_bytes, attention_flops(sizes, rows))
 
 
@@ -98,20 +98,20 @@ def _block_table(context_lens: Ints, prefix_tokens: int) -> Ints:
 
 
 def _tiles(
-    rig: Rig, query_lens: Ints, context_lens: Ints, spans: list[SharedSpan]
+    setup: Setup, query_lens: Ints, context_lens: Ints, spans: list[CascadeSpan]
 ) -> AttentionTiles:
-    sizes = rig.sizes
+    sizes = setup.sizes
     planner = TilePlanner(
-        sizes.num_heads, sizes.num_kv_heads, sizes.head_dim, rig.dtype, rig.device
+        sizes.num_heads, sizes.num_kv_heads, sizes.head_dim, setup.dtype, setup.device
     )
     host = planner.plan(query_lens, context_lens, spans)
     shared = None
     if spans:
         shared = SharedTiles(
-            num_tiles=rig.ints([len(host.shared)]),
-            tiles=rig.ints(host.shared),
-            members=rig.ints(host.members),
+            num_tiles=setup.ints([len(host.shared)]),
+            tiles=setup.ints(host.shared),
+            members=setup.ints(host.members),
             max_partials=int(host.shared[:, 1].sum()),
         )
-    prefill, decode, merges = map(rig.ints, (host.prefill, host.decode, host.merges))
+    prefill, decode, merges = map(setup.ints, (host.prefill, host.decode, host.merges))
     return AttentionTiles(prefill, decode, merges, shared, planner.queries_per_tile)

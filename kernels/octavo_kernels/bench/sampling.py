@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from octavo_kernels.bench.rig import Call, Case, Rig, Work
+from octavo_kernels.bench.case import Call, Case, Setup, Work
 from octavo_kernels.runtime.tensors import SamplingTables
 from octavo_kernels.sampling import find_thresholds, sample
 
@@ -20,27 +20,27 @@ _KINDS = {
 _LOGIT_STD = 2.0
 
 
-def sampling_cases(rig: Rig) -> list[Case]:
+def sampling_cases(setup: Setup) -> list[Case]:
     return [
-        Case(f"sampling {name}, rows={num_rows}", partial(_sampling, rig, num_rows, *config), 1)
+        Case(f"sampling {name}, rows={num_rows}", partial(_sampling, setup, num_rows, *config), 1)
         for name, config in _KINDS.items()
-        for num_rows in (1, rig.sizes.num_rows)
+        for num_rows in (1, setup.sizes.num_rows)
     ]
 
 
-def _sampling(rig: Rig, num_rows: int, temperature: float, top_k: int, top_p: float) -> Work:
+def _sampling(setup: Setup, num_rows: int, temperature: float, top_k: int, top_p: float) -> Work:
     def floats(value: float) -> Tensor:
-        return torch.full((num_rows,), value, dtype=torch.float32, device=rig.device)
+        return torch.full((num_rows,), value, dtype=torch.float32, device=setup.device)
 
     tables = SamplingTables(
         temperature=floats(temperature),
-        top_k=rig.ints([top_k] * num_rows),
+        top_k=setup.ints([top_k] * num_rows),
         top_p=floats(top_p),
         min_p=floats(0.0),
-        seed=rig.ints(np.arange(2 * num_rows).reshape(num_rows, 2)),
-        num_valid_ids=rig.ints([rig.sizes.vocab]),
+        seed=setup.ints(np.arange(2 * num_rows).reshape(num_rows, 2)),
+        num_valid_ids=setup.ints([setup.sizes.vocab]),
     )
-    slots, positions = rig.ints(np.arange(num_rows)), rig.ints([1] * num_rows)
+    slots, positions = setup.ints(np.arange(num_rows)), setup.ints([1] * num_rows)
 
     def run(logits: Tensor) -> tuple[Tensor, Tensor]:
         thresholds = find_thresholds(logits, slots, tables)
@@ -48,6 +48,6 @@ def _sampling(rig: Rig, num_rows: int, temperature: float, top_k: int, top_p: fl
 
     def calls() -> Iterator[Call]:
         while True:
-            yield partial(run, rig.random(num_rows, rig.sizes.vocab, std=_LOGIT_STD))
+            yield partial(run, setup.random(num_rows, setup.sizes.vocab, std=_LOGIT_STD))
 
-    return Work(calls(), num_rows * rig.sizes.vocab * rig.dtype.itemsize)
+    return Work(calls(), num_rows * setup.sizes.vocab * setup.dtype.itemsize)

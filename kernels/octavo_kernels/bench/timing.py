@@ -6,7 +6,7 @@ from itertools import islice
 
 import torch
 
-from octavo_kernels.bench.rig import Call, Work
+from octavo_kernels.bench.case import Call, Work
 
 _L2_SIZES_PER_GRAPH = 16
 _L2_SIZES_PER_FLUSH = 8

@@ -84,7 +84,7 @@ def _write_latent_kernel(
     weight_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
-    kv_places_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     eps: float,
     BLOCK_STRIDE: tl.constexpr,
@@ -98,7 +98,7 @@ def _write_latent_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     await_inputs()
-    place = tl.load(kv_places_ptr + token)
+    place = tl.load(slot_mapping_ptr + token)
     if place < 0:
         return
     x_ptr = compressed_ptr + token * (LATENT + ROTARY)
@@ -125,7 +125,7 @@ def _write_index_key_kernel(
     bias_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
-    kv_places_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     eps: float,
     BLOCK_STRIDE: tl.constexpr,
@@ -137,7 +137,7 @@ def _write_index_key_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     await_inputs()
-    place = tl.load(kv_places_ptr + token)
+    place = tl.load(slot_mapping_ptr + token)
     if place < 0:
         return
     dims = tl.arange(0, TILE_DIM)
@@ -190,7 +190,7 @@ def write_latent(
     positions: Tensor,
     cos_sin: Tensor,
     is_interleaved: bool,
-    kv_places: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,
 ) -> None:
     sizes = (len(norm_weight), cos_sin.shape[1])
@@ -199,7 +199,7 @@ def write_latent(
         norm_weight,
         positions,
         cos_sin,
-        kv_places,
+        slot_mapping,
         cache,
         eps,
         *paging(cache),
@@ -218,7 +218,7 @@ def write_index_key(
     eps: float,
     positions: Tensor,
     cos_sin: Tensor,
-    kv_places: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,
 ) -> None:
     num_tokens, width = keys.shape
@@ -228,7 +228,7 @@ def write_index_key(
         norm_bias,
         positions,
         cos_sin,
-        kv_places,
+        slot_mapping,
         cache,
         eps,
         *paging(cache),

@@ -131,7 +131,7 @@ class AttentionBatch:
     A draft's context is the known tokens and then its own branch.
 
     If it is not causal, each query sees its row's whole context, which may be another sequence's
-    tokens, and there is no window, tree or shared span.
+    tokens, and there is no window, tree or cascade span.
     """
 
     slots: Tensor  # [rows]
@@ -147,7 +147,7 @@ class AttentionBatch:
 
 @dataclass(frozen=True)
 class ScoreBias:
-    """Added to the scaled scores, in a batch that has no window, tree or shared span."""
+    """Added to the scaled scores, in a batch that has no window, tree or cascade span."""
 
     # float32. Relative, [heads, 2 n - 1] for contexts of up to n, with a key that lies d places
     # after its query at n - 1 + d. Otherwise [tokens, keys], for all heads.

@@ -828,7 +828,7 @@ class BlockAppends(_message.Message):
 Global___BlockAppends: _TypeAlias = BlockAppends  # noqa: Y015
 
 @_typing.final
-class SharedSpan(_message.Message):
+class CascadeSpan(_message.Message):
     """Positions whose KV is equal for several decode rows. Cascade attention reads them once for
     all of those rows.
     """
@@ -857,7 +857,7 @@ class SharedSpan(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SharedSpan: _TypeAlias = SharedSpan  # noqa: Y015
+Global___CascadeSpan: _TypeAlias = CascadeSpan  # noqa: Y015
 
 @_typing.final
 class Transfer(_message.Message):
@@ -1151,7 +1151,7 @@ class StepRequest(_message.Message):
     BLOCK_APPENDS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
-    SHARED_SPANS_FIELD_NUMBER: _builtins.int
+    CASCADE_SPANS_FIELD_NUMBER: _builtins.int
     RELEASED_ATTACHMENTS_FIELD_NUMBER: _builtins.int
     TRANSFERS_FIELD_NUMBER: _builtins.int
     AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
@@ -1193,7 +1193,7 @@ class StepRequest(_message.Message):
         """One entry for each cache group, other than that of state snapshots."""
 
     @_builtins.property
-    def shared_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedSpan]:
+    def cascade_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___CascadeSpan]:
         """The spans for cascade attention. A row is in at most 3."""
 
     @_builtins.property
@@ -1217,7 +1217,7 @@ class StepRequest(_message.Message):
         block_appends: _abc.Iterable[Global___BlockAppends] | None = ...,
         slots: _builtins.bytes = ...,
         num_tokens: _builtins.bytes = ...,
-        shared_spans: _abc.Iterable[Global___SharedSpan] | None = ...,
+        cascade_spans: _abc.Iterable[Global___CascadeSpan] | None = ...,
         released_attachments: _abc.Iterable[_builtins.int] | None = ...,
         transfers: _abc.Iterable[Global___Transfer] | None = ...,
         after_transfer: _builtins.int = ...,
@@ -1229,7 +1229,7 @@ class StepRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "shared_spans", b"shared_spans", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers", "wanted_host_blocks", b"wanted_host_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "cascade_spans", b"cascade_spans", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers", "wanted_host_blocks", b"wanted_host_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

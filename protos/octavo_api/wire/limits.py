@@ -15,4 +15,4 @@ KV_EVENT_FORMAT_VERSION = 1
 # This limits one sequence in one step. With its newest token, the drafts make a tree of 128 nodes.
 MAX_DRAFT_TOKENS = 127
 # A step's vision encoder reads this many patches for each prompt token that the step may hold.
-TOWER_PATCHES_PER_TOKEN = 4
+VISION_PATCHES_PER_TOKEN = 4

@@ -9,7 +9,7 @@ from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import NO_ADAPTER, HostRows
 from gpu_worker.batch.shapes import StepShape, graph_shapes, largest_shape
 from gpu_worker.batch.step_buffer import StepBuffer
-from octavo_kernels.attention.tiles import SharedSpan
+from octavo_kernels.attention.tiles import CascadeSpan
 from octavo_kernels.runtime.tensors import PADDING
 
 CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ def random_rows(seed, num_prefills, has_cascade):
     query_lens[:num_prefills] = generator.integers(2, 19, num_prefills)
     context_lens = generator.integers(200, 4096, len(query_lens)).astype(np.int32)
     slots = np.arange(len(query_lens), dtype=np.int32)
-    spans = [SharedSpan(0, 160, slots[num_prefills:])] if has_cascade else []
+    spans = [CascadeSpan(0, 160, slots[num_prefills:])] if has_cascade else []
     return HostRows(slots, query_lens, context_lens, slots * 0 + NO_ADAPTER, slots * 0, spans)
 
 
@@ -52,6 +52,6 @@ def test_a_small_step_leaves_none_of_a_larger_ones_work_in_the_buffer(backend):
     assert metadata.shared.num_tiles == 0 and (metadata.decode == PADDING).all()
     for rows in (random_rows(0, 12, True), random_rows(1, 0, False)):
         buffer.write(largest.tokens, largest.rows, rows, backend.plan(rows, False).sections)
-        assert (metadata.shared.num_tiles > 0) == bool(rows.shared_spans)
+        assert (metadata.shared.num_tiles > 0) == bool(rows.cascade_spans)
         planned = torch.cat((metadata.prefill[:, 0], metadata.decode[:, 0]))
         assert set(planned.tolist()) == {PADDING, *rows.slots.tolist()}

@@ -15,7 +15,7 @@ from octavo.client.request import build_request
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.wire.limits import TOWER_PATCHES_PER_TOKEN
+from octavo_api.wire.limits import VISION_PATCHES_PER_TOKEN
 from scheduler_service.admission.engine_request import make_engine_request
 from scheduler_service.admission.prompts import read_prompts
 from scheduler_service.routing.dispatcher import Dispatcher
@@ -41,7 +41,7 @@ def saved(request, tmp_path_factory):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The pieces of each pass of a tower."""
+    """The pieces of each pass of a vision encoder."""
     seen, run = [], VisionEncoder.__call__
     monkeypatch.setattr(VisionEncoder, "__call__", lambda own, it: seen.append(it) or run(own, it))
     return seen
@@ -58,7 +58,7 @@ def assert_all_match(reference, engine, chats=CHATS, **options):
     return completions
 
 
-def test_a_batch_shares_a_pass_of_the_tower(saved, passes):
+def test_a_batch_shares_a_pass_of_the_vision_encoder(saved, passes):
     reference, folder = saved
     assert_all_match(reference, start(folder, max_batch_tokens=2048))
     assert len(passes) == 1
@@ -80,7 +80,7 @@ def test_chunks_run_each_piece_once_within_the_budget(saved, passes, policy):
     pieces = [piece for own in passes for piece in own]
     assert len(set(pieces)) == len(pieces) >= 6
     assert sum(piece.last_embeddings is None for piece in pieces) >= 2
-    assert all(len(own) < 2 or sum(own) <= 23 * TOWER_PATCHES_PER_TOKEN for own in by_step)
+    assert all(len(own) < 2 or sum(own) <= 23 * VISION_PATCHES_PER_TOKEN for own in by_step)
 
 
 def test_under_preemption(saved):
@@ -152,7 +152,7 @@ def test_with_drafts(saved):
     assert engine.planner.drafts.num_verified > 0
 
 
-def test_quantised_and_streamed_weights_leave_the_tower_alone(saved):
+def test_quantised_and_streamed_weights_leave_the_vision_encoder_alone(saved):
     reference, folder = saved
     assert_all_match(reference, start(folder, gpu_weights_percent=0.5), CHATS[:1])
     engine = start(folder, quantization="int8", kv_dtype="int8")

@@ -234,7 +234,7 @@ def test_a_coalesced_piece_counts_as_one_gap(plain_server, monkeypatch):
 
 def test_the_planner_is_timed_with_a_full_batch_and_a_full_pool():
     rows = figures("planner", "--only", "on, 500 queued, 50k")
-    assert [row["case"] for row in rows] == ["gate on, 500 queued, 50k blocks"]
+    assert [row["case"] for row in rows] == ["adapters on, 500 queued, 50k blocks"]
     assert rows[0]["num_rows"] > 240
     assert rows[0]["num_cached_blocks"] > 49_000
     assert rows[0]["step_us"] > 0

@@ -39,7 +39,7 @@ MROPE = {"mrope_rotary_cos_sin": np.ones((8, 8, 2)), "mrope_position_deltas": 0}
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    """Over four ranks, of which two have the tower."""
+    """Over four ranks, of which two have the vision encoder."""
     reference = tiny_vision_model("qwen2_vl")
     folder = reference.save(tmp_path_factory.mktemp("qwen"))
     flags = ("--kv-blocks", 64, "--max-batch-tokens", 32, "--tp", 2, "--pp", 2)
@@ -68,7 +68,7 @@ def test_images_in_each_form_and_their_tokens(qwen):
         assert ids == qwen.reference.read(ASKED)
 
 
-def test_a_callers_own_tower(qwen):
+def test_a_callers_own_vision_encoder(qwen):
     ids, options = qwen.reference.own_inputs(ASKED)
     parity.assert_greedy_match(qwen.reference, ids, qwen.client.generate(ids, **OPTIONS | options))
 
@@ -80,9 +80,9 @@ def test_an_adapter_changes_the_language_model_only(qwen, tmp_path):
     completion = qwen.client.generate(ASKED, adapter="text", **OPTIONS)
     qwen.reference.with_model(adapted.base_model.model).assert_match(ASKED, completion)
     assert completion.token_ids != qwen.client.generate(ASKED, **OPTIONS).token_ids
-    save_peft(tmp_path / "tower", model, target_modules=["qkv"])
+    save_peft(tmp_path / "vision", model, target_modules=["qkv"])
     with pytest.raises(OctavoError, match="no such module"):
-        qwen.client.add_adapter("tower", tmp_path / "tower")
+        qwen.client.add_adapter("vision", tmp_path / "vision")
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ class FakeWorker:
         rows = [self._slots[slot] for slot in slots]
         if self._states is not None:
             self._read_states(step, message, slots)
-        for span in message.shared_spans:
+        for span in message.cascade_spans:
             members = [rows[row] for row in _ints(span.rows)]
             assert all(row.num_computed >= span.end for row in members), "a span is unwritten"
             keys = {tuple(self._read(step, row)[span.start : span.end]) for row in members}

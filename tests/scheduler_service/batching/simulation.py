@@ -78,7 +78,7 @@ class Simulation:
         shares=None,
         **limits,
     ):
-        """The real worker's ledger checks each step too."""
+        """The real worker's persistent batch checks each step too."""
         drafts = DraftLimits(9 * has_drafts, min(max_batch_tokens, 128), is_adaptive=seed % 3 == 0)
         self.limits = PlannerLimits(
             max_batch_size, max_batch_tokens, depth, min_shared_tokens=1, drafts=drafts, **limits
@@ -103,7 +103,7 @@ class Simulation:
         self.worker = FakeWorker(self.limits, size, specs, seed)
         self.pages = FakePages()
         self.max_model_len = longest_context(groups) or _LONGEST_CONTEXT
-        self._ledger = self._make_ledger(groups)
+        self._persistent_batch = self._make_persistent_batch(groups)
         self._settlers = deque()
         self._unanswered = deque()  # each step's {sequence: (epoch, count)}
         self._adapter_slots = {}  # by slot, as the wire told the worker
@@ -280,7 +280,7 @@ class Simulation:
     def _submit(self, message):
         self.worker.submit(message)
 
-    def _make_ledger(self, groups):
+    def _make_persistent_batch(self, groups):
         limits = Limits(
             max_batch_size=self.limits.max_batch_size,
             max_batch_tokens=self.limits.max_batch_tokens,
@@ -311,9 +311,10 @@ class Simulation:
 
     def _send(self, step):
         message, events = encode_step(step, fencing_token=1), self.events
-        rows = self._ledger.record(message)
+        rows = self._persistent_batch.record(message)
         self._settlers.append(
-            message.num_drafts and self._ledger.expect_drafts(rows.known.slots, rows.num_drafts)
+            message.num_drafts
+            and self._persistent_batch.expect_drafts(rows.known.slots, rows.num_drafts)
         )
         self._submit(message)
         self.steps.append(step)
@@ -333,7 +334,7 @@ class Simulation:
         events["snapshot saved"] += len(step.state_saves)
         events["snapshot restored"] += len(step.state_restores)
         events["state copied"] += len(step.state_copies)
-        events["shared span"] += len(step.shared_spans)
+        events["cascade span"] += len(step.cascade_spans)
         events["scored tokens at the limit"] += sent.num_scored == self.limits.max_scored_tokens
         events["logit rows at the limit"] += sent.num_logit_rows == self.limits.max_logit_rows
 

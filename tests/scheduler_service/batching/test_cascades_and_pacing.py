@@ -14,9 +14,9 @@ def widest_spans(prompts, **options):
     simulation = roomy()
     sequences = [simulation.add(p, 14, **options).sequence for p in prompts]
     simulation.finish()
-    step = max(simulation.steps, key=lambda step: sum(len(s.rows) for s in step.shared_spans))
+    step = max(simulation.steps, key=lambda step: sum(len(s.rows) for s in step.cascade_spans))
     rows = [sequences.index(sequence) for sequence in step.scheduled_tokens]
-    return [(start, end, sorted(rows[r] for r in own)) for start, end, own in step.shared_spans]
+    return [(start, end, sorted(rows[r] for r in own)) for start, end, own in step.cascade_spans]
 
 
 def test_every_group_gets_a_span():

@@ -55,7 +55,7 @@ EVENTS = {
     "resume",
     "run of tokens",
     "scored tokens at the limit",
-    "shared span",
+    "cascade span",
     "stale result",
     "step of several tenants",
     "stuck row",

@@ -9,7 +9,7 @@ from octavo_kernels.runtime.tensors import LARGEST_CODES, HeadNorm
 def rope_and_write_kv(
     qkv: Tensor,  # [tokens, (heads + 2 * KV heads) * head dim]
     positions: Tensor,  # [tokens]
-    kv_places: Tensor,  # [tokens]
+    slot_mapping: Tensor,  # [tokens]
     cache: Tensor,  # [blocks, 2, KV heads, tokens per block, head dim]
     cos_sin: Tensor | None,  # float32 [positions, 2 * pairs] or [positions, pairs, 2]
     head_norm: HeadNorm | None,
@@ -37,8 +37,8 @@ def rope_and_write_kv(
     queries_keys.copy_(x)
 
     keys_values = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
-    is_live = kv_places >= 0
-    places = kv_places[is_live].long()
+    is_live = slot_mapping >= 0
+    places = slot_mapping[is_live].long()
     index, written = (places // size, slice(None), slice(None), places % size), keys_values[is_live]
     if largest := LARGEST_CODES.get(cache.dtype):
         magnitudes(cache)[index] = peaks = written.float().abs().amax(dim=-1)

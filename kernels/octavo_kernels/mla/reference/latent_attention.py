@@ -33,7 +33,7 @@ def attend_latents(
     absorbed: Tensor,  # [tokens, heads, latent], contiguous
     rotary: Tensor,  # [tokens, heads, rotary], contiguous
     cache: Tensor,  # [blocks, tokens per block, latent + rotary], a part of the rows
-    batch: AttentionBatch,  # with no window, shared spans or trees
+    batch: AttentionBatch,  # with no window, cascade spans or trees
     scale: float,
     selected: Tensor | None,  # [tokens, most keys] places, from `select_keys`
 ) -> Tensor:

@@ -28,14 +28,14 @@ def write_latent(
     positions: Tensor,
     cos_sin: Tensor,
     is_interleaved: bool,
-    kv_places: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,  # [blocks, tokens per block, latent + rotary], a part of the rows
 ) -> None:
     """Applies RMSNorm to each token's latent and RoPE to its key, and writes both to the cache."""
     size = len(norm_weight)
     latent = rms_norm(compressed[:, :size], norm_weight, eps).to(cache.dtype)
     key = rotate_heads(compressed[:, None, size:], positions, cos_sin, is_interleaved)[:, 0]
-    _write(torch.cat((latent, key), dim=1), kv_places, cache)
+    _write(torch.cat((latent, key), dim=1), slot_mapping, cache)
 
 
 def write_index_key(
@@ -45,16 +45,16 @@ def write_index_key(
     eps: float,
     positions: Tensor,
     cos_sin: Tensor,
-    kv_places: Tensor,
+    slot_mapping: Tensor,
     cache: Tensor,  # [blocks, tokens per block, width], a part of the rows
 ) -> None:
     """Applies LayerNorm and then RoPE to each token's indexer key, and writes it to the cache."""
     normed = F.layer_norm(keys.float(), keys.shape[1:], norm_weight.float(), norm_bias.float(), eps)
     turned = rotate_heads(normed[:, None], positions, cos_sin, False)[:, 0]
-    _write(turned.to(cache.dtype), kv_places, cache)
+    _write(turned.to(cache.dtype), slot_mapping, cache)
 
 
-def _write(rows: Tensor, kv_places: Tensor, cache: Tensor) -> None:
-    is_live = kv_places >= 0
-    places = kv_places[is_live]
+def _write(rows: Tensor, slot_mapping: Tensor, cache: Tensor) -> None:
+    is_live = slot_mapping >= 0
+    places = slot_mapping[is_live]
     cache[places // cache.shape[1], places % cache.shape[1]] = rows[is_live]

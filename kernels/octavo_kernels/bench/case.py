@@ -84,7 +84,7 @@ SMALL = Sizes(
 
 
 @dataclass(frozen=True)
-class Rig:
+class Setup:
     sizes: Sizes
     dtype: torch.dtype
     device: torch.device
