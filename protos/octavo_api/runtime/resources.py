@@ -29,16 +29,34 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 def memory_limit(root: Path = _ROOT) -> tuple[int, str]:
     """Returns the lowest limit in bytes, and whose it is: "machine" or "container"."""
-    paths = [group / name for group in _cgroups(root, "") for name in ("memory.max", "memory.high")]
-    paths += [group / "memory.limit_in_bytes" for group in _cgroups(root, "memory")]
-    limits = [(int(text), "container") for text in map(_read, paths) if text.isdigit()]
+    limits = [(limit, "container") for _, limit in _memory_limits(root)]
     return min([(psutil.virtual_memory().total, "machine"), *limits])
 
 
-def free_memory() -> int:
-    """Returns how many more bytes this process can take, on the machine and within its limit."""
-    unused_bytes = memory_limit()[0] - psutil.Process().memory_info().rss
-    return min(psutil.virtual_memory().available, unused_bytes)
+def free_memory(root: Path = _ROOT) -> int:
+    """Returns how many more bytes this process can take, on the machine and in its container."""
+    own_bytes = psutil.Process().memory_info().rss
+    unused = [limit - max(_used_memory(group), own_bytes) for group, limit in _memory_limits(root)]
+    machine = psutil.virtual_memory()
+    return min(machine.available, machine.total - own_bytes, *unused)
+
+
+def _memory_limits(root: Path) -> list[tuple[Path, int]]:
+    """Lists the memory limits of this process's cgroups, each with its cgroup's folder."""
+    paths = [group / name for group in _cgroups(root, "") for name in ("memory.max", "memory.high")]
+    paths += [group / "memory.limit_in_bytes" for group in _cgroups(root, "memory")]
+    return [(path.parent, int(text)) for path in paths if (text := _read(path)).isdigit()]
+
+
+def _used_memory(group: Path) -> int:
+    """Counts the bytes that all of a cgroup's processes hold, less its reclaimable page cache."""
+    usage = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+    stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    if not (usage and stats):
+        return 0
+    # In version 1, only the counts named "total_" include the cgroups below.
+    names = ("active_file", "inactive_file")
+    return int(usage) - sum(int(stats.get(f"total_{it}", stats.get(it, 0))) for it in names)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from octavo_api.runtime.resources import memory_limit, usable_cores
+from octavo_api.runtime.resources import free_memory, memory_limit, usable_cores
 
 
 def lay_out(root, groups, files):
@@ -32,6 +32,30 @@ def test_the_lowest_memory_limit_counts(tmp_path, groups, files, expected):
     lay_out(tmp_path, groups, files)
     machine = (psutil.virtual_memory().total, "machine")
     assert memory_limit(tmp_path) == ((expected, "container") if expected else machine)
+
+
+@pytest.mark.parametrize(
+    ("groups", "names", "stats"),
+    [
+        (
+            "0::/",
+            ("memory.max", "memory.current", "memory.stat"),
+            "active_file {}\ninactive_file {}",
+        ),
+        (
+            "4:memory:/",
+            ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+            "active_file 0\ninactive_file 0\ntotal_active_file {}\ntotal_inactive_file {}",
+        ),
+    ],
+)
+def test_a_containers_other_processes_use_its_memory_and_its_page_cache_does_not(
+    tmp_path, groups, names, stats
+):
+    limit = 1 << 40
+    texts = (str(limit), str(limit - 1000), stats.format(200, 30))
+    lay_out(tmp_path, groups, dict(zip(names, texts, strict=True)))
+    assert free_memory(tmp_path) == 1230
 
 
 def version_1(quota):
