@@ -11,7 +11,7 @@ from gpu_worker.kv.host_pool import HostPool
 from octavo_api.runtime.resources import free_memory, memory_limit
 
 # Growth leaves this share of the host's memory free, for requests' buffers and other processes.
-_RESERVED_SHARE = 0.15
+RESERVED_SHARE = 0.15
 _RETRY_SECONDS = 10.0
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class HostGrowth:
     def _check_room(self, num_bytes: int) -> None:
         if self._num_bytes() + self._other_bytes() >= self._max_bytes:
             raise MemoryError("it has reached --kv-host-fraction, with the adapter cache")
-        if free_memory() - num_bytes < _RESERVED_SHARE * memory_limit()[0]:
+        if free_memory() - num_bytes < RESERVED_SHARE * memory_limit()[0]:
             raise MemoryError("the host has little memory left")
 
     def _num_bytes(self) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpu_worker.kv.connector import ConnectorFactory, GroupLayout, KvConnector, KvLayout
 from gpu_worker.kv.folder_store import FolderStore
-from gpu_worker.kv.host_growth import HostGrowth
+from gpu_worker.kv.host_growth import RESERVED_SHARE, HostGrowth
 from gpu_worker.kv.host_pool import allocate_host_pools, growing_host_pools
 from gpu_worker.kv.mover import Mover
 from octavo_api.runtime.process import StartupError
@@ -35,7 +35,7 @@ class TierPlan:
             raise StartupError(f"{flag} needs a host pool, and --kv-host-bytes is 0")
         self.host_bytes = settings.kv_host_bytes or (_DEFAULT_HOST_BYTES if needs_host else 0)
         self._fraction = settings.kv_host_fraction
-        self._max_grown_bytes = 0
+        self._max_grown_bytes = self._max_shared_bytes = 0
         self._has_fixed_size = needs_host or settings.kv_host_bytes is not None
         if self._fraction and self._has_fixed_size:
             raise StartupError(
@@ -43,11 +43,20 @@ class TierPlan:
                 "whose host pool has a fixed size"
             )
 
-    def allow_growth(self, is_gpu: bool, num_workers: int) -> None:
-        """Lets a pool of no fixed size grow on demand. `num_workers` share the host's memory."""
+    def allow_growth(self, is_gpu: bool, num_workers: int, budgeted_bytes: int) -> None:
+        """Lets a pool of no fixed size grow on demand. `num_workers` share the host's memory.
+
+        The pool never shrinks, so it leaves room for all that the worker has budgeted. That
+        includes the adapter cache at its full size, which is also allocated on demand.
+        """
         default = _DEFAULT_GPU_HOST_FRACTION * (is_gpu and not self._has_fixed_size)
         fraction = default if self._fraction is None else self._fraction
-        self._max_grown_bytes = int(fraction * memory_limit()[0]) // num_workers
+        own_bytes = memory_limit()[0] // num_workers
+        spare_bytes = int((1 - RESERVED_SHARE) * own_bytes) - budgeted_bytes
+        self._max_shared_bytes = int(fraction * own_bytes)
+        self._max_grown_bytes = max(min(self._max_shared_bytes, spare_bytes), 0)
+        if fraction and not self._max_grown_bytes:
+            logger.info("KV host pool: none, because the host has no memory to spare")
 
     def make_mover(
         self,
@@ -59,7 +68,7 @@ class TierPlan:
         if max_bytes := self._max_grown_bytes:
             logger.info("KV host pool: grows on demand to %.2f GiB", max_bytes / 2**30)
             pools = growing_host_pools(device_pools, max_bytes)
-            return Mover(pools, HostGrowth(pools, max_bytes, adapter_bytes))
+            return Mover(pools, HostGrowth(pools, self._max_shared_bytes, adapter_bytes))
         if not self.host_bytes:
             return None
         pools = allocate_host_pools(device_pools, self.host_bytes, whole_pools)

@@ -39,8 +39,11 @@ class HostBudget:
         """While the model loads, when the resident size includes the files that it maps."""
         self._check({_STREAMED: num_bytes, _KV_HOST: self._kv_host_bytes})
 
-    def fit(self, runner: Runner) -> None:
-        """Call it before any host cache is made. It may shrink a default adapter host cache."""
+    def fit(self, runner: Runner) -> int:
+        """Return the bytes that the worker may come to hold, apart from a growing KV host pool.
+
+        Call it before any host cache is made. It may shrink a default adapter host cache.
+        """
         parts, lora = self._known_parts(), runner.lora
         # On a CPU these are not resident until they are written.
         if not runner.groups[0].pool.is_cuda:
@@ -64,6 +67,7 @@ class HostBudget:
                 logger.info("adapter host cache: cut to %s to fit", _gib(num_pages * page_bytes))
             parts[_ADAPTER_HOST] = lora.limits.num_host_pages * page_bytes
         self._check(parts)
+        return sum(parts.values())
 
     def _known_parts(self) -> dict[str, int]:
         resident_bytes = psutil.Process().memory_info().rss

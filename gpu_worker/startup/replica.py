@@ -102,9 +102,8 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     files = ModelFiles(model_name, settings.revision)
     config = read_config(files)
     spec, info = _read_model(model_name, settings, files, config, world)
-    if place.size == 1 and Feature.KV_OFFLOADING not in unsupported_features(spec.parts):
-        tiers.allow_growth(device.type == "cuda", place.num_workers)
-    elif settings.kv_host_fraction:
+    can_grow = place.size == 1 and Feature.KV_OFFLOADING not in unsupported_features(spec.parts)
+    if settings.kv_host_fraction and not can_grow:
         raise StartupError("--kv-host-fraction needs one rank, and a model that can offload KV")
     processors.add_defaults(spec.processors())
     plan = WeightPlan.of(config, settings)
@@ -128,7 +127,9 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
         runner = _make_runner(settings, spec, model, method, processors, dtype, world)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
-    budget.fit(runner)
+    budgeted_bytes = budget.fit(runner)
+    if can_grow:
+        tiers.allow_growth(device.type == "cuda", place.num_workers, budgeted_bytes)
     adapters = _make_adapter_caches(runner, settings, [it.result() for it in modules], world)
     attachments = AttachmentReader(spec, runner.limits.max_model_len, grammars, device)
     replica = _assemble(

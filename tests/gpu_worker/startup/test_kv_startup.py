@@ -3,6 +3,7 @@
 import psutil
 import pytest
 
+from gpu_worker.kv import tiers
 from gpu_worker.startup import host_budget
 from gpu_worker.startup.host_budget import HostBudget
 from gpu_worker.startup.replica import start_replica
@@ -54,6 +55,21 @@ def test_bad_settings_are_refused_by_name(start, monkeypatch, tmp_path, settings
     monkeypatch.chdir(tmp_path)
     with pytest.raises(StartupError, match=phrase):
         start(**settings)
+
+
+def test_a_growing_host_pool_leaves_room_for_a_full_adapter_cache(start, monkeypatch):
+    for module in (host_budget, tiers):
+        monkeypatch.setattr(module, "memory_limit", lambda: (100 * GIB, "container"))
+    monkeypatch.setattr("gpu_worker.startup.sizing.free_memory", lambda: 100 * GIB)
+
+    def most_gib(adapter_gib):
+        own = {"kv_host_fraction": 0.4, "peft_host_cache_size": adapter_gib * GIB}
+        (group,) = start(tokens_per_block=256, **own).info.cache_groups
+        return group.max_grown_host_blocks * group.block_bytes / GIB
+
+    assert most_gib(10) == pytest.approx(40)
+    assert 5 < most_gib(70) < 15
+    assert most_gib(90) == 0
 
 
 def test_parts_that_fit_only_alone_are_refused_with_their_sum(start, monkeypatch):

@@ -66,7 +66,10 @@ def _from_redis(url: str, prefix: str) -> Iterator[pb.KvEventBatch]:
 
 def _lines(batch: pb.KvEventBatch) -> Iterator[str]:
     if batch.HasField("created"):
-        pools = ", ".join(f"{g.num_blocks}+{g.num_host_blocks}" for g in batch.created.groups)
+        pools = ", ".join(
+            f"{group.num_blocks}+{group.num_host_blocks or group.max_grown_host_blocks}"
+            for group in batch.created.groups
+        )
         yield f"{batch.worker} created: epoch {batch.epoch}, device+host blocks {pools}"
     for event in batch.events:
         changed: list[pb.KvBlock | pb.KvUpdate] = [*event.stored.blocks, *event.updated.updates]

@@ -193,7 +193,8 @@ class KVCacheEventManager:
         if groups := batch.created.groups:
             self._windows[batch.worker] = [g.window_tokens or self._max_seq_len for g in groups]
             for index, group in enumerate(groups):
-                yield index, KVCacheCreatedData([group.num_blocks, group.num_host_blocks])
+                num_host_blocks = group.num_host_blocks or group.max_grown_host_blocks
+                yield index, KVCacheCreatedData([group.num_blocks, num_host_blocks])
         for event in batch.events:
             for data in event_data(event):
                 yield event.group, data
