@@ -53,11 +53,14 @@ class Conversations:
         self._holds: dict[_EndedTurn, None] = {}  # oldest first
         self._num_held = 0  # blocks, summed over the holds and the paged groups
         self._return_rates: OrderedDict[str, float] = OrderedDict()
+        # A queue can be long, so each tenant's is searched for overdue sequences once in a step.
+        self._may_pass: dict[str, bool] = {}
         queues.on_add, queues.on_remove = self._arrivals.setdefault, self._end_turn
 
     def begin_step(self) -> None:
         """Recognises the sequences that have arrived, and ends the holds that have run out."""
         num_tokens = 0
+        self._may_pass.clear()
         while self._arrivals and num_tokens < _MAX_TOKENS_PER_STEP:
             del self._arrivals[sequence := next(iter(self._arrivals))]
             sequence.queued_time = self._kv.now
@@ -105,12 +108,17 @@ class Conversations:
             blocks.num_earlier_turns = turn.num_turns
             if turn in self._holds:
                 self._end_hold(turn, has_returned=True)
-            if sequence.slot == NO_SLOT and any(group.has(key) for group in kv.groups):
-                own = self._queues.tenants.of(sequence)
-                prefills = (other for other in own.running if not other.is_decode)
-                if not self._is_overdue(chain(own.waiting, prefills)):
-                    self._queues.move_up(sequence, turn.scheduling_order[1])
+            is_cached = any(group.has(key) for group in kv.groups)
+            if sequence.slot == NO_SLOT and is_cached and self._may_move_up(sequence):
+                self._queues.move_up(sequence, turn.scheduling_order[1])
         return (len(blocks.hashes) - num_hashed) * size
+
+    def _may_move_up(self, sequence: Sequence) -> bool:
+        own = self._queues.tenants.of(sequence)
+        if own.tenant not in self._may_pass:
+            prefills = (other for other in own.running if not other.is_decode)
+            self._may_pass[own.tenant] = not self._is_overdue(chain(own.waiting, prefills))
+        return self._may_pass[own.tenant]
 
     def _end_turn(self, sequence: Sequence) -> None:
         self._arrivals.pop(sequence, None)

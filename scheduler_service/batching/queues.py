@@ -61,6 +61,7 @@ class RequestQueues:
             return
         if not sequence.num_holds:
             self._dequeue(sequence)
+        sequence.num_places_gained += sequence.scheduling_order[1] - serial
         self._adapters.reorder(sequence, (-sequence.priority, serial, next(self._serials)))
         self._set_aside(sequence)
 
@@ -74,6 +75,7 @@ class RequestQueues:
         _forget_slot(sequence)
         sequence.adapter_slot = None
         sequence.last_step = sequence.last_drafted_step = sequence.num_idle_ticks = 0
+        sequence.num_places_gained = 0
         sequence.blocks.clear()
         sequence.blocks.hashes = []
         has_begun = goes_first and sequence.stats.num_cached_tokens is not None

@@ -83,6 +83,8 @@ class Sequence:
     # The planner owns the remaining fields.
     # The lowest goes first. It has the negated priority, the time of arrival, and that of a fork.
     scheduling_order: tuple[float, int, int] = (0, 0, 0)
+    # By how much a conversation's next turn was moved up in that order, from its own arrival.
+    num_places_gained: int = 0
     queued_time: float = inf  # by the KV manager's clock, once the planner has seen it
     slot: int = NO_SLOT
     adapter_slot: int | None = None  # valid while the sequence has a slot
@@ -102,8 +104,9 @@ class Sequence:
 
     @property
     def arrival(self) -> tuple[int, int]:
-        """The scheduling order without the priority, which means nothing to another tenant."""
-        return self.scheduling_order[1:]
+        """The order between tenants, in which priorities and conversations count for nothing."""
+        _, serial, fork = self.scheduling_order
+        return serial + self.num_places_gained, fork
 
     @property
     def num_scheduled(self) -> int:

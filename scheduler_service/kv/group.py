@@ -194,6 +194,8 @@ class CacheGroup:
         block_hash, contents = device.index.hashes[block], device.index.contents[block]
         retention = device.retention(block)
         if (host_block := host.index.find(block_hash)) is not None:
+            # Otherwise a conversation's start would be evicted before its later turns' blocks.
+            host.order.favour([host_block], device.order.levels[block])
             host.retain(host_block, retention)
             return
         is_full = len(contents[2]) == 4 * self.tokens_per_block

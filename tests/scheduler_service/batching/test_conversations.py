@@ -8,11 +8,13 @@ import pytest
 
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.traces import TraceRequest, cacheable_tokens
+from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.batching.fairness import Share
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.bench.eviction import cached_tokens
 from scheduler_service.bench.instant_worker import InstantWorker
 from scheduler_service.bench.simulation import Simulation
+from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 
 BLOCK = 16
@@ -95,6 +97,22 @@ def test_a_conversations_blocks_outlast_newer_ones_for_a_while(pause, is_kept):
     ends = run([turns(), *others], 6000)
     last = max(ends, key=lambda sequence: sequence.num_prompt_tokens)
     assert (last.stats.num_cached_tokens >= 1600) == is_kept
+
+
+def test_the_host_pool_evicts_a_conversation_from_its_end():
+    group = CacheGroup(num_blocks=4, num_host_blocks=4)
+    kv = KvManager(b"root", BLOCK, [group], KvCacheSettings(partial_reuse=False))
+    device, host = kv.groups[0].device, kv.groups[0].host
+    for turn, num_blocks in enumerate((2, 3)):
+        tokens = array("i", range(num_blocks * BLOCK + 1))
+        blocks = SequenceBlocks(num_earlier_turns=turn)
+        kv.start(blocks, kv.match(blocks, tokens), tokens, 0)
+        kv.publish(blocks, tokens, len(tokens))
+        kv.release(blocks, tokens, 0)
+        device.release(device.allocate(4), 0)
+    assert kv.num_cached_tokens(blocks.hashes) == 3 * BLOCK
+    host.allocate(2)
+    assert kv.num_cached_tokens(blocks.hashes) == 2 * BLOCK
 
 
 def test_a_replayed_trace_hits_all_that_it_can_in_a_large_pool():
