@@ -13,6 +13,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from octavo_api import nested_json
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.model import chat_repairs
 from scheduler_service.model.chat_repairs import Conversation, Message, Repair, Tool, apply_repairs
@@ -329,29 +330,9 @@ def _with_parts(message: Message, image_token: str) -> Message:
     return message | {"content": parts}
 
 
-def _read_json(text: str) -> Any:
-    """Raises ValueError, with words that follow the field's name, if the text cannot be used."""
-    too_deep = ValueError(f"is nested more than {MAX_JSON_DEPTH} levels deep")
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise ValueError(f"is not valid JSON: {error}") from None
-    level = [value]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        containers = [it for it in level if isinstance(it, dict | list)]
-        if not containers:
-            return value
-        level = [
-            inner for it in containers for inner in (it.values() if isinstance(it, dict) else it)
-        ]
-    raise too_deep
-
-
 def _read_object(field: str, text: str) -> dict[str, Any]:
     try:
-        value = _read_json(text)
+        value = nested_json.parse(text, MAX_JSON_DEPTH)
     except ValueError as error:
         raise ChatError(str(error), field) from None
     if not isinstance(value, dict):
@@ -361,7 +342,7 @@ def _read_object(field: str, text: str) -> dict[str, Any]:
 
 def _read_arguments(call: pb.ToolCall) -> Any:
     try:
-        return _read_json(call.arguments or "{}")
+        return nested_json.parse(call.arguments or "{}", MAX_JSON_DEPTH)
     except ValueError:  # A call that was cut short may be in the history.
         return call.arguments
 

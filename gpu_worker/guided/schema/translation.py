@@ -26,9 +26,9 @@ from gpu_worker.guided.schema.keywords import (
     types_of,
     unsupported,
 )
-from gpu_worker.guided.schema.reading import levels
 from gpu_worker.guided.schema.references import References
 from gpu_worker.guided.schema.unions import Branch, are_exclusive
+from octavo_api.nested_json import levels
 
 # Each optional property takes four of the 2,000 items that a row of llguidance's parser may have.
 MAX_ORDERED_OPTIONAL = 480

@@ -187,7 +187,7 @@ def test_triggers_do_not_fire_in_a_preamble(build, tokenizer, opening, closing):
 @pytest.mark.parametrize(
     ("tag", "text"),
     [
-        ("{", "the structural tag is not JSON"),
+        ("{", "the structural tag is not valid JSON"),
         ("[]", "must be an object"),
         ('{"type": "structural_tag", "format": {}}', "not 'format'"),
         (structural_tag(NUMBER, type="json"), "type must be"),
