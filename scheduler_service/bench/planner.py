@@ -1,10 +1,8 @@
 """Times the planner on made-up step results: `octavo bench planner`."""
 
-import argparse
 import gc
 import json
 import statistics
-import sys
 import time
 from array import array
 from collections import deque
@@ -17,6 +15,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from octavo_api.runtime.bench_arguments import read_arguments
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CacheGroup
 from scheduler_service.adapter import Adapter
@@ -231,15 +230,9 @@ def _print_table(figures: list[Figure]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="octavo bench planner", description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", action="append", default=[])
-    arguments = parser.parse_args()
-    for text in arguments.only:
-        if not any(text in case.name for case in CASES):
-            sys.exit(f"error: --only {text!r} is in no row's name, such as {CASES[0].name!r}")
-    figures = measure([c for c in CASES if any(t in c.name for t in arguments.only or [""])])
-    if arguments.json:
+    names, as_json = read_arguments([case.name for case in CASES])
+    figures = measure([case for case in CASES if case.name in names])
+    if as_json:
         print(json.dumps([asdict(figure) for figure in figures], indent=2))
     else:
         _print_table(figures)

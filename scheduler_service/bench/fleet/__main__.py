@@ -1,11 +1,10 @@
 """Measures one scheduler over simulated workers that step in 10 ms."""
 
-import argparse
 import json
-import sys
 
 import uvloop
 
+from octavo_api.runtime.bench_arguments import read_arguments
 from scheduler_service.bench.fleet.cases import CASES, Figures
 
 
@@ -20,16 +19,9 @@ async def measure(names: list[str], is_quiet: bool) -> dict[str, Figures]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="octavo bench fleet", description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", action="append", default=[])
-    arguments = parser.parse_args()
-    for text in arguments.only:
-        if not any(text in name for name in CASES):
-            sys.exit(f"error: --only {text!r} is in no row's name, such as {next(iter(CASES))!r}")
-    names = [name for name in CASES if any(text in name for text in arguments.only or [""])]
-    results = uvloop.run(measure(names, arguments.json))
-    if arguments.json:
+    names, as_json = read_arguments(CASES)
+    results = uvloop.run(measure(names, as_json))
+    if as_json:
         print(json.dumps([{"case": name, **it} for name, it in results.items()], indent=2))
 
 

@@ -328,7 +328,7 @@ def test_a_slow_mask_fails_its_own_row(build, tokenizer, kind):
         *BAD_GUIDES,
         ("any_json", False, "empty"),
         ("choices", Choices(), "empty"),
-        ("json_schema", "{", "not JSON"),
+        ("json_schema", "{", "not valid JSON"),
         ("json_schema", '{"minimum": NaN}', "NaN"),
         ("json_schema", "[]", "an object or a boolean"),
         ("json_schema", "false", "Unsatisfiable"),

@@ -1,6 +1,5 @@
 """Measures a healthy stream, short requests and memory beside one tenant's costly requests."""
 
-import argparse
 import asyncio
 import json
 import os
@@ -23,6 +22,7 @@ from octavo.bench.isolation.loads import CHAT, COMPLETIONS, LOADS, Load
 from octavo.io.terminal import PlainConsole
 from octavo.launcher import LocalServer
 from octavo.openai_api.session import allow_more_files
+from octavo_api.runtime.bench_arguments import read_arguments
 
 MAX_GAP_SECONDS, MAX_GROWTH_MIB = 1.0, 512
 _SETTINGS = {"random_weights": True, "device": "cpu", "adapters": False, "kv_blocks": 2048}
@@ -182,14 +182,7 @@ def _print_table(results: list[Figures]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="octavo bench isolation", description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", action="append", default=[])
-    arguments = parser.parse_args()
-    for text in arguments.only:
-        if not any(text in name for name in LOADS):
-            sys.exit(f"error: --only {text!r} is in none of: {'; '.join(LOADS)}")
-    names = [name for name in LOADS if any(text in name for text in arguments.only or [""])]
+    names, as_json = read_arguments(LOADS)
     allow_more_files()
     # The model is too small to gain from torch's threads, which would spin on the services' cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -203,7 +196,7 @@ def main() -> None:
             for name in names:
                 print(f"measuring: {name}", file=sys.stderr)
                 results.append(asyncio.run(_measure(name, LOADS[name](), server)))
-    if arguments.json:
+    if as_json:
         print(json.dumps([it._asdict() for it in results], indent=2))
     else:
         _print_table(results)

@@ -1,6 +1,5 @@
 """Times 64 concurrent requests on each generating kind of model, and transformers' `generate`."""
 
-import argparse
 import asyncio
 import gc
 import json
@@ -18,6 +17,7 @@ from octavo.bench.workloads import BenchError
 from octavo.client.async_client import AsyncClient
 from octavo.client.request import Options, Prompt
 from octavo.launcher import LocalServer
+from octavo_api.runtime.bench_arguments import read_arguments
 
 _WARM_UP_STEPS = 4
 # No request has an adapter, and without their kernels a server starts in half the time.
@@ -76,26 +76,20 @@ def measure(name: str, device: str, runner: asyncio.Runner) -> Figures:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="octavo bench kinds", description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", action="append", default=[])
-    arguments = parser.parse_args()
-    for text in arguments.only:
-        if not any(text in name for name in SHAPES):
-            sys.exit(f"error: --only {text!r} is in none of: {', '.join(SHAPES)}")
+    names, as_json = read_arguments(SHAPES)
     if not torch.cuda.is_available():
         sys.exit("error: these shapes need a GPU")
     results = []
     with asyncio.Runner() as runner:
-        for name in (it for it in SHAPES if any(text in it for text in arguments.only or [""])):
+        for name in names:
             results.append(it := measure(name, "cuda", runner))
-            if not arguments.json:
+            if not as_json:
                 rates = (
                     f"{it.rate:,.0f} output tokens/s, and transformers {it.transformers_rate:,.0f}"
                 )
                 ratio = it.rate / it.transformers_rate
                 print(f"{name} on {it.device}: {rates}: {ratio:.1f} x", flush=True)
-    if arguments.json:
+    if as_json:
         print(json.dumps([it._asdict() for it in results], indent=2))
 
 
