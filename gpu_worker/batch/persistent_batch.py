@@ -252,6 +252,6 @@ class PersistentBatch:
 def read_column(data: bytes, name: str, limit: int) -> Ints:
     require(len(data) % 4 == 0, f"{name} is not a column")
     values = unpack_ints(data)
-    # As unsigned, a negative value is over any limit.
+    # Read as unsigned, a negative value exceeds any limit, so one comparison checks both bounds.
     require(not data or values.view(np.uint32).max() < limit, f"{name} must be below {limit}")
     return values

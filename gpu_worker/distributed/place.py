@@ -26,14 +26,14 @@ _ending = threading.Lock()
 class Place:
     rank: int = 0
     size: int = 1
-    # Among the worker's ranks on this machine.
+    # These two count only the worker's ranks on this machine.
     local_rank: int = 0
     num_local: int = 1
-    # Among a launcher's workers. Only those are known to share a machine.
+    # These two count the workers of one launcher. Only those are known to share a machine.
     worker_index: int = 0
     num_workers: int = 1
     is_torchrun: bool = False
-    # Where spawned ranks meet. Rank 0 has the listening socket.
+    # Spawned ranks meet at this port. Rank 0 holds the listening socket.
     port: int = 0
     listener: int | None = None
 
@@ -90,7 +90,7 @@ def share_cores(place: Place) -> None:
 
 
 def spawn_ranks(place: Place, values: Mapping[str, Any]) -> Place:
-    """Rank 0 starts the others, unless torchrun has. Each exits when its input closes."""
+    """Starts the other ranks from rank 0, unless torchrun has. Each exits when its input closes."""
     if place.size == 1 or place.is_torchrun:
         return place
     interface = "lo0" if sys.platform == "darwin" else "lo"
@@ -117,7 +117,7 @@ def _watch(rank: int, child: "subprocess.Popen[bytes]") -> None:
 
 
 def end_process(reason: str) -> NoReturn:
-    """From any thread. Others may be waiting on a rank that will never answer."""
+    """Exits at once, from any thread, since others may be waiting for a rank that is gone."""
     with _ending:
         if reason:
             logger.error("error: %s", reason)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-# With no more than this queued, the driver takes a copy without blocking.
+# While no more than this many copies are queued, the driver accepts another without blocking.
 _MAX_QUEUED_COPIES = 512
 
 Copier = Callable[[list[list[int]]], float]

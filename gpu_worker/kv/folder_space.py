@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gpu_worker.kv.connector import BlockKey
 
-# Blocks tell of their prompts, so others get no access, whatever the umask.
+# KV blocks reveal their prompts, so other users get no access, whatever the umask.
 _FILE_MODE, _FOLDER_MODE = 0o660, 0o770
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _OWN_FILE = re.compile(r"[0-9a-f]{32}-[0-9]+\.(kv|[0-9a-f]{16}\.tmp)")
@@ -93,7 +93,7 @@ class FolderSpace:
                 raise
 
     def _evict(self, total: int, num_bytes: int) -> int:
-        """Makes room for so many bytes if it can, and returns the new total."""
+        """Evicts files until the new bytes fit, if it can, and returns the new total."""
         while total + num_bytes > self._max_bytes:
             if not self._victims:
                 total = self._scan()

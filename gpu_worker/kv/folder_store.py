@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class FolderStore:
-    """Nothing is synced to the disk: the checksum finds what a power cut has spoilt."""
+    """Keeps each KV block in a file. Nothing is synced, since a checksum reveals a damaged one."""
 
     def __init__(self, folder: Path, max_bytes: int, layout: KvLayout) -> None:
         self._file_bytes = [HEADER_BYTES + group.block_bytes for group in layout.groups]

@@ -13,7 +13,10 @@ from octavo_api.v1 import worker_pb2
 
 
 class Mover:
-    """The scheduler keeps steps and transfers off each other's blocks, so no event joins them."""
+    """Runs KV block transfers beside the steps.
+
+    The scheduler never lets the two touch the same block, so no CUDA event orders them.
+    """
 
     def __init__(self, pools: Sequence[HostPool], growth: HostGrowth | None = None) -> None:
         self.pools = pools

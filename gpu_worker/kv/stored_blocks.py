@@ -26,7 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 class StoredBlocks:
-    """A bad request raises OctavoError before any of it runs."""
+    """Saves and loads blocks through the KV connector.
+
+    A bad request raises OctavoError before any of it runs.
+    """
 
     def __init__(
         self, connector: KvConnector, pools: Sequence[HostPool], whole: WholeBlocks | None

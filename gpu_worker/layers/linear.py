@@ -106,7 +106,7 @@ class Linear(Adaptable):
         return self.stored.dense()
 
     def matrix_chunks(self, rows: range, size: int) -> Iterator[Tensor]:
-        # Dequantised whole, a large model's matrix takes a gigabyte that nothing has set aside.
+        # Dequantising a large matrix all at once would take a gigabyte that nothing has reserved.
         own = self.stored.select(rows)
         for first in range(0, len(rows), size):
             yield own.select(range(first, min(first + size, len(rows)))).dense()

@@ -15,7 +15,7 @@ from gpu_worker.loading.files import ModelFiles, content_digest
 from gpu_worker.loading.weights import Checkpoint
 from octavo_api.runtime.process import StartupError
 
-# By the older files' flag, in the order that their vectors are joined.
+# The keys are the flags of older config files, in the order in which their vectors are joined.
 _MODES = {
     "cls_token": "cls",
     "max_tokens": "max",

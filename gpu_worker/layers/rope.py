@@ -28,7 +28,11 @@ class Rope:
     is_interleaved: bool = False  # a pair is two neighbours, or else one from each half
 
     def cos_sin(self, num_positions: int, device: torch.device) -> Tensor:
-        """float32 [positions, 2 * pairs], cosines first; if interleaved, [positions, pairs, 2]."""
+        """Returns the float32 RoPE table.
+
+        It is [positions, 2 * pairs] with the cosines first, or [positions, pairs, 2] if
+        interleaved.
+        """
         positions = torch.arange(num_positions, dtype=torch.float32, device=device)
         angles = torch.outer(positions, self.frequencies.to(device))
         both = (angles.cos(), angles.sin())
@@ -37,7 +41,7 @@ class Rope:
 
 
 def rope_key(config: Config) -> str:
-    """Of the section that counts: the older one wins, as in transformers."""
+    """Returns the key of the config's RoPE section. The older one wins, as in transformers."""
     return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
 
 
@@ -65,9 +69,9 @@ def read_rope(
 
 
 def read_ropes(config: Config, head_dim: int, thetas: dict[str, float]) -> dict[str, Rope]:
-    """One for each layer type in `thetas`, which has their defaults.
+    """Returns a RoPE for each layer type in `thetas`, which holds each type's default theta.
 
-    `rope_parameters` has an object for each. The older `rope_scaling` is for full attention.
+    `rope_parameters` has an object for each type. The older `rope_scaling` is for full attention.
     """
     declared = config.section("rope_parameters")
     for unknown in sorted(declared.values.keys() - thetas.keys()):

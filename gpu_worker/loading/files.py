@@ -68,7 +68,7 @@ class ModelFiles:
         return content
 
     def read_json_list(self, name: str) -> list[dict[str, Any]]:
-        """Empty if there is no such file."""
+        """Returns the file's list of objects, or an empty list if there is no such file."""
         content = self._parse(name, False, [])
         if not (isinstance(content, list) and all(isinstance(it, dict) for it in content)):
             raise StartupError(f"{self.folder / name} does not hold a list of JSON objects")
@@ -99,7 +99,7 @@ class ModelFiles:
         return [path for pattern in patterns for path in sorted(self.folder.glob(pattern))]
 
     def first_of(self, names: Sequence[str]) -> Path | None:
-        """The first of these large files that the model has."""
+        """Returns the first of these files that the model has, downloading it if necessary."""
         for name in names:
             if self._repo and not (self.folder / name).exists():
                 with suppress(StartupError):
@@ -142,7 +142,7 @@ def _require_content(path: Path) -> None:
 
 
 def content_digest(paths: list[Path]) -> bytes:
-    """A digest of every byte of the files, hashed in chunks on all cores."""
+    """Returns a digest of every byte of the files, which are hashed in chunks on all cores."""
     digest = hashlib.sha256()
     with ThreadPoolExecutor(usable_cores()) as pool:
         for path in paths:
@@ -155,7 +155,7 @@ def content_digest(paths: list[Path]) -> bytes:
 
 
 def _download(repo: str, revision: str | None, names: list[str]) -> Path:
-    # Imported late: a model in a folder need not wait for it.
+    # This import is slow, and a model in a local folder does not need it.
     from huggingface_hub import constants, snapshot_download
 
     is_offline = constants.HF_HUB_OFFLINE

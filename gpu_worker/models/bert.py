@@ -185,7 +185,7 @@ class Bert(WithEncoder):
             f"{own}position_embeddings.weight", spec.num_stored_positions, hidden
         )
         types = weights.read(f"{own}token_type_embeddings.weight", spec.num_token_types, hidden)
-        # Every token is of the first type.
+        # Every token gets the embedding of token type 0.
         self._positions = positions + types[0]
         norm = partial(LayerNorm, weights, size=hidden, eps=spec.norm_eps)
         self._first_norm = norm(f"{own}LayerNorm")

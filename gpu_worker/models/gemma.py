@@ -114,7 +114,7 @@ def _ropes(config: Config, version: int, head_dim: int) -> tuple[Rope, Rope]:
 
 
 def read_norm(weights: Weights, name: str, width: int) -> Tensor:
-    """The scale is 1 more than what is stored, which in 16 bits would lose the low digits."""
+    """Gemma's norm scales by 1 plus its weight, a sum that would lose digits in 16 bits."""
     return 1 + weights.read(f"{name}.weight", width).float()
 
 

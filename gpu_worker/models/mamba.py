@@ -112,7 +112,7 @@ class Mamba(Model):
         super().__init__(spec, shard)
         self._eps = spec.norm_eps
         self._has_float32_residual = spec.has_float32_residual
-        # The authors' own checkpoints have the singular.
+        # The Mamba authors' own checkpoints spell this name in the singular.
         name = "backbone.embedding" + "s" * (not weights.has("backbone.embedding.weight"))
         self._load_embedding(weights, name)
         self._layers = [_Layer(spec, weights, index) for index in range(spec.num_layers)]

@@ -14,7 +14,7 @@ from octavo_api.v1.executor_pb2 import ModelConfig
 from octavo_kernels.recurrent import causal_conv
 from octavo_kernels.recurrent.tensors import RecurrentBatch
 
-# No position is too far for these models, but the worker has a table of slots by tokens.
+# These models have no limit on positions, but the worker's table of token ids needs a size.
 MAX_POSITIONS = 1 << 20
 _DEFAULT_CONTEXT = 1 << 15
 

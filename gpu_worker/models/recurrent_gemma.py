@@ -31,7 +31,7 @@ from octavo_kernels.recurrent.tensors import LruWeights
 
 _EMBEDDING = "model.embed_tokens"
 _RECURRENT, _ATTENTION = "recurrent", "attention"
-# The constant c of the Griffin paper.
+# This is the constant c of the Griffin paper.
 _DECAY_POWER = 8
 # These are transformers' defaults for keys that config.json omits. It has no position limit.
 _DEFAULTS = {

@@ -51,7 +51,7 @@ class Timestamps:
         others.masked_fill_(times.logsumexp(0) > others.amax(), -torch.inf)
 
     def _output(self, token_ids: Sequence[int]) -> list[int]:
-        """All after the start id and the special ids that follow it: a language and a task."""
+        """Returns the tokens that follow the start id and the special ids for language and task."""
         tail = list(takewhile(lambda i: i != self._start_id, reversed(token_ids)))[::-1]
         specials = takewhile(lambda i: self._end_id < i < self._first_time_id, tail)
         return tail[len(list(specials)) :]

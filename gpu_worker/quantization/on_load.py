@@ -47,7 +47,8 @@ def _read_8_bit(
     part: MatrixPart,
     rotation: Tensor | None,
 ) -> Codes:
-    # All that shares a scale is read, so that the scales do not depend on the number of ranks.
+    # Each rank reads all weights that share a scale, so scales do not depend on the number of
+    # ranks.
     is_per_tensor = scheme.outputs_per_scale == WHOLE
     needed = part._replace(rows=ALL) if is_per_tensor else part
     weight = weights.read_dense(source._replace(parts=(needed,), columns=ALL))

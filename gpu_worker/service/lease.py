@@ -36,7 +36,7 @@ class Leases:
 
     def __init__(self) -> None:
         self.current: HeldLease | None = None
-        # Starting from the clock keeps tokens rising across restarts.
+        # Fencing tokens start from the clock, so that they keep rising across restarts.
         self._last_token = time.time_ns()
 
     def grant(self, holder: str) -> HeldLease:

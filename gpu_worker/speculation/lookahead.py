@@ -21,7 +21,8 @@ from octavo_api.wire.lookahead import lookahead_problem, num_lookahead_drafts
 from octavo_kernels.runtime.tensors import MAX_NODES
 from octavo_kernels.speculation import continue_ngrams
 
-# A sequence's pool has this many places for each of G n-grams. A newcomer replaces what was there.
+# A sequence's pool has this many entries for each of its G n-grams. A new n-gram overwrites
+# whatever was in its entry.
 _POOL_KEYS = 509
 
 

@@ -14,7 +14,8 @@ from octavo_api.settings.core import AdapterSettings
 _KV_HOST = "the KV host pool (--kv-host-bytes)"
 _STREAMED = "the streamed weights so far (--gpu-weights-percent)"
 _ADAPTER_HOST = "the adapter host cache (--peft-host-cache-size)"
-# Of what the other parts leave. The rest is for requests' buffers and for the scheduler.
+# By default the adapter host cache takes at most this share of what the other parts leave. The rest
+# is for requests' buffers and for the scheduler.
 _MAX_DEFAULT_SHARE = 0.8
 
 logger = logging.getLogger(__name__)
@@ -30,13 +31,16 @@ class HostBudget:
         self._max_bytes = limit_bytes // num_workers
 
     def check_settings(self) -> None:
-        """What can be refused before the model loads."""
+        """Refuses settings that are known not to fit before the model loads."""
         adapter_bytes = self._settings.peft_host_cache_size or 0
         is_used = self._settings.adapters and not self._settings.peft_num_host_module_layer
         self._check(self._known_parts() | {_ADAPTER_HOST: adapter_bytes * is_used})
 
     def check_streamed(self, num_bytes: int) -> None:
-        """While the model loads, when the resident size includes the files that it maps."""
+        """Refuses streamed weights that do not fit, while the model is still loading.
+
+        The resident size is left out, because until then it includes the mapped weight files.
+        """
         self._check({_STREAMED: num_bytes, _KV_HOST: self._kv_host_bytes})
 
     def fit(self, runner: Runner) -> int:

@@ -105,7 +105,8 @@ def choose_limits(
     while True:
         sized = _size_pools(settings, groups, limits, free_bytes, is_cuda)
         max_model_len = _context_limit(settings, max_model_len, sized)
-        # A window that the pools have brought the context down to no longer narrows its layer.
+        # If the pools limit the context to no more than a layer's window, that window has no
+        # effect.
         previous, groups = groups, group(max_model_len)
         if groups == previous:
             break

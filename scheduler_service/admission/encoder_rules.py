@@ -13,7 +13,7 @@ from octavo_api.wire.columns import pack_ints
 from scheduler_service.admission import bounds
 from scheduler_service.model.served_model import ServedModel
 
-# All that means anything to a model that generates nothing.
+# Only these fields of a request mean anything to a model that generates no tokens.
 _ENCODER_ONLY_FIELDS = {
     *("prompt", "encoder", "output", "tenant", "request_id", "model", "lora", "priority"),
     *("allotted_time_ms", "client_id", "traceparent", "resume", "is_relayed"),
@@ -24,7 +24,7 @@ _ENCODER_ONLY_OUTPUTS = {"encoder_output", "embedding", "metrics", "acknowledge"
 def split_prompts(
     request: pb.GenerateRequest, model: ServedModel
 ) -> tuple[pb.Prompt | None, pb.Prompt | None]:
-    """The encoder's and the decoder's. A lone prompt is the encoder's, if there is one."""
+    """Returns the encoder's and the decoder's prompts. A lone one goes to the encoder, if any."""
     if not model.encoder:
         return None, request.prompt
     if not request.encoder.WhichOneof("kind"):
@@ -34,7 +34,7 @@ def split_prompts(
 
 
 def check_encoder_request(request: pb.GenerateRequest, model: ServedModel) -> None:
-    """All that can be checked without tokenising."""
+    """Checks what can be checked of a request's encoder fields without tokenising."""
     own, output, config = request.encoder, request.output, model.encoder
     if config is None:
         asked = [
@@ -111,7 +111,7 @@ def make_encoding(
     field = f"encoder.{kind}" if (kind := own.WhichOneof("kind")) else "prompt"
     if token_ids is not None:
         if own.truncate and len(token_ids) > limit:
-            # The last is the tokenizer's closing token.
+            # The last token is the tokenizer's closing token.
             token_ids = token_ids[: limit - 1] + token_ids[-1:]
         bounds.ids_below(field, token_ids, model.vocab_size)
         length = len(token_ids)
@@ -137,7 +137,7 @@ def make_encoding(
 
 
 def encoder_digests(own: pb.EncoderInput, encoding: worker_pb2.Encoding) -> tuple[bytes, bytes]:
-    """Of all that the encoder's output depends on, and of all that the decoder's KV does."""
+    """Returns digests of all that decides the encoder's output, and then the decoder's KV."""
     sizes = pack_ints([encoding.num_tokens, len(encoding.token_ids), encoding.language])
     # Features are a megabyte, and most processors have instructions for this hash.
     digest = sha256(sizes + encoding.token_ids + sha256(own.features).digest()).digest()

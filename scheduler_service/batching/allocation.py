@@ -8,7 +8,7 @@ from scheduler_service.batching.step import StepPlan
 
 
 class BlockAllocator:
-    """One of these serves one step."""
+    """Allocates the KV blocks of one step, and preempts sequences when there are too few."""
 
     def __init__(self, queues: RequestQueues, step: StepPlan) -> None:
         # A sequence that lacks blocks preempts those at the end of this list, which shortens it.

@@ -9,7 +9,7 @@ from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import CascadeSpan
 
 _MIN_SPAN_TOKENS = 128
-# A span gives each of its rows a partial result to write and merge, worth this many keys.
+# Each row of a span writes and merges a partial result, which costs as much as this many keys.
 _ROW_COST_TOKENS = 32
 # This bounds the search, which could otherwise go down the tree once for each row.
 _MAX_DEPTH = 8

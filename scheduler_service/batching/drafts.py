@@ -13,11 +13,12 @@ from scheduler_service.batching.step import StepPlan, StepResult
 
 # Having any drafts at all adds this to a step.
 _FIXED_COST = 0.05
-# Sequences without drafts are tried again with this share of the time, and of what drafts save.
+# Sequences whose drafts were turned off try them again now and then. Those trials get this share of
+# the time, and of the time that drafts save.
 _TRIAL_SHARE_OF_TIME = 0.01
 _TRIAL_SHARE_OF_SAVINGS = 0.1
 _MAX_CREDIT = 1.0
-# Trials come in rounds of about this cost, which then share the fixed one.
+# Trials are grouped in rounds of about this cost, so that they share the fixed cost of drafting.
 _ROUND_COST = 0.3
 # Each step has this weight in a sequence's running mean of accepted drafts.
 _GAIN_WEIGHT = 0.2
@@ -30,7 +31,7 @@ class DraftLimits:
     max_drafts: int = 0
     max_step_picks: int = 0
     is_adaptive: bool = True
-    # Computing so many tokens takes about as long as reading the weights.
+    # Computing this many tokens takes about as long as reading the weights.
     free_tokens: int = 128
     draft_cost: float = 0.0
     catch_up_cost: float = 0.0

@@ -2,7 +2,7 @@
 
 # Steps are padded to a multiple of this anyway, so a paced one is filled to it.
 _GRAIN_TOKENS = 128
-# However slow the steps, prompts keep this share of the largest.
+# However slow the steps are, prefills keep the largest token budget divided by this.
 _LEAST_PROMPT_SHARE = 32
 
 

@@ -12,7 +12,7 @@ from scheduler_service.batching.sequence import NO_SLOT, Sequence
 from scheduler_service.kv.manager import Copies, KvManager
 from scheduler_service.kv.match import PrefixMatch
 
-# A held sequence gives up its slot at the tick after this many.
+# A sequence that has been held for more than this many ticks gives up its slot.
 IDLE_TICKS = 4
 # Subtracting this from a serial number puts a sequence before all that arrive in the usual way.
 _HEAD_START = 1 << 60

@@ -110,7 +110,7 @@ class Sequence:
 
     @property
     def num_scheduled(self) -> int:
-        """An upper bound on the tokens computed once the steps in flight have finished."""
+        """Returns the most tokens that can have been computed once the steps in flight finish."""
         return self.num_computed + self.num_tokens_in_flight
 
     @property

@@ -30,7 +30,7 @@ from scheduler_service.kv.manager import KvManager
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.peft.cache.cache import AdapterCache
 
-# As on a GPU, where steps are paced and searched for shared prefixes.
+# These are a GPU's limits, with which steps are paced and searched for shared prefixes.
 _LIMITS = PlannerLimits(
     max_batch_size=256,
     max_batch_tokens=8192,
@@ -185,7 +185,8 @@ class _PlannerBench:
         index, self._num_added = self._num_added, self._num_added + 1
         num_prompt_tokens, num_output_tokens = 128 + 389 * index % 897, 64 + 211 * index % 449
         if index < _LIMITS.max_batch_size:
-            # As if they were part done, so that requests end at the steady rate from the start.
+            # The first requests count as partly done, so requests end at a steady rate from the
+            # start.
             num_output_tokens = 1 + num_output_tokens * index // _LIMITS.max_batch_size
         adapter = _ADAPTERS[index % len(_ADAPTERS)] if self._adapter_cache else None
         return Sequence(
@@ -212,7 +213,7 @@ def measure(cases: list[Case]) -> list[Figure]:
     # A full collection would walk every case's objects, and charge the case that was running.
     gc.collect()
     gc.freeze()
-    # In turns, so that a change in the machine's speed falls on all alike.
+    # The cases alternate, so that a change in the machine's speed affects all of them alike.
     for _, bench in product(range(_NUM_ROUNDS), benches):
         bench.run(_STEPS_PER_ROUND)
     return [bench.figure() for bench in benches]

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class _StoredFileError(Exception):
-    """The stored file does not have its digest."""
+    """The stored file does not match its digest."""
 
 
 class AdapterLoader:

@@ -170,7 +170,7 @@ class BlockTraffic:
         hashes: list[bytes],
         host_blocks: list[int],
     ) -> list[bool]:
-        # One that was here as the pull began may have been evicted since.
+        # A block that was cached here when the pull began may have been evicted since.
         wanted = [lent[block_hash] for block_hash in takewhile(lent.__contains__, hashes)]
         if not wanted:
             return [False] * len(hashes)

@@ -42,7 +42,7 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
     if target_ms is None:
         target_ms = _GPU_STEP_TARGET_MS if is_gpu else 0
     num_stages = max(info.world_config.pipeline_parallelism, 1)
-    # One step for each stage, and one on its way.
+    # By default each pipeline stage has a step, and one more is on its way to the worker.
     depth = settings.pipeline_depth or min(num_stages + 1, MAX_PIPELINE_DEPTH)
     may_deepen = is_gpu and num_stages == 1 and not settings.pipeline_depth
     return PlannerLimits(

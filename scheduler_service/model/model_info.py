@@ -35,7 +35,8 @@ class ModelInfo:
         self.root_hash = b""
         self.tokens_per_block = 0
         self.public_prefixes = PublicPrefixes(settings.public_prefix)
-        # Of the last workers that there were. Requests read these, so they are worked out ahead.
+        # These describe the latest workers, even once they are gone. Every request reads them, so
+        # they are worked out ahead.
         self.infos: list[worker_pb2.GetInfoResponse] = []
         self.limits: RequestLimits
         self.adapter_capacity = worker_pb2.AdapterCapacity()

@@ -22,7 +22,7 @@ def traits_of(info: worker_pb2.GetInfoResponse) -> dict[str, str]:
         # Block hashes are made once for a request, wherever it then runs.
         "block size": str(info.tokens_per_block),
         "attention windows and sinks": sha256(str(windows).encode()).hexdigest()[:_DIGITS],
-        # Likewise, an adapter is measured in pages once.
+        # An adapter's size in pages is also worked out only once.
         "adapter page size (--adapters, --peft-optimal-adapter-size)": str(
             info.adapters.page_elements
         ),
@@ -37,7 +37,7 @@ def chat_traits(chat_template: str | None, trusts_chat_text: bool) -> dict[str, 
 
 
 def mismatch(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
-    """Empty if there is none."""
+    """Describes how two sets of traits differ, or returns an empty string if they agree."""
     differences = [
         f"{name} {theirs.get(name, 'unknown')}, not {value}"
         for name, value in ours.items()

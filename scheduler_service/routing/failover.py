@@ -23,7 +23,7 @@ _LOSSES_BEFORE_TRIAL = 2
 # already computed.
 _TOKENS_TO_CLEAR = MAX_PIPELINE_DEPTH + 1
 _POLL_SECONDS = 0.02
-# A suspect whose client has stopped reading would otherwise keep the rest waiting.
+# Otherwise a suspected request whose client has stopped reading would keep the others waiting.
 _MAX_TRIAL_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)

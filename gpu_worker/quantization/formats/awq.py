@@ -26,7 +26,7 @@ class Awq(Format):
     def read(self, module: StoredModule) -> Codes | None:
         if not module.header("qweight"):
             return None
-        # Every tensor has the outputs last.
+        # In every stored tensor, the outputs are the last dimension.
         shape, index, grid = module.shape[::-1], module.index[::-1], module.grid(self._scheme)[::-1]
         values = module.read_packed("qweight", 4, shape, 1, index, _PLACES)
         zeros = module.read_packed("qzeros", 4, grid, 1, places=_PLACES)

@@ -45,7 +45,7 @@ class Gptq(Format):
             return None
         matches = (layout for pattern, layout in self._overrides if pattern.match(module.name))
         num_bits, scheme, has_act_order, has_lowered_zeros = next(matches, self._layout)
-        # Every tensor has the outputs last.
+        # In every stored tensor, the outputs are the last dimension.
         num_outputs, num_groups = module.grid(scheme)
         values = module.read_packed("qweight", num_bits, module.shape[::-1], 0, module.index[::-1])
         words = module.read("qzeros", ("I32",), (num_groups, -(-num_outputs * num_bits // 32)))

@@ -9,7 +9,7 @@ from octavo_kernels.runtime.hardware import tile_width
 from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.runtime.tensors import TILE_WORDS, AttentionBatch
 
-# Stands in for -inf as a running maximum: a row that has seen no key then makes no NaN.
+# This stands in for -inf as a running maximum, so that a row that has seen no key makes no NaN.
 NO_SCORE = tl.constexpr(-1e30)
 ENTRY_WORDS = tl.constexpr(TILE_WORDS)
 _MERGE_SPLITS = 16

@@ -23,7 +23,7 @@ _Index = NDArray[np.intp]
 MAX_SPLITS = 128
 _MIN_SPLIT_TOKENS = 64
 _DECODE_PROGRAMS_PER_SM = 8
-# One's softmax runs while the other has the matrix units.
+# With two programs on an SM, one computes its softmax while the other uses the tensor cores.
 SHARED_PROGRAMS_PER_SM = 2
 # The (query, head) rows that one warpgroup of the Hopper prefill kernel computes.
 CONSUMER_ROWS = 64
@@ -44,13 +44,16 @@ def tile_shapes(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[TileShape, TileShape]:
-    """The prefill and decode shapes: tuned on Hopper, and within 64 KiB of shared memory else."""
+    """Returns the tile shapes for prefill and for decode.
+
+    They are tuned for Hopper. On other cards they stay within 64 KiB of shared memory.
+    """
     least_rows = tile_width(heads_per_kv_head)
     head_bytes = head_dim * dtype.itemsize
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
     if is_hopper(device):
-        # A decode must keep as many bytes on their way, however small its heads.
+        # A decode must keep the same number of bytes in flight, however small its heads are.
         decode_keys = 64 if head_bytes <= 128 else 32
         return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, decode_keys, 2, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
@@ -65,14 +68,20 @@ def hopper_prefill_rows(head_dim: int, dtype: torch.dtype, device: torch.device)
 
 
 def decode_shape_for_codes(plain: TileShape, num_rows: int) -> TileShape:
-    """For a quantised cache. Only Hopper's is tuned, where one warp is best given work enough."""
+    """Adapts a decode tile shape to a quantised cache.
+
+    Only Hopper's shape is tuned. There a single warp is fastest, if it has enough work.
+    """
     if plain.num_warps != 2:
         return plain
     return TileShape(plain.query_rows, *((64, 2, 2) if num_rows <= 4 else (32, 1, 3)))
 
 
 class CascadeSpan(NamedTuple):
-    """Positions whose KV is equal for some one-query rows. A row's spans run on from 0."""
+    """A run of positions whose KV several decode rows share, which cascade attention reads once.
+
+    A row's spans follow one another from position 0.
+    """
 
     start: int
     end: int
@@ -91,7 +100,10 @@ class HostTiles:
 
 
 class TilePlanner:
-    """Its tiles also serve layers that have more KV heads, which fill them less."""
+    """Cuts a step's attention into tiles, each of which is the work of one Triton program.
+
+    The same tiles also serve layers with more KV heads, which fill them less.
+    """
 
     def __init__(
         self,
@@ -115,7 +127,10 @@ class TilePlanner:
         self._shared_wave = max(num_sms * SHARED_PROGRAMS_PER_SM // num_kv_heads, 2)
 
     def max_shared_partials(self, num_members: int) -> int:
-        """For spans that have so many rows in all. It bounds their tiles and members too."""
+        """Returns the most partial results that cascade spans with this many rows in all can make.
+
+        The same number bounds their tiles and their members.
+        """
         return num_members + self._shared_wave * self._members_per_tile
 
     def plan(
@@ -157,9 +172,10 @@ class TilePlanner:
         return HostTiles(prefill, decode, merges, *self._by_span(spans, span_cuts, next_partials))
 
     def _pack(self, trees: Ints, query_lens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-        """How many rows each row's tiles take, which may be 0, and its pack's longest length.
+        """Packs the rows of each draft tree into shared tiles.
 
-        With equal lengths, a pack's rows stay together in a stable sort.
+        For each row it returns how many rows its tiles take, which may be 0, and the longest length
+        in its pack. Equal lengths keep a pack's rows together in a stable sort.
         """
         numbers, is_alone = np.arange(len(trees)), query_lens > 1
         is_first = is_alone | np.roll(is_alone, 1) | (np.diff(trees, prepend=-1) != 0)
@@ -170,7 +186,7 @@ class TilePlanner:
         return sizes, np.maximum.reduceat(lengths, firsts).repeat(sizes[firsts])
 
     def _cut_spans(self, spans: Sequence[CascadeSpan]) -> list[range]:
-        """Where each span's splits start."""
+        """Returns the first position of each split of each span."""
         size, keys = self._members_per_tile, self._keys_per_tile
         work = sum(-(-len(rows) // size) * (end - start) for start, end, rows in spans)
         split_tokens = -(-work // (self._shared_wave * keys)) * keys
@@ -204,7 +220,7 @@ def tiles_by_query(rows: _Index, query_lens: Ints, context_lens: Ints, tile_quer
 
 
 def enumerate_tiles(rows: _Index, counts: Ints) -> tuple[_Index, _Index]:
-    """Each tile's row, and its index within that row."""
+    """Returns each tile's row, and its index within that row."""
     firsts = counts.cumsum() - counts
     return rows.repeat(counts), np.arange(counts.sum()) - firsts.repeat(counts)
 

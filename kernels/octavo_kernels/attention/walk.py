@@ -12,7 +12,7 @@ LN_2 = tl.constexpr(math.log(2))
 
 @triton.jit
 def load_queries(ptrs: tl.tensor, mask: tl.tensor, cache_ptr: tl.tensor) -> tl.tensor:
-    """In the type that the products take. FP8 codes have a fast conversion only to float16."""
+    """Loads queries in the dtype of the matmuls. FP8 converts quickly only to float16."""
     q = tl.load(ptrs, mask=mask, other=0.0)
     if cache_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
         q = q.to(tl.float16)
@@ -28,7 +28,7 @@ def _positions(
     SINKS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Where in the sequence a tile's keys are read from, and whether the tile has any."""
+    """Returns the positions that a tile's keys are read from, and whether the tile has any."""
     read = first + tl.arange(0, TILE_KEYS)
     if IS_EDGE:
         # Lanes past the end read the last key again: stale blocks may hold NaN.
@@ -93,7 +93,7 @@ def walk_keys(
             )
             key_peaks, value_peaks = tl.load(peak_ptrs), tl.load(peak_ptrs + VALUE_OFFSET // 4)
             k, v = k.to(q.dtype), v.to(q.dtype)
-        # Fetched a turn ahead, or Triton would spend a stage of its pipeline on the table.
+        # Block ids are fetched an iteration ahead, or Triton would spend a pipeline stage on them.
         read, is_due = _positions(first + TILE_KEYS, end, gap, IS_EDGE, SINKS, TILE_KEYS)
         blocks = tl.load(table_ptr + read // TOKENS_PER_BLOCK, mask=is_due, other=0)
 

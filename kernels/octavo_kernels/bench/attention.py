@@ -84,9 +84,9 @@ def _attention(setup: Setup, rows: list[Row], prefix_tokens: int, is_shared: boo
 
 
 def _block_table(context_lens: Ints, prefix_tokens: int) -> Ints:
-    """Scattered blocks, as in a pool that has been in use."""
+    """Returns a table of scattered blocks, as in a pool that has been in use."""
     counts = -(-context_lens // TOKENS_PER_BLOCK)
-    # A multiple of 16, as a worker's is: Triton compiles another kernel for other strides.
+    # The width is a multiple of 16, as in a worker. Triton compiles another kernel otherwise.
     columns = np.arange(-(-int(counts.max()) // 16) * 16)
     is_own = columns < counts[:, None]
     width = prefix_tokens // TOKENS_PER_BLOCK

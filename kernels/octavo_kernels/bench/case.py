@@ -1,4 +1,4 @@
-"""What the cases are made of: sizes, a device, and work to time."""
+"""The parts of a benchmark case: the model's sizes, a device, and the work to time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

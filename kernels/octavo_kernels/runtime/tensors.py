@@ -67,8 +67,8 @@ class Branches:
     trees: TreeTables
     nodes: Tensor  # [rows] 0 for a row of known tokens, or PADDING
     depths: Tensor  # [rows]
-    # Both [rows, MAX_NODES], or None if every tree is a chain. The first has a row's node, that
-    # node's parent, and so on to below the root. The second has each node's place there, or -1.
+    # Both are [rows, MAX_NODES], or None if every tree is a chain. `ancestors` lists a row's node,
+    # its parent, and so on, without the root. `backs` has each node's index in that list, or -1.
     ancestors: Tensor | None = None
     backs: Tensor | None = None
 
@@ -111,9 +111,9 @@ class AttentionTiles:
     """Work lists made by `TilePlanner`, [n, TILE_WORDS]. A row of PADDING is passed over."""
 
     prefill: Tensor  # row, first query
-    # Row; its first key that is not shared; split; number of splits; the partial for split 0, or
-    # PADDING if this tile is the row's only one; how many rows of one tree the tile takes from
-    # that one on; and how many partials each of them has.
+    # A decode tile holds its row, the row's first key that is not shared, its split, and the number
+    # of splits. Then come the partial result of split 0 (PADDING if the row has only this tile),
+    # how many rows of one tree the tile takes, and how many partial results each of those has.
     decode: Tensor
     merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
     shared: SharedTiles | None
@@ -147,10 +147,11 @@ class AttentionBatch:
 
 @dataclass(frozen=True)
 class ScoreBias:
-    """Added to the scaled scores, in a batch that has no window, tree or cascade span."""
+    """A bias that is added to the scaled scores. The batch has no window, tree or cascade span."""
 
-    # float32. Relative, [heads, 2 n - 1] for contexts of up to n, with a key that lies d places
-    # after its query at n - 1 + d. Otherwise [tokens, keys], for all heads.
+    # The values are float32. A relative bias is [heads, 2 n - 1] for contexts of up to n, and a key
+    # that lies d places after its query is at n - 1 + d. Any other is [tokens, keys], for all
+    # heads.
     values: Tensor
     is_relative: bool
 

@@ -30,7 +30,7 @@ _FOR_TENANTS = (
 )
 # These calls show the sizes and times of other tenants' requests, and the workers' addresses.
 _FOR_MONITORS = ("GetStatus", "GetMetrics", "GetStats")
-# Any other call is for administrators.
+# A call that is not listed here needs an administrator's key.
 _RIGHTS = {
     f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": Right.USE,
     **{f"/{EXECUTOR}/{name}": Right.USE for name in _FOR_TENANTS},

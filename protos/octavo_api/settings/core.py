@@ -26,7 +26,7 @@ from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 ENV_PREFIX = "OCTAVO_"
 DEFAULT_PORT = 50051
 DEFAULT_HTTP_PORT = 8000
-# Read by the commands themselves.
+# The commands read these environment variables themselves, and they are not settings.
 _OTHER_VARIABLES = ("config", "server", "url", "api_key")
 
 _COUNT = (0, 1 << 32)
@@ -299,7 +299,7 @@ FIELDS = {field.name: field for group in GROUPS for field in dataclasses.fields(
 def gather(
     flags: Mapping[str, Any], environ: Mapping[str, str], config: Path | None
 ) -> dict[str, Any]:
-    """Checks and merges the three sources. One file can serve every command."""
+    """Checks and merges the flags, the environment and the file. One file serves every command."""
     values = _read_toml(config) if config else {}
     for variable, text in environ.items():
         name = variable.removeprefix(ENV_PREFIX).lower()
@@ -317,14 +317,14 @@ def gather(
 
 
 def select(group: type[S], values: Mapping[str, Any]) -> S:
-    """One group's settings out of gathered values."""
+    """Returns one group's settings, taken from the gathered values."""
     names = {field.name for field in dataclasses.fields(group)}  # type: ignore[arg-type]
     chosen = {name: value for name, value in values.items() if name in names}
     return group(**{n: tuple(v) if isinstance(v, list) else v for n, v in chosen.items()})
 
 
 def value_type(name: str) -> type:
-    """bool, int, float, str, or list for a list of strings."""
+    """Returns a setting's type: bool, int, float, str, or list for a list of strings."""
     annotation: Any = FIELDS[name].type
     if get_origin(annotation) is tuple:
         return list

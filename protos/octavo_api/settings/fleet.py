@@ -27,7 +27,7 @@ class AdvertSettings:
 
 @dataclass(frozen=True)
 class MemberSettings(AdvertSettings, RedisSettings):
-    """Those of `octavo worker` that concern the fleet."""
+    """The settings of `octavo worker` that concern the fleet."""
 
 
 @dataclass(frozen=True)

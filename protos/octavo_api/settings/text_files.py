@@ -6,7 +6,10 @@ MAX_TEXT_FILE_BYTES = 16 << 20
 
 
 def read_text(path: str | Path) -> str:
-    """UTF-8 or UTF-16, with no byte-order mark and LF for CRLF. Raises OSError or ValueError."""
+    """Reads UTF-8 or UTF-16, drops a byte-order mark, and turns CRLF into LF.
+
+    Raises OSError or ValueError if the file cannot be read.
+    """
     with Path(path).expanduser().open("rb") as file:
         data = file.read(MAX_TEXT_FILE_BYTES + 1)
     if len(data) > MAX_TEXT_FILE_BYTES:

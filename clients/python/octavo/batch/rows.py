@@ -26,7 +26,7 @@ class BatchError(Exception):
 @dataclass(slots=True)
 class Row:
     line: int
-    # Of its contents, so that a resume knows it wherever it has moved to, unless it has changed.
+    # This is made from the row's contents, so a resumed batch recognises a row that has moved.
     id: str = ""
     custom_id: str | int | None = None
     route: str = ""

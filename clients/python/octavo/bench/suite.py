@@ -148,7 +148,7 @@ class _Bench:
         launched: str | Shape | None,
         peers: list[PeerResult],
     ) -> None:
-        """`launched` names the model, unless the server is someone else's."""
+        """`launched` is the model's name if the benchmark started the server itself."""
         self.adapters: set[str] = set()
         self._client = client
         self._driver = driver

@@ -16,7 +16,7 @@ _CONSONANTS, _VOWELS = "tnsrhldcmfpgwybvk", "eaoiu"
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Like a real one, it has every byte, short numbers, runs of punctuation, and then words."""
+    """Writes a lifelike vocabulary: every byte, short numbers, runs of punctuation, then words."""
     tokens = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
     candidates = _candidates()
     while len(tokens) < vocab_size - 1:

@@ -1,4 +1,4 @@
-"""`octavo batch`."""
+"""The `octavo batch` command, which answers a file of requests."""
 
 import asyncio
 from contextlib import ExitStack

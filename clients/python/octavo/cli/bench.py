@@ -1,4 +1,4 @@
-"""`octavo bench`."""
+"""The `octavo bench` command, which chooses benchmarks and runs them."""
 
 import json
 import subprocess

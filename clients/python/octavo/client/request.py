@@ -176,7 +176,8 @@ def _add_drafts(drafts: speculation_pb2.ExternalDrafts, options: Options) -> Non
     if (logits := options.get("draft_logits")) is not None:
         with _field("speculation.drafts.logits"):
             rows, num_drafts = np.asarray(logits, "<f4"), len(drafts.token_ids)
-            # The wire carries no shape, so logits of another would be read as other rows.
+            # The message carries no shape, so logits of another shape would be read as the wrong
+            # rows.
             if rows.ndim != 2 or len(rows) != num_drafts or not rows.size:
                 problem = f"must have a row for each of the {num_drafts} draft_token_ids"
                 raise ValueError(f"{problem}, not the shape {list(rows.shape)}")

@@ -152,7 +152,7 @@ class KVCacheEventManager:
         self._has_started.wait(_START_SECONDS)
 
     def get_latest_events(self, timeout_ms: float | None = None) -> list[KVCacheEvent]:
-        """Waits for an event and takes them all. Raises once no more can come."""
+        """Waits for an event, and returns all that are buffered. Raises once no more can come."""
         seconds = timeout_ms and min(timeout_ms / 1000, threading.TIMEOUT_MAX / 2)
         with self._changed:
             self._changed.wait_for(lambda: self._events or self._failure, seconds)

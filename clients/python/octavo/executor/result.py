@@ -133,7 +133,7 @@ class Response:
         *,
         result: Result | None = None,
     ) -> None:
-        """The second argument may be either, as TensorRT-LLM has a constructor for each."""
+        """The second argument is a result or an error, as in TensorRT-LLM's two constructors."""
         if (error_msg is None) == (result is None):
             raise TypeError("a response takes either an error_msg or a result")
         self.request_id = request_id

@@ -16,7 +16,7 @@ from octavo_kernels.runtime.tensors import (
     ScoreBias,
 )
 
-# Bounds the keys and values that one batch gathers, and so keeps them in the CPU's cache.
+# This bounds the keys and values that one batch gathers, so that they stay in the CPU's cache.
 _MAX_BATCH_KEYS = 2048
 
 
@@ -34,7 +34,7 @@ class _BoundAttention:
     def __init__(self, batch: AttentionBatch) -> None:
         self._batch = batch
         self._buckets: list[_Bucket] | None = None
-        # Each as one row whose queries are those of its members.
+        # Each cascade span is treated as one row, whose queries are those of its members.
         self._shared: list[_Bucket] = []
         self._first_keys = torch.zeros_like(batch.context_lens)
 
@@ -176,7 +176,7 @@ def _by_formula(
     scale: float,
     soft_cap: float,
 ) -> tuple[Tensor, Tensor]:
-    """In float32. The library has no soft cap, and keeps the log-sum-exp to itself."""
+    """Computes attention in float32, since SDPA has no soft cap and returns no log-sum-exp."""
     q = queries.transpose(1, 2).float()
     packed = q.reshape(*keys.shape[:2], -1, q.shape[3]) @ keys.float().mT * scale
     if soft_cap:

@@ -40,13 +40,13 @@ _HELPERS = "children"
 
 class Figures(NamedTuple):
     load: str
-    # How the load's own requests ended, such as {"400": 4}.
+    # This counts how the load's own requests ended, such as {"400": 4}.
     outcomes: dict[str, int]
     seconds: float
     longest_gap_seconds: float
     longest_wait_seconds: dict[str, float]
     num_failed_short_requests: int
-    # By service. For their child processes, it is that of the one that grew most.
+    # The keys are the services. The entry for their child processes is the largest growth of any.
     peak_growth_mib: dict[str, int]
 
     @property

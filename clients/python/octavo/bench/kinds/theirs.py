@@ -33,7 +33,8 @@ def as_chat(ask: Ask, processor: Any, image_part: dict[str, Any]) -> list[dict[s
 
 class Theirs:
     def __init__(self, shape: Shape, config: Any, processor: Any, device: str) -> None:
-        # cuDNN's attention would compile again for every length, at their cost.
+        # cuDNN's attention would compile again for every length, which would count against
+        # transformers.
         torch.backends.cuda.enable_cudnn_sdp(False)
         with torch.device(device):
             loader = getattr(transformers, shape.loader)
