@@ -64,7 +64,7 @@ def _byte_tokenizer():
 
 
 def varied_requests():
-    """By name: (prompt, options). Each option changes what a draft's own row must pick."""
+    """Returns (prompt, options) by name. Each option changes what a draft's row must pick."""
     long, few = {"max_tokens": 40, "ignore_eos": True}, {"logit_bias": FEW_TOKENS}
     sampled = {"temperature": 0.3, "top_k": 20, "top_p": 0.9, "seed": 3}
     options = {

@@ -72,7 +72,7 @@ def as_argument(model, source):
 
 @torch.inference_mode()
 def decoder_logprobs(model, source, prompt, output, **arguments):
-    """For each output position, [output tokens, vocabulary]."""
+    """Returns each output position's log-probabilities, [output tokens, vocabulary]."""
     ids = torch.tensor([prompt + output[:-1]], device=model.device)
     arguments = arguments if source is None else arguments | as_argument(model, source)
     logits = model(decoder_input_ids=ids, use_cache=False, **arguments).logits[0, -len(output) :]

@@ -102,7 +102,7 @@ def _merge_random(weight, rank, scale):
 
 
 def save_apart(folder, model, is_uneven=False):
-    """As peft saved for transformers 4. If uneven, experts differ in rank and scale."""
+    """Saves an adapter as peft did for transformers 4. Uneven experts differ in rank and scale."""
     torch.manual_seed(7)
     merged, tensors = copy.deepcopy(model), {}
     is_mixtral = model.config.model_type == "mixtral"

@@ -29,7 +29,7 @@ def all_logits(model, prompt, output=(), *, embedding_table=None, position_ids=N
 
 
 def output_logits(model, prompt, output, **options):
-    """Those that each output token was picked from."""
+    """Returns the logits that each output token was picked from."""
     return all_logits(model, prompt, output[:-1], **options)[len(prompt) - 1 :]
 
 
@@ -198,7 +198,7 @@ def search(model, prompt, options, process=None, num_valid_ids=None, is_stopped=
 
 
 def their_beams(model, prompt, options, **arguments):
-    """From transformers' `generate`, as `assert_beams` takes them."""
+    """Returns the beams of transformers' `generate`, in the form that `assert_beams` takes."""
     options, end_id = dict(options), options.get("end_id", model.config.eos_token_id)
     options.pop("adapter", None)
     if bias := options.pop("logit_bias", None):

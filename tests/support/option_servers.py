@@ -20,7 +20,7 @@ from octavo.client.transport.errors import octavo_errors
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from tests.support.checkpoints import GPT2, tiny_model
 from tests.support.rig import start_rig
-from tests.support.served_adapters import make_sample
+from tests.support.served_adapters import make_sample, single_threaded
 from tests.support.serving import wait_for, wait_until_idle
 
 VOCAB_SIZE, END_ID = 320, 2
@@ -143,11 +143,8 @@ def _installing_a_processor(folder):
 
 @pytest.fixture(scope="module")
 def one_thread():
-    """On a busy machine, the spinning of more slows a tiny model tenfold."""
-    num_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(num_threads)
+    with single_threaded():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -157,7 +154,7 @@ def option_model():
 
 @pytest.fixture(scope="session")
 def option_adapters(option_model, tmp_path_factory):
-    """By name, each with peft's model. `roomy` and `tight` have them all."""
+    """Returns the adapters by name, each with peft's model. `roomy` and `tight` have them all."""
     folder = tmp_path_factory.mktemp("option-adapters")
     head = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
     return {

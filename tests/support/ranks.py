@@ -35,7 +35,7 @@ class Served:
     address: str
 
     def ranks(self):
-        """By rank."""
+        """Returns the worker's processes in order of rank."""
         started = psutil.Process(self.worker.process.pid)
         children = sorted(started.children(), key=lambda it: int(it.environ().get("RANK", it.pid)))
         return children if "RANK" in children[0].environ() else [started, *children]

@@ -16,8 +16,8 @@ OPTIONS = parity.OPTIONS | {"max_tokens": 4}
 
 
 @contextmanager
-def _one_thread():
-    """On a busy machine, the spinning of more slows a tiny model tenfold."""
+def single_threaded():
+    """Limits torch to one thread. On a busy machine, more slow a tiny model tenfold by spinning."""
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -41,7 +41,7 @@ class Sample:
             converted.write(self.folder / "stored")
         return (self.folder / "stored").read_bytes()
 
-    @_one_thread()
+    @single_threaded()
     def assert_gave(self, completion, prompt=PROMPT):
         parity.assert_greedy_match(self.model, prompt, completion, self.folder.name)
 
@@ -51,7 +51,7 @@ class Sample:
         return completion
 
 
-@_one_thread()
+@single_threaded()
 def make_sample(folder, model, seed=0, **options):
     options = {"target_modules": "all-linear"} | options
     return Sample(folder, save_peft(folder, model, seed, **options))

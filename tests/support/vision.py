@@ -55,7 +55,7 @@ _SIGLIP = {
 
 
 def picture(width, height, seed=0):
-    """Smooth, with detail at every scale that a vision encoder sees."""
+    """Returns a smooth image, with detail at every scale that a vision encoder sees."""
     coarse = np.random.default_rng(seed).integers(256, size=(7, 7, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
@@ -74,7 +74,7 @@ def data_url(data):
 
 
 def chat(*parts):
-    """One user's turn, of texts and image files."""
+    """Returns a chat of one user message, made of texts and image files."""
     content = [
         {"type": "text", "text": it} if isinstance(it, str) else {"type": "image", "image": it}
         for it in parts

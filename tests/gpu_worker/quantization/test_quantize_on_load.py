@@ -59,7 +59,7 @@ def dequantized(folder, **settings):
 
 
 def errors(engine, model):
-    """Of each position's log-probabilities."""
+    """Returns the largest error among each position's log-probabilities."""
     logits = engine.generate(PROMPT, max_tokens=1, context_logits=True).context_logits
     expected = parity.teacher_forced(model, PROMPT[:1], [*PROMPT[1:], 0])
     return (torch.tensor(logits).log_softmax(1) - expected).abs().amax(1).numpy()

@@ -41,7 +41,7 @@ def saved(request, tmp_path_factory):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The pieces of each pass of a vision encoder."""
+    """Records the pieces of each pass of a vision encoder."""
     seen, run = [], VisionEncoder.__call__
     monkeypatch.setattr(VisionEncoder, "__call__", lambda own, it: seen.append(it) or run(own, it))
     return seen
@@ -110,15 +110,15 @@ def test_only_the_same_image_shares_kv(saved, passes):
 
 
 def test_a_request_that_starts_again_keeps_its_images(saved):
-    """As when a peer that had it is lost."""
+    """A request starts again when the peer that was running it is lost."""
     model, request = start(saved[1])._model, build_request(CHATS[3], {}, "")
     ids, _, media = read_prompts(request, model)
-    order = make_engine_request(request, ids, len(ids) + 1, None, model, True, 0, None, media)
+    original = make_engine_request(request, ids, len(ids) + 1, None, model, True, 0, None, media)
     dispatcher = Dispatcher(SimpleNamespace(model=model), SchedulerSettings(), "cache-aware", None)
-    again = dispatcher._renew(order, request)
+    again = dispatcher._renew(original, request)
     assert (len(again.attachment.images), len(again.first.blocks.extra_keys)) == (3, 3)
-    assert (again.attachment, again.first.options) == (order.attachment, order.first.options)
-    assert again.first.blocks.extra_keys == order.first.blocks.extra_keys
+    assert (again.attachment, again.first.options) == (original.attachment, original.first.options)
+    assert again.first.blocks.extra_keys == original.first.blocks.extra_keys
 
 
 def test_samples_and_beams_share_one_pass(saved, passes):

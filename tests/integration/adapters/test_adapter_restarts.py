@@ -193,7 +193,7 @@ def test_a_list_runs_on_past_a_page(worker_address, model, tmp_path):
 
 
 def fill_adapter_dir(folder, samples):
-    """One of each format, and a broken one."""
+    """Saves an adapter of each format, and a broken one."""
     weights = "adapter_model.safetensors"
     shutil.copytree(samples[0].folder, folder / "peft")
     save_trtllm(folder / "42", trtllm_rows(samples[1].model))

@@ -282,7 +282,7 @@ def test_the_gateway_acts_for_the_keys_tenant(server, adapter):
 
 def test_the_file_is_followed_and_a_removed_key_loses_its_open_streams(server):
     def save(text):
-        """At once, since a file that is caught empty is another error."""
+        """Replaces the file atomically, since reading it while empty gives another error."""
         (draft := server.folder / "draft.toml").write_text(text)
         draft.replace(server.folder / "keys.toml")
 

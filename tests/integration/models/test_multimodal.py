@@ -39,7 +39,7 @@ MROPE = {"mrope_rotary_cos_sin": np.ones((8, 8, 2)), "mrope_position_deltas": 0}
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    """Over four ranks, of which two have the vision encoder."""
+    """Serves the model on four ranks, of which two have the vision encoder."""
     reference = tiny_vision_model("qwen2_vl")
     folder = reference.save(tmp_path_factory.mktemp("qwen"))
     flags = ("--kv-blocks", 64, "--max-batch-tokens", 32, "--tp", 2, "--pp", 2)

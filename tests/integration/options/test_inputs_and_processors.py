@@ -33,7 +33,7 @@ POSITIONS = [*range(10), *range(90, 96), *[7] * 18, *range(20, 36)]
 
 
 def _with_virtual_tokens(first_id):
-    """In the first and third blocks, out of order, and last of all."""
+    """Puts virtual tokens, out of order, in the first and third blocks and at the prompt's end."""
     prompt = LONG_PROMPT[:]
     for place, row in {0: 3, 15: 0, 33: 19, 34: 3, 49: 7}.items():
         prompt[place] = first_id + row

@@ -112,7 +112,7 @@ class TestBoth(AnyLayout):
     @pytest.fixture(scope="class")
     @classmethod
     def both(cls, tmp_path_factory, probe):
-        """With a worker of one rank, which has the same store."""
+        """Also starts a worker of one rank, which has the same store."""
         overrides = {"tie_word_embeddings": True, "eos_token_id": VOCAB - 1}
         model = tiny_uneven_llama([2, 1, 2], vocab_size=VOCAB, attention_bias=True, **overrides)
         model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))

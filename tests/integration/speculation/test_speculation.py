@@ -60,7 +60,7 @@ def served(served_by):
 
 
 def p_value(counts, probabilities):
-    """Of Pearson's chi-square. Rare outcomes are pooled."""
+    """Returns the p-value of Pearson's chi-square test. Rare outcomes are pooled."""
     total = sum(counts.values())
     assert counts.keys() <= probabilities.keys()
     pairs = [(counts[key], total * p) for key, p in probabilities.items()]

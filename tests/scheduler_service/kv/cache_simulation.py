@@ -226,7 +226,7 @@ class CacheSimulation(Simulation):
                     assert set(behind) <= {NO_BLOCK}, "a block is held behind its window"
 
     def _state(self):
-        """By group and hash, each block's level, priority and tokens."""
+        """Returns each block's level, priority and tokens, by its group and hash."""
         return {
             (index, block_hash): (level, pool.priorities[block], pool.index.contents[block][2])
             for index, group in enumerate(self.kv.groups)

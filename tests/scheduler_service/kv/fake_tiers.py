@@ -44,7 +44,7 @@ class FakeTiers:
         self._run_through(message.after_transfer)
 
     def check(self, step):
-        """For a step that has just been submitted."""
+        """Checks a step that has just been submitted against the transfers in progress."""
         for transfer in self.transfers:
             blocks = {(transfer.group, block) for block in _ints(transfer.block_ids)}
             busy = step.written if transfer.is_offload else step.touched

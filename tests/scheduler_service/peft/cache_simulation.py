@@ -211,7 +211,7 @@ class CacheSimulation:
         raise AssertionError("the requests make no progress")
 
     def serve(self, *adapters):
-        """One request for each, one after another."""
+        """Runs one request for each adapter, one after another."""
         for adapter in adapters:
             sequence = self.add(adapter)
             self.run_until(lambda own=sequence: own in self.completed and not self.pages.steps)
