@@ -14,7 +14,7 @@ from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS, is_hopper
 
 # Warm-up runs a step of each of these sizes, so a choice that depends only on them never compiles a
 # kernel later.
-_REHEARSED_TOKENS = sorted({*MATVEC_TOKEN_COUNTS, *(it.max_tokens for it in LORA_TILE_SHAPES)})
+_WARM_UP_TOKENS = sorted({*MATVEC_TOKEN_COUNTS, *(it.max_tokens for it in LORA_TILE_SHAPES)})
 
 
 class GroupRule(NamedTuple):
@@ -54,7 +54,7 @@ class Routing:
 
 def expert_tile_shape(expert_ids: Tensor, num_experts: int, dtype: torch.dtype) -> ExpertTileShape:
     num_tokens, k = expert_ids.shape
-    tokens_per_expert = next(n for n in _REHEARSED_TOKENS if num_tokens <= n) * k / num_experts
+    tokens_per_expert = next(n for n in _WARM_UP_TOKENS if num_tokens <= n) * k / num_experts
     if tokens_per_expert <= _THIN.pairs / 2:
         return _THIN
     # The wide tile needs Hopper's shared memory, and float32 would overflow its registers.

@@ -165,7 +165,7 @@ def test_beams_are_transformers_with_slots_or_blocks_to_spare_or_not(saved):
 
     least_tokens = sum(map(len, prompts)) + len(prompts) * 4 * 7
     assert search(max_batch_size=12) == (least_tokens, 0)
-    # Twins wait for the next step's tokens, for a slot, and for blocks.
+    # Forks wait for the next step's tokens, for a slot, and for blocks.
     assert search(max_batch_size=12, max_batch_tokens=3) == (least_tokens, 0)
     assert search(max_batch_size=3)[0] > least_tokens
     assert search(max_batch_size=12, kv_blocks=14, tokens_per_block=4)[1] > 0

@@ -182,7 +182,7 @@ def test_external_drafts_are_verified_after_a_prompt_that_fills_its_step(served,
     )
 
 
-def test_the_ratio_test_keeps_the_distribution_unless_a_threshold_replaces_it(served, drafters):
+def test_rejection_sampling_keeps_the_distribution_unless_a_threshold_replaces_it(served, drafters):
     first = next_probabilities(drafters.model, PROMPT, 4)
     best, *_, last = first
     # The caller's model prefers what this one likes least, and also drafts what top_k bans.

@@ -71,7 +71,7 @@ class RetryState:
         # This is the request to send on the next try.
         self.request = request
         self._seconds = resume_seconds
-        self._bookmark = ResumeState(request) if resume_seconds else None
+        self._resume_state = ResumeState(request) if resume_seconds else None
         self._tried_at = time.monotonic()
         self._deadline = None if timeout is None else self._tried_at + timeout
         self._give_up_at = 0.0
@@ -83,8 +83,8 @@ class RetryState:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
     def note(self, response: GenerateResponse) -> None:
-        if self._bookmark:
-            self._bookmark.note(response)
+        if self._resume_state:
+            self._resume_state.note(response)
             self._was_answered = True
             # Beams do not count as progress, because a resumed beam search starts from the
             # beginning.
@@ -93,7 +93,7 @@ class RetryState:
 
     def pause_after(self, error: OctavoError) -> float:
         """Returns the seconds to wait before the next try, or raises `error` to give up."""
-        if not (self._bookmark and self._bookmark.can_resume(error)):
+        if not (self._resume_state and self._resume_state.can_resume(error)):
             raise error
         now = time.monotonic()
         # If the last try was answered and outlasted the time limit, this failure is a new outage,
@@ -105,5 +105,5 @@ class RetryState:
         else:
             pause = self._backoff.next_pause()
         self._was_answered = False
-        self.request, self._tried_at = self._bookmark.request(), now + pause
+        self.request, self._tried_at = self._resume_state.request(), now + pause
         return pause
