@@ -192,7 +192,8 @@ class ExpandingAttention(TiledAttention):
         num_tiles = min(
             num_tokens // mla_tiles.RUN_TOKENS + num_prefills, num_tokens // mla_tiles.MIN_QUERIES
         )
-        return (*super().capacity(num_tokens, num_rows, num_prefills, has_cascade), num_tiles)
+        absorbed = super().capacity(num_tokens, num_rows, num_prefills, has_cascade)
+        return (*absorbed, num_tiles if num_prefills else 0)
 
     def decode_capacity(self, num_rows: int) -> Capacity:
         return (*super().decode_capacity(num_rows), 0)
