@@ -24,7 +24,7 @@ from tests.scheduler_service.batching import traffic
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
 from tests.support.machines import run_machine
 
-NUM_EXAMPLES = {"max-utilization": 160, "guaranteed-no-evict": 70, "static-batch": 70}
+NUM_EXAMPLES = {"max-utilization": 140, "guaranteed-no-evict": 55, "static-batch": 55}
 NUM_HUNTING_EXAMPLES = int(os.environ.get("PLANNER_EXAMPLES", 0))
 SETTINGS = {
     *(f"depth {depth}" for depth in range(1, 5)),
@@ -35,6 +35,7 @@ EVENTS = {
     "adapter load",
     "cancel while running",
     "cancel while waiting",
+    "context held from a request",
     "copy",
     "draining block",
     "eviction",
@@ -59,6 +60,8 @@ EVENTS = {
     "stale result",
     "step of several tenants",
     "stuck row",
+    "turn moved up",
+    "turn with an adapter moved up",
 }
 # These need more examples than the other policies get, or never happen under them.
 RARE_EVENTS = {

@@ -4,8 +4,8 @@ from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.fairness import Share
 from scheduler_service.peft.cache.cache import AdapterCache
+from tests.scheduler_service.batching.conversation_simulation import ConversationSimulation
 from tests.scheduler_service.batching.fake_model import VOCAB_SIZE
-from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.peft.cache_simulation import make_adapter
 
 _ADAPTERS = [None, *map(make_adapter, "abc")]
@@ -21,7 +21,10 @@ def random_shares(random):
 def random_simulation(random, policy):
     has_adapters, num_device_pages = random.random() < 0.4, random.randint(1, 2)
     cache = AdapterCache(random.randint(1, 3), num_device_pages, num_device_pages)
-    return Simulation(
+    return ConversationSimulation(
+        random,
+        hold_seconds=random.choice([0, 2, 1000, 1000]),
+        max_passed_over_seconds=random.choice([0, 1, 4, 4]),
         shares=random_shares(random),
         group_sizes=[random.randint(3, 14) for _ in range(random.randint(1, 2))],
         tokens_per_block=random.choice([1, 2, 4]),
