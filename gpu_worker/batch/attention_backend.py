@@ -12,7 +12,7 @@ from torch import Tensor
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import HostRows, Ints
 from gpu_worker.batch.step_buffer import Section, StepBuffer
-from octavo_api.wire.limits import MAX_SHARED_SPANS_PER_ROW
+from octavo_api.wire.limits import MAX_CASCADE_SPANS_PER_ROW
 from octavo_kernels.attention import bind_attention
 from octavo_kernels.attention.tiles import TilePlanner
 from octavo_kernels.mla import tiles as mla_tiles
@@ -103,7 +103,7 @@ class TiledAttention(AttentionBackend):
         # Each prefill may leave one tile partly filled.
         prefill = num_tokens // planner.queries_per_tile + num_prefills if num_prefills else 0
         # Besides the scheduler's spans, a row may share one with the rest of its tree of drafts.
-        num_members = (MAX_SHARED_SPANS_PER_ROW + 1) * num_rows
+        num_members = (MAX_CASCADE_SPANS_PER_ROW + 1) * num_rows
         shared = planner.max_shared_partials(num_members) if has_cascade else 0
         return _TileCounts(prefill, num_rows + planner.max_splits, num_rows, shared)
 

@@ -16,7 +16,7 @@ from gpu_worker.batch.rows import NO_ADAPTER, HostRows, Ints, SequenceRows
 from gpu_worker.batch.slot_options import OptionRow, SlotOp, SlotOptions
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
-from octavo_api.wire.limits import MAX_DRAFT_TOKENS, MAX_SHARED_SPANS_PER_ROW
+from octavo_api.wire.limits import MAX_CASCADE_SPANS_PER_ROW, MAX_DRAFT_TOKENS
 from octavo_kernels.attention.tiles import CascadeSpan
 
 
@@ -194,7 +194,7 @@ class PersistentBatch:
             spans.append(CascadeSpan(span.start, span.end, rows))
         require((query_lens[counts > 0] == 1).all(), "cascade_spans: a row has several tokens")
         require((ends < context_lens).all(), "cascade_spans reach past a row's computed tokens")
-        require(counts.max() <= MAX_SHARED_SPANS_PER_ROW, "cascade_spans: a row has too many")
+        require(counts.max() <= MAX_CASCADE_SPANS_PER_ROW, "cascade_spans: a row has too many")
         return spans
 
     def _record_sequence(self, sequence: worker_pb2.NewSequence) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from octavo_api.wire.limits import MAX_SHARED_SPANS_PER_ROW
+from octavo_api.wire.limits import MAX_CASCADE_SPANS_PER_ROW
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import CascadeSpan
 
@@ -61,6 +61,6 @@ class CascadeFinder:
         if (num_readers - 1) * (end - start) * size >= len(group) * _ROW_COST_TOKENS:
             yield CascadeSpan(start * size, end * size, [row[0] for row in group])
             start, num_spans = end, num_spans + 1
-        if num_spans < MAX_SHARED_SPANS_PER_ROW:
+        if num_spans < MAX_CASCADE_SPANS_PER_ROW:
             for child in children:
                 yield from self._spans(child, start, num_spans, depth + 1)

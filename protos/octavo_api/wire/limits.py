@@ -4,7 +4,7 @@ MAX_MESSAGE_BYTES = 16 << 20
 # A step carries the whole prompt of each sequence that joins, and its result the encoder's output.
 MAX_STEP_BYTES = (1 << 31) - 1
 MAX_PIPELINE_DEPTH = 8
-MAX_SHARED_SPANS_PER_ROW = 3
+MAX_CASCADE_SPANS_PER_ROW = 3
 MAX_TOP_LOGPROBS = 20
 MAX_NGRAM_SIZE = 32
 MAX_WORD_TOKENS = 32
