@@ -21,14 +21,18 @@ _POLICIES = {
     "default": KvCacheSettings(),
 }
 # The simulated worker is fast enough to keep up with Mooncake's 40,000 prompt tokens a second.
-_SECONDS_PER_STEP, _SECONDS_PER_TOKEN = 15e-3, 10e-6
+_SECONDS_PER_TOKEN = 10e-6
 
 
 def cached_tokens(
-    requests: list[TraceRequest], settings: KvCacheSettings, pool_tokens: int, block_tokens: int
+    requests: list[TraceRequest],
+    settings: KvCacheSettings,
+    pool_tokens: int,
+    block_tokens: int,
+    step_seconds: float,
 ) -> list[int]:
     """Returns how many of each request's prompt tokens were found in the cache."""
-    worker = InstantWorker(_SECONDS_PER_STEP, _SECONDS_PER_TOKEN)
+    worker = InstantWorker(step_seconds, _SECONDS_PER_TOKEN)
     simulation = Simulation(pool_tokens // block_tokens, block_tokens, settings, worker)
     stats = []
     for request in requests:
@@ -47,6 +51,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--pool-tokens", type=int, default=900_000)
     parser.add_argument("--tokens-per-block", type=int, default=256)
+    parser.add_argument("--step-ms", type=float, default=15, help="The fixed time of a step.")
     options = parser.parse_args()
     try:
         turns = (turn for conversation in read_trace(options.trace) for turn in conversation)
@@ -60,7 +65,13 @@ def main() -> None:
     total = sum(it.num_prompt_tokens for it in requests[half:])
     print(f"no limit: {sum([*cacheable_tokens(requests)][half:]) / total:.1%} cached")
     for name, settings in _POLICIES.items():
-        hits = cached_tokens(requests, settings, options.pool_tokens, options.tokens_per_block)
+        hits = cached_tokens(
+            requests,
+            settings,
+            options.pool_tokens,
+            options.tokens_per_block,
+            options.step_ms / 1000,
+        )
         print(f"{name}: {sum(hits[half:]) / total:.2%} cached", flush=True)
 
 

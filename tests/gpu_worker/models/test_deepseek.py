@@ -11,6 +11,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Checkpoint
 from gpu_worker.models.registry import read_spec
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.mla import attend_expanded
 from tests.support import parity
 from tests.support.deepseek import KINDS, tiny_deepseek
 from tests.support.drafters import FEW_TOKENS, assert_same, num_accepted
@@ -52,6 +53,40 @@ def test_batched_chunked_preempted_and_reused(saved, kind):
     reused = engine.generate(related, **OPTIONS)
     assert reused.usage.num_cached_tokens == 70
     parity.assert_greedy_match(model, related, reused, kind)
+
+
+def test_long_prefills_are_expanded_and_give_the_same_answers(tmp_path, monkeypatch):
+    """On a CPU the expansion's PyTorch reference stands in for Hopper's kernels."""
+    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128}
+    model = tiny_deepseek("v2-lite", kv_lora_rank=64, max_position_embeddings=512, **sizes)
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr("gpu_worker.batch.inputs.can_expand", lambda dtype, device: True)
+    covered = []
+
+    def attend(plain, rotary, cache, key_weight, value_weight, batch, scale, out):
+        expanded, query_lens = batch.tiles.expanded, batch.query_starts.diff().tolist()
+        runs = expanded.runs[: expanded.num_runs].tolist()
+        for row, first in enumerate(expanded.first_runs[: len(query_lens)].tolist()):
+            if first >= 0:
+                starts = range(0, batch.context_lens[row], 128)
+                assert runs[first : first + len(starts)] == [[row, start] for start in starts]
+                tiles = sorted(query for own, query, *_ in expanded.tiles.tolist() if own == row)
+                assert tiles == list(range(0, query_lens[row], 128))
+                assert row not in batch.tiles.prefill[:, 0]
+                # Hopper's absorbed kernel leaves these rows unwritten.
+                out[batch.query_starts[row] : batch.query_starts[row + 1]] = torch.nan
+                covered.append((query_lens[row], int(batch.context_lens[row])))
+        attend_expanded(plain, rotary, cache, key_weight, value_weight, batch, scale, out)
+
+    monkeypatch.setattr("gpu_worker.layers.latent_attention.attend_expanded", attend)
+    engine = Engine(tmp_path, device="cpu", kv_blocks=64, max_batch_tokens=256)
+    prompts = random_prompts([150, 20, 70], 320)
+    completions = engine.generate_all([(prompt, OPTIONS) for prompt in prompts])
+    prompts.append(prompts[0] + prompts[2])
+    completions.append(engine.generate(prompts[-1], **OPTIONS))
+    assert set(covered) == {(150, 150), (70, 70), (70, 220)}
+    for prompt, completion in zip(prompts, completions, strict=True):
+        parity.assert_greedy_match(model, prompt, completion, "expanded")
 
 
 def test_the_indexers_selection_changes_the_answer(saved):

@@ -121,5 +121,5 @@ def test_a_replayed_trace_hits_all_that_it_can_in_a_large_pool():
         TraceRequest(i, 3.0 * i, 0.0, 64 * sum(map(len, own)), 5, 64, own, scope=0)
         for i, own in enumerate(runs)
     ]
-    hits = cached_tokens(requests, KvCacheSettings(), 4096, BLOCK)
+    hits = cached_tokens(requests, KvCacheSettings(), 4096, BLOCK, 0.01)
     assert hits == list(cacheable_tokens(requests)) == [0, 128, 256]
