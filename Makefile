@@ -12,7 +12,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I protos protos/octavo_api/v1/*.pr
 generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: serve test redis clients helm lint protos check-protos check-install check-kernels
+.PHONY: serve test test-quick redis clients helm lint protos check-protos check-install check-kernels
 .PHONY: gpu-check
 
 serve: $(VENV)/.installed
@@ -20,6 +20,16 @@ serve: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev redis clients helm
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# These start few servers or none.
+QUICK_TESTS := tests/docs tests/kernels tests/octavo_api tests/scheduler_service \
+	$(addprefix tests/octavo/,audio cli client gateway/test_parsers.py gateway/test_refusals.py) \
+	$(addprefix tests/gpu_worker/,batch kv lora models runner sampling) \
+	tests/integration/api/test_api.py
+
+test-quick: $(VENV)/.installed-dev redis
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile $(QUICK_TESTS) \
+		--ignore tests/kernels/test_aot.py $(ARGS)
 
 # The tests find a redis-server in the venv or on the PATH. Only root gets the system's package.
 redis: | $(BIN)/python
