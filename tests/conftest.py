@@ -21,6 +21,10 @@ with importing():
             launchers()
             trim_interpreter()
 
+# Servers inherit this. A tiny model gains nothing from more threads, and on a busy machine their
+# spinning slows it tenfold. It is set once, since gRPC's threads may read the environment later.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 # Triton's bindings report frozen objects as leaks.
 atexit.register(gc.unfreeze)
 

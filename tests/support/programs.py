@@ -9,7 +9,6 @@ import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import grpc
 import psutil
@@ -22,8 +21,6 @@ from octavo_api.runtime.process import ready_address
 from tests.support.serving import wait_for
 
 OCTAVO = (sys.executable, "-m", "octavo")
-# A tiny model gains nothing from more, and on a busy machine their spinning slows it tenfold.
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _BELOW_EPHEMERAL_PORTS = range(10_000, 32_768)
 
 
@@ -34,12 +31,11 @@ def skip_outside_ci(reason):
 def clean_environment(**variables):
     """The developer's own settings must not reach the program."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("OCTAVO_")}
-    return inherited | ONE_THREAD | variables
+    return inherited | variables
 
 
 def start_local_server(model, **settings):
-    with patch.dict(os.environ, ONE_THREAD):
-        return LocalServer(model, device="cpu", **settings)
+    return LocalServer(model, device="cpu", **settings)
 
 
 def run_octavo(*arguments, **variables):

@@ -203,6 +203,9 @@ class _WorkerSupervisor:
     def _wait_until_ended(self, socket: str) -> None:
         """Kills the worker if it stops answering health checks."""
         worker, num_missed = self.worker, 0
+        # Waiting first keeps this connection out of the way of the caller's own first calls.
+        if worker.has_ended.wait(_PROBE_SECONDS):
+            return
         with open_channel(socket, Credentials()) as channel:
             check = HealthStub(channel).Check
             while True:

@@ -16,7 +16,7 @@ import torch
 import octavo.executor as trtllm
 from octavo.executor import DecodingConfig, DecodingMode, KvCacheConfig
 from octavo.executor.settings import launch_settings
-from tests.support.programs import ONE_THREAD, clean_environment, has_ended
+from tests.support.programs import clean_environment, has_ended
 from tests.support.serving import wait_for
 
 # As written for TensorRT-LLM, but for its import. It never shuts its executor down.
@@ -69,7 +69,7 @@ def test_a_config_reaches_the_server_whose_loss_fails_open_requests(plain_model,
     (tmp_path / "rules.py").write_text(PROCESSOR)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     settings = {"device": "cpu", "logits_processor": "force=rules:force"}
-    with patch.dict(os.environ, ONE_THREAD, PYTHONPATH=path):
+    with patch.dict(os.environ, PYTHONPATH=path):
         executor = trtllm.Executor(plain_model, executor_config=config, **settings)
     services = set(psutil.Process().children()) - others
     with executor:

@@ -1,15 +1,12 @@
 """The KV cache through TensorRT-LLM's names."""
 
 import json
-import os
 from datetime import timedelta
-from unittest.mock import patch
 
 import pytest
 
 import octavo as trtllm
 from octavo.executor.settings import launch_settings
-from tests.support.programs import ONE_THREAD
 from tests.support.serving import random_prompts, wait_for, wait_until_idle
 
 BLOCK = 16
@@ -24,10 +21,9 @@ def keeping(num_events, **options):
 @pytest.fixture(scope="module")
 def owner(plain_model):
     config = keeping(0, max_tokens=32 * BLOCK, host_cache_size=200_000)
-    with patch.dict(os.environ, ONE_THREAD):
-        executor = trtllm.Executor(
-            plain_model, executor_config=config, device="cpu", kv_event_tokens=True
-        )
+    executor = trtllm.Executor(
+        plain_model, executor_config=config, device="cpu", kv_event_tokens=True
+    )
     with executor:
         yield executor
 

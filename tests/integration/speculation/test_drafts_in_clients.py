@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,7 +14,6 @@ from octavo.bench.report import NO_CLAIM
 from octavo.bench.workloads import WORKLOADS, BenchError, Workload
 from octavo.cli.main import app
 from tests.support.http import metric
-from tests.support.programs import ONE_THREAD
 from tests.support.serving import wait_until_idle
 
 PROMPT = [5, 6, 7, 8]
@@ -32,8 +29,7 @@ def lookahead(chat_model):
     decoding = trtllm.DecodingConfig(None, trtllm.LookaheadDecodingConfig(2, 3, 2))
     config = trtllm.ExecutorConfig(decoding_config=decoding, request_stats_max_iterations=8)
     settings = {"device": "cpu", "kv_blocks": 256, "adaptive_speculation": False}
-    with patch.dict(os.environ, ONE_THREAD):
-        executor = trtllm.Executor(chat_model, executor_config=config, **settings)
+    executor = trtllm.Executor(chat_model, executor_config=config, **settings)
     with executor:
         yield executor
 

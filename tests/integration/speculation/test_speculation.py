@@ -1,10 +1,8 @@
 """Each way of drafting in a real server, against plain decoding and against transformers."""
 
-import os
 from collections import Counter
 from contextlib import ExitStack
 from functools import cache
-from unittest.mock import patch
 
 import grpc
 import numpy as np
@@ -24,7 +22,7 @@ from tests.support.drafters import (
     without_drafts,
 )
 from tests.support.option_servers import connect
-from tests.support.programs import ONE_THREAD, start_scheduler, start_worker
+from tests.support.programs import start_scheduler, start_worker
 from tests.support.rig import RiggedWorker
 from tests.support.served_adapters import make_sample
 from tests.support.serving import wait_for, wait_until_idle
@@ -46,8 +44,7 @@ def served_by(drafters):
     def start(method):
         # EAGLE's KV is in the blocks, so they go to the host and back.
         settings = drafters.settings(method) | SIZES | {"kv_host_bytes": 1 << 22}
-        with patch.dict(os.environ, ONE_THREAD):
-            server = stack.enter_context(LocalServer(drafters.base, **settings))
+        server = stack.enter_context(LocalServer(drafters.base, **settings))
         return stack.enter_context(connect(server.address, drafters.model))
 
     with ExitStack() as stack:

@@ -23,7 +23,7 @@ _SECTIONS: dict[str, tuple[str | type, ...]] = {
         *("state_dir", "state_home", "adapter_base", "adapter_store_quota"),
     ),
     "Speculative decoding": (speculation.SpeculationSettings, "adaptive_speculation"),
-    "HTTP gateway": (core.GatewaySettings, "gateway"),
+    "HTTP gateway": (core.GatewaySettings, "gateway", "allowed_host"),
     "TLS and authentication": (
         access.TlsSettings,
         access.MutualTlsSettings,
