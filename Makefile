@@ -24,7 +24,7 @@ test: $(VENV)/.installed-dev redis clients helm
 # These start few servers or none.
 QUICK_TESTS := tests/docs tests/kernels tests/octavo_api tests/scheduler_service \
 	$(addprefix tests/octavo/,audio cli client gateway/test_parsers.py gateway/test_refusals.py) \
-	$(addprefix tests/gpu_worker/,batch kv lora models runner sampling) \
+	$(addprefix tests/gpu_worker/,batch kv lora runner sampling) \
 	tests/integration/api/test_api.py
 
 test-quick: $(VENV)/.installed-dev redis

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.scheduler_service.batching import traffic
+from tests.scheduler_service.batching.conversation_simulation import ConversationSimulation
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.batching.test_planner_machine import PlannerMachine
 from tests.support.machines import run_machine
@@ -23,6 +24,10 @@ class Staged(Simulation):
     def _is_due(self, sequence):
         is_spread = sequence.is_decode and (self._unanswered or len(self.live) > 1)
         return super()._is_due(sequence) and not is_spread
+
+
+class StagedConversations(ConversationSimulation, Staged):
+    pass
 
 
 def fill(simulation):
@@ -56,7 +61,7 @@ def test_no_decode_starves_when_each_result_is_back_before_the_next_step():
 
 
 def test_random_traffic_ends_with_its_undisturbed_output(monkeypatch):
-    monkeypatch.setattr(traffic, "Simulation", Staged)
+    monkeypatch.setattr(traffic, "ConversationSimulation", StagedConversations)
     events = Counter()
     run_machine(
         lambda: PlannerMachine("max-utilization", events, monkeypatch),
