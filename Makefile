@@ -29,7 +29,7 @@ QUICK_TESTS := tests/docs tests/kernels tests/octavo_api tests/scheduler_service
 
 test-quick: $(VENV)/.installed-dev redis
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadfile $(QUICK_TESTS) \
-		--ignore tests/kernels/test_aot.py $(ARGS)
+		--ignore tests/kernels/aot $(ARGS)
 
 # The tests find a redis-server in the venv or on the PATH. Only root gets the system's package.
 redis: | $(BIN)/python

@@ -8,7 +8,7 @@ import torch
 
 from octavo_kernels.attention.kv_layout import KV_DTYPES, magnitudes, quantized_rows
 from octavo_kernels.runtime.tensors import LARGEST_CODES, MAX_NODES, TreeTables
-from tests.kernels.test_attention import TOLERANCE, by_formula
+from tests.kernels.attention.test_attention import TOLERANCE, by_formula
 from tests.support.attention import paged_batch
 
 # The most that a value may be off, as a share of itself and of its vector's largest.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from octavo_kernels.runtime.tensors import MAX_NODES, PADDING, SequenceTables, StepRows, TreeTables
-from tests.kernels.test_attention import TOLERANCE, by_formula
+from tests.kernels.attention.test_attention import TOLERANCE, by_formula
 from tests.support.attention import paged_batch
 
 #         0  1  2  3  4  5  6  7  8

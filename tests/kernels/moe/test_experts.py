@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from gpu_worker.quantization.matrices import make_matrix
 from octavo_kernels.moe.reference import experts
 from octavo_kernels.runtime.tensors import PADDING, LoraLayer
-from tests.kernels.test_quantized import WEIGHT_ONLY, exact_weight, random_codes
+from tests.kernels.gemm.test_quantized import WEIGHT_ONLY, exact_weight, random_codes
 from tests.support.lora import fill_pool
 
 # Padding holds NaN, and the interpreter computes with NumPy.
