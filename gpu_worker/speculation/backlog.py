@@ -16,7 +16,7 @@ from octavo_api.wire.columns import unpack_ints
 _NO_TAG = -1
 
 
-class Backlog:
+class DraftBacklog:
     """A cached block may or may not have the draft model's KV, so each carries a tag.
 
     The tag is a checksum of the tokens up to the block's end. A false match costs only drafts.

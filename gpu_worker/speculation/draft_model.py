@@ -19,7 +19,7 @@ from gpu_worker.batch.rows import Ints, SequenceRows
 from gpu_worker.device.transfer import upload
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.models.base import Model, ModelSpec
-from gpu_worker.speculation.backlog import Backlog
+from gpu_worker.speculation.backlog import DraftBacklog
 from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, Wanted, weight_bytes
 from gpu_worker.speculation.node_pass import NodePass, plain_rows
 from octavo_api.runtime.process import StartupError
@@ -56,7 +56,7 @@ class ModelDrafter(Drafter):
         self._pass = NodePass(
             context, InputBuilder(spec, groups, limits, False), tables.token_ids, block_ids
         )
-        self._backlog = Backlog(limits)
+        self._backlog = DraftBacklog(limits)
 
     def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:
         self._backlog.follow(step, rows)

@@ -8,21 +8,23 @@ from numpy.typing import ArrayLike
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.limits import MAX_WORD_TOKENS
-from octavo_api.wire.options import Feature, OptionValues, Range, first_conflict
+from octavo_api.wire.options import OptionValues, Range, RequestFeature, first_conflict
 
 MAX_WORDS = 1024
 
 # The scheduler does without the other features where an option rules them out.
 _REFUSALS = {
-    Feature.BEAM_SEARCH: "cannot be used with beam search",
-    Feature.SAMPLING: "is for beam search; set beam_width",
-    Feature.TOP_K_MODE: "cannot be used in the top-k mode",
-    Feature.TOP_P_MODE: "cannot be used in the top-p mode",
-    Feature.UNARY_CALL: "logits come in chunks; use GenerateStream or Multiplex",
-    Feature.CLIENT_DISAGGREGATION: "cannot be used in a context-only or generation-only request",
-    Feature.NO_PREFIX_CACHING: "cannot be used while block_reuse is off",
-    Feature.RECURRENT_MODEL: "cannot be used with recurrent layers",
-    Feature.ENCODER_MODEL: "cannot be used with an encoder",
+    RequestFeature.BEAM_SEARCH: "cannot be used with beam search",
+    RequestFeature.SAMPLING: "is for beam search; set beam_width",
+    RequestFeature.TOP_K_MODE: "cannot be used in the top-k mode",
+    RequestFeature.TOP_P_MODE: "cannot be used in the top-p mode",
+    RequestFeature.UNARY_CALL: "logits come in chunks; use GenerateStream or Multiplex",
+    RequestFeature.CLIENT_DISAGGREGATION: (
+        "cannot be used in a context-only or generation-only request"
+    ),
+    RequestFeature.NO_PREFIX_CACHING: "cannot be used while block_reuse is off",
+    RequestFeature.RECURRENT_MODEL: "cannot be used with recurrent layers",
+    RequestFeature.ENCODER_MODEL: "cannot be used with an encoder",
 }
 
 
@@ -68,7 +70,7 @@ def words(field: str, values: Sequence[pb.TokenIds], vocab_size: int) -> None:
     ids_below(field, [token_id for word in values for token_id in word.ids], vocab_size)
 
 
-def refuse_conflicts(active: OptionValues, feature: Feature) -> None:
+def refuse_conflicts(active: OptionValues, feature: RequestFeature) -> None:
     """Refuses the first of the options that rules the feature out."""
     if path := first_conflict(active, feature):
         raise OctavoError.invalid(path, _REFUSALS[feature])

@@ -17,7 +17,13 @@ from octavo_api.v1.speculation_pb2 import SpeculationConfig
 from octavo_api.wire.columns import pack_ints
 from octavo_api.wire.limits import MAX_CANDIDATES, MAX_DRAFT_TOKENS
 from octavo_api.wire.lookahead import num_lookahead_drafts
-from octavo_api.wire.options import OPTIONS, Feature, OptionValues, active_options, first_conflict
+from octavo_api.wire.options import (
+    OPTIONS,
+    OptionValues,
+    RequestFeature,
+    active_options,
+    first_conflict,
+)
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission.encoder_rules import encoder_digests
 from scheduler_service.admission.kv_rules import retention_ranges
@@ -108,7 +114,7 @@ def make_engine_request(
             options.end_ids.extend(sorted(_enders(request, model)))
         first.options = options
         first.num_scored = 0 if options.scores_prompt else None
-    if not (first_conflict(active, Feature.SPECULATION) or options.draft_token_ids):
+    if not (first_conflict(active, RequestFeature.SPECULATION) or options.draft_token_ids):
         first.max_drafts = _max_drafts(request.speculation)
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead

@@ -14,8 +14,8 @@ from octavo_api.v1.speculation_pb2 import ExternalDrafts
 from octavo_api.wire.limits import MAX_TOP_LOGPROBS
 from octavo_api.wire.lookahead import lookahead_problem
 from octavo_api.wire.options import (
-    Feature,
     OptionValues,
+    RequestFeature,
     first_conflict,
     given_options,
     without_neutral,
@@ -92,18 +92,18 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
 
 def _required_features(
     request: pb.GenerateRequest, model: ServedModel, limits: RequestLimits
-) -> list[Feature]:
+) -> list[RequestFeature]:
     """Lists the features that the request cannot do without, and which its options must allow."""
     is_beam_search, mode = beam_width(request.sampling), request.sampling.mode
     conditions = (
-        (Feature.ENCODER_MODEL, model.encoder),
-        (Feature.RECURRENT_MODEL, model.config.num_rnn_layers),
-        (Feature.BEAM_SEARCH, is_beam_search),
-        (Feature.SAMPLING, not is_beam_search),
-        (Feature.TOP_K_MODE, mode == pb.DECODING_MODE_TOP_K),
-        (Feature.TOP_P_MODE, mode == pb.DECODING_MODE_TOP_P),
-        (Feature.NO_PREFIX_CACHING, not limits.has_block_reuse),
-        (Feature.CLIENT_DISAGGREGATION, request.request_type),
+        (RequestFeature.ENCODER_MODEL, model.encoder),
+        (RequestFeature.RECURRENT_MODEL, model.config.num_rnn_layers),
+        (RequestFeature.BEAM_SEARCH, is_beam_search),
+        (RequestFeature.SAMPLING, not is_beam_search),
+        (RequestFeature.TOP_K_MODE, mode == pb.DECODING_MODE_TOP_K),
+        (RequestFeature.TOP_P_MODE, mode == pb.DECODING_MODE_TOP_P),
+        (RequestFeature.NO_PREFIX_CACHING, not limits.has_block_reuse),
+        (RequestFeature.CLIENT_DISAGGREGATION, request.request_type),
     )
     return [feature for feature, is_required in conditions if is_required]
 
@@ -172,7 +172,7 @@ def _check_resume(request: pb.GenerateRequest, active: OptionValues, model: Serv
         if resume.ByteSize():
             raise OctavoError.invalid("resume.origin", "must be the first response's")
         return
-    if path := first_conflict(active, Feature.RESUME):
+    if path := first_conflict(active, RequestFeature.RESUME):
         raise OctavoError.invalid("resume", f"cannot be used with {path}")
     if resume.origin.model_digest != model.digest:
         message = "resume.origin: the stream began on other weights than this server's"
@@ -250,7 +250,7 @@ def _check_drafts(drafts: ExternalDrafts, model: ServedModel, max_drafts: int) -
 
 def _check_draft_conflicts(request: pb.GenerateRequest, active: OptionValues) -> None:
     """Refuses a request that asks for drafts and cannot have them. Any other just gets none."""
-    config, conflict = request.speculation, first_conflict(active, Feature.SPECULATION)
+    config, conflict = request.speculation, first_conflict(active, RequestFeature.SPECULATION)
     if beam_width(request.sampling):
         conflict = "beam search"
     if config.HasField("drafts"):

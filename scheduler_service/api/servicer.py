@@ -18,7 +18,7 @@ from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
-from octavo_api.wire.options import Feature, active_options
+from octavo_api.wire.options import RequestFeature, active_options
 from scheduler_service.admission import bounds
 from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.multiplex import MultiplexSession
@@ -59,7 +59,7 @@ class ExecutorServicer:
 
         async with _errors_as_status(context):
             _refuse_callback(request)
-            bounds.refuse_conflicts(active_options(request), Feature.UNARY_CALL)
+            bounds.refuse_conflicts(active_options(request), RequestFeature.UNARY_CALL)
             state = self._inputs.open(request, on_output)
             try:
                 if not state.has_ended:

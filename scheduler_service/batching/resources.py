@@ -18,7 +18,7 @@ def step_resources(
     """Lists a worker's resources. Each limits a chunk that those before it have limited."""
     state = queues.kv.kind(StateCache)
     return [
-        *([RecurrentState(state, queues)] if state else []),
+        *([StateSnapshots(state, queues)] if state else []),
         EncoderTokens(),
         ImagePatches(),
         ScoredTokens(max_scored_tokens),
@@ -27,7 +27,7 @@ def step_resources(
     ]
 
 
-class RecurrentState(StepResource):
+class StateSnapshots(StepResource):
     """Ends chunks where snapshots are due, and adds the copies of recurrent state to each step."""
 
     def __init__(self, cache: StateCache, queues: RequestQueues) -> None:

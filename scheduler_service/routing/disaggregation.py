@@ -8,7 +8,7 @@ from functools import partial
 
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
-from octavo_api.wire.options import Feature, allows
+from octavo_api.wire.options import RequestFeature, allows
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.batching.step import Progress
 from scheduler_service.engine.driver import EngineDriver
@@ -116,7 +116,7 @@ class Disaggregator:
         # Only full blocks are transferred.
         has_blocks = engine_request.first.num_prompt_tokens >= tokens_per_block
         can_transfer = has_blocks and self._pools.receivers.is_live
-        return can_transfer and allows(request, Feature.DISAGGREGATION)
+        return can_transfer and allows(request, RequestFeature.DISAGGREGATION)
 
     def _hand_over(
         self,

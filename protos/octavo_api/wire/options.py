@@ -20,7 +20,7 @@ from octavo_api.wire.limits import MAX_DRAFT_TOKENS, MAX_NGRAM_SIZE
 MIN_TOP_P = 1e-12
 
 
-class Feature(Enum):
+class RequestFeature(Enum):
     """A way of running a request, which some options rule out."""
 
     BEAM_SEARCH = auto()
@@ -55,7 +55,7 @@ class Option:
     _: KW_ONLY
     # A neutral value, such as a penalty of 1, conflicts with nothing and is not sent.
     is_active: Callable[[Any], object] = bool
-    conflicts: tuple[Feature, ...] = ()
+    conflicts: tuple[RequestFeature, ...] = ()
     # This field of SequenceOptions gets the value, each time that a sequence joins the batch.
     sent_as: str = ""
     # This field of AttachRequest gets a large value, once and apart from the steps.
@@ -80,10 +80,10 @@ _SHARE = Range(0, 1, includes_low=False)
 _THRESHOLD = Range(1e-30, 1)
 # Logits and the encoder's output come in chunks apart from the tokens, so no count of tokens says
 # how much of them a client has received.
-_CHUNKED = (Feature.RESUME, Feature.UNARY_CALL)
-_ON_ONE_WORKER = (Feature.DISAGGREGATION, Feature.CLIENT_DISAGGREGATION)
+_CHUNKED = (RequestFeature.RESUME, RequestFeature.UNARY_CALL)
+_ON_ONE_WORKER = (RequestFeature.DISAGGREGATION, RequestFeature.CLIENT_DISAGGREGATION)
 # These need the host to see each token before the next is sampled.
-_HOST_IN_LOOP = (Feature.SPECULATION, *_ON_ONE_WORKER)
+_HOST_IN_LOOP = (RequestFeature.SPECULATION, *_ON_ONE_WORKER)
 
 _GENERAL = (
     *map(Option, ("prompt", "model", "lora", "tenant", "request_id", "traceparent")),
@@ -98,16 +98,18 @@ _GENERAL = (
     # A callback has its token computed twice, which would advance a recurrent state twice.
     Option(
         "logits_callback",
-        conflicts=(*_HOST_IN_LOOP, Feature.RESUME, Feature.RECURRENT_MODEL),
+        conflicts=(*_HOST_IN_LOOP, RequestFeature.RESUME, RequestFeature.RECURRENT_MODEL),
         sent_as="returns_logits",
     ),
     Option(
         "position_ids",
-        conflicts=(Feature.RECURRENT_MODEL, Feature.ENCODER_MODEL),
+        conflicts=(RequestFeature.RECURRENT_MODEL, RequestFeature.ENCODER_MODEL),
         attached_as="position_ids",
         convert=lambda positions: pack_ints(positions[:]),
     ),
-    Option("request_type", conflicts=(Feature.NO_PREFIX_CACHING, Feature.ENCODER_MODEL)),
+    Option(
+        "request_type", conflicts=(RequestFeature.NO_PREFIX_CACHING, RequestFeature.ENCODER_MODEL)
+    ),
 )
 
 _SAMPLING = (
@@ -115,27 +117,31 @@ _SAMPLING = (
         "sampling.temperature",
         Range(0, 1000),
         is_active=lambda temperature: temperature not in (0, 1),
-        conflicts=(Feature.BEAM_SEARCH,),
+        conflicts=(RequestFeature.BEAM_SEARCH,),
     ),
     Option(
         "sampling.top_k",
         Range(0),
         is_active=lambda k: k > 1,
-        conflicts=(Feature.BEAM_SEARCH, Feature.TOP_P_MODE),
+        conflicts=(RequestFeature.BEAM_SEARCH, RequestFeature.TOP_P_MODE),
     ),
     Option(
         "sampling.top_p",
         _SHARE,
         is_active=lambda p: p < 1,
-        conflicts=(Feature.BEAM_SEARCH, Feature.TOP_K_MODE),
+        conflicts=(RequestFeature.BEAM_SEARCH, RequestFeature.TOP_K_MODE),
     ),
-    Option("sampling.min_p", Range(0, 1), conflicts=(Feature.BEAM_SEARCH,)),
+    Option("sampling.min_p", Range(0, 1), conflicts=(RequestFeature.BEAM_SEARCH,)),
     Option("sampling.seed"),
     Option(
         "sampling.top_p_decay",
         _SHARE,
         is_active=lambda decay: decay < 1,
-        conflicts=(Feature.BEAM_SEARCH, Feature.TOP_K_MODE, Feature.SPECULATION),
+        conflicts=(
+            RequestFeature.BEAM_SEARCH,
+            RequestFeature.TOP_K_MODE,
+            RequestFeature.SPECULATION,
+        ),
         sent_as="top_p_decay",
         convert=_at_least_min_top_p,
     ),
@@ -188,15 +194,15 @@ _BEAM_SEARCH = (
         "sampling.length_penalty",
         Range(-10, 10),
         is_active=lambda penalty: penalty != 1,
-        conflicts=(Feature.SAMPLING,),
+        conflicts=(RequestFeature.SAMPLING,),
     ),
     Option(
         "sampling.early_stopping",
         Range(0, 2),
         is_active=lambda rule: rule != 1,
-        conflicts=(Feature.SAMPLING,),
+        conflicts=(RequestFeature.SAMPLING,),
     ),
-    Option("sampling.diversity_rate", Range(0, 1000), conflicts=(Feature.SAMPLING,)),
+    Option("sampling.diversity_rate", Range(0, 1000), conflicts=(RequestFeature.SAMPLING,)),
 )
 
 _OUTPUT = (
@@ -204,11 +210,17 @@ _OUTPUT = (
     *map(Option, ("output.metrics", "output.acknowledge")),
     # ContextPhaseParams has no room for the first token's values of these two.
     Option(
-        "output.top_logprobs", conflicts=(Feature.CLIENT_DISAGGREGATION,), sent_as="top_logprobs"
+        "output.top_logprobs",
+        conflicts=(RequestFeature.CLIENT_DISAGGREGATION,),
+        sent_as="top_logprobs",
     ),
     Option(
         "output.normalize_logprobs",
-        conflicts=(Feature.CLIENT_DISAGGREGATION, Feature.BEAM_SEARCH, Feature.SPECULATION),
+        conflicts=(
+            RequestFeature.CLIENT_DISAGGREGATION,
+            RequestFeature.BEAM_SEARCH,
+            RequestFeature.SPECULATION,
+        ),
         sent_as="normalize_logprobs",
     ),
     Option("output.prompt_logprobs", conflicts=_ON_ONE_WORKER, derives=("scores_prompt",)),
@@ -227,13 +239,13 @@ _OUTPUT = (
 
 _KV_CACHE = (
     Option("kv_cache.cache_salt"),
-    Option("kv_cache.retention_ranges", conflicts=(Feature.NO_PREFIX_CACHING,)),
-    Option("kv_cache.decode_retention", conflicts=(Feature.NO_PREFIX_CACHING,)),
+    Option("kv_cache.retention_ranges", conflicts=(RequestFeature.NO_PREFIX_CACHING,)),
+    Option("kv_cache.decode_retention", conflicts=(RequestFeature.NO_PREFIX_CACHING,)),
     Option(
         "kv_cache.pin_ms",
-        conflicts=(Feature.BEAM_SEARCH, Feature.NO_PREFIX_CACHING, *_ON_ONE_WORKER),
+        conflicts=(RequestFeature.BEAM_SEARCH, RequestFeature.NO_PREFIX_CACHING, *_ON_ONE_WORKER),
     ),
-    Option("kv_cache.return_block_ids", conflicts=(Feature.BEAM_SEARCH, *_ON_ONE_WORKER)),
+    Option("kv_cache.return_block_ids", conflicts=(RequestFeature.BEAM_SEARCH, *_ON_ONE_WORKER)),
 )
 
 _SPECULATION = (
@@ -262,7 +274,7 @@ OPTIONS = {option.path: option for group in _GROUPS for option in group}
 _FIELDS_WITHOUT_DRAFTS = {
     field
     for option in OPTIONS.values()
-    if Feature.SPECULATION in option.conflicts
+    if RequestFeature.SPECULATION in option.conflicts
     for field in (option.sent_as, *option.derives)
 }
 
@@ -290,12 +302,12 @@ def without_neutral(given: OptionValues) -> OptionValues:
     return {option: value for option, value in given.items() if option.is_active(value)}
 
 
-def first_conflict(active: OptionValues, feature: Feature) -> str | None:
+def first_conflict(active: OptionValues, feature: RequestFeature) -> str | None:
     """Returns the path of the first of these options that rules the feature out, if any does."""
     return next((option.path for option in active if feature in option.conflicts), None)
 
 
-def allows(request: pb.GenerateRequest, feature: Feature) -> bool:
+def allows(request: pb.GenerateRequest, feature: RequestFeature) -> bool:
     return not first_conflict(active_options(request), feature)
 
 

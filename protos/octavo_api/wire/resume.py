@@ -7,12 +7,12 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest, Resume, ResumedSequence
 from octavo_api.v1.response_pb2 import GenerateResponse
-from octavo_api.wire.options import Feature, allows
+from octavo_api.wire.options import RequestFeature, allows
 
 
 def has_logits(request: GenerateRequest) -> bool:
     """Says whether the request gets logits or encoder outputs, and so cannot be resumed."""
-    return not allows(request, Feature.RESUME)
+    return not allows(request, RequestFeature.RESUME)
 
 
 class ResumeState:

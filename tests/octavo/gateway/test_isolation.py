@@ -11,7 +11,7 @@ import pytest
 
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.http.admission import Admission
+from octavo.gateway.http.admission import RequestLimiter
 from octavo.gateway.protocols import parsing
 from octavo.gateway.protocols.completions import Completions
 from octavo.gateway.protocols.parsing import BodyParser
@@ -50,7 +50,7 @@ def test_a_tenant_that_fills_the_gateway_leaves_room_for_another(stage):
 
 
 def test_a_tenants_bodies_and_what_is_made_of_them_count_against_its_own_share():
-    admission = Admission(GatewaySettings())
+    admission = RequestLimiter(GatewaySettings())
     for _ in range(2):
         with admission.admit("greedy") as first, admission.admit("greedy") as second:
             first.hold(200 << 20)

@@ -8,7 +8,7 @@ import pytest
 
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.worker_pb2 import AttachRequest, SequenceOptions
-from octavo_api.wire.options import OPTIONS, Feature, active_options, allows, allows_drafts
+from octavo_api.wire.options import OPTIONS, RequestFeature, active_options, allows, allows_drafts
 
 ROOT = Path(__file__).parents[3]
 # Accepting or refusing the request is all that these two do.
@@ -74,5 +74,5 @@ def test_neutral_values_are_not_active():
     ],
 )
 def test_the_scheduler_and_the_worker_agree_on_drafts(request_fields, worker_fields, is_allowed):
-    assert allows(GenerateRequest(**request_fields), Feature.SPECULATION) == is_allowed
+    assert allows(GenerateRequest(**request_fields), RequestFeature.SPECULATION) == is_allowed
     assert allows_drafts(SequenceOptions(**worker_fields)) == is_allowed

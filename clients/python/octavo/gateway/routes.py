@@ -14,7 +14,7 @@ from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import key_check, tenant_of
-from octavo.gateway.http.admission import Admission, Ticket
+from octavo.gateway.http.admission import RequestLimiter, Ticket
 from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
 from octavo.gateway.protocols.chat import Chat
@@ -60,7 +60,7 @@ class Routes:
     ) -> None:
         self._scheduler = scheduler
         self._settings = settings
-        self._admission = admission = Admission(settings)
+        self._admission = admission = RequestLimiter(settings)
         self._telemetry = Telemetry(lambda: admission.num_open, logs_requests)
         self._parser = BodyParser()
         self._start_time = int(time.time())

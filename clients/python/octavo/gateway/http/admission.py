@@ -33,7 +33,7 @@ class Ticket:
         self._num_bytes = num_bytes
 
 
-class Admission:
+class RequestLimiter:
     def __init__(self, settings: GatewaySettings) -> None:
         self.is_draining = False
         self._open_requests = TenantQuota(settings.max_http_requests)
