@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from gpu_worker.kv.host_pool import HostPool
+from gpu_worker.kv.host_pool import HostPool, allocated_bytes
 from octavo_api.runtime.resources import free_memory, memory_limit
 
 # Growth leaves this share of the host's memory free, for requests' buffers and other processes.
@@ -52,16 +52,13 @@ class HostGrowth:
                 pool.add_slab()
             except (MemoryError, OSError, RuntimeError) as error:
                 if not self._retry_time:
-                    gib = self._num_bytes() / 2**30
+                    gib = allocated_bytes(self._pools) / 2**30
                     logger.info("the KV host pool stops growing at %.2f GiB: %s", gib, error)
                 self._retry_time = time.monotonic() + _RETRY_SECONDS
                 return
 
     def _check_room(self, num_bytes: int) -> None:
-        if self._num_bytes() + self._other_bytes() >= self._max_bytes:
+        if allocated_bytes(self._pools) + self._other_bytes() >= self._max_bytes:
             raise MemoryError("it has reached --kv-host-fraction, with the adapter cache")
         if free_memory() - num_bytes < RESERVED_SHARE * memory_limit()[0]:
             raise MemoryError("the host has little memory left")
-
-    def _num_bytes(self) -> int:
-        return sum(pool.num_blocks * pool.block_bytes for pool in self._pools)

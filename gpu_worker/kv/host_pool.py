@@ -39,8 +39,9 @@ class HostPool:
         self._slabs: list[NDArray[np.uint8]] = []  # each [blocks, bytes]
         self._slab_addresses = np.zeros(-(-num_blocks // size), np.int64)
         # A pipeline stage may have none of the group's layers, and then it has no slabs.
-        for _ in self._slab_addresses if self.block_bytes and not grows else ():
-            self.add_slab()
+        if self.block_bytes and not grows:
+            for _ in range(0, num_blocks, size):
+                self.add_slab()
         self._device_address = device_pool.data_ptr()
         self.num_device_blocks = len(device_pool)
 
@@ -81,6 +82,10 @@ class HostPool:
         ends = (on_host, on_device) if is_offload else (on_device, on_host)
         copies: list[list[int]] = np.stack([*ends, sizes], axis=1).tolist()
         return copies
+
+
+def allocated_bytes(pools: Sequence[HostPool]) -> int:
+    return sum(pool.num_blocks * pool.block_bytes for pool in pools)
 
 
 def growing_host_pools(device_pools: Sequence[Tensor], max_bytes: int) -> list[HostPool]:

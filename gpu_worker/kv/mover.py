@@ -7,7 +7,7 @@ import torch
 
 from gpu_worker.kv.copiers import make_copier
 from gpu_worker.kv.host_growth import HostGrowth
-from gpu_worker.kv.host_pool import HostPool
+from gpu_worker.kv.host_pool import HostPool, allocated_bytes
 from gpu_worker.kv.ids import pool_of, read_ids
 from octavo_api.v1 import worker_pb2
 
@@ -27,7 +27,7 @@ class Mover:
 
     @property
     def num_host_bytes(self) -> int:
-        return sum(pool.num_blocks * pool.block_bytes for pool in self.pools)
+        return allocated_bytes(self.pools)
 
     def start(self, transfer: worker_pb2.Transfer) -> Future[float]:
         """Queues a transfer, whose result is its seconds. A bad one raises OctavoError now."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from octavo_api.settings.kv import KvCacheSettings
 from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import NO_SLOT, Sequence
 
@@ -28,6 +29,10 @@ class ConversationLimits(NamedTuple):
     hold_seconds: float = 0.0
     # While one of a tenant's requests has waited this long, its conversations get no preference.
     max_passed_over_seconds: float = 0.0
+
+    @classmethod
+    def of(cls, settings: KvCacheSettings) -> "ConversationLimits":
+        return cls(settings.kv_hold_seconds, settings.max_passed_over_seconds)
 
 
 @dataclass(eq=False, slots=True)

@@ -29,7 +29,7 @@ class Simulation:
         self.kv = KvManager(
             bytes(16), tokens_per_block, [CacheGroup(num_blocks=num_blocks)], settings
         )
-        holds = ConversationLimits(settings.kv_hold_seconds, settings.max_passed_over_seconds)
+        holds = ConversationLimits.of(settings)
         limits = PlannerLimits(256, 8192, pipeline_depth=1, conversations=holds)
         self.now = 0.0
         self._planner = Planner(self.kv, limits, POLICIES["max-utilization"])

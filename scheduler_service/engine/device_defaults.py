@@ -65,5 +65,5 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
             info.catch_up_cost,
         ),
         num_stages,
-        ConversationLimits(settings.kv_hold_seconds, settings.max_passed_over_seconds),
+        ConversationLimits.of(settings),
     )
