@@ -9,7 +9,15 @@ from gpu_worker.loading.matrix import Matrix
 from gpu_worker.quantization.codes import Codes
 from octavo_api.runtime.process import StartupError
 from octavo_kernels.gemm import quantized_linear
-from octavo_kernels.gemm.quantized_weight import QuantizedWeight, pack_groups, pack_values
+from octavo_kernels.gemm.quantized_weight import (
+    FP8_BLOCK,
+    QuantizedWeight,
+    pack_block_scales,
+    pack_groups,
+    pack_mxfp4_groups,
+    pack_nvfp4_groups,
+    pack_values,
+)
 from octavo_kernels.gemm.reference.quantized import dequantize
 from octavo_kernels.moe import quantized_grouped_matmul
 from octavo_kernels.moe.tiles import Routing
@@ -28,12 +36,20 @@ class QuantizedMatrix(Matrix):
     groups: Tensor | None
     quantizes_inputs: bool
     input_scale: Tensor | None
+    block_scales: Tensor | None
     input_order: Tensor | None
 
     @property
     def weight(self) -> QuantizedWeight:
-        stored = self.values, self.scales, self.groups
-        return QuantizedWeight(self.num_inputs, *stored, self.quantizes_inputs, self.input_scale)
+        return QuantizedWeight(
+            self.num_inputs,
+            self.values,
+            self.scales,
+            self.groups,
+            self.quantizes_inputs,
+            self.input_scale,
+            self.block_scales,
+        )
 
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         if self.input_order is not None:
@@ -52,16 +68,18 @@ class QuantizedMatrix(Matrix):
 
     def select(self, rows: range) -> Matrix:
         own = self.weight.select(slice(rows.start, rows.stop))
-        return replace(
-            self, num_outputs=len(rows), values=own.values, scales=own.scales, groups=own.groups
-        )
+        return replace(self, num_outputs=len(rows), **own._asdict())
 
 
 def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
     """Returns a matrix on the device of `codes`, for inputs of `dtype`."""
     _require_card_support(codes)
     num_outputs, num_inputs = codes.values.shape
-    scales, groups = _pack_scales(codes, dtype)
+    if codes.quantizes_inputs and codes.kind == "fp8" and codes.scales.shape[1] > 1:
+        scales, groups = codes.scales.new_ones(num_outputs), None
+        block_scales = pack_block_scales(codes.scales[::FP8_BLOCK])
+    else:
+        (scales, groups), block_scales = _pack_scales(codes, dtype), None
     if codes.quantizes_inputs and groups is not None:
         raise StartupError("quantised activations need 8-bit weights with no groups or zero points")
     return QuantizedMatrix(
@@ -71,8 +89,9 @@ def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
         pack_values(codes.values),
         scales,
         groups,
-        codes.quantizes_inputs,
+        codes.quantizes_inputs and block_scales is None,
         codes.input_scale,
+        block_scales,
         codes.input_order,
     )
 
@@ -89,6 +108,10 @@ def _require_card_support(codes: Codes) -> None:
 
 
 def _pack_scales(codes: Codes, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    if codes.kind == "mxfp4":
+        return pack_mxfp4_groups(codes.scales)
+    if codes.global_scales is not None:
+        return codes.global_scales.clone(), pack_nvfp4_groups(codes.scales)
     zeros = codes.zeros
     if zeros is None:
         zeros = torch.full_like(codes.scales, 8 * (codes.kind == "int4"))

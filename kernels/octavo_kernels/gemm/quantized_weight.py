@@ -15,22 +15,44 @@ RUN_INPUTS = 32
 _UNIT_BYTES = 16
 # This group size stands for a whole row. It is a multiple of every tile's width.
 _WHOLE_ROW = 1 << 30
+# FP4 scales are stored together for this many inputs, so that a row's scales are whole words.
+BLOCK_INPUTS = 4 * RUN_INPUTS
+# The types of MXFP4's scales (E8M0 exponents) and NVFP4's, and how many inputs share one.
+FP4_GROUP_INPUTS = {torch.uint8: 32, torch.float8_e4m3fn: 16}
+# These are the magnitudes of FP4's (E2M1) codes 0 to 7. Codes 8 to 15 are their negatives.
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# In block-scaled FP8, this many outputs by this many inputs share a scale.
+FP8_BLOCK = 128
+# cuBLAS needs each row of FP8 block scales, and of their tokens' scales, padded to this multiple.
+FP8_SCALE_PADDING = 4
 
 
 class QuantizedWeight(NamedTuple):
-    """The weight is (value - its group's zero) * its group's scale * its row's scale."""
+    """The weight is (value - its group's zero) * its group's or block's scale * its row's scale."""
 
     num_inputs: int
     # The values are [outputs, padded inputs] of FP8 or int8, or int16 words of four values each.
     values: Tensor
     scales: Tensor  # float32 [outputs]
-    groups: Tensor | None  # [groups, outputs, 2] in the model's dtype: a scale, then a zero
-    quantizes_inputs: bool  # never with `groups`
+    # For integers and FP8 this is [groups, outputs, 2] in the model's dtype: a scale, then a zero.
+    # For FP4 values, which have no zeros, it is [blocks of BLOCK_INPUTS, outputs, scales of a
+    # block]. MXFP4 has 4 uint8 scales there, each meaning 2 ** (byte - 127) and at most 1. NVFP4
+    # has 8 FP8 scales, none negative. Scales past the last input are finite.
+    groups: Tensor | None
+    quantizes_inputs: bool  # with a scale for each token, so never with groups or blocks
     input_scale: Tensor | None  # float32 [1]. With None each token has its own.
+    # Block-scaled FP8 has these instead of `groups`, and its rows' scales are all 1. They are
+    # float32 [blocks of outputs, padded blocks of inputs], and the inputs fill whole blocks.
+    # Matmuls round their tokens with `quantize_token_groups`, unless there are only a few.
+    block_scales: Tensor | None = None
 
     @property
     def is_packed(self) -> bool:
         return self.values.dtype == torch.int16
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.groups is not None and self.groups.dtype in FP4_GROUP_INPUTS
 
     @property
     def packing(self) -> int:
@@ -43,14 +65,31 @@ class QuantizedWeight(NamedTuple):
 
     @property
     def group_inputs(self) -> int:
+        """Returns the number of inputs that share a scale in `groups`."""
+        if self.groups is not None and self.is_fp4:
+            return FP4_GROUP_INPUTS[self.groups.dtype]
         if self.groups is None or len(self.groups) == 1:
             return _WHOLE_ROW
         return self.num_inputs // len(self.groups)
 
+    @property
+    def dequantizes_by_block(self) -> bool:
+        """Returns whether `dequantize_block` can read it. `load_weights` reads any, but slowly."""
+        return self.is_fp4 or self.group_inputs % RUN_INPUTS == 0
+
     def select(self, rows: slice) -> "QuantizedWeight":
-        """Returns views of those outputs alone. The kernels cannot take them."""
+        """Returns those outputs alone, for the references. The kernels cannot take them.
+
+        The result has a row of `block_scales` for each output, since it may start inside a block.
+        """
         groups = None if self.groups is None else self.groups[:, rows]
-        return self._replace(values=self.values[rows], scales=self.scales[rows], groups=groups)
+        blocks = self.block_scales
+        if blocks is not None:
+            outputs = torch.arange(*rows.indices(len(self.values)), device=blocks.device)
+            blocks = blocks[outputs if len(blocks) == len(self.values) else outputs // FP8_BLOCK]
+        return self._replace(
+            values=self.values[rows], scales=self.scales[rows], groups=groups, block_scales=blocks
+        )
 
 
 def pack_values(values: Tensor) -> Tensor:
@@ -69,6 +108,30 @@ def pack_groups(scales: Tensor, zeros: Tensor, dtype: torch.dtype) -> tuple[Tens
     row_scales = ((exponents + 127) << 23).view(torch.float32)
     groups = torch.stack((scales / row_scales[:, None], zeros), 2)
     return row_scales, groups.transpose(0, 1).to(dtype).contiguous()
+
+
+def pack_mxfp4_groups(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Makes a weight's `scales` and `groups` from float32 powers of two, [outputs, groups]."""
+    exponents = scales.view(torch.int32) >> 23
+    largest = exponents.amax(1, keepdim=True).clamp(min=1)
+    relative = (exponents - largest + 127).clamp(min=1).to(torch.uint8)
+    return (largest[:, 0] << 23).view(torch.float32), _by_block(relative)
+
+
+def pack_nvfp4_groups(scales: Tensor) -> Tensor:
+    """Makes a weight's `groups` from float32 scales that FP8 holds exactly, [outputs, groups]."""
+    return _by_block(scales.to(torch.float8_e4m3fn))
+
+
+def pack_block_scales(scales: Tensor) -> Tensor:
+    """Makes a weight's `block_scales` from float32 [blocks of outputs, blocks of inputs]."""
+    return _padded(scales, FP8_SCALE_PADDING)
+
+
+def _by_block(scales: Tensor) -> Tensor:
+    per_block = BLOCK_INPUTS // FP4_GROUP_INPUTS[scales.dtype]
+    blocks = _padded(scales.view(torch.uint8), per_block).unflatten(1, (-1, per_block))
+    return blocks.transpose(0, 1).contiguous().view(scales.dtype)
 
 
 def _padded(values: Tensor, multiple: int) -> Tensor:

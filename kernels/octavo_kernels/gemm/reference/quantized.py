@@ -1,9 +1,16 @@
 """The matmul of a quantised weight with any number of tokens."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from octavo_kernels.gemm.quantized_weight import MIN_TOKEN_RANGE, QuantizedWeight
+from octavo_kernels.gemm.quantized_weight import (
+    FP4_MAGNITUDES,
+    FP8_BLOCK,
+    FP8_SCALE_PADDING,
+    MIN_TOKEN_RANGE,
+    QuantizedWeight,
+)
 from octavo_kernels.runtime.tensors import LARGEST_CODES
 
 # This many values are dequantised at a time, so that they stay in the processor's cache.
@@ -17,6 +24,17 @@ def quantize_tokens(x: Tensor, kind: torch.dtype, scale: Tensor | None) -> tuple
         scale = x.abs().amax(1, keepdim=True).clamp(min=MIN_TOKEN_RANGE) * (1 / largest)
     codes = (x * scale.reciprocal()).clamp(-largest, largest)
     return (codes.round() if kind == torch.int8 else codes).to(kind), scale.expand(len(x), 1)
+
+
+def quantize_token_groups(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds tokens to FP8 with a scale for each group of FP8_BLOCK inputs.
+
+    Returns codes [padded tokens, inputs] and float32 scales [groups, padded tokens]. The tokens are
+    padded with zeros to a multiple of FP8_SCALE_PADDING.
+    """
+    x = F.pad(x, (0, 0, 0, -len(x) % FP8_SCALE_PADDING))
+    codes, scales = quantize_tokens(x.reshape(-1, FP8_BLOCK), torch.float8_e4m3fn, None)
+    return codes.view(x.shape), scales.view(len(x), x.shape[1] // FP8_BLOCK).T.contiguous()
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -33,6 +51,9 @@ def quantized_linear(
     inputs, token_scales = x, None
     if weight.quantizes_inputs:
         inputs, token_scales = quantize_tokens(x, weight.values.dtype, weight.input_scale)
+    elif weight.block_scales is not None:
+        codes, group_scales = quantize_token_groups(x)
+        inputs = (codes.float() * group_scales.T.repeat_interleave(FP8_BLOCK, 1))[: len(x)]
     inputs = inputs.float()
     y = torch.cat([inputs @ _unscaled(weight, rows).T for rows in _slices(weight)], 1)
     y *= weight.scales
@@ -50,13 +71,27 @@ def _slices(weight: QuantizedWeight) -> list[slice]:
 
 def _unscaled(weight: QuantizedWeight, rows: slice) -> Tensor:
     """Returns float32 weights, [rows, inputs], without the rows' own scales."""
-    values = weight.values[rows]
+    weight = weight.select(rows)
+    values = weight.values
     if weight.is_packed:
         words = values.unflatten(1, (-1, 8))
         values = torch.stack([words >> shift & 15 for shift in (0, 4, 8, 12)], 2).flatten(1)
-    values = values[:, : weight.num_inputs].float()
+    values = values[:, : weight.num_inputs]
+    if weight.block_scales is not None:
+        return _scale_groups(values.float(), weight.block_scales, FP8_BLOCK)
     if weight.groups is None:
-        return values
-    scales, zeros = weight.groups[:, rows].transpose(0, 1).split(1, 2)
-    groups = values.reshape(len(values), len(weight.groups), -1)
+        return values.float()
+    if weight.is_fp4:
+        table = weight.scales.new_tensor([*FP4_MAGNITUDES, *(-it for it in FP4_MAGNITUDES)])
+        scales = weight.groups.float().transpose(0, 1).flatten(1)
+        if weight.groups.dtype == torch.uint8:
+            scales = (scales - 127).exp2()
+        return _scale_groups(table[values.int()], scales, weight.group_inputs)
+    scales, zeros = weight.groups.transpose(0, 1).split(1, 2)
+    groups = values.float().reshape(len(values), len(weight.groups), -1)
     return groups.sub_(zeros).mul_(scales).flatten(1)
+
+
+def _scale_groups(values: Tensor, padded_scales: Tensor, group_inputs: int) -> Tensor:
+    groups = values.unflatten(1, (-1, group_inputs))
+    return groups.mul_(padded_scales[:, : groups.shape[1], None]).flatten(1)
