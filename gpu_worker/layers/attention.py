@@ -80,6 +80,7 @@ class SelfAttention:
     head_norm: HeadNorm | None = None
     soft_cap: float = 0.0
     bias: ScoreBias | None = None
+    sink_logits: Tensor | None = None  # float32 [heads], for learned attention sinks
 
     def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
         """Write the KV and attend, overwriting `qkv`. The result is [tokens, heads * head dim]."""
@@ -87,5 +88,7 @@ class SelfAttention:
         queries = rope_and_write_kv(
             qkv, step.inputs.positions, cache.slot_mapping, cache.blocks, cos_sin, self.head_norm
         )
-        attended = cache.attend(queries, cache.blocks, self.scale, None, self.soft_cap, self.bias)
+        attended = cache.attend(
+            queries, cache.blocks, self.scale, None, self.soft_cap, self.bias, self.sink_logits
+        )
         return attended.flatten(1)

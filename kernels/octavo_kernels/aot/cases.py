@@ -89,7 +89,7 @@ def all_cases() -> list[Case]:
     return [
         case("attention", _attention, is_shared=True),
         case("attention, float32", _attention, is_shared=True, **float32),
-        case("attention, heads of 64", _attention, head_dim=64),
+        case("attention, heads of 64", _attention, head_dim=64, has_sink_logits=True),
         case("attention, heads of 96", _attention, head_dim=96),
         case("attention, heads of 256", gemma),
         case("attention, heads of 256, window", _attention, head_dim=256, window=1024),
@@ -194,6 +194,7 @@ def _attention(
     is_causal: bool = True,
     has_trees: bool = False,
     bias: str = "",
+    has_sink_logits: bool = False,
 ) -> None:
     cache, num_heads = _kv_pool(KV_DTYPES[kv_dtype] if kv_dtype else dtype, head_dim)[:, 0], 32
     if not _can_store(cache.dtype):
@@ -215,8 +216,9 @@ def _attention(
         "relative": ScoreBias(_floats(num_heads, 2 * _CONTEXT_TOKENS - 1), True),
         "mask": ScoreBias(_floats(num_tokens, _CONTEXT_TOKENS), False),
     }
+    sink_logits = _floats(num_heads) if has_sink_logits else None
     attention.bind_attention(batch)(
-        queries, cache, head_dim**-0.5, None, soft_cap, biases.get(bias)
+        queries, cache, head_dim**-0.5, None, soft_cap, biases.get(bias), sink_logits
     )
 
 

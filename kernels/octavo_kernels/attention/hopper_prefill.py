@@ -33,7 +33,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from octavo_kernels.attention.kv_layout import as_floats, block_tokens
 from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE
 from octavo_kernels.attention.tiles import CONSUMER_ROWS, hopper_prefill_rows
-from octavo_kernels.attention.walk import LN_2
+from octavo_kernels.attention.walk import LN_2, sink_weight
 from octavo_kernels.runtime.hardware import count_sms
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 from octavo_kernels.runtime.pipeline import (
@@ -458,6 +458,7 @@ def _consume(
     batch: _Batch,
     out_ptr: gl.tensor,
     lse_ptr: gl.tensor,
+    sink_logits_ptr: gl.tensor,
     scale: gl.tensor,
     buffers: _Buffers,
     CONSUMER: gl.constexpr,
@@ -526,6 +527,8 @@ def _consume(
         if lse_ptr is not None:
             places, is_live = _output_rows(rows, work, S)
             gl.store(lse_ptr + places, (peak + gl.log2(total)) * LN_2, mask=is_live)
+        if sink_logits_ptr is not None:
+            total += sink_weight(sink_logits_ptr + work.kv_head * S.group + rows % S.group, peak)
         STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
         out = gl.convert_layout(_scale_rows(sums, 1 / total).to(out_ptr.dtype.element_ty), STORED)
         out_rows = CONSUMER * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))
@@ -586,6 +589,7 @@ def _prefill_kernel(
     floats_ptr: gl.tensor,  # the cache again, if it is quantised
     out_ptr: gl.tensor,
     lse_ptr: gl.tensor,
+    sink_logits_ptr: gl.tensor,
     tiles_ptr: gl.tensor,
     slots_ptr: gl.tensor,
     query_starts_ptr: gl.tensor,
@@ -622,8 +626,8 @@ def _prefill_kernel(
     if S.is_fp8:
         gl.warp_specialize(
             [
-                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
-                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
+                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 1, S)),
                 (_widen_values, (batch, buffers, S)),
                 (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
@@ -634,8 +638,8 @@ def _prefill_kernel(
     elif CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
-                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
+                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 1, S)),
                 (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
             ],
@@ -645,9 +649,9 @@ def _prefill_kernel(
     else:
         gl.warp_specialize(
             [
-                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 0, S)),
-                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 1, S)),
-                (_consume, (batch, out_ptr, lse_ptr, scale, buffers, 2, S)),
+                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 1, S)),
+                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 2, S)),
                 (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
             ],
@@ -677,6 +681,7 @@ def attend_prefill(
     scale: float,
     out: Tensor,
     lse: Tensor | None,
+    sink_logits: Tensor | None = None,
     rotary: Tensor | None = None,
 ) -> None:
     """Writes the rows of `out` and `lse` that belong to the batch's prefill tiles.
@@ -696,8 +701,8 @@ def attend_prefill(
     )
     num_consumers = hopper_prefill_rows(head_dim, queries.dtype, device) // CONSUMER_ROWS
     _prefill_kernel[(min(len(tiles.prefill) * num_kv_heads, count_sms(device)),)](
-        queries, rotary, descriptor, as_floats(cache), out, lse, tiles.prefill, batch.slots,
-        batch.query_starts, batch.context_lens, batch.block_ids, len(tiles.prefill),
+        queries, rotary, descriptor, as_floats(cache), out, lse, sink_logits, tiles.prefill,
+        batch.slots, batch.query_starts, batch.context_lens, batch.block_ids, len(tiles.prefill),
         scale / math.log(2) / LARGEST_CODES.get(cache.dtype, 1.0), num_heads, num_kv_heads,
         0 if rotary is None else rotary.shape[2], *queries.stride()[:2], batch.block_ids.stride(0),
         block_stride, head_stride, head_dim, batch.window_tokens, batch.is_causal,

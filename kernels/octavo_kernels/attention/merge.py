@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.attention.walk import LN_2
+from octavo_kernels.attention.walk import LN_2, sink_weight
 from octavo_kernels.runtime.hardware import tile_width
 from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.runtime.tensors import TILE_WORDS, AttentionBatch
@@ -21,6 +21,7 @@ def _merge_kernel(
     partial_lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    sink_logits_ptr: tl.tensor,
     merges_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
     HEADS: tl.constexpr,
@@ -56,13 +57,20 @@ def _merge_kernel(
         acc = acc * decay + tl.sum(weights[:, None] * outs, axis=0)
         total = total * decay + tl.sum(weights)
         peak = new_peak
-    tl.store(out_ptr + output * HEAD_DIM + dims, acc / total, mask=dims < HEAD_DIM)
     if lse_ptr is not None:
         tl.store(lse_ptr + output, (peak + tl.log2(total)) * LN_2)
+    if sink_logits_ptr is not None:
+        total += sink_weight(sink_logits_ptr + head, peak)
+    tl.store(out_ptr + output * HEAD_DIM + dims, acc / total, mask=dims < HEAD_DIM)
 
 
 def merge_partials(
-    batch: AttentionBatch, partial_out: Tensor, partial_lse: Tensor, out: Tensor, lse: Tensor | None
+    batch: AttentionBatch,
+    partial_out: Tensor,
+    partial_lse: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    sink_logits: Tensor | None = None,
 ) -> None:
     """The partials are [partials, heads, head dim] and, in base 2, [partials, heads]."""
     if not len(merges := batch.tiles.merges):
@@ -73,6 +81,7 @@ def merge_partials(
         partial_lse,
         out,
         lse,
+        sink_logits,
         merges,
         batch.query_starts,
         num_heads,

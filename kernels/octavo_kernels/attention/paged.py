@@ -25,7 +25,7 @@ from octavo_kernels.attention.tiles import (
     decode_shape_for_codes,
     tile_shapes,
 )
-from octavo_kernels.attention.walk import LN_2, load_queries, walk_keys
+from octavo_kernels.attention.walk import LN_2, load_queries, sink_weight, walk_keys
 from octavo_kernels.runtime.hardware import count_sms, tile_width
 from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.runtime.tensors import (
@@ -57,6 +57,7 @@ def _attention_kernel(
     depths_ptr: tl.tensor,
     backs_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    sink_logits_ptr: tl.tensor,
     scale: float,  # includes log2(e)
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
@@ -187,6 +188,8 @@ def _attention_kernel(
             tl.store(partial_out_ptr + partials[:, None] * HEAD_DIM + dims, out, mask=inside)
             tl.store(partial_lse_ptr + partials, lse, mask=is_live)
             return
+    if sink_logits_ptr is not None:
+        out *= (total / (total + sink_weight(sink_logits_ptr + heads, peak)))[:, None]
     outputs = tokens * HEADS + heads
     tl.store(out_ptr + outputs[:, None] * HEAD_DIM + dims, out, mask=inside)
     if lse_ptr is not None:
@@ -268,6 +271,7 @@ def _attend(
     lse: Tensor | None = None,
     soft_cap: float = 0.0,
     bias: ScoreBias | None = None,
+    sink_logits: Tensor | None = None,
 ) -> Tensor:
     _, num_heads, head_dim = queries.shape
     num_kv_heads = cache.shape[2]
@@ -323,7 +327,7 @@ def _attend(
         tile_queries = part_queries
         if entries is tiles.prefill:
             if not (soft_cap or bias) and hopper_prefill.supports(batch, queries, cache):
-                hopper_prefill.attend_prefill(batch, queries, cache, scale, out, lse)
+                hopper_prefill.attend_prefill(batch, queries, cache, scale, out, lse, sink_logits)
                 continue
             tile_queries = tiles.queries_per_tile
         _attention_kernel[(len(entries) * -(-tile_queries // part_queries) * num_kv_heads,)](
@@ -340,6 +344,7 @@ def _attend(
             batch.block_ids,
             *trees,
             bias.values if bias else None,
+            sink_logits,
             scale / math.log(2) / largest,
             *strides,
             *sizes,
@@ -358,7 +363,7 @@ def _attend(
             num_stages=shape.num_stages,
             **early_launch(cache.device),
         )
-    merge_partials(batch, partial_out, partial_lse, out, lse)
+    merge_partials(batch, partial_out, partial_lse, out, lse, sink_logits)
     return out
 
 

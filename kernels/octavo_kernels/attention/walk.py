@@ -20,6 +20,12 @@ def load_queries(ptrs: tl.tensor, mask: tl.tensor, cache_ptr: tl.tensor) -> tl.t
 
 
 @triton.jit
+def sink_weight(logit_ptrs: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """Returns what a learned sink adds to the sum of a softmax whose largest score is `peak`."""
+    return tl.exp2(tl.load(logit_ptrs) * (1 / LN_2) - peak)
+
+
+@triton.jit
 def _positions(
     first: tl.tensor,
     end: tl.tensor,

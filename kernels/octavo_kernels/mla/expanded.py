@@ -99,4 +99,4 @@ def attend_expanded(
         window_tokens=0,
     )
     heads = rows.scratch[:, :-1].unflatten(1, (2, num_heads))
-    attend_prefill(in_scratch, plain, heads, scale, out, None, rotary)
+    attend_prefill(in_scratch, plain, heads, scale, out, None, rotary=rotary)

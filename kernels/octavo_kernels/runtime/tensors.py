@@ -165,6 +165,7 @@ class Attend(Protocol):
         lse: Tensor | None = None,
         soft_cap: float = 0.0,
         bias: ScoreBias | None = None,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:
         """One layer's attention, [tokens, heads, head dim] like the queries.
 
@@ -172,7 +173,9 @@ class Attend(Protocol):
         block, or quantised as in `kv_layout`. Whatever it holds outside the contexts, NaN
         included, has no effect. If given, `lse` (float32 [tokens, heads]) gets the log-sum-exp
         of the scaled scores. A `soft_cap` other than 0 turns each such score s into
-        `soft_cap * tanh(s / soft_cap)`. The outputs of padding tokens are undefined.
+        `soft_cap * tanh(s / soft_cap)`. `sink_logits` (float32 [heads]) gives each head a learned
+        attention sink: a further score, with no value, that is left out of `lse`. The outputs of
+        padding tokens are undefined.
         """
 
 

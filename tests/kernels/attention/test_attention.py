@@ -37,7 +37,7 @@ def drop_unseen_blocks(batch, cache):
     return num_dropped
 
 
-def by_formula(batch, queries, contexts, scale, soft_cap):
+def by_formula(batch, queries, contexts, scale, soft_cap, sink_logits=None):
     outs, lses = [], []
     for q, context in zip(queries.split(batch.query_starts.diff().tolist()), contexts, strict=True):
         keys, values = context.double().repeat_interleave(q.shape[1] // context.shape[1], dim=1)
@@ -48,22 +48,26 @@ def by_formula(batch, queries, contexts, scale, soft_cap):
         behind = positions[-len(q) :, None] - positions
         is_near = behind < (batch.window_tokens or len(positions))
         scores[:, (behind < 0) | ~(is_near | (positions < batch.sink_tokens))] = -torch.inf
-        outs.append((scores.softmax(-1) @ values).transpose(0, 1))
         lses.append(scores.logsumexp(-1).T)
+        if sink_logits is not None:
+            scores = torch.cat([scores, sink_logits.view(-1, 1, 1).expand(-1, len(q), 1)], -1)
+        outs.append((scores.softmax(-1)[..., : len(positions)] @ values).transpose(0, 1))
     return torch.cat(outs), torch.cat(lses)
 
 
-def check(implementations, batch, cache, heads, soft_cap=0.0):
+def check(implementations, batch, cache, heads, soft_cap=0.0, sink_logits=None):
     contexts = fill_contexts(batch, cache)
     assert not batch.window_tokens or batch.tiles.shared or drop_unseen_blocks(batch, cache)
     num_tokens, head_dim = int(batch.query_starts[-1]), cache.shape[4]
     # A view of a wider projection, as in a model.
     queries = torch.randn(num_tokens, heads + 2, head_dim).to(cache)[:, :heads]
     scale, tolerance = head_dim**-0.5, TOLERANCE[cache.dtype]
-    expected, expected_lse = by_formula(batch, queries, contexts, scale, soft_cap)
+    expected, expected_lse = by_formula(batch, queries, contexts, scale, soft_cap, sink_logits)
     for implementation in implementations:
         lse = torch.full((num_tokens, heads), torch.nan, device=cache.device)
-        out = implementation.bind_attention(batch)(queries, cache, scale, lse, soft_cap)
+        out = implementation.bind_attention(batch)(
+            queries, cache, scale, lse, soft_cap, None, sink_logits
+        )
         torch.testing.assert_close(out.double(), expected, atol=tolerance, rtol=0)
         torch.testing.assert_close(lse.double(), expected_lse, atol=1e-4, rtol=0)
 
@@ -113,6 +117,15 @@ def test_a_soft_cap_reaches_prompts_splits_and_cascade_spans(kernels, reference,
     cache = torch.full((40, 2, 1, 16, 16), torch.nan, dtype=dtype, device=device)
     batch = paged_batch([(1, 70), (1, 200), (20, 90)], 2, cache, spans=[(0, 48, [0, 1])])
     check((kernels, reference), batch, cache, 2, soft_cap=0.7)
+
+
+@pytest.mark.parametrize("window", [0, 32])
+def test_learned_sinks_take_their_share_once(kernels, reference, device, dtype, window):
+    cache = torch.full((40, 2, 1, 16, 64), torch.nan, dtype=dtype, device=device)
+    rows = [(1, 70), (1, 200), (20, 90), (1, 3)]
+    batch = paged_batch(rows, 4, cache, window, spans=[(0, 48, [0, 1])])
+    sink_logits = torch.tensor([-3.0, 1.0, 5.0, 200.0], device=device)
+    check((kernels, reference), batch, cache, 4, sink_logits=sink_logits)
 
 
 def test_tiles_planned_for_fewer_kv_heads(kernels, reference, device):

@@ -46,6 +46,7 @@ class _BoundAttention:
         lse: Tensor | None = None,
         soft_cap: float = 0.0,
         bias: ScoreBias | None = None,
+        sink_logits: Tensor | None = None,
     ) -> Tensor:
         if self._buckets is None:
             self._find_shared(cache)
@@ -64,9 +65,10 @@ class _BoundAttention:
 
         out = queries.new_zeros(queries.shape, dtype=torch.float32 if self._shared else None)
         sums = lse if lse is not None else queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        needs_sums = lse is not None or sink_logits is not None
         for bucket in self._buckets:
             is_merged = bool(self._shared) and bucket.query_tokens.shape[1] == 1
-            attended, part_sums = attend(bucket, is_merged or lse is not None)
+            attended, part_sums = attend(bucket, is_merged or needs_sums)
             out[bucket.query_tokens] = attended.to(out.dtype)
             if part_sums is not None:
                 sums[bucket.query_tokens] = part_sums
@@ -78,6 +80,8 @@ class _BoundAttention:
                 attended, (part_sums - sums[tokens]).sigmoid()[..., None]
             )
             sums[tokens] = sums[tokens].logaddexp(part_sums)
+        if sink_logits is not None:
+            out = out * (sums - sink_logits).sigmoid()[..., None]
         return out.to(queries.dtype)
 
     def _find_shared(self, cache: Tensor) -> None:
