@@ -1,4 +1,4 @@
-"""The routed experts of a mixture-of-experts (MoE) layer. The model's own router chooses them."""
+"""Mixture-of-experts (MoE) layers: routed experts, and the block that adds a router to them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,14 +9,15 @@ from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Adapt, Cut
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
-from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
+from gpu_worker.layers.mlp import Mlp
+from gpu_worker.layers.routers import Choice, Router
+from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.elementwise import gated_silu
-from octavo_kernels.moe import group_by_expert, mix_experts
+from octavo_kernels.moe import activate, group_by_expert, mix_experts
+from octavo_kernels.moe.epilogue import SWIGLU, Activation, Epilogue
 from octavo_kernels.moe.tiles import Routing
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
+_MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class ExpertSizes(NamedTuple):
@@ -28,92 +29,159 @@ class ExpertSizes(NamedTuple):
 class GroupedLinear(Linear):
     """A linear layer for each expert, all in one matrix. Its cuts describe a single expert."""
 
-    def __init__(self, weights: Weights, source: MatrixSource, cuts: dict[str, Cut]) -> None:
+    def __init__(
+        self, weights: Weights, source: MatrixSource, cuts: dict[str, Cut], biases: Tensor | None
+    ) -> None:
+        """`biases` is [experts, outputs]."""
         super().__init__(weights.read_matrix(source), cuts)
         self.num_experts = source.num_experts
+        self._biases = biases
 
-    def project(self, x: Tensor, routing: Routing, adapt: Adapt, is_gated: bool = False) -> Tensor:
-        """Returns a row for each pair of a token and an expert, after SwiGLU if `is_gated`."""
+    def project(
+        self,
+        x: Tensor,
+        routing: Routing,
+        adapt: Adapt,
+        activation: Activation | None = None,
+        shares: Tensor | None = None,
+    ) -> Tensor:
+        """Multiplies each pair of a token and an expert. `Epilogue` explains the last two."""
         if not adapt:
-            return self.stored.grouped_matmul(x, routing, is_gated)
-        # An adapter comes between the matmul and the activation, which are otherwise one kernel.
-        y = self.stored.grouped_matmul(x, routing, False)
+            epilogue = Epilogue(self._biases, activation, shares)
+            return self.stored.grouped_matmul(x, routing, epilogue)
+        # An adapter comes between the matmul and the steps that are otherwise fused with it.
+        y = self.stored.grouped_matmul(x, routing, Epilogue(self._biases))
         adapt(self, x, y)
-        return gated_silu(y) if is_gated else y
+        y = activate(y, activation) if activation else y
+        return y if shares is None else mix_experts(y, shares, routing)
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Each expert is a gated SiLU MLP. Each rank has a share of every expert's channels."""
+    """Each expert is an MLP of two matmuls. Each rank has a share of every expert's channels."""
 
-    gate_up: GroupedLinear
+    gate_up: GroupedLinear  # only the up projection, if the activation has no gate
     down: GroupedLinear
+    activation: Activation
     shard: Shard
 
     @staticmethod
     def load(
-        weights: Weights, name: str, sizes: ExpertSizes, shard: Shard, stored_name: str = ""
+        weights: Weights,
+        name: str,
+        sizes: ExpertSizes,
+        shard: Shard,
+        stored_name: str = "",
+        *,
+        activation: Activation = SWIGLU,
+        has_bias: bool = False,
+        is_transposed: bool = False,
     ) -> "Experts":
         """`name` is the module's in transformers, such as "model.layers.0.mlp.experts".
 
         The checkpoint has its tensors under that name or `stored_name`, either stacked or apart.
+        `has_bias` and `is_transposed` describe gpt-oss's: always stacked, with interleaved gates,
+        and [experts, inputs, outputs] unless they are quantised.
         """
         count, hidden, width = sizes
         if width % shard.tp:
             raise StartupError(f"--tp {shard.tp} does not divide an expert's {width} channels")
-        up = ColumnParallel(shard).cut(hidden, width) if shard.tp > 1 else Cut(hidden, width)
         down = RowParallel(shard).cut(width, hidden) if shard.tp > 1 else Cut(width, hidden)
-        inward, outward = _find_parts(weights, stored_name or name, sizes, down.columns)
+        inward = _inward_cuts(sizes, activation, shard)
+        stored = stored_name or name
+
+        def load(cuts: dict[str, Cut], stack: str, adds_bias: bool) -> GroupedLinear:
+            cut = next(iter(cuts.values()))
+            parts = _find_parts(weights, stored, stack, cuts, count, is_transposed)
+            biases = None
+            if has_bias:
+                whole = weights.read(f"{stored}.{stack}_bias", count, parts[0].num_outputs)
+                biases = whole[:, cut.rows[0]].contiguous() if adds_bias else None
+            source = MatrixSource(parts, cut.num_inputs, cut.columns, is_transposed, count)
+            named = {f"{name}.{projection}": it for projection, it in cuts.items()}
+            return GroupedLinear(weights, source, named, biases)
+
+        # Only one rank adds the second bias, so that the all-reduce counts it once.
         return Experts(
-            GroupedLinear(
-                weights,
-                MatrixSource(inward, hidden, num_experts=count),
-                {f"{name}.gate_proj": up, f"{name}.up_proj": up},
-            ),
-            GroupedLinear(
-                weights,
-                MatrixSource(outward, width, down.columns, num_experts=count),
-                {f"{name}.down_proj": down},
-            ),
+            load(inward, "gate_up_proj" if activation.num_operands == 2 else "up_proj", True),
+            load({"down_proj": down}, "down_proj", shard.tp_rank == 0),
+            activation,
             shard,
         )
 
     def linears(self) -> list[Linear]:
         return [self.gate_up, self.down]
 
-    def __call__(
-        self, x: Tensor, expert_ids: Tensor, shares: Tensor, step: ForwardStep, by_row: bool = False
-    ) -> Tensor:
-        """Returns the sum of each token's experts' outputs, weighted by `shares`, on every rank.
+    def __call__(self, x: Tensor, choice: Choice, step: ForwardStep, by_row: bool) -> Tensor:
+        """Returns the sum of each token's experts' outputs, weighted by its shares, on every rank.
 
-        `expert_ids` and `shares` are [tokens, k], and may hold anything for padding. `by_row`
-        says that x has only the tokens of `step.inputs.last_tokens`.
+        `by_row` says that x has only the tokens of `step.inputs.last_tokens`.
         """
         owners, adapt = step.rows.token_rows, step.adapt_tokens
         if by_row:
             owners, adapt = owners.index_select(0, step.inputs.last_tokens), step.adapt_rows
-        routing = group_by_expert(expert_ids, owners, self.down.num_experts, x.dtype)
+        routing = group_by_expert(choice.expert_ids, owners, self.down.num_experts, x.dtype)
         adapt = adapt and adapt.routed(routing)
-        inner = self.gate_up.project(x, routing, adapt, is_gated=True)
-        mixed = mix_experts(self.down.project(inner, routing, adapt), shares, routing)
+        inner = self.gate_up.project(x, routing, adapt, activation=self.activation)
+        mixed = self.down.project(inner, routing, adapt, shares=choice.shares)
         return self.shard.all_reduce(mixed) if self.shard.tp > 1 else mixed
 
 
+class Moe:
+    """A router, its experts, and perhaps a shared expert, which every token goes through.
+
+    `shared_gate` has one output, by whose sigmoid the shared expert's result is multiplied. For
+    weight streaming, load the routed experts before the shared one.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        experts: Experts,
+        shared: Mlp | None = None,
+        shared_gate: Linear | None = None,
+    ) -> None:
+        self._router, self._experts = router, experts
+        self._shared, self._shared_gate = shared, shared_gate
+
+    def linears(self) -> list[Linear]:
+        shared = self._shared.linears() if self._shared else []
+        gates = [self._shared_gate] if self._shared_gate else []
+        return [self._router.linear, *self._experts.linears(), *shared, *gates]
+
+    def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
+        adapt = step.adapt_rows if by_row else step.adapt_tokens
+        y = self._experts(x, self._router(x, adapt), step, by_row)
+        if self._shared is None:
+            return y
+        shared = self._shared(x, step, by_row)
+        if self._shared_gate is None:
+            return y.add_(shared)
+        return y.addcmul_(shared, self._shared_gate(x, adapt).sigmoid_())
+
+
+def _inward_cuts(sizes: ExpertSizes, activation: Activation, shard: Shard) -> dict[str, Cut]:
+    """Returns the modules of an expert's first matmul, as adapters name them."""
+    _, hidden, width = sizes
+    unit = 2 if activation.is_interleaved else 1
+    make_cut = ColumnParallel(shard, unit).cut if shard.tp > 1 else Cut
+    cut = make_cut(hidden, unit * width)
+    if activation.is_interleaved:
+        return {"gate_up_proj": cut}
+    return {"gate_proj": cut, "up_proj": cut} if activation.num_operands == 2 else {"up_proj": cut}
+
+
 def _find_parts(
-    weights: Weights, name: str, sizes: ExpertSizes, channels: slice
-) -> tuple[tuple[MatrixPart, ...], tuple[MatrixPart, ...]]:
-    """Returns the parts of the gate and up matrix and those of the down matrix, by expert."""
-    count, hidden, width = sizes
-    experts = range(count)
-    if weights.has(gate_up := f"{name}.gate_up_proj"):
-        own = range(width)[channels]
-        halves = [slice(first + own.start, first + own.stop) for first in (0, width)]
-        return (
-            tuple(MatrixPart(gate_up, 2 * width, rows, n) for n in experts for rows in halves),
-            tuple(MatrixPart(f"{name}.down_proj", hidden, expert=n) for n in experts),
-        )
-    *inward, outward = _MIXTRAL_PROJECTIONS if weights.has_module(f"{name}.0.w1") else _PROJECTIONS
-    return (
-        tuple(MatrixPart(f"{name}.{n}.{it}", width, channels) for n in experts for it in inward),
-        tuple(MatrixPart(f"{name}.{n}.{outward}", hidden) for n in experts),
-    )
+    weights: Weights, name: str, stack: str, cuts: dict[str, Cut], count: int, is_stacked: bool
+) -> tuple[MatrixPart, ...]:
+    """Returns the parts of a matrix, by expert. `stack` names the tensor that may hold them all."""
+    experts, cut = range(count), next(iter(cuts.values()))
+    size, (rows,) = cut.num_outputs, cut.rows
+    if is_stacked or weights.has(f"{name}.{stack}"):
+        own, total = range(size)[rows], len(cuts) * size
+        runs = [slice(first + own.start, first + own.stop) for first in range(0, total, size)]
+        runs = [ALL] if rows == ALL else runs
+        return tuple(MatrixPart(f"{name}.{stack}", total, it, n) for n in experts for it in runs)
+    is_mixtral = weights.has_module(f"{name}.0.w1")
+    names = [_MIXTRAL_PROJECTIONS[it] if is_mixtral else it for it in cuts]
+    return tuple(MatrixPart(f"{name}.{n}.{it}", size, rows) for n in experts for it in names)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from octavo_kernels.gemm import linear
 from octavo_kernels.moe import grouped_matmul
+from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing
 
 # oneDNN and torch's wrapper of it each keep 1024 kernels, one for each batch size and weight
@@ -33,9 +34,9 @@ class Matrix(ABC):
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         """Returns [tokens, outputs] in the dtype of `x`, and leaves `x` as it is."""
 
-    def grouped_matmul(self, x: Tensor, routing: Routing, is_gated: bool) -> Tensor:
-        """Returns each token times each of its experts' rows, after SwiGLU if `is_gated`."""
-        return grouped_matmul(x, self.dense(), routing, is_gated)
+    def grouped_matmul(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
+        """Returns each token times each of its experts' rows, after the epilogue."""
+        return grouped_matmul(x, self.dense(), routing, epilogue)
 
     @abstractmethod
     def dense(self) -> Tensor:

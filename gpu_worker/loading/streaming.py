@@ -12,6 +12,7 @@ from gpu_worker.device.host_pages import HostPages
 from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import MatrixReader, MatrixSource, Weights
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing
 
 # One buffer is being read while the next is being filled.
@@ -29,8 +30,8 @@ class _Streamed(Matrix):
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         return self.stream.take_turn(self.number).matmul(x, bias, out)
 
-    def grouped_matmul(self, x: Tensor, routing: Routing, is_gated: bool) -> Tensor:
-        return self.stream.take_turn(self.number).grouped_matmul(x, routing, is_gated)
+    def grouped_matmul(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
+        return self.stream.take_turn(self.number).grouped_matmul(x, routing, epilogue)
 
     def dense(self) -> Tensor:
         return self.stream.borrow(self.number).dense()

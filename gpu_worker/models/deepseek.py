@@ -5,23 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-from torch import Tensor
-
 from gpu_worker.distributed.shard import WHOLE, Shard
-from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.layers.experts import Experts, ExpertSizes
+from gpu_worker.layers.experts import Experts, ExpertSizes, Moe
 from gpu_worker.layers.latent_attention import IndexerShape, LatentAttention, LatentShape
 from gpu_worker.layers.linear import Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp, Mlp
 from gpu_worker.layers.rope import read_rope, rope_key
+from gpu_worker.layers.routers import GroupRouter, load_router_linear
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer
 from octavo_api.v1.executor_pb2 import ModelConfig
-from octavo_kernels.mla import per_head_matmul
-from octavo_kernels.moe import choose_in_groups
 from octavo_kernels.moe.tiles import GroupRule
 
 _EMBEDDING = "model.embed_tokens"
@@ -74,8 +69,6 @@ _DEFAULTS: dict[str, Mapping[str, object]] = {
         "index_topk": 2048,
     },
 }
-# A router has few outputs, so its sums are cut into parts that run side by side.
-_ROUTER_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -225,43 +218,25 @@ def _read_rule(config: Config, family: str, num_experts: int) -> GroupRule:
     return GroupRule(num_groups, num_kept, num_chosen, is_normalized, scale)
 
 
-class _MoE:
-    def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard, prefix: str) -> None:
-        count, hidden, width = spec.experts
-        # This is read first because a quantised checkpoint refuses a module's unread tensors.
-        self._bias = None
-        if spec.has_choice_bias:
-            self._bias = weights.read_float32(f"{prefix}gate.e_score_correction_bias", count)
-        self._gate = Linear.load(
-            weights, prefix, hidden, {"gate": count}, has_bias=False, is_sensitive=True
-        )
-        parts = self._gate.matrix().view(count, math.gcd(hidden, _ROUTER_PARTS), -1)
-        self._gate_parts, self._rule = parts.transpose(0, 1).contiguous(), spec.rule
-        self._routed = Experts.load(weights, f"{prefix}experts", spec.experts, shard)
-        sizes = (hidden, width * spec.num_shared_experts)
-        self._shared = GatedMlp.load(
-            weights, f"{prefix}shared_experts.", sizes, shard, has_bias=spec.has_mlp_bias
-        )
-
-    def linears(self) -> list[Linear]:
-        return [self._gate, *self._routed.linears(), *self._shared.linears()]
-
-    def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
-        parts = x.view(len(x), len(self._gate_parts), -1)
-        logits = per_head_matmul(parts, self._gate_parts, torch.float32)
-        if adapt := step.adapt_rows if by_row else step.adapt_tokens:
-            # Adapters work in the model's dtype, so only their change is taken from them.
-            rounded = logits.sum(dim=1).to(x.dtype)
-            adapt(self._gate, x, adapted := rounded.clone())
-            logits[:, 0] += adapted - rounded
-        ids, shares = choose_in_groups(logits, self._bias, self._rule)
-        return self._routed(x, ids, shares, step, by_row).add_(self._shared(x, step, by_row))
+def _load_moe(spec: DeepseekSpec, weights: Weights, shard: Shard, prefix: str) -> Moe:
+    count, hidden, width = spec.experts
+    # This is read first because a quantised checkpoint refuses a module's unread tensors.
+    bias = None
+    if spec.has_choice_bias:
+        bias = weights.read_float32(f"{prefix}gate.e_score_correction_bias", count)
+    gate = load_router_linear(weights, f"{prefix}gate", (count, hidden))
+    routed = Experts.load(weights, f"{prefix}experts", spec.experts, shard)
+    sizes = (hidden, width * spec.num_shared_experts)
+    shared = GatedMlp.load(
+        weights, f"{prefix}shared_experts.", sizes, shard, has_bias=spec.has_mlp_bias
+    )
+    return Moe(GroupRouter(gate, spec.rule, bias), routed, shared)
 
 
 def _load_mlp(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> Mlp:
     prefix, sizes = f"model.layers.{index}.mlp.", (spec.hidden_size, spec.mlp_size)
     if spec.layer_has_experts[index]:
-        return _MoE(spec, weights, shard, prefix)
+        return _load_moe(spec, weights, shard, prefix)
     return GatedMlp.load(weights, prefix, sizes, shard, has_bias=spec.has_mlp_bias)
 
 

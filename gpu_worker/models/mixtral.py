@@ -2,21 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from gpu_worker.distributed.shard import Shard
-from gpu_worker.layers.adaptable import Cut
-from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.layers.experts import Experts, ExpertSizes
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.experts import Experts, ExpertSizes, Moe
 from gpu_worker.layers.mlp import Mlp
 from gpu_worker.layers.rope import read_rope
+from gpu_worker.layers.routers import SoftmaxRouter, load_router_linear
 from gpu_worker.loading.attention_config import read_head_dim, read_layer_windows
 from gpu_worker.loading.config import Config
-from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
+from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
-from octavo_kernels.moe import choose_experts
 
 # These are transformers' defaults for keys that config.json omits.
 _MIXTRAL_DEFAULTS = {
@@ -55,30 +50,15 @@ class MixtralSpec(LlamaSpec):
     def load_mlp(self, weights: Weights, shard: Shard, index: int) -> Mlp:
         if index in self.dense_layers:
             return super().load_mlp(weights, shard, index)
-        return _MoE(self, weights, shard, f"{self.prefix}layers.{index}.")
-
-
-class _MoE:
-    def __init__(self, spec: MixtralSpec, weights: Weights, shard: Shard, prefix: str) -> None:
-        self._k = spec.experts_per_token
-        self._is_normalized = spec.normalizes_shares
         # Mixtral's files mostly keep a name that transformers has dropped.
-        name, stored = f"{prefix}mlp", f"{prefix}block_sparse_moe"
+        layer, sizes = f"{self.prefix}layers.{index}", self.expert_sizes
+        name, stored = f"{layer}.mlp", f"{layer}.block_sparse_moe"
         stored = stored if weights.has_module(f"{stored}.gate") else name
-        sizes = spec.expert_sizes
-        gate = MatrixPart(f"{stored}.gate", sizes.num_experts)
-        source = MatrixSource((gate,), sizes.hidden_size, is_sensitive=True)
-        cuts = {f"{name}.gate": Cut(sizes.hidden_size, sizes.num_experts)}
-        self._router = Linear(weights.read_matrix(source), cuts)
-        self._experts = Experts.load(weights, f"{name}.experts", sizes, shard, f"{stored}.experts")
-
-    def linears(self) -> list[Linear]:
-        return [self._router, *self._experts.linears()]
-
-    def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
-        logits = self._router(x, step.adapt_rows if by_row else step.adapt_tokens)
-        ids, shares = choose_experts(logits, self._k, self._is_normalized)
-        return self._experts(x, ids, shares, step, by_row)
+        gate = load_router_linear(weights, f"{name}.gate", sizes[:2], f"{stored}.gate")
+        return Moe(
+            SoftmaxRouter(gate, self.experts_per_token, self.normalizes_shares),
+            Experts.load(weights, f"{name}.experts", sizes, shard, f"{stored}.experts"),
+        )
 
 
 def _read_mixtral(config: Config) -> MixtralSpec:

@@ -20,6 +20,7 @@ from octavo_kernels.gemm.quantized_weight import (
 )
 from octavo_kernels.gemm.reference.quantized import dequantize
 from octavo_kernels.moe import quantized_grouped_matmul
+from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing
 from octavo_kernels.runtime.hardware import has_fp8, has_int8_matmul
 
@@ -56,8 +57,8 @@ class QuantizedMatrix(Matrix):
             x = x.index_select(1, self.input_order)
         return quantized_linear(x, self.weight, bias, out)
 
-    def grouped_matmul(self, x: Tensor, routing: Routing, is_gated: bool) -> Tensor:
-        return quantized_grouped_matmul(x, self.weight, routing, is_gated)
+    def grouped_matmul(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
+        return quantized_grouped_matmul(x, self.weight, routing, epilogue)
 
     def dense(self) -> Tensor:
         # This is the reference, because the kernel may not have been compiled at start-up.

@@ -31,6 +31,7 @@ from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.mla.tiles import allocate_scratch, can_expand
+from octavo_kernels.moe.epilogue import SWIGLU, Epilogue
 from octavo_kernels.moe.tiles import GroupRule
 from octavo_kernels.recurrent.tensors import ROW_WORDS, LruWeights, RecurrentBatch, ScanWeights
 from octavo_kernels.runtime.hardware import (
@@ -327,14 +328,14 @@ def _experts(dtype: torch.dtype, kind: torch.dtype | None = None, group: int = 0
     for num_tokens in _TOKEN_COUNTS:
         routing = moe.group_by_expert(_ints(num_tokens, k), _ints(num_tokens), count, dtype)
         y = _empty(dtype, num_tokens, hidden)
-        for num_outputs, is_gated in ((2 * width, True), (hidden, False)):
+        inward, outward = Epilogue(activation=SWIGLU), Epilogue(shares=_floats(num_tokens, k))
+        for num_outputs, epilogue in ((2 * width, inward), (hidden, outward)):
             shape = count * num_outputs, y.shape[1]
             if kind:
                 weight = _quantized_weight(dtype, kind, shape, group)
-                y = moe.quantized_grouped_matmul(y, weight, routing, is_gated)
+                y = moe.quantized_grouped_matmul(y, weight, routing, epilogue)
             else:
-                y = moe.grouped_matmul(y, _empty(dtype, *shape), routing, is_gated)
-        moe.mix_experts(y, _floats(num_tokens, k), routing)
+                y = moe.grouped_matmul(y, _empty(dtype, *shape), routing, epilogue)
 
 
 def _lora_pool(dtype: torch.dtype) -> LoraPool:
@@ -346,7 +347,8 @@ def _expert_lora(dtype: torch.dtype) -> None:
     for num_tokens in (2, 256, _STEP_TOKENS):
         routing = moe.group_by_expert(_ints(num_tokens, 8), _ints(num_tokens), 128, dtype)
         add = lora.bind_lora(moe.route_lora(_lora_pool(dtype), _ints(num_tokens), routing))
-        add(layer, _empty(dtype, num_tokens, 2048), _empty(dtype, 8 * num_tokens, 1536))
+        add(layer, _empty(dtype, num_tokens, 2048), y := _empty(dtype, 8 * num_tokens, 1536))
+        moe.mix_experts(moe.activate(y, SWIGLU), _floats(num_tokens, 8), routing)
 
 
 def _lora(dtype: torch.dtype) -> None:

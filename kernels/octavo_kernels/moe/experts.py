@@ -17,6 +17,7 @@ _MIXED_OUTPUTS = 512
 @triton.jit
 def _choose_kernel(
     logits_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -40,7 +41,10 @@ def _choose_kernel(
     if IS_NORMALIZED:
         odds = tl.where(is_chosen, odds, 0.0)
     tl.store(ids_ptr + token * K + choices, experts, mask=is_chosen)
-    tl.store(shares_ptr + token * K + choices, odds / tl.sum(odds, 0), mask=is_chosen)
+    shares = odds / tl.sum(odds, 0)
+    if scales_ptr is not None:
+        shares *= tl.load(scales_ptr + experts, is_chosen).to(tl.float32)
+    tl.store(shares_ptr + token * K + choices, shares, mask=is_chosen)
 
 
 @triton.jit
@@ -118,12 +122,15 @@ def _mix_kernel(
     tl.store(out_ptr + token * WIDTH + columns, total, mask=columns < WIDTH)
 
 
-def choose_experts(logits: Tensor, k: int, is_normalized: bool) -> tuple[Tensor, Tensor]:
+def choose_experts(
+    logits: Tensor, k: int, is_normalized: bool, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     num_tokens, num_experts = logits.shape
     ids = logits.new_empty(num_tokens, k, dtype=torch.int32)
     shares = logits.new_empty(num_tokens, k, dtype=torch.float32)
     _choose_kernel[(num_tokens,)](
         logits,
+        expert_scales,
         ids,
         shares,
         num_experts,

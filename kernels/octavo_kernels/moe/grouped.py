@@ -12,6 +12,14 @@ from torch import Tensor
 from octavo_kernels.gemm.dequantize import load_weights
 from octavo_kernels.gemm.dequantizing_matmul import BLOCK_INPUTS, dequantize_block, finish_dot
 from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
+from octavo_kernels.moe.activation import (
+    activation_constants,
+    apply_activation,
+    is_gated,
+    operand_row,
+)
+from octavo_kernels.moe.epilogue import Epilogue
+from octavo_kernels.moe.experts import mix_experts
 from octavo_kernels.moe.tiles import Routing
 from octavo_kernels.runtime.overlap import await_inputs_alone, early_launch
 
@@ -52,13 +60,13 @@ def _load_pairs(
 
 @triton.jit
 def _block_outputs(
-    block: tl.tensor, OUTPUTS: tl.constexpr, IS_GATED: tl.constexpr, TILE_OUTPUTS: tl.constexpr
+    block: tl.tensor, OUTPUTS: tl.constexpr, KIND: tl.constexpr, TILE_OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """Returns the rows of the expert's matrix that make up a block. Past the end they wrap."""
     outputs = (block * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)) % OUTPUTS
-    if IS_GATED:
+    if is_gated(KIND):
         # Each gate output then lies beside the up output that it multiplies.
-        outputs = outputs // 2 + outputs % 2 * (OUTPUTS // 2)
+        outputs = operand_row(outputs // 2, outputs % 2, OUTPUTS // 2, KIND)
     return outputs
 
 
@@ -70,13 +78,16 @@ def _store_block(
     is_live: tl.tensor,
     block: tl.tensor,
     OUTPUTS: tl.constexpr,
-    IS_GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = OUTPUTS // 2 if IS_GATED else OUTPUTS
-    COLUMNS: tl.constexpr = y.shape[1] // 2 if IS_GATED else y.shape[1]
-    if IS_GATED:
-        gate, up = tl.split(tl.reshape(y, (y.shape[0], COLUMNS, 2)))
-        y = gate * tl.sigmoid(gate) * up
+    WIDTH: tl.constexpr = OUTPUTS // 2 if is_gated(KIND) else OUTPUTS
+    COLUMNS: tl.constexpr = y.shape[1] // 2 if is_gated(KIND) else y.shape[1]
+    gate = y
+    if is_gated(KIND):
+        gate, y = tl.split(tl.reshape(y, (y.shape[0], COLUMNS, 2)))
+    y = apply_activation(gate, y, KIND, SLOPE, LIMIT)
     columns = (block * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     y_ptrs = y_ptr + pairs * WIDTH + columns
     tl.store(y_ptrs, y, mask=is_live & (columns < WIDTH))
@@ -86,6 +97,7 @@ def _store_block(
 def _grouped_matmul_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
     members_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
@@ -93,16 +105,18 @@ def _grouped_matmul_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # of one expert's matrix
     PAIRS_PER_INPUT: tl.constexpr,
-    IS_GATED: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    KIND: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     expert, first, count, block = _find_work(tiles_ptr, num_tiles, OUTPUTS, TILE_OUTPUTS)
     if count == 0:
         return
     pairs, is_live = _load_pairs(members_ptr, first, count, TILE_PAIRS)
-    outputs = _block_outputs(block, OUTPUTS, IS_GATED, TILE_OUTPUTS)
+    outputs = _block_outputs(block, OUTPUTS, KIND, TILE_OUTPUTS)
     inputs = tl.arange(0, TILE_INPUTS)
     x_ptrs = x_ptr + pairs // PAIRS_PER_INPUT * INPUTS + inputs[None, :]
     weight_ptrs = weight_ptr + (expert.to(tl.int64) * OUTPUTS + outputs)[None, :] * INPUTS
@@ -117,7 +131,9 @@ def _grouped_matmul_kernel(
             x = tl.load(x_ptrs + start, mask=is_live & inside[None, :], other=0.0)
             weight = tl.load(weight_ptrs + start, mask=inside[:, None], other=0.0)
         acc = tl.dot(x, weight, acc, input_precision="ieee")
-    _store_block(acc, y_ptr, pairs, is_live, block, OUTPUTS, IS_GATED)
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + expert * OUTPUTS + outputs)[None, :]
+    _store_block(acc, y_ptr, pairs, is_live, block, OUTPUTS, KIND, SLOPE, LIMIT)
 
 
 @triton.jit(do_not_specialize=["num_tiles"])
@@ -126,6 +142,7 @@ def _quantized_grouped_matmul_kernel(
     values_ptr: tl.tensor,
     groups_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     y_ptr: tl.tensor,
     members_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
@@ -137,18 +154,20 @@ def _quantized_grouped_matmul_kernel(
     GROUP: tl.constexpr,
     PACKING: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
-    IS_GATED: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    KIND: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     expert, first, count, block = _find_work(tiles_ptr, num_tiles, OUTPUTS, TILE_OUTPUTS)
     if count == 0:
         return
     pairs, is_live = _load_pairs(members_ptr, first, count, TILE_PAIRS)
-    rows = (expert * OUTPUTS + _block_outputs(block, OUTPUTS, IS_GATED, TILE_OUTPUTS))[:, None]
+    rows = (expert * OUTPUTS + _block_outputs(block, OUTPUTS, KIND, TILE_OUTPUTS))[:, None]
     x_ptrs = x_ptr + pairs // PAIRS_PER_INPUT * INPUTS
     acc = tl.zeros((TILE_OUTPUTS, TILE_PAIRS), tl.float32)
     for turn in range((INPUTS + TILE_INPUTS - 1) // TILE_INPUTS):
@@ -169,16 +188,19 @@ def _quantized_grouped_matmul_kernel(
         x = tl.load(x_ptrs + inputs, is_live & (inputs < INPUTS), 0.0)
         acc = finish_dot(tl.dot(weight.to(DTYPE), x.T, acc, input_precision="ieee"))
     acc *= tl.load(scales_ptr + rows)
-    _store_block(acc.T, y_ptr, pairs, is_live, block, OUTPUTS, IS_GATED)
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + rows)
+    _store_block(acc.T, y_ptr, pairs, is_live, block, OUTPUTS, KIND, SLOPE, LIMIT)
 
 
-def grouped_matmul(x: Tensor, weight: Tensor, routing: Routing, is_gated: bool) -> Tensor:
+def grouped_matmul(x: Tensor, weight: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
     num_outputs, shape = len(weight) // routing.num_experts, routing.shape
     num_pairs, num_tiles = len(routing.members), len(routing.tiles)
-    y = x.new_empty(num_pairs, num_outputs // 2 if is_gated else num_outputs)
+    y = x.new_empty(num_pairs, epilogue.width(num_outputs))
     _grouped_matmul_kernel[(num_tiles * -(-num_outputs // shape.outputs),)](
         x,
         weight,
+        epilogue.bias,
         y,
         routing.members,
         routing.tiles,
@@ -186,24 +208,24 @@ def grouped_matmul(x: Tensor, weight: Tensor, routing: Routing, is_gated: bool) 
         weight.shape[1],
         num_outputs,
         num_pairs // len(x),
-        is_gated,
         shape.pairs,
         shape.outputs,
         shape.input_bytes // x.element_size(),
         num_warps=shape.num_warps,
         num_stages=shape.num_stages,
+        **activation_constants(epilogue.activation),
         **early_launch(x.device),
     )
-    return y
+    return y if epilogue.shares is None else mix_experts(y, epilogue.shares, routing)
 
 
 def quantized_grouped_matmul(
-    x: Tensor, weight: QuantizedWeight, routing: Routing, is_gated: bool
+    x: Tensor, weight: QuantizedWeight, routing: Routing, epilogue: Epilogue
 ) -> Tensor:
     num_rows, row_size = weight.values.shape
     num_outputs, tile_pairs = num_rows // routing.num_experts, routing.shape.pairs
     num_pairs, num_tiles = len(routing.members), len(routing.tiles)
-    y = x.new_empty(num_pairs, num_outputs // 2 if is_gated else num_outputs)
+    y = x.new_empty(num_pairs, epilogue.width(num_outputs))
     # The other way fetches a scale for each value, which is slower and works for any weight.
     by_block = x.dtype != torch.float32 and weight.group_inputs % RUN_INPUTS == 0
     tile_outputs = max(tile_pairs, _MIN_QUANTIZED_OUTPUTS)
@@ -212,6 +234,7 @@ def quantized_grouped_matmul(
         weight.values,
         weight.groups,
         weight.scales,
+        epilogue.bias,
         y,
         routing.members,
         routing.tiles,
@@ -223,13 +246,13 @@ def quantized_grouped_matmul(
         weight.group_inputs,
         weight.packing,
         num_pairs // len(x),
-        is_gated,
         by_block,
         tile_pairs,
         tile_outputs,
         BLOCK_INPUTS if by_block else RUN_INPUTS,
         num_warps=tile_outputs // _OUTPUTS_PER_WARP,
         num_stages=3,
+        **activation_constants(epilogue.activation),
         **early_launch(x.device),
     )
-    return y
+    return y if epilogue.shares is None else mix_experts(y, epilogue.shares, routing)

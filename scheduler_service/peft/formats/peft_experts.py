@@ -24,8 +24,6 @@ _KEY = re.compile(
     r"(.+\.experts)(|\.base_layer|\.(?:0|[1-9][0-9]{0,8})\.\w+)\.lora_([AB])\.weight", re.ASCII
 )
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-# peft wraps the experts once for each that it targets, in this order.
-_PARAMETERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 _Served = Mapping[str, AdapterModule]
 
@@ -128,14 +126,23 @@ def _import_fused(
     experts: str, is_inner: bool, group: Mapping[str, Tensor], served: _Served, config: PeftConfig
 ) -> dict[str, ImportedModule]:
     """The file does not name the tensors' parameter, so it is inferred from their nesting."""
-    targeted = [it for it in _PARAMETERS if config.targets_parameter(f"{experts}.{it}")]
+    # gpt-oss's gate and up outputs are interleaved, so they are served as one module.
+    is_interleaved = find_module(f"{experts}.gate_up_proj", served) is not None
+    is_gated = is_interleaved or find_module(f"{experts}.gate_proj", served) is not None
+    # peft wraps the experts once for each parameter that it targets, in this order.
+    parameters = ("gate_up_proj" if is_gated else "up_proj", "down_proj")
+    targeted = [it for it in parameters if config.targets_parameter(f"{experts}.{it}")]
     if len(targeted) <= is_inner:
         raise refuse(group["A"].label, "would go unused, as target_parameters leaves it out")
     parameter = targeted[0 if is_inner else -1]
-    modules = [_module(f"{experts}.{it}", group["A"], served) for it in _PARAMETERS[parameter]]
+    is_halved = parameter == "gate_up_proj" and not is_interleaved
+    names = ("gate_proj", "up_proj") if is_halved else (parameter,)
+    modules = [_module(f"{experts}.{it}", group["A"], served) for it in names]
     count, inputs, width = modules[0].num_experts, modules[0].num_inputs, modules[0].num_outputs
     rank = config.rank(f"{experts}.{parameter}")
-    is_transposed, sides = config.transposes_experts, (inputs, width * len(modules))
+    # gpt-oss's weights really are [experts, inputs, outputs], as old peft took them all to be.
+    is_transposed = config.transposes_experts and not is_interleaved
+    sides = (inputs, width * len(modules))
     a_side, b_side = sides[::-1] if is_transposed else sides
     check_shape(group["A"], (count * rank, a_side), rank)
     check_shape(group["B"], (b_side, rank * count), rank)

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from gpu_worker.quantization.matrices import make_matrix
+from octavo_kernels.moe.epilogue import SWIGLU, Epilogue
 from octavo_kernels.moe.reference import experts
 from octavo_kernels.runtime.tensors import PADDING, LoraLayer
 from tests.kernels.gemm.test_quantized import WEIGHT_ONLY, exact_weight, random_codes
@@ -45,8 +46,8 @@ def test_each_token_gets_its_own_experts_sum(
     x[3:4], expected[3:4] = torch.nan, torch.nan
     for each in (kernels, reference):
         routing = each.group_by_expert(ids, owners, count, dtype)
-        inner = each.grouped_matmul(x, gate_up.flatten(0, 1), routing, True)
-        y = each.grouped_matmul(inner, down.flatten(0, 1), routing, False)
+        inner = each.grouped_matmul(x, gate_up.flatten(0, 1), routing, Epilogue(activation=SWIGLU))
+        y = each.grouped_matmul(inner, down.flatten(0, 1), routing, Epilogue())
         mixed = each.mix_experts(y, shares, routing)
         bound = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
         torch.testing.assert_close(mixed.float(), expected, atol=bound, rtol=bound, equal_nan=True)
@@ -66,7 +67,9 @@ def check_quantised_experts(kernels, reference, codes, dtype, count, num_tokens,
     x, ids = F.pad(x, (0, 0, 0, 1), value=torch.nan), F.pad(ids, (0, 0, 0, 1))
     for each in (kernels, reference):
         routing = each.group_by_expert(ids, owners, count, dtype)
-        y = each.quantized_grouped_matmul(x, weight, routing, is_gated)[:-k]
+        y = each.quantized_grouped_matmul(
+            x, weight, routing, Epilogue(activation=SWIGLU if is_gated else None)
+        )[:-k]
         errors = (y - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < max(2 * torch.finfo(dtype).eps, 1e-5)
 
@@ -132,6 +135,6 @@ def test_many_experts_past_32_bit_offsets(kernels, reference, device, num_tokens
     owners, results = torch.zeros(num_tokens, dtype=torch.int32, device=device), []
     for each in (kernels, kernels, reference):
         routing = each.group_by_expert(ids, owners, 256, x.dtype)
-        results.append(each.grouped_matmul(x, weight, routing, True).float())
+        results.append(each.grouped_matmul(x, weight, routing, Epilogue(activation=SWIGLU)).float())
     assert torch.equal(results[0], results[1])
     assert ((results[0] - results[2]).norm(dim=1) / results[2].norm(dim=1)).max() < 1e-2

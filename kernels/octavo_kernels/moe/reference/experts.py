@@ -5,14 +5,19 @@ from octavo_kernels.moe.tiles import Routing, expert_tile_shape
 from octavo_kernels.runtime.tensors import PADDING
 
 
-def choose_experts(logits: Tensor, k: int, is_normalized: bool) -> tuple[Tensor, Tensor]:
+def choose_experts(
+    logits: Tensor, k: int, is_normalized: bool, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Returns each token's top k experts, and their float32 shares of the softmax, [tokens, k].
 
-    If `is_normalized`, the k shares are scaled to add up to 1. The first expert wins a tie.
+    If `is_normalized`, the k shares are scaled to add up to 1. After that each is multiplied by
+    its expert's scale, if there are any. The first expert wins a tie.
     """
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, :k]
     shares = logits.float().softmax(dim=1).gather(1, ids)
-    return ids.int(), shares / shares.sum(dim=1, keepdim=True) if is_normalized else shares
+    if is_normalized:
+        shares /= shares.sum(dim=1, keepdim=True)
+    return ids.int(), shares if expert_scales is None else shares * expert_scales[ids]
 
 
 def group_by_expert(

@@ -3,9 +3,11 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from octavo_kernels.elementwise.reference.activation import gated_silu
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight
 from octavo_kernels.gemm.reference.quantized import quantized_linear
+from octavo_kernels.moe.epilogue import Epilogue
+from octavo_kernels.moe.reference.activation import activate
+from octavo_kernels.moe.reference.experts import mix_experts
 from octavo_kernels.moe.tiles import Routing
 
 
@@ -13,36 +15,44 @@ def grouped_matmul(
     x: Tensor,  # [tokens, inputs] or [pairs, inputs]
     weight: Tensor,  # [experts * outputs, inputs]
     routing: Routing,
-    is_gated: bool,
+    epilogue: Epilogue,
 ) -> Tensor:
-    """Multiplies each pair's input by its expert's matrix, and returns [pairs, outputs].
+    """Multiplies each pair's input by its expert's matrix, and applies the epilogue.
 
-    If `is_gated`, it returns `gated_silu` of that. The rows of unrouted pairs are undefined.
+    Without shares the result has a row for each pair, which is undefined if the pair is unrouted.
     """
-    y = _by_expert(x, len(weight), routing, lambda own, rows: F.linear(own, weight[rows]))
-    return gated_silu(y) if is_gated else y
+
+    def multiply(own: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
+        return F.linear(own, weight[rows], bias)
+
+    return _by_expert(x, len(weight), routing, epilogue, multiply)
 
 
 def quantized_grouped_matmul(
-    x: Tensor, weight: QuantizedWeight, routing: Routing, is_gated: bool
+    x: Tensor, weight: QuantizedWeight, routing: Routing, epilogue: Epilogue
 ) -> Tensor:
     """Does as `grouped_matmul`, with a weight that does not quantise its inputs."""
 
-    def multiply(own: Tensor, rows: slice) -> Tensor:
-        return quantized_linear(own, weight.select(rows), None, None)
+    def multiply(own: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
+        return quantized_linear(own, weight.select(rows), bias, None)
 
-    y = _by_expert(x, len(weight.values), routing, multiply)
-    return gated_silu(y) if is_gated else y
+    return _by_expert(x, len(weight.values), routing, epilogue, multiply)
 
 
 def _by_expert(
-    x: Tensor, num_rows: int, routing: Routing, multiply: Callable[[Tensor, slice], Tensor]
+    x: Tensor,
+    num_rows: int,
+    routing: Routing,
+    epilogue: Epilogue,
+    multiply: Callable[[Tensor, slice, Tensor | None], Tensor],
 ) -> Tensor:
-    """`multiply` takes some pairs' inputs, and the rows of the weight that are their expert's."""
-    size = num_rows // routing.num_experts
+    """`multiply` takes some pairs' inputs, and their expert's rows of the weight and its bias."""
+    size, (bias, activation, shares) = num_rows // routing.num_experts, epilogue
     y = x.new_zeros(len(routing.members), size)
     for expert, first, count, _ in routing.tiles.tolist():
         pairs = routing.members[first : first + count]
         rows = slice(expert * size, (expert + 1) * size)
-        y[pairs] = multiply(x[pairs // (len(y) // len(x))], rows)
-    return y
+        own_bias = None if bias is None else bias[expert]
+        y[pairs] = multiply(x[pairs // (len(y) // len(x))], rows, own_bias)
+    y = activate(y, activation) if activation else y
+    return y if shares is None else mix_experts(y, shares, routing)

@@ -1,0 +1,81 @@
+"""The experts' activation functions, as a kernel and as a step of other kernels."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.moe.epilogue import Activation
+from octavo_kernels.runtime.overlap import await_inputs, early_launch
+
+_BLOCK = 1024
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
+
+
+def activation_constants(activation: Activation | None) -> dict[str, object]:
+    """Returns the arguments that describe an activation to a kernel."""
+    return dict(zip(("KIND", "SLOPE", "LIMIT"), activation or ("", 1.0, 0.0), strict=True))
+
+
+@triton.constexpr_function
+def is_gated(kind: str) -> bool:
+    return kind not in ("", "relu2")
+
+
+@triton.jit
+def operand_row(
+    columns: tl.tensor, operand: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    """Returns the outputs that hold the gates (operand 0) or ups (1) of a result's columns."""
+    return 2 * columns + operand if KIND == "clamped_swiglu" else columns + operand * WIDTH
+
+
+@triton.jit
+def apply_activation(
+    gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """A function with no gate ignores `gate`. NaN stays NaN."""
+    if KIND == "swiglu":
+        up *= gate * tl.sigmoid(gate)
+    elif KIND == "geglu":
+        # (1 + tanh(y)) / 2 is sigmoid(2 y).
+        up *= gate * tl.sigmoid(_GELU_SLOPE * (gate + 0.044715 * gate * gate * gate))
+    elif KIND == "clamped_swiglu":
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = (up + 1) * gate * tl.sigmoid(SLOPE * gate)
+    elif KIND == "relu2":
+        up = tl.where(up < 0, 0.0, up * up)
+    return up
+
+
+@triton.jit
+def _activate_kernel(
+    y_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    KIND: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> None:
+    BLOCKS_PER_ROW: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    OPERANDS: tl.constexpr = 2 if is_gated(KIND) else 1
+    row = (tl.program_id(0) // BLOCKS_PER_ROW).to(tl.int64)
+    columns = tl.program_id(0) % BLOCKS_PER_ROW * BLOCK + tl.arange(0, BLOCK)
+    y_ptr += row * (OPERANDS * WIDTH)
+    await_inputs()
+    gate = tl.load(y_ptr + operand_row(columns, 0, WIDTH, KIND), columns < WIDTH)
+    up = tl.load(y_ptr + operand_row(columns, OPERANDS - 1, WIDTH, KIND), columns < WIDTH)
+    out = apply_activation(gate.to(tl.float32), up.to(tl.float32), KIND, SLOPE, LIMIT)
+    tl.store(out_ptr + row * WIDTH + columns, out, columns < WIDTH)
+
+
+def activate(y: Tensor, activation: Activation) -> Tensor:
+    width = y.shape[1] // activation.num_operands
+    out = y.new_empty(len(y), width)
+    _activate_kernel[(len(y) * -(-width // _BLOCK),)](
+        y, out, width, _BLOCK, **activation_constants(activation), **early_launch(y.device)
+    )
+    return out
