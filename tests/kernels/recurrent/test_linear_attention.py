@@ -69,7 +69,7 @@ class Sequences:
     def __init__(self, versions, name, shape, device, dtype):
         layer, self.projections, own = (mamba2 if name == "mamba2" else delta_net)(shape)
         self.layer, self.device, self.dtype = layer.to(device), device, dtype
-        layer.out_proj = torch.nn.Identity()
+        layer.out_proj.forward = lambda x: x
         # The first head remembers for hundreds of tokens, and the last forgets at once.
         layer.A_log.copy_(torch.linspace(-5, 3, shape.num_value_heads))
         layer.dt_bias.normal_()
