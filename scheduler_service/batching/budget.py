@@ -36,6 +36,8 @@ class StepResource(ABC):
 
     # Only resources that set this are asked about decodes, and only about those with options.
     limits_decodes = False
+    # Only resources that set this are asked about drafts.
+    limits_drafts = False
 
     @abstractmethod
     def applies_to(self, sequence: Sequence) -> bool: ...
@@ -63,6 +65,10 @@ class StepResource(ABC):
     def spend_on_chunk(self, chunk: Chunk, num_tokens: int) -> None:
         """Is called just before so many tokens are added to a chunk."""
         return
+
+    def limit_drafts(self, sequence: Sequence, end: int, most: int) -> int:
+        """Returns how many drafts, up to `most`, may follow the known tokens that end at `end`."""
+        return most
 
     def finish_step(self, step: StepPlan) -> None:
         """Adds the resource's own part to a step whose rows are final."""

@@ -71,6 +71,7 @@ class Planner:
         self._resources = step_resources(
             self.queues, limits.max_scored_tokens, limits.max_logit_rows
         )
+        self._draft_resources = [it for it in self._resources if it.limits_drafts]
         self._pacer = Pacer(limits.max_batch_tokens, limits.step_target_seconds)
         self._cascades = CascadeFinder(kv.tokens_per_block, limits.min_shared_tokens)
         self._in_flight = StepsInFlight(
@@ -302,6 +303,9 @@ class Planner:
     def _add_drafts(self, step: StepPlan, sequence: Sequence, count: int) -> None:
         """Adds as many drafts as the length limit and the free blocks allow, preempting nobody."""
         num_known = step.scheduled_tokens[sequence]
+        for resource in self._draft_resources:
+            if resource.applies_to(sequence):
+                count = resource.limit_drafts(sequence, sequence.num_scheduled + num_known, count)
         most = min(num_known + count, sequence.max_len - 1 - sequence.num_scheduled)
         if (num_tokens := self._allocator.extend(sequence, num_known, most)) > num_known:
             step.scheduled_tokens[sequence] = num_tokens

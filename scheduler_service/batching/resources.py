@@ -1,6 +1,9 @@
 """The things besides tokens that a step spends, each a `StepResource`."""
 
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 
 from octavo_api.wire.columns import unpack_ints
 from octavo_api.wire.limits import VISION_PATCHES_PER_TOKEN
@@ -10,6 +13,12 @@ from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan
 from scheduler_service.kv.kinds.state import StateCache
 from scheduler_service.kv.match import PrefixMatch
+
+# A prefill stops for a snapshot where a waiting prompt forks from it, if that saves so many tokens.
+MIN_FORK_TOKENS = 256
+# It looks at so many of its tenant's waiting sequences, and follows so many that share its prefix.
+_MAX_WAITING_COMPARED = 256
+_MAX_FORKS = 8
 
 
 def step_resources(
@@ -30,8 +39,11 @@ def step_resources(
 class StateSnapshots(StepResource):
     """Ends chunks where snapshots are due, and adds the copies of recurrent state to each step."""
 
+    limits_drafts = True
+
     def __init__(self, cache: StateCache, queues: RequestQueues) -> None:
         self._cache = cache
+        self._queues = queues
         # This maps the slot of each beam that has forked since the last step to its parent's.
         self._parent_slots: dict[int, int] = {}
         queues.on_fork = self._note_fork
@@ -40,8 +52,22 @@ class StateSnapshots(StepResource):
         return True
 
     def limit_chunk(self, chunk: Chunk, most: int) -> int:
-        stop = self._cache.next_stop(chunk.sequence.blocks)
+        blocks = chunk.sequence.blocks
+        may_stop_anywhere = not chunk.num_tokens and self._cache.has_started(blocks)
+        if may_stop_anywhere and (forks := list(islice(self._forks(chunk), _MAX_FORKS))):
+            self._cache.add_stops(blocks, forks, chunk.start)
+        stop = self._cache.next_stop(blocks)
         return most if stop is None else min(most, stop - chunk.end)
+
+    def limit_drafts(self, sequence: Sequence, end: int, most: int) -> int:
+        """Ends drafts early enough that all are settled when the step that saves is planned.
+
+        While drafts are in flight, only a bound on the sequence's position is known.
+        """
+        save = self._cache.next_output_save(sequence.blocks, end)
+        if save is None or not sequence.is_decode:
+            return most
+        return max(min(most, save - end - sequence.num_steps_in_flight - 1), 0)
 
     def finish_step(self, step: StepPlan) -> None:
         step.state_copies = [(parent, child) for child, parent in self._parent_slots.items()]
@@ -50,12 +76,39 @@ class StateSnapshots(StepResource):
             if (block := self._cache.restore(sequence.blocks, step.number)) is not None:
                 step.state_restores.append((block, sequence.slot))
         for sequence, num_tokens in step.scheduled_tokens.items():
+            if sequence in step.drafts:
+                continue
             end = sequence.num_scheduled + num_tokens
             if (block := self._cache.save(sequence.blocks, end, step.number)) is not None:
                 step.state_saves.append((sequence.slot, block))
 
+    def _forks(self, chunk: Chunk) -> Iterator[int]:
+        """Yields, in blocks, the prefix that each waiting sequence shares with a prefill.
+
+        The sequence will wait for that prefix, and could not use it without a snapshot there.
+        """
+        kv, sequence = self._queues.kv, chunk.sequence
+        size, hashes = kv.tokens_per_block, sequence.blocks.hashes
+        least = kv.blocks_for(chunk.start + MIN_FORK_TOKENS)
+        if least > len(hashes):
+            return
+        # Comparing one block's tokens rules out most sequences without hashing their prompts.
+        probe = slice((least - 1) * size, least * size)
+        tokens = sequence.token_ids[probe]
+        for other in self._queues.tenants.of(sequence).waiting[:_MAX_WAITING_COMPARED]:
+            if other.token_ids[probe] == tokens:
+                most = min(len(hashes), (len(other.token_ids) - 1) // size)
+                other.blocks.extend_hashes(kv.root_hash, other.token_ids, most, size)
+                if (length := _num_equal(hashes, other.blocks.hashes, most)) >= least:
+                    yield length
+
     def _note_fork(self, parent: Sequence, child: Sequence) -> None:
         self._parent_slots[child.slot] = parent.slot
+
+
+def _num_equal(hashes: list[bytes], others: list[bytes], most: int) -> int:
+    """Counts the blocks that two prompts share. Hashes are chained, so a bisection finds that."""
+    return bisect_left(range(most), True, key=lambda index: hashes[index] != others[index])
 
 
 class EncoderTokens(StepResource):

@@ -13,6 +13,8 @@ DEVICE, HOST = 0, 1
 # Pinning memory is slower than evicting, so a growing host pool stays this many times further
 # ahead of the evictions than eager offloading does.
 _GROWTH_LEAD = 4
+# A step takes only a few state snapshots, each as large as thousands of tokens' KV.
+_MAX_SNAPSHOTS_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class CacheGroup:
         self._events = events
         self._has_host = self.host.max_blocks > 0
         self._num_ahead = min(rules.num_ahead, spec.num_blocks // 4)
+        if spec.kind == kv_pb2.CACHE_KIND_STATE:
+            self._num_ahead = min(self._num_ahead, _MAX_SNAPSHOTS_AHEAD)
         self._last_transfers = [0] * spec.num_blocks * self._has_host
 
     def has(self, block_hash: bytes) -> bool:

@@ -22,6 +22,7 @@ def _rope_kv_kernel(
     query_weight_ptr: tl.tensor,
     key_weight_ptr: tl.tensor,
     eps: float,
+    TOKEN_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -56,7 +57,7 @@ def _rope_kv_kernel(
 
     await_inputs()
     place = tl.load(slot_mapping_ptr + token)
-    head_ptrs = qkv_ptr + (token * ALL_HEADS + heads) * HEAD_DIM + dims
+    head_ptrs = qkv_ptr + token * TOKEN_STRIDE + heads * HEAD_DIM + dims
     low = tl.load(head_ptrs, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(head_ptrs + gap, mask=inside, other=0.0).to(tl.float32)
 
@@ -125,6 +126,7 @@ def rope_and_write_kv(
         head_norm.query_weight if head_norm else None,
         head_norm.key_weight if head_norm else None,
         head_norm.eps if head_norm else 0.0,
+        qkv.stride(0),
         cache.stride(0),
         num_heads,
         num_kv_heads,

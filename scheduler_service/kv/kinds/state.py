@@ -13,6 +13,8 @@ from scheduler_service.kv.sequence_blocks import NO_BLOCK, SequenceBlocks
 # A snapshot can be as large as the KV of thousands of tokens, so one that would save fewer tokens
 # than this over the snapshot before it is not taken.
 SNAPSHOT_SPACING_TOKENS = 64
+# An output's state is saved this often. A next turn computes at most so many tokens again.
+OUTPUT_SPACING_TOKENS = 96
 # A prompt's snapshot stays this far from its end, because a chat template may render the last few
 # tokens (such as an opening "<think>") differently once they are history.
 PROMPT_TAIL_TOKENS = 8
@@ -28,11 +30,14 @@ class _Save(NamedTuple):
 class _Snapshots:
     """The snapshots of one running sequence. Lengths count blocks."""
 
+    start: int  # the cached prefix that it continued from
+    # The last token is always computed, so no prompt could reuse a snapshot past this length.
+    longest: int
+    wanted: set[int] = field(default_factory=set)
     # The prompt's chunks end at these lengths, in order, so that the state there can be saved.
-    stops: deque[int]
-    # Snapshots from this length on are of the output, and each replaces the one before.
-    first_in_output: int
-    next_in_output: int
+    stops: deque[int] = field(default_factory=deque)
+    # A snapshot past `longest` is of the output, and replaces the one before.
+    next_in_output: int = 0
     saves_in_flight: deque[_Save] = field(default_factory=deque)
     latest_in_output: _Save | None = None
 
@@ -42,8 +47,8 @@ class StateCache(CacheKind):
 
     The live state stays in the sequence's slot. A block here holds a copy of it, named by the hash
     of the last block of tokens that it has seen. Snapshots are taken at the end of a public prefix,
-    where a prompt forks from an earlier one, near the end of a prompt, and near the end of an
-    output. They never hold a sequence up: if no block is free, the snapshot is left out.
+    where a prompt forks from a cached or a waiting one, near the end of a prompt, and near the end
+    of an output. They never hold a sequence up: if no block is free, the snapshot is left out.
     """
 
     allows_partial_reuse = False
@@ -54,6 +59,7 @@ class StateCache(CacheKind):
         super().__init__(group, root_hash)
         self._history = history
         self._spacing = -(-SNAPSHOT_SPACING_TOKENS // self._size)
+        self._output_spacing = max(OUTPUT_SPACING_TOKENS // self._size, 1)
         self._running: dict[SequenceBlocks, _Snapshots] = {}
 
     def needed(self, length: int) -> Iterable[int]:
@@ -77,21 +83,31 @@ class StateCache(CacheKind):
     def start(
         self, blocks: SequenceBlocks, match: PrefixMatch, num_cached: int, num_tokens: int
     ) -> None:
-        last = length = num_cached // self._size
+        length, size = num_cached // self._size, self._size
+        own = self._running[blocks] = _Snapshots(length, (num_tokens - 1) // size)
         fork = length + len(match.wanted_hashes)
-        prompt_end = max((num_tokens - PROMPT_TAIL_TOKENS) // self._size, 1)
-        # The last token is always computed, so no prompt could reuse a snapshot at its very end.
-        longest = (num_tokens - 1) // self._size
-        stops: deque[int] = deque()
-        for stop in sorted({min(blocks.num_public_blocks, longest), fork, prompt_end}):
-            if (last + self._spacing if last else 1) <= stop <= longest:
-                last = stop
-                if not self.group.has(blocks.hashes[stop - 1]):
-                    stops.append(stop)
-        first_in_output = max(last + self._spacing if last else 1, longest + 1)
-        self._running[blocks] = _Snapshots(stops, first_in_output, first_in_output)
-        blocks.promised_hashes += tuple(blocks.hashes[stop - 1] for stop in stops)
+        prompt_end = max((num_tokens - PROMPT_TAIL_TOKENS) // size, 1)
+        public_end = min(blocks.num_public_blocks, own.longest)
+        self.add_stops(blocks, (public_end, fork, prompt_end), num_cached)
         blocks.snapshot_lengths = (length,) if length else ()
+
+    def has_started(self, blocks: SequenceBlocks) -> bool:
+        return blocks in self._running
+
+    def add_stops(self, blocks: SequenceBlocks, lengths: Iterable[int], position: int) -> None:
+        """Asks for snapshots at these lengths of a prompt that is scheduled up to `position`."""
+        own = self._running[blocks]
+        own.wanted.update(lengths)
+        while own.stops:
+            blocks.withdraw_promise(blocks.hashes[own.stops.pop() - 1])
+        last = own.start
+        for stop in sorted(own.wanted):
+            if (last + self._spacing if last else 1) <= stop <= own.longest:
+                last = stop
+                if stop * self._size > position and not self.group.has(blocks.hashes[stop - 1]):
+                    own.stops.append(stop)
+        own.next_in_output = max(last + self._output_spacing if last else 1, own.longest + 1)
+        blocks.promised_hashes += tuple(blocks.hashes[stop - 1] for stop in own.stops)
 
     def fork(self, parent: SequenceBlocks, child: SequenceBlocks) -> list[int]:
         """A beam gets its state from its parent's slot, and takes no snapshots."""
@@ -101,6 +117,11 @@ class StateCache(CacheKind):
         """Returns the position at which the sequence's next chunk of prompt must end, if any."""
         own = self._running.get(blocks)
         return own.stops[0] * self._size if own and own.stops else None
+
+    def next_output_save(self, blocks: SequenceBlocks, position: int) -> int | None:
+        """Returns the first position from this one on at which an output's state would be saved."""
+        own = self._running.get(blocks)
+        return max(own.next_in_output, -(-position // self._size)) * self._size if own else None
 
     def restore(self, blocks: SequenceBlocks, step: int) -> int | None:
         """Returns the snapshot that the sequence's first step must copy to its slot, if any."""
@@ -123,7 +144,7 @@ class StateCache(CacheKind):
                 blocks.withdraw_promise(blocks.hashes[length - 1])
                 return None
         elif length >= own.next_in_output:
-            own.next_in_output = length + self._spacing
+            own.next_in_output = length + self._output_spacing
             # Unfinished outputs leave half of the pool to the snapshots that can be reused now.
             if pool.num_free <= (0 if own.latest_in_output else -(-pool.num_blocks // 2)):
                 return None
@@ -148,13 +169,14 @@ class StateCache(CacheKind):
         if save.length * self._size != blocks.num_written:
             # The step did not end where it was scheduled to, so the state is of another prefix.
             self.pool.release([save.block], 0)
-        elif save.length < own.first_in_output:
+            own.next_in_output = min(own.next_in_output, max(save.length, own.longest + 1))
+        elif save.length <= own.longest:
             self._cache(blocks, token_ids, save)
         else:
             if own.latest_in_output:
                 self.pool.release([own.latest_in_output.block], 0)
             own.latest_in_output = save
-        if save.length < own.first_in_output:
+        if save.length <= own.longest:
             blocks.withdraw_promise(blocks.hashes[save.length - 1])
 
     def finish(self, blocks: SequenceBlocks, token_ids: Sequence[int]) -> None:

@@ -34,6 +34,19 @@ def test_gated_activations(kernels, reference, device, dtype, name):
     torch.testing.assert_close(getattr(kernels, name)(gate_up), getattr(reference, name)(gate_up))
 
 
+def test_sigmoid_gate_takes_columns_of_a_wider_tensor(kernels, reference, device, dtype):
+    x = torch.randn(5, 1500, device=device, dtype=dtype)
+    gate = (4 * torch.randn(5, 2048, device=device, dtype=dtype))[:, :1500]
+    torch.testing.assert_close(
+        kernels.sigmoid_gate(x.clone(), gate), reference.sigmoid_gate(x.clone(), gate)
+    )
+
+
+def test_squared_relu(kernels, reference, device, dtype):
+    x = 4 * torch.randn(5, 1500, device=device, dtype=dtype)
+    torch.testing.assert_close(kernels.squared_relu(x.clone()), reference.squared_relu(x.clone()))
+
+
 def test_soft_cap_works_in_place_and_keeps_nan(kernels, reference, device, dtype):
     logits = 40 * torch.randn(3, 1500, device=device, dtype=dtype)
     logits[1, 7] = torch.nan
@@ -61,7 +74,9 @@ def test_rope_and_write_kv_touches_only_its_places(
     def ints(*values):
         return torch.tensor(values, dtype=torch.int32, device=device)
 
-    qkv = torch.randn(5, (heads + 2 * kv_heads) * head_dim, device=device, dtype=dtype)
+    # Other outputs of the same matmul, such as a gate, may come before the queries.
+    num_others = 16 * has_norm
+    qkv = torch.randn(5, num_others + (heads + 2 * kv_heads) * head_dim, device=device, dtype=dtype)
     pool = torch.randn(4, 3, 2, kv_heads, 16, head_dim).to(qkv)
     cos_sin = table_shape and torch.randn(50, *table_shape, device=device).cos()
     norm = HeadNorm(*(torch.randn(head_dim).to(qkv) for _ in "qk"), 0.1) if has_norm else None
@@ -69,7 +84,7 @@ def test_rope_and_write_kv_touches_only_its_places(
     results = []
     for implementation in (kernels, reference):
         own_qkv, own_pool = cloned(qkv, pool)
-        arguments = (own_qkv, positions, places, own_pool[:, 1], cos_sin, norm)
+        arguments = (own_qkv[:, num_others:], positions, places, own_pool[:, 1], cos_sin, norm)
         results.append((implementation.rope_and_write_kv(*arguments), own_pool))
     torch.testing.assert_close(*results)
     changed = (results[0][1] != pool).any(dim=(2, 3, 5)).nonzero().tolist()

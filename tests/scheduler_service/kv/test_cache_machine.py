@@ -18,6 +18,7 @@ from hypothesis.stateful import (
 
 from octavo_api.settings.kv import KvCacheSettings
 from octavo_api.v1.kv_pb2 import CACHE_KIND_EMPTY, CACHE_KIND_STATE, CacheGroup
+from scheduler_service.batching import resources
 from scheduler_service.batching.budget import CHUNKING
 from scheduler_service.batching.policies import POLICIES
 from scheduler_service.kv.kinds import state
@@ -132,6 +133,8 @@ class CacheMachine(RuleBasedStateMachine):
     def start(self, random):
         # Small enough that these short sequences take every kind of snapshot.
         self.monkeypatch.setattr(state, "SNAPSHOT_SPACING_TOKENS", random.choice([1, 3, 8]))
+        self.monkeypatch.setattr(state, "OUTPUT_SPACING_TOKENS", random.choice([1, 3, 8]))
+        self.monkeypatch.setattr(resources, "MIN_FORK_TOKENS", random.choice([1, 8]))
         self.monkeypatch.setattr(state, "PROMPT_TAIL_TOKENS", random.choice([1, 3]))
         self.simulation = random_simulation(random, self.has_state)
         if random.random() < 0.8:

@@ -15,13 +15,13 @@ BLOCK = 16
 PAGED = {"hybrid": {}, "pure": {"kind": CACHE_KIND_EMPTY}}
 
 
-def recurrent(paged="hybrid", num_blocks=128, num_snapshots=16):
+def recurrent(paged="hybrid", num_blocks=128, num_snapshots=16, **limits):
     groups = [
         CacheGroup(num_blocks=num_blocks, **PAGED[paged]),
         CacheGroup(kind=CACHE_KIND_STATE, window_tokens=BLOCK + 1, num_blocks=num_snapshots),
     ]
     kv = KvManager(b"root", BLOCK, groups, KvCacheSettings())
-    return Simulation(kv=kv, max_batch_tokens=256)
+    return Simulation(kv=kv, **{"max_batch_tokens": 256} | limits)
 
 
 def tokens(count, seed):
@@ -49,16 +49,55 @@ def test_a_long_request_leaves_two_snapshots_and_its_next_turn_finds_either():
 
 
 @pytest.mark.parametrize("paged", ["hybrid", "pure"])
-@pytest.mark.parametrize("is_burst", [False, True])
-def test_the_third_request_on_a_shared_prompt_continues_from_the_fork(paged, is_burst):
+@pytest.mark.parametrize(("is_burst", "second"), [(False, 0), (True, 288)])
+def test_a_shared_prompt_is_reused_from_the_fork(paged, is_burst, second):
     simulation, shared = recurrent(paged), tokens(300, 0)
     for seed in range(1, 5):
         simulation.add([*shared, *tokens(100, seed)], 2)
         if not is_burst:
             simulation.finish()
     simulation.finish()
-    assert [it.usage.num_cached_tokens for it in simulation.requests] == [0, 0, 288, 288]
+    assert [it.usage.num_cached_tokens for it in simulation.requests] == [0, second, 288, 288]
     assert num_snapshots(simulation) == 1 + len(simulation.requests)
+
+
+def test_a_request_that_arrives_during_a_long_prefill_gets_a_snapshot_at_its_fork():
+    simulation, shared = recurrent(), tokens(900, 0)
+    first = simulation.add([*shared, *tokens(200, 1)], 2)
+    simulation.run_until(lambda: first.sequence.num_computed > 0)
+    assert run(simulation, [*shared, *tokens(200, 2)])[0] == 896
+
+
+def test_a_crowd_on_a_few_prefixes_computes_each_once_and_reads_it_once():
+    simulation = recurrent(num_blocks=512, max_batch_size=32, max_batch_tokens=1024)
+    for index in range(48):
+        simulation.add([*tokens(512, index % 4), *tokens(64, 10 + index)], 8)
+    simulation.finish()
+    steps = simulation.steps
+    prefills = [step.scheduled_tokens[it] for step in steps for it in step.prefill_rows]
+    assert sum(prefills) == 4 * 512 + 48 * 64
+    # Only a prefix's first request is cut for a snapshot.
+    assert sum(len(step.state_saves) for step in steps) == 4
+    assert max(len(step.cascade_spans) for step in steps) == 4
+
+
+def test_unrelated_requests_take_one_extra_chunk_and_few_copies():
+    simulation = recurrent(num_blocks=512, num_snapshots=64, max_batch_tokens=4096)
+    for index in range(8):
+        simulation.add(tokens(300 + 13 * index, index), 200)
+    simulation.finish()
+    assert sum(len(step.prefill_rows) for step in simulation.steps) == 2 * 8
+    assert sum(len(step.state_saves) for step in simulation.steps) == 3 * 8
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_drafts_make_way_for_the_snapshots_of_an_output(depth):
+    simulation, prompt = recurrent(has_drafts=True, seed=1, depth=depth), tokens(100, 0)
+    request = simulation.add(prompt, 400, max_drafts=5, falls_short=True)
+    simulation.finish()
+    assert len(simulation.steps) < 200
+    output = [token_id for token_id, _ in request.output]
+    assert run(simulation, [*prompt, *output, 1])[0] == 80 + 4 * 96
 
 
 def test_the_samples_of_one_request_compute_its_prompt_once():
@@ -77,7 +116,7 @@ def test_a_preempted_request_resumes_from_its_newest_snapshot():
     while simulation.worker.in_flight:
         simulation.deliver()
     assert simulation.plan().state_restores
-    assert request.sequence.num_computed == 208
+    assert request.sequence.num_computed == 176
     simulation.finish()
 
 

@@ -14,6 +14,19 @@ def gated_gelu(gate_up: Tensor) -> Tensor:
     return F.gelu(gate, approximate="tanh").mul_(up).to(gate_up.dtype)
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """Multiplies a contiguous [tokens, width] by the sigmoid of `gate`, in place.
+
+    The gate may be some of the columns of a wider tensor.
+    """
+    return x.copy_(gate.float().sigmoid().mul_(x))
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    """Squares the positive values of a contiguous [tokens, width] and zeroes the rest, in place."""
+    return x.relu_().square_()
+
+
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     """Squeezes a contiguous [rows, width] into (-cap, cap), in place."""
     return x.copy_(x.float().div_(cap).tanh_().mul_(cap))
