@@ -12,7 +12,6 @@ from octavo_kernels.gemm import quantized_linear
 from octavo_kernels.gemm.quantized_weight import (
     FP8_BLOCK,
     QuantizedWeight,
-    pack_block_scales,
     pack_groups,
     pack_mxfp4_groups,
     pack_nvfp4_groups,
@@ -78,7 +77,7 @@ def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
     num_outputs, num_inputs = codes.values.shape
     if codes.quantizes_inputs and codes.kind == "fp8" and codes.scales.shape[1] > 1:
         scales, groups = codes.scales.new_ones(num_outputs), None
-        block_scales = pack_block_scales(codes.scales[::FP8_BLOCK])
+        block_scales = codes.scales[::FP8_BLOCK].contiguous()
     else:
         (scales, groups), block_scales = _pack_scales(codes, dtype), None
     if codes.quantizes_inputs and groups is not None:
@@ -112,7 +111,7 @@ def _pack_scales(codes: Codes, dtype: torch.dtype) -> tuple[Tensor, Tensor | Non
     if codes.kind == "mxfp4":
         return pack_mxfp4_groups(codes.scales)
     if codes.global_scales is not None:
-        return codes.global_scales.clone(), pack_nvfp4_groups(codes.scales)
+        return pack_nvfp4_groups(codes.scales, codes.global_scales)
     zeros = codes.zeros
     if zeros is None:
         zeros = torch.full_like(codes.scales, 8 * (codes.kind == "int4"))

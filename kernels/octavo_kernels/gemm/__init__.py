@@ -2,9 +2,11 @@
 
 from octavo_kernels.gemm.reference import block_diagonal as _block_diagonal
 from octavo_kernels.gemm.reference import dense as _dense
+from octavo_kernels.gemm.reference import quantize_tokens as _quantize_tokens
 from octavo_kernels.gemm.reference import quantized as _quantized
 from octavo_kernels.runtime.dispatch import operation
 
 block_diagonal_matmul = operation(_block_diagonal.block_diagonal_matmul)
 linear = operation(_dense.linear)
+quantize_token_groups = operation(_quantize_tokens.quantize_token_groups)
 quantized_linear = operation(_quantized.quantized_linear)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.gemm.fp4 import decode_fp4, decode_scales, is_fp4, load_run_scales
 from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
 
 RUN = tl.constexpr(RUN_INPUTS)
@@ -42,14 +43,21 @@ def load_weights(
     if values_ptr.dtype.element_ty == tl.int16:
         columns = inputs // RUN * 8 + inputs % 8
         words = tl.load(values_ptr + rows * ROW + columns, columns < ROW, 0)
-        values = (words >> inputs % RUN // 8 * 4 & 15).to(tl.float32)
+        values = words >> inputs % RUN // 8 * 4 & 15
     else:
-        values = tl.load(values_ptr + rows * ROW + inputs, inputs < ROW, 0.0).to(tl.float32)
-    if groups_ptr is not None:
+        values = tl.load(values_ptr + rows * ROW + inputs, inputs < ROW, 0.0)
+    if groups_ptr is None:
+        weights = values.to(tl.float32)
+    elif is_fp4(groups_ptr.dtype):
+        runs = tl.minimum(inputs // RUN, (INPUTS - 1) // RUN)
+        bits = load_run_scales(groups_ptr, runs, outputs, num_outputs)
+        scales = decode_scales(bits, inputs % RUN // 16, groups_ptr.dtype.element_ty)
+        weights = decode_fp4(values) * scales
+    else:
         group = tl.minimum(inputs // GROUP, (INPUTS - 1) // GROUP)
         scales, zeros = load_group(groups_ptr, group * num_outputs + outputs)
-        values = (values - zeros.to(tl.float32)) * scales.to(tl.float32)
-    return values
+        weights = (values.to(tl.float32) - zeros.to(tl.float32)) * scales.to(tl.float32)
+    return weights
 
 
 @triton.jit

@@ -10,7 +10,14 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from octavo_kernels.gemm.dequantize import RUN, load_group
-from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
+from octavo_kernels.gemm.fp4 import (
+    decode_scales,
+    is_fp4,
+    load_block_scales,
+    unpack_fp4,
+    unpacking_factors,
+)
+from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, QuantizedWeight
 from octavo_kernels.gemm.tiles import (
     Tile,
     add_splits,
@@ -27,7 +34,6 @@ from octavo_kernels.runtime.overlap import (
 )
 
 # One `tl.dot` takes a block of four runs of inputs.
-BLOCK_INPUTS = 4 * RUN_INPUTS
 _BLOCK = tl.constexpr(BLOCK_INPUTS)
 # Later kernels may start once a program has only this many inputs left to load.
 _LEAD_INPUTS = tl.constexpr(768)
@@ -105,6 +111,27 @@ def _load_groups(
 
 
 @triton.jit
+def _dequantize_fp4(
+    words: tl.tensor, run_scales: tl.tuple, KIND: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Dequantises a block of FP4 `words`, given what `load_block_scales` returns."""
+    SHAPE: tl.constexpr = (words.shape[0], 8)
+    nibbles = ()
+    for half in tl.static_range(2):
+        runs = [unpacking_factors(decode_scales(bits, half, KIND), DTYPE) for bits in run_scales]
+        factors = _interleave([run.broadcast_to(SHAPE) for run in runs], 8)
+        nibbles += unpack_fp4(words, factors, 2 * half), unpack_fp4(words, factors, 2 * half + 1)
+    return _interleave(nibbles, 8)
+
+
+@triton.jit
+def _dequantize_bytes(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if values.dtype != tl.int8:
+        values = values.to(tl.float32)  # The direct way from FP8 to bfloat16 is slower.
+    return values.to(DTYPE)
+
+
+@triton.jit
 def dequantize_block(
     values: tl.tensor,
     groups_ptr: tl.tensor,
@@ -117,21 +144,23 @@ def dequantize_block(
 ) -> tl.tensor:
     """Turns stored values into 16-bit weights, [rows, BLOCK_INPUTS], without the rows' own scales.
 
-    `first` is the block's first input, and each group must hold whole runs.
+    `first` is the block's first input. The weight's `dequantizes_by_block` must be true.
     """
-    if groups_ptr is not None:
+    if groups_ptr is None:
+        weights = _dequantize_bytes(values, DTYPE)
+    elif is_fp4(groups_ptr.dtype):
+        block = tl.minimum(first, num_inputs - 1) // _BLOCK
+        run_scales = load_block_scales(groups_ptr, block, rows, num_outputs)
+        weights = _dequantize_fp4(values, run_scales, groups_ptr.dtype.element_ty, DTYPE)
+    else:
         scales, zeros = _load_groups(
             groups_ptr, rows, first, num_outputs, num_inputs, GROUP, values.shape[1] // 4
         )
-    if values.dtype == tl.int16:
-        values = _interleave([_unpack(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
-    else:
-        if values.dtype != tl.int8:
-            values = values.to(tl.float32)  # The direct way from FP8 to bfloat16 is slower.
-        values = values.to(DTYPE)
-        if groups_ptr is not None:
-            values = (values - zeros) * scales
-    return values
+        if values.dtype == tl.int16:
+            weights = _interleave([_unpack(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
+        else:
+            weights = (_dequantize_bytes(values, DTYPE) - zeros) * scales
+    return weights
 
 
 @triton.jit
@@ -194,7 +223,7 @@ def _dequantizing_matmul_kernel(
 def dequantizing_matmul(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tile: Tile, splits: int
 ) -> None:
-    """Each group must hold whole runs, and each row of `x` a multiple of 16 bytes."""
+    """The weight must dequantise by block, and each row of `x` be a multiple of 16 bytes."""
     num_tokens, num_outputs = out.shape
     sums = room_for_sums(out, splits)
     grid = -(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), splits

@@ -1,4 +1,4 @@
-"""Quantises each token to FP8 or INT8, for a matmul with a weight of the same type."""
+"""Quantises tokens to FP8 or INT8, for a matmul with a weight of the same type."""
 
 import torch
 import triton
@@ -6,19 +6,47 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from octavo_kernels.gemm.quantized_weight import MIN_TOKEN_RANGE, QuantizedWeight
+from octavo_kernels.gemm.quantized_weight import (
+    FP8_BLOCK,
+    FP8_TOKEN_PADDING,
+    MIN_TOKEN_RANGE,
+    QuantizedWeight,
+)
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 from octavo_kernels.runtime.tensors import LARGEST_CODES
 
 _MIN_RANGE = tl.constexpr(MIN_TOKEN_RANGE)
 # A float32 near this has no bits left for a fraction, so adding it rounds, with ties to even.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
+_LARGEST_FP8 = tl.constexpr(LARGEST_CODES[torch.float8_e4m3fn])
+_GROUP = tl.constexpr(FP8_BLOCK)
+# A program of the kernel for groups takes one group of this many tokens.
+_TILE_TOKENS = 32
 
 
 @triton.jit
 def round_to_low_bits(x: tl.tensor) -> tl.tensor:
     """Returns an int32 whose low 22 bits are those of the nearest integer."""
     return (x + _ROUNDER).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _round_to_fp8(x: tl.tensor) -> tl.tensor:
+    if not cuda_capability_geq(8, 9):
+        # Triton's interpreter rounds to FP8 wrongly, so the values are rounded beforehand.
+        power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        rounder = tl.maximum(power, 2.0**-6) * (_ROUNDER / 8)
+        x = x + rounder - rounder
+    return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def round_group_to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns FP8 codes and scales for a float32 tile, whose groups run along `AXIS`."""
+    peaks = tl.max(tl.abs(x), AXIS, keep_dims=True)
+    scales = tl.maximum(peaks, _MIN_RANGE) * (1 / _LARGEST_FP8)
+    codes = tl.clamp(x * tl.div_rn(1.0, scales), -_LARGEST_FP8, _LARGEST_FP8)
+    return _round_to_fp8(codes), scales
 
 
 @triton.jit
@@ -43,11 +71,8 @@ def _quantize_tokens_kernel(
     codes = tl.clamp(x * tl.div_rn(1.0, scale), -LARGEST, LARGEST)
     if codes_ptr.dtype.element_ty == tl.int8:
         codes = round_to_low_bits(codes)
-    elif not cuda_capability_geq(8, 9):
-        # Triton's interpreter rounds to FP8 wrongly, so the values are rounded beforehand.
-        power = (codes.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        rounder = tl.maximum(power, 2.0**-6) * (_ROUNDER / 8)
-        codes = codes + rounder - rounder
+    else:
+        codes = _round_to_fp8(codes)
     tl.store(codes_ptr + token * ROW + inputs, codes.to(codes_ptr.dtype.element_ty), inputs < ROW)
     tl.store(scales_ptr + token, scale)
 
@@ -68,6 +93,45 @@ def quantize_tokens(x: Tensor, weight: QuantizedWeight) -> tuple[Tensor, Tensor]
         block,
         LARGEST_CODES[codes.dtype],
         num_warps=min(max(block // 1024, 1), 16),
+        **early_launch(x.device),
+    )
+    return codes, scales
+
+
+@triton.jit(do_not_specialize=["num_tokens", "padded_tokens"])
+def _quantize_token_groups_kernel(
+    x_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    num_tokens: int,
+    padded_tokens: int,
+    INPUTS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+) -> None:
+    group = tl.program_id(0) % (INPUTS // _GROUP)
+    tokens = tl.program_id(0) // (INPUTS // _GROUP) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    tokens = tokens[:, None]
+    places = tokens.to(tl.int64) * INPUTS + group * _GROUP + tl.arange(0, _GROUP)[None, :]
+    await_inputs()
+    x = tl.load(x_ptr + places, tokens < num_tokens, 0.0).to(tl.float32)
+    codes, scales = round_group_to_fp8(x, 1)
+    tl.store(codes_ptr + places, codes, tokens < padded_tokens)
+    tl.store(scales_ptr + group * padded_tokens + tokens, scales, tokens < padded_tokens)
+
+
+def quantize_token_groups(x: Tensor) -> tuple[Tensor, Tensor]:
+    num_tokens, num_inputs = x.shape
+    padded_tokens = -(-num_tokens // FP8_TOKEN_PADDING) * FP8_TOKEN_PADDING
+    codes = x.new_empty(padded_tokens, num_inputs, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(num_inputs // FP8_BLOCK, padded_tokens, dtype=torch.float32)
+    _quantize_token_groups_kernel[(len(scales) * -(-padded_tokens // _TILE_TOKENS),)](
+        x.contiguous(),
+        codes,
+        scales,
+        num_tokens,
+        padded_tokens,
+        num_inputs,
+        _TILE_TOKENS,
         **early_launch(x.device),
     )
     return codes, scales

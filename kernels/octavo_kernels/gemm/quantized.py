@@ -6,11 +6,12 @@ No choice may depend on the count within its class, because warm-up runs each cl
 import torch
 from torch import Tensor
 
+from octavo_kernels.gemm.block_scaled_matmul import block_scaled_matmul
 from octavo_kernels.gemm.dequantize import dequantize
 from octavo_kernels.gemm.dequantizing_matmul import dequantizing_matmul
-from octavo_kernels.gemm.quantize_tokens import quantize_tokens
+from octavo_kernels.gemm.quantize_tokens import quantize_token_groups, quantize_tokens
 from octavo_kernels.gemm.quantized_matvec import quantized_matvec
-from octavo_kernels.gemm.quantized_weight import RUN_INPUTS, QuantizedWeight
+from octavo_kernels.gemm.quantized_weight import FP8_BLOCK, QuantizedWeight
 from octavo_kernels.gemm.reference.dense import linear
 from octavo_kernels.gemm.scaled_matmul import scaled_matmul
 from octavo_kernels.gemm.tiles import Tile
@@ -44,6 +45,17 @@ _SHARING_TILES = {
     128: Tile(128, 128, 128, 4, 3),
 }
 _LARGE_TILE = Tile(256, 128, 128, 8, 4)
+# These are for block-scaled FP8, in the form of `_DEQUANTIZING_TILES`.
+_BLOCK_SCALED_TILES = {
+    16: (Tile(16, 64, 256, 4, 4), 2),
+    64: (Tile(64, 64, 256, 4, 3), 1),
+    128: (Tile(64, 64, 256, 4, 3), 1),
+    256: (Tile(64, 128, 128, 4, 4), 1),
+    512: (Tile(64, 128, 128, 4, 4), 1),
+}
+# cuBLAS has block scales from CUDA 12.9, and needs each row of them to be a multiple of 16 bytes.
+_HAS_CUBLAS_BLOCKS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+_CUBLAS_BLOCK_INPUTS = 4 * FP8_BLOCK
 
 
 def quantized_linear(
@@ -55,15 +67,17 @@ def quantized_linear(
     if not len(x):
         return out
     tokens = next((count for count in QUANTIZED_TOKEN_COUNTS if len(x) <= count), None)
-    can_fuse = x.dtype != torch.float32 and weight.group_inputs % RUN_INPUTS == 0
+    can_fuse = x.dtype != torch.float32 and weight.dequantizes_by_block
     # A single token is multiplied faster, and more accurately, if it is not rounded to FP8.
     is_int8_matmul = weight.quantizes_inputs and weight.values.dtype == torch.int8
     if can_fuse and len(x) == 1 and not is_int8_matmul:
         quantized_matvec(x, weight, bias, out)
+    elif weight.block_scales is not None:
+        _block_scaled_matmul(x, weight, bias, out, tokens)
     elif weight.quantizes_inputs:
         _eight_bit_matmul(x, weight, bias, out, tokens)
     elif can_fuse and tokens and x.shape[1] % 8 == 0:
-        dequantizing_matmul(x, weight, bias, out, *_dequantizing_plan(weight, tokens))
+        dequantizing_matmul(x, weight, bias, out, *_plan(weight, tokens, _DEQUANTIZING_TILES))
     else:
         # This uses cuBLAS because our dense kernels start early, and would read the weight before
         # it has been written.
@@ -87,6 +101,29 @@ def _eight_bit_matmul(
         scaled_matmul(codes, scales, weight, bias, out, tile)
 
 
+def _block_scaled_matmul(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tokens: int | None
+) -> None:
+    assert weight.block_scales is not None
+    codes, scales = quantize_token_groups(x)
+    suits_cublas = (
+        _HAS_CUBLAS_BLOCKS
+        and is_hopper(x.device)
+        and bias is None
+        and weight.num_inputs % _CUBLAS_BLOCK_INPUTS == 0
+        and out.shape[1] % FP8_BLOCK == 0
+    )
+    if tokens is None and suits_cublas:
+        operands = codes, weight.values.T, scales.T, weight.block_scales.T
+        if len(codes) == len(out):
+            torch._scaled_mm(*operands, out_dtype=out.dtype, out=out)
+        else:
+            out.copy_(torch._scaled_mm(*operands, out_dtype=out.dtype)[: len(out)])
+    else:
+        tile, splits = _plan(weight, tokens or QUANTIZED_TOKEN_COUNTS[-1], _BLOCK_SCALED_TILES)
+        block_scaled_matmul(codes, scales, weight, bias, out, tile, splits if tokens else 1)
+
+
 def _scaled_tile(weight: QuantizedWeight, tokens: int | None) -> Tile:
     device = weight.values.device
     if not is_hopper(device):
@@ -101,10 +138,12 @@ def _scaled_tile(weight: QuantizedWeight, tokens: int | None) -> Tile:
     return _SHARING_TILES.get(tokens, _LARGE_TILE)
 
 
-def _dequantizing_plan(weight: QuantizedWeight, tokens: int) -> tuple[Tile, int]:
+def _plan(
+    weight: QuantizedWeight, tokens: int, tiles: dict[int, tuple[Tile, int]]
+) -> tuple[Tile, int]:
     """Returns the tile, and the number of splits along the inputs."""
     device = weight.values.device
-    tile, programs_per_sm = _DEQUANTIZING_TILES[tokens]
+    tile, programs_per_sm = tiles[tokens]
     if not is_hopper(device) and tile.tokens >= _MODEST_TILE.tokens:
         tile = _MODEST_TILE
     room = programs_per_sm * count_sms(device) // _count_tiles(weight, tokens, tile)

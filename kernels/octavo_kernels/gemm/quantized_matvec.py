@@ -13,10 +13,18 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from octavo_kernels.gemm.dequantize import load_group
+from octavo_kernels.gemm.fp4 import (
+    FP4_BYTE_OFFSET,
+    decode_scales,
+    fp4_bytes,
+    is_fp4,
+    load_run_scales,
+)
 from octavo_kernels.gemm.quantize_tokens import round_to_low_bits
-from octavo_kernels.gemm.quantized_weight import QuantizedWeight
+from octavo_kernels.gemm.quantized_weight import FP8_BLOCK, QuantizedWeight
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
+_FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 _TILE_OUTPUTS = 8
 _MAX_WARPS = 4
 # With this limit four programs fit on an SM. For long rows the compiler would take more.
@@ -70,22 +78,28 @@ def _pair_up(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return (low & 0xFFFF) | (high << 16)
 
 
+@triton.constexpr_function
+def _dot_ptx(half: int) -> str:
+    return f"dp2a.{'hi' if half else 'lo'}.s32.s32 $0, $1, $2, $3;"
+
+
+@triton.jit
+def _add_two(sums: tl.tensor, pair: tl.tensor, word: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Adds the products of a pair of int16 with the two int8 in one half of `word`."""
+    if cuda_capability_geq(7):
+        sums = tl.inline_asm_elementwise(
+            _dot_ptx(HALF), "=r,r,r,r", [pair, word, sums], tl.int32, is_pure=True, pack=1
+        )
+    else:
+        word >>= 16 * HALF
+        sums += (pair << 16 >> 16) * (word << 24 >> 24) + (pair >> 16) * (word << 16 >> 24)
+    return sums
+
+
 @triton.jit
 def _add_four(sums: tl.tensor, first: tl.tensor, second: tl.tensor, word: tl.tensor) -> tl.tensor:
     """Adds the products of two pairs of int16 with the four int8 of `word`."""
-    if cuda_capability_geq(7):
-        sums = tl.inline_asm_elementwise(
-            "{.reg .b32 t; dp2a.lo.s32.s32 t, $1, $3, $4; dp2a.hi.s32.s32 $0, $2, $3, t;}",
-            "=r,r,r,r,r",
-            [first, second, word, sums],
-            tl.int32,
-            is_pure=True,
-            pack=1,
-        )
-    else:
-        sums += (first << 16 >> 16) * (word << 24 >> 24) + (first >> 16) * (word << 16 >> 24)
-        sums += (second << 16 >> 16) * (word << 8 >> 24) + (second >> 16) * (word >> 24)
-    return sums
+    return _add_two(_add_two(sums, first, word, 0), second, word, 1)
 
 
 @triton.jit
@@ -106,6 +120,36 @@ def _sum_int4(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
             sums = _add_four(sums, evens[i], odds[i], words[i] >> 4 * nibble & 0x0F0F0F0F)
             x_sums = _add_four(x_sums, evens[i], odds[i], ones)
     return sums.to(tl.float32) * unit, x_sums.to(tl.float32) * unit
+
+
+@triton.jit
+def _sum_fp4(
+    values: tl.tensor, scale_bits: tl.tensor, x: tl.tuple, KIND: tl.constexpr
+) -> tl.tensor:
+    """Returns each run's scaled dot product with its inputs. `KIND` is the type of the scales."""
+    x, unit = _round_run(x)
+    words = _unbind_four(values)
+    # The bytes that an int16 word becomes are for one input from each eight of the run.
+    evens, odds = [fp4_bytes(word) for word in words], [fp4_bytes(word >> 16) for word in words]
+    offsets = tl.full(unit.shape, (256 - FP4_BYTE_OFFSET) * 0x0101, tl.int32)
+    halves = ()
+    for half in tl.static_range(2):
+        even, odd = _split_alternate(_pair_up(x[2 * half], x[2 * half + 1]))
+        even_pairs, odd_pairs = _unbind_four(even), _unbind_four(odd)
+        start = tl.zeros(unit.shape, tl.int32)
+        for i in tl.static_range(4):
+            start = _add_two(_add_two(start, even_pairs[i], offsets, 0), odd_pairs[i], offsets, 0)
+        sums = start.broadcast_to(words[0].shape)
+        for i in tl.static_range(4):
+            sums = _add_two(sums, even_pairs[i], evens[i], half)
+            sums = _add_two(sums, odd_pairs[i], odds[i], half)
+        halves += (sums,)
+    if KIND.is_uint8():
+        y = (halves[0] + halves[1]).to(tl.float32) * decode_scales(scale_bits, 0, KIND)
+    else:
+        y = halves[0].to(tl.float32) * decode_scales(scale_bits, 0, KIND)
+        y += halves[1].to(tl.float32) * decode_scales(scale_bits, 1, KIND)
+    return y * (unit * 0.5)
 
 
 @triton.jit
@@ -140,7 +184,7 @@ def _load_tile(
     GROUP: tl.constexpr,
     RUN_INPUTS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Loads the runs' values, and their scales and zeros if they have any."""
+    """Loads the runs' values, with FP4's scales or others' scales and zeros if they have any."""
     OUTPUTS: tl.constexpr = value_ptrs.shape[1]
     starts = runs[:, :, None] * RUN_INPUTS
     value_ptrs += runs[:, :, None] * value_ptrs.shape[2]
@@ -152,9 +196,31 @@ def _load_tile(
         # stretch over several threads.
         WIDTH: tl.constexpr = 4 if OUTPUTS >= 4 else 1
         outputs = tl.arange(0, OUTPUTS // WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-        tiles = tl.minimum(starts, INPUTS - 1) // GROUP * tl.num_programs(0) + tl.program_id(0)
-        scales, zeros = load_group(groups_ptr, tiles * OUTPUTS + outputs[None, :, :])
-        return values, scales.reshape(values.shape[:2]), zeros.reshape(values.shape[:2])
+        rows, num_rows = tl.program_id(0) * OUTPUTS + outputs[None], tl.num_programs(0) * OUTPUTS
+        starts = tl.minimum(starts, INPUTS - 1)
+        if is_fp4(groups_ptr.dtype):
+            bits = load_run_scales(groups_ptr, starts // RUN_INPUTS, rows, num_rows)
+            return values, bits.reshape(values.shape[:2])
+        else:
+            scales, zeros = load_group(groups_ptr, starts // GROUP * num_rows + rows)
+            return values, scales.reshape(values.shape[:2]), zeros.reshape(values.shape[:2])
+
+
+@triton.jit
+def _sum_runs(tile: tl.tuple, x: tl.tuple, groups_ptr: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Multiplies what `_load_tile` and `_load_run` return, and gives [threads, outputs]."""
+    if len(tile) == 2:
+        sums = _sum_fp4(tile[0], tile[1], x, groups_ptr.dtype.element_ty)
+    else:
+        if KIND.is_int16():
+            sums, x_sums = _sum_int4(tile[0], x)
+        elif KIND.is_int8():
+            sums, x_sums = _sum_int8(tile[0], x)
+        else:
+            sums, x_sums = _sum_fp8(tile[0], x)
+        if groups_ptr is not None:
+            sums = (sums - tile[2].to(tl.float32) * x_sums) * tile[1].to(tl.float32)
+    return sums
 
 
 @triton.jit
@@ -162,6 +228,7 @@ def _quantized_matvec_kernel(
     x_ptr: tl.tensor,
     values_ptr: tl.tensor,
     groups_ptr: tl.tensor,
+    block_scales_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -185,31 +252,33 @@ def _quantized_matvec_kernel(
     runs = tl.arange(0, THREADS)[:, None]
     ahead = _load_tile(value_ptrs, groups_ptr, runs, INPUTS, GROUP, RUN_INPUTS)
     row_scales = tl.load(scales_ptr + first_output + outputs)
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + first_output + outputs)
+    if block_scales_ptr is not None:
+        block_scales_ptr += first_output // _FP8_BLOCK * (INPUTS // _FP8_BLOCK)
     await_inputs()
     acc = tl.zeros((THREADS, TILE_OUTPUTS), tl.float32)
     for first in tl.static_range(0, ROW_RUNS, THREADS):
         x = _load_run(x_ptr, runs * RUN_INPUTS, INPUTS, IS_PACKED)
+        if block_scales_ptr is not None:
+            blocks = runs // (_FP8_BLOCK // RUN_INPUTS)
+            block_scales = tl.load(block_scales_ptr + blocks, runs < ROW_RUNS, 0.0)
         tile = ahead
         runs += THREADS
         if first + THREADS < ROW_RUNS:
             ahead = _load_tile(value_ptrs, groups_ptr, runs, INPUTS, GROUP, RUN_INPUTS)
-        if IS_PACKED:
-            sums, x_sums = _sum_int4(tile[0], x)
-        elif KIND.is_int8():
-            sums, x_sums = _sum_int8(tile[0], x)
-        else:
-            sums, x_sums = _sum_fp8(tile[0], x)
-        if groups_ptr is not None:
-            sums = (sums - tile[2].to(tl.float32) * x_sums) * tile[1].to(tl.float32)
+        sums = _sum_runs(tile, x, groups_ptr, KIND)
+        if block_scales_ptr is not None:
+            sums *= block_scales
         acc += sums
     y = tl.sum(acc, 0) * row_scales
     if bias_ptr is not None:
-        y += tl.load(bias_ptr + first_output + outputs).to(tl.float32)
+        y += bias.to(tl.float32)
     tl.store(out_ptr + first_output + outputs, y)
 
 
 def quantized_matvec(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor) -> None:
-    """Each quantisation group must hold whole runs."""
+    """The weight's `dequantizes_by_block` must be true."""
     num_outputs, row_runs = len(weight.values), weight.row_units
     tile_outputs = math.gcd(num_outputs, _TILE_OUTPUTS)
     warps = min(1 << ((row_runs - 1) // 32).bit_length(), _MAX_WARPS)
@@ -217,6 +286,7 @@ def quantized_matvec(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ou
         x,
         weight.values,
         weight.groups,
+        weight.block_scales,
         weight.scales,
         bias,
         out,

@@ -17,14 +17,16 @@ _UNIT_BYTES = 16
 _WHOLE_ROW = 1 << 30
 # FP4 scales are stored together for this many inputs, so that a row's scales are whole words.
 BLOCK_INPUTS = 4 * RUN_INPUTS
-# The types of MXFP4's scales (E8M0 exponents) and NVFP4's, and how many inputs share one.
-FP4_GROUP_INPUTS = {torch.uint8: 32, torch.float8_e4m3fn: 16}
+# These are the types that hold MXFP4's scales and NVFP4's, and how many inputs share one.
+FP4_GROUP_INPUTS = {torch.uint8: 32, torch.int8: 16}
+# NVFP4's scales count for this much less than they say, so that the kernels' factors stay finite.
+NVFP4_SCALE_DIVISOR = 256
 # These are the magnitudes of FP4's (E2M1) codes 0 to 7. Codes 8 to 15 are their negatives.
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # In block-scaled FP8, this many outputs by this many inputs share a scale.
 FP8_BLOCK = 128
-# cuBLAS needs each row of FP8 block scales, and of their tokens' scales, padded to this multiple.
-FP8_SCALE_PADDING = 4
+# With block scales, cuBLAS needs a multiple of this many tokens.
+FP8_TOKEN_PADDING = 4
 
 
 class QuantizedWeight(NamedTuple):
@@ -37,12 +39,12 @@ class QuantizedWeight(NamedTuple):
     # For integers and FP8 this is [groups, outputs, 2] in the model's dtype: a scale, then a zero.
     # For FP4 values, which have no zeros, it is [blocks of BLOCK_INPUTS, outputs, scales of a
     # block]. MXFP4 has 4 uint8 scales there, each meaning 2 ** (byte - 127) and at most 1. NVFP4
-    # has 8 FP8 scales, none negative. Scales past the last input are finite.
+    # has 8 int8 there, each the bits of a non-negative FP8 number that NVFP4_SCALE_DIVISOR divides.
     groups: Tensor | None
     quantizes_inputs: bool  # with a scale for each token, so never with groups or blocks
     input_scale: Tensor | None  # float32 [1]. With None each token has its own.
     # Block-scaled FP8 has these instead of `groups`, and its rows' scales are all 1. They are
-    # float32 [blocks of outputs, padded blocks of inputs], and the inputs fill whole blocks.
+    # float32 [blocks of outputs, blocks of inputs], and the inputs fill whole blocks.
     # Matmuls round their tokens with `quantize_token_groups`, unless there are only a few.
     block_scales: Tensor | None = None
 
@@ -118,20 +120,16 @@ def pack_mxfp4_groups(scales: Tensor) -> tuple[Tensor, Tensor]:
     return (largest[:, 0] << 23).view(torch.float32), _by_block(relative)
 
 
-def pack_nvfp4_groups(scales: Tensor) -> Tensor:
-    """Makes a weight's `groups` from float32 scales that FP8 holds exactly, [outputs, groups]."""
-    return _by_block(scales.to(torch.float8_e4m3fn))
-
-
-def pack_block_scales(scales: Tensor) -> Tensor:
-    """Makes a weight's `block_scales` from float32 [blocks of outputs, blocks of inputs]."""
-    return _padded(scales, FP8_SCALE_PADDING)
+def pack_nvfp4_groups(scales: Tensor, global_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Does the same from float32 scales that FP8 holds exactly, and a second one for each row."""
+    bits = scales.to(torch.float8_e4m3fn).view(torch.int8)
+    return global_scales * NVFP4_SCALE_DIVISOR, _by_block(bits)
 
 
 def _by_block(scales: Tensor) -> Tensor:
     per_block = BLOCK_INPUTS // FP4_GROUP_INPUTS[scales.dtype]
-    blocks = _padded(scales.view(torch.uint8), per_block).unflatten(1, (-1, per_block))
-    return blocks.transpose(0, 1).contiguous().view(scales.dtype)
+    blocks = _padded(scales, per_block).unflatten(1, (-1, per_block))
+    return blocks.transpose(0, 1).contiguous()
 
 
 def _padded(values: Tensor, multiple: int) -> Tensor:

@@ -15,7 +15,7 @@ from gpu_worker.quantization.rotation import RotatedMatrix, rotate
 from octavo_api.adapter_format import read_modules
 from octavo_api.adapter_pages import lay_out
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.gemm.reference.quantized import quantize_tokens
+from octavo_kernels.gemm.reference.quantize_tokens import quantize_tokens
 from scheduler_service.engine import core
 from tests.support import parity
 from tests.support.checkpoints import save_tiny

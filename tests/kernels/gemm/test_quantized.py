@@ -7,7 +7,7 @@ import torch
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.gemm.reference.quantized import quantize_tokens
+from octavo_kernels.gemm.reference.quantize_tokens import quantize_token_groups, quantize_tokens
 from octavo_kernels.runtime import hardware
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
 
@@ -23,7 +23,10 @@ WEIGHT_ONLY = [
     ("int8", 192, 64, True),
     ("fp8", 80, 80, False),
     ("fp8", 256, 128, False),
+    ("mxfp4", 352, 32, False),
+    ("nvfp4", 208, 16, False),
 ]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 @pytest.fixture
@@ -32,22 +35,38 @@ def half(device):
 
 
 def random_codes(device, kind, outputs, inputs, group=None, has_zeros=False, **options):
-    if kind == "int4":
+    if kind.endswith("4"):
         values = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=device)
     else:
         values = torch.randn(outputs, inputs, device=device) * 50
         values = values.clamp(-128, 127).to(EIGHT_BITS[kind])
     scales = torch.rand(outputs, inputs // (group or inputs), device=device) + 0.5
     scales /= inputs**0.5 * (5 if kind == "int4" else 50)
+    if kind == "mxfp4":
+        scales = (torch.randint_like(scales, 6) - 9).exp2()
+    if kind == "nvfp4":
+        # These are all of FP8's numbers that are not negative, and 0 is among them.
+        scales = torch.randint_like(scales, 127).byte().view(torch.float8_e4m3fn).float()
+        options["global_scales"] = (torch.rand(outputs, device=device) + 0.5) * 2e-4
     zeros = torch.randint_like(scales, 16) if has_zeros else None
     return Codes(kind, values, scales, zeros, **options)
 
 
+def random_blocks(device, outputs, inputs):
+    codes = random_codes(device, "fp8", outputs, inputs, 128, quantizes_inputs=True)
+    return replace(codes, scales=codes.scales[torch.arange(outputs) // 128])
+
+
 def exact_weight(codes):
     """float32 [outputs, inputs], in the inputs' own order."""
-    groups = codes.values.float().unflatten(1, (codes.scales.shape[1], -1))
+    values = codes.values.float()
+    if codes.kind.endswith("fp4"):
+        values = E2M1.to(values)[values.long()]
+    groups = values.unflatten(1, (codes.scales.shape[1], -1))
     zeros = 8.0 * (codes.kind == "int4") if codes.zeros is None else codes.zeros[:, :, None]
     weight = ((groups - zeros) * codes.scales[:, :, None]).flatten(1)
+    if codes.global_scales is not None:
+        weight *= codes.global_scales[:, None]
     if codes.input_order is None:
         return weight
     return torch.empty_like(weight).index_copy_(1, codes.input_order, weight)
@@ -56,8 +75,9 @@ def exact_weight(codes):
 def exact_matmul(codes, x, bias):
     # The kernels leave a lone 16-bit token unrounded before an FP8 weight.
     if codes.quantizes_inputs and (len(x), x.itemsize, codes.kind) != (1, 2, "fp8"):
-        rounded, scales = quantize_tokens(x, codes.values.dtype, codes.input_scale)
-        x = rounded.float() * scales
+        groups = x.reshape(len(x) * codes.scales.shape[1], -1)
+        rounded, scales = quantize_tokens(groups, codes.values.dtype, codes.input_scale)
+        x = (rounded.float() * scales).view(x.shape)
     return x.double() @ exact_weight(codes).double().T + (0 if bias is None else bias.double())
 
 
@@ -96,7 +116,9 @@ def test_each_class_of_token_counts(device, half, tokens):
     check_matmul(random_codes(device, "int4", 70, 192, 64, True), half, tokens, has_bias=False)
 
 
-@pytest.mark.parametrize(("kind", "group"), [("int4", 128), ("int8", None), ("fp8", None)])
+@pytest.mark.parametrize(
+    ("kind", "group"), [("int4", 128), ("int8", None), ("fp8", None), ("mxfp4", 32), ("nvfp4", 16)]
+)
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_long_rows(device, half, tokens, kind, group):
     """One token takes them in several turns, and more cut them among programs."""
@@ -125,6 +147,29 @@ def test_tokens_are_rounded_as_on_the_cpu(device, dtype, kind, input_scale):
     x[1] = 0
     actual = kernel.quantize_tokens(x, make_matrix(codes, dtype).weight)
     for ours, theirs in zip(actual, quantize_tokens(x, EIGHT_BITS[kind], scale), strict=True):
+        assert torch.equal(ours.float(), theirs.float())
+
+
+@pytest.mark.parametrize(("tokens", "inputs"), [(1, 2176), (5, 1152), (66, 384), (514, 256)])
+def test_fp8_in_blocks(device, half, tokens, inputs):
+    check_matmul(random_blocks(device, 200, inputs), half, tokens)
+
+
+def test_the_pytorch_path_with_fp8_in_blocks(device, reference):
+    codes = random_blocks(device, 2200, 384)
+    matrix, x = make_matrix(codes, torch.float32), torch.randn(3, 384, device=device)
+    y = reference.quantized_linear(x, matrix.weight, None, None)
+    assert_near(y, exact_matmul(codes, x, None), codes)
+    part = matrix.select(range(100, 400)).select(range(20, 200))
+    assert torch.equal(part.dense(), exact_weight(codes)[120:300])
+
+
+def test_groups_of_a_token_are_rounded_as_on_the_cpu(device, dtype):
+    from octavo_kernels.gemm import quantize_tokens as kernel
+
+    x = (torch.randn(35, 384) ** 3).to(device, dtype)
+    x[1, :128] = 0
+    for ours, theirs in zip(kernel.quantize_token_groups(x), quantize_token_groups(x), strict=True):
         assert torch.equal(ours.float(), theirs.float())
 
 
@@ -241,7 +286,15 @@ def test_what_a_card_cannot_multiply_is_refused_by_name(
 @pytest.mark.parametrize("outputs", [4096, 14336])
 @pytest.mark.parametrize(
     ("kind", "group", "quantizes_inputs"),
-    [("int4", 128, False), ("int8", None, False), ("int8", None, True), ("fp8", None, True)],
+    [
+        ("int4", 128, False),
+        ("int8", None, False),
+        ("int8", None, True),
+        ("fp8", None, True),
+        ("fp8", 128, True),
+        ("mxfp4", 32, False),
+        ("nvfp4", 16, False),
+    ],
 )
 def test_large_matmuls_replay_and_compile_nothing_late(
     device, half, monkeypatch, outputs, kind, group, quantizes_inputs
@@ -251,6 +304,8 @@ def test_large_matmuls_replay_and_compile_nothing_late(
     from octavo_kernels.runtime.precompile import precompile
 
     codes = random_codes(device, kind, outputs, 4096, group, quantizes_inputs=quantizes_inputs)
+    if group and quantizes_inputs:
+        codes = random_blocks(device, outputs, 4096)
     matrix, x = make_matrix(codes, half), torch.randn(2500, 4096, device=device, dtype=half)
     bias = torch.randn(outputs).to(x)
 

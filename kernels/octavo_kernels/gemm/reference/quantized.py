@@ -1,40 +1,18 @@
 """The matmul of a quantised weight with any number of tokens."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from octavo_kernels.gemm.quantized_weight import (
     FP4_MAGNITUDES,
     FP8_BLOCK,
-    FP8_SCALE_PADDING,
-    MIN_TOKEN_RANGE,
+    NVFP4_SCALE_DIVISOR,
     QuantizedWeight,
 )
-from octavo_kernels.runtime.tensors import LARGEST_CODES
+from octavo_kernels.gemm.reference.quantize_tokens import quantize_token_groups, quantize_tokens
 
 # This many values are dequantised at a time, so that they stay in the processor's cache.
 _SLICE_VALUES = 1 << 19
-
-
-def quantize_tokens(x: Tensor, kind: torch.dtype, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Returns codes shaped like `x`, and float32 scales [tokens, 1]."""
-    x, largest = x.float(), LARGEST_CODES[kind]
-    if scale is None:
-        scale = x.abs().amax(1, keepdim=True).clamp(min=MIN_TOKEN_RANGE) * (1 / largest)
-    codes = (x * scale.reciprocal()).clamp(-largest, largest)
-    return (codes.round() if kind == torch.int8 else codes).to(kind), scale.expand(len(x), 1)
-
-
-def quantize_token_groups(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds tokens to FP8 with a scale for each group of FP8_BLOCK inputs.
-
-    Returns codes [padded tokens, inputs] and float32 scales [groups, padded tokens]. The tokens are
-    padded with zeros to a multiple of FP8_SCALE_PADDING.
-    """
-    x = F.pad(x, (0, 0, 0, -len(x) % FP8_SCALE_PADDING))
-    codes, scales = quantize_tokens(x.reshape(-1, FP8_BLOCK), torch.float8_e4m3fn, None)
-    return codes.view(x.shape), scales.view(len(x), x.shape[1] // FP8_BLOCK).T.contiguous()
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
@@ -83,9 +61,11 @@ def _unscaled(weight: QuantizedWeight, rows: slice) -> Tensor:
         return values.float()
     if weight.is_fp4:
         table = weight.scales.new_tensor([*FP4_MAGNITUDES, *(-it for it in FP4_MAGNITUDES)])
-        scales = weight.groups.float().transpose(0, 1).flatten(1)
-        if weight.groups.dtype == torch.uint8:
-            scales = (scales - 127).exp2()
+        bits = weight.groups.transpose(0, 1).flatten(1)
+        if bits.dtype == torch.uint8:
+            scales = (bits.float() - 127).exp2()
+        else:
+            scales = bits.view(torch.float8_e4m3fn).float() / NVFP4_SCALE_DIVISOR
         return _scale_groups(table[values.int()], scales, weight.group_inputs)
     scales, zeros = weight.groups.transpose(0, 1).split(1, 2)
     groups = values.float().reshape(len(values), len(weight.groups), -1)

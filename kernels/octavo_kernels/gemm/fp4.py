@@ -1,0 +1,144 @@
+"""Decodes MXFP4 and NVFP4 weights inside the kernels. Only Blackwell has instructions for them.
+
+`groups_ptr` is a weight's `groups`, whose type tells the two formats apart.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, RUN_INPUTS
+
+_BLOCK_RUNS = tl.constexpr(BLOCK_INPUTS // RUN_INPUTS)
+# `fp4_bytes` returns twice a value plus this, so that no byte is negative.
+FP4_BYTE_OFFSET = tl.constexpr(12)
+
+
+@triton.constexpr_function
+def is_fp4(groups_ptr_type: object) -> bool:
+    return isinstance(groups_ptr_type, tl.pointer_type) and groups_ptr_type.element_ty.is_int()
+
+
+@triton.jit
+def load_run_scales(
+    groups_ptr: tl.tensor, runs: tl.tensor, rows: tl.tensor, num_rows: int
+) -> tl.tensor:
+    """Returns an int32 whose low byte is a run's MXFP4 scale, or whose low two are its NVFP4 ones.
+
+    Whole words are loaded, since a loop cannot prefetch fewer than four bytes.
+    """
+    words_ptr = groups_ptr.to(tl.pointer_type(tl.int32))
+    blocks = runs // _BLOCK_RUNS * num_rows + rows
+    if groups_ptr.dtype.element_ty == tl.uint8:
+        bits = tl.load(words_ptr + blocks) >> runs % 4 * 8
+    else:
+        bits = tl.load(words_ptr + 2 * blocks + runs % 4 // 2) >> runs % 2 * 16
+    return bits
+
+
+@triton.jit
+def load_block_scales(
+    groups_ptr: tl.tensor, block: int, rows: tl.tensor, num_rows: int
+) -> tl.tuple:
+    """Returns what `load_run_scales` would for each of a block's four runs."""
+    first = load_run_scales(groups_ptr, block * _BLOCK_RUNS, rows, num_rows)
+    if groups_ptr.dtype.element_ty == tl.uint8:
+        return first, first >> 8, first >> 16, first >> 24
+    else:
+        third = load_run_scales(groups_ptr, block * _BLOCK_RUNS + 2, rows, num_rows)
+        return first, first >> 16, third, third >> 16
+
+
+@triton.jit
+def decode_scales(bits: tl.tensor, half: int, KIND: tl.constexpr) -> tl.tensor:
+    """Returns the float32 scale of one half of a run. `KIND` is the element type of `groups`."""
+    if KIND.is_uint8():
+        scales = ((bits & 255) << 23).to(tl.float32, bitcast=True)
+    else:
+        # A float16 with an FP8 number's exponent and fraction bits is 1/256 of that number.
+        as_half = ((bits >> 8 * half & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+        scales = as_half.to(tl.float32)
+    return scales
+
+
+@triton.jit
+def decode_fp4(codes: tl.tensor) -> tl.tensor:
+    """Returns the float32 value of the low four bits of each integer."""
+    bits = (codes & 8) << 12 | (codes & 7) << 9
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+
+
+@triton.constexpr_function
+def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
+    """Returns PTX that dequantises two codes at once, with no conversion instruction.
+
+    A code's sign becomes the float's, and its other bits straddle the float's exponent and
+    fraction. That gives its value times 2 ** -126 in bfloat16, or 2 ** -14 in float16.
+    """
+    low = 4 * (nibble % 2)
+    if is_bfloat16:
+        # One multiplication makes both shifted copies of the code, because they do not overlap.
+        spread = f"mul.lo.u32 pair, pair, {0x1040 >> low}; and.b32 pair, pair, 0x81c081c0;"
+    else:
+        spread = f"""shl.b32 sign, pair, {12 - low}; shl.b32 pair, pair, {9 - low};
+            and.b32 pair, pair, 0x0e000e00; lop3.b32 pair, sign, 0x80008000, pair, 0xea;"""
+    return f"""{{
+        .reg .b32 pair, sign, zero;
+        mov.b32 zero, 0x80008000;
+        shr.b32 pair, $1, {8 * (nibble // 2)};
+        and.b32 pair, pair, {0x000F000F << low};
+        {spread}
+        fma.rn.{"bf16x2" if is_bfloat16 else "f16x2"} $0, pair, $2, zero;
+    }}"""
+
+
+@triton.jit
+def unpacking_factors(scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Turns float32 scales into the 16-bit factors that `unpack_fp4` takes."""
+    return (scales * (2.0**126 if DTYPE.is_bf16() else 2.0**14)).to(DTYPE)
+
+
+@triton.jit
+def unpack_fp4(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
+    """Returns one nibble of each int16 word as a scaled weight, in the type of `factors`."""
+    IS_BFLOAT16: tl.constexpr = factors.dtype == tl.bfloat16
+    if cuda_capability_geq(8):
+        weights = tl.inline_asm_elementwise(
+            _unpacking_ptx(NIBBLE, IS_BFLOAT16),
+            "=r,r,r",
+            [words, factors],
+            factors.dtype,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        scales = factors.to(tl.float32) * (2.0**-126 if IS_BFLOAT16 else 2.0**-14)
+        weights = (decode_fp4(words.to(tl.int32) >> 4 * NIBBLE) * scales).to(factors.dtype)
+    return weights
+
+
+@triton.jit
+def fp4_bytes(codes: tl.tensor) -> tl.tensor:
+    """Turns the four low nibbles of each int32 into bytes of twice their value plus the offset."""
+    if cuda_capability_geq(7):
+        # `prmt` looks each nibble up in a table of doubled magnitudes, and gives 0 if its top bit
+        # is set. So one look-up finds the positive values, and another the negative ones.
+        doubled = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 positive, negative;
+            prmt.b32 positive, 0x03020100, 0x0c080604, $1;
+            xor.b32 negative, $1, 0x8888;
+            prmt.b32 negative, 0x03020100, 0x0c080604, negative;
+            sub.u32 $0, positive, negative;
+            }""",
+            "=r,r",
+            [codes],
+            tl.int32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        doubled = tl.zeros_like(codes)
+        for nibble in tl.static_range(4):
+            doubled += (2 * decode_fp4(codes >> 4 * nibble)).to(tl.int32) << 8 * nibble
+    return doubled + FP4_BYTE_OFFSET * 0x01010101
