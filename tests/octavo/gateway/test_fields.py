@@ -10,9 +10,9 @@ from openai.types.chat import completion_create_params as chat_create_params
 from octavo.client.request import Options
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.embeddings import EmbeddingsBody
-from octavo.gateway.protocols.schemas import ChatBody, CompletionBody
+from octavo.gateway.operations.schemas import ChatBody, CompletionBody
 from octavo.gateway.protocols.speech import SpeechForm
-from octavo.gateway.protocols.validation import MAX_UNKNOWN_NAMES, validate
+from octavo.gateway.operations.validation import MAX_UNKNOWN_NAMES, validate
 from octavo.openai_api.fields import ANSWER_CHANGING_FIELDS, HINTS, IGNORED_FIELDS_HEADER
 from tests.support.http import events, fetch, sent
 from tests.support.scripted_chat import SCRIPTS

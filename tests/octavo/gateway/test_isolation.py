@@ -12,9 +12,9 @@ import pytest
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.admission import RequestLimiter
-from octavo.gateway.protocols import parsing
+from octavo.gateway.operations import parsing
 from octavo.gateway.protocols.completions import Completions
-from octavo.gateway.protocols.parsing import BodyParser
+from octavo.gateway.operations.parsing import BodyParser
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 from tests.support.http import events, fetch, sent

@@ -20,10 +20,10 @@ from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
 from octavo.gateway.protocols.chat import Chat
 from octavo.gateway.protocols.completions import Completions
 from octavo.gateway.protocols.embeddings import Embeddings
-from octavo.gateway.protocols.operation import Operation
-from octavo.gateway.protocols.parsing import BodyParser
-from octavo.gateway.protocols.replies import Reply, StalledError
-from octavo.gateway.protocols.schemas import Json
+from octavo.gateway.operations.operation import Operation
+from octavo.gateway.operations.parsing import BodyParser
+from octavo.gateway.operations.replies import Reply, StalledError
+from octavo.gateway.operations.schemas import Json
 from octavo.gateway.protocols.speech import Transcriptions, Translations
 from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
 from octavo_api.auth.authenticator import Authenticator

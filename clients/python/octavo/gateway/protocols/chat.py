@@ -13,9 +13,9 @@ from octavo.gateway.parsers import reasoning, tool_calls
 from octavo.gateway.parsers.reasoning import ReasoningSplitter, ReasoningState
 from octavo.gateway.parsers.tool_calls import CallDelta, CallFinder
 from octavo.gateway.protocols import logprobs
-from octavo.gateway.protocols.guides import calls_guide
-from octavo.gateway.protocols.schemas import ChatBody, Function, Json, Message
-from octavo.gateway.protocols.text import TextOperation
+from octavo.gateway.operations.guides import calls_guide
+from octavo.gateway.operations.schemas import ChatBody, Function, Json, Message
+from octavo.gateway.operations.text import TextOperation
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 

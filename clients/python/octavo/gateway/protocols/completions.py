@@ -7,8 +7,8 @@ from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns
-from octavo.gateway.protocols.schemas import MAX_CHOICES, CompletionBody, Json
-from octavo.gateway.protocols.text import TextOperation
+from octavo.gateway.operations.schemas import MAX_CHOICES, CompletionBody, Json
+from octavo.gateway.operations.text import TextOperation
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.open_bytes import TOKEN_ID_BYTES
 

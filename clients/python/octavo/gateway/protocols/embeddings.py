@@ -14,9 +14,9 @@ from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.protocols.completions import batch_bytes, read_prompts, take_requests
-from octavo.gateway.protocols.operation import Operation, encode_with_list
-from octavo.gateway.protocols.schemas import Body, Int32
-from octavo.gateway.protocols.text import priority_of
+from octavo.gateway.operations.operation import Operation, encode_with_list
+from octavo.gateway.operations.schemas import Body, Int32
+from octavo.gateway.operations.text import priority_of
 from octavo_api.v1 import request_pb2 as pb
 
 # Names are kept short, because each request of a batch has a copy.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from octavo.gateway.backend.exchange import Tokens
 from octavo.gateway.backend.served_model import ServedModel
-from octavo.gateway.protocols.schemas import Json
+from octavo.gateway.operations.schemas import Json
 
 # JSON has no minus infinity, and this is OpenAI's stand-in.
 _LOWEST = -9999.0

@@ -18,9 +18,9 @@ from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.operation import Operation
-from octavo.gateway.protocols.schemas import Body, Int32, Json
-from octavo.gateway.protocols.text import priority_of
+from octavo.gateway.operations.operation import Operation
+from octavo.gateway.operations.schemas import Body, Int32, Json
+from octavo.gateway.operations.text import priority_of
 from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1 import request_pb2 as pb
 

@@ -11,9 +11,9 @@ from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.guides import format_guide, guide_param, tag_markers
-from octavo.gateway.protocols.operation import Operation, encode_with_list
-from octavo.gateway.protocols.schemas import Common, Json, StreamOptions
+from octavo.gateway.operations.guides import format_guide, guide_param, tag_markers
+from octavo.gateway.operations.operation import Operation, encode_with_list
+from octavo.gateway.operations.schemas import Common, Json, StreamOptions
 from octavo_api.v1 import request_pb2 as pb
 
 _MAX_BIASES = 1 << 16

@@ -11,7 +11,7 @@ from octavo.client.model_kind import ModelKind
 from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
-from octavo.gateway.protocols.schemas import Body, Json
+from octavo.gateway.operations.schemas import Body, Json
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.schemas import Common, Function, Json, ResponseFormat, StructuralTag
+from octavo.gateway.operations.schemas import Common, Function, Json, ResponseFormat, StructuralTag
 from octavo_api.v1 import request_pb2 as pb
 
 # This matches the usual names of special tokens. It leaves out surrogates, which JSON can spell but

@@ -14,7 +14,7 @@ from octavo.gateway.errors import ApiError
 from octavo.gateway.parsers import events, reasoning, tool_calls
 from octavo.gateway.parsers.reasoning import ReasoningSplitter, ReasoningState
 from octavo.gateway.parsers.tool_calls import CallFinder
-from octavo.gateway.protocols.guides import calls_guide
+from octavo.gateway.operations.guides import calls_guide
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 

@@ -16,8 +16,8 @@ from typing import IO, NamedTuple
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.bodies import parse_form, parse_json
-from octavo.gateway.protocols.operation import Operation
-from octavo.gateway.protocols.validation import validate
+from octavo.gateway.operations.operation import Operation
+from octavo.gateway.operations.validation import validate
 from octavo_api.runtime import process
 from octavo_api.runtime.fair_budget import FairBudget
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.schemas import Body
+from octavo.gateway.operations.schemas import Body
 from octavo.openai_api.fields import ANSWER_CHANGING_FIELDS, FieldPolicy, safe_name
 
 # Looking for a near miss of a name costs far more than parsing it does.

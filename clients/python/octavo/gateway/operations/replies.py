@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from octavo.gateway.backend.exchange import MAX_UNSENT_VALUES, ChoiceDelta, Exchange
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.operation import Operation
+from octavo.gateway.operations.operation import Operation
 from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.settings.core import GatewaySettings
 
