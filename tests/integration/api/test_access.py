@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from octavo import AsyncClient, Client, OctavoError
-from octavo.gateway.routes import Routes
+from octavo.gateway.application import Gateway
 from octavo.openai_api.session import open_session
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials, open_channel
@@ -167,7 +167,7 @@ def test_the_worker_takes_nothing_but_the_launchers_secret(server, key):
 
 @pytest.mark.parametrize("key", [None, WRONG])
 def test_every_route_but_health_refuses_a_missing_or_wrong_key(server, key):
-    router = Routes(Mock(), GatewaySettings(), False).application(Authenticator({}), Mock()).router
+    router = Gateway(Mock(), GatewaySettings(), Authenticator({}), Mock(), False).app.router
     routes = {(route.method, route.resource.canonical) for route in router.routes()}
     assert ("POST", "/v1/completions") in routes
     for method, pattern in routes | {("GET", "/absent")}:

@@ -9,10 +9,11 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from octavo.client.request import Options
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.embeddings import EmbeddingsBody
-from octavo.gateway.operations.schemas import ChatBody, CompletionBody
-from octavo.gateway.protocols.speech import SpeechForm
 from octavo.gateway.operations.validation import MAX_UNKNOWN_NAMES, validate
+from octavo.gateway.protocols.chat import ChatBody
+from octavo.gateway.protocols.completions import CompletionBody
+from octavo.gateway.protocols.embeddings import EmbeddingsBody
+from octavo.gateway.protocols.speech import SpeechForm
 from octavo.openai_api.fields import ANSWER_CHANGING_FIELDS, HINTS, IGNORED_FIELDS_HEADER
 from tests.support.http import events, fetch, sent
 from tests.support.scripted_chat import SCRIPTS

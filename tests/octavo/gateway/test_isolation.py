@@ -13,8 +13,8 @@ from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.admission import RequestLimiter
 from octavo.gateway.operations import parsing
-from octavo.gateway.protocols.completions import Completions
 from octavo.gateway.operations.parsing import BodyParser
+from octavo.gateway.protocols.completions import Completions
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1.executor_pb2 import GetModelInfoResponse
 from tests.support.http import events, fetch, sent

@@ -1,4 +1,4 @@
-"""Errors with the JSON shape and the status codes of OpenAI's API."""
+"""The errors that the gateway sends to its clients."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +24,11 @@ _STATUSES = {
 _PARAMS = {"lora": "model", "prompt": "prompt"}
 _RENAMED = {"num_sequences": "n"}
 _MAX_PROBLEM_CHARS = 600
+
+
+def is_unknown_adapter(error: OctavoError) -> bool:
+    """Whether an error about an adapter says that it is unknown or invalid, or adapters are off."""
+    return error.code in (_Code.NOT_FOUND, _Code.INVALID_ARGUMENT, _Code.FAILED_PRECONDITION)
 
 
 class ApiError(Exception):
@@ -89,8 +94,7 @@ class ApiError(Exception):
             return {"WWW-Authenticate": "Bearer"}
         return {"Retry-After": "1"} if self.status in (429, 503) else {}
 
-    @property
-    def body(self) -> dict[str, Any]:
+    def openai_body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {
             "error": {

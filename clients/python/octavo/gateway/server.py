@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from octavo.gateway.application import Gateway
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.http.origins import OriginPolicy
-from octavo.gateway.routes import Routes
 from octavo.openai_api.session import allow_more_files
 from octavo_api.auth import tls
 from octavo_api.auth.authenticator import Authenticator
@@ -35,15 +35,16 @@ async def serve(values: Mapping[str, Any]) -> None:
     authenticator.check_http_host(host)
     authenticator.warn_if_exposed(host)
     scheduler = SchedulerClient(values["server"], settings, Credentials.of_service(values))
-    routes = Routes(scheduler, settings, select(RequestLogSettings, values).log_requests)
     hosts = HostPolicy(host, select(KeySettings, values).allowed_host)
-    app = routes.application(authenticator, OriginPolicy(settings, hosts, authenticator.has_keys))
-    listener = HttpListener(app, settings.http_stall_seconds)
+    origins = OriginPolicy(settings, hosts, authenticator.has_keys)
+    logs_requests = select(RequestLogSettings, values).log_requests
+    gateway = Gateway(scheduler, settings, authenticator, origins, logs_requests)
+    listener = HttpListener(gateway.app, settings.http_stall_seconds)
     port = DEFAULT_HTTP_PORT if settings.http_port is None else settings.http_port
     url = await listener.start(host, port, tls.http_server(authenticator.settings), "--http-port")
     logger.info("listening on %s", url)
 
-    drain_on_sigterm(partial(routes.drain, select(HostSettings, values).drain_seconds))
+    drain_on_sigterm(partial(gateway.drain, select(HostSettings, values).drain_seconds))
 
     async def report_ready() -> None:
         await scheduler.was_connected.wait()

@@ -49,6 +49,8 @@ class Prompt:
     # The prompt's ids and log-probabilities are here only if the request asked for them.
     tokens: Tokens = field(default_factory=Tokens)
     is_accepted: bool = False
+    # This is the digest of the adapter that serves the request, or else of the model.
+    version: str = ""
     # Once the request has ended, this is its number of prompt tokens and of cached ones.
     usage: tuple[int, int] | None = None
     embedding: bytes = b""
@@ -124,6 +126,10 @@ class Exchange:
     def has_ended(self) -> bool:
         return not self._num_open
 
+    @property
+    def version(self) -> str:
+        return self.prompts[0].version
+
     async def wait_until_accepted(self) -> None:
         await self._wait_until(lambda: all(prompt.is_accepted for prompt in self.prompts))
 
@@ -163,7 +169,9 @@ class Exchange:
             self.changed.set()
 
     def _gather(self, number: int, prompt: Prompt, response: pb.GenerateResponse) -> None:
-        prompt.is_accepted = True
+        if not prompt.is_accepted:
+            prompt.is_accepted, origin = True, response.origin
+            prompt.version = origin.adapter_digest or origin.model_digest.hex()
         if response.prompt_token_ids or response.HasField("prompt_logprobs"):
             ids = response.prompt_token_ids[:]
             if self._has_encoder:

@@ -1,32 +1,32 @@
 """Finds each HTTP request's tenant, and checks its API key."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
 
 from octavo.gateway.errors import ApiError
-from octavo.gateway.http.telemetry import RECORD
 from octavo_api.auth.authenticator import Authenticator, acting_tenant
 from octavo_api.auth.key_files import Caller, Right
 
 _TENANT_HEADER = "X-Octavo-Tenant"
+_ANTHROPIC_KEY_HEADER = "X-Api-Key"
 _MAX_TENANT_CHARS = 256
 OPEN_ROUTES = ("/health", "/health/live")
 _CALLER = web.RequestKey("caller", Caller)
 
 
-def key_check(authenticator: Authenticator) -> Middleware:
-    @web.middleware
-    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        route = request[RECORD].route
-        if route in OPEN_ROUTES:
-            return await handler(request)
-        async with authenticator.admit(
-            _only_value(request, "Authorization"), _right(route)
-        ) as caller:
-            request[_CALLER] = caller
-            return await handler(request)
-
-    return check
+@asynccontextmanager
+async def authorized(
+    request: web.Request, authenticator: Authenticator, right: Right
+) -> AsyncIterator[None]:
+    """Refuses a request whose key lacks the right, and interrupts it if the key is revoked."""
+    authorization = _only_value(request, "Authorization")
+    if not authorization and (key := _only_value(request, _ANTHROPIC_KEY_HEADER)):
+        authorization = f"Bearer {key}"
+    async with authenticator.admit(authorization, right) as caller:
+        request[_CALLER] = caller
+        yield
 
 
 def tenant_of(request: web.Request) -> str:
@@ -46,10 +46,3 @@ def _only_value(request: web.Request, header: str) -> str:
     if len(values) > 1:
         raise ApiError.invalid(header, "must be sent only once")
     return values[0]
-
-
-def _right(route: str) -> Right:
-    # Any key may learn that a path is unknown.
-    if route.startswith("/v1/") or route == "unknown":
-        return Right.USE
-    return Right.MONITOR if route == "/metrics" else Right.ADMIN

@@ -36,23 +36,24 @@ class Ticket:
 class RequestLimiter:
     def __init__(self, settings: GatewaySettings) -> None:
         self.is_draining = False
-        self._open_requests = TenantQuota(settings.max_http_requests)
+        self._model_requests = TenantQuota(settings.max_http_requests)
+        self._other_requests = TenantQuota(settings.max_http_requests)
         self._open_bytes = TenantQuota(MAX_OPEN_BYTES)
         self._settings = settings
 
     @property
     def num_open(self) -> int:
-        return self._open_requests.total
+        return self._model_requests.total + self._other_requests.total
 
     def require_open(self) -> None:
         if self.is_draining:
             raise ApiError(503, "the gateway is shutting down")
 
     @contextmanager
-    def admit(self, tenant: str) -> Iterator[Ticket]:
+    def admit(self, tenant: str, runs_model: bool = True) -> Iterator[Ticket]:
         """Counts a request as open until the block ends, or refuses it if there is no room."""
         self.require_open()
-        requests = self._open_requests
+        requests = self._model_requests if runs_model else self._other_requests
         if not requests.has_room(tenant, 1):
             problem = f"max_http_requests is {requests.limit}, and the tenant has its share"
             raise ApiError.overloaded(f"the server is full: {problem}")

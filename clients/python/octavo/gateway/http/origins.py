@@ -14,8 +14,9 @@ from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
 from octavo_api.http.hosts import HostPolicy, is_plain, matches
 from octavo_api.settings.core import GatewaySettings, SettingsError
 
+VERSION_HEADER = "X-Octavo-Version"
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-_EXPOSED_HEADERS = f"Retry-After, X-Request-Id, {IGNORED_FIELDS_HEADER}"
+_EXPOSED_HEADERS = f"Retry-After, X-Request-Id, {IGNORED_FIELDS_HEADER}, {VERSION_HEADER}"
 _PREFLIGHT_SECONDS = 600
 
 
@@ -54,7 +55,7 @@ class OriginPolicy:
 def _preflight_answer(request: web.Request) -> web.Response:
     asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
     headers = {
-        hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST",
+        hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST, DELETE",
         hdrs.ACCESS_CONTROL_ALLOW_HEADERS: asked if is_plain(asked) else "",
         hdrs.ACCESS_CONTROL_MAX_AGE: str(_PREFLIGHT_SECONDS),
     }

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 class RequestRecord:
     """What is reported about one HTTP request. Its handler fills it in."""
 
-    def __init__(self, request: web.Request) -> None:
+    def __init__(self, request: web.Request, is_probe: bool) -> None:
+        """A probe, or a request for an unknown path, gets no span and no log line."""
         resource = request.match_info.route.resource
         # Metrics use the route's pattern, because a client could vary the path without limit.
         self.route = resource.canonical if resource else "unknown"
@@ -42,7 +43,7 @@ class RequestRecord:
         self.status = 499
         self.facts: dict[str, str | int] = {"http_request_id": self.id}
         self.ignored_fields: list[str] = []
-        self.is_probe = not self.route.startswith("/v1/")
+        self.is_probe = is_probe
         parent = request.headers.get("traceparent", "")
         name = f"{request.method} {self.route}"
         self.span = None if self.is_probe else start_span(name, parent, self.start_time)

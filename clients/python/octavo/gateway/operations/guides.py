@@ -2,10 +2,12 @@
 
 import json
 import re
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from octavo.gateway.errors import ApiError
-from octavo.gateway.operations.schemas import Common, Function, Json, ResponseFormat, StructuralTag
+from octavo.gateway.operations.schemas import Body, Items, Json
 from octavo_api.v1 import request_pb2 as pb
 
 # This matches the usual names of special tokens. It leaves out surrogates, which JSON can spell but
@@ -13,18 +15,70 @@ from octavo_api.v1 import request_pb2 as pb
 _TOKEN_NAME = re.compile(r"<[^<>\ud800-\udfff]+>|\[[^\[\]\ud800-\udfff]+\]")
 
 
-def format_guide(body: Common) -> pb.Guide | None:
+class JsonSchema(Body):
+    kind = "constraint"
+
+    definition: Json = Field({}, alias="schema")
+    # OpenAI's SDKs always send these. Every schema is enforced strictly.
+    name: Any = None
+    strict: Any = None
+
+
+class Structure(Body):
+    kind = "constraint"
+
+    begin: str
+    definition: Json | bool = Field({}, alias="schema")
+    end: str
+
+
+class StructuralTag(Body):
+    kind, may_be_text = "constraint", True
+
+    type: Literal["structural_tag"] = "structural_tag"
+    structures: Items[Structure] = []
+    triggers: Items[str] = []
+
+
+class ResponseFormat(Body):
+    kind = "constraint"
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    structures: Items[Structure] = []
+    triggers: Items[str] = []
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Body):
+    kind = "constraint"
+
+    json_schema: Json | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: StructuralTag | None = None
+
+
+class Constraints(Body):
+    """The fields with which completions and chats ask for structured output."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+
+def format_guide(body: Constraints) -> pb.Guide | None:
     guides = [*_of_response_format(body), *_of_structured_outputs(body)]
     if len(guides) > 1:
         raise ApiError.invalid("structured_outputs", "give one constraint, or a response_format")
     return guides[0] if guides else None
 
 
-def guide_param(body: Common) -> str:
+def guide_param(body: Constraints) -> str:
     return "structured_outputs" if body.structured_outputs else "response_format"
 
 
-def tag_markers(body: Common) -> list[str]:
+def tag_markers(body: Constraints) -> list[str]:
     """Returns the parts of a structural tag that may be special tokens.
 
     The output text must show those tokens, or the client could not parse it.
@@ -37,7 +91,7 @@ def tag_markers(body: Common) -> list[str]:
     return list(dict.fromkeys(name for text in texts for name in _TOKEN_NAME.findall(text)))
 
 
-def calls_guide(functions: list[Function], is_parallel: bool, answer: pb.Guide | None) -> pb.Guide:
+def calls_guide(functions: list[Any], is_parallel: bool, answer: pb.Guide | None) -> pb.Guide:
     """Returns a guide that allows tool calls as bare JSON, or else what `answer` allows."""
     schemas = {f"tool{i}": _parameters(function) for i, function in enumerate(functions)}
     calls = [
@@ -63,7 +117,7 @@ def calls_guide(functions: list[Function], is_parallel: bool, answer: pb.Guide |
     return pb.Guide(json_schema=json.dumps(whole))
 
 
-def _of_response_format(body: Common) -> list[pb.Guide]:
+def _of_response_format(body: Constraints) -> list[pb.Guide]:
     wanted = body.response_format
     if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise ApiError.invalid("response_format.json_schema", "goes with the type json_schema")
@@ -78,7 +132,7 @@ def _of_response_format(body: Common) -> list[pb.Guide]:
     return [pb.Guide(json_schema=json.dumps(schema))]
 
 
-def _of_structured_outputs(body: Common) -> list[pb.Guide]:
+def _of_structured_outputs(body: Constraints) -> list[pb.Guide]:
     if not (wanted := body.structured_outputs):
         return []
     schema = wanted.json_schema
@@ -100,7 +154,7 @@ def _tag_text(tag: ResponseFormat | StructuralTag) -> str:
     return json.dumps({"structures": structures, "triggers": tag.triggers})
 
 
-def _parameters(function: Function) -> Json:
+def _parameters(function: Any) -> Json:
     """Returns the schema of a function's arguments: an object, empty if it has no parameters."""
     return {"type": "object", **(function.parameters or {"additionalProperties": False})}
 

@@ -9,11 +9,14 @@ from pydantic_core import to_json
 
 from octavo.client.model_kind import ModelKind
 from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
-from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
+from octavo.gateway.errors import ApiError
+from octavo.gateway.operations.context import Services
 from octavo.gateway.operations.schemas import Body, Json
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
+
+END_OF_STREAM = b"data: [DONE]\n\n"
 
 
 class Operation(ABC):
@@ -41,20 +44,22 @@ class Operation(ABC):
         self.ignored_fields: list[str] = []
         self.tenant = ""
         self.model = model
+        # The runner sets this before it calls `prepare`.
+        self.services: Services
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the model, whose vocabulary is large. The receiver sets its own."""
         return {name: value for name, value in vars(self).items() if name != "model"}
 
     @abstractmethod
-    async def prepare(self, scheduler: SchedulerClient) -> list[GenerateRequest]:
+    async def prepare(self) -> list[GenerateRequest]:
         """Returns a gRPC request for each prompt."""
 
-    async def settle(self, requests: list[GenerateRequest], scheduler: SchedulerClient) -> None:
+    async def settle(self, requests: list[GenerateRequest]) -> None:
         """Makes the last changes to the requests, once they have a tenant and are known to fit."""
         return
 
-    async def follow_up(self, exchange: Exchange, scheduler: SchedulerClient) -> None:
+    async def follow_up(self, exchange: Exchange) -> None:
         """Runs any further requests that an unstreamed answer needs, after the first have ended."""
         return
 
@@ -73,13 +78,26 @@ class Operation(ABC):
         `deltas` has the output of each choice in order, unless `follow_up` took it.
         """
 
-    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> Iterable[Json]:
-        """Returns the server-sent events for new output."""
+    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> Iterable[bytes]:
+        """Returns the server-sent events for new output. The first call may have no output."""
         return []
 
-    def last_event(self, exchange: Exchange) -> Json | None:
-        """Returns the event that ends a successful streamed answer, if there is one."""
-        return None
+    async def last_events(self, exchange: Exchange) -> bytes:
+        """Returns the events that end a stream which has succeeded."""
+        return END_OF_STREAM
+
+    def error_events(self, error: ApiError) -> bytes:
+        """Returns the events that end a stream which has failed."""
+        return encode_event(error.openai_body()) + END_OF_STREAM
+
+
+def encode_event(value: Json) -> bytes:
+    return b"data: %s\n\n" % to_json(value)
+
+
+def encode_named_event(value: Json) -> bytes:
+    """Encodes an event whose name repeats its `type`."""
+    return b"event: %s\ndata: %s\n\n" % (value["type"].encode(), to_json(value))
 
 
 def encode_with_list(answer: Json, key: str, items: Iterable[Json]) -> bytes:

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from aiohttp import web
-from pydantic_core import to_json
 
 from octavo.gateway.backend.exchange import MAX_UNSENT_VALUES, ChoiceDelta, Exchange
 from octavo.gateway.errors import ApiError
+from octavo.gateway.http.origins import VERSION_HEADER
 from octavo.gateway.operations.operation import Operation
 from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.settings.core import GatewaySettings
@@ -69,7 +69,7 @@ class Reply:
         exchange, operation = self._exchange, self._operation
         await exchange.wait_until_accepted()
         self.response.headers.update(_STREAM_HEADERS)
-        await self.response.prepare(self._request)
+        await self._send_headers()
         ticker = asyncio.create_task(self._tick())
         try:
             while True:
@@ -83,13 +83,11 @@ class Reply:
                 await exchange.changed.wait()
         finally:
             ticker.cancel()
-        ending = b""
         if exchange.error:
             self.late_error = ApiError.from_grpc(exchange.error, operation.params)
-            ending = _event(self.late_error.body)
-        elif last := operation.last_event(exchange):
-            ending = _event(last)
-        await self._write(ending + b"data: [DONE]\n\n")
+            await self._write(operation.error_events(self.late_error))
+        else:
+            await self._write(await operation.last_events(exchange))
 
     async def _send_deltas(self, encode: Callable[[list[ChoiceDelta]], bytes]) -> None:
         num_values = self._exchange.num_unsent_values + self._exchange.num_embedded_values
@@ -105,15 +103,19 @@ class Reply:
     async def _send(self, data: bytes) -> None:
         if not self.response.prepared:
             self.response.content_length = len(data)
-            await self.response.prepare(self._request)
+            await self._send_headers()
         if data:
             await self._write(data)
+
+    async def _send_headers(self) -> None:
+        self.response.headers[VERSION_HEADER] = self._exchange.version
+        await self.response.prepare(self._request)
 
     def _whole(self, deltas: list[ChoiceDelta]) -> bytes:
         return self._operation.whole(sorted(deltas, key=lambda it: it.index), self._exchange)
 
     def _events(self, deltas: list[ChoiceDelta]) -> bytes:
-        return b"".join(map(_event, self._operation.events(deltas, self._exchange)))
+        return b"".join(self._operation.events(deltas, self._exchange))
 
     async def _tick(self) -> None:
         """Asks for a keep-alive when nothing was written.
@@ -140,7 +142,3 @@ class Reply:
             if transport:
                 transport.abort()
             raise StalledError from None
-
-
-def _event(value: object) -> bytes:
-    return b"data: " + to_json(value) + b"\n\n"

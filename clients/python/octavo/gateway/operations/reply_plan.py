@@ -11,10 +11,10 @@ from octavo.gateway.backend.exchange import ChoiceDelta
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
+from octavo.gateway.operations.guides import calls_guide
 from octavo.gateway.parsers import events, reasoning, tool_calls
 from octavo.gateway.parsers.reasoning import ReasoningSplitter, ReasoningState
 from octavo.gateway.parsers.tool_calls import CallFinder
-from octavo.gateway.operations.guides import calls_guide
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 
@@ -66,7 +66,7 @@ class ReplyPlan:
             request.prompt.chat.tools.append(json.dumps({"type": "function", "function": function}))
         if callable_tools and (requires_call or request.HasField("guide")):
             answer = None if requires_call else request.guide
-            request.guide.CopyFrom(calls_guide(callable_tools, is_parallel, answer))  # type: ignore[arg-type]
+            request.guide.CopyFrom(calls_guide(callable_tools, is_parallel, answer))
         self._num_always_shown = len(request.output.shown_token_ids)
 
     async def prepare(

@@ -1,99 +1,68 @@
-"""The base of completions and chats: their sampling options, usage and response envelope."""
+"""The base of the operations that generate text, with the request fields that they all take.
 
-import time
-from abc import abstractmethod
-from collections.abc import Iterator
-from itertools import chain
-from typing import ClassVar
+A new field of that kind needs a line in `GenerationBody`, and its use in `_base_request`.
+"""
+
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from octavo.client.model_kind import ModelKind
-from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
-from octavo.gateway.backend.scheduler_client import SchedulerClient
+from octavo.gateway.backend.exchange import Exchange
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.operations.guides import format_guide, guide_param, tag_markers
-from octavo.gateway.operations.operation import Operation, encode_with_list
-from octavo.gateway.operations.schemas import Common, Json, StreamOptions
+from octavo.gateway.operations.operation import Operation
+from octavo.gateway.operations.schemas import Body, Int32, Items, Json, Strings
 from octavo_api.v1 import request_pb2 as pb
 
 _MAX_BIASES = 1 << 16
 
 
+class GenerationBody(Body):
+    """A protocol that has another name for one of these fields declares it again, with an alias."""
+
+    model: str = ""
+    stream: bool = False
+    max_tokens: Int32 | None = None
+    stop: Strings = []
+    temperature: float = 1.0
+    top_p: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Json = {}
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+
+    top_k: Int32 = 0
+    min_p: float = 0.0
+    min_tokens: Int32 = 0
+    repetition_penalty: float | None = None
+    ignore_eos: bool = False
+    stop_token_ids: Items[Int32] = []
+    priority: Int32 = 0
+    cache_salt: str = ""
+
+
+class Usage(NamedTuple):
+    num_prompt_tokens: int
+    # This many of the prompt's tokens came from the prefix cache.
+    num_cached_tokens: int
+    num_output_tokens: int
+
+
 class TextOperation(Operation):
-    """An operation that generates text. A subclass builds its requests and formats its choices."""
+    """An operation that generates text. A subclass adds its prompt to `request`."""
 
     model_kind = ModelKind.TEXT
-    whole_kind: ClassVar[str]
-    chunk_kind: ClassVar[str]
 
-    def __init__(self, body: Common, model: ServedModel) -> None:
+    def __init__(self, body: GenerationBody, model: ServedModel) -> None:
         super().__init__(body, model)
-        self.n, self.is_streamed = body.n, body.stream
-        options = body.stream_options or StreamOptions()
-        self._ends_with_usage = body.stream and options.include_usage
-        self._has_running_usage = self._ends_with_usage and options.continuous_usage_stats
-        self.params["guide"] = guide_param(body)
-        self._created = int(time.time())
-        self._base = _base_request(body, model)
-        self._base.output.prompt_token_ids = body.return_token_ids or self._has_running_usage
+        self.is_streamed = body.stream
+        self.request = _base_request(body, model)
 
-    async def settle(self, requests: list[pb.GenerateRequest], scheduler: SchedulerClient) -> None:
-        if self.model.has_encoder and self._base.output.prompt_token_ids:
-            # The scheduler would report the decoder's prompt, so tokenize the encoder's here.
-            for request in requests:
-                if not request.prompt.HasField("token_ids"):
-                    token_ids = await scheduler.tokenize(request.prompt, self.tenant)
-                    request.prompt.token_ids.CopyFrom(pb.TokenIds(ids=token_ids))
-
-    @abstractmethod
-    def choice(self, delta: ChoiceDelta) -> Json | None:
-        """Formats a choice's new output, or returns None if there is nothing to show.
-
-        If the answer is not streamed, this is called once for each choice, with all its output.
-        """
-
-    def whole(self, deltas: list[ChoiceDelta], exchange: Exchange) -> bytes:
-        choices = filter(None, map(self.choice, deltas))
-        first = next(choices)
-        answer = self._envelope([first]) | {"usage": self._usage(exchange)}
-        return encode_with_list(answer, "choices", chain([first], choices))
-
-    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> Iterator[Json]:
-        for choice in filter(None, map(self.choice, deltas)):
-            chunk = self._envelope([choice])
-            if self._has_running_usage:
-                chunk["usage"] = self._usage(exchange)
-            elif self._ends_with_usage:
-                chunk["usage"] = None
-            yield chunk
-
-    def last_event(self, exchange: Exchange) -> Json | None:
-        if not self._ends_with_usage:
-            return None
-        return self._envelope([]) | {"usage": self._usage(exchange)}
-
-    def _envelope(self, choices: list[Json]) -> Json:
-        return {
-            "id": self.id,
-            "object": self.chunk_kind if self.is_streamed else self.whole_kind,
-            "created": self._created,
-            "model": self.model_name,
-            "choices": choices,
-        }
-
-    def _usage(self, exchange: Exchange) -> Json:
+    def usage(self, exchange: Exchange) -> Usage:
         counts = [prompt.usage or (len(prompt.tokens.ids), 0) for prompt in exchange.prompts]
         num_prompt, num_cached = map(sum, zip(*counts, strict=True))
-        num_output = self._num_output_tokens(exchange)
-        return {
-            "prompt_tokens": num_prompt,
-            "completion_tokens": num_output,
-            "total_tokens": num_prompt + num_output,
-            "prompt_tokens_details": {"cached_tokens": num_cached},
-        }
-
-    def _num_output_tokens(self, exchange: Exchange) -> int:
-        return exchange.num_output_tokens
+        return Usage(num_prompt, num_cached, exchange.num_output_tokens)
 
 
 def priority_of(priority: int) -> float:
@@ -101,7 +70,7 @@ def priority_of(priority: int) -> float:
     return 0.5 - priority / (2 + 2 * abs(priority))
 
 
-def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:
+def _base_request(body: GenerationBody, model: ServedModel) -> pb.GenerateRequest:
     sampling = pb.SamplingConfig(
         temperature=body.temperature,
         # OpenAI takes 0, which keeps the likeliest token alone.
@@ -114,7 +83,6 @@ def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
         logit_bias=_logit_bias(body.logit_bias),
-        num_sequences=body.n,
     )
     request = pb.GenerateRequest(
         max_tokens=body.max_tokens,
@@ -123,10 +91,8 @@ def _base_request(body: Common, model: ServedModel) -> pb.GenerateRequest:
         stop_token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
         output=pb.OutputConfig(acknowledge=body.stream),
-        guide=format_guide(body),
         priority=priority_of(body.priority),
     )
-    request.output.shown_token_ids.extend(model.special_ids(tag_markers(body)))
     if body.cache_salt:
         request.kv_cache.cache_salt = body.cache_salt
     if adapter := model.adapter(body.model):

@@ -1,1 +1,1 @@
-"""OpenAI's endpoints: their requests and replies."""
+"""The HTTP APIs. Each translates its own JSON, and leaves the rest to `operations`."""

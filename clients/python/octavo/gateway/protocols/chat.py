@@ -1,123 +1,184 @@
 """Serves /v1/chat/completions."""
 
-import json
-import secrets
-import string
+from collections import defaultdict
+from typing import Annotated, Any, Literal
 
-from octavo.client.media import content_fields, read_data_url
-from octavo.gateway.backend.exchange import ChoiceDelta
-from octavo.gateway.backend.scheduler_client import SchedulerClient
+from pydantic import BeforeValidator, model_validator
+
+from octavo.client.media import content_fields
+from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.parsers import reasoning, tool_calls
-from octavo.gateway.parsers.reasoning import ReasoningSplitter, ReasoningState
-from octavo.gateway.parsers.tool_calls import CallDelta, CallFinder
+from octavo.gateway.operations.conversation import (
+    Conversation,
+    ConversationBody,
+    ConversationOperation,
+    read_image,
+)
+from octavo.gateway.operations.reply_plan import Tool
+from octavo.gateway.operations.schemas import Body, Int32, Items, Json, ToolName
+from octavo.gateway.parsers.events import Finish, Reasoning, Text, ToolCallArguments, ToolCallStart
 from octavo.gateway.protocols import logprobs
-from octavo.gateway.operations.guides import calls_guide
-from octavo.gateway.operations.schemas import ChatBody, Function, Json, Message
-from octavo.gateway.operations.text import TextOperation
-from octavo_api.errors import OctavoError
+from octavo.gateway.protocols.choices import ChoicesBody, ChoicesOperation
 from octavo_api.v1 import request_pb2 as pb
 
+_PART_TYPES = ("text", "image_url", "refusal")
 
-class Chat(TextOperation):
+
+class ImageUrl(Body):
+    kind = "part"
+
+    url: str
+
+
+class Part(Body):
+    kind = "part"
+
+    type: Literal["text", "image_url", "refusal"]
+    text: str = ""
+    refusal: str = ""
+    image_url: ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> "Part":
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of type {self.type!r} takes just the field {self.type}")
+        return self
+
+
+def _as_parts(content: Any) -> Any:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise ValueError("must be a string or a list of parts")
+    for part in content:
+        if isinstance(part, dict) and part.get("type", "text") not in _PART_TYPES:
+            raise ValueError(f"parts must be of type 'text' or 'image_url', not {part['type']!r}")
+    return content
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Body):
+    kind = "message"
+
+    role: str
+    content: Annotated[Items[Part], BeforeValidator(_as_parts)] = []
+    refusal: str = ""
+    name: str = ""
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+
+
+class Function(Body):
+    kind = "tool"
+
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(Body):
+    kind = "tool"
+
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[FunctionTool]
+
+
+class ToolChoice(Body):
+    type: Literal["function", "none", "auto", "required", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @property
+    def is_required(self) -> bool:
+        mode = self.allowed_tools.mode if self.allowed_tools else self.type
+        return mode in ("function", "required")
+
+
+def _as_tool_choice(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+class ChatBody(ChoicesBody, ConversationBody):
+    kind = "chat"
+
+    messages: Items[Message]
+    max_completion_tokens: Int32 | None = None
+    logprobs: bool = False
+    top_logprobs: Int32 = 0
+    tools: Items[FunctionTool] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+
+class Chat(ChoicesOperation, ConversationOperation):
     schema, id_prefix = ChatBody, "chatcmpl"
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
         super().__init__(body, model)
-        self.params |= {
-            "prompt": "messages",
-            "prompt.chat.template_variables": "chat_template_kwargs",
-        }
-        functions = _callable_functions(body)
-        self._function_names = {function.name for function in functions}
-        self._is_parallel = body.parallel_tool_calls and not body.tool_choice.function
-        self._requires_call = body.tool_choice.is_required
-        self._has_logprobs, self._returns_ids = body.logprobs, body.return_token_ids
-        # Both depend on the chat template, so `prepare` settles them.
-        self._tags_calls, self._reasoning_state = True, ReasoningState.ANSWER
-        self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
-        request = self._base
-        request.prompt.chat.CopyFrom(_conversation(body, self._function_names))
+        self._has_logprobs = body.logprobs
+        self._started: set[int] = set()
+        request = self.request
         request.output.logprobs, request.output.top_logprobs = body.logprobs, body.top_logprobs
         if body.max_completion_tokens is not None:
             request.max_tokens = body.max_completion_tokens
             self.params["max_tokens"] = "max_completion_tokens"
-        if functions:
-            self._guide_calls(functions)
-            markers = [tool_calls.OPENING, tool_calls.CLOSING]
-            request.output.shown_token_ids.extend(model.special_ids(markers))
-        self._num_always_shown = len(request.output.shown_token_ids)
-
-    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
-        request, model = self._base, self.model
-        adapter, chat = request.lora.name, request.prompt.chat
-        if not adapter:
-            reply_format = model.reply_format
-        elif adapter in model.adapter_formats:
-            # Asking for the template before every chat would nearly double the scheduler's work.
-            reply_format = model.adapter_formats[adapter]
-            chat.template_sha256 = reply_format.template_sha256
-        else:
-            template = await scheduler.chat_template(adapter, self.tenant)
-            reply_format = model.learn_adapter_format(adapter, template)
-        # A guide would not let a tag through.
-        self._tags_calls = reply_format.tags_calls and not request.HasField("guide")
-        state = ReasoningState.ANSWER
-        if reply_format.reasons:
-            end = await scheduler.end_of_chat(request.prompt, adapter, self.tenant)
-            state = reasoning.state_after(end)
-            if state is ReasoningState.BEFORE and chat.continue_last_message:
-                state = ReasoningState.ANSWER
-        self._reasoning_state = state
-        if state is not ReasoningState.ANSWER:
-            markers = [reasoning.OPENING, reasoning.CLOSING]
-            request.output.shown_token_ids.extend(model.special_ids(markers))
-            if request.HasField("guide"):
-                request.guide.preamble.closing = reasoning.CLOSING
-                request.guide.preamble.opening = reasoning.OPENING * (
-                    state is ReasoningState.BEFORE
-                )
-        return [request]
-
-    def recover_from(self, error: OctavoError) -> bool:
-        """If the adapter's template has changed, undoes all that `prepare` took from the old."""
-        if error.field != "prompt.chat.template_sha256":
-            return False
-        request = self._base
-        self.model.adapter_formats.pop(request.lora.name, None)
-        request.prompt.chat.ClearField("template_sha256")
-        del request.output.shown_token_ids[self._num_always_shown :]
-        if request.HasField("guide"):
-            request.guide.ClearField("preamble")
-        return True
+        self.set_conversation(_conversation(body), body)
 
     def choice(self, delta: ChoiceDelta) -> Json | None:
-        is_first, reason = delta.index not in self._readers, delta.finish_reason
-        if is_first:
-            names = self._function_names
-            finder = CallFinder(names, self._tags_calls) if names else None
-            self._readers[delta.index] = ReasoningSplitter(self._reasoning_state), finder
-        splitter, finder = self._readers[delta.index]
-        thought, text = splitter.feed(delta.text, bool(reason))
-        said: Json = {"role": "assistant", "content": ""} if is_first else {}
+        text, thought, reason = "", "", None
+        calls: dict[int, Json] = defaultdict(lambda: {"function": {"arguments": ""}})
+        for event in self.plan.read(delta):
+            match event:
+                case Text():
+                    text += event.text
+                case Reasoning():
+                    thought += event.text
+                case ToolCallStart():
+                    calls[event.index] |= {"id": event.id, "type": "function"}
+                    calls[event.index]["function"]["name"] = event.name
+                case ToolCallArguments():
+                    calls[event.index]["function"]["arguments"] += event.text
+                case Finish():
+                    reason = event.reason
+
+        said: Json = {}
+        if is_first := delta.index not in self._started:
+            self._started.add(delta.index)
+            said = {"role": "assistant", "content": None if calls else ""}
+        if text:
+            said["content"] = text
         if thought:
             # Some clients read one of these fields, and some the other.
             said["reasoning"] = said["reasoning_content"] = thought
-        if finder:
-            text, calls = finder.feed(text, bool(reason))
-            if calls := [call for call in calls if self._is_parallel or not call.index]:
-                said["tool_calls"] = list(map(self._call, calls))
-            if finder.num_calls and reason == "stop" and not finder.is_in_arguments:
-                reason = "tool_calls"
-            if self._requires_call:
-                # When a call is required, any text is the start of a call that was cut short.
-                text = ""
-        if text:
-            said["content"] = text
-        elif is_first and "tool_calls" in said:
-            said["content"] = None
+        if calls:
+            said["tool_calls"] = [
+                call | {"index": index} if self.is_streamed else call
+                for index, call in calls.items()
+            ]
 
         key = "delta" if self.is_streamed else "message"
         choice: Json = {"index": delta.index, key: said, "logprobs": None, "finish_reason": reason}
@@ -129,87 +190,51 @@ class Chat(TextOperation):
                 choice["prompt_token_ids"] = delta.prompt.tokens.ids.tolist()
         return choice if said or reason or self._has_logprobs or self._returns_ids else None
 
-    def _envelope(self, choices: list[Json]) -> Json:
-        envelope = super()._envelope(choices)
+    def _envelope(self, choices: list[Json], exchange: Exchange) -> Json:
+        envelope = super()._envelope(choices, exchange)
         # vLLM's clients look for the prompt's ids here, and SGLang's look in the choice.
         if choices and "prompt_token_ids" in choices[0]:
             envelope["prompt_token_ids"] = choices[0]["prompt_token_ids"]
         return envelope
 
-    def _guide_calls(self, functions: list[Function]) -> None:
-        """Constrains the output to tool calls, if one is required or another format is asked for.
-
-        The calls are then bare JSON, because a JSON schema cannot allow the tags around them.
-        """
-        request, is_required = self._base, self._requires_call
-        if is_required or request.HasField("guide"):
-            answer = None if is_required else request.guide
-            request.guide.CopyFrom(calls_guide(functions, self._is_parallel, answer))
-            self.params["guide"] = "tools" if is_required else f"tools or {self.params['guide']}"
-
-    def _call(self, delta: CallDelta) -> Json:
-        call: Json = {"function": {"arguments": delta.arguments}}
-        if self.is_streamed:
-            call["index"] = delta.index
-        if delta.name:
-            call["function"]["name"] = delta.name
-            call |= {"id": _call_id(), "type": "function"}
-        return call
+    def _usage_json(self, exchange: Exchange) -> Json:
+        details = {"reasoning_tokens": self.plan.num_reasoning_tokens}
+        return super()._usage_json(exchange) | {"completion_tokens_details": details}
 
 
-def _call_id() -> str:
-    """Returns nine random letters and digits, the only form of id that Mistral's templates take."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def _conversation(body: ChatBody) -> Conversation:
+    if body.add_generation_prompt == body.continue_final_message:
+        raise ApiError.invalid("add_generation_prompt", "must differ from continue_final_message")
+    functions = [tool.function for tool in body.tools]
+    return Conversation(
+        [_message(message, index) for index, message in enumerate(body.messages)],
+        continues_last_message=body.continue_final_message,
+        tools=[Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
+        callable_names=_callable_names(body.tool_choice),
+        requires_call=body.tool_choice.is_required,
+        allows_parallel_calls=body.parallel_tool_calls and not body.tool_choice.function,
+        reasoning_effort=body.reasoning_effort or None,
+    )
 
 
-def _callable_functions(body: ChatBody) -> list[Function]:
-    choice, functions = body.tool_choice, [tool.function for tool in body.tools]
-    if len({function.name for function in functions}) < len(functions):
-        raise ApiError.invalid("tools", "two have the same name")
+def _callable_names(choice: ToolChoice) -> list[str] | None:
     if (choice.type == "function") != (choice.function is not None):
         raise ApiError.invalid("tool_choice", "a function goes with the type function")
     if (choice.type == "allowed_tools") != (choice.allowed_tools is not None):
         raise ApiError.invalid("tool_choice", "allowed_tools goes with the type allowed_tools")
     if choice.allowed_tools:
-        allowed = {tool.function.name for tool in choice.allowed_tools.tools}
-        functions = [function for function in functions if function.name in allowed]
-        if len(functions) < len(allowed):
-            raise ApiError.invalid(
-                "tool_choice", "it allows a function that is not among the tools"
-            )
+        return [tool.function.name for tool in choice.allowed_tools.tools]
     if choice.function:
-        functions = [function for function in functions if function.name == choice.function.name]
-    if choice.is_required and not functions:
-        raise ApiError.invalid("tool_choice", "it asks for a function that is not among the tools")
-    return [] if choice.type == "none" else functions
-
-
-def _conversation(body: ChatBody, callable_names: set[str]) -> pb.Chat:
-    if body.add_generation_prompt == body.continue_final_message:
-        raise ApiError.invalid("add_generation_prompt", "must differ from continue_final_message")
-    variables = body.chat_template_kwargs
-    if body.reasoning_effort:
-        is_off = {"enable_thinking": False} if body.reasoning_effort == "none" else {}
-        variables = {"reasoning_effort": body.reasoning_effort, **is_off, **variables}
-    # Unless a guide holds the model to the callable tools, it must not be told of any others.
-    is_guided = body.tool_choice.is_required
-    tools = [tool for tool in body.tools if is_guided or tool.function.name in callable_names]
-    return pb.Chat(
-        messages=[_message(message, index) for index, message in enumerate(body.messages)],
-        tools=[tool.model_dump_json(exclude_none=True) for tool in tools],
-        template_variables=json.dumps(variables) if variables else "",
-        continue_last_message=body.continue_final_message,
-    )
+        return [choice.function.name]
+    return [] if choice.type == "none" else None
 
 
 def _message(message: Message, index: int) -> pb.ChatMessage:
-    try:
-        parts = [
-            read_data_url(part.image_url.url) if part.image_url else part.text or part.refusal
-            for part in message.content
-        ]
-    except ValueError as error:
-        raise ApiError.invalid(f"messages[{index}].content", f"an image's url {error}") from None
+    param = f"messages[{index}].content"
+    parts = [
+        read_image(part.image_url.url, param) if part.image_url else part.text or part.refusal
+        for part in message.content
+    ]
     if message.refusal:
         parts.append(message.refusal)
     return pb.ChatMessage(

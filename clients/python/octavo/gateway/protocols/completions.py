@@ -1,14 +1,16 @@
 """Serves /v1/completions."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from octavo.gateway.backend.exchange import ChoiceDelta, Exchange, Tokens
-from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
+from octavo.gateway.operations.schemas import Int32, Json
+from octavo.gateway.operations.text import Usage
+from octavo.gateway.protocols.choices import MAX_CHOICES, ChoicesBody, ChoicesOperation
 from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns
-from octavo.gateway.operations.schemas import MAX_CHOICES, CompletionBody, Json
-from octavo.gateway.operations.text import TextOperation
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.open_bytes import TOKEN_ID_BYTES
 
@@ -22,7 +24,19 @@ _ID_BYTES = 3 * TOKEN_ID_BYTES
 _PROMPT_OVERHEAD_BYTES = 8 << 10
 
 
-class Completions(TextOperation):
+def _false_as_none(value: Any) -> Any:
+    return None if value is False else value
+
+
+class CompletionBody(ChoicesBody):
+    kind = "completion"
+
+    prompt: Any
+    echo: bool = False
+    logprobs: Annotated[Int32 | None, BeforeValidator(_false_as_none)] = None
+
+
+class Completions(ChoicesOperation):
     schema, id_prefix = CompletionBody, "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
@@ -32,25 +46,25 @@ class Completions(TextOperation):
             raise ApiError.invalid("echo", "the prompt is the encoder's, which scores no tokens")
         self.params["output"] = "logprobs"
         self._prompts = read_prompts(body.prompt, "prompt", model, body.n)
-        self._echoes, self._returns_ids = body.echo, body.return_token_ids
+        self._echoes = body.echo
         self._has_logprobs = body.logprobs is not None
         # The scheduler cannot generate zero tokens, so it is asked for one, which is dropped.
         self._is_silent = body.max_tokens == 0
         self._started: dict[int, CompletionLogprobs] = {}
-        output = self._base.output
+        output = self.request.output
         output.logprobs, output.top_logprobs = self._has_logprobs, body.logprobs or 0
         output.prompt_logprobs = body.echo and self._has_logprobs
         output.prompt_token_ids |= body.echo
         if self._is_silent:
-            self._base.max_tokens = 1
-        num_option_bytes = self._base.ByteSize()
+            self.request.max_tokens = 1
+        num_option_bytes = self.request.ByteSize()
         if num_option_bytes * len(self._prompts) > _MAX_COPIED_BYTES:
             problem = f"the batch's options, once for each, exceed {_MAX_COPIED_BYTES} bytes"
             raise ApiError.invalid("prompt", problem)
         self.num_made_bytes = batch_bytes(self._prompts, num_option_bytes)
 
-    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
-        return take_requests(self._prompts, self._base)
+    async def prepare(self) -> list[pb.GenerateRequest]:
+        return take_requests(self._prompts, self.request)
 
     def choice(self, delta: ChoiceDelta) -> Json | None:
         text, tokens, reason = delta.text, delta.tokens, delta.finish_reason
@@ -84,8 +98,9 @@ class Completions(TextOperation):
             logprobs.offset = len(text)
         return text
 
-    def _num_output_tokens(self, exchange: Exchange) -> int:
-        return 0 if self._is_silent else exchange.num_output_tokens
+    def usage(self, exchange: Exchange) -> Usage:
+        usage = super().usage(exchange)
+        return usage._replace(num_output_tokens=0) if self._is_silent else usage
 
 
 def read_prompts(value: Any, param: str, model: ServedModel, n: int = 1) -> list[pb.Prompt]:

@@ -10,13 +10,12 @@ from octavo.client.embedding import UNFINISHED
 from octavo.client.model_kind import ModelKind
 from octavo.client.request import Options, build_request
 from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
-from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.protocols.completions import batch_bytes, read_prompts, take_requests
 from octavo.gateway.operations.operation import Operation, encode_with_list
 from octavo.gateway.operations.schemas import Body, Int32
 from octavo.gateway.operations.text import priority_of
+from octavo.gateway.protocols.completions import batch_bytes, read_prompts, take_requests
 from octavo_api.v1 import request_pb2 as pb
 
 # Names are kept short, because each request of a batch has a copy.
@@ -68,7 +67,7 @@ class Embeddings(Operation):
         )
         self._base = build_request(None, options, "")
 
-    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
+    async def prepare(self) -> list[pb.GenerateRequest]:
         return take_requests(self._prompts, self._base)
 
     def blame(self, index: int) -> None:

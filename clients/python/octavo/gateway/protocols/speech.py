@@ -15,10 +15,9 @@ from octavo.client.completion import Completion
 from octavo.client.model_kind import ModelKind
 from octavo.client.transcription import SpeechOptions, Transcription
 from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
-from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.operations.operation import Operation
+from octavo.gateway.operations.operation import END_OF_STREAM, Operation, encode_event
 from octavo.gateway.operations.schemas import Body, Int32, Json
 from octavo.gateway.operations.text import priority_of
 from octavo_api.runtime.fair_budget import FairBudget
@@ -73,8 +72,8 @@ class Transcriptions(Operation):
         self._outputs: dict[int, Completion] = defaultdict(Completion)
         self._num_told_chars = 0
 
-    async def prepare(self, scheduler: SchedulerClient) -> list[pb.GenerateRequest]:
-        form, model = self._form, self.model
+    async def prepare(self) -> list[pb.GenerateRequest]:
+        form, model, scheduler = self._form, self.model, self.services.scheduler
         options = SpeechOptions(
             language=form.language,
             task=self.task,
@@ -93,19 +92,19 @@ class Transcriptions(Operation):
         self.num_made_bytes = sum(request.ByteSize() for request in job.requests)
         return job.requests
 
-    async def settle(self, requests: list[pb.GenerateRequest], scheduler: SchedulerClient) -> None:
+    async def settle(self, requests: list[pb.GenerateRequest]) -> None:
         if detection := self._job.detection():
-            with Exchange(scheduler.backend().transport, [detection], 1, True) as exchange:
+            with self._exchange([detection]) as exchange:
                 await exchange.wait_until_ended()
             self._job.set_language(exchange.take()[0].tokens.ids)
         for request in requests:
             request.output.acknowledge = self.is_streamed
 
-    async def follow_up(self, exchange: Exchange, scheduler: SchedulerClient) -> None:
+    async def follow_up(self, exchange: Exchange) -> None:
         self._gather(exchange.take())
         # This runs on a thread, because it may copy a megabyte for each window.
         while requests := await asyncio.to_thread(self._hand_over):
-            with Exchange(scheduler.backend().transport, requests, 1, True) as further:
+            with self._exchange(requests) as further:
                 await further.wait_until_ended()
             exchange.num_output_tokens += further.num_output_tokens
             self._gather(further.take())
@@ -127,7 +126,7 @@ class Transcriptions(Operation):
         }
         return to_json(details | answer)
 
-    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> list[Json]:
+    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> list[bytes]:
         """Returns the new text. Windows run concurrently, so each waits for those before to end."""
         self._gather(deltas)
         text = ""
@@ -137,11 +136,15 @@ class Transcriptions(Operation):
                 break
         text = text.strip()
         added, self._num_told_chars = text[self._num_told_chars :], len(text)
-        return [{"type": "transcript.text.delta", "delta": added}] if added else []
+        return [encode_event({"type": "transcript.text.delta", "delta": added})] if added else []
 
-    def last_event(self, exchange: Exchange) -> Json | None:
+    async def last_events(self, exchange: Exchange) -> bytes:
         self._hand_over()
-        return {"type": "transcript.text.done", "text": self._job.result().text}
+        done = {"type": "transcript.text.done", "text": self._job.result().text}
+        return encode_event(done) + END_OF_STREAM
+
+    def _exchange(self, requests: list[pb.GenerateRequest]) -> Exchange:
+        return Exchange(self.services.scheduler.backend().transport, requests, 1, True)
 
     def _gather(self, deltas: list[ChoiceDelta]) -> None:
         for delta in deltas:

@@ -1,0 +1,37 @@
+"""Serves the health checks and the metrics."""
+
+from contextlib import suppress
+
+from aiohttp import web
+
+from octavo.gateway.errors import ApiError
+from octavo.gateway.operations.context import Services
+from octavo_api.errors import OctavoError
+
+
+async def health(services: Services) -> web.Response:
+    services.limiter.require_open()
+    services.scheduler.backend()
+    try:
+        status = await services.scheduler.status()
+    except OctavoError as error:
+        raise ApiError(503, f"the scheduler does not answer: {error}") from None
+    limit = services.settings.health_stall_seconds
+    live = [worker for worker in status.workers if worker.is_live]
+    has_peer = any(peer.num_workers and not peer.problem for peer in status.peers)
+    if not (has_peer or any(worker.seconds_without_progress < limit for worker in live)):
+        problem = f"has finished a step for {limit:g} s" if live else "is live"
+        raise ApiError(503, f"no worker {problem}")
+    return web.json_response({"status": "ok"})
+
+
+async def liveness(services: Services) -> web.Response:
+    return web.json_response({"status": "ok"})
+
+
+async def metrics(services: Services) -> web.Response:
+    of_scheduler = ""
+    with suppress(OctavoError):
+        of_scheduler = await services.scheduler.metrics()
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=services.telemetry.text(of_scheduler).encode(), headers=headers)
