@@ -22,9 +22,15 @@ def load_group(groups_ptr: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.
     else:
         # The pair is loaded as one word, since a loop cannot prefetch fewer than four bytes.
         pairs = tl.load(groups_ptr.to(tl.pointer_type(tl.int32)) + places)
-        scales = pairs.to(tl.int16).to(dtype, bitcast=True)
-        zeros = (pairs >> 16).to(tl.int16).to(dtype, bitcast=True)
+        scales, zeros = split_group(pairs, dtype)
     return scales, zeros
+
+
+@triton.jit
+def split_group(pairs: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the 16-bit scale and zero that each word holds."""
+    scales, zeros = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
+    return scales.to(DTYPE, bitcast=True), zeros.to(DTYPE, bitcast=True)
 
 
 @triton.jit

@@ -58,7 +58,7 @@ def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
 
 
 @triton.jit
-def _unpack(
+def unpack_int4(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr
 ) -> tl.tensor:
     if cuda_capability_geq(8):
@@ -78,7 +78,7 @@ def _unpack(
 
 
 @triton.jit
-def _interleave(parts: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+def interleave(parts: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
     """Takes `WIDTH` columns from each of four tiles in turn. From 8 up, this moves no data."""
     ROWS: tl.constexpr = parts[0].shape[0]
     COLUMNS: tl.constexpr = parts[0].shape[1]
@@ -105,8 +105,8 @@ def _load_groups(
         groups = [tl.minimum(first + run * RUN, num_inputs - 1) // GROUP for run in (0, 1, 2, 3)]
         pairs = [load_group(groups_ptr, group * num_outputs + rows) for group in groups]
         SHAPE: tl.constexpr = (rows.shape[0], RUN_COLUMNS)
-        scales = _interleave([pair[0].broadcast_to(SHAPE) for pair in pairs], RUN_COLUMNS)
-        zeros = _interleave([pair[1].broadcast_to(SHAPE) for pair in pairs], RUN_COLUMNS)
+        scales = interleave([pair[0].broadcast_to(SHAPE) for pair in pairs], RUN_COLUMNS)
+        zeros = interleave([pair[1].broadcast_to(SHAPE) for pair in pairs], RUN_COLUMNS)
     return scales, zeros
 
 
@@ -119,9 +119,9 @@ def _dequantize_fp4(
     nibbles = ()
     for half in tl.static_range(2):
         runs = [unpacking_factors(decode_scales(bits, half, KIND), DTYPE) for bits in run_scales]
-        factors = _interleave([run.broadcast_to(SHAPE) for run in runs], 8)
+        factors = interleave([run.broadcast_to(SHAPE) for run in runs], 8)
         nibbles += unpack_fp4(words, factors, 2 * half), unpack_fp4(words, factors, 2 * half + 1)
-    return _interleave(nibbles, 8)
+    return interleave(nibbles, 8)
 
 
 @triton.jit
@@ -157,7 +157,7 @@ def dequantize_block(
             groups_ptr, rows, first, num_outputs, num_inputs, GROUP, values.shape[1] // 4
         )
         if values.dtype == tl.int16:
-            weights = _interleave([_unpack(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
+            weights = interleave([unpack_int4(values, scales, zeros, n) for n in (0, 1, 2, 3)], 8)
         else:
             weights = (_dequantize_bytes(values, DTYPE) - zeros) * scales
     return weights

@@ -35,7 +35,7 @@ _RUN_NORM = tl.constexpr(32760.0)
 
 
 @triton.jit
-def _load_run(
+def load_run(
     x_ptr: tl.tensor, starts: tl.tensor, INPUTS: tl.constexpr, IS_PACKED: tl.constexpr
 ) -> tl.tuple:
     """Loads a run's inputs as float32 tensors of [threads, 1, 8]."""
@@ -198,17 +198,31 @@ def _load_tile(
         outputs = tl.arange(0, OUTPUTS // WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
         rows, num_rows = tl.program_id(0) * OUTPUTS + outputs[None], tl.num_programs(0) * OUTPUTS
         starts = tl.minimum(starts, INPUTS - 1)
-        if is_fp4(groups_ptr.dtype):
-            bits = load_run_scales(groups_ptr, starts // RUN_INPUTS, rows, num_rows)
-            return values, bits.reshape(values.shape[:2])
-        else:
-            scales, zeros = load_group(groups_ptr, starts // GROUP * num_rows + rows)
-            return values, scales.reshape(values.shape[:2]), zeros.reshape(values.shape[:2])
+        return add_groups(values, groups_ptr, starts, rows, num_rows, GROUP, RUN_INPUTS)
 
 
 @triton.jit
-def _sum_runs(tile: tl.tuple, x: tl.tuple, groups_ptr: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Multiplies what `_load_tile` and `_load_run` return, and gives [threads, outputs]."""
+def add_groups(
+    values: tl.tensor,
+    groups_ptr: tl.tensor,
+    starts: tl.tensor,  # each run's first input
+    rows: tl.tensor,
+    num_rows: int,
+    GROUP: tl.constexpr,
+    RUN_INPUTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns the runs' values followed by FP4's scales, or by others' scales and zeros."""
+    if is_fp4(groups_ptr.dtype):
+        bits = load_run_scales(groups_ptr, starts // RUN_INPUTS, rows, num_rows)
+        return values, bits.reshape(values.shape[:2])
+    else:
+        scales, zeros = load_group(groups_ptr, starts // GROUP * num_rows + rows)
+        return values, scales.reshape(values.shape[:2]), zeros.reshape(values.shape[:2])
+
+
+@triton.jit
+def sum_runs(tile: tl.tuple, x: tl.tuple, groups_ptr: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Multiplies what `_load_tile` and `load_run` return, and gives [threads, outputs]."""
     if len(tile) == 2:
         sums = _sum_fp4(tile[0], tile[1], x, groups_ptr.dtype.element_ty)
     else:
@@ -259,7 +273,7 @@ def _quantized_matvec_kernel(
     await_inputs()
     acc = tl.zeros((THREADS, TILE_OUTPUTS), tl.float32)
     for first in tl.static_range(0, ROW_RUNS, THREADS):
-        x = _load_run(x_ptr, runs * RUN_INPUTS, INPUTS, IS_PACKED)
+        x = load_run(x_ptr, runs * RUN_INPUTS, INPUTS, IS_PACKED)
         if block_scales_ptr is not None:
             blocks = runs // (_FP8_BLOCK // RUN_INPUTS)
             block_scales = tl.load(block_scales_ptr + blocks, runs < ROW_RUNS, 0.0)
@@ -267,7 +281,7 @@ def _quantized_matvec_kernel(
         runs += THREADS
         if first + THREADS < ROW_RUNS:
             ahead = _load_tile(value_ptrs, groups_ptr, runs, INPUTS, GROUP, RUN_INPUTS)
-        sums = _sum_runs(tile, x, groups_ptr, KIND)
+        sums = sum_runs(tile, x, groups_ptr, KIND)
         if block_scales_ptr is not None:
             sums *= block_scales
         acc += sums

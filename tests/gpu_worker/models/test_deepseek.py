@@ -149,7 +149,7 @@ def test_the_choice_bias_keeps_its_precision_in_bfloat16(saved):
     weights = Checkpoint([folder / "model.safetensors"], torch.device("cpu"), torch.bfloat16)
     loaded = read_spec(Config(config_of(folder)))[1].load(weights)
     expected = model.model.layers[1].mlp.gate.e_score_correction_bias
-    assert torch.equal(loaded._layers[1].mlp._bias, expected)
+    assert torch.equal(loaded._layers[1].mlp._router._choice_bias, expected)
 
 
 @pytest.mark.parametrize(
