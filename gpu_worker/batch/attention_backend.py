@@ -1,7 +1,7 @@
 """The seam between the runner and an attention kernel, which plans its own metadata."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from gpu_worker.batch.rows import HostRows, Ints
 from gpu_worker.batch.step_buffer import Section, StepBuffer
 from octavo_api.wire.limits import MAX_CASCADE_SPANS_PER_ROW
 from octavo_kernels.attention import bind_attention
-from octavo_kernels.attention.tiles import TilePlanner
+from octavo_kernels.attention.tiles import KvShape, TilePlanner
 from octavo_kernels.mla import tiles as mla_tiles
 from octavo_kernels.runtime.tensors import (
     PADDING,
@@ -89,19 +89,19 @@ class TiledAttention(AttentionBackend):
     def __init__(
         self,
         num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
+        kv_shapes: Collection[KvShape],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._planner = TilePlanner(num_heads, num_kv_heads, head_dim, dtype, device)
+        self._planner = TilePlanner(num_heads, kv_shapes, dtype, device)
 
     def capacity(
         self, num_tokens: int, num_rows: int, num_prefills: int, has_cascade: bool
     ) -> Capacity:
         planner = self._planner
         # Each prefill may leave one tile partly filled.
-        prefill = num_tokens // planner.queries_per_tile + num_prefills if num_prefills else 0
+        whole = num_tokens // planner.queries_per_tile + num_prefills
+        prefill = max(whole, planner.max_prefill_splits) if num_prefills else 0
         # Besides the scheduler's spans, a row may share one with the rest of its tree of drafts.
         num_members = (MAX_CASCADE_SPANS_PER_ROW + 1) * num_rows
         shared = planner.max_shared_partials(num_members) if has_cascade else 0
@@ -159,6 +159,7 @@ class TiledAttention(AttentionBackend):
             entries("merges", counts.merges),
             shared,
             self._planner.queries_per_tile,
+            self._planner.max_prefill_splits,
         )
 
     def bind(self, batch: AttentionBatch) -> Attend:
@@ -179,7 +180,7 @@ class ExpandingAttention(TiledAttention):
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        super().__init__(num_heads, 1, row_size, dtype, device)
+        super().__init__(num_heads, [(1, row_size)], dtype, device)
         self._max_rows = limits.max_step_picks
         # The longest context has room beside a whole step of new prompts.
         max_tokens = limits.max_model_len + 2 * limits.max_batch_tokens

@@ -41,14 +41,14 @@ class InputBuilder:
         self._layer_blocks = [group.pool.unbind(1) for group in groups]
         ropes = {it: it.cos_sin(limits.max_model_len, device) for it in {*spec.layer_ropes} if it}
         self.cos_sins: list[Tensor | None] = [ropes[it] if it else None for it in spec.layer_ropes]
-        # Tiles that are planned for the fewest and largest KV heads fit every layer.
-        num_kv_heads = min((it.num_kv_heads for it in spec.layer_caches), default=spec.num_heads)
-        head_dim = max((it.head_dim for it in spec.layer_caches), default=spec.head_dim)
+        kv_shapes = {(it.num_kv_heads, it.head_dim) for it in spec.layer_caches}
+        kv_shapes = kv_shapes or {(spec.num_heads, spec.head_dim)}
         self.attention: AttentionBackend
         if spec.has_expandable_latents and can_expand(dtype, device):
-            self.attention = ExpandingAttention(spec.num_heads, head_dim, limits, dtype, device)
+            ((_, row_size),) = kv_shapes
+            self.attention = ExpandingAttention(spec.num_heads, row_size, limits, dtype, device)
         else:
-            self.attention = TiledAttention(spec.num_heads, num_kv_heads, head_dim, dtype, device)
+            self.attention = TiledAttention(spec.num_heads, kv_shapes, dtype, device)
         self.largest = largest = largest_shape(limits, self.attention)._replace(has_trees=has_trees)
         sections = self.attention.sections(largest.attention)
         self.buffer = StepBuffer(largest.tokens, largest.rows, sections, device)

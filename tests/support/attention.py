@@ -22,7 +22,7 @@ def paged_batch(
     slack=0,
     spans=(),
     sinks=0,
-    planned_kv_heads=None,
+    other_layers=(),
     trees=None,
     queries_per_tile=None,
 ):
@@ -43,7 +43,7 @@ def paged_batch(
     for start, end, members in spans:
         columns = slice(start // tokens_per_block, end // tokens_per_block)
         table[slots[members], columns] = table[slots[members[0]], columns].clone()
-    planner = TilePlanner(heads, planned_kv_heads or kv_heads, head_dim, cache.dtype, cache.device)
+    planner = TilePlanner(heads, [(kv_heads, head_dim), *other_layers], cache.dtype, cache.device)
     planner.queries_per_tile = queries_per_tile or planner.queries_per_tile
     tiles = planner.plan(query_lens, context_lens + slack, spans, trees)
 
@@ -65,7 +65,7 @@ def paged_batch(
         on_device([0, *query_lens.cumsum()]),
         on_device(context_lens),
         on_device(table),
-        AttentionTiles(*lists, shared, planner.queries_per_tile),
+        AttentionTiles(*lists, shared, planner.queries_per_tile, planner.max_prefill_splits),
         window,
         sinks,
     )

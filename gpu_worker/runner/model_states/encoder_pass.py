@@ -46,7 +46,7 @@ class EncoderPass:
         self._size = size = limits.tokens_per_block
         self._cross_blocks = () if cross_pool is None else cross_pool.unbind(1)
         heads, head_dim = spec.num_encoder_heads, spec.encoder_head_dim
-        self._attention = TiledAttention(heads, heads, head_dim, dtype, device)
+        self._attention = TiledAttention(heads, [(heads, head_dim)], dtype, device)
         largest = largest_shape(limits, self._attention)
         sections = self._attention.sections(largest.attention)
         self._buffer = StepBuffer(largest.tokens, largest.rows, sections, device)

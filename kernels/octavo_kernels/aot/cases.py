@@ -91,6 +91,7 @@ def all_cases() -> list[Case]:
         case("attention", _attention, is_shared=True),
         case("attention, float32", _attention, is_shared=True, **float32),
         case("attention, heads of 64", _attention, head_dim=64, has_sink_logits=True),
+        case("attention, heads of 512", _attention, head_dim=512, is_shared=True),
         case("attention, heads of 96", _attention, head_dim=96),
         case("attention, heads of 256", gemma),
         case("attention, heads of 256, window", _attention, head_dim=256, window=1024),
@@ -178,7 +179,9 @@ def _mixed_batch(
         lists = _ints(*host.shared.shape), _ints(*host.members.shape)
         shared = SharedTiles(_ints(1), *lists, planner.max_shared_partials(num_decodes))
     prefill, decode, merges = (_ints(*it.shape) for it in (host.prefill, host.decode, host.merges))
-    tiles = AttentionTiles(prefill, decode, merges, shared, planner.queries_per_tile)
+    tiles = AttentionTiles(
+        prefill, decode, merges, shared, planner.queries_per_tile, planner.max_prefill_splits
+    )
     rows = _ints(num_rows), _ints(num_rows + 1), _ints(num_rows), _ints(_SLOTS, _TABLE_BLOCKS)
     return AttentionBatch(*rows, tiles, **options), int(query_lens.sum())
 
@@ -204,7 +207,7 @@ def _attention(
     if has_trees:
         branches = speculation.trace_branches(_trees(), *_ints(2, _SLOTS))
     batch, num_tokens = _mixed_batch(
-        TilePlanner(num_heads, num_kv_heads, head_dim, dtype, META),
+        TilePlanner(num_heads, [(num_kv_heads, head_dim)], dtype, META),
         num_decodes,
         is_shared,
         window_tokens=window,
@@ -242,7 +245,7 @@ def _rope(dtype: torch.dtype) -> None:
 def _mla(dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False) -> None:
     """The sizes are DeepSeek V3's, or V3.2's if it is sparse."""
     latent, rotary, index = 512, 64, 128 * is_sparse
-    planner = TilePlanner(num_heads, 1, latent + rotary + index, dtype, META)
+    planner = TilePlanner(num_heads, [(1, latent + rotary + index)], dtype, META)
     batch, num_tokens = _mixed_batch(planner, window_tokens=0)
     new = partial(_empty, dtype)
     pool = new(_POOL_BLOCKS, 61, _BLOCK_TOKENS, latent + rotary + index)

@@ -6,10 +6,12 @@ Each SM runs one program, which takes (tile, KV head) pairs in turn. Its warps h
 - The query loader copies the next tile's queries while the current tile is still computed.
 - Each consumer is a warpgroup with 64 (query, head) rows of the tile. The consumers take turns at
   the tensor cores, so that one's softmax runs under another's matmuls.
-- Over an FP8 cache, two more warps widen the values to float16. Hopper multiplies FP8 only along
-  the contiguous dimension, and its FP8 sums lose too much over a long context.
+- Over an FP8 cache, the queries are rounded to FP8 too, and two more warps widen the values to
+  float16. Hopper multiplies FP8 only along the contiguous dimension, and its FP8 sums lose too much
+  over a long context.
 
-Keys are walked from the last to the first.
+Keys are walked from the last to the first. A tile that is one split of a context gives a partial
+result, which `merge_prefill_splits` then merges.
 """
 
 import math
@@ -31,7 +33,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo_kernels.attention.kv_layout import as_floats, block_tokens
-from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE
+from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE, merge_prefill_splits
 from octavo_kernels.attention.tiles import CONSUMER_ROWS, hopper_prefill_rows
 from octavo_kernels.attention.walk import LN_2, sink_weight
 from octavo_kernels.runtime.hardware import count_sms
@@ -50,6 +52,7 @@ from octavo_kernels.runtime.tensors import LARGEST_CODES, AttentionBatch
 
 _ROWS = gl.constexpr(CONSUMER_ROWS)
 _STAGES = gl.constexpr(2)
+_EXTRA = gl.constexpr(1)
 _LARGEST_CODE = gl.constexpr(LARGEST_CODES[torch.float8_e4m3fn])
 # A tile in shared memory is a row of swizzled panels, each this many bytes wide.
 _PANEL_BYTES = 128
@@ -94,6 +97,13 @@ class _Batch(NamedTuple):
     num_tiles: gl.tensor
 
 
+class _Outputs(NamedTuple):
+    out_ptr: gl.tensor
+    lse_ptr: gl.tensor
+    partial_out_ptr: gl.tensor  # float32 [splits, tile queries, heads, head dim]
+    partial_lse_ptr: gl.tensor  # float32 [splits, tile queries, heads], in base 2
+
+
 class _Buffers(NamedTuple):
     q: Ring  # a ring with one stage for each consumer
     k: Ring
@@ -103,7 +113,6 @@ class _Buffers(NamedTuple):
     k_rotary: gl.shared_memory_descriptor
     # The rest are used only over an FP8 cache.
     value_codes: Ring
-    query_codes: gl.shared_memory_descriptor
     key_peaks: gl.shared_memory_descriptor
     value_peaks: gl.shared_memory_descriptor
 
@@ -117,6 +126,7 @@ class _Work(NamedTuple):
     end: gl.tensor  # of the keys that any query sees
     last_keys: gl.tensor  # where the last tile of keys starts, at the start of a block
     num_key_tiles: gl.tensor
+    partial: gl.tensor  # negative unless the tile is a split
 
 
 @gluon.jit
@@ -140,9 +150,20 @@ def _find_work(batch: _Batch, turn: gl.tensor, S: gl.constexpr) -> _Work:
     if S.window > 0:
         start = gl.maximum(position - S.window + 1, 0) // S.block_tokens * S.block_tokens
     count = gl.maximum(gl.cdiv(end - start, S.tile_keys), 1)
+    num_splits = gl.load(entry_ptr + 3, mask=row >= 0, other=0)
+    partial = -1
+    if num_splits > 1:
+        split = gl.load(entry_ptr + 2)
+        partial = gl.load(entry_ptr + 4) + split
+        num_skipped = count * split // num_splits
+        count = count * (split + 1) // num_splits - num_skipped
+        start += num_skipped * S.tile_keys
+        if count == 0:
+            # A window can leave a split with no keys. It then reads a tile that no query sees.
+            count, position = 1, -_ROWS * S.consumers
     last_keys = start + (count - 1) * S.tile_keys
     kv_head = number % S.kv_heads
-    return _Work(row, kv_head, first_token, num_queries, position, end, last_keys, count)
+    return _Work(row, kv_head, first_token, num_queries, position, end, last_keys, count, partial)
 
 
 @gluon.jit
@@ -210,7 +231,7 @@ def _load_key_tile(
     pieces = reinterpret(
         ring.stages,
         cache.dtype,
-        [_STAGES * PANELS * BLOCKS, 1, S.block_tokens, WIDTH],
+        [ring.stages.shape[0] * PANELS * BLOCKS, 1, S.block_tokens, WIDTH],
         cache.layout,
     )
     if S.is_fp8:
@@ -298,17 +319,18 @@ def _widen_values(batch: _Batch, buffers: _Buffers, S: gl.constexpr) -> None:
         for tile in range(work.num_key_tiles):
             num_keys = work.end - work.last_keys + tile * S.tile_keys
             codes = wait_until_full(buffers.value_codes, item)
+            peaks = buffers.value_peaks.index(item % _STAGES)
             stage = wait_until_empty(buffers.v, item)
             if num_keys < S.tile_keys:
                 # What lies past the end is stale, and may be NaN.
                 for first in gl.static_range(0, S.tile_keys, STEP):
                     is_live = first + gl.arange(0, STEP, KEYS) < num_keys
-                    wide = _widened(codes, buffers.value_peaks.index(stage), first, STEP, LAYOUT)
+                    wide = _widened(codes, peaks, first, STEP, LAYOUT)
                     wide = gl.where(is_live[:, None], wide, 0.0)
                     buffers.v.stages.index(stage).slice(first, STEP).store(wide)
             else:
                 for first in gl.static_range(0, S.tile_keys, STEP):
-                    wide = _widened(codes, buffers.value_peaks.index(stage), first, STEP, LAYOUT)
+                    wide = _widened(codes, peaks, first, STEP, LAYOUT)
                     buffers.v.stages.index(stage).slice(first, STEP).store(wide)
             fence_async_shared()
             mbarrier.arrive(buffers.v.full.index(stage))
@@ -346,46 +368,62 @@ def _turn_barrier(INSTRUCTION: gl.constexpr, CONSUMER: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _split_queries(
-    queries: gl.shared_memory_descriptor, codes: gl.shared_memory_descriptor, CONSUMER: gl.constexpr
-) -> gl.tensor:
-    """Writes each query as the sum of two FP8 vectors, which is as exact as bfloat16.
-
-    Returns the factor that takes each row's codes back to its values.
-    """
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])
-    wide = queries.load(LAYOUT).to(gl.float32)
+def _quantize_queries(queries: gl.shared_memory_descriptor, SCORES: gl.constexpr) -> Any:
+    """Returns the queries as FP8 codes in registers, and the factor that scales each row back."""
+    wide = queries.load(gl.DotOperandLayout(0, SCORES, 4)).to(gl.float32)
     peaks = gl.maximum(gl.max(gl.abs(wide), 1), 1e-20)
-    wide *= (_LARGEST_CODE / peaks)[:, None]
-    rounded = wide.to(gl.float8e4nv)
-    codes.index(2 * CONSUMER).store(rounded)
-    codes.index(2 * CONSUMER + 1).store((wide - rounded.to(gl.float32)).to(gl.float8e4nv))
-    fence_async_shared()
-    return peaks * (1 / _LARGEST_CODE)
+    codes = (wide * (_LARGEST_CODE / peaks)[:, None]).to(gl.float8e4nv)
+    return codes, gl.convert_layout(peaks * (1 / _LARGEST_CODE), gl.SliceLayout(1, SCORES))
 
 
 @gluon.jit
 def _start_scores(
-    buffers: _Buffers,
+    queries: gl.tensor,
     keys: gl.shared_memory_descriptor,
+    buffers: _Buffers,
     item: gl.tensor,
     CONSUMER: gl.constexpr,
     SCORES: gl.constexpr,
     S: gl.constexpr,
 ) -> Any:
-    scores, keys = gl.zeros([_ROWS, S.tile_keys], gl.float32, SCORES), keys.permute((1, 0))
-    if S.is_fp8:
-        # The small term goes first, because the tensor cores truncate their FP8 sums.
-        remainders = buffers.query_codes.index(2 * CONSUMER + 1)
-        scores = warpgroup_mma(remainders, keys, scores, use_acc=False, is_async=True)
-        scores = warpgroup_mma(buffers.query_codes.index(2 * CONSUMER), keys, scores, is_async=True)
-    else:
-        queries = buffers.q.stages.index(CONSUMER)
-        scores = warpgroup_mma(queries, keys, scores, use_acc=False, is_async=True)
+    scores = gl.zeros([_ROWS, S.tile_keys], gl.float32, SCORES)
+    scores = warpgroup_mma(queries, keys.permute((1, 0)), scores, use_acc=False, is_async=True)
     if S.rotary_dim > 0:
         rotary = buffers.k_rotary.index(item % _STAGES).permute((1, 0))
         scores = warpgroup_mma(buffers.q_rotary.index(CONSUMER), rotary, scores, is_async=True)
     return scores
+
+
+@gluon.jit
+def _keys_before(limits: gl.tensor, first_keys: gl.tensor) -> gl.tensor:
+    """Returns a word whose bit i says whether `first_keys + 8 i` is below the limit."""
+    return (1 << gl.minimum(gl.maximum((limits - first_keys + 7) >> 3, 0), 16)) - 1
+
+
+@gluon.jit
+def _hide_unseen(
+    scores: gl.tensor, positions: gl.tensor, first: gl.tensor, end: gl.tensor, S: gl.constexpr
+) -> gl.tensor:
+    """Masks a tile's scores. A thread holds every eighth key, and keeps their mask in one word.
+
+    Comparing each key's position instead would keep dozens of registers in use for the whole loop.
+    """
+    eights = scores.reshape([_ROWS, S.tile_keys // 8, 8])
+    WORDS: gl.constexpr = gl.SliceLayout(1, eights.type.layout)
+    keys = first + gl.arange(0, 8, gl.SliceLayout(0, WORDS))[None, :]
+    stops = gl.convert_layout(positions, gl.SliceLayout(1, WORDS))[:, None] + 1
+    starts = stops - S.window if S.window > 0 else gl.zeros_like(stops)
+    seen = _keys_before(stops, keys) & ~_keys_before(starts, keys)
+    if not S.is_fp8:
+        # The last block's tokens lie in its last rows.
+        last_block = end // S.block_tokens * S.block_tokens
+        moved = keys - (last_block + S.block_tokens - end)
+        seen &= _keys_before(last_block, keys)
+        seen |= _keys_before(stops, moved) & ~_keys_before(gl.maximum(starts, last_block), moved)
+    BITS: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, eights.type.layout))
+    bits = (1 << gl.arange(0, S.tile_keys // 8, BITS))[None, :, None]
+    eights = gl.where(seen[:, None, :] & bits != 0, eights, float("-inf"))
+    return gl.convert_layout(eights.reshape(scores.shape), scores.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -410,16 +448,7 @@ def _softmax_step(
     if S.window > 0:
         is_edge |= first < work.end - S.window
     if is_edge:
-        keys = first + gl.arange(0, S.tile_keys, KEYS)
-        if not S.is_fp8:
-            # The last block's tokens lie in its last rows.
-            last_block = work.end // S.block_tokens * S.block_tokens
-            moved = keys - (last_block + S.block_tokens - work.end)
-            keys = gl.where(keys < last_block, keys, gl.where(moved < last_block, work.end, moved))
-        is_seen = keys[None, :] <= positions[:, None]
-        if S.window > 0:
-            is_seen &= keys[None, :] > positions[:, None] - S.window
-        scores = gl.where(is_seen, scores, float("-inf"))
+        scores = _hide_unseen(scores, positions, first, work.end, S)
     # Reducing in stages gives each thread several short chains of instructions, not one long one.
     best = gl.max(gl.max(gl.max(scores.reshape([_ROWS, S.tile_keys // 32, 4, 8]), 1), 1), 1)
     new_peak = gl.maximum(peak, gl.convert_layout(best, peak.type.layout) * scales)
@@ -456,8 +485,7 @@ def _start_sums(pairs: gl.tensor, sums: gl.tensor, ring: Ring, item: gl.tensor) 
 @gluon.jit
 def _consume(
     batch: _Batch,
-    out_ptr: gl.tensor,
-    lse_ptr: gl.tensor,
+    outputs: _Outputs,
     sink_logits_ptr: gl.tensor,
     scale: gl.tensor,
     buffers: _Buffers,
@@ -479,15 +507,16 @@ def _consume(
         sums = gl.zeros([_ROWS, S.head_dim], gl.float32, _accumulator_layout(S.head_dim))
         scales = gl.full([_ROWS], 1, gl.float32, ROWS) * scale
         own_queries = turn * S.consumers + CONSUMER
-        queries = wait_until_full(buffers.q, own_queries)
+        wait_until_full(buffers.q, own_queries)
+        queries = buffers.q.stages.index(CONSUMER)
         if S.is_fp8:
-            factors = _split_queries(queries, buffers.query_codes, CONSUMER)
-            scales *= gl.convert_layout(factors, ROWS)
+            queries, factors = _quantize_queries(queries, SCORES)
+            scales *= factors
             release(buffers.q, own_queries)
 
         first = work.last_keys
         pending = _start_scores(
-            buffers, wait_until_full(buffers.k, item), item, CONSUMER, SCORES, S
+            queries, wait_until_full(buffers.k, item), buffers, item, CONSUMER, SCORES, S
         )
         weights, peak, totals, decay = _softmax_step(
             warpgroup_mma_wait(0, (pending,)), peak, totals, scales, positions, buffers, item,
@@ -499,7 +528,7 @@ def _consume(
             first -= S.tile_keys
             keys = wait_until_full(buffers.k, item + 1)
             _turn_barrier("bar.sync", CONSUMER)
-            next_scores = _start_scores(buffers, keys, item + 1, CONSUMER, SCORES, S)
+            next_scores = _start_scores(queries, keys, buffers, item + 1, CONSUMER, SCORES, S)
             next_sums, operand = _start_sums(pairs, _scale_rows(sums, decay), buffers.v, item)
             _turn_barrier("bar.arrive", (CONSUMER + 1) % S.consumers)
             weights, peak, totals, decay = _softmax_step(
@@ -524,33 +553,74 @@ def _consume(
         total = gl.convert_layout(gl.sum(totals, 1), ROWS)
         # A row that has no keys gives zeros.
         total = gl.where(total == 0, 1.0, total)
-        if lse_ptr is not None:
-            places, is_live = _output_rows(rows, work, S)
-            gl.store(lse_ptr + places, (peak + gl.log2(total)) * LN_2, mask=is_live)
-        if sink_logits_ptr is not None:
-            total += sink_weight(sink_logits_ptr + work.kv_head * S.group + rows % S.group, peak)
-        STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-        out = gl.convert_layout(_scale_rows(sums, 1 / total).to(out_ptr.dtype.element_ty), STORED)
-        out_rows = CONSUMER * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))
-        out_places, is_stored = _output_rows(out_rows, work, S)
-        dims = gl.arange(0, S.head_dim, gl.SliceLayout(0, STORED))[None, :]
-        gl.store(out_ptr + out_places[:, None] * S.head_dim + dims, out, mask=is_stored[:, None])
+        if work.partial >= 0:
+            _store_partial(outputs, sums, total, peak, rows, work, S)
+        else:
+            _store_result(outputs, sink_logits_ptr, sums, total, peak, work, CONSUMER, S)
         work = next_work
     if CONSUMER == 0:
         _turn_barrier("bar.sync", 0)
 
 
 @gluon.jit
-def _output_rows(rows: gl.tensor, work: _Work, S: gl.constexpr) -> Any:
+def _store_partial(
+    outputs: _Outputs,
+    sums: gl.tensor,
+    total: gl.tensor,
+    peak: gl.tensor,
+    rows: gl.tensor,
+    work: _Work,
+    S: gl.constexpr,
+) -> None:
+    places, is_live = _output_rows(work.partial * S.tile_queries, rows, work, S)
+    gl.store(outputs.partial_lse_ptr + places, peak + gl.log2(total), mask=is_live)
+    ROWS: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    places, is_live = gl.convert_layout(places, ROWS), gl.convert_layout(is_live, ROWS)
+    dims = gl.arange(0, S.head_dim, gl.SliceLayout(0, sums.type.layout))[None, :]
+    ptrs = outputs.partial_out_ptr + places[:, None] * S.head_dim + dims
+    gl.store(ptrs, _scale_rows(sums, 1 / total), mask=is_live[:, None])
+
+
+@gluon.jit
+def _store_result(
+    outputs: _Outputs,
+    sink_logits_ptr: gl.tensor,
+    sums: gl.tensor,
+    total: gl.tensor,
+    peak: gl.tensor,
+    work: _Work,
+    CONSUMER: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    rows = CONSUMER * _ROWS + gl.arange(0, _ROWS, total.type.layout)
+    if outputs.lse_ptr is not None:
+        places, is_live = _output_rows(work.first_token, rows, work, S)
+        gl.store(outputs.lse_ptr + places, (peak + gl.log2(total)) * LN_2, mask=is_live)
+    if sink_logits_ptr is not None:
+        total += sink_weight(sink_logits_ptr + work.kv_head * S.group + rows % S.group, peak)
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    out = _scale_rows(sums, 1 / total).to(outputs.out_ptr.dtype.element_ty)
+    out_rows = CONSUMER * _ROWS + gl.arange(0, _ROWS, gl.SliceLayout(1, STORED))
+    out_places, is_stored = _output_rows(work.first_token, out_rows, work, S)
+    dims = gl.arange(0, S.head_dim, gl.SliceLayout(0, STORED))[None, :]
+    ptrs = outputs.out_ptr + out_places[:, None] * S.head_dim + dims
+    gl.store(ptrs, gl.convert_layout(out, STORED), mask=is_stored[:, None])
+
+
+@gluon.jit
+def _output_rows(first_token: gl.tensor, rows: gl.tensor, work: _Work, S: gl.constexpr) -> Any:
     """Returns each row's index among all tokens' heads, and whether it holds a query."""
     offsets = rows // S.group * S.heads + work.kv_head * S.group + rows % S.group
-    return work.first_token.to(gl.int64) * S.heads + offsets, rows // S.group < work.num_queries
+    return first_token.to(gl.int64) * S.heads + offsets, rows // S.group < work.num_queries
 
 
 @gluon.jit
 def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
     WIDE: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     KV_SHAPE: gl.constexpr = [_STAGES, S.tile_keys, S.head_dim]
+    # Values are released late, after a softmax, so they get a further stage where there is room.
+    V_STAGES: gl.constexpr = _STAGES + (_EXTRA if S.head_dim + S.rotary_dim <= 128 else 0)
+    V_SHAPE: gl.constexpr = [V_STAGES, S.tile_keys, S.head_dim]
     stages = gl.allocate_shared_memory(DTYPE, [S.consumers, _ROWS, S.head_dim], WIDE)
     queries = make_ring(stages, 32, 1)
     # A buffer that this variant does not use is just another name for the queries' stages.
@@ -564,20 +634,17 @@ def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
         buffers = _Buffers(
             queries,
             make_ring(gl.allocate_shared_memory(gl.float8e4nv, KV_SHAPE, CODES), 33, S.consumers),
-            make_ring(gl.allocate_shared_memory(gl.float16, KV_SHAPE, WIDE), 1, S.consumers),
+            make_ring(gl.allocate_shared_memory(gl.float16, V_SHAPE, WIDE), 1, S.consumers),
             q_rotary,
             k_rotary,
             make_ring(gl.allocate_shared_memory(gl.float8e4nv, KV_SHAPE, CODES), 33, 1),
-            gl.allocate_shared_memory(gl.float8e4nv, [2 * S.consumers, _ROWS, S.head_dim], CODES),
             gl.allocate_shared_memory(gl.float32, [_STAGES, S.tile_keys], FLAT),
             gl.allocate_shared_memory(gl.float32, [_STAGES, S.tile_keys], FLAT),
         )
     else:
         keys = make_ring(gl.allocate_shared_memory(DTYPE, KV_SHAPE, WIDE), 1, S.consumers)
-        values = make_ring(gl.allocate_shared_memory(DTYPE, KV_SHAPE, WIDE), 1, S.consumers)
-        buffers = _Buffers(
-            queries, keys, values, q_rotary, k_rotary, values, stages, stages, stages
-        )
+        values = make_ring(gl.allocate_shared_memory(DTYPE, V_SHAPE, WIDE), 1, S.consumers)
+        buffers = _Buffers(queries, keys, values, q_rotary, k_rotary, values, stages, stages)
     return buffers
 
 
@@ -589,6 +656,8 @@ def _prefill_kernel(
     floats_ptr: gl.tensor,  # the cache again, if it is quantised
     out_ptr: gl.tensor,
     lse_ptr: gl.tensor,
+    partial_out_ptr: gl.tensor,
+    partial_lse_ptr: gl.tensor,
     sink_logits_ptr: gl.tensor,
     tiles_ptr: gl.tensor,
     slots_ptr: gl.tensor,
@@ -620,14 +689,15 @@ def _prefill_kernel(
     batch = _Batch(
         tiles_ptr, slots_ptr, query_starts_ptr, context_lens_ptr, block_ids_ptr, num_tiles
     )
+    outputs = _Outputs(out_ptr, lse_ptr, partial_out_ptr, partial_lse_ptr)
     buffers = _allocate(queries_ptr.dtype.element_ty, S)
     await_inputs()
     # The first role runs on the launch's own four warps, with the registers that the others leave.
     if S.is_fp8:
         gl.warp_specialize(
             [
-                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 0, S)),
-                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 1, S)),
+                (_consume, (batch, outputs, sink_logits_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, outputs, sink_logits_ptr, scale, buffers, 1, S)),
                 (_widen_values, (batch, buffers, S)),
                 (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
@@ -638,8 +708,8 @@ def _prefill_kernel(
     elif CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 0, S)),
-                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 1, S)),
+                (_consume, (batch, outputs, sink_logits_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, outputs, sink_logits_ptr, scale, buffers, 1, S)),
                 (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
             ],
@@ -649,9 +719,9 @@ def _prefill_kernel(
     else:
         gl.warp_specialize(
             [
-                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 0, S)),
-                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 1, S)),
-                (_consume, (batch, out_ptr, lse_ptr, sink_logits_ptr, scale, buffers, 2, S)),
+                (_consume, (batch, outputs, sink_logits_ptr, scale, buffers, 0, S)),
+                (_consume, (batch, outputs, sink_logits_ptr, scale, buffers, 1, S)),
+                (_consume, (batch, outputs, sink_logits_ptr, scale, buffers, 2, S)),
                 (_load_queries, (batch, queries_ptr, rotary_ptr, buffers, S)),
                 (_load_kv, (batch, cache, floats_ptr, buffers, S)),
             ],
@@ -700,9 +770,15 @@ def attend_prefill(
         gl.NVMMASharedLayout(_PANEL_BYTES, 8 * cache.itemsize, rank=3),
     )
     num_consumers = hopper_prefill_rows(head_dim, queries.dtype, device) // CONSUMER_ROWS
+    num_partials = min(len(tiles.prefill), tiles.max_prefill_splits)
+    partial_lse = out.new_empty(
+        num_partials, tiles.queries_per_tile, num_heads, dtype=torch.float32
+    )
+    partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
     _prefill_kernel[(min(len(tiles.prefill) * num_kv_heads, count_sms(device)),)](
-        queries, rotary, descriptor, as_floats(cache), out, lse, sink_logits, tiles.prefill,
-        batch.slots, batch.query_starts, batch.context_lens, batch.block_ids, len(tiles.prefill),
+        queries, rotary, descriptor, as_floats(cache), out, lse, partial_out, partial_lse,
+        sink_logits, tiles.prefill, batch.slots, batch.query_starts, batch.context_lens,
+        batch.block_ids, len(tiles.prefill),
         scale / math.log(2) / LARGEST_CODES.get(cache.dtype, 1.0), num_heads, num_kv_heads,
         0 if rotary is None else rotary.shape[2], *queries.stride()[:2], batch.block_ids.stride(0),
         block_stride, head_stride, head_dim, batch.window_tokens, batch.is_causal,
@@ -710,3 +786,4 @@ def attend_prefill(
         # An SM has 512 registers for each thread of a warpgroup, and the loaders make one more.
         maxnreg=512 // (num_consumers + 1) // 8 * 8, num_warps=4, **early_launch(device),
     )  # fmt: skip
+    merge_prefill_splits(batch, partial_out, partial_lse, out, lse, sink_logits)

@@ -91,6 +91,8 @@ def _attention_kernel(
     await_inputs()
     first_query, num_skipped = 0, part % PARTS * PART_QUERIES
     if partial_out_ptr is None:
+        if tl.load(entry_ptr + 2) > 0:
+            return  # This kernel does not split prefills: the first split takes all the keys.
         first_query = tl.load(entry_ptr + 1) + num_skipped
     query_start = tl.load(query_starts_ptr + row)
     query_len = tl.load(query_starts_ptr + row + 1) - query_start

@@ -1,11 +1,12 @@
 """Cuts a step's attention into tiles of work, on the host.
 
-A row with several queries is cut by query. A row with one is cut by context, so that a
-few long rows still fill the GPU, and keys that several such rows share are read once for all.
+A row with several queries is cut by query, and on Hopper by context too if that leaves few tiles.
+A row with one is cut by context, so that a few long rows still fill the GPU, and keys that
+several such rows share are read once for all.
 Each piece of a row gives a *partial* result. The cuts need only upper bounds on the lengths.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from octavo_kernels.runtime.tensors import PADDING, TILE_WORDS
 
 Ints = NDArray[np.int32]
 _Index = NDArray[np.intp]
+KvShape = tuple[int, int]  # a layer's number of KV heads, and their size
 
 MAX_SPLITS = 128
 _MIN_SPLIT_TOKENS = 64
@@ -27,6 +29,11 @@ _DECODE_PROGRAMS_PER_SM = 8
 SHARED_PROGRAMS_PER_SM = 2
 # The (query, head) rows that one warpgroup of the Hopper prefill kernel computes.
 CONSUMER_ROWS = 64
+# Prefill tiles are split only while each SM has at most this many, which bounds the partials.
+_MOST_SPLIT_WAVES = 6
+_MIN_PREFILL_SPLIT_TOKENS = 512
+# Starting a split, and writing and merging its result, take as long as reading this many keys.
+_SPLIT_COST_TOKENS = 384
 
 
 @dataclass(frozen=True)
@@ -100,27 +107,33 @@ class HostTiles:
 
 
 class TilePlanner:
-    """Cuts a step's attention into tiles, each of which is the work of one Triton program.
-
-    The same tiles also serve layers with more KV heads, which fill them less.
-    """
+    """Cuts a step's attention into tiles, each of which is the work of one Triton program."""
 
     def __init__(
         self,
         num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
+        kv_shapes: Collection[KvShape],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        heads_per_kv_head = num_heads // num_kv_heads
-        prefill, decode = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
-        prefill_rows = max(prefill.query_rows, hopper_prefill_rows(head_dim, dtype, device))
-        self.queries_per_tile = prefill_rows // heads_per_kv_head
-        self._members_per_tile = prefill.query_rows // heads_per_kv_head
-        self._rows_per_tile = decode.query_rows // heads_per_kv_head
-        self._keys_per_tile = prefill.keys
-        num_sms = count_sms(device)
+        """One plan serves all of a model's layers, which have the given shapes."""
+        query_counts, members, rows, keys = [], [], [], []
+        for num_kv_heads, head_dim in kv_shapes:
+            group = num_heads // num_kv_heads
+            prefill, decode = tile_shapes(group, head_dim, dtype, device)
+            hopper_rows = hopper_prefill_rows(head_dim, dtype, device)
+            query_counts.append(max(prefill.query_rows, hopper_rows) // group)
+            members.append(prefill.query_rows // group)
+            rows.append(decode.query_rows // group)
+            keys.append(prefill.keys)
+        # The general kernel shares a prefill tile that is too large for it among several programs.
+        self.queries_per_tile = max(query_counts)
+        self._members_per_tile, self._rows_per_tile = min(members), min(rows)
+        self._keys_per_tile = max(keys)
+        self._num_kv_heads = num_kv_heads = min(count for count, _ in kv_shapes)
+        self._num_sms = num_sms = count_sms(device)
+        can_split = all(hopper_prefill_rows(size, dtype, device) for _, size in kv_shapes)
+        self.max_prefill_splits = _MOST_SPLIT_WAVES * num_sms // num_kv_heads if can_split else 0
         # A step has at most this many decode tiles beyond one for each row.
         self.max_splits = min(max(num_sms * _DECODE_PROGRAMS_PER_SM // num_kv_heads, 4), MAX_SPLITS)
         # Cascade spans are cut until this many tiles of equal work fill the GPU once.
@@ -153,6 +166,8 @@ class TilePlanner:
         rows = np.argsort(-lengths, kind="stable")
         is_decode = query_lens[rows] == 1
         prefill = tiles_by_query(rows[~is_decode], query_lens, context_lens, self.queries_per_tile)
+        if 0 < len(prefill) < self.max_prefill_splits:
+            prefill = self._split_prefills(prefill, context_lens - query_lens)
 
         rows = rows[is_decode]
         lengths, sizes = lengths[rows], sizes[rows]
@@ -170,6 +185,36 @@ class TilePlanner:
         next_partials = np.zeros(len(query_lens), np.int32)
         next_partials[rows] = firsts + counts
         return HostTiles(prefill, decode, merges, *self._by_span(spans, span_cuts, next_partials))
+
+    def _split_prefills(self, tiles: Ints, num_cached: Ints) -> Ints:
+        """Splits a few long prefill tiles by context, if that loads the SMs more evenly."""
+        lengths = num_cached[tiles[:, 0]] + tiles[:, 1] + self.queries_per_tile
+        longest = int(lengths[0])
+        most = min(longest // _MIN_PREFILL_SPLIT_TOKENS, self.max_prefill_splits)
+        # The candidates are the small counts, and the count that gives each SM one split.
+        one_wave = self._num_sms * longest // (self._num_kv_heads * int(lengths.sum()))
+        best, least_time = None, np.inf
+        for parts in sorted({min(it, most) for it in (*range(1, 7), one_wave)} - {0}):
+            counts = -(-lengths * parts // longest)
+            if most < 2 or counts.sum() > self.max_prefill_splits:
+                break
+            time = self._busiest_sm((lengths // counts).repeat(counts) + _SPLIT_COST_TOKENS)
+            if time < least_time:
+                best, least_time = counts, time
+        if best is None:
+            return tiles
+        numbers, splits = enumerate_tiles(np.arange(len(tiles)), best)
+        firsts = best.cumsum() - best
+        entries = _entries(*tiles[numbers, :2].T, splits, best[numbers], firsts[numbers])
+        # Splits of like length that read the same keys run together, so that they share the L2.
+        sizes = (lengths // best)[numbers] // _MIN_PREFILL_SPLIT_TOKENS
+        return entries[np.lexsort((splits, -sizes))]
+
+    def _busiest_sm(self, costs: _Index) -> int:
+        """Returns the most work that an SM gets, when tiles are dealt back and forth."""
+        items = np.sort(costs)[::-1].repeat(self._num_kv_heads)
+        places = np.arange(len(items)) % (2 * self._num_sms)
+        return int(np.bincount(np.minimum(places, 2 * self._num_sms - 1 - places), items).max())
 
     def _pack(self, trees: Ints, query_lens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
         """Packs the rows of each draft tree into shared tiles.

@@ -102,7 +102,7 @@ def _tiles(
 ) -> AttentionTiles:
     sizes = setup.sizes
     planner = TilePlanner(
-        sizes.num_heads, sizes.num_kv_heads, sizes.head_dim, setup.dtype, setup.device
+        sizes.num_heads, [(sizes.num_kv_heads, sizes.head_dim)], setup.dtype, setup.device
     )
     host = planner.plan(query_lens, context_lens, spans)
     shared = None
@@ -114,4 +114,6 @@ def _tiles(
             max_partials=int(host.shared[:, 1].sum()),
         )
     prefill, decode, merges = map(setup.ints, (host.prefill, host.decode, host.merges))
-    return AttentionTiles(prefill, decode, merges, shared, planner.queries_per_tile)
+    return AttentionTiles(
+        prefill, decode, merges, shared, planner.queries_per_tile, planner.max_prefill_splits
+    )

@@ -110,7 +110,9 @@ class ExpandedRows:
 class AttentionTiles:
     """Work lists made by `TilePlanner`, [n, TILE_WORDS]. A row of PADDING is passed over."""
 
-    prefill: Tensor  # row, first query
+    # A prefill tile holds its row and first query. If its context is split, then come its split,
+    # the number of splits, and the partial result of split 0.
+    prefill: Tensor
     # A decode tile holds its row, the row's first key that is not shared, its split, and the number
     # of splits. Then come the partial result of split 0 (PADDING if the row has only this tile),
     # how many rows of one tree the tile takes, and how many partial results each of those has.
@@ -118,6 +120,7 @@ class AttentionTiles:
     merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
     shared: SharedTiles | None
     queries_per_tile: int  # the most in a prefill tile
+    max_prefill_splits: int = 0  # A step that has more prefill tiles than this has no splits.
     expanded: ExpandedRows | None = None  # These rows have no other tiles.
 
 

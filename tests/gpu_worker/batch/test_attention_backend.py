@@ -18,7 +18,8 @@ LIMITS = Limits(32, 256, 4096, 16, (), 1, 0, None)
 
 @pytest.fixture(params=[(6, 2), (32, 1), (4, 4)], ids=str)
 def backend(request):
-    return TiledAttention(*request.param, 16, torch.float32, CPU)
+    num_heads, num_kv_heads = request.param
+    return TiledAttention(num_heads, [(num_kv_heads, 16)], torch.float32, CPU)
 
 
 def random_rows(seed, num_prefills, has_cascade):

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from octavo_kernels.attention import tiles as tiles_module
+from octavo_kernels.attention.merge import merge_prefill_splits
 from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
+from octavo_kernels.runtime.hardware import is_hopper
 from octavo_kernels.runtime.tensors import ScoreBias
 from tests.support.attention import paged_batch
 
@@ -128,11 +131,14 @@ def test_learned_sinks_take_their_share_once(kernels, reference, device, dtype, 
     check((kernels, reference), batch, cache, 4, sink_logits=sink_logits)
 
 
-def test_tiles_planned_for_fewer_kv_heads(kernels, reference, device):
+def test_tiles_planned_for_layers_of_another_shape_too(kernels, reference, device):
     cache = torch.full((40, 2, 2, 16, 16), torch.nan, device=device)
     rows, spans = [(1, 70), (1, 140), (20, 50)], [(0, 48, [0, 1])]
     check(
-        (kernels, reference), paged_batch(rows, 4, cache, spans=spans, planned_kv_heads=1), cache, 4
+        (kernels, reference),
+        paged_batch(rows, 4, cache, spans=spans, other_layers=[(1, 32)]),
+        cache,
+        4,
     )
 
 
@@ -175,6 +181,7 @@ def test_attention_over_long_uneven_contexts(kernels, device):
         (9, 3, 64, 16, 0, 0.0),
         (64, 8, 64, 32, 128, 0.0),
         (8, 4, 256, 16, 1024, 0.0),
+        (16, 2, 512, 16, 0, 0.0),
         # On Hopper the next two are planned for the Gluon kernel, and run by the Triton one.
         (28, 4, 128, 16, 0, 30.0),
         (9, 3, 64, 128, 0, 0.0),
@@ -193,6 +200,61 @@ def test_many_prefills_of_uneven_lengths(
     queries = torch.randn(int(batch.query_starts[-1]), heads, head_dim).to(cache)
     first, *others = (kernels.bind_attention(batch)(queries, cache, 0.1) for _ in range(30))
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"),
+    [(32, 8, 128, 0), (64, 8, 64, 128), (16, 2, 256, 0)],
+)
+@pytest.mark.parametrize("rows", [[(9, 20_003)], [(700, 9000), (1, 500), (40, 40), (70, 3001)]])
+def test_a_few_queries_on_a_long_context(kernels, device, heads, kv_heads, head_dim, window, rows):
+    shape = (1300, 2, kv_heads, 16, head_dim)
+    cache = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
+    batch = paged_batch(rows, heads, cache, window)
+    assert (batch.tiles.prefill[:, 3] > 1).any() == is_hopper(device)
+    check([kernels], batch, cache, heads, sink_logits=torch.randn(heads, device=device) + 5)
+
+
+@pytest.fixture
+def hopper_planner(monkeypatch):
+    monkeypatch.setattr(tiles_module, "count_sms", lambda device: 132)
+    monkeypatch.setattr(tiles_module, "hopper_prefill_rows", lambda *_: 128)
+    return TilePlanner(32, [(8, 128)], torch.bfloat16, torch.device("cpu"))
+
+
+def test_split_prefills_cover_each_tile_and_fit_the_partials(hopper_planner):
+    rng, num_split = np.random.default_rng(0), 0
+    for _ in range(200):
+        query_lens = rng.integers(2, 900, rng.integers(1, 5), np.int32)
+        context_lens = query_lens + rng.integers(0, 1 << rng.integers(1, 18), len(query_lens))
+        entries = hopper_planner.plan(query_lens, context_lens.astype(np.int32)).prefill
+        assert (entries[:, 2] == 0).sum() == (-(-query_lens // 32)).sum()
+        splits = entries[entries[:, 3] > 1]
+        if len(splits):
+            num_split += 1
+            partials = splits[:, 4] + splits[:, 2]
+            assert len(set(partials)) == len(splits) == splits[splits[:, 2] == 0, 3].sum()
+            assert partials.max() < len(entries) <= hopper_planner.max_prefill_splits
+    assert 20 < num_split < 180
+
+
+def test_a_short_turn_on_a_long_context_fills_the_card(hopper_planner):
+    entries = hopper_planner.plan(np.array([20], np.int32), np.array([100_000], np.int32)).prefill
+    assert 120 <= 8 * len(entries) <= 132
+
+
+def test_split_prefills_merge_by_their_sums(kernels, device):
+    """The kernel that writes these partials runs only on Hopper, so here they are random."""
+    batch = paged_batch([(3, 3), (5, 9)], 4, torch.empty(9, 2, 1, 16, 64, device=device))
+    entries = [[1, 0, 1, 2, 1, 0, 0], [0, 0, 0, 1, 0, 0, 0], [1, 0, 0, 2, 1, 0, 0]]
+    tiles = replace(batch.tiles, prefill=batch.slots.new_tensor(entries))
+    partials, sums = torch.randn(3, 8, 4, 64, device=device), torch.randn(3, 8, 4, device=device)
+    out = torch.zeros(8, 4, 64, device=device)
+    merge_prefill_splits(replace(batch, tiles=tiles), partials, sums, out, None, None)
+    weights = (sums[1:, :5] * np.log(2)).softmax(0)
+    torch.testing.assert_close(out[3:], (weights[..., None] * partials[1:, :5]).sum(0))
+    assert not out[:3].any()
 
 
 def test_prefill_tiles_larger_than_a_program_takes(kernels, device):
@@ -214,7 +276,7 @@ def test_blocks_past_32_bit_offsets(kernels, reference, device):
 
 
 def test_decode_tiles_stay_within_a_graphs_capacity(device):
-    planner = TilePlanner(8, 2, 64, torch.float16, device)
+    planner = TilePlanner(8, [(2, 64)], torch.float16, device)
     random = np.random.default_rng(0)
     for num_rows in random.integers(1, 300, 200):
         contexts = (random.pareto(0.7, num_rows).clip(max=2000) * 60 + 1).astype(np.int32)
@@ -224,7 +286,7 @@ def test_decode_tiles_stay_within_a_graphs_capacity(device):
 
 
 def test_shared_tiles_stay_within_a_graphs_capacity(device):
-    planner = TilePlanner(8, 2, 64, torch.float16, device)
+    planner = TilePlanner(8, [(2, 64)], torch.float16, device)
     random = np.random.default_rng(0)
     for num_rows in random.integers(2, 300, 200):
         groups = np.array_split(np.arange(num_rows, dtype=np.int32), random.integers(1, num_rows))

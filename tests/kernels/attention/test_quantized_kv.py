@@ -105,7 +105,10 @@ def test_long_prefills_match_the_formula_on_the_dequantised_cache(
     places = context_places(batch, size)
     write(reference, cache, torch.cat(places), dtype)
     contexts = [read(cache, own, size).permute(1, 2, 0, 3) for own in places]
-    queries = torch.randn(int(batch.query_starts[-1]), 14, 128).to(device, dtype)
+    # Hopper rounds queries to FP8. These are FP8 values already, so that rounding adds no error.
+    queries = (torch.randn(int(batch.query_starts[-1]), 14, 128) * 128).clamp(-448, 448)
+    queries[..., 5] = 448
+    queries = (queries.to(torch.float8_e4m3fn).float() / 128).to(device, dtype)
     expected, _ = by_formula(batch, queries, contexts, 128**-0.5, 0.0)
     first, *others = (kernels.bind_attention(batch)(queries, cache, 128**-0.5) for _ in range(30))
     torch.testing.assert_close(first.double(), expected, atol=TOLERANCE[dtype], rtol=0)
