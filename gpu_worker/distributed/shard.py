@@ -1,7 +1,10 @@
 """Says which part of a model a rank holds under tensor parallelism and pipeline parallelism."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -44,6 +47,15 @@ class Shard:
         """Return the rank's heads or channels. With fewer than there are ranks, some repeat."""
         first = self.tp_rank * count // self.tp
         return range(first, first + max(count // self.tp, 1))
+
+    def runs(self, sections: Sequence[int]) -> tuple[slice, ...]:
+        """Return the rank's share of each section of an axis, given the sections' sizes."""
+        shares = zip(accumulate(sections, initial=0), map(self.share, sections), strict=False)
+        return tuple(slice(first + own.start, first + own.stop) for first, own in shares)
+
+    def take(self, whole: Tensor, sections: Sequence[int] = ()) -> Tensor:
+        """Copy the rank's share of a tensor's first axis, or of each section of that axis."""
+        return torch.cat([whole[run] for run in self.runs(sections or [len(whole)])])
 
     def vocabulary(self, vocab_size: int) -> slice:
         """Return the rank's token ids. The last rank gets fewer if the size does not divide."""

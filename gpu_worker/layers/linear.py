@@ -1,6 +1,6 @@
 """The one linear layer. Every matmul with a weight goes through it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,24 @@ class RowParallel(NamedTuple):
         return Cut(num_inputs, num_outputs, slice(own.start, own.stop))
 
 
+def cut_sections(shard: Shard, num_inputs: int, widths: Sequence[int]) -> Cut:
+    """Column parallelism for a module whose outputs are sections of different widths."""
+    return Cut(num_inputs, sum(widths), rows=shard.runs(widths) if shard.tp > 1 else (ALL,))
+
+
+def cut_heads(
+    shard: Shard, num_inputs: int, num_heads: int, widths: Sequence[int], order: Sequence[int] = ()
+) -> Cut:
+    """Column parallelism for a module that stores each head's sections together.
+
+    The rank holds one section of all its heads, and then the next, in `order` if that is given.
+    """
+    size, heads = sum(widths), shard.share(num_heads)
+    spans = [(sum(widths[:it]), widths[it]) for it in order or range(len(widths))]
+    firsts = ((head * size + start, width) for start, width in spans for head in heads)
+    return Cut(num_inputs, num_heads * size, rows=tuple(slice(it, it + n) for it, n in firsts))
+
+
 _UNSPLIT = ColumnParallel(WHOLE)
 
 
@@ -65,12 +83,32 @@ class Linear(Adaptable):
         shard = split.shard
         make_cut = split.cut if shard.tp > 1 else Cut
         cuts = {prefix + part: make_cut(num_inputs, width) for part, width in parts.items()}
+        return Linear.load_cuts(
+            weights,
+            cuts,
+            shard,
+            has_bias=has_bias,
+            is_transposed=is_transposed,
+            is_sensitive=is_sensitive,
+        )
+
+    @staticmethod
+    def load_cuts(
+        weights: Weights,
+        cuts: dict[str, Cut],
+        shard: Shard = WHOLE,
+        *,
+        has_bias: bool,
+        is_transposed: bool = False,
+        is_sensitive: bool = False,
+    ) -> "Linear":
+        """Fuses these parts of the named modules. Only row parallelism needs the shard."""
         own = tuple(
             MatrixPart(name, cut.num_outputs, rows)
             for name, cut in cuts.items()
             for rows in cut.rows
         )
-        columns = cuts[own[0].module].columns
+        num_inputs, _, columns, _ = cuts[own[0].module]
         source = MatrixSource(own, num_inputs, columns, is_transposed, is_sensitive=is_sensitive)
         stored = weights.read_matrix(source)
         bias = None

@@ -129,7 +129,7 @@ def read_spec(config: Config, family: str) -> DeepseekSpec:
         layer_has_experts=_layer_has_experts(config, family, num_layers),
         experts=ExpertSizes(num_experts, attention.hidden_size, expert_size),
         num_shared_experts=config.get("n_shared_experts", int),
-        rule=_read_rule(config, family, num_experts),
+        rule=read_group_rule(config, num_experts, is_v2=family == _V2),
         has_choice_bias=family != _V2,
         num_prediction_layers=_count(config, "num_nextn_predict_layers"),
     )
@@ -196,8 +196,8 @@ def _layer_has_experts(config: Config, family: str, num_layers: int) -> tuple[bo
     return tuple(kind == "sparse" for kind in kinds)
 
 
-def _read_rule(config: Config, family: str, num_experts: int) -> GroupRule:
-    is_v2 = family == _V2
+def read_group_rule(config: Config, num_experts: int, is_v2: bool) -> GroupRule:
+    """Read how the router chooses, in DeepSeek V2's way or in V3's."""
     config.require("scoring_func", "softmax" if is_v2 else "sigmoid")
     methods = ("greedy", "group_limited_greedy") if is_v2 else ("noaux_tc",)
     num_groups = num_kept = 1

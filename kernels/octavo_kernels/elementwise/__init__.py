@@ -7,7 +7,6 @@ from octavo_kernels.runtime.dispatch import operation
 gated_gelu = operation(_activation.gated_gelu)
 gated_silu = operation(_activation.gated_silu)
 sigmoid_gate = operation(_activation.sigmoid_gate)
-squared_relu = operation(_activation.squared_relu)
 soft_cap = operation(_activation.soft_cap)
 add_layer_norm = operation(_norm.add_layer_norm)
 add_rms_norm = operation(_norm.add_rms_norm)

@@ -73,18 +73,6 @@ def _sigmoid_gate_kernel(
     tl.store(x_ptrs, x * tl.sigmoid(gate.to(tl.float32)), mask=inside)
 
 
-@triton.jit
-def _squared_relu_kernel(x_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    BLOCKS_PER_TOKEN: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // BLOCKS_PER_TOKEN).to(tl.int64)
-    columns = tl.program_id(0) % BLOCKS_PER_TOKEN * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    x_ptrs = x_ptr + token * WIDTH + columns
-    await_inputs()
-    x = tl.load(x_ptrs, mask=inside, other=0.0).to(tl.float32)
-    tl.store(x_ptrs, tl.where(x < 0, 0.0, x * x), mask=inside)
-
-
 def _gated(gate_up: Tensor, is_gelu: bool) -> Tensor:
     num_tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, width)
@@ -105,13 +93,6 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     num_tokens, width = x.shape
     grid = (num_tokens * -(-width // _BLOCK),)
     _sigmoid_gate_kernel[grid](x, gate, gate.stride(0), width, _BLOCK, **early_launch(x.device))
-    return x
-
-
-def squared_relu(x: Tensor) -> Tensor:
-    num_tokens, width = x.shape
-    grid = (num_tokens * -(-width // _BLOCK),)
-    _squared_relu_kernel[grid](x, width, _BLOCK, **early_launch(x.device))
     return x
 
 

@@ -42,11 +42,6 @@ def test_sigmoid_gate_takes_columns_of_a_wider_tensor(kernels, reference, device
     )
 
 
-def test_squared_relu(kernels, reference, device, dtype):
-    x = 4 * torch.randn(5, 1500, device=device, dtype=dtype)
-    torch.testing.assert_close(kernels.squared_relu(x.clone()), reference.squared_relu(x.clone()))
-
-
 def test_soft_cap_works_in_place_and_keeps_nan(kernels, reference, device, dtype):
     logits = 40 * torch.randn(3, 1500, device=device, dtype=dtype)
     logits[1, 7] = torch.nan

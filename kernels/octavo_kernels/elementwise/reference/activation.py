@@ -22,11 +22,6 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return x.copy_(gate.float().sigmoid().mul_(x))
 
 
-def squared_relu(x: Tensor) -> Tensor:
-    """Squares the positive values of a contiguous [tokens, width] and zeroes the rest, in place."""
-    return x.relu_().square_()
-
-
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     """Squeezes a contiguous [rows, width] into (-cap, cap), in place."""
     return x.copy_(x.float().div_(cap).tanh_().mul_(cap))
