@@ -1,12 +1,16 @@
 """Block hashes for prefix caching: a chain of 128-bit hashes that is the same in every process."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from hashlib import blake2b
 
 from octavo_api.v1.kv_pb2 import CACHE_KIND_STATE, CacheGroup
 from octavo_api.wire.columns import pack_ints
 
 HASH_BYTES = 16
+# Each turn of a conversation repeats its history, so the hashes of recent runs of blocks are kept.
+_RUN_TOKENS = 1024
+_MAX_RUNS = 4096
 
 
 def root_hash(
@@ -47,8 +51,12 @@ def block_hashes(
     """
     packed = pack_ints(token_ids)
     size = 4 * tokens_per_block
-    hashes = []
-    for end in range(size, len(packed) + 1, size):
+    hashes: list[bytes] = []
+    run_size = max(4 * _RUN_TOKENS, size) // size * size
+    for end in range(run_size, 0 if extra_keys else len(packed) + 1, run_size):
+        hashes += _run_hashes(parent, packed[end - run_size : end], size)
+        parent = hashes[-1]
+    for end in range((len(hashes) + 1) * size, len(packed) + 1, size):
         parent = _digest(b"octavo.block.1", parent + packed[end - size : end])
         if extra_keys:
             for place in range(first_place + (end - size) // 4, first_place + end // 4):
@@ -84,6 +92,13 @@ def prompt_hashes(
     public = block_hashes(parent, token_ids[:cut], tokens_per_block)
     parent = salt_hash(public[-1] if public else parent, tenant, cache_salt)
     return public + block_hashes(parent, token_ids[cut:], tokens_per_block)
+
+
+@lru_cache(_MAX_RUNS)
+def _run_hashes(parent: bytes, packed: bytes, size: int) -> tuple[bytes, ...]:
+    """The parent covers the tenant, so one tenant's speed tells it nothing of another's prompts."""
+    blocks = (packed[start : start + size] for start in range(0, len(packed), size))
+    return tuple([parent := _digest(b"octavo.block.1", parent + block) for block in blocks])
 
 
 def _digest(domain: bytes, data: bytes) -> bytes:

@@ -8,7 +8,8 @@ place in the queue, and newer requests leave that context alone for a moment bet
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, starmap
+from operator import countOf, eq
 from typing import NamedTuple
 
 from octavo_api.settings.kv import KvCacheSettings
@@ -43,6 +44,7 @@ class _EndedTurn:
     num_turns: int  # of its conversation, with this one
     num_blocks: list[int]  # that its end freed, in each paged group
     end_time: float
+    held_hashes: list[bytes]  # of the blocks that its hold covers, from the first on
 
 
 class Conversations:
@@ -56,6 +58,7 @@ class Conversations:
         # Each is filed under the hash of a block that its next turn should have too.
         self._ended: OrderedDict[bytes, _EndedTurn] = OrderedDict()
         self._holds: dict[_EndedTurn, None] = {}  # oldest first
+        self._holds_by_first_hash: dict[bytes, _EndedTurn] = {}
         self._num_held = 0  # blocks, summed over the holds and the paged groups
         self._return_rates: OrderedDict[str, float] = OrderedDict()
         # A queue can be long, so each tenant's is searched for overdue sequences once in a step.
@@ -85,6 +88,7 @@ class Conversations:
         scheduling order. The list is empty if there are none, or if there is room for all.
         """
         tenant, order = candidate.share.tenant, candidate.scheduling_order
+        self._share_holds(candidate)
         if not (self._holds and self._expects_returns(tenant)):
             return []
         num_wanted = self._num_held + self._kv.blocks_for(candidate.max_len)
@@ -97,6 +101,22 @@ class Conversations:
         """Whether a sequence that lacks room only because of holds must start all the same."""
         is_idle = all(sequence.num_holds for sequence in self._queues.running)
         return is_idle or self._is_overdue(self._queues.tenants.of(candidate).waiting)
+
+    def _share_holds(self, candidate: Sequence) -> None:
+        """Takes the candidate's own prefix out of the holds, or its blocks would count twice."""
+        by_first_hash, hashes = self._holds_by_first_hash, candidate.blocks.hashes
+        for first in by_first_hash.keys() & hashes if by_first_hash else ():
+            turn = by_first_hash.pop(first)
+            pairs = zip(turn.held_hashes, hashes[hashes.index(first) :], strict=False)
+            del turn.held_hashes[: countOf(starmap(eq, pairs), True)]
+            before, most = sum(turn.num_blocks), len(turn.held_hashes)
+            turn.num_blocks = [min(count, most) for count in turn.num_blocks]
+            self._num_held -= before - sum(turn.num_blocks)
+            self._index_hold(turn)
+
+    def _index_hold(self, turn: _EndedTurn) -> None:
+        if turn.held_hashes:
+            self._holds_by_first_hash[turn.held_hashes[0]] = turn
 
     def _recognise(self, sequence: Sequence) -> int:
         """Returns how many tokens it had to hash."""
@@ -137,22 +157,28 @@ class Conversations:
         if first_new >= num_full and not blocks.num_earlier_turns:
             return
         key = blocks.hashes[min((first_new + num_full) // 2, num_full - 1)]
+        num_freed = self._kv.num_unshared(blocks)
         turn = _EndedTurn(
             sequence.share.tenant,
             sequence.scheduling_order,
             sequence.num_prompt_tokens,
             blocks.num_earlier_turns + 1,
-            self._kv.num_unshared(blocks),
+            num_freed,
             self._kv.now,
+            blocks.hashes[max(blocks.num_blocks - max(num_freed), 0) :],
         )
         self._ended[key] = turn
         self._holds[turn] = None
+        self._index_hold(turn)
         self._num_held += sum(turn.num_blocks)
         if len(self._ended) > _MAX_ENDED_TURNS:
             self._ended.popitem(last=False)
 
     def _end_hold(self, turn: _EndedTurn, *, has_returned: bool) -> None:
         del self._holds[turn]
+        if turn.held_hashes:
+            self._holds_by_first_hash.pop(turn.held_hashes[0], None)
+            turn.held_hashes = []
         self._num_held -= sum(turn.num_blocks)
         rates = self._return_rates
         rate = rates.pop(turn.tenant, 0.0)

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from heapq import heapify, heappop, heappush
+from itertools import filterfalse, groupby
 from math import inf
 from operator import countOf
 from typing import NamedTuple, Protocol
@@ -15,6 +16,9 @@ class Retention(NamedTuple):
     priority: int = DEFAULT_PRIORITY
     # After this long unused, the priority goes back to the default.
     seconds: float = inf
+
+
+_DEFAULT_RETENTION = Retention()
 
 
 class Watcher(Protocol):
@@ -61,8 +65,9 @@ class BlockPool:
         self._durations = array("d", [inf]) * num_blocks
         # An unowned block is evicted by its effective priority until its expiry, and by its floor
         # after that.
-        self._effective_priorities = bytearray(num_blocks)
-        self._floors = bytearray(num_blocks)
+        self._effective_priorities = self.priorities[:]
+        self._floors = self.priorities[:]
+        self._has_retentions = False  # whether any block has had other than the default
         self._expiries = array("d", [inf]) * num_blocks
         self._timers: list[tuple[float, int, int]] = []  # expiry, serial, block; some are stale
         self._num_timers = 0
@@ -96,10 +101,10 @@ class BlockPool:
     def is_free(self, block: int) -> bool:
         return not (self._num_owners[block] or block in self._draining)
 
-    def can_take(self, hits: Iterable[int], num_new: int, counts_draining: bool) -> bool:
+    def can_take(self, hits: Sequence[int], num_new: int, counts_draining: bool) -> bool:
         """Whether there is room for the new blocks. A hit that nobody owns uses a free one."""
-        num_taken = num_new + sum(map(self.is_free, hits))
-        return num_taken <= self.num_free + counts_draining * self.num_draining
+        num_left = self.num_free + counts_draining * self.num_draining - num_new
+        return len(hits) <= num_left or sum(map(self.is_free, hits)) <= num_left
 
     def is_shared(self, block: int) -> bool:
         return self._num_owners[block] > 1
@@ -113,14 +118,16 @@ class BlockPool:
         return Retention(self.priorities[block], seconds if self._durations[block] < inf else inf)
 
     def share(self, blocks: Iterable[int]) -> None:
+        owners, draining, expiries, evictable = self._num_owners, self._draining, self._expiries, []
         for block in blocks:
-            if not self._num_owners[block]:
-                self._expiries[block] = inf
-                if block in self._draining:
-                    del self._draining[block]
+            if not owners[block]:
+                expiries[block] = inf
+                if block in draining:
+                    del draining[block]
                 else:
-                    self.order.remove(block)
-            self._num_owners[block] += 1
+                    evictable.append(block)
+            owners[block] += 1
+        self.order.remove(evictable)
 
     def allocate(self, count: int) -> list[int]:
         """Takes empty blocks first, and then evicts."""
@@ -136,6 +143,7 @@ class BlockPool:
     ) -> None:
         """Caches an owned, written block for reuse. Its hash must not be cached already."""
         self.priorities[block], self._durations[block] = retention
+        self._has_retentions |= retention != _DEFAULT_RETENTION
         self.index.add(block, block_hash, contents)
         self._watcher.after_caching(self, block)
 
@@ -148,7 +156,7 @@ class BlockPool:
     def uncache(self, block: int) -> None:
         """Removes a block from the prefix cache, whether or not it is owned."""
         if self.is_free(block):
-            self.order.remove(block)
+            self.order.remove([block])
             self._empty.append(block)
         self._drop(block)
 
@@ -158,32 +166,28 @@ class BlockPool:
         In a chain each block is useless without those before it. So the last are evicted first,
         and each block's effective priority is the highest among itself and the later blocks.
         """
-        priority, duration, floor = -1, inf, 0
+        if self._has_retentions:
+            self._pass_on_retentions(blocks, is_chain)
+        owners, last_steps, finished = self._num_owners, self._last_steps, self.finished_step
+        unused = []
         for block in reversed(blocks):
-            if is_cached := bool(self.index.hashes[block]):
-                own = (self.priorities[block], self._durations[block])
-                own_floor = own[0] if own[1] == inf else DEFAULT_PRIORITY
-                priority, duration = max(own, (priority, duration)) if is_chain else own
-                floor = max(floor, own_floor) if is_chain else own_floor
-            self._num_owners[block] -= 1
-            if last_step > self._last_steps[block]:
-                self._last_steps[block] = last_step
-            if self._num_owners[block]:
+            owners[block] -= 1
+            if last_step > last_steps[block]:
+                last_steps[block] = last_step
+            if owners[block]:
                 continue
-            if is_cached:
-                self._effective_priorities[block], self._floors[block] = priority, floor
-                if (seconds := own[1] if own[1] < inf else duration) < inf:
-                    self._start_timer(block, seconds)
-            if self._last_steps[block] > self.finished_step:
+            if last_steps[block] > finished:
                 self._draining[block] = None
             else:
-                self._free(block)
+                unused.append(block)
+        self._free(unused)
 
     def finish_step(self, step_number: int) -> None:
         self.finished_step = step_number
-        for block in [b for b in self._draining if self._last_steps[b] <= step_number]:
-            del self._draining[block]
-            self._free(block)
+        if drained := [b for b in self._draining if self._last_steps[b] <= step_number]:
+            for block in drained:
+                del self._draining[block]
+            self._free(drained)
 
     def refresh(self, now: float) -> None:
         """Sets the pool's clock, and ends the retentions that have run out."""
@@ -197,8 +201,8 @@ class BlockPool:
                 self._set_retention(block, Retention())
             self._effective_priorities[block] = self._floors[block]
             if self.is_free(block):
-                self.order.remove(block)
-                self._free(block)
+                self.order.remove([block])
+                self._free([block])
 
     def check(self, owned: Iterable[int]) -> None:
         """Asserts the invariants, given every owner's blocks."""
@@ -216,6 +220,7 @@ class BlockPool:
     def _set_retention(self, block: int, retention: Retention) -> None:
         old_priority = self.priorities[block]
         self.priorities[block], self._durations[block] = retention
+        self._has_retentions |= retention != _DEFAULT_RETENTION
         if old_priority != retention.priority:
             self._watcher.after_priority(self, block, old_priority)
 
@@ -230,17 +235,31 @@ class BlockPool:
         self._num_timers += 1
         heappush(self._timers, (expiry, self._num_timers, block))
 
-    def _free(self, block: int) -> None:
-        if self.index.hashes[block]:
-            self.order.add(block, self._effective_priorities[block])
-        else:
-            self._empty.append(block)
+    def _pass_on_retentions(self, blocks: Sequence[int], is_chain: bool) -> None:
+        """Sets the effective priority and the timer of each block that loses its last owner."""
+        priority, duration, floor = -1, inf, 0
+        for block in filter(self.index.hashes.__getitem__, reversed(blocks)):
+            own = (self.priorities[block], self._durations[block])
+            own_floor = own[0] if own[1] == inf else DEFAULT_PRIORITY
+            priority, duration = max(own, (priority, duration)) if is_chain else own
+            floor = max(floor, own_floor) if is_chain else own_floor
+            if self._num_owners[block] == 1:
+                self._effective_priorities[block], self._floors[block] = priority, floor
+                if (seconds := own[1] if own[1] < inf else duration) < inf:
+                    self._start_timer(block, seconds)
+
+    def _free(self, blocks: Sequence[int]) -> None:
+        is_cached = self.index.hashes.__getitem__
+        self._empty += filterfalse(is_cached, blocks)
+        cached = filter(is_cached, blocks)
+        for priority, run in groupby(cached, self._effective_priorities.__getitem__):
+            self.order.add(run, priority)
 
     def _evict(self) -> int:
         block, is_offloaded = self.order.first()
         if not is_offloaded:
             self._watcher.before_eviction(self, block)
-        self.order.remove(block)
+        self.order.remove([block])
         self._drop(block)
         self.num_evictions += 1
         return block

@@ -1,7 +1,8 @@
 """The order in which a pool's unused blocks are evicted."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from math import inf
 
 MAX_PRIORITY = 100
@@ -57,19 +58,24 @@ class EvictionOrder:
             if levels[block] < level:
                 levels[block] = level
 
-    def add(self, block: int, priority: int) -> None:
-        self._priorities[block], self._times[block] = priority, self.now
+    def add(self, blocks: Iterable[int], priority: int) -> None:
+        """Adds blocks of one priority. The first of them will be evicted first."""
         self._used_priorities |= 1 << priority
-        is_default = priority == DEFAULT_PRIORITY
-        self._link(block, _LEVEL_QUEUES[self.levels[block]] if is_default else priority)
+        priorities, times, now = self._priorities, self._times, self.now
+        for level, run in groupby(blocks, self.levels.__getitem__):
+            for block in (own := list(run)):
+                priorities[block], times[block] = priority, now
+            self._link(own, _LEVEL_QUEUES[level] if priority == DEFAULT_PRIORITY else priority)
 
-    def remove(self, block: int) -> None:
-        before, after = self._previous[block], self._next[block]
-        self._next[before], self._previous[after] = after, before
-        self.length -= 1
-        if self._is_offloaded[block]:
-            self._is_offloaded[block] = False
-            self.num_offloaded -= 1
+    def remove(self, blocks: Sequence[int]) -> None:
+        following, previous, is_offloaded = self._next, self._previous, self._is_offloaded
+        for block in blocks:
+            before, after = previous[block], following[block]
+            following[before], previous[after] = after, before
+            if is_offloaded[block]:
+                is_offloaded[block] = False
+                self.num_offloaded -= 1
+        self.length -= len(blocks)
 
     def first(self) -> tuple[int, bool]:
         """Returns the next block to evict, and whether it was offloaded eagerly."""
@@ -84,8 +90,8 @@ class EvictionOrder:
     def mark_next_offloaded(self) -> int | None:
         """Moves the next block that is not yet offloaded to the offloaded queue, and returns it."""
         if (block := self._first_not_offloaded()) is not None:
-            self.remove(block)
-            self._link(block, _OFFLOADED)
+            self.remove([block])
+            self._link([block], _OFFLOADED)
             self._is_offloaded[block] = True
             self.num_offloaded += 1
         return block
@@ -113,9 +119,11 @@ class EvictionOrder:
                     first, first_key = block, key
         return first
 
-    def _link(self, block: int, ring: int) -> None:
-        head = self._num_blocks + ring
-        last = self._previous[head]
-        self._next[last], self._previous[block] = block, last
-        self._next[block], self._previous[head] = head, block
-        self.length += 1
+    def _link(self, blocks: Sequence[int], ring: int) -> None:
+        head, following, previous = self._num_blocks + ring, self._next, self._previous
+        last = previous[head]
+        for block in blocks:
+            following[last], previous[block] = block, last
+            last = block
+        following[last], previous[head] = head, last
+        self.length += len(blocks)

@@ -1,6 +1,7 @@
 """The cache of layers that attend to the whole context."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile
 
 from scheduler_service.kv.kinds.base import HasBlock, PagedCache
 from scheduler_service.kv.match import PrefixMatch
@@ -16,10 +17,7 @@ class FullCache(PagedCache):
         return range(length)
 
     def longest(self, hashes: Sequence[bytes], limit: int, has: HasBlock) -> int:
-        for index in range(limit):
-            if not has(hashes[index]):
-                return index
-        return limit
+        return len([*takewhile(has, islice(hashes, limit))])
 
     def num_to_start(self, match: PrefixMatch, num_tokens: int) -> int:
         return -(-(num_tokens - match.num_tokens) // self._size)

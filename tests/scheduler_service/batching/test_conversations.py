@@ -61,6 +61,20 @@ def test_conversations_that_need_twice_the_pool_keep_most_of_their_hits(pause):
     assert talk(16_000, **FIRST_COME_LRU) < 0.6 * best
 
 
+def test_questions_on_one_document_do_not_hold_it_several_times():
+    def questions(seed):
+        random = np.random.default_rng(seed)
+        document = array("i", random.integers(1000, size=1600))
+        for length in (0, *[100] * 7):
+            prompt = document + array("i", random.integers(1000, size=length))
+            yield 0.01, Sequence(prompt, len(prompt), len(prompt) + 10)
+
+    def seconds(**settings):
+        return max(run([questions(seed) for seed in range(8)], 24_000, **settings).values())
+
+    assert seconds() == seconds(**FIRST_COME_LRU)
+
+
 def end_of_latecomer(limit=30.0, **fields):
     """It finds a pool that four long conversations fill."""
     late = conversation(9, turns=1, start=2.0, first=1777, **fields)
