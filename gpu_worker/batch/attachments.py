@@ -19,9 +19,9 @@ from gpu_worker.guided.errors import GuideError
 from gpu_worker.guided.grammars import Grammars
 from gpu_worker.guided.matchers import Grammar
 from gpu_worker.models.base import ModelSpec
-from gpu_worker.models.vision import VisionSpec
 from gpu_worker.vision.mrope import Rotations
 from gpu_worker.vision.pieces import ImagePreprocessor, Piece
+from gpu_worker.vision.spec import VisionSpec
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_floats, unpack_ints
@@ -153,25 +153,27 @@ class AttachmentReader:
     def _read_rotations(self, request: worker_pb2.AttachRequest) -> Rotations | None:
         if not (table := request.mrope_rotary_cos_sin):
             return None
-        spec = self._vision_spec()
-        _require(spec.mrope_sections and not request.images, "multimodal")
+        spec = self._spec
+        _require(2 * len(self._vision_spec().mrope_axes) == spec.head_dim, "multimodal")
+        _require(not request.images, "multimodal")
         _require(len(table) % (4 * spec.head_dim) == 0, "multimodal")
         pairs = unpack_floats(table).reshape(-1, spec.head_dim // 2, 2)
         return Rotations.given(pairs, request.mrope_position_deltas)
 
     async def _read_images(self, request: worker_pb2.AttachRequest, attachment: Attachment) -> None:
         spec = self._vision_spec()
+        _require(spec.is_loaded, "prompt.chat")
         attachment.pieces = await self._images.read(
             request.images, request.piece_starts, spec.images, request.tenant
         )
-        if spec.mrope_sections and (rope := spec.layer_ropes[0]):
+        if spec.mrope_axes and (rope := self._spec.layer_ropes[0]):
             attachment.rotations = await asyncio.to_thread(
-                Rotations.of, attachment.pieces, rope, spec.mrope_sections
+                Rotations.of, attachment.pieces, rope, spec.mrope_axes
             )
 
     def _vision_spec(self) -> VisionSpec:
-        _require(isinstance(self._spec, VisionSpec), "multimodal")
-        return cast(VisionSpec, self._spec)
+        _require(self._spec.vision, "multimodal")
+        return cast(VisionSpec, self._spec.vision)
 
 
 def _require(condition: object, name: str) -> None:

@@ -56,6 +56,7 @@ class ForwardStep:
     adapt_tokens: Adapt = None  # LoRA for a matrix that has all the step's tokens
     adapt_rows: Adapt = None  # LoRA for one that has the tokens of `inputs.last_tokens`
     embeddings: tuple[PlacedRows, ...] = ()  # of images and virtual tokens
+    deepstack: tuple[PlacedRows, ...] = ()  # image features to add after each of the first layers
     stage_input: Tensor | None = None  # the hidden states from an earlier pipeline stage
     # Recurrent state, each [slots, ...]. A slot's is junk while its row starts at position 0.
     states: tuple[Tensor, ...] = ()
@@ -81,12 +82,22 @@ class SelfAttention:
     soft_cap: float = 0.0
     bias: ScoreBias | None = None
     sink_logits: Tensor | None = None  # float32 [heads], for learned attention sinks
+    # `rope_and_write_kv` explains these two. With "q", `layer` is the one whose KV is shared.
+    parts: str = "qkv"
+    norms_values: bool = False
 
     def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
         """Write the KV and attend, overwriting `qkv`. The result is [tokens, heads * head dim]."""
         cache, cos_sin = step.caches[self.layer], step.cos_sins[self.layer]
         queries = rope_and_write_kv(
-            qkv, step.inputs.positions, cache.slot_mapping, cache.blocks, cos_sin, self.head_norm
+            qkv,
+            step.inputs.positions,
+            cache.slot_mapping,
+            cache.blocks,
+            cos_sin,
+            self.head_norm,
+            self.parts,
+            self.norms_values,
         )
         attended = cache.attend(
             queries, cache.blocks, self.scale, None, self.soft_cap, self.bias, self.sink_logits

@@ -89,7 +89,8 @@ def read_ropes(config: Config, head_dim: int, thetas: dict[str, float]) -> dict[
         if kind == FULL and (scaling := config.section("rope_scaling").values):
             prefix, values = "rope_scaling.", {**values, **scaling}
         params = Config(values, prefix)
-        params.require(_SHARE, 1.0)
+        if values.get("rope_type") != "proportional":
+            params.require(_SHARE, 1.0)
         ropes[kind] = _make_rope(params, head_dim, max_positions)
     return ropes
 
@@ -101,6 +102,8 @@ def _rotated_dims(
         config.require(_SHARE, 1.0)
         params.require(_SHARE, 1.0)
         return head_dim
+    if params.values.get("rope_type") == "proportional":
+        params.refuse("rope_type", "this model rotates the first dimensions of each head")
     source = config if params.values.get(_SHARE) is None else params
     count = int(head_dim * source.get(_SHARE, float, default_share))
     if count % 2 or not 0 < count <= head_dim:
@@ -137,6 +140,13 @@ def _unscaled(rope: Rope, params: Config) -> Rope:
 
 def _linear(rope: Rope, params: Config) -> Rope:
     return Rope(rope.frequencies / params.get("factor", float), rope.max_positions)
+
+
+def _proportional(rope: Rope, params: Config) -> Rope:
+    """Only the fastest pairs turn, but they pair up and turn as they would in a whole head."""
+    frequencies = rope.frequencies / params.get("factor", float, 1.0)
+    frequencies[int(params.get(_SHARE, float, 1.0) * len(frequencies)) :] = 0
+    return Rope(frequencies, rope.max_positions)
 
 
 def _slowed(frequencies: Tensor, factor: float, share: Tensor) -> Tensor:
@@ -184,6 +194,7 @@ def _yarn(rope: Rope, params: Config) -> Rope:
 _SCALINGS: dict[str, tuple[Callable[[Rope, Config], Rope], str]] = {
     "default": (_unscaled, ""),
     "linear": (_linear, "factor"),
+    "proportional": (_proportional, "factor"),
     # Dynamic scaling only starts past max_position_embeddings, where our context ends.
     "dynamic": (_unscaled, "factor"),
     "llama3": (_llama3, "factor low_freq_factor high_freq_factor"),

@@ -1,5 +1,7 @@
 """The keys that describe attention, which most families spell alike."""
 
+from collections.abc import Sequence
+
 from gpu_worker.loading.config import Config
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -14,8 +16,8 @@ def read_head_dim(config: Config) -> int:
     return head_dim
 
 
-def read_layer_kv_heads(config: Config) -> tuple[int, ...]:
-    """Returns each layer's KV head count, the only thing that `per_layer_config` may override."""
+def read_layer_kv_heads(config: Config, other_keys: Sequence[str] = ()) -> tuple[int, ...]:
+    """Returns each layer's KV head count. Besides it, only `other_keys` may differ by layer."""
     num_heads = config.get("num_attention_heads", int)
     counts = [_kv_heads(config, num_heads, num_heads)] * config.get("num_hidden_layers", int)
     layers = config.section("per_layer_config")
@@ -23,9 +25,10 @@ def read_layer_kv_heads(config: Config) -> tuple[int, ...]:
         if not key.isdecimal() or int(key) >= len(counts):
             layers.refuse(key, f"expected a layer's number, below {len(counts)}")
         own = layers.section(key)
-        for other in sorted(own.values.keys() - {"num_key_value_heads"}):
-            own.refuse(other, "only num_key_value_heads may differ by layer")
-        if own.values:
+        allowed = ("num_key_value_heads", *other_keys)
+        for other in sorted(own.values.keys() - allowed):
+            own.refuse(other, f"only {' and '.join(allowed)} may differ by layer")
+        if "num_key_value_heads" in own.values:
             counts[int(key)] = _kv_heads(own, num_heads, None)
     return tuple(counts)
 

@@ -26,6 +26,10 @@ class Config:
         """Fills in absent keys only, because null has meanings of its own, such as no window."""
         return Config({**defaults, **self.values}, self._prefix, self._file)
 
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """Returns a copy in which these keys have these values, whatever they had before."""
+        return Config({**self.values, **values}, self._prefix, self._file)
+
     def section(self, key: str) -> "Config":
         """Returns a nested object, which is empty if the key is absent or null."""
         values = self.values.get(key) or {}

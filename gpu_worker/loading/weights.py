@@ -23,6 +23,12 @@ _KV_SCALES = (
 )
 
 _WRAPPERS = ("transformer", "model", "bert", "roberta")
+# Files from before transformers 4.52 have other names for a multimodal model's language model.
+_OLDER_PREFIXES = (
+    ("model.language_model.", "model."),
+    ("model.language_model.", "language_model.model."),
+    ("lm_head.", "language_model.lm_head."),
+)
 
 ALL = slice(None)
 
@@ -210,7 +216,10 @@ class Checkpoint(Weights):
 def _spellings(name: str) -> tuple[str, ...]:
     # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
     first, _, rest = name.partition(".")
-    names = (name, rest) if first in _WRAPPERS else (name,)
+    names: tuple[str, ...] = (name, rest) if first in _WRAPPERS else (name,)
+    names += tuple(
+        old + name.removeprefix(new) for new, old in _OLDER_PREFIXES if name.startswith(new)
+    )
     # BERT's oldest files have TensorFlow's names for a norm's tensors.
     old = (
         it.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta") for it in names

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.features import Feature, Part, unsupported_features
 from gpu_worker.vision.encoder import VisionEncoder
+from gpu_worker.vision.spec import VisionSpec
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1.executor_pb2 import ModelConfig
 
@@ -105,6 +106,7 @@ class ModelSpec(ABC):
     layer_kv_heads: tuple[int, ...]
     layer_windows: tuple[int, ...]  # as trained; 0 is full attention
     layer_ropes: tuple[Rope | None, ...]
+    vision: VisionSpec | None = field(default=None, kw_only=True)
 
     @property
     def num_kv_heads(self) -> int:
@@ -162,6 +164,12 @@ class ModelSpec(ABC):
         tp = shard.tp
         if shard.pp > self.num_layers:
             raise StartupError(f"--pp {shard.pp} exceeds the model's {self.num_layers} layers")
+        num_fed = len(self.vision.deepstack_blocks) if self.vision and self.vision.is_loaded else 0
+        if num_fed > min(len(shard.of_rank(0).layers(self.num_layers)), self.num_layers - 1):
+            raise StartupError(
+                f"DeepStack feeds {num_fed} layers, which must be on the first stage of --pp "
+                "and before the model's last layer"
+            )
         for what, count in self.split_sizes().items():
             if count % tp:
                 raise StartupError(f"--tp {tp} does not divide the model's {count} {what}")
@@ -187,7 +195,10 @@ class ModelSpec(ABC):
 
     def with_files(self, files: ModelFiles) -> Self:
         """Return the spec with what it needs from files other than config.json."""
-        return self
+        return replace(self, vision=self.vision.with_files(files)) if self.vision else self
+
+    def without_vision_encoder(self) -> Self:
+        return replace(self, vision=self.vision and replace(self.vision, is_loaded=False))
 
     def from_other_files(self) -> bytes:
         """Serialise what `with_files` added, since workers that differ in it answer otherwise."""
@@ -199,7 +210,7 @@ class ModelSpec(ABC):
         return {}
 
     def describe(self) -> ModelConfig:
-        return ModelConfig(
+        config = ModelConfig(
             vocab_size_padded=self.vocab_size,
             num_attention_layers=len(self.layer_windows),
             num_heads=self.num_heads,
@@ -208,6 +219,9 @@ class ModelSpec(ABC):
             hidden_size=self.hidden_size,
             has_key_only_cache=self.kv_factor == 1,
         )
+        if self.vision:
+            config.MergeFrom(self.vision.describe())
+        return config
 
     @abstractmethod
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model: ...

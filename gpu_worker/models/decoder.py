@@ -59,7 +59,7 @@ class Decoder(Model):
         adapt = step.adapt_tokens
         x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
         residual = None
-        for layer in self._layers:
+        for index, layer in enumerate(self._layers):
             x, residual = add_rms_norm(x, residual, layer.attention_norm, self._eps)
             x = layer.attention(x, step)
             if layer is final_layer:
@@ -73,6 +73,8 @@ class Decoder(Model):
             x = layer.mlp(x, step, layer is final_layer)
             if layer.output_norms:
                 x = add_rms_norm(x, None, layer.output_norms[1], self._eps)[0]
+            if index < len(step.deepstack):
+                x.index_add_(0, *step.deepstack[index])
         if final_layer is None:
             return x if residual is None else x.add_(residual)
         return add_rms_norm(x, residual, self._norm, self._eps)[0]

@@ -1,6 +1,6 @@
-"""Gemma 2, and Gemma 3's text models."""
+"""Gemma 2 and Gemma 3."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor
@@ -21,10 +21,10 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer, ProjectedAttention
+from gpu_worker.vision.gemma import Gemma3Vision
 from octavo_kernels.elementwise import soft_cap
 from octavo_kernels.runtime.tensors import HeadNorm
 
-_EMBEDDING = "model.embed_tokens"
 # These are transformers' defaults for keys that config.json omits.
 _SHARED = {
     "hidden_size": 2304,
@@ -57,6 +57,7 @@ class GemmaSpec(ModelSpec):
     # A soft cap of 0 turns the cap off.
     attention_cap: float
     logit_cap: float
+    prefix: str = "model."  # of every tensor but the head
 
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         return Gemma(self, weights, shard)
@@ -92,6 +93,19 @@ def read_spec(config: Config, version: int) -> GemmaSpec:
     )
 
 
+def _read_multimodal(config: Config) -> GemmaSpec:
+    text = config.section("text_config")
+    # transformers' multimodal class would not apply the cap.
+    text.forbid("final_logit_softcapping")
+    own = read_spec(text, version=3)
+    return replace(
+        own,
+        prefix="model.language_model.",
+        is_tied=config.get("tie_word_embeddings", bool, True),
+        vision=Gemma3Vision.read(config, own.vocab_size, own.hidden_size),
+    )
+
+
 def _layer_windows(config: Config, version: int) -> tuple[int, ...]:
     if declared := read_layer_windows(config, config.optional("sliding_window", int) or 0):
         return declared
@@ -120,7 +134,7 @@ def read_norm(weights: Weights, name: str, width: int) -> Tensor:
 
 def _load_layer(spec: GemmaSpec, weights: Weights, shard: Shard, index: int) -> Layer:
     own_index = shard.layers(spec.num_layers).index(index)
-    prefix, hidden = f"model.layers.{index}.", spec.hidden_size
+    prefix, hidden = f"{spec.prefix}layers.{index}.", spec.hidden_size
     attn, norm = f"{prefix}self_attn.", partial(read_norm, weights)
     projection = partial(Linear.load, weights, attn, has_bias=spec.has_attention_bias)
     q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
@@ -145,14 +159,14 @@ def _load_layer(spec: GemmaSpec, weights: Weights, shard: Shard, index: int) -> 
 class Gemma(Decoder):
     def __init__(self, spec: GemmaSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
-        hidden = spec.hidden_size
+        hidden, embedding = spec.hidden_size, f"{spec.prefix}embed_tokens"
         self._eps = spec.norm_eps
         self._logit_cap = spec.logit_cap
-        self._load_embedding(weights, _EMBEDDING, scale=hidden**0.5)
+        self._load_embedding(weights, embedding, scale=hidden**0.5)
         self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
         if shard.is_last:
-            self._norm = read_norm(weights, "model.norm", hidden)
-            self._load_head(weights, _EMBEDDING)
+            self._norm = read_norm(weights, f"{spec.prefix}norm", hidden)
+            self._load_head(weights, embedding)
 
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
         logits = super().logits(hidden, step, out)
@@ -161,6 +175,7 @@ class Gemma(Decoder):
 
 FAMILIES = {
     "gemma2": Family(("Gemma2ForCausalLM",), partial(read_spec, version=2), overflows_float16=True),
+    "gemma3": Family(("Gemma3ForConditionalGeneration",), _read_multimodal, overflows_float16=True),
     "gemma3_text": Family(
         ("Gemma3ForCausalLM",), partial(read_spec, version=3), overflows_float16=True
     ),

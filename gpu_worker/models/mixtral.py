@@ -66,7 +66,7 @@ def _read_mixtral(config: Config) -> MixtralSpec:
     return _read_shared(config, 8, "intermediate_size", has_window=True)
 
 
-def _read_qwen(config: Config) -> MixtralSpec:
+def read_qwen_spec(config: Config) -> MixtralSpec:
     config = config.with_defaults(_QWEN_DEFAULTS)
     # Unlike Qwen3's, its window is on every layer, whatever max_window_layers says.
     has_window = config.get("use_sliding_window", bool, False)
@@ -104,5 +104,5 @@ def _read_shared(config: Config, num_experts: int, size_key: str, has_window: bo
 
 FAMILIES = {
     "mixtral": Family(("MixtralForCausalLM",), _read_mixtral),
-    "qwen3_moe": Family(("Qwen3MoeForCausalLM",), _read_qwen),
+    "qwen3_moe": Family(("Qwen3MoeForCausalLM",), read_qwen_spec),
 }

@@ -21,7 +21,6 @@ from gpu_worker.runner.model_states.vision import VisionState
 from gpu_worker.runner.runner import Runner
 from gpu_worker.sampling.processors import Processors
 from gpu_worker.speculation.drafter import Method
-from gpu_worker.vision.embedder import ImageEmbedder
 
 
 def build_runner(
@@ -67,12 +66,8 @@ def _model_states(
     states: list[ModelState] = []
     if spec.has_decoder:
         states.append(PlainState(spec.vocab_size, limits, device))
-    if spec.describe().HasField("images"):
-        embedder = None
-        if model.vision_encoder:
-            sizes = (limits.max_batch_tokens, limits.max_model_len, limits.tokens_per_block)
-            embedder = ImageEmbedder(model.vision_encoder, spec.hidden_size, *sizes)
-        states.append(VisionState(embedder, device))
+    if spec.vision:
+        states.append(VisionState(spec, model.vision_encoder, limits, device))
     if spec.states:
         states.append(RecurrentState(spec.states, limits, dtype, device))
     if isinstance(spec, EncoderSpec):

@@ -34,6 +34,7 @@ from gpu_worker.models.features import Feature, check_features, unsupported_feat
 from gpu_worker.models.registry import read_spec
 from gpu_worker.quantization.open_weights import WeightPlan, read_config
 from gpu_worker.runner.assembly import build_runner
+from gpu_worker.runner.model_states.vision import check_room_for_images
 from gpu_worker.runner.runner import Runner
 from gpu_worker.sampling.processors import Processors
 from gpu_worker.speculation.drafter import Method
@@ -226,6 +227,8 @@ def _read_model(
     """Read and check all that can be known before the weights load."""
     device = world.device
     architecture, spec = read_spec(config)
+    if settings.language_model_only:
+        spec = spec.without_vision_encoder()
     spec = spec.with_files(files)
     check_features(architecture, spec.parts, settings)
     spec.check_split(world.shard)
@@ -295,6 +298,8 @@ def _load(
     with ThreadPoolExecutor(1) as pool:
         digest = pool.submit(content_digest, paths if paths and not world.place.rank else [])
         model = spec.load(weights, world.shard)
+        if spec.vision:
+            model.vision_encoder = spec.vision.load(weights, world.shard)
     stream.start()
     if paths is None:
         # Each kind of device has its own generator, and each stage starts it afresh.
@@ -325,6 +330,7 @@ def _make_runner(
     if device.type == "cuda":
         logger.info("compiling kernels and measuring the largest step")
     runner = make(choose_limits(settings, spec, modules, method.kv, dtype, world, make))
+    check_room_for_images(spec.describe().images, runner.limits)
     if device.type != "cuda":
         return runner
     runner.warm_up()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpu_worker.vision.encoder import VisionEncoder
 from gpu_worker.vision.pieces import Piece
+from octavo_api.media.image_layout import max_piece_tokens
 from octavo_api.wire.limits import VISION_PATCHES_PER_TOKEN
 
 # Warm-up uses small pieces, because attention takes as much memory on them but less time.
@@ -30,13 +31,14 @@ class ImageEmbedder:
     def __init__(
         self,
         encoder: VisionEncoder,
-        hidden_size: int,
+        row_size: int,
         max_batch_tokens: int,
         max_model_len: int,
         tokens_per_block: int,
     ) -> None:
+        """`row_size` is the width of the encoder's output for a token."""
         self._encoder = encoder
-        self._hidden_size = hidden_size
+        self._row_size = row_size
         self._max_batch_tokens = max_batch_tokens
         self._max_model_len = max_model_len
         self._tokens_per_block = tokens_per_block
@@ -45,9 +47,7 @@ class ImageEmbedder:
     def embed(self, needs: Sequence[Need]) -> Tensor:
         """Return the embedding of each token that is needed, in order."""
         counts, encoder = [need.end - need.start for need in needs], self._encoder
-        rows = torch.empty(
-            sum(counts), self._hidden_size, dtype=encoder.dtype, device=encoder.device
-        )
+        rows = torch.empty(sum(counts), self._row_size, dtype=encoder.dtype, device=encoder.device)
         parts = rows.split(counts)
         by_piece: dict[Piece, list[int]] = defaultdict(list)
         for index, need in enumerate(needs):
@@ -81,7 +81,7 @@ class ImageEmbedder:
         """Run the largest pass, which may be one image, while the largest step's rows are held."""
         config = self._encoder.config
         unit, per_token = config.patch_size * config.merge_size, config.merge_size**2
-        largest = min(config.max_pixels // unit**2, self._max_model_len)
+        largest = min(max_piece_tokens(config), self._max_model_len)
         grid = (config.tile_size // unit,) * 2 if config.tile_size else _WARM_UP_GRID
         count = -(-max(self._max_patches // per_token, largest) // (grid[0] * grid[1]))
         grids = [grid] * count + [(1, 1)] * (not config.tile_size)
@@ -89,7 +89,7 @@ class ImageEmbedder:
         pieces = [
             Piece(0, it, np.zeros(shape, np.uint8)) for it, shape in zip(grids, shapes, strict=True)
         ]
-        held = torch.empty(self._max_batch_tokens, self._hidden_size, device=self._encoder.device)
+        held = torch.empty(self._max_batch_tokens, self._row_size, device=self._encoder.device)
         self._encoder(pieces)
         del held
 

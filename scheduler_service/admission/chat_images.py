@@ -11,11 +11,12 @@ from octavo_api.media.image_files import ImageFile
 from octavo_api.media.image_layout import Layout, layout_of
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1 import worker_pb2
+from octavo_api.v1.executor_pb2 import ImageConfig
 from octavo_api.wire.columns import pack_ints
 from scheduler_service.admission import bounds
 from scheduler_service.admission.media import Media
 from scheduler_service.model.served_model import ServedModel
-from scheduler_service.model.tokenizer import EncodeOptions
+from scheduler_service.model.tokenizer import EncodeOptions, Tokenizer
 
 MAX_IMAGES = 64
 MAX_PARTS = 8192
@@ -37,7 +38,8 @@ def check_parts(chat: pb.Chat, model: ServedModel) -> None:
         if not all(part.WhichOneof("kind") for part in message.parts):
             raise OctavoError.invalid(_FIELD, "every part needs a text or an image")
     if (count := count_images(chat)) and not model.config.HasField("images"):
-        raise OctavoError.invalid(_FIELD, f"{model.architecture} takes no images")
+        reason = " under --language-model-only" * model.config.is_language_model_only
+        raise OctavoError.invalid(_FIELD, f"{model.architecture} takes no images{reason}")
     bounds.at_most(_FIELD, count, MAX_IMAGES, "images")
 
 
@@ -67,6 +69,7 @@ def read_chat_with_images(
         worker_pb2.AttachRequest(images=files, piece_starts=starts.tolist()),
         pack_ints(np.stack((starts, starts + sizes, sizes * config.merge_size**2), axis=1)),
         sum(3 * it.num_pieces * math.prod(it.piece) for it in layouts),
+        tuple(map(range, starts, starts + sizes)) if config.is_bidirectional else (),
     )
     return array("i", brief.repeat(counts).tobytes()), media
 
@@ -77,7 +80,7 @@ def _encode(
     """Returns the chat's ids, with a single image token for each piece of an image."""
     tokenizer, config = model.tokenizer, model.config.images
     assert tokenizer
-    token = tokenizer.decode([config.token_id])
+    token = placeholder(model)
     if not token or tokenizer.mark(token) == token:
         raise OctavoError.invalid(_FIELD, "the model's tokenizer lacks its image token")
     rendered = tokenizer.chat.render(chat, options.adapter, options.cancelled, token)
@@ -87,11 +90,27 @@ def _encode(
             f"has {len(layouts)} images, and the chat template wrote {token} {len(texts)} times"
         )
         raise OctavoError.invalid(_FIELD, problem)
-    spelt = (
-        tokenizer.mark(_spell_tiles(it, token) if config.tile_size else token) for it in layouts
-    )
+    spelt = (tokenizer.mark(_spell(it, config, tokenizer)) for it in layouts)
     text = first + "".join(image + after for image, after in zip(spelt, texts, strict=True))
     return tokenizer.encode_marked(rendered._replace(text=text), options)
+
+
+def placeholder(model: ServedModel) -> str:
+    """Returns the token that the model's chat template writes for an image."""
+    config = model.config.images
+    assert model.tokenizer
+    is_start = config.markup == ImageConfig.MARKUP_GEMMA3
+    return model.tokenizer.decode([config.start_token_id if is_start else config.token_id])
+
+
+def _spell(layout: Layout, config: ImageConfig, tokenizer: Tokenizer) -> str:
+    """Returns what replaces an image's placeholder, with one image token for each piece."""
+    token = tokenizer.decode([config.token_id])
+    if config.markup == ImageConfig.MARKUP_UNSPECIFIED:
+        return _spell_tiles(layout, token) if config.tile_size else token
+    start, end = (tokenizer.decode([it]) for it in (config.start_token_id, config.end_token_id))
+    margin = "\n\n" if config.markup == ImageConfig.MARKUP_GEMMA3 else ""
+    return margin + start + token + end + margin
 
 
 def _spell_tiles(layout: Layout, token: str) -> str:

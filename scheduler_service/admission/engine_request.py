@@ -97,6 +97,7 @@ def make_engine_request(
         max_len = min(max_len, len(token_ids) + num_drafts + 1)
     first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
     first.encoding = encoding
+    first.whole_spans = media.whole_spans if media else ()
     first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
     if kv_options.pin_ms or kv_options.return_block_ids:
         first.kv_result, first.pin_seconds = kv_pb2.KvCacheResult(), kv_options.pin_ms / 1000

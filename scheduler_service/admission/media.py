@@ -16,3 +16,5 @@ class Media:
     image_pieces: bytes = b""
     # The worker holds this many bytes of resized images until the request ends.
     num_pixel_bytes: int = 0
+    # This is the field of the same name in Sequence.
+    whole_spans: tuple[range, ...] = ()

@@ -29,6 +29,13 @@ def check_multimodal(request: pb.GenerateRequest, model: ServedModel) -> None:
     has_images, has_delta = count_images(request.prompt.chat), own.HasField("mrope_position_deltas")
     if request.position_ids and (has_delta or (has_images and config.has_mrope)):
         raise OctavoError.invalid("position_ids", "cannot be used with multimodal RoPE")
+    if has_images and config.images.is_bidirectional:
+        # Scoring takes a prompt in small chunks, and such an image cannot be cut.
+        output = request.output
+        scores = [
+            (f"output.{it}", getattr(output, it)) for it in ("prompt_logprobs", "context_logits")
+        ]
+        bounds.refuse_any(scores, f"cannot be used with images on {model.architecture}")
     if not has_multimodal(request):
         return
     if model.encoder:

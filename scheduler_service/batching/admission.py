@@ -113,9 +113,11 @@ class Admission:
         if not sequence.awaited_transfer:
             # Only now is it known whether part of a block was reused, and where snapshots are due.
             chunk.start = sequence.num_computed
-            num_tokens = self._allocator.allocate(sequence, 1, self._budget.limit(chunk, most))
-            self._budget.add_chunk(chunk, num_tokens)
-            step.add_prefill(sequence, num_tokens)
+            # The reused part may have led up to an image, for which this step has no room left.
+            if num_tokens := self._budget.limit(chunk, most):
+                num_tokens = self._allocator.allocate(sequence, 1, num_tokens)
+                self._budget.add_chunk(chunk, num_tokens)
+                step.add_prefill(sequence, num_tokens)
 
 
 def preempt_lower_priorities(
@@ -137,9 +139,15 @@ def preempt_lower_priorities(
 
 
 def _match(queues: RequestQueues, sequence: Sequence) -> PrefixMatch:
-    return queues.kv.match(
+    match = queues.kv.match(
         sequence.blocks, sequence.token_ids, sequence.num_scored, sequence.must_encode
     )
+    # With partial reuse, the first chunk can start anywhere in the block after the match.
+    reach = match.num_tokens + queues.kv.tokens_per_block
+    match.first_chunk_end = max(
+        (it.stop for it in sequence.whole_spans if it.start < reach), default=0
+    )
+    return match
 
 
 def _pending(

@@ -20,7 +20,7 @@ class BlockAllocator:
         self._step = step
 
     def make_room(self, sequence: Sequence, may_preempt: bool) -> bool:
-        """Tells whether there are blocks for at least the sequence's next token."""
+        """Tells whether there are blocks for at least the sequence's shortest next chunk."""
         if not self._needs_block(sequence):
             return True
         if self.is_short_of_blocks:
@@ -43,9 +43,12 @@ class BlockAllocator:
         blocks, start, before = sequence.blocks, sequence.num_scheduled, kv.num_allocations
         if self._needs_copy(sequence):
             step.add_copies(kv.copy_on_write(blocks, sequence.num_computed, step.number))
+        if sequence.whole_spans:
+            least = max(least, sequence.shortest_chunk(start))
         if most > least:
             num_kept = sys.maxsize if self.is_short_of_blocks else len(self._queues.running) - 1
-            most = max(min(most, kv.max_tokens(blocks, num_kept) - start), least)
+            most = min(most, kv.max_tokens(blocks, num_kept) - start)
+            most = max(sequence.longest_chunk(start, most), least)
         kv.grow(blocks, start + most)
         sequence.stats.count_allocations(before, kv.num_allocations)
         step.announce(sequence)
@@ -60,11 +63,11 @@ class BlockAllocator:
     def may_run_short(self, prefill: Sequence) -> bool:
         """Whether a prefill needs a block to advance, and the others could leave it none."""
         return self._needs_block(prefill) and not self._kv.has_room(
-            prefill.blocks, prefill.num_scheduled + 1, len(self._queues.running)
+            prefill.blocks, _least_end(prefill), len(self._queues.running)
         )
 
     def _needs_block(self, sequence: Sequence) -> bool:
-        is_full = sequence.num_scheduled >= sequence.blocks.num_blocks * self._kv.tokens_per_block
+        is_full = _least_end(sequence) > sequence.blocks.num_blocks * self._kv.tokens_per_block
         return is_full or self._needs_copy(sequence)
 
     def _needs_copy(self, sequence: Sequence) -> bool:
@@ -75,7 +78,7 @@ class BlockAllocator:
     def _has_room(self, sequence: Sequence, counts_draining: bool) -> bool:
         return self._kv.has_room(
             sequence.blocks,
-            sequence.num_scheduled + 1,
+            _least_end(sequence),
             self._needs_copy(sequence),
             counts_draining=counts_draining,
         )
@@ -84,3 +87,9 @@ class BlockAllocator:
         if sequence.is_fully_scheduled and not sequence.awaited_transfer:
             return True
         return self._kv.frees_blocks(sequence.num_computed, sequence.num_scheduled)
+
+
+def _least_end(sequence: Sequence) -> int:
+    """Returns how many tokens the sequence must have blocks for, to advance at all."""
+    start = sequence.num_scheduled
+    return start + (sequence.shortest_chunk(start) if sequence.whole_spans else 1)

@@ -99,6 +99,10 @@ class TokenBudget(ABC):
     def num_left_for_prefill(self) -> int:
         return max(min(self.num_left, self._num_prefill_left), 0)
 
+    def end_prefills(self) -> None:
+        """Gives no more tokens to any prefill, so that one that needs many can find them later."""
+        self._num_prefill_left = 0
+
     def resources_of_decode(self, sequence: Sequence) -> list[StepResource]:
         return [resource for resource in self._decode_resources if resource.applies_to(sequence)]
 
@@ -188,8 +192,7 @@ class WholePrompts(TokenBudget):
         if num_owed > self._max_tokens:
             return self.num_left
         if num_owed > self.num_left:
-            # If later prefills were let past, this one might never find room.
-            self._num_prefill_left = 0
+            self.end_prefills()
         return num_owed if self._num_prefill_left > 0 else 0
 
 

@@ -33,6 +33,7 @@ def step_resources(
         ScoredTokens(max_scored_tokens),
         LogitRows(max_logit_rows),
         ExternalDrafts(),
+        WholeSpans(),
     ]
 
 
@@ -175,6 +176,28 @@ def _due_pieces(chunk: Chunk, num_tokens: int) -> list[list[int]]:
     is_due = pieces[:, 1] > chunk.end if is_resuming else pieces[:, 0] >= chunk.end
     due: list[list[int]] = pieces[is_due & (pieces[:, 0] < chunk.end + num_tokens)].tolist()
     return due
+
+
+class WholeSpans(StepResource):
+    """Keeps an image with bidirectional attention in one chunk, by ending a chunk before it.
+
+    A chunk that begins with the image gets all of it, even past the pacer's or the policy's share.
+    """
+
+    def applies_to(self, sequence: Sequence) -> bool:
+        return bool(sequence.whole_spans)
+
+    def begin_step(self, budget: TokenBudget) -> None:
+        self._budget = budget
+
+    def limit_chunk(self, chunk: Chunk, most: int) -> int:
+        longest = chunk.sequence.longest_chunk(chunk.end, most)
+        if longest or chunk.num_tokens or not most:
+            return longest
+        if (shortest := chunk.sequence.shortest_chunk(chunk.end)) <= self._budget.num_left:
+            return shortest
+        self._budget.end_prefills()
+        return 0
 
 
 class ScoredTokens(StepResource):

@@ -65,6 +65,8 @@ class Sequence:
     share: Share = field(default_factory=Share)  # fixed while it is in the queues
     options: worker_pb2.SequenceOptions | None = None
     encoding: worker_pb2.Encoding | None = None  # without its blocks
+    # No chunk may end inside one of these, which are images with bidirectional attention.
+    whole_spans: tuple[range, ...] = ()
     stats: RequestStats = field(default_factory=RequestStats)
     # For beam search and logits callbacks, the scheduler's side chooses each token. Such a sequence
     # has one step in flight at most, and is held after each until its token has been chosen.
@@ -133,6 +135,15 @@ class Sequence:
         """Whether the request wants the encoder's output itself, which no cache keeps."""
         options = self.options
         return bool(options and (options.returns_encoder_output or options.returns_embedding))
+
+    def shortest_chunk(self, start: int) -> int:
+        """Returns the fewest tokens that a step can compute from a position."""
+        return next((span.stop - start for span in self.whole_spans if start in span), 1)
+
+    def longest_chunk(self, start: int, most: int) -> int:
+        """Returns the most tokens, up to `most`, that a step can compute from a position."""
+        end = next((it.start for it in self.whole_spans if start + most in it), start + most)
+        return max(end - start, 0)
 
     def num_owed(self) -> int:
         """The one scheduling rule: the tokens known, or soon known, less those scheduled."""

@@ -29,6 +29,8 @@ class PrefixMatch:
     next_hash: bytes | None
     # Any of these state snapshots or cross-attention blocks would have saved it work too.
     wanted_hashes: Sequence[bytes] = ()
+    # Its first chunk may have to reach this position, and so needs blocks for that many tokens.
+    first_chunk_end: int = 0
     hits: list[Hit] = field(default_factory=list)  # by cache kind
 
 

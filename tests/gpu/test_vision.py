@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from gpu_worker.distributed.shard import WHOLE
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import RandomWeights
 from gpu_worker.models.registry import read_spec
@@ -93,7 +94,7 @@ def test_the_error_is_within_twice_transformers(saved, capfd, monkeypatch):
 def test_the_vision_encoder_never_makes_the_host_wait(saved):
     files = ModelFiles(str(saved[1]), None)
     spec = read_spec(read_config(files))[1].with_files(files)
-    encoder = spec.load_vision_encoder(RandomWeights(torch.device(DEVICE), torch.bfloat16))
+    encoder = spec.vision.load(RandomWeights(torch.device(DEVICE), torch.bfloat16), WHOLE)
     images = ImageEmbedder(encoder, spec.hidden_size, 512, 2048, 16)
     images.warm_up()
     shape = (64 * spec.images.merge_size**2, 3 * spec.images.patch_size**2)

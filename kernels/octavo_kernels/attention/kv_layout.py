@@ -32,3 +32,14 @@ def magnitudes(cache: Tensor) -> Tensor:
     """Returns a view of each vector's largest magnitude, [..., heads, tokens per block]."""
     size = block_tokens(cache)
     return cache[..., size:, :].flatten(-2).view(torch.float32)[..., :size]
+
+
+def read_tokens(cache: Tensor, places: Tensor) -> Tensor:
+    """Returns the float32 KV at some places of a slot mapping, [*places, 2, heads, head dim]."""
+    size = block_tokens(cache)
+    index = (places // size, slice(None), slice(None), places % size)
+    if not (largest := LARGEST_CODES.get(cache.dtype)):
+        return cache[index].float()
+    # PyTorch does not index float8 everywhere.
+    codes = cache.view(torch.int8)[index].view(cache.dtype)
+    return codes.float() * (magnitudes(cache)[index] / largest)[..., None]

@@ -34,10 +34,12 @@ def _rope_kv_kernel(
     TILE_HALF: tl.constexpr,
     PAIRS: tl.constexpr,  # that turn
     IS_INTERLEAVED: tl.constexpr,
+    PROJECTED_HEADS: tl.constexpr,  # of each token in qkv
+    ALL_HEADS: tl.constexpr,  # those, and the values that are taken from the keys
+    NORMS_VALUES: tl.constexpr,
 ) -> None:
     # A program takes a run of one token's heads, whether they are queries, keys or values.
     HALF: tl.constexpr = HEAD_DIM // 2
-    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
     TILES: tl.constexpr = (ALL_HEADS + TILE_HEADS - 1) // TILE_HEADS
     token = (tl.program_id(0) // TILES).to(tl.int64)
     heads = (tl.program_id(0) % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
@@ -57,7 +59,10 @@ def _rope_kv_kernel(
 
     await_inputs()
     place = tl.load(slot_mapping_ptr + token)
-    head_ptrs = qkv_ptr + token * TOKEN_STRIDE + heads * HEAD_DIM + dims
+    sources = heads
+    if PROJECTED_HEADS < ALL_HEADS:
+        sources = tl.where(is_value, heads - KV_HEADS, heads)
+    head_ptrs = qkv_ptr + token * TOKEN_STRIDE + sources * HEAD_DIM + dims
     low = tl.load(head_ptrs, mask=inside, other=0.0).to(tl.float32)
     high = tl.load(head_ptrs + gap, mask=inside, other=0.0).to(tl.float32)
 
@@ -73,8 +78,11 @@ def _rope_kv_kernel(
             tl.load(query_weight_ptr + gap + dims, mask=in_half, other=0.0),
             tl.load(key_weight_ptr + gap + dims, mask=in_half, other=0.0),
         )
-        low = tl.where(is_value, low, low * inverse_rms * low_weight.to(tl.float32))
-        high = tl.where(is_value, high, high * inverse_rms * high_weight.to(tl.float32))
+        value_gain = inverse_rms if NORMS_VALUES else 1.0
+        low = tl.where(is_value, low * value_gain, low * inverse_rms * low_weight.to(tl.float32))
+        high = tl.where(
+            is_value, high * value_gain, high * inverse_rms * high_weight.to(tl.float32)
+        )
 
     if cos_sin_ptr is not None:
         angle_ptrs = cos_sin_ptr + tl.load(positions_ptr + token).to(tl.int64) * (2 * PAIRS) + dims
@@ -112,10 +120,13 @@ def rope_and_write_kv(
     cache: Tensor,
     cos_sin: Tensor | None,
     head_norm: HeadNorm | None,
+    parts: str = "qkv",
+    norms_values: bool = False,
 ) -> Tensor:
     _, _, num_kv_heads, _, head_dim = cache.shape
-    num_tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
-    num_heads = all_heads - 2 * num_kv_heads
+    num_tokens, projected_heads = qkv.shape[0], qkv.shape[1] // head_dim
+    num_heads = projected_heads - (len(parts) - 1) * num_kv_heads
+    all_heads = num_heads if parts == "q" else num_heads + 2 * num_kv_heads
     _rope_kv_kernel[(num_tokens * -(-all_heads // _HEADS_PER_PROGRAM),)](
         qkv,
         positions,
@@ -138,6 +149,9 @@ def rope_and_write_kv(
         1 << (head_dim // 2 - 1).bit_length(),
         (head_dim if cos_sin is None else cos_sin.shape[1:].numel()) // 2,
         cos_sin is not None and cos_sin.ndim == 3,
+        projected_heads,
+        all_heads,
+        norms_values,
         **early_launch(qkv.device),
     )
-    return qkv.view(num_tokens, all_heads, head_dim)[:, :num_heads]
+    return qkv.view(num_tokens, projected_heads, head_dim)[:, :num_heads]

@@ -1,5 +1,7 @@
 """The residual addition and the RMSNorm or LayerNorm after it, in one pass."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -38,6 +40,59 @@ def _add_norm_kernel(
     tl.store(out_ptr + offsets, out, mask=inside)
 
 
+@triton.jit
+def _load_row(
+    pointer: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    columns = tl.arange(0, BLOCK)
+    return tl.load(pointer + row * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _unit_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+
+
+@triton.jit
+def _sandwich_norm_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    next_weights_ptr: tl.tensor,
+    other_ptr: tl.tensor,
+    branch_weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale: float,
+    eps: float,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    weight = _load_row(weight_ptr, 0, WIDTH, BLOCK)
+    await_inputs()
+    x = _load_row(x_ptr, token, WIDTH, BLOCK)
+    total = _load_row(residual_ptr, token, WIDTH, BLOCK)
+    if other_ptr is not None:
+        other = _unit_rms(_load_row(other_ptr, token, WIDTH, BLOCK), eps, WIDTH)
+        x = _unit_rms(x, eps, WIDTH) * _load_row(branch_weights_ptr, 0, WIDTH, BLOCK)
+        x += other * _load_row(branch_weights_ptr, 1, WIDTH, BLOCK)
+    stored = ((total + _unit_rms(x, eps, WIDTH) * weight) * scale).to(residual_ptr.dtype.element_ty)
+    tl.store(residual_ptr + token * WIDTH + columns, stored, mask=columns < WIDTH)
+    normed = _unit_rms(stored.to(tl.float32), eps, WIDTH)
+    for n in tl.static_range(OUTPUTS):
+        out = normed * _load_row(next_weights_ptr, n, WIDTH, BLOCK)
+        row = n * tl.num_programs(0) + token
+        tl.store(out_ptr + row * WIDTH + columns, out, mask=columns < WIDTH)
+
+
+def _row_options(x: Tensor) -> dict[str, Any]:
+    """Returns the launch options of a kernel whose programs each take a whole row of x."""
+    block = 1 << (x.shape[1] - 1).bit_length()
+    num_warps = min(max(block // 512, 1), 16)
+    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": num_warps, **early_launch(x.device)}
+
+
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
@@ -47,9 +102,21 @@ def add_rms_norm(
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
-    num_tokens, width = x.shape
     out = torch.empty_like(x)
-    block = 1 << (width - 1).bit_length()
-    options = {"num_warps": min(max(block // 512, 1), 16), **early_launch(x.device)}
-    _add_norm_kernel[(num_tokens,)](x, residual, weight, bias, out, eps, width, block, **options)
+    _add_norm_kernel[(len(x),)](x, residual, weight, bias, out, eps, **_row_options(x))
     return out, x if residual is None else residual
+
+
+def sandwich_norm(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor,
+    scale: float,
+    next_weights: Tensor,
+    eps: float,
+    branch: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    out = x.new_empty(len(next_weights), *x.shape)
+    tensors = (x, weight, residual, next_weights, *(branch or (None, None)), out)
+    _sandwich_norm_kernel[(len(x),)](*tensors, scale, eps, len(out), **_row_options(x))
+    return out

@@ -42,13 +42,18 @@ def layout_of(file: ImageFile, config: ImageConfig) -> Layout:
     if side := config.tile_size:
         layout = Layout(*_tiled(file.size, config), (side, side), (side // unit, side // unit))
     else:
-        columns, rows = _whole(file.size, unit, config)
+        columns, rows = (_filling if config.fills_max_pixels else _whole)(file.size, unit, config)
         layout = Layout([], (0, 0), (columns * unit, rows * unit), (columns, rows))
     peak_bytes = max(file.decoding_bytes, _resizing_bytes(file.size, layout))
     if peak_bytes > MAX_DECODING_BYTES:
         problem = f"takes {math.ceil(peak_bytes / 2**20)} MiB to decode and resize"
         raise file.refusal(f"{problem}, and the limit is {MAX_DECODING_BYTES >> 20} MiB")
     return layout._replace(peak_bytes=peak_bytes)
+
+
+def max_piece_tokens(config: ImageConfig) -> int:
+    unit = config.patch_size * config.merge_size
+    return (config.tile_size // unit) ** 2 or config.max_pixels // unit**2
 
 
 def _resizing_bytes(size: Size, layout: Layout) -> int:
@@ -83,6 +88,17 @@ def _fitted(size: Size, longer: int, multiple: int) -> Size:
     shorter = int(longer / ratio if ratio >= 1 else longer * ratio)
     shorter = max(shorter + -shorter % multiple, 1)
     return (longer, shorter) if ratio >= 1 else (shorter, longer)
+
+
+def _filling(size: Size, unit: int, config: ImageConfig) -> Size:
+    """Returns the largest size in tokens that has about the image's shape and fits the area."""
+    growth = math.sqrt(config.max_pixels / math.prod(size))
+    columns, rows = (math.floor(growth * side / unit) for side in size)
+    if columns and rows:
+        return columns, rows
+    # A very narrow image becomes a single line of tokens.
+    length = min(max(size) // min(size), max_piece_tokens(config))
+    return (length, 1) if columns else (1, length)
 
 
 def _whole(size: Size, unit: int, config: ImageConfig) -> Size:

@@ -182,6 +182,9 @@ class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPo
         (), "NAME=MODULE:ATTRIBUTE: a logits processor that requests may name; repeatable."
     )
     cuda_graphs: bool = setting(True, "Replay small steps as CUDA graphs on a GPU.")
+    language_model_only: bool = setting(
+        False, "Leave the vision encoder unloaded, which saves memory. Images are then refused."
+    )
     random_weights: bool = setting(False, "Make random weights from config.json, for benchmarks.")
 
 

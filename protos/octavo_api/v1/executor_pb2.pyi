@@ -511,6 +511,7 @@ class ModelConfig(_message.Message):
     ENCODER_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     HAS_MROPE_FIELD_NUMBER: _builtins.int
+    IS_LANGUAGE_MODEL_ONLY_FIELD_NUMBER: _builtins.int
     vocab_size_padded: _builtins.int
     """Rows of the embedding, and the width of a row of logits."""
     num_attention_layers: _builtins.int
@@ -541,6 +542,8 @@ class ModelConfig(_message.Message):
     """Whether the model uses multimodal RoPE (M-RoPE), where a position has a time, a row and a
     column.
     """
+    is_language_model_only: _builtins.bool
+    """Whether the model has a vision encoder that --language-model-only has left unloaded."""
     @_builtins.property
     def encoder(self) -> Global___EncoderConfig:
         """Absent for a decoder-only model."""
@@ -567,10 +570,11 @@ class ModelConfig(_message.Message):
         encoder: Global___EncoderConfig | None = ...,
         images: Global___ImageConfig | None = ...,
         has_mrope: _builtins.bool = ...,
+        is_language_model_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "images", b"images"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "has_key_only_cache", b"has_key_only_cache", "has_mrope", b"has_mrope", "head_size", b"head_size", "hidden_size", b"hidden_size", "images", b"images", "indexer_head_size", b"indexer_head_size", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "has_key_only_cache", b"has_key_only_cache", "has_mrope", b"has_mrope", "head_size", b"head_size", "hidden_size", b"hidden_size", "images", b"images", "indexer_head_size", b"indexer_head_size", "is_language_model_only", b"is_language_model_only", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -581,6 +585,33 @@ class ImageConfig(_message.Message):
     """How an image becomes tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    class _Markup:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _MarkupEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ImageConfig._Markup.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        MARKUP_UNSPECIFIED: ImageConfig._Markup.ValueType  # 0
+        """The chat template writes `token_id`, which becomes the image's tokens or its labelled tiles."""
+        MARKUP_GEMMA3: ImageConfig._Markup.ValueType  # 1
+        """The template writes `start_token_id`. The image's tokens and `end_token_id` follow it, and a
+        blank line goes on either side.
+        """
+        MARKUP_GEMMA4: ImageConfig._Markup.ValueType  # 2
+        """The template writes `token_id`. The image's tokens go between the start and end tokens."""
+
+    class Markup(_Markup, metaclass=_MarkupEnumTypeWrapper):
+        """How an image is written in a prompt."""
+
+    MARKUP_UNSPECIFIED: ImageConfig.Markup.ValueType  # 0
+    """The chat template writes `token_id`, which becomes the image's tokens or its labelled tiles."""
+    MARKUP_GEMMA3: ImageConfig.Markup.ValueType  # 1
+    """The template writes `start_token_id`. The image's tokens and `end_token_id` follow it, and a
+    blank line goes on either side.
+    """
+    MARKUP_GEMMA4: ImageConfig.Markup.ValueType  # 2
+    """The template writes `token_id`. The image's tokens go between the start and end tokens."""
 
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     PATCH_SIZE_FIELD_NUMBER: _builtins.int
@@ -593,6 +624,11 @@ class ImageConfig(_message.Message):
     RESAMPLE_FIELD_NUMBER: _builtins.int
     GAINS_FIELD_NUMBER: _builtins.int
     OFFSETS_FIELD_NUMBER: _builtins.int
+    FILLS_MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    MARKUP_FIELD_NUMBER: _builtins.int
+    START_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    END_TOKEN_ID_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     """The id that stands for each of an image's embeddings."""
     patch_size: _builtins.int
@@ -611,6 +647,16 @@ class ImageConfig(_message.Message):
     """Without tiles: a larger image is scaled down."""
     resample: _builtins.int
     """The filter that scales, as Pillow numbers them."""
+    fills_max_pixels: _builtins.bool
+    """Without tiles: every image is scaled, up or down, to as much of `max_pixels` as it can fill."""
+    is_bidirectional: _builtins.bool
+    """Whether an image's tokens attend to its later tokens too, so that one step must compute them."""
+    markup: Global___ImageConfig.Markup.ValueType
+    """How an image is written in a prompt."""
+    start_token_id: _builtins.int
+    """The id that comes before an image's tokens, if `markup` calls for one."""
+    end_token_id: _builtins.int
+    """The id that comes after them."""
     @_builtins.property
     def gains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For red, green and blue, the vision encoder reads a byte times its gain, plus its offset."""
@@ -633,10 +679,15 @@ class ImageConfig(_message.Message):
         resample: _builtins.int = ...,
         gains: _abc.Iterable[_builtins.float] | None = ...,
         offsets: _abc.Iterable[_builtins.float] | None = ...,
+        fills_max_pixels: _builtins.bool = ...,
+        is_bidirectional: _builtins.bool = ...,
+        markup: Global___ImageConfig.Markup.ValueType = ...,
+        start_token_id: _builtins.int = ...,
+        end_token_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gains", b"gains", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "merge_size", b"merge_size", "min_pixels", b"min_pixels", "offsets", b"offsets", "patch_size", b"patch_size", "resample", b"resample", "splits", b"splits", "tile_size", b"tile_size", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token_id", b"end_token_id", "fills_max_pixels", b"fills_max_pixels", "gains", b"gains", "is_bidirectional", b"is_bidirectional", "longest_edge", b"longest_edge", "markup", b"markup", "max_pixels", b"max_pixels", "merge_size", b"merge_size", "min_pixels", b"min_pixels", "offsets", b"offsets", "patch_size", b"patch_size", "resample", b"resample", "splits", b"splits", "start_token_id", b"start_token_id", "tile_size", b"tile_size", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

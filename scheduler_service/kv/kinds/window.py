@@ -39,7 +39,8 @@ class WindowCache(PagedCache):
     def num_to_start(self, match: PrefixMatch, num_tokens: int) -> int:
         table, on_host = match.hits[self.index]
         num_hits = len(table) - table.count(NO_BLOCK) + len(on_host)
-        return min(-(-num_tokens // self._size) - len(table), max(self._max_held - num_hits, 1))
+        least = max(-(-match.first_chunk_end // self._size) - len(table), 1)
+        return min(-(-num_tokens // self._size) - len(table), max(self._max_held - num_hits, least))
 
     def num_up_front(self, count: int) -> int:
         return 0

@@ -12,6 +12,8 @@ _PREFIXES = ("", "model.", "transformer.", "bert.", "roberta.")
 _TORCH_WRAPPER = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 # A raw state dict keeps peft's name for the adapter, which save_pretrained would have removed.
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:[AB]|embedding_[AB]|magnitude_vector))\.default\b")
+# Until transformers 4.52, Gemma 3's language model had the first name, and Qwen-VL's the second.
+_OLDER_TEXT_MODEL = re.compile(r"^(language_model\.)?model\.")
 
 
 def without_wrappers(key: str) -> str:
@@ -21,6 +23,5 @@ def without_wrappers(key: str) -> str:
 def find_module(spelling: str, served: Mapping[str, AdapterModule]) -> AdapterModule | None:
     # Mixtral's MLP had a name of its own until transformers 5.
     name = spelling.replace(".block_sparse_moe.", ".mlp.")
-    # Qwen2-VL's language model had no name of its own until then.
-    names = [*(p + name for p in _PREFIXES), name.replace("model.", "model.language_model.", 1)]
+    names = [*(p + name for p in _PREFIXES), _OLDER_TEXT_MODEL.sub("model.language_model.", name)]
     return next((served[it] for it in names if it in served), None)

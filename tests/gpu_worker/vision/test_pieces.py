@@ -16,7 +16,8 @@ from tests.support.vision import file_of, png
 
 # Each image becomes one token.
 CONFIG = ImageConfig(patch_size=4, merge_size=1, tile_size=4)
-SPEC = SimpleNamespace(vocab_size=8, hidden_size=8, images=CONFIG, mrope_sections=())
+VISION = SimpleNamespace(images=CONFIG, mrope_axes=(), is_loaded=True)
+SPEC = SimpleNamespace(vocab_size=8, hidden_size=8, vision=VISION)
 
 
 def test_large_images_take_turns_hold_up_no_one_else_and_stop_when_abandoned(monkeypatch):
@@ -31,7 +32,6 @@ def test_large_images_take_turns_hold_up_no_one_else_and_stop_when_abandoned(mon
         return []
 
     monkeypatch.setattr(pieces, "_decode", hold_large)
-    monkeypatch.setattr(AttachmentReader, "_vision_spec", lambda _: SPEC)
     reader = AttachmentReader(SPEC, 64, None, None)
 
     def attach(number, tenant, *images):

@@ -13,16 +13,25 @@ def rope_and_write_kv(
     cache: Tensor,  # [blocks, 2, KV heads, tokens per block, head dim]
     cos_sin: Tensor | None,  # float32 [positions, 2 * pairs] or [positions, pairs, 2]
     head_norm: HeadNorm | None,
+    parts: str = "qkv",
+    norms_values: bool = False,
 ) -> Tensor:
     """Normalises and rotates queries and keys, and writes keys and values to the cache.
 
     Only a head's first 2 * pairs dimensions turn. They pair up as the table's cosines and sines
     do: the first half with the second, or if it has three axes, each with its neighbour.
     Returns the queries, [tokens, heads, head dim], as a view of qkv, which it overwrites.
+
+    If `parts` is "qk", qkv has no values, and the keys serve as they were before their norm. If it
+    is "q", qkv has only queries, and nothing is written. With `norms_values`, each value gets an
+    RMSNorm too, with no weight.
     """
     (_, _, num_kv_heads, _, head_dim), size = cache.shape, block_tokens(cache)
     heads = qkv.view(qkv.shape[0], -1, head_dim)
-    num_heads = heads.shape[1] - 2 * num_kv_heads
+    num_heads = heads.shape[1] - (len(parts) - 1) * num_kv_heads
+    values = heads[:, -num_kv_heads:].clone()
+    if norms_values and head_norm is not None:
+        values.copy_(rms_norm(values, values.new_ones(()), head_norm.eps))
     queries_keys = heads[:, : num_heads + num_kv_heads]
     x = queries_keys.float()
     if head_norm is not None:
@@ -36,7 +45,9 @@ def rope_and_write_kv(
         turned.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
     queries_keys.copy_(x)
 
-    keys_values = heads[:, num_heads:].unflatten(1, (2, num_kv_heads))
+    if parts == "q":
+        return heads
+    keys_values = torch.stack((queries_keys[:, num_heads:], values), dim=1)
     is_live = slot_mapping >= 0
     places = slot_mapping[is_live].long()
     index, written = (places // size, slice(None), slice(None), places % size), keys_values[is_live]

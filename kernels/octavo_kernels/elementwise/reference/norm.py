@@ -23,3 +23,25 @@ def add_layer_norm(
     """Adds x [tokens, width] to the residual in place; returns the sum's LayerNorm and the sum."""
     total = x if residual is None else residual.add_(x)
     return F.layer_norm(total, weight.shape, weight, bias, eps), total
+
+
+def sandwich_norm(
+    x: Tensor,  # [tokens, width], a block's output
+    weight: Tensor,  # [width]
+    residual: Tensor,
+    scale: float,
+    next_weights: Tensor,  # [n, width]
+    eps: float,
+    branch: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """Adds x's RMSNorm to the residual and scales the sum, in place, as Gemma 4 does.
+
+    Returns the sum's RMSNorm under each of `next_weights`, [n, tokens, width]. `branch` is the
+    output of a second block and [2, width] weights. With it, x stands for the sum of the two
+    outputs' norms.
+    """
+    if branch is not None:
+        other, weights = branch
+        x = rms_norm(x, weights[0], eps) + rms_norm(other, weights[1], eps)
+    residual.copy_((residual + rms_norm(x, weight, eps)) * scale)
+    return torch.stack([rms_norm(residual, it, eps) for it in next_weights]).to(residual.dtype)
