@@ -9,17 +9,18 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import GrammarParser, RuleNode, RuleRefNode, resolve
 
 from gpu_worker.guided.errors import GuideError, cause
+from gpu_worker.guided.preamble import preamble_rules
+from gpu_worker.guided.schema.embedding import json_rule
 from gpu_worker.guided.schema.reading import read_json
 from gpu_worker.guided.schema.translation import translate
 from gpu_worker.guided.structural_tag import Structure, read_structural_tag
+from gpu_worker.guided.tool_calls import reply_rules
 from octavo_api.v1 import request_pb2
 
 # Token forcing is off, because it narrows a mask to the tokenizer's own spelling of fixed text.
 # That may be a special token or one that the request bans, and finding it can take any time.
 OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 TEXT = "/(?s:.)+/"
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_CONTROL_ESCAPE = re.compile(r"\\(u00|x)([01]|7[fF])|\\x\{0*1?[0-9a-fA-F]\}")
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LARK_START = re.compile(r"^[ \t]*[?!]?start\b", re.MULTILINE)
 _LARK_QUOTED = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')
@@ -27,6 +28,22 @@ _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 def to_lark(guide: request_pb2.Guide, special_ids: Mapping[str, int]) -> str:
+    """Returns one grammar, or a list of them in which each refers to the next by name."""
+    grammars = {}
+    if guide.WhichOneof("kind") or not guide.HasField("tool_calls"):
+        grammars["answer"] = _from_kind(guide, special_ids)
+    if guide.HasField("tool_calls"):
+        answer = "@answer" if grammars else None
+        grammars["reply"] = reply_rules(guide.tool_calls, special_ids, answer)
+    if guide.HasField("preamble"):
+        grammars["preamble"] = preamble_rules(guide.preamble, special_ids, f"@{[*grammars][-1]}")
+    named = [
+        {"name": name, "lark_grammar": it + OPTIONS} for name, it in reversed(grammars.items())
+    ]
+    return json.dumps({"grammars": named}) if len(named) > 1 else named[0]["lark_grammar"]
+
+
+def _from_kind(guide: request_pb2.Guide, special_ids: Mapping[str, int]) -> str:
     match guide.WhichOneof("kind"):
         case "any_json" if guide.any_json:
             rules = f"start: {_json({})}"
@@ -42,7 +59,7 @@ def to_lark(guide: request_pb2.Guide, special_ids: Mapping[str, int]) -> str:
             rules = _from_structures(read_structural_tag(guide.structural_tag), special_ids)
         case _:
             raise GuideError("the guide is empty")
-    return rules + OPTIONS
+    return rules
 
 
 def literal(text: str) -> str:
@@ -55,12 +72,7 @@ def _from_choices(choices: Sequence[str]) -> str:
 
 
 def _json(schema: Any) -> str:
-    translated, options = translate(schema), _JSON_OPTIONS
-    # With a \u escape, an extra key could respell a listed one and so evade its schema. Only
-    # control characters need such escapes, so they stay only if the schema spells one.
-    if not _CONTROL_ESCAPE.search(json.dumps(translated, ensure_ascii=False)):
-        options = options | {"json_allowed_escapes": 'nrbtf\\"'}
-    return "%json " + json.dumps(translated | {"x-guidance": options})
+    return json_rule(translate(schema))
 
 
 def _from_structures(structures: Sequence[Structure], special_ids: Mapping[str, int]) -> str:

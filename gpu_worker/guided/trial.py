@@ -25,7 +25,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from gpu_worker.guided.errors import GuideError, cause
 from gpu_worker.guided.lark import to_lark
-from gpu_worker.guided.preamble import with_preamble
 from gpu_worker.guided.vocabulary import Tokens, build_tokenizer
 from octavo_api.v1 import request_pb2
 
@@ -201,8 +200,6 @@ class _Compiler:
         """Returns a plain tuple, since a class of this module would be pickled as __main__'s."""
         guide = request_pb2.Guide.FromString(data)
         lark = to_lark(guide, self._special_ids)
-        if guide.HasField("preamble"):
-            lark = with_preamble(lark, guide.preamble, self._special_ids)
         start, bytes_before = time.thread_time(), _private_bytes()
         parser = build_parser(self._tokenizer, lark)
         seconds, num_bytes = time.thread_time() - start, max(_private_bytes() - bytes_before, 0)

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.speculation_pb2 import ExternalDrafts
-from octavo_api.wire.limits import MAX_TOP_LOGPROBS
+from octavo_api.wire.limits import MAX_MARKER_BYTES, MAX_TOP_LOGPROBS
 from octavo_api.wire.lookahead import lookahead_problem
 from octavo_api.wire.options import (
     OptionValues,
@@ -37,7 +37,6 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_CHAT_MESSAGES = 4096
 MAX_TOOLS = 4096
 MAX_SHOWN_TOKEN_IDS = 16
-MAX_MARKER_BYTES = 64
 MAX_GUIDE_BYTES = 1 << 20
 # Each resumed token is detokenised again, on the planner's thread.
 MAX_RESUMED_TOKENS = 1 << 17
@@ -71,6 +70,8 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
     _check_output(request, model)
     if request.HasField("guide"):
         _check_guide(request.guide, model)
+    if request.HasField("reasoning"):
+        _check_reasoning(request, model)
     if request.HasField("prompt_tuning"):
         _check_prompt_tuning(request, model)
     check_multimodal(request, model)
@@ -141,17 +142,36 @@ def _check_output(request: pb.GenerateRequest, model: ServedModel) -> None:
 
 def _check_guide(guide: pb.Guide, model: ServedModel) -> None:
     """Checks the form and size of a structured output. The worker checks its grammar."""
-    kind = guide.WhichOneof("kind")
+    kind = guide.WhichOneof("kind") or ("tool_calls" if guide.tool_calls.tools else None)
     if kind is None or (kind == "any_json" and not guide.any_json):
         raise OctavoError.invalid("guide", "one of its kinds must be set")
     if not model.tokenizer:
         raise OctavoError.invalid(f"guide.{kind}", "the model has no tokenizer")
     bounds.at_most(f"guide.{kind}", guide.ByteSize(), MAX_GUIDE_BYTES, "bytes")
+    if guide.tool_calls.is_required and not guide.tool_calls.tools:
+        raise OctavoError.invalid("guide.tool_calls", "is_required needs a tool")
     if guide.HasField("preamble"):
         if not guide.preamble.closing:
             raise OctavoError.invalid("guide.preamble", "needs a closing")
         for marker in (guide.preamble.opening, guide.preamble.closing):
             bounds.at_most("guide.preamble", len(marker.encode()), MAX_MARKER_BYTES, "bytes")
+
+
+def _check_reasoning(request: pb.GenerateRequest, model: ServedModel) -> None:
+    config = request.reasoning
+    if not model.tokenizer:
+        raise OctavoError.invalid("reasoning", "the model has no tokenizer")
+    if not (config.opening.strip() and config.closing.strip()):
+        raise OctavoError.invalid("reasoning", "needs an opening and a closing")
+    for text in (config.opening, config.closing, config.forced_start):
+        bounds.at_most("reasoning", len(text.encode()), MAX_MARKER_BYTES, "bytes")
+    if config.HasField("max_tokens") and (
+        request.output.generation_logits
+        or request.logits_callback
+        or request.speculation.drafts.token_ids
+    ):
+        problem = "cannot be used with generation_logits, logits_callback or drafts"
+        raise OctavoError.invalid("reasoning.max_tokens", problem)
 
 
 def _check_prompt_tuning(request: pb.GenerateRequest, model: ServedModel) -> None:

@@ -1,7 +1,7 @@
 """The request queues: whether each sequence is running in a slot, waiting, or parked."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
 from operator import attrgetter
@@ -136,6 +136,16 @@ class RequestQueues:
         sequence.num_computed = min(sequence.num_computed, len(sequence.token_ids) - 1)
         sequence.is_announced, sequence.edited_logits = False, edited_logits
         self.release(sequence)
+
+    def rewrite(self, sequence: Sequence, num_kept: int, token_ids: Iterable[int]) -> None:
+        """Replaces the end of a sequence's tokens. It restarts from the prefix cache."""
+        if sequence.slot != NO_SLOT:
+            self._free_slot(sequence)
+            self._set_aside(sequence)
+        del sequence.token_ids[num_kept:]
+        del sequence.blocks.hashes[num_kept // self.kv.tokens_per_block :]
+        sequence.token_ids.extend(token_ids)
+        self.on_change()
 
     def fork(self, parent: Sequence) -> Sequence:
         """Copies a beam that is held for its next token. The two share blocks, copy-on-write."""

@@ -118,6 +118,10 @@ class Tokenizer:
         self._control_pattern = re.compile(any_of([*special, *markup]))
         # Any unknown character gives the unknown token, so that one proves no forgery.
         self._forgeable_ids = np.array(sorted(self._control_ids - {wrapper.unk_token_id}), np.int32)
+        self._known_bytes: dict[int, bytes] = {}
+        # transformers parses a reply by this. It describes the model's own chat template.
+        declared = None if chat_template else getattr(wrapper, "response_template", None)
+        self.response_template = json.dumps(declared) if declared else ""
         self._mark = f"\0{secrets.token_hex(6)}"
         variables = dict(wrapper.special_tokens_map)
         setup = RendererSetup(variables, [*special], [*markup], self._mark, trusts_chat_text)
@@ -180,6 +184,12 @@ class Tokenizer:
             else text[start:].encode()
             for token_id, text in zip(token_ids, texts, strict=True)
         ]
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """Works as `token_bytes` does, for one token, and remembers the result."""
+        if (data := self._known_bytes.get(token_id)) is None:
+            data = self._known_bytes[token_id] = self.token_bytes([token_id])[0]
+        return data
 
     def _broken_bytes(self, token_id: int, text: str) -> bytes:
         piece: str = self._backend.id_to_token(token_id)

@@ -106,6 +106,9 @@ class Samples(Decoding):
             sequences[received.index].token_ids.extend(received.token_ids)
             stop_scoring(sequences[received.index])
         for index, sequence in enumerate(sequences):
+            if closing_ids := self.outputs[index].close_reasoning():
+                sequence.token_ids.extend(closing_ids)
+                self.unsent[index] = None
             if not self.outputs[index].finish_reason:
                 self.live[sequence] = index
                 queues.add(sequence)
@@ -124,12 +127,24 @@ class Samples(Decoding):
             # Tokens after an ending are dropped.
             if not output.finish_reason:
                 output.push(token_id, logprobs[place], extras and _details(progress, extras, place))
+            if output.reasoning and output.reasoning.must_close:
+                return self._close_reasoning(sequence, output)
         if options and options.draft_token_ids and token_ids:
             output.finish(pb.FINISH_REASON_LENGTH)
         if output.finish_reason:
             self._remove(sequence)
         elif sequence.has_host_chosen_tokens:
             self._queues.choose_token(sequence, token_ids[0])
+        return None
+
+    def _close_reasoning(self, sequence: Sequence, output: Output) -> None:
+        """Puts the closing in place of whatever was sampled after the last token of the budget."""
+        num_kept = sequence.num_prompt_tokens + output.num_tokens
+        closing_ids = output.close_reasoning()
+        if output.finish_reason:
+            self._remove(sequence)
+        else:
+            self._queues.rewrite(sequence, num_kept, closing_ids)
 
     def finish(self, reason: pb.FinishReason.ValueType) -> None:
         self.abandon()

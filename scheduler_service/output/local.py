@@ -40,6 +40,7 @@ class LocalRequest:
         self._prompt_scores: PromptScores | None = None
         self._kv_result: kv_pb2.KvCacheResult | None = None
         self._unsent_origin: request_pb2.Origin | None = None
+        self._reasoning_state = pb.REASONING_STATE_UNSPECIFIED
         self._is_acknowledgement_due = False
         self._held_for_reader: list[Sequence] = []
 
@@ -132,6 +133,7 @@ class LocalRequest:
         if self._unsent_origin:
             response.origin.CopyFrom(self._unsent_origin)
             self._unsent_origin = None
+            response.reasoning_state = self._reasoning_state
         if self._prompt_scores:
             num_left -= self._prompt_scores.move(response, num_left)
         decoding = self._decoding
@@ -153,6 +155,9 @@ class LocalRequest:
     def write_totals(self, response: pb.GenerateResponse) -> None:
         state, usage = self._state, response.usage
         usage.num_output_tokens = self.num_output_tokens
+        if self._reasoning_state and self._decoding:
+            trackers = (output.reasoning for output in self._decoding.outputs)
+            usage.num_reasoning_tokens = sum(it.num_tokens for it in trackers if it)
         usage.num_prompt_tokens = state.num_prompt_tokens
         usage.num_cached_tokens = self.stats.num_cached_tokens or 0
         if encoder := state.model.encoder:
@@ -207,6 +212,8 @@ class LocalRequest:
             # A beam's logits cannot be sent until it is known to have won.
             state.logits.reserve(width * max_tokens * state.logits.row_bytes)
         output = Output(request, state.model, prompt, max_tokens)
+        if output.reasoning:
+            self._reasoning_state = output.reasoning.first_state
         self._decoding = decoding = self._make_decoding(output, max_tokens, resume)
         self._unsent_origin = request_pb2.Origin(
             seed=first.sampling.seed,

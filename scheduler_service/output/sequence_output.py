@@ -11,7 +11,11 @@ from octavo_api.v1 import request_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.limits import MAX_WORD_TOKENS
 from scheduler_service.model.served_model import ServedModel
+from scheduler_service.output.reasoning import ReasoningTracker
 from scheduler_service.output.text_stream import Detokenizer, TextStream
+
+# OpenAI gives this log-probability to a token that could not have been chosen.
+_NEVER = -9999.0
 
 
 class Details(NamedTuple):
@@ -85,6 +89,9 @@ class Output:
                 preceding = ()
             detokenizer = Detokenizer(model.tokenizer, preceding, request.output.shown_token_ids)
             self._text_stream = TextStream(detokenizer, tuple(request.stop), self._min_tokens)
+        self.reasoning: ReasoningTracker | None = None
+        if model.tokenizer and request.HasField("reasoning"):
+            self.reasoning = ReasoningTracker(request, prompt, model.tokenizer)
         self._unsent_ids = array("i")
         self._unsent_text = ""
         self._logprobs = None
@@ -97,6 +104,7 @@ class Output:
         fork._unsent_ids = self._unsent_ids[:]
         fork._logprobs = self._logprobs and self._logprobs.copy()
         fork._text_stream = self._text_stream and self._text_stream.copy()
+        fork.reasoning = copy(self.reasoning)
         return fork
 
     def push(self, token_id: int, logprob: float, details: Details | None) -> None:
@@ -108,6 +116,8 @@ class Output:
             return self.finish(pb.FINISH_REASON_END_ID)
         if token_id in self._stop_ids:
             return self.finish(pb.FINISH_REASON_STOP)
+        if self.reasoning:
+            self.reasoning.push(token_id)
         if self._text_stream:
             self._unsent_text += self._text_stream.push(token_id)
             if self._text_stream.has_stopped:
@@ -120,6 +130,17 @@ class Output:
         if self.num_tokens == self._max_tokens:
             self.finish(pb.FINISH_REASON_LENGTH)
         return None
+
+    def close_reasoning(self) -> Sequence[int]:
+        """Ends the reasoning if its budget is spent, and returns the tokens that were added."""
+        if not (self.reasoning and self.reasoning.must_close):
+            return ()
+        token_ids, width = self.reasoning.closing_ids(), self._logprobs and self._logprobs.width
+        for token_id in token_ids:
+            if not self.finish_reason:
+                top_ids = [token_id, *(it for it in range(width or 0) if it != token_id)]
+                self.push(token_id, 0.0, Details(top_ids, [0.0, *[_NEVER] * len(top_ids)]))
+        return token_ids
 
     def replay(self, received: request_pb2.ResumedSequence) -> None:
         """Replays the tokens that a resuming client has, and keeps only the text that it lacks."""

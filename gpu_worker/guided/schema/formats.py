@@ -64,6 +64,37 @@ _PATTERNS = {
     "relative-json-pointer": f"(0|[1-9][0-9]*)(#|{_POINTER})",
     "regex": _regex(),
 }
+_MONTH_AND_DAY = (
+    "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+)
+_LEAP = "(0[48]|[2468][048]|[13579][26])"
+_DATE = f"([1-9][0-9]{{3}}-{_MONTH_AND_DAY}|([1-9][0-9]{_LEAP}|{_LEAP}00)-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,48}[A-Za-z0-9])?"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HEXTETS = "[0-9a-fA-F]{1,4}(:[0-9a-fA-F]{1,4})"
+_SPAN = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+# llguidance knows these formats only inside JSON strings.
+_RAW_PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": (
+        f"P(([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({_SPAN})?|{_SPAN}|[0-9]+W)"
+    ),
+    "email": rf"[A-Za-z0-9_'+-]+(\.[A-Za-z0-9_'+-]+)*@{_LABEL}(\.{_LABEL}){{1,4}}",
+    "hostname": rf"{_LABEL}(\.{_LABEL}){{0,3}}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": f"{_HEXTETS}{{7}}|({_HEXTETS}{{0,3}})?::({_HEXTETS}{{0,2}})?",
+    "uri": _uri("", may_be_relative=False),
+    "uuid": _PATTERNS["uuid"],
+}
+
+
+def raw_format_pattern(name: str | None) -> str | None:
+    """Returns a pattern for a format that `format_constraint` has left to llguidance."""
+    return name and f"^({_RAW_PATTERNS[name]})$"
 
 
 def format_constraint(name: object) -> Schema:

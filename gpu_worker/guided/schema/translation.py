@@ -39,18 +39,19 @@ _MAX_EXACT_INTEGER = 1 << 53
 _COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
 
 
-def translate(schema: Any) -> Schema:
+def translate(schema: Any, root_pointer: str = "#") -> Schema:
+    """`root_pointer` is what references to the whole schema become."""
     if not isinstance(schema, dict | bool):
         raise GuideError("the schema must be an object or a boolean")
-    return _Translator(schema).run()
+    return _Translator(schema, root_pointer).run()
 
 
 class _Translator:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, root_pointer: str) -> None:
         self._root = root
         self._references = References(root)
         # This maps the id() of a `$ref`'s target, and any tag, to a pointer into the result.
-        self._pointers: dict[tuple[int, str | None], str] = {(id(root), None): "#"}
+        self._pointers: dict[tuple[int, str | None], str] = {(id(root), None): root_pointer}
         self._untranslated: list[tuple[str, Any]] = []
 
     def run(self) -> Schema:

@@ -626,6 +626,68 @@ class Preamble(_message.Message):
 Global___Preamble: _TypeAlias = Preamble  # noqa: Y015
 
 @_typing.final
+class ToolSchema(_message.Message):
+    """A tool that a guide lets the model call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The function's name."""
+    parameters: _builtins.str
+    """A JSON schema of an object, as JSON text. If empty, the arguments may be any object."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        parameters: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "parameters", b"parameters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolSchema: _TypeAlias = ToolSchema  # noqa: Y015
+
+@_typing.final
+class ToolCalls(_message.Message):
+    """Calls in the model's own format, whose arguments are held to their tools' schemas."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    IS_REQUIRED_FIELD_NUMBER: _builtins.int
+    IS_PARALLEL_FIELD_NUMBER: _builtins.int
+    format: _builtins.str
+    """One of the formats of docs/tools.md."""
+    is_required: _builtins.bool
+    """The output is nothing but calls, and has at least one."""
+    is_parallel: _builtins.bool
+    """The output may have more than one call."""
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolSchema]:
+        """The tools that may be called."""
+
+    def __init__(
+        self,
+        *,
+        format: _builtins.str = ...,
+        tools: _abc.Iterable[Global___ToolSchema] | None = ...,
+        is_required: _builtins.bool = ...,
+        is_parallel: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "is_parallel", b"is_parallel", "is_required", b"is_required", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCalls: _TypeAlias = ToolCalls  # noqa: Y015
+
+@_typing.final
 class Guide(_message.Message):
     """The constraint for structured output. An end id is allowed only where the text is complete."""
 
@@ -638,6 +700,7 @@ class Guide(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     STRUCTURAL_TAG_FIELD_NUMBER: _builtins.int
     PREAMBLE_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     any_json: _builtins.bool
     """Any JSON value. It must be true."""
     json_schema: _builtins.str
@@ -658,6 +721,10 @@ class Guide(_message.Message):
     def preamble(self) -> Global___Preamble:
         """Free text that may come before the constrained part."""
 
+    @_builtins.property
+    def tool_calls(self) -> Global___ToolCalls:
+        """The output may be these calls instead. With no kind, it is free text that may end in calls."""
+
     def __init__(
         self,
         *,
@@ -668,16 +735,61 @@ class Guide(_message.Message):
         choices: Global___Choices | None = ...,
         structural_tag: _builtins.str = ...,
         preamble: Global___Preamble | None = ...,
+        tool_calls: Global___ToolCalls | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex", "structural_tag", b"structural_tag"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex", "structural_tag", b"structural_tag", "tool_calls", b"tool_calls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex", "structural_tag", b"structural_tag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_json", b"any_json", "choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "preamble", b"preamble", "regex", b"regex", "structural_tag", b"structural_tag", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["any_json", "json_schema", "regex", "ebnf", "choices", "structural_tag"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Guide: _TypeAlias = Guide  # noqa: Y015
+
+@_typing.final
+class ReasoningConfig(_message.Message):
+    """How the model marks its reasoning. The reasoning is then counted, and a guide without a preamble
+    starts after it. Each text has at most 64 bytes, and may hold special tokens.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPENING_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    MAY_REOPEN_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    FORCED_START_FIELD_NUMBER: _builtins.int
+    opening: _builtins.str
+    """The text that starts reasoning, at the start of the output or at the end of the prompt."""
+    closing: _builtins.str
+    """The text that ends it."""
+    may_reopen: _builtins.bool
+    """Whether reasoning can also start later in the output."""
+    max_tokens: _builtins.int
+    """The budget. After this many tokens of reasoning, the closing is written for the model. Its
+    tokens count as output, and have a log-probability of 0.
+    """
+    forced_start: _builtins.str
+    """Text that is written after the closing when the budget is spent."""
+    def __init__(
+        self,
+        *,
+        opening: _builtins.str = ...,
+        closing: _builtins.str = ...,
+        may_reopen: _builtins.bool = ...,
+        max_tokens: _builtins.int | None = ...,
+        forced_start: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "closing", b"closing", "forced_start", b"forced_start", "max_tokens", b"max_tokens", "may_reopen", b"may_reopen", "opening", b"opening"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+
+Global___ReasoningConfig: _TypeAlias = ReasoningConfig  # noqa: Y015
 
 @_typing.final
 class PromptTuningConfig(_message.Message):
@@ -1011,6 +1123,7 @@ class GenerateRequest(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     ENCODER_FIELD_NUMBER: _builtins.int
     MULTIMODAL_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -1111,6 +1224,10 @@ class GenerateRequest(_message.Message):
     def multimodal(self) -> Global___MultimodalInput:
         """Embeddings and rotations for some of the prompt's tokens."""
 
+    @_builtins.property
+    def reasoning(self) -> Global___ReasoningConfig:
+        """The markers of the model's reasoning, and a budget for it."""
+
     def __init__(
         self,
         *,
@@ -1144,10 +1261,11 @@ class GenerateRequest(_message.Message):
         speculation: _speculation_pb2.SpeculationConfig | None = ...,
         encoder: Global___EncoderInput | None = ...,
         multimodal: Global___MultimodalInput | None = ...,
+        reasoning: Global___ReasoningConfig | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "multimodal", b"multimodal", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "multimodal", b"multimodal", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

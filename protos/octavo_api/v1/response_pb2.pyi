@@ -61,6 +61,34 @@ FINISH_REASON_NO_TOKEN_ALLOWED: FinishReason.ValueType  # 6
 """Its bans, guide and logits processor together allow no next token."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
+class _ReasoningState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ReasoningStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasoningState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REASONING_STATE_UNSPECIFIED: _ReasoningState.ValueType  # 0
+    """The request has no ReasoningConfig."""
+    REASONING_STATE_MAY_OPEN: _ReasoningState.ValueType  # 1
+    """The output may start with the opening."""
+    REASONING_STATE_OPEN: _ReasoningState.ValueType  # 2
+    """The prompt has opened the reasoning, so the output starts inside it."""
+    REASONING_STATE_CLOSED: _ReasoningState.ValueType  # 3
+    """The prompt has closed the reasoning, or has begun the answer."""
+
+class ReasoningState(_ReasoningState, metaclass=_ReasoningStateEnumTypeWrapper):
+    """Where an output starts, for a request with a ReasoningConfig."""
+
+REASONING_STATE_UNSPECIFIED: ReasoningState.ValueType  # 0
+"""The request has no ReasoningConfig."""
+REASONING_STATE_MAY_OPEN: ReasoningState.ValueType  # 1
+"""The output may start with the opening."""
+REASONING_STATE_OPEN: ReasoningState.ValueType  # 2
+"""The prompt has opened the reasoning, so the output starts inside it."""
+REASONING_STATE_CLOSED: ReasoningState.ValueType  # 3
+"""The prompt has closed the reasoning, or has begun the answer."""
+Global___ReasoningState: _TypeAlias = ReasoningState  # noqa: Y015
+
 @_typing.final
 class Logprobs(_message.Message):
     """Log-probabilities of a run of tokens. They are the model's own, unless normalised."""
@@ -197,6 +225,7 @@ class Usage(_message.Message):
     NUM_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
     NUM_CACHED_ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     num_prompt_tokens: _builtins.int
     """Tokens in the prompt."""
     num_cached_tokens: _builtins.int
@@ -209,6 +238,8 @@ class Usage(_message.Message):
     """This equals num_encoder_tokens if the cross-attention blocks were cached when the request
     first ran, and is otherwise 0.
     """
+    num_reasoning_tokens: _builtins.int
+    """Of num_output_tokens, those between the markers of the request's ReasoningConfig."""
     def __init__(
         self,
         *,
@@ -217,10 +248,11 @@ class Usage(_message.Message):
         num_output_tokens: _builtins.int = ...,
         num_encoder_tokens: _builtins.int = ...,
         num_cached_encoder_tokens: _builtins.int = ...,
+        num_reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_encoder_tokens", b"num_cached_encoder_tokens", "num_cached_tokens", b"num_cached_tokens", "num_encoder_tokens", b"num_encoder_tokens", "num_output_tokens", b"num_output_tokens", "num_prompt_tokens", b"num_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cached_encoder_tokens", b"num_cached_encoder_tokens", "num_cached_tokens", b"num_cached_tokens", "num_encoder_tokens", b"num_encoder_tokens", "num_output_tokens", b"num_output_tokens", "num_prompt_tokens", b"num_prompt_tokens", "num_reasoning_tokens", b"num_reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -322,10 +354,13 @@ class GenerateResponse(_message.Message):
     CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _builtins.int
     ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
+    REASONING_STATE_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
     """The request's client_id, if it had one."""
     embedding: _builtins.bytes
     """If it was asked for, one response has the embedding, as little-endian float32 values."""
+    reasoning_state: Global___ReasoningState.ValueType
+    """The first response has this."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceOutput]:
         """There is one for each sequence that has new output."""
@@ -383,10 +418,11 @@ class GenerateResponse(_message.Message):
         context_phase_params: _request_pb2.ContextPhaseParams | None = ...,
         encoder_output: _abc.Iterable[Global___LogitsChunk] | None = ...,
         embedding: _builtins.bytes = ...,
+        reasoning_state: Global___ReasoningState.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "embedding", b"embedding", "encoder_output", b"encoder_output", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "embedding", b"embedding", "encoder_output", b"encoder_output", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_state", b"reasoning_state", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015

@@ -16,3 +16,5 @@ KV_EVENT_FORMAT_VERSION = 1
 MAX_DRAFT_TOKENS = 127
 # A step's vision encoder reads this many patches for each prompt token that the step may hold.
 VISION_PATCHES_PER_TOKEN = 4
+# This bounds each of the texts that open and close reasoning.
+MAX_MARKER_BYTES = 64

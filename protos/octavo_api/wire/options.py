@@ -257,6 +257,17 @@ _SPECULATION = (
     Option("speculation.drafts.acceptance_threshold", _THRESHOLD, sent_as="acceptance_threshold"),
 )
 
+_REASONING = (
+    *map(Option, ("reasoning.opening", "reasoning.closing")),
+    *map(Option, ("reasoning.may_reopen", "reasoning.forced_start")),
+    Option(
+        "reasoning.max_tokens",
+        Range(0),
+        is_active=_always,
+        conflicts=(RequestFeature.BEAM_SEARCH, RequestFeature.CLIENT_DISAGGREGATION),
+    ),
+)
+
 _MODEL_INPUTS = (
     Option("prompt_tuning.embedding_table", attached_as="embedding_table"),
     Option("prompt_tuning.extra_ids"),
@@ -269,7 +280,16 @@ _MODEL_INPUTS = (
     Option("encoder.skip_cross_attention", sent_as="skip_cross_attention"),
 )
 
-_GROUPS = (_GENERAL, _SAMPLING, _BEAM_SEARCH, _OUTPUT, _KV_CACHE, _SPECULATION, _MODEL_INPUTS)
+_GROUPS = (
+    _GENERAL,
+    _SAMPLING,
+    _BEAM_SEARCH,
+    _OUTPUT,
+    _KV_CACHE,
+    _SPECULATION,
+    _REASONING,
+    _MODEL_INPUTS,
+)
 OPTIONS = {option.path: option for group in _GROUPS for option in group}
 _FIELDS_WITHOUT_DRAFTS = {
     field
