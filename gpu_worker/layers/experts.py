@@ -1,5 +1,6 @@
 """Mixture-of-experts (MoE) layers: routed experts, and the block that adds a router to them."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Adapt, Cut
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
+from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.mlp import Mlp
 from gpu_worker.layers.routers import Choice, Router
 from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
@@ -84,10 +85,8 @@ class Experts:
         and [experts, inputs, outputs] unless they are quantised.
         """
         count, hidden, width = sizes
-        if width % shard.tp:
-            raise StartupError(f"--tp {shard.tp} does not divide an expert's {width} channels")
-        down = RowParallel(shard).cut(width, hidden) if shard.tp > 1 else Cut(width, hidden)
-        inward = _inward_cuts(sizes, activation, shard)
+        channels = _own_channels(width, weights.group_inputs, shard)
+        down, inward = Cut(width, hidden, channels), _inward_cuts(sizes, activation, channels)
         stored = stored_name or name
 
         def load(cuts: dict[str, Cut], stack: str, adds_bias: bool) -> GroupedLinear:
@@ -160,12 +159,24 @@ class Moe:
         return y.addcmul_(shared, self._shared_gate(x, adapt).sigmoid_())
 
 
-def _inward_cuts(sizes: ExpertSizes, activation: Activation, shard: Shard) -> dict[str, Cut]:
+def _own_channels(width: int, group_inputs: int, shard: Shard) -> slice:
+    """Returns the rank's channels. Shares are unequal if equal ones would cut a scale's group."""
+    if shard.tp == 1:
+        return ALL
+    if width % shard.tp:
+        raise StartupError(f"--tp {shard.tp} does not divide an expert's {width} channels")
+    unit = math.gcd(width, group_inputs)
+    unit = unit if width // unit >= shard.tp else 1
+    start, stop = (width // unit * it // shard.tp for it in (shard.tp_rank, shard.tp_rank + 1))
+    return slice(start * unit, stop * unit)
+
+
+def _inward_cuts(sizes: ExpertSizes, activation: Activation, channels: slice) -> dict[str, Cut]:
     """Returns the modules of an expert's first matmul, as adapters name them."""
     _, hidden, width = sizes
     unit = 2 if activation.is_interleaved else 1
-    make_cut = ColumnParallel(shard, unit).cut if shard.tp > 1 else Cut
-    cut = make_cut(hidden, unit * width)
+    rows = ALL if channels == ALL else slice(unit * channels.start, unit * channels.stop)
+    cut = Cut(hidden, unit * width, rows=(rows,))
     if activation.is_interleaved:
         return {"gate_up_proj": cut}
     return {"gate_proj": cut, "up_proj": cut} if activation.num_operands == 2 else {"up_proj": cut}
@@ -177,7 +188,7 @@ def _find_parts(
     """Returns the parts of a matrix, by expert. `stack` names the tensor that may hold them all."""
     experts, cut = range(count), next(iter(cuts.values()))
     size, (rows,) = cut.num_outputs, cut.rows
-    if is_stacked or weights.has(f"{name}.{stack}"):
+    if is_stacked or weights.has_stack(f"{name}.{stack}"):
         own, total = range(size)[rows], len(cuts) * size
         runs = [slice(first + own.start, first + own.stop) for first in range(0, total, size)]
         runs = [ALL] if rows == ALL else runs

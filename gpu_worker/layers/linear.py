@@ -10,7 +10,7 @@ from torch import Tensor
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
 from gpu_worker.loading.matrix import DenseMatrix, Matrix
-from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
+from gpu_worker.loading.weights import ALL, HEAD, MatrixPart, MatrixSource, Weights
 
 
 class ColumnParallel(NamedTuple):
@@ -130,15 +130,17 @@ class Linear(Adaptable):
         As in transformers, a stored head that differs from the embedding unties them.
         """
         rows = shard.vocabulary(shape[0]) if shard.tp > 1 else ALL
-        head = "lm_head.weight" if tied is None or weights.has("lm_head.weight") else tied
+        cuts = {HEAD: Cut(shape[1], shape[0], rows=(rows,))}
+        kind = _VocabParallelHead if shard.tp > 1 else Linear
+        if weights.has_quantized_head:
+            source = MatrixSource((MatrixPart(HEAD, shape[0], rows),), shape[1], is_sensitive=True)
+            return kind(weights.read_matrix(source), cuts, None, shard)
+        head = f"{HEAD}.weight" if tied is None or weights.has(f"{HEAD}.weight") else tied
         if isinstance(head, str):
             head = weights.read(head, *shape, index=(rows,))
             if isinstance(tied, Tensor) and torch.equal(head, tied):
                 head = tied
-        cuts = {"lm_head": Cut(shape[1], shape[0], rows=(rows,))}
-        return (_VocabParallelHead if shard.tp > 1 else Linear)(
-            DenseMatrix.of(head), cuts, None, shard
-        )
+        return kind(DenseMatrix.of(head), cuts, None, shard)
 
     def matrix(self) -> Tensor:
         return self.stored.dense()
@@ -165,7 +167,7 @@ class _RowParallelLinear(Linear):
 
 class _VocabParallelHead(Linear):
     def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
-        own, vocab_size = super().__call__(x, adapt), self.cuts["lm_head"].num_outputs
+        own, vocab_size = super().__call__(x, adapt), self.cuts[HEAD].num_outputs
         if num_missing := -(-vocab_size // self._shard.tp) - own.shape[1]:
             own = F.pad(own, (0, num_missing))
         logits = self._shard.all_gather(own)[:, :vocab_size]

@@ -31,6 +31,9 @@ _OLDER_PREFIXES = (
 )
 
 ALL = slice(None)
+HEAD = "lm_head"
+# This is the standard deviation of transformers' initialiser.
+RANDOM_STD = 0.02
 
 
 class Header(NamedTuple):
@@ -54,7 +57,7 @@ class MatrixSource(NamedTuple):
     columns: slice = ALL  # the inputs that are wanted
     is_transposed: bool = False  # whether an unquantised one is stored as [inputs, outputs]
     num_experts: int = 0  # if not 0, the parts are those of this many experts, one after another
-    # This marks a small matrix that rounding would harm, such as a router's, or that its layer
+    # This marks a matrix that rounding would harm, such as a router or the head, or that its layer
     # rearranges. It is never streamed, and is quantised only if the checkpoint has it so.
     is_sensitive: bool = False
 
@@ -71,6 +74,9 @@ class Weights(ABC):
         # Quantisation replaces this, and streaming wraps it. It must not refer to this object:
         # the cycle would keep the files mapped, and they count against the host's memory.
         self.matrix_reader: MatrixReader = read_plain
+        # Quantisation sets these too. Ranks should divide inputs at multiples of `group_inputs`.
+        self.group_inputs = 1
+        self.has_quantized_head = False
         self._tied_names: dict[str, str] = {}
         self._ignored: tuple[str, ...] = ()
 
@@ -90,6 +96,10 @@ class Weights(ABC):
         """Returns whether a module's weight is stored, in whatever format."""
         return self.has(f"{module}.weight")
 
+    def has_stack(self, name: str) -> bool:
+        """Returns whether a tensor of stacked experts is stored, in whatever format."""
+        return self.has(name)
+
     @abstractmethod
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         """`shape` is the whole tensor's. With `index`, only that part is read."""
@@ -103,11 +113,17 @@ class Weights(ABC):
 
     def read_dense(self, source: MatrixSource) -> Tensor:
         """Reads unquantised tensors into one of [outputs, inputs]."""
-        parts = [self._read_part(source, part) for part in source.parts]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        if len(source.parts) == 1:
+            return self._read_part(source, source.parts[0])
+        counts = [len(range(part.num_outputs)[part.rows]) for part in source.parts]
+        width = len(range(source.num_inputs)[source.columns])
+        whole = torch.empty(sum(counts), width, dtype=self.dtype, device=self.device)
+        for rows, part in zip(whole.split(counts), source.parts, strict=True):
+            rows.copy_(self._read_part(source, part))
+        return whole
 
     def read_matrix(self, source: MatrixSource) -> Matrix:
-        """Reads a layer's weight, which may be quantised or streamed. The head never is."""
+        """Reads a layer's weight, which may be quantised or streamed."""
         return self.matrix_reader(self, source)
 
     def _read_part(self, source: MatrixSource, part: MatrixPart) -> Tensor:
@@ -149,9 +165,12 @@ class Checkpoint(Weights):
     def has_module(self, module: str) -> bool:
         return bool(self._keys_of(module))
 
-    def unused(self, module: str | None = None) -> list[str]:
-        """Returns the tensors that nothing has read, of one module or of all."""
-        stored = self._keys_of(module) if module else self._sorted_keys
+    def has_stack(self, name: str) -> bool:
+        return bool(self._key(name) or self._keys_of(name, is_stack=True))
+
+    def unused(self, module: str | None = None, is_stack: bool = False) -> list[str]:
+        """Returns the tensors that nothing has read, of one module or stack or of all."""
+        stored = self._keys_of(module, is_stack) if module else self._sorted_keys
         keys = (key for key in stored if not (key in self._used or key.startswith(self._ignored)))
         return sorted(key for key in keys if not key.endswith(_DERIVED + _KV_SCALES))
 
@@ -197,13 +216,14 @@ class Checkpoint(Weights):
         tensor: Tensor = file.get_tensor(key) if is_whole else file.get_slice(key)[index]
         return tensor
 
-    def _keys_of(self, module: str) -> list[str]:
+    def _keys_of(self, module: str, is_stack: bool = False) -> list[str]:
+        """Returns the names that go on from this one with a dot, or a stack's with a suffix."""
         # A MoE model has tens of thousands of modules, too many to scan all keys for each.
-        keys = self._sorted_keys
+        keys, (first, after) = self._sorted_keys, ("_", "`") if is_stack else (".", "/")
         return [
             key
             for name in _spellings(module)
-            for key in keys[bisect_left(keys, f"{name}.") : bisect_left(keys, f"{name}/")]
+            for key in keys[bisect_left(keys, name + first) : bisect_left(keys, name + after)]
         ]
 
     def _key(self, name: str) -> str | None:
@@ -232,7 +252,7 @@ class RandomWeights(Weights):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._generator = torch.Generator(device).manual_seed(0)
+        self.generator = torch.Generator(device).manual_seed(0)
 
     def has(self, name: str) -> bool:
         return False
@@ -240,5 +260,9 @@ class RandomWeights(Weights):
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         is_norm_scale = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(shape, device=self.device, dtype=self.dtype)
-        tensor.normal_(float(is_norm_scale), 0.02, generator=self._generator)
+        tensor.normal_(float(is_norm_scale), RANDOM_STD, generator=self.generator)
         return tensor if all(part == ALL for part in index) else tensor[index].clone()
+
+    def _read_part(self, source: MatrixSource, part: MatrixPart) -> Tensor:
+        # Each expert of a stack would otherwise make the whole stack.
+        return super()._read_part(source, part._replace(expert=None))

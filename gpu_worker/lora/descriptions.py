@@ -9,7 +9,7 @@ from gpu_worker.distributed.world import World
 from gpu_worker.lora.targets import Target, Targets
 from octavo_api.v1 import worker_pb2
 
-_CHUNK_BYTES = 16 << 20
+_CHUNK_ROWS = 2048
 
 
 def start_describing(targets: Targets, world: World) -> list[Future[worker_pb2.AdapterModule]]:
@@ -33,13 +33,17 @@ def _describe(target: Target, world: World) -> worker_pb2.AdapterModule:
 
 
 def _digest(target: Target, world: World) -> bytes:
-    weight = target.matrix().T if target.is_embedding else target.matrix()
-    digest = hashlib.sha256()
-    if weight.is_cuda:
-        torch.cuda.set_device(weight.device)
+    digest, is_cuda = hashlib.sha256(), world.device.type == "cuda"
+    if is_cuda:
+        torch.cuda.set_device(world.device)
     # A stream of its own keeps the copies out of any graph that is being captured.
-    with torch.cuda.stream(torch.cuda.Stream() if weight.is_cuda else None):
-        own = (chunk.cpu() for chunk in weight.view(torch.uint8).flatten().split(_CHUNK_BYTES))
+    with torch.cuda.stream(torch.cuda.Stream() if is_cuda else None):
+        if target.is_embedding:
+            chunks = iter(target.matrix().T.split(_CHUNK_ROWS))
+        else:
+            # A quantised head is too large to dequantise all at once.
+            chunks = target.matrix_chunks(_CHUNK_ROWS)
+        own = (chunk.cpu().view(torch.uint8).flatten() for chunk in chunks)
         for chunk in world.chain(own, channel=target.is_head):
             digest.update(chunk.numpy().data)
     return digest.digest()

@@ -53,6 +53,7 @@ class LlamaSpec(ModelSpec):
     has_mlp_bias: bool
     has_head_norm: bool
     has_output_norms: bool = field(default=False, kw_only=True)  # after attention and the MLP
+    has_sinks: bool = field(default=False, kw_only=True)  # a learned logit for each head
     prefix: str = field(default="model.", kw_only=True)  # of every tensor but the head
 
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
@@ -129,11 +130,16 @@ def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> 
             weights.read(f"{attn}k_norm.weight", spec.head_dim),
             spec.norm_eps,
         )
+    sinks = None
+    if spec.has_sinks:
+        heads = shard.share(spec.num_heads)
+        sinks = weights.read_float32(f"{attn}sinks", spec.num_heads)[heads.start : heads.stop]
+        sinks = sinks.clone()  # The kernels need an aligned tensor.
     return Layer(
         attention_norm=weights.read(f"{prefix}input_layernorm.weight", hidden),
         attention=ProjectedAttention(
             linear(attn, hidden, qkv, by_heads, has_bias=spec.has_qkv_bias),
-            SelfAttention(own_index, spec.head_dim**-0.5, head_norm),
+            SelfAttention(own_index, spec.head_dim**-0.5, head_norm, sink_logits=sinks),
         ),
         output=linear(
             attn, q_size, {"o_proj": hidden}, RowParallel(shard), has_bias=spec.has_output_bias

@@ -27,3 +27,8 @@ class Codes:
     input_scale: Tensor | None = None
     # NVFP4 multiplies each row by this too. It is float32 [outputs].
     global_scales: Tensor | None = None
+
+    @property
+    def is_in_blocks(self) -> bool:
+        """Returns whether this is block-scaled FP8 that rounds each group of its inputs."""
+        return self.kind == "fp8" and self.quantizes_inputs and self.scales.shape[1] > 1

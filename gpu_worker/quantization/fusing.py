@@ -1,22 +1,32 @@
 """Makes one matrix of modules that share an input, however each of them is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gpu_worker.loading.matrix import DenseMatrix, Matrix
-from gpu_worker.loading.weights import MatrixSource
+from gpu_worker.loading.weights import MatrixPart, MatrixSource
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.gemm.quantized_weight import FP8_BLOCK
+from octavo_kernels.runtime.hardware import is_hopper
+
+# Experts are packed in chunks of about this many weights, so that loading needs little memory.
+_CHUNK_VALUES = 1 << 26
+# These tensors of a quantised matrix have their outputs along the second dimension.
+_OUTPUTS_SECOND = ("groups",)
+
+# A reader returns a module's codes, or its weight if it is unquantised.
+PartReader = Callable[[MatrixPart], Codes | Tensor]
 
 
-def fuse(source: MatrixSource, parts: Sequence[Codes | Tensor], dtype: torch.dtype) -> Matrix:
-    """`parts` are those of the source as they were read. A tensor is an unquantised module's."""
+def fuse(source: MatrixSource, read_part: PartReader, dtype: torch.dtype) -> Matrix:
     if source.num_experts:
-        return _fuse_experts(source, parts, dtype)
+        return _fuse_experts(source, read_part, dtype)
+    parts = [read_part(part) for part in source.parts]
     runs = [[parts[0]]]
     for part in parts[1:]:
         if _share_a_matmul(runs[-1][0], part):
@@ -69,26 +79,46 @@ class StackedMatrix(Matrix):
         }
 
 
-def _fuse_experts(
-    source: MatrixSource, parts: Sequence[Codes | Tensor], dtype: torch.dtype
-) -> Matrix:
-    """The grouped matmul reads all the experts in one format, and never quantises its inputs."""
-    run = [
-        replace(part, quantizes_inputs=False, input_scale=None) if isinstance(part, Codes) else part
-        for part in parts
-    ]
-    for wanted, part in zip(source.parts, run, strict=True):
-        if isinstance(part, Codes) and part.input_order is not None:
-            raise StartupError(
-                f"{wanted.module} has its quantisation groups in activation order (desc_act or "
-                "actorder), which is not supported for experts"
-            )
-        if not _share_a_matmul(run[0], part):
-            raise StartupError(
-                f"{wanted.module} is not quantised like {source.parts[0].module}, "
-                "and a layer's experts must all be alike"
-            )
-    return _matrix(run, dtype, is_grouped=True)
+def _fuse_experts(source: MatrixSource, read_part: PartReader, dtype: torch.dtype) -> Matrix:
+    """Makes a matrix of a few experts at a time, and copies it into its place in the whole."""
+    count, expert_parts = source.num_experts, len(source.parts) // source.num_experts
+    expert_values = sum(it.num_outputs for it in source.parts[:expert_parts]) * source.num_inputs
+    # The chunks are of equal size, so each of the whole's tensors divides evenly among them.
+    most = max(_CHUNK_VALUES // expert_values, 1)
+    num_chunks = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= most)
+    chunk_parts, first = len(source.parts) // num_chunks, None
+    tensors: dict[str, Tensor] = {}
+    for index in range(num_chunks):
+        run = []
+        for wanted in source.parts[index * chunk_parts :][:chunk_parts]:
+            run.append(_as_expert(wanted, read_part(wanted)))
+            first = run[0] if first is None else first
+            if not _share_a_matmul(first, run[-1]):
+                raise StartupError(
+                    f"{wanted.module} is not quantised like {source.parts[0].module}, "
+                    "and a layer's experts must all be alike"
+                )
+        chunk = _matrix(run, dtype, is_grouped=True)
+        for name, own in chunk.tensors().items():
+            dim = int(name in _OUTPUTS_SECOND)
+            if not index:
+                shape = [n * num_chunks if axis == dim else n for axis, n in enumerate(own.shape)]
+                tensors[name] = own.new_empty(shape)
+            tensors[name].chunk(num_chunks, dim)[index].copy_(own)
+    return replace(chunk, num_outputs=num_chunks * chunk.num_outputs, **tensors)  # type: ignore[arg-type]
+
+
+def _as_expert(wanted: MatrixPart, part: Codes | Tensor) -> Codes | Tensor:
+    """The grouped matmuls round their inputs only for FP8 in blocks."""
+    if isinstance(part, Tensor):
+        return part
+    if part.input_order is not None:
+        raise StartupError(
+            f"{wanted.module} has its quantisation groups in activation order (desc_act or "
+            "actorder), which is not supported for experts"
+        )
+    is_in_blocks = part.is_in_blocks and len(part.values) % FP8_BLOCK == 0
+    return replace(part, quantizes_inputs=is_in_blocks, input_scale=None)
 
 
 def _share_a_matmul(a: Codes | Tensor, b: Codes | Tensor) -> bool:
@@ -111,12 +141,21 @@ def _matrix(run: list[Codes | Tensor], dtype: torch.dtype, is_grouped: bool = Fa
     if not codes:
         return DenseMatrix.of(_rows([part for part in run if isinstance(part, Tensor)]), is_grouped)
     zeros = [part.zeros for part in codes if part.zeros is not None]
+    global_scales = [part.global_scales for part in codes if part.global_scales is not None]
     joined = replace(
         codes[0],
         values=_rows([part.values for part in codes]),
         scales=_rows([part.scales for part in codes]),
         zeros=_rows(zeros) if zeros else None,
+        global_scales=_rows(global_scales) if global_scales else None,
     )
+    # Chunks of experts keep even zeros that are all 0, because every chunk must have one form.
+    if joined.kind == "int8" and not (is_grouped or joined.zeros is None or joined.zeros.any()):
+        joined = replace(joined, zeros=None)
+    if joined.is_in_blocks:
+        is_aligned = all(len(part.values) % FP8_BLOCK == 0 for part in codes[:-1])
+        has_kernels = is_hopper(joined.values.device) and dtype != torch.float32
+        joined = replace(joined, quantizes_inputs=is_aligned and has_kernels)
     return make_matrix(joined, dtype)
 
 

@@ -75,7 +75,7 @@ def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
     """Returns a matrix on the device of `codes`, for inputs of `dtype`."""
     _require_card_support(codes)
     num_outputs, num_inputs = codes.values.shape
-    if codes.quantizes_inputs and codes.kind == "fp8" and codes.scales.shape[1] > 1:
+    if codes.is_in_blocks:
         scales, groups = codes.scales.new_ones(num_outputs), None
         block_scales = codes.scales[::FP8_BLOCK].contiguous()
     else:
@@ -115,6 +115,6 @@ def _pack_scales(codes: Codes, dtype: torch.dtype) -> tuple[Tensor, Tensor | Non
     zeros = codes.zeros
     if zeros is None:
         zeros = torch.full_like(codes.scales, 8 * (codes.kind == "int4"))
-    if codes.kind == "int4" or codes.scales.shape[1] > 1 or zeros.any():
+    if codes.kind == "int4" or codes.scales.shape[1] > 1 or codes.zeros is not None:
         return pack_groups(codes.scales, zeros, dtype)
     return codes.scales[:, 0].clone(memory_format=torch.contiguous_format), None

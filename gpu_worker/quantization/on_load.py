@@ -1,5 +1,7 @@
 """`--quantization`: rounds each matrix as it is read, so the model never has to fit unquantised."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -29,14 +31,12 @@ def read_rounded(scheme: Scheme, weights: Weights, source: MatrixSource) -> Matr
     if source.is_sensitive:
         return read_plain(weights, source)
     if scheme.kind == "int4":
-        parts = [_read_int4(weights, source, part) for part in source.parts]
-        return fuse(source, parts, weights.dtype)
+        return fuse(source, partial(_read_int4, weights, source), weights.dtype)
     # Only INT8 activations need rotating. FP8's steps shrink with its values, so large inputs do
     # it no harm, and experts take their activations unquantised.
     is_rotated = scheme.kind == "int8" and scheme.inputs != "plain" and not source.num_experts
     rotation = make_rotation(source, weights.device, weights.dtype) if is_rotated else None
-    parts = [_read_8_bit(weights, scheme, source, part, rotation) for part in source.parts]
-    matrix = fuse(source, parts, weights.dtype)
+    matrix = fuse(source, partial(_read_8_bit, weights, scheme, source, rotation), weights.dtype)
     return matrix if rotation is None else RotatedMatrix.of(matrix, rotation)
 
 
@@ -44,8 +44,8 @@ def _read_8_bit(
     weights: Weights,
     scheme: Scheme,
     source: MatrixSource,
-    part: MatrixPart,
     rotation: Tensor | None,
+    part: MatrixPart,
 ) -> Codes:
     # Each rank reads all weights that share a scale, so scales do not depend on the number of
     # ranks.

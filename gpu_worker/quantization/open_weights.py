@@ -8,10 +8,11 @@ import torch
 
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
-from gpu_worker.loading.weights import Checkpoint, RandomWeights, Weights
-from gpu_worker.quantization.formats.registry import read_format, read_stored, require_plain_head
+from gpu_worker.loading.weights import HEAD, Checkpoint, RandomWeights, Weights
+from gpu_worker.quantization.formats.registry import read_format, read_stored
 from gpu_worker.quantization.formats.stored import Format
 from gpu_worker.quantization.on_load import MODES, read_rounded
+from gpu_worker.quantization.random_codes import read_random
 from gpu_worker.quantization.schemes import Scheme
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
@@ -21,11 +22,13 @@ def read_config(files: ModelFiles) -> Config:
     """Reads config.json, and gives Model Optimizer's settings the form that other formats have.
 
     Depending on its version, it writes them to hf_quant_config.json, to a `quantization_config`
-    with no `quant_method`, or to both.
+    with no `quant_method` or no list of a mixed model's layers, or to both.
     """
     config = Config(files.read_json("config.json"))
     own = config.section("quantization_config")
-    if own.values.get("quant_method"):
+    if own.values.get("quant_method") and (
+        own.values.get("quant_algo") != "MIXED_PRECISION" or own.values.get("quantized_layers")
+    ):
         return config
     beside = files.read_json("hf_quant_config.json", is_required=False)
     for holder in (Config(beside, file="hf_quant_config.json"), own):
@@ -54,11 +57,6 @@ class WeightPlan:
                 f"--quantization {settings.quantization} is for unquantised models, and this one "
                 "has a quantization_config; without the flag it loads as it is"
             )
-        if stored and settings.random_weights:
-            raise StartupError(
-                "--random-weights cannot follow a quantization_config; "
-                "give it the unquantised model and --quantization"
-            )
         return cls(MODES[settings.quantization] if settings.quantization else None, stored)
 
     @property
@@ -74,8 +72,14 @@ class WeightPlan:
         )
         if self.on_load:
             weights.matrix_reader = partial(read_rounded, self.on_load)
+            weights.group_inputs = self.on_load.inputs_per_scale or 1
         elif self.stored:
-            assert isinstance(weights, Checkpoint)
-            require_plain_head(weights)
-            weights.matrix_reader = partial(read_stored, self.stored)
+            weights.group_inputs = self.stored.group_inputs or 1
+            if isinstance(weights, Checkpoint):
+                weights.matrix_reader = partial(read_stored, self.stored)
+                plain = {f"{HEAD}.weight", f"{HEAD}.bias"}
+                weights.has_quantized_head = not plain.issuperset(weights.unused(HEAD))
+            else:
+                weights.matrix_reader = partial(read_random, self.stored)
+                weights.has_quantized_head = self.stored.scheme_of(HEAD) is not None
         return weights

@@ -11,6 +11,7 @@ import copy
 import json
 import sys
 import tempfile
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec, module_from_spec
@@ -149,6 +150,46 @@ def compressed_tensors():
     keep_modules("ct-act-order", "compressed-tensors", settings.model_dump(mode="json"), convert)
 
 
+def compressed_fp4():
+    """Needs a recent compressed-tensors, such as 0.21."""
+    from compressed_tensors.compressors.mxfp4.base import MXFP4PackedCompressor
+    from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    def write(preset, packer):
+        scheme = preset_name_to_scheme(preset, ["Linear"])
+        settings = QuantizationConfig(
+            config_groups={"group_0": scheme},
+            format=f"{preset.lower()}-pack-quantized",
+            quantization_status="compressed",
+            ignore=["lm_head"],
+        )
+
+        def convert(module, layer):
+            own, extra = {"weight": layer.weight}, {}
+            if preset == "NVFP4":
+                extra = {"global_scale": generate_gparam(*layer.weight.aminmax())}
+                own |= {"weight_global_scale": extra["global_scale"]}
+                own |= {"input_global_scale": torch.tensor([300.0])}
+            ends = layer.weight.unflatten(1, (-1, scheme.weights.group_size)).aminmax(dim=2)
+            own["weight_scale"], _ = calculate_qparams(*ends, scheme.weights, **extra)
+            own = packer.compress(own, scheme)
+            # The library would round the dequantised weight to bfloat16.
+            with patch.dict(
+                sys.modules[NVFP4PackedCompressor.__module__].__dict__,
+                unpack_fp4_from_uint8=partial(unpack_fp4_from_uint8, dtype=torch.float32),
+            ):
+                return own, packer.decompress(own, scheme)["weight"]
+
+        name = f"ct-{preset.lower()}"
+        keep_modules(name, "compressed-tensors", settings.model_dump(mode="json"), convert)
+
+    write("NVFP4", NVFP4PackedCompressor)
+    write("MXFP4", MXFP4PackedCompressor)
+
+
 def transformers():
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
@@ -183,6 +224,65 @@ def modelopt():
         keep("modelopt-fp8", "nvidia-modelopt", *saved(folder), reference)
         beside = "hf_quant_config.json"
         (FOLDER / "modelopt-fp8" / beside).write_text((Path(folder) / beside).read_text())
+
+
+def modelopt_fp4():
+    """Its simulation of FP4 needs a GPU, so its tensor classes dequantise what it exports."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
+
+    def dequantize(tensors, name, prefix, is_transposed=False):
+        values, scales = tensors[name], tensors[f"{prefix}weight_scale"]
+        if values.dtype == torch.float8_e4m3fn:
+            return values.float() * scales
+        if is_transposed:
+            values, scales = values.mT.contiguous(), scales.mT.contiguous()
+        shape = torch.Size((*values.shape[:-1], 2 * values.shape[-1]))
+        options = {"scale": scales, "block_sizes": {-1: shape[-1] // scales.shape[-1]}}
+        if scales.dtype == torch.uint8:
+            return MXFP4QTensor(shape, torch.float32, values).dequantize(**options)
+        options["double_scale"] = tensors[f"{prefix}weight_scale_2"]
+        weight = NVFP4QTensor(shape, torch.float32, values).dequantize(**options)
+        return weight.mT if is_transposed else weight
+
+    def write(name, model, settings):
+        model.config.architectures = [type(model).__name__]
+        mtq.quantize(model, settings, lambda it: it(CALIBRATION))
+        with tempfile.TemporaryDirectory() as folder:
+            export_hf_checkpoint(model, export_dir=folder)
+            config, tensors = saved(folder)
+            beside = (Path(folder) / "hf_quant_config.json").read_text()
+        plain = {key: it for key, it in tensors.items() if "_scale" not in key}
+        for key in plain:
+            if f"{key}_scale" in tensors:
+                plain[key] = dequantize(tensors, key, key.removesuffix("weight"))
+            elif f"{key}_weight_scale" in tensors:
+                plain[key] = dequantize(tensors, key, f"{key}_", is_transposed=True)
+        with tempfile.TemporaryDirectory() as folder:
+            unquantized = {key: it for key, it in config.items() if key != "quantization_config"}
+            (Path(folder) / "config.json").write_text(json.dumps(unquantized))
+            save_file({k: v.contiguous() for k, v in plain.items()}, f"{folder}/model.safetensors")
+            reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        keep(name, "nvidia-modelopt", config, tensors, reference)
+        (FOLDER / name / "hf_quant_config.json").write_text(beside)
+
+    def only(**by_pattern):
+        """Returns settings that quantise the weights of the matching modules alone."""
+        rules = [{"quantizer_name": "*", "enable": False}]
+        for pattern, settings in by_pattern.items():
+            rules.append({"quantizer_name": f"*{pattern}*weight_quantizer*", "cfg": settings})
+        return {"quant_cfg": rules, "algorithm": "max"}
+
+    nvfp4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
+    mxfp4 = {"num_bits": (2, 1), "block_sizes": {-1: 32, "type": "dynamic", "scale_bits": (8, 0)}}
+    experts = SIZES | {"num_local_experts": 3, "num_experts_per_tok": 2}
+    untied = tiny_model("qwen2", **SIZES | {"tie_word_embeddings": False})
+    write("modelopt-nvfp4", base(), mtq.NVFP4_DEFAULT_CFG)
+    write("modelopt-mixed", untied, only(self_attn=mxfp4, mlp=nvfp4, lm_head=nvfp4))
+    qwen = tiny_model("qwen3_moe", **experts, moe_intermediate_size=48)
+    write("modelopt-nvfp4-experts", qwen, only(experts=nvfp4))
+    write("modelopt-nvfp4-stacked", tiny_model("gpt_oss", **experts), only(experts=nvfp4))
 
 
 def autoawq():
@@ -274,7 +374,14 @@ def gptqmodel():
 
 
 if __name__ == "__main__":
-    writers = (llmcompressor, compressed_tensors, transformers, modelopt)
+    writers = (
+        llmcompressor,
+        compressed_tensors,
+        compressed_fp4,
+        transformers,
+        modelopt,
+        modelopt_fp4,
+    )
     by_name = {it.__name__: it for it in (*writers, autoawq, auto_gptq, gptqmodel)}
     with torch.no_grad():
         by_name[sys.argv[1]]()

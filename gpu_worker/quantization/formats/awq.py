@@ -1,7 +1,9 @@
 """AWQ in its GEMM packing. A module's tensors show whether it is quantised."""
 
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import HEAD
 from gpu_worker.quantization.codes import Codes
+from gpu_worker.quantization.formats.module_names import Exclusions
 from gpu_worker.quantization.formats.stored import Format, StoredModule, read_group_size
 from gpu_worker.quantization.schemes import Scheme
 
@@ -22,6 +24,11 @@ class Awq(Format):
             config.refuse("backend", "only the GEMM packing is supported")
         config.forbid("lm_head", "dynamic", "rotation", "activation", "adapter")
         self._scheme = Scheme("int4", inputs_per_scale=read_group_size(config, 128))
+        self.group_inputs = self._scheme.inputs_per_scale
+        self._exclusions = Exclusions(config, "modules_to_not_convert")
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        return None if module == HEAD or module in self._exclusions else self._scheme
 
     def read(self, module: StoredModule) -> Codes | None:
         if not module.header("qweight"):

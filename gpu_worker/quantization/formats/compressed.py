@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gpu_worker.loading.config import Config
 from gpu_worker.quantization.codes import Codes, Kind
+from gpu_worker.quantization.formats.fp4 import read_mxfp4, read_nvfp4
+from gpu_worker.quantization.formats.module_names import short_name
 from gpu_worker.quantization.formats.stored import (
     Format,
     StoredModule,
@@ -16,9 +18,10 @@ from gpu_worker.quantization.formats.stored import (
     read_group_size,
     read_pattern,
 )
-from gpu_worker.quantization.schemes import WHOLE, Inputs, Scheme
+from gpu_worker.quantization.schemes import MXFP4, NVFP4, WHOLE, Inputs, Scheme, fp8_in_blocks
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_FP4_FORMATS = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
 _GROUP_KEYS = {"targets", "weights", "input_activations", "format"}
 _ARGUMENT_KEYS = {
     *("type", "num_bits", "symmetric", "strategy", "group_size", "block_structure", "dynamic"),
@@ -42,7 +45,7 @@ class CompressedTensors(Format):
         # Early versions left the status of a compressed model at "frozen".
         config.require("quantization_status", "compressed", "frozen")
         self._patterns: dict[str, re.Pattern[str]] = {}
-        self._ignored = self._read_targets(config, "ignore")
+        self._ignored = set(self._read_targets(config, "ignore"))
         self._groups: dict[str, _Group] = {}  # by target
         sections = config.section("config_groups")
         for section in map(sections.section, sections.values):
@@ -51,13 +54,21 @@ class CompressedTensors(Format):
         # With mixed groups, the model is named for the default group, which is likely the largest.
         main = self._groups.get("Linear") or next(iter(self._groups.values()), None)
         self.name = main.scheme.name if main else ""
+        sizes = (group.scheme.inputs_per_scale for group in self._groups.values())
+        self.group_inputs = max(sizes, default=WHOLE)
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        group = self._group_of(module)
+        return group.scheme if group else None
 
     def read(self, module: StoredModule) -> Codes | None:
-        targets = self._matches(module, list(self._groups))
-        # The library leaves GPT-2's Conv1D alone.
-        if module.is_transposed or not targets or self._matches(module, self._ignored):
+        group = self._group_of(module.name)
+        # "Linear" is a class, and modules of others, such as Conv1D and stacks, are left alone.
+        is_left = module.has_plain_weight() and not module.header("weight_scale")
+        if group is None or is_left:
             return None
-        group = self._groups[targets[0]]
+        if group.scheme.is_fp4:
+            return _read_fp4(module, group.scheme)
         scheme, grid = group.scheme, module.grid(group.scheme)
         numbers = (
             module.read_group_numbers("weight_g_idx", grid[1]) if group.has_act_order else None
@@ -70,7 +81,7 @@ class CompressedTensors(Format):
             module.read_scales("weight_scale", grid),
             _read_zeros(module, group),
             numbers,
-            module.read_input_scale("input_scale") if is_static else None,
+            module.read_positive("input_scale") if is_static else None,
         )
 
     def _read_targets(self, config: Config, key: str) -> list[str]:
@@ -78,12 +89,15 @@ class CompressedTensors(Format):
         for target in targets:
             if target.startswith("re:"):
                 self._patterns[target] = read_pattern(config, key, target.removeprefix("re:"))
-        return targets
+        return [short_name(target) for target in targets]
 
-    def _matches(self, module: StoredModule, targets: list[str]) -> list[str]:
-        """Returns the targets that match, in the library's order: name, patterns, class."""
-        patterns = (it for it in sorted(self._patterns) if self._patterns[it].match(module.name))
-        return [target for target in (module.name, *patterns, "Linear") if target in targets]
+    def _group_of(self, module: str) -> _Group | None:
+        """Tries the targets in the library's order: the name, the patterns, and the class."""
+        patterns = (it for it in sorted(self._patterns) if self._patterns[it].match(module))
+        matches = [short_name(module), *patterns, "Linear"]
+        if not self._ignored.isdisjoint(matches):
+            return None
+        return next((self._groups[it] for it in matches if it in self._groups), None)
 
 
 def _read_group(group: Config, top: Config) -> _Group:
@@ -93,10 +107,18 @@ def _read_group(group: Config, top: Config) -> _Group:
             group.refuse(key, "every group must have it")
     holder = group if group.values.get("format") else top
     holder.get("format", str)
-    is_packed = holder.require("format", *_FORMATS) == "pack-quantized"
-    weights = group.section("weights")
+    packing = holder.require("format", *_FORMATS, *_FP4_FORMATS)
+    is_packed, weights = packing == "pack-quantized", group.section("weights")
     _require_known(weights, _ARGUMENT_KEYS)
     weights.forbid("dynamic")
+    if scheme := _FP4_FORMATS.get(packing):
+        declared = [weights.values.get(key) for key in ("type", "num_bits", "group_size")]
+        if declared != ["float", 4, scheme.inputs_per_scale]:
+            holder.refuse("format", f"it needs 4-bit floats in groups of {scheme.inputs_per_scale}")
+        weights.require("symmetric", True)
+        weights.require("actorder", False, "weight", "static")
+        # Whatever input_activations says, the inputs are not rounded.
+        return _Group(scheme, True, True, False)
     kind, is_symmetric = _read_kind(weights), weights.get("symmetric", bool, True)
     if kind == "fp8" and is_packed:
         holder.refuse("format", "FP8 weights cannot be packed")
@@ -109,7 +131,8 @@ def _read_group(group: Config, top: Config) -> _Group:
     # "weight" and "static" change only the order in which the weights were rounded.
     order = weights.require("actorder", False, "weight", "static", "group", "dynamic", True)
     has_act_order = order in ("group", "dynamic", True)
-    return _Group(Scheme(kind, *sizes, inputs), is_packed, is_symmetric, has_act_order)
+    scheme = fp8_in_blocks(*sizes) if inputs == "per-group" else Scheme(kind, *sizes, inputs)
+    return _Group(scheme, is_packed, is_symmetric, has_act_order)
 
 
 def _require_known(config: Config, keys: set[str]) -> None:
@@ -147,11 +170,17 @@ def _read_inputs(group: Config, kind: Kind, has_groups: bool) -> Inputs:
     if has_groups:
         if kind != "fp8" or not is_dynamic:
             group.refuse("input_activations", "with groups or blocks they must be dynamic FP8")
-        # The inputs stay unquantised: nothing was calibrated for them, and the kernels have no
-        # scales for groups of inputs.
-        return "plain"
+        return "per-group"
     inputs.require("strategy", "tensor", *["token"] * is_dynamic)
     return "per-token" if is_dynamic else "static"
+
+
+def _read_fp4(module: StoredModule, scheme: Scheme) -> Codes:
+    module.read_any("input_global_scale")
+    if scheme == MXFP4:
+        return read_mxfp4(module, "weight_packed")
+    # Unlike Model Optimizer's, this global scale divides.
+    return read_nvfp4(module, "weight_packed", 1 / module.read_positive("weight_global_scale"))
 
 
 def _read_values(module: StoredModule, group: _Group) -> Tensor:

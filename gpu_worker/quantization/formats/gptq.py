@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import HEAD
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.formats.stored import (
     Format,
@@ -29,6 +30,7 @@ class Gptq(Format):
     def __init__(self, config: Config) -> None:
         self._layout = _read_layout(config)
         self.name = "W4A16_GPTQ" if self._layout.num_bits == 4 else "W8A16"
+        self.group_inputs = self._layout.scheme.inputs_per_scale
         # The first pattern that matches a module overrides settings. "-:" leaves it unquantised.
         rules = config.section("dynamic")
         self._overrides = [
@@ -39,12 +41,21 @@ class Gptq(Format):
             for text in rules.values
             if not text.startswith("-:")
         ]
+        self._skipped = [
+            read_pattern(config, "dynamic", text.removeprefix("-:"))
+            for text in rules.values
+            if text.startswith("-:")
+        ]
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        if module == HEAD or any(pattern.match(module) for pattern in self._skipped):
+            return None
+        return self._layout_of(module).scheme
 
     def read(self, module: StoredModule) -> Codes | None:
         if not module.header("qweight"):
             return None
-        matches = (layout for pattern, layout in self._overrides if pattern.match(module.name))
-        num_bits, scheme, has_act_order, has_lowered_zeros = next(matches, self._layout)
+        num_bits, scheme, has_act_order, has_lowered_zeros = self._layout_of(module.name)
         # In every stored tensor, the outputs are the last dimension.
         num_outputs, num_groups = module.grid(scheme)
         values = module.read_packed("qweight", num_bits, module.shape[::-1], 0, module.index[::-1])
@@ -59,6 +70,10 @@ class Gptq(Format):
         numbers = module.read_group_numbers("g_idx", num_groups) if has_numbers else None
         values, zeros = centred(values, scheme.kind), centred(zeros, scheme.kind)
         return module.codes(scheme, values.T, scales.T, zeros.T, numbers)
+
+    def _layout_of(self, module: str) -> _Layout:
+        matches = (layout for pattern, layout in self._overrides if pattern.match(module))
+        return next(matches, self._layout)
 
 
 def _read_layout(config: Config) -> _Layout:

@@ -1,10 +1,8 @@
 """What the formats share: one module's tensors, and the way from them to its codes."""
 
-import math
 import re
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -21,23 +19,31 @@ from gpu_worker.loading.weights import (
 )
 from gpu_worker.quantization.codes import Codes, Kind
 from gpu_worker.quantization.schemes import MIN_GROUP_SIZE, WHOLE, Scheme
-from gpu_worker.quantization.shards import groups_of
+from gpu_worker.quantization.shards import ModuleShard
 from octavo_api.runtime.process import StartupError
 
 _SCALE_DTYPES = (*PLAIN_DTYPES, "F8_E8M0")
 
 
-class StoredModule:
-    """Reads one module's tensors: the wanted part of its weight, and all its scales and zeros."""
+class StoredModule(ModuleShard):
+    """Reads one module's tensors: the wanted part of its weight, and all its scales and zeros.
+
+    A leaf is the last part of a tensor's name, such as "weight_scale". One expert of a stack looks
+    like a module too.
+    """
 
     def __init__(self, checkpoint: Checkpoint, source: MatrixSource, part: MatrixPart) -> None:
+        super().__init__(source, part)
         self._checkpoint = checkpoint
-        self.name, self.is_transposed = part.module, source.is_transposed
-        self.shape = (part.num_outputs, source.num_inputs)
-        self.index = (part.rows, source.columns)
+        self._expert, self._num_experts = part.expert, source.num_experts
+        self.is_transposed = source.is_transposed
+        self.is_conv1d = source.is_transposed and part.expert is None
 
     def header(self, leaf: str) -> Header | None:
-        return self._checkpoint.header(f"{self.name}.{leaf}")
+        header = self._checkpoint.header(self._tensor_name(leaf))
+        if header and self._is_stack(header):
+            return header._replace(shape=header.shape[1:])
+        return header
 
     def has_plain_weight(self) -> bool:
         header = self.header("weight")
@@ -50,7 +56,20 @@ class StoredModule:
         shape: tuple[int, ...],
         index: tuple[slice, ...] = (),
     ) -> Tensor:
-        return self._checkpoint.read_stored(f"{self.name}.{leaf}", dtypes, shape, index)
+        name, expert = self._tensor_name(leaf), self._expert
+        header = self._checkpoint.header(name)
+        if expert is None or header is None or not self._is_stack(header):
+            return self._checkpoint.read_stored(name, dtypes, shape, index)
+        own = (slice(expert, expert + 1), *index)
+        return self._checkpoint.read_stored(name, dtypes, (self._num_experts, *shape), own)[0]
+
+    def read_rows(
+        self, leaf: str, dtypes: tuple[str, ...], shape: tuple[int, int], rows: slice = ALL
+    ) -> Tensor:
+        """Reads some rows of a tensor that has the outputs first, or last in a transposed stack."""
+        if self.is_transposed and not self.is_conv1d:
+            return self.read(leaf, dtypes, shape[::-1], (ALL, rows)).T
+        return self.read(leaf, dtypes, shape, (rows,))
 
     def read_any(self, leaf: str) -> Tensor | None:
         """Reads a tensor of any type and shape, if it is there."""
@@ -60,9 +79,13 @@ class StoredModule:
     def read_grid(self, leaf: str, dtypes: tuple[str, ...], shape: tuple[int, int]) -> Tensor:
         """Reads scales or zeros as float32. Some writers drop a grid's sides of length 1."""
         header = self.header(leaf)
-        is_same = header and [n for n in header.shape if n != 1] == [n for n in shape if n != 1]
-        stored = self.read(leaf, dtypes, header.shape if header and is_same else shape)
-        grid = stored.to(torch.float32, copy=True).view(shape)
+        sides = [n for n in shape if n != 1]
+        is_same = header and [n for n in header.shape if n != 1] == sides
+        if header and is_same and (len(sides) < 2 or len(header.shape) > 2):
+            stored = self.read(leaf, dtypes, header.shape)
+        else:
+            stored = self.read_rows(leaf, dtypes, shape)
+        grid = stored.to(torch.float32, copy=True).reshape(shape)
         if not grid.isfinite().all():
             self.refuse(leaf, "is not finite")
         return grid
@@ -70,7 +93,8 @@ class StoredModule:
     def read_scales(self, leaf: str, shape: tuple[int, int]) -> Tensor:
         return self.read_grid(leaf, _SCALE_DTYPES, shape)
 
-    def read_input_scale(self, leaf: str) -> Tensor:
+    def read_positive(self, leaf: str) -> Tensor:
+        """Reads a scale that serves the whole module, as float32 [1]."""
         scale = self.read_scales(leaf, (1, 1))[0]
         if scale <= 0:
             self.refuse(leaf, "is not positive")
@@ -101,70 +125,30 @@ class StoredModule:
         words = self.read(leaf, ("I32",), tuple(word_shape), tuple(word_index))
         return unpack(words, num_bits, dim, places).narrow(dim, start % per_word, stop - start)
 
-    def grid(self, scheme: Scheme) -> tuple[int, int]:
-        """Returns the number of scales along the outputs and along the inputs."""
-        sizes = (scheme.outputs_per_scale, scheme.inputs_per_scale)
-        rows, columns = (-(-n // (size or n)) for n, size in zip(self.shape, sizes, strict=True))
-        return rows, columns
-
-    def codes(
-        self,
-        scheme: Scheme,
-        values: Tensor,
-        scales: Tensor,
-        zeros: Tensor | None = None,
-        group_numbers: Tensor | None = None,
-        input_scale: Tensor | None = None,
-    ) -> Codes:
-        """Builds codes from the wanted `values`, and from whole grids of `scales` and `zeros`.
-
-        `group_numbers` gives each input's group, for a format whose groups need not be runs of
-        inputs.
-        """
-        outputs, inputs = (torch.arange(n, device=values.device) for n in self.shape)
-        rows = outputs[self.index[0]] // (scheme.outputs_per_scale or len(outputs))
-        if group_numbers is None:
-            group_numbers = inputs // (scheme.inputs_per_scale or len(inputs))
-        ascending, order = group_numbers.sort(stable=True)
-        groups = ascending[:: self._group_size(ascending)]
-        is_reordered = not torch.equal(order, inputs)
-        if is_reordered and values.shape[1] != len(inputs):
-            raise StartupError(
-                f"--tp cannot divide the inputs of {self.name}, whose quantisation groups are in "
-                "activation order (desc_act or actorder); use --pp, or a checkpoint without it"
-            )
-        groups = groups[groups_of(self.name, self.index[1], len(inputs), len(groups))]
-        codes = Codes(
-            scheme.kind,
-            values,
-            scales[rows][:, groups],
-            None if zeros is None else zeros[rows][:, groups].float(),
-            quantizes_inputs=scheme.inputs != "plain",
-            input_scale=input_scale,
-        )
-        return replace(codes, values=values[:, order], input_order=order) if is_reordered else codes
-
     def refuse(self, leaf: str, problem: str) -> NoReturn:
-        raise StartupError(f"tensor {self.name}.{leaf} {problem}")
+        raise StartupError(f"tensor {self._tensor_name(leaf)} {problem}")
 
-    def _group_size(self, group_numbers: Tensor) -> int:
-        """Returns a size that divides every group, since the last one may be short."""
-        counts: list[int] = group_numbers.unique(return_counts=True)[1].tolist()
-        if len(counts) == 1:
-            return counts[0]
-        common = math.gcd(*counts)
-        if common % MIN_GROUP_SIZE:
-            raise StartupError(
-                f"{self.name} has quantisation groups of {sorted(set(counts))} inputs, "
-                f"and only multiples of {MIN_GROUP_SIZE} are supported"
-            )
-        return common & -common  # the largest power of two in it
+    def _tensor_name(self, leaf: str) -> str:
+        if self._expert is None:
+            return f"{self.name}.{leaf}"
+        # A stack is a parameter and not a module, so writers add suffixes to its name.
+        names = (self.name + leaf.removeprefix("weight"), f"{self.name}_{leaf}")
+        return next(filter(self._checkpoint.header, names), names[leaf != "weight"])
+
+    def _is_stack(self, header: Header) -> bool:
+        """Returns whether a tensor has a part for each expert. One scale may serve them all."""
+        return self._expert is not None and header.shape not in ((), (1,))
 
 
 class Format(ABC):
     """A format is made from a `quantization_config`, and refuses settings that it cannot honour."""
 
     name: str  # as in ModelConfig
+    group_inputs: int  # the most inputs that share a scale in any module, or WHOLE
+
+    @abstractmethod
+    def scheme_of(self, module: str) -> Scheme | None:
+        """Returns how the config alone says that a module is quantised, for random weights."""
 
     @abstractmethod
     def read(self, module: StoredModule) -> Codes | None:

@@ -28,7 +28,7 @@ from octavo_kernels import (
 )
 from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
 from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
-from octavo_kernels.gemm.quantized_weight import QuantizedWeight
+from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, FP8_BLOCK, QuantizedWeight
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.mla.tiles import allocate_scratch, can_expand
 from octavo_kernels.moe.epilogue import SWIGLU, Epilogue
@@ -39,6 +39,7 @@ from octavo_kernels.runtime.hardware import (
     has_bfloat16,
     has_fp8,
     has_int8_matmul,
+    is_hopper,
 )
 from octavo_kernels.runtime.tensors import (
     MAX_NODES,
@@ -70,6 +71,8 @@ _HIDDEN = 4096
 _VOCAB = 128256
 _TOKEN_COUNTS = (*MATVEC_TOKEN_COUNTS, _STEP_TOKENS)
 _FP8, _INT8, _INT4 = torch.float8_e4m3fn, torch.int8, torch.int16
+# FP4 values have INT4's type, so these only stand for the two formats.
+_MXFP4, _NVFP4 = torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 
 
 class Case(NamedTuple):
@@ -115,6 +118,10 @@ def all_cases() -> list[Case]:
         case("FP8 matmul", _quantized_matmul, kind=_FP8, quantizes_inputs=True),
         case("FP8 matmul, static scale, float16", _static_fp8_matmul, **float16),
         case("FP8 weights in blocks", _quantized_matmul, kind=_FP8, group=128),
+        case("FP8 matmul in blocks", _block_scaled_matmul),
+        case("MXFP4 weights", _quantized_matmul, kind=_MXFP4),
+        case("NVFP4 weights", _quantized_matmul, kind=_NVFP4),
+        case("NVFP4 weights, float16", few_tokens, kind=_NVFP4, **float16),
         case("INT8 weights", _quantized_matmul, kind=_INT8),
         case("INT8 weights, float16", _quantized_matmul, kind=_INT8, token_counts=[16], **float16),
         case("INT4 weights", _quantized_matmul, kind=_INT4, group=128),
@@ -283,6 +290,10 @@ def _quantized_weight(
     dtype: torch.dtype, kind: torch.dtype, shape: tuple[int, int], group: int = 0
 ) -> QuantizedWeight:
     num_outputs, num_inputs = shape
+    if kind in (_MXFP4, _NVFP4):
+        scales = (torch.uint8, 4) if kind == _MXFP4 else (torch.int8, 8)
+        fp4_groups = _empty(scales[0], -(-num_inputs // BLOCK_INPUTS), num_outputs, scales[1])
+        return _quantized_weight(dtype, _INT4, shape)._replace(groups=fp4_groups)
     values = _empty(kind, num_outputs, num_inputs // 4 if kind == _INT4 else num_inputs)
     groups = _empty(dtype, num_inputs // group, num_outputs, 2) if group else None
     return QuantizedWeight(num_inputs, values, _floats(num_outputs), groups, False, None)
@@ -303,6 +314,16 @@ def _quantized_matmul(
         weight = weight._replace(quantizes_inputs=quantizes_inputs)
         for num_tokens in token_counts:
             gemm.quantized_linear(_empty(dtype, num_tokens, _HIDDEN), weight, None, None)
+
+
+def _block_scaled_matmul(dtype: torch.dtype) -> None:
+    """With a bias, even the largest steps take our kernel and not cuBLAS."""
+    if is_hopper(META):
+        block_scales = _floats(4096 // FP8_BLOCK, _HIDDEN // FP8_BLOCK)
+        weight = _quantized_weight(dtype, _FP8, (4096, _HIDDEN))._replace(block_scales=block_scales)
+        for num_tokens in _TOKEN_COUNTS:
+            x = _empty(dtype, num_tokens, _HIDDEN)
+            gemm.quantized_linear(x, weight, _empty(dtype, 4096), None)
 
 
 def _static_fp8_matmul(dtype: torch.dtype) -> None:

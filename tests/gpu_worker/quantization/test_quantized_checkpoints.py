@@ -1,6 +1,7 @@
 """A quantised checkpoint means to us what it means to its own library, or is refused by name."""
 
 import json
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from gpu_worker.loading.weights import MatrixPart, MatrixSource
 from gpu_worker.quantization.fusing import StackedMatrix
+from octavo.executor.quant_mode import QuantMode
 from octavo_api.runtime.process import StartupError
 from tests.support.checkpoints import save_tiny
 from tests.support.in_process import Engine
@@ -30,6 +32,10 @@ NAMES = {
     "ct-int4-zeros": "W4A16",
     "ct-act-order": "W4A16",
     "ct-mixed": "W4A16",
+    "ct-nvfp4": "NVFP4",
+    "ct-mxfp4": "MXFP4",
+    "modelopt-nvfp4": "NVFP4",
+    "modelopt-mixed": "MIXED_PRECISION",
 }
 ROUNDING_INPUTS = [name for name, it in NAMES.items() if it.startswith(("FP8", "W8A8"))]
 ATTENTION, MLP = "model.layers.0.self_attn.", "model.layers.0.mlp."
@@ -55,6 +61,7 @@ def assert_same_weights(folder, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_and_logits_are_the_librarys(name):
     assert open_model(FOLDER / name)[1].quantization == NAMES[name]
+    QuantMode.from_quant_algo(NAMES[name])  # The executor's client raises on an unknown name.
     assert_same_weights(FOLDER / name, name)
     errors = logit_errors(FOLDER / name, name)
     if name == "ct-smoothquant":
@@ -63,6 +70,24 @@ def test_weights_and_logits_are_the_librarys(name):
     else:
         # On another CPU an input may round the other way.
         assert (np.median(errors) if name in ROUNDING_INPUTS else errors.max()) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["modelopt-nvfp4-experts", "modelopt-nvfp4-stacked"])
+@pytest.mark.parametrize("resident", [1.0, 0.0], ids=["resident", "streamed"])
+def test_nvfp4_experts_give_the_librarys_logits(name, resident):
+    assert logit_errors(FOLDER / name, name, gpu_weights_percent=resident).max() < 1e-3
+    assert load_modules(FOLDER / name)[f"{MLP}experts.down_proj"].layer.stored.weight.is_fp4
+
+
+def test_a_quantised_head_stays_packed():
+    spec, _, weights = open_model(FOLDER / "modelopt-mixed")
+    assert spec.load(weights).head.stored.weight.is_fp4
+
+
+def test_a_mixed_model_may_list_its_layers_only_in_model_optimizers_own_file(tmp_path):
+    assert_same_weights(
+        edited("modelopt-mixed", tmp_path, {"quantized_layers": None}), "modelopt-mixed"
+    )
 
 
 def test_modules_are_fused_where_one_matmul_can_serve_them():
@@ -126,6 +151,7 @@ STATIC = {"quant_method": "fp8", "activation_scheme": "static"}
         ),
         ("gptq-8-bit", {}, put(f"{DOWN}.bias", [0.0] * 32)),
         ("gptq-zeros", {}, drop(f"{DOWN}.g_idx")),
+        ("ct-mixed", {"ignore": []}, None),
         ("ct-int8-static", {"quantization_status": "frozen"}, put(f"{DOWN}.input_zero_point", [0])),
     ],
 )
@@ -194,8 +220,14 @@ def test_a_shard_is_a_part_of_the_whole(name):
             assert torch.equal(read(name, DOWN, (32, 96), columns=columns), whole[:, columns])
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq-zeros", "fp8-block", "ct-int4-zeros"])
-def test_a_shard_may_not_cut_a_group(name):
+@pytest.mark.parametrize("name", ["ct-fp8-block", "ct-mixed"])
+def test_a_shard_may_cut_a_group_into_smaller_ones(name):
+    part = read(name, DOWN, (32, 96), columns=slice(48, 96))
+    assert torch.equal(part, read(name, DOWN, (32, 96))[:, 48:])
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-zeros", "fp8-block", "ct-int4-zeros", "ct-nvfp4"])
+def test_a_shard_may_not_cut_one_of_the_smallest_groups(name):
     with pytest.raises(StartupError, match=r"inputs 24 to 48 of .*down_proj.* groups of 16"):
         read(name, DOWN, (32, 96), columns=slice(24, 48))
 
@@ -224,7 +256,10 @@ def test_a_shard_may_not_cut_a_group(name):
         ("fp8-block", "weight_block_size", [128]),
         ("fp8-block", "weight_block_size", [16, 2**64]),
         ("fp8-block", "weight_scale_semantics", "inverse"),
-        ("modelopt-fp8", "quant_algo", "NVFP4"),
+        ("modelopt-fp8", "quant_algo", "NVFP4_AWQ"),
+        ("modelopt-nvfp4", "group_size", 32),
+        ("modelopt-mixed", "quantized_layers", {"lm_head": {"quant_algo": "W4A8_AWQ"}}),
+        ("ct-nvfp4", f"{GROUP}weights.symmetric", False),
         ("ct-int4-zeros", "quantization_status", "calibration"),
         ("ct-int4-zeros", "transform_config", {"config_groups": {"u": {}}}),
         ("ct-int4-zeros", "sparsity_config", {"format": "sparse-24-bitmask"}),
@@ -254,7 +289,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, ke
     [
         ("awq", {"group_size": 32}, None, "qzeros has shape"),
         ("awq", {"quant_method": "gptq"}, None, "qweight has shape"),
-        ("awq", {}, put("lm_head.qweight", [0]), "lm_head.qweight .* head must be unquantised"),
+        ("awq", {}, put("lm_head.qweight", [0]), "lm_head.qweight has the unsupported type"),
         ("gptq-8-bit", {"bits": 4}, None, "qweight has shape"),
         ("gptq-act-order", {}, drop(f"{DOWN}.g_idx"), "no tensor .*g_idx"),
         ("gptq-act-order", {}, put(f"{DOWN}.g_idx", [2] * 96), "g_idx names a group beyond"),
@@ -264,7 +299,10 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, ke
         ("modelopt-fp8", {}, put(f"{DOWN}.weight_scale", torch.nan), "weight_scale is not finite"),
         ("modelopt-fp8", {}, put(f"{DOWN}.weight", torch.ones(32, 96)), "input_scale is not supp"),
         ("ct-smoothquant", {"ignore": [DOWN]}, None, "unsupported type I8"),
-        ("ct-mixed", {"ignore": []}, None, "no tensor .*v_proj.weight_shape"),
+        ("ct-mixed", {}, drop(f"{DOWN}.weight_shape"), "no tensor .*down_proj.weight_shape"),
+        ("ct-nvfp4", {}, put(f"{DOWN}.weight_global_scale", 0.0), "global_scale is not positive"),
+        ("ct-mxfp4", {}, lambda it: it[f"{DOWN}.weight_scale"].fill_(255), "scale is not finite"),
+        ("modelopt-nvfp4", {}, put(f"{DOWN}.pre_quant_scale", 2.0), "pre_quant_scale is not supp"),
         ("ct-act-order", {f"{GROUP}weights.actorder": None}, None, "weight_g_idx is not supp"),
         ("ct-int4-zeros", {f"{GROUP}weights.symmetric": True}, None, "weight_zero_point is not 0"),
     ],
@@ -276,10 +314,28 @@ def test_tensors_that_disagree_with_the_config_are_refused(
         load_modules(edited(name, tmp_path, settings, tensors))
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [({"quantization": "int4"}, "--quantization int4"), ({"random_weights": True}, "--random-w")],
-)
-def test_flags_for_unquantised_models_are_refused(settings, message):
-    with pytest.raises(StartupError, match=message):
-        Engine(FOLDER / "awq", **settings)
+def test_a_quantised_model_cannot_be_rounded_again():
+    with pytest.raises(StartupError, match="--quantization int4"):
+        Engine(FOLDER / "awq", quantization="int4")
+
+
+@pytest.mark.parametrize("name", [*NAMES, "modelopt-nvfp4-experts", "modelopt-nvfp4-stacked"])
+def test_random_weights_have_the_checkpoints_form_and_the_usual_spread(name):
+    def forms(folder, **settings):
+        spec, _, weights = open_model(folder, **settings)
+        model = spec.load(weights)
+        matrices = [it.stored for it in (*model.linears(), model.head)]
+        parts = [part for it in matrices for part in getattr(it, "parts", [it])]
+        values = [getattr(it, "values", None) for it in parts]
+        kinds = [
+            (None if own is None else own.dtype, getattr(it, "quantizes_inputs", False))
+            for it, own in zip(parts, values, strict=True)
+        ]
+        # A checkpoint's modules may also be apart because their orders or input scales differ.
+        return [kind for kind, _ in groupby(kinds)], matrices
+
+    kinds, matrices = forms(FOLDER / name, random_weights=True)
+    assert kinds == forms(FOLDER / name)[0]
+    weights = torch.cat([it.dense().flatten() for it in matrices])
+    assert weights.std() == pytest.approx(0.02, rel=0.05)
+    assert abs(weights.mean()) < 0.001

@@ -2,16 +2,22 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from gpu_worker.distributed.shard import WHOLE
 from gpu_worker.layers.experts import Experts, ExpertSizes
+from gpu_worker.layers.mlp import GatedMlp
+from gpu_worker.loading.config import Config
 from gpu_worker.quantization.matrices import QuantizedMatrix
+from gpu_worker.quantization.open_weights import WeightPlan
 from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
 from tests.support import parity
 from tests.support.checkpoints import TINY, tiny_model
 from tests.support.deepseek import tiny_deepseek
@@ -126,6 +132,59 @@ def test_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_to(qwen, 
     assert_gives_the_tokens_of(theirs, tmp_path, PROMPTS[:1])
 
 
+def test_stacked_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_to(qwen, tmp_path):
+    model, _, stacked = qwen
+    settings = FineGrainedFP8Config(weight_block_size=(16, 32))
+    quantizer, rounded = SimpleNamespace(quantization_config=settings), copy.deepcopy(model)
+    tensors = load_file(stacked / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors |= Fp8Quantize(quantizer).convert({name: tensors[name]})
+        scales = tensors[f"{name}_scale_inv"].repeat_interleave(16, 1).repeat_interleave(32, 2)
+        rounded.get_parameter(name).data = tensors[name].float() * scales
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = model.config.to_dict() | {"quantization_config": settings.to_dict()}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_gives_the_tokens_of(rounded, tmp_path, PROMPTS[:1])
+    tensors["model.layers.1.mlp.experts.down_proj_pre_quant_scale"] = torch.ones(1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"experts\.down_proj_pre_quant_scale is not supported"):
+        load_modules(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "is_in_blocks"),
+    [(256, torch.bfloat16, True), (256, torch.float32, False), (192, torch.bfloat16, False)],
+)
+def test_hopper_keeps_fp8s_block_scales_where_they_line_up(
+    tmp_path, monkeypatch, width, dtype, is_in_blocks
+):
+    monkeypatch.setattr("gpu_worker.quantization.fusing.is_hopper", lambda device: True)
+    tensors, shapes = {}, {"gate": (width, 256), "up": (width, 256), "down": (256, width)}
+    for module in ("mlp", "experts.0", "experts.1"):
+        for name, shape in shapes.items():
+            grid = [-(-side // 128) for side in shape]
+            tensors[f"{module}.{name}_proj.weight"] = torch.randn(shape).to(torch.float8_e4m3fn)
+            tensors[f"{module}.{name}_proj.weight_scale_inv"] = torch.randint(1, 9, grid).float()
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    plan = WeightPlan.of(Config({"quantization_config": settings}), WorkerSettings())
+    assert plan.quantization == "FP8_BLOCK_SCALES"
+    weights = plan.open([tmp_path / "model.safetensors"], torch.device("cpu"), dtype)
+    experts = Experts.load(weights, "experts", ExpertSizes(2, 256, width), WHOLE)
+    mlp = GatedMlp.load(weights, "mlp.", (256, width), WHOLE, has_bias=False)
+
+    def dense(name):
+        values, scales = tensors[f"{name}.weight"].float(), tensors[f"{name}.weight_scale_inv"]
+        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (values * scales[: len(values), : values.shape[1]]).to(dtype)
+
+    for layer, modules in ((experts, ["experts.0", "experts.1"]), (mlp, ["mlp"])):
+        for linear, names in zip(layer.linears(), (["gate", "up"], ["down"]), strict=True):
+            assert (linear.stored.block_scales is not None) == is_in_blocks
+            expected = torch.cat([dense(f"{it}.{name}_proj") for it in modules for name in names])
+            assert torch.equal(linear.matrix(), expected)
+
+
 def load_as_experts(name, folder):
     """Loads two experts that each have the MLP's tensors from a library's own checkpoint."""
 
@@ -147,6 +206,8 @@ def load_as_experts(name, folder):
         "ct-fp8-block",
         "ct-smoothquant",
         "ct-int4-zeros",
+        "ct-nvfp4",
+        "ct-mxfp4",
     ],
 )
 def test_experts_load_in_each_librarys_format(tmp_path, name):

@@ -58,6 +58,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3-30b-a3b": _decoder("qwen3_moe", 2048, 48, 32, 4, 6144, 151936)
     | {"head_dim": 128, "moe_intermediate_size": 768}
     | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    "gpt-oss-20b": _decoder("gpt_oss", 2880, 24, 64, 8, 2880, 201088)
+    | {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
     "deepseek-v2-lite": _decoder("deepseek_v2", 2048, 27, 16, 16, 10944, 102400)
     | {"q_lora_rank": None, "kv_lora_rank": 512, "v_head_dim": 128}
     | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}

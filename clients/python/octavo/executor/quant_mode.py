@@ -16,6 +16,9 @@ _ALGORITHMS: dict[str | None, int] = {
     "W4A16_GPTQ": _INT4 | _PER_GROUP,
     "FP8": _FP8_QDQ,
     "FP8_ROWWISE": _PER_CHANNEL | _PER_TOKEN | _FP8_ROWWISE,
+    # These are newer than the flags, which can say no more about them.
+    **dict.fromkeys(("FP8_BLOCK_SCALES", "NVFP4", "MXFP4"), _PER_GROUP),
+    "MIXED_PRECISION": 0,
 }
 _KV_ALGORITHMS = {None: 0, "INT8": _INT8_KV, "FP8": _FP8_KV}
 
