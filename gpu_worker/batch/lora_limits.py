@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from octavo_api.adapter_pages import padded
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import AdapterSettings
-from octavo_api.v1.worker_pb2 import AdapterModule
+from octavo_api.v1.worker_pb2 import AdapterModule, LentPages
 
 _DEFAULT_HOST_SHARE = 0.25
 # Each slot has a page table long enough for an adapter that fills the cache.
@@ -23,6 +23,7 @@ class AdapterLimits:
     num_device_slots: int
     num_device_pages: int = 1
     num_host_pages: int = 1
+    lent: LentPages | None = None
 
 
 def least_limits(

@@ -1,14 +1,24 @@
-"""A worker's memory counters."""
+"""A worker's memory counters, and tensors that share one allocation."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 import torch
+from torch import Tensor
 
 from octavo_api.v1 import stats_pb2
 
 _PERIOD_SECONDS = 1.0
+
+
+def empty_in(
+    memory: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Return an uninitialised tensor, which lies in the given bytes if there are any."""
+    if memory is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return memory.view(dtype).view(*shape)
 
 
 class MemoryMeter:

@@ -74,6 +74,7 @@ class AdapterCaches:
             num_device_slots=limits.num_device_slots,
             max_rank=limits.max_rank,
             num_put_workers=settings.peft_num_put_workers,
+            lent=limits.lent,
         )
         self._own_capacity = worker_pb2.AdapterCapacity(page_elements=limits.page_elements)
         for it in targets.modules:

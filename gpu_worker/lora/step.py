@@ -10,6 +10,7 @@ from torch import Tensor
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import HostRows
 from gpu_worker.batch.shapes import StepShape
+from gpu_worker.device.memory import empty_in
 from gpu_worker.device.transfer import staged
 from gpu_worker.layers.adaptable import Adapt, Adaptable
 from gpu_worker.lora.targets import Targets
@@ -72,8 +73,14 @@ class LoraStep:
     """Owns the device cache's tensors, and tells the kernels which token has which adapter."""
 
     def __init__(
-        self, targets: Targets, worker: Limits, dtype: torch.dtype, device: torch.device
+        self,
+        targets: Targets,
+        worker: Limits,
+        dtype: torch.dtype,
+        device: torch.device,
+        memory: Tensor | None = None,
     ) -> None:
+        """`memory` has the bytes of the pages, if they are allocated already."""
         assert worker.adapters
         self.targets = targets
         self.limits = limits = worker.adapters
@@ -82,7 +89,7 @@ class LoraStep:
         # Triton would compile the kernels again for a stride that is not a multiple of 16.
         table_width = -(-limits.num_device_pages // 16) * 16
         self.pool = LoraPool(
-            torch.empty(limits.num_device_pages, limits.page_elements, dtype=dtype, device=device),
+            empty_in(memory, (limits.num_device_pages, limits.page_elements), dtype, device),
             torch.empty(slots, table_width, dtype=torch.int32, device=device),
             torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
         )

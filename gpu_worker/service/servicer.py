@@ -227,6 +227,11 @@ class WorkerServicer:
     ) -> pb.EnsureAdapterResponse:
         caches = await self._adapter_caches(request.fencing_token, context)
         pages = read_pages(request.host_pages), read_pages(request.device_pages)
+        try:
+            transfers = self._leases.require(request.fencing_token).transfers
+            await transfers.wait_for(request.after_transfer)
+        except OctavoError as error:
+            await error.abort(context)
         job = caches.ensure(*pages, request.slot)
         if self.replica and self.replica.followers:
             job = self.replica.followers.ensure_adapter(request, job)

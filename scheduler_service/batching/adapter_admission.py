@@ -3,6 +3,7 @@
 from itertools import chain
 
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.kv.lent_pages import LentPages
 
 # A step looks this far into the queue, which keeps planning cheap however long the queue is.
 LOOKAHEAD = 512
@@ -22,6 +23,12 @@ def heads(queues: list[list[Sequence]], count: int) -> list[list[Sequence]]:
 
 class AdapterAdmission:
     """Admits every sequence, as a worker without adapters does. The adapter cache overrides it."""
+
+    # Whether the next sequence's adapter fits only once KV blocks give back their pages.
+    lacks_lent_pages = False
+
+    def lend(self, lent: LentPages) -> None:
+        """Is called before any sequence is added, if some of the device's pages hold KV."""
 
     def admissible(self, queues: list[list[Sequence]]) -> list[Sequence]:
         """Returns a new list of the sequences that may start, each tenant's in scheduling order.

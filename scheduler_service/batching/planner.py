@@ -270,7 +270,8 @@ class Planner:
     def _break_deadlock(self) -> bool:
         """Frees some room if nothing else ever would, and tells whether it did."""
         running = self.queues.running
-        if not (self._allocator.is_short_of_blocks or self._admission.blocked):
+        is_short = self._allocator.is_short_of_blocks or self._adapters.lacks_lent_pages
+        if not (is_short or self._admission.blocked):
             return False
         if self._in_flight or any(sequence.awaited_transfer for sequence in running):
             return False

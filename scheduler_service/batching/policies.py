@@ -15,6 +15,7 @@ class CapacityPolicy:
     spare_blocks: Callable[[Sequence, list[Sequence], KvManager], list[int] | None]
     preempts_for_priority: bool = False
     starts_together: bool = False
+    promises_blocks: bool = True  # The pool must then never shrink.
 
 
 def _headroom(candidate: Sequence, running: list[Sequence], kv: KvManager) -> list[int]:
@@ -56,7 +57,7 @@ def _before_any_output(
 
 
 POLICIES = {
-    "max-utilization": CapacityPolicy(_headroom, preempts_for_priority=True),
+    "max-utilization": CapacityPolicy(_headroom, preempts_for_priority=True, promises_blocks=False),
     "guaranteed-no-evict": CapacityPolicy(_to_finish),
     "static-batch": CapacityPolicy(_before_any_output, starts_together=True),
 }

@@ -99,6 +99,7 @@ class AdapterLoader:
                     host_pages=pack_ints(load.host.pages),
                     device_pages=pack_ints(load.device.pages),
                     slot=load.device.slot,
+                    after_transfer=load.after_transfer,
                 )
                 await self._stub.EnsureAdapter(
                     request, timeout=_LOAD_TIMEOUT_SECONDS, wait_for_ready=True

@@ -18,6 +18,7 @@ from scheduler_service.batching.sequence import RequestStats, Sequence
 from scheduler_service.batching.step import Progress, StepPlan, StepResult
 from scheduler_service.engine.device_defaults import kv_manager, planner_limits
 from scheduler_service.engine.step_codec import decode_result, encode_step
+from scheduler_service.kv.lent_pages import LentPages
 
 # This is called with a request's first token, while all of its prompt's blocks are still cached.
 AfterPrefill = Callable[[Progress], None]
@@ -79,6 +80,11 @@ class EngineCore:
         self.kv = kv_manager(info, settings)
         policy = POLICIES[settings.capacity_policy]
         self.planner = Planner(self.kv, planner_limits(info, settings), policy, adapters)
+        if adapters and info.adapters.HasField("lent"):
+            lent = LentPages(self.kv.groups[0], info.adapters.lent)
+            if policy.promises_blocks:
+                lent.reclaim(len(lent.pages))
+            adapters.lend(lent)
         self.requests: dict[RequestStats, CoreRequest] = {}
         # Only the fields that add up over the finished steps are set.
         self.counters = executor_pb2.WorkerStatus()

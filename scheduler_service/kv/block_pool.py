@@ -60,6 +60,7 @@ class BlockPool:
         self._last_steps = [0] * num_blocks
         self._empty = list(reversed(range(self.num_blocks)))
         self._draining: dict[int, None] = {}  # in order of release
+        self._withdrawn: set[int] = set()
         self.finished_step = 0
         self._now = 0.0
         self._durations = array("d", [inf]) * num_blocks
@@ -97,6 +98,15 @@ class BlockPool:
         if (num_blocks := min(num_blocks, self.max_blocks)) > self.num_blocks:
             self._empty[:0] = reversed(range(self.num_blocks, num_blocks))
             self.num_blocks = num_blocks
+
+    def withdraw(self, blocks: Sequence[int]) -> None:
+        """Takes free blocks out of the pool, and evicts those of them that are cached."""
+        for block in filter(self.index.hashes.__getitem__, blocks):
+            self._watcher.before_eviction(self, block)
+            self.uncache(block)
+        self._withdrawn.update(blocks)
+        self._empty = [*filterfalse(self._withdrawn.__contains__, self._empty)]
+        self.num_blocks -= len(blocks)
 
     def is_free(self, block: int) -> bool:
         return not (self._num_owners[block] or block in self._draining)
@@ -206,12 +216,13 @@ class BlockPool:
 
     def check(self, owned: Iterable[int]) -> None:
         """Asserts the invariants, given every owner's blocks."""
-        counts, hashes = [0] * self.num_blocks, self.index.hashes
+        counts, hashes = [0] * (self.num_blocks + len(self._withdrawn)), self.index.hashes
         for block in owned:
             counts[block] += 1
-        assert counts == self._num_owners[: self.num_blocks], "owner counts are wrong"
-        unowned = sorted([*self._empty, *self.order, *self._draining])
-        assert unowned == [b for b, n in enumerate(counts) if not n], "a block is lost or doubled"
+        assert counts == self._num_owners[: len(counts)], "owner counts are wrong"
+        unowned = [*self._empty, *self.order, *self._draining]
+        unused = sorted([*unowned, *self._withdrawn])
+        assert unused == [b for b, n in enumerate(counts) if not n], "a block is lost or doubled"
         assert len(unowned) == self.num_free + self.num_draining, "free blocks are miscounted"
         assert all(hashes[block] for block in self.order), "an evictable block has no hash"
         assert not any(hashes[block] for block in self._empty), "an empty block has a hash"

@@ -74,6 +74,12 @@ class CacheGroup:
         self.await_transfers(blocks)
         return blocks
 
+    def withdraw(self, blocks: list[int]) -> int:
+        """Takes free device blocks for good, and returns the last transfer that touches them."""
+        self.device.withdraw(blocks)
+        self._transfers.seal()
+        return max(self._last_transfers[block] for block in blocks) if self._has_host else 0
+
     def await_transfers(self, blocks: list[int]) -> None:
         """Makes the next step, which may write these blocks, wait for their transfers."""
         if self._has_host and blocks:

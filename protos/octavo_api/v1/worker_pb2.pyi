@@ -103,6 +103,7 @@ class AdapterCapacity(_message.Message):
     NUM_DEVICE_SLOTS_FIELD_NUMBER: _builtins.int
     MAX_RANK_FIELD_NUMBER: _builtins.int
     NUM_PUT_WORKERS_FIELD_NUMBER: _builtins.int
+    LENT_FIELD_NUMBER: _builtins.int
     page_elements: _builtins.int
     """Values in a page."""
     num_host_pages: _builtins.int
@@ -119,6 +120,10 @@ class AdapterCapacity(_message.Message):
     def modules(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterModule]:
         """What adapters can change."""
 
+    @_builtins.property
+    def lent(self) -> Global___LentPages:
+        """Set if some device pages hold KV blocks until an adapter needs them."""
+
     def __init__(
         self,
         *,
@@ -129,14 +134,49 @@ class AdapterCapacity(_message.Message):
         num_device_slots: _builtins.int = ...,
         max_rank: _builtins.int = ...,
         num_put_workers: _builtins.int = ...,
+        lent: Global___LentPages | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lent", b"lent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_rank", b"max_rank", "modules", b"modules", "num_device_pages", b"num_device_pages", "num_device_slots", b"num_device_slots", "num_host_pages", b"num_host_pages", "num_put_workers", b"num_put_workers", "page_elements", b"page_elements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lent", b"lent", "max_rank", b"max_rank", "modules", b"modules", "num_device_pages", b"num_device_pages", "num_device_slots", b"num_device_slots", "num_host_pages", b"num_host_pages", "num_put_workers", b"num_put_workers", "page_elements", b"page_elements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AdapterCapacity: _TypeAlias = AdapterCapacity  # noqa: Y015
+
+@_typing.final
+class LentPages(_message.Message):
+    """The adapter cache's first pages, which are the same bytes as the first cache group's last blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_PAGES_FIELD_NUMBER: _builtins.int
+    PAGE_BYTES_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    num_pages: _builtins.int
+    """How many pages are lent."""
+    page_bytes: _builtins.int
+    """The size of a page."""
+    first_block: _builtins.int
+    """The block that starts where page 0 does."""
+    block_bytes: _builtins.int
+    """The size of a block on one rank."""
+    def __init__(
+        self,
+        *,
+        num_pages: _builtins.int = ...,
+        page_bytes: _builtins.int = ...,
+        first_block: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "first_block", b"first_block", "num_pages", b"num_pages", "page_bytes", b"page_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LentPages: _TypeAlias = LentPages  # noqa: Y015
 
 @_typing.final
 class GetInfoResponse(_message.Message):
@@ -1488,6 +1528,7 @@ class EnsureAdapterRequest(_message.Message):
     HOST_PAGES_FIELD_NUMBER: _builtins.int
     DEVICE_PAGES_FIELD_NUMBER: _builtins.int
     SLOT_FIELD_NUMBER: _builtins.int
+    AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     host_pages: _builtins.bytes
@@ -1496,6 +1537,8 @@ class EnsureAdapterRequest(_message.Message):
     """Column: the device pages to fill, one for each host page."""
     slot: _builtins.int
     """The slot that sequences will name the adapter by."""
+    after_transfer: _builtins.int
+    """The copy waits for this transfer, which may read KV blocks that the pages were lent to."""
     def __init__(
         self,
         *,
@@ -1503,10 +1546,11 @@ class EnsureAdapterRequest(_message.Message):
         host_pages: _builtins.bytes = ...,
         device_pages: _builtins.bytes = ...,
         slot: _builtins.int = ...,
+        after_transfer: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_pages", b"device_pages", "fencing_token", b"fencing_token", "host_pages", b"host_pages", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "device_pages", b"device_pages", "fencing_token", b"fencing_token", "host_pages", b"host_pages", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from octavo_api.v1 import adapter_pb2
 from scheduler_service.adapter import Adapter
 from scheduler_service.batching.adapter_admission import LOOKAHEAD, AdapterAdmission, heads
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.kv.lent_pages import LentPages
 from scheduler_service.peft.cache.tier import Residence, Tier
 
 # For this many steps, requests for cached adapters may overtake one that is waiting for room.
@@ -41,6 +42,7 @@ class Load:
     adapter: Adapter
     host: Residence
     device: Residence | None = None
+    after_transfer: int = 0  # of KV blocks that were in the device pages
 
 
 class AdapterCache(AdapterAdmission):
@@ -65,8 +67,14 @@ class AdapterCache(AdapterAdmission):
         # These are the oldest request that is waiting for pages, and the step when it began to.
         self._blocked: Sequence | None = None
         self._blocked_since = 0
+        self._lent: LentPages | None = None
+
+    def lend(self, lent: LentPages) -> None:
+        self._lent = lent
+        self.device.lend(lent.pages)
 
     def admissible(self, queues: list[list[Sequence]]) -> list[Sequence]:
+        self.lacks_lent_pages = False
         if not self._task_of:
             return super().admissible(queues)
         ready = []
@@ -78,7 +86,9 @@ class AdapterCache(AdapterAdmission):
         for sequence in self._candidates(queues):
             task = self._task_of.get(sequence)
             if task is None:
-                ready.append(sequence)
+                # Once an adapter has waited long for KV blocks, these must stop taking them.
+                if not (is_draining and self.lacks_lent_pages):
+                    ready.append(sequence)
                 continue
             # A paused request holds host pages, which are freed only when it finishes.
             if is_draining and sequence not in task.paused:
@@ -94,6 +104,8 @@ class AdapterCache(AdapterAdmission):
                 has_device_room = has_device_room and self._claim(self.device, task, wanted)
             if blocked is None and not (has_host_room and has_device_room):
                 blocked, is_draining = sequence, self._has_waited_long(sequence)
+                is_too_large = task.adapter.num_pages > self.device.num_own_pages
+                self.lacks_lent_pages = is_too_large and not has_device_room
         self._blocked = blocked
         return ready
 
@@ -252,6 +264,8 @@ class AdapterCache(AdapterAdmission):
 
     def _claim(self, tier: Tier, task: _Task, wanted: set[str]) -> bool:
         adapter = task.adapter
+        if self._lent and (count := tier.num_to_take_back(adapter.num_pages)):
+            tier.take_back(self._lent.reclaim(count))
         victims = tier.victims(adapter.num_pages, self._evictable(tier, wanted))
         if victims is None:
             return False
@@ -259,7 +273,8 @@ class AdapterCache(AdapterAdmission):
             self._evict(tier, digest)
         residence = tier.claim(adapter.digest, adapter.num_pages)
         on_device = residence if tier is self.device else None
-        self._loads.append(Load(adapter, self.host.residents[adapter.digest], on_device))
+        transfer = self._lent.last_transfer if self._lent else 0
+        self._loads.append(Load(adapter, self.host.residents[adapter.digest], on_device, transfer))
         return True
 
     def _evictable(self, tier: Tier, wanted: set[str]) -> Iterator[str]:

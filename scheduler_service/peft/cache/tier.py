@@ -20,10 +20,28 @@ class Tier:
         self.residents: OrderedDict[str, Residence] = OrderedDict()
         self._free_pages = list(reversed(range(num_pages)))
         self._free_slots = list(reversed(range(num_slots)))
+        self._lent_pages: set[int] = set()
 
     @property
     def num_free_pages(self) -> int:
-        return len(self._free_pages)
+        return len(self._free_pages) + len(self._lent_pages)
+
+    @property
+    def num_own_pages(self) -> int:
+        return self.num_pages - len(self._lent_pages)
+
+    def lend(self, pages: Iterable[int]) -> None:
+        """Sets free pages aside, until they are given to `take_back`."""
+        self._lent_pages.update(pages)
+        self._free_pages = [page for page in self._free_pages if page not in self._lent_pages]
+
+    def num_to_take_back(self, num_pages: int) -> int:
+        """Returns how many lent pages would help to make that many free."""
+        return max(min(num_pages - len(self._free_pages), len(self._lent_pages)), 0)
+
+    def take_back(self, pages: list[int]) -> None:
+        self._lent_pages.difference_update(pages)
+        self._free_pages += pages
 
     def has_loaded(self, digest: str) -> bool:
         residence = self.residents.get(digest)
@@ -59,6 +77,7 @@ class Tier:
         """Asserts that every page and slot is in exactly one place."""
         residents = self.residents.values()
         pages = [page for residence in residents for page in residence.pages] + self._free_pages
+        pages += self._lent_pages
         assert sorted(pages) == list(range(self.num_pages)), "a page is lost or doubled"
         slots = [residence.slot for residence in residents] + self._free_slots
         assert sorted(slots) == list(range(len(slots))), "a slot is lost or doubled"
