@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpu_worker.batch.groups import GroupPlan
 from gpu_worker.device.transfer import upload
+from gpu_worker.models.base import StateShape
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import kv_pb2
 from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
@@ -29,6 +30,7 @@ class CacheGroup:
     sink_tokens: int
     dtype: torch.dtype  # the model's, which the pool may lack
     kind: kv_pb2.CacheKind.ValueType
+    states: tuple[StateShape, ...] = ()  # a snapshot's tensors, in a whole model's group
 
     def describe(self) -> kv_pb2.CacheGroup:
         return kv_pb2.CacheGroup(

@@ -1,10 +1,12 @@
 """Works out what one rank holds of the whole model's cache groups."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_worker.batch.groups import GroupPlan, Groups
 from gpu_worker.batch.kv_cache import CacheGroup
 from gpu_worker.distributed.shard import Shard
+from gpu_worker.models.base import StateShape
 
 
 def own_group(group: GroupPlan, shard: Shard, num_layers: int) -> GroupPlan:
@@ -48,3 +50,11 @@ def whole_group(group: CacheGroup, plan: GroupPlan) -> CacheGroup:
     if shape == group.pool.shape:
         return replace(group, layers=plan.layers)
     return replace(group, layers=plan.layers, pool=group.pool.new_empty(shape, device="meta"))
+
+
+def whole_snapshots(group: CacheGroup, own_states: Sequence[StateShape], tp: int) -> CacheGroup:
+    """Do as `whole_group` does, for a rank's group of state snapshots."""
+    states = tuple(it.joined(tp) for it in own_states)
+    shape = (len(group.pool), sum(it.num_bytes(group.dtype) for it in states))
+    pool = group.pool if tp == 1 else group.pool.new_empty(shape, device="meta")
+    return replace(group, pool=pool, states=states)

@@ -1,10 +1,12 @@
 """Defines what the runner needs from a model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
@@ -84,6 +86,19 @@ class StateShape(NamedTuple):
 
     sizes: tuple[int, ...]  # the layers first
     is_float32: bool  # or else in the model's dtype
+    # Tensor parallelism shares out this axis. With 0, every rank has the same tensor.
+    split_axis: int = 0
+    sections: tuple[int, ...] = ()  # the sizes of that axis's parts, if each is shared out alone
+
+    def joined(self, tp: int) -> "StateShape":
+        """Return the shape that one rank would have, if each of `tp` ranks has this one."""
+        if not (axis := self.split_axis):
+            return self
+        sizes = (*self.sizes[:axis], tp * self.sizes[axis], *self.sizes[axis + 1 :])
+        return self._replace(sizes=sizes, sections=tuple(tp * it for it in self.sections))
+
+    def num_bytes(self, model_dtype: torch.dtype) -> int:
+        return math.prod(self.sizes) * (torch.float32 if self.is_float32 else model_dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -183,7 +198,7 @@ class ModelSpec(ABC):
             raise StartupError(f"--tp {tp} leaves a rank none of the {self.vocab_size} token ids")
 
     def share_of(self, shard: Shard) -> Self:
-        """Describe the attention of one rank: its own heads, and its own layers numbered from 0."""
+        """Describe the caches of one rank: its own heads, and its own layers numbered from 0."""
         layers = shard.layers(len(self.layer_windows))
         return replace(
             self,

@@ -37,6 +37,7 @@ class Part(Enum):
 _NEEDS: dict[Feature, tuple[set[Part], str]] = {
     Feature.QUANTIZED_KV: ({Part.PAGED_KV, Part.LATENT_KV}, "it has no KV cache"),
     Feature.WINDOWS: ({Part.PAGED_KV, Part.LATENT_KV}, "it has no KV cache"),
+    Feature.CASCADE_ATTENTION: ({Part.PAGED_KV, Part.LATENT_KV}, "it has no KV cache"),
 }
 
 # A model cannot use a feature if any of its parts stands in the way.
@@ -49,10 +50,8 @@ _OBSTACLES: dict[Part, dict[Feature, str]] = {
         Feature.CASCADE_ATTENTION: "the MLA kernels have no cascade attention",
     },
     Part.RECURRENT_STATE: {
-        Feature.TENSOR_PARALLELISM: "recurrent layers are not split among ranks",
-        Feature.PIPELINE_PARALLELISM: "recurrent layers are not split among ranks",
+        Feature.PIPELINE_PARALLELISM: "recurrent layers are not split into stages",
         Feature.SPECULATION: "recurrent state cannot go back past a rejected draft",
-        Feature.CASCADE_ATTENTION: "cascade attention is not used beside recurrent layers",
     },
     Part.ENCODER: {
         Feature.PIPELINE_PARALLELISM: "an encoder is not split into stages",

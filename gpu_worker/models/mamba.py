@@ -1,13 +1,14 @@
 """Mamba, in which no layer attends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
@@ -36,6 +37,12 @@ class MambaSpec(RecurrentSpec):
     @property
     def scan_state_sizes(self) -> tuple[int, ...]:
         return self.state_size, self.num_channels
+
+    def split_sizes(self) -> dict[str, int]:
+        return {"channels": self.num_channels}
+
+    def share_of(self, shard: Shard) -> Self:
+        return replace(super().share_of(shard), num_heads=self.num_heads)
 
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         return Mamba(self, weights, shard)
@@ -71,28 +78,30 @@ def read_spec(config: Config) -> MambaSpec:
 
 
 class _Layer:
-    def __init__(self, spec: MambaSpec, weights: Weights, index: int) -> None:
+    def __init__(self, spec: MambaSpec, weights: Weights, shard: Shard, index: int) -> None:
         hidden, channels, rank = spec.hidden_size, spec.num_channels, spec.time_step_rank
         prefix = f"backbone.layers.{index}."
         mixer = f"{prefix}mixer."
         linear = partial(Linear.load, weights, mixer)
         self.norm = weights.read(f"{prefix}norm.weight", hidden)
-        self.input = linear(hidden, {"in_proj": 2 * channels}, has_bias=spec.has_bias)
+        by_halves, by_inputs = ColumnParallel(shard, num_sections=2), RowParallel(shard)
+        self.input = linear(hidden, {"in_proj": 2 * channels}, by_halves, has_bias=spec.has_bias)
         self._conv = CausalConv(
-            spec, weights, f"{mixer}conv1d", has_bias=spec.has_conv_bias, has_silu=True
+            spec, weights, shard, f"{mixer}conv1d", has_bias=spec.has_conv_bias, has_silu=True
         )
-        self.selection = linear(channels, {"x_proj": rank + 2 * spec.state_size}, has_bias=False)
+        selected = {"x_proj": rank + 2 * spec.state_size}
+        self.selection = linear(channels, selected, by_inputs, has_bias=False)
         # This is not a Linear, so that adapters on it are refused. transformers reads the weight
         # without calling its module, so peft's change to it would have no effect there.
         time_step = weights.read(f"{mixer}dt_proj.weight", channels, rank)
-        self._time_step = time_step.T.contiguous()[None]
+        self._time_step = shard.take(time_step).T.contiguous()[None]
         log_rates = weights.read_float32(f"{mixer}A_log", channels, spec.state_size)
         self._scan = ScanWeights(
-            a=-log_rates.exp().T.contiguous(),
-            d=weights.read_float32(f"{mixer}D", channels),
-            time_step_bias=weights.read_float32(f"{mixer}dt_proj.bias", channels),
+            a=-shard.take(log_rates).exp().T.contiguous(),
+            d=shard.take(weights.read_float32(f"{mixer}D", channels)),
+            time_step_bias=shard.take(weights.read_float32(f"{mixer}dt_proj.bias", channels)),
         )
-        self.output = linear(channels, {"out_proj": hidden}, has_bias=spec.has_bias)
+        self.output = linear(channels, {"out_proj": hidden}, by_inputs, has_bias=spec.has_bias)
 
     def mix(self, x: Tensor, state: LayerState, step: ForwardStep) -> Tensor:
         """Run the mixer up to its output projection."""
@@ -115,7 +124,7 @@ class Mamba(Model):
         # The Mamba authors' own checkpoints spell this name in the singular.
         name = "backbone.embedding" + "s" * (not weights.has("backbone.embedding.weight"))
         self._load_embedding(weights, name)
-        self._layers = [_Layer(spec, weights, index) for index in range(spec.num_layers)]
+        self._layers = [_Layer(spec, weights, shard, index) for index in range(spec.num_layers)]
         self._norm = weights.read("backbone.norm_f.weight", spec.hidden_size)
         self._load_head(weights, name)
 

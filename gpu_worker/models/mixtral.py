@@ -71,10 +71,6 @@ def read_qwen_spec(config: Config) -> MixtralSpec:
     # Unlike Qwen3's, its window is on every layer, whatever max_window_layers says.
     has_window = config.get("use_sliding_window", bool, False)
     spec = _read_shared(config, 128, "moe_intermediate_size", has_window)
-    layers, stride = range(spec.num_layers), config.get("decoder_sparse_step", int, 1)
-    listed = config.values.get("mlp_only_layers") or []
-    if not isinstance(listed, list) or any(type(n) is not int or n not in layers for n in listed):
-        config.refuse("mlp_only_layers", f"expected a list of numbers below {len(layers)}")
     has_bias = config.get("attention_bias", bool, False)
     return replace(
         spec,
@@ -82,24 +78,40 @@ def read_qwen_spec(config: Config) -> MixtralSpec:
         has_output_bias=has_bias,
         has_head_norm=True,
         normalizes_shares=config.get("norm_topk_prob", bool, False),
-        dense_layers=frozenset(n for n in layers if n in listed or (n + 1) % stride),
+        dense_layers=read_dense_layers(config),
     )
 
 
 def _read_shared(config: Config, num_experts: int, size_key: str, has_window: bool) -> MixtralSpec:
-    """`num_experts` is the default. transformers takes the count under either of two names."""
+    """`num_experts` is the default."""
     window = (config.optional("sliding_window", int) or 0) if has_window else 0
     plain = read_plain_spec(config, read_rope(config, read_head_dim(config)), window)
     if read_layer_windows(config, window) not in (None, plain.layer_windows):
         config.refuse("layer_types", "sliding_window is for all the layers or for none")
-    count = config.get("num_experts", int, config.get("num_local_experts", int, num_experts))
+    count, k = read_expert_counts(config, num_experts)
+    sizes = ExpertSizes(count, plain.hidden_size, config.get(size_key, int))
+    return MixtralSpec(**vars(plain), expert_sizes=sizes, experts_per_token=k)
+
+
+def read_expert_counts(config: Config, default: int) -> tuple[int, int]:
+    """Return how many experts there are, which has two keys, and how many a token goes to."""
+    count = config.get("num_experts", int, config.get("num_local_experts", int, default))
     if config.get("num_local_experts", int, count) != count:
         config.refuse("num_local_experts", f"num_experts is {count}")
     k = config.get("num_experts_per_tok", int)
     if k > count:
         config.refuse("num_experts_per_tok", f"there are only {count} experts")
-    sizes = ExpertSizes(count, plain.hidden_size, config.get(size_key, int))
-    return MixtralSpec(**vars(plain), expert_sizes=sizes, experts_per_token=k)
+    return count, k
+
+
+def read_dense_layers(config: Config) -> frozenset[int]:
+    """Return the layers of a Qwen model that have a plain MLP in place of experts."""
+    layers = range(config.get("num_hidden_layers", int))
+    listed = config.values.get("mlp_only_layers") or []
+    if not isinstance(listed, list) or any(type(n) is not int or n not in layers for n in listed):
+        config.refuse("mlp_only_layers", f"expected a list of numbers below {len(layers)}")
+    stride = config.get("decoder_sparse_step", int, 1)
+    return frozenset(n for n in layers if n in listed or (n + 1) % stride)
 
 
 FAMILIES = {

@@ -1,11 +1,12 @@
 """Holds the parts that models with recurrent layers share."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
+from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
@@ -30,7 +31,7 @@ class RecurrentSpec(ModelSpec):
     @property
     @abstractmethod
     def scan_state_sizes(self) -> tuple[int, ...]:
-        """Return the shape of one layer's scan state."""
+        """Return the shape of one layer's scan state, with the channels last."""
 
     @property
     def num_layers(self) -> int:
@@ -42,10 +43,14 @@ class RecurrentSpec(ModelSpec):
 
     @property
     def states(self) -> tuple[StateShape, ...]:
+        num_layers, scan = self.num_rnn_layers, self.scan_state_sizes
         return (
-            StateShape((self.num_rnn_layers, self.num_taps - 1, self.num_channels), False),
-            StateShape((self.num_rnn_layers, *self.scan_state_sizes), True),
+            StateShape((num_layers, self.num_taps - 1, self.num_channels), False, split_axis=2),
+            StateShape((num_layers, *scan), True, split_axis=len(scan)),
         )
+
+    def share_of(self, shard: Shard) -> Self:
+        return replace(super().share_of(shard), num_channels=self.num_channels // shard.tp)
 
     def describe(self) -> ModelConfig:
         config = super().describe()
@@ -78,11 +83,19 @@ class LayerState:
 
 class CausalConv:
     def __init__(
-        self, spec: RecurrentSpec, weights: Weights, name: str, *, has_bias: bool, has_silu: bool
+        self,
+        spec: RecurrentSpec,
+        weights: Weights,
+        shard: Shard,
+        name: str,
+        *,
+        has_bias: bool,
+        has_silu: bool,
     ) -> None:
         stored = weights.read(f"{name}.weight", spec.num_channels, 1, spec.num_taps)
-        self._weight = stored[:, 0].T.contiguous()
-        self._bias = weights.read(f"{name}.bias", spec.num_channels) if has_bias else None
+        self._weight = shard.take(stored[:, 0]).T.contiguous()
+        bias = weights.read(f"{name}.bias", spec.num_channels) if has_bias else None
+        self._bias = None if bias is None else shard.take(bias)
         self._has_silu = has_silu
 
     def __call__(self, x: Tensor, state: LayerState) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
-from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.rope import read_rope
 from gpu_worker.loading.attention_config import read_head_dim, read_layer_kv_heads
 from gpu_worker.loading.config import Config
@@ -104,21 +104,26 @@ def read_spec(config: Config) -> RecurrentGemmaSpec:
 
 
 class _Attention:
-    def __init__(self, spec: RecurrentGemmaSpec, weights: Weights, prefix: str, index: int) -> None:
+    def __init__(
+        self, spec: RecurrentGemmaSpec, weights: Weights, shard: Shard, prefix: str, index: int
+    ) -> None:
         """`index` counts the layers of its kind."""
         hidden, linear = spec.hidden_size, partial(Linear.load, weights, prefix)
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.input = linear(hidden, qkv, has_bias=spec.has_attention_bias)
+        by_heads = ColumnParallel(shard, spec.head_dim)
+        self.input = linear(hidden, qkv, by_heads, has_bias=spec.has_attention_bias)
         self._attention = SelfAttention(index, spec.head_dim**-0.5)
-        self.output = linear(q_size, {"o_proj": hidden}, has_bias=True)
+        self.output = linear(q_size, {"o_proj": hidden}, RowParallel(shard), has_bias=True)
 
     def mix(self, projected: Tensor, states: list[LayerState], step: ForwardStep) -> Tensor:
         return self._attention(projected, step)
 
 
 class _Recurrence:
-    def __init__(self, spec: RecurrentGemmaSpec, weights: Weights, prefix: str, index: int) -> None:
+    def __init__(
+        self, spec: RecurrentGemmaSpec, weights: Weights, shard: Shard, prefix: str, index: int
+    ) -> None:
         """`index` counts the layers of its kind."""
         hidden, channels, lru = spec.hidden_size, spec.num_channels, f"{prefix}rg_lru."
         linear = partial(Linear.load, weights, prefix, has_bias=True)
@@ -126,17 +131,20 @@ class _Recurrence:
 
         def read_gates(name: str, *shape: int) -> Tensor:
             both = [weights.read(f"{lru}{it}_gate_{name}", *shape) for it in ("input", "recurrent")]
-            return torch.stack(both, dim=-1)
+            return shard.take(torch.stack(both, dim=-1))
 
         self._index = index
-        self.input = linear(hidden, {"linear_x": channels, "linear_y": channels})
-        self._conv = CausalConv(spec, weights, f"{prefix}conv_1d", has_bias=True, has_silu=False)
+        inputs = {"linear_x": channels, "linear_y": channels}
+        self.input = linear(hidden, inputs, ColumnParallel(shard))
+        self._conv = CausalConv(
+            spec, weights, shard, f"{prefix}conv_1d", has_bias=True, has_silu=False
+        )
         self._gates = read_gates("weight", *blocks, blocks[1]).flatten(2)
-        rates = F.softplus(weights.read(f"{lru}recurrent_param", channels).float())
+        rates = F.softplus(shard.take(weights.read(f"{lru}recurrent_param", channels)).float())
         self._lru = LruWeights(
             read_gates("bias", *blocks).flatten(0, 1).float(), -_DECAY_POWER * rates
         )
-        self.output = linear(channels, {"linear_out": hidden})
+        self.output = linear(channels, {"linear_out": hidden}, RowParallel(shard))
 
     def mix(self, projected: Tensor, states: list[LayerState], step: ForwardStep) -> Tensor:
         state = states[self._index]
@@ -147,17 +155,20 @@ class _Recurrence:
 
 
 class _Layer:
-    def __init__(self, spec: RecurrentGemmaSpec, weights: Weights, index: int) -> None:
+    def __init__(
+        self, spec: RecurrentGemmaSpec, weights: Weights, shard: Shard, index: int
+    ) -> None:
         prefix, hidden, kind = f"model.layers.{index}.", spec.hidden_size, spec.layer_kinds[index]
         linear = partial(Linear.load, weights, f"{prefix}mlp_block.", has_bias=True)
         make = _Recurrence if kind == _RECURRENT else _Attention
         self.mixer_norm = read_norm(weights, f"{prefix}temporal_pre_norm", hidden)
         self.mixer: _Recurrence | _Attention = make(
-            spec, weights, f"{prefix}temporal_block.", spec.layer_kinds[:index].count(kind)
+            spec, weights, shard, f"{prefix}temporal_block.", spec.layer_kinds[:index].count(kind)
         )
         self.mlp_norm = read_norm(weights, f"{prefix}channel_pre_norm", hidden)
-        self.gate_up = linear(hidden, {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size})
-        self.down = linear(spec.mlp_size, {"down_proj": hidden})
+        inputs = {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}
+        self.gate_up = linear(hidden, inputs, ColumnParallel(shard))
+        self.down = linear(spec.mlp_size, {"down_proj": hidden}, RowParallel(shard))
 
 
 class RecurrentGemma(Model):
@@ -169,7 +180,7 @@ class RecurrentGemma(Model):
         # tokens too.
         self._input_scale = float(torch.tensor(spec.hidden_size**0.5, dtype=torch.bfloat16))
         self._load_embedding(weights, _EMBEDDING)
-        self._layers = [_Layer(spec, weights, index) for index in range(spec.num_layers)]
+        self._layers = [_Layer(spec, weights, shard, index) for index in range(spec.num_layers)]
         self._norm = read_norm(weights, "model.final_norm", spec.hidden_size)
         self._load_head(weights, _EMBEDDING)
 

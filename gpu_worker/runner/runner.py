@@ -10,7 +10,7 @@ from torch import Tensor
 from gpu_worker.batch.attachments import Attachment
 from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.batch.kv_cache import CacheGroup
-from gpu_worker.batch.layout import whole_group
+from gpu_worker.batch.layout import whole_group, whole_snapshots
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows, with_drafts
@@ -85,7 +85,8 @@ class Runner:
     def whole_groups(self) -> list[CacheGroup]:
         """Describe the listed groups as a worker of one rank holds them. Only shapes are valid."""
         paged = [whole_group(*pair) for pair in zip(self.groups, self.limits.groups, strict=True)]
-        return paged + self.listed_groups[len(paged) :]
+        states, tp = self._spec.states, self._model.shard.tp
+        return paged + [whole_snapshots(it, states, tp) for it in self.listed_groups[len(paged) :]]
 
     def reset(self, num_valid_ids: int) -> None:
         """Forget every sequence and attachment."""

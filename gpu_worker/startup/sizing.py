@@ -20,7 +20,6 @@ from gpu_worker.batch.lora_limits import least_limits, sized_limits
 from gpu_worker.distributed.world import World
 from gpu_worker.models.base import ModelSpec
 from gpu_worker.models.features import Feature
-from gpu_worker.runner.model_states.recurrent import state_bytes
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
 from gpu_worker.startup.state_sizing import count_snapshots
@@ -76,7 +75,8 @@ def choose_limits(
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
     )
     limits = with_encoder(settings, spec, limits)
-    num_state_bytes = _fit_state(spec, limits.max_batch_size, dtype, world.device)
+    snapshot_bytes = sum(it.num_bytes(dtype) for it in spec.share_of(world.shard).states)
+    num_state_bytes = _fit_state(snapshot_bytes, limits.max_batch_size, world.device)
     device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
     free_host_bytes = world.least(free_memory() // world.place.num_local)
     free_host_bytes -= 0 if is_cuda else num_state_bytes
@@ -93,7 +93,7 @@ def choose_limits(
         cross_bytes = int(free_bytes * cross_share(settings, limits))
         (cross,) = _size_pools(settings, (limits.cross,), limits, cross_bytes, is_cuda)
         limits, free_bytes = with_cross_pool(spec, limits, cross), free_bytes - cross_bytes
-    if snapshot_bytes := state_bytes(spec.states, 1, dtype):
+    if snapshot_bytes:
         fraction = _kv_fraction(settings, is_cuda)
         count = count_snapshots(settings, limits, snapshot_bytes, free_bytes, fraction)
         limits = replace(limits, num_state_snapshots=count)
@@ -115,9 +115,9 @@ def choose_limits(
     return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))
 
 
-def _fit_state(spec: ModelSpec, num_slots: int, dtype: torch.dtype, device: torch.device) -> int:
+def _fit_state(slot_bytes: int, num_slots: int, device: torch.device) -> int:
     """Return the bytes of the slots' recurrent state, or raise StartupError if they do not fit."""
-    if not (slot_bytes := state_bytes(spec.states, 1, dtype)):
+    if not slot_bytes:
         return 0
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,6 +1,5 @@
 """Keeps the state of a model's recurrent layers, in each slot and in cached snapshots."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,10 +21,6 @@ from octavo_api.wire.columns import unpack_ints
 
 # A copy takes at most this much temporary memory, unless a single layer of it takes more.
 _MAX_COPY_BYTES = 64 << 20
-
-
-def state_bytes(shapes: Sequence[StateShape], num_slots: int, dtype: torch.dtype) -> int:
-    return num_slots * sum(math.prod(it.sizes) * _dtype(it, dtype).itemsize for it in shapes)
 
 
 def _dtype(shape: StateShape, model_dtype: torch.dtype) -> torch.dtype:
