@@ -9,7 +9,7 @@ from octavo_api.settings.core import WorkerSettings
 
 # By default there is a snapshot for this many tokens of KV, in at most this share of the memory.
 _TOKENS_PER_SNAPSHOT = 256
-_MAX_SHARE_BESIDE_KV = 0.25
+_MAX_SHARE_BESIDE_KV = 1 / 3
 # The scheduler keeps a record of each snapshot, which matters for a tiny model's tiny ones.
 _MAX_DEFAULT_TOKENS = 1 << 24
 

@@ -1,12 +1,14 @@
-"""Mamba and RecurrentGemma in bfloat16 with graphs on, at the real models' widths."""
+"""Recurrent and hybrid models in bfloat16 with graphs on, at the real models' widths."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 from octavo import Client
 from tests.support import parity
+from tests.support.families import nemotron_h, qwen3_5, qwen3_next
 from tests.support.gpu import DEVICE, serve
 from tests.support.recurrent import recurrent_model
 from tests.support.served_adapters import make_sample
@@ -26,6 +28,50 @@ SIZES = {
         "attention_window_size": 256,
         "logits_soft_cap": 30.0,
     },
+}
+QWEN = {
+    "hidden_size": 2048,
+    "intermediate_size": 4096,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+QWEN_ROPE = {"rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25}}
+QWEN_EXPERTS = {
+    "num_experts": 16,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+# It has half of Nemotron 3 Nano's Mamba-2 heads, for the sake of transformers' memory.
+NEMOTRON = {
+    "hidden_size": 2688,
+    "intermediate_size": 1856,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "n_groups": 4,
+    "mamba_num_heads": 32,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "hybrid_override_pattern": "M*EM-",
+}
+MODELS = {name: partial(recurrent_model, name, **sizes) for name, sizes in SIZES.items()} | {
+    # These have the heads of Qwen3.5-27B and of Qwen3.5-35B-A3B.
+    "qwen3_5": partial(
+        qwen3_5,
+        "qwen3_5_text",
+        **QWEN | QWEN_ROPE | {"num_attention_heads": 12, "linear_num_value_heads": 48},
+    ),
+    "qwen3_5_moe": partial(qwen3_5, "qwen3_5_moe_text", **QWEN | QWEN_ROPE | QWEN_EXPERTS),
+    "qwen3_next": partial(qwen3_next, **QWEN | QWEN_EXPERTS),
+    "nemotron_h": partial(nemotron_h, **NEMOTRON),
 }
 SETTINGS = {
     "kv_blocks": 200,
@@ -52,6 +98,10 @@ def run_cases(address, adapter_folder):
     assert completions[0].usage.num_cached_tokens > 2048
     yield "cached", second_turn, completions
 
+    siblings = [long[0][:1400] + prompt for prompt in random_prompts([20] * 32, VOCAB_SIZE)]
+    completions = generate_all(address, siblings, **options | {"max_tokens": 12})
+    yield "shared", siblings[::16], completions[::16]
+
     crowd = random_prompts(range(60, 100), VOCAB_SIZE)
     completions = generate_all(address, crowd, tenant="crowd", **options | {"max_tokens": 120})
     assert worker_status(address).num_preemptions > 0
@@ -69,14 +119,18 @@ def in_both_dtypes(model):
 
 
 @pytest.mark.gpu_check
-@pytest.mark.parametrize("model_type", SIZES)
+@pytest.mark.parametrize("model_type", MODELS)
 def test_the_error_is_within_twice_transformers(tmp_path, model_type, capfd):
-    model = recurrent_model(model_type, vocab_size=VOCAB_SIZE, **SIZES[model_type])
+    model = MODELS[model_type](vocab_size=VOCAB_SIZE)
     model.save_pretrained(tmp_path / "model")
     targets = ["in_proj", "x_proj", "linear_x", "linear_out", "q_proj"]
+    targets += ["in_proj_qkv", "in_proj_a", "in_proj_qkvz"]
     adapted = make_sample(tmp_path / "lora", model, target_modules=targets).model
-    with serve(tmp_path / "model", capfd, **SETTINGS) as address:
+    is_hybrid = model_type not in SIZES
+    cascade = {"shared_prefix_attention": "always" if is_hybrid else "auto"}
+    with serve(tmp_path / "model", capfd, **SETTINGS | cascade) as address:
         *cases, with_adapter = run_cases(address, tmp_path / "lora")
+        assert (worker_status(address).num_shared_tokens > 0) == is_hybrid
     models = in_both_dtypes(model)
     for case, prompts, completions in cases:
         assert_near = assert_beams_near if case == "beams" else parity.assert_within_bound

@@ -277,7 +277,6 @@ def test_rounded_answers_are_near(both, model_type, settings):
     [
         {"speculation": "ngram"},
         {"speculation": "lookahead"},
-        {"shared_prefix_attention": "always"},
     ],
     ids=str,
 )
