@@ -13,7 +13,7 @@ generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: serve test test-quick redis clients helm lint protos check-protos check-install check-kernels
-.PHONY: gpu-check
+.PHONY: gpu-check models-table
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
@@ -75,6 +75,10 @@ check-protos: $(VENV)/.installed-dev
 	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call generate,$$fresh) && \
 	diff -r -x '*.proto' -x '__*' $$fresh/octavo_api/v1 protos/octavo_api/v1 || \
 	{ echo "The stubs are out of date: run 'make protos'."; exit 1; }
+
+# Rewrites the table of architectures in docs/models.md.
+models-table: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.docs.models_table
 
 # Compiles every kernel for each kind of card. It needs no GPU.
 check-kernels: $(VENV)/.installed

@@ -1,62 +1,31 @@
 """docs/models.md, against the registry and against transformers."""
 
 import re
-from pathlib import Path
+from importlib import import_module
 
 import pytest
 from transformers import AutoConfig
 
 from gpu_worker import models
-from gpu_worker.loading.config import Config
-from gpu_worker.models.features import Feature
 from gpu_worker.models.registry import families
+from tests.docs import models_table
 from tests.support import parity
 from tests.support.checkpoints import tiny_model
 from tests.support.in_process import Engine
 
-PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
-COLUMNS = {
-    "TP": Feature.TENSOR_PARALLELISM,
-    "PP": Feature.PIPELINE_PARALLELISM,
-    "Quantised KV": Feature.QUANTIZED_KV,
-    "Windows": Feature.WINDOWS,
-    "Weight streaming": Feature.WEIGHT_STREAMING,
-    "KV offloading": Feature.KV_OFFLOADING,
-    "Cascade attention": Feature.CASCADE_ATTENTION,
-    "Speculative decoding": Feature.SPECULATION,
-}
-# Where transformers' defaults make no model.
-MENDS = {
-    "idefics3": {"image_token_id": 5, "scale_factor": 1},
-    "smolvlm": {"image_token_id": 5, "scale_factor": 1},
-    "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
-    "deepseek_v2": {"num_experts_per_tok": 6},
-}
-HEADER, _, *LINES = (
-    [cell.strip() for cell in line.split("|")[1:-1]]
-    for line in next(
-        it for it in PAGE.split("\n\n") if it.startswith("| `model_type`")
-    ).splitlines()
-)
-ROWS = {
-    model_type: dict(zip(HEADER[2:], cells[2:], strict=True))
-    for cells in LINES
-    for model_type in re.findall(r"`([\w-]+)`", cells[0])
-}
+PAGE = models_table.PAGE.read_text()
 
 
-def test_the_table_has_every_architecture():
-    assert sorted(ROWS) == sorted(families())
+def test_the_table_is_what_the_code_gives():
+    assert models_table.current_page() == PAGE, "run `make models-table`"
 
 
-@pytest.mark.parametrize("model_type", ROWS)
-def test_the_table_has_each_ones_features(model_type):
-    values = AutoConfig.for_model(model_type, **MENDS.get(model_type, {})).to_dict()
-    spec = families()[model_type].read_spec(Config(values))
-    expected = {name: "yes" if spec.supports(it) else "" for name, it in COLUMNS.items()}
-    if spec.supports(Feature.SPECULATION) and not spec.supports(Feature.DRAFT_TREES):
-        expected["Speculative decoding"] = "chains"
-    assert ROWS[model_type] == expected
+@pytest.mark.parametrize("model_type", models_table.PUBLISHED)
+def test_the_tables_published_weights_are_of_their_row_and_in_their_test(model_type):
+    name, path = models_table.PUBLISHED[model_type]
+    assert AutoConfig.from_pretrained(name).model_type == model_type
+    test = import_module(f"tests.{path.removesuffix('.py').replace('/', '.')}")
+    assert name in [value for value in vars(test).values() if isinstance(value, str)]
 
 
 def test_the_example_file_adds_an_architecture(tmp_path, monkeypatch):
