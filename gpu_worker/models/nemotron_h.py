@@ -86,7 +86,9 @@ class NemotronHSpec(HybridSpec):
 def read_spec(config: Config) -> NemotronHSpec:
     kinds = _read_layer_kinds(config)
     renamed = {new: config.values[old] for old, new in _OLDER_KEYS.items() if old in config.values}
-    config = Config({**_DEFAULTS, **config.values, **renamed, "num_hidden_layers": len(kinds)})
+    config = config.with_defaults(_DEFAULTS).with_values(
+        renamed | {"num_hidden_layers": len(kinds)}
+    )
     config.require("mamba_hidden_act", "silu", "swish")
     config.require("mlp_hidden_act", "relu2")
     config.forbid("attention_bias", "sliding_window", "per_layer_config")

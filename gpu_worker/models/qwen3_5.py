@@ -12,7 +12,7 @@ from gpu_worker.layers.experts import Experts, ExpertSizes, Moe
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel, cut_heads
 from gpu_worker.layers.linear_attention import GatedDeltaNet, LinearStep
 from gpu_worker.layers.mlp import GatedMlp, Mlp
-from gpu_worker.layers.rope import read_rope, rope_key
+from gpu_worker.layers.rope import read_rope
 from gpu_worker.layers.routers import SoftmaxRouter, load_router_linear
 from gpu_worker.loading.attention_config import FULL, read_head_dim, read_layer_kv_heads
 from gpu_worker.loading.config import Config
@@ -22,6 +22,7 @@ from gpu_worker.models.decoder import Attention, Decoder, Layer
 from gpu_worker.models.gemma import read_norm
 from gpu_worker.models.hybrid import LINEAR, HybridSpec, read_linear_shape
 from gpu_worker.models.mixtral import read_dense_layers, read_expert_counts
+from gpu_worker.vision.mrope import without_mrope
 from octavo_kernels.elementwise import sigmoid_gate
 from octavo_kernels.runtime.tensors import HeadNorm
 
@@ -95,7 +96,7 @@ class QwenHybridSpec(HybridSpec):
 
 
 def read_text_spec(config: Config, family: str) -> QwenHybridSpec:
-    config = _without_mrope(config).with_defaults(_DEFAULTS[family])
+    config = without_mrope(config).with_defaults(_DEFAULTS[family])
     config.require("hidden_act", "silu", "swish")
     config.require("attn_output_gate", True)
     config.require("per_layer_config", None, {})
@@ -128,13 +129,6 @@ def read_spec(config: Config, family: str) -> QwenHybridSpec:
     text = read_text_spec(config.section("text_config"), family)
     is_tied = text.is_tied or config.get("tie_word_embeddings", bool, False)
     return replace(text, prefix=_NESTED_PREFIX, is_tied=is_tied)
-
-
-def _without_mrope(config: Config) -> Config:
-    """Text has one position on all of M-RoPE's axes, which makes it plain RoPE."""
-    key = rope_key(config)
-    plain = {name: it for name, it in config.section(key).values.items() if "mrope" not in name}
-    return Config({**config.values, key: plain})
 
 
 def _read_layer_kinds(config: Config) -> tuple[str, ...]:

@@ -237,7 +237,7 @@ def _read_model(
             f"--max-model-len {settings.max_model_len} exceeds the model's {spec.max_positions}"
         )
     generation_config = files.read_json("generation_config.json", is_required=False)
-    end_ids = end_token_ids(config.values, generation_config)
+    end_ids = end_token_ids(config.values, config.section("text_config").values, generation_config)
     info = worker_pb2.GetInfoResponse(
         protocol_version=WORKER_PROTOCOL_VERSION,
         model=name,

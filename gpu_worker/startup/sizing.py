@@ -22,10 +22,10 @@ from gpu_worker.models.base import ModelSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
-from gpu_worker.startup.state_sizing import count_snapshots
+from gpu_worker.startup.state_sizing import count_slots, count_snapshots
 from octavo_api.runtime.process import StartupError
 from octavo_api.runtime.resources import free_memory, usable_cores
-from octavo_api.settings.core import WorkerSettings
+from octavo_api.settings.core import DEFAULT_BATCH_SIZE, WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
 
 # This is kept for what the driver takes outside torch's allocator: graphs, and kernels that load on
@@ -64,8 +64,12 @@ def choose_limits(
         return at_most_cost(whole, world.shard, len(spec.layer_windows))
 
     groups = group(max_model_len)
+    snapshot_bytes = sum(it.num_bytes(dtype) for it in spec.share_of(world.shard).states)
+    num_slots = settings.max_batch_size or DEFAULT_BATCH_SIZE
+    if snapshot_bytes:
+        num_slots = count_slots(settings, snapshot_bytes, _room_for_state(world))
     limits = Limits(
-        max_batch_size=settings.max_batch_size,
+        max_batch_size=num_slots,
         max_batch_tokens=settings.max_batch_tokens or (8192 if is_cuda else 512),
         max_model_len=max_model_len,
         tokens_per_block=settings.tokens_per_block,
@@ -75,11 +79,9 @@ def choose_limits(
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
     )
     limits = with_encoder(settings, spec, limits)
-    snapshot_bytes = sum(it.num_bytes(dtype) for it in spec.share_of(world.shard).states)
-    num_state_bytes = _fit_state(snapshot_bytes, limits.max_batch_size, world.device)
     device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
     free_host_bytes = world.least(free_memory() // world.place.num_local)
-    free_host_bytes -= 0 if is_cuda else num_state_bytes
+    free_host_bytes -= 0 if is_cuda else num_slots * snapshot_bytes
     free_bytes = world.least(device_bytes) if is_cuda else free_host_bytes
     if limits.adapters:
         adapters = sized_limits(
@@ -115,25 +117,12 @@ def choose_limits(
     return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))
 
 
-def _fit_state(slot_bytes: int, num_slots: int, device: torch.device) -> int:
-    """Return the bytes of the slots' recurrent state, or raise StartupError if they do not fit."""
-    if not slot_bytes:
-        return 0
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free_bytes = torch.cuda.mem_get_info()[0] - _DRIVER_RESERVE_BYTES
-    else:
-        free_bytes = free_memory()
-    num_bytes = num_slots * slot_bytes
-    size = f"{num_slots} slots of {slot_bytes / 2**20:.2f} MiB, {num_bytes / 2**30:.2f} GiB"
-    if num_bytes > free_bytes:
-        raise StartupError(
-            f"the recurrent state does not fit: it is {size}, and "
-            f"{max(free_bytes, 0) / 2**30:.1f} GiB are free after the weights. "
-            f"Lower --max-batch-size to below {max(free_bytes // slot_bytes, 0) + 1}."
-        )
-    logger.info("recurrent state: %s", size)
-    return num_bytes
+def _room_for_state(world: World) -> int:
+    """Return the bytes that the weights leave free on the fullest rank."""
+    if world.device.type != "cuda":
+        return world.least(free_memory() // world.place.num_local)
+    torch.cuda.empty_cache()
+    return world.least(max(torch.cuda.mem_get_info()[0] - _DRIVER_RESERVE_BYTES, 0))
 
 
 def _kv_fraction(settings: WorkerSettings, is_cuda: bool) -> float:

@@ -35,6 +35,13 @@ _MENDS = {
     "idefics3": {"image_token_id": 5, "scale_factor": 1},
     "smolvlm": {"image_token_id": 5, "scale_factor": 1},
     "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
+    "qwen2_5_vl": {"vision_config": {"out_hidden_size": 8192}},
+    "qwen3_vl": {"vision_config": {"out_hidden_size": 4096}},
+    "qwen3_vl_moe": {"vision_config": {"out_hidden_size": 2048}},
+    "qwen3_5": {"vision_config": {"out_hidden_size": 4096}},
+    "qwen3_5_moe": {"vision_config": {"out_hidden_size": 2048}},
+    "gemma3": {"mm_tokens_per_image": 49},
+    "gemma4": {"vision_config": {}},
     "deepseek_v2": {"num_experts_per_tok": 6},
 }
 _TABLE = re.compile(r"^\| `model_type` \|.*?\n(?=\n)", re.MULTILINE | re.DOTALL)

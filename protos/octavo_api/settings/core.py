@@ -33,6 +33,8 @@ _COUNT = (0, 1 << 32)
 
 S = TypeVar("S")
 
+DEFAULT_BATCH_SIZE = 256
+
 
 class SettingsError(Exception):
     """A setting is unknown or has a bad value."""
@@ -162,7 +164,12 @@ class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPo
         "auto, float32, float16 or bfloat16. auto is float32 on a CPU and 16 bits on a GPU.",
         pattern="auto|float32|float16|bfloat16",
     )
-    max_batch_size: int = setting(256, "Most sequences in a step.", range=(1, 4096))
+    max_batch_size: int | None = setting(
+        None,
+        f"Most sequences in a step. Default: {DEFAULT_BATCH_SIZE}, or fewer if their recurrent "
+        "state would take over half of the free memory.",
+        range=(1, 4096),
+    )
     max_batch_tokens: int | None = setting(
         None,
         "Most tokens in a step. Default: 8192 on a GPU. On a CPU 512, or 2048 with an encoder.",

@@ -24,4 +24,6 @@ def find_module(spelling: str, served: Mapping[str, AdapterModule]) -> AdapterMo
     # Mixtral's MLP had a name of its own until transformers 5.
     name = spelling.replace(".block_sparse_moe.", ".mlp.")
     names = [*(p + name for p in _PREFIXES), _OLDER_TEXT_MODEL.sub("model.language_model.", name)]
+    # Nemotron-H's own code and its files have "backbone." where transformers has "model.".
+    names += [name.replace("model.", "backbone.", 1), name.replace("backbone.", "model.", 1)]
     return next((served[it] for it in names if it in served), None)

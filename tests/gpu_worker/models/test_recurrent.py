@@ -90,9 +90,9 @@ def test_a_prompt_that_comes_again_continues_from_its_snapshot(saved):
 
 def test_a_next_turn_continues_from_near_the_end_of_the_last_output(saved):
     engine, prompt = spoiled(saved.folder), PROMPTS[4]
-    (answer,) = saved.check(engine, [prompt], max_tokens=60)
+    (answer,) = saved.check(engine, [prompt], max_tokens=90)
     (turn,) = saved.check(engine, [[*prompt, *answer.token_ids, *PROMPTS[3]]])
-    assert turn.usage.num_cached_tokens == 80
+    assert turn.usage.num_cached_tokens == 112
 
 
 def test_prompts_that_arrive_together_share_the_state_where_they_fork(saved):
@@ -334,6 +334,7 @@ def test_the_states_memory_is_logged_and_must_fit(tmp_path, caplog, monkeypatch)
             StartupError, match=r"state does not fit.*--max-batch-size to below 101"
         ):
             Engine(tmp_path, **settings)
+        assert Engine(tmp_path, random_weights=True).runner.limits.max_batch_size == 50
     monkeypatch.setattr(host_budget, "memory_limit", lambda: (200 << 20, "container"))
     monkeypatch.setattr(host_budget.HostBudget, "check_settings", lambda self: None)
     with pytest.raises(StartupError, match=r"0.25 GiB for the recurrent state \(--max-batch-size"):
