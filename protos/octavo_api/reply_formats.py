@@ -44,6 +44,11 @@ class TaggedArguments:
     # This stands on both sides of a value, and is not part of it.
     padding: str = ""
 
+    def write(self, key: str, value: Any) -> str:
+        is_string = isinstance(value, str)
+        opening = self.opening.replace("{is_string}", _dumps(is_string)).replace("{key}", key)
+        return self.padding.join([opening, value if is_string else _dumps(value), self.closing])
+
 
 @dataclass(frozen=True)
 class CallFormat:
@@ -81,14 +86,23 @@ class CallFormat:
         return [*patterns, GEMMA_QUOTE] if self.arguments is Arguments.GEMMA else patterns
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
-        """Writes calls, given as names and arguments. The format's arguments must be JSON."""
-        written = []
-        for index, (name, arguments) in enumerate(calls):
-            head = self.heads[0].replace("{id}", str(index)).replace("{name}", name)
-            if self.arguments is Arguments.NAMED_JSON:
-                arguments = {"name": name, self.arguments_key: arguments}
-            written.append(head + json.dumps(arguments, ensure_ascii=False) + self.tail)
+        """Writes a run of calls, which are given as names and arguments."""
+        written = (
+            self.heads[0].replace("{id}", str(index)).replace("{name}", name)
+            + self._write_arguments(name, arguments)
+            + self.tail
+            for index, (name, arguments) in enumerate(calls)
+        )
         return self.opening + (self.separator or "").join(written) + self.closing
+
+    def _write_arguments(self, name: str, arguments: Any) -> str:
+        if self.arguments is Arguments.NAMED_JSON:
+            return _dumps({"name": name, self.arguments_key: arguments})
+        if self.arguments is Arguments.GEMMA:
+            return _gemma_dumps(arguments)
+        if isinstance(self.arguments, TaggedArguments) and isinstance(arguments, dict):
+            return "\n".join(self.arguments.write(*it) for it in arguments.items())
+        return _dumps(arguments)
 
 
 @dataclass(frozen=True)
@@ -108,6 +122,18 @@ def parts_of(pattern: str) -> list[str]:
 def trigger_of(pattern: str) -> str:
     """Returns the marker with which a pattern starts, or "" if it starts with anything else."""
     return parts_of(pattern)[0] if _MARKER_START.match(pattern) else ""
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _gemma_dumps(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemma_dumps(it)}" for key, it in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma_dumps, value))}]"
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else _dumps(value)
 
 
 def _dsml(name: str, section: str) -> CallFormat:

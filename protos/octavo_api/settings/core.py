@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
+from octavo_api.reply_formats import CALL_FORMATS, REASONING_FORMATS
 from octavo_api.settings.access import KeySettings, MutualTlsSettings, ServiceAccessSettings
 from octavo_api.settings.fitting import FittingSettings
 from octavo_api.settings.fleet import (
@@ -80,13 +81,15 @@ class GatewaySettings:
     )
     tool_call_format: str = setting(
         "auto",
-        "How the model writes tool calls: hermes, llama, or auto to go by the chat template.",
-        pattern="auto|hermes|llama",
+        "How the model writes tool calls: auto to go by the chat template, response_template to go "
+        f"by the checkpoint's, or one of {', '.join(CALL_FORMATS)}.",
+        pattern="|".join(["auto", "response_template", *CALL_FORMATS]),
     )
     reasoning_format: str = setting(
         "auto",
-        "think, if the model reasons between <think> tags; none; or auto to go by the template.",
-        pattern="auto|think|none",
+        "How the model marks its reasoning: auto to go by the chat template, none, or one of "
+        f"{', '.join(REASONING_FORMATS)}.",
+        pattern="|".join(["auto", "none", *REASONING_FORMATS]),
     )
     resume_seconds: float | None = setting(
         None,

@@ -819,6 +819,7 @@ class GetModelInfoResponse(_message.Message):
     MAX_OPEN_REQUESTS_FIELD_NUMBER: _builtins.int
     MAX_OPEN_BYTES_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    RESPONSE_TEMPLATE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -851,6 +852,8 @@ class GetModelInfoResponse(_message.Message):
     """The most requests that may be open at once."""
     max_open_bytes: _builtins.int
     """The most bytes that they may total. Each further sequence counts its prompt again."""
+    response_template: _builtins.str
+    """The response_template of the model's tokenizer, as JSON text. Or empty."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that GenerateRequest.model accepts."""
@@ -910,10 +913,11 @@ class GetModelInfoResponse(_message.Message):
         max_open_requests: _builtins.int = ...,
         max_open_bytes: _builtins.int = ...,
         speculation: _speculation_pb2.SpeculationInfo | None = ...,
+        response_template: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "response_template", b"response_template", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

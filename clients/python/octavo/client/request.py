@@ -71,6 +71,8 @@ class Options(TypedDict, total=False):
     ebnf: str | None
     choices: Sequence[str] | None
     structural_tag: str | Mapping[str, Any] | None
+    # This has the fields of ReasoningConfig, such as `opening`, `closing` and `max_tokens`.
+    reasoning: Mapping[str, Any] | None
     logits_processor_name: str | None
     embedding_table: ArrayLike | None  # [virtual tokens, hidden size]
     extra_ids: Sequence[int]

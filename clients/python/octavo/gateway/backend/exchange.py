@@ -54,6 +54,8 @@ class Prompt:
     # Once the request has ended, this is its number of prompt tokens and of cached ones.
     usage: tuple[int, int] | None = None
     embedding: bytes = b""
+    reasoning_state: pb.ReasoningState.ValueType = pb.REASONING_STATE_UNSPECIFIED
+    num_reasoning_tokens: int = 0
 
     @property
     def is_scored(self) -> bool:
@@ -172,6 +174,7 @@ class Exchange:
         if not prompt.is_accepted:
             prompt.is_accepted, origin = True, response.origin
             prompt.version = origin.adapter_digest or origin.model_digest.hex()
+            prompt.reasoning_state = response.reasoning_state
         if response.prompt_token_ids or response.HasField("prompt_logprobs"):
             ids = response.prompt_token_ids[:]
             if self._has_encoder:
@@ -197,6 +200,7 @@ class Exchange:
                 delta.finish_reason = _FINISH_REASONS.get(output.finish_reason, "stop")
         if response.HasField("usage"):
             usage = response.usage
+            prompt.num_reasoning_tokens = usage.num_reasoning_tokens
             prompt.usage = usage.num_prompt_tokens, usage.num_cached_tokens
             if self._has_encoder:
                 prompt.usage = usage.num_encoder_tokens, usage.num_cached_encoder_tokens
