@@ -31,8 +31,9 @@ class EagleLayer:
         # Its window is that of the cache group that it joins.
         values = {"num_hidden_layers": 1, **files.config.values, "layer_types": None}
         self.spec = spec = llama.read_spec(Config(values), "llama")
-        for name in ("hidden_size", "head_dim"):
-            if (own := getattr(spec, name)) != (wanted := getattr(served, name)):
+        sizes = {"hidden_size": served.hidden_size, "head_dim": served.layer_caches[-1].head_dim}
+        for name, wanted in sizes.items():
+            if (own := getattr(spec, name)) != wanted:
                 raise StartupError(f"its {name} is {own}, and the served model's is {wanted}")
 
         spec.check_split(shard)

@@ -1,5 +1,6 @@
 """Runs the vision encoder for the image tokens of a step, in passes of a bounded size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpu_worker.vision.encoder import VisionEncoder
+from gpu_worker.vision.encoder import PartialPass, VisionEncoder
 from gpu_worker.vision.pieces import Piece
 from octavo_api.media.image_layout import max_piece_tokens
 from octavo_api.wire.limits import VISION_PATCHES_PER_TOKEN
@@ -43,6 +44,8 @@ class ImageEmbedder:
         self._max_model_len = max_model_len
         self._tokens_per_block = tokens_per_block
         self._max_patches = VISION_PATCHES_PER_TOKEN * max_batch_tokens
+        # The pass of one large piece may be under way before any step needs its tokens.
+        self._ahead: tuple[Piece, PartialPass] | None = None
 
     def embed(self, needs: Sequence[Need]) -> Tensor:
         """Return the embedding of each token that is needed, in order."""
@@ -66,6 +69,15 @@ class ImageEmbedder:
             self._keep(piece, embeddings, [needs[index] for index in by_piece[piece]])
         return rows
 
+    def run_ahead(self, piece: Piece, share: float) -> None:
+        """Bring a piece's pass up to this share of its blocks. Any other such pass is dropped."""
+        if not self._ahead or self._ahead[0] is not piece:
+            self._ahead = None  # This frees the old pass before the new one allocates.
+            self._ahead = (piece, self._encoder.begin([piece]))
+        state = self._ahead[1]
+        num_due = math.ceil(share * len(self._encoder.blocks)) - state.num_done
+        self._encoder.advance(state, max(num_due, 0))
+
     def _keep(self, piece: Piece, embeddings: Tensor, needs: list[Need]) -> None:
         """Keep the embeddings that later chunks need, or the last block that each sample redoes."""
         last_block = needs[0].num_prompt_tokens - self._tokens_per_block
@@ -78,7 +90,7 @@ class ImageEmbedder:
             piece.last_embeddings = embeddings[-count:].to("cpu", non_blocking=True, copy=True)
 
     def warm_up(self) -> None:
-        """Run the largest pass, which may be one image, while the largest step's rows are held."""
+        """Run the largest pass, while the largest step's rows and a pass run ahead are held."""
         config = self._encoder.config
         unit, per_token = config.patch_size * config.merge_size, config.merge_size**2
         largest = min(max_piece_tokens(config), self._max_model_len)
@@ -90,10 +102,16 @@ class ImageEmbedder:
             Piece(0, it, np.zeros(shape, np.uint8)) for it, shape in zip(grids, shapes, strict=True)
         ]
         held = torch.empty(self._max_batch_tokens, self._row_size, device=self._encoder.device)
+        ahead = self._encoder.begin(pieces)
+        self._encoder.advance(ahead, len(self._encoder.blocks))
         self._encoder(pieces)
-        del held
+        del held, ahead
 
     def _run(self, pieces: list[Piece]) -> Iterator[tuple[Piece, Tensor]]:
+        if self._ahead and (piece := self._ahead[0]) in pieces:
+            embeddings, self._ahead = self._encoder.finish(self._ahead[1]), None
+            yield piece, embeddings
+            pieces.remove(piece)
         due = sorted(pieces, key=lambda it: len(it.patches))
         while due:
             totals = np.cumsum([len(it.patches) for it in due])

@@ -5,7 +5,7 @@ It is plain PyTorch, since transformers' versions wait for the device.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import groupby
 from typing import NamedTuple
@@ -101,6 +101,18 @@ class Groups(NamedTuple):
         return cls([(len(list(run)), length) for length, run in groupby(lengths)], order)
 
 
+@dataclass
+class PartialPass:
+    """Holds a pass of the encoder between two of its blocks."""
+
+    x: Tensor
+    turns: Tensor | None
+    wholes: Groups
+    windows: Groups
+    num_done: int = 0  # blocks
+    features: list[Tensor] = field(default_factory=list)  # those of DeepStack so far
+
+
 class VisionEncoder(ABC):
     """A subclass loads the layers below."""
 
@@ -120,6 +132,9 @@ class VisionEncoder(ABC):
 
     def __call__(self, pieces: Sequence[Piece]) -> Tensor:
         """Return a row for each token: its embedding, followed by any DeepStack features."""
+        return self.finish(self.begin(pieces))
+
+    def begin(self, pieces: Sequence[Piece]) -> PartialPass:
         patches = torch.cat([upload(piece.patches, self.device) for piece in pieces])
         places = np.concatenate([token_order(it.grid, self.config.merge_size) for it in pieces])
         cells = upload(places, self.device)
@@ -127,14 +142,21 @@ class VisionEncoder(ABC):
         x = self._embed(x, cells, pieces)
         turns = self._turns(cells) if self._shape.rope_theta else None
         wholes = Groups.of(len(piece.patches) for piece in pieces)
-        windows, features = self._windows(pieces) or wholes, []
-        for index, block in enumerate(self.blocks):
-            groups = windows if block.is_windowed else wholes
-            x += block.output(self._attend(block.qkv(x), turns, groups))
-            x += block.mlp(x)
-            if merger := self.early_mergers.get(index):
-                features.append(merger(x))
-        return torch.cat([self.merger(x), *features], dim=1)
+        return PartialPass(x, turns, wholes, self._windows(pieces) or wholes)
+
+    def advance(self, state: PartialPass, num_blocks: int) -> None:
+        """Run the next blocks, or all that are left if those are fewer."""
+        for block in self.blocks[state.num_done :][:num_blocks]:
+            groups = state.windows if block.is_windowed else state.wholes
+            state.x += block.output(self._attend(block.qkv(state.x), state.turns, groups))
+            state.x += block.mlp(state.x)
+            if merger := self.early_mergers.get(state.num_done):
+                state.features.append(merger(state.x))
+            state.num_done += 1
+
+    def finish(self, state: PartialPass) -> Tensor:
+        self.advance(state, len(self.blocks))
+        return torch.cat([self.merger(state.x), *state.features], dim=1)
 
     @abstractmethod
     def _embed(self, patches: Tensor, cells: Tensor, pieces: Sequence[Piece]) -> Tensor:

@@ -1,13 +1,11 @@
 """The things besides tokens that a step spends, each a `StepResource`."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from octavo_api.wire.columns import unpack_ints
-from octavo_api.wire.limits import VISION_PATCHES_PER_TOKEN
 from scheduler_service.batching.budget import Chunk, StepResource, TokenBudget
+from scheduler_service.batching.images import ImagePatches, WholeSpans
 from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan
@@ -29,7 +27,7 @@ def step_resources(
     return [
         *([StateSnapshots(state, queues)] if state else []),
         EncoderTokens(),
-        ImagePatches(),
+        ImagePatches(queues),
         ScoredTokens(max_scored_tokens),
         LogitRows(max_logit_rows),
         ExternalDrafts(),
@@ -132,72 +130,6 @@ class EncoderTokens(StepResource):
         if match.num_encoder_tokens:
             self._num_spent += match.num_encoder_tokens
             step.encodings[sequence] = match.num_encoder_tokens
-
-
-class ImagePatches(StepResource):
-    """The vision encoder runs for a piece of an image in the step that has the piece's first token.
-
-    A chunk ends before the first piece that does not fit. A step's first piece always fits.
-    """
-
-    def __init__(self) -> None:
-        self._by_sequence: Counter[Sequence] = Counter()
-
-    def applies_to(self, sequence: Sequence) -> bool:
-        return bool(sequence.options and sequence.options.image_pieces)
-
-    def begin_step(self, budget: TokenBudget) -> None:
-        self._max_patches = VISION_PATCHES_PER_TOKEN * budget.max_prefill_tokens
-
-    def limit_chunk(self, chunk: Chunk, most: int) -> int:
-        total = self._by_sequence.total()
-        for position, _, num_patches in _due_pieces(chunk, most):
-            if total and total + num_patches > self._max_patches:
-                return max(position - chunk.end, 0)
-            total += num_patches
-        return most
-
-    def spend_on_chunk(self, chunk: Chunk, num_tokens: int) -> None:
-        self._by_sequence[chunk.sequence] += sum(it[2] for it in _due_pieces(chunk, num_tokens))
-
-    def finish_step(self, step: StepPlan) -> None:
-        for sequence, num_patches in self._by_sequence.items():
-            if num_patches:
-                step.encodings[sequence] = num_patches // VISION_PATCHES_PER_TOKEN
-        self._by_sequence.clear()
-
-
-def _due_pieces(chunk: Chunk, num_tokens: int) -> list[list[int]]:
-    """Returns the start, end and patches of each piece that a chunk's next tokens would encode."""
-    assert chunk.sequence.options
-    pieces = unpack_ints(chunk.sequence.options.image_pieces).reshape(-1, 3)
-    # A cached prefix may end inside a piece, which the sequence's first tokens must then encode.
-    is_resuming = chunk.is_first and not chunk.num_tokens
-    is_due = pieces[:, 1] > chunk.end if is_resuming else pieces[:, 0] >= chunk.end
-    due: list[list[int]] = pieces[is_due & (pieces[:, 0] < chunk.end + num_tokens)].tolist()
-    return due
-
-
-class WholeSpans(StepResource):
-    """Keeps an image with bidirectional attention in one chunk, by ending a chunk before it.
-
-    A chunk that begins with the image gets all of it, even past the pacer's or the policy's share.
-    """
-
-    def applies_to(self, sequence: Sequence) -> bool:
-        return bool(sequence.whole_spans)
-
-    def begin_step(self, budget: TokenBudget) -> None:
-        self._budget = budget
-
-    def limit_chunk(self, chunk: Chunk, most: int) -> int:
-        longest = chunk.sequence.longest_chunk(chunk.end, most)
-        if longest or chunk.num_tokens or not most:
-            return longest
-        if (shortest := chunk.sequence.shortest_chunk(chunk.end)) <= self._budget.num_left:
-            return shortest
-        self._budget.end_prefills()
-        return 0
 
 
 class ScoredTokens(StepResource):

@@ -42,6 +42,7 @@ class StepPlan:
     cascade_spans: list[CascadeSpan] = field(default_factory=list)
     # This is the work of a text, audio or vision encoder, in tokens' worth.
     encodings: dict[Sequence, int] = field(default_factory=dict)
+    vision_work: worker_pb2.VisionWork | None = None
     # Recurrent state is copied from the first of each pair to the second: between slots and then
     # from snapshots to slots before the step, and from slots to snapshots after it.
     state_copies: list[tuple[int, int]] = field(default_factory=list)

@@ -19,6 +19,8 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
         message.num_drafts = pack_ints(
             [step.drafts.get(sequence, 0) for sequence in step.scheduled_tokens]
         )
+    if step.vision_work:
+        message.vision_work.CopyFrom(step.vision_work)
     if step.state_copies:
         message.state_copies = pack_ints(step.state_copies)
     if step.state_restores:

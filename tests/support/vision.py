@@ -3,6 +3,8 @@
 import base64
 import copy
 import io
+import json
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
@@ -24,6 +26,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support import parity
+from tests.support.in_process import Engine
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": True, "prompt_token_ids": True}
@@ -323,3 +326,23 @@ class Reference:
         ids = self.read(messages)
         assert completion.prompt_token_ids == ids, case
         parity.assert_greedy_match(self, ids, completion, case)
+
+
+def start(folder, **settings):
+    return Engine(folder, has_tokenizer=True, **{"tokens_per_block": 16} | settings)
+
+
+def assert_all_match(reference, engine, chats, after_launch=lambda step: None, **options):
+    completions = engine.generate_all([(it, OPTIONS | options) for it in chats], after_launch)
+    for messages, completion in zip(chats, completions, strict=True):
+        reference.assert_match(messages, completion)
+    return completions
+
+
+def edited(folder, into, name, edit):
+    """Copies a model's folder, and lets `edit` change one of its JSON files."""
+    shutil.copytree(folder, into, dirs_exist_ok=True)
+    values = json.loads((into / name).read_text())
+    edit(values)
+    (into / name).write_text(json.dumps(values))
+    return into

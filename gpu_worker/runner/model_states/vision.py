@@ -51,7 +51,6 @@ class VisionState(ModelState):
         assert vision
         self._device = device
         self._hidden_size = spec.hidden_size
-        self._limits = limits
         self._images = vision.describe().images
         self._embedder = None
         if encoder:
@@ -90,6 +89,8 @@ class VisionState(ModelState):
             places = upload(np.concatenate(spans, dtype=np.int64), self._device)
             parts = self._embedder.embed(needs).split(self._hidden_size, dim=1)
             edit.embeddings = tuple(PlacedRows(places, values) for values in parts)
+        if self._embedder and step.HasField("vision_work"):
+            _run_ahead(self._embedder, step.vision_work, batch)
         if spans and self._bidirectional_layers:
             edit.spans, edit.layers = ImageSpans.of(spans, self._device), self._bidirectional_layers
         return Prepared(rows, edit if edit.embeddings or edit.rotations or edit.spans else None)
@@ -97,16 +98,23 @@ class VisionState(ModelState):
     def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
         if self._embedder:
             self._embedder.warm_up()
-        if self._bidirectional_layers:
-            # These are as many of the largest images as a step's tokens and patches allow.
-            length = min(max_piece_tokens(self._images), shapes[0].tokens)
-            num_patches = VISION_PATCHES_PER_TOKEN * self._limits.max_batch_tokens
+        for shape in shapes if self._bidirectional_layers else ():
+            # These are as many of the largest images as the shape's patches allow.
+            length = min(max_piece_tokens(self._images), shape.tokens)
+            num_patches = VISION_PATCHES_PER_TOKEN * shape.tokens
             count = -(-num_patches // (length * self._images.merge_size**2))
             spans = ImageSpans.of([range(length)] * count, self._device)
-            edit = _ImageEdit(spans=spans, layers=self._bidirectional_layers)
-            for shape in shapes:
-                if shape.tokens >= length:
-                    forward(shape, [edit])
+            forward(shape, [_ImageEdit(spans=spans, layers=self._bidirectional_layers)])
+
+
+def _run_ahead(
+    embedder: ImageEmbedder, work: worker_pb2.VisionWork, batch: PersistentBatch
+) -> None:
+    """The work changes no answer, so it is passed over if its piece is gone."""
+    attachment = batch.attachments.get(work.attachment_id)
+    for piece in attachment.pieces if attachment else ():
+        if piece.start == work.piece_start and 0 < work.share <= 1:
+            embedder.run_ahead(piece, work.share)
 
 
 @dataclass

@@ -1200,6 +1200,7 @@ class StepRequest(_message.Message):
     STATE_RESTORES_FIELD_NUMBER: _builtins.int
     STATE_SAVES_FIELD_NUMBER: _builtins.int
     WANTED_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    VISION_WORK_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -1248,6 +1249,10 @@ class StepRequest(_message.Message):
     def wanted_host_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each cache group, the size that its growing host pool should reach. Empty if all have."""
 
+    @_builtins.property
+    def vision_work(self) -> Global___VisionWork:
+        """Work on a large image, whose tokens a later step will compute."""
+
     def __init__(
         self,
         *,
@@ -1266,14 +1271,45 @@ class StepRequest(_message.Message):
         state_restores: _builtins.bytes = ...,
         state_saves: _builtins.bytes = ...,
         wanted_host_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        vision_work: Global___VisionWork | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["vision_work", b"vision_work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "cascade_spans", b"cascade_spans", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers", "wanted_host_blocks", b"wanted_host_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "cascade_spans", b"cascade_spans", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers", "vision_work", b"vision_work", "wanted_host_blocks", b"wanted_host_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepRequest: _TypeAlias = StepRequest  # noqa: Y015
+
+@_typing.final
+class VisionWork(_message.Message):
+    """Some of the vision encoder's pass over a piece of an image. It only saves a later step time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
+    PIECE_START_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    attachment_id: _builtins.int
+    """The attachment that holds the piece."""
+    piece_start: _builtins.int
+    """The position of the piece's first token in the prompt."""
+    share: _builtins.float
+    """The share of the encoder's blocks that have run once this work is done, above 0 and up to 1."""
+    def __init__(
+        self,
+        *,
+        attachment_id: _builtins.int = ...,
+        piece_start: _builtins.int = ...,
+        share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "piece_start", b"piece_start", "share", b"share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VisionWork: _TypeAlias = VisionWork  # noqa: Y015
 
 @_typing.final
 class TopTokens(_message.Message):

@@ -21,7 +21,18 @@ from scheduler_service.admission.prompts import read_prompts
 from scheduler_service.routing.dispatcher import Dispatcher
 from tests.support import parity
 from tests.support.in_process import Engine
-from tests.support.vision import IMAGE_ID, OPTIONS, chat, file_of, picture, png, tiny_vision_model
+from tests.support.vision import (
+    IMAGE_ID,
+    OPTIONS,
+    assert_all_match,
+    chat,
+    edited,
+    file_of,
+    picture,
+    png,
+    start,
+    tiny_vision_model,
+)
 
 CHATS = [
     chat("What is this?", png(70, 50, 1)),
@@ -42,25 +53,14 @@ def saved(request, tmp_path_factory):
 @pytest.fixture
 def passes(monkeypatch):
     """Records the pieces of each pass of a vision encoder."""
-    seen, run = [], VisionEncoder.__call__
-    monkeypatch.setattr(VisionEncoder, "__call__", lambda own, it: seen.append(it) or run(own, it))
+    seen, run = [], VisionEncoder.begin
+    monkeypatch.setattr(VisionEncoder, "begin", lambda own, it: seen.append(it) or run(own, it))
     return seen
-
-
-def start(folder, **settings):
-    return Engine(folder, has_tokenizer=True, **{"tokens_per_block": 16} | settings)
-
-
-def assert_all_match(reference, engine, chats=CHATS, **options):
-    completions = engine.generate_all([(it, OPTIONS | options) for it in chats])
-    for messages, completion in zip(chats, completions, strict=True):
-        reference.assert_match(messages, completion)
-    return completions
 
 
 def test_a_batch_shares_a_pass_of_the_vision_encoder(saved, passes):
     reference, folder = saved
-    assert_all_match(reference, start(folder, max_batch_tokens=2048))
+    assert_all_match(reference, start(folder, max_batch_tokens=2048), CHATS)
     assert len(passes) == 1
 
 
@@ -72,11 +72,14 @@ def test_chunks_run_each_piece_once_within_the_budget(saved, passes, policy):
 
     def counted(step):
         before, launched = len(passes), launch(step)
-        by_step.append([len(piece.patches) for own in passes[before:] for piece in own])
+        # A piece that runs ahead begins last, and takes only a few blocks in this step.
+        ahead = step.vision_work.piece_start if step.HasField("vision_work") else None
+        whole = [own for own in passes[before:] if own is not passes[-1] or own[0].start != ahead]
+        by_step.append([len(piece.patches) for own in whole for piece in own])
         return launched
 
     engine.runner.launch = counted
-    assert_all_match(reference, engine)
+    assert_all_match(reference, engine, CHATS)
     pieces = [piece for own in passes for piece in own]
     assert len(set(pieces)) == len(pieces) >= 6
     assert sum(piece.last_embeddings is None for piece in pieces) >= 2
@@ -235,14 +238,6 @@ def test_random_weights_need_only_the_config(saved, tmp_path):
     engine._call(engine.runner.warm_up)
     first, second = (engine.generate(chat(png(40, 40, seed)), **OPTIONS) for seed in (1, 2))
     assert first.logprobs != second.logprobs
-
-
-def edited(folder, into, name, edit):
-    shutil.copytree(folder, into, dirs_exist_ok=True)
-    values = json.loads((into / name).read_text())
-    edit(values)
-    (into / name).write_text(json.dumps(values))
-    return into
 
 
 def test_the_preprocessor_is_checked_and_names_the_blocks(saved, tmp_path):

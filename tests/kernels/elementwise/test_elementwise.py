@@ -19,6 +19,18 @@ def test_add_rms_norm(kernels, reference, device, dtype, width, has_residual):
     )
 
 
+@pytest.mark.parametrize(("num_outputs", "has_branch"), [(3, False), (1, True)])
+def test_sandwich_norm(kernels, reference, device, dtype, num_outputs, has_branch):
+    x, other, residual = torch.randn(3, 5, 576, device=device, dtype=dtype)
+    weights = torch.randn(3 + num_outputs, 576, device=device)
+    branch, results = (other, weights[1:3]) if has_branch else None, []
+    for implementation in (kernels, reference):
+        own = residual.clone()
+        out = implementation.sandwich_norm(x, weights[0], own, 0.7, weights[3:], 0.1, branch)
+        results.append((out, own))
+    torch.testing.assert_close(*results)
+
+
 def test_add_layer_norm(kernels, device, dtype):
     x, residual = 3 + torch.randn(2, 5, 576, device=device, dtype=dtype)
     arguments = (x, residual, *torch.randn(2, 576).to(x), 0.1)
@@ -84,3 +96,22 @@ def test_rope_and_write_kv_touches_only_its_places(
     torch.testing.assert_close(*results)
     changed = (results[0][1] != pool).any(dim=(2, 3, 5)).nonzero().tolist()
     assert changed == [[0, 1, 0], [1, 1, 1], [2, 1, 8], [3, 1, 14]]
+
+
+@pytest.mark.parametrize("parts", ["qkv", "qk", "q"])
+def test_rope_with_normed_values_keys_as_values_or_shared_kv(
+    kernels, reference, device, dtype, parts
+):
+    heads, kv_heads, head_dim = 15, 2, 32
+    width = (heads + (len(parts) - 1) * kv_heads) * head_dim
+    qkv = torch.randn(3, width, device=device, dtype=dtype)
+    cache = torch.randn(2, 2, kv_heads, 16, head_dim).to(qkv)
+    cos_sin = torch.randn(32, head_dim, device=device).cos()
+    norm = HeadNorm(*torch.randn(2, head_dim).to(qkv), 0.1)
+    places, results = torch.tensor([3, 17, 30], dtype=torch.int32, device=device), []
+    for implementation in (kernels, reference):
+        own_qkv, own = cloned(qkv, cache)
+        arguments = (own_qkv, places, places, own, cos_sin, norm, parts, True)
+        results.append((implementation.rope_and_write_kv(*arguments), own))
+    torch.testing.assert_close(*results)
+    assert torch.equal(results[0][1], cache) == (parts == "q")

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -119,6 +120,16 @@ def test_whole_images_have_transformers_sizes():
                 layout_of(SimpleNamespace(size=size, decoding_bytes=0), WHOLE).piece
                 == expected[::-1]
             )
+
+
+@pytest.mark.parametrize("num_tokens", [70, 280])
+def test_images_that_fill_an_area_have_transformers_sizes(num_tokens):
+    area = num_tokens * 48**2
+    config = ImageConfig(patch_size=16, merge_size=3, max_pixels=area, fills_max_pixels=True)
+    for size in sizes():
+        expected = get_aspect_ratio_preserving_size(*size[::-1], 16, 9 * num_tokens, 3)
+        layout = layout_of(SimpleNamespace(size=size, decoding_bytes=0), config)
+        assert layout.piece == expected[::-1]
 
 
 @pytest.mark.parametrize(("side", "edge"), [(512, 2048), (364, 1820), (384, 1000), (512, 5000)])
