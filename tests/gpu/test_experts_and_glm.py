@@ -1,10 +1,10 @@
-"""Mixtral, Qwen3-MoE and GLM in bfloat16 with graphs on, with adapters beside the base model."""
+"""Mixtures of experts and GLM in bfloat16 with graphs on, with adapters beside the base model."""
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import parity
+from tests.support import gpt_oss, parity
 from tests.support.adapter_kinds import generate_together
 from tests.support.adapters import save_peft
 from tests.support.experts import PARAMETER_KINDS, save_arrays
@@ -28,6 +28,9 @@ SHARED = {
 CONFIGS = {
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 384},
+    # These are the published heads. The experts are MXFP4, and no width is a multiple of 128.
+    "gpt_oss": {"hidden_size": 960, "intermediate_size": 1440, "num_local_experts": 32}
+    | {"num_attention_heads": 16, "head_dim": 64, "max_position_embeddings": 131072},
     "glm": {},
     "glm4": {},
 }
@@ -44,18 +47,32 @@ def make_routing_decisive(model):
     places = torch.rand(len(embedding), count, device=DEVICE).topk(k).indices
     embedding.scatter_(1, places, torch.empty(places.shape).uniform_(11, 12).to(embedding))
     for layer in model.model.layers:
-        layer.mlp.gate.weight[torch.randperm(count), torch.arange(count)] += 1
+        router = getattr(layer.mlp, "router", None) or layer.mlp.gate
+        router.weight[torch.randperm(count), torch.arange(count)] += 1
         layer.mlp.experts.down_proj *= 4  # Those values would otherwise drown the experts.
+
+
+@torch.no_grad()
+def save_gpt_oss(folder, model):
+    for name, parameter in model.named_parameters():
+        if name.endswith(("bias", "sinks")):
+            parameter.normal_(0, 2.0 if name.endswith("sinks") else 0.1)
+    gpt_oss.save_mxfp4(gpt_oss.give_mxfp4_experts(model, -6), folder / "base")
+    model.set_experts_implementation("eager")
+    exact = model.float().eval()
+    return {None: exact, "peft": save_peft(folder / "adapters/peft", exact, **gpt_oss.ADAPTER)}
 
 
 def save_all(folder, model_type):
     """Saves a model and its adapters, and returns each adapter's float32 reference model."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SHARED, **CONFIGS[model_type])
+    config = AutoConfig.for_model(model_type, **SHARED | CONFIGS[model_type])
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if has_experts := bool(CONFIGS[model_type]):
         make_routing_decisive(model)
+    if model_type == "gpt_oss":
+        return save_gpt_oss(folder, model)
     model.save_pretrained(folder / "base")
     options = {"experts_implementation": "eager"} if has_experts else {}
     model = AutoModelForCausalLM.from_pretrained(folder / "base", dtype="float32", **options)
@@ -67,7 +84,11 @@ def save_all(folder, model_type):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.gpu_check), "glm", "glm4"]
+    "model_type",
+    [
+        pytest.param(it, marks=[pytest.mark.gpu_check] * (it in ("qwen3_moe", "gpt_oss")))
+        for it in CONFIGS
+    ],
 )
 def test_within_the_bfloat16_bound(tmp_path, capfd, model_type):
     models = save_all(tmp_path, model_type)
