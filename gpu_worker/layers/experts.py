@@ -88,6 +88,9 @@ class Experts:
         channels = _own_channels(width, weights.group_inputs, shard)
         down, inward = Cut(width, hidden, channels), _inward_cuts(sizes, activation, channels)
         stored = stored_name or name
+        # Qwen3-VL's published stacks are transposed too, and only their shape shows it.
+        header = weights.header(f"{stored}.down_proj")
+        is_transposed |= bool(header and header.shape[1:] == (width, hidden) != (hidden, width))
 
         def load(cuts: dict[str, Cut], stack: str, adds_bias: bool) -> GroupedLinear:
             cut = next(iter(cuts.values()))

@@ -96,6 +96,10 @@ class Weights(ABC):
         """Returns whether a module's weight is stored, in whatever format."""
         return self.has(f"{module}.weight")
 
+    def header(self, name: str) -> Header | None:
+        """Returns the type and shape of a tensor, if it is stored."""
+        return None
+
     def has_stack(self, name: str) -> bool:
         """Returns whether a tensor of stacked experts is stored, in whatever format."""
         return self.has(name)

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.support import gpt_oss, parity
 from tests.support.adapter_kinds import generate_together
 from tests.support.adapters import save_peft
-from tests.support.experts import PARAMETER_KINDS, save_arrays
+from tests.support.experts import PARAMETER_KINDS, make_routing_decisive, save_arrays
 from tests.support.gpu import DEVICE, serve
 from tests.support.serving import random_prompts, worker_status
 
@@ -34,22 +34,6 @@ CONFIGS = {
     "glm": {},
     "glm4": {},
 }
-
-
-@torch.no_grad()
-def make_routing_decisive(model):
-    """Rounding would swap near ties, at other tokens for us than for transformers.
-
-    So each token's embedding has k large values, which the routers read in orders of their own.
-    """
-    count, k = model.config.num_experts, model.config.num_experts_per_tok
-    embedding = model.model.embed_tokens.weight.normal_(0, 0.5)
-    places = torch.rand(len(embedding), count, device=DEVICE).topk(k).indices
-    embedding.scatter_(1, places, torch.empty(places.shape).uniform_(11, 12).to(embedding))
-    for layer in model.model.layers:
-        router = getattr(layer.mlp, "router", None) or layer.mlp.gate
-        router.weight[torch.randperm(count), torch.arange(count)] += 1
-        layer.mlp.experts.down_proj *= 4  # Those values would otherwise drown the experts.
 
 
 @torch.no_grad()

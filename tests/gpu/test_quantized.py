@@ -1,12 +1,18 @@
 """Quantised weights and KV in bfloat16 with graphs on, against transformers in float32."""
 
+import json
+from functools import partial
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from torch.overrides import TorchFunctionMode
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, LlamaConfig
 
 from octavo.bench.shapes import STANDARD_CONFIG
 from tests.support import parity
+from tests.support.experts import make_routing_decisive
 from tests.support.gpu import DEVICE, serve
+from tests.support.quantized import write_fp8_blocks
 from tests.support.serving import generate_all, random_prompts
 
 pytestmark = pytest.mark.gpu
@@ -19,6 +25,8 @@ CONFIG = STANDARD_CONFIG | {
     "num_key_value_heads": 4,
     "vocab_size": 16000,
 }
+EXPERTS = {"model_type": "qwen3_moe", "architectures": None, "moe_intermediate_size": 768}
+EXPERTS |= {"num_experts": 16, "num_experts_per_tok": 4}
 # The matmul kernel depends on how many tokens a step has.
 BATCHES = {"alone": [7], "batch": [5, 16, 17, 33], "wide": range(20, 60), "large": [2500, 600]}
 FP8_MAX = 448
@@ -63,6 +71,17 @@ def round_activations_and_kv(model):
             module.register_forward_hook(lambda _, __, y: rounded_to_fp8(y, model.config.head_dim))
 
 
+def run_batches(folder, capfd, name, **settings):
+    settings |= {"kv_blocks": 1024, "max_batch_size": 64, "adapters": False}
+    vocab_size, cases = json.loads((folder / "config.json").read_text())["vocab_size"], []
+    with serve(folder, capfd, **settings) as address:
+        for seed, (case, lengths) in enumerate(BATCHES.items()):
+            prompts = random_prompts(lengths, vocab_size, seed)
+            completions = generate_all(address, prompts, **parity.OPTIONS)
+            cases.append((f"{name} {case}", prompts[:6], completions[:6]))
+    return cases
+
+
 @pytest.mark.parametrize(
     "mode", ["int8", *(pytest.param(it, marks=pytest.mark.gpu_check) for it in ("int4", "fp8"))]
 )
@@ -76,16 +95,52 @@ def test_the_error_is_within_twice_transformers_with_the_same_rounding(tmp_path,
             module.weight.copy_(exact_weight(mode, *module.weight.shape))
     model.save_pretrained(tmp_path)
     settings = {"quantization": mode, "kv_dtype": "fp8" if mode == "fp8" else "auto"}
-    settings |= {"kv_blocks": 1024, "max_batch_size": 64, "adapters": False}
-    cases = []
-    with serve(tmp_path, capfd, **settings) as address:
-        for seed, (case, lengths) in enumerate(BATCHES.items()):
-            prompts = random_prompts(lengths, CONFIG["vocab_size"], seed)
-            completions = generate_all(address, prompts, **parity.OPTIONS)
-            cases.append((f"{mode} {case}", prompts[:6], completions[:6]))
+    cases = run_batches(tmp_path, capfd, mode, **settings)
     exact = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32").to(DEVICE)
     models = parity.with_bfloat16_copy(exact)
     if mode == "fp8":
         round_activations_and_kv(models[1])
+    for case in cases:
+        parity.assert_within_bound(models, *case)
+
+
+class RoundsGroups(TorchFunctionMode):
+    """Makes transformers' linear layers round each 128 inputs of a token to FP8."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            args = (rounded_to_fp8(args[0], 128), *args[1:])
+        return function(*args, **kwargs or {})
+
+    def wrap(self, module):
+        module.forward = partial(self._run, module.forward)
+
+    def _run(self, forward, *args, **kwargs):
+        with self:
+            return forward(*args, **kwargs)
+
+
+@pytest.mark.gpu_check
+def test_experts_in_fp8_blocks_are_within_twice_transformers_error(tmp_path, capfd):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        config = AutoConfig.for_model(**CONFIG | EXPERTS)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    make_routing_decisive(model)
+    model.save_pretrained(tmp_path)
+    write_fp8_blocks(tmp_path, 128)
+    cases = run_batches(tmp_path, capfd, "FP8 blocks")
+    exact = AutoModelForCausalLM.from_pretrained(
+        tmp_path,
+        quantization_config=FineGrainedFP8Config(dequantize=True),
+        dtype="float32",
+        experts_implementation="eager",
+    )
+    models = parity.with_bfloat16_copy(exact.to(DEVICE))
+    for layer in models[1].model.layers:
+        RoundsGroups().wrap(layer.self_attn)
+        RoundsGroups().wrap(layer.mlp.experts)
     for case in cases:
         parity.assert_within_bound(models, *case)

@@ -140,3 +140,19 @@ def save_arrays(folder, model):
         rows.append((projection[2] if projection else 16, layer, a.view(3, -1), b, None))
     save_trtllm(folder, rows)
     return merged
+
+
+@torch.no_grad()
+def make_routing_decisive(model):
+    """Rounding would swap near ties, at other tokens for us than for transformers.
+
+    So each token's embedding has k large values, which the routers read in orders of their own.
+    """
+    count, k = model.config.num_experts, model.config.num_experts_per_tok
+    embedding = model.model.embed_tokens.weight.normal_(0, 0.5)
+    places = torch.rand(len(embedding), count, device=embedding.device).topk(k).indices
+    embedding.scatter_(1, places, torch.empty(places.shape).uniform_(11, 12).to(embedding))
+    for layer in model.model.layers:
+        router = getattr(layer.mlp, "router", None) or layer.mlp.gate
+        router.weight[torch.randperm(count), torch.arange(count)] += 1
+        layer.mlp.experts.down_proj *= 4  # Those values would otherwise drown the experts.

@@ -67,3 +67,17 @@ def edited(name, folder, settings=None, tensors=None):
         tensors(stored)
         save_file(stored, folder / "model.safetensors")
     return folder
+
+
+def write_fp8_blocks(folder, size=16):
+    """Rewrites a checkpoint in the layout of Qwen's and DeepSeek's published FP8 files."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "_proj" in name and name.endswith(".weight")]:
+        blocks = tensors[name].unflatten(0, (-1, size)).unflatten(2, (-1, size))
+        scales = torch.exp2((blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil())
+        tensors[name] = (blocks / scales).view_as(tensors[name]).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [size, size]}
+    (folder / "config.json").write_text(json.dumps(config))

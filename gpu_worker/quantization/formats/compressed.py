@@ -9,7 +9,7 @@ from torch import Tensor
 from gpu_worker.loading.config import Config
 from gpu_worker.quantization.codes import Codes, Kind
 from gpu_worker.quantization.formats.fp4 import read_mxfp4, read_nvfp4
-from gpu_worker.quantization.formats.module_names import short_name
+from gpu_worker.quantization.formats.module_names import matches, short_name
 from gpu_worker.quantization.formats.stored import (
     Format,
     StoredModule,
@@ -93,11 +93,11 @@ class CompressedTensors(Format):
 
     def _group_of(self, module: str) -> _Group | None:
         """Tries the targets in the library's order: the name, the patterns, and the class."""
-        patterns = (it for it in sorted(self._patterns) if self._patterns[it].match(module))
-        matches = [short_name(module), *patterns, "Linear"]
-        if not self._ignored.isdisjoint(matches):
+        patterns = (it for it in sorted(self._patterns) if matches(self._patterns[it], module))
+        targets = [short_name(module), *patterns, "Linear"]
+        if not self._ignored.isdisjoint(targets):
             return None
-        return next((self._groups[it] for it in matches if it in self._groups), None)
+        return next((self._groups[it] for it in targets if it in self._groups), None)
 
 
 def _read_group(group: Config, top: Config) -> _Group:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import HEAD
 from gpu_worker.quantization.codes import Codes
+from gpu_worker.quantization.formats.module_names import matches
 from gpu_worker.quantization.formats.stored import (
     Format,
     StoredModule,
@@ -48,7 +49,7 @@ class Gptq(Format):
         ]
 
     def scheme_of(self, module: str) -> Scheme | None:
-        if module == HEAD or any(pattern.match(module) for pattern in self._skipped):
+        if module == HEAD or any(matches(pattern, module) for pattern in self._skipped):
             return None
         return self._layout_of(module).scheme
 
@@ -72,8 +73,8 @@ class Gptq(Format):
         return module.codes(scheme, values.T, scales.T, zeros.T, numbers)
 
     def _layout_of(self, module: str) -> _Layout:
-        matches = (layout for pattern, layout in self._overrides if pattern.match(module))
-        return next(matches, self._layout)
+        layouts = (layout for pattern, layout in self._overrides if matches(pattern, module))
+        return next(layouts, self._layout)
 
 
 def _read_layout(config: Config) -> _Layout:

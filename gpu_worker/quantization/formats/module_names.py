@@ -13,6 +13,13 @@ def short_name(module: str) -> str:
     return _WRAPPERS.sub("", module)
 
 
+def matches(pattern: re.Pattern[str], module: str) -> bool:
+    """Returns whether a regular expression matches any of the names that a module has had."""
+    rest = module.removeprefix("model.language_model.")
+    older = (f"model.{rest}", f"language_model.model.{rest}") if rest != module else ()
+    return any(pattern.match(name) for name in (module, *older))
+
+
 def lineage(module: str) -> list[str]:
     """Returns the short names of a module and of those that contain it, the innermost first."""
     parts = short_name(module).split(".")

@@ -339,3 +339,19 @@ def test_random_weights_have_the_checkpoints_form_and_the_usual_spread(name):
     weights = torch.cat([it.dense().flatten() for it in matrices])
     assert weights.std() == pytest.approx(0.02, rel=0.05)
     assert abs(weights.mean()) < 0.001
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", "model.", "language_model.model."])
+@pytest.mark.parametrize(
+    ("name", "key", "entry"),
+    [
+        ("ct-nvfp4", "ignore", "{}layers.1.mlp.up_proj"),
+        ("ct-nvfp4", "ignore", r"re:{}layers\.1\."),
+        ("modelopt-nvfp4", "ignore", "{}layers.1.mlp*"),
+        ("fp8-block", "modules_to_not_convert", "{}layers.1.mlp"),
+    ],
+)
+def test_exceptions_may_have_any_of_a_language_models_names(tmp_path, name, key, entry, prefix):
+    form = open_model(edited(name, tmp_path, {key: [entry.format(prefix)]}))[1].stored
+    assert not form.scheme_of("model.language_model.layers.1.mlp.up_proj")
+    assert form.scheme_of("model.language_model.layers.11.mlp.up_proj")

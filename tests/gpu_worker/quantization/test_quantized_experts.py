@@ -23,7 +23,15 @@ from tests.support.checkpoints import TINY, tiny_model
 from tests.support.deepseek import tiny_deepseek
 from tests.support.experts import TINY_MIXTRAL, TINY_QWEN3_MOE, dequantized
 from tests.support.in_process import Engine
-from tests.support.quantized import FOLDER, MODES, edited, load_modules, open_model, probe
+from tests.support.quantized import (
+    FOLDER,
+    MODES,
+    edited,
+    load_modules,
+    open_model,
+    probe,
+    write_fp8_blocks,
+)
 from tests.support.serving import random_prompts
 
 QWEN = TINY_QWEN3_MOE | {
@@ -99,20 +107,6 @@ def test_deepseek_can_be_quantised_or_streamed(tmp_path, settings):
     assert_gives_the_tokens_of(expected, tmp_path, PROMPTS[:1], **settings)
 
 
-def write_fp8_blocks(folder, size=16):
-    """Rewrites a checkpoint in the layout of Qwen's and DeepSeek's published FP8 files."""
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if "_proj" in name and name.endswith(".weight")]:
-        blocks = tensors[name].unflatten(0, (-1, size)).unflatten(2, (-1, size))
-        scales = torch.exp2((blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil())
-        tensors[name] = (blocks / scales).view_as(tensors[name]).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [size, size]}
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 @pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek"])
 def test_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_to(qwen, tmp_path, kind):
     sizes = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "head_dim": 16, "v_head_dim": 16}
@@ -132,7 +126,8 @@ def test_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_to(qwen, 
     assert_gives_the_tokens_of(theirs, tmp_path, PROMPTS[:1])
 
 
-def test_stacked_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_to(qwen, tmp_path):
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_stacked_fp8_blocks_that_transformers_wrote(qwen, tmp_path, is_transposed):
     model, _, stacked = qwen
     settings = FineGrainedFP8Config(weight_block_size=(16, 32))
     quantizer, rounded = SimpleNamespace(quantization_config=settings), copy.deepcopy(model)
@@ -141,6 +136,8 @@ def test_stacked_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_t
         tensors |= Fp8Quantize(quantizer).convert({name: tensors[name]})
         scales = tensors[f"{name}_scale_inv"].repeat_interleave(16, 1).repeat_interleave(32, 2)
         rounded.get_parameter(name).data = tensors[name].float() * scales
+        for key in (name, f"{name}_scale_inv") if is_transposed else ():
+            tensors[key] = tensors[key].mT.contiguous()
     save_file(tensors, tmp_path / "model.safetensors")
     config = model.config.to_dict() | {"quantization_config": settings.to_dict()}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -152,11 +149,16 @@ def test_stacked_fp8_blocks_give_the_tokens_that_transformers_dequantises_them_t
 
 
 @pytest.mark.parametrize(
-    ("width", "dtype", "is_in_blocks"),
-    [(256, torch.bfloat16, True), (256, torch.float32, False), (192, torch.bfloat16, False)],
+    ("method", "width", "dtype", "is_in_blocks"),
+    [
+        ("fp8", 256, torch.bfloat16, True),
+        ("fp8", 256, torch.float32, False),
+        ("fp8", 192, torch.bfloat16, False),
+        ("modelopt", 256, torch.bfloat16, True),
+    ],
 )
 def test_hopper_keeps_fp8s_block_scales_where_they_line_up(
-    tmp_path, monkeypatch, width, dtype, is_in_blocks
+    tmp_path, monkeypatch, method, width, dtype, is_in_blocks
 ):
     monkeypatch.setattr("gpu_worker.quantization.fusing.is_hopper", lambda device: True)
     tensors, shapes = {}, {"gate": (width, 256), "up": (width, 256), "down": (256, width)}
@@ -165,8 +167,12 @@ def test_hopper_keeps_fp8s_block_scales_where_they_line_up(
             grid = [-(-side // 128) for side in shape]
             tensors[f"{module}.{name}_proj.weight"] = torch.randn(shape).to(torch.float8_e4m3fn)
             tensors[f"{module}.{name}_proj.weight_scale_inv"] = torch.randint(1, 9, grid).float()
-    save_file(tensors, tmp_path / "model.safetensors")
-    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    stored, settings = dict(tensors), {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    if method == "modelopt":
+        settings = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}
+        for key in [key for key in tensors if key.endswith("_inv")]:
+            stored[key.removesuffix("_inv")] = stored.pop(key)[:, None, :, None]
+    save_file(stored, tmp_path / "model.safetensors")
     plan = WeightPlan.of(Config({"quantization_config": settings}), WorkerSettings())
     assert plan.quantization == "FP8_BLOCK_SCALES"
     weights = plan.open([tmp_path / "model.safetensors"], torch.device("cpu"), dtype)
