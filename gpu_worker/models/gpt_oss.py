@@ -12,6 +12,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
+from gpu_worker.models.mixtral import read_expert_counts
 from octavo_kernels.moe.epilogue import Activation
 
 # These are transformers' defaults for keys that config.json omits.
@@ -74,8 +75,7 @@ def _read_spec(config: Config) -> GptOssSpec:
         has_output_bias=has_bias,
         has_sinks=True,
     )
-    num_experts = config.get("num_local_experts", int, 128)
-    experts_per_token = config.get("num_experts_per_tok", int)
+    num_experts, experts_per_token = read_expert_counts(config, 128)
     slope, limit = config.get("swiglu_alpha", float, 1.702), config.get("swiglu_limit", float, 7.0)
     return GptOssSpec(
         **vars(attention),

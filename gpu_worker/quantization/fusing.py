@@ -57,8 +57,16 @@ class StackedMatrix(Matrix):
         object.__setattr__(self, "parts", tuple(rebuilt))
 
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        y = torch.cat([part.matmul(x, None, None) for part in self.parts], dim=1, out=out)
-        return y if bias is None else y.add_(bias)
+        widths, absent = [part.num_outputs for part in self.parts], [None] * len(self.parts)
+        biases = absent if bias is None else bias.split(widths)
+        if len(x) != 1:
+            ys = [part.matmul(x, own, None) for part, own in zip(self.parts, biases, strict=True)]
+            return torch.cat(ys, dim=1, out=out)
+        # Each part of a single row is contiguous, so a lone decode needs no copy.
+        out = x.new_empty(1, self.num_outputs) if out is None else out
+        for part, own, y in zip(self.parts, biases, out.split(widths, dim=1), strict=True):
+            part.matmul(x, own, y)
+        return out
 
     def dense(self) -> Tensor:
         return torch.cat([part.dense() for part in self.parts])

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests.support import gpt_oss
 from tests.support.recurrent import VOCAB_SIZE, recurrent_model
 
 
@@ -157,6 +158,7 @@ FAMILIES = {
         _adapter(f"{_ATTENTION} in_proj", "experts.up_proj experts.down_proj"),
         has_drafts=False,
     ),
+    "gpt_oss": Family(gpt_oss.tiny_gpt_oss, gpt_oss.save_mxfp4, gpt_oss.ADAPTER),
     "mamba": Family(
         partial(recurrent_model, "mamba"), adapter=_adapter("in_proj x_proj"), has_drafts=False
     ),
