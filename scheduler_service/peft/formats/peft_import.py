@@ -19,7 +19,7 @@ from scheduler_service.peft.refusals import refuse
 # A file may have an A and a B for each projection of each of thousands of experts.
 _HEADER_BYTES_PER_EXPERT = 512
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
-_ROUTER = ".mlp.gate"
+_ROUTERS = (".mlp.gate", ".mlp.router")
 _LINEAR_ROLES = {"lora_A.weight": "a", "lora_B.weight": "b"}
 _EMBEDDING_ROLES = {"lora_embedding_A": "a", "lora_embedding_B": "b"}
 _DORA_ROLES = {"lora_magnitude_vector": "magnitude", "lora_magnitude_vector.weight": "magnitude"}
@@ -128,7 +128,7 @@ def _import_module(
 ) -> ImportedModule:
     is_low_rank = bool(group.keys() & {"a", "b", "magnitude"})
     if is_low_rank and config.targets_parameter(f"{spelling}.weight"):
-        if not module.name.endswith(_ROUTER):
+        if not module.name.endswith(_ROUTERS):
             raise refuse("target_parameters", f"names {spelling}, which is no router or expert")
         spelling += ".weight"
     rank = config.rank(spelling) if is_low_rank else 0
