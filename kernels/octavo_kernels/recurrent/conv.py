@@ -1,63 +1,81 @@
 """A short causal convolution of each channel, over ragged rows with state.
 
-The first programs each take a row: its opening tokens, which see its state, and then the new
-state. So no two programs touch one state. The others take tiles of the remaining tokens.
+The first programs take turns at the rows. Of each they compute the opening tokens, which see its
+state, and then the new state. So no two programs touch one state. The others take tiles of the
+remaining tokens.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.recurrent.recurrence import load_row
+from octavo_kernels.recurrent.recurrence import count_lanes, load_row, only_if, silu
 from octavo_kernels.recurrent.tensors import RecurrentBatch
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 _TILE_TOKENS = 8
-_TILE_CHANNELS = 256
+_TILE_CHANNELS = 512
+_WARP_CHANNELS = 128
 
 
 @triton.jit
-def _load_inputs(
-    x_ptrs: tl.tensor,
-    state_ptrs: tl.tensor,
-    places: tl.tensor,
-    mask: tl.tensor,
-    num_earlier: tl.tensor,
-    X_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """Loads inputs by their place in a row. Negative places are earlier tokens, from its state."""
-    new = tl.load(x_ptrs + places * X_STRIDE, mask & (places >= 0), 0.0)
-    is_old = mask & (places < 0) & (places >= -num_earlier)
-    old = tl.load(state_ptrs + places * WIDTH, is_old, 0.0)
-    return tl.where(places >= 0, new, old)
-
-
-@triton.jit
-def _load_channels(
-    ptr: tl.tensor, channels: tl.tensor, like: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Loads a vector once for each token, so that it has their layout without a conversion."""
-    channels = tl.broadcast_to(channels, like.shape)
-    return tl.load(ptr + channels, channels < WIDTH, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _finish(
-    total: tl.tensor,
+def load_taps(
+    weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     channels: tl.tensor,
+    mask: tl.tensor,
     WIDTH: tl.constexpr,
-    HAS_SILU: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tuple:
+    """Returns some channels' taps, followed by their bias."""
+    taps = ()
+    for tap in tl.static_range(TAPS):
+        taps += (tl.load(weight_ptr + tap * WIDTH + channels, mask, 0.0),)
+    return taps + (0.0 if bias_ptr is None else tl.load(bias_ptr + channels, mask, 0.0),)  # noqa: RUF005
+
+
+@triton.jit
+def state_place(
+    position: tl.tensor, end: tl.tensor, TAPS: tl.constexpr, KEPT: tl.constexpr
 ) -> tl.tensor:
-    if bias_ptr is not None:
-        total += _load_channels(bias_ptr, channels, total, WIDTH)
-    if HAS_SILU:
-        total *= tl.sigmoid(total)
-    return total
+    """Returns where a state that keeps `KEPT` inputs has one of a sequence that ends at `end`.
+
+    A state with room for more than the convolution sees is a ring, indexed by position.
+    """
+    return (position + KEPT) % KEPT if KEPT >= TAPS else position - end + KEPT
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_tokens"])
+@triton.jit
+def load_window(
+    state_ptrs: tl.tensor,
+    mask: tl.tensor,
+    num_earlier: tl.tensor,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
+) -> tl.tuple:
+    """Returns the earlier inputs that a row's first token sees, oldest first."""
+    window = ()
+    for tap in tl.static_range(TAPS - 1):
+        position = num_earlier + (tap + 1 - TAPS)
+        ptrs = state_ptrs + state_place(position, num_earlier, TAPS, KEPT) * WIDTH
+        window += (tl.load(ptrs, only_if(mask, position >= 0), 0.0),)
+    return window
+
+
+@triton.jit
+def slide(
+    taps: tl.tuple, window: tl.tuple, x: tl.tensor, HAS_SILU: tl.constexpr
+) -> tuple[tl.tensor, tl.tuple]:
+    """Returns the next token's output, and the window with that token in it."""
+    window += (x,)
+    total = taps[len(window)]
+    for tap in tl.static_range(len(window)):
+        total = total + taps[tap].to(tl.float32) * window[tap]
+    return silu(total) if HAS_SILU else total, window[1:]
+
+
+@triton.jit(do_not_specialize=["num_lanes", "num_tokens"])
 def _causal_conv_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -65,55 +83,67 @@ def _causal_conv_kernel(
     states_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows_ptr: tl.tensor,
+    num_rows_ptr: tl.tensor,
     token_rows_ptr: tl.tensor,
-    num_rows: int,
+    num_lanes: int,
     num_tokens: int,
     X_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    KEPT: tl.constexpr,  # the taps less one
-    KEPT_BLOCK: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     HAS_SILU: tl.constexpr,
 ) -> None:
-    channels = (tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS))[None, :]
-    inside = channels < WIDTH
+    BLOCKS: tl.constexpr = (WIDTH + TILE_CHANNELS - 1) // TILE_CHANNELS
+    SEEN: tl.constexpr = TAPS - 1
+    lane = tl.program_id(0) // BLOCKS
+    channels = tl.program_id(0) % BLOCKS * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
+    inside, x_ptrs, out_ptrs = channels < WIDTH, x_ptr + channels, out_ptr + channels
+    taps = load_taps(weight_ptr, bias_ptr, channels, inside, WIDTH, TAPS)
     await_inputs()
-    if tl.program_id(0) < num_rows:
-        slot, start, count, num_earlier = load_row(rows_ptr, tl.program_id(0))
-        if count > 0:
-            places = tl.arange(0, KEPT_BLOCK)[:, None]
-            is_kept = inside & (places < KEPT)
-            is_opening = is_kept & (places < count)
-            x_ptrs = x_ptr + start * X_STRIDE + channels
-            state_ptrs = states_ptr + slot * SLOT_STRIDE + KEPT * WIDTH + channels
-            opening = tl.zeros((KEPT_BLOCK, TILE_CHANNELS), tl.float32)
-            for tap in tl.static_range(KEPT + 1):
-                back = places + tap - KEPT
-                seen = _load_inputs(
-                    x_ptrs, state_ptrs, back, is_opening, num_earlier, X_STRIDE, WIDTH
-                )
-                opening += seen * _load_channels(weight_ptr + tap * WIDTH, channels, seen, WIDTH)
-            newest = (places + count - KEPT).to(tl.int64)
-            kept = _load_inputs(x_ptrs, state_ptrs, newest, is_kept, num_earlier, X_STRIDE, WIDTH)
-            opening = _finish(opening, bias_ptr, channels, WIDTH, HAS_SILU)
-            tl.store(out_ptr + (start + places) * WIDTH + channels, opening, is_opening)
-            # One thread overwrites what another has read.
-            tl.debug_barrier()
-            tl.store(state_ptrs + (places - KEPT) * WIDTH, kept, is_kept)
+    if lane < num_lanes:
+        num_rows = num_lanes if num_rows_ptr is None else tl.load(num_rows_ptr)
+        for row in range(lane, num_rows, num_lanes):
+            slot, start, count, num_earlier = load_row(rows_ptr, row)
+            if count > 0:
+                state_ptrs, end = states_ptr + slot * SLOT_STRIDE + channels, num_earlier + count
+                window = load_window(state_ptrs, inside, num_earlier, WIDTH, TAPS, KEPT)
+                # The new state is the row's last inputs, with older ones if the row is short.
+                kept, opening = (), ()
+                for i in tl.static_range(SEEN):
+                    opening += (
+                        tl.load(x_ptrs + (start + i) * X_STRIDE, only_if(inside, i < count), 0.0),
+                    )
+                    last = count + (i - SEEN)
+                    x = tl.load(x_ptrs + (start + last) * X_STRIDE, only_if(inside, last >= 0), 0.0)
+                    for older in tl.static_range(i + 1, SEEN):
+                        x = tl.where(count + i == older, window[older], x)
+                    kept += (x,)
+                # With few channels, one thread overwrites what another has read.
+                tl.debug_barrier()
+                for i in tl.static_range(SEEN):
+                    out, window = slide(taps, window, opening[i], HAS_SILU)
+                    tl.store(out_ptrs + (start + i) * WIDTH, out, only_if(inside, i < count))
+                    place = state_place(end + (i - SEEN), end, TAPS, KEPT)
+                    tl.store(state_ptrs + place * WIDTH, kept[i], inside)
     else:
-        first = (tl.program_id(0) - num_rows).to(tl.int64) * TILE_TOKENS
-        tokens = first + tl.arange(0, TILE_TOKENS)[:, None]
-        is_token = (tokens >= KEPT) & (tokens < num_tokens)
-        rows = tl.load(token_rows_ptr + tokens, is_token, -1)
-        is_later = (rows >= 0) & (rows == tl.load(token_rows_ptr + tokens - KEPT, is_token, -1))
-        total = tl.zeros((TILE_TOKENS, TILE_CHANNELS), tl.float32)
-        for tap in tl.static_range(KEPT + 1):
-            x = tl.load(x_ptr + (tokens + tap - KEPT) * X_STRIDE + channels, is_later & inside, 0.0)
-            total += x * _load_channels(weight_ptr + tap * WIDTH, channels, x, WIDTH)
-        total = _finish(total, bias_ptr, channels, WIDTH, HAS_SILU)
-        tl.store(out_ptr + tokens * WIDTH + channels, total, is_later & inside)
+        first = (lane - num_lanes) * TILE_TOKENS - SEEN
+        x_ptrs, out_ptrs = (
+            x_ptrs + first.to(tl.int64) * X_STRIDE,
+            out_ptrs + first.to(tl.int64) * WIDTH,
+        )
+        inputs, owners = (), ()
+        for i in tl.static_range(SEEN + TILE_TOKENS):
+            is_token = (first + i >= 0) & (first + i < num_tokens)
+            owners += (tl.load(token_rows_ptr + first + i, is_token, -1),)
+            inputs += (tl.load(x_ptrs + i * X_STRIDE, only_if(inside, is_token), 0.0),)
+        seen = inputs[:SEEN]
+        for i in tl.static_range(SEEN, SEEN + TILE_TOKENS):
+            out, seen = slide(taps, seen, inputs[i], HAS_SILU)
+            is_later = (owners[i] >= 0) & (owners[i] == owners[i - SEEN])
+            tl.store(out_ptrs + i * WIDTH, out, only_if(inside, is_later))
 
 
 def causal_conv(
@@ -124,27 +154,42 @@ def causal_conv(
     batch: RecurrentBatch,
     has_silu: bool,
 ) -> Tensor:
-    (num_tokens, width), num_rows, num_kept = x.shape, len(batch.rows), len(weight) - 1
-    out = x.new_empty(num_tokens, width)
-    grid = (num_rows + -(-num_tokens // _TILE_TOKENS), -(-width // _TILE_CHANNELS))
-    _causal_conv_kernel[grid](
+    return convolve(x, weight, bias, states, batch, has_silu, only_long_rows=False)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    batch: RecurrentBatch,
+    has_silu: bool,
+    only_long_rows: bool,
+) -> Tensor:
+    (num_tokens, width), num_lanes = x.shape, len(batch.rows)
+    out, num_blocks = x.new_empty(num_tokens, width), -(-width // _TILE_CHANNELS)
+    if only_long_rows:
+        num_lanes = count_lanes(num_lanes, num_blocks)
+    _causal_conv_kernel[(num_blocks * (num_lanes + -(-num_tokens // _TILE_TOKENS)),)](
         x,
         weight,
         bias,
         states,
         out,
         batch.rows,
+        batch.num_long_rows if only_long_rows else None,
         batch.token_rows,
-        num_rows,
+        num_lanes,
         num_tokens,
         x.stride(0),
         states.stride(0),
         width,
-        num_kept,
-        1 << (num_kept - 1).bit_length(),
+        len(weight),
+        states.shape[1],
         _TILE_TOKENS,
         _TILE_CHANNELS,
         has_silu,
+        num_warps=_TILE_CHANNELS // _WARP_CHANNELS,
         **early_launch(x.device),
     )
     return out

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from octavo_kernels.recurrent.tensors import RecurrentBatch
 
+L2_NORM_EPS = 1e-6
 CHUNK_TOKENS = 64
 LOG_TOKENS = 16
 # The longest chain of drafts that can follow a sequence's known tokens in one step.
@@ -37,6 +38,10 @@ class LinearShape:
     key_dim: int
     value_dim: int
     num_taps: int
+
+    @property
+    def head_sizes(self) -> tuple[int, int, int, int]:
+        return self.num_key_heads, self.num_value_heads, self.key_dim, self.value_dim
 
     @property
     def key_width(self) -> int:
@@ -61,6 +66,15 @@ class LinearShape:
             ((heads, LOG_TOKENS, self.value_dim), False),
             ((heads, LOG_TOKENS), True),
         )
+
+
+class LinearInputs(NamedTuple):
+    """The columns of a layer's input projection."""
+
+    x: Tensor  # what the convolution reads
+    gate: Tensor
+    time_steps: Tensor
+    betas: Tensor | None  # Mamba-2 has none
 
 
 class LinearState(NamedTuple):
@@ -93,7 +107,7 @@ class LinearWeights:
 class Prefills:
     """The rows of a step that have several known tokens."""
 
-    batch: RecurrentBatch  # in the step's order; the rows after `num_long_rows` have no tokens
+    batch: RecurrentBatch  # in the step's order; the rows after `num_long_rows` are undefined
     num_logged: Tensor  # [rows] earlier tokens that are in the log
     num_chunks: Tensor  # []
     chunks: Tensor  # [most chunks, 2] first token, number of tokens

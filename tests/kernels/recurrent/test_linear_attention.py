@@ -18,7 +18,7 @@ from octavo_kernels.recurrent.linear_tensors import (
 )
 from octavo_kernels.runtime.tensors import PADDING, StepRows
 
-pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
 
 HIDDEN, NUM_SLOTS, NUM_PADDING = 32, 6, 2
 SMALL = LinearShape(1, 2, 16, 16, 4)

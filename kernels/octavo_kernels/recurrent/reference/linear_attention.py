@@ -8,13 +8,12 @@ from torch import Tensor
 from octavo_kernels.recurrent.linear_tensors import (
     CHUNK_TOKENS,
     KEY_LOG_TOKENS,
+    L2_NORM_EPS,
     LOG_TOKENS,
     LinearBatch,
     LinearState,
     LinearWeights,
 )
-
-L2_NORM_EPS = 1e-6
 
 
 def gated_delta_net(
@@ -99,8 +98,9 @@ class _Row(NamedTuple):
 def _rows(batch: LinearBatch) -> Iterator[_Row]:
     """Yields the prefills first, because a sequence's drafts continue from its prefill."""
     tables = [(batch.decodes, batch.num_logged, False)]
-    if batch.prefills:
-        tables.insert(0, (batch.prefills.batch.rows, batch.prefills.num_logged, True))
+    if own := batch.prefills:
+        used = slice(int(own.batch.num_long_rows))
+        tables.insert(0, (own.batch.rows[used], own.num_logged[used], True))
     for table, num_logged, is_prefill in tables:
         words = torch.column_stack((table, num_logged))
         for slot, start, count, earlier, logged in words[table[:, 2] > 0].tolist():
