@@ -33,6 +33,7 @@ from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.mla.tiles import allocate_scratch, can_expand
 from octavo_kernels.moe.epilogue import SWIGLU, Epilogue
 from octavo_kernels.moe.tiles import GroupRule
+from octavo_kernels.recurrent.linear_tensors import LinearShape, LinearState, LinearWeights
 from octavo_kernels.recurrent.tensors import ROW_WORDS, LruWeights, RecurrentBatch, ScanWeights
 from octavo_kernels.runtime.hardware import (
     MATVEC_TOKEN_COUNTS,
@@ -139,6 +140,9 @@ def all_cases() -> list[Case]:
         case("LoRA", _lora),
         case("LoRA, float32", _lora, **float32),
         case("recurrent", _recurrent),
+        case("gated delta net", _linear_attention, is_delta=True),
+        case("gated delta net, float32", _linear_attention, is_delta=True, **float32),
+        case("Mamba-2", _linear_attention, is_delta=False),
         case("recurrent, float32", _recurrent, **float32),
         case("norms and activations", _elementwise),
         case("sampling", _sampling),
@@ -398,6 +402,22 @@ def _recurrent(dtype: torch.dtype) -> None:
     logits = gemm.block_diagonal_matmul(x, new(16, 256, 512))
     lru = LruWeights(_floats(width, 2), _floats(width))
     recurrent.rg_lru(x, x, logits, lru, _floats(_SLOTS, width), batch)
+
+
+def _linear_attention(dtype: torch.dtype, is_delta: bool) -> None:
+    """The sizes are those of Qwen3.5-27B and Nemotron 3 Nano."""
+    shape = LinearShape(16, 48, 128, 128, 4) if is_delta else LinearShape(8, 64, 128, 64, 4)
+    new, slots, by_head = partial(_empty, dtype), _ints(_SLOTS), _floats(shape.num_value_heads)
+    rows = StepRows(slots, _ints(_SLOTS + 1), _ints(_STEP_TOKENS))
+    batch = recurrent.plan_linear_attention(slots, rows, slots, slots, has_prefills=True)
+    pools = ((_floats if wide else new)(_SLOTS, *sizes) for sizes, wide in shape.state_sizes)
+    widths = [shape.conv_width, shape.value_width, *[len(by_head)] * (1 + is_delta)]
+    inputs = new(_STEP_TOKENS, sum(widths)).split(widths, dim=1)
+    norm = new(shape.value_dim if is_delta else shape.value_width)
+    bias, d = (None, None) if is_delta else (new(shape.conv_width), by_head)
+    weights = LinearWeights(shape, new(4, shape.conv_width), bias, by_head, by_head, norm, 1e-6, d)
+    layer = recurrent.gated_delta_net if is_delta else recurrent.mamba2
+    layer(*inputs, weights, LinearState(*pools), batch)
 
 
 def _elementwise(dtype: torch.dtype) -> None:

@@ -14,10 +14,18 @@ from octavo_kernels.bench.case import SMALL, STANDARD, Case, Setup
 from octavo_kernels.bench.ceilings import Ceilings, measure_ceilings
 from octavo_kernels.bench.layers import elementwise_cases, matmul_cases
 from octavo_kernels.bench.lora import lora_cases
+from octavo_kernels.bench.recurrent import recurrent_cases
 from octavo_kernels.bench.sampling import sampling_cases
 from octavo_kernels.bench.timing import seconds_per_call
 
-_FAMILIES = (attention_cases, elementwise_cases, lora_cases, sampling_cases, matmul_cases)
+_FAMILIES = (
+    attention_cases,
+    elementwise_cases,
+    lora_cases,
+    recurrent_cases,
+    sampling_cases,
+    matmul_cases,
+)
 
 
 @dataclass(frozen=True)

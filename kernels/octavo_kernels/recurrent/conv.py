@@ -31,7 +31,10 @@ def load_taps(
     taps = ()
     for tap in tl.static_range(TAPS):
         taps += (tl.load(weight_ptr + tap * WIDTH + channels, mask, 0.0),)
-    return taps + (0.0 if bias_ptr is None else tl.load(bias_ptr + channels, mask, 0.0),)  # noqa: RUF005
+    taps += (
+        tl.zeros_like(taps[0]) if bias_ptr is None else tl.load(bias_ptr + channels, mask, 0.0),
+    )
+    return taps
 
 
 @triton.jit

@@ -30,9 +30,9 @@ from octavo_kernels.recurrent.linear_tensors import (
 from octavo_kernels.recurrent.recurrence import load_row, only_if, silu
 from octavo_kernels.runtime.hardware import tile_width
 from octavo_kernels.runtime.overlap import (
-    compiles_for_hopper,
     await_in_first_program,
     await_inputs,
+    compiles_for_hopper,
     early_launch,
 )
 

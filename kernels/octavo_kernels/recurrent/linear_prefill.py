@@ -3,7 +3,7 @@
 The first kernel does all that does not depend on the state, for every chunk at once. For each value
 head it writes two matrices, whose rows and columns are the chunk's tokens:
 
-- the *solver*, which turns what S fails to predict of the values into the updates (delta rule only);
+- the *solver*, which turns S's errors in predicting the values into the updates (delta rule only);
 - the *scores*, which turn the updates into each token's output from within the chunk.
 
 The second kernel then walks each sequence's chunks, with S in registers. Queries and keys stay as
@@ -39,8 +39,7 @@ from octavo_kernels.runtime.overlap import await_inputs, early_launch
 _NUM_SCALES = tl.constexpr(4)
 _CHUNK_LEVELS = tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
 _SCAN_VALUES = 64
-_PREPARE_OPTIONS = {"num_warps": 4}
-_SCAN_OPTIONS = {"num_warps": 4}
+_PREPARE_OPTIONS = {}
 _SCAN_STAGES = 2
 _USE_TMA = True
 _TMA_STORE = True
@@ -105,7 +104,7 @@ def _invert(
     """
     inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ 1 == columns, -lower, 0.0))
     lower = lower.to(DTYPE)
-    for level in tl.static_range(1, _CHUNK_LEVELS):
+    for level in tl.range(1, _CHUNK_LEVELS, num_stages=1):
         blocks = inverse.to(DTYPE)
         joins = tl.dot(blocks, lower, input_precision="ieee").to(DTYPE)
         joins = tl.dot(joins, blocks, input_precision="ieee")
@@ -252,10 +251,6 @@ def _scan_chunks_kernel(
 
         for done in tl.range(0, count, CHUNK, num_stages=STAGES):
             chunk = (start.to(tl.int32), count, done)
-            q = _load_chunk(key_tiles, chunk, q_at, WIDTH, KEY_DIM, SIZES.key_block)
-            k = _load_chunk(key_tiles, chunk, k_at, WIDTH, KEY_DIM, SIZES.key_block)
-            updates = tl.trans(_load_chunk(value_tiles, chunk, v_at, WIDTH, num_values, VALUES))
-            scores = _load_chunk(score_tiles, chunk, head * CHUNK, HEADS * CHUNK, CHUNK, CHUNK)
             scales = _load_chunk(
                 scales_ptr, chunk, head * _NUM_SCALES, SCALES, _NUM_SCALES, _NUM_SCALES
             )
@@ -263,13 +258,16 @@ def _scan_chunks_kernel(
             of_reads, of_writes = scales.reshape(CHUNK, 2, 2).split()
             q_scales, k_scales = of_reads.split()
             rounded = s.to(DTYPE)
-            if IS_DELTA:
-                solver = _load_chunk(solver_tiles, chunk, head * CHUNK, HEADS * CHUNK, CHUNK, CHUNK)
-                predicted = tl.dot(rounded, tl.trans(k), input_precision="ieee")
+            q = _load_chunk(key_tiles, chunk, q_at, WIDTH, KEY_DIM, SIZES.key_block)
             out = tl.dot(rounded, tl.trans(q), input_precision="ieee")
+            k = _load_chunk(key_tiles, chunk, k_at, WIDTH, KEY_DIM, SIZES.key_block)
+            updates = tl.trans(_load_chunk(value_tiles, chunk, v_at, WIDTH, num_values, VALUES))
             if IS_DELTA:
+                predicted = tl.dot(rounded, tl.trans(k), input_precision="ieee")
                 errors = (updates - predicted * k_scales[None, :]).to(DTYPE)
+                solver = _load_chunk(solver_tiles, chunk, head * CHUNK, HEADS * CHUNK, CHUNK, CHUNK)
                 updates = tl.dot(errors, tl.trans(solver), input_precision="ieee")
+            scores = _load_chunk(score_tiles, chunk, head * CHUNK, HEADS * CHUNK, CHUNK, CHUNK)
             out *= q_scales[None, :]
             out = tl.dot(updates.to(DTYPE), tl.trans(scores), out, input_precision="ieee")
             updates = (updates * of_writes.split()[0][None, :]).to(DTYPE)
@@ -294,6 +292,8 @@ def prefill(
     scores = out.new_empty(num_tokens, heads * CHUNK_TOKENS)
     solvers = None if inputs.betas is None else out.new_empty(scores.shape)
     scales = weights.a.new_empty(num_tokens, heads, _NUM_SCALES.value)
+    # Matmuls in float32 are unrolled for each thread, so they compile faster for more threads.
+    num_warps = 16 if out.itemsize == 4 else 4
     num_lanes = num_tokens // CHUNK_TOKENS + count_lanes(len(rows), shape.num_key_heads * 4)
     _prepare_chunks_kernel[(shape.num_key_heads, num_lanes)](
         convolved,
@@ -311,7 +311,7 @@ def prefill(
         inputs.x.stride(0),
         *shape.head_sizes,
         max(1 << (heads // shape.num_key_heads - 1).bit_length(), 2),
-        **_PREPARE_OPTIONS,
+        **{"num_warps": num_warps, **_PREPARE_OPTIONS},
         **options,
     )
     is_fast = is_hopper(out.device) and out.itemsize == 2
@@ -341,6 +341,6 @@ def prefill(
         *shape.head_sizes,
         num_values,
         _SCAN_STAGES if is_fast else 1,
-        **_SCAN_OPTIONS,
+        num_warps=num_warps,
         **options,
     )

@@ -6,13 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.recurrent.recurrence import load_row, plan_scan, scan_tile
+from octavo_kernels.recurrent.recurrence import ScanTiles, launch_scan, run_scan, scan_tile
 from octavo_kernels.recurrent.tensors import LruWeights, RecurrentBatch
-from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
-_TILE_TOKENS = 64
-_LONG_CHANNELS = 16
-_SINGLE_CHANNELS = 512
+_TILES = ScanTiles(tokens=64, long_channels=16, single_channels=512)
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
@@ -21,10 +18,10 @@ def _scan_row(
     token_ptrs: tl.tuple,
     weight_ptrs: tl.tuple,
     states_ptr: tl.tensor,
-    row: tl.tuple,
-    block: tl.tensor,
     GATE_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    row: tl.tuple,
+    block: tl.tensor,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -60,6 +57,13 @@ def _scan_row(
 
 @triton.jit(do_not_specialize=["num_lanes"])
 def _rg_lru_kernel(
+    rows_ptr: tl.tensor,
+    num_long_rows_ptr: tl.tensor,
+    num_lanes: int,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    LONG_CHANNELS: tl.constexpr,
+    SINGLE_CHANNELS: tl.constexpr,
     x_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     logits_ptr: tl.tensor,
@@ -67,52 +71,21 @@ def _rg_lru_kernel(
     biases_ptr: tl.tensor,
     log_decay_ptr: tl.tensor,
     states_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
-    num_long_rows_ptr: tl.tensor,
-    num_lanes: int,
     GATE_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    LONG_CHANNELS: tl.constexpr,
-    SINGLE_CHANNELS: tl.constexpr,
 ) -> None:
-    LONG_BLOCKS: tl.constexpr = (WIDTH + LONG_CHANNELS - 1) // LONG_CHANNELS
-    SINGLE_BLOCKS: tl.constexpr = (WIDTH + SINGLE_CHANNELS - 1) // SINGLE_CHANNELS
-    token_ptrs = (x_ptr, gate_ptr, logits_ptr, out_ptr)
-    weight_ptrs = (biases_ptr, log_decay_ptr)
-    program = tl.program_id(0)
-    await_inputs()
-    if program < num_lanes * LONG_BLOCKS:
-        for index in range(program // LONG_BLOCKS, tl.load(num_long_rows_ptr), num_lanes):
-            _scan_row(
-                token_ptrs,
-                weight_ptrs,
-                states_ptr,
-                load_row(rows_ptr, index),
-                program % LONG_BLOCKS,
-                GATE_STRIDE,
-                SLOT_STRIDE,
-                WIDTH,
-                TILE_TOKENS,
-                LONG_CHANNELS,
-            )
-    else:
-        later = program - num_lanes * LONG_BLOCKS
-        row = load_row(rows_ptr, later // SINGLE_BLOCKS)
-        if row[2] == 1:
-            _scan_row(
-                token_ptrs,
-                weight_ptrs,
-                states_ptr,
-                row,
-                later % SINGLE_BLOCKS,
-                GATE_STRIDE,
-                SLOT_STRIDE,
-                WIDTH,
-                1,
-                SINGLE_CHANNELS,
-            )
+    token_ptrs, weight_ptrs = (x_ptr, gate_ptr, logits_ptr, out_ptr), (biases_ptr, log_decay_ptr)
+    run_scan(
+        _scan_row,
+        (token_ptrs, weight_ptrs, states_ptr, GATE_STRIDE, SLOT_STRIDE),
+        rows_ptr,
+        num_long_rows_ptr,
+        num_lanes,
+        WIDTH,
+        TOKENS,
+        LONG_CHANNELS,
+        SINGLE_CHANNELS,
+    )
 
 
 def rg_lru(
@@ -123,25 +96,9 @@ def rg_lru(
     states: Tensor,
     batch: RecurrentBatch,
 ) -> Tensor:
-    width, out = x.shape[1], x.new_empty(x.shape)
-    num_lanes, num_programs = plan_scan(batch, width, _LONG_CHANNELS, _SINGLE_CHANNELS)
-    _rg_lru_kernel[(num_programs,)](
-        x,
-        gate,
-        logits,
-        out,
-        weights.biases,
-        weights.log_decay,
-        states,
-        batch.rows,
-        batch.num_long_rows,
-        num_lanes,
-        gate.stride(0),
-        states.stride(0),
-        width,
-        _TILE_TOKENS,
-        _LONG_CHANNELS,
-        _SINGLE_CHANNELS,
-        **early_launch(x.device),
+    out = x.new_empty(x.shape)
+    tensors = (x, gate, logits, out, weights.biases, weights.log_decay, states)
+    launch_scan(
+        _rg_lru_kernel, batch, _TILES, x.shape[1], *tensors, gate.stride(0), states.stride(0)
     )
     return out

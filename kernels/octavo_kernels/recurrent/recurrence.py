@@ -6,11 +6,13 @@ walks its row in tiles. The others have many channels of a row with one token.
 """
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from octavo_kernels.recurrent.tensors import ROW_WORDS, RecurrentBatch
+from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _ROW_WORDS = tl.constexpr(ROW_WORDS)
@@ -18,17 +20,56 @@ _ROW_WORDS = tl.constexpr(ROW_WORDS)
 _LANE_PROGRAMS = 512
 
 
+class ScanTiles(NamedTuple):
+    tokens: int  # of a row with several
+    long_channels: int
+    single_channels: int
+
+
 def count_lanes(num_rows: int, lane_programs: int) -> int:
+    """Returns how many lanes fill the GPU, if a lane has that many programs."""
     return min(-(-_LANE_PROGRAMS // lane_programs), num_rows)
 
 
-def plan_scan(
-    batch: RecurrentBatch, width: int, long_channels: int, single_channels: int
-) -> tuple[int, int]:
-    """Returns the number of lanes, and the number of programs of both kinds."""
-    num_rows, lane_programs = len(batch.rows), -(-width // long_channels)
+def launch_scan(
+    kernel: Any, batch: RecurrentBatch, tiles: ScanTiles, width: int, *arguments: object
+) -> None:
+    """Launches a kernel that takes `run_scan`'s parameters from `rows_ptr` on, and then its own."""
+    num_rows, lane_programs = len(batch.rows), -(-width // tiles.long_channels)
     num_lanes = count_lanes(num_rows, lane_programs)
-    return num_lanes, num_lanes * lane_programs + num_rows * -(-width // single_channels)
+    num_programs = num_lanes * lane_programs + num_rows * -(-width // tiles.single_channels)
+    options = early_launch(batch.rows.device)
+    kernel[(num_programs,)](
+        batch.rows, batch.num_long_rows, num_lanes, width, *tiles, *arguments, **options
+    )
+
+
+@triton.jit
+def run_scan(
+    SCAN_ROW: tl.constexpr,
+    arguments: tl.tuple,
+    rows_ptr: tl.tensor,
+    num_long_rows_ptr: tl.tensor,
+    num_lanes: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    LONG_CHANNELS: tl.constexpr,
+    SINGLE_CHANNELS: tl.constexpr,
+) -> None:
+    """Calls `SCAN_ROW` on each of this program's rows, with its block of channels and its tile."""
+    LONG_BLOCKS: tl.constexpr = (WIDTH + LONG_CHANNELS - 1) // LONG_CHANNELS
+    SINGLE_BLOCKS: tl.constexpr = (WIDTH + SINGLE_CHANNELS - 1) // SINGLE_CHANNELS
+    program = tl.program_id(0)
+    await_inputs()
+    if program < num_lanes * LONG_BLOCKS:
+        for index in range(program // LONG_BLOCKS, tl.load(num_long_rows_ptr), num_lanes):
+            long = load_row(rows_ptr, index)
+            SCAN_ROW(*arguments, long, program % LONG_BLOCKS, WIDTH, TOKENS, LONG_CHANNELS)
+    else:
+        later = program - num_lanes * LONG_BLOCKS
+        row = load_row(rows_ptr, later // SINGLE_BLOCKS)
+        if row[2] == 1:
+            SCAN_ROW(*arguments, row, later % SINGLE_BLOCKS, WIDTH, 1, SINGLE_CHANNELS)
 
 
 @triton.jit

@@ -1,21 +1,22 @@
 """Mamba's selective scan, with its softplus, skip and gate. `recurrence.py` has the layout."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.recurrent.recurrence import load_row, plan_scan, scan_tile
+from octavo_kernels.recurrent.recurrence import (
+    LOG2_E,
+    ScanTiles,
+    launch_scan,
+    run_scan,
+    scan_tile,
+    softplus,
+)
 from octavo_kernels.recurrent.tensors import RecurrentBatch, ScanWeights
-from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 # The tiles suit this state size. A larger state gets smaller ones, to stay in the registers.
 _STATE_SIZE = 16
-_TILE_TOKENS = 8
-_LONG_CHANNELS = 32
-_SINGLE_CHANNELS = 256
-_LOG2_E = tl.constexpr(math.log2(math.e))
+_TILES = ScanTiles(tokens=8, long_channels=32, single_channels=256)
 
 
 @triton.jit
@@ -23,14 +24,14 @@ def _scan_row(
     token_ptrs: tl.tuple,
     weight_ptrs: tl.tuple,
     states_ptr: tl.tensor,
-    row: tl.tuple,
-    block: tl.tensor,
     GATE_STRIDE: tl.constexpr,
     B_C_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
+    row: tl.tuple,
+    block: tl.tensor,
+    WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -42,7 +43,7 @@ def _scan_row(
     cells, is_cell = entries[:, None] * WIDTH + channels[None, :], is_entry[:, None] & inside
     state = tl.load(states_ptr + slot * SLOT_STRIDE + cells, is_cell, 0.0)
     state = tl.where(num_earlier > 0, state, 0.0)
-    a = tl.load(a_ptr + cells, is_cell, 0.0) * _LOG2_E
+    a = tl.load(a_ptr + cells, is_cell, 0.0) * LOG2_E
     d = tl.load(d_ptr + channels[None, :], inside, 0.0)
     bias = tl.load(bias_ptr + channels[None, :], inside, 0.0)
     places = tl.arange(0, TOKENS)[:, None]
@@ -57,7 +58,7 @@ def _scan_row(
         gate = tl.load(gate_ptrs, mask, 0.0).to(tl.float32)
         b = tl.load(b_ptrs, b_mask, 0.0).to(tl.float32)
         c = tl.load(b_ptrs + SIZE, b_mask, 0.0).to(tl.float32)
-        dt = tl.where(is_token, tl.where(dt > 20, dt, tl.log(1 + tl.exp(tl.minimum(dt, 20)))), 0.0)
+        dt = tl.where(is_token, softplus(dt), 0.0)
         decays = tl.exp2(dt[:, None, :] * a[None, :, :])
         drives = (dt * x)[:, None, :] * b[:, :, None]
         history, state = scan_tile(state, decays, drives, places[:, :, None])
@@ -68,6 +69,13 @@ def _scan_row(
 
 @triton.jit(do_not_specialize=["num_lanes"])
 def _selective_scan_kernel(
+    rows_ptr: tl.tensor,
+    num_long_rows_ptr: tl.tensor,
+    num_lanes: int,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    LONG_CHANNELS: tl.constexpr,
+    SINGLE_CHANNELS: tl.constexpr,
     x_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     time_steps_ptr: tl.tensor,
@@ -77,61 +85,34 @@ def _selective_scan_kernel(
     d_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     states_ptr: tl.tensor,
-    rows_ptr: tl.tensor,
-    num_long_rows_ptr: tl.tensor,
-    num_lanes: int,
     GATE_STRIDE: tl.constexpr,
     B_C_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    LONG_CHANNELS: tl.constexpr,
-    SINGLE_CHANNELS: tl.constexpr,
 ) -> None:
-    LONG_BLOCKS: tl.constexpr = (WIDTH + LONG_CHANNELS - 1) // LONG_CHANNELS
-    SINGLE_BLOCKS: tl.constexpr = (WIDTH + SINGLE_CHANNELS - 1) // SINGLE_CHANNELS
     token_ptrs = (x_ptr, gate_ptr, time_steps_ptr, b_c_ptr, out_ptr)
     weight_ptrs = (a_ptr, d_ptr, bias_ptr)
-    program = tl.program_id(0)
-    await_inputs()
-    if program < num_lanes * LONG_BLOCKS:
-        for index in range(program // LONG_BLOCKS, tl.load(num_long_rows_ptr), num_lanes):
-            _scan_row(
-                token_ptrs,
-                weight_ptrs,
-                states_ptr,
-                load_row(rows_ptr, index),
-                program % LONG_BLOCKS,
-                GATE_STRIDE,
-                B_C_STRIDE,
-                SLOT_STRIDE,
-                WIDTH,
-                SIZE,
-                SIZE_BLOCK,
-                TILE_TOKENS,
-                LONG_CHANNELS,
-            )
-    else:
-        later = program - num_lanes * LONG_BLOCKS
-        row = load_row(rows_ptr, later // SINGLE_BLOCKS)
-        if row[2] == 1:
-            _scan_row(
-                token_ptrs,
-                weight_ptrs,
-                states_ptr,
-                row,
-                later % SINGLE_BLOCKS,
-                GATE_STRIDE,
-                B_C_STRIDE,
-                SLOT_STRIDE,
-                WIDTH,
-                SIZE,
-                SIZE_BLOCK,
-                1,
-                SINGLE_CHANNELS,
-            )
+    run_scan(
+        _scan_row,
+        (
+            token_ptrs,
+            weight_ptrs,
+            states_ptr,
+            GATE_STRIDE,
+            B_C_STRIDE,
+            SLOT_STRIDE,
+            SIZE,
+            SIZE_BLOCK,
+        ),
+        rows_ptr,
+        num_long_rows_ptr,
+        num_lanes,
+        WIDTH,
+        TOKENS,
+        LONG_CHANNELS,
+        SINGLE_CHANNELS,
+    )
 
 
 def selective_scan(
@@ -146,30 +127,11 @@ def selective_scan(
     (size, width), out = weights.a.shape, x.new_empty(x.shape)
     size_block = 1 << (size - 1).bit_length()
     excess = max(size_block // _STATE_SIZE, 1)
-    single_channels = max(_SINGLE_CHANNELS // excess, 1)
-    num_lanes, num_programs = plan_scan(batch, width, _LONG_CHANNELS, single_channels)
-    _selective_scan_kernel[(num_programs,)](
-        x,
-        gate,
-        time_steps,
-        b_c,
-        out,
-        weights.a,
-        weights.d,
-        weights.time_step_bias,
-        states,
-        batch.rows,
-        batch.num_long_rows,
-        num_lanes,
-        gate.stride(0),
-        b_c.stride(0),
-        states.stride(0),
-        width,
-        size,
-        size_block,
-        max(_TILE_TOKENS // excess, 2),
-        _LONG_CHANNELS,
-        single_channels,
-        **early_launch(x.device),
+    tiles = _TILES._replace(
+        tokens=max(_TILES.tokens // excess, 2),
+        single_channels=max(_TILES.single_channels // excess, 1),
     )
+    tensors = (x, gate, time_steps, b_c, out, weights.a, weights.d, weights.time_step_bias, states)
+    strides = (gate.stride(0), b_c.stride(0), states.stride(0))
+    launch_scan(_selective_scan_kernel, batch, tiles, width, *tensors, *strides, size, size_block)
     return out
