@@ -81,7 +81,14 @@ class HostPool:
         sizes = np.diff(starts, append=len(host)) * self.block_bytes
         ends = (on_host, on_device) if is_offload else (on_device, on_host)
         copies: list[list[int]] = np.stack([*ends, sizes], axis=1).tolist()
-        return copies
+        if self.block_bytes <= _MAX_COPY_BYTES:
+            return copies
+        # A state snapshot can be larger than one copy should be.
+        return [
+            [target + first, source + first, min(size - first, _MAX_COPY_BYTES)]
+            for target, source, size in copies
+            for first in range(0, size, _MAX_COPY_BYTES)
+        ]
 
 
 def allocated_bytes(pools: Sequence[HostPool]) -> int:

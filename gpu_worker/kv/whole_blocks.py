@@ -22,11 +22,11 @@ class _Piece(NamedTuple):
 
     start: int  # the byte at which a tensor starts in the whole block
     shape: tuple[int, ...]  # of that tensor, with bytes on the last axis
-    index: tuple[slice | list[int], ...]  # the rank's part of it
+    own: tuple[slice | list[int], ...]  # the rank's part of it
 
     @property
     def own_shape(self) -> tuple[int, ...]:
-        return np.broadcast_to(0, self.shape)[self.index].shape
+        return np.broadcast_to(0, self.shape)[self.own].shape
 
     def tensor(self, blocks: Bytes) -> Bytes:
         """Returns a view of the tensor in each of some whole blocks, which are [blocks, bytes]."""
@@ -76,14 +76,14 @@ class WholeBlocks:
             for piece in pieces[rank]:
                 size = math.prod(piece.own_shape)
                 own, rest = rest[:, :size], rest[:, size:]
-                piece.tensor(blocks)[:, *piece.index] = own.reshape(-1, *piece.own_shape)
+                piece.tensor(blocks)[:, *piece.own] = own.reshape(-1, *piece.own_shape)
         return blocks.reshape(-1)
 
     def write(self, group: int, block_ids: Sequence[int], whole: Bytes) -> None:
         blocks = whole.reshape(len(block_ids), -1)
         request, answers = _request(group, block_ids), []
         for rank, pieces in reversed(self._pieces[group].items()):
-            runs = [it.tensor(blocks)[:, *it.index].reshape(len(blocks), -1) for it in pieces]
+            runs = [it.tensor(blocks)[:, *it.own].reshape(len(blocks), -1) for it in pieces]
             part = np.concatenate(runs, axis=1).reshape(-1)
             if rank:
                 frame = Frame(Kind.WRITE_BLOCKS, request, part)

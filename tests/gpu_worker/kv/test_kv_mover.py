@@ -35,9 +35,10 @@ def test_a_run_is_one_copy_in_whatever_order():
     assert [num_bytes // 4 for _, _, num_bytes in copies] == [2, 3, 1]
 
 
+@pytest.mark.parametrize("copy_bytes", [3 * 4096, 3000])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_transfers_act_as_block_copies_in_order(monkeypatch, device):
-    monkeypatch.setattr(host_pool, "_MAX_COPY_BYTES", 3 * 4096)
+def test_transfers_act_as_block_copies_in_order(monkeypatch, device, copy_bytes):
+    monkeypatch.setattr(host_pool, "_MAX_COPY_BYTES", copy_bytes)
     monkeypatch.setattr(host_pool, "_MAX_SLAB_BYTES", 4 * host_pool._MAX_COPY_BYTES)
     random = np.random.default_rng(0)
     on_device, on_host = random.integers(256, size=(40, 4096), dtype=np.uint8), np.zeros((50, 4096))

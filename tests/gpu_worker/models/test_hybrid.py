@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from gpu_worker.loading.config import Config
 from gpu_worker.models.registry import read_spec
@@ -124,6 +125,38 @@ def test_quantised_weights_give_transformers_answers_with_those_weights(saved):
             stacked = rounded.get_parameter(name.replace(".up_", ".gate_up_") if is_gated else name)
             stacked.copy_(target.layer.matrix().view_as(stacked))
     check(rounded, Engine(saved.folder, quantization="int8", **SIZES))
+
+
+@torch.no_grad()
+def test_block_fp8_loads_with_the_small_projections_left_plain(tmp_path):
+    """Qwen's FP8 files are laid out like this."""
+    sizes = ("hidden_size", "intermediate_size", "head_dim", "linear_key_head_dim")
+    model = qwen3_5("qwen3_5_text", **dict.fromkeys(sizes, 128), linear_value_head_dim=64)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    tensors, plain = load_file(tmp_path / "model.safetensors"), []
+    for name, module in model.model.named_modules(prefix="model"):
+        if name.endswith(("in_proj_a", "in_proj_b")):
+            plain.append(name)
+        elif isinstance(module, torch.nn.Linear):
+            blocks = module.weight.view(-1, 128, module.in_features // 128, 128)
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            codes = (blocks / scales).to(torch.float8_e4m3fn)
+            blocks.copy_(codes.float() * scales)
+            tensors[f"{name}.weight"] = codes.view_as(module.weight)
+            tensors[f"{name}.weight_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    save_file(tensors, tmp_path / "model.safetensors")
+    model.config.quantization_config = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head", *plain],
+    }
+    model.config.save_pretrained(tmp_path)
+    for name, target in load_modules(tmp_path).items():
+        weight = model.get_parameter(f"{name}.weight")
+        torch.testing.assert_close(
+            target.matrix(), torch.cat([weight[it] for it in target.cut.rows])
+        )
 
 
 @pytest.mark.parametrize(
