@@ -167,7 +167,7 @@ def test_the_worker_takes_nothing_but_the_launchers_secret(server, key):
 
 @pytest.mark.parametrize("key", [None, WRONG])
 def test_every_route_but_health_refuses_a_missing_or_wrong_key(server, key):
-    router = Gateway(Mock(), GatewaySettings(), Authenticator({}), Mock(), False).app.router
+    router = Gateway(Mock(), Mock(), GatewaySettings(), Authenticator({}), Mock(), False).app.router
     routes = {(route.method, route.resource.canonical) for route in router.routes()}
     assert ("POST", "/v1/completions") in routes
     for method, pattern in routes | {("GET", "/absent")}:

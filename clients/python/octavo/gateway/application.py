@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from octavo.gateway.backend.response_store import ResponseStore
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import authorized, tenant_of
@@ -33,6 +34,7 @@ class Gateway:
     def __init__(
         self,
         scheduler: SchedulerClient,
+        responses: ResponseStore,
         settings: GatewaySettings,
         authenticator: Authenticator,
         origins: OriginPolicy,
@@ -40,7 +42,7 @@ class Gateway:
     ) -> None:
         limiter = RequestLimiter(settings)
         telemetry = Telemetry(lambda: limiter.num_open, logs_requests)
-        self._services = Services(settings, scheduler, limiter, telemetry)
+        self._services = Services(settings, scheduler, responses, limiter, telemetry)
         self._authenticator = authenticator
         self.app = app = web.Application(middlewares=[self._observe, origins.check])
         if authenticator.has_keys:
@@ -111,7 +113,8 @@ class Gateway:
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if record := request.get(RECORD):
-        response.headers["X-Request-Id"] = record.id
+        # OpenAI's clients read the first of these, and Anthropic's the second.
+        response.headers["X-Request-Id"] = response.headers["Request-Id"] = record.id
         if names := ", ".join(record.ignored_fields):
             if len(names) > _MAX_IGNORED_FIELDS_CHARS:
                 names = names[:_MAX_IGNORED_FIELDS_CHARS].rpartition(", ")[0] + ", ..."

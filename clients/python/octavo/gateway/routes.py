@@ -9,7 +9,16 @@ from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.context import Handler, Services
 from octavo.gateway.operations.operation import Operation
 from octavo.gateway.operations.schemas import Json
-from octavo.gateway.protocols import chat, completions, embeddings, models, monitoring, speech
+from octavo.gateway.protocols import (
+    chat,
+    completions,
+    embeddings,
+    messages,
+    models,
+    monitoring,
+    speech,
+)
+from octavo.gateway.protocols.responses import create, stored
 from octavo_api.auth.key_files import Right
 
 
@@ -36,6 +45,15 @@ class Probe(NamedTuple):
 ROUTES = (
     Route("POST", "/v1/chat/completions", chat.Chat),
     Route("POST", "/v1/completions", completions.Completions),
+    Route("POST", "/v1/responses", create.Responses),
+    Route("POST", "/v1/responses/input_tokens", create.count_input_tokens),
+    Route("GET", "/v1/responses/{id}", stored.get_response),
+    Route("DELETE", "/v1/responses/{id}", stored.delete_response),
+    Route("POST", "/v1/responses/{id}/cancel", stored.cancel_response),
+    Route("POST", "/v1/messages", messages.Messages, error_body=messages.error_body),
+    Route(
+        "POST", "/v1/messages/count_tokens", messages.count_tokens, error_body=messages.error_body
+    ),
     Route("POST", "/v1/embeddings", embeddings.Embeddings),
     Route("POST", "/v1/audio/transcriptions", speech.Transcriptions),
     Route("POST", "/v1/audio/translations", speech.Translations),

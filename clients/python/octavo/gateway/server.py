@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from octavo.gateway.application import Gateway
+from octavo.gateway.backend.response_store import open_response_store
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.http.origins import OriginPolicy
 from octavo.openai_api.session import allow_more_files
@@ -24,6 +25,7 @@ from octavo_api.settings.core import (
     RequestLogSettings,
     select,
 )
+from octavo_api.settings.fleet import RedisSettings
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,8 @@ async def serve(values: Mapping[str, Any]) -> None:
     hosts = HostPolicy(host, select(KeySettings, values).allowed_host)
     origins = OriginPolicy(settings, hosts, authenticator.has_keys)
     logs_requests = select(RequestLogSettings, values).log_requests
-    gateway = Gateway(scheduler, settings, authenticator, origins, logs_requests)
+    responses = open_response_store(settings, select(RedisSettings, values))
+    gateway = Gateway(scheduler, responses, settings, authenticator, origins, logs_requests)
     listener = HttpListener(gateway.app, settings.http_stall_seconds)
     port = DEFAULT_HTTP_PORT if settings.http_port is None else settings.http_port
     url = await listener.start(host, port, tls.http_server(authenticator.settings), "--http-port")

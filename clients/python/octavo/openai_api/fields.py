@@ -132,6 +132,30 @@ _GENERATION = {
 ANSWER_CHANGING_FIELDS: dict[str, dict[str, Effect]] = {
     "chat": _GENERATION | _fields("add_special_tokens", False),
     "completion": _GENERATION | _fields("add_special_tokens", True),
+    "responses": {
+        **_GENERATION,
+        **_fields("add_special_tokens", False),
+        **_fields("max_tokens max_completion_tokens max_new_tokens", use="max_output_tokens"),
+        **_fields("messages", use="input"),
+        **_fields("system", "", use="instructions"),
+        **_fields("conversation", use="previous_response_id"),
+        **_fields("context_management", []),
+        **_fields("response_format structured_outputs guided_json json_schema", use="text.format"),
+        **_fields("reasoning_effort thinking", use="reasoning.effort"),
+    },
+    "messages": {
+        **_GENERATION,
+        **_fields("add_special_tokens", False),
+        **_fields("stop stop_words", [], use="stop_sequences"),
+        **_fields("instructions", "", use="system"),
+        **_fields("mcp_servers fallbacks", []),
+        **_fields("container compaction thread resumption"),
+        **_fields("parallel_tool_calls", True, use="tool_choice.disable_parallel_tool_use"),
+        **_fields("response_format structured_outputs guided_json", use="output_config.format"),
+        **_fields("reasoning reasoning_effort", use="thinking"),
+    },
+    "output_config": _fields("task_budget"),
+    "document": _fields("citations", {"enabled": False}, {}),
     "embedding": {
         **_ON_EVERY_ROUTE,
         **_fields("model input dimensions encoding_format messages chat_template"),
@@ -161,6 +185,7 @@ ANSWER_CHANGING_FIELDS: dict[str, dict[str, Effect]] = {
     "tool": {
         **_fields("input_schema properties", use="parameters"),
         **_fields("defer_loading", False),
+        **_fields("allowed_callers", ["direct"]),
     },
     "constraint": {
         **_fields("at_least_one disable_any_whitespace disable_additional_properties", False),

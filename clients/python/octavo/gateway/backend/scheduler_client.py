@@ -82,8 +82,10 @@ class SchedulerClient:
         request = pb.GetMetricsRequest()
         return (await self._call(lambda s: s.GetMetrics(request, timeout=_PROBE_SECONDS))).text
 
-    async def tokenize(self, prompt: request_pb2.Prompt, tenant: str) -> list[int]:
-        request = pb.TokenizeRequest(prompt=prompt, tenant=tenant)
+    async def tokenize(
+        self, prompt: request_pb2.Prompt, tenant: str, adapter: str = ""
+    ) -> list[int]:
+        request = pb.TokenizeRequest(prompt=prompt, tenant=tenant, adapter=adapter)
         return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
 
     async def chat_template(self, adapter: str, tenant: str) -> str:

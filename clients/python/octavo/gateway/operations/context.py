@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from octavo.gateway.backend.response_store import ResponseStore
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.http.admission import RequestLimiter, Ticket
 from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
@@ -18,6 +19,7 @@ class Services:
 
     settings: GatewaySettings
     scheduler: SchedulerClient
+    responses: ResponseStore
     limiter: RequestLimiter
     telemetry: Telemetry
 

@@ -1,16 +1,24 @@
 """The neutral form of a chat, into which every chat protocol translates its requests."""
 
 import json
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
-from octavo.client.media import read_data_url
+from octavo.client.media import content_fields, read_data_url
 from octavo.gateway.errors import ApiError
+from octavo.gateway.operations.context import Call
 from octavo.gateway.operations.reply_plan import ReplyPlan, Tool
+from octavo.gateway.operations.runner import read_operation, recover_or_raise
 from octavo.gateway.operations.schemas import Json
 from octavo.gateway.operations.text import GenerationBody, TextOperation
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
+
+# Claude Code starts its system prompt with this line, which changes with every request and would
+# make the whole prompt miss the prefix cache. It is meant for a server, and not for the model.
+_BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:.*\n*")
 
 
 class ConversationBody(GenerationBody):
@@ -45,10 +53,11 @@ class ConversationOperation(TextOperation):
     """
 
     plan: ReplyPlan
+    _is_prepared = False
 
     def set_conversation(self, conversation: Conversation, body: ConversationBody) -> None:
         request, chat = self.request, self.request.prompt.chat
-        chat.messages.extend(conversation.messages)
+        self.add_messages(conversation.messages)
         chat.continue_last_message = conversation.continues_last_message
         if variables := _reasoning_variables(conversation) | body.chat_template_kwargs:
             chat.template_variables = json.dumps(variables)
@@ -67,12 +76,54 @@ class ConversationOperation(TextOperation):
             reasoning_budget=conversation.reasoning_budget,
         )
 
+    def add_messages(self, messages: Iterable[pb.ChatMessage]) -> None:
+        own = self.request.prompt.chat.messages
+        own.extend(messages)
+        if own and own[0].role == "system" and (line := _BILLING_LINE.match(own[0].content)):
+            own[0].content = own[0].content[line.end() :]
+            if not own[0].content:
+                del own[0]
+
     async def prepare(self) -> list[pb.GenerateRequest]:
-        await self.plan.prepare(self.request, self.model, self.services.scheduler, self.tenant)
+        if not self._is_prepared:
+            await self.plan.prepare(self.request, self.model, self.services.scheduler, self.tenant)
+            self._is_prepared = True
         return [self.request]
 
     def recover_from(self, error: OctavoError) -> bool:
-        return self.plan.recover_from(error, self.request, self.model)
+        self._is_prepared = not self.plan.recover_from(error, self.request, self.model)
+        return not self._is_prepared
+
+
+async def count_prompt_tokens(kind: type[ConversationOperation], call: Call) -> int:
+    """Returns the length of the prompt that the call's body would get as a request of this kind."""
+    operation = await read_operation(kind, call)
+    while True:
+        try:
+            (request,) = await operation.prepare()
+            scheduler = call.services.scheduler
+            return len(await scheduler.tokenize(request.prompt, call.tenant, request.lora.name))
+        except OctavoError as error:
+            recover_or_raise(operation, error)
+
+
+def join_assistant_turns(messages: Iterable[pb.ChatMessage]) -> list[pb.ChatMessage]:
+    """Makes one message of each run of the assistant's reasoning, texts and calls."""
+    joined: list[pb.ChatMessage] = []
+    for is_assistant, group in groupby(messages, lambda message: message.role == "assistant"):
+        run = list(group)
+        if not is_assistant or len(run) == 1:
+            joined += run
+            continue
+        parts = [it for m in run for it in (m.content, *(p.image or p.text for p in m.parts)) if it]
+        turn = pb.ChatMessage(
+            role="assistant",
+            reasoning="\n".join(message.reasoning for message in run if message.reasoning),
+            tool_calls=[call for message in run for call in message.tool_calls],
+            **content_fields(parts),
+        )
+        joined.append(turn)
+    return joined
 
 
 def read_image(url: str, param: str) -> bytes:

@@ -34,9 +34,11 @@ class Operation(ABC):
     batch_param: ClassVar[str] = "prompt"
 
     def __init__(self, body: Any, model: ServedModel) -> None:
-        self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self.id = f"{self.id_prefix}{secrets.token_hex(16)}"
         self.model_name: str = body.model or model.names[0]
         self.n, self.is_streamed, self.content_type = 1, False, "application/json"
+        # A background operation answers at once, and goes on after its HTTP request has ended.
+        self.is_background = False
         # This maps gRPC fields to this request's own names, for ApiError.from_grpc.
         self.params: dict[str, str] = {}
         # This is the size of the gRPC requests, where that can far exceed the size of the body.
@@ -62,6 +64,14 @@ class Operation(ABC):
     async def follow_up(self, exchange: Exchange) -> None:
         """Runs any further requests that an unstreamed answer needs, after the first have ended."""
         return
+
+    async def start_in_background(self) -> bytes:
+        """Returns the body of a background operation's answer, once its requests are accepted."""
+        raise NotImplementedError
+
+    async def finish_in_background(self, exchange: Exchange) -> None:
+        """Follows a background operation to its end. Returning early cancels its requests."""
+        raise NotImplementedError
 
     def recover_from(self, error: OctavoError) -> bool:
         """Returns whether the operation should be prepared and run again after this error."""

@@ -90,7 +90,7 @@ async def _parse(
     values = await parse_form(content_type, data) if kind.takes_form else parse_json(data)
     body, ignored_fields = validate(kind.schema, values)
     operation = kind(body, model)
-    operation.ignored_fields = ignored_fields
+    operation.ignored_fields[:0] = ignored_fields
     return operation
 
 

@@ -1,11 +1,14 @@
 """Takes an operation from its HTTP request's body to its answer, in the same way for them all."""
 
+import asyncio
+from contextlib import ExitStack
 from typing import TypeVar, cast
 
 from aiohttp import web
 
 from octavo.gateway.backend.exchange import Exchange
 from octavo.gateway.errors import ApiError, is_unknown_adapter
+from octavo.gateway.http.origins import VERSION_HEADER
 from octavo.gateway.operations.context import Call
 from octavo.gateway.operations.operation import Operation
 from octavo.gateway.operations.parsing import BodyParser
@@ -17,6 +20,8 @@ from octavo_api.wire.open_bytes import open_bytes
 # A request of more bytes than this goes to the scheduler on the bulk transport.
 _BULK_BYTES = 256 << 10
 _PARSER = BodyParser()
+# The event loop keeps only weak references to its tasks.
+_BACKGROUND_TASKS: set[asyncio.Task[None]] = set()
 
 Op = TypeVar("Op", bound=Operation)
 
@@ -76,7 +81,10 @@ async def _answer(
     record, backend = call.record, call.services.scheduler.backend()
     is_bulk = _num_bytes(call, operation) > _BULK_BYTES
     transport = backend.bulk_transport if is_bulk else backend.transport
-    with Exchange(transport, requests, operation.n, operation.model.has_encoder) as exchange:
+    exchange = Exchange(transport, requests, operation.n, operation.model.has_encoder)
+    if operation.is_background:
+        return await _answer_in_background(call, operation, exchange)
+    with exchange:
         reply = Reply(call.request, operation, exchange, call.services.settings)
         try:
             if operation.is_streamed:
@@ -94,6 +102,26 @@ async def _answer(
             raise
         record.facts["output_tokens"] = exchange.num_output_tokens
     return reply.response
+
+
+async def _answer_in_background(
+    call: Call, operation: Operation, exchange: Exchange
+) -> web.StreamResponse:
+    """Answers at once. The operation keeps its place within the limits until it ends."""
+
+    async def finish(resources: ExitStack) -> None:
+        with resources:
+            await operation.finish_in_background(exchange)
+
+    with ExitStack() as resources:
+        resources.enter_context(exchange)
+        await exchange.wait_until_accepted()
+        body = await operation.start_in_background()
+        resources.enter_context(call.resources.pop_all())
+        task = asyncio.create_task(finish(resources.pop_all()))
+    _BACKGROUND_TASKS.add(task)
+    task.add_done_callback(_BACKGROUND_TASKS.discard)
+    return web.json_response(body=body, headers={VERSION_HEADER: exchange.version})
 
 
 def _num_bytes(call: Call, operation: Operation) -> int:

@@ -16,6 +16,7 @@ from octavo.gateway.operations.schemas import Body, Int32, Items, Json, Strings
 from octavo_api.v1 import request_pb2 as pb
 
 _MAX_BIASES = 1 << 16
+_DAY_MS = 24 * 3600 * 1000
 
 
 class GenerationBody(Body):
@@ -31,6 +32,7 @@ class GenerationBody(Body):
     frequency_penalty: float = 0.0
     logit_bias: Json = {}
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    prompt_cache_retention: str = "in_memory"
 
     top_k: Int32 = 0
     min_p: float = 0.0
@@ -95,6 +97,8 @@ def _base_request(body: GenerationBody, model: ServedModel) -> pb.GenerateReques
     )
     if body.cache_salt:
         request.kv_cache.cache_salt = body.cache_salt
+    if body.prompt_cache_retention == "24h":
+        request.kv_cache.retention_hint_ms = _DAY_MS
     if adapter := model.adapter(body.model):
         request.lora.name = adapter
     return request

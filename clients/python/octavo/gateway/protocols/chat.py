@@ -134,7 +134,7 @@ class ChatBody(ChoicesBody, ConversationBody):
 
 
 class Chat(ChoicesOperation, ConversationOperation):
-    schema, id_prefix = ChatBody, "chatcmpl"
+    schema, id_prefix = ChatBody, "chatcmpl-"
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, model: ServedModel) -> None:

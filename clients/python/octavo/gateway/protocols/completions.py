@@ -37,7 +37,7 @@ class CompletionBody(ChoicesBody):
 
 
 class Completions(ChoicesOperation):
-    schema, id_prefix = CompletionBody, "cmpl"
+    schema, id_prefix = CompletionBody, "cmpl-"
     whole_kind = chunk_kind = "text_completion"
 
     def __init__(self, body: CompletionBody, model: ServedModel) -> None:

@@ -38,7 +38,7 @@ class EmbeddingsBody(Body):
 
 class Embeddings(Operation):
     schema = EmbeddingsBody
-    model_kind, id_prefix, batch_param = ModelKind.EMBEDDINGS, "embd", "input"
+    model_kind, id_prefix, batch_param = ModelKind.EMBEDDINGS, "embd-", "input"
 
     def __init__(self, body: EmbeddingsBody, model: ServedModel) -> None:
         config = model.info.model_config.encoder

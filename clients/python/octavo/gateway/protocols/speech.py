@@ -50,7 +50,7 @@ class SpeechForm(Body):
 
 class Transcriptions(Operation):
     schema = SpeechForm
-    model_kind, id_prefix, batch_param, takes_form = ModelKind.SPEECH, "trsc", "file", True
+    model_kind, id_prefix, batch_param, takes_form = ModelKind.SPEECH, "trsc-", "file", True
     task: ClassVar[Literal["transcribe", "translate"]] = "transcribe"
 
     def __init__(self, form: SpeechForm, model: ServedModel) -> None:
