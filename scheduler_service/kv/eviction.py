@@ -9,9 +9,9 @@ MAX_PRIORITY = 100
 DEFAULT_PRIORITY = 35
 _OFFLOADED = MAX_PRIORITY + 1
 # A block's level is the number of its conversation's earlier turns, up to this.
-_MAX_LEVEL = 3
+MAX_LEVEL = 3
 # The default priority has a queue for each level.
-_LEVEL_QUEUES = (DEFAULT_PRIORITY, *range(_OFFLOADED + 1, _OFFLOADED + 1 + _MAX_LEVEL))
+_LEVEL_QUEUES = (DEFAULT_PRIORITY, *range(_OFFLOADED + 1, _OFFLOADED + 1 + MAX_LEVEL))
 
 
 class EvictionOrder:
@@ -50,7 +50,7 @@ class EvictionOrder:
 
     def favour(self, blocks: Iterable[int], num_earlier_turns: int) -> None:
         """Raises the level of blocks that are not in the order, until they are allocated again."""
-        level, levels = min(num_earlier_turns, _MAX_LEVEL), self.levels
+        level, levels = min(num_earlier_turns, MAX_LEVEL), self.levels
         if not (level and self._seconds_per_level):
             return
         self._has_levels = True

@@ -10,7 +10,9 @@ from octavo_api.v1 import kv_pb2
 from scheduler_service.kv.events import EventLog
 from scheduler_service.kv.eviction import MAX_PRIORITY
 from scheduler_service.kv.group import CacheGroup, OffloadRules
+from scheduler_service.kv.hints import RetentionHints
 from scheduler_service.kv.kinds import make_kinds
+from scheduler_service.kv.hints import RetentionHints
 from scheduler_service.kv.kinds.base import CacheKind, HasBlock, PagedCache
 from scheduler_service.kv.match import PrefixMatch
 from scheduler_service.kv.partial import PartialMatch, find_partial
@@ -76,6 +78,10 @@ class KvManager:
         self.pins = Pins([group.device for group in self.groups], settings.kv_pin_share)
         # These keep prompts whose context phase is done until another worker fetches them.
         self.holds = Pins([group.host for group in self.groups], _HOLD_SHARE)
+        self._hints = [
+            RetentionHints(pool, settings.kv_pin_share, settings.kv_seconds_per_turn)
+            for pool in self.all_pools
+        ]
         self._following = [kind for kind in self.kinds if kind.follows_steps]
         self._has_partial_reuse = settings.partial_reuse and all(
             kind.allows_partial_reuse for kind in self.kinds
@@ -277,6 +283,8 @@ class KvManager:
         for kind in self.kinds:
             if blocks.num_earlier_turns:
                 kind.pool.order.favour(kind.owned(blocks), blocks.num_earlier_turns)
+            if blocks.has_retention_hint:
+                self._hints[kind.index].apply(blocks.salt, kind.owned(blocks), self.now)
             kind.release(blocks, last_step)
         blocks.clear()
 

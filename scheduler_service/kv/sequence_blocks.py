@@ -30,6 +30,7 @@ class SequenceBlocks:
     # The two salts enter the hash chain after this many blocks, which all tenants share.
     num_public_blocks: int = 0
     retention_ranges: Sequence[RetentionRange] = ()
+    has_retention_hint: bool = False
     num_earlier_turns: int = 0  # of its conversation, which make its blocks stay cached longer
     hashes: list[bytes] = field(default_factory=list)
     encoder_digest: bytes = b""

@@ -89,7 +89,8 @@ class TextStream:
 
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], min_tokens: int = 0) -> None:
         """No stop string matches until a token after the first `min_tokens` completes it."""
-        self.has_stopped = False
+        # This is the stop string that has matched, if one has.
+        self.matched_stop = ""
         self._detokenizer = detokenizer
         self._num_until_stops = min_tokens + 1
         self._held = ""
@@ -97,8 +98,8 @@ class TextStream:
         # placeholder, which is removed again before any text is sent.
         self._placeholders: dict[int, str] = {}
         pattern = detokenizer.tokenizer.special_pattern
-        with_placeholders = [pattern.sub(self._placeholder, stop) for stop in stops]
-        self._stops = tuple({*stops, *with_placeholders})
+        # This maps each string that is searched for to the stop string that it stands for.
+        self._stops = {it: stop for stop in stops for it in (stop, pattern.sub(self._placeholder, stop))}
         self._removals = dict.fromkeys(map(ord, self._placeholders.values()))
 
     def copy(self) -> "TextStream":
@@ -117,7 +118,7 @@ class TextStream:
 
     def flush(self) -> str:
         """Returns all the text that was held back. Call it once, when the output ends."""
-        if self.has_stopped:
+        if self.matched_stop:
             return ""
         text = self._scan(self._detokenizer.flush())
         return (text + self._held).translate(self._removals)
@@ -133,10 +134,14 @@ class TextStream:
         text = self._held + new
         if self._num_until_stops <= 0:
             # A match that ends in the held text was complete before the minimum, and was passed.
-            starts = (text.find(it, max(len(self._held) - len(it) + 1, 0)) for it in self._stops)
-            if matches := [start for start in starts if start >= 0]:
-                self.has_stopped, self._held = True, ""
-                return text[: min(matches)]
+            matches = [
+                (start, len(it), stop)
+                for it, stop in self._stops.items()
+                if (start := text.find(it, max(len(self._held) - len(it) + 1, 0))) >= 0
+            ]
+            if matches:
+                (start, _, self.matched_stop), self._held = min(matches), ""
+                return text[:start]
         cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

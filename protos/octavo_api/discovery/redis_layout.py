@@ -1,4 +1,4 @@
-"""Redis key names and URLs. docs/events.md and docs/fleet.md describe what the keys hold."""
+"""Redis key names and URLs. docs/events.md, fleet.md and responses.md describe what the keys hold."""
 
 import re
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -8,6 +8,7 @@ from octavo_api.settings.core import SettingsError
 BATCH_FIELD = b"batch"
 _VERSION = 1
 _FLEET_VERSION = 1
+_RESPONSES_VERSION = 1
 # A URL that other programs share may have these options. They are dropped, because Octavo's values
 # are bytes and its keys are UTF-8.
 _TEXT_OPTIONS = ("decode_responses", "encoding", "encoding_errors")
@@ -23,6 +24,11 @@ def stream_key(prefix: str, name: str) -> str:
 
 def adverts_key(prefix: str, role: str) -> str:
     return f"{prefix}:fleet:v{_FLEET_VERSION}:{role}"
+
+
+def responses_key(prefix: str, tenant_digest: str) -> str:
+    """Returns what the keys of one tenant's stored responses start with."""
+    return f"{prefix}:responses:v{_RESPONSES_VERSION}:{tenant_digest}"
 
 
 class RedisUrl:

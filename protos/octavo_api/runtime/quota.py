@@ -23,6 +23,11 @@ class TenantQuota:
         own = self._held[tenant]
         return 4 * (own + amount) + 3 * (self.total - own) <= 4 * self.limit
 
+    def room_for(self, tenant: str) -> int:
+        """Returns the largest amount that the tenant has room for."""
+        own = self._held[tenant]
+        return max((4 * self.limit - 3 * (self.total - own)) // 4 - own, 0)
+
     def add(self, tenant: str, amount: int) -> None:
         """Counts the amount whether or not there is room. A negative amount gives some back."""
         self.total += amount

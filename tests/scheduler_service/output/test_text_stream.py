@@ -26,7 +26,7 @@ def pieces(pair, token_ids, stops=(), preceding=()):
     stream, sent = TextStream(Detokenizer(pair.ours, preceding), stops), []
     for token_id in token_ids:
         sent.append(stream.push(token_id))
-        if stream.has_stopped:
+        if stream.matched_stop:
             break
     return [*sent, stream.flush()]
 

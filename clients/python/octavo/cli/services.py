@@ -27,7 +27,7 @@ from octavo_api.settings.core import (
     WorkerSettings,
     select,
 )
-from octavo_api.settings.fleet import FleetSettings, MemberSettings, RoutingSettings
+from octavo_api.settings.fleet import FleetSettings, MemberSettings, RedisSettings, RoutingSettings
 
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")]
 _GRPC_ACCESS = (ServiceAccessSettings, MutualTlsSettings)
@@ -87,10 +87,10 @@ def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
 
 
 @with_settings(
-    HostSettings, GatewaySettings, RequestLogSettings, KeySettings, ServiceAccessSettings
+    HostSettings, GatewaySettings, RedisSettings, RequestLogSettings, KeySettings, ServiceAccessSettings
 )
 def gateway(server: ServerFlag = None, *, settings: dict[str, Any]) -> None:
-    """Start a gateway, which serves the OpenAI API over HTTP for a scheduler."""
+    """Start a gateway, which serves OpenAI's and Anthropic's HTTP APIs for a scheduler."""
     _become("octavo.gateway", {**settings, "server": server or DEFAULT_SERVER})
 
 

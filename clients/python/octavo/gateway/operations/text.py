@@ -16,7 +16,6 @@ from octavo.gateway.operations.schemas import Body, Int32, Items, Json, Strings
 from octavo_api.v1 import request_pb2 as pb
 
 _MAX_BIASES = 1 << 16
-_DAY_MS = 24 * 3600 * 1000
 
 
 class GenerationBody(Body):
@@ -98,7 +97,7 @@ def _base_request(body: GenerationBody, model: ServedModel) -> pb.GenerateReques
     if body.cache_salt:
         request.kv_cache.cache_salt = body.cache_salt
     if body.prompt_cache_retention == "24h":
-        request.kv_cache.retention_hint_ms = _DAY_MS
+        request.kv_cache.retention_hint = True
     if adapter := model.adapter(body.model):
         request.lora.name = adapter
     return request

@@ -37,7 +37,6 @@ from octavo.gateway.operations.schemas import (
 )
 from octavo_api.v1 import request_pb2 as pb
 
-_TTL_SECONDS = {"5m": 300, "1h": 3600}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -56,15 +55,10 @@ _DELTAS = {
 }
 
 
-class CacheControl(Body):
-    type: str = "ephemeral"
-    ttl: str = "5m"
-
-
 class Cacheable(Body):
     kind = "part"
 
-    cache_control: CacheControl | None = None
+    cache_control: Json | None = None
 
 
 class TextBlock(Cacheable):
@@ -198,7 +192,7 @@ class MessagesBody(ConversationBody):
     # This is the earlier name of `output_config.format`, which LiteLLM and others still send.
     output_format: OutputFormat | None = None
     context_management: ContextManagement | None = None
-    cache_control: CacheControl | None = None
+    cache_control: Json | None = None
 
 
 class Messages(BlockOperation):
@@ -209,8 +203,8 @@ class Messages(BlockOperation):
         self.params |= {"stop": "stop_sequences", "guide": "output_config.format"}
         if wanted := body.output_config.format or body.output_format:
             self.request.guide.json_schema = json.dumps(wanted.definition)
-        if seconds := _retention_seconds(body):
-            self.request.kv_cache.retention_hint_ms = 1000 * seconds
+        if _has_cache_control(body):
+            self.request.kv_cache.retention_hint = True
         conversation = _conversation(body)
         # Programs that did not ask for thinking expect their first block to be text.
         self.shows_reasoning = bool(
@@ -324,12 +318,10 @@ def _input(arguments: str) -> Json:
     return {}
 
 
-def _retention_seconds(body: MessagesBody) -> int:
-    """Returns the longest time that any `cache_control` asks for, or 0 if there is none."""
-    blocks = [block for message in body.messages for block in message.content]
-    marked: list[Any] = [body, *body.system, *body.tools, *blocks]
-    times = (it.cache_control.ttl for it in marked if it.cache_control)
-    return max((_TTL_SECONDS.get(ttl, _TTL_SECONDS["5m"]) for ttl in times), default=0)
+def _has_cache_control(body: MessagesBody) -> bool:
+    blocks = (block for message in body.messages for block in message.content)
+    marked: list[Cacheable | MessagesBody] = [body, *body.system, *body.tools, *blocks]
+    return any(it.cache_control for it in marked)
 
 
 def _conversation(body: MessagesBody) -> Conversation:

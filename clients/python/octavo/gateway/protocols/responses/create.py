@@ -191,7 +191,7 @@ class Responses(BlockOperation):
         raise ApiError(404, f"input: no stored item has the id {item_id!r}", "input")
 
     async def _conclude(self, exchange: Exchange) -> bytes:
-        """Returns the finished response. It is stored first, since the next turn may come at once."""
+        """Stores the finished response and then returns it, as the next turn may come at once."""
         output, usage = list(map(self._item, self.blocks)), self.usage(exchange)
         is_cut = self.finish_reason == "length"
         fields = {
