@@ -85,6 +85,7 @@ def make_engine_request(
     # sequences, and across preemptions.
     blocks.cache_salt = kv_options.cache_salt if has_block_reuse else secrets.token_hex()
     blocks.retention_ranges = retention_ranges(kv_options, len(token_ids))
+    blocks.has_retention_hint = kv_options.retention_hint and has_block_reuse
     # End the public prefix at the first position with extra hash keys (images, prompt embeddings).
     # Those blocks are never shared across tenants.
     num_public_tokens = min([num_public_tokens * has_block_reuse, *extra_keys])

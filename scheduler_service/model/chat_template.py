@@ -233,10 +233,13 @@ class ChatRendering:
     def _run_whole(self, conversation: Conversation, variables: dict[str, Any]) -> str:
         """Renders the conversation, once a copy with labels for texts has shown every label."""
         labelled, meanings = _labelled(conversation, self._image_token)
-        shown = {label.lower() for label in _PROBE_LABEL.findall(self._run(labelled, variables))}
+        found = _PROBE_LABEL.findall(self._run(labelled, variables))
+        shown = dict.fromkeys(label.lower() for label in found)
         for label, meaning in meanings.items():
             if label not in shown:
                 raise _MisfitError(f"the chat template leaves out {meaning}")
+        if _moves_system_message(labelled.messages, list(shown)):
+            raise _MisfitError("the chat template moves a later system message to the start")
         return self._run(conversation, variables)
 
     def _run(self, conversation: Conversation, variables: dict[str, Any]) -> str:
@@ -304,6 +307,21 @@ def _labelled(conversation: Conversation, image_token: str) -> tuple[Conversatio
         function = {"name": label("the tools"), "description": "A", "parameters": parameters}
         tools.append({"type": "function", "function": function})
     return Conversation(messages, tools), meanings
+
+
+def _moves_system_message(labelled: list[Message], shown: list[str]) -> bool:
+    """Whether a system message was rendered before an earlier turn. `shown` is the labels' order.
+
+    Each new system message would then change the start of the prompt, and miss the prefix cache.
+    """
+    places, last_turn = {label: place for place, label in enumerate(shown)}, -1
+    for message in labelled:
+        if label := _PROBE_LABEL.search(message["content"]):
+            if message["role"] != "system":
+                last_turn = places[label[0]]
+            elif places[label[0]] < last_turn:
+                return True
+    return False
 
 
 def _call(call_id: str, name: str, arguments: Any) -> Message:

@@ -99,7 +99,9 @@ class TextStream:
         self._placeholders: dict[int, str] = {}
         pattern = detokenizer.tokenizer.special_pattern
         # This maps each string that is searched for to the stop string that it stands for.
-        self._stops = {it: stop for stop in stops for it in (stop, pattern.sub(self._placeholder, stop))}
+        self._stops = {
+            it: stop for stop in stops for it in (stop, pattern.sub(self._placeholder, stop))
+        }
         self._removals = dict.fromkeys(map(ord, self._placeholders.values()))
 
     def copy(self) -> "TextStream":

@@ -6,12 +6,19 @@ import socket
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 
 def openai_client(url, **options):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", **options)
+
+
+def anthropic_client(url, **options):
+    """It raises an error for any answer or event that does not fit the package's types."""
+    options = {"api_key": "unused", "max_retries": 0} | options
+    return anthropic.Anthropic(base_url=url, _strict_response_validation=True, **options)
 
 
 def strict_json(data):
@@ -22,7 +29,7 @@ def strict_json(data):
 
 
 @contextmanager
-def sent(url, route, body=None, headers=None, receive_bytes=None):
+def sent(url, route, body=None, headers=None, receive_bytes=None, method=None):
     """Yields the connection, whose answer nobody has read. A body makes it a POST."""
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
     connection.sock = socket.socket()
@@ -32,7 +39,8 @@ def sent(url, route, body=None, headers=None, receive_bytes=None):
         connection.sock.settimeout(60)
         connection.sock.connect((connection.host, connection.port))
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", route, data, headers or {})
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, route, data, headers or {})
         yield connection
     finally:
         connection.close()
@@ -50,6 +58,17 @@ def events(data):
     lines = [line[6:] for line in data.split(b"\n\n") if line.startswith(b"data: ")]
     assert lines.pop() == b"[DONE]"
     return list(map(strict_json, lines))
+
+
+def named_events(data):
+    """A stream's events, after checking that each is named for its type."""
+    found = []
+    for text in data.split(b"\n\n"):
+        if text and not text.startswith(b":"):
+            name, line = text.split(b"\n")
+            found.append(strict_json(line.removeprefix(b"data: ")))
+            assert name.decode() == f"event: {found[-1]['type']}"
+    return found
 
 
 def samples(url):

@@ -36,7 +36,9 @@ _TEMPLATE = """
 {%- for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}{% endfor %}
 {%- if message.tool_call_id %}({{ message.tool_call_id }}){% endif %}
 {%- if not loop.last or add_generation_prompt %}|{% endif %}{% endfor %}
-{%- if add_generation_prompt %}{{ '<think>' if opens else '<|' ~ (cue or 'plain') ~ '|>' }}
+{%- set asked = {"Paris and Oslo?": "hermes", "Who is Ada?": "json"}.get(messages[-1].content) %}
+{%- set cue = cue or asked or "plain" %}
+{%- if add_generation_prompt %}{{ '<think>' if opens else '<|' ~ cue ~ '|>' }}
 {%- endif %}"""
 
 MAX_REQUESTS, MAX_BODY_BYTES = 4, 64 << 10
@@ -62,11 +64,11 @@ def _cut(text, used):
     return pieces
 
 
-def save_scripted_chat(folder):
+def save_scripted_chat(folder, texts=SCRIPTS, hidden_size=144):
     """Returns the model and its tokenizer. Prompts are encoded byte by byte."""
     spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     used = set()
-    scripts = [[f"<|{cue}|>", *_cut(text, used), _END] for cue, text in SCRIPTS.items()]
+    scripts = [[f"<|{cue}|>", *_cut(text, used), _END] for cue, text in texts.items()]
     scripts.append(["<|special|>", *THOUGHT, _END])
     special = [_END, "<think>", "</think>", *(script[0] for script in scripts)]
     scripts = [
@@ -81,7 +83,7 @@ def save_scripted_chat(folder):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END)
     tokenizer.chat_template = "{{ raise_exception('--chat-template replaces this') }}"
     tokenizer.save_pretrained(folder)
-    sizes = {"vocab_size": len(ids), "hidden_size": 144, "num_hidden_layers": 1}
+    sizes = {"vocab_size": len(ids), "hidden_size": hidden_size, "num_hidden_layers": 1}
     model = scripted_model(
         [[ids[piece] for piece in script] for script in scripts],
         len(ids),

@@ -129,6 +129,32 @@ def test_the_host_pool_evicts_a_conversation_from_its_end():
     assert kv.num_cached_tokens(blocks.hashes) == 2 * BLOCK
 
 
+def test_a_hint_keeps_a_prefix_within_the_tenants_share_and_never_blocks_an_allocation():
+    kv = KvManager(b"root", BLOCK, [CacheGroup(num_blocks=64)], KvCacheSettings())
+
+    def run(tenant, first_token, num_blocks, has_hint):
+        tokens = array("i", range(first_token, first_token + num_blocks * BLOCK))
+        blocks = SequenceBlocks(tenant, has_retention_hint=has_hint)
+        kv.start(blocks, kv.match(blocks, tokens), tokens, 0)
+        kv.publish(blocks, tokens, len(tokens))
+        kv.release(blocks, tokens, 0)
+        kv.refresh(kv.now + 1)
+        return blocks.hashes
+
+    greedy, modest = run("greedy", 0, 40, True), run("modest", 0, 4, True)
+    plain = run("plain", 0, 4, False)
+    for turn in range(1, 5):
+        run("plain", 1000 * turn, 20, False)
+    kept = [kv.num_cached_tokens(it) // BLOCK for it in (greedy, modest, plain)]
+    assert kept == [64 // 4, 4, 0]
+    kv.refresh(kv.now + 1000)
+    newer = run("greedy", 9000, 16, True)
+    for turn in range(5, 9):
+        run("plain", 1000 * turn, 20, False)
+    assert [kv.num_cached_tokens(it) // BLOCK for it in (greedy, newer)] == [0, 16]
+    assert len(kv.groups[0].device.allocate(64)) == 64
+
+
 def test_a_replayed_trace_hits_all_that_it_can_in_a_large_pool():
     runs = [(range(4),), (range(2), range(7, 9)), (range(5),)]
     requests = [

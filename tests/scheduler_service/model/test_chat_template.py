@@ -113,6 +113,30 @@ def test_tools_that_a_template_would_drop_are_described(style, role):
     assert found[-1][1].endswith("Q")
 
 
+TURNS = "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+SYSTEMS = "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+FIRST_ONLY = "{{ messages[0].content }}"
+# Like Qwen3's, it shows only the reasoning that follows the last message of the user.
+REASONING = (
+    "{% set roles = messages | map(attribute='role') | list %}{% for m in messages[1:] %}"
+    "{% if m.role == 'system' %}{{ raise_exception('too late') }}{% endif %}<{{ m.role }}>"
+    "{{ m.reasoning_content if 'user' not in roles[loop.index:] }}{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [SYSTEMS + TURNS, FIRST_ONLY + TURNS, FIRST_ONLY + REASONING])
+def test_a_later_system_message_leaves_the_start_of_the_prompt_as_it_was(template):
+    calling = said("assistant", "W3", reasoning="Hm", tool_calls=[call("1", {"city": "W4"})])
+    messages = [said("system", "W1"), said("user", "W2"), calling]
+    messages.append(said("tool", "W5", tool_call_id="1"))
+    before, after = render(template, messages), render(template, [*messages, said("system", "W6")])
+    assert after.startswith(before) and after.endswith("W6")
+    messages = [said("system", "W1"), said("user", "W2"), said("assistant", "W3")]
+    later = [said("system", "W4"), said("user", "W5")]
+    assert render(template, messages + later).startswith(render(template, messages))
+
+
 def test_a_system_message_opens_the_users_where_the_template_has_no_such_role():
     assert turns("alternating", HISTORIES["system"][0]) == [("user", "W1\n\nW2")]
 

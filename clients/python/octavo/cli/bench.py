@@ -32,6 +32,7 @@ _PARTS = {
     "planner": ("scheduler_service.bench.planner", {"as_json", "only"}),
     "fleet": ("scheduler_service.bench.fleet", {"as_json", "only"}),
     "isolation": ("octavo.bench.isolation", {"as_json", "only"}),
+    "gateway": ("octavo.bench.gateway_cost", {"as_json", "only"}),
     "kinds": ("octavo.bench.kinds", {"as_json", "only"}),
 }
 # The benchmarks of speculative decoding and of perplexity take these options, and the settings.

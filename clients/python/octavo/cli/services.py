@@ -87,7 +87,12 @@ def worker(model: ModelArgument, *, settings: dict[str, Any]) -> None:
 
 
 @with_settings(
-    HostSettings, GatewaySettings, RedisSettings, RequestLogSettings, KeySettings, ServiceAccessSettings
+    HostSettings,
+    GatewaySettings,
+    RedisSettings,
+    RequestLogSettings,
+    KeySettings,
+    ServiceAccessSettings,
 )
 def gateway(server: ServerFlag = None, *, settings: dict[str, Any]) -> None:
     """Start a gateway, which serves OpenAI's and Anthropic's HTTP APIs for a scheduler."""
