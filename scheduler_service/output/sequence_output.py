@@ -120,7 +120,7 @@ class Output:
             self.reasoning.push(token_id)
         if self._text_stream:
             self._unsent_text += self._text_stream.push(token_id)
-            if self._text_stream.has_stopped:
+            if self._text_stream.matched_stop:
                 return self.finish(pb.FINISH_REASON_STOP)
         if self._stop_words:
             self._latest = latest = (*self._latest[1 - MAX_WORD_TOKENS :], token_id)
@@ -192,6 +192,8 @@ class Output:
             message.text, self._unsent_text = self._unsent_text, ""
         if self.finish_reason:
             message.finish_reason = self.finish_reason
+            if self._text_stream and self.finish_reason == pb.FINISH_REASON_STOP:
+                message.stop_string = self._text_stream.matched_stop
 
     def _push_logprob(self, queue: LogprobQueue, logprob: float, details: Details) -> None:
         self._cumulative_logprob += logprob

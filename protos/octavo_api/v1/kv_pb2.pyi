@@ -130,6 +130,7 @@ class KvCacheOptions(_message.Message):
     DECODE_RETENTION_FIELD_NUMBER: _builtins.int
     PIN_MS_FIELD_NUMBER: _builtins.int
     RETURN_BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    RETENTION_HINT_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Within a tenant, only requests with equal salts share blocks."""
     pin_ms: _builtins.int
@@ -138,6 +139,10 @@ class KvCacheOptions(_message.Message):
     """
     return_block_ids: _builtins.bool
     """Returns the first sequence's block ids. Not with beam search."""
+    retention_hint: _builtins.bool
+    """Says that the sequence is likely to be continued. Its blocks then stay cached longer, as far as
+    the tenant's share has room. It is never refused, and never keeps a block from being evicted.
+    """
     @_builtins.property
     def retention_ranges(self) -> _containers.RepeatedCompositeFieldContainer[Global___RangeRetention]:
         """The retention of parts of the prompt: at most 64 ranges, in order and not overlapping."""
@@ -154,10 +159,11 @@ class KvCacheOptions(_message.Message):
         decode_retention: Global___Retention | None = ...,
         pin_ms: _builtins.int = ...,
         return_block_ids: _builtins.bool = ...,
+        retention_hint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decode_retention", b"decode_retention"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "decode_retention", b"decode_retention", "pin_ms", b"pin_ms", "retention_ranges", b"retention_ranges", "return_block_ids", b"return_block_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "decode_retention", b"decode_retention", "pin_ms", b"pin_ms", "retention_hint", b"retention_hint", "retention_ranges", b"retention_ranges", "return_block_ids", b"return_block_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

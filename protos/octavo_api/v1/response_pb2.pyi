@@ -138,6 +138,7 @@ class SequenceOutput(_message.Message):
     CUMULATIVE_LOGPROB_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     BEAM_SCORE_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which sequence, from 0. Beams are in order of score."""
     text: _builtins.str
@@ -153,6 +154,8 @@ class SequenceOutput(_message.Message):
     is the sum of the beam's log-probabilities after logits processing, with the length penalty
     once it has ended.
     """
+    stop_string: _builtins.str
+    """The stop string that ended the sequence, if one did. It comes with finish_reason."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Generated ids. The id that ended the output is included."""
@@ -171,10 +174,11 @@ class SequenceOutput(_message.Message):
         cumulative_logprob: _builtins.float = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         beam_score: _builtins.float | None = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_beam_score", b"_beam_score", "beam_score", b"beam_score", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam_score", b"_beam_score", "beam_score", b"beam_score", "cumulative_logprob", b"cumulative_logprob", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam_score", b"_beam_score", "beam_score", b"beam_score", "cumulative_logprob", b"cumulative_logprob", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__beam_score: _TypeAlias = _typing.Literal["beam_score"]  # noqa: Y015
     _WhichOneofArgType__beam_score: _TypeAlias = _typing.Literal["_beam_score", b"_beam_score"]  # noqa: Y015

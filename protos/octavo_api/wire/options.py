@@ -239,6 +239,7 @@ _OUTPUT = (
 
 _KV_CACHE = (
     Option("kv_cache.cache_salt"),
+    Option("kv_cache.retention_hint"),
     Option("kv_cache.retention_ranges", conflicts=(RequestFeature.NO_PREFIX_CACHING,)),
     Option("kv_cache.decode_retention", conflicts=(RequestFeature.NO_PREFIX_CACHING,)),
     Option(

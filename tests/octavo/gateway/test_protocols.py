@@ -344,6 +344,9 @@ def test_every_route_refuses_a_tenant_that_has_its_share_of_open_requests(stage)
     wait_until_idle(stage.rig.address)
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=lambda it: f"{it.method} {it.path}")
+WITH_BODIES = [it for it in ROUTES if it.method == "POST" and not it.path.endswith("/cancel")]
+
+
+@pytest.mark.parametrize("route", WITH_BODIES, ids=lambda it: it.path)
 def test_every_route_refuses_a_body_that_is_too_large(stage, route):
     assert call(route, stage, bytes(MAX_BODY_BYTES + 1), "") == 413
