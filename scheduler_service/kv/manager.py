@@ -12,7 +12,6 @@ from scheduler_service.kv.eviction import MAX_PRIORITY
 from scheduler_service.kv.group import CacheGroup, OffloadRules
 from scheduler_service.kv.hints import RetentionHints
 from scheduler_service.kv.kinds import make_kinds
-from scheduler_service.kv.hints import RetentionHints
 from scheduler_service.kv.kinds.base import CacheKind, HasBlock, PagedCache
 from scheduler_service.kv.match import PrefixMatch
 from scheduler_service.kv.partial import PartialMatch, find_partial

@@ -1,4 +1,4 @@
-"""Redis key names and URLs. docs/events.md, fleet.md and responses.md describe what the keys hold."""
+"""Redis key names and URLs. docs/events.md, fleet.md and responses.md say what the keys hold."""
 
 import re
 from urllib.parse import parse_qs, unquote, urlsplit

@@ -104,6 +104,19 @@ class GatewaySettings:
         range=(1, 1 << 20),
     )
     max_http_body_bytes: int = setting(8 << 20, "Largest request body.", range=(1 << 10, 1 << 30))
+    response_store: str = setting(
+        "memory",
+        "Where /v1/responses keeps responses: memory, or redis to share them among gateways.",
+        pattern="memory|redis",
+    )
+    stored_response_seconds: float = setting(
+        86400.0, "A stored response is dropped at this age.", range=(0.01, 1e8)
+    )
+    stored_response_bytes: int = setting(
+        64 << 20,
+        "Most that a tenant's stored responses may take; the oldest make room. 0 stores none.",
+        range=(0, 1 << 40),
+    )
     http_keep_alive_seconds: float = setting(
         15.0, "A stream is never quiet for longer: it gets a comment line.", range=(0.01, 1e6)
     )

@@ -11,6 +11,8 @@ from tests.support.scripted_chat import OSLO, PARIS, SCRIPTS, THOUGHT
 
 ROUTE = "/v1/messages"
 TOOLS = [{"name": "weather", "description": "Looks it up.", "input_schema": {"type": "object"}}]
+# Off its script, the model would write at random, and might start to reason without end.
+THINKS_FIRST = {"extra_body": {"chat_template_kwargs": {"cue": "special"}}}
 THINKING = {"type": "enabled", "budget_tokens": 300}
 
 
@@ -22,10 +24,6 @@ class Person(pydantic.BaseModel):
 def request(text="Hi", **options):
     messages = [{"role": "user", "content": text}]
     return {"model": "actor", "max_tokens": 400, "messages": messages} | options
-
-
-def cued(cue):
-    return {"chat_template_kwargs": {"cue": cue}}
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +71,7 @@ def test_a_tool_round_trip(ask):
 def test_tool_choice(ask):
     schema = {"type": "object", "properties": {}, "additionalProperties": False}
     tools = [*TOOLS, {"name": "now", "input_schema": schema}]
-    forced = ask(request(tools=tools, tool_choice={"type": "tool", "name": "now"}))
+    forced = ask(request(tools=tools, tool_choice={"type": "tool", "name": "now"}, **THINKS_FIRST))
     assert [(it.type, it.name, it.input) for it in forced.content] == [("tool_use", "now", {})]
     choice = {"type": "auto", "disable_parallel_tool_use": True}
     single = ask(request("Paris and Oslo?", tools=tools, tool_choice=choice))
@@ -84,16 +82,16 @@ def test_a_structured_answer(client):
     with client.messages.stream(**request("Who is Ada?"), output_format=Person) as stream:
         assert stream.get_final_message().parsed_output == Person(name="Ada", age=36)
     schema = {"type": "json_schema", "schema": {"enum": ["yes"]}}
-    answer = client.messages.create(**request(output_config={"format": schema}))
+    answer = client.messages.create(**request(output_config={"format": schema}, **THINKS_FIRST))
     assert json.loads(answer.content[0].text) == "yes"
 
 
 def test_thinking_is_shown_only_if_it_was_asked_for(ask):
-    answer = ask(request(thinking=THINKING, extra_body=cued("special")))
+    answer = ask(request(thinking=THINKING, **THINKS_FIRST))
     thought, text = answer.content
     assert (thought.thinking, text.text) == (THOUGHT[1], THOUGHT[3])
     assert thought.signature
-    (text,) = ask(request(extra_body=cued("special"))).content
+    (text,) = ask(request(**THINKS_FIRST)).content
     assert text.text == THOUGHT[3]
 
 
@@ -116,7 +114,7 @@ def test_a_call_that_is_cut_short_still_has_an_object_as_its_input(ask):
 
 
 def test_events_come_in_anthropics_order(stage):
-    body = request(stream=True, thinking=THINKING) | cued("special")
+    body = request(stream=True, thinking=THINKING) | THINKS_FIRST["extra_body"]
     found = named_events(fetch(stage.url, f"{ROUTE}?beta=true", body)[1])
     assert [(it["type"], it.get("index"), it.get("delta", {}).get("type")) for it in found] == [
         ("message_start", None, None),

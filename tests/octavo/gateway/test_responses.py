@@ -12,6 +12,8 @@ from tests.support.serving import wait_for, wait_until_idle
 
 ROUTE = "/v1/responses"
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}
+# Off its script, the model would write at random, and might start to reason without end.
+THINKS_FIRST = {"extra_body": {"chat_template_kwargs": {"cue": "special"}}}
 ENDLESS = {"background": True, "extra_body": {"ignore_eos": True}}
 
 
@@ -102,8 +104,8 @@ def test_a_custom_tool_in_a_namespace_gets_free_text_that_its_pattern_allows(ask
     tool = {"type": "custom", "name": "shell", "format": grammar}
     tools = [{"type": "namespace", "name": "mcp__box__", "description": "", "tools": [tool]}]
     options = request(tools=tools, tool_choice="required", parallel_tool_calls=False)
-    response = ask(options | {"max_output_tokens": 400})
-    (call,) = response.output
+    response = ask(options | THINKS_FIRST)
+    _, call = response.output
     assert (call.type, call.namespace, call.name) == ("custom_tool_call", "mcp__box__", "shell")
     assert call.input in ('say "a"', 'say "b"')
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "a"}
@@ -114,13 +116,12 @@ def test_a_structured_answer(client):
     with client.responses.stream(**request("Who is Ada?"), text_format=Person) as stream:
         assert stream.get_final_response().output_parsed == Person(name="Ada", age=36)
     wanted = {"type": "json_schema", "name": "a", "schema": {"enum": ["yes"]}}
-    assert (
-        json.loads(client.responses.create(**request(text={"format": wanted})).output_text) == "yes"
-    )
+    response = client.responses.create(**request(**THINKS_FIRST), text={"format": wanted})
+    assert json.loads(response.output_text) == "yes"
 
 
 def test_reasoning_is_an_item_of_its_own(ask):
-    response = ask(request(extra_body={"chat_template_kwargs": {"cue": "special"}}))
+    response = ask(request(**THINKS_FIRST))
     items = [(it.type, text_of(it)) for it in response.output]
     assert items == [("reasoning", THOUGHT[1]), ("message", THOUGHT[3])]
 

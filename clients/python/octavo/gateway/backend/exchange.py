@@ -73,6 +73,8 @@ class ChoiceDelta:
     texts: list[str] = field(default_factory=list)
     tokens: Tokens = field(default_factory=Tokens)
     finish_reason: str | None = None
+    # This is the stop string that ended the choice, if one did.
+    stop_string: str = ""
 
     @property
     def text(self) -> str:
@@ -198,6 +200,7 @@ class Exchange:
                 self.num_unsent_values += delta.tokens.add_logprobs(output.logprobs)
             if output.finish_reason:
                 delta.finish_reason = _FINISH_REASONS.get(output.finish_reason, "stop")
+                delta.stop_string = output.stop_string
         if response.HasField("usage"):
             usage = response.usage
             prompt.num_reasoning_tokens = usage.num_reasoning_tokens

@@ -5,13 +5,16 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Annotated
+
+from pydantic import Field
 
 from octavo.client.media import content_fields, read_data_url
 from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.context import Call
 from octavo.gateway.operations.reply_plan import ReplyPlan, Tool
 from octavo.gateway.operations.runner import read_operation, recover_or_raise
-from octavo.gateway.operations.schemas import Json
+from octavo.gateway.operations.schemas import Int32, Json
 from octavo.gateway.operations.text import GenerationBody, TextOperation
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
@@ -25,6 +28,8 @@ class ConversationBody(GenerationBody):
     """The fields that every chat protocol takes."""
 
     chat_template_kwargs: Json = {}
+    # As in vLLM, -1 means no limit.
+    thinking_token_budget: Annotated[Int32, Field(ge=-1)] = -1
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,16 @@ class ConversationOperation(TextOperation):
             self.params["guide"] = "tools"
         elif conversation.tools:
             self.params["guide"] = f"tools or {self.params['guide']}"
+        budget = conversation.reasoning_budget
+        if body.thinking_token_budget >= 0:
+            budget = body.thinking_token_budget
         self.plan = ReplyPlan(
             request,
             conversation.tools,
             callable_names=conversation.callable_names,
             requires_call=conversation.requires_call,
             is_parallel=conversation.allows_parallel_calls,
-            reasoning_budget=conversation.reasoning_budget,
+            reasoning_budget=budget,
         )
 
     def add_messages(self, messages: Iterable[pb.ChatMessage]) -> None:
