@@ -22,6 +22,7 @@ from scheduler_service.adapter import Adapter
 from scheduler_service.model.chat_renderer import ChatRenderer
 from scheduler_service.model.control_tokens import MarkedText, any_of, looks_like_markup
 from scheduler_service.model.renderer_protocol import RendererSetup
+from scheduler_service.model.window_cache import WindowCache
 from scheduler_service.model.windowed_encoding import Stretch, encode_in_windows
 
 # transformers' clean_up_tokenization_spaces makes these replacements, in this order.
@@ -54,6 +55,7 @@ class EncodeOptions:
     # Tokenising may stop with TooManyTokensError past this. The caller checks the exact length.
     max_tokens: int | None = None
     truncates: bool = False  # Past `max_tokens`, the rest of the text may be dropped instead.
+    audience: bytes = b""  # Only prompts of the same audience reuse each other's tokenising.
     # Once this is set, the work stops with CancelledError.
     cancelled: threading.Event = field(default_factory=threading.Event)
 
@@ -85,6 +87,7 @@ class Tokenizer:
         """
         wrapper = _load(files)
         self._backend = wrapper.backend_tokenizer
+        self._windows = WindowCache()
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
@@ -131,7 +134,8 @@ class Tokenizer:
         self, text: str, options: EncodeOptions = NO_OPTIONS, *, add_special_tokens: bool = True
     ) -> "array[int]":
         """Control tokens that are spelt in the text keep their meaning."""
-        token_ids = _collect(encode_in_windows(self._backend, text), options)
+        stretches = encode_in_windows(self._backend, text, self._windows, options.audience)
+        token_ids = _collect(stretches, options)
         return self._opening + token_ids + self._closing if add_special_tokens else token_ids
 
     def encode_prompt(
@@ -151,7 +155,7 @@ class Tokenizer:
             num_control = np.isin(token_ids, self._forgeable_ids).sum()
             if num_control <= rendered.text.count(self._mark):
                 return token_ids
-        return _collect(self._marked_encoder.encode(rendered.text), options)
+        return _collect(self._marked_encoder.encode(rendered.text, options.audience), options)
 
     def mark(self, text: str) -> str:
         """Marks every control token in a text that the server itself has written."""
@@ -216,6 +220,7 @@ class _MarkedEncoder:
         mark: str,
     ) -> None:
         self._backend = tokenizers.Tokenizer(original.model)
+        self._windows = WindowCache()
         self._backend.normalizer = original.normalizer
         self._backend.pre_tokenizer = original.pre_tokenizer
         added = original.get_added_tokens_decoder()
@@ -240,9 +245,9 @@ class _MarkedEncoder:
             assert own_id is not None
             self._original_ids[own_id] = [token_id]
 
-    def encode(self, text: str) -> Iterator[Stretch]:
+    def encode(self, text: str, audience: bytes) -> Iterator[Stretch]:
         """Works as `encode_in_windows` does, and yields the ids of the model's own tokenizer."""
-        for ids, num_more in encode_in_windows(self._backend, text):
+        for ids, num_more in encode_in_windows(self._backend, text, self._windows, audience):
             yield Stretch([own for i in ids for own in self._original_ids.get(i, (i,))], num_more)
 
 

@@ -5,13 +5,15 @@ caller can stop because its client has left or because the text already has too 
 """
 
 import unicodedata
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from tokenizers import Tokenizer, models
 
 from octavo_api.errors import OctavoError
+from scheduler_service.model.window_cache import Splice, WindowCache
 
 WINDOW_CHARS = 1 << 14
 OVERLAP_CHARS = 1 << 10
@@ -22,7 +24,7 @@ MAX_WINDOW_CHARS = 1 << 18
 class Stretch(NamedTuple):
     """The ids of the next part of a text."""
 
-    ids: list[int]
+    ids: Sequence[int]
     num_more: int  # A low estimate of how many tokens follow. It is 0 only at the text's end.
 
 
@@ -54,24 +56,54 @@ class _Window:
         )
 
 
-def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[Stretch]:
+def encode_in_windows(
+    backend: Tokenizer, text: str, cache: WindowCache, audience: bytes
+) -> Iterator[Stretch]:
     """Yields the text's ids, without the special tokens that the tokenizer adds around a text.
+
+    Texts of the same audience reuse each other's windows. With an empty one, nothing is kept.
+    """
+    start = num_repeated = 0
+    window = None  # It is tokenised only if the cache cannot take the text further.
+    while start + WINDOW_CHARS < len(text):
+        # A splice that needs no larger window depends on nothing beyond the next window.
+        key = cache.key(audience, text[start : start + 2 * WINDOW_CHARS], num_repeated)
+        if splice := cache.get(key):
+            window = None
+        else:
+            window = window or _Window(backend, text, start, start + WINDOW_CHARS)
+            splice, window = yield from _splice(backend, text, window, num_repeated)
+            if audience and window and window.end <= start + 2 * WINDOW_CHARS:
+                cache.put(key, splice)
+        is_last = not splice.num_chars
+        yield Stretch(splice.ids, 0 if is_last else 1)
+        if is_last:
+            return
+        start, num_repeated = start + splice.num_chars, splice.num_repeated
+    if window:
+        yield Stretch(window.ids[num_repeated:], 0)
+    else:
+        (encoding,) = backend.encode_batch_fast([text[start:]], add_special_tokens=False)
+        yield Stretch(encoding.ids[num_repeated:], 0)
+
+
+def _splice(
+    backend: Tokenizer, text: str, window: _Window, num_repeated: int
+) -> Generator[Stretch, None, tuple[Splice, _Window | None]]:
+    """Joins a window to the next one, and returns that too, unless the text ends first.
 
     A window's first and last tokens may be wrong, since it cuts through words. Two windows are
     spliced only where they give the same tokens for the middle half of their overlap, and nothing
-    beyond it can change what comes before. Otherwise the first window is doubled.
+    beyond it can change what comes before. Otherwise the first window is doubled, and an empty
+    stretch lets the caller stop.
     """
-    if len(text) <= WINDOW_CHARS:
-        yield Stretch(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, 0)
-        return
     is_bpe = isinstance(backend.model, models.BPE)
-    window, num_yielded = _Window(backend, text, 0, WINDOW_CHARS), 0
     while window.end < len(text):
         start = window.end - OVERLAP_CHARS
         low, high = start + OVERLAP_CHARS // 4, window.end - OVERLAP_CHARS // 4
-        splice, shared = window.index(low), window.tokens(low, high)
+        end, shared = window.index(low), window.tokens(low, high)
         # Starting at a token keeps a long run of digits or of one letter in the same phase.
-        if (first := window.index(start)) < splice:
+        if (first := window.index(start)) < end:
             start = window.position(first)
         following = _Window(backend, text, start, start + WINDOW_CHARS)
         # BPE's splits of two parts of a word join up if they share tokens. Other models, such as
@@ -79,20 +111,17 @@ def encode_in_windows(backend: Tokenizer, text: str) -> Iterator[Stretch]:
         num_units = len(shared) if is_bpe else window.count_words(low, high)
         is_settled = num_units > 1 and not all(map(_can_depend_on_distant_text, text[low:high]))
         if is_settled and following.tokens(low, high) == shared:
-            yield Stretch(window.ids[num_yielded:splice], 1)
-            window, num_yielded = following, following.index(low)
-        else:
-            if any(token.lstrip for token in backend.get_added_tokens_decoder().values()):
-                # A later token may swallow the white space at the end, which so does not count.
-                splice = window.index(len(text[:low].rstrip()))
-            yield Stretch([], 1 + max(splice - num_yielded, 0) // 2)
-            if (num_chars := window.end - window.start) >= MAX_WINDOW_CHARS:
-                problem = (
-                    f"has a word or a run of white space of about {num_chars} characters or more"
-                )
-                raise OctavoError.invalid("prompt", problem)
-            window = _Window(backend, text, window.start, window.end + num_chars)
-    yield Stretch(window.ids[num_yielded:], 0)
+            ids = array("i", window.ids[num_repeated:end])
+            return Splice(ids, start - window.start, following.index(low)), following
+        if any(token.lstrip for token in backend.get_added_tokens_decoder().values()):
+            # A later token may swallow the white space at the end, which so does not count.
+            end = window.index(len(text[:low].rstrip()))
+        yield Stretch([], 1 + max(end - num_repeated, 0) // 2)
+        if (num_chars := window.end - window.start) >= MAX_WINDOW_CHARS:
+            problem = f"has a word or a run of white space of about {num_chars} characters or more"
+            raise OctavoError.invalid("prompt", problem)
+        window = _Window(backend, text, window.start, window.end + num_chars)
+    return Splice(array("i", window.ids[num_repeated:]), 0, 0), None
 
 
 def _can_depend_on_distant_text(char: str) -> bool:

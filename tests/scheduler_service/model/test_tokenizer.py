@@ -79,6 +79,32 @@ def test_a_text_of_many_windows_gets_the_ids_that_transformers_gives(name, monke
         assert ours.encode(text).tolist() == reference.encode(text, verbose=False)
 
 
+@pytest.mark.parametrize("name", [NAMES[0], MINILM])
+def test_a_growing_text_is_tokenised_only_where_it_is_new(name, monkeypatch):
+    monkeypatch.setattr(windowed_encoding, "WINDOW_CHARS", 3000)
+    made, window = [], windowed_encoding._Window
+    monkeypatch.setattr(windowed_encoding, "_Window", lambda *it: made.append(1) or window(*it))
+    ours, reference = load(name)
+    generator = random.Random(1)
+
+    def count_windows(text, audience):
+        made.clear()
+        ids = ours.encode(text, EncodeOptions(audience=audience)).tolist()
+        assert ids == reference.encode(text, verbose=False)
+        return len(made)
+
+    def words(count):
+        return "".join(generator.choices(["a", "1", " ", "\n", " word", "é語", "."], k=count))
+
+    text = words(20_000)
+    num_fresh = count_windows(text, b"one")
+    assert count_windows(text, b"other") == num_fresh > 12
+    for _ in range(5):
+        text = text[: -generator.randint(1, 50)] + words(generator.randint(1, 900))
+        assert count_windows(text, b"one") <= 4
+    assert count_windows(text, b"") == count_windows(text, b"") >= num_fresh
+
+
 @pytest.mark.parametrize("length", range(6000, 6005))
 def test_a_repetitive_word_of_many_windows_is_split_as_a_whole_by_unigram(length, monkeypatch):
     monkeypatch.setattr(windowed_encoding, "WINDOW_CHARS", 3000)
