@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.batch.groups import GroupPlan
+from gpu_worker.device.memory import empty_in
 from gpu_worker.device.transfer import upload
 from gpu_worker.models.base import StateShape
 from octavo_api.runtime.process import StartupError
@@ -50,13 +51,15 @@ class CacheGroup:
             pool.index_copy_(0, some[:, 1], pool.index_select(0, some[:, 0]))
 
 
-def allocate_group(plan: GroupPlan, dtype: torch.dtype, device: torch.device) -> CacheGroup:
-    """The pool is not cleared, because nothing is read before it is written."""
+def allocate_group(
+    plan: GroupPlan, dtype: torch.dtype, device: torch.device, memory: Tensor | None = None
+) -> CacheGroup:
+    """The pool lies in `memory`, if given. It is not cleared, as nothing is read before a write."""
     cache, stored, num_rows = plan.cache, KV_DTYPES.get(plan.kv_dtype, dtype), plan.tokens_per_block
     if stored != dtype:
         num_rows = quantized_rows(num_rows, cache.head_dim)
     if plan.kv_dtype == "fp8" and not has_fp8(device):
         raise StartupError("--kv-dtype fp8 needs a GPU with FP8, from Ada on. int8 works on any.")
     block = (len(plan.layers), cache.kv_factor, cache.num_kv_heads, num_rows, cache.head_dim)
-    pool = torch.empty(plan.num_blocks, *block, dtype=stored, device=device)
+    pool = empty_in(memory, (plan.num_blocks, *block), stored, device)
     return CacheGroup(plan.window_tokens, plan.layers, pool, plan.sink_tokens, dtype, plan.kind)

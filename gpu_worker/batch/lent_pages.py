@@ -1,5 +1,6 @@
 """Lays the adapter cache over the end of the KV pool, so that its unused pages can hold KV."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,8 @@ from octavo_api.v1 import worker_pb2
 _KEPT_ONE_IN = 8
 # The kernels are compiled for pages that start on such a boundary.
 _ALIGNMENT = 16
+
+logger = logging.getLogger(__name__)
 
 
 def lend_pages(limits: Limits, element_bytes: int, max_blocks: int) -> Limits:
@@ -34,6 +37,7 @@ def lend_pages(limits: Limits, element_bytes: int, max_blocks: int) -> Limits:
         first_block=group.num_blocks,
         block_bytes=group.block_bytes,
     )
+    logger.info("the adapter cache holds %d more KV blocks until adapters need it", num_blocks)
     grown = replace(group, num_blocks=group.num_blocks + num_blocks)
     return replace(limits, groups=(grown, *others), adapters=replace(adapters, lent=lent))
 

@@ -1,10 +1,12 @@
 """Chooses a runner's collaborators from the parts of its model and the layout of its ranks."""
 
 import torch
+from torch import Tensor
 
 from gpu_worker.batch.groups import GroupPlan
 from gpu_worker.batch.kv_cache import CacheGroup, allocate_group
 from gpu_worker.batch.layout import own_group
+from gpu_worker.batch.lent_pages import allocate_shared
 from gpu_worker.batch.limits import Limits
 from gpu_worker.distributed.world import World
 from gpu_worker.lora.step import LoraStep
@@ -35,13 +37,16 @@ def build_runner(
     """Allocate this rank's pools and make its runner. `spec` and `limits` cover all ranks."""
     shard, device = world.shard, world.device
 
-    def allocate(plan: GroupPlan) -> CacheGroup:
+    def allocate(plan: GroupPlan, memory: Tensor | None = None) -> CacheGroup:
         own = own_group(plan, shard, len(spec.layer_windows))
-        return allocate_group(own, dtype, device)
+        return allocate_group(own, dtype, device, memory)
 
-    groups = [allocate(plan) for plan in limits.groups]
+    kv_memory, adapter_memory = allocate_shared(limits, device)
+    groups = [allocate(limits.groups[0], kv_memory), *map(allocate, limits.groups[1:])]
     cross_group = allocate(limits.cross) if limits.cross else None
-    lora = LoraStep(Targets(model), limits, dtype, device) if limits.adapters else None
+    lora = (
+        LoraStep(Targets(model), limits, dtype, device, adapter_memory) if limits.adapters else None
+    )
     own_spec = spec.share_of(shard)
     states = _model_states(own_spec, model, limits, cross_group, lora, dtype, device)
     collectives = Collectives()

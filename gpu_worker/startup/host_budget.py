@@ -58,7 +58,8 @@ class HostBudget:
             parts["the recurrent state (--max-batch-size)"] = sum(pool.nbytes for pool in states)
             if lora:
                 name = "the adapter device cache (--peft-device-cache-percent)"
-                parts[name] = lora.pool.pages.nbytes
+                num_lent = lora.limits.lent.num_pages if lora.limits.lent else 0
+                parts[name] = lora.pool.pages[num_lent:].nbytes
         if lora:
             page_bytes = lora.pool.pages[0].nbytes
             left_bytes = self._max_bytes - sum(parts.values())

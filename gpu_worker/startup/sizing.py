@@ -15,6 +15,7 @@ from gpu_worker.batch.groups import (
     share_memory,
 )
 from gpu_worker.batch.layout import at_most_cost
+from gpu_worker.batch.lent_pages import lend_pages
 from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.lora_limits import least_limits, sized_limits
 from gpu_worker.distributed.world import World
@@ -114,6 +115,10 @@ def choose_limits(
             break
     limits = replace(limits, groups=sized, max_model_len=max_model_len)
     _report(settings, spec, limits)
+    # A pool whose size was given keeps that size, and the stages' blocks may differ in size.
+    if not (settings.kv_blocks or settings.kv_max_tokens or settings.pp > 1):
+        most = min(_MAX_DEFAULT_BLOCKS, _MAX_POOL_TOKENS // limits.tokens_per_block)
+        limits = lend_pages(limits, dtype.itemsize, most)
     return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))
 
 

@@ -11,6 +11,7 @@ from typing import Protocol
 import grpc
 
 from octavo_api.auth.key_files import TenantRules
+from octavo_api.block_hash import salt_hash
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.quota import TenantQuota
 from octavo_api.settings.core import SchedulerSettings
@@ -228,7 +229,8 @@ class InputProcessor:
         limits = self._backend.limits()
 
         def read(cancelled: threading.Event) -> Prompts:
-            options = EncodeOptions(entry.adapter, cancelled=cancelled)
+            audience = salt_hash(b"text", request.tenant, request.kv_cache.cache_salt)
+            options = EncodeOptions(entry.adapter, audience=audience, cancelled=cancelled)
             return read_prompts(request, model, limits, options)
 
         parts = (request.prompt, request.encoder.prompt, request.multimodal)

@@ -7,7 +7,7 @@ from octavo import Client, LocalServer
 from tests.support import parity
 from tests.support.adapter_kinds import GPT2_KINDS, LLAMA_KINDS, generate_together, save_kinds
 from tests.support.checkpoints import SMOL, TINY, tiny_model
-from tests.support.serving import gathering, random_prompts, wait_until_idle
+from tests.support.serving import gathering, generate_all, random_prompts, wait_until_idle
 
 
 def assert_kinds_match(name, model, kinds, prompts, folder, max_tokens=8):
@@ -45,6 +45,32 @@ def test_tiny_models(tmp_path, model_type, overrides, kinds):
     model.save_pretrained(tmp_path / "base")
     prompts = random_prompts([40, 3], TINY["vocab_size"])
     assert_kinds_match(tmp_path / "base", model, kinds, prompts, tmp_path)
+
+
+def test_an_adapter_loads_into_pages_that_held_kv(tmp_path):
+    model = tiny_model(head_dim=512)
+    model.save_pretrained(tmp_path / "base")
+    ((kind, adapted),) = save_kinds(tmp_path, model, {"rslora": LLAMA_KINDS["rslora"]})
+    small = {"kv_memory_fraction": 0.001, "peft_num_device_module_layer": 128, "max_model_len": 128}
+    with (
+        LocalServer(tmp_path / "base", device="cpu", kv_host_bytes=1 << 26, **small) as server,
+        Client(server.address) as client,
+    ):
+        before = client.status().workers[0].num_blocks
+        prompts = random_prompts([100] * (before // 6), TINY["vocab_size"])
+        options = parity.OPTIONS | {"max_tokens": 2}
+        first = generate_all(server.address, prompts, **options)
+        assert client.status().workers[0].num_cached_blocks > 0.95 * before
+        client.add_adapter(kind, tmp_path / kind)
+        completion = client.generate(prompts[0], adapter=kind, **parity.OPTIONS)
+        assert client.status().workers[0].num_blocks < before
+        again = generate_all(server.address, prompts, **options)
+        last = client.generate(prompts[1], adapter=kind, **parity.OPTIONS)
+    parity.assert_greedy_match(adapted, prompts[0], completion, kind)
+    parity.assert_greedy_match(adapted, prompts[1], last, kind)
+    for one, other in zip(first, again, strict=True):
+        assert other.usage.num_cached_tokens >= 96
+        assert other.logprobs == pytest.approx(one.logprobs, abs=1e-4)
 
 
 def test_a_real_model(tmp_path):
