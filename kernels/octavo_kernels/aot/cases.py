@@ -427,6 +427,7 @@ def _elementwise(dtype: torch.dtype) -> None:
     elementwise.add_layer_norm(x, x, weight, weight, 1e-5)
     elementwise.gated_silu(x)
     elementwise.gated_gelu(x)
+    elementwise.sigmoid_gate(x, x)
     elementwise.soft_cap(x, 30.0)
 
 

@@ -97,6 +97,13 @@ def test_a_shared_prefix_is_computed_once_and_read_once(saved):
     assert engine.core.counters.num_shared_tokens > 0
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_triton_kernels_give_the_same_answers_in_the_interpreter(saved, monkeypatch):
+    pytest.importorskip("triton", minversion="3.9")  # older interpreters fail on new NumPy
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    check(saved.model, Engine(saved.folder, **SIZES), [PROMPTS[1][:9]], max_tokens=2)
+
+
 def test_beams_are_transformers(saved):
     options = {"beam_width": 3, "max_tokens": 6, "min_tokens": 6}
     expected = formulas.their_beams(saved.model, PROMPTS[1], options, use_cache=False)
