@@ -111,17 +111,21 @@ def _load_groups(
 
 
 @triton.jit
+def _fp4_factors(
+    run_scales: tl.tuple, HALF: tl.constexpr, KIND: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Returns the factors for one half of each run, shaped like the block's words."""
+    runs = [unpacking_factors(decode_scales(bits, HALF, KIND), DTYPE) for bits in run_scales]
+    return interleave([run.broadcast_to(run.shape[0], 8) for run in runs], 8)
+
+
+@triton.jit
 def _dequantize_fp4(
     words: tl.tensor, run_scales: tl.tuple, KIND: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Dequantises a block of FP4 `words`, given what `load_block_scales` returns."""
-    SHAPE: tl.constexpr = (words.shape[0], 8)
-    nibbles = ()
-    for half in tl.static_range(2):
-        runs = [unpacking_factors(decode_scales(bits, half, KIND), DTYPE) for bits in run_scales]
-        factors = interleave([run.broadcast_to(SHAPE) for run in runs], 8)
-        nibbles += unpack_fp4(words, factors, 2 * half), unpack_fp4(words, factors, 2 * half + 1)
-    return interleave(nibbles, 8)
+    halves = [_fp4_factors(run_scales, half, KIND, DTYPE) for half in (0, 1)]
+    return interleave([unpack_fp4(words, halves[n // 2], n) for n in (0, 1, 2, 3)], 8)
 
 
 @triton.jit

@@ -123,6 +123,24 @@ def _sum_int4(values: tl.tensor, x: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _sum_fp4_half(
+    evens: tl.tuple, odds: tl.tuple, pairs: tl.tensor, HALF: tl.constexpr
+) -> tl.tensor:
+    """Returns twice the dot product of half of a run with its inputs, which are paired int16."""
+    even, odd = _split_alternate(pairs)
+    even_pairs, odd_pairs = _unbind_four(even), _unbind_four(odd)
+    # The bytes' offset is taken away once, for all the outputs.
+    offsets = tl.full(even_pairs[0].shape, (256 - FP4_BYTE_OFFSET) * 0x0101, tl.int32)
+    start = tl.zeros_like(offsets)
+    for i in tl.static_range(4):
+        start = _add_two(_add_two(start, even_pairs[i], offsets, 0), odd_pairs[i], offsets, 0)
+    sums = start.broadcast_to(evens[0].shape)
+    for i in tl.static_range(4):
+        sums = _add_two(_add_two(sums, even_pairs[i], evens[i], HALF), odd_pairs[i], odds[i], HALF)
+    return sums
+
+
+@triton.jit
 def _sum_fp4(
     values: tl.tensor, scale_bits: tl.tensor, x: tl.tuple, KIND: tl.constexpr
 ) -> tl.tensor:
@@ -131,24 +149,13 @@ def _sum_fp4(
     words = _unbind_four(values)
     # The bytes that an int16 word becomes are for one input from each eight of the run.
     evens, odds = [fp4_bytes(word) for word in words], [fp4_bytes(word >> 16) for word in words]
-    offsets = tl.full(unit.shape, (256 - FP4_BYTE_OFFSET) * 0x0101, tl.int32)
-    halves = ()
-    for half in tl.static_range(2):
-        even, odd = _split_alternate(_pair_up(x[2 * half], x[2 * half + 1]))
-        even_pairs, odd_pairs = _unbind_four(even), _unbind_four(odd)
-        start = tl.zeros(unit.shape, tl.int32)
-        for i in tl.static_range(4):
-            start = _add_two(_add_two(start, even_pairs[i], offsets, 0), odd_pairs[i], offsets, 0)
-        sums = start.broadcast_to(words[0].shape)
-        for i in tl.static_range(4):
-            sums = _add_two(sums, even_pairs[i], evens[i], half)
-            sums = _add_two(sums, odd_pairs[i], odds[i], half)
-        halves += (sums,)
+    low = _sum_fp4_half(evens, odds, _pair_up(x[0], x[1]), 0)
+    high = _sum_fp4_half(evens, odds, _pair_up(x[2], x[3]), 1)
     if KIND.is_uint8():
-        y = (halves[0] + halves[1]).to(tl.float32) * decode_scales(scale_bits, 0, KIND)
+        y = (low + high).to(tl.float32) * decode_scales(scale_bits, 0, KIND)
     else:
-        y = halves[0].to(tl.float32) * decode_scales(scale_bits, 0, KIND)
-        y += halves[1].to(tl.float32) * decode_scales(scale_bits, 1, KIND)
+        y = low.to(tl.float32) * decode_scales(scale_bits, 0, KIND)
+        y += high.to(tl.float32) * decode_scales(scale_bits, 1, KIND)
     return y * (unit * 0.5)
 
 
@@ -183,7 +190,7 @@ def _load_tile(
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     RUN_INPUTS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """Loads the runs' values, with FP4's scales or others' scales and zeros if they have any."""
     OUTPUTS: tl.constexpr = value_ptrs.shape[1]
     starts = runs[:, :, None] * RUN_INPUTS

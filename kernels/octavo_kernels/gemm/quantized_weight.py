@@ -128,7 +128,7 @@ def pack_nvfp4_groups(scales: Tensor, global_scales: Tensor) -> tuple[Tensor, Te
 
 def _by_block(scales: Tensor) -> Tensor:
     per_block = BLOCK_INPUTS // FP4_GROUP_INPUTS[scales.dtype]
-    blocks = _padded(scales, per_block).unflatten(1, (-1, per_block))
+    blocks: Tensor = _padded(scales, per_block).unflatten(1, (-1, per_block))
     return blocks.transpose(0, 1).contiguous()
 
 

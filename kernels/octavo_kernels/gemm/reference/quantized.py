@@ -73,5 +73,5 @@ def _unscaled(weight: QuantizedWeight, rows: slice) -> Tensor:
 
 
 def _scale_groups(values: Tensor, padded_scales: Tensor, group_inputs: int) -> Tensor:
-    groups = values.unflatten(1, (-1, group_inputs))
+    groups: Tensor = values.unflatten(1, (-1, group_inputs))
     return groups.mul_(padded_scales[:, : groups.shape[1], None]).flatten(1)
