@@ -237,13 +237,18 @@ class Checkpoint(Weights):
         )
 
 
+def older_names(name: str) -> tuple[str, ...]:
+    """Returns the names that a part of a multimodal model's language model has in older files."""
+    return tuple(
+        old + name.removeprefix(new) for new, old in _OLDER_PREFIXES if name.startswith(new)
+    )
+
+
 def _spellings(name: str) -> tuple[str, ...]:
     # A model saved without its head's wrapper, as GPT-2 was, lacks the name's first part.
     first, _, rest = name.partition(".")
     names: tuple[str, ...] = (name, rest) if first in _WRAPPERS else (name,)
-    names += tuple(
-        old + name.removeprefix(new) for new, old in _OLDER_PREFIXES if name.startswith(new)
-    )
+    names += older_names(name)
     # BERT's oldest files have TensorFlow's names for a norm's tensors.
     old = (
         it.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta") for it in names

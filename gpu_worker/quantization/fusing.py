@@ -16,8 +16,6 @@ from octavo_kernels.runtime.hardware import is_hopper
 
 # Experts are packed in chunks of about this many weights, so that loading needs little memory.
 _CHUNK_VALUES = 1 << 26
-# These tensors of a quantised matrix have their outputs along the second dimension.
-_OUTPUTS_SECOND = ("groups",)
 
 # A reader returns a module's codes, or its weight if it is unquantised.
 PartReader = Callable[[MatrixPart], Codes | Tensor]
@@ -108,7 +106,7 @@ def _fuse_experts(source: MatrixSource, read_part: PartReader, dtype: torch.dtyp
                 )
         chunk = _matrix(run, dtype, is_grouped=True)
         for name, own in chunk.tensors().items():
-            dim = int(name in _OUTPUTS_SECOND)
+            dim = int(name == "groups")  # the dimension of the outputs
             if not index:
                 shape = [n * num_chunks if axis == dim else n for axis, n in enumerate(own.shape)]
                 tensors[name] = own.new_empty(shape)

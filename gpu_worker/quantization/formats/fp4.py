@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpu_worker.loading.config import Config
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.formats.stored import Format, StoredModule
 from gpu_worker.quantization.schemes import MXFP4, NVFP4, Scheme
@@ -17,9 +16,6 @@ class Mxfp4(Format):
     """Only stacked experts are quantised, each stack as a tensor of blocks and one of scales."""
 
     name, group_inputs = MXFP4.name, MXFP4.inputs_per_scale
-
-    def __init__(self, config: Config) -> None:
-        """No setting changes what the tensors mean."""
 
     def scheme_of(self, module: str) -> Scheme | None:
         return MXFP4 if ".experts." in module else None
@@ -54,9 +50,8 @@ def read_nvfp4(module: StoredModule, leaf: str, global_scale: Tensor) -> Codes:
 
 def _read_values(module: StoredModule, leaf: str) -> Tensor:
     (num_outputs, num_inputs), (rows, columns) = module.shape, module.index
-    return _unpack(module.read_rows(leaf, ("U8",), (num_outputs, num_inputs // 2), rows))[
-        :, columns
-    ]
+    pairs = module.read_rows(leaf, ("U8",), (num_outputs, num_inputs // 2), rows)
+    return _unpack(pairs)[:, columns]
 
 
 def _unpack(pairs: Tensor) -> Tensor:

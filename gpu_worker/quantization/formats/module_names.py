@@ -4,6 +4,7 @@ import fnmatch
 import re
 
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.weights import older_names
 
 # Files, configs and versions of transformers disagree on these parts of a module's name.
 _WRAPPERS = re.compile(r"^((model|language_model)\.)+")
@@ -15,9 +16,7 @@ def short_name(module: str) -> str:
 
 def matches(pattern: re.Pattern[str], module: str) -> bool:
     """Returns whether a regular expression matches any of the names that a module has had."""
-    rest = module.removeprefix("model.language_model.")
-    older = (f"model.{rest}", f"language_model.model.{rest}") if rest != module else ()
-    return any(pattern.match(name) for name in (module, *older))
+    return any(pattern.match(name) for name in (module, *older_names(module)))
 
 
 def lineage(module: str) -> list[str]:

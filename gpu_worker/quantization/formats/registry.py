@@ -23,7 +23,7 @@ _FORMATS: dict[str, Callable[[Config], Format]] = {
     "fp8": read_fp8,
     "fbgemm_fp8": read_fbgemm,
     "modelopt": ModelOpt,
-    "mxfp4": Mxfp4,
+    "mxfp4": lambda config: Mxfp4(),
     "awq": Awq,
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
