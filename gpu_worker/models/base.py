@@ -22,6 +22,7 @@ from gpu_worker.vision.encoder import VisionEncoder
 from gpu_worker.vision.spec import VisionSpec
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1.executor_pb2 import ModelConfig
+from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 
 
 class Model(ABC):
@@ -166,6 +167,11 @@ class ModelSpec(ABC):
         """Name the model's kinds of layer and cache, from which its features follow."""
         parts = {Part.LATENT_KV if it.kv_factor == 1 else Part.PAGED_KV for it in self.layer_caches}
         return parts | ({Part.RECURRENT_STATE} if self.states else set())
+
+    @property
+    def max_drafts(self) -> int:
+        """Return the most drafts that one sequence can have verified in a step."""
+        return MAX_DRAFT_TOKENS if self.supports(Feature.SPECULATION) else 0
 
     def supports(self, feature: Feature) -> bool:
         return feature not in unsupported_features(self.parts)

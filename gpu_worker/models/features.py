@@ -29,7 +29,8 @@ class Part(Enum):
 
     PAGED_KV = auto()  # self-attention with keys and values, full or windowed
     LATENT_KV = auto()  # MLA
-    RECURRENT_STATE = auto()
+    RECURRENT_STATE = auto()  # which each token overwrites
+    LINEAR_ATTENTION = auto()  # recurrent state with a replay log
     ENCODER = auto()  # with its cross-attention, if there is a decoder too
 
 
@@ -52,6 +53,10 @@ _OBSTACLES: dict[Part, dict[Feature, str]] = {
     Part.RECURRENT_STATE: {
         Feature.PIPELINE_PARALLELISM: "recurrent layers are not split into stages",
         Feature.SPECULATION: "recurrent state cannot go back past a rejected draft",
+    },
+    Part.LINEAR_ATTENTION: {
+        Feature.PIPELINE_PARALLELISM: "recurrent layers are not split into stages",
+        Feature.DRAFT_TREES: "recurrent state follows one chain of drafts, and cannot branch",
     },
     Part.ENCODER: {
         Feature.PIPELINE_PARALLELISM: "an encoder is not split into stages",

@@ -8,9 +8,10 @@ from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.linear_attention import share_heads
 from gpu_worker.loading.config import Config
 from gpu_worker.models.base import ModelSpec, StateShape
+from gpu_worker.models.features import Part
 from gpu_worker.models.recurrent import read_num_taps
 from octavo_api.v1.executor_pb2 import ModelConfig
-from octavo_kernels.recurrent.linear_tensors import LinearShape
+from octavo_kernels.recurrent.linear_tensors import MAX_DRAFTS, LinearShape
 
 LINEAR = "linear_attention"
 
@@ -41,6 +42,14 @@ class HybridSpec(ModelSpec):
             # The count is an int32 in a float32's place. Its padding keeps snapshots aligned.
             StateShape((1, 4), True),
         )
+
+    @property
+    def parts(self) -> set[Part]:
+        return super().parts - {Part.RECURRENT_STATE} | {Part.LINEAR_ATTENTION}
+
+    @property
+    def max_drafts(self) -> int:
+        return min(super().max_drafts, MAX_DRAFTS)
 
     def own_index(self, index: int) -> int:
         """Number a layer among those of its kind."""

@@ -74,7 +74,7 @@ def _model_states(
     if spec.vision:
         states.append(VisionState(spec, model.vision_encoder, limits, device))
     if spec.states:
-        states.append(RecurrentState(spec.states, limits, dtype, device))
+        states.append(RecurrentState(spec.states, limits, dtype, device, spec.max_drafts))
     if isinstance(spec, EncoderSpec):
         assert isinstance(model, WithEncoder)
         cross_pool = cross_group.pool if cross_group else None

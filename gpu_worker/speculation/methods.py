@@ -67,6 +67,8 @@ def load_method(
     settings: WorkerSettings, spec: ModelSpec, model: Model, tokenizer_paths: list[Path]
 ) -> Method:
     method, most = settings.speculation, settings.max_draft_tokens
+    if most and most > spec.max_drafts:
+        raise StartupError(f"--max-draft-tokens {most}: this model's limit is {spec.max_drafts}")
     chain = SpeculationInfo(method=method, max_draft_tokens=most or _CHAIN_DRAFTS)
     loaders: dict[str, Callable[[], Method]] = {
         "off": lambda: Method(SpeculationInfo()),
@@ -111,7 +113,7 @@ def _draft_model(
     # It may be a quantised checkpoint, but --quantization is for the served model.
     plan = WeightPlan.of(config, dataclasses.replace(settings, quantization=None))
     architecture, spec = read_spec(config)
-    if not spec.supports(Feature.SPECULATION):
+    if spec.states or not spec.supports(Feature.SPECULATION):
         raise StartupError(f"{architecture} cannot be a draft model")
     _check_vocabulary(tokenizer_paths, files.tokenizer_paths())
     paths = None if settings.random_weights else files.weight_paths()

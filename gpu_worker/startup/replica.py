@@ -48,7 +48,6 @@ from octavo_api.rpc.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1 import worker_pb2
-from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 
 _MAX_NAMES_LOGGED = 8
 
@@ -153,8 +152,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.has_connector = replica.stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
     info.speculation.CopyFrom(method.info)
-    if spec.supports(Feature.SPECULATION):
-        info.speculation.max_external_drafts = min(MAX_DRAFT_TOKENS, info.max_step_picks - 1)
+    info.speculation.max_external_drafts = min(spec.max_drafts, info.max_step_picks - 1)
     info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
     info.world_config.CopyFrom(agreement.describe_world(world))
     logger.info("ready after %.1f s", time.monotonic() - started)

@@ -137,26 +137,22 @@ FAMILIES = {
         partial(qwen3_5, "qwen3_5", attention_bias=True),
         save_with_prediction_layer,
         _adapter(f"{_QWEN_MIXERS} {_QWEN_MLP}") | {"use_dora": True},
-        has_drafts=False,
     ),
     "qwen3_5_moe": Family(
         partial(qwen3_5, "qwen3_5_moe"),
         # Its published experts are stacked.
         partial(save_with_prediction_layer, save_original_format=False),
         _adapter(f"{_QWEN_MIXERS} shared_expert_gate", "experts.gate_up_proj experts.down_proj"),
-        has_drafts=False,
     ),
     "qwen3_next": Family(
         partial(qwen3_next, mlp_only_layers=[1], norm_topk_prob=False),
         save_with_prediction_layer,
         _adapter(f"{_ATTENTION} in_proj_qkvz in_proj_ba out_proj"),
-        has_drafts=False,
     ),
     "nemotron_h": Family(
         nemotron_h,
         save_with_prediction_layer,
         _adapter(f"{_ATTENTION} in_proj", "experts.up_proj experts.down_proj"),
-        has_drafts=False,
     ),
     "gpt_oss": Family(gpt_oss.tiny_gpt_oss, gpt_oss.save_mxfp4, gpt_oss.ADAPTER),
     "mamba": Family(

@@ -31,7 +31,12 @@ class RecurrentState(ModelState):
     """A snapshot is the bytes that each of the slot pools has for one slot, one after another."""
 
     def __init__(
-        self, shapes: Sequence[StateShape], limits: Limits, dtype: torch.dtype, device: torch.device
+        self,
+        shapes: Sequence[StateShape],
+        limits: Limits,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_drafts: int = 0,
     ) -> None:
         # Everything is written before it is read, so on a CPU only what is in use takes memory.
         self.slot_pools = tuple(
@@ -43,6 +48,7 @@ class RecurrentState(ModelState):
         snapshots = slot_bytes[0].new_empty(limits.num_state_snapshots, sum(sizes))
         self._parts = list(zip(slot_bytes, snapshots.split(sizes, dim=1), strict=True))
         self._limits = limits
+        self._max_drafts = max_drafts
         # The window covers the block that names a snapshot, and the token that continues from it.
         window = limits.tokens_per_block + 1
         self.snapshot_group = CacheGroup(window, (), snapshots, 0, dtype, kv_pb2.CACHE_KIND_STATE)
@@ -51,6 +57,8 @@ class RecurrentState(ModelState):
         num_slots, num_snapshots = self._limits.max_batch_size, self._limits.num_state_snapshots
         _check_pairs(step.state_restores, "state_restores", num_snapshots, num_slots)
         _check_pairs(step.state_saves, "state_saves", num_slots, num_snapshots)
+        if step.num_drafts:
+            require(unpack_ints(step.num_drafts).max() <= self._max_drafts, "too many drafts")
 
     def prepare(
         self,
