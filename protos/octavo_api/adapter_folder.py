@@ -60,18 +60,21 @@ def find_files(folder: Path) -> dict[str, Path]:
 def read_owners(folder: Path) -> tuple[str, ...] | None:
     """Returns the tenants that the folder states: none if it is public, None if it does not say."""
     path = folder / OWNERS_FILE
-    if not (path.exists() or path.is_symlink()):
-        return None
+    return read_owners_file(path, str(path)) if path.exists() or path.is_symlink() else None
+
+
+def read_owners_file(path: Path, label: str) -> tuple[str, ...]:
+    """Returns the tenants that an owners.toml states. Errors call the file `label`."""
     try:
         fields = tomllib.loads(read_text(path))
     except (RecursionError, ValueError) as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+        raise ValueError(f"{label} is not valid TOML: {error}") from None
     is_public, tenants = fields.pop("public", False), fields.pop("tenants", [])
     tenants = tenants if isinstance(tenants, list) else [tenants]
     is_one_choice = is_public is (not tenants)
     if fields or not is_one_choice or not all(isinstance(tenant, str) for tenant in tenants):
         raise ValueError(
-            f'{path} must hold either tenants = ["NAME", ...] or public = true, and nothing else'
+            f'{label} must hold either tenants = ["NAME", ...] or public = true, and nothing else'
         )
     return tuple(tenants)
 

@@ -17,6 +17,7 @@ from octavo_api.runtime.quota import TenantQuota
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import adapter_pb2, executor_pb2, response_pb2
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.wire.conversation import conversation_key, prompt_key
 from octavo_api.wire.open_bytes import open_bytes
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission import bounds, validation
@@ -38,7 +39,7 @@ from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.callbacks import LogitsCallbacks
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
-from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary, Manager
 from scheduler_service.peft.store.owners import Ownership
 
 _TEXT_END_CHARS = 256
@@ -167,7 +168,9 @@ class InputProcessor:
         num_bytes = prompt.ByteSize()
         self._reserve(request.tenant, num_bytes)
         try:
-            async with self.holding_adapter(request.adapter, request.tenant) as adapter:
+            async with self.holding_adapter(
+                request.adapter, request.tenant, lambda: prompt_key(prompt)
+            ) as adapter:
                 return await self._preprocessing.run(
                     request.tenant,
                     num_bytes,
@@ -177,13 +180,15 @@ class InputProcessor:
             self._unreserve(request.tenant, num_bytes)
 
     @asynccontextmanager
-    async def holding_adapter(self, name: str, tenant: str) -> AsyncIterator[Adapter | None]:
+    async def holding_adapter(
+        self, name: str, tenant: str, conversation: Callable[[], bytes] | None = None
+    ) -> AsyncIterator[Adapter | None]:
         """Gives the named adapter if the tenant may use it, or None if the name is empty."""
         if not name:
             yield None
             return
         await self.adapters_known.wait()
-        adapter = await self._library.acquire(name, tenant)
+        adapter = await self._library.acquire(name, tenant, "", conversation)
         try:
             yield adapter
         finally:
@@ -217,13 +222,23 @@ class InputProcessor:
             lora = request.lora
             name = str(lora.task_id) if lora.HasField("task_id") else lora.name
             await self.adapters_known.wait()
-            digest = request.resume.origin.adapter_digest
+            resumed = request.resume.origin.adapter_digest
+            digest = resumed or lora.digest
             # Adding a resumed request's files again could undo a later registration.
             if lora.files and not digest:
                 ownership = Ownership(sender=request.tenant)
-                entry.adapter, _ = await self._library.add(name, _each_file(lora), ownership)
+                manager = Manager(f"a request of the tenant {request.tenant!r:.300}")
+                entry.adapter, _ = await self._library.add(
+                    name, _each_file(lora), ownership, manager
+                )
             else:
-                entry.adapter = await self._library.acquire(name, request.tenant, digest)
+                entry.adapter = await self._library.acquire(
+                    name,
+                    request.tenant,
+                    digest,
+                    lambda: conversation_key(request),
+                    is_new_request=not (resumed or request.is_relayed),
+                )
         if is_tokenized(request):
             return read_prompts(request, model)
         limits = self._backend.limits()

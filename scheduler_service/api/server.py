@@ -53,7 +53,10 @@ async def serve(values: Mapping[str, Any]) -> None:
         select(FleetSettings, values), settings, listener.address, Credentials.of_service(values)
     )
     library = AdapterLibrary(
-        settings.adapter_store_quota, fleet.adapter_capacity, listener.authenticator.is_known_tenant
+        settings.adapter_store_quota,
+        fleet.adapter_capacity,
+        listener.authenticator.is_known_tenant,
+        listener.tenant,
     )
     metrics = Metrics(fleet.status)
     if settings.metrics_port is not None:

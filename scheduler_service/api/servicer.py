@@ -7,7 +7,8 @@ generator cancelled at its `yield` would be cleaned up only when it is collected
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -26,18 +27,19 @@ from scheduler_service.api.vocabulary import VocabularyPages
 from scheduler_service.api.write_throttle import WriteThrottle
 from scheduler_service.cluster.fleet import Fleet
 from scheduler_service.output.request_state import RequestState
-from scheduler_service.peft.store.library import AdapterLibrary, adapter_info
+from scheduler_service.peft.store.library import AdapterLibrary, Manager, Registered
 from scheduler_service.peft.store.owners import Ownership
 from scheduler_service.telemetry.metrics import Metrics
 
 _MAX_EVENT_READERS = 32
 _ADAPTER_PAGE_SIZE = 500
+_MAX_IDENTITY_CHARS = 300
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class ExecutorServicer:
-    """Serves every RPC. None takes a path, so the server reads only the files that it is sent."""
+    """Serves every RPC. It reads only the files that it is sent, and those in --adapter-dir."""
 
     def __init__(
         self, fleet: Fleet, inputs: InputProcessor, library: AdapterLibrary, metrics: Metrics
@@ -205,6 +207,7 @@ class ExecutorServicer:
         async def files() -> AsyncIterator[adapter_pb2.AdapterFile]:
             for file in first.files:
                 yield file
+            message = first
             async for message in messages:
                 has_other_owners = message.tenants and set(message.tenants) != set(first.tenants)
                 if has_other_owners or message.is_public > first.is_public:
@@ -213,12 +216,46 @@ class ExecutorServicer:
                     raise OctavoError.invalid("tenants", "must be given in the first message")
                 for file in message.files:
                     yield file
+            if message.has_more:
+                raise OctavoError.invalid("has_more", "the upload ended before its last message")
 
+        manager = _manager(first.manager, context)
+        percent = first.canary_percent if first.HasField("canary_percent") else None
         async with _errors_as_status(context):
-            adapter, tenants = await self._library.add(first.name, files(), _ownership(first))
-        self._fleet.prefetch(adapter)
-        self._library.release(adapter)
-        return adapter_pb2.AddAdapterResponse(adapter=adapter_info(first.name, adapter, tenants))
+            return self._added(
+                await self._library.add(first.name, files(), _ownership(first), manager, percent)
+            )
+
+    async def LoadAdapter(
+        self, request: adapter_pb2.LoadAdapterRequest, context: Context
+    ) -> adapter_pb2.AddAdapterResponse:
+        setting, manager = self._inputs.settings.adapter_dir, _manager(request.manager, context)
+        adapter_dir = Path(setting).expanduser() if setting else None
+        async with _errors_as_status(context):
+            return self._added(await self._library.load(request, adapter_dir, manager))
+
+    async def UpdateAdapter(
+        self, request: adapter_pb2.UpdateAdapterRequest, context: Context
+    ) -> adapter_pb2.UpdateAdapterResponse:
+        manager = _manager(request.manager, context)
+        async with _errors_as_status(context):
+            info = await self._library.update(request, manager)
+        with suppress(OctavoError):  # Another caller may have changed the name again.
+            newest = info.canary_digest or info.digest
+            adapter = await self._library.acquire(request.name, manager.tenant, newest)
+            self._fleet.prefetch(adapter)
+            self._library.release(adapter)
+        return adapter_pb2.UpdateAdapterResponse(adapter=self._with_residency(info))
+
+    async def ResolveAdapter(
+        self, request: adapter_pb2.ResolveAdapterRequest, context: Context
+    ) -> adapter_pb2.ResolveAdapterResponse:
+        name, tenant, key = request.name, request.tenant, request.conversation_key
+        async with (
+            _errors_as_status(context),
+            self._inputs.holding_adapter(name, tenant, lambda: key) as adapter,
+        ):
+            return adapter_pb2.ResolveAdapterResponse(digest=adapter.digest if adapter else "")
 
     async def ListAdapters(
         self, request: adapter_pb2.ListAdaptersRequest, context: Context
@@ -226,19 +263,21 @@ class ExecutorServicer:
         tenant = request.tenant if request.is_for_tenant else None
         async with _errors_as_status(context):
             found = await self._library.describe(
-                request.after, _ADAPTER_PAGE_SIZE + 1, request.name, tenant
+                request.after, _ADAPTER_PAGE_SIZE + 1, request.name, tenant, request.with_versions
             )
-        for info in found:
-            info.residency.extend(self._fleet.residency(info.digest))
-        return adapter_pb2.ListAdaptersResponse(
-            adapters=found[:_ADAPTER_PAGE_SIZE], has_more=len(found) > _ADAPTER_PAGE_SIZE
-        )
+        page, room = adapter_pb2.ListAdaptersResponse(), MAX_MESSAGE_BYTES // 2
+        for info in found[:_ADAPTER_PAGE_SIZE]:
+            page.adapters.append(self._with_residency(info))
+            if (room := room - info.ByteSize()) < 0:
+                break
+        page.has_more = len(found) > len(page.adapters)
+        return page
 
     async def RemoveAdapter(
         self, request: adapter_pb2.RemoveAdapterRequest, context: Context
     ) -> adapter_pb2.RemoveAdapterResponse:
         async with _errors_as_status(context):
-            await self._library.remove(request.name)
+            await self._library.remove(request.name, _manager(request.manager, context))
         return adapter_pb2.RemoveAdapterResponse()
 
     async def ResetAdapterDeviceCache(
@@ -247,6 +286,23 @@ class ExecutorServicer:
         return adapter_pb2.ResetAdapterDeviceCacheResponse(
             num_dropped=self._fleet.reset_adapter_devices()
         )
+
+    def _added(self, registered: Registered) -> adapter_pb2.AddAdapterResponse:
+        self._fleet.prefetch(registered.adapter)
+        self._library.release(registered.adapter)
+        return adapter_pb2.AddAdapterResponse(adapter=self._with_residency(registered.info))
+
+    def _with_residency(self, info: adapter_pb2.AdapterInfo) -> adapter_pb2.AdapterInfo:
+        info.residency.extend(self._fleet.residency(info.digest))
+        for version in info.versions:
+            version.residency.extend(self._fleet.residency(version.digest))
+        return info
+
+
+def _manager(given: adapter_pb2.AdapterManager, context: Context) -> Manager:
+    """Without API keys, a caller is known only by its address."""
+    identity = given.identity or f"gRPC client {context.peer()}"
+    return Manager(identity[:_MAX_IDENTITY_CHARS], given.tenant or None)
 
 
 def _ownership(request: adapter_pb2.AddAdapterRequest) -> Ownership:

@@ -75,6 +75,8 @@ class Relay:
         # These names were resolved here, and may mean something else to the peer.
         request.is_relayed, request.request_id, request.model = True, "", ""
         adapter, origin = engine_request.first.adapter, request.resume.origin
+        if adapter and not request.lora.files:
+            request.lora.digest = adapter.digest
         if adapter and not (has_logits(request) or request.lora.files or origin.adapter_digest):
             origin.seed, origin.adapter_digest = engine_request.first.sampling.seed, adapter.digest
             origin.model_digest = state.model.digest

@@ -7,6 +7,7 @@ import grpc
 
 from octavo_api.errors import OctavoError
 
+SHOWN_DIGEST_CHARS = 12
 _MAX_SUBJECT_CHARS = 160
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -37,6 +38,24 @@ def unknown_version(name: str, digest: str) -> OctavoError:
         "A version that was replaced or removed is kept only for a while"
     )
     return OctavoError(grpc.StatusCode.NOT_FOUND, message, "lora")
+
+
+def ambiguous_digest(prefix: str, digests: list[str], field: str) -> OctavoError:
+    shown = ", ".join(digest[:SHOWN_DIGEST_CHARS] for digest in digests)
+    return OctavoError.invalid(field, f"more than one version starts with {prefix!r}: {shown}")
+
+
+def not_managed(name: str) -> OctavoError:
+    message = f"{name!r} is not one of the tenant's own adapters, so changing it needs admin_keys"
+    return OctavoError(grpc.StatusCode.PERMISSION_DENIED, message)
+
+
+def over_tenant_quota(limit_name: str, limit: int) -> OctavoError:
+    message = (
+        f"the tenant's adapters would exceed its {limit_name} of {limit}. "
+        "Remove adapters, or ask for a higher limit"
+    )
+    return OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message, limit_name)
 
 
 def damaged_name(name: str) -> OctavoError:

@@ -143,7 +143,7 @@ class Authenticator:
         self._keys = keys
         for interruption, (hashed, before) in list(self._calls.items()):
             now = keys.callers.get(hashed)
-            if not now or now.tenant != before.tenant or now.right < before.right:
+            if not now or now.tenant != before.tenant or before.right not in now.right:
                 del self._calls[interruption]
                 interruption.reschedule(0)
         logger.info("reloaded %d API keys of %d tenants", len(keys.callers), len(keys.tenants))
@@ -157,8 +157,8 @@ class Authenticator:
 
 
 def require(caller: Caller, right: Right, action: str, field: str = "") -> None:
-    if caller.right < right:
-        lists = " or ".join(name for own, name in KEY_LISTS.items() if own >= right)
+    if right not in caller.right:
+        lists = " or ".join(name for own, name in KEY_LISTS.items() if right in own)
         message = f"{action} needs one of the {lists}"
         raise OctavoError(
             grpc.StatusCode.PERMISSION_DENIED, f"{field}: {message}" if field else message, field
@@ -170,6 +170,12 @@ def acting_tenant(caller: Caller, named: str, field: str = "tenant") -> str:
     if named and named != caller.tenant:
         require(caller, Right.ADMIN, "acting for another tenant", field)
     return named or caller.tenant
+
+
+def managed_tenant(caller: Caller, named: str, field: str) -> str:
+    """Returns the tenant whose own adapters a call may change, or "" for everybody's."""
+    require(caller, Right.MANAGE_ADAPTERS, "changing adapters")
+    return named if Right.ADMIN in caller.right else acting_tenant(caller, named, field)
 
 
 def _token_digest(authorization: str) -> bytes:

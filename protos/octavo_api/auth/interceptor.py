@@ -9,7 +9,13 @@ import grpc
 from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
-from octavo_api.auth.authenticator import SERVICE, Authenticator, acting_tenant, require
+from octavo_api.auth.authenticator import (
+    SERVICE,
+    Authenticator,
+    acting_tenant,
+    managed_tenant,
+    require,
+)
 from octavo_api.auth.key_files import Caller, Right
 from octavo_api.errors import OctavoError
 from octavo_api.v1.adapter_pb2 import AddAdapterRequest, ListAdaptersRequest
@@ -27,13 +33,16 @@ _FOR_TENANTS = (
     "GetModelInfo",
     "UnpinBlocks",
     "ListAdapters",
+    "ResolveAdapter",
 )
+_FOR_ADAPTER_MANAGERS = ("AddAdapter", "UpdateAdapter", "RemoveAdapter")
 # These calls show the sizes and times of other tenants' requests, and the workers' addresses.
 _FOR_MONITORS = ("GetStatus", "GetMetrics", "GetStats")
 # A call that is not listed here needs an administrator's key.
 _RIGHTS = {
     f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": Right.USE,
     **{f"/{EXECUTOR}/{name}": Right.USE for name in _FOR_TENANTS},
+    **{f"/{EXECUTOR}/{name}": Right.MANAGE_ADAPTERS for name in _FOR_ADAPTER_MANAGERS},
     **{f"/{EXECUTOR}/{name}": Right.MONITOR for name in _FOR_MONITORS},
 }
 _HEALTH = f"/{health.SERVICE_NAME}/"
@@ -137,6 +146,9 @@ def _confine(caller: Caller, message: Any) -> None:
     fields = message.DESCRIPTOR.fields_by_name
     if "tenant" in fields:
         message.tenant = acting_tenant(caller, message.tenant)
+    if "manager" in fields:
+        message.manager.tenant = managed_tenant(caller, message.manager.tenant, "manager.tenant")
+        message.manager.identity = caller.identity
     if "is_relayed" in fields and message.is_relayed:
         require(caller, Right.ADMIN, "relaying a request", "is_relayed")
     if isinstance(message, MultiplexRequest):
@@ -146,5 +158,5 @@ def _confine(caller: Caller, message: Any) -> None:
         require(caller, Right.ADMIN, "sending an adapter's weights", "lora.files")
     elif isinstance(message, AddAdapterRequest) and message.HasField("sender"):
         message.sender = acting_tenant(caller, message.sender)
-    elif isinstance(message, ListAdaptersRequest) and caller.right < Right.ADMIN:
+    elif isinstance(message, ListAdaptersRequest) and Right.ADMIN not in caller.right:
         message.is_for_tenant = True

@@ -10,7 +10,7 @@ import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Flag
 from typing import Any, NamedTuple
 
 from octavo_api.settings.core import SettingsError
@@ -20,31 +20,47 @@ _DIGEST_PREFIX = "sha256:"
 _MIN_KEY_CHARS, _MAX_KEY_CHARS = 16, 1024
 _KEY_RULE = f"{_MIN_KEY_CHARS} to {_MAX_KEY_CHARS} ASCII characters with no spaces"
 _MAX_TENANT_CHARS = 256
+_KEY_ID_CHARS = 8
 _MIN_WEIGHT, _MAX_WEIGHT = 0.001, 1000
 
 
-class Right(IntEnum):
-    """What a caller may do. Each right includes those before it."""
+class Right(Flag):
+    """What a caller may do. One right includes another if `other in one`."""
 
     USE = 1
-    MONITOR = 2
-    ADMIN = 3
-    SERVICE = 4
+    MANAGE_ADAPTERS = USE | 2
+    MONITOR = USE | 4
+    ADMIN = MANAGE_ADAPTERS | MONITOR | 8
+    SERVICE = ADMIN | 16
 
 
-KEY_LISTS = {Right.USE: "keys", Right.MONITOR: "monitor_keys", Right.ADMIN: "admin_keys"}
-_TENANT_FIELDS = (*KEY_LISTS.values(), "weight", "max_open_requests")
+KEY_LISTS = {
+    Right.USE: "keys",
+    Right.MANAGE_ADAPTERS: "adapter_keys",
+    Right.MONITOR: "monitor_keys",
+    Right.ADMIN: "admin_keys",
+}
+_LIMITS = ("max_open_requests", "max_adapters", "max_adapter_bytes")
+_TENANT_FIELDS = (*KEY_LISTS.values(), "weight", *_LIMITS)
 
 
 class Caller(NamedTuple):
     tenant: str
     right: Right
+    key_id: str = ""  # The first hex digits of the key's SHA-256, which tell keys apart in logs.
+
+    @property
+    def identity(self) -> str:
+        return f"{self.tenant} (key {self.key_id})"
 
 
 @dataclass(frozen=True)
 class TenantRules:
     weight: float = 1.0
     max_open_requests: int | None = None
+    # These two bound the adapters that the tenant manages itself.
+    max_adapters: int = 100
+    max_adapter_bytes: int = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,7 @@ def parse_keys(text: str) -> Keys:
                 if other := keys.callers.get(hashed):
                     first = f"{KEY_LISTS[other.right]} of tenant {other.tenant!r}"
                     raise _problem(f"{place} is already among the {first}")
-                keys.callers[hashed] = Caller(name, right)
+                keys.callers[hashed] = Caller(name, right, hashed.hex()[:_KEY_ID_CHARS])
     return keys
 
 
@@ -122,13 +138,15 @@ def _rules(name: str, table: dict[str, Any]) -> TenantRules:
         if isinstance(table[unknown], dict):
             hint = "a name with a dot needs quotes"
         raise _problem(f"tenant {name!r} has an unknown field; {hint}")
-    weight, limit = table.get("weight", 1.0), table.get("max_open_requests")
+    weight = table.get("weight", 1.0)
     if type(weight) not in (int, float) or not _MIN_WEIGHT <= weight <= _MAX_WEIGHT:
         rule = f"a number from {_MIN_WEIGHT} to {_MAX_WEIGHT}"
         raise _problem(f"weight of tenant {name!r} must be {rule}")
-    if limit is not None and (type(limit) is not int or limit < 1):
-        raise _problem(f"max_open_requests of tenant {name!r} must be a whole number above 0")
-    return TenantRules(float(weight), limit)
+    limits = {limit: table[limit] for limit in _LIMITS if limit in table}
+    for limit, value in limits.items():
+        if type(value) is not int or value < 1:
+            raise _problem(f"{limit} of tenant {name!r} must be a whole number above 0")
+    return TenantRules(float(weight), **limits)
 
 
 def _digests(tenant: str, list_name: str, items: Any) -> Iterator[tuple[str, bytes]]:

@@ -62,6 +62,7 @@ class AdapterFile(_message.Message):
     """One of those four names, or a file that may hold the adapter's own chat
     template: chat_template.jinja, additional_chat_templates/NAME.jinja,
     tokenizer_config.json, chat_template.json or processor_config.json.
+    An owners.toml states the owners of an upload that gives none.
     """
     data: _builtins.bytes
     """Added to what came before under that name."""
@@ -90,10 +91,21 @@ class LoraConfig(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     TASK_ID_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    CONVERSATION_ID_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its name."""
+    """Its name, or NAME@DIGEST for one of its versions. The digest may be cut short."""
     task_id: _builtins.int
     """A task id, which stands for the name that spells it in decimal."""
+    conversation_id: _builtins.str
+    """If the name splits its traffic, requests with the same id get the same version.
+    By default a chat is known by its first user message, and any other prompt by
+    its first 64 characters or 16 token ids.
+    """
+    digest: _builtins.str
+    """If set, the request gets this version, which ResolveAdapter gave for the name.
+    It stays valid for a while after the name is removed, as a resumed request's does.
+    """
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterFile]:
         """If given, the adapter is first registered from these. The request must fit
@@ -108,16 +120,46 @@ class LoraConfig(_message.Message):
         name: _builtins.str = ...,
         task_id: _builtins.int = ...,
         files: _abc.Iterable[Global___AdapterFile] | None = ...,
+        conversation_id: _builtins.str = ...,
+        digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "key", b"key", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation_id", b"conversation_id", "digest", b"digest", "files", b"files", "key", b"key", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_key: _TypeAlias = _typing.Literal["name", "task_id"]  # noqa: Y015
     _WhichOneofArgType_key: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_key) -> _WhichOneofReturnType_key | None: ...
 
 Global___LoraConfig: _TypeAlias = LoraConfig  # noqa: Y015
+
+@_typing.final
+class AdapterManager(_message.Message):
+    """Who makes a change. An API key fills this in. A service gives it for its own caller."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """If set, the call reaches only this tenant's own adapters. If not, it is an
+    administrator's, who finds those under @TENANT/NAME.
+    """
+    identity: _builtins.str
+    """How the audit log and the history name the caller."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        identity: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterManager: _TypeAlias = AdapterManager  # noqa: Y015
 
 @_typing.final
 class AddAdapterRequest(_message.Message):
@@ -130,6 +172,9 @@ class AddAdapterRequest(_message.Message):
     TENANTS_FIELD_NUMBER: _builtins.int
     IS_PUBLIC_FIELD_NUMBER: _builtins.int
     SENDER_FIELD_NUMBER: _builtins.int
+    MANAGER_FIELD_NUMBER: _builtins.int
+    CANARY_PERCENT_FIELD_NUMBER: _builtins.int
+    HAS_MORE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """In the first message: the name to register, or a task id in decimal."""
     is_public: _builtins.bool
@@ -137,6 +182,14 @@ class AddAdapterRequest(_message.Message):
     sender: _builtins.str
     """In the first message: registers the files as if a request of this tenant
     had carried them. See LoraConfig.files.
+    """
+    canary_percent: _builtins.float
+    """In the first message: the name keeps its current version, and the upload becomes
+    its canary, with this percentage of the conversations.
+    """
+    has_more: _builtins.bool
+    """Promises another message. An upload whose last message has this set is dropped,
+    so a sender that dies half way registers nothing.
     """
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterFile]:
@@ -150,6 +203,10 @@ class AddAdapterRequest(_message.Message):
         has API keys, each must be a tenant of that file.
         """
 
+    @_builtins.property
+    def manager(self) -> Global___AdapterManager:
+        """In the first message: who is adding it."""
+
     def __init__(
         self,
         *,
@@ -158,16 +215,251 @@ class AddAdapterRequest(_message.Message):
         tenants: _abc.Iterable[_builtins.str] | None = ...,
         is_public: _builtins.bool = ...,
         sender: _builtins.str | None = ...,
+        manager: Global___AdapterManager | None = ...,
+        canary_percent: _builtins.float | None = ...,
+        has_more: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_sender", b"_sender", "sender", b"sender"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_canary_percent", b"_canary_percent", "_sender", b"_sender", "canary_percent", b"canary_percent", "manager", b"manager", "sender", b"sender"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sender", b"_sender", "files", b"files", "is_public", b"is_public", "name", b"name", "sender", b"sender", "tenants", b"tenants"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_canary_percent", b"_canary_percent", "_sender", b"_sender", "canary_percent", b"canary_percent", "files", b"files", "has_more", b"has_more", "is_public", b"is_public", "manager", b"manager", "name", b"name", "sender", b"sender", "tenants", b"tenants"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__canary_percent: _TypeAlias = _typing.Literal["canary_percent"]  # noqa: Y015
+    _WhichOneofArgType__canary_percent: _TypeAlias = _typing.Literal["_canary_percent", b"_canary_percent"]  # noqa: Y015
     _WhichOneofReturnType__sender: _TypeAlias = _typing.Literal["sender"]  # noqa: Y015
     _WhichOneofArgType__sender: _TypeAlias = _typing.Literal["_sender", b"_sender"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__canary_percent) -> _WhichOneofReturnType__canary_percent | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sender) -> _WhichOneofReturnType__sender | None: ...
 
 Global___AddAdapterRequest: _TypeAlias = AddAdapterRequest  # noqa: Y015
+
+@_typing.final
+class LoadAdapterRequest(_message.Message):
+    """Registers a folder that is inside the scheduler's --adapter-dir."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    MAY_REPLACE_FIELD_NUMBER: _builtins.int
+    MANAGER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name to register."""
+    path: _builtins.str
+    """The folder, as an absolute path or relative to --adapter-dir."""
+    may_replace: _builtins.bool
+    """Without this, a name that has other weights is ALREADY_EXISTS."""
+    @_builtins.property
+    def manager(self) -> Global___AdapterManager:
+        """Who is loading it."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        path: _builtins.str = ...,
+        may_replace: _builtins.bool = ...,
+        manager: Global___AdapterManager | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["manager", b"manager"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["manager", b"manager", "may_replace", b"may_replace", "name", b"name", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapterRequest: _TypeAlias = LoadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UpdateAdapterRequest(_message.Message):
+    """Changes which of a name's stored versions get its traffic. It changes no owners.
+    Wherever a digest is given, any unambiguous prefix will do.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Rollback(_message.Message):
+        """Ends the name's split if it has one, and otherwise goes one version back."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DIGEST_FIELD_NUMBER: _builtins.int
+        digest: _builtins.str
+        """If set, this version gets all the traffic instead."""
+        def __init__(
+            self,
+            *,
+            digest: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Split(_message.Message):
+        """Sends some conversations to a second version, the canary."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DIGEST_FIELD_NUMBER: _builtins.int
+        PERCENT_FIELD_NUMBER: _builtins.int
+        digest: _builtins.str
+        """The canary. By default, the one that the name has."""
+        percent: _builtins.float
+        """Its share of the conversations, from 0 to 100."""
+        def __init__(
+            self,
+            *,
+            digest: _builtins.str = ...,
+            percent: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "percent", b"percent"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Promote(_message.Message):
+        """Makes the canary the current version, which ends the split."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MANAGER_FIELD_NUMBER: _builtins.int
+    ROLLBACK_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
+    PROMOTE_FIELD_NUMBER: _builtins.int
+    CHANGE_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name, or a task id in decimal."""
+    change_id: _builtins.str
+    """At most 64 characters. A call with the id of the name's latest change does nothing
+    more, so a rollback can be retried on another scheduler without going back twice.
+    """
+    @_builtins.property
+    def manager(self) -> Global___AdapterManager:
+        """Who is changing it."""
+
+    @_builtins.property
+    def rollback(self) -> Global___UpdateAdapterRequest.Rollback:
+        """See Rollback."""
+
+    @_builtins.property
+    def split(self) -> Global___UpdateAdapterRequest.Split:
+        """See Split."""
+
+    @_builtins.property
+    def promote(self) -> Global___UpdateAdapterRequest.Promote:
+        """See Promote."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        manager: Global___AdapterManager | None = ...,
+        rollback: Global___UpdateAdapterRequest.Rollback | None = ...,
+        split: Global___UpdateAdapterRequest.Split | None = ...,
+        promote: Global___UpdateAdapterRequest.Promote | None = ...,
+        change_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "manager", b"manager", "promote", b"promote", "rollback", b"rollback", "split", b"split"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "change_id", b"change_id", "manager", b"manager", "name", b"name", "promote", b"promote", "rollback", b"rollback", "split", b"split"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["rollback", "split", "promote"]  # noqa: Y015
+    _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
+
+Global___UpdateAdapterRequest: _TypeAlias = UpdateAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UpdateAdapterResponse(_message.Message):
+    """The name after the change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapter(self) -> Global___AdapterInfo:
+        """The name, with its versions."""
+
+    def __init__(
+        self,
+        *,
+        adapter: Global___AdapterInfo | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateAdapterResponse: _TypeAlias = UpdateAdapterResponse  # noqa: Y015
+
+@_typing.final
+class ResolveAdapterRequest(_message.Message):
+    """Asks which version a request would get now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    CONVERSATION_KEY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As in LoraConfig."""
+    tenant: _builtins.str
+    """The request's tenant."""
+    conversation_key: _builtins.bytes
+    """What decides its side of a split: see octavo_api/wire/conversation.py."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        conversation_key: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation_key", b"conversation_key", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResolveAdapterRequest: _TypeAlias = ResolveAdapterRequest  # noqa: Y015
+
+@_typing.final
+class ResolveAdapterResponse(_message.Message):
+    """A version, for LoraConfig.digest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Its whole digest."""
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResolveAdapterResponse: _TypeAlias = ResolveAdapterResponse  # noqa: Y015
 
 @_typing.final
 class AddAdapterResponse(_message.Message):
@@ -228,8 +520,66 @@ class AdapterResidency(_message.Message):
 Global___AdapterResidency: _TypeAlias = AdapterResidency  # noqa: Y015
 
 @_typing.final
+class AdapterVersion(_message.Message):
+    """One version in a name's history."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    NUM_BYTES_FIELD_NUMBER: _builtins.int
+    TENANTS_FIELD_NUMBER: _builtins.int
+    ADDED_TIME_FIELD_NUMBER: _builtins.int
+    ADDED_BY_FIELD_NUMBER: _builtins.int
+    PERCENT_FIELD_NUMBER: _builtins.int
+    RESIDENCY_FIELD_NUMBER: _builtins.int
+    NUM_REQUESTS_FIELD_NUMBER: _builtins.int
+    LAST_REQUEST_TIME_FIELD_NUMBER: _builtins.int
+    digest: _builtins.str
+    """Its digest."""
+    num_bytes: _builtins.int
+    """The size of the stored contents."""
+    added_time: _builtins.float
+    """When it was added, in seconds since 1970, or 0 if that is not known."""
+    added_by: _builtins.str
+    """Who added it. Only those who may manage the name see this and the two fields on use."""
+    percent: _builtins.float
+    """The percentage of the name's conversations that it gets."""
+    num_requests: _builtins.int
+    """Requests that it has had under this name, on this scheduler since that started."""
+    last_request_time: _builtins.float
+    """When the latest of those came, in seconds since 1970, or 0."""
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The name's owners when it was added. No other tenant can ever use it under this name."""
+
+    @_builtins.property
+    def residency(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterResidency]:
+        """One for each live worker that has it cached or has requests for it."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.str = ...,
+        num_bytes: _builtins.int = ...,
+        tenants: _abc.Iterable[_builtins.str] | None = ...,
+        added_time: _builtins.float = ...,
+        added_by: _builtins.str = ...,
+        percent: _builtins.float = ...,
+        residency: _abc.Iterable[Global___AdapterResidency] | None = ...,
+        num_requests: _builtins.int = ...,
+        last_request_time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_by", b"added_by", "added_time", b"added_time", "digest", b"digest", "last_request_time", b"last_request_time", "num_bytes", b"num_bytes", "num_requests", b"num_requests", "percent", b"percent", "residency", b"residency", "tenants", b"tenants"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterVersion: _TypeAlias = AdapterVersion  # noqa: Y015
+
+@_typing.final
 class AdapterInfo(_message.Message):
-    """A name and the adapter that it points at."""
+    """A name and its current version."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -241,8 +591,12 @@ class AdapterInfo(_message.Message):
     RESIDENCY_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     TENANTS_FIELD_NUMBER: _builtins.int
+    CANARY_DIGEST_FIELD_NUMBER: _builtins.int
+    CANARY_PERCENT_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    MANAGING_TENANT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The name."""
+    """The name. To an administrator, a tenant's own adapter is @TENANT/NAME."""
     digest: _builtins.str
     """The SHA-256 of the stored contents, in hex. Equal adapters share one."""
     num_bytes: _builtins.int
@@ -255,6 +609,12 @@ class AdapterInfo(_message.Message):
     """Why it cannot be served now, as after a change of model. Usually empty.
     If the name's record is damaged, only the name and this are set.
     """
+    canary_digest: _builtins.str
+    """If the name splits its traffic, the digest of the second version."""
+    canary_percent: _builtins.float
+    """The percentage of the conversations that the canary gets."""
+    managing_tenant: _builtins.str
+    """If it is a tenant's own adapter, that tenant. Otherwise only administrators manage it."""
     @_builtins.property
     def residency(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterResidency]:
         """One for each live worker that has it cached or has requests for it."""
@@ -264,6 +624,10 @@ class AdapterInfo(_message.Message):
         """The tenants that may use it, sorted. With none, it is public. A list made
         for a tenant shows no other.
         """
+
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterVersion]:
+        """The versions that the caller may use, newest first. A list has them only if asked."""
 
     def __init__(
         self,
@@ -276,10 +640,14 @@ class AdapterInfo(_message.Message):
         residency: _abc.Iterable[Global___AdapterResidency] | None = ...,
         problem: _builtins.str = ...,
         tenants: _abc.Iterable[_builtins.str] | None = ...,
+        canary_digest: _builtins.str = ...,
+        canary_percent: _builtins.float = ...,
+        versions: _abc.Iterable[Global___AdapterVersion] | None = ...,
+        managing_tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "max_rank", b"max_rank", "name", b"name", "num_bytes", b"num_bytes", "num_pages", b"num_pages", "problem", b"problem", "residency", b"residency", "tenants", b"tenants"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary_digest", b"canary_digest", "canary_percent", b"canary_percent", "digest", b"digest", "managing_tenant", b"managing_tenant", "max_rank", b"max_rank", "name", b"name", "num_bytes", b"num_bytes", "num_pages", b"num_pages", "problem", b"problem", "residency", b"residency", "tenants", b"tenants", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -295,16 +663,19 @@ class ListAdaptersRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     IS_FOR_TENANT_FIELD_NUMBER: _builtins.int
+    WITH_VERSIONS_FIELD_NUMBER: _builtins.int
     after: _builtins.str
     """Lists only names that sort after this one."""
     name: _builtins.str
-    """If set, lists only this name."""
+    """If set, lists only this name. NAME@DIGEST describes that version."""
     tenant: _builtins.str
     """Whom the list is for, if is_for_tenant is set."""
     is_for_tenant: _builtins.bool
     """If set, lists only what that tenant may use. If not, lists everything, as
     an administrator sees it.
     """
+    with_versions: _builtins.bool
+    """Asks for each name's versions."""
     def __init__(
         self,
         *,
@@ -312,10 +683,11 @@ class ListAdaptersRequest(_message.Message):
         name: _builtins.str = ...,
         tenant: _builtins.str = ...,
         is_for_tenant: _builtins.bool = ...,
+        with_versions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "is_for_tenant", b"is_for_tenant", "name", b"name", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "is_for_tenant", b"is_for_tenant", "name", b"name", "tenant", b"tenant", "with_versions", b"with_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,21 +723,27 @@ Global___ListAdaptersResponse: _TypeAlias = ListAdaptersResponse  # noqa: Y015
 
 @_typing.final
 class RemoveAdapterRequest(_message.Message):
-    """Names an adapter to forget. An unknown name is NOT_FOUND."""
+    """Names an adapter to forget, with its history. An unknown name is NOT_FOUND."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    MANAGER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name, or a task id in decimal."""
+    @_builtins.property
+    def manager(self) -> Global___AdapterManager:
+        """Who is removing it."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        manager: Global___AdapterManager | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["manager", b"manager"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["manager", b"manager", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -111,6 +111,21 @@ class ExecutorStub:
                 request_serializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/octavo_api.v1.Executor/LoadAdapter',
+                request_serializer=octavo__api_dot_v1_dot_adapter__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.FromString,
+                _registered_method=True)
+        self.UpdateAdapter = channel.unary_unary(
+                '/octavo_api.v1.Executor/UpdateAdapter',
+                request_serializer=octavo__api_dot_v1_dot_adapter__pb2.UpdateAdapterRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.UpdateAdapterResponse.FromString,
+                _registered_method=True)
+        self.ResolveAdapter = channel.unary_unary(
+                '/octavo_api.v1.Executor/ResolveAdapter',
+                request_serializer=octavo__api_dot_v1_dot_adapter__pb2.ResolveAdapterRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_adapter__pb2.ResolveAdapterResponse.FromString,
+                _registered_method=True)
         self.ListAdapters = channel.unary_unary(
                 '/octavo_api.v1.Executor/ListAdapters',
                 request_serializer=octavo__api_dot_v1_dot_adapter__pb2.ListAdaptersRequest.SerializeToString,
@@ -234,6 +249,27 @@ class ExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Registers an adapter from a folder inside the scheduler's --adapter-dir.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateAdapter(self, request, context):
+        """Rolls a name back, splits its traffic between two versions, or promotes its canary.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResolveAdapter(self, request, context):
+        """Says which version a request would get, so that several requests can use the same one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListAdapters(self, request, context):
         """Lists adapters in order of name, with their pages and where they are cached.
         """
@@ -242,7 +278,7 @@ class ExecutorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RemoveAdapter(self, request, context):
-        """Forgets a name. Open requests finish.
+        """Forgets a name and its history. Open requests finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -327,6 +363,21 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.AddAdapter,
                     request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.SerializeToString,
+            ),
+            'UpdateAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateAdapter,
+                    request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.UpdateAdapterRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_adapter__pb2.UpdateAdapterResponse.SerializeToString,
+            ),
+            'ResolveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResolveAdapter,
+                    request_deserializer=octavo__api_dot_v1_dot_adapter__pb2.ResolveAdapterRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_adapter__pb2.ResolveAdapterResponse.SerializeToString,
             ),
             'ListAdapters': grpc.unary_unary_rpc_method_handler(
                     servicer.ListAdapters,
@@ -724,6 +775,87 @@ class Executor:
             '/octavo_api.v1.Executor/AddAdapter',
             octavo__api_dot_v1_dot_adapter__pb2.AddAdapterRequest.SerializeToString,
             octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/LoadAdapter',
+            octavo__api_dot_v1_dot_adapter__pb2.LoadAdapterRequest.SerializeToString,
+            octavo__api_dot_v1_dot_adapter__pb2.AddAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/UpdateAdapter',
+            octavo__api_dot_v1_dot_adapter__pb2.UpdateAdapterRequest.SerializeToString,
+            octavo__api_dot_v1_dot_adapter__pb2.UpdateAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResolveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/ResolveAdapter',
+            octavo__api_dot_v1_dot_adapter__pb2.ResolveAdapterRequest.SerializeToString,
+            octavo__api_dot_v1_dot_adapter__pb2.ResolveAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -74,10 +74,16 @@ class ExecutorStub:
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
     """
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.LoadAdapterRequest, _adapter_pb2.AddAdapterResponse]
+    """Registers an adapter from a folder inside the scheduler's --adapter-dir."""
+    UpdateAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.UpdateAdapterRequest, _adapter_pb2.UpdateAdapterResponse]
+    """Rolls a name back, splits its traffic between two versions, or promotes its canary."""
+    ResolveAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.ResolveAdapterRequest, _adapter_pb2.ResolveAdapterResponse]
+    """Says which version a request would get, so that several requests can use the same one."""
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.ListAdaptersRequest, _adapter_pb2.ListAdaptersResponse]
     """Lists adapters in order of name, with their pages and where they are cached."""
     RemoveAdapter: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.RemoveAdapterRequest, _adapter_pb2.RemoveAdapterResponse]
-    """Forgets a name. Open requests finish."""
+    """Forgets a name and its history. Open requests finish."""
     ResetAdapterDeviceCache: _grpc.UnaryUnaryMultiCallable[_adapter_pb2.ResetAdapterDeviceCacheRequest, _adapter_pb2.ResetAdapterDeviceCacheResponse]
     """Drops from the device caches every adapter that no running request uses."""
 
@@ -122,10 +128,16 @@ class ExecutorAsyncStub(ExecutorStub):
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
     """
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_adapter_pb2.LoadAdapterRequest, _adapter_pb2.AddAdapterResponse]  # type: ignore[assignment]
+    """Registers an adapter from a folder inside the scheduler's --adapter-dir."""
+    UpdateAdapter: _aio.UnaryUnaryMultiCallable[_adapter_pb2.UpdateAdapterRequest, _adapter_pb2.UpdateAdapterResponse]  # type: ignore[assignment]
+    """Rolls a name back, splits its traffic between two versions, or promotes its canary."""
+    ResolveAdapter: _aio.UnaryUnaryMultiCallable[_adapter_pb2.ResolveAdapterRequest, _adapter_pb2.ResolveAdapterResponse]  # type: ignore[assignment]
+    """Says which version a request would get, so that several requests can use the same one."""
     ListAdapters: _aio.UnaryUnaryMultiCallable[_adapter_pb2.ListAdaptersRequest, _adapter_pb2.ListAdaptersResponse]  # type: ignore[assignment]
     """Lists adapters in order of name, with their pages and where they are cached."""
     RemoveAdapter: _aio.UnaryUnaryMultiCallable[_adapter_pb2.RemoveAdapterRequest, _adapter_pb2.RemoveAdapterResponse]  # type: ignore[assignment]
-    """Forgets a name. Open requests finish."""
+    """Forgets a name and its history. Open requests finish."""
     ResetAdapterDeviceCache: _aio.UnaryUnaryMultiCallable[_adapter_pb2.ResetAdapterDeviceCacheRequest, _adapter_pb2.ResetAdapterDeviceCacheResponse]  # type: ignore[assignment]
     """Drops from the device caches every adapter that no running request uses."""
 
@@ -253,6 +265,30 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _adapter_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_pb2.AddAdapterResponse, _abc.Awaitable[_adapter_pb2.AddAdapterResponse]]:
+        """Registers an adapter from a folder inside the scheduler's --adapter-dir."""
+
+    @_abc_1.abstractmethod
+    def UpdateAdapter(
+        self,
+        request: _adapter_pb2.UpdateAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_pb2.UpdateAdapterResponse, _abc.Awaitable[_adapter_pb2.UpdateAdapterResponse]]:
+        """Rolls a name back, splits its traffic between two versions, or promotes its canary."""
+
+    @_abc_1.abstractmethod
+    def ResolveAdapter(
+        self,
+        request: _adapter_pb2.ResolveAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_adapter_pb2.ResolveAdapterResponse, _abc.Awaitable[_adapter_pb2.ResolveAdapterResponse]]:
+        """Says which version a request would get, so that several requests can use the same one."""
+
+    @_abc_1.abstractmethod
     def ListAdapters(
         self,
         request: _adapter_pb2.ListAdaptersRequest,
@@ -266,7 +302,7 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         request: _adapter_pb2.RemoveAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_adapter_pb2.RemoveAdapterResponse, _abc.Awaitable[_adapter_pb2.RemoveAdapterResponse]]:
-        """Forgets a name. Open requests finish."""
+        """Forgets a name and its history. Open requests finish."""
 
     @_abc_1.abstractmethod
     def ResetAdapterDeviceCache(

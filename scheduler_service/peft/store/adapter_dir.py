@@ -5,12 +5,16 @@ API did to the name stands, so a restart brings back no removed name and no repl
 """
 
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import grpc
+
 from octavo_api.adapter_folder import OWNERS_FILE, find_files, read_owners
+from octavo_api.errors import OctavoError
 from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.peft.formats.sources import IMPORTER_VERSION
 from scheduler_service.peft.refusals import damaged_name
@@ -21,6 +25,31 @@ from scheduler_service.peft.store.owners import checked_tenants
 def list_subfolders(folder: Path) -> list[Path]:
     visible = (path for path in folder.iterdir() if not path.name.startswith("."))
     return sorted(path for path in visible if path.is_dir())
+
+
+def find_inside(adapter_dir: Path | None, path: str) -> Path:
+    """Returns the folder that a caller's path names, if that lies inside --adapter-dir.
+
+    Paths outside get one answer whether or not they exist, so no caller can explore the disk.
+    """
+    if adapter_dir is None:
+        message = (
+            "path: the scheduler has no --adapter-dir to load from. Upload the adapter instead"
+        )
+        raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, "path")
+    if not (path and path.isprintable()):
+        raise OctavoError.invalid("path", "must be a folder's path")
+    root = os.path.realpath(adapter_dir)
+    # A relative path may also start from the scheduler's working folder, as it does in vLLM.
+    candidates = (Path(os.path.realpath(it)) for it in (Path(root, path), path))
+    inside = [folder for folder in candidates if folder.is_relative_to(root)]
+    if not inside:
+        message = "path: only folders inside --adapter-dir can be loaded. Upload any other"
+        raise OctavoError(grpc.StatusCode.PERMISSION_DENIED, message, "path")
+    if folder := next(filter(os.path.isdir, inside), None):
+        return folder
+    message = f"path: --adapter-dir has no folder {path!r:.200}"
+    raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "path")
 
 
 class Subfolder:
@@ -71,11 +100,11 @@ class Subfolder:
         """Records the folder's contents, against which a later change will be recognised."""
         return record if record.is_damaged else replace(record, folder_hash=self.contents_hash)
 
-    def apply(self, record: NameRecord, digest: str) -> NameRecord:
+    def apply(self, record: NameRecord, digest: str, added_by: str) -> NameRecord:
         # Another scheduler's API may have changed the name while the files were being converted.
         if not self.is_overridden(record):
             tenants = record.last_tenants if self._tenants is None else self._tenants
             if tenants is None:
                 raise ValueError(f"the name's owners were lost, so {OWNERS_FILE} must state them")
-            record = record.pointed_at(Pointer(digest, tenants, self._fingerprint))
+            record = record.pointed_at(Pointer(digest, tenants, self._fingerprint), added_by)
         return self.noted_in(record)

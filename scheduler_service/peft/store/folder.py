@@ -7,10 +7,14 @@
     versions/DIGEST.safetensors    never changed once it is there
     names/HASH                     a NameRecord in JSON. HASH is the name's SHA-256
     index/HASH                     the name alone, which shows that its record should exist
+    audit.jsonl                    a line for each change; see audit.py
     uploads/ID/                    a registration's scratch files; its "lock" is held meanwhile
 
 Files are finished elsewhere and renamed into place, a version before the name that points
 at it. So a process that dies at any point leaves at worst some garbage to collect.
+
+Version 2 added fields to the records. Those of version 1 are read as they are, and each is
+migrated by its name's next change, so there is no moment at which a store is half converted.
 """
 
 import errno
@@ -25,6 +29,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -32,10 +37,13 @@ import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
+from scheduler_service.peft.store.audit import Change, audited
 from scheduler_service.peft.store.base_model import ModelRecord
-from scheduler_service.peft.store.name_record import DIGEST, NameRecord
+from scheduler_service.peft.store.name_record import NameRecord
+from scheduler_service.peft.store.names import DIGEST
 
-STORE_VERSION = 1
+STORE_VERSION = "2"
+_READABLE_VERSIONS = ("1", STORE_VERSION)
 # A scheduler that hangs with the lock must not hang the others' threads too.
 MAX_LOCK_WAIT_SECONDS = 30.0
 _LOCK_POLL_SECONDS = 0.005
@@ -43,6 +51,8 @@ _UPLOAD = re.compile(r"[0-9a-f]{32}")
 _SUFFIX = ".safetensors"
 _NAME_FIELD = re.compile(r'"name": "([^"]*)"')
 _PRIVATE_MODE = 0o700
+# Every request reads its adapter's record, and decoding a long history costs more than the read.
+_decode_record = lru_cache(maxsize=512)(NameRecord.decode)
 
 logger = logging.getLogger(__name__)
 
@@ -60,19 +70,27 @@ class StoreFolder:
         self.holds_path = root / "holds"
         # This process's threads queue here, so that only one of them polls the lock file.
         self._thread_lock = threading.Lock()
+        # A file's name is the hash of its adapter's, so an entry here never goes out of date.
+        self._names_by_file: dict[str, str] = {}
 
-    def check_version(self) -> bool:
-        """Returns whether the store exists yet. Raises StartupError if its version is unknown."""
+    def check_version(self) -> str | None:
+        """Returns the store's version if it exists yet. Raises StartupError for an unknown one."""
         try:
             found = (self.root / "VERSION").read_text(errors="replace").strip()
         except FileNotFoundError:
-            return False
-        if found != str(STORE_VERSION):
+            return None
+        if found not in _READABLE_VERSIONS:
             raise StartupError(
                 f"the adapter store {self.root} has version {found!r:.40}, and this release "
-                f"reads {STORE_VERSION}. Use the release that wrote it, or another --state-dir"
+                f"reads {' and '.join(_READABLE_VERSIONS)}. Use the release that wrote it, or "
+                "another --state-dir"
             )
-        return True
+        return found
+
+    def upgrade(self) -> None:
+        """Marks the store with this version, which keeps earlier releases from collecting it."""
+        if self.check_version() != STORE_VERSION:
+            self._put(self.root / "VERSION", f"{STORE_VERSION}\n".encode())
 
     def is_complete(self) -> bool:
         parts = (self.root / "VERSION", self._names, self._versions, self._uploads, self.holds_path)
@@ -85,8 +103,7 @@ class StoreFolder:
         with suppress(PermissionError):
             self.make_private()
         with self.lock():
-            if not self.check_version():
-                self._put(self.root / "VERSION", f"{STORE_VERSION}\n".encode())
+            self.upgrade()
             for folder in (self._names, self._versions, self._uploads):
                 folder.mkdir(_PRIVATE_MODE, exist_ok=True)
             self.holds_path.open("ab").close()
@@ -171,9 +188,20 @@ class StoreFolder:
         record = self._read_record(_name_file(name)) or NameRecord(name)
         return NameRecord.damaged(name) if record.is_damaged else record
 
+    def list_names(self) -> list[str]:
+        """Returns every name that has a record. It reads only the records that are new to it."""
+        known, found = self._names_by_file, {}
+        for file_name in self._record_files():
+            if file_name in known:
+                found[file_name] = known[file_name]
+            elif (record := self._read_record(file_name)) and record.name:
+                found[file_name] = record.name
+        self._names_by_file = found
+        return list(found.values())
+
     def read_names(self) -> Iterator[NameRecord]:
         """A damaged record has an empty name if even that cannot be recovered."""
-        for file_name in filter(DIGEST.fullmatch, {*_entries(self._names), *_entries(self._index)}):
+        for file_name in self._record_files():
             if record := self._read_record(file_name):
                 if record.is_damaged:
                     logger.warning(
@@ -189,8 +217,13 @@ class StoreFolder:
         os.replace(finished, self.version_path(digest))
         _sync(self._versions)
 
-    def put_name(self, record: NameRecord) -> None:
-        self._put(self._names / _name_file(record.name), record.encode())
+    def put_name(self, change: Change) -> None:
+        """Writes a name's new record and its line in the audit log."""
+        record = change.after
+        self.upgrade()
+        with audited(self.root, change):
+            self._replace(self._names / _name_file(record.name), record.encode())
+        self.sync_names()
         self.index_names([record.name])
 
     def index_names(self, names: Iterable[str]) -> None:
@@ -244,6 +277,9 @@ class StoreFolder:
             if not _is_alive(upload):
                 shutil.rmtree(upload, ignore_errors=True)
 
+    def _record_files(self) -> Iterator[str]:
+        return filter(DIGEST.fullmatch, {*_entries(self._names), *_entries(self._index)})
+
     def _read_record(self, file_name: str) -> NameRecord | None:
         path = self._names / file_name
         try:
@@ -255,7 +291,7 @@ class StoreFolder:
             _revalidate(self._names)
             data = _read(path) if path.exists() else b""
         with suppress(ValueError):
-            record = NameRecord.decode(data)
+            record = _decode_record(data)
             if _name_file(str(record.name)) == file_name:
                 return record
         names = [self._read_index(file_name), *_NAME_FIELD.findall(data.decode(errors="replace"))]
@@ -270,13 +306,16 @@ class StoreFolder:
 
     def _put(self, path: Path, data: bytes) -> None:
         """Replaces a file atomically and durably."""
+        self._replace(path, data)
+        _sync(path.parent)
+
+    def _replace(self, path: Path, data: bytes) -> None:
         draft = self.root / "name.new"
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
-        _sync(path.parent)
 
 
 def _name_file(name: str) -> str:

@@ -1,18 +1,20 @@
 """The event loop's interface to the adapter store. All file I/O runs on threads."""
 
 import asyncio
-import bisect
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import grpc
 
+from octavo_api.adapter_folder import find_files, read_owners
+from octavo_api.auth.key_files import TenantRules
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import adapter_pb2, worker_pb2
@@ -23,19 +25,30 @@ from scheduler_service.peft.refusals import (
     unknown_name,
     unknown_version,
 )
-from scheduler_service.peft.store.adapter_dir import Subfolder, list_subfolders
+from scheduler_service.peft.store.adapter_dir import Subfolder, find_inside, list_subfolders
 from scheduler_service.peft.store.base_model import BaseModel
+from scheduler_service.peft.store.listing import Listing, describe_damaged
 from scheduler_service.peft.store.location import STORE_FOLDER, find_store
-from scheduler_service.peft.store.name_record import DIGEST, NameUpdate, check_name, is_valid_name
-from scheduler_service.peft.store.owners import Ownership
+from scheduler_service.peft.store.name_record import NameRecord, NameUpdate
+from scheduler_service.peft.store.names import (
+    DIGEST,
+    is_valid_name,
+    managing_tenant,
+    name_to_write,
+    short_name,
+)
+from scheduler_service.peft.store.owners import IfUnclaimed, Ownership, checked_tenants
 from scheduler_service.peft.store.registration import Registration
-from scheduler_service.peft.store.store import AdapterStore
-from scheduler_service.peft.store.verdicts import Verdicts
+from scheduler_service.peft.store.rollout import AsCanary, apply_update
+from scheduler_service.peft.store.store import AdapterStore, Match
+from scheduler_service.peft.store.verdicts import Verdict, Verdicts
 
 COLLECT_SECONDS = 60.0
 _NUM_THREADS = 4
 # Each registration keeps a file open, so any beyond this number wait.
 _MAX_REGISTRATIONS = 64
+# One tenant's slow uploads must not take all of those places.
+_MAX_TENANT_REGISTRATIONS = 4
 # Without this limit, a client that has vanished would keep its share of the quota for hours.
 MAX_UPLOAD_PAUSE_SECONDS = 300.0
 
@@ -43,9 +56,20 @@ _T = TypeVar("_T")
 logger = logging.getLogger(__name__)
 
 
+class Manager(NamedTuple):
+    """Who makes a change. A tenant reaches only its own adapters, and an administrator all."""
+
+    identity: str = ""
+    tenant: str | None = None
+
+
+_ANONYMOUS = Manager()
+_ADAPTER_DIR = Manager("--adapter-dir")
+
+
 class Registered(NamedTuple):
     adapter: Adapter
-    tenants: tuple[str, ...]  # These are the name's owners after the registration.
+    info: adapter_pb2.AdapterInfo  # This describes the name after the registration.
 
 
 class AdapterLibrary:
@@ -56,12 +80,15 @@ class AdapterLibrary:
         quota_bytes: int,
         capacity: Callable[[], worker_pb2.AdapterCapacity],
         is_known_tenant: Callable[[str], bool] = lambda tenant: True,
+        rules_of: Callable[[str], TenantRules] = lambda tenant: TenantRules(),
     ) -> None:
         """`capacity` raises OctavoError while no worker can serve adapters."""
         self._quota_bytes = quota_bytes
         self._capacity = capacity
         self._is_known_tenant = is_known_tenant
+        self._rules_of = rules_of
         self._store: AdapterStore
+        self._listing: Listing
         self._verdicts: Verdicts
         self._model_names: Collection[str] = ()
         # The pools are separate so that a request never waits for the store's lock, and an
@@ -70,6 +97,7 @@ class AdapterLibrary:
         self._short_work = ThreadPoolExecutor(_NUM_THREADS, "adapter-files")
         self._long_work = ThreadPoolExecutor(_NUM_THREADS, "adapter-import")
         self._registration_slots = asyncio.Semaphore(_MAX_REGISTRATIONS)
+        self._tenant_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._opened = asyncio.Event()
         self._closed = threading.Event()
         # It runs on a timer, as nothing announces the end of a grace period or a scheduler's death.
@@ -94,7 +122,8 @@ class AdapterLibrary:
             root = state_dir / STORE_FOLDER if state_dir else None
             if state_home and not root:
                 root = find_store(state_home, model)
-            self._store = AdapterStore(root, model, self._quota_bytes)
+            self._store = AdapterStore(root, model, self._quota_bytes, self._rules_of)
+            self._listing = Listing(self._store)
             self._verdicts = Verdicts(self._store, worker_pb2.AdapterCapacity())
             self._collector.start()
             if root:
@@ -113,17 +142,50 @@ class AdapterLibrary:
         self._opened.set()
 
     async def add(
-        self, name: str, files: AsyncIterator[adapter_pb2.AdapterFile], ownership: Ownership
+        self,
+        name: str,
+        files: AsyncIterator[adapter_pb2.AdapterFile],
+        ownership: Ownership,
+        manager: Manager = _ANONYMOUS,
+        canary_percent: float | None = None,
     ) -> Registered:
         """Registers an upload, and takes a hold on it for the caller to release."""
 
-        async def spool(registration: Registration) -> None:
+        def update_for(ownership: Ownership) -> NameUpdate:
+            # A tenant must not learn from a refusal which other tenants exist.
+            checked = ownership if manager.tenant else ownership.checked(self._is_known_tenant)
+            return checked if canary_percent is None else AsCanary(checked, canary_percent)
+
+        async def spool(registration: Registration) -> NameUpdate:
             while (piece := await _next_piece(files)) is not None:
                 await _run(self._short_work, registration.append, piece)
+            stated = await _run(self._short_work, registration.take_owners)
+            if stated is None or ownership != Ownership():
+                return update
+            return update_for(Ownership(stated))
 
         await self._wait_until_open()
-        self._check_name(name)
-        return await self._register(name, ownership.checked(self._is_known_tenant), spool)
+        stored_name, update = self._name_to_write(name, manager), update_for(ownership)
+        return await self._register(stored_name, manager, spool)
+
+    async def load(
+        self, request: adapter_pb2.LoadAdapterRequest, adapter_dir: Path | None, manager: Manager
+    ) -> Registered:
+        """Registers a folder inside `adapter_dir`, and takes a hold for the caller to release."""
+
+        def read(registration: Registration) -> NameUpdate:
+            folder = find_inside(adapter_dir, request.path)
+            try:
+                files, owners = find_files(folder), read_owners(folder)
+            except (OSError, ValueError) as error:
+                raise OctavoError.invalid("path", str(error)) from None
+            registration.use_files(files)
+            ownership = Ownership(owners).checked(self._is_known_tenant)
+            return ownership if request.may_replace else IfUnclaimed(ownership)
+
+        await self._wait_until_open()
+        name = self._name_to_write(request.name, manager)
+        return await self._register(name, manager, lambda it: _run(self._long_work, read, it))
 
     async def add_folder(self, folder: Path) -> list[str]:
         """Registers each subfolder under its name, and returns the names that now serve one.
@@ -151,60 +213,122 @@ class AdapterLibrary:
                 group.create_task(work())
         return sorted(names)
 
-    async def acquire(self, name: str, tenant: str | None = "", digest: str = "") -> Adapter:
-        """Takes a hold on what the name points at now, for the caller to release.
+    async def acquire(
+        self,
+        name: str,
+        tenant: str | None = "",
+        digest: str = "",
+        conversation_key: Callable[[], bytes] | None = None,
+        *,
+        is_new_request: bool = False,
+    ) -> Adapter:
+        """Takes a hold on the version that `AdapterStore.find` gives, for the caller to release.
 
-        With `digest` it is that version, if the name points at it or did within the grace period.
-        Either way, one that the tenant may not use is refused just like one that is not there.
-        A tenant of None may use any.
+        A version that the tenant may not use is refused just like one that is not there.
         """
         await self._wait_until_open()
         verdicts = self._current_verdicts()
         if digest and not DIGEST.fullmatch(digest):
             raise OctavoError.invalid("lora", "a digest must be 64 lower-case hex digits")
-        lookup = self._lookups.submit(self._acquire, name, tenant, digest, verdicts)
+
+        def hold() -> tuple[Match, Adapter]:
+            store = self._store
+            if not (
+                match := store.hold(lambda: store.find(name, tenant, digest, conversation_key))
+            ):
+                raise unknown_version(name, digest) if digest else unknown_name(name, "lora")
+            try:
+                return match, _servable(name, verdicts.judge(match.digest))
+            except BaseException:
+                store.holds.release(match.digest)
+                store.holds.unlock_released()
+                raise
+
+        lookup = self._lookups.submit(hold)
         try:
-            return await _result(lookup)
+            match, adapter = await _result(lookup)
         except asyncio.CancelledError:
             # The thread goes on, and nobody is left to release what it gets.
             lookup.add_done_callback(self._release_unclaimed)
             raise
+        if is_new_request:
+            self._listing.count_request(match)
+        return adapter
 
     def release(self, adapter: Adapter) -> None:
         if self._store.holds.release(adapter.digest):
             with suppress(RuntimeError):  # The library is closing, which unlocks everything.
                 self._lookups.submit(self._store.holds.unlock_released)
 
-    async def remove(self, name: str) -> None:
-        """Forgets the name. Its version lasts for the grace period, and while it is held."""
+    async def update(
+        self, request: adapter_pb2.UpdateAdapterRequest, manager: Manager = _ANONYMOUS
+    ) -> adapter_pb2.AdapterInfo:
+        """Rolls a name back, splits its traffic or promotes its canary, and describes it."""
         await self._wait_until_open()
-        if not is_valid_name(name) or not await _run(self._short_work, self._store.remove, name):
-            raise unknown_name(name, "name")
+        verdicts = self._current_verdicts()
+
+        def change(record: NameRecord) -> NameRecord:
+            if not record.admits(manager.tenant):
+                raise unknown_name(request.name, "name")
+            changed = apply_update(record, request)
+            for digest in changed.serving.keys() - record.serving.keys():
+                _servable(request.name, verdicts.judge(digest))
+            return changed
+
+        def run() -> adapter_pb2.AdapterInfo:
+            name = self._store.managed_name(request.name, manager.tenant)
+            action = request.WhichOneof("change") or ""
+            record = self._store.update(name, change, manager.identity, action)
+            return self._describe_change(record, manager, verdicts)
+
+        return await _run(self._short_work, run)
+
+    async def remove(self, name: str, manager: Manager = _ANONYMOUS) -> None:
+        """Forgets a name and its history. Its files last for the grace period, and while held."""
+        await self._wait_until_open()
+        stored_name = await _run(self._lookups, self._store.managed_name, name, manager.tenant)
+        await _run(self._short_work, self._store.remove, stored_name, manager.identity)
 
     async def describe(
-        self, after: str, limit: int, name: str = "", tenant: str | None = None
+        self,
+        after: str,
+        limit: int,
+        name: str = "",
+        tenant: str | None = None,
+        with_versions: bool = False,
     ) -> list[adapter_pb2.AdapterInfo]:
         """Lists up to `limit` names that sort after `after`, without their residency.
 
         A tenant's list has only the names that it may use, and shows no other owner.
         """
         await self._wait_until_open()
-        names = []
-        if not name:
-            names = await _run(self._long_work, self._store.read_names, tenant)
-        elif is_valid_name(name):
-            record = await _run(self._lookups, self._store.read, name)
-            names = [name] if record.current or record.is_damaged else []
-        names = names[bisect.bisect_right(names, after) :]
-        if not names:
-            return []
+        if name:
+            matches = self._find_one(name, tenant) if name > after else iter(())
+        else:
+            records = self._store.read_names(tenant, after)
+            matches = (Match(it, it.current.digest if it.current else "") for it in records)
         threads = self._lookups if name else self._long_work
-        return await _run(threads, self._describe, names, limit, tenant, self._current_verdicts())
+        if not (page := await _run(threads, list, islice(matches, limit))):
+            return []
+        verdicts = self._current_verdicts()
+
+        def describe_page() -> list[adapter_pb2.AdapterInfo]:
+            sizes = self._store.space.version_sizes() if with_versions else None
+            return [
+                self._listing.describe(record, verdicts.judge(digest), tenant, sizes)
+                if digest
+                else describe_damaged(record.name)
+                for record, digest in page
+            ]
+
+        return await _run(threads, describe_page)
 
     def collect(self) -> None:
         """Deletes the files that no scheduler needs. It blocks, and it also runs on a timer."""
         self._store.collect()
         self._verdicts.forget_deleted()
+        with suppress(OSError, OctavoError):  # The store has logged what is wrong with it.
+            self._listing.forget_deleted()
 
     def close(self) -> None:
         """Waits for the I/O that is under way, and drops every hold."""
@@ -216,23 +340,9 @@ class AdapterLibrary:
             self._collector.join()
             self._store.close()
 
-    def _acquire(self, name: str, tenant: str | None, digest: str, verdicts: Verdicts) -> Adapter:
-        pointer = self._store.hold(name, tenant, digest) if is_valid_name(name) else None
-        if pointer is None:
-            raise unknown_version(name, digest) if digest else unknown_name(name, "lora")
-        try:
-            verdict = verdicts.judge(pointer.digest)
-            if verdict.problem:
-                raise OctavoError(verdict.code, f"adapter {name!r}: {verdict.problem}", "lora")
-        except BaseException:
-            self._store.holds.release(pointer.digest)
-            self._store.holds.unlock_released()
-            raise
-        return verdict.adapter
-
-    def _release_unclaimed(self, lookup: Future[Adapter]) -> None:
+    def _release_unclaimed(self, lookup: Future[tuple[Match, Adapter]]) -> None:
         if not lookup.cancelled() and not lookup.exception():
-            self.release(lookup.result())
+            self.release(lookup.result()[1])
 
     async def _wait_until_open(self) -> None:
         if not self._opened.is_set():
@@ -240,40 +350,49 @@ class AdapterLibrary:
             self._capacity()
             await self._opened.wait()
 
-    def _check_name(self, name: str) -> None:
-        check_name(name)
-        if name in self._model_names:
+    def _name_to_write(self, name: str, manager: Manager) -> str:
+        stored_name = name_to_write(name, manager.tenant)
+        if tenant := managing_tenant(stored_name):
+            checked_tenants([tenant], self._is_known_tenant)
+        if short_name(stored_name) in self._model_names:
             problem = (
                 f"{name!r} is the served model's name, so a request for it would get the model"
             )
             raise OctavoError.invalid("name", problem)
+        return stored_name
 
     async def _register(
-        self, name: str, update: NameUpdate, fill: Callable[[Registration], Awaitable[None]]
+        self, name: str, manager: Manager, fill: Callable[[Registration], Awaitable[NameUpdate]]
     ) -> Registered:
+        """`fill` gives the registration its files, and says what they do to the name."""
         # If no worker can serve adapters, the caller finds out before it sends the files.
         self._current_verdicts()
-        async with self._registration_slots:
-            registration = Registration(self._store, name, update)
+        own_slots = asyncio.Semaphore(_MAX_TENANT_REGISTRATIONS)
+        if manager.tenant:
+            own_slots = self._tenant_slots.setdefault(manager.tenant, own_slots)
+        async with own_slots, self._registration_slots:
+            registration = Registration(self._store, name, manager.identity)
             try:
-                await fill(registration)
+                update = await fill(registration)
                 verdicts = self._current_verdicts()
                 adapter, record = await _run(
-                    self._long_work, registration.finish, verdicts.capacity
+                    self._long_work, registration.finish, verdicts.capacity, update
                 )
+                verdicts.approve(adapter)
+                info = await _run(self._lookups, self._describe_change, record, manager, verdicts)
             except BaseException as error:
                 await self._abandon(registration, is_disk_full(error.__cause__))
                 raise
-        verdicts.approve(adapter)
-        return Registered(adapter, record.last_tenants or ())
+        return Registered(adapter, info)
 
     async def _abandon(self, registration: Registration, needs_room: bool) -> None:
         def clean_up() -> None:
             registration.abandon()
             self._store.holds.unlock_released()
             if needs_room:
-                # The disk may be smaller than the quota. This lets the caller's next try fit.
-                self._store.collect(keeps_retired=False)
+                # The disk may be smaller than the quota. An upload briefly takes twice its size,
+                # so this lets the caller's next try get further.
+                self._store.collect(2 * registration.num_received_bytes + 1)
 
         registration.cancel()
         if self._closed.is_set():
@@ -284,32 +403,31 @@ class AdapterLibrary:
 
     async def _add_subfolder(self, folder: Path, verdicts: Verdicts) -> bool:
         """Returns False if the name is left as the API made it."""
-        name = folder.name
-        self._check_name(name)
+        name = self._name_to_write(folder.name, _ADAPTER_DIR)
 
         def inspect() -> tuple[Subfolder, bool, bool]:
             subfolder = Subfolder(folder, verdicts.capacity, self._is_known_tenant)
             record = self._store.read(name)
-            if subfolder.is_current(record):
-                info = self._describe_one(name, None, verdicts)
-                if info and not info.problem:
-                    return subfolder, True, False
+            current = record.current if subfolder.is_current(record) else None
+            if current and not verdicts.judge(current.digest).problem:
+                return subfolder, True, False
             # Hashing the files here keeps that work from being done under the store's lock.
             is_noted = subfolder.contents_hash == record.folder_hash
             is_overridden = subfolder.is_overridden(record)
             if is_overridden and not is_noted:
-                self._store.update(name, subfolder.noted_in)
+                self._store.update(name, subfolder.noted_in, _ADAPTER_DIR.identity, "")
             return subfolder, False, is_overridden
 
-        async def fill(registration: Registration) -> None:
+        async def fill(registration: Registration) -> NameUpdate:
             await _run(self._long_work, registration.use_files, subfolder.files)
+            return subfolder
 
         inspection = asyncio.wrap_future(self._long_work.submit(inspect))
         subfolder, is_stored, is_overridden = await inspection
         if is_overridden:
             logger.info("%s was replaced or removed since %s changed, and stays so", name, folder)
         elif not is_stored:
-            self.release((await self._register(name, subfolder, fill)).adapter)
+            self.release((await self._register(name, _ADAPTER_DIR, fill)).adapter)
         return not is_overridden
 
     def _current_verdicts(self) -> Verdicts:
@@ -318,51 +436,35 @@ class AdapterLibrary:
             self._verdicts = Verdicts(self._store, capacity)
         return self._verdicts
 
-    def _describe(
-        self, names: list[str], limit: int, tenant: str | None, verdicts: Verdicts
-    ) -> list[adapter_pb2.AdapterInfo]:
-        """Names that are removed meanwhile do not count, as a short page would mean the last."""
-        infos = (self._describe_one(name, tenant, verdicts) for name in names)
-        return list(islice(filter(None, infos), limit))
-
-    def _describe_one(
-        self, name: str, tenant: str | None, verdicts: Verdicts
-    ) -> adapter_pb2.AdapterInfo | None:
+    def _find_one(self, name: str, tenant: str | None) -> Iterator[Match]:
         try:
-            pointer = self._store.hold(name, tenant)
+            if match := self._store.find(name, tenant):
+                yield match
         except OctavoError as error:
             if error.code != grpc.StatusCode.DATA_LOSS:
                 raise
             # The owners are unknown, so only an administrator is shown the name.
-            info = adapter_pb2.AdapterInfo(name=name, problem=error.message)
-            return info if tenant is None else None
-        if pointer is None:
-            return None
-        try:
-            verdict = verdicts.judge(pointer.digest)
-        finally:
-            self._store.holds.release(pointer.digest)
-            self._store.holds.unlock_released()
-        owners = [owner for owner in pointer.tenants if tenant in (None, owner)]
-        return adapter_info(name, verdict.adapter, owners, verdict.problem)
+            if tenant is None:
+                yield Match(NameRecord.damaged(name), "")
+
+    def _describe_change(
+        self, record: NameRecord, manager: Manager, verdicts: Verdicts
+    ) -> adapter_pb2.AdapterInfo:
+        if not record.current:
+            # A subfolder leaves a name removed if that happened while it was being converted.
+            return adapter_pb2.AdapterInfo(name=record.name)
+        verdict, sizes = verdicts.judge(record.current.digest), self._store.space.version_sizes()
+        return self._listing.describe(record, verdict, manager.tenant, sizes)
 
     def _collect_until_closed(self) -> None:
         while not self._closed.wait(COLLECT_SECONDS):
             self.collect()
 
 
-def adapter_info(
-    name: str, adapter: Adapter, tenants: Iterable[str], problem: str = ""
-) -> adapter_pb2.AdapterInfo:
-    return adapter_pb2.AdapterInfo(
-        name=name,
-        digest=adapter.digest,
-        tenants=tenants,
-        num_bytes=adapter.num_bytes,
-        max_rank=adapter.max_rank,
-        num_pages=adapter.num_pages,
-        problem=problem,
-    )
+def _servable(name: str, verdict: Verdict) -> Adapter:
+    if verdict.problem:
+        raise OctavoError(verdict.code, f"adapter {name!r}: {verdict.problem}", "lora")
+    return verdict.adapter
 
 
 async def _run(threads: ThreadPoolExecutor, work: Callable[..., _T], *arguments: Any) -> _T:

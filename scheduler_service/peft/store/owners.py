@@ -7,7 +7,8 @@ import grpc
 
 from octavo_api.errors import OctavoError
 from scheduler_service.peft.refusals import damaged_name
-from scheduler_service.peft.store.name_record import NameRecord, Pointer
+from scheduler_service.peft.store.name_record import NameRecord, NameUpdate, Pointer
+from scheduler_service.peft.store.names import managing_tenant
 
 # These limits let a page of the adapter list fit in one message.
 MAX_TENANTS = 64
@@ -31,10 +32,15 @@ class Ownership:
             return self
         return Ownership(checked_tenants(self.tenants, is_known_tenant), self.sender)
 
-    def apply(self, record: NameRecord, digest: str) -> NameRecord:
-        return record.pointed_at(Pointer(digest, self._owners(record)))
+    def apply(self, record: NameRecord, digest: str, added_by: str) -> NameRecord:
+        return record.pointed_at(Pointer(digest, self._owners(record)), added_by)
 
     def _owners(self, record: NameRecord) -> tuple[str, ...]:
+        if manager := managing_tenant(record.name):
+            if self.tenants not in (None, (manager,)) or self.sender not in (None, manager):
+                message = "tenants: a tenant's own adapter cannot be public or have other owners"
+                raise OctavoError(grpc.StatusCode.PERMISSION_DENIED, message, "tenants")
+            return (manager,)
         if record.current and not record.current.admits(self.sender):
             message = f"lora: the name {record.name!r} belongs to other tenants"
             raise OctavoError(grpc.StatusCode.PERMISSION_DENIED, message, "lora")
@@ -45,6 +51,19 @@ class Ownership:
         if record.current:
             return record.current.tenants
         return (self.sender,) if self.sender else ()
+
+
+@dataclass(frozen=True, slots=True)
+class IfUnclaimed:
+    """Applies `update` unless the name already stands for other weights."""
+
+    update: NameUpdate
+
+    def apply(self, record: NameRecord, digest: str, added_by: str) -> NameRecord:
+        if record.current and record.current.digest != digest:
+            message = f"the adapter {record.name!r} is already registered, with other weights"
+            raise OctavoError(grpc.StatusCode.ALREADY_EXISTS, message, "name")
+        return self.update.apply(record, digest, added_by)
 
 
 def checked_tenants(

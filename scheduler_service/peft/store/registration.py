@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import grpc
 
-from octavo_api.adapter_folder import PEFT_PICKLE, PEFT_WEIGHTS
+from octavo_api.adapter_folder import OWNERS_FILE, PEFT_PICKLE, PEFT_WEIGHTS, read_owners_file
 from octavo_api.adapter_format import read_modules
 from octavo_api.errors import OctavoError
 from octavo_api.v1.adapter_pb2 import AdapterFile
@@ -16,8 +16,11 @@ from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.adapter import Adapter
 from scheduler_service.peft.formats import sources
 from scheduler_service.peft.formats.fit import count_pages, describe_stored
+from scheduler_service.peft.refusals import refuse
 from scheduler_service.peft.store.name_record import NameRecord, NameUpdate
 from scheduler_service.peft.store.store import AdapterStore
+
+_MAX_OWNERS_FILE_BYTES = 1 << 16
 
 
 class Registration:
@@ -26,10 +29,10 @@ class Registration:
     Its share of the quota is the larger of the files received and the file that it makes.
     """
 
-    def __init__(self, store: AdapterStore, name: str, update: NameUpdate) -> None:
+    def __init__(self, store: AdapterStore, name: str, who: str) -> None:
         self._store = store
         self._name = name
-        self._update = update
+        self._who = who
         # A thread goes on after its caller is cancelled. This makes `abandon` wait for it.
         self._busy = threading.Lock()
         self._is_abandoned = False
@@ -38,16 +41,32 @@ class Registration:
         self._sizes: dict[str, int] = {}
         self._held_digest = ""
 
+    @property
+    def num_received_bytes(self) -> int:
+        return sum(self._sizes.values())
+
     def append(self, piece: AdapterFile) -> None:
         name, data = piece.name, piece.data
         self._sizes[name] = self._sizes.get(name, 0) + len(data)
-        sources.check_upload(name, self._sizes[name], len(self._sizes))
+        if name != OWNERS_FILE:
+            sources.check_upload(name, self._sizes[name], len(self._sizes))
+        elif self._sizes[name] > _MAX_OWNERS_FILE_BYTES:
+            raise refuse(name, f"is over the limit of {_MAX_OWNERS_FILE_BYTES} bytes")
+        self._store.space.check_upload(self._name, self.num_received_bytes)
         with self._scratch() as folder:
-            self._store.space.reserve(folder, sum(self._sizes.values()))
+            self._store.space.reserve(folder, self.num_received_bytes)
             # The caller's name for a file never becomes a path.
             spooled = self._files.setdefault(name, folder / f"received-{len(self._files)}")
             with spooled.open("ab") as file:
                 file.write(data)
+
+    def take_owners(self) -> tuple[str, ...] | None:
+        """Returns the tenants that an uploaded owners.toml states, or None if there was none."""
+        path = self._files.pop(OWNERS_FILE, None)
+        try:
+            return read_owners_file(path, OWNERS_FILE) if path else None
+        except ValueError as error:
+            raise OctavoError.invalid("files", str(error)) from None
 
     def use_files(self, files: Mapping[str, Path]) -> None:
         """Takes files that are on this machine, which are read in place."""
@@ -58,7 +77,7 @@ class Registration:
                 self._files[PEFT_WEIGHTS] = folder / PEFT_WEIGHTS
                 sources.unpickle(pickled, folder / PEFT_WEIGHTS)
 
-    def finish(self, capacity: AdapterCapacity) -> tuple[Adapter, NameRecord]:
+    def finish(self, capacity: AdapterCapacity, update: NameUpdate) -> tuple[Adapter, NameRecord]:
         """Publishes the version and takes a hold, which the caller must release or `abandon`."""
         with self._scratch() as folder:
             finished = folder / "finished"
@@ -67,7 +86,7 @@ class Registration:
                 self._store.space.reserve(folder, stored.num_bytes)
                 digest = stored.write(finished)
             self._raise_if_cancelled()
-            record = self._store.publish(self._name, self._update, finished, digest)
+            record = self._store.publish(self._name, update, finished, digest, self._who)
             self._held_digest = digest
             self._end_upload()
         path = self._store.path(digest)

@@ -35,7 +35,7 @@ class Verdicts:
         self._by_digest[adapter.digest] = Verdict(adapter)
 
     def judge(self, digest: str) -> Verdict:
-        """This may read the version's file, so the caller must have a hold on it."""
+        """This may read the version's file. Unless the caller holds that, it may be gone."""
         if verdict := self._by_digest.get(digest):
             return verdict
         path = self._store.path(digest)

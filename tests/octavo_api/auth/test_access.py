@@ -92,8 +92,8 @@ def test_the_file_gives_callers_and_rules(tmp_path, encoding):
     authenticator = Authenticator(
         {"api_keys": written(tmp_path / "keys", KEYS, encoding=encoding, newline="\r\n")}
     )
-    assert authenticator.identify(f"bearer  {KEY}") == ("ann", Right.USE)
-    assert authenticator.identify(f"Bearer {ADMIN}") == ("ops.eu", Right.ADMIN)
+    assert authenticator.identify(f"bearer  {KEY}")[:2] == ("ann", Right.USE)
+    assert authenticator.identify(f"Bearer {ADMIN}")[:2] == ("ops.eu", Right.ADMIN)
     assert authenticator.tenant("ann") == TenantRules(2.0, 10)
     assert (
         authenticator.tenant("ops.eu") == authenticator.tenant("absent") == TenantRules(1.0, None)

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from octavo_api.auth.key_files import TenantRules
 from scheduler_service.peft.store.library import AdapterLibrary
 from tests.scheduler_service.peft.shelf import Shelf, base_model, capacity_of
 from tests.support.adapters import save_peft
@@ -44,11 +45,19 @@ def open_shelf(models, tmp_path):
         weights=None,
         home=None,
         adapter_base=None,
+        rules=None,
         **options,
     ):
         """`base` and `weights` identify the served model, and `home` takes the place of `state`."""
         capacity, state = capacity_of(models[model], **options), None if home else state
-        opened.append(AdapterLibrary(quota, lambda: capacity, lambda tenant: tenant != "nobody"))
+        opened.append(
+            AdapterLibrary(
+                quota,
+                lambda: capacity,
+                lambda tenant: tenant != "nobody",
+                lambda tenant: rules or TenantRules(),
+            )
+        )
         identity = base_model(capacity, base or model, weights, adapter_base)
         asyncio.run(opened[-1].open(identity, ["served", model], state, home))
         return Shelf(opened[-1], capacity, state and state / "adapters")
@@ -65,5 +74,6 @@ def shelf(open_shelf):
 
 @pytest.fixture
 def no_grace(monkeypatch):
-    """To be named before `shelf`. Then only names and holds keep a version."""
+    """To be named before `shelf`. Then only serving and holds keep a version."""
     monkeypatch.setattr("scheduler_service.peft.store.name_record.GRACE_SECONDS", 0)
+    monkeypatch.setattr("scheduler_service.peft.store.name_record.MAX_VERSIONS", 1)

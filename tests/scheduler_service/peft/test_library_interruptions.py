@@ -29,10 +29,11 @@ def test_a_removal_during_a_listing_does_not_shorten_the_page(shelf, sample, mon
         shelf.add(sample, name)
     read_names = AdapterStore.read_names
 
-    def read_then_remove(store, tenant):
-        names = read_names(store, tenant)
-        store.remove("a")
-        return names
+    def read_then_remove(store, tenant, after):
+        records = read_names(store, tenant, after)
+        yield next(records)
+        store.remove("b", "")
+        yield from records
 
     monkeypatch.setattr(AdapterStore, "read_names", read_then_remove)
-    assert [info.name for info in shelf.describe(limit=2)] == ["b", "c"]
+    assert [info.name for info in shelf.describe(limit=2)] == ["a", "c"]

@@ -71,6 +71,7 @@ def test_a_removed_version_resumes_elsewhere_until_its_grace_ends(open_shelf, sa
 
 def test_a_names_history_is_bounded_and_repeats_take_none_of_it(shelf, samples, monkeypatch):
     monkeypatch.setattr(name_record, "MAX_RETIRED", 1)
+    monkeypatch.setattr(name_record, "MAX_VERSIONS", 1)
     first, second, *_ = (shelf.add(samples[index]) for index in (0, 1, 2, 2))
     assert shelf.acquire("a", "", second.digest) == second
     assert refusal(shelf, "a", "", first.digest)[0] == StatusCode.NOT_FOUND
@@ -97,7 +98,7 @@ def test_owners_given_during_an_upload_are_not_undone_by_it(shelf, samples):
         await asyncio.to_thread(shelf.add, samples[0], "a", ["acme"])
 
     shelf.add(samples[0], "a")
-    assert asyncio.run(shelf.library.add("a", overtaken(), Ownership())).tenants == ("acme",)
+    assert asyncio.run(shelf.library.add("a", overtaken(), Ownership())).info.tenants == ["acme"]
 
 
 def test_a_requests_files_own_a_new_name_and_change_no_owners(shelf, samples):

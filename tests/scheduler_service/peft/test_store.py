@@ -98,8 +98,8 @@ def test_a_read_only_store_serves(open_shelf, samples, tmp_path, monkeypatch):
 
 def test_a_store_that_cannot_be_used_stops_the_start(open_shelf, shelf, sample, tmp_path):
     adapter = shelf.add(sample)
-    (shelf.root / "VERSION").write_text("2\n")
-    with pytest.raises(StartupError, match="version '2'"):
+    (shelf.root / "VERSION").write_text("3\n")
+    with pytest.raises(StartupError, match="version '3'"):
         open_shelf()
     assert adapter.path.exists()
     with pytest.raises(StartupError, match="cannot read"):

@@ -1,0 +1,36 @@
+"""Identifies a request's conversation, so that all its turns get the same version of an adapter."""
+
+import hashlib
+
+from octavo_api.v1.request_pb2 import GenerateRequest, Prompt
+
+# A plain prompt does not show where its first turn ends, so its opening stands for that turn.
+_OPENING_CHARS = 64
+_OPENING_TOKENS = 16
+
+
+def conversation_key(request: GenerateRequest) -> bytes:
+    """Returns a hash that is the same for every turn of the request's conversation."""
+    if request.lora.conversation_id:
+        return hashlib.sha256(request.lora.conversation_id.encode()).digest()
+    if request.encoder.features:
+        return hashlib.sha256(request.encoder.features).digest()
+    has_encoder_prompt = request.encoder.HasField("prompt")
+    return prompt_key(request.encoder.prompt if has_encoder_prompt else request.prompt)
+
+
+def prompt_key(prompt: Prompt) -> bytes:
+    """Hashes the part of a prompt that later turns repeat.
+
+    For a chat that is the first user message. The system message is left out, because many
+    conversations share it, and agents rewrite it on each turn with the time or their state.
+    """
+    key = hashlib.sha256(prompt.text[:_OPENING_CHARS].encode())
+    key.update(repr(prompt.token_ids.ids[:_OPENING_TOKENS]).encode())
+    messages = prompt.chat.messages
+    if messages:
+        first = next((message for message in messages if message.role == "user"), messages[0])
+        key.update(first.content.encode())
+        for part in first.parts:
+            key.update(part.image or part.text.encode())
+    return key.digest()
