@@ -34,6 +34,7 @@ from scheduler_service.telemetry.metrics import Metrics
 _MAX_EVENT_READERS = 32
 _ADAPTER_PAGE_SIZE = 500
 _MAX_IDENTITY_CHARS = 300
+_SENDER_STOP_SECONDS = 5
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -221,10 +222,14 @@ class ExecutorServicer:
 
         manager = _manager(first.manager, context)
         percent = first.canary_percent if first.HasField("canary_percent") else None
-        async with _errors_as_status(context):
+        try:
             return self._added(
                 await self._library.add(first.name, files(), _ownership(first), manager, percent)
             )
+        except OctavoError as error:
+            if first.has_more:
+                await _let_sender_stop(messages, context)
+            await error.abort(context)
 
     async def LoadAdapter(
         self, request: adapter_pb2.LoadAdapterRequest, context: Context
@@ -297,6 +302,18 @@ class ExecutorServicer:
         for version in info.versions:
             version.residency.extend(self._fleet.residency(version.digest))
         return info
+
+
+async def _let_sender_stop(messages: AsyncIterator[Any], context: Context) -> None:
+    """Tells an uploader that it is refused, by sending the headers, and waits for its last write.
+
+    grpc.aio's client loses the status of a call that ends in the middle of a write.
+    """
+    await context.send_initial_metadata(())
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SENDER_STOP_SECONDS):
+            async for _ in messages:
+                pass
 
 
 def _manager(given: adapter_pb2.AdapterManager, context: Context) -> Manager:

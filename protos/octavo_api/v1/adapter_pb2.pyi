@@ -189,7 +189,8 @@ class AddAdapterRequest(_message.Message):
     """
     has_more: _builtins.bool
     """Promises another message. An upload whose last message has this set is dropped,
-    so a sender that dies half way registers nothing.
+    so a sender that dies half way registers nothing. If the first message has it, the
+    scheduler announces a refusal by sending its headers, and the sender should stop.
     """
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterFile]:

@@ -47,7 +47,13 @@ admin_keys = ["{ADMIN}"]
 EXECUTOR = executor_pb2.DESCRIPTOR.services_by_name["Executor"]
 WORKER = worker_pb2.DESCRIPTOR.services_by_name["Worker"]
 FOR_TENANTS = {"Generate", "GenerateStream", "Multiplex", "Cancel", "Tokenize", "GetVocabulary"}
-FOR_TENANTS |= {"GetModelInfo", "UnpinBlocks", "ListAdapters", "ServerReflectionInfo"}
+FOR_TENANTS |= {
+    "GetModelInfo",
+    "UnpinBlocks",
+    "ListAdapters",
+    "ResolveAdapter",
+    "ServerReflectionInfo",
+}
 FOR_MONITORS = FOR_TENANTS | {"GetStatus", "GetMetrics", "GetStats"}
 COMPLETION = {"model": "tiny", "prompt": [5, 6, 7], "max_tokens": 2}
 

@@ -15,9 +15,10 @@ from transformers.pytorch_utils import Conv1D
 
 from octavo.client.adapter_files import open_upload
 from octavo_api.errors import OctavoError
+from octavo_api.v1.adapter_pb2 import UpdateAdapterRequest
 from octavo_api.v1.worker_pb2 import AdapterCapacity, GetInfoResponse
 from scheduler_service.peft.store.base_model import BaseModel
-from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.library import AdapterLibrary, Manager
 from scheduler_service.peft.store.owners import Ownership
 from tests.support.adapters import pieces
 
@@ -120,16 +121,16 @@ class Shelf:
     capacity: AdapterCapacity
     root: object
 
-    def add(self, folder, name="a", tenants=None, sender=None):
-        return self._register(name, pieces(folder), Ownership(tenants, sender))
+    def add(self, folder, name="a", tenants=None, sender=None, **options):
+        return self._register(name, pieces(folder), Ownership(tenants, sender), **options)
 
     def upload(self, folder, name="a"):
         """Adds the files that the client would send of the folder."""
         with open_upload(name, folder) as messages:
             return self._register(name, [f for it in messages for f in it.files], Ownership())
 
-    def _register(self, name, files, ownership):
-        adapter, _ = asyncio.run(self.library.add(name, stream(files), ownership))
+    def _register(self, name, files, ownership, **options):
+        adapter, _ = asyncio.run(self.library.add(name, stream(files), ownership, **options))
         self.library.release(adapter)
         return adapter
 
@@ -145,11 +146,28 @@ class Shelf:
     def acquire(self, name, tenant="", digest=""):
         return asyncio.run(self.library.acquire(name, tenant, digest))
 
-    def remove(self, name):
-        asyncio.run(self.library.remove(name))
+    def served(self, name="a", tenant=""):
+        """The digest that a request gets."""
+        adapter = asyncio.run(self.library.acquire(name, tenant, "", bytes))
+        self.library.release(adapter)
+        return adapter.digest
 
-    def describe(self, after="", limit=500, name="", tenant=None):
-        return asyncio.run(self.library.describe(after, limit, name, tenant))
+    def remove(self, name, manager=None):
+        asyncio.run(self.library.remove(name, manager or Manager()))
+
+    def update(self, name="a", manager=None, **change):
+        request = UpdateAdapterRequest(name=name, **change)
+        return asyncio.run(self.library.update(request, manager or Manager()))
+
+    def describe(self, after="", limit=500, name="", tenant=None, with_versions=False):
+        return asyncio.run(self.library.describe(after, limit, name, tenant, with_versions))
+
+    def history(self, name="a", tenant=None):
+        (info,) = self.describe(name=name, tenant=tenant, with_versions=True)
+        return [version.digest for version in info.versions]
+
+    def audit(self):
+        return list(map(json.loads, (self.root / "audit.jsonl").read_text().splitlines()))
 
     def names(self, tenant=None):
         return [info.name for info in self.describe(tenant=tenant)]

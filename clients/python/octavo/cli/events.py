@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from octavo.cli.flags import JsonFlag, ServerFlag
-from octavo.cli.proto_json import to_json_value
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
+from octavo.io.proto_json import to_json_value
 from octavo.io.terminal import echo
 from octavo_api.settings.core import SettingsError
 from octavo_api.settings.kv import KvCacheSettings

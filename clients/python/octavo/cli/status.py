@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.table import Table
 
 from octavo.cli.flags import JsonFlag, ServerFlag
-from octavo.cli.proto_json import to_json_value
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
+from octavo.io.proto_json import to_json_value
 from octavo.io.terminal import PlainConsole, echo
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.transport import worker_name

@@ -47,29 +47,39 @@ def open_upload(
     tenants: Iterable[str] = (),
     public: bool = False,
     sender: str | None = None,
+    canary_percent: float | None = None,
 ) -> Iterator[Iterator[adapter_pb2.AddAdapterRequest]]:
     """Yields the messages of an upload. Owners that are given override those of a folder."""
     if isinstance(tenants, str):
         # A string is iterable too, and each of its letters would become an owner.
         raise OctavoError.invalid("tenants", f"must be a list of names, such as [{tenants!r}]")
     first = adapter_pb2.AddAdapterRequest(
-        name=name, tenants=tenants, is_public=public, sender=sender
+        name=name, tenants=tenants, is_public=public, sender=sender, canary_percent=canary_percent
     )
     if not isinstance(source, str | os.PathLike):
         yield _messages(first, source)
         return
-    folder = _local_folder(os.fspath(source))
+    with open_folder(os.fspath(source), bool(first.tenants or public)) as (files, stated):
+        if stated is not None:
+            first.tenants.extend(stated)
+            first.is_public = not stated
+        yield _messages(first, _read(files))
+
+
+@contextmanager
+def open_folder(
+    source: str, has_owners: bool
+) -> Iterator[tuple[dict[str, Path], tuple[str, ...] | None]]:
+    """Yields the files to upload and, unless the caller has others, the owners that are stated."""
+    folder = _local_folder(source)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             # A repository on the hub has no say in who may use it here.
-            if folder and not (first.tenants or public):
-                stated = read_owners(folder)
-                first.tenants.extend(stated or ())
-                first.is_public = stated == ()
-            files = _files_to_send(folder or _download(os.fspath(source)), Path(scratch))
+            stated = read_owners(folder) if folder and not has_owners else None
+            files = _files_to_send(folder or _download(source), Path(scratch))
         except (OSError, ValueError) as error:
             raise OctavoError.invalid("files", str(error)) from None
-        yield _messages(first, _read(files))
+        yield files, stated
 
 
 def _messages(

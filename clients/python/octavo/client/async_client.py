@@ -209,18 +209,41 @@ class AsyncClient:
         *,
         public: bool = False,
         sender: str | None = None,
+        canary_percent: float | None = None,
     ) -> adapter_pb2.AdapterInfo:
         """Uploads an adapter as `Client.add_adapter` does."""
         return await self._on_thread(
-            lambda client: client.add_adapter(name, source, tenants, public=public, sender=sender)
+            lambda client: client.add_adapter(
+                name, source, tenants, public=public, sender=sender, canary_percent=canary_percent
+            )
         )
 
     async def list_adapters(self) -> list[adapter_pb2.AdapterInfo]:
         """Returns the registered adapters, and where each is cached."""
         return await self._on_thread(Client.list_adapters)
 
+    async def get_adapter(self, name: str | int) -> adapter_pb2.AdapterInfo:
+        """Describes one adapter, with its history in `versions`."""
+        return await self._on_thread(lambda client: client.get_adapter(name))
+
+    async def rollback_adapter(
+        self, name: str | int, *, to: str | None = None
+    ) -> adapter_pb2.AdapterInfo:
+        """Rolls an adapter back as `Client.rollback_adapter` does."""
+        return await self._on_thread(lambda client: client.rollback_adapter(name, to=to))
+
+    async def split_adapter(
+        self, name: str | int, percent: float, *, to: str | None = None
+    ) -> adapter_pb2.AdapterInfo:
+        """Splits an adapter's traffic as `Client.split_adapter` does."""
+        return await self._on_thread(lambda client: client.split_adapter(name, percent, to=to))
+
+    async def promote_adapter(self, name: str | int) -> adapter_pb2.AdapterInfo:
+        """Makes the adapter's canary its current version."""
+        return await self._on_thread(lambda client: client.promote_adapter(name))
+
     async def remove_adapter(self, name: str | int) -> None:
-        """Unregisters an adapter. Requests that are using it finish."""
+        """Unregisters an adapter and its history. Requests that are using it finish."""
         await self._on_thread(lambda client: client.remove_adapter(name))
 
     async def reset_adapter_device_cache(self) -> int:

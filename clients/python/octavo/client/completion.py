@@ -69,6 +69,8 @@ class Completion:
     kv_cache: kv_pb2.KvCacheResult | None = None
     context_phase_params: request_pb2.ContextPhaseParams | None = None
     client_id: int | None = None
+    # This is the version of the adapter that answered. In a stream, the first piece has it.
+    adapter_digest: str = field(default="", compare=False)
     # On a whole result, these are the request's other sequences or beams.
     others: Sequence["Completion"] = ()
 
@@ -111,6 +113,7 @@ class Completion:
             result[-1].kv_cache = response.kv_cache if response.HasField("kv_cache") else None
             if response.HasField("context_phase_params"):
                 result[-1].context_phase_params = response.context_phase_params
+        result[0].adapter_digest = response.origin.adapter_digest
         if response.HasField("client_id"):
             for piece in result:
                 piece.client_id = response.client_id
@@ -126,6 +129,8 @@ class Completion:
         first.usage, first.metrics, first.others = pieces[-1].usage, pieces[-1].metrics, others
         first.kv_cache = pieces[-1].kv_cache
         first.context_phase_params = pieces[-1].context_phase_params
+        for sequence in first.sequences:
+            sequence.adapter_digest = pieces[0].adapter_digest
         return first
 
 

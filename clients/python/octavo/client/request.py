@@ -123,6 +123,8 @@ class Options(TypedDict, total=False):
     # registered under that name before the request runs.
     adapter: str | int | None
     adapter_files: Mapping[str, bytes] | None
+    # While an adapter splits its traffic, requests with the same id get the same version.
+    conversation_id: str | None
 
 
 def is_many(prompts: Any) -> bool:
@@ -257,6 +259,9 @@ def build_request(prompt: Prompt | None, options: Options, tenant: str) -> pb.Ge
             elif name == "adapter_files":
                 for file_name, data in dict(value).items():
                     request.lora.files.add(name=file_name, data=data)
+            elif name == "conversation_id":
+                if values.get("adapter") is not None:
+                    request.lora.conversation_id = value
             elif name in _ENCODER_OPTIONS:
                 request.encoder.MergeFrom(pb.EncoderInput(**_ENCODER_OPTIONS[name](value)))
             elif name in MULTIMODAL_OPTIONS:

@@ -1,6 +1,7 @@
 """The blocking client."""
 
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from operator import methodcaller
@@ -217,11 +218,13 @@ class Client:
         *,
         public: bool = False,
         sender: str | None = None,
+        canary_percent: float | None = None,
     ) -> adapter_pb2.AdapterInfo:
         """Uploads a PEFT or TensorRT-LLM folder, or an adapter on the hub.
 
         `tenants` or `public` replace the name's owners, which otherwise stay. With `sender`, the
-        files are registered as if a request of that tenant had carried them.
+        files are registered as if a request of that tenant had carried them. With
+        `canary_percent`, the current version stays, and this one gets that share of conversations.
         """
         failures: list[Exception] = []
 
@@ -236,7 +239,8 @@ class Client:
         if len(self._stubs) > 1:
             # An upload cannot be retried, so first fail over to a scheduler that answers.
             self.model_info()
-        with open_upload(str(name), source, tenants, public, sender) as upload, octavo_errors():
+        opening = open_upload(str(name), source, tenants, public, sender, canary_percent)
+        with opening as upload, octavo_errors():
             try:
                 return self._stubs[self._servers.current].AddAdapter(messages()).adapter
             except grpc.RpcError:
@@ -254,8 +258,34 @@ class Client:
             if not page.has_more:
                 return adapters
 
+    def get_adapter(self, name: str | int) -> adapter_pb2.AdapterInfo:
+        """Describes one adapter, with its history in `versions`."""
+        request = adapter_pb2.ListAdaptersRequest(name=str(name), with_versions=True)
+        if request.name and (found := self._call(methodcaller("ListAdapters", request)).adapters):
+            info: adapter_pb2.AdapterInfo = found[0]
+            return info
+        raise OctavoError(
+            grpc.StatusCode.NOT_FOUND, f"no adapter is named {request.name!r}", "name"
+        )
+
+    def rollback_adapter(
+        self, name: str | int, *, to: str | None = None
+    ) -> adapter_pb2.AdapterInfo:
+        """Ends the adapter's split, or else goes one version back, or to the digest `to`."""
+        return self._update_adapter(name, rollback={"digest": _digest(to)})
+
+    def split_adapter(
+        self, name: str | int, percent: float, *, to: str | None = None
+    ) -> adapter_pb2.AdapterInfo:
+        """Gives a percentage of the conversations to the canary, or to the version `to`."""
+        return self._update_adapter(name, split={"digest": _digest(to), "percent": percent})
+
+    def promote_adapter(self, name: str | int) -> adapter_pb2.AdapterInfo:
+        """Makes the adapter's canary its current version."""
+        return self._update_adapter(name, promote={})
+
     def remove_adapter(self, name: str | int) -> None:
-        """Unregisters an adapter. Requests that are using it finish."""
+        """Unregisters an adapter and its history. Requests that are using it finish."""
         self._call(
             lambda stub: stub.RemoveAdapter(adapter_pb2.RemoveAdapterRequest(name=str(name)))
         )
@@ -264,6 +294,11 @@ class Client:
         """Evicts the idle adapters from device memory, and returns how many there were."""
         request = adapter_pb2.ResetAdapterDeviceCacheRequest()
         return self._call(lambda stub: stub.ResetAdapterDeviceCache(request)).num_dropped
+
+    def _update_adapter(self, name: str | int, **change: Any) -> adapter_pb2.AdapterInfo:
+        change_id = uuid.uuid4().hex
+        request = adapter_pb2.UpdateAdapterRequest(name=str(name), change_id=change_id, **change)
+        return self._call(lambda stub: stub.UpdateAdapter(request)).adapter
 
     def _generate_all(
         self, requests: list[GenerateRequest], timeout: float | None
@@ -324,3 +359,10 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _digest(to: str | None) -> str:
+    """An empty digest, as from an unset variable, must not be taken for no digest at all."""
+    if to == "":
+        raise OctavoError.invalid("to", "must not be empty")
+    return to or ""

@@ -1,4 +1,4 @@
-"""Converts protobuf messages to what the commands print for --json."""
+"""Converts protobuf messages to the JSON that the commands print and the gateway sends."""
 
 from collections.abc import Mapping
 from typing import Any
