@@ -22,7 +22,8 @@ from gpu_worker.models.decoder import Attention, Decoder, Layer
 from gpu_worker.models.gemma import read_norm
 from gpu_worker.models.hybrid import LINEAR, HybridSpec, read_linear_shape
 from gpu_worker.models.mixtral import read_dense_layers, read_expert_counts
-from gpu_worker.vision.mrope import without_mrope
+from gpu_worker.vision.mrope import interleaved_axes, without_mrope
+from gpu_worker.vision.qwen import Qwen3Vision
 from octavo_kernels.elementwise import sigmoid_gate
 from octavo_kernels.runtime.tensors import HeadNorm
 
@@ -128,7 +129,12 @@ def read_spec(config: Config, family: str) -> QwenHybridSpec:
     """Read a config that has the language model's under `text_config`."""
     text = read_text_spec(config.section("text_config"), family)
     is_tied = text.is_tied or config.get("tie_word_embeddings", bool, False)
-    return replace(text, prefix=_NESTED_PREFIX, is_tied=is_tied)
+    rope = text.layer_ropes[0]
+    assert rope
+    axes = interleaved_axes(config.section("text_config"), [11, 11, 10], len(rope.frequencies))
+    config = config.with_defaults({"image_token_id": 248056})
+    vision = Qwen3Vision.read(config, text.vocab_size, text.hidden_size, axes, has_deepstack=False)
+    return replace(text, prefix=_NESTED_PREFIX, is_tied=is_tied, vision=vision)
 
 
 def _read_layer_kinds(config: Config) -> tuple[str, ...]:
@@ -231,8 +237,10 @@ class QwenHybrid(Decoder):
         self._layers = [_load_layer(spec, weights, shard, i) for i in range(spec.num_layers)]
         self._norm = read_norm(weights, f"{spec.prefix}norm", spec.hidden_size)
         self._load_head(weights, f"{spec.prefix}embed_tokens")
-        # The first is the layer for multi-token prediction.
-        weights.ignore("mtp.", "model.visual.")
+        # This is the layer for multi-token prediction.
+        weights.ignore("mtp.")
+        if not spec.vision:
+            weights.ignore("model.visual.")
 
     def forward(self, step: ForwardStep) -> Tensor:
         return super().forward(LinearStep.of(step))

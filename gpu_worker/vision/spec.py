@@ -10,6 +10,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import Weights
 from gpu_worker.vision.encoder import VisionEncoder, VisionShape
+from octavo_api.runtime.process import StartupError
 from octavo_api.v1.executor_pb2 import ImageConfig, ModelConfig
 
 _PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
@@ -57,7 +58,12 @@ class VisionSpec(ABC):
         """Return the encoder if this rank runs it, which only those of the first stage do."""
         if not self.is_loaded:
             weights.ignore(*self.tensor_prefixes)
-        return self._load(weights) if self.is_loaded and shard.is_first else None
+        if not (self.is_loaded and shard.is_first):
+            return None
+        try:
+            return self._load(weights)
+        except StartupError as error:
+            raise StartupError(f"{error}; --language-model-only serves text alone") from None
 
     @abstractmethod
     def _read_sizes(self, config: Config, images: ImageConfig) -> None:

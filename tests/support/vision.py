@@ -98,6 +98,14 @@ _GEMMA4_SMALL = _GEMMA4 | {
 }
 _EXPERTS = {"num_experts": 4, "moe_intermediate_size": 48}
 _QWEN3 = {"num_hidden_layers": 3, "head_dim": 16}
+_QWEN3_5 = _QWEN3 | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "rope_parameters": _MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
 # Each has a model type, and its changes to the text config and to the vision config.
 _VARIANTS = {
     "gemma3": ("gemma3", _GEMMA | {"query_pre_attn_scalar": 20}, {}),
@@ -108,6 +116,7 @@ _VARIANTS = {
         {"standardize": True},
     ),
     "gemma4_small": ("gemma4", _GEMMA4_SMALL, {"use_clipped_linears": True}),
+    "qwen3_5": ("qwen3_5", _QWEN3_5, {}),
     "qwen3_vl": ("qwen3_vl", _QWEN3, {}),
     "qwen3_vl_moe": ("qwen3_vl_moe", _QWEN3 | _EXPERTS | {"num_experts_per_tok": 2}, {}),
 }

@@ -23,7 +23,7 @@ from tests.support.vision import (
 )
 
 BIDIRECTIONAL = ["gemma3", "gemma4", "gemma4_moe"]
-FAMILIES = [*BIDIRECTIONAL, "gemma4_small", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
+FAMILIES = [*BIDIRECTIONAL, "gemma4_small", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
 CHATS = [
     chat("What is this?", png(70, 50, 1)),
     chat("No picture at all, but more tokens than the window holds."),
@@ -125,7 +125,7 @@ def test_a_large_image_is_encoded_a_block_at_a_time_beside_decodes(saved, monkey
     assert [count for count in by_step if count] == [1] * 6
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5"])
 def test_without_the_vision_encoder(saved, name, caplog):
     reference, folder = saved(name)
     engine = start(folder, language_model_only=True, max_batch_tokens=32)

@@ -1,5 +1,6 @@
 """Images and placed embeddings through real processes."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -15,10 +16,11 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from octavo import Client, LocalServer, OctavoError
 from tests.support import parity
 from tests.support.adapters import save_peft
+from tests.support.forked import forked_scheduler, forked_worker
 from tests.support.http import openai_client
-from tests.support.programs import start_scheduler, start_worker
+from tests.support.programs import free_port, start_scheduler, start_worker
 from tests.support.proxy import Proxy
-from tests.support.serving import generate_all, wait_until_idle
+from tests.support.serving import generate_all, wait_for, wait_until_idle
 from tests.support.vision import (
     OPTIONS,
     SMOL_VLM,
@@ -94,7 +96,8 @@ def test_an_adapter_changes_the_language_model_only(qwen, tmp_path):
         (chat(*[IMAGE] * 30), {}, "prompt: must have 1 to .* tokens under the context limit"),
         ([{"role": "user", "content": "A", "parts": [{"text": "B"}]}], {}, "both content and"),
         ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], {}, "ever fetched"),
-        ([{"role": "user", "content": [{"type": "video"}]}], {}, "a part must be"),
+        ([{"role": "user", "content": [{"type": "file"}]}], {}, "a part must be"),
+        ([{"role": "user", "content": [{"type": "video"}]}], {}, "takes no audio or video"),
         (ASKED, {"position_ids": [0]}, "position_ids: cannot be used with multimodal RoPE"),
         (ASKED, ITEM, "multimodal: cannot be used with a chat that has images"),
         (None, ITEM | {"multimodal_lengths": [2, 2]}, "lengths: has 2 entries for 1 positions"),
@@ -134,6 +137,45 @@ def test_a_request_goes_on_when_its_worker_is_lost(qwen):
     completion = qwen.client.generate(messages, **OPTIONS | {"max_tokens": 50})
     assert qwen.proxy.num_cuts == 1
     qwen.reference.assert_match(messages, completion)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("gemma4_moe", {"tp": 2, "pp": 2}), ("qwen3_vl", {"tp": 2}), ("qwen3_5", {"tp": 2})],
+)
+def test_an_image_and_an_adapter_on_several_ranks_and_after_they_are_killed(name, ranks, tmp_path):
+    """The second worker has one rank, and reads the blocks that the first one stored."""
+    reference, fuse = tiny_vision_model(name), tmp_path / "fuse"
+    folder, modules = reference.save(tmp_path / "model"), ".*language_model.*(q|v|down)_proj"
+    adapted = save_peft(tmp_path / "lora", reference.model, target_modules=modules)
+    reference = reference.with_model(adapted.base_model.model)
+    settings = {"max_batch_size": 2, "max_batch_tokens": 96, "kv_blocks": 32, "port": free_port()}
+    settings |= {"kv_host_bytes": 8 << 20, "kv_store_dir": str(tmp_path / "store")}
+    stored = chat("Here is ", IMAGE, ", and enough text after it to fill a block.")
+
+    def run(messages):
+        completion = client.generate(messages, adapter="lora", **OPTIONS)
+        reference.assert_match(messages, completion)
+        return completion
+
+    def worker():
+        return client.status().workers[0]
+
+    with (
+        forked_worker(folder, settings | ranks, fuse) as worker_address,
+        forked_scheduler(worker_address) as address,
+        Client(address) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        client.add_adapter("lora", tmp_path / "lora")
+        run(stored)
+        wait_for(lambda: (it := worker().kv_cache).saved_blocks == it.offloaded_blocks, "saves")
+        fuse.touch()
+        interrupted = pool.submit(run, chat(png(60, 60, 9), "Go on."))
+        wait_for(lambda: not worker().is_live, "the worker to be killed")
+        with forked_worker(folder, settings):
+            interrupted.result()
+            assert run(stored).usage.num_cached_tokens >= 96
 
 
 def banner():

@@ -59,6 +59,8 @@ def _read_part(part: object) -> str | bytes:
             "image_url": {"url": image} | image,
         } if isinstance(image, str | bytes | bytearray):
             return read_data_url(image) if isinstance(image, str) else bytes(image)
+        case {"type": str(kind)} if "audio" in kind or "video" in kind:
+            raise ValueError(f"a chat takes no audio or video, so no part of type {kind!r}")
     raise ValueError(
         "a part must be {'type': 'text', 'text': TEXT}, {'type': 'image', 'image': IMAGE} or "
         "{'type': 'image_url', 'image_url': {'url': IMAGE}}, where IMAGE is bytes or a data URL"
