@@ -201,7 +201,8 @@ def _smol(model_type, text, vision, values):
 
 def _gemma3(model_type, text, vision, values):
     vision = _SIGLIP | {"image_size": 48, "vision_use_head": False} | vision
-    values |= {"boi_token_index": 1, "eoi_token_index": 2, "mm_tokens_per_image": 36}
+    values |= {"boi_token_index": 1, "eoi_token_index": 2}
+    values.setdefault("mm_tokens_per_image", 36)
     images = Gemma3ImageProcessorPil(size=dict.fromkeys(("height", "width"), vision["image_size"]))
     return text, vision, images, "<start>"
 
@@ -209,7 +210,8 @@ def _gemma3(model_type, text, vision, values):
 def _gemma4(model_type, text, vision, values):
     vision = _GEMMA4_VISION | vision
     values |= {"boi_token_id": 1, "eoi_token_id": 2, "video_token_id": 319, "audio_token_id": 319}
-    images = Gemma4ImageProcessorPil(patch_size=vision["patch_size"], max_soft_tokens=70)
+    count = values.pop("max_tokens", 70)
+    images = Gemma4ImageProcessorPil(patch_size=vision["patch_size"], max_soft_tokens=count)
     return text, vision, images, "<image>"
 
 
