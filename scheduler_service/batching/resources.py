@@ -52,9 +52,7 @@ class StateSnapshots(StepResource):
 
     def limit_chunk(self, chunk: Chunk, most: int) -> int:
         blocks = chunk.sequence.blocks
-        # A prefill looks for forks as it starts, and then at most once in so many tokens.
-        is_due = chunk.is_first or chunk.start % MIN_FORK_TOKENS + most >= MIN_FORK_TOKENS
-        looks = is_due and not chunk.num_tokens and self._cache.has_started(blocks)
+        looks = not chunk.num_tokens and self._cache.take_look(blocks, chunk.start)
         if looks and (forks := list(islice(self._forks(chunk), _MAX_FORKS))):
             self._cache.add_stops(blocks, forks, chunk.start)
         stop = self._cache.next_stop(blocks)

@@ -18,6 +18,8 @@ OUTPUT_SPACING_TOKENS = 96
 # A prompt's snapshot stays this far from its end, because a chat template may render the last few
 # tokens (such as an opening "<think>") differently once they are history.
 PROMPT_TAIL_TOKENS = 8
+# Looking through the waiting sequences at every short chunk would cost more than the chunk.
+_TOKENS_PER_LOOK = 256
 
 
 class _Save(NamedTuple):
@@ -38,6 +40,7 @@ class _Snapshots:
     stops: deque[int] = field(default_factory=deque)
     # A snapshot past `longest` is of the output, and replaces the one before.
     next_in_output: int = 0
+    next_look: int = 0  # in tokens
     saves_in_flight: deque[_Save] = field(default_factory=deque)
     latest_in_output: _Save | None = None
 
@@ -91,8 +94,13 @@ class StateCache(CacheKind):
         self.add_stops(blocks, (public_end, fork, prompt_end), num_cached)
         blocks.snapshot_lengths = (length,) if length else ()
 
-    def has_started(self, blocks: SequenceBlocks) -> bool:
-        return blocks in self._running
+    def take_look(self, blocks: SequenceBlocks, position: int) -> bool:
+        """Tells whether a prefill is due to look for waiting forks, and if so counts the look."""
+        own = self._running.get(blocks)
+        if own is None or position < own.next_look:
+            return False
+        own.next_look = position + _TOKENS_PER_LOOK
+        return True
 
     def add_stops(self, blocks: SequenceBlocks, lengths: Iterable[int], position: int) -> None:
         """Asks for snapshots at these lengths of a prompt that is scheduled up to `position`."""
