@@ -1,6 +1,7 @@
-"""Replaces adapter "a" in copies of a store, killing a process at each step in turn.
+"""Replaces an adapter in copies of a store, killing a process at each step in turn.
 
-Arguments: the state folder, the adapter's folder, a capacity file, and where the copies go.
+Arguments: the state folder, the adapter's folder, a capacity file, where the copies go, and
+the adapter's name if it is not "a".
 """
 
 import asyncio
@@ -36,25 +37,25 @@ def die_at(step):
     threading.setprofile(before_call)
 
 
-async def register(state, folder, capacity):
+async def register(state, folder, capacity, adapter_name):
     async def files():
         for name in ("adapter_config.json", "adapter_model.safetensors"):
             yield AdapterFile(name=name, data=(folder / name).read_bytes())
 
     library = AdapterLibrary(1 << 30, lambda: capacity)
     await library.open(BaseModel("llama", "", capacity), state_dir=state)
-    library.release((await library.add("a", files(), Ownership())).adapter)
+    library.release((await library.add(adapter_name, files(), Ownership())).adapter)
     library.close()
 
 
-def main(state, folder, capacity_file, copies):
+def main(state, folder, capacity_file, copies, name="a"):
     capacity = AdapterCapacity.FromString(capacity_file.read_bytes())
     for step in itertools.count():
         copy = shutil.copytree(state, copies / f"{step:03}")
         # Forking saves starting Python anew for each step.
         if not (child := os.fork()):
             die_at(step)
-            asyncio.run(register(copy, folder, capacity))
+            asyncio.run(register(copy, folder, capacity, str(name)))
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status != -signal.SIGKILL:
