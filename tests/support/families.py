@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.support import gpt_oss
 from tests.support.recurrent import VOCAB_SIZE, recurrent_model
+from tests.support.vision import tiny_text_config, tiny_vision_model
 
 
 def save_pretrained(model, folder):
@@ -117,6 +118,15 @@ def nemotron_h(**overrides):
     return random_model("nemotron_h", **_NEMOTRON | overrides)
 
 
+def with_images(name):
+    return tiny_vision_model(name).model
+
+
+def gemma4_text(name):
+    """Gemma 4's images have more tokens than the test's steps, so this has no vision encoder."""
+    return random_model("gemma4_text", **tiny_text_config(name))
+
+
 def save_with_prediction_layer(model, folder, **options):
     """Published files have a layer for multi-token prediction, which transformers leaves out."""
     model.save_pretrained(folder, **options)
@@ -131,6 +141,7 @@ def _adapter(modules, parameters=""):
 _ATTENTION = "q_proj k_proj v_proj o_proj"
 _QWEN_MIXERS = f"{_ATTENTION} in_proj_qkv in_proj_z in_proj_b in_proj_a out_proj"
 _QWEN_MLP = "gate_proj up_proj down_proj"
+_LANGUAGE_MODEL = {"target_modules": ".*language_model.*(self_attn|mlp)\\.[a-z]+_proj"}
 
 FAMILIES = {
     "qwen3_5": Family(
@@ -154,6 +165,16 @@ FAMILIES = {
         save_with_prediction_layer,
         _adapter(f"{_ATTENTION} in_proj", "experts.up_proj experts.down_proj"),
     ),
+    "gemma3": Family(partial(with_images, "gemma3"), adapter=_LANGUAGE_MODEL),
+    "gemma4_moe": Family(
+        partial(gemma4_text, "gemma4_moe"),
+        adapter=_adapter(
+            f"{_ATTENTION} {_QWEN_MLP} proj", "experts.gate_up_proj experts.down_proj"
+        ),
+    ),
+    "gemma4_small": Family(partial(gemma4_text, "gemma4_small")),
+    "qwen2_5_vl": Family(partial(with_images, "qwen2_5_vl"), adapter=_LANGUAGE_MODEL),
+    "qwen3_vl_moe": Family(partial(with_images, "qwen3_vl_moe"), adapter=_LANGUAGE_MODEL),
     "gpt_oss": Family(gpt_oss.tiny_gpt_oss, gpt_oss.save_mxfp4, gpt_oss.ADAPTER),
     "mamba": Family(
         partial(recurrent_model, "mamba"), adapter=_adapter("in_proj x_proj"), has_drafts=False

@@ -215,12 +215,16 @@ def _gemma4(model_type, text, vision, values):
     return text, vision, images, "<image>"
 
 
+def tiny_text_config(name):
+    return copy.deepcopy(_TEXT | (_VARIANTS[name][1] if name in _VARIANTS else {}))
+
+
 def tiny_vision_model(name, text=None, vision=None, scale=0.2, **values):
     """`name` is a model type or one of _VARIANTS. `text` and `vision` override those configs."""
-    model_type, own_text, own_vision = _VARIANTS.get(name, (name, {}, {}))
+    model_type, _, own_vision = _VARIANTS.get(name, (name, {}, {}))
     family = _qwen if name.startswith("qwen") else _smol
     family = {"gemma3": _gemma3, "gemma4": _gemma4}.get(model_type, family)
-    text, vision = copy.deepcopy(_TEXT | own_text | (text or {})), own_vision | (vision or {})
+    text, vision = tiny_text_config(name) | (text or {}), own_vision | (vision or {})
     text, vision, images, image_text = family(model_type, text, vision, values)
     values["image_token_index" if model_type == "gemma3" else "image_token_id"] = IMAGE_ID
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision, **values)

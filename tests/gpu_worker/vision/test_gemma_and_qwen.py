@@ -174,7 +174,7 @@ def test_gemma4_as_it_is_published(saved, tmp_path):
     assert_all_match(reference, engine, CHATS[:1], max_tokens=3)
 
 
-@pytest.mark.parametrize("is_transposed", [False])
+@pytest.mark.parametrize("is_transposed", [False, True])
 def test_qwen3_vl_stacks_its_experts_in_either_order(saved, tmp_path, is_transposed):
     reference = saved("qwen3_vl_moe")[0]
 
