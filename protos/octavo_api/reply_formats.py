@@ -59,7 +59,7 @@ class CallFormat:
     """
 
     name: str
-    # A chat template uses this format if its source has all of these.
+    # A chat template that uses this format has all of these in its source.
     signs: tuple[str, ...]
     heads: tuple[str, ...]
     arguments: Arguments | TaggedArguments = Arguments.JSON
@@ -95,6 +95,20 @@ class CallFormat:
         )
         return self.opening + (self.separator or "").join(written) + self.closing
 
+    def is_used_in(self, text: str, name: str, arguments: dict[str, str]) -> bool:
+        """Says whether a text holds this call in this format. White space is ignored."""
+        written = re.escape(_without_space(self._write_arguments(name, arguments)))
+        if self.arguments is Arguments.NAMED_JSON:
+            # The object may have further keys, and may have them in another order.
+            own = re.escape(f'"{self.arguments_key}":{_without_space(_dumps(arguments))}')
+            written = rf'\{{(?=[^<]{{0,200}}"name":"{name}")[^<{{]{{0,200}}{own}'
+        for head in (*self.heads, *self.lax_heads):
+            parts = parts_of(_without_space(self.opening + head).replace("{name}", name))
+            start = "".join(PLACEHOLDERS.get(part, re.escape(part)) for part in parts)
+            if re.search(start + written, _without_space(text)):
+                return True
+        return False
+
     def _write_arguments(self, name: str, arguments: Any) -> str:
         if self.arguments is Arguments.NAMED_JSON:
             return _dumps({"name": name, self.arguments_key: arguments})
@@ -122,6 +136,10 @@ def parts_of(pattern: str) -> list[str]:
 def trigger_of(pattern: str) -> str:
     """Returns the marker with which a pattern starts, or "" if it starts with anything else."""
     return parts_of(pattern)[0] if _MARKER_START.match(pattern) else ""
+
+
+def _without_space(text: str) -> str:
+    return "".join(text.split())
 
 
 def _dumps(value: Any) -> str:
@@ -153,7 +171,7 @@ def _dsml(name: str, section: str) -> CallFormat:
 def _json_list(name: str, opening: str, closing: str = "") -> CallFormat:
     return CallFormat(
         name,
-        signs=(opening, "arguments"),
+        signs=(opening,),
         opening=f"{opening} [ ",
         heads=("",),
         arguments=Arguments.NAMED_JSON,
@@ -178,7 +196,7 @@ LLAMA = CallFormat(
     arguments_key="parameters",
     separator="; ",
 )
-# The first format whose signs a template has is its format, so the more particular ones come first.
+# A template is given the first format that fits it, so the more particular ones come first.
 _CALL_FORMATS = (
     CallFormat(
         "harmony",
@@ -279,6 +297,7 @@ _CALL_FORMATS = (
         separator="",
     ),
     _json_list("mistral", "[TOOL_CALLS]"),
+    _json_list("apriel", "<tool_calls>", "</tool_calls>"),
     _json_list("nemotron", "<TOOLCALL>", "</TOOLCALL>"),
     CallFormat(
         "functionary", signs=("<function=",), heads=("<function={name}>",), tail="</function>"
@@ -303,9 +322,9 @@ CALL_FORMATS = {it.name: it for it in _CALL_FORMATS}
 REASONING_FORMATS = {it.name: it for it in _REASONING_FORMATS}
 
 
-def call_format_of(template: str) -> CallFormat | None:
-    """Recognises the format of calls from a chat template's source."""
-    return next((it for it in _CALL_FORMATS if all(sign in template for sign in it.signs)), None)
+def candidate_formats(template: str) -> list[CallFormat]:
+    """Lists the formats of calls that a chat template's source may use, the likeliest first."""
+    return [it for it in _CALL_FORMATS if all(sign in template for sign in it.signs)]
 
 
 def reasoning_format_of(template: str) -> ReasoningFormat | None:

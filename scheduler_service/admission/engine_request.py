@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import kv_pb2, worker_pb2
+from octavo_api.v1 import kv_pb2, response_pb2, worker_pb2
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.speculation_pb2 import SpeculationConfig
 from octavo_api.wire.columns import pack_ints
@@ -33,6 +33,7 @@ from scheduler_service.batching.sequence import DEFAULT_PRIORITY, Sequence
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.beam_search import beam_width
+from scheduler_service.output.reasoning import reasoning_state
 from scheduler_service.output.sequence_output import end_ids_of
 
 
@@ -108,6 +109,8 @@ def make_engine_request(
 
     active = active_options(request)
     attachment = _attachment(active, request.tenant, media)
+    if attachment and request.HasField("guide") and request.HasField("reasoning"):
+        _let_reasoning_come_first(attachment.guide, request, token_ids, model)
     options = _options(active, request, model)
     if attachment or options.ByteSize():
         options.num_prompt_tokens = len(token_ids)
@@ -121,6 +124,17 @@ def make_engine_request(
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead
     return EngineRequest(first, attachment, num_public_tokens, media)
+
+
+def _let_reasoning_come_first(
+    guide: pb.Guide, request: pb.GenerateRequest, token_ids: "array[int]", model: ServedModel
+) -> None:
+    assert model.tokenizer
+    state = reasoning_state(request, token_ids, model.tokenizer)
+    if state != response_pb2.REASONING_STATE_CLOSED and not guide.HasField("preamble"):
+        guide.preamble.closing = request.reasoning.closing
+        if state == response_pb2.REASONING_STATE_MAY_OPEN:
+            guide.preamble.opening = request.reasoning.opening
 
 
 def _max_drafts(config: SpeculationConfig) -> int:

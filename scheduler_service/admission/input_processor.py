@@ -29,7 +29,6 @@ from scheduler_service.admission.prompts import (
     is_tokenized,
     read_prompt,
     read_prompts,
-    render_chat,
 )
 from scheduler_service.batching.fairness import Share
 from scheduler_service.model.public_prefixes import PublicPrefixes
@@ -42,7 +41,6 @@ from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary, Manager
 from scheduler_service.peft.store.owners import Ownership
 
-_TEXT_END_CHARS = 256
 # Copying ids into a response holds the GIL, so it is done this many at a time.
 _IDS_PER_COPY = 1 << 16
 
@@ -163,8 +161,6 @@ class InputProcessor:
     ) -> executor_pb2.TokenizeResponse:
         model, prompt = self._backend.model(), request.prompt
         validation.check_prompt(prompt, model, self._backend.limits().max_model_len)
-        if request.text_end_only and not prompt.HasField("chat"):
-            raise OctavoError.invalid("text_end_only", "needs a chat")
         num_bytes = prompt.ByteSize()
         self._reserve(request.tenant, num_bytes)
         try:
@@ -178,6 +174,16 @@ class InputProcessor:
                 )
         finally:
             self._unreserve(request.tenant, num_bytes)
+
+    async def call_format(self, adapter: Adapter | None, tenant: str) -> str:
+        """Names the format of tool calls. The first time, that runs the chat template."""
+        tokenizer = self._backend.model().tokenizer
+        assert tokenizer
+        if (name := tokenizer.chat.known_call_format(adapter)) is not None:
+            return name
+        return await self._preprocessing.run(
+            tenant, 0, lambda _: tokenizer.chat.call_format(adapter)
+        )
 
     @asynccontextmanager
     async def holding_adapter(
@@ -309,9 +315,6 @@ def _tokenize(
 ) -> executor_pb2.TokenizeResponse:
     response = executor_pb2.TokenizeResponse()
     options = EncodeOptions(adapter, cancelled=cancelled)
-    if request.text_end_only:
-        response.text_end = render_chat(request.prompt.chat, model, options)[-_TEXT_END_CHARS:]
-        return response
     token_ids = read_prompt(request.prompt, model, options)
     bounds.ids_below("prompt", token_ids, model.vocab_size)
     for start in range(0, len(token_ids), _IDS_PER_COPY):

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
-from scheduler_service.admission.chat_images import count_images, placeholder, read_chat_with_images
+from scheduler_service.admission.chat_images import count_images, read_chat_with_images
 from scheduler_service.admission.encoder_rules import split_prompts
 from scheduler_service.admission.media import Media
 from scheduler_service.admission.multimodal_rules import has_multimodal, read_multimodal
@@ -57,15 +57,6 @@ def read_prompts(
 
 def read_prompt(prompt: pb.Prompt, model: ServedModel, options: EncodeOptions) -> "array[int]":
     return _read_with_images(prompt, model, options)[0]
-
-
-def render_chat(chat: pb.Chat, model: ServedModel, options: EncodeOptions) -> str:
-    """Returns the text that the chat template writes, with one image token for each image."""
-    tokenizer = model.tokenizer
-    assert tokenizer
-    image_token = placeholder(model) if count_images(chat) else ""
-    rendered = tokenizer.chat.render(chat, options.adapter, options.cancelled, image_token)
-    return tokenizer.unmark(rendered.text)
 
 
 @contextmanager

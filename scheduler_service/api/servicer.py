@@ -131,6 +131,9 @@ class ExecutorServicer:
             )
             async with self._inputs.holding_adapter(request.adapter, request.tenant) as adapter:
                 template = model.tokenizer.chat.source(adapter) if model.tokenizer else ""
+                call_format = (
+                    await self._inputs.call_format(adapter, request.tenant) if template else ""
+                )
             return pb.GetModelInfoResponse(
                 model=model.name,
                 served_names=model.served_names,
@@ -153,6 +156,8 @@ class ExecutorServicer:
                 cache_groups=infos[0].cache_groups,
                 root_hash=self._fleet.root_hash(),
                 chat_template=template,
+                tool_call_format=call_format,
+                response_template=model.tokenizer.response_template if model.tokenizer else "",
                 max_open_requests=self._inputs.settings.max_open_requests,
                 max_open_bytes=self._inputs.settings.max_open_bytes,
                 speculation=limits.speculation,

@@ -22,6 +22,7 @@ MAX_ADAPTER_CPU_SECONDS = 2
 MAX_ADDED_CHARS = 2 << 20
 # Larger chats have processes of their own, so that they cannot leave a short one without any.
 MAX_SHORT_CHAT_BYTES = 32 << 10
+_MAX_KNOWN_FORMATS = 1 << 14
 
 # transformers uses a template of any other name only when a caller asks for it.
 _USED_NAMES = ("tool_use", "default")
@@ -46,6 +47,7 @@ class ChatRenderer:
         self._short_pool, self._long_pool = RendererPool(setup), RendererPool(setup)
         self._saved = _used(saved if isinstance(saved, Mapping) else {"default": saved or ""})
         self._templates = {"default": override} if override else self._saved
+        self._call_formats: dict[bytes, str] = {}
         if override:
             try:
                 self.render(pb.Chat(), None, threading.Event())
@@ -55,9 +57,26 @@ class ChatRenderer:
 
     def warm_up(self) -> None:
         """Starts a process and compiles the model's templates, so that the first chat is quick."""
-        # A model whose own template is broken can still serve texts.
         with suppress(OctavoError):
-            self.render(pb.Chat(), None, threading.Event())
+            self.call_format()
+
+    def call_format(self, adapter: Adapter | None = None) -> str:
+        """Names the format of tool calls under `source`, or returns "" if that is unknown."""
+        if (name := self.known_call_format(adapter)) is None:
+            try:
+                name = self.render(pb.Chat(), adapter, threading.Event()).text
+            except OctavoError as error:
+                if error.code != grpc.StatusCode.INVALID_ARGUMENT:
+                    raise
+                name = ""  # A model whose template is broken can still serve texts.
+            if len(self._call_formats) >= _MAX_KNOWN_FORMATS:
+                self._call_formats.clear()
+            self._call_formats[self._digest(adapter)] = name
+        return name
+
+    def known_call_format(self, adapter: Adapter | None) -> str | None:
+        """Returns what `call_format` has found before, and never blocks."""
+        return self._call_formats.get(self._digest(adapter))
 
     def source(self, adapter: Adapter | None = None) -> str:
         """Returns the template that a chat with tools gets, or "" if chats cannot be rendered."""
@@ -74,7 +93,7 @@ class ChatRenderer:
         if not (templates := self._templates_of(adapter)):
             raise OctavoError.invalid("prompt.chat", "the model has no chat template; send text")
         expected = chat.template_sha256
-        if expected and expected != hashlib.sha256(self.source(adapter).encode()).digest():
+        if expected and expected != self._digest(adapter):
             field = "prompt.chat.template_sha256"
             message = f"{field}: the chat template is another one now"
             raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, field)
@@ -88,6 +107,9 @@ class ChatRenderer:
         )
         pool = self._short_pool if len(data) <= MAX_SHORT_CHAT_BYTES else self._long_pool
         return pool.render(job, data, cancelled)
+
+    def _digest(self, adapter: Adapter | None) -> bytes:
+        return hashlib.sha256(self.source(adapter).encode()).digest()
 
     def _templates_of(self, adapter: Adapter | None) -> dict[str, str]:
         own = _used(adapter.chat_templates) if adapter else {}

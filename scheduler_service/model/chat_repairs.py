@@ -10,10 +10,12 @@ from hashlib import sha256
 from itertools import chain, count, takewhile
 from typing import Any, NamedTuple
 
+from octavo_api.reply_formats import HERMES, CallFormat
+
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
-# Calls and results that become text get the tags of the Hermes format, which many models know.
+# Where a model has no format of its own, calls and results that become text get Hermes's tags.
 FALLBACK_TAGS = (
     "<tool_call>",
     "</tool_call>",
@@ -26,8 +28,8 @@ _TOOL_GUIDE = """You can call these functions:
 <tools>
 {tools}
 </tools>
-To call one, write a line like this for each call:
-<tool_call>{{"name": "NAME", "arguments": {{"PARAMETER": "VALUE"}}}}</tool_call>"""
+To call one, write it like this:
+{example}"""
 _CALL_ID_CHARS = 9
 
 
@@ -36,6 +38,7 @@ class Conversation(NamedTuple):
 
     messages: list[Message]
     tools: list[Tool]
+    call_format: CallFormat = HERMES
 
 
 Repair = Callable[[Conversation], Conversation]
@@ -200,22 +203,32 @@ def _calls_as_text(chat: Conversation) -> Conversation:
     turns = []
     for message in _results_as_text(chat).messages:
         message = dict(message)
-        calls = [_dumps(call["function"]) for call in message.pop("tool_calls", ())]
-        lines = [message["content"], *(f"<tool_call>{call}</tool_call>" for call in calls)]
+        functions = [call["function"] for call in message.pop("tool_calls", ())]
+        calls = [(function["name"], function["arguments"]) for function in functions]
+        lines = [message["content"], calls and _write_calls(chat, calls)]
         turns.append(message | {"content": "\n".join(filter(None, lines))})
     return chat._replace(messages=turns)
+
+
+def _write_calls(chat: Conversation, calls: list[tuple[str, Any]]) -> str:
+    if chat.call_format is not HERMES:
+        return chat.call_format.write(calls)
+    objects = (_dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
+    return "\n".join(f"<tool_call>{it}</tool_call>" for it in objects)
 
 
 def _tools_as_text(chat: Conversation) -> Conversation:
     """Describes the tools in the system message, and writes past calls in the same format."""
     if not chat.tools:
         return chat
-    messages = _calls_as_text(chat).messages
-    guide = _TOOL_GUIDE.format(tools="\n".join(map(_dumps, chat.tools)))
+    # A template such as DeepSeek's shows no tools, but writes past calls in the model's format.
+    messages = _calls_as_text(chat).messages if chat.call_format is HERMES else chat.messages
+    example = _write_calls(chat, [("NAME", {"PARAMETER": "VALUE"})])
+    guide = _TOOL_GUIDE.format(tools="\n".join(map(_dumps, chat.tools)), example=example)
     system = {"role": "system", "content": guide}
     if messages[0]["role"] == "system":
-        return Conversation([_joined(messages[0], system), *messages[1:]], [])
-    return Conversation([system, *messages], [])
+        return chat._replace(messages=[_joined(messages[0], system), *messages[1:]], tools=[])
+    return chat._replace(messages=[system, *messages], tools=[])
 
 
 def _single_system_message(chat: Conversation) -> Conversation:

@@ -13,7 +13,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from octavo_api import nested_json
+from octavo_api import nested_json, reply_formats
 from octavo_api.v1 import request_pb2 as pb
 from scheduler_service.model import chat_repairs
 from scheduler_service.model.chat_repairs import Conversation, Message, Repair, Tool, apply_repairs
@@ -67,6 +67,7 @@ class ChatTemplate:
             problem = f"the chat template has an error on line {error.lineno}: {error.message}"
             raise ChatError(problem) from None
         self.special_tokens = special_tokens
+        self._source = source
         self._control_tokens = control_tokens
 
     def check_role(self, role: str) -> str:
@@ -91,6 +92,25 @@ class ChatTemplate:
         return frozenset(token for token in self._control_tokens.markup if token in written)
 
     @cached_property
+    def call_format(self) -> reply_formats.CallFormat | None:
+        """The format in which the model will write calls, or None if that is unknown."""
+        candidates, arguments = reply_formats.candidate_formats(self._source), {"a": _PROBE}
+        history = _call_history(
+            json.dumps(arguments) if self.needs_arguments_as_json else arguments
+        )
+        if self.names_calls_by_id:
+            history = chat_repairs.with_names_in_call_ids(history)
+        # Formats share markers, so a call that the template itself writes decides between them.
+        if _PROBE_FUNCTION in (text := self._probe(history)):
+            candidates = [
+                it for it in candidates if it.is_used_in(text, _PROBE_FUNCTION, arguments)
+            ]
+        if candidates:
+            return candidates[0]
+        # If the template never shows tools, a repair describes them in Hermes's format.
+        return None if re.search(r"\btools\b", self._source) else reply_formats.HERMES
+
+    @cached_property
     def takes_strings(self) -> bool:
         return _PROBE in self._probe([{"role": "user", "content": _PROBE}])
 
@@ -98,6 +118,18 @@ class ChatTemplate:
     def takes_parts(self) -> bool:
         text = self._probe([_with_parts({"role": "user", "content": _PROBE}, "")])
         return _PROBE in text and repr(_PROBE) not in text
+
+    @cached_property
+    def takes_thinking_parts(self) -> bool:
+        """Mistral's templates read earlier reasoning only from a part of the content."""
+        if "thinking" not in self.jinja.constants:
+            return False
+        question, answer, result = _call_history({})
+        answer |= {"reasoning_content": _PROBE, "thinking": _PROBE}
+        if _PROBE in self._probe([question, answer, result]):
+            return False
+        text = self._probe([question, _with_thinking_part(answer), result])
+        return _PROBE in text and repr(_PROBE) not in text and json.dumps(_PROBE) not in text
 
     @cached_property
     def needs_arguments_as_json(self) -> bool:
@@ -173,7 +205,8 @@ class ChatRendering:
         variables = dict(self._variables)
         if "documents" in variables:
             variables["documents"] = _map_strings(variables["documents"], quote)
-        return Conversation(messages, _map_strings(self._tools, quote)), variables
+        call_format = self._choose_template(bool(self._tools)).call_format or reply_formats.HERMES
+        return Conversation(messages, _map_strings(self._tools, quote), call_format), variables
 
     def _read_message(self, message: pb.ChatMessage, quote: Callable[[str], str]) -> Message:
         role = self._choose_template(bool(self._tools)).check_role(message.role)
@@ -254,6 +287,8 @@ class ChatRendering:
                 messages = chat_repairs.with_names_in_call_ids(messages)
         if (self._image_token or not template.takes_strings) and template.takes_parts:
             messages = [_with_parts(message, self._image_token) for message in messages]
+        if template.takes_thinking_parts:
+            messages = list(map(_with_thinking_part, messages))
         context = {"documents": None, **template.special_tokens, **variables}
         context |= {"messages": messages, "tools": conversation.tools or template.no_tools}
         context["add_generation_prompt"] = not is_continued
@@ -306,7 +341,7 @@ def _labelled(conversation: Conversation, image_token: str) -> tuple[Conversatio
         parameters = {"type": "object", "properties": properties, "required": ["a"]}
         function = {"name": label("the tools"), "description": "A", "parameters": parameters}
         tools.append({"type": "function", "function": function})
-    return Conversation(messages, tools), meanings
+    return conversation._replace(messages=messages, tools=tools), meanings
 
 
 def _moves_system_message(labelled: list[Message], shown: list[str]) -> bool:
@@ -346,6 +381,14 @@ def _with_parts(message: Message, image_token: str) -> Message:
         if text:
             parts.append({"type": "text", "text": text})
     return message | {"content": parts}
+
+
+def _with_thinking_part(message: Message) -> Message:
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    parts = message["content"]
+    parts = parts if isinstance(parts, list) else [{"type": "text", "text": parts}]
+    return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
 
 
 def _read_object(field: str, text: str) -> dict[str, Any]:

@@ -41,11 +41,12 @@ class TemplateCache:
         self._quoter = lru_cache(_MAX_CACHED_TEMPLATES)(self._make_quoter)
 
     def render(self, job: RenderJob, chat: pb.Chat) -> MarkedText:
-        """A chat without messages only has its templates compiled."""
+        """A chat without messages has its templates compiled, and gives the first one's format."""
         templates = {name: self._compiled(source) for name, source in job.templates.items()}
         quoter = self._quoter(tuple(templates.values()), job.image_token)
         if not chat.messages:
-            return MarkedText("", False)
+            call_format = next(iter(templates.values())).call_format
+            return MarkedText(call_format.name if call_format else "", False)
         return ChatRendering(chat, templates, job).render(self._control_tokens, quoter)
 
     def _compile(self, source: str) -> ChatTemplate:

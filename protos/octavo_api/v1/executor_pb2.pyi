@@ -360,13 +360,10 @@ class TokenizeRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
-    TEXT_END_ONLY_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     """The name of an adapter, if any. Its own chat template, if it has one, renders a chat."""
     tenant: _builtins.str
     """The tenant that is calling, as in GenerateRequest."""
-    text_end_only: _builtins.bool
-    """For a chat: return text_end, and do not tokenise."""
     @_builtins.property
     def prompt(self) -> _request_pb2.Prompt:
         """The prompt. It may be empty, or longer than the context."""
@@ -377,11 +374,10 @@ class TokenizeRequest(_message.Message):
         prompt: _request_pb2.Prompt | None = ...,
         adapter: _builtins.str = ...,
         tenant: _builtins.str = ...,
-        text_end_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "prompt", b"prompt", "tenant", b"tenant", "text_end_only", b"text_end_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "prompt", b"prompt", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,9 +390,6 @@ class TokenizeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    TEXT_END_FIELD_NUMBER: _builtins.int
-    text_end: _builtins.str
-    """With text_end_only, the last 256 characters of the rendered chat."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its ids."""
@@ -405,11 +398,10 @@ class TokenizeResponse(_message.Message):
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        text_end: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text_end", b"text_end", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -820,6 +812,7 @@ class GetModelInfoResponse(_message.Message):
     MAX_OPEN_BYTES_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     RESPONSE_TEMPLATE_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_FORMAT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -854,6 +847,8 @@ class GetModelInfoResponse(_message.Message):
     """The most bytes that they may total. Each further sequence counts its prompt again."""
     response_template: _builtins.str
     """The response_template of the model's tokenizer, as JSON text. Or empty."""
+    tool_call_format: _builtins.str
+    """The format of tool calls under chat_template, as docs/tools.md names it. Empty if unknown."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that GenerateRequest.model accepts."""
@@ -914,10 +909,11 @@ class GetModelInfoResponse(_message.Message):
         max_open_bytes: _builtins.int = ...,
         speculation: _speculation_pb2.SpeculationInfo | None = ...,
         response_template: _builtins.str = ...,
+        tool_call_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "response_template", b"response_template", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "response_template", b"response_template", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "tool_call_format", b"tool_call_format", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -124,6 +124,22 @@ def test_a_required_call_keeps_to_its_schema(ask, client, tool_choice, seed):
     assert tool_choice == "required" or [name for name, _ in calls(choice)] == ["weather"]
 
 
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_under_auto_only_a_strict_tool_is_held_to_its_schema(client, is_strict):
+    tool = {"name": "weather", "parameters": CITY, "strict": is_strict}
+    options = request("hermes", tools=[{"type": "function", "function": tool}], seed=0)
+    (choice,) = client.chat.completions.create(**options).choices
+    assert choice.message.content == "Let me look." and calls(choice)[0] == ("weather", PARIS)
+    validator = jsonschema.Draft202012Validator(CITY)
+    assert all(validator.is_valid(arguments) for _, arguments in calls(choice)) == is_strict
+
+
+def test_a_required_call_is_in_the_models_own_format(stage, client):
+    options = request("plain", {"return_token_ids": True}, tools=TOOLS, tool_choice=WEATHER, seed=0)
+    (choice,) = client.chat.completions.create(**options).choices
+    assert "<tool_call>" in stage.tokenizer.decode(choice.token_ids) and calls(choice)
+
+
 def test_only_allowed_tools_are_called_or_offered(stage, ask, client):
     def allowing(mode, name="now"):
         tools = [{"type": "function", "function": {"name": name}}]
@@ -168,6 +184,17 @@ def test_reasoning_has_its_own_field(ask, client, cue, reasoning, content):
     message = ask(client, request(cue)).message.model_dump()
     assert (message.get("reasoning"), message["content"]) == (reasoning, content)
     assert message.get("reasoning_content") == reasoning
+
+
+def test_reasoning_is_counted_and_closed_at_its_budget(client):
+    def reply(budget):
+        extra = {"thinking_token_budget": budget, "structured_outputs": {"choice": ["yes"]}}
+        answer = client.chat.completions.create(**request({"opens": True}, extra))
+        message, details = answer.choices[0].message, answer.usage.completion_tokens_details
+        return getattr(message, "reasoning", None), message.content, details.reasoning_tokens
+
+    assert reply(5) == (THOUGHT[1], "yes", 1)
+    assert reply(0) == (None, "yes", 0)
 
 
 def test_reasoning_can_be_left_in_the_text(ask, strict_client):

@@ -11,6 +11,7 @@ from scheduler_service.model.chat_template import ChatError
 from scheduler_service.model.renderer_process import TemplateCache
 from scheduler_service.model.renderer_protocol import RendererSetup, RenderJob
 from tests.scheduler_service.model.chat_styles import STYLES, WEATHER, as_proto, call, said, tool
+from tests.support import reply_templates
 
 TEMPLATES = TemplateCache(RendererSetup({"bos_token": "<s>"}, ["<s>"], [], "", False))
 REFERENCE = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), bos_token="<s>")
@@ -207,3 +208,35 @@ def test_named_templates_are_chosen_as_in_transformers():
 def test_reasoning_is_given_under_both_names_that_templates_read():
     template = "{{ messages[0].reasoning_content }} {{ messages[0].thinking }}"
     assert render(template, [said("assistant", reasoning="Hm.")]) == "Hm. Hm."
+
+
+@pytest.mark.parametrize("name", reply_templates.TEMPLATES)
+def test_a_template_that_shows_no_tools_gets_them_described_in_its_own_format(name):
+    template = reply_templates.TEMPLATES[name].replace("tools or []", "([] if tools else [])")
+    text = render(template, ONE_CALL, [WEATHER])
+    example = text[text.index("like this:\n") + len("like this:\n") : text.index("(user)")]
+    found = reply_templates.parse(
+        reply_templates.format_of(template), [example], tools={"NAME": {}}
+    )
+    assert reply_templates.as_json(found.calls) == [("NAME", '{"PARAMETER": "VALUE"}')]
+    assert ("<tool_response>" in text) == (name == "hermes")
+
+
+@pytest.mark.parametrize("name", reply_templates.TEMPLATES)
+def test_a_parsed_reply_renders_back_as_it_was_written(name):
+    template, question = reply_templates.TEMPLATES[name], said("user", "W1")
+    reply = reply_templates.render_reply(template, reply_templates.CALLS)[1]
+    found = reply_templates.parse(reply_templates.format_of(template), reply)
+    calls = [{"id": "1", "function": {"name": it, "arguments": own}} for it, own in found.calls]
+    turn = said("assistant", found.text, reasoning=found.reasoning, tool_calls=calls)
+    before, after = (render(template, it, [WEATHER]) for it in ([question], [question, turn]))
+    assert after.startswith(before + reply)
+
+
+def test_reasoning_becomes_a_part_of_the_content_where_a_template_reads_only_that():
+    template = """{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}
+        {%- for part in m.content %}
+        {%- if part.type == 'thinking' %}[THINK]{{ part.thinking }}[/THINK]
+        {%- else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{% endfor %}"""
+    messages = [said("user", "W1"), said("assistant", "W3", reasoning="W2"), said("user", "W4")]
+    assert render(template, messages) == "W1[THINK]W2[/THINK]W3W4"

@@ -88,18 +88,10 @@ class SchedulerClient:
         request = pb.TokenizeRequest(prompt=prompt, tenant=tenant, adapter=adapter)
         return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
 
-    async def chat_template(self, adapter: str, tenant: str) -> str:
-        """Returns the source of the template that the adapter's chats are rendered with."""
+    async def adapter_info(self, adapter: str, tenant: str) -> pb.GetModelInfoResponse:
+        """Describes the model with the chat template that the adapter's chats are rendered with."""
         request = pb.GetModelInfoRequest(adapter=adapter, tenant=tenant)
-        info = await self._call(lambda s: s.GetModelInfo(request, timeout=_CALL_SECONDS))
-        return info.chat_template
-
-    async def end_of_chat(self, prompt: request_pb2.Prompt, adapter: str, tenant: str) -> str:
-        """Returns the last characters of the rendered chat, which the reply continues."""
-        request = pb.TokenizeRequest(
-            prompt=prompt, adapter=adapter, tenant=tenant, text_end_only=True
-        )
-        return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).text_end
+        return await self._call(lambda s: s.GetModelInfo(request, timeout=_CALL_SECONDS))
 
     async def adapter_names(self, only: str = "", tenant: str | None = None) -> list[str]:
         """Returns the names of the adapters that can be served, or just `only` if it is one."""

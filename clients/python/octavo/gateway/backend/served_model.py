@@ -1,24 +1,14 @@
 """What the gateway knows about the model: its names, its vocabulary and its reply format."""
 
-import hashlib
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from octavo.client.model_kind import ModelKind
 from octavo.gateway.errors import ApiError
-from octavo.gateway.parsers import reasoning, tool_calls
+from octavo.gateway.parsers.reply_format import ReplyFormat
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import executor_pb2 as pb
 
 _MAX_REMEMBERED_ADAPTERS = 1 << 14
-
-
-class ReplyFormat(NamedTuple):
-    """How a model writes a reply under some chat template."""
-
-    reasons: bool  # It may think between reasoning tags before it answers.
-    tags_calls: bool  # It puts tool calls in tags, and not as bare JSON.
-    template_sha256: bytes
 
 
 class ServedModel:
@@ -34,31 +24,29 @@ class ServedModel:
         self._kind = ModelKind.of(info)
         self._tokens = [token for page in pages for token in page.tokens]
         self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
+        self.special_tokens = frozenset(it.decode(errors="replace") for it in self._special_ids)
         self._settings = settings
-        self.reply_format = self._read_reply_format(info.chat_template)
+        self.reply_format = self._read_reply_format(info)
         # An entry is out of date once its adapter is replaced, which its template_sha256 shows.
         self.adapter_formats: dict[str, ReplyFormat] = {}
 
-    def learn_adapter_format(self, adapter: str, template: str) -> ReplyFormat:
+    def learn_adapter_format(self, adapter: str, info: pb.GetModelInfoResponse) -> ReplyFormat:
         if len(self.adapter_formats) >= _MAX_REMEMBERED_ADAPTERS:
             self.adapter_formats.clear()
-        reply_format = self.adapter_formats[adapter] = self._read_reply_format(template)
+        reply_format = self.adapter_formats[adapter] = self._read_reply_format(info)
         return reply_format
 
-    def _read_reply_format(self, template: str) -> ReplyFormat:
-        """Works out the format from a chat template's source, unless the operator has fixed it."""
-        settings = self._settings
-        reasons = settings.reasoning_format == "think" or (
-            settings.reasoning_format == "auto"
-            and (reasoning.OPENING in template or reasoning.CLOSING in template)
+    def _read_reply_format(self, info: pb.GetModelInfoResponse) -> ReplyFormat:
+        """Goes by the chat template, unless the operator has named a format."""
+        settings, template = self._settings, info.chat_template
+        calls = (
+            info.tool_call_format
+            if settings.tool_call_format == "auto"
+            else settings.tool_call_format
         )
-        # Llama's templates give a tool's result the role ipython. Mistral's calls are bare too,
-        # after a special token.
-        is_bare = "ipython" in template or "[TOOL_CALLS]" in template
-        tags_calls = settings.tool_call_format == "hermes" or (
-            settings.tool_call_format == "auto" and (tool_calls.OPENING in template or not is_bare)
-        )
-        return ReplyFormat(reasons, tags_calls, hashlib.sha256(template.encode()).digest())
+        # The response template does not describe an adapter's own chat template.
+        declared = info.response_template if template == self.info.chat_template else ""
+        return ReplyFormat.of(template, calls, settings.reasoning_format, declared)
 
     def require(self, kind: ModelKind) -> None:
         """Refuses a request for another kind of model, and names the route to use."""

@@ -144,5 +144,7 @@ def read_image(url: str, param: str) -> bytes:
 
 def _reasoning_variables(conversation: Conversation) -> Json:
     effort, is_enabled = conversation.reasoning_effort, conversation.enables_reasoning
-    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none" and is_enabled}
+    is_enabled = effort != "none" and is_enabled
+    # DeepSeek's and Kimi's templates read `thinking`, and most others `enable_thinking`.
+    variables = {"reasoning_effort": effort, "enable_thinking": is_enabled, "thinking": is_enabled}
     return {name: value for name, value in variables.items() if value is not None}

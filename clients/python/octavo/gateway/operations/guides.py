@@ -91,32 +91,6 @@ def tag_markers(body: Constraints) -> list[str]:
     return list(dict.fromkeys(name for text in texts for name in _TOKEN_NAME.findall(text)))
 
 
-def calls_guide(functions: list[Any], is_parallel: bool, answer: pb.Guide | None) -> pb.Guide:
-    """Returns a guide that allows tool calls as bare JSON, or else what `answer` allows."""
-    schemas = {f"tool{i}": _parameters(function) for i, function in enumerate(functions)}
-    calls = [
-        {
-            "type": "object",
-            "properties": {
-                "name": {"const": function.name},
-                "arguments": {"$ref": f"#/$defs/{key}"},
-            },
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
-        for function, key in zip(functions, schemas, strict=True)
-    ]
-    forms: list[Json] = [{"$ref": "#/$defs/call"}]
-    if is_parallel:
-        forms.append({"type": "array", "items": forms[0], "minItems": 1})
-    if answer:
-        schemas["answer"] = _schema_of(answer)
-        forms.append({"$ref": "#/$defs/answer"})
-    moved = {key: _moved(schema, f"#/$defs/{key}") for key, schema in schemas.items()}
-    whole = {"anyOf": forms, "$defs": {"call": {"anyOf": calls}, **moved}}
-    return pb.Guide(json_schema=json.dumps(whole))
-
-
 def _of_response_format(body: Constraints) -> list[pb.Guide]:
     wanted = body.response_format
     if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
@@ -152,36 +126,3 @@ def _tag_text(tag: ResponseFormat | StructuralTag) -> str:
         {"begin": it.begin, "schema": it.definition, "end": it.end} for it in tag.structures
     ]
     return json.dumps({"structures": structures, "triggers": tag.triggers})
-
-
-def _parameters(function: Any) -> Json:
-    """Returns the schema of a function's arguments: an object, empty if it has no parameters."""
-    return {"type": "object", **(function.parameters or {"additionalProperties": False})}
-
-
-def _schema_of(guide: pb.Guide) -> Any:
-    if guide.HasField("structural_tag"):
-        raise ApiError.invalid("tools", "cannot join a structural tag")
-    if not guide.HasField("json_schema"):
-        raise ApiError.invalid("structured_outputs", "beside tools, it must be a JSON schema")
-    try:
-        return json.loads(guide.json_schema)
-    except (ValueError, RecursionError) as error:
-        raise ApiError.invalid("structured_outputs.json", f"is not JSON: {error}") from None
-
-
-def _moved(schema: Any, root: str, depth: int = 0) -> Any:
-    """Rewrites a schema's references for its new location at `root`.
-
-    Very deep parts are left alone, since the worker refuses such a schema anyway.
-    """
-    if isinstance(schema, list) and depth < 200:
-        return [_moved(item, root, depth + 1) for item in schema]
-    if not isinstance(schema, dict) or depth >= 200:
-        return schema
-    moved = {key: _moved(value, root, depth + 1) for key, value in schema.items()}
-    if isinstance(target := moved.get("$ref"), str) and (target == "#" or target[:2] == "#/"):
-        moved["$ref"] = root + target[1:]
-    if not depth:
-        moved.pop("$id", None)
-    return moved

@@ -1,22 +1,29 @@
 """Connects a chat protocol to the model's own format of tool calls and reasoning."""
 
 import json
-import secrets
-import string
+import re
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from octavo.gateway.backend.exchange import ChoiceDelta
+from octavo.gateway.backend.exchange import ChoiceDelta, Prompt
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
-from octavo.gateway.operations.guides import calls_guide
-from octavo.gateway.parsers import events, reasoning, tool_calls
-from octavo.gateway.parsers.reasoning import ReasoningSplitter, ReasoningState
-from octavo.gateway.parsers.tool_calls import CallFinder
+from octavo.gateway.parsers.events import (
+    Event,
+    OutputParser,
+    Text,
+    ToolCallArguments,
+    ToolCallStart,
+)
+from octavo.gateway.parsers.reply_format import NewParser, ReplyFormat, parser_factory
+from octavo.gateway.parsers.value_types import parameter_types
 from octavo_api.errors import OctavoError
+from octavo_api.reply_formats import LLAMA, PLACEHOLDERS, Arguments, CallFormat, ReasoningFormat
 from octavo_api.v1 import request_pb2 as pb
+
+_MAX_BUDGET = (1 << 31) - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +42,8 @@ class ReplyPlan:
     It can be pickled until `prepare` is called.
     """
 
+    _new_parser: NewParser
+
     def __init__(
         self,
         request: pb.GenerateRequest,
@@ -52,22 +61,35 @@ class ReplyPlan:
         names = {tool.name for tool in tools}
         if len(names) < len(tools):
             raise ApiError.invalid("tools", "two have the same name")
-        self._names = names if callable_names is None else set(callable_names)
-        if not self._names <= names or (requires_call and not self._names):
+        allowed = names if callable_names is None else set(callable_names)
+        if not allowed <= names or (requires_call and not allowed):
             raise ApiError.invalid("tool_choice", "it names a function that is not among the tools")
+        callable_tools = [tool for tool in tools if tool.name in allowed]
+        # Unless a grammar holds the model to the callable tools, it must not be told of any others.
+        request.prompt.chat.tools.extend(map(_describe, tools if requires_call else callable_tools))
+        if requires_call:
+            request.ClearField("guide")
+        elif callable_tools and request.guide.HasField("structural_tag"):
+            raise ApiError.invalid("tools", "cannot join a structural tag")
+        self._allows_text = not (requires_call or request.HasField("guide"))
+        holds_all = not self._allows_text
+        if callable_tools and (holds_all or any(tool.strict for tool in callable_tools)):
+            calls = request.guide.tool_calls
+            calls.is_required, calls.is_parallel = requires_call, is_parallel
+            for tool in callable_tools:
+                schema = _schema_of(tool) if holds_all or tool.strict else ""
+                calls.tools.add(name=tool.name, parameters=schema)
+        self._types = {tool.name: parameter_types(tool.parameters or {}) for tool in callable_tools}
         self._requires_call, self._is_parallel = requires_call, is_parallel
-        self._readers: dict[int, tuple[ReasoningSplitter, CallFinder | None]] = {}
-        self._tags_calls, self._state = True, ReasoningState.ANSWER
-        # This is the sum over all choices, of the output that has been read.
-        self.num_reasoning_tokens = 0
-        callable_tools = [tool for tool in tools if tool.name in self._names]
-        for tool in tools if requires_call else callable_tools:
-            function = {key: value for key, value in asdict(tool).items() if value is not None}
-            request.prompt.chat.tools.append(json.dumps({"type": "function", "function": function}))
-        if callable_tools and (requires_call or request.HasField("guide")):
-            answer = None if requires_call else request.guide
-            request.guide.CopyFrom(calls_guide(callable_tools, is_parallel, answer))
+        self._budget = reasoning_budget
         self._num_always_shown = len(request.output.shown_token_ids)
+        self._parsers: dict[int, OutputParser] = {}
+        self._prompt: Prompt | None = None
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """This is the sum over all choices, once the request has ended."""
+        return self._prompt.num_reasoning_tokens if self._prompt else 0
 
     async def prepare(
         self,
@@ -77,32 +99,32 @@ class ReplyPlan:
         tenant: str,
     ) -> None:
         """Gives the request the grammar and options that its chat template's format needs."""
-        adapter, chat = request.lora.name, request.prompt.chat
+        adapter = request.lora.name
         if not adapter:
             reply_format = model.reply_format
         elif adapter in model.adapter_formats:
+            # Asking for the template before every chat would nearly double the scheduler's work.
             reply_format = model.adapter_formats[adapter]
-            chat.template_sha256 = reply_format.template_sha256
+            request.prompt.chat.template_sha256 = reply_format.template_sha256
         else:
-            template = await scheduler.chat_template(adapter, tenant)
-            reply_format = model.learn_adapter_format(adapter, template)
-        self._tags_calls = reply_format.tags_calls and not request.HasField("guide")
-        markers = [tool_calls.OPENING, tool_calls.CLOSING] if self._names else []
-        state = ReasoningState.ANSWER
-        if reply_format.reasons:
-            state = reasoning.state_after(
-                await scheduler.end_of_chat(request.prompt, adapter, tenant)
-            )
-            if state is ReasoningState.BEFORE and chat.continue_last_message:
-                state = ReasoningState.ANSWER
-        self._state = state
-        if state is not ReasoningState.ANSWER:
-            markers += [reasoning.OPENING, reasoning.CLOSING]
-            if request.HasField("guide"):
-                preamble = request.guide.preamble
-                preamble.closing = reasoning.CLOSING
-                preamble.opening = reasoning.OPENING * (state is ReasoningState.BEFORE)
-        request.output.shown_token_ids.extend(model.special_ids(markers))
+            info = await scheduler.adapter_info(adapter, tenant)
+            reply_format = model.learn_adapter_format(adapter, info)
+        try:
+            calls = self._choose_calls(request, reply_format)
+        except ApiError:
+            # The adapter may be replaced by one whose format is known.
+            model.adapter_formats.pop(adapter, None)
+            raise
+        if calls and request.HasField("guide"):
+            needs_frame = calls.text_opening and not request.prompt.chat.continue_last_message
+            if request.guide.tool_calls.tools or needs_frame:
+                request.guide.tool_calls.format = calls.name
+        if reasoning := reply_format.reasoning:
+            self._configure_reasoning(request.reasoning, reasoning, calls)
+        self._new_parser, shown = parser_factory(
+            calls or reply_format.declared, reasoning, bool(self._types), model.special_tokens
+        )
+        request.output.shown_token_ids.extend(model.special_ids(shown))
 
     def recover_from(
         self, error: OctavoError, request: pb.GenerateRequest, model: ServedModel
@@ -112,28 +134,64 @@ class ReplyPlan:
             return False
         model.adapter_formats.pop(request.lora.name, None)
         request.prompt.chat.ClearField("template_sha256")
+        request.ClearField("reasoning")
         del request.output.shown_token_ids[self._num_always_shown :]
-        if request.HasField("guide"):
-            request.guide.ClearField("preamble")
+        if request.HasField("guide") and not request.guide.tool_calls.tools:
+            request.guide.ClearField("tool_calls")
         return True
 
-    def read(self, delta: ChoiceDelta) -> list[events.Event]:
+    def read(self, delta: ChoiceDelta) -> list[Event]:
         """Returns the events of a choice's new output. They end with Finish if the choice has."""
-        if delta.index not in self._readers:
-            finder = CallFinder(self._names, self._tags_calls) if self._names else None
-            self._readers[delta.index] = ReasoningSplitter(self._state), finder
-        (splitter, finder), reason = self._readers[delta.index], delta.finish_reason
-        thought, text = splitter.feed(delta.text, bool(reason))
-        found: list[events.Event] = [events.Reasoning(thought)] if thought else []
-        text, calls = finder.feed(text, bool(reason)) if finder else (text, [])
-        if text and not self._requires_call:
-            found.append(events.Text(text))
-        for call in calls:
-            if self._is_parallel or not call.index:
-                if call.name:
-                    call_id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))
-                    found.append(events.ToolCallStart(call.index, call.name, call_id))
-                found.append(events.ToolCallArguments(call.index, call.arguments))
-        if finder and finder.num_calls and reason == "stop" and not finder.is_in_arguments:
-            reason = "tool_calls"
-        return [*found, events.Finish(reason)] if reason else found
+        if not (parser := self._parsers.get(delta.index)):
+            self._prompt = delta.prompt
+            parser = self._new_parser(self._types, delta.prompt.reasoning_state)
+            self._parsers[delta.index] = parser
+        events = parser.feed(delta.text, delta.finish_reason)
+        if self._requires_call or not self._is_parallel:
+            return list(filter(self._is_wanted, events))
+        return events
+
+    def _is_wanted(self, event: Event) -> bool:
+        if isinstance(event, ToolCallStart | ToolCallArguments):
+            return self._is_parallel or not event.index
+        # When a call is required, any text is the start of a call that was cut short.
+        return not (self._requires_call and isinstance(event, Text))
+
+    def _choose_calls(self, request: pb.GenerateRequest, known: ReplyFormat) -> CallFormat | None:
+        """Returns the format of calls, or raises if they could reach the client unparsed."""
+        if calls := known.calls:
+            if calls.arguments is not Arguments.NAMED_JSON:
+                for name in self._types:
+                    if not re.fullmatch(PLACEHOLDERS["{name}"], name):
+                        raise ApiError.invalid(
+                            "tools", f"this model cannot call one named {name!r}"
+                        )
+            return calls
+        if not self._allows_text:
+            return LLAMA  # A grammar covers the whole reply, so bare JSON serves any model.
+        if self._types and (not known.declared or request.HasField("guide")):
+            advice = "leave out strict" if known.declared else "start with --tool-call-format"
+            problem = "the chat template's format of tool calls is unknown"
+            raise ApiError.invalid("tools", f"{problem}; require a call, or {advice}")
+        return None
+
+    def _configure_reasoning(
+        self, config: pb.ReasoningConfig, reasoning: ReasoningFormat, calls: CallFormat | None
+    ) -> None:
+        config.opening, config.closing = reasoning.opening, reasoning.closing
+        if self._budget is not None:
+            config.max_tokens = max(min(self._budget, _MAX_BUDGET), -1)
+        if calls and calls.framing:
+            config.may_reopen = True
+            config.forced_start = calls.turn_opening + ("" if self._types else calls.text_opening)
+
+
+def _describe(tool: Tool) -> str:
+    fields = {name: getattr(tool, name) for name in ("name", "description", "parameters", "strict")}
+    function = {name: value for name, value in fields.items() if value is not None}
+    return json.dumps({"type": "function", "function": function})
+
+
+def _schema_of(tool: Tool) -> str:
+    """Returns the schema of a tool's arguments: an object, empty if it has no parameters."""
+    return json.dumps({"type": "object", **(tool.parameters or {"additionalProperties": False})})

@@ -1,7 +1,13 @@
 """The neutral events of a reply. Parsers produce them, and each protocol formats them."""
 
-from dataclasses import dataclass
+import secrets
+import string
+from dataclasses import dataclass, field
 from typing import Protocol
+
+
+def _new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 @dataclass(slots=True)
@@ -25,7 +31,7 @@ class ToolCallStart:
     index: int
     name: str
     # This has nine letters and digits, the only form of id that every chat template takes.
-    id: str
+    id: str = field(default_factory=_new_call_id)
 
 
 @dataclass(slots=True)

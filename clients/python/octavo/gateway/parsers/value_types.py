@@ -1,0 +1,104 @@
+"""Gives a tool's arguments the types that its schema declares."""
+
+import ast
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+# This maps each parameter of a tool to its JSON types. One that may be anything has no entry.
+ParameterTypes = Mapping[str, frozenset[str]]
+
+STRING = frozenset({"string"})
+_TYPE_NAMES: dict[type, str] = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_MAX_PYTHON_LITERAL_CHARS = 1 << 16
+# References can make a small schema expand without end, so the search for types has a limit.
+_MAX_SUBSCHEMAS = 64
+
+
+def parameter_types(schema: Mapping[str, Any]) -> ParameterTypes:
+    types: dict[str, frozenset[str]] = {}
+    for part in _subschemas(schema, schema):
+        if isinstance(properties := part.get("properties"), dict):
+            for name, inner in properties.items():
+                own = {it for each in _subschemas(inner, schema) for it in _own_types(each)}
+                if own:
+                    types[name] = types.get(name, frozenset()) | own
+    return types
+
+
+def typed_json(text: str, types: frozenset[str] | None) -> str:
+    """Returns, as JSON, the value of one of these types that a text spells, or else the text."""
+    if types != STRING:
+        try:
+            value = _read_value(text.strip())
+            if isinstance(value, float) and value.is_integer() and "integer" in (types or ()):
+                value = int(value)
+            name = _TYPE_NAMES.get(type(value))
+            is_allowed = not types or name in types or (name == "integer" and "number" in types)
+            if is_allowed and name != "string":
+                return dumps(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            pass
+    return dumps(text)
+
+
+def dumps(value: Any) -> str:
+    """Raises ValueError for what no client could read: NaN, or half of a surrogate pair."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    text.encode()
+    return text
+
+
+def _read_value(text: str) -> Any:
+    """Some templates print values as Python does, so their models write them that way too."""
+    try:
+        return json.loads(_PYTHON_CONSTANTS.get(text, text))
+    except ValueError:
+        if not text.startswith(("[", "{")) or len(text) > _MAX_PYTHON_LITERAL_CHARS:
+            raise
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text)
+
+
+def _subschemas(schema: Any, root: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns the schema, and those that it refers to or combines."""
+    found = [schema] if isinstance(schema, dict) else []
+    for part in found:
+        inner = [_target(part.get("$ref"), root)]
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(options := part.get(keyword), list):
+                inner += options[:_MAX_SUBSCHEMAS]
+        found += [it for it in inner if isinstance(it, dict)][: _MAX_SUBSCHEMAS - len(found)]
+    return found
+
+
+def _target(reference: Any, root: Any) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    for key in reference.split("/", _MAX_SUBSCHEMAS)[1:]:
+        key = key.replace("~1", "/").replace("~0", "~")
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
+
+
+def _own_types(schema: dict[str, Any]) -> list[str]:
+    declared = schema.get("type")
+    names = declared[: len(_TYPE_NAMES)] if isinstance(declared, list) else [declared]
+    if not declared:
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        listed = values[:_MAX_SUBSCHEMAS] if isinstance(values, list) else []
+        names = [_TYPE_NAMES.get(type(value)) for value in listed]
+        names += ["object" if "properties" in schema else "array" if "items" in schema else None]
+    if schema.get("nullable") is True:
+        names.append("null")
+    return [name for name in names if isinstance(name, str) and name in _TYPE_NAMES.values()]
