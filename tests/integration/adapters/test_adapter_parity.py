@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from octavo import Client, LocalServer
+from octavo_api.runtime.resources import free_memory
 from tests.support import parity
 from tests.support.adapter_kinds import GPT2_KINDS, LLAMA_KINDS, generate_together, save_kinds
 from tests.support.checkpoints import SMOL, TINY, tiny_model
@@ -52,8 +53,9 @@ def test_an_adapter_loads_into_pages_that_held_kv(tmp_path):
     model.save_pretrained(tmp_path / "base")
     ((kind, adapted),) = save_kinds(tmp_path, model, {"rslora": LLAMA_KINDS["rslora"]})
     small = {"kv_memory_fraction": 0.001, "peft_num_device_module_layer": 128, "max_model_len": 128}
+    small["kv_host_bytes"] = free_memory() // 400
     with (
-        LocalServer(tmp_path / "base", device="cpu", kv_host_bytes=1 << 26, **small) as server,
+        LocalServer(tmp_path / "base", device="cpu", **small) as server,
         Client(server.address) as client,
     ):
         before = client.status().workers[0].num_blocks
