@@ -105,11 +105,11 @@ class TiledAttention(AttentionBackend):
         # Besides the scheduler's spans, a row may share one with the rest of its tree of drafts.
         num_members = (MAX_CASCADE_SPANS_PER_ROW + 1) * num_rows
         shared = planner.max_shared_partials(num_members) if has_cascade else 0
-        return _TileCounts(prefill, num_rows + planner.max_splits, num_rows, shared)
+        return _TileCounts(prefill, planner.max_decode_tiles(num_rows), num_rows, shared)
 
     def decode_capacity(self, num_rows: int) -> Capacity:
-        max_splits = self._planner.max_splits
-        return _TileCounts(0, num_rows + max_splits, min(num_rows, max_splits), 0)
+        num_merges = min(num_rows, self._planner.decode_wave)
+        return _TileCounts(0, self._planner.max_decode_tiles(num_rows), num_merges, 0)
 
     def warm_up_capacity(self, planned: Capacity) -> Capacity:
         return tuple(map(max, planned, _TileCounts(prefill=1, decode=1, merges=1, shared=0)))

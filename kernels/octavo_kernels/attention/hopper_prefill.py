@@ -11,7 +11,8 @@ Each SM runs one program, which takes (tile, KV head) pairs in turn. Its warps h
   over a long context.
 
 Keys are walked from the last to the first. A tile that is one split of a context gives a partial
-result, which `merge_prefill_splits` then merges.
+result, which `merge_prefill_splits` then merges. The same kernel computes cascade tiles, whose
+queries come from several decodes.
 """
 
 import math
@@ -34,7 +35,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo_kernels.attention.kv_layout import as_floats, block_tokens
 from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE, merge_prefill_splits
-from octavo_kernels.attention.tiles import CONSUMER_ROWS, hopper_prefill_rows
+from octavo_kernels.attention.tiles import CONSUMER_ROWS, hopper_keys, hopper_prefill_rows
 from octavo_kernels.attention.walk import LN_2, sink_weight
 from octavo_kernels.runtime.hardware import count_sms
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
@@ -52,7 +53,6 @@ from octavo_kernels.runtime.tensors import LARGEST_CODES, AttentionBatch
 
 _ROWS = gl.constexpr(CONSUMER_ROWS)
 _STAGES = gl.constexpr(2)
-_EXTRA = gl.constexpr(1)
 _LARGEST_CODE = gl.constexpr(LARGEST_CODES[torch.float8_e4m3fn])
 # A tile in shared memory is a row of swizzled panels, each this many bytes wide.
 _PANEL_BYTES = 128
@@ -77,6 +77,7 @@ class _Sizes:
     window: gl.constexpr
     is_causal: gl.constexpr
     is_fp8: gl.constexpr
+    is_cascade: gl.constexpr
     tile_queries: gl.constexpr
     tile_keys: gl.constexpr
     consumers: gl.constexpr
@@ -90,6 +91,7 @@ def _sizes(*values: int) -> _Sizes:
 
 class _Batch(NamedTuple):
     tiles_ptr: gl.tensor
+    members_ptr: gl.tensor  # of cascade tiles
     slots_ptr: gl.tensor
     query_starts_ptr: gl.tensor
     context_lens_ptr: gl.tensor
@@ -120,9 +122,10 @@ class _Buffers(NamedTuple):
 class _Work(NamedTuple):
     row: gl.tensor  # negative once there is no more work
     kv_head: gl.tensor
-    first_token: gl.tensor
+    first_token: gl.tensor  # or a cascade tile's first member
     num_queries: gl.tensor
     position: gl.tensor  # of the first query, which is the last key that it sees
+    start: gl.tensor  # of a cascade tile's keys
     end: gl.tensor  # of the keys that any query sees
     last_keys: gl.tensor  # where the last tile of keys starts, at the start of a block
     num_key_tiles: gl.tensor
@@ -134,7 +137,31 @@ def _find_work(batch: _Batch, turn: gl.tensor, S: gl.constexpr) -> _Work:
     """Tiles come longest first, and are dealt back and forth so that programs finish together."""
     own, count = gl.program_id(0), gl.num_programs(0)
     number = turn * count + gl.where(turn % 2 == 0, own, count - 1 - own)
-    tile = number // S.kv_heads
+    if S.is_cascade:
+        work = _cascade_work(batch, number // S.kv_heads, number % S.kv_heads, S)
+    else:
+        work = _prefill_work(batch, number // S.kv_heads, number % S.kv_heads, S)
+    return work
+
+
+@gluon.jit
+def _cascade_work(batch: _Batch, tile: gl.tensor, kv_head: gl.tensor, S: gl.constexpr) -> _Work:
+    """The tile's queries are its members', and all of them stand at its last key."""
+    entry_ptr, is_due = batch.tiles_ptr + tile * ENTRY_WORDS, tile < batch.num_tiles
+    member = gl.load(entry_ptr, mask=is_due, other=0)
+    num_members = gl.load(entry_ptr + 1, mask=is_due, other=0)
+    start = gl.load(entry_ptr + 2, mask=is_due, other=0)
+    end = gl.load(entry_ptr + 3, mask=is_due, other=0)
+    split = gl.load(entry_ptr + 4, mask=is_due, other=0)
+    row = gl.load(batch.members_ptr + 2 * member, mask=is_due, other=-1)
+    first = start // S.block_tokens * S.block_tokens
+    count = gl.cdiv(end - first, S.tile_keys)
+    last_keys = first + (count - 1) * S.tile_keys
+    return _Work(row, kv_head, member, num_members, end - 1, start, end, last_keys, count, split)
+
+
+@gluon.jit
+def _prefill_work(batch: _Batch, tile: gl.tensor, kv_head: gl.tensor, S: gl.constexpr) -> _Work:
     entry_ptr = batch.tiles_ptr + tile * ENTRY_WORDS
     row = gl.load(entry_ptr, mask=tile < batch.num_tiles, other=-1)
     first_query = gl.load(entry_ptr + 1, mask=tile < batch.num_tiles, other=0)
@@ -162,8 +189,9 @@ def _find_work(batch: _Batch, turn: gl.tensor, S: gl.constexpr) -> _Work:
             # A window can leave a split with no keys. It then reads a tile that no query sees.
             count, position = 1, -_ROWS * S.consumers
     last_keys = start + (count - 1) * S.tile_keys
-    kv_head = number % S.kv_heads
-    return _Work(row, kv_head, first_token, num_queries, position, end, last_keys, count, partial)
+    return _Work(
+        row, kv_head, first_token, num_queries, position, 0, end, last_keys, count, partial
+    )
 
 
 @gluon.jit
@@ -176,13 +204,18 @@ def _load_queries(
     turn = 0
     work = _find_work(batch, turn, S)
     while work.row >= 0:
-        first_ptr = queries_ptr + work.first_token.to(gl.int64) * S.query_stride
+        first_ptr = queries_ptr
+        if not S.is_cascade:
+            first_ptr += work.first_token.to(gl.int64) * S.query_stride
         for consumer in range(S.consumers):
             stage = wait_until_empty(ring, turn * S.consumers + consumer)
             for first in gl.static_range(0, _ROWS, 16):
                 rows = consumer * _ROWS + first + gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
                 # Idle rows repeat the last query, and store nothing.
                 tokens = gl.minimum(rows // S.group, work.num_queries - 1)
+                if S.is_cascade:
+                    members = gl.load(batch.members_ptr + 2 * (work.first_token + tokens))
+                    tokens = gl.load(batch.query_starts_ptr + members).to(gl.int64)
                 heads = work.kv_head * S.group + rows % S.group
                 offsets = tokens * S.query_stride + heads * S.query_head_stride
                 target = ring.stages.index(stage).slice(first, 16)
@@ -402,7 +435,7 @@ def _keys_before(limits: gl.tensor, first_keys: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _hide_unseen(
-    scores: gl.tensor, positions: gl.tensor, first: gl.tensor, end: gl.tensor, S: gl.constexpr
+    scores: gl.tensor, positions: gl.tensor, first: gl.tensor, work: _Work, S: gl.constexpr
 ) -> gl.tensor:
     """Masks a tile's scores. A thread holds every eighth key, and keeps their mask in one word.
 
@@ -412,12 +445,12 @@ def _hide_unseen(
     WORDS: gl.constexpr = gl.SliceLayout(1, eights.type.layout)
     keys = first + gl.arange(0, 8, gl.SliceLayout(0, WORDS))[None, :]
     stops = gl.convert_layout(positions, gl.SliceLayout(1, WORDS))[:, None] + 1
-    starts = stops - S.window if S.window > 0 else gl.zeros_like(stops)
+    starts = stops - S.window if S.window > 0 else gl.zeros_like(stops) + work.start
     seen = _keys_before(stops, keys) & ~_keys_before(starts, keys)
     if not S.is_fp8:
         # The last block's tokens lie in its last rows.
-        last_block = end // S.block_tokens * S.block_tokens
-        moved = keys - (last_block + S.block_tokens - end)
+        last_block = work.end // S.block_tokens * S.block_tokens
+        moved = keys - (last_block + S.block_tokens - work.end)
         seen &= _keys_before(last_block, keys)
         seen |= _keys_before(stops, moved) & ~_keys_before(gl.maximum(starts, last_block), moved)
     BITS: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, eights.type.layout))
@@ -447,8 +480,10 @@ def _softmax_step(
     is_edge = first + S.tile_keys > work.position + 1
     if S.window > 0:
         is_edge |= first < work.end - S.window
+    if S.is_cascade:
+        is_edge |= first < work.start
     if is_edge:
-        scores = _hide_unseen(scores, positions, first, work.end, S)
+        scores = _hide_unseen(scores, positions, first, work, S)
     # Reducing in stages gives each thread several short chains of instructions, not one long one.
     best = gl.max(gl.max(gl.max(scores.reshape([_ROWS, S.tile_keys // 32, 4, 8]), 1), 1), 1)
     new_peak = gl.maximum(peak, gl.convert_layout(best, peak.type.layout) * scales)
@@ -553,8 +588,8 @@ def _consume(
         total = gl.convert_layout(gl.sum(totals, 1), ROWS)
         # A row that has no keys gives zeros.
         total = gl.where(total == 0, 1.0, total)
-        if work.partial >= 0:
-            _store_partial(outputs, sums, total, peak, rows, work, S)
+        if S.is_cascade or work.partial >= 0:
+            _store_partial(batch, outputs, sums, total, peak, rows, work, S)
         else:
             _store_result(outputs, sink_logits_ptr, sums, total, peak, work, CONSUMER, S)
         work = next_work
@@ -564,6 +599,7 @@ def _consume(
 
 @gluon.jit
 def _store_partial(
+    batch: _Batch,
     outputs: _Outputs,
     sums: gl.tensor,
     total: gl.tensor,
@@ -572,7 +608,13 @@ def _store_partial(
     work: _Work,
     S: gl.constexpr,
 ) -> None:
-    places, is_live = _output_rows(work.partial * S.tile_queries, rows, work, S)
+    first = work.partial * S.tile_queries
+    if S.is_cascade:
+        # Each member has its partials in a place of its own.
+        members = gl.minimum(rows // S.group, work.num_queries - 1)
+        own = gl.load(batch.members_ptr + 2 * (work.first_token + members) + 1)
+        first = own + work.partial - members
+    places, is_live = _output_rows(first, rows, work, S)
     gl.store(outputs.partial_lse_ptr + places, peak + gl.log2(total), mask=is_live)
     ROWS: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
     places, is_live = gl.convert_layout(places, ROWS), gl.convert_layout(is_live, ROWS)
@@ -619,7 +661,7 @@ def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
     WIDE: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     KV_SHAPE: gl.constexpr = [_STAGES, S.tile_keys, S.head_dim]
     # Values are released late, after a softmax, so they get a further stage where there is room.
-    V_STAGES: gl.constexpr = _STAGES + (_EXTRA if S.head_dim + S.rotary_dim <= 128 else 0)
+    V_STAGES: gl.constexpr = _STAGES + (1 if S.head_dim + S.rotary_dim <= 128 else 0)
     V_SHAPE: gl.constexpr = [V_STAGES, S.tile_keys, S.head_dim]
     stages = gl.allocate_shared_memory(DTYPE, [S.consumers, _ROWS, S.head_dim], WIDE)
     queries = make_ring(stages, 32, 1)
@@ -660,11 +702,12 @@ def _prefill_kernel(
     partial_lse_ptr: gl.tensor,
     sink_logits_ptr: gl.tensor,
     tiles_ptr: gl.tensor,
+    members_ptr: gl.tensor,
     slots_ptr: gl.tensor,
     query_starts_ptr: gl.tensor,
     context_lens_ptr: gl.tensor,
     block_ids_ptr: gl.tensor,
-    num_tiles: gl.tensor,
+    num_tiles: gl.tensor,  # for cascade tiles, a pointer to their number
     scale: gl.tensor,  # includes log2(e)
     HEADS: gl.constexpr,
     KV_HEADS: gl.constexpr,
@@ -678,16 +721,25 @@ def _prefill_kernel(
     WINDOW: gl.constexpr,
     IS_CAUSAL: gl.constexpr,
     TILE_QUERIES: gl.constexpr,
+    TILE_KEYS: gl.constexpr,
     CONSUMERS: gl.constexpr,
 ) -> None:
     S: gl.constexpr = _sizes(
         HEADS, KV_HEADS, HEAD_DIM, cache.block_shape[1], ROTARY_DIM, QUERY_STRIDE,
         QUERY_HEAD_STRIDE, TABLE_STRIDE, BLOCK_STRIDE, HEAD_STRIDE, WINDOW, IS_CAUSAL,
-        floats_ptr is not None, TILE_QUERIES, 64 if HEAD_DIM > 128 else 128, CONSUMERS,
+        floats_ptr is not None, members_ptr is not None, TILE_QUERIES, TILE_KEYS, CONSUMERS,
         HEADS // KV_HEADS,
     )  # fmt: skip
+    if S.is_cascade:
+        num_tiles = gl.load(num_tiles)
     batch = _Batch(
-        tiles_ptr, slots_ptr, query_starts_ptr, context_lens_ptr, block_ids_ptr, num_tiles
+        tiles_ptr,
+        members_ptr if S.is_cascade else tiles_ptr,
+        slots_ptr,
+        query_starts_ptr,
+        context_lens_ptr,
+        block_ids_ptr,
+        num_tiles,
     )
     outputs = _Outputs(out_ptr, lse_ptr, partial_out_ptr, partial_lse_ptr)
     buffers = _allocate(queries_ptr.dtype.element_ty, S)
@@ -731,7 +783,7 @@ def _prefill_kernel(
 
 
 def supports(batch: AttentionBatch, queries: Tensor, cache: Tensor) -> bool:
-    """Whether this kernel can compute the batch's prefill tiles, given no soft cap or bias."""
+    """Whether this kernel can take the prefill and cascade tiles, given no soft cap or bias."""
     _, num_heads, head_dim = queries.shape
     num_rows = hopper_prefill_rows(head_dim, queries.dtype, cache.device)
     is_fp8 = cache.dtype == torch.float8_e4m3fn and head_dim == _PANEL_BYTES
@@ -758,6 +810,42 @@ def attend_prefill(
 
     `rotary` is a further part of each query, for MLA. Its keys follow a block's last value head.
     """
+    tiles, (_, num_heads, head_dim) = batch.tiles, queries.shape
+    shape = (min(len(tiles.prefill), tiles.max_prefill_splits), tiles.queries_per_tile, num_heads)
+    partial_lse = out.new_empty(shape, dtype=torch.float32)
+    partial_out = partial_lse.new_empty(*shape, head_dim)
+    outputs = (out, lse, partial_out, partial_lse, sink_logits)
+    _launch(batch, queries, rotary, cache, scale, outputs, tiles.prefill, len(tiles.prefill), None)
+    merge_prefill_splits(batch, partial_out, partial_lse, out, lse, sink_logits)
+
+
+def attend_shared(
+    batch: AttentionBatch,
+    queries: Tensor,
+    cache: Tensor,
+    scale: float,
+    partial_out: Tensor,
+    partial_lse: Tensor,
+) -> None:
+    """Writes the partial results of the batch's cascade tiles."""
+    shared, outputs = batch.tiles.shared, (None, None, partial_out, partial_lse, None)
+    assert shared
+    _launch(
+        batch, queries, None, cache, scale, outputs, shared.tiles, shared.num_tiles, shared.members
+    )
+
+
+def _launch(
+    batch: AttentionBatch,
+    queries: Tensor,
+    rotary: Tensor | None,
+    cache: Tensor,
+    scale: float,
+    outputs: tuple[Tensor | None, ...],
+    entries: Tensor,
+    num_entries: Tensor | int,
+    members: Tensor | None,
+) -> None:
     (_, num_heads, head_dim), tiles, device = queries.shape, batch.tiles, cache.device
     num_blocks, _, num_kv_heads, _, _ = cache.shape
     block_stride, head_stride, size = cache.stride(0), cache.stride(2), block_tokens(cache)
@@ -770,20 +858,13 @@ def attend_prefill(
         gl.NVMMASharedLayout(_PANEL_BYTES, 8 * cache.itemsize, rank=3),
     )
     num_consumers = hopper_prefill_rows(head_dim, queries.dtype, device) // CONSUMER_ROWS
-    num_partials = min(len(tiles.prefill), tiles.max_prefill_splits)
-    partial_lse = out.new_empty(
-        num_partials, tiles.queries_per_tile, num_heads, dtype=torch.float32
-    )
-    partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
-    _prefill_kernel[(min(len(tiles.prefill) * num_kv_heads, count_sms(device)),)](
-        queries, rotary, descriptor, as_floats(cache), out, lse, partial_out, partial_lse,
-        sink_logits, tiles.prefill, batch.slots, batch.query_starts, batch.context_lens,
-        batch.block_ids, len(tiles.prefill),
+    _prefill_kernel[(min(len(entries) * num_kv_heads, count_sms(device)),)](
+        queries, rotary, descriptor, as_floats(cache), *outputs, entries, members, batch.slots,
+        batch.query_starts, batch.context_lens, batch.block_ids, num_entries,
         scale / math.log(2) / LARGEST_CODES.get(cache.dtype, 1.0), num_heads, num_kv_heads,
         0 if rotary is None else rotary.shape[2], *queries.stride()[:2], batch.block_ids.stride(0),
         block_stride, head_stride, head_dim, batch.window_tokens, batch.is_causal,
-        tiles.queries_per_tile, num_consumers,
+        tiles.queries_per_tile, hopper_keys(head_dim), num_consumers,
         # An SM has 512 registers for each thread of a warpgroup, and the loaders make one more.
         maxnreg=512 // (num_consumers + 1) // 8 * 8, num_warps=4, **early_launch(device),
     )  # fmt: skip
-    merge_prefill_splits(batch, partial_out, partial_lse, out, lse, sink_logits)

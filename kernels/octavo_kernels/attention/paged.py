@@ -222,6 +222,7 @@ def _shared_kernel(
     HEAD_DIM: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    PARTS: tl.constexpr,  # a tile that has more members than fit in TILE_ROWS is taken in parts
     TILE_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -230,13 +231,21 @@ def _shared_kernel(
     lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
     await_inputs()
     # One wave of programs takes tiles in turn, so a step with none costs little.
-    for work in range(tl.program_id(0), tl.load(num_tiles_ptr) * KV_HEADS, tl.num_programs(0)):
-        entry_ptr, kv_head = tiles_ptr + work // KV_HEADS * ENTRY_WORDS, work % KV_HEADS
-        first_ptr, num_members = members_ptr + 2 * tl.load(entry_ptr), tl.load(entry_ptr + 1)
-        start, end = tl.load(entry_ptr + 2), tl.load(entry_ptr + 3)
+    num_parts = tl.load(num_tiles_ptr) * PARTS
+    for work in range(tl.program_id(0), num_parts * KV_HEADS, tl.num_programs(0)):
+        part, kv_head = work // KV_HEADS, work % KV_HEADS
+        entry_ptr = tiles_ptr + part // PARTS * ENTRY_WORDS
+        num_skipped = part % PARTS * (TILE_ROWS // GROUP)
+        num_members = tl.minimum(tl.load(entry_ptr + 1) - num_skipped, TILE_ROWS // GROUP)
+        # A part that has no members reads the tile's first, and no keys.
+        first_ptr = members_ptr + 2 * (
+            tl.load(entry_ptr) + tl.where(num_members > 0, num_skipped, 0)
+        )
+        start = tl.load(entry_ptr + 2)
+        end = tl.where(num_members > 0, tl.load(entry_ptr + 3), start)
         is_live = lanes // GROUP < num_members
         inside = is_live[:, None] & (dims < HEAD_DIM)
-        member_ptrs = first_ptr + 2 * tl.minimum(lanes // GROUP, num_members - 1)
+        member_ptrs = first_ptr + 2 * tl.where(is_live, lanes // GROUP, 0)
         tokens = tl.load(query_starts_ptr + tl.load(member_ptrs)).to(tl.int64)
         heads = kv_head * GROUP + lanes % GROUP
         q_offsets = tokens * QUERY_STRIDE + heads * HEAD_DIM
@@ -295,7 +304,11 @@ def _attend(
     strides = (queries.stride(0), batch.block_ids.stride(0), cache.stride(0), cache.stride(2))
     sizes = (largest, num_heads, num_kv_heads, head_dim, block_tokens(cache))
     # Under a window each row reads its own keys, whatever the plan says is shared.
-    if tiles.shared and not batch.window_tokens:
+    has_shared = tiles.shared and not batch.window_tokens
+    fits_hopper = not (soft_cap or bias) and hopper_prefill.supports(batch, queries, cache)
+    if has_shared and fits_hopper:
+        hopper_prefill.attend_shared(batch, queries, cache, scale, partial_out, partial_lse)
+    elif has_shared and tiles.shared:
         _shared_kernel[(count_sms(cache.device) * SHARED_PROGRAMS_PER_SM,)](
             queries,
             cache,
@@ -312,6 +325,7 @@ def _attend(
             *strides,
             *sizes,
             soft_cap,
+            -(-tiles.queries_per_tile // (prefill.query_rows // (num_heads // num_kv_heads))),
             tile_dim,
             prefill.query_rows,
             prefill.keys,
@@ -328,7 +342,7 @@ def _attend(
         part_queries = min(shape.query_rows // (num_heads // num_kv_heads), tiles.queries_per_tile)
         tile_queries = part_queries
         if entries is tiles.prefill:
-            if not (soft_cap or bias) and hopper_prefill.supports(batch, queries, cache):
+            if fits_hopper:
                 hopper_prefill.attend_prefill(batch, queries, cache, scale, out, lse, sink_logits)
                 continue
             tile_queries = tiles.queries_per_tile

@@ -22,18 +22,19 @@ Ints = NDArray[np.int32]
 _Index = NDArray[np.intp]
 KvShape = tuple[int, int]  # a layer's number of KV heads, and their size
 
-MAX_SPLITS = 128
 _MIN_SPLIT_TOKENS = 64
-_DECODE_PROGRAMS_PER_SM = 8
 # With two programs on an SM, one computes its softmax while the other uses the tensor cores.
 SHARED_PROGRAMS_PER_SM = 2
 # The (query, head) rows that one warpgroup of the Hopper prefill kernel computes.
 CONSUMER_ROWS = 64
-# Prefill tiles are split only while each SM has at most this many, which bounds the partials.
-_MOST_SPLIT_WAVES = 6
-_MIN_PREFILL_SPLIT_TOKENS = 512
-# Starting a split, and writing and merging its result, take as long as reading this many keys.
-_SPLIT_COST_TOKENS = 384
+# Splitting stops once each SM has this many tiles, which bounds the memory of the partials.
+_MOST_PREFILL_WAVES = 6
+_MOST_CASCADE_WAVES = 3
+# These count tiles of keys. Starting a split, and writing and merging its result, have this cost.
+_SPLIT_COST = 3
+_MIN_SPLIT = 4
+# Decodes that get this many splits each in one wave fill the GPU well enough without a second.
+_ENOUGH_SPLITS = 8
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class TileShape:
     keys: int
     num_warps: int
     num_stages: int
+    programs_per_sm: int = 8  # how many decode programs an SM is to run at once
 
 
 @cache
@@ -57,12 +59,17 @@ def tile_shapes(
     """
     least_rows = tile_width(heads_per_kv_head)
     head_bytes = head_dim * dtype.itemsize
+    if is_hopper(device) and dtype != torch.float32 and head_dim <= 512:
+        rows = max(64, least_rows)
+        if head_dim > 256:
+            return TileShape(rows, 32, 8, 2), TileShape(least_rows, 16, 4, 3, 4)
+        if head_dim > 128:
+            return TileShape(rows, 32, 4, 2), TileShape(least_rows, 32, 4, 2, 4)
+        # A decode must keep the same number of bytes in flight, however small its heads are.
+        decode = TileShape(least_rows, 32, 1, 2 if head_bytes > 128 else 3)
+        return TileShape(rows, 64, 4, 3), decode
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
-    if is_hopper(device):
-        # A decode must keep the same number of bytes in flight, however small its heads are.
-        decode_keys = 64 if head_bytes <= 128 else 32
-        return TileShape(max(64, least_rows), 64, 4, 3), TileShape(least_rows, decode_keys, 2, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
 
 
@@ -74,14 +81,19 @@ def hopper_prefill_rows(head_dim: int, dtype: torch.dtype, device: torch.device)
     return CONSUMER_ROWS * {64: 3, 128: 2, 256: 2}.get(head_dim, 0)
 
 
+def hopper_keys(head_dim: int) -> int:
+    """Returns the keys that the Hopper prefill kernel takes at a time."""
+    return 64 if head_dim > 128 else 128
+
+
 def decode_shape_for_codes(plain: TileShape, num_rows: int) -> TileShape:
     """Adapts a decode tile shape to a quantised cache.
 
-    Only Hopper's shape is tuned. There a single warp is fastest, if it has enough work.
+    Only Hopper's shape for heads of up to 128 is tuned. A few rows are faster with two warps.
     """
-    if plain.num_warps != 2:
+    if plain.num_warps != 1:
         return plain
-    return TileShape(plain.query_rows, *((64, 2, 2) if num_rows <= 4 else (32, 1, 3)))
+    return TileShape(plain.query_rows, *((64, 2, 3) if num_rows <= 4 else (32, 1, 3)))
 
 
 class CascadeSpan(NamedTuple):
@@ -117,34 +129,39 @@ class TilePlanner:
         device: torch.device,
     ) -> None:
         """One plan serves all of a model's layers, which have the given shapes."""
-        query_counts, members, rows, keys = [], [], [], []
+        query_counts, decode_rows, programs, keys, hopper_rows = [], [], [], [], []
         for num_kv_heads, head_dim in kv_shapes:
             group = num_heads // num_kv_heads
             prefill, decode = tile_shapes(group, head_dim, dtype, device)
-            hopper_rows = hopper_prefill_rows(head_dim, dtype, device)
-            query_counts.append(max(prefill.query_rows, hopper_rows) // group)
-            members.append(prefill.query_rows // group)
-            rows.append(decode.query_rows // group)
-            keys.append(prefill.keys)
-        # The general kernel shares a prefill tile that is too large for it among several programs.
+            hopper_rows.append(hopper_prefill_rows(head_dim, dtype, device))
+            query_counts.append(max(prefill.query_rows, hopper_rows[-1]) // group)
+            decode_rows.append(decode.query_rows // group)
+            programs.append(decode.programs_per_sm)
+            keys.append(hopper_keys(head_dim) if hopper_rows[-1] else prefill.keys)
+        # The general kernel shares a tile that is too large for it among several programs.
         self.queries_per_tile = max(query_counts)
-        self._members_per_tile, self._rows_per_tile = min(members), min(rows)
-        self._keys_per_tile = max(keys)
+        self._rows_per_tile, self._keys_per_tile = min(decode_rows), max(keys)
+        self._cost = _SPLIT_COST * self._keys_per_tile
         self._num_kv_heads = num_kv_heads = min(count for count, _ in kv_shapes)
-        self._num_sms = num_sms = count_sms(device)
-        can_split = all(hopper_prefill_rows(size, dtype, device) for _, size in kv_shapes)
-        self.max_prefill_splits = _MOST_SPLIT_WAVES * num_sms // num_kv_heads if can_split else 0
-        # A step has at most this many decode tiles beyond one for each row.
-        self.max_splits = min(max(num_sms * _DECODE_PROGRAMS_PER_SM // num_kv_heads, 4), MAX_SPLITS)
-        # Cascade spans are cut until this many tiles of equal work fill the GPU once.
-        self._shared_wave = max(num_sms * SHARED_PROGRAMS_PER_SM // num_kv_heads, 2)
+        num_sms = count_sms(device)
+        # This many programs take prefill tiles or cascade tiles at once.
+        self._num_programs = num_sms * (1 if all(hopper_rows) else SHARED_PROGRAMS_PER_SM)
+        wave = max(self._num_programs // num_kv_heads, 1)
+        self.max_prefill_splits = _MOST_PREFILL_WAVES * wave if all(hopper_rows) else 0
+        self._max_cascade_splits = _MOST_CASCADE_WAVES * wave
+        # This many decode tiles run at once.
+        self.decode_wave = min(max(num_sms * min(programs) // num_kv_heads, 4), max(2 * num_sms, 4))
+
+    def max_decode_tiles(self, num_rows: int) -> int:
+        may_take_two_waves = num_rows * _ENOUGH_SPLITS > self.decode_wave
+        return num_rows + self.decode_wave * (1 + may_take_two_waves)
 
     def max_shared_partials(self, num_members: int) -> int:
         """Returns the most partial results that cascade spans with this many rows in all can make.
 
         The same number bounds their tiles and their members.
         """
-        return num_members + self._shared_wave * self._members_per_tile
+        return num_members + self._max_cascade_splits * self.queries_per_tile
 
     def plan(
         self,
@@ -171,8 +188,7 @@ class TilePlanner:
 
         rows = rows[is_decode]
         lengths, sizes = lengths[rows], sizes[rows]
-        work = int(lengths[sizes > 0].sum())
-        counts = -(-lengths // max(-(-work // self.max_splits), _MIN_SPLIT_TOKENS))
+        counts = self._split_decodes(lengths, sizes > 0)
         # A row's partials lie together: those of its own keys, and then those of its spans.
         totals = counts + num_partials[rows]
         is_merged = totals > 1
@@ -186,35 +202,47 @@ class TilePlanner:
         next_partials[rows] = firsts + counts
         return HostTiles(prefill, decode, merges, *self._by_span(spans, span_cuts, next_partials))
 
-    def _split_prefills(self, tiles: Ints, num_cached: Ints) -> Ints:
-        """Splits a few long prefill tiles by context, if that loads the SMs more evenly."""
-        lengths = num_cached[tiles[:, 0]] + tiles[:, 1] + self.queries_per_tile
-        longest = int(lengths[0])
-        most = min(longest // _MIN_PREFILL_SPLIT_TOKENS, self.max_prefill_splits)
-        # The candidates are the small counts, and the count that gives each SM one split.
-        one_wave = self._num_sms * longest // (self._num_kv_heads * int(lengths.sum()))
-        best, least_time = None, np.inf
-        for parts in sorted({min(it, most) for it in (*range(1, 7), one_wave)} - {0}):
-            counts = -(-lengths * parts // longest)
-            if most < 2 or counts.sum() > self.max_prefill_splits:
-                break
-            time = self._busiest_sm((lengths // counts).repeat(counts) + _SPLIT_COST_TOKENS)
-            if time < least_time:
-                best, least_time = counts, time
-        if best is None:
-            return tiles
-        numbers, splits = enumerate_tiles(np.arange(len(tiles)), best)
-        firsts = best.cumsum() - best
-        entries = _entries(*tiles[numbers, :2].T, splits, best[numbers], firsts[numbers])
-        # Splits of like length that read the same keys run together, so that they share the L2.
-        sizes = (lengths // best)[numbers] // _MIN_PREFILL_SPLIT_TOKENS
-        return entries[np.lexsort((splits, -sizes))]
+    def _split_decodes(self, lengths: Ints, has_tiles: NDArray[np.bool_]) -> Ints:
+        """Returns each decode's number of splits.
 
-    def _busiest_sm(self, costs: _Index) -> int:
-        """Returns the most work that an SM gets, when tiles are dealt back and forth."""
-        items = np.sort(costs)[::-1].repeat(self._num_kv_heads)
-        places = np.arange(len(items)) % (2 * self._num_sms)
-        return int(np.bincount(np.minimum(places, 2 * self._num_sms - 1 - places), items).max())
+        A program's speed is set by the memory's latency. So a few tiles too many, which run after
+        all the rest, can take as long as those did.
+        """
+        work, wave = int(lengths[has_tiles].sum()), self.decode_wave
+        counts = -(-lengths // max(-(-work // wave), _MIN_SPLIT_TOKENS))
+        if not has_tiles.sum() < wave < counts[has_tiles].sum():
+            return counts
+        choices = [counts]
+        for num_waves in (1, 2) if len(lengths) * _ENOUGH_SPLITS > wave else (1,):
+            size = max(-(-work // (num_waves * wave)), _MIN_SPLIT_TOKENS)
+            choices.append(np.maximum(lengths // size, 1))
+        own = lengths[has_tiles]
+        return min(choices, key=lambda it: _longest_share(own, it[has_tiles], self._cost, wave))
+
+    def _split_counts(self, lengths: Ints, max_tiles: int) -> Ints:
+        """Returns how many splits each tile should have, for the most even load on the programs."""
+        longest, heads = int(lengths.max()), self._num_kv_heads
+        most = max(longest // (_MIN_SPLIT * self._keys_per_tile), 1)
+        # The candidates are the small counts, and the count that gives each program one split.
+        one_wave = max(self._num_programs * longest // (heads * int(lengths.sum())), 1)
+        candidates = sorted({min(parts, most) for parts in (*range(2, 7), one_wave)})
+        choices = [-(-lengths * parts // longest) for parts in candidates]
+        return min(
+            [np.ones_like(lengths), *(it for it in choices if it.sum() <= max_tiles)],
+            key=lambda it: _longest_share(lengths, it, self._cost, self._num_programs, heads),
+        )
+
+    def _split_prefills(self, tiles: Ints, num_cached: Ints) -> Ints:
+        lengths = num_cached[tiles[:, 0]] + tiles[:, 1] + self.queries_per_tile
+        least = _MIN_SPLIT * self._keys_per_tile
+        if lengths[0] < 2 * least:
+            return tiles
+        counts = self._split_counts(lengths, self.max_prefill_splits)
+        numbers, splits = enumerate_tiles(np.arange(len(tiles)), counts)
+        firsts = counts.cumsum() - counts
+        entries = _entries(*tiles[numbers, :2].T, splits, counts[numbers], firsts[numbers])
+        # Splits of like length that read the same keys run together, so that they share the L2.
+        return entries[np.lexsort((splits, -(lengths // counts // least)[numbers]))]
 
     def _pack(self, trees: Ints, query_lens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
         """Packs the rows of each draft tree into shared tiles.
@@ -232,17 +260,22 @@ class TilePlanner:
 
     def _cut_spans(self, spans: Sequence[CascadeSpan]) -> list[range]:
         """Returns the first position of each split of each span."""
-        size, keys = self._members_per_tile, self._keys_per_tile
-        work = sum(-(-len(rows) // size) * (end - start) for start, end, rows in spans)
-        split_tokens = -(-work // (self._shared_wave * keys)) * keys
-        return [range(start, end, split_tokens) for start, end, _ in spans]
+        if not spans:
+            return []
+        num_tiles = np.array([-(-len(rows) // self.queries_per_tile) for _, _, rows in spans])
+        lengths = np.array([end - start for start, end, _ in spans], np.int32)
+        by_tile = lengths.repeat(num_tiles)
+        counts = self._split_counts(by_tile, len(by_tile) + self._max_cascade_splits)
+        keys = self._keys_per_tile
+        sizes = -(-lengths // (counts[num_tiles.cumsum() - 1] * keys)) * keys
+        return [range(*span[:2], size) for span, size in zip(spans, sizes.tolist(), strict=True)]
 
     def _by_span(
         self, spans: Sequence[CascadeSpan], span_cuts: list[range], next_partials: Ints
     ) -> tuple[Ints, Ints]:
         tiles: list[tuple[int, ...]] = []
         members = [np.empty((0, 2), np.int32)]
-        size, last = self._members_per_tile, 0
+        size, last = self.queries_per_tile, 0
         for (_, end, rows), cuts in zip(spans, span_cuts, strict=True):
             members.append(np.stack((rows, next_partials[rows]), axis=1))
             next_partials[rows] += len(cuts)
@@ -254,6 +287,15 @@ class TilePlanner:
             )
         tiles.sort(key=lambda tile: tile[2] - tile[3])
         return _entries(*np.array(tiles, np.int32).reshape(-1, 5).T), np.concatenate(members)
+
+
+def _longest_share(
+    lengths: Ints, counts: Ints, cost: int, num_programs: int, copies: int = 1
+) -> int:
+    """Returns the most work that a program gets, if splits are dealt back and forth by length."""
+    items = np.sort((lengths // np.maximum(counts, 1)).repeat(counts * copies))[::-1] + cost
+    places = np.arange(len(items)) % (2 * num_programs)
+    return int(np.bincount(np.minimum(places, 2 * num_programs - 1 - places), items).max())
 
 
 def tiles_by_query(rows: _Index, query_lens: Ints, context_lens: Ints, tile_queries: int) -> Ints:

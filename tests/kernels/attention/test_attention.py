@@ -150,6 +150,16 @@ def test_a_long_cascade_span_is_split(kernels, reference, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "head_dim"), [(16, 64), (6, 128), (16, 256), (16, 512)])
+def test_cascade_spans_that_cut_through_blocks(kernels, device, heads, head_dim):
+    cache = torch.full((9000, 2, 2, 16, head_dim), torch.nan, dtype=torch.bfloat16, device=device)
+    batch = paged_batch([(1, 2100)] * 60, heads, cache, spans=[(0, 2048, range(60))])
+    spans = [(0, 1001, range(60)), (1001, 1003, range(7)), (1003, 2041, range(2, 7))]
+    cut = paged_batch([(1, 2100)] * 60, heads, cache, spans=spans)
+    check([kernels], replace(batch, tiles=cut.tiles), cache, heads)
+
+
+@pytest.mark.gpu
 def test_many_rows_over_long_shared_prefixes(kernels, device):
     cache = torch.full((30_000, 2, 2, 16, 128), torch.nan, dtype=torch.bfloat16, device=device)
     spans = [(0, 1024, range(100)), *((1024, 4096, range(g, 100, 3)) for g in range(3))]
@@ -207,7 +217,7 @@ def test_many_prefills_of_uneven_lengths(
     ("heads", "kv_heads", "head_dim", "window"),
     [(32, 8, 128, 0), (64, 8, 64, 128), (16, 2, 256, 0)],
 )
-@pytest.mark.parametrize("rows", [[(9, 20_003)], [(700, 9000), (1, 500), (40, 40), (70, 3001)]])
+@pytest.mark.parametrize("rows", [[(9, 20_003)], [(250, 9000), (1, 500), (40, 40), (70, 3001)]])
 def test_a_few_queries_on_a_long_context(kernels, device, heads, kv_heads, head_dim, window, rows):
     shape = (1300, 2, kv_heads, 16, head_dim)
     cache = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
@@ -220,6 +230,8 @@ def test_a_few_queries_on_a_long_context(kernels, device, heads, kv_heads, head_
 def hopper_planner(monkeypatch):
     monkeypatch.setattr(tiles_module, "count_sms", lambda device: 132)
     monkeypatch.setattr(tiles_module, "hopper_prefill_rows", lambda *_: 128)
+    monkeypatch.setattr(tiles_module, "tile_shapes", tiles_module.tile_shapes.__wrapped__)
+    monkeypatch.setattr(tiles_module, "is_hopper", lambda device: True)
     return TilePlanner(32, [(8, 128)], torch.bfloat16, torch.device("cpu"))
 
 
@@ -242,6 +254,14 @@ def test_split_prefills_cover_each_tile_and_fit_the_partials(hopper_planner):
 def test_a_short_turn_on_a_long_context_fills_the_card(hopper_planner):
     entries = hopper_planner.plan(np.array([20], np.int32), np.array([100_000], np.int32)).prefill
     assert 120 <= 8 * len(entries) <= 132
+
+
+@pytest.mark.parametrize("num_rows", [3, 11, 16, 50, 70, 120])
+def test_long_decodes_nearly_fill_their_last_wave(hopper_planner, num_rows):
+    contexts = 20_000 + 37 * np.arange(num_rows, dtype=np.int32)
+    num_tiles = len(hopper_planner.plan(np.ones_like(contexts), contexts).decode)
+    assert num_tiles <= hopper_planner.max_decode_tiles(num_rows)
+    assert num_tiles / (-(-num_tiles // 132) * 132) > 0.75
 
 
 def test_split_prefills_merge_by_their_sums(kernels, device):
@@ -281,8 +301,8 @@ def test_decode_tiles_stay_within_a_graphs_capacity(device):
     for num_rows in random.integers(1, 300, 200):
         contexts = (random.pareto(0.7, num_rows).clip(max=2000) * 60 + 1).astype(np.int32)
         tiles = planner.plan(np.ones_like(contexts), contexts)
-        assert num_rows <= len(tiles.decode) <= num_rows + planner.max_splits
-        assert len(tiles.merges) <= min(num_rows, planner.max_splits)
+        assert num_rows <= len(tiles.decode) <= planner.max_decode_tiles(num_rows)
+        assert len(tiles.merges) <= min(num_rows, planner.decode_wave)
 
 
 def test_shared_tiles_stay_within_a_graphs_capacity(device):
