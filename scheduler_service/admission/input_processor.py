@@ -187,14 +187,18 @@ class InputProcessor:
 
     @asynccontextmanager
     async def holding_adapter(
-        self, name: str, tenant: str, conversation: Callable[[], bytes] | None = None
+        self,
+        name: str,
+        tenant: str,
+        conversation: Callable[[], bytes] | None = None,
+        digest: str = "",
     ) -> AsyncIterator[Adapter | None]:
         """Gives the named adapter if the tenant may use it, or None if the name is empty."""
         if not name:
             yield None
             return
         await self.adapters_known.wait()
-        adapter = await self._library.acquire(name, tenant, "", conversation)
+        adapter = await self._library.acquire(name, tenant, digest, conversation)
         try:
             yield adapter
         finally:
@@ -229,7 +233,7 @@ class InputProcessor:
             name = str(lora.task_id) if lora.HasField("task_id") else lora.name
             await self.adapters_known.wait()
             resumed = request.resume.origin.adapter_digest
-            digest = resumed or lora.digest
+            digest = resumed or lora.digest or request.context_phase_params.adapter_digest
             # Adding a resumed request's files again could undo a later registration.
             if lora.files and not digest:
                 ownership = Ownership(sender=request.tenant)

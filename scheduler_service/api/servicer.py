@@ -129,7 +129,9 @@ class ExecutorServicer:
                 self._fleet.limits(),
                 self._fleet.worker_infos(),
             )
-            async with self._inputs.holding_adapter(request.adapter, request.tenant) as adapter:
+            async with self._inputs.holding_adapter(
+                request.adapter, request.tenant, digest=request.adapter_digest
+            ) as adapter:
                 template = model.tokenizer.chat.source(adapter) if model.tokenizer else ""
                 call_format = (
                     await self._inputs.call_format(adapter, request.tenant) if template else ""

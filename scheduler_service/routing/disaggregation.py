@@ -146,6 +146,8 @@ def _hold_for_client(engine: EngineDriver, state: RequestState, progress: Progre
     params = pb.ContextPhaseParams(
         first_token_id=progress.token_ids[0], first_logprob=progress.logprobs[0]
     )
+    if adapter := progress.sequence.adapter:
+        params.adapter_digest = adapter.digest
     # After any other ending, there is nothing left to generate.
     if state.finish_reason == FINISH_REASON_LENGTH:
         params.hold_id = engine.exports.hold(progress.sequence).hold_id

@@ -22,7 +22,7 @@ from octavo_api.auth.key_files import (
 )
 from octavo_api.errors import OctavoError
 from octavo_api.settings.access import KeySettings, MutualTlsSettings, ServiceAccessSettings
-from octavo_api.settings.core import SettingsError, select
+from octavo_api.settings.core import HostSettings, SettingsError, select
 
 SERVICE = Caller("", Right.SERVICE)
 _POLL_SECONDS = 0.5
@@ -52,6 +52,8 @@ class Authenticator:
         self.has_keys = bool(self._path)
         self.takes_tokens = self.has_keys or bool(self._secrets)
         self.is_open = not (self.takes_tokens or self.mutual_tls.tls_client_ca)
+        # Only this machine can reach the service, and it trusts whoever does.
+        self.is_private = self.is_open and _is_local(select(HostSettings, values).host)
 
     def tenant(self, name: str) -> TenantRules:
         return self._keys.tenants.get(name, _DEFAULT_RULES)

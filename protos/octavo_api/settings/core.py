@@ -129,6 +129,11 @@ class GatewaySettings:
     allowed_origin: tuple[str, ...] = setting(
         (), "A web origin, like https://app.example.com, whose pages may call the API; repeatable."
     )
+    keyless_adapter_changes: bool = setting(
+        False,
+        "Without --api-keys, let every HTTP caller change adapters. Otherwise that needs a gateway "
+        "on loopback, and a request that names no tenant.",
+    )
     health_stall_seconds: float = setting(
         60.0, "A worker whose step takes this long no longer counts as healthy.", range=(0.01, 1e6)
     )

@@ -462,21 +462,25 @@ class GetModelInfoRequest(_message.Message):
 
     ADAPTER_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     """The name of an adapter, if any. has_chat_template and chat_template are then those
     that apply to its requests.
     """
     tenant: _builtins.str
     """The tenant that is calling, as in GenerateRequest."""
+    adapter_digest: _builtins.str
+    """The adapter's version, as in LoraConfig.digest. By default, the current one."""
     def __init__(
         self,
         *,
         adapter: _builtins.str = ...,
         tenant: _builtins.str = ...,
+        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1064,6 +1064,7 @@ class ContextPhaseParams(_message.Message):
     FIRST_TOKEN_ID_FIELD_NUMBER: _builtins.int
     FIRST_LOGPROB_FIELD_NUMBER: _builtins.int
     HOLD_ID_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     first_token_id: _builtins.int
     """The first token of the output."""
     first_logprob: _builtins.float
@@ -1072,16 +1073,19 @@ class ContextPhaseParams(_message.Message):
     """Names the prompt's held blocks, for one claim by the same tenant. If it names none,
     the prompt is computed again.
     """
+    adapter_digest: _builtins.str
+    """The version of the adapter, if any, which the generation-only request then keeps."""
     def __init__(
         self,
         *,
         first_token_id: _builtins.int = ...,
         first_logprob: _builtins.float = ...,
         hold_id: _builtins.int = ...,
+        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_logprob", b"first_logprob", "first_token_id", b"first_token_id", "hold_id", b"hold_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digest", b"adapter_digest", "first_logprob", b"first_logprob", "first_token_id", b"first_token_id", "hold_id", b"hold_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,8 @@ import hashlib
 import http.client
 import json
 import queue
+import re
+import shutil
 import ssl
 import sys
 from contextlib import closing, contextmanager
@@ -29,16 +31,20 @@ from tests.support.access import REFLECTION, make_certificate, outcome
 from tests.support.adapters import pieces, save_peft
 from tests.support.checkpoints import tiny_model
 from tests.support.examples import LANGUAGES, run_example
-from tests.support.programs import OCTAVO, Program, health
+from tests.support.programs import OCTAVO, Program, health, run_octavo
 from tests.support.serving import wait_for
 
 Code = grpc.StatusCode
 ANN, BOB, WATCHER, ADMIN, BRIEF, WRONG = (f"hush-{letter * 16}" for letter in "abcdef")
+ANN_SHIPS, BOB_SHIPS = (f"hush-{letter * 16}" for letter in "gh")
 KEYS = f"""
 [tenants.ann]
 keys = ["{ANN}"]
+adapter_keys = ["{ANN_SHIPS}"]
+max_adapters = 1
 [tenants.bob]
 keys = ["sha256:{hashlib.sha256(BOB.encode()).hexdigest()}"]
+adapter_keys = ["{BOB_SHIPS}"]
 max_open_requests = 1
 [tenants.ops]
 monitor_keys = ["{WATCHER}"]
@@ -54,6 +60,7 @@ FOR_TENANTS |= {
     "ResolveAdapter",
     "ServerReflectionInfo",
 }
+FOR_SHIPPERS = FOR_TENANTS | {"AddAdapter", "UpdateAdapter", "RemoveAdapter"}
 FOR_MONITORS = FOR_TENANTS | {"GetStatus", "GetMetrics", "GetStats"}
 COMPLETION = {"model": "tiny", "prompt": [5, 6, 7], "max_tokens": 2}
 
@@ -104,7 +111,8 @@ def server(plain_model, tmp_path_factory):
     (folder / "keys.toml").write_text(KEYS)
     flags = ("--device", "cpu", "--port", 0, "--metrics-port", 0, "--kv-blocks", 4096)
     flags += ("--served-model-name", "tiny", "--state-dir", folder / "state", "--log-requests")
-    flags += ("--api-keys", folder / "keys.toml")
+    (folder / "dir").mkdir()
+    flags += ("--adapter-dir", folder / "dir", "--api-keys", folder / "keys.toml")
     flags += ("--tls-cert", own["tls_cert"], "--tls-key", own["tls_key"])
     with Program(*OCTAVO, "serve", plain_model, *flags) as program:
         address = program.wait_for_line(f"{plain_model} on ").removesuffix(
@@ -150,7 +158,8 @@ def test_every_rpc_refuses_a_missing_or_wrong_key(server, key):
 
 
 @pytest.mark.parametrize(
-    ("key", "allowed"), [(ANN, FOR_TENANTS), (WATCHER, FOR_MONITORS), (ADMIN, None)]
+    ("key", "allowed"),
+    [(ANN, FOR_TENANTS), (ANN_SHIPS, FOR_SHIPPERS), (WATCHER, FOR_MONITORS), (ADMIN, None)],
 )
 def test_a_key_reaches_only_the_rpcs_of_its_right(server, key, allowed):
     with server.channel(key) as channel:
@@ -179,7 +188,7 @@ def test_every_route_but_health_refuses_a_missing_or_wrong_key(server, key):
     for method, pattern in routes | {("GET", "/absent")}:
         # The body never comes, so an answer shows that it was not waited for.
         headers = {"Content-Length": "100"} if method == "POST" else {}
-        status = server.status(key, pattern.format(model="tiny"), headers=headers, method=method)
+        status = server.status(key, re.sub("{.*}", "x", pattern), headers=headers, method=method)
         assert status == (200 if pattern in ("/health", "/health/live") else 401), pattern
     with server.response(key, "/v1/models") as response:
         assert response.headers["WWW-Authenticate"] == "Bearer"
@@ -294,7 +303,7 @@ def test_the_file_is_followed_and_a_removed_key_loses_its_open_streams(server):
 
     save(f'{KEYS}[tenants.brief]\nkeys = ["{BRIEF}"]\n')
     wait_for(lambda: server.status(BRIEF, "/v1/models") == 200, "the gateway to take the key")
-    server.program.wait_for_line("scheduler: reloaded 5 API keys")
+    server.program.wait_for_line("scheduler: reloaded 7 API keys")
     outbox, endless = queue.Queue(), {"max_tokens": 60_000, "ignore_eos": True, "stream": True}
     with server.channel(BRIEF) as channel, server.channel(ANN) as other:
         idle = ExecutorStub(channel).Multiplex(iter(outbox.get, None), timeout=60)
@@ -364,3 +373,65 @@ def test_settings_are_not_in_the_services_arguments(server):
     assert sorted(service.cmdline()[1:] for service in services) == [
         ["-P", "-m", package] for package in ("gpu_worker", "octavo.gateway", "scheduler_service")
     ]
+
+
+def test_tenants_ship_their_own_adapters_under_one_name(server, adapter, tmp_path):
+    def served(key):
+        answer = server.json(key, "/v1/completions", COMPLETION | {"model": "mine"})
+        return answer.get("system_fingerprint")
+
+    def names(key, **headers):
+        return [it["name"] for it in server.json(key, "/v1/adapters", headers=headers)["data"]]
+
+    rights = [server.json(key, "/v1/whoami")["rights"] for key in (ANN, ANN_SHIPS, WATCHER)]
+    assert rights == [["use"], ["use", "manage_adapters"], ["use", "monitor"]]
+    save_peft(tmp_path, tiny_model(), 1, target_modules=["q_proj"])
+    variables = {"OCTAVO_API_KEY": ANN_SHIPS, "OCTAVO_TLS_CA": server.ca}
+    added = run_octavo("adapter", "add", "mine", adapter, "--server", server.url, **variables)
+    assert "only for ann" in added.stdout, added.stderr
+    anns = served(ANN)
+    assert served(BOB) is None
+    with server.client(BOB_SHIPS) as bob, server.client(ANN_SHIPS) as ann:
+        assert bob.add_adapter("mine", tmp_path).digest == served(BOB) != anns == served(ANN)
+        assert "max_adapters of 1" in refusal(lambda: ann.add_adapter("more", adapter)).message
+        assert refusal(lambda: bob.remove_adapter("@ann/mine")).code == Code.NOT_FOUND
+    with server.channel(BOB_SHIPS) as channel:
+        removal = adapter_pb2.RemoveAdapterRequest(name="mine", manager={"tenant": "ann"})
+        assert (
+            refusal(lambda: ExecutorStub(channel).RemoveAdapter(removal)).field == "manager.tenant"
+        )
+    assert {"@ann/mine", "@bob/mine"} <= set(names(ADMIN))
+    assert names(BOB) == names(ADMIN, **{"X-Octavo-Tenant": "bob"})
+    assert "mine" in names(BOB) and not any("ann" in name for name in names(BOB))
+    for key, name in ((ANN, "mine"), (WATCHER, "public"), (ANN_SHIPS, "public")):
+        assert server.status(key, f"/v1/adapters/{name}", method="DELETE") == 403
+    assert server.status(ANN_SHIPS, "/v1/unload_lora_adapter", {"lora_name": "mine"}) == 200
+    assert server.status(ADMIN, "/v1/adapters/@bob/mine", method="DELETE") == 200
+
+    def identity(tenant, key):
+        return f"{tenant} (key {hashlib.sha256(key.encode()).hexdigest()[:8]})"
+
+    lines = (server.folder / "state" / "adapters" / "audit.jsonl").read_text().splitlines()
+    assert [(it["who"], it["action"], it["adapter"]) for it in map(json.loads, lines[-4:])] == [
+        (identity("ann", ANN_SHIPS), "add", "@ann/mine"),
+        (identity("bob", BOB_SHIPS), "add", "@bob/mine"),
+        (identity("ann", ANN_SHIPS), "remove", "@ann/mine"),
+        (identity("ops", ADMIN), "remove", "@bob/mine"),
+    ]
+
+
+def test_vllms_routes_load_from_the_adapter_dir_for_an_administrator(server, adapter):
+    def load(key, path, **fields):
+        body = {"lora_name": "loaded", "lora_path": str(path), **fields}
+        return server.status(key, "/v1/load_lora_adapter", body)
+
+    def use():
+        return server.status(ANN, "/v1/completions", COMPLETION | {"model": "loaded"})
+
+    inside = shutil.copytree(adapter, server.folder / "dir" / "one")
+    save_peft(server.folder / "dir" / "two", tiny_model(), 1, target_modules=["q_proj"])
+    assert [load(ANN_SHIPS, inside), load(ADMIN, adapter), load(ADMIN, "absent")] == [403, 403, 404]
+    assert [use(), load(ADMIN, inside), use(), load(ADMIN, "one")] == [404, 200, 200, 200]
+    assert [load(ADMIN, "two"), load(ADMIN, "two", load_inplace=True)] == [400, 200]
+    unload = (ADMIN, "/v1/unload_lora_adapter", {"lora_name": "loaded"})
+    assert [server.status(*unload), use(), server.status(*unload)] == [200, 404, 404]

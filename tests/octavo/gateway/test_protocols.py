@@ -344,7 +344,9 @@ def test_every_route_refuses_a_tenant_that_has_its_share_of_open_requests(stage)
     wait_until_idle(stage.rig.address)
 
 
-WITH_BODIES = [it for it in ROUTES if it.method == "POST" and not it.path.endswith("/cancel")]
+WITH_BODIES = [
+    it for it in ROUTES if it.method == "POST" and not it.path.endswith(("/cancel", "/adapters"))
+]
 
 
 @pytest.mark.parametrize("route", WITH_BODIES, ids=lambda it: it.path)

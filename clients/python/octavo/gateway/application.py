@@ -42,7 +42,7 @@ class Gateway:
     ) -> None:
         limiter = RequestLimiter(settings)
         telemetry = Telemetry(lambda: limiter.num_open, logs_requests)
-        self._services = Services(settings, scheduler, responses, limiter, telemetry)
+        self._services = Services(settings, scheduler, responses, limiter, telemetry, authenticator)
         self._authenticator = authenticator
         self.app = app = web.Application(middlewares=[self._observe, origins.check])
         if authenticator.has_keys:

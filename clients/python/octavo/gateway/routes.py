@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from octavo.gateway.adapters import handlers as adapters
+from octavo.gateway.adapters.rights import who_am_i
 from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.context import Handler, Services
 from octavo.gateway.operations.operation import Operation
@@ -42,6 +44,7 @@ class Probe(NamedTuple):
     right: Right | None
 
 
+_ADAPTER = "/v1/adapters/{name:.+}"
 ROUTES = (
     Route("POST", "/v1/chat/completions", chat.Chat),
     Route("POST", "/v1/completions", completions.Completions),
@@ -59,6 +62,17 @@ ROUTES = (
     Route("POST", "/v1/audio/translations", speech.Translations),
     Route("GET", "/v1/models", models.list_models),
     Route("GET", "/v1/models/{model:.+}", models.get_model),
+    Route("GET", "/v1/whoami", who_am_i),
+    Route("GET", "/v1/adapters", adapters.list_adapters),
+    Route("GET", _ADAPTER, adapters.get_adapter),
+    Route("POST", "/v1/adapters", adapters.add_adapter, Right.MANAGE_ADAPTERS),
+    Route("PUT", _ADAPTER, adapters.add_adapter, Right.MANAGE_ADAPTERS),
+    Route("DELETE", _ADAPTER, adapters.remove_adapter, Right.MANAGE_ADAPTERS),
+    Route("POST", f"{_ADAPTER}/rollback", adapters.roll_back, Right.MANAGE_ADAPTERS),
+    Route("POST", f"{_ADAPTER}/split", adapters.split, Right.MANAGE_ADAPTERS),
+    Route("POST", f"{_ADAPTER}/promote", adapters.promote, Right.MANAGE_ADAPTERS),
+    Route("POST", "/v1/load_lora_adapter", adapters.load_lora_adapter, Right.ADMIN),
+    Route("POST", "/v1/unload_lora_adapter", adapters.unload_lora_adapter, Right.MANAGE_ADAPTERS),
 )
 PROBES = (
     Probe("/health", monitoring.health, None),

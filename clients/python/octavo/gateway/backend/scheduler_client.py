@@ -18,6 +18,7 @@ from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import adapter_pb2, request_pb2
 from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.wire.conversation import conversation_key
 
 if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
@@ -74,37 +75,65 @@ class SchedulerClient:
             )
 
     async def status(self) -> pb.GetStatusResponse:
-        return await self._call(
-            lambda s: s.GetStatus(pb.GetStatusRequest(), timeout=_PROBE_SECONDS)
-        )
+        return await self.call(lambda s: s.GetStatus(pb.GetStatusRequest(), timeout=_PROBE_SECONDS))
 
     async def metrics(self) -> str:
         request = pb.GetMetricsRequest()
-        return (await self._call(lambda s: s.GetMetrics(request, timeout=_PROBE_SECONDS))).text
+        return (await self.call(lambda s: s.GetMetrics(request, timeout=_PROBE_SECONDS))).text
 
     async def tokenize(
         self, prompt: request_pb2.Prompt, tenant: str, adapter: str = ""
     ) -> list[int]:
         request = pb.TokenizeRequest(prompt=prompt, tenant=tenant, adapter=adapter)
-        return (await self._call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
+        return (await self.call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
 
-    async def adapter_info(self, adapter: str, tenant: str) -> pb.GetModelInfoResponse:
+    async def adapter_info(self, adapter: str, digest: str, tenant: str) -> pb.GetModelInfoResponse:
         """Describes the model with the chat template that the adapter's chats are rendered with."""
-        request = pb.GetModelInfoRequest(adapter=adapter, tenant=tenant)
-        return await self._call(lambda s: s.GetModelInfo(request, timeout=_CALL_SECONDS))
+        request = pb.GetModelInfoRequest(adapter=adapter, adapter_digest=digest, tenant=tenant)
+        return await self.call(lambda s: s.GetModelInfo(request, timeout=_CALL_SECONDS))
+
+    async def adapter_version(self, request: request_pb2.GenerateRequest, tenant: str) -> str:
+        """Returns the digest of the version that the request's adapter would give it now."""
+        question = adapter_pb2.ResolveAdapterRequest(
+            name=request.lora.name, tenant=tenant, conversation_key=conversation_key(request)
+        )
+        return (await self.call(lambda s: s.ResolveAdapter(question, timeout=_CALL_SECONDS))).digest
 
     async def adapter_names(self, only: str = "", tenant: str | None = None) -> list[str]:
         """Returns the names of the adapters that can be served, or just `only` if it is one."""
-        names: list[str] = []
         request = adapter_pb2.ListAdaptersRequest(
             name=only, tenant=tenant or "", is_for_tenant=tenant is not None
         )
+        return [
+            adapter.name for adapter in await self.list_adapters(request) if not adapter.problem
+        ]
+
+    async def list_adapters(
+        self, request: adapter_pb2.ListAdaptersRequest, enough: int | None = None
+    ) -> list[adapter_pb2.AdapterInfo]:
+        """Joins the pages of a list, until it ends or has `enough` adapters."""
+        found: list[adapter_pb2.AdapterInfo] = []
         while True:
-            page = await self._call(lambda s: s.ListAdapters(request, timeout=_CALL_SECONDS))
-            names += [adapter.name for adapter in page.adapters if not adapter.problem]
-            if not page.has_more:
-                return names
-            request.after = page.adapters[-1].name
+            page = await self.call(lambda s: s.ListAdapters(request, timeout=_CALL_SECONDS))
+            found += page.adapters
+            if not page.has_more or (enough and len(found) >= enough):
+                return found
+            request.after = found[-1].name
+
+    async def call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
+        """Makes any call. If its scheduler is lost, it is made again on another."""
+        # Retry even with one address, which may be a load balancer with other schedulers behind it.
+        num_left = max(len(self._servers.addresses) - 1, 2 * bool(self._servers.resume_seconds))
+        while True:
+            connection = self._transport.connection()
+            try:
+                with connection.held(), octavo_errors():
+                    return await call(connection.stub)
+            except OctavoError as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE or not num_left:
+                    raise
+                num_left -= 1
+                connection.retire()
 
     async def _follow(self) -> None:
         """Connects, reads the model's description, and waits until the connection is lost.
@@ -134,20 +163,6 @@ class SchedulerClient:
             return self._backend.model
         call = stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_SECONDS)
         return ServedModel(info, [page async for page in call], self._settings)
-
-    async def _call(self, call: Callable[["ExecutorAsyncStub"], Awaitable[T]]) -> T:
-        # Retry even with one address, which may be a load balancer with other schedulers behind it.
-        num_left = max(len(self._servers.addresses) - 1, 2 * bool(self._servers.resume_seconds))
-        while True:
-            connection = self._transport.connection()
-            try:
-                with connection.held(), octavo_errors():
-                    return await call(connection.stub)
-            except OctavoError as error:
-                if error.code != grpc.StatusCode.UNAVAILABLE or not num_left:
-                    raise
-                num_left -= 1
-                connection.retire()
 
     def _report(self, address: str, problem: str) -> None:
         if problem != self._problem:

@@ -11,7 +11,7 @@ from octavo_api.auth.key_files import Caller, Right
 
 _TENANT_HEADER = "X-Octavo-Tenant"
 _ANTHROPIC_KEY_HEADER = "X-Api-Key"
-_MAX_TENANT_CHARS = 256
+_MAX_NAME_CHARS = 256
 OPEN_ROUTES = ("/health", "/health/live")
 _CALLER = web.RequestKey("caller", Caller)
 
@@ -29,15 +29,29 @@ async def authorized(
         yield
 
 
+def key_holder(request: web.Request) -> Caller | None:
+    """Returns the caller whose API key the request has, or None if the gateway has no keys."""
+    return request.get(_CALLER)
+
+
 def tenant_of(request: web.Request) -> str:
     """Returns the tenant that a request acts for, from its API key or its tenant header."""
-    named = _only_value(request, _TENANT_HEADER)
-    if not named.isprintable():
-        raise ApiError.invalid(_TENANT_HEADER, "must be printable UTF-8 text")
-    if len(named) > _MAX_TENANT_CHARS:
-        raise ApiError.invalid(_TENANT_HEADER, f"may have {_MAX_TENANT_CHARS} characters")
-    caller = request.get(_CALLER)
+    named, caller = named_tenant(request), key_holder(request)
     return acting_tenant(caller, named, _TENANT_HEADER) if caller else named
+
+
+def named_tenant(request: web.Request) -> str:
+    return text_header(request, _TENANT_HEADER)
+
+
+def text_header(request: web.Request, header: str) -> str:
+    """Returns a header that holds a short name, or "" if the request lacks it."""
+    value = _only_value(request, header)
+    if not value.isprintable():
+        raise ApiError.invalid(header, "must be printable UTF-8 text")
+    if len(value) > _MAX_NAME_CHARS:
+        raise ApiError.invalid(header, f"may have {_MAX_NAME_CHARS} characters")
+    return value
 
 
 def _only_value(request: web.Request, header: str) -> str:

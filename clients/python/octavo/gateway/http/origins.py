@@ -55,7 +55,7 @@ class OriginPolicy:
 def _preflight_answer(request: web.Request) -> web.Response:
     asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
     headers = {
-        hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST, DELETE",
+        hdrs.ACCESS_CONTROL_ALLOW_METHODS: "GET, POST, PUT, DELETE",
         hdrs.ACCESS_CONTROL_ALLOW_HEADERS: asked if is_plain(asked) else "",
         hdrs.ACCESS_CONTROL_MAX_AGE: str(_PREFLIGHT_SECONDS),
     }

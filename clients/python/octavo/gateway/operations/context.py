@@ -10,6 +10,7 @@ from octavo.gateway.backend.response_store import ResponseStore
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.http.admission import RequestLimiter, Ticket
 from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
+from octavo_api.auth.authenticator import Authenticator
 from octavo_api.settings.core import GatewaySettings
 
 
@@ -22,6 +23,7 @@ class Services:
     responses: ResponseStore
     limiter: RequestLimiter
     telemetry: Telemetry
+    authenticator: Authenticator
 
 
 @dataclass(frozen=True)

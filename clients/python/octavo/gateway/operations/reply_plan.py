@@ -107,7 +107,9 @@ class ReplyPlan:
             reply_format = model.adapter_formats[adapter]
             request.prompt.chat.template_sha256 = reply_format.template_sha256
         else:
-            info = await scheduler.adapter_info(adapter, tenant)
+            # The adapter's versions may have different templates, so the request keeps this one.
+            request.lora.digest = await scheduler.adapter_version(request, tenant)
+            info = await scheduler.adapter_info(adapter, request.lora.digest, tenant)
             reply_format = model.learn_adapter_format(adapter, info)
         try:
             calls = self._choose_calls(request, reply_format)

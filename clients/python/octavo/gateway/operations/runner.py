@@ -8,17 +8,20 @@ from aiohttp import web
 
 from octavo.gateway.backend.exchange import Exchange
 from octavo.gateway.errors import ApiError, is_unknown_adapter
+from octavo.gateway.http.access import text_header
 from octavo.gateway.http.origins import VERSION_HEADER
 from octavo.gateway.operations.context import Call
 from octavo.gateway.operations.operation import Operation
 from octavo.gateway.operations.parsing import BodyParser
 from octavo.gateway.operations.replies import Reply, StalledError
+from octavo.gateway.operations.text import TextOperation
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.open_bytes import open_bytes
 
 # A request of more bytes than this goes to the scheduler on the bulk transport.
 _BULK_BYTES = 256 << 10
+_CONVERSATION_HEADER = "X-Octavo-Conversation"
 _PARSER = BodyParser()
 # The event loop keeps only weak references to its tasks.
 _BACKGROUND_TASKS: set[asyncio.Task[None]] = set()
@@ -49,6 +52,8 @@ async def read_operation(kind: type[Op], call: Call) -> Op:
             services.telemetry.log_refused_fields(record, call.tenant, refusal.refused_fields)
         raise
     operation.services = services
+    if isinstance(operation, TextOperation) and operation.request.HasField("lora"):
+        operation.request.lora.conversation_id = text_header(call.request, _CONVERSATION_HEADER)
     record.facts["request_id"], record.ignored_fields = operation.id, operation.ignored_fields
     services.telemetry.log_ignored_fields(call.tenant, operation.ignored_fields)
     return cast(Op, operation)
@@ -72,6 +77,11 @@ async def _prepare(call: Call, operation: Operation) -> list[GenerateRequest]:
         request.tenant, request.traceparent = operation.tenant, call.record.traceparent
         request.request_id = f"{operation.id}-{index}" if len(requests) > 1 else operation.id
     _require_room(requests, operation)
+    if len(requests) > 1 and requests[0].lora.name:
+        # An answer names one version, so neither a split nor an upload may divide its prompts.
+        digest = await call.services.scheduler.adapter_version(requests[0], call.tenant)
+        for request in requests:
+            request.lora.digest = digest
     return requests
 
 

@@ -1,0 +1,1 @@
+"""The routes that list, upload and change LoRA adapters."""
