@@ -80,14 +80,16 @@ class ImageEmbedder:
 
     def _keep(self, piece: Piece, embeddings: Tensor, needs: list[Need]) -> None:
         """Keep the embeddings that later chunks need, or the last block that each sample redoes."""
-        last_block = needs[0].num_prompt_tokens - self._tokens_per_block
+        size = self._tokens_per_block
+        last_block = needs[0].num_prompt_tokens - size
         count = piece.end - min(last_block, *(need.end for need in needs))
         if count <= 0:
             piece.last_embeddings = None
-        elif embeddings is not piece.last_embeddings:
-            # They go to the host, where their size is not a danger. Only this stream touches the
-            # copy.
-            piece.last_embeddings = embeddings[-count:].to("cpu", non_blocking=True, copy=True)
+        elif embeddings is not piece.last_embeddings or count <= size < len(embeddings):
+            # They go to the host, where their size is not a danger. Only this stream may touch
+            # that copy, so even cutting it down to the last block goes through the device.
+            rest = embeddings[-count:].to(self._encoder.device, non_blocking=True)
+            piece.last_embeddings = rest.to("cpu", non_blocking=True, copy=True)
 
     def warm_up(self) -> None:
         """Run the largest pass, while the largest step's rows and a pass run ahead are held."""

@@ -82,7 +82,9 @@ def test_chunks_run_each_piece_once_within_the_budget(saved, passes, policy):
     assert_all_match(reference, engine, CHATS)
     pieces = [piece for own in passes for piece in own]
     assert len(set(pieces)) == len(pieces) >= 6
-    assert sum(piece.last_embeddings is None for piece in pieces) >= 2
+    kept = [len(it.last_embeddings) for it in pieces if it.last_embeddings is not None]
+    assert len(kept) <= len(pieces) - 2
+    assert max(kept) <= 16
     assert all(len(own) < 2 or sum(own) <= 23 * VISION_PATCHES_PER_TOKEN for own in by_step)
 
 
