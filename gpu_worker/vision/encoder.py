@@ -43,7 +43,8 @@ class VisionShape:
         return self.width // self.num_heads
 
 
-class Dense(NamedTuple):
+@dataclass(frozen=True)
+class Dense:
     """A linear layer that is never split among ranks, quantised, streamed or adapted."""
 
     weight: Tensor
@@ -77,7 +78,7 @@ def gated(gate: Layer, activation: Activation, up: Layer) -> Layer:
 
 def paired(rows: Tensor, size: int) -> Tensor:
     """Interleave the halves of each run of `size` rows, so that RoPE's pairs are neighbours."""
-    return rows.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
 
 
 class Block(NamedTuple):

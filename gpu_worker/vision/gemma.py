@@ -83,7 +83,7 @@ class Gemma3Vision(VisionSpec):
 
 def _pool(per_token: int, x: Tensor) -> Tensor:
     """Return the float32 mean of each token's patches."""
-    return x.unflatten(0, (-1, per_token)).mean(1, dtype=torch.float32)
+    return x.view(-1, per_token, x.shape[1]).mean(1, dtype=torch.float32)
 
 
 @dataclass(frozen=True)

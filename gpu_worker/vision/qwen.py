@@ -216,7 +216,7 @@ class _Encoder(VisionEncoder):
     def _block(self, weights: Weights, index: int) -> Block:
         name, width = f"{_PREFIX}blocks.{index}.", self._shape.width
         qkv = Dense.load(weights, f"{name}attn.qkv", width, 3 * width)
-        for tensor in qkv:
+        for tensor in (qkv.weight, qkv.bias):
             assert tensor is not None
             tensor[: 2 * width] = paired(tensor[: 2 * width].clone(), self._shape.head_dim)
         return Block(

@@ -56,11 +56,10 @@ class Siglip(VisionEncoder):
 def _block(shape: VisionShape, weights: Weights, name: str) -> Block:
     width, eps = shape.width, shape.norm_eps
     parts = [Dense.load(weights, f"{name}self_attn.{it}_proj", width, width) for it in "qkv"]
+    biases = [part.bias for part in parts if part.bias is not None]
+    qkv = Dense(torch.cat([part.weight for part in parts]), torch.cat(biases))
     return Block(
-        chain(
-            LayerNorm(weights, f"{name}layer_norm1", width, eps),
-            Dense(*(torch.cat(tensors) for tensors in zip(*parts, strict=True))),
-        ),
+        chain(LayerNorm(weights, f"{name}layer_norm1", width, eps), qkv),
         Dense.load(weights, f"{name}self_attn.out_proj", width, width),
         chain(
             LayerNorm(weights, f"{name}layer_norm2", width, eps),
