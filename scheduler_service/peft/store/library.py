@@ -47,8 +47,8 @@ COLLECT_SECONDS = 60.0
 _NUM_THREADS = 4
 # Each registration keeps a file open, so any beyond this number wait.
 _MAX_REGISTRATIONS = 64
-# One tenant's slow uploads must not take all of those places.
-_MAX_TENANT_REGISTRATIONS = 4
+# One tenant's uploads must take neither all of those places nor all the converting threads.
+_MAX_TENANT_REGISTRATIONS = _NUM_THREADS // 2
 # Without this limit, a client that has vanished would keep its share of the quota for hours.
 MAX_UPLOAD_PAUSE_SECONDS = 300.0
 
@@ -91,9 +91,10 @@ class AdapterLibrary:
         self._listing: Listing
         self._verdicts: Verdicts
         self._model_names: Collection[str] = ()
-        # The pools are separate so that a request never waits for the store's lock, and an
-        # upload's next piece never waits for a conversion.
+        # The pools are separate so that a request never waits for the store's lock, and
+        # neither a list nor an upload's next piece waits for a conversion.
         self._lookups = ThreadPoolExecutor(_NUM_THREADS, "adapter-names")
+        self._lists = ThreadPoolExecutor(_NUM_THREADS, "adapter-lists")
         self._short_work = ThreadPoolExecutor(_NUM_THREADS, "adapter-files")
         self._long_work = ThreadPoolExecutor(_NUM_THREADS, "adapter-import")
         self._registration_slots = asyncio.Semaphore(_MAX_REGISTRATIONS)
@@ -233,9 +234,8 @@ class AdapterLibrary:
 
         def hold() -> tuple[Match, Adapter]:
             store = self._store
-            if not (
-                match := store.hold(lambda: store.find(name, tenant, digest, conversation_key))
-            ):
+            match = store.hold(lambda: store.find(name, tenant, digest, conversation_key))
+            if match is None:
                 raise unknown_version(name, digest) if digest else unknown_name(name, "lora")
             try:
                 return match, _servable(name, verdicts.judge(match.digest))
@@ -307,8 +307,8 @@ class AdapterLibrary:
         else:
             records = self._store.read_names(tenant, after)
             matches = (Match(it, it.current.digest if it.current else "") for it in records)
-        threads = self._lookups if name else self._long_work
-        if not (page := await _run(threads, list, islice(matches, limit))):
+        threads = self._lookups if name else self._lists
+        if not (page := await _run(threads, lambda: list(islice(matches, limit)))):
             return []
         verdicts = self._current_verdicts()
 
@@ -335,6 +335,7 @@ class AdapterLibrary:
         self._closed.set()
         self._long_work.shutdown(cancel_futures=True)
         self._short_work.shutdown()
+        self._lists.shutdown(cancel_futures=True)
         self._lookups.shutdown()
         if self._collector.ident:
             self._collector.join()

@@ -92,7 +92,7 @@ async def add_adapter(call: Call) -> web.Response:
         nonlocal has_begun
         if has_begun:
             raise ApiError(503, "the scheduler was lost during the upload; send it again")
-        rpc: Any = stub.AddAdapter()  # type: ignore[call-arg]
+        rpc: Any = stub.AddAdapter()
         # The scheduler sends its headers as soon as it has refused the upload.
         refused = asyncio.ensure_future(rpc.initial_metadata())
         try:
@@ -124,12 +124,12 @@ async def remove_adapter(call: Call) -> web.Response:
 
 async def roll_back(call: Call) -> web.Response:
     body = await _read(_Rollback, call)
-    return await _update(call, rollback=pb.UpdateAdapterRequest.Rollback(digest=body.to))
+    return await _update(call, rollback=pb.UpdateAdapterRequest.Rollback(digest=body.to or ""))
 
 
 async def split(call: Call) -> web.Response:
     body = await _read(_Split, call)
-    change = pb.UpdateAdapterRequest.Split(digest=body.to, percent=body.percent)
+    change = pb.UpdateAdapterRequest.Split(digest=body.to or "", percent=body.percent)
     return await _update(call, split=change)
 
 
@@ -189,7 +189,11 @@ def _name(call: Call) -> str:
 def _list_request(call: Call, after: str = "", name: str = "") -> pb.ListAdaptersRequest:
     viewer = viewer_of(call)
     return pb.ListAdaptersRequest(
-        after=after, name=name, tenant=viewer, is_for_tenant=viewer is not None, with_versions=True
+        after=after,
+        name=name,
+        tenant=viewer or "",
+        is_for_tenant=viewer is not None,
+        with_versions=True,
     )
 
 
