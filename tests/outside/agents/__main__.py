@@ -40,7 +40,7 @@ SCRIPTS = {
     "puzzled": "I do not follow.",
     "report": "It is sunny in Paris.",
     "person": json.dumps(ADA),
-    "fields": "[[ ## answer ## ]]\nParis\n\n[[ ## completed ## ]]",
+    "fields": "<answer>Paris</answer>",
     "weather": call("weather", {"city": "Paris"}),
     **{name: call(name, ADA) for name in ("Person", "final_result", "json_tool_call")},
 }
@@ -54,8 +54,11 @@ TEMPLATE = """
 {%- if add_generation_prompt %}[assistant]
 {%- set last, names = messages[-1], (tools or []) | map(attribute="function.name") | list %}
 {%- if last.role == "tool" and "sunny" in last.content and messages[-2].tool_calls %}<|report|>
-{%- elif "[[ ## answer ## ]]" in last.content %}<|fields|>
-{%- elif names and last.role == "user" %}<|{{ names[0] }}|>
+{%- elif "capital of France" in last.content %}<|fields|>
+{%- elif "weather" in names and last.role == "user" %}<|weather|>
+{%- elif "Person" in names %}<|Person|>
+{%- elif "final_result" in names %}<|final_result|>
+{%- elif "json_tool_call" in names %}<|json_tool_call|>
 {%- elif "Ada" in last.content %}<|person|>
 {%- else %}<|puzzled|>{% endif %}{% endif %}"""
 
@@ -84,7 +87,7 @@ def check(python, url, model, folder, arguments):
     environment |= {"OPENAI_API_KEY": key, "ANTHROPIC_API_KEY": key}
     # The project's own pytest settings and fixtures need packages that are not installed there.
     alone = ("--noconftest", "-c", os.devnull, "--rootdir", HERE, "-p", "no:cacheprovider")
-    command = [python, "-m", "pytest", "-v", *alone, HERE / "frameworks.py", *arguments]
+    command = [python, "-m", "pytest", "-v", "--disable-warnings", *alone, HERE / "frameworks.py", *arguments]
     return subprocess.run(command, env=environment).returncode
 
 

@@ -186,7 +186,7 @@ class RedisStore(ResponseStore):
             return False
         limits = response.num_bytes, self._max_bytes, round(1000 * self._max_seconds)
         async with self._visit():
-            arguments = [response_id, *limits, int(if_running), *response]
+            arguments: list[Any] = [response_id, *limits, int(if_running), *response]
             return bool(await self._put([self._key(tenant)], arguments))
 
     async def delete(self, tenant: str, response_id: str) -> bool:

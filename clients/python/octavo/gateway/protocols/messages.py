@@ -328,7 +328,8 @@ def _conversation(body: MessagesBody) -> Conversation:
     choice, thinking = body.tool_choice, body.thinking
     messages = join_assistant_turns(_messages(body))
     last = messages[-1] if messages else pb.ChatMessage()
-    efforts = [it.output_config.effort for it in (body, *body.messages) if it.output_config.effort]
+    configs = [body.output_config, *(message.output_config for message in body.messages)]
+    efforts = [config.effort for config in configs if config.effort]
     return Conversation(
         messages,
         continues_last_message=last.role == "assistant" and not last.tool_calls,

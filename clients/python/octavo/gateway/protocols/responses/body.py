@@ -137,7 +137,7 @@ class TextFormat(Body):
     kind = "constraint"
 
     type: Literal["text", "json_object", "json_schema"]
-    definition: Json = Field({"type": "object"}, alias="schema")
+    definition: Json = Field(default={"type": "object"}, alias="schema")
     name: str = "response"
     strict: bool | None = None
 
