@@ -379,6 +379,8 @@ def total_length(request: pb.GenerateRequest, num_prompt_tokens: int, max_model_
     if not request.HasField("max_tokens"):
         return max_model_len
     if num_prompt_tokens + request.max_tokens > max_model_len:
+        if request.clamp_max_tokens:
+            return max_model_len
         raise OctavoError.too_long(
             "max_tokens",
             f"{request.max_tokens} after a prompt of {num_prompt_tokens} exceeds the context "

@@ -1128,6 +1128,7 @@ class GenerateRequest(_message.Message):
     ENCODER_FIELD_NUMBER: _builtins.int
     MULTIMODAL_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -1162,6 +1163,8 @@ class GenerateRequest(_message.Message):
     """Set by a scheduler that passes the request to another, which then passes it no further."""
     request_type: Global___RequestType.ValueType
     """For disaggregated serving, asks for only the prefill or only the decode."""
+    clamp_max_tokens: _builtins.bool
+    """A max_tokens that would exceed the context is lowered to fit it, and not refused."""
     @_builtins.property
     def prompt(self) -> Global___Prompt:
         """What to continue."""
@@ -1266,10 +1269,11 @@ class GenerateRequest(_message.Message):
         encoder: Global___EncoderInput | None = ...,
         multimodal: Global___MultimodalInput | None = ...,
         reasoning: Global___ReasoningConfig | None = ...,
+        clamp_max_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "multimodal", b"multimodal", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "clamp_max_tokens", b"clamp_max_tokens", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

@@ -90,6 +90,7 @@ _GENERAL = (
     *map(Option, ("stop", "stop_token_ids", "stop_words", "end_id", "ignore_eos")),
     *map(Option, ("allotted_time_ms", "resume", "is_relayed", "context_phase_params")),
     Option("max_tokens", Range(1)),
+    Option("clamp_max_tokens"),
     Option("priority", Range(0, 1)),
     Option("guide", attached_as="guide", derives=("end_ids",)),
     # A processor may keep state for the request in its worker's process.

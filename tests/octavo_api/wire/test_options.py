@@ -11,8 +11,8 @@ from octavo_api.v1.worker_pb2 import AttachRequest, SequenceOptions
 from octavo_api.wire.options import OPTIONS, RequestFeature, active_options, allows, allows_drafts
 
 ROOT = Path(__file__).parents[3]
-# Accepting or refusing the request is all that these two do.
-ONLY_CHECKED = {"model", "encoder.output_len"}
+# Accepting or refusing the request is all that these do.
+ONLY_CHECKED = {"model", "encoder.output_len", "clamp_max_tokens"}
 
 
 def leaves(message, prefix="", stop_at=()):

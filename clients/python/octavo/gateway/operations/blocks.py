@@ -9,10 +9,14 @@ from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.operations.conversation import ConversationBody, ConversationOperation
 from octavo.gateway.parsers import events
-from octavo_api.errors import OctavoError
-from octavo_api.v1.executor_pb2 import ERROR_REASON_CONTEXT_LENGTH_EXCEEDED
 
 BlockKind = Literal["text", "reasoning", "call"]
+_KINDS: dict[type, BlockKind] = {
+    events.Text: "text",
+    events.Reasoning: "reasoning",
+    events.ToolCallStart: "call",
+    events.ToolCallArguments: "call",
+}
 
 
 @dataclass(slots=True)
@@ -33,24 +37,17 @@ class Block:
 
 
 class BlockOperation(ConversationOperation):
-    """Gathers the neutral events of one choice into blocks. A subclass encodes them.
-
-    In these protocols `max_tokens` is only an upper bound, which may exceed the context.
-    """
+    """Gathers the neutral events of one choice into blocks. A subclass encodes them."""
 
     def __init__(self, body: ConversationBody, model: ServedModel) -> None:
         super().__init__(body, model)
+        # Agents ask for tens of thousands of tokens, however long their prompts have grown.
+        self.request.clamp_max_tokens = True
         self.blocks: list[Block] = []
         self.shows_reasoning = True
         self.finish_reason = self.stop_string = ""
         self._open: Block | None = None
         self._has_started = False
-
-    def recover_from(self, error: OctavoError) -> bool:
-        if error.field == "max_tokens" and error.reason == ERROR_REASON_CONTEXT_LENGTH_EXCEEDED:
-            self.request.ClearField("max_tokens")
-            return True
-        return super().recover_from(error)
 
     def read_whole(self, deltas: list[ChoiceDelta]) -> None:
         """Fills `blocks` for an answer that is not streamed."""
@@ -112,11 +109,3 @@ class BlockOperation(ConversationOperation):
         if block:
             block.is_complete = is_complete
         return block
-
-
-_KINDS: dict[type, BlockKind] = {
-    events.Text: "text",
-    events.Reasoning: "reasoning",
-    events.ToolCallStart: "call",
-    events.ToolCallArguments: "call",
-}

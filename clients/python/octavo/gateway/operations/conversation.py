@@ -58,7 +58,6 @@ class ConversationOperation(TextOperation):
     """
 
     plan: ReplyPlan
-    _is_prepared = False
 
     def set_conversation(self, conversation: Conversation, body: ConversationBody) -> None:
         request, chat = self.request, self.request.prompt.chat
@@ -93,14 +92,11 @@ class ConversationOperation(TextOperation):
                 del own[0]
 
     async def prepare(self) -> list[pb.GenerateRequest]:
-        if not self._is_prepared:
-            await self.plan.prepare(self.request, self.model, self.services.scheduler, self.tenant)
-            self._is_prepared = True
+        await self.plan.prepare(self.request, self.model, self.services.scheduler, self.tenant)
         return [self.request]
 
     def recover_from(self, error: OctavoError) -> bool:
-        self._is_prepared = not self.plan.recover_from(error, self.request, self.model)
-        return not self._is_prepared
+        return self.plan.recover_from(error, self.request, self.model)
 
 
 async def count_prompt_tokens(kind: type[ConversationOperation], call: Call) -> int:
