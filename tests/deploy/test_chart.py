@@ -26,7 +26,8 @@ CASES = {
     "secrets.redis=redis,secrets.internal=own,worker.autoscaling.enabled=true,"
     "worker.cache.existingClaim=models,scheduler.store.existingClaim=store,drainSeconds=7.5,"
     "worker.settings.kv_host_bytes=40000000000,worker.settings.cuda_graphs=false,"
-    "scheduler.settings.served_model_name={a,b},gateway.settings.resume_seconds=5",
+    "scheduler.settings.served_model_name={a,b},gateway.settings.resume_seconds=5,"
+    "gateway.settings.response_store=redis",
 }
 each_case = pytest.mark.parametrize("values", CASES.values(), ids=CASES)
 
@@ -85,6 +86,12 @@ def test_memory_is_limited_to_the_request_unless_a_limit_is_given(role):
     assert limit == request
     assert memory(f"{role}.resources.requests.memory=99Gi") == ("99Gi", "99Gi")
     assert memory(f"{role}.resources.limits.memory=99Gi") == (request, "99Gi")
+
+
+@pytest.mark.parametrize("store", ["memory", "redis"])
+def test_a_gateway_is_given_redis_only_if_it_keeps_responses_there(store):
+    (container,) = pod_of("gateway", f"gateway.settings.response_store={store}")["containers"]
+    assert ("OCTAVO_REDIS" in [it["name"] for it in container["env"]]) == (store == "redis")
 
 
 def test_a_worker_has_shared_memory_for_nccl():

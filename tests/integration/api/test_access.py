@@ -196,6 +196,12 @@ def test_every_route_but_health_refuses_a_missing_or_wrong_key(server, key):
     assert error["code"] == "invalid_api_key" and WRONG not in error["message"]
 
 
+def test_anthropics_header_carries_a_key_too_and_its_routes_refuse_in_its_shape(server):
+    assert server.status(None, "/v1/models", headers={"x-api-key": ANN}) == 200
+    refusal = server.json(None, "/v1/messages", {"messages": []}, {"x-api-key": WRONG})
+    assert (refusal["type"], refusal["error"]["type"]) == ("error", "authentication_error")
+
+
 def test_metrics_need_a_monitors_key_on_both_ports(server):
     for url in (server.url, server.program.wait_for_line("metrics on ")):
         keys = (None, WRONG, ANN, WATCHER, ADMIN)

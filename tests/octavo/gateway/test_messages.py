@@ -90,9 +90,14 @@ def test_thinking_is_shown_only_if_it_was_asked_for(ask):
     answer = ask(request(thinking=THINKING, **THINKS_FIRST))
     thought, text = answer.content
     assert (thought.thinking, text.text) == (THOUGHT[1], THOUGHT[3])
-    assert thought.signature
+    assert thought.signature and answer.usage.output_tokens_details.thinking_tokens > 0
     (text,) = ask(request(**THINKS_FIRST)).content
     assert text.text == THOUGHT[3]
+
+
+def test_thinking_ends_at_its_budget(ask):
+    answer = ask(request(thinking=THINKING | {"budget_tokens": 0}, **THINKS_FIRST))
+    assert [(it.type, it.text) for it in answer.content] == [("text", THOUGHT[3])]
 
 
 def test_the_stop_sequence_that_matched_is_named(ask):
@@ -143,6 +148,11 @@ def test_errors_have_anthropics_shape(ask, options, error, kind, words):
         ask(request() | options)
     details = anthropic.types.ErrorResponse.model_validate(caught.value.body).error
     assert details.type == kind and words in details.message and caught.value.request_id
+
+
+def test_the_served_model_is_listed(stage):
+    client = anthropic.Anthropic(base_url=stage.url, api_key="unused")
+    assert next(iter(client.models.list())).id == "actor"
 
 
 def test_an_unknown_model_cannot_be_counted(client):

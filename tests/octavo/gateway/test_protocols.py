@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 import secrets
 from contextlib import ExitStack
 from unittest.mock import AsyncMock
@@ -12,6 +13,7 @@ import openai
 import pydantic
 import pytest
 
+from octavo.bench import gateway_cost
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.parsing import BodyParser
@@ -318,28 +320,31 @@ def test_each_of_five_turns_finds_the_previous_prompt_cached(stage, agent):
         assert length > previous + 100 and num_cached >= 0.9 * previous
 
 
-def path_of(route):
-    return route.path.format_map({"id": "resp_0"}) if "{id}" in route.path else route.path
+@pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
+def test_the_benchmark_of_the_gateway_can_stream_in_each_protocol(stage, monkeypatch, protocol):
+    monkeypatch.setattr(gateway_cost, "_NUM_STREAMS", 2)
+    monkeypatch.setattr(gateway_cost, "_NUM_TOKENS", 3)
+    assert asyncio.run(gateway_cost._stream_round(stage.url, protocol)) >= 2 * 2
 
 
 def call(route, stage, body, tenant):
-    with sent(
-        stage.strict_url, path_of(route), body, {"X-Octavo-Tenant": tenant}, method=route.method
-    ) as connection:
+    path, headers = re.sub("{.*?}", "x", route.path), {"X-Octavo-Tenant": tenant}
+    with sent(stage.strict_url, path, body, headers, method=route.method) as connection:
         return connection.getresponse().status
 
 
 def test_every_route_refuses_a_tenant_that_has_its_share_of_open_requests(stage):
+    headers = {"X-Octavo-Tenant": "full", "Content-Length": "9999"}
     with ExitStack() as stack:
-        # Each of these waits for the rest of its body. The two routes are counted apart.
-        for path in ("/v1/messages", "/v1/messages/count_tokens") * MAX_REQUESTS:
-            headers = {"X-Octavo-Tenant": "full", "Content-Length": "9"}
-            stack.enter_context(sent(stage.strict_url, path, b"{", headers))
-        count = b"octavo_http_open_requests %d" % (2 * MAX_REQUESTS)
+        # These wait for the rest of their bodies. The two routes are counted apart.
+        paths = ("/v1/messages", "/v1/messages/count_tokens") * MAX_REQUESTS
+        waiting = [stack.enter_context(sent(stage.strict_url, it, b" ", headers)) for it in paths]
+        count = b"octavo_http_open_requests %d" % len(waiting)
         wait_for(lambda: count in fetch(stage.strict_url, "/metrics")[1], "them to be open")
-        assert {it.path: call(it, stage, b"{}", "full") for it in ROUTES} == {
-            it.path: 429 for it in ROUTES
-        }
+        for route in ROUTES:
+            for connection in waiting:
+                connection.send(b" ")
+            assert call(route, stage, b"{}", "full") == 429, route
         assert call(ROUTES[0], stage, b"{}", "other") == 400
     wait_until_idle(stage.rig.address)
 

@@ -124,6 +124,7 @@ def test_reasoning_is_an_item_of_its_own(ask):
     response = ask(request(**THINKS_FIRST))
     items = [(it.type, text_of(it)) for it in response.output]
     assert items == [("reasoning", THOUGHT[1]), ("message", THOUGHT[3])]
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
 
 
 def test_a_response_that_is_cut_short_is_incomplete(ask):

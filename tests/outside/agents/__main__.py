@@ -87,16 +87,8 @@ def check(python, url, model, folder, arguments):
     environment |= {"OPENAI_API_KEY": key, "ANTHROPIC_API_KEY": key}
     # The project's own pytest settings and fixtures need packages that are not installed there.
     alone = ("--noconftest", "-c", os.devnull, "--rootdir", HERE, "-p", "no:cacheprovider")
-    command = [
-        python,
-        "-m",
-        "pytest",
-        "-v",
-        "--disable-warnings",
-        *alone,
-        HERE / "frameworks.py",
-        *arguments,
-    ]
+    command = [python, "-m", "pytest", "-v", "--disable-warnings", *alone]
+    command += [HERE / "frameworks.py", *arguments]
     return subprocess.run(command, env=environment).returncode
 
 

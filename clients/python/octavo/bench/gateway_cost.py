@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 import psutil
@@ -22,10 +22,11 @@ MAX_RATIO = 1.3
 _NUM_STREAMS, _NUM_TOKENS, _NUM_ROUNDS = 32, 500, 5
 _BASELINE = "chat"
 _MESSAGES = [{"role": "user", "content": "w1 w2 w3"}]
-_PROTOCOLS: dict[str, tuple[str, dict[str, Any]]] = {
-    "chat": ("/v1/chat/completions", {"messages": _MESSAGES, "max_tokens": _NUM_TOKENS}),
-    "responses": ("/v1/responses", {"input": _MESSAGES, "max_output_tokens": _NUM_TOKENS}),
-    "messages": ("/v1/messages", {"messages": _MESSAGES, "max_tokens": _NUM_TOKENS}),
+# Each protocol has a route, and its own names for the messages and for the number of tokens.
+_PROTOCOLS = {
+    "chat": ("/v1/chat/completions", "messages", "max_tokens"),
+    "responses": ("/v1/responses", "input", "max_output_tokens"),
+    "messages": ("/v1/messages", "messages", "max_tokens"),
 }
 _VOCAB_SIZE = 256
 _CONFIG = {
@@ -64,8 +65,9 @@ def _save_model(folder: Path) -> None:
 
 async def _stream_round(url: str, protocol: str) -> int:
     """Runs all the streams at once, and returns how many events they had."""
-    route, fields = _PROTOCOLS[protocol]
-    body = fields | {"stream": True, "ignore_eos": True, "temperature": 0}
+    route, messages_field, length_field = _PROTOCOLS[protocol]
+    body = {messages_field: _MESSAGES, length_field: _NUM_TOKENS}
+    body |= {"stream": True, "ignore_eos": True, "temperature": 0}
 
     async def stream(session: aiohttp.ClientSession) -> int:
         async with session.post(url + route, json=body, raise_for_status=True) as response:

@@ -59,6 +59,8 @@ env:
   {{- if ne $role "gateway" }}
   - name: OCTAVO_ADVERTISE_ADDRESS
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- end }}
+  {{- if or (ne $role "gateway") (eq (get $values.gateway.settings "response_store") "redis") }}
   {{- if $values.secrets.redis }}
   - name: OCTAVO_REDIS
     valueFrom: {secretKeyRef: {name: {{ quote $values.secrets.redis }}, key: url}}

@@ -225,7 +225,9 @@ class Toolbox:
             "required": [CUSTOM_PARAMETER],
             "additionalProperties": False,
         }
-        self.tools.append(Tool(name, tool.description, parameters, strict=True))
+        self.tools.append(
+            Tool(name, tool.description, parameters, strict="pattern" in text or None)
+        )
 
 
 def conversation_without_messages(body: ResponsesBody, tools: list[Tool]) -> Conversation:

@@ -68,8 +68,9 @@ class Responses(BlockOperation):
     async def prepare(self) -> list[pb.GenerateRequest]:
         if self._history is None:
             self._history = history = await self._read_history()
-            first = [pb.ChatMessage(role="system", content=it) for it in [self._instructions] if it]
-            self.add_messages([*first, *history.messages])
+            if self._instructions:
+                self.add_messages([pb.ChatMessage(role="system", content=self._instructions)])
+            self.add_messages(history.messages)
             # The stored messages are held twice, and the body had none of them.
             self.num_made_bytes = 2 * history.ByteSize()
         return await super().prepare()
@@ -166,29 +167,31 @@ class Responses(BlockOperation):
             if not previous.history:
                 raise ApiError.invalid(param, "that response is in progress, or did not finish")
             history.ParseFromString(previous.history)
-        outputs: dict[str, list[Json]] = {}
-        messages, num_bytes = [], 0
-        for item in self._input:
-            if isinstance(item, str):
-                item = await self._stored_item(item, outputs)
-                num_bytes += item.ByteSize()
-            if num_bytes > (limit := self.services.settings.max_http_body_bytes):
-                raise ApiError.invalid("input", f"the items that it refers to exceed {limit} bytes")
-            messages.append(item)
+        items: dict[str, Json] = {}
+        messages, room = [], self.services.settings.max_http_body_bytes
+        for message in self._input:
+            if isinstance(message, str):
+                item_id = message
+                if item_id not in items:
+                    items |= await self._items_beside(item_id)
+                message = bodies.read_output_item(items[item_id])
+                if (room := room - message.ByteSize()) < 0:
+                    raise ApiError(413, "input: its references exceed max_http_body_bytes", "input")
+            messages.append(message)
         self._input.clear()
         history.messages.extend(join_assistant_turns(messages))
         return history
 
-    async def _stored_item(self, item_id: str, outputs: dict[str, list[Json]]) -> pb.ChatMessage:
-        """`outputs` remembers the items of the responses that have been read, by their ids."""
+    async def _items_beside(self, item_id: str) -> dict[str, Json]:
+        """Returns all the output of the stored response that has this item, by the items' ids."""
         response_id = self.id_prefix + item_id.partition("_")[2][:-_INDEX_DIGITS]
-        if response_id not in outputs:
-            stored = await self.services.responses.get(self.tenant, response_id)
-            outputs[response_id] = from_json(stored.body)["output"] if stored else []
-        for item in outputs[response_id]:
-            if item["id"] == item_id:
-                return bodies.read_output_item(item)
-        raise ApiError(404, f"input: no stored item has the id {item_id!r}", "input")
+        # One request may refer to thousands of responses, so other requests get a turn each time.
+        await asyncio.sleep(0)
+        stored = await self.services.responses.get(self.tenant, response_id)
+        items = {item["id"]: item for item in from_json(stored.body)["output"]} if stored else {}
+        if item_id not in items:
+            raise ApiError(404, f"input: no stored item has the id {item_id!r}", "input")
+        return items
 
     async def _conclude(self, exchange: Exchange) -> bytes:
         """Stores the finished response and then returns it, as the next turn may come at once."""
