@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from gpu_worker.loading.weights import ALL
-from octavo_kernels.moe.tiles import Routing
+from octavo_kernels.moe.tiles import SortedRouting
 
 
 class Cut(NamedTuple):
@@ -53,7 +53,7 @@ class Adapters(Protocol):
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         """Given a layer's input and its base output, changes the output in place."""
 
-    def routed(self, routing: Routing) -> "Adapters":
+    def routed(self, routing: SortedRouting) -> "Adapters":
         """Returns these adapters for a MoE layer, which has a row for each token and expert."""
 
 

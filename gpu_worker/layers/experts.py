@@ -1,22 +1,24 @@
 """Mixture-of-experts (MoE) layers: routed experts, and the block that adds a router to them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Adapt, Cut
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import Linear
-from gpu_worker.layers.mlp import Mlp
-from gpu_worker.layers.routers import Choice, Router
-from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights
+from gpu_worker.layers.mlp import GatedMlp, Mlp
+from gpu_worker.layers.routers import Choice, Router, SoftmaxRouter
+from gpu_worker.loading.matrix import DenseMatrix, Matrix
+from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights, read_plain
 from octavo_api.runtime.process import StartupError
 from octavo_kernels.moe import activate, group_by_expert, mix_experts
-from octavo_kernels.moe.epilogue import SWIGLU, Activation, Epilogue
-from octavo_kernels.moe.tiles import Routing
+from octavo_kernels.moe.epilogue import GEGLU, SWIGLU, Activation, Epilogue
+from octavo_kernels.moe.tiles import Routing, is_worth_sorting
 
 _MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -31,12 +33,19 @@ class GroupedLinear(Linear):
     """A linear layer for each expert, all in one matrix. Its cuts describe a single expert."""
 
     def __init__(
-        self, weights: Weights, source: MatrixSource, cuts: dict[str, Cut], biases: Tensor | None
+        self, stored: Matrix, cuts: dict[str, Cut], num_experts: int, biases: Tensor | None
     ) -> None:
         """`biases` is [experts, outputs]."""
-        super().__init__(weights.read_matrix(source), cuts)
-        self.num_experts = source.num_experts
-        self._biases = biases
+        super().__init__(stored, cuts)
+        self.num_experts, self.biases = num_experts, biases
+
+    def with_expert(self, extra: Linear) -> "GroupedLinear":
+        """Returns a layer that has `extra` as its last expert. All three then share one tensor."""
+        weight, size = torch.cat((self.matrix(), extra.matrix())), self.stored.num_outputs
+        self.stored = DenseMatrix.of(weight[:size], is_grouped=True)
+        extra.stored = DenseMatrix.of(weight[size:])
+        joined = DenseMatrix.of(weight, is_grouped=True)
+        return GroupedLinear(joined, self.cuts, self.num_experts + 1, None)
 
     def project(
         self,
@@ -48,10 +57,10 @@ class GroupedLinear(Linear):
     ) -> Tensor:
         """Multiplies each pair of a token and an expert. `Epilogue` explains the last two."""
         if not adapt:
-            epilogue = Epilogue(self._biases, activation, shares)
+            epilogue = Epilogue(self.biases, activation, shares)
             return self.stored.grouped_matmul(x, routing, epilogue)
         # An adapter comes between the matmul and the steps that are otherwise fused with it.
-        y = self.stored.grouped_matmul(x, routing, Epilogue(self._biases))
+        y = self.stored.grouped_matmul(x, routing, Epilogue(self.biases))
         adapt(self, x, y)
         y = activate(y, activation) if activation else y
         return y if shares is None else mix_experts(y, shares, routing)
@@ -65,6 +74,7 @@ class Experts:
     down: GroupedLinear
     activation: Activation
     shard: Shard
+    is_plain: bool  # whether no weight of the model is quantised or streamed
 
     @staticmethod
     def load(
@@ -101,7 +111,7 @@ class Experts:
                 biases = whole[:, cut.rows[0]].contiguous() if adds_bias else None
             source = MatrixSource(parts, cut.num_inputs, cut.columns, is_transposed, count)
             named = {f"{name}.{projection}": it for projection, it in cuts.items()}
-            return GroupedLinear(weights, source, named, biases)
+            return GroupedLinear(weights.read_matrix(source), named, count, biases)
 
         # Only one rank adds the second bias, so that the all-reduce counts it once.
         return Experts(
@@ -109,6 +119,7 @@ class Experts:
             load({"down_proj": down}, "down_proj", shard.tp_rank == 0),
             activation,
             shard,
+            is_plain=weights.matrix_reader is read_plain,
         )
 
     def linears(self) -> list[Linear]:
@@ -119,11 +130,14 @@ class Experts:
 
         `by_row` says that x has only the tokens of `step.inputs.last_tokens`.
         """
-        owners, adapt = step.rows.token_rows, step.adapt_tokens
-        if by_row:
-            owners, adapt = owners.index_select(0, step.inputs.last_tokens), step.adapt_rows
-        routing = group_by_expert(choice.expert_ids, owners, self.down.num_experts, x.dtype)
-        adapt = adapt and adapt.routed(routing)
+        adapt, count = step.adapt_rows if by_row else step.adapt_tokens, self.down.num_experts
+        routing = Routing(count, choice.expert_ids)
+        if adapt or is_worth_sorting(choice.expert_ids, count):
+            owners = step.rows.token_rows
+            if by_row:
+                owners = owners.index_select(0, step.inputs.last_tokens)
+            routing = group_by_expert(choice.expert_ids, owners, count, x.dtype)
+            adapt = adapt and adapt.routed(routing)
         inner = self.gate_up.project(x, routing, adapt, activation=self.activation)
         mixed = self.down.project(inner, routing, adapt, shares=choice.shares)
         return self.shard.all_reduce(mixed) if self.shard.tp > 1 else mixed
@@ -145,6 +159,7 @@ class Moe:
     ) -> None:
         self._router, self._experts = router, experts
         self._shared, self._shared_gate = shared, shared_gate
+        self._joined = _join_shared(router, experts, shared, shared_gate)
 
     def linears(self) -> list[Linear]:
         shared = self._shared.linears() if self._shared else []
@@ -153,6 +168,8 @@ class Moe:
 
     def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
         adapt = step.adapt_rows if by_row else step.adapt_tokens
+        if self._joined and not adapt:
+            return self._joined(x, step, by_row)
         y = self._experts(x, self._router(x, adapt), step, by_row)
         if self._shared is None:
             return y
@@ -160,6 +177,30 @@ class Moe:
         if self._shared_gate is None:
             return y.add_(shared)
         return y.addcmul_(shared, self._shared_gate(x, adapt).sigmoid_())
+
+
+def _join_shared(
+    router: Router, experts: Experts, shared: Mlp | None, gate: Linear | None
+) -> Moe | None:
+    """Returns the block with its shared expert as one more routed one, if it has their form.
+
+    That saves the shared expert's own kernels. Adapters name it apart, so they cannot use it.
+    """
+    if not (gate and isinstance(router, SoftmaxRouter) and isinstance(shared, GatedMlp)):
+        return None
+    biases = (experts.down.biases, experts.gate_up.biases, shared.gate_up.bias, router.linear.bias)
+    is_alike = (
+        experts.activation == (GEGLU if shared.is_gelu else SWIGLU)
+        and [*shared.down.cuts.values()] == [*experts.down.cuts.values()]
+        and all(bias is None for bias in (*biases, gate.bias))
+    )
+    if not (experts.is_plain and is_alike):
+        return None
+    gate_up, down = (
+        experts.gate_up.with_expert(shared.gate_up),
+        experts.down.with_expert(shared.down),
+    )
+    return Moe(router.with_shared(gate), replace(experts, gate_up=gate_up, down=down))
 
 
 def _own_channels(width: int, group_inputs: int, shard: Shard) -> slice:

@@ -1,14 +1,16 @@
 """The routers of mixture-of-experts (MoE) layers, which choose each token's experts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt, Cut
 from gpu_worker.layers.linear import Linear
+from gpu_worker.loading.matrix import DenseMatrix
 from gpu_worker.loading.weights import MatrixPart, MatrixSource, Weights
 from octavo_kernels.mla import per_head_matmul
 from octavo_kernels.moe import choose_experts, choose_in_groups
@@ -16,6 +18,8 @@ from octavo_kernels.moe.tiles import GroupRule
 
 # A router has few outputs, so its sums are cut into parts that run side by side.
 _NUM_PARTS = 8
+# cuBLAS is slow unless the number of outputs is a multiple of this.
+_ALIGNED_OUTPUTS = 8
 
 
 class Choice(NamedTuple):
@@ -54,10 +58,19 @@ class SoftmaxRouter:
     k: int
     is_normalized: bool = True
     expert_scales: Tensor | None = None  # [experts], by which the shares are then multiplied
+    has_shared: bool = False  # `choose_experts` explains this
+
+    def with_shared(self, gate: Linear) -> "SoftmaxRouter":
+        """Returns a router that also has a shared expert's gate. It takes no adapter."""
+        weight = torch.cat((self.linear.matrix(), gate.matrix()))
+        padded = F.pad(weight, (0, 0, 0, -len(weight) % _ALIGNED_OUTPUTS))
+        linear = Linear(DenseMatrix.of(padded), {"": Cut(gate.num_inputs, len(weight))})
+        return replace(self, linear=linear, has_shared=True)
 
     def __call__(self, x: Tensor, adapt: Adapt) -> Choice:
-        logits = self.linear(x, adapt)
-        return Choice(*choose_experts(logits, self.k, self.is_normalized, self.expert_scales))
+        logits = self.linear(x, adapt)[:, : sum(self.linear.widths.values())]
+        options = self.is_normalized, self.expert_scales, self.has_shared
+        return Choice(*choose_experts(logits, self.k, *options))
 
 
 class GroupRouter:

@@ -17,7 +17,7 @@ from gpu_worker.lora.targets import Targets
 from octavo_kernels.lora import bind_lora
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES, plan_lora_tiles
 from octavo_kernels.moe import route_lora
-from octavo_kernels.moe.tiles import Routing
+from octavo_kernels.moe.tiles import SortedRouting
 from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer, LoraPool
 
 
@@ -64,7 +64,7 @@ class _BoundAdapters:
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         self._add(self._layers[layer], x, y)
 
-    def routed(self, routing: Routing) -> "_BoundAdapters":
+    def routed(self, routing: SortedRouting) -> "_BoundAdapters":
         batch = route_lora(self._pool, self._adapter_slots, routing)
         return _BoundAdapters(self._layers, batch, self._adapter_slots)
 

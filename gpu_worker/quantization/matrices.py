@@ -18,7 +18,7 @@ from octavo_kernels.gemm.quantized_weight import (
     pack_values,
 )
 from octavo_kernels.gemm.reference.quantized import dequantize
-from octavo_kernels.moe import quantized_grouped_matmul
+from octavo_kernels.moe import grouped_matmul
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing
 from octavo_kernels.runtime.hardware import has_fp8, has_int8_matmul
@@ -57,7 +57,7 @@ class QuantizedMatrix(Matrix):
         return quantized_linear(x, self.weight, bias, out)
 
     def grouped_matmul(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
-        return quantized_grouped_matmul(x, self.weight, routing, epilogue)
+        return grouped_matmul(x, self.weight, routing, epilogue)
 
     def dense(self) -> Tensor:
         # This is the reference, because the kernel may not have been compiled at start-up.

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+import numpy as np
+
 # As a sitecustomize.py, it reaches workers that start in the usual way.
 TRIM_IN_WORKERS = f"""
 import runpy, sys
@@ -23,6 +25,17 @@ def trim_interpreter():
     # It redoes integer arithmetic in 64 bits to find overflows, and only reports them in debug.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It calls Python for each element of a reduction by XOR, of which `tl.sort` is made.
+    reduce_slowly = interpreter.ReduceOps.generic_reduce
+
+    def reduce(self, tensors):
+        if self.combine_fn is not triton.language.standard._xor_combine:
+            return reduce_slowly(self, tensors)
+        data = np.bitwise_xor.reduce(tensors[0].handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(data, tensors[0].dtype)
+
+    interpreter.ReduceOps.generic_reduce = reduce
 
     # Every call of a device function patches the whole language, which only a launch's end undoes.
     patch_once, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__

@@ -31,8 +31,8 @@ from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
 from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, FP8_BLOCK, QuantizedWeight
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.mla.tiles import allocate_scratch, can_expand
-from octavo_kernels.moe.epilogue import SWIGLU, Epilogue
-from octavo_kernels.moe.tiles import GroupRule
+from octavo_kernels.moe.epilogue import GEGLU, RELU2, SWIGLU, Activation, Epilogue
+from octavo_kernels.moe.tiles import GroupRule, Routing, is_worth_sorting
 from octavo_kernels.recurrent.linear_tensors import LinearShape, LinearState, LinearWeights
 from octavo_kernels.recurrent.tensors import ROW_WORDS, LruWeights, RecurrentBatch, ScanWeights
 from octavo_kernels.runtime.hardware import (
@@ -91,6 +91,8 @@ def all_cases() -> list[Case]:
 
     gemma = partial(_attention, head_dim=256, soft_cap=50.0, is_shared=True)
     few_tokens = partial(_quantized_matmul, token_counts=[1, 16, 64])
+    few_experts = partial(_experts, token_counts=(1, 32))
+    clamped = Activation("clamped_swiglu", 1.702, 7.0)
     return [
         case("attention", _attention, is_shared=True),
         case("attention, float32", _attention, is_shared=True, **float32),
@@ -131,11 +133,15 @@ def all_cases() -> list[Case]:
         case("MoE routers", _routers),
         case("MoE", _experts),
         case("MoE, float32", _experts, **float32),
+        case("MoE, GELU", few_experts, activation=GEGLU, sizes=(128, 8, 2816, 704)),
+        case("MoE, no gate", few_experts, activation=RELU2, sizes=(128, 6, 2688, 1856)),
         case("MoE in INT8", _experts, kind=_INT8),
-        case("MoE in INT8, float32", _experts, kind=_INT8, **float32),
+        case("MoE in INT8, float32", few_experts, kind=_INT8, **float32),
         case("MoE in FP8 blocks", _experts, kind=_FP8, group=128),
-        case("MoE in INT4", _experts, kind=_INT4, group=128),
-        case("MoE in INT4, groups of 16", _experts, kind=_INT4, group=16),
+        case("MoE in INT4", few_experts, kind=_INT4, group=128),
+        case("MoE in INT4, groups of 16", few_experts, kind=_INT4, group=16),
+        case("MoE in MXFP4", _experts, kind=_MXFP4, activation=clamped, sizes=(32, 4, 2880, 2880)),
+        case("MoE in NVFP4", few_experts, kind=_NVFP4),
         case("MoE, adapters", _expert_lora),
         case("LoRA", _lora),
         case("LoRA, float32", _lora, **float32),
@@ -342,28 +348,39 @@ def _static_fp8_matmul(dtype: torch.dtype) -> None:
 def _routers(dtype: torch.dtype) -> None:
     for is_normalized in (False, True):
         moe.choose_experts(_empty(dtype, _SLOTS, 128), 8, is_normalized)
+    moe.choose_experts(_floats(_SLOTS, 513), 10, True, _empty(dtype, 512), has_shared=True)
     x, weight = _empty(dtype, _SLOTS, 8, 896), _empty(dtype, 8, 256, 896)
     logits = mla.per_head_matmul(x, weight, torch.float32)
     moe.choose_in_groups(logits, _floats(256), GroupRule(8, 4, 8, True, 2.5))
     moe.choose_in_groups(logits, None, GroupRule(1, 1, 6, False, 1.0))
 
 
-def _experts(dtype: torch.dtype, kind: torch.dtype | None = None, group: int = 0) -> None:
-    """The sizes are Qwen3-30B-A3B's. The weights are quantised if they have a `kind`."""
+def _experts(
+    dtype: torch.dtype,
+    kind: torch.dtype | None = None,
+    group: int = 0,
+    sizes: tuple[int, int, int, int] = (128, 8, 2048, 768),
+    activation: Activation = SWIGLU,
+    token_counts: Sequence[int] = (1, 32, 256, 512, _STEP_TOKENS),
+) -> None:
+    """`sizes` are the experts, k, and two widths. With a `kind` the weights are quantised."""
     if kind and not _can_store(kind):
         return
-    count, k, hidden, width = 128, 8, 2048, 768
-    for num_tokens in _TOKEN_COUNTS:
-        routing = moe.group_by_expert(_ints(num_tokens, k), _ints(num_tokens), count, dtype)
-        y = _empty(dtype, num_tokens, hidden)
-        inward, outward = Epilogue(activation=SWIGLU), Epilogue(shares=_floats(num_tokens, k))
-        for num_outputs, epilogue in ((2 * width, inward), (hidden, outward)):
+    count, k, hidden, width = sizes
+    for num_tokens in token_counts:
+        y, ids = _empty(dtype, num_tokens, hidden), _ints(num_tokens, k)
+        routing = Routing(count, ids)
+        if is_worth_sorting(ids, count):
+            routing = moe.group_by_expert(ids, _ints(num_tokens), count, dtype)
+        inward, outward = Epilogue(activation=activation), Epilogue(shares=_floats(num_tokens, k))
+        for num_outputs, epilogue in ((activation.num_operands * width, inward), (hidden, outward)):
             shape = count * num_outputs, y.shape[1]
-            if kind:
-                weight = _quantized_weight(dtype, kind, shape, group)
-                y = moe.quantized_grouped_matmul(y, weight, routing, epilogue)
-            else:
-                y = moe.grouped_matmul(y, _empty(dtype, *shape), routing, epilogue)
+            weight = _quantized_weight(dtype, kind, shape, group) if kind else _empty(dtype, *shape)
+            if isinstance(weight, QuantizedWeight) and kind == _FP8 and is_hopper(META):
+                blocks = _floats(*(size // group for size in shape))
+                weight = weight._replace(groups=None, block_scales=blocks)
+            bias = _empty(dtype, count, num_outputs) if activation.is_interleaved else None
+            y = moe.grouped_matmul(y, weight, routing, epilogue._replace(bias=bias))
 
 
 def _lora_pool(dtype: torch.dtype) -> LoraPool:

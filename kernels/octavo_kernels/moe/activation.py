@@ -5,11 +5,13 @@ import math
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from octavo_kernels.moe.epilogue import Activation
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 _BLOCK = 1024
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
@@ -32,19 +34,36 @@ def operand_row(
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    if cuda_capability_geq(7):
+        # Triton's own takes three times the instructions, to care for subnormal numbers.
+        y = tl.inline_asm_elementwise(
+            "{ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;}",
+            "=f,f",
+            [x * -_LOG2_E],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        y = tl.sigmoid(x)
+    return y
+
+
+@triton.jit
 def apply_activation(
     gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr
 ) -> tl.tensor:
     """A function with no gate ignores `gate`. NaN stays NaN."""
     if KIND == "swiglu":
-        up *= gate * tl.sigmoid(gate)
+        up *= gate * _sigmoid(gate)
     elif KIND == "geglu":
         # (1 + tanh(y)) / 2 is sigmoid(2 y).
-        up *= gate * tl.sigmoid(_GELU_SLOPE * (gate + 0.044715 * gate * gate * gate))
+        up *= gate * _sigmoid((gate + 0.044715 * gate * gate * gate) * _GELU_SLOPE)
     elif KIND == "clamped_swiglu":
         gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        up = (up + 1) * gate * tl.sigmoid(SLOPE * gate)
+        up = (up + 1) * gate * _sigmoid(gate * SLOPE)
     elif KIND == "relu2":
         up = tl.where(up < 0, 0.0, up * up)
     return up

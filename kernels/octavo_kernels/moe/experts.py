@@ -1,17 +1,15 @@
-"""MoE routing: choosing each token's experts, sorting by expert, and summing their outputs.
-
-Every grid depends on the number of tokens alone, and no sum depends on the order of programs.
-"""
+"""Chooses each token's experts by a softmax, and sums their outputs."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.moe.tiles import Routing, expert_tile_shape
+from octavo_kernels.moe.tiles import Routing
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 _MIXED_OUTPUTS = 512
+_LEAST_KEY = tl.constexpr(-(1 << 31))
 
 
 @triton.jit
@@ -20,83 +18,49 @@ def _choose_kernel(
     scales_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     shares_ptr: tl.tensor,
-    EXPERTS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,  # not counting a shared one
     K: tl.constexpr,
     IS_NORMALIZED: tl.constexpr,
+    HAS_SHARED: tl.constexpr,
     TILE_EXPERTS: tl.constexpr,
+    TILE_CHOICES: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    experts = tl.arange(0, TILE_EXPERTS)
+    # A 16-bit logit leaves this many low bits of a float32 free.
+    HAS_ROOM: tl.constexpr = logits_ptr.dtype.element_ty != tl.float32 and TILE_EXPERTS <= 1 << 13
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_EXPERTS)
+    logits_ptr += token * STRIDE
+    ids_ptr += token * (K + HAS_SHARED)
+    shares_ptr += token * (K + HAS_SHARED)
     await_inputs()
-    logits = tl.load(logits_ptr + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
-    logits = logits.to(tl.float32)
+    logits = tl.load(logits_ptr + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
+    if HAS_SHARED:
+        shared_logit = tl.load(logits_ptr + EXPERTS).to(tl.float32)
     odds = tl.exp(logits - tl.max(logits, 0))
+    # These integers have the logits' order, and a warp finds their maximum in one instruction.
     # Whatever the logits, NaN included, K different experts are chosen.
-    keys = tl.where(logits > -3e38, logits, -3e38)
-    choices = tl.full((TILE_EXPERTS,), K, tl.int32)
+    bits = tl.where(logits > -float("inf"), logits, -float("inf")).to(tl.int32, bitcast=True)
+    keys = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    if HAS_ROOM:
+        keys += TILE_EXPERTS - 1 - experts
+    choices, ids = tl.arange(0, TILE_CHOICES), tl.zeros((TILE_CHOICES,), tl.int32)
     for choice in tl.static_range(K):
-        best = tl.argmax(tl.where(choices < K, -float("inf"), keys), 0)
-        choices = tl.where(experts == best, choice, choices)
-    is_chosen = choices < K
-    if IS_NORMALIZED:
-        odds = tl.where(is_chosen, odds, 0.0)
-    tl.store(ids_ptr + token * K + choices, experts, mask=is_chosen)
-    shares = odds / tl.sum(odds, 0)
+        best = tl.max(keys, 0)
+        if HAS_ROOM:
+            expert = TILE_EXPERTS - 1 - (best & TILE_EXPERTS - 1)
+        else:
+            expert = tl.min(tl.where(keys == best, experts, TILE_EXPERTS), 0)
+        ids = tl.where(choices == choice, expert, ids)
+        keys = tl.where(experts == expert, _LEAST_KEY, keys)
+    shares = tl.where(choices < K, tl.gather(odds, ids, 0), 0.0)
+    shares /= tl.sum(shares if IS_NORMALIZED else odds, 0)
     if scales_ptr is not None:
-        shares *= tl.load(scales_ptr + experts, is_chosen).to(tl.float32)
-    tl.store(shares_ptr + token * K + choices, shares, mask=is_chosen)
-
-
-@triton.jit
-def _routed_experts(
-    ids_ptr: tl.tensor, owners_ptr: tl.tensor, pairs: tl.tensor, num_pairs: int, K: tl.constexpr
-) -> tl.tensor:
-    ids = tl.load(ids_ptr + pairs, mask=pairs < num_pairs, other=-1)
-    owners = tl.load(owners_ptr + pairs // K, mask=pairs < num_pairs, other=-1)
-    return tl.where((owners >= 0) & (ids >= 0) & (ids < tl.num_programs(0)), ids, -1).to(tl.int32)
-
-
-@triton.jit(do_not_specialize=["num_pairs", "num_tiles"])
-def _group_kernel(
-    ids_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
-    experts_ptr: tl.tensor,
-    members_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
-    num_pairs: int,
-    num_tiles: int,
-    K: tl.constexpr,
-    TILE_PAIRS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    # Each expert's program reads all the pairs, so none waits for another's count.
-    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    await_inputs()
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, num_pairs, BLOCK):
-        experts = _routed_experts(ids_ptr, owners_ptr, first + lanes, num_pairs, K)
-        earlier += ((experts >= 0) & (experts < expert)).to(tl.int32)
-    start = tl.sum(earlier, 0)
-    end = start
-    for first in range(0, num_pairs, BLOCK):
-        pairs = first + lanes
-        experts = _routed_experts(ids_ptr, owners_ptr, pairs, num_pairs, K)
-        tl.store(experts_ptr + pairs, experts, mask=pairs < tl.where(expert == 0, num_pairs, 0))
-        own = (experts == expert).to(tl.int32)
-        tl.store(members_ptr + end + tl.cumsum(own, 0) - 1, pairs, mask=experts == expert)
-        end += tl.sum(own, 0)
-
-    # Both terms bound how many tiles the earlier experts have. Spare tiles are left empty.
-    first_tile = tl.minimum(start, start // TILE_PAIRS + expert)
-    end_tile = tl.minimum(end, end // TILE_PAIRS + expert + 1)
-    end_tile = tl.where(expert == tl.num_programs(0) - 1, num_tiles, end_tile)
-    for first in range(first_tile, end_tile, 128):
-        tiles = first + tl.arange(0, 128)
-        firsts = start + (tiles - first_tile) * TILE_PAIRS
-        counts = tl.minimum(tl.maximum(end - firsts, 0), TILE_PAIRS)
-        tl.store(tiles_ptr + tiles * 4, expert, mask=tiles < end_tile)
-        tl.store(tiles_ptr + tiles * 4 + 1, firsts, mask=tiles < end_tile)
-        tl.store(tiles_ptr + tiles * 4 + 2, counts, mask=tiles < end_tile)
+        shares *= tl.load(scales_ptr + ids).to(tl.float32)
+    tl.store(ids_ptr + choices, ids, choices < K)
+    tl.store(shares_ptr + choices, shares, choices < K)
+    if HAS_SHARED:
+        tl.store(ids_ptr + K, EXPERTS)
+        tl.store(shares_ptr + K, tl.sigmoid(shared_logit))
 
 
 @triton.jit
@@ -123,48 +87,21 @@ def _mix_kernel(
 
 
 def choose_experts(
-    logits: Tensor, k: int, is_normalized: bool, expert_scales: Tensor | None = None
+    logits: Tensor,
+    k: int,
+    is_normalized: bool,
+    expert_scales: Tensor | None = None,
+    has_shared: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    num_tokens, num_experts = logits.shape
-    ids = logits.new_empty(num_tokens, k, dtype=torch.int32)
-    shares = logits.new_empty(num_tokens, k, dtype=torch.float32)
+    num_tokens, num_routed = len(logits), logits.shape[1] - has_shared
+    ids = logits.new_empty(num_tokens, k + has_shared, dtype=torch.int32)
+    shares = torch.empty_like(ids, dtype=torch.float32)
     _choose_kernel[(num_tokens,)](
-        logits,
-        expert_scales,
-        ids,
-        shares,
-        num_experts,
-        k,
-        is_normalized,
-        triton.next_power_of_2(num_experts),
-        num_warps=1,
+        logits, expert_scales, ids, shares, logits.stride(0), num_routed, k, is_normalized,
+        int(has_shared), triton.next_power_of_2(num_routed), triton.next_power_of_2(k), num_warps=1,
         **early_launch(logits.device),
-    )
+    )  # fmt: skip
     return ids, shares
-
-
-def group_by_expert(
-    expert_ids: Tensor, owners: Tensor, num_experts: int, dtype: torch.dtype
-) -> Routing:
-    shape, num_pairs = expert_tile_shape(expert_ids, num_experts, dtype), expert_ids.numel()
-    num_tiles = min(num_pairs, num_pairs // shape.pairs + num_experts)
-    experts, members = owners.new_empty(expert_ids.shape), owners.new_empty(num_pairs)
-    tiles = owners.new_empty(num_tiles, 4)
-    _group_kernel[(num_experts,)](
-        expert_ids.contiguous(),
-        owners,
-        experts,
-        members,
-        tiles,
-        num_pairs,
-        num_tiles,
-        expert_ids.shape[1],
-        shape.pairs,
-        shape.sorted_pairs,
-        num_warps=max(shape.sorted_pairs // 256, 4),
-        **early_launch(owners.device),
-    )
-    return Routing(num_experts, experts, members, tiles, shape)
 
 
 def mix_experts(y: Tensor, shares: Tensor, routing: Routing) -> Tensor:

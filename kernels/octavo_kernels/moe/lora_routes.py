@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.lora.tiles import RoutedLoraBatch, lora_tile_shape
-from octavo_kernels.moe.tiles import Routing
+from octavo_kernels.moe.tiles import SortedRouting
 from octavo_kernels.runtime.tensors import LoraPool
 
 
@@ -50,7 +50,7 @@ def _route_kernel(
     tl.store(tile_ptrs + 3, expert, mask=starts_run)
 
 
-def route_lora(pool: LoraPool, adapter_slots: Tensor, routing: Routing) -> RoutedLoraBatch:
+def route_lora(pool: LoraPool, adapter_slots: Tensor, routing: SortedRouting) -> RoutedLoraBatch:
     members = routing.members
     num_tiles, tiles = members.new_zeros(1), members.new_empty(len(members), 4)
     _route_kernel[(len(routing.tiles),)](
@@ -61,6 +61,6 @@ def route_lora(pool: LoraPool, adapter_slots: Tensor, routing: Routing) -> Route
         tiles,
         lora_tile_shape(len(members)).tokens,
         routing.experts.shape[1],
-        routing.shape.pairs,
+        routing.tile_pairs,
     )
     return RoutedLoraBatch(pool, num_tiles, tiles, members)

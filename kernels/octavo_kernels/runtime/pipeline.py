@@ -15,6 +15,7 @@ def _first_of(owner: object, *names: str) -> Any:
 # These were renamed after Triton 3.6.
 tma_load = _first_of(tma, "async_load", "async_copy_global_to_shared")
 async_load = _first_of(async_copy, "async_load", "async_copy_global_to_shared")
+sync_warps = _first_of(gl, "barrier", "thread_barrier")
 reinterpret = _first_of(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 
 
@@ -63,3 +64,10 @@ def wait_until_full(ring: Ring, item: gl.tensor) -> Any:
 def release(ring: Ring, item: gl.tensor) -> None:
     """Tells the producers that this consumer has finished with the item."""
     mbarrier.arrive(ring.empty.index(item % ring.stages.shape[0]))
+
+
+@gluon.jit
+def release_together(ring: Ring, item: gl.tensor) -> None:
+    """Releases the item once all the partition's warps are here. Triton 3.6 may not see to that."""
+    sync_warps()
+    release(ring, item)

@@ -1,5 +1,3 @@
-from collections.abc import Callable
-
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,46 +11,26 @@ from octavo_kernels.moe.tiles import Routing
 
 def grouped_matmul(
     x: Tensor,  # [tokens, inputs] or [pairs, inputs]
-    weight: Tensor,  # [experts * outputs, inputs]
+    weight: Tensor | QuantizedWeight,  # [experts * outputs, inputs], without `quantizes_inputs`
     routing: Routing,
     epilogue: Epilogue,
 ) -> Tensor:
     """Multiplies each pair's input by its expert's matrix, and applies the epilogue.
 
     Without shares the result has a row for each pair, which is undefined if the pair is unrouted.
+    A matmul with shares must follow one without them that had the same routing. That lets it read
+    the routing and its first weights while the other still runs.
     """
-
-    def multiply(own: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
-        return F.linear(own, weight[rows], bias)
-
-    return _by_expert(x, len(weight), routing, epilogue, multiply)
-
-
-def quantized_grouped_matmul(
-    x: Tensor, weight: QuantizedWeight, routing: Routing, epilogue: Epilogue
-) -> Tensor:
-    """Does as `grouped_matmul`, with a weight that does not quantise its inputs."""
-
-    def multiply(own: Tensor, rows: slice, bias: Tensor | None) -> Tensor:
-        return quantized_linear(own, weight.select(rows), bias, None)
-
-    return _by_expert(x, len(weight.values), routing, epilogue, multiply)
-
-
-def _by_expert(
-    x: Tensor,
-    num_rows: int,
-    routing: Routing,
-    epilogue: Epilogue,
-    multiply: Callable[[Tensor, slice, Tensor | None], Tensor],
-) -> Tensor:
-    """`multiply` takes some pairs' inputs, and their expert's rows of the weight and its bias."""
-    size, (bias, activation, shares) = num_rows // routing.num_experts, epilogue
-    y = x.new_zeros(len(routing.members), size)
-    for expert, first, count, _ in routing.tiles.tolist():
-        pairs = routing.members[first : first + count]
-        rows = slice(expert * size, (expert + 1) * size)
+    (bias, activation, shares), experts = epilogue, routing.experts.flatten()
+    size = len(weight if isinstance(weight, Tensor) else weight.values) // routing.num_experts
+    y = x.new_zeros(len(experts), size)
+    for expert in set(experts.tolist()) & set(range(routing.num_experts)):
+        pairs = (experts == expert).nonzero()[:, 0]
+        own, rows = x[pairs // (len(y) // len(x))], slice(expert * size, (expert + 1) * size)
         own_bias = None if bias is None else bias[expert]
-        y[pairs] = multiply(x[pairs // (len(y) // len(x))], rows, own_bias)
+        if isinstance(weight, Tensor):
+            y[pairs] = F.linear(own, weight[rows], own_bias)
+        else:
+            y[pairs] = quantized_linear(own, weight.select(rows), own_bias, None)
     y = activate(y, activation) if activation else y
     return y if shares is None else mix_experts(y, shares, routing)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.lora.tiles import RoutedLoraBatch, lora_tile_shape
-from octavo_kernels.moe.tiles import Routing
+from octavo_kernels.moe.tiles import SortedRouting
 from octavo_kernels.runtime.tensors import LoraPool
 
 
-def route_lora(pool: LoraPool, adapter_slots: Tensor, routing: Routing) -> RoutedLoraBatch:
+def route_lora(pool: LoraPool, adapter_slots: Tensor, routing: SortedRouting) -> RoutedLoraBatch:
     """Cuts the experts' tiles into runs of pairs that share an adapter, in any order.
 
     `adapter_slots` has each token's, which is negative if it has none.
