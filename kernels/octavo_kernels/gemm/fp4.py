@@ -41,11 +41,12 @@ def load_block_scales(
     groups_ptr: tl.tensor, block: int, rows: tl.tensor, num_rows: int
 ) -> tl.tuple:
     """Returns what `load_run_scales` would for each of a block's four runs."""
-    first = load_run_scales(groups_ptr, block * _BLOCK_RUNS, rows, num_rows)
     if groups_ptr.dtype.element_ty == tl.uint8:
+        first = tl.load(groups_ptr.to(tl.pointer_type(tl.int32)) + (block * num_rows + rows))
         return first, first >> 8, first >> 16, first >> 24
     else:
-        third = load_run_scales(groups_ptr, block * _BLOCK_RUNS + 2, rows, num_rows)
+        both = tl.load(groups_ptr.to(tl.pointer_type(tl.int64)) + (block * num_rows + rows))
+        first, third = both.to(tl.int32), (both >> 32).to(tl.int32)
         return first, first >> 16, third, third >> 16
 
 
