@@ -524,7 +524,8 @@ class ModelConfig(_message.Message):
     """Position ids are below this."""
     quantization: _builtins.str
     """Empty, or TensorRT-LLM's name for how the layers compute: "FP8", "FP8_ROWWISE", "W8A16",
-    "W4A16", "W4A16_AWQ", "W4A16_GPTQ", or one that starts with "W8A8_SQ_".
+    "W4A16", "W4A16_AWQ", "W4A16_GPTQ", "FP8_BLOCK_SCALES", "NVFP4", "MXFP4", "MIXED_PRECISION",
+    or one that starts with "W8A8_SQ_".
     """
     kv_dtype: _builtins.str
     """Empty if the KV cache has the model's dtype, or else "fp8" or "int8"."""
