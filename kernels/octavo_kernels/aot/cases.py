@@ -257,6 +257,9 @@ def _rope(dtype: torch.dtype) -> None:
         if _can_store(kind):
             cache = _kv_pool(kind)[:, 0]
             attention.rope_and_write_kv(qkv, places, places, cache, cos_sin, head_norm)
+    cache, cos_sin = _kv_pool(dtype)[:, 0], _floats(_CONTEXT_TOKENS, 128)
+    for parts in ("qkv", "qk", "q"):
+        attention.rope_and_write_kv(qkv, places, places, cache, cos_sin, norm, parts, True)
 
 
 def _mla(dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False) -> None:
@@ -442,6 +445,9 @@ def _elementwise(dtype: torch.dtype) -> None:
     elementwise.add_rms_norm(x, None, weight, 1e-5)
     elementwise.add_rms_norm(x, x, weight, 1e-5)
     elementwise.add_layer_norm(x, x, weight, weight, 1e-5)
+    gains = _floats(3, _HIDDEN)
+    elementwise.sandwich_norm(x, gains[0], x, 1.0, gains, 1e-6)
+    elementwise.sandwich_norm(x, gains[0], x, 0.5, gains[:1], 1e-6, (x, gains[1:]))
     elementwise.gated_silu(x)
     elementwise.gated_gelu(x)
     elementwise.sigmoid_gate(x, x)
