@@ -316,6 +316,7 @@ _REASONING_FORMATS = (
     ReasoningFormat("gemma4", "<|channel>thought", "<channel|>"),
     ReasoningFormat("mistral", "[THINK]", "[/THINK]"),
     ReasoningFormat("seed_oss", "<seed:think>", "</seed:think>"),
+    ReasoningFormat("apriel", "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
     ReasoningFormat("think", "<think>", "</think>"),
 )
 CALL_FORMATS = {it.name: it for it in _CALL_FORMATS}

@@ -172,6 +172,22 @@ def _split_parallel_calls(chat: Conversation) -> Conversation:
     return chat._replace(messages=turns)
 
 
+def _text_as_reasoning(chat: Conversation) -> Conversation:
+    """Harmony's templates take the text beside a call as reasoning, and refuse to have both.
+
+    In a turn of its own that text would count as the final answer, and hide all earlier reasoning.
+    """
+    if not chat.call_format.text_opening:
+        return chat
+    turns = []
+    for message in chat.messages:
+        if "tool_calls" in message and message["content"].strip():
+            text = "\n\n".join(filter(None, [message.get("thinking"), message["content"]]))
+            message = message | {"content": "", "thinking": text, "reasoning_content": text}
+        turns.append(message)
+    return chat._replace(messages=turns)
+
+
 def _split_text_from_calls(chat: Conversation) -> Conversation:
     """Moves the text beside a call into a turn before it. Llama 3's template would drop it."""
     turns = []
@@ -205,7 +221,7 @@ def _calls_as_text(chat: Conversation) -> Conversation:
         message = dict(message)
         functions = [call["function"] for call in message.pop("tool_calls", ())]
         calls = [(function["name"], function["arguments"]) for function in functions]
-        lines = [message["content"], calls and _write_calls(chat, calls)]
+        lines = [message["content"], _write_calls(chat, calls) if calls else ""]
         turns.append(message | {"content": "\n".join(filter(None, lines))})
     return chat._replace(messages=turns)
 
@@ -308,6 +324,7 @@ _REPAIRS: tuple[Repair, ...] = (
     _name_results,
     _shorten_call_ids,
     _wrap_arguments,
+    _text_as_reasoning,
     _split_parallel_calls,
     _split_text_from_calls,
     _results_as_text,
@@ -329,6 +346,7 @@ REPAIRS_BY_HARM: tuple[Repair, ...] = (
     _merge_turns,
     _single_system_message,
     _split_text_from_calls,
+    _text_as_reasoning,
     _split_parallel_calls,
     _wrap_arguments,
     _shorten_call_ids,
@@ -336,6 +354,17 @@ REPAIRS_BY_HARM: tuple[Repair, ...] = (
     _complete_tools,
     _add_empty_reasoning,
 )
+
+
+def milder_alternative(repairs: set[Repair]) -> set[Repair] | None:
+    """Returns repairs that may do instead of these, and that keep tools' results in their own role.
+
+    Older Mistral templates show the system message only if the last message is the user's. Results
+    that are written as text would satisfy that, but the model was not trained on them.
+    """
+    if _results_as_text in repairs and _system_as_user not in repairs:
+        return repairs - {_results_as_text, _pad_turns} | {_system_as_user}
+    return None
 
 
 def apply_repairs(

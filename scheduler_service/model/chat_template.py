@@ -261,6 +261,9 @@ class ChatRendering:
                     fitted, still_effective = apply_repairs(conversation, repairs - {repair})
                     text, effective = self._run_whole(fitted, variables), still_effective
                 repairs.remove(repair)
+        if milder := chat_repairs.milder_alternative(repairs):
+            with suppress(_MisfitError):
+                return self._run_whole(apply_repairs(conversation, milder)[0], variables), milder
         return text, repairs
 
     def _run_whole(self, conversation: Conversation, variables: dict[str, Any]) -> str:

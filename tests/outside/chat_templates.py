@@ -31,14 +31,17 @@ MAX_GROWTH = 16
 VOCABULARY = ByteVocabulary()
 
 
-def start_of(form, prompt):
-    is_open = form.reasoning and prompt.rstrip().endswith(form.reasoning.opening)
+def start_of(form, reply):
+    """A reply that closes reasoning without opening it follows a prompt that opened it."""
+    markers = form.reasoning
+    is_open = markers and markers.closing in reply and markers.opening not in reply
+    is_open = is_open and not form.calls.framing
     return response_pb2.REASONING_STATE_OPEN if is_open else response_pb2.REASONING_STATE_MAY_OPEN
 
 
 def problem_with(form, source, calls):
-    prompt, reply = render_reply(source, calls)
-    start = start_of(form, prompt)
+    _, reply = render_reply(source, calls)
+    start = start_of(form, reply)
     whole = parse(form, [reply], start)
     try:
         is_same = as_json(whole.calls) == as_json(calls)
@@ -76,9 +79,9 @@ def growth(form, source):
 
     def seconds(count):
         call = CALLS[0][0], ARGUMENTS | {"note": ARGUMENTS["note"] * count}
-        prompt, reply = render_reply(source, [call])
+        _, reply = render_reply(source, [call])
         before = time.process_time()
-        parse(form, reply, start_of(form, prompt))
+        parse(form, reply, start_of(form, reply))
         return time.process_time() - before
 
     return min(seconds(400) for _ in range(2)) / min(seconds(50) for _ in range(2))

@@ -106,7 +106,9 @@ def test_tools_that_a_template_would_blow_up_are_refused(http, add_adapter):
     add_adapter(STYLES["single calls"])
     values = json.loads("[" * 100 + ",".join("0" * 15_000) + "]" * 100)
     with pytest.raises(openai.BadRequestError, match="writes more than the limit"):
-        chat(http, "styled", ASKED, tools=[tool(parameters={"enum": values})])
+        chat(
+            http, "styled", ASKED, tools=[tool(parameters={"enum": values})], tool_choice="required"
+        )
 
 
 def test_a_hopeless_prompt_is_refused_before_most_of_it_is_tokenised(chat_client):

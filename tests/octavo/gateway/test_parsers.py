@@ -141,6 +141,7 @@ def test_reasoning(start, text, parts, tools):
     ("rest", "text", "calls"),
     [
         ("<|channel|>final<|message|>Yes", "Yes", []),
+        ("<|channel|>fin", "", []),
         ("<|channel|>final <|constrain|>json<|message|>{}", "{}", []),
         (" to=functions.f<|channel|>commentary json<|message|>{}", "", [("f", "{}")]),
         ("<|channel|>analysis to=functions.f code<|message|>{}", "", [("f", "{}")]),
@@ -165,6 +166,12 @@ def test_harmony_frames_reach_no_client(rest, text, calls):
         ({"type": "integer"}, "3.0", 3),
         ({"type": "integer"}, "three", "three"),
         ({"type": "number"}, "NaN", "NaN"),
+        (
+            {"type": "array"},
+            '["</parameter>", "\\"</parameter>"]',
+            ["</parameter>", '"</parameter>'],
+        ),
+        ({"type": "array"}, "['\"']", ['"']),
         ({"type": "boolean"}, "False", False),
         ({"type": "object"}, "{'a': [None, True]}", {"a": [None, True]}),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),

@@ -16,6 +16,7 @@ from scheduler_service.model import chat_renderer, renderer_pool
 from scheduler_service.model.chat_renderer import ChatRenderer
 from scheduler_service.model.renderer_protocol import RendererSetup
 from tests.scheduler_service.model.chat_styles import STYLES, as_proto, said, tool
+from tests.support.reply_templates import TEMPLATES
 
 SETUP = RendererSetup({"eos_token": "</s>"}, ["</s>"], [], "", False)
 TEXT = "{{ messages[0].content }}"
@@ -41,6 +42,17 @@ def test_an_adapters_template_and_special_tokens_replace_the_models(renderer):
     assert render(renderer, TEXT + "{{ eos_token }}") == "Q</s>"
     assert render(renderer, TEXT + "{{ eos_token }}", eos_token="<end>") == "Q<end>"
     assert render(renderer) == "base Q"
+
+
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [(TEXT, "hermes"), (TEMPLATES["glm45"], "glm45"), ("{{ tools }}", ""), ("{% if %}", "")],
+    ids=["no tools", "known", "unknown", "broken"],
+)
+def test_an_adapters_format_of_calls_is_found_once(renderer, template, name):
+    adapter = Adapter("", Path(), 0, 0, 0, {"default": template}, {})
+    assert renderer.known_call_format(adapter) is None
+    assert renderer.call_format(adapter) == renderer.known_call_format(adapter) == name
 
 
 def test_the_operators_template_replaces_only_an_adapters_copy_of_the_models():

@@ -240,3 +240,26 @@ def test_reasoning_becomes_a_part_of_the_content_where_a_template_reads_only_tha
         {%- else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{% endfor %}"""
     messages = [said("user", "W1"), said("assistant", "W3", reasoning="W2"), said("user", "W4")]
     assert render(template, messages) == "W1[THINK]W2[/THINK]W3W4"
+
+
+def test_a_system_message_moves_before_results_become_text():
+    """Like older Mistrals, this template shows the system message only in a user's last message."""
+    template = """{% for m in messages if m.role != 'system' %}({{ m.role }})
+        {%- if loop.last and m.role == 'user' and messages[0].role == 'system' %}
+        {{- messages[0].content }}{% endif %}{{ m.content }}
+        {%- for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}{% endfor %}"""
+    text = render(template, [said("system", "W0"), *ONE_CALL])
+    assert text.startswith("(user)W0\n\nW1") and text.endswith("(tool)W3")
+
+
+def test_in_harmony_the_text_beside_a_call_joins_the_reasoning():
+    refusal = (
+        "{% if message.tool_calls and message.content and message.thinking %}"
+        "{{ raise_exception('both') }}{% endif %}"
+    )
+    role = "({{ message.role }})"
+    template = reply_templates.TEMPLATES["harmony"].replace(role, role + refusal)
+    turn = said("assistant", "W3", reasoning="W2", tool_calls=[call("1", {})])
+    assert "(assistant)<|channel|>analysis<|message|>W2\n\nW3<|end|>" in render(
+        template, [ONE_CALL[0], turn]
+    )

@@ -26,6 +26,9 @@ _DEPTH_CHANGES = {"{": 1, "[": 1, "}": -1, "]": -1}
 # A tag outside a string shows that the model has left a bracket open.
 _JSON_MARKS = Markers.of('{}[],:"<', any_text('{}[],:"<'))
 _JSON_STRING_MARKS = Markers.of('"\\', regex.compile(r'"|\\.', regex.DOTALL))
+_OPEN_STRING = regex.compile(
+    r"""\s*[\[{](?:[^"']++|"BODY")*+"BODY""".replace("BODY", r'(?:[^"\\\n]++|\\.)*+')
+)
 _GEMMA_MARKS = Markers.of("{}[],:<", any_text([GEMMA_QUOTE]), any_text("{}[],:<"))
 _GEMMA_STRING_END = Markers.of("<", any_text([GEMMA_QUOTE]))
 
@@ -147,8 +150,16 @@ def _read_raw_value(
         write('"')
         if match := (yield from scanner.until(end, lambda text: write(dumps(text)[1:-1]))):
             write('"')
-    else:
-        pieces: list[str] = []
-        if match := (yield from scanner.until(end, pieces.append)):
-            write(typed_json("".join(pieces), types))
+        return bool(match)
+    parts: list[str] = []
+    pieces: list[str] = []
+    while match := (yield from scanner.until(end, pieces.append)):
+        parts.append("".join(pieces))
+        pieces.clear()
+        # A closing tag inside a string of a JSON object or list belongs to that string.
+        may_be_json = not types or {"array", "object"} & types
+        if not (may_be_json and _OPEN_STRING.fullmatch('["' * (len(parts) > 1) + parts[-1])):
+            write(typed_json("".join(parts), types))
+            break
+        parts.append(match[0])
     return bool(match)

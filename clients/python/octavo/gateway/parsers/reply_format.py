@@ -1,9 +1,10 @@
 """Works out how a model writes its replies, and makes parsers for them."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 
 from octavo.gateway.parsers.events import OutputParser
 from octavo.gateway.parsers.reply_parser import ReplyParser, Syntax
@@ -14,6 +15,8 @@ from octavo_api.reply_formats import CallFormat, ReasoningFormat
 from octavo_api.v1 import response_pb2 as pb
 
 NewParser = Callable[[Mapping[str, ParameterTypes], pb.ReasoningState.ValueType], OutputParser]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,10 @@ class ReplyFormat:
         if not template:
             calls = reply_formats.HERMES  # The scheduler refuses every chat, and says why.
         elif response_template and not calls:
-            declared = ResponseTemplate(response_template)
+            try:
+                declared = ResponseTemplate(response_template)
+            except (ValueError, TypeError) as error:
+                logger.warning("cannot use the model's response_template: %s", error)
         reasoning = reply_formats.REASONING_FORMATS.get(reasoning_format)
         if reasoning_format == "auto":
             own = declared.reasoning if declared else None
@@ -48,7 +54,7 @@ class ReplyFormat:
         return cls(calls, reasoning, declared, hashlib.sha256(template.encode()).digest())
 
 
-@cache
+@lru_cache(maxsize=256)
 def parser_factory(
     calls: CallFormat | ResponseTemplate | None,
     reasoning: ReasoningFormat | None,

@@ -145,8 +145,8 @@ class ReplyParser:
                 yield from self._read_reasoning()
             elif match.re is syntax.framing:
                 yield from self._read_bare_calls()
-            elif match.re is syntax.trigger:
-                yield from self._read_stray_trigger(match[0])
+            else:
+                yield from self._read_stray_marker(match)
         if self._held_space and not self._num_calls:
             self._emit(Text, "".join(self._held_space))
 
@@ -158,12 +158,14 @@ class ReplyParser:
                 break
         self._drop_space()
 
-    def _read_stray_trigger(self, trigger: str) -> Reading[None]:
-        """A marker that starts no call is text, unless the reply ended inside the call's head."""
-        self._scanner.put_back(len(trigger))
-        if not (yield from self._scanner.match(self._syntax.marked_call)):
-            yield from self._scanner.match(self._syntax.trigger)
-            self._write_markup(trigger)
+    def _read_stray_marker(self, marker: Match) -> Reading[None]:
+        """A marker that starts no call and no frame is text, unless the reply ended inside one."""
+        self._scanner.put_back(len(marker[0]))
+        for pattern in (self._syntax.marked_call, self._syntax.framing):
+            if (yield from self._scanner.match(pattern)):
+                return
+        yield from self._scanner.match(marker.re)
+        self._write_markup(marker[0])
 
     def _read_bare_calls(self) -> Reading[None]:
         if self._tools and (head := (yield from self._scanner.match_whole(self._syntax.bare_call))):

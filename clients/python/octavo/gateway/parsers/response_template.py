@@ -34,7 +34,9 @@ class ResponseTemplate:
         # Special tokens may be found in this text, in which patterns have lost their escapes.
         self.markup = json.dumps(self._spec, ensure_ascii=False).replace("\\", "")
         fields = self._spec["fields"]
-        field = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
+        field: dict[str, Any] = next(
+            (fields[name] for name in _REASONING_FIELDS if name in fields), {}
+        )
         opening, closing = field.get("open"), field.get("close")
         self.reasoning = None
         if isinstance(opening, str) and isinstance(closing, str):

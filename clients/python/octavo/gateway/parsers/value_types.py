@@ -40,13 +40,13 @@ def typed_json(text: str, types: frozenset[str] | None) -> str:
     """Returns, as JSON, the value of one of these types that a text spells, or else the text."""
     if types != STRING:
         try:
-            value = _read_value(text.strip())
+            value, written = _read_value(text.strip())
             if isinstance(value, float) and value.is_integer() and "integer" in (types or ()):
-                value = int(value)
+                value, written = int(value), str(int(value))
             name = _TYPE_NAMES.get(type(value))
             is_allowed = not types or name in types or (name == "integer" and "number" in types)
             if is_allowed and name != "string":
-                return dumps(value)
+                return written
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             pass
     return dumps(text)
@@ -59,15 +59,18 @@ def dumps(value: Any) -> str:
     return text
 
 
-def _read_value(text: str) -> Any:
-    """Some templates print values as Python does, so their models write them that way too."""
+def _read_value(text: str) -> tuple[Any, str]:
+    """Returns a value and its JSON. Some templates, and so their models, write Python's syntax."""
+    written = _PYTHON_CONSTANTS.get(text, text)
     try:
-        return json.loads(_PYTHON_CONSTANTS.get(text, text))
+        # NaN and Infinity are no JSON, and `int` refuses them.
+        return json.loads(written, parse_constant=int), written
     except ValueError:
         if not text.startswith(("[", "{")) or len(text) > _MAX_PYTHON_LITERAL_CHARS:
             raise
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(text)
+    with warnings.catch_warnings(action="ignore"):
+        value = ast.literal_eval(text)
+    return value, dumps(value)
 
 
 def _subschemas(schema: Any, root: Mapping[str, Any]) -> list[dict[str, Any]]:
