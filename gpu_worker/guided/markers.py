@@ -19,6 +19,15 @@ def escape(text: str) -> str:
     return "".join(it if it.isascii() and it.isalnum() else f"\\x{{{ord(it):x}}}" for it in text)
 
 
+def not_starting_with(regex: str) -> str:
+    """Returns a terminal for the texts that do not start with a match of the regular expression.
+
+    What follows the match is written as any bytes, and not as any characters. Only then does
+    llguidance see at once that a text has failed, without searching a long bounded string.
+    """
+    return rf"~(/{regex}/ (~/[^\s\S]/))"
+
+
 class MarkerRules:
     """Gathers the rules of one grammar."""
 

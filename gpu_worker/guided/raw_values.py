@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from gpu_worker.guided.errors import GuideError, cause
-from gpu_worker.guided.markers import ANY_TEXT, SPACE, MarkerRules, Regex, escape
+from gpu_worker.guided.markers import ANY_TEXT, SPACE, MarkerRules, Regex, escape, not_starting_with
 from gpu_worker.guided.schema.embedding import EmbeddedSchema
 from gpu_worker.guided.schema.formats import raw_format_pattern
 from gpu_worker.guided.schema.keywords import Schema, as_list, listed_values, types_of, unsupported
@@ -80,10 +80,10 @@ class _RawValues:
         if "minLength" in schema or "maxLength" in schema:
             terms.append(f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/")
         if banned:
-            terms.append(rf"~/\s*[{banned}](?s:.)*/")
+            terms.append(not_starting_with(rf"\s*[{banned}]"))
         if not terms:
             return rules.until(closing)
-        text = " & ".join([ANY_TEXT, *terms, f"~/(?s:.)*{escape(closing)}(?s:.)*/"])
+        text = " & ".join([ANY_TEXT, *terms, not_starting_with(f"(?s:.)*{escape(closing)}")])
         pad = f" /{escape(padding)}/ " if padding else ""
         return rules.until(closing, f"{pad}({text}){pad}")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpu_worker.guided.errors import GuideError, cause
-from gpu_worker.guided.markers import ANY_TEXT, SPACE, MarkerRules, Regex, escape
+from gpu_worker.guided.markers import ANY_TEXT, SPACE, MarkerRules, Regex, escape, not_starting_with
 from gpu_worker.guided.raw_values import GemmaValues, TaggedValues
 from gpu_worker.guided.schema.embedding import EmbeddedSchema
 from gpu_worker.guided.schema.reading import read_json
@@ -73,10 +73,10 @@ class _ReplyGrammar:
                 start = (
                     r"\s*" if p.isspace() else names if p == "{name}" else escape(p) for p in parts
                 )
-                banned.append(rf"\s*{''.join(start)}\{{(?s:.)*")
+                banned.append(rf"\s*{''.join(start)}\{{")
             elif head in form.lax_heads and not form.opening:
-                banned.append(f"(?s:.)*{escape(trigger)}(?s:.)*")
-        return self._rules.add(" & ".join([ANY_TEXT, *(f"~/{it}/" for it in banned)]), "TEXT")
+                banned.append(f"(?s:.)*{escape(trigger)}")
+        return self._rules.add(" & ".join([ANY_TEXT, *map(not_starting_with, banned)]), "TEXT")
 
     def _call(self, head: str) -> str:
         options = (f"{self._fill(head, name=name)} {it}" for name, it in self._arguments.items())

@@ -136,6 +136,15 @@ def test_whatever_a_grammar_allows_parses_to_valid_calls(name, vocabulary):
         jsonschema.validate(json.loads(found.calls[0][1]), RICH, format_checker=checker)
 
 
+def test_a_long_bounded_string_can_come_close_to_its_closing_tag(vocabulary):
+    schema = {"properties": {"a": {"type": "string", "minLength": 1, "maxLength": 4000}}}
+    matcher = vocabulary.compile(guide_of("qwen3_coder", {"f": schema}, is_required=True))
+    for token_id in vocabulary.encode(written("qwen3_coder", [("f", {"a": "</parameter"})])):
+        assert matcher.compute_bitmask()[token_id // 8] >> token_id % 8 & 1, matcher.get_error()
+        matcher.consume_token(token_id)
+    assert matcher.is_accepting()
+
+
 @pytest.mark.parametrize(
     ("schema", "problem"),
     [
