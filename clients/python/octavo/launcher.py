@@ -21,13 +21,22 @@ import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from octavo.client.sync_client import Client
 from octavo.client.transport.errors import octavo_errors
 from octavo_api.auth import tls
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.runtime import process
 from octavo_api.runtime.backoff import Backoff
-from octavo_api.settings.core import GatewaySettings, HostSettings, LaunchSettings, gather, select
+from octavo_api.settings.core import (
+    DEFAULT_HTTP_PORT,
+    GatewaySettings,
+    HostSettings,
+    LaunchSettings,
+    SettingsError,
+    gather,
+    select,
+)
 from octavo_api.v1.executor_pb2 import GetStatusRequest
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 
@@ -239,6 +248,7 @@ class LocalServer:
         launch = select(LaunchSettings, values)
         has_gateway = values.get("gateway", any(f.name in values for f in fields(GatewaySettings)))
         authenticator = _checked_authenticator(values, has_gateway)
+        adapters = [_name_and_source(text) for text in launch.add_adapter]
         num_workers = launch.workers
         self._drain_seconds = select(HostSettings, values).drain_seconds
         self._changes: queue.Queue[ServiceProcess] = queue.Queue()
@@ -272,6 +282,9 @@ class LocalServer:
             for worker in self.workers:
                 worker.wait_until_ready()
             self.address = self.scheduler.wait_until_ready()
+            for name, source in adapters:
+                with Client(self.socket, credentials=self.credentials) as client:
+                    client.add_adapter(name, source)
             self.url = self.gateway.wait_until_ready() if self.gateway else None
             if num_workers > 1:
                 self._wait_until_all_are_leased()
@@ -337,10 +350,20 @@ def _checked_authenticator(values: dict[str, Any], has_gateway: bool) -> Authent
     """
     authenticator, host = Authenticator(values), select(HostSettings, values).host
     if has_gateway:
-        authenticator.check_http_host(host)
+        http_host = values.get("http_host", host)
+        authenticator.check_http_host(http_host)
+        if (http_host, values.get("http_port", DEFAULT_HTTP_PORT)) == (host, values["port"] or -1):
+            raise SettingsError(f"--port is gRPC's, and --http-port is {values['port']} too")
     authenticator.check_grpc_host(host)
     tls.grpc_server(authenticator.settings, authenticator.mutual_tls.tls_client_ca)
     return authenticator
+
+
+def _name_and_source(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not (name and source):
+        raise SettingsError(f"--add-adapter must be NAME=SOURCE, not {text!r}")
+    return name, source
 
 
 def _make_secret(folder: str) -> str:

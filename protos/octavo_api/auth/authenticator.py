@@ -15,6 +15,7 @@ from octavo_api.auth.key_files import (
     Keys,
     Right,
     TenantRules,
+    admin_keys,
     digest,
     parse_keys,
     read_private,
@@ -45,22 +46,25 @@ class Authenticator:
         self.settings = select(ServiceAccessSettings, values)
         self.mutual_tls = select(MutualTlsSettings, values)
         self._secrets = set(map(digest, read_secrets(self.settings.service_secret_file)))
-        self._path = select(KeySettings, values).api_keys if takes_keys else None
+        given = select(KeySettings, values if takes_keys else {})
+        if given.api_key and given.api_keys:
+            raise SettingsError("give --api-key or --api-keys, not both")
+        self._path = given.api_keys
         self._text = read_private("--api-keys", self._path) if self._path else ""
-        self._keys = parse_keys(self._text) if self._path else Keys()
+        self._keys = parse_keys(self._text) if self._path else admin_keys(given.api_key)
         self._calls: dict[asyncio.Timeout, tuple[bytes, Caller]] = {}
-        self.has_keys = bool(self._path)
+        self.has_keys = bool(self._path or given.api_key)
         self.takes_tokens = self.has_keys or bool(self._secrets)
         self.is_open = not (self.takes_tokens or self.mutual_tls.tls_client_ca)
         # Only this machine can reach the service, and it trusts whoever does.
-        self.is_private = self.is_open and _is_local(select(HostSettings, values).host)
+        self.is_private = self.is_open and is_local(select(HostSettings, values).host)
 
     def tenant(self, name: str) -> TenantRules:
         return self._keys.tenants.get(name, _DEFAULT_RULES)
 
     def is_known_tenant(self, name: str) -> bool:
         """Without a keys file, any name can be a tenant."""
-        return not self.has_keys or name in self._keys.tenants
+        return not self._path or name in self._keys.tenants
 
     def check_grpc_host(self, host: str) -> None:
         """Raises SettingsError if a service there would serve strangers by accident."""
@@ -68,7 +72,7 @@ class Authenticator:
         self._check_host(host, self.is_open, remedy)
 
     def check_http_host(self, host: str) -> None:
-        self._check_host(host, not self.has_keys, "--api-keys")
+        self._check_host(host, not self.has_keys, "--api-key or --api-keys")
         if not (self.has_keys or self.is_open or self.settings.allow_unauthenticated):
             raise SettingsError(
                 "the gateway would lend a service's rights to anyone: give --api-keys, or "
@@ -84,7 +88,7 @@ class Authenticator:
             )
 
     def warn_if_exposed(self, host: str) -> None:
-        if self.takes_tokens and not (_is_local(host) or self.settings.tls_cert):
+        if self.takes_tokens and not (is_local(host) or self.settings.tls_cert):
             logger.warning("without --tls-cert, keys and prompts reach %s unencrypted", host)
 
     def identify(self, authorization: str) -> Caller:
@@ -151,7 +155,7 @@ class Authenticator:
         logger.info("reloaded %d API keys of %d tenants", len(keys.callers), len(keys.tenants))
 
     def _check_host(self, host: str, is_open: bool, remedy: str) -> None:
-        if is_open and not (_is_local(host) or self.settings.allow_unauthenticated):
+        if is_open and not (is_local(host) or self.settings.allow_unauthenticated):
             raise SettingsError(
                 f"--host {host} would let other machines in with no credentials: give {remedy}, "
                 "or --allow-unauthenticated on a network that you trust"
@@ -186,7 +190,7 @@ def _token_digest(authorization: str) -> bytes:
     return digest(token.strip()) if scheme.lower() == "bearer" and token.strip() else b""
 
 
-def _is_local(host: str) -> bool:
+def is_local(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

@@ -8,7 +8,7 @@ import difflib
 import hashlib
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Flag
 from typing import Any, NamedTuple
@@ -91,6 +91,14 @@ def read_secrets(path: str | None) -> list[str]:
     if not (secrets and all(map(_is_key, secrets))):
         raise SettingsError(f"--service-secret-file must hold a secret of {_KEY_RULE}")
     return secrets
+
+
+def admin_keys(keys: Sequence[str]) -> Keys:
+    """Makes each key of --api-key an administrator of the unnamed tenant."""
+    if not all(re.fullmatch("[!-~]+", key) for key in keys):
+        raise SettingsError("--api-key must be ASCII, with no spaces")
+    hashes = map(digest, keys)
+    return Keys({it: Caller("", Right.ADMIN, it.hex()[:_KEY_ID_CHARS]) for it in hashes})
 
 
 def parse_keys(text: str) -> Keys:

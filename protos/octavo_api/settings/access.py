@@ -46,6 +46,9 @@ class MutualTlsSettings:
 
 @dataclass(frozen=True)
 class KeySettings:
+    api_key: tuple[str, ...] = setting(
+        (), "A key that callers must send, and that has every right; repeatable."
+    )
     api_keys: str | None = setting(
         None, "A TOML file of tenants and their keys. It is read again when it changes."
     )

@@ -20,6 +20,7 @@ from octavo_api.settings.fleet import (
 )
 from octavo_api.settings.kv import KvCacheSettings, KvPoolSettings
 from octavo_api.settings.setting import setting
+from octavo_api.settings.sizes import parse_size
 from octavo_api.settings.speculation import SpeculationSettings
 from octavo_api.settings.text_files import read_text
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
@@ -27,7 +28,8 @@ from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 ENV_PREFIX = "OCTAVO_"
 DEFAULT_PORT = 50051
 DEFAULT_HTTP_PORT = 8000
-# The commands read these environment variables themselves, and they are not settings.
+# The commands read these environment variables themselves. OCTAVO_API_KEY is the key that a client
+# sends, so it does not set a server's --api-key.
 _OTHER_VARIABLES = ("config", "server", "url", "api_key")
 
 _COUNT = (0, 1 << 32)
@@ -74,6 +76,7 @@ class RequestLogSettings(TelemetrySettings):
 
 @dataclass(frozen=True)
 class GatewaySettings:
+    http_host: str | None = setting(None, "Address for HTTP, or unix:PATH. Default: --host.")
     http_port: int | None = setting(
         None,
         f"HTTP port; 0 picks a free one. Default: {DEFAULT_HTTP_PORT}, or 0 with --port 0.",
@@ -309,6 +312,9 @@ class LaunchSettings:
     workers: int = setting(1, "Model replicas to start, one on each GPU.", range=(1, 64))
     restart_workers: bool = setting(True, "Start a worker again if it dies after it was ready.")
     gateway: bool = setting(True, "Serve the OpenAI API over HTTP too.")
+    add_adapter: tuple[str, ...] = setting(
+        (), "NAME=SOURCE: registers an adapter from a folder or the hub at start-up; repeatable."
+    )
 
 
 GROUPS = (
@@ -338,12 +344,12 @@ def gather(
             _require_known(name, variable)
             # An env file saved on Windows leaves a carriage return on each value.
             if text := text.strip():
-                values[name] = _check(name, text, variable, is_text=True)
+                values[name] = check_setting(name, text, variable, is_text=True)
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
         _require_known(name, flag)
         if value is not None:
-            values[name] = _check(name, value, flag)
+            values[name] = check_setting(name, value, flag)
     return values
 
 
@@ -364,6 +370,8 @@ def value_type(name: str) -> type:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    if path.suffix in (".yaml", ".yml"):
+        raise SettingsError(f"--config takes a TOML file; `octavo vllm serve` reads vLLM's {path}")
     try:
         table = tomllib.loads(read_text(path))
     except (OSError, ValueError) as error:
@@ -371,12 +379,14 @@ def _read_toml(path: Path) -> dict[str, Any]:
     values = {}
     for key, value in table.items():
         name, source = key.replace("-", "_"), f"{key} in {path}"
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not (
+            name in FIELDS and FIELDS[name].metadata.get("is_json")
+        ):
             raise SettingsError(f"{source} is a table, and settings go at the top level")
         _require_known(name, source)
         if name in values:
             raise SettingsError(f"{source} is set twice")
-        values[name] = _check(name, value, source)
+        values[name] = check_setting(name, value, source)
     return values
 
 
@@ -390,7 +400,8 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _check(name: str, value: Any, source: str, is_text: bool = False) -> Any:
+def check_setting(name: str, value: Any, source: str, is_text: bool = False) -> Any:
+    """Returns the value as the setting's type, or raises a SettingsError that names `source`."""
     # Importing pydantic takes a tenth of a second, and a service gets its settings already checked.
     from octavo_api.settings.checks import checked
 
@@ -399,9 +410,12 @@ def _check(name: str, value: Any, source: str, is_text: bool = False) -> Any:
         value = [item.strip() for item in value.split(",")]
     elif kind is list and isinstance(value, str | tuple):
         value = [value] if isinstance(value, str) else list(value)
-    elif FIELDS[name].metadata.get("is_json") and isinstance(value, list):
+    elif FIELDS[name].metadata.get("is_json") and isinstance(value, list | dict):
         value = json.dumps(value, default=str)
+    elif kind is int and isinstance(value, str) and (size := parse_size(value)) is not None:
+        value, is_text = size, False
     try:
         return checked(FIELDS[name], kind, value, is_text)
     except ValueError as error:
-        raise SettingsError(f"{source} {error}") from None
+        problem = "must be text that is not empty" if name == "api_key" else error
+        raise SettingsError(f"{source} {problem}") from None

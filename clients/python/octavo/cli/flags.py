@@ -12,6 +12,7 @@ import typer
 
 from octavo.cli.help import section_of
 from octavo_api.settings.core import SettingsError, gather, value_type
+from octavo_api.settings.sizes import parse_size
 
 Command = Callable[..., None]
 
@@ -62,9 +63,20 @@ def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind: Any = list[str] if value_type(field.name) is list else value_type(field.name)
     default = ", ".join(field.default) if isinstance(field.default, tuple) else field.default
     help = field.metadata["help"] + ("" if default in (None, "") else f" Default: {default}.")
-    option = typer.Option(help=help, show_default=False, rich_help_panel=section_of(field.name))
+    as_size: Any = {"parser": _whole_number, "metavar": "INTEGER"} if kind is int else {}
+    section = section_of(field.name)
+    option = typer.Option(help=help, show_default=False, rich_help_panel=section, **as_size)
     # None tells an absent flag from one that repeats the default to override a file.
     return _keyword(field.name, Annotated[kind | None, option])
+
+
+def _whole_number(text: str) -> int:
+    try:
+        return int(text) if (size := parse_size(text)) is None else size
+    except ValueError:
+        raise typer.BadParameter(
+            f"{text!r} is not an integer, or a size like 32k or 4GiB"
+        ) from None
 
 
 def _keyword(name: str, annotation: Any) -> inspect.Parameter:

@@ -11,7 +11,8 @@ _FIRST, _LAST = "Options", "Other settings"
 # A section lists settings by name, or by the class that declares them. A name takes precedence.
 _SECTIONS: dict[str, tuple[str | type, ...]] = {
     "Common settings": (
-        *("host", "port", "http_port", "api_keys", "served_model_name", "device", "dtype"),
+        *("host", "port", "http_port", "api_key", "api_keys", "served_model_name", "device"),
+        "dtype",
         *("quantization", "tp", "workers", "max_model_len", "max_batch_size", "adapter_dir"),
     ),
     "Model": (core.WorkerSettings, "chat_template", "trust_chat_text"),
@@ -20,7 +21,7 @@ _SECTIONS: dict[str, tuple[str | type, ...]] = {
     "KV cache": (kv.KvPoolSettings, kv.KvCacheSettings),
     "LoRA adapters": (
         core.AdapterSettings,
-        *("state_dir", "state_home", "adapter_base", "adapter_store_quota"),
+        *("add_adapter", "state_dir", "state_home", "adapter_base", "adapter_store_quota"),
     ),
     "Speculative decoding": (speculation.SpeculationSettings, "adaptive_speculation"),
     "HTTP gateway": (core.GatewaySettings, "gateway", "allowed_host"),

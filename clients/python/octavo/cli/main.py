@@ -3,6 +3,8 @@
 import gc
 import signal
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -10,6 +12,7 @@ from octavo.batch.rows import BatchError
 from octavo.bench.workloads import BenchError
 from octavo.cli import adapter, batch, bench, chat, events, generate, services, status
 from octavo.cli.help import SectionedCommand
+from octavo.cli.vllm import command as vllm
 from octavo.io.terminal import echo
 from octavo.launcher import LaunchError
 from octavo_api.errors import OctavoError
@@ -23,11 +26,9 @@ app = typer.Typer(
     # Rich's tables cut the names of long flags short on an 80-column terminal.
     rich_markup_mode=None,
 )
+for command in (services.serve, services.scheduler, services.worker, services.gateway):
+    app.command(cls=vllm.ServiceCommand)(command)
 for command in (
-    services.serve,
-    services.scheduler,
-    services.worker,
-    services.gateway,
     generate.generate,
     chat.chat,
     batch.batch,
@@ -37,6 +38,22 @@ for command in (
 ):
     app.command(cls=SectionedCommand)(command)
 app.add_typer(adapter.app, name="adapter")
+app.add_typer(vllm.app, name="vllm")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        echo(f"octavo {version('octavo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -31,9 +31,10 @@ logger = logging.getLogger(__name__)
 
 
 async def serve(values: Mapping[str, Any]) -> None:
-    settings, host = select(GatewaySettings, values), select(HostSettings, values).host
+    settings = select(GatewaySettings, values)
+    host = settings.http_host or select(HostSettings, values).host
     allow_more_files()
-    authenticator = Authenticator(values)
+    authenticator = Authenticator({**values, "host": host})
     authenticator.check_http_host(host)
     authenticator.warn_if_exposed(host)
     scheduler = SchedulerClient(values["server"], settings, Credentials.of_service(values))

@@ -1,0 +1,1 @@
+"""`octavo vllm serve`, which runs a launch line that was written for vLLM."""
