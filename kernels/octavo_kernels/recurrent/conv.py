@@ -13,7 +13,7 @@ from octavo_kernels.recurrent.recurrence import count_lanes, load_row, only_if, 
 from octavo_kernels.recurrent.tensors import RecurrentBatch
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
-_TILE_TOKENS = 8
+_TILE_TOKENS = 16
 _TILE_CHANNELS = 512
 _WARP_CHANNELS = 128
 
@@ -27,13 +27,12 @@ def load_taps(
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tuple:
-    """Returns some channels' taps, followed by their bias."""
+    """Returns some channels' taps, followed by their bias if they have one."""
     taps = ()
     for tap in tl.static_range(TAPS):
         taps += (tl.load(weight_ptr + tap * WIDTH + channels, mask, 0.0),)
-    taps += (
-        tl.zeros_like(taps[0]) if bias_ptr is None else tl.load(bias_ptr + channels, mask, 0.0),
-    )
+    if bias_ptr is not None:
+        taps += (tl.load(bias_ptr + channels, mask, 0.0),)
     return taps
 
 
@@ -72,9 +71,11 @@ def slide(
 ) -> tuple[tl.tensor, tl.tuple]:
     """Returns the next token's output, and the window with that token in it."""
     window += (x,)
-    total = taps[len(window)]
-    for tap in tl.static_range(len(window)):
-        total = total + taps[tap].to(tl.float32) * window[tap]
+    total = taps[0].to(tl.float32) * window[0]
+    for tap in tl.static_range(1, len(window)):
+        total += taps[tap].to(tl.float32) * window[tap]
+    if len(taps) > len(window):
+        total += taps[len(window)]
     return silu(total) if HAS_SILU else total, window[1:]
 
 

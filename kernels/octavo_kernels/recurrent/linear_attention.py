@@ -75,7 +75,7 @@ def _run_prefills(
 ) -> Tensor:
     """Returns a tensor for the outputs, which has those of the prefills before their norm."""
     x = inputs.x
-    assert all(it is None or it.stride() == x.stride() for it in inputs)
+    assert all(it.stride() == x.stride() for it in inputs)
     out = x.new_empty(len(x), weights.shape.value_width)
     if own := batch.prefills:
         convolved = convolve(
@@ -116,7 +116,7 @@ def mamba2(
     state: LinearState,
     batch: LinearBatch,
 ) -> Tensor:
-    inputs, shape = LinearInputs(xbc, gate, time_steps, None), weights.shape
+    inputs, shape = LinearInputs(xbc, gate, time_steps, time_steps), weights.shape
     out = _run_prefills(inputs, weights, state, batch)
     decode(inputs, weights, state, batch, out)
     _gated_norm(out, gate, weights, shape.value_width // shape.num_key_heads, gates_first=True)

@@ -1,12 +1,15 @@
 """What the decode and prefill kernels of linear attention share: sizes, gates and the log."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from octavo_kernels.recurrent import linear_tensors
+from octavo_kernels.recurrent.linear_tensors import LinearState
 from octavo_kernels.recurrent.recurrence import only_if, sigmoid, softplus
 
 CHUNK = tl.constexpr(linear_tensors.CHUNK_TOKENS)
@@ -19,6 +22,7 @@ L2_NORM_EPS = tl.constexpr(linear_tensors.L2_NORM_EPS)
 class Sizes:
     """A layer's compile-time constants."""
 
+    is_delta: tl.constexpr  # or else Mamba-2
     heads: tl.constexpr  # value heads
     group: tl.constexpr  # the value heads that share a key head
     key_dim: tl.constexpr
@@ -35,20 +39,22 @@ class Sizes:
 
 
 @triton.constexpr_function
-def layer_sizes(key_heads: int, heads: int, key_dim: int, value_dim: int, is_delta: bool) -> Sizes:
+def layer_sizes(head_sizes: Sequence[int]) -> Sizes:
+    key_heads, heads, key_dim, value_dim, is_delta = map(int, head_sizes)
     keys, values = key_heads * key_dim, heads * value_dim
-    dims = (
-        key_dim,
-        value_dim,
-        *(max(16, 1 << (it - 1).bit_length()) for it in (key_dim, value_dim)),
-    )
+    blocks = (max(16, 1 << (it - 1).bit_length()) for it in (key_dim, value_dim))
     starts = (0, keys, 2 * keys) if is_delta else (values + keys, values, 0)
-    sizes = (heads, heads // key_heads, *dims, values, 2 * keys + values, *starts, key_dim**-0.5)
-    return Sizes(*map(tl.constexpr, sizes))
+    sizes = (heads, heads // key_heads, key_dim, value_dim, *blocks, values, 2 * keys + values)
+    return Sizes(*map(tl.constexpr, (bool(is_delta), *sizes, *starts, key_dim**-0.5)))
+
+
+def state_arguments(state: LinearState) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    """Returns the pools and their strides, as `head_state` takes them."""
+    return tuple(state), tuple(pool.stride(0) for pool in state)
 
 
 class HeadState(NamedTuple):
-    """Points to one value head's part of each tensor of one sequence's state."""
+    """Points to one value head's part of S and of the log, in one sequence's slot."""
 
     folded: tl.tensor
     keys: tl.tensor
@@ -61,46 +67,49 @@ def head_state(
     pools: tl.tuple, strides: tl.tuple, slot: tl.tensor, head: tl.tensor, SIZES: tl.constexpr
 ) -> HeadState:
     return HeadState(
-        pools[0] + slot * strides[0] + head * (SIZES.key_dim * SIZES.value_dim),
-        pools[1] + slot * strides[1] + head // SIZES.group * (KEY_LOG * SIZES.key_dim),
-        pools[2] + slot * strides[2] + head * (LOG * SIZES.value_dim),
-        pools[3] + slot * strides[3] + head * LOG,
+        pools[1] + slot * strides[1] + head * (SIZES.key_dim * SIZES.value_dim),
+        pools[2] + slot * strides[2] + head // SIZES.group * (KEY_LOG * SIZES.key_dim),
+        pools[3] + slot * strides[3] + head * (LOG * SIZES.value_dim),
+        pools[4] + slot * strides[4] + head * LOG,
     )
 
 
 @triton.jit
-def load_log(
-    state: HeadState,
-    num_folded: tl.tensor,
-    num_logged: tl.tensor,
-    key_dims: tl.tensor,
-    value_dims: tl.tensor,
-    SIZES: tl.constexpr,
-) -> tl.tuple:
-    """Returns the log's keys, updates and summed log decays, oldest first, and the newest sum."""
-    entries = tl.arange(0, LOG)
-    is_entry, positions = entries < num_logged, num_folded + entries
-    key_ptrs = state.keys + (positions % KEY_LOG)[:, None] * SIZES.key_dim + key_dims[None, :]
-    keys = tl.load(key_ptrs, is_entry[:, None] & (key_dims < SIZES.key_dim)[None, :], 0.0)
-    update_ptrs = state.updates + (positions % LOG)[:, None] * SIZES.value_dim + value_dims[None, :]
-    updates = tl.load(update_ptrs, is_entry[:, None] & (value_dims < SIZES.value_dim)[None, :], 0.0)
-    sums = tl.load(state.log_decays + positions % LOG, is_entry, 0.0)
-    newest = tl.load(state.log_decays + (num_folded + num_logged - 1) % LOG, num_logged > 0, 0.0)
-    return keys, updates, sums, newest
+def _load_ring(
+    ptr: tl.tensor,
+    span: tl.tuple,
+    entries: tl.tensor,
+    dims: tl.tensor,
+    SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """Loads the log's entries, oldest first. `span` is its first position and its length."""
+    ptrs = ptr + ((span[0] + entries) % SIZE)[:, None] * DIM + dims[None, :]
+    return tl.load(ptrs, (entries < span[1])[:, None] & (dims < DIM)[None, :], 0.0)
 
 
 @triton.jit
-def load_folded(
-    state: HeadState,
-    num_folded: tl.tensor,
-    key_dims: tl.tensor,
-    value_dims: tl.tensor,
-    SIZES: tl.constexpr,
-) -> tl.tuple:
-    """Returns a tile of S, its pointers and their mask. The two indices broadcast to the tile."""
-    ptrs = state.folded + key_dims * SIZES.value_dim + value_dims
-    mask = (key_dims < SIZES.key_dim) & (value_dims < SIZES.value_dim)
-    return tl.load(ptrs, only_if(mask, num_folded > 0), 0.0), ptrs, mask
+def load_log_keys(
+    state: HeadState, span: tl.tuple, entries: tl.tensor, dims: tl.tensor, SIZES: tl.constexpr
+) -> tl.tensor:
+    return _load_ring(state.keys, span, entries, dims, KEY_LOG, SIZES.key_dim)
+
+
+@triton.jit
+def load_log_updates(
+    state: HeadState, span: tl.tuple, entries: tl.tensor, dims: tl.tensor, SIZES: tl.constexpr
+) -> tl.tensor:
+    return _load_ring(state.updates, span, entries, dims, LOG, SIZES.value_dim)
+
+
+@triton.jit
+def load_log_decays(
+    state: HeadState, span: tl.tuple, entries: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the summed log decay of each entry, and that of the newest."""
+    first, length = span
+    sums = tl.load(state.log_decays + (first + entries) % LOG, entries < length, 0.0)
+    return sums, tl.load(state.log_decays + (first + length - 1) % LOG, length > 0, 0.0)
 
 
 @triton.jit
@@ -110,14 +119,48 @@ def decay_updates(updates: tl.tensor, sums: tl.tensor, newest: tl.tensor) -> tl.
 
 
 @triton.jit
-def gates(
-    time_steps: tl.tensor, betas: tl.tensor, a: tl.tensor, bias: tl.tensor, limit: tl.tuple
+def folded_cells(
+    state: HeadState, key_dims: tl.tensor, value_dims: tl.tensor, SIZES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns each token's log decay, and the factor of its update. Mamba-2 has no `betas`."""
+    """Returns the pointers to a tile of S, and their mask. The indices broadcast to the tile."""
+    ptrs = state.folded + (key_dims * SIZES.value_dim + value_dims)
+    return ptrs, (key_dims < SIZES.key_dim) & (value_dims < SIZES.value_dim)
+
+
+@triton.jit
+def load_state(
+    state: HeadState,
+    num_earlier: tl.tensor,
+    num_logged: tl.tensor,
+    key_dims: tl.tensor,
+    value_dims: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns S with the log folded in, [values, keys], and the log's newest summed log decay."""
+    span, entries = (num_earlier - num_logged, num_logged), tl.arange(0, LOG)
+    ptrs, mask = folded_cells(state, key_dims[None, :], value_dims[:, None], SIZES)
+    s = tl.load(ptrs, only_if(mask, span[0] > 0), 0.0)
+    keys = load_log_keys(state, span, entries, key_dims, SIZES)
+    updates = load_log_updates(state, span, entries, value_dims, SIZES)
+    sums, newest = load_log_decays(state, span, entries)
+    decayed = tl.trans(decay_updates(updates, sums, newest))
+    return tl.dot(decayed, keys, s * tl.exp(newest), input_precision="ieee"), newest
+
+
+@triton.jit
+def gates(
+    time_steps: tl.tensor,
+    betas: tl.tensor,
+    a: tl.tensor,
+    bias: tl.tensor,
+    limit: tl.tuple,
+    IS_DELTA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each token's log decay, and its rate, which is the factor of its update."""
     dt = softplus(time_steps.to(tl.float32) + bias)
-    if betas is None:
+    if IS_DELTA:
+        rates = sigmoid(betas.to(tl.float32))
+    else:
         dt = tl.minimum(tl.maximum(dt, limit[0]), limit[1])
         rates = dt
-    else:
-        rates = sigmoid(betas.to(tl.float32))
     return a * dt, rates

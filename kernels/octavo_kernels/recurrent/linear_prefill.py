@@ -18,12 +18,12 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store
 from octavo_kernels.recurrent.linear_heads import (
     CHUNK,
     L2_NORM_EPS,
-    decay_updates,
+    folded_cells,
     gates,
     head_state,
     layer_sizes,
-    load_folded,
-    load_log,
+    load_state,
+    state_arguments,
 )
 from octavo_kernels.recurrent.linear_tensors import (
     CHUNK_TOKENS,
@@ -40,9 +40,8 @@ _NUM_SCALES = tl.constexpr(4)
 _CHUNK_LEVELS = tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
 _SCAN_VALUES = 64
 _PREPARE_OPTIONS = {}
-_SCAN_STAGES = 2
-_USE_TMA = True
-_TMA_STORE = True
+_SCAN_STAGES = 3
+_MEMBERS = 0
 
 
 @triton.jit
@@ -95,6 +94,18 @@ def _store_chunk(
 
 
 @triton.jit
+def _load_queries_and_keys(
+    tiles: tl.tensor, chunk: tl.tuple, key_at: tl.tensor, SIZES: tl.constexpr
+) -> tl.tuple:
+    q = _load_chunk(
+        tiles, chunk, SIZES.q_start + key_at, SIZES.conv_width, SIZES.key_dim, SIZES.key_block
+    )
+    return q, _load_chunk(
+        tiles, chunk, SIZES.k_start + key_at, SIZES.conv_width, SIZES.key_dim, SIZES.key_block
+    )
+
+
+@triton.jit
 def _invert(
     lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
@@ -113,8 +124,14 @@ def _invert(
 
 
 @triton.jit
+def _inverse_lengths(gram: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Returns what scales each vector to length 1, given the vectors' products with one another."""
+    return tl.rsqrt(tl.sum(tl.where(rows == columns, gram, 0.0), 1) + L2_NORM_EPS)
+
+
+@triton.jit
 def _prepare_chunks_kernel(
-    x_ptr: tl.tensor,
+    key_tiles: tl.tensor,
     time_steps_ptr: tl.tensor,
     betas_ptr: tl.tensor,
     solvers_ptr: tl.tensor,
@@ -125,75 +142,66 @@ def _prepare_chunks_kernel(
     d_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
     num_chunks_ptr: tl.tensor,
-    min_time_step: float,
-    max_time_step: float,
+    limit: tl.tuple,
     STRIDE: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
+    HEAD_SIZES: tl.constexpr,
+    MEMBERS: tl.constexpr,  # a program's value heads, which share a key head
+    MEMBER_BLOCK: tl.constexpr,
 ) -> None:
-    IS_DELTA: tl.constexpr = betas_ptr is not None
-    SIZES: tl.constexpr = layer_sizes(KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, IS_DELTA)
+    SIZES: tl.constexpr = layer_sizes(HEAD_SIZES)
     # The entries of the triangular system lie within 1 of 0, where float16 is the more exact.
-    EXACT: tl.constexpr = tl.float32 if x_ptr.dtype.element_ty == tl.float32 else tl.float16
-    key_head, places = tl.program_id(0), tl.arange(0, CHUNK)
-    members = tl.arange(0, GROUP_BLOCK)[None, :]
-    heads, is_head = key_head * SIZES.group + members, members < SIZES.group
+    EXACT: tl.constexpr = tl.float32 if scores_ptr.dtype.element_ty == tl.float32 else tl.float16
+    first_head, places = tl.program_id(0) * MEMBERS, tl.arange(0, CHUNK)
+    rows, columns, members = places[:, None], places[None, :], tl.arange(0, MEMBER_BLOCK)[None, :]
+    heads, is_head = first_head + members, members < MEMBERS
     a, bias = tl.load(a_ptr + heads, is_head, 0.0), tl.load(bias_ptr + heads, is_head, 0.0)
-    q_at, k_at = SIZES.q_start + key_head * KEY_DIM, SIZES.k_start + key_head * KEY_DIM
-    rows, columns = places[:, None], places[None, :]
+    key_at = first_head // SIZES.group * SIZES.key_dim
+    num_chunks = tl.load(num_chunks_ptr)
     await_inputs()
-    for chunk in tl.range(
-        tl.program_id(1), tl.load(num_chunks_ptr), tl.num_programs(1), num_stages=1
-    ):
-        first = tl.load(chunks_ptr + 2 * chunk).to(tl.int64)
-        count = tl.load(chunks_ptr + 2 * chunk + 1)
-        is_token = places < count
-        q = _load_chunk(x_ptr, (first, count, 0), q_at, SIZES.conv_width, KEY_DIM, SIZES.key_block)
-        k = _load_chunk(x_ptr, (first, count, 0), k_at, SIZES.conv_width, KEY_DIM, SIZES.key_block)
-        qk = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if IS_DELTA:
-            q_scales = tl.rsqrt(tl.sum(q.to(tl.float32) * q, 1) + L2_NORM_EPS) * SIZES.query_scale
-            k_scales = tl.rsqrt(tl.sum(k.to(tl.float32) * k, 1) + L2_NORM_EPS)
-            qk *= q_scales[:, None]
-            kk = tl.dot(k, tl.trans(k), input_precision="ieee")
-            kk = tl.where(rows > columns, kk * k_scales[:, None] * k_scales[None, :], 0.0)
-        qk = tl.where(rows >= columns, qk, 0.0)
-
-        # The gates and scales of all the key head's value heads are [tokens, heads].
+    for index in tl.range(tl.program_id(1), num_chunks, tl.num_programs(1), num_stages=1):
+        chunk = (tl.load(chunks_ptr + 2 * index), tl.load(chunks_ptr + 2 * index + 1), 0)
+        first, is_token = chunk[0].to(tl.int64), places < chunk[1]
+        # The gates and scales are [tokens, heads].
         at, is_gate = (first + rows) * STRIDE + heads, is_token[:, None] & is_head
         time_steps = tl.load(time_steps_ptr + at, is_gate, 0.0)
-        betas = tl.load(betas_ptr + at, is_gate, 0.0) if IS_DELTA else None
-        log_decays, all_rates = gates(time_steps, betas, a, bias, (min_time_step, max_time_step))
+        betas = tl.load(betas_ptr + at, is_gate, 0.0)
+        q, k = _load_queries_and_keys(key_tiles, chunk, key_at, SIZES)
+        log_decays, all_rates = gates(time_steps, betas, a, bias, limit, SIZES.is_delta)
         all_sums = tl.cumsum(tl.where(is_gate, log_decays * LOG2_E, 0.0), 0)
         totals = tl.min(all_sums, 0)[None, :]
         from_start, to_end = tl.exp2(all_sums), tl.exp2(totals - all_sums)
-        of_reads = tl.join(from_start, from_start)
-        if IS_DELTA:
+
+        if SIZES.is_delta:
+            qq = tl.dot(q, tl.trans(q), input_precision="ieee")
+            q_scales = _inverse_lengths(qq, rows, columns) * SIZES.query_scale
+            kk = tl.dot(k, tl.trans(k), input_precision="ieee")
+            k_scales = _inverse_lengths(kk, rows, columns)
             of_reads = tl.join(from_start * q_scales[:, None], from_start * k_scales[:, None])
         else:
-            to_end *= all_rates
+            of_reads, to_end = tl.join(from_start, from_start), to_end * all_rates
         scales = tl.join(of_reads, tl.join(to_end, tl.exp2(totals).broadcast_to(to_end.shape)))
-        scale_ptrs = scales_ptr + (((first + rows) * HEADS + heads) * _NUM_SCALES)[:, :, None]
-        scales = scales.reshape(CHUNK, GROUP_BLOCK, _NUM_SCALES)
+        scale_ptrs = scales_ptr + (((first + rows) * SIZES.heads + heads) * _NUM_SCALES)[:, :, None]
+        scales = scales.reshape(CHUNK, MEMBER_BLOCK, _NUM_SCALES)
         tl.store(scale_ptrs + tl.arange(0, _NUM_SCALES)[None, None, :], scales, is_gate[:, :, None])
 
-        for head in tl.range(key_head * SIZES.group, (key_head + 1) * SIZES.group, num_stages=1):
-            sums = tl.sum(tl.where(heads == head, all_sums, 0.0), 1)
-            rates = tl.sum(tl.where(heads == head, all_rates, 0.0), 1)
-            between = tl.exp2(tl.minimum(sums[:, None] - sums[None, :], 0.0))
-            cells = (first * HEADS + head) * CHUNK + (rows * (HEADS * CHUNK) + columns)
-            scores = qk * between
-            if not IS_DELTA:
-                skips = tl.where(rows == columns, tl.load(d_ptr + head), 0.0)
-                scores = scores * rates[None, :] + skips
-            tl.store(scores_ptr + cells, scores, is_token[:, None])
-            if IS_DELTA:
-                inverse = _invert(kk * between * rates[:, None], rows, columns, EXACT)
+        qk = tl.dot(q, tl.trans(k), input_precision="ieee")
+        for member in tl.range(MEMBERS, num_stages=1):
+            sums = tl.sum(tl.where(members == member, all_sums, 0.0), 1)
+            rates = tl.sum(tl.where(members == member, all_rates, 0.0), 1)
+            between = tl.where(rows >= columns, tl.exp2(sums[:, None] - sums[None, :]), 0.0)
+            head = first_head + member
+            cells = (first * SIZES.heads + head) * CHUNK + (rows * (SIZES.heads * CHUNK) + columns)
+            if SIZES.is_delta:
+                tl.store(scores_ptr + cells, qk * between * q_scales[:, None], is_token[:, None])
+                system = kk * between * (rates * k_scales)[:, None] * k_scales[None, :]
+                inverse = _invert(tl.where(rows > columns, system, 0.0), rows, columns, EXACT)
                 solver = inverse * k_scales[:, None] * rates[None, :]
                 tl.store(solvers_ptr + cells, solver, is_token[:, None])
+            else:
+                skips = tl.where(rows == columns, tl.load(d_ptr + head), 0.0)
+                tl.store(
+                    scores_ptr + cells, qk * between * rates[None, :] + skips, is_token[:, None]
+                )
 
 
 @triton.jit
@@ -204,50 +212,37 @@ def _scan_chunks_kernel(
     score_tiles: tl.tensor,
     out_tiles: tl.tensor,
     scales_ptr: tl.tensor,
-    folded_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
-    updates_ptr: tl.tensor,
-    log_decays_ptr: tl.tensor,
+    pools: tl.tuple,
+    strides: tl.tuple,
     rows_ptr: tl.tensor,
     num_logged_ptr: tl.tensor,
     num_rows_ptr: tl.tensor,
-    FOLDED_STRIDE: tl.constexpr,
-    KEYS_STRIDE: tl.constexpr,
-    UPDATES_STRIDE: tl.constexpr,
-    LOG_DECAYS_STRIDE: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
+    HEAD_SIZES: tl.constexpr,
     VALUES: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Works on transposes, so that each matmul's result stays in registers as the next's input."""
-    IS_DELTA: tl.constexpr = solver_tiles is not None
-    SIZES: tl.constexpr = layer_sizes(KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, IS_DELTA)
+    SIZES: tl.constexpr = layer_sizes(HEAD_SIZES)
+    IS_DELTA: tl.constexpr = SIZES.is_delta
+    HEADS: tl.constexpr = SIZES.heads
+    KEY_DIM: tl.constexpr = SIZES.key_dim
     WIDTH: tl.constexpr = SIZES.conv_width
-    DTYPE: tl.constexpr = keys_ptr.dtype.element_ty
+    DTYPE: tl.constexpr = pools[0].dtype.element_ty
     SCALES: tl.constexpr = HEADS * _NUM_SCALES
     head, first_value = tl.program_id(1), tl.program_id(0) * VALUES
     key_dims, value_dims = tl.arange(0, SIZES.key_block), first_value + tl.arange(0, VALUES)
-    key_at, out_at = head // SIZES.group * KEY_DIM, head * VALUE_DIM + first_value
+    key_at, out_at = head // SIZES.group * KEY_DIM, head * SIZES.value_dim + first_value
     q_at, k_at, v_at = SIZES.q_start + key_at, SIZES.k_start + key_at, SIZES.v_start + out_at
-    num_values = VALUES if VALUE_DIM % VALUES == 0 else VALUE_DIM - first_value
-    pools = (folded_ptr, keys_ptr, updates_ptr, log_decays_ptr)
-    strides = (FOLDED_STRIDE, KEYS_STRIDE, UPDATES_STRIDE, LOG_DECAYS_STRIDE)
+    num_values = VALUES if SIZES.value_dim % VALUES == 0 else SIZES.value_dim - first_value
+    num_rows = tl.load(num_rows_ptr)
     await_inputs()
-    for row in tl.range(tl.program_id(2), tl.load(num_rows_ptr), tl.num_programs(2), num_stages=1):
+    for row in tl.range(tl.program_id(2), num_rows, tl.num_programs(2), num_stages=1):
         slot, start, count, num_earlier = load_row(rows_ptr, row)
-        num_logged = tl.load(num_logged_ptr + row)
-        state, num_folded = head_state(pools, strides, slot, head, SIZES), num_earlier - num_logged
-        s, s_ptrs, is_cell = load_folded(
-            state, num_folded, key_dims[None, :], value_dims[:, None], SIZES
+        state, num_logged = (
+            head_state(pools, strides, slot, head, SIZES),
+            tl.load(num_logged_ptr + row),
         )
-        keys, logged, sums, newest = load_log(
-            state, num_folded, num_logged, key_dims, value_dims, SIZES
-        )
-        logged = tl.trans(decay_updates(logged, sums, newest))
-        s = tl.dot(logged, keys, s * tl.exp(newest), input_precision="ieee")
+        s = load_state(state, num_earlier, num_logged, key_dims, value_dims, SIZES)[0]
 
         for done in tl.range(0, count, CHUNK, num_stages=STAGES):
             chunk = (start.to(tl.int32), count, done)
@@ -272,10 +267,10 @@ def _scan_chunks_kernel(
             out = tl.dot(updates.to(DTYPE), tl.trans(scores), out, input_precision="ieee")
             updates = (updates * of_writes.split()[0][None, :]).to(DTYPE)
             s = tl.dot(updates, k, s * decay, input_precision="ieee")
-            _store_chunk(
-                out_tiles, chunk, out_at, SIZES.value_width, num_values, tl.trans(out.to(DTYPE))
-            )
-        tl.store(s_ptrs, s, is_cell)
+            out = tl.trans(out.to(DTYPE))
+            _store_chunk(out_tiles, chunk, out_at, SIZES.value_width, num_values, out)
+        ptrs, mask = folded_cells(state, key_dims[None, :], value_dims[:, None], SIZES)
+        tl.store(ptrs, s, mask)
 
 
 def prefill(
@@ -290,12 +285,25 @@ def prefill(
     shape, num_tokens, options = weights.shape, len(out), early_launch(out.device)
     heads, rows = shape.num_value_heads, prefills.batch.rows
     scores = out.new_empty(num_tokens, heads * CHUNK_TOKENS)
-    solvers = None if inputs.betas is None else out.new_empty(scores.shape)
+    solvers = out.new_empty(scores.shape) if weights.is_delta else None
     scales = weights.a.new_empty(num_tokens, heads, _NUM_SCALES.value)
     # Matmuls in float32 are unrolled for each thread, so they compile faster for more threads.
     num_warps = 16 if out.itemsize == 4 else 4
-    num_lanes = num_tokens // CHUNK_TOKENS + count_lanes(len(rows), shape.num_key_heads * 4)
-    _prepare_chunks_kernel[(shape.num_key_heads, num_lanes)](
+    is_fast = is_hopper(out.device) and out.itemsize == 2
+    num_values = min(_SCAN_VALUES if is_fast else 32, tile_width(shape.value_dim))
+    has_whole_tiles = (
+        shape.key_dim == tile_width(shape.key_dim) and not shape.value_dim % num_values
+    )
+
+    def tiles(matrix: Tensor | None, num_columns: int) -> object:
+        if matrix is None or not (is_fast and has_whole_tiles):
+            return matrix
+        return create_ragged_descriptor(matrix, [CHUNK_TOKENS, num_columns])
+
+    key_tiles = tiles(convolved, shape.key_dim)
+    num_members = _MEMBERS or heads // shape.num_key_heads
+    num_lanes = num_tokens // CHUNK_TOKENS + count_lanes(len(rows), heads * 2)
+    _prepare_chunks_kernel[(heads // num_members, num_lanes)](
         convolved,
         inputs.time_steps,
         inputs.betas,
@@ -307,38 +315,27 @@ def prefill(
         weights.d,
         prefills.chunks,
         prefills.num_chunks,
-        *weights.time_step_limit,
+        weights.time_step_limit,
         inputs.x.stride(0),
-        *shape.head_sizes,
-        max(1 << (heads // shape.num_key_heads - 1).bit_length(), 2),
+        weights.head_sizes,
+        num_members,
+        max(1 << (num_members - 1).bit_length(), 2),
         **{"num_warps": num_warps, **_PREPARE_OPTIONS},
         **options,
     )
-    is_fast = is_hopper(out.device) and out.itemsize == 2
-    num_values = min(_SCAN_VALUES if is_fast else 32, tile_width(shape.value_dim))
     num_blocks = -(-shape.value_dim // num_values)
-    has_whole_tiles = (
-        shape.key_dim == tile_width(shape.key_dim) and not shape.value_dim % num_values
-    )
-
-    def tiles(matrix: Tensor | None, num_columns: int) -> object:
-        if matrix is None or not (_USE_TMA and is_fast and has_whole_tiles):
-            return matrix
-        return create_ragged_descriptor(matrix, [CHUNK_TOKENS, num_columns])
-
     _scan_chunks_kernel[(num_blocks, heads, count_lanes(len(rows), num_blocks * heads))](
-        tiles(convolved, shape.key_dim),
+        key_tiles,
         tiles(convolved, num_values),
         tiles(solvers, CHUNK_TOKENS),
         tiles(scores, CHUNK_TOKENS),
-        tiles(out, num_values) if _TMA_STORE else out,
+        tiles(out, num_values),
         scales,
-        *state[1:],
+        *state_arguments(state),
         rows,
         prefills.num_logged,
         prefills.batch.num_long_rows,
-        *(pool.stride(0) for pool in state[1:]),
-        *shape.head_sizes,
+        weights.head_sizes,
         num_values,
         _SCAN_STAGES if is_fast else 1,
         num_warps=num_warps,

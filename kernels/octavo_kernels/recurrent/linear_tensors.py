@@ -40,10 +40,6 @@ class LinearShape:
     num_taps: int
 
     @property
-    def head_sizes(self) -> tuple[int, int, int, int]:
-        return self.num_key_heads, self.num_value_heads, self.key_dim, self.value_dim
-
-    @property
     def key_width(self) -> int:
         return self.num_key_heads * self.key_dim
 
@@ -74,7 +70,7 @@ class LinearInputs(NamedTuple):
     x: Tensor  # what the convolution reads
     gate: Tensor
     time_steps: Tensor
-    betas: Tensor | None  # Mamba-2 has none
+    betas: Tensor  # Mamba-2 ignores these
 
 
 class LinearState(NamedTuple):
@@ -101,6 +97,16 @@ class LinearWeights:
     # Only Mamba-2 has these.
     d: Tensor | None = None  # [value heads] float32
     time_step_limit: tuple[float, float] = (0.0, float("inf"))
+
+    @property
+    def is_delta(self) -> bool:
+        return self.d is None
+
+    @property
+    def head_sizes(self) -> tuple[int, ...]:
+        """Describes the heads in one value that a kernel can take as a compile-time constant."""
+        it = self.shape
+        return it.num_key_heads, it.num_value_heads, it.key_dim, it.value_dim, int(self.is_delta)
 
 
 @dataclass(frozen=True)

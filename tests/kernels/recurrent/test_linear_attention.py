@@ -23,6 +23,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow
 HIDDEN, NUM_SLOTS, NUM_PADDING = 32, 6, 2
 SMALL = LinearShape(1, 2, 16, 16, 4)
 UNEVEN = LinearShape(2, 6, 12, 20, 3)
+OTHER_SHAPES = [(UNEVEN, torch.float32)]
+if torch.cuda.is_available():
+    # Only a GPU chooses its kernels and its way of loading tiles by the shape and the dtype.
+    OTHER_SHAPES += [
+        (UNEVEN, torch.bfloat16),
+        (LinearShape(2, 2, 16, 32, 4), torch.bfloat16),
+        (LinearShape(1, 2, 128, 64, 2), torch.float16),
+        (LinearShape(2, 4, 128, 128, 4), torch.float16),
+    ]
 PUBLISHED = {
     "gated_delta_net": LinearShape(16, 48, 128, 128, 4),
     "mamba2": LinearShape(8, 64, 128, 64, 4),
@@ -156,8 +165,9 @@ def test_prefills_and_decodes_share_steps(start, dtype):
     sequences.step((5, 1), (0, 2), (3, 65))
 
 
-def test_sizes_need_not_be_powers_of_two(start):
-    sequences = start(UNEVEN)
+@pytest.mark.parametrize(("shape", "dtype"), OTHER_SHAPES, ids=str)
+def test_other_shapes(start, shape, dtype):
+    sequences = start(shape, dtype)
     sequences.step((1, 66, MAX_DRAFTS, MAX_DRAFTS))
     sequences.step((1, 1, MAX_DRAFTS, 2))
     sequences.step((1, 1, MAX_DRAFTS, 0))
