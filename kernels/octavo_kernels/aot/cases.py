@@ -291,8 +291,8 @@ def _mla(dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False) -> N
 
 
 def _dense_matmul(dtype: torch.dtype) -> None:
-    # These widths take the thin matmul's three tiles.
-    for num_outputs, has_bias in ((4096, False), (6144, True), (28672, False)):
+    # These widths take the thin matmul's three tiles, and a router's takes none.
+    for num_outputs, has_bias in ((32, True), (4096, False), (6144, True), (28672, False)):
         bias = _empty(dtype, num_outputs) if has_bias else None
         for num_tokens in _TOKEN_COUNTS:
             x = _empty(dtype, num_tokens, _HIDDEN)

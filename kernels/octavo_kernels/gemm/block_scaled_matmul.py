@@ -40,6 +40,7 @@ def _block_scaled_matmul_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     first_token, first_output = tl.program_id(0) * TILE_TOKENS, tl.program_id(1) * TILE_OUTPUTS
     tokens = first_token + tl.arange(0, TILE_TOKENS)[None, :]
@@ -49,7 +50,8 @@ def _block_scaled_matmul_kernel(
     end = tl.minimum((split + 1) * split_blocks, num_blocks)
     await_inputs_alone()
     y = tl.zeros((TILE_OUTPUTS, TILE_TOKENS), tl.float32)
-    for first_block in range(split * split_blocks, end, TILE_BLOCKS):
+    # Naming the stages here makes Triton prefetch the scales too, and not only the tiles.
+    for first_block in tl.range(split * split_blocks, end, TILE_BLOCKS, num_stages=STAGES):
         for index in tl.static_range(TILE_BLOCKS):
             first = (first_block + index) * _BLOCK
             values = load_tile(
@@ -95,8 +97,8 @@ def block_scaled_matmul(
         tile.tokens,
         tile.outputs,
         tile_blocks,
+        tile.stages,
         num_warps=tile.warps,
-        num_stages=tile.stages,
         **early_launch(codes.device),
     )
     add_splits(sums, out)

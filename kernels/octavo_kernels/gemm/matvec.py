@@ -2,35 +2,40 @@
 
 cuBLAS runs these on the tensor cores, in tiles too large to keep the memory busy from start to end.
 Here a program takes a few whole rows of the weight, and starts to load them before its input is
-ready.
+ready. It also serves more tokens with a weight as small as a router's, which the L2 cache holds.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.runtime.hardware import MAX_MATVEC_TOKENS
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
-_TILE_OUTPUTS = 8
 _TILE_INPUTS = 1024
+# A program takes four rows of up to this many inputs, or eight longer ones.
+_SHORT_ROW_INPUTS = 4096
+# With more than MAX_MATVEC_TOKENS, each program takes this many tokens.
+_TILE_TOKENS = 4
 # A thread loads this many values at once, and sums them by itself.
 _RUN = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["num_outputs"])
+@triton.jit(do_not_specialize=["num_tokens", "num_outputs"])
 def _matvec_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    num_tokens: int,
     num_outputs: int,
     INPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    tokens = tl.arange(0, TOKENS)
-    # Lanes past the last output repeat it, and store the same values again.
+    # Lanes past the last token or output repeat it, and store the same values again.
+    tokens = tl.minimum(tl.program_id(1) * TOKENS + tl.arange(0, TOKENS), num_tokens - 1)
     outputs = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     outputs = tl.minimum(outputs, num_outputs - 1).to(tl.int64)
     inputs = tl.arange(0, TILE_INPUTS)[None, None, :]
@@ -60,15 +65,18 @@ def matvec(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
     if out is None:
         out = x.new_empty(num_tokens, num_outputs)
     tile_inputs = min(max(1 << (num_inputs - 1).bit_length(), 256), _TILE_INPUTS)
-    _matvec_kernel[(-(-num_outputs // _TILE_OUTPUTS),)](
+    tile_outputs = 4 if num_inputs <= _SHORT_ROW_INPUTS else 8
+    tile_tokens = num_tokens if num_tokens <= MAX_MATVEC_TOKENS else _TILE_TOKENS
+    _matvec_kernel[-(-num_outputs // tile_outputs), -(-num_tokens // tile_tokens)](
         x.contiguous(),
         weight,
         bias,
         out,
+        num_tokens,
         num_outputs,
         num_inputs,
-        num_tokens,
-        _TILE_OUTPUTS,
+        tile_tokens,
+        tile_outputs,
         tile_inputs,
         num_warps=tile_inputs // 256,
         **early_launch(x.device),

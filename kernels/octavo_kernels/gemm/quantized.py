@@ -48,20 +48,23 @@ _LARGE_TILE = Tile(256, 128, 128, 8, 4)
 # These are for block-scaled FP8, in the form of `_DEQUANTIZING_TILES`.
 _BLOCK_SCALED_TILES = {
     16: (Tile(16, 64, 256, 4, 4), 2),
-    64: (Tile(64, 64, 256, 4, 3), 1),
-    128: (Tile(64, 64, 256, 4, 3), 1),
-    256: (Tile(64, 128, 128, 4, 4), 1),
-    512: (Tile(64, 128, 128, 4, 4), 1),
+    32: (Tile(32, 64, 256, 4, 4), 2),
+    64: (Tile(64, 64, 256, 4, 3), 2),
+    **dict.fromkeys((128, 256, 512), (Tile(128, 64, 128, 4, 4), 2)),
 }
 # cuBLAS has block scales from CUDA 12.9, and needs each row of them to be a multiple of 16 bytes.
 _HAS_CUBLAS_BLOCKS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 _CUBLAS_BLOCK_INPUTS = 4 * FP8_BLOCK
+# It does not split along the inputs, so it is faster only with this many tokens and results.
+_CUBLAS_BLOCK_TOKENS, _CUBLAS_BLOCK_RESULTS = 64, 640_000
 
 
 def quantized_linear(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
     x = x.contiguous()
+    if weight.block_scales is not None and len(x) > 1:
+        return _block_scaled_matmul(x, weight, bias, out)
     if out is None:
         out = x.new_empty(len(x), len(weight.values))
     if not len(x):
@@ -72,8 +75,6 @@ def quantized_linear(
     is_int8_matmul = weight.quantizes_inputs and weight.values.dtype == torch.int8
     if can_fuse and len(x) == 1 and not is_int8_matmul:
         quantized_matvec(x, weight, bias, out)
-    elif weight.block_scales is not None:
-        _block_scaled_matmul(x, weight, bias, out, tokens)
     elif weight.quantizes_inputs:
         _eight_bit_matmul(x, weight, bias, out, tokens)
     elif can_fuse and tokens and x.shape[1] % 8 == 0:
@@ -102,26 +103,30 @@ def _eight_bit_matmul(
 
 
 def _block_scaled_matmul(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tokens: int | None
-) -> None:
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
+) -> Tensor:
     assert weight.block_scales is not None
     codes, scales = quantize_token_groups(x)
+    num_outputs, largest = len(weight.values), max(_BLOCK_SCALED_TILES)
+    tokens = next((count for count in _BLOCK_SCALED_TILES if len(x) <= count), None)
     suits_cublas = (
         _HAS_CUBLAS_BLOCKS
         and is_hopper(x.device)
         and bias is None
         and weight.num_inputs % _CUBLAS_BLOCK_INPUTS == 0
-        and out.shape[1] % FP8_BLOCK == 0
+        and num_outputs % FP8_BLOCK == 0
     )
-    if tokens is None and suits_cublas:
+    is_large = tokens is None or (
+        tokens >= _CUBLAS_BLOCK_TOKENS and tokens * num_outputs >= _CUBLAS_BLOCK_RESULTS
+    )
+    if suits_cublas and is_large:
         operands = codes, weight.values.T, scales.T, weight.block_scales.T
-        if len(codes) == len(out):
-            torch._scaled_mm(*operands, out_dtype=out.dtype, out=out)
-        else:
-            out.copy_(torch._scaled_mm(*operands, out_dtype=out.dtype)[: len(out)])
-    else:
-        tile, splits = _plan(weight, tokens or QUANTIZED_TOKEN_COUNTS[-1], _BLOCK_SCALED_TILES)
-        block_scaled_matmul(codes, scales, weight, bias, out, tile, splits if tokens else 1)
+        y = torch._scaled_mm(*operands, out_dtype=x.dtype)[: len(x)]
+        return y if out is None else out.copy_(y)
+    out = x.new_empty(len(x), num_outputs) if out is None else out
+    tile, splits = _plan(weight, tokens or largest, _BLOCK_SCALED_TILES)
+    block_scaled_matmul(codes, scales, weight, bias, out, tile, splits if tokens else 1)
+    return out
 
 
 def _scaled_tile(weight: QuantizedWeight, tokens: int | None) -> Tile:

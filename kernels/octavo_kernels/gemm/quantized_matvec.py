@@ -303,6 +303,11 @@ def quantized_matvec(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, ou
     num_outputs, row_runs = len(weight.values), weight.row_units
     tile_outputs = math.gcd(num_outputs, _TILE_OUTPUTS)
     warps = min(1 << ((row_runs - 1) // 32).bit_length(), _MAX_WARPS)
+    if weight.is_fp4 and row_runs > 32 * warps:
+        # Over several turns FP4 needs more registers. If the second turn would leave half of the
+        # threads idle, three turns of half as many are faster.
+        tile_outputs = math.gcd(num_outputs, _TILE_OUTPUTS // 2)
+        warps //= 2 if row_runs <= 48 * warps else 1
     _quantized_matvec_kernel[(num_outputs // tile_outputs,)](
         x,
         weight.values,

@@ -45,7 +45,7 @@ class QuantizedWeight(NamedTuple):
     input_scale: Tensor | None  # float32 [1]. With None each token has its own.
     # Block-scaled FP8 has these instead of `groups`, and its rows' scales are all 1. They are
     # float32 [blocks of outputs, blocks of inputs], and the inputs fill whole blocks.
-    # Matmuls round their tokens with `quantize_token_groups`, unless there are only a few.
+    # The model's dtype has 16 bits. Matmuls round all but a few tokens by `quantize_token_groups`.
     block_scales: Tensor | None = None
 
     @property

@@ -30,7 +30,13 @@ def half(device):
 
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs", "has_bias"),
-    [(1, 4096, 12, False), (2, 576, 7, True), (1, 5000, 9, True), (2, 48, 1, False)],
+    [
+        (1, 4096, 12, False),
+        (2, 576, 7, True),
+        (1, 5000, 9, True),
+        (2, 48, 1, False),
+        (7, 2880, 6, True),
+    ],
 )
 def test_matvec_matches_the_formula(device, dtype, tokens, inputs, outputs, has_bias):
     from octavo_kernels.gemm.matvec import matvec
@@ -69,7 +75,7 @@ def test_linear_compiles_nothing_after_warm_up(device, half, monkeypatch):
     from octavo_kernels.gemm.dense import linear
     from octavo_kernels.runtime.precompile import precompile
 
-    shapes = [(outputs, 272) for outputs in (100, 4000, 6000, 20000)]
+    shapes = [(outputs, 272) for outputs in (100, 4000, 6000, 20000)] + [(520, 1024), (512, 2048)]
     weights = [torch.randn(shape, device=device, dtype=half) for shape in shapes]
 
     def warm_up():

@@ -150,7 +150,9 @@ def test_tokens_are_rounded_as_on_the_cpu(device, dtype, kind, input_scale):
         assert torch.equal(ours.float(), theirs.float())
 
 
-@pytest.mark.parametrize(("tokens", "inputs"), [(1, 2176), (5, 1152), (66, 384), (514, 256)])
+@pytest.mark.parametrize(
+    ("tokens", "inputs"), [(1, 2176), (5, 1152), (18, 384), (66, 384), (514, 256)]
+)
 def test_fp8_in_blocks(device, half, tokens, inputs):
     check_matmul(random_blocks(device, 200, inputs), half, tokens)
 
@@ -307,7 +309,8 @@ def test_large_matmuls_replay_and_compile_nothing_late(
     if group and quantizes_inputs:
         codes = random_blocks(device, outputs, 4096)
     matrix, x = make_matrix(codes, half), torch.randn(2500, 4096, device=device, dtype=half)
-    bias = torch.randn(outputs).to(x)
+    # cuBLAS multiplies by FP8 blocks only if there is no bias.
+    bias = None if group and quantizes_inputs else torch.randn(outputs).to(x)
 
     def warm_up():
         for tokens in (len(x), *MATVEC_TOKEN_COUNTS):
