@@ -63,6 +63,7 @@ def test_ship_split_promote_and_roll_back(http, chat_server, chat_client, sample
     assert card["versions"][0]["residency"][0]["is_on_device"]
     ids = [str(index) for index in range(12)]
     chosen = [fingerprint("web/v1", extra_headers={"X-Octavo-Conversation": it}) for it in ids]
+    assert [fingerprint("web/v1", extra_body={"conversation_id": it}) for it in ids] == chosen
     again = (
         chat_client.generate([7], adapter="web/v1", conversation_id=it, max_tokens=1) for it in ids
     )

@@ -94,7 +94,7 @@ def test_a_kill_during_a_registration_leaves_the_store_as_it_was(worker_address,
         is_killed.set()
 
     with serving(worker_address, tmp_path) as (_, client):
-        assert client.list_adapters() == added[:2]
+        assert [client.get_adapter(it.name) for it in client.list_adapters()] == added[:2]
         assert not list(uploads.iterdir())
         # The worker's first pages still hold "a", from the lease before.
         samples[1].assert_served_as(client, "b")

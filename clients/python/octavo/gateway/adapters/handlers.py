@@ -39,7 +39,7 @@ class _Rollback(_Change):
 
 
 class _Split(_Rollback):
-    percent: float
+    percent: Annotated[float, Field(strict=True)]
 
 
 class _Unload(BaseModel):

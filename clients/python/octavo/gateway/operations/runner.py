@@ -53,7 +53,10 @@ async def read_operation(kind: type[Op], call: Call) -> Op:
         raise
     operation.services = services
     if isinstance(operation, TextOperation) and operation.request.HasField("lora"):
-        operation.request.lora.conversation_id = text_header(call.request, _CONVERSATION_HEADER)
+        lora = operation.request.lora
+        lora.conversation_id = lora.conversation_id or text_header(
+            call.request, _CONVERSATION_HEADER
+        )
     record.facts["request_id"], record.ignored_fields = operation.id, operation.ignored_fields
     services.telemetry.log_ignored_fields(call.tenant, operation.ignored_fields)
     return cast(Op, operation)

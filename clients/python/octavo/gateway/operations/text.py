@@ -41,6 +41,7 @@ class GenerationBody(Body):
     stop_token_ids: Items[Int32] = []
     priority: Int32 = 0
     cache_salt: str = ""
+    conversation_id: str | int = ""
 
 
 class Usage(NamedTuple):
@@ -99,7 +100,7 @@ def _base_request(body: GenerationBody, model: ServedModel) -> pb.GenerateReques
     if body.prompt_cache_retention == "24h":
         request.kv_cache.retention_hint = True
     if adapter := model.adapter(body.model):
-        request.lora.name = adapter
+        request.lora.name, request.lora.conversation_id = adapter, str(body.conversation_id)
     return request
 
 
