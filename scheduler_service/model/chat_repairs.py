@@ -336,6 +336,9 @@ _REPAIRS: tuple[Repair, ...] = (
     _pad_turns,
     _add_empty_reasoning,
 )
+# Agents send system messages in mid-conversation, so this is tried alone before any search. That
+# saves renderings, and leaves the earlier turns as they were cached.
+AGENT_REPAIRS: tuple[Repair, ...] = (_single_system_message,)
 # This order starts with those that take a prompt furthest from what the model was trained on.
 REPAIRS_BY_HARM: tuple[Repair, ...] = (
     _system_as_user,

@@ -249,6 +249,10 @@ class ChatRendering:
             return self._run_whole(conversation, variables), set()
         except _MisfitError as error:
             refusal = error
+        fitted, effective = apply_repairs(conversation, chat_repairs.AGENT_REPAIRS)
+        if effective:
+            with suppress(_MisfitError):
+                return self._run_whole(fitted, variables), effective
         repairs = set(chat_repairs.REPAIRS_BY_HARM)
         fitted, effective = apply_repairs(conversation, repairs)
         try:

@@ -1,12 +1,15 @@
 """Both stores of responses keep their bounds, and gateways can share the one in Redis."""
 
 import asyncio
+import json
 import secrets
+from unittest.mock import Mock
 
 import openai
 import pytest
 
 from octavo.gateway.backend.response_store import MemoryStore, RedisStore, StoredResponse
+from octavo.gateway.protocols.responses.stored import get_response
 from octavo_api.settings.core import GatewaySettings
 from tests.support.http import openai_client
 from tests.support.programs import OCTAVO, Program
@@ -85,6 +88,15 @@ def test_any_number_of_tenants_fit_in_bounded_memory():
 
     store = MemoryStore(GatewaySettings(stored_response_bytes=RESPONSE.num_bytes))
     assert asyncio.run(run(store)) == [False] * 84 + [True] * 16
+
+
+def test_a_background_response_whose_gateway_stopped_renewing_it_has_failed():
+    async def run(store):
+        await store.put("t", "resp_1", StoredResponse(b'{"status": "in_progress"}', b"", 1.0))
+        request = Mock(match_info={"id": "resp_1"}, query={})
+        return await get_response(Mock(request=request, tenant="t", services=Mock(responses=store)))
+
+    assert json.loads(asyncio.run(run(MemoryStore(GatewaySettings()))).body)["status"] == "failed"
 
 
 def test_gateways_share_responses_in_redis_and_answer_without_it(stage, redis):

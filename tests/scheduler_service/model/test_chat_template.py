@@ -124,9 +124,22 @@ REASONING = (
     "{{ m.reasoning_content if 'user' not in roles[loop.index:] }}{{ m.content }}"
     "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}{% endfor %}"
 )
+# Like Ministral's, it refuses the empty turns that other repairs would add.
+NO_EMPTY_TURNS = (
+    "{% for m in messages if not (m.content or m.tool_calls) %}{{ raise_exception('empty') }}"
+    "{% endfor %}"
+)
 
 
-@pytest.mark.parametrize("template", [SYSTEMS + TURNS, FIRST_ONLY + TURNS, FIRST_ONLY + REASONING])
+@pytest.mark.parametrize(
+    "template",
+    [
+        SYSTEMS + TURNS,
+        FIRST_ONLY + TURNS,
+        FIRST_ONLY + REASONING,
+        FIRST_ONLY + REASONING + NO_EMPTY_TURNS,
+    ],
+)
 def test_a_later_system_message_leaves_the_start_of_the_prompt_as_it_was(template):
     calling = said("assistant", "W3", reasoning="Hm", tool_calls=[call("1", {"city": "W4"})])
     messages = [said("system", "W1"), said("user", "W2"), calling]

@@ -103,9 +103,9 @@ class Gateway:
         with ExitStack() as resources:
             ticket = resources.enter_context(self._services.limiter.admit(tenant, runs_model))
             call = Call(request, self._services, tenant, ticket, resources)
-            return await (
-                run_operation(handler, call) if isinstance(handler, type) else handler(call)
-            )
+            if isinstance(handler, type):
+                return await run_operation(handler, call)
+            return await handler(call)
 
     async def _probe(self, probe: Probe, request: web.Request) -> web.StreamResponse:
         return await probe.handler(self._services)

@@ -1,4 +1,4 @@
-"""Turns `response_format`, `structured_outputs` and tools into a guide for structured output."""
+"""Turns `response_format` and `structured_outputs` into a guide for structured output."""
 
 import json
 import re
