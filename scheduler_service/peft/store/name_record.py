@@ -92,8 +92,9 @@ class NameRecord:
 
     def can_resume(self, tenant: str | None, digest: str) -> bool:
         """Returns whether the tenant may use the version, or could within the grace period."""
-        retired = (it for it in self.unexpired() if it.admits(tenant))
-        return any(it.digest == digest for it in (*self.versions_for(tenant), *retired))
+        if any(version.digest == digest for version in self.versions_for(tenant)):
+            return True
+        return any(it.digest == digest and it.admits(tenant) for it in self.unexpired())
 
     def choose(self, conversation_key: Callable[[], bytes]) -> str:
         """Returns the digest of the version that a conversation gets.
