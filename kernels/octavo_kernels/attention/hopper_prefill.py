@@ -44,7 +44,8 @@ from octavo_kernels.runtime.pipeline import (
     async_load,
     make_ring,
     reinterpret,
-    release,
+    release_together,
+    sync_warps,
     tma_load,
     wait_until_empty,
     wait_until_full,
@@ -115,6 +116,7 @@ class _Buffers(NamedTuple):
     k_rotary: gl.shared_memory_descriptor
     # The rest are used only over an FP8 cache.
     value_codes: Ring
+    query_codes: gl.shared_memory_descriptor
     key_peaks: gl.shared_memory_descriptor
     value_peaks: gl.shared_memory_descriptor
 
@@ -343,7 +345,7 @@ def _load_kv(
 
 @gluon.jit
 def _widen_values(batch: _Batch, buffers: _Buffers, S: gl.constexpr) -> None:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 8], [2, 16], [2, 1], [1, 0])
     KEYS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     STEP: gl.constexpr = 32
     turn, item = 0, 0
@@ -366,8 +368,9 @@ def _widen_values(batch: _Batch, buffers: _Buffers, S: gl.constexpr) -> None:
                     wide = _widened(codes, peaks, first, STEP, LAYOUT)
                     buffers.v.stages.index(stage).slice(first, STEP).store(wide)
             fence_async_shared()
+            sync_warps()
             mbarrier.arrive(buffers.v.full.index(stage))
-            release(buffers.value_codes, item)
+            release_together(buffers.value_codes, item)
             item += 1
         turn += 1
         work = _find_work(batch, turn, S)
@@ -381,10 +384,8 @@ def _widened(
     COUNT: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> gl.tensor:
-    # Dividing the codes by 256 is exact, and keeps small vectors' gains from being subnormal.
-    gains = peaks.slice(FIRST, COUNT).load(gl.SliceLayout(1, LAYOUT)) * (256 / _LARGEST_CODE)
-    wide = codes.slice(FIRST, COUNT).load(LAYOUT).to(gl.float16) * (1 / 256)
-    return wide * gains.to(gl.float16)[:, None]
+    gains = peaks.slice(FIRST, COUNT).load(gl.SliceLayout(1, LAYOUT)) * (1 / _LARGEST_CODE)
+    return codes.slice(FIRST, COUNT).load(LAYOUT).to(gl.float16) * gains.to(gl.float16)[:, None]
 
 
 @gluon.constexpr_function
@@ -393,25 +394,32 @@ def _accumulator_layout(columns: int, depth: int = 16) -> Any:
 
 
 @gluon.jit
-def _turn_barrier(INSTRUCTION: gl.constexpr, CONSUMER: gl.constexpr) -> None:
-    """One consumer arrives at the barrier, and the next one waits at it: 256 threads in all."""
+def _turn_barrier(INSTRUCTION: gl.constexpr, CONSUMER: gl.constexpr, S: gl.constexpr) -> None:
+    """One consumer arrives at the barrier, and the next one waits at it: 256 threads in all.
+
+    FP8 scores keep the tensor cores so briefly that taking turns would only add waits.
+    """
     number = gl.to_tensor(_FIRST_TURN_BARRIER + CONSUMER)
     ASM: gl.constexpr = INSTRUCTION + " $1, 256;"
-    gl.inline_asm_elementwise(ASM, "=r,r", [number], gl.int32, is_pure=False, pack=1)
+    if not S.is_fp8:
+        gl.inline_asm_elementwise(ASM, "=r,r", [number], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def _quantize_queries(queries: gl.shared_memory_descriptor, SCORES: gl.constexpr) -> Any:
-    """Returns the queries as FP8 codes in registers, and the factor that scales each row back."""
+def _quantize_queries(
+    queries: gl.shared_memory_descriptor, codes: gl.shared_memory_descriptor, SCORES: gl.constexpr
+) -> gl.tensor:
+    """Writes the queries as FP8 codes, and returns the factor that scales each row back."""
     wide = queries.load(gl.DotOperandLayout(0, SCORES, 4)).to(gl.float32)
     peaks = gl.maximum(gl.max(gl.abs(wide), 1), 1e-20)
-    codes = (wide * (_LARGEST_CODE / peaks)[:, None]).to(gl.float8e4nv)
-    return codes, gl.convert_layout(peaks * (1 / _LARGEST_CODE), gl.SliceLayout(1, SCORES))
+    codes.store((wide * (_LARGEST_CODE / peaks)[:, None]).to(gl.float8e4nv))
+    fence_async_shared()
+    return gl.convert_layout(peaks * (1 / _LARGEST_CODE), gl.SliceLayout(1, SCORES))
 
 
 @gluon.jit
 def _start_scores(
-    queries: gl.tensor,
+    queries: gl.shared_memory_descriptor,
     keys: gl.shared_memory_descriptor,
     buffers: _Buffers,
     item: gl.tensor,
@@ -424,6 +432,27 @@ def _start_scores(
     if S.rotary_dim > 0:
         rotary = buffers.k_rotary.index(item % _STAGES).permute((1, 0))
         scores = warpgroup_mma(buffers.q_rotary.index(CONSUMER), rotary, scores, is_async=True)
+    return scores
+
+
+@gluon.jit
+def _finish_scores(
+    pending: gl.tensor,
+    buffers: _Buffers,
+    item: gl.tensor,
+    LATER_MATMULS: gl.constexpr,
+    SCORES: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tensor:
+    """Waits for a tile's scores, and releases its keys."""
+    if S.is_fp8:
+        peaks = buffers.key_peaks.index(item % _STAGES).load(gl.SliceLayout(0, SCORES))
+        # This never blocks. Without it ptxas would load each peak only as it is needed.
+        wait_until_full(buffers.k, item)
+    scores = warpgroup_mma_wait(LATER_MATMULS, (pending,))
+    release_together(buffers.k, item)
+    if S.is_fp8:
+        scores *= peaks[None, :]
     return scores
 
 
@@ -466,17 +495,11 @@ def _softmax_step(
     totals: gl.tensor,  # [rows, 8], so that threads add up their parts only at the end
     scales: gl.tensor,
     positions: gl.tensor,
-    buffers: _Buffers,
-    item: gl.tensor,
     first: gl.tensor,
     work: _Work,
     S: gl.constexpr,
 ) -> Any:
-    """Releases a tile of keys, and returns its weights, the running sums and their decay."""
-    KEYS: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
-    if S.is_fp8:
-        scores *= buffers.key_peaks.index(item % _STAGES).load(KEYS)[None, :]
-    release(buffers.k, item)
+    """Returns a tile's weights, the running sums and their decay."""
     is_edge = first + S.tile_keys > work.position + 1
     if S.window > 0:
         is_edge |= first < work.end - S.window
@@ -531,7 +554,7 @@ def _consume(
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     VALUE_TYPE: gl.constexpr = buffers.v.stages.dtype
     if S.consumers - 1 == CONSUMER:
-        _turn_barrier("bar.arrive", 0)
+        _turn_barrier("bar.arrive", 0, S)
     turn, item = 0, 0
     work = _find_work(batch, turn, S)
     while work.row >= 0:
@@ -545,16 +568,16 @@ def _consume(
         wait_until_full(buffers.q, own_queries)
         queries = buffers.q.stages.index(CONSUMER)
         if S.is_fp8:
-            queries, factors = _quantize_queries(queries, SCORES)
-            scales *= factors
-            release(buffers.q, own_queries)
+            scales *= _quantize_queries(queries, buffers.query_codes.index(CONSUMER), SCORES)
+            queries = buffers.query_codes.index(CONSUMER)
+            release_together(buffers.q, own_queries)
 
         first = work.last_keys
         pending = _start_scores(
             queries, wait_until_full(buffers.k, item), buffers, item, CONSUMER, SCORES, S
         )
         weights, peak, totals, decay = _softmax_step(
-            warpgroup_mma_wait(0, (pending,)), peak, totals, scales, positions, buffers, item,
+            _finish_scores(pending, buffers, item, 0, SCORES, S), peak, totals, scales, positions,
             first, work, S,
         )  # fmt: skip
         pairs = _pack_pairs(weights, VALUE_TYPE)
@@ -562,27 +585,27 @@ def _consume(
         for _ in range(1, work.num_key_tiles):
             first -= S.tile_keys
             keys = wait_until_full(buffers.k, item + 1)
-            _turn_barrier("bar.sync", CONSUMER)
+            _turn_barrier("bar.sync", CONSUMER, S)
             next_scores = _start_scores(queries, keys, buffers, item + 1, CONSUMER, SCORES, S)
             next_sums, operand = _start_sums(pairs, _scale_rows(sums, decay), buffers.v, item)
-            _turn_barrier("bar.arrive", (CONSUMER + 1) % S.consumers)
+            _turn_barrier("bar.arrive", (CONSUMER + 1) % S.consumers, S)
             weights, peak, totals, decay = _softmax_step(
-                warpgroup_mma_wait(1, (next_scores,)), peak, totals, scales, positions, buffers,
-                item + 1, first, work, S,
+                _finish_scores(next_scores, buffers, item + 1, 1, SCORES, S), peak, totals, scales,
+                positions, first, work, S,
             )  # fmt: skip
             # This never blocks. It keeps ptxas from moving the next wait above the softmax.
             wait_until_full(buffers.v, item)
             sums, operand = warpgroup_mma_wait(0, (next_sums, operand))
-            release(buffers.v, item)
+            release_together(buffers.v, item)
             pairs = _pack_pairs(weights, VALUE_TYPE)
             item += 1
         if not S.is_fp8:
-            release(buffers.q, own_queries)
+            release_together(buffers.q, own_queries)
         last_sums, last = _start_sums(pairs, _scale_rows(sums, decay), buffers.v, item)
         turn += 1
         next_work = _find_work(batch, turn, S)
         sums, last = warpgroup_mma_wait(0, (last_sums, last))
-        release(buffers.v, item)
+        release_together(buffers.v, item)
         item += 1
 
         total = gl.convert_layout(gl.sum(totals, 1), ROWS)
@@ -594,7 +617,7 @@ def _consume(
             _store_result(outputs, sink_logits_ptr, sums, total, peak, work, CONSUMER, S)
         work = next_work
     if CONSUMER == 0:
-        _turn_barrier("bar.sync", 0)
+        _turn_barrier("bar.sync", 0, S)
 
 
 @gluon.jit
@@ -680,13 +703,16 @@ def _allocate(DTYPE: gl.constexpr, S: gl.constexpr) -> _Buffers:
             q_rotary,
             k_rotary,
             make_ring(gl.allocate_shared_memory(gl.float8e4nv, KV_SHAPE, CODES), 33, 1),
+            gl.allocate_shared_memory(gl.float8e4nv, [S.consumers, _ROWS, S.head_dim], CODES),
             gl.allocate_shared_memory(gl.float32, [_STAGES, S.tile_keys], FLAT),
             gl.allocate_shared_memory(gl.float32, [_STAGES, S.tile_keys], FLAT),
         )
     else:
         keys = make_ring(gl.allocate_shared_memory(DTYPE, KV_SHAPE, WIDE), 1, S.consumers)
         values = make_ring(gl.allocate_shared_memory(DTYPE, V_SHAPE, WIDE), 1, S.consumers)
-        buffers = _Buffers(queries, keys, values, q_rotary, k_rotary, values, stages, stages)
+        buffers = _Buffers(
+            queries, keys, values, q_rotary, k_rotary, values, stages, stages, stages
+        )
     return buffers
 
 

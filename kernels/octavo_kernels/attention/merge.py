@@ -92,6 +92,7 @@ def merge_partials(
         tile_width(head_dim),
         _MERGE_SPLITS,
         int(batch.window_tokens > 0),
+        num_warps=max(tile_width(head_dim) // 128, 1),
         num_stages=1,
         **early_launch(out.device),
     )

@@ -23,6 +23,8 @@ _Index = NDArray[np.intp]
 KvShape = tuple[int, int]  # a layer's number of KV heads, and their size
 
 _MIN_SPLIT_TOKENS = 64
+# Shorter splits are limited to one for each SM, since merging more would cost more than it saves.
+_LONG_SPLIT_TOKENS = 1024
 # With two programs on an SM, one computes its softmax while the other uses the tensor cores.
 SHARED_PROGRAMS_PER_SM = 2
 # The (query, head) rows that one warpgroup of the Hopper prefill kernel computes.
@@ -62,11 +64,11 @@ def tile_shapes(
     if is_hopper(device) and dtype != torch.float32 and head_dim <= 512:
         rows = max(64, least_rows)
         if head_dim > 256:
-            return TileShape(rows, 32, 8, 2), TileShape(least_rows, 16, 4, 3, 4)
+            return TileShape(rows, 32, 8, 2), TileShape(least_rows, 32, 4, 2, 2)
         if head_dim > 128:
-            return TileShape(rows, 32, 4, 2), TileShape(least_rows, 32, 4, 2, 4)
+            return TileShape(rows, 32, 4, 2), TileShape(least_rows, 64, 4, 2, 3)
         # A decode must keep the same number of bytes in flight, however small its heads are.
-        decode = TileShape(least_rows, 32, 1, 2 if head_bytes > 128 else 3)
+        decode = TileShape(least_rows, 32, *((2, 2) if head_bytes > 128 else (1, 3)))
         return TileShape(rows, 64, 4, 3), decode
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
@@ -91,9 +93,9 @@ def decode_shape_for_codes(plain: TileShape, num_rows: int) -> TileShape:
 
     Only Hopper's shape for heads of up to 128 is tuned. A few rows are faster with two warps.
     """
-    if plain.num_warps != 1:
+    if plain.num_warps > 2:
         return plain
-    return TileShape(plain.query_rows, *((64, 2, 3) if num_rows <= 4 else (32, 1, 3)))
+    return TileShape(plain.query_rows, *((64, 2, 2) if num_rows == 1 else (32, 1, 3)))
 
 
 class CascadeSpan(NamedTuple):
@@ -149,8 +151,10 @@ class TilePlanner:
         wave = max(self._num_programs // num_kv_heads, 1)
         self.max_prefill_splits = _MOST_PREFILL_WAVES * wave if all(hopper_rows) else 0
         self._max_cascade_splits = _MOST_CASCADE_WAVES * wave
+        self._short_wave = max(num_sms, 4)
+        wave = max(num_sms * min(programs) // num_kv_heads, 4)
         # This many decode tiles run at once.
-        self.decode_wave = min(max(num_sms * min(programs) // num_kv_heads, 4), max(2 * num_sms, 4))
+        self.decode_wave = min(wave, 2 * self._short_wave)
 
     def max_decode_tiles(self, num_rows: int) -> int:
         may_take_two_waves = num_rows * _ENOUGH_SPLITS > self.decode_wave
@@ -209,11 +213,13 @@ class TilePlanner:
         all the rest, can take as long as those did.
         """
         work, wave = int(lengths[has_tiles].sum()), self.decode_wave
+        if work < wave * _LONG_SPLIT_TOKENS:
+            wave = min(wave, self._short_wave)
         counts = -(-lengths // max(-(-work // wave), _MIN_SPLIT_TOKENS))
         if not has_tiles.sum() < wave < counts[has_tiles].sum():
             return counts
         choices = [counts]
-        for num_waves in (1, 2) if len(lengths) * _ENOUGH_SPLITS > wave else (1,):
+        for num_waves in (1, 2) if len(lengths) * _ENOUGH_SPLITS > self.decode_wave else (1,):
             size = max(-(-work // (num_waves * wave)), _MIN_SPLIT_TOKENS)
             choices.append(np.maximum(lengths // size, 1))
         own = lengths[has_tiles]
