@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from octavo_kernels.bench.attention import attention_cases
 from octavo_kernels.bench.case import SMALL, STANDARD, Case, Setup
 from octavo_kernels.bench.ceilings import Ceilings, measure_ceilings
+from octavo_kernels.bench.experts import expert_cases
 from octavo_kernels.bench.layers import elementwise_cases, matmul_cases
 from octavo_kernels.bench.lora import lora_cases
 from octavo_kernels.bench.recurrent import recurrent_cases
@@ -25,6 +26,7 @@ _FAMILIES = (
     recurrent_cases,
     sampling_cases,
     matmul_cases,
+    expert_cases,
 )
 
 

@@ -76,18 +76,21 @@ def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
     A code's sign becomes the float's, and its other bits straddle the float's exponent and
     fraction. That gives its value times 2 ** -126 in bfloat16, or 2 ** -14 in float16.
     """
-    low = 4 * (nibble % 2)
     if is_bfloat16:
-        # One multiplication makes both shifted copies of the code, because they do not overlap.
-        spread = f"mul.lo.u32 pair, pair, {0x1040 >> low}; and.b32 pair, pair, 0x81c081c0;"
+        # Both codes of a byte are spread out together, and ptxas does that only once. The upper one
+        # is then in place, and the lower one is four bits short of it.
+        is_high_byte, is_upper = divmod(nibble, 2)
+        spread = f"""{"shr.b32 pair, $1, 6" if is_high_byte else "shl.b32 pair, $1, 2"};
+            shl.b32 sign, $1, {0 if is_high_byte else 8};
+            lop3.b32 pair, sign, 0x88008800, pair, 0xe2;
+            shl.b32 pair, pair, {0 if is_upper else 4};
+            and.b32 pair, pair, 0x81c081c0;"""
     else:
-        spread = f"""shl.b32 sign, pair, {12 - low}; shl.b32 pair, pair, {9 - low};
+        spread = f"""shl.b32 sign, $1, {12 - 4 * nibble}; shr.b32 pair, sign, 3;
             and.b32 pair, pair, 0x0e000e00; lop3.b32 pair, sign, 0x80008000, pair, 0xea;"""
     return f"""{{
         .reg .b32 pair, sign, zero;
         mov.b32 zero, 0x80008000;
-        shr.b32 pair, $1, {8 * (nibble // 2)};
-        and.b32 pair, pair, {0x000F000F << low};
         {spread}
         fma.rn.{"bf16x2" if is_bfloat16 else "f16x2"} $0, pair, $2, zero;
     }}"""
@@ -122,24 +125,28 @@ def unpack_fp4(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl
 def fp4_bytes(codes: tl.tensor) -> tl.tensor:
     """Turns the four low nibbles of each int32 into bytes of twice their value plus the offset."""
     if cuda_capability_geq(7):
-        # `prmt` looks each nibble up in a table of doubled magnitudes, and gives 0 if its top bit
-        # is set. So one look-up finds the positive values, and another the negative ones.
-        doubled = tl.inline_asm_elementwise(
+        # `prmt` looks each nibble up in a table of bytes, and gives 0 if its top bit is set. So one
+        # look-up finds the positive values, and another the negative ones. Half of each table is
+        # multiplied by a 1 that ptxas cannot foresee, or it would load that half for every use.
+        one = tl.inline_asm_elementwise(
+            "{mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;}", "=r", [], tl.int32, is_pure=True, pack=1
+        )
+        offset = tl.inline_asm_elementwise(
             """{
             .reg .b32 positive, negative;
-            prmt.b32 positive, 0x03020100, 0x0c080604, $1;
+            prmt.b32 positive, $2, 0x18141210, $1;
             xor.b32 negative, $1, 0x8888;
-            prmt.b32 negative, 0x03020100, 0x0c080604, negative;
-            sub.u32 $0, positive, negative;
+            prmt.b32 negative, $3, 0x00040608, negative;
+            add.u32 $0, positive, negative;
             }""",
-            "=r,r",
-            [codes],
+            "=r,r,r,r",
+            [codes, one * 0x0F0E0D0C, one * 0x090A0B0C],
             tl.int32,
             is_pure=True,
             pack=1,
         )
     else:
-        doubled = tl.zeros_like(codes)
+        offset = tl.full(codes.shape, FP4_BYTE_OFFSET * 0x01010101, tl.int32)
         for nibble in tl.static_range(4):
-            doubled += (2 * decode_fp4(codes >> 4 * nibble)).to(tl.int32) << 8 * nibble
-    return doubled + FP4_BYTE_OFFSET * 0x01010101
+            offset += (2 * decode_fp4(codes >> 4 * nibble)).to(tl.int32) << 8 * nibble
+    return offset

@@ -33,7 +33,8 @@ class Stages(NamedTuple):
     """The operands in shared memory. Each buffer's first index counts through all the stages.
 
     The kernel's constants say how many `panels`, `slabs`, `weight_panels` and `scale_words` a stage
-    has, and how many `tile_tokens` a panel has room for.
+    has, and how many `tile_tokens` a panel has room for. They also give the weights' `format`, the
+    number of `stages`, the `steps` that a sum takes, and the `lag` of `_sum_plain`.
     """
 
     ring: Ring  # its stages are the tokens, [panels * tokens, inputs of a panel]
@@ -125,8 +126,6 @@ def _unpack_panel(
         if S.format == "int4":
             scales, zeros = split_group(scale_bits, DTYPE)
             nibbles += (unpack_int4(codes, scales, zeros, nibble),)
-        elif S.mode == 2:
-            nibbles += (codes.to(DTYPE, bitcast=True),)
         elif IS_DIRECT:
             nibbles += (unpack_fp4(codes, scale_bits.to(gl.int16).to(DTYPE, bitcast=True), nibble),)
         else:
@@ -223,7 +222,7 @@ def sum_slabs(
         low, high = _sum_plain(stages, first, slab, TOKENS, S)
     elif S.format == "fp8":
         low, high = _sum_fp8_blocks(stages, first, slab, TOKENS, S)
-    elif S.mode == 1 and TOKENS <= 32:
+    elif S.tile_tokens <= 16:
         low, high = _sum_four_bit_narrow(stages, first, slab, TOKENS, S)
     else:
         low, high = _sum_four_bit(stages, first, slab, TOKENS, S)

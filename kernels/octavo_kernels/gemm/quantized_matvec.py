@@ -205,26 +205,27 @@ def _load_tile(
         outputs = tl.arange(0, OUTPUTS // WIDTH)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
         rows, num_rows = tl.program_id(0) * OUTPUTS + outputs[None], tl.num_programs(0) * OUTPUTS
         starts = tl.minimum(starts, INPUTS - 1)
-        return add_groups(values, groups_ptr, starts, rows, num_rows, GROUP, RUN_INPUTS)
+        groups = load_run_groups(groups_ptr, starts, rows, num_rows, GROUP, RUN_INPUTS)
+        tile: tl.tuple = (values,)
+        for part in tl.static_range(len(groups)):
+            tile += (groups[part].reshape(values.shape[:2]),)
+        return tile
 
 
 @triton.jit
-def add_groups(
-    values: tl.tensor,
+def load_run_groups(
     groups_ptr: tl.tensor,
     starts: tl.tensor,  # each run's first input
     rows: tl.tensor,
     num_rows: int,
     GROUP: tl.constexpr,
     RUN_INPUTS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Returns the runs' values followed by FP4's scales, or by others' scales and zeros."""
+) -> tl.tuple:
+    """Returns the runs' scales for FP4, and for other formats their scales and zeros."""
     if is_fp4(groups_ptr.dtype):
-        bits = load_run_scales(groups_ptr, starts // RUN_INPUTS, rows, num_rows)
-        return values, bits.reshape(values.shape[:2])
+        return (load_run_scales(groups_ptr, starts // RUN_INPUTS, rows, num_rows),)
     else:
-        scales, zeros = load_group(groups_ptr, starts // GROUP * num_rows + rows)
-        return values, scales.reshape(values.shape[:2]), zeros.reshape(values.shape[:2])
+        return load_group(groups_ptr, starts // GROUP * num_rows + rows)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight
-from octavo_kernels.moe import hopper_grouped, matvec
+from octavo_kernels.moe import four_bit_matvec, hopper_grouped, matvec
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.experts import mix_experts
 from octavo_kernels.moe.operand import Operand
@@ -19,6 +19,8 @@ def grouped_matmul(
     is_routing_ready = epilogue.shares is not None
     if not isinstance(routing, SortedRouting):
         if matvec.supports(x, operand):
+            if four_bit_matvec.supports(x, operand):
+                return four_bit_matvec.four_bit_matvec(x, operand, routing, epilogue)
             return matvec.expert_matvec(x, operand, routing, epilogue)
         routing = group_by_expert(routing.experts, None, routing.num_experts, x.dtype)
         is_routing_ready = False

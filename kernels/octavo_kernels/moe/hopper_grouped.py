@@ -51,10 +51,10 @@ from octavo_kernels.runtime.pipeline import (
 )
 
 _GATHER_WARPS = gl.constexpr(2)
+# The scheduler runs this many pieces of work ahead of the slowest role.
 _QUEUED = gl.constexpr(2)
 _BLOCK = gl.constexpr(BLOCK_INPUTS)
 _FP8_BLOCK = gl.constexpr(FP8_BLOCK)
-_SHARED_BYTES_PER_SM = 228 << 10
 # An SM has this many registers for each thread of a warpgroup.
 _REGISTERS = 512
 
@@ -65,12 +65,39 @@ class _Plan(NamedTuple):
     panels: int
     stages: int
     min_tokens: int  # A tile with few pairs is multiplied at half its size, down to this.
+    loader_registers: int = 40  # The gatherer holds a pointer for every eighth pair of a tile.
     lag: int = 0
-    mode: int = 0
+    has_staging: bool = False  # whether the result has a buffer of its own on its way out
+
+
+# These go by the size of a tile of pairs. With few pairs the kernel only streams weights.
+_PLANS = {
+    "plain": {
+        16: _Plan(1, 1, panels=2, stages=5, min_tokens=16),
+        32: _Plan(1, 1, panels=2, stages=5, min_tokens=32),
+        64: _Plan(1, 2, panels=1, stages=5, min_tokens=32, loader_registers=56, lag=1),
+        128: _Plan(1, 2, panels=1, stages=4, min_tokens=64, loader_registers=72, lag=1),
+    },
+    "fp8": {
+        16: _Plan(1, 1, panels=2, stages=5, min_tokens=16),
+        32: _Plan(1, 1, panels=2, stages=5, min_tokens=32),
+        64: _Plan(1, 2, panels=1, stages=5, min_tokens=32, loader_registers=56),
+        128: _Plan(1, 2, panels=1, stages=4, min_tokens=64),
+    },
+}
+# Unpacking codes takes as long as reading them, so an SM needs several consumers at any size.
+_FOUR_BIT_PLANS = {
+    16: _Plan(3, 1, panels=4, stages=2, min_tokens=8),
+    32: _Plan(3, 1, panels=2, stages=4, min_tokens=16),
+    64: _Plan(2, 1, panels=2, stages=4, min_tokens=16, loader_registers=56),
+    128: _Plan(1, 2, panels=2, stages=4, min_tokens=32, loader_registers=72),
+}
 
 
 @dataclass(frozen=True)
 class _Constants:
+    """The kernel's compile-time constants. `Stages` explains those that size its buffers."""
+
     format: gl.constexpr  # "plain", "fp8" (in blocks), "mxfp4", "nvfp4" or "int4"
     rows: gl.constexpr  # of all the experts together
     outputs: gl.constexpr  # of one expert
@@ -78,13 +105,9 @@ class _Constants:
     inputs: gl.constexpr
     group: gl.constexpr
     pairs_per_input: gl.constexpr
-    kind: gl.constexpr
-    slope: gl.constexpr
-    limit: gl.constexpr
     is_routing_ready: gl.constexpr
     tile_tokens: gl.constexpr
     min_tokens: gl.constexpr
-    consumers: gl.constexpr
     slabs: gl.constexpr  # of a piece of work
     blocks: gl.constexpr  # the pieces of work that each tile makes
     steps: gl.constexpr  # the stages that a piece of work passes through
@@ -93,9 +116,12 @@ class _Constants:
     weight_panels: gl.constexpr
     scale_words: gl.constexpr
     lag: gl.constexpr
-    mode: gl.constexpr
+    has_staging: gl.constexpr
     consumer_registers: gl.constexpr
     loader_registers: gl.constexpr
+    kind: gl.constexpr = ""  # These three are the activation's.
+    slope: gl.constexpr = 1.0
+    limit: gl.constexpr = 0.0
 
 
 @gluon.constexpr_function
@@ -276,6 +302,7 @@ def _gather_tile(
 
 @gluon.jit
 def _is_best_size(count: gl.tensor, TOKENS: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """Returns whether this is the least of the compiled sizes that holds `count` pairs."""
     return (count <= TOKENS) & (count > (0 if S.min_tokens == TOKENS else TOKENS // 2))
 
 
@@ -323,7 +350,7 @@ def _compute_tile(
     for half in gl.static_range(1 if is_gated(S.kind) else 0, 2):
         y = apply_activation(sums[0], sums[half], S.kind, S.slope, S.limit)
         y = y.to(y_ptr.dtype.element_ty).permute(1, 0)
-        if S.mode == 3:
+        if S.has_staging:
             own = staging.index(SLAB // 2).slice(0, TOKENS)
             own.store(y)
             y = own.load(STORED)
@@ -340,7 +367,7 @@ def _consume(
     y_ptr: gl.tensor,
     scales_ptr: gl.tensor,
     bias_ptr: gl.tensor,
-    members_ptr: gl.tensor,
+    sources: _Sources,
     stages: Stages,
     queue: Ring,
     staging: gl.shared_memory_descriptor,
@@ -354,8 +381,8 @@ def _consume(
         for halvings in gl.static_range((S.tile_tokens // S.min_tokens).bit_length()):
             if _is_best_size(work.count, S.tile_tokens >> halvings, S):
                 _compute_tile(
-                    y_ptr, scales_ptr, bias_ptr, members_ptr, stages, staging, work, turn * S.steps,
-                    2 * CONSUMER, S.tile_tokens >> halvings, S,
+                    y_ptr, scales_ptr, bias_ptr, sources.members_ptr, stages, staging, work,
+                    turn * S.steps, 2 * CONSUMER, S.tile_tokens >> halvings, S,
                 )  # fmt: skip
         turn += 1
         work = _receive(queue, turn)
@@ -403,44 +430,36 @@ def _grouped_kernel(
     queue = gl.allocate_shared_memory(gl.int32, [_QUEUED, 4], FLAT)
     queue = make_ring(queue, 1, 2 + S.slabs // 2)
     staging = queue.stages
-    if S.mode == 3:
-        SHAPE: gl.constexpr = [S.consumers, S.tile_tokens, SLAB_ROWS]
+    if S.has_staging:
+        SHAPE: gl.constexpr = [S.slabs // 2, S.tile_tokens, SLAB_ROWS]
         WIDE: gl.constexpr = gl.NVMMASharedLayout(128, 16)
         staging = gl.allocate_shared_memory(y_ptr.dtype.element_ty, SHAPE, WIDE)
     words_ptr = words_ptr.to(gl.pointer_type(gl.int32))
     sources = _Sources(x_ptr, x_scales_ptr, x_scales_stride, words_ptr, members_ptr)
     # The first role runs on the launch's own four warps, with the registers that the others leave.
-    if S.consumers == 1:
+    LOADER: gl.constexpr = S.loader_registers
+    if S.slabs == 2:
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (y_ptr, scales_ptr, bias_ptr, members_ptr, stages, queue, staging, 0, S),
-                ),
+                (_consume, (y_ptr, scales_ptr, bias_ptr, sources, stages, queue, staging, 0, S)),
                 (_gather, (sources, stages, queue, S)),
                 (_load_weights, (evens, odds, stages, queue, S)),
                 (_schedule, (tiles_ptr, counters_ptr, queue, S)),
             ],
             [_GATHER_WARPS, 1, 1],
-            [S.loader_registers, S.loader_registers, S.loader_registers],
+            [LOADER, LOADER, LOADER],
         )
     else:
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (y_ptr, scales_ptr, bias_ptr, members_ptr, stages, queue, staging, 0, S),
-                ),
-                (
-                    _consume,
-                    (y_ptr, scales_ptr, bias_ptr, members_ptr, stages, queue, staging, 1, S),
-                ),
+                (_consume, (y_ptr, scales_ptr, bias_ptr, sources, stages, queue, staging, 0, S)),
+                (_consume, (y_ptr, scales_ptr, bias_ptr, sources, stages, queue, staging, 1, S)),
                 (_gather, (sources, stages, queue, S)),
                 (_load_weights, (evens, odds, stages, queue, S)),
                 (_schedule, (tiles_ptr, counters_ptr, queue, S)),
             ],
             [4, _GATHER_WARPS, 1, 1],
-            [S.consumer_registers, S.loader_registers, S.loader_registers, S.loader_registers],
+            [S.consumer_registers, LOADER, LOADER, LOADER],
         )
 
 
@@ -467,13 +486,16 @@ def supports(x: Tensor, weight: Operand) -> bool:
 
 
 def _choose_plan(form: str, tile_pairs: int) -> _Plan:
-    if form in ("plain", "fp8"):
-        if tile_pairs <= 32:
-            return _Plan(1, 1, 2, 5, tile_pairs)
-        return _Plan(1, 2, 1, 4, tile_pairs // 2, lag=1)
-    if tile_pairs <= 32:
-        return _Plan(3, 1, 2, 4, 16)
-    return _Plan(2, 1, 2, 4, 16) if tile_pairs == 64 else _Plan(1, 2, 2, 4, 32)
+    return _PLANS.get(form, _FOUR_BIT_PLANS)[tile_pairs]
+
+
+def _share_registers(plan: _Plan) -> tuple[int, int]:
+    """Returns a thread's registers at the launch, and then as a consumer."""
+    warpgroups = plan.consumers + 1  # The other roles make one.
+    launch = _REGISTERS // (plan.programs_per_sm * warpgroups) // 8 * 8
+    # A lone consumer could not use more, since a thread has at most 255.
+    launch = min(launch, 128) if plan.consumers == 1 else launch
+    return launch, (launch * warpgroups - plan.loader_registers) // plan.consumers // 8 * 8
 
 
 def _slab_descriptors(
@@ -500,37 +522,56 @@ def hopper_grouped_matmul(
     """`is_routing_ready` says that an earlier kernel has already waited for the routing."""
     form, num_inputs, width = _format_of(weight), x.shape[1], y.shape[1]
     assert form
-    plan, pairs_per_input, x_scales = _choose_plan(form, routing.tile_pairs), len(y) // len(x), x
-    if form == "fp8":
-        x, x_scales = quantize_token_groups(x)
-    panel_inputs = PANEL_BYTES // x.itemsize
-    step_inputs, slabs = plan.panels * panel_inputs, 2 * plan.consumers
-    # A stage's 4-bit codes are copied as one panel.
-    weight_panels = 1 if weight.packing > 1 else plan.panels
-    word_inputs = {"nvfp4": 64, "int4": min(weight.group_inputs, BLOCK_INPUTS)}.get(form, 128)
+    plan = _choose_plan(form, routing.tile_pairs)
+    # A tuple inside a kernel cannot hold None, so other tensors stand in for unused ones.
+    codes, x_scales = quantize_token_groups(x) if form == "fp8" else (x, x)
     words = weight.groups if weight.block_scales is None else weight.block_scales
-    slabs_per_operand = -(-width // SLAB_ROWS.value)
-    blocks = -(-slabs_per_operand * (weight.num_outputs // width) // slabs)
-    warpgroups = plan.consumers + 1
-    registers = min(_REGISTERS // (plan.programs_per_sm * warpgroups), 248) // 8 * 8
-    loader_registers = 40 if routing.tile_pairs <= 32 else 56 if routing.tile_pairs == 64 else 72
-    consumer_registers = (registers * warpgroups - loader_registers) // plan.consumers // 8 * 8
-    if plan.consumers == 1 and plan.programs_per_sm == 1:
-        registers = 128
-    constants = (
-        form, len(weight.values), weight.num_outputs, width, num_inputs, weight.group_inputs,
-        pairs_per_input, *(epilogue.activation or ("", 1.0, 0.0)), is_routing_ready,
-        routing.tile_pairs, plan.min_tokens, plan.consumers, slabs, blocks,
-        -(-num_inputs // step_inputs), plan.stages, plan.panels, weight_panels,
-        0 if words is None else step_inputs // word_inputs, plan.lag, plan.mode,
-        consumer_registers, loader_registers,
-    )  # fmt: skip
-    columns = step_inputs // weight_panels // weight.packing
-    descriptors = _slab_descriptors(weight.values, epilogue, width, columns)
-    num_programs = min(len(routing.tiles) * blocks, plan.programs_per_sm * count_sms(x.device))
-    _grouped_kernel[(num_programs,)](
-        x, x_scales, x_scales.stride(0), *descriptors,
-        weight.values if words is None else words, None if form == "fp8" else weight.scales,
-        epilogue.bias, y, routing.members, routing.tiles, routing.counters, constants,
-        maxnreg=registers, num_warps=4, **early_launch(x.device),
-    )  # fmt: skip
+    step_inputs = plan.panels * PANEL_BYTES // codes.itemsize
+    word_inputs = 64 if form == "nvfp4" else BLOCK_INPUTS
+    word_inputs = min(weight.group_inputs, word_inputs) if form == "int4" else word_inputs
+    num_slabs = -(-width // SLAB_ROWS.value) * (weight.num_outputs // width)
+    launch_registers, consumer_registers = _share_registers(plan)
+    constants = _Constants(
+        format=form,
+        rows=len(weight.values),
+        outputs=weight.num_outputs,
+        width=width,
+        inputs=num_inputs,
+        group=weight.group_inputs,
+        pairs_per_input=len(y) // len(x),
+        is_routing_ready=is_routing_ready,
+        tile_tokens=routing.tile_pairs,
+        min_tokens=plan.min_tokens,
+        slabs=2 * plan.consumers,
+        blocks=-(-num_slabs // (2 * plan.consumers)),
+        steps=-(-num_inputs // step_inputs),
+        stages=plan.stages,
+        panels=plan.panels,
+        # A stage's 4-bit codes are copied as one panel.
+        weight_panels=1 if weight.packing > 1 else plan.panels,
+        scale_words=0 if words is None else step_inputs // word_inputs,
+        lag=plan.lag,
+        has_staging=plan.has_staging,
+        consumer_registers=consumer_registers,
+        loader_registers=plan.loader_registers,
+        **(epilogue.activation._asdict() if epilogue.activation else {}),
+    )
+    columns = step_inputs // constants.weight_panels // weight.packing
+    max_work = len(routing.tiles) * constants.blocks
+    _grouped_kernel[(min(max_work, plan.programs_per_sm * count_sms(x.device)),)](
+        codes,
+        x_scales,
+        x_scales.stride(0),
+        *_slab_descriptors(weight.values, epilogue, width, columns),
+        weight.values if words is None else words,
+        None if form == "fp8" else weight.scales,
+        epilogue.bias,
+        y,
+        routing.members,
+        routing.tiles,
+        routing.counters,
+        tuple(vars(constants).values()),
+        maxnreg=launch_registers,
+        num_warps=4,
+        **early_launch(x.device),
+    )

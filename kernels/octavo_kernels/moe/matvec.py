@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.gemm.quantized_matvec import add_groups, load_run, sum_runs
+from octavo_kernels.gemm.quantized_matvec import load_run, load_run_groups, sum_runs
 from octavo_kernels.gemm.quantized_weight import FP8_BLOCK
 from octavo_kernels.moe.activation import activation_constants, apply_activation, is_gated
 from octavo_kernels.moe.epilogue import Epilogue
@@ -22,7 +22,6 @@ from octavo_kernels.runtime.overlap import (
     await_inputs,
     await_inputs_alone,
     early_launch,
-    prefetch_sectors,
 )
 
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
@@ -33,14 +32,10 @@ class _Tile(NamedTuple):
     outputs: int
     warps: int
     depth: int  # how many runs of each output a thread has in flight
-    repeats: int = 1  # how many tiles a program takes, one after another
-    lead: int = 0
-    stages: int = 1
-    regs: int | None = None
 
 
 @triton.jit
-def _weight_rows(
+def _weight_row(
     tile: int,
     places: tl.tensor,
     OUTPUTS: tl.constexpr,
@@ -57,7 +52,19 @@ def _weight_rows(
 
 
 @triton.jit
-def _first_rows(
+def _stack(parts: tl.tuple) -> tl.tensor:
+    """Concatenates tensors of [threads, n, m] along the middle axis. No value changes thread."""
+    if len(parts) == 1:
+        return parts[0]
+    else:
+        joined = tl.join(_stack(parts[: len(parts) // 2]), _stack(parts[len(parts) // 2 :]))
+        return joined.permute(0, 3, 1, 2).reshape(
+            joined.shape[0], 2 * joined.shape[1], joined.shape[2]
+        )
+
+
+@triton.jit
+def first_rows_of(
     ids_ptr: tl.tensor, choices: tl.tensor, EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """Returns where these choices' experts start. A padding token's id may be anything."""
@@ -65,39 +72,12 @@ def _first_rows(
 
 
 @triton.jit
-def _run_ptrs(
-    values_ptr: tl.tensor,
-    tile: int,
-    first_rows: tl.tensor,
-    runs: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    ROW_RUNS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    KIND: tl.constexpr,
-) -> tl.tensor:
-    """Returns where the threads' runs start in each row of a tile, [threads, outputs, 1]."""
-    RUN: tl.constexpr = 128 // values_ptr.dtype.element_ty.primitive_bitwidth
-    rows = _weight_rows(0, tl.arange(0, TILE_OUTPUTS), OUTPUTS, TILE_OUTPUTS, KIND)
-    first_rows += _weight_rows(tile, 0, OUTPUTS, TILE_OUTPUTS, KIND)
-    values_ptr += (first_rows.to(tl.int64) * ROW_RUNS + runs) * RUN
-    return values_ptr + rows.to(tl.int64)[None, :, None] * (ROW_RUNS * RUN)
-
-
-@triton.jit
-def _prefetch_tile(
-    values_ptr: tl.tensor,
-    tile: int,
-    is_wanted: tl.tensor,
-    sources: tl.tuple,
-    OUTPUTS: tl.constexpr,
-    ROW_RUNS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    KIND: tl.constexpr,
-) -> None:
-    for turn in tl.static_range(len(sources)):
-        first_rows, runs, is_live = sources[turn]
-        ptrs = _run_ptrs(values_ptr, tile, first_rows, runs, OUTPUTS, ROW_RUNS, TILE_OUTPUTS, KIND)
-        prefetch_sectors(ptrs, is_live & is_wanted & (tile < OUTPUTS // TILE_OUTPUTS))
+def await_routing(shares_ptr: tl.tensor) -> None:
+    """Waits for the routing, unless this is a layer's second matmul, which finds it complete."""
+    if shares_ptr is None:
+        # That is because the next kernel starts only after this wait.
+        await_inputs_alone()
+        await_inputs()
 
 
 @triton.jit
@@ -120,35 +100,35 @@ def _load_weights(
 ) -> tuple[tl.tuple, tl.tensor]:
     """Returns the runs as `sum_runs` takes them, and the scales of their rows or blocks."""
     RUN: tl.constexpr = 128 // values_ptr.dtype.element_ty.primitive_bitwidth
-    run_ptrs = _run_ptrs(values_ptr, tile, first_rows, runs, OUTPUTS, ROW_RUNS, TILE_OUTPUTS, KIND)
-    loaded = (tl.load(run_ptrs + tl.arange(0, RUN), is_live, 0.0, eviction_policy="evict_first"),)
+    first_rows += _weight_row(tile, 0, OUTPUTS, TILE_OUTPUTS, KIND)
+    values_ptr += (first_rows.to(tl.int64) * ROW_RUNS + runs) * RUN + tl.arange(0, RUN)
+    # Triton would spread one load of many rows over several threads, so each row has its own.
+    rows: tl.tuple = ()
+    for place in tl.static_range(TILE_OUTPUTS):
+        offset = _weight_row(0, place, OUTPUTS, TILE_OUTPUTS, KIND) * (ROW_RUNS * RUN)
+        rows += (tl.load(values_ptr + offset, is_live, 0.0, eviction_policy="evict_first"),)
+    loaded: tl.tuple = (_stack(rows),)
 
-    # Scales are taken four rows at a time, which is one load. Triton would spread a longer stretch
-    # over several threads.
-    places = tl.arange(0, TILE_OUTPUTS // 4)[:, None] * 4 + tl.arange(0, 4)[None, :]
-    rows = first_rows + _weight_rows(tile, places, OUTPUTS, TILE_OUTPUTS, KIND)[None, :, :]
+    # The scales of four rows are one load.
+    BLOCKS: tl.constexpr = ROW_RUNS * RUN_INPUTS // _FP8_BLOCK
     starts = runs * RUN_INPUTS
+    groups: tl.tuple = ()
+    scales: tl.tuple = ()
+    for place in tl.static_range(0, TILE_OUTPUTS, 4):
+        first = first_rows + _weight_row(0, place, OUTPUTS, TILE_OUTPUTS, KIND)
+        fours = first + tl.arange(0, 4)
+        if groups_ptr is not None:
+            groups += (load_run_groups(groups_ptr, starts, fours, ROWS, GROUP, RUN_INPUTS),)
+        if block_scales_ptr is not None:
+            blocks = first // _FP8_BLOCK * BLOCKS + starts // _FP8_BLOCK
+            scales += (tl.load(block_scales_ptr + blocks).broadcast_to(fours.shape),)
+        elif scales_ptr is not None:
+            scales += (tl.load(scales_ptr + fours),)
+    SHAPE: tl.constexpr = (runs.shape[0], TILE_OUTPUTS)
     if groups_ptr is not None:
-        loaded = add_groups(loaded[0], groups_ptr, starts, rows, ROWS, GROUP, RUN_INPUTS)
-    scales = tl.full(rows.shape, 1, tl.float32)
-    if block_scales_ptr is not None:
-        blocks = rows // _FP8_BLOCK * (ROW_RUNS * RUN_INPUTS // _FP8_BLOCK) + starts // _FP8_BLOCK
-        scales = tl.load(block_scales_ptr + blocks)
-    elif scales_ptr is not None:
-        scales = tl.load(scales_ptr + rows)
-    return loaded, scales.reshape(runs.shape[0], TILE_OUTPUTS)
-
-
-@triton.jit
-def _load_inputs(
-    x_ptr: tl.tensor, runs: tl.tensor, INPUTS: tl.constexpr, RUN_INPUTS: tl.constexpr
-) -> tl.tuple:
-    if RUN_INPUTS > 8:
-        x = load_run(x_ptr, runs * RUN_INPUTS, INPUTS, RUN_INPUTS > 16)
-    else:
-        inputs = runs[:, :, None] * RUN_INPUTS + tl.arange(0, RUN_INPUTS)
-        x = (tl.load(x_ptr + inputs, inputs < INPUTS, 0.0).to(tl.float32),)
-    return x
+        for part in tl.static_range(len(groups[0])):
+            loaded += (_stack([own[part] for own in groups]).reshape(SHAPE),)
+    return loaded, 1.0 if scales_ptr is None else _stack(scales).reshape(SHAPE)
 
 
 @triton.jit
@@ -173,9 +153,6 @@ def _expert_matvec_kernel(
     TILE_OUTPUTS: tl.constexpr,
     THREADS: tl.constexpr,
     DEPTH: tl.constexpr,
-    REPEATS: tl.constexpr,
-    LEAD: tl.constexpr,
-    STAGES: tl.constexpr,
     KIND: tl.constexpr,
     SLOPE: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -183,93 +160,59 @@ def _expert_matvec_kernel(
     STORED: tl.constexpr = values_ptr.dtype.element_ty
     ROW_RUNS: tl.constexpr = INPUTS // RUN_INPUTS
     TURNS: tl.constexpr = (SUMMED * ROW_RUNS + THREADS - 1) // THREADS
-    TILES: tl.constexpr = OUTPUTS // TILE_OUTPUTS
     if STORED.is_int():
         values_ptr = values_ptr.to(tl.pointer_type(tl.int32))
-    first_pair, first_tile = tl.program_id(1) * SUMMED, tl.program_id(0) * REPEATS
+    tile, first_pair = tl.program_id(0), tl.program_id(1) * SUMMED
     x_ptr += first_pair // PAIRS_PER_INPUT * INPUTS
-    if shares_ptr is None:
-        # The next kernel starts only after this wait, so it finds the routing complete.
-        await_inputs_alone()
-        await_inputs()
+    await_routing(shares_ptr)
 
-    # Triton spreads the first axis over the threads, so each has a run of every row.
     threads = tl.arange(0, THREADS)[:, None]
-    sources, shares, ahead = (), (), ()
-    for turn in tl.static_range(TURNS):
-        runs = turn * THREADS + threads[:, :, None]
-        pairs = first_pair + tl.minimum(runs // ROW_RUNS, SUMMED - 1)
-        first_rows = _first_rows(ids_ptr, pairs, EXPERTS, OUTPUTS)
-        sources += ((first_rows, runs % ROW_RUNS, runs < SUMMED * ROW_RUNS),)
-        shares += (1.0 if shares_ptr is None else tl.load(shares_ptr + pairs).reshape(THREADS, 1),)
-    for turn in tl.static_range(DEPTH):
-        ahead += (
-            _load_weights(
-                values_ptr, groups_ptr, block_scales_ptr, scales_ptr, first_tile, sources[turn][0],
-                sources[turn][1], sources[turn][2], EXPERTS * OUTPUTS, OUTPUTS, ROW_RUNS,
-                RUN_INPUTS, GROUP, TILE_OUTPUTS, KIND,
-            ),
-        )  # fmt: skip
-    for step in tl.static_range(LEAD):
-        _prefetch_tile(
-            values_ptr, first_tile + step, True, sources, OUTPUTS, ROW_RUNS, TILE_OUTPUTS, KIND
-        )
-    if bias_ptr is not None:
-        choices = tl.arange(0, TILE_SUMMED)[:, None]
-        bias_pairs = first_pair + tl.minimum(choices, SUMMED - 1)
-        bias_ptr += _first_rows(ids_ptr, bias_pairs, EXPERTS, OUTPUTS)
-        bias_shares = 1.0
-        if shares_ptr is not None:
-            bias_shares = tl.load(shares_ptr + bias_pairs, choices < SUMMED, 0.0)
-    await_inputs()
-    # With several tiles the inputs stay in registers, and are prepared for `sum_runs` only once.
-    held = ()
-    for turn in tl.static_range(TURNS if REPEATS > 1 else 0):
-        held += (_load_inputs(x_ptr, turn * THREADS + threads, SUMMED * INPUTS, RUN_INPUTS),)
-
-    for repeat in tl.range(REPEATS, num_stages=STAGES):
-        # The last program may repeat a tile, and store the same values again.
-        tile, queue = tl.minimum(first_tile + repeat, TILES - 1), ahead
-        if STAGES == 1 and LEAD > 0 and LEAD < REPEATS:
-            _prefetch_tile(
-                values_ptr, tile + LEAD, repeat + LEAD < REPEATS, sources, OUTPUTS, ROW_RUNS,
+    acc = tl.zeros((THREADS, TILE_OUTPUTS), tl.float32)
+    loaded: tl.tuple = ()
+    for turn in tl.static_range(TURNS + DEPTH):
+        if turn == DEPTH:
+            if bias_ptr is not None:
+                choices = tl.arange(0, TILE_SUMMED)[:, None]
+                terms = first_pair + tl.minimum(choices, SUMMED - 1)
+                rows = _weight_row(tile, tl.arange(0, TILE_OUTPUTS), OUTPUTS, TILE_OUTPUTS, KIND)
+                bias_ptr += first_rows_of(ids_ptr, terms, EXPERTS, OUTPUTS)
+                biases = tl.load(bias_ptr + rows[None, :]).to(tl.float32)
+                if shares_ptr is not None:
+                    biases *= tl.load(shares_ptr + terms, choices < SUMMED, 0.0)
+            await_inputs()
+        if turn >= DEPTH:
+            weights, factors = loaded[turn - DEPTH]
+            starts = ((turn - DEPTH) * THREADS + threads) * RUN_INPUTS
+            if scales_ptr is None:
+                inputs = starts[:, :, None] + tl.arange(0, RUN_INPUTS)
+                x = tl.load(x_ptr + inputs, inputs < SUMMED * INPUTS, 0.0)
+                acc += tl.sum(weights[0].to(tl.float32) * x.to(tl.float32), 2) * factors
+            else:
+                x = load_run(x_ptr, starts, SUMMED * INPUTS, STORED.is_int16())
+                acc += sum_runs(weights, x, groups_ptr, STORED) * factors
+        if turn < TURNS:
+            runs = turn * THREADS + threads[:, :, None]
+            pairs = first_pair + tl.minimum(runs // ROW_RUNS, SUMMED - 1)
+            weights, factors = _load_weights(
+                values_ptr, groups_ptr, block_scales_ptr, scales_ptr, tile,
+                first_rows_of(ids_ptr, pairs, EXPERTS, OUTPUTS), runs % ROW_RUNS,
+                runs < SUMMED * ROW_RUNS, EXPERTS * OUTPUTS, OUTPUTS, ROW_RUNS, RUN_INPUTS, GROUP,
                 TILE_OUTPUTS, KIND,
             )  # fmt: skip
-        if bias_ptr is not None:
-            rows = _weight_rows(tile, tl.arange(0, TILE_OUTPUTS), OUTPUTS, TILE_OUTPUTS, KIND)
-            biases = tl.load(bias_ptr + rows[None, :])
-        acc = tl.zeros((THREADS, TILE_OUTPUTS), tl.float32)
-        for turn in tl.static_range(TURNS):
-            if REPEATS > 1:
-                x = held[turn]
-            else:
-                x = _load_inputs(x_ptr, turn * THREADS + threads, SUMMED * INPUTS, RUN_INPUTS)
-            if turn + DEPTH < TURNS:
-                first_rows, runs, is_live = sources[turn + DEPTH]
-                queue += (
-                    _load_weights(
-                        values_ptr, groups_ptr, block_scales_ptr, scales_ptr, tile, first_rows,
-                        runs, is_live, EXPERTS * OUTPUTS, OUTPUTS, ROW_RUNS, RUN_INPUTS, GROUP,
-                        TILE_OUTPUTS, KIND,
-                    ),
-                )  # fmt: skip
-            loaded, scales = queue[turn]
-            if scales_ptr is None:
-                sums = tl.sum(loaded[0].to(tl.float32) * x[0], 2)
-            else:
-                sums = sum_runs(loaded, x, groups_ptr, STORED)
-            acc += sums * (scales * shares[turn])
+            if shares_ptr is not None:
+                factors *= tl.load(shares_ptr + pairs).reshape(THREADS, 1)
+            loaded += ((weights, factors),)
 
-        y = tl.sum(acc, 0)
-        if bias_ptr is not None:
-            y += tl.sum(biases.to(tl.float32) * bias_shares, 0)
-        gate = y
-        if KIND == "clamped_swiglu":
-            gate, y = y.reshape(TILE_OUTPUTS // 2, 2).split()
-        elif is_gated(KIND):
-            gate, y = y.reshape(2, TILE_OUTPUTS // 2).T.split()
-        columns = (tl.program_id(1) * TILES + tile) * y.shape[0] + tl.arange(0, y.shape[0])
-        tl.store(y_ptr + columns, apply_activation(gate, y, KIND, SLOPE, LIMIT))
+    y = tl.sum(acc, 0)
+    if bias_ptr is not None:
+        y += tl.sum(biases, 0)
+    gate = y
+    if KIND == "clamped_swiglu":
+        gate, y = y.reshape(TILE_OUTPUTS // 2, 2).split()
+    elif is_gated(KIND):
+        gate, y = y.reshape(2, TILE_OUTPUTS // 2).T.split()
+    columns = (tl.program_id(1) * tl.num_programs(0) + tile) * y.shape[0] + tl.arange(0, y.shape[0])
+    tl.store(y_ptr + columns, apply_activation(gate, y, KIND, SLOPE, LIMIT))
 
 
 def _run_inputs(weight: Operand) -> int:
@@ -294,12 +237,11 @@ def expert_matvec(x: Tensor, weight: Operand, routing: Routing, epilogue: Epilog
     tile = _choose_tile(weight, num_runs, shares is not None)
     y = x.new_empty(num_pairs // summed, epilogue.width(weight.num_outputs))
     depth = min(tile.depth, -(-num_runs // (32 * tile.warps)))
-    _expert_matvec_kernel[-(-weight.num_outputs // (tile.outputs * tile.repeats)), len(y)](
+    _expert_matvec_kernel[weight.num_outputs // tile.outputs, len(y)](
         x, weight.values, weight.groups, weight.block_scales, weight.scales, epilogue.bias,
         routing.experts, shares, y, routing.num_experts, weight.num_outputs, num_inputs, run_inputs,
         weight.group_inputs, num_pairs // len(x), summed, triton.next_power_of_2(summed),
-        tile.outputs, 32 * tile.warps, depth, tile.repeats, tile.lead, tile.stages,
-        **activation_constants(epilogue.activation), num_warps=tile.warps, maxnreg=tile.regs,
-        **early_launch(x.device),
+        tile.outputs, 32 * tile.warps, depth, **activation_constants(epilogue.activation),
+        num_warps=tile.warps, **early_launch(x.device),
     )  # fmt: skip
     return y

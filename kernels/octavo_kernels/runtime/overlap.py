@@ -82,17 +82,3 @@ def prefetch_lines(ptrs: tl.tensor) -> None:
             is_pure=False,
             pack=1,
         )
-
-
-@triton.jit
-def prefetch_sectors(ptrs: tl.tensor, mask: tl.tensor) -> None:
-    """Prefetches the 32 bytes around each pointer into the L2 cache, a warp's all at once."""
-    if cuda_capability_geq(7):
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1];}",
-            "=r,l,r",
-            [ptrs, mask.to(tl.int32)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )

@@ -1,0 +1,213 @@
+"""Does as `matvec` for 4-bit weights, on the tensor cores of Ampere and later cards.
+
+Multiplying 4-bit codes on the ordinary cores takes longer than reading them. Here each thread loads
+a run of codes straight into its place in a matmul's left operand, and only has to unpack it.
+
+A program's rows are cut into *units* of 128 inputs, and a warp takes two units of eight rows at a
+time. They are the two halves of the left operand's 16 rows, and their inputs are the right
+operand's even and odd columns. Sums of one unit's weights and the other's inputs are dropped.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from octavo_kernels.gemm.dequantizing_matmul import unpack_int4
+from octavo_kernels.gemm.fp4 import decode_scales, unpack_fp4, unpacking_factors
+from octavo_kernels.gemm.quantized_matvec import load_run_groups
+from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, RUN_INPUTS
+from octavo_kernels.moe.activation import (
+    activation_constants,
+    apply_activation,
+    is_gated,
+    operand_row,
+)
+from octavo_kernels.moe.epilogue import Epilogue
+from octavo_kernels.moe.matvec import await_routing, first_rows_of
+from octavo_kernels.moe.operand import Operand
+from octavo_kernels.moe.tiles import Routing
+from octavo_kernels.runtime.hardware import card_of
+from octavo_kernels.runtime.overlap import await_inputs, early_launch
+
+_RUN = gl.constexpr(RUN_INPUTS)
+_UNIT = gl.constexpr(BLOCK_INPUTS)
+
+
+class _Tile(NamedTuple):
+    outputs: int
+    warps: int
+    depth: int  # how many turns' weights are in flight
+    regs: int | None = None
+
+
+@gluon.jit
+def _axis(SIZE: gl.constexpr, AXIS: gl.constexpr) -> gl.tensor:
+    """Returns 0 to SIZE along one axis of [warps, rows, runs of a unit, words of a run]."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 1, 8], [1, 8, 4, 1], [gl.num_warps(), 1, 1, 1], [3, 2, 1, 0]
+    )
+    numbers = gl.arange(0, SIZE, _slice_to(AXIS, LAYOUT))
+    for axis in gl.static_range(4):
+        if axis != AXIS:
+            numbers = gl.expand_dims(numbers, axis)
+    return numbers
+
+
+@gluon.constexpr_function
+def _slice_to(kept: int, layout: Any) -> Any:
+    for axis in (3, 2, 1, 0):
+        layout = layout if axis == kept else gl.SliceLayout(axis, layout)
+    return layout
+
+
+@gluon.jit
+def _locate(
+    turn: gl.constexpr, halves: gl.tensor, INPUTS: gl.constexpr, SUMMED: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Returns each run's choice of expert, its first input, and whether there is such a run."""
+    ROW_UNITS: gl.constexpr = (INPUTS + _UNIT - 1) // _UNIT
+    units = (turn * gl.num_warps() + _axis(gl.num_warps(), 0)) * 2 + halves
+    choices = 0 if SUMMED == 1 else gl.minimum(units // ROW_UNITS, SUMMED - 1)
+    starts = (units - choices * ROW_UNITS) * _UNIT + _axis(4, 2) * _RUN
+    return choices, starts, starts < INPUTS
+
+
+@gluon.jit
+def _weight_rows(places: gl.tensor, OUTPUTS: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
+    """Returns rows of an expert's matrix, in an order that has each gate before its up."""
+    return operand_row(places // 2, places % 2, OUTPUTS // 2, KIND) if is_gated(KIND) else places
+
+
+@gluon.jit
+def _multiply(codes: gl.tensor, groups: gl.tuple, x: gl.tuple, SCALE_TYPE: gl.constexpr) -> Any:
+    """Returns [warps, rows, 8]. Only the columns of a row's own half mean anything."""
+    WARPS: gl.constexpr = codes.shape[0]
+    ROWS: gl.constexpr = codes.shape[1]
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    sums = gl.zeros([WARPS, ROWS, 8], gl.float32, SUMS)
+    for nibble in gl.static_range(4):
+        if len(groups) == 2:
+            left = unpack_int4(codes, groups[0], groups[1], nibble)
+        else:
+            scales = decode_scales(groups[0], nibble // 2, SCALE_TYPE)
+            left = unpack_fp4(codes, unpacking_factors(scales, x[0].dtype), nibble)
+        left = left.reshape([WARPS, ROWS, _RUN])
+        right = x[nibble].reshape([WARPS, 8, _RUN]).permute(0, 2, 1)
+        left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 8), assert_trivial=True)
+        right = gl.convert_layout(right, gl.DotOperandLayout(1, SUMS, 8), assert_trivial=True)
+        sums = mma_v2(left, right, sums)
+    # A thread has an even and an odd column, and all such pairs are equal.
+    even, odd = gl.split(sums.reshape([WARPS, ROWS, 4, 2]))
+    LAYOUT: gl.constexpr = gl.SliceLayout(3, codes.type.layout)
+    even, odd = gl.convert_layout(even, LAYOUT), gl.convert_layout(odd, LAYOUT)
+    return gl.where(_axis(ROWS, 1) // 8 % 2 == 0, even[:, :, :, None], odd[:, :, :, None])
+
+
+@gluon.jit
+def _four_bit_matvec_kernel(
+    x_ptr: gl.tensor,
+    values_ptr: gl.tensor,
+    groups_ptr: gl.tensor,
+    scales_ptr: gl.tensor,
+    bias_ptr: gl.tensor,
+    ids_ptr: gl.tensor,
+    shares_ptr: gl.tensor,
+    y_ptr: gl.tensor,
+    EXPERTS: gl.constexpr,
+    OUTPUTS: gl.constexpr,
+    INPUTS: gl.constexpr,
+    GROUP: gl.constexpr,
+    PAIRS_PER_INPUT: gl.constexpr,
+    SUMMED: gl.constexpr,  # the number of pairs that make one row of the result
+    TILE_SUMMED: gl.constexpr,
+    TILE_OUTPUTS: gl.constexpr,
+    TURNS: gl.constexpr,
+    DEPTH: gl.constexpr,
+    KIND: gl.constexpr,
+    SLOPE: gl.constexpr,
+    LIMIT: gl.constexpr,
+) -> None:
+    WARPS: gl.constexpr = gl.num_warps()
+    # In this layout a thread has all the terms of two neighbouring outputs.
+    FINAL: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [1, WARPS], [1, 0])
+    first_pair, first_place = gl.program_id(1) * SUMMED, gl.program_id(0) * TILE_OUTPUTS
+    x_ptr += first_pair // PAIRS_PER_INPUT * INPUTS
+    lanes, words = _axis(2 * TILE_OUTPUTS, 1), _axis(8, 3)
+    own_rows = _weight_rows(first_place + lanes // 16 * 8 + lanes % 8, OUTPUTS, KIND)
+    await_routing(shares_ptr)
+
+    total: gl.tensor = 0.0
+    loaded: gl.tuple = ()
+    for turn in gl.static_range(TURNS + DEPTH):
+        if turn == DEPTH:
+            if bias_ptr is not None:
+                terms = gl.arange(0, TILE_SUMMED, gl.SliceLayout(1, FINAL))[:, None]
+                places = first_place + gl.arange(0, TILE_OUTPUTS, gl.SliceLayout(0, FINAL))
+                pairs = first_pair + gl.minimum(terms, SUMMED - 1)
+                bias_ptr += first_rows_of(ids_ptr, pairs, EXPERTS, OUTPUTS)
+                biases = gl.load(bias_ptr + _weight_rows(places, OUTPUTS, KIND)[None, :])
+                biases = biases.to(gl.float32)
+                if shares_ptr is not None:
+                    biases *= gl.load(shares_ptr + pairs, mask=terms < SUMMED, other=0.0)
+                bias = gl.sum(biases, 0)
+            await_inputs()
+        if turn >= DEPTH:
+            choices, starts, is_live = _locate(turn - DEPTH, _axis(8, 1) % 2, INPUTS, SUMMED)
+            x_ptrs = x_ptr + (choices * INPUTS + starts) + words
+            x = [gl.load(x_ptrs + eight, mask=is_live, other=0.0) for eight in (0, 8, 16, 24)]
+            codes, groups, factors = loaded[turn - DEPTH]
+            total += _multiply(codes, groups, x, groups_ptr.dtype.element_ty) * factors
+        if turn < TURNS:
+            choices, starts, is_live = _locate(turn, lanes // 8 % 2, INPUTS, SUMMED)
+            rows = first_rows_of(ids_ptr, first_pair + choices, EXPERTS, OUTPUTS) + own_rows
+            # A run past the end repeats the last, and meets inputs of zero.
+            starts = gl.minimum(starts, INPUTS - _RUN) // _RUN * _RUN
+            code_ptrs = values_ptr + rows.to(gl.int64) * (INPUTS // 4) + starts // _RUN * 8 + words
+            codes = gl.load(code_ptrs, eviction_policy="evict_first")
+            groups = load_run_groups(groups_ptr, starts, rows, EXPERTS * OUTPUTS, GROUP, _RUN)
+            factors = gl.load(scales_ptr + rows)
+            if shares_ptr is not None:
+                factors *= gl.load(shares_ptr + first_pair + choices)
+            loaded += ((codes, groups, factors),)
+
+    # A row's four threads hold the same sum.
+    by_half = gl.max(total, 2).reshape([WARPS, TILE_OUTPUTS // 8, 2, 8])
+    y = gl.sum(gl.convert_layout(gl.sum(by_half, 2).reshape([WARPS, TILE_OUTPUTS]), FINAL), 0)
+    if bias_ptr is not None:
+        y += bias
+    gate = y
+    if is_gated(KIND):
+        gate, y = gl.split(y.reshape([TILE_OUTPUTS // 2, 2]))
+    first_column = (gl.program_id(1) * gl.num_programs(0) + gl.program_id(0)) * y.shape[0]
+    columns = first_column + gl.arange(0, y.shape[0], y.type.layout)
+    gl.store(y_ptr + columns, apply_activation(gate, y, KIND, SLOPE, LIMIT))
+
+
+def supports(x: Tensor, weight: Operand) -> bool:
+    """Returns whether this kernel can stand in for `matvec`, where that one is supported."""
+    return weight.packing == 4 and card_of(x.device).capability >= 80
+
+
+def _choose_tile(num_units: int, is_summed: bool) -> _Tile:
+    return _Tile(8, 8, 4) if is_summed else _Tile(8, 4, 3)
+
+
+def four_bit_matvec(x: Tensor, weight: Operand, routing: Routing, epilogue: Epilogue) -> Tensor:
+    num_pairs, num_inputs, shares = routing.experts.numel(), x.shape[1], epilogue.shares
+    summed = 1 if shares is None else shares.shape[1]
+    num_units = summed * -(-num_inputs // BLOCK_INPUTS)
+    tile = _choose_tile(num_units, shares is not None)
+    turns = -(-num_units // (2 * tile.warps))
+    y = x.new_empty(num_pairs // summed, epilogue.width(weight.num_outputs))
+    _four_bit_matvec_kernel[weight.num_outputs // tile.outputs, len(y)](
+        x, weight.values, weight.groups, weight.scales, epilogue.bias, routing.experts, shares, y,
+        routing.num_experts, weight.num_outputs, num_inputs, weight.group_inputs,
+        num_pairs // len(x), summed, triton.next_power_of_2(summed), tile.outputs, turns,
+        min(tile.depth, turns), **activation_constants(epilogue.activation), num_warps=tile.warps,
+        maxnreg=tile.regs, **early_launch(x.device),
+    )  # fmt: skip
+    return y
