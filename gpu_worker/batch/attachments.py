@@ -48,10 +48,15 @@ class Attachment:
     rotations: Rotations | None
     pieces: list[Piece] = field(default_factory=list)
     grammar: Grammar | None = None
+    allowed_ids: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
 
     @cached_property
     def device_bias(self) -> tuple[Tensor, Tensor]:
         return upload(self.bias_ids, self.device), upload(self.bias_values, self.device)
+
+    @cached_property
+    def device_allowed_ids(self) -> Tensor:
+        return upload(self.allowed_ids, self.device)
 
     @cached_property
     def device_bad_words(self) -> Tensor:
@@ -127,6 +132,8 @@ class AttachmentReader:
         bias_ids = np.array(request.logit_bias.token_ids, np.int64)
         _require(len(bias_ids) == len(request.logit_bias.values), "logit_bias")
         _require(((bias_ids >= 0) & (bias_ids < vocab_size)).all(), "logit_bias")
+        allowed_ids = np.array(request.allowed_token_ids, np.int64)
+        _require(((allowed_ids >= 0) & (allowed_ids < vocab_size)).all(), "allowed_token_ids")
         bad_words = np.full((len(request.bad_words), MAX_WORD_TOKENS), ANY_TOKEN, np.int32)
         for row, word in zip(bad_words, request.bad_words, strict=True):
             _require(0 < len(word.ids) <= len(row) and 0 <= word.ids[-1] < vocab_size, "bad_words")
@@ -148,6 +155,7 @@ class AttachmentReader:
             unpack_floats(request.encoder_features),
             np.frombuffer(request.cross_attention_mask, np.uint8),
             self._read_rotations(request),
+            allowed_ids=allowed_ids,
         )
 
     def _read_rotations(self, request: worker_pb2.AttachRequest) -> Rotations | None:

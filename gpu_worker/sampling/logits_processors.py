@@ -33,6 +33,20 @@ class LogitBias(LogitsOp):
         scores.cells.index_add_(0, row_ids * scores.width + torch.cat(token_ids), torch.cat(values))
 
 
+class AllowedTokens(LogitsOp):
+    def applies(self, options: SlotOptions) -> bool:
+        return bool(options.attachment and options.attachment.allowed_ids.size)
+
+    def apply(self, step: SamplingStep, rows: list[OptionRow]) -> None:
+        scores, indices = step.edit(), [row.row for row in rows]
+        token_ids = [it.device_allowed_ids for row in rows if (it := row.options.attachment)]
+        row_ids = _repeat(step, indices, [len(ids) for ids in token_ids])
+        cells = row_ids * scores.width + torch.cat(token_ids)
+        kept = scores.cells[cells]
+        scores.matrix.index_fill_(0, step.ints(indices), -torch.inf)
+        scores.cells[cells] = kept
+
+
 class Penalties(LogitsOp):
     """Applies the repetition, presence and frequency penalties, from one gather of the tokens."""
 

@@ -12,6 +12,7 @@ from gpu_worker.batch.tables import DeviceTables
 from gpu_worker.device.events import DeviceEvent
 from gpu_worker.sampling.logits_op import LogitsOp, ReadDrafts, Sampled, SamplingStep, Scores
 from gpu_worker.sampling.logits_processors import (
+    AllowedTokens,
     BadWords,
     LogitBias,
     MinTokens,
@@ -43,6 +44,7 @@ def logits_ops(processors: Processors) -> list[LogitsOp]:
         LogitsCallback(),
         BeamCandidates(),
         LogitBias(),
+        AllowedTokens(),
         Penalties(),
         NoRepeatNgram(),
         BadWords(),

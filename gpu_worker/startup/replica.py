@@ -44,6 +44,7 @@ from gpu_worker.startup.dtype import choose_dtype
 from gpu_worker.startup.first_steps import run_first_steps
 from gpu_worker.startup.host_budget import HostBudget
 from gpu_worker.startup.sizing import choose_limits
+from octavo_api import sampling_defaults
 from octavo_api.rpc.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
@@ -236,6 +237,7 @@ def _read_model(
         )
     generation_config = files.read_json("generation_config.json", is_required=False)
     end_ids = end_token_ids(config.values, config.section("text_config").values, generation_config)
+    sampling = {key: it for key, it in generation_config.items() if key in sampling_defaults.KEYS}
     info = worker_pb2.GetInfoResponse(
         protocol_version=WORKER_PROTOCOL_VERSION,
         model=name,
@@ -248,6 +250,7 @@ def _read_model(
         is_cpu=device.type == "cpu",
         end_token_ids=[i for i in end_ids if 0 <= i < spec.vocab_size],
         vocab_size=spec.vocab_size,
+        generation_config=json.dumps(sampling),
     )
     agreement.require_same_model(world, settings, config, info)
     return spec, info

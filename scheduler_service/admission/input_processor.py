@@ -20,14 +20,13 @@ from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.conversation import conversation_key, prompt_key
 from octavo_api.wire.open_bytes import open_bytes
 from scheduler_service.adapter import Adapter
-from scheduler_service.admission import bounds, validation
+from scheduler_service.admission import tokenizing, validation
 from scheduler_service.admission.encoder_rules import make_encoding
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
 from scheduler_service.admission.preprocessing_pool import PreprocessingPool
 from scheduler_service.admission.prompts import (
     Prompts,
     is_tokenized,
-    read_prompt,
     read_prompts,
 )
 from scheduler_service.batching.fairness import Share
@@ -40,9 +39,6 @@ from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary, Manager
 from scheduler_service.peft.store.owners import Ownership
-
-# Copying ids into a response holds the GIL, so it is done this many at a time.
-_IDS_PER_COPY = 1 << 16
 
 logger = logging.getLogger(__name__)
 
@@ -160,8 +156,9 @@ class InputProcessor:
         self, request: executor_pb2.TokenizeRequest
     ) -> executor_pb2.TokenizeResponse:
         model, prompt = self._backend.model(), request.prompt
-        validation.check_prompt(prompt, model, self._backend.limits().max_model_len)
-        num_bytes = prompt.ByteSize()
+        if not request.words:
+            validation.check_prompt(prompt, model, self._backend.limits().max_model_len)
+        num_bytes = request.ByteSize() if request.words else prompt.ByteSize()
         self._reserve(request.tenant, num_bytes)
         try:
             async with self.holding_adapter(
@@ -170,8 +167,20 @@ class InputProcessor:
                 return await self._preprocessing.run(
                     request.tenant,
                     num_bytes,
-                    lambda cancelled: _tokenize(request, model, adapter, cancelled),
+                    lambda cancelled: tokenizing.tokenize(request, model, adapter, cancelled),
                 )
+        finally:
+            self._unreserve(request.tenant, num_bytes)
+
+    async def detokenize(
+        self, request: executor_pb2.DetokenizeRequest
+    ) -> executor_pb2.DetokenizeResponse:
+        model, num_bytes = self._backend.model(), request.ByteSize()
+        self._reserve(request.tenant, num_bytes)
+        try:
+            return await self._preprocessing.run(
+                request.tenant, num_bytes, lambda _: tokenizing.detokenize(request, model)
+            )
         finally:
             self._unreserve(request.tenant, num_bytes)
 
@@ -309,21 +318,6 @@ class InputProcessor:
     def _unreserve(self, tenant: str, num_bytes: int) -> None:
         self._open_requests.add(tenant, -1)
         self._open_bytes.add(tenant, -num_bytes)
-
-
-def _tokenize(
-    request: executor_pb2.TokenizeRequest,
-    model: ServedModel,
-    adapter: Adapter | None,
-    cancelled: threading.Event,
-) -> executor_pb2.TokenizeResponse:
-    response = executor_pb2.TokenizeResponse()
-    options = EncodeOptions(adapter, cancelled=cancelled)
-    token_ids = read_prompt(request.prompt, model, options)
-    bounds.ids_below("prompt", token_ids, model.vocab_size)
-    for start in range(0, len(token_ids), _IDS_PER_COPY):
-        response.token_ids.extend(token_ids[start : start + _IDS_PER_COPY])
-    return response
 
 
 async def _each_file(lora: adapter_pb2.LoraConfig) -> AsyncIterator[adapter_pb2.AdapterFile]:

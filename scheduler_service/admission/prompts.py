@@ -17,6 +17,8 @@ from scheduler_service.admission.multimodal_rules import has_multimodal, read_mu
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.model.tokenizer import NO_OPTIONS, EncodeOptions, TooManyTokensError
 
+_TRUNCATION = "prompt.truncate_prompt_tokens"
+
 
 class Prompts(NamedTuple):
     token_ids: "array[int]"  # The decoder reads these.
@@ -51,6 +53,8 @@ def read_prompts(
             decoder_prompt, model, replace(options, max_tokens=limit)
         )
     if has_multimodal(request):
+        if request.prompt.truncate_prompt_tokens:
+            raise OctavoError.invalid(_TRUNCATION, "cannot be used with multimodal input")
         media = read_multimodal(request.multimodal, token_ids, model)
     return Prompts(token_ids, encoder_ids, media)
 
@@ -77,6 +81,8 @@ def _read_for_decoder(
     # A model without a decoder gets one token, which stands for the encoder's pass.
     token_ids = array("i", model.encoder.decoder_start_ids or [0])
     if prompt is not None and model.tokenizer:
+        if prompt.add_special_tokens or prompt.truncate_prompt_tokens:
+            raise OctavoError.invalid("prompt", "a decoder's text is neither wrapped nor truncated")
         token_ids += model.tokenizer.encode(prompt.text, options, add_special_tokens=False)
     return token_ids, None
 
@@ -86,9 +92,34 @@ def _read_with_images(
 ) -> tuple["array[int]", Media | None]:
     if prompt.HasField("token_ids") or not model.tokenizer:
         # Going through NumPy saves making a Python integer of every id.
-        return array("i", np.asarray(prompt.token_ids.ids, np.int32).tobytes()), None
+        token_ids = array("i", np.asarray(prompt.token_ids.ids, np.int32).tobytes())
+        return _truncated(token_ids, prompt), None
     if count_images(prompt.chat):
-        return read_chat_with_images(prompt.chat, model, options)
-    if prompt.HasField("text") and model.config.encoder.lowercases:
-        prompt = pb.Prompt(text=prompt.text.lower())
-    return model.tokenizer.encode_prompt(prompt, options), None
+        if prompt.add_special_tokens:
+            raise OctavoError.invalid("prompt.add_special_tokens", "cannot be used with images")
+        token_ids, media = read_chat_with_images(prompt.chat, model, options)
+        if 0 < prompt.truncate_prompt_tokens < len(token_ids):
+            raise OctavoError.invalid(_TRUNCATION, "would cut a prompt that has images")
+        return token_ids, media
+    if prompt.truncate_prompt_tokens:
+        options = replace(options, max_tokens=None)
+    tokenizer, is_text = model.tokenizer, prompt.HasField("text")
+    if is_text:
+        text = prompt.text.lower() if model.config.encoder.lowercases else prompt.text
+        token_ids = tokenizer.encode(text, options, add_special_tokens=False)
+    else:
+        token_ids = tokenizer.encode_prompt(prompt, options)
+    if not (prompt.add_special_tokens if prompt.HasField("add_special_tokens") else is_text):
+        return _truncated(token_ids, prompt), None
+    opening, closing = tokenizer.opening_ids, tokenizer.closing_ids
+    return opening + _truncated(token_ids, prompt, len(opening) + len(closing)) + closing, None
+
+
+def _truncated(token_ids: "array[int]", prompt: pb.Prompt, num_added: int = 0) -> "array[int]":
+    """Cuts the ids to the prompt's limit, less the special tokens that are yet to be added."""
+    num_kept = prompt.truncate_prompt_tokens - num_added
+    if not prompt.truncate_prompt_tokens or len(token_ids) <= num_kept:
+        return token_ids
+    if num_kept < 0:
+        raise OctavoError.invalid(_TRUNCATION, f"must leave room for {num_added} special tokens")
+    return token_ids[:num_kept] if prompt.truncate_end else token_ids[len(token_ids) - num_kept :]

@@ -25,6 +25,9 @@ def check_sampling(config: pb.SamplingConfig, vocab_size: int, max_beam_width: i
         _check_bias(config.logit_bias, vocab_size)
     if config.bad_words:
         bounds.words("sampling.bad_words", config.bad_words, vocab_size)
+    if allowed := config.allowed_token_ids:
+        bounds.at_most("sampling.allowed_token_ids", len(allowed), vocab_size, "ids")
+        bounds.ids_below("sampling.allowed_token_ids", allowed, vocab_size)
     if config.HasField("beam_width"):
         bounds.within("sampling.beam_width", config.beam_width, 1, max_beam_width)
     bounds.at_most("sampling.beam_widths", len(config.beam_widths), MAX_BEAM_WIDTHS, "entries")

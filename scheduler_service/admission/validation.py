@@ -295,6 +295,8 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
     kind = prompt.WhichOneof("kind")
     if kind is None:
         raise OctavoError.invalid("prompt", "one of text, chat and token_ids must be set")
+    if prompt.truncate_prompt_tokens < 0:
+        raise OctavoError.invalid("prompt.truncate_prompt_tokens", "must not be negative")
     if kind == "token_ids":
         return
     field = f"prompt.{kind}"

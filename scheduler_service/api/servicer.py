@@ -114,6 +114,12 @@ class ExecutorServicer:
         async with _errors_as_status(context):
             return await self._inputs.tokenize(request)
 
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        async with _errors_as_status(context):
+            return await self._inputs.detokenize(request)
+
     async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: Context) -> None:
         async with _errors_as_status(context):
             if tokenizer := self._fleet.model().tokenizer:
@@ -159,6 +165,7 @@ class ExecutorServicer:
                 root_hash=self._fleet.root_hash(),
                 chat_template=template,
                 tool_call_format=call_format,
+                generation_config=model.generation_config,
                 response_template=model.tokenizer.response_template if model.tokenizer else "",
                 max_open_requests=self._inputs.settings.max_open_requests,
                 max_open_bytes=self._inputs.settings.max_open_bytes,

@@ -21,6 +21,7 @@ class ServedModel:
     config: executor_pb2.ModelConfig = field(default_factory=executor_pb2.ModelConfig)
     logits_processors: tuple[str, ...] = ()
     lora_modules: tuple[adapter_pb2.LoraModule, ...] = ()
+    generation_config: str = ""
 
     @cached_property
     def encoder(self) -> executor_pb2.EncoderConfig | None:
@@ -57,6 +58,7 @@ class ServedModel:
                 for m in info.adapters.modules
                 if not (m.is_embedding or m.is_head)
             ),
+            info.generation_config,
         )
 
 

@@ -106,7 +106,7 @@ class Tokenizer:
         # `decode` leaves these replacements to its caller, because they span tokens.
         self.clean_ups = _CLEAN_UPS if is_cleaned else ()
         opening, closing = _ids_around_a_text(self._backend)
-        self._opening, self._closing = array("i", opening), array("i", closing)
+        self.opening_ids, self.closing_ids = array("i", opening), array("i", closing)
 
         special = {token.content: i for i, token in added.items() if token.special}
         markup = {
@@ -136,7 +136,7 @@ class Tokenizer:
         """Control tokens that are spelt in the text keep their meaning."""
         stretches = encode_in_windows(self._backend, text, self._windows, options.audience)
         token_ids = _collect(stretches, options)
-        return self._opening + token_ids + self._closing if add_special_tokens else token_ids
+        return self.opening_ids + token_ids + self.closing_ids if add_special_tokens else token_ids
 
     def encode_prompt(
         self, prompt: request_pb2.Prompt, options: EncodeOptions = NO_OPTIONS
@@ -172,6 +172,17 @@ class Tokenizer:
     def decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=False)
         return text
+
+    def decode_whole(self, token_ids: list[int]) -> str:
+        """Decodes a whole text as transformers does. It releases the GIL, which `decode` holds."""
+        text: str = self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+        for spaced, cleaned in self.clean_ups:
+            text = text.replace(spaced, cleaned)
+        return text
+
+    def piece(self, token_id: int) -> str:
+        """Returns a token as the vocabulary spells it."""
+        return self._backend.id_to_token(token_id) or ""
 
     def token_bytes(self, token_ids: Sequence[int]) -> list[bytes]:
         """Returns what each token adds to a text.

@@ -80,6 +80,7 @@ class Output:
         for word in request.stop_words:
             self._stop_words[word.ids[-1]].append(tuple(word.ids))
         self._latest = tuple(prompt[-MAX_WORD_TOKENS:]) if self._stop_words else ()
+        self._includes_stop = request.output.include_stop
         self._text_stream = None
         if model.tokenizer:
             # A chat reply starts a new text, while a completion continues the prompt's text.
@@ -87,8 +88,13 @@ class Output:
             preceding = () if is_reply and not request.prompt.chat.continue_last_message else prompt
             if model.encoder and not request.encoder.WhichOneof("kind"):
                 preceding = ()
-            detokenizer = Detokenizer(model.tokenizer, preceding, request.output.shown_token_ids)
-            self._text_stream = TextStream(detokenizer, tuple(request.stop), self._min_tokens)
+            shown_ids = frozenset(request.output.shown_token_ids)
+            if request.output.keep_special_tokens:
+                shown_ids = model.tokenizer.special_ids
+            detokenizer = Detokenizer(model.tokenizer, preceding, shown_ids)
+            self._text_stream = TextStream(
+                detokenizer, tuple(request.stop), self._min_tokens, self._includes_stop
+            )
         self.reasoning: ReasoningTracker | None = None
         if model.tokenizer and request.HasField("reasoning"):
             self.reasoning = ReasoningTracker(request, prompt, model.tokenizer)
@@ -113,9 +119,9 @@ class Output:
         if self._logprobs:
             self._push_logprob(self._logprobs, logprob, details or Details())
         if token_id in self._end_ids:
-            return self.finish(pb.FINISH_REASON_END_ID)
+            return self._finish_with(token_id, pb.FINISH_REASON_END_ID)
         if token_id in self._stop_ids:
-            return self.finish(pb.FINISH_REASON_STOP)
+            return self._finish_with(token_id, pb.FINISH_REASON_STOP)
         if self.reasoning:
             self.reasoning.push(token_id)
         if self._text_stream:
@@ -194,6 +200,11 @@ class Output:
             message.finish_reason = self.finish_reason
             if self._text_stream and self.finish_reason == pb.FINISH_REASON_STOP:
                 message.stop_string = self._text_stream.matched_stop
+
+    def _finish_with(self, token_id: int, reason: pb.FinishReason.ValueType) -> None:
+        if self._includes_stop and self._text_stream:
+            self._unsent_text += self._text_stream.push(token_id)
+        self.finish(reason)
 
     def _push_logprob(self, queue: LogprobQueue, logprob: float, details: Details) -> None:
         self._cumulative_logprob += logprob

@@ -1,7 +1,7 @@
 """Incremental detokenisation, and the search for stop strings in the text that it gives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import copy
 from itertools import islice
 
@@ -20,11 +20,14 @@ class Detokenizer:
     """A token's text depends on its neighbours, so each is decoded after the one before it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, preceding_ids: Sequence[int] = (), shown_ids: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        preceding_ids: Sequence[int] = (),
+        shown_ids: Container[int] = (),
     ) -> None:
         """With `preceding_ids` the text continues theirs, and so keeps a leading space."""
         self.tokenizer = tokenizer
-        self.shown_ids = tuple(shown_ids)
+        self.shown_ids = shown_ids
         self._pending: list[int] = []
         self._num_sent = 0  # This counts characters of the pending tokens' text.
         self._clean_ups = [_Replacer(old, new) for old, new in tokenizer.clean_ups]
@@ -87,8 +90,15 @@ class Detokenizer:
 class TextStream:
     """Holds back text for as long as it might be the start of a stop string."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], min_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        stops: Sequence[str],
+        min_tokens: int = 0,
+        includes_stop: bool = False,
+    ) -> None:
         """No stop string matches until a token after the first `min_tokens` completes it."""
+        self._includes_stop = includes_stop
         # This is the stop string that has matched, if one has.
         self.matched_stop = ""
         self._detokenizer = detokenizer
@@ -142,8 +152,8 @@ class TextStream:
                 if (start := text.find(it, max(len(self._held) - len(it) + 1, 0))) >= 0
             ]
             if matches:
-                (start, _, self.matched_stop), self._held = min(matches), ""
-                return text[:start]
+                (start, length, self.matched_stop), self._held = min(matches), ""
+                return text[: start + length if self._includes_stop else start]
         cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

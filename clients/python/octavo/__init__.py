@@ -9,24 +9,30 @@ from octavo.client.sync_client import Client
 from octavo.client.transcription import Transcript
 from octavo.executor import *  # noqa: F403
 from octavo.launcher import LaunchError, LocalServer
+from octavo.llm import LLM, CompletionOutput, LoRARequest, RequestOutput, SamplingParams
 from octavo_api.block_hash import prompt_hashes
 from octavo_api.discovery.kv_index import KvEventError, KvIndex
 from octavo_api.errors import LoraCacheFullException, OctavoError, PeftTaskNotCachedException
 from octavo_api.rpc.channels import Credentials
 
 __all__ = [
+    "LLM",
     "AsyncClient",
     "Client",
     "Completion",
+    "CompletionOutput",
     "Credentials",
     "KvEventError",
     "KvIndex",
     "LaunchError",
+    "LoRARequest",
     "LocalServer",
     "LoraCacheFullException",
     "Multiplexer",
     "OctavoError",
     "PeftTaskNotCachedException",
+    "RequestOutput",
+    "SamplingParams",
     "Segment",
     "Transcript",
     "Usage",

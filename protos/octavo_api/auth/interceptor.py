@@ -29,6 +29,7 @@ _FOR_TENANTS = (
     "Multiplex",
     "Cancel",
     "Tokenize",
+    "Detokenize",
     "GetVocabulary",
     "GetModelInfo",
     "UnpinBlocks",

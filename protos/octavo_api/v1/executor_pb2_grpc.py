@@ -66,6 +66,11 @@ class ExecutorStub:
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/octavo_api.v1.Executor/Detokenize',
+                request_serializer=octavo__api_dot_v1_dot_executor__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_executor__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetVocabulary = channel.unary_stream(
                 '/octavo_api.v1.Executor/GetVocabulary',
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetVocabularyRequest.SerializeToString,
@@ -180,6 +185,13 @@ class ExecutorServicer:
 
     def Tokenize(self, request, context):
         """Returns the token ids that Generate would use for a prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Returns the text of token ids, with its special tokens.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -318,6 +330,11 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_executor__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=octavo__api_dot_v1_dot_executor__pb2.DetokenizeRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_executor__pb2.DetokenizeResponse.SerializeToString,
             ),
             'GetVocabulary': grpc.unary_stream_rpc_method_handler(
                     servicer.GetVocabulary,
@@ -532,6 +549,33 @@ class Executor:
             '/octavo_api.v1.Executor/Tokenize',
             octavo__api_dot_v1_dot_executor__pb2.TokenizeRequest.SerializeToString,
             octavo__api_dot_v1_dot_executor__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/Detokenize',
+            octavo__api_dot_v1_dot_executor__pb2.DetokenizeRequest.SerializeToString,
+            octavo__api_dot_v1_dot_executor__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

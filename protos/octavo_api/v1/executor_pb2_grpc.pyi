@@ -54,6 +54,8 @@ class ExecutorStub:
     """Ends a request by its id. Its last response has FINISH_REASON_CANCELLED."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]
     """Returns the token ids that Generate would use for a prompt."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.DetokenizeRequest, _executor_pb2.DetokenizeResponse]
+    """Returns the text of token ids, with its special tokens."""
     GetVocabulary: _grpc.UnaryStreamMultiCallable[_executor_pb2.GetVocabularyRequest, _executor_pb2.GetVocabularyResponse]
     """Streams the bytes of every token, in order of id."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetModelInfoRequest, _executor_pb2.GetModelInfoResponse]
@@ -108,6 +110,8 @@ class ExecutorAsyncStub(ExecutorStub):
     """Ends a request by its id. Its last response has FINISH_REASON_CANCELLED."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the token ids that Generate would use for a prompt."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.DetokenizeRequest, _executor_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Returns the text of token ids, with its special tokens."""
     GetVocabulary: _aio.UnaryStreamMultiCallable[_executor_pb2.GetVocabularyRequest, _executor_pb2.GetVocabularyResponse]  # type: ignore[assignment]
     """Streams the bytes of every token, in order of id."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetModelInfoRequest, _executor_pb2.GetModelInfoResponse]  # type: ignore[assignment]
@@ -189,6 +193,14 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.TokenizeResponse, _abc.Awaitable[_executor_pb2.TokenizeResponse]]:
         """Returns the token ids that Generate would use for a prompt."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _executor_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_executor_pb2.DetokenizeResponse, _abc.Awaitable[_executor_pb2.DetokenizeResponse]]:
+        """Returns the text of token ids, with its special tokens."""
 
     @_abc_1.abstractmethod
     def GetVocabulary(

@@ -199,6 +199,7 @@ class Chat(_message.Message):
     TEMPLATE_VARIABLES_FIELD_NUMBER: _builtins.int
     CONTINUE_LAST_MESSAGE_FIELD_NUMBER: _builtins.int
     TEMPLATE_SHA256_FIELD_NUMBER: _builtins.int
+    OMIT_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     template_variables: _builtins.str
     """A JSON object of variables for the template, or empty."""
     continue_last_message: _builtins.bool
@@ -208,6 +209,8 @@ class Chat(_message.Message):
     chat_template that GetModelInfo gives for its adapter. It lets a client keep what it has
     learnt from a template, although an adapter can be replaced at any time.
     """
+    omit_generation_prompt: _builtins.bool
+    """The prompt ends with the last message, without the template's opening of the assistant's turn."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The turns so far, oldest first."""
@@ -226,10 +229,11 @@ class Chat(_message.Message):
         template_variables: _builtins.str = ...,
         continue_last_message: _builtins.bool = ...,
         template_sha256: _builtins.bytes = ...,
+        omit_generation_prompt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_last_message", b"continue_last_message", "messages", b"messages", "template_sha256", b"template_sha256", "template_variables", b"template_variables", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continue_last_message", b"continue_last_message", "messages", b"messages", "omit_generation_prompt", b"omit_generation_prompt", "template_sha256", b"template_sha256", "template_variables", b"template_variables", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,8 +272,21 @@ class Prompt(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_END_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Plain text. The tokenizer adds its special tokens, such as BOS."""
+    add_special_tokens: _builtins.bool
+    """Whether the tokenizer adds its special tokens. By default it does to a text, and not to a chat,
+    whose template writes them.
+    """
+    truncate_prompt_tokens: _builtins.int
+    """If above 0, a longer prompt loses tokens from its start until it has this many. The special
+    tokens that the tokenizer adds are kept. A prompt with images or embeddings is never cut.
+    """
+    truncate_end: _builtins.bool
+    """It loses them from its end instead."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """Messages, rendered by the model's chat template."""
@@ -284,13 +301,21 @@ class Prompt(_message.Message):
         text: _builtins.str = ...,
         chat: Global___Chat | None = ...,
         token_ids: Global___TokenIds | None = ...,
+        add_special_tokens: _builtins.bool | None = ...,
+        truncate_prompt_tokens: _builtins.int = ...,
+        truncate_end: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids", "truncate_end", b"truncate_end", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "chat", "token_ids"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Prompt: _TypeAlias = Prompt  # noqa: Y015
@@ -356,6 +381,7 @@ class SamplingConfig(_message.Message):
     LENGTH_PENALTY_FIELD_NUMBER: _builtins.int
     EARLY_STOPPING_FIELD_NUMBER: _builtins.int
     DIVERSITY_RATE_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """From 0 to 1000. Below 1e-5 is greedy. Defaults to 1 if a filter is set."""
     top_k: _builtins.int
@@ -422,6 +448,10 @@ class SamplingConfig(_message.Message):
         entry lasts. At most 8 entries. beam_width is raised to the largest.
         """
 
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If there are any, every other token is banned."""
+
     def __init__(
         self,
         *,
@@ -447,10 +477,11 @@ class SamplingConfig(_message.Message):
         length_penalty: _builtins.float = ...,
         early_stopping: _builtins.int | None = ...,
         diversity_rate: _builtins.float = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width", "_early_stopping", b"_early_stopping", "_num_sequences", b"_num_sequences", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_top_p_decay", b"_top_p_decay", "_top_p_min", b"_top_p_min", "_top_p_reset_id", b"_top_p_reset_id", "beam_width", b"beam_width", "early_stopping", b"early_stopping", "logit_bias", b"logit_bias", "num_sequences", b"num_sequences", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width", "_early_stopping", b"_early_stopping", "_num_sequences", b"_num_sequences", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_top_p_decay", b"_top_p_decay", "_top_p_min", b"_top_p_min", "_top_p_reset_id", b"_top_p_reset_id", "bad_words", b"bad_words", "beam_width", b"beam_width", "beam_widths", b"beam_widths", "diversity_rate", b"diversity_rate", "early_stopping", b"early_stopping", "frequency_penalty", b"frequency_penalty", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "mode", b"mode", "no_repeat_ngram_size", b"no_repeat_ngram_size", "num_sequences", b"num_sequences", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width", "_early_stopping", b"_early_stopping", "_num_sequences", b"_num_sequences", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_top_p_decay", b"_top_p_decay", "_top_p_min", b"_top_p_min", "_top_p_reset_id", b"_top_p_reset_id", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "beam_width", b"beam_width", "beam_widths", b"beam_widths", "diversity_rate", b"diversity_rate", "early_stopping", b"early_stopping", "frequency_penalty", b"frequency_penalty", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "mode", b"mode", "no_repeat_ngram_size", b"no_repeat_ngram_size", "num_sequences", b"num_sequences", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__beam_width: _TypeAlias = _typing.Literal["beam_width"]  # noqa: Y015
     _WhichOneofArgType__beam_width: _TypeAlias = _typing.Literal["_beam_width", b"_beam_width"]  # noqa: Y015
@@ -517,6 +548,8 @@ class OutputConfig(_message.Message):
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
     ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
+    KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    INCLUDE_STOP_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bool
     """The log-probability of each generated token, and their sum."""
     top_logprobs: _builtins.int
@@ -543,6 +576,12 @@ class OutputConfig(_message.Message):
     """The encoder's last hidden states. Streams only."""
     embedding: _builtins.bool
     """An encoder-only model's last hidden states, pooled into one vector."""
+    keep_special_tokens: _builtins.bool
+    """Every special token stays in the text."""
+    include_stop: _builtins.bool
+    """The stop string, stop token or end id that ends a sequence stays in its text. A special token
+    stays only if it is shown.
+    """
     @_builtins.property
     def shown_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Special tokens that stay in the text. At most 16."""
@@ -562,10 +601,12 @@ class OutputConfig(_message.Message):
         acknowledge: _builtins.bool = ...,
         encoder_output: _builtins.bool = ...,
         embedding: _builtins.bool = ...,
+        keep_special_tokens: _builtins.bool = ...,
+        include_stop: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "generation_logits", b"generation_logits", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "generation_logits", b"generation_logits", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -215,6 +215,7 @@ class GetInfoResponse(_message.Message):
     HAS_RANDOM_WEIGHTS_FIELD_NUMBER: _builtins.int
     IS_CPU_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
+    GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -267,6 +268,8 @@ class GetInfoResponse(_message.Message):
     """Whether it computes on a CPU, whose steps get other defaults than a GPU's."""
     weights_digest: _builtins.bytes
     """A digest of the checkpoint's weight files alone, whatever the config and the quantisation."""
+    generation_config: _builtins.str
+    """As in GetModelInfoResponse."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -333,10 +336,11 @@ class GetInfoResponse(_message.Message):
         has_random_weights: _builtins.bool = ...,
         is_cpu: _builtins.bool = ...,
         weights_digest: _builtins.bytes = ...,
+        generation_config: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "cross_cache_group", b"cross_cache_group", "model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "weights_digest", b"weights_digest", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "weights_digest", b"weights_digest", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -467,6 +471,7 @@ class AttachRequest(_message.Message):
     MROPE_ROTARY_COS_SIN_FIELD_NUMBER: _builtins.int
     MROPE_POSITION_DELTAS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     attachment_id: _builtins.int
@@ -509,6 +514,10 @@ class AttachRequest(_message.Message):
     def piece_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Where each piece of those images starts in the prompt. A piece is a tile or a whole image."""
 
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The request's SamplingConfig.allowed_token_ids."""
+
     def __init__(
         self,
         *,
@@ -528,10 +537,11 @@ class AttachRequest(_message.Message):
         mrope_rotary_cos_sin: _builtins.bytes = ...,
         mrope_position_deltas: _builtins.int = ...,
         tenant: _builtins.str = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "logit_bias", b"logit_bias"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "bad_words", b"bad_words", "cross_attention_mask", b"cross_attention_mask", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "encoder_features", b"encoder_features", "fencing_token", b"fencing_token", "guide", b"guide", "images", b"images", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "mrope_position_deltas", b"mrope_position_deltas", "mrope_rotary_cos_sin", b"mrope_rotary_cos_sin", "piece_starts", b"piece_starts", "position_ids", b"position_ids", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "attachment_id", b"attachment_id", "bad_words", b"bad_words", "cross_attention_mask", b"cross_attention_mask", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "encoder_features", b"encoder_features", "fencing_token", b"fencing_token", "guide", b"guide", "images", b"images", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "mrope_position_deltas", b"mrope_position_deltas", "mrope_rotary_cos_sin", b"mrope_rotary_cos_sin", "piece_starts", b"piece_starts", "position_ids", b"position_ids", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

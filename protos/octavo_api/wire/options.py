@@ -173,6 +173,7 @@ _SAMPLING = (
     ),
     Option("sampling.logit_bias", is_active=lambda bias: bias.token_ids, attached_as="logit_bias"),
     Option("sampling.bad_words", attached_as="bad_words"),
+    Option("sampling.allowed_token_ids", attached_as="allowed_token_ids"),
     Option("sampling.num_sequences", is_active=lambda count: count > 1, conflicts=_ON_ONE_WORKER),
 )
 
@@ -209,6 +210,7 @@ _BEAM_SEARCH = (
 _OUTPUT = (
     *map(Option, ("output.logprobs", "output.prompt_token_ids", "output.shown_token_ids")),
     *map(Option, ("output.metrics", "output.acknowledge")),
+    *map(Option, ("output.keep_special_tokens", "output.include_stop")),
     # ContextPhaseParams has no room for the first token's values of these two.
     Option(
         "output.top_logprobs",

@@ -73,6 +73,8 @@ class Completion:
     adapter_digest: str = field(default="", compare=False)
     # On a whole result, these are the request's other sequences or beams.
     others: Sequence["Completion"] = ()
+    # This is the stop string that ended the sequence, if one did.
+    stop_string: str = field(default="", compare=False)
 
     @property
     def sequences(self) -> list["Completion"]:
@@ -137,6 +139,7 @@ class Completion:
 def _piece(output: pb.SequenceOutput) -> Completion:
     piece = Completion(output.text, output.token_ids[:], index=output.index)
     piece.finish_reason = _REASONS.get(output.finish_reason)
+    piece.stop_string = output.stop_string
     if output.HasField("logprobs"):
         piece.logprobs = output.logprobs.values[:]
         piece.top_logprobs = _top_logprobs(output.logprobs)

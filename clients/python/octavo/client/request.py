@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     no_repeat_ngram_size: int
     logit_bias: Mapping[int, float] | None
     bad_words: Sequence[Sequence[int]]
+    allowed_token_ids: Sequence[int]
     num_sequences: int | None
     mode: Literal["top_k", "top_p", "top_k_top_p", "beam_search"] | None
     beam_width: int | None
@@ -63,6 +64,10 @@ class Options(TypedDict, total=False):
     generation_logits: bool
     prompt_token_ids: bool
     shown_token_ids: Sequence[int]
+    keep_special_tokens: bool
+    include_stop: bool
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
     metrics: bool
     # These six ask for structured output. A request may have only one of them.
     any_json: bool
@@ -238,7 +243,7 @@ _PARTS = {
     name: part
     for part in ("sampling", "output", "guide", "prompt_tuning", "kv_cache", "speculation")
     for name in getattr(pb.GenerateRequest(), part).DESCRIPTOR.fields_by_name
-}
+} | dict.fromkeys(("add_special_tokens", "truncate_prompt_tokens"), "prompt")
 
 
 def build_request(prompt: Prompt | None, options: Options, tenant: str) -> pb.GenerateRequest:

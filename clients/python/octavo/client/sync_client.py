@@ -166,6 +166,16 @@ class Client:
         )
         return (self._call(lambda stub: stub.Tokenize(request))).token_ids[:]
 
+    def tokenize_words(self, words: Sequence[str]) -> list[list[int]]:
+        """Returns the `bad_words` that ban these words, at the start of a text or after a space."""
+        request = pb.TokenizeRequest(words=words, tenant=self._tenant)
+        return [word.ids[:] for word in self._call(lambda stub: stub.Tokenize(request)).words]
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Returns the text of token ids, with its special tokens."""
+        request = pb.DetokenizeRequest(token_ids=token_ids, tenant=self._tenant)
+        return self._call(lambda stub: stub.Detokenize(request)).text
+
     def model_info(self, *, adapter: str | int | None = None) -> pb.GetModelInfoResponse:
         """Describes the served model. With `adapter`, the chat template is that adapter's."""
         request = pb.GetModelInfoRequest(
