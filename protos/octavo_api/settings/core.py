@@ -82,6 +82,23 @@ class GatewaySettings:
         f"HTTP port; 0 picks a free one. Default: {DEFAULT_HTTP_PORT}, or 0 with --port 0.",
         range=(0, 65535),
     )
+    generation_config: str = setting(
+        "auto",
+        "Where sampling defaults come from: auto for the model's generation_config.json, none for "
+        "OpenAI's, or another such file or its folder.",
+    )
+    override_generation_config: str | None = setting(
+        None, 'JSON of defaults that beat those, such as {"temperature": 0.6}.', is_json=True
+    )
+    default_chat_template_kwargs: str | None = setting(
+        None, 'JSON of template variables, such as {"enable_thinking": false}.', is_json=True
+    )
+    allowed_image_host: tuple[str, ...] = setting(
+        (), "HOST[:PORT] or *.DOMAIN from which image URLs may be fetched; repeatable."
+    )
+    image_fetch_seconds: float = setting(
+        10.0, "How long fetching all of a request's images may take.", range=(0.01, 1e6)
+    )
     tool_call_format: str = setting(
         "auto",
         "How the model writes tool calls: auto to go by the chat template, response_template to go "

@@ -18,6 +18,7 @@ from tests.support import parity
 from tests.support.adapters import save_peft
 from tests.support.forked import forked_scheduler, forked_worker
 from tests.support.http import openai_client
+from tests.support.image_host import ImageHost
 from tests.support.programs import free_port, start_scheduler, start_worker
 from tests.support.proxy import Proxy
 from tests.support.serving import generate_all, wait_for, wait_until_idle
@@ -95,7 +96,7 @@ def test_an_adapter_changes_the_language_model_only(qwen, tmp_path):
         (chat(*[IMAGE] * 65), {}, "prompt.chat: has 65 images, and the limit is 64"),
         (chat(*[IMAGE] * 30), {}, "prompt: must have 1 to .* tokens under the context limit"),
         ([{"role": "user", "content": "A", "parts": [{"text": "B"}]}], {}, "both content and"),
-        ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], {}, "ever fetched"),
+        ([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], {}, "must be a URL"),
         ([{"role": "user", "content": [{"type": "file"}]}], {}, "a part must be"),
         ([{"role": "user", "content": [{"type": "video"}]}], {}, "takes no audio or video"),
         (ASKED, {"position_ids": [0]}, "position_ids: cannot be used with multimodal RoPE"),
@@ -195,11 +196,15 @@ def test_smolvlm_answers_the_openai_client_as_transformers_does():
     data = banner()
     options = {"temperature": 0, "max_tokens": 8, "logprobs": True}
     options["extra_body"] = {"return_token_ids": True}
-    with LocalServer(SMOL_VLM, device="cpu", kv_blocks=64, gateway=True, adapters=False) as server:
+    settings = {"device": "cpu", "kv_blocks": 64, "adapters": False}
+    with (
+        ImageHost(data) as host,
+        LocalServer(SMOL_VLM, allowed_image_host=host.address, **settings) as server,
+    ):
         client = openai_client(server.url, max_retries=0)
-        first, again = (ask(data_url(data), **options) for _ in range(2))
+        first, again = (ask(url, **options) for url in (data_url(data), f"{host.url}/image"))
         for url, problem in [
-            (f"{server.url}/health", "No image is ever fetched"),
+            (f"{server.url}/health", "--allowed-image-host does not name"),
             ("data:image/png;base64,!!", "not valid base64"),
             (data_url(data[:-100]), "messages: image 1 is damaged or cut short"),
         ]:

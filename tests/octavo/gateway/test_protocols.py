@@ -185,7 +185,7 @@ def user_says(block):
 
 
 PDF = {"type": "document", "source": {"type": "base64", "data": "JVBE"}}
-WEB_PICTURE = {"type": "image", "source": {"type": "url", "url": "https://images.example/a.png"}}
+WEB_PICTURE = {"type": "image", "source": {"type": "url", "url": "file:///a.png"}}
 
 
 @pytest.mark.parametrize(

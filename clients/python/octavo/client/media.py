@@ -22,7 +22,7 @@ _MAX_HEAD_SIZE = 256
 
 def read_data_url(url: str) -> bytes:
     if not (start := _DATA_URL.match(url)):
-        raise ValueError("must be a URL like data:image/png;base64,... No image is ever fetched.")
+        raise ValueError("must be a URL like data:image/png;base64,...")
     try:
         return binascii.a2b_base64("".join(url[start.end() :].split()), strict_mode=True)
     except ValueError as error:

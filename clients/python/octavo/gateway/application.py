@@ -12,6 +12,7 @@ from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import authorized, tenant_of
 from octavo.gateway.http.admission import RequestLimiter
+from octavo.gateway.http.images import ImageFetcher
 from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
 from octavo.gateway.operations.context import Call, Services
@@ -42,7 +43,10 @@ class Gateway:
     ) -> None:
         limiter = RequestLimiter(settings)
         telemetry = Telemetry(lambda: limiter.num_open, logs_requests)
-        self._services = Services(settings, scheduler, responses, limiter, telemetry, authenticator)
+        images = ImageFetcher(settings)
+        self._services = Services(
+            settings, scheduler, responses, limiter, telemetry, authenticator, images
+        )
         self._authenticator = authenticator
         self.app = app = web.Application(middlewares=[self._observe, origins.check])
         if authenticator.has_keys:

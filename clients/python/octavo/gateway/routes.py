@@ -1,24 +1,29 @@
 """The table of HTTP routes."""
 
 from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import NamedTuple
 
 from aiohttp import web
+from pydantic_core import to_json
 
 from octavo.gateway.adapters import handlers as adapters
 from octavo.gateway.adapters.rights import who_am_i
 from octavo.gateway.errors import ApiError
-from octavo.gateway.operations.context import Handler, Services
+from octavo.gateway.operations.context import Call, Handler, Services
 from octavo.gateway.operations.operation import Operation
-from octavo.gateway.operations.schemas import Json
+from octavo.gateway.operations.schemas import Body, Json
 from octavo.gateway.protocols import (
     chat,
     completions,
+    description,
     embeddings,
     messages,
     models,
     monitoring,
+    pins,
     speech,
+    tokens,
 )
 from octavo.gateway.protocols.responses import create, stored
 from octavo_api.auth.key_files import Right
@@ -33,6 +38,8 @@ class Route(NamedTuple):
     handler: type[Operation] | Handler
     right: Right = Right.USE
     error_body: Callable[[ApiError], Json] = ApiError.openai_body
+    # This is the schema of the body, for /openapi.json. An operation has its own.
+    body: type[Body] | None = None
 
 
 class Probe(NamedTuple):
@@ -44,22 +51,52 @@ class Probe(NamedTuple):
     right: Right | None
 
 
+async def _openapi(call: Call) -> web.Response:
+    return web.json_response(body=_openapi_json())
+
+
+@cache
+def _openapi_json() -> bytes:
+    endpoints = [
+        description.Endpoint(it.method, it.path, it.handler.schema, it.handler.takes_form)
+        if isinstance(it.handler, type)
+        else description.Endpoint(it.method, it.path, it.body)
+        for it in ROUTES
+    ]
+    endpoints += [description.Endpoint("GET", it.path, needs_key=bool(it.right)) for it in PROBES]
+    return to_json(description.openapi_document(endpoints))
+
+
 _ADAPTER = "/v1/adapters/{name:.+}"
 ROUTES = (
     Route("POST", "/v1/chat/completions", chat.Chat),
     Route("POST", "/v1/completions", completions.Completions),
     Route("POST", "/v1/responses", create.Responses),
-    Route("POST", "/v1/responses/input_tokens", create.count_input_tokens),
+    Route(
+        "POST",
+        "/v1/responses/input_tokens",
+        create.count_input_tokens,
+        body=create.Responses.schema,
+    ),
     Route("GET", "/v1/responses/{id}", stored.get_response),
     Route("DELETE", "/v1/responses/{id}", stored.delete_response),
     Route("POST", "/v1/responses/{id}/cancel", stored.cancel_response),
     Route("POST", "/v1/messages", messages.Messages, error_body=messages.error_body),
     Route(
-        "POST", "/v1/messages/count_tokens", messages.count_tokens, error_body=messages.error_body
+        "POST",
+        "/v1/messages/count_tokens",
+        messages.count_tokens,
+        error_body=messages.error_body,
+        body=messages.Messages.schema,
     ),
     Route("POST", "/v1/embeddings", embeddings.Embeddings),
     Route("POST", "/v1/audio/transcriptions", speech.Transcriptions),
     Route("POST", "/v1/audio/translations", speech.Translations),
+    Route("POST", "/tokenize", tokens.tokenize, body=tokens.TokenizeBody),
+    Route("POST", "/detokenize", tokens.detokenize, body=tokens.DetokenizeBody),
+    Route("DELETE", "/v1/pins/{id}", pins.unpin),
+    Route("GET", "/version", description.get_version),
+    Route("GET", "/openapi.json", _openapi),
     Route("GET", "/v1/models", models.list_models),
     Route("GET", "/v1/models/{model:.+}", models.get_model),
     Route("GET", "/v1/whoami", who_am_i),

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from octavo.gateway.application import Gateway
+from octavo.gateway.backend.defaults import RequestDefaults
 from octavo.gateway.backend.response_store import open_response_store
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.http.origins import OriginPolicy
@@ -33,6 +34,8 @@ logger = logging.getLogger(__name__)
 async def serve(values: Mapping[str, Any]) -> None:
     settings = select(GatewaySettings, values)
     host = settings.http_host or select(HostSettings, values).host
+    # This refuses bad defaults now, and not once the model has loaded.
+    RequestDefaults.of(settings)
     allow_more_files()
     authenticator = Authenticator({**values, "host": host})
     authenticator.check_http_host(host)

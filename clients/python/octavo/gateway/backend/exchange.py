@@ -11,7 +11,7 @@ import grpc
 
 from octavo.client.transport.failover import FailoverTransport
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2, request_pb2
+from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
 
 # This limits the buffered token ids and log-probabilities together, and so both the memory of an
@@ -46,6 +46,7 @@ class Prompt:
     """One gRPC request, and what the scheduler has reported about its prompt."""
 
     request: request_pb2.GenerateRequest
+    is_beam_search: bool = False
     # The prompt's ids and log-probabilities are here only if the request asked for them.
     tokens: Tokens = field(default_factory=Tokens)
     is_accepted: bool = False
@@ -56,6 +57,7 @@ class Prompt:
     embedding: bytes = b""
     reasoning_state: pb.ReasoningState.ValueType = pb.REASONING_STATE_UNSPECIFIED
     num_reasoning_tokens: int = 0
+    kv_cache: kv_pb2.KvCacheResult | None = None
 
     @property
     def is_scored(self) -> bool:
@@ -95,7 +97,9 @@ class Exchange:
         has_encoder: bool,
     ) -> None:
         """Each request has `n` choices. With an encoder, the prompt is the encoder's input."""
-        self.prompts = [Prompt(request) for request in requests]
+        self.prompts = [
+            Prompt(it, it.sampling.mode == request_pb2.DECODING_MODE_BEAM_SEARCH) for it in requests
+        ]
         self.changed = asyncio.Event()
         self.error: OctavoError | None = None
         # This is the index of the prompt that `error` belongs to.
@@ -189,6 +193,9 @@ class Exchange:
             prompt.embedding = embedding
             self.num_embedded_values += len(embedding) // 4
         for output in response.outputs:
+            # Each output of a beam replaces the one before it, so only the last is of use.
+            if prompt.is_beam_search and not output.finish_reason:
+                continue
             index, token_ids = number * self._n + output.index, output.token_ids
             if not (delta := self._deltas.get(index)):
                 delta = self._deltas[index] = ChoiceDelta(index, prompt)
@@ -204,6 +211,7 @@ class Exchange:
         if response.HasField("usage"):
             usage = response.usage
             prompt.num_reasoning_tokens = usage.num_reasoning_tokens
+            prompt.kv_cache = response.kv_cache if response.HasField("kv_cache") else None
             prompt.usage = usage.num_prompt_tokens, usage.num_cached_tokens
             if self._has_encoder:
                 prompt.usage = usage.num_encoder_tokens, usage.num_cached_encoder_tokens

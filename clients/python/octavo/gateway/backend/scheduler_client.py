@@ -1,8 +1,9 @@
 """The gateway's client of a scheduler. After a failure it reconnects, or finds another."""
 
 import asyncio
+import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
 import grpc
@@ -16,7 +17,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
 from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import GatewaySettings
-from octavo_api.v1 import adapter_pb2, request_pb2
+from octavo_api.v1 import adapter_pb2, kv_pb2, request_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.wire.conversation import conversation_key
 
@@ -82,10 +83,25 @@ class SchedulerClient:
         return (await self.call(lambda s: s.GetMetrics(request, timeout=_PROBE_SECONDS))).text
 
     async def tokenize(
-        self, prompt: request_pb2.Prompt, tenant: str, adapter: str = ""
-    ) -> list[int]:
-        request = pb.TokenizeRequest(prompt=prompt, tenant=tenant, adapter=adapter)
-        return (await self.call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).token_ids[:]
+        self, prompt: request_pb2.Prompt, tenant: str, adapter: str = "", pieces: bool = False
+    ) -> pb.TokenizeResponse:
+        request = pb.TokenizeRequest(
+            prompt=prompt, tenant=tenant, adapter=adapter, return_pieces=pieces
+        )
+        return await self.call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))
+
+    async def tokenize_words(
+        self, words: Sequence[str], tenant: str
+    ) -> Sequence[request_pb2.TokenIds]:
+        request = pb.TokenizeRequest(words=words, tenant=tenant)
+        return (await self.call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).words
+
+    async def detokenize(self, request: pb.DetokenizeRequest) -> str:
+        return (await self.call(lambda s: s.Detokenize(request, timeout=_CALL_SECONDS))).text
+
+    async def unpin(self, pin_id: int, tenant: str) -> bool:
+        request = kv_pb2.UnpinBlocksRequest(tenant=tenant, pin_id=pin_id)
+        return (await self.call(lambda s: s.UnpinBlocks(request, timeout=_CALL_SECONDS))).unpinned
 
     async def adapter_info(self, adapter: str, digest: str, tenant: str) -> pb.GetModelInfoResponse:
         """Describes the model with the chat template that the adapter's chats are rendered with."""
@@ -162,7 +178,15 @@ class SchedulerClient:
         if self._backend and self._backend.model.info == info:
             return self._backend.model
         call = stub.GetVocabulary(pb.GetVocabularyRequest(), timeout=_CALL_SECONDS)
-        return ServedModel(info, [page async for page in call], self._settings)
+        model = ServedModel(info, [page async for page in call], self._settings)
+        defaults = model.defaults
+        for problem in defaults.problems:
+            logger.warning("in the model's generation_config.json, %s; it is not used", problem)
+        sampling = json.dumps(defaults.sampling) if defaults.sampling else "OpenAI's"
+        logger.info("sampling defaults: %s (see --generation-config)", sampling)
+        if defaults.template_variables:
+            logger.info("default template variables: %s", json.dumps(defaults.template_variables))
+        return model
 
     def _report(self, address: str, problem: str) -> None:
         if problem != self._problem:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from octavo.client.model_kind import ModelKind
+from octavo.gateway.backend.defaults import RequestDefaults
 from octavo.gateway.errors import ApiError
 from octavo.gateway.parsers.reply_format import ReplyFormat
 from octavo_api.settings.core import GatewaySettings
@@ -26,6 +27,7 @@ class ServedModel:
         self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
         self.special_tokens = frozenset(it.decode(errors="replace") for it in self._special_ids)
         self._settings = settings
+        self.defaults = RequestDefaults.of(settings, info.generation_config)
         self.reply_format = self._read_reply_format(info)
         # An entry is out of date once its adapter is replaced, which its template_sha256 shows.
         self.adapter_formats: dict[str, ReplyFormat] = {}

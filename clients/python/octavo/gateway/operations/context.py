@@ -9,6 +9,7 @@ from aiohttp import web
 from octavo.gateway.backend.response_store import ResponseStore
 from octavo.gateway.backend.scheduler_client import SchedulerClient
 from octavo.gateway.http.admission import RequestLimiter, Ticket
+from octavo.gateway.http.images import ImageFetcher
 from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.settings.core import GatewaySettings
@@ -24,6 +25,7 @@ class Services:
     limiter: RequestLimiter
     telemetry: Telemetry
     authenticator: Authenticator
+    images: ImageFetcher
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from octavo.client.media import content_fields, read_data_url
 from octavo.gateway.errors import ApiError
+from octavo.gateway.http.images import ImageError, is_web_url
 from octavo.gateway.operations.context import Call
 from octavo.gateway.operations.reply_plan import ReplyPlan, Tool
 from octavo.gateway.operations.runner import read_operation, recover_or_raise
@@ -18,6 +19,7 @@ from octavo.gateway.operations.schemas import Int32, Json
 from octavo.gateway.operations.text import GenerationBody, TextOperation
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.v1.executor_pb2 import TokenizeResponse
 
 # Claude Code starts its system prompt with this line, which changes with every request and would
 # make the whole prompt miss the prefix cache. It is meant for a server, and not for the model.
@@ -38,6 +40,7 @@ class Conversation:
 
     messages: Sequence[pb.ChatMessage]
     continues_last_message: bool = False
+    adds_generation_prompt: bool = True
     tools: Sequence[Tool] = ()
     # With None, every tool may be called.
     callable_names: Collection[str] | None = None
@@ -63,7 +66,9 @@ class ConversationOperation(TextOperation):
         request, chat = self.request, self.request.prompt.chat
         self.add_messages(conversation.messages)
         chat.continue_last_message = conversation.continues_last_message
-        if variables := _reasoning_variables(conversation) | body.chat_template_kwargs:
+        chat.omit_generation_prompt = not conversation.adds_generation_prompt
+        defaults = self.model.defaults.template_variables
+        if variables := _template_variables(conversation, defaults) | body.chat_template_kwargs:
             chat.template_variables = json.dumps(variables)
         self.params.setdefault("prompt", "messages")
         self.params["prompt.chat.template_variables"] = "chat_template_kwargs"
@@ -91,7 +96,20 @@ class ConversationOperation(TextOperation):
             if not own[0].content:
                 del own[0]
 
+    async def fetch_images(self, messages: Iterable[pb.ChatMessage]) -> None:
+        """Replaces the URLs that `read_image` has left in the messages with their images."""
+
+        def count(num_bytes: int) -> None:
+            self.num_made_bytes += num_bytes
+            self.hold_bytes(self.num_made_bytes)
+
+        try:
+            await self.services.images.fetch_all(messages, count)
+        except ImageError as error:
+            raise ApiError.invalid(self.params["prompt"], str(error)) from None
+
     async def prepare(self) -> list[pb.GenerateRequest]:
+        await self.fetch_images(self.request.prompt.chat.messages)
         await self.plan.prepare(self.request, self.model, self.services.scheduler, self.tenant)
         return [self.request]
 
@@ -101,12 +119,19 @@ class ConversationOperation(TextOperation):
 
 async def count_prompt_tokens(kind: type[ConversationOperation], call: Call) -> int:
     """Returns the length of the prompt that the call's body would get as a request of this kind."""
-    operation = await read_operation(kind, call)
+    return len((await tokenize_prompt(await read_operation(kind, call))).token_ids)
+
+
+async def tokenize_prompt(
+    operation: ConversationOperation, pieces: bool = False
+) -> TokenizeResponse:
+    scheduler = operation.services.scheduler
     while True:
         try:
             (request,) = await operation.prepare()
-            scheduler = call.services.scheduler
-            return len(await scheduler.tokenize(request.prompt, call.tenant, request.lora.name))
+            return await scheduler.tokenize(
+                request.prompt, operation.tenant, request.lora.name, pieces
+            )
         except OctavoError as error:
             recover_or_raise(operation, error)
 
@@ -131,16 +156,21 @@ def join_assistant_turns(messages: Iterable[pb.ChatMessage]) -> list[pb.ChatMess
 
 
 def read_image(url: str, param: str) -> bytes:
-    """Returns the image that a URL holds. An error names `param`."""
+    """Returns a data URL's image, or a web URL itself for `fetch_images`. Errors name `param`."""
+    if is_web_url(url[:8].encode(errors="replace")):
+        return url.encode(errors="replace")
     try:
         return read_data_url(url)
     except ValueError as error:
         raise ApiError.invalid(param, f"an image's url {error}") from None
 
 
-def _reasoning_variables(conversation: Conversation) -> Json:
+def _template_variables(conversation: Conversation, defaults: Json) -> Json:
     effort, is_enabled = conversation.reasoning_effort, conversation.enables_reasoning
     is_enabled = effort != "none" and is_enabled
     # DeepSeek's and Kimi's templates read `thinking`, and most others `enable_thinking`.
-    variables = {"reasoning_effort": effort, "enable_thinking": is_enabled, "thinking": is_enabled}
-    return {name: value for name, value in variables.items() if value is not None}
+    switches = ("enable_thinking", "thinking")
+    variables = {"reasoning_effort": effort} | dict.fromkeys(switches, is_enabled)
+    # A request that names an effort wants reasoning, even if the operator's default is none.
+    wanted = {name: True for name in switches if effort and defaults.get(name) is False}
+    return defaults | wanted | {name: it for name, it in variables.items() if it is not None}

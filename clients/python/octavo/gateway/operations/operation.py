@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from pydantic_core import to_json
@@ -19,26 +19,22 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 END_OF_STREAM = b"data: [DONE]\n\n"
 
 
-class Operation(ABC):
-    """One HTTP request to the model: it builds the gRPC requests and formats their output.
+class RequestReader:
+    """What the gateway makes of one HTTP request's body.
 
     A subclass is constructed from a body of its `schema` and the model, and may raise ApiError. A
     large request is constructed in another process and pickled, so it should keep no parsed JSON.
     """
 
     schema: ClassVar[type[Body]]
-    model_kind: ClassVar[ModelKind]
-    id_prefix: ClassVar[str]
+    # With None, any kind of model will do.
+    model_kind: ClassVar[ModelKind | None] = None
+    id_prefix: ClassVar[str] = ""
     takes_form: ClassVar[bool] = False
-    # This names the field that decides how many gRPC requests there are.
-    batch_param: ClassVar[str] = "prompt"
 
     def __init__(self, body: Any, model: ServedModel) -> None:
         self.id = f"{self.id_prefix}{secrets.token_hex(16)}"
         self.model_name: str = body.model or model.names[0]
-        self.n, self.is_streamed, self.content_type = 1, False, "application/json"
-        # A background operation answers at once, and goes on after its HTTP request has ended.
-        self.is_background = False
         # This maps gRPC fields to this request's own names, for ApiError.from_grpc.
         self.params: dict[str, str] = {}
         # This is the size of the gRPC requests, where that can far exceed the size of the body.
@@ -46,12 +42,30 @@ class Operation(ABC):
         self.ignored_fields: list[str] = []
         self.tenant = ""
         self.model = model
-        # The runner sets this before it calls `prepare`.
+        # The runner sets these two before it calls `fill_in`. The second counts the body and so
+        # many more bytes against the tenant's share, and raises ApiError if they do not fit.
         self.services: Services
+        self.hold_bytes: Callable[[int], None]
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the model, whose vocabulary is large. The receiver sets its own."""
         return {name: value for name, value in vars(self).items() if name != "model"}
+
+    async def fill_in(self) -> None:
+        """Adds what the body alone does not tell. It is called once, when the tenant is known."""
+
+
+class Operation(RequestReader, ABC):
+    """One HTTP request to the model: it builds the gRPC requests and formats their output."""
+
+    # This names the field that decides how many gRPC requests there are.
+    batch_param: ClassVar[str] = "prompt"
+
+    def __init__(self, body: Any, model: ServedModel) -> None:
+        super().__init__(body, model)
+        self.n, self.is_streamed, self.content_type = 1, False, "application/json"
+        # A background operation answers at once, and goes on after its HTTP request has ended.
+        self.is_background = False
 
     @abstractmethod
     async def prepare(self) -> list[GenerateRequest]:

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.bodies import parse_form, parse_json
-from octavo.gateway.operations.operation import Operation
+from octavo.gateway.operations.operation import RequestReader
 from octavo.gateway.operations.validation import validate
 from octavo_api.runtime import process
 from octavo_api.runtime.fair_budget import FairBudget
@@ -37,8 +37,13 @@ class BodyParser:
         self._child: _Child | None = None
 
     async def parse(
-        self, kind: type[Operation], content_type: str, data: bytes, model: ServedModel, tenant: str
-    ) -> Operation:
+        self,
+        kind: type[RequestReader],
+        content_type: str,
+        data: bytes,
+        model: ServedModel,
+        tenant: str,
+    ) -> RequestReader:
         if len(data) <= _SHORT_BYTES:
             operation = await _parse(kind, content_type, data, model)
         elif len(data) <= _LOOP_BYTES:
@@ -55,8 +60,8 @@ class BodyParser:
         return operation
 
     def _parse_in_child(
-        self, kind: type[Operation], content_type: str, data: bytes, model: ServedModel
-    ) -> Operation:
+        self, kind: type[RequestReader], content_type: str, data: bytes, model: ServedModel
+    ) -> RequestReader:
         child = self._child
         if child is None or child.process.poll() is not None:
             # In a session of its own it gets no Ctrl-C. It ends when its input closes.
@@ -68,7 +73,7 @@ class BodyParser:
         try:
             new_model = None if model is child.model else model
             _send((kind, content_type, data, new_model), child.process.stdin)
-            outcome: Operation | Exception = pickle.load(child.process.stdout)
+            outcome: RequestReader | Exception = pickle.load(child.process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             child.process.kill()
             child.process.wait()
@@ -85,8 +90,8 @@ class _Child(NamedTuple):
 
 
 async def _parse(
-    kind: type[Operation], content_type: str, data: bytes, model: ServedModel
-) -> Operation:
+    kind: type[RequestReader], content_type: str, data: bytes, model: ServedModel
+) -> RequestReader:
     values = await parse_form(content_type, data) if kind.takes_form else parse_json(data)
     body, ignored_fields = validate(kind.schema, values)
     operation = kind(body, model)

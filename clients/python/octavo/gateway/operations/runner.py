@@ -11,7 +11,7 @@ from octavo.gateway.errors import ApiError, is_unknown_adapter
 from octavo.gateway.http.access import text_header
 from octavo.gateway.http.origins import VERSION_HEADER
 from octavo.gateway.operations.context import Call
-from octavo.gateway.operations.operation import Operation
+from octavo.gateway.operations.operation import Operation, RequestReader
 from octavo.gateway.operations.parsing import BodyParser
 from octavo.gateway.operations.replies import Reply, StalledError
 from octavo.gateway.operations.text import TextOperation
@@ -26,7 +26,7 @@ _PARSER = BodyParser()
 # The event loop keeps only weak references to its tasks.
 _BACKGROUND_TASKS: set[asyncio.Task[None]] = set()
 
-Op = TypeVar("Op", bound=Operation)
+Op = TypeVar("Op", bound=RequestReader)
 
 
 async def run_operation(kind: type[Operation], call: Call) -> web.StreamResponse:
@@ -43,7 +43,8 @@ async def run_operation(kind: type[Operation], call: Call) -> web.StreamResponse
 async def read_operation(kind: type[Op], call: Call) -> Op:
     data, record, services = await call.read_body(), call.record, call.services
     model = services.scheduler.backend().model
-    model.require(kind.model_kind)
+    if kind.model_kind:
+        model.require(kind.model_kind)
     content_type = call.request.headers.get("Content-Type", "")
     try:
         operation = await _PARSER.parse(kind, content_type, data, model, call.tenant)
@@ -52,6 +53,7 @@ async def read_operation(kind: type[Op], call: Call) -> Op:
             services.telemetry.log_refused_fields(record, call.tenant, refusal.refused_fields)
         raise
     operation.services = services
+    operation.hold_bytes = lambda count: call.ticket.hold(call.request.content.total_bytes + count)
     if isinstance(operation, TextOperation) and operation.request.HasField("lora"):
         lora = operation.request.lora
         lora.conversation_id = lora.conversation_id or text_header(
@@ -59,6 +61,10 @@ async def read_operation(kind: type[Op], call: Call) -> Op:
         )
     record.facts["request_id"], record.ignored_fields = operation.id, operation.ignored_fields
     services.telemetry.log_ignored_fields(call.tenant, operation.ignored_fields)
+    try:
+        await operation.fill_in()
+    except OctavoError as error:
+        raise ApiError.from_grpc(error, operation.params) from None
     return cast(Op, operation)
 
 

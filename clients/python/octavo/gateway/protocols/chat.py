@@ -1,7 +1,7 @@
 """Serves /v1/chat/completions."""
 
 from collections import defaultdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, model_validator
 
@@ -23,6 +23,7 @@ from octavo.gateway.protocols.choices import ChoicesBody, ChoicesOperation
 from octavo_api.v1 import request_pb2 as pb
 
 _PART_TYPES = ("text", "image_url", "refusal")
+_MAX_ECHOED_CHARS = 8 << 20
 
 
 class ImageUrl(Body):
@@ -131,10 +132,12 @@ class ChatBody(ChoicesBody, ConversationBody):
 
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    echo: bool = False
 
 
 class Chat(ChoicesOperation, ConversationOperation):
-    schema, id_prefix = ChatBody, "chatcmpl-"
+    schema: ClassVar[type[Body]] = ChatBody
+    id_prefix = "chatcmpl-"
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
@@ -142,7 +145,14 @@ class Chat(ChoicesOperation, ConversationOperation):
         self._has_logprobs = body.logprobs
         self._started: set[int] = set()
         request = self.request
-        request.output.logprobs, request.output.top_logprobs = body.logprobs, body.top_logprobs
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError.invalid("top_logprobs", "needs logprobs")
+        self.ask_for_logprobs(body, body.top_logprobs if body.logprobs else None)
+        # As in vLLM, only a last message of the assistant's own is echoed.
+        echoed = [it for it in body.messages[-1:] if body.echo and it.role == "assistant"]
+        self._echo = "\n".join(part.text for it in echoed for part in it.content if part.text)
+        if len(self._echo) * body.n > _MAX_ECHOED_CHARS:
+            raise ApiError.invalid("echo", f"would repeat over {_MAX_ECHOED_CHARS} characters")
         if body.max_completion_tokens is not None:
             request.max_tokens = body.max_completion_tokens
             self.params["max_tokens"] = "max_completion_tokens"
@@ -169,6 +179,7 @@ class Chat(ChoicesOperation, ConversationOperation):
         if is_first := delta.index not in self._started:
             self._started.add(delta.index)
             said = {"role": "assistant", "content": None if calls else ""}
+            text = self._echo + text
         if text:
             said["content"] = text
         if thought:
@@ -183,7 +194,7 @@ class Chat(ChoicesOperation, ConversationOperation):
         key = "delta" if self.is_streamed else "message"
         choice: Json = {"index": delta.index, key: said, "logprobs": None, "finish_reason": reason}
         if self._has_logprobs:
-            choice["logprobs"] = logprobs.for_chat(self.model, delta.tokens)
+            choice["logprobs"] = logprobs.for_chat(self.model, delta.tokens, self._format)
         if self._returns_ids:
             choice["token_ids"] = delta.tokens.ids.tolist()
             if is_first:
@@ -195,6 +206,11 @@ class Chat(ChoicesOperation, ConversationOperation):
         # vLLM's clients look for the prompt's ids here, and SGLang's look in the choice.
         if choices and "prompt_token_ids" in choices[0]:
             envelope["prompt_token_ids"] = choices[0]["prompt_token_ids"]
+        if self._num_prompt_top is not None:
+            tokens = exchange.prompts[0].tokens
+            envelope["prompt_logprobs"] = logprobs.for_prompt(
+                self.model, tokens, self._num_prompt_top
+            )
         return envelope
 
     def _usage_json(self, exchange: Exchange) -> Json:
@@ -203,12 +219,13 @@ class Chat(ChoicesOperation, ConversationOperation):
 
 
 def _conversation(body: ChatBody) -> Conversation:
-    if body.add_generation_prompt == body.continue_final_message:
-        raise ApiError.invalid("add_generation_prompt", "must differ from continue_final_message")
+    if body.add_generation_prompt and body.continue_final_message:
+        raise ApiError.invalid("add_generation_prompt", "cannot join continue_final_message")
     functions = [tool.function for tool in body.tools]
     return Conversation(
         [_message(message, index) for index, message in enumerate(body.messages)],
         continues_last_message=body.continue_final_message,
+        adds_generation_prompt=body.add_generation_prompt is not False,
         tools=[Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
         callable_names=_callable_names(body.tool_choice),
         requires_call=body.tool_choice.is_required,

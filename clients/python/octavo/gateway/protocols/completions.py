@@ -10,7 +10,7 @@ from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.schemas import Int32, Json
 from octavo.gateway.operations.text import Usage
 from octavo.gateway.protocols.choices import MAX_CHOICES, ChoicesBody, ChoicesOperation
-from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns
+from octavo.gateway.protocols.logprobs import CompletionLogprobs, empty_columns, for_prompt
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.open_bytes import TOKEN_ID_BYTES
 
@@ -52,11 +52,14 @@ class Completions(ChoicesOperation):
         self._is_silent = body.max_tokens == 0
         self._started: dict[int, CompletionLogprobs] = {}
         output = self.request.output
-        output.logprobs, output.top_logprobs = self._has_logprobs, body.logprobs or 0
-        output.prompt_logprobs = body.echo and self._has_logprobs
+        self.ask_for_logprobs(body, body.logprobs)
+        output.prompt_logprobs |= body.echo and self._has_logprobs
         output.prompt_token_ids |= body.echo
         if self._is_silent:
             self.request.max_tokens = 1
+
+    async def fill_in(self) -> None:
+        await super().fill_in()
         num_option_bytes = self.request.ByteSize()
         if num_option_bytes * len(self._prompts) > _MAX_COPIED_BYTES:
             problem = f"the batch's options, once for each, exceed {_MAX_COPIED_BYTES} bytes"
@@ -86,15 +89,18 @@ class Completions(ChoicesOperation):
 
     def _open(self, delta: ChoiceDelta, choice: Json) -> str:
         """Adds what a choice says of its prompt, and returns the text to echo."""
-        logprobs = self._started[delta.index] = CompletionLogprobs(self.model)
+        logprobs = self._started[delta.index] = CompletionLogprobs(self.model, self._format)
         given, tokens = delta.prompt.request.prompt, delta.prompt.tokens
         if self._returns_ids:
             choice["prompt_token_ids"] = tokens.ids.tolist()
+        if self._num_prompt_top is not None:
+            choice["prompt_logprobs"] = for_prompt(self.model, tokens, self._num_prompt_top)
         if not self._echoes:
             return ""
-        text = given.text or self.model.text(tokens.ids)
+        source = "" if len(tokens.ids) == given.truncate_prompt_tokens else given.text
+        text = source or self.model.text(tokens.ids)
         if self._has_logprobs:
-            logprobs.extend(choice["logprobs"], tokens, given.text)
+            logprobs.extend(choice["logprobs"], tokens, source)
             logprobs.offset = len(text)
         return text
 

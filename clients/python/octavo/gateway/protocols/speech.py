@@ -87,7 +87,9 @@ class Transcriptions(Operation):
         run = partial(_READER_QUEUE.run, self.tenant, 1, _READERS)
         self._job = job = await run(partial(Transcription, model.info, options, ""))
         text = job.previous_text
-        prompt_ids = await scheduler.tokenize(pb.Prompt(text=text), self.tenant) if text else []
+        prompt_ids = []
+        if text:
+            prompt_ids = (await scheduler.tokenize(pb.Prompt(text=text), self.tenant)).token_ids[:]
         await run(partial(job.read, form.file, prompt_ids))
         self.num_made_bytes = sum(request.ByteSize() for request in job.requests)
         return job.requests

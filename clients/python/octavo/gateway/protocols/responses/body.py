@@ -269,8 +269,6 @@ def echoed_fields(body: ResponsesBody) -> Json:
         "instructions": body.instructions,
         "previous_response_id": body.previous_response_id,
         "max_output_tokens": body.max_tokens,
-        "temperature": body.temperature,
-        "top_p": body.top_p,
         "tools": [_echo(tool) for tool in body.tools if not isinstance(tool, WebSearch)],
         "tool_choice": choice.type if isinstance(choice, ToolMode) else _echo(choice),
         "parallel_tool_calls": body.parallel_tool_calls,

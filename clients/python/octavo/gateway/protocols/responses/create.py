@@ -65,9 +65,17 @@ class Responses(BlockOperation):
         self._whole = self._delta_format = b""
         self._num_events = 0
 
+    async def fill_in(self) -> None:
+        await super().fill_in()
+        sampling = self.request.sampling
+        used = to_json({"temperature": sampling.temperature, "top_p": sampling.top_p})
+        self._fixed_json = b"%s,%s" % (self._fixed_json[:-1], used[1:])
+
     async def prepare(self) -> list[pb.GenerateRequest]:
         if self._history is None:
             self._history = history = await self._read_history()
+            # The images are stored with the history, since their URLs may not last.
+            await self.fetch_images(history.messages)
             if self._instructions:
                 self.add_messages([pb.ChatMessage(role="system", content=self._instructions)])
             self.add_messages(history.messages)
