@@ -52,6 +52,9 @@ class WeightPlan:
     @classmethod
     def of(cls, config: Config, settings: WorkerSettings) -> "WeightPlan":
         stored = read_format(config)
+        if stored and settings.quantization == "fp8" and stored.name.startswith("FP8"):
+            # vLLM's launch lines often name the format that the checkpoint already has.
+            return cls(None, stored)
         if stored and settings.quantization:
             raise StartupError(
                 f"--quantization {settings.quantization} is for unquantised models, and this one "

@@ -298,7 +298,7 @@ class ChatRendering:
             messages = list(map(_with_thinking_part, messages))
         context = {"documents": None, **template.special_tokens, **variables}
         context |= {"messages": messages, "tools": conversation.tools or template.no_tools}
-        context["add_generation_prompt"] = not is_continued
+        context["add_generation_prompt"] = not (is_continued or self._chat.omit_generation_prompt)
         try:
             text = template.jinja.render(context, self._max_chars)
         except _LIMIT_ERRORS:

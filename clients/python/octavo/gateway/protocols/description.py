@@ -7,7 +7,8 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from aiohttp import web
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core.core_schema import BeforeValidatorFunctionSchema
 
 from octavo.gateway.operations.context import Call
 from octavo.gateway.operations.schemas import Body, Json
@@ -27,6 +28,15 @@ class Endpoint(NamedTuple):
     needs_key: bool = True
 
 
+class _WithShorthands(GenerateJsonSchema):
+    """A list or an object that is converted before it is checked may be given as one string."""
+
+    def function_before_schema(self, schema: BeforeValidatorFunctionSchema) -> JsonSchemaValue:
+        checked = super().function_before_schema(schema)
+        is_declared = "json_schema_input_schema" in schema
+        return checked if is_declared else {"anyOf": [checked, {"type": "string"}]}
+
+
 @cache
 def _version() -> str:
     return version("octavo")
@@ -42,6 +52,7 @@ def openapi_document(endpoints: Iterable[Endpoint]) -> Json:
     references, definitions = models_json_schema(
         [(it.body, "validation") for it in endpoints if it.body],
         ref_template="#/components/schemas/{model}",
+        schema_generator=_WithShorthands,
     )
     paths: dict[str, Json] = {}
     for endpoint in endpoints:
