@@ -52,7 +52,8 @@ class WeightPlan:
     @classmethod
     def of(cls, config: Config, settings: WorkerSettings) -> "WeightPlan":
         stored = read_format(config)
-        if stored and settings.quantization == "fp8" and stored.name.startswith("FP8"):
+        method = config.section("quantization_config").values.get("quant_method")
+        if stored and settings.quantization == method:
             # vLLM's launch lines often name the format that the checkpoint already has.
             return cls(None, stored)
         if stored and settings.quantization:

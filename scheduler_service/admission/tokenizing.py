@@ -4,6 +4,7 @@ import threading
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
+from octavo_api.v1.request_pb2 import TokenIds
 from octavo_api.wire.limits import MAX_WORD_TOKENS
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission import bounds
@@ -60,7 +61,7 @@ def _tokenize_words(request: pb.TokenizeRequest, tokenizer: Tokenizer) -> pb.Tok
             if not 0 < len(token_ids) <= MAX_WORD_TOKENS:
                 raise OctavoError.invalid("words", f"each must have 1 to {MAX_WORD_TOKENS} tokens")
             spellings[token_ids] = None
-    return pb.TokenizeResponse(words=[{"ids": token_ids} for token_ids in spellings])
+    return pb.TokenizeResponse(words=[TokenIds(ids=token_ids) for token_ids in spellings])
 
 
 def _tokenizer_of(model: ServedModel, field: str) -> Tokenizer:

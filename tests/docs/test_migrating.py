@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import octavo
+from octavo.cli.vllm.launch_line import full_name
+from octavo.cli.vllm.table import RULES
 from octavo_api.settings.core import FIELDS, value_type
 from octavo_api.v1 import adapter_pb2, executor_pb2, request_pb2, response_pb2, stats_pb2
 
@@ -75,9 +77,15 @@ def test_our_own_names_exist():
     prose = re.sub(r"^\|.*$", "", TEXT, flags=re.M)
     spans = code_spans(" ".join([prose, *(ours for _, ours in ROWS)]))
     assert len(spans) > 100
-    # Shapes are in brackets, and the gateway's tests check the metrics.
-    names = [span for span in spans if not re.match(r"\[|octavo_(?!api)", span)]
+    # Shapes are in brackets, and other tests check the metrics and vLLM's variable.
+    names = [span for span in spans if not re.match(r"\[|octavo_(?!api)|/metrics|VLLM_", span)]
     assert [name for name in names if not exists(name)] == []
+
+
+def test_the_vllm_flags_that_are_listed_have_rules():
+    flags = [span for left, _ in ROWS for span in code_spans(left) if span.startswith("--")]
+    assert len(flags) > 40
+    assert [flag for flag in flags if full_name(flag)[0] not in RULES] == []
 
 
 @pytest.mark.parametrize(

@@ -317,6 +317,10 @@ def test_tensors_that_disagree_with_the_config_are_refused(
 def test_a_quantised_model_cannot_be_rounded_again():
     with pytest.raises(StartupError, match="--quantization int4"):
         Engine(FOLDER / "awq", quantization="int4")
+    with pytest.raises(StartupError, match="--quantization fp8"):
+        Engine(FOLDER / "awq", quantization="fp8")
+    # vLLM's launch lines name the format that a checkpoint already has.
+    Engine(FOLDER / "fp8-block", quantization="fp8")
 
 
 @pytest.mark.parametrize("name", [*NAMES, "modelopt-nvfp4-experts", "modelopt-nvfp4-stacked"])

@@ -338,6 +338,7 @@ EFFECTS = {
     "no_repeat_ngram_size": (2, {"logit_bias": {7: 99.0}}),
     "bad_words": ([[7]], {"logit_bias": {7: 99.0}}),
     "logit_bias": ({7: 99.0}, {}),
+    "allowed_token_ids": ([7], {}),
     "num_sequences": (2, _SAMPLED),
     "mode": ("beam_search", {}),
     "beam_width": (2, {}),

@@ -31,9 +31,7 @@ LEAST = {
 OTHER_SERVERS = {
     "OpenAI": "functions function_call audio modalities web_search_options suffix best_of",
     "vLLM": """guided_json guided_regex guided_choice guided_grammar chat_template documents
-        use_beam_search length_penalty include_stop_str_in_output skip_special_tokens bad_words
-        allowed_token_ids truncate_prompt_tokens prompt_logprobs add_special_tokens prompt_embeds
-        mm_processor_kwargs include_reasoning logits_processors""",
+        prompt_embeds mm_processor_kwargs include_reasoning logits_processors""",
     "SGLang": """lora_path regex ebnf json_schema stop_regex no_stop_trim custom_logit_processor
         session_params separate_reasoning input_ids return_hidden_states extra_key""",
     "LoRAX": "adapter_id merged_adapters typical_p max_new_tokens ignore_eos_token tool_prompt",
@@ -66,7 +64,7 @@ def test_hints_and_unknown_fields_change_nothing_and_are_named_and_logged_once(s
         "prediction": {"type": "content", "content": "Hello"},
         "store": True,
         "verbosity": "low",
-        "use_beam_search": False,
+        "return_hidden_states": False,
         "best_of": 1,
         "functions": [],
     }

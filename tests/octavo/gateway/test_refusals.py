@@ -55,7 +55,7 @@ def refusal(create, **options):
         ({"prompt": ["a"] * 2049}, "prompt"),
         ({"best_of": 2}, "best_of"),
         ({"suffix": "end"}, "suffix"),
-        ({"use_beam_search": True}, "use_beam_search"),
+        ({"use_beam_search": True, "n": 65}, "beam_width"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
         ({"response_format": with_schema({"type": "nothing"})}, "response_format"),

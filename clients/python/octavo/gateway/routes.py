@@ -57,12 +57,12 @@ async def _openapi(call: Call) -> web.Response:
 
 @cache
 def _openapi_json() -> bytes:
-    endpoints = [
-        description.Endpoint(it.method, it.path, it.handler.schema, it.handler.takes_form)
-        if isinstance(it.handler, type)
-        else description.Endpoint(it.method, it.path, it.body)
-        for it in ROUTES
-    ]
+    endpoints = []
+    for route in ROUTES:
+        body, takes_form = route.body, False
+        if isinstance(route.handler, type) and issubclass(route.handler, Operation):
+            body, takes_form = route.handler.schema, route.handler.takes_form
+        endpoints.append(description.Endpoint(route.method, route.path, body, takes_form))
     endpoints += [description.Endpoint("GET", it.path, needs_key=bool(it.right)) for it in PROBES]
     return to_json(description.openapi_document(endpoints))
 

@@ -48,6 +48,7 @@ _ON_EVERY_ROUTE = {
 _SAMPLING = {
     **_fields("seed max_tokens max_completion_tokens repetition_detection"),
     **_fields("temperature n top_p typical_p repetition_penalty length_penalty num_beams", 1),
+    **_fields("beam_width", 1),
     **_fields("frequency_penalty presence_penalty min_p top_a min_tokens no_repeat_ngram_size", 0),
     **_fields("top_k", 0, -1),
     **_fields("use_beam_search ignore_eos watermark watermarking", False),
@@ -70,7 +71,6 @@ _SAMPLING = {
 }
 # The options of Octavo's Python client that have no field in HTTP.
 _PYTHON_ONLY = {
-    **_fields("beam_width", 1),
     **_fields("beam_widths top_p_decay end_id allotted_time_ms logits_processor_name"),
     **_fields("posterior_threshold acceptance_threshold"),
     **_fields("stop_words", [], use="stop"),

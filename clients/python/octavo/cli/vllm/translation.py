@@ -19,7 +19,7 @@ from octavo_api.settings.core import (
     value_type,
 )
 
-_SECRETS = ("api_key", "HF_TOKEN")
+_SECRETS = ("api_key", "redis", "HF_TOKEN")
 
 
 @dataclass

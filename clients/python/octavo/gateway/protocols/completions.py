@@ -33,7 +33,9 @@ class CompletionBody(ChoicesBody):
 
     prompt: Any
     echo: bool = False
-    logprobs: Annotated[Int32 | None, BeforeValidator(_false_as_none, json_schema_input_type=int | bool)] = None
+    logprobs: Annotated[
+        Int32 | None, BeforeValidator(_false_as_none, json_schema_input_type=int | bool)
+    ] = None
 
 
 class Completions(ChoicesOperation):
