@@ -185,7 +185,7 @@ class ExecutorServicer:
     async def GetMetrics(
         self, request: pb.GetMetricsRequest, context: Context
     ) -> pb.GetMetricsResponse:
-        return pb.GetMetricsResponse(text=self._metrics.text())
+        return pb.GetMetricsResponse(text=self._metrics.text(request.names))
 
     async def GetStats(
         self, request: stats_pb2.GetStatsRequest, context: Context

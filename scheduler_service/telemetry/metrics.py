@@ -1,6 +1,6 @@
 """The scheduler's Prometheus metrics. No label's value comes from a client."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -93,8 +93,10 @@ class Metrics:
             "cached_encoder_tokens", "Those whose cross-attention blocks were cached.", **own
         )
 
-    def text(self) -> str:
-        return generate_latest(self._registry).decode()
+    def text(self, names: Sequence[str] = ()) -> str:
+        """Returns the samples with these names, or all samples, in Prometheus's format."""
+        registry = self._registry
+        return generate_latest(registry.restricted_registry(names) if names else registry).decode()
 
     async def listen(
         self, host: str, port: int, authenticator: Authenticator, hosts: HostPolicy

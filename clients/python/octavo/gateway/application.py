@@ -112,7 +112,7 @@ class Gateway:
             return await handler(call)
 
     async def _probe(self, probe: Probe, request: web.Request) -> web.StreamResponse:
-        return await probe.handler(self._services)
+        return await probe.handler(request, self._services)
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -9,6 +9,8 @@ from pydantic_core import to_json
 
 from octavo.gateway.adapters import handlers as adapters
 from octavo.gateway.adapters.rights import who_am_i
+from octavo.gateway.console.files import serve_file
+from octavo.gateway.console.status import get_status
 from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.context import Call, Handler, Services
 from octavo.gateway.operations.operation import Operation
@@ -43,10 +45,10 @@ class Route(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A GET route for monitoring, which answers even when the gateway is full."""
+    """A GET route for monitoring or the console, which answers even when the gateway is full."""
 
     path: str
-    handler: Callable[[Services], Awaitable[web.Response]]
+    handler: Callable[[web.Request, Services], Awaitable[web.StreamResponse]]
     # With None, it needs no key.
     right: Right | None
 
@@ -115,4 +117,7 @@ PROBES = (
     Probe("/health", monitoring.health, None),
     Probe("/health/live", monitoring.liveness, None),
     Probe("/metrics", monitoring.metrics, Right.MONITOR),
+    Probe("/v1/status", get_status, Right.MONITOR),
+    Probe("/", serve_file, None),
+    Probe("/console/{file}", serve_file, None),
 )

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
 import grpc
@@ -78,8 +78,8 @@ class SchedulerClient:
     async def status(self) -> pb.GetStatusResponse:
         return await self.call(lambda s: s.GetStatus(pb.GetStatusRequest(), timeout=_PROBE_SECONDS))
 
-    async def metrics(self) -> str:
-        request = pb.GetMetricsRequest()
+    async def metrics(self, names: Iterable[str] = ()) -> str:
+        request = pb.GetMetricsRequest(names=names)
         return (await self.call(lambda s: s.GetMetrics(request, timeout=_PROBE_SECONDS))).text
 
     async def tokenize(

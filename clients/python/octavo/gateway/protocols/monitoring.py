@@ -9,7 +9,7 @@ from octavo.gateway.operations.context import Services
 from octavo_api.errors import OctavoError
 
 
-async def health(services: Services) -> web.Response:
+async def health(request: web.Request, services: Services) -> web.Response:
     services.limiter.require_open()
     services.scheduler.backend()
     try:
@@ -25,11 +25,11 @@ async def health(services: Services) -> web.Response:
     return web.json_response({"status": "ok"})
 
 
-async def liveness(services: Services) -> web.Response:
+async def liveness(request: web.Request, services: Services) -> web.Response:
     return web.json_response({"status": "ok"})
 
 
-async def metrics(services: Services) -> web.Response:
+async def metrics(request: web.Request, services: Services) -> web.Response:
     of_scheduler = ""
     with suppress(OctavoError):
         of_scheduler = await services.scheduler.metrics()

@@ -1,0 +1,27 @@
+// Describes adapters and versions in the same way on every page.
+
+import { badge, h } from "./dom.js";
+import { digest, plural, sum } from "./format.js";
+
+export const adapterLink = (name) => `#/adapters/${encodeURIComponent(name)}`;
+export const digestCode = (text) => h("code", { title: text }, digest(text));
+export const numRequests = (adapter) => sum(adapter.versions, (it) => it.num_requests);
+export const lastUse = (adapter) => Math.max(0, ...adapter.versions.map((it) => it.last_request_time));
+
+/** Lists the owners, up to `limit` of them. */
+export function owners({ tenants, digest }, limit = Infinity) {
+  // A name whose record is damaged has no digest, and its owners are not known.
+  if (!tenants.length) return h("span.muted", {}, digest ? "Public" : "Unknown");
+  const more = tenants.length > limit && h("span.muted", {}, `+${tenants.length - limit}`);
+  return h("span.badges", {}, tenants.slice(0, limit).map((it) => badge(it)), more);
+}
+
+/** Names the fastest cache that holds the weights, given their residency on each worker. */
+export function residency(workers) {
+  for (const [flag, label, tone] of [["is_on_device", "Device", "good"], ["is_on_host", "Host", "info"]]) {
+    const holders = workers.filter((it) => it[flag]);
+    if (holders.length > 1) return badge(`${label}, ${plural(holders.length, "worker")}`, tone);
+    if (holders.length) return badge(label, tone);
+  }
+  return h("span.muted", {}, "Disk");
+}
