@@ -27,7 +27,7 @@ CASES = {
     "worker.cache.existingClaim=models,scheduler.store.existingClaim=store,drainSeconds=7.5,"
     "worker.settings.kv_host_bytes=40000000000,worker.settings.cuda_graphs=false,"
     "scheduler.settings.served_model_name={a,b},gateway.settings.resume_seconds=5,"
-    "gateway.settings.response_store=redis",
+    "secrets.responses=responses",
 }
 each_case = pytest.mark.parametrize("values", CASES.values(), ids=CASES)
 
@@ -88,10 +88,20 @@ def test_memory_is_limited_to_the_request_unless_a_limit_is_given(role):
     assert memory(f"{role}.resources.limits.memory=99Gi") == (request, "99Gi")
 
 
-@pytest.mark.parametrize("store", ["memory", "redis"])
-def test_a_gateway_is_given_redis_only_if_it_keeps_responses_there(store):
-    (container,) = pod_of("gateway", f"gateway.settings.response_store={store}")["containers"]
-    assert ("OCTAVO_REDIS" in [it["name"] for it in container["env"]]) == (store == "redis")
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_gateways_share_responses_in_a_bounded_redis_unless_they_are_told_not_to(is_shared):
+    values = "" if is_shared else "gateway.settings.response_store=memory"
+    (container,) = pod_of("gateway", values)["containers"]
+    variables = {it["name"]: it.get("value") for it in container["env"]}
+    objects = render(f"allowUnauthenticated=true,{values}".rstrip(","))
+    own = {it["kind"]: it for it in objects if it["metadata"]["name"].endswith("-responses")}
+    assert ("OCTAVO_REDIS" in variables) == bool(own) == is_shared
+    if is_shared:
+        assert variables["OCTAVO_RESPONSE_STORE"] == "redis"
+        assert variables["OCTAVO_REDIS"].endswith(f"@{own['Service']['metadata']['name']}:6379")
+        assert (
+            "--maxmemory" in own["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
+        )
 
 
 def test_a_worker_has_shared_memory_for_nccl():

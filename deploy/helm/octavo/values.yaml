@@ -23,6 +23,8 @@ secrets:
   huggingFace: ""
   # With the key url, for a Redis of your own in place of the chart's.
   redis: ""
+  # With the key url, for a Redis of your own in place of the chart's `responses`.
+  responses: ""
 
 tlsServerName: octavo-service
 # Serves anyone who can reach the gateway.
@@ -32,7 +34,9 @@ allowUnauthenticated: false
 # The memory limit is the memory request, unless `resources.limits.memory` gives another.
 gateway:
   replicas: 2
-  settings: {}
+  settings:
+    # With memory, previous_response_id works only on the gateway that made the response.
+    response_store: redis
   serviceType: ClusterIP
   resources:
     requests: {cpu: 1, memory: 2Gi}
@@ -84,3 +88,10 @@ redis:
   image: redis:7-alpine
   resources:
     requests: {cpu: 250m, memory: 1Gi}
+
+# The gateways share their stored responses through a second Redis, so that users' conversations
+# cannot fill the fleet's. When it is full it drops the oldest.
+responses:
+  maxMemory: 1gb
+  resources:
+    requests: {cpu: 250m, memory: 1536Mi}

@@ -61,14 +61,15 @@ env:
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
   {{- end }}
   {{- if or (ne $role "gateway") (eq (get $values.gateway.settings "response_store") "redis") }}
-  {{- if $values.secrets.redis }}
+  {{- $redis := eq $role "gateway" | ternary "responses" "redis" }}
+  {{- with get $values.secrets $redis }}
   - name: OCTAVO_REDIS
-    valueFrom: {secretKeyRef: {name: {{ quote $values.secrets.redis }}, key: url}}
+    valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
   {{- else }}
   - name: REDIS_PASSWORD
     valueFrom: {secretKeyRef: {name: {{ include "octavo.internal" $root }}, key: redis-password}}
   - name: OCTAVO_REDIS
-    value: redis://:$(REDIS_PASSWORD)@{{ include "octavo.name" $root }}-redis:6379
+    value: redis://:$(REDIS_PASSWORD)@{{ include "octavo.name" $root }}-{{ $redis }}:6379
   {{- end }}
   - {name: OCTAVO_REDIS_PREFIX, value: {{ include "octavo.name" $root }}}
   {{- end }}
