@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.gateway.parsers.scanner import Scanner
+from octavo.gateway.parsers.value_types import parameter_types
 from octavo_api.reply_formats import CALL_FORMATS, parts_of
 from octavo_api.v1.response_pb2 import (
     REASONING_STATE_CLOSED,
@@ -186,6 +187,27 @@ def test_arguments_get_the_types_of_the_schema(schema, written, value):
     tools = {"f": {"properties": {"a": schema}, "$defs": {"id": {"type": "string"}}}}
     text = f"<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>"
     assert as_json(read("qwen3_coder", text, tools=tools).calls) == as_json([("f", {"a": value})])
+
+
+def test_a_schema_that_refers_to_itself_is_read_once():
+    class Counting(dict):
+        num_reads = 0
+
+        def get(self, key):
+            self.num_reads += 1
+            return super().get(key)
+
+    properties = {str(index): {"$ref": "#"} for index in range(100)}
+    schema = Counting(anyOf=[{"$ref": "#"} for _ in range(30)], properties=properties)
+    assert parameter_types(schema) == dict.fromkeys(properties, frozenset({"object"}))
+    assert schema.num_reads < 20
+
+
+def test_the_strings_of_a_call_are_mended_and_other_text_is_not():
+    written = '{"a": "x\n\ty \\d it\\\'s \\\\ \\u00e9"}'
+    ((_, arguments),) = read("llama", f'{{"name": "f", "parameters": {written}}}').calls
+    assert json.loads(arguments) == {"a": "x\n\ty \\d it's \\ é"}
+    assert read("llama", text := f'{{"name": "g", "parameters": {written}}}').text == text
 
 
 def test_a_quoted_number_in_json_gets_its_type_too():

@@ -25,7 +25,11 @@ from octavo_api.reply_formats import GEMMA_QUOTE, TaggedArguments, parts_of
 _DEPTH_CHANGES = {"{": 1, "[": 1, "}": -1, "]": -1}
 # A tag outside a string shows that the model has left a bracket open.
 _JSON_MARKS = Markers.of('{}[],:"<', any_text('{}[],:"<'))
-_JSON_STRING_MARKS = Markers.of('"\\', regex.compile(r'"|\\.', regex.DOTALL))
+_CONTROL_CHARACTERS = "".join(map(chr, range(0x20)))
+_JSON_STRING_MARKS = Markers.of(
+    f'"\\{_CONTROL_CHARACTERS}', regex.compile(r'["\x00-\x1f]|\\.', regex.DOTALL)
+)
+_JSON_ESCAPE = regex.compile(r'\\["\\/bfnrtu]')
 _OPEN_STRING = regex.compile(
     r"""\s*[\[{](?:[^"']++|"BODY")*+"BODY""".replace("BODY", r'(?:[^"\\\n]++|\\.)*+')
 )
@@ -34,11 +38,12 @@ _GEMMA_STRING_END = Markers.of("<", any_text([GEMMA_QUOTE]))
 
 
 def read_json(
-    scanner: Scanner, write: Write, types: ParameterTypes, depth: int = 0
+    scanner: Scanner, write: Write, types: ParameterTypes | None, depth: int = 0
 ) -> Reading[bool]:
-    """Copies an object, and converts each argument that is a string but should be something else.
+    """Copies an object, mends its strings, and converts those that should be something else.
 
-    With a `depth` of 1, the object's opening brace has been read already.
+    With None for `types`, nothing is changed. With a `depth` of 1, the object's opening brace has
+    been read already.
     """
     key, previous = "", ""
     while match := (yield from scanner.until(_JSON_MARKS, write)):
@@ -50,24 +55,32 @@ def read_json(
             write(mark)
         elif depth == 1 and types and (is_key or "string" not in types.get(key, STRING)):
             pieces: list[str] = []
-            yield from _read_json_string(scanner, pieces.append)
+            yield from _read_json_string(scanner, pieces.append, mends=True)
             text = _unquoted(written := "".join(pieces))
             write(written if is_key or text is None else typed_json(text, types[key]))
             key = text or ""
         else:
-            yield from _read_json_string(scanner, write)
+            yield from _read_json_string(scanner, write, mends=types is not None)
         previous = mark
         if not (depth := depth + _DEPTH_CHANGES.get(mark, 0)):
             return True
     return False
 
 
-def _read_json_string(scanner: Scanner, write: Write) -> Reading[None]:
+def _read_json_string(scanner: Scanner, write: Write, mends: bool) -> Reading[None]:
     write('"')
     while match := (yield from scanner.until(_JSON_STRING_MARKS, write)):
-        write(match[0])
         if match[0] == '"':
+            write('"')
             break
+        write(_as_json_escape(match[0]) if mends else match[0])
+
+
+def _as_json_escape(text: str) -> str:
+    """Models write raw line breaks in strings, and the escapes of Python and of regexes."""
+    if _JSON_ESCAPE.match(text):
+        return text
+    return "'" if text == "\\'" else dumps(text)[1:-1]
 
 
 def _unquoted(written: str) -> str | None:

@@ -210,12 +210,12 @@ class ReplyParser:
                 scanner.put_back(1)
                 types, write = self._start_call(start["name"]), self._write_arguments
                 self._is_call_complete = yield from arguments.read_json(scanner, write, types)
-                yield from arguments.read_json(scanner, pieces.append, {}, depth=1)
+                yield from arguments.read_json(scanner, pieces.append, None, depth=1)
                 return True
             scanner.put_back(len(start[0]))
         if key := (yield from scanner.match(_FIRST_KEY)):
             scanner.put_back(len(key[0]))
-            is_whole = yield from arguments.read_json(scanner, pieces.append, {})
+            is_whole = yield from arguments.read_json(scanner, pieces.append, None)
             if call := _parse_call("".join(pieces), is_marked):
                 name, text = call
                 if is_marked or name in self._tools:
@@ -275,7 +275,7 @@ class ReplyParser:
 def _parse_call(text: str, is_marked: bool) -> tuple[str, str] | None:
     """Returns the name and the JSON arguments of a call whose keys came in an unusual order."""
     try:
-        dumps(call := json.loads(text))
+        dumps(call := json.loads(text, strict=False))
     except (ValueError, RecursionError):
         return None
     name, given = call.get("name"), call.get("arguments", call.get("parameters"))

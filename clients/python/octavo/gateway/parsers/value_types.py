@@ -21,18 +21,33 @@ _TYPE_NAMES: dict[type, str] = {
 }
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _MAX_PYTHON_LITERAL_CHARS = 1 << 16
-# References can make a small schema expand without end, so the search for types has a limit.
-_MAX_SUBSCHEMAS = 64
+# A parameter's types are looked for through this many levels of references and combinations.
+_MAX_SCHEMA_DEPTH = 32
 
 
 def parameter_types(schema: Mapping[str, Any]) -> ParameterTypes:
+    """Visits each subschema once, since references can make a small schema expand without end."""
+    known: dict[int, frozenset[str]] = {}
+
+    def types_of(part: Any, depth: int) -> frozenset[str]:
+        if not isinstance(part, dict) or depth > _MAX_SCHEMA_DEPTH:
+            return frozenset()
+        if id(part) not in known:
+            own = known[id(part)] = frozenset(_own_types(part))
+            known[id(part)] = own.union(*(types_of(it, depth + 1) for it in _inner(part, schema)))
+        return known[id(part)]
+
     types: dict[str, frozenset[str]] = {}
-    for part in _subschemas(schema, schema):
+    parts, seen = [schema], {id(schema)}
+    for part in parts:
+        for inner in _inner(part, schema):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                parts.append(inner)
         if isinstance(properties := part.get("properties"), dict):
             for name, inner in properties.items():
-                own = {it for each in _subschemas(inner, schema) for it in _own_types(each)}
-                if own:
-                    types[name] = types.get(name, frozenset()) | own
+                if found := types_of(inner, 0):
+                    types[name] = types.get(name, frozenset()) | found
     return types
 
 
@@ -73,22 +88,19 @@ def _read_value(text: str) -> tuple[Any, str]:
     return value, dumps(value)
 
 
-def _subschemas(schema: Any, root: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Returns the schema, and those that it refers to or combines."""
-    found = [schema] if isinstance(schema, dict) else []
-    for part in found:
-        inner = [_target(part.get("$ref"), root)]
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            if isinstance(options := part.get(keyword), list):
-                inner += options[:_MAX_SUBSCHEMAS]
-        found += [it for it in inner if isinstance(it, dict)][: _MAX_SUBSCHEMAS - len(found)]
-    return found
+def _inner(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns the schemas that this one refers to or combines."""
+    found = [_target(schema.get("$ref"), root)]
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        if isinstance(options := schema.get(keyword), list):
+            found += options
+    return [it for it in found if isinstance(it, dict)]
 
 
 def _target(reference: Any, root: Any) -> Any:
     if not (isinstance(reference, str) and reference.startswith("#")):
         return None
-    for key in reference.split("/", _MAX_SUBSCHEMAS)[1:]:
+    for key in reference.split("/", _MAX_SCHEMA_DEPTH)[1:]:
         key = key.replace("~1", "/").replace("~0", "~")
         root = root.get(key) if isinstance(root, dict) else None
     return root
@@ -99,8 +111,8 @@ def _own_types(schema: dict[str, Any]) -> list[str]:
     names = declared[: len(_TYPE_NAMES)] if isinstance(declared, list) else [declared]
     if not declared:
         values = [schema["const"]] if "const" in schema else schema.get("enum")
-        listed = values[:_MAX_SUBSCHEMAS] if isinstance(values, list) else []
-        names = [_TYPE_NAMES.get(type(value)) for value in listed]
+        listed = values if isinstance(values, list) else []
+        names = [_TYPE_NAMES.get(kind) for kind in set(map(type, listed))]
         names += ["object" if "properties" in schema else "array" if "items" in schema else None]
     if schema.get("nullable") is True:
         names.append("null")
