@@ -90,6 +90,20 @@ def test_any_number_of_tenants_fit_in_bounded_memory():
     assert asyncio.run(run(store)) == [False] * 84 + [True] * 16
 
 
+def test_when_memory_is_full_the_tenants_that_hold_most_make_room():
+    async def run(store):
+        await store.put("quiet", "a", RESPONSE)
+        for tenant in range(20):
+            for name in "abcdefgh":
+                await store.put(str(tenant), name, RESPONSE)
+        return [await held(store, it, "abcdefgh") for it in ("quiet", *map(str, range(20)))]
+
+    store = MemoryStore(GatewaySettings(stored_response_bytes=8 * RESPONSE.num_bytes))
+    quiet, *busy = asyncio.run(run(store))
+    assert quiet == "a" and len("".join(busy)) == 16 * 8 - 1
+    assert all(it.endswith("fgh") for it in busy)
+
+
 def test_a_background_response_whose_gateway_stopped_renewing_it_has_failed():
     async def run(store):
         await store.put("t", "resp_1", StoredResponse(b'{"status": "in_progress"}', b"", 1.0))

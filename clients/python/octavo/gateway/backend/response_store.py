@@ -8,7 +8,7 @@ import asyncio
 import hashlib
 import logging
 from abc import ABC, abstractmethod
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from octavo_api.settings.fleet import RedisSettings
 
 # Each response counts for this much besides its contents, which also bounds their number.
 _OVERHEAD_BYTES = 1 << 10
-# The gateway's memory holds this many tenants' full shares, and then drops the oldest responses.
+# The gateway's memory holds this many full shares. Then the tenants that hold most make room.
 _MAX_SHARES = 16
 _REDIS_SECONDS = 3
 
@@ -80,10 +80,12 @@ def open_response_store(settings: GatewaySettings, redis: RedisSettings) -> Resp
 class MemoryStore(ResponseStore):
     def __init__(self, settings: GatewaySettings) -> None:
         super().__init__(settings)
-        # Both are ordered from the oldest response to the newest.
-        self._timers: OrderedDict[tuple[str, str], asyncio.TimerHandle] = OrderedDict()
+        self._timers: dict[tuple[str, str], asyncio.TimerHandle] = {}
+        # Each tenant's responses are ordered from the oldest to the newest.
         self._by_tenant: dict[str, OrderedDict[str, StoredResponse]] = {}
         self._tenant_bytes = Counter[str]()
+        # Tenants are grouped by the bit length of their bytes, to find a large one at once.
+        self._size_groups = defaultdict[int, OrderedDict[str, None]](OrderedDict)
         self._total_bytes = 0
 
     async def get(self, tenant: str, response_id: str) -> StoredResponse | None:
@@ -99,30 +101,39 @@ class MemoryStore(ResponseStore):
             return False
         self._drop(tenant, response_id)
         while self._tenant_bytes[tenant] + size > self._max_bytes:
-            self._drop(tenant, next(iter(self._by_tenant[tenant])))
+            self._drop_oldest(tenant)
         while self._total_bytes + size > _MAX_SHARES * self._max_bytes:
-            self._drop(*next(iter(self._timers)))
+            largest = max(bits for bits, group in self._size_groups.items() if group)
+            self._drop_oldest(next(iter(self._size_groups[largest])))
         self._timers[tenant, response_id] = asyncio.get_running_loop().call_later(
             self._max_seconds, self._drop, tenant, response_id
         )
         self._by_tenant.setdefault(tenant, OrderedDict())[response_id] = response
-        self._tenant_bytes[tenant] += size
-        self._total_bytes += size
+        self._count(tenant, size)
         return True
 
     async def delete(self, tenant: str, response_id: str) -> bool:
         return self._drop(tenant, response_id)
 
+    def _drop_oldest(self, tenant: str) -> None:
+        self._drop(tenant, next(iter(self._by_tenant[tenant])))
+
     def _drop(self, tenant: str, response_id: str) -> bool:
         if not (timer := self._timers.pop((tenant, response_id), None)):
             return False
         timer.cancel()
-        size = self._by_tenant[tenant].pop(response_id).num_bytes
-        self._tenant_bytes[tenant] -= size
-        self._total_bytes -= size
+        self._count(tenant, -self._by_tenant[tenant].pop(response_id).num_bytes)
         if not self._by_tenant[tenant]:
-            del self._by_tenant[tenant], self._tenant_bytes[tenant]
+            del self._by_tenant[tenant]
         return True
+
+    def _count(self, tenant: str, num_bytes: int) -> None:
+        before = self._tenant_bytes.pop(tenant, 0)
+        self._size_groups[before.bit_length()].pop(tenant, None)
+        if after := before + num_bytes:
+            self._tenant_bytes[tenant] = after
+            self._size_groups[after.bit_length()][tenant] = None
+        self._total_bytes += num_bytes
 
 
 # Both scripts take a tenant's key prefix and a response's id. docs/responses.md lists the keys.
