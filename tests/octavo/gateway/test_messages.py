@@ -78,6 +78,29 @@ def test_tool_choice(ask):
     assert [it.input for it in single.content if it.type == "tool_use"] == [PARIS]
 
 
+def test_a_deferred_tool_is_shown_where_it_is_found_and_the_prefix_stays_cached(client):
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    options = request(system="Look for tools. " * 20, tools=[search])
+    length = client.messages.create(**options).usage
+    length = length.input_tokens + length.cache_read_input_tokens
+    options["tools"].append(TOOLS[0] | {"defer_loading": True})
+    assert client.messages.create(**options).usage.cache_read_input_tokens == length - 1
+
+    def ask_after_finding(num_references):
+        references = [{"type": "tool_reference", "tool_name": "weather"}] * num_references
+        call = {"type": "tool_use", "id": "c", "name": "search", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "c", "content": references}
+        turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        turns += request("Paris and Oslo?")["messages"]
+        answer = client.messages.create(**options | {"messages": options["messages"] + turns})
+        assert answer.content[1].input == PARIS
+        assert answer.usage.cache_read_input_tokens >= length - 1
+        return answer.usage.input_tokens + answer.usage.cache_read_input_tokens
+
+    none, one, two = map(ask_after_finding, range(3))
+    assert one - none > len(json.dumps(TOOLS[0])) > two - one
+
+
 def test_a_structured_answer(client):
     with client.messages.stream(**request("Who is Ada?"), output_format=Person) as stream:
         assert stream.get_final_message().parsed_output == Person(name="Ada", age=36)

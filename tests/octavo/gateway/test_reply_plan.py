@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+from unittest.mock import AsyncMock
 
+import grpc
 import pytest
 
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.reply_plan import ReplyPlan, Tool
+from octavo_api.errors import OctavoError
 from octavo_api.reply_formats import CALL_FORMATS
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import executor_pb2, request_pb2
@@ -60,6 +63,18 @@ def test_an_unknown_format_still_serves_what_needs_no_parsing_or_has_a_grammar()
     assert not prepared("").HasField("guide")
     assert not prepared("", [Tool("f")], declared=DECLARED).HasField("guide")
     assert prepared("", [Tool("f")], requires_call=True).guide.tool_calls.format == "llama"
+
+
+def test_an_adapters_remembered_format_is_checked_again_before_tools_are_refused():
+    """The adapter may have been replaced, and the refusal must not show another tenant's."""
+    unknown = executor_pb2.GetModelInfoResponse(model="m", chat_template="{{ tools }}")
+    model = ServedModel(unknown, [], GatewaySettings())
+    model.learn_adapter_format("private", unknown)
+    scheduler = AsyncMock()
+    scheduler.adapter_version.side_effect = OctavoError(grpc.StatusCode.NOT_FOUND, "no adapter")
+    request = request_pb2.GenerateRequest(lora={"name": "private"})
+    with pytest.raises(OctavoError, match="no adapter"):
+        asyncio.run(ReplyPlan(request, [Tool("f")]).prepare(request, model, scheduler, "other"))
 
 
 def test_a_name_that_the_format_cannot_hold_is_refused():

@@ -34,6 +34,14 @@ class Tool:
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    # A deferred tool can be called, but the prompt's list of tools leaves it out.
+    is_deferred: bool = False
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the tool in the form that chat templates read."""
+        names = ("name", "description", "parameters", "strict")
+        function = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {"type": "function", "function": function}
 
 
 class ReplyPlan:
@@ -66,7 +74,10 @@ class ReplyPlan:
             raise ApiError.invalid("tool_choice", "it names a function that is not among the tools")
         callable_tools = [tool for tool in tools if tool.name in allowed]
         # Unless a grammar holds the model to the callable tools, it must not be told of any others.
-        request.prompt.chat.tools.extend(map(_describe, tools if requires_call else callable_tools))
+        listed = tools if requires_call else callable_tools
+        request.prompt.chat.tools.extend(
+            json.dumps(tool.describe()) for tool in listed if not tool.is_deferred
+        )
         if requires_call:
             request.ClearField("guide")
         elif callable_tools and request.guide.HasField("structural_tag"):
@@ -114,9 +125,11 @@ class ReplyPlan:
         try:
             calls = self._choose_calls(request, reply_format)
         except ApiError:
-            # The adapter may be replaced by one whose format is known.
-            model.adapter_formats.pop(adapter, None)
-            raise
+            if not request.prompt.chat.template_sha256:
+                raise
+            # The remembered format may be out of date, or of an adapter that is another tenant's.
+            self._forget_format(request, model)
+            return await self.prepare(request, model, scheduler, tenant)
         if calls and request.HasField("guide"):
             needs_frame = calls.text_opening and not request.prompt.chat.continue_last_message
             if request.guide.tool_calls.tools or needs_frame:
@@ -134,8 +147,7 @@ class ReplyPlan:
         """Returns whether the adapter's template has changed, so that `prepare` must run again."""
         if error.field != "prompt.chat.template_sha256":
             return False
-        model.adapter_formats.pop(request.lora.name, None)
-        request.prompt.chat.ClearField("template_sha256")
+        self._forget_format(request, model)
         request.ClearField("reasoning")
         del request.output.shown_token_ids[self._num_always_shown :]
         if request.HasField("guide") and not request.guide.tool_calls.tools:
@@ -152,6 +164,10 @@ class ReplyPlan:
         if self._requires_call or not self._is_parallel:
             return list(filter(self._is_wanted, events))
         return events
+
+    def _forget_format(self, request: pb.GenerateRequest, model: ServedModel) -> None:
+        model.adapter_formats.pop(request.lora.name, None)
+        request.prompt.chat.ClearField("template_sha256")
 
     def _is_wanted(self, event: Event) -> bool:
         if isinstance(event, ToolCallStart | ToolCallArguments):
@@ -186,12 +202,6 @@ class ReplyPlan:
         if calls and calls.framing:
             config.may_reopen = True
             config.forced_start = calls.turn_opening + ("" if self._types else calls.text_opening)
-
-
-def _describe(tool: Tool) -> str:
-    fields = {name: getattr(tool, name) for name in ("name", "description", "parameters", "strict")}
-    function = {name: value for name, value in fields.items() if value is not None}
-    return json.dumps({"type": "function", "function": function})
 
 
 def _schema_of(tool: Tool) -> str:

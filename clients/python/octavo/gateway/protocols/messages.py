@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -47,6 +48,7 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+_dumps = partial(json.dumps, ensure_ascii=False)
 # These are the type of a block's deltas, and the field that holds their text.
 _DELTAS = {
     "text": (b"text_delta", b"text"),
@@ -113,11 +115,19 @@ class ToolUseBlock(Cacheable):
 Content = TextBlock | ImageBlock | DocumentBlock
 
 
+class ToolReference(Cacheable):
+    """A client's search for tools answers with these, to show deferred tools to the model."""
+
+    type: Literal["tool_reference"]
+    tool_name: ToolName
+
+
 class ToolResultBlock(Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Items[Annotated[Content, BY_TYPE]], OR_TEXT] = []
+    content: Annotated[Items[Annotated[Content | ToolReference, BY_TYPE]], OR_TEXT] = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
 
 AnyBlock = Content | ThinkingBlock | ToolUseBlock | ToolResultBlock
@@ -156,6 +166,7 @@ class ClientTool(Cacheable):
     input_schema: Json
     input_examples: Items[Json] = []
     strict: bool | None = None
+    defer_loading: bool = False
 
 
 class ToolChoice(Body):
@@ -326,14 +337,19 @@ def _has_cache_control(body: MessagesBody) -> bool:
 
 def _conversation(body: MessagesBody) -> Conversation:
     choice, thinking = body.tool_choice, body.thinking
-    messages = join_assistant_turns(_messages(body))
+    if body.tools and all(tool.defer_loading for tool in body.tools):
+        raise ApiError.invalid("tools", "one must be without defer_loading, to find the others")
+    tools = [_tool(tool, choice) for tool in body.tools]
+    messages = join_assistant_turns(
+        _messages(body, {it.name: it for it in tools if it.is_deferred})
+    )
     last = messages[-1] if messages else pb.ChatMessage()
     configs = [body.output_config, *(message.output_config for message in body.messages)]
     efforts = [config.effort for config in configs if config.effort]
     return Conversation(
         messages,
         continues_last_message=last.role == "assistant" and not last.tool_calls,
-        tools=list(map(_tool, body.tools)),
+        tools=tools,
         callable_names={"tool": [choice.name], "none": []}.get(choice.type),
         requires_call=choice.type in ("any", "tool"),
         allows_parallel_calls=not (choice.disable_parallel_tool_use or choice.type == "tool"),
@@ -343,16 +359,20 @@ def _conversation(body: MessagesBody) -> Conversation:
     )
 
 
-def _tool(tool: ClientTool) -> Tool:
+def _tool(tool: ClientTool, choice: ToolChoice) -> Tool:
     description = tool.description
     if tool.input_examples:
-        examples = f"Example inputs: {json.dumps(tool.input_examples, ensure_ascii=False)}"
+        examples = f"Example inputs: {_dumps(tool.input_examples)}"
         description = f"{description}\n\n{examples}" if description else examples
-    return Tool(tool.name, description, tool.input_schema, tool.strict)
+    is_deferred = tool.defer_loading and tool.name != choice.name
+    return Tool(tool.name, description, tool.input_schema, tool.strict, is_deferred)
 
 
-def _messages(body: MessagesBody) -> Iterator[pb.ChatMessage]:
-    """Yields a message for each call, each result, each thought and each run of other content."""
+def _messages(body: MessagesBody, unseen: dict[str, Tool]) -> Iterator[pb.ChatMessage]:
+    """Yields a message for each call, each result, each thought and each run of other content.
+
+    `unseen` has the deferred tools by name. Each leaves it when a reference shows it to the model.
+    """
     if body.system:
         yield pb.ChatMessage(role="system", **content_fields(it.text for it in body.system))
     last_user = max((i for i, it in enumerate(body.messages) if it.role == "user"), default=0)
@@ -366,25 +386,36 @@ def _messages(body: MessagesBody) -> Iterator[pb.ChatMessage]:
                 parts = [_part(block, param) for block in blocks]
                 yield pb.ChatMessage(role=message.role, **content_fields(parts))
             else:
-                yield from (_turn(block, message.role, param) for block in blocks)
+                yield from (_turn(block, message.role, param, unseen) for block in blocks)
 
 
 def _turn(
-    block: ThinkingBlock | ToolUseBlock | ToolResultBlock, role: str, param: str
+    block: ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    role: str,
+    param: str,
+    unseen: dict[str, Tool],
 ) -> pb.ChatMessage:
     if role != (wanted := "user" if isinstance(block, ToolResultBlock) else "assistant"):
         raise ApiError.invalid(param, f"a block of type {block.type} needs the role {wanted}")
     if isinstance(block, ThinkingBlock):
         return pb.ChatMessage(role=role, reasoning=block.thinking)
     if isinstance(block, ToolUseBlock):
-        arguments = json.dumps(block.input, ensure_ascii=False)
-        call = pb.ToolCall(id=block.id, name=block.name, arguments=arguments)
+        call = pb.ToolCall(id=block.id, name=block.name, arguments=_dumps(block.input))
         return pb.ChatMessage(role=role, tool_calls=[call])
-    parts = [_part(inner, param) for inner in block.content]
-    if block.is_error:
+    parts = [
+        _referred_tool(it.tool_name, unseen) if isinstance(it, ToolReference) else _part(it, param)
+        for it in block.content
+    ]
+    if block.is_error or block.status == "failed":
         # Chat templates have no field for this.
         parts.insert(0, "Error:")
     return pb.ChatMessage(role="tool", tool_call_id=block.tool_use_id, **content_fields(parts))
+
+
+def _referred_tool(name: str, unseen: dict[str, Tool]) -> str:
+    """Describes a deferred tool where it is first found, so that the cached prefix stays."""
+    tool = unseen.pop(name, None)
+    return f"You can call this function: {_dumps(tool.describe()) if tool else name}"
 
 
 def _part(block: Content, param: str) -> str | bytes:
