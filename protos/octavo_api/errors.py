@@ -6,7 +6,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from octavo_api.v1 import executor_pb2
+from octavo_api.v1 import executor_pb2, usage_pb2
 
 _Reason: TypeAlias = executor_pb2.ErrorReason.ValueType
 _NO_REASON = executor_pb2.ERROR_REASON_UNSPECIFIED
@@ -22,7 +22,10 @@ class OctavoError(Exception):
     """A call failed. `code` is its gRPC status, and `field` the request field at fault.
 
     `reason` is an ErrorReason, which tells apart some failures that share a code.
+    `rate_limits` is set if a tenant's limit for each minute refused the request.
     """
+
+    rate_limits: usage_pb2.RateLimits | None = None
 
     def __init__(
         self, code: grpc.StatusCode, message: str, field: str = "", reason: _Reason = _NO_REASON
@@ -46,19 +49,23 @@ class OctavoError(Exception):
 
     @classmethod
     def from_proto(cls, error: executor_pb2.RequestError) -> "OctavoError":
-        return _typed(_CODES[error.code], error.message, error.field, error.reason)
+        failure = _typed(_CODES[error.code], error.message, error.field, error.reason)
+        failure.rate_limits = error.rate_limits if error.HasField("rate_limits") else None
+        return failure
 
     @classmethod
     def from_rpc(cls, error: grpc.RpcError) -> "OctavoError":
-        field, reason = "", _NO_REASON
+        field, reason, limits = "", _NO_REASON, None
         for key, value in tuple(error.trailing_metadata() or ()):  # type: ignore[misc]
             if key == _DETAILS_KEY:  # type: ignore[has-type]
-                field, reason = _read_details(status_pb2.Status.FromString(value))  # type: ignore[has-type]
+                field, reason, limits = _read_details(status_pb2.Status.FromString(value))  # type: ignore[has-type]
         message = error.details() or error.code().name
         # gRPC tells of a failure to connect only in its text, so it gets a typed reason here.
         if error.code() == grpc.StatusCode.UNAVAILABLE and message.startswith("failed to connect"):
             reason = executor_pb2.ERROR_REASON_UNREACHABLE
-        return _typed(error.code(), message, field, reason)
+        failure = _typed(error.code(), message, field, reason)
+        failure.rate_limits = limits
+        return failure
 
     def to_proto(self) -> executor_pb2.RequestError:
         return executor_pb2.RequestError(
@@ -66,6 +73,7 @@ class OctavoError(Exception):
             message=self.message[:_MAX_MESSAGE_CHARS],
             field=self.field,
             reason=self.reason,
+            rate_limits=self.rate_limits,
         )
 
     async def abort(self, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
@@ -79,6 +87,11 @@ class OctavoError(Exception):
             name = executor_pb2.ErrorReason.Name(self.reason)
             info = error_details_pb2.ErrorInfo(reason=name, domain=_REASON_DOMAIN)
             status.details.add().Pack(info)
+        if self.rate_limits:
+            retry = error_details_pb2.RetryInfo()
+            retry.retry_delay.FromNanoseconds(round(1e9 * self.rate_limits.retry_seconds))
+            status.details.add().Pack(retry)
+            status.details.add().Pack(self.rate_limits)
         wire = rpc_status.to_status(status)
         await context.abort(wire.code, wire.details, wire.trailing_metadata)
 
@@ -99,11 +112,13 @@ def _typed(code: grpc.StatusCode, message: str, field: str, reason: _Reason) -> 
     return kinds.get((code, field), OctavoError)(code, message, field, reason)
 
 
-def _read_details(status: Any) -> tuple[str, _Reason]:
-    """Returns the field at fault and the reason."""
+def _read_details(status: Any) -> tuple[str, _Reason, usage_pb2.RateLimits | None]:
+    """Returns the field at fault, the reason and the state of the rate limits."""
+    limits = usage_pb2.RateLimits()
     violations, info = error_details_pb2.BadRequest(), error_details_pb2.ErrorInfo()
     for detail in status.details:
         detail.Unpack(violations)
         detail.Unpack(info)
+        detail.Unpack(limits)
     field = violations.field_violations[0].field if violations.field_violations else ""
-    return field, _REASONS.get(info.reason, _NO_REASON)
+    return field, _REASONS.get(info.reason, _NO_REASON), limits if limits.ByteSize() else None

@@ -16,7 +16,7 @@ from scheduler_service.model.served_model import ServedModel
 # Only these fields of a request mean anything to a model that generates no tokens.
 _ENCODER_ONLY_FIELDS = {
     *("prompt", "encoder", "output", "tenant", "request_id", "model", "lora", "priority"),
-    *("allotted_time_ms", "client_id", "traceparent", "resume", "is_relayed"),
+    *("allotted_time_ms", "client_id", "traceparent", "resume", "is_relayed", "batch_id"),
 }
 _ENCODER_ONLY_OUTPUTS = {"encoder_output", "embedding", "metrics", "acknowledge"}
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import grpc
@@ -15,7 +16,7 @@ from octavo_api.block_hash import salt_hash
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.quota import TenantQuota
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.v1 import adapter_pb2, executor_pb2, response_pb2
+from octavo_api.v1 import adapter_pb2, executor_pb2, response_pb2, usage_pb2
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.conversation import conversation_key, prompt_key
 from octavo_api.wire.open_bytes import open_bytes
@@ -63,11 +64,23 @@ class Observer(Protocol):
     def closed(self, state: RequestState) -> None: ...
 
 
+class Meter(Protocol):
+    """Applies rate limits and records usage."""
+
+    def admit(self, request: pb.GenerateRequest) -> usage_pb2.RateLimits | None: ...
+
+    def started(self, state: RequestState, adapter: str, num_input_tokens: int) -> None: ...
+
+    def closed(self, state: RequestState) -> None: ...
+
+
 @dataclass(slots=True)
 class _Entry:
     name: tuple[str, str]  # The tenant and the request id.
     num_bytes: int
     adapter: Adapter | None = None  # It is held until the request is closed.
+    adapter_name: str = ""  # This is its name in the store, whatever the request called it.
+    rate_limits: usage_pb2.RateLimits | None = None
     timer: asyncio.TimerHandle | None = None
 
 
@@ -78,6 +91,7 @@ class InputProcessor:
         library: AdapterLibrary,
         settings: SchedulerSettings,
         observer: Observer,
+        meter: Meter,
         rules_of: Callable[[str], TenantRules],
     ) -> None:
         # Requests for an adapter wait for this, which is set once --adapter-dir is registered.
@@ -86,6 +100,7 @@ class InputProcessor:
         self._library = library
         self._backend = backend
         self._observer = observer
+        self._meter = meter
         self._rules_of = rules_of
         self.settings = settings
         self._entries: dict[RequestState, _Entry] = {}
@@ -113,6 +128,7 @@ class InputProcessor:
             call_later = asyncio.get_running_loop().call_later
             callbacks = LogitsCallbacks(self.settings.max_callback_seconds, call_later)
         state = RequestState(request, model, on_output, backlog, callbacks)
+        state.rate_limits = entry.rate_limits
         self._entries[state] = entry
         self._observer.opened(state)
         if request.request_id:
@@ -136,6 +152,7 @@ class InputProcessor:
         """Stops the request if it still runs, and releases all that it counted against."""
         state.close()
         self._observer.closed(state)
+        self._meter.closed(state)
         entry = self._entries.pop(state)
         if entry.timer:
             entry.timer.cancel()
@@ -232,6 +249,11 @@ class InputProcessor:
             message = f"the tenant is at its max_open_requests of {limit}. Try again later."
             raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self._reserve(request.tenant, entry.num_bytes)
+        try:
+            entry.rate_limits = self._meter.admit(request)
+        except OctavoError:
+            self._unreserve(request.tenant, entry.num_bytes)
+            raise
         return entry
 
     async def _prepare(
@@ -247,9 +269,10 @@ class InputProcessor:
             if lora.files and not digest:
                 ownership = Ownership(sender=request.tenant)
                 manager = Manager(f"a request of the tenant {request.tenant!r:.300}")
-                entry.adapter, _ = await self._library.add(
+                entry.adapter, info = await self._library.add(
                     name, _each_file(lora), ownership, manager
                 )
+                entry.adapter_name = info.name
             else:
                 entry.adapter = await self._library.acquire(
                     name,
@@ -257,6 +280,7 @@ class InputProcessor:
                     digest,
                     lambda: conversation_key(request),
                     is_new_request=not (resumed or request.is_relayed),
+                    on_found=partial(setattr, entry, "adapter_name"),
                 )
         if is_tokenized(request):
             return read_prompts(request, model)
@@ -293,7 +317,11 @@ class InputProcessor:
             engine_request.first.share = Share(
                 request.tenant, self._rules_of(request.tenant).weight
             )
+            num_input = engine_request.first.blocks.num_encoder_tokens
+            if not model.encoder or model.encoder.has_decoder:
+                num_input += len(token_ids)
             self._backend.submit(state, engine_request)
+            self._meter.started(state, self._entries[state].adapter_name, num_input)
         except OctavoError as error:
             state.fail(error)
         except Exception as error:  # The client must get an answer whatever has gone wrong.

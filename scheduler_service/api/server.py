@@ -30,8 +30,11 @@ from scheduler_service.cluster.fleet import Fleet
 from scheduler_service.model.tokenizer import import_transformers
 from scheduler_service.peft.store.base_model import BaseModel
 from scheduler_service.peft.store.library import AdapterLibrary
+from scheduler_service.peft.store.location import find_store, model_folder
 from scheduler_service.telemetry.metrics import Metrics
 from scheduler_service.telemetry.requests import RequestTelemetry
+from scheduler_service.usage.meter import UsageMeter
+from scheduler_service.usage.rate_limits import RateLimiter
 
 # This is long enough for open calls to send their errors.
 _SHUTDOWN_SECONDS = 1.0
@@ -66,8 +69,14 @@ async def serve(values: Mapping[str, Any]) -> None:
         )
         logger.info("metrics on %s", url)
     telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
-    inputs = InputProcessor(fleet, library, settings, telemetry, listener.tenant)
-    servicer = ExecutorServicer(fleet, inputs, library, metrics)
+    meter = UsageMeter(
+        RateLimiter(listener.tenant),
+        listener.authenticator.has_keys,
+        settings.usage_retention_days,
+        metrics.usage.add,
+    )
+    inputs = InputProcessor(fleet, library, settings, telemetry, meter, listener.tenant)
+    servicer = ExecutorServicer(fleet, inputs, library, metrics, meter)
     executor_pb2_grpc.add_ExecutorServicer_to_server(servicer, listener.server)  # type: ignore[arg-type]
     await listener.start()
     if values.get("expects_tokenizer"):
@@ -75,7 +84,7 @@ async def serve(values: Mapping[str, Any]) -> None:
 
     async def report_health() -> None:
         await _wait_until_live(fleet)
-        await _open_adapter_store(library, fleet, settings)
+        await _open_stores(library, meter, fleet, settings)
         if settings.adapter_dir:
             await _wait_until_live(fleet)
             await _register_folder(Path(settings.adapter_dir).expanduser(), library, fleet)
@@ -95,9 +104,17 @@ async def serve(values: Mapping[str, Any]) -> None:
 
     drain_on_sigterm(drain)
     try:
-        await asyncio.gather(_publish_events(fleet, settings), fleet.run(), report_health())
+        await asyncio.gather(
+            _publish_events(fleet, settings),
+            fleet.run(),
+            report_health(),
+            meter.run(),
+            fleet.public_prefixes.follow(),
+        )
     finally:
+        meter.is_stopping = True
         await listener.server.stop(_SHUTDOWN_SECONDS)
+        meter.close()
         library.close()
 
 
@@ -116,17 +133,24 @@ async def _wait_until_live(fleet: Fleet) -> None:
         fleet.changed.clear()
 
 
-async def _open_adapter_store(
-    library: AdapterLibrary, fleet: Fleet, settings: SchedulerSettings
+async def _open_stores(
+    library: AdapterLibrary, meter: UsageMeter, fleet: Fleet, settings: SchedulerSettings
 ) -> None:
     info = fleet.worker_infos()[0]
-    # A server with adapters off must neither claim a store nor be refused by one.
     state_dir, state_home = (
-        Path(folder).expanduser() if folder and info.HasField("adapters") else None
+        Path(folder).expanduser() if folder else None
         for folder in (settings.state_dir, settings.state_home)
     )
     model, names = BaseModel.of(info, settings.adapter_base), fleet.model().served_names
-    await library.open(model, (fleet.model().name, *names), state_dir, state_home)
+    # A server with adapters off must neither claim an adapter store nor be refused by one.
+    has_adapters = info.HasField("adapters")
+    folders = (state_dir, state_home) if has_adapters else ()
+    await library.open(model, (fleet.model().name, *names), *folders)
+    if state_home and not state_dir:
+        state_dir = model_folder(state_home, model)
+        if has_adapters:
+            state_dir = (await asyncio.to_thread(find_store, state_home, model)).parent
+    meter.open_store(state_dir and state_dir / "usage")
 
 
 async def _register_folder(folder: Path, library: AdapterLibrary, fleet: Fleet) -> None:

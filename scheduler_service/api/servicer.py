@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
+from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2, usage_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
@@ -30,6 +30,7 @@ from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary, Manager, Registered
 from scheduler_service.peft.store.owners import Ownership
 from scheduler_service.telemetry.metrics import Metrics
+from scheduler_service.usage.meter import UsageMeter
 
 _MAX_EVENT_READERS = 32
 _ADAPTER_PAGE_SIZE = 500
@@ -43,12 +44,18 @@ class ExecutorServicer:
     """Serves every RPC. It reads only the files that it is sent, and those in --adapter-dir."""
 
     def __init__(
-        self, fleet: Fleet, inputs: InputProcessor, library: AdapterLibrary, metrics: Metrics
+        self,
+        fleet: Fleet,
+        inputs: InputProcessor,
+        library: AdapterLibrary,
+        metrics: Metrics,
+        meter: UsageMeter,
     ) -> None:
         self._library = library
         self._fleet = fleet
         self._inputs = inputs
         self._metrics = metrics
+        self._meter = meter
         self._write_throttle = WriteThrottle()
         self._vocabulary = VocabularyPages()
 
@@ -186,6 +193,12 @@ class ExecutorServicer:
         self, request: pb.GetMetricsRequest, context: Context
     ) -> pb.GetMetricsResponse:
         return pb.GetMetricsResponse(text=self._metrics.text(request.names))
+
+    async def GetUsage(
+        self, request: usage_pb2.GetUsageRequest, context: Context
+    ) -> usage_pb2.GetUsageResponse:
+        async with _errors_as_status(context):
+            return await self._meter.query(request)
 
     async def GetStats(
         self, request: stats_pb2.GetStatsRequest, context: Context

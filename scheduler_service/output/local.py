@@ -53,10 +53,13 @@ class LocalRequest:
         return list(self._decoding.live) if self._decoding else []
 
     @property
+    def outputs(self) -> list[Output]:
+        return self._decoding.outputs if self._decoding else []
+
+    @property
     def num_generated(self) -> int:
         """The length of the longest output."""
-        outputs = self._decoding.outputs if self._decoding else []
-        return max((output.num_tokens for output in outputs), default=0)
+        return max((output.num_tokens for output in self.outputs), default=0)
 
     @property
     def num_output_tokens(self) -> int:

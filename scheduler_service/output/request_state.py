@@ -4,11 +4,12 @@ Its output comes from a `LocalRequest`, if one of this scheduler's workers runs 
 `RelayedRequest`, if a peer does. After a failure it may change from one to the other.
 """
 
+from collections import abc
 from collections.abc import Callable
 from typing import Protocol
 
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2, request_pb2
+from octavo_api.v1 import executor_pb2, request_pb2, usage_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.resume import ResumeState, has_logits
 from scheduler_service.batching.sequence import RequestStats, Sequence
@@ -88,6 +89,10 @@ class RequestState:
         self.stats = RequestStats()
         self.timeline = Timeline()
         self.num_prompt_tokens = self.num_encoder_tokens = 0
+        # The client is sent these two with the origin.
+        self.stream_id = b""
+        self.rate_limits: usage_pb2.RateLimits | None = None
+        self.sent_usage: pb.Usage | None = None
         self.callbacks = callbacks
         self.logits = LogitsQueue(backlog, model.config.vocab_size_padded)
         self.encoder_results = (
@@ -96,6 +101,7 @@ class RequestState:
         self.local = LocalRequest(self)
         self._source: OutputSource = self.local
         self._has_client_id = request.HasField("client_id")
+        self._is_origin_due = True
         self._is_usage_due = False
         self._resume_state: ResumeState | None = None
 
@@ -131,6 +137,13 @@ class RequestState:
             or self.encoder_results
         )
 
+    def sent_token_ids(self) -> dict[int, abc.Sequence[int]]:
+        """Returns each sequence's tokens that the client has, from this call and earlier ones."""
+        if self._resume_state:
+            return {it.index: it.token_ids for it in self._resume_state.sequences}
+        received = {it.index: it.token_ids for it in self.request.resume.sequences}
+        return received | {index: it.sent_token_ids for index, it in enumerate(self.local.outputs)}
+
     def run_locally(self, first: Sequence) -> LocalRequest:
         """Returns what an engine core runs. `first` is the sequence that holds the prompt."""
         self.local.first = first
@@ -151,6 +164,7 @@ class RequestState:
         assert self._resume_state
         self.request = self._resume_state.request()
         self._source = self.local = LocalRequest(self)
+        self._is_origin_due = True
 
     def answer(self, result: executor_pb2.LogitsCallbackResult) -> None:
         """Takes the client's answer to a logits callback. A bad answer fails the request."""
@@ -201,9 +215,17 @@ class RequestState:
             num_bytes += self.encoder_results.move(response, max_bytes - num_bytes)
         if self._has_client_id:
             response.client_id = self.request.client_id
+        if self._is_origin_due and response.HasField("origin"):
+            self._is_origin_due = False
+            response.origin.stream_id = self.stream_id
+            if self.rate_limits:
+                response.rate_limits.CopyFrom(self.rate_limits)
         if self._is_usage_due and not (source.has_unsent or logits.chunks or self.encoder_results):
             self._is_usage_due = False
             source.write_totals(response)
+            self.sent_usage = response.usage
+            if response.HasField("context_phase_params"):
+                response.context_phase_params.stream_id = self.stream_id
         if self._resume_state:
             self._resume_state.note(response)
         return num_bytes

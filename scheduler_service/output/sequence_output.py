@@ -98,7 +98,8 @@ class Output:
         self.reasoning: ReasoningTracker | None = None
         if model.tokenizer and request.HasField("reasoning"):
             self.reasoning = ReasoningTracker(request, prompt, model.tokenizer)
-        self._unsent_ids = array("i")
+        self._token_ids = array("i")
+        self._num_sent = 0
         self._unsent_text = ""
         self._logprobs = None
         if request.output.logprobs:
@@ -107,14 +108,14 @@ class Output:
 
     def copy(self) -> "Output":
         fork = copy(self)
-        fork._unsent_ids = self._unsent_ids[:]
+        fork._token_ids = self._token_ids[:]
         fork._logprobs = self._logprobs and self._logprobs.copy()
         fork._text_stream = self._text_stream and self._text_stream.copy()
         fork.reasoning = copy(self.reasoning)
         return fork
 
     def push(self, token_id: int, logprob: float, details: Details | None) -> None:
-        self._unsent_ids.append(token_id)
+        self._token_ids.append(token_id)
         self.num_tokens += 1
         if self._logprobs:
             self._push_logprob(self._logprobs, logprob, details or Details())
@@ -156,7 +157,7 @@ class Output:
             self.push(token_id, 0.0, None)
         if received.has_ended:
             self.finish(pb.FINISH_REASON_CANCELLED)
-        del self._unsent_ids[:]
+        self._num_sent = len(self._token_ids)
         self._logprobs = self._logprobs and LogprobQueue(self._logprobs.width)
         self._cumulative_logprob = received.cumulative_logprob
         text, count = self._unsent_text.encode(), received.num_text_bytes
@@ -166,7 +167,8 @@ class Output:
 
     def count_as_sent(self, received: request_pb2.ResumedSequence) -> None:
         """Takes the place of `replay` when a resumed request ends before it has restarted."""
-        self.num_tokens = len(received.token_ids)
+        self._token_ids = array("i", received.token_ids)
+        self.num_tokens = self._num_sent = len(received.token_ids)
         self._cumulative_logprob = received.cumulative_logprob
         if received.has_ended:
             self.finish_reason = pb.FINISH_REASON_CANCELLED
@@ -179,20 +181,25 @@ class Output:
 
     @property
     def num_unsent(self) -> int:
-        return len(self._unsent_ids)
+        return self.num_tokens - self._num_sent
+
+    @property
+    def sent_token_ids(self) -> Sequence[int]:
+        return self._token_ids[: self._num_sent]
 
     @property
     def has_output(self) -> bool:
-        return bool(self._unsent_ids or self._unsent_text or self.finish_reason)
+        return bool(self.num_unsent or self._unsent_text or self.finish_reason)
 
     def move(self, message: pb.SequenceOutput, max_tokens: int) -> None:
         """Moves unsent tokens into the message. The text and finish reason go with the last one."""
-        message.token_ids.extend(self._unsent_ids[:max_tokens])
-        del self._unsent_ids[:max_tokens]
+        token_ids = self._token_ids[self._num_sent : self._num_sent + max_tokens]
+        message.token_ids.extend(token_ids)
+        self._num_sent += len(token_ids)
         if self._logprobs:
             self._logprobs.move(max_tokens, message.logprobs)
             message.cumulative_logprob = self._cumulative_logprob
-        if self._unsent_ids:
+        if self._num_sent < self.num_tokens:
             return
         if self._unsent_text:
             message.text, self._unsent_text = self._unsent_text, ""

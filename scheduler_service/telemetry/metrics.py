@@ -1,4 +1,4 @@
-"""The scheduler's Prometheus metrics. No label's value comes from a client."""
+"""The scheduler's Prometheus metrics."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
@@ -22,6 +22,7 @@ from octavo_api.http.hosts import HostPolicy
 from octavo_api.rpc.transport import worker_name
 from octavo_api.runtime.buckets import LATENCY_BUCKETS
 from octavo_api.v1.executor_pb2 import WorkerStatus
+from scheduler_service.telemetry.usage_metrics import UsageMetrics
 
 # Each row has a name, a description and a field of WorkerStatus. Names ending in _total are
 # counters.
@@ -68,6 +69,8 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         registry.register(_Collecting(lambda: _of_workers(statuses())))
+        self.usage = UsageMetrics()
+        registry.register(self.usage)
         ProcessCollector("octavo_scheduler", registry=registry)
         own: dict[str, Any] = {"namespace": "octavo", "registry": registry}
 

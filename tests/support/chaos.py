@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 import threading
+import time
 from contextlib import ExitStack, aclosing, suppress
 
 from octavo import AsyncClient, Client, Completion, OctavoError
@@ -30,7 +31,7 @@ _OPTIONS = [
 class Fleet(ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.programs = folder, []
+        self.folder, self.programs, self.kill_times = folder, [], []
         # The load eases off meanwhile, or on two cores a process would take very long to start.
         self.is_starting = False
         model = tiny_model(vocab_size=VOCAB_SIZE, eos_token_id=VOCAB_SIZE - 1)
@@ -88,6 +89,7 @@ class Fleet(ExitStack):
 
     def kill_scheduler(self, random):
         index = random.randrange(2)
+        self.kill_times.append(time.monotonic())
         self._end(self.schedulers[index], signal.SIGKILL)
         wait_for(lambda: len(self.held(1 - index)) == NUM_WORKERS, "the other to take its workers")
         self.schedulers[index] = self._scheduler(index)
@@ -146,15 +148,17 @@ class Load:
     def __init__(self, addresses, is_light):
         self._is_light = is_light
         self.num_done, self.problems = 0, []
+        # Each has its time, its tenant and adapter, and its counts as usage records have them.
+        self.answers = []
         self._addresses = addresses
         common = {"max_tokens": 60, "ignore_eos": True, "temperature": 1}
         prompts = random_prompts([40] * len(_OPTIONS), VOCAB_SIZE - 1)
         self._requests = [
-            (prompt, common | options | {"seed": seed})
+            (prompt, common | options | {"seed": seed, "tenant": f"tenant{seed % 3}"})
             for seed, (prompt, options) in enumerate(zip(prompts, _OPTIONS, strict=True))
         ]
         with Client(addresses[0]) as client:
-            self._expected = [_essence(client.generate(p, **o)) for p, o in self._requests]
+            self._expected = [self._note(client.generate(p, **o), o) for p, o in self._requests]
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()))
 
@@ -188,7 +192,7 @@ class Load:
                     asyncio.timeout(120),
                     aclosing(sender.stream(prompt, **options)) as pieces,
                 ):
-                    answer = _essence(Completion.join([piece async for piece in pieces]))
+                    answer = self._note(Completion.join([piece async for piece in pieces]), options)
             except (OctavoError, TimeoutError) as error:
                 answer = error
             if answer != self._expected[index]:
@@ -198,6 +202,11 @@ class Load:
             for _ in range(40):
                 await asyncio.sleep(0.05 * self._is_light())
 
-
-def _essence(completion):
-    return [(it.token_ids, it.text, it.finish_reason) for it in completion.sequences]
+    def _note(self, completion, options):
+        """Counts an answer, and returns the parts that no fault may change."""
+        usage, sequences = completion.usage, completion.sequences
+        num_output = sum(len(it.token_ids) for it in sequences)
+        counts = 1, usage.num_prompt_tokens, usage.num_cached_tokens, num_output
+        account = options["tenant"], options.get("adapter", "")
+        self.answers.append((time.monotonic(), account, counts))
+        return [(it.token_ids, it.text, it.finish_reason) for it in sequences]

@@ -24,6 +24,7 @@ from octavo_api.auth.key_files import (
 from octavo_api.errors import OctavoError
 from octavo_api.settings.access import KeySettings, MutualTlsSettings, ServiceAccessSettings
 from octavo_api.settings.core import HostSettings, SettingsError, select
+from octavo_api.v1.usage_pb2 import GetUsageRequest
 
 SERVICE = Caller("", Right.SERVICE)
 _POLL_SECONDS = 0.5
@@ -182,6 +183,14 @@ def managed_tenant(caller: Caller, named: str, field: str) -> str:
     """Returns the tenant whose own adapters a call may change, or "" for everybody's."""
     require(caller, Right.MANAGE_ADAPTERS, "changing adapters")
     return named if Right.ADMIN in caller.right else acting_tenant(caller, named, field)
+
+
+def confine_usage(caller: Caller, query: GetUsageRequest) -> None:
+    """Limits a query to the caller's own tenant, unless the caller may monitor all."""
+    if query.HasField("only_tenant") and query.only_tenant != caller.tenant:
+        require(caller, Right.MONITOR, "reading another tenant's usage", "tenant")
+    if Right.MONITOR not in caller.right:
+        query.only_tenant = caller.tenant
 
 
 def _token_digest(authorization: str) -> bytes:

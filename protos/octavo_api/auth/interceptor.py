@@ -13,6 +13,7 @@ from octavo_api.auth.authenticator import (
     SERVICE,
     Authenticator,
     acting_tenant,
+    confine_usage,
     managed_tenant,
     require,
 )
@@ -21,6 +22,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1.adapter_pb2 import AddAdapterRequest, ListAdaptersRequest
 from octavo_api.v1.executor_pb2 import MultiplexRequest
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.usage_pb2 import GetUsageRequest
 
 EXECUTOR = "octavo_api.v1.Executor"
 _FOR_TENANTS = (
@@ -35,6 +37,7 @@ _FOR_TENANTS = (
     "UnpinBlocks",
     "ListAdapters",
     "ResolveAdapter",
+    "GetUsage",
 )
 _FOR_ADAPTER_MANAGERS = ("AddAdapter", "UpdateAdapter", "RemoveAdapter")
 # These calls show the sizes and times of other tenants' requests, and the workers' addresses.
@@ -151,7 +154,11 @@ def _confine(caller: Caller, message: Any) -> None:
         message.manager.tenant = managed_tenant(caller, message.manager.tenant, "manager.tenant")
         message.manager.identity = caller.identity
     if "is_relayed" in fields and message.is_relayed:
-        require(caller, Right.ADMIN, "relaying a request", "is_relayed")
+        # No key may set this, because a relayed request is neither metered nor rate-limited.
+        problem = "is_relayed: only another scheduler may relay a request"
+        raise OctavoError(grpc.StatusCode.PERMISSION_DENIED, problem, "is_relayed")
+    if "batch_id" in fields and Right.ADMIN not in caller.right:
+        message.ClearField("batch_id")
     if isinstance(message, MultiplexRequest):
         for start in message.starts:
             _confine(caller, start.request)
@@ -161,3 +168,5 @@ def _confine(caller: Caller, message: Any) -> None:
         message.sender = acting_tenant(caller, message.sender)
     elif isinstance(message, ListAdaptersRequest) and Right.ADMIN not in caller.right:
         message.is_for_tenant = True
+    elif isinstance(message, GetUsageRequest):
+        confine_usage(caller, message)

@@ -40,7 +40,11 @@ KEY_LISTS = {
     Right.MONITOR: "monitor_keys",
     Right.ADMIN: "admin_keys",
 }
-_LIMITS = ("max_open_requests", "max_adapters", "max_adapter_bytes")
+_LIMITS = (
+    *("max_open_requests", "max_requests_per_minute", "max_tokens_per_minute"),
+    *("max_adapters", "max_adapter_bytes"),
+)
+_MAX_LIMIT = 2**63 - 1
 _TENANT_FIELDS = (*KEY_LISTS.values(), "weight", *_LIMITS)
 
 
@@ -58,6 +62,8 @@ class Caller(NamedTuple):
 class TenantRules:
     weight: float = 1.0
     max_open_requests: int | None = None
+    max_requests_per_minute: int | None = None
+    max_tokens_per_minute: int | None = None
     # These two bound the adapters that the tenant manages itself.
     max_adapters: int = 100
     max_adapter_bytes: int = 8 << 30
@@ -152,7 +158,7 @@ def _rules(name: str, table: dict[str, Any]) -> TenantRules:
         raise _problem(f"weight of tenant {name!r} must be {rule}")
     limits = {limit: table[limit] for limit in _LIMITS if limit in table}
     for limit, value in limits.items():
-        if type(value) is not int or value < 1:
+        if type(value) is not int or not 1 <= value <= _MAX_LIMIT:
             raise _problem(f"{limit} of tenant {name!r} must be a whole number above 0")
     return TenantRules(float(weight), **limits)
 

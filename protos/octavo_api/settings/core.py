@@ -267,7 +267,9 @@ class SchedulerSettings(KvCacheSettings):
     )
     adapter_dir: str | None = setting(None, "Registers each subfolder as an adapter at start-up.")
     state_dir: str | None = setting(
-        None, "Where this model's adapters are kept. Default: its own folder under --state-home."
+        None,
+        "Where this model's adapters and usage records are kept. "
+        "Default: its own folder under --state-home.",
     )
     state_home: str | None = setting(
         None, "Holds a state folder for each model. Default: ~/.local/state/octavo."
@@ -280,6 +282,7 @@ class SchedulerSettings(KvCacheSettings):
     adapter_store_quota: int = setting(
         256 << 30, "Most bytes of stored adapters and uploads.", range=(1, 1 << 50)
     )
+    usage_retention_days: int = setting(400, "How long usage records are kept.", range=(1, 36500))
     pipeline_depth: int | None = setting(
         None,
         "Steps in flight at a worker. Default: 2, and 3 on a GPU while decodes are many or brief. "

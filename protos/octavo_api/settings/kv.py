@@ -110,7 +110,8 @@ class KvCacheSettings(RedisSettings):
     )
     public_prefix: tuple[str, ...] = setting(
         (),
-        "A file with a prompt's start that all tenants share, such as a system prompt; repeatable.",
+        "A file with a prompt's start that all tenants share, such as a system prompt, or a folder "
+        "of such files; repeatable. Edits apply without a restart.",
     )
     kv_event_tokens: bool = setting(False, "Put prompts' and outputs' token ids in KV events.")
     redis_stream_bytes: int = setting(

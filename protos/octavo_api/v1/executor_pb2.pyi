@@ -14,6 +14,7 @@ from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import response_pb2 as _response_pb2
 from octavo_api.v1 import speculation_pb2 as _speculation_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
+from octavo_api.v1 import usage_pb2 as _usage_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -210,6 +211,7 @@ class RequestError(_message.Message):
     FIELD_FIELD_NUMBER: _builtins.int
     IS_DUPLICATE_TAG_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    RATE_LIMITS_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """A gRPC status code."""
     message: _builtins.str
@@ -220,6 +222,12 @@ class RequestError(_message.Message):
     """The tag was in use. The request that holds it goes on."""
     reason: Global___ErrorReason.ValueType
     """Set for the failures that a program may want to tell apart."""
+    @_builtins.property
+    def rate_limits(self) -> _usage_pb2.RateLimits:
+        """Set if a rate limit refused it. Outside a multiplexed stream, this is among the status's
+        details, with a google.rpc.RetryInfo.
+        """
+
     def __init__(
         self,
         *,
@@ -228,10 +236,11 @@ class RequestError(_message.Message):
         field: _builtins.str = ...,
         is_duplicate_tag: _builtins.bool = ...,
         reason: Global___ErrorReason.ValueType = ...,
+        rate_limits: _usage_pb2.RateLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rate_limits", b"rate_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "is_duplicate_tag", b"is_duplicate_tag", "message", b"message", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "is_duplicate_tag", b"is_duplicate_tag", "message", b"message", "rate_limits", b"rate_limits", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ from octavo_api.v1 import kv_pb2 as octavo__api_dot_v1_dot_kv__pb2
 from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
 from octavo_api.v1 import response_pb2 as octavo__api_dot_v1_dot_response__pb2
 from octavo_api.v1 import stats_pb2 as octavo__api_dot_v1_dot_stats__pb2
+from octavo_api.v1 import usage_pb2 as octavo__api_dot_v1_dot_usage__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
 GRPC_VERSION = grpc.__version__
@@ -90,6 +91,11 @@ class ExecutorStub:
                 '/octavo_api.v1.Executor/GetMetrics',
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/octavo_api.v1.Executor/GetUsage',
+                request_serializer=octavo__api_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
                 _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/octavo_api.v1.Executor/GetStats',
@@ -225,6 +231,13 @@ class ExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsage(self, request, context):
+        """Sums the requests and tokens that schedulers have recorded, by tenant, adapter and time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStats(self, request, context):
         """Describes recent steps.
         """
@@ -355,6 +368,11 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.GetMetrics,
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_executor__pb2.GetMetricsResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=octavo__api_dot_v1_dot_usage__pb2.GetUsageRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_usage__pb2.GetUsageResponse.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -684,6 +702,33 @@ class Executor:
             '/octavo_api.v1.Executor/GetMetrics',
             octavo__api_dot_v1_dot_executor__pb2.GetMetricsRequest.SerializeToString,
             octavo__api_dot_v1_dot_executor__pb2.GetMetricsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/GetUsage',
+            octavo__api_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+            octavo__api_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,6 +11,7 @@ from octavo_api.v1 import kv_pb2 as _kv_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import response_pb2 as _response_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
+from octavo_api.v1 import usage_pb2 as _usage_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -64,6 +65,8 @@ class ExecutorStub:
     """Reports the load and the counters of each worker."""
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_executor_pb2.GetMetricsRequest, _executor_pb2.GetMetricsResponse]
     """Returns the scheduler's Prometheus metrics."""
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]
+    """Sums the requests and tokens that schedulers have recorded, by tenant, adapter and time."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]
     """Describes recent steps."""
     WatchKvEvents: _grpc.UnaryStreamMultiCallable[_kv_pb2.WatchKvEventsRequest, _kv_pb2.KvEventBatch]
@@ -120,6 +123,8 @@ class ExecutorAsyncStub(ExecutorStub):
     """Reports the load and the counters of each worker."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_executor_pb2.GetMetricsRequest, _executor_pb2.GetMetricsResponse]  # type: ignore[assignment]
     """Returns the scheduler's Prometheus metrics."""
+    GetUsage: _aio.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]  # type: ignore[assignment]
+    """Sums the requests and tokens that schedulers have recorded, by tenant, adapter and time."""
     GetStats: _aio.UnaryUnaryMultiCallable[_stats_pb2.GetStatsRequest, _stats_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Describes recent steps."""
     WatchKvEvents: _aio.UnaryStreamMultiCallable[_kv_pb2.WatchKvEventsRequest, _kv_pb2.KvEventBatch]  # type: ignore[assignment]
@@ -233,6 +238,14 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_executor_pb2.GetMetricsResponse, _abc.Awaitable[_executor_pb2.GetMetricsResponse]]:
         """Returns the scheduler's Prometheus metrics."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _usage_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_usage_pb2.GetUsageResponse, _abc.Awaitable[_usage_pb2.GetUsageResponse]]:
+        """Sums the requests and tokens that schedulers have recorded, by tenant, adapter and time."""
 
     @_abc_1.abstractmethod
     def GetStats(

@@ -24,29 +24,30 @@ _sym_db = _symbol_database.Default()
 
 from octavo_api.v1 import kv_pb2 as octavo__api_dot_v1_dot_kv__pb2
 from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
+from octavo_api.v1 import usage_pb2 as octavo__api_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/response.proto\x12\roctavo_api.v1\x1a\x16octavo_api/v1/kv.proto\x1a\x1boctavo_api/v1/request.proto\"?\n\x08Logprobs\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x12\n\ntop_values\x18\x03 \x03(\x02\"\xf8\x01\n\x0eSequenceOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12)\n\x08logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12\x1a\n\x12\x63umulative_logprob\x18\x05 \x01(\x01\x12\x32\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1b.octavo_api.v1.FinishReason\x12\x17\n\nbeam_score\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bstop_string\x18\x08 \x01(\tB\r\n\x0b_beam_score\"K\n\x0bLogitsChunk\x12\x12\n\x05index\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x10\n\x08num_rows\x18\x03 \x01(\x05\x42\x08\n\x06_index\"\xb5\x01\n\x05Usage\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11num_output_tokens\x18\x03 \x01(\x05\x12\x1a\n\x12num_encoder_tokens\x18\x04 \x01(\x05\x12!\n\x19num_cached_encoder_tokens\x18\x05 \x01(\x05\x12\x1c\n\x14num_reasoning_tokens\x18\x06 \x01(\x05\"\x97\x03\n\x0eRequestMetrics\x12\x14\n\x0c\x61rrival_time\x18\x01 \x01(\x01\x12\x1c\n\x14\x66irst_scheduled_time\x18\x02 \x01(\x01\x12\x18\n\x10\x66irst_token_time\x18\x03 \x01(\x01\x12\x17\n\x0flast_token_time\x18\x04 \x01(\x01\x12\x12\n\nfirst_step\x18\x05 \x01(\x03\x12\x11\n\tlast_step\x18\x06 \x01(\x03\x12\x1c\n\x14num_allocated_blocks\x18\x07 \x01(\x05\x12\x19\n\x11num_reused_blocks\x18\x08 \x01(\x05\x12\x19\n\x11num_missed_blocks\x18\t \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\n \x01(\x05\x12\x17\n\x0ftokens_per_step\x18\x0b \x01(\x01\x12\x1c\n\x14num_onboarded_blocks\x18\x0c \x01(\x05\x12\x16\n\x0enum_new_blocks\x18\r \x01(\x05\x12\x18\n\x10num_draft_tokens\x18\x0e \x01(\x05\x12!\n\x19num_accepted_draft_tokens\x18\x0f \x01(\x05\"\xcc\x04\n\x10GenerateResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.SequenceOutput\x12#\n\x05usage\x18\x02 \x01(\x0b\x32\x14.octavo_api.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12\x30\n\x0fprompt_logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12*\n\x06logits\x18\x05 \x03(\x0b\x32\x1a.octavo_api.v1.LogitsChunk\x12.\n\x07metrics\x18\x06 \x01(\x0b\x32\x1d.octavo_api.v1.RequestMetrics\x12\x16\n\tclient_id\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12.\n\x08kv_cache\x18\x08 \x01(\x0b\x32\x1c.octavo_api.v1.KvCacheResult\x12%\n\x06origin\x18\t \x01(\x0b\x32\x15.octavo_api.v1.Origin\x12?\n\x14\x63ontext_phase_params\x18\n \x01(\x0b\x32!.octavo_api.v1.ContextPhaseParams\x12\x32\n\x0e\x65ncoder_output\x18\x0b \x03(\x0b\x32\x1a.octavo_api.v1.LogitsChunk\x12\x11\n\tembedding\x18\x0c \x01(\x0c\x12\x36\n\x0freasoning_state\x18\r \x01(\x0e\x32\x1d.octavo_api.v1.ReasoningStateB\x0c\n\n_client_id*\xd7\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_END_ID\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x04\x12\x1b\n\x17\x46INISH_REASON_TIMED_OUT\x10\x05\x12\"\n\x1e\x46INISH_REASON_NO_TOKEN_ALLOWED\x10\x06*\x85\x01\n\x0eReasoningState\x12\x1f\n\x1bREASONING_STATE_UNSPECIFIED\x10\x00\x12\x1c\n\x18REASONING_STATE_MAY_OPEN\x10\x01\x12\x18\n\x14REASONING_STATE_OPEN\x10\x02\x12\x1a\n\x16REASONING_STATE_CLOSED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coctavo_api/v1/response.proto\x12\roctavo_api.v1\x1a\x16octavo_api/v1/kv.proto\x1a\x1boctavo_api/v1/request.proto\x1a\x19octavo_api/v1/usage.proto\"?\n\x08Logprobs\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\x05\x12\x12\n\ntop_values\x18\x03 \x03(\x02\"\xf8\x01\n\x0eSequenceOutput\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12)\n\x08logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12\x1a\n\x12\x63umulative_logprob\x18\x05 \x01(\x01\x12\x32\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1b.octavo_api.v1.FinishReason\x12\x17\n\nbeam_score\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bstop_string\x18\x08 \x01(\tB\r\n\x0b_beam_score\"K\n\x0bLogitsChunk\x12\x12\n\x05index\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x10\n\x08num_rows\x18\x03 \x01(\x05\x42\x08\n\x06_index\"\xb5\x01\n\x05Usage\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11num_cached_tokens\x18\x02 \x01(\x05\x12\x19\n\x11num_output_tokens\x18\x03 \x01(\x05\x12\x1a\n\x12num_encoder_tokens\x18\x04 \x01(\x05\x12!\n\x19num_cached_encoder_tokens\x18\x05 \x01(\x05\x12\x1c\n\x14num_reasoning_tokens\x18\x06 \x01(\x05\"\x97\x03\n\x0eRequestMetrics\x12\x14\n\x0c\x61rrival_time\x18\x01 \x01(\x01\x12\x1c\n\x14\x66irst_scheduled_time\x18\x02 \x01(\x01\x12\x18\n\x10\x66irst_token_time\x18\x03 \x01(\x01\x12\x17\n\x0flast_token_time\x18\x04 \x01(\x01\x12\x12\n\nfirst_step\x18\x05 \x01(\x03\x12\x11\n\tlast_step\x18\x06 \x01(\x03\x12\x1c\n\x14num_allocated_blocks\x18\x07 \x01(\x05\x12\x19\n\x11num_reused_blocks\x18\x08 \x01(\x05\x12\x19\n\x11num_missed_blocks\x18\t \x01(\x05\x12\x17\n\x0fnum_preemptions\x18\n \x01(\x05\x12\x17\n\x0ftokens_per_step\x18\x0b \x01(\x01\x12\x1c\n\x14num_onboarded_blocks\x18\x0c \x01(\x05\x12\x16\n\x0enum_new_blocks\x18\r \x01(\x05\x12\x18\n\x10num_draft_tokens\x18\x0e \x01(\x05\x12!\n\x19num_accepted_draft_tokens\x18\x0f \x01(\x05\"\xfc\x04\n\x10GenerateResponse\x12.\n\x07outputs\x18\x01 \x03(\x0b\x32\x1d.octavo_api.v1.SequenceOutput\x12#\n\x05usage\x18\x02 \x01(\x0b\x32\x14.octavo_api.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12\x30\n\x0fprompt_logprobs\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.Logprobs\x12*\n\x06logits\x18\x05 \x03(\x0b\x32\x1a.octavo_api.v1.LogitsChunk\x12.\n\x07metrics\x18\x06 \x01(\x0b\x32\x1d.octavo_api.v1.RequestMetrics\x12\x16\n\tclient_id\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12.\n\x08kv_cache\x18\x08 \x01(\x0b\x32\x1c.octavo_api.v1.KvCacheResult\x12%\n\x06origin\x18\t \x01(\x0b\x32\x15.octavo_api.v1.Origin\x12?\n\x14\x63ontext_phase_params\x18\n \x01(\x0b\x32!.octavo_api.v1.ContextPhaseParams\x12\x32\n\x0e\x65ncoder_output\x18\x0b \x03(\x0b\x32\x1a.octavo_api.v1.LogitsChunk\x12\x11\n\tembedding\x18\x0c \x01(\x0c\x12\x36\n\x0freasoning_state\x18\r \x01(\x0e\x32\x1d.octavo_api.v1.ReasoningState\x12.\n\x0brate_limits\x18\x10 \x01(\x0b\x32\x19.octavo_api.v1.RateLimitsB\x0c\n\n_client_id*\xd7\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_END_ID\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x04\x12\x1b\n\x17\x46INISH_REASON_TIMED_OUT\x10\x05\x12\"\n\x1e\x46INISH_REASON_NO_TOKEN_ALLOWED\x10\x06*\x85\x01\n\x0eReasoningState\x12\x1f\n\x1bREASONING_STATE_UNSPECIFIED\x10\x00\x12\x1c\n\x18REASONING_STATE_MAY_OPEN\x10\x01\x12\x18\n\x14REASONING_STATE_OPEN\x10\x02\x12\x1a\n\x16REASONING_STATE_CLOSED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.response_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1679
-  _globals['_FINISHREASON']._serialized_end=1894
-  _globals['_REASONINGSTATE']._serialized_start=1897
-  _globals['_REASONINGSTATE']._serialized_end=2030
-  _globals['_LOGPROBS']._serialized_start=100
-  _globals['_LOGPROBS']._serialized_end=163
-  _globals['_SEQUENCEOUTPUT']._serialized_start=166
-  _globals['_SEQUENCEOUTPUT']._serialized_end=414
-  _globals['_LOGITSCHUNK']._serialized_start=416
-  _globals['_LOGITSCHUNK']._serialized_end=491
-  _globals['_USAGE']._serialized_start=494
-  _globals['_USAGE']._serialized_end=675
-  _globals['_REQUESTMETRICS']._serialized_start=678
-  _globals['_REQUESTMETRICS']._serialized_end=1085
-  _globals['_GENERATERESPONSE']._serialized_start=1088
-  _globals['_GENERATERESPONSE']._serialized_end=1676
+  _globals['_FINISHREASON']._serialized_start=1754
+  _globals['_FINISHREASON']._serialized_end=1969
+  _globals['_REASONINGSTATE']._serialized_start=1972
+  _globals['_REASONINGSTATE']._serialized_end=2105
+  _globals['_LOGPROBS']._serialized_start=127
+  _globals['_LOGPROBS']._serialized_end=190
+  _globals['_SEQUENCEOUTPUT']._serialized_start=193
+  _globals['_SEQUENCEOUTPUT']._serialized_end=441
+  _globals['_LOGITSCHUNK']._serialized_start=443
+  _globals['_LOGITSCHUNK']._serialized_end=518
+  _globals['_USAGE']._serialized_start=521
+  _globals['_USAGE']._serialized_end=702
+  _globals['_REQUESTMETRICS']._serialized_start=705
+  _globals['_REQUESTMETRICS']._serialized_end=1112
+  _globals['_GENERATERESPONSE']._serialized_start=1115
+  _globals['_GENERATERESPONSE']._serialized_end=1751
 # @@protoc_insertion_point(module_scope)

@@ -86,7 +86,7 @@ _ON_ONE_WORKER = (RequestFeature.DISAGGREGATION, RequestFeature.CLIENT_DISAGGREG
 _HOST_IN_LOOP = (RequestFeature.SPECULATION, *_ON_ONE_WORKER)
 
 _GENERAL = (
-    *map(Option, ("prompt", "model", "lora", "tenant", "request_id", "traceparent")),
+    *map(Option, ("prompt", "model", "lora", "tenant", "request_id", "batch_id", "traceparent")),
     *map(Option, ("stop", "stop_token_ids", "stop_words", "end_id", "ignore_eos")),
     *map(Option, ("allotted_time_ms", "resume", "is_relayed", "context_phase_params")),
     Option("max_tokens", Range(1)),

@@ -1,6 +1,7 @@
 """The resume state that a client keeps, so that another scheduler can continue its stream."""
 
 import time
+from collections.abc import Sequence
 
 import grpc
 
@@ -28,6 +29,10 @@ class ResumeState:
         if request.HasField("resume"):
             self._resume.CopyFrom(request.resume)
         self._sequences = {sequence.index: sequence for sequence in self._resume.sequences}
+
+    @property
+    def sequences(self) -> Sequence[ResumedSequence]:
+        return self._resume.sequences
 
     def note(self, response: GenerateResponse) -> None:
         resume, self.has_begun = self._resume, True

@@ -222,6 +222,7 @@ class AdapterLibrary:
         conversation_key: Callable[[], bytes] | None = None,
         *,
         is_new_request: bool = False,
+        on_found: Callable[[str], None] = lambda stored_name: None,
     ) -> Adapter:
         """Takes a hold on the version that `AdapterStore.find` gives, for the caller to release.
 
@@ -253,6 +254,7 @@ class AdapterLibrary:
             raise
         if is_new_request:
             self._listing.count_request(match)
+        on_found(match.record.name)
         return adapter
 
     def release(self, adapter: Adapter) -> None:

@@ -20,11 +20,16 @@ _MAX_LABEL_CHARS = 64
 logger = logging.getLogger(__name__)
 
 
-def find_store(state_home: Path, model: BaseModel) -> Path:
-    """Returns the store that the model has used before, or else the place for a new one."""
+def model_folder(state_home: Path, model: BaseModel) -> Path:
+    """Returns the state folder that a model of this name is given if it has none yet."""
     label = re.sub(r"[^\w.-]+", "-", model.name, flags=re.ASCII)[-_MAX_LABEL_CHARS:].strip("-.")
     suffix = hashlib.sha256(model.name.encode()).hexdigest()[:12]
-    own = state_home / "models" / f"{label}-{suffix}" / STORE_FOLDER
+    return state_home / "models" / f"{label}-{suffix}"
+
+
+def find_store(state_home: Path, model: BaseModel) -> Path:
+    """Returns the store that the model has used before, or else the place for a new one."""
+    own = model_folder(state_home, model) / STORE_FOLDER
     if own.exists():
         return own
     # Servers that did not yet keep models apart all used this store.

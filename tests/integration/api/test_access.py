@@ -59,6 +59,7 @@ FOR_TENANTS |= {
     "UnpinBlocks",
     "ListAdapters",
     "ResolveAdapter",
+    "GetUsage",
     "ServerReflectionInfo",
 }
 FOR_SHIPPERS = FOR_TENANTS | {"AddAdapter", "UpdateAdapter", "RemoveAdapter"}

@@ -3,18 +3,22 @@
 import itertools
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from random import Random
 
+import numpy as np
 import psutil
 import pytest
 
 from octavo import Client
 from tests.support.chaos import Fleet, Load
+from tests.support.usage import counts_of
 
 FAULTS = [Fleet.kill_worker, Fleet.freeze_worker, Fleet.kill_scheduler, Fleet.empty_redis]
 NUM_FAULTS = int(os.environ.get("CHAOS_FAULTS", 0))
 SOAK_SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 0))
+# docs/usage.md promises that a killed scheduler loses no more usage than that of this long.
+LOST_SECONDS = 3
 
 
 @pytest.fixture
@@ -25,7 +29,7 @@ def fleet(tmp_path):
 
 
 @pytest.mark.timeout(600 + 120 * NUM_FAULTS)
-def test_every_answer_equals_an_undisturbed_one(fleet):
+def test_every_answer_equals_an_undisturbed_one_and_counts_once(fleet):
     random = Random(0)
     faults = [*FAULTS, Fleet.restart_one_of_each]
     if NUM_FAULTS:
@@ -39,6 +43,27 @@ def test_every_answer_equals_an_undisturbed_one(fleet):
         load.wait_for_more(6)
     assert not load.problems
     print(load.num_done, "answers under", dict(Counter(fault.__name__ for fault in faults)))
+    assert_usage_matches(fleet, load)
+
+
+def assert_usage_matches(fleet, load):
+    received, at_risk = (defaultdict(lambda: np.zeros(4, int)) for _ in range(2))
+    for end_time, account, counts in load.answers:
+        received[account] += counts
+        # A client may read an answer a little after its scheduler has died.
+        if any(-1 < kill_time - end_time < LOST_SECONDS for kill_time in fleet.kill_times):
+            at_risk[account] += counts
+    # A scheduler writes what it holds before it answers, so the second answer has everything.
+    for address in fleet.addresses:
+        with Client(address) as client:
+            rows = client.usage()
+    recorded = {(row.tenant, row.adapter): np.array(counts_of(row)) for row in rows}
+    print("received", sum(received.values()), "recorded", sum(recorded.values()))
+    assert recorded.keys() == received.keys()
+    for account, counts in received.items():
+        assert (recorded[account] <= counts).all(), account
+        # A resumed stream's cached tokens may be those of its first scheduler, which are fewer.
+        assert np.delete(recorded[account] >= counts - at_risk[account], 2).all(), account
 
 
 @pytest.mark.skipif(not SOAK_SECONDS, reason="needs SOAK_MINUTES")

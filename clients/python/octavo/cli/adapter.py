@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from octavo.cli.flags import JsonFlag
+from octavo.cli.flags import JsonFlag, ServerOrUrlFlag, is_url
 from octavo.client.request import DEFAULT_SERVER
 from octavo.client.sync_client import Client
 from octavo.io.proto_json import to_json_value
@@ -26,14 +26,6 @@ app = typer.Typer(
 )
 
 NameArgument = Annotated[str, typer.Argument(help="The adapter's name, or a numeric task id.")]
-ServerFlag = Annotated[
-    str | None,
-    typer.Option(
-        envvar="OCTAVO_SERVER",
-        metavar="HOST:PORT|URL",
-        help="A running scheduler, or several with commas between, or a gateway's http(s) URL.",
-    ),
-]
 ToFlag = Annotated[
     str | None, typer.Option(metavar="DIGEST", help="A version's digest, or the start of it.")
 ]
@@ -59,7 +51,7 @@ def add(
             help="Keep the current version, and give this one that share of the conversations.",
         ),
     ] = None,
-    server: ServerFlag = None,
+    server: ServerOrUrlFlag = None,
 ) -> None:
     """Upload an adapter. If the name is in use, new requests switch to these weights.
 
@@ -79,7 +71,7 @@ def add(
 
 
 @app.command("list")
-def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
+def list_(server: ServerOrUrlFlag = None, as_json: JsonFlag = False) -> None:
     """List the adapters, and where each is cached."""
     with _connect(server) as client:
         adapters = client.list_adapters()
@@ -98,7 +90,7 @@ def list_(server: ServerFlag = None, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def history(name: NameArgument, server: ServerFlag = None, as_json: JsonFlag = False) -> None:
+def history(name: NameArgument, server: ServerOrUrlFlag = None, as_json: JsonFlag = False) -> None:
     """List an adapter's versions, newest first. Any of them answers as NAME@DIGEST."""
     with _connect(server) as client:
         adapter = client.get_adapter(name)
@@ -119,7 +111,7 @@ def history(name: NameArgument, server: ServerFlag = None, as_json: JsonFlag = F
 
 
 @app.command()
-def rollback(name: NameArgument, to: ToFlag = None, server: ServerFlag = None) -> None:
+def rollback(name: NameArgument, to: ToFlag = None, server: ServerOrUrlFlag = None) -> None:
     """End an adapter's split, or else go one version further back. Its owners stay."""
     with _connect(server) as client:
         echo(_traffic(client.rollback_adapter(name, to=to)))
@@ -130,7 +122,7 @@ def split(
     name: NameArgument,
     percent: Annotated[float, typer.Argument(help="The share of conversations, from 0 to 100.")],
     to: ToFlag = None,
-    server: ServerFlag = None,
+    server: ServerOrUrlFlag = None,
 ) -> None:
     """Set the share of an adapter's canary, or make the version --to its canary."""
     with _connect(server) as client:
@@ -138,14 +130,14 @@ def split(
 
 
 @app.command()
-def promote(name: NameArgument, server: ServerFlag = None) -> None:
+def promote(name: NameArgument, server: ServerOrUrlFlag = None) -> None:
     """Make an adapter's canary its current version."""
     with _connect(server) as client:
         echo(_traffic(client.promote_adapter(name)))
 
 
 @app.command()
-def remove(name: NameArgument, server: ServerFlag = None) -> None:
+def remove(name: NameArgument, server: ServerOrUrlFlag = None) -> None:
     """Forget an adapter and its history. Requests that are using it finish."""
     with _connect(server) as client:
         client.remove_adapter(name)
@@ -153,7 +145,7 @@ def remove(name: NameArgument, server: ServerFlag = None) -> None:
 
 
 def _connect(server: str | None) -> AbstractContextManager["Client | HttpAdapterClient"]:
-    if server and server.strip().lower().startswith(("http://", "https://")):
+    if server and is_url(server):
         # Importing aiohttp at the top would slow the start of every command.
         from octavo.client.http_adapters import HttpAdapterClient
 

@@ -24,10 +24,22 @@ ServerFlag = Annotated[
         help="A running scheduler, or several with commas between.",
     ),
 ]
+ServerOrUrlFlag = Annotated[
+    str | None,
+    typer.Option(
+        envvar="OCTAVO_SERVER",
+        metavar="HOST:PORT|URL",
+        help="A running scheduler, or several with commas between, or a gateway's http(s) URL.",
+    ),
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _ConfigFlag = Annotated[
     Path | None, typer.Option(envvar="OCTAVO_CONFIG", help="A TOML file of settings.")
 ]
+
+
+def is_url(server: str) -> bool:
+    return server.strip().lower().startswith(("http://", "https://"))
 
 
 def with_settings(

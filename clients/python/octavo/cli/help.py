@@ -36,7 +36,7 @@ _SECTIONS: dict[str, tuple[str | type, ...]] = {
     ),
     "Logs, metrics and traces": (
         *(core.TelemetrySettings, core.RequestLogSettings, "metrics_port"),
-        *("iter_stats_max_iterations", "request_stats_max_iterations"),
+        *("iter_stats_max_iterations", "request_stats_max_iterations", "usage_retention_days"),
     ),
 }
 _MEMBERS = [(member, title) for title, members in _SECTIONS.items() for member in members]

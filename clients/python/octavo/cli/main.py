@@ -10,7 +10,7 @@ import typer
 
 from octavo.batch.rows import BatchError
 from octavo.bench.workloads import BenchError
-from octavo.cli import adapter, batch, bench, chat, events, generate, services, status
+from octavo.cli import adapter, batch, bench, chat, events, generate, services, status, usage
 from octavo.cli.help import SectionedCommand
 from octavo.cli.vllm import command as vllm
 from octavo.io.terminal import echo
@@ -33,6 +33,7 @@ for command in (
     chat.chat,
     batch.batch,
     status.status,
+    usage.usage,
     events.events,
     bench.bench,
 ):

@@ -27,10 +27,11 @@ from octavo.client.transport.errors import octavo_errors
 from octavo.client.transport.servers import RetryState, Servers
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_async_channel
-from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2
+from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2, usage_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.wire.usage import DEFAULT_GROUPS, Time, usage_query
 
 if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
@@ -175,6 +176,22 @@ class AsyncClient:
     async def status(self) -> pb.GetStatusResponse:
         """Returns the scheduler's current load, workers and peers."""
         return await self._call(lambda stub: stub.GetStatus(pb.GetStatusRequest()))
+
+    async def usage(
+        self,
+        *,
+        start: Time | None = None,
+        end: Time | None = None,
+        tenant: str | None = None,
+        adapter: str | None = None,
+        group_by: str | Iterable[str] = DEFAULT_GROUPS,
+    ) -> list[usage_pb2.UsageRow]:
+        """Returns the requests and tokens of the hours that overlap `start` up to `end`, in UTC.
+
+        `group_by` takes "tenant", "adapter", and one of "hour", "day" and "month".
+        """
+        query = usage_query(start, end, tenant, adapter, group_by)
+        return list((await self._call(lambda stub: stub.GetUsage(query))).rows)
 
     async def stats(self, after_iteration: int = 0) -> list[stats_pb2.IterationStats]:
         """Returns the stats of the steps after `after_iteration` that the server still has.

@@ -1,30 +1,18 @@
 """Manages adapters through a gateway's HTTP API, with the methods that `Client` has for that."""
 
-import asyncio
-import json
 from collections.abc import Iterable
 from contextlib import ExitStack
-from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 
 import aiohttp
-import grpc
 from google.protobuf.json_format import ParseDict
 
 from octavo.client.adapter_files import open_folder
-from octavo.openai_api.session import error_message, open_session, root_url
+from octavo.client.transport.http import request_json
+from octavo.openai_api.session import root_url
 from octavo_api.errors import OctavoError
 from octavo_api.v1.adapter_pb2 import AdapterInfo
-
-_CODES: dict[int, grpc.StatusCode] = {
-    HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
-    HTTPStatus.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
-    HTTPStatus.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
-    HTTPStatus.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    HTTPStatus.TOO_MANY_REQUESTS: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    HTTPStatus.SERVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-}
 
 
 class HttpAdapterClient:
@@ -72,25 +60,7 @@ class HttpAdapterClient:
         return _info(self._request("POST", f"{_path(name)}/promote"))
 
     def _request(self, method: str, path: str, **options: Any) -> Any:
-        async def send() -> tuple[int, bytes]:
-            async with (
-                open_session() as session,
-                # A redirect would turn a change into a GET, which would seem to have succeeded.
-                session.request(
-                    method, self._url + path, allow_redirects=False, **options
-                ) as reply,
-            ):
-                return reply.status, await reply.read()
-
-        try:
-            status, body = asyncio.run(send())
-            if status == HTTPStatus.OK:
-                return json.loads(body)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            message = f"no gateway answered at {self._url}: {error}"
-            raise OctavoError(grpc.StatusCode.UNAVAILABLE, message) from None
-        message = error_message(body) or f"{self._url} answered with status {status}"
-        raise OctavoError(_CODES.get(status, grpc.StatusCode.UNKNOWN), message)
+        return request_json(method, self._url + path, **options)
 
 
 def _path(name: str) -> str:

@@ -32,7 +32,8 @@ _ABOVE_ZERO = (
 _AT_MOST_ONE = ("top_p", "top_p_min", "top_p_decay", "min_p")
 # The opaque state holds the first token's log-probability.
 # The opaque state is the first token's log-probability, and then the adapter's digest if any.
-_LOGPROB = struct.Struct("<f")
+# An opaque state has the first token's log-probability, the stream's id, and any adapter's digest.
+_HANDOVER = struct.Struct("<f16s")
 
 
 def _also_named(**aliases: str) -> Callable[[type[T]], type[T]]:
@@ -207,17 +208,20 @@ class ContextPhaseParams:
 
     @classmethod
     def from_proto(cls, params: request_pb2.ContextPhaseParams) -> Self:
-        state = _LOGPROB.pack(params.first_logprob) + bytes.fromhex(params.adapter_digest)
+        state = _HANDOVER.pack(params.first_logprob, params.stream_id)
+        state += bytes.fromhex(params.adapter_digest)
         return cls([params.first_token_id], params.hold_id, state)
 
     def to_proto(self) -> request_pb2.ContextPhaseParams:
         try:
-            (token_id,), (logprob,) = self.first_gen_tokens, _LOGPROB.unpack_from(self.opaque_state)
+            (token_id,) = self.first_gen_tokens
+            logprob, stream_id = _HANDOVER.unpack_from(self.opaque_state)
             return request_pb2.ContextPhaseParams(
                 first_token_id=token_id,
                 first_logprob=logprob,
                 hold_id=self.req_id,
-                adapter_digest=bytes(self.opaque_state[_LOGPROB.size :]).hex(),
+                adapter_digest=bytes(self.opaque_state[_HANDOVER.size :]).hex(),
+                stream_id=stream_id,
             )
         except (TypeError, ValueError, struct.error):
             problem = "must be as a context-only request's result had them"

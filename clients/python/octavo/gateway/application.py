@@ -14,6 +14,7 @@ from octavo.gateway.http.access import authorized, tenant_of
 from octavo.gateway.http.admission import RequestLimiter
 from octavo.gateway.http.images import ImageFetcher
 from octavo.gateway.http.origins import OriginPolicy
+from octavo.gateway.http.rate_limits import rate_limit_headers
 from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
 from octavo.gateway.operations.context import Call, Services
 from octavo.gateway.operations.runner import run_operation
@@ -119,6 +120,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     if record := request.get(RECORD):
         # OpenAI's clients read the first of these, and Anthropic's the second.
         response.headers["X-Request-Id"] = response.headers["Request-Id"] = record.id
+        response.headers.update(rate_limit_headers(record.rate_limits))
         if names := ", ".join(record.ignored_fields):
             if len(names) > _MAX_IGNORED_FIELDS_CHARS:
                 names = names[:_MAX_IGNORED_FIELDS_CHARS].rpartition(", ")[0] + ", ..."

@@ -26,6 +26,7 @@ from octavo.gateway.protocols import (
     pins,
     speech,
     tokens,
+    usage,
 )
 from octavo.gateway.protocols.responses import create, stored
 from octavo_api.auth.key_files import Right
@@ -101,6 +102,7 @@ ROUTES = (
     Route("GET", "/openapi.json", _openapi),
     Route("GET", "/v1/models", models.list_models),
     Route("GET", "/v1/models/{model:.+}", models.get_model),
+    Route("GET", "/v1/usage", usage.get_usage),
     Route("GET", "/v1/whoami", who_am_i),
     Route("GET", "/v1/adapters", adapters.list_adapters),
     Route("GET", _ADAPTER, adapters.get_adapter),

@@ -61,6 +61,8 @@ async def who_am_i(call: Call) -> web.Response:
             "rights": [name for right, name in _RIGHT_NAMES.items() if right in caller.right],
             "limits": {
                 "max_open_requests": rules.max_open_requests,
+                "max_requests_per_minute": rules.max_requests_per_minute,
+                "max_tokens_per_minute": rules.max_tokens_per_minute,
                 "max_adapters": rules.max_adapters,
                 "max_adapter_bytes": rules.max_adapter_bytes,
             },

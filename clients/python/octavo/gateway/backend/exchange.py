@@ -11,7 +11,7 @@ import grpc
 
 from octavo.client.transport.failover import FailoverTransport
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2
+from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2, usage_pb2
 from octavo_api.v1 import response_pb2 as pb
 
 # This limits the buffered token ids and log-probabilities together, and so both the memory of an
@@ -95,8 +95,12 @@ class Exchange:
         requests: list[request_pb2.GenerateRequest],
         n: int,
         has_encoder: bool,
+        rate_limits: usage_pb2.RateLimits,
     ) -> None:
-        """Each request has `n` choices. With an encoder, the prompt is the encoder's input."""
+        """Each request has `n` choices. With an encoder, the prompt is the encoder's input.
+
+        `rate_limits` is overwritten with what the scheduler reports of the tenant's.
+        """
         self.prompts = [
             Prompt(it, it.sampling.mode == request_pb2.DECODING_MODE_BEAM_SEARCH) for it in requests
         ]
@@ -105,6 +109,7 @@ class Exchange:
         # This is the index of the prompt that `error` belongs to.
         self.failed_index: int | None = None
         self.num_output_tokens = self.num_unsent_values = self.num_embedded_values = 0
+        self._rate_limits = rate_limits
         self._has_encoder = has_encoder
         self._num_open = len(requests)
         self._transport = transport
@@ -171,6 +176,8 @@ class Exchange:
             return
         if isinstance(outcome, OctavoError):
             self.error, self.failed_index = outcome, number
+            if outcome.rate_limits:
+                self._rate_limits.CopyFrom(outcome.rate_limits)
         else:
             self._gather(number, prompt, outcome.response)
         if self._is_streamed or self.error or self.has_ended:
@@ -179,6 +186,7 @@ class Exchange:
     def _gather(self, number: int, prompt: Prompt, response: pb.GenerateResponse) -> None:
         if not prompt.is_accepted:
             prompt.is_accepted, origin = True, response.origin
+            self._rate_limits.CopyFrom(response.rate_limits)
             prompt.version = origin.adapter_digest or origin.model_digest.hex()
             prompt.reasoning_state = response.reasoning_state
         if response.prompt_token_ids or response.HasField("prompt_logprobs"):

@@ -10,13 +10,14 @@ from aiohttp.typedefs import Handler
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import OPEN_ROUTES
+from octavo.gateway.http.rate_limits import HEADER_NAMES
 from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
 from octavo_api.http.hosts import HostPolicy, is_plain, matches
 from octavo_api.settings.core import GatewaySettings, SettingsError
 
 VERSION_HEADER = "X-Octavo-Version"
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-_EXPOSED_HEADERS = f"Retry-After, X-Request-Id, {IGNORED_FIELDS_HEADER}, {VERSION_HEADER}"
+_EXPOSED_HEADERS = ", ".join([*HEADER_NAMES, "X-Request-Id", IGNORED_FIELDS_HEADER, VERSION_HEADER])
 _PREFLIGHT_SECONDS = 600
 
 

@@ -20,6 +20,7 @@ from prometheus_client import (
 from octavo_api.runtime.buckets import LATENCY_BUCKETS
 from octavo_api.runtime.logs import log_event
 from octavo_api.runtime.tracing import start_span
+from octavo_api.v1.usage_pb2 import RateLimits
 
 _MAX_ID_CHARS = 128
 _MAX_REMEMBERED_FIELDS = 4096
@@ -43,6 +44,8 @@ class RequestRecord:
         self.status = 499
         self.facts: dict[str, str | int] = {"http_request_id": self.id}
         self.ignored_fields: list[str] = []
+        # The scheduler fills this in as it admits or refuses the request.
+        self.rate_limits = RateLimits()
         self.is_probe = is_probe
         parent = request.headers.get("traceparent", "")
         name = f"{request.method} {self.route}"

@@ -15,6 +15,7 @@ from octavo.gateway.operations.context import Services
 from octavo.gateway.operations.schemas import Body, Json
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.usage_pb2 import RateLimits
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
@@ -42,9 +43,10 @@ class RequestReader:
         self.ignored_fields: list[str] = []
         self.tenant = ""
         self.model = model
-        # The runner sets these two before it calls `fill_in`. The second counts the body and so
+        # The runner sets these three before it calls `fill_in`. The last counts the body and so
         # many more bytes against the tenant's share, and raises ApiError if they do not fit.
         self.services: Services
+        self.rate_limits: RateLimits
         self.hold_bytes: Callable[[int], None]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ async def read_operation(kind: type[Op], call: Call) -> Op:
         if refusal.refused_fields:
             services.telemetry.log_refused_fields(record, call.tenant, refusal.refused_fields)
         raise
-    operation.services = services
+    operation.services, operation.rate_limits = services, record.rate_limits
     operation.hold_bytes = lambda count: call.ticket.hold(call.request.content.total_bytes + count)
     if isinstance(operation, TextOperation) and operation.request.HasField("lora"):
         lora = operation.request.lora
@@ -85,6 +85,7 @@ async def _prepare(call: Call, operation: Operation) -> list[GenerateRequest]:
     for index, request in enumerate(requests):
         request.tenant, request.traceparent = operation.tenant, call.record.traceparent
         request.request_id = f"{operation.id}-{index}" if len(requests) > 1 else operation.id
+        request.batch_id = operation.id
     _require_room(requests, operation)
     if len(requests) > 1 and requests[0].lora.name:
         # An answer names one version, so neither a split nor an upload may divide its prompts.
@@ -100,7 +101,9 @@ async def _answer(
     record, backend = call.record, call.services.scheduler.backend()
     is_bulk = _num_bytes(call, operation) > _BULK_BYTES
     transport = backend.bulk_transport if is_bulk else backend.transport
-    exchange = Exchange(transport, requests, operation.n, operation.model.has_encoder)
+    exchange = Exchange(
+        transport, requests, operation.n, operation.model.has_encoder, record.rate_limits
+    )
     if operation.is_background:
         return await _answer_in_background(call, operation, exchange)
     with exchange:

@@ -85,7 +85,7 @@ class Transcriptions(Operation):
             adapter=model.adapter(form.model),
         )
         run = partial(_READER_QUEUE.run, self.tenant, 1, _READERS)
-        self._job = job = await run(partial(Transcription, model.info, options, ""))
+        self._job = job = await run(partial(Transcription, model.info, options, self.tenant))
         text = job.previous_text
         prompt_ids = []
         if text:
@@ -146,7 +146,10 @@ class Transcriptions(Operation):
         return encode_event(done) + END_OF_STREAM
 
     def _exchange(self, requests: list[pb.GenerateRequest]) -> Exchange:
-        return Exchange(self.services.scheduler.backend().transport, requests, 1, True)
+        for request in requests:
+            request.batch_id = self.id
+        transport = self.services.scheduler.backend().transport
+        return Exchange(transport, requests, 1, True, self.rate_limits)
 
     def _gather(self, deltas: list[ChoiceDelta]) -> None:
         for delta in deltas:

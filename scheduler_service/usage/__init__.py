@@ -1,0 +1,1 @@
+"""Metering: what each request counts as, the records of that, and tenants' rate limits."""

@@ -1,0 +1,84 @@
+"""Works out what a stream counts as, from the attempts that schedulers have made at it.
+
+A client that resumes a stream makes another attempt, often at another scheduler. The result does
+not depend on the order in which attempts are reported, and trusts nothing that a client says.
+"""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Counts(NamedTuple):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts(*(own + theirs for own, theirs in zip(self, other, strict=True)))
+
+    def minus(self, other: "Counts") -> "Counts":
+        return Counts(*(own - theirs for own, theirs in zip(self, other, strict=True)))
+
+
+class Ending(StrEnum):
+    # The attempt still runs, or the server lost it. A client cannot bring about either for long.
+    NONE = "none"
+    # The client cancelled or lost its connection, or asked only for the prefill.
+    INTERRUPTED = "interrupted"
+    FINISHED = "finished"
+
+
+class Attempt(NamedTuple):
+    """One call of a stream. Its token ids are masked, in a way that keeps prefixes comparable."""
+
+    ending: Ending
+    num_prompt_tokens: int
+    num_cached_tokens: int | None  # A peer that runs the request reports this only at the end.
+    num_claimed_tokens: int  # These are the output tokens that the client said it already had.
+    num_output_tokens: int  # This includes the claimed ones.
+    # These two hold token ids by the sequence's index. Only an interrupted attempt has `sent`.
+    claimed: dict[str, str]
+    sent: dict[str, str]
+
+    def continues(self, earlier: "Attempt") -> bool:
+        """Whether this attempt claims only tokens that an interrupted one really sent."""
+        return earlier.ending == Ending.INTERRUPTED and all(
+            earlier.sent.get(index, "").startswith(ids) for index, ids in self.claimed.items()
+        )
+
+
+def count_stream(attempts: Iterable[Attempt]) -> Counts:
+    """Counts a stream once, and once more for each attempt that was not an honest resume.
+
+    Every attempt that ended counts in full, unless a later one continues it. An attempt that the
+    server lost adds nothing to that, because the one that resumes it counts the claimed tokens.
+    """
+    ordered = sorted(attempts, key=_position)
+    if not ordered:
+        return Counts()
+    ended = [attempt for attempt in ordered if attempt.ending != Ending.NONE]
+    num_requests, num_output = len(ended), sum(attempt.num_output_tokens for attempt in ended)
+    waiting: list[Attempt] = []
+    for attempt in ordered:
+        if earlier := next(filter(attempt.continues, reversed(waiting)), None):
+            waiting.remove(earlier)
+            num_requests -= 1
+            num_output -= attempt.num_claimed_tokens
+        waiting.append(attempt)
+    num_requests = max(num_requests, 1)
+    # A resume finds the prompt in the cache, which must not make the first reading look cached.
+    cached = (it.num_cached_tokens for it in ordered if it.num_cached_tokens is not None)
+    return Counts(
+        num_requests,
+        num_requests * max(attempt.num_prompt_tokens for attempt in ordered),
+        num_requests * min(cached, default=0),
+        max(num_output, *(attempt.num_output_tokens for attempt in ordered)),
+    )
+
+
+def _position(attempt: Attempt) -> tuple[int, bool, int]:
+    """Orders attempts as an honest client made them, without comparing machines' clocks."""
+    is_last = attempt.ending != Ending.INTERRUPTED
+    return attempt.num_claimed_tokens, is_last, attempt.num_output_tokens
