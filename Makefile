@@ -13,7 +13,7 @@ generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: serve test test-quick redis clients helm lint protos check-protos check-install check-kernels
-.PHONY: gpu-check models-table
+.PHONY: check-client-install gpu-check models-table
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
@@ -98,7 +98,10 @@ gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.installed-dev)
 	"$$python" -m octavo bench $(GPU_BENCH) || status=1; \
 	exit $$status
 
-check-install: $(VENV)/.installed-dev
+check-client-install: $(VENV)/.installed-dev
+	tests/check_client_install.sh $(BIN)/python
+
+check-install: check-client-install
 	TORCH='$(TORCH)' tests/check_install.sh $(BIN)/python
 
 $(BIN)/python:

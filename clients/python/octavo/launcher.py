@@ -23,6 +23,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from octavo.client.sync_client import Client
 from octavo.client.transport.errors import octavo_errors
+from octavo.installation import HAS_SERVER, HOW_TO_GET_SERVER
 from octavo_api.auth import tls
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.rpc.channels import Credentials, open_channel
@@ -59,7 +60,7 @@ logger = logging.getLogger(__name__)
 
 
 class LaunchError(Exception):
-    """A service's process ended. It wrote the reason to standard error."""
+    """A service could not start, or it ended and wrote the reason to standard error."""
 
 
 class ServiceProcess:
@@ -244,6 +245,8 @@ class LocalServer:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        if not HAS_SERVER:
+            raise LaunchError(f"a server cannot be started here: {HOW_TO_GET_SERVER}")
         values = {"port": 0, **gather(settings, {}, None)}
         launch = select(LaunchSettings, values)
         has_gateway = values.get("gateway", any(f.name in values for f in fields(GatewaySettings)))

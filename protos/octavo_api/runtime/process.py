@@ -27,8 +27,6 @@ from functools import cache
 from select import select as readable
 from typing import Any, NoReturn
 
-import uvloop
-
 from octavo_api.rpc.transport import ListenError
 from octavo_api.runtime.logs import NO_PROGRESS_BARS, announce, start_logging, wrap_stray_output
 from octavo_api.runtime.tracing import flush_spans, start_tracing
@@ -119,6 +117,9 @@ async def wait_until(holds: Callable[[], object], seconds: float) -> None:
 
 def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     """Runs `serve` until it fails or a signal cancels it."""
+    # The launcher imports this module, also in the client distribution, which has no uvloop.
+    import uvloop
+
     collect_seldom()
     launch = take_launch()
     telemetry = select(TelemetrySettings, launch["values"])

@@ -116,10 +116,10 @@ def _local_folder(source: str) -> Path | None:
 
 
 def _download(source: str) -> Path:
-    # Importing this at the top would slow the start of every command.
-    from huggingface_hub import snapshot_download
-
     try:
+        # This import is slow, and the client distribution works without the package.
+        from huggingface_hub import snapshot_download
+
         folder = Path(snapshot_download(source, allow_patterns=list(_HUB_PATTERNS)))
         if (folder / PEFT_CONFIG).exists() and not (folder / PEFT_WEIGHTS).exists():
             snapshot_download(source, revision=folder.name, allow_patterns=[PEFT_PICKLE])
