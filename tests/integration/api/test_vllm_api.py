@@ -156,6 +156,11 @@ def test_allowed_ids_and_bad_words_agree_with_transformers(complete, model, toke
     assert complete(bad_words=["cat"], **fields)["choices"][0]["token_ids"] == [500] * 6
 
 
+def test_allowed_ids_hold_while_drafts_are_verified(chat_client):
+    options = {"max_tokens": 8, "allowed_token_ids": [500], "draft_token_ids": [500, 500, 600]}
+    assert chat_client.generate(TEXT, **options).token_ids == [500] * 3
+
+
 def test_special_tokens_and_stops_can_stay_in_the_text(complete, tokenizer):
     def text(token, **fields):
         forced = [tokenizer.convert_tokens_to_ids(token)]

@@ -193,12 +193,13 @@ class LLM:
             finally:
                 for sender in senders:
                     sender.cancel()
-                await asyncio.gather(*senders, return_exceptions=True)
+                await asyncio.gather(all_sent, *senders, return_exceptions=True)
         return [results[index] for index in range(len(requests))]
 
     def _num_open(self, requests: list[tuple[Prompt, Options]]) -> int:
         """Returns how many requests to keep open: enough to fill every batch, within the limits."""
         info = self._info
+        # A text has no more tokens than characters, and half the limit is left for the options.
         largest = max(
             (
                 len(prompt) * (options.get("beam_width") or options["num_sequences"] or 1)
