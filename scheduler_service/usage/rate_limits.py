@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import grpc
 
@@ -13,6 +14,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.usage_pb2 import RateLimit, RateLimits
 
+_UNITS = ("requests", "tokens")
 _MINUTE_SECONDS = 60
 _MAX_REMEMBERED_BATCHES = 4096
 
@@ -33,6 +35,11 @@ class _Bucket:
         return RateLimit(limit=self.limit, remaining=remaining, reset_seconds=self.seconds_until(0))
 
 
+class _Verdict(NamedTuple):
+    limits: RateLimits
+    problem: str  # This is empty if the request is admitted.
+
+
 class RateLimiter:
     """Only tenants that the keys file gives a limit have buckets, so their number is bounded."""
 
@@ -42,43 +49,43 @@ class RateLimiter:
         self._rules_of = rules_of
         self._clock = clock
         self._buckets: dict[tuple[str, str], _Bucket] = {}
-        self._batches: OrderedDict[tuple[str, str], RateLimits] = OrderedDict()
+        self._batches: OrderedDict[tuple[str, str], _Verdict] = OrderedDict()
 
     def admit(self, request: GenerateRequest) -> RateLimits | None:
         """Counts a request and returns its tenant's limits, if it has any, or refuses it."""
-        tenant = request.tenant
-        buckets = {
-            unit: it for unit in ("requests", "tokens") if (it := self._bucket(tenant, unit))
-        }
-        if not buckets:
+        batch = request.tenant, request.batch_id
+        if not (verdict := self._batches.get(batch) or self._judge(request)):
             return None
-        batch = tenant, request.batch_id
-        if batch in self._batches:
-            return self._batches[batch]
-        # A stream must survive a failover, but anyone can claim to resume. A resume may therefore
-        # borrow the next minute's allowance, and no more.
-        num_minutes = 2 if request.resume.HasField("origin") else 1
-        waits = {unit: it.seconds_until(num_minutes * it.limit - 1) for unit, it in buckets.items()}
-        unit = max(waits, key=waits.__getitem__)
-        if not waits[unit] and "requests" in buckets:
-            buckets["requests"].used += 1
-        states = {name: bucket.describe() for name, bucket in buckets.items()}
-        limits = RateLimits(retry_seconds=waits[unit], **states)
-        if waits[unit]:
-            problem = f"the tenant is at its max_{unit}_per_minute of {buckets[unit].limit}"
-            message = f"{problem}. Try again in {math.ceil(waits[unit])} s."
-            refusal = OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-            refusal.rate_limits = limits
-            raise refusal
         if request.batch_id:
-            self._batches[batch] = limits
+            self._batches[batch] = verdict
             if len(self._batches) > _MAX_REMEMBERED_BATCHES:
                 self._batches.popitem(last=False)
-        return limits
+        if verdict.problem:
+            refusal = OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, verdict.problem)
+            refusal.rate_limits = verdict.limits
+            raise refusal
+        return verdict.limits
 
     def spend(self, tenant: str, num_tokens: int) -> None:
         if bucket := self._bucket(tenant, "tokens"):
             bucket.used += num_tokens
+
+    def _judge(self, request: GenerateRequest) -> _Verdict | None:
+        buckets = {unit: it for unit in _UNITS if (it := self._bucket(request.tenant, unit))}
+        if not buckets:
+            return None
+        # A stream must survive a failover, but anyone can claim to resume. A resume may therefore
+        # borrow the next minute's allowance, and no more.
+        num_minutes = 2 if request.HasField("resume") else 1
+        waits = {unit: it.seconds_until(num_minutes * it.limit - 1) for unit, it in buckets.items()}
+        unit, problem = max(waits, key=waits.__getitem__), ""
+        if waits[unit]:
+            problem = f"the tenant is at its max_{unit}_per_minute of {buckets[unit].limit}. "
+            problem += f"Try again in {math.ceil(waits[unit])} s."
+        elif "requests" in buckets:
+            buckets["requests"].used += 1
+        states = {name: bucket.describe() for name, bucket in buckets.items()}
+        return _Verdict(RateLimits(retry_seconds=waits[unit], **states), problem)
 
     def _bucket(self, tenant: str, unit: str) -> _Bucket | None:
         """Returns a bucket that has been refilled until now, with the keys file's latest limit."""

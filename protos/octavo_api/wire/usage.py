@@ -15,8 +15,11 @@ from octavo_api.v1 import usage_pb2 as pb
 Time = datetime | date | float | str
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
 DEFAULT_GROUPS = ("tenant", "adapter")
-_PERIODS = {"hour": pb.USAGE_PERIOD_HOUR, "day": pb.USAGE_PERIOD_DAY}
-_PERIODS["month"] = pb.USAGE_PERIOD_MONTH
+_PERIODS = {
+    "hour": pb.USAGE_PERIOD_HOUR,
+    "day": pb.USAGE_PERIOD_DAY,
+    "month": pb.USAGE_PERIOD_MONTH,
+}
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # Numbers outside this range are more likely dates or milliseconds than seconds since 1970.
@@ -38,6 +41,9 @@ def usage_query(
         raise OctavoError.invalid(
             "group_by", "takes tenant, adapter, and one of hour, day or month"
         )
+    for field, name in (("tenant", tenant), ("adapter", adapter)):
+        if name and re.search("[\ud800-\udfff]", name):
+            raise OctavoError.invalid(field, "must be UTF-8 text")
     query = pb.GetUsageRequest(
         start_time=_seconds("start", start),
         end_time=_seconds("end", end),
