@@ -10,6 +10,7 @@ import numpy as np
 
 from octavo_api.v1 import request_pb2
 from octavo_api.v1.response_pb2 import FINISH_REASON_CANCELLED
+from octavo_api.wire.resume import has_logits
 from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.usage.accounting import Attempt, Ending
@@ -71,7 +72,8 @@ class MeteredRequest:
             num_output = state.num_output_tokens  # Beams replace one another until the end.
         else:
             num_output = sum(map(len, state.sent_token_ids().values()))
-        if not (usage or is_interrupted or num_output > self._num_claimed):
+        has_result = usage or num_output > self._num_claimed
+        if not (has_result or is_interrupted or (ending == Ending.FINISHED and self._has_scores())):
             return None
         num_cached = state.stats.num_cached_tokens
         if usage and (state.was_relayed or num_cached is not None):
@@ -91,6 +93,12 @@ class MeteredRequest:
     def report(self, attempt: Attempt) -> Report:
         self.has_reported = True
         return Report(self._stream, self._attempt_id, self.account, attempt)
+
+    def _has_scores(self) -> bool:
+        """Whether the client may have got logits or log-probabilities, which come before tokens."""
+        state, request = self._state, self._request
+        has_run = state.was_relayed or bool(state.timeline.first_scheduled_time)
+        return has_run and (has_logits(request) or request.output.prompt_logprobs)
 
     @cached_property
     def _attempt_id(self) -> str:

@@ -237,7 +237,7 @@ class LocalServer:
 
     The constructor returns when they are ready, or raises LaunchError. `settings` are those of
     `octavo serve`, such as `kv_blocks=64`. The scheduler listens at `address`, by default on a free
-    port. Without `state_dir`, adapters are kept only until the server closes. With `gateway=True`,
+    port. Without `state_dir`, adapters and usage last until the server closes. With `gateway=True`,
     or any of the gateway's settings, an HTTP gateway listens at `url`.
 
     Whatever API keys and TLS protect `address`, the process that started the server can always

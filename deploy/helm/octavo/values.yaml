@@ -46,7 +46,7 @@ gateway:
 scheduler:
   replicas: 2
   settings: {}
-  # The adapter store. All schedulers mount it.
+  # The adapter store and the usage records. All schedulers mount it.
   store:
     existingClaim: ""
     storageClass: ""

@@ -1,5 +1,6 @@
 """Usage records, rate limits and public prefixes, on one server with API keys."""
 
+import asyncio
 import csv
 import io
 import json
@@ -13,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM
 
-from octavo import Client, OctavoError
+from octavo import AsyncClient, Client, OctavoError
 from octavo.client.request import build_request
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
@@ -26,7 +27,7 @@ from tests.support.serving import wait_for
 from tests.support.usage import counts_of, recorded
 
 FORMULA = '=1+1,"[red]x'
-TENANTS = ("plain", "cancels", "resumes", "forges", "replays", "phases", "a", "b", FORMULA)
+TENANTS = ("plain", "cancels", "resumes", "forges", "replays", "phases", "fails", "a", "b", FORMULA)
 LIMITS = {
     "requests": "max_requests_per_minute = 2",
     "tokens": "max_tokens_per_minute = 10",
@@ -150,6 +151,21 @@ def test_a_resume_that_is_replayed_counts_each_further_time(server):
     for _ in range(3):
         server.stub("replays").Generate(request)
     assert recorded(server.admin, "replays")[:2] == (3, 120)
+
+
+def test_a_request_that_fails_itself_once_it_has_its_logits_still_counts(server):
+    def fail(*arguments):
+        raise ValueError("these logits were all that was wanted")
+
+    async def run():
+        credentials = Credentials(api_key=key_of("fails"))
+        client = AsyncClient(server.local.address, credentials=credentials)
+        async with client, client.multiplex() as multiplexer:
+            await multiplexer.generate(PROMPT, logits_callback=fail)
+
+    with pytest.raises((OctavoError, ValueError), match="all that was wanted"):
+        asyncio.run(run())
+    wait_for(lambda: recorded(server.admin, "fails") == (1, 40, 0, 0), "the request to count")
 
 
 def test_no_key_can_pass_a_request_off_as_relayed(server):

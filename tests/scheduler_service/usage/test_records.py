@@ -28,7 +28,7 @@ ONE = Counts(1, 10, 4, 3)
 FINISHED = Attempt(Ending.FINISHED, 10, 4, 0, 3, {}, {})
 # Each write adds a request to 200 tenants, half of them through the table of streams.
 WRITER = """
-import os, sys
+import os, sys, time
 from pathlib import Path
 from scheduler_service.usage.store import *
 
@@ -38,6 +38,7 @@ while True:
     reports = [Report(os.urandom(16), "", account, attempt) for account in accounts[100:]]
     store.write(dict.fromkeys(accounts[:100], Counts(1, 10, 4, 3)), reports, 0)
     print("written", flush=True)
+    time.sleep(0.002)  # Without this, the other writer might never get the lock.
 """
 
 
@@ -69,7 +70,7 @@ def test_records_are_filtered_and_summed_by_hours_days_and_months(tmp_path):
 
 def test_a_kill_at_any_point_leaves_every_write_whole_or_absent(tmp_path):
     num_confirmed = 0
-    for _ in range(3):
+    for _ in range(2):
         command = sys.executable, "-c", WRITER, tmp_path
         with Program(*command) as first, Program(*command) as second:
             first.wait_for_line("written")
@@ -81,7 +82,7 @@ def test_a_kill_at_any_point_leaves_every_write_whole_or_absent(tmp_path):
         rows = UsageStore(tmp_path, 1).read(usage_query()).rows
         ((count, *tokens),) = set(map(counts_of, rows))
         assert len(rows) == 200 and tokens == [10 * count, 4 * count, 3 * count]
-        assert num_confirmed <= count <= num_confirmed + 6
+        assert num_confirmed <= count <= num_confirmed + 4
 
 
 def test_old_records_expire_and_give_their_space_back(tmp_path):

@@ -48,7 +48,7 @@ apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   {{- include "octavo.metadata" (list . "store") | nindent 2 }}
-  # The adapters outlive the release.
+  # The adapters and the usage records outlive the release.
   annotations: {helm.sh/resource-policy: keep}
 spec:
   accessModes: [{{ $store.accessMode }}]
