@@ -13,7 +13,7 @@ from gpu_worker.quantization.formats.registry import read_format, read_stored
 from gpu_worker.quantization.formats.stored import Format
 from gpu_worker.quantization.on_load import MODES, read_rounded
 from gpu_worker.quantization.random_codes import read_random
-from gpu_worker.quantization.schemes import Scheme
+from gpu_worker.quantization.schemes import FP8_BLOCKS, Scheme
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
 
@@ -68,6 +68,12 @@ class WeightPlan:
         """Returns the name that `ModelConfig.quantization` reports."""
         form = self.stored or self.on_load
         return form.name if form else ""
+
+    @property
+    def digest_part(self) -> str:
+        """Returns what the quantisation adds to the model's digest, and so to its block hashes."""
+        # KV block stores of version 1.1 know block-scaled FP8 by this name.
+        return "W8A16" if self.quantization == FP8_BLOCKS.name else self.quantization
 
     def open(self, paths: list[Path] | None, device: torch.device, dtype: torch.dtype) -> Weights:
         """Opens the checkpoint at these paths, or random weights if there are none."""

@@ -143,7 +143,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     kv_dtype = "" if settings.kv_dtype == "auto" else settings.kv_dtype
     info.model_config.quantization, info.model_config.kv_dtype = plan.quantization, kv_dtype
     # The digest covers all that a block's contents depend on, beyond what the root hash adds.
-    rounding = (plan.quantization + kv_dtype).encode()
+    rounding = (plan.digest_part + kv_dtype).encode()
     info.model_digest = hashlib.sha256(
         weights_digest + config_bytes + method.digest + rounding + spec.from_other_files()
     ).digest()

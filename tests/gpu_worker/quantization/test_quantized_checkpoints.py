@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from gpu_worker.loading.weights import MatrixPart, MatrixSource
 from gpu_worker.quantization.fusing import StackedMatrix
@@ -359,3 +359,19 @@ def test_exceptions_may_have_any_of_a_language_models_names(tmp_path, name, key,
     form = open_model(edited(name, tmp_path, {key: [entry.format(prefix)]}))[1].stored
     assert not form.scheme_of("model.language_model.layers.1.mlp.up_proj")
     assert form.scheme_of("model.language_model.layers.11.mlp.up_proj")
+
+
+def test_fp8_in_blocks_has_the_digest_that_kv_block_stores_know(tmp_path):
+    config = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 128)
+    config |= {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    norms = ("layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm")
+    tensors = {f"model.{name}.weight": torch.ones(128) for name in norms}
+    tensors |= {f"{name}.weight": torch.eye(128) for name in ("model.embed_tokens", "lm_head")}
+    for name in [f"self_attn.{it}" for it in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]:
+        tensors[f"model.layers.0.{name}_proj.weight"] = torch.eye(128).to(torch.float8_e4m3fn)
+        tensors[f"model.layers.0.{name}_proj.weight_scale_inv"] = torch.ones(1, 1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    # The release that wrote version 1.1 of the store gives this digest for the same files.
+    assert Engine(tmp_path)._replica.info.model_digest.hex().startswith("2c13818c759f0289")
