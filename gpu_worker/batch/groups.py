@@ -14,6 +14,9 @@ from octavo_kernels.attention.kv_layout import quantized_rows
 
 # To move on, a sequence needs this many blocks beyond those of its window and its sinks.
 _SPARE_BLOCKS = 3
+# Gemma's windowed layers have up to ten times the KV of its full ones for each token. To hold the
+# model's whole context, the full pools may take up to this share of the memory from them.
+_MAX_SHARE_FOR_CONTEXT = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -130,23 +133,41 @@ def _narrowed(windows: tuple[int, ...], setting: str | None, max_model_len: int)
 
 
 def share_memory(
-    groups: Groups, num_bytes: int, max_blocks: int, max_batch_size: int, max_batch_tokens: int
+    groups: Groups,
+    num_bytes: int,
+    max_blocks: int,
+    max_batch_size: int,
+    max_batch_tokens: int,
+    max_model_len: int,
 ) -> Groups:
-    """Gives the pools equal counts, except that windowed ones leave what they can to full ones."""
-    has_full = not all(group.window_tokens for group in groups)
+    """Gives the pools equal counts, except that windowed ones leave what they can to full ones.
 
-    def most_blocks(group: GroupPlan) -> int:
-        if not (has_full and group.window_tokens):
-            return max_blocks
+    Where equal counts would shorten the context, the full pools get more.
+    """
+    full = tuple(group for group in groups if not group.window_tokens)
+
+    def count_blocks(group: GroupPlan, level: int, least_full: int) -> int:
+        if not group.window_tokens:
+            return max(level, least_full)
         # A block is held until the step that last read it ends, and two steps are in flight.
         in_flight = max(-(-2 * max_batch_tokens // group.tokens_per_block), _SPARE_BLOCKS)
-        return max_batch_size * (group.num_seen_blocks + 1) + in_flight
+        most = max_batch_size * (group.num_seen_blocks + 1) + in_flight
+        return min(level, most) if full else level
 
-    def filled_to(level: int) -> Groups:
-        return tuple(replace(it, num_blocks=min(level, most_blocks(it))) for it in groups)
+    def fill(least_full: int) -> Groups:
+        def filled_to(level: int) -> Groups:
+            return tuple(replace(g, num_blocks=count_blocks(g, level, least_full)) for g in groups)
 
-    levels = range(1, max_blocks + 1)
-    return filled_to(bisect_right(levels, num_bytes, key=lambda n: pool_bytes(filled_to(n))))
+        levels = range(1, max_blocks + 1)
+        return filled_to(bisect_right(levels, num_bytes, key=lambda n: pool_bytes(filled_to(n))))
+
+    if not full:
+        return fill(0)
+    block_bytes = sum(group.block_bytes for group in full)
+    num_affordable = int(num_bytes * _MAX_SHARE_FOR_CONTEXT) // block_bytes
+    least_full = min(-(-max_model_len // full[0].tokens_per_block), num_affordable, max_blocks)
+    # With very little memory, the windowed pools may be what limits the context.
+    return max(fill(0), fill(least_full), key=lambda it: longest_context(it) or 0)
 
 
 def pool_bytes(groups: Groups) -> int:

@@ -23,7 +23,7 @@ from gpu_worker.models.base import ModelSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
-from gpu_worker.startup.state_sizing import count_slots, count_snapshots
+from gpu_worker.startup.state_sizing import count_slots, count_snapshots, describe_slots
 from octavo_api.runtime.process import StartupError
 from octavo_api.runtime.resources import free_memory, usable_cores
 from octavo_api.settings.core import DEFAULT_BATCH_SIZE, WorkerSettings
@@ -84,6 +84,12 @@ def choose_limits(
     free_host_bytes = world.least(free_memory() // world.place.num_local)
     free_host_bytes -= 0 if is_cuda else num_slots * snapshot_bytes
     free_bytes = world.least(device_bytes) if is_cuda else free_host_bytes
+    if snapshot_bytes and is_cuda:
+        # The slots' share is of what the largest step leaves, which is known only now.
+        free_bytes += num_slots * snapshot_bytes
+        num_slots = min(num_slots, count_slots(settings, snapshot_bytes, max(free_bytes, 0)))
+        free_bytes -= num_slots * snapshot_bytes
+        limits = replace(limits, max_batch_size=num_slots)
     if limits.adapters:
         adapters = sized_limits(
             settings, modules, limits.adapters, dtype.itemsize, max(free_bytes, 0), free_host_bytes
@@ -97,6 +103,7 @@ def choose_limits(
         (cross,) = _size_pools(settings, (limits.cross,), limits, cross_bytes, is_cuda)
         limits, free_bytes = with_cross_pool(spec, limits, cross), free_bytes - cross_bytes
     if snapshot_bytes:
+        logger.info("recurrent state: %s", describe_slots(num_slots, snapshot_bytes))
         fraction = _kv_fraction(settings, is_cuda)
         count = count_snapshots(settings, limits, snapshot_bytes, free_bytes, fraction)
         limits = replace(limits, num_state_snapshots=count)
@@ -156,6 +163,7 @@ def _size_pools(
             min(asked_blocks or _MAX_DEFAULT_BLOCKS, max_blocks),
             limits.max_batch_size,
             limits.max_batch_tokens,
+            limits.max_model_len,
         )
         does_fit = sized[0].num_blocks > 0
     if not does_fit:

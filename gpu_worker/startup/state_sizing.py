@@ -7,7 +7,7 @@ from gpu_worker.batch.limits import Limits
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import DEFAULT_BATCH_SIZE, WorkerSettings
 
-# By default the slots take at most this share of the memory that the weights leave.
+# By default the slots take at most this share of what the weights and the largest step leave.
 _MAX_SHARE_FOR_SLOTS = 0.5
 # By default there is a snapshot for this many tokens of KV, in at most this share of the memory.
 _TOKENS_PER_SNAPSHOT = 256
@@ -22,15 +22,17 @@ def count_slots(settings: WorkerSettings, slot_bytes: int, free_bytes: int) -> i
     """Return how many sequences can run at once, or raise StartupError if they do not fit."""
     num_affordable = max(int(free_bytes * _MAX_SHARE_FOR_SLOTS) // slot_bytes, 1)
     count = settings.max_batch_size or min(DEFAULT_BATCH_SIZE, num_affordable)
-    size = f"{count} slots of {slot_bytes / 2**20:.2f} MiB, {count * slot_bytes / 2**30:.2f} GiB"
     if count * slot_bytes > free_bytes:
         raise StartupError(
-            f"the recurrent state does not fit: it is {size}, and "
-            f"{free_bytes / 2**30:.1f} GiB are free after the weights. "
+            f"the recurrent state does not fit: it is {describe_slots(count, slot_bytes)}, and "
+            f"{free_bytes / 2**30:.1f} GiB are free for it. "
             f"Lower --max-batch-size to below {free_bytes // slot_bytes + 1}."
         )
-    logger.info("recurrent state: %s", size)
     return count
+
+
+def describe_slots(count: int, slot_bytes: int) -> str:
+    return f"{count} slots of {slot_bytes / 2**20:.2f} MiB, {count * slot_bytes / 2**30:.2f} GiB"
 
 
 def count_snapshots(
