@@ -41,7 +41,7 @@ until grep -qs '^Serving' ready; do
     sleep 1
 done
 address=$(sed -n 's/^Serving .* on \(.*\)\. Press.*/\1/p' ready)
-url=$(grep -o 'http://[^/]*' ready)
+url=$(grep -m 1 -o 'http://[^/]*' ready)
 
 # The environment has no pip of its own, so its size is that of the client and what it needs.
 pip() { "$python" -m pip --python venv/bin/python --quiet "$@"; }

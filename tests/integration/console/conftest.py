@@ -1,8 +1,9 @@
-import os
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+
+from tests.support.programs import skip_outside_ci
 
 # Without the last two, Chromium tries to reach Google as it starts.
 _FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
@@ -11,11 +12,10 @@ _FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-compone
 @pytest.fixture(scope="module")
 def browser():
     """Playwright runs an event loop on this thread, so it must not outlast the module."""
-    path = shutil.which("chromium") or shutil.which("chromium-headless-shell")
-    if not (path or os.environ.get("CI")):
-        pytest.skip("needs chromium on the PATH")
-    assert path, "CI must install chromium"
-    expect.set_options(timeout=int(os.environ.get("PWT", 60_000)))
+    path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    if not path:
+        skip_outside_ci("needs chromium-headless-shell or chromium on the PATH")
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
@@ -30,7 +30,7 @@ def page(browser):
             faults.append(message.text)
 
     with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
-        context.set_default_timeout(int(os.environ.get("PWT", 60_000)))
+        context.set_default_timeout(60_000)
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", note_message)

@@ -17,6 +17,7 @@ from tests.support.http import fetch, sent
 from tests.support.programs import OCTAVO, Program, start_local_server
 from tests.support.scripted_chat import save_scripted_chat
 from tests.support.served_adapters import listed, make_sample
+from tests.support.serving import wait_for
 
 MARKUP = '<img src=x onerror="alert(1)"><b>bold</b> &amp;'
 ANSWERS = {"base": "Nothing was adapted.", "plain": "Hello there, café.", "markup": MARKUP}
@@ -73,6 +74,10 @@ def site(running_site):
         running_site.client.remove_adapter(name)
 
 
+def status_with(key, site, route):
+    return fetch(site.keyed_url, route, headers={"Authorization": f"Bearer {key}"})[0]
+
+
 def sign_in(page, site, key, route=""):
     page.goto(f"{site.keyed_url}/#/{route}")
     page.get_by_label("API key").fill(key)
@@ -106,6 +111,18 @@ def run_side_by_side(page, left, right):
     return [page.get_by_role("region", name=f"{side} answer") for side in ("Left", "Right")]
 
 
+def wait_for_usage(page, text):
+    """Refreshes the page until a row has the text, since usage is recorded a little late."""
+    row = page.get_by_role("row").filter(has_text=text)
+    for _ in range(120):
+        expect(page.locator("[aria-busy]")).to_have_count(0)
+        if row.count():
+            return row
+        page.wait_for_timeout(500)
+        click(page, "Refresh")
+    raise AssertionError(f"no usage of {text}")
+
+
 def assert_no_markup(page):
     expect(page.locator("b, img[src=x]")).to_have_count(0)
 
@@ -119,10 +136,7 @@ def test_the_files_need_no_key_and_allow_nothing_from_elsewhere(site):
     assert sources == {"'none'", "'self'", "'script'"}
     for route in ("/console/missing.js", "/console/..%2Ffiles.py"):
         assert fetch(site.keyed_url, route)[0] == 404
-    statuses = [
-        fetch(site.keyed_url, "/v1/status", headers={"Authorization": f"Bearer {key}"})[0]
-        for key in ("", KEYS["acme"], KEYS["monitor"])
-    ]
+    statuses = [status_with(key, site, "/v1/status") for key in ("", KEYS["acme"], KEYS["monitor"])]
     assert statuses == [401, 403, 200]
 
 
@@ -187,6 +201,14 @@ def test_the_playground_shows_two_answers_as_text_and_the_overview_counts_them(p
     expect(left.locator(".output")).to_have_text(ANSWERS["base"])
     expect(right.get_by_role("alert")).to_contain_text(MARKUP)
     assert_no_markup(page)
+    # Without a template's cue, the model never ends its answer.
+    page.get_by_label("Format").select_option("Plain text")
+    page.get_by_label("Max tokens").fill("4000")
+    run_side_by_side(page, "", MARKUP)
+    expect(left.get_by_role("status")).to_have_text("Streaming…")
+    click(page, "Stop")
+    expect(left.get_by_role("status")).to_have_text("Stopped.")
+    expect(left.locator(".output")).not_to_be_empty()
 
     go_to(page, "Overview")
     for title in ("Output tokens a second", "Time to first token"):
@@ -267,22 +289,9 @@ def test_a_tenant_manages_its_own_adapters_and_learns_nothing_of_others(page, si
     expect(page.get_by_text("This key can use adapters but not change them")).to_be_visible()
     expect(page.locator("main button")).to_have_count(0)
     site.keys_file.write_text(KEYS_FILE.replace(KEYS["user"], "another-key-0123456789"))
-    with page.expect_event("load"):
-        page.evaluate("setInterval(() => dispatchEvent(new Event('hashchange')), 500)")
+    wait_for(lambda: status_with(KEYS["user"], site, "/v1/whoami") == 401, "the revocation")
+    go_to(page, "Usage")
     expect(page.get_by_role("alert")).to_have_text("The gateway no longer accepts your key.")
-    site.keys_file.write_text(KEYS_FILE)
-
-
-def wait_for_usage(page, text):
-    """Refreshes the page until a row has the text, since usage is recorded a little late."""
-    row = page.get_by_role("row").filter(has_text=text)
-    for _ in range(120):
-        expect(page.locator("[aria-busy]")).to_have_count(0)
-        if row.count():
-            return row
-        page.wait_for_timeout(500)
-        click(page, "Refresh")
-    raise AssertionError(f"no usage of {text}")
 
 
 def test_an_administrator_sees_every_tenant_and_their_names_as_text(page, site):
@@ -317,7 +326,8 @@ def test_an_administrator_sees_every_tenant_and_their_names_as_text(page, site):
     with page.expect_download() as download:
         click(page, "Download CSV")
     with download.value.path().open(encoding="utf-8-sig") as file:
-        assert cells in list(csv.reader(file))
+        (row,) = (it for it in csv.reader(file) if it[1].endswith("/theirs"))
+    assert (row[0], row[2:]) == (RIVAL, cells[2:])
 
 
 def test_a_keyless_gateway_explains_why_it_takes_no_changes(page, site):

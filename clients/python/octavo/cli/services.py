@@ -63,6 +63,7 @@ def _serve(model: str, settings: dict[str, Any]) -> None:
     with LocalServer(model, **settings) as server:
         if server.url:
             announce(f"The OpenAI API is at {server.url}/v1")
+            announce(f"The console is at {server.url}/")
         announce(f"Serving {model} on {server.address}. Press Ctrl-C to stop.")
         try:
             server.watch()

@@ -3,7 +3,20 @@
 import { digestCode, lastUse, numRequests, owners, residency } from "./adapter-cells.js";
 import { adapterPath, call } from "./api.js";
 import { meter } from "./chart.js";
-import { badge, button, field, figures, fill, h, heading, load, note, openDialog, problem, toast } from "./dom.js";
+import {
+  badge,
+  button,
+  field,
+  figures,
+  fill,
+  h,
+  heading,
+  load,
+  note,
+  openDialog,
+  problem,
+  toast,
+} from "./dom.js";
 import { UNKNOWN, ago, bytes, count, digest } from "./format.js";
 import { playgroundLink } from "./playground.js";
 import { plainTable } from "./table.js";
@@ -33,9 +46,15 @@ function sections(adapter, session, changes) {
     button("Upload version", () => changes.upload(), "primary"),
   ];
   return [
-    heading(name, owners(adapter), h("a.button", { href: playgroundLink(...compared) }, "Try it"), actions),
-    adapter.problem !== "" && problem(adapter.problem),
-    !isManaged && note(session.whyReadOnly || "Only an administrator can change this shared adapter."),
+    heading(
+      name,
+      owners(adapter),
+      h("a.button", { href: playgroundLink(...compared) }, "Try it"),
+      actions,
+    ),
+    adapter.problem && problem(adapter.problem),
+    !isManaged &&
+      note(session.whyReadOnly || "Only an administrator can change this shared adapter."),
     figures(
       ["Current version", digestCode(adapter.digest)],
       ["Rank", count(adapter.max_rank)],
@@ -57,15 +76,32 @@ function versionTable(adapter, changes) {
   function actionsCell(it) {
     if (it.digest === adapter.digest) return null;
     const split = button("Split", () => changes.split(it));
-    return h("div.actions", {}, split, button("Make current", () => changes.makeCurrent(it)));
+    return h(
+      "div.actions",
+      {},
+      split,
+      button("Make current", () => changes.makeCurrent(it)),
+    );
   }
   const columns = [
     { title: "Version", cell: versionCell },
-    { title: "Traffic", cell: (it) => meter(it.percent / 100, `${Number(it.percent.toFixed(3))}%`) },
-    { title: "Added", cell: (it) => [ago(it.added_time), h("small", {}, it.added_by)], isExtra: true },
+    {
+      title: "Traffic",
+      cell: (it) => meter(it.percent / 100, `${Number(it.percent.toFixed(3))}%`),
+    },
+    {
+      title: "Added",
+      cell: (it) => [ago(it.added_time), h("small", {}, it.added_by)],
+      isExtra: true,
+    },
     { title: "Added for", cell: (it) => owners(it, 2), isExtra: true },
     { title: "Residency", cell: (it) => residency(it.residency), isExtra: true },
-    changes && { title: "Requests", cell: (it) => count(it.num_requests), isNumber: true, isExtra: true },
+    changes && {
+      title: "Requests",
+      cell: (it) => count(it.num_requests),
+      isNumber: true,
+      isExtra: true,
+    },
     changes && { title: h("span.unseen", {}, "Actions"), cell: actionsCell },
   ];
   return plainTable(columns.filter(Boolean), adapter.versions);
@@ -84,7 +120,7 @@ class Changes {
   rollBack() {
     const effect = this.adapter.canary_digest
       ? `This ends the split, and sends all new requests to ${digest(this.adapter.digest)}.`
-      : "New requests go to the version that the current one replaced. Running requests keep theirs.";
+      : "New requests go to the version that the current one replaced.";
     this.#ask("Roll back", h("p", {}, effect), "rollback");
   }
 
@@ -100,7 +136,14 @@ class Changes {
 
   split(version) {
     const value = version.digest === this.adapter.canary_digest ? version.percent : 10;
-    const share = h("input", { type: "number", min: 0, max: 100, step: "any", required: true, value });
+    const share = h("input", {
+      type: "number",
+      min: 0,
+      max: 100,
+      step: "any",
+      required: true,
+      value,
+    });
     const label = `Percentage of conversations for ${digest(version.digest)}`;
     const body = field(label, share, "A conversation stays on one side of the split.");
     this.#ask("Split", body, "split", () => ({ to: version.digest, percent: share.valueAsNumber }));
@@ -125,7 +168,9 @@ class Changes {
     const { name } = this.adapter;
     const submit = async () => {
       const changed = await call(`${adapterPath(name)}/${route}`, { body: fields() });
-      const canary = changed.canary_digest && `, and ${changed.canary_percent}% go to ${digest(changed.canary_digest)}`;
+      const canary =
+        changed.canary_digest &&
+        `, and ${changed.canary_percent}% go to ${digest(changed.canary_digest)}`;
       toast(`${name} serves ${digest(changed.digest)}${canary}.`);
       this.onChanged(changed);
     };

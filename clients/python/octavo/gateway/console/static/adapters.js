@@ -1,6 +1,13 @@
 // The page that lists and searches the adapters.
 
-import { adapterLink, digestCode, lastUse, numRequests, owners, residency } from "./adapter-cells.js";
+import {
+  adapterLink,
+  digestCode,
+  lastUse,
+  numRequests,
+  owners,
+  residency,
+} from "./adapter-cells.js";
 import { call } from "./api.js";
 import { badge, button, emptyState, fill, h, heading, load, note, select } from "./dom.js";
 import { UNKNOWN, ago, bytes, count } from "./format.js";
@@ -54,7 +61,8 @@ export function showAdapters(page, { session, signal }) {
   });
   const filterNames = Object.fromEntries(Object.keys(FILTERS).map((it) => [it, it]));
   const filter = select(filterNames, view.filter, { "aria-label": "Filter", onchange: narrow });
-  const upload = () => openUpload(session, null, (added) => (location.hash = adapterLink(added.name)));
+  const upload = () =>
+    openUpload(session, null, (added) => (location.hash = adapterLink(added.name)));
   fill(
     page,
     heading(
@@ -86,9 +94,24 @@ function columns(session) {
     { title: "Owners", cell: (it) => owners(it, 2), sortBy: (it) => it.tenants.join() },
     { title: "Serving", cell: servingCell },
     { title: "Residency", cell: (it) => residency(it.residency), isExtra: true },
-    { title: "Versions", cell: (it) => count(it.versions.length), sortBy: (it) => it.versions.length, ...extraNumber },
-    { title: "Size", cell: (it) => bytes(it.num_bytes), sortBy: (it) => it.num_bytes, ...extraNumber },
-    { title: "Requests", cell: ifManaged((it) => count(numRequests(it))), sortBy: numRequests, ...extraNumber },
+    {
+      title: "Versions",
+      cell: (it) => count(it.versions.length),
+      sortBy: (it) => it.versions.length,
+      ...extraNumber,
+    },
+    {
+      title: "Size",
+      cell: (it) => bytes(it.num_bytes),
+      sortBy: (it) => it.num_bytes,
+      ...extraNumber,
+    },
+    {
+      title: "Requests",
+      cell: ifManaged((it) => count(numRequests(it))),
+      sortBy: numRequests,
+      ...extraNumber,
+    },
     { title: "Last used", cell: (it) => ago(lastUse(it)), sortBy: lastUse, ...extraNumber },
   ];
 }

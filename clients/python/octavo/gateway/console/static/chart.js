@@ -13,14 +13,24 @@ function axisTop(value) {
 
 function frame(label, top, format, ends, shapes) {
   const viewBox = `0 0 ${SIZE} ${SIZE}`;
-  const grid = h("svg:path.grid", { d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join("") });
+  const grid = h("svg:path.grid", {
+    d: [0, SIZE / 2, SIZE].map((y) => `M0 ${y}H${SIZE}`).join(""),
+  });
   const attributes = { viewBox, preserveAspectRatio: "none", role: "img", "aria-label": label };
   return h(
     "div.chart",
     {},
-    h("div.y-axis", {}, [top, top / 2, 0].map((value) => h("span", {}, format(value)))),
+    h(
+      "div.y-axis",
+      {},
+      [top, top / 2, 0].map((value) => h("span", {}, format(value))),
+    ),
     h("svg:svg", attributes, grid, shapes),
-    h("div.x-axis", {}, ends.map((text) => h("span", {}, text))),
+    h(
+      "div.x-axis",
+      {},
+      ends.map((text) => h("span", {}, text)),
+    ),
   );
 }
 
@@ -57,7 +67,11 @@ export function barChart({ label, bars, format, describe }) {
 }
 
 export function legend(names) {
-  return h("div.legend", {}, names.map((name, index) => h(`span.series-${index}`, {}, name)));
+  return h(
+    "div.legend",
+    {},
+    names.map((name, index) => h(`span.series-${index}`, {}, name)),
+  );
 }
 
 export function meter(share, text = percent(share)) {

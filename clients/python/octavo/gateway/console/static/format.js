@@ -5,7 +5,11 @@ export const UNKNOWN = "–";
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
-const TIME_UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
+const TIME_UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+];
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 const ifKnown = (format) => (value) => (Number.isFinite(value) ? format(value) : UNKNOWN);

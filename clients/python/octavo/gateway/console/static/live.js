@@ -3,16 +3,22 @@
 import { call } from "./api.js";
 import { sum } from "./format.js";
 
-export const HISTORY_SECONDS = 300;
+const HISTORY_SECONDS = 300;
 export const WINDOW_SECONDS = 10;
 const POLL_MS = 2000;
 const TIMEOUT_MS = 15000;
-// The outcomes that are gRPC error codes. The others are finish reasons, or "cancelled".
-const FAILURES = ["internal", "unavailable", "resource_exhausted", "deadline_exceeded", "data_loss"];
+// These outcomes mean that the server failed or was full, and not that a request was wrong.
+const FAILURES = [
+  "internal",
+  "unavailable",
+  "resource_exhausted",
+  "deadline_exceeded",
+  "data_loss",
+];
 
 /** Fires "change" after each poll. It polls while the tab is visible, whichever page is open. */
 export class LiveFigures extends EventTarget {
-  /** The latest answer, the figures of each recent poll, and the latest poll's error if it failed. */
+  /** The latest answer, each recent poll's figures, and the error if the latest poll failed. */
   status = null;
   history = [];
   error = null;
@@ -54,7 +60,8 @@ export function figuresBetween(before, after) {
   const workers = after.workers.map((worker) => {
     const earlier = before.workers.find((it) => it.address === worker.address);
     // A worker's totals start again whenever a scheduler leases it.
-    const isComparable = earlier?.is_live && worker.is_live && earlier.num_steps <= worker.num_steps;
+    const isComparable =
+      earlier?.is_live && worker.is_live && earlier.num_steps <= worker.num_steps;
     const rate = (name) => (isComparable ? (worker[name] - earlier[name]) / seconds : NaN);
     return { ...worker, outputRate: rate("num_new_tokens"), busyShare: rate("busy_seconds") };
   });
@@ -78,7 +85,9 @@ function quantile(before, after, share) {
   if (!rank) return NaN;
   let lower = 0;
   let below = 0;
-  for (const bound of Object.keys(after).filter(isFinite).sort((a, b) => a - b)) {
+  for (const bound of Object.keys(after)
+    .filter(isFinite)
+    .sort((a, b) => a - b)) {
     const within = after[bound] - before[bound];
     if (within >= rank) return lower + ((bound - lower) * (rank - below)) / (within - below);
     [lower, below] = [Number(bound), within];

@@ -26,7 +26,7 @@ function signOut() {
 }
 
 function signInForm() {
-  const key = h("input", { type: "password", required: true, autocomplete: "current-password" });
+  const key = h("input", { type: "password", required: true, autocomplete: "off" });
   const wasRefused = sessionStorage.getItem(REFUSED_ITEM);
   sessionStorage.removeItem(REFUSED_ITEM);
   const failure = h("div", {}, wasRefused && problem("The gateway no longer accepts your key."));
@@ -38,7 +38,10 @@ function signInForm() {
       start(await Session.open());
     } catch (error) {
       apiKey.forget();
-      fill(failure, problem(error.status === 401 ? "The gateway does not know this key." : error.message));
+      fill(
+        failure,
+        problem(error.status === 401 ? "The gateway does not know this key." : error.message),
+      );
       key.select();
     }
   }
@@ -75,7 +78,9 @@ function start(session) {
     document.querySelector("dialog")?.close();
     const [id, ...parts] = fragmentParts();
     const page = pages.find((it) => it.id === id) ?? pages[0];
-    const links = pages.map((it) => h("a", { href: `#/${it.id}`, "aria-current": it === page && "page" }, it.title));
+    const links = pages.map((it) =>
+      h("a", { href: `#/${it.id}`, "aria-current": it === page && "page" }, it.title),
+    );
     fill(document.getElementById("pages"), links);
     document.title = `${page.title} · Octavo`;
     const root = h("div.stack", { tabindex: -1 });

@@ -3,10 +3,9 @@
 import { legend, lineChart, meter } from "./chart.js";
 import { badge, emptyState, figures, fill, h, heading, loadingState, problem } from "./dom.js";
 import { UNKNOWN, compact, count, duration, percent, plural, sum } from "./format.js";
-import { HISTORY_SECONDS, WINDOW_SECONDS } from "./live.js";
+import { WINDOW_SECONDS } from "./live.js";
 import { plainTable } from "./table.js";
 
-const MIN_CHART_SECONDS = 60;
 const LATENCY = { series: ["Median", "95th percentile"], format: duration };
 const CHARTS = [
   { title: "Output tokens a second", valuesOf: (it) => [it.outputRate], format: compact },
@@ -43,7 +42,7 @@ const PEER_COLUMNS = [
 ];
 
 export function showOverview(page, { live, signal }) {
-  const subtitle = `This gateway's scheduler and its workers, over the last ${WINDOW_SECONDS} seconds.`;
+  const subtitle = `This gateway's scheduler, over the last ${WINDOW_SECONDS} seconds.`;
   const state = h("span", { role: "status" });
   const failure = h("div", {});
   const content = h("div.stack", {});
@@ -69,7 +68,10 @@ function sections({ status, history }) {
   const latest = history.at(-1);
   const numLive = sum(status.workers, (it) => it.is_live);
   const workers = latest.workers.length
-    ? plainTable(WORKER_COLUMNS, latest.workers.map((it, index) => ({ ...it, index })))
+    ? plainTable(
+        WORKER_COLUMNS,
+        latest.workers.map((it, index) => ({ ...it, index })),
+      )
     : emptyState("No workers", h("p", {}, "Start one with ", h("code", {}, "octavo worker"), "."));
   return [
     figures(
@@ -79,32 +81,36 @@ function sections({ status, history }) {
       ["Prompt tokens a second", compact(latest.promptRate)],
       ["Live workers", `${numLive} of ${status.workers.length}`],
     ),
-    h("div.grid", {}, CHARTS.map((chart) => chartCard(chart, history))),
+    h(
+      "div.grid",
+      {},
+      CHARTS.map((chart) => chartCard(chart, history)),
+    ),
     h("section.card", {}, h("h2", {}, "Workers"), workers),
     status.peers.length > 0 &&
-      h("section.card", {}, h("h2", {}, "Other schedulers"), plainTable(PEER_COLUMNS, status.peers)),
+      h(
+        "section.card",
+        {},
+        h("h2", {}, "Other schedulers"),
+        plainTable(PEER_COLUMNS, status.peers),
+      ),
   ];
 }
 
 function chartCard({ title, valuesOf, series, format, top }, history) {
   const latest = history.at(-1);
-  const minutes = Math.ceil(Math.max(latest.time - history[0].time, MIN_CHART_SECONDS) / 60);
-  const seconds = Math.min(60 * minutes, HISTORY_SECONDS);
+  const minutes = Math.ceil((latest.time - history[0].time) / 60) || 1;
   const values = valuesOf(latest);
   const lines = values.map((_, index) =>
-    history.map((it) => [1 - (latest.time - it.time) / seconds, valuesOf(it)[index]]),
+    history.map((it) => [1 - (latest.time - it.time) / (60 * minutes), valuesOf(it)[index]]),
   );
-  const ends = [`${plural(seconds / 60, "minute")} ago`, "now"];
+  const names = series?.map((name, index) => (index ? `${name} ${format(values[index])}` : name));
+  const ends = [`${plural(minutes, "minute")} ago`, "now"];
   return h(
     "section.card.padded",
     { "aria-label": title },
     h("h2", {}, title),
-    h(
-      "div.reading",
-      {},
-      h("strong", {}, format(values[0])),
-      series && legend(series.map((name, index) => (index ? `${name} ${format(values[index])}` : name))),
-    ),
+    h("div.reading", {}, h("strong", {}, format(values[0])), names && legend(names)),
     lineChart({ label: `Chart: ${title}`, lines, format, ends, top }),
   );
 }

@@ -3,13 +3,19 @@
 import { digestCode } from "./adapter-cells.js";
 import { call, stream } from "./api.js";
 import { badge, button, field, fill, h, heading, problem, select } from "./dom.js";
-import { count, duration, plural } from "./format.js";
+import { count, digest, duration, plural } from "./format.js";
 
 const MAX_SUGGESTIONS = 50;
 const ROUTES = { "v1/chat/completions": "Chat", "v1/completions": "Plain text" };
 
 // These outlast a visit to another page.
-const draft = { prompt: "", system: "", route: "v1/chat/completions", maxTokens: 256, temperature: 0 };
+const draft = {
+  prompt: "",
+  system: "",
+  route: "v1/chat/completions",
+  maxTokens: 256,
+  temperature: 0,
+};
 
 export function playgroundLink(...models) {
   return ["#/playground", ...models.map(encodeURIComponent)].join("/");
@@ -17,8 +23,13 @@ export function playgroundLink(...models) {
 
 export function showPlayground(page, { session, signal, parts }) {
   // Without the list there are only no suggestions, and a run reports its own error.
-  const adapters = call("v1/adapters", { signal }).then((it) => it.data, () => []);
-  const sides = ["Left", "Right"].map((label, index) => new Side(label, parts[index] ?? "", adapters));
+  const adapters = call("v1/adapters", { signal }).then(
+    (it) => it.data,
+    () => [],
+  );
+  const sides = ["Left", "Right"].map(
+    (label, index) => new Side(label, parts[index] ?? "", adapters),
+  );
   let running = null;
 
   const bound = (control, key) => {
@@ -26,7 +37,8 @@ export function showPlayground(page, { session, signal, parts }) {
     control.addEventListener("input", () => (draft[key] = control.value));
     return control;
   };
-  const number = (key, limits) => bound(h("input", { type: "number", required: true, ...limits }), key);
+  const number = (key, limits) =>
+    bound(h("input", { type: "number", required: true, ...limits }), key);
   const prompt = bound(h("textarea", { rows: 3, required: true }), "prompt");
   const system = bound(h("input", {}), "system");
   const matchRoute = () => (system.disabled = !draft.route.includes("chat"));
@@ -48,7 +60,8 @@ export function showPlayground(page, { session, signal, parts }) {
     running = null;
   }
   function onkeydown(event) {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.currentTarget.requestSubmit();
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey))
+      event.currentTarget.requestSubmit();
   }
 
   const options = h(
@@ -64,7 +77,16 @@ export function showPlayground(page, { session, signal, parts }) {
   fill(
     page,
     heading("Playground", "Both sides get the same prompt and seed. Ctrl+Enter runs them."),
-    h("form.stack", { onsubmit, onkeydown }, request, h("div.grid", {}, sides.map((it) => it.element))),
+    h(
+      "form.stack",
+      { onsubmit, onkeydown },
+      request,
+      h(
+        "div.grid",
+        {},
+        sides.map((it) => it.element),
+      ),
+    ),
   );
 }
 
@@ -93,7 +115,10 @@ class Side {
     const suggestions = h("datalist", { id: `models-${label}` });
     const suggest = async () => {
       const names = matchingModels(await adapters, this.model).slice(0, MAX_SUGGESTIONS);
-      fill(suggestions, names.map((value) => h("option", { value })));
+      fill(
+        suggestions,
+        names.map((value) => h("option", { value })),
+      );
     };
     this.#adapters = adapters;
     this.#input = h("input", {
@@ -124,7 +149,10 @@ class Side {
     try {
       for await (const chunk of stream(route, { body: { ...body, model }, tenant, signal })) {
         const choice = chunk.choices[0] ?? {};
-        const [reasoning, content] = [choice.delta?.reasoning, choice.delta?.content ?? choice.text];
+        const [reasoning, content] = [
+          choice.delta?.reasoning,
+          choice.delta?.content ?? choice.text,
+        ];
         if (reasoning) thought.append(reasoning);
         if (content) text.append(content);
         if ((reasoning || content) && !result.first) {
@@ -145,8 +173,10 @@ class Side {
 /** Suggests names, or once a name and an @ have been typed, that adapter's versions. */
 function matchingModels(adapters, typed) {
   const named = adapters.find((it) => typed.startsWith(`${it.name}@`));
-  if (named) return named.versions.map((it) => `${named.name}@${it.digest.slice(0, 8)}`);
-  return adapters.map((it) => it.name).filter((it) => it.toLowerCase().includes(typed.toLowerCase()));
+  if (named) return named.versions.map((it) => `${named.name}@${digest(it.digest)}`);
+  return adapters
+    .map((it) => it.name)
+    .filter((it) => it.toLowerCase().includes(typed.toLowerCase()));
 }
 
 /** An administrator lists every adapter, but must act for an owner to run one that has owners. */

@@ -13,6 +13,8 @@ export class Session {
     this.limits = limits;
     this.isAdmin = rights.includes("admin");
     this.mayMonitor = rights.includes("monitor");
+    // Without keys, a request that a proxy has given a tenant gets only that tenant's usage.
+    this.seesAllUsage = this.mayMonitor && Boolean(key_id || !tenant);
     this.mayUpload = rights.includes("manage_adapters");
   }
 
@@ -31,11 +33,15 @@ export class Session {
   get whyReadOnly() {
     if (this.mayUpload) return "";
     if (this.keyId) {
-      return "This key can use adapters but not change them. That takes one of the adapter_keys or admin_keys.";
+      return (
+        "This key can use adapters but not change them. " +
+        "That takes one of the adapter_keys or admin_keys."
+      );
     }
     return (
       "Adapters are read-only here. A gateway without API keys takes changes only on loopback, " +
-      "from no named tenant. Start it with --api-keys, or with --keyless-adapter-changes on a trusted network."
+      "from no named tenant. Start it with --api-keys, " +
+      "or with --keyless-adapter-changes on a trusted network."
     );
   }
 }

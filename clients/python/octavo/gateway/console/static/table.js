@@ -13,7 +13,13 @@ function cell(tag, column, attributes, content) {
 }
 
 function bodyRows(columns, rows) {
-  return rows.map((row) => h("tr", {}, columns.map((it) => cell("td", it, {}, it.cell(row)))));
+  return rows.map((row) =>
+    h(
+      "tr",
+      {},
+      columns.map((it) => cell("td", it, {}, it.cell(row))),
+    ),
+  );
 }
 
 function frame(headers, body) {

@@ -4,11 +4,16 @@ import { postForm } from "./api.js";
 import { button, field, fill, h, openDialog, select, toast } from "./dom.js";
 import { bytes, digest, plural, sum } from "./format.js";
 
-/** `existing` is the adapter to add a version to, or null. `onAdded` gets the adapter afterwards. */
+/** `existing` is the adapter to add a version to, or null. `onAdded` gets the result. */
 export function openUpload(session, existing, onAdded) {
   let files = [];
   const summary = h("small", { role: "status" }, "A PEFT or TensorRT-LLM folder.");
-  const name = h("input", { required: true, value: existing?.name, autocapitalize: "off", spellcheck: "false" });
+  const name = h("input", {
+    required: true,
+    value: existing?.name,
+    autocapitalize: "off",
+    spellcheck: "false",
+  });
   const canary = h("input", { type: "number", min: 0, max: 100, step: "any" });
   const audience = session.isAdmin && audienceFields(existing);
   const progress = h("progress.wide", { hidden: true, "aria-label": "Upload" });
@@ -22,7 +27,10 @@ export function openUpload(session, existing, onAdded) {
     name.value ||= chosen[0]?.webkitRelativePath.split("/")[0] ?? "";
   }
   // Some phones can pick files but not a folder.
-  const pickers = [["Choose a folder", "webkitdirectory"], ["Choose files", "multiple"]].map(([label, kind]) => {
+  const pickers = [
+    ["Choose a folder", "webkitdirectory"],
+    ["Choose files", "multiple"],
+  ].map(([label, kind]) => {
     const input = h("input", { type: "file", hidden: true, [kind]: true, onchange });
     return [button(label, () => input.click()), input];
   });
@@ -36,7 +44,12 @@ export function openUpload(session, existing, onAdded) {
     for (const file of files) form.append("files", file, file.webkitRelativePath || file.name);
     progress.hidden = false;
     try {
-      const added = await postForm("v1/adapters", form, (share) => (progress.value = share), signal);
+      const added = await postForm(
+        "v1/adapters",
+        form,
+        (share) => (progress.value = share),
+        signal,
+      );
       toast(`Added ${added.name}@${digest(canary.value ? added.canary_digest : added.digest)}.`);
       onAdded(added);
     } finally {
@@ -45,13 +58,14 @@ export function openUpload(session, existing, onAdded) {
   }
 
   const { max_adapters, max_adapter_bytes } = session.limits;
-  const quota = `Only your tenant can use it. You may have ${plural(max_adapters, "adapter")}, of ${bytes(max_adapter_bytes)} in all.`;
+  const quota = `${plural(max_adapters, "adapter")}, of ${bytes(max_adapter_bytes)}`;
+  const terms = `Only your tenant can use it. You may have ${quota} in all.`;
   const body = [
     h("div.picker", {}, h("div.actions", {}, pickers), summary),
     existing
       ? field("Canary percentage", canary, "Leave this empty to send the new version all requests.")
       : field("Name", name, "If the name exists, this becomes its current version."),
-    audience ? !existing?.managing_tenant && audience.fields : h("small", {}, quota),
+    audience ? !existing?.managing_tenant && audience.fields : h("small", {}, terms),
     progress,
   ];
   const title = existing ? `Upload a version of ${existing.name}` : "Upload an adapter";
@@ -69,7 +83,9 @@ function audienceFields(existing) {
   const tenantsField = field("Tenants", tenants, "Separate them with commas.");
   tenantsField.hidden = true;
   const options = {
-    unchanged: existing ? "Its present owners" : "Everyone, unless the name or its owners.toml has owners",
+    unchanged: existing
+      ? "Its present owners"
+      : "Everyone, unless the name or its owners.toml has owners",
     tenants: "Only some tenants",
     public: "Everyone",
   };

@@ -7,8 +7,17 @@ import { compact, count, percent } from "./format.js";
 import { PagedTable } from "./table.js";
 
 const UNIT_MS = { hour: 3600e3, day: 86400e3 };
-const PERIODS = { day: "Last 24 hours", week: "Last 7 days", month: "This month", before: "Last month" };
-const GROUPS = { tenant: "By tenant", adapter: "By adapter", "tenant,adapter": "By tenant and adapter" };
+const PERIODS = {
+  day: "Last 24 hours",
+  week: "Last 7 days",
+  month: "This month",
+  before: "Last month",
+};
+const GROUPS = {
+  tenant: "By tenant",
+  adapter: "By adapter",
+  "tenant,adapter": "By tenant and adapter",
+};
 const COUNTS = {
   requests: "Requests",
   prompt_tokens: "Prompt tokens",
@@ -21,7 +30,7 @@ const NAMES = { tenant: ["Tenant", "No tenant"], adapter: ["Adapter", "Base mode
 const view = { period: "day", groups: null, order: { title: COUNTS.requests, isDescending: true } };
 
 export function showUsage(page, { session, signal }) {
-  view.groups ??= session.mayMonitor ? "tenant" : "adapter";
+  view.groups ??= session.seesAllUsage ? "tenant" : "adapter";
   const content = h("div.stack", {});
   function refresh() {
     Object.assign(view, { period: period.value, groups: groups.value });
@@ -33,8 +42,8 @@ export function showUsage(page, { session, signal }) {
   }
   const period = select(PERIODS, view.period, { "aria-label": "Period", onchange: refresh });
   const groups = select(GROUPS, view.groups, { "aria-label": "Grouping", onchange: refresh });
-  groups.hidden = !session.mayMonitor;
-  const subtitle = `${session.mayMonitor ? "All tenants" : "Your tenant"}. Hours and days are in UTC.`;
+  groups.hidden = !session.seesAllUsage;
+  const subtitle = `${session.seesAllUsage ? "All tenants" : "Your tenant"}. Times are in UTC.`;
   const actions = [button("Refresh", refresh), button("Download CSV", downloadCsv)];
   fill(page, heading("Usage", subtitle, actions), h("div.toolbar", {}, period, groups), content);
   refresh();
@@ -52,7 +61,8 @@ function rangeOf(period) {
 }
 
 function usagePath({ start, end }, groupBy) {
-  return `v1/usage?${new URLSearchParams({ start: start / 1000, end: end / 1000, group_by: groupBy })}`;
+  const query = new URLSearchParams({ start: start / 1000, end: end / 1000, group_by: groupBy });
+  return `v1/usage?${query}`;
 }
 
 function sections(range, { data, total }, overTime) {
@@ -61,10 +71,12 @@ function sections(range, { data, total }, overTime) {
     return h("section.card", {}, emptyState("No usage in this period", hint));
   }
   const totals = Object.entries(COUNTS).map(([key, label]) => [label, count(total[key])]);
+  const groups = Object.keys(NAMES).filter((it) => it in data[0]);
+  const table = new PagedTable(columns(groups), view.order);
   return [
     figures(...totals, ["Prefix cache hits", percent(total.cached_tokens / total.prompt_tokens)]),
     chartCard(range, overTime.data),
-    h("section.card", {}, new PagedTable(columns(Object.keys(NAMES).filter((it) => it in data[0])), view.order).show(data)),
+    h("section.card", {}, table.show(data)),
   ];
 }
 
@@ -72,12 +84,16 @@ function chartCard({ unit, start, end }, rows) {
   const rowAt = new Map(rows.map((it) => [Date.parse(it.start), it]));
   const bars = [];
   for (let time = start; time < end; time += UNIT_MS[unit]) {
-    const name = new Date(time).toISOString().slice(0, unit === "hour" ? 16 : 10).replace("T", " ");
+    const name = new Date(time)
+      .toISOString()
+      .slice(0, unit === "hour" ? 16 : 10)
+      .replace("T", " ");
     const row = rowAt.get(time);
     bars.push({ name, values: [row?.prompt_tokens ?? 0, row?.output_tokens ?? 0] });
   }
   const label = `Tokens by ${unit}`;
-  const describe = ({ name, values }) => `${name}: ${count(values[0])} prompt, ${count(values[1])} output`;
+  const describe = ({ name, values }) =>
+    `${name}: ${count(values[0])} prompt, ${count(values[1])} output`;
   return h(
     "section.card.padded",
     {},
