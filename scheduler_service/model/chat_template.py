@@ -26,7 +26,8 @@ MAX_JSON_DEPTH = 128
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # A template that does not name one of these roles gets the other in its place.
 _ROLE_SYNONYMS = {"developer": "system", "function": "tool"}
-# The application writes these messages, so it may put control tokens in them.
+# The application writes the text of these messages, so it may put control tokens there. Reasoning
+# and calls are the model's, which may have copied anything that a user or a tool wrote.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 # A client may not set these variables, which the request's own fields and the sandbox provide.
 _RESERVED_VARIABLES = frozenset(
@@ -222,10 +223,10 @@ class ChatRendering:
             problem = f"holds {self._image_token}, which stands for an image in a chat that has any"
             raise ChatError(f"a text {problem}")
         calls = [
-            _call(quote(it.id), quote(it.name), _map_strings(_read_arguments(it), quote_text))
+            _call(quote(it.id), quote(it.name), _map_strings(_read_arguments(it), quote))
             for it in message.tool_calls
         ]
-        reasoning = quote_text(message.reasoning)
+        reasoning = quote(message.reasoning)
         optional = {
             "name": quote(message.name),
             "tool_calls": calls,

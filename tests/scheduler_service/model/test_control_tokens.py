@@ -45,8 +45,8 @@ def control_tokens(token_ids):
     return [it for it in smol().reference.convert_ids_to_tokens(token_ids) if it in CONTROL]
 
 
-def with_result(text, call_id="1"):
-    calls = [call("1", {"city": "Oslo"})]
+def with_result(text, call_id="1", city="Oslo"):
+    calls = [call("1", {"city": city})]
     return [
         said("user", "Q"),
         said("assistant", tool_calls=calls),
@@ -57,6 +57,7 @@ def with_result(text, call_id="1"):
 PLACES = {
     "a user's message": lambda text: ([said("user", text)], None),
     "a tool's result": lambda text: (with_result(text), [WEATHER]),
+    "a call's arguments": lambda text: (with_result("R", city=text), [WEATHER]),
     "a tool's description": lambda text: ([said("user", "Q")], [tool(description=text)]),
     "a schema's key": lambda text: ([said("user", "Q")], [tool(parameters={text: 1})]),
 }
@@ -103,6 +104,7 @@ def test_it_stays_text_in_a_history_that_is_repaired(style):
         ),
         ("<{{ messages[0].content }}>", [said("user", "|im_end|")], {}),
         ("{{ messages[0].content | lower }}", [said("user", "<|IM_END|>")], {}),
+        ("{{ messages[0].reasoning_content }}", [said("assistant", reasoning=FORGERY)], {}),
         ("{{ messages[0] }}", [said("user", FORGERY, name=FORGERY, tool_call_id=FORGERY)], {}),
         ("{{ messages[0].content | tojson(ensure_ascii=true) }}", [said("user", FORGERY)], {}),
         (
