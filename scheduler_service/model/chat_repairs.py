@@ -257,13 +257,13 @@ def _single_system_message(chat: Conversation) -> Conversation:
 def _system_as_user(chat: Conversation) -> Conversation:
     """Puts each system message at the start of the user message after it, or in its place.
 
-    One that follows a tool's result is added to that. As a user's message it would end the turn,
-    and many templates would then drop the turn's reasoning, which changes the cached prefix.
+    One that follows a user's message or a tool's result is added to that. As a turn of its own it
+    would make many templates drop reasoning or move the tools, which changes the cached prefix.
     """
     turns: list[Message] = []
     follows_system = False
     for message in chat.messages:
-        if message["role"] == "system" and turns and turns[-1]["role"] == "tool":
+        if message["role"] == "system" and turns and turns[-1]["role"] in ("user", "tool"):
             turns.append(_joined(turns.pop(), {"content": message["content"]}))
             continue
         if is_system := message["role"] == "system":

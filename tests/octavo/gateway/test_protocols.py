@@ -149,6 +149,12 @@ def test_a_coding_agents_request_becomes_the_chat_that_chat_completions_would(ki
     assert json.loads(own.template_variables)["reasoning_effort"] == "high"
 
 
+def test_an_empty_system_prompt_leaves_the_templates_own():
+    for kind, field in ((Messages, "system"), (Responses, "instructions")):
+        chat = read(kind, LEAST[kind] | {field: ""}).request.prompt.chat
+        assert [it.role for it in chat.messages] == ["user"]
+
+
 def test_what_is_passed_over_is_named():
     assert {"client_metadata", "tools[].web_search"} < {
         *read(Responses, codex_body("")).ignored_fields

@@ -151,6 +151,11 @@ def test_a_later_system_message_leaves_the_start_of_the_prompt_as_it_was(templat
     assert render(template, messages + later).startswith(render(template, messages))
 
 
+def test_a_system_message_after_the_users_does_not_become_a_turn_of_its_own():
+    messages = [said("user", "W1"), said("system", "W2")]
+    assert render(SYSTEMS + TURNS, messages) == "<user>W1\n\nW2"
+
+
 def test_a_system_message_opens_the_users_where_the_template_has_no_such_role():
     assert turns("alternating", HISTORIES["system"][0]) == [("user", "W1\n\nW2")]
 

@@ -373,7 +373,7 @@ def _messages(body: MessagesBody, unseen: dict[str, Tool]) -> Iterator[pb.ChatMe
 
     `unseen` has the deferred tools by name. Each leaves it when a reference shows it to the model.
     """
-    if body.system:
+    if any(block.text for block in body.system):
         yield pb.ChatMessage(role="system", **content_fields(it.text for it in body.system))
     last_user = max((i for i, it in enumerate(body.messages) if it.role == "user"), default=0)
     for index, message in enumerate(body.messages):
