@@ -99,6 +99,22 @@ def test_every_kind_of_request_goes_on_when_its_worker_is_lost(services):
     assert services.inner.num_cuts == 2
 
 
+@pytest.mark.parametrize("lost", ["inner", "outer"], ids=["worker", "scheduler"])
+def test_a_budget_for_reasoning_holds_whenever_a_service_is_lost(services, lost):
+    """The sequences close their reasoning at different steps, on both sides of the losses."""
+    markers = {"opening": "<think>", "closing": "</think>"}
+    budgets = range(2, 50, 3)
+    requests = [("<think>", SAMPLED | {"reasoning": markers | {"max_tokens": n}}) for n in budgets]
+    expected = multiplexed(services.address, requests)
+    proxy = getattr(services, lost)
+    proxy.max_bytes, proxy.max_cuts = {"inner": 4000, "outer": 8000}[lost], 2
+    found = multiplexed(services.outer.address, requests, resume_seconds=30)
+    assert proxy.num_cuts == 2
+    for ours, theirs, budget in zip(found, expected, budgets, strict=True):
+        assert_same(ours, theirs)
+        assert ours.usage.num_reasoning_tokens == budget and ours.text.count("</think>") == 1
+
+
 def test_a_request_that_keeps_killing_workers_fails_alone(services):
     poison = [1001, 1002, 1003, 1004]
     services.inner.poison = pack_ints(poison)

@@ -17,7 +17,7 @@ from octavo import Client, LocalServer, OctavoError
 from tests.support import parity
 from tests.support.adapters import save_peft
 from tests.support.forked import forked_scheduler, forked_worker
-from tests.support.http import openai_client
+from tests.support.http import anthropic_client, openai_client
 from tests.support.image_host import ImageHost
 from tests.support.programs import free_port, start_scheduler, start_worker
 from tests.support.proxy import Proxy
@@ -210,8 +210,23 @@ def test_smolvlm_answers_the_openai_client_as_transformers_does():
         ]:
             with pytest.raises(openai.BadRequestError, match=problem):
                 ask(url, stream=True)
+        same = {"model": SMOL_VLM, "extra_body": {"temperature": 0}}
+        parts = [{"type": "input_image", "image_url": f"{host.url}/image"}]
+        parts.append({"type": "input_text", "text": "What does it say?"})
+        question = [{"role": "user", "content": parts}]
+        response = client.responses.create(input=question, max_output_tokens=8, **same)
+        later = client.responses.create(
+            input="Sure?", previous_response_id=response.id, max_output_tokens=1, **same
+        )
+        source = {"type": "base64", "media_type": "image/png", "data": data_url(data).split(",")[1]}
+        parts[:] = {"type": "image", "source": source}, {**parts[1], "type": "text"}
+        message = anthropic_client(server.url).messages.create(
+            messages=question, max_tokens=8, **same
+        )
     (choice,) = first.choices
     assert "OCTAVO" in choice.message.content.upper()
+    assert response.output_text == message.content[0].text == choice.message.content
+    assert later.usage.input_tokens_details.cached_tokens >= first.usage.prompt_tokens
     assert again.choices[0].token_ids == choice.token_ids
     assert again.usage.prompt_tokens_details.cached_tokens == again.usage.prompt_tokens - 1
 

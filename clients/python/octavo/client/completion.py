@@ -33,6 +33,7 @@ class Usage:
     num_output_tokens: int
     num_encoder_tokens: int = 0
     num_cached_encoder_tokens: int = 0
+    num_reasoning_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -110,6 +111,7 @@ class Completion:
                 usage.num_output_tokens,
                 usage.num_encoder_tokens,
                 usage.num_cached_encoder_tokens,
+                usage.num_reasoning_tokens,
             )
             result[-1].metrics = response.metrics if response.HasField("metrics") else None
             result[-1].kv_cache = response.kv_cache if response.HasField("kv_cache") else None
