@@ -22,6 +22,7 @@ def translated(line, **environ):
     [
         ("-tp 2 --pipeline_parallel_size=2 -dp 4", {"tp": 2, "pp": 2, "workers": 4}),
         ("--tensor-parallel 4 -O3 -cc.mode 3 --trust-remote-code", {"tp": 4}),
+        ("--structured-outputs-config.backend xgrammar", {}),
         ("--port 9000 --port 9001", {"http_port": 9001}),
         ("--max-model-len 32K", {"max_model_len": 32768}),
         ("--max-model-len -1 --max-num-batched-tokens 25.6k", {"max_batch_tokens": 25600}),
@@ -91,7 +92,8 @@ def test_a_yaml_file_that_expands_without_bound_is_refused(tmp_path):
 
 def test_one_error_names_every_flag_that_cannot_be_honoured():
     line = """m --hf-overrides '{"a": 1}' --kv-cache-dtype fp8_e5m2 --nnodes 2 --max-modl-len 8 \
-        --block-size 3 --revision --enforce-eager yes --speculative-config '{' --seed 1"""
+        --block-size 3 --revision --enforce-eager yes --speculative-config '{' \
+        --structured-outputs-config '{"disable_any_whitespace": true}' --seed 1"""
     with pytest.raises(SettingsError) as refusal:
         translated(line)
     named = [problem.split()[0] for problem in str(refusal.value).split("\nerror: ")]

@@ -143,6 +143,13 @@ def _speculation(value: Any) -> Settings:
     }
 
 
+def _structured_outputs(value: Any) -> Settings:
+    config = _as_object(value)
+    if changing := [key for key in config if config[key] and key not in _HARMLESS_GRAMMAR_KEYS]:
+        raise RefusedError(f"Octavo has no counterpart of {changing[0]}")
+    raise PassedOverError("Octavo has one engine for grammars, which lets reasoning come first")
+
+
 def _max_logprobs(value: Any) -> Settings:
     if not 0 <= int(value) <= MAX_TOP_LOGPROBS:
         raise RefusedError(f"a token has at most {MAX_TOP_LOGPROBS} log-probabilities")
@@ -164,6 +171,7 @@ _CHECKPOINT_FORMATS = (
 _LOAD_FORMATS = {"dummy": True} | dict.fromkeys(
     ("auto", "hf", "pt", "safetensors", "fastsafetensors", "instanttensor", "mistral")
 )
+_HARMLESS_GRAMMAR_KEYS = ("backend", "reasoning_parser", "disable_fallback")
 _METHODS_IN_NAMES = ("ngram", "eagle3", "eagle", "medusa", "mtp", "dflash")
 _SPECULATION_METHODS = {
     "ngram": "ngram",
@@ -217,6 +225,7 @@ RULES: dict[str, Rule] = {
     "shutdown-timeout": _sets("drain_seconds"),
     "otlp-traces-endpoint": _sets("otlp_endpoint"),
     "enable-log-requests": _switches("log_requests", off=None),
+    "structured-outputs-config": Rule(_structured_outputs, "leave it out"),
     "max-logprobs": Rule(_max_logprobs, f"a request may ask for {MAX_TOP_LOGPROBS} without a flag"),
     # The model.
     "revision": _sets("revision"),
@@ -350,6 +359,7 @@ RULES: dict[str, Rule] = {
     **_refused("mm-processor-kwargs", "the model's preprocessor_config.json decides that"),
     **_refused("quantization-config", "--quantization has the modes that Octavo offers"),
     **_refused("logprobs-mode", "log-probabilities are the model's own", "raw_logprobs"),
+    **_refused("reasoning-config", "--reasoning-format names the markers of reasoning"),
     **_refused("response-role", "the assistant always answers", "assistant"),
     **_refused("return-tokens-as-token-ids", "each request asks for that itself"),
     **_refused("enable-force-include-usage", "each request asks for that itself"),

@@ -121,3 +121,4 @@ def _listen_as_vllm_does(result: Translation, environ: Mapping[str, str]) -> Non
     if host and not (is_local(host) or "api_key" in settings or is_decided):
         settings["allow_unauthenticated"] = True
         result.notes.append(f"As in vLLM, whoever reaches {host} is served. Add --api-key.")
+        result.notes.append("Without a key, a public name for this machine needs --allowed-host.")
