@@ -41,7 +41,7 @@ class LocalRequest:
         self._kv_result: kv_pb2.KvCacheResult | None = None
         self._unsent_origin: request_pb2.Origin | None = None
         self._reasoning_state = pb.REASONING_STATE_UNSPECIFIED
-        self._is_acknowledgement_due = False
+        self._is_acknowledgement_due = self._is_prompt_usage_due = False
         self._held_for_reader: list[Sequence] = []
 
     @property
@@ -147,6 +147,9 @@ class LocalRequest:
             if index:
                 message.index = index
             num_left -= decoding.move(index, message, num_left) + 1
+        if self._is_prompt_usage_due and response.outputs:
+            self._is_prompt_usage_due = False
+            self._count_prompt(response.prompt_usage)
         return (max_tokens - num_left) * self._token_bytes
 
     def on_logits_sent(self) -> None:
@@ -161,12 +164,7 @@ class LocalRequest:
         if self._reasoning_state and self._decoding:
             trackers = (output.reasoning for output in self._decoding.outputs)
             usage.num_reasoning_tokens = sum(it.num_tokens for it in trackers if it)
-        usage.num_prompt_tokens = state.num_prompt_tokens
-        usage.num_cached_tokens = self.stats.num_cached_tokens or 0
-        if encoder := state.model.encoder:
-            usage.num_prompt_tokens *= encoder.has_decoder
-            usage.num_encoder_tokens = state.num_encoder_tokens
-            usage.num_cached_encoder_tokens = self.stats.num_cached_encoder_tokens
+        self._count_prompt(usage)
         if self._kv_result:
             response.kv_cache.CopyFrom(self._kv_result)
         if self.context_phase_params is not None:
@@ -198,6 +196,15 @@ class LocalRequest:
         # With this cycle broken, a large prompt is freed without waiting for the collector.
         del self._state
 
+    def _count_prompt(self, usage: pb.Usage) -> None:
+        state = self._state
+        usage.num_prompt_tokens = state.num_prompt_tokens
+        usage.num_cached_tokens = self.stats.num_cached_tokens or 0
+        if encoder := state.model.encoder:
+            usage.num_prompt_tokens *= encoder.has_decoder
+            usage.num_encoder_tokens = state.num_encoder_tokens
+            usage.num_cached_encoder_tokens = self.stats.num_cached_encoder_tokens
+
     def _start(self) -> None:
         state, first = self._state, self.first
         request, config, prompt = state.request, state.request.output, first.token_ids
@@ -228,7 +235,7 @@ class LocalRequest:
             params = request.context_phase_params
             decoding.begin_with(first, params.first_token_id, params.first_logprob)
         decoding.start(first, self._queues)
-        self._is_acknowledgement_due = config.acknowledge
+        self._is_acknowledgement_due = self._is_prompt_usage_due = config.acknowledge
         if not decoding.live:
             state.complete()
         elif state.has_response:

@@ -360,6 +360,7 @@ class GenerateResponse(_message.Message):
     ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
     REASONING_STATE_FIELD_NUMBER: _builtins.int
+    PROMPT_USAGE_FIELD_NUMBER: _builtins.int
     RATE_LIMITS_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
     """The request's client_id, if it had one."""
@@ -410,6 +411,10 @@ class GenerateResponse(_message.Message):
         """
 
     @_builtins.property
+    def prompt_usage(self) -> Global___Usage:
+        """With `acknowledge`, the first response that has outputs has the counts of the prompt's tokens."""
+
+    @_builtins.property
     def rate_limits(self) -> _usage_pb2.RateLimits:
         """The first response has this, if the tenant has rate limits."""
 
@@ -429,11 +434,12 @@ class GenerateResponse(_message.Message):
         encoder_output: _abc.Iterable[Global___LogitsChunk] | None = ...,
         embedding: _builtins.bytes = ...,
         reasoning_state: Global___ReasoningState.ValueType = ...,
+        prompt_usage: Global___Usage | None = ...,
         rate_limits: _usage_pb2.RateLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "rate_limits", b"rate_limits", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "prompt_usage", b"prompt_usage", "rate_limits", b"rate_limits", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "embedding", b"embedding", "encoder_output", b"encoder_output", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "rate_limits", b"rate_limits", "reasoning_state", b"reasoning_state", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "embedding", b"embedding", "encoder_output", b"encoder_output", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "prompt_usage", b"prompt_usage", "rate_limits", b"rate_limits", "reasoning_state", b"reasoning_state", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015

@@ -54,6 +54,15 @@ def test_text_and_usage_agree_with_the_count_of_tokens(client, ask):
     assert usage.cache_read_input_tokens > 100 and usage.output_tokens > 1
 
 
+def test_the_first_event_has_the_counts_of_the_prompt(client):
+    options = request(system="Count this. " * 10)
+    client.messages.create(**options)
+    first, *_, last, _ = client.messages.create(**options, stream=True)
+    early, final = first.message.usage, last.usage
+    assert (early.input_tokens, early.output_tokens) == (final.input_tokens, 0)
+    assert early.cache_read_input_tokens == final.cache_read_input_tokens > 100
+
+
 def test_a_tool_round_trip(ask):
     options = request("Paris and Oslo?", tools=TOOLS)
     answer = ask(options)

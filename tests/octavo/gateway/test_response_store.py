@@ -73,7 +73,10 @@ def test_a_response_that_has_ended_or_gone_is_not_replaced_by_its_runner(make_st
         assert not await store.put("t", "a", RUNNING, if_running=True)
         await store.put("t", "a", RUNNING)
         assert await store.get("t", "a") == RUNNING
+        assert await store.renew("t", "a", 2e12) and not await store.renew("other", "a", 2e12)
+        assert await store.get("t", "a") == RUNNING._replace(running_until=2e12)
         assert await store.put("t", "a", RESPONSE, if_running=True)
+        assert not await store.renew("t", "a", 3e12)
         assert not await store.put("t", "a", RUNNING, if_running=True)
         assert await store.get("t", "a") == RESPONSE
 

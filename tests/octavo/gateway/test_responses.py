@@ -7,6 +7,7 @@ import pydantic
 import pytest
 
 from tests.support.http import fetch, named_events, openai_client
+from tests.support.programs import OCTAVO, Program
 from tests.support.scripted_chat import MAX_REQUESTS, OSLO, PARIS, SCRIPTS, THOUGHT
 from tests.support.serving import wait_for, wait_until_idle
 
@@ -207,4 +208,22 @@ def test_background_responses_count_against_the_limit_until_they_are_cancelled_o
         assert {client.responses.retrieve(it.id).status for it in rest} == {"cancelled"}
         with pytest.raises(openai.NotFoundError):
             client.responses.retrieve(deleted.id)
+    wait_until_idle(stage.rig.address)
+
+
+def test_a_background_response_fails_when_its_key_is_revoked(stage, tmp_path):
+    kept, revoked, keys = "a" * 32, "b" * 32, tmp_path / "keys.toml"
+    keys.write_text(f'[tenants.ann]\nkeys = ["{kept}", "{revoked}"]')
+    flags = ("--server", stage.rig.address, "--http-port", 0, "--api-keys", keys)
+    with Program(*OCTAVO, "gateway", *flags) as gateway, stage.rig.hold():
+        client = connect(gateway.wait_until_ready())
+        going, stopped = (
+            client.with_options(api_key=key).responses.create(**request(**ENDLESS)).id
+            for key in (kept, revoked)
+        )
+        keys.write_text(f'[tenants.ann]\nkeys = ["{kept}"]')
+        responses = client.with_options(api_key=kept).responses
+        wait_for(lambda: responses.retrieve(stopped).status == "failed", "it to fail")
+        assert "revoked" in responses.retrieve(stopped).error.message
+        assert responses.cancel(going).status == "cancelled"
     wait_until_idle(stage.rig.address)

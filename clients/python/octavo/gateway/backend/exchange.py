@@ -54,6 +54,8 @@ class Prompt:
     version: str = ""
     # Once the request has ended, this is its number of prompt tokens and of cached ones.
     usage: tuple[int, int] | None = None
+    # A streamed request has those two numbers here from its first output on.
+    early_usage: tuple[int, int] = (0, 0)
     embedding: bytes = b""
     reasoning_state: pb.ReasoningState.ValueType = pb.REASONING_STATE_UNSPECIFIED
     num_reasoning_tokens: int = 0
@@ -183,6 +185,11 @@ class Exchange:
         if self._is_streamed or self.error or self.has_ended:
             self.changed.set()
 
+    def _prompt_counts(self, usage: pb.Usage) -> tuple[int, int]:
+        if self._has_encoder:
+            return usage.num_encoder_tokens, usage.num_cached_encoder_tokens
+        return usage.num_prompt_tokens, usage.num_cached_tokens
+
     def _gather(self, number: int, prompt: Prompt, response: pb.GenerateResponse) -> None:
         if not prompt.is_accepted:
             prompt.is_accepted, origin = True, response.origin
@@ -200,6 +207,8 @@ class Exchange:
         if self._has_encoder and (embedding := response.embedding):
             prompt.embedding = embedding
             self.num_embedded_values += len(embedding) // 4
+        if not prompt.early_usage[0] and response.HasField("prompt_usage"):
+            prompt.early_usage = self._prompt_counts(response.prompt_usage)
         for output in response.outputs:
             # Each output of a beam replaces the one before it, so only the last is of use.
             if prompt.is_beam_search and not output.finish_reason:
@@ -220,9 +229,7 @@ class Exchange:
             usage = response.usage
             prompt.num_reasoning_tokens = usage.num_reasoning_tokens
             prompt.kv_cache = response.kv_cache if response.HasField("kv_cache") else None
-            prompt.usage = usage.num_prompt_tokens, usage.num_cached_tokens
-            if self._has_encoder:
-                prompt.usage = usage.num_encoder_tokens, usage.num_cached_encoder_tokens
+            prompt.usage = self._prompt_counts(usage)
             self._num_open -= 1
         if self.num_unsent_values > MAX_UNSENT_VALUES:
             problem = f"over {MAX_UNSENT_VALUES} tokens and log-probabilities are unsent"

@@ -65,6 +65,10 @@ class ResponseStore(ABC):
         """
 
     @abstractmethod
+    async def renew(self, tenant: str, response_id: str, running_until: float) -> bool:
+        """Returns whether the response is still in progress, and if so makes it the newest."""
+
+    @abstractmethod
     async def delete(self, tenant: str, response_id: str) -> bool:
         """Returns whether there was such a response."""
 
@@ -112,6 +116,12 @@ class MemoryStore(ResponseStore):
         self._count(tenant, size)
         return True
 
+    async def renew(self, tenant: str, response_id: str, running_until: float) -> bool:
+        if not (old := await self.get(tenant, response_id)):
+            return False
+        renewed = old._replace(running_until=running_until)
+        return await self.put(tenant, response_id, renewed, if_running=True)
+
     async def delete(self, tenant: str, response_id: str) -> bool:
         return self._drop(tenant, response_id)
 
@@ -136,8 +146,8 @@ class MemoryStore(ResponseStore):
         self._total_bytes += num_bytes
 
 
-# Both scripts take a tenant's key prefix and a response's id. docs/responses.md lists the keys.
-_DROP = """
+# Each script takes a tenant's key prefix and a response's id. docs/responses.md lists the keys.
+_FUNCTIONS = """
 local prefix, id = KEYS[1], ARGV[1]
 local order, sizes = prefix .. ':order', prefix .. ':sizes'
 local function key(name) return prefix .. ':response:' .. name end
@@ -148,29 +158,36 @@ local function drop(name)
   redis.call('ZREM', order, name)
   return redis.call('DEL', key(name))
 end
-"""
-_DELETE = _DROP + "return drop(id)"
-_PUT = (
-    _DROP
-    + """
-local size, max_bytes, max_ms = tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
-if ARGV[5] == '1' and tonumber(redis.call('HGET', key(id), 'running_until') or 0) == 0 then
-  return 0
+local function is_running()
+  return tonumber(redis.call('HGET', key(id), 'running_until') or 0) > 0
 end
+local function make_newest(max_ms)
+  local now = redis.call('TIME')
+  redis.call('ZADD', order, now[1] .. string.format('%06d', now[2]), id)
+  for _, name in ipairs({key(id), order, sizes}) do redis.call('PEXPIRE', name, max_ms) end
+end
+"""
+_DELETE = f"{_FUNCTIONS}return drop(id)"
+_RENEW = f"""{_FUNCTIONS}
+if not is_running() then return 0 end
+redis.call('HSET', key(id), 'running_until', ARGV[3])
+make_newest(ARGV[2])
+return 1
+"""
+_PUT = f"""{_FUNCTIONS}
+local size, max_bytes = tonumber(ARGV[2]), tonumber(ARGV[3])
+if ARGV[5] == '1' and not is_running() then return 0 end
 drop(id)
 while tonumber(redis.call('HGET', sizes, ':total') or 0) + size > max_bytes do
   local oldest = redis.call('ZRANGE', order, 0, 0)[1]
   if oldest then drop(oldest) else redis.call('DEL', sizes) end
 end
-local now = redis.call('TIME')
 redis.call('HSET', key(id), 'body', ARGV[6], 'history', ARGV[7], 'running_until', ARGV[8])
-redis.call('ZADD', order, now[1] .. string.format('%06d', now[2]), id)
 redis.call('HSET', sizes, id, size)
 redis.call('HINCRBY', sizes, ':total', size)
-for _, name in ipairs({key(id), order, sizes}) do redis.call('PEXPIRE', name, max_ms) end
+make_newest(ARGV[4])
 return 1
 """
-)
 
 
 class RedisStore(ResponseStore):
@@ -180,7 +197,9 @@ class RedisStore(ResponseStore):
         super().__init__(settings)
         self._url, self._redis = open_redis(url)
         self._prefix = prefix
-        self._put, self._delete = map(self._redis.register_script, (_PUT, _DELETE))
+        self._max_ms = round(1000 * self._max_seconds)
+        scripts = map(self._redis.register_script, (_PUT, _RENEW, _DELETE))
+        self._put, self._renew, self._delete = scripts
         self._is_away = False
 
     async def get(self, tenant: str, response_id: str) -> StoredResponse | None:
@@ -195,10 +214,15 @@ class RedisStore(ResponseStore):
     ) -> bool:
         if response.num_bytes > self._max_bytes:
             return False
-        limits = response.num_bytes, self._max_bytes, round(1000 * self._max_seconds)
+        limits = response.num_bytes, self._max_bytes, self._max_ms
         async with self._visit():
             arguments: list[Any] = [response_id, *limits, int(if_running), *response]
             return bool(await self._put([self._key(tenant)], arguments))
+
+    async def renew(self, tenant: str, response_id: str, running_until: float) -> bool:
+        async with self._visit():
+            arguments: list[Any] = [response_id, self._max_ms, running_until]
+            return bool(await self._renew([self._key(tenant)], arguments))
 
     async def delete(self, tenant: str, response_id: str) -> bool:
         async with self._visit():

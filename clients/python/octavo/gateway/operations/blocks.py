@@ -57,7 +57,7 @@ class BlockOperation(ConversationOperation):
     def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> Iterator[bytes]:
         if not self._has_started:
             self._has_started = True
-            yield self.first_events()
+            yield self.first_events(exchange)
         for step, block in self._read(deltas):
             if step == "grew":
                 yield self.delta_events(block, block.pieces[-1])
@@ -65,7 +65,7 @@ class BlockOperation(ConversationOperation):
                 yield self.start_events(block) if step == "started" else self.end_events(block)
 
     @abstractmethod
-    def first_events(self) -> bytes:
+    def first_events(self, exchange: Exchange) -> bytes:
         """Returns the events that open the stream."""
 
     @abstractmethod

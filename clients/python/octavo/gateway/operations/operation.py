@@ -89,6 +89,10 @@ class Operation(RequestReader, ABC):
         """Follows a background operation to its end. Returning early cancels its requests."""
         raise NotImplementedError
 
+    async def fail_in_background(self, error: ApiError) -> None:
+        """Records the error that has interrupted `finish_in_background`."""
+        raise NotImplementedError
+
     def recover_from(self, error: OctavoError) -> bool:
         """Returns whether the operation should be prepared and run again after this error."""
         return False

@@ -1,20 +1,22 @@
 """Takes an operation from its HTTP request's body to its answer, in the same way for them all."""
 
 import asyncio
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TypeVar, cast
 
 from aiohttp import web
 
 from octavo.gateway.backend.exchange import Exchange
 from octavo.gateway.errors import ApiError, is_unknown_adapter
-from octavo.gateway.http.access import text_header
+from octavo.gateway.http.access import authorized, key_holder, text_header
 from octavo.gateway.http.origins import VERSION_HEADER
 from octavo.gateway.operations.context import Call
 from octavo.gateway.operations.operation import Operation, RequestReader
 from octavo.gateway.operations.parsing import BodyParser
 from octavo.gateway.operations.replies import Reply, StalledError
 from octavo.gateway.operations.text import TextOperation
+from octavo_api.auth.authenticator import CallerRefusedError
+from octavo_api.auth.key_files import Right
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.open_bytes import open_bytes
@@ -129,11 +131,21 @@ async def _answer(
 async def _answer_in_background(
     call: Call, operation: Operation, exchange: Exchange
 ) -> web.StreamResponse:
-    """Answers at once. The operation keeps its place within the limits until it ends."""
+    """Answers at once. The operation counts against the limits, and needs its key, to its end."""
 
     async def finish(resources: ExitStack) -> None:
+        request, authenticator = call.request, call.services.authenticator
+        key = (
+            authorized(request, authenticator, Right.USE) if key_holder(request) else nullcontext()
+        )
         with resources:
-            await operation.finish_in_background(exchange)
+            try:
+                async with key:
+                    await operation.finish_in_background(exchange)
+            except ApiError as error:
+                await operation.fail_in_background(error)
+            except CallerRefusedError as error:
+                await operation.fail_in_background(ApiError.from_grpc(error))
 
     with ExitStack() as resources:
         resources.enter_context(exchange)

@@ -109,7 +109,7 @@ class TextOperation(Operation):
             request.sampling.bad_words.extend(words)
 
     def usage(self, exchange: Exchange) -> Usage:
-        counts = [prompt.usage or (len(prompt.tokens.ids), 0) for prompt in exchange.prompts]
+        counts = [prompt.usage or prompt.early_usage for prompt in exchange.prompts]
         num_prompt, num_cached = map(sum, zip(*counts, strict=True))
         return Usage(num_prompt, num_cached, exchange.num_output_tokens)
 

@@ -60,7 +60,7 @@ class ChoicesOperation(TextOperation):
         self._has_running_usage = self._ends_with_usage and options.continuous_usage_stats
         self._returns_ids = body.return_token_ids
         self._created = int(time.time())
-        request.output.prompt_token_ids = body.return_token_ids or self._has_running_usage
+        request.output.prompt_token_ids = body.return_token_ids
         _set_beam_search(request.sampling, body)
         self._pins = bool(body.pin_ms)
         if body.pin_ms:

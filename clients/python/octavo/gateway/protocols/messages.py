@@ -228,9 +228,14 @@ class Messages(BlockOperation):
         content = [self._block(block, block.text) for block in self.blocks]
         return to_json(self._message(content, self._usage(exchange)) | self._stop(exchange))
 
-    def first_events(self) -> bytes:
-        # The counts are known only at the end, and the last delta has them all.
-        message = self._message([], {"input_tokens": 0, "output_tokens": 0})
+    def events(self, deltas: list[ChoiceDelta], exchange: Exchange) -> Iterator[bytes]:
+        # The first event has the prompt's counts, which come with the first output.
+        return super().events(deltas, exchange) if deltas else iter(())
+
+    def first_events(self, exchange: Exchange) -> bytes:
+        # Some clients add the last event's count of output tokens to this one.
+        usage = self._usage(exchange) | {"output_tokens": 0}
+        message = self._message([], usage)
         return encode_named_event({"type": "message_start", "message": message})
 
     def start_events(self, block: Block) -> bytes:

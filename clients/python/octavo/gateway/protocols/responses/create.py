@@ -23,9 +23,9 @@ from octavo.gateway.protocols.responses.stored import failure
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 
-# A background response is stored again this often, which also shows whether it was cancelled.
+# A background response is renewed this often, which also shows whether it was cancelled.
 _HEARTBEAT_SECONDS = 0.5
-# It counts as failed if its gateway has not stored it for this long.
+# It counts as failed if its gateway has not renewed it for this long.
 _LOST_SECONDS = 60
 # An item's id is a prefix, its response's random part, and its index in this many hex digits.
 _INDEX_DIGITS = 8
@@ -91,7 +91,7 @@ class Responses(BlockOperation):
         return self._whole
 
     async def start_in_background(self) -> bytes:
-        started = self._in_progress()
+        started = StoredResponse(self._response({}), running_until=time.time() + _LOST_SECONDS)
         if not await self.services.responses.put(self.tenant, self.id, started):
             raise ApiError.invalid("background", "the response exceeds stored_response_bytes")
         return started.body
@@ -102,20 +102,20 @@ class Responses(BlockOperation):
             with suppress(TimeoutError, OctavoError):
                 await asyncio.wait_for(exchange.wait_until_ended(), _HEARTBEAT_SECONDS)
             with suppress(ApiError):
-                if not await store.put(self.tenant, self.id, self._in_progress(), if_running=True):
+                if not await store.renew(self.tenant, self.id, time.time() + _LOST_SECONDS):
                     return
         if exchange.error:
-            error = ApiError.from_grpc(exchange.error, self.params)
-        else:
-            await self.follow_up(exchange)
-            if self._is_stored:
-                return
-            error = ApiError(500, "the response could not be stored")
+            raise ApiError.from_grpc(exchange.error, self.params)
+        await self.follow_up(exchange)
+        if not self._is_stored:
+            raise ApiError(500, "the response could not be stored")
+
+    async def fail_in_background(self, error: ApiError) -> None:
         with suppress(ApiError):
             failed = StoredResponse(self._response(failure(error.message)))
-            await store.put(self.tenant, self.id, failed, if_running=True)
+            await self.services.responses.put(self.tenant, self.id, failed, if_running=True)
 
-    def first_events(self) -> bytes:
+    def first_events(self, exchange: Exchange) -> bytes:
         response = self._response({})
         return b"".join(self._response_event(it, response) for it in ("created", "in_progress"))
 
@@ -238,9 +238,6 @@ class Responses(BlockOperation):
                 self.tenant, self.id, stored, if_running=self.is_background
             )
         return False
-
-    def _in_progress(self) -> StoredResponse:
-        return StoredResponse(self._response({}), running_until=time.time() + _LOST_SECONDS)
 
     def _response(self, fields: Json) -> bytes:
         """Encodes the response object. Without `fields`, it is one that has just started."""
