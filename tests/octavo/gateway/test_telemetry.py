@@ -83,7 +83,7 @@ def test_metrics_count_what_happened(stage, client, adapter):
     assert metric(stage.url, "octavo_kv_blocks") == 8192
 
 
-def test_a_thousand_adapters_are_listed_and_add_no_series(stage, client, adapter):
+def test_a_thousand_adapters_are_listed_and_add_only_usage_series_once_used(stage, client, adapter):
     def visit(name):
         complete(client, model=name, extra_headers={"X-Octavo-Tenant": name})
         assert client.models.retrieve(name).parent == "actor"
@@ -99,7 +99,9 @@ def test_a_thousand_adapters_are_listed_and_add_no_series(stage, client, adapter
     for name in names[::100]:
         visit(name)
     assert {"actor", "first", *names} <= {model.id for model in client.models.list()}
-    assert series(stage.url) == before
+    added = series(stage.url) - before
+    assert all(name.startswith("octavo_usage_") for name, *_ in added)
+    assert len(added) == 4 * len(names[::100])
 
 
 def test_the_scheduler_serves_its_metrics_alone(stage):

@@ -32,8 +32,9 @@ _ABOVE_ZERO = (
 _AT_MOST_ONE = ("top_p", "top_p_min", "top_p_decay", "min_p")
 # The opaque state holds the first token's log-probability.
 # The opaque state is the first token's log-probability, and then the adapter's digest if any.
-# An opaque state has the first token's log-probability, the stream's id, and any adapter's digest.
-_HANDOVER = struct.Struct("<f16s")
+# An opaque state has the first token's log-probability, any adapter's digest, and the stream's id.
+_LOGPROB = struct.Struct("<f")
+_DIGEST_BYTES = 32
 
 
 def _also_named(**aliases: str) -> Callable[[type[T]], type[T]]:
@@ -208,20 +209,20 @@ class ContextPhaseParams:
 
     @classmethod
     def from_proto(cls, params: request_pb2.ContextPhaseParams) -> Self:
-        state = _HANDOVER.pack(params.first_logprob, params.stream_id)
-        state += bytes.fromhex(params.adapter_digest)
-        return cls([params.first_token_id], params.hold_id, state)
+        state = _LOGPROB.pack(params.first_logprob) + bytes.fromhex(params.adapter_digest)
+        return cls([params.first_token_id], params.hold_id, state + params.stream_id)
 
     def to_proto(self) -> request_pb2.ContextPhaseParams:
         try:
-            (token_id,) = self.first_gen_tokens
-            logprob, stream_id = _HANDOVER.unpack_from(self.opaque_state)
+            (token_id,), (logprob,) = self.first_gen_tokens, _LOGPROB.unpack_from(self.opaque_state)
+            rest = bytes(self.opaque_state[_LOGPROB.size :])
+            digest = rest[:_DIGEST_BYTES] if len(rest) >= _DIGEST_BYTES else b""
             return request_pb2.ContextPhaseParams(
                 first_token_id=token_id,
                 first_logprob=logprob,
                 hold_id=self.req_id,
-                adapter_digest=bytes(self.opaque_state[_HANDOVER.size :]).hex(),
-                stream_id=stream_id,
+                adapter_digest=digest.hex(),
+                stream_id=rest[len(digest) :],
             )
         except (TypeError, ValueError, struct.error):
             problem = "must be as a context-only request's result had them"
