@@ -138,6 +138,21 @@ def test_reasoning(start, text, parts, tools):
     assert (found.reasoning, found.text) == parts
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm45", "kimi_k2", "minimax_m2"])
+@pytest.mark.parametrize("special", [(), SPECIAL_TOKENS], ids=["spelt", "special"])
+def test_a_call_in_reasoning_counts_only_if_the_model_ends_its_reply_there(name, special):
+    def read_open(rest, reason="stop"):
+        return read(name, f"Hm\n{call}{rest}", REASONING_STATE_OPEN, special=special, reason=reason)
+
+    call = CALL_FORMATS[name].write([("f", {"a": "b"})])
+    found = read_open("")
+    assert (found.reasoning, found.text, found.calls) == ("Hm", "", [("f", '{"a": "b"}')])
+    assert found.reason == "tool_calls"
+    for draft, text in ((read_open("No.</think>Yes"), "Yes"), (read_open("No.", "length"), "")):
+        assert (draft.text, draft.calls) == (text, []) and draft.reasoning.endswith("No.")
+        assert special or draft.reasoning == f"Hm\n{call}No."
+
+
 @pytest.mark.parametrize(
     ("rest", "text", "calls"),
     [

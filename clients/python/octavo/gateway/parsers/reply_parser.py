@@ -6,7 +6,6 @@ before a call belongs to neither side.
 
 import json
 from collections.abc import Mapping
-from functools import partial
 
 import regex
 
@@ -88,9 +87,10 @@ class Syntax:
             (it[0] for it in (*self.triggers, *framing, *special_tokens)),
             *(self.marked_call, self.reopening, self.framing, self.trigger, self.special),
         )
+        closing = reasoning.closing if reasoning else "<"
         self.in_reasoning = Markers.of(
-            (it[0] for it in (reasoning.closing if reasoning else "<", *special_tokens)),
-            *(self.reasoning_end, self.special),
+            (it[0] for it in (closing, *self.triggers, *special_tokens)),
+            *(self.reasoning_end, *([] if framing else [self.marked_call]), self.special),
         )
 
 
@@ -111,9 +111,11 @@ class ReplyParser:
         self._drops_space = False
         self._num_calls = 0
         self._is_call_complete = False
+        self._finish_reason: str | None = None
         self._reader = self._read_reply(start)
 
     def feed(self, text: str, finish_reason: str | None = None) -> list[Event]:
+        self._finish_reason = finish_reason
         self._scanner.add(text, bool(finish_reason))
         next(self._reader, None)
         events: list[Event] = []
@@ -151,11 +153,32 @@ class ReplyParser:
             self._emit(Text, "".join(self._held_space))
 
     def _read_reasoning(self) -> Reading[None]:
-        syntax, write = self._syntax, partial(self._write_trimmed, Reasoning)
+        """Reads up to the closing marker, which some models forget before they call a tool.
+
+        So all from the start of a call on is held. It is reasoning if the marker follows, and is
+        read again as the answer if the model ends its reply without one.
+        """
+        syntax, scanner, held = self._syntax, self._scanner, list[str]()
+
+        def write(text: str) -> None:
+            if held:
+                held.append(text)
+            else:
+                self._write_trimmed(Reasoning, text)
+
         self._drop_space()
-        while match := (yield from self._scanner.until(syntax.in_reasoning, write)):
+        while match := (yield from scanner.until(syntax.in_reasoning, write)):
             if match.re is syntax.reasoning_end:
                 break
+            if match.re is syntax.marked_call:
+                scanner.put_back(1)
+                held.append(match[0][:-1])
+            elif held:
+                held.append(match[0])
+        if not match and self._finish_reason == "stop":
+            scanner.add("".join(held), is_last=True)
+        elif text := syntax.special.sub("", "".join(held)):
+            self._write_trimmed(Reasoning, text)
         self._drop_space()
 
     def _read_stray_marker(self, marker: Match) -> Reading[None]:
