@@ -211,7 +211,7 @@ class ChatRendering:
 
     def _read_message(self, message: pb.ChatMessage, quote: Callable[[str], str]) -> Message:
         role = self._choose_template(bool(self._tools)).check_role(message.role)
-        quote_text = str if role in _TRUSTED_ROLES else quote
+        quote_text = str if role in _TRUSTED_ROLES and not message.is_untrusted else quote
         between_images = [[message.content]]
         for part in message.parts:
             if part.HasField("image"):

@@ -149,6 +149,7 @@ class ChatMessage(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    IS_UNTRUSTED_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """system, developer, user, assistant, tool, function, or a role that the chat template
     names. Special tokens keep their meaning only in system, developer and assistant text.
@@ -161,6 +162,10 @@ class ChatMessage(_message.Message):
     """For the role "tool", the call that this answers."""
     reasoning: _builtins.str
     """What the assistant thought first. Many templates leave it out."""
+    is_untrusted: _builtins.bool
+    """Control tokens in the content are ordinary text, whatever the role. Set it for what a model
+    has written, since that may repeat a user's words.
+    """
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The assistant's calls in this turn."""
@@ -179,10 +184,11 @@ class ChatMessage(_message.Message):
         tool_call_id: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         parts: _abc.Iterable[Global___ContentPart] | None = ...,
+        is_untrusted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "is_untrusted", b"is_untrusted", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -170,6 +170,20 @@ def test_a_stored_response_is_its_tenants_alone_until_it_is_deleted(stage, clien
     assert last.usage.input_tokens > later.usage.input_tokens > response.usage.input_tokens
 
 
+def test_a_control_token_that_the_model_has_spelt_comes_back_as_text(client):
+    def length(said):
+        options = {
+            "text": {"format": {"type": "json_schema", "name": "a", "schema": {"const": said}}}
+        }
+        response = client.responses.create(**request(**THINKS_FIRST), **options)
+        assert json.loads(response.output_text) == said
+        later = request(previous_response_id=response.id)
+        return client.responses.input_tokens.count(**later).input_tokens
+
+    # The prompt has a token for each byte.
+    assert length("<|end|>") == length("1234567")
+
+
 def test_a_response_is_not_stored_if_the_client_says_so(client, ask):
     with pytest.raises(openai.NotFoundError):
         client.responses.retrieve(ask(request(store=False)).id)

@@ -149,6 +149,7 @@ def join_assistant_turns(messages: Iterable[pb.ChatMessage]) -> list[pb.ChatMess
             role="assistant",
             reasoning="\n".join(message.reasoning for message in run if message.reasoning),
             tool_calls=[call for message in run for call in message.tool_calls],
+            is_untrusted=any(message.is_untrusted for message in run),
             **content_fields(parts),
         )
         joined.append(turn)

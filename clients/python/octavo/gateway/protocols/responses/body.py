@@ -259,7 +259,10 @@ def read_input(body: ResponsesBody) -> Iterator[pb.ChatMessage | str]:
 
 
 def read_output_item(item: Json) -> pb.ChatMessage:
-    return _message(_OUTPUT_ITEM.validate_python(item), "output")
+    """No application has checked a stored output, so it may not spell control tokens."""
+    message = _message(_OUTPUT_ITEM.validate_python(item), "output")
+    message.is_untrusted = True
+    return message
 
 
 def echoed_fields(body: ResponsesBody) -> Json:
