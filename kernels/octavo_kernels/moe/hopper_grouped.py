@@ -145,6 +145,12 @@ class _Sources(NamedTuple):
 
 
 @gluon.jit
+def _read_routing(ptrs: gl.tensor) -> gl.tensor:
+    """Passes over the L1 cache, which only a wait for the previous kernel is sure to refresh."""
+    return gl.load(ptrs, cache_modifier=".cg")
+
+
+@gluon.jit
 def _publish(queue: Ring, turn: gl.tensor, work: _Work) -> None:
     fields = gl.arange(0, 4, gl.BlockedLayout([1], [32], [1], [0]))
     words = gl.where(fields == 0, work.expert, work.first)
@@ -167,12 +173,12 @@ def _schedule(tiles_ptr: gl.tensor, counters_ptr: gl.tensor, queue: Ring, S: gl.
     if not S.is_routing_ready:
         # The next kernel starts only after this wait, so it finds the routing complete.
         await_inputs_alone()
-    num_tiles = gl.load(counters_ptr)
+    num_tiles = _read_routing(counters_ptr)
     turn, number = 0, gl.program_id(0)
     while number < num_tiles * S.blocks:
         tile, block = place_work(number, num_tiles, S.blocks)
-        ptr = tiles_ptr + tile * 4
-        _publish(queue, turn, _Work(gl.load(ptr), gl.load(ptr + 1), gl.load(ptr + 2), block))
+        fields = [_read_routing(tiles_ptr + tile * 4 + i) for i in (0, 1, 2)]
+        _publish(queue, turn, _Work(fields[0], fields[1], fields[2], block))
         turn += 1
         await_inputs()
         # Taking a piece only when there is room for it leaves it to other programs for longer.
@@ -265,12 +271,13 @@ def _gather_tile(
     lanes = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))
     # Idle rows repeat the first pair, and store nothing.
     members = work.first + gl.where(lanes < work.count, lanes, 0)
-    x_rows = gl.load(sources.members_ptr + members).to(gl.uint32) // S.pairs_per_input
+    x_rows = _read_routing(sources.members_ptr + members).to(gl.uint32) // S.pairs_per_input
     columns = gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
     x_ptrs = sources.x_ptr + x_rows.to(gl.int64)[:, None] * S.inputs + columns
     if S.format == "fp8":
         tokens = gl.arange(0, TOKENS, FLAT)
-        pairs = gl.load(sources.members_ptr + work.first + gl.where(tokens < work.count, tokens, 0))
+        own = work.first + gl.where(tokens < work.count, tokens, 0)
+        pairs = _read_routing(sources.members_ptr + own)
     await_inputs_alone()
     for step in range(S.steps):
         item = first_item + step
@@ -336,7 +343,7 @@ def _compute_tile(
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     ROWS: gl.constexpr = gl.SliceLayout(1, sums_layout(TOKENS, 32 if S.format == "fp8" else 16))
     lanes = gl.arange(0, TOKENS, gl.SliceLayout(1, STORED))
-    pairs = gl.load(members_ptr + work.first + lanes, mask=lanes < work.count, other=-1)
+    pairs = _read_routing(members_ptr + work.first + gl.where(lanes < work.count, lanes, 0))
     rows = [_slab_rows(work, SLAB + half, ROWS, S) for half in (0, 1)]
     if scales_ptr is not None:
         scales = [gl.load(scales_ptr + own) for own in rows]
@@ -359,7 +366,7 @@ def _compute_tile(
         columns = gl.arange(0, SLAB_ROWS, gl.SliceLayout(0, STORED))[None, :]
         columns += _first_column(work, SLAB + half, S)
         y_ptrs = y_ptr + pairs.to(gl.int64)[:, None] * S.width + columns
-        gl.store(y_ptrs, y, mask=(pairs >= 0)[:, None] & (columns < S.width))
+        gl.store(y_ptrs, y, mask=(lanes < work.count)[:, None] & (columns < S.width))
 
 
 @gluon.jit
