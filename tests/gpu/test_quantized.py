@@ -138,7 +138,8 @@ def test_experts_in_fp8_blocks_are_within_twice_transformers_error(tmp_path, cap
         dtype="float32",
         experts_implementation="eager",
     )
-    models = parity.with_bfloat16_copy(exact.to(DEVICE))
+    # transformers 5.23 leaves the unquantised tensors in bfloat16.
+    models = parity.with_bfloat16_copy(exact.to(DEVICE, torch.float32))
     for layer in models[1].model.layers:
         RoundsGroups().wrap(layer.self_attn)
         RoundsGroups().wrap(layer.mlp.experts)

@@ -41,7 +41,12 @@ class _Tile(NamedTuple):
     outputs: int
     warps: int
     depth: int  # how many turns' weights are in flight
-    regs: int | None = None
+    max_registers: int | None = None
+
+
+# A weighted sum has long rows and few programs. With this limit an SM holds three of them, so that
+# they can all be loading while the layer's first matmul ends.
+_TILE, _SUMMING_TILE = _Tile(8, 4, 3), _Tile(8, 4, 8, max_registers=168)
 
 
 @gluon.jit
@@ -192,15 +197,11 @@ def supports(x: Tensor, weight: Operand) -> bool:
     return weight.packing == 4 and card_of(x.device).capability >= 80
 
 
-def _choose_tile(num_units: int, is_summed: bool) -> _Tile:
-    return _Tile(8, 8, 4) if is_summed else _Tile(8, 4, 3)
-
-
 def four_bit_matvec(x: Tensor, weight: Operand, routing: Routing, epilogue: Epilogue) -> Tensor:
     num_pairs, num_inputs, shares = routing.experts.numel(), x.shape[1], epilogue.shares
     summed = 1 if shares is None else shares.shape[1]
     num_units = summed * -(-num_inputs // BLOCK_INPUTS)
-    tile = _choose_tile(num_units, shares is not None)
+    tile = _TILE if shares is None else _SUMMING_TILE
     turns = -(-num_units // (2 * tile.warps))
     y = x.new_empty(num_pairs // summed, epilogue.width(weight.num_outputs))
     _four_bit_matvec_kernel[weight.num_outputs // tile.outputs, len(y)](
@@ -208,6 +209,6 @@ def four_bit_matvec(x: Tensor, weight: Operand, routing: Routing, epilogue: Epil
         routing.num_experts, weight.num_outputs, num_inputs, weight.group_inputs,
         num_pairs // len(x), summed, triton.next_power_of_2(summed), tile.outputs, turns,
         min(tile.depth, turns), **activation_constants(epilogue.activation), num_warps=tile.warps,
-        maxnreg=tile.regs, **early_launch(x.device),
+        maxnreg=tile.max_registers, **early_launch(x.device),
     )  # fmt: skip
     return y

@@ -66,7 +66,7 @@ class _Plan(NamedTuple):
     stages: int
     min_tokens: int  # A tile with few pairs is multiplied at half its size, down to this.
     loader_registers: int = 40  # The gatherer holds a pointer for every eighth pair of a tile.
-    lag: int = 0
+    lag: int = 0  # With 1, a stage's 16-bit matmuls start before the last stage's have ended.
     has_staging: bool = False  # whether the result has a buffer of its own on its way out
 
 
@@ -76,7 +76,7 @@ _PLANS = {
         16: _Plan(1, 1, panels=2, stages=5, min_tokens=16),
         32: _Plan(1, 1, panels=2, stages=5, min_tokens=32),
         64: _Plan(1, 2, panels=1, stages=5, min_tokens=32, loader_registers=56, lag=1),
-        128: _Plan(1, 2, panels=1, stages=4, min_tokens=64, loader_registers=72, lag=1),
+        128: _Plan(1, 2, 1, 4, min_tokens=64, loader_registers=72, lag=1, has_staging=True),
     },
     "fp8": {
         16: _Plan(1, 1, panels=2, stages=5, min_tokens=16),

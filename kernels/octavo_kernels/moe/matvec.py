@@ -225,7 +225,7 @@ def supports(x: Tensor, weight: Operand) -> bool:
     return can_read and x.shape[1] % _run_inputs(weight) == 0 and weight.num_outputs % 16 == 0
 
 
-def _choose_tile(weight: Operand, num_runs: int, is_summed: bool) -> _Tile:
+def _choose_tile(num_runs: int, is_summed: bool) -> _Tile:
     warps = min(triton.next_power_of_2(-(-num_runs // 32)), 8)
     return _Tile(4, warps, 3) if is_summed else _Tile(8, warps, 2)
 
@@ -234,7 +234,7 @@ def expert_matvec(x: Tensor, weight: Operand, routing: Routing, epilogue: Epilog
     num_pairs, num_inputs, shares = routing.experts.numel(), x.shape[1], epilogue.shares
     summed, run_inputs = 1 if shares is None else shares.shape[1], _run_inputs(weight)
     num_runs = summed * num_inputs // run_inputs
-    tile = _choose_tile(weight, num_runs, shares is not None)
+    tile = _choose_tile(num_runs, shares is not None)
     y = x.new_empty(num_pairs // summed, epilogue.width(weight.num_outputs))
     depth = min(tile.depth, -(-num_runs // (32 * tile.warps)))
     _expert_matvec_kernel[weight.num_outputs // tile.outputs, len(y)](
