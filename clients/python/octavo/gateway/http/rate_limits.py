@@ -7,7 +7,7 @@ from octavo_api.v1.usage_pb2 import RateLimit, RateLimits
 
 
 def rate_limit_headers(limits: RateLimits) -> dict[str, str]:
-    headers = {}
+    headers: dict[str, str] = {}
     for unit, state in (("requests", limits.requests), ("tokens", limits.tokens)):
         if state.limit:
             headers |= _headers_of(unit, state)
