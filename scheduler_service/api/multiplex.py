@@ -9,8 +9,10 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1 import request_pb2, response_pb2
+from octavo_api.wire.multiplex import NewTokens, write_columns
 from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.output.request_state import RESPONSE_BYTES, RequestState
+from scheduler_service.output.sequence_output import PLAIN_TOKEN_BYTES
 
 # Together with RESPONSE_BYTES, this keeps a message under a default client's 4 MiB.
 _MAX_MESSAGE_RESPONSES = 1024
@@ -27,6 +29,7 @@ class MultiplexSession:
         self._tags_with_output: dict[int, None] = {}
         self._refusals: asyncio.Queue[pb.TaggedResponse] = asyncio.Queue(_MAX_UNSENT_REFUSALS)
         self._changed = asyncio.Event()
+        self._accepts_columns = False
 
     async def run(
         self,
@@ -39,7 +42,8 @@ class MultiplexSession:
             while True:
                 self._changed.clear()
                 if self._tags_with_output or not self._refusals.empty():
-                    if (message := self._take_message()).responses:
+                    message = self._take_message()
+                    if message.responses or message.HasField("token_columns"):
                         await send(message)
                 elif reader.done() and (reader.exception() or not self._open):
                     return reader.result()
@@ -52,6 +56,7 @@ class MultiplexSession:
 
     async def _read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
         async for message in messages:
+            self._accepts_columns |= message.accepts_token_columns
             for start in message.starts:
                 if error := self._start(start):
                     await self._refusals.put(pb.TaggedResponse(tag=start.tag, error=error))
@@ -81,28 +86,42 @@ class MultiplexSession:
         return None
 
     def _note(self, tag: int) -> None:
+        # `run` waits only while there is no output, so only the first tag has to wake it.
+        if not self._tags_with_output:
+            self._changed.set()
         self._tags_with_output[tag] = None
-        self._changed.set()
 
     def _take_message(self) -> pb.MultiplexResponse:
         message = pb.MultiplexResponse()
         while not self._refusals.empty():
             message.responses.append(self._refusals.get_nowait())
-        room = RESPONSE_BYTES
+        room, rows = RESPONSE_BYTES, dict[int, NewTokens]()
         for tag in list(self._tags_with_output)[:_MAX_MESSAGE_RESPONSES]:
             del self._tags_with_output[tag]
             state = self._open[tag]
-            if state.has_response:
-                room -= state.take_response(message.responses.add(tag=tag).response, room)
-            callbacks = state.callbacks.unsent if state.callbacks else None
-            while callbacks and room > 0:
-                room -= message.responses.add(tag=tag, callback=callbacks.popleft()).ByteSize()
-            if callbacks or state.has_response:
-                self._tags_with_output[tag] = None
-            elif state.has_ended:
-                if state.error:
-                    message.responses.add(tag=tag, error=state.error.to_proto())
-                self._inputs.close(self._open.pop(tag))
+            if self._accepts_columns and (row := state.take_tokens(room // PLAIN_TOKEN_BYTES)):
+                rows[tag] = row
+                room -= PLAIN_TOKEN_BYTES * len(row[0])
+            else:
+                room = self._add_responses(message, tag, room)
             if room <= 0:
                 break
+        if rows:
+            write_columns(rows, message.token_columns)
         return message
+
+    def _add_responses(self, message: pb.MultiplexResponse, tag: int, room: int) -> int:
+        """Adds what is due for one request, and returns the bytes of room that are left."""
+        state = self._open[tag]
+        if state.has_response:
+            room -= state.take_response(message.responses.add(tag=tag).response, room)
+        callbacks = state.callbacks.unsent if state.callbacks else None
+        while callbacks and room > 0:
+            room -= message.responses.add(tag=tag, callback=callbacks.popleft()).ByteSize()
+        if callbacks or state.has_response:
+            self._tags_with_output[tag] = None
+        elif state.has_ended:
+            if state.error:
+                message.responses.add(tag=tag, error=state.error.to_proto())
+            self._inputs.close(self._open.pop(tag))
+        return room

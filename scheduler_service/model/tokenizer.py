@@ -6,10 +6,10 @@ import secrets
 import tempfile
 import threading
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +122,11 @@ class Tokenizer:
         # Any unknown character gives the unknown token, so that one proves no forgery.
         self._forgeable_ids = np.array(sorted(self._control_ids - {wrapper.unk_token_id}), np.int32)
         self._known_bytes: dict[int, bytes] = {}
+        decode = partial(self._backend.decode, skip_special_tokens=False)
+        # This gives the text of a token by itself.
+        self.text_of: Callable[[int], str] = cache(lambda token_id: decode([token_id]))
+        # If this is set, a token of whole characters has the same text wherever it stands.
+        self.is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
         # transformers parses a reply by this. It describes the model's own chat template.
         declared = None if chat_template else getattr(wrapper, "response_template", None)
         self.response_template = json.dumps(declared) if declared else ""

@@ -8,6 +8,8 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.columns import ROW_FAILED
+from octavo_api.wire.multiplex import NewTokens
+from octavo_api.wire.resume import has_logits
 from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Progress, RowExtras
@@ -43,6 +45,9 @@ class LocalRequest:
         self._reasoning_state = pb.REASONING_STATE_UNSPECIFIED
         self._is_acknowledgement_due = self._is_prompt_usage_due = False
         self._held_for_reader: list[Sequence] = []
+        # A plain request has one sequence, whose responses hold only tokens and text, except for
+        # the first and the last.
+        self._is_plain = self._has_sent_output = False
 
     @property
     def has_started(self) -> bool:
@@ -147,10 +152,19 @@ class LocalRequest:
             if index:
                 message.index = index
             num_left -= decoding.move(index, message, num_left) + 1
+            self._has_sent_output = True
         if self._is_prompt_usage_due and response.outputs:
             self._is_prompt_usage_due = False
             self._count_prompt(response.prompt_usage)
         return (max_tokens - num_left) * self._token_bytes
+
+    def take_tokens(self, max_tokens: int) -> NewTokens | None:
+        """Takes a plain request's unsent output, unless it is the first or has too many tokens."""
+        if not (self._is_plain and self._has_sent_output and (decoding := self._decoding)):
+            return None
+        if row := decoding.outputs[0].take_tokens(max_tokens):
+            decoding.unsent.clear()
+        return row
 
     def on_logits_sent(self) -> None:
         held, self._held_for_reader = self._held_for_reader, []
@@ -225,6 +239,7 @@ class LocalRequest:
         if output.reasoning:
             self._reasoning_state = output.reasoning.first_state
         self._decoding = decoding = self._make_decoding(output, max_tokens, resume)
+        self._is_plain = not (self._prompt_scores or _has_more_than_tokens(request))
         self._unsent_origin = request_pb2.Origin(
             seed=first.sampling.seed,
             adapter_digest=first.adapter.digest if first.adapter else "",
@@ -261,3 +276,13 @@ class LocalRequest:
                 decoding.finish(pb.FINISH_REASON_LENGTH)
         if self._prompt_scores and row.HasField("first_scored"):
             self._prompt_scores.accept(sequence, row)
+
+
+def _has_more_than_tokens(request: request_pb2.GenerateRequest) -> bool:
+    return bool(
+        request.output.logprobs
+        or request.sampling.num_sequences > 1
+        or beam_width(request.sampling)
+        or request.HasField("client_id")
+        or has_logits(request)
+    )

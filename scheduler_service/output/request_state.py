@@ -11,6 +11,7 @@ from typing import Protocol
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2, request_pb2, usage_pb2
 from octavo_api.v1 import response_pb2 as pb
+from octavo_api.wire.multiplex import NewTokens
 from octavo_api.wire.resume import ResumeState, has_logits
 from scheduler_service.batching.sequence import RequestStats, Sequence
 from scheduler_service.model.served_model import ServedModel
@@ -201,6 +202,14 @@ class RequestState:
         self.logits.close()
         if self.encoder_results is not None:
             self.encoder_results.close()
+
+    def take_tokens(self, max_tokens: int) -> NewTokens | None:
+        """Takes the new tokens and text, if nothing else is due. If not, call `take_response`."""
+        if self.has_ended or (row := self.local.take_tokens(max_tokens)) is None:
+            return None
+        if self._resume_state:
+            self._resume_state.note_tokens(*row)
+        return row
 
     def take_response(self, response: pb.GenerateResponse, max_bytes: int = RESPONSE_BYTES) -> int:
         """Moves unsent output into the response, and returns roughly how many bytes that was."""

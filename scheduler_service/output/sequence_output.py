@@ -10,12 +10,15 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.limits import MAX_WORD_TOKENS
+from octavo_api.wire.multiplex import NewTokens
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.reasoning import ReasoningTracker
 from scheduler_service.output.text_stream import Detokenizer, TextStream
 
 # OpenAI gives this log-probability to a token that could not have been chosen.
 _NEVER = -9999.0
+# A token and its text add about this much to a response.
+PLAIN_TOKEN_BYTES = 16
 
 
 class Details(NamedTuple):
@@ -34,7 +37,7 @@ def end_ids_of(request: request_pb2.GenerateRequest, model: ServedModel) -> froz
 
 def bytes_per_token(config: request_pb2.OutputConfig) -> int:
     """Estimates how many bytes one token adds to a response."""
-    return 16 + 8 * config.top_logprobs
+    return PLAIN_TOKEN_BYTES + 8 * config.top_logprobs
 
 
 class LogprobQueue:
@@ -190,6 +193,14 @@ class Output:
     @property
     def has_output(self) -> bool:
         return bool(self.num_unsent or self._unsent_text or self.finish_reason)
+
+    def take_tokens(self, max_tokens: int) -> NewTokens | None:
+        """Takes all the unsent tokens and their text, if there are from 1 to `max_tokens`."""
+        if not 0 < self.num_tokens - self._num_sent <= max_tokens:
+            return None
+        row = self._token_ids[self._num_sent :].tolist(), self._unsent_text
+        self._num_sent, self._unsent_text = self.num_tokens, ""
+        return row
 
     def move(self, message: pb.SequenceOutput, max_tokens: int) -> None:
         """Moves unsent tokens into the message. The text and finish reason go with the last one."""

@@ -45,9 +45,14 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """Returns the new text, except for an end that later tokens may still change."""
-        if token_id in self.tokenizer.special_ids and token_id not in self.shown_ids:
+        tokenizer = self.tokenizer
+        if token_id in tokenizer.special_ids and token_id not in self.shown_ids:
             return ""
-        text = self._decode_next(token_id)
+        may_stand_alone = tokenizer.is_byte_level and not self._pending
+        if may_stand_alone and _BROKEN not in (text := tokenizer.text_of(token_id)):
+            self._context, self._context_text = [token_id], text
+        else:
+            text = self._decode_next(token_id)
         for replacer in self._clean_ups:
             text = replacer.push(text)
         return text
@@ -77,7 +82,10 @@ class Detokenizer:
 
     def _set_context(self, token_ids: list[int]) -> None:
         self._context = token_ids
-        self._context_text = self.tokenizer.decode(token_ids)
+        if len(token_ids) == 1:
+            self._context_text = self.tokenizer.text_of(token_ids[0])
+        else:
+            self._context_text = self.tokenizer.decode(token_ids)
 
     def _pending_text(self) -> str:
         text = self.tokenizer.decode(self._context + self._pending)
@@ -112,6 +120,7 @@ class TextStream:
         self._stops = {
             it: stop for stop in stops for it in (stop, pattern.sub(self._placeholder, stop))
         }
+        self._first_characters = frozenset(it[0] for it in self._stops)
         self._removals = dict.fromkeys(map(ord, self._placeholders.values()))
 
     def copy(self) -> "TextStream":
@@ -143,6 +152,8 @@ class TextStream:
         return self._placeholders.setdefault(token_id, chr(unused))
 
     def _scan(self, new: str) -> str:
+        if not self._held and self._first_characters.isdisjoint(new):
+            return new
         text = self._held + new
         if self._num_until_stops <= 0:
             # A match that ends in the held text was complete before the minimum, and was passed.

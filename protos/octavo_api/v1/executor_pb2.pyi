@@ -173,6 +173,9 @@ class MultiplexRequest(_message.Message):
     STARTS_FIELD_NUMBER: _builtins.int
     CANCEL_TAGS_FIELD_NUMBER: _builtins.int
     CALLBACK_RESULTS_FIELD_NUMBER: _builtins.int
+    ACCEPTS_TOKEN_COLUMNS_FIELD_NUMBER: _builtins.int
+    accepts_token_columns: _builtins.bool
+    """The client reads MultiplexResponse.token_columns. Once set, it holds for the stream."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaggedRequest]:
         """Requests to start, in order."""
@@ -191,10 +194,11 @@ class MultiplexRequest(_message.Message):
         starts: _abc.Iterable[Global___TaggedRequest] | None = ...,
         cancel_tags: _abc.Iterable[_builtins.int] | None = ...,
         callback_results: _abc.Iterable[Global___LogitsCallbackResult] | None = ...,
+        accepts_token_columns: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["callback_results", b"callback_results", "cancel_tags", b"cancel_tags", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_token_columns", b"accepts_token_columns", "callback_results", b"callback_results", "cancel_tags", b"cancel_tags", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -289,24 +293,74 @@ class TaggedResponse(_message.Message):
 Global___TaggedResponse: _TypeAlias = TaggedResponse  # noqa: Y015
 
 @_typing.final
+class TokenColumns(_message.Message):
+    """A compact form of many responses. Each row stands for a GenerateResponse that has only
+    token_ids and text, for sequence 0. A request's first and last outputs never come this way.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAGS_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each row, its request's tag."""
+
+    @_builtins.property
+    def num_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each row, how many of token_ids are its own."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The new ids of each row in turn."""
+
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For each row, its new text."""
+
+    def __init__(
+        self,
+        *,
+        tags: _abc.Iterable[_builtins.int] | None = ...,
+        num_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_tokens", b"num_tokens", "tags", b"tags", "texts", b"texts", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenColumns: _TypeAlias = TokenColumns  # noqa: Y015
+
+@_typing.final
 class MultiplexResponse(_message.Message):
     """What the server sends on a multiplexed stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RESPONSES_FIELD_NUMBER: _builtins.int
+    TOKEN_COLUMNS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaggedResponse]:
         """The new output of any number of requests."""
+
+    @_builtins.property
+    def token_columns(self) -> Global___TokenColumns:
+        """The new output of other requests, if the client has set accepts_token_columns."""
 
     def __init__(
         self,
         *,
         responses: _abc.Iterable[Global___TaggedResponse] | None = ...,
+        token_columns: Global___TokenColumns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["token_columns", b"token_columns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses", "token_columns", b"token_columns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

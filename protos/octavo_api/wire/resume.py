@@ -1,6 +1,7 @@
 """The resume state that a client keeps, so that another scheduler can continue its stream."""
 
 import time
+from array import array
 from collections.abc import Sequence
 
 import grpc
@@ -17,9 +18,7 @@ def has_logits(request: GenerateRequest) -> bool:
 
 
 class ResumeState:
-    """Records what a stream has delivered. Pass every response to `note`, in order."""
-
-    __slots__ = ("_request", "_resume", "_sequences", "_started", "has_begun")
+    """Records what a stream has delivered. Pass it every response and row, in order."""
 
     def __init__(self, request: GenerateRequest) -> None:
         self.has_begun = False
@@ -29,12 +28,22 @@ class ResumeState:
         if request.HasField("resume"):
             self._resume.CopyFrom(request.resume)
         self._sequences = {sequence.index: sequence for sequence in self._resume.sequences}
+        # Rows of token columns gather in these two, because writing to a message is slow.
+        self._row_ids = array("i")
+        self._num_row_bytes = 0
 
     @property
     def sequences(self) -> Sequence[ResumedSequence]:
+        self._record_rows()
         return self._resume.sequences
 
+    def note_tokens(self, token_ids: list[int], text: str) -> None:
+        """Records a row of token columns, which continues sequence 0 after a response for it."""
+        self._row_ids.fromlist(token_ids)
+        self._num_row_bytes += len(text.encode())
+
     def note(self, response: GenerateResponse) -> None:
+        self._record_rows()
         resume, self.has_begun = self._resume, True
         if response.HasField("origin"):
             resume.origin.CopyFrom(response.origin)
@@ -62,6 +71,7 @@ class ResumeState:
 
     def request(self) -> GenerateRequest:
         """Returns the request that continues the stream from what has been delivered."""
+        self._record_rows()
         request = GenerateRequest()
         request.CopyFrom(self._request)
         request.resume.CopyFrom(self._resume)
@@ -69,3 +79,9 @@ class ResumeState:
             spent_ms = int(1000 * (time.monotonic() - self._started))
             request.allotted_time_ms = max(request.allotted_time_ms - spent_ms, 1)
         return request
+
+    def _record_rows(self) -> None:
+        if self._row_ids:
+            self._sequences[0].token_ids.extend(self._row_ids)
+            self._sequences[0].num_text_bytes += self._num_row_bytes
+            self._row_ids, self._num_row_bytes = array("i"), 0

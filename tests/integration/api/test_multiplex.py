@@ -10,6 +10,7 @@ from octavo import Completion
 from octavo.client.request import build_request
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
+from octavo_api.wire.multiplex import read_columns
 from tests.support.neighbour import assert_same_output, healthy_neighbour
 from tests.support.serving import random_prompts, wait_until_idle
 
@@ -26,9 +27,10 @@ class Stream:
         self.call = stub.Multiplex(iter(self._outbox.get, None), timeout=120)
         self.pieces, self.errors = defaultdict(list), defaultdict(list)
         self.num_messages = 0
+        self.tags_in_columns = set()
 
-    def send(self, *starts, cancel_tags=()):
-        self._outbox.put(pb.MultiplexRequest(starts=starts, cancel_tags=cancel_tags))
+    def send(self, *starts, **fields):
+        self._outbox.put(pb.MultiplexRequest(starts=starts, **fields))
 
     def half_close(self):
         self._outbox.put(None)
@@ -58,6 +60,9 @@ class Stream:
                 self.errors[tagged.tag].append(tagged.error)
             else:
                 self.pieces[tagged.tag] += Completion.split(tagged.response)
+        for tag, (token_ids, text) in read_columns(message.token_columns):
+            self.tags_in_columns.add(tag)
+            self.pieces[tag].append(Completion(text, token_ids))
 
 
 @pytest.fixture
@@ -87,6 +92,23 @@ def test_hundreds_of_requests_finish_after_a_half_close(stream, plain_client):
         assert_same_output(stream.completion(tag), expected[tag % 5])
     assert not stream.errors
     assert stream.num_messages < sum(map(len, stream.pieces.values()))
+
+
+@pytest.mark.parametrize("accepts", [False, True])
+def test_only_plain_tokens_come_in_columns_and_only_if_accepted(stream, plain_client, accepts):
+    plain = {"max_tokens": 30, "logprobs": False, "temperature": 1, "seed": 3}
+    extras = [{}, {"seed": 4}, {"logprobs": True}, {"num_sequences": 2}, {"client_id": 0}]
+    extras += [{"prompt_logprobs": True}, {"generation_logits": True}]
+    starts = [start(tag, [5, 6], **plain | own) for tag, own in enumerate(extras)]
+    stream.send(*starts, accepts_token_columns=accepts)
+    stream.finish()
+    assert stream.tags_in_columns == ({0, 1} if accepts else set())
+    for tag, own in enumerate(extras):
+        ours = Completion.join(stream.pieces[tag])
+        expected = plain_client.generate([5, 6], **OPTIONS | plain | own)
+        for one, other in zip(ours.sequences, expected.sequences, strict=True):
+            assert (one.token_ids, one.finish_reason) == (other.token_ids, other.finish_reason)
+        assert ours.usage.num_output_tokens == expected.usage.num_output_tokens
 
 
 def test_a_bad_request_fails_alone(stream, plain_client):

@@ -134,6 +134,15 @@ def test_a_stream_resumes_when_its_scheduler_is_lost(services, kind):
     assert services.outer.num_cuts
 
 
+def test_a_stream_in_columns_resumes_with_the_same_text(services):
+    options = SAMPLED | {"logprobs": False, "max_tokens": 150, "stop": ["e z", "t q"]}
+    expected = services.client.generate(PROMPT, **options)
+    services.outer.max_bytes, services.outer.max_cuts = 1200, 2
+    (result,) = multiplexed(services.outer.address, [(PROMPT, options)], resume_seconds=30)
+    assert_same(result, expected)
+    assert result.text and services.outer.num_cuts
+
+
 def test_asyncio_requests_pass_over_a_dead_scheduler_and_resume(services):
     services.outer.max_bytes = 3000
     with bound_socket() as dead:

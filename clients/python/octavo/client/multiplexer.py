@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Self, Unpack
@@ -9,10 +10,9 @@ from typing import Self, Unpack
 from octavo.client.completion import Completion, Logits
 from octavo.client.request import Options, Prompt, build_request
 from octavo.client.transport.failover import FailoverTransport
-from octavo.client.transport.multiplex_call import PendingLogits
+from octavo.client.transport.multiplex_call import Outcome, PendingLogits
 from octavo.client.transport.servers import Servers
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2 as pb
 
 # A callback gets a sequence's prompt and output so far, and edits its next logits in place. It may
 # be async.
@@ -69,17 +69,24 @@ class Multiplexer:
             if request.HasField("logits_processor_name"):
                 raise OctavoError.invalid("logits_callback", "cannot join logits_processor_name")
             request.logits_callback = True
-        inbox: asyncio.Queue[Completion | OctavoError] = asyncio.Queue()
+        # A deque and a future cost less for each token than an asyncio.Queue.
+        inbox: deque[Completion | OctavoError] = deque()
+        loop = asyncio.get_running_loop()
+        arrival: asyncio.Future[None] = loop.create_future()
         pending: asyncio.Queue[PendingLogits] = asyncio.Queue()
 
-        def receive(outcome: pb.TaggedResponse | OctavoError) -> None:
-            if isinstance(outcome, OctavoError):
-                inbox.put_nowait(outcome)
+        def receive(outcome: Outcome) -> None:
+            if isinstance(outcome, tuple):
+                token_ids, text = outcome
+                inbox.append(Completion(text, token_ids))
+            elif isinstance(outcome, OctavoError):
+                inbox.append(outcome)
             elif outcome.HasField("callback"):
                 pending.put_nowait(PendingLogits(outcome.tag, outcome.callback))
             else:
-                for piece in Completion.split(outcome.response):
-                    inbox.put_nowait(piece)
+                inbox.extend(Completion.split(outcome.response))
+            if not arrival.done():
+                arrival.set_result(None)
 
         tag, callback_task = self._transport.start(request, receive), None
         if logits_callback is not None:
@@ -87,7 +94,9 @@ class Multiplexer:
         has_ended = False
         try:
             while not has_ended:
-                piece = await inbox.get()
+                while not inbox:
+                    await (arrival := loop.create_future())
+                piece = inbox.popleft()
                 if isinstance(piece, OctavoError):
                     has_ended = True
                     raise piece

@@ -9,7 +9,7 @@ from itertools import count
 
 import grpc
 
-from octavo.client.transport.multiplex_call import MultiplexCall, Receiver
+from octavo.client.transport.multiplex_call import MultiplexCall, Outcome, Receiver
 from octavo.client.transport.servers import RetryState, Servers
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import OWN_CONNECTION, open_async_channel
@@ -158,7 +158,10 @@ class FailoverTransport:
             connection.num_open -= 1
             connection.close_if_idle()
 
-    def _receive(self, entry: _OpenRequest, outcome: pb.TaggedResponse | OctavoError) -> None:
+    def _receive(self, entry: _OpenRequest, outcome: Outcome) -> None:
+        if isinstance(outcome, tuple):
+            entry.retries.note_tokens(*outcome)
+            return entry.receiver(outcome)
         if not isinstance(outcome, OctavoError):
             if self._servers.resume_seconds:
                 if outcome.HasField("callback") or not outcome.response.HasField("usage"):

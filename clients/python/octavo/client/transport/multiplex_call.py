@@ -15,14 +15,21 @@ from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.columns import pack_floats, unpack_floats
 from octavo_api.wire.limits import MAX_MESSAGE_BYTES
-from octavo_api.wire.multiplex import MAX_REQUEST_BYTES, OutgoingItem, fill_message
+from octavo_api.wire.multiplex import (
+    MAX_REQUEST_BYTES,
+    NewTokens,
+    OutgoingItem,
+    fill_message,
+    read_columns,
+)
 
 _MAX_CAUSE_CHARS = 400
 _CLOSE_SECONDS = 1.0
 
 Call = grpc.aio.StreamStreamCall[pb.MultiplexRequest, pb.MultiplexResponse]
+Outcome = pb.TaggedResponse | NewTokens | OctavoError
 # A receiver must not keep the response, which would keep the whole message that it came in alive.
-Receiver = Callable[[pb.TaggedResponse | OctavoError], None]
+Receiver = Callable[[Outcome], None]
 
 
 def check_size(request: GenerateRequest) -> None:
@@ -119,6 +126,7 @@ class MultiplexCall:
                 if not self._outbox:
                     self._has_mail.clear()
                 if message.starts or message.cancel_tags or message.callback_results:
+                    message.accepts_token_columns = True
                     await self._call.write(message)
             await self._call.done_writing()
 
@@ -138,6 +146,9 @@ class MultiplexCall:
                         if receiver := self._receivers.get(tagged.tag):
                             is_error = tagged.HasField("error")
                             receiver(OctavoError.from_proto(tagged.error) if is_error else tagged)
+                    for tag, row in read_columns(message.token_columns):
+                        if receiver := self._receivers.get(tag):
+                            receiver(row)
         except OctavoError as error:
             self.fail(error)
         finally:

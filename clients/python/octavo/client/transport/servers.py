@@ -62,7 +62,7 @@ class Servers:
 class RetryState:
     """Decides when to retry one request, and what to send so that it resumes.
 
-    Pass every response to `note`.
+    Pass every response to `note`, and every row of token columns to `note_tokens`.
     """
 
     def __init__(
@@ -90,6 +90,10 @@ class RetryState:
             # beginning.
             if self._give_up_at and any(not it.HasField("beam_score") for it in response.outputs):
                 self._give_up_at = 0.0
+
+    def note_tokens(self, token_ids: list[int], text: str) -> None:
+        if self._resume_state:
+            self._resume_state.note_tokens(token_ids, text)
 
     def pause_after(self, error: OctavoError) -> float:
         """Returns the seconds to wait before the next try, or raises `error` to give up."""

@@ -10,8 +10,9 @@ from typing import Self
 import grpc
 
 from octavo.client.transport.failover import FailoverTransport
+from octavo.client.transport.multiplex_call import Outcome
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import executor_pb2, kv_pb2, request_pb2, usage_pb2
+from octavo_api.v1 import kv_pb2, request_pb2, usage_pb2
 from octavo_api.v1 import response_pb2 as pb
 
 # This limits the buffered token ids and log-probabilities together, and so both the memory of an
@@ -172,16 +173,22 @@ class Exchange:
                 self.num_unsent_values -= delta.prompt.tokens.size
         return deltas
 
-    def _receive(self, number: int, outcome: executor_pb2.TaggedResponse | OctavoError) -> None:
+    def _receive(self, number: int, outcome: Outcome) -> None:
         prompt = self.prompts[number]
         if self.error or prompt.usage:
             return
-        if isinstance(outcome, OctavoError):
+        if isinstance(outcome, tuple):
+            self._add_tokens(number * self._n, prompt, *outcome)
+        elif isinstance(outcome, OctavoError):
             self.error, self.failed_index = outcome, number
             if outcome.rate_limits:
                 self._rate_limits.CopyFrom(outcome.rate_limits)
         else:
             self._gather(number, prompt, outcome.response)
+        if self.num_unsent_values > MAX_UNSENT_VALUES and not self.error:
+            problem = f"over {MAX_UNSENT_VALUES} tokens and log-probabilities are unsent"
+            message = f"{problem}; ask for fewer, or read them as a stream"
+            self.error = OctavoError(grpc.StatusCode.INVALID_ARGUMENT, message)
         if self._is_streamed or self.error or self.has_ended:
             self.changed.set()
 
@@ -213,13 +220,8 @@ class Exchange:
             # Each output of a beam replaces the one before it, so only the last is of use.
             if prompt.is_beam_search and not output.finish_reason:
                 continue
-            index, token_ids = number * self._n + output.index, output.token_ids
-            if not (delta := self._deltas.get(index)):
-                delta = self._deltas[index] = ChoiceDelta(index, prompt)
-            delta.texts.append(output.text)
-            delta.tokens.ids.extend(token_ids)
-            self.num_output_tokens += len(token_ids)
-            self.num_unsent_values += len(token_ids)
+            index = number * self._n + output.index
+            delta = self._add_tokens(index, prompt, output.token_ids[:], output.text)
             if output.HasField("logprobs"):
                 self.num_unsent_values += delta.tokens.add_logprobs(output.logprobs)
             if output.finish_reason:
@@ -231,7 +233,12 @@ class Exchange:
             prompt.kv_cache = response.kv_cache if response.HasField("kv_cache") else None
             prompt.usage = self._prompt_counts(usage)
             self._num_open -= 1
-        if self.num_unsent_values > MAX_UNSENT_VALUES:
-            problem = f"over {MAX_UNSENT_VALUES} tokens and log-probabilities are unsent"
-            message = f"{problem}; ask for fewer, or read them as a stream"
-            self.error = OctavoError(grpc.StatusCode.INVALID_ARGUMENT, message)
+
+    def _add_tokens(self, index: int, prompt: Prompt, ids: list[int], text: str) -> ChoiceDelta:
+        if not (delta := self._deltas.get(index)):
+            delta = self._deltas[index] = ChoiceDelta(index, prompt)
+        delta.texts.append(text)
+        delta.tokens.ids.fromlist(ids)
+        self.num_output_tokens += len(ids)
+        self.num_unsent_values += len(ids)
+        return delta
