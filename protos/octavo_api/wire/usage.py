@@ -51,7 +51,7 @@ def usage_query(
         only_adapter=adapter,
         by_tenant="tenant" in groups,
         by_adapter="adapter" in groups,
-        period=_PERIODS[periods.pop()] if periods else None,
+        period=_PERIODS[periods.pop()] if periods else pb.USAGE_PERIOD_UNSPECIFIED,
     )
     if query.HasField("end_time") and query.end_time <= query.start_time:
         raise OctavoError.invalid("end", "must be later than start; it is not itself included")
