@@ -337,35 +337,32 @@ def test_a_keyless_gateway_explains_why_it_takes_no_changes(page, site):
     expect(page.get_by_role("button", name="Upload adapter")).to_have_count(0)
 
 
-def test_two_thousand_adapters_can_be_searched_by_keyboard_on_a_phone(page, site):
+def test_two_thousand_adapters_can_be_searched_by_keyboard_on_a_phone(page, running_site):
+    """This test must be the last, since removing its adapters would take a minute."""
+    site = running_site
     digest = site.client.add_adapter(
         "a-" + "long" * 30, site.folders["plain"], tenants=[RIVAL]
     ).digest
-    # Records are written straight into the store, because 2,000 uploads would take a minute.
-    records = []
+    # Records are written straight into the store, because 2,000 uploads would be slow too.
     for index in range(2000):
         name, tenants = f"team-{index % 20}/adapter-{index}", [f"owner-{index % 100:02}"]
         current = {"digest": digest, "tenants": tenants, "fingerprint": "", "kept_until": 0}
-        records.append(site.store / "names" / hashlib.sha256(name.encode()).hexdigest())
-        records[-1].write_text(json.dumps({"name": name, "current": current, "retired": []}))
-    try:
-        page.set_viewport_size({"width": 360, "height": 740})
-        page.goto(f"{site.url}/#/adapters")
-        expect(page.get_by_text("1–50 of 2,001")).to_be_visible()  # noqa: RUF001
-        expect(page.locator("tbody tr")).to_have_count(50)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        click(page, "Next")
-        expect(page.locator("tbody a").first).to_have_text("team-0/adapter-980")
-        page.keyboard.press("/")
-        page.keyboard.type("OWNER-07")
-        expect(page.locator("tbody tr")).to_have_count(20)
-        page.keyboard.type(" 1907")
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("heading", level=1)).to_have_text("team-7/adapter-1907")
-        page.go_back()
-        expect(page.locator("tbody a")).to_have_text(["team-7/adapter-1907"])
-        page.get_by_label("Search adapters").fill("no such thing")
-        expect(page.get_by_text("No adapter matches")).to_be_visible()
-    finally:
-        for record in records:
-            record.unlink()
+        record = site.store / "names" / hashlib.sha256(name.encode()).hexdigest()
+        record.write_text(json.dumps({"name": name, "current": current, "retired": []}))
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(f"{site.url}/#/adapters")
+    expect(page.get_by_text("1–50 of 2,001")).to_be_visible()  # noqa: RUF001
+    expect(page.locator("tbody tr")).to_have_count(50)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    click(page, "Next")
+    expect(page.locator("tbody a").first).to_have_text("team-0/adapter-980")
+    page.keyboard.press("/")
+    page.keyboard.type("OWNER-07")
+    expect(page.locator("tbody tr")).to_have_count(20)
+    page.keyboard.type(" 1907")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", level=1)).to_have_text("team-7/adapter-1907")
+    page.go_back()
+    expect(page.locator("tbody a")).to_have_text(["team-7/adapter-1907"])
+    page.get_by_label("Search adapters").fill("no such thing")
+    expect(page.get_by_text("No adapter matches")).to_be_visible()

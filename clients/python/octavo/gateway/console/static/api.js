@@ -1,7 +1,8 @@
 // Calls the gateway with the user's key. Paths are relative, so a proxy may add a prefix.
 
 const KEY_ITEM = "octavo.key";
-const UNREACHABLE = "The gateway does not answer.";
+const CUT_OFF =
+  "The upload was cut off. If the gateway is up, check the name, the owners and the quota.";
 
 /** The key lasts until the tab is closed, and is sent only in the Authorization header. */
 export const apiKey = {
@@ -47,7 +48,7 @@ export async function send(path, { method, body, tenant, signal } = {}) {
     const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
     response = await fetch(path, options);
   } catch (error) {
-    throw signal?.aborted ? error : new ApiError(0, UNREACHABLE);
+    throw signal?.aborted ? error : new ApiError(0, "The gateway does not answer.");
   }
   if (!response.ok) throw refusal(response.status, await response.text());
   return response;
@@ -85,7 +86,8 @@ export function postForm(path, form, onProgress, signal) {
       if (request.status === 200) resolve(request.responseText);
       else reject(refusal(request.status, request.responseText));
     };
-    request.onerror = () => reject(new ApiError(0, UNREACHABLE));
+    // A browser reads no answer until it has sent all, so an early refusal can end up here.
+    request.onerror = () => reject(new ApiError(0, CUT_OFF));
     request.onabort = () => reject(signal.reason);
     signal.onabort = () => request.abort();
     request.send(form);
