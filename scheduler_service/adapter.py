@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from octavo_api.adapter_format import GenerationSettings
+
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
@@ -20,3 +22,7 @@ class Adapter:
     # What the adapter's own tokenizer sets the templates' variables to, such as `eos_token`.
     # These take the place of the base model's values.
     special_tokens: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    generation: GenerationSettings = field(
+        default_factory=GenerationSettings, hash=False, repr=False
+    )
+    vocab_size: int = 0  # The size that its embedding was resized to, or 0 if it was not.

@@ -86,7 +86,7 @@ def sized_limits(
 
 
 def _in_layers(modules: Sequence[AdapterModule]) -> list[AdapterModule]:
-    return [module for module in modules if not (module.is_embedding or module.is_head)]
+    return [it for it in modules if not (it.is_embedding or it.is_head or it.is_norm)]
 
 
 def _rank_one_elements(module: AdapterModule) -> int:

@@ -47,6 +47,9 @@ class PersistentBatch:
         # drafts, and how many of those were accepted.
         self._verdicts: deque[tuple[int, Ints, Ints, Ints]] = deque()
         self._adapter_slots = np.full(limits.max_batch_size, NO_ADAPTER, np.int32)
+        # An activated adapter applies only from a position on. This has that position by slot,
+        # until the sequence has passed it.
+        self._adapter_starts: dict[int, int] = {}
         # This is where each block table ends. Under a sliding window, earlier entries may never
         # have been set.
         self._num_blocks = np.zeros((len(limits.groups), limits.max_batch_size), np.int32)
@@ -143,8 +146,23 @@ class PersistentBatch:
         least_lens = context_lens - self._num_unsure[slots]
         spans = self._cascade_spans(step, query_lens, least_lens)
         adapter_slots, nodes = self._adapter_slots[slots], np.zeros_like(slots)
-        rows = HostRows(slots, query_lens, context_lens, adapter_slots, nodes, spans, with_options)
+        num_base = self._num_base_tokens(slots, starts)
+        if num_base is not None:
+            adapter_slots[num_base >= query_lens] = NO_ADAPTER
+        rows = HostRows(
+            slots, query_lens, context_lens, adapter_slots, nodes, spans, with_options, num_base
+        )
         return SequenceRows(rows, self._epochs[slots], least_lens, yields, num_drafts)
+
+    def _num_base_tokens(self, slots: Ints, starts: Ints) -> Ints | None:
+        """Count each row's tokens before its adapter's activation, if any row has such tokens."""
+        pending = self._adapter_starts
+        if not pending or pending.keys().isdisjoint(slots.tolist()):
+            return None
+        positions = np.array([pending.get(slot, 0) for slot in slots.tolist()], np.int32)
+        for slot in slots[(positions > 0) & (positions <= self._num_scheduled[slots])].tolist():
+            del pending[slot]
+        return np.maximum(positions - starts, 0)
 
     def _option_rows(
         self, slots: Ints, query_lens: Ints, context_lens: Ints, num_drafts: Ints
@@ -199,6 +217,8 @@ class PersistentBatch:
 
     def _record_sequence(self, sequence: worker_pb2.NewSequence) -> None:
         slot = sequence.slot
+        is_valid = 0 <= sequence.num_valid_token_ids <= self._vocab_size
+        require(is_valid, "num_valid_token_ids is out of range")
         options = self._read_options(sequence) if sequence.HasField("options") else None
         num_virtual = (
             len(options.attachment.embedding_table) if options and options.attachment else 0
@@ -215,6 +235,10 @@ class PersistentBatch:
             limit = self._limits.adapters.num_device_slots if self._limits.adapters else 0
             require(0 <= sequence.adapter_slot < limit, f"adapter_slot must be below {limit}")
             self._adapter_slots[slot] = sequence.adapter_slot
+        self._adapter_starts.pop(slot, None)
+        if sequence.adapter_start > sequence.num_computed_tokens:
+            require(sequence.adapter_start < num_tokens, "adapter_start is past the tokens")
+            self._adapter_starts[slot] = sequence.adapter_start
         self._epochs[slot] = sequence.epoch
         self._num_known[slot] = num_tokens
         self._num_scheduled[slot] = sequence.num_computed_tokens
@@ -244,9 +268,10 @@ class PersistentBatch:
             len(attachment.draft_logits) if attachment else 0,
         )
         require(len(drafts) <= MAX_DRAFT_TOKENS, "draft_token_ids: there are too many")
-        require(all(0 <= i < self._num_valid_ids for i in drafts), "a draft is out of range")
+        num_valid_ids = sequence.num_valid_token_ids or self._num_valid_ids
+        require(all(0 <= i < num_valid_ids for i in drafts), "a draft is out of range")
         require(num_logits in (0, len(drafts)), "draft_logits: one row per draft")
-        return SlotOptions(sequence, attachment, self._ops, self._num_valid_ids)
+        return SlotOptions(sequence, attachment, self._ops, num_valid_ids)
 
 
 def read_column(data: bytes, name: str, limit: int) -> Ints:

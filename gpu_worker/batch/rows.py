@@ -27,6 +27,8 @@ class HostRows:
     nodes: Ints  # 0 for a row of known tokens
     cascade_spans: list[CascadeSpan] = field(default_factory=list)
     with_options: list[OptionRow] = field(default_factory=list)
+    # How many of each row's first tokens come before its adapter is activated. None means all 0.
+    num_base_tokens: Ints | None = None
 
     @cached_property
     def prefills_with_options(self) -> list[OptionRow]:
@@ -107,4 +109,5 @@ def with_drafts(sequences: SequenceRows, num_drafts: Ints, min_shared_tokens: in
         nodes,
         spans,
         with_options,
+        None if known.num_base_tokens is None else known.num_base_tokens[owners] * (nodes == 0),
     )

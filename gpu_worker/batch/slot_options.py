@@ -40,6 +40,7 @@ class SlotOptions:
         self.asked = asked = worker_pb2.SequenceOptions()
         asked.CopyFrom(sequence.options)
         self.attachment = attachment
+        self.num_valid_ids = num_valid_ids
         self.slot = sequence.slot
         self.num_prompt_tokens = asked.num_prompt_tokens
         self.end_ids = list(asked.end_ids)

@@ -35,7 +35,7 @@ class DeviceTables:
             (slots,),
             (slots,),
             (slots, 2),
-            (1,),
+            (slots,),
         ]
         # Each table starts on 16 bytes, as the compiled kernels expect.
         sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes]
@@ -58,8 +58,10 @@ class DeviceTables:
         self.trees.parents[:, 1:] = torch.arange(MAX_NODES - 1, device=device)
         self._places: list[NDArray[np.int64]] = []
         self._values: list[Ints] = []
+        self._num_valid_ids = 0
 
     def reset(self, num_valid_ids: int) -> None:
+        self._num_valid_ids = num_valid_ids
         self._words.zero_()
         self.sampling.num_valid_ids.fill_(num_valid_ids)
 
@@ -114,6 +116,8 @@ class DeviceTables:
         self._edit(sampling.top_k, slots, [s.top_k for s in new])
         self._edit(sampling.temperature, slots, _bits([s.temperature for s in new], "<f4"))
         self._edit(sampling.top_p, slots, _bits([s.top_p for s in new], "<f4"))
+        num_valid_ids = [s.num_valid_token_ids or self._num_valid_ids for s in new]
+        self._edit(sampling.num_valid_ids, slots, num_valid_ids)
         seed_words = (2 * slots[:, None] + (0, 1)).ravel()
         self._edit(sampling.seed, seed_words, _bits([s.seed for s in new], "<u8"))
 

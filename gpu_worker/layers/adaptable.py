@@ -53,6 +53,9 @@ class Adapters(Protocol):
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         """Given a layer's input and its base output, changes the output in place."""
 
+    def norm_changes(self, norm: Adaptable) -> tuple[Tensor, Tensor] | None:
+        """Returns each row's change of a norm's weight and of its bias, if any row has one."""
+
     def routed(self, routing: SortedRouting) -> "Adapters":
         """Returns these adapters for a MoE layer, which has a row for each token and expert."""
 

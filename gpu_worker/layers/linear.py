@@ -9,8 +9,14 @@ from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
+from gpu_worker.layers.embedding import read_vocabulary
 from gpu_worker.loading.matrix import DenseMatrix, Matrix
 from gpu_worker.loading.weights import ALL, HEAD, MatrixPart, MatrixSource, Weights
+from octavo_api.runtime.process import StartupError
+
+# This is the logit of an id that a vocabulary lacks. Every dtype holds it exactly, so an adapter
+# that has the id can cancel it.
+ABSENT_LOGIT = -16384.0
 
 
 class ColumnParallel(NamedTuple):
@@ -123,7 +129,11 @@ class Linear(Adaptable):
 
     @staticmethod
     def load_head(
-        weights: Weights, shape: tuple[int, int], shard: Shard, tied: Tensor | str | None
+        weights: Weights,
+        shape: tuple[int, int],
+        shard: Shard,
+        tied: Tensor | str | None,
+        num_spare: int = 0,
     ) -> "Linear":
         """Loads the head. `tied` is the tied embedding, or its name if another stage holds that.
 
@@ -133,14 +143,21 @@ class Linear(Adaptable):
         cuts = {HEAD: Cut(shape[1], shape[0], rows=(rows,))}
         kind = _VocabParallelHead if shard.tp > 1 else Linear
         if weights.has_quantized_head:
+            if num_spare:
+                raise StartupError("--adapter-extra-vocab-size needs a head that is not quantised")
             source = MatrixSource((MatrixPart(HEAD, shape[0], rows),), shape[1], is_sensitive=True)
             return kind(weights.read_matrix(source), cuts, None, shard)
         head = f"{HEAD}.weight" if tied is None or weights.has(f"{HEAD}.weight") else tied
         if isinstance(head, str):
-            head = weights.read(head, *shape, index=(rows,))
+            head = read_vocabulary(weights, head, shape, rows, num_spare)
             if isinstance(tied, Tensor) and torch.equal(head, tied):
                 head = tied
-        return kind(DenseMatrix.of(head), cuts, None, shard)
+        bias = None
+        if num_spare:
+            bias = head.new_zeros(shape[0])
+            bias[-num_spare:] = ABSENT_LOGIT
+            bias = bias[rows].clone()
+        return kind(DenseMatrix.of(head), cuts, bias, shard)
 
     def matrix(self) -> Tensor:
         return self.stored.dense()

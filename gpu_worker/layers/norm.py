@@ -1,21 +1,70 @@
-"""Layer normalisation, with a weight and a bias."""
+"""LayerNorm and RMSNorm, whose weights an adapter may replace."""
 
+from abc import abstractmethod
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
 from gpu_worker.loading.weights import Weights
-from octavo_kernels.elementwise import add_layer_norm
+from octavo_kernels.elementwise import add_layer_norm, add_rms_norm
 
 
-class LayerNorm:
-    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
-        self._weight = weights.read(f"{name}.weight", size)
-        self._bias = weights.read(f"{name}.bias", size)
+class Norm(Adaptable):
+    shift = 0.0  # The norm scales by this plus the weight that is stored.
+
+    def __init__(self, name: str, weight: Tensor, bias: Tensor | None, eps: float) -> None:
+        super().__init__({name: Cut(len(weight), len(weight))}, bias)
+        self.weight = weight
         self._eps = eps
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+    def matrix(self) -> Tensor:
+        return self.weight.diag()
+
+    @abstractmethod
+    def _standardize(self, x: Tensor) -> Tensor:
+        """Normalises x, without the weight and the bias."""
+
+    def _adapted(self, x: Tensor, y: Tensor, adapt: Adapt) -> Tensor:
+        if adapt and (changes := adapt.norm_changes(self)):
+            weights, biases = changes
+            y += torch.addcmul(biases, self._standardize(x), weights)
+        return y
+
+
+class LayerNorm(Norm):
+    bias: Tensor
+
+    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
+        weight, bias = (weights.read(f"{name}.{part}", size) for part in ("weight", "bias"))
+        super().__init__(name, weight, bias, eps)
+
+    def __call__(self, x: Tensor, adapt: Adapt = None) -> Tensor:
+        y = F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
+        return self._adapted(x, y, adapt)
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds x to the residual in place, and returns the sum's norm and the sum."""
-        return add_layer_norm(x, residual, self._weight, self._bias, self._eps)
+        return add_layer_norm(x, residual, self.weight, self.bias, self._eps)
+
+    def _standardize(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, eps=self._eps)
+
+
+class RmsNorm(Norm):
+    def __init__(
+        self, weights: Weights, name: str, size: int, eps: float, shift: float = 0.0
+    ) -> None:
+        """Gemma's norms have a shift of 1. That sum would lose digits in 16 bits."""
+        weight = weights.read(f"{name}.weight", size)
+        super().__init__(name, shift + weight.float() if shift else weight, None, eps)
+        self.shift = shift
+
+    def add(self, x: Tensor, residual: Tensor | None, adapt: Adapt) -> tuple[Tensor, Tensor]:
+        """Adds x to the residual in place, and returns the sum's norm and the sum."""
+        y, total = add_rms_norm(x, residual, self.weight, self._eps)
+        return self._adapted(total, y, adapt), total
+
+    def _standardize(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, eps=self._eps)

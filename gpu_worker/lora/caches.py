@@ -16,7 +16,7 @@ from gpu_worker.distributed.world import World
 from gpu_worker.lora.packing import check_module, pack, split_norms
 from gpu_worker.lora.step import LoraStep
 from octavo_api.adapter_format import AdapterFormatError, StoredModule, read_modules
-from octavo_api.adapter_pages import lay_out
+from octavo_api.adapter_pages import exceeds_rank, lay_out
 from octavo_api.settings.core import AdapterSettings
 from octavo_api.v1 import worker_pb2
 
@@ -47,6 +47,7 @@ class AdapterCaches:
         """`modules` lists the modules of every pipeline stage, at their whole sizes."""
         pool, targets, limits = step.pool, step.targets, step.limits
         self._pool = pool
+        self._saved_norms = step.saved_norms
         self._targets = targets
         self._settings = settings
         self._world = world
@@ -166,7 +167,7 @@ class AdapterCaches:
             if name not in targets:
                 raise AdapterFormatError(f"the model has no module {name}")
             check_module(targets[name], module, len(data))
-            if module.rank > self.capacity.max_rank and "weight" not in module.tensors:
+            if exceeds_rank(targets[name], module, self.capacity.max_rank):
                 raise AdapterFormatError(f"{name} exceeds rank {self.capacity.max_rank}")
         layout = lay_out(stored, self.capacity)
         _check_pages("host_pages", pages, layout.num_pages, self.capacity.num_host_pages)
@@ -187,6 +188,7 @@ class AdapterCaches:
         table = staged(np.array(device_pages, np.int32), device)
         pool.page_tables[slot, : len(table)].copy_(table, non_blocking=True)
         pool.directory[slot].copy_(staged(adapter.directory, device), non_blocking=True)
+        self._saved_norms.fill_slot(slot, device_pages, adapter.directory)
 
 
 def _check_pages(name: str, pages: list[int], count: int, limit: int) -> None:

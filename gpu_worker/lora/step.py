@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpu_worker.batch.limits import Limits
-from gpu_worker.batch.rows import HostRows
+from gpu_worker.batch.rows import NO_ADAPTER, HostRows
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.device.memory import empty_in
 from gpu_worker.device.transfer import staged
 from gpu_worker.layers.adaptable import Adapt, Adaptable
+from gpu_worker.lora.saved_norms import BoundNorms, SavedNorms
 from gpu_worker.lora.targets import Targets
 from octavo_kernels.lora import bind_lora
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES, plan_lora_tiles
@@ -34,6 +35,7 @@ class _TileBuffer:
         self.batch = LoraBatch(pool, self._words[:1], tiles, self._words[self._members_start :])
         # Only the device knows a token's experts, so it makes their tiles from each row's slot.
         self.adapter_slots = self._words.new_full((max_members if has_experts else 0,), PADDING)
+        self.norms: BoundNorms | None = None
 
     def write(self, adapter_slots: NDArray[np.int32], num_padded: int) -> None:
         tiles, members = plan_lora_tiles(adapter_slots, num_padded)
@@ -55,7 +57,9 @@ class _BoundAdapters:
         layers: Mapping[Adaptable, LoraLayer],
         batch: LoraBatch,
         adapter_slots: Tensor,
+        norms: BoundNorms | None = None,
     ) -> None:
+        self._norms = norms
         self._layers = layers
         self._pool = batch.pool
         self._adapter_slots = adapter_slots
@@ -63,6 +67,9 @@ class _BoundAdapters:
 
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         self._add(self._layers[layer], x, y)
+
+    def norm_changes(self, norm: Adaptable) -> tuple[Tensor, Tensor] | None:
+        return self._norms.changes(norm) if self._norms else None
 
     def routed(self, routing: SortedRouting) -> "_BoundAdapters":
         batch = route_lora(self._pool, self._adapter_slots, routing)
@@ -93,6 +100,7 @@ class LoraStep:
             torch.empty(slots, table_width, dtype=torch.int32, device=device),
             torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
         )
+        self.saved_norms = SavedNorms(targets, self.pool.pages, slots)
         has_experts = any(target.layer.num_experts for target in targets.modules)
         self._by_token, self._by_row = (
             _TileBuffer(self.pool, max_members, max_rows, has_experts)
@@ -111,14 +119,20 @@ class LoraStep:
 
     def write(self, shape: StepShape, rows: HostRows) -> None:
         """Upload the step's tiles. Scored tokens follow the rows, and such a step is not padded."""
-        self._by_token.write(rows.adapter_slots.repeat(rows.query_lens), shape.tokens)
-        scored = [row.row for row in rows.scored for _ in row.prompt_part]
-        slots = np.concatenate((rows.adapter_slots, rows.adapter_slots[scored]))
-        self._by_row.write(slots, shape.rows + len(scored))
+        by_token = rows.adapter_slots.repeat(rows.query_lens)
+        if rows.num_base_tokens is not None:
+            firsts = rows.query_lens.cumsum() - rows.query_lens
+            starts = (firsts + rows.num_base_tokens).repeat(rows.query_lens)
+            by_token[np.arange(len(by_token)) < starts] = NO_ADAPTER
+        scored = (by_token[it.first_token :][: len(it.prompt_part)] for it in rows.scored)
+        by_row = np.concatenate((rows.adapter_slots, *scored))
+        self._by_token.write(by_token, shape.tokens)
+        self._by_row.write(by_row, shape.rows + len(by_row) - len(rows.slots))
+        self._by_token.norms, self._by_row.norms = map(self.saved_norms.bind, (by_token, by_row))
 
     def bind(self) -> tuple[Adapt, Adapt]:
         """Return the adapters for matrices of the step's tokens, and for matrices of its rows."""
         return self._bind(self._by_token), self._bind(self._by_row)
 
     def _bind(self, buffer: _TileBuffer) -> Adapt:
-        return _BoundAdapters(self._layers, buffer.batch, buffer.adapter_slots)
+        return _BoundAdapters(self._layers, buffer.batch, buffer.adapter_slots, buffer.norms)

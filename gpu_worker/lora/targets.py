@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adaptable, Cut
+from gpu_worker.layers.norm import Norm
 from gpu_worker.models.base import Model
 from octavo_api.v1 import worker_pb2
 
@@ -20,6 +21,7 @@ class Target:
     num_outputs: int
     is_embedding: bool
     is_head: bool
+    num_spare_ids: int = 0  # of an embedding or a head
 
     @property
     def num_inputs(self) -> int:
@@ -32,6 +34,27 @@ class Target:
     @property
     def is_vocabulary(self) -> bool:
         return self.is_embedding or self.is_head
+
+    @property
+    def bias(self) -> Tensor | None:
+        bias = self.layer.bias
+        return None if bias is None else bias[self.first_output :][: self.num_outputs]
+
+    @property
+    def own_ids(self) -> range:
+        """The token ids whose rows this rank holds, if the module is an embedding or a head."""
+        cut = self.cut
+        return (
+            range(cut.num_inputs)[cut.columns]
+            if self.is_embedding
+            else range(cut.num_outputs)[cut.rows[0]]
+        )
+
+    def token_row(self, index: int) -> Tensor:
+        """Return the base weight's row for `own_ids[index]`."""
+        if self.is_embedding:
+            return self.matrix()[:, index]
+        return next(self.layer.matrix_chunks(range(index, index + 1), 1))[0]
 
     def matrix(self) -> Tensor:
         """Return the base weight, [outputs, inputs]."""
@@ -50,6 +73,9 @@ class Target:
             is_embedding=self.is_embedding,
             is_head=self.is_head,
             num_experts=self.layer.num_experts,
+            is_norm=isinstance(self.layer, Norm),
+            has_bias=self.layer.bias is not None and not self.is_vocabulary,
+            num_spare_ids=self.num_spare_ids,
         )
 
 
@@ -58,9 +84,12 @@ class Targets:
         self.modules: list[Target] = []
         # Another pipeline stage may hold the embedding or the head, and an encoder has no head.
         embedding, head = getattr(model, "embedding", None), getattr(model, "head", None)
-        for layer in filter(None, (embedding, *model.linears(), head)):
+        for layer in filter(None, (embedding, *model.linears(), *model.norms(), head)):
             first_output = 0
             for name, width in layer.widths.items():
                 is_embedding, is_head = layer is embedding, layer is head
-                self.modules.append(Target(name, layer, first_output, width, is_embedding, is_head))
+                num_spare = model.num_spare_ids if is_embedding or is_head else 0
+                self.modules.append(
+                    Target(name, layer, first_output, width, is_embedding, is_head, num_spare)
+                )
                 first_output += width

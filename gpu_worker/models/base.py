@@ -13,6 +13,7 @@ from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
+from gpu_worker.layers.norm import Norm
 from gpu_worker.layers.rope import Rope
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
@@ -34,11 +35,16 @@ class Model(ABC):
 
     def __init__(self, spec: "ModelSpec", shard: Shard) -> None:
         self.shard = shard
+        self.num_spare_ids = spec.num_spare_ids
         self._spec = spec
 
     @abstractmethod
     def linears(self) -> list[Linear]:
         """List the linear layers between the embedding and the head."""
+
+    def norms(self) -> list[Norm]:
+        """List the norms whose weights an adapter may replace."""
+        return []
 
     @abstractmethod
     def forward(self, step: ForwardStep) -> Tensor:
@@ -56,13 +62,17 @@ class Model(ABC):
             weights.tie(f"{name}.weight", "lm_head.weight")
         if self.shard.is_first:
             shape = (spec.vocab_size, spec.hidden_size)
-            self.embedding = Embedding.load(weights, name, shape, self.shard, scale)
+            self.embedding = Embedding.load(
+                weights, name, shape, self.shard, scale, spec.num_spare_ids
+            )
 
     def _load_head(self, weights: Weights, embedding_name: str) -> None:
         spec, shard = self._spec, self.shard
         tied = self.embedding.weight if shard.is_first else f"{embedding_name}.weight"
         shape = (spec.vocab_size, spec.hidden_size)
-        self.head = Linear.load_head(weights, shape, shard, tied if spec.is_tied else None)
+        self.head = Linear.load_head(
+            weights, shape, shard, tied if spec.is_tied else None, spec.num_spare_ids
+        )
 
 
 class CacheSpec(NamedTuple):
@@ -123,6 +133,8 @@ class ModelSpec(ABC):
     layer_windows: tuple[int, ...]  # as trained; 0 is full attention
     layer_ropes: tuple[Rope | None, ...]
     vision: VisionSpec | None = field(default=None, kw_only=True)
+    # The last ids of `vocab_size`, which the checkpoint lacks. They are for adapters' added tokens.
+    num_spare_ids: int = field(default=0, kw_only=True)
 
     @property
     def num_kv_heads(self) -> int:
@@ -217,6 +229,9 @@ class ModelSpec(ABC):
     def with_files(self, files: ModelFiles) -> Self:
         """Return the spec with what it needs from files other than config.json."""
         return replace(self, vision=self.vision.with_files(files)) if self.vision else self
+
+    def with_spare_ids(self, count: int) -> Self:
+        return replace(self, vocab_size=self.vocab_size + count, num_spare_ids=count)
 
     def without_vision_encoder(self) -> Self:
         return replace(self, vision=self.vision and replace(self.vision, is_loaded=False))

@@ -8,8 +8,8 @@ from torch import Tensor
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.mlp import Mlp
+from gpu_worker.layers.norm import Norm, RmsNorm
 from gpu_worker.models.base import Model
-from octavo_kernels.elementwise import add_rms_norm
 
 
 class Attention(Protocol):
@@ -31,20 +31,19 @@ class ProjectedAttention(NamedTuple):
 
 
 class Layer(NamedTuple):
-    attention_norm: Tensor
+    attention_norm: RmsNorm
     attention: Attention
     output: Linear
-    mlp_norm: Tensor
+    mlp_norm: RmsNorm
     mlp: Mlp
-    output_norms: Sequence[Tensor] = ()  # after attention and after the MLP, or none
+    output_norms: Sequence[RmsNorm] = ()  # after attention and after the MLP, or none
 
 
 class Decoder(Model):
     """A subclass loads the attributes below, the embedding and the head."""
 
-    _eps: float
     _layers: list[Layer]
-    _norm: Tensor  # only on the last stage
+    _norm: RmsNorm  # only on the last stage
 
     def linears(self) -> list[Linear]:
         return [
@@ -53,6 +52,14 @@ class Decoder(Model):
             for part in (*it.attention.linears(), it.output, *it.mlp.linears())
         ]
 
+    def norms(self) -> list[Norm]:
+        own = (
+            part
+            for it in self._layers
+            for part in (it.attention_norm, it.mlp_norm, *it.output_norms)
+        )
+        return [*own, self._norm] if self.shard.is_last else [*own]
+
     def forward(self, step: ForwardStep) -> Tensor:
         last_tokens = step.inputs.last_tokens
         final_layer = self._layers[-1] if self.shard.is_last else None
@@ -60,7 +67,7 @@ class Decoder(Model):
         x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
         residual = None
         for index, layer in enumerate(self._layers):
-            x, residual = add_rms_norm(x, residual, layer.attention_norm, self._eps)
+            x, residual = layer.attention_norm.add(x, residual, adapt)
             x = layer.attention(x, step)
             if layer is final_layer:
                 # The other tokens' KV is written, and nobody needs their logits.
@@ -68,13 +75,13 @@ class Decoder(Model):
                 adapt = step.adapt_rows
             x = layer.output(x, adapt)
             if layer.output_norms:
-                x = add_rms_norm(x, None, layer.output_norms[0], self._eps)[0]
-            x, residual = add_rms_norm(x, residual, layer.mlp_norm, self._eps)
+                x = layer.output_norms[0].add(x, None, adapt)[0]
+            x, residual = layer.mlp_norm.add(x, residual, adapt)
             x = layer.mlp(x, step, layer is final_layer)
             if layer.output_norms:
-                x = add_rms_norm(x, None, layer.output_norms[1], self._eps)[0]
+                x = layer.output_norms[1].add(x, None, adapt)[0]
             if index < len(step.deepstack):
                 x.index_add_(0, *step.deepstack[index])
         if final_layer is None:
             return x if residual is None else x.add_(residual)
-        return add_rms_norm(x, residual, self._norm, self._eps)[0]
+        return self._norm.add(x, residual, adapt)[0]

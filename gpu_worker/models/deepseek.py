@@ -10,6 +10,7 @@ from gpu_worker.layers.experts import Experts, ExpertSizes, Moe
 from gpu_worker.layers.latent_attention import IndexerShape, LatentAttention, LatentShape
 from gpu_worker.layers.linear import Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp, Mlp
+from gpu_worker.layers.norm import RmsNorm
 from gpu_worker.layers.rope import read_rope, rope_key
 from gpu_worker.layers.routers import GroupRouter, load_router_linear
 from gpu_worker.loading.config import Config
@@ -245,12 +246,12 @@ def _load_layer(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) 
     prefix, hidden, shape = f"model.layers.{index}.", spec.hidden_size, spec.attention
     attn, values = f"{prefix}self_attn.", shape.num_heads * shape.value_dim
     return Layer(
-        attention_norm=weights.read(f"{prefix}input_layernorm.weight", hidden),
+        attention_norm=RmsNorm(weights, f"{prefix}input_layernorm", hidden, spec.norm_eps),
         attention=LatentAttention(weights, attn, shape, shard, own_index),
         output=Linear.load(
             weights, attn, values, {"o_proj": hidden}, RowParallel(shard), has_bias=shape.has_bias
         ),
-        mlp_norm=weights.read(f"{prefix}post_attention_layernorm.weight", hidden),
+        mlp_norm=RmsNorm(weights, f"{prefix}post_attention_layernorm", hidden, spec.norm_eps),
         mlp=_load_mlp(spec, weights, shard, index),
     )
 
@@ -258,11 +259,10 @@ def _load_layer(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) 
 class Deepseek(Decoder):
     def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
-        self._eps = spec.norm_eps
         self._load_embedding(weights, _EMBEDDING)
         self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
         if shard.is_last:
-            self._norm = weights.read("model.norm.weight", spec.hidden_size)
+            self._norm = RmsNorm(weights, "model.norm", spec.hidden_size, spec.norm_eps)
             self._load_head(weights, _EMBEDDING)
         for index in range(spec.num_prediction_layers):
             weights.ignore(f"model.layers.{spec.num_layers + index}.")

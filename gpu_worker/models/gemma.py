@@ -9,6 +9,7 @@ from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp
+from gpu_worker.layers.norm import RmsNorm
 from gpu_worker.layers.rope import Rope, read_rope, read_ropes
 from gpu_worker.loading.attention_config import (
     FULL,
@@ -135,13 +136,13 @@ def read_norm(weights: Weights, name: str, width: int) -> Tensor:
 def _load_layer(spec: GemmaSpec, weights: Weights, shard: Shard, index: int) -> Layer:
     own_index = shard.layers(spec.num_layers).index(index)
     prefix, hidden = f"{spec.prefix}layers.{index}.", spec.hidden_size
-    attn, norm = f"{prefix}self_attn.", partial(read_norm, weights)
+    attn, norm = f"{prefix}self_attn.", partial(RmsNorm, weights, eps=spec.norm_eps, shift=1)
     projection = partial(Linear.load, weights, attn, has_bias=spec.has_attention_bias)
     q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
     qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
     head_norm = None
     if spec.has_head_norm:
-        query_norm, key_norm = (norm(f"{attn}{it}_norm", spec.head_dim) for it in "qk")
+        query_norm, key_norm = (norm(f"{attn}{it}_norm", spec.head_dim).weight for it in "qk")
         head_norm = HeadNorm(query_norm, key_norm, spec.norm_eps)
     attention_norm = norm(f"{prefix}input_layernorm", hidden)
     attention = ProjectedAttention(
@@ -160,12 +161,11 @@ class Gemma(Decoder):
     def __init__(self, spec: GemmaSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         hidden, embedding = spec.hidden_size, f"{spec.prefix}embed_tokens"
-        self._eps = spec.norm_eps
         self._logit_cap = spec.logit_cap
         self._load_embedding(weights, embedding, scale=hidden**0.5)
         self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
         if shard.is_last:
-            self._norm = read_norm(weights, f"{spec.prefix}norm", hidden)
+            self._norm = RmsNorm(weights, f"{spec.prefix}norm", hidden, spec.norm_eps, shift=1)
             self._load_head(weights, embedding)
 
     def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:

@@ -303,7 +303,9 @@ class _PerLayerEmbeddings:
         prefix, size = spec.prefix, spec.per_layer_size
         width = spec.num_layers * size
         name, parts = f"{prefix}embed_tokens_per_layer", {"per_layer_model_projection": width}
-        self._table = Embedding.load(weights, name, (spec.vocab_size, width), shard, size**0.5)
+        self._table = Embedding.load(
+            weights, name, (spec.vocab_size, width), shard, size**0.5, spec.num_spare_ids
+        )
         self.projection = Linear.load(weights, prefix, spec.hidden_size, parts, has_bias=False)
         self._norm = weights.read(f"{prefix}per_layer_projection_norm.weight", size)
         # Dividing a norm's input by the root of a number is the same as multiplying its epsilon.

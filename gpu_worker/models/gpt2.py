@@ -10,7 +10,7 @@ from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import Activation, read_activation
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
-from gpu_worker.layers.norm import LayerNorm
+from gpu_worker.layers.norm import LayerNorm, Norm
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
@@ -99,17 +99,23 @@ class Gpt2(Model):
     def linears(self) -> list[Linear]:
         return [part for it in self._layers for part in (it.qkv, it.output, it.up, it.down)]
 
+    def norms(self) -> list[Norm]:
+        own = (part for it in self._layers for part in (it.attention_norm, it.mlp_norm))
+        return [*own, self._norm] if self.shard.is_last else [*own]
+
     def forward(self, step: ForwardStep) -> Tensor:
         adapt = step.adapt_tokens
         if (x := step.stage_input) is None:
             x = step.embed(self.embedding)
             x += F.embedding(step.inputs.positions, self._positions)
         for layer in self._layers:
-            attended = layer.attention(layer.qkv(layer.attention_norm(x), adapt), step)
+            attended = layer.attention(layer.qkv(layer.attention_norm(x, adapt), adapt), step)
             x += layer.output(attended, adapt)
-            up = layer.up(layer.mlp_norm(x), adapt)
+            up = layer.up(layer.mlp_norm(x, adapt), adapt)
             x += layer.down(self._activation(up), adapt)
-        return self._norm(x.index_select(0, step.inputs.last_tokens)) if self.shard.is_last else x
+        if not self.shard.is_last:
+            return x
+        return self._norm(x.index_select(0, step.inputs.last_tokens), step.adapt_rows)
 
 
 FAMILIES = {"gpt2": Family(("GPT2LMHeadModel",), read_spec)}

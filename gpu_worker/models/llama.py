@@ -7,6 +7,7 @@ from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.attention import SelfAttention
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp, Mlp
+from gpu_worker.layers.norm import RmsNorm
 from gpu_worker.layers.rope import Rope, read_rope
 from gpu_worker.loading.attention_config import (
     read_head_dim,
@@ -136,7 +137,7 @@ def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> 
         sinks = weights.read_float32(f"{attn}sinks", spec.num_heads)[heads.start : heads.stop]
         sinks = sinks.clone()  # The kernels need an aligned tensor.
     return Layer(
-        attention_norm=weights.read(f"{prefix}input_layernorm.weight", hidden),
+        attention_norm=RmsNorm(weights, f"{prefix}input_layernorm", hidden, spec.norm_eps),
         attention=ProjectedAttention(
             linear(attn, hidden, qkv, by_heads, has_bias=spec.has_qkv_bias),
             SelfAttention(own_index, spec.head_dim**-0.5, head_norm, sink_logits=sinks),
@@ -144,10 +145,10 @@ def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> 
         output=linear(
             attn, q_size, {"o_proj": hidden}, RowParallel(shard), has_bias=spec.has_output_bias
         ),
-        mlp_norm=weights.read(f"{prefix}post_attention_layernorm.weight", hidden),
+        mlp_norm=RmsNorm(weights, f"{prefix}post_attention_layernorm", hidden, spec.norm_eps),
         mlp=spec.load_mlp(weights, shard, index),
         output_norms=[
-            weights.read(f"{prefix}post_{block}_layernorm.weight", hidden)
+            RmsNorm(weights, f"{prefix}post_{block}_layernorm", hidden, spec.norm_eps)
             for block in ("self_attn", "mlp")
             if spec.has_output_norms
         ],
@@ -157,11 +158,10 @@ def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> 
 class Llama(Decoder):
     def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
-        self._eps = spec.norm_eps
         self._load_embedding(weights, f"{spec.prefix}embed_tokens")
         self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
         if shard.is_last:
-            self._norm = weights.read(f"{spec.prefix}norm.weight", spec.hidden_size)
+            self._norm = RmsNorm(weights, f"{spec.prefix}norm", spec.hidden_size, spec.norm_eps)
             self._load_head(weights, f"{spec.prefix}embed_tokens")
 
 

@@ -12,6 +12,7 @@ from gpu_worker.layers.experts import Experts, ExpertSizes, Moe
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel, cut_heads
 from gpu_worker.layers.linear_attention import GatedDeltaNet, LinearStep
 from gpu_worker.layers.mlp import GatedMlp, Mlp
+from gpu_worker.layers.norm import RmsNorm
 from gpu_worker.layers.rope import read_rope
 from gpu_worker.layers.routers import SoftmaxRouter, load_router_linear
 from gpu_worker.loading.attention_config import FULL, read_head_dim, read_layer_kv_heads
@@ -221,10 +222,12 @@ def _load_layer(spec: QwenHybridSpec, weights: Weights, shard: Shard, index: int
         attention = _GatedAttention(spec, weights, shard, name, layer)
         output = load_output(name, width, {"o_proj": hidden}, has_bias=spec.has_attention_bias)
     return Layer(
-        attention_norm=read_norm(weights, f"{prefix}input_layernorm", hidden),
+        attention_norm=RmsNorm(weights, f"{prefix}input_layernorm", hidden, spec.norm_eps, shift=1),
         attention=attention,
         output=output,
-        mlp_norm=read_norm(weights, f"{prefix}post_attention_layernorm", hidden),
+        mlp_norm=RmsNorm(
+            weights, f"{prefix}post_attention_layernorm", hidden, spec.norm_eps, shift=1
+        ),
         mlp=_load_mlp(spec, weights, shard, index),
     )
 
@@ -232,10 +235,11 @@ def _load_layer(spec: QwenHybridSpec, weights: Weights, shard: Shard, index: int
 class QwenHybrid(Decoder):
     def __init__(self, spec: QwenHybridSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
-        self._eps = spec.norm_eps
         self._load_embedding(weights, f"{spec.prefix}embed_tokens")
         self._layers = [_load_layer(spec, weights, shard, i) for i in range(spec.num_layers)]
-        self._norm = read_norm(weights, f"{spec.prefix}norm", spec.hidden_size)
+        self._norm = RmsNorm(
+            weights, f"{spec.prefix}norm", spec.hidden_size, spec.norm_eps, shift=1
+        )
         self._load_head(weights, f"{spec.prefix}embed_tokens")
         # This is the layer for multi-token prediction.
         weights.ignore("mtp.")

@@ -92,7 +92,6 @@ class Runner:
         """Forget every sequence and attachment."""
         vocab_size, ops = self._spec.vocab_size, self._sampler.ops
         self._batch = PersistentBatch(self.limits, vocab_size, num_valid_ids, ops)
-        self._num_valid_ids = num_valid_ids
         self._tables.reset(num_valid_ids)
         self._collectives.reset()
 
@@ -145,7 +144,7 @@ class Runner:
             settle = batch.expect_drafts(rows.slots, num_drafts)
             rows = with_drafts(sequences, num_drafts, self.limits.min_shared_tokens)
 
-        outputs = StepOutputs(self._num_valid_ids) if rows.with_options else None
+        outputs = StepOutputs() if rows.with_options else None
         edits = []
         for state in self.model_states:
             rows, edit = state.prepare(step, batch, rows, outputs)
@@ -185,7 +184,10 @@ class Runner:
     ) -> Tensor:
         """Launch the forward pass and the sampler, and return the sampler's outcome."""
         exact, plan = self._inputs.plan(rows)
-        padded = self._graphs.fit(exact) if self._graphs and not edits else None
+        has_norms = (
+            exact.has_adapters and self.lora and self.lora.saved_norms.are_used(rows.adapter_slots)
+        )
+        padded = self._graphs.fit(exact) if self._graphs and not (edits or has_norms) else None
         graphs, shape = self._graphs if padded else None, padded or exact
         self._inputs.write(shape, rows, plan)
         if self.lora and exact.has_adapters:

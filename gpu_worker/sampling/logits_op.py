@@ -73,7 +73,6 @@ class SamplingStep:
         self.parameters = tables.sampling
         self.histories = Histories(tables.sequences, branches)
         self.outputs = outputs
-        self.num_valid_ids = outputs.num_valid_ids
         self.new_token_ids = new_token_ids
         self.branches = branches
         self.read_drafts = read_drafts
@@ -104,6 +103,15 @@ class SamplingStep:
         return Sampled(
             *sample(self.logits, scores, self.thresholds, slots, positions, self.parameters, depths)
         )
+
+    def valid_columns(self, matrix: Tensor, rows: list[OptionRow]) -> Tensor:
+        """Drops the ids that none of the rows may pick, and bans those that only other rows may."""
+        widths = [row.options.num_valid_ids for row in rows]
+        matrix = matrix[:, : max(widths)]
+        if min(widths) == max(widths):
+            return matrix
+        ids = torch.arange(max(widths), device=self.device)
+        return matrix.masked_fill(ids >= self.ints(widths)[:, None], -torch.inf)
 
     def ints(self, values: ArrayLike) -> Tensor:
         return upload(np.array(values, np.int64), self.device)

@@ -155,12 +155,12 @@ class TypicalAcceptance(LogitsOp):
         matrix, row_ids = step.edit().matrix, step.ints([row.row for row in rows])
         epsilon = step.float_column([row.options.asked.posterior_threshold for row in rows])
         temperatures = step.float_column([row.options.temperature for row in rows])
-        scores = matrix[row_ids, : step.num_valid_ids]
+        scores = step.valid_columns(matrix[row_ids], rows)
         p = ((scores - scores.amax(dim=1, keepdim=True)) / temperatures).softmax(dim=1)
         entropy = torch.special.entr(p).sum(dim=1, keepdim=True)
         least = epsilon.minimum(epsilon.sqrt() * (-entropy).exp())
         least = least.minimum(p.amax(dim=1, keepdim=True))
-        matrix[row_ids, : step.num_valid_ids] = scores.masked_fill(p < least, -torch.inf)
+        matrix[row_ids, : scores.shape[1]] = scores.masked_fill(p < least, -torch.inf)
 
 
 class TopPDecay(LogitsOp):

@@ -32,7 +32,7 @@ class TopLogprobs(LogitsOp):
         # The sampled token's logit minus its log-probability is the row's log-sum-exp.
         lse = logits[row_ids, sampled.token_ids[row_ids]].float() - sampled.logprobs[row_ids]
         own = logits if len(rows) == len(logits) else logits.index_select(0, row_ids)
-        values, token_ids = top_k(own[:, : step.num_valid_ids], width)
+        values, token_ids = top_k(step.valid_columns(own, rows), width)
         step.outputs.add_top_logprobs(host_row_ids, token_ids, values.float() - lse[:, None])
 
 
@@ -44,7 +44,7 @@ class NormalizedLogprobs(LogitsOp):
 
     def report(self, step: SamplingStep, rows: list[OptionRow], sampled: Sampled) -> None:
         row_ids, slots = step.ints([(row.row, row.options.slot) for row in rows]).unbind(1)
-        kept = step.scores.index_select(0, row_ids)[:, : step.num_valid_ids].float()
+        kept = step.valid_columns(step.scores.index_select(0, row_ids), rows).float()
         kept.masked_fill_(kept < step.thresholds[row_ids][:, None], -torch.inf)
         temperature = step.parameters.temperature[slots][:, None]
         scaled = (kept - kept.amax(dim=1, keepdim=True)) / temperature
@@ -71,8 +71,8 @@ class BeamCandidates(LogitsOp):
 
     def report(self, step: SamplingStep, rows: list[OptionRow], sampled: Sampled) -> None:
         for row in rows:
-            count = min(row.options.asked.num_candidates, step.num_valid_ids)
-            scores, token_ids = step.scores[row.row, : step.num_valid_ids].topk(count)
+            count = min(row.options.asked.num_candidates, row.options.num_valid_ids)
+            scores, token_ids = step.scores[row.row, : row.options.num_valid_ids].topk(count)
             logprobs = step.logits[row.row].log_softmax(dim=0, dtype=torch.float32)[token_ids]
             step.outputs.add_top_tokens(row.row, "candidates", token_ids[None], logprobs[None])
             step.outputs.add_floats(row.row, "candidate_scores", scores)

@@ -34,8 +34,7 @@ def top_k(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
 class StepOutputs:
     """The launch thread adds the outputs, and another writes them once the step has finished."""
 
-    def __init__(self, num_valid_ids: int) -> None:
-        self.num_valid_ids = num_valid_ids
+    def __init__(self) -> None:
         self._rows: dict[int, worker_pb2.RowOutput] = {}
         self._top: tuple[list[int], Tensor, Tensor] | None = None  # rows, ids, log-probabilities
         self._writers: list[Callable[[], None]] = []
@@ -110,7 +109,7 @@ class StepOutputs:
             of_next = logprobs.gather(1, columns).clamp(min=_LEAST)
             self.add_floats(row.row, "prompt_logprobs", of_next)
             if asked.top_logprobs and len(next_ids):
-                values, ids = top_k(logprobs[:, : self.num_valid_ids], asked.top_logprobs)
+                values, ids = top_k(logprobs[:, : row.options.num_valid_ids], asked.top_logprobs)
                 self.add_top_tokens(row.row, "prompt_top", ids, values)
 
     def add_encoded(self, field: str, rows: Sequence[int | None], values: Tensor) -> None:

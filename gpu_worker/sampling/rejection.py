@@ -33,12 +33,12 @@ def _decide(step: SamplingStep, root: OptionRow, num_drafts: int) -> None:
     options, own_rows = root.options, slice(root.row, root.row + num_drafts)
     assert options.attachment
     scores, thresholds = step.edit().matrix[own_rows], step.thresholds[own_rows]
-    kept = scores[:, : step.num_valid_ids]
+    kept = scores[:, : options.num_valid_ids]
     kept = kept.masked_fill(kept < thresholds[:, None], -torch.inf)
     peaks = kept.amax(dim=1, keepdim=True)
     p = ((kept - peaks) / options.temperature).softmax(dim=1)
     draft_logits = upload(options.attachment.draft_logits[:num_drafts], step.device)
-    q = draft_logits.softmax(dim=1)[:, : step.num_valid_ids]
+    q = draft_logits.softmax(dim=1)[:, : options.num_valid_ids]
     draft_ids = step.ints(options.asked.draft_token_ids[:num_drafts])[:, None]
 
     # The sampler's own noise will not do, since the caller may have drawn its drafts with it.

@@ -230,6 +230,12 @@ def _read_model(
         spec = spec.without_vision_encoder()
     spec = spec.with_files(files)
     check_features(architecture, spec.parts, settings)
+    if settings.adapters and settings.adapter_extra_vocab_size:
+        if settings.draft_model or spec.describe().HasField("encoder"):
+            raise StartupError(
+                "--adapter-extra-vocab-size cannot be used with a draft model or an encoder"
+            )
+        spec = spec.with_spare_ids(settings.adapter_extra_vocab_size)
     spec.check_split(world.shard)
     if (settings.max_model_len or 0) > spec.max_positions:
         raise StartupError(

@@ -22,7 +22,11 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # Each of these may have a "chat_template" field. The first that does is used.
 CONFIGS_WITH_TEMPLATES = ("chat_template.json", "processor_config.json", TOKENIZER_CONFIG)
-TEMPLATE_PATTERNS = (DEFAULT_TEMPLATE, f"{TEMPLATE_FOLDER}/*.jinja", *CONFIGS_WITH_TEMPLATES)
+TOKENIZER = "tokenizer.json"
+GENERATION_CONFIG = "generation_config.json"
+# Trainers save these beside an adapter's weights.
+SIDE_FILES = (DEFAULT_TEMPLATE, *CONFIGS_WITH_TEMPLATES, TOKENIZER, GENERATION_CONFIG)
+SIDE_FILE_PATTERNS = (*SIDE_FILES, f"{TEMPLATE_FOLDER}/*.jinja")
 
 OWNERS_FILE = "owners.toml"
 
@@ -42,11 +46,11 @@ _MAX_LISTED_SUBFOLDERS = 5
 
 
 def find_files(folder: Path) -> dict[str, Path]:
-    """Returns the weights, their config and any chat template, by their paths inside `folder`."""
+    """Returns the weights, their config and any side files, by their paths inside `folder`."""
     for names in _WEIGHT_FILE_SETS:
         paths = [folder / name for name in names]
         if all(path.is_file() for path in paths):
-            for pattern in TEMPLATE_PATTERNS:
+            for pattern in SIDE_FILE_PATTERNS:
                 paths += sorted(folder.glob(pattern))
             # macOS leaves a "._NAME" beside each file on a foreign disk or in an archive.
             paths = [path for path in paths if not path.name.startswith("._")]

@@ -27,6 +27,17 @@ Version 3 adds the adapter's own chat templates, and the special tokens that the
     {"version": 3, "modules": {...},
      "chat_templates": {"default": JINJA, ...}, "special_tokens": {"eos_token": TEXT, ...}}
 
+Version 4 adds these tensors, with which a module needs no `a` and `b`:
+
+    MODULE.bias         [outputs]      replaces the module's bias
+    MODULE.b_bias       [outputs]      scale times this is added to the output
+    MODULE.norm_weight  [outputs]      replaces a norm's weight
+    MODULE.rows         [ids, hidden]  replaces the rows of W that the module's "token_ids" lists
+
+An embedding or head that was resized has "vocab_size", which its tensors' shapes follow. Its
+"base_digests" then cover only the rows that the model has too. The manifest also gets "generation",
+which has the fields of `GenerationSettings`.
+
 A file states the lowest version that can hold it, so a newer format changes no adapter's digest.
 """
 
@@ -35,9 +46,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-PLAIN_VERSION, EXPERTS_VERSION, CHAT_VERSION = 1, 2, 3
+PLAIN_VERSION, EXPERTS_VERSION, CHAT_VERSION, TRAINER_VERSION = 1, 2, 3, 4
+# The tensors that only version 4 has.
+TRAINER_PARTS = frozenset({"bias", "b_bias", "norm_weight", "rows"})
 METADATA_KEY = "octavo_adapter"
 LENGTH_BYTES = 8
 
@@ -59,18 +72,48 @@ class StoredModule:
     scale: float
     base_digests: dict[str, str]
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by the name's last part
+    token_ids: tuple[int, ...] = ()
+    vocab_size: int = 0  # 0 stands for the model's own
 
     @property
-    def rank(self) -> int:
-        """A whole weight is applied as a change of full rank."""
-        if "weight" in self.tensors:
-            return self.tensors["weight"].shape[1]
-        shape = self.tensors["a"].shape
+    def lora_rank(self) -> int:
+        shape = self.tensors["a"].shape if "a" in self.tensors else (0,)
         return shape[1] if len(shape) == 3 else shape[0]
 
     @property
+    def rank(self) -> int:
+        """A whole weight is applied as a change of full rank, and a row as one of rank 1."""
+        if "weight" in self.tensors:
+            return self.tensors["weight"].shape[1]
+        return self.lora_rank + len(self.token_ids)
+
+    @property
     def has_gain(self) -> bool:
-        return "magnitude" in self.tensors or "gain" in self.tensors
+        """Whether the module needs a gain and an offset for each output."""
+        return bool(self.vocab_size or self.tensors.keys() - {"a", "b", "weight", "rows"})
+
+
+class AddedToken(NamedTuple):
+    """A token that the model's tokenizer lacks. The fields are those of tokenizer.json."""
+
+    id: int
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    single_word: bool = False
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """What an adapter changes about its requests, apart from weights and chat templates."""
+
+    # If there are any, the adapter applies only from their last occurrence in the prompt.
+    invocation_tokens: tuple[int, ...] = ()
+    end_token_ids: tuple[int, ...] = ()  # besides the model's
+    added_tokens: tuple[AddedToken, ...] = ()  # in order of id
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -90,7 +133,12 @@ def read_modules(start: bytes | memoryview) -> dict[str, StoredModule]:
     size = header_size(start)
     with _parsed_header(start) as (manifest, entries):
         modules = {
-            name: StoredModule(entry.get("scale", 1.0), entry.get("base_digests", {}))
+            name: StoredModule(
+                entry.get("scale", 1.0),
+                entry.get("base_digests", {}),
+                token_ids=tuple(entry.get("token_ids", ())),
+                vocab_size=entry.get("vocab_size", 0),
+            )
             for name, entry in manifest["modules"].items()
         }
         for key, entry in entries.items():
@@ -112,16 +160,27 @@ def read_stored_chat_format(start: bytes | memoryview) -> ChatFormat:
         )
 
 
+def read_generation_settings(start: bytes | memoryview) -> GenerationSettings:
+    with _parsed_header(start) as (manifest, _):
+        fields = manifest.get("generation", {})
+        return GenerationSettings(
+            tuple(fields.get("invocation_tokens", ())),
+            tuple(fields.get("end_token_ids", ())),
+            tuple(AddedToken(*token) for token in fields.get("added_tokens", ())),
+            fields.get("sampling_defaults", {}),
+        )
+
+
 @contextmanager
 def _parsed_header(start: bytes | memoryview) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Yields the manifest and the tensors' entries. A missing field is reported as damage."""
     try:
         entries = json.loads(bytes(start[LENGTH_BYTES : header_size(start)]))
         manifest = json.loads(entries.pop("__metadata__")[METADATA_KEY])
-        if manifest["version"] not in (PLAIN_VERSION, EXPERTS_VERSION, CHAT_VERSION):
+        if manifest["version"] not in range(PLAIN_VERSION, TRAINER_VERSION + 1):
             raise AdapterFormatError(
                 f"the adapter has format version {manifest['version']}, "
-                f"and this release reads up to {CHAT_VERSION}"
+                f"and this release reads up to {TRAINER_VERSION}"
             )
         yield manifest, entries
     except (AttributeError, KeyError, TypeError, ValueError) as error:

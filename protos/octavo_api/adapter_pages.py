@@ -1,9 +1,10 @@
 """An adapter's layout in cache pages, by which the scheduler counts and the worker packs.
 
-An adapter is a set of vectors: each row of A, each column of B, and DoRA's gains. A vector never
-straddles pages. Vectors of one padded length are numbered as if they alone filled the adapter's
-pages, so number v is in page `v // per_page` at `v % per_page * length`, where `per_page =
-page_elements // length`. Each expert's vectors follow the previous expert's.
+An adapter is a set of vectors: each row of A, each column of B, and for some modules a vector of
+gains and one of offsets, which DoRA, biases and norms use. A vector never straddles pages. Vectors
+of one padded length are numbered as if they alone filled the adapter's pages, so number v is in
+page `v // per_page` at `v % per_page * length`, where `per_page = page_elements // length`. Each
+expert's vectors follow the previous expert's.
 """
 
 from collections.abc import Mapping
@@ -37,6 +38,42 @@ def padded(length: int) -> int:
     return -(-length // ALIGNMENT) * ALIGNMENT
 
 
+def base_vocab_size(module: worker_pb2.AdapterModule) -> int:
+    """Returns how many rows an embedding or a head has in the model's checkpoint."""
+    return (module.num_inputs if module.is_embedding else module.num_outputs) - module.num_spare_ids
+
+
+def part_shapes(
+    module: worker_pb2.AdapterModule, rank: int, num_rows: int = 0, vocab_size: int = 0
+) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each tensor that an adapter may have for a module."""
+    inputs, outputs = module.num_inputs, module.num_outputs
+    shapes: dict[str, tuple[int, ...]] = {"bias": (outputs,)} if module.has_bias else {}
+    if module.is_norm:
+        return shapes | {"norm_weight": (outputs,)}
+    if count := module.num_experts:
+        return {"a": (count, rank, inputs), "b": (count, outputs, rank)}
+    if module.is_embedding or module.is_head:
+        size = vocab_size or base_vocab_size(module)
+        hidden = outputs if module.is_embedding else inputs
+        inputs, outputs = (size, hidden) if module.is_embedding else (hidden, size)
+        shapes |= {"weight": (size, hidden), "rows": (num_rows, hidden)}
+    vectors = dict.fromkeys(("magnitude", "gain", "b_bias"), (outputs,))
+    return shapes | vectors | {"a": (rank, inputs), "b": (outputs, rank)}
+
+
+def stored_shapes(
+    module: worker_pb2.AdapterModule, own: StoredModule
+) -> dict[str, tuple[int, ...]]:
+    return part_shapes(module, own.lora_rank, len(own.token_ids), own.vocab_size)
+
+
+def exceeds_rank(module: worker_pb2.AdapterModule, own: StoredModule, max_rank: int) -> bool:
+    """Replaced rows may take a module past `max_rank`, up to its full rank."""
+    most = max(max_rank, min(module.num_inputs, module.num_outputs))
+    return "weight" not in own.tensors and (own.lora_rank > max_rank or own.rank > most)
+
+
 def lay_out(stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapacity) -> PageLayout:
     """Places an adapter's modules in pages. All of them must be among the model's modules."""
     runs = []
@@ -44,15 +81,16 @@ def lay_out(stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapa
         if own := stored.get(module.name):
             count = own.rank * (module.num_experts or 1)
             runs.append((padded(module.num_inputs), module.name, "a", count))
-            runs.append((padded(module.num_outputs), module.name, "b", count + own.has_gain))
+            runs.append((padded(module.num_outputs), module.name, "b", count + 2 * own.has_gain))
     firsts, page, offset = {}, 0, 0
     # Runs of equal length lie together, which leaves no gaps between them.
     for length, name, side, count in sorted(runs, reverse=True):
         per_page = capacity.page_elements // length
         first = page * per_page + min(-(-offset // length), per_page)
         firsts[name, side] = first
-        page, index = divmod(first + count - 1, per_page)
-        offset = (index + 1) * length
+        if count:
+            page, index = divmod(first + count - 1, per_page)
+            offset = (index + 1) * length
     placements = {
         name: Placement(
             own.rank,

@@ -29,6 +29,11 @@ def adapter_hash(root: bytes, adapter_digest: str) -> bytes:
     return _digest(b"octavo.lora.1", root + adapter_digest.encode()) if adapter_digest else root
 
 
+def activation_key(adapter_digest: str) -> bytes:
+    """Returns the extra hash key of the position from which an activated adapter applies."""
+    return b"a" + adapter_digest.encode()
+
+
 def salt_hash(parent: bytes, tenant: str, cache_salt: str = "") -> bytes:
     """Returns a parent hash whose blocks are shared only within this tenant and cache salt."""
     if not (tenant or cache_salt):
@@ -53,12 +58,14 @@ def block_hashes(
     size = 4 * tokens_per_block
     hashes: list[bytes] = []
     run_size = max(4 * _RUN_TOKENS, size) // size * size
-    for end in range(run_size, 0 if extra_keys else len(packed) + 1, run_size):
+    keyed = (place - first_place for place in extra_keys or () if place >= first_place)
+    plain_size = min(len(packed), 4 * min(keyed, default=len(packed)))
+    for end in range(run_size, plain_size + 1, run_size):
         hashes += _run_hashes(parent, packed[end - run_size : end], size)
         parent = hashes[-1]
     for end in range((len(hashes) + 1) * size, len(packed) + 1, size):
         parent = _digest(b"octavo.block.1", parent + packed[end - size : end])
-        if extra_keys:
+        if extra_keys and end > plain_size:
             for place in range(first_place + (end - size) // 4, first_place + end // 4):
                 if key := extra_keys.get(place):
                     parent = _digest(b"octavo.mark.1", parent + pack_ints([place]) + key)
@@ -86,12 +93,21 @@ def prompt_hashes(
     cache_salt: str = "",
     adapter_digest: str = "",
     num_public_blocks: int = 0,
+    invocation_start: int = 0,
 ) -> list[bytes]:
-    """Returns the hashes by which KV events name a prompt's blocks. GetModelInfo has the root."""
+    """Returns the hashes by which KV events name a prompt's blocks. GetModelInfo has the root.
+
+    For an activated adapter, `invocation_start` is the position of its invocation in the prompt.
+    A prompt without one has the base model's hashes.
+    """
+    keys = {}
+    if invocation_start:
+        keys, adapter_digest = {invocation_start: activation_key(adapter_digest)}, ""
+        num_public_blocks = min(num_public_blocks, invocation_start // tokens_per_block)
     parent, cut = adapter_hash(root, adapter_digest), num_public_blocks * tokens_per_block
     public = block_hashes(parent, token_ids[:cut], tokens_per_block)
     parent = salt_hash(public[-1] if public else parent, tenant, cache_salt)
-    return public + block_hashes(parent, token_ids[cut:], tokens_per_block)
+    return public + block_hashes(parent, token_ids[cut:], tokens_per_block, keys, cut)
 
 
 @lru_cache(_MAX_RUNS)

@@ -1,8 +1,9 @@
 """Reads the sampling defaults in a generation config, as transformers spells them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.options import OPTIONS
 
 # This maps each key that is read to the field of GenerateRequest that it stands for.
@@ -41,6 +42,20 @@ def read_sampling_defaults(config: Mapping[str, Any]) -> tuple[SamplingDefaults,
     elif config.get("do_sample") is True:
         defaults.setdefault("temperature", 1)
     return defaults, problems
+
+
+def apply_sampling_defaults(
+    request: GenerateRequest, defaults: SamplingDefaults, keys: Collection[str]
+) -> None:
+    """Sets the fields that `keys` stand for, if they have defaults. It never raises max_tokens."""
+    for key, value in defaults.items():
+        if key not in keys:
+            continue
+        if key != "max_new_tokens":
+            setattr(request.sampling, key, value)
+        elif not request.HasField("max_tokens") or value < request.max_tokens:
+            request.max_tokens = max(int(value), request.sampling.min_tokens)
+            request.clamp_max_tokens = True
 
 
 def _is_allowed(value: Any, path: str) -> bool:

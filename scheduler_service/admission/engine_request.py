@@ -1,6 +1,7 @@
 """Turns a validated request into an engine request, which the planner and the worker can run."""
 
 import secrets
+import sys
 from array import array
 from collections import defaultdict
 from dataclasses import replace
@@ -9,7 +10,9 @@ from typing import NamedTuple
 
 import grpc
 import numpy as np
+from numpy.typing import NDArray
 
+from octavo_api.block_hash import activation_key
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import kv_pb2, response_pb2, worker_pb2
 from octavo_api.v1 import request_pb2 as pb
@@ -78,6 +81,10 @@ def make_engine_request(
             at: media.extra_keys.get(at, b"") + own for at, own in extra_keys.items()
         }
     blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", extra_keys)
+    if adapter and adapter.generation.invocation_tokens:
+        if encoding:
+            raise OctavoError.invalid("lora", "activated LoRA needs a model without an encoder")
+        _activate(blocks, _last_occurrence(token_ids, adapter.generation.invocation_tokens))
     if encoding:
         blocks.encoder_digest, decoder_key = encoder_digests(request.encoder, encoding)
         blocks.num_encoder_tokens = encoding.num_tokens
@@ -99,6 +106,7 @@ def make_engine_request(
         max_len = min(max_len, len(token_ids) + num_drafts + 1)
     first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
     first.encoding = encoding
+    first.num_valid_ids = model.vocab_size if adapter else 0
     first.whole_spans = media.whole_spans if media else ()
     first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY
     if kv_options.pin_ms or kv_options.return_block_ids:
@@ -124,6 +132,28 @@ def make_engine_request(
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead
     return EngineRequest(first, attachment, num_public_tokens, media)
+
+
+def _last_occurrence(token_ids: "array[int]", wanted: tuple[int, ...]) -> int | None:
+    """Searches the ids as a text, which is fast and never matches across the bounds of an id."""
+    prompt, pattern = (_as_text(np.asarray(ids, np.uint32)) for ids in (token_ids, wanted))
+    # Searching forwards takes linear time for any input, which searching backwards does not.
+    found = prompt[::-1].find(pattern[::-1])
+    return None if found < 0 else len(prompt) - found - len(pattern)
+
+
+def _as_text(ids: NDArray[np.uint32]) -> str:
+    return ids.clip(max=sys.maxunicode).tobytes().decode("utf-32-le", "surrogatepass")
+
+
+def _activate(blocks: SequenceBlocks, start: int | None) -> None:
+    """Leaves the tokens before `start` to the base model. As in peft, with no start that is all."""
+    if start is None:
+        blocks.adapter_digest = ""
+    elif start:
+        key = activation_key(blocks.adapter_digest)
+        blocks.adapter_start = start
+        blocks.extra_keys[start] = blocks.extra_keys.get(start, b"") + key
 
 
 def _let_reasoning_come_first(

@@ -15,6 +15,7 @@ from octavo_api.auth.key_files import TenantRules
 from octavo_api.block_hash import salt_hash
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.quota import TenantQuota
+from octavo_api.sampling_defaults import apply_sampling_defaults
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import adapter_pb2, executor_pb2, response_pb2, usage_pb2
 from octavo_api.v1 import request_pb2 as pb
@@ -143,7 +144,7 @@ class InputProcessor:
         if is_tokenized(request) and not request.HasField("lora"):
             self._submit(state, request, lambda: read_prompts(request, model))
         else:
-            job = asyncio.create_task(self._prepare(request, entry, model))
+            job = asyncio.create_task(self._prepare(state, request, entry, model))
             job.add_done_callback(lambda _: self._submit(state, request, job.result))
             state.on_end = job.cancel
         return state
@@ -184,7 +185,9 @@ class InputProcessor:
                 return await self._preprocessing.run(
                     request.tenant,
                     num_bytes,
-                    lambda cancelled: tokenizing.tokenize(request, model, adapter, cancelled),
+                    lambda cancelled: tokenizing.tokenize(
+                        request, model.for_adapter(adapter), adapter, cancelled
+                    ),
                 )
         finally:
             self._unreserve(request.tenant, num_bytes)
@@ -195,11 +198,22 @@ class InputProcessor:
         model, num_bytes = self._backend.model(), request.ByteSize()
         self._reserve(request.tenant, num_bytes)
         try:
-            return await self._preprocessing.run(
-                request.tenant, num_bytes, lambda _: tokenizing.detokenize(request, model)
-            )
+            async with self.holding_adapter(request.adapter, request.tenant) as adapter:
+                return await self._preprocessing.run(
+                    request.tenant,
+                    num_bytes,
+                    lambda _: tokenizing.detokenize(request, model.for_adapter(adapter)),
+                )
         finally:
             self._unreserve(request.tenant, num_bytes)
+
+    async def model_for(
+        self, adapter: Adapter | None, tenant: str, model: ServedModel
+    ) -> ServedModel:
+        """Returns the model with the adapter's vocabulary and end tokens."""
+        if adapter and adapter.generation.added_tokens:
+            return await self._preprocessing.run(tenant, 0, lambda _: model.for_adapter(adapter))
+        return model.for_adapter(adapter)
 
     async def call_format(self, adapter: Adapter | None, tenant: str) -> str:
         """Names the format of tool calls. The first time, that runs the chat template."""
@@ -233,7 +247,9 @@ class InputProcessor:
     def _admit(self, request: pb.GenerateRequest, model: ServedModel) -> _Entry:
         if self.is_draining:
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, "the scheduler is shutting down")
-        validation.check_request(request, model, self._backend.limits())
+        # An adapter's vocabulary is not known yet, so `_prepare` checks the ids again.
+        widest = model.with_every_id if request.HasField("lora") else model
+        validation.check_request(request, widest, self._backend.limits())
         num_sequences = max(beam_width(request.sampling), request.sampling.num_sequences)
         entry = _Entry((request.tenant, request.request_id), open_bytes(request, num_sequences))
         num_others = self._open_requests.held_by(request.tenant)
@@ -257,7 +273,7 @@ class InputProcessor:
         return entry
 
     async def _prepare(
-        self, request: pb.GenerateRequest, entry: _Entry, model: ServedModel
+        self, state: RequestState, request: pb.GenerateRequest, entry: _Entry, model: ServedModel
     ) -> Prompts:
         if request.HasField("lora"):
             lora = request.lora
@@ -282,6 +298,11 @@ class InputProcessor:
                     is_new_request=not (resumed or request.is_relayed),
                     on_found=partial(setattr, entry, "adapter_name"),
                 )
+            model = state.model = await self.model_for(entry.adapter, request.tenant, model)
+            apply_sampling_defaults(
+                request, entry.adapter.generation.sampling_defaults, lora.defaulted_keys
+            )
+            validation.check_request(request, model, self._backend.limits())
         if is_tokenized(request):
             return read_prompts(request, model)
         limits = self._backend.limits()
@@ -304,7 +325,7 @@ class InputProcessor:
         if state.has_ended:
             return
         try:
-            model, limits = self._backend.model(), self._backend.limits()
+            model, limits = state.model, self._backend.limits()
             (token_ids, encoder_ids, media), encoding = get_prompts(), None
             if model.encoder:
                 encoding = make_encoding(request, encoder_ids, model, limits.max_encoder_tokens)

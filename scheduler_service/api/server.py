@@ -60,6 +60,7 @@ async def serve(values: Mapping[str, Any]) -> None:
         fleet.adapter_capacity,
         listener.authenticator.is_known_tenant,
         listener.tenant,
+        lambda: fleet.model().vocabulary,
     )
     metrics = Metrics(fleet.status)
     if settings.metrics_port is not None:

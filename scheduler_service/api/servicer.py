@@ -145,6 +145,8 @@ class ExecutorServicer:
             async with self._inputs.holding_adapter(
                 request.adapter, request.tenant, digest=request.adapter_digest
             ) as adapter:
+                added = adapter.generation.added_tokens if adapter else ()
+                model = await self._inputs.model_for(adapter, request.tenant, model)
                 template = model.tokenizer.chat.source(adapter) if model.tokenizer else ""
                 call_format = (
                     await self._inputs.call_format(adapter, request.tenant) if template else ""
@@ -173,6 +175,8 @@ class ExecutorServicer:
                 chat_template=template,
                 tool_call_format=call_format,
                 generation_config=model.generation_config,
+                added_tokens={token.id: token.content for token in added},
+                added_special_ids=[token.id for token in added if token.special],
                 response_template=model.tokenizer.response_template if model.tokenizer else "",
                 max_open_requests=self._inputs.settings.max_open_requests,
                 max_open_bytes=self._inputs.settings.max_open_bytes,

@@ -81,6 +81,7 @@ class Sequence:
     kv_result: kv_pb2.KvCacheResult | None = None
     returns_block_ids: bool = False
     traceparent: str = ""
+    num_valid_ids: int = 0  # The size of its adapter's vocabulary, or 0 for the model's.
 
     # The planner owns the remaining fields.
     # The lowest goes first. It has the negated priority, the time of arrival, and that of a fork.

@@ -24,6 +24,9 @@ class SequenceBlocks:
 
     salt: str = ""  # the tenant
     adapter_digest: str = ""
+    # The adapter applies from this position on. If that is not 0, the chain starts as the base
+    # model's does, and an extra hash key at the position brings in the digest.
+    adapter_start: int = field(default=0, kw_only=True)
     # Extra hash keys say, by position, what a token's KV depends on besides the token ids.
     extra_keys: dict[int, bytes] = field(default_factory=dict)
     cache_salt: str = ""
@@ -98,7 +101,7 @@ class SequenceBlocks:
             parent,
             self.sibling_key(root, index, size),
             pack_ints(token_ids),
-            self.adapter_digest,
+            self.adapter_digest if (index + 1) * size > self.adapter_start else "",
         )
 
     def retention(self, index: int, size: int) -> Retention | None:
@@ -110,7 +113,8 @@ class SequenceBlocks:
         return None
 
     def _parent(self, root: bytes, index: int) -> bytes:
-        parent = self.hashes[index - 1] if index else adapter_hash(root, self.adapter_digest)
+        digest = "" if self.adapter_start else self.adapter_digest
+        parent = self.hashes[index - 1] if index else adapter_hash(root, digest)
         if index == self.num_public_blocks:
             return salt_hash(parent, self.salt, self.cache_salt)
         return parent

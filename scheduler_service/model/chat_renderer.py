@@ -1,5 +1,6 @@
 """Chooses the chat template and the limits for a chat, and has a renderer process run it."""
 
+import copy
 import hashlib
 import threading
 from collections.abc import Mapping
@@ -48,12 +49,20 @@ class ChatRenderer:
         self._saved = _used(saved if isinstance(saved, Mapping) else {"default": saved or ""})
         self._templates = {"default": override} if override else self._saved
         self._call_formats: dict[bytes, str] = {}
+        self._special: list[str] | None = None
+        self._markup: list[str] | None = None
         if override:
             try:
                 self.render(pb.Chat(), None, threading.Event())
             except OctavoError as error:
                 problem = error.message.removeprefix(f"{error.field}: ")
                 raise StartupError(f"cannot use --chat-template: {problem}") from None
+
+    def with_control_tokens(self, special: list[str], markup: list[str]) -> "ChatRenderer":
+        """Returns a renderer for an adapter's vocabulary, which shares this one's processes."""
+        own = copy.copy(self)
+        own._special, own._markup = special, markup
+        return own
 
     def warm_up(self) -> None:
         """Starts a process and compiles the model's templates, so that the first chat is quick."""
@@ -104,6 +113,8 @@ class ChatRenderer:
             image_token,
             MAX_ADDED_CHARS + 2 * len(data),
             MAX_CPU_SECONDS if templates is self._templates else MAX_ADAPTER_CPU_SECONDS,
+            self._special,
+            self._markup,
         )
         pool = self._short_pool if len(data) <= MAX_SHORT_CHAT_BYTES else self._long_pool
         return pool.render(job, data, cancelled)
@@ -122,10 +133,10 @@ def _used(templates: Mapping[str, str]) -> dict[str, str]:
 
 
 def _without_image_files(chat: pb.Chat) -> pb.Chat:
-    copy = pb.Chat()
-    copy.CopyFrom(chat)
-    for message in copy.messages:
+    bare = pb.Chat()
+    bare.CopyFrom(chat)
+    for message in bare.messages:
         for part in message.parts:
             if part.HasField("image"):
                 part.image = b""
-    return copy
+    return bare

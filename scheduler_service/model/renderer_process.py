@@ -27,6 +27,7 @@ from scheduler_service.model.renderer_protocol import (
 MAX_MEMORY_BYTES = 384 << 20
 
 _MAX_CACHED_TEMPLATES = 256
+_MAX_CACHED_VOCABULARIES = 16
 # Jinja imports these on first use, by when this process can open no more files.
 _LATE_IMPORTS = ("encodings.unicode_escape", "html", "jinja2.constants", "jinja2.debug", "pprint")
 
@@ -96,12 +97,21 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _restrict_process()
     with suppress(EOFError, ConnectionError):  # The scheduler has gone.
-        templates = TemplateCache(RendererSetup(*unpack(connection.recv_bytes())[0]))
+        setup = RendererSetup(*unpack(connection.recv_bytes())[0])
+        of_model = TemplateCache(setup)
+
+        @lru_cache(_MAX_CACHED_VOCABULARIES)
+        def of_adapter(special: tuple[str, ...], markup: tuple[str, ...]) -> TemplateCache:
+            return TemplateCache(setup._replace(special=[*special], markup=[*markup]))
+
         while True:
             fields, data = unpack(connection.recv_bytes())
             job, chat = RenderJob(*fields), pb.Chat.FromString(data)
             # SIGPROF ends the process even in the middle of a call into C.
             signal.setitimer(signal.ITIMER_PROF, job.max_cpu_seconds)
+            templates = of_model
+            if job.special is not None and job.markup is not None:
+                templates = of_adapter(tuple(job.special), tuple(job.markup))
             result, text = _answer(templates, job, chat)
             signal.setitimer(signal.ITIMER_PROF, 0)
             connection.send_bytes(pack(result, text))

@@ -22,6 +22,9 @@ class RenderJob(NamedTuple):
     image_token: str
     max_chars: int
     max_cpu_seconds: float
+    # If an adapter has added tokens, these two take the place of the setup's.
+    special: list[str] | None = None
+    markup: list[str] | None = None
 
 
 class RenderResult(NamedTuple):

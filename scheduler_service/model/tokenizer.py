@@ -1,5 +1,6 @@
 """The model's tokenizer: from a text or a chat to token ids, and back."""
 
+import copy
 import json
 import re
 import secrets
@@ -16,9 +17,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from octavo_api.adapter_format import AddedToken
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import request_pb2
 from scheduler_service.adapter import Adapter
+from scheduler_service.model.added_tokens import extended_backend
 from scheduler_service.model.chat_renderer import ChatRenderer
 from scheduler_service.model.control_tokens import MarkedText, any_of, looks_like_markup
 from scheduler_service.model.renderer_protocol import RendererSetup
@@ -87,7 +90,6 @@ class Tokenizer:
         """
         wrapper = _load(files)
         self._backend = wrapper.backend_tokenizer
-        self._windows = WindowCache()
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
@@ -108,6 +110,23 @@ class Tokenizer:
         opening, closing = _ids_around_a_text(self._backend)
         self.opening_ids, self.closing_ids = array("i", opening), array("i", closing)
 
+        self._unknown_id: int | None = wrapper.unk_token_id
+        special, markup = self._index_added_tokens()
+        # If this is set, a token of whole characters has the same text wherever it stands.
+        self.is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        # transformers parses a reply by this. It describes the model's own chat template.
+        declared = None if chat_template else getattr(wrapper, "response_template", None)
+        self.response_template = json.dumps(declared) if declared else ""
+        self._mark = f"\0{secrets.token_hex(6)}"
+        variables = dict(wrapper.special_tokens_map)
+        setup = RendererSetup(variables, special, markup, self._mark, trusts_chat_text)
+        self.chat = ChatRenderer(setup, wrapper.chat_template, chat_template)
+
+    def _index_added_tokens(self) -> tuple[list[str], list[str]]:
+        """Sets all that depends on the added tokens. Returns the special ones and the markup."""
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: Mapping[int, str] = {i: token.content for i, token in added.items()}
+        self._windows = WindowCache()
         special = {token.content: i for i, token in added.items() if token.special}
         markup = {
             token.content: i
@@ -120,20 +139,25 @@ class Tokenizer:
         self._control_ids = frozenset([*special.values(), *markup.values()])
         self._control_pattern = re.compile(any_of([*special, *markup]))
         # Any unknown character gives the unknown token, so that one proves no forgery.
-        self._forgeable_ids = np.array(sorted(self._control_ids - {wrapper.unk_token_id}), np.int32)
+        self._forgeable_ids = np.array(sorted(self._control_ids - {self._unknown_id}), np.int32)
         self._known_bytes: dict[int, bytes] = {}
         decode = partial(self._backend.decode, skip_special_tokens=False)
         # This gives the text of a token by itself.
         self.text_of: Callable[[int], str] = cache(lambda token_id: decode([token_id]))
-        # If this is set, a token of whole characters has the same text wherever it stands.
-        self.is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
-        # transformers parses a reply by this. It describes the model's own chat template.
-        declared = None if chat_template else getattr(wrapper, "response_template", None)
-        self.response_template = json.dumps(declared) if declared else ""
-        self._mark = f"\0{secrets.token_hex(6)}"
-        variables = dict(wrapper.special_tokens_map)
-        setup = RendererSetup(variables, [*special], [*markup], self._mark, trusts_chat_text)
-        self.chat = ChatRenderer(setup, wrapper.chat_template, chat_template)
+        return [*special], [*markup]
+
+    def with_added_tokens(self, tokens: Sequence[AddedToken]) -> "Tokenizer":
+        """Returns an adapter's tokenizer. It raises ValueError if the ids do not fit this one's."""
+        own = copy.copy(self)
+        vars(own).pop("_marked_encoder", None)
+        own._backend = extended_backend(self._backend, tokens)
+        own.num_ids = max(self.num_ids, tokens[-1].id + 1)
+        own.chat = self.chat.with_control_tokens(*own._index_added_tokens())
+        return own
+
+    def id_of(self, piece: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(piece)
+        return token_id
 
     def encode(
         self, text: str, options: EncodeOptions = NO_OPTIONS, *, add_special_tokens: bool = True

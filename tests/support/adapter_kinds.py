@@ -24,11 +24,39 @@ LLAMA_KINDS = {
     "trtllm": _ALL,
     "trtllm-dora": _ALL | {"use_dora": True},
 }
+INVOCATION = [9, 8, 7]
+ACTIVATED = _ALL | {"alora_invocation_tokens": INVOCATION, "task_type": "CAUSAL_LM"}
+_NORMS = ["input_layernorm", "post_attention_layernorm", "norm"]
+
+
+def trainer_kinds(vocab_size, used_id):
+    """These need 8 spare ids. `used_id` is a token of the prompts."""
+    more, new_ids = vocab_size + 5, [vocab_size + 1, vocab_size + 3]
+    query = {"target_modules": ["q_proj"]}
+    return {
+        "biases": query | {"bias": "all"},
+        "biases-dora": _ALL | {"bias": "lora_only", "use_dora": True},
+        "lora-bias": _ALL | {"lora_bias": True},
+        "norms": query | {"modules_to_save": _NORMS},
+        "last-norm": query | {"modules_to_save": ["norm"]},
+        "tokens": query | {"trainable_token_indices": [3, used_id]},
+        "head-tokens": query
+        | {"trainable_token_indices": {"embed_tokens": [used_id], "lm_head": [4, 5]}},
+        "added-tokens": query
+        | {"vocab_size": more, "trainable_token_indices": [used_id, *new_ids]},
+        "longer": query | {"vocab_size": more, "modules_to_save": ["embed_tokens", "lm_head"]},
+        "longer-lora": {"vocab_size": more, "target_modules": ["embed_tokens", "lm_head"]},
+        "shorter": query | {"vocab_size": vocab_size - 20},
+        "activated": ACTIVATED | {"lora_bias": True},
+    }
+
+
 _FUSED = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}
 GPT2_KINDS = {
     "plain": _FUSED,
     "dora": _FUSED | {"use_dora": True},
     "vocabulary": {"target_modules": ["wte", "lm_head"]},
+    "biases": _FUSED | {"bias": "all", "modules_to_save": ["ln_f"]},
     "trtllm": _FUSED,
 }
 

@@ -31,16 +31,20 @@ TRTLLM_IDS = {
 }
 
 
-def save_peft(folder, model, seed=0, dtype=None, save=None, **options):
+def save_peft(folder, model, seed=0, dtype=None, save=None, vocab_size=None, **options):
     """Saves a random adapter for a copy of `model`, and returns that copy with it applied.
 
     `options` go to LoraConfig, and `save` to save_pretrained. With `dtype` the adapter's
-    weights are saved in that type, and the model returned has them rounded alike.
+    weights are saved in that type, and the model returned has them rounded alike. With
+    `vocab_size` the copy is resized first, as a trainer does after it has added tokens.
     """
     torch.manual_seed(seed)
     options = {"r": 4, "lora_alpha": 8, "init_lora_weights": False} | options
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
+        if vocab_size:
+            model, save = copy.deepcopy(model), {"save_embedding_layers": True}
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
         adapted = get_peft_model(_sharing_weights(model), LoraConfig(**options)).eval()
         own = {name: value for name, value in adapted.named_parameters() if value.requires_grad}
         for name, value in own.items():
@@ -64,6 +68,11 @@ def _perturb(name, value):
     """As peft makes them, magnitudes and saved modules could be ignored unnoticed."""
     if "lora_magnitude_vector" in name:
         value.mul_(torch.empty_like(value).uniform_(0.8, 1.2))
+    elif name.endswith("bias"):
+        # A base layer's bias shares its memory with the model that was copied.
+        value.data = value + torch.randn_like(value) * 0.2
+    elif "trainable_tokens" in name:
+        value.normal_(0, 0.3)
     elif "modules_to_save" in name:
         value.add_(torch.randn_like(value) * value.std() * 0.2)
     elif "lora_embedding" in name:

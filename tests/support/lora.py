@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from octavo_api.adapter_format import StoredModule, StoredTensor
-from octavo_api.adapter_pages import lay_out, padded
+from octavo_api.adapter_pages import NO_GAIN, lay_out, padded
 from octavo_api.v1 import worker_pb2
 from octavo_kernels.lora.tiles import plan_lora_tiles
 from octavo_kernels.runtime.tensors import LoraBatch, LoraPool
@@ -14,7 +14,7 @@ def fill_pool(pages, shapes, ranks, has_gains=(), first_page=0):
     """Writes random adapters into scattered pages from `first_page` up.
 
     `shapes` holds each module's (inputs, outputs), and `ranks` each adapter's rank by module.
-    Returns the pool, and by (slot, module) its A, B and gains.
+    Returns the pool, and by (slot, module) its A, B, gains and offsets.
     """
     capacity = worker_pb2.AdapterCapacity(page_elements=pages.shape[1])
     for index, (num_inputs, num_outputs) in enumerate(shapes):
@@ -22,13 +22,14 @@ def fill_pool(pages, shapes, ranks, has_gains=(), first_page=0):
     free = (first_page + torch.randperm(len(pages) - first_page)).tolist()
     tables = torch.zeros(len(ranks), padded(len(free)), dtype=torch.int32)
     directory = torch.zeros(len(ranks), len(shapes), 4, dtype=torch.int32)
+    directory[..., 3] = NO_GAIN
     weights = {}
     for slot, own_ranks in enumerate(ranks):
         parts = ("a", "gain") if slot in has_gains else ("a",)
         stored = {
             str(index): StoredModule(1, {}, dict.fromkeys(parts, StoredTensor("", (rank,), 0, 0)))
             for index, rank in enumerate(own_ranks)
-            if rank
+            if rank or slot in has_gains
         }
         layout = lay_out(stored, capacity)
         table = [free.pop() for _ in range(layout.num_pages)]
@@ -38,8 +39,8 @@ def fill_pool(pages, shapes, ranks, has_gains=(), first_page=0):
             directory[slot, index] = torch.tensor(list(vars(place).values()))
             a = _write_random(pages, table, place.first_a, place.rank, shapes[index][0])
             b = _write_random(pages, table, place.first_b, place.rank, shapes[index][1])
-            gains = _write_random(pages, table, place.gain, place.gain >= 0, shapes[index][1])
-            weights[slot, index] = (a, b.T, 1 + gains.sum(dim=0))
+            extra = _write_random(pages, table, place.gain, 2 * (place.gain >= 0), shapes[index][1])
+            weights[slot, index] = (a, b.T, 1 + extra[:1].sum(dim=0), extra[1:].sum(dim=0))
     return LoraPool(pages, tables.to(pages.device), directory.to(pages.device)), weights
 
 

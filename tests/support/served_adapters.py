@@ -8,6 +8,7 @@ import torch
 
 from octavo_api.adapter_folder import find_files
 from scheduler_service.peft.formats import sources
+from scheduler_service.peft.formats.generation import BaseVocabulary
 from tests.support import parity
 from tests.support.adapters import pieces, save_peft
 
@@ -37,7 +38,7 @@ class Sample:
 
     def stored(self, capacity):
         """The bytes that a scheduler would send a worker."""
-        with sources.converted(find_files(self.folder), capacity) as converted:
+        with sources.converted(find_files(self.folder), capacity, BaseVocabulary()) as converted:
             converted.write(self.folder / "stored")
         return (self.folder / "stored").read_bytes()
 

@@ -456,7 +456,7 @@ def _elementwise(dtype: torch.dtype) -> None:
 
 def _sampling(dtype: torch.dtype) -> None:
     slots, numbers = _ints(_SLOTS), _floats(_SLOTS)
-    tables = SamplingTables(numbers, slots, numbers, numbers, _ints(_SLOTS, 2), _ints(1))
+    tables = SamplingTables(numbers, slots, numbers, numbers, _ints(_SLOTS, 2), slots)
     logits, edited = _empty(dtype, _SLOTS, _VOCAB), _floats(_SLOTS, _VOCAB)
     sampling.apply_masks(edited, slots, _ints(_SLOTS, _VOCAB // 32))
     for scores, depths in ((None, None), (edited, slots)):

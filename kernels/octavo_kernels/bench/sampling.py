@@ -38,7 +38,7 @@ def _sampling(setup: Setup, num_rows: int, temperature: float, top_k: int, top_p
         top_p=floats(top_p),
         min_p=floats(0.0),
         seed=setup.ints(np.arange(2 * num_rows).reshape(num_rows, 2)),
-        num_valid_ids=setup.ints([setup.sizes.vocab]),
+        num_valid_ids=setup.ints([setup.sizes.vocab] * num_rows),
     )
     slots, positions = setup.ints(np.arange(num_rows)), setup.ints([1] * num_rows)
 

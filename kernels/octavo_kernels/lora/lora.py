@@ -10,9 +10,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from octavo_kernels.lora.tiles import RoutedLoraBatch, lora_tile_shape
-from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
+from octavo_kernels.runtime.overlap import (
+    await_in_first_program,
+    await_inputs,
+    early_launch,
+)
 from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer
 
 # Beyond these counts, a program takes several tiles or runs of ranks in turn.
@@ -30,10 +35,41 @@ def _vector_offsets(
     width: tl.tensor,
     PAGE_ELEMENTS: tl.constexpr,
 ) -> tl.tensor:
-    length = (width + 15) // 16
+    # Unsigned division takes fewer instructions.
+    length = tl.cast(width + 15, tl.uint32) // 16
     per_page = PAGE_ELEMENTS // 16 // length
-    pages = tl.load(page_table_ptr + numbers // per_page, mask=is_used, other=0).to(tl.int64)
-    return (pages * (PAGE_ELEMENTS // 16) + numbers % per_page * length) * 16
+    indices = numbers.to(tl.uint32) // per_page
+    pages = tl.load(page_table_ptr + indices, mask=is_used, other=0).to(tl.int64)
+    within = (numbers.to(tl.uint32) - indices * per_page) * length
+    return (pages * (PAGE_ELEMENTS // 16) + within.to(tl.int64)) * 16
+
+
+@triton.jit
+def _prefetch_vectors(
+    pages_ptr: tl.tensor,
+    page_table_ptr: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    PAGE_ELEMENTS: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    """Starts to move elements `start` to `end` of each vector into the L2 cache."""
+    numbers = tl.arange(0, THREADS)
+    is_used = numbers < tl.where(start < end, count, 0)
+    offsets = _vector_offsets(page_table_ptr, first + numbers, is_used, width, PAGE_ELEMENTS)
+    num_bytes = tl.cdiv(end - start, 16) * 2 * pages_ptr.dtype.element_ty.primitive_bitwidth
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+            "=r,l,r",
+            [pages_ptr + offsets + start, tl.where(is_used, num_bytes, 0)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit(do_not_specialize=["first_module", "num_parts"])
@@ -60,6 +96,7 @@ def _shrink_kernel(
     TILE_RANKS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
+    PREFETCH_THREADS: tl.constexpr,
 ) -> None:
     part, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
     split_inputs = tl.cdiv(num_inputs, SPLITS * TILE_INPUTS) * TILE_INPUTS
@@ -82,6 +119,18 @@ def _shrink_kernel(
             is_rank = ranks < rank
             a_rows = _vector_offsets(table_ptr, first_a + ranks, is_rank, num_inputs, PAGE_ELEMENTS)
             is_output = is_live[:, None] & is_rank[None, :]
+            if PREFETCH_THREADS and not IS_LOOKUP:
+                _prefetch_vectors(
+                    pages_ptr,
+                    table_ptr,
+                    first_a + first,
+                    tl.minimum(rank - first, TILE_RANKS),
+                    num_inputs,
+                    split * split_inputs,
+                    end,
+                    PAGE_ELEMENTS,
+                    PREFETCH_THREADS,
+                )
             await_inputs()
             if IS_LOOKUP:
                 token_ids = tl.load(x_ptr + rows)
@@ -104,6 +153,57 @@ def _shrink_kernel(
     await_in_first_program()
 
 
+@triton.jit
+def _load_shrunk(
+    shrunk_ptrs: tl.tensor,  # [tokens, 1]
+    is_live: tl.tensor,
+    ranks: tl.tensor,
+    rank: tl.tensor,
+    rank_stride: tl.tensor,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    is_stored = is_live & (ranks < tl.cdiv(rank, 16) * 16)[None, :]
+    shrunk = tl.load(shrunk_ptrs + ranks[None, :], is_stored, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        shrunk += tl.load(shrunk_ptrs + split * rank_stride + ranks[None, :], is_stored, 0.0)
+    return shrunk
+
+
+@triton.jit
+def _expand_at_once(
+    shrunk_rows: tl.tensor,  # [tokens, 1] pointers
+    y_rows: tl.tensor,  # [tokens, 1] pointers
+    is_live: tl.tensor,
+    pages_ptr: tl.tensor,
+    page_table_ptr: tl.tensor,
+    first_b: tl.tensor,
+    rank: tl.tensor,
+    rank_stride: tl.tensor,
+    width: tl.tensor,
+    run_start: tl.tensor,
+    run_end: tl.tensor,
+    PAGE_ELEMENTS: tl.constexpr,
+    RANKS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Adds a module of up to RANKS ranks to a run of outputs."""
+    ranks = tl.arange(0, RANKS)
+    is_rank = ranks < rank
+    b_rows = _vector_offsets(page_table_ptr, first_b + ranks, is_rank, width, PAGE_ELEMENTS)
+    await_inputs()
+    shrunk = _load_shrunk(shrunk_rows, is_live, ranks, rank, rank_stride, SPLITS)
+    shrunk = shrunk.to(pages_ptr.dtype.element_ty)
+    for start in tl.range(run_start, run_end, TILE_OUTPUTS, num_stages=STAGES):
+        columns = start + tl.arange(0, TILE_OUTPUTS)[None, :]
+        inside = columns < width
+        b = tl.load(pages_ptr + b_rows[:, None] + columns, is_rank[:, None] & inside, 0.0)
+        y = tl.load(y_rows + columns, mask=is_live & inside, other=0.0)
+        acc = tl.dot(shrunk, b, y.to(tl.float32), input_precision="ieee")
+        tl.store(y_rows + columns, acc, mask=is_live & inside)
+
+
 @triton.jit(do_not_specialize=["first_module", "num_parts"])
 def _expand_kernel(
     shrunk_ptr: tl.tensor,
@@ -120,6 +220,7 @@ def _expand_kernel(
     first_width: int,
     second_width: int,
     third_width: int,
+    run_outputs: int,
     rank_stride: int,
     table_stride: int,
     MODULES: tl.constexpr,
@@ -129,18 +230,21 @@ def _expand_kernel(
     TILE_RANKS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
+    RANK_SIZES: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH_THREADS: tl.constexpr,
 ) -> None:
-    block, part, width, part_start = tl.program_id(0), 0, first_width, 0
-    if block >= tl.cdiv(width, TILE_OUTPUTS):
-        block -= tl.cdiv(width, TILE_OUTPUTS)
+    run, part, width, part_start = tl.program_id(0), 0, first_width, 0
+    if run >= tl.cdiv(width, run_outputs):
+        run -= tl.cdiv(width, run_outputs)
         part, width, part_start = 1, second_width, first_width
-        if block >= tl.cdiv(width, TILE_OUTPUTS):
-            block -= tl.cdiv(width, TILE_OUTPUTS)
+        if run >= tl.cdiv(width, run_outputs):
+            run -= tl.cdiv(width, run_outputs)
             part, width, part_start = 2, third_width, first_width + second_width
-    columns = block * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    inside = columns < width
+    run_start = run * run_outputs
+    run_end = tl.minimum(run_start + run_outputs, width)
     y_stride = first_width + second_width + third_width
-    lanes = tl.arange(0, TILE_TOKENS)
+    lanes = tl.arange(0, TILE_TOKENS)[:, None]
     for tile in range(tl.program_id(1), tl.load(num_tiles_ptr), tl.num_programs(1)):
         slot = tl.load(tiles_ptr + tile * 4)
         is_live = lanes < tl.load(tiles_ptr + tile * 4 + 2)
@@ -150,35 +254,70 @@ def _expand_kernel(
         rank, first_b, gain = tl.load(entry_ptr), tl.load(entry_ptr + 2), tl.load(entry_ptr + 3)
         if IS_ROUTED:
             first_b += tl.load(tiles_ptr + tile * 4 + 3) * rank
-        if rank > 0:
-            table_ptr = page_tables_ptr + slot * table_stride
-            y_ptrs = y_ptr + rows[:, None] * y_stride + part_start + columns[None, :]
-            is_output = is_live[:, None] & inside[None, :]
+        table_ptr = page_tables_ptr + slot * table_stride
+        y_rows = y_ptr + rows * y_stride + part_start
+        shrunk_rows = shrunk_ptr + (rows * num_parts + part) * SPLITS * rank_stride
+        if PREFETCH_THREADS:
+            _prefetch_vectors(
+                pages_ptr,
+                table_ptr,
+                first_b,
+                rank,
+                width,
+                run_start,
+                run_end,
+                PAGE_ELEMENTS,
+                PREFETCH_THREADS,
+            )
+        # A usual module's ranks fit one matmul, so the loop over its outputs can be pipelined.
+        is_due = (rank > 0) | (gain >= 0)
+        for index in tl.static_range(len(RANK_SIZES)):
+            if is_due & (rank <= RANK_SIZES[index]) & (gain < 0):
+                is_due = False
+                _expand_at_once(
+                    shrunk_rows,
+                    y_rows,
+                    is_live,
+                    pages_ptr,
+                    table_ptr,
+                    first_b,
+                    rank,
+                    rank_stride,
+                    width,
+                    run_start,
+                    run_end,
+                    PAGE_ELEMENTS,
+                    RANK_SIZES[index],
+                    TILE_OUTPUTS,
+                    SPLITS,
+                    STAGES,
+                )
+        if is_due:
             await_inputs()
-            y = tl.load(y_ptrs, mask=is_output, other=0.0)
-            acc = tl.zeros((TILE_TOKENS, TILE_OUTPUTS), tl.float32)
-            shrunk_rows = (rows * num_parts + part) * SPLITS * rank_stride
-            for first in range(0, rank, TILE_RANKS):
-                ranks = first + tl.arange(0, TILE_RANKS)
-                is_rank = ranks < rank
-                b_rows = _vector_offsets(table_ptr, first_b + ranks, is_rank, width, PAGE_ELEMENTS)
-                b_ptrs = pages_ptr + b_rows[:, None] + columns[None, :]
-                b = tl.load(b_ptrs, mask=is_rank[:, None] & inside[None, :], other=0.0)
-                shrunk_ptrs = shrunk_ptr + shrunk_rows[:, None] + ranks[None, :]
-                shrunk = tl.zeros((TILE_TOKENS, TILE_RANKS), tl.float32)
-                for split in tl.static_range(SPLITS):
-                    shrunk += tl.load(shrunk_ptrs + split * rank_stride, is_live[:, None], 0.0)
-                acc = tl.dot(shrunk.to(b.dtype), b, acc, input_precision="ieee")
-            acc += y.to(tl.float32)
-            if gain >= 0:
-                gains_ptr = pages_ptr + _vector_offsets(table_ptr, gain, True, width, PAGE_ELEMENTS)
-                gains = tl.load(gains_ptr + columns, mask=inside, other=0.0).to(tl.float32)
-                unbiased = acc
-                if bias_ptr is not None:
-                    bias = tl.load(bias_ptr + part_start + columns, mask=inside, other=0.0)
-                    unbiased = acc - bias.to(tl.float32)[None, :]
-                acc += unbiased * gains[None, :]
-            tl.store(y_ptrs, acc, mask=is_output)
+            for start in range(run_start, run_end, TILE_OUTPUTS):
+                columns = start + tl.arange(0, TILE_OUTPUTS)[None, :]
+                inside = columns < width
+                acc = tl.load(y_rows + columns, mask=is_live & inside, other=0.0).to(tl.float32)
+                # An offset may cancel a large bias, so it comes first.
+                at = _vector_offsets(table_ptr, gain + 1, True, width, PAGE_ELEMENTS)
+                offset_mask = columns < tl.where(gain >= 0, width, 0)
+                offsets = tl.load(pages_ptr + at + columns, offset_mask, 0.0).to(tl.float32)
+                acc += offsets
+                for first in range(0, rank, TILE_RANKS):
+                    ranks = first + tl.arange(0, TILE_RANKS)
+                    used = ranks < rank
+                    b_rows = _vector_offsets(table_ptr, first_b + ranks, used, width, PAGE_ELEMENTS)
+                    b = tl.load(pages_ptr + b_rows[:, None] + columns, used[:, None] & inside, 0.0)
+                    shrunk = _load_shrunk(shrunk_rows, is_live, ranks, rank, rank_stride, SPLITS)
+                    acc = tl.dot(shrunk.to(b.dtype), b, acc, input_precision="ieee")
+                if gain >= 0:
+                    unbiased = acc - offsets
+                    if bias_ptr is not None:
+                        bias = tl.load(bias_ptr + part_start + columns, mask=inside, other=0.0)
+                        unbiased -= bias.to(tl.float32)
+                    at = _vector_offsets(table_ptr, gain, True, width, PAGE_ELEMENTS)
+                    acc += unbiased * tl.load(pages_ptr + at + columns, inside, 0.0).to(tl.float32)
+                tl.store(y_rows + columns, acc, mask=is_live & inside)
     await_in_first_program()
 
 
@@ -214,26 +353,31 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         # A float32 tile has half the inputs, to fit the same shared memory.
         shape.inputs * 2 // y.element_size(),
         shape.num_splits,
+        32 * shape.shrink_warps * shape.prefetches_a,
         num_warps=shape.shrink_warps,
-        num_stages=3,
+        num_stages=shape.shrink_stages,
         # Both kernels read the tile list before they wait. A routed list was written by the
         # previous kernel, so this one must not start early.
         **({} if is_routed else early_launch(y.device)),
     )
-    num_blocks = sum(-(-width // shape.outputs) for width in layer.widths)
-    _expand_kernel[(num_blocks, min(tile_programs, -(-_MAX_EXPAND_PROGRAMS // num_blocks)))](
+    num_runs = sum(-(-width // shape.run_outputs) for width in layer.widths)
+    _expand_kernel[(num_runs, min(tile_programs, -(-_MAX_EXPAND_PROGRAMS // num_runs)))](
         shrunk,
         y,
         layer.bias,
         *tables,
         *work,
         *(*layer.widths, 0, 0)[:3],
+        shape.run_outputs,
         *strides,
         is_routed,
         shape.tokens,
         shape.ranks,
-        shape.outputs,
+        shape.outputs * 2 // y.element_size(),
         shape.num_splits,
+        shape.rank_sizes,
+        shape.expand_stages,
+        32 * shape.expand_warps * shape.prefetches_b,
         num_warps=shape.expand_warps,
         num_stages=1,
         **early_launch(y.device),

@@ -28,6 +28,12 @@ class LoraTileShape:
     num_splits: int
     shrink_warps: int
     expand_warps: int
+    run_outputs: int = 512
+    rank_sizes: tuple[int, ...] = (16, 32, 64)
+    shrink_stages: int = 3
+    expand_stages: int = 3
+    prefetches_a: bool = False
+    prefetches_b: bool = True
 
 
 # These were tuned on Hopper, fit in 72 KiB of shared memory, and are in order of token count.

@@ -35,7 +35,7 @@ class SamplingTables:
     top_p: Tensor  # [slots] float32; 1 keeps all
     min_p: Tensor  # [slots] float32; 0 keeps all
     seed: Tensor  # [slots, 2] low and high words
-    num_valid_ids: Tensor  # [1] ids from here up are never picked
+    num_valid_ids: Tensor  # [slots] ids from here up are never picked
 
 
 @dataclass(frozen=True)
@@ -202,7 +202,8 @@ class LoraPool:
     pages: Tensor  # [pages, page elements] in the model's dtype
     page_tables: Tensor  # [adapter slots, max pages]
     # [adapter slots, modules, 4]: the rank, which may be 0; the vectors of A's first row and of
-    # B's first column; and the vector of DoRA's gains less 1, or PADDING.
+    # B's first column; and the vector of the outputs' gains less 1, or PADDING. The vector of
+    # the outputs' offsets follows that of the gains.
     directory: Tensor
 
 

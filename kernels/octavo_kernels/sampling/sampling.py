@@ -58,7 +58,7 @@ def _tile_kernel(
     scores = x
     if scores_ptr is not None:
         scores = tl.load(scores_ptr + row * VOCAB + ids, mask=ids < VOCAB, other=float("-inf"))
-    scores = tl.where(ids < tl.load(num_valid_ptr), scores, float("-inf"))
+    scores = tl.where(ids < tl.load(num_valid_ptr + slot), scores, float("-inf"))
     temperature = tl.load(temperature_ptr + slot)
     if temperature > 0:
         position = tl.load(positions_ptr + slot)

@@ -136,7 +136,7 @@ def _threshold_kernel(
     if (temperature == 0) | ((top_k == 0) & (top_p == 1) & (min_p == 0)):
         tl.store(thresholds_ptr + row, float("-inf"))
         return
-    row_ptr, width = scores_ptr + row * VOCAB, tl.load(num_valid_ptr)
+    row_ptr, width = scores_ptr + row * VOCAB, tl.load(num_valid_ptr + slot)
     first = tl.full((LANES,), float("-inf"), tl.float32)
     second, third, fourth = first, first, first
     for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):

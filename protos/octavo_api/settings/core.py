@@ -167,6 +167,11 @@ class AdapterSettings:
     max_device_adapters: int = setting(
         1024, "Most adapters on the device at once.", range=(1, 1 << 14)
     )
+    adapter_extra_vocab_size: int = setting(
+        0,
+        "Spare token ids, for adapters whose embedding is longer than the model's.",
+        range=(0, 4096),
+    )
     peft_max_adapter_size: int = setting(256, "Highest rank.", range=(1, 1024))
     peft_optimal_adapter_size: int = setting(
         8, "A page holds one layer of an adapter of this rank.", range=(1, 1024)

@@ -93,6 +93,7 @@ class LoraConfig(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     CONVERSATION_ID_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    DEFAULTED_KEYS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name, or NAME@DIGEST for one of its versions. The digest may be cut short."""
     task_id: _builtins.int
@@ -114,6 +115,12 @@ class LoraConfig(_message.Message):
         its owners, and is PERMISSION_DENIED if the tenant may not use it.
         """
 
+    @_builtins.property
+    def defaulted_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The adapter's own sampling defaults replace the request's values for these keys of a
+        generation config, such as "temperature". "max_new_tokens" can only lower max_tokens.
+        """
+
     def __init__(
         self,
         *,
@@ -122,10 +129,11 @@ class LoraConfig(_message.Message):
         files: _abc.Iterable[Global___AdapterFile] | None = ...,
         conversation_id: _builtins.str = ...,
         digest: _builtins.str = ...,
+        defaulted_keys: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation_id", b"conversation_id", "digest", b"digest", "files", b"files", "key", b"key", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conversation_id", b"conversation_id", "defaulted_keys", b"defaulted_keys", "digest", b"digest", "files", b"files", "key", b"key", "name", b"name", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_key: _TypeAlias = _typing.Literal["name", "task_id"]  # noqa: Y015
     _WhichOneofArgType_key: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015

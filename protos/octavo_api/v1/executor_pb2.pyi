@@ -500,8 +500,11 @@ class DetokenizeRequest(_message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """The tenant that is calling, as in GenerateRequest."""
+    adapter: _builtins.str
+    """If set, this adapter's added tokens are known too."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each at least 0 and below the model's vocabulary size."""
@@ -511,10 +514,11 @@ class DetokenizeRequest(_message.Message):
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         tenant: _builtins.str = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -927,6 +931,26 @@ class GetModelInfoResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AddedTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     SERVED_NAMES_FIELD_NUMBER: _builtins.int
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
@@ -954,6 +978,8 @@ class GetModelInfoResponse(_message.Message):
     RESPONSE_TEMPLATE_FIELD_NUMBER: _builtins.int
     TOOL_CALL_FORMAT_FIELD_NUMBER: _builtins.int
     GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
+    ADDED_TOKENS_FIELD_NUMBER: _builtins.int
+    ADDED_SPECIAL_IDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -1026,6 +1052,14 @@ class GetModelInfoResponse(_message.Message):
     def speculation(self) -> _speculation_pb2.SpeculationInfo:
         """The workers' method of speculative decoding."""
 
+    @_builtins.property
+    def added_tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """The tokens that the adapter adds to the model's vocabulary, or renames, by id."""
+
+    @_builtins.property
+    def added_special_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ids of those that are special."""
+
     def __init__(
         self,
         *,
@@ -1056,10 +1090,12 @@ class GetModelInfoResponse(_message.Message):
         response_template: _builtins.str = ...,
         tool_call_format: _builtins.str = ...,
         generation_config: _builtins.str = ...,
+        added_tokens: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        added_special_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "response_template", b"response_template", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "tool_call_format", b"tool_call_format", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_special_ids", b"added_special_ids", "added_tokens", b"added_tokens", "architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "response_template", b"response_template", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "tool_call_format", b"tool_call_format", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

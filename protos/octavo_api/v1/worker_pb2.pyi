@@ -53,6 +53,10 @@ class AdapterModule(_message.Message):
     IS_HEAD_FIELD_NUMBER: _builtins.int
     WEIGHT_DIGEST_FIELD_NUMBER: _builtins.int
     NUM_EXPERTS_FIELD_NUMBER: _builtins.int
+    IS_NORM_FIELD_NUMBER: _builtins.int
+    HAS_BIAS_FIELD_NUMBER: _builtins.int
+    NUM_SPARE_IDS_FIELD_NUMBER: _builtins.int
+    SHORTER_DIGESTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in transformers, such as "model.layers.0.self_attn.q_proj"."""
     num_inputs: _builtins.int
@@ -71,6 +75,18 @@ class AdapterModule(_message.Message):
     """If this is not 0, the module stands for one projection of this many MoE experts, and the
     widths are one expert's. Its name is then like "model.layers.0.mlp.experts.up_proj".
     """
+    is_norm: _builtins.bool
+    """Whether it is a norm, whose weight an adapter can replace."""
+    has_bias: _builtins.bool
+    """Whether it has a bias that an adapter can replace."""
+    num_spare_ids: _builtins.int
+    """For the embedding and the head, the last rows, which the checkpoint lacks. They are for
+    adapters' added tokens, and no digest covers them.
+    """
+    shorter_digests: _builtins.bytes
+    """For the embedding and the head, digests of 32 bytes each: of the weight without its last row,
+    without its last two, and so on. They recognise a copy that a trainer has cut short.
+    """
     def __init__(
         self,
         *,
@@ -81,10 +97,14 @@ class AdapterModule(_message.Message):
         is_head: _builtins.bool = ...,
         weight_digest: _builtins.bytes = ...,
         num_experts: _builtins.int = ...,
+        is_norm: _builtins.bool = ...,
+        has_bias: _builtins.bool = ...,
+        num_spare_ids: _builtins.int = ...,
+        shorter_digests: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_embedding", b"is_embedding", "is_head", b"is_head", "name", b"name", "num_experts", b"num_experts", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs", "weight_digest", b"weight_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_bias", b"has_bias", "is_embedding", b"is_embedding", "is_head", b"is_head", "is_norm", b"is_norm", "name", b"name", "num_experts", b"num_experts", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs", "num_spare_ids", b"num_spare_ids", "shorter_digests", b"shorter_digests", "weight_digest", b"weight_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -768,6 +788,8 @@ class NewSequence(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    ADAPTER_START_FIELD_NUMBER: _builtins.int
+    NUM_VALID_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """The sequence's row in the worker's persistent batch."""
     epoch: _builtins.int
@@ -796,6 +818,10 @@ class NewSequence(_message.Message):
     """
     traceparent: _builtins.str
     """If the request is traced, the parent of the worker's span."""
+    adapter_start: _builtins.int
+    """The adapter applies from this position on. It is above 0 only for activated LoRA."""
+    num_valid_token_ids: _builtins.int
+    """If this is not 0, it takes the place of the lease's num_valid_token_ids."""
     @_builtins.property
     def options(self) -> Global___SequenceOptions:
         """This is absent for a sequence that only samples."""
@@ -828,10 +854,12 @@ class NewSequence(_message.Message):
         traceparent: _builtins.str = ...,
         lookahead: _speculation_pb2.LookaheadConfig | None = ...,
         encoding: Global___Encoding | None = ...,
+        adapter_start: _builtins.int = ...,
+        num_valid_token_ids: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "encoding", b"encoding", "lookahead", b"lookahead", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "edited_logits", b"edited_logits", "encoding", b"encoding", "epoch", b"epoch", "lookahead", b"lookahead", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "adapter_start", b"adapter_start", "edited_logits", b"edited_logits", "encoding", b"encoding", "epoch", b"epoch", "lookahead", b"lookahead", "min_p", b"min_p", "num_computed_tokens", b"num_computed_tokens", "num_valid_token_ids", b"num_valid_token_ids", "options", b"options", "seed", b"seed", "slot", b"slot", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015

@@ -9,6 +9,7 @@ from typing import Any
 from octavo_api.adapter_folder import (
     CONFIGS_WITH_TEMPLATES,
     DEFAULT_TEMPLATE,
+    SIDE_FILES,
     TEMPLATE_FOLDER,
     TOKENIZER_CONFIG,
 )
@@ -22,8 +23,8 @@ MAX_TEMPLATE_BYTES = 256 << 10
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/([^/\0]{{1,128}})\.jinja")
 
 
-def is_template_file(file_name: str) -> bool:
-    return file_name in CONFIGS_WITH_TEMPLATES or _template_name(file_name) is not None
+def is_side_file(file_name: str) -> bool:
+    return file_name in SIDE_FILES or _template_name(file_name) is not None
 
 
 def read_chat_format(files: Mapping[str, Path]) -> ChatFormat:
@@ -33,14 +34,12 @@ def read_chat_format(files: Mapping[str, Path]) -> ChatFormat:
         for file_name, path in sorted(files.items(), reverse=True)
         if (name := _template_name(file_name))
     }
-    configs = {
-        name: _read_json(name, files[name]) for name in CONFIGS_WITH_TEMPLATES & files.keys()
-    }
+    configs = {name: read_json(name, files[name]) for name in CONFIGS_WITH_TEMPLATES & files.keys()}
     for file_name in CONFIGS_WITH_TEMPLATES:
         if not templates and file_name in configs:
             templates = _templates_in(file_name, configs[file_name])
     templates = {name: source for name, source in templates.items() if source}
-    special_tokens = _special_tokens(configs.get(TOKENIZER_CONFIG, {}))
+    special_tokens = named_tokens(configs.get(TOKENIZER_CONFIG, {}))
     _check_size(templates, special_tokens)
     # Only the tokens that a template reads belong to the adapter's version.
     words = {word for source in templates.values() for word in re.findall(r"\w+", source)}
@@ -67,7 +66,7 @@ def _templates_in(file_name: str, config: Mapping[str, Any]) -> dict[str, str]:
     raise refuse(file_name, "chat_template must be a string, or a list of names and templates")
 
 
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     """A token is saved as its text, as an object with that text, or as null if it is unset."""
     tokens = {}
     for name, value in config.items():
@@ -89,7 +88,7 @@ def _check_size(templates: Mapping[str, str], special_tokens: Mapping[str, str])
         raise refuse("chat_template", f"is over the limit of {MAX_TEMPLATE_BYTES} bytes in all")
 
 
-def _read_json(file_name: str, path: Path) -> dict[str, Any]:
+def read_json(file_name: str, path: Path) -> dict[str, Any]:
     try:
         config = json.loads(_read(file_name, path))
     except (RecursionError, ValueError) as error:

@@ -12,6 +12,7 @@ from scheduler_service.peft.refusals import refuse
 
 MAX_CONFIG_BYTES = 1 << 20
 _MAX_NUMBER = 1e9
+_MAX_INVOCATION = 1024
 
 # The fields of peft's LoraConfig that never change what a saved adapter computes.
 WITHOUT_EFFECT = {
@@ -43,12 +44,9 @@ WITHOUT_EFFECT = {
 }
 # The fields of LoraConfig that, when set, make an adapter something other than plain LoRA.
 UNSUPPORTED = {
-    "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
     "layer_replication",
-    "lora_bias",
-    "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
 }
@@ -86,6 +84,10 @@ def _keeps_the_base(value: Any) -> bool:
     return value in (None, True, False) or str(value).lower() in _INITS_THAT_KEEP_THE_BASE
 
 
+def _are_token_ids(value: Any) -> bool:
+    return _is_list_of(int, value) and all(0 <= item < 1 << 31 for item in value)
+
+
 _Rule = tuple[Callable[[Any], bool], str]
 _FLAG: _Rule = (lambda value: value in (None, True, False), "must be true or false")
 _NAMES: _Rule = (_one_or_more(str), "must be a string or a list of strings")
@@ -102,6 +104,15 @@ RULES: dict[str, _Rule] = {
     "alpha_pattern": (_map_to(_is_alpha), "must map patterns to finite numbers"),
     "use_rslora": _FLAG,
     "use_dora": _FLAG,
+    "lora_bias": _FLAG,
+    "alora_invocation_tokens": (
+        lambda value: value is None or (_are_token_ids(value) and len(value) <= _MAX_INVOCATION),
+        f"must be a list of up to {_MAX_INVOCATION} token ids",
+    ),
+    "trainable_token_indices": (
+        lambda value: _are_token_ids(value) or _map_to(_are_token_ids)(value),
+        "must be a list of token ids, or map modules to such lists",
+    ),
     "ensure_weight_tying": _FLAG,
     "target_modules": _NAMES,
     "exclude_modules": _NAMES,
@@ -130,6 +141,8 @@ class PeftConfig:
             _check_field(field, value, is_from_newer_peft=release > _NEWEST_KNOWN_PEFT)
         self._patterns = Patterns()
         self.uses_dora = bool(self._values.get("use_dora"))
+        self.has_lora_bias = bool(self._values.get("lora_bias"))
+        self.invocation_tokens = tuple(self._values.get("alora_invocation_tokens") or ())
         self.ties_weights = bool(self._values.get("ensure_weight_tying"))
         # peft 0.18 took the experts' weights to be [experts, inputs, outputs].
         self.transposes_experts = release == (0, 18)
@@ -143,6 +156,13 @@ class PeftConfig:
 
     def saves(self, name: str) -> bool:
         return name.endswith(tuple(self._values.get("modules_to_save") or ()))
+
+    def trained_token_ids(self, name: str, is_embedding: bool) -> tuple[int, ...]:
+        """Returns the rows that trainable_token_indices names. A bare list is the embedding's."""
+        wanted = self._values.get("trainable_token_indices") or {}
+        if isinstance(wanted, list):
+            return tuple(wanted) if is_embedding else ()
+        return next((tuple(ids) for ending, ids in wanted.items() if name.endswith(ending)), ())
 
     def targets_parameter(self, name: str) -> bool:
         """peft applies neither exclude_modules nor layers_to_transform to these."""

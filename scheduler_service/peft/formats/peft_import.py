@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import BinaryIO
 
-import numpy as np
-
 from octavo_api.adapter_folder import PEFT_WEIGHTS
+from octavo_api.adapter_pages import part_shapes
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
-from scheduler_service.peft.formats.fit import check_base, check_shape, expected_shape
+from scheduler_service.peft.formats.fit import check_shape
 from scheduler_service.peft.formats.peft_config import PeftConfig
 from scheduler_service.peft.formats.peft_experts import take_experts
+from scheduler_service.peft.formats.peft_vocabulary import SavedModule, import_vocabulary
 from scheduler_service.peft.formats.spellings import WRAPPER, find_module, without_wrappers
-from scheduler_service.peft.formats.stored_file import ImportedModule
+from scheduler_service.peft.formats.stored_file import ImportedAdapter, ImportedModule
 from scheduler_service.peft.formats.tensors import MAX_HEADER_BYTES, Tensor, read_safetensors
 from scheduler_service.peft.refusals import refuse
 
@@ -20,23 +20,31 @@ from scheduler_service.peft.refusals import refuse
 _HEADER_BYTES_PER_EXPERT = 512
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _ROUTERS = (".mlp.gate", ".mlp.router")
-_LINEAR_ROLES = {"lora_A.weight": "a", "lora_B.weight": "b"}
-_EMBEDDING_ROLES = {"lora_embedding_A": "a", "lora_embedding_B": "b"}
+# These tables give the role of a tensor by the ending of its name, for each kind of module.
+_BIAS_ROLES = {"base_layer.bias": "bias", "bias": "bias"}
 _DORA_ROLES = {"lora_magnitude_vector": "magnitude", "lora_magnitude_vector.weight": "magnitude"}
+_LINEAR_ROLES = {"lora_A.weight": "a", "lora_B.weight": "b", "lora_B.bias": "b_bias", **_DORA_ROLES}
+_EMBEDDING_ROLES = {"lora_embedding_A": "a", "lora_embedding_B": "b", **_DORA_ROLES}
 # peft writes these for the embedding and the head when it saves "embedding layers".
 _WHOLE_ROLES = {
+    "token_adapter.trainable_tokens_delta": "rows",
+    "token_adapter.base_layer.weight": "base",
     "base_layer.weight": "base",
     "original_module.weight": "base",
     "modules_to_save.weight": "duplicate",
     "modules_to_save.default.weight": "duplicate",
     "weight": "weight",
 }
-_ENDINGS = (*_LINEAR_ROLES, *_EMBEDDING_ROLES, *_DORA_ROLES, *_WHOLE_ROLES)
+_NORM_ROLES = {"weight": "norm_weight", "bias": "bias"}
+_ENDINGS = (*_LINEAR_ROLES, *_EMBEDDING_ROLES, *_WHOLE_ROLES, *_BIAS_ROLES)
+# With bias = "all", peft also saves the biases inside the wrapper of a module that it saves whole.
+_SPARE_BIAS = re.compile(r"\.(original_module|modules_to_save(\.default)?)\.bias$")
+_LOW_RANK_ROLES = ("a", "b", "b_bias", "magnitude")
 
 
 def import_peft(
     config_file: BinaryIO, weights_file: BinaryIO, capacity: AdapterCapacity
-) -> dict[str, ImportedModule]:
+) -> ImportedAdapter:
     config = PeftConfig(config_file)
     served = {module.name: module for module in capacity.modules if not module.num_experts}
     experts = {module.name: module for module in capacity.modules if module.num_experts}
@@ -44,31 +52,32 @@ def import_peft(
     tensors = read_safetensors(weights_file, PEFT_WEIGHTS, MAX_HEADER_BYTES + expert_bytes)
     tensors = _with_plain_keys(tensors)
     imported = take_experts(tensors, experts, config)
-    spellings: dict[str, str] = {}
-    groups: dict[str, dict[str, Tensor]] = {}
+    saved: dict[str, SavedModule] = {}
     for key, tensor in tensors.items():
         if _is_untrained_elsewhere(key, tensors, served, config):
             continue
         spelling, module, role = _identify(key, served, config)
-        group = groups.setdefault(module.name, {})
-        if role in group or spellings.setdefault(module.name, spelling) != spelling:
+        own = saved.setdefault(module.name, SavedModule(module, spelling, {}))
+        if role in own.tensors or own.spelling != spelling:
             raise refuse(key, f"{module.name} is given twice")
-        group[role] = tensor
-    for name, group in groups.items():
-        own = _import_module(spellings[name], served[name], group, config)
-        if own.tensors:
-            imported[name] = own
+        own.tensors[role] = tensor
+    for name, own in saved.items():
+        _read_scale(own, config)
+        if not (own.module.is_embedding or own.module.is_head):
+            imported[name] = _import_layer(own)
+    imported |= import_vocabulary(saved, capacity, config)
     if not imported:
         raise refuse(PEFT_WEIGHTS, "holds no adapter weights")
-    _check_embedding_and_head(imported, capacity, config)
-    return imported
+    if config.invocation_tokens:
+        _check_activated(imported, served)
+    return ImportedAdapter(imported, config.invocation_tokens)
 
 
 def _with_plain_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Drops the tensors that only training reads, and the wrappers' names from the other keys."""
     plain: dict[str, Tensor] = {}
     for key, tensor in tensors.items():
-        if _TRAINING_STATE.search(key):
+        if _TRAINING_STATE.search(key) or _SPARE_BIAS.search(key):
             continue
         if plain.setdefault(without_wrappers(key), tensor) is not tensor:
             raise refuse(key, "is given twice")
@@ -83,7 +92,7 @@ def _is_untrained_elsewhere(
     Training a vision model on text alone leaves every B of its vision encoder at zero.
     """
     spelling, _, ending = key.rpartition(".lora_")
-    if ending not in ("A.weight", "B.weight") or config.uses_dora:
+    if ending not in ("A.weight", "B.weight") or config.uses_dora or config.has_lora_bias:
         return False
     b = tensors.get(f"{spelling}.lora_B.weight")
     return b is not None and not find_module(spelling.removeprefix(WRAPPER), served) and b.is_zero()
@@ -94,23 +103,35 @@ def _identify(
 ) -> tuple[str, AdapterModule, str]:
     """Returns a tensor's module, as the file spells it and as it is served, and its role."""
     ending = next((ending for ending in _ENDINGS if key.endswith(f".{ending}")), None)
-    if key.endswith(".bias"):
-        raise refuse(key, "trained biases (bias or lora_bias in the config) are not supported")
     if ending is None:
         raise refuse(key, "is not a LoRA tensor, so it would go unused")
     spelling = key.removeprefix(WRAPPER).removesuffix(f".{ending}")
     module = find_module(spelling, served)
-    if ending in _WHOLE_ROLES:
-        if module is None or not (module.is_embedding or module.is_head):
-            raise refuse(key, "modules_to_save is supported only for the embedding and the head")
-        is_copy = ending == "weight" and not _is_saved(spelling, module, served, config)
-        return spelling, module, "base" if is_copy else _WHOLE_ROLES[ending]
+    roles = _roles_of(module) if module else {}
+    if ending in _WHOLE_ROLES and ending not in roles:
+        raise refuse(
+            key,
+            "modules_to_save is supported only for the embedding, the head and hidden-state norms",
+        )
     if module is None:
         raise refuse(key, "the served model has no such module that an adapter can change")
-    roles = (_EMBEDDING_ROLES if module.is_embedding else _LINEAR_ROLES) | _DORA_ROLES
+    if ending in _BIAS_ROLES and not module.has_bias:
+        raise refuse(key, f"the served model's {module.name} has no bias")
     if ending not in roles:
         raise refuse(key, f"is for another kind of layer than {module.name}")
+    if ending == "weight" and not _is_saved(spelling, module, served, config):
+        if module.is_norm:
+            raise refuse(key, "would go unused, as modules_to_save leaves the module out")
+        return spelling, module, "base"
     return spelling, module, roles[ending]
+
+
+def _roles_of(module: AdapterModule) -> dict[str, str]:
+    if module.is_norm:
+        return _NORM_ROLES
+    if module.is_embedding:
+        return _EMBEDDING_ROLES | _WHOLE_ROLES
+    return _LINEAR_ROLES | (_WHOLE_ROLES if module.is_head else _BIAS_ROLES)
 
 
 def _is_saved(
@@ -123,34 +144,31 @@ def _is_saved(
     return module.is_head and config.ties_weights and any(map(config.saves, embeddings))
 
 
-def _import_module(
-    spelling: str, module: AdapterModule, group: dict[str, Tensor], config: PeftConfig
-) -> ImportedModule:
-    is_low_rank = bool(group.keys() & {"a", "b", "magnitude"})
-    if is_low_rank and config.targets_parameter(f"{spelling}.weight"):
+def _read_scale(saved: SavedModule, config: PeftConfig) -> None:
+    """Checks a module's A and B against the config, and notes their rank and scale."""
+    spelling, module = saved.spelling, saved.module
+    if saved.tensors.keys().isdisjoint(_LOW_RANK_ROLES):
+        return
+    if config.targets_parameter(f"{spelling}.weight"):
         if not module.name.endswith(_ROUTERS):
             raise refuse("target_parameters", f"names {spelling}, which is no router or expert")
         spelling += ".weight"
-    rank = config.rank(spelling) if is_low_rank else 0
-    if is_low_rank:
-        _check_low_rank(spelling, module, group, config)
-    for role, tensor in group.items():
-        shape = expected_shape(module, "weight" if role in ("base", "duplicate") else role, rank)
-        check_shape(tensor, shape, rank if role in ("a", "b") else None)
-    duplicate = group.pop("duplicate", None)
-    if duplicate and not ("weight" in group and duplicate.digests() == group["weight"].digests()):
-        raise refuse(duplicate.label, f"is not the same as {spelling}.weight")
-    digests = {}
-    if base := group.pop("base", None):
-        digests = base.digests()
-        check_base(base.label, digests, module)
-    return ImportedModule(group, config.scale(spelling, rank) if is_low_rank else 1.0, digests)
+    _check_low_rank(spelling, module, saved.tensors, config)
+    saved.rank = config.rank(spelling)
+    saved.scale = config.scale(spelling, saved.rank)
+
+
+def _import_layer(saved: SavedModule) -> ImportedModule:
+    shapes = part_shapes(saved.module, saved.rank)
+    for role, tensor in saved.tensors.items():
+        check_shape(tensor, shapes[role], saved.rank if role in ("a", "b") else None)
+    return ImportedModule(saved.tensors, saved.scale)
 
 
 def _check_low_rank(
     spelling: str, module: AdapterModule, group: Mapping[str, Tensor], config: PeftConfig
 ) -> None:
-    label = next(group[role].label for role in ("a", "b", "magnitude") if role in group)
+    label = next(group[role].label for role in _LOW_RANK_ROLES if role in group)
     if not {"a", "b"} <= group.keys():
         raise refuse(label, "the module needs both its A and its B")
     if "weight" in group:
@@ -162,28 +180,23 @@ def _check_low_rank(
         raise refuse(label, "use_dora is set, but the module has no lora_magnitude_vector")
     if "magnitude" in group and not config.uses_dora:
         raise refuse(group["magnitude"].label, "would go unused, as use_dora is not set")
+    if config.has_lora_bias and "b_bias" not in group and not module.is_embedding:
+        raise refuse(label, "lora_bias is set, but the module has no lora_B.bias")
+    if "b_bias" in group and not config.has_lora_bias:
+        raise refuse(group["b_bias"].label, "would go unused, as lora_bias is not set")
+    if "b_bias" in group and config.uses_dora:
+        raise refuse("lora_bias", "peft does not allow it together with use_dora")
 
 
-def _check_embedding_and_head(
-    imported: Mapping[str, ImportedModule], capacity: AdapterCapacity, config: PeftConfig
+def _check_activated(
+    imported: Mapping[str, ImportedModule], served: Mapping[str, AdapterModule]
 ) -> None:
-    """Checks that the file has whatever the config promises for the embedding and the head."""
-    ends = [module for module in capacity.modules if module.is_embedding or module.is_head]
-    tensors = [imported[end.name].tensors if end.name in imported else {} for end in ends]
-    for end, own in zip(ends, tensors, strict=True):
-        if config.saves(end.name) and "weight" not in own:
-            raise refuse("modules_to_save", f"names {end.name}, whose weight is not in the file")
-    is_tied = len(ends) == 2 and ends[0].weight_digest == ends[1].weight_digest
-    if config.ties_weights and is_tied and not _are_tied(*tensors):
-        raise refuse("ensure_weight_tying", "the embedding's and the head's tensors differ")
-
-
-def _are_tied(one: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> bool:
-    if one.keys() != other.keys():
-        return False
-    if "weight" in one:
-        return one["weight"].digests() == other["weight"].digests()
-    return not one or all(
-        np.array_equal(one[part].values(), other[opposite].values().T)
-        for part, opposite in (("a", "b"), ("b", "a"))
-    )
+    """Refuses whatever peft would apply to the tokens before the invocation too."""
+    for name, own in imported.items():
+        is_linear = name in served and not served[name].is_embedding
+        if not is_linear or own.vocab_size or own.tensors.keys() - {"a", "b", "b_bias"}:
+            raise refuse(
+                "alora_invocation_tokens",
+                f"the adapter changes {name} before the invocation too. An activated adapter may "
+                "hold only plain LoRA on linear layers",
+            )

@@ -12,6 +12,7 @@ from octavo_api.adapter_folder import (
     MLX_WEIGHTS,
     PEFT_CONFIG,
     PEFT_WEIGHTS,
+    TOKENIZER,
     TRTLLM_CONFIG,
     TRTLLM_WEIGHTS,
 )
@@ -19,8 +20,13 @@ from octavo_api.settings.text_files import MAX_TEXT_FILE_BYTES
 from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.peft.formats.chat_templates import (
     MAX_TEMPLATES,
-    is_template_file,
+    is_side_file,
     read_chat_format,
+)
+from scheduler_service.peft.formats.generation import (
+    MAX_TOKENIZER_BYTES,
+    BaseVocabulary,
+    read_generation,
 )
 from scheduler_service.peft.formats.peft_config import MAX_CONFIG_BYTES
 from scheduler_service.peft.formats.peft_import import import_peft
@@ -29,11 +35,12 @@ from scheduler_service.peft.formats.trtllm_import import import_trtllm
 from scheduler_service.peft.refusals import refuse
 
 # Raise this when an importer's output changes, so that --adapter-dir is converted again.
-IMPORTER_VERSION = 1
+IMPORTER_VERSION = 2
 _IMPORTERS = {
     (PEFT_CONFIG, PEFT_WEIGHTS): import_peft,
     (TRTLLM_CONFIG, TRTLLM_WEIGHTS): import_trtllm,
 }
+_MAX_BYTES = {PEFT_CONFIG: MAX_CONFIG_BYTES, TOKENIZER: MAX_TOKENIZER_BYTES}
 _MAX_FILES = 2 * MAX_TEMPLATES
 _UNPICKLE_TIMEOUT_SECONDS = 600
 
@@ -47,9 +54,9 @@ def check_upload(name: str, num_bytes: int, num_files: int) -> None:
         )
     if name in MLX_WEIGHTS:
         raise refuse(name, MLX_PROBLEM)
-    if not (is_template_file(name) or any(name in names for names in _IMPORTERS)):
+    if not (is_side_file(name) or any(name in names for names in _IMPORTERS)):
         raise refuse(repr(name), f"is not a known file; {EXPECTED_FILES}")
-    limit = MAX_CONFIG_BYTES if name == PEFT_CONFIG else MAX_TEXT_FILE_BYTES
+    limit = _MAX_BYTES.get(name, MAX_TEXT_FILE_BYTES)
     if name.endswith((".json", ".jinja")) and num_bytes > limit:
         raise refuse(name, f"is over the limit of {limit} bytes")
     if num_files > _MAX_FILES:
@@ -57,13 +64,18 @@ def check_upload(name: str, num_bytes: int, num_files: int) -> None:
 
 
 @contextmanager
-def converted(files: Mapping[str, Path], capacity: AdapterCapacity) -> Iterator[StoredFile]:
+def converted(
+    files: Mapping[str, Path], capacity: AdapterCapacity, base: BaseVocabulary
+) -> Iterator[StoredFile]:
     """The result reads its tensors from the source files, so it is valid only in the block."""
-    given = {name for name in files if not is_template_file(name)}
+    given = {name for name in files if not is_side_file(name)}
     for names, importer in _IMPORTERS.items():
         if given == set(names):
             with files[names[0]].open("rb") as config, files[names[1]].open("rb") as weights:
-                yield StoredFile(importer(config, weights, capacity), read_chat_format(files))
+                imported = importer(config, weights, capacity)
+                chat = read_chat_format(files)
+                generation = read_generation(files, imported, capacity, base)
+                yield StoredFile(imported.modules, chat, generation)
             return
     raise refuse("files", f"got {', '.join(sorted(given)) or 'none'}, but {EXPECTED_FILES}")
 

@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from octavo_api.adapter_format import (
     CHAT_VERSION,
@@ -14,7 +14,10 @@ from octavo_api.adapter_format import (
     LENGTH_BYTES,
     METADATA_KEY,
     PLAIN_VERSION,
+    TRAINER_PARTS,
+    TRAINER_VERSION,
     ChatFormat,
+    GenerationSettings,
 )
 from scheduler_service.peft.formats.tensors import ITEM_BYTES, Tensor
 
@@ -23,15 +26,27 @@ _DATA_ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class ImportedModule:
-    tensors: dict[str, Tensor]  # The keys are "a", "b", "magnitude", "gain" or "weight".
+    tensors: dict[str, Tensor]  # Each key is the last part of a stored name, such as "a".
     scale: float = 1.0
     base_digests: dict[str, str] = field(default_factory=dict)
+    token_ids: tuple[int, ...] = ()
+    vocab_size: int = 0
+
+
+class ImportedAdapter(NamedTuple):
+    modules: dict[str, ImportedModule]
+    invocation_tokens: tuple[int, ...] = ()
 
 
 class StoredFile:
     """A file to be written. Its header and size can be checked before any weight is read."""
 
-    def __init__(self, modules: Mapping[str, ImportedModule], chat: ChatFormat) -> None:
+    def __init__(
+        self,
+        modules: Mapping[str, ImportedModule],
+        chat: ChatFormat,
+        generation: GenerationSettings,
+    ) -> None:
         named = {
             f"{name}.{part}": tensor
             for name, module in modules.items()
@@ -40,7 +55,8 @@ class StoredFile:
         # The widest types come first, so that every tensor is aligned without gaps.
         order = sorted(named, key=lambda key: (-ITEM_BYTES[named[key].stored_dtype], key))
         self._tensors = [named[key] for key in order]
-        entries: dict[str, Any] = {"__metadata__": {METADATA_KEY: _manifest(modules, chat)}}
+        manifest = _canonical(_manifest(modules, chat, generation))
+        entries: dict[str, Any] = {"__metadata__": {METADATA_KEY: manifest}}
         end = 0
         for key, tensor in zip(order, self._tensors, strict=True):
             start, end = end, end + tensor.num_stored_bytes
@@ -68,18 +84,28 @@ class StoredFile:
         return digest.hexdigest()
 
 
-def _manifest(modules: Mapping[str, ImportedModule], chat: ChatFormat) -> str:
+def _manifest(
+    modules: Mapping[str, ImportedModule], chat: ChatFormat, generation: GenerationSettings
+) -> dict[str, Any]:
+    """Leaves out every empty field, so that what an older version could hold keeps its bytes."""
     entries: dict[str, dict[str, Any]] = {}
+    manifest: dict[str, Any] = {"modules": entries}
+    versions = {PLAIN_VERSION}
     for name, module in modules.items():
+        fields = ("base_digests", "token_ids", "vocab_size")
         entries[name] = {"scale": module.scale}
-        if module.base_digests:
-            entries[name]["base_digests"] = module.base_digests
+        entries[name] |= {key: value for key in fields if (value := getattr(module, key))}
+        if any(len(tensor.shape) == 3 for tensor in module.tensors.values()):
+            versions.add(EXPERTS_VERSION)
+        if module.vocab_size or module.tensors.keys() & TRAINER_PARTS:
+            versions.add(TRAINER_VERSION)
     if chat.templates:
-        own = {"chat_templates": chat.templates, "special_tokens": chat.special_tokens}
-        return _canonical({"version": CHAT_VERSION, "modules": entries, **own})
-    has_experts = any(len(it.shape) == 3 for own in modules.values() for it in own.tensors.values())
-    version = EXPERTS_VERSION if has_experts else PLAIN_VERSION
-    return _canonical({"version": version, "modules": entries})
+        manifest |= {"chat_templates": chat.templates, "special_tokens": chat.special_tokens}
+        versions.add(CHAT_VERSION)
+    if settings := {key: value for key, value in asdict(generation).items() if value}:
+        manifest["generation"] = settings
+        versions.add(TRAINER_VERSION)
+    return manifest | {"version": max(versions)}
 
 
 def _canonical(value: Any) -> str:

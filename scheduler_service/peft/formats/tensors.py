@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -48,6 +48,11 @@ class Tensor:
 
     def values(self) -> Floats:
         return _widen(b"".join(self.chunks()), self.stored_dtype).reshape(self.shape)
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """Returns a run of a stored matrix's rows, without reading them."""
+        offset = start * self.shape[1] * ITEM_BYTES[self.dtype]
+        return replace(self, shape=(stop - start, self.shape[1]), start=self.start + offset)
 
     def is_zero(self) -> bool:
         return not any(_widen(data, self.stored_dtype).any() for data in self.chunks())

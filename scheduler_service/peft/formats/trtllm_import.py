@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from octavo_api.adapter_folder import TRTLLM_CONFIG, TRTLLM_WEIGHTS
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
-from scheduler_service.peft.formats.stored_file import ImportedModule
+from scheduler_service.peft.formats.stored_file import ImportedAdapter, ImportedModule
 from scheduler_service.peft.formats.tensors import ITEM_BYTES, ComputedTensor, Tensor
 from scheduler_service.peft.refusals import never_fits, refuse
 
@@ -113,7 +113,7 @@ class _Row:
 
 def import_trtllm(
     config_file: BinaryIO, weights_file: BinaryIO, capacity: AdapterCapacity
-) -> dict[str, ImportedModule]:
+) -> ImportedAdapter:
     served = {}
     for module in capacity.modules:
         if (found := _IN_LAYER.fullmatch(module.name)) and found[2] in _IDS:
@@ -135,7 +135,7 @@ def import_trtllm(
     for layer, rows in qkv_rows.items():
         module = served[layer, _QKV]
         imported[module.name] = ImportedModule(_fuse(rows, module, capacity.max_rank))
-    return imported
+    return ImportedAdapter(imported)
 
 
 def _modules_of(row: _Row, served: _Served) -> list[AdapterModule]:

@@ -46,7 +46,9 @@ class BaseModel:
     @property
     def shapes(self) -> str:
         """A hash that is equal for models on which the same adapters would load."""
-        layers = (m for m in self.capacity.modules if not (m.is_embedding or m.is_head))
+        layers = (
+            m for m in self.capacity.modules if not (m.is_embedding or m.is_head or m.is_norm)
+        )
         shapes = sorted((m.name, m.num_inputs, m.num_outputs, m.num_experts) for m in layers)
         return hashlib.sha256(repr(shapes).encode()).hexdigest()
 

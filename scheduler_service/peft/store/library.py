@@ -19,6 +19,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import adapter_pb2, worker_pb2
 from scheduler_service.adapter import Adapter
+from scheduler_service.peft.formats.generation import BaseVocabulary
 from scheduler_service.peft.refusals import (
     disk_failure,
     is_disk_full,
@@ -81,10 +82,12 @@ class AdapterLibrary:
         capacity: Callable[[], worker_pb2.AdapterCapacity],
         is_known_tenant: Callable[[str], bool] = lambda tenant: True,
         rules_of: Callable[[str], TenantRules] = lambda tenant: TenantRules(),
+        vocabulary: Callable[[], BaseVocabulary] = BaseVocabulary,
     ) -> None:
         """`capacity` raises OctavoError while no worker can serve adapters."""
         self._quota_bytes = quota_bytes
         self._capacity = capacity
+        self._vocabulary = vocabulary
         self._is_known_tenant = is_known_tenant
         self._rules_of = rules_of
         self._store: AdapterStore
@@ -379,7 +382,11 @@ class AdapterLibrary:
                 update = await fill(registration)
                 verdicts = self._current_verdicts()
                 adapter, record = await _run(
-                    self._long_work, registration.finish, verdicts.capacity, update
+                    self._long_work,
+                    registration.finish,
+                    verdicts.capacity,
+                    self._vocabulary(),
+                    update,
                 )
                 verdicts.approve(adapter)
                 info = await _run(self._lookups, self._describe_change, record, manager, verdicts)

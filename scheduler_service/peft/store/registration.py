@@ -16,6 +16,7 @@ from octavo_api.v1.worker_pb2 import AdapterCapacity
 from scheduler_service.adapter import Adapter
 from scheduler_service.peft.formats import sources
 from scheduler_service.peft.formats.fit import count_pages, describe_stored
+from scheduler_service.peft.formats.generation import BaseVocabulary
 from scheduler_service.peft.refusals import refuse
 from scheduler_service.peft.store.name_record import NameRecord, NameUpdate
 from scheduler_service.peft.store.store import AdapterStore
@@ -77,11 +78,13 @@ class Registration:
                 self._files[PEFT_WEIGHTS] = folder / PEFT_WEIGHTS
                 sources.unpickle(pickled, folder / PEFT_WEIGHTS)
 
-    def finish(self, capacity: AdapterCapacity, update: NameUpdate) -> tuple[Adapter, NameRecord]:
+    def finish(
+        self, capacity: AdapterCapacity, vocabulary: BaseVocabulary, update: NameUpdate
+    ) -> tuple[Adapter, NameRecord]:
         """Publishes the version and takes a hold, which the caller must release or `abandon`."""
         with self._scratch() as folder:
             finished = folder / "finished"
-            with sources.converted(self._files, capacity) as stored:
+            with sources.converted(self._files, capacity, vocabulary) as stored:
                 num_pages = count_pages(read_modules(stored.header), capacity)
                 self._store.space.reserve(folder, stored.num_bytes)
                 digest = stored.write(finished)

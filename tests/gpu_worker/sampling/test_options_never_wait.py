@@ -69,7 +69,7 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
     monkeypatch.setattr(logits_op, "find_thresholds", lambda *_: floats)
     monkeypatch.setattr(logits_op, "sample", lambda *_: (ints, floats))
     tables = DeviceTables(Limits(4, 64, 64, 16, (), 0, 64, None), 1, META)
-    step = outputs.StepOutputs(VOCAB - 100)
+    step = outputs.StepOutputs()
     with OneDevice():
         run_ops(ops, logits_op.SamplingStep(logits, ints, tables, step, {}), rows)
         step.add_prompt_scores(rows, logits.new_empty(10, VOCAB), tables.sequences)

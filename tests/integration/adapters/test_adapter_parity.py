@@ -6,15 +6,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from octavo import Client, LocalServer
 from octavo_api.runtime.resources import free_memory
 from tests.support import parity
-from tests.support.adapter_kinds import GPT2_KINDS, LLAMA_KINDS, generate_together, save_kinds
+from tests.support.adapter_kinds import (
+    GPT2_KINDS,
+    INVOCATION,
+    LLAMA_KINDS,
+    generate_together,
+    save_kinds,
+    trainer_kinds,
+)
 from tests.support.checkpoints import SMOL, TINY, tiny_model
 from tests.support.serving import gathering, generate_all, random_prompts, wait_until_idle
 
 
-def assert_kinds_match(name, model, kinds, prompts, folder, max_tokens=8):
+def assert_kinds_match(name, model, kinds, prompts, folder, max_tokens=8, **settings):
     references = {None: model, **dict(save_kinds(folder, model, kinds))}
     requests = [(kind, prompt) for prompt in prompts for kind in references]
-    with LocalServer(name, device="cpu") as server, Client(server.address) as client:
+    with LocalServer(name, device="cpu", **settings) as server, Client(server.address) as client:
         for kind in kinds:
             client.add_adapter(kind, folder / kind)
         # Loaded beforehand, so that they all start together.
@@ -44,8 +51,14 @@ def assert_kinds_match(name, model, kinds, prompts, folder, max_tokens=8):
 def test_tiny_models(tmp_path, model_type, overrides, kinds):
     model = tiny_model(model_type, **overrides)
     model.save_pretrained(tmp_path / "base")
-    prompts = random_prompts([40, 3], TINY["vocab_size"])
-    assert_kinds_match(tmp_path / "base", model, kinds, prompts, tmp_path)
+    prompts = random_prompts([40, 3], TINY["vocab_size"] - 20)
+    settings = {}
+    if kinds is LLAMA_KINDS:
+        prompts[0][21:24] = INVOCATION
+        prompts[1] = INVOCATION
+        kinds = kinds | trainer_kinds(TINY["vocab_size"], prompts[0][30])
+        settings = {"adapter_extra_vocab_size": 8}
+    assert_kinds_match(tmp_path / "base", model, kinds, prompts, tmp_path, **settings)
 
 
 def test_an_adapter_loads_into_pages_that_held_kv(tmp_path):

@@ -9,7 +9,7 @@ from tests.support.lora import fill_pool, lora_batch
 INPUTS, WIDTHS = 600, (304, 40, 24)
 # A module before the layer's own, then its three parts.
 SHAPES = [(48, 48), *((INPUTS, width) for width in WIDTHS)]
-RANKS = [(2, 8, 8, 8), (0, 70, 0, 3), (5, 0, 0, 0), (1, 1, 17, 4)]
+RANKS = [(2, 8, 24, 40), (0, 70, 0, 3), (5, 0, 0, 0), (1, 1, 17, 0)]
 RELATIVE_ERROR = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -24,13 +24,13 @@ def check(implementations, pages, adapter_slots, is_lookup=False, first_page=0):
 
     expected, is_touched = y.double(), torch.zeros_like(y, dtype=torch.bool)
     slots = torch.tensor(adapter_slots, device=pages.device)
-    for (slot, module), (a, b, gains) in weights.items():
+    for (slot, module), (a, b, gains, offsets) in weights.items():
         if module:
             ends = [0, *accumulate(WIDTHS)]
             columns = slice(ends[module - 1], ends[module])
             own = (slots == slot, columns)
             adapted = expected[own] + dense[slots == slot].double() @ a.T @ b.T
-            expected[own] = (adapted - bias[columns]) * gains + bias[columns]
+            expected[own] = (adapted - bias[columns]) * gains + bias[columns] + offsets
             is_touched[own] = True
 
     for implementation in implementations:

@@ -26,7 +26,7 @@ def sample(
         top_p.clone(),
         min_p.clone(),
         torch.stack((own * 7919, -own), dim=1) if seeds is None else seeds.to(own),
-        own.new_tensor([num_valid_ids or logits.shape[1]]),
+        torch.zeros_like(own) + own.new_tensor(num_valid_ids or logits.shape[1]),
     )
     slots = torch.cat((own, own.new_tensor([PADDING])))
     logits, scores = (x if x is None else torch.cat((x, x[:1])) for x in (logits, scores))
@@ -71,7 +71,7 @@ def test_thresholds_hold_when_the_best_scores_crowd_into_one_lane(
     columns = [torch.tensor([value] * 2, device=device) for value in (*setting, 0.0)]
     slots = torch.arange(2, dtype=torch.int32, device=device)
     columns[1] = columns[1].int()
-    tables = SamplingTables(*columns, None, slots.new_tensor([logits.shape[1]]))
+    tables = SamplingTables(*columns, None, torch.full_like(columns[1], logits.shape[1]))
     ours, theirs = (k.find_thresholds(logits, slots, tables)[:, None] for k in (kernels, reference))
     assert torch.equal(logits.float() >= ours, logits.float() >= theirs)
 
@@ -130,3 +130,11 @@ def test_draws_follow_transformers_distribution(kernels, reference, device, sett
     chi_square = ((seen - expected)[is_kept] ** 2 / expected[is_kept]).sum()
     p_value = torch.special.gammaincc((is_kept.sum() - 1) / 2, chi_square / 2)
     assert p_value > 1e-4
+
+
+def test_each_row_has_its_own_number_of_valid_ids(kernels, reference, device):
+    logits = 10.0 * torch.arange(40, device=device).repeat(3, 1)
+    settings = [(0.0, 0, 1.0), (0.0, 0, 1.0), (1.0, 1, 1.0)]
+    for implementation in (kernels, reference):
+        token_ids = sample(implementation, logits, settings, num_valid_ids=[40, 25, 31])[0]
+        assert token_ids.tolist()[:3] == [39, 24, 30]

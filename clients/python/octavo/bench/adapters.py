@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.bench.driver import Driver
-from octavo.bench.workloads import BenchError, Job, Workload, random_ids
+from octavo.bench.workloads import INVOCATION_TOKENS, BenchError, Job, Workload, random_ids
 from octavo.client.adapter_files import FileChunk
 from octavo.client.sync_client import Client
 from octavo.io.terminal import echo
@@ -39,7 +39,9 @@ def register_adapters(client: Client, driver: Driver, workload: Workload) -> lis
     values = (normal.astype("<f4").view("<u4") >> 16).astype("<u2")
 
     def register(name: str) -> None:
-        client.add_adapter(name, _peft_files(modules, ranks[name], values))
+        client.add_adapter(
+            name, _peft_files(modules, ranks[name], values, workload.has_activated_adapters)
+        )
 
     with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as threads:
         for count, _ in enumerate(threads.map(register, missing), 1):
@@ -68,10 +70,12 @@ def first_token_ms(client: Client, driver: Driver, workload: Workload) -> dict[s
 
 
 def _peft_files(
-    modules: list[adapter_pb2.LoraModule], rank: int, values: NDArray[np.uint16]
+    modules: list[adapter_pb2.LoraModule], rank: int, values: NDArray[np.uint16], is_activated: bool
 ) -> Iterator[FileChunk]:
     """Each tensor is a random stretch of `values`, which is far quicker than drawing it."""
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": "all-linear"}
+    if is_activated:
+        config |= {"task_type": "CAUSAL_LM", "alora_invocation_tokens": INVOCATION_TOKENS}
     yield PEFT_CONFIG, json.dumps(config).encode()
     shapes = {}
     for module in modules:

@@ -11,6 +11,8 @@ from octavo.bench.shapes import SHAPES, Shape
 from octavo.client.request import Options, Prompt
 
 MAX_REQUESTS = 100_000
+# Activated adapters start at these tokens, which random ids all but never repeat.
+INVOCATION_TOKENS = [11, 7, 5, 3]
 SMALL_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -52,6 +54,8 @@ class Workload:
     # An adapter is registered for each rank, and request i uses adapter `adapter_choices[i]`.
     adapter_ranks: tuple[int, ...] = ()
     adapter_choices: tuple[int, ...] = ()
+    # If this is set, the adapters are activated ones, and each request's own tokens invoke them.
+    has_activated_adapters: bool = False
     # Every adapter must be in this cache before the clock starts.
     adapter_tier: Literal["device", "host"] = "device"
     is_compared_with_chat: bool = False
@@ -143,7 +147,8 @@ class Workload:
         return {self.adapter_name(index): self.adapter_ranks[index] for index in indices}
 
     def adapter_name(self, index: int) -> str:
-        return f"octavo-bench-{index}-rank-{self.adapter_ranks[index]}"
+        kind = "-activated" * self.has_activated_adapters
+        return f"octavo-bench-{index}-rank-{self.adapter_ranks[index]}{kind}"
 
     def jobs(self, vocab_size: int) -> Iterable[Job]:
         """Return one run's requests. Random prompts are drawn again for each run."""
@@ -160,8 +165,12 @@ class Workload:
             first = Job(prompt, self.lengths[i][1], adapters[i] if adapters else None)
             return first._replace(next_turn=next_turn) if num_later_turns else first
 
+        def own_tokens(count: int) -> list[int]:
+            start = INVOCATION_TOKENS if self.has_activated_adapters else []
+            return start + random_ids(count - len(start), vocab_size)
+
         return [
-            job(prefixes[i % len(prefixes)] + random_ids(own, vocab_size), i, self.num_later_turns)
+            job(prefixes[i % len(prefixes)] + own_tokens(own), i, self.num_later_turns)
             for i, (own, _) in enumerate(self.lengths)
         ]
 
@@ -241,6 +250,16 @@ _ALL = [
     ),
     Workload("prefill", [(4096, 8)] * 48, counts_prompt_tokens=True),
     Workload("prefix", [(64, 128)] * 512, num_prefixes=8, prefix_tokens=4096),
+    Workload(
+        "prefix-activated",
+        [(64, 128)] * 512,
+        num_prefixes=8,
+        prefix_tokens=4096,
+        adapter_ranks=_MIXED_RANKS,
+        # Each prefix is used by every adapter.
+        adapter_choices=tuple(i // 8 % 32 for i in range(512)),
+        has_activated_adapters=True,
+    ),
     Workload("long", [(32_000, 128)] * 6),
     Workload("deep", [(20_000, 512)] * 16),
     Workload(

@@ -14,7 +14,7 @@ from octavo_api.adapter_folder import (
     PEFT_CONFIG,
     PEFT_PICKLE,
     PEFT_WEIGHTS,
-    TEMPLATE_PATTERNS,
+    SIDE_FILE_PATTERNS,
     TRTLLM_CONFIG,
     TRTLLM_WEIGHTS,
     find_files,
@@ -29,7 +29,7 @@ _HUB_PATTERNS = (
     PEFT_WEIGHTS,
     TRTLLM_CONFIG,
     TRTLLM_WEIGHTS,
-    *TEMPLATE_PATTERNS,
+    *SIDE_FILE_PATTERNS,
     f"*/{PEFT_CONFIG}",
 )
 _CHUNK_BYTES = 1 << 20

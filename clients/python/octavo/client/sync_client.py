@@ -172,9 +172,10 @@ class Client:
         request = pb.TokenizeRequest(words=words, tenant=self._tenant)
         return [word.ids[:] for word in self._call(lambda stub: stub.Tokenize(request)).words]
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
+    def detokenize(self, token_ids: Sequence[int], *, adapter: str | int | None = None) -> str:
         """Returns the text of token ids, with its special tokens."""
-        request = pb.DetokenizeRequest(token_ids=token_ids, tenant=self._tenant)
+        name = "" if adapter is None else str(adapter)
+        request = pb.DetokenizeRequest(token_ids=token_ids, tenant=self._tenant, adapter=name)
         return self._call(lambda stub: stub.Detokenize(request)).text
 
     def model_info(self, *, adapter: str | int | None = None) -> pb.GetModelInfoResponse:

@@ -24,17 +24,21 @@ class _Adapter:
         ends = accumulate(layer.widths)
         for part, (width, end) in enumerate(zip(layer.widths, ends, strict=True)):
             rank, first_a, first_b, gain = self._directory[layer.first_module + part]
-            if not rank:
+            if not rank and gain < 0:
                 continue
-            own_x = x[rows // (len(y) // len(x))] if own_x is None else own_x
-            a = self._vectors(first_a + expert * rank, rank, layer.num_inputs)
-            shrunk = a[:, own_x].T if x.ndim == 1 else own_x @ a.T
             columns = y[:, end - width : end]
-            b = self._vectors(first_b + expert * rank, rank, width)
-            out = columns[rows] + shrunk.float() @ b.float()
+            out = columns[rows].float()
+            if gain >= 0:
+                gains, offsets = self._vectors(gain, 2, width)
+                out += offsets
+            if rank:
+                own_x = x[rows // (len(y) // len(x))] if own_x is None else own_x
+                a = self._vectors(first_a + expert * rank, rank, layer.num_inputs)
+                shrunk = a[:, own_x].T if x.ndim == 1 else own_x @ a.T
+                out += shrunk.float() @ self._vectors(first_b + expert * rank, rank, width).float()
             if gain >= 0:
                 unbiased = out if layer.bias is None else out - layer.bias[end - width : end]
-                out += unbiased * self._vectors(gain, 1, width)
+                out += (unbiased - offsets) * gains
             columns[rows] = out.to(y.dtype)
 
     def _vectors(self, first: int, count: int, width: int) -> Tensor:
@@ -54,10 +58,10 @@ def bind_lora(batch: LoraBatch) -> AddLora:
     """Returns a function of (layer, x, y) that adds each row's adapter to the base model's y.
 
     x is [rows, inputs], or for an embedding [rows] of token ids; y is [rows, sum of widths]. B A x
-    is added to a module's y, and under DoRA all but the bias is then scaled by the gains. Rows with
-    no adapter are left alone, and whatever else the pages hold has no effect. If the batch is
-    routed, the rows are pairs of a token and an expert, and x may have one row for each token
-    instead.
+    is added to a module's y. If the module has gains, all but the bias is then scaled by them, and
+    its offsets are added. Rows with no adapter are left alone, and whatever else the pages hold has
+    no effect. If the batch is routed, the rows are pairs of a token and an expert, and x may have
+    one row for each token instead.
     """
     members: list[int] = batch.members.tolist()
     rows_by_slot: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)

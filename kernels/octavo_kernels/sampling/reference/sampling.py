@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.runtime.tensors import SamplingTables
+from octavo_kernels.sampling.reference.thresholds import valid_scores
 
 # These are the two multipliers of MurmurHash3's finaliser, as signed words.
 MIX_FIRST = 0x85EBCA6B - (1 << 32)
@@ -24,7 +25,7 @@ def sample(
     whose scores are all -inf gets token 0 and +inf. The outputs of padding rows are undefined.
     """
     logits = logits.float()
-    scores = (logits if scores is None else scores)[:, : int(tables.num_valid_ids)]
+    scores = valid_scores(logits if scores is None else scores, slots, tables)
     best, token_ids = scores.max(dim=1)
     drawn = ((tables.temperature[slots] > 0) & (slots >= 0)).nonzero()[:, 0]
     if len(drawn):

@@ -4,6 +4,16 @@ from torch import Tensor
 from octavo_kernels.runtime.tensors import SamplingTables
 
 
+def valid_scores(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tensor:
+    """Drops the ids that no row may pick, and bans those that only other rows may."""
+    widths = tables.num_valid_ids[slots, None]
+    scores = scores[:, : int(widths.max())]
+    if widths.min() == scores.shape[1]:
+        return scores
+    ids = torch.arange(scores.shape[1], device=scores.device)
+    return scores.masked_fill(ids >= widths, -torch.inf)
+
+
 def find_thresholds(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Tensor:
     """Returns each row's threshold, a float32 that its kept scores reach and the others do not.
 
@@ -14,7 +24,7 @@ def find_thresholds(scores: Tensor, slots: Tensor, tables: SamplingTables) -> Te
     rows = ((is_filtered & (tables.temperature > 0))[slots] & (slots >= 0)).nonzero()[:, 0]
     if not len(rows):
         return thresholds
-    scores, slots = scores[rows, : int(tables.num_valid_ids)].float(), slots[rows, None]
+    scores, slots = valid_scores(scores[rows], slots[rows], tables).float(), slots[rows, None]
     temperature, top_k, top_p = tables.temperature[slots], tables.top_k[slots], tables.top_p[slots]
     width = scores.shape[1]
     num_kept = torch.where(top_k > 0, top_k, width).clamp(max=width).long()

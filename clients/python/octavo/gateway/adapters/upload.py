@@ -23,7 +23,7 @@ _WEIGHTS = {layout.PEFT_WEIGHTS, layout.TRTLLM_WEIGHTS}
 _WANTED = {
     *_WEIGHTS,
     *(layout.PEFT_CONFIG, layout.TRTLLM_CONFIG, layout.OWNERS_FILE),
-    *(layout.DEFAULT_TEMPLATE, *layout.CONFIGS_WITH_TEMPLATES),
+    *layout.SIDE_FILES,
 }
 _UNUSABLE_WEIGHTS = {layout.PEFT_PICKLE, *layout.MLX_WEIGHTS}
 

@@ -1,7 +1,7 @@
 """Decides the sampling settings and template variables of a request that does not give its own.
 
 From weakest to strongest, a sampling setting comes from OpenAI's defaults, the model's generation
-config, the operator's flags, any further layers, and the request.
+config, the operator's flags, the adapter's generation config, and the request.
 """
 
 import json
@@ -11,7 +11,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
-from octavo_api.sampling_defaults import KEYS, SamplingDefaults, read_sampling_defaults
+from octavo_api.sampling_defaults import (
+    KEYS,
+    SamplingDefaults,
+    apply_sampling_defaults,
+    read_sampling_defaults,
+)
 from octavo_api.settings.core import GatewaySettings, SettingsError
 from octavo_api.settings.text_files import read_text
 from octavo_api.v1.request_pb2 import DECODING_MODE_BEAM_SEARCH, GenerateRequest
@@ -48,19 +53,19 @@ class RequestDefaults:
             problems,
         )
 
-    def apply(
-        self, request: GenerateRequest, given: Collection[str], *layers: SamplingDefaults
-    ) -> None:
-        """Sets what is not among the `given` fields. Each of `layers` beats those before it."""
-        values = {name: it for layer in (self.sampling, *layers) for name, it in layer.items()}
-        max_tokens, sampling = values.pop("max_new_tokens", None), request.sampling
-        is_beam_search = sampling.mode == DECODING_MODE_BEAM_SEARCH
-        for name, value in values.items():
-            if name not in given and not (is_beam_search and name in _NOT_FOR_BEAMS):
-                setattr(sampling, name, value)
-        if max_tokens and not request.HasField("max_tokens"):
-            request.max_tokens = max(int(max_tokens), sampling.min_tokens)
-            request.clamp_max_tokens = True
+    def apply(self, request: GenerateRequest, given: Collection[str]) -> None:
+        """Sets what is not among the `given` fields.
+
+        Only the scheduler knows which version of an adapter answers, so it applies that one's.
+        """
+        keys = set(KEYS).difference(given)
+        if request.sampling.mode == DECODING_MODE_BEAM_SEARCH:
+            keys.difference_update(_NOT_FOR_BEAMS)
+        if request.HasField("max_tokens"):
+            keys.discard("max_new_tokens")
+        apply_sampling_defaults(request, self.sampling, keys)
+        if request.HasField("lora"):
+            request.lora.defaulted_keys.extend(sorted(keys))
         if self.max_tokens_limit:
             request.max_tokens = min(request.max_tokens, self.max_tokens_limit)
 

@@ -1,5 +1,6 @@
 """What the gateway knows about the model: its names, its vocabulary and its reply format."""
 
+import copy
 from collections.abc import Iterable
 
 from octavo.client.model_kind import ModelKind
@@ -26,16 +27,31 @@ class ServedModel:
         self._tokens = [token for page in pages for token in page.tokens]
         self._special_ids = {self._tokens[i]: i for page in pages for i in page.special_ids}
         self.special_tokens = frozenset(it.decode(errors="replace") for it in self._special_ids)
+        self._added_tokens: dict[int, bytes] = {}
         self._settings = settings
         self.defaults = RequestDefaults.of(settings, info.generation_config)
         self.reply_format = self._read_reply_format(info)
         # An entry is out of date once its adapter is replaced, which its template_sha256 shows.
         self.adapter_formats: dict[str, ReplyFormat] = {}
 
+    def with_added_tokens(self, info: pb.GetModelInfoResponse) -> "ServedModel":
+        """Returns the model as one version of an adapter sees it, given that version's info."""
+        if not info.added_tokens:
+            return self
+        own = copy.copy(self)
+        own._added_tokens = {i: text.encode() for i, text in info.added_tokens.items()}
+        kept = {text: i for text, i in self._special_ids.items() if i not in own._added_tokens}
+        own._special_ids = kept | {own._added_tokens[i]: i for i in info.added_special_ids}
+        own.special_tokens = frozenset(it.decode(errors="replace") for it in own._special_ids)
+        return own
+
     def learn_adapter_format(self, adapter: str, info: pb.GetModelInfoResponse) -> ReplyFormat:
         if len(self.adapter_formats) >= _MAX_REMEMBERED_ADAPTERS:
             self.adapter_formats.clear()
-        reply_format = self.adapter_formats[adapter] = self._read_reply_format(info)
+        reply_format = self._read_reply_format(info)
+        # The template's hash would not show that a later version has other added tokens.
+        if not info.added_tokens:
+            self.adapter_formats[adapter] = reply_format
         return reply_format
 
     def _read_reply_format(self, info: pb.GetModelInfoResponse) -> ReplyFormat:
@@ -60,7 +76,9 @@ class ServedModel:
         return name if name and name not in self.names else None
 
     def token_bytes(self, token_id: int) -> bytes:
-        return self._tokens[token_id] if self._tokens else b"token_id:%d" % token_id
+        if not self._tokens:
+            return b"token_id:%d" % token_id
+        return self._added_tokens.get(token_id) or self._tokens[token_id]
 
     def token_text(self, token_id: int) -> str:
         """Returns a token as text. An incomplete character is spelt in bytes, as OpenAI does."""
@@ -72,7 +90,7 @@ class ServedModel:
 
     def text_bytes(self, token_id: int) -> bytes:
         """Returns the bytes that a token adds to the output text. A special token adds none."""
-        data = self._tokens[token_id] if self._tokens else b""
+        data = self.token_bytes(token_id) if self._tokens else b""
         return b"" if self._special_ids.get(data) == token_id else data
 
     def text(self, token_ids: Iterable[int]) -> str:

@@ -122,6 +122,7 @@ class ReplyPlan:
             request.lora.digest = await scheduler.adapter_version(request, tenant)
             info = await scheduler.adapter_info(adapter, request.lora.digest, tenant)
             reply_format = model.learn_adapter_format(adapter, info)
+            model = model.with_added_tokens(info)
         try:
             calls = self._choose_calls(request, reply_format)
         except ApiError:

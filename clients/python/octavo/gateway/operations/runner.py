@@ -89,11 +89,16 @@ async def _prepare(call: Call, operation: Operation) -> list[GenerateRequest]:
         request.request_id = f"{operation.id}-{index}" if len(requests) > 1 else operation.id
         request.batch_id = operation.id
     _require_room(requests, operation)
-    if len(requests) > 1 and requests[0].lora.name:
+    first, scheduler = requests[0], call.services.scheduler
+    spells_tokens = first.output.logprobs or first.output.prompt_token_ids
+    if first.lora.name and (len(requests) > 1 or spells_tokens):
         # An answer names one version, so neither a split nor an upload may divide its prompts.
-        digest = await call.services.scheduler.adapter_version(requests[0], call.tenant)
+        digest = first.lora.digest or await scheduler.adapter_version(first, call.tenant)
         for request in requests:
             request.lora.digest = digest
+        if spells_tokens:
+            info = await scheduler.adapter_info(first.lora.name, digest, call.tenant)
+            operation.model = operation.model.with_added_tokens(info)
     return requests
 
 

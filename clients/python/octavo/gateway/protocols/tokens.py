@@ -77,6 +77,7 @@ async def detokenize(call: Call) -> web.Response:
     try:
         if adapter and not await scheduler.adapter_names(adapter, call.tenant):
             raise ApiError.no_model(adapter)
+        reader.request.adapter = adapter or ""
         text = await scheduler.detokenize(reader.request)
     except OctavoError as error:
         raise ApiError.from_grpc(error, reader.params) from None
