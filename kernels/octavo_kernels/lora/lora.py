@@ -25,6 +25,8 @@ _SPARE_TILE_PROGRAMS = 32
 _SPARE_ROUTED_PROGRAMS = 256
 _MAX_EXPAND_PROGRAMS = 8192
 _PARALLEL_RANKS = 64
+# Layers with up to this many modules share one compiled kernel.
+_USUAL_PARTS = 4
 
 
 @triton.jit
@@ -217,9 +219,7 @@ def _expand_kernel(
     members_ptr: tl.tensor,
     first_module: int,
     num_parts: int,
-    first_width: int,
-    second_width: int,
-    third_width: int,
+    widths: tl.tuple,
     run_outputs: int,
     rank_stride: int,
     table_stride: int,
@@ -234,16 +234,14 @@ def _expand_kernel(
     STAGES: tl.constexpr,
     PREFETCH_THREADS: tl.constexpr,
 ) -> None:
-    run, part, width, part_start = tl.program_id(0), 0, first_width, 0
-    if run >= tl.cdiv(width, run_outputs):
-        run -= tl.cdiv(width, run_outputs)
-        part, width, part_start = 1, second_width, first_width
+    run, part, width, part_start, y_stride = tl.program_id(0), 0, widths[0], 0, widths[0]
+    for later in tl.static_range(1, len(widths)):
         if run >= tl.cdiv(width, run_outputs):
             run -= tl.cdiv(width, run_outputs)
-            part, width, part_start = 2, third_width, first_width + second_width
+            part, width, part_start = later, widths[later], y_stride
+        y_stride += widths[later]
     run_start = run * run_outputs
     run_end = tl.minimum(run_start + run_outputs, width)
-    y_stride = first_width + second_width + third_width
     lanes = tl.arange(0, TILE_TOKENS)[:, None]
     for tile in range(tl.program_id(1), tl.load(num_tiles_ptr), tl.num_programs(1)):
         slot = tl.load(tiles_ptr + tile * 4)
@@ -367,7 +365,7 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         layer.bias,
         *tables,
         *work,
-        *(*layer.widths, 0, 0)[:3],
+        (*layer.widths, *[0] * (_USUAL_PARTS - num_parts)),
         shape.run_outputs,
         *strides,
         is_routed,

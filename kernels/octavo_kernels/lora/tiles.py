@@ -28,12 +28,12 @@ class LoraTileShape:
     num_splits: int
     shrink_warps: int
     expand_warps: int
-    run_outputs: int = 512
-    rank_sizes: tuple[int, ...] = (16, 32, 64)
+    run_outputs: int = 128
+    rank_sizes: tuple[int, ...] = ()
     shrink_stages: int = 3
     expand_stages: int = 3
     prefetches_a: bool = False
-    prefetches_b: bool = True
+    prefetches_b: bool = False
 
 
 # These were tuned on Hopper, fit in 72 KiB of shared memory, and are in order of token count.

@@ -219,7 +219,7 @@ class LoraBatch:
 
 @dataclass(frozen=True)
 class LoraLayer:
-    """One to three consecutive modules that share an input, with their outputs side by side."""
+    """Consecutive modules that share an input, with their outputs side by side."""
 
     first_module: int
     num_inputs: int

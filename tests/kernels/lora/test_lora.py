@@ -6,10 +6,10 @@ import torch
 from octavo_kernels.runtime.tensors import LoraLayer
 from tests.support.lora import fill_pool, lora_batch
 
-INPUTS, WIDTHS = 600, (304, 40, 24)
-# A module before the layer's own, then its three parts.
+INPUTS, WIDTHS = 600, (304, 40, 24, 16)
+# A module before the layer's own, then its four parts.
 SHAPES = [(48, 48), *((INPUTS, width) for width in WIDTHS)]
-RANKS = [(2, 8, 24, 40), (0, 70, 0, 3), (5, 0, 0, 0), (1, 1, 17, 0)]
+RANKS = [(2, 8, 24, 40, 8), (0, 70, 0, 3, 2), (5, 0, 0, 0, 0), (1, 1, 17, 0, 4)]
 RELATIVE_ERROR = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
