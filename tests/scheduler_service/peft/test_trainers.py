@@ -71,9 +71,27 @@ def test_a_newer_pefts_variant_is_refused_by_name(field, shelf, sample):
     assert failure(shelf.add, sample).message.startswith(f"{field}: ")
 
 
-def test_biases_that_were_trained_are_refused(models, open_shelf, tmp_path):
-    save_peft(tmp_path, models["gpt2"], target_modules=["c_attn"], bias="lora_only")
-    assert "trained biases" in failure(open_shelf("gpt2").add, tmp_path).message
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [3]},
+        {"target_modules": ["embed_tokens"]},
+    ],
+)
+def test_an_activated_adapter_may_change_nothing_before_its_invocation(
+    models, open_shelf, tmp_path, options
+):
+    save_peft(tmp_path, models["llama"], **{"target_modules": ["q_proj"]} | options)
+    edit_config(tmp_path, alora_invocation_tokens=[5])
+    assert failure(open_shelf("llama").add, tmp_path).field == "alora_invocation_tokens"
+
+
+def test_a_longer_vocabulary_names_the_setting_that_it_needs(models, open_shelf, tmp_path):
+    size = models["llama"].config.vocab_size + 3
+    save_peft(tmp_path, models["llama"], target_modules=["q_proj"], vocab_size=size)
+    assert "--adapter-extra-vocab-size 3 " in failure(open_shelf("llama").add, tmp_path).message
 
 
 @pytest.mark.parametrize(
