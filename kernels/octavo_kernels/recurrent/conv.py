@@ -87,7 +87,7 @@ def _causal_conv_kernel(
     states_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows_ptr: tl.tensor,
-    num_rows_ptr: tl.tensor,
+    num_long_rows_ptr: tl.tensor,
     token_rows_ptr: tl.tensor,
     num_lanes: int,
     num_tokens: int,
@@ -99,6 +99,7 @@ def _causal_conv_kernel(
     TILE_TOKENS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     HAS_SILU: tl.constexpr,
+    ONLY_LONG_ROWS: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (WIDTH + TILE_CHANNELS - 1) // TILE_CHANNELS
     SEEN: tl.constexpr = TAPS - 1
@@ -107,9 +108,9 @@ def _causal_conv_kernel(
     inside, x_ptrs, out_ptrs = channels < WIDTH, x_ptr + channels, out_ptr + channels
     taps = load_taps(weight_ptr, bias_ptr, channels, inside, WIDTH, TAPS)
     await_inputs()
+    num_long_rows = tl.load(num_long_rows_ptr)
     if lane < num_lanes:
-        num_rows = num_lanes if num_rows_ptr is None else tl.load(num_rows_ptr)
-        for row in range(lane, num_rows, num_lanes):
+        for row in range(lane, num_long_rows if ONLY_LONG_ROWS else num_lanes, num_lanes):
             slot, start, count, num_earlier = load_row(rows_ptr, row)
             if count > 0:
                 state_ptrs, end = states_ptr + slot * SLOT_STRIDE + channels, num_earlier + count
@@ -132,7 +133,7 @@ def _causal_conv_kernel(
                     tl.store(out_ptrs + (start + i) * WIDTH, out, only_if(inside, i < count))
                     place = state_place(end + (i - SEEN), end, TAPS, KEPT)
                     tl.store(state_ptrs + place * WIDTH, kept[i], inside)
-    else:
+    elif num_long_rows > 0:
         first = (lane - num_lanes) * TILE_TOKENS - SEEN
         x_ptrs, out_ptrs = (
             x_ptrs + first.to(tl.int64) * X_STRIDE,
@@ -181,7 +182,7 @@ def convolve(
         states,
         out,
         batch.rows,
-        batch.num_long_rows if only_long_rows else None,
+        batch.num_long_rows,
         batch.token_rows,
         num_lanes,
         num_tokens,
@@ -193,6 +194,7 @@ def convolve(
         _TILE_TOKENS,
         _TILE_CHANNELS,
         has_silu,
+        only_long_rows,
         num_warps=_TILE_CHANNELS // _WARP_CHANNELS,
         **early_launch(x.device),
     )

@@ -15,6 +15,9 @@ from octavo_kernels.recurrent.recurrence import only_if, sigmoid, softplus
 CHUNK = tl.constexpr(linear_tensors.CHUNK_TOKENS)
 LOG = tl.constexpr(linear_tensors.LOG_TOKENS)
 KEY_LOG = tl.constexpr(linear_tensors.KEY_LOG_TOKENS)
+# For each token of a prefill and each head: the factors of what its query and its key read from S,
+# that of its update at the chunk's end, and the decay over the whole chunk.
+NUM_SCALES = tl.constexpr(4)
 L2_NORM_EPS = tl.constexpr(linear_tensors.L2_NORM_EPS)
 
 
