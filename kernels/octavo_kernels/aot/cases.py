@@ -436,7 +436,7 @@ def _linear_attention(dtype: torch.dtype, is_delta: bool) -> None:
     norm = new(shape.value_dim if is_delta else shape.value_width)
     bias, d = (None, None) if is_delta else (new(shape.conv_width), by_head)
     weights = LinearWeights(shape, new(4, shape.conv_width), bias, by_head, by_head, norm, 1e-6, d)
-    layer = recurrent.gated_delta_net if is_delta else recurrent.mamba2
+    layer: Callable[..., object] = recurrent.gated_delta_net if is_delta else recurrent.mamba2
     layer(*inputs, weights, LinearState(*pools), batch)
 
 

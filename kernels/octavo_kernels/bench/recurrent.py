@@ -1,6 +1,6 @@
 """The cases of linear attention, in the shapes of Qwen3.5-35B-A3B and Nemotron 3 Nano."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -43,7 +43,8 @@ def _plan(setup: Setup, counts: list[int], num_drafts: int) -> LinearBatch:
     nodes = np.arange(len(slots)) % (1 + num_drafts)
     query_lens = np.where(nodes > 0, 1, np.take(counts, slots))
     token_rows = np.arange(len(slots)).repeat(query_lens)
-    rows = StepRows(*map(setup.ints, (slots, [0, *query_lens.cumsum()], token_rows)))
+    query_starts = setup.ints([0, *query_lens.cumsum()])
+    rows = StepRows(setup.ints(slots), query_starts, setup.ints(token_rows))
     num_earlier = 2 * LOG_TOKENS
     num_folded = num_earlier - 1 - (np.arange(len(counts)) + LOG_TOKENS // 2) % LOG_TOKENS
     context_lens = num_earlier + np.take(counts, slots) + nodes
@@ -59,6 +60,8 @@ def _layer(setup: Setup, is_delta: bool, counts: list[int], num_drafts: int) -> 
         shape = LinearShape(heads // 4, 2 * heads, dim, dim // 2, _NUM_TAPS)
     batch, num_tokens = _plan(setup, counts, num_drafts), sum(counts) + num_drafts * len(counts)
     widths = [shape.conv_width, shape.value_width, *[shape.num_value_heads] * (1 + is_delta)]
+
+    layer: Callable[..., object] = gated_delta_net if is_delta else mamba2
 
     def calls() -> Iterator[Call]:
         while True:
@@ -81,7 +84,7 @@ def _layer(setup: Setup, is_delta: bool, counts: list[int], num_drafts: int) -> 
             )
             state = LinearState._make((*pools, log_decays.zero_()))
             inputs = setup.random(num_tokens, sum(widths)).split(widths, dim=1)
-            yield partial(gated_delta_net if is_delta else mamba2, *inputs, weights, state, batch)
+            yield partial(layer, *inputs, weights, state, batch)
 
     # A decode need only read S. A token takes three matmuls with it, or two in Mamba-2.
     cells = shape.value_width * shape.key_dim

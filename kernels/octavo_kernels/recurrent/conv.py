@@ -28,7 +28,7 @@ def load_taps(
     TAPS: tl.constexpr,
 ) -> tl.tuple:
     """Returns some channels' taps, followed by their bias if they have one."""
-    taps = ()
+    taps: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         taps += (tl.load(weight_ptr + tap * WIDTH + channels, mask, 0.0),)
     if bias_ptr is not None:
@@ -57,7 +57,7 @@ def load_window(
     KEPT: tl.constexpr,
 ) -> tl.tuple:
     """Returns the earlier inputs that a row's first token sees, oldest first."""
-    window = ()
+    window: tl.tuple = ()
     for tap in tl.static_range(TAPS - 1):
         position = num_earlier + (tap + 1 - TAPS)
         ptrs = state_ptrs + state_place(position, num_earlier, TAPS, KEPT) * WIDTH
@@ -116,7 +116,8 @@ def _causal_conv_kernel(
                 state_ptrs, end = states_ptr + slot * SLOT_STRIDE + channels, num_earlier + count
                 window = load_window(state_ptrs, inside, num_earlier, WIDTH, TAPS, KEPT)
                 # The new state is the row's last inputs, with older ones if the row is short.
-                kept, opening = (), ()
+                kept: tl.tuple = ()
+                opening: tl.tuple = ()
                 for i in tl.static_range(SEEN):
                     opening += (
                         tl.load(x_ptrs + (start + i) * X_STRIDE, only_if(inside, i < count), 0.0),
@@ -135,11 +136,10 @@ def _causal_conv_kernel(
                     tl.store(state_ptrs + place * WIDTH, kept[i], inside)
     elif num_long_rows > 0:
         first = (lane - num_lanes) * TILE_TOKENS - SEEN
-        x_ptrs, out_ptrs = (
-            x_ptrs + first.to(tl.int64) * X_STRIDE,
-            out_ptrs + first.to(tl.int64) * WIDTH,
-        )
-        inputs, owners = (), ()
+        x_ptrs += first.to(tl.int64) * X_STRIDE
+        out_ptrs += first.to(tl.int64) * WIDTH
+        inputs: tl.tuple = ()
+        owners: tl.tuple = ()
         for i in tl.static_range(SEEN + TILE_TOKENS):
             is_token = (first + i >= 0) & (first + i < num_tokens)
             owners += (tl.load(token_rows_ptr + first + i, is_token, -1),)
@@ -171,6 +171,7 @@ def convolve(
     has_silu: bool,
     only_long_rows: bool,
 ) -> Tensor:
+    """With `only_long_rows`, the batch's other rows are not read, and their outputs are junk."""
     (num_tokens, width), num_lanes = x.shape, len(batch.rows)
     out, num_blocks = x.new_empty(num_tokens, width), -(-width // _TILE_CHANNELS)
     if only_long_rows:

@@ -50,13 +50,13 @@ _SHARED_STATE = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
 
 @gluon.constexpr_function
 def _tile_layout(value_dim: int, num_rows: int) -> gl.BlockedLayout:
-    """A thread has four columns of the given number of consecutive rows."""
+    """Returns the layout in which a thread has four columns of that many consecutive rows."""
     return gl.BlockedLayout([num_rows, 4], [128 // value_dim, value_dim // 4], [4, 1], [1, 0])
 
 
 @gluon.constexpr_function
 def _whole_layout(num_rows: int, value_dim: int) -> gl.DistributedLinearLayout:
-    """A thread has the same four columns as in a tile, of every row."""
+    """Returns the layout in which a thread has the same four columns as in a tile, of every row."""
     rows = [[1 << bit, 0] for bit in range(num_rows.bit_length() - 1)]
     lanes = [[0, (4 << bit) % value_dim] for bit in range(5)]
     return gl.DistributedLinearLayout(
@@ -101,7 +101,7 @@ def _read_log(keys: gl.tensor, updates: gl.tensor, decays: gl.tensor, x: gl.tens
 
 @gluon.jit
 def _sum_parts(parts: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.tensor:
-    """Every warp gets the whole sum."""
+    """Sums the threads' parts. Every warp gets the whole sum, so the norm needs no barrier."""
     WHOLE: gl.constexpr = _whole_layout(parts.shape[0], parts.shape[1])
     return gl.convert_layout(gl.sum(parts.load(WHOLE), 0), LAYOUT, assert_trivial=True)
 
@@ -130,6 +130,7 @@ def fast_decode_kernel(
     TILE: gl.constexpr = _tile_layout(VALUES, LOG // PARTS)
     ROWS: gl.constexpr = gl.SliceLayout(1, TILE)
     COLUMNS: gl.constexpr = gl.SliceLayout(0, TILE)
+    KEY_COLUMNS: gl.constexpr = gl.SliceLayout(0, _KEYS)
     row = find_row(batch, pools, strides, SIZES)
     if row.count == 0:
         await_in_first_program()
@@ -138,19 +139,13 @@ def fast_decode_kernel(
     if follows_prefills != 0:
         await_inputs()
 
-    key_dims, entries = gl.arange(0, KEYS, _VECTOR), gl.arange(0, LOG, ROWS)
-    columns, key_entries = (
-        gl.arange(0, VALUES, COLUMNS),
-        gl.arange(0, LOG, gl.SliceLayout(1, _KEYS)),
-    )
-    head, windows = load_head(
-        weights, row, key_dims, gl.arange(0, VALUES, _VECTOR), SIZES, TAPS, RING
-    )
+    key_dims, value_dims = gl.arange(0, KEYS, _VECTOR), gl.arange(0, VALUES, _VECTOR)
+    entries, columns = gl.arange(0, LOG, ROWS), gl.arange(0, VALUES, COLUMNS)
+    key_entries = gl.arange(0, LOG, gl.SliceLayout(1, _KEYS))
+    head, windows = load_head(weights, row, key_dims, value_dims, SIZES, TAPS, RING)
     num_logged = row.num_logged
     span = (row.num_earlier - num_logged, num_logged)
-    keys = load_log_keys(
-        row.state, span, key_entries, gl.arange(0, KEYS, gl.SliceLayout(0, _KEYS)), SIZES
-    )
+    keys = load_log_keys(row.state, span, key_entries, gl.arange(0, KEYS, KEY_COLUMNS), SIZES)
     updates = load_log_updates(row.state, span, entries, columns, SIZES)
     sums, newest = load_log_decays(row.state, span, entries)
     s = gl.allocate_shared_memory(gl.float32, [KEYS, VALUES], _SHARED_STATE)
@@ -183,7 +178,8 @@ def fast_decode_kernel(
         newest += log_decay
         s_decay, decays = gl.exp(newest), gl.exp(newest - sums)
 
-        q, k = shared_q.load(gl.SliceLayout(0, _KEYS)), shared_k.load(gl.SliceLayout(0, _KEYS))
+        # Queries and keys are multiplied at their own lengths, and the products are scaled later.
+        q, k = shared_q.load(KEY_COLUMNS), shared_k.load(KEY_COLUMNS)
         qk, k_scale, q_part = gl.sum(q * k, 0), 1.0, _read_log(keys, updates, decays, q)
         if SIZES.is_delta:
             q_scale = gl.rsqrt(gl.sum(q * q, 0) + L2_NORM_EPS) * SIZES.query_scale
@@ -213,8 +209,9 @@ def fast_decode_kernel(
             out += shared_term.load(COLUMNS)
         gl.store(out_ptr + ((row.start + index) * SIZES.heads + row.head) * VALUES + columns, out)
         append_to_log(row, position, (qkv[1] * k_scale, update, newest), key_dims, columns, SIZES)
+        # The next draft reads this token from the copy of the log that is in registers.
         if has_next:
-            key = (shared_k.load(gl.SliceLayout(0, _KEYS)) * k_scale).to(keys.dtype)
+            key = (shared_k.load(KEY_COLUMNS) * k_scale).to(keys.dtype)
             keys = gl.where((key_entries == num_logged + index)[:, None], key[None, :], keys)
             is_new = entries == num_logged + index
             updates = gl.where(is_new[:, None], update.to(updates.dtype)[None, :], updates)

@@ -145,7 +145,7 @@ def hopper_scan_kernel(
         head * CHUNK,
         head * CHUNK,
     )
-    tiles = (key_tiles, key_tiles, value_tiles, score_tiles)
+    tiles: gl.tuple = (key_tiles, key_tiles, value_tiles, score_tiles)
     if SIZES.is_delta:
         tiles += (solver_tiles,)
     stages = _Stages(

@@ -123,7 +123,7 @@ def _prepare_chunks_kernel(
     UNROLL: tl.constexpr,
 ) -> None:
     SIZES: tl.constexpr = layer_sizes(HEAD_SIZES)
-    # The entries of the triangular system lie within 1 of 0, where float16 is the more exact.
+    # The triangular system and its inverse are small, so float16 holds them better than bfloat16.
     EXACT: tl.constexpr = tl.float32 if scores_ptr.dtype.element_ty == tl.float32 else tl.float16
     first_head, places = tl.program_id(0) * SIZES.group, tl.arange(0, CHUNK)
     rows, columns, members = places[:, None], places[None, :], tl.arange(0, GROUP_BLOCK)[None, :]
@@ -175,9 +175,8 @@ def _prepare_chunks_kernel(
                 tl.store(solvers_ptr + cells, solver, is_token[:, None])
             else:
                 skips = tl.where(rows == columns, tl.load(d_ptr + head), 0.0)
-                tl.store(
-                    scores_ptr + cells, qk * between * rates[None, :] + skips, is_token[:, None]
-                )
+                scores = qk * between * rates[None, :] + skips
+                tl.store(scores_ptr + cells, scores, is_token[:, None])
 
 
 @triton.jit

@@ -61,7 +61,8 @@ def load_head(
     channels = (SIZES.q_start + keys, SIZES.k_start + keys, SIZES.v_start + values)
     masks = (key_dims < SIZES.key_dim, key_dims < SIZES.key_dim, value_dims < SIZES.value_dim)
     WIDTH: tl.constexpr = SIZES.conv_width
-    taps, windows = (), ()
+    taps: tl.tuple = ()
+    windows: tl.tuple = ()
     for i in tl.static_range(3):
         taps += (load_taps(weights[0], weights[1], channels[i], masks[i], WIDTH, TAPS),)
         ring_ptrs = row.ring + channels[i]
@@ -79,7 +80,7 @@ def load_token(
     inputs: tl.tuple, offset: tl.tensor, row: Row, head: Head, SIZES: tl.constexpr
 ) -> tl.tuple:
     """Returns the head's part of the input projection, for the token at that offset."""
-    token = ()
+    token: tl.tuple = ()
     for i in tl.static_range(3):
         token += (tl.load(inputs[0] + offset + head.channels[i], head.masks[i], 0.0),)
     token += (tl.load(inputs[1] + offset + (head.channels[2] - SIZES.v_start), head.masks[2], 0.0),)
@@ -103,10 +104,13 @@ def activate(
     Returns its query, key and value, its log decay and rate, the head's last term, and the new
     windows. That term is the factor of the delta rule's normalised output, or Mamba-2's D x.
     """
-    outputs, moved, ring = (), (), row.ring + position % RING * SIZES.conv_width
+    outputs: tl.tuple = ()
+    moved: tl.tuple = ()
+    ring = row.ring + position % RING * SIZES.conv_width
     for i in tl.static_range(3):
         output, window = slide(head.taps[i], windows[i], token[i], True)
-        outputs, moved = outputs + (output,), moved + (window,)  # noqa: RUF005
+        outputs += (output,)
+        moved += (window,)
         mask = head.masks[i] if i == 2 else only_if(head.masks[i], row.head % SIZES.group == 0)
         tl.store(ring + head.channels[i], token[i], mask)
     log_decay, rate = gates(token[4], token[5], head.a, head.time_step_bias, limit, SIZES.is_delta)

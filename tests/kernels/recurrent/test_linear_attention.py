@@ -103,11 +103,14 @@ class Sequences:
         self.num_folded = torch.full((NUM_SLOTS, 4), 12345, dtype=torch.int32, device=device)
         self.inputs = {}
 
-    def step(self, *rows):
-        """A row is a slot and its known tokens, then any drafts and how many of them are right."""
+    def step(self, *rows, common=0):
+        """A row is a slot and its known tokens, then any drafts and how many of them are right.
+
+        `common` is added to every token's input.
+        """
         table, new, outputs = [], [], []
         for slot, num_known, num_drafts, num_right in ((*row, 0, 0)[:4] for row in rows):
-            new.append(torch.randn(num_known + num_drafts, HIDDEN, device=self.device))
+            new.append(torch.randn(num_known + num_drafts, HIDDEN, device=self.device) + common)
             inputs = torch.cat((self.inputs.get(slot, new[-1][:0]), new[-1]))
             end = len(inputs) - num_drafts
             table += [(slot, 0, num_known, end)]
@@ -172,6 +175,11 @@ def test_other_shapes(start, shape, dtype):
     sequences.step((1, 1, MAX_DRAFTS, 2))
     sequences.step((1, 1, MAX_DRAFTS, 0))
     sequences.step((1, 3))
+
+
+def test_similar_keys_do_not_upset_the_triangular_solve(start, device):
+    sequences = start(SMALL, torch.bfloat16 if device.type == "cuda" else torch.float16)
+    sequences.step((0, 128), common=4 * torch.randn(HIDDEN, device=device))
 
 
 def test_decodes_go_on_past_a_full_log(start):
