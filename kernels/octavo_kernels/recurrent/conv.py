@@ -13,7 +13,7 @@ from octavo_kernels.recurrent.recurrence import count_lanes, load_row, only_if, 
 from octavo_kernels.recurrent.tensors import RecurrentBatch
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
-_TILE_TOKENS = 16
+_TILE_TOKENS = 12
 _TILE_CHANNELS = 512
 _WARP_CHANNELS = 128
 

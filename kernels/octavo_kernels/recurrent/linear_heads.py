@@ -15,9 +15,10 @@ from octavo_kernels.recurrent.recurrence import only_if, sigmoid, softplus
 CHUNK = tl.constexpr(linear_tensors.CHUNK_TOKENS)
 LOG = tl.constexpr(linear_tensors.LOG_TOKENS)
 KEY_LOG = tl.constexpr(linear_tensors.KEY_LOG_TOKENS)
-# For each token of a prefill and each head: the factors of what its query and its key read from S,
-# that of its update at the chunk's end, and the decay over the whole chunk.
-NUM_SCALES = tl.constexpr(4)
+# A prefill has these scales for each token and head, in this order: the factor of what the query
+# reads from S, that of the update at the chunk's end, that of what the key reads from S, and the
+# decay over the whole chunk.
+QUERY_SCALE, UPDATE_SCALE, KEY_SCALE, CHUNK_DECAY, NUM_SCALES = map(tl.constexpr, range(5))
 L2_NORM_EPS = tl.constexpr(linear_tensors.L2_NORM_EPS)
 
 

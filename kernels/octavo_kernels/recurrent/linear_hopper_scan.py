@@ -22,8 +22,12 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
 from octavo_kernels.recurrent.linear_heads import (
     CHUNK,
+    CHUNK_DECAY,
+    KEY_SCALE,
     LOG,
     NUM_SCALES,
+    QUERY_SCALE,
+    UPDATE_SCALE,
     HeadState,
     decay_updates,
     folded_cells,
@@ -90,7 +94,7 @@ def _load_scales(ptr: gl.tensor, chunk: gl.tuple, STRIDE: gl.constexpr) -> gl.tu
     )
     places = cells % CHUNK
     scales = gl.load(ptr + places * STRIDE + cells // CHUNK, places < count - done, 0.0)
-    return scales, gl.load(ptr + (NUM_SCALES - 1), done < count, 0.0)
+    return scales, gl.load(ptr + CHUNK_DECAY, done < count, 0.0)
 
 
 @gluon.jit
@@ -205,7 +209,9 @@ def hopper_scan_kernel(
             scales, decay = _load_scales(scales_ptr, (start, count, done + CHUNK), SCALES)
             updates = stages.narrow.index(3 * stage).permute((1, 0)).load(_TOKENS).to(gl.float32)
             if SIZES.is_delta:
-                errors = updates - _scale(warpgroup_mma_wait(1, (predicted,)), shared_scales, 1)
+                errors = updates - _scale(
+                    warpgroup_mma_wait(1, (predicted,)), shared_scales, KEY_SCALE
+                )
                 errors, solver = (
                     _operand(errors, DTYPE, _TOKENS),
                     stages.narrow.index(3 * stage + 2),
@@ -214,11 +220,11 @@ def hopper_scan_kernel(
                     errors, solver.permute((1, 0)), zeros, use_acc=False, is_async=True
                 )
             out, rounded = warpgroup_mma_wait(1 if SIZES.is_delta else 0, (read, rounded))
-            out = _scale(out, shared_scales, 0)
+            out = _scale(out, shared_scales, QUERY_SCALE)
             if SIZES.is_delta:
                 updates, errors = warpgroup_mma_wait(0, (solved, errors))
             scores, within = stages.narrow.index(3 * stage + 1), _operand(updates, DTYPE, _TOKENS)
-            written = _operand(_scale(updates, shared_scales, 2), DTYPE, _STATE)
+            written = _operand(_scale(updates, shared_scales, UPDATE_SCALE), DTYPE, _STATE)
             next_out = warpgroup_mma(within, scores.permute((1, 0)), out, is_async=True)
             next_s = warpgroup_mma(written, k, s, is_async=True)
             out, within = warpgroup_mma_wait(1, (next_out, within))

@@ -17,6 +17,7 @@ from torch import Tensor
 from octavo_kernels.recurrent import linear_hopper_scan
 from octavo_kernels.recurrent.linear_heads import (
     CHUNK,
+    CHUNK_DECAY,
     L2_NORM_EPS,
     NUM_SCALES,
     folded_cells,
@@ -39,8 +40,6 @@ from octavo_kernels.runtime.overlap import await_inputs, early_launch
 _CHUNK_LEVELS = tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
 _SCAN_VALUES = tl.constexpr(32)
 _SPARE_CHUNKS = 8
-_GLUON = True
-_UNROLL = 1
 
 
 @triton.jit
@@ -81,7 +80,7 @@ def _load_keys(ptr: tl.tensor, chunk: tl.tuple, head: tl.tensor, SIZES: tl.const
 
 @triton.jit
 def _invert(
-    lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr, UNROLL: tl.constexpr
+    lower: tl.tensor, rows: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Returns the inverse of the identity plus a strictly lower triangular matrix.
 
@@ -89,6 +88,8 @@ def _invert(
     """
     inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ 1 == columns, -lower, 0.0))
     lower = lower.to(DTYPE)
+    # Unrolling is faster, but in float32 it would take much longer to compile.
+    UNROLL: tl.constexpr = 1 if tl.float32 == DTYPE else _CHUNK_LEVELS - 1
     for level in tl.range(1, _CHUNK_LEVELS, num_stages=1, loop_unroll_factor=UNROLL):
         blocks = inverse.to(DTYPE)
         joins = tl.dot(blocks, lower, input_precision="ieee").to(DTYPE)
@@ -120,7 +121,6 @@ def _prepare_chunks_kernel(
     STRIDE: tl.constexpr,
     HEAD_SIZES: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> None:
     SIZES: tl.constexpr = layer_sizes(HEAD_SIZES)
     # The triangular system and its inverse are small, so float16 holds them better than bfloat16.
@@ -154,6 +154,7 @@ def _prepare_chunks_kernel(
             of_reads = tl.join(from_start * q_scales[:, None], from_start * k_scales[:, None])
         else:
             of_reads, to_end = tl.join(from_start, from_start), to_end * all_rates
+        # A join adds the last axis, so it interleaves the two pairs.
         scales = tl.join(of_reads, tl.join(to_end, tl.exp2(totals).broadcast_to(to_end.shape)))
         scale_ptrs = scales_ptr + (((first + rows) * SIZES.heads + heads) * NUM_SCALES)[:, :, None]
         scales = scales.reshape(CHUNK, GROUP_BLOCK, NUM_SCALES)
@@ -170,7 +171,7 @@ def _prepare_chunks_kernel(
             cells = (first * SIZES.heads + head) * CHUNK + (rows * (SIZES.heads * CHUNK) + columns)
             if SIZES.is_delta:
                 tl.store(scores_ptr + cells, qk * between, is_token[:, None])
-                inverse = _invert(kk * between * rates[:, None], rows, columns, EXACT, UNROLL)
+                inverse = _invert(kk * between * rates[:, None], rows, columns, EXACT)
                 solver = inverse * k_scales[:, None] * rates[None, :]
                 tl.store(solvers_ptr + cells, solver, is_token[:, None])
             else:
@@ -227,7 +228,7 @@ def _scan_chunks_kernel(
                 updates = tl.dot(errors, tl.trans(solver), input_precision="ieee")
             scores = _load_chunk(scores_ptr + head * CHUNK, chunk, MATRICES, CHUNK, CHUNK)
             out = tl.dot(updates.to(DTYPE), tl.trans(scores), out, input_precision="ieee")
-            s *= tl.load(scales_ptr + chunk[0] * SCALES + (NUM_SCALES - 1))
+            s *= tl.load(scales_ptr + chunk[0] * SCALES + CHUNK_DECAY)
             updates = (updates * of_writes.split()[0][None, :]).to(DTYPE)
             s = tl.dot(updates, k, s, input_precision="ieee")
             ptrs, mask = _chunk_cells(out_ptr, chunk, SIZES.value_width, num_values, _SCAN_VALUES)
@@ -270,13 +271,12 @@ def prefill(
         inputs.x.stride(0),
         weights.head_sizes,
         max(1 << (group - 1).bit_length(), 2),
-        _UNROLL,
         **options,
     )
 
     kernel, num_values = _scan_chunks_kernel, _SCAN_VALUES.value
     sources: tuple[object, ...] = (convolved, convolved, solvers, scores)
-    if _GLUON and linear_hopper_scan.supports(shape, out):
+    if linear_hopper_scan.supports(shape, out):
         kernel, num_values = linear_hopper_scan.hopper_scan_kernel, linear_hopper_scan.VALUES.value
         sources = linear_hopper_scan.describe_sources(convolved, solvers, scores)
     num_blocks = -(-shape.value_dim // num_values)
