@@ -108,6 +108,13 @@ def _operand(x: gl.tensor, DTYPE: gl.constexpr, RESULT: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
+def _start_matmul(operand: gl.tensor, tile: gl.shared_memory_descriptor) -> gl.tensor:
+    """Starts to multiply the operand by each of the tile's tokens."""
+    zeros = gl.zeros([VALUES, CHUNK], gl.float32, _TOKENS)
+    return warpgroup_mma(operand, tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
+
+
+@gluon.jit
 def _fold_log(
     s: gl.tensor, state: HeadState, span: gl.tuple, first_value: gl.tensor, SIZES: gl.constexpr
 ) -> gl.tensor:
@@ -142,13 +149,8 @@ def hopper_scan_kernel(
     SCALES: gl.constexpr = SIZES.heads * NUM_SCALES
     head, first_value, num_rows = gl.program_id(1), gl.program_id(0) * VALUES, gl.load(batch[2])
     key_at, out_at = head // SIZES.group * KEYS, head * SIZES.value_dim + first_value
-    columns = (
-        SIZES.q_start + key_at,
-        SIZES.k_start + key_at,
-        SIZES.v_start + out_at,
-        head * CHUNK,
-        head * CHUNK,
-    )
+    columns: gl.tuple = (SIZES.q_start + key_at, SIZES.k_start + key_at, SIZES.v_start + out_at)
+    columns += (head * CHUNK, head * CHUNK)
     tiles: gl.tuple = (key_tiles, key_tiles, value_tiles, score_tiles)
     if SIZES.is_delta:
         tiles += (solver_tiles,)
@@ -166,7 +168,7 @@ def hopper_scan_kernel(
     value_dims = first_value + gl.arange(0, VALUES, gl.SliceLayout(1, _STORED))[:, None]
     places = gl.arange(0, CHUNK, gl.SliceLayout(1, _ROWS))[:, None]
     out_cells = places * SIZES.value_width + gl.arange(0, VALUES, gl.SliceLayout(0, _ROWS))[None, :]
-    zeros, item = gl.zeros([VALUES, CHUNK], gl.float32, _TOKENS), 0
+    item = 0
     scales_ptr += head * NUM_SCALES
     await_inputs()
     for row in range(gl.program_id(2), num_rows, gl.num_programs(2)):
@@ -176,10 +178,8 @@ def hopper_scan_kernel(
         for i in gl.static_range(_STAGES - 1):
             _request(stages, item + i, tiles, columns, (start, count, i * CHUNK))
         scales, decay = _load_scales(scales_ptr, (start, count, 0), SCALES)
-        state, span = (
-            head_state(pools, strides, slot, head, SIZES),
-            (num_earlier - num_logged, num_logged),
-        )
+        state = head_state(pools, strides, slot, head, SIZES)
+        span = (num_earlier - num_logged, num_logged)
         s = gl.load(folded_cells(state, key_dims, value_dims, SIZES)[0], span[0] > 0, 0.0)
         s = gl.convert_layout(s, _STATE)
         if num_logged > 0:
@@ -191,34 +191,21 @@ def hopper_scan_kernel(
             rounded = _operand(s, DTYPE, _TOKENS)
             mbarrier.wait(stages.full.index(stage), item // _STAGES & 1)
             if SIZES.is_delta:
-                predicted = warpgroup_mma(
-                    rounded, k.permute((1, 0)), zeros, use_acc=False, is_async=True
-                )
-            read = warpgroup_mma(rounded, q.permute((1, 0)), zeros, use_acc=False, is_async=True)
+                predicted = _start_matmul(rounded, k)
+            read = _start_matmul(rounded, q)
             # After this barrier, every warp has finished with the last chunk's stage.
             debug_barrier()
-            _request(
-                stages,
-                item + _STAGES - 1,
-                tiles,
-                columns,
-                (start, count, done + (_STAGES - 1) * CHUNK),
-            )
+            ahead = (start, count, done + (_STAGES - 1) * CHUNK)
+            _request(stages, item + _STAGES - 1, tiles, columns, ahead)
             shared_scales.store(scales)
             s *= decay
             scales, decay = _load_scales(scales_ptr, (start, count, done + CHUNK), SCALES)
             updates = stages.narrow.index(3 * stage).permute((1, 0)).load(_TOKENS).to(gl.float32)
             if SIZES.is_delta:
-                errors = updates - _scale(
-                    warpgroup_mma_wait(1, (predicted,)), shared_scales, KEY_SCALE
-                )
-                errors, solver = (
-                    _operand(errors, DTYPE, _TOKENS),
-                    stages.narrow.index(3 * stage + 2),
-                )
-                solved = warpgroup_mma(
-                    errors, solver.permute((1, 0)), zeros, use_acc=False, is_async=True
-                )
+                known = _scale(warpgroup_mma_wait(1, (predicted,)), shared_scales, KEY_SCALE)
+                errors = _operand(updates - known, DTYPE, _TOKENS)
+                solved = _start_matmul(errors, stages.narrow.index(3 * stage + 2))
+            # Waiting for an operand too keeps its registers from being reused too early.
             out, rounded = warpgroup_mma_wait(1 if SIZES.is_delta else 0, (read, rounded))
             out = _scale(out, shared_scales, QUERY_SCALE)
             if SIZES.is_delta:
