@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.recurrent import linear_fast_decode
+from octavo_kernels.recurrent import linear_replay_decode
 from octavo_kernels.recurrent.linear_heads import (
     L2_NORM_EPS,
     LOG,
@@ -95,8 +95,8 @@ def decode(
     batch: LinearBatch,
     out: Tensor,
 ) -> None:
-    shape, is_fast = weights.shape, linear_fast_decode.supports(weights.shape, out)
-    kernel = linear_fast_decode.fast_decode_kernel if is_fast else _decode_kernel
+    shape, is_usual = weights.shape, linear_replay_decode.supports(weights.shape, out)
+    kernel = linear_replay_decode.replay_decode_kernel if is_usual else _decode_kernel
     extra = weights.norm if weights.is_delta else weights.d
     kernel[(shape.num_value_heads, len(batch.decodes))](
         tuple(inputs),
@@ -111,6 +111,6 @@ def decode(
         weights.head_sizes,
         shape.num_taps,
         state.conv.shape[1],
-        **(linear_fast_decode.options(shape) if is_fast else {}),
+        **(linear_replay_decode.options(shape) if is_usual else {}),
         **early_launch(out.device),
     )

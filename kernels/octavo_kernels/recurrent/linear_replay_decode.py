@@ -107,7 +107,7 @@ def _sum_parts(parts: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.t
 
 
 @gluon.jit(do_not_specialize=["follows_prefills"])
-def fast_decode_kernel(
+def replay_decode_kernel(
     inputs: gl.tuple,
     out_ptr: gl.tensor,
     weights: gl.tuple,
