@@ -45,8 +45,8 @@ class _Tile(NamedTuple):
 
 
 # A weighted sum has long rows and few programs. With this limit an SM holds three of them, so that
-# they can all be loading while the layer's first matmul ends.
-_TILE, _SUMMING_TILE = _Tile(8, 4, 3), _Tile(8, 4, 8, max_registers=168)
+# they all run at once.
+_TILE, _SUMMING_TILE = _Tile(16, 4, 1), _Tile(8, 8, 2, max_registers=80)
 
 
 @gluon.jit

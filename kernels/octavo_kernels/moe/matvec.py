@@ -18,11 +18,7 @@ from octavo_kernels.moe.activation import activation_constants, apply_activation
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.operand import Operand
 from octavo_kernels.moe.tiles import Routing
-from octavo_kernels.runtime.overlap import (
-    await_inputs,
-    await_inputs_alone,
-    early_launch,
-)
+from octavo_kernels.runtime.overlap import await_inputs, await_inputs_alone, early_launch
 
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 _RUN_BYTES = 16
