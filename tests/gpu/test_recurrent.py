@@ -27,6 +27,8 @@ SIZES = {
         "num_hidden_layers": 4,
         "attention_window_size": 256,
         "logits_soft_cap": 30.0,
+        # With a tied head, a model this wide would be certain to repeat its last token.
+        "tie_word_embeddings": False,
     },
 }
 QWEN = {

@@ -98,6 +98,8 @@ SETTINGS = {"kv_blocks": 128, "tokens_per_block": 16, "max_batch_tokens": 512, "
 def saved(request, tmp_path_factory):
     sizes = copy.deepcopy(SIZES[request.param])
     sizes["text"]["intermediate_size"] = 1536
+    # With a tied head, a Gemma this wide repeats its last token with a probability of exactly 1.
+    sizes["tie_word_embeddings"] = sizes["text"]["tie_word_embeddings"] = False
     reference = tiny_vision_model(request.param, scale=0.03, **sizes)
     return reference, reference.save(tmp_path_factory.mktemp(request.param))
 
@@ -130,6 +132,7 @@ def run_cases(address):
 
 
 def test_the_error_is_within_twice_transformers(saved, capfd, monkeypatch):
+    """The encoder's check is here too, so that no second process has to build the model."""
     # In the float32 reference, cuDNN would round the patch embedding's weights.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     reference, folder = saved
@@ -140,11 +143,12 @@ def test_the_error_is_within_twice_transformers(saved, capfd, monkeypatch):
         prompts = [reference.read(messages) for messages in chats]
         assert prompts == [it.prompt_token_ids for it in completions]
         parity.assert_within_bound(models, case, prompts, completions)
+    assert_the_encoder_never_makes_the_host_wait(folder)
 
 
 @torch.inference_mode()
-def test_the_vision_encoder_never_makes_the_host_wait(saved):
-    files = ModelFiles(str(saved[1]), None)
+def assert_the_encoder_never_makes_the_host_wait(folder):
+    files = ModelFiles(str(folder), None)
     spec = read_spec(read_config(files))[1].with_files(files)
     encoder = spec.vision.load(RandomWeights(torch.device(DEVICE), torch.bfloat16), WHOLE)
     row_size = spec.hidden_size * (1 + len(spec.vision.deepstack_blocks))

@@ -126,4 +126,5 @@ def assert_within_bound(models, case, prompts, completions, score=teacher_forced
         assert (exact.amax(dim=1) - expected).max() <= 2 * (rounded - exact).abs().max(), case
     our_error, their_error = torch.cat(ours).mean(), torch.cat(theirs).mean()
     print(f"{case}: mean error {our_error:.4f}, transformers' {their_error:.4f}")
+    assert their_error > 1e-5, f"{case}: the model is too sure of its tokens to show any error"
     assert our_error <= 2 * their_error, case
