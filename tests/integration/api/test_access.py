@@ -183,15 +183,17 @@ def test_the_worker_takes_nothing_but_the_launchers_secret(server, key):
 
 
 @pytest.mark.parametrize("key", [None, WRONG])
-def test_every_route_but_health_refuses_a_missing_or_wrong_key(server, key):
+def test_every_route_but_health_and_the_consoles_files_refuses_a_missing_or_wrong_key(server, key):
     router = Gateway(Mock(), Mock(), GatewaySettings(), Authenticator({}), Mock(), False).app.router
     routes = {(route.method, route.resource.canonical) for route in router.routes()}
     assert ("POST", "/v1/completions") in routes
+    # The console has no file named x.
+    keyless = {"/health": 200, "/health/live": 200, "/": 200, "/console/{file}": 404}
     for method, pattern in routes | {("GET", "/absent")}:
         # The body never comes, so an answer shows that it was not waited for.
         headers = {"Content-Length": "100"} if method == "POST" else {}
         status = server.status(key, re.sub("{.*}", "x", pattern), headers=headers, method=method)
-        assert status == (200 if pattern in ("/health", "/health/live") else 401), pattern
+        assert status == keyless.get(pattern, 401), pattern
     with server.response(key, "/v1/models") as response:
         assert response.headers["WWW-Authenticate"] == "Bearer"
         error = json.load(response)["error"]
