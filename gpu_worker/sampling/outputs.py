@@ -113,14 +113,16 @@ class StepOutputs:
                 self.add_top_tokens(row.row, "prompt_top", ids, values)
 
     def add_encoded(self, field: str, rows: Sequence[int | None], values: Tensor) -> None:
-        """Adds one of an encoder's outputs to each of the rows, and skips those that are None."""
+        """Appends one of an encoder's outputs to each of the rows, and skips any that is None."""
         host = _to_host(values.float())
-        outputs = [None if row is None else self._row(row) for row in rows]
+        # A row that holds several inputs is listed once for each, and gets their values together.
+        starts = [at for at, row in enumerate(rows) if not at or row != rows[at - 1]]
+        outputs = [None if (row := rows[at]) is None else self._row(row) for at in starts]
 
         def write() -> None:
-            for output, own in zip(outputs, host.numpy(), strict=True):
+            for output, own in zip(outputs, np.split(host.numpy(), starts[1:]), strict=True):
                 if output and np.isfinite(own).all():
-                    setattr(output, field, pack_floats(own))
+                    setattr(output, field, getattr(output, field) + pack_floats(own))
                 elif output:
                     output.error = "the encoder's output for this request overflowed or was NaN"
 

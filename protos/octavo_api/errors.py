@@ -26,6 +26,8 @@ class OctavoError(Exception):
     """
 
     rate_limits: usage_pb2.RateLimits | None = None
+    # If one prompt of a batch is at fault, this is its place. Only a multiplexed stream carries it.
+    prompt_index = 0
 
     def __init__(
         self, code: grpc.StatusCode, message: str, field: str = "", reason: _Reason = _NO_REASON
@@ -51,6 +53,7 @@ class OctavoError(Exception):
     def from_proto(cls, error: executor_pb2.RequestError) -> "OctavoError":
         failure = _typed(_CODES[error.code], error.message, error.field, error.reason)
         failure.rate_limits = error.rate_limits if error.HasField("rate_limits") else None
+        failure.prompt_index = error.prompt_index
         return failure
 
     @classmethod
@@ -74,6 +77,7 @@ class OctavoError(Exception):
             field=self.field,
             reason=self.reason,
             rate_limits=self.rate_limits,
+            prompt_index=self.prompt_index,
         )
 
     async def abort(self, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:

@@ -1,6 +1,7 @@
 """What a request may ask of a model's encoder, and what that comes to."""
 
 from array import array
+from collections.abc import Sequence
 from hashlib import sha256
 
 import numpy as np
@@ -10,8 +11,10 @@ from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.executor_pb2 import EncoderConfig
 from octavo_api.wire.columns import pack_ints
+from octavo_api.wire.prompt_batches import prompts_in
 from scheduler_service.admission import bounds
-from scheduler_service.model.served_model import ServedModel
+from scheduler_service.admission.embedding_batches import blaming, pack_encodings
+from scheduler_service.model.served_model import RequestLimits, ServedModel
 
 # Only these fields of a request mean anything to a model that generates no tokens.
 _ENCODER_ONLY_FIELDS = {
@@ -51,7 +54,8 @@ def check_encoder_request(request: pb.GenerateRequest, model: ServedModel) -> No
         _check_features(own.features, config, model)
     elif config.feature_size:
         raise OctavoError.invalid("encoder.features", "must be set: this encoder takes no tokens")
-    if own.truncate and not (split_prompts(request, model)[0] or pb.Prompt()).HasField("text"):
+    inputs = prompts_in(split_prompts(request, model)[0] or pb.Prompt())
+    if own.truncate and not all(prompt.HasField("text") for prompt in inputs):
         raise OctavoError.invalid("encoder.truncate", "needs the encoder's input as text")
     _language(own, config)
     return None
@@ -102,7 +106,23 @@ def _language(own: pb.EncoderInput, config: EncoderConfig) -> int:
     return names.index(name)
 
 
-def make_encoding(
+def make_encodings(
+    request: pb.GenerateRequest,
+    inputs: Sequence["array[int]"],
+    model: ServedModel,
+    limits: RequestLimits,
+) -> list[worker_pb2.Encoding]:
+    """Returns the encoder's work, in one part unless the request has a batch of prompts."""
+    if not inputs:
+        return [_make_encoding(request, None, model, limits.max_encoder_tokens)]
+    encodings = []
+    for index, token_ids in enumerate(inputs):
+        with blaming(index):
+            encodings.append(_make_encoding(request, token_ids, model, limits.max_encoder_tokens))
+    return pack_encodings(encodings, limits.max_batch_tokens)
+
+
+def _make_encoding(
     request: pb.GenerateRequest, token_ids: "array[int] | None", model: ServedModel, limit: int
 ) -> worker_pb2.Encoding:
     """Checks all that depends on the input's length. `token_ids` is None if it is features."""

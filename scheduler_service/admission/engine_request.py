@@ -3,7 +3,7 @@
 import secrets
 import sys
 from array import array
-from collections import defaultdict
+from collections import abc, defaultdict
 from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import kv_pb2, response_pb2, worker_pb2
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.speculation_pb2 import SpeculationConfig
-from octavo_api.wire.columns import pack_ints
+from octavo_api.wire.columns import pack_ints, unpack_ints
 from octavo_api.wire.limits import MAX_CANDIDATES, MAX_DRAFT_TOKENS
 from octavo_api.wire.lookahead import num_lookahead_drafts
 from octavo_api.wire.options import (
@@ -53,9 +53,12 @@ class EngineRequest(NamedTuple):
         if self.first.max_len > info.max_model_len:
             message = f"the worker's context limit is {info.max_model_len}"
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
-        if self.first.blocks.num_encoder_tokens > (most := info.model_config.encoder.max_tokens):
-            message = f"the worker's encoder takes {most} tokens"
-            raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
+        for encoding in self.first.request_encodings:
+            longest = max(unpack_ints(encoding.lengths).tolist(), default=encoding.num_tokens)
+            most = info.model_config.encoder.max_tokens
+            if longest > most or encoding.num_tokens > info.max_batch_tokens:
+                message = f"the worker's encoder takes {most} tokens"
+                raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
 
     def adapter_fits(self, capacity: worker_pb2.AdapterCapacity) -> bool:
         """Checks the adapter against a worker, which may have joined after validation."""
@@ -72,7 +75,7 @@ def make_engine_request(
     model: ServedModel,
     has_block_reuse: bool,
     num_public_tokens: int,
-    encoding: worker_pb2.Encoding | None = None,
+    encodings: abc.Sequence[worker_pb2.Encoding] = (),
     media: Media | None = None,
 ) -> EngineRequest:
     extra_keys, kv_options = _extra_keys(request, token_ids, model), request.kv_cache
@@ -81,6 +84,7 @@ def make_engine_request(
             at: media.extra_keys.get(at, b"") + own for at, own in extra_keys.items()
         }
     blocks = SequenceBlocks(request.tenant, adapter.digest if adapter else "", extra_keys)
+    encoding = encodings[0] if encodings else None
     if adapter and adapter.generation.invocation_tokens:
         if encoding:
             raise OctavoError.invalid("lora", "activated LoRA needs a model without an encoder")
@@ -105,7 +109,7 @@ def make_engine_request(
     if num_drafts := len(request.speculation.drafts.token_ids):
         max_len = min(max_len, len(token_ids) + num_drafts + 1)
     first = Sequence(token_ids, len(token_ids), max_len, sampling, blocks, adapter=adapter)
-    first.encoding = encoding
+    first.encoding, first.request_encodings = encoding, encodings
     first.num_valid_ids = model.vocab_size if adapter else 0
     first.whole_spans = media.whole_spans if media else ()
     first.priority = request.priority if request.HasField("priority") else DEFAULT_PRIORITY

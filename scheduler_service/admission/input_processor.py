@@ -23,7 +23,7 @@ from octavo_api.wire.conversation import conversation_key, prompt_key
 from octavo_api.wire.open_bytes import open_bytes
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission import tokenizing, validation
-from scheduler_service.admission.encoder_rules import make_encoding
+from scheduler_service.admission.encoder_rules import make_encodings
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
 from scheduler_service.admission.preprocessing_pool import PreprocessingPool
 from scheduler_service.admission.prompts import (
@@ -326,19 +326,18 @@ class InputProcessor:
             return
         try:
             model, limits = state.model, self._backend.limits()
-            (token_ids, encoder_ids, media), encoding = get_prompts(), None
-            if model.encoder:
-                encoding = make_encoding(request, encoder_ids, model, limits.max_encoder_tokens)
+            token_ids, encoder_ids, media = get_prompts()
+            encodings = make_encodings(request, encoder_ids, model, limits) if model.encoder else []
             max_len = validation.check_tokens(request, token_ids, model, limits)
             adapter, has_reuse = self._entries[state].adapter, self.settings.block_reuse
             num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
             engine_request = make_engine_request(
-                request, token_ids, max_len, adapter, model, has_reuse, num_public, encoding, media
+                request, token_ids, max_len, adapter, model, has_reuse, num_public, encodings, media
             )
             engine_request.first.share = Share(
                 request.tenant, self._rules_of(request.tenant).weight
             )
-            num_input = engine_request.first.blocks.num_encoder_tokens
+            num_input = sum(encoding.num_tokens for encoding in encodings)
             if not model.encoder or model.encoder.has_decoder:
                 num_input += len(token_ids)
             self._backend.submit(state, engine_request)

@@ -1,7 +1,7 @@
 """Turns the prompts of a request into token ids."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +10,9 @@ import numpy as np
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.wire.prompt_batches import prompts_in
 from scheduler_service.admission.chat_images import count_images, read_chat_with_images
+from scheduler_service.admission.embedding_batches import blaming
 from scheduler_service.admission.encoder_rules import split_prompts
 from scheduler_service.admission.media import Media
 from scheduler_service.admission.multimodal_rules import has_multimodal, read_multimodal
@@ -22,13 +24,14 @@ _TRUNCATION = "prompt.truncate_prompt_tokens"
 
 class Prompts(NamedTuple):
     token_ids: "array[int]"  # The decoder reads these.
-    encoder_ids: "array[int] | None" = None
+    # The encoder reads these, unless its input is features. Only a batch has more than one.
+    encoder_ids: Sequence["array[int]"] = ()
     media: Media | None = None
 
 
 def is_tokenized(request: pb.GenerateRequest) -> bool:
     """True if the prompts are token ids already, so that the event loop itself can read them."""
-    kinds = {request.prompt.WhichOneof("kind"), request.encoder.prompt.WhichOneof("kind")}
+    kinds = {it.WhichOneof("kind") for it in (*prompts_in(request.prompt), request.encoder.prompt)}
     return kinds <= {None, "token_ids"} and not request.HasField("multimodal")
 
 
@@ -40,13 +43,14 @@ def read_prompts(
 ) -> Prompts:
     """With `limits`, a text that is far too long is refused without being tokenised to its end."""
     encoder_prompt, decoder_prompt = split_prompts(request, model)
-    encoder_ids = None
+    encoder_ids = []
     if encoder_prompt is not None:
         limit = limits.max_encoder_tokens if limits else None
         own = replace(options, max_tokens=limit, truncates=request.encoder.truncate)
         field = "encoder.prompt" if request.encoder.HasField("prompt") else "prompt"
-        with _refusing_excess(field, limit, "for the encoder"):
-            encoder_ids = read_prompt(encoder_prompt, model, own)
+        for index, prompt in enumerate(prompts_in(encoder_prompt)):
+            with blaming(index), _refusing_excess(field, limit, "for the encoder"):
+                encoder_ids.append(read_prompt(prompt, model, own))
     limit = limits.max_model_len - 1 if limits else None
     with _refusing_excess("prompt", limit, f"under the context limit of {limit and limit + 1}"):
         token_ids, media = _read_for_decoder(

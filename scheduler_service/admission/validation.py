@@ -22,6 +22,7 @@ from octavo_api.wire.options import (
 )
 from scheduler_service.admission import bounds
 from scheduler_service.admission.chat_images import check_parts
+from scheduler_service.admission.embedding_batches import blaming, check_batch
 from scheduler_service.admission.encoder_rules import check_encoder_request, split_prompts
 from scheduler_service.admission.kv_rules import check_kv_options
 from scheduler_service.admission.multimodal_rules import check_multimodal, length_under_delta
@@ -55,9 +56,15 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
         message = f"model: this server serves {model.name}, not {request.model!r}"
         raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "model")
     check_encoder_request(request, model)
-    for prompt in split_prompts(request, model):
-        if prompt is not None:
-            check_prompt(prompt, model, limits.max_model_len)
+    if request.prompt.HasField("batch"):
+        check_batch(request)
+        for index, one in enumerate(request.prompt.batch.prompts):
+            with blaming(index):
+                check_prompt(one, model, limits.max_model_len)
+    else:
+        for prompt in split_prompts(request, model):
+            if prompt is not None:
+                check_prompt(prompt, model, limits.max_model_len)
     given = given_options(request)
     for option, value in given.items():
         if option.range:
@@ -295,6 +302,8 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
     kind = prompt.WhichOneof("kind")
     if kind is None:
         raise OctavoError.invalid("prompt", "one of text, chat and token_ids must be set")
+    if kind == "batch":
+        raise OctavoError.invalid("prompt.batch", "can only be the prompt of a request to embed")
     if prompt.truncate_prompt_tokens < 0:
         raise OctavoError.invalid("prompt.truncate_prompt_tokens", "must not be negative")
     if kind == "token_ids":

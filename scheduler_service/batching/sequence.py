@@ -1,6 +1,7 @@
 """One run of tokens, as the planner sees it."""
 
 from array import array
+from collections import abc
 from dataclasses import dataclass, field
 from math import inf
 
@@ -65,6 +66,8 @@ class Sequence:
     share: Share = field(default_factory=Share)  # fixed while it is in the queues
     options: worker_pb2.SequenceOptions | None = None
     encoding: worker_pb2.Encoding | None = None  # without its blocks
+    # These are its request's encodings. A batch of prompts may have several, with a sequence each.
+    request_encodings: abc.Sequence[worker_pb2.Encoding] = ()
     # No chunk may end inside one of these, which are images with bidirectional attention.
     whole_spans: tuple[range, ...] = ()
     stats: RequestStats = field(default_factory=RequestStats)

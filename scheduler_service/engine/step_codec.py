@@ -68,6 +68,7 @@ def _encoding(sequence: Sequence, runs: bool) -> worker_pb2.Encoding | None:
         runs=runs,
         token_ids=own.token_ids if runs else b"",
         language=own.language,
+        lengths=own.lengths,
     )
 
 

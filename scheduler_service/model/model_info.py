@@ -93,6 +93,7 @@ class ModelInfo:
             settings.block_reuse,
             _speculation([info.speculation for info in infos]),
             min(info.model_config.encoder.max_tokens for info in infos),
+            min(info.max_batch_tokens for info in infos),
         )
         least = worker_pb2.AdapterCapacity()
         least.CopyFrom(infos[0].adapters)

@@ -125,3 +125,4 @@ class RequestLimits:
     has_block_reuse: bool
     speculation: SpeculationInfo = field(default_factory=SpeculationInfo)
     max_encoder_tokens: int = 0
+    max_batch_tokens: int = 0

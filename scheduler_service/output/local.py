@@ -15,6 +15,7 @@ from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Progress, RowExtras
 from scheduler_service.output.beam_search import BeamSearch, beam_width
 from scheduler_service.output.decoding import Decoding, Samples, stop_returning_encodings
+from scheduler_service.output.embedding_batch import EmbeddingBatch
 from scheduler_service.output.prompt_scores import PromptScores
 from scheduler_service.output.sequence_output import Output, bytes_per_token
 
@@ -224,7 +225,7 @@ class LocalRequest:
         request, config, prompt = state.request, state.request.output, first.token_ids
         first.stats, first.traceparent = self.stats, state.traceparent
         state.num_prompt_tokens = len(prompt)
-        state.num_encoder_tokens = first.blocks.num_encoder_tokens
+        state.num_encoder_tokens = sum(it.num_tokens for it in first.request_encodings)
         self._kv_result = first.kv_result
         max_tokens = first.max_len - len(prompt)
         resume = request.resume if request.HasField("resume") else None
@@ -263,6 +264,8 @@ class LocalRequest:
         logits = self._state.logits if request.output.generation_logits else None
         if beam_width(request.sampling):
             return BeamSearch(output, request.sampling, max_tokens, logits)
+        if request.prompt.HasField("batch"):
+            return EmbeddingBatch(output, resume)
         return Samples(output, request.sampling.num_sequences or 1, logits, resume)
 
     def _accept_extras(self, decoding: Decoding, sequence: Sequence, extras: RowExtras) -> None:
@@ -270,7 +273,12 @@ class LocalRequest:
         if row.error:
             raise OctavoError(grpc.StatusCode.ABORTED, row.error)
         if state.encoder_results is not None and (row.encoder_output or row.embedding):
-            state.encoder_results.put(row.encoder_output, row.embedding)
+            embedding = row.embedding
+            if isinstance(decoding, EmbeddingBatch):
+                embedding = decoding.accept_vectors(sequence, embedding)
+                if decoding.live:
+                    return
+            state.encoder_results.put(row.encoder_output, embedding)
             stop_returning_encodings(sequence)
             if not state.model.config.encoder.has_decoder:
                 decoding.finish(pb.FINISH_REASON_LENGTH)

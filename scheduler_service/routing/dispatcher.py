@@ -134,7 +134,7 @@ class Dispatcher:
             model,
             has_reuse,
             num_public,
-            first.encoding,
+            first.request_encodings,
             engine_request.media,
         )
         new.first.share = first.share

@@ -8,6 +8,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.runtime.logs import log_event
 from octavo_api.runtime.tracing import Span, start_span
 from octavo_api.v1 import request_pb2, response_pb2
+from octavo_api.wire.prompt_batches import num_prompts
 from scheduler_service.admission.validation import MAX_NAME_CHARS
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.telemetry.metrics import Metrics
@@ -27,7 +28,7 @@ class RequestTelemetry:
 
     def refused(self, request: request_pb2.GenerateRequest, error: OctavoError) -> None:
         outcome = error.code.name.lower()
-        self._metrics.requests.labels(outcome).inc()
+        self._metrics.requests.labels(outcome).inc(num_prompts(request))
         if self._logs_requests:
             fields = {**_names(request), "outcome": outcome, "field": error.field}
             log_event(logger, "request refused", fields)
@@ -43,7 +44,7 @@ class RequestTelemetry:
     def closed(self, state: RequestState) -> None:
         metrics, times, outcome = self._metrics, state.timeline, _outcome(state)
         metrics.open_requests.dec()
-        metrics.requests.labels(outcome).inc()
+        metrics.requests.labels(outcome).inc(num_prompts(state.request))
         if times.num_yields and outcome != "cancelled" and not state.error:
             metrics.request.observe(times.last_token_time - times.arrival_time)
         if times.num_yields:
@@ -69,8 +70,9 @@ class RequestTelemetry:
         metrics.cached_encoder_tokens.inc(state.stats.num_cached_encoder_tokens)
         # A request to an encoder-only model has no token to be timed by.
         if not state.model.config.encoder.has_decoder and outcome == "length":
-            metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
-            metrics.request.observe(time.time() - times.arrival_time)
+            for _ in range(num_prompts(state.request)):
+                metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
+                metrics.request.observe(time.time() - times.arrival_time)
 
     def _describe(self, state: RequestState, outcome: str, span: Span | None) -> None:
         times, now = state.timeline, time.time()

@@ -41,6 +41,7 @@ class Attempt(NamedTuple):
     # These two hold token ids by the sequence's index. Only an interrupted attempt has `sent`.
     claimed: dict[str, str]
     sent: dict[str, str]
+    num_prompts: int = 1  # Each prompt of a batch counts as a request.
 
     def continues(self, earlier: "Attempt") -> bool:
         """Whether this attempt claims only tokens that an interrupted one really sent."""
@@ -71,7 +72,7 @@ def count_stream(attempts: Iterable[Attempt]) -> Counts:
     # A resume finds the prompt in the cache, which must not make the first reading look cached.
     cached = (it.num_cached_tokens for it in ordered if it.num_cached_tokens is not None)
     return Counts(
-        num_requests,
+        num_requests * ordered[0].num_prompts,
         num_requests * max(attempt.num_prompt_tokens for attempt in ordered),
         num_requests * min(cached, default=0),
         max(num_output, *(attempt.num_output_tokens for attempt in ordered)),

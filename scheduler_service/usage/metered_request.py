@@ -10,6 +10,7 @@ import numpy as np
 
 from octavo_api.v1 import request_pb2
 from octavo_api.v1.response_pb2 import FINISH_REASON_CANCELLED
+from octavo_api.wire.prompt_batches import num_prompts
 from octavo_api.wire.resume import has_logits
 from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.request_state import RequestState
@@ -88,6 +89,7 @@ class MeteredRequest:
             max(num_output, self._num_claimed),
             self._masked_claim,
             self._mask(state.sent_token_ids()) if is_interrupted else {},
+            num_prompts(self._request),
         )
 
     def report(self, attempt: Attempt) -> Report:

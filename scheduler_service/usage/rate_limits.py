@@ -13,6 +13,7 @@ from octavo_api.auth.key_files import TenantRules
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.usage_pb2 import RateLimit, RateLimits
+from octavo_api.wire.prompt_batches import num_prompts
 
 _UNITS = ("requests", "tokens")
 _MINUTE_SECONDS = 60
@@ -83,7 +84,7 @@ class RateLimiter:
             problem = f"the tenant is at its max_{unit}_per_minute of {buckets[unit].limit}. "
             problem += f"Try again in {math.ceil(waits[unit])} s."
         elif "requests" in buckets:
-            buckets["requests"].used += 1
+            buckets["requests"].used += 1 if request.batch_id else num_prompts(request)
         states = {name: bucket.describe() for name, bucket in buckets.items()}
         return _Verdict(RateLimits(retry_seconds=waits[unit], **states), problem)
 

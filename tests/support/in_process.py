@@ -16,11 +16,11 @@ from octavo import Completion
 from octavo.client.request import build_request
 from octavo_api.settings.core import SchedulerSettings, WorkerSettings, select
 from octavo_api.v1.response_pb2 import GenerateResponse
-from scheduler_service.admission.encoder_rules import make_encoding
+from scheduler_service.admission.encoder_rules import make_encodings
 from scheduler_service.admission.engine_request import make_engine_request
 from scheduler_service.admission.prompts import read_prompts
 from scheduler_service.engine.core import EngineCore
-from scheduler_service.model.served_model import ServedModel
+from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.model.tokenizer import Tokenizer
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
@@ -70,12 +70,14 @@ class Engine:
         request = build_request(prompt, {"metrics": True, "logprobs": True} | options, "")
         model, core = self._model, self.core
         token_ids, encoder_ids, media = read_prompts(request, model)
-        encoding = model.encoder and make_encoding(
-            request, encoder_ids, model, model.encoder.max_tokens
-        )
+        encodings = []
+        if model.encoder:
+            most = {"max_encoder_tokens": model.encoder.max_tokens}
+            limits = RequestLimits(0, 0, 0, 0, True, **most)
+            encodings = make_encodings(request, encoder_ids, model, limits)
         max_len = len(token_ids) + (request.max_tokens or 1)
         first, attachment, *_ = make_engine_request(
-            request, token_ids, max_len, None, model, True, 0, encoding, media
+            request, token_ids, max_len, None, model, True, 0, encodings, media
         )
         state = RequestState(request, model, lambda: None, Backlog(1 << 30))
         state.on_end = partial(core.remove_request, state.stats)

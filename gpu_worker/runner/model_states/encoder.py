@@ -1,8 +1,11 @@
 """Runs a model's encoder over each sequence's whole input, in the step that the sequence joins."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +25,14 @@ from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
 
 
+class _Due(NamedTuple):
+    """An input that a step encodes, with the row and the options of its sequence."""
+
+    input: EncoderInput
+    row: int
+    options: worker_pb2.SequenceOptions
+
+
 class EncoderState(ModelState):
     """Encodes new sequences' inputs, and returns the outputs or embeddings that they ask for."""
 
@@ -36,7 +47,14 @@ class EncoderState(ModelState):
         num_blocks = limits.cross.num_blocks if limits.cross else 0
         for sequence in step.new_sequences:
             own, attachment = sequence.encoding, batch.attachment_of(sequence)
-            require(0 < own.num_tokens <= limits.max_encoder_tokens, "encoding.num_tokens is wrong")
+            lengths = read_column(own.lengths, "encoding.lengths", limits.max_encoder_tokens + 1)
+            if len(lengths):
+                fits = lengths.min() > 0 and lengths.sum() == own.num_tokens
+                fits &= not (num_blocks or sequence.options.returns_encoder_output or attachment)
+                require(fits, "encoding.lengths does not fit the sequence")
+            else:
+                fits = 0 < own.num_tokens <= limits.max_encoder_tokens
+                require(fits, "encoding.num_tokens is wrong")
             count = len(read_column(own.block_ids, "encoding.block_ids", num_blocks))
             needed = -(-own.num_tokens // limits.tokens_per_block) * bool(num_blocks)
             require(count == needed, "encoding.block_ids must hold the encoder's output")
@@ -69,21 +87,16 @@ class EncoderState(ModelState):
         if not (sequences := [it for it in step.new_sequences if it.encoding.runs]):
             return Prepared(rows)
         by_slot = {slot: row for row, slot in enumerate(rows.slots.tolist())}
-        due = [(it, by_slot[it.slot]) for it in sequences]
-        inputs = [self._input(it, batch, int(rows.adapter_slots[row])) for it, row in due]
-        for has_features in sorted({it.features is not None for it in inputs}):
-            own = [i for i, it in enumerate(inputs) if (it.features is not None) == has_features]
-            hidden, bound = self._encoder.run([inputs[i] for i in own])
-            if outputs is None:
-                continue
-            parts = hidden.split([len(inputs[i].token_ids) for i in own])
-            asked = [(due[i][0].options, due[i][1]) for i in own]
-            for (options, row), part in zip(asked, parts, strict=True):
-                if options.returns_encoder_output:
-                    outputs.add_encoded("encoder_output", [row], part[None])
-            if any(options.returns_embedding for options, _ in asked):
-                wanting = [row if options.returns_embedding else None for options, row in asked]
-                outputs.add_encoded("embedding", wanting, self._encoder.model.pool(hidden, bound))
+        by_kind: dict[bool, list[_Due]] = defaultdict(list)
+        for sequence in sequences:
+            row, options = by_slot[sequence.slot], sequence.options
+            for one in self._inputs(sequence, batch, int(rows.adapter_slots[row])):
+                by_kind[one.features is not None].append(_Due(one, row, options))
+        # A sequence may hold several inputs, so a step may have more of them than a pass has rows.
+        most = self._limits.max_batch_size
+        for _, due in sorted(by_kind.items()):
+            for start in range(0, len(due), most):
+                self._run_pass(due[start : start + most], outputs)
         return Prepared(rows)
 
     def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
@@ -92,17 +105,33 @@ class EncoderState(ModelState):
             if self._config.embedding_size:
                 self._encoder.model.pool(hidden, bound)
 
-    def _input(
+    def _run_pass(self, due: Sequence[_Due], outputs: StepOutputs | None) -> None:
+        hidden, bound = self._encoder.run([it.input for it in due])
+        if outputs is None:
+            return
+        if any(it.options.returns_encoder_output for it in due):
+            parts = hidden.split([len(it.input.token_ids) for it in due])
+            for it, part in zip(due, parts, strict=True):
+                if it.options.returns_encoder_output:
+                    outputs.add_encoded("encoder_output", [it.row], part[None])
+        if any(it.options.returns_embedding for it in due):
+            wanting = [it.row if it.options.returns_embedding else None for it in due]
+            outputs.add_encoded("embedding", wanting, self._encoder.model.pool(hidden, bound))
+
+    def _inputs(
         self, sequence: worker_pb2.NewSequence, batch: PersistentBatch, adapter_slot: int
-    ) -> EncoderInput:
+    ) -> list[EncoderInput]:
         own, attachment = sequence.encoding, batch.attachment_of(sequence)
         token_ids, features = unpack_ints(own.token_ids), None
         if attachment and attachment.encoder_features.size:
             width = self._config.feature_size or self._spec.hidden_size
             features = attachment.encoder_features.reshape(-1, width)
             token_ids = np.zeros(own.num_tokens, np.int32)
-        block_ids = unpack_ints(own.block_ids)
-        return EncoderInput(token_ids, features, block_ids, adapter_slot, own.language)
+        block_ids, lengths = unpack_ints(own.block_ids), unpack_ints(own.lengths).tolist()
+        return [
+            EncoderInput(token_ids[start:end], features, block_ids, adapter_slot, own.language)
+            for start, end in pairwise(accumulate(lengths or [len(token_ids)], initial=0))
+        ]
 
     def _dummy_inputs(self, shapes: Sequence[StepShape]) -> Iterator[list[EncoderInput]]:
         """Yield inputs that fill each shape. They have no blocks, so they write nothing."""

@@ -216,6 +216,7 @@ class RequestError(_message.Message):
     IS_DUPLICATE_TAG_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     RATE_LIMITS_FIELD_NUMBER: _builtins.int
+    PROMPT_INDEX_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """A gRPC status code."""
     message: _builtins.str
@@ -226,6 +227,8 @@ class RequestError(_message.Message):
     """The tag was in use. The request that holds it goes on."""
     reason: Global___ErrorReason.ValueType
     """Set for the failures that a program may want to tell apart."""
+    prompt_index: _builtins.int
+    """If one prompt of a PromptBatch is at fault, its place in the batch."""
     @_builtins.property
     def rate_limits(self) -> _usage_pb2.RateLimits:
         """Set if a rate limit refused it. Outside a multiplexed stream, this is among the status's
@@ -241,10 +244,11 @@ class RequestError(_message.Message):
         is_duplicate_tag: _builtins.bool = ...,
         reason: Global___ErrorReason.ValueType = ...,
         rate_limits: _usage_pb2.RateLimits | None = ...,
+        prompt_index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rate_limits", b"rate_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "is_duplicate_tag", b"is_duplicate_tag", "message", b"message", "rate_limits", b"rate_limits", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "is_duplicate_tag", b"is_duplicate_tag", "message", b"message", "prompt_index", b"prompt_index", "rate_limits", b"rate_limits", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

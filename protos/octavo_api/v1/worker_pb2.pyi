@@ -738,6 +738,7 @@ class Encoding(_message.Message):
     RUNS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
     num_tokens: _builtins.int
     """The length of the encoder's output."""
     block_ids: _builtins.bytes
@@ -750,6 +751,10 @@ class Encoding(_message.Message):
     """Column: the encoder's input, if it runs and the attachment has no features."""
     language: _builtins.int
     """The index of the sequence's language adapter in the model's list."""
+    lengths: _builtins.bytes
+    """Column: if token_ids holds several inputs, their lengths. Each is encoded apart from the
+    others, and the row's embedding has their vectors in turn. This needs an encoder-only model.
+    """
     def __init__(
         self,
         *,
@@ -758,10 +763,11 @@ class Encoding(_message.Message):
         runs: _builtins.bool = ...,
         token_ids: _builtins.bytes = ...,
         language: _builtins.int = ...,
+        lengths: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "language", b"language", "num_tokens", b"num_tokens", "runs", b"runs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "language", b"language", "lengths", b"lengths", "num_tokens", b"num_tokens", "runs", b"runs", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

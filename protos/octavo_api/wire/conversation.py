@@ -25,6 +25,8 @@ def prompt_key(prompt: Prompt) -> bytes:
     For a chat that is the first user message. The system message is left out, because many
     conversations share it, and agents rewrite it on each turn with the time or their state.
     """
+    if prompt.batch.prompts:
+        prompt = prompt.batch.prompts[0]
     key = hashlib.sha256(prompt.text[:_OPENING_CHARS].encode())
     key.update(repr(prompt.token_ids.ids[:_OPENING_TOKENS]).encode())
     messages = prompt.chat.messages

@@ -118,7 +118,7 @@ def test_a_request_that_starts_again_keeps_its_images(saved):
     """A request starts again when the peer that was running it is lost."""
     model, request = start(saved[1])._model, build_request(CHATS[3], {}, "")
     ids, _, media = read_prompts(request, model)
-    original = make_engine_request(request, ids, len(ids) + 1, None, model, True, 0, None, media)
+    original = make_engine_request(request, ids, len(ids) + 1, None, model, True, 0, (), media)
     dispatcher = Dispatcher(SimpleNamespace(model=model), SchedulerSettings(), "cache-aware", None)
     again = dispatcher._renew(original, request)
     assert (len(again.attachment.images), len(again.first.blocks.extra_keys)) == (3, 3)

@@ -4,12 +4,16 @@ import asyncio
 import base64
 import json
 
+import grpc
 import numpy as np
 import openai
 import pytest
 from sentence_transformers import SentenceTransformer
 
 from octavo import AsyncClient, Client, OctavoError
+from octavo_api.rpc.channels import Credentials, open_channel
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.v1.request_pb2 import GenerateRequest
 from tests.support.adapters import save_peft
 from tests.support.http import fetch, metric, openai_client, strict_json
 from tests.support.programs import assert_clear_error, run_octavo, start_local_server
@@ -60,15 +64,52 @@ def test_a_batch_matches_and_is_counted(server, client, library, expected):
     names += ("queue_seconds_count", "prompt_tokens_total", "output_tokens_total")
     before = np.array([metric(server.url, f"octavo_{name}") for name in names])
     num_steps = worker_status(server.address).num_steps
-    with gathering(server, len(TEXTS)):
-        answer = client.embeddings.create(model=MINILM, input=TEXTS)
-    assert worker_status(server.address).num_steps - num_steps < len(TEXTS) / 2
+    answer = client.embeddings.create(model=MINILM, input=TEXTS)
+    assert worker_status(server.address).num_steps - num_steps == 1
     assert_close([item.embedding for item in answer.data], expected)
     count = sum(map(len, library.tokenizer(TEXTS).input_ids))
     assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (count, count)
     wait_until_idle(server.address)
     growth = [metric(server.url, f"octavo_{name}") for name in names] - before
     assert growth.tolist() == [count, count, len(TEXTS), len(TEXTS), 0, 0]
+
+
+def test_batches_of_any_lengths_keep_their_order_and_count_each_input(server, client, library):
+    # The first batch takes two sequences, and the last input travels alone.
+    texts = [f"{n} " + "sixteen pages " * (100 if n < 12 else n % 3) for n in range(65)]
+    theirs, ids = library.encode(texts), library.tokenizer(texts).input_ids
+    with Client(server.address, tenant="batches") as own:
+        assert_close(own.embed(ids), theirs)
+        (row,) = own.usage(tenant="batches")
+    assert (row.num_requests, row.num_prompt_tokens) == (65, sum(map(len, ids)))
+    assert_close(vectors(client, texts[12:]), theirs[12:])
+
+
+def test_a_step_may_hold_more_inputs_than_it_has_rows(server, expected):
+    with Client(server.address) as own:
+        num_batches = own.model_info().max_batch_size // 32 + 3
+        with gathering(server, num_batches):
+            ours = own.embed(TEXTS[-2:] * 16 * num_batches)
+    assert_close(ours, np.tile(expected[-2:], (16 * num_batches, 1)))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "output", "field"),
+    [
+        ({"batch": {}}, {}, "prompt.batch"),
+        ({"batch": {"prompts": [{"text": "a"}] * 33}}, {}, "prompt.batch"),
+        ({"batch": {"prompts": [{"batch": {"prompts": [{"text": "a"}]}}]}}, {}, "prompt.batch"),
+        ({"batch": {"prompts": [{"text": "a"}]}}, {"encoder_output": True}, "prompt.batch"),
+        ({"batch": {"prompts": [{"text": "a"}]}, "truncate_end": True}, {}, "prompt.truncate_end"),
+        ({"batch": {"prompts": [{"text": "a"}, {}]}}, {}, "prompt"),
+    ],
+)
+def test_a_bad_batch_is_refused_by_name(server, prompt, output, field):
+    request = GenerateRequest(prompt=prompt, output={"embedding": True} | output)
+    channel = open_channel(server.address, Credentials())
+    with channel, pytest.raises(grpc.RpcError) as caught:
+        list(ExecutorStub(channel).GenerateStream(request))
+    assert OctavoError.from_rpc(caught.value).field == field
 
 
 def test_every_form_of_input_and_output(server, client, library, expected):
@@ -117,6 +158,8 @@ def test_an_adapter_is_a_model(server, client, library, expected, tmp_path):
         ({"input": ["a", ""]}, "input[1]"),
         ({"input": ["a", 5]}, "input"),
         ({"input": [[5], [30522]]}, "input[1]"),
+        ({"input": [[5]] * 40 + [[30522], [5]]}, "input[40]"),
+        ({"input": ["a"] * 32 + [LONG]}, "input[32]"),
         ({"input": ["a"] * 2049}, "input"),
         ({"dimensions": 0}, "dimensions"),
         ({"dimensions": 385}, "dimensions"),

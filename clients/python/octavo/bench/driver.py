@@ -80,7 +80,10 @@ class Driver:
             if background:
                 await stack.enter_async_context(_decoding(stream, background, run))
             before = await _counters(client) if client else (0.0, 0, 0)
-            await _send_all(stream, workload, rate, run)
+            if workload.options.get("embedding") and not (rate or workload.concurrency):
+                await _embed_all(self.server, workload, run)
+            else:
+                await _send_all(stream, workload, rate, run)
             if client:
                 after = await _counters(client)
                 run.busy_seconds = after[0] - before[0]
@@ -121,6 +124,16 @@ async def _send_all(stream: Stream, workload: Workload, rate: float | None, run:
             task = tasks.create_task(_converse(stream, job, sent, run))
             task.add_done_callback(lambda _: slots.release())
     run.seconds = time.perf_counter() - started
+
+
+async def _embed_all(server: str, workload: Workload, run: Run) -> None:
+    """Embed the jobs' token ids in one call, as a program that has them all at hand would."""
+    prompts = [job.prompt for job in run.jobs]
+    async with AsyncClient(server, tenant=run.tenant) as client:
+        started = time.perf_counter()
+        await client.embed(prompts, **workload.options)
+        run.seconds = time.perf_counter() - started
+    run.num_prompt_tokens = sum(map(len, prompts))
 
 
 @asynccontextmanager

@@ -125,7 +125,7 @@ class AsyncClient:
     ) -> Logits:
         """Returns a prompt's embedding, or a matrix with a row for each of a list of prompts.
 
-        `timeout` is in seconds, and applies to each prompt separately.
+        Short prompts travel in batches. `timeout` is in seconds, and applies to each batch.
         """
         requests = embedding_requests(inputs, options, self._tenant)
         return embeddings_of(inputs, await self._generate_all(requests, timeout))

@@ -20,6 +20,7 @@ from octavo_api.auth.key_files import Right
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.open_bytes import open_bytes
+from octavo_api.wire.prompt_batches import num_prompts
 
 # A request of more bytes than this goes to the scheduler on the bulk transport.
 _BULK_BYTES = 256 << 10
@@ -125,9 +126,10 @@ async def _answer(
             record.status = reply.late_error.status if reply.late_error else 200
         except ConnectionError as error:
             record.status = 408 if isinstance(error, StalledError) else 499
-        except OctavoError:
-            if exchange.failed_index is not None and len(requests) > 1:
-                operation.blame(exchange.failed_index)
+        except OctavoError as error:
+            counts = list(map(num_prompts, requests))
+            if exchange.failed_index is not None and sum(counts) > 1:
+                operation.blame(sum(counts[: exchange.failed_index]) + error.prompt_index)
             raise
         record.facts["output_tokens"] = exchange.num_output_tokens
     return reply.response

@@ -1,22 +1,25 @@
 """Serves /v1/embeddings."""
 
 import base64
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from octavo.client.embedding import UNFINISHED
 from octavo.client.model_kind import ModelKind
 from octavo.client.request import Options, build_request
-from octavo.gateway.backend.exchange import ChoiceDelta, Exchange
+from octavo.gateway.backend.exchange import ChoiceDelta, Exchange, Prompt
 from octavo.gateway.backend.served_model import ServedModel
 from octavo.gateway.errors import ApiError
 from octavo.gateway.operations.operation import Operation, encode_with_list
 from octavo.gateway.operations.schemas import Body, Int32
 from octavo.gateway.operations.text import priority_of
-from octavo.gateway.protocols.completions import batch_bytes, read_prompts, take_requests
+from octavo.gateway.protocols.completions import batch_bytes, read_prompts
 from octavo_api.v1 import request_pb2 as pb
+from octavo_api.wire.prompt_batches import batch_requests, num_prompts
 
 # Names are kept short, because each request of a batch has a copy.
 _Name = Annotated[str, Field(max_length=256)]
@@ -68,26 +71,30 @@ class Embeddings(Operation):
         self._base = build_request(None, options, "")
 
     async def prepare(self) -> list[pb.GenerateRequest]:
-        return take_requests(self._prompts, self._base)
+        prompts, self._prompts = self._prompts, []
+        return batch_requests(prompts, self._base)
 
     def blame(self, index: int) -> None:
         self.params["prompt"] = f"input[{index}]"
 
     def whole(self, deltas: list[ChoiceDelta], exchange: Exchange) -> bytes:
         data = (
-            {"object": "embedding", "index": index, "embedding": self._encode(prompt.embedding)}
-            for index, prompt in enumerate(exchange.prompts)
+            {"object": "embedding", "index": index, "embedding": self._encode(vector)}
+            for index, vector in enumerate(chain.from_iterable(map(_vectors, exchange.prompts)))
         )
         count = sum(prompt.usage[0] for prompt in exchange.prompts if prompt.usage)
         usage = {"prompt_tokens": count, "total_tokens": count}
         answer = {"id": self.id, "object": "list", "model": self.model_name}
         return encode_with_list(answer | {"usage": usage}, "data", data)
 
-    def _encode(self, data: bytes) -> Any:
-        if not data:
-            raise ApiError(500, UNFINISHED)
-        vector = np.frombuffer(data, "<f4")
+    def _encode(self, vector: NDArray[np.float32]) -> Any:
         if self._size and self._size < len(vector):
             vector = vector[: self._size]
             vector = (vector / (np.linalg.norm(vector) or 1)).astype("<f4")
         return base64.b64encode(vector.tobytes()).decode() if self._is_base64 else vector.tolist()
+
+
+def _vectors(prompt: Prompt) -> NDArray[np.float32]:
+    if not prompt.embedding:
+        raise ApiError(500, UNFINISHED)
+    return np.frombuffer(prompt.embedding, "<f4").reshape(num_prompts(prompt.request), -1)
