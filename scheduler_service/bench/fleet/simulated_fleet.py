@@ -49,7 +49,7 @@ class SimulatedFleet:
             more = islice(tagged, concurrency - num_open)
             if starts := [pb.TaggedRequest(tag=tag, request=request) for tag, request in more]:
                 num_open += len(starts)
-                await stream.write(pb.MultiplexRequest(starts=starts))
+                await stream.write(pb.MultiplexRequest(starts=starts, accepts_token_columns=True))
             if not num_open:
                 break
             message = await stream.read()

@@ -18,7 +18,8 @@ ONLY_CHECKED = {"model", "encoder.output_len", "clamp_max_tokens"}
 def leaves(message, prefix="", stop_at=()):
     for field in message.fields:
         path = prefix + field.name
-        if field.message_type and path not in stop_at:
+        # A batch's prompts have the fields of the prompt that holds them.
+        if field.message_type and path not in stop_at and not path.endswith("batch.prompts"):
             yield from leaves(field.message_type, f"{path}.", stop_at)
         else:
             yield path
