@@ -1,6 +1,7 @@
 """Builds the requests for the clients' `embed`, and gathers their vectors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 import numpy as np
@@ -23,7 +24,7 @@ UNFINISHED = "a request was cancelled, or ran out of time, before its embedding 
 
 
 def embedding_requests(inputs: Inputs, options: Options, tenant: str) -> list[GenerateRequest]:
-    prompts = inputs if is_many(inputs) else [inputs]
+    prompts: Any = inputs if is_many(inputs) else [inputs]
     options = options | {"embedding": True}
     # With a request id, each prompt has a numbered one by which it can be cancelled.
     if options.get("request_id"):
