@@ -10,14 +10,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from octavo_kernels.lora.tiles import RoutedLoraBatch, lora_tile_shape
-from octavo_kernels.runtime.overlap import (
-    await_in_first_program,
-    await_inputs,
-    early_launch,
-)
+from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer
 
 # Beyond these counts, a program takes several tiles or runs of ranks in turn.
@@ -25,6 +20,9 @@ _SPARE_TILE_PROGRAMS = 32
 _SPARE_ROUTED_PROGRAMS = 256
 _MAX_EXPAND_PROGRAMS = 8192
 _PARALLEL_RANKS = 64
+# An expand program takes a run of outputs, over which it spreads the cost of finding its vectors.
+# A run's length is a multiple of every tile's outputs.
+_RUN_UNIT, _MAX_RUN_UNITS = 128, 4
 # Layers with up to this many modules share one compiled kernel.
 _USUAL_PARTS = 4
 
@@ -44,34 +42,6 @@ def _vector_offsets(
     pages = tl.load(page_table_ptr + indices, mask=is_used, other=0).to(tl.int64)
     within = (numbers.to(tl.uint32) - indices * per_page) * length
     return (pages * (PAGE_ELEMENTS // 16) + within.to(tl.int64)) * 16
-
-
-@triton.jit
-def _prefetch_vectors(
-    pages_ptr: tl.tensor,
-    page_table_ptr: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    PAGE_ELEMENTS: tl.constexpr,
-    THREADS: tl.constexpr,
-) -> None:
-    """Starts to move elements `start` to `end` of each vector into the L2 cache."""
-    numbers = tl.arange(0, THREADS)
-    is_used = numbers < tl.where(start < end, count, 0)
-    offsets = _vector_offsets(page_table_ptr, first + numbers, is_used, width, PAGE_ELEMENTS)
-    num_bytes = tl.cdiv(end - start, 16) * 2 * pages_ptr.dtype.element_ty.primitive_bitwidth
-    if cuda_capability_geq(9):
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
-            "=r,l,r",
-            [pages_ptr + offsets + start, tl.where(is_used, num_bytes, 0)],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
 
 
 @triton.jit(do_not_specialize=["first_module", "num_parts"])
@@ -98,7 +68,6 @@ def _shrink_kernel(
     TILE_RANKS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
-    PREFETCH_THREADS: tl.constexpr,
 ) -> None:
     part, split = tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
     split_inputs = tl.cdiv(num_inputs, SPLITS * TILE_INPUTS) * TILE_INPUTS
@@ -121,18 +90,6 @@ def _shrink_kernel(
             is_rank = ranks < rank
             a_rows = _vector_offsets(table_ptr, first_a + ranks, is_rank, num_inputs, PAGE_ELEMENTS)
             is_output = is_live[:, None] & is_rank[None, :]
-            if PREFETCH_THREADS and not IS_LOOKUP:
-                _prefetch_vectors(
-                    pages_ptr,
-                    table_ptr,
-                    first_a + first,
-                    tl.minimum(rank - first, TILE_RANKS),
-                    num_inputs,
-                    split * split_inputs,
-                    end,
-                    PAGE_ELEMENTS,
-                    PREFETCH_THREADS,
-                )
             await_inputs()
             if IS_LOOKUP:
                 token_ids = tl.load(x_ptr + rows)
@@ -227,12 +184,11 @@ def _expand_kernel(
     PAGE_ELEMENTS: tl.constexpr,
     IS_ROUTED: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
-    TILE_RANKS: tl.constexpr,
+    TILE_RANKS: tl.constexpr,  # of a module that `_expand_at_once` does not take
     TILE_OUTPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
     RANK_SIZES: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH_THREADS: tl.constexpr,
 ) -> None:
     run, part, width, part_start, y_stride = tl.program_id(0), 0, widths[0], 0, widths[0]
     for later in tl.static_range(1, len(widths)):
@@ -255,18 +211,6 @@ def _expand_kernel(
         table_ptr = page_tables_ptr + slot * table_stride
         y_rows = y_ptr + rows * y_stride + part_start
         shrunk_rows = shrunk_ptr + (rows * num_parts + part) * SPLITS * rank_stride
-        if PREFETCH_THREADS:
-            _prefetch_vectors(
-                pages_ptr,
-                table_ptr,
-                first_b,
-                rank,
-                width,
-                run_start,
-                run_end,
-                PAGE_ELEMENTS,
-                PREFETCH_THREADS,
-            )
         # A usual module's ranks fit one matmul, so the loop over its outputs can be pipelined.
         is_due = (rank > 0) | (gain >= 0)
         for index in tl.static_range(len(RANK_SIZES)):
@@ -351,14 +295,15 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         # A float32 tile has half the inputs, to fit the same shared memory.
         shape.inputs * 2 // y.element_size(),
         shape.num_splits,
-        32 * shape.shrink_warps * shape.prefetches_a,
         num_warps=shape.shrink_warps,
         num_stages=shape.shrink_stages,
         # Both kernels read the tile list before they wait. A routed list was written by the
         # previous kernel, so this one must not start early.
         **({} if is_routed else early_launch(y.device)),
     )
-    num_runs = sum(-(-width // shape.run_outputs) for width in layer.widths)
+    # A step of a few rows has too few tiles to fill the GPU with long runs.
+    run_outputs = _RUN_UNIT * min(-(-num_rows // 2), _MAX_RUN_UNITS)
+    num_runs = sum(-(-width // run_outputs) for width in layer.widths)
     _expand_kernel[(num_runs, min(tile_programs, -(-_MAX_EXPAND_PROGRAMS // num_runs)))](
         shrunk,
         y,
@@ -366,17 +311,17 @@ def _add_lora(batch: LoraBatch, layer: LoraLayer, x: Tensor, y: Tensor) -> None:
         *tables,
         *work,
         (*layer.widths, *[0] * (_USUAL_PARTS - num_parts)),
-        shape.run_outputs,
+        run_outputs,
         *strides,
         is_routed,
         shape.tokens,
-        shape.ranks,
+        shape.rank_sizes[-1],
         shape.outputs * 2 // y.element_size(),
         shape.num_splits,
         shape.rank_sizes,
         shape.expand_stages,
-        32 * shape.expand_warps * shape.prefetches_b,
-        num_warps=shape.expand_warps,
+        num_warps=4,
+        maxnreg=shape.expand_registers,
         num_stages=1,
         **early_launch(y.device),
     )

@@ -21,26 +21,25 @@ class RoutedLoraBatch(LoraBatch):
 class LoraTileShape:
     max_tokens: int  # of the matrices that it is for
     tokens: int
+    # These five are the shrink's. A small step has too few tiles to fill the GPU, so the shrink is
+    # also split along its inputs.
     ranks: int
     inputs: int
-    outputs: int
-    # A small step has too few tiles to fill the GPU, so the shrink is also cut along its inputs.
     num_splits: int
     shrink_warps: int
-    expand_warps: int
-    run_outputs: int = 128
-    rank_sizes: tuple[int, ...] = ()
-    shrink_stages: int = 3
-    expand_stages: int = 3
-    prefetches_a: bool = False
-    prefetches_b: bool = False
+    shrink_stages: int
+    # The rest are the expand's. It pads a module's rank to the least of the sizes that holds it.
+    outputs: int
+    rank_sizes: tuple[int, ...]
+    expand_stages: int
+    expand_registers: int | None = None  # A limit lets more programs share an SM.
 
 
 # These were tuned on Hopper, fit in 72 KiB of shared memory, and are in order of token count.
 LORA_TILE_SHAPES = (
-    LoraTileShape(64, 16, 16, 256, 128, num_splits=8, shrink_warps=4, expand_warps=2),
-    LoraTileShape(2048, 16, 16, 256, 128, num_splits=2, shrink_warps=2, expand_warps=2),
-    LoraTileShape(1 << 31, 64, 32, 128, 128, num_splits=1, shrink_warps=4, expand_warps=4),
+    LoraTileShape(64, 16, 16, 256, 8, 4, 3, 128, (16, 32, 64), 3),
+    LoraTileShape(2048, 16, 16, 128, 4, 1, 4, 128, (16, 32, 64), 3, expand_registers=128),
+    LoraTileShape(1 << 31, 64, 32, 128, 1, 4, 3, 64, (32, 64), 4),
 )
 
 

@@ -85,7 +85,7 @@ def test_an_activated_adapter_may_change_nothing_before_its_invocation(
 ):
     save_peft(tmp_path, models["llama"], **{"target_modules": ["q_proj"]} | options)
     edit_config(tmp_path, alora_invocation_tokens=[5])
-    assert failure(open_shelf("llama").add, tmp_path).field == "alora_invocation_tokens"
+    assert "before the invocation too" in failure(open_shelf("llama").add, tmp_path).message
 
 
 def test_a_longer_vocabulary_names_the_setting_that_it_needs(models, open_shelf, tmp_path):
