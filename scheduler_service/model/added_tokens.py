@@ -17,7 +17,7 @@ def extended_backend(
     pieces = {token.id: base.model.id_to_token(token.id) for token in tokens}
     renamed = {it.id: it.content for it in tokens if pieces[it.id] not in (None, it.content)}
     # The vocabulary and merges take most of the memory, so they are shared if possible.
-    backend = tokenizers.Tokenizer(_renamed_model(base, renamed) if renamed else base.model)
+    backend = tokenizers.Tokenizer(_renamed(base, renamed).model if renamed else base.model)
     for stage in _STAGES:
         if (own := getattr(base, stage)) is not None:
             setattr(backend, stage, own)
@@ -33,7 +33,7 @@ def extended_backend(
     return backend
 
 
-def _renamed_model(base: tokenizers.Tokenizer, names: dict[int, str]) -> tokenizers.models.Model:
+def _renamed(base: tokenizers.Tokenizer, names: dict[int, str]) -> tokenizers.Tokenizer:
     fields = json.loads(base.to_str())
     vocabulary = fields["model"]["vocab"]
     if isinstance(vocabulary, list):  # Unigram lists each piece with its score.
@@ -42,6 +42,6 @@ def _renamed_model(base: tokenizers.Tokenizer, names: dict[int, str]) -> tokeniz
     else:
         fields["model"]["vocab"] = {names.get(i, piece): i for piece, i in vocabulary.items()}
     try:
-        return tokenizers.Tokenizer.from_str(json.dumps(fields | {"added_tokens": []})).model
+        return tokenizers.Tokenizer.from_str(json.dumps(fields | {"added_tokens": []}))
     except Exception as error:  # The library raises no narrower type.
         raise ValueError(f"a renamed token is needed under its old name: {error}") from None

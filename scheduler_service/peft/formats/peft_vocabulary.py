@@ -43,7 +43,7 @@ def import_vocabulary(
     token_ids = [config.trained_token_ids(end.spelling, end.module.is_embedding) for end in ends]
     is_tied = len(ends) == 2 and ends[0].module.weight_digest == ends[1].module.weight_digest
     if is_tied:
-        _follow_embedding(*ends, token_ids)
+        _follow_embedding(ends[0], ends[1], token_ids)
     imported = [_import(end, ids, config) for end, ids in zip(ends, token_ids, strict=True)]
     if config.ties_weights and is_tied and not _are_tied(*(it.tensors for it in imported)):
         raise refuse("ensure_weight_tying", "the embedding's and the head's tensors differ")
