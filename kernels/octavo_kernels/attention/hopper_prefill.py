@@ -135,7 +135,7 @@ class _Work(NamedTuple):
 
 
 @gluon.jit
-def _find_work(batch: _Batch, turn: gl.tensor, S: gl.constexpr) -> _Work:
+def _find_work(batch: _Batch, turn: gl.tensor, S: gl.constexpr) -> Any:
     """Tiles come longest first, and are dealt back and forth so that programs finish together."""
     own, count = gl.program_id(0), gl.num_programs(0)
     number = turn * count + gl.where(turn % 2 == 0, own, count - 1 - own)
