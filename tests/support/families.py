@@ -115,7 +115,13 @@ def qwen3_next(**overrides):
 
 
 def nemotron_h(**overrides):
-    return random_model("nemotron_h", **_NEMOTRON | overrides)
+    model = random_model("nemotron_h", **_NEMOTRON | overrides)
+    # Older versions of transformers, such as 5.23, ignore this key and clamp to `time_step_min`.
+    # That changes long prompts' answers by more than bfloat16 does.
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = model.config.time_step_limit
+    return model
 
 
 def with_images(name):
