@@ -219,9 +219,11 @@ def test_a_schema_that_refers_to_itself_is_read_once():
 
 
 def test_the_strings_of_a_call_are_mended_and_other_text_is_not():
-    written = '{"a": "x\n\ty \\d it\\\'s \\\\ \\u00e9"}'
+    written = '{"a": "x\n\ty it\\\'s \\\\ \\u00e9"}'
     ((_, arguments),) = read("llama", f'{{"name": "f", "parameters": {written}}}').calls
-    assert json.loads(arguments) == {"a": "x\n\ty \\d it's \\ é"}
+    assert json.loads(arguments) == {"a": "x\n\ty it's \\ é"}
+    ambiguous = r'{"a": "C:\dir\new"}'
+    assert read("llama", f'{{"name": "f", "parameters": {ambiguous}}}').calls == [("f", ambiguous)]
     assert read("llama", text := f'{{"name": "g", "parameters": {written}}}').text == text
 
 

@@ -29,7 +29,9 @@ _CONTROL_CHARACTERS = "".join(map(chr, range(0x20)))
 _JSON_STRING_MARKS = Markers.of(
     f'"\\{_CONTROL_CHARACTERS}', regex.compile(r'["\x00-\x1f]|\\.', regex.DOTALL)
 )
-_JSON_ESCAPE = regex.compile(r'\\["\\/bfnrtu]')
+# Models write these in JSON strings by mistake. Any other bad escape is left for the client to
+# refuse, since it casts doubt on the good ones beside it, as in C:\dir\new.
+_MENDED = {"\\'": "'"} | {it: dumps(it)[1:-1] for it in _CONTROL_CHARACTERS}
 _OPEN_STRING = regex.compile(
     r"""\s*[\[{](?:[^"']++|"BODY")*+"BODY""".replace("BODY", r'(?:[^"\\\n]++|\\.)*+')
 )
@@ -73,14 +75,7 @@ def _read_json_string(scanner: Scanner, write: Write, mends: bool) -> Reading[No
         if match[0] == '"':
             write('"')
             break
-        write(_as_json_escape(match[0]) if mends else match[0])
-
-
-def _as_json_escape(text: str) -> str:
-    """Models write raw line breaks in strings, and the escapes of Python and of regexes."""
-    if _JSON_ESCAPE.match(text):
-        return text
-    return "'" if text == "\\'" else dumps(text)[1:-1]
+        write(_MENDED.get(match[0], match[0]) if mends else match[0])
 
 
 def _unquoted(written: str) -> str | None:
