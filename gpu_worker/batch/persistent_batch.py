@@ -162,7 +162,8 @@ class PersistentBatch:
         positions = np.array([pending.get(slot, 0) for slot in slots.tolist()], np.int32)
         for slot in slots[(positions > 0) & (positions <= self._num_scheduled[slots])].tolist():
             del pending[slot]
-        return np.maximum(positions - starts, 0)
+        counts: Ints = np.maximum(positions - starts, 0)
+        return counts
 
     def _option_rows(
         self, slots: Ints, query_lens: Ints, context_lens: Ints, num_drafts: Ints

@@ -53,7 +53,8 @@ def _digests(target: Target, num_rows: int, world: World) -> list[bytes]:
         first_chunk = next(chunks)
         row_bytes = first_chunk[0].nbytes
         own = (it.cpu().view(torch.uint8).flatten() for it in chain([first_chunk], chunks))
-        digests, position = [], 0
+        digests: list[bytes] = []
+        position = 0
         for chunk in world.chain(own, channel=target.is_head):
             data = chunk.numpy().data
             while data and len(digests) <= num_rows - first:
