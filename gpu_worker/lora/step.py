@@ -101,9 +101,9 @@ class LoraStep:
             torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
         )
         self.saved_norms = SavedNorms(targets, self.pool.pages, slots)
-        has_experts = any(target.layer.num_experts for target in targets.modules)
+        self.has_experts = any(target.layer.num_experts for target in targets.modules)
         self._by_token, self._by_row = (
-            _TileBuffer(self.pool, max_members, max_rows, has_experts)
+            _TileBuffer(self.pool, max_members, max_rows, self.has_experts)
             for max_members in (worker.max_batch_tokens, max_rows + worker.max_scored_tokens)
         )
         self._layers: dict[Adaptable, LoraLayer] = {}

@@ -90,7 +90,7 @@ _FOUR_BIT_PLANS = {
     16: _Plan(3, 1, panels=4, stages=2, min_tokens=8),
     32: _Plan(3, 1, panels=2, stages=4, min_tokens=16),
     64: _Plan(2, 1, panels=2, stages=4, min_tokens=16, loader_registers=56),
-    128: _Plan(1, 2, panels=2, stages=4, min_tokens=32, loader_registers=72),
+    128: _Plan(1, 2, panels=2, stages=4, min_tokens=64, loader_registers=72),
 }
 
 
@@ -105,7 +105,6 @@ class _Constants:
     inputs: gl.constexpr
     group: gl.constexpr
     pairs_per_input: gl.constexpr
-    is_routing_ready: gl.constexpr
     tile_tokens: gl.constexpr
     min_tokens: gl.constexpr
     slabs: gl.constexpr  # of a piece of work
@@ -169,8 +168,14 @@ def _receive(queue: Ring, turn: gl.tensor) -> _Work:
 
 
 @gluon.jit
-def _schedule(tiles_ptr: gl.tensor, counters_ptr: gl.tensor, queue: Ring, S: gl.constexpr) -> None:
-    if not S.is_routing_ready:
+def _schedule(
+    tiles_ptr: gl.tensor,
+    counters_ptr: gl.tensor,
+    is_routing_ready: gl.tensor,
+    queue: Ring,
+    S: gl.constexpr,
+) -> None:
+    if is_routing_ready == 0:
         # The next kernel starts only after this wait, so it finds the routing complete.
         await_inputs_alone()
     num_tiles = _read_routing(counters_ptr)
@@ -415,7 +420,7 @@ def _allocate(DTYPE: gl.constexpr, weights: tma.tensor_descriptor, S: gl.constex
     return Stages(ring, slabs, scales, token_scales)
 
 
-@gluon.jit(do_not_specialize=["x_scales_stride"])
+@gluon.jit(do_not_specialize=["x_scales_stride", "is_routing_ready"])
 def _grouped_kernel(
     x_ptr: gl.tensor,
     x_scales_ptr: gl.tensor,
@@ -429,6 +434,7 @@ def _grouped_kernel(
     members_ptr: gl.tensor,
     tiles_ptr: gl.tensor,
     counters_ptr: gl.tensor,
+    is_routing_ready: gl.tensor,
     CONSTANTS: gl.constexpr,
 ) -> None:
     S: gl.constexpr = _constants(CONSTANTS)
@@ -451,7 +457,7 @@ def _grouped_kernel(
                 (_consume, (y_ptr, scales_ptr, bias_ptr, sources, stages, queue, staging, 0, S)),
                 (_gather, (sources, stages, queue, S)),
                 (_load_weights, (evens, odds, stages, queue, S)),
-                (_schedule, (tiles_ptr, counters_ptr, queue, S)),
+                (_schedule, (tiles_ptr, counters_ptr, is_routing_ready, queue, S)),
             ],
             [_GATHER_WARPS, 1, 1],
             [LOADER, LOADER, LOADER],
@@ -463,7 +469,7 @@ def _grouped_kernel(
                 (_consume, (y_ptr, scales_ptr, bias_ptr, sources, stages, queue, staging, 1, S)),
                 (_gather, (sources, stages, queue, S)),
                 (_load_weights, (evens, odds, stages, queue, S)),
-                (_schedule, (tiles_ptr, counters_ptr, queue, S)),
+                (_schedule, (tiles_ptr, counters_ptr, is_routing_ready, queue, S)),
             ],
             [4, _GATHER_WARPS, 1, 1],
             [S.consumer_registers, LOADER, LOADER, LOADER],
@@ -546,7 +552,6 @@ def hopper_grouped_matmul(
         inputs=num_inputs,
         group=weight.group_inputs,
         pairs_per_input=len(y) // len(x),
-        is_routing_ready=is_routing_ready,
         tile_tokens=routing.tile_pairs,
         min_tokens=plan.min_tokens,
         slabs=2 * plan.consumers,
@@ -577,6 +582,7 @@ def hopper_grouped_matmul(
         routing.members,
         routing.tiles,
         routing.counters,
+        int(is_routing_ready),
         tuple(vars(constants).values()),
         maxnreg=launch_registers,
         num_warps=4,

@@ -41,6 +41,10 @@ def precompile(
         warm_up()
     finally:
         triton.knobs.runtime.jit_cache_hook = None
+    # A function's key in Triton's disk cache depends on which functions got theirs before it. Left
+    # to the threads, that order would vary, and the next start would compile some kernels again.
+    for function in functions.values():
+        _ = function.cache_key
     with ThreadPoolExecutor(min(num_cores, _MAX_THREADS), "compile") as threads:
         kernels = list(threads.map(build, functions))
     for kernel in kernels:
