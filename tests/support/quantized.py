@@ -45,7 +45,8 @@ def load_modules(folder, **settings):
     spec, _, weights = open_model(folder, **settings)
     targets = Targets(spec.load(weights))
     assert weights.unused() == []
-    return {it.name: it for it in targets.modules if not it.is_vocabulary}
+    modules = (it for it in targets.modules if not (it.is_vocabulary or it.whole().is_norm))
+    return {it.name: it for it in modules}
 
 
 def edited(name, folder, settings=None, tensors=None):

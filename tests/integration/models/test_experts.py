@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from gpu_worker.layers.experts import GroupedLinear
 from gpu_worker.loading.config import Config
 from gpu_worker.models.registry import read_spec
 from octavo import Client, LocalServer
@@ -132,3 +133,17 @@ def test_omitted_keys_mean_what_they_do_to_transformers(model_type):
     bare, full = (vars(read_spec(Config(it))[1]) for it in ({"model_type": model_type}, written))
     ropes = [spec.pop("layer_ropes")[0].frequencies for spec in (bare, full)]
     assert bare == full and torch.equal(*ropes)
+
+
+def test_warm_up_runs_the_experts_both_with_and_without_adapters(tmp_path, monkeypatch):
+    tiny_model("mixtral", **TINY_MIXTRAL).save_pretrained(tmp_path)
+    engine = Engine(tmp_path, device="cpu", adapters=True, max_batch_tokens=32)
+    project, seen = GroupedLinear.project, set()
+
+    def record(layer, x, routing, adapt, **options):
+        seen.add((len(routing.experts), bool(adapt)))
+        return project(layer, x, routing, adapt, **options)
+
+    monkeypatch.setattr(GroupedLinear, "project", record)
+    engine._call(engine.runner.warm_up)
+    assert seen >= {(tokens, adapts) for tokens in (1, 2, 16, 32) for adapts in (False, True)}

@@ -217,7 +217,7 @@ def test_each_pair_gets_its_adapters_change_to_its_expert(
     y = torch.randn(num_tokens * k, sum(widths)).to(pages)
 
     expected = y.double()
-    for (slot, module), (a, b, _) in weights.items():
+    for (slot, module), (a, b, *_) in weights.items():
         changes = torch.einsum(
             "oer,eri->eoi", b.unflatten(1, (count, -1)), a.view(count, -1, inputs)
         )
