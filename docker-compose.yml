@@ -16,7 +16,10 @@ services:
   gateway:
     build: .
     command: ["gateway", "--server", "scheduler:50051"]
-    environment: *open
+    environment:
+      <<: *open
+      # Taken from the shell, if it is set there. `true` lets the console change adapters.
+      OCTAVO_KEYLESS_ADAPTER_CHANGES:
     ports:
       - "127.0.0.1:8000:8000"
     depends_on: [scheduler]

@@ -96,6 +96,16 @@ def test_an_allowed_origin_gets_cors_for_its_preflight_streams_and_errors(stage)
             assert response.headers["Access-Control-Allow-Origin"] == ALLOWED
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [{"Origin": ALLOWED}, {"X-Forwarded-For": "192.0.2.1"}, {"Forwarded": "for=192.0.2.1"}],
+)
+def test_an_allowed_page_or_a_proxys_user_may_not_change_adapters(stage, headers):
+    route, body = "/v1/unload_lora_adapter", {"lora_name": "absent"}
+    assert fetch(stage.strict_url, route, body, headers)[0] == 403
+    assert fetch(stage.strict_url, route, body, {"Origin": stage.strict_url})[0] != 403
+
+
 def test_with_api_keys_any_name_goes_on_to_the_key_check():
     async def key_check(request):
         return web.Response(status=401)

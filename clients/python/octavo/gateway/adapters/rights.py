@@ -4,6 +4,7 @@ from aiohttp import web
 
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import key_holder, named_tenant
+from octavo.gateway.http.origins import is_from_this_machine
 from octavo.gateway.operations.context import Call
 from octavo_api.auth.authenticator import managed_tenant
 from octavo_api.auth.key_files import Caller, Right
@@ -20,17 +21,15 @@ _RIGHT_NAMES = {
 def caller_of(call: Call) -> Caller:
     """Returns the holder of the request's key, or what a gateway without keys grants it.
 
-    Such a gateway may face a network, or a proxy that sets each user's tenant. Unless the operator
+    Such a gateway may face a network, a proxy or the pages of --allowed-origin. Unless the operator
     says otherwise, it therefore lets adapters be changed only as its own machine could over gRPC.
     """
     if caller := key_holder(call.request):
         return caller
     services = call.services
-    if call.tenant:
-        is_trusted, right = services.settings.keyless_adapter_changes, Right.MANAGE_ADAPTERS
-    else:
-        is_trusted = services.settings.keyless_adapter_changes or services.authenticator.is_private
-        right = Right.ADMIN
+    is_local = services.authenticator.is_private and is_from_this_machine(call.request)
+    is_trusted = services.settings.keyless_adapter_changes or (is_local and not call.tenant)
+    right = Right.MANAGE_ADAPTERS if call.tenant else Right.ADMIN
     return Caller(call.tenant, (right if is_trusted else Right.USE) | Right.MONITOR)
 
 

@@ -19,6 +19,7 @@ VERSION_HEADER = "X-Octavo-Version"
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _EXPOSED_HEADERS = ", ".join([*HEADER_NAMES, "X-Request-Id", IGNORED_FIELDS_HEADER, VERSION_HEADER])
 _PREFLIGHT_SECONDS = 600
+_PROXY_HEADERS = (hdrs.FORWARDED, hdrs.X_FORWARDED_FOR, hdrs.VIA, "X-Real-IP")
 
 
 class OriginPolicy:
@@ -33,9 +34,7 @@ class OriginPolicy:
         if not (self._has_keys or request.path in OPEN_ROUTES):
             if not self._hosts.allows(host):
                 raise _refusal(hdrs.HOST, host, "--allowed-host")
-            # A proxy may serve a page and the gateway under one name.
-            is_own = origin is not None and origin.partition("://")[2].lower() == host.lower() != ""
-            if origin is not None and not (is_own or self._allows_origin(origin)):
+            if origin is not None and _is_foreign(request) and not self._allows_origin(origin):
                 raise _refusal(hdrs.ORIGIN, origin, "--allowed-origin")
         # A browser asks this first, and sends no key with the question.
         if request.method == hdrs.METH_OPTIONS and origin and self._allows_origin(origin):
@@ -51,6 +50,18 @@ class OriginPolicy:
 
     def _allows_origin(self, origin: str) -> bool:
         return is_plain(origin) and matches(origin.lower(), self._origins)
+
+
+def is_from_this_machine(request: web.Request) -> bool:
+    """For a request that came over loopback, says that no proxy or foreign page shows behind it."""
+    is_forwarded = any(header in request.headers for header in _PROXY_HEADERS)
+    return not (is_forwarded or _is_foreign(request))
+
+
+def _is_foreign(request: web.Request) -> bool:
+    """Says whether a page that is not served under the gateway's own name sent the request."""
+    origin, host = request.headers.get(hdrs.ORIGIN), request.headers.get(hdrs.HOST, "")
+    return origin is not None and not (host and origin.partition("://")[2].lower() == host.lower())
 
 
 def _preflight_answer(request: web.Request) -> web.Response:

@@ -1,12 +1,16 @@
 """Serves the health checks and the metrics."""
 
+import re
 from contextlib import suppress
 
 from aiohttp import web
 
 from octavo.gateway.errors import ApiError
+from octavo.gateway.http.access import named_tenant
 from octavo.gateway.operations.context import Services
 from octavo_api.errors import OctavoError
+
+_USAGE_SAMPLE = re.compile(r"^octavo_usage_.*\n", re.MULTILINE)
 
 
 async def health(request: web.Request, services: Services) -> web.Response:
@@ -33,5 +37,8 @@ async def metrics(request: web.Request, services: Services) -> web.Response:
     of_scheduler = ""
     with suppress(OctavoError):
         of_scheduler = await services.scheduler.metrics()
+    if named_tenant(request):
+        # The header may come from a proxy that checks users, who must not learn of one another.
+        of_scheduler = _USAGE_SAMPLE.sub("", of_scheduler)
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
     return web.Response(body=services.telemetry.text(of_scheduler).encode(), headers=headers)

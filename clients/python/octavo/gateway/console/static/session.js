@@ -40,7 +40,7 @@ export class Session {
     }
     return (
       "Adapters are read-only here. A gateway without API keys takes changes only on loopback, " +
-      "from no named tenant. Start it with --api-keys, " +
+      "from no proxy or named tenant. Start it with --api-keys, " +
       "or with --keyless-adapter-changes on a trusted network."
     );
   }
