@@ -20,6 +20,7 @@ from scheduler_service.model.served_model import RequestLimits, ServedModel
 _ENCODER_ONLY_FIELDS = {
     *("prompt", "encoder", "output", "tenant", "request_id", "model", "lora", "priority"),
     *("allotted_time_ms", "client_id", "traceparent", "resume", "is_relayed", "batch_id"),
+    "stream_id",
 }
 _ENCODER_ONLY_OUTPUTS = {"encoder_output", "embedding", "metrics", "acknowledge"}
 

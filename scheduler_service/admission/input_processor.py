@@ -180,7 +180,7 @@ class InputProcessor:
         self._reserve(request.tenant, num_bytes)
         try:
             async with self.holding_adapter(
-                request.adapter, request.tenant, lambda: prompt_key(prompt)
+                request.adapter, request.tenant, lambda: prompt_key(prompt), request.adapter_digest
             ) as adapter:
                 return await self._preprocessing.run(
                     request.tenant,

@@ -102,7 +102,9 @@ class ChatRenderer:
         if not (templates := self._templates_of(adapter)):
             raise OctavoError.invalid("prompt.chat", "the model has no chat template; send text")
         expected = chat.template_sha256
-        if expected and expected != self._digest(adapter):
+        # Added tokens can change how a reply is read, and the hash does not cover them.
+        has_own_tokens = adapter and adapter.generation.added_tokens
+        if expected and (has_own_tokens or expected != self._digest(adapter)):
             field = "prompt.chat.template_sha256"
             message = f"{field}: the chat template is another one now"
             raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, message, field)

@@ -49,7 +49,13 @@ class ServedModel:
         plain = BaseVocabulary(end_token_ids=self.end_token_ids, sampling_defaults=defaults)
         if not (own := self.tokenizer):
             return plain
-        return replace(plain, num_ids=own.num_ids, added_tokens=own.added_tokens, id_of=own.id_of)
+        return replace(
+            plain,
+            num_ids=own.num_ids,
+            added_tokens=own.added_tokens,
+            id_of=own.id_of,
+            extend=self._extend,
+        )
 
     def for_adapter(self, adapter: Adapter | None) -> "ServedModel":
         """Returns the model with an adapter's vocabulary and end tokens.

@@ -4,9 +4,13 @@ A client that resumes a stream makes another attempt, often at another scheduler
 not depend on the order in which attempts are reported, and trusts nothing that a client says.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
+
+# A masked token id is four bytes, written in hex.
+CHARS_PER_TOKEN = 8
 
 
 class Counts(NamedTuple):
@@ -38,7 +42,8 @@ class Attempt(NamedTuple):
     num_cached_tokens: int | None  # A peer that runs the request reports this only at the end.
     num_claimed_tokens: int  # These are the output tokens that the client said it already had.
     num_output_tokens: int  # This includes the claimed ones.
-    # These two hold token ids by the sequence's index. Only an interrupted attempt has `sent`.
+    # These two hold token ids by the sequence's index. `sent` includes the claimed ones, and is
+    # empty unless the attempt was interrupted or resumes another.
     claimed: dict[str, str]
     sent: dict[str, str]
     num_prompts: int = 1  # Each prompt of a batch counts as a request.
@@ -48,6 +53,11 @@ class Attempt(NamedTuple):
         return earlier.ending == Ending.INTERRUPTED and all(
             earlier.sent.get(index, "").startswith(ids) for index, ids in self.claimed.items()
         )
+
+    def num_repeated_tokens(self, earlier: "Attempt") -> int:
+        """Counts the output that both have, which includes any that was lost and sent again."""
+        shared = (_num_shared(ids, earlier.sent.get(i, "")) for i, ids in self.sent.items())
+        return max(sum(shared), self.num_claimed_tokens)
 
 
 def count_stream(attempts: Iterable[Attempt]) -> Counts:
@@ -66,7 +76,7 @@ def count_stream(attempts: Iterable[Attempt]) -> Counts:
         if earlier := next(filter(attempt.continues, reversed(waiting)), None):
             waiting.remove(earlier)
             num_requests -= 1
-            num_output -= attempt.num_claimed_tokens
+            num_output -= attempt.num_repeated_tokens(earlier)
         waiting.append(attempt)
     num_requests = max(num_requests, 1)
     # A resume finds the prompt in the cache, which must not make the first reading look cached.
@@ -77,6 +87,12 @@ def count_stream(attempts: Iterable[Attempt]) -> Counts:
         num_requests * min(cached, default=0),
         max(num_output, *(attempt.num_output_tokens for attempt in ordered)),
     )
+
+
+def _num_shared(ids: str, others: str) -> int:
+    """Returns the number of masked token ids with which both start, by binary search."""
+    ends = range(CHARS_PER_TOKEN, len(ids) + 1, CHARS_PER_TOKEN)
+    return bisect_left(ends, True, key=lambda end: ids[:end] != others[:end])
 
 
 def _position(attempt: Attempt) -> tuple[int, bool, int]:

@@ -11,13 +11,12 @@ import numpy as np
 from octavo_api.v1 import request_pb2
 from octavo_api.v1.response_pb2 import FINISH_REASON_CANCELLED
 from octavo_api.wire.prompt_batches import num_prompts
-from octavo_api.wire.resume import has_logits
+from octavo_api.wire.resume import STREAM_ID_BYTES, has_logits
 from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.usage.accounting import Attempt, Ending
 from scheduler_service.usage.store import Account, Report
 
-_ID_BYTES = 16
 # A stream's id is honoured only with the same values in these fields.
 _PROMPT_FIELDS = ("prompt", "encoder", "multimodal", "prompt_tuning")
 
@@ -39,9 +38,11 @@ class MeteredRequest:
             self._claimed = self._claimed or {0: [request.context_phase_params.first_token_id]}
         self._num_claimed = sum(map(len, self._claimed.values()))
         self._num_spent = 0
-        given_id = request.resume.origin.stream_id or request.context_phase_params.stream_id
-        self.is_continuation = len(given_id) == _ID_BYTES
-        state.stream_id = given_id if self.is_continuation else secrets.token_bytes(_ID_BYTES)
+        earlier_id = request.resume.origin.stream_id or request.context_phase_params.stream_id
+        given_id = earlier_id or request.stream_id
+        has_id = len(given_id) == STREAM_ID_BYTES
+        self.is_continuation = has_id and (bool(earlier_id) or request.HasField("resume"))
+        state.stream_id = given_id if has_id else secrets.token_bytes(STREAM_ID_BYTES)
 
     def take_unspent_tokens(self) -> int:
         """Returns the tokens read and generated since the last call, sent or not."""
@@ -88,7 +89,7 @@ class MeteredRequest:
             self._num_claimed,
             max(num_output, self._num_claimed),
             self._masked_claim,
-            self._mask(state.sent_token_ids()) if is_interrupted else {},
+            self._mask(state.sent_token_ids()) if is_interrupted or self.is_continuation else {},
             num_prompts(self._request),
         )
 
@@ -121,7 +122,7 @@ class MeteredRequest:
 
     @cached_property
     def _stream(self) -> bytes:
-        return hashlib.blake2b(self._secret, digest_size=_ID_BYTES).digest()
+        return hashlib.blake2b(self._secret, digest_size=STREAM_ID_BYTES).digest()
 
     @cached_property
     def _masked_claim(self) -> dict[str, str]:

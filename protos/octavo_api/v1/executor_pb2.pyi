@@ -429,12 +429,15 @@ class TokenizeRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     RETURN_PIECES_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGEST_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     """The name of an adapter, if any. Its own chat template, if it has one, renders a chat."""
     tenant: _builtins.str
     """The tenant that is calling, as in GenerateRequest."""
     return_pieces: _builtins.bool
     """Asks for TokenizeResponse.pieces."""
+    adapter_digest: _builtins.str
+    """If set, this version of the adapter is used, as with LoraConfig.digest."""
     @_builtins.property
     def prompt(self) -> _request_pb2.Prompt:
         """The prompt. It may be empty, or longer than the context."""
@@ -451,10 +454,11 @@ class TokenizeRequest(_message.Message):
         tenant: _builtins.str = ...,
         return_pieces: _builtins.bool = ...,
         words: _abc.Iterable[_builtins.str] | None = ...,
+        adapter_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "prompt", b"prompt", "return_pieces", b"return_pieces", "tenant", b"tenant", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_digest", b"adapter_digest", "prompt", b"prompt", "return_pieces", b"return_pieces", "tenant", b"tenant", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

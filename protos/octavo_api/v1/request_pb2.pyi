@@ -213,7 +213,8 @@ class Chat(_message.Message):
     template_sha256: _builtins.bytes
     """If set, the request fails with FAILED_PRECONDITION unless this is the SHA-256 of the
     chat_template that GetModelInfo gives for its adapter. It lets a client keep what it has
-    learnt from a template, although an adapter can be replaced at any time.
+    learnt from a template, although an adapter can be replaced at any time. It never matches an
+    adapter with added tokens, so give lora.digest for one of those.
     """
     omit_generation_prompt: _builtins.bool
     """The prompt ends with the last message, without the template's opening of the assistant's turn."""
@@ -1217,6 +1218,7 @@ class GenerateRequest(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
+    STREAM_ID_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -1256,6 +1258,10 @@ class GenerateRequest(_message.Message):
     batch_id: _builtins.str
     """Requests with the same id are one to the rate limits, as the prompts of an HTTP request
     are. It is passed over unless a service or an administrator sets it.
+    """
+    stream_id: _builtins.bytes
+    """16 random bytes, which stay the same when the request is resumed. With them, a try that was
+    cut off before its first response and the next try count as one request in usage.
     """
     @_builtins.property
     def prompt(self) -> Global___Prompt:
@@ -1363,10 +1369,11 @@ class GenerateRequest(_message.Message):
         reasoning: Global___ReasoningConfig | None = ...,
         clamp_max_tokens: _builtins.bool = ...,
         batch_id: _builtins.str = ...,
+        stream_id: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "multimodal", b"multimodal", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "batch_id", b"batch_id", "clamp_max_tokens", b"clamp_max_tokens", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "batch_id", b"batch_id", "clamp_max_tokens", b"clamp_max_tokens", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "stream_id", b"stream_id", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

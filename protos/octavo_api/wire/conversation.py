@@ -2,7 +2,9 @@
 
 import hashlib
 
+from octavo_api.v1.adapter_pb2 import ResolveAdapterRequest
 from octavo_api.v1.request_pb2 import GenerateRequest, Prompt
+from octavo_api.wire.prompt_batches import prompts_in
 
 # A plain prompt does not show where its first turn ends, so its opening stands for that turn.
 _OPENING_CHARS = 64
@@ -19,6 +21,18 @@ def conversation_key(request: GenerateRequest) -> bytes:
     return prompt_key(request.encoder.prompt if has_encoder_prompt else request.prompt)
 
 
+def version_question(request: GenerateRequest) -> ResolveAdapterRequest | None:
+    """Asks which version a request would get, or is None if no name leaves that open."""
+    lora = request.lora
+    if not request.HasField("lora") or lora.digest or lora.files:
+        return None
+    return ResolveAdapterRequest(
+        name=str(lora.task_id) if lora.HasField("task_id") else lora.name,
+        tenant=request.tenant,
+        conversation_key=conversation_key(request),
+    )
+
+
 def prompt_key(prompt: Prompt) -> bytes:
     """Hashes the part of a prompt that later turns repeat.
 
@@ -27,6 +41,7 @@ def prompt_key(prompt: Prompt) -> bytes:
     """
     if prompt.batch.prompts:
         prompt = prompt.batch.prompts[0]
+    prompt = next(iter(prompts_in(prompt)), prompt)
     key = hashlib.sha256(prompt.text[:_OPENING_CHARS].encode())
     key.update(repr(prompt.token_ids.ids[:_OPENING_TOKENS]).encode())
     messages = prompt.chat.messages

@@ -89,6 +89,7 @@ _GENERAL = (
     *map(Option, ("prompt", "model", "lora", "tenant", "request_id", "batch_id", "traceparent")),
     *map(Option, ("stop", "stop_token_ids", "stop_words", "end_id", "ignore_eos")),
     *map(Option, ("allotted_time_ms", "resume", "is_relayed", "context_phase_params")),
+    Option("stream_id"),
     Option("max_tokens", Range(1)),
     Option("clamp_max_tokens"),
     Option("priority", Range(0, 1)),

@@ -11,6 +11,8 @@ from octavo_api.v1.request_pb2 import GenerateRequest, Resume, ResumedSequence
 from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.wire.options import RequestFeature, allows
 
+STREAM_ID_BYTES = 16
+
 
 def has_logits(request: GenerateRequest) -> bool:
     """Says whether the request gets logits or encoder outputs, and so cannot be resumed."""

@@ -38,6 +38,8 @@ class BaseVocabulary:
     num_ids: int = 0
     added_tokens: Mapping[int, str] = field(default_factory=dict)
     id_of: Callable[[str], int | None] = lambda text: None
+    # This builds the tokenizer with an adapter's tokens, or raises ValueError if there is none.
+    extend: Callable[[tuple[AddedToken, ...]], object] = lambda tokens: None
     end_token_ids: frozenset[int] = frozenset()
     sampling_defaults: SamplingDefaults = field(default_factory=dict)
 
@@ -144,4 +146,9 @@ def _new_tokens(
             raise refuse(TOKENIZER, f"{problem}, so it does not extend the model's tokenizer")
     if len({token.content for token in added}) < len(added):
         raise refuse(TOKENIZER, "gives one added token two ids")
+    if added:
+        try:
+            base.extend(tuple(added))
+        except ValueError as error:
+            raise refuse(TOKENIZER, f"does not extend the model's tokenizer: {error}") from None
     return tuple(added)

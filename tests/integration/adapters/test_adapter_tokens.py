@@ -1,13 +1,18 @@
 """An adapter's added tokens, end tokens and sampling defaults hold for that adapter alone."""
 
+import hashlib
 from types import SimpleNamespace
 
+import grpc
 import httpx2
 import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from octavo import Client, LocalServer, OctavoError
+from octavo_api.rpc.channels import Credentials, open_channel
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.v1.request_pb2 import GenerateRequest
 from tests.support import parity
 from tests.support.adapter_kinds import generate_together
 from tests.support.adapters import save_peft
@@ -102,6 +107,24 @@ def test_http_spells_added_tokens_in_logprobs(served):
     body = {"model": "own", "prompt": "a", "max_tokens": 1, "logprobs": 1}
     answer = served.http.post("/v1/completions", json=body | {"logit_bias": {WORD: 100}}).json()
     assert answer["choices"][0]["logprobs"]["tokens"] == ["octavoish"]
+
+
+def test_a_remembered_template_does_not_hide_a_versions_added_tokens(served):
+    request = GenerateRequest(lora={"name": "own"}, max_tokens=1)
+    request.prompt.chat.messages.add(role="user", content="Hi")
+    request.prompt.chat.template_sha256 = hashlib.sha256(TEMPLATE.encode()).digest()
+    channel = open_channel(served.server.address, Credentials())
+    with channel, pytest.raises(grpc.RpcError, match="template_sha256"):
+        ExecutorStub(channel).Generate(request)
+
+
+def test_http_bans_a_word_that_is_an_added_token(served):
+    body = {"model": "own", "prompt": [5], "max_tokens": 1, "temperature": 0}
+    plain, banned = (
+        served.http.post("/v1/completions", json=body | extra).json()["choices"][0]["text"]
+        for extra in ({}, {"bad_words": ["octavoish"]})
+    )
+    assert plain == "octavoish" != banned
 
 
 def test_sampling_defaults_fill_in_what_an_http_request_leaves_out(served):

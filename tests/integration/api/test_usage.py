@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from octavo import AsyncClient, Client, OctavoError
 from octavo.client.request import build_request
+from octavo.client.transport.servers import RetryState
 from octavo_api.rpc.channels import Credentials, open_channel
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.request_pb2 import REQUEST_TYPE_CONTEXT_ONLY, REQUEST_TYPE_GENERATION_ONLY
@@ -27,7 +28,7 @@ from tests.support.serving import wait_for
 from tests.support.usage import counts_of, recorded
 
 FORMULA = '=1+1,"[red]x'
-TENANTS = ("plain", "cancels", "resumes", "forges", "replays", "phases", "fails", "a", "b", FORMULA)
+TENANTS = ("plain", "cancels", "resumes", "retries", "forges", "replays", "phases", "fails")
 LIMITS = {
     "requests": "max_requests_per_minute = 2",
     "tokens": "max_tokens_per_minute = 10",
@@ -51,7 +52,7 @@ def server(chat_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("usage")
     tables = [
         f"[tenants.'{name}']\nadapter_keys = ['{key_of(name)}']\n{LIMITS.get(name, '')}"
-        for name in (*TENANTS, *LIMITS)
+        for name in (*TENANTS, "a", "b", FORMULA, *LIMITS)
     ]
     tables.append(f"[tenants.ops]\nadmin_keys = ['{key_of('ops')}']")
     (folder / "keys.toml").write_text("\n".join(tables))
@@ -105,6 +106,8 @@ def test_requests_count_as_their_usage_says_under_the_adapters_stored_name(serve
     samples = [it for family in text_string_to_metric_families(text) for it in family.samples]
     own = {it.name: it.value for it in samples if it.labels.get("adapter") == "@plain/own"}
     assert (own["octavo_usage_requests_total"], own["octavo_usage_output_tokens_total"]) == (2, 8)
+    narrowed = fetch(server.url, "/metrics", headers=bearer("ops") | {"X-Octavo-Tenant": "a"})[1]
+    assert b"octavo_requests_total" in narrowed and b"@plain/own" not in narrowed
 
 
 def test_a_cancelled_request_counts_once_and_also_while_it_runs(server):
@@ -125,8 +128,18 @@ def test_a_stream_counts_once_however_often_its_connection_breaks(server):
     server.stub("resumes").Generate(request)
     requests, prompt, cached, output = recorded(server.admin, "resumes")
     assert (requests, prompt, cached) == (1, 40, 0)
-    # Tokens that were on their way when a call was dropped have been sent twice.
+    # A call that was dropped may have been sent more tokens than the last one asked for.
     assert output >= request.max_tokens
+
+
+def test_a_try_that_got_no_response_and_the_next_one_count_once(server):
+    retries = RetryState(build_request(PROMPT, {**ENDLESS, "temperature": 0}, ""), 30)
+    interrupted(server, "retries", retries.request, 3)
+    num_lost = recorded(server.admin, "retries")[3]
+    retries.pause_after(OctavoError(grpc.StatusCode.UNAVAILABLE, "the connection broke"))
+    retries.request.max_tokens = num_lost + 2
+    server.stub("retries").Generate(retries.request)
+    assert recorded(server.admin, "retries") == (1, 40, 0, num_lost + 2)
 
 
 def test_a_forged_resume_counts_as_a_new_request_with_all_that_it_claims(server):

@@ -234,8 +234,10 @@ def test_lora_weights_are_sent_once_and_then_named(
         for lora in loras
     )
     *served, (unknown,), (malformed,) = executor.await_responses(ids)
+    digest = plain_client.get_adapter(501).digest
     plain_client.remove_adapter(501)
     for (response,) in served:
+        assert response.result.adapter_digest == digest
         (tokens,) = response.result.output_token_ids
         assert [tokens] == generate(adapted, PROMPT, 6) != generate(model, PROMPT, 6)
         expected = chosen(teacher_forced(adapted, PROMPT, tokens), tokens)

@@ -149,6 +149,17 @@ def test_an_adapter_is_a_model(server, client, library, expected, tmp_path):
         vectors(client, "a", model="text-embedding-3-small")
 
 
+def test_a_split_does_not_divide_one_calls_vectors(server, library, tmp_path):
+    with Client(server.address) as control:
+        for seed, percent in enumerate((None, 50)):
+            save_peft(tmp_path, library[0].auto_model, seed, target_modules=["query"])
+            control.add_adapter("split", tmp_path, canary_percent=percent)
+        digest = control.generate(TEXTS[0], adapter="split", embedding=True).adapter_digest
+        # With a request id, each text is a request of its own.
+        ours = control.embed(TEXTS, adapter="split", request_id="each")
+        assert_close(ours, control.embed(TEXTS, adapter=f"split@{digest}"))
+
+
 @pytest.mark.parametrize(
     ("body", "param"),
     [

@@ -66,15 +66,26 @@ def test_an_unknown_format_still_serves_what_needs_no_parsing_or_has_a_grammar()
 
 
 def test_an_adapters_remembered_format_is_checked_again_before_tools_are_refused():
-    """The adapter may have been replaced, and the refusal must not show another tenant's."""
+    """The adapter may have been replaced, or given to another tenant."""
     unknown = executor_pb2.GetModelInfoResponse(model="m", chat_template="{{ tools }}")
     model = ServedModel(unknown, [], GatewaySettings())
-    model.learn_adapter_format("private", unknown)
+    model.learn_adapter_format("acme", "private", unknown)
     scheduler = AsyncMock()
     scheduler.adapter_version.side_effect = OctavoError(grpc.StatusCode.NOT_FOUND, "no adapter")
     request = request_pb2.GenerateRequest(lora={"name": "private"})
     with pytest.raises(OctavoError, match="no adapter"):
-        asyncio.run(ReplyPlan(request, [Tool("f")]).prepare(request, model, scheduler, "other"))
+        asyncio.run(ReplyPlan(request, [Tool("f")]).prepare(request, model, scheduler, "acme"))
+
+
+def test_one_tenants_adapter_does_not_set_the_format_of_anothers_with_that_name():
+    info = executor_pb2.GetModelInfoResponse(model="m", chat_template="{{ messages }}")
+    model = ServedModel(info, [], GatewaySettings())
+    model.learn_adapter_format("acme", "support", info)
+    scheduler = AsyncMock()
+    scheduler.adapter_version.return_value, scheduler.adapter_info.return_value = "digest", info
+    request = request_pb2.GenerateRequest(lora={"name": "support"})
+    asyncio.run(ReplyPlan(request, []).prepare(request, model, scheduler, "other"))
+    scheduler.adapter_info.assert_awaited_once_with("support", "digest", "other")
 
 
 def test_a_name_that_the_format_cannot_hold_is_refused():

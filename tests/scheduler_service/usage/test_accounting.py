@@ -4,15 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduler_service.usage.accounting import Attempt, Counts, Ending, count_stream
+from scheduler_service.usage.accounting import (
+    CHARS_PER_TOKEN,
+    Attempt,
+    Counts,
+    Ending,
+    count_stream,
+)
 
 PROMPT = 100
 
 
 def attempt(ending, claimed, sent, num_cached=0):
     """Each character stands for a token."""
-    own = {"0": sent} if ending == Ending.INTERRUPTED else {}
-    return Attempt(ending, PROMPT, num_cached, len(claimed), len(sent), {"0": claimed}, own)
+    masked = ({"0": "".join(it * CHARS_PER_TOKEN for it in ids)} for ids in (claimed, sent))
+    return Attempt(ending, PROMPT, num_cached, len(claimed), len(sent), *masked)
 
 
 @given(st.data(), st.lists(st.integers(0, 26), max_size=8))
@@ -30,13 +36,19 @@ def test_an_honest_stream_counts_once_through_any_losses_and_broken_connections(
     assert counts == Counts(1, PROMPT, 96 if len(attempts) == 1 else 0, len(text))
 
 
+@pytest.mark.parametrize(("again", "expected"), [("abcdef", 6), ("abcxef", 7)])
+def test_tokens_that_were_lost_on_their_way_count_once_if_they_come_again(again, expected):
+    attempts = [attempt(Ending.INTERRUPTED, "", "abcd"), attempt(Ending.FINISHED, "ab", again)]
+    assert count_stream(attempts) == Counts(1, PROMPT, 0, expected)
+
+
 @pytest.mark.parametrize(
     ("later", "expected"),
     [
         ([("xyz", "xyz1")], (2, 7)),  # It claims other tokens than were sent.
         ([("abcde", "abcde1")], (2, 9)),  # It claims more than were sent.
         ([("abc", "abc1"), ("abc", "abc2")], (2, 8)),  # It resumes twice from one place.
-        ([("", "1234")], (1, 7)),  # It claims fewer, and pays for all that it is sent again.
+        ([("", "1234")], (1, 7)),  # It claims fewer, and pays for the new ones.
     ],
 )
 def test_a_dishonest_resume_gets_nothing_for_free(later, expected):

@@ -31,6 +31,7 @@ from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2, usage_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.wire.conversation import version_question
 from octavo_api.wire.usage import DEFAULT_GROUPS, Time, usage_query
 
 if TYPE_CHECKING:
@@ -128,6 +129,8 @@ class AsyncClient:
         Short prompts travel in batches. `timeout` is in seconds, and applies to each batch.
         """
         requests = embedding_requests(inputs, options, self._tenant)
+        if len(requests) > 1:
+            await self._pin_version(requests, timeout)
         return embeddings_of(inputs, await self._generate_all(requests, timeout))
 
     async def transcribe(
@@ -140,6 +143,7 @@ class AsyncClient:
         job = await asyncio.to_thread(Transcription, await self.model_info(), options, self._tenant)
         previous_ids = await self.tokenize(job.previous_text) if job.previous_text else []
         await asyncio.to_thread(job.read, audio, previous_ids)
+        await self._pin_version(job.requests, timeout)
         if detection := job.detection():
             job.set_language((await self._generate_all([detection], timeout))[0].token_ids)
         while job.requests:
@@ -266,6 +270,13 @@ class AsyncClient:
     async def reset_adapter_device_cache(self) -> int:
         """Evicts the idle adapters from device memory, and returns how many there were."""
         return await self._on_thread(Client.reset_adapter_device_cache)
+
+    async def _pin_version(self, requests: list[GenerateRequest], timeout: float | None) -> None:
+        """Keeps a split or an upload from dividing one result between an adapter's versions."""
+        if question := version_question(requests[0]):
+            answer = await self._call(methodcaller("ResolveAdapter", question, timeout=timeout))
+            for request in requests:
+                request.lora.digest = answer.digest
 
     async def _generate_all(
         self, requests: list[GenerateRequest], timeout: float | None

@@ -33,6 +33,7 @@ from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
+from octavo_api.wire.conversation import version_question
 from octavo_api.wire.usage import DEFAULT_GROUPS, Time, usage_query
 
 T = TypeVar("T")
@@ -131,6 +132,8 @@ class Client:
         Short prompts travel in batches. `timeout` is in seconds, and applies to each batch.
         """
         requests = embedding_requests(inputs, options, self._tenant)
+        if len(requests) > 1:
+            self._pin_version(requests, timeout)
         return embeddings_of(inputs, self._generate_all(requests, timeout))
 
     def transcribe(
@@ -142,6 +145,7 @@ class Client:
         """
         job = Transcription(self.model_info(), options, self._tenant)
         job.read(audio, self.tokenize(job.previous_text) if job.previous_text else ())
+        self._pin_version(job.requests, timeout)
         if detection := job.detection():
             job.set_language(self._generate_all([detection], timeout)[0].token_ids)
         while job.requests:
@@ -327,6 +331,13 @@ class Client:
         change_id = uuid.uuid4().hex
         request = adapter_pb2.UpdateAdapterRequest(name=str(name), change_id=change_id, **change)
         return self._call(lambda stub: stub.UpdateAdapter(request)).adapter
+
+    def _pin_version(self, requests: list[GenerateRequest], timeout: float | None) -> None:
+        """Keeps a split or an upload from dividing one result between an adapter's versions."""
+        if question := version_question(requests[0]):
+            answer = self._call(methodcaller("ResolveAdapter", question, timeout=timeout))
+            for request in requests:
+                request.lora.digest = answer.digest
 
     def _generate_all(
         self, requests: list[GenerateRequest], timeout: float | None

@@ -109,6 +109,8 @@ class Result:
     cache_block_ids: list[list[int]] | None = None
     # Only the result of a context-only request has these.
     context_phase_params: ContextPhaseParams | None = None
+    # This is the version of the adapter that answered, and is empty for the base model.
+    adapter_digest: str = ""
 
     @property
     def output_ids(self) -> "torch.Tensor":

@@ -105,9 +105,11 @@ class ResultBuilder:
         self._encoded = _Matrix(encoder_length(request, info) if self._wanted.encoder_output else 0)
         self._pad_id = next(id for id in (request.pad_id, request.end_id, -1) if id is not None)
         self._outputs: dict[int, _Output] = defaultdict(_Output)
+        self._adapter_digest = ""
 
     def add(self, response: GenerateResponse) -> list[Result]:
         """Takes the next response, and returns the results that it completes."""
+        self._adapter_digest = self._adapter_digest or response.origin.adapter_digest
         for piece in Completion.split(response):
             self._outputs[piece.index].add(piece)
             if piece.context_logits is not None:
@@ -168,6 +170,7 @@ class ResultBuilder:
             finish_reasons=[o.reason if closes else FinishReason.NOT_FINISHED for o in outputs],
             is_sequence_final=closes,
             pad_id=self._pad_id,
+            adapter_digest=self._adapter_digest,
         )
         if self._wanted.logprobs:
             result.log_probs = [output.log_probs[start:end] for output in outputs]

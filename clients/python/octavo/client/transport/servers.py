@@ -1,5 +1,6 @@
 """The addresses of interchangeable schedulers, and when to retry a request on another."""
 
+import secrets
 import time
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from octavo_api.rpc.channels import Credentials
 from octavo_api.runtime.backoff import Backoff
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
-from octavo_api.wire.resume import ResumeState
+from octavo_api.wire.resume import STREAM_ID_BYTES, ResumeState
 
 DEFAULT_RESUME_SECONDS = 30.0
 _RETRY_SECONDS = (0.1, 0.5)
@@ -68,6 +69,7 @@ class RetryState:
     def __init__(
         self, request: GenerateRequest, resume_seconds: float, timeout: float | None = None
     ) -> None:
+        request.stream_id = secrets.token_bytes(STREAM_ID_BYTES)
         # This is the request to send on the next try.
         self.request = request
         self._seconds = resume_seconds

@@ -19,7 +19,7 @@ from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import GatewaySettings
 from octavo_api.v1 import adapter_pb2, kv_pb2, request_pb2
 from octavo_api.v1 import executor_pb2 as pb
-from octavo_api.wire.conversation import conversation_key
+from octavo_api.wire.conversation import version_question
 
 if TYPE_CHECKING:
     from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
@@ -91,9 +91,11 @@ class SchedulerClient:
         return await self.call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))
 
     async def tokenize_words(
-        self, words: Sequence[str], tenant: str
+        self, words: Sequence[str], tenant: str, adapter: str = "", digest: str = ""
     ) -> Sequence[request_pb2.TokenIds]:
-        request = pb.TokenizeRequest(words=words, tenant=tenant)
+        request = pb.TokenizeRequest(
+            words=words, tenant=tenant, adapter=adapter, adapter_digest=digest
+        )
         return (await self.call(lambda s: s.Tokenize(request, timeout=_CALL_SECONDS))).words
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> str:
@@ -108,11 +110,10 @@ class SchedulerClient:
         request = pb.GetModelInfoRequest(adapter=adapter, adapter_digest=digest, tenant=tenant)
         return await self.call(lambda s: s.GetModelInfo(request, timeout=_CALL_SECONDS))
 
-    async def adapter_version(self, request: request_pb2.GenerateRequest, tenant: str) -> str:
+    async def adapter_version(self, request: request_pb2.GenerateRequest) -> str:
         """Returns the digest of the version that the request's adapter would give it now."""
-        question = adapter_pb2.ResolveAdapterRequest(
-            name=request.lora.name, tenant=tenant, conversation_key=conversation_key(request)
-        )
+        if not (question := version_question(request)):
+            return request.lora.digest
         return (await self.call(lambda s: s.ResolveAdapter(question, timeout=_CALL_SECONDS))).digest
 
     async def adapter_names(self, only: str = "", tenant: str | None = None) -> list[str]:

@@ -31,8 +31,9 @@ class ServedModel:
         self._settings = settings
         self.defaults = RequestDefaults.of(settings, info.generation_config)
         self.reply_format = self._read_reply_format(info)
-        # An entry is out of date once its adapter is replaced, which its template_sha256 shows.
-        self.adapter_formats: dict[str, ReplyFormat] = {}
+        # The keys are a tenant and its name for an adapter. An entry is out of date once the
+        # adapter is replaced, which its template_sha256 shows.
+        self.adapter_formats: dict[tuple[str, str], ReplyFormat] = {}
 
     def with_added_tokens(self, info: pb.GetModelInfoResponse) -> "ServedModel":
         """Returns the model as one version of an adapter sees it, given that version's info."""
@@ -45,13 +46,15 @@ class ServedModel:
         own.special_tokens = frozenset(it.decode(errors="replace") for it in own._special_ids)
         return own
 
-    def learn_adapter_format(self, adapter: str, info: pb.GetModelInfoResponse) -> ReplyFormat:
+    def learn_adapter_format(
+        self, tenant: str, adapter: str, info: pb.GetModelInfoResponse
+    ) -> ReplyFormat:
         if len(self.adapter_formats) >= _MAX_REMEMBERED_ADAPTERS:
             self.adapter_formats.clear()
         reply_format = self._read_reply_format(info)
         # The template's hash would not show that a later version has other added tokens.
         if not info.added_tokens:
-            self.adapter_formats[adapter] = reply_format
+            self.adapter_formats[tenant, adapter] = reply_format
         return reply_format
 
     def _read_reply_format(self, info: pb.GetModelInfoResponse) -> ReplyFormat:

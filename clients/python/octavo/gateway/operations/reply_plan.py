@@ -110,25 +110,25 @@ class ReplyPlan:
         tenant: str,
     ) -> None:
         """Gives the request the grammar and options that its chat template's format needs."""
-        adapter = request.lora.name
+        adapter, request.tenant = request.lora.name, tenant
         if not adapter:
             reply_format = model.reply_format
-        elif adapter in model.adapter_formats:
+        elif (tenant, adapter) in model.adapter_formats:
             # Asking for the template before every chat would nearly double the scheduler's work.
-            reply_format = model.adapter_formats[adapter]
+            reply_format = model.adapter_formats[tenant, adapter]
             request.prompt.chat.template_sha256 = reply_format.template_sha256
         else:
             # The adapter's versions may have different templates, so the request keeps this one.
-            request.lora.digest = await scheduler.adapter_version(request, tenant)
+            request.lora.digest = await scheduler.adapter_version(request)
             info = await scheduler.adapter_info(adapter, request.lora.digest, tenant)
-            reply_format = model.learn_adapter_format(adapter, info)
+            reply_format = model.learn_adapter_format(tenant, adapter, info)
             model = model.with_added_tokens(info)
         try:
             calls = self._choose_calls(request, reply_format)
         except ApiError:
             if not request.prompt.chat.template_sha256:
                 raise
-            # The remembered format may be out of date, or of an adapter that is another tenant's.
+            # The remembered format may be out of date.
             self._forget_format(request, model)
             return await self.prepare(request, model, scheduler, tenant)
         if calls and request.HasField("guide"):
@@ -167,7 +167,7 @@ class ReplyPlan:
         return events
 
     def _forget_format(self, request: pb.GenerateRequest, model: ServedModel) -> None:
-        model.adapter_formats.pop(request.lora.name, None)
+        model.adapter_formats.pop((request.tenant, request.lora.name), None)
         request.prompt.chat.ClearField("template_sha256")
 
     def _is_wanted(self, event: Event) -> bool:

@@ -94,7 +94,7 @@ async def _prepare(call: Call, operation: Operation) -> list[GenerateRequest]:
     spells_tokens = first.output.logprobs or first.output.prompt_token_ids
     if first.lora.name and (len(requests) > 1 or spells_tokens):
         # An answer names one version, so neither a split nor an upload may divide its prompts.
-        digest = first.lora.digest or await scheduler.adapter_version(first, call.tenant)
+        digest = await scheduler.adapter_version(first)
         for request in requests:
             request.lora.digest = digest
         if spells_tokens:

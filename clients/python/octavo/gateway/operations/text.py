@@ -108,6 +108,17 @@ class TextOperation(Operation):
             words = await self.services.scheduler.tokenize_words(self._bad_words, self.tenant)
             request.sampling.bad_words.extend(words)
 
+    async def settle(self, requests: list[pb.GenerateRequest]) -> None:
+        """Spells the banned words again with the adapter's tokenizer, now that it can be chosen."""
+        scheduler, adapter = self.services.scheduler, requests[0].lora.name
+        if self._bad_words and adapter:
+            digest = await scheduler.adapter_version(requests[0])
+            words = await scheduler.tokenize_words(self._bad_words, self.tenant, adapter, digest)
+            for request in requests:
+                request.lora.digest = digest
+                request.sampling.ClearField("bad_words")
+                request.sampling.bad_words.extend(words)
+
     def usage(self, exchange: Exchange) -> Usage:
         counts = [prompt.usage or prompt.early_usage for prompt in exchange.prompts]
         num_prompt, num_cached = map(sum, zip(*counts, strict=True))

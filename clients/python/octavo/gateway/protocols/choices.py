@@ -89,6 +89,7 @@ class ChoicesOperation(TextOperation):
         )
 
     async def settle(self, requests: list[pb.GenerateRequest]) -> None:
+        await super().settle(requests)
         if self.model.has_encoder and self.request.output.prompt_token_ids:
             # The scheduler would report the decoder's prompt, so tokenize the encoder's here.
             for request in requests:
