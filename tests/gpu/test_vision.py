@@ -101,7 +101,17 @@ def saved(request, tmp_path_factory):
     # With a tied head, a Gemma this wide repeats its last token with a probability of exactly 1.
     sizes["tie_word_embeddings"] = sizes["text"]["tie_word_embeddings"] = False
     reference = tiny_vision_model(request.param, scale=0.03, **sizes)
+    if request.param.startswith("gemma4"):
+        soften_attention(reference.model)
     return reference, reference.save(tmp_path_factory.mktemp(request.param))
+
+
+@torch.no_grad()
+def soften_attention(model):
+    """Gemma 4 leaves the scaling of its scores to these norms. At 1, rounding swamps all else."""
+    for name, weight in model.named_parameters():
+        if name.endswith("k_norm.weight"):
+            weight *= len(weight) ** -0.5
 
 
 def in_both_dtypes(reference):
