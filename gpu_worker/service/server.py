@@ -15,7 +15,7 @@ from gpu_worker.distributed.place import Place, find_place, share_cores, spawn_r
 from gpu_worker.service.device_thread import DeviceThread
 from gpu_worker.service.servicer import WorkerServicer
 from octavo_api.rpc.channels import Credentials
-from octavo_api.rpc.transport import Listener
+from octavo_api.rpc.listener import Listener
 from octavo_api.runtime.process import (
     StartupError,
     announce_ready,

@@ -11,7 +11,7 @@ from typing import Any
 from octavo_api.errors import OctavoError
 from octavo_api.http.hosts import HostPolicy
 from octavo_api.rpc.channels import Credentials
-from octavo_api.rpc.transport import Listener
+from octavo_api.rpc.listener import Listener
 from octavo_api.runtime.process import StartupError, announce_ready, drain_on_sigterm, wait_until
 from octavo_api.settings.access import KeySettings
 from octavo_api.settings.core import (

@@ -8,7 +8,8 @@ from typing import Any
 import grpc
 import numpy as np
 
-from octavo_api.rpc.transport import WORKER_PROTOCOL_VERSION, Listener
+from octavo_api.rpc.listener import Listener
+from octavo_api.rpc.transport import WORKER_PROTOCOL_VERSION
 from octavo_api.v1 import executor_pb2, kv_pb2
 from octavo_api.v1 import worker_pb2 as pb
 from octavo_api.wire.columns import pack_floats, pack_ints, unpack_ints

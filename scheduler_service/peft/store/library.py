@@ -102,6 +102,7 @@ class AdapterLibrary:
         self._long_work = ThreadPoolExecutor(_NUM_THREADS, "adapter-import")
         self._registration_slots = asyncio.Semaphore(_MAX_REGISTRATIONS)
         self._tenant_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._tenant_turns: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
         self._opened = asyncio.Event()
         self._closed = threading.Event()
         # It runs on a timer, as nothing announces the end of a grace period or a scheduler's death.
@@ -286,13 +287,16 @@ class AdapterLibrary:
             record = self._store.update(name, change, manager.identity, action)
             return self._describe_change(record, manager, verdicts)
 
-        return await _run(self._short_work, run)
+        return await self._change(manager, run)
 
     async def remove(self, name: str, manager: Manager = _ANONYMOUS) -> None:
         """Forgets a name and its history. Its files last for the grace period, and while held."""
         await self._wait_until_open()
-        stored_name = await _run(self._lookups, self._store.managed_name, name, manager.tenant)
-        await _run(self._short_work, self._store.remove, stored_name, manager.identity)
+
+        def run() -> None:
+            self._store.remove(self._store.managed_name(name, manager.tenant), manager.identity)
+
+        await self._change(manager, run)
 
     async def describe(
         self,
@@ -355,6 +359,12 @@ class AdapterLibrary:
             # This raises while there is no worker, so only the opening itself is waited for.
             self._capacity()
             await self._opened.wait()
+
+    async def _change(self, manager: Manager, work: Callable[[], _T]) -> _T:
+        """Queues one change of each tenant at a time, so that many cannot delay another's."""
+        turn = self._tenant_turns.setdefault(manager.tenant, asyncio.Lock())
+        async with turn:
+            return await _run(self._short_work, work)
 
     def _name_to_write(self, name: str, manager: Manager) -> str:
         stored_name = name_to_write(name, manager.tenant)

@@ -11,7 +11,7 @@ from octavo import LocalServer
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.auth.key_files import Right, TenantRules
 from octavo_api.rpc.channels import Credentials, open_channel
-from octavo_api.rpc.transport import Listener
+from octavo_api.rpc.listener import Listener
 from octavo_api.runtime import process
 from octavo_api.settings.core import SettingsError
 from octavo_api.v1.executor_pb2 import CancelRequest

@@ -6,7 +6,7 @@ import pytest
 from grpc import StatusCode
 
 from octavo_api.auth.key_files import TenantRules
-from octavo_api.v1.adapter_pb2 import AdapterFile
+from octavo_api.v1.adapter_pb2 import AdapterFile, UpdateAdapterRequest
 from scheduler_service.peft.store import library
 from scheduler_service.peft.store.library import Manager
 from scheduler_service.peft.store.owners import Ownership
@@ -109,6 +109,23 @@ def test_a_tenants_stalled_uploads_do_not_hold_up_another(open_shelf, sample, mo
 
     monkeypatch.setattr(library, "_MAX_REGISTRATIONS", 5)
     asyncio.run(race(open_shelf().library.add))
+
+
+def test_a_tenants_many_changes_do_not_hold_up_anothers(shelf, samples):
+    for manager in (RED, BLUE):
+        shelf.add(samples[0], manager=manager)
+        shelf.add(samples[1], manager=manager, canary_percent=0)
+
+    async def race():
+        changes = (
+            shelf.library.update(UpdateAdapterRequest(name="a", split={"percent": share}), manager)
+            for share, manager in enumerate([*[RED] * 30, BLUE], 1)
+        )
+        await asyncio.gather(*changes)
+
+    asyncio.run(race())
+    order = [line["who"] for line in shelf.audit() if line["action"] == "split"]
+    assert order.index(BLUE.identity) < 20
 
 
 @pytest.mark.parametrize(("given", "owners"), [(None, ["red"]), ((), []), (["x"], ["x"])])
