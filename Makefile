@@ -86,7 +86,7 @@ check-kernels: $(VENV)/.installed
 
 # Checks one model of each kind against transformers, and then times the 8B shape on the idle card.
 # It downloads nothing. GPU_PYTHON names a Python that has the dependencies, in place of the venv.
-GPU_JOBS ?= 12
+GPU_JOBS ?= 16
 GPU_TESTS ?= tests/gpu -m gpu_check
 GPU_BENCH ?= single prefill chat256 --runs 1
 gpu-check: export HF_HUB_OFFLINE = 1
