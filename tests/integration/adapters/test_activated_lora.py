@@ -6,10 +6,14 @@ import pytest
 import torch
 
 from octavo import Client, LocalServer, prompt_hashes
+from octavo.client.request import build_request
+from octavo_api.rpc.channels import Credentials, open_channel
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from tests.support import parity
 from tests.support.adapter_kinds import ACTIVATED, INVOCATION, generate_together, save_kinds
 from tests.support.checkpoints import TINY, tiny_model
 from tests.support.serving import gathering, random_prompts, worker_status
+from tests.support.usage import recorded
 
 OPTIONS = parity.OPTIONS | {"max_tokens": 6}
 (CONTEXT,) = random_prompts([2000], TINY["vocab_size"])
@@ -84,6 +88,20 @@ def test_preempted_sequences_keep_their_invocation(served):
     assert worker_status(address).num_preemptions > before.num_preemptions
     for (name, prompt), completion in zip(requests, completions, strict=True):
         parity.assert_greedy_match(served.models[name], prompt, completion, name)
+    requests, prompt_tokens, _, output_tokens = recorded(served.client, "crowd")
+    assert (requests, prompt_tokens, output_tokens) == (9, 9 * (220 + len(QUESTION)), 9 * 50)
+
+
+def test_a_resumed_stream_keeps_its_invocation(served):
+    request = build_request(CONTEXT[:40] + QUESTION, OPTIONS | {"adapter": "one"}, "resumed")
+    with open_channel(served.server.address, Credentials()) as channel:
+        whole = ExecutorStub(channel).Generate(request)
+        request.resume.origin.CopyFrom(whole.origin)
+        request.resume.sequences.add(token_ids=whole.outputs[0].token_ids[:2])
+        served.client.reset_prefix_cache()
+        rest = ExecutorStub(channel).Generate(request)
+    expected = whole.outputs[0].logprobs.values[2:]
+    assert rest.outputs[0].logprobs.values[:] == pytest.approx(expected, abs=1e-4)
 
 
 def test_prompt_logprobs_change_only_from_the_invocation_on(served):
