@@ -81,6 +81,7 @@ class _TileCounts(NamedTuple):
     decode: int
     merges: int
     shared: int  # partial results of cascade attention
+    prefill_splits: int = 0  # A step with none launches nothing to merge them.
 
 
 class TiledAttention(AttentionBackend):
@@ -105,14 +106,17 @@ class TiledAttention(AttentionBackend):
         # Besides the scheduler's spans, a row may share one with the rest of its tree of drafts.
         num_members = (MAX_CASCADE_SPANS_PER_ROW + 1) * num_rows
         shared = planner.max_shared_partials(num_members) if has_cascade else 0
-        return _TileCounts(prefill, planner.max_decode_tiles(num_rows), num_rows, shared)
+        splits = planner.max_prefill_splits if num_prefills else 0
+        return _TileCounts(prefill, planner.max_decode_tiles(num_rows), num_rows, shared, splits)
 
     def decode_capacity(self, num_rows: int) -> Capacity:
         num_merges = min(num_rows, self._planner.decode_wave)
         return _TileCounts(0, self._planner.max_decode_tiles(num_rows), num_merges, 0)
 
     def warm_up_capacity(self, planned: Capacity) -> Capacity:
-        return tuple(map(max, planned, _TileCounts(prefill=1, decode=1, merges=1, shared=0)))
+        splits = min(self._planner.max_prefill_splits, 1)
+        least = _TileCounts(prefill=1, decode=1, merges=1, shared=0, prefill_splits=splits)
+        return tuple(map(max, planned, least))
 
     def sections(self, largest: Capacity) -> list[Section]:
         counts = _TileCounts(*largest)
@@ -129,8 +133,11 @@ class TiledAttention(AttentionBackend):
         trees = rows.slots if has_trees else None
         tiles = self._planner.plan(rows.query_lens, rows.context_lens, rows.cascade_spans, trees)
         num_partials = int(tiles.shared[:, 1].sum()) if rows.cascade_spans else 0
+        num_splits = len(tiles.prefill) if tiles.prefill[:, 2].any() else 0
         return AttentionPlan(
-            _TileCounts(len(tiles.prefill), len(tiles.decode), len(tiles.merges), num_partials),
+            _TileCounts(
+                len(tiles.prefill), len(tiles.decode), len(tiles.merges), num_partials, num_splits
+            ),
             {
                 "prefill": tiles.prefill,
                 "decode": tiles.decode,
@@ -159,7 +166,7 @@ class TiledAttention(AttentionBackend):
             entries("merges", counts.merges),
             shared,
             self._planner.queries_per_tile,
-            self._planner.max_prefill_splits,
+            counts.prefill_splits,
         )
 
     def bind(self, batch: AttentionBatch) -> Attend:

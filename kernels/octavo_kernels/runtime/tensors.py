@@ -120,7 +120,7 @@ class AttentionTiles:
     merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
     shared: SharedTiles | None
     queries_per_tile: int  # the most in a prefill tile
-    max_prefill_splits: int = 0  # A step that has more prefill tiles than this has no splits.
+    max_prefill_splits: int = 0  # Only this many of the first prefill tiles may be splits.
     expanded: ExpandedRows | None = None  # These rows have no other tiles.
 
 
