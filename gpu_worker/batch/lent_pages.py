@@ -23,6 +23,8 @@ def lend_pages(limits: Limits, element_bytes: int, max_blocks: int) -> Limits:
     # A draft model keeps a part of each block elsewhere. More blocks do not help a window.
     if not adapters or group.draft_model_bytes or group.window_tokens or not group.layers:
         return limits
+    # The lent blocks stay a small part of the pool, whose size the user may have set as a fraction.
+    max_blocks = min(max_blocks, group.num_blocks + group.num_blocks // 4)
     page_bytes = adapters.page_elements * element_bytes
     num_pages = min(
         adapters.num_device_pages * (_KEPT_ONE_IN - 1) // _KEPT_ONE_IN,

@@ -122,8 +122,8 @@ def choose_limits(
             break
     limits = replace(limits, groups=sized, max_model_len=max_model_len)
     _report(settings, spec, limits)
-    # A pool whose size was given keeps that size, and the stages' blocks may differ in size.
-    if not (settings.kv_blocks or settings.kv_max_tokens or settings.pp > 1):
+    # A pool whose size or share was given keeps it, and the stages' blocks may differ in size.
+    if not (settings.kv_blocks or settings.kv_max_tokens or settings.pp > 1 or limits.cross):
         most = min(_MAX_DEFAULT_BLOCKS, _MAX_POOL_TOKENS // limits.tokens_per_block)
         limits = lend_pages(limits, dtype.itemsize, most)
     return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))

@@ -130,7 +130,7 @@ def test_a_size_that_is_not_the_files_is_refused(stub, token, data):
 FLAWS = {
     "not safetensors": lambda data: b"rubbish",
     "cut short": lambda data: data[:-8],
-    "a later version": lambda data: data.replace(b'version\\":1', b'version\\":4'),
+    "a later version": lambda data: data.replace(b'version\\":1', b'version\\":9'),
     "another model's": lambda data: data.replace(b"q_proj", b"x_proj"),
     "no A": lambda data: with_entry(data, "a"),
     "no B": lambda data: with_entry(data, "b"),

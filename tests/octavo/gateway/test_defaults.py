@@ -18,8 +18,8 @@ def defaults(config=AUTHORS, **flags):
 def test_each_layer_beats_those_before_it():
     request = GenerateRequest(sampling={"min_p": 0.3})
     overrides = {"top_k": 5, "top_p": 0.5, "min_p": 0.1}
-    defaults(override_generation_config=overrides).apply(request, {"min_p"}, {"top_p": 0.25})
-    sampling = {"temperature": 0.6, "top_k": 5, "top_p": 0.25, "min_p": 0.3}
+    defaults(override_generation_config=overrides).apply(request, {"min_p"})
+    sampling = {"temperature": 0.6, "top_k": 5, "top_p": 0.5, "min_p": 0.3}
     assert request == GenerateRequest(sampling=sampling, max_tokens=100, clamp_max_tokens=True)
 
 
