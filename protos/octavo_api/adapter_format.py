@@ -116,6 +116,10 @@ class GenerationSettings:
     sampling_defaults: dict[str, float] = field(default_factory=dict)
 
 
+# Most adapters have none, and share this one object.
+_NO_SETTINGS = GenerationSettings()
+
+
 @dataclass(frozen=True)
 class ChatFormat:
     """An adapter's own chat templates by name, and the special tokens that they read."""
@@ -162,7 +166,8 @@ def read_stored_chat_format(start: bytes | memoryview) -> ChatFormat:
 
 def read_generation_settings(start: bytes | memoryview) -> GenerationSettings:
     with _parsed_header(start) as (manifest, _):
-        fields = manifest.get("generation", {})
+        if not (fields := manifest.get("generation")):
+            return _NO_SETTINGS
         return GenerationSettings(
             tuple(fields.get("invocation_tokens", ())),
             tuple(fields.get("end_token_ids", ())),

@@ -3,12 +3,11 @@
 import asyncio
 import logging
 import sqlite3
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -77,7 +76,6 @@ class UsageMeter:
         self._accounts_by_hour: dict[int, set[Account]] = {}
         self._collected, self._unwritten = _Batch(), _Batch()
         self._store: UsageStore | None = None
-        self._resources = ExitStack()
         # One thread uses the store, so that queries cannot keep its writes from getting the lock.
         self._thread = ThreadPoolExecutor(1, "usage")
         self._is_write_wanted = asyncio.Event()
@@ -89,8 +87,6 @@ class UsageMeter:
         """Keeps the records in the folder. Without one, they last only until `close`."""
         if folder:
             logger.info("usage records are kept in %s", folder)
-        else:
-            folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory("", "octavo-")))
         self._store = UsageStore(folder, self._retention_days)
 
     def admit(self, request: GenerateRequest) -> RateLimits | None:
@@ -149,10 +145,9 @@ class UsageMeter:
 
     def close(self) -> None:
         """Writes all that is left. Call it once `run` has been cancelled and no call is open."""
-        with self._resources:
-            self._thread.shutdown()
-            self._sample()
-            self._write()
+        self._thread.shutdown()
+        self._sample()
+        self._write()
 
     def _sample(self) -> None:
         """Adds the ended requests, and the progress of the open ones, to what will be written."""

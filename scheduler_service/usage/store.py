@@ -8,7 +8,7 @@ import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,8 +74,10 @@ class Report(NamedTuple):
 class UsageStore:
     """Its methods block, and raise sqlite3.Error or OSError if the file cannot be used."""
 
-    def __init__(self, folder: Path, retention_days: int) -> None:
-        self.path = folder / "usage.sqlite"
+    def __init__(self, folder: Path | None, retention_days: int) -> None:
+        """Without a folder, the records are kept in memory."""
+        self.path = folder and folder / "usage.sqlite"
+        self._in_memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         self._retention_seconds = retention_days * 24 * HOUR_SECONDS
 
     def write(self, totals: dict[Account, Counts], reports: Sequence[Report], now: float) -> None:
@@ -127,8 +129,14 @@ class UsageStore:
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
         """Opens the file, with a rollback journal, as a write-ahead log works on one host only."""
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with closing(sqlite3.connect(self.path, _LOCK_WAIT_SECONDS, isolation_level=None)) as db:
+        with ExitStack() as stack:
+            if self.path:
+                self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                db = sqlite3.connect(self.path, _LOCK_WAIT_SECONDS, isolation_level=None)
+                stack.callback(db.close)
+            else:
+                # Leaving this context rolls back whatever a failed write has begun.
+                db = stack.enter_context(self._in_memory)
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if not version:
                 for statement in _SCHEMA:
