@@ -43,14 +43,20 @@ class Attempt(NamedTuple):
     num_claimed_tokens: int  # These are the output tokens that the client said it already had.
     num_output_tokens: int  # This includes the claimed ones.
     # These two hold token ids by the sequence's index. `sent` includes the claimed ones, and is
-    # empty unless the attempt was interrupted or resumes another.
+    # empty unless the attempt resumes another, or has ended and may be resumed.
     claimed: dict[str, str]
     sent: dict[str, str]
     num_prompts: int = 1  # Each prompt of a batch counts as a request.
 
     def continues(self, earlier: "Attempt") -> bool:
-        """Whether this attempt claims only tokens that an interrupted one really sent."""
-        return earlier.ending == Ending.INTERRUPTED and all(
+        """Whether this attempt claims only tokens that one which has ended really sent.
+
+        A finished attempt's last responses may have been lost. But an attempt that only repeats a
+        finished resume is a replay.
+        """
+        is_replay = 0 < earlier.num_claimed_tokens == self.num_claimed_tokens
+        lost_its_end = earlier.ending == Ending.FINISHED and bool(earlier.sent) and not is_replay
+        return (earlier.ending == Ending.INTERRUPTED or lost_its_end) and all(
             earlier.sent.get(index, "").startswith(ids) for index, ids in self.claimed.items()
         )
 

@@ -109,7 +109,9 @@ class UsageMeter:
         counts = count_stream([attempt])
         if attempt.ending != Ending.NONE:
             self._on_ended(account.tenant, account.adapter, counts)
-        is_whole = attempt.ending == Ending.FINISHED and not metered.is_continuation
+        # Even a finished request is tried again if its last response never arrives.
+        is_final = not (metered.is_continuation or metered.may_be_retried)
+        is_whole = attempt.ending == Ending.FINISHED and is_final
         is_backed_up = len(self._unwritten.reports) > _MAX_UNWRITTEN_REPORTS
         if (is_whole or is_backed_up) and not metered.has_reported:
             batch.add(account, counts)

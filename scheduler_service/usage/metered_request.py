@@ -42,6 +42,7 @@ class MeteredRequest:
         given_id = earlier_id or request.stream_id
         has_id = len(given_id) == STREAM_ID_BYTES
         self.is_continuation = has_id and (bool(earlier_id) or request.HasField("resume"))
+        self.may_be_retried = has_id and not has_logits(request)
         state.stream_id = given_id if has_id else secrets.token_bytes(STREAM_ID_BYTES)
 
     def take_unspent_tokens(self) -> int:
@@ -82,6 +83,8 @@ class MeteredRequest:
             num_cached = usage.num_cached_tokens + usage.num_cached_encoder_tokens
         elif num_cached is not None:
             num_cached += state.stats.num_cached_encoder_tokens
+        may_be_retried = ending == Ending.FINISHED and self.may_be_retried
+        keeps_tokens = is_interrupted or may_be_retried or self.is_continuation
         return Attempt(
             ending,
             num_input,
@@ -89,7 +92,7 @@ class MeteredRequest:
             self._num_claimed,
             max(num_output, self._num_claimed),
             self._masked_claim,
-            self._mask(state.sent_token_ids()) if is_interrupted or self.is_continuation else {},
+            self._mask(state.sent_token_ids()) if keeps_tokens else {},
             num_prompts(self._request),
         )
 

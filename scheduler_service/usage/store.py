@@ -22,6 +22,8 @@ HOUR_SECONDS = 3600
 MAX_ROWS = 100_000
 MAX_ATTEMPTS = 32
 RESUME_SECONDS = 3600
+# A stream that finished at its first attempt is kept only until its client would notice a loss.
+_FINISHED_SECONDS = 300
 _LOCK_WAIT_SECONDS = 5
 _SCHEMA = (
     # This gives the space of expired records back to the disk.
@@ -159,6 +161,8 @@ def _record(database: sqlite3.Connection, report: Report, now: float) -> tuple[A
         return report.account, count_stream([report.attempt] if has_ended else [])
     before = count_stream(attempts.values())
     attempts[report.attempt_id] = report.attempt
+    if len(attempts) == 1 and report.attempt.ending == Ending.FINISHED:
+        now -= RESUME_SECONDS - _FINISHED_SECONDS
     database.execute(
         "REPLACE INTO streams VALUES (?, ?, ?, ?, ?, ?)",
         [report.stream, *account, json.dumps(attempts), now],

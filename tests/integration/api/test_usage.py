@@ -142,6 +142,16 @@ def test_a_try_that_got_no_response_and_the_next_one_count_once(server):
     assert recorded(server.admin, "retries") == (1, 40, 0, num_lost + 2)
 
 
+def test_a_finished_try_whose_response_was_lost_and_the_next_one_count_once(server):
+    options = {**ENDLESS, "temperature": 0, "max_tokens": 5}
+    retries = RetryState(build_request(PROMPT, options, ""), 30)
+    server.stub("retries").Generate(retries.request)
+    before = recorded(server.admin, "retries")
+    retries.pause_after(OctavoError(grpc.StatusCode.UNAVAILABLE, "the connection broke"))
+    server.stub("retries").Generate(retries.request)
+    assert before[0] > 0 and recorded(server.admin, "retries") == before
+
+
 def test_a_forged_resume_counts_as_a_new_request_with_all_that_it_claims(server):
     stub = server.stub("forges")
     honest = interrupted(server, "forges", build_request(PROMPT, ENDLESS, ""), 3)

@@ -42,6 +42,12 @@ def test_tokens_that_were_lost_on_their_way_count_once_if_they_come_again(again,
     assert count_stream(attempts) == Counts(1, PROMPT, 0, expected)
 
 
+@pytest.mark.parametrize("received", ["", "ab"])
+def test_a_stream_whose_end_was_lost_counts_once(received):
+    attempts = [attempt(Ending.FINISHED, "", "abcd"), attempt(Ending.FINISHED, received, "abcd")]
+    assert count_stream(attempts) == Counts(1, PROMPT, 0, 4)
+
+
 @pytest.mark.parametrize(
     ("later", "expected"),
     [
