@@ -61,13 +61,8 @@ def wait_until_full(ring: Ring, item: gl.tensor) -> Any:
 
 
 @gluon.jit
-def release(ring: Ring, item: gl.tensor) -> None:
-    """Tells the producers that this consumer has finished with the item."""
-    mbarrier.arrive(ring.empty.index(item % ring.stages.shape[0]))
-
-
-@gluon.jit
 def release_together(ring: Ring, item: gl.tensor) -> None:
-    """Releases the item once all the partition's warps are here. Triton 3.6 may not see to that."""
+    """Tells the producers that all of this partition's warps have finished with the item."""
+    # Triton 3.6 may leave out this barrier, and one warp would then arrive for all of them.
     sync_warps()
-    release(ring, item)
+    mbarrier.arrive(ring.empty.index(item % ring.stages.shape[0]))
