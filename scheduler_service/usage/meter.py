@@ -112,8 +112,7 @@ class UsageMeter:
         # Even a finished request is tried again if its last response never arrives.
         is_final = not (metered.is_continuation or metered.may_be_retried)
         is_whole = attempt.ending == Ending.FINISHED and is_final
-        is_backed_up = len(self._unwritten.reports) > _MAX_UNWRITTEN_REPORTS
-        if (is_whole or is_backed_up) and not metered.has_reported:
+        if (is_whole or self._is_backed_up) and not metered.has_reported:
             batch.add(account, counts)
         else:
             report = metered.report(attempt)
@@ -151,14 +150,17 @@ class UsageMeter:
         self._sample()
         self._write()
 
+    @property
+    def _is_backed_up(self) -> bool:
+        return len(self._unwritten.reports) > _MAX_UNWRITTEN_REPORTS
+
     def _sample(self) -> None:
         """Adds the ended requests, and the progress of the open ones, to what will be written."""
         self._unwritten.take_from(self._collected)
         self._collected = _Batch()
         for metered in self._open.values():
             self._limiter.spend(metered.account.tenant, metered.take_unspent_tokens())
-            is_backed_up = len(self._unwritten.reports) > _MAX_UNWRITTEN_REPORTS
-            if not is_backed_up and (attempt := metered.attempt(Ending.NONE)):
+            if not self._is_backed_up and (attempt := metered.attempt(Ending.NONE)):
                 report = metered.report(attempt)
                 self._unwritten.reports[report.attempt_id] = report
 
