@@ -4,8 +4,9 @@ A sequence costs the planner and the worker much the same whatever its length, s
 several short inputs.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
@@ -13,8 +14,12 @@ from octavo_api.v1.worker_pb2 import Encoding
 from octavo_api.wire.columns import pack_ints
 from octavo_api.wire.prompt_batches import MAX_BATCH_PROMPTS
 
-# A step holds several packs of this size, so that it can be filled, and shared between tenants.
-_PACK_TOKENS = 2048
+T = TypeVar("T")
+R = TypeVar("R")
+
+# A step holds several packs, so that it can be filled, and shared between tenants.
+_PACKS_PER_STEP = 4
+_MIN_PACK_TOKENS = 2048
 
 
 def check_batch(request: pb.GenerateRequest) -> None:
@@ -29,35 +34,37 @@ def check_batch(request: pb.GenerateRequest) -> None:
             raise OctavoError.invalid(f"prompt.{option.name}", "must be set in each of the batch")
 
 
-@contextmanager
-def blaming(index: int) -> Iterator[None]:
-    """Marks an error that the block raises as the fault of one of the request's prompts."""
+def map_prompts(function: Callable[[T], R], prompts: Iterable[T]) -> list[R]:
+    """Applies a function to each of a request's prompts. An error says which was at fault."""
+    results: list[R] = []
     try:
-        yield
+        for prompt in prompts:
+            results.append(function(prompt))
     except OctavoError as error:
-        error.prompt_index = index
+        error.prompt_index = len(results)
         raise
+    return results
 
 
-def pack_encodings(inputs: Sequence[Encoding], max_step_tokens: int) -> list[Encoding]:
+def pack_encodings(
+    inputs: Sequence["array[int]"], language: int, max_step_tokens: int
+) -> list[Encoding]:
     """Joins neighbouring inputs. One that is longer than a pack stays alone."""
-    limit = min(_PACK_TOKENS, max_step_tokens)
-    groups: list[list[Encoding]] = []
+    limit = min(max(_MIN_PACK_TOKENS, max_step_tokens // _PACKS_PER_STEP), max_step_tokens)
+    packs: list[list[array[int]]] = []
     room = 0
-    for one in inputs:
-        if one.num_tokens > room:
-            groups.append([])
+    for token_ids in inputs:
+        if len(token_ids) > room:
+            packs.append([])
             room = limit
-        groups[-1].append(one)
-        room -= one.num_tokens
-    return [_joined(group) if len(group) > 1 else group[0] for group in groups]
-
-
-def _joined(inputs: Sequence[Encoding]) -> Encoding:
-    lengths = [one.num_tokens for one in inputs]
-    return Encoding(
-        num_tokens=sum(lengths),
-        token_ids=b"".join(one.token_ids for one in inputs),
-        language=inputs[0].language,
-        lengths=pack_ints(lengths),
-    )
+        packs[-1].append(token_ids)
+        room -= len(token_ids)
+    return [
+        Encoding(
+            num_tokens=sum(map(len, pack)),
+            token_ids=b"".join(pack),
+            language=language,
+            lengths=pack_ints([*map(len, pack)]) if len(pack) > 1 else b"",
+        )
+        for pack in packs
+    ]

@@ -13,7 +13,7 @@ from octavo_api.v1.executor_pb2 import EncoderConfig
 from octavo_api.wire.columns import pack_ints
 from octavo_api.wire.prompt_batches import prompts_in
 from scheduler_service.admission import bounds
-from scheduler_service.admission.embedding_batches import blaming, pack_encodings
+from scheduler_service.admission.embedding_batches import map_prompts, pack_encodings
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 
 # Only these fields of a request mean anything to a model that generates no tokens.
@@ -114,32 +114,27 @@ def make_encodings(
     limits: RequestLimits,
 ) -> list[worker_pb2.Encoding]:
     """Returns the encoder's work, in one part unless the request has a batch of prompts."""
-    if not inputs:
-        return [_make_encoding(request, None, model, limits.max_encoder_tokens)]
-    encodings = []
-    for index, token_ids in enumerate(inputs):
-        with blaming(index):
-            encodings.append(_make_encoding(request, token_ids, model, limits.max_encoder_tokens))
-    return pack_encodings(encodings, limits.max_batch_tokens)
-
-
-def _make_encoding(
-    request: pb.GenerateRequest, token_ids: "array[int] | None", model: ServedModel, limit: int
-) -> worker_pb2.Encoding:
-    """Checks all that depends on the input's length. `token_ids` is None if it is features."""
-    own, config = request.encoder, model.encoder
+    own, config, limit = request.encoder, model.encoder, limits.max_encoder_tokens
     assert config
     field = f"encoder.{kind}" if (kind := own.WhichOneof("kind")) else "prompt"
-    if token_ids is not None:
-        if own.truncate and len(token_ids) > limit:
-            # The last token is the tokenizer's closing token.
-            token_ids = token_ids[: limit - 1] + token_ids[-1:]
-        bounds.ids_below(field, token_ids, model.vocab_size)
-        length = len(token_ids)
-    elif config.feature_size:
-        length = config.max_tokens
-    else:
-        length = len(own.features) // (4 * model.config.hidden_size)
+    language = _language(own, config)
+    if not inputs:
+        num_rows = len(own.features) // (4 * model.config.hidden_size)
+        length = config.max_tokens if config.feature_size else num_rows
+        _check_length(own, field, length, limit)
+        return [worker_pb2.Encoding(num_tokens=length, language=language)]
+    if own.truncate:
+        # The last token is the tokenizer's closing token.
+        inputs = [it if len(it) <= limit else it[: limit - 1] + it[-1:] for it in inputs]
+    # As unsigned values, negative ids are too large as well.
+    if np.frombuffer(b"".join(inputs), np.uint32).max(initial=0) >= model.vocab_size:
+        map_prompts(lambda token_ids: bounds.ids_below(field, token_ids, model.vocab_size), inputs)
+    map_prompts(lambda token_ids: _check_length(own, field, len(token_ids), limit), inputs)
+    return pack_encodings(inputs, language, limits.max_batch_tokens)
+
+
+def _check_length(own: pb.EncoderInput, field: str, length: int, limit: int) -> None:
+    """Checks all that depends on the length of the encoder's output."""
     if not 0 < length <= limit:
         problem = f"must have 1 to {limit} tokens for the encoder, and has {length}"
         raise (OctavoError.too_long if length else OctavoError.invalid)(field, problem)
@@ -152,9 +147,6 @@ def _make_encoding(
         if not np.frombuffer(mask, np.uint8).reshape(-1, length).any(axis=1).all():
             raise OctavoError.invalid(field, "each row must attend to something")
         bounds.refuse_any([(field, own.skip_cross_attention)], "cannot join skip_cross_attention")
-    return worker_pb2.Encoding(
-        num_tokens=length, token_ids=pack_ints(token_ids or ()), language=_language(own, config)
-    )
 
 
 def encoder_digests(own: pb.EncoderInput, encoding: worker_pb2.Encoding) -> tuple[bytes, bytes]:

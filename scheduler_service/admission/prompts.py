@@ -12,7 +12,7 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.prompt_batches import prompts_in
 from scheduler_service.admission.chat_images import count_images, read_chat_with_images
-from scheduler_service.admission.embedding_batches import blaming
+from scheduler_service.admission.embedding_batches import map_prompts
 from scheduler_service.admission.encoder_rules import split_prompts
 from scheduler_service.admission.media import Media
 from scheduler_service.admission.multimodal_rules import has_multimodal, read_multimodal
@@ -48,9 +48,14 @@ def read_prompts(
         limit = limits.max_encoder_tokens if limits else None
         own = replace(options, max_tokens=limit, truncates=request.encoder.truncate)
         field = "encoder.prompt" if request.encoder.HasField("prompt") else "prompt"
-        for index, prompt in enumerate(prompts_in(encoder_prompt)):
-            with blaming(index), _refusing_excess(field, limit, "for the encoder"):
-                encoder_ids.append(read_prompt(prompt, model, own))
+
+        def read(prompt: pb.Prompt) -> "array[int]":
+            if prompt.HasField("token_ids"):
+                return _given_ids(prompt)
+            with _refusing_excess(field, limit, "for the encoder"):
+                return read_prompt(prompt, model, own)
+
+        encoder_ids = map_prompts(read, prompts_in(encoder_prompt))
     limit = limits.max_model_len - 1 if limits else None
     with _refusing_excess("prompt", limit, f"under the context limit of {limit and limit + 1}"):
         token_ids, media = _read_for_decoder(
@@ -95,9 +100,7 @@ def _read_with_images(
     prompt: pb.Prompt, model: ServedModel, options: EncodeOptions
 ) -> tuple["array[int]", Media | None]:
     if prompt.HasField("token_ids") or not model.tokenizer:
-        # Going through NumPy saves making a Python integer of every id.
-        token_ids = array("i", np.asarray(prompt.token_ids.ids, np.int32).tobytes())
-        return _truncated(token_ids, prompt), None
+        return _given_ids(prompt), None
     if count_images(prompt.chat):
         if prompt.add_special_tokens:
             raise OctavoError.invalid("prompt.add_special_tokens", "cannot be used with images")
@@ -117,6 +120,12 @@ def _read_with_images(
         return _truncated(token_ids, prompt), None
     opening, closing = tokenizer.opening_ids, tokenizer.closing_ids
     return opening + _truncated(token_ids, prompt, len(opening) + len(closing)) + closing, None
+
+
+def _given_ids(prompt: pb.Prompt) -> "array[int]":
+    # Going through NumPy saves making a Python integer of every id.
+    token_ids = array("i", np.asarray(prompt.token_ids.ids, np.int32).tobytes())
+    return _truncated(token_ids, prompt)
 
 
 def _truncated(token_ids: "array[int]", prompt: pb.Prompt, num_added: int = 0) -> "array[int]":

@@ -22,7 +22,7 @@ from octavo_api.wire.options import (
 )
 from scheduler_service.admission import bounds
 from scheduler_service.admission.chat_images import check_parts
-from scheduler_service.admission.embedding_batches import blaming, check_batch
+from scheduler_service.admission.embedding_batches import check_batch, map_prompts
 from scheduler_service.admission.encoder_rules import check_encoder_request, split_prompts
 from scheduler_service.admission.kv_rules import check_kv_options
 from scheduler_service.admission.multimodal_rules import check_multimodal, length_under_delta
@@ -58,9 +58,8 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
     check_encoder_request(request, model)
     if request.prompt.HasField("batch"):
         check_batch(request)
-        for index, one in enumerate(request.prompt.batch.prompts):
-            with blaming(index):
-                check_prompt(one, model, limits.max_model_len)
+        prompts = request.prompt.batch.prompts
+        map_prompts(lambda it: check_prompt(it, model, limits.max_model_len), prompts)
     else:
         for prompt in split_prompts(request, model):
             if prompt is not None:

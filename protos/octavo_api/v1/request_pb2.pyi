@@ -344,7 +344,7 @@ class PromptBatch(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
-        """From 1 to 32 prompts. Each has its own options, and none is a batch."""
+        """From 1 to 128 prompts. Each has its own options, and none is a batch."""
 
     def __init__(
         self,

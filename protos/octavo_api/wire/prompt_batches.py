@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from octavo_api.v1.request_pb2 import GenerateRequest, Prompt
 
-MAX_BATCH_PROMPTS = 32
+MAX_BATCH_PROMPTS = 128
 # Clients stay below this, so that long texts are still tokenised and routed one by one.
-_BATCH_BYTES = 64 << 10
+_BATCH_BYTES = 128 << 10
 
 
 def prompts_in(prompt: Prompt) -> Sequence[Prompt]:

@@ -76,28 +76,28 @@ def test_a_batch_matches_and_is_counted(server, client, library, expected):
 
 def test_batches_of_any_lengths_keep_their_order_and_count_each_input(server, client, library):
     # The first batch takes two sequences, and the last input travels alone.
-    texts = [f"{n} " + "sixteen pages " * (100 if n < 12 else n % 3) for n in range(65)]
+    texts = [f"{n} " + "sixteen pages " * (100 if n < 12 else n % 3) for n in range(129)]
     theirs, ids = library.encode(texts), library.tokenizer(texts).input_ids
     with Client(server.address, tenant="batches") as own:
         assert_close(own.embed(ids), theirs)
         (row,) = own.usage(tenant="batches")
-    assert (row.num_requests, row.num_prompt_tokens) == (65, sum(map(len, ids)))
+    assert (row.num_requests, row.num_prompt_tokens) == (129, sum(map(len, ids)))
     assert_close(vectors(client, texts[12:]), theirs[12:])
 
 
 def test_a_step_may_hold_more_inputs_than_it_has_rows(server, expected):
     with Client(server.address) as own:
-        num_batches = own.model_info().max_batch_size // 32 + 3
+        num_batches = own.model_info().max_batch_size // 128 + 3
         with gathering(server, num_batches):
-            ours = own.embed(TEXTS[-2:] * 16 * num_batches)
-    assert_close(ours, np.tile(expected[-2:], (16 * num_batches, 1)))
+            ours = own.embed(TEXTS[-2:] * 64 * num_batches)
+    assert_close(ours, np.tile(expected[-2:], (64 * num_batches, 1)))
 
 
 @pytest.mark.parametrize(
     ("prompt", "output", "field"),
     [
         ({"batch": {}}, {}, "prompt.batch"),
-        ({"batch": {"prompts": [{"text": "a"}] * 33}}, {}, "prompt.batch"),
+        ({"batch": {"prompts": [{"text": "a"}] * 129}}, {}, "prompt.batch"),
         ({"batch": {"prompts": [{"batch": {"prompts": [{"text": "a"}]}}]}}, {}, "prompt.batch"),
         ({"batch": {"prompts": [{"text": "a"}]}}, {"encoder_output": True}, "prompt.batch"),
         ({"batch": {"prompts": [{"text": "a"}]}, "truncate_end": True}, {}, "prompt.truncate_end"),
@@ -169,8 +169,8 @@ def test_a_split_does_not_divide_one_calls_vectors(server, library, tmp_path):
         ({"input": ["a", ""]}, "input[1]"),
         ({"input": ["a", 5]}, "input"),
         ({"input": [[5], [30522]]}, "input[1]"),
-        ({"input": [[5]] * 40 + [[30522], [5]]}, "input[40]"),
-        ({"input": ["a"] * 32 + [LONG]}, "input[32]"),
+        ({"input": [[5]] * 140 + [[30522], [5]]}, "input[140]"),
+        ({"input": ["a"] * 128 + [LONG]}, "input[128]"),
         ({"input": ["a"] * 2049}, "input"),
         ({"dimensions": 0}, "dimensions"),
         ({"dimensions": 385}, "dimensions"),

@@ -152,7 +152,10 @@ def build_prompt(prompt: Prompt | None) -> pb.Prompt:
         items: Any = prompt
         if len(items) and isinstance(items[0], Mapping):
             return pb.Prompt(chat=pb.Chat(messages=map(chat_message, items)))
-        return pb.Prompt(token_ids=pb.TokenIds(ids=items))
+        built = pb.Prompt()
+        built.token_ids.SetInParent()
+        built.token_ids.ids.extend(items)
+        return built
 
 
 def _words(words: Sequence[Sequence[int]]) -> list[pb.TokenIds]:
