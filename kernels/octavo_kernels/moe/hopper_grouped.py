@@ -23,6 +23,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from octavo_kernels.gemm.four_bit_sums import sum_four_bit_slabs
 from octavo_kernels.gemm.hopper_sums import (
     PANEL_BYTES,
     SLAB_ROWS,
@@ -354,7 +355,10 @@ def _compute_tile(
         scales = [gl.load(scales_ptr + own) for own in rows]
     if bias_ptr is not None:
         biases = [gl.load(bias_ptr + own) for own in rows]
-    sums = sum_slabs(stages, first_item, SLAB, TOKENS, S)
+    if S.format == "plain" or S.format == "fp8":
+        sums = sum_slabs(stages, first_item, SLAB, TOKENS, S)
+    else:
+        sums = sum_four_bit_slabs(stages, first_item, SLAB, TOKENS, S)
     if scales_ptr is not None:
         sums = [sums[half] * scales[half][:, None] for half in (0, 1)]
     if bias_ptr is not None:
