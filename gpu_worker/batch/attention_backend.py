@@ -56,6 +56,10 @@ class AttentionBackend(ABC):
         """Return the least capacity for plain decodes, with no trees and no cascade attention."""
 
     @abstractmethod
+    def with_packs(self, plain: Capacity, num_rows: int) -> Capacity:
+        """Return a capacity for the same steps, when their drafts are packed."""
+
+    @abstractmethod
     def warm_up_capacity(self, planned: Capacity) -> Capacity:
         """Enlarge a plan's capacity until it launches, and so compiles, every usual kernel."""
 
@@ -64,8 +68,8 @@ class AttentionBackend(ABC):
         """List the room that the metadata needs in the step buffer."""
 
     @abstractmethod
-    def plan(self, rows: HostRows, has_trees: bool) -> AttentionPlan:
-        """Plan a step. With `has_trees`, its drafts may branch and then need a mask."""
+    def plan(self, rows: HostRows, has_packs: bool) -> AttentionPlan:
+        """Plan a step. With `has_packs`, a sequence's rows read its KV together, as trees must."""
 
     @abstractmethod
     def metadata(self, buffer: StepBuffer, capacity: Capacity) -> AttentionTiles:
@@ -82,6 +86,7 @@ class _TileCounts(NamedTuple):
     merges: int
     shared: int  # partial results of cascade attention
     prefill_splits: int = 0  # A step with none launches nothing to merge them.
+    packs: int = 0  # This is 1 if the decode tiles take packs, which needs a wider kernel.
 
 
 class TiledAttention(AttentionBackend):
@@ -113,6 +118,10 @@ class TiledAttention(AttentionBackend):
         num_merges = min(num_rows, self._planner.decode_wave)
         return _TileCounts(0, self._planner.max_decode_tiles(num_rows), num_merges, 0)
 
+    def with_packs(self, plain: Capacity, num_rows: int) -> Capacity:
+        num_tiles = self._planner.max_decode_tiles(num_rows, has_packs=True)
+        return _TileCounts(*plain)._replace(decode=num_tiles, merges=num_rows, packs=1)
+
     def warm_up_capacity(self, planned: Capacity) -> Capacity:
         splits = min(self._planner.max_prefill_splits, 1)
         least = _TileCounts(prefill=1, decode=1, merges=1, shared=0, prefill_splits=splits)
@@ -129,15 +138,14 @@ class TiledAttention(AttentionBackend):
             Section("shared", TILE_WORDS * counts.shared, is_rare=True),
         ]
 
-    def plan(self, rows: HostRows, has_trees: bool) -> AttentionPlan:
-        trees = rows.slots if has_trees else None
-        tiles = self._planner.plan(rows.query_lens, rows.context_lens, rows.cascade_spans, trees)
+    def plan(self, rows: HostRows, has_packs: bool) -> AttentionPlan:
+        slots = rows.slots if has_packs else None
+        tiles = self._planner.plan(rows.query_lens, rows.context_lens, rows.cascade_spans, slots)
         num_partials = int(tiles.shared[:, 1].sum()) if rows.cascade_spans else 0
         num_splits = len(tiles.prefill) if tiles.prefill[:, 2].any() else 0
+        lengths = len(tiles.prefill), len(tiles.decode), len(tiles.merges)
         return AttentionPlan(
-            _TileCounts(
-                len(tiles.prefill), len(tiles.decode), len(tiles.merges), num_partials, num_splits
-            ),
+            _TileCounts(*lengths, num_partials, num_splits, int(has_packs)),
             {
                 "prefill": tiles.prefill,
                 "decode": tiles.decode,
@@ -167,6 +175,7 @@ class TiledAttention(AttentionBackend):
             shared,
             self._planner.queries_per_tile,
             counts.prefill_splits,
+            rows_per_pack=self._planner.rows_per_pack * counts.packs,
         )
 
     def bind(self, batch: AttentionBatch) -> Attend:
@@ -206,6 +215,9 @@ class ExpandingAttention(TiledAttention):
     def decode_capacity(self, num_rows: int) -> Capacity:
         return (*super().decode_capacity(num_rows), 0)
 
+    def with_packs(self, plain: Capacity, num_rows: int) -> Capacity:
+        return (*super().with_packs(plain[:-1], num_rows), plain[-1])
+
     def warm_up_capacity(self, planned: Capacity) -> Capacity:
         return (*super().warm_up_capacity(planned[:-1]), planned[-1])
 
@@ -218,11 +230,11 @@ class ExpandingAttention(TiledAttention):
             Section("runs", 2 * len(self._scratch), is_rare=True),
         ]
 
-    def plan(self, rows: HostRows, has_trees: bool) -> AttentionPlan:
+    def plan(self, rows: HostRows, has_packs: bool) -> AttentionPlan:
         own = mla_tiles.plan_expansion(rows.query_lens, rows.context_lens, len(self._scratch))
         # A row with no queries gets no tiles of the absorbed form.
         query_lens = np.where(own.first_runs == PADDING, rows.query_lens, 0)
-        capacity, sections = super().plan(replace(rows, query_lens=query_lens), has_trees)
+        capacity, sections = super().plan(replace(rows, query_lens=query_lens), has_packs)
         return AttentionPlan(
             (*capacity, len(own.tiles)),
             {

@@ -31,26 +31,37 @@ class InputBuilder:
     """
 
     def __init__(
-        self, spec: ModelSpec, groups: list[CacheGroup], limits: Limits, has_trees: bool
+        self,
+        spec: ModelSpec,
+        groups: list[CacheGroup],
+        limits: Limits,
+        has_trees: bool,
+        has_drafter: bool = False,
+        has_prefills: bool = True,
     ) -> None:
-        """Without `has_trees`, all drafts form chains, which need no attention mask."""
+        """Without `has_trees`, all drafts form chains, which need no attention mask.
+
+        With a drafter, steps that have drafts get kernels and CUDA graphs of their own.
+        """
         dtype, device = groups[0].dtype, groups[0].pool.device
         self._groups = groups
         self._limits = limits
         self._has_trees = has_trees
+        self._has_packs = has_trees or has_drafter
         self._layer_blocks = [group.pool.unbind(1) for group in groups]
         ropes = {it: it.cos_sin(limits.max_model_len, device) for it in {*spec.layer_ropes} if it}
         self.cos_sins: list[Tensor | None] = [ropes[it] if it else None for it in spec.layer_ropes]
         kv_shapes = {(it.num_kv_heads, it.head_dim) for it in spec.layer_caches}
         kv_shapes = kv_shapes or {(spec.num_heads, spec.head_dim)}
         self.attention: AttentionBackend
-        if spec.has_expandable_latents and can_expand(dtype, device):
+        if has_prefills and spec.has_expandable_latents and can_expand(dtype, device):
             ((_, row_size),) = kv_shapes
             self.attention = ExpandingAttention(spec.num_heads, row_size, limits, dtype, device)
         else:
             self.attention = TiledAttention(spec.num_heads, kv_shapes, dtype, device)
-        self.largest = largest = largest_shape(limits, self.attention)._replace(has_trees=has_trees)
-        sections = self.attention.sections(largest.attention)
+        self.largest = largest = largest_shape(limits, self.attention)
+        most = map(max, largest.attention, self.for_drafts(largest).attention)
+        sections = self.attention.sections(tuple(most))
         self.buffer = StepBuffer(largest.tokens, largest.rows, sections, device)
 
     def warm_up_shapes(self) -> list[StepShape]:
@@ -62,17 +73,25 @@ class InputBuilder:
             largest,
             *(largest._replace(tokens=n, rows=min(n, largest.rows)) for n in smaller),
         ]
-        return shapes + [shape._replace(has_trees=False) for shape in shapes if self._has_trees]
+        return shapes + [self.for_drafts(shape) for shape in shapes if self._has_packs]
 
     def graph_shapes(self) -> list[StepShape]:
-        """Attention with a tree's mask is slower, so a step with no drafts has its own graph."""
+        """Attention over packs is slower, so a step with no drafts has its own graph."""
         shapes = graph_shapes(self._limits, self.attention)
-        return shapes + [shape._replace(has_trees=True) for shape in shapes if self._has_trees]
+        packed = [self.for_drafts(it) for it in shapes if self._has_packs and it.rows > 1]
+        return shapes + packed
+
+    def for_drafts(self, shape: StepShape) -> StepShape:
+        """Return the shape that a step of the same size has if some of its rows are drafts."""
+        if not self._has_packs:
+            return shape
+        capacity = self.attention.with_packs(shape.attention, shape.rows)
+        return shape._replace(attention=capacity, has_trees=self._has_trees)
 
     def plan(self, rows: HostRows) -> tuple[StepShape, AttentionPlan]:
         """Plan attention for the rows, and return the least shape that holds them too."""
-        has_trees = self._has_trees and bool(rows.nodes.any())
-        plan = self.attention.plan(rows, has_trees)
+        has_packs = self._has_packs and bool(rows.nodes.any())
+        plan, has_trees = self.attention.plan(rows, has_packs), has_packs and self._has_trees
         has_adapters = bool((rows.adapter_slots != NO_ADAPTER).any())
         num_tokens = int(rows.query_lens.sum())
         return StepShape(num_tokens, len(rows.slots), plan.capacity, has_adapters, has_trees), plan
@@ -81,7 +100,13 @@ class InputBuilder:
         """Upload the rows and their plan, padded to the shape."""
         self.buffer.write(shape.tokens, shape.rows, rows, plan.sections)
 
-    def bind(self, shape: StepShape, tables: SequenceTables, trees: TreeTables) -> ForwardStep:
+    def bind(
+        self,
+        shape: StepShape,
+        tables: SequenceTables,
+        trees: TreeTables,
+        first_keys: Tensor | None = None,
+    ) -> ForwardStep:
         """Gather the inputs of the step that is in the buffer. The result has no adapters yet."""
         metadata = self.attention.metadata(self.buffer, shape.attention)
         rows, nodes = self.buffer.rows(shape.rows, shape.tokens), self.buffer.nodes(shape.rows)
@@ -102,6 +127,7 @@ class InputBuilder:
                 group.window_tokens,
                 group.sink_tokens,
                 branches,
+                first_keys=first_keys,
             )
             attend = self.attention.bind(batch)
             for layer, blocks in zip(group.layers, layer_blocks, strict=True):

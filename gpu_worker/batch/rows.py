@@ -14,6 +14,8 @@ Ints = NDArray[np.int32]
 NO_ADAPTER = -1
 # Cascade attention over a shorter span would cost more in partial results than it saves.
 _MIN_TREE_SPAN_TOKENS = 64
+# Up to this many of a sequence's rows are left to their packs, which read its KV once each.
+_MAX_PACKED_ROWS = 16
 # A tree's rows run side by side on the same blocks, so most of their reads hit the device's cache.
 _CACHED_READS_PER_READ = 3
 
@@ -84,7 +86,7 @@ def with_drafts(sequences: SequenceRows, num_drafts: Ints, min_shared_tokens: in
         spans.append(
             CascadeSpan(start, end, np.flatnonzero(np.isin(owners, rows)).astype(np.int32))
         )
-    # A tree's rows all read the known tokens, so they can read them together.
+    # A large tree's packs all read the known tokens, which cascade attention reads only once.
     is_single = known.query_lens == 1
     trees = [
         CascadeSpan(start, end, np.arange(first, root + count, dtype=np.int32))
@@ -96,7 +98,7 @@ def with_drafts(sequences: SequenceRows, num_drafts: Ints, min_shared_tokens: in
             counts.tolist(),
             strict=True,
         )
-        if root + count - first > 1 and end - start >= _MIN_TREE_SPAN_TOKENS
+        if root + count - first > _MAX_PACKED_ROWS and end - start >= _MIN_TREE_SPAN_TOKENS
     ]
     num_saved = sum((len(rows) - 1) * (end - start) for start, end, rows in trees)
     if spans or 0 < min_shared_tokens <= num_saved // _CACHED_READS_PER_READ:

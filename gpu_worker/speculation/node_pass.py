@@ -37,8 +37,8 @@ class NodePass:
         context_lens = wanted.context_lens.repeat(len(nodes)) + own
         rows = plain_rows(slots, np.ones_like(slots), context_lens)
         rows = replace(rows, nodes=own)
-        _, plan = self.builder.plan(rows)
-        self.builder.write(self._shape(num_rows * len(nodes)), rows, plan)
+        shape = self._shape(num_rows * len(nodes))
+        self.builder.write(shape, rows, self.builder.attention.plan(rows, shape.has_trees))
 
     def rewind(self) -> None:
         """Move each sequence back to its tree's root, before a step's first pass."""
@@ -49,7 +49,7 @@ class NodePass:
 
     def _shape(self, num_tokens: int) -> StepShape:
         capacity = self.builder.attention.capacity(num_tokens, num_tokens, 0, has_cascade=False)
-        return StepShape(num_tokens, num_tokens, capacity, has_trees=self.builder.largest.has_trees)
+        return self.builder.for_drafts(StepShape(num_tokens, num_tokens, capacity))
 
 
 def plain_rows(slots: Ints, query_lens: Ints, context_lens: Ints) -> HostRows:

@@ -23,7 +23,7 @@ def paged_batch(
     spans=(),
     sinks=0,
     other_layers=(),
-    trees=None,
+    sequences=None,
     queries_per_tile=None,
 ):
     """Gives each (queries, context) row scattered blocks from `first_block` up.
@@ -45,7 +45,7 @@ def paged_batch(
         table[slots[members], columns] = table[slots[members[0]], columns].clone()
     planner = TilePlanner(heads, [(kv_heads, head_dim), *other_layers], cache.dtype, cache.device)
     planner.queries_per_tile = queries_per_tile or planner.queries_per_tile
-    tiles = planner.plan(query_lens, context_lens + slack, spans, trees)
+    tiles = planner.plan(query_lens, context_lens + slack, spans, sequences)
 
     def on_device(values):
         return torch.as_tensor(values, dtype=torch.int32, device=cache.device).contiguous()
@@ -60,12 +60,14 @@ def paged_batch(
         shared = SharedTiles(*lists, int(tiles.shared[:, 1].sum()))
 
     lists = map(padded, (tiles.prefill, tiles.decode, tiles.merges))
+    sizes = planner.queries_per_tile, planner.max_prefill_splits
+    rows_per_pack = 0 if sequences is None else planner.rows_per_pack
     return AttentionBatch(
         on_device(slots),
         on_device([0, *query_lens.cumsum()]),
         on_device(context_lens),
         on_device(table),
-        AttentionTiles(*lists, shared, planner.queries_per_tile, planner.max_prefill_splits),
+        AttentionTiles(*lists, shared, *sizes, rows_per_pack=rows_per_pack),
         window,
         sinks,
     )

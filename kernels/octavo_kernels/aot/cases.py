@@ -105,6 +105,9 @@ def all_cases() -> list[Case]:
         case("attention, window", _attention, window=1024),
         case("attention, window and sinks", _attention, window=1024, sinks=4),
         case("attention, draft trees", _attention, has_trees=True),
+        case("attention, drafts", _attention, has_packs=True),
+        case("attention, drafts, FP8 cache", _attention, has_packs=True, kv_dtype="fp8"),
+        case("attention, drafts, heads of 256", _attention, has_packs=True, head_dim=256),
         case("attention, FP8 cache", _attention, kv_dtype="fp8", is_shared=True),
         case("attention, INT8 cache", _attention, kv_dtype="int8", is_shared=True),
         case("attention, INT8 cache, few rows", _attention, kv_dtype="int8", num_decodes=2),
@@ -114,6 +117,7 @@ def all_cases() -> list[Case]:
         case("MLA", _mla),
         case("MLA, float32", _mla, **float32),
         case("MLA, few heads", _mla, num_heads=16),
+        case("MLA, few heads, drafts", _mla, num_heads=16, has_packs=True),
         case("MLA, sparse", _mla, is_sparse=True),
         case("MLA, sparse, float32", _mla, is_sparse=True, **float32),
         case("dense matmul", _dense_matmul),
@@ -184,7 +188,11 @@ def _trees() -> TreeTables:
 
 
 def _mixed_batch(
-    planner: TilePlanner, num_decodes: int = 64, is_shared: bool = False, **options: Any
+    planner: TilePlanner,
+    num_decodes: int = 64,
+    is_shared: bool = False,
+    has_packs: bool = False,
+    **options: Any,
 ) -> tuple[AttentionBatch, int]:
     """Returns a step of some decodes and one prompt's chunk, and its number of tokens."""
     query_lens = np.array([*[1] * num_decodes, 2048], np.int32)
@@ -199,6 +207,7 @@ def _mixed_batch(
     tiles = AttentionTiles(
         prefill, decode, merges, shared, planner.queries_per_tile, planner.max_prefill_splits
     )
+    tiles = replace(tiles, rows_per_pack=planner.rows_per_pack * has_packs)
     rows = _ints(num_rows), _ints(num_rows + 1), _ints(num_rows), _ints(_SLOTS, _TABLE_BLOCKS)
     return AttentionBatch(*rows, tiles, **options), int(query_lens.sum())
 
@@ -213,6 +222,7 @@ def _attention(
     soft_cap: float = 0.0,
     is_shared: bool = False,
     is_causal: bool = True,
+    has_packs: bool = False,
     has_trees: bool = False,
     bias: str = "",
     has_sink_logits: bool = False,
@@ -227,6 +237,8 @@ def _attention(
         TilePlanner(num_heads, [(num_kv_heads, head_dim)], dtype, META),
         num_decodes,
         is_shared,
+        has_packs or has_trees,
+        first_keys=_ints(_SLOTS) if has_trees else None,
         window_tokens=window,
         sink_tokens=sinks,
         branches=branches,
@@ -262,11 +274,13 @@ def _rope(dtype: torch.dtype) -> None:
         attention.rope_and_write_kv(qkv, places, places, cache, cos_sin, norm, parts, True)
 
 
-def _mla(dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False) -> None:
+def _mla(
+    dtype: torch.dtype, num_heads: int = 128, is_sparse: bool = False, has_packs: bool = False
+) -> None:
     """The sizes are DeepSeek V3's, or V3.2's if it is sparse."""
     latent, rotary, index = 512, 64, 128 * is_sparse
     planner = TilePlanner(num_heads, [(1, latent + rotary + index)], dtype, META)
-    batch, num_tokens = _mixed_batch(planner, window_tokens=0)
+    batch, num_tokens = _mixed_batch(planner, has_packs=has_packs, window_tokens=0)
     new = partial(_empty, dtype)
     pool = new(_POOL_BLOCKS, 61, _BLOCK_TOKENS, latent + rotary + index)
     rows, index_rows = pool[:, 0].split([latent + rotary, index], 2)

@@ -5,8 +5,9 @@ tokens, and walks the context with an online softmax. Grids depend only on the c
 the tile lists, so a CUDA graph can replay any step that fits them. A second kernel packs the
 queries of rows that share keys.
 
-A draft is a decode. In a tree, a tile packs several drafts, which read the known tokens together
-and then the tree's own keys, under a mask of their ancestors.
+A draft is a decode. A tile takes a pack of one sequence's rows, which read the known tokens
+together and then the drafts' own keys. Their mask is causal in a chain, and in a tree it shows
+each row its ancestors.
 """
 
 import math
@@ -23,6 +24,7 @@ from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE, merge_partials
 from octavo_kernels.attention.tiles import (
     SHARED_PROGRAMS_PER_SM,
     decode_shape_for_codes,
+    pack_shape,
     tile_shapes,
 )
 from octavo_kernels.attention.walk import LN_2, load_queries, sink_weight, walk_keys
@@ -37,6 +39,8 @@ from octavo_kernels.runtime.tensors import (
 )
 
 _NODES = tl.constexpr(MAX_NODES)
+# The drafts' keys are few, and their values pass through registers, so they take the least tile.
+DRAFT_TILE_KEYS = tl.constexpr(16)
 
 
 @triton.jit
@@ -53,6 +57,7 @@ def _attention_kernel(
     query_starts_ptr: tl.tensor,
     context_lens_ptr: tl.tensor,
     block_ids_ptr: tl.tensor,
+    first_keys_ptr: tl.tensor,
     nodes_ptr: tl.tensor,  # these three for decode only, if there may be trees
     depths_ptr: tl.tensor,
     backs_ptr: tl.tensor,
@@ -74,6 +79,7 @@ def _attention_kernel(
     IS_CAUSAL: tl.constexpr,
     BIAS_STRIDE: tl.constexpr,
     IS_BIAS_RELATIVE: tl.constexpr,
+    IS_PACK: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     PART_QUERIES: tl.constexpr,  # a tile that has more queries is shared among several programs
     TILE_DIM: tl.constexpr,
@@ -102,8 +108,9 @@ def _attention_kernel(
         num_queries = tl.minimum(num_queries, TILE_QUERIES - num_skipped)
         if num_queries <= 0:
             return
-    if backs_ptr is not None:
+    if IS_PACK:
         num_queries = tl.load(entry_ptr + 5)
+    if backs_ptr is not None:
         first_position -= tl.load(depths_ptr + row)
 
     lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIM)[None, :]
@@ -142,6 +149,8 @@ def _attention_kernel(
     if partial_out_ptr is not None:
         if WINDOW == 0:
             start = tl.load(entry_ptr + 1)
+        if first_keys_ptr is not None:
+            start = tl.maximum(start, tl.load(first_keys_ptr + tl.load(slots_ptr + row)))
         split, num_splits = tl.load(entry_ptr + 2), tl.load(entry_ptr + 3)
         first_partial = tl.load(entry_ptr + 4)
         split_keys = tl.cdiv(end - start, num_splits * TILE_KEYS) * TILE_KEYS
@@ -159,23 +168,25 @@ def _attention_kernel(
         start = (first_position + 1) // TILE_KEYS * TILE_KEYS
         acc, total, peak = walk_keys(
             acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, 0, start, gap, None,
-            bias_ptrs, scale, False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
-            TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
+            bias_ptrs, scale, False, False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE,
+            KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
         )  # fmt: skip
     trunk_end = end
-    if backs_ptr is not None:
+    if IS_PACK:
         trunk_end = tl.maximum(tl.minimum(end, first_position + 1 - gap), start)
     acc, total, peak = walk_keys(
         acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, start, trunk_end, gap,
-        None, bias_ptrs, scale, True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE,
-        TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
+        None, bias_ptrs, scale, True, False, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE,
+        KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, TILE_KEYS,
     )  # fmt: skip
-    if backs_ptr is not None:
+    if IS_PACK:
+        back_ptrs = backs_ptr
+        if backs_ptr is not None:
+            back_ptrs += rows * _NODES + gap - first_position
         acc, total, peak = walk_keys(
             acc, total, peak, q, positions, head_ptr, own_peaks_ptr, table_ptr, trunk_end, end, gap,
-            backs_ptr + rows * _NODES + gap - first_position, None, scale, True, WINDOW, SINKS,
-            SOFT_CAP, BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM,
-            TILE_KEYS,
+            back_ptrs, None, scale, True, True, WINDOW, SINKS, SOFT_CAP, BLOCK_STRIDE,
+            KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM, DRAFT_TILE_KEYS,
         )  # fmt: skip
 
     # A split with no keys keeps NO_SCORE, and so weighs nothing in the merge.
@@ -185,7 +196,7 @@ def _attention_kernel(
     if partial_out_ptr is not None:
         if first_partial >= 0:
             partials = (first_partial + split) * HEADS + heads
-            if backs_ptr is not None:
+            if IS_PACK:
                 partials += lanes // GROUP * tl.load(entry_ptr + 6) * HEADS
             tl.store(partial_out_ptr + partials[:, None] * HEAD_DIM + dims, out, mask=inside)
             tl.store(partial_lse_ptr + partials, lse, mask=is_live)
@@ -264,7 +275,7 @@ def _shared_kernel(
             acc, total, peak = walk_keys(
                 acc, total, peak, q, positions, head_ptr, own_peaks_ptr,
                 block_ids_ptr + slot * TABLE_STRIDE, edge if IS_EDGE else start,
-                end if IS_EDGE else edge, 0, None, None, scale, IS_EDGE, 0, 0, SOFT_CAP,
+                end if IS_EDGE else edge, 0, None, None, scale, IS_EDGE, False, 0, 0, SOFT_CAP,
                 BLOCK_STRIDE, KV_HEADS * HEAD_STRIDE, TOKENS_PER_BLOCK, HEAD_DIM, TILE_DIM,
                 TILE_KEYS,
             )  # fmt: skip
@@ -288,16 +299,17 @@ def _attend(
     num_kv_heads = cache.shape[2]
     floats, largest = as_floats(cache), LARGEST_CODES.get(cache.dtype, 1.0)
     tile_dim = tile_width(head_dim)
-    prefill, decode = tile_shapes(num_heads // num_kv_heads, head_dim, queries.dtype, cache.device)
-    if floats is not None:
+    tiles, layer = batch.tiles, (num_heads // num_kv_heads, head_dim, queries.dtype, cache.device)
+    prefill, decode = tile_shapes(*layer)
+    if tiles.rows_per_pack:
+        decode = pack_shape(*layer)
+    elif floats is not None:
         decode = decode_shape_for_codes(decode, len(batch.slots))
-    tiles = batch.tiles
     out = queries.new_empty(queries.shape)
     branches: tuple[Tensor | None, ...] = (None,) * 3
-    num_partials = len(tiles.decode)
+    num_partials = len(tiles.decode) * max(tiles.rows_per_pack, 1)
     if batch.branches and batch.branches.backs is not None:
         branches = (batch.branches.nodes, batch.branches.depths, batch.branches.backs)
-        num_partials *= decode.query_rows // (num_heads // num_kv_heads)
     num_partials += tiles.shared.max_partials if tiles.shared else 0
     partial_lse = queries.new_empty(num_partials, num_heads, dtype=torch.float32)
     partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
@@ -358,6 +370,7 @@ def _attend(
             batch.query_starts,
             batch.context_lens,
             batch.block_ids,
+            batch.first_keys,
             *trees,
             bias.values if bias else None,
             sink_logits,
@@ -370,6 +383,7 @@ def _attend(
             batch.is_causal,
             bias.values.stride(0) if bias else 0,
             bool(bias and bias.is_relative),
+            entries is tiles.decode and tiles.rows_per_pack > 0,
             tile_queries,
             part_queries,
             tile_dim,

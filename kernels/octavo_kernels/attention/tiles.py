@@ -2,12 +2,13 @@
 
 A row with several queries is cut by query, and on Hopper by context too if that leaves few tiles.
 A row with one is cut by context, so that a few long rows still fill the GPU, and keys that
-several such rows share are read once for all.
+several such rows share are read once for all. A sequence's drafts are rows with one query each, and
+neighbouring ones form a *pack*, whose tiles read the sequence's keys once for all of its rows.
 Each piece of a row gives a *partial* result. The cuts need only upper bounds on the lengths.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ _SPLIT_COST = 3
 _MIN_SPLIT = 4
 # Decodes that get this many splits each in one wave fill the GPU well enough without a second.
 _ENOUGH_SPLITS = 8
+# A pack has room for this many rows, unless so many heads share a KV head that a tile holds fewer.
+_PACK_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,23 @@ def tile_shapes(
     if dtype == torch.float32 or head_bytes > 256:
         return TileShape(max(32, least_rows), 16, 4, 2), TileShape(least_rows, 16, 4, 2)
     return TileShape(max(64, least_rows), 32, 4, 2), TileShape(least_rows, 32, 4, 2)
+
+
+@cache
+def pack_shape(
+    heads_per_kv_head: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> TileShape:
+    """Returns the shape of the decode tiles in a step that verifies drafts."""
+    prefill, decode = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
+    if head_dim > 512 and is_hopper(device) and dtype != torch.float32:
+        # This is MLA, whose own kernel takes up to 64 heads and queries in a program.
+        return replace(decode, query_rows=max(64, decode.query_rows))
+    rows = min(tile_width(_PACK_ROWS * heads_per_kv_head), prefill.query_rows)
+    if rows == decode.query_rows:
+        return decode
+    if rows == prefill.query_rows:
+        return replace(prefill, programs_per_sm=2)
+    return replace(decode, query_rows=rows, num_warps=4, programs_per_sm=4)
 
 
 def hopper_prefill_rows(head_dim: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -131,18 +151,20 @@ class TilePlanner:
         device: torch.device,
     ) -> None:
         """One plan serves all of a model's layers, which have the given shapes."""
-        query_counts, decode_rows, programs, keys, hopper_rows = [], [], [], [], []
+        query_counts, programs, keys, hopper_rows, pack_rows, pack_programs = [], [], [], [], [], []
         for num_kv_heads, head_dim in kv_shapes:
             group = num_heads // num_kv_heads
             prefill, decode = tile_shapes(group, head_dim, dtype, device)
             hopper_rows.append(hopper_prefill_rows(head_dim, dtype, device))
             query_counts.append(max(prefill.query_rows, hopper_rows[-1]) // group)
-            decode_rows.append(decode.query_rows // group)
+            packed = pack_shape(group, head_dim, dtype, device)
+            pack_rows.append(packed.query_rows // group)
+            pack_programs.append(packed.programs_per_sm)
             programs.append(decode.programs_per_sm)
             keys.append(hopper_keys(head_dim) if hopper_rows[-1] else prefill.keys)
         # The general kernel shares a tile that is too large for it among several programs.
         self.queries_per_tile = max(query_counts)
-        self._rows_per_tile, self._keys_per_tile = min(decode_rows), max(keys)
+        self.rows_per_pack, self._keys_per_tile = min(pack_rows), max(keys)
         self._cost = _SPLIT_COST * self._keys_per_tile
         self._num_kv_heads = num_kv_heads = min(count for count, _ in kv_shapes)
         num_sms = count_sms(device)
@@ -152,13 +174,15 @@ class TilePlanner:
         self.max_prefill_splits = _MOST_PREFILL_WAVES * wave if all(hopper_rows) else 0
         self._max_cascade_splits = _MOST_CASCADE_WAVES * wave
         self._short_wave = max(num_sms, 4)
-        wave = max(num_sms * min(programs) // num_kv_heads, 4)
-        # This many decode tiles run at once.
-        self.decode_wave = min(wave, 2 * self._short_wave)
+        # This many decode tiles run at once, in a plain step and in one with packs.
+        self.decode_wave, self._pack_wave = (
+            min(max(num_sms * min(counts) // num_kv_heads, 4), 2 * self._short_wave)
+            for counts in (programs, pack_programs)
+        )
 
-    def max_decode_tiles(self, num_rows: int) -> int:
-        may_take_two_waves = num_rows * _ENOUGH_SPLITS > self.decode_wave
-        return num_rows + self.decode_wave * (1 + may_take_two_waves)
+    def max_decode_tiles(self, num_rows: int, has_packs: bool = False) -> int:
+        wave = self._pack_wave if has_packs else self.decode_wave
+        return num_rows + wave * (1 + (num_rows * _ENOUGH_SPLITS > wave))
 
     def max_shared_partials(self, num_members: int) -> int:
         """Returns the most partial results that cascade spans with this many rows in all can make.
@@ -172,17 +196,19 @@ class TilePlanner:
         query_lens: Ints,
         context_lens: Ints,
         spans: Sequence[CascadeSpan] = (),
-        trees: Ints | None = None,
+        sequences: Ints | None = None,
     ) -> HostTiles:
-        """`trees` is for a batch with branches: equal for a tree's rows, which lie together."""
+        """With `sequences`, neighbouring rows that have the same value in it form packs."""
         first_keys, num_partials = np.zeros((2, len(query_lens)), np.int32)
         span_cuts = self._cut_spans(spans)
         for span, cuts in zip(spans, span_cuts, strict=True):
             first_keys[span.rows] = span.end
             num_partials[span.rows] += len(cuts)
         lengths, sizes = context_lens - first_keys, np.ones_like(query_lens)
-        if trees is not None:
-            sizes, lengths = self._pack(trees, query_lens, lengths)
+        wave = self.decode_wave
+        if sequences is not None:
+            sizes, lengths = self._pack(sequences, query_lens, lengths)
+            wave = self._pack_wave
         # The longest work goes first, so that the short fills the gaps at the end.
         rows = np.argsort(-lengths, kind="stable")
         is_decode = query_lens[rows] == 1
@@ -192,7 +218,7 @@ class TilePlanner:
 
         rows = rows[is_decode]
         lengths, sizes = lengths[rows], sizes[rows]
-        counts = self._split_decodes(lengths, sizes > 0)
+        counts = self._split_decodes(lengths, sizes > 0, wave)
         # A row's partials lie together: those of its own keys, and then those of its spans.
         totals = counts + num_partials[rows]
         is_merged = totals > 1
@@ -206,23 +232,23 @@ class TilePlanner:
         next_partials[rows] = firsts + counts
         return HostTiles(prefill, decode, merges, *self._by_span(spans, span_cuts, next_partials))
 
-    def _split_decodes(self, lengths: Ints, has_tiles: NDArray[np.bool_]) -> Ints:
+    def _split_decodes(self, lengths: Ints, has_tiles: NDArray[np.bool_], wave: int) -> Ints:
         """Returns each decode's number of splits.
 
         A program's speed is set by the memory's latency. So a few tiles too many, which run after
         all the rest, can take as long as those did.
         """
-        work, wave = int(lengths[has_tiles].sum()), self.decode_wave
+        own = lengths[has_tiles]
+        work, most_waves = int(own.sum()), 1 + (len(own) * _ENOUGH_SPLITS > wave)
         if work < wave * _LONG_SPLIT_TOKENS:
             wave = min(wave, self._short_wave)
         counts = -(-lengths // max(-(-work // wave), _MIN_SPLIT_TOKENS))
-        if not has_tiles.sum() < wave < counts[has_tiles].sum():
+        if not len(own) < wave < counts[has_tiles].sum():
             return counts
         choices = [counts]
-        for num_waves in (1, 2) if len(lengths) * _ENOUGH_SPLITS > self.decode_wave else (1,):
+        for num_waves in range(1, most_waves + 1):
             size = max(-(-work // (num_waves * wave)), _MIN_SPLIT_TOKENS)
             choices.append(np.maximum(lengths // size, 1))
-        own = lengths[has_tiles]
         return min(choices, key=lambda it: _longest_share(own, it[has_tiles], self._cost, wave))
 
     def _split_counts(self, lengths: Ints, max_tiles: int) -> Ints:
@@ -250,18 +276,18 @@ class TilePlanner:
         # Splits of like length that read the same keys run together, so that they share the L2.
         return entries[np.lexsort((splits, -(lengths // counts // least)[numbers]))]
 
-    def _pack(self, trees: Ints, query_lens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-        """Packs the rows of each draft tree into shared tiles.
+    def _pack(self, sequences: Ints, query_lens: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """Sorts each sequence's rows into packs.
 
         For each row it returns how many rows its tiles take, which may be 0, and the longest length
         in its pack. Equal lengths keep a pack's rows together in a stable sort.
         """
-        numbers, is_alone = np.arange(len(trees)), query_lens > 1
-        is_first = is_alone | np.roll(is_alone, 1) | (np.diff(trees, prepend=-1) != 0)
+        numbers, is_alone = np.arange(len(sequences)), query_lens != 1
+        is_first = is_alone | np.roll(is_alone, 1) | (np.diff(sequences, prepend=-1) != 0)
         places = numbers - np.maximum.accumulate(numbers * is_first)
-        firsts = np.flatnonzero(places % self._rows_per_tile == 0)
+        firsts = np.flatnonzero(places % self.rows_per_pack == 0)
         sizes = np.zeros_like(lengths)
-        sizes[firsts] = np.diff(firsts, append=len(trees))
+        sizes[firsts] = np.diff(firsts, append=len(sequences))
         return sizes, np.maximum.reduceat(lengths, firsts).repeat(sizes[firsts])
 
     def _cut_spans(self, spans: Sequence[CascadeSpan]) -> list[range]:

@@ -61,6 +61,7 @@ def walk_keys(
     bias_ptrs: tl.tensor,
     scale: float,
     IS_EDGE: tl.constexpr,
+    ARE_DRAFTS: tl.constexpr,
     WINDOW: tl.constexpr,
     SINKS: tl.constexpr,
     SOFT_CAP: tl.constexpr,
@@ -74,6 +75,7 @@ def walk_keys(
     """Folds keys [start, end) into the softmax. Away from edges, all queries see all keys.
 
     Keys and queries are numbered as if the `gap` tokens after the sinks were not there.
+    With `ARE_DRAFTS`, a key that has overflowed harms only the queries that see it.
     For a tree's keys, `back_ptrs[query][key]` is how far up the query's branch it is, or -1.
     `bias_ptrs[query][key]` is added to the scaled score.
     `peaks_ptr` has the head's magnitudes, if it holds codes. The caller then divides the scale
@@ -112,18 +114,20 @@ def walk_keys(
         if bias_ptrs is not None:
             biases = tl.load(bias_ptrs[:, None] + tl.minimum(keys, end - 1)[None, :])
             scores += biases * (1 / LN_2 / scale)
-        if back_ptrs is not None:
-            backs = tl.load(back_ptrs[:, None] + keys[None, :], mask=keys[None, :] < end, other=-1)
-            is_seen = backs >= 0
-            if WINDOW > 0:
-                is_seen &= (backs < WINDOW) | (query_positions[:, None] + gap - backs < SINKS)
-            # A weight of 0 would not hide another branch's overflow, so it moves to the scores.
+        if ARE_DRAFTS:
+            # A weight of 0 would not hide an overflow in a value, so that moves to the scores.
             flaws = 0 * tl.sum(v.to(tl.float32), axis=1)
             v = tl.where(tl.abs(v) < float("inf"), v, 0.0).to(v.dtype)
             if peaks_ptr is not None:
                 flaws += 0 * value_peaks
                 value_peaks = tl.where(value_peaks < float("inf"), value_peaks, 0.0)
-            scores = tl.where(is_seen, scores + flaws[None, :], float("-inf"))
+            scores += flaws[None, :]
+        if back_ptrs is not None:
+            backs = tl.load(back_ptrs[:, None] + keys[None, :], mask=keys[None, :] < end, other=-1)
+            is_seen = backs >= 0
+            if WINDOW > 0:
+                is_seen &= (backs < WINDOW) | (query_positions[:, None] + gap - backs < SINKS)
+            scores = tl.where(is_seen, scores, float("-inf"))
         elif IS_EDGE:
             is_seen = keys[None, :] <= tl.minimum(query_positions, end - 1)[:, None]
             if WINDOW > 0:

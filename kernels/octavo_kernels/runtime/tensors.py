@@ -115,13 +115,15 @@ class AttentionTiles:
     prefill: Tensor
     # A decode tile holds its row, the row's first key that is not shared, its split, and the number
     # of splits. Then come the partial result of split 0 (PADDING if the row has only this tile),
-    # how many rows of one tree the tile takes, and how many partial results each of those has.
+    # how many rows its pack has, and how many partial results each of those has.
     decode: Tensor
     merges: Tensor  # row, its first partial, how many are from decode tiles, how many in all
     shared: SharedTiles | None
     queries_per_tile: int  # the most in a prefill tile
     max_prefill_splits: int = 0  # Only this many of the first prefill tiles may be splits.
     expanded: ExpandedRows | None = None  # These rows have no other tiles.
+    # The most rows in a pack, or 0 if the plan has no packs. Trees of drafts are always packed.
+    rows_per_pack: int = 0
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,8 @@ class AttentionBatch:
     sink_tokens: int = 0
     branches: Branches | None = None
     is_causal: bool = True
+    # [slots] the first key that a sequence's queries see. Every row must then have one query.
+    first_keys: Tensor | None = None
 
 
 @dataclass(frozen=True)

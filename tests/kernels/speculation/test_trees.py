@@ -101,7 +101,7 @@ def test_a_draft_attends_to_the_known_tokens_and_its_own_branch(
     spans = [(0, 144, range(len(paths)))] if is_shared else ()
     rows = [(1, known + len(paths))] * len(paths)
     batch = paged_batch(
-        rows, 2, cache, window, spans=spans, sinks=sinks, trees=np.zeros(len(rows), np.int32)
+        rows, 2, cache, window, spans=spans, sinks=sinks, sequences=np.zeros(len(rows), np.int32)
     )
     batch.slots[:] = int(batch.slots[0])
     batch = replace(batch, context_lens=ints([known + len(path) for path in paths]))
@@ -120,6 +120,52 @@ def test_a_draft_attends_to_the_known_tokens_and_its_own_branch(
         out = each.bind_attention(replace(batch, branches=branches))(queries, cache, 0.25)
         torch.testing.assert_close(out[:-1].double(), expected[:-1], atol=TOLERANCE[dtype], rtol=0)
         assert not out[-1].isfinite().all()
+
+
+def chains(lengths, heads, cache, first_key=0, **options):
+    """A batch of a chain for each (known tokens, rows), and the index of each one's last key."""
+    rows = [(1, known + node) for known, count in lengths for node in range(count)]
+    owners = np.arange(len(lengths), dtype=np.int32).repeat([count for _, count in lengths])
+    batch = paged_batch(rows, heads, cache, sequences=owners, **options)
+    lasts = (np.cumsum([count for _, count in lengths]) - 1).tolist()
+    batch.slots[:] = batch.slots[lasts][owners]
+    if first_key:
+        batch = replace(batch, first_keys=torch.full_like(batch.slots, first_key))
+        cache[batch.block_ids[batch.slots, 0], :, :, :first_key] = torch.nan
+    places = batch.context_lens[lasts] - 1
+    return batch, lasts, (batch.block_ids[batch.slots[lasts], places // 16], places % 16)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"spans": [(0, 64, range(5))]}, {"window": 20, "sinks": 2}, {"first_key": 3}],
+    ids=["plain", "cascade", "window", "first key"],
+)
+def test_a_chain_reads_its_kv_once_and_a_later_drafts_overflow_harms_no_other_row(
+    kernels, reference, device, dtype, options
+):
+    cache = torch.randn(200, 2, 1, 16, 16, device=device).to(dtype)
+    batch, lasts, (blocks, offsets) = chains([(190, 5), (30, 1), (4, 11)], 4, cache, **options)
+    tiles = batch.tiles.decode
+    assert set(tiles[tiles[:, 0] >= 0, 0].tolist()) == {0, 5, 6, 14}
+    cache[blocks, 1, :, offsets, 0] = torch.inf
+    queries = torch.randn(17, 4, 16).to(cache)
+    ours, expected = (it.bind_attention(batch)(queries, cache, 0.25) for it in (kernels, reference))
+    sound = [row for row in range(17) if row not in lasts]
+    torch.testing.assert_close(ours[sound], expected[sound], atol=2 * TOLERANCE[dtype], rtol=0)
+    assert not ours[lasts].flatten(1).isfinite().all(dim=1).any()
+
+
+@pytest.mark.parametrize("first_key", [0, 3])
+def test_a_chain_reads_its_latents_once(kernels, reference, device, dtype, first_key):
+    pool = torch.randn(200, 1, 1, 16, 48, device=device).to(dtype)
+    batch, lasts, (blocks, offsets) = chains([(190, 5), (30, 1), (4, 11)], 4, pool, first_key)
+    pool[blocks, :, :, offsets, 0] = torch.inf
+    absorbed, rotary = (torch.randn(17, 4, size).to(pool) for size in (32, 16))
+    arguments = (absorbed, rotary, pool[:, 0, 0], batch, 0.15, None)
+    ours, expected = (it.attend_latents(*arguments) for it in (kernels, reference))
+    sound = [row for row in range(17) if row not in lasts]
+    torch.testing.assert_close(ours[sound], expected[sound], atol=2 * TOLERANCE[dtype], rtol=0)
 
 
 def test_lookup_continues_the_longest_match_and_then_the_latest(kernels, reference, ints):

@@ -113,6 +113,10 @@ class _BoundAttention:
         key_positions = torch.where(columns < num_sinks, columns, columns - num_sinks + first_keys)
         latest, keys = query_positions[:, None, :, None], key_positions[:, None, None, :]
         is_hidden = (keys > latest) | ((keys <= latest - window) & (keys >= batch.sink_tokens))
+        if batch.first_keys is not None:
+            earliest = batch.first_keys[batch.slots[rows], None]
+            is_hidden |= keys < earliest[:, :, None, None]
+            key_positions = key_positions.maximum(earliest)
         bias = None
         if is_hidden.any():
             bias = cache.new_zeros(is_hidden.shape, dtype=dtype).masked_fill_(is_hidden, -torch.inf)

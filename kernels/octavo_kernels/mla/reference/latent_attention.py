@@ -14,11 +14,13 @@ _QUERIES_AT_ONCE = 32
 def query_runs(batch: AttentionBatch, tokens_per_block: int) -> Iterator[tuple[slice, Tensor]]:
     """Yields runs of one row's tokens, each with the cache places of its context."""
     starts, context_lens = batch.query_starts.tolist(), batch.context_lens.tolist()
+    first_keys = None if batch.first_keys is None else batch.first_keys.tolist()
     for row, slot in enumerate(batch.slots.tolist()):
         end = starts[row + 1]
         for first in range(starts[row], end, _QUERIES_AT_ONCE):
             stop = min(first + _QUERIES_AT_ONCE, end)
-            keys = torch.arange(context_lens[row] - (end - stop), device=batch.slots.device)
+            span = (first_keys[slot] if first_keys else 0, context_lens[row] - (end - stop))
+            keys = torch.arange(*span, device=batch.slots.device)
             blocks = batch.block_ids[slot, keys // tokens_per_block]
             yield slice(first, stop), blocks * tokens_per_block + keys % tokens_per_block
 
@@ -33,7 +35,7 @@ def attend_latents(
     absorbed: Tensor,  # [tokens, heads, latent], contiguous
     rotary: Tensor,  # [tokens, heads, rotary], contiguous
     cache: Tensor,  # [blocks, tokens per block, latent + rotary], a part of the rows
-    batch: AttentionBatch,  # with no window, cascade spans or trees
+    batch: AttentionBatch,  # with no window, cascade spans or trees, nor first keys if selected
     scale: float,
     selected: Tensor | None,  # [tokens, most keys] places, from `select_keys`
 ) -> Tensor:
