@@ -55,7 +55,9 @@ class TenantQueue:
 
     @property
     def wants_more(self) -> bool:
-        return bool(self.waiting) or not all(s.is_decode or s.num_holds for s in self.running)
+        return bool(self.waiting) or not all(
+            s.steady_end or s.is_decode or s.num_holds for s in self.running
+        )
 
 
 class FairQueues:

@@ -1,6 +1,7 @@
 """The continuous batching loop, which plans each of one worker's steps ahead of the results."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from octavo_api.wire.columns import ROW_FAILED, ROW_STUCK
 from scheduler_service.batching.adapter_admission import AdapterAdmission
@@ -20,6 +21,9 @@ from scheduler_service.batching.resources import step_resources
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import BlockAppends, Progress, StepPlan, StepResult
 from scheduler_service.kv.manager import KvManager
+
+# This makes a `Progress` from all of its fields in a third of the time that its constructor takes.
+_make_progress = partial(tuple.__new__, Progress)
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,9 @@ class Planner:
         self._pacer.observe(num_tokens, result.busy_seconds)
         if result.num_drafts:
             self.drafts.observe(step, result)
-        outputs, end = [], 0
+        outputs: list[Progress] = []
+        end, size, follows_tokens = 0, self.kv.tokens_per_block, self.kv.follows_tokens
+        all_ids, all_logprobs, all_extras = result.token_ids, result.logprobs, result.extras
         columns = (result.epochs, result.num_computed_tokens, result.num_new_tokens)
         rows = zip(step.scheduled_tokens.items(), *columns, strict=True)
         for row, ((sequence, num_scheduled), epoch, num_computed, num_new) in enumerate(rows):
@@ -127,10 +133,10 @@ class Planner:
                 continue
             sequence.num_tokens_in_flight -= num_scheduled
             sequence.num_steps_in_flight -= 1
-            token_ids, extras = result.token_ids[start:end], result.extras.get(row)
+            token_ids, extras = all_ids[start:end], all_extras.get(row) if all_extras else None
             if num_new or extras:
-                logprobs = result.logprobs[start:end]
-                outputs.append(Progress(sequence, token_ids, logprobs, fault, extras))
+                logprobs = all_logprobs[start:end]
+                outputs.append(_make_progress((sequence, token_ids, logprobs, fault, extras)))
             if num_new == ROW_FAILED:
                 continue
             sequence.num_computed = num_computed
@@ -139,8 +145,12 @@ class Planner:
                 # Its last token may be computed again, and a cached block must never be written.
                 num_computed = min(num_computed, len(sequence.token_ids) - 1)
             else:
-                sequence.token_ids.extend(token_ids)
-            self.kv.publish(sequence.blocks, sequence.token_ids, num_computed)
+                sequence.token_ids.fromlist(token_ids)
+            blocks = sequence.blocks
+            if follows_tokens or num_computed // size > blocks.num_published:
+                self.kv.publish(blocks, sequence.token_ids, num_computed)
+            else:
+                blocks.num_written = num_computed
         return step, outputs
 
     def _preempt_for_priority(self) -> None:
@@ -157,10 +167,17 @@ class Planner:
         """Gives every decode its token, and shares the rest by weighted fair queuing."""
         self._begin_step()
         tenants, allocator = self.queues.tenants, self._allocator
-        deferred = []
+        budget, scheduled_tokens, deferred = self._budget, self._step.scheduled_tokens, []
         # Only this loop preempts, and only sequences that it has not reached.
         for sequence in allocator.preemption_order:
-            if sequence.is_decode:
+            if (
+                sequence.num_computed + sequence.num_tokens_in_flight < sequence.steady_end
+                and sequence.num_steps_in_flight < sequence.max_steps_in_flight
+                and budget.num_left
+            ):
+                budget.num_left -= 1
+                scheduled_tokens[sequence] = 1
+            elif sequence.is_decode:
                 self._schedule_decode(sequence)
             elif not self._has_rivals(sequence) or allocator.may_run_short(sequence):
                 self._schedule_prefill(sequence, may_preempt=True)
@@ -189,7 +206,7 @@ class Planner:
     def _begin_step(self) -> None:
         queues, limits = self.queues, self._limits
         are_decodes = [
-            sequence.is_decode
+            sequence.steady_end > 0 or sequence.is_decode
             for sequence in queues.running
             if sequence.num_computed + sequence.num_tokens_in_flight < sequence.max_len - 1
         ]
@@ -235,7 +252,7 @@ class Planner:
         self._budget.spend_rest(tenant)
 
     def _schedule_decode(self, sequence: Sequence) -> None:
-        """This runs for nearly every row of every step, so the usual case makes few calls."""
+        """Schedules a decode that is not steady, and notes how far it will be from now on."""
         budget = self._budget
         if not (budget.num_left and sequence.num_owed()):
             return
@@ -255,6 +272,9 @@ class Planner:
             resource.spend_on_decode(sequence)
         budget.num_left -= 1
         self._step.scheduled_tokens[sequence] = 1
+        if not (resources or self._micro_batches or sequence.has_host_chosen_tokens):
+            room = sequence.blocks.num_blocks * self.kv.tokens_per_block
+            sequence.steady_end = min(room, sequence.max_len - 1)
 
     def _schedule_prefill(self, sequence: Sequence, may_preempt: bool) -> None:
         if not sequence.num_owed():
@@ -292,10 +312,11 @@ class Planner:
             self._add_drafts(step, sequence, count)
         for resource in self._resources:
             resource.finish_step(step)
+        number = step.number
         for sequence, num_tokens in step.scheduled_tokens.items():
             sequence.num_tokens_in_flight += num_tokens
             sequence.num_steps_in_flight += 1
-            sequence.last_step = step.number
+            sequence.last_step = number
         self.queues.tenants.charge(step.scheduled_tokens)
         if step.encodings:
             self.queues.tenants.charge(step.encodings)

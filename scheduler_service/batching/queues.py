@@ -116,6 +116,7 @@ class RequestQueues:
             self._dequeue(sequence)
             self.parked.add(sequence)
         sequence.num_holds += 1
+        sequence.steady_end = 0
 
     def release(self, sequence: Sequence) -> None:
         sequence.num_holds -= 1
@@ -243,7 +244,7 @@ class RequestQueues:
 def _forget_slot(sequence: Sequence) -> None:
     sequence.slot, sequence.is_announced = NO_SLOT, False
     sequence.epoch += 1
-    sequence.awaited_transfer = 0
+    sequence.awaited_transfer = sequence.steady_end = 0
     sequence.num_computed = sequence.num_tokens_in_flight = sequence.num_steps_in_flight = 0
 
 

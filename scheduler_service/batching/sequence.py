@@ -105,6 +105,9 @@ class Sequence:
     num_tokens_in_flight: int = 0
     num_steps_in_flight: int = 0
     last_step: int = 0
+    # Before this position the sequence is a steady decode: it has a block for its next token, and
+    # a step needs nothing else for it.
+    steady_end: int = 0
     draft_gain: float = 0.0  # a running mean of the drafts accepted in a step
     last_drafted_step: int = 0
 

@@ -66,12 +66,11 @@ class StepPlan:
         for group, (appends, table) in enumerate(
             zip(self.block_appends, blocks.tables, strict=False)
         ):
-            indices = [
-                i for i in range(blocks.num_announced[group], len(table)) if table[i] != NO_BLOCK
-            ]
-            appends.slots += [sequence.slot] * len(indices)
-            appends.indices += indices
-            appends.block_ids += map(table.__getitem__, indices)
+            for index in range(blocks.num_announced[group], len(table)):
+                if table[index] != NO_BLOCK:
+                    appends.slots.append(sequence.slot)
+                    appends.indices.append(index)
+                    appends.block_ids.append(table[index])
             blocks.num_announced[group] = len(table)
 
 

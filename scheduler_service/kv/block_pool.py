@@ -18,7 +18,7 @@ class Retention(NamedTuple):
     seconds: float = inf
 
 
-_DEFAULT_RETENTION = Retention()
+DEFAULT_RETENTION = Retention()
 
 
 class Watcher(Protocol):
@@ -153,7 +153,7 @@ class BlockPool:
     ) -> None:
         """Caches an owned, written block for reuse. Its hash must not be cached already."""
         self.priorities[block], self._durations[block] = retention
-        self._has_retentions |= retention != _DEFAULT_RETENTION
+        self._has_retentions |= retention != DEFAULT_RETENTION
         self.index.add(block, block_hash, contents)
         self._watcher.after_caching(self, block)
 
@@ -231,7 +231,7 @@ class BlockPool:
     def _set_retention(self, block: int, retention: Retention) -> None:
         old_priority = self.priorities[block]
         self.priorities[block], self._durations[block] = retention
-        self._has_retentions |= retention != _DEFAULT_RETENTION
+        self._has_retentions |= retention != DEFAULT_RETENTION
         if old_priority != retention.priority:
             self._watcher.after_priority(self, block, old_priority)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from octavo_api.v1 import kv_pb2
-from scheduler_service.kv.block_pool import BlockPool, Retention
+from scheduler_service.kv.block_pool import DEFAULT_RETENTION, BlockPool, Retention
 from scheduler_service.kv.events import BlockState, EventLog
 from scheduler_service.kv.prefix_index import Contents
 from scheduler_service.kv.transfers import TransferLog
@@ -96,7 +96,7 @@ class CacheGroup:
             return equal
         on_host = self.host.index.find(block_hash) if self._has_host else None
         if retention is None:
-            retention = Retention() if on_host is None else self.host.retention(on_host)
+            retention = DEFAULT_RETENTION if on_host is None else self.host.retention(on_host)
         self.device.cache(block, block_hash, contents, retention)
         if self._rules.saves_all and on_host is None:
             self._offload(block)

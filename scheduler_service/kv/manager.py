@@ -82,6 +82,8 @@ class KvManager:
             for pool in self.all_pools
         ]
         self._following = [kind for kind in self.kinds if kind.follows_steps]
+        # If this is false, `publish` has work to do only when a block has been filled.
+        self.follows_tokens = bool(self._following)
         self._has_partial_reuse = settings.partial_reuse and all(
             kind.allows_partial_reuse for kind in self.kinds
         )
@@ -189,11 +191,11 @@ class KvManager:
     ) -> bool:
         """Whether a sequence can grow to `num_tokens` and leave `num_extra` blocks in each pool."""
         length = self.blocks_for(num_tokens)
-        return all(
-            max(length - len(table), 0) + num_extra
-            <= pool.num_free + counts_draining * pool.num_draining
-            for pool, table in zip(self.pools, blocks.tables, strict=False)
-        )
+        for pool, table in zip(self.pools, blocks.tables, strict=False):
+            num_free = pool.num_free + pool.num_draining if counts_draining else pool.num_free
+            if max(length - len(table), 0) + num_extra > num_free:
+                return False
+        return True
 
     def max_tokens(self, blocks: SequenceBlocks, num_kept: int) -> int:
         """Returns the length that a sequence could grow to, if each pool kept so many blocks."""

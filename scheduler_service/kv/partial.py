@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from octavo_api.wire.columns import unpack_ints
+from octavo_api.wire.columns import pack_ints, unpack_ints
 from scheduler_service.kv.block_pool import BlockPool
 
 # A popular prefix has too many children to compare with, so only the newest are compared.
@@ -20,12 +20,12 @@ def find_partial(
     pools: list[BlockPool], key: bytes, token_ids: Sequence[int], *, must_take_over: bool
 ) -> PartialMatch | None:
     """Finds the sibling block that starts with the most of these tokens and is in every pool."""
-    best, index = None, pools[0].index
+    best, index, first = None, pools[0].index, pack_ints(token_ids[:1])
     for sibling in islice(index.siblings(key), _MAX_SIBLINGS):
+        if not (packed := index.contents[sibling][2]).startswith(first):
+            continue
         count = 0
-        for ours, theirs in zip(
-            token_ids, unpack_ints(index.contents[sibling][2]).tolist(), strict=False
-        ):
+        for ours, theirs in zip(token_ids, unpack_ints(packed).tolist(), strict=False):
             if ours != theirs:
                 break
             count += 1

@@ -87,9 +87,9 @@ class SequenceBlocks:
 
         A public block, or one with extra hash keys, is never reused in part and gets b"".
         """
-        positions = range(index * size, (index + 1) * size)
+        keys, start = self.extra_keys, index * size
         if index < self.num_public_blocks or (
-            self.extra_keys and not self.extra_keys.keys().isdisjoint(positions)
+            keys and not keys.keys().isdisjoint(range(start, start + size))
         ):
             return b""
         return self._parent(root, index)
@@ -113,6 +113,8 @@ class SequenceBlocks:
         return None
 
     def _parent(self, root: bytes, index: int) -> bytes:
+        if index > self.num_public_blocks:
+            return self.hashes[index - 1]
         digest = "" if self.adapter_start else self.adapter_digest
         parent = self.hashes[index - 1] if index else adapter_hash(root, digest)
         if index == self.num_public_blocks:

@@ -144,7 +144,14 @@ class Tokenizer:
         decode = partial(self._backend.decode, skip_special_tokens=False)
         # This gives the text of a token by itself.
         self.text_of: Callable[[int], str] = cache(lambda token_id: decode([token_id]))
+        # This gives the text of an ordinary token if it is the same wherever the token stands.
+        self.plain_text_of: Callable[[int], str | None] = cache(self._plain_text_of)
         return [*special], [*markup]
+
+    def _plain_text_of(self, token_id: int) -> str | None:
+        if not self.is_byte_level or token_id in self.special_ids:
+            return None
+        return None if "\ufffd" in (text := self.text_of(token_id)) else text
 
     def with_added_tokens(self, tokens: Sequence[AddedToken]) -> "Tokenizer":
         """Returns an adapter's tokenizer. It raises ValueError if the ids do not fit this one's."""

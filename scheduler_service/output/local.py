@@ -48,7 +48,11 @@ class LocalRequest:
         self._held_for_reader: list[Sequence] = []
         # A plain request has one sequence, whose responses hold only tokens and text, except for
         # the first and the last.
-        self._is_plain = self._has_sent_output = False
+        self._is_plain = False
+        # This is a plain request's output, once the client has been sent the first of it.
+        self._streamed: Output | None = None
+        # This is a plain request's output while that takes plain tokens, which skip the decoding.
+        self._steady: Output | None = None
 
     @property
     def has_started(self) -> bool:
@@ -80,6 +84,7 @@ class LocalRequest:
     def has_unsent(self) -> bool:
         return bool(
             (self._decoding and self._decoding.unsent)
+            or (self._steady and self._steady.num_unsent)
             or self._is_acknowledgement_due
             or (self._prompt_scores and self._prompt_scores.has_unsent)
         )
@@ -107,6 +112,10 @@ class LocalRequest:
     def accept(self, progress: Progress, step_number: int, now: float) -> None:
         state, decoding = self._state, self._decoding
         sequence, token_ids, _, fault, extras = progress
+        steady = None if extras else self._steady
+        if steady and len(token_ids) == 1 and steady.push_plain(token_ids[0]):
+            state.timeline.note_tokens(1, step_number, now)
+            return state.on_output()
         # An earlier row of the step may have ended the request.
         if decoding is None or sequence not in decoding.live:
             return None
@@ -131,6 +140,9 @@ class LocalRequest:
             return state.fail(error)
         if not decoding.live:
             return state.complete()
+        if self._is_plain and token_ids:
+            output = decoding.outputs[0]
+            self._steady = output if output.takes_plain_tokens else None
         if extras and state.logits.chunks and sequence in decoding.live:
             self._queues.hold(sequence)
             self._held_for_reader.append(sequence)
@@ -146,6 +158,8 @@ class LocalRequest:
         if self._prompt_scores:
             num_left -= self._prompt_scores.move(response, num_left)
         decoding = self._decoding
+        if decoding and self._steady and self._steady.num_unsent:
+            decoding.unsent[0] = None
         while decoding and decoding.unsent and num_left > 0:
             index = next(iter(decoding.unsent))
             message = response.outputs.add()
@@ -153,7 +167,8 @@ class LocalRequest:
             if index:
                 message.index = index
             num_left -= decoding.move(index, message, num_left) + 1
-            self._has_sent_output = True
+            if self._is_plain:
+                self._streamed = decoding.outputs[0]
         if self._is_prompt_usage_due and response.outputs:
             self._is_prompt_usage_due = False
             self._count_prompt(response.prompt_usage)
@@ -161,9 +176,9 @@ class LocalRequest:
 
     def take_tokens(self, max_tokens: int) -> NewTokens | None:
         """Takes a plain request's unsent output, unless it is the first or has too many tokens."""
-        if not (self._is_plain and self._has_sent_output and (decoding := self._decoding)):
+        if not ((output := self._streamed) and (decoding := self._decoding)):
             return None
-        if row := decoding.outputs[0].take_tokens(max_tokens):
+        if (row := output.take_tokens(max_tokens)) and decoding.unsent:
             decoding.unsent.clear()
         return row
 

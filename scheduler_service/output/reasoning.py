@@ -49,10 +49,15 @@ class ReasoningTracker:
         # These are the latest bytes of the output, in which a marker may have begun.
         self._tail = b""
 
+    @property
+    def is_watching(self) -> bool:
+        """Whether a later token could still open the reasoning, or belong to it."""
+        return self._state != pb.REASONING_STATE_CLOSED or self._may_reopen
+
     def push(self, token_id: int) -> None:
-        state = self._state
-        if state == pb.REASONING_STATE_CLOSED and not self._may_reopen:
+        if not self.is_watching:
             return
+        state = self._state
         text = self._tail + self._tokenizer.bytes_of(token_id)
         if state == pb.REASONING_STATE_OPEN:
             if self._closing in text:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -77,7 +77,7 @@ class Output:
         self.num_tokens = 0
         self._min_tokens, self._max_tokens = request.sampling.min_tokens, max_tokens
         self._end_ids = end_ids_of(request, model)
-        self._stop_ids = frozenset(request.stop_token_ids)
+        self._ending_ids = self._end_ids.union(request.stop_token_ids)
         # The stop words are keyed by their last token.
         self._stop_words: dict[int, list[tuple[int, ...]]] = defaultdict(list)
         for word in request.stop_words:
@@ -85,6 +85,8 @@ class Output:
         self._latest = tuple(prompt[-MAX_WORD_TOKENS:]) if self._stop_words else ()
         self._includes_stop = request.output.include_stop
         self._text_stream = None
+        self._plain_text_of: Callable[[int], str | None] = lambda _: ""
+        self._stop_starts: frozenset[str] = frozenset()
         if model.tokenizer:
             # A chat reply starts a new text, while a completion continues the prompt's text.
             is_reply = request.prompt.HasField("chat")
@@ -98,6 +100,8 @@ class Output:
             self._text_stream = TextStream(
                 detokenizer, tuple(request.stop), self._min_tokens, self._includes_stop
             )
+            self._plain_text_of = model.tokenizer.plain_text_of
+            self._stop_starts = self._text_stream.first_characters
         self.reasoning: ReasoningTracker | None = None
         if model.tokenizer and request.HasField("reasoning"):
             self.reasoning = ReasoningTracker(request, prompt, model.tokenizer)
@@ -122,10 +126,9 @@ class Output:
         self.num_tokens += 1
         if self._logprobs:
             self._push_logprob(self._logprobs, logprob, details or Details())
-        if token_id in self._end_ids:
-            return self._finish_with(token_id, pb.FINISH_REASON_END_ID)
-        if token_id in self._stop_ids:
-            return self._finish_with(token_id, pb.FINISH_REASON_STOP)
+        if token_id in self._ending_ids:
+            reason = pb.FINISH_REASON_END_ID if token_id in self._end_ids else pb.FINISH_REASON_STOP
+            return self._finish_with(token_id, reason)
         if self.reasoning:
             self.reasoning.push(token_id)
         if self._text_stream:
@@ -140,6 +143,25 @@ class Output:
         if self.num_tokens == self._max_tokens:
             self.finish(pb.FINISH_REASON_LENGTH)
         return None
+
+    @property
+    def takes_plain_tokens(self) -> bool:
+        """Whether `push_plain` may be called. Only `push` changes this."""
+        if self._logprobs or self._stop_words or (self.reasoning and self.reasoning.is_watching):
+            return False
+        return not self._text_stream or self._text_stream.is_settled
+
+    def push_plain(self, token_id: int) -> bool:
+        """Takes a token that only adds its own text, as most do. For any other, returns False."""
+        text = self._plain_text_of(token_id)
+        if text is None or token_id in self._ending_ids or self.num_tokens + 1 == self._max_tokens:
+            return False
+        if self._stop_starts and not self._stop_starts.isdisjoint(text):
+            return False
+        self._token_ids.append(token_id)
+        self.num_tokens += 1
+        self._unsent_text += text
+        return True
 
     def close_reasoning(self) -> Sequence[int]:
         """Ends the reasoning if its budget is spent, and returns the tokens that were added."""

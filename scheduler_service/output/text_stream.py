@@ -43,13 +43,17 @@ class Detokenizer:
         fork._pending, fork._clean_ups = self._pending[:], list(map(copy, self._clean_ups))
         return fork
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the text so far is complete, so that no later token can change its end."""
+        return not (self._pending or self._clean_ups or self._context_text.endswith(_BROKEN))
+
     def push(self, token_id: int) -> str:
         """Returns the new text, except for an end that later tokens may still change."""
         tokenizer = self.tokenizer
         if token_id in tokenizer.special_ids and token_id not in self.shown_ids:
             return ""
-        may_stand_alone = tokenizer.is_byte_level and not self._pending
-        if may_stand_alone and _BROKEN not in (text := tokenizer.text_of(token_id)):
+        if not self._pending and (text := tokenizer.plain_text_of(token_id)) is not None:
             self._context, self._context_text = [token_id], text
         else:
             text = self._decode_next(token_id)
@@ -120,13 +124,19 @@ class TextStream:
         self._stops = {
             it: stop for stop in stops for it in (stop, pattern.sub(self._placeholder, stop))
         }
-        self._first_characters = frozenset(it[0] for it in self._stops)
+        self.first_characters = frozenset(it[0] for it in self._stops)
         self._removals = dict.fromkeys(map(ord, self._placeholders.values()))
 
     def copy(self) -> "TextStream":
         fork = copy(self)
         fork._detokenizer = self._detokenizer.copy()
         return fork
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a plain token can skip `push`, if its text has none of `first_characters`."""
+        is_counting = self._stops and self._num_until_stops > 0
+        return self._detokenizer.is_settled and not (self._held or is_counting)
 
     def push(self, token_id: int) -> str:
         text = self._detokenizer.push(token_id)
@@ -152,7 +162,7 @@ class TextStream:
         return self._placeholders.setdefault(token_id, chr(unused))
 
     def _scan(self, new: str) -> str:
-        if not self._held and self._first_characters.isdisjoint(new):
+        if not self._held and self.first_characters.isdisjoint(new):
             return new
         text = self._held + new
         if self._num_until_stops <= 0:
