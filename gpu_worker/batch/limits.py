@@ -6,6 +6,9 @@ from gpu_worker.batch.groups import GroupPlan, Groups
 from gpu_worker.batch.lora_limits import AdapterLimits
 from octavo_kernels.runtime.tensors import MAX_NODES
 
+# Every model has CUDA graphs for steps of up to this size.
+LEAST_GRAPH_TOKENS = 2048
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -21,6 +24,7 @@ class Limits:
     max_encoder_tokens: int = 0  # of one input
     cross: GroupPlan | None = None
     num_state_snapshots: int = 1  # if the model has recurrent layers
+    max_graph_tokens: int = LEAST_GRAPH_TOKENS  # a larger step launches kernel by kernel
 
     @property
     def max_step_picks(self) -> int:

@@ -24,11 +24,7 @@ class Section(NamedTuple):
 
 
 class StepBuffer:
-    """One buffer serves every step, because a step's upload is queued behind the step before.
-
-    Until the first `write` it describes a step of padding alone, which warm-up and graph capture
-    run on.
-    """
+    """One buffer serves every step, because a step's upload is queued behind the step before."""
 
     def __init__(
         self, max_tokens: int, max_rows: int, attention: Sequence[Section], device: torch.device
@@ -47,8 +43,14 @@ class StepBuffer:
             # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
             size += -(-section.num_words // 4) * 4
         self._rare_names = [section.name for section in sections if section.is_rare]
-        self._words = torch.full((size,), PADDING, dtype=torch.int32, device=device)
-        for section in sections:
+        self._sections = sections
+        self._words = torch.empty(size, dtype=torch.int32, device=device)
+        self.clear()
+
+    def clear(self) -> None:
+        """Describe a step of padding alone, which warm-up and graph capture run on."""
+        self._words.fill_(PADDING)
+        for section in self._sections:
             self.view(section.name, section.num_words).fill_(section.idle_value)
 
     def write(

@@ -3,16 +3,17 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, Self, TypeVar
+from typing import Generic, Self, TypeAlias, TypeVar
 
 import torch
 
 K = TypeVar("K")
 T = TypeVar("T")
+GraphPool: TypeAlias = "torch.cuda._POOL_HANDLE"
 
 
 class _Graph(Generic[T]):
-    def __init__(self, run: Callable[[], T], pool: "torch.cuda._POOL_HANDLE") -> None:
+    def __init__(self, run: Callable[[], T], pool: GraphPool) -> None:
         self._graph = torch.cuda.CUDAGraph(keep_graph=True)
         # torch.cuda.graph would also collect garbage and empty the allocator, for every shape.
         self._graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -30,16 +31,23 @@ class _Graph(Generic[T]):
         return self._output
 
 
+def new_pool() -> GraphPool:
+    return torch.cuda.graph_pool_handle()
+
+
 def capture(
-    functions: Mapping[K, Callable[[], T]], prepare: Callable[[K], None] = lambda _: None
+    functions: Mapping[K, Callable[[], T]],
+    prepare: Callable[[K], None] = lambda _: None,
+    pool: "GraphPool | None" = None,
 ) -> dict[K, Callable[[], T]]:
     """Capture each function, and return callables that replay them under the same keys.
 
-    The graphs share one memory pool. So list the largest first, and use a graph's output before
-    any graph is replayed again. `prepare` runs outside the capture, just before each one.
+    The graphs share one memory pool, which is new unless it is given. So list the largest first,
+    and use a graph's output before any graph of the pool is replayed again. `prepare` runs outside
+    the capture, just before each one.
     """
     graphs: dict[K, Callable[[], T]] = {}
-    pool, device_index = torch.cuda.graph_pool_handle(), torch.cuda.current_device()
+    pool, device_index = pool or new_pool(), torch.cuda.current_device()
     builds: deque[Future[_Graph[T]]] = deque()
     # A replay waits for the other ranks, so it must not begin while they may wait in a capture.
     is_alone = not torch.distributed.is_initialized()

@@ -38,11 +38,14 @@ class CrossStep:
     skips: Tensor | None = None  # bool [tokens, 1], true for tokens that skip cross-attention
 
 
-class PlacedRows(NamedTuple):
-    """Gives a value for some of a step's tokens."""
+class Overlay(NamedTuple):
+    """Gives a value for some of a step's tokens, in tensors whose sizes do not depend on which."""
 
-    places: Tensor  # int64 indices among the step's tokens
-    values: Tensor  # [places, ...]
+    is_set: Tensor  # bool [tokens]
+    values: Tensor  # [tokens, width], with anything where it is not set
+
+    def over(self, others: Tensor | float) -> Tensor:
+        return self.values.where(self.is_set[:, None], others)
 
 
 @dataclass(frozen=True)
@@ -55,22 +58,22 @@ class ForwardStep:
     cos_sins: list[Tensor | None]  # the RoPE table of each layer
     adapt_tokens: Adapt = None  # LoRA for a matrix that has all the step's tokens
     adapt_rows: Adapt = None  # LoRA for one that has the tokens of `inputs.last_tokens`
-    embeddings: tuple[PlacedRows, ...] = ()  # of images and virtual tokens
-    deepstack: tuple[PlacedRows, ...] = ()  # image features to add after each of the first layers
+    embeddings: tuple[Overlay, ...] = ()  # of images and virtual tokens
+    deepstack: tuple[Overlay, ...] = ()  # image features to add after each of the first layers
     stage_input: Tensor | None = None  # the hidden states from an earlier pipeline stage
     # Recurrent state, each [slots, ...]. A slot's is junk while its row starts at position 0.
     states: tuple[Tensor, ...] = ()
     cross: CrossStep | None = None
 
-    def with_embeddings(self, given: PlacedRows) -> "ForwardStep":
+    def with_embeddings(self, given: Overlay) -> "ForwardStep":
         """Replace some tokens' embeddings. Their ids may be outside the table, so they become 0."""
-        self.inputs.token_ids.index_fill_(0, given.places, 0)
+        self.inputs.token_ids.masked_fill_(given.is_set, 0)
         return replace(self, embeddings=(*self.embeddings, given))
 
     def embed(self, embedding: Embedding) -> Tensor:
         x = embedding(self.inputs.token_ids, self.adapt_tokens)
-        for places, values in self.embeddings:
-            x.index_copy_(0, places, values.to(x.dtype))
+        for overlay in self.embeddings:
+            x = overlay.over(x)
         return x
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.activations import Activation, read_activation
+from gpu_worker.layers.adaptable import Adapt
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.cross_attention import CrossAttention, unless_skipped
 from gpu_worker.layers.embedding import Embedding
@@ -245,8 +246,8 @@ class Bart(TwoStacks):
     def encode(self, step: ForwardStep, inputs: EncoderInputs) -> Tensor:
         return self._encoder(self._encoder_embedding(step.inputs.token_ids, None), step)
 
-    def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
-        logits = super().logits(hidden, step, out)
+    def logits(self, hidden: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        logits = super().logits(hidden, adapt, out)
         return logits if self._logit_bias is None else logits.add_(self._logit_bias)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
+from gpu_worker.layers.adaptable import Adapt
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
@@ -53,8 +54,8 @@ class Model(ABC):
         An earlier stage returns the next one's `stage_input` instead.
         """
 
-    def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
-        return self.head(hidden, step.adapt_rows, out)
+    def logits(self, hidden: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        return self.head(hidden, adapt, out)
 
     def _load_embedding(self, weights: Weights, name: str, scale: float = 1.0) -> None:
         spec = self._spec

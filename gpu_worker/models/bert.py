@@ -158,17 +158,21 @@ class _Layer:
     def __call__(self, x: Tensor, step: ForwardStep, by_language: dict[int, Tensor]) -> Tensor:
         spec, adapt = self._spec, step.adapt_tokens
         qkv = self._qkv(self._attention_norm(x) if spec.is_pre_norm else x, adapt)
-        x = self._output(self._attention(qkv, step), adapt).add_(x)
-        x = x if spec.is_pre_norm else self._attention_norm(x)
-        up = self._up(self._mlp_norm(x) if spec.is_pre_norm else x, adapt)
-        x = self._down(spec.activation(up), adapt).add_(x)
-        if spec.adapters:
-            normed = self._adapter_norm(x) if self._adapter_norm else x
-            x = normed if spec.adapters.adds_normed else x
-            for language, places in by_language.items():
-                down, up_again = self._languages[language]
-                change = up_again(spec.activation(down(normed.index_select(0, places), None)), None)
-                x.index_add_(0, places, change)
+        attended = self._output(self._attention(qkv, step), adapt)
+        normed, total = (self._mlp_norm if spec.is_pre_norm else self._attention_norm).add(
+            attended, x
+        )
+        x = total if spec.is_pre_norm else normed
+        change = self._down(spec.activation(self._up(normed, adapt)), adapt)
+        if not spec.adapters:
+            return self._mlp_norm.add(change, x)[0]
+        x = change.add_(x)
+        normed = self._adapter_norm(x) if self._adapter_norm else x
+        x = normed if spec.adapters.adds_normed else x
+        for language, places in by_language.items():
+            down, up_again = self._languages[language]
+            change = up_again(spec.activation(down(normed.index_select(0, places), None)), None)
+            x.index_add_(0, places, change)
         return x if spec.is_pre_norm else self._mlp_norm(x)
 
 

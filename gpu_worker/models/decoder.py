@@ -81,7 +81,7 @@ class Decoder(Model):
             if layer.output_norms:
                 x = layer.output_norms[1].add(x, None, adapt)[0]
             if index < len(step.deepstack):
-                x.index_add_(0, *step.deepstack[index])
+                x += step.deepstack[index].over(0.0)
         if final_layer is None:
             return x if residual is None else x.add_(residual)
         return self._norm.add(x, residual, adapt)[0]

@@ -6,7 +6,8 @@ from functools import partial
 from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
-from gpu_worker.layers.attention import ForwardStep, SelfAttention
+from gpu_worker.layers.adaptable import Adapt
+from gpu_worker.layers.attention import SelfAttention
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp
 from gpu_worker.layers.norm import RmsNorm
@@ -168,8 +169,8 @@ class Gemma(Decoder):
             self._norm = RmsNorm(weights, f"{spec.prefix}norm", hidden, spec.norm_eps, shift=1)
             self._load_head(weights, embedding)
 
-    def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
-        logits = super().logits(hidden, step, out)
+    def logits(self, hidden: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        logits = super().logits(hidden, adapt, out)
         return soft_cap(logits, self._logit_cap) if self._logit_cap else logits
 
 

@@ -370,8 +370,8 @@ class Gemma4(Model):
             x = sandwich_norm(x, norm, residual, layer.scale, next_norm, eps, branch)[0]
         return x if self.shard.is_last else residual
 
-    def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
-        logits = super().logits(hidden, step, out)
+    def logits(self, hidden: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        logits = super().logits(hidden, adapt, out)
         return soft_cap(logits, self._logit_cap) if self._logit_cap else logits
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
+from gpu_worker.layers.adaptable import Adapt
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.layers.rope import read_rope
@@ -208,8 +209,8 @@ class RecurrentGemma(Model):
             x = layer.down(gated_gelu(layer.gate_up(x, adapt)), adapt)
         return add_rms_norm(x, residual, self._norm, self._eps)[0]
 
-    def logits(self, hidden: Tensor, step: ForwardStep, out: Tensor | None = None) -> Tensor:
-        return soft_cap(super().logits(hidden, step, out), self._logit_cap)
+    def logits(self, hidden: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        return soft_cap(super().logits(hidden, adapt, out), self._logit_cap)
 
 
 FAMILIES = {"recurrent_gemma": Family(("RecurrentGemmaForCausalLM",), read_spec)}

@@ -70,9 +70,9 @@ def _model_states(
 ) -> list[ModelState]:
     states: list[ModelState] = []
     if spec.has_decoder:
-        states.append(PlainState(spec.vocab_size, limits, device))
+        states.append(PlainState(spec.vocab_size, limits, dtype, device))
     if spec.vision:
-        states.append(VisionState(spec, model.vision_encoder, limits, device))
+        states.append(VisionState(spec, model.vision_encoder, limits, dtype, device))
     if spec.states:
         states.append(RecurrentState(spec.states, limits, dtype, device, spec.max_drafts))
     if isinstance(spec, EncoderSpec):

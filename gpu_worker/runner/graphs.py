@@ -1,11 +1,12 @@
 """Captures the CUDA graphs of a step, and finds the one that a step fits."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
-from gpu_worker.batch.shapes import StepShape
+from gpu_worker.batch.shapes import StepShape, first_fit
 from gpu_worker.device import cuda_graphs
 
 
@@ -19,26 +20,28 @@ class StepGraphs:
         forward: Callable[[StepShape], Tensor],
         sample: Callable[[int, bool], Tensor],
         has_drafter: bool,
+        pool: cuda_graphs.GraphPool,
     ) -> None:
         """`sample` takes the number of rows, and whether any of them are drafts."""
         self._shapes = shapes
+        self._row_counts = sorted({shape.rows for shape in shapes})
         functions: dict[StepShape | tuple[int, bool], Callable[[], Tensor]] = {}
         for shape in sorted(shapes, reverse=True):
             functions[shape] = partial(forward, shape)
             for has_drafts in {False, has_drafter}:
                 functions[shape.rows, has_drafts] = partial(sample, shape.rows, has_drafts)
         self._replays = cuda_graphs.capture(
-            functions, lambda key: prepare(key) if isinstance(key, StepShape) else None
+            functions, lambda key: prepare(key) if isinstance(key, StepShape) else None, pool
         )
 
     def fit(self, needed: StepShape) -> StepShape | None:
         """Return the preferred captured shape that holds a step, if there is one."""
-        fitting = (shape for shape in self._shapes if shape.tokens >= needed.tokens)
-        return next((shape for shape in fitting if shape.holds(needed)), None)
+        return first_fit(self._shapes, needed)
 
     def forward(self, shape: StepShape) -> Tensor:
         return self._replays[shape]()
 
-    def sampler(self, shape: StepShape, has_drafts: bool) -> Callable[[], Tensor] | None:
+    def sampler(self, num_rows: int, has_drafts: bool) -> Callable[[], Tensor] | None:
         """Return the sampling graph. A worker with no drafter has none for a caller's drafts."""
-        return self._replays.get((shape.rows, has_drafts))
+        padded = self._row_counts[bisect_left(self._row_counts, num_rows)]
+        return self._replays.get((padded, has_drafts))

@@ -16,6 +16,7 @@ from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows, with_drafts
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.batch.tables import DeviceTables
+from gpu_worker.device import cuda_graphs
 from gpu_worker.device.events import DeviceEvent
 from gpu_worker.lora.step import LoraStep
 from gpu_worker.models.base import Model, ModelSpec
@@ -30,6 +31,9 @@ from gpu_worker.speculation.drafter import DraftContext, Method
 from gpu_worker.speculation.drafting import Drafting
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import unpack_ints
+
+# A graph with room for more rows than this often has few in use, so it leaves out the output head.
+_MAX_HEAD_ROWS = 256
 
 
 class Runner:
@@ -60,12 +64,14 @@ class Runner:
         self._inputs = InputBuilder(spec, groups, limits, speculation.has_trees)
         shape = (self._inputs.largest.rows, spec.vocab_size)
         self._logits = torch.empty(shape, dtype=groups[0].dtype, device=device)
+        self._head_inputs = self._logits.new_empty(len(self._logits), spec.hidden_size)
         pools = [it.pool for it in groups if speculation.has_trees]
         self._sampler = Sampler(tables, self._inputs.buffer, self._logits, processors, pools)
         context = DraftContext(spec, model, limits, groups, tables)
         self._drafter = speculation.make(context) if speculation.make else None
         self._drafting = Drafting(context, self._drafter, speculation.info.max_draft_tokens)
         self._graphs: StepGraphs | None = None
+        self._graph_edits = [it.graph_edit for it in model_states if it.graph_edit]
         self.reset(spec.vocab_size)
 
     @property
@@ -121,14 +127,15 @@ class Runner:
 
     def capture_graphs(self) -> int:
         """Capture the CUDA graphs after `warm_up`, and return the number of step shapes."""
-        if not self._spec.has_decoder:
-            return 0
-        shapes = self._inputs.graph_shapes()
-        self._graphs = StepGraphs(
-            shapes, self._warm_up_matmuls, self._forward, self._sampler.sample, bool(self._drafter)
-        )
-        self._drafting.capture_graphs()
-        return len(shapes)
+        pool = cuda_graphs.new_pool()
+        shapes = self._inputs.graph_shapes() if self._spec.has_decoder else []
+        if shapes:
+            forward, sample = self._forward_in_graph, self._sampler.sample
+            self._graphs = StepGraphs(
+                shapes, self._warm_up_matmuls, forward, sample, bool(self._drafter), pool
+            )
+            self._drafting.capture_graphs()
+        return len(shapes) + sum(it.capture_graphs(pool) for it in self.model_states)
 
     def launch(self, step: worker_pb2.StepRequest) -> LaunchedStep:
         """Check a step and queue all of its work on the device, without waiting for any of it."""
@@ -190,7 +197,9 @@ class Runner:
         has_norms = (
             exact.has_adapters and self.lora and self.lora.saved_norms.are_used(rows.adapter_slots)
         )
-        padded = self._graphs.fit(exact) if self._graphs and not (edits or has_norms) else None
+        padded = None
+        if self._graphs and not has_norms and all(it in self._graph_edits for it in edits):
+            padded = self._graphs.fit(exact._replace(has_edits=bool(edits)))
         graphs, shape = self._graphs if padded else None, padded or exact
         self._inputs.write(shape, rows, plan)
         if self.lora and exact.has_adapters:
@@ -201,6 +210,11 @@ class Runner:
         self._collectives.receive_hidden(exact.tokens, shape.tokens)
         scored = graphs.forward(shape) if graphs else self._forward(exact, edits)
         self._collectives.send_hidden(exact.tokens)
+        if graphs and shape.rows > _MAX_HEAD_ROWS and self._model.shard.is_last:
+            # The adapters' tiles were cut for many rows, so this must not look like a small step.
+            count = max(exact.rows, _MAX_HEAD_ROWS * exact.has_adapters)
+            adapt = self.lora.bind()[1] if self.lora and exact.has_adapters else None
+            self._model.logits(self._head_inputs[:count], adapt, out=self._logits[:count])
 
         if self._model.shard.rank:
             outcome = self._sampler.adopt(has_drafts, *self._collectives.receive_picks(exact.rows))
@@ -211,7 +225,7 @@ class Runner:
                 outcome = self._sampler.sample_with_ops(
                     exact.rows, has_drafts, with_ops, outputs, read_drafts
                 )
-            elif graphs and (replay := graphs.sampler(shape, has_drafts)):
+            elif graphs and (replay := graphs.sampler(exact.rows, has_drafts)):
                 outcome = replay()
             else:
                 outcome = self._sampler.sample(exact.rows, has_drafts)
@@ -219,7 +233,13 @@ class Runner:
         self._observe(exact, outcome)
         return outcome
 
-    def _forward(self, shape: StepShape, edits: Sequence[StepEdit] = ()) -> Tensor:
+    def _forward_in_graph(self, shape: StepShape) -> Tensor:
+        edits = self._graph_edits if shape.has_edits else ()
+        return self._forward(shape, edits, has_head=shape.rows <= _MAX_HEAD_ROWS)
+
+    def _forward(
+        self, shape: StepShape, edits: Sequence[StepEdit] = (), has_head: bool = True
+    ) -> Tensor:
         """Leave each row's logits in their buffer, and return those of any scored prompt tokens."""
         step = self._inputs.bind(shape, self._tables.sequences, self._tables.trees)
         step = self._collectives.bind(step)
@@ -236,9 +256,12 @@ class Runner:
         if not self._model.shard.is_last:
             self._collectives.keep_hidden(hidden)
             return logits[:0]
+        if not has_head:
+            self._head_inputs[: shape.rows].copy_(hidden)
+            return logits[:0]
         if len(hidden) == shape.rows:
-            return self._model.logits(hidden, step, out=logits)[:0]
-        together = self._model.logits(hidden, step)
+            return self._model.logits(hidden, step.adapt_rows, out=logits)[:0]
+        together = self._model.logits(hidden, step.adapt_rows)
         logits.copy_(together[: shape.rows])
         return together[shape.rows :]
 

@@ -92,7 +92,7 @@ class ModelDrafter(Drafter):
         step = self._clamp(self._pass.bind(len(slots) * width))
         last_tokens = step.inputs.last_tokens[width - 1 :: width]
         step = replace(step, inputs=replace(step.inputs, last_tokens=last_tokens))
-        logits = self._model.logits(self._model.forward(step), step)
+        logits = self._model.logits(self._model.forward(step), None)
         thresholds = find_thresholds(logits, slots, sampling)
         depths = torch.full_like(slots, stage)
         picks, _ = sample(logits, None, thresholds, slots, tables.num_known, sampling, depths)

@@ -16,18 +16,20 @@ from gpu_worker.batch.groups import (
 )
 from gpu_worker.batch.layout import at_most_cost
 from gpu_worker.batch.lent_pages import lend_pages
-from gpu_worker.batch.limits import Limits
+from gpu_worker.batch.limits import LEAST_GRAPH_TOKENS, Limits
 from gpu_worker.batch.lora_limits import least_limits, sized_limits
 from gpu_worker.distributed.world import World
 from gpu_worker.models.base import ModelSpec
+from gpu_worker.models.encoders import EncoderSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.runner.runner import Runner
 from gpu_worker.startup.encoder_sizing import cross_share, with_cross_pool, with_encoder
 from gpu_worker.startup.state_sizing import count_slots, count_snapshots, describe_slots
 from octavo_api.runtime.process import StartupError
 from octavo_api.runtime.resources import free_memory, usable_cores
-from octavo_api.settings.core import DEFAULT_BATCH_SIZE, WorkerSettings
+from octavo_api.settings.core import DEFAULT_BATCH_SIZE, LARGEST_DEFAULT_BATCH_SIZE, WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
+from octavo_kernels.runtime.hardware import count_sms
 
 # This is kept for what the driver takes outside torch's allocator: graphs, and kernels that load on
 # first use.
@@ -40,6 +42,15 @@ _MAX_DEFAULT_BLOCKS = 1 << 20
 # about the time that it adds.
 _SHARED_BYTES_GPU = 32 << 20
 _SHARED_BYTES_CPU = 2 << 20
+# A card with fewer SMs gains little from a larger batch, and its steps would take too long.
+_LARGE_CARD_SMS = 100
+# The default batch must fit the KV pool when its sequences have this length.
+_SHORT_SEQUENCE_TOKENS = 512
+# A slot has 4 bytes for each possible token, and all of those should take under 1% of the memory.
+_TOKEN_TABLE_COST = 4 * 100
+# At this many tokens times the hidden size squared, a layer takes an H200 about the millisecond
+# that the host needs to launch it.
+_LAUNCH_BOUND_WORK = 1 << 34
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +77,9 @@ def choose_limits(
 
     groups = group(max_model_len)
     snapshot_bytes = sum(it.num_bytes(dtype) for it in spec.share_of(world.shard).states)
-    num_slots = settings.max_batch_size or DEFAULT_BATCH_SIZE
+    num_slots = settings.max_batch_size or _default_batch_size(spec, groups, max_model_len, world)
     if snapshot_bytes:
-        num_slots = count_slots(settings, snapshot_bytes, _room_for_state(world))
+        num_slots = count_slots(settings, snapshot_bytes, _free_after_weights(world))
     limits = Limits(
         max_batch_size=num_slots,
         max_batch_tokens=settings.max_batch_tokens or (8192 if is_cuda else 512),
@@ -78,6 +89,7 @@ def choose_limits(
         min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda),
         max_scored_tokens=512 if is_cuda else 128,
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
+        max_graph_tokens=_max_graph_tokens(spec, settings.tp),
     )
     limits = with_encoder(settings, spec, limits)
     device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
@@ -129,7 +141,29 @@ def choose_limits(
     return replace(limits, min_shared_tokens=_min_shared_tokens(settings, spec, groups, is_cuda))
 
 
-def _room_for_state(world: World) -> int:
+def _default_batch_size(spec: ModelSpec, groups: Groups, max_len: int, world: World) -> int:
+    """Double the least default for as long as a large card has memory for the sequences."""
+    is_large = world.least(count_sms(world.device)) >= _LARGE_CARD_SMS
+    if not is_large or spec.states or isinstance(spec, EncoderSpec):
+        return DEFAULT_BATCH_SIZE
+    slot_bytes = _TOKEN_TABLE_COST * max_len
+    for group in groups:
+        # Each slot adds a whole window to a windowed pool, which should leave most to the others.
+        tokens = 4 * group.window_tokens if group.window_tokens else _SHORT_SEQUENCE_TOKENS
+        slot_bytes += tokens * group.block_bytes // group.tokens_per_block
+    count, num_affordable = DEFAULT_BATCH_SIZE, _free_after_weights(world) // slot_bytes
+    while 2 * count <= min(num_affordable, LARGEST_DEFAULT_BATCH_SIZE):
+        count *= 2
+    return count
+
+
+def _max_graph_tokens(spec: ModelSpec, tp: int) -> int:
+    """Return the size of step above which a layer runs for longer than it takes to launch."""
+    tokens = _LAUNCH_BOUND_WORK * tp // spec.hidden_size**2
+    return max(tokens - tokens % LEAST_GRAPH_TOKENS, LEAST_GRAPH_TOKENS)
+
+
+def _free_after_weights(world: World) -> int:
     """Return the bytes that the weights leave free on the fullest rank."""
     if world.device.type != "cuda":
         return world.least(free_memory() // world.place.num_local)

@@ -9,6 +9,7 @@ from gpu_worker.batch.kv_cache import CacheGroup
 from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows
 from gpu_worker.batch.shapes import StepShape
+from gpu_worker.device.cuda_graphs import GraphPool
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.sampling.outputs import StepOutputs
 from octavo_api.v1 import worker_pb2
@@ -22,7 +23,7 @@ Forward = Callable[[StepShape, Sequence[StepEdit]], Tensor]
 class Prepared(NamedTuple):
     """Tells the runner which rows to plan attention for, and how to change the bound step.
 
-    A step that has an edit cannot replay a CUDA graph, and is launched kernel by kernel.
+    A step with any edit but the state's `graph_edit` is launched kernel by kernel.
     """
 
     rows: HostRows
@@ -42,6 +43,9 @@ class ModelState:
     snapshot_group: CacheGroup | None = None
     # Tensors that hold something for each slot, [slots, ...].
     slot_pools: tuple[Tensor, ...] = ()
+    # An edit that reads only tensors that never move. The graphs of mixed steps all include it, so
+    # it must change nothing in a step that does not ask for it.
+    graph_edit: StepEdit | None = None
 
     def check(self, step: worker_pb2.StepRequest, batch: PersistentBatch) -> None:
         """Raise BadStepError if the step is wrong. Nothing of it has reached the device yet."""
@@ -53,7 +57,7 @@ class ModelState:
         rows: HostRows,
         outputs: StepOutputs | None,
     ) -> Prepared:
-        """Launch the work that must precede the forward pass. This is never part of a graph."""
+        """Launch the work that must precede the forward pass, and is not part of its graph."""
         return Prepared(rows)
 
     def bind(self, step: ForwardStep) -> ForwardStep:
@@ -65,3 +69,7 @@ class ModelState:
 
     def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
         """Compile the state's own kernels and use its peak memory. The largest shape is first."""
+
+    def capture_graphs(self, pool: GraphPool) -> int:
+        """Capture any CUDA graphs of the state's own after `warm_up`, and return their number."""
+        return 0

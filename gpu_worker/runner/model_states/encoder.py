@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.persistent_batch import PersistentBatch, read_column
 from gpu_worker.batch.rows import HostRows
 from gpu_worker.batch.shapes import StepShape
+from gpu_worker.device.cuda_graphs import GraphPool
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.models.encoders import EncoderSpec
 from gpu_worker.runner.model_states.base import Forward, ModelState, Prepared
@@ -26,11 +26,37 @@ from octavo_api.wire.columns import unpack_ints
 
 
 class _Due(NamedTuple):
-    """An input that a step encodes, with the row and the options of its sequence."""
+    """What a step encodes for one sequence, with that sequence's row and options."""
 
     input: EncoderInput
     row: int
     options: worker_pb2.SequenceOptions
+
+    def cut(self, count: int) -> tuple["_Due", "_Due"]:
+        """Split the sequence's inputs after this many of them."""
+        whole = self.input
+        tokens = np.split(whole.token_ids, [whole.lengths[:count].sum()])
+        head, tail = (
+            self._replace(input=whole._replace(token_ids=ids, lengths=lengths))
+            for ids, lengths in zip(tokens, np.split(whole.lengths, [count]), strict=True)
+        )
+        return head, tail
+
+
+def _passes(due: Sequence[_Due], max_inputs: int) -> Iterator[list[_Due]]:
+    """A sequence may hold several inputs, so a step may have more of them than a pass has rows."""
+    part: list[_Due] = []
+    room = max_inputs
+    for one in due:
+        while len(one.input.lengths) > room:
+            if room:
+                head, one = one.cut(room)
+                part.append(head)
+            yield part
+            part, room = [], max_inputs
+        part.append(one)
+        room -= len(one.input.lengths)
+    yield part
 
 
 class EncoderState(ModelState):
@@ -90,14 +116,15 @@ class EncoderState(ModelState):
         by_kind: dict[bool, list[_Due]] = defaultdict(list)
         for sequence in sequences:
             row, options = by_slot[sequence.slot], sequence.options
-            for one in self._inputs(sequence, batch, int(rows.adapter_slots[row])):
-                by_kind[one.features is not None].append(_Due(one, row, options))
-        # A sequence may hold several inputs, so a step may have more of them than a pass has rows.
-        most = self._limits.max_batch_size
+            one = self._input(sequence, batch, int(rows.adapter_slots[row]))
+            by_kind[one.features is not None].append(_Due(one, row, options))
         for _, due in sorted(by_kind.items()):
-            for start in range(0, len(due), most):
-                self._run_pass(due[start : start + most], outputs)
+            for part in _passes(due, self._limits.max_batch_size):
+                self._run_pass(part, outputs)
         return Prepared(rows)
+
+    def capture_graphs(self, pool: GraphPool) -> int:
+        return self._encoder.capture_graphs(pool)
 
     def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
         for inputs in self._dummy_inputs(shapes):
@@ -115,23 +142,22 @@ class EncoderState(ModelState):
                 if it.options.returns_encoder_output:
                     outputs.add_encoded("encoder_output", [it.row], part[None])
         if any(it.options.returns_embedding for it in due):
-            wanting = [it.row if it.options.returns_embedding else None for it in due]
+            rows = (it.row if it.options.returns_embedding else None for it in due)
+            wanting = [row for row, it in zip(rows, due, strict=True) for _ in it.input.lengths]
             outputs.add_encoded("embedding", wanting, self._encoder.model.pool(hidden, bound))
 
-    def _inputs(
+    def _input(
         self, sequence: worker_pb2.NewSequence, batch: PersistentBatch, adapter_slot: int
-    ) -> list[EncoderInput]:
+    ) -> EncoderInput:
         own, attachment = sequence.encoding, batch.attachment_of(sequence)
         token_ids, features = unpack_ints(own.token_ids), None
         if attachment and attachment.encoder_features.size:
             width = self._config.feature_size or self._spec.hidden_size
             features = attachment.encoder_features.reshape(-1, width)
             token_ids = np.zeros(own.num_tokens, np.int32)
-        block_ids, lengths = unpack_ints(own.block_ids), unpack_ints(own.lengths).tolist()
-        return [
-            EncoderInput(token_ids[start:end], features, block_ids, adapter_slot, own.language)
-            for start, end in pairwise(accumulate(lengths or [len(token_ids)], initial=0))
-        ]
+        lengths = unpack_ints(own.lengths) if own.lengths else np.array([len(token_ids)], np.int32)
+        block_ids = unpack_ints(own.block_ids)
+        return EncoderInput(token_ids, lengths, features, block_ids, adapter_slot, own.language)
 
     def _dummy_inputs(self, shapes: Sequence[StepShape]) -> Iterator[list[EncoderInput]]:
         """Yield inputs that fill each shape. They have no blocks, so they write nothing."""
@@ -142,7 +168,12 @@ class EncoderState(ModelState):
             count, rest = divmod(shape.tokens, longest)
             lengths = [longest] * count + [rest] * bool(rest and not config.feature_size)
             if lengths := lengths[: self._limits.max_batch_size]:
-                yield [EncoderInput(np.zeros(n, np.int32), features, no_blocks) for n in lengths]
+                yield [
+                    EncoderInput(
+                        np.zeros(n, np.int32), np.array([n], np.int32), features, no_blocks
+                    )
+                    for n in lengths
+                ]
 
 
 class CrossAttentionState(ModelState):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +15,34 @@ from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.device.transfer import upload
-from gpu_worker.layers.attention import ForwardStep, PlacedRows
+from gpu_worker.layers.attention import ForwardStep, Overlay
 from gpu_worker.runner.model_states.base import Forward, ModelState, Prepared
 from gpu_worker.sampling.outputs import StepOutputs
 from octavo_api.v1 import worker_pb2
 
 
+class PlacedRows(NamedTuple):
+    """Lists some of a step's tokens, with a value for each."""
+
+    places: Tensor  # int64 indices among the step's tokens
+    values: Tensor  # [places, ...]
+
+    def write_to(self, overlay: Overlay) -> Overlay:
+        overlay.is_set.index_fill_(0, self.places, True)
+        overlay.values.index_copy_(0, self.places, self.values.flatten(1).to(overlay.values.dtype))
+        return overlay
+
+
+def empty_overlay(num_tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> Overlay:
+    is_set = torch.zeros(num_tokens, dtype=torch.bool, device=device)
+    return Overlay(is_set, is_set.new_empty(num_tokens, width, dtype=dtype))
+
+
 class PlainState(ModelState):
-    def __init__(self, vocab_size: int, limits: Limits, device: torch.device) -> None:
+    def __init__(
+        self, vocab_size: int, limits: Limits, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._dtype = dtype
         self._vocab_size = vocab_size
         self._limits = limits
         self._device = device
@@ -54,10 +75,14 @@ class PlainState(ModelState):
         scored = [row.step_places() for row in rows.scored]
         if not (scored or positions or embeddings):
             return Prepared(rows)
+        overlay = None
+        if placed := upload_placed(embeddings, self._device):
+            sizes = int(rows.query_lens.sum()), placed.values.shape[1]
+            overlay = placed.write_to(empty_overlay(*sizes, self._dtype, self._device))
         edit = _PromptEdit(
             upload(np.concatenate(scored), self._device) if scored else None,
             upload_placed(positions, self._device),
-            upload_placed(embeddings, self._device),
+            overlay,
         )
         return Prepared(rows, edit)
 
@@ -70,7 +95,7 @@ class PlainState(ModelState):
 class _PromptEdit:
     scored_places: Tensor | None
     positions: PlacedRows | None = None
-    embeddings: PlacedRows | None = None
+    embeddings: Overlay | None = None
 
     def __call__(self, step: ForwardStep) -> ForwardStep:
         inputs = step.inputs

@@ -1,7 +1,8 @@
 """Runs the vision encoder for a step's image tokens, and sets how they rotate and attend."""
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,10 +12,10 @@ from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.device.transfer import upload
-from gpu_worker.layers.attention import ForwardStep, PlacedRows
+from gpu_worker.layers.attention import ForwardStep, Overlay
 from gpu_worker.models.base import ModelSpec
 from gpu_worker.runner.model_states.base import Forward, ModelState, Prepared
-from gpu_worker.runner.model_states.plain import upload_placed
+from gpu_worker.runner.model_states.plain import PlacedRows, empty_overlay, upload_placed
 from gpu_worker.sampling.outputs import StepOutputs
 from gpu_worker.vision.bidirectional import ImageSpans
 from gpu_worker.vision.embedder import ImageEmbedder, Need
@@ -44,19 +45,31 @@ def check_room_for_images(images: ImageConfig, limits: Limits) -> None:
 
 class VisionState(ModelState):
     def __init__(
-        self, spec: ModelSpec, encoder: VisionEncoder | None, limits: Limits, device: torch.device
+        self,
+        spec: ModelSpec,
+        encoder: VisionEncoder | None,
+        limits: Limits,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         """Only the first pipeline stage has an encoder. The others still rotate and attend."""
         vision = spec.vision
         assert vision
         self._device = device
-        self._hidden_size = spec.hidden_size
         self._images = vision.describe().images
-        self._embedder = None
+        self._embedder = embeddings = rotations = None
         if encoder:
             row_size = spec.hidden_size * (1 + len(vision.deepstack_blocks))
             sizes = (limits.max_batch_tokens, limits.max_model_len, limits.tokens_per_block)
             self._embedder = ImageEmbedder(encoder, row_size, *sizes)
+            embeddings = empty_overlay(limits.max_batch_tokens, row_size, dtype, device)
+        if vision.mrope_axes:
+            rotations = empty_overlay(
+                limits.max_batch_tokens, 2 * len(vision.mrope_axes), torch.float32, device
+            )
+        self._overlays = _ImageOverlays(embeddings, rotations, spec.hidden_size)
+        # Without images only a caller's own rotations need the edit, which is too rare for graphs.
+        self.graph_edit = self._overlays if vision.is_loaded else None
         self._bidirectional_layers = {
             layer
             for layer, window in enumerate(spec.layer_windows)
@@ -84,27 +97,34 @@ class VisionState(ModelState):
             given = attachment.rotations
             if given and len(own := given.cos_sin[row.start : stop]):
                 rotations.append((row.step_places()[: len(own)], own))
-        edit = _ImageEdit(rotations=upload_placed(rotations, self._device))
+        embeddings = None
         if needs and self._embedder:
             places = upload(np.concatenate(spans, dtype=np.int64), self._device)
-            parts = self._embedder.embed(needs).split(self._hidden_size, dim=1)
-            edit.embeddings = tuple(PlacedRows(places, values) for values in parts)
+            embeddings = PlacedRows(places, self._embedder.embed(needs))
+        has_overlays = self._overlays.write(embeddings, upload_placed(rotations, self._device))
         if self._embedder and step.HasField("vision_work"):
             _run_ahead(self._embedder, step.vision_work, batch)
         if spans and self._bidirectional_layers:
-            edit.spans, edit.layers = ImageSpans.of(spans, self._device), self._bidirectional_layers
-        return Prepared(rows, edit if edit.embeddings or edit.rotations or edit.spans else None)
+            return Prepared(rows, partial(self._widen, ImageSpans.of(spans, self._device)))
+        return Prepared(rows, self._overlays if has_overlays else None)
 
     def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
         if self._embedder:
             self._embedder.warm_up()
+        forward(shapes[0], [self._overlays])
         for shape in shapes if self._bidirectional_layers else ():
             # These are as many of the largest images as the shape's patches allow.
             length = min(max_piece_tokens(self._images), shape.tokens)
             num_patches = VISION_PATCHES_PER_TOKEN * shape.tokens
             count = -(-num_patches // (length * self._images.merge_size**2))
             spans = ImageSpans.of([range(length)] * count, self._device)
-            forward(shape, [_ImageEdit(spans=spans, layers=self._bidirectional_layers)])
+            forward(shape, [partial(self._widen, spans)])
+
+    def _widen(self, spans: ImageSpans, step: ForwardStep) -> ForwardStep:
+        """Edit a step whose images' tokens attend to one another in both directions."""
+        layers = self._bidirectional_layers
+        caches = [spans.widen(it) if n in layers else it for n, it in enumerate(step.caches)]
+        return replace(self._overlays(step), caches=caches)
 
 
 def _run_ahead(
@@ -117,28 +137,42 @@ def _run_ahead(
             embedder.run_ahead(piece, work.share)
 
 
-@dataclass
-class _ImageEdit:
-    embeddings: tuple[PlacedRows, ...] = ()  # the tokens' own, and then any of DeepStack
-    rotations: PlacedRows | None = None  # the cosines and sines of each place
-    spans: ImageSpans | None = None
-    layers: Container[int] = ()  # whose attention is bidirectional within the spans
+class _ImageOverlays:
+    """Holds a step's image embeddings and rotations in fixed tensors, and applies them."""
+
+    def __init__(
+        self, embeddings: Overlay | None, rotations: Overlay | None, hidden_size: int
+    ) -> None:
+        """Each row of `embeddings` has the token's own, and then any of DeepStack."""
+        self._embeddings = embeddings
+        self._rotations = rotations
+        self._hidden_size = hidden_size
+        self._written: list[Overlay] = []
+
+    def write(self, embeddings: PlacedRows | None, rotations: PlacedRows | None) -> bool:
+        """Replace the last step's values, and say whether this one has any."""
+        for overlay in self._written:
+            overlay.is_set.zero_()
+        pairs = ((embeddings, self._embeddings), (rotations, self._rotations))
+        self._written = [
+            placed.write_to(overlay) for placed, overlay in pairs if placed and overlay
+        ]
+        return bool(self._written)
 
     def __call__(self, step: ForwardStep) -> ForwardStep:
-        if self.embeddings:
-            step = replace(step.with_embeddings(self.embeddings[0]), deepstack=self.embeddings[1:])
-        if spans := self.spans:
-            caches = [
-                spans.widen(it) if n in self.layers else it for n, it in enumerate(step.caches)
-            ]
-            step = replace(step, caches=caches)
-        if not self.rotations:
+        positions = step.inputs.positions
+        count = len(positions)
+        if self._embeddings:
+            is_set, values = (it[:count] for it in self._embeddings)
+            own, *deepstack = (Overlay(is_set, it) for it in values.split(self._hidden_size, dim=1))
+            step = replace(step.with_embeddings(own), deepstack=tuple(deepstack))
+        if not self._rotations:
             return step
         # The RoPE table is rebuilt with a row for each token, and positions become row numbers.
-        (table,), positions = {*step.cos_sins}, step.inputs.positions
+        (table,), given = {*step.cos_sins}, Overlay(*(it[:count] for it in self._rotations))
         assert table is not None
         # The slot's position offset may have put these tokens outside the model's table.
-        positions.index_fill_(0, self.rotations.places, 0)
-        table = table.index_select(0, positions).index_copy_(0, *self.rotations)
-        torch.arange(len(positions), out=positions)
+        by_token = table.index_select(0, positions.masked_fill_(given.is_set, 0))
+        table = given.over(by_token.flatten(1)).view_as(by_token)
+        torch.arange(count, out=positions)
         return replace(step, cos_sins=[table] * len(step.cos_sins))

@@ -37,6 +37,7 @@ _COUNT = (0, 1 << 32)
 S = TypeVar("S")
 
 DEFAULT_BATCH_SIZE = 256
+LARGEST_DEFAULT_BATCH_SIZE = 1024
 
 
 class SettingsError(Exception):
@@ -212,8 +213,9 @@ class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPo
     )
     max_batch_size: int | None = setting(
         None,
-        f"Most sequences in a step. Default: {DEFAULT_BATCH_SIZE}, or fewer if their recurrent "
-        "state would take over half of the free memory.",
+        f"Most sequences in a step. Default: {DEFAULT_BATCH_SIZE}. A large GPU takes up to "
+        f"{LARGEST_DEFAULT_BATCH_SIZE} if their KV fits, and a model with recurrent state fewer if "
+        "that would take over half of the free memory.",
         range=(1, 4096),
     )
     max_batch_tokens: int | None = setting(
