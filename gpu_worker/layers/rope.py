@@ -33,8 +33,11 @@ class Rope:
         It is [positions, 2 * pairs] with the cosines first, or [positions, pairs, 2] if
         interleaved.
         """
-        positions = torch.arange(num_positions, dtype=torch.float32, device=device)
-        angles = torch.outer(positions, self.frequencies.to(device))
+        return self.at(torch.arange(num_positions, device=device))
+
+    def at(self, positions: Tensor) -> Tensor:
+        """Returns those rows of the RoPE table."""
+        angles = torch.outer(positions.float(), self.frequencies.to(positions.device))
         both = (angles.cos(), angles.sin())
         table = torch.stack(both, dim=2) if self.is_interleaved else torch.cat(both, dim=1)
         return table * self.amplitude

@@ -13,8 +13,13 @@ from typing import Any
 from octavo_api.runtime.process import StartupError
 from octavo_api.runtime.resources import usable_cores
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+# These are in the order that transformers prefers them. An index lists the shards.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _TOKENIZER_FILES = (
     "added_tokens.json",
@@ -56,7 +61,7 @@ class ModelFiles:
             if model.startswith(("/", ".", "~")) or self.folder.exists():
                 raise StartupError(f"{model} is not a folder")
             self._repo = model
-            small = [*_CONFIG_FILES, _INDEX, *_TOKENIZER_FILES, *_TOKENIZER_COMPANIONS]
+            small = [*_CONFIG_FILES, _WEIGHT_FILES[1], *_TOKENIZER_FILES, *_TOKENIZER_COMPANIONS]
             self.folder = _download(model, revision, small)
         elif revision is not None:
             raise StartupError(f"--revision is for models on the hub, and {model} is a folder")
@@ -110,25 +115,31 @@ class ModelFiles:
         return None
 
     def weight_paths(self) -> list[Path]:
-        names = [_SINGLE]
-        if (self.folder / _INDEX).exists() and not (self.folder / _SINGLE).exists():
-            weight_map = self.read_json(_INDEX).get("weight_map")
-            shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
-            if not shards or not all(isinstance(shard, str) for shard in shards):
-                raise StartupError(f"{self.folder / _INDEX} has no weight_map of file names")
-            names = sorted(set(shards))
-        if self._repo and not all((self.folder / name).exists() for name in names):
-            logger.info("downloading the weights of %s", self._repo)
+        for single, index in (_WEIGHT_FILES[:2], _WEIGHT_FILES[2:]):
+            if not (self.folder / single).exists() and self.first_of([index]):
+                return self._fetch_weights(self._shard_names(index))
+            if paths := self._fetch_weights([single], is_required=False):
+                return paths
+        raise StartupError(f"{self._repo or self.folder} has none of {', '.join(_WEIGHT_FILES)}")
+
+    def _shard_names(self, index: str) -> list[str]:
+        weight_map = self.read_json(index).get("weight_map")
+        shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
+        if not shards or not all(isinstance(shard, str) for shard in shards):
+            raise StartupError(f"{self.folder / index} has no weight_map of file names")
+        return sorted(set(shards))
+
+    def _fetch_weights(self, names: list[str], is_required: bool = True) -> list[Path]:
+        paths = [self.folder / name for name in names]
+        if self._repo and not all(path.exists() for path in paths):
+            logger.info("downloading %s of %s", ", ".join(names[:3]), self._repo)
             # A snapshot's folder is named after its commit, so a moving branch cannot mix files.
             _download(self._repo, self.folder.name, names)
-        if names == [_SINGLE] and not (self.folder / _SINGLE).exists():
-            raise StartupError(
-                f"{self._repo or self.folder} has neither {_SINGLE} nor {_INDEX}. Weights must be "
-                "safetensors; transformers' save_pretrained converts a pytorch_model.bin."
-            )
-        for name in names:
-            _require_content(self.folder / name)
-        return [self.folder / name for name in names]
+        if not (is_required or paths[0].exists()):
+            return []
+        for path in paths:
+            _require_content(path)
+        return paths
 
 
 def _require_content(path: Path) -> None:

@@ -4,18 +4,18 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gpu_worker.loading.matrix import DenseMatrix, Matrix
+from gpu_worker.loading.tensor_files import Header, StoredTensor, open_tensors
 from octavo_api.runtime.process import StartupError
 
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 # Old checkpoints store these buffers, which follow from the config.
-_DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids")
 # These are for a KV cache with one scale for each layer. Ours has a scale for each vector.
 _KV_SCALES = (
     *(f".{side}_{what}" for side in "kv" for what in ("scale", "zero_point", "proj.output_scale")),
@@ -34,11 +34,6 @@ ALL = slice(None)
 HEAD = "lm_head"
 # This is the standard deviation of transformers' initialiser.
 RANDOM_STD = 0.02
-
-
-class Header(NamedTuple):
-    dtype: str  # as safetensors names it
-    shape: tuple[int, ...]
 
 
 class MatrixPart(NamedTuple):
@@ -63,6 +58,7 @@ class MatrixSource(NamedTuple):
 
 
 MatrixReader = Callable[["Weights", MatrixSource], Matrix]
+Renaming = Callable[[dict[str, StoredTensor]], dict[str, StoredTensor]]
 
 
 class Weights(ABC):
@@ -87,6 +83,9 @@ class Weights(ABC):
     def ignore(self, *starts: str) -> None:
         """Declares that tensors whose names have these starts change no answer."""
         self._ignored += tuple(name for start in starts for name in _spellings(start))
+
+    def rename(self, renaming: Renaming) -> None:  # noqa: B027
+        """Gives the stored tensors, if there are any, the names under which they will be read."""
 
     @abstractmethod
     def has(self, name: str) -> bool:
@@ -149,22 +148,21 @@ def read_plain(weights: Weights, source: MatrixSource) -> Matrix:
 class Checkpoint(Weights):
     def __init__(self, paths: list[Path], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._files: dict[str, Any] = {}
+        self._tensors: dict[str, StoredTensor] = {}
         self._used: set[str] = set()
         for path in paths:
-            try:
-                file = safe_open(path, framework="pt", device=str(device))
-            except (SafetensorError, OSError) as error:
-                raise StartupError(
-                    f"cannot read {path}, which may be cut short or damaged: {error}"
-                ) from None
-            if doubled := self._files.keys() & file.keys():
+            tensors = open_tensors(path, device)
+            if doubled := self._tensors.keys() & tensors.keys():
                 raise StartupError(f"tensor {min(doubled)} is in both {path} and another shard")
-            self._files.update(dict.fromkeys(file.keys(), file))
-        self._sorted_keys = sorted(self._files)
+            self._tensors.update(tensors)
+        self._sorted_keys = sorted(self._tensors)
+
+    def rename(self, renaming: Renaming) -> None:
+        self._tensors = renaming(self._tensors)
+        self._sorted_keys = sorted(self._tensors)
 
     def has(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
     def has_module(self, module: str) -> bool:
         return bool(self._keys_of(module))
@@ -180,14 +178,12 @@ class Checkpoint(Weights):
 
     def excuse_if_zero(self, key: str) -> None:
         """Counts a bias of zeros as read. AutoGPTQ gave one to every module."""
-        if not self._files[key].get_tensor(key).any():
+        if not self._tensors[key].read().any():
             self._used.add(key)
 
     def header(self, name: str) -> Header | None:
-        if (key := self._key(name)) is None:
-            return None
-        stored = self._files[key].get_slice(key)
-        return Header(stored.get_dtype(), tuple(stored.get_shape()))
+        key = self._key(name)
+        return None if key is None else self._tensors[key].header()
 
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
         tensor = self.read_stored(name, PLAIN_DTYPES, shape, index)
@@ -216,9 +212,7 @@ class Checkpoint(Weights):
                 f"tensor {name} has shape {list(header.shape)}, "
                 f"and config.json calls for {list(shape)}"
             )
-        file, is_whole = self._files[key], all(part == ALL for part in index)
-        tensor: Tensor = file.get_tensor(key) if is_whole else file.get_slice(key)[index]
-        return tensor
+        return self._tensors[key].read(() if all(part == ALL for part in index) else index)
 
     def _keys_of(self, module: str, is_stack: bool = False) -> list[str]:
         """Returns the names that go on from this one with a dot, or a stack's with a suffix."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 
 import pytest
@@ -22,9 +23,11 @@ from tests.scheduler_service.model.chat_styles import STYLES, WEATHER, as_proto,
 from tests.scheduler_service.model.tokenizer_pairs import byte_fallback
 from tests.support import parity
 from tests.support.checkpoints import tiny_model
+from tests.support.in_process import Engine
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PICKLE = "pytorch_model.bin"
 NORM = "model.norm.weight"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 548105171\n"
 PROMPT = list(range(5, 25))
@@ -139,11 +142,36 @@ def test_a_git_lfs_pointer_is_recognised(folder, name):
         start(folder)
 
 
-def test_pickled_weights_are_refused_with_a_way_out(folder):
-    torch.save(load_file(folder / WEIGHTS), folder / "pytorch_model.bin")
+@pytest.mark.parametrize("is_archive", [True, False])
+def test_pickled_weights_give_the_same_answer(folder, is_archive):
+    expected = Engine(folder).generate(PROMPT, max_tokens=3)
+    tensors = load_file(folder / WEIGHTS)
+    torch.save(tensors, folder / PICKLE, _use_new_zipfile_serialization=is_archive)
     (folder / WEIGHTS).unlink()
-    with pytest.raises(StartupError, match=r"save_pretrained converts a pytorch_model\.bin"):
+    assert Engine(folder).generate(PROMPT, max_tokens=3).logprobs == expected.logprobs
+
+
+def test_sharded_pickles_give_the_same_answer(sharded):
+    expected = Engine(sharded).generate(PROMPT, max_tokens=3)
+    for path in sharded.glob("*.safetensors"):
+        torch.save(load_file(path), path.with_suffix(".bin"))
+        path.unlink()
+    index = (sharded / INDEX).rename(sharded / f"{PICKLE}.index.json")
+    index.write_text(index.read_text().replace(".safetensors", ".bin"))
+    assert Engine(sharded).generate(PROMPT, max_tokens=3).logprobs == expected.logprobs
+
+
+def test_a_pickle_is_read_as_tensors_only(folder):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "made"),)
+
+    torch.save(load_file(folder / WEIGHTS) | {"extra": MakesAFolder()}, folder / PICKLE)
+    start(folder)  # Safetensors come first.
+    (folder / WEIGHTS).unlink()
+    with pytest.raises(StartupError, match=f"{PICKLE} as plain tensors"):
         start(folder)
+    assert not (folder / "made").exists()
 
 
 def test_a_path_that_is_no_model_is_named(folder):

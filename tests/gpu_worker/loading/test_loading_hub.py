@@ -62,7 +62,7 @@ def test_offline_the_revision_comes_from_the_cache(tmp_path, snapshots, revision
 def test_offline_what_the_cache_lacks_is_named(tmp_path, snapshots):
     (snapshots / NEW / "model.safetensors").unlink()
     assert fetch(tmp_path, REPO, HF_HUB_OFFLINE="1").startswith(
-        f"refused: {REPO} has neither model.safetensors"
+        f"refused: {REPO} has none of model.safetensors"
     )
     answer = fetch(tmp_path, REPO, "v2", HF_HUB_OFFLINE="1")
     assert answer.startswith(f"refused: {REPO} is not a folder, HF_HUB_OFFLINE is set")
