@@ -1,6 +1,7 @@
 """The paged KV pools."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -32,6 +33,14 @@ class CacheGroup:
     dtype: torch.dtype  # the model's, which the pool may lack
     kind: kv_pb2.CacheKind.ValueType
     states: tuple[StateShape, ...] = ()  # a snapshot's tensors, in a whole model's group
+
+    @cached_property
+    def is_onboarded(self) -> NDArray[np.bool_]:
+        """Mark the blocks that were filled from the host, which leaves any KV beside them stale.
+
+        The mover sets a block's mark, and a drafter that keeps such KV clears it.
+        """
+        return np.zeros(len(self.pool), np.bool_)
 
     def describe(self) -> kv_pb2.CacheGroup:
         return kv_pb2.CacheGroup(

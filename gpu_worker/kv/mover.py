@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gpu_worker.kv.copiers import make_copier
 from gpu_worker.kv.host_growth import HostGrowth
@@ -21,6 +23,8 @@ class Mover:
     def __init__(self, pools: Sequence[HostPool], growth: HostGrowth | None = None) -> None:
         self.pools = pools
         self.growth = growth
+        # If this is set, the first group's blocks are marked in it as they come from the host.
+        self.is_onboarded: NDArray[np.bool_] | None = None
         self._device = pools[0].device_pool.device
         self._thread = ThreadPoolExecutor(1, "move")
         self._copy = self._thread.submit(make_copier, self._device).result()
@@ -35,6 +39,8 @@ class Mover:
         block_ids = read_ids("block_ids", transfer.block_ids, count, pool.num_device_blocks)
         host_ids = read_ids("host_block_ids", transfer.host_block_ids, count, pool.num_blocks)
         is_offload = transfer.is_offload
+        if self.is_onboarded is not None and not (is_offload or transfer.group):
+            self.is_onboarded[block_ids] = True
         return self._thread.submit(lambda: self._copy(pool.copies(block_ids, host_ids, is_offload)))
 
     def host_block_ids(self, group: int, column: bytes, count: int) -> list[int]:

@@ -64,6 +64,8 @@ class ForwardStep:
     # Recurrent state, each [slots, ...]. A slot's is junk while its row starts at position 0.
     states: tuple[Tensor, ...] = ()
     cross: CrossStep | None = None
+    # A `Decoder` copies the inputs of these layers into these tensors, for an EAGLE-3 drafter.
+    taps: dict[int, Tensor] | None = None
 
     def with_embeddings(self, given: Overlay) -> "ForwardStep":
         """Replace some tokens' embeddings. Their ids may be outside the table, so they become 0."""
@@ -89,10 +91,10 @@ class SelfAttention:
     parts: str = "qkv"
     norms_values: bool = False
 
-    def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
-        """Write the KV and attend, overwriting `qkv`. The result is [tokens, heads * head dim]."""
+    def write_kv(self, qkv: Tensor, step: ForwardStep) -> Tensor:
+        """Write the KV, overwriting `qkv`, and return the rotated queries."""
         cache, cos_sin = step.caches[self.layer], step.cos_sins[self.layer]
-        queries = rope_and_write_kv(
+        return rope_and_write_kv(
             qkv,
             step.inputs.positions,
             cache.slot_mapping,
@@ -102,6 +104,10 @@ class SelfAttention:
             self.parts,
             self.norms_values,
         )
+
+    def __call__(self, qkv: Tensor, step: ForwardStep) -> Tensor:
+        """Write the KV and attend, overwriting `qkv`. The result is [tokens, heads * head dim]."""
+        cache, queries = step.caches[self.layer], self.write_kv(qkv, step)
         attended = cache.attend(
             queries, cache.blocks, self.scale, None, self.soft_cap, self.bias, self.sink_logits
         )

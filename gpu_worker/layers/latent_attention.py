@@ -137,6 +137,15 @@ class LatentAttention:
         last = self._indexer.linears() if self._indexer else []
         return [*first, self._queries, self._compress, *last]
 
+    def write_kv(self, x: Tensor, step: ForwardStep) -> None:
+        """Write each token's latent and rotary key. The indexer writes its own keys."""
+        cache, cos_sin = step.caches[self._layer], step.cos_sins[self._layer]
+        assert cos_sin is not None
+        rows = cache.blocks[:, 0, 0, :, : self._shape.key_size]
+        rope = (step.inputs.positions, cos_sin, self._shape.is_interleaved)
+        compressed = self._compress(x, step.adapt_tokens)
+        write_latent(compressed, self._norm, _EPS, *rope, cache.slot_mapping, rows)
+
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
         """Take the hidden states, and return [tokens, heads * value dim]."""
         shape, adapt = self._shape, step.adapt_tokens
@@ -150,7 +159,7 @@ class LatentAttention:
             source, _ = add_rms_norm(compress(x, adapt), None, norm, _EPS)
         queries = self._queries(source, adapt).view(len(x), len(self._absorb), -1)
         rotary = rotate_heads(queries[..., shape.plain_dim :], *rope)
-        write_latent(self._compress(x, adapt), self._norm, _EPS, *rope, cache.slot_mapping, rows)
+        self.write_kv(x, step)
         selected = self._indexer(x, source, step) if self._indexer else None
         plain = queries[..., : shape.plain_dim]
         absorbed = per_head_matmul(plain, self._absorb, x.dtype)

@@ -1,7 +1,7 @@
 """The wiring that Llama, Gemma and DeepSeek share: an RMS norm before attention and the MLP."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -19,12 +19,21 @@ class Attention(Protocol):
         """Take the normed hidden states, and return the output projection's input."""
 
 
+@runtime_checkable
+class CachingAttention(Attention, Protocol):
+    def write_kv(self, x: Tensor, step: ForwardStep) -> None:
+        """Write the tokens' KV without attending, for tokens whose outputs nobody needs."""
+
+
 class ProjectedAttention(NamedTuple):
     qkv: Linear
     attention: SelfAttention
 
     def linears(self) -> list[Linear]:
         return [self.qkv]
+
+    def write_kv(self, x: Tensor, step: ForwardStep) -> None:
+        self.attention.write_kv(self.qkv(x, step.adapt_tokens), step)
 
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
         return self.attention(self.qkv(x, step.adapt_tokens), step)
@@ -68,6 +77,8 @@ class Decoder(Model):
         residual = None
         for index, layer in enumerate(self._layers):
             x, residual = layer.attention_norm.add(x, residual, adapt)
+            if step.taps and index in step.taps:
+                step.taps[index].copy_(residual)
             x = layer.attention(x, step)
             if layer is final_layer:
                 # The other tokens' KV is written, and nobody needs their logits.

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.experts import Experts, ExpertSizes, Moe
@@ -17,6 +18,7 @@ from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model, ModelSpec
 from gpu_worker.models.decoder import Decoder, Layer
+from gpu_worker.models.prediction import PredictionLayer
 from octavo_api.v1.executor_pb2 import ModelConfig
 from octavo_kernels.moe.tiles import GroupRule
 
@@ -72,6 +74,42 @@ _DEFAULTS: dict[str, Mapping[str, object]] = {
 }
 
 
+class MoeShape(NamedTuple):
+    """Describes DeepSeek's kind of MoE, which GLM-4-MoE has too."""
+
+    experts: ExpertSizes
+    num_shared_experts: int
+    rule: GroupRule
+    has_choice_bias: bool
+    has_shared_bias: bool
+
+    @staticmethod
+    def read(config: Config, is_v2: bool) -> "MoeShape":
+        keys = ("n_routed_experts", "hidden_size", "moe_intermediate_size")
+        experts = ExpertSizes(*(config.get(key, int) for key in keys))
+        return MoeShape(
+            experts,
+            config.get("n_shared_experts", int),
+            read_group_rule(config, experts[0], is_v2),
+            has_choice_bias=not is_v2,
+            has_shared_bias=config.get("mlp_bias", bool, False),
+        )
+
+    def load(self, weights: Weights, shard: Shard, prefix: str) -> Moe:
+        count, hidden, width = self.experts
+        # This is read first because a quantised checkpoint refuses a module's unread tensors.
+        bias = None
+        if self.has_choice_bias:
+            bias = weights.read_float32(f"{prefix}gate.e_score_correction_bias", count)
+        gate = load_router_linear(weights, f"{prefix}gate", (count, hidden))
+        routed = Experts.load(weights, f"{prefix}experts", self.experts, shard)
+        sizes = (hidden, width * self.num_shared_experts)
+        shared = GatedMlp.load(
+            weights, f"{prefix}shared_experts.", sizes, shard, has_bias=self.has_shared_bias
+        )
+        return Moe(GroupRouter(gate, self.rule, bias), routed, shared)
+
+
 @dataclass(frozen=True)
 class DeepseekSpec(ModelSpec):
     """The checked config. Its `head_dim` is the width of a row in the MLA cache."""
@@ -82,10 +120,7 @@ class DeepseekSpec(ModelSpec):
     norm_eps: float
     has_mlp_bias: bool
     layer_has_experts: tuple[bool, ...]
-    experts: ExpertSizes
-    num_shared_experts: int
-    rule: GroupRule
-    has_choice_bias: bool
+    moe: MoeShape
     num_prediction_layers: int  # stored after the last layer, to predict further tokens
 
     @property
@@ -112,7 +147,6 @@ def read_spec(config: Config, family: str) -> DeepseekSpec:
         config.require(alias, num_experts)
     if family != _V2:
         config.forbid("mlp_bias")
-    expert_size = config.get("moe_intermediate_size", int)
     return DeepseekSpec(
         vocab_size=config.get("vocab_size", int),
         hidden_size=attention.hidden_size,
@@ -128,10 +162,7 @@ def read_spec(config: Config, family: str) -> DeepseekSpec:
         norm_eps=config.get("rms_norm_eps", float, 1e-6),
         has_mlp_bias=config.get("mlp_bias", bool, False),
         layer_has_experts=_layer_has_experts(config, family, num_layers),
-        experts=ExpertSizes(num_experts, attention.hidden_size, expert_size),
-        num_shared_experts=config.get("n_shared_experts", int),
-        rule=read_group_rule(config, num_experts, is_v2=family == _V2),
-        has_choice_bias=family != _V2,
+        moe=MoeShape.read(config, is_v2=family == _V2),
         num_prediction_layers=_count(config, "num_nextn_predict_layers"),
     )
 
@@ -219,30 +250,16 @@ def read_group_rule(config: Config, num_experts: int, is_v2: bool) -> GroupRule:
     return GroupRule(num_groups, num_kept, num_chosen, is_normalized, scale)
 
 
-def _load_moe(spec: DeepseekSpec, weights: Weights, shard: Shard, prefix: str) -> Moe:
-    count, hidden, width = spec.experts
-    # This is read first because a quantised checkpoint refuses a module's unread tensors.
-    bias = None
-    if spec.has_choice_bias:
-        bias = weights.read_float32(f"{prefix}gate.e_score_correction_bias", count)
-    gate = load_router_linear(weights, f"{prefix}gate", (count, hidden))
-    routed = Experts.load(weights, f"{prefix}experts", spec.experts, shard)
-    sizes = (hidden, width * spec.num_shared_experts)
-    shared = GatedMlp.load(
-        weights, f"{prefix}shared_experts.", sizes, shard, has_bias=spec.has_mlp_bias
-    )
-    return Moe(GroupRouter(gate, spec.rule, bias), routed, shared)
-
-
 def _load_mlp(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> Mlp:
     prefix, sizes = f"model.layers.{index}.mlp.", (spec.hidden_size, spec.mlp_size)
     if spec.layer_has_experts[index]:
-        return _load_moe(spec, weights, shard, prefix)
+        return spec.moe.load(weights, shard, prefix)
     return GatedMlp.load(weights, prefix, sizes, shard, has_bias=spec.has_mlp_bias)
 
 
-def _load_layer(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) -> Layer:
-    own_index = shard.layers(spec.num_layers).index(index)
+def _load_layer(
+    spec: DeepseekSpec, weights: Weights, shard: Shard, index: int, own_index: int
+) -> Layer:
     prefix, hidden, shape = f"model.layers.{index}.", spec.hidden_size, spec.attention
     attn, values = f"{prefix}self_attn.", shape.num_heads * shape.value_dim
     return Layer(
@@ -256,11 +273,24 @@ def _load_layer(spec: DeepseekSpec, weights: Weights, shard: Shard, index: int) 
     )
 
 
+def load_prediction_layer(config: Config, weights: Weights, shard: Shard) -> PredictionLayer:
+    """Load the layer after the last. V3.2's is loaded without its indexer, and sees every key."""
+    spec = read_spec(config, config.get("model_type", str))
+    index, attention = spec.num_layers, spec.attention._replace(indexer=None)
+    has_experts = (*spec.layer_has_experts, True)
+    spec = replace(
+        spec, attention=attention, head_dim=attention.row_size, layer_has_experts=has_experts
+    )
+    layer = _load_layer(spec, weights, shard, index, 0)
+    return PredictionLayer.load(spec, layer, weights, f"model.layers.{index}.", spec.norm_eps)
+
+
 class Deepseek(Decoder):
     def __init__(self, spec: DeepseekSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         self._load_embedding(weights, _EMBEDDING)
-        self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
+        own = enumerate(shard.layers(spec.num_layers))
+        self._layers = [_load_layer(spec, weights, shard, index, number) for number, index in own]
         if shard.is_last:
             self._norm = RmsNorm(weights, "model.norm", spec.hidden_size, spec.norm_eps)
             self._load_head(weights, _EMBEDDING)

@@ -117,8 +117,10 @@ def _layer_windows(config: Config, family: str) -> tuple[int, ...]:
     return tuple(window if layer >= first else 0 for layer in range(num_layers))
 
 
-def _load_layer(spec: LlamaSpec, weights: Weights, shard: Shard, index: int) -> Layer:
-    own_index = shard.layers(spec.num_layers).index(index)
+def load_layer(
+    spec: LlamaSpec, weights: Weights, shard: Shard, index: int, own_index: int
+) -> Layer:
+    """`index` is the layer's number in the checkpoint, and `own_index` is that of its KV."""
     prefix, hidden = f"{spec.prefix}layers.{index}.", spec.hidden_size
     attn = f"{prefix}self_attn."
     q_size, kv_size = spec.num_heads * spec.head_dim, spec.layer_kv_heads[index] * spec.head_dim
@@ -159,7 +161,8 @@ class Llama(Decoder):
     def __init__(self, spec: LlamaSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
         self._load_embedding(weights, f"{spec.prefix}embed_tokens")
-        self._layers = [_load_layer(spec, weights, shard, i) for i in shard.layers(spec.num_layers)]
+        own = enumerate(shard.layers(spec.num_layers))
+        self._layers = [load_layer(spec, weights, shard, index, number) for number, index in own]
         if shard.is_last:
             self._norm = RmsNorm(weights, f"{spec.prefix}norm", spec.hidden_size, spec.norm_eps)
             self._load_head(weights, f"{spec.prefix}embed_tokens")

@@ -23,6 +23,7 @@ from gpu_worker.models.decoder import Attention, Decoder, Layer
 from gpu_worker.models.gemma import read_norm
 from gpu_worker.models.hybrid import LINEAR, HybridSpec, read_linear_shape
 from gpu_worker.models.mixtral import read_dense_layers, read_expert_counts
+from gpu_worker.models.prediction import PredictionLayer
 from gpu_worker.vision.mrope import interleaved_axes, without_mrope
 from gpu_worker.vision.qwen import Qwen3Vision
 from octavo_kernels.elementwise import sigmoid_gate
@@ -31,6 +32,7 @@ from octavo_kernels.runtime.tensors import HeadNorm
 _DENSE, _MOE, _NEXT = "qwen3_5", "qwen3_5_moe", "qwen3_next"
 # The language model has the second prefix in a checkpoint that comes with a vision encoder.
 _TEXT_PREFIX, _NESTED_PREFIX = "model.", "model.language_model."
+_MTP_PREFIX = "mtp."
 _LINEAR_KEYS = (
     "linear_num_key_heads",
     "linear_num_value_heads",
@@ -182,6 +184,9 @@ class _GatedAttention:
     def linears(self) -> list[Linear]:
         return [self._input]
 
+    def write_kv(self, x: Tensor, step: ForwardStep) -> None:
+        self._attention.write_kv(self._input(x, step.adapt_tokens)[:, self._gate_width :], step)
+
     def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
         projected, width = self._input(x, step.adapt_tokens), self._gate_width
         return sigmoid_gate(self._attention(projected[:, width:], step), projected[:, :width])
@@ -232,6 +237,17 @@ def _load_layer(spec: QwenHybridSpec, weights: Weights, shard: Shard, index: int
     )
 
 
+def load_prediction_layer(config: Config, weights: Weights, shard: Shard) -> PredictionLayer:
+    """Load the layer for multi-token prediction, which always has full attention."""
+    model_type = config.get("model_type", str)
+    text = config.section("text_config") if model_type in (_DENSE, _MOE) else config
+    spec = read_text_spec(text, model_type.removesuffix("_text"))
+    spec = replace(spec, layer_kinds=(FULL,), prefix=_MTP_PREFIX)
+    names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+    layer = _load_layer(spec, weights, shard, 0)
+    return PredictionLayer.load(spec, layer, weights, _MTP_PREFIX, spec.norm_eps, names)
+
+
 class QwenHybrid(Decoder):
     def __init__(self, spec: QwenHybridSpec, weights: Weights, shard: Shard) -> None:
         super().__init__(spec, shard)
@@ -241,8 +257,7 @@ class QwenHybrid(Decoder):
             weights, f"{spec.prefix}norm", spec.hidden_size, spec.norm_eps, shift=1
         )
         self._load_head(weights, f"{spec.prefix}embed_tokens")
-        # This is the layer for multi-token prediction.
-        weights.ignore("mtp.")
+        weights.ignore(_MTP_PREFIX)
         if not spec.vision:
             weights.ignore("model.visual.")
 
