@@ -84,7 +84,8 @@ class EngineCore:
             lent = LentPages(self.kv.groups[0], info.adapters.lent)
             if policy.promises_blocks:
                 lent.reclaim(len(lent.pages))
-            adapters.lend(lent)
+            else:
+                adapters.lend(lent)
         self.requests: dict[RequestStats, CoreRequest] = {}
         # Only the fields that add up over the finished steps are set.
         self.counters = executor_pb2.WorkerStatus()

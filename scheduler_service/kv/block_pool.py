@@ -108,6 +108,12 @@ class BlockPool:
         self._empty = [*filterfalse(self._withdrawn.__contains__, self._empty)]
         self.num_blocks -= len(blocks)
 
+    def restore(self, blocks: Sequence[int]) -> None:
+        """Puts withdrawn blocks back as empty ones, which are allocated after all the others."""
+        self._withdrawn.difference_update(blocks)
+        self._empty[:0] = reversed(blocks)
+        self.num_blocks += len(blocks)
+
     def is_free(self, block: int) -> bool:
         return not (self._num_owners[block] or block in self._draining)
 

@@ -75,7 +75,7 @@ class CacheGroup:
         return blocks
 
     def withdraw(self, blocks: list[int]) -> int:
-        """Takes free device blocks for good, and returns the last transfer that touches them."""
+        """Withdraws free device blocks, and returns the last transfer that touches them."""
         self.device.withdraw(blocks)
         self._transfers.seal()
         return max(self._last_transfers[block] for block in blocks) if self._has_host else 0

@@ -16,6 +16,10 @@ from scheduler_service.peft.cache.tier import Residence, Tier
 # For this many steps, requests for cached adapters may overtake one that is waiting for room.
 # Then they wait too, so that a busy adapter drains and cannot starve a cold one.
 PATIENCE_STEPS = 32
+# An adapter that no request has used for this many steps, which take a few minutes, gives up its
+# place on the device if that can hold KV.
+STALE_STEPS = 1 << 14
+_STEPS_BETWEEN_SWEEPS = STALE_STEPS // 8
 
 _order = attrgetter("scheduling_order")
 
@@ -155,6 +159,8 @@ class AdapterCache(AdapterAdmission):
 
     def on_step_finished(self, step_number: int) -> None:
         self._finished_step = step_number
+        if self._lent and step_number % _STEPS_BETWEEN_SWEEPS == 0:
+            self._lend_stale_pages(self._lent)
 
     def take_loads(self) -> list[Load]:
         """Returns the loads to start. Each must end in `finish_load` or `fail_load`."""
@@ -276,6 +282,17 @@ class AdapterCache(AdapterAdmission):
         transfer = self._lent.last_transfer if self._lent else 0
         self._loads.append(Load(adapter, self.host.residents[adapter.digest], on_device, transfer))
         return True
+
+    def _lend_stale_pages(self, lent: LentPages) -> None:
+        freed: list[int] = []
+        for digest, residence in list(self.device.residents.items()):
+            task = self._tasks[digest]
+            is_stale = task.is_done and self._finished_step - task.last_step >= STALE_STEPS
+            if is_stale and min(residence.pages) < lent.num_pages and self._is_idle(digest):
+                self.device.evict(digest)
+                freed += residence.pages
+        if freed:
+            self.device.lend(lent.lend_again(freed))
 
     def _evictable(self, tier: Tier, wanted: set[str]) -> Iterator[str]:
         """Yields eviction candidates, starting with unused adapters, least recently used first.

@@ -6,6 +6,7 @@ import pytest
 
 from octavo_api.v1 import worker_pb2
 from scheduler_service.kv.lent_pages import LentPages
+from scheduler_service.peft.cache import cache as adapter_cache
 from scheduler_service.peft.cache.cache import AdapterCache
 from tests.scheduler_service.batching.simulation import Simulation
 from tests.scheduler_service.peft.cache_simulation import make_adapter
@@ -58,6 +59,26 @@ def test_adapters_get_their_pages_back_from_a_busy_pool(page_bytes, seed):
     simulation.finish()
     assert not simulation.live
     assert simulation.kv.pools[0].num_blocks == OWN_BLOCKS
+
+
+@pytest.mark.parametrize("page_bytes", [7, 10, 33])
+def test_the_pages_of_a_stale_adapter_hold_kv_again(page_bytes, monkeypatch):
+    monkeypatch.setattr(adapter_cache, "STALE_STEPS", 8)
+    monkeypatch.setattr(adapter_cache, "_STEPS_BETWEEN_SWEEPS", 2)
+    simulation = lending_simulation(page_bytes)
+    pool, rare, busy = simulation.kv.pools[0], make_adapter("rare", 4), make_adapter("busy", 2)
+    num_blocks = pool.num_blocks
+    for _ in range(2):
+        simulation.add([1, 2], 2, adapter=rare)
+        simulation.add([1, 2], 2, adapter=busy)
+        simulation.finish()
+        assert pool.num_blocks == OWN_BLOCKS
+        simulation.add([3, 4], 20, adapter=busy)
+        simulation.finish()
+        assert OWN_BLOCKS < pool.num_blocks < num_blocks
+        simulation.add([5, 6], 20)
+        simulation.finish()
+        assert pool.num_blocks == num_blocks
 
 
 def test_a_pin_on_lent_blocks_does_not_keep_an_adapter_out_for_ever():
