@@ -89,7 +89,7 @@ def check_features(architecture: str, parts: Iterable[Part], settings: WorkerSet
         Feature.WEIGHT_STREAMING: settings.gpu_weights_percent < 1,
         Feature.WINDOWS: settings.max_attention_window or settings.sink_tokens,
         Feature.KV_OFFLOADING: settings.kv_host_bytes or has_store or settings.role != "both",
-        Feature.SPECULATION: settings.speculation != "off",
+        Feature.SPECULATION: settings.speculation not in ("auto", "off"),
         Feature.DRAFT_TREES: settings.speculation in ("lookahead", "medusa", "eagle"),
         Feature.CASCADE_ATTENTION: settings.shared_prefix_attention == "always",
     }

@@ -106,6 +106,8 @@ class Method:
     catch_up_cost: float = 0.0
     kv: DraftKv = field(default_factory=DraftKv)
     digest: bytes = b""  # of any weights that the contents of the model's blocks depend on
+    # The suffix drafter is the scheduler's. `info.max_draft_tokens` limits only the worker's own.
+    max_suffix_drafts: int = 0
 
 
 def weight_bytes(model: Model) -> int:

@@ -1,17 +1,22 @@
-"""Fills the tree tables with a step's drafts, which come from the caller or from the drafter."""
+"""Fills the tree tables with a step's drafts, from a caller, a guess or the drafter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 
+from gpu_worker.batch.errors import require
+from gpu_worker.batch.persistent_batch import read_column
 from gpu_worker.batch.rows import Ints, SequenceRows
 from gpu_worker.device import cuda_graphs
 from gpu_worker.device.transfer import staged, upload
 from gpu_worker.speculation.drafter import DraftContext, Drafter, Wanted
 from octavo_api.v1 import worker_pb2
+from octavo_api.wire.limits import MAX_GUESS_TOKENS
 from octavo_kernels.runtime.tensors import PADDING
+from octavo_kernels.speculation import place_guesses
+from octavo_kernels.speculation.reference.ngrams import GUESS_HEADER_WORDS
 
 
 class Drafting:
@@ -34,6 +39,7 @@ class Drafting:
         self._graphs: dict[tuple[int, int], Callable[[], object]] = {}
 
     def warm_up(self) -> None:
+        self._place_guesses(np.full((1, GUESS_HEADER_WORDS), PADDING, np.int32))
         if self._drafter:
             self._drafter.warm_up()
         for stage in self._each_stage().values():
@@ -52,7 +58,11 @@ class Drafting:
         known, counts = rows.known, np.zeros_like(rows.num_drafts)
         # A drafter starts from what the sequence's last step left.
         is_own = (known.query_lens == 1) & (rows.least_lens > 1)
-        is_own &= ~np.isin(known.slots, [sequence.slot for sequence in step.new_sequences])
+        if step.new_sequences:
+            is_own &= ~np.isin(known.slots, [sequence.slot for sequence in step.new_sequences])
+        if step.guesses:
+            guessed = self._write_guesses(step.guesses, known.slots)
+            counts[guessed], is_own[guessed] = rows.num_drafts[guessed], False
         for row in known.with_options:
             if given := row.options.asked.draft_token_ids:
                 is_own[row.row] = False
@@ -68,6 +78,24 @@ class Drafting:
                 wanted = Wanted(known.slots[own], counts[own], known.context_lens[own])
                 self._run(self._drafter, wanted)
         return counts if counts.any() else None
+
+    def _write_guesses(self, guesses: Sequence[worker_pb2.Guess], slots: Ints) -> list[int]:
+        """Write the suffix drafter's drafts, and return their rows."""
+        rows = {slot: row for row, slot in enumerate(slots.tolist())}
+        size = max(len(guess.token_ids) for guess in guesses)
+        require(size <= 4 * MAX_GUESS_TOKENS, "guesses: one is too long")
+        packed = np.full((len(guesses), GUESS_HEADER_WORDS + size // 4), PADDING, np.int32)
+        for words, guess in zip(packed, guesses, strict=True):
+            require(guess.slot in rows and guess.start >= 0, "guesses: one has no place")
+            token_ids = read_column(guess.token_ids, "guesses.token_ids", 1 << 31)
+            words[:GUESS_HEADER_WORDS] = guess.slot, guess.start
+            words[GUESS_HEADER_WORDS:][: len(token_ids)] = token_ids
+        self._place_guesses(packed)
+        return [rows[guess.slot] for guess in guesses]
+
+    def _place_guesses(self, packed: Ints) -> None:
+        tables, vocab_size = self._context.tables, self._context.spec.vocab_size
+        place_guesses(tables.sequences, tables.trees, upload(packed, self._device), vocab_size)
 
     def _write_chain(self, slot: int, token_ids: list[int]) -> None:
         trees, nodes = self._context.tables.trees, slice(1, len(token_ids) + 1)

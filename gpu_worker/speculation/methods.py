@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from gpu_worker.batch.groups import DraftKv
+from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.features import Feature
@@ -25,10 +26,12 @@ from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
 from octavo_api.settings.speculation import SpeculationSettings
 from octavo_api.v1.speculation_pb2 import LookaheadConfig, SpeculationInfo
+from octavo_api.v1.worker_pb2 import GetInfoResponse, WeightSizes
 from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 from octavo_api.wire.lookahead import lookahead_problem, num_lookahead_drafts
 
 _CHAIN_DRAFTS = 4
+_SUFFIX_DRAFTS = 31
 _LOOKAHEAD = (4, 3, 4)
 _EAGLE_TOP_K = 4
 _EAGLE_DEPTH = 5
@@ -38,9 +41,9 @@ _WITH_WEIGHTS = ("draft-model", "medusa", "eagle")
 def check_speculation(settings: WorkerSettings) -> None:
     """Refuse the settings that cannot work with any model, before one is loaded."""
     method = settings.speculation
-    if settings.pp > 1 and method not in ("off", "ngram"):
+    if settings.pp > 1 and method not in ("auto", "off", "suffix", "ngram"):
         # The first stage needs the drafts, and these methods read what only the last stage has.
-        raise StartupError(f"--speculation {method} cannot be used with --pp; ngram can")
+        raise StartupError(f"--speculation {method} cannot be used with --pp; suffix and ngram can")
     if method in _WITH_WEIGHTS and not settings.draft_model:
         raise StartupError(f"--speculation {method} needs --draft-model")
     for field in dataclasses.fields(SpeculationSettings):
@@ -48,7 +51,7 @@ def check_speculation(settings: WorkerSettings) -> None:
         if getattr(settings, name) == field.default or name == "speculation":
             continue
         flag = "--" + name.replace("_", "-")
-        if method == "off":
+        if method == "off" or (method == "auto" and name != "max_draft_tokens"):
             raise StartupError(f"{flag} needs --speculation")
         is_foreign = owner in ("lookahead", "medusa", "eagle") and owner != method
         if is_foreign or (name == "draft_model" and method not in _WITH_WEIGHTS):
@@ -67,11 +70,14 @@ def load_method(
     settings: WorkerSettings, spec: ModelSpec, model: Model, tokenizer_paths: list[Path]
 ) -> Method:
     method, most = settings.speculation, settings.max_draft_tokens
+    if method == "auto":
+        return _auto(settings, spec)
     if most and most > spec.max_drafts:
         raise StartupError(f"--max-draft-tokens {most}: this model's limit is {spec.max_drafts}")
     chain = SpeculationInfo(method=method, max_draft_tokens=most or _CHAIN_DRAFTS)
     loaders: dict[str, Callable[[], Method]] = {
         "off": lambda: Method(SpeculationInfo()),
+        "suffix": lambda: _suffix(settings, spec),
         "ngram": lambda: ngram_method(chain),
         "lookahead": lambda: lookahead_method(_lookahead_info(settings)),
         "draft-model": lambda: _draft_model(settings, chain, model, tokenizer_paths),
@@ -82,6 +88,41 @@ def load_method(
         return loaders[method]()
     except StartupError as error:
         raise StartupError(f"--draft-model {settings.draft_model}: {error}") from None
+
+
+def describe_method(method: Method, model: Model, config: Config) -> GetInfoResponse:
+    """Return what the scheduler needs to choose drafts and to estimate their cost."""
+    own_drafts, num_ranks = method.info.max_draft_tokens, model.shard.tp * model.shard.pp
+    experts = [it for it in model.linears() if it.num_experts]
+    expert_bytes = sum(it.stored.num_bytes for it in experts)
+    values = config.values | config.section("text_config").values
+    num_chosen = values.get("num_experts_per_tok") or values.get("top_k_experts") or 1
+    info = GetInfoResponse(
+        speculation=method.info,
+        max_drafter_drafts=own_drafts,
+        max_suffix_drafts=method.max_suffix_drafts,
+        draft_cost=method.draft_cost,
+        catch_up_cost=method.catch_up_cost,
+        weight_sizes=WeightSizes(
+            dense_bytes=(weight_bytes(model) - expert_bytes) * num_ranks,
+            expert_bytes=expert_bytes * num_ranks,
+            expert_share=num_chosen / experts[0].num_experts if experts else 1,
+        ),
+    )
+    info.speculation.max_draft_tokens = max(own_drafts, method.max_suffix_drafts)
+    return info
+
+
+def _auto(settings: WorkerSettings, spec: ModelSpec) -> Method:
+    """Choose what the model allows. A random model repeats itself, which would flatter drafts."""
+    if settings.random_weights or not spec.max_drafts:
+        return Method(SpeculationInfo())
+    return _suffix(settings, spec)
+
+
+def _suffix(settings: WorkerSettings, spec: ModelSpec) -> Method:
+    most = min(settings.max_draft_tokens or _SUFFIX_DRAFTS, spec.max_drafts)
+    return Method(SpeculationInfo(method="suffix"), max_suffix_drafts=most)
 
 
 def _lookahead_info(settings: SpeculationSettings) -> SpeculationInfo:

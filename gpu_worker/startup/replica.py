@@ -38,7 +38,7 @@ from gpu_worker.runner.model_states.vision import check_room_for_images
 from gpu_worker.runner.runner import Runner
 from gpu_worker.sampling.processors import Processors
 from gpu_worker.speculation.drafter import Method
-from gpu_worker.speculation.methods import check_speculation, load_method
+from gpu_worker.speculation.methods import check_speculation, describe_method, load_method
 from gpu_worker.startup import agreement
 from gpu_worker.startup.dtype import choose_dtype
 from gpu_worker.startup.first_steps import run_first_steps
@@ -152,9 +152,9 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.logits_processors.extend(processors.names)
     info.has_connector = replica.stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
-    info.speculation.CopyFrom(method.info)
+    if method.info.method and not place.rank:
+        info.MergeFrom(describe_method(method, model, config))
     info.speculation.max_external_drafts = min(spec.max_drafts, info.max_step_picks - 1)
-    info.draft_cost, info.catch_up_cost = method.draft_cost, method.catch_up_cost
     info.world_config.CopyFrom(agreement.describe_world(world))
     logger.info("ready after %.1f s", time.monotonic() - started)
     return replica

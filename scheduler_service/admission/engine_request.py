@@ -133,6 +133,7 @@ def make_engine_request(
         first.num_scored = 0 if options.scores_prompt else None
     if not (first_conflict(active, RequestFeature.SPECULATION) or options.draft_token_ids):
         first.max_drafts = _max_drafts(request.speculation)
+        first.min_drafts = request.speculation.min_draft_tokens
         if request.speculation.HasField("lookahead"):
             first.lookahead = request.speculation.lookahead
     return EngineRequest(first, attachment, num_public_tokens, media)

@@ -235,9 +235,6 @@ def _check_speculation(
     request: pb.GenerateRequest, active: OptionValues, model: ServedModel, limits: RequestLimits
 ) -> None:
     config, info = request.speculation, limits.speculation
-    if config.max_draft_tokens and not info.method:
-        problem = "the server makes no drafts; start it with --speculation"
-        raise OctavoError.invalid("speculation.max_draft_tokens", problem)
     if config.HasField("lookahead"):
         problem = "needs a server with --speculation lookahead"
         if info.method == "lookahead":
@@ -275,7 +272,7 @@ def _check_drafts(drafts: ExternalDrafts, model: ServedModel, max_drafts: int) -
 
 
 def _check_draft_conflicts(request: pb.GenerateRequest, active: OptionValues) -> None:
-    """Refuses a request that asks for drafts and cannot have them. Any other just gets none."""
+    """Refuses drafts or a lookahead that a request gives and cannot use. Others just get none."""
     config, conflict = request.speculation, first_conflict(active, RequestFeature.SPECULATION)
     if beam_width(request.sampling):
         conflict = "beam search"
@@ -289,8 +286,6 @@ def _check_draft_conflicts(request: pb.GenerateRequest, active: OptionValues) ->
         conflict = conflict or next((name for name, is_set in others.items() if is_set), None)
     elif config.HasField("lookahead"):
         field = "speculation.lookahead"
-    elif config.max_draft_tokens:
-        field = "speculation.max_draft_tokens"
     else:
         return
     if conflict:

@@ -63,7 +63,8 @@ class Conversations:
         self._return_rates: OrderedDict[str, float] = OrderedDict()
         # A queue can be long, so each tenant's is searched for overdue sequences once in a step.
         self._may_pass: dict[str, bool] = {}
-        queues.on_add, queues.on_remove = self._arrivals.setdefault, self._end_turn
+        queues.on_add = self._arrivals.setdefault
+        queues.on_remove.append(self._end_turn)
 
     def begin_step(self) -> None:
         """Recognises the sequences that have arrived, and ends the holds that have run out."""

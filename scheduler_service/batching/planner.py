@@ -19,7 +19,7 @@ from scheduler_service.batching.policies import CapacityPolicy
 from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.resources import step_resources
 from scheduler_service.batching.sequence import Sequence
-from scheduler_service.batching.step import BlockAppends, Progress, StepPlan, StepResult
+from scheduler_service.batching.step import BlockAppends, Guess, Progress, StepPlan, StepResult
 from scheduler_service.kv.manager import KvManager
 
 # This makes a `Progress` from all of its fields in a third of the time that its constructor takes.
@@ -72,6 +72,7 @@ class Planner:
         self.queues = RequestQueues(kv, limits.max_batch_size, self._adapters)
         self._conversations = Conversations(self.queues, limits.conversations)
         self.drafts = DraftPolicy(limits.drafts)
+        self.queues.on_remove.append(self.drafts.remove)
         self._resources = step_resources(
             self.queues, limits.max_scored_tokens, limits.max_logit_rows
         )
@@ -119,8 +120,7 @@ class Planner:
         self._adapters.on_step_finished(step.number)
         num_tokens = sum(step.scheduled_tokens.values()) + sum(step.encodings.values())
         self._pacer.observe(num_tokens, result.busy_seconds)
-        if result.num_drafts:
-            self.drafts.observe(step, result)
+        self.drafts.observe(step, result)
         outputs: list[Progress] = []
         end, size, follows_tokens = 0, self.kv.tokens_per_block, self.kv.follows_tokens
         all_ids, all_logprobs, all_extras = result.token_ids, result.logprobs, result.extras
@@ -308,8 +308,8 @@ class Planner:
         """Adds what depends on the step's rows, and counts the step as in flight."""
         if self._limits.min_shared_tokens:
             step.cascade_spans = self._cascades.find(step.scheduled_tokens)
-        for sequence, count in self.drafts.choose(step, self._limits.max_batch_tokens):
-            self._add_drafts(step, sequence, count)
+        for drafts in self.drafts.choose(step, self._limits.max_batch_tokens):
+            self._add_drafts(step, *drafts)
         for resource in self._resources:
             resource.finish_step(step)
         number = step.number
@@ -322,7 +322,9 @@ class Planner:
             self.queues.tenants.charge(step.encodings)
         self._in_flight.add(step)
 
-    def _add_drafts(self, step: StepPlan, sequence: Sequence, count: int) -> None:
+    def _add_drafts(
+        self, step: StepPlan, sequence: Sequence, count: int, guess: Guess | None
+    ) -> None:
         """Adds as many drafts as the length limit and the free blocks allow, preempting nobody."""
         num_known = step.scheduled_tokens[sequence]
         for resource in self._draft_resources:
@@ -332,3 +334,5 @@ class Planner:
         if (num_tokens := self._allocator.extend(sequence, num_known, most)) > num_known:
             step.scheduled_tokens[sequence] = num_tokens
             step.drafts[sequence] = num_tokens - num_known
+            if guess:
+                step.guesses[sequence] = guess

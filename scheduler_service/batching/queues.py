@@ -37,7 +37,7 @@ class RequestQueues:
         self.on_fork: Callable[[Sequence, Sequence], None] = lambda parent, child: None
         # These are called with a new sequence, and with one that is about to be removed.
         self.on_add: Callable[[Sequence], None] = lambda sequence: None
-        self.on_remove: Callable[[Sequence], None] = lambda sequence: None
+        self.on_remove: list[Callable[[Sequence], None]] = []
         self._adapters = adapters
         self._free_slots = list(reversed(range(num_slots)))
         self._serials = count()
@@ -92,7 +92,8 @@ class RequestQueues:
 
     def remove(self, sequence: Sequence) -> None:
         """Removes a sequence, whether it ended, failed or was cancelled."""
-        self.on_remove(sequence)
+        for listener in self.on_remove:
+            listener(sequence)
         if result := sequence.kv_result:
             blocks = sequence.blocks
             if sequence.pin_seconds:

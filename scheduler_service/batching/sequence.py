@@ -59,6 +59,7 @@ class Sequence:
     sampling: Sampling = field(default_factory=Sampling)
     blocks: SequenceBlocks = field(default_factory=SequenceBlocks)
     max_drafts: int = 0  # that the worker may make for it in a step
+    min_drafts: int = 0  # that it gets if there is room, whatever they cost
     lookahead: LookaheadConfig | None = None
     max_steps_in_flight: int = MAX_PIPELINE_DEPTH
     adapter: Adapter | None = None
@@ -108,7 +109,7 @@ class Sequence:
     # Before this position the sequence is a steady decode: it has a block for its next token, and
     # a step needs nothing else for it.
     steady_end: int = 0
-    draft_gain: float = 0.0  # a running mean of the drafts accepted in a step
+    draft_gain: float = 0.0  # a running mean of a step's accepted drafts from the worker's drafter
     last_drafted_step: int = 0
 
     @property

@@ -1,5 +1,6 @@
 """The plan of a step, which the planner hands out, and the result that it takes back."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +30,13 @@ class CascadeSpan(NamedTuple):
         return (len(self.rows) - 1) * (self.end - self.start)
 
 
+class Guess(NamedTuple):
+    """The tokens that the suffix drafter expects a sequence to have, from position `start` on."""
+
+    start: int
+    token_ids: "array[int]"
+
+
 @dataclass(slots=True)
 class StepPlan:
     """A diff against the steps before. Read its sequences before the planner next runs."""
@@ -38,6 +46,7 @@ class StepPlan:
     new_sequences: list[Sequence] = field(default_factory=list)
     scheduled_tokens: dict[Sequence, int] = field(default_factory=dict)  # in the rows' order
     drafts: dict[Sequence, int] = field(default_factory=dict)  # how many of those are drafts
+    guesses: dict[Sequence, Guess] = field(default_factory=dict)  # of the suffix drafter's rows
     prefill_rows: list[Sequence] = field(default_factory=list)  # the other rows are decodes
     cascade_spans: list[CascadeSpan] = field(default_factory=list)
     # This is the work of a text, audio or vision encoder, in tokens' worth.

@@ -3,10 +3,12 @@
 from octavo_api.block_hash import root_hash
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import worker_pb2
+from octavo_api.v1.kv_pb2 import CACHE_KIND_STATE
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH, MAX_STEP_LOGITS_BYTES
 from scheduler_service.batching.conversations import ConversationLimits
 from scheduler_service.batching.drafts import DraftLimits
 from scheduler_service.batching.planner import PlannerLimits
+from scheduler_service.batching.step_times import StepSizes
 from scheduler_service.kv.manager import KvManager
 
 _GPU_STEP_TIMEOUT_SECONDS = 30
@@ -16,8 +18,9 @@ _GPU_STEP_TARGET_MS = 40
 _GPU_WIDE_ROWS = 96
 # The same can happen with steps this brief, such as a small or quantised model's.
 _GPU_BRIEF_STEP_SECONDS = 0.0035
-_GPU_FREE_TOKENS = 128
+_GPU_FREE_TOKENS = 256
 _CPU_FREE_TOKENS = 8
+_GPU_DRAFTS_PER_KV_READ = 8
 
 
 def step_timeout(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings) -> float:
@@ -57,13 +60,29 @@ def planner_limits(info: worker_pb2.GetInfoResponse, settings: SchedulerSettings
         _GPU_WIDE_ROWS if may_deepen else None,
         _GPU_BRIEF_STEP_SECONDS * may_deepen,
         DraftLimits(
-            info.speculation.max_draft_tokens,
+            info.max_drafter_drafts,
             info.max_step_picks,
             settings.adaptive_speculation,
-            _GPU_FREE_TOKENS if is_gpu else _CPU_FREE_TOKENS,
-            info.draft_cost,
+            info.max_suffix_drafts,
+            _step_sizes(info),
             info.catch_up_cost,
         ),
         num_stages,
         ConversationLimits.of(settings),
+    )
+
+
+def _step_sizes(info: worker_pb2.GetInfoResponse) -> StepSizes:
+    weights = info.weight_sizes
+    token_bytes = max(weights.dense_bytes + weights.expert_bytes * weights.expert_share, 1)
+    # What a sliding window or a recurrent state reads does not grow with the context.
+    full = (it for it in info.cache_groups if not it.window_tokens and it.kind != CACHE_KIND_STATE)
+    kv_bytes = sum(group.block_bytes for group in full) / info.tokens_per_block
+    return StepSizes(
+        kv_bytes / token_bytes,
+        weights.expert_bytes / token_bytes,
+        weights.expert_share,
+        _CPU_FREE_TOKENS if info.is_cpu else _GPU_FREE_TOKENS,
+        1 if info.is_cpu else _GPU_DRAFTS_PER_KV_READ,
+        info.draft_cost,
     )

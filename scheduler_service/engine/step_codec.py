@@ -19,6 +19,8 @@ def encode_step(step: StepPlan, fencing_token: int) -> worker_pb2.StepRequest:
         message.num_drafts = pack_ints(
             [step.drafts.get(sequence, 0) for sequence in step.scheduled_tokens]
         )
+    for sequence, (start, token_ids) in step.guesses.items():
+        message.guesses.add(slot=sequence.slot, start=start, token_ids=pack_ints(token_ids))
     if step.vision_work:
         message.vision_work.CopyFrom(step.vision_work)
     if step.state_copies:

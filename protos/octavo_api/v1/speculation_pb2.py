@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foctavo_api/v1/speculation.proto\x12\roctavo_api.v1\"o\n\x0e\x45xternalDrafts\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06logits\x18\x02 \x01(\x0c\x12!\n\x14\x61\x63\x63\x65ptance_threshold\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x17\n\x15_acceptance_threshold\"Y\n\x0fLookaheadConfig\x12\x13\n\x0bwindow_size\x18\x01 \x01(\x05\x12\x12\n\nngram_size\x18\x02 \x01(\x05\x12\x1d\n\x15verification_set_size\x18\x03 \x01(\x05\"\xe3\x01\n\x11SpeculationConfig\x12-\n\x06\x64rafts\x18\x01 \x01(\x0b\x32\x1d.octavo_api.v1.ExternalDrafts\x12\x31\n\tlookahead\x18\x02 \x01(\x0b\x32\x1e.octavo_api.v1.LookaheadConfig\x12\x1d\n\x10max_draft_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12 \n\x13posterior_threshold\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\x13\n\x11_max_draft_tokensB\x16\n\x14_posterior_threshold\"\x8b\x01\n\x0fSpeculationInfo\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x18\n\x10max_draft_tokens\x18\x02 \x01(\x05\x12\x1b\n\x13max_external_drafts\x18\x03 \x01(\x05\x12\x31\n\tlookahead\x18\x04 \x01(\x0b\x32\x1e.octavo_api.v1.LookaheadConfigb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foctavo_api/v1/speculation.proto\x12\roctavo_api.v1\"o\n\x0e\x45xternalDrafts\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06logits\x18\x02 \x01(\x0c\x12!\n\x14\x61\x63\x63\x65ptance_threshold\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x17\n\x15_acceptance_threshold\"Y\n\x0fLookaheadConfig\x12\x13\n\x0bwindow_size\x18\x01 \x01(\x05\x12\x12\n\nngram_size\x18\x02 \x01(\x05\x12\x1d\n\x15verification_set_size\x18\x03 \x01(\x05\"\xfd\x01\n\x11SpeculationConfig\x12-\n\x06\x64rafts\x18\x01 \x01(\x0b\x32\x1d.octavo_api.v1.ExternalDrafts\x12\x31\n\tlookahead\x18\x02 \x01(\x0b\x32\x1e.octavo_api.v1.LookaheadConfig\x12\x1d\n\x10max_draft_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12 \n\x13posterior_threshold\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x10min_draft_tokens\x18\x05 \x01(\rB\x13\n\x11_max_draft_tokensB\x16\n\x14_posterior_threshold\"\x8b\x01\n\x0fSpeculationInfo\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x18\n\x10max_draft_tokens\x18\x02 \x01(\x05\x12\x1b\n\x13max_external_drafts\x18\x03 \x01(\x05\x12\x31\n\tlookahead\x18\x04 \x01(\x0b\x32\x1e.octavo_api.v1.LookaheadConfigb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOOKAHEADCONFIG']._serialized_start=163
   _globals['_LOOKAHEADCONFIG']._serialized_end=252
   _globals['_SPECULATIONCONFIG']._serialized_start=255
-  _globals['_SPECULATIONCONFIG']._serialized_end=482
-  _globals['_SPECULATIONINFO']._serialized_start=485
-  _globals['_SPECULATIONINFO']._serialized_end=624
+  _globals['_SPECULATIONCONFIG']._serialized_end=508
+  _globals['_SPECULATIONINFO']._serialized_start=511
+  _globals['_SPECULATIONINFO']._serialized_end=650
 # @@protoc_insertion_point(module_scope)

@@ -97,11 +97,16 @@ class SpeculationConfig(_message.Message):
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     POSTERIOR_THRESHOLD_FIELD_NUMBER: _builtins.int
+    MIN_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     max_draft_tokens: _builtins.int
     """The most tokens that the server drafts for it in a step. 0 is none."""
     posterior_threshold: _builtins.float
     """Typical acceptance: with this as e, tokens less likely than e and than
     sqrt(e) * exp(-entropy) are never picked. Above 0 and at most 1. Needs sampling.
+    """
+    min_draft_tokens: _builtins.int
+    """The server drafts at least this many tokens for it in a step, even if it expects them to cost
+    more than they save. The limits of the request, the server and the step's room come first.
     """
     @_builtins.property
     def drafts(self) -> Global___ExternalDrafts:
@@ -118,10 +123,11 @@ class SpeculationConfig(_message.Message):
         lookahead: Global___LookaheadConfig | None = ...,
         max_draft_tokens: _builtins.int | None = ...,
         posterior_threshold: _builtins.float | None = ...,
+        min_draft_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_posterior_threshold", b"_posterior_threshold", "drafts", b"drafts", "lookahead", b"lookahead", "max_draft_tokens", b"max_draft_tokens", "posterior_threshold", b"posterior_threshold"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_posterior_threshold", b"_posterior_threshold", "drafts", b"drafts", "lookahead", b"lookahead", "max_draft_tokens", b"max_draft_tokens", "posterior_threshold", b"posterior_threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens", "_posterior_threshold", b"_posterior_threshold", "drafts", b"drafts", "lookahead", b"lookahead", "max_draft_tokens", b"max_draft_tokens", "min_draft_tokens", b"min_draft_tokens", "posterior_threshold", b"posterior_threshold"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_draft_tokens: _TypeAlias = _typing.Literal["max_draft_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_draft_tokens: _TypeAlias = _typing.Literal["_max_draft_tokens", b"_max_draft_tokens"]  # noqa: Y015
@@ -145,7 +151,9 @@ class SpeculationInfo(_message.Message):
     MAX_EXTERNAL_DRAFTS_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     method: _builtins.str
-    """"ngram", "draft-model", "lookahead", "medusa" or "eagle". Empty if it makes no drafts."""
+    """A value of --speculation other than "auto" and "off", or two joined by "+", as in
+    "suffix+mtp". Empty if it makes no drafts.
+    """
     max_draft_tokens: _builtins.int
     """The most that it drafts for a sequence in a step."""
     max_external_drafts: _builtins.int

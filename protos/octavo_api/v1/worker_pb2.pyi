@@ -236,6 +236,9 @@ class GetInfoResponse(_message.Message):
     IS_CPU_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
+    MAX_DRAFTER_DRAFTS_FIELD_NUMBER: _builtins.int
+    MAX_SUFFIX_DRAFTS_FIELD_NUMBER: _builtins.int
+    WEIGHT_SIZES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that it speaks."""
     model: _builtins.str
@@ -290,6 +293,10 @@ class GetInfoResponse(_message.Message):
     """A digest of the checkpoint's weight files alone, whatever the config and the quantisation."""
     generation_config: _builtins.str
     """As in GetModelInfoResponse."""
+    max_drafter_drafts: _builtins.int
+    """The most drafts for a sequence in a step from the worker's own drafter. 0 if it has none."""
+    max_suffix_drafts: _builtins.int
+    """The same for the scheduler's suffix drafter, which is off if this is 0."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The end ids of config.json and generation_config.json."""
@@ -321,6 +328,10 @@ class GetInfoResponse(_message.Message):
     @_builtins.property
     def cross_cache_group(self) -> _kv_pb2.CacheGroup:
         """The pool that cross-attention reads, if the model has any."""
+
+    @_builtins.property
+    def weight_sizes(self) -> Global___WeightSizes:
+        """The scheduler's first estimate of what drafts cost comes from these."""
 
     def __init__(
         self,
@@ -357,14 +368,47 @@ class GetInfoResponse(_message.Message):
         is_cpu: _builtins.bool = ...,
         weights_digest: _builtins.bytes = ...,
         generation_config: _builtins.str = ...,
+        max_drafter_drafts: _builtins.int = ...,
+        max_suffix_drafts: _builtins.int = ...,
+        weight_sizes: Global___WeightSizes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "cross_cache_group", b"cross_cache_group", "model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "cross_cache_group", b"cross_cache_group", "model_config", b"model_config", "speculation", b"speculation", "weight_sizes", b"weight_sizes", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "weights_digest", b"weights_digest", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_drafter_drafts", b"max_drafter_drafts", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "max_suffix_drafts", b"max_suffix_drafts", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "weight_sizes", b"weight_sizes", "weights_digest", b"weights_digest", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetInfoResponse: _TypeAlias = GetInfoResponse  # noqa: Y015
+
+@_typing.final
+class WeightSizes(_message.Message):
+    """The weights that steps read, over all ranks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DENSE_BYTES_FIELD_NUMBER: _builtins.int
+    EXPERT_BYTES_FIELD_NUMBER: _builtins.int
+    EXPERT_SHARE_FIELD_NUMBER: _builtins.int
+    dense_bytes: _builtins.int
+    """The bytes that every step reads."""
+    expert_bytes: _builtins.int
+    """The bytes of all the MoE experts."""
+    expert_share: _builtins.float
+    """The share of the experts that one token goes through."""
+    def __init__(
+        self,
+        *,
+        dense_bytes: _builtins.int = ...,
+        expert_bytes: _builtins.int = ...,
+        expert_share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dense_bytes", b"dense_bytes", "expert_bytes", b"expert_bytes", "expert_share", b"expert_share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightSizes: _TypeAlias = WeightSizes  # noqa: Y015
 
 @_typing.final
 class ReadTokenizerRequest(_message.Message):
@@ -1245,6 +1289,7 @@ class StepRequest(_message.Message):
     STATE_SAVES_FIELD_NUMBER: _builtins.int
     WANTED_HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     VISION_WORK_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     step_number: _builtins.int
@@ -1297,6 +1342,10 @@ class StepRequest(_message.Message):
     def vision_work(self) -> Global___VisionWork:
         """Work on a large image, whose tokens a later step will compute."""
 
+    @_builtins.property
+    def guesses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Guess]:
+        """One for each row whose drafts are the suffix drafter's, and not the worker's drafter's."""
+
     def __init__(
         self,
         *,
@@ -1316,14 +1365,47 @@ class StepRequest(_message.Message):
         state_saves: _builtins.bytes = ...,
         wanted_host_blocks: _abc.Iterable[_builtins.int] | None = ...,
         vision_work: Global___VisionWork | None = ...,
+        guesses: _abc.Iterable[Global___Guess] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["vision_work", b"vision_work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "cascade_spans", b"cascade_spans", "fencing_token", b"fencing_token", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers", "vision_work", b"vision_work", "wanted_host_blocks", b"wanted_host_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_appends", b"block_appends", "cascade_spans", b"cascade_spans", "fencing_token", b"fencing_token", "guesses", b"guesses", "new_sequences", b"new_sequences", "num_drafts", b"num_drafts", "num_tokens", b"num_tokens", "released_attachments", b"released_attachments", "slots", b"slots", "state_copies", b"state_copies", "state_restores", b"state_restores", "state_saves", b"state_saves", "step_number", b"step_number", "transfers", b"transfers", "vision_work", b"vision_work", "wanted_host_blocks", b"wanted_host_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepRequest: _TypeAlias = StepRequest  # noqa: Y015
+
+@_typing.final
+class Guess(_message.Message):
+    """The tokens that the scheduler expects a sequence to have next. The worker may know the first of
+    them already. If those are right it drafts the rest, and otherwise it drafts by prompt lookup.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    """The sequence's slot."""
+    start: _builtins.int
+    """The position in the sequence of the first token."""
+    token_ids: _builtins.bytes
+    """Column: at most 256 tokens, or none."""
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        start: _builtins.int = ...,
+        token_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "start", b"start", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Guess: _TypeAlias = Guess  # noqa: Y015
 
 @_typing.final
 class VisionWork(_message.Message):

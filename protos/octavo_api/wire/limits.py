@@ -14,6 +14,8 @@ MAX_STEP_LOGITS_BYTES = 8 << 20
 KV_EVENT_FORMAT_VERSION = 1
 # This limits one sequence in one step. With its newest token, the drafts make a tree of 128 nodes.
 MAX_DRAFT_TOKENS = 127
+# A guess of the suffix drafter covers the steps in flight as well as the drafts.
+MAX_GUESS_TOKENS = 256
 # A step's vision encoder reads this many patches for each prompt token that the step may hold.
 VISION_PATCHES_PER_TOKEN = 4
 # This bounds each of the texts that open and close reasoning.

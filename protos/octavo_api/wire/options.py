@@ -256,6 +256,7 @@ _KV_CACHE = (
 _SPECULATION = (
     Option("speculation.lookahead"),
     Option("speculation.max_draft_tokens", Range(0, MAX_DRAFT_TOKENS)),
+    Option("speculation.min_draft_tokens", Range(0, MAX_DRAFT_TOKENS)),
     Option("speculation.posterior_threshold", _THRESHOLD, sent_as="posterior_threshold"),
     Option("speculation.drafts.token_ids", sent_as="draft_token_ids"),
     Option("speculation.drafts.logits", attached_as="draft_logits"),

@@ -109,6 +109,7 @@ class Options(TypedDict, total=False):
     # This is (window size, n-gram size, verification set size).
     lookahead: tuple[int, int, int] | None
     max_draft_tokens: int | None
+    min_draft_tokens: int
     posterior_threshold: float | None
     # With either of these two, the prompt is the decoder's, and may be None.
     encoder_prompt: Prompt | None

@@ -1,0 +1,261 @@
+"""The suffix drafter, which guesses that a sequence will go on as its last tokens did before.
+
+It looks in the sequence itself, and in earlier outputs of the same tenant, cache salt and adapter.
+Steps are pipelined, so the tokens that it sees are a step or two old. A guess therefore starts at
+the last token that the scheduler knows, and the worker drafts from where its own tokens end.
+"""
+
+from array import array
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from math import log
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo_api.wire.limits import MAX_GUESS_TOKENS
+from scheduler_service.batching.sequence import Sequence
+
+# This follows each output in a history, so that no match or guess runs from one into the next.
+_END = -1
+_MAX_HISTORY_TOKENS = 1 << 17
+_MAX_TENANT_TOKENS = 1 << 20
+_MAX_TOTAL_TOKENS = 1 << 22
+# A history counts as this many tokens more than it has, which bounds the number of histories.
+_OVERHEAD_TOKENS = 256
+
+# A search treats matches of this length or more as equally good.
+_MAX_MATCH_TOKENS = 32
+# These bound a search's time in repetitive text. The latest occurrences are the ones kept.
+_MAX_OCCURRENCES = 4096
+_MAX_COMPARED = 64
+_MAX_VOTES = 16
+
+# Searches may take this share of the time, or the least time in each step if that is more. Their
+# cost is estimated from the tokens searched, so that planning reads no clock.
+_SEARCH_SHARE = 0.02
+_LEAST_SEARCH_SECONDS = 60e-6
+_MAX_SAVED_STEPS = 8
+_SECONDS_PER_SEARCH = 40e-6
+_SECONDS_PER_TOKEN = 0.5e-9
+# A sequence whose hazard is below this is quoting, and moves up the queue for searches.
+_QUOTING_HAZARD = 1.0
+_QUOTING_LEAD_STEPS = 64
+
+# A sequence's hazard starts as the ratio of these two, as if it had been observed.
+_PRIOR_BREAKS = 2.0
+_PRIOR_EXPOSURE = 1.0
+# Each wrong guess reduces the weight of all that was observed before by this factor.
+_FORGETTING = 0.9
+
+Tokens = NDArray[np.int32]
+
+
+class OutputHistory:
+    """Keeps recent outputs, apart for each tenant, cache salt and adapter.
+
+    A tenant that is over its share loses its own least recent history. When all tenants together
+    are over the limit, the least recent tenant loses one.
+    """
+
+    def __init__(self) -> None:
+        self.num_tokens = 0
+        self._tenants: OrderedDict[str, OrderedDict[tuple[str, str], array[int]]] = OrderedDict()
+        self._tenant_tokens: Counter[str] = Counter()
+
+    def of(self, sequence: Sequence) -> "array[int] | None":
+        """Returns the outputs that a sequence may draw on."""
+        blocks = sequence.blocks
+        histories = self._tenants.get(blocks.salt)
+        return histories.get((blocks.cache_salt, blocks.adapter_digest)) if histories else None
+
+    def add(self, sequence: Sequence) -> None:
+        blocks = sequence.blocks
+        tenant, key = blocks.salt, (blocks.cache_salt, blocks.adapter_digest)
+        histories = self._tenants.setdefault(tenant, OrderedDict())
+        history = histories.setdefault(key, array("i"))
+        self._tenants.move_to_end(tenant)
+        histories.move_to_end(key)
+        before = len(history) or -_OVERHEAD_TOKENS
+        history.extend(sequence.token_ids[sequence.num_prompt_tokens :])
+        history.append(_END)
+        del history[:-_MAX_HISTORY_TOKENS]
+        self._count(tenant, len(history) - before)
+        while self._tenant_tokens[tenant] > _MAX_TENANT_TOKENS:
+            self._evict(tenant)
+        while self.num_tokens > _MAX_TOTAL_TOKENS:
+            self._evict(next(iter(self._tenants)))
+
+    def _evict(self, tenant: str) -> None:
+        _, history = self._tenants[tenant].popitem(last=False)
+        self._count(tenant, -len(history) - _OVERHEAD_TOKENS)
+        if not self._tenants[tenant]:
+            del self._tenants[tenant], self._tenant_tokens[tenant]
+
+    def _count(self, tenant: str, num_tokens: int) -> None:
+        self._tenant_tokens[tenant] += num_tokens
+        self.num_tokens += num_tokens
+
+
+@dataclass(eq=False, slots=True)
+class SuffixMatch:
+    """A sequence's current guess, and how well its guesses have held.
+
+    A match of m tokens is taken to hold for n more with the chance ((m + 1) / (m + 1 + n)) ** h.
+    The hazard h is the sequence's own: its wrong guesses, over the logarithm of the growth of its
+    matches. Guesses are checked whether or not they were drafted, so learning h costs no drafts.
+    """
+
+    start: int = 0  # the position in the sequence of the guess's first token
+    guess: "array[int]" = field(default_factory=lambda: array("i"))
+    length: int = 0  # of the match that ends at `start`
+    search_turn: int = 0
+    breaks: float = 0.0
+    exposure: float = 0.0
+
+    @property
+    def hazard(self) -> float:
+        return (_PRIOR_BREAKS + self.breaks) / (_PRIOR_EXPOSURE + self.exposure)
+
+    def chance(self, num_tokens: int) -> float:
+        """Returns the chance that the guess's first `num_tokens` are right."""
+        return float(((self.length + 1) / (self.length + 1 + num_tokens)) ** self.hazard)
+
+    def follow(self, token_ids: "array[int]") -> None:
+        """Checks the guess against the tokens that have come since it was made."""
+        new, guess = token_ids[self.start :], self.guess
+        num_right = len(new)
+        if is_wrong := new != guess[:num_right]:
+            pairs = enumerate(zip(new, guess, strict=False))
+            num_right = next((i for i, (a, b) in pairs if a != b), len(guess))
+        self.exposure += log(1 + (num_right + 0.5 * is_wrong) / (self.length + 1))
+        self.start = len(token_ids)
+        if is_wrong:
+            self._break()
+        else:
+            self.length += num_right
+            del guess[:num_right]
+
+    def search(self, token_ids: "array[int]", history: "array[int] | None") -> None:
+        """Guesses the commonest continuation of the longest matches of the sequence's end."""
+        own = np.frombuffer(token_ids, np.int32)
+        tail = own[-_MAX_MATCH_TOKENS:]
+        length, starts = longest_matches(own, tail)
+        continuations = [_looped(token_ids, start) for start in starts[-_MAX_VOTES:]]
+        if history:
+            past_length, starts = longest_matches(np.frombuffer(history, np.int32), tail)
+            if past_length >= length:
+                past = [history[at : at + MAX_GUESS_TOKENS] for at in starts[-_MAX_VOTES:]]
+                continuations = past + continuations * (past_length == length)
+                length = past_length
+        self.start = len(token_ids)
+        if not continuations:
+            self._break()
+            return
+        self.guess, self.length = _commonest(continuations), max(length, self.length)
+
+    def _break(self) -> None:
+        self.breaks = self.breaks * _FORGETTING + 1
+        self.exposure *= _FORGETTING
+        self.length = 0
+        del self.guess[:]
+
+
+class SuffixDrafter:
+    """Keeps the decodes' guesses up to date, in a small and bounded part of each step's time."""
+
+    def __init__(self, max_drafts: int) -> None:
+        self.history = OutputHistory()
+        self._max_drafts = max_drafts
+        self._matches: dict[Sequence, SuffixMatch] = {}
+        self._search_seconds = 0.0  # that may still be spent
+
+    def update(
+        self, decodes: list[Sequence], step_number: int, step_seconds: float
+    ) -> dict[Sequence, SuffixMatch]:
+        """Returns the matches that are up to date. The other decodes wait their turn to search."""
+        allowance = max(_SEARCH_SHARE * step_seconds, _LEAST_SEARCH_SECONDS)
+        self._search_seconds = min(self._search_seconds + allowance, _MAX_SAVED_STEPS * allowance)
+        current, due = {}, []
+        for sequence in decodes:
+            match = self._matches.get(sequence) or self._matches.setdefault(sequence, SuffixMatch())
+            if match.guess:
+                match.follow(sequence.token_ids)
+            if match.guess:
+                current[sequence] = match
+                needed = sequence.num_tokens_in_flight + self._max_drafts
+                if len(match.guess) >= min(needed, MAX_GUESS_TOKENS // 2):
+                    continue
+            due.append((match.search_turn, len(due), sequence, match))
+        for _, _, sequence, match in sorted(due):
+            if self._search_seconds <= 0:
+                break
+            history = self.history.of(sequence)
+            match.search(sequence.token_ids, history)
+            num_searched = len(sequence.token_ids) + len(history or ())
+            self._search_seconds -= _SECONDS_PER_SEARCH + _SECONDS_PER_TOKEN * num_searched
+            match.search_turn = step_number - _QUOTING_LEAD_STEPS * (match.hazard < _QUOTING_HAZARD)
+            current[sequence] = match
+        return current
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forgets a sequence's match, and keeps its output for later requests."""
+        self._matches.pop(sequence, None)
+        if sequence.max_drafts and len(sequence.token_ids) > sequence.num_prompt_tokens + 1:
+            self.history.add(sequence)
+
+
+def draft_chances(matches: dict[Sequence, SuffixMatch], max_drafts: int) -> NDArray[np.float64]:
+    """Returns the chance that each draft is accepted, as [matches, max_drafts].
+
+    Each step in flight will have added a token that the guess must get right too.
+    """
+    rows = [(it.length + 1, s.num_steps_in_flight, it.hazard) for s, it in matches.items()]
+    lengths, lags, hazards = np.array(rows).T[:, :, None]
+    chances: NDArray[np.float64] = (
+        lengths / (lengths + lags + np.arange(1, max_drafts + 1))
+    ) ** hazards
+    return chances
+
+
+def longest_matches(text: Tokens, tail: Tokens) -> tuple[int, list[int]]:
+    """Finds the longest end of `tail` that occurs in `text` with a token after it.
+
+    Returns its length, and the positions of the tokens that follow its latest occurrences.
+    """
+    ends, length = (text[:-1] == tail[-1]).nonzero()[0], 1
+    while len(ends) > _MAX_COMPARED and length < len(tail):
+        longer = ends[text[ends - length] == tail[-1 - length]][-_MAX_OCCURRENCES:]
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    if not len(ends := ends[-_MAX_COMPARED:]):
+        return 0, []
+    places = ends[:, None] - np.arange(len(tail))
+    is_equal = (text.take(places, mode="clip") == tail[::-1]) & (places >= 0)
+    lengths = np.logical_and.accumulate(is_equal, axis=1).sum(axis=1)
+    length = int(lengths.max())
+    return length, (ends[lengths == length] + 1).tolist()
+
+
+def _looped(token_ids: "array[int]", start: int) -> "array[int]":
+    """Returns the tokens from `start`. At the sequence's end they start again, as in a loop."""
+    following = token_ids[start : start + MAX_GUESS_TOKENS]
+    return (following * -(-MAX_GUESS_TOKENS // len(following)))[:MAX_GUESS_TOKENS]
+
+
+def _commonest(continuations: "list[array[int]]") -> "array[int]":
+    """Takes the token that most continuations have, and then only those that have it, and so on.
+
+    In a tie the later continuation wins.
+    """
+    index = 0
+    while continuations.count(continuations[0]) < len(continuations):
+        votes = [it[index] for it in continuations]
+        winner = max(reversed(votes), key=votes.count)
+        continuations = [it for it in continuations if it[index] == winner]
+        if winner == _END:
+            break
+        index += 1
+    guess = continuations[0]
+    return guess[: guess.index(_END)] if _END in guess else guess
