@@ -486,6 +486,7 @@ def _steps(dtype: torch.dtype) -> None:
     runtime.gather_inputs(tables, rows, Branches(_trees(), slots, slots), _BLOCK_TOKENS)
     runtime.advance_sequences(tables, rows, slots, logprobs)
     speculation.continue_ngrams(tables, slots)
+    speculation.place_guesses(tables, _trees(), _ints(_SLOTS, 9), 1000)
     branches = speculation.trace_branches(_trees(), slots, slots)
     outcome = speculation.accept_drafts(tables, rows, branches, slots, logprobs)
     for kind in (dtype, _INT8):

@@ -27,7 +27,7 @@ from tests.support.rig import RiggedWorker
 from tests.support.served_adapters import make_sample
 from tests.support.serving import wait_for, wait_until_idle
 
-METHODS = ("ngram", "draft-model", "lookahead", "medusa", "eagle")
+METHODS = ("suffix", "ngram", "draft-model", "lookahead", "medusa", "eagle")
 LONG = {"max_tokens": 40, "ignore_eos": True, "logprobs": True, "metrics": True}
 SIZES = {"kv_blocks": 300, "tokens_per_block": 4, "max_batch_tokens": 128, "dtype": "float32"}
 PROMPT = PROMPTS[1]
@@ -96,7 +96,7 @@ def test_drafts_change_no_answer(served_by, drafters, method, tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_sampled_output_keeps_the_models_distribution(served_by, drafters, method):
-    bias = list(FEW_TOKENS)[:2] if method in ("ngram", "lookahead") else []
+    bias = list(FEW_TOKENS)[:2] if method in ("suffix", "ngram", "lookahead") else []
     prompt, expected = PROMPT + bias, {(): 1.0}
     for _ in range(4):
         expected = {
@@ -232,7 +232,7 @@ def test_typical_acceptance_never_picks_below_its_threshold(served, drafters):
         ({"draft_token_ids": [5], "acceptance_threshold": 1}, "drafts.acceptance_threshold", "log"),
         ({"draft_token_ids": [5], "beam_width": 2}, "drafts", "with beam search"),
         ({"draft_token_ids": [5], "request_type": "context_only"}, "drafts", "with request_type"),
-        ({"max_draft_tokens": 2, "generation_logits": True}, "max_draft_tokens", "generation_log"),
+        ({"min_draft_tokens": 128}, "min_draft_tokens", "from 0 to 127"),
         ({"max_draft_tokens": 128}, "max_draft_tokens", "from 0 to 127"),
         ({"lookahead": (1, 2, 1)}, "lookahead", "needs a server with --speculation lookahead"),
         ({"posterior_threshold": 0.1}, "posterior_threshold", "needs a temperature"),
@@ -248,6 +248,7 @@ def test_a_bad_request_is_refused_by_name(served, options, field, problem):
 
 def test_a_request_that_cannot_have_drafts_goes_without_them(served):
     few = LONG | {"logit_bias": FEW_TOKENS, "max_tokens": 12}
+    few |= {"min_draft_tokens": 2, "max_draft_tokens": 4}
     others = [{"beam_width": 2}, {"generation_logits": True}, {"top_p": 0.9, "top_p_decay": 0.5}]
     *answers, plain = served.generate_each([(PROMPT, few | own) for own in (*others, {})])
     assert [answer.metrics.num_draft_tokens for answer in answers] == [0, 0, 0]

@@ -186,3 +186,29 @@ def test_lookup_continues_the_longest_match_and_then_the_latest(kernels, referen
     torch.testing.assert_close((following, lengths), reference.continue_ngrams(tables, slots))
     for (_, expected, length), found, own in zip(cases, following, lengths, strict=False):
         assert (found[: len(expected)].tolist(), own) == (expected, length)
+
+
+def test_a_guess_is_drafted_from_the_sequences_end_if_it_still_holds(kernels, reference, ints):
+    own = [1, 2, 3, 9, 1, 2]
+    looked_up, long = [3, 9, 1, 2, 3], list(range(100, 350))
+    cases = [
+        (6, [7, 8], [7, 8, 0]),
+        (4, [1, 2, 7, 8], [7, 8, 0]),
+        (0, own + long, long[: MAX_NODES - 1]),
+        (5, [2, 5000], [999, 0]),
+        (4, [1, 5, 7, 8], looked_up),
+        (4, [1, 2], looked_up),
+        (7, [7, 8], looked_up),
+        (0, [], looked_up),
+    ]
+    tables = SequenceTables(ints([own] * len(cases)), ints([len(own)] * len(cases)), *[None] * 3)
+    rows = [[slot, start, *guess] for slot, (start, guess, _) in enumerate(cases)] + [[PADDING]]
+    guesses = ints([row + [PADDING] * (258 - len(row)) for row in rows])
+    ours, theirs = (
+        TreeTables(ints(torch.full((len(rows), MAX_NODES), 4)), None, None) for _ in range(2)
+    )
+    kernels.place_guesses(tables, ours, guesses, 1000)
+    reference.place_guesses(tables, theirs, guesses, 1000)
+    torch.testing.assert_close(ours.token_ids, theirs.token_ids)
+    for (_, _, expected), tree in zip(cases, ours.token_ids.tolist(), strict=False):
+        assert tree[: len(expected) + 1] == [4, *expected]

@@ -9,9 +9,10 @@ import pytest
 from scheduler_service.batching.drafts import DraftLimits, DraftPolicy
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan, StepResult
+from scheduler_service.batching.step_times import StepSizes
 from tests.scheduler_service.batching.simulation import Simulation
 
-CHAIN = DraftLimits(max_drafts=8, max_step_picks=256)
+CHAIN = DraftLimits(max_drafter_drafts=8, max_step_picks=256)
 
 
 def run(limits, chances, num_steps=600):
@@ -25,7 +26,7 @@ def run(limits, chances, num_steps=600):
     history, num_tokens, seconds = [], 0, 0.0
     for number in range(1, num_steps + 1):
         step = StepPlan(number, [], scheduled_tokens=dict.fromkeys(sequences, 1))
-        chosen = dict(policy.choose(step, 8192))
+        chosen = {it.sequence: it.num_drafts for it in policy.choose(step, 8192)}
         counts, num_new = [chosen.get(sequence, 0) for sequence in sequences], []
         for count, chance in zip(counts, chances(number), strict=True):
             num_new.append(
@@ -37,8 +38,8 @@ def run(limits, chances, num_steps=600):
         )
         history.append(counts)
         num_tokens += sum(num_new)
-        seconds += 1 + sum(counts) / (limits.free_tokens + len(counts))
-        seconds += 0.05 * any(counts) + limits.draft_cost * max(counts)
+        seconds += 1 + sum(counts) / (limits.sizes.free_tokens + len(counts))
+        seconds += 0.05 * any(counts) + limits.sizes.draft_cost * max(counts)
     return history, num_tokens / len(sequences) / seconds
 
 
@@ -47,7 +48,9 @@ def mean_drafts(history):
 
 
 @pytest.mark.parametrize("batch_size", [1, 16, 200, 256])
-@pytest.mark.parametrize("limits", [CHAIN, replace(CHAIN, free_tokens=8, draft_cost=0.3)])
+@pytest.mark.parametrize(
+    "limits", [CHAIN, replace(CHAIN, sizes=StepSizes(free_tokens=8, draft_cost=0.3))]
+)
 def test_drafts_that_are_never_right_cost_little(limits, batch_size):
     assert run(limits, lambda _: [0] * batch_size)[1] > 0.98
 
@@ -67,7 +70,7 @@ def test_a_sequence_that_starts_to_quote_is_found_among_those_that_do_not():
 
 
 def test_a_draft_model_reads_few_prompts_in_vain_and_makes_use_of_those_it_has_read():
-    limits = replace(CHAIN, draft_cost=0.1, catch_up_cost=1)
+    limits = replace(CHAIN, sizes=StepSizes(draft_cost=0.1), catch_up_cost=1)
     history, _ = run(limits, lambda _: [0] * 8)
     assert sum(map(any, zip(*history, strict=True))) == 2
     history, _ = run(limits, lambda step: [0.9 * (step > 1)])
@@ -88,4 +91,4 @@ def test_a_sequence_from_an_older_worker_gets_its_turn_at_a_trial():
         StepPlan(number, [], scheduled_tokens=dict.fromkeys(sequences, 1))
         for number in range(1, 200)
     )
-    assert any(moved in dict(policy.choose(step, 8192)) for step in steps)
+    assert any(it.sequence is moved for step in steps for it in policy.choose(step, 8192))
