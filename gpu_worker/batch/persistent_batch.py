@@ -107,6 +107,8 @@ class PersistentBatch:
         for group, counts, appends in zip(
             limits.groups, self._num_blocks, step.block_appends, strict=True
         ):
+            if not appends.ByteSize():
+                continue
             slots = read_column(appends.slots, "block_appends.slots", limits.max_batch_size)
             indices = read_column(appends.indices, "indices", limits.max_blocks_per_sequence)
             block_ids = read_column(appends.block_ids, "block_ids", group.num_blocks)

@@ -45,6 +45,7 @@ class DeviceTables:
             for part, shape in zip(self._words.split(sizes), shapes, strict=True)
         )
         self.sequences = SequenceTables(*sequences)
+        self._block_tables = self.sequences.block_ids.unbind()
         self.sampling = SamplingTables(
             temperature.view(torch.float32),
             top_k,
@@ -69,7 +70,7 @@ class DeviceTables:
         """Queues the step's new sequences and blocks on the device. The offsets are by slot."""
         if step.new_sequences:
             self._add_sequences(list(step.new_sequences), position_offsets)
-        for table, appends in zip(self.sequences.block_ids, step.block_appends, strict=True):
+        for table, appends in zip(self._block_tables, step.block_appends, strict=True):
             if appends.slots:
                 rows = unpack_ints(appends.slots).astype(np.int64) * table.stride(0)
                 self._edit(

@@ -15,6 +15,7 @@ from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.persistent_batch import PersistentBatch
 from gpu_worker.batch.rows import HostRows, with_drafts
 from gpu_worker.batch.shapes import StepShape
+from gpu_worker.batch.steady_decodes import SteadyDecodes
 from gpu_worker.batch.tables import DeviceTables
 from gpu_worker.device import cuda_graphs
 from gpu_worker.device.events import DeviceEvent
@@ -71,6 +72,7 @@ class Runner:
         self._drafter = speculation.make(context) if speculation.make else None
         self._drafting = Drafting(context, self._drafter, speculation.info.max_draft_tokens)
         self._graphs: StepGraphs | None = None
+        self._steady = SteadyDecodes[tuple[StepShape, StepShape | None]]()
         self._graph_edits = [it.graph_edit for it in model_states if it.graph_edit]
         self.reset(spec.vocab_size)
 
@@ -142,6 +144,8 @@ class Runner:
         batch = self._batch
         sequences = batch.record(step, self._check)
         started = DeviceEvent(self._device)
+        if step.new_sequences:
+            self._steady.forget()
         self._tables.apply(step, batch.position_offsets)
         for group, appends in zip(self.groups, step.block_appends, strict=True):
             if appends.copies:
@@ -193,17 +197,9 @@ class Runner:
         has_drafts: bool,
     ) -> Tensor:
         """Launch the forward pass and the sampler, and return the sampler's outcome."""
-        exact, plan = self._inputs.plan(rows)
-        has_norms = (
-            exact.has_adapters and self.lora and self.lora.saved_norms.are_used(rows.adapter_slots)
-        )
-        padded = None
-        if self._graphs and not has_norms and all(it in self._graph_edits for it in edits):
-            padded = self._graphs.fit(exact._replace(has_edits=bool(edits)))
+        upload = partial(self._upload, rows, edits)
+        exact, padded = self._steady.upload_once(None if edits else rows, upload)
         graphs, shape = self._graphs if padded else None, padded or exact
-        self._inputs.write(shape, rows, plan)
-        if self.lora and exact.has_adapters:
-            self.lora.write(shape, rows)
         with_ops = rows_with_ops(rows.with_options)
         read_drafts = self._sampler.fetch_drafts(exact.rows, with_ops)
 
@@ -232,6 +228,22 @@ class Runner:
             self._collectives.send_picks(outcome, exact.rows)
         self._observe(exact, outcome)
         return outcome
+
+    def _upload(
+        self, rows: HostRows, edits: Sequence[StepEdit]
+    ) -> tuple[StepShape, StepShape | None]:
+        """Plan and upload the rows. Return their own shape, and that of any graph that they fit."""
+        exact, plan = self._inputs.plan(rows)
+        has_norms = (
+            exact.has_adapters and self.lora and self.lora.saved_norms.are_used(rows.adapter_slots)
+        )
+        padded = None
+        if self._graphs and not has_norms and all(it in self._graph_edits for it in edits):
+            padded = self._graphs.fit(exact._replace(has_edits=bool(edits)))
+        self._inputs.write(padded or exact, rows, plan)
+        if self.lora and exact.has_adapters:
+            self.lora.write(padded or exact, rows)
+        return exact, padded
 
     def _forward_in_graph(self, shape: StepShape) -> Tensor:
         edits = self._graph_edits if shape.has_edits else ()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from gpu_worker.batch.errors import BadStepError
@@ -46,21 +47,27 @@ class DeviceThread:
         self, replica: "Replica", step: worker_pb2.StepRequest, transfer: Future[float] | None
     ) -> "asyncio.Future[worker_pb2.StepResponse]":
         """Launch the step once the transfer is complete. Earlier steps run in the meantime."""
+        # Chained futures would wake the threads and the loop more often than a brief step affords.
+        done: asyncio.Future[worker_pb2.StepResponse] = self._loop.create_future()
 
-        def launch() -> "LaunchedStep":
+        def launch() -> None:
             if transfer:
                 transfer.result()
-            return replica.runner.launch(step)
+            launched = _infer(partial(replica.runner.launch, step))
+            self._waiter.submit(self._guard, done, partial(wait, launched))
 
-        launched = self._launcher.submit(_infer, launch)
-
-        def wait() -> worker_pb2.StepResponse:
-            response = launched.result().result()
+        def wait(launched: "LaunchedStep") -> None:
+            response = launched.result()
             if counters := replica.memory.read_if_due():
                 response.memory.CopyFrom(counters)
-            return response
+            self._loop.call_soon_threadsafe(finish, response)
 
-        return self._watch(self._waiter.submit(wait))
+        def finish(response: worker_pb2.StepResponse) -> None:
+            if not done.cancelled():
+                done.set_result(response)
+
+        self._launcher.submit(self._guard, done, launch)
+        return done
 
     async def failure(self) -> BaseException:
         """Wait for an error that leaves the device's state unknown, such as a CUDA error."""
@@ -73,6 +80,20 @@ class DeviceThread:
                 self._loop.call_soon_threadsafe(self._failures.put_nowait, error)
 
         future.add_done_callback(check)
+
+    def _guard(self, done: "asyncio.Future[T]", function: Callable[[], None]) -> None:
+        """Call the function, and pass its error on even if the stream that caused it has gone."""
+
+        def fail(error: Exception) -> None:
+            if not isinstance(error, BadStepError):
+                self._failures.put_nowait(error)
+            if not done.cancelled():
+                done.set_exception(error)
+
+        try:
+            function()
+        except Exception as error:
+            self._loop.call_soon_threadsafe(fail, error)
 
     def _watch(self, future: Future[T]) -> "asyncio.Future[T]":
         self.report_failure_of(future)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.device import cuda_graphs
 from tests.support import parity, vision
 from tests.support.checkpoints import TINY, tiny_model
@@ -95,3 +96,16 @@ def test_a_replayed_encoder_writes_its_decoders_keys(tmp_path, replayed, kind):
     assert len(replayed) == 2 * len(steps) + 1
     for source, answer in zip(sources, answers, strict=True):
         assert_decoder_match(model, source, prompt, answer)
+
+
+def test_steady_decodes_upload_their_rows_now_and_then(tmp_path, monkeypatch):
+    model, uploads = tiny_model(num_hidden_layers=1), []
+    model.save_pretrained(tmp_path)
+    engine, write = Engine(tmp_path), InputBuilder.write
+    monkeypatch.setattr(InputBuilder, "write", lambda *it: uploads.append(write(*it)))
+    prompts = random_prompts([3, 50], TINY["vocab_size"])
+    options = [{"max_tokens": count, "ignore_eos": True} for count in (150, 20)]
+    completions = engine.generate_all(zip(prompts, options, strict=True))
+    assert 4 < len(uploads) < 10
+    for prompt, completion in zip(prompts, completions, strict=True):
+        parity.assert_greedy_match(model, prompt, completion)
