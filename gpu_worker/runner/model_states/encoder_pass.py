@@ -110,7 +110,7 @@ class EncoderPass:
         )
         adapter_slots = np.array([it.adapter_slot for it in inputs], np.int32).repeat(counts)
         rows = HostRows(numbers, lengths, lengths, adapter_slots, np.zeros_like(numbers))
-        capacity, sections = self._attention.plan(rows, has_trees=False)
+        capacity, sections = self._attention.plan(rows, False)
         if is_warm_up:
             capacity = self._attention.warm_up_capacity(capacity)
         has_adapters = bool(self._lora and (is_warm_up or (adapter_slots != NO_ADAPTER).any()))
