@@ -89,7 +89,7 @@ def _guess_kernel(
     ids_ptr, num_known = table_ids_ptr + slot * IDS_STRIDE, tl.load(num_known_ptr + slot)
     num_newest, places, offsets = num_known - start, tl.arange(0, MAX_GUESS), tl.arange(0, NODES)
     is_reached = (num_newest >= 0) & (num_newest < width)
-    is_compared = is_reached & (places < num_newest)
+    is_compared = places < tl.where(is_reached, num_newest, 0)
     newest = tl.load(ids_ptr + start + places, mask=is_compared, other=0)
     expected = tl.load(guess_ptr + places, mask=is_compared, other=0)
     first = tl.load(guess_ptr + num_newest, mask=is_reached, other=-1)
