@@ -15,12 +15,15 @@ from gpu_worker.batch.shapes import StepShape, graph_shapes, largest_shape
 from gpu_worker.batch.step_buffer import StepBuffer
 from gpu_worker.layers.attention import ForwardStep, LayerCache
 from gpu_worker.models.base import ModelSpec
+from octavo_api.wire.limits import MAX_DRAFT_GRAPH_TOKENS
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.mla.tiles import can_expand
 from octavo_kernels.runtime import gather_inputs
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
 from octavo_kernels.runtime.tensors import AttentionBatch, Branches, SequenceTables, TreeTables
 from octavo_kernels.speculation import trace_branches
+
+_CHAIN_GRAPH_TOKENS = (4, 8, 16, 32, 64, 96, 128, 192, 256, 384)
 
 
 class InputBuilder:
@@ -78,8 +81,14 @@ class InputBuilder:
     def graph_shapes(self) -> list[StepShape]:
         """Attention over packs is slower, so a step with no drafts has its own graph."""
         shapes = graph_shapes(self._limits, self.attention)
-        packed = [self.for_drafts(it) for it in shapes if self._has_packs and it.rows > 1]
-        return shapes + packed
+        if not self._has_packs:
+            return shapes
+        packed = [it for it in shapes if it.rows > 1]
+        if not self._has_trees:
+            # Chains are drafted by default, so they get few sizes, to keep start-up short.
+            sizes = {*_CHAIN_GRAPH_TOKENS, min(self.largest.tokens, MAX_DRAFT_GRAPH_TOKENS)}
+            packed = [it for it in packed if it.tokens in sizes]
+        return shapes + [self.for_drafts(it) for it in packed]
 
     def for_drafts(self, shape: StepShape) -> StepShape:
         """Return the shape that a step of the same size has if some of its rows are drafts."""

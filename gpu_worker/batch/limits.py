@@ -25,11 +25,14 @@ class Limits:
     cross: GroupPlan | None = None
     num_state_snapshots: int = 1  # if the model has recurrent layers
     max_graph_tokens: int = LEAST_GRAPH_TOKENS  # a larger step launches kernel by kernel
+    least_step_picks: int = 0  # which may leave room for drafts in a full batch
 
     @property
     def max_step_picks(self) -> int:
         """Return the most rows with logits in a step, counting both sequences and drafts."""
-        return min(max(self.max_batch_size, MAX_NODES), self.max_batch_tokens)
+        return min(
+            max(self.max_batch_size, self.least_step_picks, MAX_NODES), self.max_batch_tokens
+        )
 
     @property
     def max_blocks_per_sequence(self) -> int:

@@ -62,7 +62,8 @@ class Runner:
         self._collectives = collectives
         self._device = device = groups[0].pool.device
         self._tables = tables = DeviceTables(limits, len(groups), device)
-        self._inputs = InputBuilder(spec, groups, limits, speculation.has_trees)
+        self._has_drafts = bool(speculation.info.method)
+        self._inputs = InputBuilder(spec, groups, limits, speculation.has_trees, self._has_drafts)
         shape = (self._inputs.largest.rows, spec.vocab_size)
         self._logits = torch.empty(shape, dtype=groups[0].dtype, device=device)
         self._head_inputs = self._logits.new_empty(len(self._logits), spec.hidden_size)
@@ -134,7 +135,7 @@ class Runner:
         if shapes:
             forward, sample = self._forward_in_graph, self._sampler.sample
             self._graphs = StepGraphs(
-                shapes, self._warm_up_matmuls, forward, sample, bool(self._drafter), pool
+                shapes, self._warm_up_matmuls, forward, sample, self._has_drafts, pool
             )
             self._drafting.capture_graphs()
         return len(shapes) + sum(it.capture_graphs(pool) for it in self.model_states)

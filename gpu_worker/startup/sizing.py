@@ -29,6 +29,7 @@ from octavo_api.runtime.process import StartupError
 from octavo_api.runtime.resources import free_memory, usable_cores
 from octavo_api.settings.core import DEFAULT_BATCH_SIZE, LARGEST_DEFAULT_BATCH_SIZE, WorkerSettings
 from octavo_api.v1.worker_pb2 import AdapterModule
+from octavo_api.wire.limits import MAX_DRAFT_GRAPH_TOKENS
 from octavo_kernels.runtime.hardware import count_sms
 
 # This is kept for what the driver takes outside torch's allocator: graphs, and kernels that load on
@@ -91,6 +92,9 @@ def choose_limits(
         adapters=least_limits(settings, modules, num_layers) if settings.adapters else None,
         max_graph_tokens=_max_graph_tokens(spec, settings.tp),
     )
+    # The default batch is larger than the KV of long contexts allows, but a given one may fill.
+    if settings.max_batch_size and spec.max_drafts and settings.speculation != "off":
+        limits = replace(limits, least_step_picks=min(4 * num_slots, MAX_DRAFT_GRAPH_TOKENS))
     limits = with_encoder(settings, spec, limits)
     device_bytes = _free_device_bytes(limits, make_runner) if is_cuda else 0
     free_host_bytes = world.least(free_memory() // world.place.num_local)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from octavo_api.wire.limits import MAX_DRAFT_GRAPH_TOKENS
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Guess, StepPlan, StepResult
 from scheduler_service.batching.step_times import StepLoad, StepSizes, StepTimes
@@ -22,6 +23,8 @@ _LEAST_CHANCE = 0.2
 _LEAST_SPEED_UP = 1.03
 # To take a sequence from the worker's drafter, a guess must promise at least this many tokens.
 _CONFIDENT_GAIN = 1.0
+# Decodes that take this long hide the launches of a step that is too large for a CUDA graph.
+_UNGRAPHED_STEP_SECONDS = 0.012
 # Sequences for which the worker's drafter was turned off try it again now and then. Those trials
 # get this share of the time, and of the time that drafts save.
 _TRIAL_SHARE_OF_TIME = 0.01
@@ -66,10 +69,9 @@ class DraftPolicy:
         self._reading_credit = _MAX_CREDIT
 
     def choose(self, step: StepPlan, max_tokens: int) -> list[Drafts]:
-        scheduled = step.scheduled_tokens
-        room = min(
-            self._limits.max_step_picks - len(scheduled), max_tokens - sum(scheduled.values())
-        )
+        limits, scheduled = self._limits, step.scheduled_tokens
+        num_tokens = sum(scheduled.values())
+        room = min(limits.max_step_picks - len(scheduled), max_tokens - num_tokens)
         if room <= 0:
             return []
         chosen = []
@@ -79,7 +81,9 @@ class DraftPolicy:
             if given and room and reach == sequence.num_prompt_tokens:
                 chosen.append(Drafts(sequence, min(given, room)))
                 room -= chosen[-1].num_drafts
-        if room and self._has_drafts:
+        if limits.is_adaptive and self._times.last_seconds < _UNGRAPHED_STEP_SECONDS:
+            room = min(room, MAX_DRAFT_GRAPH_TOKENS - num_tokens)
+        if room > 0 and self._has_drafts:
             chosen += self._choose_own(step, room)
         return chosen
 
@@ -144,7 +148,7 @@ class DraftPolicy:
             for sequence, match in self.suffixes.update(
                 able, number, self._times.last_seconds
             ).items()
-            if match.chance(sequence.num_steps_in_flight + 1) >= _LEAST_CHANCE
+            if match.first_chance(sequence.num_steps_in_flight) >= _LEAST_CHANCE
         }
         if not (matches and limits.max_drafter_drafts):
             return matches

@@ -8,7 +8,7 @@ the last token that the scheduler knows, and the worker drafts from where its ow
 from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from math import log
+from math import exp, log
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,13 +38,16 @@ _LEAST_SEARCH_SECONDS = 60e-6
 _MAX_SAVED_STEPS = 8
 _SECONDS_PER_SEARCH = 40e-6
 _SECONDS_PER_TOKEN = 0.5e-9
-# A sequence whose hazard is below this is quoting, and moves up the queue for searches.
+# A sequence whose hazard for long matches is below this is quoting, and moves up the queue for searches.
 _QUOTING_HAZARD = 1.0
 _QUOTING_LEAD_STEPS = 64
 
-# A sequence's hazard starts as the ratio of these two, as if it had been observed.
-_PRIOR_BREAKS = 2.0
-_PRIOR_EXPOSURE = 1.0
+# Short matches are mostly chance, and long ones quotations, so each kind has a hazard of its own.
+_LONG_MATCH_TOKENS = 6
+_FIRST_SHORT_HAZARD, _FIRST_LONG_HAZARD = 2.5, 1.3
+# A guess must also hold for each step in flight. If it does not, the worker's own lookup may still
+# be right, so such a step counts as less than a token.
+_TOKENS_PER_STEP_IN_FLIGHT = 0.5
 # Each wrong guess reduces the weight of all that was observed before by this factor.
 _FORGETTING = 0.9
 
@@ -97,29 +100,44 @@ class OutputHistory:
         self.num_tokens += num_tokens
 
 
+@dataclass(slots=True)
+class _Hazard:
+    """A match that grows from m tokens to n is taken to hold with the chance (m / n) ** rate.
+
+    The rate is the number of matches that broke, over the logarithm of how much matches grew.
+    """
+
+    first_rate: float
+    breaks: float = 0.0
+    growth: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return (self.first_rate + self.breaks) / (1 + self.growth)
+
+    def add_break(self) -> None:
+        self.breaks = self.breaks * _FORGETTING + 1
+        self.growth *= _FORGETTING
+
+
 @dataclass(eq=False, slots=True)
 class SuffixMatch:
     """A sequence's current guess, and how well its guesses have held.
 
-    A match of m tokens is taken to hold for n more with the chance ((m + 1) / (m + 1 + n)) ** h.
-    The hazard h is the sequence's own: its wrong guesses, over the logarithm of the growth of its
-    matches. Guesses are checked whether or not they were drafted, so learning h costs no drafts.
+    Guesses are checked whether or not they were drafted, so learning the hazards costs no drafts.
     """
 
     start: int = 0  # the position in the sequence of the guess's first token
     guess: "array[int]" = field(default_factory=lambda: array("i"))
     length: int = 0  # of the match that ends at `start`
     search_turn: int = 0
-    breaks: float = 0.0
-    exposure: float = 0.0
+    short: _Hazard = field(default_factory=lambda: _Hazard(_FIRST_SHORT_HAZARD))
+    long: _Hazard = field(default_factory=lambda: _Hazard(_FIRST_LONG_HAZARD))
 
-    @property
-    def hazard(self) -> float:
-        return (_PRIOR_BREAKS + self.breaks) / (_PRIOR_EXPOSURE + self.exposure)
-
-    def chance(self, num_tokens: int) -> float:
-        """Returns the chance that the guess's first `num_tokens` are right."""
-        return float(((self.length + 1) / (self.length + 1 + num_tokens)) ** self.hazard)
+    def first_chance(self, num_steps_in_flight: int) -> float:
+        """Returns the first column of `draft_chances`, in far less time."""
+        short, long = self._growth(_TOKENS_PER_STEP_IN_FLIGHT * num_steps_in_flight + 1)
+        return exp(-self.short.rate * short - self.long.rate * long)
 
     def follow(self, token_ids: "array[int]") -> None:
         """Checks the guess against the tokens that have come since it was made."""
@@ -128,13 +146,13 @@ class SuffixMatch:
         if is_wrong := new != guess[:num_right]:
             pairs = enumerate(zip(new, guess, strict=False))
             num_right = next((i for i, (a, b) in pairs if a != b), len(guess))
-        self.exposure += log(1 + (num_right + 0.5 * is_wrong) / (self.length + 1))
-        self.start = len(token_ids)
+        short, long = self._growth(num_right + 0.5 * is_wrong)
+        self.short.growth += short
+        self.long.growth += long
+        self.start, self.length = len(token_ids), self.length + num_right
+        del guess[:num_right]
         if is_wrong:
             self._break()
-        else:
-            self.length += num_right
-            del guess[:num_right]
 
     def search(self, token_ids: "array[int]", history: "array[int] | None") -> None:
         """Guesses the commonest continuation of the longest matches of the sequence's end."""
@@ -149,14 +167,20 @@ class SuffixMatch:
                 continuations = past + continuations * (past_length == length)
                 length = past_length
         self.start = len(token_ids)
-        if not continuations:
+        if continuations:
+            self.guess, self.length = _commonest(continuations), max(length, self.length)
+        else:
             self._break()
-            return
-        self.guess, self.length = _commonest(continuations), max(length, self.length)
+
+    def _growth(self, num_tokens: float) -> tuple[float, float]:
+        """Returns the logarithm of the match's growth by so many tokens, while short and long."""
+        before = self.length + 1
+        after = before + num_tokens
+        turn = min(max(before, _LONG_MATCH_TOKENS), after)
+        return log(turn / before), log(after / turn)
 
     def _break(self) -> None:
-        self.breaks = self.breaks * _FORGETTING + 1
-        self.exposure *= _FORGETTING
+        (self.short if self.length + 1 < _LONG_MATCH_TOKENS else self.long).add_break()
         self.length = 0
         del self.guess[:]
 
@@ -194,7 +218,8 @@ class SuffixDrafter:
             match.search(sequence.token_ids, history)
             num_searched = len(sequence.token_ids) + len(history or ())
             self._search_seconds -= _SECONDS_PER_SEARCH + _SECONDS_PER_TOKEN * num_searched
-            match.search_turn = step_number - _QUOTING_LEAD_STEPS * (match.hazard < _QUOTING_HAZARD)
+            is_quoting = match.long.rate < _QUOTING_HAZARD
+            match.search_turn = step_number - _QUOTING_LEAD_STEPS * is_quoting
             current[sequence] = match
         return current
 
@@ -206,15 +231,15 @@ class SuffixDrafter:
 
 
 def draft_chances(matches: dict[Sequence, SuffixMatch], max_drafts: int) -> NDArray[np.float64]:
-    """Returns the chance that each draft is accepted, as [matches, max_drafts].
-
-    Each step in flight will have added a token that the guess must get right too.
-    """
-    rows = [(it.length + 1, s.num_steps_in_flight, it.hazard) for s, it in matches.items()]
-    lengths, lags, hazards = np.array(rows).T[:, :, None]
-    chances: NDArray[np.float64] = (
-        lengths / (lengths + lags + np.arange(1, max_drafts + 1))
-    ) ** hazards
+    """Returns the chance that each draft is accepted, as [matches, max_drafts]."""
+    rows = [
+        (it.length + 1, sequence.num_steps_in_flight, it.short.rate, it.long.rate)
+        for sequence, it in matches.items()
+    ]
+    before, num_in_flight, short, long = np.array(rows).T[:, :, None]
+    after = before + _TOKENS_PER_STEP_IN_FLIGHT * num_in_flight + np.arange(1, max_drafts + 1)
+    turn = np.minimum(np.maximum(before, _LONG_MATCH_TOKENS), after)
+    chances: NDArray[np.float64] = (before / turn) ** short * (turn / after) ** long
     return chances
 
 

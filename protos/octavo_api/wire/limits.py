@@ -16,6 +16,8 @@ KV_EVENT_FORMAT_VERSION = 1
 MAX_DRAFT_TOKENS = 127
 # A guess of the suffix drafter covers the steps in flight as well as the drafts.
 MAX_GUESS_TOKENS = 256
+# A step with chains of drafts has a CUDA graph only up to this size, which keeps start-up short.
+MAX_DRAFT_GRAPH_TOKENS = 512
 # A step's vision encoder reads this many patches for each prompt token that the step may hold.
 VISION_PATCHES_PER_TOKEN = 4
 # This bounds each of the texts that open and close reasoning.
