@@ -18,7 +18,7 @@ from scheduler_service.batching.step_times import StepLoad, StepSizes, StepTimes
 from scheduler_service.batching.suffixes import SuffixDrafter, SuffixMatch, draft_chances
 
 # A guess is not priced unless its first draft has this chance.
-_LEAST_CHANCE = 0.2
+_LEAST_CHANCE = 0.12
 # Suffix drafts must promise this ratio to the rate without them, since the promise may be wrong.
 _LEAST_SPEED_UP = 1.03
 # To take a sequence from the worker's drafter, a guess must promise at least this many tokens.

@@ -38,7 +38,7 @@ _LEAST_SEARCH_SECONDS = 60e-6
 _MAX_SAVED_STEPS = 8
 _SECONDS_PER_SEARCH = 40e-6
 _SECONDS_PER_TOKEN = 0.5e-9
-# A sequence whose hazard for long matches is below this is quoting, and moves up the queue for searches.
+# A sequence whose long matches have a lower hazard is quoting, and gets its searches sooner.
 _QUOTING_HAZARD = 1.0
 _QUOTING_LEAD_STEPS = 64
 
