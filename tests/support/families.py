@@ -172,6 +172,7 @@ FAMILIES = {
         _adapter(f"{_ATTENTION} in_proj", "experts.up_proj experts.down_proj"),
     ),
     "gemma3": Family(partial(with_images, "gemma3"), adapter=_LANGUAGE_MODEL),
+    "gemma4": Family(partial(gemma4_text, "gemma4")),
     "gemma4_moe": Family(
         partial(gemma4_text, "gemma4_moe"),
         adapter=_adapter(
@@ -180,6 +181,7 @@ FAMILIES = {
     ),
     "gemma4_small": Family(partial(gemma4_text, "gemma4_small")),
     "qwen2_5_vl": Family(partial(with_images, "qwen2_5_vl"), adapter=_LANGUAGE_MODEL),
+    "qwen3_vl": Family(partial(with_images, "qwen3_vl"), adapter=_LANGUAGE_MODEL),
     "qwen3_vl_moe": Family(partial(with_images, "qwen3_vl_moe"), adapter=_LANGUAGE_MODEL),
     "gpt_oss": Family(gpt_oss.tiny_gpt_oss, gpt_oss.save_mxfp4, gpt_oss.ADAPTER),
     "mamba": Family(

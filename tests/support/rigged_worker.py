@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 
-def record(functions, prepare=lambda key: None):
+def record(functions, prepare=lambda key: None, pool=None):
     """Stands in for `cuda_graphs.capture`."""
     for key in list(functions)[:1]:
         prepare(key)
@@ -20,7 +20,7 @@ def pad_steps():
         reset(runner, num_valid_ids)
         runner.capture_graphs()
 
-    cuda_graphs.capture, Runner.reset = record, reset
+    cuda_graphs.capture, cuda_graphs.new_pool, Runner.reset = record, object, reset
 
 
 def start_as_on_a_gpu():
@@ -35,7 +35,7 @@ def start_as_on_a_gpu():
         runner.capture_graphs()
         run_first_steps(runner, runner._spec.vocab_size)
 
-    cuda_graphs.capture, Runner.__init__ = record, start
+    cuda_graphs.capture, cuda_graphs.new_pool, Runner.__init__ = record, object, start
 
 
 def main():
