@@ -16,8 +16,10 @@ from gpu_worker.layers.routers import Choice, Router, SoftmaxRouter
 from gpu_worker.loading.matrix import DenseMatrix, Matrix
 from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights, read_plain
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.moe import activate, group_by_expert, mix_experts
-from octavo_kernels.moe.epilogue import GEGLU, SWIGLU, Activation, Epilogue
+from octavo_kernels.elementwise import activate
+from octavo_kernels.elementwise.activation_kinds import SWIGLU, Activation
+from octavo_kernels.moe import group_by_expert, mix_experts
+from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing, is_worth_sorting
 
 _MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -190,7 +192,7 @@ def _join_shared(
         return None
     biases = (experts.down.biases, experts.gate_up.biases, shared.gate_up.bias, router.linear.bias)
     is_alike = (
-        experts.activation == (GEGLU if shared.is_gelu else SWIGLU)
+        experts.activation == shared.activation
         and [*shared.down.cuts.values()] == [*experts.down.cuts.values()]
         and all(bias is None for bias in (*biases, gate.bias))
     )

@@ -13,6 +13,10 @@ from gpu_worker.layers.embedding import read_vocabulary
 from gpu_worker.loading.matrix import DenseMatrix, Matrix
 from gpu_worker.loading.weights import ALL, HEAD, MatrixPart, MatrixSource, Weights
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.elementwise import activate
+from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.gemm import quantized_gated_linear, quantized_linear
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight, Tokens
 
 # This is the logit of an id that a vocabulary lacks. Every dtype holds it exactly, so an adapter
 # that has the id can cancel it.
@@ -168,22 +172,41 @@ class Linear(Adaptable):
         for first in range(0, len(rows), size):
             yield own.select(range(first, min(first + size, len(rows)))).dense()
 
-    def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+    def rounds_for(self, num_tokens: int, adapt: Adapt) -> QuantizedWeight | None:
+        """Returns the weight for which the kernel before this layer may quantise its input.
+
+        Adapters see unquantised inputs, and on a GPU so does the matmul of a single token.
+        """
+        return None if adapt or num_tokens <= 1 else self.stored.rounds_for()
+
+    def __call__(self, x: Tokens, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+        if not isinstance(x, Tensor):
+            return quantized_linear(x, x.weight, self.bias, out)
         y = self.stored.matmul(x, self.bias, out)
         if adapt:
             adapt(self, x, y)
         return y
 
+    def gated(self, x: Tokens, adapt: Adapt, activation: Activation, down: "Linear") -> Tokens:
+        """Returns the input of `down`: the activation of this layer's gates and ups."""
+        if adapt:
+            # An adapter comes between the matmul and the activation.
+            return activate(self(x, adapt), activation)
+        after = down.rounds_for(len(x), adapt)
+        if isinstance(x, Tensor):
+            return self.stored.gated_matmul(x, self.bias, activation, after)
+        return quantized_gated_linear(x, x.weight, self.bias, activation, after)
+
 
 class _RowParallelLinear(Linear):
     """Sums the ranks' results. An adapter is linear too, so its part joins the same all-reduce."""
 
-    def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tokens, adapt: Adapt, out: Tensor | None = None) -> Tensor:
         return self._shard.all_reduce(super().__call__(x, adapt, out))
 
 
 class _VocabParallelHead(Linear):
-    def __call__(self, x: Tensor, adapt: Adapt, out: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tokens, adapt: Adapt, out: Tensor | None = None) -> Tensor:
         own, vocab_size = super().__call__(x, adapt), self.cuts[HEAD].num_outputs
         if num_missing := -(-vocab_size // self._shard.tp) - own.shape[1]:
             own = F.pad(own, (0, num_missing))

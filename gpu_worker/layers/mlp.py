@@ -9,7 +9,8 @@ from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
 from gpu_worker.loading.weights import Weights
-from octavo_kernels.elementwise import gated_gelu, gated_silu
+from octavo_kernels.elementwise.activation_kinds import GEGLU, SWIGLU, Activation
+from octavo_kernels.gemm.quantized_weight import Tokens
 
 
 class Mlp(Protocol):
@@ -23,7 +24,7 @@ class Mlp(Protocol):
 class GatedMlp:
     gate_up: Linear
     down: Linear
-    is_gelu: bool  # or else SiLU
+    activation: Activation
 
     @staticmethod
     def load(
@@ -44,13 +45,12 @@ class GatedMlp:
         return GatedMlp(
             Linear.load(weights, prefix, hidden, parts, split, has_bias=has_bias),
             Linear.load(weights, prefix, width, down, RowParallel(shard), has_bias=has_bias),
-            is_gelu,
+            GEGLU if is_gelu else SWIGLU,
         )
 
     def linears(self) -> list[Linear]:
         return [self.gate_up, self.down]
 
-    def __call__(self, x: Tensor, step: ForwardStep, by_row: bool) -> Tensor:
+    def __call__(self, x: Tokens, step: ForwardStep, by_row: bool) -> Tensor:
         adapt = step.adapt_rows if by_row else step.adapt_tokens
-        activate = gated_gelu if self.is_gelu else gated_silu
-        return self.down(activate(self.gate_up(x, adapt)), adapt)
+        return self.down(self.gate_up.gated(x, adapt, self.activation, self.down), adapt)

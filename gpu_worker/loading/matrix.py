@@ -8,7 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo_kernels.gemm import linear
+from octavo_kernels.elementwise import activate
+from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.gemm import gated_linear, linear
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight, Tokens
 from octavo_kernels.moe import grouped_matmul
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing
@@ -33,6 +36,22 @@ class Matrix(ABC):
     @abstractmethod
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         """Returns [tokens, outputs] in the dtype of `x`, and leaves `x` as it is."""
+
+    def gated_matmul(
+        self, x: Tensor, bias: Tensor | None, activation: Activation, after: QuantizedWeight | None
+    ) -> Tokens:
+        """Returns the activation of the matmul, whose outputs are the gates and then the ups.
+
+        `after` is the next matrix's `rounds_for`, and the result may be quantised for it.
+        """
+        return activate(self.matmul(x, bias, None), activation)
+
+    def rounds_for(self) -> QuantizedWeight | None:
+        """Returns the weight if `matmul` only quantises x for it, and multiplies the two.
+
+        The kernel that makes x can then quantise it too.
+        """
+        return None
 
     def grouped_matmul(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         """Returns each token times each of its experts' rows, after the epilogue."""
@@ -71,6 +90,13 @@ class DenseMatrix(Matrix):
             return linear(x, self.weight, bias, out)
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, bias, "none", [], "")
         return y if out is None else out.copy_(y)
+
+    def gated_matmul(
+        self, x: Tensor, bias: Tensor | None, activation: Activation, after: QuantizedWeight | None
+    ) -> Tokens:
+        if self.weight.is_mkldnn:
+            return super().gated_matmul(x, bias, activation, after)
+        return gated_linear(x, self.weight, bias, activation)
 
     def dense(self) -> Tensor:
         return self.weight.to_dense() if self.weight.is_mkldnn else self.weight

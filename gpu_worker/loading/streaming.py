@@ -12,6 +12,8 @@ from gpu_worker.device.host_pages import HostPages
 from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import MatrixReader, MatrixSource, Weights
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.gemm.quantized_weight import QuantizedWeight, Tokens
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing
 
@@ -29,6 +31,11 @@ class _Streamed(Matrix):
 
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         return self.stream.take_turn(self.number).matmul(x, bias, out)
+
+    def gated_matmul(
+        self, x: Tensor, bias: Tensor | None, activation: Activation, after: QuantizedWeight | None
+    ) -> Tokens:
+        return self.stream.take_turn(self.number).gated_matmul(x, bias, activation, after)
 
     def grouped_matmul(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         return self.stream.take_turn(self.number).grouped_matmul(x, routing, epilogue)

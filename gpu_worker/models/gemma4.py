@@ -31,7 +31,7 @@ from gpu_worker.models.decoder import ProjectedAttention
 from gpu_worker.vision.gemma import Gemma4Vision
 from octavo_api.runtime.process import StartupError
 from octavo_kernels.elementwise import add_rms_norm, sandwich_norm, soft_cap
-from octavo_kernels.moe.epilogue import GEGLU
+from octavo_kernels.elementwise.activation_kinds import GEGLU
 from octavo_kernels.runtime.tensors import HeadNorm
 
 # These are transformers' defaults for keys that config.json omits.

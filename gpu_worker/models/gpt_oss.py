@@ -13,7 +13,7 @@ from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family
 from gpu_worker.models.llama import LlamaSpec, read_plain_spec
 from gpu_worker.models.mixtral import read_expert_counts
-from octavo_kernels.moe.epilogue import Activation
+from octavo_kernels.elementwise.activation_kinds import Activation
 
 # These are transformers' defaults for keys that config.json omits.
 _DEFAULTS = {

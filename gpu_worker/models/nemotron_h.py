@@ -20,9 +20,8 @@ from gpu_worker.models.base import Family, Model
 from gpu_worker.models.decoder import Attention, ProjectedAttention
 from gpu_worker.models.deepseek import read_group_rule
 from gpu_worker.models.hybrid import LINEAR, HybridSpec, read_linear_shape
-from octavo_kernels.elementwise import add_rms_norm
-from octavo_kernels.moe import activate
-from octavo_kernels.moe.epilogue import RELU2
+from octavo_kernels.elementwise import activate, add_rms_norm
+from octavo_kernels.elementwise.activation_kinds import RELU2
 from octavo_kernels.moe.tiles import GroupRule
 
 _MLP, _MOE = "mlp", "moe"

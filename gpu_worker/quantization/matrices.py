@@ -8,10 +8,12 @@ from torch import Tensor
 from gpu_worker.loading.matrix import Matrix
 from gpu_worker.quantization.codes import Codes
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.gemm import quantized_linear
+from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.gemm import quantized_gated_linear, quantized_linear
 from octavo_kernels.gemm.quantized_weight import (
     FP8_BLOCK,
     QuantizedWeight,
+    Tokens,
     pack_groups,
     pack_mxfp4_groups,
     pack_nvfp4_groups,
@@ -52,9 +54,20 @@ class QuantizedMatrix(Matrix):
         )
 
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        if self.input_order is not None:
-            x = x.index_select(1, self.input_order)
-        return quantized_linear(x, self.weight, bias, out)
+        return quantized_linear(self._arrange(x), self.weight, bias, out)
+
+    def gated_matmul(
+        self, x: Tensor, bias: Tensor | None, activation: Activation, after: QuantizedWeight | None
+    ) -> Tokens:
+        return quantized_gated_linear(self._arrange(x), self.weight, bias, activation, after)
+
+    def rounds_for(self) -> QuantizedWeight | None:
+        weight = self.weight
+        return weight if weight.takes_quantized_tokens and self.input_order is None else None
+
+    def _arrange(self, x: Tensor) -> Tensor:
+        """Returns the inputs as the stored columns take them."""
+        return x if self.input_order is None else x.index_select(1, self.input_order)
 
     def grouped_matmul(self, x: Tensor, routing: Routing, epilogue: Epilogue) -> Tensor:
         return grouped_matmul(x, self.weight, routing, epilogue)

@@ -29,8 +29,11 @@ class RotatedMatrix(QuantizedMatrix):
         assert isinstance(matrix, QuantizedMatrix)
         return cls(**vars(matrix), rotation=rotation)
 
-    def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        return super().matmul(rotate(x, self.rotation), bias, out)
+    def rounds_for(self) -> None:
+        return None
+
+    def _arrange(self, x: Tensor) -> Tensor:
+        return super()._arrange(rotate(x, self.rotation))
 
     def dense(self) -> Tensor:
         return rotate(super().dense(), self.rotation)

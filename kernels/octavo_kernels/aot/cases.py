@@ -28,10 +28,11 @@ from octavo_kernels import (
 )
 from octavo_kernels.attention.kv_layout import KV_DTYPES, quantized_rows
 from octavo_kernels.attention.tiles import CascadeSpan, TilePlanner
+from octavo_kernels.elementwise.activation_kinds import GEGLU, RELU2, SWIGLU, Activation
 from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, FP8_BLOCK, QuantizedWeight
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES
 from octavo_kernels.mla.tiles import allocate_scratch, can_expand
-from octavo_kernels.moe.epilogue import GEGLU, RELU2, SWIGLU, Activation, Epilogue
+from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import GroupRule, Routing, is_worth_sorting
 from octavo_kernels.recurrent.linear_tensors import LinearShape, LinearState, LinearWeights
 from octavo_kernels.recurrent.tensors import ROW_WORDS, LruWeights, RecurrentBatch, ScanWeights
@@ -343,6 +344,14 @@ def _quantized_matmul(
             gemm.quantized_linear(_empty(dtype, num_tokens, _HIDDEN), weight, None, None)
 
 
+def _fused_quantizers(dtype: torch.dtype, weight: QuantizedWeight) -> None:
+    x = _empty(dtype, _SLOTS, _HIDDEN)
+    gemm.quantize_norm(x, x, x[0], 1e-5, weight)
+    halved = weight._replace(num_inputs=len(weight.values) // 2)
+    halved = halved._replace(values=weight.values[:, : halved.num_inputs])
+    gemm.quantized_gated_linear(x, weight, _empty(dtype, len(weight.values)), SWIGLU, halved)
+
+
 def _block_scaled_matmul(dtype: torch.dtype) -> None:
     """With a bias, even the largest steps take our kernel and not cuBLAS."""
     if is_hopper(META):
@@ -351,6 +360,7 @@ def _block_scaled_matmul(dtype: torch.dtype) -> None:
         for num_tokens in _TOKEN_COUNTS:
             x = _empty(dtype, num_tokens, _HIDDEN)
             gemm.quantized_linear(x, weight, _empty(dtype, 4096), None)
+        _fused_quantizers(dtype, weight)
 
 
 def _static_fp8_matmul(dtype: torch.dtype) -> None:
@@ -360,6 +370,7 @@ def _static_fp8_matmul(dtype: torch.dtype) -> None:
         weight = weight._replace(quantizes_inputs=True, input_scale=_floats(1))
         x = _empty(dtype, _STEP_TOKENS, _HIDDEN)
         gemm.quantized_linear(x, weight, _empty(dtype, 6144), None)
+        _fused_quantizers(dtype, weight._replace(input_scale=None))
 
 
 def _routers(dtype: torch.dtype) -> None:
@@ -410,7 +421,7 @@ def _expert_lora(dtype: torch.dtype) -> None:
         routing = moe.group_by_expert(_ints(num_tokens, 8), _ints(num_tokens), 128, dtype)
         add = lora.bind_lora(moe.route_lora(_lora_pool(dtype), _ints(num_tokens), routing))
         add(layer, _empty(dtype, num_tokens, 2048), y := _empty(dtype, 8 * num_tokens, 1536))
-        moe.mix_experts(moe.activate(y, SWIGLU), _floats(num_tokens, 8), routing)
+        moe.mix_experts(elementwise.activate(y, SWIGLU), _floats(num_tokens, 8), routing)
 
 
 def _lora(dtype: torch.dtype) -> None:

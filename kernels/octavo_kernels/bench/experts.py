@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from octavo_kernels.bench.case import Call, Case, Setup, Work
+from octavo_kernels.elementwise.activation_kinds import SWIGLU, Activation
 from octavo_kernels.gemm import linear
 from octavo_kernels.gemm.quantized_weight import (
     FP8_BLOCK,
@@ -17,7 +18,7 @@ from octavo_kernels.gemm.quantized_weight import (
     pack_mxfp4_groups,
 )
 from octavo_kernels.moe import choose_experts, group_by_expert, grouped_matmul
-from octavo_kernels.moe.epilogue import SWIGLU, Activation, Epilogue
+from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.tiles import Routing, is_worth_sorting
 from octavo_kernels.runtime.hardware import is_hopper
 

@@ -11,18 +11,17 @@ from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
 
 @triton.jit
-def _add_norm_kernel(
+def add_and_norm(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,  # only for LayerNorm
-    out_ptr: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+) -> tl.tensor:
+    """Waits for the inputs, adds this program's row to the residual, and returns the sum's norm."""
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, mask=inside, other=0.0).to(tl.float32)
     await_inputs()
@@ -37,7 +36,24 @@ def _add_norm_kernel(
     out = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
     if bias_ptr is not None:
         out += tl.load(bias_ptr + columns, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out_ptr + offsets, out, mask=inside)
+    return out
+
+
+@triton.jit
+def _add_norm_kernel(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,  # only for LayerNorm
+    out_ptr: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    out = add_and_norm(x_ptr, residual_ptr, weight_ptr, bias_ptr, columns, inside, eps, WIDTH)
+    tl.store(out_ptr + tl.program_id(0).to(tl.int64) * WIDTH + columns, out, mask=inside)
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from octavo_kernels.elementwise.activation import activate
+from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.gemm.matvec import matvec
 from octavo_kernels.gemm.reference import dense as reference
 from octavo_kernels.gemm.thin_matmul import fills_device, thin_matmul
@@ -21,6 +23,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
     if is_faster and 0 < len(x) <= THIN_TOKEN_COUNTS[-1] and fills_device(weight):
         return thin_matmul(x, weight, bias, out)
     return reference.linear(x, weight, bias, out)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    return activate(linear(x, weight, bias, None), activation)
 
 
 def _is_narrow(weight: Tensor, num_tokens: int) -> bool:

@@ -1,4 +1,7 @@
-"""Quantises tokens to FP8 or INT8, for a matmul with a weight of the same type."""
+"""Quantises tokens to FP8 or INT8, for a matmul with a weight of the same type.
+
+The norm or the activation that makes the tokens can run in the same kernel.
+"""
 
 import torch
 import triton
@@ -6,10 +9,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from octavo_kernels.elementwise.activation import activation_constants, is_gated, load_activated
+from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.elementwise.norm import add_and_norm
 from octavo_kernels.gemm.quantized_weight import (
     FP8_BLOCK,
     FP8_TOKEN_PADDING,
     MIN_TOKEN_RANGE,
+    QuantizedTokens,
     QuantizedWeight,
 )
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
@@ -49,53 +56,107 @@ def round_group_to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.
     return _round_to_fp8(codes), scales
 
 
-@triton.jit
-def _quantize_tokens_kernel(
+@triton.jit(do_not_specialize=["num_tokens"])
+def _quantize_rows_kernel(
     x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,  # None unless x is to be normalised first
     fixed_scale_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    num_tokens: int,
+    eps: float,
     INPUTS: tl.constexpr,
     ROW: tl.constexpr,
     BLOCK: tl.constexpr,
     LARGEST: tl.constexpr,
+    HAS_GROUPS: tl.constexpr,
+    KIND: tl.constexpr,  # These three are an activation's, if x is to go through one first.
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     inputs = tl.arange(0, BLOCK)
-    await_inputs()
-    x = tl.load(x_ptr + token * INPUTS + inputs, inputs < INPUTS, 0.0).to(tl.float32)
-    if fixed_scale_ptr is None:
-        scale = tl.maximum(tl.max(tl.abs(x)), _MIN_RANGE) * (1 / LARGEST)
+    # With groups, the last programs write the tokens of padding.
+    inside = inputs < (tl.where(token < num_tokens, INPUTS, 0) if HAS_GROUPS else INPUTS)
+    if norm_weight_ptr is not None:
+        x = add_and_norm(x_ptr, residual_ptr, norm_weight_ptr, None, inputs, inside, eps, INPUTS)
     else:
-        scale = tl.load(fixed_scale_ptr)
-    codes = tl.clamp(x * tl.div_rn(1.0, scale), -LARGEST, LARGEST)
-    if codes_ptr.dtype.element_ty == tl.int8:
-        codes = round_to_low_bits(codes)
+        x_ptr += token * (2 * INPUTS if is_gated(KIND) else INPUTS)
+        await_inputs()
+        x = load_activated(x_ptr, inputs, inside, INPUTS, KIND, SLOPE, LIMIT)
+    # Rounding to the model's dtype first gives the codes that separate kernels would.
+    x = x.to(x_ptr.dtype.element_ty).to(tl.float32)
+    if HAS_GROUPS:
+        codes, scales = round_group_to_fp8(x.reshape(BLOCK // _GROUP, _GROUP), 1)
+        codes, groups = codes.reshape(BLOCK), tl.arange(0, BLOCK // _GROUP)[:, None]
+        tl.store(scales_ptr + groups * tl.num_programs(0) + token, scales, groups < ROW // _GROUP)
     else:
-        codes = _round_to_fp8(codes)
+        if fixed_scale_ptr is None:
+            scale = tl.maximum(tl.max(tl.abs(x)), _MIN_RANGE) * (1 / LARGEST)
+        else:
+            scale = tl.load(fixed_scale_ptr)
+        codes = tl.clamp(x * tl.div_rn(1.0, scale), -LARGEST, LARGEST)
+        if codes_ptr.dtype.element_ty == tl.int8:
+            codes = round_to_low_bits(codes)
+        else:
+            codes = _round_to_fp8(codes)
+        tl.store(scales_ptr + token, scale)
     tl.store(codes_ptr + token * ROW + inputs, codes.to(codes_ptr.dtype.element_ty), inputs < ROW)
-    tl.store(scales_ptr + token, scale)
 
 
-def quantize_tokens(x: Tensor, weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """Returns codes that are padded like the weight's rows, and float32 scales [tokens, 1]."""
-    (num_tokens, num_inputs), row = x.shape, weight.values.shape[1]
-    codes = weight.values.new_empty(num_tokens, row)
-    scales = x.new_empty(num_tokens, 1, dtype=torch.float32)
-    block = 1 << (row - 1).bit_length()
-    _quantize_tokens_kernel[(num_tokens,)](
+def _quantize_rows(
+    x: Tensor,
+    weight: QuantizedWeight,
+    norm: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0),
+    activation: Activation | None = None,
+) -> QuantizedTokens:
+    """`norm` is the residual, the norm's weight and its epsilon."""
+    row, has_groups = weight.values.shape[1], weight.block_scales is not None
+    if has_groups:
+        codes, scales = _room_for_groups(x, row)
+    else:
+        codes = weight.values.new_empty(len(x), row)
+        scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    (residual, norm_weight, eps), block = norm, 1 << (row - 1).bit_length()
+    _quantize_rows_kernel[(len(codes),)](
         x,
+        residual,
+        norm_weight,
         weight.input_scale,
         codes,
         scales,
-        num_inputs,
+        len(x),
+        eps,
+        weight.num_inputs,
         row,
         block,
         LARGEST_CODES[codes.dtype],
+        has_groups,
+        **activation_constants(activation),
         num_warps=min(max(block // 1024, 1), 16),
         **early_launch(x.device),
     )
-    return codes, scales
+    return QuantizedTokens(weight, codes, scales, len(x), x.dtype)
+
+
+def quantize_inputs(x: Tensor, weight: QuantizedWeight) -> QuantizedTokens:
+    if weight.block_scales is None:
+        return _quantize_rows(x.contiguous(), weight)
+    return QuantizedTokens(weight, *quantize_token_groups(x), len(x), x.dtype)
+
+
+def quantize_norm(
+    x: Tensor, residual: Tensor | None, norm_weight: Tensor, eps: float, weight: QuantizedWeight
+) -> tuple[QuantizedTokens, Tensor]:
+    tokens = _quantize_rows(x, weight, (residual, norm_weight, eps))
+    return tokens, x if residual is None else residual
+
+
+def quantize_activation(
+    y: Tensor, activation: Activation, weight: QuantizedWeight
+) -> QuantizedTokens:
+    return _quantize_rows(y, weight, activation=activation)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "padded_tokens"])
@@ -119,11 +180,16 @@ def _quantize_token_groups_kernel(
     tl.store(scales_ptr + group * padded_tokens + tokens, scales, tokens < padded_tokens)
 
 
+def _room_for_groups(x: Tensor, num_inputs: int) -> tuple[Tensor, Tensor]:
+    padded_tokens = -(-len(x) // FP8_TOKEN_PADDING) * FP8_TOKEN_PADDING
+    codes = x.new_empty(padded_tokens, num_inputs, dtype=torch.float8_e4m3fn)
+    return codes, x.new_empty(num_inputs // FP8_BLOCK, padded_tokens, dtype=torch.float32)
+
+
 def quantize_token_groups(x: Tensor) -> tuple[Tensor, Tensor]:
     num_tokens, num_inputs = x.shape
-    padded_tokens = -(-num_tokens // FP8_TOKEN_PADDING) * FP8_TOKEN_PADDING
-    codes = x.new_empty(padded_tokens, num_inputs, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(num_inputs // FP8_BLOCK, padded_tokens, dtype=torch.float32)
+    codes, scales = _room_for_groups(x, num_inputs)
+    padded_tokens = len(codes)
     _quantize_token_groups_kernel[(len(scales) * -(-padded_tokens // _TILE_TOKENS),)](
         x.contiguous(),
         codes,

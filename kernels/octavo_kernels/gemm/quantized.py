@@ -6,12 +6,14 @@ No choice may depend on the count within its class, because warm-up runs each cl
 import torch
 from torch import Tensor
 
+from octavo_kernels.elementwise.activation import activate
+from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.gemm.block_scaled_matmul import block_scaled_matmul
 from octavo_kernels.gemm.dequantize import dequantize
 from octavo_kernels.gemm.dequantizing_matmul import dequantizing_matmul
-from octavo_kernels.gemm.quantize_tokens import quantize_token_groups, quantize_tokens
+from octavo_kernels.gemm.quantize_tokens import quantize_activation, quantize_inputs
 from octavo_kernels.gemm.quantized_matvec import quantized_matvec
-from octavo_kernels.gemm.quantized_weight import FP8_BLOCK, QuantizedWeight
+from octavo_kernels.gemm.quantized_weight import FP8_BLOCK, QuantizedTokens, QuantizedWeight, Tokens
 from octavo_kernels.gemm.reference.dense import linear
 from octavo_kernels.gemm.scaled_matmul import scaled_matmul
 from octavo_kernels.gemm.tiles import Tile
@@ -60,23 +62,20 @@ _CUBLAS_BLOCK_TOKENS, _CUBLAS_BLOCK_RESULTS = 64, 640_000
 
 
 def quantized_linear(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
+    x: Tokens, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    x = x.contiguous()
-    if weight.block_scales is not None and len(x) > 1:
-        return _block_scaled_matmul(x, weight, bias, out)
+    x = _quantize_if_needed(x, weight)
+    if not isinstance(x, Tensor):
+        matmul = _eight_bit_matmul if weight.block_scales is None else _block_scaled_matmul
+        return matmul(x, weight, bias, out)
     if out is None:
         out = x.new_empty(len(x), len(weight.values))
     if not len(x):
         return out
-    tokens = next((count for count in QUANTIZED_TOKEN_COUNTS if len(x) <= count), None)
+    tokens = _token_class(len(x))
     can_fuse = x.dtype != torch.float32 and weight.dequantizes_by_block
-    # A single token is multiplied faster, and more accurately, if it is not rounded to FP8.
-    is_int8_matmul = weight.quantizes_inputs and weight.values.dtype == torch.int8
-    if can_fuse and len(x) == 1 and not is_int8_matmul:
+    if can_fuse and len(x) == 1:
         quantized_matvec(x, weight, bias, out)
-    elif weight.quantizes_inputs:
-        _eight_bit_matmul(x, weight, bias, out, tokens)
     elif can_fuse and tokens and x.shape[1] % 8 == 0:
         dequantizing_matmul(x, weight, bias, out, *_plan(weight, tokens, _DEQUANTIZING_TILES))
     else:
@@ -86,11 +85,39 @@ def quantized_linear(
     return out
 
 
+def quantized_gated_linear(
+    x: Tokens,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    activation: Activation,
+    next_weight: QuantizedWeight | None,
+) -> Tokens:
+    y = quantized_linear(x, weight, bias, None)
+    if next_weight is None:
+        return activate(y, activation)
+    return quantize_activation(y, activation, next_weight)
+
+
+def _quantize_if_needed(x: Tokens, weight: QuantizedWeight) -> Tokens:
+    if not isinstance(x, Tensor):
+        return x
+    # A single token is multiplied faster, and more accurately, if it is not rounded to FP8.
+    is_lone = len(x) == 1 and x.dtype != torch.float32 and weight.values.dtype != torch.int8
+    if weight.takes_quantized_tokens and len(x) and not is_lone:
+        return quantize_inputs(x, weight)
+    return x.contiguous()
+
+
+def _token_class(num_tokens: int) -> int | None:
+    return next((count for count in QUANTIZED_TOKEN_COUNTS if num_tokens <= count), None)
+
+
 def _eight_bit_matmul(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor, tokens: int | None
-) -> None:
-    codes, scales = quantize_tokens(x, weight)
-    tile = _scaled_tile(weight, tokens)
+    x: QuantizedTokens, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
+) -> Tensor:
+    codes, scales = x.codes, x.scales
+    out = codes.new_empty(len(x), len(weight.values), dtype=x.dtype) if out is None else out
+    tile = _scaled_tile(weight, _token_class(len(x)))
     suits_torch = (
         codes.dtype == torch.float8_e4m3fn and x.dtype == torch.bfloat16 and out.shape[1] % 16 == 0
     )
@@ -100,18 +127,19 @@ def _eight_bit_matmul(
         torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
     else:
         scaled_matmul(codes, scales, weight, bias, out, tile)
+    return out
 
 
 def _block_scaled_matmul(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
+    x: QuantizedTokens, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
     assert weight.block_scales is not None
-    codes, scales = quantize_token_groups(x)
+    codes, scales = x.codes, x.scales
     num_outputs, largest = len(weight.values), max(_BLOCK_SCALED_TILES)
     tokens = next((count for count in _BLOCK_SCALED_TILES if len(x) <= count), None)
     suits_cublas = (
         _HAS_CUBLAS_BLOCKS
-        and is_hopper(x.device)
+        and is_hopper(codes.device)
         and bias is None
         and weight.num_inputs % _CUBLAS_BLOCK_INPUTS == 0
         and num_outputs % FP8_BLOCK == 0
@@ -123,7 +151,7 @@ def _block_scaled_matmul(
         operands = codes, weight.values.T, scales.T, weight.block_scales.T
         y = torch._scaled_mm(*operands, out_dtype=x.dtype)[: len(x)]
         return y if out is None else out.copy_(y)
-    out = x.new_empty(len(x), num_outputs) if out is None else out
+    out = codes.new_empty(len(x), num_outputs, dtype=x.dtype) if out is None else out
     tile, splits = _plan(weight, tokens or largest, _BLOCK_SCALED_TILES)
     block_scaled_matmul(codes, scales, weight, bias, out, tile, splits if tokens else 1)
     return out

@@ -1,5 +1,6 @@
-"""A quantised weight as the kernels read it."""
+"""A quantised weight as the kernels read it, and tokens that are quantised for one."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,10 @@ class QuantizedWeight(NamedTuple):
     block_scales: Tensor | None = None
 
     @property
+    def takes_quantized_tokens(self) -> bool:
+        return self.quantizes_inputs or self.block_scales is not None
+
+    @property
     def is_packed(self) -> bool:
         return self.values.dtype == torch.int16
 
@@ -92,6 +97,29 @@ class QuantizedWeight(NamedTuple):
         return self._replace(
             values=self.values[rows], scales=self.scales[rows], groups=groups, block_scales=blocks
         )
+
+
+@dataclass(frozen=True)
+class QuantizedTokens:
+    """A matmul's input, rounded to eight bits as its weight needs."""
+
+    weight: QuantizedWeight
+    # The codes are [tokens, padded inputs] and the scales float32 [tokens, 1]. For a block-scaled
+    # weight they are as `quantize_token_groups` returns them.
+    codes: Tensor
+    scales: Tensor
+    num_tokens: int
+    dtype: torch.dtype  # the model's
+
+    def __len__(self) -> int:
+        return self.num_tokens
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.codes.is_cpu
+
+
+Tokens = Tensor | QuantizedTokens
 
 
 def pack_values(values: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Routing and grouped matmuls for a mixture of experts (MoE)."""
 
-from octavo_kernels.moe.reference import activation as _activation
 from octavo_kernels.moe.reference import expert_groups as _expert_groups
 from octavo_kernels.moe.reference import experts as _experts
 from octavo_kernels.moe.reference import grouped as _grouped
@@ -8,7 +7,6 @@ from octavo_kernels.moe.reference import lora_routes as _lora_routes
 from octavo_kernels.moe.reference import sorting as _sorting
 from octavo_kernels.runtime.dispatch import operation
 
-activate = operation(_activation.activate)
 choose_in_groups = operation(_expert_groups.choose_in_groups)
 choose_experts = operation(_experts.choose_experts)
 group_by_expert = operation(_sorting.group_by_expert)

@@ -16,16 +16,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from octavo_kernels.gemm.dequantizing_matmul import unpack_int4
-from octavo_kernels.gemm.fp4 import decode_scales, unpack_fp4, unpacking_factors
-from octavo_kernels.gemm.quantized_matvec import load_run_groups
-from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, RUN_INPUTS
-from octavo_kernels.moe.activation import (
+from octavo_kernels.elementwise.activation import (
     activation_constants,
     apply_activation,
     is_gated,
     operand_row,
 )
+from octavo_kernels.gemm.dequantizing_matmul import unpack_int4
+from octavo_kernels.gemm.fp4 import decode_scales, unpack_fp4, unpacking_factors
+from octavo_kernels.gemm.quantized_matvec import load_run_groups
+from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, RUN_INPUTS
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.matvec import await_routing, first_rows_of
 from octavo_kernels.moe.operand import Operand

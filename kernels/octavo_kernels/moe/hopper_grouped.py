@@ -23,6 +23,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from octavo_kernels.elementwise.activation import apply_activation, is_gated, operand_row
 from octavo_kernels.gemm.four_bit_sums import sum_four_bit_slabs
 from octavo_kernels.gemm.hopper_sums import (
     PANEL_BYTES,
@@ -34,7 +35,6 @@ from octavo_kernels.gemm.hopper_sums import (
 )
 from octavo_kernels.gemm.quantize_tokens import quantize_token_groups
 from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, FP8_BLOCK
-from octavo_kernels.moe.activation import apply_activation, is_gated, operand_row
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.operand import Operand
 from octavo_kernels.moe.portable_grouped import place_work

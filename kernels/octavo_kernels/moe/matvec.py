@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.elementwise.activation import activation_constants, apply_activation, is_gated
 from octavo_kernels.gemm.quantized_matvec import load_run, load_run_groups, sum_runs
 from octavo_kernels.gemm.quantized_weight import FP8_BLOCK
-from octavo_kernels.moe.activation import activation_constants, apply_activation, is_gated
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.operand import Operand
 from octavo_kernels.moe.tiles import Routing

@@ -11,15 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.gemm.dequantize import load_weights
-from octavo_kernels.gemm.dequantizing_matmul import dequantize_block, finish_dot
-from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, FP8_BLOCK, RUN_INPUTS
-from octavo_kernels.moe.activation import (
+from octavo_kernels.elementwise.activation import (
     activation_constants,
     apply_activation,
     is_gated,
     operand_row,
 )
+from octavo_kernels.gemm.dequantize import load_weights
+from octavo_kernels.gemm.dequantizing_matmul import dequantize_block, finish_dot
+from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, FP8_BLOCK, RUN_INPUTS
 from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.operand import Operand
 from octavo_kernels.moe.tiles import SortedRouting

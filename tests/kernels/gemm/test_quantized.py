@@ -7,6 +7,7 @@ import torch
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
 from octavo_api.runtime.process import StartupError
+from octavo_kernels.elementwise.activation_kinds import SWIGLU
 from octavo_kernels.gemm.reference.quantize_tokens import quantize_token_groups, quantize_tokens
 from octavo_kernels.runtime import hardware
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
@@ -90,6 +91,11 @@ def assert_near(actual, expected, codes):
     assert (errors <= limit).all(), errors.max()
 
 
+def assert_same_codes(tokens, expected):
+    for ours, theirs in zip((tokens.codes, tokens.scales), expected, strict=True):
+        assert torch.equal(ours.float(), theirs.float())
+
+
 def check_matmul(codes, dtype, tokens, has_bias=True):
     matrix = make_matrix(codes, dtype)
     x = torch.randn(tokens, matrix.num_inputs, dtype=dtype, device=codes.values.device)
@@ -145,9 +151,28 @@ def test_tokens_are_rounded_as_on_the_cpu(device, dtype, kind, input_scale):
     codes = random_codes(device, kind, 1, 960, quantizes_inputs=True, input_scale=scale)
     x = (torch.randn(4, 960) ** 3).to(device, dtype)
     x[1] = 0
-    actual = kernel.quantize_tokens(x, make_matrix(codes, dtype).weight)
-    for ours, theirs in zip(actual, quantize_tokens(x, EIGHT_BITS[kind], scale), strict=True):
-        assert torch.equal(ours.float(), theirs.float())
+    actual = kernel.quantize_inputs(x, make_matrix(codes, dtype).weight)
+    assert_same_codes(actual, quantize_tokens(x, EIGHT_BITS[kind], scale))
+
+
+@pytest.mark.parametrize("form", ["fp8", "int8", "blocks"])
+def test_norms_and_activations_round_as_a_separate_kernel_would(kernels, device, half, form):
+    from octavo_kernels.gemm import quantize_tokens as kernel
+
+    if form == "blocks":
+        codes = random_blocks(device, 1, 384)
+    else:
+        codes = random_codes(device, form, 1, 200, quantizes_inputs=True)
+    weight = make_matrix(codes, half).weight
+    x, residual = torch.randn(2, 5, weight.num_inputs, device=device, dtype=half)
+    gate_up, gains = torch.cat((x, residual), 1), torch.randn_like(x[0])
+    normed, total = kernels.add_rms_norm(x, residual.clone(), gains, 0.1)
+    fused, same = kernels.quantize_norm(x, residual, gains, 0.1, weight)
+    assert same is residual and torch.equal(residual, total)
+    activated = kernel.quantize_activation(gate_up, SWIGLU, weight)
+    for ours, plain in ((fused, normed), (activated, kernels.activate(gate_up, SWIGLU))):
+        theirs = kernel.quantize_inputs(plain, weight)
+        assert_same_codes(ours, (theirs.codes, theirs.scales))
 
 
 @pytest.mark.parametrize(

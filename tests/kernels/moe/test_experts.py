@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from gpu_worker.quantization.matrices import make_matrix
-from octavo_kernels.moe.epilogue import GEGLU, RELU2, SWIGLU, Activation, Epilogue
+from octavo_kernels.elementwise.activation_kinds import GEGLU, RELU2, SWIGLU, Activation
+from octavo_kernels.moe.epilogue import Epilogue
 from octavo_kernels.moe.reference import experts
 from octavo_kernels.moe.tiles import Routing
 from octavo_kernels.runtime.tensors import PADDING, LoraLayer

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
+from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.elementwise.reference.activation import activate
 from octavo_kernels.gemm.quantized_weight import (
     FP4_MAGNITUDES,
     FP8_BLOCK,
     NVFP4_SCALE_DIVISOR,
     QuantizedWeight,
+    Tokens,
 )
-from octavo_kernels.gemm.reference.quantize_tokens import quantize_token_groups, quantize_tokens
+from octavo_kernels.gemm.reference.quantize_tokens import quantize_activation, quantize_inputs
 
 # This many values are dequantised at a time, so that they stay in the processor's cache.
 _SLICE_VALUES = 1 << 19
@@ -24,15 +27,17 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def quantized_linear(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
+    x: Tokens, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    inputs, token_scales = x, None
-    if weight.quantizes_inputs:
-        inputs, token_scales = quantize_tokens(x, weight.values.dtype, weight.input_scale)
-    elif weight.block_scales is not None:
-        codes, group_scales = quantize_token_groups(x)
-        inputs = (codes.float() * group_scales.T.repeat_interleave(FP8_BLOCK, 1))[: len(x)]
-    inputs = inputs.float()
+    if isinstance(x, Tensor) and weight.takes_quantized_tokens:
+        x = quantize_inputs(x, weight)
+    token_scales = None
+    if isinstance(x, Tensor):
+        inputs = x.float()
+    elif weight.block_scales is None:
+        inputs, token_scales = x.codes[:, : weight.num_inputs].float(), x.scales
+    else:
+        inputs = (x.codes.float() * x.scales.T.repeat_interleave(FP8_BLOCK, 1))[: len(x)]
     y = torch.cat([inputs @ _unscaled(weight, rows).T for rows in _slices(weight)], 1)
     y *= weight.scales
     if token_scales is not None:
@@ -40,6 +45,23 @@ def quantized_linear(
     if bias is not None:
         y += bias
     return y.to(x.dtype) if out is None else out.copy_(y)
+
+
+def quantized_gated_linear(
+    x: Tokens,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    activation: Activation,
+    next_weight: QuantizedWeight | None,
+) -> Tokens:
+    """Applies SwiGLU or GeGLU to the matmul's outputs, which are the gates and then the ups.
+
+    With `next_weight`, the result may be quantised for that weight.
+    """
+    y = quantized_linear(x, weight, bias, None)
+    if next_weight is None:
+        return activate(y, activation)
+    return quantize_activation(y, activation, next_weight)
 
 
 def _slices(weight: QuantizedWeight) -> list[slice]:

@@ -1,10 +1,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from octavo_kernels.elementwise.reference.activation import activate
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight
 from octavo_kernels.gemm.reference.quantized import quantized_linear
 from octavo_kernels.moe.epilogue import Epilogue
-from octavo_kernels.moe.reference.activation import activate
 from octavo_kernels.moe.reference.experts import mix_experts
 from octavo_kernels.moe.tiles import Routing
 
