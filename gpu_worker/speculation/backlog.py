@@ -22,7 +22,8 @@ class DraftBacklog:
     The tag is a checksum of the tokens up to the block's end. A false match costs only drafts.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, is_onboarded: NDArray[np.bool_]) -> None:
+        self._is_onboarded = is_onboarded
         slots = limits.max_batch_size
         self._size = limits.tokens_per_block
         self._block_ids = np.zeros((slots, limits.max_blocks_per_sequence), np.int32)
@@ -46,7 +47,9 @@ class DraftBacklog:
             unpack_ints, (appends.slots, appends.indices, appends.block_ids)
         )
         self._block_ids[slots, indices] = blocks
-        self._tags[blocks[indices >= num_reused[slots]]] = _NO_TAG
+        is_rewritten = (indices >= num_reused[slots]) | self._is_onboarded[blocks]
+        self._tags[blocks[is_rewritten]] = _NO_TAG
+        self._is_onboarded[blocks] = False
 
     def num_unread(self, slots: Ints) -> Ints:
         for slot in self._unseen.keys() & slots.tolist():

@@ -21,7 +21,7 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.speculation.backlog import DraftBacklog
 from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, Wanted, weight_bytes
-from gpu_worker.speculation.node_pass import NodePass, plain_rows
+from gpu_worker.speculation.node_pass import RewoundPass, plain_rows
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
@@ -53,10 +53,8 @@ class ModelDrafter(Drafter):
         ]
         tables = context.tables.sequences
         block_ids = tables.block_ids[:1].expand(len(groups), -1, -1)
-        self._pass = NodePass(
-            context, InputBuilder(spec, groups, limits, False), tables.token_ids, block_ids
-        )
-        self._backlog = DraftBacklog(limits)
+        self._pass = RewoundPass(context, InputBuilder(spec, groups, limits, False), block_ids)
+        self._backlog = DraftBacklog(limits, first.is_onboarded)
 
     def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:
         self._backlog.follow(step, rows)
@@ -84,7 +82,7 @@ class ModelDrafter(Drafter):
 
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
         context, own_ids = self._context, self._pass.trees.token_ids
-        tables, sampling = context.tables.sequences, context.tables.sampling
+        tables = context.tables.sequences
         width = 1 if stage else _NUM_REREAD
         if not stage:
             self._pass.rewind()
@@ -93,11 +91,7 @@ class ModelDrafter(Drafter):
         last_tokens = step.inputs.last_tokens[width - 1 :: width]
         step = replace(step, inputs=replace(step.inputs, last_tokens=last_tokens))
         logits = self._model.logits(self._model.forward(step), None)
-        thresholds = find_thresholds(logits, slots, sampling)
-        depths = torch.full_like(slots, stage)
-        picks, _ = sample(logits, None, thresholds, slots, tables.num_known, sampling, depths)
-        # A padding row's pick is undefined, and goes to the spare slot.
-        context.tables.trees.token_ids[slots, stage + 1] = picks
+        picks = sample_drafts(context, logits, slots, stage)
         if stage + 1 < len(self.stages):
             own_ids[slots, stage + 2] = picks
 
@@ -120,6 +114,17 @@ class ModelDrafter(Drafter):
         """Keep ids inside the draft model's embedding, which may be smaller than the model's."""
         step.inputs.token_ids.clamp_(max=self._spec.vocab_size - 1)
         return step
+
+
+def sample_drafts(context: DraftContext, logits: Tensor, slots: Tensor, depth: int) -> Tensor:
+    """Extend each chain from its node at `depth`, with the noise that the model will use there."""
+    sampling, num_known = context.tables.sampling, context.tables.sequences.num_known
+    thresholds = find_thresholds(logits, slots, sampling)
+    depths = torch.full_like(slots, depth)
+    picks, _ = sample(logits, None, thresholds, slots, num_known, sampling, depths)
+    # A padding row's pick is undefined, and goes to the spare slot.
+    context.tables.trees.token_ids[slots, depth + 1] = picks
+    return picks
 
 
 def draft_model_method(info: SpeculationInfo, spec: ModelSpec, own: Model, model: Model) -> Method:

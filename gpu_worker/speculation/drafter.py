@@ -14,6 +14,7 @@ from gpu_worker.batch.limits import Limits
 from gpu_worker.batch.rows import Ints, SequenceRows
 from gpu_worker.batch.tables import DeviceTables
 from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.linear import Linear
 from gpu_worker.models.base import Model, ModelSpec
 from octavo_api.v1 import worker_pb2
 from octavo_api.v1.speculation_pb2 import SpeculationInfo
@@ -65,6 +66,10 @@ class Drafter(ABC):
 
     def __init__(self, context: DraftContext) -> None:
         self._context = context
+
+    def linears(self) -> list[Linear]:
+        """List any linear layers that `run_model` calls besides the model's."""
+        return []
 
     def follow(self, step: worker_pb2.StepRequest, rows: SequenceRows) -> None:  # noqa: B027
         """Take note of a step. This is called for every step, before any drafting for it."""

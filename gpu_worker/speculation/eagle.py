@@ -1,135 +1,43 @@
-"""Drafts a tree with EAGLE: one decoder layer over the model's hidden states.
+"""Drafts a tree with the layer of EAGLE or EAGLE-3, in a fixed shape or where it is confident."""
 
-Its input at place i is the hidden state there and token i + 1, and its output stands in for the
-next hidden state. Its KV is one more layer in the model's own blocks, so reuse, offloading and
-transfers carry it. The last entry of a reused prefix may have seen another next token, which
-costs a little acceptance at most.
-"""
-
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from gpu_worker.batch.inputs import InputBuilder
-from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.sampling.outputs import top_k
-from gpu_worker.speculation.choices import StaticTree
-from gpu_worker.speculation.drafter import DraftContext, Drafter, Wanted, kept_rows, last_slots
-from gpu_worker.speculation.eagle_layer import EagleLayer
-from gpu_worker.speculation.node_pass import NodePass
-from octavo_api.runtime.process import StartupError
+from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, MAX_DEPTH, StaticTree, read_tree
+from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, Wanted
+from gpu_worker.speculation.eagle_layer import EAGLE_FILES, load_eagle_layer
+from gpu_worker.speculation.head_files import HeadFiles
+from gpu_worker.speculation.layer_drafter import DraftLayer, LayerDrafter
+from octavo_api.settings.core import WorkerSettings
+from octavo_api.v1.speculation_pb2 import SpeculationInfo
 from octavo_api.wire.limits import MAX_DRAFT_TOKENS
-from octavo_kernels.attention import rope_and_write_kv
-from octavo_kernels.runtime.tensors import PADDING, StepRows
 
-# This bounds the memory of a stage's logits.
-_MAX_STAGE_ROWS = 256
+_DEFAULT_TOP_K = 4
+_DEFAULT_DEPTH = 5
 _SELECT = -1
+# This enters the model's digest, so that no stored block is read in another layout of the layer.
+_KV_LAYOUT = b"entry i follows the features at i - 1"
 
 
-class _Eagle(Drafter):
-    def __init__(self, context: DraftContext, layer: EagleLayer, levels: list[list[int]]) -> None:
-        """For each stage, `levels` lists the nodes of the drafter's own tree that it extends."""
-        super().__init__(context)
-        most, width = min(_MAX_STAGE_ROWS, context.limits.max_step_picks), max(map(len, levels))
-        if width > most:
-            raise StartupError(
-                f"--speculation eagle: its tree extends {width} nodes at once, which needs a "
-                f"--max-batch-tokens of at least that, not {context.limits.max_batch_tokens}"
-            )
-        self.max_rows = min(self.max_rows, most // width)
-        self._layer, self._levels = layer, levels
-        self._nodes = [context.indices(nodes) for nodes in levels]
-        number, size = len(context.spec.layer_windows), context.spec.hidden_size
-        index, group = next((i, it) for i, it in enumerate(context.groups) if number in it.layers)
-        pool = group.pool.narrow(1, group.layers.index(number), 1)
-        if group.window_tokens == 1:
-            raise StartupError("--speculation eagle needs a window of at least 2 tokens")
-        # The drafter's root is one token back, from where a whole window would reach a freed block.
-        own = replace(group, window_tokens=max(group.window_tokens - 1, 0), layers=(0,), pool=pool)
-        tables = context.tables.sequences
-        self._blocks, self._block_ids = pool[:, 0], tables.block_ids[index]
-        spec = layer.spec.share_of(context.model.shard)
-        builder = InputBuilder(spec, [own], context.limits, True)
-        self._pass = NodePass(context, builder, tables.token_ids[:, 1:], self._block_ids[None])
-        self._by_token = context.zeros(context.limits.max_batch_tokens, size)
-        self._by_slot = context.zeros(context.num_slots, size)
-        # This holds the layer's output for each row, at each node that it has extended.
-        self._by_node = context.zeros(self.max_rows, 1 + max(map(max, levels)), size)
-
-    def load_stage(self, stage: int, wanted: Wanted, num_rows: int) -> None:
-        if stage != _SELECT:
-            self._pass.load(wanted, self._levels[stage], num_rows)
-
-    def run_model(self, step: ForwardStep) -> Tensor:
-        """Run the model and keep every token's hidden state, not only those that get logits."""
-        inputs = step.inputs
-        every = torch.arange(len(inputs.token_ids), device=inputs.token_ids.device)
-        whole = replace(step, inputs=replace(inputs, last_tokens=every))
-        hidden = super().run_model(replace(whole, adapt_rows=step.adapt_tokens))
-        self._by_token[: len(hidden)] = hidden
-        return hidden.index_select(0, inputs.last_tokens)
-
-    def observe(self, rows: StepRows, nodes: Tensor, outcome: Tensor) -> None:
-        """Write the layer's KV for the tokens that stay, now that each one's next is known."""
-        context, own_rows = self._context, rows.token_rows
-        hidden, size = self._by_token[: len(own_rows)], context.limits.tokens_per_block
-        ends, is_kept = rows.query_starts[1:], kept_rows(nodes, outcome)
-        self._by_slot[last_slots(context, rows, is_kept, outcome)] = hidden[(ends - 1).clamp(min=0)]
-
-        offsets = torch.where(is_kept, outcome[:, 0] - ends, -(1 << 30))
-        numbers = torch.arange(len(own_rows), dtype=torch.int32, device=own_rows.device)
-        places, slots = offsets[own_rows] + numbers, rows.slots[own_rows]
-        stays = (places >= 0) & (own_rows >= 0)
-        places = places * stays
-        slot_mapping = self._block_ids[slots, places // size] * size + places % size
-        x = self._pair(self._pass.tables.token_ids[slots, places], hidden)
-        rope_and_write_kv(
-            self._layer.keys_values(x, None),
-            places,
-            torch.where(stays, slot_mapping, PADDING),
-            self._blocks,
-            self._pass.builder.cos_sins[0],
-            None,
-        )
-
-    def _extend(self, stage: int, slots: Tensor) -> Tensor:
-        """Return the logits after each of the stage's nodes, [rows * nodes, vocabulary]."""
-        nodes, outputs = self._nodes[stage], self._by_node[: len(slots)]
-        if stage:
-            parents = self._pass.trees.parents[slots[:, None], nodes]
-            hidden = outputs.take_along_dim(parents[:, :, None].long(), dim=1).flatten(0, 1)
-        else:
-            self._pass.rewind()
-            hidden = self._by_slot[slots]
-        step = self._pass.bind(len(hidden))
-        # `observe` has already written the root's KV, in a block that others may share.
-        is_root = self._pass.builder.buffer.nodes(len(hidden)) == 0
-        step.inputs.slot_mapping.masked_fill_(is_root, PADDING)
-        hidden = self._layer(self._pair(step.inputs.token_ids, hidden), step)
-        outputs[:, nodes] = hidden.unflatten(0, (len(slots), -1))
-        return self._context.model.head(hidden, None)
-
-    def _pair(self, token_ids: Tensor, hidden: Tensor) -> Tensor:
-        # A prompt may hold virtual tokens, which the embedding lacks.
-        known = token_ids.clamp(0, self._context.spec.vocab_size - 1)
-        return torch.cat((self._context.model.embedding(known, None), hidden), dim=1)
-
-
-class StaticEagle(_Eagle):
+class StaticEagle(LayerDrafter):
     """Drafts a tree of a fixed shape, which is also the tree that is verified."""
 
-    def __init__(self, context: DraftContext, layer: EagleLayer, tree: StaticTree) -> None:
+    def __init__(self, context: DraftContext, layer: DraftLayer, tree: StaticTree) -> None:
         self.stages, parents = range(tree.depth), tree.parents
         children = [tree.level(depth + 1) for depth in self.stages]
-        super().__init__(context, layer, [sorted({parents[n] for n in it}) for it in children])
+        levels = [sorted({parents[n] for n in it}) for it in children]
+        super().__init__(context, layer, levels, has_trees=True)
         self._depths_needed = tree.depths_needed
         self._parents = context.indices(parents).int()
         self._pass.trees.parents[:, : len(parents)] = self._parents
         self._children = []
         for nodes, level in zip(children, self._levels, strict=True):
-            ranks = [min(tree.paths[node][-1], context.spec.vocab_size - 1) for node in nodes]
+            ranks = [min(tree.paths[node][-1], layer.vocab_size - 1) for node in nodes]
             width = max(ranks) + 1
             places = [
                 level.index(parents[n]) * width + r for n, r in zip(nodes, ranks, strict=True)
@@ -143,22 +51,22 @@ class StaticEagle(_Eagle):
         trees, (nodes, places, width) = self._context.tables.trees, self._children[stage]
         if not stage:
             trees.parents[slots, : len(self._parents)] = self._parents
-        _, best = top_k(self._extend(stage, slots), width)
+        _, best = _best(self._layer, self._extend(stage, slots), width)
         token_ids = best.view(len(slots), -1)[:, places].int()
         for table in (trees.token_ids, self._pass.trees.token_ids):
             table[slots[:, None], nodes] = token_ids
 
 
-class DynamicEagle(_Eagle):
+class DynamicEagle(LayerDrafter):
     """EAGLE-2: each level extends its likeliest k candidates, and the likeliest of all are kept."""
 
     def __init__(
-        self, context: DraftContext, layer: EagleLayer, k: int, depth: int, num_drafts: int
+        self, context: DraftContext, layer: DraftLayer, k: int, depth: int, num_drafts: int
     ) -> None:
         self._k, self._num_drafts = k, num_drafts
         self.stages = [*range(len(self._affordable(depth, num_drafts))), _SELECT]
         later = [list(range(1 + k * i, 1 + k * (i + 1))) for i in range(len(self.stages) - 2)]
-        super().__init__(context, layer, [[0], *later])
+        super().__init__(context, layer, [[0], *later], has_trees=True)
         # Candidate 0 is the root, and each extended node has the next k, in the order of nodes.
         num_nodes = self._by_node.shape[1]
         size = max(1 + k * num_nodes, 1 + num_drafts)
@@ -169,6 +77,10 @@ class DynamicEagle(_Eagle):
 
     def stages_for(self, count: int) -> list[int]:
         return [*self._affordable(len(self._levels), count), _SELECT]
+
+    def load_stage(self, stage: int, wanted: Wanted, num_rows: int) -> None:
+        if stage != _SELECT:
+            super().load_stage(stage, wanted, num_rows)
 
     def run_stage(self, stage: int, slots: Tensor, counts: Tensor) -> None:
         size, k = len(slots), self._k
@@ -191,10 +103,10 @@ class DynamicEagle(_Eagle):
         first, nodes = self._levels[stage][0], self._nodes[stage]
         own = self._candidates[:size, first : first + len(nodes)]
         logits = self._extend(stage, slots)
-        values, best = top_k(logits, k)
+        values, best = _best(self._layer, logits, k)
         logprobs = (values - logits.float().logsumexp(dim=1, keepdim=True)).clamp(max=0)
         totals = scores.gather(1, own)[:, :, None] + logprobs.view(size, -1, k)
-        is_lost = totals.isnan() | (nodes > counts[:, None] + 1)[:, :, None]
+        is_lost = totals.isnan() | (nodes > counts[:, None])[:, :, None]
         new = slice(1 + k * first, 1 + k * (first + len(nodes)))
         scores[:, new] = totals.masked_fill(is_lost, -torch.inf).flatten(1)
         token_ids[:, new] = best.view(size, -1)
@@ -211,4 +123,35 @@ class DynamicEagle(_Eagle):
 
         A level needs a KV slot for its likeliest node, and room in the tree tables for all k.
         """
-        return range(min(depth, count, 2 + count // self._k, 1 + MAX_DRAFT_TOKENS // self._k))
+        k = self._k
+        return range(min(depth, count, 2 + (count - 1) // k, 1 + MAX_DRAFT_TOKENS // k))
+
+
+def _best(layer: DraftLayer, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return the k highest logits of each row, and their tokens in the model's vocabulary."""
+    values, ids = top_k(logits, k)
+    return values, ids if layer.token_ids is None else layer.token_ids[ids]
+
+
+def eagle_method(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
+    files = HeadFiles(settings, EAGLE_FILES, model.embedding.weight)
+    layer, most = load_eagle_layer(files, spec, model), settings.max_draft_tokens
+    make: Callable[[DraftContext], Drafter]
+    if settings.eagle_dynamic_tree:
+        depth = settings.eagle_dynamic_tree_depth or _DEFAULT_DEPTH
+        k = min(settings.eagle_dynamic_tree_max_top_k or _DEFAULT_TOP_K, layer.vocab_size)
+        count = min(most or DEFAULT_TREE_DRAFTS, k + k * k * (depth - 1))
+        make = partial(DynamicEagle, layer=layer, k=k, depth=depth, num_drafts=count)
+    else:
+        limit = MAX_DEPTH if settings.eagle_choices else _DEFAULT_DEPTH
+        tree = read_tree("--eagle-choices", settings.eagle_choices, limit, most)
+        depth, count = tree.depth, len(tree.paths) - 1
+        make = partial(StaticEagle, layer=layer, tree=tree)
+    return Method(
+        SpeculationInfo(method="eagle", max_draft_tokens=count),
+        make,
+        has_trees=True,
+        draft_cost=depth * layer.pass_cost(model) / count,
+        kv=layer.kv(model),
+        digest=files.digest() + _KV_LAYOUT,
+    )

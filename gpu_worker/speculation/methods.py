@@ -2,25 +2,25 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gpu_worker.batch.groups import DraftKv
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
+from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.features import Feature
 from gpu_worker.models.registry import read_spec
 from gpu_worker.quantization.open_weights import WeightPlan, read_config
-from gpu_worker.speculation.choices import DEFAULT_TREE_DRAFTS, MAX_DEPTH, read_tree
+from gpu_worker.speculation.choices import MAX_DEPTH, read_tree
 from gpu_worker.speculation.draft_model import draft_model_method
-from gpu_worker.speculation.drafter import DraftContext, Drafter, Method, weight_bytes
-from gpu_worker.speculation.eagle import DynamicEagle, StaticEagle
-from gpu_worker.speculation.eagle_layer import EAGLE_FILES, EagleLayer
-from gpu_worker.speculation.head_files import HeadFiles
+from gpu_worker.speculation.drafter import Method, weight_bytes
+from gpu_worker.speculation.eagle import eagle_method
 from gpu_worker.speculation.lookahead import lookahead_method
 from gpu_worker.speculation.medusa import medusa_method
+from gpu_worker.speculation.mtp import DEFAULT_MTP_DRAFTS, has_mtp_loader, mtp_method
 from gpu_worker.speculation.ngram import ngram_method
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import WorkerSettings
@@ -33,9 +33,9 @@ from octavo_api.wire.lookahead import lookahead_problem, num_lookahead_drafts
 _CHAIN_DRAFTS = 4
 _SUFFIX_DRAFTS = 31
 _LOOKAHEAD = (4, 3, 4)
-_EAGLE_TOP_K = 4
-_EAGLE_DEPTH = 5
 _WITH_WEIGHTS = ("draft-model", "medusa", "eagle")
+
+logger = logging.getLogger(__name__)
 
 
 def check_speculation(settings: WorkerSettings) -> None:
@@ -67,11 +67,19 @@ def check_speculation(settings: WorkerSettings) -> None:
 
 
 def load_method(
-    settings: WorkerSettings, spec: ModelSpec, model: Model, tokenizer_paths: list[Path]
+    settings: WorkerSettings,
+    spec: ModelSpec,
+    model: Model,
+    tokenizer_paths: list[Path],
+    config: Config,
+    open_weights: Callable[[], Weights],
 ) -> Method:
+    """The last two arguments are the served checkpoint's, which may have an MTP layer."""
     method, most = settings.speculation, settings.max_draft_tokens
+    load_mtp = partial(mtp_method, spec, model, config, open_weights)
     if method == "auto":
-        return _auto(settings, spec)
+        may_have_mtp = settings.pp == 1 and has_mtp_loader(config)
+        return _auto(settings, spec, load_mtp if may_have_mtp else None)
     if most and most > spec.max_drafts:
         raise StartupError(f"--max-draft-tokens {most}: this model's limit is {spec.max_drafts}")
     chain = SpeculationInfo(method=method, max_draft_tokens=most or _CHAIN_DRAFTS)
@@ -82,12 +90,15 @@ def load_method(
         "lookahead": lambda: lookahead_method(_lookahead_info(settings)),
         "draft-model": lambda: _draft_model(settings, chain, model, tokenizer_paths),
         "medusa": lambda: medusa_method(settings, spec, model),
-        "eagle": lambda: _eagle(settings, spec, model),
+        "eagle": lambda: eagle_method(settings, spec, model),
+        "mtp": lambda: load_mtp(most),
     }
     try:
         return loaders[method]()
     except StartupError as error:
-        raise StartupError(f"--draft-model {settings.draft_model}: {error}") from None
+        path = settings.draft_model
+        flag = f"--draft-model {path}" if path else f"--speculation {method}"
+        raise StartupError(f"{flag}: {error}") from None
 
 
 def describe_method(method: Method, model: Model, config: Config) -> GetInfoResponse:
@@ -113,11 +124,23 @@ def describe_method(method: Method, model: Model, config: Config) -> GetInfoResp
     return info
 
 
-def _auto(settings: WorkerSettings, spec: ModelSpec) -> Method:
+def _auto(
+    settings: WorkerSettings, spec: ModelSpec, load_mtp: Callable[[int], Method] | None
+) -> Method:
     """Choose what the model allows. A random model repeats itself, which would flatter drafts."""
     if settings.random_weights or not spec.max_drafts:
         return Method(SpeculationInfo())
-    return _suffix(settings, spec)
+    suffix = _suffix(settings, spec)
+    if not load_mtp:
+        return suffix
+    try:
+        # --max-draft-tokens may be there to raise the suffix drafter's limit, which suits no layer.
+        own = load_mtp(min(suffix.max_suffix_drafts, DEFAULT_MTP_DRAFTS))
+    except StartupError as error:
+        logger.info("drafting with no MTP layer: %s", error)
+        return suffix
+    own.info.method = "suffix+mtp"
+    return dataclasses.replace(own, max_suffix_drafts=suffix.max_suffix_drafts)
 
 
 def _suffix(settings: WorkerSettings, spec: ModelSpec) -> Method:
@@ -172,28 +195,3 @@ def _check_vocabulary(*folders: list[Path]) -> None:
             raise StartupError(f"a tokenizer.json has no vocabulary: {error!r}") from None
         if served != own:
             raise StartupError("its tokenizer's vocabulary is not the served model's")
-
-
-def _eagle(settings: WorkerSettings, spec: ModelSpec, model: Model) -> Method:
-    files = HeadFiles(settings, EAGLE_FILES, model.embedding.weight)
-    layer, most = EagleLayer(files, spec, model.shard), settings.max_draft_tokens
-    make: Callable[[DraftContext], Drafter]
-    if settings.eagle_dynamic_tree:
-        depth = settings.eagle_dynamic_tree_depth or _EAGLE_DEPTH
-        k = min(settings.eagle_dynamic_tree_max_top_k or _EAGLE_TOP_K, spec.vocab_size)
-        count = min(most or DEFAULT_TREE_DRAFTS, k + k * k * (depth - 1))
-        make = partial(DynamicEagle, layer=layer, k=k, depth=depth, num_drafts=count)
-    else:
-        limit = MAX_DEPTH if settings.eagle_choices else _EAGLE_DEPTH
-        tree = read_tree("--eagle-choices", settings.eagle_choices, limit, most)
-        depth, count = tree.depth, len(tree.paths) - 1
-        make = partial(StaticEagle, layer=layer, tree=tree)
-    level_share = (layer.num_bytes + model.head.stored.num_bytes) / weight_bytes(model)
-    return Method(
-        SpeculationInfo(method="eagle", max_draft_tokens=count),
-        make,
-        has_trees=True,
-        draft_cost=depth * level_share / count,
-        kv=DraftKv(layer_kv_heads=layer.spec.num_kv_heads),
-        digest=files.digest(),
-    )

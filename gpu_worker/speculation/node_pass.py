@@ -11,28 +11,33 @@ from gpu_worker.batch.rows import NO_ADAPTER, HostRows, Ints
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.speculation.drafter import DraftContext, Wanted
-from octavo_kernels.runtime.tensors import SequenceTables, TreeTables
+from octavo_kernels.runtime.tensors import TreeTables
 
 
 class NodePass:
-    """A drafter's tree is rooted at the last computed token, one before the model's root.
+    """The drafter has a tree of its own, whose nodes take the KV slots of the model's nodes."""
 
-    So its node n takes the KV slot of the model's node n - 1, for which there is a block.
-    """
+    # The root of the drafter's tree lies this many tokens before the model's.
+    _lag = 0
 
     def __init__(
-        self, context: DraftContext, builder: InputBuilder, token_ids: Tensor, block_ids: Tensor
+        self,
+        context: DraftContext,
+        builder: InputBuilder,
+        block_ids: Tensor,
+        first_keys: Tensor | None = None,
     ) -> None:
         self.builder = builder
         self.trees = TreeTables(*(table.clone() for table in vars(context.tables.trees).values()))
-        self._num_computed = context.tables.sequences.num_computed
-        starts, no_offsets = (torch.zeros_like(self._num_computed) for _ in range(2))
-        self.tables = SequenceTables(token_ids, self._num_computed, starts, block_ids, no_offsets)
+        tables = context.tables.sequences
+        no_offsets = torch.zeros_like(tables.position_offsets)
+        self.tables = replace(tables, block_ids=block_ids, position_offsets=no_offsets)
+        self._first_keys = first_keys
 
     def load(self, wanted: Wanted, nodes: list[int], num_rows: int) -> None:
         """Upload a row for each node. One that has no KV slot repeats its sequence's root."""
         own = np.array(nodes, np.int32)
-        own = np.where(own <= wanted.counts[:, None] + 1, own, 0).ravel()
+        own = np.where(own <= wanted.counts[:, None] + self._lag, own, 0).ravel()
         slots = wanted.slots.repeat(len(nodes))
         context_lens = wanted.context_lens.repeat(len(nodes)) + own
         rows = plain_rows(slots, np.ones_like(slots), context_lens)
@@ -40,16 +45,27 @@ class NodePass:
         shape = self._shape(num_rows * len(nodes))
         self.builder.write(shape, rows, self.builder.attention.plan(rows, shape.has_trees))
 
-    def rewind(self) -> None:
-        """Move each sequence back to its tree's root, before a step's first pass."""
-        torch.sub(self._num_computed, 1, out=self.tables.num_computed)
-
     def bind(self, num_tokens: int) -> ForwardStep:
-        return self.builder.bind(self._shape(num_tokens), self.tables, self.trees)
+        return self.builder.bind(self._shape(num_tokens), self.tables, self.trees, self._first_keys)
 
     def _shape(self, num_tokens: int) -> StepShape:
         capacity = self.builder.attention.capacity(num_tokens, num_tokens, 0, has_cascade=False)
         return self.builder.for_drafts(StepShape(num_tokens, num_tokens, capacity))
+
+
+class RewoundPass(NodePass):
+    """Roots the drafter's tree at the last computed token, so that it can read that one again."""
+
+    _lag = 1
+
+    def __init__(self, context: DraftContext, builder: InputBuilder, block_ids: Tensor) -> None:
+        super().__init__(context, builder, block_ids)
+        ends = self.tables.num_computed
+        self.tables = replace(self.tables, num_known=ends, num_computed=torch.zeros_like(ends))
+
+    def rewind(self) -> None:
+        """Move each sequence back to its tree's root, before a step's first pass."""
+        torch.sub(self.tables.num_known, 1, out=self.tables.num_computed)
 
 
 def plain_rows(slots: Ints, query_lens: Ints, context_lens: Ints) -> HostRows:

@@ -124,7 +124,8 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
             spec, plan, paths, dtype, settings, budget, world
         )
         modules = start_describing(Targets(model), world) if settings.adapters else []
-        method = load_method(settings, spec, model, tokenizer_paths)
+        reopen = partial(plan.open, paths, device, dtype)
+        method = load_method(settings, spec, model, tokenizer_paths, config, reopen)
         runner = _make_runner(settings, spec, model, method, processors, dtype, world)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
@@ -189,6 +190,8 @@ def _assemble(
         whole_pools,
         lambda: adapters.num_host_bytes if adapters else 0,
     )
+    if mover:
+        mover.is_onboarded = runner.groups[0].is_onboarded
     followers = whole = None
     if place.size > 1 and not place.rank:
         followers = Followers(world)

@@ -41,7 +41,7 @@ class Drafters:
 def make_drafters(folder):
     model = tiny_model()
     model.save_pretrained(folder / "base")
-    _byte_tokenizer().save_pretrained(folder / "base")
+    byte_tokenizer().save_pretrained(folder / "base")
     fit(folder / "base", folder, PROMPTS)
     blurred = copy.deepcopy(model)
     with torch.no_grad():
@@ -51,7 +51,7 @@ def make_drafters(folder):
     return Drafters(folder, model)
 
 
-def _byte_tokenizer():
+def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     pairs = [(a, b) for a in "abcdefgh" for b in "abcdefgh"][: VOCAB_SIZE - 259]
     names = ["<pad>", "<s>", "</s>", *alphabet, *map("".join, pairs)]

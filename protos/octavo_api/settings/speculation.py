@@ -14,17 +14,17 @@ class SpeculationSettings:
 
     speculation: str = setting(
         "auto",
-        "How tokens are drafted: auto, off, suffix, ngram, draft-model, lookahead, medusa or "
+        "How tokens are drafted: auto, off, suffix, mtp, ngram, draft-model, lookahead, medusa or "
         "eagle. auto uses what the model allows, and is off with --random-weights.",
-        pattern="auto|off|suffix|ngram|draft-model|lookahead|medusa|eagle",
+        pattern="auto|off|suffix|mtp|ngram|draft-model|lookahead|medusa|eagle",
     )
     draft_model: str | None = setting(
         None, "Hugging Face id or folder of the draft model, Medusa heads or EAGLE head."
     )
     max_draft_tokens: int | None = setting(
         None,
-        "Most drafts for a sequence in a step. Default: 31 from the suffix drafter, 4 in another "
-        "chain, 31 in a dynamic tree, and all of any other tree.",
+        "Most drafts for a sequence in a step. Default: 31 from the suffix drafter, 3 from an "
+        "MTP layer, 4 in another chain, 31 in a dynamic tree, and all of any other tree.",
         range=_SIZE,
     )
     lookahead_window_size: int | None = setting(

@@ -297,7 +297,7 @@ def test_the_other_published_layouts_load(drafters, tmp_path, prefix):
         ("lookahead", {"lookahead_window_size": 70}, "makes 147 drafts"),
         ("lookahead", {"lookahead_ngram_size": 1, "lookahead_window_size": 2}, "window_size of 1"),
         ("draft-model", {"max_attention_window": "9"}, "needs a model with a full-attention"),
-        ("eagle", {"max_attention_window": "1"}, "needs a window of at least 2"),
+        ("mtp", {}, "no MTP layer is known for model type llama"),
         ("eagle-dynamic", {"max_batch_tokens": 3}, "4 nodes at once"),
     ],
 )
@@ -323,7 +323,6 @@ def test_checkpoints_that_cannot_work_are_refused(drafters, tmp_path):
     path = folder / "pytorch_model.bin"
     tensors = torch.load(path)
     for contents, problem in (
-        (tensors | {"midlayer.hidden_norm.weight": torch.ones(48)}, "EAGLE-3"),
         (tensors | {"fc.weight": torch.ones(48, 48)}, r"fc.weight has shape \[48, 48\]"),
         ({"fc.weight": _Hostile()}, "as plain tensors"),
     ):

@@ -134,6 +134,9 @@ def _speculation(value: Any) -> Settings:
     # Without a method, vLLM goes by the draft model's name.
     named = next((it for it in _METHODS_IN_NAMES if it in str(model).lower()), "draft_model")
     method = config.get("method") or (named if model else "mtp")
+    if str(method).endswith("mtp"):
+        # The default drafts with the checkpoint's own layer, and still starts if there is none.
+        raise PassedOverError("Octavo drafts with a checkpoint's MTP layer by default")
     if method not in _SPECULATION_METHODS:
         raise PassedOverError(f"Octavo has no {method} drafts, and drafts change only the speed")
     return {
@@ -178,6 +181,7 @@ _SPECULATION_METHODS = {
     "ngram_gpu": "ngram",
     "draft_model": "draft-model",
     "eagle": "eagle",
+    "eagle3": "eagle",
     "medusa": "medusa",
 }
 
