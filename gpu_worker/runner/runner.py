@@ -286,9 +286,10 @@ class Runner:
 
     def _warm_up_matmuls(self, shape: StepShape) -> None:
         """Run each matmul once, since cuBLAS may allocate for a new size and capture forbids it."""
+        linears = self._model.linears() + (self._drafter.linears() if self._drafter else [])
         kinds = {
             (type(it.stored), it.stored.num_bytes, it.num_inputs, *it.widths.values()): it
-            for it in self._model.linears()
+            for it in linears
             if not it.num_experts
         }
         for count in {shape.tokens, shape.rows}:
