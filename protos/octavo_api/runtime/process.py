@@ -34,6 +34,7 @@ from octavo_api.settings.core import SettingsError, TelemetrySettings, select
 
 _POLL_SECONDS = 0.02
 _GC_ALLOCATIONS = 10_000
+_REUSED_BUFFER_BYTES = 8 << 20
 _LAUNCH_VARIABLE = "_OCTAVO_LAUNCH"
 READY_PREFIX = "ready "
 
@@ -115,12 +116,21 @@ async def wait_until(holds: Callable[[], object], seconds: float) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
+def _reuse_freed_buffers() -> None:
+    """Stops glibc from returning each large message's memory to the system, to fault it in again.
+
+    glibc keeps up to twice the largest buffer that has been freed, so this frees a large one.
+    """
+    bytes(_REUSED_BUFFER_BYTES)
+
+
 def run_service(package: str, role: str, serve: Serve) -> NoReturn:
     """Runs `serve` until it fails or a signal cancels it."""
     # The launcher imports this module, also in the client distribution, which has no uvloop.
     import uvloop
 
     collect_seldom()
+    _reuse_freed_buffers()
     launch = take_launch()
     telemetry = select(TelemetrySettings, launch["values"])
     streams = wrap_stray_output(role) if telemetry.log_format == "json" else ()
