@@ -134,7 +134,7 @@ class LayerDrafter(Drafter):
         size, num_slots = spec.hidden_size, context.num_slots
         self._features = context.zeros(num_slots + limits.max_batch_tokens, size)
         self._by_slot, self._by_token = self._features[:num_slots], self._features[num_slots:]
-        self._numbers = context.indices(range(limits.max_batch_tokens)).int()
+        self._token_numbers = context.indices(range(limits.max_batch_tokens)).int()
         # This holds the layer's output for each row, at each node that it has extended.
         self._by_node = context.zeros(self.max_rows, 1 + max(map(max, levels)), size)
 
@@ -188,7 +188,7 @@ class LayerDrafter(Drafter):
         """Run the model, and write the layer's KV for the step's tokens, drafts included."""
         hidden, features = self._layer.run_model(self._context.model, step)
         self._by_token[: len(features)] = features
-        rows, inputs, numbers = step.rows, step.inputs, self._numbers[: len(features)]
+        rows, inputs, numbers = step.rows, step.inputs, self._token_numbers[: len(features)]
         starts, ends = rows.query_starts[:-1], rows.query_starts[1:]
         cache = step.caches[self._neighbour]
         assert cache.batch.branches
